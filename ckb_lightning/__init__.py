@@ -1,0 +1,47 @@
+"""Unsupervised domain adaptation with the Conditional Kernel Bures distance."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ckb_lightning.data import PairedDataModule
+    from ckb_lightning.errors import InputError
+    from ckb_lightning.kernels import GaussianKernel, LinearKernel
+    from ckb_lightning.losses import CKBLoss
+    from ckb_lightning.metrics import ConditionalKernelBures
+    from ckb_lightning.modules import CKBClassifier, CKBRegressor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CKBClassifier",
+    "CKBLoss",
+    "CKBRegressor",
+    "ConditionalKernelBures",
+    "GaussianKernel",
+    "InputError",
+    "LinearKernel",
+    "PairedDataModule",
+]
+
+# Names load on first use, so the loss alone does not pay for importing Lightning.
+_HOMES = {
+    "CKBClassifier": "modules",
+    "CKBLoss": "losses",
+    "CKBRegressor": "modules",
+    "ConditionalKernelBures": "metrics",
+    "GaussianKernel": "kernels",
+    "InputError": "errors",
+    "LinearKernel": "kernels",
+    "PairedDataModule": "data",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

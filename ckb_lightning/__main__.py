@@ -1,0 +1,4 @@
+from ckb_lightning.cli import main
+
+if __name__ == "__main__":
+    main()

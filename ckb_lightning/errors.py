@@ -1,0 +1,49 @@
+"""How the package tells users about their own mistakes."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+
+
+class InputError(ValueError):
+    """A problem with a file, a setting or the installation. The message names the remedy."""
+
+
+class InputWarning(UserWarning):
+    """Something about the data or the run that the user should know."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, InputWarning, stacklevel=2)
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs {module.split('.')[0]}. Install the '{extra}' extra: "
+            f"pip install 'ckb-lightning[{extra}]'"
+        ) from error
+
+
+def listing(names: Iterable[object], most: int = 5) -> str:
+    """The first few names, and a count of the rest."""
+    words = [str(name) for name in names]
+    rest = f" and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A hint at the nearest known name, or an empty string."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.7)
+    return f" (did you mean '{folded[close[0]]}'?)" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

@@ -1,0 +1,75 @@
+"""Writing files so that a kill never leaves half of one, and reading them safely."""
+
+import os
+import pickle
+import uuid
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckb_lightning.errors import InputError, first_line
+
+StrPath = str | os.PathLike[str]
+
+MAX_EXPANDED_BYTES = 8 * 2**30
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yield a temporary path that replaces ``path`` once the block ends without an error."""
+    path = Path(os.path.realpath(Path(path).expanduser()))
+    if path.exists() and not path.is_file():
+        raise InputError(f"Cannot write {path}: it is not a plain file. Give a file name.")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch()
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def check_expanded_size(path: Path, size: int) -> None:
+    """Refuse a compressed file that would fill the memory."""
+    if size > max(MAX_EXPANDED_BYTES, path.stat().st_size):
+        raise InputError(
+            f"{path} expands to {size / 2**30:.1f} GiB, past the limit of "
+            f"{MAX_EXPANDED_BYTES / 2**30:.0f} GiB. If you trust it, save it without compression."
+        )
+
+
+def check_archive(path: Path) -> None:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            check_expanded_size(path, sum(member.file_size for member in archive.infolist()))
+
+
+def load_tensors(path: Path) -> Any:
+    """Read a ``torch.save`` file that holds tensors and plain data only."""
+    if not path.is_file():
+        raise InputError(f"There is no file at {path}. Check the path.")
+    try:
+        check_archive(path)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except InputError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} is not a PyTorch file of tensors and plain data. Pickled objects are never "
+            "loaded, because they can run code. Save tensors, lists and dicts only."
+        ) from error
+    except Exception as error:
+        raise InputError(
+            f"{path} is damaged or is not a PyTorch file ({first_line(error)}). Copy it again."
+        ) from error
