@@ -1,5 +1,6 @@
 """Squared distances between two samples, as differentiable functions of torch tensors."""
 
+from ckb_lightning.functional._polar import Solver as Solver
 from ckb_lightning.functional.distances import bures, conditional_kernel_bures, kernel_bures, mmd
 from ckb_lightning.functional.relatives import classwise_mmd, classwise_ot, coral, label_mmd
 from ckb_lightning.functional.uncertainty import class_confusion, entropy

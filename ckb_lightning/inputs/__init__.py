@@ -1,0 +1,1 @@
+"""Readers for users' files. Every kind of input becomes a ``Domain``."""

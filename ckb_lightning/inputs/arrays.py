@@ -1,0 +1,203 @@
+"""Feature files: ``.npz``, ``.npy``, ``.pt`` and ``.mat``. None of them is ever unpickled."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckb_lightning.errors import InputError, first_line, listing, require
+from ckb_lightning.files import check_archive, check_expanded_size, load_tensors
+from ckb_lightning.inputs.domain import ArrayRows, Domain, ReadOptions
+from ckb_lightning.inputs.labels import class_labels, value_labels
+
+SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".mat")
+
+_KEYS = {
+    "features": ("features", "fts", "feas", "fea", "embeddings", "x", "data", "arr_0"),
+    "labels": ("labels", "label", "y", "targets", "arr_1"),
+    "classes": ("classes",),
+}
+
+
+def read_array(path: Path, options: ReadOptions) -> Domain:
+    suffix = path.suffix.lower()
+    reader = {".npz": _numpy, ".npy": _numpy, ".mat": _matlab}.get(suffix, _torch)
+    try:
+        found = reader(path)
+    except InputError:
+        raise
+    except Exception as error:  # Each library has its own kinds.
+        if "pickle" in str(error) or "Python objects" in str(error):
+            raise InputError(
+                f"{path} holds pickled objects, or is not a NumPy file. Pickles are never loaded, "
+                "because they can run code. Save numbers and text only, as in names.astype(str)."
+            ) from error
+        raise InputError(
+            f"{path} is damaged or is not a {suffix} file ({first_line(error)}). Save it again."
+        ) from error
+    features, labels = _matrix(path, found["features"]), found.get("labels")
+    if labels is None and options.label_columns and features.shape[1] != options.width:
+        features, labels = _split_columns(path, features, options)
+    if labels is not None and labels.ndim == 2 and len(labels) == 1 != len(features):
+        labels = labels.T
+    if labels is not None and labels.shape[:1] != features.shape[:1]:
+        raise InputError(
+            f"{path} has features of shape {features.shape} and labels of shape {labels.shape}. "
+            "Save one row of each per sample."
+        )
+    _check_finite(path, features)
+    domain = Domain(str(path), ArrayRows(features))
+    if labels is not None and options.regression:
+        domain.labels = value_labels(labels, str(path), options.is_source)
+    elif labels is not None:
+        domain.labels, domain.classes = _classes(path, labels, found.get("classes"))
+    return domain
+
+
+def _roles(path: Path, keys: Iterable[Any]) -> dict[str, str]:
+    """The file's own key for the features, and for the labels and classes if it has them."""
+    folded = {str(key).lower(): key for key in keys if not str(key).startswith(("__", "#"))}
+    roles = {
+        role: folded[name]
+        for role, names in _KEYS.items()
+        for name in reversed(names)
+        if name in folded
+    }
+    if "features" not in roles:
+        raise InputError(
+            f"{path} has no 'features' entry; it has: {listing(folded.values()) or 'nothing'}. "
+            "Save it with the keys 'features' and, optionally, 'labels' and 'classes'."
+        )
+    return roles
+
+
+def _numpy(path: Path) -> dict[str, np.ndarray]:
+    check_archive(path)
+    loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+    if isinstance(loaded, np.ndarray):
+        return {"features": loaded}
+    with loaded:
+        return {role: loaded[key] for role, key in _roles(path, loaded.files).items()}
+
+
+def _torch(path: Path) -> dict[str, np.ndarray]:
+    loaded = load_tensors(path)
+    if isinstance(loaded, torch.Tensor):
+        loaded = [loaded]
+    if isinstance(loaded, tuple | list):
+        loaded = dict(zip(_KEYS, loaded, strict=False))
+
+    def array(value: Any) -> np.ndarray:
+        if not isinstance(value, torch.Tensor):
+            return np.asarray(value)
+        check_expanded_size(path, value.numel() * value.element_size())
+        value = value.detach().to_dense()
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+
+    return {role: array(loaded[key]) for role, key in _roles(path, loaded).items()}
+
+
+def _matlab(path: Path) -> dict[str, np.ndarray]:
+    import scipy.io
+    import scipy.sparse
+
+    if scipy.io.matlab.matfile_version(str(path))[0] == 2:
+        return _matlab_hdf5(path)
+    shapes = {name: shape for name, shape, _ in scipy.io.whosmat(path)}
+    roles = _roles(path, shapes)
+    check_expanded_size(path, 8 * sum(math.prod(shapes[key]) for key in roles.values()))
+    loaded = scipy.io.loadmat(path, variable_names=list(roles.values()))
+    found = {}
+    for role, key in roles.items():
+        value = loaded[key].toarray() if scipy.sparse.issparse(loaded[key]) else loaded[key]
+        if value.dtype == object:  # A cell array of names.
+            value = np.array([cell.item() for cell in value.ravel()])
+        found[role] = value
+    return found
+
+
+def _matlab_hdf5(path: Path) -> dict[str, np.ndarray]:
+    h5py = require("h5py", "formats", "A MATLAB v7.3 file")
+
+    def array(node: Any) -> np.ndarray:
+        if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:
+            raise InputError(f"{path} holds a struct, a sparse matrix or a link. Save full arrays.")
+        check_expanded_size(path, node.nbytes)
+        value = node[()].T  # MATLAB stores columns first.
+        if node.attrs.get("MATLAB_class") == b"char":
+            return np.array(["".join(map(chr, row)) for row in value])
+        if h5py.check_ref_dtype(node.dtype):
+            return np.array([array(node.file[cell]).item() for cell in value.ravel()])
+        return value
+
+    with h5py.File(path, "r") as file:
+        keys = [key for key in file if isinstance(file.get(key, getlink=True), h5py.HardLink)]
+        return {role: array(file[key]) for role, key in _roles(path, keys).items()}
+
+
+def _matrix(path: Path, features: np.ndarray) -> np.ndarray:
+    if features.ndim and features.size and features[0].size == max(features.shape[1:], default=1):
+        features = features.reshape(len(features), -1)  # Such as pooled maps, (n, d, 1, 1).
+    if features.ndim != 2 or not features.size or features.dtype.kind not in "fiub":
+        raise InputError(
+            f"{path} has features of shape {features.shape} and type {features.dtype}. Save "
+            "numbers of shape (samples, width), with at least one sample."
+        )
+    return features
+
+
+def _split_columns(
+    path: Path, features: np.ndarray, options: ReadOptions
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Take labels out of a bare matrix by column number."""
+    if options.width and features.shape[1] != options.width + len(options.label_columns):
+        return features, None
+    try:
+        columns = [int(column) for column in options.label_columns]
+        return np.delete(features, columns, axis=1), features[:, columns]
+    except (ValueError, IndexError) as error:
+        raise InputError(
+            f"{path} has {features.shape[1]} unnamed columns and no 'labels' entry. Give "
+            "--data.label_column as a number from 0, or -1 for the last."
+        ) from error
+
+
+def _check_finite(path: Path, features: np.ndarray) -> None:
+    for start in range(0, len(features), 4096):
+        block = features[start : start + 4096]
+        with np.errstate(over="ignore"):
+            bad = ~np.isfinite(block.astype(np.float32))
+        if bad.any():
+            row, column = np.argwhere(bad)[0]
+            raise InputError(
+                f"{path} holds {block[row, column]} at row {start + row}, column {column} "
+                "(counting from 0). Replace NaN, infinite and huge values, or remove their rows."
+            )
+
+
+def _classes(
+    path: Path, labels: np.ndarray, classes: np.ndarray | None
+) -> tuple[np.ndarray, list[str]]:
+    labels = labels.reshape(len(labels), -1)
+    if labels.shape[1] > 1:
+        if labels.dtype.kind not in "fiub" or not (np.count_nonzero(labels, axis=1) == 1).all():
+            raise InputError(
+                f"{path} has labels of shape {labels.shape}. Save one class per sample, or add "
+                "--config regression to predict several numbers."
+            )
+        labels = labels.argmax(1)
+    labels = labels.ravel()
+    if classes is None or labels.dtype.kind in "US":
+        return class_labels(labels), []
+    names = class_labels(classes.ravel())
+    from_one = labels.min() >= 1 and (labels.max() == len(names) or path.suffix.lower() == ".mat")
+    indices = np.nan_to_num(labels.astype(float), nan=-1) - from_one
+    if indices.max() >= len(names) or (indices % 1).any() or len(set(names) - {None}) < len(names):
+        raise InputError(
+            f"{path} has labels from {labels.min()} to {labels.max()} and {len(set(names))} "
+            "distinct 'classes'. Each label must be the position of its name in 'classes'."
+        )
+    return np.append(names, None)[np.maximum(indices, -1).astype(int)], list(names)

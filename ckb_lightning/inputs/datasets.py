@@ -1,0 +1,104 @@
+"""A user's own map-style dataset, whose items are ``input`` or ``(input, label)``."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset, TensorDataset
+
+from ckb_lightning.errors import InputError
+from ckb_lightning.inputs.domain import Domain, ReadOptions, Rows
+from ckb_lightning.inputs.images import to_pixels
+from ckb_lightning.inputs.labels import class_labels, value_labels
+from ckb_lightning.randomness import seeded
+
+
+class DatasetRows(Rows):
+    """Tensors pass through as they are. Pillow images are prepared like image files."""
+
+    def __init__(self, dataset: Any, options: ReadOptions) -> None:
+        self.dataset = dataset
+        first = _split(dataset[0])[0]
+        if isinstance(first, Image.Image):
+            self.kind, self.shape = "images", list(options.image_shape)
+        else:
+            self.kind, self.shape = "tensors", list(torch.as_tensor(first).shape)
+        self.in_memory = type(dataset) is TensorDataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        if self.in_memory:
+            batch = self.dataset.tensors[0][torch.from_numpy(indices)]
+        else:
+            batch = torch.stack([self._tensor(_split(self.dataset[int(i)])[0]) for i in indices])
+        return batch.float() if batch.is_floating_point() else batch
+
+    def _tensor(self, value: Any) -> Tensor:
+        if isinstance(value, Image.Image):
+            return torch.from_numpy(to_pixels(value, self.shape)) / 255
+        return torch.as_tensor(value)
+
+
+def read_dataset(dataset: Any, options: ReadOptions) -> Domain:
+    name = f"the {'source' if options.is_source else 'target'} {type(dataset).__name__}"
+    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexable or isinstance(dataset, IterableDataset) or not len(dataset):
+        raise InputError(f"Cannot use {name}. Give a path, or a map-style dataset with items.")
+    with seeded(0):  # Random transforms must not move the caller's generators.
+        try:
+            domain = Domain(name, DatasetRows(dataset, options))
+        except (TypeError, RuntimeError, KeyError) as error:
+            raise InputError(
+                f"The items of {name} must be a tensor, an array or a Pillow image, alone or in "
+                "a pair (input, label)."
+            ) from error
+        if _split(dataset[0])[1] is None:
+            return domain
+        labels = np.array(_labels(dataset))
+    if options.regression:
+        domain.labels = value_labels(labels, name, options.is_source)
+        return domain
+    if labels.size != len(labels):
+        raise InputError(f"The labels of {name} have shape {labels.shape}. Give one class an item.")
+    labels = labels.ravel()
+    if labels.dtype.kind in "iu" and (labels.min() >= 0 or not options.is_source):
+        # Integers are class indices, as everywhere in PyTorch.
+        names = class_labels(_class_names(dataset))
+        if len(names) <= labels.max():
+            names = class_labels(range(labels.max() + 1))
+        domain.labels, domain.classes = np.append(names, None)[labels.clip(-1)], list(names)
+    else:
+        domain.labels = class_labels(labels)
+    return domain
+
+
+def _split(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, tuple | list) and not isinstance(item[0], int | float):
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None
+
+
+def _labels(dataset: Any) -> list[Any]:
+    """Every label, without loading the inputs where the dataset allows it."""
+    if type(dataset) is TensorDataset:
+        return dataset.tensors[1].tolist()
+    if type(dataset) is Subset:
+        labels = _labels(dataset.dataset)
+        return [labels[index] for index in dataset.indices]
+    stock = type(dataset).__getitem__.__module__.startswith("torchvision.")
+    if stock and hasattr(dataset, "targets") and dataset.target_transform is None:
+        return np.asarray(dataset.targets).tolist()
+    labels = [_split(dataset[index])[1] for index in range(len(dataset))]
+    return [label.tolist() if hasattr(label, "tolist") else label for label in labels]
+
+
+def _class_names(dataset: Any) -> Any:
+    if isinstance(dataset, Subset):
+        return _class_names(dataset.dataset)
+    if getattr(dataset, "target_transform", None) is not None:
+        return []
+    return getattr(dataset, "classes", [])

@@ -1,0 +1,88 @@
+"""What a loss term is, and what it is given. A method is a set of named terms."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from ckb_lightning.errors import InputError
+from ckb_lightning.kernels import Kernel
+
+
+@dataclass
+class DomainOutput:
+    """One domain's batch after the forward pass, gathered from every device.
+
+    Attributes:
+        features: The bottleneck's output, (n, width).
+        scores: Logits, or standardised predictions in regression, (n, outputs).
+        labels: Floats, (n, outputs), with no gradient. For the source they are the true labels,
+            one-hot for classes. For the target they are the model's own predictions.
+        clean: The target's batch without augmentation, for terms that set ``needs_clean_view``.
+    """
+
+    features: Tensor
+    scores: Tensor
+    labels: Tensor
+    clean: "CleanView | None" = None
+
+
+@dataclass
+class CleanView:
+    """Target outputs with no gradient. Equal inputs have equal integer ``keys``."""
+
+    keys: Tensor
+    embeddings: Tensor
+    features: Tensor
+    scores: Tensor
+
+
+@dataclass
+class Context:
+    """The settings that a model's terms share, and the state of the run."""
+
+    width: int
+    outputs: int
+    classification: bool
+    epsilon: float = 1e-2
+    feature_kernel: Kernel | None = None
+    label_kernel: Kernel | None = None
+    target_size: int | None = None
+    progress: float = 0.0
+
+
+class LossTerm(nn.Module):
+    """Base class. Keep each constructor argument in an attribute of the same name.
+
+    Args:
+        weight: The term's factor in the objective.
+        start: When the term begins: a share of the run if below 1, otherwise a step. By default
+            it follows the model's ``warmup``.
+    """
+
+    #: Whether the model's ``alignment_weight`` (λ₂) multiplies the weight.
+    aligns: ClassVar[bool] = True
+    #: Whether the term has no meaning in regression.
+    needs_classes: ClassVar[bool] = False
+    #: Whether the target's ``DomainOutput.clean`` is filled in.
+    needs_clean_view: ClassVar[bool] = False
+    #: The default start, as a multiple of the model's ``warmup``.
+    warmups: ClassVar[int] = 1
+
+    context: Context
+
+    def __init__(self, weight: float = 1.0, start: float | None = None) -> None:
+        super().__init__()
+        for name, value in (("weight", weight), ("start", start or 0)):
+            if not 0 <= value < math.inf:
+                raise InputError(f"A loss term's {name} must be 0 or more, got {value}.")
+        self.weight, self.start = weight, start
+
+    def setup(self, context: Context) -> None:
+        """Called once the sizes are known. Create parameters here."""
+        self.context = context
+
+    def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
+        """The unweighted value, as a scalar."""
+        raise NotImplementedError
