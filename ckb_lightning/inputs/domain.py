@@ -27,12 +27,18 @@ class Rows(ABC):
 
 
 class ArrayRows(Rows):
-    """Vectors (n, d), or images as bytes (n, channels, height, width)."""
+    """Vectors (n, d), or images as bytes (n, channels, height, width).
+
+    If only some rows are ``readable``, the others come as NaN.
+    """
 
     in_memory = True
 
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: np.ndarray, readable: Sequence[int] | None = None) -> None:
         self.array = array
+        self.gaps = None
+        if readable is not None and len(readable) < len(array):
+            self.gaps = ~np.isin(np.arange(len(array)), readable)
         self.kind = "images" if array.ndim == 4 else "vectors"
         self.shape = list(array.shape[1:])
 
@@ -41,6 +47,8 @@ class ArrayRows(Rows):
 
     def take(self, indices: np.ndarray) -> Tensor:
         rows = torch.from_numpy(np.ascontiguousarray(self.array[indices], dtype=np.float32))
+        if self.gaps is not None:
+            rows[self.gaps[indices]] = torch.nan
         return rows.div_(255) if self.kind == "images" else rows
 
 
@@ -80,18 +88,15 @@ class Domain:
 class ReadOptions:
     """How to read a path. ``PairedDataModule`` documents the settings.
 
-    ``columns`` holds the source's columns when a target is read, and is None for a source.
+    ``columns`` and ``width`` are those that the model takes, once they are known.
     """
 
+    is_source: bool = True
     regression: bool = False
     image_shape: Sequence[int] = (3, 224, 224)
     image_root: str | None = None
     label_columns: Sequence[str] = ()
     exclude_columns: Sequence[str] = ()
     decimal: Literal[".", ","] | None = None
-    columns: Sequence[str] | None = None
+    columns: Sequence[str] = ()
     width: int | None = None
-
-    @property
-    def is_source(self) -> bool:
-        return self.columns is None

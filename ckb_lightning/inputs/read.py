@@ -69,6 +69,7 @@ def options_for(schema: Schema, options: ReadOptions) -> ReadOptions:
     """The options for reading more data in the form that ``schema`` describes."""
     return replace(
         options,
+        is_source=False,
         regression=schema.task == "regression",
         image_shape=schema.shape if schema.kind == "images" else options.image_shape,
         columns=schema.columns,
@@ -104,9 +105,14 @@ def check_labelled(source: Domain) -> None:
         raise InputError(f"{source.name}, row {row} has no label. Fill it in, or remove the row.")
 
 
-def check_suits(domain: Domain, schema: Schema) -> None:
+def check_suits(domain: Domain, schema: Schema, image_size: int | None = None) -> None:
     """Refuse inputs of another kind or width than the model takes."""
     rows = domain.rows
+    if image_size and schema.kind == "images" and image_size != schema.shape[-1]:
+        raise InputError(
+            f"image_size is {image_size}, but the model or the source has images of size "
+            f"{schema.shape[-1]}. Leave image_size out."
+        )
     if rows.kind == "images" and schema.kind == "tensors":
         raise InputError(
             f"{domain.name} holds images, but the source is a dataset of tensors, whose "

@@ -67,7 +67,7 @@ def read_frame(path: Path, options: ReadOptions, rows: int | None = None) -> pd.
 
 def image_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
     """The column of image paths, if there is one that is not excluded."""
-    if options.columns:
+    if options.width:
         return None
     excluded = {name.casefold() for name in options.exclude_columns}
     for name in frame:
@@ -130,7 +130,7 @@ def _label_columns(
         found = _find(path, frame, options.label_columns, options.is_source, "label_column")
         return found if len(found) == len(options.label_columns) else []
     found = _find(path, frame, _USUAL_LABELS, False)
-    found = [name for name in found if name not in (options.columns or ())]
+    found = [name for name in found if name not in (options.columns)]
     if not found and images is not None and frame.shape[1] == 2:
         found = [name for name in frame if name != images]
     if len(found) != 1 and options.is_source:

@@ -1,0 +1,199 @@
+"""Loaders that shard themselves by rank.
+
+They are not ``DataLoader`` objects, so Lightning injects no sampler: its samplers would pad the
+evaluation sets, and give both domains the same indices.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from ckb_lightning.distributed import rank_and_size
+from ckb_lightning.inputs.domain import Rows
+from ckb_lightning.randomness import mix, seeded
+
+
+@dataclass
+class Split:
+    """Some of a domain's rows, in order. ``labels`` covers the whole domain."""
+
+    rows: Rows
+    indices: np.ndarray
+    labels: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def sample(self, most: int) -> "Split":
+        """At most so many rows, always the same ones."""
+        positions = np.sort(np.random.default_rng(0).permutation(len(self))[:most])
+        return replace(self, indices=self.indices[positions])
+
+    def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split"]:
+        """The rows to train on, and ``fraction`` of each class. Every class keeps a row."""
+        assert self.labels is not None
+        labels = self.labels.numpy()[self.indices]
+        groups = labels if labels.ndim == 1 else np.zeros(len(self))
+        shuffled = np.random.default_rng(seed).permutation(len(self))
+        held = np.zeros(len(self), dtype=bool)
+        for group in np.unique(groups):
+            members = shuffled[groups[shuffled] == group]
+            held[members[: min(round(fraction * len(members)), len(members) - 1)]] = True
+        return replace(self, indices=self.indices[~held]), replace(self, indices=self.indices[held])
+
+    def fetch(self, positions: np.ndarray, seed: int) -> tuple[Tensor, Tensor | None]:
+        indices = self.indices[positions]
+        if not len(indices):
+            inputs = torch.empty(0, *self.rows.shape)
+        elif not self.rows.in_memory:
+            with seeded(seed):  # For the dataset's own random transforms.
+                inputs = self.rows.take(indices)
+        else:
+            inputs = self.rows.take(indices)
+        return inputs, None if self.labels is None else self.labels[torch.from_numpy(indices)]
+
+
+class Shuffle:
+    """Maps a step to positions. Each pass over a domain has an order of its own.
+
+    A pass drops the rows that do not fill a batch. A domain smaller than the batch is repeated.
+    """
+
+    def __init__(self, size: int, batch_size: int, seed: int) -> None:
+        self.size, self.batch_size, self.seed = size, batch_size, seed
+        self.batches = max(size // batch_size, 1)
+        self._pass, self._order = -1, np.empty(0, dtype=int)
+
+    def __call__(self, step: int) -> np.ndarray:
+        number, batch = divmod(step, self.batches)
+        if number != self._pass:
+            order = np.random.default_rng([self.seed, number]).permutation(self.size)
+            self._pass, self._order = number, np.resize(order, self.batches * self.batch_size)
+        return self._order[batch * self.batch_size : (batch + 1) * self.batch_size]
+
+
+class _Batches(Dataset[Any]):
+    """Whole batches by number, fetched here or ahead of time by worker processes."""
+
+    def __init__(self, splits: list[Split], workers: int) -> None:
+        self.rank, self.ranks = rank_and_size()
+        self.workers = 0 if all(split.rows.in_memory for split in splits) else workers
+        self._numbers: list[int] = []
+        self._loader: DataLoader[Any] | None = None
+
+    def fetch(self, numbers: range) -> Iterator[Any]:
+        if not self.workers:
+            return map(self.__getitem__, numbers)
+        self._numbers[:] = numbers
+        if self._loader is None:
+            self._loader = DataLoader(
+                self,
+                batch_size=None,
+                sampler=self._numbers,
+                num_workers=self.workers,
+                persistent_workers=True,
+                pin_memory=torch.cuda.is_available(),
+                generator=torch.Generator(),
+            )
+        return iter(self._loader)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_loader": None}
+
+
+class TrainLoader(_Batches):
+    """Batches ``{"source": (inputs, labels), "target": inputs}``, as a function of the step."""
+
+    def __init__(
+        self,
+        source: Split,
+        target: Split,
+        batch_size: int,
+        steps: int | None,
+        seed: int,
+        workers: int,
+    ) -> None:
+        super().__init__([source, target], workers)
+        self.splits, self.batch_size, self.seed = (source, target), batch_size, seed
+        self.shuffles = [
+            Shuffle(len(split), batch_size * self.ranks, mix(seed, side))
+            for side, split in enumerate(self.splits)
+        ]
+        self.steps = steps or min(shuffle.batches for shuffle in self.shuffles)
+        self.position = 0
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __getitem__(self, step: int) -> dict[str, Any]:
+        mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
+        source, target = (
+            split.fetch(shuffle(step)[mine], mix(shuffle.seed, step, self.rank))
+            for split, shuffle in zip(self.splits, self.shuffles, strict=True)
+        )
+        return {"source": source, "target": target[0]}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in self.fetch(range(self.position, self.position + self.steps)):
+            self.position += 1
+            yield batch
+
+    def state_dict(self) -> dict[str, int]:
+        return {"position": self.position}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.position = state["position"]
+
+
+class EvalLoader(_Batches):
+    """Each row once, in order. Ranks take batches in turn, and get empty ones at the end.
+
+    Args:
+        splits: By name.
+        form: Makes a batch from a split's name, inputs and labels.
+    """
+
+    def __init__(
+        self,
+        splits: dict[str, Split],
+        form: Callable[[str, Tensor, Tensor | None], Any],
+        batch_size: int,
+        workers: int,
+    ) -> None:
+        super().__init__(list(splits.values()), workers)
+        self.splits, self.form, self.batch_size = splits, form, batch_size
+        self.plan = [
+            (name, (turn * self.ranks + self.rank) * batch_size)
+            for name, split in splits.items()
+            for turn in range(math.ceil(len(split) / (batch_size * self.ranks)))
+        ]
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __getitem__(self, number: int) -> Any:
+        name, start = self.plan[number]
+        split = self.splits[name]
+        positions = np.arange(start, min(start + self.batch_size, len(split)))
+        return self.form(name, *split.fetch(positions, seed=start))
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.fetch(range(len(self)))
+
+
+def by_domain(name: str, inputs: Tensor, labels: Tensor | None) -> dict[str, Any]:
+    return {name: inputs if labels is None else (inputs, labels)}
+
+
+def labelled(name: str, inputs: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return inputs, labels
+
+
+def unlabelled(name: str, inputs: Tensor, labels: Tensor | None) -> Tensor:
+    return inputs

@@ -1,0 +1,267 @@
+"""The DataModule."""
+
+import os
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+from lightning import LightningDataModule
+
+from ckb_lightning.data import loaders
+from ckb_lightning.data.benchmarks import read_domain
+from ckb_lightning.data.loaders import EvalLoader, Split, TrainLoader
+from ckb_lightning.data.prepare import Prepared, prepare
+from ckb_lightning.errors import InputError
+from ckb_lightning.inputs import read
+from ckb_lightning.inputs.domain import Domain, ReadOptions
+from ckb_lightning.inputs.labels import encode
+from ckb_lightning.schema import Schema, Task
+
+Role = Literal["source", "target", "test"]
+
+_MOST_VALIDATED = 5000
+
+
+class PairedDataModule(LightningDataModule):
+    """Pairs a labelled source with a target, whose labels are optional and only ever reported.
+
+    Training batches are ``{"source": (inputs, labels), "target": inputs}``. A validation batch
+    holds one of those keys, with the target's labels beside its inputs if it has any. Test
+    batches are the target's ``(inputs, labels)``, and prediction batches its inputs.
+
+    Args:
+        source: A path, or a map-style dataset of ``(input, label)``.
+        target: A path, or a map-style dataset.
+        batch_size: Samples of each domain on each device.
+        val_fraction: The share of each source class held out for validation. 0 holds out none.
+        num_workers: Processes that load batches. Data that is held in memory needs none.
+        image_size: Image files are squashed to this square. By default 224, or 28 for a LeNet.
+        label_column: A table's label column, or in regression several.
+        exclude_columns: A table's columns to leave out, such as ids.
+        decimal: A table's decimal mark, where the file leaves it in doubt.
+        image_root: The folder that holds the images of a list file on this computer.
+        skip_unreadable: Train without damaged or missing images, in place of stopping.
+        steps_per_epoch: By default an epoch ends with the shorter domain.
+        seed: Of the validation split and the batches. By default that of ``seed_everything``.
+        task: By default that of the model.
+        benchmark: One of the paper's benchmarks. ``source`` and ``target`` then name domains.
+        root: The benchmark's folder.
+        download: Let torchvision fetch MNIST and USPS into ``root``.
+    """
+
+    def __init__(
+        self,
+        source: Any = None,
+        target: Any = None,
+        batch_size: int = 40,
+        *,
+        val_fraction: float = 0.1,
+        num_workers: int = 0,
+        image_size: int | None = None,
+        label_column: str | int | list[str] | None = None,
+        exclude_columns: str | list[str] | None = None,
+        decimal: Literal[".", ","] | None = None,
+        image_root: str | os.PathLike | None = None,
+        skip_unreadable: bool = False,
+        steps_per_epoch: int | None = None,
+        seed: int | None = None,
+        task: Task | None = None,
+        benchmark: str | None = None,
+        root: str | os.PathLike | None = None,
+        download: bool = False,
+    ) -> None:
+        super().__init__()
+        self.source, self.target = source, target
+        settings: dict[str, Any] = {
+            "source": str(source) if benchmark and source else _absolute(source),
+            "target": str(target) if benchmark and target else _absolute(target),
+            "batch_size": batch_size,
+            "val_fraction": val_fraction,
+            "num_workers": num_workers,
+            "image_size": image_size,
+            "label_column": _names(label_column),
+            "exclude_columns": _names(exclude_columns),
+            "decimal": decimal,
+            "image_root": _absolute(image_root),
+            "skip_unreadable": skip_unreadable,
+            "steps_per_epoch": steps_per_epoch,
+            "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed,
+            "task": task,
+            "benchmark": benchmark,
+            "root": _absolute(root),
+            "download": download,
+        }
+        settings = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
+        _check(settings)
+        self.save_hyperparameters(settings)
+        self._schema: Schema | None = None
+        self._read_with: ReadOptions | None = None
+        self._domains: dict[Role, Domain] = {}
+        self._prepared: dict[Role, Prepared] = {}
+        self._splits: dict[str, Split] = {}
+
+    @property
+    def schema(self) -> Schema:
+        """The classes and the form of the inputs: a trained model's, or else the source's."""
+        if isinstance(trained := getattr(self._model, "schema", None), Schema):
+            return trained
+        if self._schema is None:
+            self._schema = read.infer_schema(self.domain("source"), self._options().regression)
+        return self._schema
+
+    def domain(self, role: Role) -> Domain:
+        """The source, the target, or the part of the target that is scored and predicted."""
+        if role == "test" and self.hparams["benchmark"] != "digits":
+            role = "target"
+        if role not in self._domains:
+            self._domains[role] = self._read(role)
+        return self._domains[role]
+
+    def prepare_data(self) -> None:
+        if self.hparams["download"]:
+            for role in ("source", "target", "test"):
+                self.domain(role)
+
+    def setup(self, stage: str | None = None) -> None:
+        # What was read for one model may not suit the next, or a model that came later.
+        trained, options = getattr(self._model, "schema", None), self._options()
+        if trained not in (None, self._schema) or options != self._read_with:
+            self._schema = trained if isinstance(trained, Schema) else None
+            self._domains, self._prepared, self._read_with = {}, {}, options
+        self._splits = {}
+        if stage in (None, "fit"):
+            if self.hparams["batch_size"] < 2:
+                raise InputError("Batch norm needs a batch_size of 2 or more to train.")
+            self.domain("source")
+            self.domain("target")
+
+    def train_dataloader(self) -> TrainLoader:
+        return TrainLoader(
+            self.split("train"),
+            replace(self.split("target"), labels=None),
+            self.hparams["batch_size"],
+            self.hparams["steps_per_epoch"],
+            self.hparams["seed"],
+            self.hparams["num_workers"],
+        )
+
+    def val_dataloader(self) -> EvalLoader:
+        splits = {"source": self.split("val")} if self.source is not None else {}
+        if self.target is not None or not splits:
+            splits["target"] = self.split("target").sample(_MOST_VALIDATED)
+        return self._loader(splits, loaders.by_domain)
+
+    def test_dataloader(self) -> EvalLoader:
+        test = self.split("test")
+        if test.labels is None:
+            raise InputError(
+                f"{self.domain('test').name} has no labels that the model knows, so it cannot be "
+                "scored. Give a labelled --data.target, or use predict."
+            )
+        return self._loader({"target": test}, loaders.labelled)
+
+    def predict_dataloader(self) -> EvalLoader:
+        domain = self.domain("test")
+        ready = self._prepared.get("target") if domain is self._domains.get("target") else None
+        split = Split(ready.rows if ready else domain.rows, np.arange(len(domain)))
+        return self._loader({"target": split}, loaders.unlabelled)
+
+    def split(self, name: Literal["train", "val", "target", "test"]) -> Split:
+        """The readable rows of the source's two parts, of the target, or of its scored part."""
+        if name == "test" and self.hparams["benchmark"] != "digits":
+            name = "target"
+        if name not in self._splits:
+            role: Role = "source" if name in ("train", "val") else name  # type: ignore[assignment]
+            labels = encode(self.domain(role), self.schema, strict=role == "source")
+            ready = self._prepare(role)
+            whole = Split(ready.rows, ready.order, labels)
+            if role == "source":
+                parts = whole.hold_out(self.hparams["val_fraction"], self.hparams["seed"])
+                self._splits["train"], self._splits["val"] = parts
+            else:
+                self._splits[name] = whole
+        return self._splits[name]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self.hparams["seed"]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            self.hparams["seed"], self._splits = state_dict["seed"], {}
+
+    @property
+    def _model(self) -> Any:
+        return self.trainer and self.trainer.lightning_module
+
+    def _loader(self, splits: dict[str, Split], form: Any) -> EvalLoader:
+        small = all(len(split.rows.shape) == 1 for split in splits.values())
+        batch_size = max(self.hparams["batch_size"], 512 if small else 1)
+        return EvalLoader(splits, form, batch_size, self.hparams["num_workers"])
+
+    def _options(self) -> ReadOptions:
+        settings, model = self.hparams, self._model
+        task = getattr(model, "task", None) if hasattr(model, "schema") else None
+        if task and settings["task"] not in (None, task):
+            raise InputError(f"The data's task is {settings['task']}, but the model's is {task}.")
+        lenet = task and model.hparams["backbone"] == "lenet"
+        size = settings["image_size"] or (28 if lenet else 224)
+        return ReadOptions(
+            regression=(task or settings["task"]) == "regression",
+            image_shape=(3, size, size),
+            image_root=settings["image_root"],
+            label_columns=settings["label_column"] or (),
+            exclude_columns=settings["exclude_columns"] or (),
+            decimal=settings["decimal"],
+        )
+
+    def _read(self, role: Role) -> Domain:
+        name = "source" if role == "source" else "target"
+        data, settings, options = getattr(self, name), self.hparams, self._options()
+        if data is None:
+            raise InputError(f"No {name} was given. Pass its path as --data.{name}.")
+        schema = getattr(self._model, "schema", None) if role == "source" else self.schema
+        if isinstance(schema, Schema):
+            options = replace(read.options_for(schema, options), is_source=role == "source")
+        if settings["benchmark"]:
+            where = settings["benchmark"], settings["root"], str(data)
+            domain = read_domain(*where, options, settings["download"], test=role == "test")
+        else:
+            domain = read.read(data, options)
+        if role == "source":
+            read.check_labelled(domain)
+        if isinstance(schema, Schema):
+            read.check_suits(domain, schema, settings["image_size"])
+        return domain
+
+    def _prepare(self, role: Role) -> Prepared:
+        network = getattr(self._model, "network", None)
+        frozen = network if getattr(network, "takes_embeddings", False) else None
+        if role not in self._prepared or frozen is not self._prepared[role].embedder:
+            skip = self.hparams["skip_unreadable"]
+            self._prepared[role] = prepare(self.domain(role), skip, frozen)
+        return self._prepared[role]
+
+
+def _absolute(data: Any) -> str | None:
+    """A path as a checkpoint keeps it. A dataset is not kept."""
+    if not isinstance(data, str | os.PathLike):
+        return None
+    path = os.fspath(data)
+    return path if path.startswith("demo:") else os.path.abspath(os.path.expanduser(path))
+
+
+def _names(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    return [str(names)] if isinstance(names, str | int) else [str(name) for name in names]
+
+
+def _check(settings: dict[str, Any]) -> None:
+    least = {"batch_size": 1, "num_workers": 0, "image_size": 1, "steps_per_epoch": 1, "seed": 0}
+    for name, lowest in least.items():
+        if settings[name] is not None and settings[name] < lowest:
+            raise InputError(f"{name} must be {lowest} or more, got {settings[name]}.")
+    if not 0 <= settings["val_fraction"] < 1:
+        raise InputError(f"val_fraction must be from 0 to below 1, got {settings['val_fraction']}.")
+    if settings["root"] and not settings["benchmark"]:
+        raise InputError("root is a benchmark's folder. Name the benchmark, or use image_root.")

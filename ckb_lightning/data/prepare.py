@@ -1,0 +1,101 @@
+"""Reading every image once before training, to find bad files and fix the order of the rest."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from ckb_lightning.data.cache import Entry, FeatureCache, digest, file_digest
+from ckb_lightning.distributed import rank_and_size
+from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.inputs.domain import ArrayRows, Domain, Rows
+from ckb_lightning.inputs.images import ImageRows
+from ckb_lightning.networks import Network
+
+_KEPT_BYTES = 2**30
+
+
+@dataclass
+class Prepared:
+    """A domain's rows in their fastest form, and the indices of the readable ones.
+
+    Images are ordered by a digest of their pixels. Training then depends on neither file names
+    nor folders, which in a target would reveal its labels.
+    """
+
+    rows: Rows
+    order: np.ndarray
+    embedder: Network | None
+
+
+def prepare(domain: Domain, skip_unreadable: bool, frozen: Network | None = None) -> Prepared:
+    """With a ``frozen`` network, the rows are its backbone's embeddings."""
+    rows = domain.rows
+    if not isinstance(rows, ImageRows):
+        return Prepared(rows, np.arange(len(rows)), frozen)
+    fast, digests = _decoded(domain, rows) if frozen is None else _embedded(domain, rows, frozen)
+    if bad := [index for index in range(len(rows)) if index not in digests]:
+        names = listing([*map(rows.problem, bad[:5]), *bad[5:]])
+        problem = f"{len(bad)} image(s) of {domain.name} cannot be read: {names}."
+        if not digests:
+            raise InputError(f"{problem} None is left: check the files.")
+        if not skip_unreadable:
+            raise InputError(f"{problem} Replace them, or add --data.skip_unreadable true.")
+        warn(f"{problem} They are skipped.")
+    return Prepared(fast, np.array(sorted(digests, key=digests.__getitem__)), frozen)
+
+
+def _progress(verb: str, domain: Domain, total: int) -> tqdm:
+    quiet = True if rank_and_size()[0] else None
+    return tqdm(desc=f"{verb} {domain.name}", total=total, unit="image", delay=2, disable=quiet)
+
+
+def _decoded(domain: Domain, rows: ImageRows) -> tuple[Rows, dict[int, bytes]]:
+    """Keeps the pixels in memory if they are small."""
+    shape = (len(rows), *rows.shape)
+    kept = np.zeros(shape, dtype=np.uint8) if math.prod(shape) <= _KEPT_BYTES else None
+    digests = {}
+    with _progress("Checking", domain, len(rows)) as bar:
+        for index, pixels in enumerate(rows.decode(range(len(rows)))):
+            bar.update()
+            if not isinstance(pixels, str):
+                digests[index] = digest(pixels.tobytes())
+                if kept is not None:
+                    kept[index] = pixels
+    return rows if kept is None else ArrayRows(kept, readable=list(digests)), digests
+
+
+def _embedded(domain: Domain, rows: ImageRows, network: Network) -> tuple[Rows, dict[int, bytes]]:
+    device = next(network.head.parameters()).device
+
+    def compute(indices: list[int]) -> dict[int, Entry]:
+        entries = {}
+        for start in range(0, len(indices), 16):
+            batch = indices[start : start + 16]
+            decoded = zip(batch, rows.decode(batch), strict=True)
+            good = {index: pixels for index, pixels in decoded if not isinstance(pixels, str)}
+            bar.update(len(batch))
+            if not good:
+                continue
+            images = torch.from_numpy(np.stack(list(good.values()))).to(device)
+            with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                embeddings = network.embed(images.to(network.head.weight.dtype) / 255)
+            for (index, pixels), row in zip(good.items(), embeddings.float().cpu(), strict=True):
+                entries[index] = Entry(row.numpy(), digest(pixels.tobytes()))
+        return entries
+
+    backbone = network.backbone
+    facts = {key: backbone.description.get(key) for key in ("name", "mean", "std", "size")}
+    cache = FeatureCache(backbone.state_dict(), f"{rows.shape} {facts} {backbone}")
+    files = [file_digest(path) for path in rows.paths]
+    with _progress("Embedding", domain, len(rows)) as bar:
+        found = cache.fill(files, compute)
+    backbone.train(network.training)
+    digests = {index: found[file].pixels for index, file in enumerate(files) if file in found}
+    if not digests:
+        return rows, digests
+    missing = np.full_like(next(iter(found.values())).embedding, np.nan)
+    embeddings = np.stack([found[file].embedding if file in found else missing for file in files])
+    return ArrayRows(embeddings), digests

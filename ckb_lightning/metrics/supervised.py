@@ -1,0 +1,71 @@
+"""Scores against labels. Unlabelled rows are left out, and with none left there is no score."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+
+class ClassificationScores(Metric):
+    """Accuracy, and its mean over the classes that occur.
+
+    torchmetrics' macro average would count an absent class as 0 once it is predicted.
+    """
+
+    full_state_update = False
+    right: Tensor
+    seen: Tensor
+
+    def __init__(self, num_classes: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.add_state("right", torch.zeros(num_classes, dtype=torch.long), "sum")
+        self.add_state("seen", torch.zeros(num_classes, dtype=torch.long), "sum")
+
+    def update(self, scores: Tensor, labels: Tensor) -> None:
+        labels = labels.reshape(-1).long()
+        known = (labels >= 0) & (labels < len(self.seen))
+        index = labels.clamp(0, len(self.seen) - 1)
+        self.seen.index_add_(0, index, known.long())
+        self.right.index_add_(0, index, (known & (scores.argmax(1) == labels)).long())
+
+    def compute(self) -> dict[str, Tensor]:
+        if not (present := self.seen > 0).any():
+            return {}
+        return {
+            "accuracy": self.right.sum() / self.seen.sum(),
+            "mean_class_accuracy": (self.right[present] / self.seen[present]).mean(),
+        }
+
+
+class RegressionScores(Metric):
+    """Mean absolute error and R², each averaged over the outputs.
+
+    Sums are taken about ``centre``, near the labels' mean, so that float32 keeps their spread.
+    """
+
+    full_state_update = False
+    sums: Tensor
+    count: Tensor
+
+    def __init__(self, centre: list[float], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.centre = centre
+        self.add_state("sums", torch.zeros(4, len(centre)), "sum")
+        self.add_state("count", torch.tensor(0), "sum")
+
+    def update(self, scores: Tensor, labels: Tensor) -> None:
+        labels = labels.reshape(scores.shape).float()
+        known = labels.isfinite().all(1)
+        error = scores[known].float() - labels[known]
+        centred = labels[known] - labels.new_tensor(self.centre)
+        self.sums += torch.stack([error.abs(), error.square(), centred, centred.square()]).sum(1)
+        self.count += known.sum()
+
+    def compute(self) -> dict[str, Tensor]:
+        if not self.count:
+            return {}
+        absolute, squared, first, second = self.sums / self.count
+        variance = second - first.square()
+        r2 = torch.where(variance > 1e-6 * second, 1 - squared / variance, 0)
+        return {"mae": absolute.mean(), "r2": r2.mean()}

@@ -1,0 +1,103 @@
+"""Standardisation, backbone, bottleneck and head."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ckb_lightning.networks.backbones import Backbone
+from ckb_lightning.schema import Schema
+
+LayerOrder = Literal["norm_first", "activation_first"]
+
+
+class Outputs(NamedTuple):
+    embeddings: Tensor
+    features: Tensor
+    scores: Tensor
+
+
+class Affine(nn.Module):
+    """(x - mean) / std by column or channel, and its inverse. The identity until it is set."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set([], [])
+
+    def set(self, mean: Sequence[float], std: Sequence[float], trailing: int = 0) -> None:
+        # The values are saved in the schema, not among the weights.
+        for name, values in (("mean", mean), ("std", std)):
+            device = getattr(self, name).device if hasattr(self, name) else None
+            tensor = torch.tensor(values, device=device).view(len(values), *[1] * trailing)
+            self.register_buffer(name, tensor, persistent=False)
+
+    mean: Tensor
+    std: Tensor
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.std if len(self.mean) else values
+
+    def undo(self, values: Tensor) -> Tensor:
+        return values * self.std + self.mean if len(self.mean) else values
+
+
+class Network(nn.Module):
+    """Maps inputs to logits, or in regression to values in the labels' own units.
+
+    Each bottleneck layer is a projection, batch norm and an activation: tanh for the last, and
+    LeakyReLU(0.2) before it.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        widths: Sequence[int],
+        outputs: int,
+        layer_order: LayerOrder = "norm_first",
+        frozen: bool = False,
+    ) -> None:
+        super().__init__()
+        self.inputs, self.labels = Affine(), Affine()
+        self.backbone, self.frozen = backbone, frozen
+        self.takes_embeddings = False
+        if frozen:
+            backbone.requires_grad_(False)
+        layers: list[nn.Module] = []
+        previous = backbone.description["width"]
+        for position, width in enumerate(widths, 1):
+            activation = nn.Tanh() if position == len(widths) else nn.LeakyReLU(0.2)
+            pair = [nn.BatchNorm1d(width), activation]
+            layers.append(nn.Linear(previous, width) if previous else nn.LazyLinear(width))
+            layers += pair if layer_order == "norm_first" else pair[::-1]
+            previous = width
+        self.bottleneck = nn.Sequential(*layers)
+        self.head = nn.Linear(previous, outputs)
+
+    def adopt(self, schema: Schema) -> None:
+        """Take on the scaling of the data that ``schema`` describes."""
+        if schema.kind == "images":
+            facts = self.backbone.description
+            self.inputs.set(facts.get("mean", []), facts.get("std", []), trailing=2)
+            if schema.shape[0] == 1 and facts["name"] == "custom":
+                self.inputs.set([0.5], [0.5], trailing=2)
+        else:
+            self.inputs.set(schema.mean, schema.std)
+        self.labels.set(schema.label_mean, schema.label_std)
+        self.takes_embeddings = self.frozen and schema.kind == "images"
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        """The backbone's output. A frozen image backbone lets cached embeddings pass."""
+        if self.takes_embeddings and inputs.ndim == 2:
+            return inputs
+        if self.frozen and self.backbone.training:
+            self.backbone.eval()  # Its batch-norm statistics must not move either.
+        return self.backbone(self.inputs(inputs))
+
+    def stages(self, inputs: Tensor) -> Outputs:
+        embeddings = self.embed(inputs)
+        features = self.bottleneck(embeddings)
+        return Outputs(embeddings, features, self.head(features))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.labels.undo(self.stages(inputs).scores)
