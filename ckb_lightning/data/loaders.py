@@ -126,7 +126,7 @@ class TrainLoader(_Batches):
             for side, split in enumerate(self.splits)
         ]
         self.steps = steps or min(shuffle.batches for shuffle in self.shuffles)
-        self.position = 0
+        self.position, self.targets = 0, len(target)
 
     def __len__(self) -> int:
         return self.steps

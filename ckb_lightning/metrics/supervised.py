@@ -25,9 +25,10 @@ class ClassificationScores(Metric):
     def update(self, scores: Tensor, labels: Tensor) -> None:
         labels = labels.reshape(-1).long()
         known = (labels >= 0) & (labels < len(self.seen))
+        predicted = scores.argmax(1) if scores.ndim == 2 else scores
         index = labels.clamp(0, len(self.seen) - 1)
         self.seen.index_add_(0, index, known.long())
-        self.right.index_add_(0, index, (known & (scores.argmax(1) == labels)).long())
+        self.right.index_add_(0, index, (known & (predicted == labels)).long())
 
     def compute(self) -> dict[str, Tensor]:
         if not (present := self.seen > 0).any():

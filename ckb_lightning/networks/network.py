@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.networks.backbones import Backbone
 from ckb_lightning.schema import Schema
 
@@ -85,6 +86,25 @@ class Network(nn.Module):
             self.inputs.set(schema.mean, schema.std)
         self.labels.set(schema.label_mean, schema.label_std)
         self.takes_embeddings = self.frozen and schema.kind == "images"
+        first = self.bottleneck[0]
+        if self.backbone.description["width"] is None:
+            if isinstance(first, nn.LazyLinear) and first.has_uninitialized_params():
+                self._materialise(schema.shape)
+            self.backbone.description["width"] = first.weight.shape[1]  # type: ignore[index]
+
+    def _materialise(self, shape: list[int]) -> None:
+        """Find the backbone's width by running it."""
+        training = self.backbone.training
+        probe = self.head.weight.new_zeros(2, *shape)
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                self.bottleneck[0](self.backbone.eval()(probe))
+            except RuntimeError as error:
+                raise InputError(
+                    f"The backbone fails on floats of shape {tuple(probe.shape)} "
+                    f"({first_line(error)}). Check the data, or give its width as in_features."
+                ) from error
+        self.backbone.train(training)
 
     def embed(self, inputs: Tensor) -> Tensor:
         """The backbone's output. A frozen image backbone lets cached embeddings pass."""

@@ -1,0 +1,7 @@
+"""What a run leaves behind: its checkpoint, predictions, summary and pictures."""
+
+from ckb_lightning.callbacks.checkpoint import LastCheckpoint
+from ckb_lightning.callbacks.predictions import PredictionWriter
+from ckb_lightning.callbacks.report import FitReport
+
+__all__ = ["FitReport", "LastCheckpoint", "PredictionWriter"]

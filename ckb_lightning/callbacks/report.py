@@ -1,0 +1,176 @@
+"""The end of a fit: predictions, summary and pictures."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import Callback
+from lightning.pytorch.loggers import WandbLogger
+from torch import Tensor
+
+from ckb_lightning.callbacks.findings import Findings, warning_signs
+from ckb_lightning.callbacks.predictions import PredictionFile
+from ckb_lightning.files import StrPath, replacing
+from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
+
+SUMMARY_VERSION = 1
+_SNAPSHOT_ROWS = 400
+
+
+class FitReport(Callback):
+    """For a model of ours that is fitted on a ``PairedDataModule``.
+
+    It writes ``predictions.csv`` (computed in float32), ``summary.json`` and PNG pictures, and
+    sends the scores and pictures to a ``WandbLogger``.
+
+    Args:
+        folder: Where to write.
+        pictures: Whether to draw them.
+    """
+
+    def __init__(self, folder: StrPath, pictures: bool = True) -> None:
+        self.folder, self.pictures = Path(folder), pictures
+        self.summary: dict[str, Any] = {}
+        self._history: dict[str, list[list[float]]] = {}
+        self._before: dict[str, Tensor] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self._history, "before": self._before}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._history, self._before = state_dict["history"], state_dict["before"]
+
+    def on_train_batch_start(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
+        starting = trainer.global_step == model.objective.first_step and not self._before
+        if starting and self.pictures and trainer.is_global_zero:
+            self._before = _snapshot(trainer, model)
+
+    def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
+        if trainer.global_step % max(model.objective.steps // 200, 1) == 0:
+            self._record(trainer, "train/")
+
+    def on_validation_end(self, trainer: Trainer, model: Any) -> None:
+        if not trainer.sanity_checking:
+            self._record(trainer, "val/")
+
+    def on_fit_end(self, trainer: Trainer, model: Any) -> None:
+        model.to(trainer.strategy.root_device)
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        self._validate_last_step(trainer, model)
+        kept: dict[str, list[np.ndarray]] = {"predictions": [], "confidence": []}
+        path = self.folder / "predictions.csv"
+        with PredictionFile(path, data.domain("test"), data.schema) as file:
+            for inputs in data.predict_dataloader():
+                batch = file.write(_predict(model, inputs))
+                for key in kept.keys() & batch.keys():
+                    kept[key].append(batch[key])
+        if not trainer.is_global_zero:
+            return
+        train, labels = data.split("train"), data.split("test").labels
+        findings = Findings(
+            schema=data.schema,
+            scores={k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")},
+            history=self._history,
+            predictions=np.concatenate(kept["predictions"]),
+            confidence=np.concatenate(kept["confidence"]) if kept["confidence"] else None,
+            source_labels=train.labels.numpy()[train.indices],
+            target_labels=None if labels is None else labels.numpy(),
+            snapshots={},
+        )
+        findings.scores |= _test_scores(findings)
+        self._summarise(trainer, findings)
+        paths = self._draw(trainer, model, findings) if self.pictures else {}
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                _send(logger, findings, paths, data)
+
+    def _record(self, trainer: Trainer, prefix: str) -> None:
+        for name, value in trainer.callback_metrics.items():
+            if name.startswith(prefix):
+                self._history.setdefault(name, []).append([trainer.global_step, float(value)])
+
+    def _validate_last_step(self, trainer: Trainer, model: Any) -> None:
+        """A run that stops within an epoch has not been validated on its last weights."""
+        steps = [pairs[-1][0] for name, pairs in self._history.items() if name.startswith("val/")]
+        if trainer.enable_validation and trainer.global_step not in steps:
+            scores = model.evaluate(trainer.datamodule.val_dataloader())  # type: ignore
+            for name, value in scores.items():
+                self._history.setdefault(name, []).append([trainer.global_step, value])
+            for logger in trainer.loggers:
+                logger.log_metrics(scores, trainer.global_step)
+                logger.save()
+
+    def _summarise(self, trainer: Trainer, findings: Findings) -> None:
+        self.summary = {
+            "format_version": SUMMARY_VERSION,
+            "steps": trainer.global_step,
+            "scores": findings.scores,
+            "warnings": warning_signs(findings),
+        }
+        with replacing(self.folder / "summary.json") as path:
+            path.write_text(json.dumps(self.summary, indent=2) + "\n")
+
+    def _draw(self, trainer: Trainer, model: Any, findings: Findings) -> dict[str, Path]:
+        from ckb_lightning.callbacks.pictures import draw_all
+
+        for name, snapshot in (("before", self._before), ("after", _snapshot(trainer, model))):
+            if snapshot:
+                findings.snapshots[name] = {k: v.float().numpy() for k, v in snapshot.items()}
+        return draw_all(findings, self.folder)
+
+
+def _predict(model: Any, inputs: Tensor) -> dict[str, Tensor]:
+    with torch.no_grad(), model.evaluating():
+        return model.predict_step(inputs)
+
+
+def _snapshot(trainer: Trainer, model: Any) -> dict[str, Tensor]:
+    """The features of a fixed sample of each domain."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    parts: dict[str, list[Tensor]] = {"features": [], "labels": [], "is_target": []}
+    for name in ("train", "target"):
+        split = data.split(name).sample(_SNAPSHOT_ROWS)
+        for positions in np.array_split(np.arange(len(split)), -(-len(split) // 40)):
+            inputs, labels = split.fetch(positions, seed=0)
+            outputs = _predict(model, inputs)
+            parts["features"].append(outputs["embeddings"].cpu().half())
+            parts["labels"].append(labels if name == "train" else outputs["predictions"].cpu())
+            parts["is_target"].append(torch.full((len(inputs),), name == "target"))
+    return {key: torch.cat(values) for key, values in parts.items()}
+
+
+def _test_scores(findings: Findings) -> dict[str, float]:
+    """The predictions against the target's labels. Unreadable images do not count."""
+    if findings.target_labels is None:
+        return {}
+    predictions, labels = map(torch.from_numpy, (findings.predictions, findings.target_labels))
+    metric: Callable[[Tensor, Tensor], dict[str, Tensor]]
+    if findings.schema.task == "regression":
+        metric, known = RegressionScores(findings.schema.label_mean), predictions.isfinite().all(1)
+    else:
+        metric, known = ClassificationScores(len(findings.schema.outputs)), predictions >= 0
+    return {f"test/{k}": float(v) for k, v in metric(predictions[known], labels[known]).items()}
+
+
+def _send(logger: WandbLogger, findings: Findings, paths: dict[str, Path], data: Any) -> None:
+    import wandb
+
+    logger.log_metrics({k: v for k, v in findings.scores.items() if k.startswith("test/")})
+    for name, path in paths.items():
+        logger.log_image(f"pictures/{name}", [str(path)])
+    target = data.domain("test")
+    if paths and findings.confidence is not None and target.rows.kind == "images":
+        order = np.argsort(findings.confidence)[:32]
+        order = order[np.isfinite(findings.confidence[order])]
+        # As bytes: W&B shows floats in [0, 1] as black.
+        pixels = (255 * target.rows.take(order)).round().byte().permute(0, 2, 3, 1).numpy()
+        names = findings.schema.outputs
+        rows = [
+            [wandb.Image(image), target.item(i), names[int(findings.predictions[i])], float(sure)]
+            for image, i, sure in zip(pixels, order, findings.confidence[order], strict=True)
+        ]
+        logger.log_table("least_confident", ["image", "item", "prediction", "confidence"], rows)

@@ -1,0 +1,68 @@
+"""A model's loss terms, with their weights and starts."""
+
+import copy
+import math
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from ckb_lightning.errors import InputError
+from ckb_lightning.losses import Context, DomainOutput, LossTerm
+
+
+class Objective(nn.Module):
+    """Knows which terms are active at a step, and sums them.
+
+    Terms that need classes are left out of a regression, so that method configs suit both tasks.
+    """
+
+    def __init__(
+        self,
+        terms: Mapping[str, LossTerm],
+        context: Context,
+        alignment_weight: float,
+        warmup: float,
+    ) -> None:
+        super().__init__()
+        usable = {n: t for n, t in terms.items() if context.classification or not t.needs_classes}
+        if terms and not usable:
+            raise InputError(
+                f"The loss terms {', '.join(terms)} need classes. For regression, choose a method "
+                "such as ckb, kernel_bures, mmd, coral or dann."
+            )
+        # Copies, as terms hold state and one may be given to several models.
+        self.terms: Mapping[str, LossTerm] = nn.ModuleDict(copy.deepcopy(usable))  # type: ignore
+        self.context, self.alignment_weight, self.warmup = context, alignment_weight, warmup
+        self.needs_clean_view = any(term.needs_clean_view for term in self.terms.values())
+        for term in self.terms.values():
+            term.setup(context)
+        self.plan(steps=1)
+
+    def plan(self, steps: int) -> None:
+        """Turn each start into a step, for a run of this length."""
+        self.steps = steps
+        self.starts = {}
+        for name, term in self.terms.items():
+            start, times = (self.warmup, term.warmups) if term.start is None else (term.start, 1)
+            self.starts[name] = math.ceil(round(times * start * (steps if start < 1 else 1), 6))
+
+    @property
+    def first_step(self) -> int | None:
+        """When adaptation starts, if there is any."""
+        return min(self.starts.values(), default=None)
+
+    def forward(
+        self, source: DomainOutput, target: DomainOutput, step: int
+    ) -> tuple[Tensor | float, dict[str, Tensor]]:
+        """The weighted sum of the active terms, and the value of each."""
+        self.context.progress = min(step / self.steps, 1)
+        total: Tensor | float = 0.0
+        values = {}
+        for name, term in self.terms.items():
+            weight = term.weight * (self.alignment_weight if term.aligns else 1)
+            if weight and step >= self.starts[name]:
+                values[name] = term(source, target)
+                total = total + weight * values[name]
+            else:  # DDP wants a gradient for every parameter.
+                total = total + sum(0 * parameter.sum() for parameter in term.parameters())
+        return total, values

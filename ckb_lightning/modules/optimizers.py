@@ -1,0 +1,48 @@
+"""The paper's two optimiser set-ups, and the learning-rate schedules."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+# Base rate, the backbone's and the head's multiples of it, weight decay, schedule.
+_PAPER = {"adam": (2e-4, 0.1, 1.5, 1e-2, "constant"), "sgd": (1e-3, 1.0, 10.0, 1e-3, "inverse")}
+_SETTINGS = ("lr", "backbone_lr_scale", "head_lr_scale", "weight_decay", "schedule")
+
+
+def build_optimizer(
+    backbone: Iterable[nn.Parameter],
+    head: Iterable[nn.Parameter],
+    settings: Mapping[str, Any],
+    steps: Callable[[], int],
+    fused: bool,
+) -> dict[str, Any]:
+    """What ``configure_optimizers`` returns. ``steps`` gives the length of the run."""
+    paper = dict(zip(_SETTINGS, _PAPER[settings["optimizer"]], strict=True))
+    chosen = paper | {name: settings[name] for name in _SETTINGS if settings[name] is not None}
+    from_scratch = settings["backbone"] == "lenet" or not settings["pretrained"]
+    if from_scratch and settings["backbone_lr_scale"] is None:
+        chosen["backbone_lr_scale"] = chosen["head_lr_scale"]
+    groups: list[dict[str, Any]] = [
+        {"params": trained, "lr": chosen["lr"] * chosen[f"{name}_lr_scale"], "name": name}
+        for name, parameters in (("backbone", backbone), ("head", head))
+        if (trained := [parameter for parameter in parameters if parameter.requires_grad])
+    ]
+    fused = fused and groups[-1]["params"][-1].device.type in ("cpu", "cuda")
+    options = {"weight_decay": chosen["weight_decay"], "fused": fused or None}
+    optimizer: torch.optim.Optimizer
+    if settings["optimizer"] == "adam":
+        optimizer = torch.optim.Adam(groups, **options)
+    else:
+        optimizer = torch.optim.SGD(groups, momentum=0.9, nesterov=True, **options)
+    if chosen["schedule"] == "constant":
+        return {"optimizer": optimizer}
+
+    def factor(step: int) -> float:
+        if chosen["schedule"] == "inverse":
+            return (1 + 0.001 * step) ** -0.75
+        return max(min(2 * (1 - step / steps()), 1), 0) if step else 1
+
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

@@ -1,0 +1,100 @@
+"""Predictions for paths or tensors, without a Trainer."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.inputs import read
+from ckb_lightning.inputs.domain import Domain, ReadOptions
+from ckb_lightning.inputs.images import ImageRows
+from ckb_lightning.schema import Schema
+
+
+@dataclass
+class Predictions:
+    """One row per input, in input order. An unreadable image has None and NaN in its row.
+
+    Attributes:
+        items: Each input's path, or its row number from 0.
+        predictions: A list of labels as the source wrote them. In regression, a tensor (n, k).
+        confidence: The predicted class's probability, (n,). None in regression.
+        probabilities: (n, classes), in the order of ``model.classes``. None in regression.
+        embeddings: The bottleneck's features, (n, width).
+    """
+
+    items: list[str]
+    predictions: Any
+    confidence: Tensor | None
+    probabilities: Tensor | None
+    embeddings: Tensor
+
+
+def predict(
+    step: Callable[[Tensor], dict[str, Tensor]], schema: Schema, data: Any, options: ReadOptions
+) -> Predictions:
+    """Run ``step`` over ``data``, prepared as ``schema`` says."""
+    options = read.options_for(schema, options)
+    batches: Iterator[Tensor]
+    domain = None
+    if isinstance(data, Tensor | np.ndarray):
+        inputs = _as_batch(data if isinstance(data, Tensor) else torch.tensor(data), schema)
+        items = [str(row) for row in range(len(inputs))]
+        batches = (_prepared(batch, schema) for batch in inputs.split(64))
+    else:
+        domain = _domain(data, options)
+        read.check_suits(domain, schema)
+        items = [domain.item(row) for row in range(len(domain))]
+        batches = map(domain.rows.take, np.split(np.arange(len(items)), range(64, len(items), 64)))
+    parts = [{key: value.cpu() for key, value in step(batch).items()} for batch in batches]
+    joined = {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    failed = joined["embeddings"].isnan().any(1).nonzero()[:, 0].tolist()
+    if failed and domain is not None:
+        report_failures(domain, failed)
+    predictions: Any = joined["predictions"]
+    if schema.task == "classification":
+        predictions = [schema.outputs[i] if i >= 0 else None for i in predictions.tolist()]
+    confidence, probabilities = joined.get("confidence"), joined.get("probabilities")
+    return Predictions(items, predictions, confidence, probabilities, joined["embeddings"])
+
+
+def report_failures(domain: Domain, failed: list[int]) -> None:
+    name = domain.rows.problem if isinstance(domain.rows, ImageRows) else domain.item
+    names = listing([*map(name, failed[:5]), *failed[5:]])
+    warn(f"{len(failed)} input(s) gave no prediction, and their rows are empty: {names}.")
+
+
+def _domain(data: Any, options: ReadOptions) -> Domain:
+    if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
+        paths = [os.fspath(path) for path in data]
+        return Domain("the list of images", ImageRows(paths, options.image_shape), paths)
+    return read.read(data, options)
+
+
+def _as_batch(inputs: Tensor, schema: Schema) -> Tensor:
+    batch = inputs[None] if inputs.ndim == len(schema.shape) else inputs
+    widths = (1, 3) if schema.kind == "images" else schema.shape[:1]
+    if batch.ndim != len(schema.shape) + 1 or not len(batch) or batch.shape[1] not in widths:
+        raise InputError(
+            f"The model takes inputs of shape {('n', *schema.shape)}, got {tuple(inputs.shape)}."
+        )
+    if not batch.isfinite().all():
+        raise InputError("The inputs hold NaN or infinite values. Replace them.")
+    if schema.kind == "images" and batch.dtype != torch.uint8 and (batch - 0.5).abs().max() > 0.51:
+        raise InputError("Images must be uint8, or floats in [0, 1]. The model normalises them.")
+    return batch
+
+
+def _prepared(batch: Tensor, schema: Schema) -> Tensor:
+    if schema.kind != "images":
+        return batch.float() if batch.is_floating_point() or schema.kind == "vectors" else batch
+    images = batch / 255 if batch.dtype == torch.uint8 else batch.float()
+    if list(images.shape[2:]) != schema.shape[1:]:
+        images = interpolate(images, schema.shape[1:], mode="bilinear", antialias=True)
+    return images.mean(1, keepdim=True) if schema.shape[0] == 1 else images.expand(-1, 3, -1, -1)
