@@ -73,3 +73,10 @@ def load_tensors(path: Path) -> Any:
         raise InputError(
             f"{path} is damaged or is not a PyTorch file ({first_line(error)}). Copy it again."
         ) from error
+
+
+def check_not_input(output: StrPath, *inputs: StrPath | None) -> None:
+    """Refuse to write over a file that the command reads."""
+    for path in inputs:
+        if path and len({os.path.realpath(os.path.expanduser(p)) for p in (output, path)}) == 1:
+            raise InputError(f"{output} is one of the inputs. Give --output another name.")

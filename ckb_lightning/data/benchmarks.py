@@ -75,19 +75,27 @@ def domain_name(name: str, domain: str) -> str:
     )
 
 
+def check_present(name: str, root: str | None, domain: str) -> None:
+    """Say where to get the data if it is missing. The digits are checked when they are read."""
+    benchmark = get_benchmark(name)
+    if root is None:
+        raise InputError(
+            f"Set --data.root to the folder of {benchmark.title}. Get it from {benchmark.home}."
+        )
+    if name != "digits":
+        _locate(name, Path(root).expanduser(), domain)
+
+
 def read_domain(
     name: str, root: str | None, domain: str, options: ReadOptions, download: bool, test: bool
 ) -> Domain:
     """One domain. ``test`` asks for the digits' test split."""
     benchmark, domain = get_benchmark(name), domain_name(name, domain)
-    if root is None:
-        raise InputError(
-            f"Set --data.root to the folder of {benchmark.title}. Get it from {benchmark.home}."
-        )
-    folder = Path(root).expanduser()
+    check_present(name, root, domain)
+    folder = Path(str(root)).expanduser()
     if name == "digits":
         return read_digits(domain, folder, train=not test, download=download)
-    path = locate(name, folder, domain)
+    path = _locate(name, folder, domain)
     found = read(path, options)
     if found.labels is None or (name == "imageclef" and len(set(found.labels)) < 2):
         lists = [p for p in _below(folder) if _plain(p.name) == f"{_plain(domain)}listtxt"]
@@ -107,7 +115,7 @@ def read_domain(
     return found
 
 
-def locate(name: str, root: Path, domain: str) -> Path:
+def _locate(name: str, root: Path, domain: str) -> Path:
     """The domain's folder or feature file, at most three levels below ``root``."""
     benchmark = get_benchmark(name)
     spellings = {_plain(domain), f"{_plain(domain)}10", f"{_plain(domain)}256"}

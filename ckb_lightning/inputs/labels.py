@@ -24,7 +24,7 @@ def class_labels(values: Iterable[Any]) -> np.ndarray:
     spellings: dict[str, str] = {}
     for value, name in names.items():
         if name is not None:
-            names[value] = spellings.setdefault(_key(name), name)
+            names[value] = spellings.setdefault(class_key(name), name)
     return np.array([names[value] for value in values], dtype=object)
 
 
@@ -95,8 +95,8 @@ def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
             return None
         scored = np.isfinite(domain.labels).all(1).any()
         return torch.tensor(domain.labels, dtype=torch.float32) if scored else None
-    index = {_key(name): number for number, name in enumerate(schema.outputs)}
-    found = {name: index.get(_key(name)) for name in set(domain.labels) - {None}}
+    index = {class_key(name): number for number, name in enumerate(schema.outputs)}
+    found = {name: index.get(class_key(name)) for name in set(domain.labels) - {None}}
     unknown = sorted(name for name, number in found.items() if number is None)
     hints = [f"'{name}'{suggestion(name, schema.outputs)}" for name in unknown[:20]]
     if unknown and len(unknown) == len(found) and domain.labels_are_folders and not strict:
@@ -126,7 +126,7 @@ def _name(value: Any) -> str | None:
     return None if value is None else tidy(str(value)) or None
 
 
-def _key(name: str) -> str:
+def class_key(name: str) -> str:
     """5, 5.0 and 5,0 are one class."""
     whole = re.fullmatch(r"(-?\d+)[.,]0+", name)
     return whole[1] if whole else name

@@ -114,13 +114,12 @@ class InferenceModule(LightningModule):
             weights_only: Accepted as in Lightning. Loading is always weights-only.
             settings: Constructor arguments to change. A custom ``backbone`` must be passed again.
         """
-        model = cls._from_saved(read_checkpoint(checkpoint_path), strict is not False, settings)
+        model = cls.from_saved(read_checkpoint(checkpoint_path), strict is not False, **settings)
         return model.to(map_location) if isinstance(map_location, str | torch.device) else model
 
     @classmethod
-    def _from_saved(
-        cls, checkpoint: dict[str, Any], strict: bool, changes: dict[str, Any]
-    ) -> Self:
+    def from_saved(cls, checkpoint: dict[str, Any], strict: bool = True, **changes: Any) -> Self:
+        """``load_from_checkpoint`` for a checkpoint that has already been read."""
         saved, stored = saved_part(checkpoint), checkpoint["hyper_parameters"]
         changes = {"num_outputs" if k == "num_classes" else k: v for k, v in changes.items()}
         settings = rebuild({k: v for k, v in stored.items() if k not in changes}) | changes

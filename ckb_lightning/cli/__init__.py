@@ -1,0 +1,63 @@
+"""The ``ckb`` command. Heavy imports wait for a subcommand, so that help comes at once."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ckb_lightning import __version__
+from ckb_lightning.cli.configs import shipped_names
+from ckb_lightning.cli.console import plain_messages
+from ckb_lightning.errors import InputError, suggestion
+
+_COMMANDS = {
+    "fit": ("program", "train on a labelled source and an unlabelled target"),
+    "validate": ("program", "score a checkpoint on held-out source data, and without labels"),
+    "test": ("program", "score a checkpoint on a labelled target"),
+    "predict": ("program", "write a checkpoint's predictions to a CSV file"),
+    "export": ("export", "write a checkpoint as ONNX and as a torch.export program"),
+    "compare": ("compare", "measure how far apart two data sets are"),
+    "benchmark": ("benchmark", "run tasks x methods x seeds, and tabulate them"),
+}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    args = list(sys.argv[1:] if args is None else args)
+    if not args or args[0] in ("-h", "--help", "--version"):
+        print(__version__ if args == ["--version"] else _help())
+        return
+    try:
+        if args[0] not in _COMMANDS:
+            raise InputError(
+                f"There is no command '{args[0]}'{suggestion(args[0], _COMMANDS)}. "
+                f"Start with one of: {', '.join(_COMMANDS)}."
+            )
+        with plain_messages():
+            import_module(f"{__name__}.{_COMMANDS[args[0]][0]}").run(args)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+def _help() -> str:
+    import textwrap
+
+    commands = "\n".join(f"  {name:<11}{purpose}" for name, (_, purpose) in _COMMANDS.items())
+    configs = textwrap.fill(", ".join(shipped_names()), 88, initial_indent="  ")
+    return f"""usage: ckb COMMAND [options]
+
+Unsupervised domain adaptation with the Conditional Kernel Bures distance.
+
+commands:
+{commands}
+
+examples:
+  ckb fit --config quickstart
+  ckb fit --config method/recommended --data.source LABELLED --data.target UNLABELLED
+  ckb predict --ckpt_path last.ckpt --data.target NEW --output predictions.csv
+
+--config takes a file or one of these names. Later ones override earlier ones:
+{configs.replace(chr(10), chr(10) + "  ")}
+
+Run 'ckb COMMAND --help' for a command's options."""

@@ -1,0 +1,114 @@
+"""A trained network in formats that need neither Lightning nor this package."""
+
+import contextlib
+import copy
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckb_lightning.errors import InputError, require
+from ckb_lightning.files import StrPath, replacing
+from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.schema import Schema
+
+__all__ = ["export"]
+
+FORMAT_VERSION = 1
+_PREPROCESSING = {
+    "images": "Turn the image upright, lay it on white, convert it to RGB (to grey for one "
+    "channel), squash it to the input size with Pillow's bilinear filter, and divide by 255. "
+    "Normalisation is inside the model.",
+    "vectors": "Pass the numbers as they stand in the file. Any standardisation is inside the model.",
+    "tensors": "Prepare the inputs as the training dataset did.",
+}
+
+
+def export(model: AdaptationModule, output: StrPath) -> list[Path]:
+    """Write the network with a free batch size, and return the files.
+
+    The network gives class probabilities, or in regression values. A JSON description, with the
+    class names and the preprocessing, goes beside each file and inside it, under the name "ckb".
+
+    Args:
+        model: A trained model.
+        output: A name that ends in ``.onnx`` or ``.pt2``, or a folder for both.
+    """
+    if model.schema is None:
+        raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
+    output = Path(output).expanduser()
+    single = output.suffix.lower() in (".onnx", ".pt2")
+    paths = [output] if single else [output / "model.onnx", output / "model.pt2"]
+    if paths[0].suffix.lower() == ".onnx":
+        require("onnxscript", "export", "Writing ONNX (a name that ends in .pt2 does not)")
+    description = _describe(model.schema)
+    text = json.dumps(description, indent=2)
+    network: nn.Module = copy.deepcopy(model.network).cpu().float()
+    if model.task == "classification":
+        network = nn.Sequential(network, nn.Softmax(1))
+    example = (torch.zeros(2, *model.schema.shape),)
+    batch = ({0: torch.export.Dim("batch")},)
+    with _quiet():
+        program = torch.export.export(_Single(network).eval(), example, dynamic_shapes=batch)
+        for path in paths:
+            with replacing(path) as temporary, temporary.open("wb") as file:
+                if path.suffix.lower() == ".pt2":
+                    torch.export.save(program, file, extra_files={"ckb": text})
+                else:
+                    file.write(_onnx(program, batch, description["output"]["name"], text))
+    with replacing(paths[0].with_suffix(".json")) as temporary:
+        temporary.write_text(text + "\n")
+    return [*paths, paths[0].with_suffix(".json")]
+
+
+class _Single(nn.Module):
+    """Gives the program's argument a plain name."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network.requires_grad_(False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.network(inputs)
+
+
+def _describe(schema: Schema) -> dict[str, Any]:
+    classes = schema.task == "classification"
+    return {
+        "format_version": FORMAT_VERSION,
+        "task": schema.task,
+        "input": {"name": "inputs", "type": "float32", "shape": ["batch", *schema.shape]},
+        "output": {"name": "probabilities" if classes else "values"},
+        "classes" if classes else "outputs": schema.outputs,
+        "columns": schema.columns,
+        "preprocessing": _PREPROCESSING[schema.kind],
+    }
+
+
+def _onnx(program: Any, shapes: Any, output: str, description: str) -> bytes:
+    converted: Any = torch.onnx.export(
+        program, dynamic_shapes=shapes, input_names=["inputs"], output_names=[output], verbose=False
+    )
+    converted.model.metadata_props["ckb"] = description
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this computer's paths.
+    return converted.model_proto.SerializeToString()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of their own internals."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)

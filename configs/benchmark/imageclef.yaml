@@ -1,0 +1,13 @@
+# ImageCLEF-DA, as in the paper. Give its folder as --data.root.
+model:
+  backbone: resnet50.tv_in1k
+  epsilon: 0.1
+  lr: 0.0003
+data:
+  benchmark: imageclef
+  batch_size: 40
+  image_size: 224
+  val_fraction: 0.0
+trainer:
+  max_epochs: 150
+  check_val_every_n_epoch: 10

@@ -1,0 +1,14 @@
+# Office-Home, as in the paper. Give its folder as --data.root.
+model:
+  backbone: resnet50.tv_in1k
+  alignment_weight: 0.1
+  hard_labels: true
+  lr: 0.0003
+data:
+  benchmark: office_home
+  batch_size: 40
+  image_size: 224
+  val_fraction: 0.0
+trainer:
+  max_epochs: 150
+  check_val_every_n_epoch: 10

@@ -1,0 +1,13 @@
+# Settings for vectors. A fit on a feature file or a table uses them without being asked.
+model:
+  backbone: none
+  bottleneck: [256]
+  warmup: 0.2
+  lr: 0.001
+  head_lr_scale: 1.0
+  schedule: decay
+data:
+  batch_size: 128
+  steps_per_epoch: 100
+trainer:
+  max_steps: 500

@@ -1,0 +1,13 @@
+# Images through a frozen backbone. Each is embedded once, so a laptop is enough.
+model:
+  freeze_backbone: true
+  bottleneck: [256]
+  warmup: 0.2
+  lr: 0.001
+  head_lr_scale: 1.0
+  schedule: decay
+data:
+  batch_size: 128
+  steps_per_epoch: 100
+trainer:
+  max_steps: 500

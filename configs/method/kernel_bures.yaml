@@ -1,0 +1,9 @@
+# The paper's ablation: kernel Bures in place of CKB.
+model:
+  losses:
+    entropy:
+      class_path: ckb_lightning.losses.EntropyTerm
+      init_args: {weight: 0.05}
+    kernel_bures:
+      class_path: ckb_lightning.losses.KernelBuresTerm
+      init_args: {weight: 1.0}

@@ -1,0 +1,9 @@
+# MMD between features in place of CKB.
+model:
+  losses:
+    entropy:
+      class_path: ckb_lightning.losses.EntropyTerm
+      init_args: {weight: 0.05}
+    mmd:
+      class_path: ckb_lightning.losses.MMDTerm
+      init_args: {weight: 1.0}

@@ -1,0 +1,3 @@
+# No adaptation: the target never passes through the network in training.
+model:
+  losses: {}

@@ -1,0 +1,3 @@
+# Predict one or several numbers.
+data:
+  task: regression
