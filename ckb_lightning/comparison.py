@@ -54,7 +54,9 @@ def compare(
         seed: Of the samples and the permutations.
     """
     if permutations < 1 or test_size < 2:
-        raise ValueError(f"Need permutations ≥ 1 and test_size ≥ 2, got {permutations}, {test_size}.")
+        raise ValueError(
+            f"Need permutations ≥ 1 and test_size ≥ 2, got {permutations}, {test_size}."
+        )
     generator = torch.Generator().manual_seed(seed)
     source, target = arguments.features(source.cpu(), target.cpu())
     orders = [torch.randperm(len(x), generator=generator) for x in (source, target)]

@@ -34,7 +34,9 @@ class LastCheckpoint(Checkpoint):
             return
         due = bool(self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
         if trainer.global_step % 100 == 0:
-            due |= trainer.strategy.broadcast(time.monotonic() - self._time > _SECONDS_BETWEEN_SAVES)
+            due |= trainer.strategy.broadcast(
+                time.monotonic() - self._time > _SECONDS_BETWEEN_SAVES
+            )
         if due:
             self._save(trainer)
 

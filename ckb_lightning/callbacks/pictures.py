@@ -117,7 +117,11 @@ def confusion(findings: Findings) -> Figure:
 
 def predicted_values(findings: Findings) -> Figure:
     """Of a regression's first output."""
-    name, predicted, truth = findings.schema.outputs[0], findings.predictions, findings.target_labels
+    name, predicted, truth = (
+        findings.schema.outputs[0],
+        findings.predictions,
+        findings.target_labels,
+    )
     figure = Figure(figsize=(5.5 if truth is None else 10, 4.2), layout="constrained")
     axes = figure.subplots(1, 1 if truth is None else 2, squeeze=False)[0]
     samples = [findings.source_labels[:, 0], predicted[np.isfinite(predicted[:, 0]), 0]]
@@ -139,7 +143,9 @@ def _in_two_dimensions(features: np.ndarray) -> np.ndarray:
     if len(features) < 16 or features.shape[1] < 2 or not np.ptp(features, axis=0).any():
         return np.pad(features, ((0, 0), (0, 1)))[:, :2]
     perplexity = min(30, len(features) / 4)
-    return TSNE(perplexity=perplexity, max_iter=400, angle=0.8, random_state=0).fit_transform(features)
+    return TSNE(perplexity=perplexity, max_iter=400, angle=0.8, random_state=0).fit_transform(
+        features
+    )
 
 
 def _short(names: list[str]) -> list[str]:

@@ -109,7 +109,9 @@ class PredictionWriter(Callback):
         embeddings: Add a column for each of the bottleneck's features.
     """
 
-    def __init__(self, path: StrPath, probabilities: bool = False, embeddings: bool = False) -> None:
+    def __init__(
+        self, path: StrPath, probabilities: bool = False, embeddings: bool = False
+    ) -> None:
         self.path, self.probabilities, self.embeddings = path, probabilities, embeddings
         self._stack = ExitStack()
 

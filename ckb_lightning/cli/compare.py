@@ -70,7 +70,9 @@ def _parser() -> ArgumentParser:
     for name in ("source", "target"):
         add(f"--data.{name}", dest=name, required=True, help="any input that fit takes")
     features = parser.add_mutually_exclusive_group()
-    features.add_argument("--model.backbone", dest="backbone", help="compare this backbone's features")
+    features.add_argument(
+        "--model.backbone", dest="backbone", help="compare this backbone's features"
+    )
     features.add_argument("--ckpt_path", help="compare this checkpoint's features")
     add("--epsilon", type=_positive, default=1e-2, help="CKB's regulariser (default: 0.01)")
     add("--permutations", type=_count, default=199, help="for the p-values (default: 199)")
@@ -160,7 +162,9 @@ def _labels(domains: list[Domain]) -> list[Tensor] | None:
         return None
     if source.dtype != object:
         return [torch.tensor(labels, dtype=torch.float32) for labels in (source, target)]
-    keys = [[None if name is None else class_key(name) for name in side] for side in (source, target)]
+    keys = [
+        [None if name is None else class_key(name) for name in side] for side in (source, target)
+    ]
     if not (set(keys[0]) & set(keys[1])) - {None}:
         return None
     index = {name: i for i, name in enumerate(sorted({k for side in keys for k in side if k}))}

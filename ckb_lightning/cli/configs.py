@@ -25,4 +25,6 @@ def find_config(name: str) -> Path:
         return FOLDER / f"{bare}.yaml"
     within = [known for known in shipped_names() if known.endswith(f"/{bare}")]
     hint = f" (did you mean '{within[0]}'?)" if within else suggestion(bare, shipped_names())
-    raise InputError(f"There is no config file or name '{name}'{hint}. 'ckb --help' lists the names.")
+    raise InputError(
+        f"There is no config file or name '{name}'{hint}. 'ckb --help' lists the names."
+    )

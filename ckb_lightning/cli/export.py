@@ -5,7 +5,9 @@ from pathlib import Path
 
 
 def run(args: list[str]) -> None:
-    parser = ArgumentParser("ckb export", description="Write a checkpoint's network for deployment.")
+    parser = ArgumentParser(
+        "ckb export", description="Write a checkpoint's network for deployment."
+    )
     parser.add_argument("--ckpt_path", required=True, help="the last.ckpt of a fit")
     parser.add_argument(
         "--output",

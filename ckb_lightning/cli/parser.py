@@ -70,7 +70,9 @@ def complete(command: str, args: list[str]) -> tuple[Request, dict[str, Any] | N
         )
     source = given.get("data.source")
     if source and "model.backbone" not in given and not given.get("data.benchmark"):
-        labels, excluded = (_names(given.get(f"data.{n}")) for n in ("label_column", "exclude_columns"))
+        labels, excluded = (
+            _names(given.get(f"data.{n}")) for n in ("label_column", "exclude_columns")
+        )
         if holds_vectors(str(source), ReadOptions(label_columns=labels, exclude_columns=excluded)):
             request = Request.read(["--config", "features", *args])
     return request, None, task or "classification"
@@ -92,4 +94,10 @@ def parse_error(error: ArgumentError, request: Request, parser: Any) -> InputErr
 def _names(value: Any) -> list[str]:
     if isinstance(value, str) and value.startswith("["):
         value = yaml.safe_load(value)
-    return [] if value is None else [str(v) for v in value] if isinstance(value, list) else [str(value)]
+    return (
+        []
+        if value is None
+        else [str(v) for v in value]
+        if isinstance(value, list)
+        else [str(value)]
+    )

@@ -110,7 +110,11 @@ class Program(LightningCLI):
             print(f"Wrote {len(self.datamodule.domain('test')):,} predictions to {self.output}")
 
     def checkpoints(self) -> list[Path]:
-        chosen = [c.best_model_path for c in self.trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint)]
+        chosen = [
+            c.best_model_path
+            for c in self.trainer.checkpoint_callbacks
+            if isinstance(c, ModelCheckpoint)
+        ]
         return [path for path in [self.folder / "last.ckpt", *map(Path, chosen)] if path.is_file()]
 
     def _build(self, model: dict[str, Any], data: dict[str, Any]) -> None:
@@ -121,7 +125,9 @@ class Program(LightningCLI):
             self.model = restore.restore_model(self._model_class, self.checkpoint, given)
             self.saved["model"] |= restore.as_config(self.model.hparams, self.saved["model"])
             resuming = self.command == "fit"
-            data = restore.data_settings(self.checkpoint, data, self.request.group("data"), resuming)
+            data = restore.data_settings(
+                self.checkpoint, data, self.request.group("data"), resuming
+            )
         self.datamodule = PairedDataModule(**data)
 
     def _place_logs(self, config: Any) -> None:
@@ -155,13 +161,21 @@ class Program(LightningCLI):
             stored = restore.trainer_settings(self.checkpoint, self.request.group("trainer"))
             settings |= stored
             self.saved["trainer"] |= stored
-        if (settings["max_epochs"], settings["max_steps"], settings["max_time"]) == (None, -1, None):
+        if (settings["max_epochs"], settings["max_steps"], settings["max_time"]) == (
+            None,
+            -1,
+            None,
+        ):
             settings["max_epochs"] = self.saved["trainer"]["max_epochs"] = 150
         self.report = FitReport(self.folder, config.pictures)
         callbacks = [restore.SavedTrainerSettings(settings), self.report]
         if settings["enable_checkpointing"] is not False:
-            callbacks.insert(0, LastCheckpoint(self.folder / "last.ckpt", config.save_every_n_steps))
-        settings["precision"] = settings["precision"] or runs.default_precision(settings["accelerator"])
+            callbacks.insert(
+                0, LastCheckpoint(self.folder / "last.ckpt", config.save_every_n_steps)
+            )
+        settings["precision"] = settings["precision"] or runs.default_precision(
+            settings["accelerator"]
+        )
         settings["default_root_dir"] = self.folder
         if settings["logger"] in (None, True):
             settings["logger"] = CSVLogger(self.folder, name="", version="")

@@ -43,7 +43,9 @@ class Request:
                 request._add(_load(path), shipped=FOLDER in path.parents)
                 value = str(path)
             elif flag[2:] in _GROUPS and value is not None:
-                request._add({flag[2:]: _load(Path(value)) if Path(value).is_file() else _yaml(value)})
+                request._add(
+                    {flag[2:]: _load(Path(value)) if Path(value).is_file() else _yaml(value)}
+                )
             elif flag.startswith("--"):
                 request._add({flag[2:].rstrip("+"): None if value == "null" else value})
             request.args.append(flag if value is None else f"{flag}={value}")

@@ -90,7 +90,9 @@ def as_config(saved: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any
 
 
 def _refuse(name: str, value: Any, stored: Any) -> None:
-    value, stored = (list(v) if isinstance(v, dict) and name == "model.losses" else v for v in (value, stored))
+    value, stored = (
+        list(v) if isinstance(v, dict) and name == "model.losses" else v for v in (value, stored)
+    )
     raise InputError(
         f"{name} is {value}, which differs from the checkpoint's {stored}. A checkpoint's model "
         "cannot be changed: leave the setting out, or start a new fit."

@@ -15,7 +15,12 @@ _GRID = ["alignment_weight", "epsilon"]
 
 # Accuracy in %, from Luo and Ren (CVPR 2021). Refurbished Office-31 is from the supplement, and
 # the rest from secondary summaries of the paper.
-_OFFICE_TASKS = [f"{s} → {t}" for s in ("amazon", "dslr", "webcam") for t in ("amazon", "dslr", "webcam") if s != t]
+_OFFICE_TASKS = [
+    f"{s} → {t}"
+    for s in ("amazon", "dslr", "webcam")
+    for t in ("amazon", "dslr", "webcam")
+    if s != t
+]
 _PUBLISHED: dict[str, tuple[list[str], dict[str, list[float]]]] = {
     "office31_refurbished": (
         [*_OFFICE_TASKS, "mean"],
@@ -48,7 +53,9 @@ def write_tables(output: Path, benchmark: str | None) -> str:
     """Write ``runs.csv`` and ``table.md`` from every result so far, and return the latter."""
     runs = pd.DataFrame(read_results(output))
     with replacing(output / "runs.csv") as path:
-        runs.map(lambda cell: as_text(cell) if isinstance(cell, str) else cell).to_csv(path, index=False)
+        runs.map(lambda cell: as_text(cell) if isinstance(cell, str) else cell).to_csv(
+            path, index=False
+        )
     text = markdown_table(runs, benchmark)
     with replacing(output / "table.md") as path:
         path.write_text(text, encoding="utf-8")
@@ -57,7 +64,9 @@ def write_tables(output: Path, benchmark: str | None) -> str:
 
 def markdown_table(runs: pd.DataFrame, benchmark: str | None = None) -> str:
     """Methods by tasks, as mean ± sample deviation over the seeds."""
-    metric = next((name for name in ("test/accuracy", "test/mae", "val/score") if name in runs), None)
+    metric = next(
+        (name for name in ("test/accuracy", "test/mae", "val/score") if name in runs), None
+    )
     if metric is None:
         return "No run has a score yet.\n"
     scale, digits = (100, 1) if "accuracy" in metric else (1, 3)
@@ -93,7 +102,11 @@ def markdown_table(runs: pd.DataFrame, benchmark: str | None = None) -> str:
 
 
 def _row_name(run: pd.Series) -> str:
-    grid = [f"{symbol} {run[name]:g}" for symbol, name in zip("λε", _GRID, strict=True) if pd.notna(run[name])]
+    grid = [
+        f"{symbol} {run[name]:g}"
+        for symbol, name in zip("λε", _GRID, strict=True)
+        if pd.notna(run[name])
+    ]
     return ", ".join([Path(run.method).stem, *grid])
 
 

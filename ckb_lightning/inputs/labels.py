@@ -73,7 +73,9 @@ def class_names(source: Domain) -> list[str]:
     folded: dict[str, str] = {}
     for name in names:
         if (other := folded.setdefault(name.casefold(), name)) != name:
-            warn(f"{source.name} has both '{other}' and '{name}'. Rename one if they are one class.")
+            warn(
+                f"{source.name} has both '{other}' and '{name}'. Rename one if they are one class."
+            )
     return names
 
 

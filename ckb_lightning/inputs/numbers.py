@@ -58,7 +58,9 @@ def _decimal_mark(path: Path, frame: pd.DataFrame, texts: dict[str, pd.Series]) 
     proofs["."] += int((frame.select_dtypes("floating").fillna(0) % 1 != 0).sum(axis=None).sum())
     if any(proofs.values()):
         return max(proofs, key=lambda mark: proofs[mark])
-    doubtful = cells[cells.str.fullmatch(_grouped(".," if frame.attrs.get("delimiter") == ";" else ","))]
+    doubtful = cells[
+        cells.str.fullmatch(_grouped(".," if frame.attrs.get("delimiter") == ";" else ","))
+    ]
     if len(doubtful):
         column, row = doubtful.index[0]
         raise InputError(

@@ -12,6 +12,7 @@ from ckb_lightning.losses.alignment import (
     MMDTerm,
 )
 from ckb_lightning.losses.distances import BuresLoss, CKBLoss, KernelBuresLoss, MMDLoss
+from ckb_lightning.losses.neighbours import NeighbourTerm
 from ckb_lightning.losses.term import Context, DomainOutput, LossTerm
 from ckb_lightning.losses.uncertainty import EntropyTerm, MCCTerm
 
@@ -35,4 +36,5 @@ __all__ = [
     "MCCTerm",
     "MMDLoss",
     "MMDTerm",
+    "NeighbourTerm",
 ]

@@ -19,13 +19,15 @@ class DomainOutput:
         scores: Logits, or standardised predictions in regression, (n, outputs).
         labels: Floats, (n, outputs), with no gradient. For the source they are the true labels,
             one-hot for classes. For the target they are the model's own predictions.
-        clean: The target's batch without augmentation, for terms that set ``needs_clean_view``.
+        clean: The target's batch without augmentation, for ``LossTerm.observe``.
+        class_weights: How much each class counts in the target, if a term has estimated it.
     """
 
     features: Tensor
     scores: Tensor
     labels: Tensor
     clean: "CleanView | None" = None
+    class_weights: Tensor | None = None
 
 
 @dataclass
@@ -65,8 +67,6 @@ class LossTerm(nn.Module):
     aligns: ClassVar[bool] = True
     #: Whether the term has no meaning in regression.
     needs_classes: ClassVar[bool] = False
-    #: Whether the target's ``DomainOutput.clean`` is filled in.
-    needs_clean_view: ClassVar[bool] = False
     #: The default start, as a multiple of the model's ``warmup``.
     warmups: ClassVar[int] = 1
 
@@ -82,6 +82,20 @@ class LossTerm(nn.Module):
     def setup(self, context: Context) -> None:
         """Called once the sizes are known. Create parameters here."""
         self.context = context
+
+    def source_weights(self, labels: Tensor) -> Tensor | None:
+        """How much each source row should count in batch norm, if not equally."""
+        return None
+
+    def lead(self, batch_size: int) -> int | None:
+        """How many steps before its start the term begins to ``observe``. None means never."""
+        return None
+
+    def observe(self, source: DomainOutput, target: DomainOutput, age: int) -> None:
+        """Runs before any term, with no gradient, and may improve ``target.labels`` for them all.
+
+        ``age`` counts the steps since this term's start, and is negative before it.
+        """
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         """The unweighted value, as a scalar."""

@@ -33,4 +33,6 @@ class MCCTerm(LossTerm):
         self.temperature = temperature
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        return functional.class_confusion(target.scores, temperature=self.temperature)
+        return functional.class_confusion(
+            target.scores, temperature=self.temperature, class_weights=target.class_weights
+        )

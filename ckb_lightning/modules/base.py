@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -96,22 +97,23 @@ class AdaptationModule(EvaluationModule):
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor:
         source_inputs, labels, target_inputs = training_parts(batch)
         labels = self._dense_labels(labels)
-        source = self._forward(source_inputs)
+        source = self._forward(source_inputs, self.objective.source_weights(labels))
         loss = self._supervised_loss(source.scores.to(labels.dtype), labels)
         values = {"supervised": loss}
         if self.objective.terms:
             target = self._forward(target_inputs)
             pair = _gathered(source, labels), _gathered(target, self._pseudo_labels(target.scores))
-            if self.objective.needs_clean_view:
-                pair[1].clean = self._clean_view(target_inputs, target)
-            adaptation, terms = self.objective(*pair, self.global_step)
+            clean_view = partial(self._clean_view, target_inputs, target)
+            adaptation, terms = self.objective(*pair, self.global_step, clean_view)
             loss, values = loss + adaptation, values | terms
         self._log_terms({"loss": loss, **values}, len(labels))
         return loss
 
     def configure_optimizers(self) -> Any:
         network = self.network
-        head = [p for m in (network.bottleneck, network.head, self.objective) for p in m.parameters()]
+        head = [
+            p for m in (network.bottleneck, network.head, self.objective) for p in m.parameters()
+        ]
         # Lightning cannot clip a fused optimiser's gradients under mixed precision.
         fused = self._trainer is None or not self.trainer.gradient_clip_val
         return build_optimizer(
@@ -123,7 +125,9 @@ class AdaptationModule(EvaluationModule):
         # A run with no set length is scheduled as if it had 3,000 steps.
         self.objective.plan(int(steps) if 0 < steps < float("inf") else 3000)
         self.objective.context.target_size = getattr(self.trainer.train_dataloader, "targets", None)
-        if late := [n for n, start in self.objective.starts.items() if start >= self.objective.steps]:
+        if late := [
+            n for n, start in self.objective.starts.items() if start >= self.objective.steps
+        ]:
             warn(
                 f"The run ends after {self.objective.steps} steps, before adaptation by "
                 f"{', '.join(late)} starts. Train for longer, or lower the warmup."
@@ -175,14 +179,14 @@ class AdaptationModule(EvaluationModule):
     def _pseudo_labels(self, scores: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _forward(self, inputs: Tensor) -> Outputs:
+    def _forward(self, inputs: Tensor, weights: Tensor | None = None) -> Outputs:
         if inputs.ndim == 4:
             flip = self.hparams["flip"]
             if flip is None:
                 files = self.schema is not None and self.schema.kind == "images"
                 flip = files and self.hparams["backbone"] != "lenet"
             inputs = augment(inputs, self.hparams["augmentation"], flip)
-        return self.network.stages(inputs)
+        return self.network.stages(inputs, weights)
 
     @torch.no_grad()
     def _clean_view(self, inputs: Tensor, outputs: Outputs) -> CleanView:

@@ -2,12 +2,14 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError
 from ckb_lightning.losses import Context, DomainOutput, LossTerm
+from ckb_lightning.losses.term import CleanView
 
 
 class Objective(nn.Module):
@@ -33,7 +35,6 @@ class Objective(nn.Module):
         # Copies, as terms hold state and one may be given to several models.
         self.terms: Mapping[str, LossTerm] = nn.ModuleDict(copy.deepcopy(usable))  # type: ignore
         self.context, self.alignment_weight, self.warmup = context, alignment_weight, warmup
-        self.needs_clean_view = any(term.needs_clean_view for term in self.terms.values())
         for term in self.terms.values():
             term.setup(context)
         self.plan(steps=1)
@@ -51,11 +52,25 @@ class Objective(nn.Module):
         """When adaptation starts, if there is any."""
         return min(self.starts.values(), default=None)
 
+    def source_weights(self, labels: Tensor) -> Tensor | None:
+        proposals = (term.source_weights(labels) for term in self.terms.values())
+        return next((weights for weights in proposals if weights is not None), None)
+
     def forward(
-        self, source: DomainOutput, target: DomainOutput, step: int
+        self,
+        source: DomainOutput,
+        target: DomainOutput,
+        step: int,
+        clean_view: Callable[[], CleanView],
     ) -> tuple[Tensor | float, dict[str, Tensor]]:
         """The weighted sum of the active terms, and the value of each."""
         self.context.progress = min(step / self.steps, 1)
+        for name, term in self.terms.items():
+            lead, age = term.lead(len(target.scores)), step - self.starts[name]
+            if lead is not None and age >= -lead:
+                target.clean = target.clean or clean_view()
+                with torch.no_grad(), torch.autocast(target.scores.device.type, enabled=False):
+                    term.observe(source, target, age)
         total: Tensor | float = 0.0
         values = {}
         for name, term in self.terms.items():

@@ -1,7 +1,7 @@
 """Standardisation, backbone, bottleneck and head."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -114,10 +114,27 @@ class Network(nn.Module):
             self.backbone.eval()  # Its batch-norm statistics must not move either.
         return self.backbone(self.inputs(inputs))
 
-    def stages(self, inputs: Tensor) -> Outputs:
-        embeddings = self.embed(inputs)
-        features = self.bottleneck(embeddings)
+    def stages(self, inputs: Tensor, weights: Tensor | None = None) -> Outputs:
+        """In training, each row counts by its weight in the bottleneck's batch statistics."""
+        features = embeddings = self.embed(inputs)
+        for layer in self.bottleneck:
+            if weights is not None and isinstance(layer, nn.BatchNorm1d):
+                features = _weighted_norm(layer, features, weights)
+            else:
+                features = layer(features)
         return Outputs(embeddings, features, self.head(features))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.labels.undo(self.stages(inputs).scores)
+
+
+def _weighted_norm(layer: Any, values: Tensor, weights: Tensor) -> Tensor:
+    wide = values.to(layer.weight.dtype)
+    shares = (weights / weights.sum()).to(wide.dtype)[:, None]
+    mean = (shares * wide).sum(0)
+    centred = wide - mean
+    variance = (shares * centred.square()).sum(0)
+    layer.running_mean.lerp_(mean.detach(), layer.momentum)
+    layer.running_var.lerp_(variance.detach(), layer.momentum)
+    scale = layer.weight * (variance + layer.eps).rsqrt()
+    return torch.addcmul(layer.bias, centred, scale).to(values.dtype)

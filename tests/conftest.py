@@ -1,0 +1,61 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.helpers import blobs, fit_command, write_images
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_SILENT": "true",
+    "WANDB_ERROR_REPORTING": "false",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working folder, caches and seed."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("CKB_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / ".cache"))
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def vectors(tmp_path_factory):
+    """``source.npz`` and a shifted ``target.npz``, with three named classes."""
+    folder = tmp_path_factory.mktemp("vectors")
+    for name, count, shift in (("source", 150, 0.0), ("target", 101, 1.5)):
+        features, labels = blobs(count, shift)
+        classes = np.array(["ant", "bee", "cat"])
+        np.savez(folder / name, features=features, labels=labels, classes=classes)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """Class folders ``source`` and ``target``, of 24 and 18 images."""
+    folder = tmp_path_factory.mktemp("images")
+    write_images(folder / "source", per_class=8)
+    write_images(folder / "target", per_class=6, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vector_run(vectors, tmp_path_factory):
+    root = tmp_path_factory.mktemp("vector_run")
+    return fit_command(vectors / "source.npz", vectors / "target.npz", root=root, steps=40)
+
+
+@pytest.fixture(scope="session")
+def image_run(images, tmp_path_factory):
+    root = tmp_path_factory.mktemp("image_run")
+    return fit_command(images / "source", images / "target", root=root, steps=30)

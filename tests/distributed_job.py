@@ -1,0 +1,43 @@
+"""Run by ``test_distributed`` as one process and as two. It saves what each rank saw."""
+
+import os
+
+import torch
+from lightning import Callback
+from torch import nn
+
+from ckb_lightning import ConditionalKernelBures, PairedDataModule
+from ckb_lightning.callbacks import PredictionWriter
+from ckb_lightning.losses import CKBTerm, DANNTerm, LabelMMDTerm, MCCTerm
+from tests.helpers import dataset, small_model, trainer
+
+
+class Seen(Callback):
+    def on_train_batch_start(self, trainer, model, batch, index):
+        self.last = batch["target"]
+
+
+def main(size):
+    losses = {"ckb": CKBTerm(), "mmd": LabelMMDTerm(), "mcc": MCCTerm(), "dann": DANNTerm(start=3)}
+    model = small_model(num_classes=3, in_features=6, losses=losses, optimizer="sgd")
+    model.network.bottleneck[1] = nn.Identity()
+    # 1,100 rows make three evaluation batches, which two ranks cannot share evenly.
+    data = PairedDataModule(dataset(130), dataset(1100, 3.0), 32 // size)
+    seen, writer = Seen(), PredictionWriter(f"predictions{size}.csv")
+    strategy = "ddp" if size > 1 else "auto"
+    runner = trainer(8, devices=size, strategy=strategy, callbacks=[seen, writer])
+    runner.fit(model, data)
+    scores = runner.validate(model, data, verbose=False)[0]
+    scores |= runner.test(model, data, verbose=False)[0]
+    runner.predict(model, data, return_predictions=False)
+    (s, ys), (t, yt) = dataset(601).tensors, dataset(500, 1.0).tensors
+    for name, landmarks in (("exact", 2048), ("sketched", 200)):
+        metric = ConditionalKernelBures(landmarks=landmarks)
+        metric.update(*(part[runner.global_rank :: size] for part in (s, 2 * t, ys, yt)))
+        scores[name] = float(metric.compute())
+    result = {"weights": model.state_dict(), "scores": scores, "batch": seen.last}
+    torch.save(result, f"{size}_{runner.global_rank}.pt")
+
+
+if __name__ == "__main__":
+    main(int(os.environ["WORLD_SIZE"]))

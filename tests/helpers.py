@@ -1,0 +1,116 @@
+"""Small data sets and runs that several tests share."""
+
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import TensorDataset
+
+from ckb_lightning import CKBClassifier
+from ckb_lightning.cli import main
+
+ROOT = Path(__file__).parents[1]
+TINY_IMAGES = [
+    *("--model.backbone", "test_resnet", "--model.pretrained", "false"),
+    *("--model.bottleneck", "[16]", "--model.lr", "0.003"),
+    *("--data.image_size", "32", "--data.batch_size", "8"),
+]
+
+
+def blobs(count, shift=0.0, classes=3, width=6):
+    labels = np.arange(count) % classes
+    noise = np.random.default_rng(count).normal(size=(count, width))
+    return (noise + 5 * np.eye(width)[labels] + shift).astype(np.float32), labels
+
+
+def dataset(count, shift=0.0, **options):
+    return TensorDataset(*map(torch.from_numpy, blobs(count, shift, **options)))
+
+
+def write_images(folder, per_class, seed=0, classes=("blue", "green", "red"), size=20):
+    rng = np.random.default_rng(seed)
+    for number, name in enumerate(classes):
+        (folder / name).mkdir(parents=True)
+        for index in range(per_class):
+            pixels = rng.integers(0, 100, (size, size, 3), dtype=np.uint8)
+            pixels[..., 2 - number % 3] += 150
+            Image.fromarray(pixels).save(folder / name / f"{name}_{index}.png")
+
+
+def small_model(cls=CKBClassifier, **settings):
+    torch.manual_seed(0)
+    return cls(**{"backbone": None, "bottleneck": [16], "lr": 0.01, "warmup": 0.2} | settings)
+
+
+def trainer(steps=10, **settings):
+    quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+    defaults = {"max_steps": steps, "accelerator": "cpu", "num_sanity_val_steps": 0}
+    return lightning.Trainer(**dict.fromkeys(quiet, False) | defaults | settings)
+
+
+def fitted(model, data, steps=10, **settings):
+    trainer(steps, **settings).fit(model, data)
+    return model
+
+
+def ckb(*args):
+    main([str(arg) for arg in args])
+
+
+def ckb_process(*args, **options):
+    command = [sys.executable, "-m", "ckb_lightning", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
+
+
+def fit_args(source, target, *extra, root="runs", steps=6):
+    vectors = ["--model.bottleneck", "[16]", "--model.lr", "0.01", "--data.batch_size", "16"]
+    listed = Path(source).is_dir() or Path(source).suffix == ".txt"
+    return [
+        *("fit", "--data.source", source, "--data.target", target),
+        *(TINY_IMAGES if listed else vectors),
+        *("--trainer.max_steps", steps, "--trainer.default_root_dir", root, "--pictures", "false"),
+        *("--trainer.accelerator", "cpu", "--trainer.enable_progress_bar", "false", *extra),
+    ]
+
+
+def fit_command(source, target, *extra, root="runs", steps=6):
+    """Run ``ckb fit`` on a tiny network, and return the run's folder."""
+    ckb(*fit_args(source, target, *extra, root=root, steps=steps))
+    return max(Path(root).glob("version_*"), key=lambda path: int(path.name[8:])).resolve()
+
+
+def refusal(capsys, *args):
+    """The message with which the command line refuses ``args``."""
+    capsys.readouterr()
+    try:
+        ckb(*args)
+    except SystemExit as stop:
+        message = capsys.readouterr().err
+        assert stop.code not in (0, None) and "Traceback" not in message
+        return message
+    raise AssertionError("The command was not refused.")
+
+
+def rows(path):
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def column(path, name="prediction"):
+    return [row[name] for row in rows(path)]
+
+
+def weights(source):
+    """The network's weights, from a model or a run's folder."""
+    is_run = isinstance(source, Path)
+    state = torch.load(source / "last.ckpt")["state_dict"] if is_run else source.state_dict()
+    return {name: value for name, value in state.items() if name.startswith("network.")}
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=tolerance)

@@ -1,0 +1,185 @@
+"""Tables and feature files."""
+
+import os
+import pickle
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.io
+import torch
+
+from ckb_lightning import InputError, PairedDataModule, files
+from ckb_lightning.errors import InputWarning
+from ckb_lightning.inputs.domain import ReadOptions
+from ckb_lightning.inputs.read import read
+
+CLEAN = "größe,fixed acid,kind\n1.5,-0.25,rosé\n1200.75,3,red\n0.5,1e-3,rosé\n"
+VALUES = [[1.5, -0.25], [1200.75, 3], [0.5, 1e-3]]
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED = {
+    "clean": CLEAN.encode(),
+    "bom, crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": CLEAN.replace("\n", "\r").encode(),
+    "windows": CLEAN.encode("cp1252"),
+    "unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
+    "semicolons": CLEAN.replace(",", ";").encode(),
+    "decimal commas": GERMAN.encode(),
+    "thousands": GERMAN.replace("1200", "1.200").encode(),
+    "quoted decimal commas": "".join(
+        '"' + line.replace(";", '","') + '"\n' for line in GERMAN.splitlines()
+    ).encode(),
+    "sep line": f"sep=;\n{GERMAN}".encode(),
+    "title": f"Wines, 2024\n\n{CLEAN}".encode(),
+    "padded title": f"Wines;;\n;;\n{GERMAN};;\n;;\n".encode(),
+    "empty rows": CLEAN.replace("\n", "\n\n,,\n").encode(),
+    "trailing delimiter": CLEAN.replace("\n", ",\n").encode(),
+    "spaces": CLEAN.replace(",", " , ").encode(),
+    "saved index": "".join(f"{i or ''},{x}\n" for i, x in enumerate(CLEAN.splitlines())).encode(),
+}
+OPTIONS = ReadOptions(label_columns=["kind"])
+
+
+def table(text, name="table.csv"):
+    Path(name).write_text(text)
+    return name
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_spreadsheet_forms_give_the_same_table(form):
+    Path("saved.csv").write_bytes(SAVED[form])
+    data = PairedDataModule(table(CLEAN), "saved.csv", label_column="kind")
+    for domain in (read("saved.csv", OPTIONS), data.domain("target")):
+        assert domain.columns == ["größe", "fixed acid"]
+        assert domain.rows.array.tolist() == VALUES
+        assert list(domain.labels) == ["rosé", "red", "rosé"]
+
+
+def test_parquet_gives_the_same_table():
+    pd.read_csv(table(CLEAN)).set_axis([5, 3, 9]).to_parquet("table.parquet")
+    domain = read("table.parquet", OPTIONS)
+    assert domain.rows.array.tolist() == VALUES and list(domain.labels) == ["rosé", "red", "rosé"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("3,", ","), "row 3, column 'fixed acid': the value is missing"),
+        ("Title\n" + CLEAN.replace("3,", "n/a,"), "row 4, column 'fixed acid': 'n/a'"),
+        (CLEAN.replace("red", ""), "row 3, column 'kind': the label is missing"),
+        (CLEAN.replace("3,", "3,4,"), "row 3 has a value in column 4"),
+        (CLEAN.replace("kind", "kinds"), r"no column 'kind' \(did you mean 'kinds'"),
+        (CLEAN.replace("größe", "fixed acid"), "two columns named 'fixed acid'"),
+        ("a;b;kind\n1,234;2;x\n3;4;y\n", "'1,234' could be a decimal.*--data.decimal"),
+        ("kind,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "row 4 is a 'Total' row"),
+        ("a,b,kind\n", "no rows"),
+        ("", "is empty"),
+    ],
+)
+def test_bad_tables_name_the_place(text, message):
+    with pytest.raises(InputError, match=message):
+        read(table(text), OPTIONS)
+
+
+@pytest.mark.parametrize(("mark", "value"), [(",", 1.234), (".", 1234)])
+def test_decimal_mark_settles_a_doubt(mark, value):
+    options = ReadOptions(label_columns=["kind"], decimal=mark)
+    assert read(table("a;b;kind\n1,234;2;x\n3;4;y\n"), options).rows.array[0, 0] == value
+
+
+def test_columns_match_by_name_and_scaling_comes_from_the_source():
+    source = table("id,a,b,y\nA1,1,5,10\nA2,3,5,2\n", "s.csv")
+    target = table("B,note,a,y\n7,hello,6,2.0\n", "t.csv")
+    data = PairedDataModule(source, target, label_column="y", exclude_columns="id")
+    assert (data.schema.mean, data.schema.std, data.schema.outputs) == ([2, 5], [1, 1], ["2", "10"])
+    with pytest.warns(InputWarning, match="source lacks: note"):
+        inputs, labels = next(iter(data.test_dataloader()))
+    assert inputs.tolist() == [[6, 7]] and labels.tolist() == [0]
+    with pytest.raises(InputError, match="has no column 'b'"):
+        PairedDataModule(
+            source, table("a,c\n1,2\n"), label_column="y", exclude_columns="id"
+        ).setup()
+
+
+X, Y = np.arange(12.0).reshape(4, 3), np.array([1, 5, 5, 1])
+
+
+def matlab_73(path):
+    with h5py.File(path, "w", userblock_size=512) as file:
+        file["feas"], file["labels"] = X.T, Y[None].astype(float)
+    with open(path, "r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+
+
+WRITERS = {
+    "a.npz": lambda path: np.savez(path, features=X.astype(np.float16), labels=Y),
+    "maps.npz": lambda path: np.savez_compressed(path, X=X[..., None, None], y=Y[:, None] * 1.0),
+    "a.npy": lambda path: np.save(path, np.column_stack([X, Y])),
+    "dict.pt": lambda path: torch.save({"features": torch.tensor(X), "labels": list("1551")}, path),
+    "pair.pt": lambda path: torch.save((torch.tensor(X).bfloat16(), torch.tensor(Y)), path),
+    "row.mat": lambda path: scipy.io.savemat(path, {"fts": X, "labels": Y}),
+    "column.mat": lambda path: scipy.io.savemat(path, {"feas": X, "labels": Y[:, None]}),
+    "v73.mat": matlab_73,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_feature_files(name):
+    WRITERS[name](name)
+    domain = read(name, ReadOptions(label_columns=["-1"]))
+    assert domain.rows.take(np.arange(4)).tolist() == X.tolist()
+    assert list(domain.labels) == ["1", "5", "5", "1"]
+
+
+def test_target_with_its_own_class_order(vectors):
+    np.savez("t.npz", features=np.ones((2, 6)), labels=[0, 1], classes=["cat", "ant"])
+    assert PairedDataModule(vectors / "source.npz", "t.npz").split("target").labels.tolist() == [
+        2,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"features": np.ones((4, 5))}, "width 5, but the source has vectors of width 6"),
+        ({"features": np.where(np.eye(6, k=-2), np.nan, 1)}, "nan at row 2, column 0"),
+        ({"features": np.ones((4, 6)), "labels": [1, 2]}, r"labels of shape \(2,\)"),
+        ({"features": np.ones((0, 6))}, "at least one sample"),
+        ({"vectors": np.ones((4, 6))}, "no 'features' entry; it has: vectors"),
+    ],
+)
+def test_bad_feature_files(vectors, content, message):
+    np.savez("t.npz", **content)
+    with pytest.raises(InputError, match=message):
+        PairedDataModule(vectors / "source.npz", "t.npz").setup("fit")
+
+
+class Marker:
+    """Unpickling it makes a folder."""
+
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+def test_nothing_is_unpickled():
+    np.savez("a.npz", features=np.array([Marker()]))
+    np.save("a.npy", np.array([Marker()]))
+    torch.save({"features": Marker()}, "a.pt")
+    Path("b.npy").write_bytes(pickle.dumps(Marker()))
+    for name in ("a.npz", "a.npy", "a.pt", "b.npy"):
+        with pytest.raises(InputError, match="never loaded"):
+            read(name, ReadOptions())
+    assert not Path("unpickled").exists()
+
+
+def test_archives_past_the_limit_are_refused(monkeypatch):
+    monkeypatch.setattr(files, "MAX_EXPANDED_BYTES", 10_000)
+    np.savez_compressed("a.npz", features=np.zeros((1000, 100)))
+    scipy.io.savemat("a.mat", {"fts": np.zeros((1000, 100))}, do_compression=True)
+    pd.DataFrame({"a": np.zeros(100_000)}).to_parquet("a.parquet")
+    for name in ("a.npz", "a.mat", "a.parquet"):
+        with pytest.raises(InputError, match="past the limit"):
+            read(name, ReadOptions())
