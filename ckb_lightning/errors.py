@@ -40,7 +40,7 @@ def listing(names: Iterable[object], most: int = 5) -> str:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A hint at the nearest known name, or an empty string."""
     folded = {candidate.casefold(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.65)
     return f" (did you mean '{folded[close[0]]}'?)" if close else ""
 
 

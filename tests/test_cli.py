@@ -157,7 +157,11 @@ def test_shipped_configs_train(name, pair):
         terms = yaml.safe_load((run / "config.yaml").read_text())["model"]["losses"]
         logged = {key[6:] for key in rows(run / "metrics.csv")[0] if key.startswith("train/")}
         assert logged == {"loss", "supervised", *terms}
-    assert name != "select" or (run / "checkpoints/best.ckpt").is_file()
+
+
+def test_select_keeps_the_best_epoch(pair):
+    run = fit_command(*pair, "--config", "select", "--data.steps_per_epoch", 3)
+    assert (run / "checkpoints/best.ckpt").is_file()
 
 
 def test_configs_stack(pair):

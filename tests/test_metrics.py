@@ -43,14 +43,14 @@ def test_approximation_is_close_and_holds_few_rows(digits, soft):
         yt = (4 * torch.eye(10)[yt] + torch.randn(len(yt), 10)).softmax(1)
     metric = streamed(ConditionalKernelBures(landmarks=384), (s, t, ys, yt))
     assert sum(len(x) for side in metric._waiting for x, _ in side) <= 384
-    assert metric.compute() == pytest.approx(conditional_kernel_bures(s, t, ys, yt), rel=0.05)
+    assert metric.compute() == pytest.approx(float(conditional_kernel_bures(s, t, ys, yt)), rel=0.05)
 
 
 def test_sketches_merge(digits):
     halves = [[part[start::2] for part in digits] for start in (0, 1)]
     first, second = (streamed(ConditionalKernelBures(landmarks=384), half) for half in halves)
     first.merge_state(second)
-    assert first.compute() == pytest.approx(conditional_kernel_bures(*digits), rel=0.05)
+    assert first.compute() == pytest.approx(float(conditional_kernel_bures(*digits)), rel=0.05)
 
 
 def test_sorted_data_is_noticed(digits):
@@ -110,4 +110,4 @@ def test_compare_finds_a_conditional_shift():
     results = compare(s, t, ys, yt, permutations=49)
     assert results["ckb"].p_value == 1 / 50
     expected = mmd(s, t), kernel_bures(s, t), conditional_kernel_bures(s, t, ys, yt)
-    assert [result.value for result in results.values()] == pytest.approx(expected, rel=1e-4)
+    assert [result.value for result in results.values()] == pytest.approx([*map(float, expected)], rel=1e-4)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -136,7 +137,8 @@ def _snapshot(trainer: Trainer, model: Any) -> dict[str, Tensor]:
         split = data.split(name).sample(_SNAPSHOT_ROWS)
         for positions in np.array_split(np.arange(len(split)), -(-len(split) // 40)):
             inputs, labels = split.fetch(positions, seed=0)
-            outputs = _predict(model, inputs)
+            with model.network.on_source() if name == "train" else nullcontext():
+                outputs = _predict(model, inputs)
             parts["features"].append(outputs["embeddings"].cpu().half())
             parts["labels"].append(labels if name == "train" else outputs["predictions"].cpu())
             parts["is_target"].append(torch.full((len(inputs),), name == "target"))

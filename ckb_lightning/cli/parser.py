@@ -80,7 +80,7 @@ def complete(command: str, args: list[str]) -> tuple[Request, dict[str, Any] | N
 
 def parse_error(error: ArgumentError, request: Request, parser: Any) -> InputError:
     """The parser's complaint in a few lines, with the nearest setting to a misspelt one."""
-    known = [action.dest for action in parser._actions]
+    known = [a.dest for a in parser._actions if a.dest not in ("model", "data", "trainer")]
     for key in request.given:
         if not any(f"{key}.".startswith(f"{name}.") for name in known):
             close = [name for name in known if name.endswith(f".{key}")]

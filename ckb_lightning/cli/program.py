@@ -177,6 +177,10 @@ class Program(LightningCLI):
             settings["accelerator"]
         )
         settings["default_root_dir"] = self.folder
+        given = settings["callbacks"]
+        for callback in given if isinstance(given, list) else [given]:
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+                callback.dirpath = os.path.realpath(self.folder / "checkpoints")
         if settings["logger"] in (None, True):
             settings["logger"] = CSVLogger(self.folder, name="", version="")
         return callbacks

@@ -21,11 +21,11 @@ class Memory:
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.tensors = tensors
 
-    @classmethod
-    def empty(cls, size: int, like: CleanView) -> "Memory":
+    @staticmethod
+    def initial(size: int, like: CleanView) -> dict[str, Tensor]:
         zeros, width = like.features.new_zeros, like.embeddings.shape[1]
         components = min(_COMPONENTS, width, size)
-        return cls(
+        return (
             {
                 "keys": like.keys.new_zeros(size),
                 "written": like.keys.new_zeros(()),

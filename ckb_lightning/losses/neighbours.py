@@ -1,139 +1,114 @@
 """Self-training on pseudo-labels that the target's own structure has corrected."""
 
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from ckb_lightning.losses._memory import Memory
-from ckb_lightning.losses.term import DomainOutput, LossTerm
+from ckb_lightning.losses._shares import Shares
+from ckb_lightning.losses.term import CleanView, DomainOutput, LossTerm
 
-X = dict(
-    a=0.5,
-    cen=0.3,
-    tmax=0.5,
-    tmin=-0.3,
-    g0=0.15,
-    gw=0.1,
-    gd=0.8,
-    gn=0,
-    eta=0.15,
-    shrink=0.003,
-    wbn=1,
-    lead=80,
-    k=5,
-    mem=4096,
-    T=2,
-    src=0.3,
-)
-STATS = {}
+_MOST_SLOTS = 4096
+_NEIGHBOURS = 5
+_STEPS_TO_ESTIMATE = 80
 
 
 class NeighbourTerm(LossTerm):
+    """Better target labels for every term, and a cross-entropy towards them.
+
+    A sample's label mixes the model's prediction on the clean input, its closeness to each class
+    centre, and the labels of its nearest neighbours in a memory of the target. With no sign of
+    label shift, the labels are pulled towards the source's class shares. With label shift, classes
+    that the target lacks fade out, and the source is reweighted in batch norm to match the target.
+
+    The cross-entropy starts at a tenth of its weight and grows with the cube of the run's progress, so that early mistakes are not
+    learnt. On augmented images it also asks for consistency.
+    """
+
     aligns = False
     needs_classes = True
 
-    def __init__(self, weight: float = 0.1, start: float | None = None) -> None:
+    # The ablations in the benchmarks override these.
+    _centre_share: ClassVar[float] = 0.3
+    _neighbour_share: ClassVar[float] = 0.5
+    _finds_shift: ClassVar[bool] = True
+    _powers = (0.5, -0.3)
+
+    def __init__(self, weight: float = 1.0, start: float | None = None) -> None:
         super().__init__(weight, start)
-        self.state: dict[str, Tensor] = {}
+        # Not buffers, which DDP would send to every rank at every step.
+        self._state: dict[str, Tensor] = {}
 
     def get_extra_state(self) -> Any:
-        return self.state
+        return self._state
 
     def set_extra_state(self, state: Any) -> None:
-        self.state = {name: tensor.clone() for name, tensor in state.items()}
+        self._state = {name: tensor.clone() for name, tensor in state.items()}
 
     def lead(self, batch_size: int) -> int:
-        return max(X["lead"], -(-5 * self._slots(batch_size) // (4 * batch_size)))
+        return max(_STEPS_TO_ESTIMATE, math.ceil(1.25 * self._slots(batch_size) / batch_size))
 
     def source_weights(self, labels: Tensor) -> Tensor | None:
-        if not self.state or not X["wbn"]:
+        if not self._state:
             return None
-        prior = normalize(self.state["source_counts"] + 1, p=1, dim=0)
-        return (labels * (self.state["mix"] / prior + 0.02).to(labels)).sum(1)
-
-    def _slots(self, batch_size: int) -> int:
-        return max(min(self.context.target_size or X["mem"], X["mem"]), batch_size)
+        self._state = {name: tensor.to(labels.device) for name, tensor in self._state.items()}
+        return Shares(self._state).weights(labels, self._state["batch_shares"])
 
     def observe(self, source: DomainOutput, target: DomainOutput, age: int) -> None:
         view = target.clean
         assert view is not None
-        classes = source.labels.shape[1]
-        if not self.state:
-            self.state = Memory.empty(self._slots(len(view.keys)), view).tensors
-            for name in ("source_counts", "source_predicted"):
-                self.state[name] = view.scores.new_zeros(classes)
-            self.state["source_centres"] = view.features.new_zeros(classes, view.features.shape[1])
-            self.state["mix"] = normalize(source.labels.sum(0).float() + 1, p=1, dim=0)
-            self.state["source_conf"] = view.scores.new_zeros(2)
-        state = self.state = {k: v.to(view.keys.device) for k, v in self.state.items()}
-        memory = Memory(state)
+        if not self._state or len(self._state["keys"]) < len(view.keys):
+            self._state = self._initial_state(source, view)
+        state, memory, shares = self._state, Memory(self._state), Shares(self._state)
         slots, first = memory.write(view)
-        own = view.scores.softmax(1).nan_to_num(1 / classes)[first]
-        state["source_counts"] += source.labels.sum(0)
-        state["source_centres"].lerp_(
-            source.labels.T @ normalize(source.features.float()).nan_to_num(), 0.1
-        )
+        own = view.scores.softmax(1).nan_to_num(1 / view.scores.shape[1])[first]
+        shares.see_source(source)
+        sums = source.labels.T @ normalize(source.features).nan_to_num()
+        state["source_centres"].lerp_(sums.float(), 0.1)
         if age <= 0:
             state["labels"][slots] = own
-            sp = source.scores.softmax(1)
-            state["source_predicted"] += normalize(sp**2, p=1).sum(0)
-            state["source_conf"].lerp_(
-                torch.stack(
-                    [sp.amax(1).mean() - target.scores.softmax(1).amax(1).mean(), sp.new_ones(())]
-                ),
-                0.1,
-            )
-        prior = normalize(state["source_counts"] + 1, p=1, dim=0)
         if age < 0:
-            w = normalize(source.labels @ (state["mix"] / prior + 0.02), p=1, dim=0)
-            hard = lambda s: torch.nn.functional.one_hot(s.argmax(1), classes).float()
-            gap = hard(target.scores).mean(0) - w @ hard(source.scores)
-            state["mix"] = normalize((state["mix"] + X["eta"] * gap).clamp_min(0), p=1, dim=0).lerp(
-                prior, X["shrink"]
-            )
+            if self._finds_shift:
+                shares.estimate(source, target)
+                state["batch_shares"] = shares.source.lerp(state["target_shares"], shares.clarity)
             return
-        if age % 100 == 0 or "shift" not in state:
+        if age % 100 == 0:
             memory.refit()
-        if "shift" not in state:
-            near = torch.cat(
-                [
-                    memory.neighbours(s, X["k"])
-                    for s in torch.arange(len(state["keys"]))[memory.filled].split(512)
-                ]
-            )
-            P = state["labels"][memory.filled]
-            shares = normalize(P**2, p=1).mean(0)
-            tv = (state["mix"] - prior).abs().sum() / 2
-            doc = state["source_conf"][0] / state["source_conf"][1]
-            dis = (state["labels"].argmax(1)[near] != P.argmax(1)[:, None]).float().mean()
-            STATS.update(
-                tv=float(tv),
-                tvp=float((shares - prior).abs().sum() / 2),
-                doc=float(doc),
-                dis=float(dis),
-            )
-            state["shift"] = (
-                (tv - X["g0"] - X["gd"] * doc.clamp_min(0) - X["gn"] * dis) / X["gw"]
-            ).clamp(0, 1)
-        shift, labels, points = state["shift"], state["labels"], state["points"]
-        shares = normalize(labels.sum(0), p=1, dim=0) + 1e-4
-        width = view.features.shape[1]
-        sums = labels.T @ points
-        anchor = (
-            X["src"] * normalize(state["source_centres"]) * memory.filled.sum() / classes / 2**0.5
-        )
-        centres = (
-            torch.cat([normalize(sums[:, :width] + anchor), normalize(sums[:, width:])], 1) / 2**0.5
-        )
-        own = own.lerp((points[slots] @ centres.T / 0.05).softmax(1), X["cen"])
-        votes = own.lerp(labels[memory.neighbours(slots, X["k"])].mean(1), X["a"])
-        power = X["tmax"] + (X["tmin"] - X["tmax"]) * shift
-        labels[slots] = votes = normalize(votes * (prior / shares).clamp(0.1, 10) ** power, p=1)
-        target.labels = normalize(votes ** X["T"], p=1).to(target.labels.dtype)
-        target.class_weights = state["mix"] = prior.lerp(shares, shift)
+        votes = own.lerp(self._by_centres(slots), self._centre_share)
+        near = state["labels"][memory.neighbours(slots, _NEIGHBOURS)].mean(1)
+        votes = votes.lerp(near, self._neighbour_share)
+        state["target_shares"] = normalize(state["labels"].sum(0), p=1, dim=0) + 1e-4
+        # A positive power evens the shares out. A negative one lets absent classes fade.
+        power = self._powers[0] * shares.doubt * (1 - shares.shift) + self._powers[1] * shares.shift
+        correction = (shares.source / state["target_shares"]).clamp(0.1, 10) ** power
+        state["labels"][slots] = votes = normalize(votes * correction, p=1)
+        target.labels = normalize(votes.square(), p=1).to(target.labels.dtype)
+        state["batch_shares"] = shares.source.lerp(state["target_shares"], shares.shift)
+        even = torch.full_like(shares.source, 1 / len(shares.source))
+        weights = even.lerp(state["target_shares"], shares.shift)
+        target.class_weights = shares.doubt * shares.clarity * weights
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         losses = cross_entropy(target.scores, target.labels, reduction="none")
-        return (losses * target.labels.amax(1)).mean()
+        ramp = Shares(self._state).clarity * (0.1 + 0.9 * self.context.progress**3)
+        return ramp * (losses * target.labels.amax(1)).mean()
+
+    def _slots(self, batch_size: int) -> int:
+        return max(min(self.context.target_size or _MOST_SLOTS, _MOST_SLOTS), batch_size)
+
+    def _initial_state(self, source: DomainOutput, view: CleanView) -> dict[str, Tensor]:
+        centres = view.features.new_zeros(view.scores.shape[1], view.features.shape[1])
+        memory = Memory.initial(self._slots(len(view.keys)), view)
+        state = memory | Shares.initial(source.labels) | {"source_centres": centres}
+        return state | {"batch_shares": Shares(state).source}
+
+    def _by_centres(self, slots: Tensor) -> Tensor:
+        """Class probabilities from the target's class centres, which the source's hold in place."""
+        labels, points = self._state["labels"], self._state["points"]
+        anchors = 0.2 * labels.sum() / labels.shape[1] * normalize(self._state["source_centres"])
+        features, embeddings = (labels.T @ points).tensor_split([anchors.shape[1]], 1)
+        centres = torch.cat([normalize(features + anchors), normalize(embeddings)], 1) / 2**0.5
+        return (points[slots] @ centres.T / 0.05).softmax(1)

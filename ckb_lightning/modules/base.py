@@ -38,6 +38,8 @@ class AdaptationModule(EvaluationModule):
         bottleneck: The width of each layer. The loss terms see the last.
         layer_order: Batch norm before the activation, as in the paper, or after it, as in the
             authors' code.
+        batch_norm: The statistics that predictions use: a running mix of both domains', as in
+            the authors' code, or the target's alone. Source-only training uses the source's.
         losses: The method, as named terms. An empty dict trains on the source only.
         alignment_weight: λ₂, a factor on the weight of every term that aligns the domains.
         epsilon: CKB's regulariser ε.
@@ -69,6 +71,7 @@ class AdaptationModule(EvaluationModule):
         in_features: int | None = None,
         bottleneck: Sequence[int] = (1024, 512),
         layer_order: Literal["norm_first", "activation_first"] = "norm_first",
+        batch_norm: Literal["mixed", "target"] = "mixed",
         losses: dict[str, LossTerm] | None = None,
         alignment_weight: float = 1.0,
         epsilon: float = 1e-2,
@@ -97,7 +100,8 @@ class AdaptationModule(EvaluationModule):
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor:
         source_inputs, labels, target_inputs = training_parts(batch)
         labels = self._dense_labels(labels)
-        source = self._forward(source_inputs, self.objective.source_weights(labels))
+        with self.network.on_source():
+            source = self._forward(source_inputs, self.objective.source_weights(labels))
         loss = self._supervised_loss(source.scores.to(labels.dtype), labels)
         values = {"supervised": loss}
         if self.objective.terms:

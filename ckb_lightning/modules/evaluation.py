@@ -1,6 +1,7 @@
 """Validation and testing, for both tasks."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -83,7 +84,8 @@ class EvaluationModule(InferenceModule):
         self._metrics = {name: metric.to(self.device) for name, metric in metrics.items()}
 
     def _score(self, name: str, inputs: Tensor, labels: Tensor | None) -> Outputs:
-        outputs = self._infer(inputs)
+        with self.network.on_source() if name == "source" else nullcontext():
+            outputs = self._infer(inputs)
         if labels is not None:
             values = self.network.labels.undo(outputs.scores)
             self._metrics[name].update(values, labels.to(self.device))

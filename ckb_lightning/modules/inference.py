@@ -159,7 +159,8 @@ class InferenceModule(LightningModule):
         facts = backbone.description
         facts["width"] = facts["width"] or settings["in_features"]
         widths, order = settings["bottleneck"], settings["layer_order"]
-        self.network = Network(backbone, widths, outputs, order, settings["freeze_backbone"])
+        apart = settings["batch_norm"] == "target" and bool(settings["losses"])
+        self.network = Network(backbone, widths, outputs, order, settings["freeze_backbone"], apart)
         context = Context(
             width=widths[-1],
             outputs=outputs,

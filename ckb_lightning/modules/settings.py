@@ -9,6 +9,7 @@ from ckb_lightning.losses import LossTerm
 
 _CHOICES = {
     "layer_order": ("norm_first", "activation_first"),
+    "batch_norm": ("mixed", "target"),
     "augmentation": ("none", "strong"),
     "optimizer": ("adam", "sgd"),
     "schedule": (None, "constant", "inverse", "decay"),

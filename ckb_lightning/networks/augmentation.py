@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, avg_pool2d, grid_sample, pad
+from torch.nn.functional import affine_grid, grid_sample, pad
 
 
 def augment(images: Tensor, strength: Literal["none", "strong"], flip: bool) -> Tensor:
@@ -36,7 +36,9 @@ def _warp(images: Tensor) -> Tensor:
 
 
 def _blur(images: Tensor) -> Tensor:
-    blurred = avg_pool2d(pad(images, (1, 1, 1, 1), mode="replicate"), 3, stride=1)
+    padded = pad(images, (1, 1, 1, 1), mode="replicate")
+    rows = padded[..., :-2] + padded[..., 1:-1] + padded[..., 2:]
+    blurred = (rows[..., :-2, :] + rows[..., 1:-1, :] + rows[..., 2:, :]) / 9
     return torch.lerp(images, blurred, (1.5 * _uniform(images)).clamp(0, 1))
 
 

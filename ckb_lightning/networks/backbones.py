@@ -89,7 +89,7 @@ class LeNet(nn.Module):
             nn.Linear(800, 500),
             nn.ReLU(),
             nn.Dropout(0.2),
-        )
+        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.layers(images.mean(1, keepdim=True))

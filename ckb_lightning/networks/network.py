@@ -1,6 +1,7 @@
 """Standardisation, backbone, bottleneck and head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from ckb_lightning.networks.backbones import Backbone
 from ckb_lightning.schema import Schema
 
 LayerOrder = Literal["norm_first", "activation_first"]
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Outputs(NamedTuple):
@@ -57,6 +59,7 @@ class Network(nn.Module):
         outputs: int,
         layer_order: LayerOrder = "norm_first",
         frozen: bool = False,
+        target_statistics: bool = False,
     ) -> None:
         super().__init__()
         self.inputs, self.labels = Affine(), Affine()
@@ -74,6 +77,25 @@ class Network(nn.Module):
             previous = width
         self.bottleneck = nn.Sequential(*layers)
         self.head = nn.Linear(previous, outputs)
+        trained = (self.bottleneck if frozen else self).modules() if target_statistics else ()
+        self._norms = [m for m in trained if isinstance(getattr(m, "running_mean", None), Tensor)]
+        for norm in self._norms:
+            for name in _STATISTICS:
+                norm.register_buffer(f"{name}_source", getattr(norm, name).clone())
+
+    @contextmanager
+    def on_source(self) -> Iterator[None]:
+        """With ``target_statistics``, batch norm keeps the source's apart. This swaps them in."""
+        self._swap_statistics()
+        try:
+            yield
+        finally:
+            self._swap_statistics()
+
+    def _swap_statistics(self) -> None:
+        for buffers in (norm._buffers for norm in self._norms):
+            for name in _STATISTICS:
+                buffers[name], buffers[f"{name}_source"] = buffers[f"{name}_source"], buffers[name]
 
     def adopt(self, schema: Schema) -> None:
         """Take on the scaling of the data that ``schema`` describes."""
