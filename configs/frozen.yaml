@@ -10,4 +10,4 @@ data:
   batch_size: 128
   steps_per_epoch: 100
 trainer:
-  max_steps: 500
+  max_steps: 400

@@ -51,7 +51,8 @@ class FitReport(Callback):
             self._before = _snapshot(trainer, model)
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
-        if trainer.global_step % max(model.objective.steps // 200, 1) == 0:
+        every = trainer.log_every_n_steps or 1
+        if trainer.global_step % (every * max(model.objective.steps // (200 * every), 1)) == 0:
             self._record(trainer, "train/")
 
     def on_validation_end(self, trainer: Trainer, model: Any) -> None:

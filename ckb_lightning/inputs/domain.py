@@ -46,7 +46,10 @@ class ArrayRows(Rows):
         return len(self.array)
 
     def take(self, indices: np.ndarray) -> Tensor:
-        rows = torch.from_numpy(np.ascontiguousarray(self.array[indices], dtype=np.float32))
+        # NumPy is slow at widening half precision, and torch lacks some of the other types.
+        quick = self.array.dtype in (np.float16, np.uint8)
+        chosen = np.ascontiguousarray(self.array[indices], dtype=None if quick else np.float32)
+        rows = torch.from_numpy(chosen).float()
         if self.gaps is not None:
             rows[self.gaps[indices]] = torch.nan
         return rows.div_(255) if self.kind == "images" else rows

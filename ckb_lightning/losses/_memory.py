@@ -54,7 +54,7 @@ class Memory:
         slots = torch.where(new, fresh, slots)[first]
         self["written"].add_(new.sum())
         # The root evens out the few large coordinates of rectified features.
-        embeddings = normalize(view.embeddings.sign() * view.embeddings.abs().sqrt()).half()
+        embeddings = normalize(view.embeddings * view.embeddings.abs().add_(1e-12).rsqrt_()).half()
         points = torch.cat([normalize(view.features) / 2**0.5, self._projected(embeddings)], 1)
         for name, rows in (("keys", view.keys), ("embeddings", embeddings), ("points", points)):
             self[name][slots] = rows[first].nan_to_num()

@@ -13,6 +13,6 @@ data:
   benchmark: digits
   batch_size: 64
   val_fraction: 0.0
-  steps_per_epoch: 1000
+  steps_per_epoch: 500
 trainer:
-  max_steps: 2000
+  max_steps: 1500
