@@ -71,6 +71,6 @@ def _path(cls: type) -> str:
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    for cls in type.__subclasses__(base):
+    for cls in base.__subclasses__():
         yield cls
         yield from _subclasses(cls)

@@ -24,7 +24,7 @@ _PREPROCESSING = {
     "images": "Turn the image upright, lay it on white, convert it to RGB (to grey for one "
     "channel), squash it to the input size with Pillow's bilinear filter, and divide by 255. "
     "Normalisation is inside the model.",
-    "vectors": "Pass the numbers as they stand in the file. Any standardisation is inside the model.",
+    "vectors": "Pass the numbers as they stand in the file. Standardisation is inside the model.",
     "tensors": "Prepare the inputs as the training dataset did.",
 }
 

@@ -66,7 +66,7 @@ def test_loading_refuses_what_it_cannot_honour():
     with pytest.raises(InputError, match="do not fit"):
         CKBClassifier.load_from_checkpoint(path, backbone=nn.Linear(6, 4), bottleneck=[5])
     torch.save(torch.load(path) | {"ckb": {"format_version": 99}}, path)
-    with pytest.raises(InputError, match="format 99.*Upgrade"):
+    with pytest.raises(InputError, match=r"format 99.*Upgrade"):
         CKBClassifier.load_from_checkpoint(path)
 
 
@@ -149,7 +149,8 @@ def test_resume_from_any_step_is_exact(images, monkeypatch, accumulate):
 
 def test_a_killed_run_with_workers_resumes_exactly(images):
     """With no images kept in memory, the workers load them."""
-    program = "from ckb_lightning.data import prepare; prepare._KEPT_BYTES = 0; import ckb_lightning.cli as c; c.main()"
+    program = "from ckb_lightning.data import prepare; prepare._KEPT_BYTES = 0\n"
+    program += "from ckb_lightning.cli import main; main()"
     extra = *AUGMENTED, "--save_every_n_steps", 1
     args = fit_args(images / "source", images / "target", *extra, "--data.num_workers", 1, steps=40)
     command = [sys.executable, "-c", program, *map(str, args)]

@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 
 from ckb_lightning.callbacks.findings import Findings, warning_signs
-from ckb_lightning.cli.configs import shipped_names
+from ckb_lightning.cli.configs import FOLDER, shipped_names
 from ckb_lightning.cli.program import Program
 from ckb_lightning.cli.runs import default_precision
 from ckb_lightning.schema import Schema
@@ -242,3 +242,11 @@ def test_compare_on_vectors_a_checkpoint_and_a_backbone(pair, vector_run, images
     assert json.loads(Path("out.json").read_text())["ckb"] == pytest.approx(
         {"value": 0, "p_value": 1}, abs=1e-4
     )
+
+
+def test_the_sweep_config_names_real_flags_and_a_logged_score(pair):
+    sweep = yaml.safe_load((FOLDER / "sweep.yaml").read_text())
+    fixed = sweep["command"][sweep["command"].index("fit") + 1 : -1]
+    ranges = {name: spec for name, spec in sweep["parameters"].items() if "values" in spec}
+    flags = [f"--{name}={spec['values'][0]}" for name, spec in ranges.items()]
+    assert sweep["metric"]["name"] in summary(fit_command(*pair, *fixed, *flags))["scores"]

@@ -43,7 +43,9 @@ def test_approximation_is_close_and_holds_few_rows(digits, soft):
         yt = (4 * torch.eye(10)[yt] + torch.randn(len(yt), 10)).softmax(1)
     metric = streamed(ConditionalKernelBures(landmarks=384), (s, t, ys, yt))
     assert sum(len(x) for side in metric._waiting for x, _ in side) <= 384
-    assert metric.compute() == pytest.approx(float(conditional_kernel_bures(s, t, ys, yt)), rel=0.05)
+    assert metric.compute() == pytest.approx(
+        float(conditional_kernel_bures(s, t, ys, yt)), rel=0.05
+    )
 
 
 def test_sketches_merge(digits):
@@ -110,4 +112,6 @@ def test_compare_finds_a_conditional_shift():
     results = compare(s, t, ys, yt, permutations=49)
     assert results["ckb"].p_value == 1 / 50
     expected = mmd(s, t), kernel_bures(s, t), conditional_kernel_bures(s, t, ys, yt)
-    assert [result.value for result in results.values()] == pytest.approx([*map(float, expected)], rel=1e-4)
+    assert [result.value for result in results.values()] == pytest.approx(
+        [*map(float, expected)], rel=1e-4
+    )

@@ -49,7 +49,9 @@ def test_defaults_are_the_papers():
     model.objective.plan(150)
     assert model.objective.starts == {"entropy": 10, "ckb": 5, "label_mmd": 5}
     groups = model.configure_optimizers()["optimizer"].param_groups
-    assert [g[k] for g in groups for k in ("lr", "weight_decay")] == pytest.approx([2e-5, 0.01, 3e-4, 0.01])
+    assert [g[k] for g in groups for k in ("lr", "weight_decay")] == pytest.approx(
+        [2e-5, 0.01, 3e-4, 0.01]
+    )
     sgd = CKBClassifier(3, nn.Linear(2, 2), optimizer="sgd").configure_optimizers()
     assert [(g["lr"], g["nesterov"]) for g in sgd["optimizer"].param_groups] == [
         (1e-3, 1),

@@ -51,7 +51,7 @@ class FitReport(Callback):
             self._before = _snapshot(trainer, model)
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
-        every = trainer.log_every_n_steps or 1
+        every = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
         if trainer.global_step % (every * max(model.objective.steps // (200 * every), 1)) == 0:
             self._record(trainer, "train/")
 

@@ -126,8 +126,8 @@ def _through_checkpoint(options: Namespace, reading: ReadOptions) -> Loaded:
 
 def _through_backbone(options: Namespace, reading: ReadOptions) -> Loaded:
     source = read.read(options.source, reading)
-    shape, task = source.rows.shape, options.task or "classification"
-    schema = Schema(task, source.rows.kind, shape, [], source.columns)
+    shape = source.rows.shape
+    schema = Schema(options.task or "classification", source.rows.kind, shape, [], source.columns)
     domains = [source, read.read(options.target, read.options_for(schema, reading))]
     read.check_suits(domains[1], schema)
     if (schema.kind == "images") != (options.backbone not in (None, "none")):

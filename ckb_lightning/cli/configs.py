@@ -6,14 +6,13 @@ from ckb_lightning.errors import InputError, suggestion
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds them inside the package, and a checkout beside it.
-FOLDER = next(
-    (folder for folder in [_PACKAGE / "configs"] if folder.is_dir()), _PACKAGE.parent / "configs"
-)
+FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
 
 
 def shipped_names() -> list[str]:
     paths = sorted(FOLDER.rglob("*.yaml"), key=lambda path: (len(path.parts), path))
-    return [path.relative_to(FOLDER).with_suffix("").as_posix() for path in paths]
+    names = [path.relative_to(FOLDER).with_suffix("").as_posix() for path in paths]
+    return [name for name in names if name != "sweep"]  # That one is for 'wandb sweep'.
 
 
 def find_config(name: str) -> Path:

@@ -1,6 +1,5 @@
 """``ckb fit``, ``validate``, ``test`` and ``predict``, on LightningCLI."""
 
-import contextlib
 import os
 from argparse import ArgumentError
 from pathlib import Path
@@ -35,13 +34,15 @@ class Program(LightningCLI):
 
     def __init__(self, args: list[str]) -> None:
         quieten_lightning()
-        self.command, self.report = args[0], None
+        self.command = args[0]
+        self.report: FitReport | None = None
         self.request, self.checkpoint, task = complete(args[0], args[1:])
+        self.module = MODULES[task]
         self.loggers: list[Any] = []
         failed = True
         try:
             super().__init__(
-                MODULES[task],
+                self.module,
                 PairedDataModule,
                 save_config_callback=None,
                 seed_everything_default=0,
@@ -66,7 +67,7 @@ class Program(LightningCLI):
         return super().init_parser(**kwargs | {"exit_on_error": False, "allow_abbrev": False})
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        add_settings(parser, self._model_class, self.command)
+        add_settings(parser, self.module, self.command)
 
     def _parse_ckpt_path(self) -> None:
         """Lightning's own would override the flags, and import classes that the file names."""
@@ -100,9 +101,9 @@ class Program(LightningCLI):
         for logger in self.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_hyperparams(self.saved)
-        path = self.request.given.get("ckpt_path")
-        resume = {"ckpt_path": os.path.abspath(os.path.expanduser(path))} if path else {}
-        self.trainer.fit(self.model, datamodule=self.datamodule, weights_only=True, **resume)
+        resume = self.request.given.get("ckpt_path")
+        resume = resume and os.path.abspath(os.path.expanduser(resume))
+        self.trainer.fit(self.model, self.datamodule, ckpt_path=resume, weights_only=True)
 
     def predict(self, **_: Any) -> None:
         self.trainer.predict(self.model, datamodule=self.datamodule, return_predictions=False)
@@ -119,10 +120,10 @@ class Program(LightningCLI):
 
     def _build(self, model: dict[str, Any], data: dict[str, Any]) -> None:
         if self.checkpoint is None:
-            self.model = self._model_class(**model)
+            self.model = self.module(**model)
         else:
             given = {name: model[name] for name in self.request.group("model")}
-            self.model = restore.restore_model(self._model_class, self.checkpoint, given)
+            self.model = restore.restore_model(self.module, self.checkpoint, given)
             self.saved["model"] |= restore.as_config(self.model.hparams, self.saved["model"])
             resuming = self.command == "fit"
             data = restore.data_settings(
@@ -151,7 +152,8 @@ class Program(LightningCLI):
             data = self.datamodule.hparams
             check_not_input(self.output, config.ckpt_path, data["source"], data["target"])
             callbacks.append(PredictionWriter(self.output, config.probabilities, config.embeddings))
-        trainer = Trainer(**settings | {"callbacks": callbacks})
+        settings["callbacks"] = callbacks
+        trainer = Trainer(**settings)
         self.loggers = trainer.loggers
         return trainer
 
@@ -168,7 +170,7 @@ class Program(LightningCLI):
         ):
             settings["max_epochs"] = self.saved["trainer"]["max_epochs"] = 150
         self.report = FitReport(self.folder, config.pictures)
-        callbacks = [restore.SavedTrainerSettings(settings), self.report]
+        callbacks: list[Any] = [restore.SavedTrainerSettings(settings), self.report]
         if settings["enable_checkpointing"] is not False:
             callbacks.insert(
                 0, LastCheckpoint(self.folder / "last.ckpt", config.save_every_n_steps)
@@ -190,9 +192,6 @@ class Program(LightningCLI):
         for logger in self.loggers:
             if isinstance(logger, WandbLogger) and logger._experiment is not None:
                 logger.experiment.finish(exit_code=int(failed))
-        if failed and hasattr(self, "folder") and runs.is_first_process():
-            if not (hasattr(self, "trainer") and self.trainer.global_step):
-                with contextlib.suppress(OSError):
-                    for name in ("config.yaml", "hparams.yaml"):
-                        (self.folder / name).unlink(missing_ok=True)
-                    self.folder.rmdir()
+        began = hasattr(self, "trainer") and self.trainer.global_step
+        if failed and not began and hasattr(self, "folder") and runs.is_first_process():
+            runs.remove_unused(self.folder)

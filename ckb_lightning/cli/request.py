@@ -56,7 +56,7 @@ class Request:
         return {key.split(".")[1] for key in self.given if key.startswith(f"{name}.")}
 
     def _add(self, settings: dict[str, Any], shipped: bool = False) -> None:
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in settings.items():
             if key in _GROUPS and isinstance(value, dict):
                 flat |= {f"{key}.{name}": item for name, item in value.items()}

@@ -70,7 +70,7 @@ def restore_model(
 ) -> AdaptationModule:
     """The checkpoint's model. ``given`` settings must agree with it."""
     saved = checkpoint["hyper_parameters"] | {"num_outputs": checkpoint["ckb"]["outputs"]}
-    objects = {}
+    objects: dict[str, Any] = {}
     for name, value in given.items():
         stored = saved.get("num_outputs" if name == "num_classes" else name)
         if isinstance(value, nn.Module):

@@ -95,7 +95,8 @@ def markdown_table(runs: pd.DataFrame, benchmark: str | None = None) -> str:
     lines += [[name, *rows[name], *[""] * (len(columns) - len(rows[name]))] for name in order]
     seeds = ", ".join(map(str, sorted(set(runs.seed))))
     what = {"test/accuracy": "Target accuracy in %", "test/mae": "Target mean absolute error"}
-    note = f"{what.get(metric, 'Label-free score')} at the last step; mean ± deviation over seeds {seeds}."
+    note = what.get(metric, "Label-free score")
+    note += f" at the last step; mean ± deviation over seeds {seeds}."
     if published:
         note += " Published figures are for the paper's own backbone and all its tasks."
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{note}\n"

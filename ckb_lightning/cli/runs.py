@@ -1,5 +1,6 @@
 """A run's folder, its precision and its closing summary."""
 
+import contextlib
 import itertools
 import os
 import re
@@ -24,7 +25,8 @@ _SCORES = {
 
 def is_first_process() -> bool:
     """Known before Lightning connects the processes."""
-    return rank_zero_only.rank == 0 and os.environ.get("NODE_RANK", "0") == "0"
+    rank = rank_zero_only.rank  # type: ignore[attr-defined]
+    return rank == 0 and os.environ.get("NODE_RANK", "0") == "0"
 
 
 def new_run_folder(root: str | None, checkpoint: str | None) -> Path:
@@ -48,6 +50,14 @@ def new_run_folder(root: str | None, checkpoint: str | None) -> Path:
         raise InputError(
             f"Cannot write to {parent}: {error.strerror}. Set --trainer.default_root_dir."
         ) from error
+
+
+def remove_unused(folder: Path) -> None:
+    """Remove the folder of a run that failed before its first step, if it holds only settings."""
+    with contextlib.suppress(OSError):
+        for name in ("config.yaml", "hparams.yaml"):
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def unused_path(path: Path) -> Path:

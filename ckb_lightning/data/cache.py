@@ -82,7 +82,7 @@ class FeatureCache:
         return found
 
     def _read(self, wanted: set[bytes]) -> dict[bytes, Entry]:
-        found = {}
+        found: dict[bytes, Entry] = {}
         for path in sorted(self.folder.glob("*.npz")):
             try:
                 with np.load(path, allow_pickle=False) as shard:

@@ -200,4 +200,4 @@ def _classes(
             f"{path} has labels from {labels.min()} to {labels.max()} and {len(set(names))} "
             "distinct 'classes'. Each label must be the position of its name in 'classes'."
         )
-    return np.append(names, None)[np.maximum(indices, -1).astype(int)], list(names)
+    return np.array([*names, None])[np.maximum(indices, -1).astype(int)], list(names)

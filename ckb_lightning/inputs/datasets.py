@@ -70,7 +70,7 @@ def read_dataset(dataset: Any, options: ReadOptions) -> Domain:
         names = class_labels(_class_names(dataset))
         if len(names) <= labels.max():
             names = class_labels(range(labels.max() + 1))
-        domain.labels, domain.classes = np.append(names, None)[labels.clip(-1)], list(names)
+        domain.labels, domain.classes = np.array([*names, None])[labels.clip(-1)], list(names)
     else:
         domain.labels = class_labels(labels)
     return domain

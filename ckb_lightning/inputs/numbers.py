@@ -55,7 +55,9 @@ def _decimal_mark(path: Path, frame: pd.DataFrame, texts: dict[str, pd.Series]) 
     for mark, other in (".,", ",."):
         decimal = cells.str.fullmatch(rf"[-+]?[\d{other}]*[{mark}]\d+(?:e[-+]?\d+)?")
         proofs[mark] = int((decimal & ~cells.str.fullmatch(_grouped(mark))).sum())
-    proofs["."] += sum(int((frame[name] % 1 > 0).sum()) for name in frame if frame[name].dtype.kind == "f")
+    proofs["."] += sum(
+        int((frame[name] % 1 > 0).sum()) for name in frame if frame[name].dtype.kind == "f"
+    )
     if any(proofs.values()):
         return max(proofs, key=lambda mark: proofs[mark])
     doubtful = cells[

@@ -25,18 +25,16 @@ class Memory:
     def initial(size: int, like: CleanView) -> dict[str, Tensor]:
         zeros, width = like.features.new_zeros, like.embeddings.shape[1]
         components = min(_COMPONENTS, width, size)
-        return (
-            {
-                "keys": like.keys.new_zeros(size),
-                "written": like.keys.new_zeros(()),
-                "embeddings": zeros(size, width, dtype=torch.float16),
-                "centre": zeros(width),
-                "projection": zeros(width, components),
-                "points": zeros(size, like.features.shape[1] + components),
-                "radii": zeros(size),
-                "labels": zeros(size, like.scores.shape[1]),
-            }
-        )
+        return {
+            "keys": like.keys.new_zeros(size),
+            "written": like.keys.new_zeros(()),
+            "embeddings": zeros(size, width, dtype=torch.float16),
+            "centre": zeros(width),
+            "projection": zeros(width, components),
+            "points": zeros(size, like.features.shape[1] + components),
+            "radii": zeros(size),
+            "labels": zeros(size, like.scores.shape[1]),
+        }
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]

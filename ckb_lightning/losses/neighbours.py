@@ -24,8 +24,8 @@ class NeighbourTerm(LossTerm):
     label shift, the labels are pulled towards the source's class shares. With label shift, classes
     that the target lacks fade out, and the source is reweighted in batch norm to match the target.
 
-    The cross-entropy starts at a tenth of its weight and grows with the cube of the run's progress, so that early mistakes are not
-    learnt. On augmented images it also asks for consistency.
+    The cross-entropy grows from a tenth of its weight with the cube of the run's progress, so that
+    early mistakes are not learnt. On augmented images it also asks for consistency.
     """
 
     aligns = False
@@ -35,7 +35,6 @@ class NeighbourTerm(LossTerm):
     _centre_share: ClassVar[float] = 0.3
     _neighbour_share: ClassVar[float] = 0.5
     _finds_shift: ClassVar[bool] = True
-    _powers = (0.5, -0.3)
 
     def __init__(self, weight: float = 1.0, start: float | None = None) -> None:
         super().__init__(weight, start)
@@ -71,8 +70,10 @@ class NeighbourTerm(LossTerm):
         if age <= 0:
             state["labels"][slots] = own
         if age < 0:
-            if self._finds_shift:
-                shares.estimate(source, target)
+            shares.estimate(source, target)
+            if not self._finds_shift:
+                state["shift"].zero_()
+            else:
                 state["batch_shares"] = shares.source.lerp(state["target_shares"], shares.clarity)
             return
         if age % 100 == 0:
@@ -82,7 +83,7 @@ class NeighbourTerm(LossTerm):
         votes = votes.lerp(near, self._neighbour_share)
         state["target_shares"] = normalize(state["labels"].sum(0), p=1, dim=0) + 1e-4
         # A positive power evens the shares out. A negative one lets absent classes fade.
-        power = self._powers[0] * shares.doubt * (1 - shares.shift) + self._powers[1] * shares.shift
+        power = 0.5 * shares.doubt * (1 - shares.shift) - 0.3 * shares.shift
         correction = (shares.source / state["target_shares"]).clamp(0.1, 10) ** power
         state["labels"][slots] = votes = normalize(votes * correction, p=1)
         target.labels = normalize(votes.square(), p=1).to(target.labels.dtype)

@@ -1,4 +1,4 @@
-"""Scores of a model's target predictions that need no labels. Each is at most 1; higher is better."""
+"""Scores of target predictions that need no labels. Each is at most 1; higher is better."""
 
 import math
 import warnings

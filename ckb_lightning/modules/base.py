@@ -204,10 +204,10 @@ class AdaptationModule(EvaluationModule):
         return [b for name, b in self.network.named_buffers() if ".running_" in name]
 
     def _log_terms(self, values: dict[str, Tensor], batch_size: int) -> None:
-        """Only at steps that a logger will see, and at the ends: logging costs a tenth of a step."""
+        """Only at the steps that a logger sees, and at the ends, as logging is slow."""
         if (trainer := self._trainer) is None:
             return
-        step, every = self.global_step + 1, trainer.log_every_n_steps or 1
+        step, every = self.global_step + 1, trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
         if step % every == 0 or step in (1, trainer.max_steps) or trainer.is_last_batch:
             for name, value in values.items():
                 self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=batch_size)

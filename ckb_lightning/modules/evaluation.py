@@ -55,7 +55,7 @@ class EvaluationModule(InferenceModule):
         return {f"val/{name}": float(value) for name, value in self._validation_scores().items()}
 
     def _validation_scores(self) -> dict[str, Tensor]:
-        scores = {}
+        scores: dict[str, Tensor] = {}
         for name, metric in self._metrics.items():
             if metric.update_called and isinstance(value := metric.compute(), dict):
                 scores |= {f"{name}_{key}": part for key, part in value.items()}

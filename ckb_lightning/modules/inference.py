@@ -64,9 +64,9 @@ class InferenceModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         data = getattr(self.trainer, "datamodule", None)
-        if self.schema is None and getattr(data, "source", None) is not None:
-            if isinstance(schema := getattr(data, "schema", None), Schema):
-                self._adopt(schema)
+        untaught = self.schema is None and getattr(data, "source", None) is not None
+        if untaught and isinstance(schema := getattr(data, "schema", None), Schema):
+            self._adopt(schema)
         if stage == "fit":
             self._check_built()
 

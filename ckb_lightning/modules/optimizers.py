@@ -19,7 +19,7 @@ def build_optimizer(
     fused: bool,
 ) -> dict[str, Any]:
     """What ``configure_optimizers`` returns. ``steps`` gives the length of the run."""
-    paper = dict(zip(_SETTINGS, _PAPER[settings["optimizer"]], strict=True))
+    paper: dict[str, Any] = dict(zip(_SETTINGS, _PAPER[settings["optimizer"]], strict=True))
     chosen = paper | {name: settings[name] for name in _SETTINGS if settings[name] is not None}
     from_scratch = settings["backbone"] == "lenet" or not settings["pretrained"]
     if from_scratch and settings["backbone_lr_scale"] is None:
@@ -30,7 +30,7 @@ def build_optimizer(
         if (trained := [parameter for parameter in parameters if parameter.requires_grad])
     ]
     fused = fused and groups[-1]["params"][-1].device.type in ("cpu", "cuda")
-    options = {"weight_decay": chosen["weight_decay"], "fused": fused or None}
+    options: dict[str, Any] = {"weight_decay": chosen["weight_decay"], "fused": fused or None}
     optimizer: torch.optim.Optimizer
     if settings["optimizer"] == "adam":
         optimizer = torch.optim.Adam(groups, **options)

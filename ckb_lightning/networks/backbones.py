@@ -122,7 +122,7 @@ def _timm(
             "facebook/dinov2-small, lenet, alexnet, or none for vectors."
         )
     config = None if remote else timm.models.get_pretrained_cfg(name)
-    resized = {"img_size": tuple(size)} if size and config and config.fixed_input_size else {}
+    resized: Any = {"img_size": tuple(size)} if size and config and config.fixed_input_size else {}
     model: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **resized)
     settings = model.pretrained_cfg
     facts = {
