@@ -70,7 +70,7 @@ def _path(cls: type) -> str:
     return f"{'ckb_lightning.losses' if ours else cls.__module__}.{cls.__qualname__}"
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[type]:
     for cls in base.__subclasses__():
         yield cls
         yield from _subclasses(cls)

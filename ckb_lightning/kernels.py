@@ -66,7 +66,7 @@ class GaussianKernel(Kernel):
         fixed = centred(points.detach())
         s, t = fixed[:n], fixed[n:]
         between = s.square().sum(1).mean() + t.square().sum(1).mean() - 2 * s.mean(0) @ t.mean(0)
-        cross = _gaussian(points, between)[n:, :n]
+        cross = _gaussian(points, between.clamp_min(1e-30))[n:, :n]
         top, bottom = [_gaussian(source), cross.T], [cross, _gaussian(target)]
         return torch.cat([torch.cat(top, 1), torch.cat(bottom, 1)])
 
@@ -78,40 +78,38 @@ def centred(points: Tensor) -> Tensor:
 
 
 def _gaussian(points: Tensor, bandwidth: Tensor | float | None = None) -> Tensor:
-    if isinstance(bandwidth, int | float):
-        bandwidth = points.new_full((), bandwidth)
     if points.requires_grad:
         return _GaussianGram.apply(points, bandwidth)
-    return _gaussian_parts(points, bandwidth)[0]
+    return gaussian_parts(points - points[0], bandwidth)[0]
 
 
-def _gaussian_parts(points: Tensor, bandwidth: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The Gram matrix, the centred points, and 2 / bandwidth."""
-    points = centred(points)
-    gram = points @ points.T
-    half_norms = gram.diagonal() / 2
-    if bandwidth is None:
-        bandwidth = 4 * half_norms.mean()
+def gaussian_parts(
+    points: Tensor, bandwidth: Tensor | float | None
+) -> tuple[Tensor, Tensor | float]:
+    """The Gram matrix and half the bandwidth, with no gradient. One point must lie at 0."""
+    gram = torch.mm(points, points.T)
+    half_norms = gram.diagonal() * 0.5
+    gram.sub_(half_norms).sub_(half_norms.unsqueeze(1))
     # Identical points have no spread. Any bandwidth then gives a matrix of ones.
-    rate = 2 / bandwidth.masked_fill(bandwidth < 1e-30, 1)
-    gram.sub_(half_norms).sub_(half_norms[:, None]).mul_(rate).clamp_(max=0).exp_()
-    return gram, points, rate
+    half = gram.mean().neg_().clamp_min_(1e-30) if bandwidth is None else bandwidth / 2
+    return gram.div_(half).clamp_max_(0).exp_(), half
 
 
 class _GaussianGram(torch.autograd.Function):
     """Keeps one square matrix for the backward pass, which is one matrix product."""
 
     @staticmethod
-    def forward(ctx: Any, points: Tensor, bandwidth: Tensor | None) -> Tensor:
-        gram, points, rate = _gaussian_parts(points, bandwidth)
-        ctx.save_for_backward(gram, points, rate)
+    def forward(ctx: Any, points: Tensor, bandwidth: Tensor | float | None) -> Tensor:
+        points = points - points[0]
+        gram, ctx.half = gaussian_parts(points, bandwidth)
+        ctx.save_for_backward(gram, points)
         return gram
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        gram, points, rate = ctx.saved_tensors
+        gram, points = ctx.saved_tensors
         with torch.autocast(grad.device.type, enabled=False):
-            pull = (grad + grad.T).mul_(gram)
+            pull = (grad + grad.T).mul_(gram).div_(ctx.half)
             pull.diagonal().sub_(pull.sum(1))
-            return (pull @ points).mul_(rate), None
+            return pull.mm(points), None

@@ -1,5 +1,6 @@
 """Checks and conversions that every distance applies to its arguments."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch.nn.functional import one_hot
 MAX_EXACT_SAMPLES = 10_000
 
 
-def no_autocast(like: Tensor) -> torch.autocast:
-    return torch.autocast(like.device.type, enabled=False)
+def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def upcast(values: Tensor) -> Tensor:
@@ -39,7 +41,7 @@ def result(value: Tensor, source: Tensor, target: Tensor) -> Tensor:
 
 
 def check_size(source: Tensor, target: Tensor) -> None:
-    if max(len(source), len(target)) > MAX_EXACT_SAMPLES:
+    if max(source.shape[0], target.shape[0]) > MAX_EXACT_SAMPLES:
         raise ValueError(
             f"The exact distance takes at most {MAX_EXACT_SAMPLES:,} samples a domain, got "
             f"{len(source):,} and {len(target):,}. For whole data sets, use the "
@@ -54,7 +56,7 @@ def labels(
     pair = [source_labels.to(source.device), target_labels.to(source.device)]
     shapes = f"{tuple(source_labels.shape)} and {tuple(target_labels.shape)}"
     for values, rows in zip(pair, (source, target), strict=True):
-        if values.ndim not in (1, 2) or len(values) != len(rows):
+        if values.ndim not in (1, 2) or values.shape[0] != rows.shape[0]:
             raise ValueError(
                 f"Labels must have one row per sample: got labels {shapes} "
                 f"for features {tuple(source.shape)} and {tuple(target.shape)}."
@@ -73,7 +75,7 @@ def labels(
                 f"{int(classes.min())} to {int(classes.max())}."
             )
         pair[side] = one_hot(classes, other.shape[1])
-    first, second = (values.reshape(len(values), -1).to(source.dtype) for values in pair)
+    first, second = (values.reshape(values.shape[0], -1).to(source.dtype) for values in pair)
     if first.shape[1] != second.shape[1]:
         raise ValueError(f"Labels must have the same width in both domains, got shapes {shapes}.")
     return first, second

@@ -1,12 +1,16 @@
 """The distances as functions of a pooled Gram matrix whose first n rows are the source."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
+from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.functional._polar import Solver, polar_factor
+from ckb_lightning.kernels import gaussian_parts
 
 
 def mmd_from_gram(gram: Tensor, n: int) -> Tensor:
@@ -22,50 +26,82 @@ def bures_from_gram(
     epsilon: float = 1e-2,
     solver: Solver = "exact",
 ) -> Tensor:
-    """CKB² given the labels' Gram matrix, and kernel Bures² without it.
-
-    With L Lᵀ = I + H K_Y H / (εn) and W = L⁻¹ H / √n for each domain, and P the polar factor of
-    W_t K_ts W_sᵀ, the distance is ⟨W_sᵀ W_s, K_ss⟩ + ⟨W_tᵀ W_t, K_tt⟩ - 2 ⟨W_tᵀ P W_s, K_ts⟩.
-    That is linear in K, so the coefficients are also its gradient and nothing else needs autograd.
-    """
-    m = len(gram) - n
+    """CKB² given the labels' Gram matrix, and kernel Bures² without it."""
     with torch.no_grad():
-        weights = torch.zeros_like(gram)
-        cross = _double_centred(gram[n:, :n])
-        if label_gram is None:
-            weights.diagonal().fill_(1)
-            coupling = polar_factor(cross, solver)
-        else:
-            lower_s = _label_factor(label_gram[:n, :n], epsilon)
-            lower_t = _label_factor(label_gram[n:, n:], epsilon)
-            cross = solve_triangular(lower_t, cross, upper=False)
-            cross = solve_triangular(lower_s.T, cross, upper=True, left=False)
-            coupling = solve_triangular(lower_t.T, polar_factor(cross, solver), upper=True)
-            coupling = solve_triangular(lower_s, coupling, upper=False, left=False)
-            weights[:n, :n] = _inverse(lower_s)
-            weights[n:, n:] = _inverse(lower_t)
-        # Each inverse B keeps the constant vector, so H B H = B - 11ᵀ/n.
-        weights[:n, :n].sub_(1 / n).div_(n)
-        weights[n:, n:].sub_(1 / m).div_(m)
-        weights[n:, :n] = _double_centred(coupling).mul_(-2 / math.sqrt(n * m))
+        factors = whitening(n, len(gram) - n, gram, label_gram, epsilon)
+        weights = torch.ones_like(gram)
+        weigh(weights, gram[n:, :n], *factors, solver)
     return (weights * gram).sum()
 
 
-def _double_centred(matrix: Tensor) -> Tensor:
-    """H M H, without forming H."""
-    matrix = matrix - matrix.mean(0)
-    return matrix.sub_(matrix.mean(1, keepdim=True))
+def whitening(
+    n: int, m: int, like: Tensor, label_gram: Tensor | None, epsilon: float
+) -> Sequence[Tensor]:
+    """W = L⁻¹ H / √n for each domain, where L Lᵀ = I + H K_Y H / (εn). No labels means L = I."""
+    if label_gram is None:
+        identities = (torch.eye(k, dtype=like.dtype, device=like.device) for k in (n, m))
+        return [eye.sub_(1 / len(eye)).div_(math.sqrt(len(eye))) for eye in identities]
+    if n == m:  # One batch of two, as small batches spend their time on calls.
+        blocks = label_gram.contiguous().as_strided((2, n, n), (2 * n * n + n, 2 * n, 1))
+        return _whitening(blocks, epsilon).unbind()
+    return [_whitening(block, epsilon) for block in (label_gram[:n, :n], label_gram[n:, n:])]
 
 
-def _label_factor(label_gram: Tensor, epsilon: float) -> Tensor:
-    matrix = _double_centred(label_gram).div_(epsilon * len(label_gram))
-    matrix.diagonal().add_(1)
-    lower, failure = torch.linalg.cholesky_ex(matrix)
-    return lower.masked_fill_(failure != 0, math.nan)
+def weigh(matrix: Tensor, cross: Tensor, w_s: Tensor, w_t: Tensor, solver: Solver) -> None:
+    """Multiply ``matrix`` in place by the symmetric A for which the distance is ⟨A, K⟩.
+
+    With P the polar factor of W_t K_ts W_sᵀ, the distance is
+    ⟨W_sᵀ W_s, K_ss⟩ + ⟨W_tᵀ W_t, K_tt⟩ - 2 ⟨W_tᵀ P W_s, K_ts⟩. P maximises the last term, so A is
+    also the gradient with respect to K, and nothing else needs autograd.
+    """
+    n, left, right = w_s.shape[0], w_t.T, w_s.T
+    polar = polar_factor(w_t.mm(cross).mm(right), solver)
+    top, bottom = matrix[:n], matrix[n:]
+    top[:, n:] = bottom[:, :n].mul_(left.mm(polar).mm(w_s).neg_()).T
+    top[:, :n].mul_(right.mm(w_s))
+    bottom[:, n:].mul_(left.mm(w_t))
 
 
-def _inverse(lower: Tensor) -> Tensor:
-    """(L Lᵀ)⁻¹. ``cholesky_inverse`` would make a GPU wait for its error check."""
-    identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-    inverse = solve_triangular(lower, identity, upper=False)
-    return inverse.T @ inverse
+def _whitening(label_gram: Tensor, epsilon: float) -> Tensor:
+    n = label_gram.shape[-1]
+    means = label_gram.mean(-1, keepdim=True)
+    means.sub_(means.mean(-2, keepdim=True), alpha=0.5)
+    identity = torch.eye(n, dtype=label_gram.dtype, device=label_gram.device)
+    # H K H + εn I. Its transpose is equal, and is laid out as LAPACK wants it.
+    matrix = (label_gram - means).sub_(means.mT).add_(identity, alpha=epsilon * n).mT
+    # It fails only on labels that are not finite, whose NaN then reaches the result.
+    lower = torch.linalg.cholesky_ex(matrix).L
+    return solve_triangular(lower, identity.sub_(1 / n).mul_(math.sqrt(epsilon)).T, upper=False)
+
+
+class GaussianBures(torch.autograd.Function):
+    """``bures_from_gram`` for one Gaussian kernel, in a single step that keeps one matrix."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        source: Tensor,
+        target: Tensor,
+        bandwidth: float | None,
+        w_s: Tensor,
+        w_t: Tensor,
+        solver: Solver,
+    ) -> Tensor:
+        ctx.sizes = n, m = source.shape[0], target.shape[0]
+        points, origin = source.new_empty(n + m, source.shape[1]), source[0]
+        torch.sub(source, origin, out=points[:n])
+        torch.sub(target, origin, out=points[n:])
+        pull, half = gaussian_parts(points, bandwidth)
+        weigh(pull, pull[n:, :n], w_s, w_t, solver)
+        sums = pull.sum(1)
+        pull.diagonal().sub_(sums)
+        ctx.save_for_backward(pull.div_(half), points)
+        return sums.sum().clamp_min_(0)  # Rounding may take it just below.
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        pull, points = ctx.saved_tensors
+        with no_autocast(grad):
+            source, target = (pull * (grad + grad)).split_with_sizes(ctx.sizes)
+            return source.mm(points), target.mm(points), None, None, None, None

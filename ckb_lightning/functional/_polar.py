@@ -33,9 +33,11 @@ def _by_svd(matrix: Tensor) -> Tensor:
 def _by_eigenvectors(matrix: Tensor) -> Tensor:
     """Faster than an SVD. Squaring in float64 keeps every singular value that float32 holds."""
     wide = matrix.double()
-    squares, right = torch.linalg.eigh(wide.T @ wide)
-    inverse = squares.rsqrt().masked_fill_(squares <= 1e-14 * squares[-1], 0)
-    return (wide @ right).mul_(inverse).float() @ right.float().T
+    squares, right = torch.linalg.eigh(wide.T.mm(wide))
+    # The floor fades out the directions that are only rounding noise.
+    floor = squares[-1].mul(1e-12).clamp_min_(1e-60)
+    right, inverse = right.float(), squares.clamp_min_(floor).rsqrt_().float()
+    return matrix.mm(right).mul_(inverse).mm(right.T)
 
 
 def _newton_schulz_scales(lowest: float) -> list[float]:

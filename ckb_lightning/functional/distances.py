@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.functional import _arguments as arguments
-from ckb_lightning.functional._grams import bures_from_gram, mmd_from_gram
+from ckb_lightning.functional._grams import GaussianBures, bures_from_gram, mmd_from_gram, whitening
 from ckb_lightning.functional._polar import Solver, polar_factor
 from ckb_lightning.kernels import GaussianKernel, Kernel
 
@@ -61,9 +61,15 @@ def conditional_kernel_bures(
         s, t = arguments.features(source, target, double=double)
         arguments.check_size(s, t)
         labels = arguments.labels(source_labels.detach(), target_labels.detach(), s, t)
-        gram = feature_kernel(s, t)
-        value = bures_from_gram(gram, len(s), label_kernel(*labels), epsilon, solver)
-        return arguments.result(_floored(value, feature_kernel), source, target)
+        if type(feature_kernel) is GaussianKernel and feature_kernel.positive_definite:
+            factors = whitening(len(s), len(t), s, label_kernel(*labels), epsilon)
+            fixed = None if feature_kernel.bandwidth == "pooled" else feature_kernel.bandwidth
+            value = GaussianBures.apply(s, t, fixed, *factors, solver)
+        else:
+            gram = feature_kernel(s, t)
+            value = bures_from_gram(gram, len(s), label_kernel(*labels), epsilon, solver)
+            value = _floored(value, feature_kernel)
+        return arguments.result(value, source, target)
 
 
 def kernel_bures(source: Tensor, target: Tensor, *, kernel: Kernel | None = None) -> Tensor:
