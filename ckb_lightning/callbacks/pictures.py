@@ -42,7 +42,7 @@ def curves(findings: Findings) -> Figure:
             if name.startswith(prefix) and "mean_class" not in name:
                 style = {"marker": ".", "linestyle": "--" if "target_" in name else "-"}
                 label = name.removeprefix(prefix)
-                axes.plot(*np.array(pairs).T, label=label, **(style if len(pairs) < 160 else {}))
+                axes.plot(*np.array(pairs).T, label=label, **(style if prefix == "val/" else {}))
         axes.set(title=title, xlabel="step")
         axes.grid(alpha=0.3)
         if axes.lines:

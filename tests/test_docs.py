@@ -1,0 +1,50 @@
+"""Runs the ``sh`` and ``python`` examples of each page in order, with tiny data and short runs."""
+
+import re
+import shlex
+import shutil
+
+import lightning
+import pandas as pd
+import pytest
+
+from tests.helpers import ROOT, TINY_IMAGES, blobs, ckb
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHORT = ["--trainer.max_steps", "4", "--pictures", "false", "--trainer.accelerator", "cpu"]
+
+
+def examples(page):
+    return re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
+def test_examples_run(page, vectors, images, monkeypatch):
+    shutil.copytree(vectors, ".", dirs_exist_ok=True)
+    shutil.copytree(images / "source", "labelled")
+    shutil.copytree(images / "target/red", "unlabelled")
+    features, labels = blobs(40)
+    for name in ("source.csv", "target.csv"):
+        pd.DataFrame(features).assign(kind=labels).to_csv(name, index_label="id")
+    trainer, names, ran = lightning.Trainer, {"__name__": "example"}, 0
+    for language, code in examples(page):
+        if language == "python":
+            with monkeypatch.context() as patch:
+                patch.setattr(lightning, "Trainer", lambda **_: trainer(max_steps=4, devices=1))
+                exec(code, names)
+            ran += 1
+            continue
+        for args in (
+            shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()
+        ):
+            if args[:1] == ["ckb"]:
+                trains = args[1] in ("fit", "benchmark")
+                ckb(*args[1:], *SHORT * trains, *TINY_IMAGES * (trains and "labelled" in args))
+                ran += 1
+    assert ran
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
