@@ -2,6 +2,7 @@
 model:
   freeze_backbone: true
   bottleneck: [256]
+  hard_labels: true
   warmup: 0.2
   lr: 0.001
   head_lr_scale: 1.0
