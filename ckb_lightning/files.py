@@ -56,7 +56,9 @@ def check_archive(path: Path) -> None:
 def load_tensors(path: Path) -> Any:
     """Read a ``torch.save`` file that holds tensors and plain data only."""
     if not path.is_file():
-        raise InputError(f"There is no file at {path}. Check the path.")
+        inside = next(path.rglob("last.ckpt"), None) if path.is_dir() else None
+        remedy = f"Give the file itself, such as {inside}" if inside else "Check the path"
+        raise InputError(f"There is no file at {path}. {remedy}.")
     try:
         check_archive(path)
         with warnings.catch_warnings():

@@ -250,3 +250,17 @@ def test_the_sweep_config_names_real_flags_and_a_logged_score(pair):
     ranges = {name: spec for name, spec in sweep["parameters"].items() if "values" in spec}
     flags = [f"--{name}={spec['values'][0]}" for name, spec in ranges.items()]
     assert sweep["metric"]["name"] in summary(fit_command(*pair, *fixed, *flags))["scores"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_in_any_encoding(pair, encoding):
+    Path("mine.yaml").write_text("# Größe\r\nmodel:\r\n  epsilon: 1e-1\r\n", encoding=encoding)
+    run = fit_command(*pair, "--config", "mine.yaml")
+    assert yaml.safe_load((run / "config.yaml").read_text())["model"]["epsilon"] == 0.1
+
+
+def test_resuming_shows_progress_and_keeps_its_seed(vector_run, capsys):
+    resume = "fit", "--ckpt_path", vector_run / "last.ckpt", "--trainer.default_root_dir", "more"
+    assert "checkpoint's 0" in refusal(capsys, *resume, "--seed_everything", 5)
+    ckb(*resume, "--trainer.max_steps", 45, "--pictures", "false")
+    assert "45/45" in capsys.readouterr().out

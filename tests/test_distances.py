@@ -183,7 +183,7 @@ def test_iterative_solver_never_reads_a_value_on_the_host():
 
 def test_compiled_loss_matches():
     (s, ys), (t, yt) = sample(0, 12, dtype=torch.float32), sample(1, 9, dtype=torch.float32)
-    compiled = torch.compile(CKBLoss(), backend="aot_eager")
+    compiled = torch.compile(CKBLoss(), backend="aot_eager", fullgraph=True)
     expected = value_and_gradient(CKBLoss(), s, t, ys, yt)
     torch.testing.assert_close(value_and_gradient(compiled, s, t, ys, yt), expected)
 

@@ -113,7 +113,7 @@ class PredictionWriter(Callback):
         self, path: StrPath, probabilities: bool = False, embeddings: bool = False
     ) -> None:
         self.path, self.probabilities, self.embeddings = path, probabilities, embeddings
-        self._stack = ExitStack()
+        self.count, self._stack = 0, ExitStack()
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = trainer.datamodule  # type: ignore[attr-defined]
@@ -125,6 +125,7 @@ class PredictionWriter(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any
     ) -> None:
         self._file.write(outputs)
+        self.count = self._file.count
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stack.close()

@@ -87,7 +87,8 @@ def parse_error(error: ArgumentError, request: Request, parser: Any) -> InputErr
             hint = f" (did you mean '{close[0]}'?)" if close else suggestion(key, known)
             return InputError(f"There is no setting '{key}'{hint}. --help lists them all.")
     lines = [line.strip(" -") for line in str(error).splitlines() if line.strip()]
-    text = re.sub(r"\s+", " ", " ".join(lines))
+    noise = ("Does not validate", "Subtypes:", "Errors:", "Expected a <class 'None", "Given value")
+    text = re.sub(r"\s+", " ", " ".join(line for line in lines if not line.startswith(noise)))
     return InputError(f"{text[:500]}. Correct it; --help describes each setting.")
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import yaml
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
 from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter
+from ckb_lightning.callbacks.progress import RunProgress
 from ckb_lightning.cli import restore, runs
 from ckb_lightning.cli.console import quieten_lightning
 from ckb_lightning.cli.parser import add_settings, complete, parse_error
@@ -108,7 +109,7 @@ class Program(LightningCLI):
     def predict(self, **_: Any) -> None:
         self.trainer.predict(self.model, datamodule=self.datamodule, return_predictions=False)
         if self.trainer.is_global_zero:
-            print(f"Wrote {len(self.datamodule.domain('test')):,} predictions to {self.output}")
+            print(f"Wrote {self.writer.count:,} predictions to {self.output}")
 
     def checkpoints(self) -> list[Path]:
         chosen = [
@@ -125,7 +126,8 @@ class Program(LightningCLI):
             given = {name: model[name] for name in self.request.group("model")}
             self.model = restore.restore_model(self.module, self.checkpoint, given)
             self.saved["model"] |= restore.as_config(self.model.hparams, self.saved["model"])
-            resuming = self.command == "fit"
+            if resuming := self.command == "fit":
+                self.saved["seed_everything"] = restore.seed(self.checkpoint, self.request.given)
             data = restore.data_settings(
                 self.checkpoint, data, self.request.group("data"), resuming
             )
@@ -151,10 +153,14 @@ class Program(LightningCLI):
             self.output = Path(config.output or runs.unused_path(Path("predictions.csv")))
             data = self.datamodule.hparams
             check_not_input(self.output, config.ckpt_path, data["source"], data["target"])
-            callbacks.append(PredictionWriter(self.output, config.probabilities, config.embeddings))
+            self.writer = PredictionWriter(self.output, config.probabilities, config.embeddings)
+            callbacks.append(self.writer)
         settings["callbacks"] = callbacks
         trainer = Trainer(**settings)
         self.loggers = trainer.loggers
+        for logger in self.loggers:  # Lightning always passes this, and W&B warns that it is gone.
+            if isinstance(logger, WandbLogger) and not logger._wandb_init.get("anonymous"):
+                logger._wandb_init.pop("anonymous", None)
         return trainer
 
     def _prepare_fit(self, settings: dict[str, Any], config: Any) -> list[Any]:
@@ -180,7 +186,11 @@ class Program(LightningCLI):
         )
         settings["default_root_dir"] = self.folder
         given = settings["callbacks"]
-        for callback in given if isinstance(given, list) else [given]:
+        given = given if isinstance(given, list) else [given]
+        has_bar = any(isinstance(callback, ProgressBar) for callback in given)
+        if settings["enable_progress_bar"] is not False and not has_bar:
+            callbacks.append(RunProgress())
+        for callback in given:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = os.path.realpath(self.folder / "checkpoints")
         if settings["logger"] in (None, True):

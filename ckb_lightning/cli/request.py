@@ -40,8 +40,9 @@ class Request:
         for flag, value in flags(args):
             if flag in ("--config", "-c") and value is not None:
                 path = find_config(value)
-                request._add(_load(path), shipped=FOLDER in path.parents)
-                value = str(path)
+                request._add(settings := _load(path), shipped=FOLDER in path.parents)
+                # The parser reads a file in the system's encoding, so it gets any other as text.
+                value = str(path) if path.read_bytes().isascii() else yaml.safe_dump(settings)
             elif flag[2:] in _GROUPS and value is not None:
                 request._add(
                     {flag[2:]: _load(Path(value)) if Path(value).is_file() else _yaml(value)}

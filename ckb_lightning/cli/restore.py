@@ -84,6 +84,14 @@ def restore_model(
     return cls.from_saved(checkpoint, **objects)
 
 
+def seed(checkpoint: dict[str, Any], given: Mapping[str, Any]) -> int:
+    """A resumed run keeps its seed."""
+    saved, asked = checkpoint["ckb"]["seed"], str(given.get("seed_everything"))
+    if asked.isdigit() and int(asked) != saved:
+        _refuse("seed_everything", asked, saved)
+    return saved % 2**32
+
+
 def as_config(saved: Mapping[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     """A model's saved settings as they stand in a config. A custom backbone keeps its own."""
     return {name: saved[name] for name in config if name in saved and saved[name] != "custom"}
@@ -94,8 +102,8 @@ def _refuse(name: str, value: Any, stored: Any) -> None:
         list(v) if isinstance(v, dict) and name == "model.losses" else v for v in (value, stored)
     )
     raise InputError(
-        f"{name} is {value}, which differs from the checkpoint's {stored}. A checkpoint's model "
-        "cannot be changed: leave the setting out, or start a new fit."
+        f"{name} is {value}, which differs from the checkpoint's {stored}. It cannot be changed: "
+        "leave the setting out, or start a new fit."
     )
 
 

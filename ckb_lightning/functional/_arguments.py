@@ -29,7 +29,7 @@ def features(source: Tensor, target: Tensor, *, double: bool = False) -> tuple[T
         )
     if source.device.type == "mps":  # It lacks float64 and the decompositions.
         source, target = source.cpu(), target.cpu()
-    double = double or torch.float64 in (source.dtype, target.dtype) or _coarse_products(source)
+    double = double or torch.float64 in (source.dtype, target.dtype) or _coarse(source.is_cuda)
     dtype = torch.float64 if double else torch.float32
     return source.to(dtype), target.to(dtype)
 
@@ -81,10 +81,14 @@ def labels(
     return first, second
 
 
-def _coarse_products(like: Tensor) -> bool:
+def _coarse(cuda: bool) -> bool:
     """Whether the caller lets float32 products run in TF32 or bfloat16.
 
     The switch is global and theirs, so the distances move to float64 and leave it alone.
     """
-    backend: Any = torch.backends.cuda if like.is_cuda else torch.backends.mkldnn
+    backend: Any = torch.backends.cuda if cuda else torch.backends.mkldnn
     return backend.matmul.fp32_precision not in ("none", "ieee")
+
+
+# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
+_coarse._dynamo_marked_constant = True  # type: ignore[attr-defined]

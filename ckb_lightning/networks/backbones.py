@@ -32,7 +32,15 @@ class Backbone(nn.Module):
             inputs = interpolate(inputs, size, mode="bilinear")
         if self.description["name"] not in ("none", "custom", "lenet") and inputs.shape[1] == 1:
             inputs = inputs.expand(-1, 3, -1, -1)
-        return self.module(inputs).flatten(1)
+        try:
+            return self.module(inputs).flatten(1)
+        except (AssertionError, RuntimeError) as error:
+            if self.description["name"] == "custom" or "size" not in first_line(error):
+                raise
+            raise InputError(
+                f"The backbone '{self.description['name']}' cannot take inputs of shape "
+                f"{tuple(inputs.shape[1:])} ({first_line(error)}). Try another --data.image_size."
+            ) from error
 
 
 def build_backbone(
