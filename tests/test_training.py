@@ -230,3 +230,20 @@ class TestForeignProject:
         loaders = {"source": DataLoader(dataset(96), 48), "target": DataLoader(stretched, 48)}
         without, adapted = (fitted(self.Theirs(weight), loaders, 60) for weight in (0, 5))
         assert adapted.distance < without.distance / 3
+
+
+@pytest.mark.parametrize(("kept", "shift"), [(6, 0), (2, 1)])
+def test_recommended_finds_label_shift_and_does_no_harm(kept, shift):
+    inputs, labels = dataset(600, classes=6).tensors
+    target = TensorDataset(inputs[labels < kept], labels[labels < kept])
+    data = PairedDataModule(dataset(480, classes=6), target, 64, steps_per_epoch=200)
+    model = fitted(small_model(losses=RECOMMENDED, batch_norm="target", warmup=0.5), data, 160)
+    assert model.objective.terms["neighbours"]._state["shift"] == shift
+    assert accuracy(model, data) >= accuracy(fitted(small_model(losses={}), data, 160), data) - 0.01
+
+
+def test_target_statistics_are_kept_apart_from_the_sources():
+    data = PairedDataModule(dataset(300), dataset(210, 8.0), 64, steps_per_epoch=100)
+    model = fitted(small_model(batch_norm="target"), data, 100)
+    scores = trainer().validate(model, data, verbose=False)[0]
+    assert min(scores["val/source_accuracy"], scores["val/target_accuracy"]) > 0.95

@@ -1,5 +1,6 @@
 """An estimate of the target's class shares, and of whether they really differ from the source's."""
 
+import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
@@ -42,7 +43,7 @@ class Shares:
     @property
     def doubt(self) -> Tensor:
         """From 0, for a model as sure of the target as of the source, to 1."""
-        return (self.tensors["confidence_gap"] / 0.04).clamp(0, 1)
+        return _ramp(self.tensors["confidence_gap"], 0, 0.04)
 
     @property
     def clarity(self) -> Tensor:
@@ -50,7 +51,7 @@ class Shares:
 
         Where classes overlap more, neither clusters nor predicted shares can be trusted.
         """
-        return ((self.tensors["source_accuracy"] - 0.75) / 0.1).clamp(0, 1)
+        return _ramp(self.tensors["source_accuracy"], 0.75, 0.85)
 
     def see_source(self, source: DomainOutput) -> None:
         self.tensors["source_counts"] += source.labels.sum(0)
@@ -75,4 +76,14 @@ class Shares:
         state["confidence_gap"].lerp_(gap, 0.1)
         distance = (state["target_shares"] - self.source).abs().sum() / 2
         excess = distance - state["confidence_gap"].clamp_min(0)
-        state["shift"] = self.clarity * ((excess - 0.15) / 0.05).clamp(0, 1)
+        absent = (self.source * (state["target_shares"] < 0.3 * self.source)).sum()
+        # Across a wide gap, rare classes that are left unprotected get absorbed by their
+        # neighbours. There, only classes that are nearly absent justify dropping the balance.
+        safe = torch.maximum(
+            1 - _ramp(state["confidence_gap"], 0.05, 0.1), _ramp(absent, 0.2, 0.28)
+        )
+        state["shift"] = self.clarity * safe * _ramp(excess, 0.15, 0.2)
+
+
+def _ramp(value: Tensor, start: float, end: float) -> Tensor:
+    return ((value - start) / (end - start)).clamp(0, 1)
