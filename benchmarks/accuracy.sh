@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# The commands behind docs/results.md. Each part resumes if it is run again.
+# Usage: benchmarks/accuracy.sh PART DATA [OUTPUT]
+# DATA holds office31/, office31-features/{resnet50,dinov2-small}/, digits/ and wine/.
+set -euo pipefail
+part=$1 data=$2 out=${3:-runs/results}
+here=$(dirname "$0") features=$data/office31-features
+export PYTHONPATH=$here
+
+office() { ckb benchmark --config benchmark/office31 --config features --data.root "$features/$1" "${@:2}"; }
+whole_source() { ckb benchmark --data.val_fraction 0 "$@"; }
+shifted() {
+  local r=$features/resnet50 s=$out/shifts
+  whole_source --config features --trainer.check_val_every_n_epoch 10 --output "$out/$1" \
+    --tasks "$r/amazon.npz:$s/webcam_$1.npz" "$r"/{dslr,webcam}".npz:$s/amazon_$1.npz" "${@:2}"
+}
+
+python "$here/ablations.py" "$out"
+case $part in
+  resnet50)
+    office resnet50 --output "$out/resnet50" --methods source_only entropy ckb ckb_mmd bures \
+      kernel_bures mmd classwise_mmd classwise_ot coral dann cdan mcc recommended "$out/without_ckb.yaml" ;;
+  dinov2)
+    office dinov2-small --output "$out/dinov2" --methods source_only mcc recommended "$out/without_ckb.yaml" ;;
+  shifts)
+    python "$here/shifts.py" "$features/resnet50" "$out/shifts"
+    shifted ten --methods source_only mcc recommended "$out"/without_{ckb,shift}.yaml
+    shifted tail --methods source_only mcc recommended "$out"/without_{ckb,centres,neighbours,mcc}.yaml
+    whole_source --config features --trainer.check_val_every_n_epoch 10 --output "$out/same" \
+      --tasks "$out/shifts/amazon_half1.npz:$out/shifts/amazon_half2.npz" --methods source_only recommended ;;
+  digits)
+    ckb benchmark --config benchmark/digits --data.root "$data/digits" --output "$out/digits" \
+      --methods source_only ckb ckb_mmd recommended
+    ckb benchmark --config quickstart --output "$out/quickstart" --methods source_only ckb_mmd recommended ;;
+  finetune)
+    ckb benchmark --config benchmark/office31 --data.root "$data/office31" --output "$out/finetune" \
+      --tasks webcam:amazon --methods source_only ckb --seeds 0 1 --model.backbone resnet18.a1_in1k \
+      --data.image_size 64 --trainer.max_steps 120 --model.warmup 0.2 --model.lr 0.001 \
+      --trainer.check_val_every_n_epoch 99 ;;
+  wine)
+    w=$data/wine/winequality
+    wine=(--config regression --data.label_column quality --output "$out/wine"
+      --tasks "$w-red.csv:$w-white.csv" "$w-white.csv:$w-red.csv")
+    whole_source "${wine[@]}" --methods source_only
+    whole_source "${wine[@]}" --methods ckb --lambdas 0 1
+    python "$here/wine_baselines.py" "$data/wine" ;;
+  choice)
+    office dinov2-small --output "$out/choice" --tasks a:w d:a w:a --methods ckb --seeds 0 \
+      --lambdas 0.1 1 30 --epsilons 0.0001 0.01 1 ;;
+  *) echo "PART is one of: resnet50 dinov2 shifts digits finetune wine choice" >&2; exit 2 ;;
+esac
