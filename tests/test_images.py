@@ -149,7 +149,8 @@ def test_lists_and_a_flat_target_train_the_same_model_as_folders(images, image_r
 def test_relative_lists_with_spaces(name, text):
     write_images(Path("data/my images"), 1, classes=["a b", "c"])
     Path("data", name).write_text(text)
-    domain = read(f"data/{name}", OPTIONS)
+    # A root that was set for another list does not get in the way.
+    domain = read(f"data/{name}", ReadOptions(image_shape=(3, 8, 8), image_root="elsewhere"))
     assert list(domain.labels) == ["first class", "second"]
     assert domain.rows.take(np.arange(2)).isfinite().all()
 

@@ -82,21 +82,18 @@ def _lines(text: str) -> list[tuple[int, str]]:
 def _locate(path: Path, entries: list[str], image_root: str | None) -> list[str]:
     """Find the folder that the entries start from, dropping the fewest leading folders."""
     probes = entries[:: max(len(entries) // 20, 1)]
-    if image_root is None:
-        starts = [(str(path.parent), 0), (os.getcwd(), 0)]
-    else:
-        depth = max(entry.count("/") for entry in probes)
-        starts = [(os.path.expanduser(image_root), drop) for drop in range(depth + 1)]
+    starts = [(str(path.parent), 0), (os.getcwd(), 0)]
+    if image_root is not None:
+        # An absolute path loses at least its leading slash, so that it lands below the root.
+        drops = range(os.path.isabs(probes[0]), max(entry.count("/") for entry in probes) + 1)
+        starts[:0] = [(os.path.expanduser(image_root), drop) for drop in drops]
 
     def place(entry: str, root: str, drop: int) -> str:
-        tail = entry.split("/", drop)[-1]
-        return os.path.join(root, tail.lstrip("/") if image_root else tail)
+        return _on_disk(os.path.join(root, entry.split("/", drop)[-1]))
 
     for root, drop in starts:
-        if any(os.path.isfile(_on_disk(place(entry, root, drop))) for entry in probes):
-            return [_on_disk(place(entry, root, drop)) for entry in entries]
-    if image_root is not None and all(os.path.isabs(p) and os.path.isfile(p) for p in probes):
-        return entries
+        if any(os.path.isfile(place(entry, root, drop)) for entry in probes):
+            return [place(entry, root, drop) for entry in entries]
     where = f" below {image_root}" if image_root else ""
     raise InputError(
         f"The images that {path} lists were not found{where}; the first is {entries[0]}. Set "

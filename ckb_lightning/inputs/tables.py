@@ -32,7 +32,11 @@ def read_table(path: Path, options: ReadOptions) -> Domain:
     else:
         if len(blank := frame.index[frame[images].isna()]):
             raise InputError(f"{path}, row {blank[0]} has no image path. Add one, or remove it.")
-        domain = listed_images(path, [str(cell).strip() for cell in frame[images]], options)
+        try:
+            domain = listed_images(path, [str(cell).strip() for cell in frame[images]], options)
+        except InputError as error:
+            hint = f"If '{images}' is only an id, drop it with --data.exclude_columns."
+            raise InputError(f"{error} {hint}") from error
     if not labels:
         return domain
     domain.label_names = labels
