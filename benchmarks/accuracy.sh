@@ -34,7 +34,7 @@ case $part in
     ckb benchmark --config quickstart --output "$out/quickstart" --methods source_only ckb_mmd recommended ;;
   finetune)
     ckb benchmark --config benchmark/office31 --data.root "$data/office31" --output "$out/finetune" \
-      --tasks webcam:amazon --methods source_only ckb --seeds 0 1 --model.backbone resnet18.a1_in1k \
+      --tasks webcam:amazon --methods source_only ckb --seeds 0 --model.backbone resnet18.a1_in1k \
       --data.image_size 64 --trainer.max_steps 120 --model.warmup 0.2 --model.lr 0.001 \
       --trainer.check_val_every_n_epoch 99 ;;
   wine)

@@ -53,6 +53,16 @@ class Shares:
         """
         return _ramp(self.tensors["source_accuracy"], 0.75, 0.85)
 
+    @property
+    def trust(self) -> Tensor:
+        """How far batch norm should follow the estimate while an image backbone is learning.
+
+        Following it uncovers a shift that separate batch statistics hide, but such a backbone then
+        learns the model's mistakes. So it takes a small loss of confidence, or a shift that shows.
+        """
+        sure = 1 - _ramp(self.tensors["confidence_gap"], 0.05, 0.1)
+        return torch.maximum(self.shift, self.clarity * sure)
+
     def see_source(self, source: DomainOutput) -> None:
         self.tensors["source_counts"] += source.labels.sum(0)
         right = source.scores.argmax(1) == source.labels.argmax(1)

@@ -74,7 +74,8 @@ class NeighbourTerm(LossTerm):
             if not self._finds_shift:
                 state["shift"].zero_()
             else:
-                state["batch_shares"] = shares.source.lerp(state["target_shares"], shares.clarity)
+                trust = shares.trust if view.from_images else shares.clarity
+                state["batch_shares"] = shares.source.lerp(state["target_shares"], trust)
             return
         if age % 100 == 0:
             memory.refit()

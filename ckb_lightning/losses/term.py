@@ -38,6 +38,7 @@ class CleanView:
     embeddings: Tensor
     features: Tensor
     scores: Tensor
+    from_images: bool
 
 
 @dataclass

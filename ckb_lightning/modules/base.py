@@ -197,8 +197,9 @@ class AdaptationModule(EvaluationModule):
         if inputs.ndim == 4:
             with self.evaluating():
                 outputs = self.network.stages(inputs)
-        parts = (gather(part.detach().float()) for part in outputs)
-        return CleanView(gather(fingerprints(inputs)), *parts)
+        embeddings, features, scores = (gather(part.detach().float()) for part in outputs)
+        keys = gather(fingerprints(inputs))
+        return CleanView(keys, embeddings, features, scores, from_images=inputs.ndim == 4)
 
     def _statistics(self) -> list[Tensor]:
         return [b for name, b in self.network.named_buffers() if ".running_" in name]
