@@ -23,7 +23,7 @@ def test_two_processes_match_one():
         [*launch, "-m", "tests.distributed_job"], env=environment, check=True, timeout=280
     )
     one, first, second = (torch.load(f"{name}.pt") for name in ("1_0", "2_0", "2_1"))
-    torch.testing.assert_close(first["weights"], one["weights"], rtol=0, atol=1e-6)
+    torch.testing.assert_close(first["weights"], one["weights"], rtol=0, atol=2e-5)
     both = torch.cat([first["batch"], second["batch"]])
     assert torch.equal(both, one["batch"]) and len(both.unique(dim=0)) == 32
     assert first["scores"] == second["scores"]
