@@ -28,9 +28,9 @@ def bures_from_gram(
 ) -> Tensor:
     """CKB² given the labels' Gram matrix, and kernel Bures² without it."""
     with torch.no_grad():
-        factors = whitening(n, len(gram) - n, gram, label_gram, epsilon)
+        w_s, w_t = whitening(n, len(gram) - n, gram, label_gram, epsilon)
         weights = torch.ones_like(gram)
-        weigh(weights, gram[n:, :n], *factors, solver)
+        weigh(weights, gram[n:, :n], w_s, w_t, solver)
     return (weights * gram).sum()
 
 
