@@ -41,7 +41,9 @@ def pytorch_adapt(
     optimizer = torch.optim.Adam(model.parameters(), weight_decay=0.01, fused=True)
     term = hooks.MCCHook(layers.MCCLoss(T=2.5)) if name == "mcc" else hooks.BNMHook()
     phases = [
-        hooks.ClassifierHook([optimizer], weighters.SumWeighter({f"{name}_loss": w}), post=[term])
+        hooks.ClassifierHook(
+            [optimizer], weighters.SumWeighter(weights={f"{name}_loss": w}), post=[term]
+        )
         for w in (0, weight)
     ]
     for step in range(steps):

@@ -62,7 +62,7 @@ def main() -> None:
     for peer in (peers.pytorch_adapt, peers.skada):
         if find_spec(peer.__name__):
             runs[f"MCC, {peer.__name__}"] = partial(peer, X, Y, T, "mcc", 1, STEPS)
-    times = median_times(runs, 5)
+    times = median_times(runs, 3)
     rows = [
         [name, f"{1000 * t / STEPS:.1f}", f"{times[name.split(',')[0] + ', ours'] / t:.2f}"]
         for name, t in times.items()
