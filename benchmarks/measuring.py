@@ -1,8 +1,8 @@
 """Timing and tables that the benchmarks share."""
 
-import os
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -26,12 +26,15 @@ def median_times(
 
 def process_cost(command: Sequence[object]) -> tuple[float, float]:
     """A command's seconds and peak memory in MB, on Linux."""
+    # A child inherits its parent's peak, so a small process in between starts the command.
+    launcher = (
+        "import resource, subprocess, sys\n"
+        "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
     start = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{command} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    kilobytes = subprocess.check_output([sys.executable, "-c", launcher, *map(str, command)])
+    return time.perf_counter() - start, int(kilobytes) / 1024
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
