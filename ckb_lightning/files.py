@@ -1,5 +1,6 @@
 """Writing files so that a kill never leaves half of one, and reading them safely."""
 
+import json
 import os
 import pickle
 import uuid
@@ -36,6 +37,11 @@ def replacing(path: StrPath) -> Iterator[Path]:
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_json(path: StrPath, content: Any) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def check_expanded_size(path: Path, size: int) -> None:

@@ -1,6 +1,5 @@
 """The end of a fit: predictions, summary and pictures."""
 
-import json
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from ckb_lightning.callbacks.findings import Findings, warning_signs
 from ckb_lightning.callbacks.predictions import PredictionFile
-from ckb_lightning.files import StrPath, replacing
+from ckb_lightning.files import StrPath, write_json
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
 
 SUMMARY_VERSION = 1
@@ -113,8 +112,7 @@ class FitReport(Callback):
             "scores": findings.scores,
             "warnings": warning_signs(findings),
         }
-        with replacing(self.folder / "summary.json") as path:
-            path.write_text(json.dumps(self.summary, indent=2) + "\n")
+        write_json(self.folder / "summary.json", self.summary)
 
     def _draw(self, trainer: Trainer, model: Any, findings: Findings) -> dict[str, Path]:
         from ckb_lightning.callbacks.pictures import draw_all

@@ -20,7 +20,7 @@ from ckb_lightning.cli.request import Request, flags
 from ckb_lightning.cli.results import FORMAT_VERSION, read_results, write_tables
 from ckb_lightning.data.benchmarks import check_present, domain_name, get_benchmark
 from ckb_lightning.errors import InputError, first_line, listing
-from ckb_lightning.files import replacing
+from ckb_lightning.files import write_json
 
 # Settings that the benchmark sets for each run.
 _OWN = ("ckpt_path", "seed_everything", "trainer.default_root_dir")
@@ -58,8 +58,7 @@ def run(args: list[str]) -> None:
                 if any(result["status"] == "ok" for result in read_results(folder)):
                     continue
                 result = _attempt(job, folder, shared, options)
-                with replacing(folder / "result.json") as path:
-                    path.write_text(json.dumps(result, indent=2) + "\n")
+                write_json(folder / "result.json", result)
         except Timeout:  # Another process that shares the output folder is running it.
             continue
         if result["status"] != "ok":
@@ -131,9 +130,7 @@ def _check_settings(output: Path, given: dict[str, Any]) -> None:
                 f"{output} holds runs with other settings ({listing(changed)}). Restore them to "
                 "resume, or choose another --output."
             )
-    with replacing(path) as temporary:
-        content = {"format_version": FORMAT_VERSION, "settings": settings}
-        temporary.write_text(json.dumps(content, indent=2) + "\n")
+    write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
 
 
 def _attempt(job: Job, folder: Path, shared: list[str], options: Namespace) -> dict[str, Any]:

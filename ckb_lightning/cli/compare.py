@@ -1,6 +1,5 @@
 """``ckb compare``."""
 
-import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import asdict
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from ckb_lightning.comparison import compare
 from ckb_lightning.data.prepare import prepare
 from ckb_lightning.errors import InputError
-from ckb_lightning.files import check_not_input, replacing
+from ckb_lightning.files import check_not_input, write_json
 from ckb_lightning.inputs import read
 from ckb_lightning.inputs.domain import Domain, ReadOptions
 from ckb_lightning.inputs.labels import class_key
@@ -60,8 +59,7 @@ def run(args: list[str]) -> None:
         print(f"CKB is conditioned on the {basis} labels.")
     if options.output:
         report = {"format_version": FORMAT_VERSION} | {k: asdict(v) for k, v in results.items()}
-        with replacing(options.output) as path:
-            path.write_text(json.dumps(report, indent=2) + "\n")
+        write_json(options.output, report)
 
 
 def _parser() -> ArgumentParser:
