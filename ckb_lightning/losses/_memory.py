@@ -7,6 +7,7 @@ from torch.nn.functional import normalize
 from ckb_lightning.losses.term import CleanView
 from ckb_lightning.randomness import seeded_torch
 
+MOST_SLOTS = 4096
 _COMPONENTS = 256
 
 
@@ -51,8 +52,7 @@ class Memory:
         fresh = (self["written"] + new.cumsum(0) - 1) % len(self["keys"])
         slots = torch.where(new, fresh, slots)[first]
         self["written"].add_(new.sum())
-        # The root evens out the few large coordinates of rectified features.
-        embeddings = normalize(view.embeddings * view.embeddings.abs().add_(1e-12).rsqrt_()).half()
+        embeddings = rooted(view.embeddings).half()
         points = torch.cat([normalize(view.features) / 2**0.5, self._projected(embeddings)], 1)
         for name, rows in (("keys", view.keys), ("embeddings", embeddings), ("points", points)):
             self[name][slots] = rows[first].nan_to_num()
@@ -62,10 +62,8 @@ class Memory:
         """Fit the embeddings' projection to what the memory holds now."""
         rows = self["embeddings"][self.filled].float()
         self["centre"].copy_(rows.mean(0))
-        count = min(self["projection"].shape[1], len(rows))
-        with seeded_torch(0, rows.device):  # The same on every rank.
-            _, values, vectors = torch.svd_lowrank(rows - self["centre"], count, niter=1)
-        self["projection"][:, :count] = vectors / values.clamp_min(1e-2 * values[0] + 1e-12).sqrt()
+        axes, values = principal_axes(rows - self["centre"])
+        self["projection"][:, : len(values)] = axes / values.sqrt()
         self["points"][:, -self["projection"].shape[1] :] = self._projected(self["embeddings"])
 
     def neighbours(self, slots: Tensor, count: int) -> Tensor:
@@ -79,3 +77,15 @@ class Memory:
 
     def _projected(self, embeddings: Tensor) -> Tensor:
         return normalize((embeddings.float() - self["centre"]) @ self["projection"]) / 2**0.5
+
+
+def rooted(embeddings: Tensor) -> Tensor:
+    """Unit vectors. The root evens out the few large coordinates of rectified features."""
+    return normalize(embeddings * embeddings.abs().add_(1e-12).rsqrt_())
+
+
+def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The leading axes as columns, and their singular values, kept above 1% of the largest."""
+    with seeded_torch(0, rows.device):  # The same on every rank.
+        _, values, axes = torch.svd_lowrank(rows, min(_COMPONENTS, *rows.shape), niter=1)
+    return axes, values.clamp_min(1e-2 * values[0] + 1e-12)

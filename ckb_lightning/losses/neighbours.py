@@ -7,22 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from ckb_lightning.losses._memory import Memory
-from ckb_lightning.losses._shares import Shares
+from ckb_lightning.losses._memory import MOST_SLOTS, Memory
+from ckb_lightning.losses._source import SourceMemory
+from ckb_lightning.losses._survey import Survey, ramp, survey
 from ckb_lightning.losses.term import CleanView, DomainOutput, LossTerm
 
-_MOST_SLOTS = 4096
 _NEIGHBOURS = 5
-_STEPS_TO_ESTIMATE = 80
+_LEAST_PERIOD = 40
 
 
 class NeighbourTerm(LossTerm):
     """Better target labels for every term, and a cross-entropy towards them.
 
     A sample's label mixes the model's prediction on the clean input, its closeness to each class
-    centre, and the labels of its nearest neighbours in a memory of the target. With no sign of
-    label shift, the labels are pulled towards the source's class shares. With label shift, classes
-    that the target lacks fade out, and the source is reweighted in batch norm to match the target.
+    centre, and the labels of its nearest neighbours in a memory of the target. Before the term
+    starts, it surveys the target for label shift. With no sign of it, the labels are pulled towards
+    the source's class shares. With label shift, the survey's labels join the mix, classes that the
+    target lacks fade out, and the source is reweighted in batch norm to match the target.
 
     The cross-entropy grows from a tenth of its weight with the cube of the run's progress, so that
     early mistakes are not learnt. On augmented images it also asks for consistency.
@@ -34,7 +35,10 @@ class NeighbourTerm(LossTerm):
     # The ablations in the benchmarks override these.
     _centre_share: ClassVar[float] = 0.3
     _neighbour_share: ClassVar[float] = 0.5
-    _finds_shift: ClassVar[bool] = True
+    _t0 = 0.0
+    _t1 = 0.3
+    _fade = 0.3
+    _pow = 0.5
 
     def __init__(self, weight: float = 1.0, start: float | None = None) -> None:
         super().__init__(weight, start)
@@ -48,64 +52,123 @@ class NeighbourTerm(LossTerm):
         self._state = {name: tensor.clone() for name, tensor in state.items()}
 
     def lead(self, batch_size: int) -> int:
-        return max(_STEPS_TO_ESTIMATE, math.ceil(1.25 * self._slots(batch_size) / batch_size))
+        return 2 * self._period(batch_size)
 
     def source_weights(self, labels: Tensor) -> Tensor | None:
-        if not self._state:
-            return None
         self._state = {name: tensor.to(labels.device) for name, tensor in self._state.items()}
-        return Shares(self._state).weights(labels, self._state["batch_shares"])
+        if "batch_shares" not in self._state:
+            return None
+        # The limits keep a batch alive.
+        ratios = (self._state["batch_shares"] / self._source_shares).clamp(0.02, 10)
+        return (labels * ratios.to(labels)).sum(1)
 
     def observe(self, source: DomainOutput, target: DomainOutput, age: int) -> None:
         view = target.clean
         assert view is not None
-        if not self._state or len(self._state["keys"]) < len(view.keys):
-            self._state = self._initial_state(source, view)
-        state, memory, shares = self._state, Memory(self._state), Shares(self._state)
+        if len(self._state.get("keys", ())) < len(view.keys):
+            self._state = self._initial_state(view)
+        state, memory = self._state, Memory(self._state)
         slots, first = memory.write(view)
         own = view.scores.softmax(1).nan_to_num(1 / view.scores.shape[1])[first]
-        shares.see_source(source)
-        sums = source.labels.T @ normalize(source.features).nan_to_num()
-        state["source_centres"].lerp_(sums.float(), 0.1)
+        self._see_source(source)
         if age <= 0:
             state["labels"][slots] = own
+        self._survey_if_due(source, age)
         if age < 0:
-            shares.estimate(source, target)
-            if not self._finds_shift:
-                state["shift"].zero_()
-            else:
-                trust = shares.trust if view.from_images else shares.clarity
-                state["batch_shares"] = shares.source.lerp(state["target_shares"], trust)
             return
         if age % 100 == 0:
             memory.refit()
+        shift, fading, apart = state["shift"], state["fading"], state["apart"]
         votes = own.lerp(self._by_centres(slots), self._centre_share)
         near = state["labels"][memory.neighbours(slots, _NEIGHBOURS)].mean(1)
         votes = votes.lerp(near, self._neighbour_share)
-        state["target_shares"] = normalize(state["labels"].sum(0), p=1, dim=0) + 1e-4
+        surveyed = state["surveyed_keys"][slots] == view.keys
+        votes = votes.lerp(state["surveyed"][slots], (self._t0 + (self._t1 - self._t0) * shift) * surveyed[:, None])
+        shares = normalize(state["labels"].sum(0), p=1, dim=0) + 1e-4
         # A positive power evens the shares out. A negative one lets absent classes fade.
-        power = 0.5 * shares.doubt * (1 - shares.shift) - 0.3 * shares.shift
-        correction = (shares.source / state["target_shares"]).clamp(0.1, 10) ** power
+        power = apart * (self._pow * (1 - shift) - self._fade * fading)
+        correction = (self._source_shares / shares).clamp(0.1, 10) ** power
         state["labels"][slots] = votes = normalize(votes * correction, p=1)
         target.labels = normalize(votes.square(), p=1).to(target.labels.dtype)
-        state["batch_shares"] = shares.source.lerp(state["target_shares"], shares.shift)
-        even = torch.full_like(shares.source, 1 / len(shares.source))
-        weights = even.lerp(state["target_shares"], shares.shift)
-        target.class_weights = shares.doubt * shares.clarity * weights
+        self._match_source_to(shares)
+        even = torch.full_like(shares, 1 / len(shares))
+        target.class_weights = apart * self._clarity * even.lerp(shares, shift)
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         losses = cross_entropy(target.scores, target.labels, reduction="none")
-        ramp = Shares(self._state).clarity * (0.1 + 0.9 * self.context.progress**3)
-        return ramp * (losses * target.labels.amax(1)).mean()
+        factor = self._state["apart"] * self._clarity * (0.1 + 0.9 * self.context.progress**3)
+        return factor * (losses * target.labels.amax(1)).mean()
+
+    @property
+    def _source_shares(self) -> Tensor:
+        return normalize(self._state["source_counts"], p=1, dim=0)
+
+    @property
+    def _clarity(self) -> Tensor:
+        """From 1 to 0 as the source's classes overlap, or are no clusters in the embeddings.
+
+        There, neither the target's clusters nor its predicted shares can be trusted.
+        """
+        classes, accuracy = self.context.outputs, self._state["source_accuracy"]
+        least, chance = 0.75 - 0.3 * ramp(classes, 5, 30), 1 / classes
+        fit = (self._state["centre_accuracy"] - chance) / (accuracy - chance).clamp_min(1e-6)
+        return ((accuracy - least) / 0.1).clamp(0, 1) * ((fit - 0.65) / 0.15).clamp(0, 1)
 
     def _slots(self, batch_size: int) -> int:
-        return max(min(self.context.target_size or _MOST_SLOTS, _MOST_SLOTS), batch_size)
+        return max(min(self.context.target_size or MOST_SLOTS, MOST_SLOTS), batch_size)
 
-    def _initial_state(self, source: DomainOutput, view: CleanView) -> dict[str, Tensor]:
-        centres = view.features.new_zeros(view.scores.shape[1], view.features.shape[1])
-        memory = Memory.initial(self._slots(len(view.keys)), view)
-        state = memory | Shares.initial(source.labels) | {"source_centres": centres}
-        return state | {"batch_shares": Shares(state).source}
+    def _period(self, batch_size: int) -> int:
+        """Enough steps to fill the memory."""
+        return max(_LEAST_PERIOD, math.ceil(self._slots(batch_size) / batch_size))
+
+    def _initial_state(self, view: CleanView) -> dict[str, Tensor]:
+        zeros, classes = view.features.new_zeros, view.scores.shape[1]
+        return Memory.initial(self._slots(len(view.keys)), view) | {
+            "source_centres": zeros(classes, view.features.shape[1]),
+            "source_counts": zeros(classes) + 1,
+            "source_accuracy": zeros(()),
+        }
+
+    def _see_source(self, source: DomainOutput) -> None:
+        state, labels = self._state, source.labels.float()
+        state["source_counts"] += labels.sum(0)
+        right = source.scores.argmax(1) == labels.argmax(1)
+        state["source_accuracy"].lerp_(right.float().mean(), 0.2)
+        sums = labels.T @ normalize(source.features).nan_to_num().float()
+        state["source_centres"].lerp_(sums, 0.1)
+
+    def _survey_if_due(self, source: DomainOutput, age: int) -> None:
+        """A period before the start, and at the start. If the memory is not full by then, again."""
+        state, view = self._state, source.clean
+        assert view is not None
+        if "source_rows" not in state:
+            if "settled" in state:
+                return
+            state |= SourceMemory.initial(view)
+        memory, period = SourceMemory(state), self._period(len(view.keys))
+        memory.write(view, source.labels.argmax(1))
+        if not (age >= -period and age % period == 0) and (age < 0 or "surveyed" in state):
+            return
+        filled = Memory(state).filled
+        found = self._survey(*memory.read(), state["embeddings"][filled].float())
+        state["surveyed"], state["surveyed_keys"] = state["labels"].clone(), state["keys"].clone()
+        state["surveyed"][filled], state["matched_shares"] = found.labels, found.matched_shares
+        for name in ("shift", "fading", "apart", "centre_accuracy"):
+            state[name] = found.labels.new_tensor(getattr(found, name))
+        self._match_source_to(found.labels.mean(0))
+        if age >= 0:
+            state["labels"].lerp_(state["surveyed"], (1 if self._t0 else found.shift) * self._clarity)
+            if state["source_written"].sum() >= period * len(view.keys):
+                state["settled"] = state["source_written"]
+                for name in SourceMemory.initial(view):
+                    del state[name]
+
+    def _survey(self, source: Tensor, classes: Tensor, target: Tensor) -> Survey:
+        return survey(source, classes, target, self._source_shares)
+
+    def _match_source_to(self, shares: Tensor) -> None:
+        shifted = self._source_shares.lerp(shares, self._state["shift"])
+        self._state["batch_shares"] = self._state["matched_shares"].lerp(shifted, self._clarity)
 
     def _by_centres(self, slots: Tensor) -> Tensor:
         """Class probabilities from the target's class centres, which the source's hold in place."""

@@ -19,7 +19,7 @@ class DomainOutput:
         scores: Logits, or standardised predictions in regression, (n, outputs).
         labels: Floats, (n, outputs), with no gradient. For the source they are the true labels,
             one-hot for classes. For the target they are the model's own predictions.
-        clean: The target's batch without augmentation, for ``LossTerm.observe``.
+        clean: The batch for ``LossTerm.observe``. The target's is without augmentation.
         class_weights: How much each class counts in the target, if a term has estimated it.
     """
 
@@ -32,13 +32,12 @@ class DomainOutput:
 
 @dataclass
 class CleanView:
-    """Target outputs with no gradient. Equal inputs have equal integer ``keys``."""
+    """Outputs with no gradient. Equal inputs have equal integer ``keys``."""
 
     keys: Tensor
     embeddings: Tensor
     features: Tensor
     scores: Tensor
-    from_images: bool
 
 
 @dataclass

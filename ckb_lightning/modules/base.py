@@ -107,8 +107,8 @@ class AdaptationModule(EvaluationModule):
         if self.objective.terms:
             target = self._forward(target_inputs)
             pair = _gathered(source, labels), _gathered(target, self._pseudo_labels(target.scores))
-            clean_view = partial(self._clean_view, target_inputs, target)
-            adaptation, terms = self.objective(*pair, self.global_step, clean_view)
+            views = partial(self._views, (source_inputs, target_inputs), source, target)
+            adaptation, terms = self.objective(*pair, self.global_step, views)
             loss, values = loss + adaptation, values | terms
         self._log_terms({"loss": loss, **values}, len(labels))
         return loss
@@ -193,13 +193,14 @@ class AdaptationModule(EvaluationModule):
         return self.network.stages(inputs, weights)
 
     @torch.no_grad()
-    def _clean_view(self, inputs: Tensor, outputs: Outputs) -> CleanView:
-        if inputs.ndim == 4:
+    def _views(self, inputs: Sequence[Tensor], source: Outputs, target: Outputs) -> list[CleanView]:
+        if inputs[1].ndim == 4:
             with self.evaluating():
-                outputs = self.network.stages(inputs)
-        embeddings, features, scores = (gather(part.detach().float()) for part in outputs)
-        keys = gather(fingerprints(inputs))
-        return CleanView(keys, embeddings, features, scores, from_images=inputs.ndim == 4)
+                target = self.network.stages(inputs[1])
+        return [
+            CleanView(gather(fingerprints(rows)), *(gather(x.detach().float()) for x in outputs))
+            for rows, outputs in zip(inputs, (source, target), strict=True)
+        ]
 
     def _statistics(self) -> list[Tensor]:
         return [b for name, b in self.network.named_buffers() if ".running_" in name]

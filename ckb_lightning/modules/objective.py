@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -61,14 +61,15 @@ class Objective(nn.Module):
         source: DomainOutput,
         target: DomainOutput,
         step: int,
-        clean_view: Callable[[], CleanView],
+        views: Callable[[], Sequence[CleanView]],
     ) -> tuple[Tensor | float, dict[str, Tensor]]:
         """The weighted sum of the active terms, and the value of each."""
         self.context.progress = min(step / self.steps, 1)
         for name, term in self.terms.items():
             lead, age = term.lead(len(target.scores)), step - self.starts[name]
             if lead is not None and age >= -lead:
-                target.clean = target.clean or clean_view()
+                if target.clean is None:
+                    source.clean, target.clean = views()
                 with torch.no_grad(), torch.autocast(target.scores.device.type, enabled=False):
                     term.observe(source, target, age)
         total: Tensor | float = 0.0

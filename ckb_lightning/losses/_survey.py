@@ -1,0 +1,82 @@
+"""How the target differs from the source, judged from backbone embeddings alone."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn.functional import normalize, one_hot
+
+from ckb_lightning.losses._clusters import Clusters, Prior
+from ckb_lightning.losses._space import Space
+
+
+class Survey(NamedTuple):
+    """What a survey finds. Each float lies between 0 and 1.
+
+    Attributes:
+        labels: Class probabilities for the target's rows.
+        matched_shares: The class shares to assume if the labels cannot be trusted.
+        shift: How far the class shares can be taken to differ from the source's.
+        fading: How far whole classes can be taken to be absent.
+        apart: 0 if the target lies among the source, so that there is nothing to adapt to.
+        centre_accuracy: How well class centres separate the source.
+    """
+
+    labels: Tensor
+    matched_shares: Tensor
+    shift: float
+    fading: float
+    apart: float
+    centre_accuracy: float
+
+
+def survey(source: Tensor, classes: Tensor, target: Tensor, source_shares: Tensor) -> Survey:
+    """Predicted shares are uneven for two reasons: mistakes, and label shift.
+
+    Forcing them even corrects mistakes by moving whole clusters, but under label shift it must cut
+    through clusters. So the loss of agreement between neighbours, the strain, tells the two apart.
+    """
+    space = Space(source, target)
+    clusters = Clusters(space, classes, len(source_shares))
+    free = clusters.label(Prior(source_shares))
+    expected = _expected_shares(free.mean(0), source_shares)
+    forced = clusters.label(Prior(expected, balance=1))
+    strain = space.graph.agreement(free) - space.graph.agreement(forced)
+    found = free.argmax(1).bincount(minlength=len(expected)) / len(free)
+    # Across a wide gap many rows move, so some strain comes of mistakes alone.
+    moved = max(float((found - expected).abs().sum() / 2), 1e-6)
+    shift = 0.45 * ramp(strain, 0.02, 0.045) + 0.55 * ramp(strain, 0.07, 0.11)
+    shift *= ramp(strain / moved, 0.12, 0.2)
+    # A target of many tight clusters can be cut with little strain. Its empty classes still show.
+    missing = float((expected - 2 * found).clamp_min(0).sum())
+    fading = max(ramp(strain, 0.11, 0.14), ramp(missing, 0.35, 0.45))
+    shift += (1 - shift) * fading
+    labels = clusters.label(Prior(expected, 0.85 * (1 - shift), fading), free if fading else None)
+    matched = _matched_shares(source, classes, target, source_shares)
+    apart = 1 - ramp(space.closeness, 0.25, 0.4)
+    return Survey(labels, matched, shift, fading, apart, clusters.source_accuracy())
+
+
+def ramp(value: float, start: float, end: float) -> float:
+    return min(max((value - start) / (end - start), 0), 1)
+
+
+def _expected_shares(found: Tensor, source: Tensor) -> Tensor:
+    """Between equal shares and the source's, by how far the target follows the source's."""
+    logs = source.log() - source.log().mean()
+    slope = (logs * (found + 1e-3).log()).sum() / (logs.square().sum() + 1e-6)
+    return normalize(source ** slope.clamp(0, 1), p=1, dim=0)
+
+
+def _matched_shares(source: Tensor, classes: Tensor, target: Tensor, shares: Tensor) -> Tensor:
+    """Shares that move the source's mean to the target's, or ``shares`` if none come close.
+
+    This needs no predictions, so it also works where classes overlap.
+    """
+    averages = normalize(one_hot(classes, len(shares)).T.to(source), p=1)
+    gaps = (averages @ source - target.mean(0)) / source.std(0, correction=0).clamp_min(1e-6)
+    gram = gaps @ gaps.T
+    step, matched = 1 / gram.diagonal().max().clamp_min(1e-12), shares
+    for _ in range(200):  # Mirror descent on the simplex.
+        matched = (matched.log() - step * gram @ matched).softmax(0)
+    before, after = (float(x @ gram @ x) for x in (shares, matched))
+    return shares.lerp(matched, ramp(1 - after / max(before, 1e-12), 0.5, 0.7))
