@@ -35,8 +35,11 @@ class NeighbourTerm(LossTerm):
     # The ablations in the benchmarks override these.
     _centre_share: ClassVar[float] = 0.3
     _neighbour_share: ClassVar[float] = 0.5
-    _t0 = 0.0
-    _t1 = 0.3
+    _t0 = 0.15
+    _t1 = 0.6
+    _l1 = 0.6
+    _wait = 0.5
+    _pp = 3
     _fade = 0.3
     _pow = 0.5
 
@@ -53,6 +56,10 @@ class NeighbourTerm(LossTerm):
 
     def lead(self, batch_size: int) -> int:
         return 2 * self._period(batch_size)
+
+    @property
+    def postpones(self) -> bool:
+        return "waiting" in self._state
 
     def source_weights(self, labels: Tensor) -> Tensor | None:
         self._state = {name: tensor.to(labels.device) for name, tensor in self._state.items()}
@@ -71,19 +78,21 @@ class NeighbourTerm(LossTerm):
         slots, first = memory.write(view)
         own = view.scores.softmax(1).nan_to_num(1 / view.scores.shape[1])[first]
         self._see_source(source)
-        if age <= 0:
+        began = "surveyed" in state and "waiting" not in state and age > 0
+        if not began:
             state["labels"][slots] = own
         self._survey_if_due(source, age)
-        if age < 0:
+        if age < 0 or self.postpones:
             return
-        if age % 100 == 0:
+        if age % 100 == 0 or not began:
             memory.refit()
         shift, fading, apart = state["shift"], state["fading"], state["apart"]
         votes = own.lerp(self._by_centres(slots), self._centre_share)
         near = state["labels"][memory.neighbours(slots, _NEIGHBOURS)].mean(1)
         votes = votes.lerp(near, self._neighbour_share)
         surveyed = state["surveyed_keys"][slots] == view.keys
-        votes = votes.lerp(state["surveyed"][slots], (self._t0 + (self._t1 - self._t0) * shift) * surveyed[:, None])
+        t0, t1 = (self._t0, self._t1) if self.context.fixed_embeddings else (0, self._l1)
+        votes = votes.lerp(state["surveyed"][slots], (t0 + (t1 - t0) * shift) * surveyed[:, None])
         shares = normalize(state["labels"].sum(0), p=1, dim=0) + 1e-4
         # A positive power evens the shares out. A negative one lets absent classes fade.
         power = apart * (self._pow * (1 - shift) - self._fade * fading)
@@ -96,8 +105,10 @@ class NeighbourTerm(LossTerm):
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         losses = cross_entropy(target.scores, target.labels, reduction="none")
-        factor = self._state["apart"] * self._clarity * (0.1 + 0.9 * self.context.progress**3)
-        return factor * (losses * target.labels.amax(1)).mean()
+        factor = self._state["apart"] * self._clarity * (0.1 + 0.9 * self.context.progress**self._pp)
+        weights = self.source_weights(source.labels)
+        extra = (weights - 1).clamp_min(0) * cross_entropy(source.scores, source.labels, reduction="none")
+        return factor * (losses * target.labels.amax(1)).mean() + (1 - self._state["apart"]) * extra.mean()
 
     @property
     def _source_shares(self) -> Tensor:
@@ -156,8 +167,12 @@ class NeighbourTerm(LossTerm):
         for name in ("shift", "fading", "apart", "centre_accuracy"):
             state[name] = found.labels.new_tensor(getattr(found, name))
         self._match_source_to(found.labels.mean(0))
-        if age >= 0:
-            state["labels"].lerp_(state["surveyed"], (1 if self._t0 else found.shift) * self._clarity)
+        fixed = self.context.fixed_embeddings
+        state.pop("waiting", None)
+        if not fixed and found.shift > 0.5 and self.context.progress < self._wait:
+            state["waiting"] = state["shift"]
+        elif age >= 0:
+            state["labels"].lerp_(state["surveyed"], (1 if fixed else found.shift) * self._clarity)
             if state["source_written"].sum() >= period * len(view.keys):
                 state["settled"] = state["source_written"]
                 for name in SourceMemory.initial(view):

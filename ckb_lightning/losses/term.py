@@ -52,6 +52,7 @@ class Context:
     label_kernel: Kernel | None = None
     target_size: int | None = None
     progress: float = 0.0
+    fixed_embeddings: bool = False
 
 
 class LossTerm(nn.Module):
@@ -82,6 +83,11 @@ class LossTerm(nn.Module):
     def setup(self, context: Context) -> None:
         """Called once the sizes are known. Create parameters here."""
         self.context = context
+
+    @property
+    def postpones(self) -> bool:
+        """Whether, from what it has observed, no term should count yet."""
+        return False
 
     def source_weights(self, labels: Tensor) -> Tensor | None:
         """How much each source row should count in batch norm, if not equally."""

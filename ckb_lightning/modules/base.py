@@ -129,6 +129,8 @@ class AdaptationModule(EvaluationModule):
         # A run with no set length is scheduled as if it had 3,000 steps.
         self.objective.plan(int(steps) if 0 < steps < float("inf") else 3000)
         self.objective.context.target_size = getattr(self.trainer.train_dataloader, "targets", None)
+        learns = any(parameter.requires_grad for parameter in self.network.backbone.parameters())
+        self.objective.context.fixed_embeddings = not learns
         if late := [
             n for n, start in self.objective.starts.items() if start >= self.objective.steps
         ]:

@@ -81,4 +81,6 @@ class Objective(nn.Module):
                 total = total + weight * values[name]
             else:  # DDP wants a gradient for every parameter.
                 total = total + sum(0 * parameter.sum() for parameter in term.parameters())
+        if any(term.postpones for term in self.terms.values()):
+            total = 0 * total  # Not skipped, so that every rank runs the same backward pass.
         return total, values
