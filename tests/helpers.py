@@ -13,8 +13,10 @@ from torch.utils.data import TensorDataset
 
 from ckb_lightning import CKBClassifier
 from ckb_lightning.cli import main
+from ckb_lightning.losses import CKBTerm, MCCTerm, NeighbourTerm
 
 ROOT = Path(__file__).parents[1]
+RECOMMENDED = {"neighbours": NeighbourTerm(), "mcc": MCCTerm(), "ckb": CKBTerm()}
 TINY_IMAGES = [
     *("--model.backbone", "test_resnet", "--model.pretrained", "false"),
     *("--model.bottleneck", "[16]", "--model.lr", "0.003"),
@@ -56,6 +58,10 @@ def trainer(steps=10, **settings):
 def fitted(model, data, steps=10, **settings):
     trainer(steps, **settings).fit(model, data)
     return model
+
+
+def accuracy(model, data):
+    return trainer().test(model, data, verbose=False)[0]["test/accuracy"]
 
 
 def ckb(*args):

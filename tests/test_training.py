@@ -15,18 +15,19 @@ from torch.utils.data import DataLoader, TensorDataset
 from ckb_lightning import CKBClassifier, CKBLoss, CKBRegressor, InputError, PairedDataModule
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.functional import conditional_kernel_bures, entropy, label_mmd
-from ckb_lightning.losses import CKBTerm, MCCTerm, NeighbourTerm
-from tests.helpers import assert_same_weights, dataset, fitted, small_model, trainer
-
-RECOMMENDED = {"neighbours": NeighbourTerm(), "mcc": MCCTerm(), "ckb": CKBTerm()}
+from tests.helpers import (
+    RECOMMENDED,
+    accuracy,
+    assert_same_weights,
+    dataset,
+    fitted,
+    small_model,
+    trainer,
+)
 
 
 def paired(source=120, target=90, **settings):
     return PairedDataModule(dataset(source), dataset(target, 3.0), 16, **settings)
-
-
-def accuracy(model, data):
-    return trainer().test(model, data, verbose=False)[0]["test/accuracy"]
 
 
 def test_step_is_the_papers_objective():
@@ -230,16 +231,6 @@ class TestForeignProject:
         loaders = {"source": DataLoader(dataset(96), 48), "target": DataLoader(stretched, 48)}
         without, adapted = (fitted(self.Theirs(weight), loaders, 60) for weight in (0, 5))
         assert adapted.distance < without.distance / 3
-
-
-@pytest.mark.parametrize(("kept", "shift"), [(6, 0), (2, 1)])
-def test_recommended_finds_label_shift_and_does_no_harm(kept, shift):
-    inputs, labels = dataset(600, classes=6).tensors
-    target = TensorDataset(inputs[labels < kept], labels[labels < kept])
-    data = PairedDataModule(dataset(480, classes=6), target, 64, steps_per_epoch=200)
-    model = fitted(small_model(losses=RECOMMENDED, batch_norm="target", warmup=0.5), data, 160)
-    assert model.objective.terms["neighbours"]._state["shift"] == shift
-    assert accuracy(model, data) >= accuracy(fitted(small_model(losses={}), data, 160), data) - 0.01
 
 
 def test_target_statistics_are_kept_apart_from_the_sources():

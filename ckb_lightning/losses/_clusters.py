@@ -93,7 +93,7 @@ class Clusters:
     def _whitening(scatter: Tensor, means: Tensor) -> Tensor:
         """Evens out the spread within classes, and shrinks what does not tell them apart."""
         identity = torch.eye(len(scatter), device=scatter.device, dtype=scatter.dtype)
-        factor = torch.linalg.cholesky(scatter + (2 * scatter.diagonal().mean() + 1e-6) * identity)
+        factor = torch.linalg.cholesky(scatter + (2 * scatter.diagonal().mean() + 1e-5) * identity)
         whiten = torch.linalg.solve_triangular(factor, identity, upper=False).T
         span = _span((means - means.mean(0)) @ whiten)
         return whiten.lerp(whiten @ span @ span.T, 0.9)

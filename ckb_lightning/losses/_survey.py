@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
@@ -17,8 +18,9 @@ class Survey(NamedTuple):
         matched_shares: The class shares to assume if the labels cannot be trusted.
         shift: How far the class shares can be taken to differ from the source's.
         fading: How far whole classes can be taken to be absent.
-        apart: 0 if the target lies among the source, so that there is nothing to adapt to.
+        apart: 0 if the target lies among the source, so that its clusters teach nothing new.
         centre_accuracy: How well class centres separate the source.
+        alike: Whether the domains show no difference, other than in their class shares.
     """
 
     labels: Tensor
@@ -27,6 +29,7 @@ class Survey(NamedTuple):
     fading: float
     apart: float
     centre_accuracy: float
+    alike: bool
 
 
 def survey(source: Tensor, classes: Tensor, target: Tensor, source_shares: Tensor) -> Survey:
@@ -51,9 +54,12 @@ def survey(source: Tensor, classes: Tensor, target: Tensor, source_shares: Tenso
     fading = max(ramp(strain, 0.11, 0.14), ramp(missing, 0.35, 0.45))
     shift += (1 - shift) * fading
     labels = clusters.label(Prior(expected, 0.85 * (1 - shift), fading), free if fading else None)
-    matched = _matched_shares(source, classes, target, source_shares)
+    matched, explained, residual = _match_means(source, classes, target, source_shares)
     apart = 1 - ramp(space.closeness, 0.25, 0.4)
-    return Survey(labels, matched, shift, fading, apart, clusters.source_accuracy())
+    alike = apart < 0.5 and residual < 4
+    if not alike:
+        matched = source_shares.lerp(matched, ramp(explained, 0.5, 0.7))
+    return Survey(labels, matched, shift, fading, apart, clusters.source_accuracy(), alike)
 
 
 def ramp(value: float, start: float, end: float) -> float:
@@ -67,16 +73,23 @@ def _expected_shares(found: Tensor, source: Tensor) -> Tensor:
     return normalize(source ** slope.clamp(0, 1), p=1, dim=0)
 
 
-def _matched_shares(source: Tensor, classes: Tensor, target: Tensor, shares: Tensor) -> Tensor:
-    """Shares that move the source's mean to the target's, or ``shares`` if none come close.
+def _match_means(
+    source: Tensor, classes: Tensor, target: Tensor, shares: Tensor
+) -> tuple[Tensor, float, float]:
+    """Needs no predictions, so it also works where classes overlap.
 
-    This needs no predictions, so it also works where classes overlap.
+    Returns:
+        The class shares that move the source's mean closest to the target's, the part of the
+        squared gap that they close, and the rest as a multiple of what sampling alone leaves.
     """
-    averages = normalize(one_hot(classes, len(shares)).T.to(source), p=1)
-    gaps = (averages @ source - target.mean(0)) / source.std(0, correction=0).clamp_min(1e-6)
+    members = one_hot(classes, len(shares)).T.to(source)
+    variances = torch.cat([source, target]).var(0)
+    gaps = (normalize(members, p=1) @ source - target.mean(0)) / variances.clamp_min(1e-12).sqrt()
     gram = gaps @ gaps.T
     step, matched = 1 / gram.diagonal().max().clamp_min(1e-12), shares
     for _ in range(200):  # Mirror descent on the simplex.
         matched = (matched.log() - step * gram @ matched).softmax(0)
     before, after = (float(x @ gram @ x) for x in (shares, matched))
-    return shares.lerp(matched, ramp(1 - after / max(before, 1e-12), 0.5, 0.7))
+    noise = (matched.square() / members.sum(1).clamp_min(1)).sum() + 1 / len(target)
+    width = (variances > 1e-12).sum().clamp_min(1)
+    return matched, 1 - after / max(before, 1e-12), float(after / (width * noise))

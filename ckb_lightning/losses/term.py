@@ -85,8 +85,13 @@ class LossTerm(nn.Module):
         self.context = context
 
     @property
-    def postpones(self) -> bool:
-        """Whether, from what it has observed, no term should count yet."""
+    def suspends_others(self) -> bool:
+        """Whether, from what it has observed, the other terms should not count for now."""
+        return False
+
+    @property
+    def keeps_source_statistics(self) -> bool:
+        """Whether predictions should use the source's batch statistics, not the target's."""
         return False
 
     def source_weights(self, labels: Tensor) -> Tensor | None:

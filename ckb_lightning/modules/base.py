@@ -150,6 +150,10 @@ class AdaptationModule(EvaluationModule):
         if getattr(self.trainer.precision_plugin, "scaler", None) is not None:
             self._step.callback(_restore_if_broken, [(b, b.clone()) for b in self._statistics()])
 
+    def on_after_backward(self) -> None:
+        if any(term.keeps_source_statistics for term in self.objective.terms.values()):
+            self.network.copy_source_statistics()
+
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._step.close()
 

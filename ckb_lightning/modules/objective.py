@@ -78,9 +78,9 @@ class Objective(nn.Module):
             weight = term.weight * (self.alignment_weight if term.aligns else 1)
             if weight and step >= self.starts[name]:
                 values[name] = term(source, target)
-                total = total + weight * values[name]
+                # A suspended term still runs, so that every rank has the same backward pass.
+                suspended = any(t.suspends_others for t in self.terms.values() if t is not term)
+                total = total + (0 if suspended else weight) * values[name]
             else:  # DDP wants a gradient for every parameter.
                 total = total + sum(0 * parameter.sum() for parameter in term.parameters())
-        if any(term.postpones for term in self.terms.values()):
-            total = 0 * total  # Not skipped, so that every rank runs the same backward pass.
         return total, values

@@ -92,6 +92,12 @@ class Network(nn.Module):
         finally:
             self._swap_statistics()
 
+    def copy_source_statistics(self) -> None:
+        """Overwrite the target's statistics, where they are kept apart."""
+        for norm in self._norms:
+            for name in _STATISTICS:
+                getattr(norm, name).copy_(getattr(norm, f"{name}_source"))
+
     def _swap_statistics(self) -> None:
         for buffers in (norm._buffers for norm in self._norms):
             for name in _STATISTICS:
