@@ -66,14 +66,13 @@ def test_the_source_memory_keeps_a_rare_class_and_each_sample_once():
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    ("counts", "shifted", "absent"),
-    [([40] * 10, False, False), ([60] * 3, True, True), ([100, 70, 50, 30] + [14] * 6, True, None)],
+    ("counts", "shifted"),
+    [([40] * 10, False), ([60] * 3, True), ([100, 70, 50, 30] + [14] * 6, True)],
 )
-def test_the_survey_tells_label_shift_from_an_offset(counts, shifted, absent, seed):
+def test_the_survey_tells_label_shift_from_an_offset(counts, shifted, seed):
     target = clusters(counts, seed + 9, offset=1)
     found = surveyed(clusters([50] * 10, seed), target)
     assert (found.shift > 0.4) == shifted and found.apart == 1 and not found.alike
-    assert absent is None or found.fading == absent
     assert (found.labels.argmax(1) == target[1]).float().mean() > 0.97
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from ckb_lightning import CKBClassifier, CKBLoss, CKBRegressor, InputError, PairedDataModule
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.functional import conditional_kernel_bures, entropy, label_mmd
+from ckb_lightning.losses import MCCTerm
 from tests.helpers import (
     RECOMMENDED,
     accuracy,

@@ -102,7 +102,7 @@ class Shift:
         found = surveyor(*SourceMemory(state).read(), target, self.source_shares)
         state["surveyed"], state["surveyed_keys"] = state["labels"].clone(), state["keys"].clone()
         state["surveyed"][filled], state["matched_shares"] = found.labels, found.matched_shares
-        for name in ("shift", "fading", "apart", "centre_accuracy"):
+        for name in ("shift", "apart", "centre_accuracy"):
             state[name] = found.labels.new_tensor(getattr(found, name))
         self._flag("alike", found.alike)
         self.follow(found.labels.mean(0))

@@ -17,7 +17,6 @@ class Survey(NamedTuple):
         labels: Class probabilities for the target's rows.
         matched_shares: The class shares to assume if the labels cannot be trusted.
         shift: How far the class shares can be taken to differ from the source's.
-        fading: How far whole classes can be taken to be absent.
         apart: 0 if the target lies among the source, so that its clusters teach nothing new.
         centre_accuracy: How well class centres separate the source.
         alike: Whether the domains show no difference, other than in their class shares.
@@ -26,7 +25,6 @@ class Survey(NamedTuple):
     labels: Tensor
     matched_shares: Tensor
     shift: float
-    fading: float
     apart: float
     centre_accuracy: float
     alike: bool
@@ -54,12 +52,15 @@ def survey(source: Tensor, classes: Tensor, target: Tensor, source_shares: Tenso
     fading = max(ramp(strain, 0.11, 0.14), ramp(missing, 0.35, 0.45))
     shift += (1 - shift) * fading
     labels = clusters.label(Prior(expected, 0.85 * (1 - shift), fading), free if fading else None)
-    matched, explained, residual = _match_means(source, classes, target, source_shares)
+    matched, closed, left = _match_means(source, classes, target, source_shares)
     apart = 1 - ramp(space.closeness, 0.25, 0.4)
-    alike = apart < 0.5 and residual < 4
-    if not alike:
-        matched = source_shares.lerp(matched, ramp(explained, 0.5, 0.7))
-    return Survey(labels, matched, shift, fading, apart, clusters.source_accuracy(), alike)
+    alike = apart < 0.5 and left < 4 * int((source.amax(0) > source.amin(0)).sum())
+    if alike:
+        belief = ramp(closed / max(len(source_shares) - 1, 1), 2, 5)
+    else:
+        belief = ramp(closed / max(closed + left, 1e-12), 0.5, 0.7)
+    matched = source_shares.lerp(matched, belief)
+    return Survey(labels, matched, shift, apart, clusters.source_accuracy(), alike)
 
 
 def ramp(value: float, start: float, end: float) -> float:
@@ -79,8 +80,8 @@ def _match_means(
     """Needs no predictions, so it also works where classes overlap.
 
     Returns:
-        The class shares that move the source's mean closest to the target's, the part of the
-        squared gap that they close, and the rest as a multiple of what sampling alone leaves.
+        The class shares that move the source's mean closest to the target's, the squared gap that
+        they close, and the gap that is left. Sampling alone gives a gap of about 1 a dimension.
     """
     members = one_hot(classes, len(shares)).T.to(source)
     variances = torch.cat([source, target]).var(0)
@@ -90,6 +91,5 @@ def _match_means(
     for _ in range(200):  # Mirror descent on the simplex.
         matched = (matched.log() - step * gram @ matched).softmax(0)
     before, after = (float(x @ gram @ x) for x in (shares, matched))
-    noise = (matched.square() / members.sum(1).clamp_min(1)).sum() + 1 / len(target)
-    width = (variances > 1e-12).sum().clamp_min(1)
-    return matched, 1 - after / max(before, 1e-12), float(after / (width * noise))
+    noise = float((matched.square() / members.sum(1).clamp_min(1)).sum()) + 1 / len(target)
+    return matched, (before - after) / noise, after / noise

@@ -38,10 +38,6 @@ class NeighbourTerm(LossTerm):
     _centre_share: ClassVar[float] = 0.3
     _neighbour_share: ClassVar[float] = 0.5
     _survey = staticmethod(survey)
-    _t0 = 0.15
-    _t1 = 0.6
-    _pp = 3
-    _fade = 0.3
 
     def __init__(self, weight: float = 1.0, start: float | None = None) -> None:
         super().__init__(weight, start)
@@ -97,11 +93,12 @@ class NeighbourTerm(LossTerm):
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         shift = Shift(self._state)
         if shift.alike:
-            surplus = (shift.weights(source.labels) - 1).clamp_min(0)
+            # A surplus of up to a quarter may be the estimate's own error.
+            surplus = (shift.weights(source.labels) - 1.25).clamp_min(0)
             losses = surplus * cross_entropy(source.scores, source.labels, reduction="none")
             return losses.mean()
         losses = cross_entropy(target.scores, target.labels, reduction="none")
-        factor = 0 if shift.waiting else 0.1 + 0.9 * self.context.progress**self._pp
+        factor = 0 if shift.waiting else 0.1 + 0.9 * self.context.progress**3
         trust = self._state["apart"] * shift.clarity * target.labels.amax(1)
         return factor * (trust * losses).mean()
 
@@ -127,15 +124,14 @@ class NeighbourTerm(LossTerm):
         votes = own.lerp(self._by_centres(slots), self._centre_share)
         near = state["labels"][Memory(state).neighbours(slots, _NEIGHBOURS)].mean(1)
         votes = votes.lerp(near, self._neighbour_share)
-        share = self._t0 * self._trusts_survey * (1 - state["shift"]) + self._t1 * state["shift"]
+        share = 0.15 * self._trusts_survey * (1 - state["shift"]) + 0.6 * state["shift"]
         covered = state["surveyed_keys"][slots] == keys
         return votes.lerp(state["surveyed"][slots], share * covered[:, None])
 
     def _relabel(self, target: DomainOutput, votes: Tensor, slots: Tensor) -> None:
         state, shift = self._state, Shift(self._state)
         shares = normalize(state["labels"].sum(0), p=1, dim=0) + 1e-4
-        # A positive power evens the shares out. A negative one lets absent classes fade.
-        power = state["apart"] * (0.5 * (1 - state["shift"]) - self._fade * state["fading"])
+        power = 0.5 * state["apart"] * (1 - state["shift"])
         correction = (shift.source_shares / shares).clamp(0.1, 10) ** power
         state["labels"][slots] = votes = normalize(votes * correction, p=1)
         target.labels = normalize(votes.square(), p=1).to(target.labels.dtype)

@@ -15,4 +15,4 @@ data:
   val_fraction: 0.0
   steps_per_epoch: 500
 trainer:
-  max_steps: 1500
+  max_steps: 3000
