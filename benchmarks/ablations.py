@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 import yaml
+from torch import Tensor
 
 from ckb_lightning.cli.configs import find_config
 from ckb_lightning.losses import NeighbourTerm
+from ckb_lightning.losses._survey import Survey, survey
 
 
 class WithoutCentres(NeighbourTerm):
@@ -22,8 +24,14 @@ class WithoutNeighbours(NeighbourTerm):
     _neighbour_share = 0.0
 
 
-class WithoutShiftEstimate(NeighbourTerm):
-    _finds_shift = False
+class WithoutSurvey(NeighbourTerm):
+    """Never finds label shift, and so gives the survey's labels no weight."""
+
+    _trusts_survey = False
+
+    @staticmethod
+    def _survey(source: Tensor, classes: Tensor, target: Tensor, source_shares: Tensor) -> Survey:
+        return survey(source, classes, target, source_shares)._replace(shift=0.0)
 
 
 def main(folder: Path) -> None:
@@ -34,7 +42,7 @@ def main(folder: Path) -> None:
         "without_mcc": ("mcc", {"init_args": {"weight": 0.0}}),
         "without_centres": ("neighbours", {"class_path": "ablations.WithoutCentres"}),
         "without_neighbours": ("neighbours", {"class_path": "ablations.WithoutNeighbours"}),
-        "without_shift": ("neighbours", {"class_path": "ablations.WithoutShiftEstimate"}),
+        "without_survey": ("neighbours", {"class_path": "ablations.WithoutSurvey"}),
     }
     for name, (term, change) in changes.items():
         config = copy.deepcopy(recipe)

@@ -4,14 +4,15 @@
 # DATA holds office31/, office31-features/{resnet50,dinov2-small}/, digits/ and wine/.
 set -euo pipefail
 part=$1 data=$2 out=${3:-runs/results}
-here=$(dirname "$0") features=$data/office31-features
-export PYTHONPATH=$here
+here=$(dirname "$0") features=$data/office31-features s=$out/shifts
+export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}
 
 office() { ckb benchmark --config benchmark/office31 --config features --data.root "$features/$1" "${@:2}"; }
 whole_source() { ckb benchmark --data.val_fraction 0 "$@"; }
+vectors() { whole_source --config features --trainer.check_val_every_n_epoch 10 "$@"; }
 shifted() {
-  local r=$features/resnet50 s=$out/shifts
-  whole_source --config features --trainer.check_val_every_n_epoch 10 --output "$out/$1" \
+  local r=$features/resnet50
+  vectors --output "$out/$1" \
     --tasks "$r/amazon.npz:$s/webcam_$1.npz" "$r"/{dslr,webcam}".npz:$s/amazon_$1.npz" "${@:2}"
 }
 
@@ -23,11 +24,19 @@ case $part in
   dinov2)
     office dinov2-small --output "$out/dinov2" --methods source_only mcc recommended "$out/without_ckb.yaml" ;;
   shifts)
-    python "$here/shifts.py" "$features/resnet50" "$out/shifts"
-    shifted ten --methods source_only mcc recommended "$out"/without_{ckb,shift}.yaml
-    shifted tail --methods source_only mcc recommended "$out"/without_{ckb,centres,neighbours,mcc}.yaml
-    whole_source --config features --trainer.check_val_every_n_epoch 10 --output "$out/same" \
-      --tasks "$out/shifts/amazon_half1.npz:$out/shifts/amazon_half2.npz" --methods source_only recommended ;;
+    [ -d "$s" ] || python "$here/shifts.py" "$data" "$s"
+    for target in tail ten tail1 tail2 ten1 ten2; do shifted $target --methods source_only recommended; done
+    vectors --output "$out/same" --tasks "$s/amazon_half1.npz:$s/amazon_half2.npz" --methods source_only recommended
+    vectors --output "$out/overlap" --tasks "$s/wine.csv:$s"/wine_few_{good,poor}.csv --methods source_only recommended
+    for target in tail five; do
+      ckb benchmark --config quickstart --data.target "$s/uci_$target" --output "$out/uci_$target" \
+        --methods source_only recommended
+    done ;;
+  ablations)
+    [ -d "$s" ] || python "$here/shifts.py" "$data" "$s"
+    for target in all tail ten; do
+      shifted $target --methods source_only mcc recommended "$out"/without_{ckb,survey,centres,neighbours,mcc}.yaml
+    done ;;
   digits)
     ckb benchmark --config benchmark/digits --data.root "$data/digits" --output "$out/digits" \
       --methods source_only ckb ckb_mmd recommended
@@ -47,5 +56,5 @@ case $part in
   choice)
     office dinov2-small --output "$out/choice" --tasks a:w d:a w:a --methods ckb --seeds 0 \
       --lambdas 0.1 1 30 --epsilons 0.0001 0.01 1 ;;
-  *) echo "PART is one of: resnet50 dinov2 shifts digits finetune wine choice" >&2; exit 2 ;;
+  *) echo "PART is one of: resnet50 dinov2 shifts ablations digits finetune wine choice" >&2; exit 2 ;;
 esac

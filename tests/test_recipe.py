@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.functional import normalize, one_hot
 from torch.utils.data import TensorDataset
@@ -12,7 +13,7 @@ from ckb_lightning.losses._source import SourceMemory
 from ckb_lightning.losses._space import Graph
 from ckb_lightning.losses._survey import survey
 from ckb_lightning.losses.term import CleanView
-from tests.helpers import RECOMMENDED, accuracy, fitted, small_model
+from tests.helpers import RECOMMENDED, accuracy, assert_same_weights, fitted, small_model, trainer
 
 
 def clusters(counts, seed, offset=0.0, spread=0.5):
@@ -128,3 +129,24 @@ def test_label_shift_holds_a_learning_backbone_back_for_half_the_run(counts, ste
     fitted(model, data, 100)
     assert np.flatnonzero(losses).tolist() == list(range(steps, 100))
     assert "source_rows" not in model.objective.terms["neighbours"].get_extra_state()
+
+
+@pytest.mark.parametrize(("offset", "count"), [(1, 3), (0, 10)], ids=["waiting", "alike"])
+def test_resume_around_the_surveys_is_exact(offset, count):
+    def run(*callbacks, path=None):
+        model = learning()
+        data = module(clusters([50] * 10, 0), clusters([50] * count, 1, offset))
+        runner = trainer(90, callbacks=list(callbacks), enable_checkpointing=bool(callbacks))
+        runner.fit(model, data, ckpt_path=path)
+        return model
+
+    whole = run(ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=15))
+    for step in (15, 30, 60):
+        assert_same_weights(run(path=f"step={step}.ckpt"), whole)
+
+
+def test_a_target_like_the_source_gives_the_source_only_model():
+    data = module(clusters([50] * 10, 0), clusters([50] * 10, 1))
+    adapted, plain = (fitted(model, data, 100) for model in (recipe(), small_model(losses={})))
+    inputs = clusters([5] * 10, 2)[0]
+    torch.testing.assert_close(adapted.eval()(inputs), plain.eval()(inputs))
