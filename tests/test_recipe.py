@@ -77,6 +77,15 @@ def test_the_survey_tells_label_shift_from_an_offset(counts, shifted, seed):
     assert (found.labels.argmax(1) == target[1]).float().mean() > 0.97
 
 
+@pytest.mark.parametrize("classes", [2, 3, 10])
+@pytest.mark.parametrize("distance", [0.5, 1, 2])
+def test_an_offset_towards_one_class_is_not_label_shift(classes, distance):
+    source, (inputs, labels) = clusters([70] * classes, 0), clusters([60] * classes, 1)
+    towards = source[0][source[1] == 0].mean(0) - source[0][source[1] == 1].mean(0)
+    data = module(source, (inputs + distance * towards, labels))
+    assert accuracy(fitted(recipe(), data, 100), data) > 0.9
+
+
 def test_the_survey_finds_the_shares_of_overlapping_classes():
     found = surveyed(clusters([900, 900], 0, spread=4), clusters([1600, 400], 1, spread=4))
     assert found.alike
@@ -109,9 +118,8 @@ def test_the_survey_gives_probabilities_for_degenerate_data(seed):
 )
 def test_against_source_only(source, target, gain):
     data = module(source, target)
-    models = (fitted(model, data, 200) for model in (recipe(), small_model(losses={})))
-    adapted, plain = (accuracy(model, data) for model in models)
-    assert adapted >= plain + gain
+    adapted, plain = fitted(recipe(), data, 200), fitted(small_model(losses={}), data, 200)
+    assert accuracy(adapted, data) >= accuracy(plain, data) + gain
 
 
 def learning(**settings):
@@ -147,6 +155,6 @@ def test_resume_around_the_surveys_is_exact(offset, count):
 
 def test_a_target_like_the_source_gives_the_source_only_model():
     data = module(clusters([50] * 10, 0), clusters([50] * 10, 1))
-    adapted, plain = (fitted(model, data, 100) for model in (recipe(), small_model(losses={})))
+    adapted, plain = fitted(recipe(), data, 100), fitted(small_model(losses={}), data, 100)
     inputs = clusters([5] * 10, 2)[0]
     torch.testing.assert_close(adapted.eval()(inputs), plain.eval()(inputs))

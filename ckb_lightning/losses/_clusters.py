@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import cosine_similarity, normalize, one_hot
 
 from ckb_lightning.losses._space import Space
 
@@ -47,6 +47,11 @@ class Clusters:
         whiten, middle = self._whitening(self._scatter, self._means), self._means.mean(0)
         rows, centres = (normalize((x - middle) @ whiten) for x in (self._source, self._means))
         return float(((rows @ centres.T).argmax(1) == self._classes).float().mean())
+
+    def misfit(self, labels: Tensor) -> float:
+        """The share of the target's variance that the source's means of these classes leave."""
+        rows, means = (x - x.mean(0) for x in (self._target, self._raw_means[labels.argmax(1)]))
+        return 1 - float(cosine_similarity(rows.flatten(), means.flatten(), 0).clamp_min(0)) ** 2
 
     def label(self, prior: Prior, start: Tensor | None = None) -> Tensor:
         """Class probabilities for the target's rows."""
