@@ -25,7 +25,9 @@ case $part in
     office dinov2-small --output "$out/dinov2" --methods source_only mcc recommended "$out/without_ckb.yaml" ;;
   shifts)
     [ -d "$s" ] || python "$here/shifts.py" "$data" "$s"
-    for target in tail ten tail1 tail2 ten1 ten2; do shifted $target --methods source_only recommended; done
+    for target in tail ten tail1 tail2 ten1 ten2; do
+      shifted $target --methods source_only recommended
+    done
     vectors --output "$out/same" --tasks "$s/amazon_half1.npz:$s/amazon_half2.npz" --methods source_only recommended
     vectors --output "$out/overlap" --tasks "$s/wine.csv:$s"/wine_few_{good,poor}.csv --methods source_only recommended
     for target in tail five; do
