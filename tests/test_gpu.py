@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from ckb_lightning import CKBLoss, PairedDataModule
-from ckb_lightning.losses import CKBTerm, MCCTerm, NeighbourTerm
-from tests.helpers import dataset, small_model, trainer
+from tests.helpers import RECOMMENDED, dataset, small_model, trainer
 from tests.test_distances import relative, sample, value_and_gradient
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -44,7 +43,7 @@ def test_iterative_solver_does_not_wait_for_the_host():
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
-@pytest.mark.parametrize("losses", [None, {"n": NeighbourTerm(), "m": MCCTerm(), "c": CKBTerm()}])
+@pytest.mark.parametrize("losses", [None, RECOMMENDED])
 def test_mixed_precision_trains(precision, losses):
     model, data = small_model(losses=losses), PairedDataModule(dataset(120), dataset(90, 3.0), 16)
     runner = trainer(60, accelerator="cuda", devices=1, precision=precision)

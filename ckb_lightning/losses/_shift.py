@@ -78,9 +78,9 @@ class Shift:
         """A period before the start, at the start, and each period while a reason to wait lasts."""
         state, view = self.tensors, source.clean
         assert view is not None
-        if "settled" in state:
-            return False
         if "source_rows" not in state:
+            if self.known:  # The last survey has dropped the source's memory.
+                return False
             state |= SourceMemory.initial(view)
         SourceMemory(state).write(view, source.labels.argmax(1))
         early = context.progress < _LATEST_START
@@ -91,7 +91,6 @@ class Shift:
         self._flag("waiting", found.shift > 0.5 and early and not context.fixed_embeddings)
         full = state["source_written"].sum() >= period * len(view.keys)
         if age >= 0 and full and not self.waiting:
-            self._flag("settled", True)
             for name in SourceMemory.initial(view):
                 del state[name]
         return True
