@@ -32,8 +32,6 @@ from tests.helpers import (
     trainer,
 )
 
-RELEASED = Path(__file__).parent / "released"
-
 
 class Shrink(LossTerm):
     def forward(self, source, target):
@@ -78,29 +76,6 @@ def test_a_checkpoint_cannot_choose_an_import(vector_run, capsys, monkeypatch):
     torch.save(checkpoint, "changed.ckpt")
     assert "not a known loss term" in refusal(capsys, "predict", "--ckpt_path", "changed.ckpt")
     assert "planted" not in sys.modules
-
-
-def test_format_1_still_loads_and_resumes():
-    """These files were written by release 0.1. Never regenerate them."""
-    shutil.copytree(RELEASED / "format_1", "old")
-    data = "--data.source", "old/source.csv", "--data.target", "old/target.csv"
-    ckb("predict", "--ckpt_path", "old/last.ckpt", *data[2:], "--output", "now.csv")
-    assert column("now.csv") == column("old/predictions.csv")
-    now, then = (
-        np.array(column(p, "confidence"), float) for p in ("now.csv", "old/predictions.csv")
-    )
-    np.testing.assert_allclose(now, then, atol=1e-5)
-    ckb(
-        "fit",
-        "--config",
-        "old/config.yaml",
-        "--ckpt_path",
-        "old/last.ckpt",
-        *data,
-        "--trainer.max_steps",
-        32,
-    )
-    assert json.loads(Path("runs/version_0/summary.json").read_text())["steps"] == 32
 
 
 def test_a_failed_write_keeps_the_old_file():

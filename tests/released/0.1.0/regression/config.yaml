@@ -1,0 +1,91 @@
+seed_everything: 0
+ckpt_path: null
+pictures: false
+save_every_n_steps: null
+format_version: 1
+data:
+  batch_size: 16
+  val_fraction: 0.1
+  num_workers: 0
+  image_size: null
+  label_column:
+  - yield
+  exclude_columns: null
+  decimal: null
+  skip_unreadable: false
+  steps_per_epoch: 20
+  seed: 0
+  task: regression
+  benchmark: null
+  download: false
+  source: /tmp/release/source.csv
+  target: /tmp/release/target.csv
+  image_root: null
+  root: null
+model:
+  num_outputs: null
+  backbone: none
+  pretrained: true
+  freeze_backbone: false
+  in_features: null
+  bottleneck:
+  - 8
+  layer_order: norm_first
+  batch_norm: mixed
+  losses: null
+  alignment_weight: 1.0
+  epsilon: 0.01
+  feature_kernel: null
+  label_kernel: null
+  hard_labels: true
+  warmup: 0.2
+  flip: null
+  augmentation: none
+  optimizer: adam
+  lr: 0.01
+  backbone_lr_scale: null
+  head_lr_scale: 1.0
+  weight_decay: null
+  schedule: decay
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 40
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs
+  enable_autolog_hparams: true
+  model_registry: null

@@ -1,0 +1,131 @@
+"""What a release stored, and what it made public. Never regenerate the files in ``released``."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+from ckb_lightning import CKBClassifier, PairedDataModule
+from ckb_lightning.networks import Backbone
+from tests import surface
+from tests.helpers import ckb, column, rows, trainer
+
+RELEASED = Path(__file__).parent / "released"
+PINNED = json.loads((RELEASED / "0.1.0/surface.json").read_text())
+DATA = {
+    "recommended": ("source.npz", "target.npz"),
+    "regression": ("source.csv", "target.csv"),
+    "lenet": ("source_images", "target_images"),
+    "format_1": ("format_1/source.csv", "format_1/target.csv"),
+}
+
+
+@pytest.fixture(autouse=True)
+def stored(isolated):
+    shutil.copytree(RELEASED / "0.1.0", ".", dirs_exist_ok=True)
+    shutil.copytree(RELEASED / "format_1", "format_1")
+
+
+def fit(name, *args):
+    data = "--data.source", DATA[name][0], "--data.target", DATA[name][1]
+    ckb("fit", *args, *data, "--pictures", "false", "--trainer.default_root_dir", "runs")
+    return Path("runs/version_0")
+
+
+def assert_same_predictions(now, then, tolerance):
+    pd.testing.assert_frame_equal(pd.read_csv(now), pd.read_csv(then), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_checkpoints_predict_the_same(name):
+    ckb("predict", "--ckpt_path", f"{name}/last.ckpt", "--data.target", DATA[name][1])
+    assert_same_predictions("predictions.csv", f"{name}/predictions.csv", 1e-4)
+
+
+@pytest.mark.parametrize("name", ["recommended", "regression"])
+def test_an_interrupted_run_ends_where_the_release_did(name):
+    run = fit(name, "--ckpt_path", f"{name}/middle.ckpt")
+    assert_same_predictions(run / "predictions.csv", f"{name}/predictions.csv", 0.02)
+
+
+@pytest.mark.parametrize("name", DATA)
+def test_a_finished_run_goes_on_from_its_weights_and_its_optimiser(name):
+    old = torch.load(f"{name}/last.ckpt")
+    steps = old["global_step"] + 2
+    args = "--config", f"{name}/config.yaml", "--ckpt_path", f"{name}/last.ckpt"
+    new = torch.load(fit(name, *args, "--trainer.max_steps", steps) / "last.ckpt")
+    assert new["global_step"] == new["optimizer_states"][0]["state"][0]["step"] == steps
+    moved = new["state_dict"]["network.head.weight"] - old["state_dict"]["network.head.weight"]
+    assert 0 < moved.abs().max() < 0.02
+
+
+@pytest.mark.parametrize("name", ["recommended", "regression", "lenet"])
+def test_a_saved_config_repeats_its_run(name):
+    run = fit(name, "--config", f"{name}/config.yaml")
+    assert_same_predictions(run / "predictions.csv", f"{name}/predictions.csv", 0.02)
+
+
+def test_a_custom_backbone_keeps_both_domains_statistics():
+    backbone = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5))
+    model = CKBClassifier.load_from_checkpoint("custom/last.ckpt", backbone=backbone)
+    expected = json.loads(Path("custom/expected.json").read_text())
+    found = model.predict("target.npz").confidence.tolist()
+    assert found == pytest.approx(expected["confidence"], abs=1e-5)
+    scores = trainer().validate(model, PairedDataModule(*DATA["recommended"], 16), verbose=False)
+    assert scores[0] == pytest.approx(expected["scores"], abs=1e-4)
+    torch.testing.assert_close(model.state_dict(), torch.load("custom/last.ckpt")["state_dict"])
+
+
+def test_the_feature_cache_is_still_found(monkeypatch):
+    monkeypatch.setenv("CKB_CACHE_DIR", "cache")
+    monkeypatch.setattr(Backbone, "forward", lambda *_: pytest.fail("An image was embedded."))
+    run = fit("lenet", "--ckpt_path", "lenet/last.ckpt")
+    assert_same_predictions(run / "predictions.csv", "lenet/predictions.csv", 1e-4)
+
+
+def test_the_export_agrees_with_the_checkpoint():
+    inputs = pd.read_csv("target.csv").drop(columns="yield").to_numpy("float32")
+    found = onnxruntime.InferenceSession("regression/model.onnx").run(None, {"inputs": inputs})
+    ckb("predict", "--ckpt_path", "regression/last.ckpt", "--data.target", "target.csv")
+    np.testing.assert_allclose(found[0][:, 0], np.array(column("predictions.csv"), float), 1e-5)
+
+
+def test_a_benchmark_folder_keeps_its_runs_and_takes_more():
+    before = rows("benchmark/runs.csv")
+    ckb(
+        *("benchmark", "--tasks", "source.npz:target.npz", "--methods", "source_only", "ckb"),
+        *("--seeds", 0, 1, "--output", "benchmark", "--config", "features"),
+        *("--model.bottleneck", "[8]", "--trainer.max_steps", 10, "--data.batch_size", 16),
+    )
+    after = rows("benchmark/runs.csv")
+    assert len(after) == 4
+    assert [{key: row[key] for key in before[0]} for row in after if row["seed"] == "0"] == before
+
+
+def test_no_public_name_or_argument_is_gone():
+    for name, old in PINNED["python"].items():
+        value = surface.resolve(name)
+        new = surface.arguments(value) if old else []
+        ordered = [[argument for argument, positional, _ in x if positional] for x in (old, new)]
+        if not name.endswith("load_from_checkpoint"):  # It reads a third argument by its type.
+            assert ordered[1][: len(ordered[0])] == ordered[0], name
+        defaults = {argument: default for argument, _, default in new}
+        for argument, _, default in old:
+            assert argument in defaults, (name, argument)
+            assert default is None or defaults.pop(argument) is not None, (name, argument)
+        assert {a for a, default in defaults.items() if default is None} <= {a for a, *_ in old}
+
+
+@pytest.mark.parametrize("command", PINNED["flags"])
+def test_no_flag_is_gone(command):
+    assert set(PINNED["flags"][command]) <= set(surface.flags(*command.split()))
+
+
+def test_no_config_is_gone():
+    assert set(PINNED["configs"]) <= set(surface.printed("--help").replace(",", " ").split())
