@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from ckb_lightning.inputs.digits import read_demo
+from ckb_lightning.readers.digits import read_demo
 
 
 def long_tail(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ckb_lightning.losses import CKBLoss
     from ckb_lightning.metrics import ConditionalKernelBures
     from ckb_lightning.modules import CKBClassifier, CKBRegressor
+    from ckb_lightning.runs.run import from_config
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "InputError",
     "LinearKernel",
     "PairedDataModule",
+    "from_config",
 ]
 
 # Names load on first use, so the loss alone does not pay for importing Lightning.
@@ -34,6 +36,7 @@ _HOMES = {
     "InputError": "errors",
     "LinearKernel": "kernels",
     "PairedDataModule": "data",
+    "from_config": "runs.run",
 }
 
 

@@ -15,11 +15,11 @@ def describe(value: Any) -> Any:
     """``value`` as numbers, text, lists and dicts."""
     if isinstance(value, np.generic):
         return value.item()
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping):
         return {key: describe(item) for key, item in value.items()}
-    if isinstance(value, Sequence):
+    if isinstance(value, Sequence) and not isinstance(value, str):
         return [describe(item) for item in value]
     if not isinstance(value, LossTerm | Kernel):
         raise InputError(

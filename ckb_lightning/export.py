@@ -41,6 +41,8 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
     """
     if model.schema is None:
         raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
+    if not model.schema.shape:
+        raise InputError("A sample has several inputs. Export model.network with torch.export.")
     output = Path(output).expanduser()
     single = output.suffix.lower() in (".onnx", ".pt2")
     paths = [output] if single else [output / "model.onnx", output / "model.pt2"]

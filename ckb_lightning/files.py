@@ -1,6 +1,7 @@
 """Writing files so that a kill never leaves half of one, and reading them safely."""
 
 import json
+import mimetypes
 import os
 import pickle
 import uuid
@@ -9,7 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -44,29 +45,33 @@ def write_json(path: StrPath, content: Any) -> None:
         temporary.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def check_expanded_size(path: Path, size: int) -> None:
+def check_expanded_size(path: object, size: int, stored: int = 0) -> None:
     """Refuse a compressed file that would fill the memory."""
-    if size > max(MAX_EXPANDED_BYTES, path.stat().st_size):
+    if size > max(MAX_EXPANDED_BYTES, stored or os.path.getsize(str(path))):
         raise InputError(
             f"{path} expands to {size / 2**30:.1f} GiB, past the limit of "
             f"{MAX_EXPANDED_BYTES / 2**30:.0f} GiB. If you trust it, save it without compression."
         )
 
 
-def check_archive(path: Path) -> None:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            check_expanded_size(path, sum(member.file_size for member in archive.infolist()))
+def check_archive(file: Path | IO[bytes]) -> None:
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        name, stored = (file, 0) if isinstance(file, Path) else ("The file", file.seek(0, 2))
+        check_expanded_size(name, size, stored)
 
 
-def load_tensors(path: Path) -> Any:
+def load_tensors(path: Path | IO[bytes], name: str | None = None) -> Any:
     """Read a ``torch.save`` file that holds tensors and plain data only."""
-    if not path.is_file():
+    if isinstance(path, Path) and not path.is_file():
         inside = next(path.rglob("last.ckpt"), None) if path.is_dir() else None
         remedy = f"Give the file itself, such as {inside}" if inside else "Check the path"
         raise InputError(f"There is no file at {path}. {remedy}.")
     try:
         check_archive(path)
+        if not isinstance(path, Path):
+            path.seek(0)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -74,17 +79,22 @@ def load_tensors(path: Path) -> Any:
         raise
     except pickle.UnpicklingError as error:
         raise InputError(
-            f"{path} is not a PyTorch file of tensors and plain data. Pickled objects are never "
-            "loaded, because they can run code. Save tensors, lists and dicts only."
+            f"{name or path} is not a PyTorch file of tensors and plain data. Pickled objects are "
+            "never loaded, because they can run code. Save tensors, lists and dicts only."
         ) from error
     except Exception as error:
         raise InputError(
-            f"{path} is damaged or is not a PyTorch file ({first_line(error)}). Copy it again."
+            f"{name or path} is damaged or is not a PyTorch file ({first_line(error)}). "
+            "Copy it again."
         ) from error
 
 
 def check_not_input(output: StrPath, *inputs: StrPath | None) -> None:
-    """Refuse to write over a file that the command reads."""
-    for path in inputs:
-        if path and len({os.path.realpath(os.path.expanduser(p)) for p in (output, path)}) == 1:
-            raise InputError(f"{output} is one of the inputs. Give --output another name.")
+    """Refuse to write over a file that the command reads, under any name, or an input's image."""
+    if not (written := Path(output).expanduser()).is_file():
+        return
+    image = (mimetypes.guess_type(written)[0] or "").startswith("image/")
+    paths = [Path(path).expanduser() for path in inputs if path]
+    if image or any(os.path.exists(path) and written.samefile(path) for path in paths):
+        kind = "an image" if image else "one of the inputs"
+        raise InputError(f"{output} is {kind}. Give --output another name.")

@@ -1,20 +1,22 @@
-"""What a model takes and gives. It is worked out from the source and saved with the model."""
+"""All that the model and the data say to each other: what one has, and what the other needs."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol, runtime_checkable
+
+from torch import Tensor
 
 Task = Literal["classification", "regression"]
 
 
 @dataclass
 class Schema:
-    """Plain data only.
+    """What a model takes and gives, as plain data. It comes from the source, and is saved.
 
     Attributes:
         task: Classification or regression.
         kind: ``"images"`` are floats in [0, 1]. ``"vectors"`` are the numbers as they stand in
             the file. ``"tensors"`` are whatever a user's own dataset yields.
-        shape: One input's shape.
+        shape: One input's shape. It is empty if a sample has several inputs.
         outputs: The class names, or the names of the predicted values.
         columns: A table's feature columns, in the order that the network takes them.
         mean: Each column's mean in the source. The network standardises with it.
@@ -32,3 +34,38 @@ class Schema:
     std: list[float] = field(default_factory=list)
     label_mean: list[float] = field(default_factory=list)
     label_std: list[float] = field(default_factory=list)
+
+
+class Embedder(Protocol):
+    """Turns images into vectors, in a way that never changes."""
+
+    def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
+        """The weights and the preprocessing, which name a cache."""
+
+    def __call__(self, images: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a model asks of the data.
+
+    Attributes:
+        task: How to read the labels.
+        image_size: Unless the user or the schema gives one.
+        schema: The form that a model has already learnt.
+        embedder: If the model would rather have embeddings than image files.
+    """
+
+    task: Task | None = None
+    image_size: int = 224
+    schema: Schema | None = None
+    embedder: Embedder | None = None
+
+
+@runtime_checkable
+class Supplier(Protocol):
+    """A DataModule that takes a model's needs, and says what it has."""
+
+    def serve(self, needs: Needs) -> None: ...
+
+    def offer(self) -> Schema | None: ...

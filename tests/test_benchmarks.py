@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.io
+import wandb
 
 from ckb_lightning import InputError, PairedDataModule
 from ckb_lightning.cli.program import Program
@@ -114,15 +115,15 @@ def test_benchmark_survives_a_failure_and_resumes(vectors, capsys):
 
 
 def test_an_interrupted_run_continues_and_wandb_groups_runs(vectors, monkeypatch):
-    groups, close = [], Program._close
+    groups, finish = [], wandb.Run.finish
 
-    def interrupt_once(self, failed):
-        groups.append(self.loggers[0].experiment.group)
-        close(self, failed)
+    def interrupt_once(run, **options):
+        groups.append(run.group)
+        finish(run, **options)
         if len(groups) == 1:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Program, "_close", interrupt_once)
+    monkeypatch.setattr(wandb.Run, "finish", interrupt_once)
     data = "--data.source", vectors / "source.npz", "--data.target", vectors / "target.npz"
     args = "benchmark", *data, "--methods", "mcc", "--seeds", 0, "--trainer.max_steps", 8
     for expected in ([], ["ok"]):

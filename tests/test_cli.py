@@ -1,16 +1,19 @@
 """The command line, as users run it."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+import wandb
 import yaml
-from lightning.pytorch.loggers import WandbLogger
 from PIL import Image
 
+from ckb_lightning import CKBClassifier, from_config
 from ckb_lightning.callbacks.findings import Findings, warning_signs
 from ckb_lightning.cli.configs import FOLDER, shipped_names
 from ckb_lightning.cli.program import Program
@@ -22,10 +25,12 @@ from tests.helpers import (
     ckb,
     ckb_process,
     column,
+    dataset,
     fit_args,
     fit_command,
     refusal,
     rows,
+    weights,
 )
 
 
@@ -96,6 +101,13 @@ def test_saved_config_repeats_a_run_and_keeps_the_checkpoint_flag(vector_run):
         (["fit", "--data.source", "gone"], "'gone' does not exist"),
         (["fit", "--data.sorce", "x"], "did you mean 'data.source'"),
         (["fit", "--data.batch_size", "many"], "data.batch_size"),
+        (["fit", "--seed_everything", "-1"], "seed_everything must be from 0"),
+        (["fit", "--data.source", "a", "--data.source", "b"], "given twice"),
+        (["fit", "--model.losses.ckb.init_args.weight", "2"], "after a --config method/NAME"),
+        (
+            ["fit", "--config", "method/ckb", "--model.losses.entropi.init_args.weight", "2"],
+            "did you mean 'entropy'",
+        ),
         (["fit", "--model.epsilon", "0"], "epsilon must be above 0"),
         (["fit", "--trainer.accelerator", "abacus"], "abacus"),
         (["fit", "--config", "quickstart", "--model.backbone", "resnet5"], "no backbone 'resnet5'"),
@@ -120,9 +132,61 @@ def test_flags_that_conflict_with_a_checkpoint_are_refused(image_run, capsys, fl
     assert message in refusal(capsys, "predict", "--ckpt_path", image_run / "last.ckpt", *flags)
 
 
-def test_predict_never_writes_over_its_input(vector_run, capsys):
-    path = vector_run / "last.ckpt"
-    assert "one of the inputs" in refusal(capsys, "predict", "--ckpt_path", path, "--output", path)
+def test_predict_never_writes_over_its_input(vector_run, image_run, images, pair, capsys):
+    path, config = vector_run / "last.ckpt", vector_run / "config.yaml"
+    shutil.copy(pair[1], "new.npz")
+    for output in (path, config, *pair, "new.npz"):
+        args = "--ckpt_path", path, "--config", config, "--data.target", "new.npz"
+        assert "one of the inputs" in refusal(capsys, "predict", *args, "--output", output)
+    args = "--ckpt_path", image_run / "last.ckpt", "--output", images / "target/red/red_0.png"
+    assert "is an image" in refusal(capsys, "predict", *args)
+
+
+def test_predict_does_not_take_a_source_for_the_old_target(vector_run, pair, capsys):
+    args = "--ckpt_path", vector_run / "last.ckpt", "--data.source", pair[0]
+    assert "Give it as --data.target" in refusal(capsys, "predict", *args)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--data.exclude_columns", "[patient,", "site]"],
+        ["--data.exclude_columns", "patient", "--data.exclude_columns", "site"],
+    ],
+)
+def test_flags_as_people_type_them(flags):
+    features, labels = blobs(60)
+    table = pd.DataFrame(features, columns=list("abcdef"))
+    table.assign(patient=range(60), site="x", label=labels).to_csv("data.csv", index=False)
+    flags += ["--model.bottleneck", 12, "--data.steps_per_epoch", 2]
+    run = fit_command("data.csv", "data.csv", *flags, "--trainer.val_check_interval", 5, steps=11)
+    model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
+    assert (model.schema.columns, model.network.head.in_features) == (list("abcdef"), 12)
+    assert [r["step"] for r in rows(run / "metrics.csv") if r["val/score"]] == ["4", "9", "11"]
+
+
+def test_a_config_from_python_gives_the_command_lines_model(pair):
+    data = "--data.source", pair[0], "--data.target", pair[1]
+    ckb(
+        "fit",
+        "--config",
+        "method/recommended",
+        *data,
+        "--trainer.max_steps",
+        12,
+        "--pictures=false",
+    )
+    settings = {"trainer": {"max_steps": 12}, "pictures": False}
+    run = from_config("method/recommended", source=pair[0], target=pair[1], **settings)
+    torch.rand(3)
+    assert run.fit().summary == summary(Path("runs/version_0"))
+    assert_same_weights(run.model, Path("runs/version_0"))
+    assert (run.folder / "config.yaml").read_text() == Path(
+        "runs/version_0/config.yaml"
+    ).read_text()
+    assert run.test()["test/accuracy"] == pytest.approx(run.summary["scores"]["test/accuracy"])
+    objects = from_config("method/recommended", source=dataset(50), target=dataset(40), **settings)
+    assert objects.model.hparams == run.model.hparams
 
 
 def test_extra_columns_and_formulas():
@@ -148,15 +212,41 @@ def test_predict_keeps_the_rows_beside_a_bad_image(image_run, images, capsys):
 GENERAL = [name for name in shipped_names() if not name.startswith(("benchmark/", "wandb"))]
 
 
-@pytest.mark.parametrize("name", [name for name in GENERAL if name not in ("quickstart", "frozen")])
-def test_shipped_configs_train(name, pair):
-    run = fit_command(*pair, "--config", name, "--data.batch_size", 16, "--trainer.max_steps", 30)
-    scores = summary(run)["scores"]
-    assert scores["val/source_mae"] < 0.8 if name == "regression" else scores["test/accuracy"] > 0.6
+@pytest.fixture(scope="module")
+def fit_shifted(tmp_path_factory):
+    """Fits a config to a target in which one class has moved onto another."""
+    folder = tmp_path_factory.mktemp("shifted")
+    for name, count, shift in (("source", 150, 0), ("target", 120, np.array([5, -5, 0, 0, 0, 0]))):
+        np.savez(
+            folder / name, **dict(zip(("features", "labels"), blobs(count, shift), strict=True))
+        )
+
+    @functools.cache
+    def fit(name, *flags):
+        short = "--model.bottleneck", 16, "--data.batch_size", 16, "--trainer.max_steps", 30
+        pair = folder / "source.npz", folder / "target.npz"
+        return fit_command(*pair, "--config", name, *short, "--model.lr", 0.01, *flags, root=folder)
+
+    return fit
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in GENERAL if name not in ("quickstart", "frozen", "method/source_only")]
+)
+def test_shipped_configs_adapt(name, fit_shifted):
+    run, task = fit_shifted(name), ("--config", name) * (name == "regression")
+    now, plain = (summary(x)["scores"] for x in (run, fit_shifted("method/source_only", *task)))
+    if name == "regression":
+        assert now["test/mae"] < 0.9 * plain["test/mae"]
+    else:
+        assert now["test/accuracy"] > plain["test/accuracy"] + 0.15
     if name.startswith("method/"):
         terms = yaml.safe_load((run / "config.yaml").read_text())["model"]["losses"]
         logged = {key[6:] for key in rows(run / "metrics.csv")[0] if key.startswith("train/")}
         assert logged == {"loss", "supervised", *terms}
+        # Batch norm alone gains much of that, so the terms must also be seen to pull.
+        off = fit_shifted(name, *(f"--model.losses.{term}.init_args.weight=0" for term in terms))
+        assert not torch.equal(*(weights(x)["network.bottleneck.0.weight"] for x in (run, off)))
 
 
 def test_select_keeps_the_best_epoch(pair):
@@ -174,9 +264,12 @@ def test_configs_stack(pair):
     assert (program.trainer.max_steps, program.trainer.global_step) == (-1, 6)
 
 
-def test_quick_start_learns():
-    ckb("fit", "--config", "quickstart", "--trainer.max_steps", 60, "--pictures", "false")
-    assert summary(Path("runs/version_0"))["scores"]["val/source_accuracy"] > 0.8
+def test_quick_start_gains_on_the_target():
+    def accuracy(*configs):
+        run = from_config("quickstart", *configs, trainer={"max_steps": 200}, pictures=False)
+        return run.fit().summary["scores"]["test/accuracy"]
+
+    assert accuracy() > accuracy("method/source_only") + 0.05
 
 
 def test_precision_follows_the_device(monkeypatch):
@@ -187,14 +280,13 @@ def test_precision_follows_the_device(monkeypatch):
 
 
 def test_two_wandb_runs_from_one_folder(images, monkeypatch):
-    seen, close = [], Program._close
+    seen, finish = [], wandb.Run.finish
 
-    def record(self, failed):
-        run = next(x for x in self.loggers if isinstance(x, WandbLogger)).experiment
+    def record(run, **options):
         seen.append((run.id, dict(run.config), dict(run.summary)))
-        close(self, failed)
+        finish(run, **options)
 
-    monkeypatch.setattr(Program, "_close", record)
+    monkeypatch.setattr(wandb.Run, "finish", record)
     Path("config.yaml").write_text("mine")
     for pictures in ("true", "false"):
         extra = "--config", "wandb", "--pictures", pictures, "--trainer.log_every_n_steps", 1

@@ -13,8 +13,8 @@ from PIL import Image
 
 from ckb_lightning import InputError, PairedDataModule
 from ckb_lightning.errors import InputWarning
-from ckb_lightning.inputs.domain import ReadOptions
-from ckb_lightning.inputs.read import read
+from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.read import read
 from tests.helpers import assert_same_weights, column, fit_command, rows, write_images
 
 OPTIONS = ReadOptions(image_shape=(3, 16, 16))

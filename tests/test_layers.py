@@ -17,11 +17,21 @@ ALLOWED = {
     "metrics": {"functional"},
     "comparison": {"metrics", "functional", "kernels"},
     "networks": set(),
-    "inputs": set(),
-    "data": {"inputs", "networks"},
-    "modules": {"losses", "descriptions", "metrics", "functional", "kernels", "networks", "inputs"},
+    "readers": set(),
+    "inputs": {"readers"},
+    "data": {"readers"},
+    "modules": {
+        "losses",
+        "descriptions",
+        "metrics",
+        "functional",
+        "kernels",
+        "networks",
+        "readers",
+    },
     "export": {"modules"},
-    "callbacks": {"modules", "metrics", "inputs"},
+    "callbacks": {"modules", "metrics", "readers"},
+    "runs": {"modules", "data", "callbacks", "comparison", "descriptions", "networks", "readers"},
 } | {name: set() for name in BASE}
 
 

@@ -77,3 +77,10 @@ def test_adversarial_terms_match_cross_entropy_and_reverse_its_gradient(cls):
     leaves = features, term.discriminator[0].weight
     found, plain = torch.autograd.grad(value, leaves), torch.autograd.grad(expected, leaves)
     torch.testing.assert_close(found, (-(2 / (1 + math.exp(-1)) - 1) * plain[0], plain[1]))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_classwise_mmd_is_never_negative(seed):
+    torch.manual_seed(seed)
+    x, y, order = torch.randn(30, 4), torch.arange(30) % 3, torch.randperm(30)
+    assert 0 <= functional.classwise_mmd(x, x[order], y, y[order]) < 1e-5

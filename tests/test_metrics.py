@@ -42,7 +42,7 @@ def test_approximation_is_close_and_holds_few_rows(digits, soft):
     if soft:
         yt = (4 * torch.eye(10)[yt] + torch.randn(len(yt), 10)).softmax(1)
     metric = streamed(ConditionalKernelBures(landmarks=384), (s, t, ys, yt))
-    assert sum(len(x) for side in metric._waiting for x, _ in side) <= 384
+    assert sum(map(len, metric.source + metric.target)) <= 384
     assert metric.compute() == pytest.approx(
         float(conditional_kernel_bures(s, t, ys, yt)), rel=0.05
     )
@@ -115,3 +115,18 @@ def test_compare_finds_a_conditional_shift():
     assert [result.value for result in results.values()] == pytest.approx(
         [*map(float, expected)], rel=1e-4
     )
+
+
+@pytest.mark.parametrize("landmarks", [64, 2048])
+def test_the_distance_is_ordinary_metric_state_and_ignores_autocast(landmarks):
+    batch = torch.randn(300, 5), torch.randn(300, 5), *[torch.arange(300) % 3] * 2
+    plain, cast, restored = (ConditionalKernelBures(landmarks=landmarks) for _ in range(3))
+    plain.update(*batch)
+    with torch.autocast("cpu", torch.bfloat16):
+        cast.update(*batch)
+        assert cast.compute() == plain.compute()
+    plain.persistent(True)
+    restored.load_state_dict(plain.state_dict())
+    assert restored.compute() == plain.compute()
+    plain.reset()
+    assert not any(plain.metric_state.values())

@@ -13,8 +13,8 @@ import torch
 
 from ckb_lightning import InputError, PairedDataModule, files
 from ckb_lightning.errors import InputWarning
-from ckb_lightning.inputs.domain import ReadOptions
-from ckb_lightning.inputs.read import read
+from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.read import read
 
 CLEAN = "größe,fixed acid,kind\n1.5,-0.25,rosé\n1200.75,3,red\n0.5,1e-3,rosé\n"
 VALUES = [[1.5, -0.25], [1200.75, 3], [0.5, 1e-3]]

@@ -51,6 +51,7 @@ class LastCheckpoint(Checkpoint):
         if trainer.is_global_zero:
             with replacing(self.path) as temporary:
                 trainer.save_checkpoint(temporary, weights_only=False)
+                trainer.strategy.checkpoint_io.teardown()  # Waits, if it writes in the background.
         else:  # Every rank takes part, and only the first writes.
             trainer.save_checkpoint(self.path, weights_only=False)
         self._step, self._time = trainer.global_step, time.monotonic()

@@ -19,7 +19,9 @@ _MOST_NAMES = 70
 def draw_all(findings: Findings, folder: Path) -> dict[str, Path]:
     """Save each picture that applies, and return their paths by name."""
     drawers = {"curves": curves, "domains": domains}
-    if findings.schema.task == "classification":
+    if not findings.snapshots:  # The user's own loaders.
+        del drawers["domains"]
+    elif findings.schema.task == "classification":
         drawers["class_shares"] = class_shares
         if findings.target_labels is not None:
             drawers["confusion"] = confusion

@@ -14,9 +14,9 @@ from torch import Tensor
 from ckb_lightning.distributed import gather_objects, rank_and_size
 from ckb_lightning.errors import InputError
 from ckb_lightning.files import StrPath, replacing
-from ckb_lightning.inputs.domain import Domain
 from ckb_lightning.modules.predictions import report_failures
-from ckb_lightning.schema import Schema
+from ckb_lightning.readers.domain import Domain
+from ckb_lightning.schema import Schema, Supplier
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -30,13 +30,14 @@ def as_text(cell: str) -> str:
 class PredictionFile:
     """Streams batches into a CSV file, which appears once it is complete.
 
-    Every rank calls ``write`` for each turn of the loader, and the first rank writes.
+    Every rank calls ``write`` for each turn of the loader, and the first rank writes. With no
+    ``domain``, items are row numbers.
     """
 
     def __init__(
         self,
         path: StrPath,
-        domain: Domain,
+        domain: Domain | None,
         schema: Schema,
         probabilities: bool = False,
         embeddings: bool = False,
@@ -59,7 +60,7 @@ class PredictionFile:
 
     def __exit__(self, *error: Any) -> None:
         self._stack.__exit__(*error)
-        if self._failed and error[0] is None:
+        if self._failed and error[0] is None and self.domain is not None:
             report_failures(self.domain, self._failed)
 
     def write(self, outputs: dict[str, Tensor]) -> dict[str, np.ndarray]:
@@ -95,13 +96,21 @@ class PredictionFile:
         if np.isnan(batch["embeddings"][i]).any():
             self._failed.append(self.count + i)
             cells = [""] * len(cells)
-        return [as_text(self.domain.item(self.count + i)), *cells]
+        row = self.count + i
+        return [str(row) if self.domain is None else as_text(self.domain.item(row)), *cells]
+
+
+def paired_data(trainer: Trainer) -> Any:
+    """The Trainer's ``PairedDataModule``, or None with the user's own loaders."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    return data if isinstance(data, Supplier) else None
 
 
 class PredictionWriter(Callback):
-    """Writes what ``trainer.predict`` gives for a ``PairedDataModule``, from any number of ranks.
+    """Writes what ``trainer.predict`` gives, from any number of ranks.
 
-    Pass ``return_predictions=False`` to ``predict``, and memory stays constant.
+    Pass ``return_predictions=False`` to ``predict``, and memory stays constant. With your own
+    loader, items are row numbers, and it needs a single process.
 
     Args:
         path: The CSV file.
@@ -116,9 +125,11 @@ class PredictionWriter(Callback):
         self.count, self._stack = 0, ExitStack()
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data = trainer.datamodule  # type: ignore[attr-defined]
-        extras = self.probabilities, self.embeddings
-        file = PredictionFile(self.path, data.domain("test"), data.schema, *extras)
+        data = paired_data(trainer)
+        if data is None and trainer.world_size > 1:
+            raise InputError("Your own loader's rows lose their order across devices. Use one.")
+        domain, schema = (data.domain("test"), data.schema) if data else (None, pl_module.schema)
+        file = PredictionFile(self.path, domain, schema, self.probabilities, self.embeddings)  # type: ignore[arg-type]
         self._file = self._stack.enter_context(file)
 
     def on_predict_batch_end(  # type: ignore[override]

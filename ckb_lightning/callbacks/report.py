@@ -13,19 +13,22 @@ from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor
 
 from ckb_lightning.callbacks.findings import Findings, warning_signs
-from ckb_lightning.callbacks.predictions import PredictionFile
+from ckb_lightning.callbacks.predictions import PredictionFile, paired_data
+from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, write_json
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
+from ckb_lightning.modules import AdaptationModule
 
 SUMMARY_VERSION = 1
 _SNAPSHOT_ROWS = 400
 
 
 class FitReport(Callback):
-    """For a model of ours that is fitted on a ``PairedDataModule``.
+    """The files that ``ckb fit`` leaves, for a model of ours under any Trainer.
 
     It writes ``predictions.csv`` (computed in float32), ``summary.json`` and PNG pictures, and
-    sends the scores and pictures to a ``WandbLogger``.
+    sends the scores and pictures to a ``WandbLogger``. With your own loaders it writes the
+    summary and the curves alone: add a ``PredictionWriter``, and call ``trainer.predict``.
 
     Args:
         folder: Where to write.
@@ -44,9 +47,18 @@ class FitReport(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._history, self._before = state_dict["history"], state_dict["before"]
 
+    def on_fit_start(self, trainer: Trainer, model: Any) -> None:
+        if not isinstance(model, AdaptationModule):
+            raise InputError("FitReport is for CKBClassifier and CKBRegressor. Leave it out.")
+        if paired_data(trainer) is None:
+            warn(
+                "With your own loaders, FitReport writes no predictions. For those, add a "
+                "PredictionWriter and call trainer.predict."
+            )
+
     def on_train_batch_start(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
         starting = trainer.global_step == model.objective.first_step and not self._before
-        if starting and self.pictures and trainer.is_global_zero:
+        if starting and self.pictures and trainer.is_global_zero and paired_data(trainer):
             self._before = _snapshot(trainer, model)
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
@@ -60,7 +72,21 @@ class FitReport(Callback):
 
     def on_fit_end(self, trainer: Trainer, model: Any) -> None:
         model.to(trainer.strategy.root_device)
-        data = trainer.datamodule  # type: ignore[attr-defined]
+        scores = {k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")}
+        data, nothing = paired_data(trainer), np.empty(0)
+        findings = Findings(model.schema, scores, self._history, nothing, None, nothing, None, {})
+        if data is not None:
+            self._predict_target(trainer, model, findings)
+        if not trainer.is_global_zero:
+            return
+        self._summarise(trainer, findings)
+        paths = self._draw(trainer, model, findings) if self.pictures else {}
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                _send(logger, findings, paths, data)
+
+    def _predict_target(self, trainer: Trainer, model: Any, findings: Findings) -> None:
+        data = paired_data(trainer)
         self._validate_last_step(trainer, model)
         kept: dict[str, list[np.ndarray]] = {"predictions": [], "confidence": []}
         path = self.folder / "predictions.csv"
@@ -72,22 +98,12 @@ class FitReport(Callback):
         if not trainer.is_global_zero:
             return
         train, labels = data.split("train"), data.split("test").labels
-        findings = Findings(
-            schema=data.schema,
-            scores={k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")},
-            history=self._history,
-            predictions=np.concatenate(kept["predictions"]),
-            confidence=np.concatenate(kept["confidence"]) if kept["confidence"] else None,
-            source_labels=train.labels.numpy()[train.indices],
-            target_labels=None if labels is None else labels.numpy(),
-            snapshots={},
-        )
+        findings.predictions = np.concatenate(kept["predictions"])
+        findings.confidence = np.concatenate(kept["confidence"]) if kept["confidence"] else None
+        findings.source_labels = train.labels.numpy()[train.indices]
+        findings.target_labels = None if labels is None else labels.numpy()
+        findings.scores |= {k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")}
         findings.scores |= _test_scores(findings)
-        self._summarise(trainer, findings)
-        paths = self._draw(trainer, model, findings) if self.pictures else {}
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
-                _send(logger, findings, paths, data)
 
     def _record(self, trainer: Trainer, prefix: str) -> None:
         for name, value in trainer.callback_metrics.items():
@@ -110,14 +126,15 @@ class FitReport(Callback):
             "format_version": SUMMARY_VERSION,
             "steps": trainer.global_step,
             "scores": findings.scores,
-            "warnings": warning_signs(findings),
+            "warnings": warning_signs(findings) if len(findings.predictions) else [],
         }
         write_json(self.folder / "summary.json", self.summary)
 
     def _draw(self, trainer: Trainer, model: Any, findings: Findings) -> dict[str, Path]:
         from ckb_lightning.callbacks.pictures import draw_all
 
-        for name, snapshot in (("before", self._before), ("after", _snapshot(trainer, model))):
+        after = _snapshot(trainer, model) if paired_data(trainer) else {}
+        for name, snapshot in (("before", self._before), ("after", after)):
             if snapshot:
                 findings.snapshots[name] = {k: v.float().numpy() for k, v in snapshot.items()}
         return draw_all(findings, self.folder)
@@ -163,8 +180,8 @@ def _send(logger: WandbLogger, findings: Findings, paths: dict[str, Path], data:
     logger.log_metrics({k: v for k, v in findings.scores.items() if k.startswith("test/")})
     for name, path in paths.items():
         logger.log_image(f"pictures/{name}", [str(path)])
-    target = data.domain("test")
-    if paths and findings.confidence is not None and target.rows.kind == "images":
+    if paths and findings.confidence is not None and findings.schema.kind == "images":
+        target = data.domain("test")
         order = np.argsort(findings.confidence)[:32]
         order = order[np.isfinite(findings.confidence[order])]
         # As bytes: W&B shows floats in [0, 1] as black.

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ckb_lightning import __version__
-from ckb_lightning.cli.configs import shipped_names
 from ckb_lightning.cli.console import plain_messages
 from ckb_lightning.errors import InputError, suggestion
+from ckb_lightning.runs.configs import shipped_names
 
 _COMMANDS = {
     "fit": ("program", "train on a labelled source and an unlabelled target"),

@@ -1,10 +1,11 @@
-"""What the command line prints besides its results."""
+"""What the command line prints."""
 
 import logging
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from ckb_lightning.errors import InputWarning
@@ -20,6 +21,16 @@ _NOISE = (
     r".*No device id is provided via",
 )
 _LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric")
+
+_SCORES = {
+    "val/source_accuracy": "source accuracy (held out)",
+    "val/source_mae": "source MAE (held out)",
+    "val/score": "label-free score",
+    "test/accuracy": "target accuracy",
+    "test/mean_class_accuracy": "target accuracy, class mean",
+    "test/mae": "target MAE",
+    "test/r2": "target R²",
+}
 
 
 @contextmanager
@@ -45,3 +56,21 @@ def quieten_lightning() -> None:
     """Drop its banners and tips. It sets its own level on import, so call this afterwards."""
     for name in _LOGGERS:
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path]) -> str:
+    lines = []
+    for name, label in _SCORES.items():
+        if (value := summary["scores"].get(name)) is not None:
+            lines.append((label, f"{value:.1%}" if "accuracy" in name else f"{value:.4g}"))
+    lines += [("checkpoint", str(path)) for path in checkpoints]
+    lines.append(("predictions", str(folder / "predictions.csv")))
+    if any(folder.glob("*.png")):
+        lines.append(("pictures", str(folder / "*.png")))
+    return "\n".join(
+        [
+            f"\nFinished after {summary['steps']} steps.",
+            *(f"  {label:<29}{value}" for label, value in lines),
+            *(f"warning: {sign}" for sign in summary["warnings"]),
+        ]
+    )

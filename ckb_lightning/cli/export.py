@@ -17,8 +17,10 @@ def run(args: list[str]) -> None:
     options = parser.parse_args(args[1:])
 
     from ckb_lightning.export import export
+    from ckb_lightning.files import check_not_input
     from ckb_lightning.modules import load_model
 
     output = options.output or Path(options.ckpt_path).parent / "export"
+    check_not_input(output, options.ckpt_path)
     for path in export(load_model(options.ckpt_path), output):
         print(f"Wrote {path}")

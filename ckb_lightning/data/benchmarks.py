@@ -7,9 +7,9 @@ from itertools import permutations
 from pathlib import Path
 
 from ckb_lightning.errors import InputError, listing, suggestion, warn
-from ckb_lightning.inputs.digits import read_digits
-from ckb_lightning.inputs.domain import Domain, ReadOptions
-from ckb_lightning.inputs.read import read
+from ckb_lightning.readers.digits import read_digits
+from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.read import read
 
 
 @dataclass(frozen=True)

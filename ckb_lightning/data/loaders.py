@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ckb_lightning.distributed import rank_and_size
-from ckb_lightning.inputs.domain import Rows
 from ckb_lightning.randomness import mix, seeded
+from ckb_lightning.readers.domain import Rows
 
 
 @dataclass

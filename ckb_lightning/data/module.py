@@ -12,10 +12,10 @@ from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.loaders import EvalLoader, Split, TrainLoader
 from ckb_lightning.data.prepare import Prepared, prepare
 from ckb_lightning.errors import InputError
-from ckb_lightning.inputs import read
-from ckb_lightning.inputs.domain import Domain, ReadOptions
-from ckb_lightning.inputs.labels import encode
-from ckb_lightning.schema import Schema, Task
+from ckb_lightning.readers import read
+from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.labels import encode
+from ckb_lightning.schema import Needs, Schema, Task
 
 Role = Literal["source", "target", "test"]
 
@@ -94,8 +94,8 @@ class PairedDataModule(LightningDataModule):
         settings = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
         _check(settings)
         self.save_hyperparameters(settings)
-        self._schema: Schema | None = None
-        self._read_with: ReadOptions | None = None
+        self._needs, self._served = Needs(), False
+        self._inferred: Schema | None = None
         self._domains: dict[Role, Domain] = {}
         self._prepared: dict[Role, Prepared] = {}
         self._splits: dict[str, Split] = {}
@@ -103,11 +103,31 @@ class PairedDataModule(LightningDataModule):
     @property
     def schema(self) -> Schema:
         """The classes and the form of the inputs: a trained model's, or else the source's."""
-        if isinstance(trained := getattr(self._model, "schema", None), Schema):
-            return trained
-        if self._schema is None:
-            self._schema = read.infer_schema(self.domain("source"), self._options().regression)
-        return self._schema
+        if self._needs.schema is not None:
+            return self._needs.schema
+        if self._inferred is None:
+            self._inferred = read.infer_schema(self.domain("source"), self._options().regression)
+        return self._inferred
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.train_dataloader())
+
+    def offer(self) -> Schema | None:
+        """The schema, if there is a source to take it from."""
+        return None if self.source is None else self.schema
+
+    def serve(self, needs: Needs) -> None:
+        """Read and prepare the data as a model needs it. Our models call this at each run."""
+        if needs.task and self.hparams["task"] not in (None, needs.task):
+            raise InputError(
+                f"The data's task is {self.hparams['task']}, but the model's is {needs.task}."
+            )
+        options, known = self._options(), self._needs.schema or self._inferred
+        self._needs, self._served, self._splits = needs, True, {}
+        # What was read for one model may not suit the next.
+        if options != self._options() or (needs.schema or self._inferred) != known:
+            self._inferred, self._domains, self._prepared = None, {}, {}
 
     def domain(self, role: Role) -> Domain:
         """The source, the target, or the part of the target that is scored and predicted."""
@@ -118,22 +138,25 @@ class PairedDataModule(LightningDataModule):
         return self._domains[role]
 
     def prepare_data(self) -> None:
-        if self.hparams["download"]:
-            for role in ("source", "target", "test"):
-                self.domain(role)
+        """Fetch the digits, on one process. Nothing is kept, as no model has said what it needs."""
+        where = self.hparams["benchmark"], self.hparams["root"]
+        if self.hparams["download"] and where[0] == "digits":
+            for name, test in ((self.source, False), (self.target, False), (self.target, True)):
+                if name is not None:
+                    read_domain(*where, str(name), self._options(), download=True, test=test)
 
     def setup(self, stage: str | None = None) -> None:
-        # What was read for one model may not suit the next, or a model that came later.
-        trained, options = getattr(self._model, "schema", None), self._options()
-        if trained not in (None, self._schema) or options != self._read_with:
-            self._schema = trained if isinstance(trained, Schema) else None
-            self._domains, self._prepared, self._read_with = {}, {}, options
+        if not self._served and self.trainer and self.trainer.state.status == "running":
+            self.serve(Needs())  # Somebody else's module.
         self._splits = {}
         if stage in (None, "fit"):
             if self.hparams["batch_size"] < 2:
                 raise InputError("Batch norm needs a batch_size of 2 or more to train.")
             self.domain("source")
             self.domain("target")
+
+    def teardown(self, stage: str) -> None:
+        self._served = False
 
     def train_dataloader(self) -> TrainLoader:
         return TrainLoader(
@@ -189,24 +212,16 @@ class PairedDataModule(LightningDataModule):
         if self.trainer is None or self.trainer.state.fn == "fit":
             self.hparams["seed"], self._splits = state_dict["seed"], {}
 
-    @property
-    def _model(self) -> Any:
-        return self.trainer and self.trainer.lightning_module
-
     def _loader(self, splits: dict[str, Split], form: Any) -> EvalLoader:
         small = all(len(split.rows.shape) == 1 for split in splits.values())
         batch_size = max(self.hparams["batch_size"], 512 if small else 1)
         return EvalLoader(splits, form, batch_size, self.hparams["num_workers"])
 
     def _options(self) -> ReadOptions:
-        settings, model = self.hparams, self._model
-        task = getattr(model, "task", None) if hasattr(model, "schema") else None
-        if task and settings["task"] not in (None, task):
-            raise InputError(f"The data's task is {settings['task']}, but the model's is {task}.")
-        lenet = task and model.hparams["backbone"] == "lenet"
-        size = settings["image_size"] or (28 if lenet else 224)
+        settings = self.hparams
+        size = settings["image_size"] or self._needs.image_size
         return ReadOptions(
-            regression=(task or settings["task"]) == "regression",
+            regression=(self._needs.task or settings["task"]) == "regression",
             image_shape=(3, size, size),
             image_root=settings["image_root"],
             label_columns=settings["label_column"] or (),
@@ -219,8 +234,8 @@ class PairedDataModule(LightningDataModule):
         data, settings, options = getattr(self, name), self.hparams, self._options()
         if data is None:
             raise InputError(f"No {name} was given. Pass its path as --data.{name}.")
-        schema = getattr(self._model, "schema", None) if role == "source" else self.schema
-        if isinstance(schema, Schema):
+        schema = self._needs.schema if role == "source" else self.schema
+        if schema is not None:
             options = replace(read.options_for(schema, options), is_source=role == "source")
         if settings["benchmark"]:
             where = settings["benchmark"], settings["root"], str(data)
@@ -229,14 +244,13 @@ class PairedDataModule(LightningDataModule):
             domain = read.read(data, options)
         if role == "source":
             read.check_labelled(domain)
-        if isinstance(schema, Schema):
+        if schema is not None:
             read.check_suits(domain, schema, settings["image_size"])
         return domain
 
     def _prepare(self, role: Role) -> Prepared:
-        network = getattr(self._model, "network", None)
-        frozen = network if getattr(network, "takes_embeddings", False) else None
-        if role not in self._prepared or frozen is not self._prepared[role].embedder:
+        frozen = self._needs.embedder
+        if role not in self._prepared or frozen != self._prepared[role].embedder:
             skip = self.hparams["skip_unreadable"]
             self._prepared[role] = prepare(self.domain(role), skip, frozen)
         return self._prepared[role]

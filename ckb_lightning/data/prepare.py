@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 from ckb_lightning.data.cache import Entry, FeatureCache, digest, file_digest
 from ckb_lightning.distributed import rank_and_size
 from ckb_lightning.errors import InputError, listing, warn
-from ckb_lightning.inputs.domain import ArrayRows, Domain, Rows
-from ckb_lightning.inputs.images import ImageRows
-from ckb_lightning.networks import Network
+from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
+from ckb_lightning.readers.images import ImageRows
+from ckb_lightning.schema import Embedder
 
 _KEPT_BYTES = 2**30
 
@@ -27,11 +27,11 @@ class Prepared:
 
     rows: Rows
     order: np.ndarray
-    embedder: Network | None
+    embedder: Embedder | None
 
 
-def prepare(domain: Domain, skip_unreadable: bool, frozen: Network | None = None) -> Prepared:
-    """With a ``frozen`` network, the rows are its backbone's embeddings."""
+def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = None) -> Prepared:
+    """With a ``frozen`` backbone, the rows are its embeddings."""
     rows = domain.rows
     if not isinstance(rows, ImageRows):
         return Prepared(rows, np.arange(len(rows)), frozen)
@@ -67,9 +67,7 @@ def _decoded(domain: Domain, rows: ImageRows) -> tuple[Rows, dict[int, bytes]]:
     return rows if kept is None else ArrayRows(kept, readable=list(digests)), digests
 
 
-def _embedded(domain: Domain, rows: ImageRows, network: Network) -> tuple[Rows, dict[int, bytes]]:
-    device = next(network.head.parameters()).device
-
+def _embedded(domain: Domain, rows: ImageRows, embed: Embedder) -> tuple[Rows, dict[int, bytes]]:
     def compute(indices: list[int]) -> dict[int, Entry]:
         entries = {}
         for start in range(0, len(indices), 16):
@@ -79,20 +77,15 @@ def _embedded(domain: Domain, rows: ImageRows, network: Network) -> tuple[Rows, 
             bar.update(len(batch))
             if not good:
                 continue
-            images = torch.from_numpy(np.stack(list(good.values()))).to(device)
-            with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                embeddings = network.embed(images.to(network.head.weight.dtype) / 255)
-            for (index, pixels), row in zip(good.items(), embeddings.float().cpu(), strict=True):
+            embeddings = embed(torch.from_numpy(np.stack(list(good.values()))) / 255)
+            for (index, pixels), row in zip(good.items(), embeddings, strict=True):
                 entries[index] = Entry(row.numpy(), digest(pixels.tobytes()))
         return entries
 
-    backbone = network.backbone
-    facts = {key: backbone.description.get(key) for key in ("name", "mean", "std", "size")}
-    cache = FeatureCache(backbone.state_dict(), f"{rows.shape} {facts} {backbone}")
+    cache = FeatureCache(*embed.identity(rows.shape))
     files = [file_digest(path) for path in rows.paths]
     with _progress("Embedding", domain, len(rows)) as bar:
         found = cache.fill(files, compute)
-    backbone.train(network.training)
     digests = {index: found[file].pixels for index, file in enumerate(files) if file in found}
     if not digests:
         return rows, digests

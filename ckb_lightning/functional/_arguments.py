@@ -92,3 +92,8 @@ def _coarse(cuda: bool) -> bool:
 
 # What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
 _coarse._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def floored(value: Tensor, positive: bool = True) -> Tensor:
+    """Lift a value that rounding took below zero, and keep its gradient."""
+    return value - value.detach().clamp(max=0) if positive else value

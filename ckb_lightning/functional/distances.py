@@ -68,7 +68,7 @@ def conditional_kernel_bures(
         else:
             gram = feature_kernel(s, t)
             value = bures_from_gram(gram, len(s), label_kernel(*labels), epsilon, solver)
-            value = _floored(value, feature_kernel)
+            value = arguments.floored(value, feature_kernel.positive_definite)
         return arguments.result(value, source, target)
 
 
@@ -82,7 +82,7 @@ def kernel_bures(source: Tensor, target: Tensor, *, kernel: Kernel | None = None
         s, t = arguments.features(source, target)
         arguments.check_size(s, t)
         value = bures_from_gram(kernel(s, t), len(s))
-        return arguments.result(_floored(value, kernel), source, target)
+        return arguments.result(arguments.floored(value, kernel.positive_definite), source, target)
 
 
 def bures(source: Tensor, target: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def bures(source: Tensor, target: Tensor) -> Tensor:
         cross = t @ s.T
         nuclear = (polar_factor(cross.detach()) * cross).sum()
         value = s.square().sum() + t.square().sum() - 2 * nuclear
-        return arguments.result(_floored(value), source, target)
+        return arguments.result(arguments.floored(value), source, target)
 
 
 def mmd(source: Tensor, target: Tensor, *, kernel: Kernel | None = None) -> Tensor:
@@ -113,7 +113,7 @@ def mmd(source: Tensor, target: Tensor, *, kernel: Kernel | None = None) -> Tens
         s, t = arguments.features(source, target)
         arguments.check_size(s, t)
         value = mmd_from_gram(kernel(s, t), len(s))
-        return arguments.result(_floored(value, kernel), source, target)
+        return arguments.result(arguments.floored(value, kernel.positive_definite), source, target)
 
 
 def _covariance_factor(points: Tensor) -> Tensor:
@@ -122,8 +122,3 @@ def _covariance_factor(points: Tensor) -> Tensor:
     if len(points) <= points.shape[1]:
         return factor
     return torch.linalg.qr(factor.detach().nan_to_num(0, 0, 0)).Q.T @ factor
-
-
-def _floored(value: Tensor, kernel: Kernel = _GAUSSIAN) -> Tensor:
-    """Lift a value that rounding took below zero, and keep its gradient."""
-    return value - value.detach().clamp(max=0) if kernel.positive_definite else value

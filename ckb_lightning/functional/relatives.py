@@ -46,7 +46,9 @@ def classwise_mmd(
         y_s, y_t = arguments.labels(source_labels.detach(), target_labels.detach(), s, t)
         shares = torch.minimum(y_s.mean(0), y_t.mean(0))
         signs = torch.cat([y_s / y_s.sum(0).clamp_min(1e-12), -y_t / y_t.sum(0).clamp_min(1e-12)])
-        per_class = (((kernel or GaussianKernel())(s, t) @ signs) * signs).sum(0)
+        kernel = kernel or GaussianKernel()
+        per_class = ((kernel(s, t) @ signs) * signs).sum(0)
+        per_class = arguments.floored(per_class, kernel.positive_definite)
         value = per_class @ shares / shares.sum().clamp_min(1e-12)
         return arguments.result(value, source, target)
 

@@ -1,11 +1,13 @@
 """A summary of two labelled samples, of fixed size, from which CKB can be estimated."""
 
 import math
+from typing import Self
 
 import torch
 from torch import Tensor
 
 Pair = tuple[Tensor, Tensor]
+_MAP = ("centre", "bandwidth", "landmarks", "whitening")
 
 
 class FeatureMap:
@@ -48,11 +50,29 @@ class Sketch:
         self.labels = FeatureMap(labels, torch.cat([labels[order[: size // 4]], corners]))
         rest, n = order[size:], len(first[0][0])
         self.probes = [features[side[: size // 2]] for side in (rest[rest < n], rest[rest >= n])]
-        self.landmark_counts = [int((order[:size] < n).sum()), int((order[:size] >= n).sum())]
-        self.split = 1 + self.features.whitening.shape[1]
+        self.landmark_counts = (order[:size] >= n).long().bincount(minlength=2)
         width = self.split + self.labels.whitening.shape[1]
         self.moments = features.new_zeros(2, width, width, dtype=torch.float64)
         self.label_moments = features.new_zeros(labels.shape[1] + 1, dtype=torch.float64)
+
+    @property
+    def split(self) -> int:
+        return 1 + self.features.whitening.shape[1]
+
+    def tensors(self) -> list[Tensor]:
+        """All of it, in the form of a metric's state."""
+        maps = [getattr(side, name) for side in (self.features, self.labels) for name in _MAP]
+        return [*maps, *self.probes, self.landmark_counts, self.moments, self.label_moments]
+
+    @classmethod
+    def over(cls, tensors: list[Tensor]) -> Self:
+        """The sketch whose ``tensors`` these are. It changes them in place."""
+        self = cls.__new__(cls)
+        self.features, self.labels = FeatureMap.__new__(FeatureMap), FeatureMap.__new__(FeatureMap)
+        vars(self.features).update(zip(_MAP, tensors[:4], strict=True))
+        vars(self.labels).update(zip(_MAP, tensors[4:8], strict=True))
+        *self.probes, self.landmark_counts, self.moments, self.label_moments = tensors[8:]
+        return self
 
     def add(self, side: int, features: Tensor, labels: Tensor) -> None:
         for x, y in zip(features.split(4096), labels.split(4096), strict=True):
@@ -107,6 +127,6 @@ class Sketch:
         residual = self.features.gram(*self.probes) - source @ target.T
         energies = [float((1 - x.square().sum(1)).sum().clamp_min(1e-9)) for x in (source, target)]
         overlap = float(torch.linalg.svdvals(residual).sum()) / math.sqrt(math.prod(energies))
-        counts = self.moments[:, 0, 0].cpu() - torch.tensor(self.landmark_counts)
+        counts = self.moments[:, 0, 0].cpu() - self.landmark_counts.cpu()
         odds = overlap / max(1 - overlap, 1e-6) * math.sqrt(counts.min() / min(residual.shape))
         return odds / (1 + odds)

@@ -1,6 +1,5 @@
 """The CKB distance between whole data sets."""
 
-import copy
 import math
 from typing import Any
 
@@ -9,10 +8,14 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from torchmetrics import Metric
 
-from ckb_lightning.distributed import gather_objects
+from ckb_lightning.distributed import gather_objects, rank_and_size
 from ckb_lightning.errors import warn
 from ckb_lightning.functional import conditional_kernel_bures
+from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.metrics._sketch import Pair, Sketch
+
+_ROWS = (("source", "source_labels"), ("target", "target_labels"))
+_STATES = (*_ROWS[0], *_ROWS[1], "sketch")
 
 
 class ConditionalKernelBures(Metric):
@@ -53,12 +56,10 @@ class ConditionalKernelBures(Metric):
         self.across_ranks = kwargs.pop("sync_on_compute", True)
         super().__init__(sync_on_compute=False, **kwargs)
         self.num_classes, self.epsilon, self.landmarks = num_classes, epsilon, landmarks
-        self.reset()
+        for name in _STATES:  # The rows that wait to be added to the sketch, and its tensors.
+            self.add_state(name, [])
 
-    def reset(self) -> None:
-        super().reset()
-        self._waiting: tuple[list[Pair], list[Pair]] = ([], [])
-        self._sketch: Sketch | None = None
+    sketch: list[Tensor]
 
     def update(
         self, source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
@@ -70,10 +71,13 @@ class ConditionalKernelBures(Metric):
         ):
             shapes = [tuple(x.shape) for x in (source, target, source_labels, target_labels)]
             raise ValueError(f"Expected (n, d), (m, d), n labels and m labels, got {shapes}.")
-        for waiting, (features, labels) in zip(self._waiting, pairs, strict=True):
-            if len(features):
-                waiting.append((features.detach().clone(), labels.detach().clone()))
-        self._flush(above=2 * self.landmarks if self._sketch is None else self.landmarks)
+        for names, pair in zip(_ROWS, pairs, strict=True):
+            for name, rows in zip(names, pair, strict=True) if len(pair[0]) else ():
+                # Apple's GPUs have no float64, which the sketch needs.
+                getattr(self, name).append(
+                    rows.detach().to("cpu" if rows.is_mps else rows.device, copy=True)
+                )
+        self._flush(above=self.landmarks if self.sketch else 2 * self.landmarks)
 
     def forward(self, *batch: Tensor, **named: Tensor) -> Tensor:
         """Add a batch, and return its own exact distance."""
@@ -83,58 +87,66 @@ class ConditionalKernelBures(Metric):
 
     def merge_state(self, incoming_state: Any) -> None:
         """Add everything that another instance has seen."""
-        self._merge(incoming_state._waiting, incoming_state._sketch)
+        state = incoming_state if isinstance(incoming_state, dict) else incoming_state.metric_state
+        for name in _STATES[:-1]:
+            getattr(self, name).extend(state[name])
+        if state["sketch"] and self.sketch:
+            with no_autocast(self.sketch[0]):
+                Sketch.over(self.sketch).absorb(Sketch.over(state["sketch"]))
+        elif state["sketch"]:
+            self.sketch = [tensor.clone() for tensor in state["sketch"]]
         self._computed = None
 
     def compute(self) -> Tensor:
-        if self._sketch is not None:
+        if self.sketch:
             self._flush(above=0)
-            if not 0.8 < self._sketch.bandwidth_drift() < 1.25:
+            if not 0.8 < Sketch.over(self.sketch).bandwidth_drift() < 1.25:
                 warn("The first samples' labels are not typical of the rest. Shuffle the data.")
         whole = ConditionalKernelBures(self.num_classes, self.epsilon, self.landmarks)
-        state = self._waiting, self._sketch
-        for waiting, sketch in gather_objects(state) if self.across_ranks else [state]:
-            whole._merge(waiting, sketch)
-        whole._flush(above=2 * self.landmarks if whole._sketch is None else 0)
-        if whole._sketch is not None:
-            return whole._sketch.distance(self.epsilon).float().to(self.device)
-        if not all(whole._waiting):
+        states = [{name: getattr(self, name) for name in _STATES}]
+        if self.across_ranks and rank_and_size()[1] > 1:
+            states = gather_objects({k: [x.cpu() for x in v] for k, v in states[0].items()})
+        for state in states:
+            whole.merge_state(state)
+        whole._flush(above=0 if whole.sketch else 2 * self.landmarks)
+        if whole.sketch:
+            with no_autocast(whole.sketch[0]):
+                return Sketch.over(whole.sketch).distance(self.epsilon).float().to(self.device)
+        if len(sides := whole._waiting()) < 2:
             raise ValueError("The distance needs samples of both domains. Call update first.")
-        (source, source_labels), (target, target_labels) = map(self._joined, whole._waiting)
+        (source, source_labels), (target, target_labels) = sides.values()
         return conditional_kernel_bures(
             source, target, source_labels, target_labels, epsilon=self.epsilon
-        )
+        ).to(self.device)
 
-    def _merge(self, waiting: tuple[list[Pair], list[Pair]], sketch: Sketch | None) -> None:
-        for mine, theirs in zip(self._waiting, waiting, strict=True):
-            mine += theirs
-        if sketch is not None and self._sketch is not None:
-            self._sketch.absorb(sketch)
-        elif sketch is not None:
-            self._sketch = copy.deepcopy(sketch)
-
-    def _joined(self, batches: list[Pair]) -> Pair:
-        device = batches[0][0].device if self._sketch is None else self._sketch.moments.device
-        features, labels = zip(*[(x.to(device), y.to(device)) for x, y in batches], strict=True)
-        return torch.cat(features), torch.cat(labels)
+    def _waiting(self) -> dict[int, Pair]:
+        """The features and labels of each side that has any, on one device."""
+        first = [*self.sketch, *self.source, *self.target][:1]  # type: ignore[misc]
+        return {
+            side: tuple(torch.cat([x.to(first[0].device) for x in getattr(self, n)]) for n in names)  # type: ignore[misc]
+            for side, names in enumerate(_ROWS)
+            if getattr(self, names[0])
+        }
 
     def _flush(self, above: int) -> None:
         """Move the waiting rows into the sketch, if there are more than ``above``."""
-        count = sum(len(features) for side in self._waiting for features, _ in side)
-        if count <= above or (self._sketch is None and not all(self._waiting)):
+        counts = [sum(map(len, getattr(self, name))) for name, _ in _ROWS]
+        if sum(counts) <= above or not (self.sketch or all(counts)):
             return
-        sides = {i: self._joined(batches) for i, batches in enumerate(self._waiting) if batches}
-        if self._sketch is not None:
-            width = self._sketch.labels.landmarks.shape[1]
+        sides, sketch = self._waiting(), Sketch.over(self.sketch) if self.sketch else None
+        if sketch is not None:
+            width = sketch.labels.landmarks.shape[1]
         else:
             widths = [y.shape[1] if y.ndim > 1 else int(y.max()) + 1 for _, y in sides.values()]
             width = self.num_classes or max(widths)
         sides = {i: (x.float(), _as_matrix(y, width)) for i, (x, y) in sides.items()}
-        with torch.autocast(next(iter(sides.values()))[0].device.type, enabled=False):
-            self._sketch = self._sketch or Sketch(list(sides.values()), self.landmarks)
+        with no_autocast(next(iter(sides.values()))[0]):
+            sketch = sketch or Sketch(list(sides.values()), self.landmarks)
             for side, (features, labels) in sides.items():
-                self._sketch.add(side, features, labels)
-        self._waiting = ([], [])
+                sketch.add(side, features, labels)
+        self.sketch = sketch.tensors()
+        for name in _STATES[:-1]:
+            setattr(self, name, [])
 
 
 def _as_matrix(labels: Tensor, width: int) -> Tensor:

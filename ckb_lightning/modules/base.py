@@ -1,65 +1,63 @@
-"""Training, for both tasks."""
+"""The LightningModule."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import copy
+import inspect
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, Literal
+from typing import IO, Any, ClassVar, Literal, Self
 
 import torch
+from lightning import LightningModule, Trainer
+from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torchmetrics import Metric
 
-from ckb_lightning.descriptions import describe
 from ckb_lightning.distributed import gather
-from ckb_lightning.errors import InputError, warn
+from ckb_lightning.errors import InputError, first_line, listing, warn
+from ckb_lightning.files import StrPath
+from ckb_lightning.functional._arguments import upcast
 from ckb_lightning.kernels import Kernel
-from ckb_lightning.losses import DomainOutput, LossTerm
+from ckb_lightning.losses import Context, DomainOutput, LossTerm
 from ckb_lightning.losses.term import CleanView
-from ckb_lightning.modules.batches import fingerprints, training_parts
-from ckb_lightning.modules.evaluation import EvaluationModule
+from ckb_lightning.modules import checkpoints, predictions
+from ckb_lightning.modules.batches import (
+    Part,
+    by_domain,
+    evaluation_parts,
+    fingerprints,
+    training_parts,
+)
+from ckb_lightning.modules.lifecycle import Lifecycle
+from ckb_lightning.modules.objective import Objective
 from ckb_lightning.modules.optimizers import build_optimizer
-from ckb_lightning.modules.settings import check_settings
-from ckb_lightning.networks import Outputs
+from ckb_lightning.modules.settings import RemembersCall, Settings
+from ckb_lightning.modules.tasks import TASKS
+from ckb_lightning.networks import Network, Outputs, build_backbone
 from ckb_lightning.networks.augmentation import augment
-from ckb_lightning.randomness import mix, seeded_torch
+from ckb_lightning.networks.network import FrozenBackbone, evaluating
+from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.schema import Needs, Schema, Supplier, Task
+
+_WRAPPED_STATE = "_ckb"
 
 
-class AdaptationModule(EvaluationModule):
-    """The base of ``CKBClassifier`` and ``CKBRegressor``. The defaults are the paper's.
+class AdaptationModule(RemembersCall, LightningModule):
+    """All that ``CKBClassifier`` and ``CKBRegressor`` do.
 
-    Args:
-        num_outputs: By default it comes from a ``PairedDataModule``.
-        backbone: A timm name, a Hugging Face name, ``"lenet"``, ``"alexnet"``, an ``nn.Module``,
-            or None for vectors.
-        pretrained: Start a named backbone from its published weights.
-        freeze_backbone: Keep its weights and statistics fixed. Image files are then embedded
-            once, and cached.
-        in_features: The width of the vectors, or of a custom backbone's output. Needed only to
-            train on several devices from your own DataModule.
-        bottleneck: The width of each layer. The loss terms see the last.
-        layer_order: Batch norm before the activation, as in the paper, or after it, as in the
-            authors' code.
-        batch_norm: The statistics that predictions use: a running mix of both domains', as in
-            the authors' code, or the target's alone. Source-only training uses the source's.
-        losses: The method, as named terms. An empty dict trains on the source only.
-        alignment_weight: λ₂, a factor on the weight of every term that aligns the domains.
-        epsilon: CKB's regulariser ε.
-        feature_kernel: By default Gaussian, with a pooled bandwidth.
-        label_kernel: By default Gaussian, with a pooled bandwidth.
-        hard_labels: Give the terms the target's predicted classes, not its probabilities.
-        warmup: How long to train on the source alone: a share of the run if below 1, otherwise
-            a number of steps.
-        flip: Mirror training images at random. By default, on for image files unless the
-            backbone is a LeNet.
-        augmentation: ``"strong"`` warps, blurs and changes the gamma of training images.
-        optimizer: Adam, or SGD with Nesterov momentum.
-        lr: The base rate. By default 2e-4 for Adam and 1e-3 for SGD.
-        backbone_lr_scale: The backbone's multiple of it. By default 0.1 for Adam and 1 for SGD,
-            or the head's if the backbone starts from random weights.
-        head_lr_scale: Every other layer's multiple. By default 1.5 for Adam and 10 for SGD.
-        weight_decay: By default 0.01 for Adam and 0.001 for SGD.
-        schedule: ``"inverse"`` is (1 + 0.001 step)^-0.75, the default for SGD. ``"decay"`` falls
-            linearly to 0 over the second half of the run.
+    The network is built as soon as its sizes are known: from the arguments, the data or a
+    checkpoint. A subclass may override any hook without calling ours, except
+    ``on_validation_epoch_end`` and ``on_test_epoch_end``, which log the scores.
     """
+
+    task: ClassVar[Task]
+    network: Network
+    objective: Objective
+    #: Classes, columns and scaling. It is None until the model has seen data or a checkpoint.
+    schema: Schema | None
 
     def __init__(
         self,
@@ -69,7 +67,7 @@ class AdaptationModule(EvaluationModule):
         pretrained: bool = True,
         freeze_backbone: bool = False,
         in_features: int | None = None,
-        bottleneck: Sequence[int] = (1024, 512),
+        bottleneck: Sequence[int] | int = (1024, 512),
         layer_order: Literal["norm_first", "activation_first"] = "norm_first",
         batch_norm: Literal["mixed", "target"] = "mixed",
         losses: dict[str, LossTerm] | None = None,
@@ -88,137 +86,498 @@ class AdaptationModule(EvaluationModule):
         weight_decay: float | None = None,
         schedule: Literal["constant", "inverse", "decay"] | None = None,
     ) -> None:
-        settings = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
-        settings["losses"] = self._default_losses() if losses is None else losses
-        check_settings(settings)
-        super().__init__(settings)
-        name = "custom" if isinstance(backbone, nn.Module) else backbone or "none"
-        self.save_hyperparameters(describe(settings | {"backbone": name}))
-        self._seed = torch.initial_seed()
-        self._step = ExitStack()
+        """The defaults are the paper's.
 
-    def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor:
-        source_inputs, labels, target_inputs = training_parts(batch)
-        labels = self._dense_labels(labels)
+        Args:
+            num_outputs: By default it comes from a ``PairedDataModule``.
+            backbone: A timm name, a Hugging Face name, ``"lenet"``, ``"alexnet"``, an
+                ``nn.Module``, or None for vectors.
+            pretrained: Start a named backbone from its published weights.
+            freeze_backbone: Keep its weights and statistics fixed. Image files are then embedded
+                once, and cached.
+            in_features: The width of the vectors, or of a custom backbone's output. By default it
+                comes from the first batch.
+            bottleneck: The width of each layer. The loss terms see the last.
+            layer_order: Batch norm before the activation, as in the paper, or after it, as in the
+                authors' code.
+            batch_norm: The statistics that predictions use: a running mix of both domains', as in
+                the authors' code, or the target's alone. Source-only training uses the source's.
+            losses: The method, as named terms. An empty dict trains on the source only.
+            alignment_weight: λ₂, a factor on the weight of every term that aligns the domains.
+            epsilon: CKB's regulariser ε.
+            feature_kernel: By default Gaussian, with a pooled bandwidth.
+            label_kernel: By default Gaussian, with a pooled bandwidth.
+            hard_labels: Give the terms the target's predicted classes, not its probabilities.
+            warmup: How long to train on the source alone: a share of the run if below 1, otherwise
+                a number of steps.
+            flip: Mirror training images at random. By default, on for image files unless the
+                backbone is a LeNet.
+            augmentation: ``"strong"`` warps, blurs and changes the gamma of training images.
+            optimizer: Adam, or SGD with Nesterov momentum.
+            lr: The base rate. By default 2e-4 for Adam and 1e-3 for SGD.
+            backbone_lr_scale: The backbone's multiple of it. By default 0.1 for Adam and 1 for SGD,
+                or the head's if the backbone starts from random weights.
+            head_lr_scale: Every other layer's multiple. By default 1.5 for Adam and 10 for SGD.
+            weight_decay: By default 0.01 for Adam and 0.001 for SGD.
+            schedule: ``"inverse"`` is (1 + 0.001 step)^-0.75, the default for SGD. ``"decay"``
+                falls linearly to 0 over the second half of the run.
+        """
+        values = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        super().__init__()
+        self._task, self.schema, self._seed = TASKS[self.task], None, torch.initial_seed()
+        self._metrics: dict[str, Metric] = {}
+        values["losses"] = self._task.default_losses() if losses is None else losses
+        self._settings = Settings(values, type(self), vars(self).pop("_call"))
+        self.save_hyperparameters(self._settings.initial_hparams())
+        self.register_state_dict_post_hook(_describe_if_wrapped)
+        if (saved := vars(self).pop("_loading", None)) is not None:
+            self._restore(saved)
+        elif num_outputs is not None:
+            self._build(num_outputs)
+
+    def forward(self, inputs: Any) -> Tensor:
+        """Logits, or in regression values. Images are floats in [0, 1], and tables are raw."""
+        self._check_built()
+        return self.network(inputs)
+
+    # Training
+
+    def compute_loss(
+        self, batch: Mapping[str, Any], step: int | None = None, steps: int | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and the unweighted value of each active term by name. Nothing is logged.
+
+        Args:
+            batch: ``{"source": (inputs, labels), "target": inputs}``.
+            step: With ``steps``, the place in a run, which decides whether the warm-up is over.
+                By default it is the Trainer's, and outside a fit every term is active.
+            steps: The length of that run.
+        """
+        source, target = training_parts(batch)
+        if source is None or source.labels is None:
+            raise InputError("The batch's source is None, so it has no loss. Skip such a batch.")
+        step = self._begin_step(source, step, steps)
+        labels = self._task.dense_labels(source.labels, self.network)
+        labels = upcast(labels.to(self.network.head.weight.dtype))
         with self.network.on_source():
-            source = self._forward(source_inputs, self.objective.source_weights(labels))
-        loss = self._supervised_loss(source.scores.to(labels.dtype), labels)
-        values = {"supervised": loss}
-        if self.objective.terms:
-            target = self._forward(target_inputs)
-            pair = _gathered(source, labels), _gathered(target, self._pseudo_labels(target.scores))
-            views = partial(self._views, (source_inputs, target_inputs), source, target)
-            adaptation, terms = self.objective(*pair, self.global_step, views)
-            loss, values = loss + adaptation, values | terms
-        self._log_terms({"loss": loss, **values}, len(labels))
+            s = self._forward(source, self.objective.source_weights(labels))
+        supervised = self._task.supervised_loss(s.scores.to(labels.dtype), labels)
+        if target is None or not self.objective.terms:
+            return supervised + self.objective.idle(), {"supervised": supervised}
+        t = self._forward(target)
+        guesses = self._task.pseudo_labels(upcast(t.scores.detach()), self._settings["hard_labels"])
+        views = partial(self._views, (source.inputs, target.inputs), s, t)
+        adaptation, terms = self.objective(_gathered(s, labels), _gathered(t, guesses), step, views)
+        return supervised + adaptation, {"supervised": supervised, **terms}
+
+    def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor | None:
+        if isinstance(batch, Mapping) and batch.get("source", ()) is None:
+            return None  # A CombinedLoader has run out of labelled rows.
+        loss, terms = self.compute_loss(batch)
+        self._log("train", {"loss": loss, **terms}, batch_size=1)
         return loss
 
     def configure_optimizers(self) -> Any:
-        network = self.network
-        head = [
-            p for m in (network.bottleneck, network.head, self.objective) for p in m.parameters()
-        ]
+        """One optimiser. Every parameter outside the backbone has the head's rate."""
+        self._follow_hparams()
         # Lightning cannot clip a fused optimiser's gradients under mixed precision.
         fused = self._trainer is None or not self.trainer.gradient_clip_val
-        return build_optimizer(
-            network.backbone.parameters(), head, self.hparams, lambda: self.objective.steps, fused
-        )
+        groups = self.network.backbone.parameters(), self._head_parameters()
+        return build_optimizer(*groups, self._settings, lambda: self.objective.steps, fused)
 
-    def on_train_start(self) -> None:
-        steps = self.trainer.estimated_stepping_batches
+    def _head_parameters(self) -> list[nn.Parameter]:
+        """In an order that does not depend on when the network was built."""
+        parts = self.network.bottleneck, self.network.head, self.objective, self
+        backbone = set(self.network.backbone.parameters())
+        ordered = dict.fromkeys(p for part in parts for p in part.parameters())
+        return [p for p in ordered if p not in backbone and p.requires_grad]
+
+    def _begin_step(self, source: Part, step: int | None, steps: int | None) -> int | None:
+        self._check_built()
+        self._follow_hparams()
+        self._meet_batch(source)
+        if (step is None) != (steps is None):
+            raise InputError("compute_loss takes step and steps together. Give both, or neither.")
+        if steps is not None:
+            self.objective.plan(steps)
+        elif (trainer := self._trainer) and trainer.state.stage and trainer.state.fn == "fit":
+            if not self.objective.planned:  # The Tuner runs without callbacks.
+                self._plan(trainer, quietly=True)
+            return trainer.global_step
+        return step
+
+    def _plan(self, trainer: Trainer, quietly: bool = False) -> None:
+        self._follow_hparams()
+        objective, steps = self.objective, trainer.estimated_stepping_batches
         # A run with no set length is scheduled as if it had 3,000 steps.
-        self.objective.plan(int(steps) if 0 < steps < float("inf") else 3000)
-        self.objective.context.target_size = getattr(self.trainer.train_dataloader, "targets", None)
+        objective.plan(int(steps) if 0 < steps < float("inf") else 3000)
+        objective.planned = True
+        objective.context.target_size = getattr(trainer.train_dataloader, "targets", None)
         learns = any(parameter.requires_grad for parameter in self.network.backbone.parameters())
-        self.objective.context.fixed_embeddings = not learns
-        if late := [
-            n for n, start in self.objective.starts.items() if start >= self.objective.steps
-        ]:
+        objective.context.fixed_embeddings = not learns
+        late = [name for name, start in objective.starts.items() if start >= objective.steps]
+        if late and not quietly:
             warn(
-                f"The run ends after {self.objective.steps} steps, before adaptation by "
+                f"The run ends after {objective.steps} steps, before adaptation by "
                 f"{', '.join(late)} starts. Train for longer, or lower the warmup."
             )
-        self.train()
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self.schema is None:
-            self._adopt_tensors(training_parts(batch)[0])
-        part = batch_idx % self.trainer.accumulate_grad_batches
-        seed = mix(self._seed, self.global_step, part, self.global_rank)
-        self._step.close()
-        self._step.enter_context(seeded_torch(seed, self.device))
-        if getattr(self.trainer.precision_plugin, "scaler", None) is not None:
-            self._step.callback(_restore_if_broken, [(b, b.clone()) for b in self._statistics()])
-
-    def on_after_backward(self) -> None:
-        if any(term.keeps_source_statistics for term in self.objective.terms.values()):
-            self.network.copy_source_statistics()
-
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._step.close()
-
-    def on_train_epoch_end(self) -> None:
-        if not all(parameter.isfinite().all() for parameter in self.network.head.parameters()):
-            raise InputError(
-                f"Training diverged: the weights are not finite after step {self.global_step}. "
-                "Lower the learning rate, and check the inputs for NaN or huge values."
-            )
-
-    def on_train_end(self) -> None:
-        if self.global_step <= (self.objective.first_step or -1) < self.objective.steps:
-            warn(f"The run stopped at step {self.global_step}, before adaptation started.")
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["ckb"]["seed"] = self._seed
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._seed = checkpoint["ckb"]["seed"]
-
-    def _default_losses(self) -> dict[str, LossTerm]:
-        raise NotImplementedError
-
-    def _dense_labels(self, labels: Tensor) -> Tensor:
-        """Source labels as floats (n, outputs), on the scale of the scores."""
-        raise NotImplementedError
-
-    def _supervised_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _pseudo_labels(self, scores: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _forward(self, inputs: Tensor, weights: Tensor | None = None) -> Outputs:
-        if inputs.ndim == 4:
-            flip = self.hparams["flip"]
+    def _forward(self, part: Part, weights: Tensor | None = None) -> Outputs:
+        inputs, settings = part.inputs, self._settings
+        if self.training and _are_images(inputs):
+            flip = settings["flip"]
             if flip is None:
                 files = self.schema is not None and self.schema.kind == "images"
-                flip = files and self.hparams["backbone"] != "lenet"
-            inputs = augment(inputs, self.hparams["augmentation"], flip)
-        return self.network.stages(inputs, weights)
+                flip = files and settings["backbone"] != "lenet"
+            inputs = augment(inputs, settings["augmentation"], flip)
+        # A single row has no batch statistics, and so takes the running ones.
+        with self.evaluating() if part.rows == 1 else nullcontext():
+            return self.network.stages(inputs, weights)
 
     @torch.no_grad()
-    def _views(self, inputs: Sequence[Tensor], source: Outputs, target: Outputs) -> list[CleanView]:
-        if inputs[1].ndim == 4:
+    def _views(self, inputs: Sequence[Any], source: Outputs, target: Outputs) -> list[CleanView]:
+        if _are_images(inputs[1]):
             with self.evaluating():
                 target = self.network.stages(inputs[1])
         return [
-            CleanView(gather(fingerprints(rows)), *(gather(x.detach().float()) for x in outputs))
-            for rows, outputs in zip(inputs, (source, target), strict=True)
+            CleanView(gather(fingerprints(rows)), *(gather(x.detach().float()) for x in parts))
+            for rows, parts in zip(inputs, (source, target), strict=True)
         ]
 
-    def _statistics(self) -> list[Tensor]:
-        return [b for name, b in self.network.named_buffers() if ".running_" in name]
-
-    def _log_terms(self, values: dict[str, Tensor], batch_size: int) -> None:
-        """Only at the steps that a logger sees, and at the ends, as logging is slow."""
-        if (trainer := self._trainer) is None:
-            return
-        step, every = self.global_step + 1, trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
-        if step % every == 0 or step in (1, trainer.max_steps) or trainer.is_last_batch:
+    def _log(self, prefix: str, values: Mapping[str, Tensor], **options: Any) -> None:
+        """Through the module that the Trainer runs, which may be one that wraps this."""
+        host = self._trainer and self.trainer.lightning_module
+        if host and host._current_fx_name:
             for name, value in values.items():
-                self.log(f"train/{name}", value, prog_bar=name == "loss", batch_size=batch_size)
+                shown = name in ("loss", "score", "source_accuracy", "source_mae")
+                host.log(f"{prefix}/{name}", value, prog_bar=shown, **options)
+
+    # Scoring and predicting
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """A batch that names no domain is the source's."""
+        for domain, part in evaluation_parts(batch, dataloader_idx, self._trainer, self._several):
+            self._score(domain, part, label_free=True)
+
+    def on_validation_epoch_end(self) -> None:
+        if not self.trainer.sanity_checking:
+            self._log("val", self._scores(), sync_dist=True)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """A batch that names no domain is the target's."""
+        for domain, part in evaluation_parts(
+            batch, dataloader_idx, self._trainer, self._several, "target"
+        ):
+            if domain == "target":
+                self._score(domain, part, label_free=False)
+
+    def on_test_epoch_end(self) -> None:
+        if not self._metrics or not self._metrics["target"].update_called:
+            raise InputError("Testing needs the target's (inputs, labels). Without them, predict.")
+        self._log("test", self._metrics["target"].compute(), sync_dist=True)
+
+    def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
+        """The validation scores over ``batches``, without a Trainer."""
+        self._metrics = {}
+        with torch.no_grad(), self.evaluating():
+            for batch in batches:
+                for domain, part in by_domain(batch, "source", self._several).items():
+                    self._score(domain, part, label_free=True)
+        return {f"val/{name}": float(value) for name, value in self._scores().items()}
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
+        """A dict of ``predictions``, ``embeddings``, and for classes their probabilities."""
+        parts = by_domain(batch, "target", self._several)
+        outputs = self._infer(parts.get("target") or parts["source"])
+        return {**self._task.decode(outputs.scores, self.network), "embeddings": outputs.features}
+
+    def predict(self, data: Any, **reading: Any) -> predictions.Predictions:
+        """Predict in one call, with the preprocessing that the model was trained with.
+
+        Args:
+            data: Any path that ``PairedDataModule`` takes, an image's path or a list of them, a
+                dataset, or a tensor or array. Images are (n, channels, height, width) of any
+                size, as uint8 or as floats in [0, 1].
+            reading: ``image_root``, ``decimal``, ``label_columns`` or ``exclude_columns``.
+        """
+        if self.schema is None:
+            raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
+        if self._several:
+            raise InputError("A sample has several inputs. Use predict_step, or Trainer.predict.")
+        with torch.no_grad(), self.evaluating():
+            return predictions.predict(self.predict_step, self.schema, data, ReadOptions(**reading))
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Evaluation mode for the length of a ``with`` block."""
+        return evaluating(self)
+
+    def _infer(self, part: Part) -> Outputs:
+        """The network's outputs in float32 or more, for a batch that may be empty."""
+        self._check_built()
+        head = self.network.head
+        if not part.rows:
+            sizes = (0, head.in_features, head.out_features)
+            return Outputs(*(head.weight.new_empty(0, size).float() for size in sizes))
+        return Outputs(*map(upcast, self.network.stages(_like(head.weight, part.inputs))))
+
+    def _score(self, domain: str, part: Part, label_free: bool) -> None:
+        self._check_built()
+        with self.network.on_source() if domain == "source" else nullcontext():
+            _, features, scores = self._infer(part)
+        if not self._metrics:
+            self._metrics = {
+                n: m.to(scores.device) for n, m in self._task.metrics(self.network).items()
+            }
+        if part.labels is not None:
+            labels = self._task.scored_labels(part.labels.to(scores.device), self.network)
+            self._metrics[domain].update(self.network.labels.undo(scores), labels)
+        elif domain == "source":
+            warn(
+                "A validation batch of the source has no labels, so it is not scored. Give "
+                "(inputs, labels), a dict with the key 'label', or {'target': inputs}."
+            )
+        if label_free and domain == "target" and "bnm" in self._metrics:
+            self._metrics["bnm"].update(probabilities := scores.softmax(1))
+            self._metrics["info_max"].update(probabilities)
+            self._metrics["class_ami"].update(probabilities, features)
+
+    def _scores(self) -> dict[str, Tensor]:
+        scores: dict[str, Tensor] = {}
+        for name, metric in self._metrics.items():
+            if metric.update_called and isinstance(value := metric.compute(), dict):
+                scores |= {f"{name}_{key}": part for key, part in value.items()}
+            elif metric.update_called:
+                scores[name] = value
+        if "bnm" in scores:  # Each factor is near 0 for one kind of failure.
+            agreement = scores["class_ami"].clamp_min(0)
+            scores["score"] = scores["bnm"] * agreement * scores.get("source_accuracy", 1)
+        return scores
+
+    # Meeting the Trainer and the data
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Any) -> None:
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if isinstance(trainer, Trainer):
+            if not any(isinstance(callback, Lifecycle) for callback in trainer.callbacks):  # type: ignore[attr-defined]
+                trainer.callbacks.insert(0, Lifecycle(AdaptationModule))  # type: ignore[attr-defined]
+            self._state_needs()
+
+    def _state_needs(self) -> Supplier | None:
+        """Tell the DataModule, if it listens. A wrapped model that is trained asks for nothing."""
+        data = getattr(self._trainer, "datamodule", None)
+        leads = self._trainer is not None and self.trainer.lightning_module is self
+        if not isinstance(data, Supplier) or (self.schema is not None and not leads):
+            return None
+        embedded = leads and self.schema is not None and self.network.takes_embeddings
+        size = 28 if self._settings["backbone"] == "lenet" else 224
+        embedder = FrozenBackbone(self.network) if embedded else None
+        data.serve(Needs(self.task, size, self.schema, embedder))
+        return data
+
+    def _meet_data(self) -> None:
+        self._follow_hparams()
+        data = self._state_needs() if self.schema is None else None
+        if data is not None and (schema := data.offer()) is not None:
+            self._adopt(schema)
+
+    def _meet_batch(self, source: Part | None) -> None:
+        """With the user's own loaders, the first batch shows what the inputs are like."""
+        if self.schema is None and source is not None:
+            shape = list(source.inputs.shape[1:]) if isinstance(source.inputs, Tensor) else []
+            names = [str(number) for number in range(self.network.head.out_features)]
+            sample = tree_map_only(Tensor, lambda x: x[:2], source.inputs)
+            self._adopt(
+                Schema(self.task, "tensors", shape, names), _like(self.network.head.weight, sample)
+            )
+
+    @property
+    def _several(self) -> bool:
+        return self.schema is not None and not self.schema.shape
+
+    def _build(
+        self, outputs: int, schema: Schema | None = None, saved: dict[str, Any] | None = None
+    ) -> None:
+        settings = self._settings
+        size = schema.shape[1:] if schema is not None and len(schema.shape) == 3 else None
+        backbone = build_backbone(
+            settings["backbone"], pretrained=settings["pretrained"], size=size, saved=saved
+        )
+        facts = backbone.description
+        facts["width"] = facts["width"] or settings["in_features"]
+        widths, order = settings["bottleneck"], settings["layer_order"]
+        apart = settings["batch_norm"] == "target" and bool(settings["losses"])
+        self.network = Network(backbone, widths, outputs, order, settings["freeze_backbone"], apart)
+        context = Context(widths[-1], outputs, classification=self.task == "classification")
+        self.objective = Objective(settings["losses"], context, settings)
+
+    def _adopt(self, schema: Schema, sample: Any = None) -> None:
+        """Fit the network to the data that ``schema`` describes."""
+        name = self._settings["backbone"]
+        if len(schema.shape) == 1 and isinstance(name, str) and name != "none":
+            raise InputError(
+                f"The data are vectors, but the backbone '{name}' takes images. Pass "
+                "backbone=None, or --config features."
+            )
+        if not hasattr(self, "network"):
+            self._build(len(schema.outputs), schema)
+        count = self.network.head.out_features
+        indices = [str(index) for index in range(count)]
+        if self.task == "classification" and schema.outputs == indices[: len(schema.outputs)]:
+            schema = replace(schema, outputs=indices)  # The source may lack the highest indices.
+        if count != len(schema.outputs):
+            raise InputError(
+                f"The model has {count} outputs, but the source has {len(schema.outputs)}: "
+                f"{listing(schema.outputs)}. Leave the number out, and it comes from the data."
+            )
+        self.network.adopt(schema, sample)
+        self.schema = schema
+        self._state_needs()
+
+    def _check_built(self) -> None:
+        if not hasattr(self, "network"):
+            argument = "num_classes" if self.task == "classification" else "num_outputs"
+            raise InputError(f"Pass {argument} to the model, or fit it on a PairedDataModule.")
+
+    # Saving and loading
+
+    def save_hyperparameters(self, *args: Any, frame: Any = None, **options: Any) -> None:
+        """As in Lightning. A subclass's arguments are saved even if it never calls this."""
+        caller: Any = inspect.currentframe()
+        super().save_hyperparameters(*args, frame=frame or caller.f_back, **options)
+        self._settings.note(self.hparams, options.get("ignore"))
+        self._hparams_initial = copy.deepcopy(self.hparams)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._save_into(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._restore(checkpoints.saved_part(checkpoint))
+        for state in (
+            checkpoint.get("optimizer_states", ()) if "settings" not in checkpoint["ckb"] else ()
+        ):
+            if (head := state["param_groups"][-1]).get("name") == "head":
+                # Release 0.1.0 left a subclass's own layers out of the optimiser.
+                first = head["params"][0]
+                head["params"] = list(range(first, first + len(self._head_parameters())))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: StrPath | IO[bytes],
+        map_location: Any = "cpu",
+        hparams_file: StrPath | bool | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = True,
+        **settings: Any,
+    ) -> Self:
+        """The model, in evaluation mode. No weights are downloaded, and nothing is unpickled.
+
+        Args:
+            checkpoint_path: A path, an fsspec URL or an open file.
+            map_location: The device to put the model on.
+            hparams_file: A YAML or CSV file of arguments, over the saved ones. A bool in this
+                place is taken as ``strict``.
+            strict: Whether the weights must match the model exactly. By default they must.
+            weights_only: Accepted as in Lightning. Loading is always weights-only.
+            settings: Constructor arguments to change. A custom ``backbone`` must be passed again.
+        """
+        checkpoint = checkpoints.read_checkpoint(checkpoint_path)
+        if isinstance(hparams_file, bool):
+            strict = hparams_file
+        elif hparams_file is not None:
+            table = str(hparams_file).lower().endswith(".csv")
+            read: Any = load_hparams_from_tags_csv if table else load_hparams_from_yaml
+            checkpoint["hyper_parameters"] |= read(str(hparams_file))
+        model = cls.from_saved(checkpoint, strict, **settings)
+        return model.to(map_location) if isinstance(map_location, str | torch.device) else model
+
+    @classmethod
+    def from_saved(
+        cls, checkpoint: dict[str, Any], strict: bool | None = True, **changes: Any
+    ) -> Self:
+        """``load_from_checkpoint`` for a checkpoint that has already been read."""
+        model = checkpoints.construct(cls, checkpoint, changes)
+        model.configure_model()
+        model.on_load_checkpoint(checkpoint)
+        weights = checkpoint["state_dict"]
+        if "losses" in changes:  # Other terms start afresh.
+            weights = {k: v for k, v in weights.items() if not k.startswith("objective.")}
+            weights |= model.objective.state_dict(prefix="objective.")
+        try:
+            model.load_state_dict(
+                weights, strict=model.strict_loading if strict is None else strict
+            )
+        except RuntimeError as error:
+            detail = first_line(RuntimeError(str(error).partition("\n")[2]))
+            raise InputError(
+                f"The checkpoint's weights do not fit the model ({detail}). Load it with the "
+                "class that saved it, and do not change settings that shape the network."
+            ) from error
+        return model.eval()
+
+    def _follow_hparams(self) -> None:
+        built = hasattr(self, "network")
+        if self._settings.follow(self.hparams, built) and built:
+            self.objective.configure(self._settings)
+
+    def _description(self) -> dict[str, Any]:
+        return {
+            "format_version": checkpoints.FORMAT_VERSION,
+            "task": self.task,
+            "outputs": self.network.head.out_features,
+            "schema": self.schema and asdict(self.schema),
+            "backbone": self.network.backbone.description,
+            "seed": self._seed,
+        }
+
+    def _save_into(self, checkpoint: dict[str, Any]) -> None:
+        self._follow_hparams()
+        checkpoint["hyper_parameters"], forms = self._settings.for_checkpoint(self.hparams)
+        checkpoint["ckb"] = self._description() | {
+            "settings": self._settings.plain(),
+            "forms": forms,
+        }
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        """Build the network that ``_description`` describes, or check that this is it."""
+        if saved["task"] != self.task:
+            right = "CKBRegressor" if saved["task"] == "regression" else "CKBClassifier"
+            raise InputError(f"The checkpoint is for {saved['task']}. Load it with {right}.")
+        if not hasattr(self, "network"):
+            mine, backbone = self._settings.plain(), saved["backbone"]["name"]
+            if backbone == "custom" != mine["backbone"]:
+                raise InputError(
+                    "This checkpoint has a custom backbone, whose code it does not hold. Pass it "
+                    "again: load_from_checkpoint(path, backbone=YourBackbone())."
+                )
+            for name, value in (("num_outputs", saved["outputs"]), ("backbone", backbone)):
+                if mine[name] not in (None, value):
+                    raise InputError(
+                        f"The checkpoint's {name} is {value}, and it cannot be changed."
+                    )
+            self._build(saved["outputs"], saved=saved["backbone"])
+        self._seed = saved["seed"]
+        if saved["schema"] is not None and (schema := Schema(**saved["schema"])) != self.schema:
+            if self.schema is not None and self.schema.outputs != schema.outputs:
+                raise InputError(
+                    f"The checkpoint predicts {listing(schema.outputs)}, but the model has "
+                    f"{listing(self.schema.outputs)}. Use the source that it was trained on."
+                )
+            self.network.backbone.description["width"] = saved["backbone"]["width"]
+            self._adopt(schema)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if (text := state.pop(prefix + _WRAPPED_STATE, None)) is not None:
+            self._restore(json.loads(bytes(text.tolist())))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _describe_if_wrapped(model: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Lightning calls no hook of a wrapped module, so its description goes among its weights."""
+    if prefix and hasattr(model, "network"):
+        text = bytearray(json.dumps(model._description()).encode())
+        state[prefix + _WRAPPED_STATE] = torch.frombuffer(text, dtype=torch.uint8).clone()
 
 
 def _gathered(outputs: Outputs, labels: Tensor) -> DomainOutput:
@@ -226,7 +585,12 @@ def _gathered(outputs: Outputs, labels: Tensor) -> DomainOutput:
     return DomainOutput(gather(features), gather(scores), gather(labels))
 
 
-def _restore_if_broken(statistics: list[tuple[Tensor, Tensor]]) -> None:
-    """A gradient scaler skips a non-finite batch, but batch norm has already averaged it in."""
-    for current, earlier in statistics:
-        current.copy_(torch.where(current.isfinite(), current, earlier))
+def _are_images(inputs: Any) -> bool:
+    return isinstance(inputs, Tensor) and inputs.ndim == 4
+
+
+def _like(weight: Tensor, inputs: Any) -> Any:
+    """On the weight's device, and if they are floats in its precision."""
+    return tree_map_only(
+        Tensor, lambda x: x.to(weight if x.is_floating_point() else weight.device), inputs
+    )

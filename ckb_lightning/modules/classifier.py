@@ -1,44 +1,63 @@
 """Classification."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
-import torch
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, one_hot
-from torchmetrics import Metric
+from torch import nn
 
 from ckb_lightning.errors import InputError
-from ckb_lightning.functional._arguments import upcast
-from ckb_lightning.losses import CKBTerm, EntropyTerm, LabelMMDTerm, LossTerm
-from ckb_lightning.metrics import BNM, ClassAMI, InformationMaximisation
-from ckb_lightning.metrics.supervised import ClassificationScores
+from ckb_lightning.kernels import Kernel
+from ckb_lightning.losses import LossTerm
 from ckb_lightning.modules.base import AdaptationModule
-from ckb_lightning.networks import Outputs
 
 
 class CKBClassifier(AdaptationModule):
     """Learns classes from a labelled source, adapted to an unlabelled target.
 
     By default the objective is the paper's: cross-entropy + 0.05 entropy + CKB² + label MMD².
-    ``AdaptationModule`` documents the other arguments.
-
-    Args:
-        num_classes: By default it comes from a ``PairedDataModule``.
-        backbone: A timm name, a Hugging Face name, ``"lenet"``, ``"alexnet"``, an ``nn.Module``,
-            or None for vectors.
     """
 
     task = "classification"
 
+    # Written out for editors, which do not follow **kwargs. A test holds it to the parent's.
     def __init__(
         self,
         num_classes: int | None = None,
         backbone: str | nn.Module | None = "resnet50",
-        **settings: Any,
+        *,
+        pretrained: bool = True,
+        freeze_backbone: bool = False,
+        in_features: int | None = None,
+        bottleneck: Sequence[int] | int = (1024, 512),
+        layer_order: Literal["norm_first", "activation_first"] = "norm_first",
+        batch_norm: Literal["mixed", "target"] = "mixed",
+        losses: dict[str, LossTerm] | None = None,
+        alignment_weight: float = 1.0,
+        epsilon: float = 1e-2,
+        feature_kernel: Kernel | None = None,
+        label_kernel: Kernel | None = None,
+        hard_labels: bool = False,
+        warmup: float = 1 / 30,
+        flip: bool | None = None,
+        augmentation: Literal["none", "strong"] = "none",
+        optimizer: Literal["adam", "sgd"] = "adam",
+        lr: float | None = None,
+        backbone_lr_scale: float | None = None,
+        head_lr_scale: float | None = None,
+        weight_decay: float | None = None,
+        schedule: Literal["constant", "inverse", "decay"] | None = None,
+        num_outputs: int | None = None,
     ) -> None:
-        if num_classes is not None and num_classes < 2:
-            raise InputError(f"num_classes must be 2 or more, got {num_classes}.")
-        super().__init__(num_classes, backbone, **settings)
+        settings = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        count = settings["num_outputs"] = num_outputs if num_classes is None else num_classes
+        if count is not None and count < 2:
+            raise InputError(f"num_classes must be 2 or more, got {count}.")
+        del settings["num_classes"]
+        super().__init__(**settings)
+
+    __init__.__doc__ = (AdaptationModule.__init__.__doc__ or "").replace(
+        "num_outputs:", "num_outputs: Another name for num_classes.\n            num_classes:"
+    )
 
     @property
     def classes(self) -> list[str]:
@@ -46,46 +65,3 @@ class CKBClassifier(AdaptationModule):
         self._check_built()
         count = self.network.head.out_features
         return self.schema.outputs if self.schema else [str(index) for index in range(count)]
-
-    def _default_losses(self) -> dict[str, LossTerm]:
-        return {"entropy": EntropyTerm(), "ckb": CKBTerm(), "label_mmd": LabelMMDTerm()}
-
-    def _dense_labels(self, labels: Tensor) -> Tensor:
-        if labels.ndim != 2 or labels.shape[1] == 1:
-            labels = one_hot(labels.reshape(-1).long(), self.network.head.out_features)
-        return upcast(labels.to(self.dtype))
-
-    def _supervised_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return cross_entropy(scores, labels)
-
-    def _pseudo_labels(self, scores: Tensor) -> Tensor:
-        scores = upcast(scores.detach())
-        if self.hparams["hard_labels"]:
-            return one_hot(scores.argmax(1), scores.shape[1]).to(scores.dtype)
-        return scores.softmax(1)
-
-    def _decode(self, scores: Tensor) -> dict[str, Tensor]:
-        probabilities = scores.softmax(1)
-        confidence, best = probabilities.max(1)
-        best = torch.where(confidence.isnan(), -1, best)
-        return {"predictions": best, "confidence": confidence, "probabilities": probabilities}
-
-    def _new_metrics(self, label_free: bool) -> dict[str, Metric]:
-        count = self.network.head.out_features
-        metrics: dict[str, Metric] = {n: ClassificationScores(count) for n in ("source", "target")}
-        if label_free:
-            metrics["bnm"], metrics["class_ami"] = BNM(count), ClassAMI(count)
-            metrics["info_max"] = InformationMaximisation(count)
-        return metrics
-
-    def _update_label_free(self, outputs: Outputs) -> None:
-        probabilities = outputs.scores.softmax(1)
-        self._metrics["bnm"].update(probabilities)
-        self._metrics["info_max"].update(probabilities)
-        self._metrics["class_ami"].update(probabilities, outputs.features)
-
-    def _overall(self, scores: dict[str, Tensor]) -> Tensor | None:
-        """Each factor is near 0 for one kind of failure, so a collapsed run cannot score well."""
-        if "bnm" not in scores:
-            return None
-        return scores["bnm"] * scores["class_ami"].clamp_min(0) * scores.get("source_accuracy", 1)

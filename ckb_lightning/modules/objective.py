@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +20,7 @@ class Objective(nn.Module):
     """
 
     def __init__(
-        self,
-        terms: Mapping[str, LossTerm],
-        context: Context,
-        alignment_weight: float,
-        warmup: float,
+        self, terms: Mapping[str, LossTerm], context: Context, settings: Mapping[str, Any]
     ) -> None:
         super().__init__()
         usable = {n: t for n, t in terms.items() if context.classification or not t.needs_classes}
@@ -34,10 +31,17 @@ class Objective(nn.Module):
             )
         # Copies, as terms hold state and one may be given to several models.
         self.terms: Mapping[str, LossTerm] = nn.ModuleDict(copy.deepcopy(usable))  # type: ignore
-        self.context, self.alignment_weight, self.warmup = context, alignment_weight, warmup
+        self.context, self.steps, self.planned = context, 1, False
+        self.configure(settings)
         for term in self.terms.values():
             term.setup(context)
-        self.plan(steps=1)
+
+    def configure(self, settings: Mapping[str, Any]) -> None:
+        """Take on the model's settings that may change at any time."""
+        self.alignment_weight, self.warmup = settings["alignment_weight"], settings["warmup"]
+        for name in ("epsilon", "feature_kernel", "label_kernel"):
+            setattr(self.context, name, settings[name])
+        self.plan(self.steps)
 
     def plan(self, steps: int) -> None:
         """Turn each start into a step, for a run of this length."""
@@ -60,10 +64,12 @@ class Objective(nn.Module):
         self,
         source: DomainOutput,
         target: DomainOutput,
-        step: int,
+        step: int | None,
         views: Callable[[], Sequence[CleanView]],
     ) -> tuple[Tensor | float, dict[str, Tensor]]:
-        """The weighted sum of the active terms, and the value of each."""
+        """The weighted sum of the active terms, and the value of each. With no step, all are."""
+        if step is None:
+            step = max(self.steps, *self.starts.values())
         self.context.progress = min(step / self.steps, 1)
         for name, term in self.terms.items():
             lead, age = term.lead(len(target.scores)), step - self.starts[name]
@@ -81,6 +87,10 @@ class Objective(nn.Module):
                 # A suspended term still runs, so that every rank has the same backward pass.
                 suspended = any(t.suspends_others for t in self.terms.values() if t is not term)
                 total = total + (0 if suspended else weight) * values[name]
-            else:  # DDP wants a gradient for every parameter.
-                total = total + sum(0 * parameter.sum() for parameter in term.parameters())
+            else:
+                total = total + self.idle(term)
         return total, values
+
+    def idle(self, term: nn.Module | None = None) -> Tensor | float:
+        """Zero, with the gradient that DDP wants for every parameter of an inactive term."""
+        return sum(0 * parameter.sum() for parameter in (term or self).parameters())

@@ -29,7 +29,8 @@ def build_optimizer(
         for name, parameters in (("backbone", backbone), ("head", head))
         if (trained := [parameter for parameter in parameters if parameter.requires_grad])
     ]
-    fused = fused and groups[-1]["params"][-1].device.type in ("cpu", "cuda")
+    every = (parameter for group in groups for parameter in group["params"])
+    fused = fused and all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in every)
     options: dict[str, Any] = {"weight_decay": chosen["weight_decay"], "fused": fused or None}
     optimizer: torch.optim.Optimizer
     if settings["optimizer"] == "adam":

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from ckb_lightning.errors import InputError, listing, warn
-from ckb_lightning.inputs import read
-from ckb_lightning.inputs.domain import Domain, ReadOptions
-from ckb_lightning.inputs.images import ImageRows
+from ckb_lightning.readers import read
+from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.schema import Schema
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,9 @@ class Backbone(nn.Module):
         super().__init__()
         self.module, self.description = module, description
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Any) -> Tensor:
+        if not isinstance(inputs, Tensor):
+            return self._on_several(inputs).flatten(1)
         size = self.description.get("size")
         if size and list(inputs.shape[-2:]) != size:
             inputs = interpolate(inputs, size, mode="bilinear")
@@ -41,6 +43,18 @@ class Backbone(nn.Module):
                 f"The backbone '{self.description['name']}' cannot take inputs of shape "
                 f"{tuple(inputs.shape[1:])} ({first_line(error)}). Try another --data.image_size."
             ) from error
+
+    def _on_several(self, inputs: Any) -> Tensor:
+        """A list or dict of inputs goes in whole, unless ``forward`` has an argument for each."""
+        if self.description["name"] != "custom":
+            raise InputError(
+                f"Each sample has {len(inputs)} inputs, and the backbone "
+                f"'{self.description['name']}' takes one. Join them, or pass your own backbone."
+            )
+        names = inspect.signature(self.module.forward).parameters.keys()
+        if isinstance(inputs, Mapping):
+            return self.module(**inputs) if inputs.keys() <= names else self.module(inputs)
+        return self.module(*inputs) if len(inputs) <= len(names) else self.module(inputs)
 
 
 def build_backbone(

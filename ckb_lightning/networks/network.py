@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,10 +10,10 @@ from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.networks.backbones import Backbone
+from ckb_lightning.networks.norms import DomainNorm, separate_domains, weighted_norm
 from ckb_lightning.schema import Schema
 
 LayerOrder = Literal["norm_first", "activation_first"]
-_STATISTICS = ("running_mean", "running_var")
 
 
 class Outputs(NamedTuple):
@@ -77,36 +78,35 @@ class Network(nn.Module):
             previous = width
         self.bottleneck = nn.Sequential(*layers)
         self.head = nn.Linear(previous, outputs)
-        trained = (self.bottleneck if frozen else self).modules() if target_statistics else ()
-        self._norms = [m for m in trained if isinstance(getattr(m, "running_mean", None), Tensor)]
-        for norm in self._norms:
-            for name in _STATISTICS:
-                norm.register_buffer(f"{name}_source", getattr(norm, name).clone())
+        if target_statistics:
+            separate_domains(self.bottleneck if frozen else self)
+        self._norms = [layer for layer in self.modules() if isinstance(layer, DomainNorm)]
 
     @contextmanager
     def on_source(self) -> Iterator[None]:
-        """With ``target_statistics``, batch norm keeps the source's apart. This swaps them in."""
-        self._swap_statistics()
+        """With ``target_statistics``, batch norm uses the source's within this block."""
+        for norm in self._norms:
+            norm.on_source = True
         try:
             yield
         finally:
-            self._swap_statistics()
+            for norm in self._norms:
+                norm.on_source = False
 
     def copy_source_statistics(self) -> None:
         """Overwrite the target's statistics, where they are kept apart."""
         for norm in self._norms:
-            for name in _STATISTICS:
-                getattr(norm, name).copy_(getattr(norm, f"{name}_source"))
+            norm.copy_source_statistics()
 
-    def _swap_statistics(self) -> None:
-        for buffers in (norm._buffers for norm in self._norms):
-            for name in _STATISTICS:
-                buffers[name], buffers[f"{name}_source"] = buffers[f"{name}_source"], buffers[name]
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the backbone's width is still unknown."""
+        return isinstance(self.bottleneck[0], nn.LazyLinear)
 
-    def adopt(self, schema: Schema) -> None:
-        """Take on the scaling of the data that ``schema`` describes."""
+    def adopt(self, schema: Schema, sample: Any = None) -> None:
+        """Take on the data's scaling. A ``sample`` of inputs, or zeros, shows an unknown width."""
+        facts = self.backbone.description
         if schema.kind == "images":
-            facts = self.backbone.description
             self.inputs.set(facts.get("mean", []), facts.get("std", []), trailing=2)
             if schema.shape[0] == 1 and facts["name"] == "custom":
                 self.inputs.set([0.5], [0.5], trailing=2)
@@ -114,27 +114,24 @@ class Network(nn.Module):
             self.inputs.set(schema.mean, schema.std)
         self.labels.set(schema.label_mean, schema.label_std)
         self.takes_embeddings = self.frozen and schema.kind == "images"
-        first = self.bottleneck[0]
-        if self.backbone.description["width"] is None:
-            if isinstance(first, nn.LazyLinear) and first.has_uninitialized_params():
-                self._materialise(schema.shape)
-            self.backbone.description["width"] = first.weight.shape[1]  # type: ignore[index]
+        if self.is_lazy and facts["width"]:
+            self.bottleneck[0](self.head.weight.new_zeros(1, facts["width"]))
+        elif self.is_lazy:
+            zeros = self.head.weight.new_zeros(2, *schema.shape)
+            self._materialise(zeros if sample is None else sample)
+        facts["width"] = facts["width"] or self.bottleneck[0].in_features
 
-    def _materialise(self, shape: list[int]) -> None:
-        """Find the backbone's width by running it."""
-        training = self.backbone.training
-        probe = self.head.weight.new_zeros(2, *shape)
-        with torch.inference_mode(False), torch.no_grad():
+    def _materialise(self, sample: Any) -> None:
+        with torch.inference_mode(False), torch.no_grad(), evaluating(self.backbone):
             try:
-                self.bottleneck[0](self.backbone.eval()(probe))
+                self.bottleneck[0](self.backbone(sample))
             except RuntimeError as error:
                 raise InputError(
-                    f"The backbone fails on floats of shape {tuple(probe.shape)} "
-                    f"({first_line(error)}). Check the data, or give its width as in_features."
+                    f"The backbone fails on a trial batch ({first_line(error)}). Check the data, "
+                    "or give its width as in_features."
                 ) from error
-        self.backbone.train(training)
 
-    def embed(self, inputs: Tensor) -> Tensor:
+    def embed(self, inputs: Any) -> Tensor:
         """The backbone's output. A frozen image backbone lets cached embeddings pass."""
         if self.takes_embeddings and inputs.ndim == 2:
             return inputs
@@ -142,27 +139,45 @@ class Network(nn.Module):
             self.backbone.eval()  # Its batch-norm statistics must not move either.
         return self.backbone(self.inputs(inputs))
 
-    def stages(self, inputs: Tensor, weights: Tensor | None = None) -> Outputs:
+    def stages(self, inputs: Any, weights: Tensor | None = None) -> Outputs:
         """In training, each row counts by its weight in the bottleneck's batch statistics."""
         features = embeddings = self.embed(inputs)
         for layer in self.bottleneck:
-            if weights is not None and isinstance(layer, nn.BatchNorm1d):
-                features = _weighted_norm(layer, features, weights)
+            layer = layer.active if isinstance(layer, DomainNorm) else layer
+            if weights is not None and isinstance(layer, nn.BatchNorm1d) and layer.training:
+                features = weighted_norm(layer, features, weights)
             else:
                 features = layer(features)
         return Outputs(embeddings, features, self.head(features))
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Any) -> Tensor:
         return self.labels.undo(self.stages(inputs).scores)
 
 
-def _weighted_norm(layer: Any, values: Tensor, weights: Tensor) -> Tensor:
-    wide = values.to(layer.weight.dtype)
-    shares = (weights / weights.sum()).to(wide.dtype)[:, None]
-    mean = (shares * wide).sum(0)
-    centred = wide - mean
-    variance = (shares * centred.square()).sum(0)
-    layer.running_mean.lerp_(mean.detach(), layer.momentum)
-    layer.running_var.lerp_(variance.detach(), layer.momentum)
-    scale = layer.weight * (variance + layer.eps).rsqrt()
-    return torch.addcmul(layer.bias, centred, scale).to(values.dtype)
+@dataclass(frozen=True)
+class FrozenBackbone:
+    """A network's backbone as an ``Embedder``, which is all that the data may know of it."""
+
+    _network: Network
+
+    def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
+        backbone = self._network.backbone
+        facts = {key: backbone.description.get(key) for key in ("name", "mean", "std", "size")}
+        return backbone.state_dict(), f"{shape} {facts} {backbone}"
+
+    def __call__(self, images: Tensor) -> Tensor:
+        like = self._network.head.weight
+        with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+            return self._network.embed(images.to(like)).float().cpu()
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode within the block, and afterwards each layer's own mode."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training

@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import interpolate
 
 from ckb_lightning.errors import InputError, first_line, require
-from ckb_lightning.inputs.domain import ArrayRows, Domain
-from ckb_lightning.inputs.labels import class_labels
+from ckb_lightning.readers.domain import ArrayRows, Domain
+from ckb_lightning.readers.labels import class_labels
 
 
 def read_demo(name: str) -> Domain:

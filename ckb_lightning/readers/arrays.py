@@ -10,8 +10,8 @@ import torch
 
 from ckb_lightning.errors import InputError, first_line, listing, require
 from ckb_lightning.files import check_archive, check_expanded_size, load_tensors
-from ckb_lightning.inputs.domain import ArrayRows, Domain, ReadOptions
-from ckb_lightning.inputs.labels import class_labels, value_labels
+from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers.labels import class_labels, value_labels
 
 SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".mat")
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from ckb_lightning.errors import first_line
-from ckb_lightning.inputs.domain import Rows
+from ckb_lightning.readers.domain import Rows
 
 MAX_PIXELS = 120_000_000
 

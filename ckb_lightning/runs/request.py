@@ -1,21 +1,22 @@
-"""What the user asked for, read before LightningCLI parses it.
+"""What the user asked for, read before the parser sees it.
 
-The parser cannot tell a given value from a default, and lets a later config reset ``ckpt_path``.
+The checkpoint and the data's preset go beneath these settings, and both depend on them.
 """
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ckb_lightning.cli.configs import FOLDER, find_config
-from ckb_lightning.errors import InputError, first_line
-from ckb_lightning.inputs.text import read_text
+from ckb_lightning.errors import InputError, first_line, listing, suggestion, warn
+from ckb_lightning.readers.text import read_text
+from ckb_lightning.runs.configs import FOLDER, find_config
 
 CONFIG_VERSION = 1
-_GROUPS = ("model", "data", "trainer")
+GROUPS = ("model", "data", "trainer")
 _LENGTHS = {"trainer.max_epochs": "trainer.max_steps", "trainer.max_steps": "trainer.max_epochs"}
 
 
@@ -27,39 +28,61 @@ class Request:
         args: For the parser, with each config named by its path.
         given: The last value of each setting that was given, by a key such as ``model.lr``.
         cleared: Run lengths of shipped configs that a later length of the other kind replaces.
+        files: The config files.
     """
 
     args: list[str] = field(default_factory=list)
     given: dict[str, Any] = field(default_factory=dict)
     cleared: set[str] = field(default_factory=set)
+    files: list[Path] = field(default_factory=list)
     _shipped: set[str] = field(default_factory=set)
 
     @classmethod
-    def read(cls, args: Sequence[str]) -> "Request":
+    def read(cls, args: Sequence[str], objects: Mapping[str, Any] | None = None) -> "Request":
+        """``objects`` are settings from Python, which come last."""
         request = cls()
+        typed: dict[str, str] = {}
         for flag, value in flags(args):
-            if flag in ("--config", "-c") and value is not None:
-                path = find_config(value)
+            key = flag[2:].rstrip("+")
+            if key == "config" and value is not None:
+                request.files.append(path := find_config(value))
                 request._add(settings := _load(path), shipped=FOLDER in path.parents)
                 # The parser reads a file in the system's encoding, so it gets any other as text.
                 value = str(path) if path.read_bytes().isascii() else yaml.safe_dump(settings)
-            elif flag[2:] in _GROUPS and value is not None:
-                request._add(
-                    {flag[2:]: _load(Path(value)) if Path(value).is_file() else _yaml(value)}
-                )
+            elif key in GROUPS and value is not None:
+                request._add({key: _load(Path(value)) if Path(value).is_file() else _yaml(value)})
             elif flag.startswith("--"):
-                request._add({flag[2:].rstrip("+"): None if value == "null" else value})
+                if value is not None and not flag.endswith("+"):
+                    value = typed[key] = _repeated(key, typed.get(key, value), value)
+                request._check_term(key)
+                request._add({key: None if value == "null" else value})
             request.args.append(flag if value is None else f"{flag}={value}")
+        request._add(dict(objects or {}))
         return request
 
     def group(self, name: str) -> set[str]:
         """The given settings of ``model``, ``data`` or ``trainer``."""
         return {key.split(".")[1] for key in self.given if key.startswith(f"{name}.")}
 
+    def _check_term(self, key: str) -> None:
+        """A flag may change a term that is there, or add one by its class."""
+        parts = key.split(".")
+        if parts[:2] != ["model", "losses"] or parts[3:] in ([], ["class_path"], ["help"]):
+            return
+        terms = self.given.get("model.losses") or {}
+        known = [*((_yaml(terms) or {}) if isinstance(terms, str) else terms)]
+        known += [k.split(".")[2] for k in self.given if k.startswith("model.losses.")]
+        if parts[2] not in known:
+            raise InputError(
+                f"There is no loss term '{parts[2]}'{suggestion(parts[2], known)}. Put this flag "
+                f"after a --config method/NAME that has it. So far there are: "
+                f"{listing(dict.fromkeys(known)) or 'none'}."
+            )
+
     def _add(self, settings: dict[str, Any], shipped: bool = False) -> None:
         flat: dict[str, Any] = {}
         for key, value in settings.items():
-            if key in _GROUPS and isinstance(value, dict):
+            if key in GROUPS and isinstance(value, dict):
                 flat |= {f"{key}.{name}": item for name, item in value.items()}
             elif key != "ckpt_path" or value is not None:
                 flat[key] = value
@@ -78,11 +101,36 @@ def flags(args: Sequence[str]) -> Iterator[tuple[str, str | None]]:
     while rest:
         flag = rest.pop(0)
         if flag.startswith("--") and "=" in flag:
-            yield tuple(flag.split("=", 1))  # type: ignore[misc]
+            flag, value = flag.split("=", 1)
         elif (flag.startswith("--") or flag == "-c") and rest and not rest[0].startswith("--"):
-            yield "--config" if flag == "-c" else flag, rest.pop(0)
+            flag, value = "--config" if flag == "-c" else flag, rest.pop(0)
         else:
             yield flag, None
+            continue
+        while value[:1] in ("[", "{") and value[-1] not in "]}" and rest and rest[0][:2] != "--":
+            value += f" {rest.pop(0)}"  # The shell has split a list at its spaces.
+        yield flag, value
+
+
+def names(value: Any) -> list[str]:
+    """One column's name or several, as a list."""
+    if isinstance(value, str) and value.startswith("["):
+        value = _yaml(value)
+    values = value if isinstance(value, list | tuple) else [value]
+    return [str(name) for name in values if name is not None]
+
+
+def _repeated(key: str, earlier: str, value: str) -> str:
+    """The last of a repeated flag wins, but no data is dropped in silence."""
+    if value == earlier or "null" in (earlier, value):
+        return value
+    if key == "data.exclude_columns":
+        return json.dumps(names(earlier) + names(value))
+    if key == "data.source":
+        raise InputError(f"--{key} is given twice, as {earlier} and {value}. Give one source.")
+    if key in ("data.target", "data.label_column"):
+        warn(f"--{key} is given twice. {value} is used, and {earlier} is not.")
+    return value
 
 
 def _yaml(text: str) -> Any:

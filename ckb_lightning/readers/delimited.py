@@ -11,8 +11,8 @@ from pathlib import Path
 import pandas as pd
 
 from ckb_lightning.errors import InputError, first_line
-from ckb_lightning.inputs.images import is_image_name
-from ckb_lightning.inputs.text import read_text, tidy
+from ckb_lightning.readers.images import is_image_name
+from ckb_lightning.readers.text import read_text, tidy
 
 _NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d[.,]?([eE][-+]?\d+)?")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}

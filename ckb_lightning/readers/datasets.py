@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from ckb_lightning.errors import InputError
-from ckb_lightning.inputs.domain import Domain, ReadOptions, Rows
-from ckb_lightning.inputs.images import to_pixels
-from ckb_lightning.inputs.labels import class_labels, value_labels
 from ckb_lightning.randomness import seeded
+from ckb_lightning.readers.domain import Domain, ReadOptions, Rows
+from ckb_lightning.readers.images import to_pixels
+from ckb_lightning.readers.labels import class_labels, value_labels
 
 
 class DatasetRows(Rows):

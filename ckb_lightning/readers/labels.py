@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.errors import InputError, listing, suggestion, warn
-from ckb_lightning.inputs.domain import Domain
-from ckb_lightning.inputs.text import tidy
+from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.text import tidy
 from ckb_lightning.schema import Schema
 
 #: The index of a row whose label is absent or unknown. No score counts such a row.

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from ckb_lightning.errors import InputError, listing, warn
-from ckb_lightning.inputs.domain import Domain, ReadOptions
-from ckb_lightning.inputs.images import ImageRows, is_image_name
-from ckb_lightning.inputs.text import tidy
+from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.images import ImageRows, is_image_name
+from ckb_lightning.readers.text import tidy
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from ckb_lightning.errors import InputError, suggestion
-from ckb_lightning.inputs import arrays
-from ckb_lightning.inputs.datasets import read_dataset
-from ckb_lightning.inputs.digits import read_demo
-from ckb_lightning.inputs.domain import ArrayRows, Domain, ReadOptions
-from ckb_lightning.inputs.folders import read_folder
-from ckb_lightning.inputs.images import ImageRows, is_image_name
-from ckb_lightning.inputs.labels import class_names
-from ckb_lightning.inputs.lists import is_list, read_list
-from ckb_lightning.inputs.tables import image_column, read_frame, read_table
-from ckb_lightning.inputs.text import read_text
+from ckb_lightning.readers import arrays
+from ckb_lightning.readers.datasets import read_dataset
+from ckb_lightning.readers.digits import read_demo
+from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers.folders import read_folder
+from ckb_lightning.readers.images import ImageRows, is_image_name
+from ckb_lightning.readers.labels import class_names
+from ckb_lightning.readers.lists import is_list, read_list
+from ckb_lightning.readers.tables import image_column, read_frame, read_table
+from ckb_lightning.readers.text import read_text
 from ckb_lightning.schema import Schema
 
 _LISTS = (".txt", ".lst", ".list", "")
@@ -54,8 +54,10 @@ def read(data: Any, options: ReadOptions) -> Domain:
     )
 
 
-def holds_vectors(data: str, options: ReadOptions) -> bool:
-    """A quick look at whether a path gives vectors and not images."""
+def holds_vectors(data: Any, options: ReadOptions) -> bool:
+    """A quick look at whether a path or a dataset gives vectors and not images."""
+    if not isinstance(data, str | os.PathLike):
+        return len(read_dataset(data, replace(options, is_source=False)).rows.shape) == 1
     path = Path(data).expanduser()
     suffix = path.suffix.lower()
     if not path.is_file() or suffix not in _TABLES:

@@ -10,13 +10,13 @@ import pandas as pd
 
 from ckb_lightning.errors import InputError, first_line, listing, require, suggestion, warn
 from ckb_lightning.files import check_expanded_size
-from ckb_lightning.inputs.delimited import read_delimited
-from ckb_lightning.inputs.domain import ArrayRows, Domain, ReadOptions
-from ckb_lightning.inputs.images import is_image_name
-from ckb_lightning.inputs.labels import class_labels
-from ckb_lightning.inputs.lists import folder_order, listed_images
-from ckb_lightning.inputs.numbers import check_numbers, to_numbers
-from ckb_lightning.inputs.text import tidy
+from ckb_lightning.readers.delimited import read_delimited
+from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers.images import is_image_name
+from ckb_lightning.readers.labels import class_labels
+from ckb_lightning.readers.lists import folder_order, listed_images
+from ckb_lightning.readers.numbers import check_numbers, to_numbers
+from ckb_lightning.readers.text import tidy
 
 _USUAL_LABELS = ("label", "labels", "class")
 

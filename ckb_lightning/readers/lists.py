@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from ckb_lightning.errors import InputError
-from ckb_lightning.inputs.domain import Domain, ReadOptions
-from ckb_lightning.inputs.images import SUFFIXES, ImageRows
-from ckb_lightning.inputs.labels import class_labels, natural_key, value_labels
-from ckb_lightning.inputs.text import read_text
+from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.images import SUFFIXES, ImageRows
+from ckb_lightning.readers.labels import class_labels, natural_key, value_labels
+from ckb_lightning.readers.text import read_text
 
 _ENDINGS = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 _LINE = re.compile(rf"""["']?(.+(?:{_ENDINGS}))["']?(?:[\s,;]+(.*))?""", re.IGNORECASE)
+_SEVERAL = re.compile(r"[01](\.0*)?([\s,;]+[01](\.0*)?)+|-?\d+(\s+-?\d+)+")
 
 
 def is_list(text: str) -> bool:
@@ -49,6 +50,11 @@ def read_list(path: Path, options: ReadOptions) -> Domain:
         padded = np.array([row + [""] * (width - len(row)) for row in values], dtype=object)
         domain.labels = value_labels(padded, str(path), options.is_source, numbers)
     else:
+        if all(_SEVERAL.fullmatch(label) for label in labels if label):
+            raise InputError(
+                f"{path} gives each image several labels, such as '{max(labels)}'. Multi-label "
+                "data is not supported: keep one label, or add --config regression for values."
+            )
         domain.labels = class_labels(labels)
         domain.classes = folder_order(domain)
     return domain

@@ -1,0 +1,81 @@
+"""All that differs between predicting classes and predicting values."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, mse_loss, one_hot
+from torchmetrics import Metric
+
+from ckb_lightning.errors import InputError
+from ckb_lightning.losses import CKBTerm, EntropyTerm, LabelMMDTerm, LossTerm
+from ckb_lightning.metrics import BNM, ClassAMI, InformationMaximisation
+from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
+from ckb_lightning.networks import Network
+
+
+class Classes:
+    supervised_loss = staticmethod(cross_entropy)
+
+    def default_losses(self) -> dict[str, LossTerm]:
+        return {"entropy": EntropyTerm(), "ckb": CKBTerm(), "label_mmd": LabelMMDTerm()}
+
+    def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
+        """Indices or probabilities as floats (n, outputs)."""
+        count = network.head.out_features
+        if labels.numel() == len(labels):
+            return one_hot(labels.reshape(-1).long(), count)
+        if labels.shape[1:] != (count,) or ((labels.sum(1) - 1).abs() > 0.02).any():
+            raise InputError(
+                f"Each sample needs one class index, or {count} probabilities that sum to 1. "
+                "Multi-label data is not supported: train one classifier for each label."
+            )
+        return labels
+
+    def scored_labels(self, labels: Tensor, network: Network) -> Tensor:
+        indices = labels.numel() == len(labels)
+        return labels if indices else self.dense_labels(labels, network).argmax(1)
+
+    def pseudo_labels(self, scores: Tensor, hard: bool) -> Tensor:
+        return one_hot(scores.argmax(1), scores.shape[1]).to(scores) if hard else scores.softmax(1)
+
+    def decode(self, scores: Tensor, network: Network) -> dict[str, Tensor]:
+        probabilities = scores.softmax(1)
+        confidence, best = probabilities.max(1)
+        best = torch.where(confidence.isnan(), -1, best)
+        return {"predictions": best, "confidence": confidence, "probabilities": probabilities}
+
+    def metrics(self, network: Network) -> dict[str, Metric]:
+        """Each domain's scores against its labels, and the target's label-free scores."""
+        count = network.head.out_features
+        return {
+            **{domain: ClassificationScores(count) for domain in ("source", "target")},
+            "bnm": BNM(count),
+            "class_ami": ClassAMI(count),
+            "info_max": InformationMaximisation(count),
+        }
+
+
+class Values:
+    supervised_loss = staticmethod(mse_loss)
+
+    def default_losses(self) -> dict[str, LossTerm]:
+        return {"ckb": CKBTerm()}
+
+    def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
+        """(n, outputs), on the scale of the scores."""
+        return network.labels(labels.reshape(len(labels), network.head.out_features))
+
+    def scored_labels(self, labels: Tensor, network: Network) -> Tensor:
+        return labels
+
+    def pseudo_labels(self, scores: Tensor, hard: bool) -> Tensor:
+        return scores
+
+    def decode(self, scores: Tensor, network: Network) -> dict[str, Tensor]:
+        return {"predictions": network.labels.undo(scores)}
+
+    def metrics(self, network: Network) -> dict[str, Metric]:
+        centre = network.labels.mean.tolist() or [0.0] * network.head.out_features
+        return {domain: RegressionScores(centre) for domain in ("source", "target")}
+
+
+TASKS: dict[str, Classes | Values] = {"classification": Classes(), "regression": Values()}

@@ -1,0 +1,129 @@
+"""How far apart two data sets are, from their files."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckb_lightning.comparison import Comparison, compare
+from ckb_lightning.data.prepare import prepare
+from ckb_lightning.errors import InputError
+from ckb_lightning.files import StrPath
+from ckb_lightning.modules import load_model
+from ckb_lightning.networks import Network, build_backbone
+from ckb_lightning.networks.network import FrozenBackbone
+from ckb_lightning.readers import read
+from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.labels import class_key
+from ckb_lightning.schema import Schema, Task
+
+Loaded = tuple[list[Domain], list[Tensor], list[Tensor]]
+
+
+def compare_files(
+    paths: Sequence[StrPath],
+    reading: ReadOptions,
+    *,
+    ckpt_path: StrPath | None = None,
+    backbone: str | None = None,
+    task: Task | None = None,
+    image_size: int | None = None,
+    skip_unreadable: bool = False,
+    **settings: Any,
+) -> tuple[dict[str, Comparison], list[int], str | None]:
+    """What ``compare`` finds, each side's usable rows, and whether labels are true or predicted."""
+    domains, features, predicted = (
+        _through_checkpoint(paths, reading, ckpt_path, task, image_size, skip_unreadable)
+        if ckpt_path
+        else _through_backbone(paths, reading, backbone, task, skip_unreadable)
+    )
+    usable = [x.isfinite().all(1) for x in features]
+    labels, basis = _labels(domains), "true"
+    if labels is None and predicted:
+        labels, basis = predicted, "predicted"
+    if labels is not None:
+        known = [y.isfinite().all(1) if y.ndim == 2 else y >= 0 for y in labels]
+        usable = [rows & labelled for rows, labelled in zip(usable, known, strict=True)]
+    samples = [x[rows] for x, rows in zip(features + (labels or []), usable * 2, strict=False)]
+    if min(map(len, samples)) < 2:
+        raise InputError("Each side needs two or more usable samples. Check the files.")
+    counts = [len(samples[0]), len(samples[1])]
+    return compare(*samples, **settings), counts, None if labels is None else basis
+
+
+def _through_checkpoint(
+    paths: Sequence[StrPath],
+    reading: ReadOptions,
+    checkpoint: StrPath,
+    task: Task | None,
+    image_size: int | None,
+    skip: bool,
+) -> Loaded:
+    model = load_model(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
+    if (schema := model.schema) is None or task not in (None, schema.task):
+        raise InputError("The checkpoint is untrained, or is for another --data.task.")
+    reading = read.options_for(schema, reading)
+    reading.label_columns = reading.label_columns or (schema.outputs if schema.label_mean else ())
+    domains = [read.read(path, reading) for path in paths]
+    features, predicted = [], []
+    for domain in domains:
+        read.check_suits(domain, schema, image_size)
+        frozen = FrozenBackbone(model.network) if model.network.takes_embeddings else None
+        rows = prepare(domain, skip, frozen).rows
+        with torch.no_grad():
+            batches = np.split(np.arange(len(rows)), range(64, len(rows), 64))
+            outputs = [model.predict_step(rows.take(batch)) for batch in batches]
+        features.append(torch.cat([output["embeddings"].cpu() for output in outputs]))
+        predicted.append(torch.cat([output["predictions"].cpu() for output in outputs]))
+    return domains, features, predicted
+
+
+def _through_backbone(
+    paths: Sequence[StrPath], reading: ReadOptions, name: str | None, task: Task | None, skip: bool
+) -> Loaded:
+    source = read.read(paths[0], reading)
+    shape = source.rows.shape
+    schema = Schema(task or "classification", source.rows.kind, shape, [], source.columns)
+    domains = [source, read.read(paths[1], read.options_for(schema, reading))]
+    read.check_suits(domains[1], schema)
+    if (schema.kind == "images") != (name not in (None, "none")):
+        raise InputError(
+            "Images are compared through --model.backbone NAME or --ckpt_path, and vectors with no "
+            f"backbone. {source.name} holds {schema.kind}."
+        )
+    network = None
+    if schema.kind == "images":
+        backbone = build_backbone(name, pretrained=True, size=shape[1:])
+        network = Network(backbone, [1], 1, frozen=True)
+        network.to("cuda" if torch.cuda.is_available() else "cpu").adopt(schema)
+    features = []
+    for domain in domains:
+        rows = prepare(domain, skip, FrozenBackbone(network) if network else None).rows
+        values = rows.take(np.arange(len(rows)))
+        if network is not None and values.ndim > 2:  # Built-in images are not cached.
+            with torch.no_grad():
+                device = network.head.weight.device
+                values = torch.cat([network.embed(x.to(device)).cpu() for x in values.split(64)])
+        features.append(values)
+    if source.columns:  # Over both sides, so that the p-values stay exact.
+        pooled = torch.cat(features)
+        features = [(x - pooled.mean(0)) / pooled.std(0).clamp_min(1e-12) for x in features]
+    return domains, features, []
+
+
+def _labels(domains: list[Domain]) -> list[Tensor] | None:
+    """Both sides' labels, matched by name, if they have any in common."""
+    source, target = (domain.labels for domain in domains)
+    if source is None or target is None or source.shape[1:] != target.shape[1:]:
+        return None
+    if source.dtype != object:
+        return [torch.tensor(labels, dtype=torch.float32) for labels in (source, target)]
+    keys = [
+        [None if name is None else class_key(name) for name in side] for side in (source, target)
+    ]
+    if not (set(keys[0]) & set(keys[1])) - {None}:
+        return None
+    index = {name: i for i, name in enumerate(sorted({k for side in keys for k in side if k}))}
+    return [torch.tensor([index[name] if name else -1 for name in side]) for side in keys]

@@ -1,0 +1,29 @@
+"""The shipped configs, by name."""
+
+from pathlib import Path
+
+from ckb_lightning.errors import InputError, suggestion
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds them inside the package, and a checkout beside it.
+FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+
+
+def shipped_names() -> list[str]:
+    paths = sorted(FOLDER.rglob("*.yaml"), key=lambda path: (len(path.parts), path))
+    names = [path.relative_to(FOLDER).with_suffix("").as_posix() for path in paths]
+    return [name for name in names if name != "sweep"]  # That one is for 'wandb sweep'.
+
+
+def find_config(name: str) -> Path:
+    """A file of that name, or else the shipped config."""
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    bare = name.removesuffix(".yaml").removeprefix("configs/")
+    if bare in shipped_names():
+        return FOLDER / f"{bare}.yaml"
+    within = [known for known in shipped_names() if known.endswith(f"/{bare}")]
+    hint = f" (did you mean '{within[0]}'?)" if within else suggestion(bare, shipped_names())
+    raise InputError(
+        f"There is no config file or name '{name}'{hint}. 'ckb --help' lists the names."
+    )

@@ -1,0 +1,147 @@
+"""One order for settings: defaults, the data's preset, the checkpoint, then configs and flags."""
+
+import os
+from argparse import ArgumentError
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch.cli import LightningArgumentParser
+
+from ckb_lightning.errors import InputError
+from ckb_lightning.modules.checkpoints import read_checkpoint
+from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.read import holds_vectors
+from ckb_lightning.runs.parser import build_parser, check_known, plain_complaint
+from ckb_lightning.runs.request import Request, names
+
+#: The Trainer's settings that shape a run. A checkpoint keeps them, so that it alone can resume.
+KEPT = (
+    *("max_epochs", "max_steps", "min_epochs", "min_steps", "precision", "log_every_n_steps"),
+    *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
+    *("check_val_every_n_epoch", "val_check_interval", "limit_train_batches", "limit_val_batches"),
+)
+
+
+@dataclass
+class Resolved:
+    """A run's settings. The model's own stay in ``checkpoint``, where they name no import.
+
+    Attributes:
+        config: Every setting, with classes still named by their paths.
+        objects: Values from Python that go over ``config``, by a key such as ``data.source``.
+        request: What the user gave.
+    """
+
+    config: Namespace
+    objects: dict[str, Any]
+    request: Request
+    checkpoint: dict[str, Any] | None
+    parser: LightningArgumentParser
+
+    def arguments(self, group: str) -> dict[str, Any]:
+        """For the model, the data or the Trainer, with the classes that they name built."""
+        built = self.parser.instantiate(Namespace({group: self.config[group].clone()}))[group]
+        own = {k.split(".")[1]: v for k, v in self.objects.items() if k.startswith(f"{group}.")}
+        return vars(built) | own
+
+    def plain(self) -> dict[str, Any]:
+        return yaml.safe_load(self.parser.dump(self.config, skip_none=False, skip_validation=True))
+
+
+def resolve(
+    command: str,
+    args: Sequence[str],
+    parser: LightningArgumentParser | None = None,
+    objects: Mapping[str, Any] | None = None,
+) -> Resolved:
+    """Merge the settings of ``ckb COMMAND ARGS``. Configs and flags count from left to right."""
+    parser, objects = parser or build_parser(command), dict(objects or {})
+    check_known(objects, parser)
+    request = Request.read(args, objects)
+    given = request.given
+    checkpoint = read_checkpoint(given["ckpt_path"]) if given.get("ckpt_path") else None
+    if checkpoint is None and _has_vectors(given):
+        request = Request.read(["--config", "features", *args], objects)
+    try:
+        config = parser.parse_args(request.args)
+    except ArgumentError as error:
+        check_known(given, parser)
+        raise plain_complaint(error) from error
+    config.ckpt_path = given.get("ckpt_path")  # A later config's null does not undo it.
+    for key in request.cleared:
+        config[key] = -1 if key.endswith("steps") else None
+    if not 0 <= config.seed_everything < 2**32:
+        raise InputError(f"seed_everything must be from 0 to {2**32 - 1}. Choose another seed.")
+    if checkpoint is not None:
+        _take_from(checkpoint, config, request, resuming=command == "fit")
+    elif command != "fit":
+        raise InputError(
+            f"'ckb {command}' needs a trained model. Add --ckpt_path with the last.ckpt of a fit."
+        )
+    if command in ("test", "predict") and given.get("data.source") and not given.get("data.target"):
+        raise InputError(f"'ckb {command}' reads the target alone. Give it as --data.target.")
+    trainer = config.trainer
+    if (trainer.max_epochs, trainer.max_steps, trainer.max_time) == (None, -1, None):
+        trainer.max_epochs = None if "trainer.max_steps" in objects else 150
+    return Resolved(config, objects, request, checkpoint, parser)
+
+
+def refuse_change(name: str, value: Any, stored: Any) -> None:
+    if name == "model.losses" and isinstance(value, dict) and list(value) != list(stored):
+        value, stored = list(value), list(stored)
+    raise InputError(
+        f"{name} is {value}, which differs from the checkpoint's {stored}. It cannot be changed: "
+        "leave the setting out, or start a new fit."
+    )
+
+
+def plain_only(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Only numbers, text and lists of text. Anything else could name a class to import."""
+
+    def plain(value: Any) -> bool:
+        if isinstance(value, list):
+            return all(isinstance(item, str) for item in value)
+        return value is None or isinstance(value, bool | int | float | str)
+
+    return {name: value for name, value in settings.items() if plain(value)}
+
+
+def _has_vectors(given: Mapping[str, Any]) -> bool:
+    source = given.get("data.source")
+    if source is None or "model.backbone" in given or given.get("data.benchmark"):
+        return False
+    labels, excluded = (names(given.get(f"data.{n}")) for n in ("label_column", "exclude_columns"))
+    return holds_vectors(source, ReadOptions(label_columns=labels, exclude_columns=excluded))
+
+
+def _take_from(checkpoint: Any, config: Namespace, request: Request, resuming: bool) -> None:
+    """Put the checkpoint's settings wherever the user gave none."""
+    given, task = request.given, checkpoint["ckb"]["task"]
+    if config.data.task not in (None, task):
+        raise InputError(
+            f"The checkpoint is for {task}, not {config.data.task}. Leave data.task out."
+        )
+    data = plain_only(checkpoint.get("datamodule_hyper_parameters", {})) | {"download": False}
+    target = str(config.data.target or "")
+    if data.get("benchmark") and (os.path.exists(os.path.expanduser(target)) or ":" in target):
+        data |= {} if "data.benchmark" in given else dict.fromkeys(("benchmark", "root", "source"))
+    trainer = plain_only(checkpoint.get("ckb_trainer", {})) if resuming else {}
+    if {"max_epochs", "max_steps"} & request.group("trainer"):  # A new length replaces the old.
+        trainer = {k: v for k, v in trainer.items() if k not in ("max_epochs", "max_steps")}
+    if resuming:
+        seeds = {
+            "seed_everything": checkpoint["ckb"]["seed"] % 2**32,
+            "data.seed": data.get("seed"),
+        }
+        for key, seed in seeds.items():
+            if key in given and type(config[key]) is int and seed not in (None, config[key]):
+                refuse_change(key, config[key], seed)
+        config.seed_everything = seeds["seed_everything"]
+    for name in data.keys() & vars(config.data):
+        if f"data.{name}" not in given or config.data[name] is None:
+            config.data[name] = data[name]
+    for name in (trainer.keys() & KEPT) - request.group("trainer"):
+        config.trainer[name] = trainer[name]
