@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.errors import InputError, require
+from ckb_lightning.errors import InputError, require, warn
 from ckb_lightning.files import StrPath, replacing
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.schema import Schema
@@ -43,6 +43,8 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
         raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
     if not model.schema.shape:
         raise InputError("A sample has several inputs. Export model.network with torch.export.")
+    if type(model).forward is not AdaptationModule.forward:
+        warn("The export holds model.network alone, without your subclass's forward.")
     output = Path(output).expanduser()
     single = output.suffix.lower() in (".onnx", ".pt2")
     paths = [output] if single else [output / "model.onnx", output / "model.pt2"]

@@ -101,6 +101,8 @@ def test_saved_config_repeats_a_run_and_keeps_the_checkpoint_flag(vector_run):
         (["fit", "--data.source", "gone"], "'gone' does not exist"),
         (["fit", "--data.sorce", "x"], "did you mean 'data.source'"),
         (["fit", "--data.batch_size", "many"], "data.batch_size"),
+        (["fit", "--seed", "1"], "did you mean 'seed_everything'"),
+        (["fit", "--trainer.default_root_dir", "memory://runs"], "a local folder"),
         (["fit", "--seed_everything", "-1"], "seed_everything must be from 0"),
         (["fit", "--data.source", "a", "--data.source", "b"], "given twice"),
         (["fit", "--model.losses.ckb.init_args.weight", "2"], "after a --config method/NAME"),

@@ -108,6 +108,20 @@ def test_a_subclass_keeps_its_argument_and_trains_its_layer():
     assert (loaded.extra.weight - before).abs().max() > 0.05 and right(loaded) > 0.9
 
 
+def test_a_subclass_forward_is_trained_and_predicts():
+    class Mixed(CKBClassifier):
+        def __init__(self, **settings):
+            super().__init__(**settings)
+            self.mix = nn.Linear(3, 3)
+
+        def forward(self, inputs):
+            return self.mix(super().forward(inputs))
+
+    model = fitted(small_model(Mixed), paired(), 40)
+    assert right(model) > 0.9
+    torch.testing.assert_close(model.predict(X).probabilities, model(X).softmax(1))
+
+
 def test_a_subclass_that_fixes_our_arguments_loads():
     loaded = Fixed.load_from_checkpoint(saved(model := Fixed(5)))
     assert loaded.hparams.width == loaded.network.head.in_features == 5

@@ -110,6 +110,14 @@ class PairedDataModule(LightningDataModule):
         return self._inferred
 
     @property
+    def batch_size(self) -> int:
+        return self.hparams["batch_size"]
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        self.hparams["batch_size"] = value
+
+    @property
     def steps_per_epoch(self) -> int:
         return len(self.train_dataloader())
 

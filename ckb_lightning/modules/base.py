@@ -219,7 +219,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         if late and not quietly:
             warn(
                 f"The run ends after {objective.steps} steps, before adaptation by "
-                f"{', '.join(late)} starts. Train for longer, or lower the warmup."
+                f"{', '.join(late)} starts. Lower the warmup, or the term's start."
             )
 
     def _forward(self, part: Part, weights: Tensor | None = None) -> Outputs:
@@ -232,13 +232,23 @@ class AdaptationModule(RemembersCall, LightningModule):
             inputs = augment(inputs, settings["augmentation"], flip)
         # A single row has no batch statistics, and so takes the running ones.
         with self.evaluating() if part.rows == 1 else nullcontext():
+            return self._stages(inputs, weights)
+
+    def _stages(self, inputs: Any, weights: Tensor | None = None) -> Outputs:
+        """The network's outputs. If a subclass overrides ``forward``, the scores are its result."""
+        if type(self).forward is AdaptationModule.forward:
             return self.network.stages(inputs, weights)
+        with self.network.recording() as seen:
+            scores = self.network.labels(self.forward(inputs))
+        if not seen:
+            raise InputError("A subclass's forward must call super().forward or self.network.")
+        return seen[-1]._replace(scores=scores)
 
     @torch.no_grad()
     def _views(self, inputs: Sequence[Any], source: Outputs, target: Outputs) -> list[CleanView]:
         if _are_images(inputs[1]):
             with self.evaluating():
-                target = self.network.stages(inputs[1])
+                target = self._stages(inputs[1])
         return [
             CleanView(gather(fingerprints(rows)), *(gather(x.detach().float()) for x in parts))
             for rows, parts in zip(inputs, (source, target), strict=True)
@@ -318,7 +328,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         if not part.rows:
             sizes = (0, head.in_features, head.out_features)
             return Outputs(*(head.weight.new_empty(0, size).float() for size in sizes))
-        return Outputs(*map(upcast, self.network.stages(_like(head.weight, part.inputs))))
+        return Outputs(*map(upcast, self._stages(_like(head.weight, part.inputs))))
 
     def _score(self, domain: str, part: Part, label_free: bool) -> None:
         self._check_built()
@@ -417,7 +427,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         if len(schema.shape) == 1 and isinstance(name, str) and name != "none":
             raise InputError(
                 f"The data are vectors, but the backbone '{name}' takes images. Pass "
-                "backbone=None, or --config features."
+                "backbone=None, or --model.backbone none."
             )
         if not hasattr(self, "network"):
             self._build(len(schema.outputs), schema)
@@ -512,7 +522,8 @@ class AdaptationModule(RemembersCall, LightningModule):
             detail = first_line(RuntimeError(str(error).partition("\n")[2]))
             raise InputError(
                 f"The checkpoint's weights do not fit the model ({detail}). Load it with the "
-                "class that saved it, and do not change settings that shape the network."
+                "class that saved it, with its layers made in __init__ or configure_model, and do "
+                "not change settings that shape the network."
             ) from error
         return model.eval()
 

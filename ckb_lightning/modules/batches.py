@@ -73,6 +73,8 @@ def evaluation_parts(
     loaders = getattr(combined, "iterables", None)
     if combined is None or not isinstance(loaders, Mapping | Sequence):
         return list(by_domain(batch, default, several).items())
+    if combined._mode in ("min_size", "max_size_cycle") and len(loaders) > 1:
+        warn(f"The mode '{combined._mode}' may drop or repeat rows in scores. Use 'sequential'.")
     keys = list(loaders) if isinstance(loaders, Mapping) else list(range(len(loaders)))
     pieces = (
         {index: batch}

@@ -22,7 +22,10 @@ class Classes:
         """Indices or probabilities as floats (n, outputs)."""
         count = network.head.out_features
         if labels.numel() == len(labels):
-            return one_hot(labels.reshape(-1).long(), count)
+            try:
+                return one_hot(labels.reshape(-1).long(), count)
+            except RuntimeError as error:
+                raise InputError(f"Labels must be class indices from 0 to {count - 1}.") from error
         if labels.shape[1:] != (count,) or ((labels.sum(1) - 1).abs() > 0.02).any():
             raise InputError(
                 f"Each sample needs one class index, or {count} probabilities that sum to 1. "

@@ -66,6 +66,7 @@ class Network(nn.Module):
         self.inputs, self.labels = Affine(), Affine()
         self.backbone, self.frozen = backbone, frozen
         self.takes_embeddings = False
+        self._recorded: list[Outputs] | None = None
         if frozen:
             backbone.requires_grad_(False)
         layers: list[nn.Module] = []
@@ -151,7 +152,19 @@ class Network(nn.Module):
         return Outputs(embeddings, features, self.head(features))
 
     def forward(self, inputs: Any) -> Tensor:
-        return self.labels.undo(self.stages(inputs).scores)
+        outputs = self.stages(inputs)
+        if self._recorded is not None:
+            self._recorded.append(outputs)
+        return self.labels.undo(outputs.scores)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Outputs]]:
+        """Collects the stages of each call within the block."""
+        self._recorded = []
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = None
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,8 @@ def check_suits(domain: Domain, schema: Schema, image_size: int | None = None) -
 
 def _existing(data: str | os.PathLike[str]) -> Path:
     path = Path(data).expanduser()
+    if "://" in str(data):
+        raise InputError(f"{data} is a URL, and data is read from local files. Copy it here.")
     if not str(data) or not os.path.exists(path):
         siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []
         raise InputError(

@@ -19,7 +19,17 @@ def is_first_process() -> bool:
 
 def new_run_folder(root: str | Path | None, checkpoint: str | None) -> Path:
     """The next ``version_N`` in ``root``. A resumed run goes beside the one that it continues."""
-    if root is None and checkpoint and re.fullmatch(r"version_\d+", Path(checkpoint).parent.name):
+    if "://" in str(root):
+        raise InputError(
+            f"A run is written to a local folder, not {root}. Copy it there afterwards."
+        )
+    local = checkpoint is not None and "://" not in checkpoint
+    if (
+        root is None
+        and checkpoint
+        and local
+        and re.fullmatch(r"version_\d+", Path(checkpoint).parent.name)
+    ):
         root = str(Path(checkpoint).parents[1])
     parent = Path(root or "runs").expanduser()
     if not is_first_process():

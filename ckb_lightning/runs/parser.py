@@ -17,6 +17,8 @@ _PATHS = {
     "image_root": "The folder that holds the images of a list file on this computer.",
     "root": "The benchmark's folder.",
 }
+_MEANT = {"seed": "seed_everything", "learning_rate": "model.lr", "ckpt": "ckpt_path"}
+_MEANT |= {"checkpoint": "ckpt_path", "epochs": "trainer.max_epochs"}
 
 
 def build_parser(command: str) -> LightningArgumentParser:
@@ -51,6 +53,7 @@ def check_known(keys: Iterable[str], parser: LightningArgumentParser) -> None:
     for key in keys:
         if not any(f"{key}.".startswith(f"{name}.") for name in known):
             close = [name for name in known if name.endswith(f".{key}")]
+            close = [_MEANT[last]] if (last := key.rpartition(".")[2]) in _MEANT else close
             hint = f" (did you mean '{close[0]}'?)" if close else suggestion(key, known)
             raise InputError(f"There is no setting '{key}'{hint}. --help lists them all.")
 
@@ -61,4 +64,7 @@ def plain_complaint(error: Exception) -> InputError:
     noise = ("Does not validate", "Subtypes:", "Errors:", "Expected a <class 'None", "Given value")
     text = " ".join(line for line in lines if not line.startswith(noise))
     text = re.sub(r"\s+", " ", re.sub(r"<class '([\w.]+)'>", r"\1", text))
+    text = re.sub(
+        r"Expected a (collections.abc.Sequence|list)", "Expected a list, as in [16,8].", text
+    )
     return InputError(f"{text[:500].replace('Parser key ', '')}. Correct it; --help describes it.")

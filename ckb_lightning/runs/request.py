@@ -75,8 +75,8 @@ class Request:
         if parts[2] not in known:
             raise InputError(
                 f"There is no loss term '{parts[2]}'{suggestion(parts[2], known)}. Put this flag "
-                f"after a --config method/NAME that has it. So far there are: "
-                f"{listing(dict.fromkeys(known)) or 'none'}."
+                f"after a --config method/NAME that has it. The configs so far name: "
+                f"{listing(dict.fromkeys(known)) or 'none (method/ckb_mmd is the default)'}."
             )
 
     def _add(self, settings: dict[str, Any], shipped: bool = False) -> None:

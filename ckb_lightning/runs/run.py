@@ -90,9 +90,9 @@ class Run:
 
     def fit(self) -> "Run":
         """Train, and write the checkpoint, predictions and summary into a new folder."""
-        resume = self._config.ckpt_path and os.path.abspath(
-            Path(self._config.ckpt_path).expanduser()
-        )
+        resume = self._config.ckpt_path
+        if resume and "://" not in resume:
+            resume = os.path.abspath(os.path.expanduser(resume))
         root = self._resolved.objects.get("trainer.default_root_dir")
         self.folder = folders.new_run_folder(root or self._config.trainer.default_root_dir, resume)
         try:
