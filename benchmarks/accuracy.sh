@@ -1,11 +1,10 @@
 #!/usr/bin/env bash
 # The commands behind docs/results.md. Each part resumes if it is run again.
 # Usage: benchmarks/accuracy.sh PART DATA [OUTPUT]
-# DATA holds office31/, office31-features/{resnet50,dinov2-small}/, digits/ and wine/.
+# DATA holds office31/, office31-features/{resnet50,dinov2-small}/, digits/, pacs/ and wine/.
 set -euo pipefail
 part=$1 data=$2 out=${3:-runs/results}
 here=$(dirname "$0") features=$data/office31-features s=$out/shifts
-export PYTHONPATH=$here${PYTHONPATH:+:$PYTHONPATH}
 
 office() { ckb benchmark --config benchmark/office31 --config features --data.root "$features/$1" "${@:2}"; }
 whole_source() { ckb benchmark --data.val_fraction 0 "$@"; }
@@ -16,15 +15,12 @@ shifted() {
     --tasks "$r/amazon.npz:$s/webcam_$1.npz" "$r"/{dslr,webcam}".npz:$s/amazon_$1.npz" "${@:2}"
 }
 
-python "$here/ablations.py" "$out"
 case $part in
   resnet50)
     office resnet50 --output "$out/resnet50" --methods source_only entropy ckb ckb_mmd bures \
-      kernel_bures mmd classwise_mmd classwise_ot coral dann cdan mcc recommended "$out/without_ckb.yaml" ;;
-  dinov2)
-    office dinov2-small --output "$out/dinov2" --methods source_only mcc recommended "$out/without_ckb.yaml" ;;
+      kernel_bures mmd classwise_mmd classwise_ot coral dann cdan mcc ;;
   shifts)
-    [ -d "$s" ] || python "$here/shifts.py" "$data" "$s"
+    [ -d "$s" ] || python "$here/label_shift.py" "$data" "$s"
     for target in tail ten tail1 tail2 ten1 ten2; do
       shifted $target --methods source_only recommended
     done
@@ -34,11 +30,12 @@ case $part in
       ckb benchmark --config quickstart --data.target "$s/uci_$target" --output "$out/uci_$target" \
         --methods source_only recommended
     done ;;
-  ablations)
-    [ -d "$s" ] || python "$here/shifts.py" "$data" "$s"
-    for target in all tail ten; do
-      shifted $target --methods source_only mcc recommended "$out"/without_{ckb,survey,centres,neighbours,mcc}.yaml
-    done ;;
+  pacs)
+    pacs=(--tasks "$data"/pacs/{photo,art_painting}":$data/pacs/cartoon" "$data/pacs/photo:$data/pacs/sketch"
+      --methods recommended --seeds 0 --model.backbone resnet18.a1_in1k --data.image_size 96)
+    ckb benchmark --config frozen "${pacs[@]}" --output "$out/pacs_frozen"
+    ckb benchmark "${pacs[@]}" --output "$out/pacs" --data.batch_size 32 --trainer.max_steps 300 \
+      --trainer.limit_val_batches 0 ;;
   digits)
     ckb benchmark --config benchmark/digits --data.root "$data/digits" --output "$out/digits" \
       --methods source_only ckb ckb_mmd recommended
@@ -58,5 +55,5 @@ case $part in
   choice)
     office dinov2-small --output "$out/choice" --tasks a:w d:a w:a --methods ckb --seeds 0 \
       --lambdas 0.1 1 30 --epsilons 0.0001 0.01 1 ;;
-  *) echo "PART is one of: resnet50 dinov2 shifts ablations digits finetune wine choice" >&2; exit 2 ;;
+  *) echo "PART is one of: resnet50 shifts pacs digits finetune wine choice" >&2; exit 2 ;;
 esac

@@ -23,6 +23,8 @@ class Schema:
         std: Each column's standard deviation in the source.
         label_mean: In regression, each label's mean in the source.
         label_std: In regression, each label's standard deviation in the source.
+        scale: The typical deviation of vectors that are no table, if it is far from 1. With no
+            backbone, the network divides them by it.
     """
 
     task: Task
@@ -34,6 +36,7 @@ class Schema:
     std: list[float] = field(default_factory=list)
     label_mean: list[float] = field(default_factory=list)
     label_std: list[float] = field(default_factory=list)
+    scale: float = 1.0
 
 
 class Embedder(Protocol):

@@ -1,6 +1,7 @@
 """Small data sets and runs that several tests share."""
 
 import csv
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,14 @@ def blobs(count, shift=0.0, classes=3, width=6):
     labels = np.arange(count) % classes
     noise = np.random.default_rng(count).normal(size=(count, width))
     return (noise + 5 * np.eye(width)[labels] + shift).astype(np.float32), labels
+
+
+def clusters(counts, seed, offset=0.0, spread=0.5):
+    """Gaussian classes in 24 dimensions. ``offset`` moves them all, as a new sensor would."""
+    centres, direction = torch.randn(11, 24, generator=torch.Generator().manual_seed(0)).split(10)
+    labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    noise = torch.randn(len(labels), 24, generator=torch.Generator().manual_seed(seed + 1))
+    return centres[labels] + spread * noise + offset * direction, labels
 
 
 def dataset(count, shift=0.0, **options):
@@ -105,6 +114,10 @@ def refusal(capsys, *args):
 def rows(path):
     with open(path, newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
 
 
 def column(path, name="prediction"):

@@ -30,6 +30,7 @@ from tests.helpers import (
     fit_command,
     refusal,
     rows,
+    summary,
     weights,
 )
 
@@ -37,10 +38,6 @@ from tests.helpers import (
 @pytest.fixture
 def pair(vectors):
     return vectors / "source.npz", vectors / "target.npz"
-
-
-def summary(run):
-    return json.loads((run / "summary.json").read_text())
 
 
 def test_a_fit_is_quiet_and_leaves_its_files(pair):
@@ -245,7 +242,8 @@ def test_shipped_configs_adapt(name, fit_shifted):
     if name.startswith("method/"):
         terms = yaml.safe_load((run / "config.yaml").read_text())["model"]["losses"]
         logged = {key[6:] for key in rows(run / "metrics.csv")[0] if key.startswith("train/")}
-        assert logged == {"loss", "supervised", *terms}
+        # In the recipe, the other terms train the panel's networks.
+        assert logged == {"loss", "supervised", *(terms.keys() & {"neighbours"} or terms)}
         # Batch norm alone gains much of that, so the terms must also be seen to pull.
         off = fit_shifted(name, *(f"--model.losses.{term}.init_args.weight=0" for term in terms))
         assert not torch.equal(*(weights(x)["network.bottleneck.0.weight"] for x in (run, off)))

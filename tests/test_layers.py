@@ -12,7 +12,8 @@ BASE = {"errors", "files", "schema", "randomness", "distributed", "__version__"}
 ALLOWED = {
     "kernels": set(),
     "functional": {"kernels"},
-    "losses": {"functional", "kernels"},
+    "labelling": {"functional"},
+    "losses": {"functional", "kernels", "labelling"},
     "descriptions": {"losses", "kernels"},
     "metrics": {"functional"},
     "comparison": {"metrics", "functional", "kernels"},

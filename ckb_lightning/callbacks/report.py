@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ckb_lightning.callbacks.findings import Findings, warning_signs
 from ckb_lightning.callbacks.predictions import PredictionFile, paired_data
+from ckb_lightning.callbacks.source_check import source_scores
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, write_json
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
@@ -21,6 +22,10 @@ from ckb_lightning.modules import AdaptationModule
 
 SUMMARY_VERSION = 1
 _SNAPSHOT_ROWS = 400
+_UNTRAINED = (
+    "No step was trained, as the checkpoint's run had already finished. The model is not adapted "
+    "to a new target. Start a new fit, or raise --trainer.max_steps."
+)
 
 
 class FitReport(Callback):
@@ -40,6 +45,7 @@ class FitReport(Callback):
         self.summary: dict[str, Any] = {}
         self._history: dict[str, list[list[float]]] = {}
         self._before: dict[str, Tensor] = {}
+        self._trained = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self._history, "before": self._before}
@@ -50,6 +56,7 @@ class FitReport(Callback):
     def on_fit_start(self, trainer: Trainer, model: Any) -> None:
         if not isinstance(model, AdaptationModule):
             raise InputError("FitReport is for CKBClassifier and CKBRegressor. Leave it out.")
+        self._trained = False
         if paired_data(trainer) is None:
             warn(
                 "With your own loaders, FitReport writes no predictions. For those, add a "
@@ -62,6 +69,7 @@ class FitReport(Callback):
             self._before = _snapshot(trainer, model)
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
+        self._trained = True
         every = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
         if trainer.global_step % (every * max(model.objective.steps // (200 * every), 1)) == 0:
             self._record(trainer, "train/")
@@ -104,6 +112,8 @@ class FitReport(Callback):
         findings.target_labels = None if labels is None else labels.numpy()
         findings.scores |= {k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")}
         findings.scores |= _test_scores(findings)
+        if model.objective.terms and trainer.enable_validation:
+            findings.scores |= source_scores(model, data.split("val"), data.batch_size)
 
     def _record(self, trainer: Trainer, prefix: str) -> None:
         for name, value in trainer.callback_metrics.items():
@@ -113,7 +123,7 @@ class FitReport(Callback):
     def _validate_last_step(self, trainer: Trainer, model: Any) -> None:
         """A run that stops within an epoch has not been validated on its last weights."""
         steps = [pairs[-1][0] for name, pairs in self._history.items() if name.startswith("val/")]
-        if trainer.enable_validation and trainer.global_step not in steps:
+        if trainer.enable_validation and (trainer.global_step not in steps or not self._trained):
             scores = model.evaluate(trainer.datamodule.val_dataloader())  # type: ignore
             for name, value in scores.items():
                 self._history.setdefault(name, []).append([trainer.global_step, value])
@@ -128,6 +138,8 @@ class FitReport(Callback):
             "scores": findings.scores,
             "warnings": warning_signs(findings) if len(findings.predictions) else [],
         }
+        if not self._trained:
+            self.summary["warnings"].insert(0, _UNTRAINED)
         write_json(self.folder / "summary.json", self.summary)
 
     def _draw(self, trainer: Trainer, model: Any, findings: Findings) -> dict[str, Path]:

@@ -25,7 +25,6 @@ _LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric")
 _SCORES = {
     "val/source_accuracy": "source accuracy (held out)",
     "val/source_mae": "source MAE (held out)",
-    "val/score": "label-free score",
     "test/accuracy": "target accuracy",
     "test/mean_class_accuracy": "target accuracy, class mean",
     "test/mae": "target MAE",
@@ -61,7 +60,8 @@ def quieten_lightning() -> None:
 def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path]) -> str:
     lines = []
     for name, label in _SCORES.items():
-        if (value := summary["scores"].get(name)) is not None:
+        scores = summary["scores"]
+        if (value := scores.get(name.replace("val/", "checkpoint/"), scores.get(name))) is not None:
             lines.append((label, f"{value:.1%}" if "accuracy" in name else f"{value:.4g}"))
     lines += [("checkpoint", str(path)) for path in checkpoints]
     lines.append(("predictions", str(folder / "predictions.csv")))

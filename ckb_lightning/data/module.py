@@ -11,10 +11,11 @@ from ckb_lightning.data import loaders
 from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.loaders import EvalLoader, Split, TrainLoader
 from ckb_lightning.data.prepare import Prepared, prepare
-from ckb_lightning.errors import InputError
+from ckb_lightning.errors import InputError, listing, warn
 from ckb_lightning.readers import read
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.labels import encode
+from ckb_lightning.readers.wild import wild_rows
 from ckb_lightning.schema import Needs, Schema, Task
 
 Role = Literal["source", "target", "test"]
@@ -99,6 +100,7 @@ class PairedDataModule(LightningDataModule):
         self._domains: dict[Role, Domain] = {}
         self._prepared: dict[Role, Prepared] = {}
         self._splits: dict[str, Split] = {}
+        self._wild: dict[Role, list[int]] = {}
 
     @property
     def schema(self) -> Schema:
@@ -135,7 +137,7 @@ class PairedDataModule(LightningDataModule):
         self._needs, self._served, self._splits = needs, True, {}
         # What was read for one model may not suit the next.
         if options != self._options() or (needs.schema or self._inferred) != known:
-            self._inferred, self._domains, self._prepared = None, {}, {}
+            self._inferred, self._domains, self._prepared, self._wild = None, {}, {}, {}
 
     def domain(self, role: Role) -> Domain:
         """The source, the target, or the part of the target that is scored and predicted."""
@@ -169,7 +171,7 @@ class PairedDataModule(LightningDataModule):
     def train_dataloader(self) -> TrainLoader:
         return TrainLoader(
             self.split("train"),
-            replace(self.split("target"), labels=None),
+            replace(self._tame(self.split("target"), "target"), labels=None),
             self.hparams["batch_size"],
             self.hparams["steps_per_epoch"],
             self.hparams["seed"],
@@ -179,7 +181,7 @@ class PairedDataModule(LightningDataModule):
     def val_dataloader(self) -> EvalLoader:
         splits = {"source": self.split("val")} if self.source is not None else {}
         if self.target is not None or not splits:
-            splits["target"] = self.split("target").sample(_MOST_VALIDATED)
+            splits["target"] = self._tame(self.split("target"), "target").sample(_MOST_VALIDATED)
         return self._loader(splits, loaders.by_domain)
 
     def test_dataloader(self) -> EvalLoader:
@@ -208,7 +210,7 @@ class PairedDataModule(LightningDataModule):
             whole = Split(ready.rows, ready.order, labels)
             if role == "source":
                 parts = whole.hold_out(self.hparams["val_fraction"], self.hparams["seed"])
-                self._splits["train"], self._splits["val"] = parts
+                self._splits["train"], self._splits["val"] = (self._tame(p, role) for p in parts)
             else:
                 self._splits[name] = whole
         return self._splits[name]
@@ -219,6 +221,23 @@ class PairedDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == "fit":
             self.hparams["seed"], self._splits = state_dict["seed"], {}
+
+    def _tame(self, split: Split, role: Role) -> Split:
+        """Without its wild rows. They are still predicted."""
+        if role not in self._wild:
+            domain = self.domain(role)
+            spreads = self.schema.std if role == "target" else ()
+            found = wild_rows(domain, role == "source", spreads)
+            self._wild[role] = list(found)
+            if found:
+                names = domain.columns or range(domain.rows.shape[0])
+                cells = listing(f"row {r} (column {names[c]})" for r, c in found.items())
+                warn(
+                    f"{len(found)} row(s) of {domain.name} have wild values, and are left out of "
+                    f"training: {cells}. Rows count from 0, below any header. Check them for a "
+                    "wrong unit or a code for missing."
+                )
+        return replace(split, indices=split.indices[~np.isin(split.indices, self._wild[role])])
 
     def _loader(self, splits: dict[str, Split], form: Any) -> EvalLoader:
         small = all(len(split.rows.shape) == 1 for split in splits.values())

@@ -1,148 +1,155 @@
-"""Self-training on pseudo-labels that the target's own structure has corrected."""
+"""Training towards the consensus of ``labelling``'s panel."""
 
-import math
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from ckb_lightning.losses._memory import MOST_SLOTS, Memory
-from ckb_lightning.losses._shift import Shift
-from ckb_lightning.losses._survey import survey
-from ckb_lightning.losses.term import CleanView, DomainOutput, LossTerm
+from ckb_lightning.errors import warn
+from ckb_lightning.labelling import Learner, default_panel
+from ckb_lightning.labelling.learners import Side
+from ckb_lightning.labelling.tutor import FEWEST_ROWS, Memory, Tutor, Verdict
+from ckb_lightning.losses.term import DomainOutput, LossTerm
 
-_NEIGHBOURS = 5
-_LEAST_PERIOD = 40
+#: The consensus counts so much more than the source's labels that the network follows it.
+_EMPHASIS = 4
+#: The share of the run by which the panel votes on what it has, and between later votes.
+_LATEST, _PERIOD = 0.5, 0.2
 
 
 class NeighbourTerm(LossTerm):
-    """Better target labels for every term, and a cross-entropy towards them.
+    """The loss of the target's predictions against a panel's consensus.
 
-    A sample's label mixes the model's prediction on the clean input, its closeness to each class
-    centre, and the labels of its nearest neighbours in a memory of the target. Before the term
-    starts, it surveys the target for label shift. With no sign of it, the labels are pulled towards
-    the source's class shares. With label shift, the survey's labels lead the mix, classes that the
-    target lacks fade out, and the source is reweighted in batch norm to match the target. If
-    the domains differ in nothing but their shares, the term suspends adaptation, and only adds
-    weight to the source's rows of the classes that the target has more of.
+    The term remembers the backbone's embeddings of the batches that it sees. When it starts, the
+    panel labels the target from them. A ``CKBTerm`` or ``MCCTerm`` beside this one trains a network
+    of its own for the panel. Every other term gets the consensus as the target's labels.
 
-    The cross-entropy grows from a tenth of its weight with the cube of the run's progress, so that
-    early mistakes are not learnt. On augmented images it also asks for consistency.
+    If the backbone learns, the panel votes again as it does, and the network's own prediction on
+    the image without augmentation is half of each label.
     """
 
     aligns = False
-    needs_classes = True
-
-    # The ablations in the benchmarks override these.
-    _centre_share: ClassVar[float] = 0.3
-    _neighbour_share: ClassVar[float] = 0.5
-    _survey = staticmethod(survey)
+    polls = True
 
     def __init__(self, weight: float = 1.0, start: float | None = None) -> None:
         super().__init__(weight, start)
-        # Not buffers, which DDP would send to every rank at every step.
-        self._state: dict[str, Tensor] = {}
+        self._known: Tensor | None = None
+        self._tutor, self._unchecked = Tutor(), False
+
+    def panel(self, steps: int) -> dict[str, Learner]:
+        """The learners by name. Override this to add or remove one."""
+        penalties = {name: partial(_penalty, *pair) for name, pair in self.context.voters.items()}
+        return default_panel(self.context.classification, penalties, steps)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Of the panel's last vote."""
+        return self._tutor.verdict
+
+    def begin(self, resumed: bool) -> None:
+        self._tutor, self._unchecked = self._tutor if resumed else Tutor(), resumed
 
     def get_extra_state(self) -> Any:
-        return self._state
+        return self._tutor.state()
 
     def set_extra_state(self, state: Any) -> None:
-        self._state = {name: tensor.clone() for name, tensor in state.items()}
+        self._tutor = Tutor.from_state(state)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        state.setdefault(f"{prefix}_extra_state", {})  # Release 0.1.0 had none in a regression.
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def lead(self, batch_size: int) -> int:
-        return 2 * self._period(batch_size)
+        return max(16384 // batch_size, 1)
 
     @property
     def suspends_others(self) -> bool:
-        return Shift(self._state).waiting or self.keeps_source_statistics
+        """Whether the target was too small to adapt to."""
+        return self._tutor.voted_at is not None and self._tutor.verdict is None
 
     @property
     def keeps_source_statistics(self) -> bool:
-        return Shift(self._state).alike
+        return self.suspends_others
 
     def source_weights(self, labels: Tensor) -> Tensor | None:
-        self._state = {name: tensor.to(labels.device) for name, tensor in self._state.items()}
-        shift = Shift(self._state)
-        return shift.weights(labels) if "batch_shares" in self._state and not shift.alike else None
+        """Gives a source batch the target's class shares, or batch norm would hide label shift."""
+        if (verdict := self._tutor.verdict) is None or not self.context.classification:
+            return None
+        ratios = verdict.labels.mean(0).to(labels) / verdict.source_moments[0].to(labels).clamp_min(
+            1e-6
+        )
+        return (labels * ratios.clamp(0.02, 10)).sum(1)
 
+    def source_scores(self, scores: Tensor) -> Tensor:
+        """Batch norm gives both domains' values one mean, which has to be the target's."""
+        if (verdict := self._tutor.verdict) is None or self.context.classification:
+            return scores
+        mean, spread = verdict.source_moments.to(scores)
+        scale = (spread / verdict.labels.std(0).to(scores).clamp_min(1e-6)).clamp(0.5, 2)
+        return (scores - verdict.labels.mean(0).to(scores)) * scale + mean
+
+    @torch.compiler.disable
     def observe(self, source: DomainOutput, target: DomainOutput, age: int) -> None:
-        view = target.clean
-        assert view is not None
-        if len(self._state.get("keys", ())) < len(view.keys):
-            self._state = self._initial_state(view)
-        state, memory, shift = self._state, Memory(self._state), Shift(self._state)
-        slots, first = memory.write(view)
-        own = view.scores.softmax(1).nan_to_num(1 / view.scores.shape[1])[first]
-        shift.see_source(source)
-        sums = source.labels.float().T @ normalize(source.features).nan_to_num().float()
-        state["source_centres"].lerp_(sums, 0.1)
-        if age <= 0 or shift.waiting:
-            state["labels"][slots] = own
-        period = self._period(len(view.keys))
-        surveyed = shift.survey_if_due(self._survey, source, age, period, self.context)
-        if age < 0 or shift.waiting:
+        seen, view, context = source.clean, target.clean, self.context
+        assert seen is not None and view is not None
+        if self._unchecked and not self._tutor.suits(view.keys, context.target_size):
+            self._tutor = Tutor()
+        tutor, self._known, self._unchecked = self._tutor, None, False
+        tutor.target_size = context.target_size
+        if self.weight and self._will_vote:
+            tutor.remember(
+                (seen.keys, seen.embeddings), source.labels, (view.keys, view.embeddings)
+            )
+            if age >= 0 and self._is_due:
+                self._vote()
+        if tutor.verdict is None:
             return
-        if surveyed:
-            trust = 1 if self._trusts_survey else state["shift"]
-            state["labels"].lerp_(state["surveyed"], trust * shift.clarity)
-        if surveyed or age % 100 == 0:
-            memory.refit()
-        self._relabel(target, self._votes(own, slots, view.keys), slots)
+        classes = context.classification
+        labels, self._known = tutor.verdict.labels_for(view.keys, view.embeddings, classes)
+        if classes and not context.fixed_embeddings:
+            labels = normalize(labels.lerp(view.scores.softmax(1).nan_to_num(), 0.5) ** 2, p=1)
+        target.labels = torch.where(self._known[:, None], labels.to(target.labels), target.labels)
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        shift = Shift(self._state)
-        if shift.alike:
-            # A surplus of up to a quarter may be the estimate's own error.
-            surplus = (shift.weights(source.labels) - 1.25).clamp_min(0)
-            losses = surplus * cross_entropy(source.scores, source.labels, reduction="none")
-            return losses.mean()
-        losses = cross_entropy(target.scores, target.labels, reduction="none")
-        factor = 0 if shift.waiting else 0.1 + 0.9 * self.context.progress**3
-        trust = self._state["apart"] * shift.clarity * target.labels.amax(1)
-        return factor * (trust * losses).mean()
+        if self._known is None:
+            return 0 * target.scores.sum()
+        if self.context.classification:
+            losses = cross_entropy(target.scores, target.labels, reduction="none")
+        else:
+            losses = (target.scores - target.labels).square().mean(1)
+        emphasis = (
+            _EMPHASIS if self.context.fixed_embeddings else 0.1 + 0.9 * self.context.progress**3
+        )
+        return emphasis * (losses * self._known).mean()
 
     @property
-    def _trusts_survey(self) -> bool:
-        """Even with no label shift. A backbone that learns soon outgrows the survey's labels."""
-        return self.context.fixed_embeddings
+    def _will_vote(self) -> bool:
+        last = self._tutor.voted_at
+        return last is None or (not self.context.fixed_embeddings and last + _PERIOD < 0.9)
 
-    def _slots(self, batch_size: int) -> int:
-        return max(min(self.context.target_size or MOST_SLOTS, MOST_SLOTS), batch_size)
+    @property
+    def _is_due(self) -> bool:
+        progress, last = self.context.progress, self._tutor.voted_at
+        if last is not None:
+            return progress >= last + _PERIOD
+        return progress >= _LATEST or self._tutor.has_seen_enough()
 
-    def _period(self, batch_size: int) -> int:
-        """Enough steps to fill the memory."""
-        return max(_LEAST_PERIOD, math.ceil(self._slots(batch_size) / batch_size))
+    def _vote(self) -> None:
+        tutor, context = self._tutor, self.context
+        steps = min(context.steps, 400) if context.steps > 1 else 400
+        steps = steps if context.fixed_embeddings else min(steps, 150)
+        tutor.vote(self.panel(steps), context.classification, context.seed, steps)
+        tutor.voted_at = context.progress
+        if tutor.verdict is None:
+            warn(
+                f"The target has fewer than {FEWEST_ROWS} distinct rows, which is too few to adapt "
+                "to. The model trains on the source alone."
+            )
+        if not self._will_vote:
+            tutor.source, tutor.target = Memory(), Memory()
 
-    def _initial_state(self, view: CleanView) -> dict[str, Tensor]:
-        centres = view.features.new_zeros(view.scores.shape[1], view.features.shape[1])
-        memory = Memory.initial(self._slots(len(view.keys)), view)
-        return memory | Shift.initial(view) | {"source_centres": centres}
 
-    def _votes(self, own: Tensor, slots: Tensor, keys: Tensor) -> Tensor:
-        state = self._state
-        votes = own.lerp(self._by_centres(slots), self._centre_share)
-        near = state["labels"][Memory(state).neighbours(slots, _NEIGHBOURS)].mean(1)
-        votes = votes.lerp(near, self._neighbour_share)
-        share = 0.15 * self._trusts_survey * (1 - state["shift"]) + 0.6 * state["shift"]
-        covered = state["surveyed_keys"][slots] == keys
-        return votes.lerp(state["surveyed"][slots], share * covered[:, None])
-
-    def _relabel(self, target: DomainOutput, votes: Tensor, slots: Tensor) -> None:
-        state, shift = self._state, Shift(self._state)
-        shares = normalize(state["labels"].sum(0), p=1, dim=0) + 1e-4
-        power = 0.5 * state["apart"] * (1 - state["shift"])
-        correction = (shift.source_shares / shares).clamp(0.1, 10) ** power
-        state["labels"][slots] = votes = normalize(votes * correction, p=1)
-        target.labels = normalize(votes.square(), p=1).to(target.labels.dtype)
-        shift.follow(shares)
-        even = torch.full_like(shares, 1 / len(shares))
-        target.class_weights = state["apart"] * shift.clarity * even.lerp(shares, state["shift"])
-
-    def _by_centres(self, slots: Tensor) -> Tensor:
-        """Class probabilities from the target's class centres, which the source's hold in place."""
-        labels, points = self._state["labels"], self._state["points"]
-        anchors = 0.2 * labels.sum() / labels.shape[1] * normalize(self._state["source_centres"])
-        features, embeddings = (labels.T @ points).tensor_split([anchors.shape[1]], 1)
-        centres = torch.cat([normalize(features + anchors), normalize(embeddings)], 1) / 2**0.5
-        return (points[slots] @ centres.T / 0.05).softmax(1)
+def _penalty(weight: float, term: LossTerm, source: Side, target: Side) -> Tensor:
+    return weight * term(DomainOutput(*source), DomainOutput(*target))

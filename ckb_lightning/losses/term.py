@@ -1,7 +1,7 @@
 """What a loss term is, and what it is given. A method is a set of named terms."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ class DomainOutput:
         scores: Logits, or standardised predictions in regression, (n, outputs).
         labels: Floats, (n, outputs), with no gradient. For the source they are the true labels,
             one-hot for classes. For the target they are the model's own predictions.
-        clean: The batch for ``LossTerm.observe``. The target's is without augmentation.
+        clean: The batch for ``LossTerm.observe``. It is without augmentation.
         class_weights: How much each class counts in the target, if a term has estimated it.
     """
 
@@ -42,7 +42,10 @@ class CleanView:
 
 @dataclass
 class Context:
-    """The settings that a model's terms share, and the state of the run."""
+    """The settings that a model's terms share, and the state of the run.
+
+    ``voters`` holds the weight and the term of each that trains a network for a panel.
+    """
 
     width: int
     outputs: int
@@ -53,6 +56,9 @@ class Context:
     target_size: int | None = None
     progress: float = 0.0
     fixed_embeddings: bool = False
+    steps: int = 1
+    seed: int = 0
+    voters: "dict[str, tuple[float, LossTerm]]" = field(default_factory=dict)
 
 
 class LossTerm(nn.Module):
@@ -70,6 +76,9 @@ class LossTerm(nn.Module):
     needs_classes: ClassVar[bool] = False
     #: The default start, as a multiple of the model's ``warmup``.
     warmups: ClassVar[int] = 1
+    #: Whether the term consults a panel, and whether beside such a term it is one of the voices.
+    polls: ClassVar[bool] = False
+    votes: ClassVar[bool] = False
 
     context: Context
 
@@ -84,6 +93,9 @@ class LossTerm(nn.Module):
         """Called once the sizes are known. Create parameters here."""
         self.context = context
 
+    def begin(self, resumed: bool) -> None:
+        """Called as training starts. What was observed in another run may no longer hold."""
+
     @property
     def suspends_others(self) -> bool:
         """Whether, from what it has observed, the other terms should not count for now."""
@@ -97,6 +109,10 @@ class LossTerm(nn.Module):
     def source_weights(self, labels: Tensor) -> Tensor | None:
         """How much each source row should count in batch norm, if not equally."""
         return None
+
+    def source_scores(self, scores: Tensor) -> Tensor:
+        """The source's scores as they are compared with its labels."""
+        return scores
 
     def lead(self, batch_size: int) -> int | None:
         """How many steps before its start the term begins to ``observe``. None means never."""

@@ -29,9 +29,11 @@ from ckb_lightning.modules.batches import (
     by_domain,
     evaluation_parts,
     fingerprints,
+    like,
     training_parts,
 )
 from ckb_lightning.modules.lifecycle import Lifecycle
+from ckb_lightning.modules.logs import log_scores, log_step
 from ckb_lightning.modules.objective import Objective
 from ckb_lightning.modules.optimizers import build_optimizer
 from ckb_lightning.modules.settings import RemembersCall, Settings
@@ -161,7 +163,8 @@ class AdaptationModule(RemembersCall, LightningModule):
         labels = upcast(labels.to(self.network.head.weight.dtype))
         with self.network.on_source():
             s = self._forward(source, self.objective.source_weights(labels))
-        supervised = self._task.supervised_loss(s.scores.to(labels.dtype), labels)
+        scores = self.objective.source_scores(s.scores.to(labels.dtype))
+        supervised = self._task.supervised_loss(scores, labels)
         if target is None or not self.objective.terms:
             return supervised + self.objective.idle(), {"supervised": supervised}
         t = self._forward(target)
@@ -174,7 +177,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         if isinstance(batch, Mapping) and batch.get("source", ()) is None:
             return None  # A CombinedLoader has run out of labelled rows.
         loss, terms = self.compute_loss(batch)
-        self._log("train", {"loss": loss, **terms}, batch_size=1)
+        log_step(self._trainer, {"loss": loss, **terms})
         return loss
 
     def configure_optimizers(self) -> Any:
@@ -213,14 +216,20 @@ class AdaptationModule(RemembersCall, LightningModule):
         objective.plan(int(steps) if 0 < steps < float("inf") else 3000)
         objective.planned = True
         objective.context.target_size = getattr(trainer.train_dataloader, "targets", None)
-        learns = any(parameter.requires_grad for parameter in self.network.backbone.parameters())
-        objective.context.fixed_embeddings = not learns
+        self._brief_terms()
         late = [name for name, start in objective.starts.items() if start >= objective.steps]
         if late and not quietly:
             warn(
                 f"The run ends after {objective.steps} steps, before adaptation by "
                 f"{', '.join(late)} starts. Lower the warmup, or the term's start."
             )
+
+    def _brief_terms(self) -> None:
+        learns = any(parameter.requires_grad for parameter in self.network.backbone.parameters())
+        self.objective.context.fixed_embeddings, self.objective.context.seed = (
+            not learns,
+            self._seed,
+        )
 
     def _forward(self, part: Part, weights: Tensor | None = None) -> Outputs:
         inputs, settings = part.inputs, self._settings
@@ -249,18 +258,12 @@ class AdaptationModule(RemembersCall, LightningModule):
         if _are_images(inputs[1]):
             with self.evaluating():
                 target = self._stages(inputs[1])
+                with self.network.on_source():
+                    source = self._stages(inputs[0])
         return [
             CleanView(gather(fingerprints(rows)), *(gather(x.detach().float()) for x in parts))
             for rows, parts in zip(inputs, (source, target), strict=True)
         ]
-
-    def _log(self, prefix: str, values: Mapping[str, Tensor], **options: Any) -> None:
-        """Through the module that the Trainer runs, which may be one that wraps this."""
-        host = self._trainer and self.trainer.lightning_module
-        if host and host._current_fx_name:
-            for name, value in values.items():
-                shown = name in ("loss", "score", "source_accuracy", "source_mae")
-                host.log(f"{prefix}/{name}", value, prog_bar=shown, **options)
 
     # Scoring and predicting
 
@@ -271,7 +274,7 @@ class AdaptationModule(RemembersCall, LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         if not self.trainer.sanity_checking:
-            self._log("val", self._scores(), sync_dist=True)
+            log_scores(self._trainer, "val", self._scores())
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """A batch that names no domain is the target's."""
@@ -284,7 +287,7 @@ class AdaptationModule(RemembersCall, LightningModule):
     def on_test_epoch_end(self) -> None:
         if not self._metrics or not self._metrics["target"].update_called:
             raise InputError("Testing needs the target's (inputs, labels). Without them, predict.")
-        self._log("test", self._metrics["target"].compute(), sync_dist=True)
+        log_scores(self._trainer, "test", self._metrics["target"].compute())
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """The validation scores over ``batches``, without a Trainer."""
@@ -328,12 +331,13 @@ class AdaptationModule(RemembersCall, LightningModule):
         if not part.rows:
             sizes = (0, head.in_features, head.out_features)
             return Outputs(*(head.weight.new_empty(0, size).float() for size in sizes))
-        return Outputs(*map(upcast, self._stages(_like(head.weight, part.inputs))))
+        return Outputs(*map(upcast, self._stages(like(head.weight, part.inputs))))
 
     def _score(self, domain: str, part: Part, label_free: bool) -> None:
         self._check_built()
         with self.network.on_source() if domain == "source" else nullcontext():
             _, features, scores = self._infer(part)
+        scores = self.objective.source_scores(scores) if domain == "source" else scores
         if not self._metrics:
             self._metrics = {
                 n: m.to(scores.device) for n, m in self._task.metrics(self.network).items()
@@ -398,7 +402,7 @@ class AdaptationModule(RemembersCall, LightningModule):
             names = [str(number) for number in range(self.network.head.out_features)]
             sample = tree_map_only(Tensor, lambda x: x[:2], source.inputs)
             self._adopt(
-                Schema(self.task, "tensors", shape, names), _like(self.network.head.weight, sample)
+                Schema(self.task, "tensors", shape, names), like(self.network.head.weight, sample)
             )
 
     @property
@@ -420,6 +424,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         self.network = Network(backbone, widths, outputs, order, settings["freeze_backbone"], apart)
         context = Context(widths[-1], outputs, classification=self.task == "classification")
         self.objective = Objective(settings["losses"], context, settings)
+        self._brief_terms()
 
     def _adopt(self, schema: Schema, sample: Any = None) -> None:
         """Fit the network to the data that ``schema`` describes."""
@@ -598,10 +603,3 @@ def _gathered(outputs: Outputs, labels: Tensor) -> DomainOutput:
 
 def _are_images(inputs: Any) -> bool:
     return isinstance(inputs, Tensor) and inputs.ndim == 4
-
-
-def _like(weight: Tensor, inputs: Any) -> Any:
-    """On the weight's device, and if they are floats in its precision."""
-    return tree_map_only(
-        Tensor, lambda x: x.to(weight if x.is_floating_point() else weight.device), inputs
-    )

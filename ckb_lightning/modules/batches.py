@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from lightning import Trainer
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ckb_lightning.errors import InputError, listing, warn
 
@@ -101,3 +101,10 @@ def fingerprints(inputs: Any) -> Tensor:
     bits = torch.cat(flat, 1).view(torch.int32)
     positions = torch.arange(1, bits.shape[1] + 1, device=bits.device)
     return (bits * (positions.pow(3) * 2654435761 % 2147483647)).sum(1)
+
+
+def like(weight: Tensor, inputs: Any) -> Any:
+    """On the weight's device, and if they are floats in its precision."""
+    return tree_map_only(
+        Tensor, lambda x: x.to(weight if x.is_floating_point() else weight.device), inputs
+    )

@@ -59,6 +59,8 @@ class Lifecycle(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         for model in (model for model in self._models if hasattr(model, "network")):
             model._plan(trainer)
+            for term in model.objective.terms.values():
+                term.begin(resumed=trainer.global_step > 0)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:  # type: ignore[override]
         self._step.close()

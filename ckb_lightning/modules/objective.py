@@ -45,7 +45,12 @@ class Objective(nn.Module):
 
     def plan(self, steps: int) -> None:
         """Turn each start into a step, for a run of this length."""
-        self.steps = steps
+        self.steps = self.context.steps = steps
+        polled = any(term.polls and term.weight for term in self.terms.values())
+        voters = {name: term for name, term in self.terms.items() if polled and term.votes}
+        self.context.voters = {
+            n: (self._weight(t), t) for n, t in voters.items() if self._weight(t)
+        }
         self.starts = {}
         for name, term in self.terms.items():
             start, times = (self.warmup, term.warmups) if term.start is None else (term.start, 1)
@@ -59,6 +64,14 @@ class Objective(nn.Module):
     def source_weights(self, labels: Tensor) -> Tensor | None:
         proposals = (term.source_weights(labels) for term in self.terms.values())
         return next((weights for weights in proposals if weights is not None), None)
+
+    def source_scores(self, scores: Tensor) -> Tensor:
+        for term in self.terms.values():
+            scores = term.source_scores(scores)
+        return scores
+
+    def _weight(self, term: LossTerm) -> float:
+        return term.weight * (self.alignment_weight if term.aligns else 1)
 
     def forward(
         self,
@@ -81,8 +94,8 @@ class Objective(nn.Module):
         total: Tensor | float = 0.0
         values = {}
         for name, term in self.terms.items():
-            weight = term.weight * (self.alignment_weight if term.aligns else 1)
-            if weight and step >= self.starts[name]:
+            weight = self._weight(term)
+            if weight and step >= self.starts[name] and name not in self.context.voters:
                 values[name] = term(source, target)
                 # A suspended term still runs, so that every rank has the same backward pass.
                 suspended = any(t.suspends_others for t in self.terms.values() if t is not term)

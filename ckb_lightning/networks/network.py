@@ -111,6 +111,8 @@ class Network(nn.Module):
             self.inputs.set(facts.get("mean", []), facts.get("std", []), trailing=2)
             if schema.shape[0] == 1 and facts["name"] == "custom":
                 self.inputs.set([0.5], [0.5], trailing=2)
+        elif schema.scale != 1 and facts["name"] == "none":
+            self.inputs.set([0.0], [schema.scale])
         else:
             self.inputs.set(schema.mean, schema.std)
         self.labels.set(schema.label_mean, schema.label_std)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ckb_lightning.errors import InputError, suggestion
-from ckb_lightning.readers import arrays
+from ckb_lightning.readers import arrays, wild
 from ckb_lightning.readers.datasets import read_dataset
 from ckb_lightning.readers.digits import read_demo
 from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
@@ -90,9 +90,14 @@ def infer_schema(source: Domain, regression: bool) -> Schema:
         schema.label_mean, schema.label_std = _moments(source.labels)
     else:
         schema.outputs = class_names(source)
+    left_out = list(wild.wild_rows(source, is_source=True))
     if source.columns and isinstance(rows, ArrayRows):
         schema.columns = source.columns
-        schema.mean, schema.std = _moments(rows.array)
+        schema.mean, schema.std = _moments(np.delete(rows.array, left_out, 0))
+    elif wild.in_memory_vectors(source):
+        scale = float(np.sqrt(wild.sample(source, left_out).var(0, dtype=np.float64).mean()))
+        # Batch norm undoes any scale at which its own epsilon and half precision do no harm.
+        schema.scale = scale if 0 < scale < 0.25 or scale > 64 else 1.0
     return schema
 
 

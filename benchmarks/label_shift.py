@@ -1,6 +1,6 @@
 """Write targets whose class shares are changed, for the label-shift results.
 
-Usage: python benchmarks/shifts.py DATA OUTPUT
+Usage: python benchmarks/label_shift.py DATA OUTPUT
 """
 
 import sys

@@ -1,0 +1,148 @@
+"""Runs methods over a list of tasks, in parallel, and compares them with source only.
+
+Usage: python benchmarks/many_shifts.py DATA [--tasks development] [--methods ckb recommended]
+Run it again to resume. The skada methods need: pip install skada==0.6.0
+"""
+
+import itertools
+import json
+import logging
+import os
+import re
+import tempfile
+import time
+import warnings
+from argparse import ArgumentParser
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from measuring import print_table
+from shift_tasks import load, task_list
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+
+from ckb_lightning import from_config
+from ckb_lightning.files import write_json
+
+_SKADA = {
+    "coral": "CORALAdapter",
+    "linear_ot": "LinearOTMappingAdapter",
+    "subspace": "SubspaceAlignmentAdapter",
+}
+
+
+def ours(method: str, seed: int, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarray:
+    """Probabilities or values from ``ckb fit`` with default settings. It gets no target labels."""
+    configs = [method if os.path.isfile(method) else f"method/{method}"]
+    configs += ["regression"] * (regression := ys.dtype.kind == "f")
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(source := f"{folder}/source.npz", features=xs, labels=ys)
+        np.save(target := f"{folder}/target.npy", xt)
+        quiet = {
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "limit_val_batches": 0,
+        }
+        trainer = quiet | {"default_root_dir": folder, "devices": 1}
+        settings = {"trainer": trainer, "seed_everything": seed, "pictures": False}
+        model = from_config(*configs, source=source, target=target, **settings).fit().model  # type: ignore[arg-type]
+    found = model.predict(xt)
+    if regression:
+        return found.predictions.numpy()
+    assert model.schema is not None and found.probabilities is not None
+    return found.probabilities.numpy() @ np.eye(ys.max() + 1)[list(map(int, model.schema.outputs))]
+
+
+def peer(name: str, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarray:
+    """One of skada's adapters with its defaults, before logistic regression."""
+    import skada
+
+    xs, xt = xs.astype(float), xt.astype(float)  # In float32 its matrix roots fail.
+    model = skada.make_da_pipeline(getattr(skada, _SKADA[name])(), LogisticRegression(max_iter=300))
+    domains = np.repeat([1, -2], [len(xs), len(xt)])
+    model.fit(np.vstack([xs, xt]), np.append(ys, [-1] * len(xt)), sample_domain=domains)
+    return model.predict_proba(xt) @ np.eye(ys.max() + 1)[np.unique(ys)]
+
+
+def scores(found: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+    if truth.dtype.kind == "f":
+        return {"mae": float(np.abs(found[:, 0] - truth).mean())}
+    right, confidence = found.argmax(1) == truth, found.max(1)
+    ranking = roc_auc_score(right, confidence) if 0 < right.mean() < 1 else np.nan
+    gap = 100 * abs(confidence.mean() - right.mean())
+    return {"accuracy": 100 * right.mean(), "gap": float(gap), "auroc": float(ranking)}
+
+
+def run(job: tuple[Path, Path, str, str, int]) -> dict[str, object]:
+    data, output, task, method, seed = job
+    seed = 0 if method.startswith("skada:") else seed  # They draw no random numbers.
+    path = output / re.sub(r"[^\w.-]+", "_", method) / f"{task.replace(':', '-')}_{seed}.json"
+    if not path.exists():
+        warnings.simplefilter("ignore")
+        logging.disable(logging.INFO)
+        xs, ys, xt, yt = load(data, task)
+        start = time.perf_counter()
+        skada = method.startswith("skada:")
+        found = peer(method[6:], xs, ys, xt) if skada else ours(method, seed, xs, ys, xt)
+        write_json(path, scores(found, yt) | {"seconds": time.perf_counter() - start})
+    return {"task": task, "method": method, "seed": job[-1], **json.loads(path.read_text())}
+
+
+def report(runs: pd.DataFrame, by_task: bool) -> None:
+    """Each task's figure is its mean over the seeds."""
+    metric = "mae" if "mae" in runs else "accuracy"
+    tasks = runs.pivot_table(metric, "task", "method", sort=False)
+    if by_task:
+        print_table(
+            ["task", *tasks], ([n, *(f"{x:.3g}" for x in row)] for n, row in tasks.iterrows())
+        )
+    rows = []
+    for method, group in runs.groupby("method", sort=False):
+        if metric == "mae":
+            ratio = tasks[method] / tasks["source_only"]
+            cells = [f"{np.exp(np.log(ratio).mean()):.2f}", f"{ratio.max():.2f}"]
+        else:
+            change, means = (
+                tasks[method] - tasks["source_only"],
+                group.groupby("seed").accuracy.mean(),
+            )
+            cells = [
+                f"{means.mean():.1f}" + (f" ± {means.std():.1f}" if means.nunique() > 1 else "")
+            ]
+            cells += [str((change < -2).sum()), f"{change.min():+.1f}"]
+            cells += [f"{group.gap.mean():.1f}", f"{group.auroc.mean():.2f}"]
+        rows.append([method, *cells, f"{group.seconds.mean():.1f}"])
+    header = ["accuracy, %", "harmed", "worst change", "confidence error", "AUROC"]
+    header = ["error over source only's", "worst"] if metric == "mae" else header
+    print_table([f"{len(tasks)} tasks", *header, "seconds"], rows)
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("data", type=Path, help="holds shifts/SET/DOMAIN.npz; see docs/results.md")
+    add("--tasks", default="development", help="a file, or a name in benchmarks/tasks")
+    add(
+        "--methods",
+        nargs="+",
+        default=["recommended"],
+        help="names, files, or skada:coral, skada:linear_ot, skada:subspace",
+    )
+    add("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    add("--jobs", type=int, default=os.cpu_count(), help="processes, of one thread each")
+    add("--output", type=Path, default=Path("runs/many_shifts"))
+    add("--by_task", action="store_true", help="also print each task")
+    options = parser.parse_args()
+    methods = dict.fromkeys(["source_only", *options.methods])
+    grid = itertools.product(options.seeds, task_list(options.tasks), methods)
+    jobs = [(options.data, options.output, task, method, seed) for seed, task, method in grid]
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
+        report(pd.DataFrame(pool.map(run, jobs)), options.by_task)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,10 @@
+"""What we believe about the target: a panel of simple learners, and their consensus.
+
+Tensors go in and one ``Labelling`` comes out. Nothing here needs Lightning.
+"""
+
+from ckb_lightning.labelling.learners import Learner
+from ckb_lightning.labelling.panel import Labelling, default_panel, label
+from ckb_lightning.labelling.problem import Problem
+
+__all__ = ["Labelling", "Learner", "Problem", "default_panel", "label"]

@@ -1,0 +1,118 @@
+"""How far the data bear out each assumption. Every weight of the consensus is set here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ckb_lightning.labelling.learners import Assumption
+from ckb_lightning.labelling.problem import Problem, reduce
+
+Votes = Mapping[str, Tensor]
+Weights = dict[Assumption, float]
+
+
+@dataclass(frozen=True)
+class Weighing:
+    """The numbers that turn evidence into weights. A pair is the start and the end of a ramp.
+
+    Attributes:
+        caution: The weight of "no shift" for a target apart from the source, and for one among it.
+        among: The ``closeness`` from which a target counts as lying among the source.
+        collapse: The share of one class from which the "no shift" learners count as unanimous.
+        strain: The gain in modularity over which "absent classes" takes over from "shift".
+        absent: The most of their joint weight that it takes.
+        offset: The ``offset_size`` over which "no shift" loses its weight. In regression, half.
+    """
+
+    caution: tuple[float, float] = (0.25, 0.75)
+    among: float = 0.4
+    collapse: float = 0.85
+    strain: tuple[float, float] = (0.025, 0.06)
+    absent: float = 0.8
+    offset: tuple[float, float] = (10.0, 20.0)
+
+
+@dataclass
+class Evidence:
+    """What the tests of the assumptions found.
+
+    Attributes:
+        offset: ``offset_size``.
+        closeness: The function of that name.
+        top_share: The least share of rows that a "no shift" learner puts in its commonest class.
+        narrow: ``Problem.narrow``.
+        strain: The modularity of labels that may leave classes out, less that of equal shares.
+            Equal shares mend mistakes by moving whole clusters, but cut them if classes are absent.
+    """
+
+    offset: float
+    closeness: float | None = None
+    top_share: float = 0.0
+    narrow: bool = False
+    strain: float = 0.0
+
+    @classmethod
+    def gather(
+        cls, problem: Problem, votes: Votes, assumes: Mapping[str, str], classes: bool
+    ) -> Self:
+        if not classes:
+            return cls(offset_size(problem))
+        plain = (votes[name].argmax(1) for name in votes if assumes[name] == "no shift")
+        tops = [int(found.bincount().max()) / len(found) for found in plain]
+        pair = [votes[name] for name in ("absent_classes", "equal_shares") if name in votes]
+        free, forced = map(problem.graph.modularity, pair) if len(pair) == 2 else (0, 0)
+        tests = closeness(problem), min(tops, default=0), problem.narrow, free - forced
+        return cls(offset_size(problem), *tests)
+
+    def weights(
+        self, assumes: Mapping[str, Assumption], rule: Weighing | None = None
+    ) -> dict[str, float]:
+        """Each learner's. Those that assume the same thing share its weight equally."""
+        rule, kinds = rule or Weighing(), list(assumes.values())
+        camps = self._for_values(rule) if self.closeness is None else self._for_classes(rule)
+        raw = {
+            name: camps.get(kind, 0) / kinds.count(kind) + 1e-9 for name, kind in assumes.items()
+        }
+        return {name: weight / sum(raw.values()) for name, weight in raw.items()}
+
+    def _for_classes(self, rule: Weighing) -> Weights:
+        low, high = rule.caution
+        caution = low + (high - low) * _ramp(self.closeness or 0, 0, rule.among)
+        caution *= 1 - _ramp(self.offset, *rule.offset)
+        if self.top_share > rule.collapse:  # Either there is one class, or they are plainly wrong.
+            caution = float(self.narrow)
+        absent = (1 - caution) * rule.absent * _ramp(self.strain, *rule.strain)
+        return {"no shift": caution, "shift": 1 - caution - absent, "absent classes": absent}
+
+    def _for_values(self, rule: Weighing) -> Weights:
+        """The labels' mean may move with the inputs, but not where neither domain ever varies."""
+        offset = _ramp(2 * self.offset, *rule.offset)
+        return {"no shift": 0.85 * (1 - offset), "shift": 0.15 * (1 - offset), "offset": offset}
+
+
+def closeness(problem: Problem) -> float:
+    """How often a target row's nearest would be in the source, were both domains of one size.
+
+    It is a half if they have one distribution, and near 0 if they lie apart.
+    """
+    source, target = problem.whitened
+    own = (target @ target.T).fill_diagonal_(-9).amax(1)
+    share = float(((target @ source.T).amax(1) >= own).float().mean())
+    return share / (share + (1 - share) * len(source) / len(target))
+
+
+def offset_size(problem: Problem) -> float:
+    """The Mahalanobis distance between the means, on few enough axes to estimate it."""
+    most = max(min(32, (len(problem.source) + len(problem.target)) // 4), 1)
+    source, target = (x.double() for x in reduce(*problem.reduced, most))
+    spread = torch.atleast_2d(source.T.cov() + target.T.cov()) / 2
+    spread += (1e-4 * spread.diagonal().mean() + 1e-12) * torch.eye(len(spread))
+    offset = target.mean(0) - source.mean(0)
+    return float((offset @ torch.linalg.solve(spread, offset)).sqrt())
+
+
+def _ramp(value: float, start: float, end: float) -> float:
+    return min(max((value - start) / (end - start), 0), 1)

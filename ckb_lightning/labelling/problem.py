@@ -1,0 +1,119 @@
+"""What every learner is given, and the views of it that several share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, normalize
+
+_NEIGHBOURS = 8
+
+
+@dataclass
+class Problem:
+    """Both domains' vectors, in float32 on the CPU.
+
+    Attributes:
+        source: (n, width).
+        labels: (n, k): one-hot classes, each with a row, or standardised values.
+        target: (m, width).
+    """
+
+    source: Tensor
+    labels: Tensor
+    target: Tensor
+
+    @cached_property
+    def shares(self) -> Tensor:
+        """Each class's share of the source."""
+        return self.labels.mean(0)
+
+    @cached_property
+    def reduced(self) -> tuple[Tensor, Tensor]:
+        """The vectors on at most 256 principal axes."""
+        return reduce(self.source, self.target, 256)
+
+    @cached_property
+    def narrow(self) -> bool:
+        """Whether along the class means the target is spread like one class, not like all."""
+        source, target = self.reduced
+        means = normalize(self.labels.T, p=1) @ source
+        axes = (means - means.mean(0)).T
+        parts = target, source, source - self.labels @ means
+        found, whole, single = (float((x @ axes).var(0).sum()) for x in parts)
+        return found < (whole + single) / 2
+
+    @cached_property
+    def rooted(self) -> tuple[Tensor, Tensor]:
+        """Signed square roots, which even out the few large coordinates of a row."""
+        source, target = (x.sign() * x.abs().sqrt() for x in (self.source, self.target))
+        return source, target
+
+    @cached_property
+    def directions(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Unit roots on their principal axes, about the source's mean, and each axis's spread."""
+        source, target = map(normalize, self.rooted)
+        middle = (source.mean(0) + target.mean(0)) / 2
+        axes, values = _axes(
+            torch.cat([(x - middle) / len(x) ** 0.5 for x in (source, target)]), 256
+        )
+        spread = (values / values[0].clamp_min(1e-12)).clamp_min(0.01)
+        return (source - source.mean(0)) @ axes, (target - source.mean(0)) @ axes, spread
+
+    @cached_property
+    def whitened(self) -> tuple[Tensor, Tensor]:
+        """Unit vectors that keep the target's fine structure, for finding neighbours."""
+        source, target, spread = self.directions
+        source, target = (normalize((x - target.mean(0)) / spread**0.85) for x in (source, target))
+        return source, target
+
+    @cached_property
+    def graph(self) -> "Graph":
+        return Graph(self.whitened[1])
+
+
+class Graph:
+    """Joins each of some unit vectors to its most similar others, in both directions.
+
+    A point that is near to everything counts as further away, or it would be everyone's neighbour.
+    """
+
+    def __init__(self, points: Tensor) -> None:
+        similarity = (points @ points.T).fill_diagonal_(-9)
+        count = max(min(_NEIGHBOURS, len(points) - 1), 1)
+        similarity -= 0.75 * similarity.topk(count).values.mean(1)
+        rows, other = torch.arange(len(points)), similarity.topk(count).indices.flatten()
+        own = rows.repeat_interleave(count)
+        starts, order = torch.cat([own, other]).sort(stable=True)
+        self._ends, self._offsets = torch.cat([other, own])[order], torch.searchsorted(starts, rows)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Each point's mean over its neighbours. A mutual neighbour counts twice."""
+        return embedding_bag(self._ends, values.contiguous(), self._offsets, mode="mean")
+
+    def spread(self, labels: Tensor) -> Tensor:
+        """Label propagation, in which each row keeps 30% of its own."""
+        result = labels
+        for _ in range(8):
+            result = labels.lerp(self.mean(result), 0.7)
+        return result
+
+    def modularity(self, labels: Tensor) -> float:
+        """The share of a row's neighbours that have its class, less what chance would give."""
+        hard = torch.zeros_like(labels).scatter_(1, labels.argmax(1, keepdim=True), 1)
+        return float((hard * self.mean(hard)).sum(1).mean() - hard.mean(0).square().sum())
+
+
+def reduce(source: Tensor, target: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """About their joint mean, and if they are wider than ``most`` on so many principal axes."""
+    both = torch.cat([source, target])
+    both -= both.mean(0)
+    if both.shape[1] > most:
+        both = both @ _axes(both, most)[0]
+    return both[: len(source)], both[len(source) :]
+
+
+def _axes(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    _, values, axes = torch.svd_lowrank(rows, min(most, *rows.shape), niter=1)
+    return axes, values

@@ -1,0 +1,164 @@
+"""Brings the panel into a training run: remembers batches, calls the vote, and labels rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ckb_lightning.labelling.learners import Learner, Network, small_network
+from ckb_lightning.labelling.panel import MOST_ROWS, label, plain_float32
+
+#: A target with fewer distinct rows says too little to adapt to.
+FEWEST_ROWS = 20
+
+
+class Rows(NamedTuple):
+    """Embeddings, a key that equal rows share, their labels, and how often each was seen."""
+
+    keys: Tensor
+    embeddings: Tensor
+    labels: Tensor
+    counts: Tensor
+
+
+@dataclass
+class Memory:
+    """The latest distinct rows of one domain."""
+
+    batches: list[Rows] = field(default_factory=list)
+    seen: int = 0
+
+    def add(self, keys: Tensor, embeddings: Tensor, labels: Tensor, most: int) -> None:
+        usable = embeddings.isfinite().all(1)
+        parts = keys, embeddings, labels, torch.ones_like(keys)
+        self.batches.append(Rows(*(part[usable].cpu() for part in parts)))
+        self.seen += len(keys)
+        if sum(len(batch.keys) for batch in self.batches) > 1.5 * most:
+            self.batches = [self.read(most)]
+
+    def distinct(self) -> int:
+        return len(torch.cat([batch.keys for batch in self.batches]).unique())
+
+    def read(self, most: int) -> Rows:
+        keys, embeddings, labels, counts = map(torch.cat, zip(*self.batches, strict=True))
+        distinct, groups = keys.unique(return_inverse=True)
+        zeros = torch.zeros_like(distinct)
+        latest = zeros.scatter_reduce(0, groups, torch.arange(len(keys)), "amax").sort().values
+        kept, totals = latest[-most:], zeros.index_add(0, groups, counts)
+        return Rows(keys[kept], embeddings[kept], labels[kept], totals[groups[kept]])
+
+
+@dataclass
+class Verdict:
+    """What a run keeps of a vote. It holds no row of either domain.
+
+    Attributes:
+        keys: Of the target rows that were voted on, sorted.
+        labels: Their consensus, (m, k).
+        source_moments: The mean and the deviation of the source's labels, (2, k).
+        teacher: The weights of a network that extends the consensus to any other rows.
+    """
+
+    keys: Tensor
+    labels: Tensor
+    source_moments: Tensor
+    teacher: dict[str, Tensor]
+
+    def labels_for(self, keys: Tensor, embeddings: Tensor, classes: bool) -> tuple[Tensor, Tensor]:
+        """Each row's label, and whether it has one."""
+        self.keys, self.labels = self.keys.to(keys.device), self.labels.to(keys.device)
+        places = torch.searchsorted(self.keys, keys).clamp_max(len(self.keys) - 1)
+        labels, known = self.labels[places], self.keys[places] == keys
+        if not self.teacher:
+            return labels, known
+        self.teacher = {name: value.to(keys.device) for name, value in self.teacher.items()}
+        with torch.device("meta"):
+            network = small_network(embeddings.shape[1], labels.shape[1]).eval()
+        scores = torch.func.functional_call(network, self.teacher, embeddings)
+        taught = (scores.softmax(1) if classes else scores).nan_to_num()
+        return torch.where(known[:, None], labels, taught), torch.ones_like(known)
+
+
+@dataclass
+class Tutor:
+    """All that ``NeighbourTerm`` remembers. It saves as plain data, so that a resume is exact.
+
+    Attributes:
+        source: Emptied after the last vote.
+        target: Emptied after the last vote.
+        verdict: Of the last vote. None before it, or if the target is too small.
+        voted_at: The share of the run that had passed then.
+        target_size: Its number of rows, where the loader says.
+    """
+
+    source: Memory = field(default_factory=Memory)
+    target: Memory = field(default_factory=Memory)
+    verdict: Verdict | None = None
+    voted_at: float | None = None
+    target_size: int | None = None
+
+    def suits(self, keys: Tensor, target_size: int | None) -> bool:
+        """Whether a resumed run still has this target, judged by its size and one batch."""
+        whole = self.verdict is not None and not self.verdict.teacher
+        known = self.verdict.keys.cpu() if self.verdict and whole else keys.cpu()
+        return target_size == self.target_size and bool(torch.isin(keys.cpu(), known).any())
+
+    def remember(
+        self, source: tuple[Tensor, ...], labels: Tensor, target: tuple[Tensor, ...]
+    ) -> None:
+        """Add each domain's keys and embeddings. Equal rows with other labels stay apart."""
+        places = torch.arange(1, labels.shape[1] + 1, device=labels.device)
+        keys = source[0] + (labels.float().contiguous().view(torch.int32) * places).sum(1)
+        self.source.add(keys, source[1], labels.float(), _most_of_source(labels))
+        self.target.add(target[0], target[1], labels.new_zeros(len(target[0]), 0), MOST_ROWS)
+
+    def has_seen_enough(self) -> bool:
+        """Whether each memory is full, or has seen its rows twice on average."""
+        limits = _most_of_source(self.source.batches[0].labels), MOST_ROWS
+        memories = zip((self.source, self.target), limits, strict=True)
+        return all(memory.seen >= min(most, 2 * memory.distinct()) for memory, most in memories)
+
+    def vote(self, panel: Mapping[str, Learner], classes: bool, seed: int, steps: int) -> None:
+        source = self.source.read(_most_of_source(self.source.batches[0].labels))
+        target, self.verdict = self.target.read(MOST_ROWS), None
+        if len(target.keys) < FEWEST_ROWS or len(source.keys) < 2:
+            return
+        # Rows that the source repeats keep their weight, as they say how likely each label is.
+        times = (source.counts // (int(source.counts.float().quantile(0.1)) + 1)).clamp(1, 100)
+        rows, known = (x.repeat_interleave(times, 0)[-2 * len(times) - 1000 :] for x in source[1:3])
+        found = label(rows, known.argmax(1) if classes else known, target.embeddings, panel, seed)
+        labels = torch.nn.functional.pad(found.labels, (0, known.shape[1] - found.labels.shape[1]))
+        teacher: dict[str, Tensor] = {}
+        if (target.counts == 1).float().mean() > 0.05:  # So there are rows that were never seen.
+            with plain_float32(seed):
+                student = Network(None, steps, classes, decay=1e-3)
+                teacher = dict(student.fit(target.embeddings, labels).state_dict())
+        keys, order = target.keys.sort()
+        moments = torch.stack([known.mean(0), known.std(0)])
+        self.verdict = Verdict(keys, labels[order], moments, teacher)
+
+    def state(self) -> dict[str, Any]:
+        memories = {
+            name: {"batches": [list(batch) for batch in memory.batches], "seen": memory.seen}
+            for name, memory in (("source", self.source), ("target", self.target))
+        }
+        verdict = self.verdict and dict(vars(self.verdict))
+        return memories | {"verdict": verdict, "voted_at": self.voted_at, "size": self.target_size}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Tutor":
+        """Release 0.1.0 kept another memory. A run that resumes from it votes afresh."""
+        if "voted_at" not in state:
+            return cls()
+        source, target = (
+            Memory([Rows(*(x.cpu() for x in rows)) for rows in saved["batches"]], saved["seen"])
+            for saved in (state["source"], state["target"])
+        )
+        verdict = state["verdict"] and Verdict(**state["verdict"])
+        return cls(source, target, verdict, state["voted_at"], state["size"])
+
+
+def _most_of_source(labels: Tensor) -> int:
+    return max(2 * MOST_ROWS, 16 * labels.shape[1])

@@ -1,0 +1,53 @@
+"""Rows so far from all the others that one of them would upset a whole batch's statistics."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ckb_lightning.readers.domain import Domain
+
+#: A wild row is this many times further from the median than 95% of the rows are.
+_FACTOR = 10
+
+
+def in_memory_vectors(domain: Domain) -> bool:
+    return domain.rows.in_memory and len(domain.rows.shape) == 1
+
+
+def sample(domain: Domain, without: Sequence[int] = ()) -> np.ndarray:
+    """Evenly spaced rows: up to 2,000 of a table, whose columns count one by one, or else 200."""
+    rows, most = np.delete(np.arange(len(domain)), without), 2000 if domain.columns else 200
+    return domain.rows.take(rows[:: -(-len(rows) // most)]).numpy()
+
+
+def wild_rows(domain: Domain, is_source: bool, spreads: Sequence[float] = ()) -> dict[int, int]:
+    """Each wild row with its furthest column. Only vectors that are held in memory are searched.
+
+    ``spreads`` stand in for those of a table's columns that hardly vary here.
+    """
+    if not in_memory_vectors(domain):
+        return {}
+    values = sample(domain)
+    centre, scale = np.median(values, 0), np.ones(1)
+    if domain.columns:  # Each has a unit of its own.
+        low, high = np.quantile(values, 0.05, 0, method="higher"), _upper(values)
+        stand_in = np.array(spreads) if len(spreads) else np.ptp(values, axis=0)
+        scale = np.maximum(np.where(high > low, high - low, stand_in), 1e-30)
+
+    def gaps(rows: np.ndarray) -> np.ndarray:
+        found = domain.rows.take(rows).numpy() - centre
+        return found / scale if domain.columns else found
+
+    distances = np.empty(len(domain))
+    for rows in np.array_split(np.arange(len(domain)), -(-len(domain) // 256)):
+        distances[rows] = np.linalg.norm(gaps(rows), axis=1)
+    wild = distances > _FACTOR * (_upper(distances) or np.inf)
+    if is_source and domain.labels is not None and domain.labels.dtype == object:
+        for name in set(domain.labels[wild]):  # A rare class may rightly lie far out.
+            members = domain.labels == name
+            wild &= ~members if wild[members].mean() > 0.5 else True
+    return {int(row[0]): int(np.abs(gaps(row)).argmax()) for row in np.argwhere(wild)}
+
+
+def _upper(values: np.ndarray) -> np.ndarray:
+    return np.quantile(values, 0.95, 0, method="lower")

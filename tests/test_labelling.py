@@ -1,0 +1,141 @@
+"""The panel: each learner, the evidence, and the consensus."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import mahalanobis
+from torch.nn.functional import one_hot
+
+from ckb_lightning.errors import InputError
+from ckb_lightning.labelling import Problem, default_panel, label
+from ckb_lightning.labelling.evidence import closeness, offset_size
+from ckb_lightning.labelling.learners import Linear
+from ckb_lightning.labelling.problem import Graph
+from ckb_lightning.labelling.tutor import Memory
+from tests.helpers import clusters
+
+QUICK = default_panel(steps=40)
+
+
+def problem(source, target):
+    return Problem(source[0], one_hot(source[1]).float(), target[0])
+
+
+def right(probabilities, target):
+    return float((probabilities.argmax(1) == target[1]).float().mean())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_graph_matches_a_dense_adjacency_matrix(seed):
+    rng = np.random.default_rng(seed)
+    points, values = rng.normal(size=(40, 5)), rng.dirichlet(np.ones(4), 40)
+    points /= np.linalg.norm(points, axis=1, keepdims=True)
+    similarity = points @ points.T
+    np.fill_diagonal(similarity, -99)
+    ranked = similarity - 0.75 * np.sort(similarity)[:, -8:].mean(1)
+    edges = (ranked >= np.sort(ranked)[:, [-8]]).astype(float)
+    walk = (edges + edges.T) / (edges + edges.T).sum(1, keepdims=True)
+    graph, same = Graph(torch.tensor(points)), np.equal.outer(*[values.argmax(1)] * 2)
+    np.testing.assert_allclose(graph.mean(torch.tensor(values)), walk @ values)
+    expected = (walk * same).sum(1).mean() - same.mean()
+    assert graph.modularity(torch.tensor(values)) == pytest.approx(expected)
+
+
+def test_the_evidence_matches_its_definitions():
+    source, near, far = (clusters([99] * 3, seed, offset) for seed, offset in enumerate((0, 0, 3)))
+    assert closeness(problem(source, near)) == pytest.approx(0.5, abs=0.1)
+    assert closeness(problem(source, far)) < 0.02
+    s, t = source[0].double().numpy(), far[0].double().numpy()
+    expected = mahalanobis(s.mean(0), t.mean(0), np.linalg.inv((np.cov(s.T) + np.cov(t.T)) / 2))
+    assert offset_size(problem(source, far)) == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_each_learner_is_right_where_its_assumption_holds(name):
+    counts, offset = {
+        "no shift": ([30] * 10, 0),
+        "shift": ([30] * 10, 3),
+        "absent classes": ([60] * 3, 0.5),
+    }[QUICK[name].assumes]
+    target = clusters(counts, 1, offset)
+    vote = QUICK[name].vote(problem(clusters([40] * 10, 0), target))
+    assert right(vote, target) > 0.95 and (vote.sum(1) - 1).abs().max() < 1e-4
+
+
+def test_the_linear_learner_finds_the_shares_of_overlapping_classes():
+    pair = clusters([900, 900], 0, spread=4), clusters([1600, 400], 1, spread=4)
+    assert Linear().vote(problem(*pair)).mean(0).tolist() == pytest.approx([0.8, 0.2], abs=0.08)
+
+
+@pytest.mark.parametrize("counts", [[40] * 10, [60] * 3, [100, 70, 50, 30] + [14] * 6])
+def test_the_consensus_holds_under_an_offset_and_label_shift(counts):
+    target = clusters(counts, 9, offset=1)
+    found = label(*clusters([50] * 10, 0), target[0], QUICK)
+    assert right(found.labels, target) > 0.97 and sum(found.weights.values()) == pytest.approx(1)
+
+
+def test_a_vote_depends_on_neither_the_scale_nor_the_other_learners():
+    (inputs, labels), (target, _) = clusters([30] * 3, 0, spread=2), clusters([30] * 3, 1, 1, 2)
+    whole = label(inputs, labels, target, QUICK)
+    scaled = label(inputs / 2**20, labels, target / 2**20, QUICK)
+    torch.testing.assert_close(scaled.labels, whole.labels)
+    alone = label(inputs, labels, target, {"ckb": QUICK["ckb"]})
+    assert torch.equal(alone.votes["ckb"], whole.votes["ckb"])
+    assert not torch.allclose(whole.votes["ckb"], whole.votes["mcc"], atol=0.01)
+
+
+def test_a_learner_is_one_class():
+    @dataclass
+    class Nearest:
+        assumes: str = "no shift"
+
+        def vote(self, problem):
+            return problem.labels[torch.cdist(problem.target, problem.source).argmin(1)]
+
+    (inputs, labels), target = clusters([20] * 3, 0), clusters([20] * 3, 1)
+    found = label(inputs, 2 * labels, target[0], {"nearest": Nearest()})
+    assert torch.equal(found.labels.argmax(1), 2 * target[1])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_degenerate_data_gives_probabilities(seed):
+    torch.manual_seed(seed)
+    rng = np.random.default_rng(seed)
+    sources, targets = (int(rng.choice([2, 9, 150])) for _ in range(2))
+    width, count, distinct = (int(rng.choice(x)) for x in ([1, 2, 300], [2, 5, 40], [1, 3, 500]))
+    pool = torch.randn(distinct, width) * (seed % 8 > 0)
+    source, target = (pool[torch.randint(distinct, (size,))] for size in (sources, targets))
+    found = label(source, torch.randint(count, (sources,)), target, default_panel(steps=3)).labels
+    assert (found >= 0).all() and (found.sum(1) - 1).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("moved", ["an instrument", "the inputs"])
+def test_regression_takes_out_only_an_offset_that_the_inputs_cannot_explain(moved):
+    causes, mixing = torch.randn(2, 200, 3), torch.randn(3, 12)
+    causes[1] += moved == "the inputs"
+    source, target = causes @ mixing + 0.02 * torch.randn(2, 200, 12)
+    target += (moved == "an instrument") * 3 * torch.randn(12)
+    found = label(source, causes[0].sum(1), target, default_panel(False, steps=100))
+    assert (found.labels[:, 0] - causes[1].sum(1)).abs().mean() < 1  # Centring would cost 3.
+    assert (found.weights["centred"] > 0.9) == (moved == "an instrument")
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [(torch.ones(9, 5), "width"), (torch.ones(1, 24), "2 rows"), (torch.ones(9, 24) / 0, "NaN")],
+)
+def test_unusable_inputs_are_refused(target, message):
+    with pytest.raises(InputError, match=message):
+        label(*clusters([5, 5], 0), target)
+
+
+def test_the_memory_keeps_the_latest_rows_once_each():
+    memory = Memory()
+    for keys in ([1, 1, 2], [3, 4, 1], [5, 6, 4]):
+        keys = torch.tensor(keys)
+        memory.add(keys, keys[:, None].float(), torch.zeros(3, 0), most=9)
+    rows = memory.read(4)
+    assert rows.keys.tolist() == rows.embeddings[:, 0].tolist() == [1, 5, 6, 4]
+    assert rows.counts.tolist() == [3, 1, 1, 2]
