@@ -26,6 +26,7 @@ from sklearn.metrics import roc_auc_score
 
 from ckb_lightning import from_config
 from ckb_lightning.files import write_json
+from ckb_lightning.runs.run import Run
 
 _SKADA = {
     "coral": "CORALAdapter",
@@ -34,26 +35,42 @@ _SKADA = {
 }
 
 
-def ours(method: str, seed: int, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarray:
-    """Probabilities or values from ``ckb fit`` with default settings. It gets no target labels."""
-    configs = [method if os.path.isfile(method) else f"method/{method}"]
-    configs += ["regression"] * (regression := ys.dtype.kind == "f")
+def fit(method: str, seed: int, folder: str, regression: bool, answers: dict | None = None) -> Run:
+    """As ``ckb fit`` does with default settings."""
+    configs = [method if os.path.isfile(method) else f"method/{method}"] + [
+        "regression"
+    ] * regression
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+    data = {"source": f"{folder}/source.npz", "target": f"{folder}/target.npy"}
+    return from_config(
+        *configs,
+        data=data | {"target_labels": answers},
+        trainer=quiet | {"default_root_dir": folder, "devices": 1},
+        seed_everything=seed,
+        pictures=False,
+    ).fit()
+
+
+def ours(method: str, seed: int, *task: np.ndarray) -> dict[str, float]:
+    """A method such as ``recommended+30`` fits again, with the labels of 30 suggested rows."""
+    (xs, ys, xt, yt), (method, _, count) = task, method.partition("+")
+    regression, rows = ys.dtype.kind == "f", []
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(source := f"{folder}/source.npz", features=xs, labels=ys)
-        np.save(target := f"{folder}/target.npy", xt)
-        quiet = {
-            "enable_checkpointing": False,
-            "enable_progress_bar": False,
-            "limit_val_batches": 0,
-        }
-        trainer = quiet | {"default_root_dir": folder, "devices": 1}
-        settings = {"trainer": trainer, "seed_everything": seed, "pictures": False}
-        model = from_config(*configs, source=source, target=target, **settings).fit().model  # type: ignore[arg-type]
+        np.savez(f"{folder}/source.npz", features=xs, labels=ys)
+        np.save(f"{folder}/target.npy", xt)
+        run = fit(method, seed, folder, regression)
+        if count:
+            rows = list(map(int, run.suggest(min(int(count), len(xt) // 2))))
+            answers = {row: yt[row] for row in rows if regression or yt[row] in ys}
+            run = fit(method, seed, folder, regression, answers)
+    xt, yt, model = np.delete(xt, rows, 0), np.delete(yt, rows), run.model
     found = model.predict(xt)
-    if regression:
-        return found.predictions.numpy()
-    assert model.schema is not None and found.probabilities is not None
-    return found.probabilities.numpy() @ np.eye(ys.max() + 1)[list(map(int, model.schema.outputs))]
+    if found.probabilities is None:
+        errors = np.abs(found.predictions.numpy()[:, 0] - yt)
+        covered = model.objective.verdict and (errors <= model.radius(0.9).item()).mean()
+        return {"mae": float(errors.mean()), "covered": float(covered or np.nan)}
+    classes = np.eye(ys.max() + 1)[list(map(int, run.data.schema.outputs))]
+    return scores(found.probabilities.numpy() @ classes, yt)
 
 
 def peer(name: str, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarray:
@@ -68,8 +85,6 @@ def peer(name: str, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarra
 
 
 def scores(found: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    if truth.dtype.kind == "f":
-        return {"mae": float(np.abs(found[:, 0] - truth).mean())}
     right, confidence = found.argmax(1) == truth, found.max(1)
     ranking = roc_auc_score(right, confidence) if 0 < right.mean() < 1 else np.nan
     gap = 100 * abs(confidence.mean() - right.mean())
@@ -86,8 +101,12 @@ def run(job: tuple[Path, Path, str, str, int]) -> dict[str, object]:
         xs, ys, xt, yt = load(data, task)
         start = time.perf_counter()
         skada = method.startswith("skada:")
-        found = peer(method[6:], xs, ys, xt) if skada else ours(method, seed, xs, ys, xt)
-        write_json(path, scores(found, yt) | {"seconds": time.perf_counter() - start})
+        found = (
+            scores(peer(method[6:], xs, ys, xt), yt)
+            if skada
+            else ours(method, seed, xs, ys, xt, yt)
+        )
+        write_json(path, found | {"seconds": time.perf_counter() - start})
     return {"task": task, "method": method, "seed": job[-1], **json.loads(path.read_text())}
 
 
@@ -104,6 +123,8 @@ def report(runs: pd.DataFrame, by_task: bool) -> None:
         if metric == "mae":
             ratio = tasks[method] / tasks["source_only"]
             cells = [f"{np.exp(np.log(ratio).mean()):.2f}", f"{ratio.max():.2f}"]
+            covered = group.get("covered", pd.Series()).dropna()
+            cells += [f"{covered.mean():.0%}, at worst {covered.min():.0%}" if len(covered) else ""]
         else:
             change, means = (
                 tasks[method] - tasks["source_only"],
@@ -116,7 +137,9 @@ def report(runs: pd.DataFrame, by_task: bool) -> None:
             cells += [f"{group.gap.mean():.1f}", f"{group.auroc.mean():.2f}"]
         rows.append([method, *cells, f"{group.seconds.mean():.1f}"])
     header = ["accuracy, %", "harmed", "worst change", "confidence error", "AUROC"]
-    header = ["error over source only's", "worst"] if metric == "mae" else header
+    header = (
+        ["error over source only's", "worst", "90% interval covers"] if metric == "mae" else header
+    )
     print_table([f"{len(tasks)} tasks", *header, "seconds"], rows)
 
 
@@ -129,7 +152,7 @@ def main() -> None:
         "--methods",
         nargs="+",
         default=["recommended"],
-        help="names, files, or skada:coral, skada:linear_ot, skada:subspace",
+        help="names, files, NAME+30 to add 30 suggested labels, or skada:" + ", ".join(_SKADA),
     )
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--jobs", type=int, default=os.cpu_count(), help="processes, of one thread each")

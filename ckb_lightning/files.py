@@ -4,6 +4,7 @@ import json
 import mimetypes
 import os
 import pickle
+import re
 import uuid
 import warnings
 import zipfile
@@ -19,6 +20,7 @@ from ckb_lightning.errors import InputError, first_line
 StrPath = str | os.PathLike[str]
 
 MAX_EXPANDED_BYTES = 8 * 2**30
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @contextmanager
@@ -38,6 +40,12 @@ def replacing(path: StrPath) -> Iterator[Path]:
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def as_text(cell: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    formula = cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
+    return f"'{cell}" if formula and not _NUMBER.fullmatch(cell) else cell
 
 
 def write_json(path: StrPath, content: Any) -> None:

@@ -57,12 +57,14 @@ class Needs:
         image_size: Unless the user or the schema gives one.
         schema: The form that a model has already learnt.
         embedder: If the model would rather have embeddings than image files.
+        answered: The target rows whose labels it was trained on, as each item's digest.
     """
 
     task: Task | None = None
     image_size: int = 224
     schema: Schema | None = None
     embedder: Embedder | None = None
+    answered: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @runtime_checkable

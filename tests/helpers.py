@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
@@ -41,6 +42,16 @@ def clusters(counts, seed, offset=0.0, spread=0.5):
 
 def dataset(count, shift=0.0, **options):
     return TensorDataset(*map(torch.from_numpy, blobs(count, shift, **options)))
+
+
+def save(name, inputs, labels):
+    if name.endswith(".csv"):
+        pd.DataFrame(np.asarray(inputs)).add_prefix("x").assign(label=np.asarray(labels)).to_csv(
+            name, index=False
+        )
+    else:
+        np.savez(name, features=inputs, labels=labels)
+    return name
 
 
 def write_images(folder, per_class, seed=0, classes=("blue", "green", "red"), size=20):

@@ -5,13 +5,19 @@ import shlex
 import shutil
 
 import lightning
+import numpy as np
 import pandas as pd
 import pytest
 
+from ckb_lightning import from_config
 from tests.helpers import ROOT, TINY_IMAGES, blobs, ckb
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SHORT = ["--trainer.max_steps", "4", "--pictures", "false", "--trainer.accelerator", "cpu"]
+
+
+def short_run(*configs, **settings):
+    return from_config(*configs, **settings | {"trainer": {"max_steps": 4}, "pictures": False})
 
 
 def examples(page):
@@ -31,6 +37,7 @@ def test_examples_run(page, vectors, images, monkeypatch):
         if language == "python":
             with monkeypatch.context() as patch:
                 patch.setattr(lightning, "Trainer", lambda **_: trainer(max_steps=4, devices=1))
+                patch.setattr("ckb_lightning.from_config", short_run)
                 exec(code, names)
             ran += 1
             continue
@@ -41,6 +48,10 @@ def test_examples_run(page, vectors, images, monkeypatch):
                 trains = args[1] in ("fit", "benchmark")
                 ckb(*args[1:], *SHORT * trains, *TINY_IMAGES * (trains and "labelled" in args))
                 ran += 1
+                if args[1] == "suggest":  # As the reader would.
+                    truth, table = np.load("target.npz"), pd.read_csv(args[-1])
+                    table["label"] = truth["classes"][truth["labels"][table["item"]]]
+                    table.to_csv(args[-1], index=False)
     assert ran
 
 

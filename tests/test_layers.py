@@ -23,6 +23,7 @@ ALLOWED = {
     "data": {"readers"},
     "modules": {
         "losses",
+        "labelling",
         "descriptions",
         "metrics",
         "functional",
@@ -31,8 +32,10 @@ ALLOWED = {
         "readers",
     },
     "export": {"modules"},
-    "callbacks": {"modules", "metrics", "readers"},
-    "runs": {"modules", "data", "callbacks", "comparison", "descriptions", "networks", "readers"},
+    "callbacks": {"modules", "metrics", "readers", "advice", "data"},
+    "advice": {"modules", "data", "labelling", "networks", "readers"},
+    "runs": {"modules", "data", "callbacks", "comparison", "descriptions", "networks", "readers"}
+    | {"advice"},
 } | {name: set() for name in BASE}
 
 

@@ -294,7 +294,7 @@ def test_our_callbacks_with_own_loaders():
     with pytest.warns(InputWarning, match="writes no predictions"):
         runner.fit(model, loaders(), loaders())
     assert report.summary["scores"]["val/source_accuracy"] > 0.9 and Path("run/curves.png").exists()
-    runner.predict(model, DataLoader(TARGET, 16))
+    runner.predict(model, DataLoader(TARGET, batch_size=16))
     assert list(map(int, column("out.csv"))) == model.eval()(X).argmax(1).tolist()
 
 

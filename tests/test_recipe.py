@@ -1,7 +1,6 @@
 """The recommended recipe within a fit: one network learns the panel's consensus."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -19,6 +18,7 @@ from tests.helpers import (
     column,
     fit_command,
     fitted,
+    save,
     small_model,
     summary,
     trainer,
@@ -117,14 +117,6 @@ def test_regression_keeps_a_mean_that_moved_with_the_inputs():
     data = module((source, source.sum(1)), (target, target.sum(1)))
     model = fitted(recipe(cls=CKBRegressor), data, 200)
     assert (model.eval()(target)[:, 0] - target.sum(1)).abs().mean() < 0.8  # Centring costs 2.8.
-
-
-def save(name, inputs, labels):
-    if name.endswith(".csv"):
-        pd.DataFrame(inputs).add_prefix("x").assign(label=labels).to_csv(name, index=False)
-    else:
-        np.savez(name, features=inputs, labels=labels)
-    return name
 
 
 @pytest.mark.parametrize("method", ["recommended", "ckb_mmd", "source_only"])

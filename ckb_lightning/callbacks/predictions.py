@@ -1,7 +1,6 @@
 """The predictions file."""
 
 import csv
-import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -13,18 +12,10 @@ from torch import Tensor
 
 from ckb_lightning.distributed import gather_objects, rank_and_size
 from ckb_lightning.errors import InputError
-from ckb_lightning.files import StrPath, replacing
+from ckb_lightning.files import StrPath, as_text, replacing
 from ckb_lightning.modules.predictions import report_failures
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.schema import Schema, Supplier
-
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-
-
-def as_text(cell: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    formula = cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
-    return f"'{cell}" if formula and not _NUMBER.fullmatch(cell) else cell
 
 
 class PredictionFile:
@@ -41,12 +32,13 @@ class PredictionFile:
         schema: Schema,
         probabilities: bool = False,
         embeddings: bool = False,
+        radius: list[float] | None = None,
     ) -> None:
         if probabilities and schema.task == "regression":
             raise InputError("A regression has no class probabilities. Leave that option out.")
         self.path, self.domain, self.schema = Path(path), domain, schema
         self.extras = ["probabilities"] * probabilities + ["embeddings"] * embeddings
-        self.count = 0
+        self.count, self.radius = 0, radius
         self._failed: list[int] = []
         self._stack = ExitStack()
         self._writer: Any = None
@@ -80,6 +72,9 @@ class PredictionFile:
             header = ["item", "prediction", "confidence"]
         else:
             header = ["item", "prediction", *(f"prediction_{name}" for name in names[1:])]
+        if self.radius:
+            suffixes = ["", *(f"_{name}" for name in names[1:])]
+            header += [end + suffix for suffix in suffixes for end in ("low", "high")]
         if "probabilities" in self.extras:
             header += [f"probability_{name}" for name in names]
         if "embeddings" in self.extras:
@@ -92,6 +87,8 @@ class PredictionFile:
             cells = [as_text(label), f"{batch['confidence'][i]:.6g}"]
         else:
             cells = list(map(str, batch["predictions"][i]))
+            for value, reach in zip(batch["predictions"][i], self.radius or (), strict=False):
+                cells += [str(value - reach), str(value + reach)]
         cells += [f"{value:.6g}" for key in self.extras for value in batch[key][i].tolist()]
         if np.isnan(batch["embeddings"][i]).any():
             self._failed.append(self.count + i)
@@ -116,20 +113,28 @@ class PredictionWriter(Callback):
         path: The CSV file.
         probabilities: Add a column for each class.
         embeddings: Add a column for each of the bottleneck's features.
+        radius: In regression, add columns ``low`` and ``high``, so far from each value.
     """
 
     def __init__(
-        self, path: StrPath, probabilities: bool = False, embeddings: bool = False
+        self,
+        path: StrPath,
+        probabilities: bool = False,
+        embeddings: bool = False,
+        radius: list[float] | None = None,
     ) -> None:
         self.path, self.probabilities, self.embeddings = path, probabilities, embeddings
-        self.count, self._stack = 0, ExitStack()
+        self.radius, self.count, self._stack = radius, 0, ExitStack()
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = paired_data(trainer)
         if data is None and trainer.world_size > 1:
             raise InputError("Your own loader's rows lose their order across devices. Use one.")
-        domain, schema = (data.domain("test"), data.schema) if data else (None, pl_module.schema)
-        file = PredictionFile(self.path, domain, schema, self.probabilities, self.embeddings)  # type: ignore[arg-type]
+        domain = data.domain("test") if data else None
+        schema: Any = data.schema if data else pl_module.schema
+        file = PredictionFile(
+            self.path, domain, schema, self.probabilities, self.embeddings, self.radius
+        )
         self._file = self._stack.enter_context(file)
 
     def on_predict_batch_end(  # type: ignore[override]

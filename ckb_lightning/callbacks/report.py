@@ -12,9 +12,13 @@ from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor
 
+from ckb_lightning.advice import words
+from ckb_lightning.advice.assessing import assess, is_calibrated
 from ckb_lightning.callbacks.findings import Findings, warning_signs
 from ckb_lightning.callbacks.predictions import PredictionFile, paired_data
 from ckb_lightning.callbacks.source_check import source_scores
+from ckb_lightning.callbacks.tracking import send
+from ckb_lightning.data.loaders import is_labelled
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, write_json
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
@@ -31,13 +35,13 @@ _UNTRAINED = (
 class FitReport(Callback):
     """The files that ``ckb fit`` leaves, for a model of ours under any Trainer.
 
-    It writes ``predictions.csv`` (computed in float32), ``summary.json`` and PNG pictures, and
-    sends the scores and pictures to a ``WandbLogger``. With your own loaders it writes the
-    summary and the curves alone: add a ``PredictionWriter``, and call ``trainer.predict``.
+    It writes ``predictions.csv`` (computed in float32), ``summary.json``, ``report.html`` and
+    PNG pictures, and sends them to a ``WandbLogger``. With your own loaders it writes the summary
+    and the curves alone: add a ``PredictionWriter``, and call ``trainer.predict``.
 
     Args:
         folder: Where to write.
-        pictures: Whether to draw them.
+        pictures: Whether to draw them, and to write the report.
     """
 
     def __init__(self, folder: StrPath, pictures: bool = True) -> None:
@@ -87,11 +91,18 @@ class FitReport(Callback):
             self._predict_target(trainer, model, findings)
         if not trainer.is_global_zero:
             return
-        self._summarise(trainer, findings)
+        self._summarise(trainer, model, findings)
         paths = self._draw(trainer, model, findings) if self.pictures else {}
+        page = self.folder / "report.html" if self.pictures and data is not None else None
+        if page is not None:
+            from ckb_lightning.advice.page import write_page
+
+            write_page(
+                page, model, data, self.summary, paths, findings.predictions, findings.confidence
+            )
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
-                _send(logger, findings, paths, data)
+                send(logger, findings, self.summary, paths, page, data)
 
     def _predict_target(self, trainer: Trainer, model: Any, findings: Findings) -> None:
         data = paired_data(trainer)
@@ -103,6 +114,8 @@ class FitReport(Callback):
                 batch = file.write(_predict(model, inputs))
                 for key in kept.keys() & batch.keys():
                     kept[key].append(batch[key])
+        if model.objective.terms and trainer.enable_validation:
+            findings.scores |= source_scores(model, data.split("val"), data.batch_size)
         if not trainer.is_global_zero:
             return
         train, labels = data.split("train"), data.split("test").labels
@@ -112,8 +125,6 @@ class FitReport(Callback):
         findings.target_labels = None if labels is None else labels.numpy()
         findings.scores |= {k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")}
         findings.scores |= _test_scores(findings)
-        if model.objective.terms and trainer.enable_validation:
-            findings.scores |= source_scores(model, data.split("val"), data.batch_size)
 
     def _record(self, trainer: Trainer, prefix: str) -> None:
         for name, value in trainer.callback_metrics.items():
@@ -131,15 +142,36 @@ class FitReport(Callback):
                 logger.log_metrics(scores, trainer.global_step)
                 logger.save()
 
-    def _summarise(self, trainer: Trainer, findings: Findings) -> None:
+    def _summarise(self, trainer: Trainer, model: Any, findings: Findings) -> None:
+        data, rows = paired_data(trainer), len(findings.predictions)
         self.summary = {
             "format_version": SUMMARY_VERSION,
             "steps": trainer.global_step,
             "scores": findings.scores,
-            "warnings": warning_signs(findings) if len(findings.predictions) else [],
+            "warnings": [_UNTRAINED] * (not self._trained)
+            + (warning_signs(findings) if rows else []),
         }
-        if not self._trained:
-            self.summary["warnings"].insert(0, _UNTRAINED)
+        answered = len(data.trained_rows("target")) if data else 0
+        if data is not None:
+            labels = data.split("test").labels
+            scored = 0 if labels is None else is_labelled(labels)[data.split("test").indices].sum()
+            counts = {"target": rows, "scored": int(scored), "labelled": answered}
+            self.summary["rows"] = counts | {"held_out": len(data.split("val"))}
+        trust, adapted = None, bool(model.objective.terms)
+        if model.task == "regression":
+            known = model.objective.verdict is not None
+            verdict = words.regression_verdict(model.radius(0.5).tolist() if known else None)
+        else:
+            # With no step trained, the checkpoint's vote may be on another target.
+            trust = assess(model, data if trainer.enable_validation else None, self._trained)
+            calibrated = is_calibrated(model, trust, findings.confidence)
+            verdict = words.verdict(trust, rows, adapted, calibrated)
+            self.summary |= {"estimate": None, "confidence_is_calibrated": calibrated}
+        if trust is not None:
+            self.summary["estimate"] = {n: getattr(trust, n) for n in ("accuracy", "low", "high")}
+            self.summary["changed"] = trust.changed
+            self.summary["warnings"] += words.harm_warning(trust) * adapted
+        self.summary |= {"verdict": verdict, "next_step": words.next_step(trust, answered > 0)}
         write_json(self.folder / "summary.json", self.summary)
 
     def _draw(self, trainer: Trainer, model: Any, findings: Findings) -> dict[str, Path]:
@@ -184,23 +216,3 @@ def _test_scores(findings: Findings) -> dict[str, float]:
     else:
         metric, known = ClassificationScores(len(findings.schema.outputs)), predictions >= 0
     return {f"test/{k}": float(v) for k, v in metric(predictions[known], labels[known]).items()}
-
-
-def _send(logger: WandbLogger, findings: Findings, paths: dict[str, Path], data: Any) -> None:
-    import wandb
-
-    logger.log_metrics({k: v for k, v in findings.scores.items() if k.startswith("test/")})
-    for name, path in paths.items():
-        logger.log_image(f"pictures/{name}", [str(path)])
-    if paths and findings.confidence is not None and findings.schema.kind == "images":
-        target = data.domain("test")
-        order = np.argsort(findings.confidence)[:32]
-        order = order[np.isfinite(findings.confidence[order])]
-        # As bytes: W&B shows floats in [0, 1] as black.
-        pixels = (255 * target.rows.take(order)).round().byte().permute(0, 2, 3, 1).numpy()
-        names = findings.schema.outputs
-        rows = [
-            [wandb.Image(image), target.item(i), names[int(findings.predictions[i])], float(sure)]
-            for image, i, sure in zip(pixels, order, findings.confidence[order], strict=True)
-        ]
-        logger.log_table("least_confident", ["image", "item", "prediction", "confidence"], rows)

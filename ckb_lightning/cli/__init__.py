@@ -12,8 +12,9 @@ from ckb_lightning.runs.configs import shipped_names
 _COMMANDS = {
     "fit": ("program", "train on a labelled source and an unlabelled target"),
     "validate": ("program", "score a checkpoint on held-out source data, and without labels"),
-    "test": ("program", "score a checkpoint on a labelled target"),
+    "test": ("program", "score a checkpoint on labelled target rows, with an interval"),
     "predict": ("program", "write a checkpoint's predictions to a CSV file"),
+    "suggest": ("program", "list the target rows that are most worth labelling"),
     "export": ("export", "write a checkpoint as ONNX and as a torch.export program"),
     "compare": ("compare", "measure how far apart two data sets are"),
     "benchmark": ("benchmark", "run tasks x methods x seeds, and tabulate them"),

@@ -3,12 +3,12 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.errors import InputWarning, listing
 
 # Advice from libraries that does not apply here, or that only their authors can act on.
 _NOISE = (
@@ -58,19 +58,61 @@ def quieten_lightning() -> None:
 
 
 def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path]) -> str:
-    lines = []
-    for name, label in _SCORES.items():
-        scores = summary["scores"]
-        if (value := scores.get(name.replace("val/", "checkpoint/"), scores.get(name))) is not None:
-            lines.append((label, f"{value:.1%}" if "accuracy" in name else f"{value:.4g}"))
+    lines, rows = [], summary["rows"]
+    if estimate := summary.get("estimate"):
+        text = "{accuracy:.0%}, probably {low:.0%} to {high:.0%}".format(**estimate)
+        lines.append(("estimated target accuracy", text))
+    lines += _score_lines(summary["scores"], rows["scored"], rows["target"], rows["held_out"])
+    if rows["labelled"]:
+        lines.append(("target labels trained on", f"{rows['labelled']:,}, which no score counts"))
     lines += [("checkpoint", str(path)) for path in checkpoints]
     lines.append(("predictions", str(folder / "predictions.csv")))
-    if any(folder.glob("*.png")):
-        lines.append(("pictures", str(folder / "*.png")))
+    if (folder / "report.html").is_file():
+        lines.append(("report", str(folder / "report.html")))
     return "\n".join(
         [
             f"\nFinished after {summary['steps']} steps.",
             *(f"  {label:<29}{value}" for label, value in lines),
+            "",
+            *summary["verdict"],
             *(f"warning: {sign}" for sign in summary["warnings"]),
+            f"Next: {summary['next_step']}",
         ]
     )
+
+
+def test_text(scores: Mapping[str, float], wanted: float, needed: int) -> str:
+    lines = _score_lines(scores, int(scores["test/rows"]), int(scores["test/target_rows"]))
+    advice = []
+    if "test/accuracy_low" in scores:
+        ends = f"{scores['test/accuracy_low']:.1%} to {scores['test/accuracy_high']:.1%}"
+        lines.insert(1, ("its 95% interval", ends))
+        advice = [
+            f"Predictions with a confidence of {scores['test/threshold']:.6g} or more are at least "
+            f"{wanted:.0%} right. That accepts {scores['test/accepted']:.0%} of the target."
+            if "test/threshold" in scores
+            else f"These rows prove no confidence to be {wanted:.0%} right. That takes at least "
+            f"{needed} accepted rows with no mistake: label more, or lower --wanted_accuracy.",
+            "Both statements hold only if the labelled rows are a random sample.",
+        ]
+    return "\n".join([*(f"  {label:<29}{value}" for label, value in lines), *advice])
+
+
+def suggest_text(count: int, path: Path, random: bool, schema: Any) -> str:
+    classes = f" with one of {listing(schema.outputs, 12)}" * (schema.task == "classification")
+    return (
+        f"Wrote {count:,} rows to {path}. Fill in its column 'label'{classes}, and pass it to "
+        f"'ckb {'test' if random else 'fit'}' as --data.target_labels."
+    )
+
+
+def _score_lines(
+    scores: Mapping[str, float], scored: int, target: int, held_out: int = 0
+) -> list[tuple[str, str]]:
+    lines = []
+    for name, label in _SCORES.items():
+        if (value := scores.get(name.replace("val/", "checkpoint/"), scores.get(name))) is not None:
+            rows = f"{held_out:,}" if "source" in name else f"{scored:,} of {target:,}"
+            text = f"{value:.1%}" if "accuracy" in name else f"{value:.4g}"
+            lines.append((label, f"{text} on {rows} rows"))
+    return lines

@@ -1,14 +1,23 @@
-"""``ckb fit``, ``validate``, ``test`` and ``predict``, on LightningCLI."""
+"""``ckb fit``, ``validate``, ``test``, ``predict`` and ``suggest``, on LightningCLI."""
 
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.cli import LightningCLI
 
 from ckb_lightning import CKBClassifier, PairedDataModule
-from ckb_lightning.cli.console import quieten_lightning, summary_text
+from ckb_lightning.advice.checking import rows_needed
+from ckb_lightning.cli.console import quieten_lightning, suggest_text, summary_text, test_text
+from ckb_lightning.runs.folders import unused_path
 from ckb_lightning.runs.parser import build_parser
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve
+
+_OPTIONS = {
+    "predict": ("output", "probabilities", "embeddings", "interval"),
+    "test": ("wanted_accuracy",),
+    "suggest": ("count", "output", "random"),
+}
 
 
 def run(args: list[str]) -> None:
@@ -24,11 +33,23 @@ class Program(LightningCLI):
         quieten_lightning()
         self.command = args[0]
         super().__init__(CKBClassifier, PairedDataModule, args=args[1:], run=False)
-        extras = ("output", "probabilities", "embeddings") if self.command == "predict" else ()
-        result = getattr(self.run, self.command)(*(self.config[name] for name in extras))
+        options = {name: self.config[name] for name in _OPTIONS.get(self.command, ())}
+        if self.command == "suggest":
+            name = "check.csv" if options["random"] else "suggested.csv"
+            options["output"] = options["output"] or unused_path(Path(name))
+        result = getattr(self.run, self.command)(**options)
         self.trainer, self.report = self.run.trainer, self.run.report
-        if extras and self.trainer.is_global_zero:
+        if not self.trainer.is_global_zero:
+            return
+        if self.command == "predict":
             print(f"Wrote {result.count:,} predictions to {result.path}")
+        elif self.command == "suggest":
+            print(
+                suggest_text(len(result), options["output"], options["random"], self.model.schema)
+            )
+        elif self.command == "test":
+            wanted = options["wanted_accuracy"]
+            print(test_text(result, wanted, rows_needed(wanted)))
 
     def setup_parser(self, *_: Any, **__: Any) -> None:
         self.parser = build_parser(self.command)

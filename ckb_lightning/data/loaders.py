@@ -108,7 +108,11 @@ class _Batches(Dataset[Any]):
 
 
 class TrainLoader(_Batches):
-    """Batches ``{"source": (inputs, labels), "target": inputs}``, as a function of the step."""
+    """Batches ``{"source": (inputs, labels), "target": inputs}``, as a function of the step.
+
+    If the target has labels, they are the user's ``target_labels``, and come under that key. Their
+    rows then take turns in every eighth place of the batch.
+    """
 
     def __init__(
         self,
@@ -127,17 +131,24 @@ class TrainLoader(_Batches):
         ]
         self.steps = steps or min(shuffle.batches for shuffle in self.shuffles)
         self.position, self.targets = 0, len(target)
+        self.answered: dict[str, str] = {}
+        known = () if target.labels is None else is_labelled(target.labels)[target.indices]
+        self._answers = np.random.default_rng(seed).permutation(np.flatnonzero(known))
 
     def __len__(self) -> int:
         return self.steps
 
     def __getitem__(self, step: int) -> dict[str, Any]:
         mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
-        source, target = (
-            split.fetch(shuffle(step)[mine], mix(shuffle.seed, step, self.rank))
-            for split, shuffle in zip(self.splits, self.shuffles, strict=True)
+        places = [shuffle(step).copy() for shuffle in self.shuffles]
+        if count := min(len(self._answers), len(places[1][::8])):
+            turns = np.arange(step * count, (step + 1) * count)
+            places[1][: 8 * count : 8] = self._answers.take(turns, mode="wrap")
+        source, (inputs, answers) = (
+            split.fetch(positions[mine], mix(shuffle.seed, step, self.rank))
+            for split, shuffle, positions in zip(self.splits, self.shuffles, places, strict=True)
         )
-        return {"source": source, "target": target[0]}
+        return {"source": source, "target": inputs} | ({"target_labels": answers} if count else {})
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch in self.fetch(range(self.position, self.position + self.steps)):
@@ -185,6 +196,10 @@ class EvalLoader(_Batches):
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.fetch(range(len(self)))
+
+
+def is_labelled(labels: Tensor) -> np.ndarray:
+    return (labels.isfinite().all(1) if labels.is_floating_point() else labels >= 0).numpy()
 
 
 def by_domain(name: str, inputs: Tensor, labels: Tensor | None) -> dict[str, Any]:

@@ -8,11 +8,13 @@ import numpy as np
 from lightning import LightningDataModule
 
 from ckb_lightning.data import loaders
+from ckb_lightning.data.answered import digests, recognised, without
 from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.loaders import EvalLoader, Split, TrainLoader
 from ckb_lightning.data.prepare import Prepared, prepare
 from ckb_lightning.errors import InputError, listing, warn
 from ckb_lightning.readers import read
+from ckb_lightning.readers.answers import Answers, read_answers
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.labels import encode
 from ckb_lightning.readers.wild import wild_rows
@@ -24,7 +26,7 @@ _MOST_VALIDATED = 5000
 
 
 class PairedDataModule(LightningDataModule):
-    """Pairs a labelled source with a target, whose labels are optional and only ever reported.
+    """Pairs a labelled source with a target, whose own labels are optional and only ever reported.
 
     Training batches are ``{"source": (inputs, labels), "target": inputs}``. A validation batch
     holds one of those keys, with the target's labels beside its inputs if it has any. Test
@@ -33,6 +35,8 @@ class PairedDataModule(LightningDataModule):
     Args:
         source: A path, or a map-style dataset of ``(input, label)``.
         target: A path, or a map-style dataset.
+        target_labels: True labels of a few target rows: a CSV file of ``item,label``, or a dict.
+            A fit trains on them, and no score counts them after that. A test scores on them.
         batch_size: Samples of each domain on each device.
         val_fraction: The share of each source class held out for validation. 0 holds out none.
         num_workers: Processes that load batches. Data that is held in memory needs none.
@@ -56,6 +60,7 @@ class PairedDataModule(LightningDataModule):
         target: Any = None,
         batch_size: int = 40,
         *,
+        target_labels: Any = None,
         val_fraction: float = 0.1,
         num_workers: int = 0,
         image_size: int | None = None,
@@ -72,10 +77,11 @@ class PairedDataModule(LightningDataModule):
         download: bool = False,
     ) -> None:
         super().__init__()
-        self.source, self.target = source, target
+        self.source, self.target, self.target_labels = source, target, target_labels
         settings: dict[str, Any] = {
             "source": str(source) if benchmark and source else _absolute(source),
             "target": str(target) if benchmark and target else _absolute(target),
+            "target_labels": _absolute(target_labels),
             "batch_size": batch_size,
             "val_fraction": val_fraction,
             "num_workers": num_workers,
@@ -101,6 +107,7 @@ class PairedDataModule(LightningDataModule):
         self._prepared: dict[Role, Prepared] = {}
         self._splits: dict[str, Split] = {}
         self._wild: dict[Role, list[int]] = {}
+        self._fitting = False
 
     @property
     def schema(self) -> Schema:
@@ -158,25 +165,59 @@ class PairedDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         if not self._served and self.trainer and self.trainer.state.status == "running":
             self.serve(Needs())  # Somebody else's module.
-        self._splits = {}
+        self._splits, self._fitting = {}, stage == "fit"
         if stage in (None, "fit"):
             if self.hparams["batch_size"] < 2:
                 raise InputError("Batch norm needs a batch_size of 2 or more to train.")
             self.domain("source")
             self.domain("target")
+            self.answers("target")
 
     def teardown(self, stage: str) -> None:
-        self._served = False
+        self._served = self._fitting = False
 
     def train_dataloader(self) -> TrainLoader:
-        return TrainLoader(
+        answers = self.answers("target")
+        loader = TrainLoader(
             self.split("train"),
-            replace(self._tame(self.split("target"), "target"), labels=None),
+            replace(self.unlabelled(), labels=answers.labels if answers else None),
             self.hparams["batch_size"],
             self.hparams["steps_per_epoch"],
             self.hparams["seed"],
             self.hparams["num_workers"],
         )
+        loader.answered = digests(self.domain("target"), answers.rows) if answers else {}
+        return loader
+
+    def unlabelled(self) -> Split:
+        """The target's rows that training sees."""
+        return replace(self._tame(self.split("target"), "target"), labels=None)
+
+    def answers(self, role: Role = "test") -> Answers | None:
+        """The ``target_labels``, matched to the target's rows."""
+        if self.target_labels is None:
+            return None
+        return read_answers(self.target_labels, self.domain(role), self.schema, self._options())
+
+    def trained_rows(self, role: Role = "test") -> list[int]:
+        """The target's rows whose labels the model was trained on, or is being trained on."""
+        domain = self.domain(role)
+        answers = (
+            self.answers("target") if self._fitting and domain is self.domain("target") else None
+        )
+        return sorted(
+            {*recognised(domain, self._needs.answered), *(answers.rows if answers else ())}
+        )
+
+    def checked(self) -> Split:
+        """The scored part of the target, with the ``target_labels`` that were not trained on.
+
+        If there are none, it has its own labels.
+        """
+        answers, test = None if self._fitting else self.answers(), self.split("test")
+        if answers is None or set(answers.rows) <= set(trained := self.trained_rows()):
+            return test
+        return replace(test, labels=without(answers.labels, trained))
 
     def val_dataloader(self) -> EvalLoader:
         splits = {"source": self.split("val")} if self.source is not None else {}
@@ -185,11 +226,16 @@ class PairedDataModule(LightningDataModule):
         return self._loader(splits, loaders.by_domain)
 
     def test_dataloader(self) -> EvalLoader:
-        test = self.split("test")
-        if test.labels is None:
+        test = self.checked()
+        if test.labels is None or not loaders.is_labelled(test.labels).any():
             raise InputError(
-                f"{self.domain('test').name} has no labels that the model knows, so it cannot be "
-                "scored. Give a labelled --data.target, or use predict."
+                f"{self.domain('test').name} has no labels that the model knows and was not "
+                "trained on, so it cannot be scored. Give a labelled --data.target, or label the "
+                "rows of 'ckb suggest --random true' and pass them as --data.target_labels."
+            )
+        if self.target_labels is not None:  # There is no need to predict the rest.
+            test = replace(
+                test, indices=test.indices[loaders.is_labelled(test.labels)[test.indices]]
             )
         return self._loader({"target": test}, loaders.labelled)
 
@@ -206,6 +252,8 @@ class PairedDataModule(LightningDataModule):
         if name not in self._splits:
             role: Role = "source" if name in ("train", "val") else name  # type: ignore[assignment]
             labels = encode(self.domain(role), self.schema, strict=role == "source")
+            if role != "source" and labels is not None:
+                labels = without(labels, self.trained_rows(role))
             ready = self._prepare(role)
             whole = Split(ready.rows, ready.order, labels)
             if role == "source":

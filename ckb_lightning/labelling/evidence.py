@@ -42,7 +42,7 @@ class Evidence:
     Attributes:
         offset: ``offset_size``.
         closeness: The function of that name.
-        top_share: The least share of rows that a "no shift" learner puts in its commonest class.
+        top_share: The least probability that a "no shift" learner gives its commonest class.
         narrow: ``Problem.narrow``.
         strain: The modularity of labels that may leave classes out, less that of equal shares.
             Equal shares mend mistakes by moving whole clusters, but cut them if classes are absent.
@@ -60,8 +60,7 @@ class Evidence:
     ) -> Self:
         if not classes:
             return cls(offset_size(problem))
-        plain = (votes[name].argmax(1) for name in votes if assumes[name] == "no shift")
-        tops = [int(found.bincount().max()) / len(found) for found in plain]
+        tops = [float(votes[name].mean(0).max()) for name in votes if assumes[name] == "no shift"]
         pair = [votes[name] for name in ("absent_classes", "equal_shares") if name in votes]
         free, forced = map(problem.graph.modularity, pair) if len(pair) == 2 else (0, 0)
         tests = closeness(problem), min(tops, default=0), problem.narrow, free - forced

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy, mse_loss, normalize, one_hot
 from ckb_lightning.labelling.problem import Problem, reduce
 
 Assumption = Literal["no shift", "shift", "absent classes", "offset"]
+_PENALTIES = [10 ** (power / 2) for power in range(-6, 7)]
 
 
 class Side(NamedTuple):
@@ -82,7 +83,7 @@ class CentredRidge:
         from sklearn.linear_model import RidgeCV
 
         source, target = ((x - x.mean(0)).double().numpy() for x in problem.reduced)
-        model = RidgeCV(torch.logspace(-3, 3, 13).tolist()).fit(source, problem.labels)
+        model = RidgeCV(_PENALTIES).fit(source, problem.labels)
         return torch.tensor(model.predict(target)).reshape(len(target), -1)
 
 
@@ -134,6 +135,15 @@ class Network:
             loss.backward()
             optimizer.step()
         return model.eval()
+
+
+def source_error(problem: Problem) -> Tensor:
+    """Each value's squared error on new source rows, by ridge regression left one row out."""
+    from sklearn.linear_model import RidgeCV
+
+    model = RidgeCV(_PENALTIES, alpha_per_target=True)
+    model.fit(problem.reduced[0].double(), problem.labels.double())
+    return -torch.tensor(model.best_score_, dtype=torch.float32).reshape(-1)
 
 
 def small_network(width: int, outputs: int) -> nn.Sequential:

@@ -11,9 +11,11 @@ from torch.nn.functional import one_hot
 
 from ckb_lightning import functional
 from ckb_lightning.errors import InputError
+from ckb_lightning.labelling.answers import heed
 from ckb_lightning.labelling.clusters import Centres, Discriminant
 from ckb_lightning.labelling.evidence import Evidence
 from ckb_lightning.labelling.learners import (
+    Assumption,
     Boosting,
     CentredRidge,
     Learner,
@@ -21,6 +23,7 @@ from ckb_lightning.labelling.learners import (
     Network,
     Penalty,
     Side,
+    source_error,
 )
 from ckb_lightning.labelling.problem import Problem
 from ckb_lightning.randomness import seeded_torch
@@ -38,12 +41,19 @@ class Labelling:
         votes: Each learner's own, by its name.
         weights: Each learner's share of the consensus.
         evidence: What the weights rest on.
+        deviation: In regression, the expected size of each value's error, (k,).
     """
 
     labels: Tensor
     votes: dict[str, Tensor]
     weights: dict[str, float]
     evidence: Evidence
+    deviation: Tensor | None = None
+
+    @property
+    def unadapted(self) -> Tensor:
+        """The classes by ``source_only``, or in a panel without it by the consensus."""
+        return self.votes.get("source_only", self.labels).argmax(1)
 
 
 def default_panel(
@@ -77,6 +87,7 @@ def label(
     target: Tensor,
     panel: Mapping[str, Learner] | None = None,
     seed: int = 0,
+    answers: Tensor | None = None,
 ) -> Labelling:
     """Label the target's vectors.
 
@@ -86,6 +97,7 @@ def label(
         target: (m, width). The limit is 16,384 rows.
         panel: By default ``default_panel``.
         seed: Of the learners' random choices.
+        answers: True labels of some target rows, in the form of ``labels``. The rest are -1 or NaN.
     """
     if source.ndim != 2 or source.shape[1:] != target.shape[1:] or len(labels) != len(source):
         shapes = [tuple(x.shape) for x in (source, labels, target)]
@@ -98,32 +110,48 @@ def label(
     if not all(x.isfinite().all() for x in (source, labels, target)):
         raise InputError("The inputs hold NaN or infinite values. Replace them.")
     classes, labels = not labels.is_floating_point(), labels.cpu()
+    answers = torch.full((len(target),), -1) if answers is None and classes else answers
     with plain_float32(seed):
-        if classes:
-            present, indices = labels.unique(return_inverse=True)
-            known, undo = one_hot(indices).float(), one_hot(present).float()
-        else:
-            labels = labels.float().reshape(len(labels), -1)
-            known = (labels - labels.mean(0)) / labels.std(0).clamp_min(1e-12)
         source, target = (x.detach().cpu().float() for x in (source, target))
         scale = (source - source.mean(0)).square().mean().sqrt().clamp_min(1e-30)
+        if answers is not None and classes:
+            present, indices = labels.unique(return_inverse=True)
+            codes = torch.eye(int(max(present.max(), answers.max())) + 1)
+            known, undo, centre = one_hot(indices).float(), codes[present], torch.zeros(())
+            answers = torch.where(answers.cpu()[:, None] < 0, torch.nan, codes[answers.cpu()])
+        else:
+            labels = labels.float().reshape(len(labels), -1)
+            centre, spread = labels.mean(0), labels.std(0).clamp_min(1e-12)
+            known, undo = (labels - centre) / spread, spread.diag()
         problem = Problem(source / scale, known, target / scale)
         panel = default_panel(classes) if panel is None else panel
-        if classes and len(present) == 1:
-            return Labelling(undo.expand(len(target), -1), {}, {}, Evidence(0))
+        panel = {"only_class": _OnlyClass()} if classes and known.shape[1] == 1 else panel
         votes = {}
         for name, learner in panel.items():
             torch.default_generator.manual_seed(seed)  # No vote depends on who else votes.
             votes[name] = torch.as_tensor(learner.vote(problem)).float()
-        assumptions = {name: learner.assumes for name, learner in panel.items()}
-        evidence = Evidence.gather(problem, votes, assumptions, classes)
-        weights = evidence.weights(assumptions)
-        votes = {
-            name: vote @ undo if classes else vote * labels.std(0) + labels.mean(0)
-            for name, vote in votes.items()
-        }
-    consensus = torch.stack([weights[name] * vote for name, vote in votes.items()]).sum(0)
-    return Labelling(consensus, votes, weights, evidence)
+        assumes = {name: learner.assumes for name, learner in panel.items()}
+        evidence = Evidence.gather(problem, votes, assumes, classes)
+        weights = evidence.weights(assumes)
+        votes = {name: vote @ undo + centre for name, vote in votes.items()}
+        consensus = torch.stack([weights[name] * vote for name, vote in votes.items()]).sum(0)
+        if answers is not None and answers.isfinite().any():
+            answers = answers.cpu().float().reshape(consensus.shape)
+            consensus, weights = heed(problem, votes, weights, answers, classes)
+        found = Labelling(consensus, votes, weights, evidence)
+        if not classes:
+            gaps = sum(
+                weights[n] * (vote - consensus).square().mean(0) for n, vote in votes.items()
+            )
+            found.deviation = (source_error(problem) * spread**2 + gaps).sqrt()
+    return found
+
+
+class _OnlyClass:
+    assumes: Assumption = "no shift"
+
+    def vote(self, problem: Problem) -> Tensor:
+        return torch.ones(len(problem.target), 1)
 
 
 @contextmanager

@@ -69,6 +69,12 @@ class Problem:
         return source, target
 
     @cached_property
+    def smoothed(self) -> Tensor:
+        """The target's directions, drawn towards their neighbours', as unit vectors."""
+        _, target, spread = self.directions
+        return normalize(self.graph.spread((target - target.mean(0)) / spread**0.25))
+
+    @cached_property
     def graph(self) -> "Graph":
         return Graph(self.whitened[1])
 

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ckb_lightning.labelling.learners import Learner, Network, small_network
 from ckb_lightning.labelling.panel import MOST_ROWS, label, plain_float32
+from ckb_lightning.labelling.trust import judge
 
 #: A target with fewer distinct rows says too little to adapt to.
 FEWEST_ROWS = 20
+_MEMORIES = ("source", "target", "answered")
 
 
 class Rows(NamedTuple):
@@ -59,18 +61,29 @@ class Verdict:
         labels: Their consensus, (m, k).
         source_moments: The mean and the deviation of the source's labels, (2, k).
         teacher: The weights of a network that extends the consensus to any other rows.
+        unadapted: As in ``Labelling``, from the first vote on each row.
+        trust: The fields of a ``Trust``. It is empty in regression.
+        deviation: As in ``Labelling``.
     """
 
     keys: Tensor
     labels: Tensor
     source_moments: Tensor
     teacher: dict[str, Tensor]
+    unadapted: Tensor
+    trust: dict[str, float]
+    deviation: Tensor | None
+
+    def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Each key's place, and whether it is there."""
+        self.keys, self.labels = self.keys.to(keys.device), self.labels.to(keys.device)
+        places = torch.searchsorted(self.keys, keys).clamp_max(len(self.keys) - 1)
+        return places, self.keys[places] == keys
 
     def labels_for(self, keys: Tensor, embeddings: Tensor, classes: bool) -> tuple[Tensor, Tensor]:
         """Each row's label, and whether it has one."""
-        self.keys, self.labels = self.keys.to(keys.device), self.labels.to(keys.device)
-        places = torch.searchsorted(self.keys, keys).clamp_max(len(self.keys) - 1)
-        labels, known = self.labels[places], self.keys[places] == keys
+        places, known = self.find(keys)
+        labels = self.labels[places]
         if not self.teacher:
             return labels, known
         self.teacher = {name: value.to(keys.device) for name, value in self.teacher.items()}
@@ -88,16 +101,20 @@ class Tutor:
     Attributes:
         source: Emptied after the last vote.
         target: Emptied after the last vote.
+        answered: The target's rows that came with a true label.
         verdict: Of the last vote. None before it, or if the target is too small.
         voted_at: The share of the run that had passed then.
         target_size: Its number of rows, where the loader says.
+        sharpness: What each of the last batches needed to reach the expected confidence.
     """
 
     source: Memory = field(default_factory=Memory)
     target: Memory = field(default_factory=Memory)
+    answered: Memory = field(default_factory=Memory)
     verdict: Verdict | None = None
     voted_at: float | None = None
     target_size: int | None = None
+    sharpness: list[Tensor] = field(default_factory=list)
 
     def suits(self, keys: Tensor, target_size: int | None) -> bool:
         """Whether a resumed run still has this target, judged by its size and one batch."""
@@ -106,9 +123,16 @@ class Tutor:
         return target_size == self.target_size and bool(torch.isin(keys.cpu(), known).any())
 
     def remember(
-        self, source: tuple[Tensor, ...], labels: Tensor, target: tuple[Tensor, ...]
+        self,
+        source: tuple[Tensor, Tensor],
+        labels: Tensor,
+        target: tuple[Tensor, Tensor],
+        answers: Tensor | None,
     ) -> None:
         """Add each domain's keys and embeddings. Equal rows with other labels stay apart."""
+        if answers is not None:
+            rows = answers.isfinite().all(1)
+            self.answered.add(target[0][rows], target[1][rows], answers[rows].float(), MOST_ROWS)
         places = torch.arange(1, labels.shape[1] + 1, device=labels.device)
         keys = source[0] + (labels.float().contiguous().view(torch.int32) * places).sum(1)
         self.source.add(keys, source[1], labels.float(), _most_of_source(labels))
@@ -122,42 +146,67 @@ class Tutor:
 
     def vote(self, panel: Mapping[str, Learner], classes: bool, seed: int, steps: int) -> None:
         source = self.source.read(_most_of_source(self.source.batches[0].labels))
-        target, self.verdict = self.target.read(MOST_ROWS), None
+        target, earlier, self.verdict = self._target(source.labels.shape[1]), self.verdict, None
         if len(target.keys) < FEWEST_ROWS or len(source.keys) < 2:
             return
         # Rows that the source repeats keep their weight, as they say how likely each label is.
         times = (source.counts // (int(source.counts.float().quantile(0.1)) + 1)).clamp(1, 100)
         rows, known = (x.repeat_interleave(times, 0)[-2 * len(times) - 1000 :] for x in source[1:3])
-        found = label(rows, known.argmax(1) if classes else known, target.embeddings, panel, seed)
+        answered, given, answers = target.labels.isfinite().all(1), known, target.labels
+        if classes:
+            given, answers = known.argmax(1), torch.where(answered, answers.argmax(1), -1)
+        found = label(rows, given, target.embeddings, panel, seed, answers)
         labels = torch.nn.functional.pad(found.labels, (0, known.shape[1] - found.labels.shape[1]))
         teacher: dict[str, Tensor] = {}
         if (target.counts == 1).float().mean() > 0.05:  # So there are rows that were never seen.
             with plain_float32(seed):
                 student = Network(None, steps, classes, decay=1e-3)
                 teacher = dict(student.fit(target.embeddings, labels).state_dict())
+        unadapted, trust = found.unadapted, {}
+        if earlier is not None:
+            places, seen = (x.cpu() for x in earlier.find(target.keys))
+            unadapted = torch.where(seen, earlier.unadapted.cpu()[places], unadapted)
+        if classes and not answered.all():
+            trust = vars(judge(labels[~answered], unadapted[~answered]))
+            if earlier is not None and earlier.trust:  # A backbone also learns its mistakes.
+                trust["low"] = min(trust["low"], earlier.trust["low"])
         keys, order = target.keys.sort()
         moments = torch.stack([known.mean(0), known.std(0)])
-        self.verdict = Verdict(keys, labels[order], moments, teacher)
+        parts = moments, teacher, unadapted[order], trust, found.deviation
+        self.verdict = Verdict(keys, labels[order], *parts)
+
+    def forget_rows(self) -> None:
+        self.source, self.target, self.answered = Memory(), Memory(), Memory()
+
+    def _target(self, outputs: int) -> Rows:
+        """The target's rows, with their true labels or NaN."""
+        rows = self.target.read(MOST_ROWS)
+        rows = rows._replace(labels=torch.full((len(rows.keys), outputs), torch.nan))
+        return Memory([rows, *self.answered.batches]).read(2 * MOST_ROWS)
 
     def state(self) -> dict[str, Any]:
-        memories = {
-            name: {"batches": [list(batch) for batch in memory.batches], "seen": memory.seen}
-            for name, memory in (("source", self.source), ("target", self.target))
-        }
-        verdict = self.verdict and dict(vars(self.verdict))
-        return memories | {"verdict": verdict, "voted_at": self.voted_at, "size": self.target_size}
+        state: dict[str, Any] = vars(self) | {"verdict": self.verdict and dict(vars(self.verdict))}
+        for name in _MEMORIES:
+            state[name] = {
+                "batches": list(map(list, state[name].batches)),
+                "seen": state[name].seen,
+            }
+        return state | {"sharpness": list(self.sharpness)}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Tutor":
         """Release 0.1.0 kept another memory. A run that resumes from it votes afresh."""
         if "voted_at" not in state:
             return cls()
-        source, target = (
-            Memory([Rows(*(x.cpu() for x in rows)) for rows in saved["batches"]], saved["seen"])
-            for saved in (state["source"], state["target"])
-        )
-        verdict = state["verdict"] and Verdict(**state["verdict"])
-        return cls(source, target, verdict, state["voted_at"], state["size"])
+        fields: dict[str, Any] = {
+            **state,
+            "verdict": state["verdict"] and Verdict(**state["verdict"]),
+        }
+        for name in _MEMORIES:
+            batches = [Rows(*(x.cpu() for x in rows)) for rows in state[name]["batches"]]
+            fields[name] = Memory(batches, state[name]["seen"])
+        fields["sharpness"] = list(state["sharpness"])
+        return cls(**fields)
 
 
 def _most_of_source(labels: Tensor) -> int:

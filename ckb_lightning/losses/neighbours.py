@@ -1,5 +1,6 @@
 """Training towards the consensus of ``labelling``'s panel."""
 
+import statistics
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch.nn.functional import cross_entropy, normalize
 from ckb_lightning.errors import warn
 from ckb_lightning.labelling import Learner, default_panel
 from ckb_lightning.labelling.learners import Side
-from ckb_lightning.labelling.tutor import FEWEST_ROWS, Memory, Tutor, Verdict
+from ckb_lightning.labelling.trust import sharpness
+from ckb_lightning.labelling.tutor import FEWEST_ROWS, Tutor, Verdict
 from ckb_lightning.losses.term import DomainOutput, LossTerm
 
 #: The consensus counts so much more than the source's labels that the network follows it.
@@ -50,6 +52,12 @@ class NeighbourTerm(LossTerm):
 
     def begin(self, resumed: bool) -> None:
         self._tutor, self._unchecked = self._tutor if resumed else Tutor(), resumed
+
+    def finish(self) -> float:
+        """Brings the mean confidence on the target to the estimate of its accuracy."""
+        found, self._tutor.sharpness = self._tutor.sharpness, []
+        latest = [float(factor) for factor in found[len(found) // 2 :]]
+        return statistics.geometric_mean(latest) if len(latest) > 1 else 1.0
 
     def get_extra_state(self) -> Any:
         return self._tutor.state()
@@ -99,15 +107,19 @@ class NeighbourTerm(LossTerm):
         tutor, self._known, self._unchecked = self._tutor, None, False
         tutor.target_size = context.target_size
         if self.weight and self._will_vote:
-            tutor.remember(
-                (seen.keys, seen.embeddings), source.labels, (view.keys, view.embeddings)
-            )
+            pairs = (seen.keys, seen.embeddings), (view.keys, view.embeddings)
+            tutor.remember(pairs[0], source.labels, pairs[1], target.answers)
             if age >= 0 and self._is_due:
                 self._vote()
         if tutor.verdict is None:
             return
         classes = context.classification
         labels, self._known = tutor.verdict.labels_for(view.keys, view.embeddings, classes)
+        if tutor.verdict.trust and 0.8 <= context.progress < 1:
+            scores = view.scores
+            if target.answers is not None:
+                scores = torch.where(target.answers.isnan(), scores, torch.nan)
+            tutor.sharpness.append(sharpness(scores, tutor.verdict.trust["accuracy"]))
         if classes and not context.fixed_embeddings:
             labels = normalize(labels.lerp(view.scores.softmax(1).nan_to_num(), 0.5) ** 2, p=1)
         target.labels = torch.where(self._known[:, None], labels.to(target.labels), target.labels)
@@ -119,9 +131,9 @@ class NeighbourTerm(LossTerm):
             losses = cross_entropy(target.scores, target.labels, reduction="none")
         else:
             losses = (target.scores - target.labels).square().mean(1)
-        emphasis = (
-            _EMPHASIS if self.context.fixed_embeddings else 0.1 + 0.9 * self.context.progress**3
-        )
+        # A backbone that starts from nothing would learn the first vote's mistakes.
+        emphasis = 1 if self.context.fine_tunes else 0.1 + 0.9 * self.context.progress**3
+        emphasis = _EMPHASIS if self.context.fixed_embeddings else emphasis
         return emphasis * (losses * self._known).mean()
 
     @property
@@ -148,7 +160,7 @@ class NeighbourTerm(LossTerm):
                 "to. The model trains on the source alone."
             )
         if not self._will_vote:
-            tutor.source, tutor.target = Memory(), Memory()
+            tutor.forget_rows()
 
 
 def _penalty(weight: float, term: LossTerm, source: Side, target: Side) -> Tensor:

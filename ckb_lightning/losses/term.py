@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError
@@ -21,6 +22,8 @@ class DomainOutput:
             one-hot for classes. For the target they are the model's own predictions.
         clean: The batch for ``LossTerm.observe``. It is without augmentation.
         class_weights: How much each class counts in the target, if a term has estimated it.
+        answers: The target's true labels, if the user gave some, with NaN in the other rows. They
+            stand in ``labels`` too.
     """
 
     features: Tensor
@@ -28,6 +31,11 @@ class DomainOutput:
     labels: Tensor
     clean: "CleanView | None" = None
     class_weights: Tensor | None = None
+    answers: Tensor | None = None
+
+    def heed_answers(self) -> None:
+        if self.answers is not None:
+            self.labels = torch.where(self.answers.isnan(), self.labels, self.answers)
 
 
 @dataclass
@@ -45,6 +53,7 @@ class Context:
     """The settings that a model's terms share, and the state of the run.
 
     ``voters`` holds the weight and the term of each that trains a network for a panel.
+    ``fine_tunes`` is set if a panel is training a pretrained backbone that has batch norm.
     """
 
     width: int
@@ -58,6 +67,7 @@ class Context:
     fixed_embeddings: bool = False
     steps: int = 1
     seed: int = 0
+    fine_tunes: bool = False
     voters: "dict[str, tuple[float, LossTerm]]" = field(default_factory=dict)
 
 
@@ -95,6 +105,10 @@ class LossTerm(nn.Module):
 
     def begin(self, resumed: bool) -> None:
         """Called as training starts. What was observed in another run may no longer hold."""
+
+    def finish(self) -> float:
+        """Called after the last step. The result multiplies the logits, to calibrate them."""
+        return 1.0
 
     @property
     def suspends_others(self) -> bool:

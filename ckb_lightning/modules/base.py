@@ -13,7 +13,7 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 from torchmetrics import Metric
 
 from ckb_lightning.distributed import gather
@@ -21,6 +21,7 @@ from ckb_lightning.errors import InputError, first_line, listing, warn
 from ckb_lightning.files import StrPath
 from ckb_lightning.functional._arguments import upcast
 from ckb_lightning.kernels import Kernel
+from ckb_lightning.labelling import trust
 from ckb_lightning.losses import Context, DomainOutput, LossTerm
 from ckb_lightning.losses.term import CleanView
 from ckb_lightning.modules import checkpoints, predictions
@@ -37,7 +38,7 @@ from ckb_lightning.modules.logs import log_scores, log_step
 from ckb_lightning.modules.objective import Objective
 from ckb_lightning.modules.optimizers import build_optimizer
 from ckb_lightning.modules.settings import RemembersCall, Settings
-from ckb_lightning.modules.tasks import TASKS
+from ckb_lightning.modules.tasks import TASKS, check_level
 from ckb_lightning.networks import Network, Outputs, build_backbone
 from ckb_lightning.networks.augmentation import augment
 from ckb_lightning.networks.network import FrozenBackbone, evaluating
@@ -116,7 +117,8 @@ class AdaptationModule(RemembersCall, LightningModule):
                 backbone is a LeNet.
             augmentation: ``"strong"`` warps, blurs and changes the gamma of training images.
             optimizer: Adam, or SGD with Nesterov momentum.
-            lr: The base rate. By default 2e-4 for Adam and 1e-3 for SGD.
+            lr: The base rate. By default 2e-4 for Adam and 1e-3 for SGD. To fine-tune, the
+                recommended recipe has its own defaults for this and the next three.
             backbone_lr_scale: The backbone's multiple of it. By default 0.1 for Adam and 1 for SGD,
                 or the head's if the backbone starts from random weights.
             head_lr_scale: Every other layer's multiple. By default 1.5 for Adam and 10 for SGD.
@@ -128,6 +130,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         super().__init__()
         self._task, self.schema, self._seed = TASKS[self.task], None, torch.initial_seed()
         self._metrics: dict[str, Metric] = {}
+        self._answered: dict[str, str] = {}
         values["losses"] = self._task.default_losses() if losses is None else losses
         self._settings = Settings(values, type(self), vars(self).pop("_call"))
         self.save_hyperparameters(self._settings.initial_hparams())
@@ -150,7 +153,8 @@ class AdaptationModule(RemembersCall, LightningModule):
         """The loss, and the unweighted value of each active term by name. Nothing is logged.
 
         Args:
-            batch: ``{"source": (inputs, labels), "target": inputs}``.
+            batch: ``{"source": (inputs, labels), "target": inputs}``. To train on true labels of
+                some target rows, add ``"target_labels"``, with -1 or NaN for the other rows.
             step: With ``steps``, the place in a run, which decides whether the warm-up is over.
                 By default it is the Trainer's, and outside a fit every term is active.
             steps: The length of that run.
@@ -161,6 +165,13 @@ class AdaptationModule(RemembersCall, LightningModule):
         step = self._begin_step(source, step, steps)
         labels = self._task.dense_labels(source.labels, self.network)
         labels = upcast(labels.to(self.network.head.weight.dtype))
+        answers = None
+        if target is not None and target.labels is not None:
+            answers = self._task.dense_answers(target.labels, self.network).to(labels)
+            if not self.objective.terms:  # The rest of the target stays out of the network.
+                rows = answers.isfinite().all(1)
+                labels = torch.cat([labels, answers[rows]])
+                source = Part(tree_map(lambda s, t: torch.cat([s, t[rows]]), source[0], target[0]))
         with self.network.on_source():
             s = self._forward(source, self.objective.source_weights(labels))
         scores = self.objective.source_scores(s.scores.to(labels.dtype))
@@ -170,8 +181,12 @@ class AdaptationModule(RemembersCall, LightningModule):
         t = self._forward(target)
         guesses = self._task.pseudo_labels(upcast(t.scores.detach()), self._settings["hard_labels"])
         views = partial(self._views, (source.inputs, target.inputs), s, t)
-        adaptation, terms = self.objective(_gathered(s, labels), _gathered(t, guesses), step, views)
-        return supervised + adaptation, {"supervised": supervised, **terms}
+        pair, own = (_gathered(s, labels), _gathered(t, guesses)), {"supervised": supervised}
+        if answers is not None:
+            pair[1].answers = gather(answers)
+            own["target_supervised"] = self._task.answers_loss(t.scores.to(answers), answers)
+        adaptation, terms = self.objective(*pair, step, views)
+        return sum(own.values(), adaptation), own | terms  # type: ignore[return-value]
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor | None:
         if isinstance(batch, Mapping) and batch.get("source", ()) is None:
@@ -186,7 +201,11 @@ class AdaptationModule(RemembersCall, LightningModule):
         # Lightning cannot clip a fused optimiser's gradients under mixed precision.
         fused = self._trainer is None or not self.trainer.gradient_clip_val
         groups = self.network.backbone.parameters(), self._head_parameters()
-        return build_optimizer(*groups, self._settings, lambda: self.objective.steps, fused)
+        self._brief_terms()
+        fine_tunes = self.objective.context.fine_tunes
+        return build_optimizer(
+            *groups, self._settings, lambda: self.objective.steps, fused, fine_tunes
+        )
 
     def _head_parameters(self) -> list[nn.Parameter]:
         """In an order that does not depend on when the network was built."""
@@ -225,11 +244,17 @@ class AdaptationModule(RemembersCall, LightningModule):
             )
 
     def _brief_terms(self) -> None:
-        learns = any(parameter.requires_grad for parameter in self.network.backbone.parameters())
-        self.objective.context.fixed_embeddings, self.objective.context.seed = (
-            not learns,
-            self._seed,
+        context, backbone, name = (
+            self.objective.context,
+            self.network.backbone,
+            self._settings["backbone"],
         )
+        learns = any(parameter.requires_grad for parameter in backbone.parameters())
+        context.fixed_embeddings, context.seed = not learns, self._seed
+        pretrained = isinstance(name, str) and self._settings["pretrained"]
+        normed = any(hasattr(layer, "running_mean") for layer in backbone.modules())
+        polls = any(term.polls for term in self.objective.terms.values())
+        context.fine_tunes = polls and learns and pretrained and normed
 
     def _forward(self, part: Part, weights: Tensor | None = None) -> Outputs:
         inputs, settings = part.inputs, self._settings
@@ -304,13 +329,16 @@ class AdaptationModule(RemembersCall, LightningModule):
         outputs = self._infer(parts.get("target") or parts["source"])
         return {**self._task.decode(outputs.scores, self.network), "embeddings": outputs.features}
 
-    def predict(self, data: Any, **reading: Any) -> predictions.Predictions:
+    def predict(
+        self, data: Any, interval: float | None = None, **reading: Any
+    ) -> predictions.Predictions:
         """Predict in one call, with the preprocessing that the model was trained with.
 
         Args:
             data: Any path that ``PairedDataModule`` takes, an image's path or a list of them, a
                 dataset, or a tensor or array. Images are (n, channels, height, width) of any
                 size, as uint8 or as floats in [0, 1].
+            interval: In regression, the share of true values that ``low`` to ``high`` should hold.
             reading: ``image_root``, ``decimal``, ``label_columns`` or ``exclude_columns``.
         """
         if self.schema is None:
@@ -318,7 +346,28 @@ class AdaptationModule(RemembersCall, LightningModule):
         if self._several:
             raise InputError("A sample has several inputs. Use predict_step, or Trainer.predict.")
         with torch.no_grad(), self.evaluating():
-            return predictions.predict(self.predict_step, self.schema, data, ReadOptions(**reading))
+            found = predictions.predict(
+                self.predict_step, self.schema, data, ReadOptions(**reading)
+            )
+        if interval is not None:
+            reach = self.radius(interval)
+            found.low, found.high = found.predictions - reach, found.predictions + reach
+        return found
+
+    def radius(self, level: float) -> Tensor:
+        """How far an interval that holds ``level`` of the true values reaches, by the panel."""
+        check_level(level, self.task)
+        if (verdict := self.objective.verdict) is None or verdict.deviation is None:
+            raise InputError(
+                "An interval needs a model from method/recommended, or a random sample of "
+                "labels as --data.target_labels."
+            )
+        scale = self.network.labels.std.cpu() if len(self.network.labels.std) else 1
+        return trust.radius(verdict.deviation.cpu() * scale, level)
+
+    def infer(self, inputs: Any) -> Outputs:
+        """The backbone's embeddings, the bottleneck's features and the scores of a batch."""
+        return self._infer(Part(inputs))
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Evaluation mode for the length of a ``with`` block."""
@@ -377,16 +426,20 @@ class AdaptationModule(RemembersCall, LightningModule):
                 trainer.callbacks.insert(0, Lifecycle(AdaptationModule))  # type: ignore[attr-defined]
             self._state_needs()
 
+    def needs(self, embeddings: bool = True) -> Needs:
+        """What to ask of a DataModule. A frozen backbone may take ``embeddings`` for images."""
+        embeddings = embeddings and self.schema is not None and self.network.takes_embeddings
+        size = 28 if self._settings["backbone"] == "lenet" else 224
+        embedder = FrozenBackbone(self.network) if embeddings else None
+        return Needs(self.task, size, self.schema, embedder, dict(self._answered))
+
     def _state_needs(self) -> Supplier | None:
         """Tell the DataModule, if it listens. A wrapped model that is trained asks for nothing."""
         data = getattr(self._trainer, "datamodule", None)
         leads = self._trainer is not None and self.trainer.lightning_module is self
         if not isinstance(data, Supplier) or (self.schema is not None and not leads):
             return None
-        embedded = leads and self.schema is not None and self.network.takes_embeddings
-        size = 28 if self._settings["backbone"] == "lenet" else 224
-        embedder = FrozenBackbone(self.network) if embedded else None
-        data.serve(Needs(self.task, size, self.schema, embedder))
+        data.serve(self.needs(embeddings=leads))
         return data
 
     def _meet_data(self) -> None:
@@ -545,6 +598,7 @@ class AdaptationModule(RemembersCall, LightningModule):
             "schema": self.schema and asdict(self.schema),
             "backbone": self.network.backbone.description,
             "seed": self._seed,
+            "answered": self._answered,
         }
 
     def _save_into(self, checkpoint: dict[str, Any]) -> None:
@@ -573,7 +627,7 @@ class AdaptationModule(RemembersCall, LightningModule):
                         f"The checkpoint's {name} is {value}, and it cannot be changed."
                     )
             self._build(saved["outputs"], saved=saved["backbone"])
-        self._seed = saved["seed"]
+        self._seed, self._answered = saved["seed"], dict(saved.get("answered", {}))
         if saved["schema"] is not None and (schema := Schema(**saved["schema"])) != self.schema:
             if self.schema is not None and self.schema.outputs != schema.outputs:
                 raise InputError(

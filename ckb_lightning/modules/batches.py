@@ -51,7 +51,10 @@ def by_domain(batch: Any, default: str, several: bool = False) -> dict[str, Part
 
 
 def training_parts(batch: Any) -> tuple[Part | None, Part | None]:
-    """The source and the target, whose labels are dropped here. A loader that ran out is None."""
+    """The source and the target. A loader that ran out is None.
+
+    Labels beside the target's inputs are dropped here. Only the batch's ``target_labels`` count.
+    """
     named = isinstance(batch, Mapping) and batch.keys() >= set(_DOMAINS)
     source = unpack(batch["source"]) if named and batch["source"] is not None else None
     if not named or (source is not None and source.labels is None):
@@ -61,7 +64,8 @@ def training_parts(batch: Any) -> tuple[Part | None, Part | None]:
         )
     if source is None or batch["target"] is None:
         return source, None
-    return source, Part(unpack(batch["target"], not isinstance(source.inputs, Tensor)).inputs)
+    inputs = unpack(batch["target"], not isinstance(source.inputs, Tensor)).inputs
+    return source, Part(inputs, batch.get("target_labels"))
 
 
 def evaluation_parts(

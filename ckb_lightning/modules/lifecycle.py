@@ -1,5 +1,6 @@
 """What must happen in every run, whichever hooks a subclass or a wrapper overrides."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -59,6 +60,7 @@ class Lifecycle(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         for model in (model for model in self._models if hasattr(model, "network")):
             model._plan(trainer)
+            model._answered |= getattr(trainer.train_dataloader, "answered", {})
             for term in model.objective.terms.values():
                 term.begin(resumed=trainer.global_step > 0)
 
@@ -78,10 +80,16 @@ class Lifecycle(Callback):
             if any(term.keeps_source_statistics for term in model.objective.terms.values()):
                 model.network.copy_source_statistics()
 
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._step.close()
+        for model in (model for model in self._models if hasattr(model, "network")):
+            if trainer.global_step == model.objective.steps:
+                factor = math.prod(term.finish() for term in model.objective.terms.values())
+                for parameter in model.network.head.parameters():
+                    parameter.data *= factor
 
-    on_exception = on_train_batch_end
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._step.close()
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         if module in self._models and not module.network.head.weight.isfinite().all():

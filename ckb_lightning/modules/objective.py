@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError
-from ckb_lightning.losses import Context, DomainOutput, LossTerm
+from ckb_lightning.labelling.tutor import Verdict
+from ckb_lightning.losses import Context, DomainOutput, LossTerm, NeighbourTerm
 from ckb_lightning.losses.term import CleanView
 
 
@@ -61,6 +62,12 @@ class Objective(nn.Module):
         """When adaptation starts, if there is any."""
         return min(self.starts.values(), default=None)
 
+    @property
+    def verdict(self) -> Verdict | None:
+        """The panel's last, if a term consults one."""
+        polling = (term for term in self.terms.values() if isinstance(term, NeighbourTerm))
+        return next((term.verdict for term in polling), None)
+
     def source_weights(self, labels: Tensor) -> Tensor | None:
         proposals = (term.source_weights(labels) for term in self.terms.values())
         return next((weights for weights in proposals if weights is not None), None)
@@ -84,6 +91,7 @@ class Objective(nn.Module):
         if step is None:
             step = max(self.steps, *self.starts.values())
         self.context.progress = min(step / self.steps, 1)
+        target.heed_answers()
         for name, term in self.terms.items():
             lead, age = term.lead(len(target.scores)), step - self.starts[name]
             if lead is not None and age >= -lead:
@@ -91,6 +99,7 @@ class Objective(nn.Module):
                     source.clean, target.clean = views()
                 with torch.no_grad(), torch.autocast(target.scores.device.type, enabled=False):
                     term.observe(source, target, age)
+                    target.heed_answers()
         total: Tensor | float = 0.0
         values = {}
         for name, term in self.terms.items():

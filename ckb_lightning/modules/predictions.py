@@ -27,6 +27,8 @@ class Predictions:
         confidence: The predicted class's probability, (n,). None in regression.
         probabilities: (n, classes), in the order of ``model.classes``. None in regression.
         embeddings: The bottleneck's features, (n, width).
+        low: In regression, if an interval was asked for, its lower end, (n, k).
+        high: Its upper end.
     """
 
     items: list[str]
@@ -34,6 +36,8 @@ class Predictions:
     confidence: Tensor | None
     probabilities: Tensor | None
     embeddings: Tensor
+    low: Tensor | None = None
+    high: Tensor | None = None
 
 
 def predict(

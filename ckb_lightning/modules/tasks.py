@@ -33,6 +33,15 @@ class Classes:
             )
         return labels
 
+    def dense_answers(self, labels: Tensor, network: Network) -> Tensor:
+        """The same for indices, with a row of NaN for each -1."""
+        dense = self.dense_labels(labels.clamp_min(0), network)
+        return torch.where(labels.reshape(-1, 1) < 0, torch.nan, dense)
+
+    def answers_loss(self, scores: Tensor, answers: Tensor) -> Tensor:
+        """Each row with an answer counts as much as a row of the source."""
+        return cross_entropy(scores, answers.nan_to_num())
+
     def scored_labels(self, labels: Tensor, network: Network) -> Tensor:
         indices = labels.numel() == len(labels)
         return labels if indices else self.dense_labels(labels, network).argmax(1)
@@ -67,6 +76,11 @@ class Values:
         """(n, outputs), on the scale of the scores."""
         return network.labels(labels.reshape(len(labels), network.head.out_features))
 
+    dense_answers = dense_labels
+
+    def answers_loss(self, scores: Tensor, answers: Tensor) -> Tensor:
+        return mse_loss(scores, torch.where(answers.isnan(), scores.detach(), answers))
+
     def scored_labels(self, labels: Tensor, network: Network) -> Tensor:
         return labels
 
@@ -79,6 +93,13 @@ class Values:
     def metrics(self, network: Network) -> dict[str, Metric]:
         centre = network.labels.mean.tolist() or [0.0] * network.head.out_features
         return {domain: RegressionScores(centre) for domain in ("source", "target")}
+
+
+def check_level(level: float, task: str) -> None:
+    if task != "regression":
+        raise InputError("Only a regression has intervals. For classes, use the confidence.")
+    if not 0 < level < 1:
+        raise InputError(f"interval is {level}. Give a share between 0 and 1, such as 0.9.")
 
 
 TASKS: dict[str, Classes | Values] = {"classification": Classes(), "regression": Values()}

@@ -30,7 +30,7 @@ def read(data: Any, options: ReadOptions) -> Domain:
         return read_dataset(data, options)
     if str(data).startswith("demo:"):
         return read_demo(str(data))
-    path = _existing(data)
+    path = existing(data)
     suffix = path.suffix.lower()
     try:
         if path.is_dir():
@@ -137,7 +137,7 @@ def check_suits(domain: Domain, schema: Schema, image_size: int | None = None) -
     )
 
 
-def _existing(data: str | os.PathLike[str]) -> Path:
+def existing(data: str | os.PathLike[str]) -> Path:
     path = Path(data).expanduser()
     if "://" in str(data):
         raise InputError(f"{data} is a URL, and data is read from local files. Copy it here.")

@@ -14,6 +14,7 @@ from ckb_lightning.runs.request import CONFIG_VERSION, GROUPS
 _PATHS = {
     "source": "The labelled data: a folder, a list, a table or a feature file.",
     "target": "The data to adapt to, or to predict.",
+    "target_labels": "A CSV file of item,label for some target rows: to fit on, or to test on.",
     "image_root": "The folder that holds the images of a list file on this computer.",
     "root": "The benchmark's folder.",
 }
@@ -34,8 +35,15 @@ def build_parser(command: str) -> LightningArgumentParser:
         add("--output", type=text, help="The CSV file. By default a new name.")
         for name in ("probabilities", "embeddings"):
             add(f"--{name}", type=bool, default=False, help=f"Add the {name}.")
+        add("--interval", type=float | None, help="In regression, add a range with this coverage.")
+    if command == "test":
+        add("--wanted_accuracy", type=float, default=0.9, help="Find the confidence that has it.")
+    if command == "suggest":
+        add("--count", type=int, default=30, help="How many rows.")
+        add("--output", type=text, help="The CSV file. By default a new name.")
+        add("--random", type=bool, default=False, help="Draw a plain sample, to check a model on.")
     # Every command takes these, so that any of them can read a run's config.yaml.
-    add("--pictures", type=bool, default=True, help="Draw them after a fit.")
+    add("--pictures", type=bool, default=True, help="Draw them after a fit, and write report.html.")
     add("--save_every_n_steps", type=int | None, help="Besides every epoch.")
     add("--format_version", type=int, default=CONFIG_VERSION, help="Of the config.")
     for name, cls in zip(GROUPS, (CKBClassifier, PairedDataModule, Trainer), strict=True):

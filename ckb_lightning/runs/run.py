@@ -13,6 +13,8 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
+from ckb_lightning.advice.checking import check, conformal_radius
+from ckb_lightning.advice.suggesting import suggest, write_questions
 from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter
 from ckb_lightning.callbacks.progress import RunProgress
 from ckb_lightning.data import PairedDataModule
@@ -21,6 +23,7 @@ from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.files import StrPath, check_not_input, replacing
 from ckb_lightning.modules import MODULES, AdaptationModule
 from ckb_lightning.modules.checkpoints import saved_settings
+from ckb_lightning.modules.tasks import check_level
 from ckb_lightning.runs import folders
 from ckb_lightning.runs.request import CONFIG_VERSION
 from ckb_lightning.runs.settings import KEPT, Resolved, plain_only, refuse_change, resolve
@@ -118,20 +121,42 @@ class Run:
         with self._training(self._scoring_settings()) as trainer:
             return trainer.validate(self.model, self.data)[0]
 
-    def test(self) -> Mapping[str, float]:
-        """The scores on a labelled target."""
+    def test(self, wanted_accuracy: float = 0.9) -> Mapping[str, float]:
+        """The scores on the target's labelled rows, and what they prove if they are random.
+
+        From the confidence ``test/threshold``, if any, predictions have the wanted accuracy.
+        """
+        if not 0 < wanted_accuracy < 1:
+            raise InputError(f"wanted_accuracy is {wanted_accuracy}. Give a share, such as 0.9.")
         with self._training(self._scoring_settings()) as trainer:
-            return trainer.test(self.model, self.data)[0]
+            scores = trainer.test(self.model, self.data)[0]
+        return {**scores, **check(self._alone(), self.data, wanted_accuracy)}
+
+    def suggest(
+        self, count: int = 30, output: StrPath | None = None, random: bool = False
+    ) -> list[str]:
+        """The target's items that are most worth labelling, or a ``random`` sample to check on.
+
+        With ``output``, they are also written there, for someone to fill in.
+        """
+        if output is not None:
+            self._check_output(output)
+        items = suggest(self._alone(), self.data, count, random)
+        if output is not None:
+            write_questions(output, items, self.data.schema, random)
+        return items
 
     def predict(
-        self, output: StrPath | None = None, probabilities: bool = False, embeddings: bool = False
+        self,
+        output: StrPath | None = None,
+        probabilities: bool = False,
+        embeddings: bool = False,
+        interval: float | None = None,
     ) -> PredictionWriter:
         """Write the target's predictions. The result has their ``path`` and ``count``."""
-        output = Path(output or folders.unused_path(Path("predictions.csv")))
-        remembered = (self._resolved.checkpoint or {}).get("datamodule_hyper_parameters", {})
-        paths = [d.get(n) for d in (self.data.hparams, remembered) for n in ("source", "target")]
-        check_not_input(output, self._config.ckpt_path, *self._resolved.request.files, *paths)
-        writer = PredictionWriter(output, probabilities, embeddings)
+        self._check_output(output := Path(output or folders.unused_path(Path("predictions.csv"))))
+        radius = None if interval is None else self._radius(interval)
+        writer = PredictionWriter(output, probabilities, embeddings, radius)
         with self._training(self._scoring_settings(writer)) as trainer:
             trainer.predict(self.model, datamodule=self.data, return_predictions=False)
         return writer
@@ -140,6 +165,30 @@ class Run:
         """The last one, and the best of any ``ModelCheckpoint``."""
         best = [getattr(c, "best_model_path", "") for c in self.trainer.checkpoint_callbacks]
         return [path for path in [self.folder / "last.ckpt", *map(Path, best)] if path.is_file()]
+
+    def _alone(self) -> AdaptationModule:
+        """The model, on its device and with its data, for work outside the Trainer."""
+        if not hasattr(self, "trainer"):
+            settings: dict[str, Any] = self._scoring_settings() | {"logger": False}
+            with _checked():
+                self.trainer = Trainer(**settings)
+        self.data.serve(self.model.needs())
+        return self.model.to(self.trainer.strategy.root_device)
+
+    def _radius(self, level: float) -> list[float]:
+        check_level(level, self.model.task)
+        model, given = self._alone(), self.data.answers()
+        if given is None or set(given.rows) <= set(self.data.trained_rows()):
+            return model.radius(level).tolist()
+        return conformal_radius(model, self.data, level)
+
+    def _check_output(self, output: StrPath) -> None:
+        remembered = (self._resolved.checkpoint or {}).get("datamodule_hyper_parameters", {})
+        names = "source", "target", "target_labels"
+        paths = [
+            settings.get(name) for settings in (self.data.hparams, remembered) for name in names
+        ]
+        check_not_input(output, self._config.ckpt_path, *self._resolved.request.files, *paths)
 
     def _own(self, group: str) -> dict[str, Any]:
         objects = self._resolved.objects.items()

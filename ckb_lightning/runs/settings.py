@@ -81,7 +81,11 @@ def resolve(
         raise InputError(
             f"'ckb {command}' needs a trained model. Add --ckpt_path with the last.ckpt of a fit."
         )
-    if command in ("test", "predict") and given.get("data.source") and not given.get("data.target"):
+    if (
+        command in ("test", "predict", "suggest")
+        and given.get("data.source")
+        and not given.get("data.target")
+    ):
         raise InputError(f"'ckb {command}' reads the target alone. Give it as --data.target.")
     trainer = config.trainer
     if (trainer.max_epochs, trainer.max_steps, trainer.max_time) == (None, -1, None):
@@ -128,6 +132,11 @@ def _take_from(checkpoint: Any, config: Namespace, request: Request, resuming: b
     target = str(config.data.target or "")
     if data.get("benchmark") and (os.path.exists(os.path.expanduser(target)) or ":" in target):
         data |= {} if "data.benchmark" in given else dict.fromkeys(("benchmark", "root", "source"))
+    moved = given.get("data.target") is not None and (
+        os.path.abspath(str(given["data.target"])) != data.get("target")
+    )
+    if moved or not resuming:
+        data.pop("target_labels", None)  # The model itself knows the rows that it was trained on.
     trainer = plain_only(checkpoint.get("ckb_trainer", {})) if resuming else {}
     if {"max_epochs", "max_steps"} & request.group("trainer"):  # A new length replaces the old.
         trainer = {k: v for k, v in trainer.items() if k not in ("max_epochs", "max_steps")}

@@ -1,0 +1,91 @@
+"""``report.html``: one file that opens offline, and in which the user can label rows."""
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, FileSystemLoader
+from PIL import Image
+
+from ckb_lightning.advice.suggesting import telling_rows
+from ckb_lightning.data import PairedDataModule
+from ckb_lightning.data.cache import digest
+from ckb_lightning.files import as_text, replacing
+from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.readers.answers import label_headers
+from ckb_lightning.readers.domain import Domain
+
+_SUGGESTED, _DOUBTFUL, _MOST_VALUES = 30, 24, 12
+_TITLES = {
+    "class_shares": "The classes' shares",
+    "predicted_values": "The predicted values",
+    "domains": "Both domains",
+    "confusion": "Confusion, by the target's own labels",
+    "curves": "Training",
+}
+
+
+def write_page(
+    path: Path,
+    model: AdaptationModule,
+    data: PairedDataModule,
+    summary: Mapping[str, Any],
+    pictures: Mapping[str, Path],
+    predictions: np.ndarray,
+    confidence: np.ndarray | None,
+) -> None:
+    """``predictions`` and ``confidence`` are those of every scored row, as in ``Findings``."""
+    schema, target, given = data.schema, data.domain("target"), data.answers("target")
+    classes = schema.outputs if schema.task == "classification" else []
+    rows = telling_rows(model, data, data.trained_rows("target"), _SUGGESTED)
+    suggested, doubtful = [_card(target, row) for row in rows], []
+    if confidence is not None:
+        for row in np.argsort(confidence)[: min(_DOUBTFUL, np.isfinite(confidence).sum())]:
+            guess = {"prediction": classes[int(predictions[row])], "confidence": confidence[row]}
+            doubtful.append(_card(data.domain("test"), row) | guess)
+    earlier = []  # They go into the download too, so that it is all that the next fit needs.
+    for row in given.rows if given else ():
+        label: Any = given.labels[row].tolist()  # type: ignore[union-attr]
+        earlier.append(
+            [as_text(target.item(row)), *([as_text(classes[label])] if classes else label)]
+        )
+    state = {
+        "key": "ckb " + digest(f"{target.name} {len(target)} {schema.outputs}".encode()).hex(),
+        "classes": [[name, as_text(name)] for name in classes],
+        "headers": ["item", *label_headers(schema), "chosen"],
+        "earlier": earlier,
+    }
+    shown = {_TITLES[n]: _inline(pictures[n].read_bytes(), "png") for n in _TITLES if n in pictures}
+    template = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)
+    text = template.get_template("page.html").render(
+        summary=summary,
+        name=Path(target.name).name,
+        outputs=[] if classes else schema.outputs,
+        pictures=shown,
+        suggested=suggested,
+        doubtful=doubtful,
+        state=state,
+    )
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def _card(domain: Domain, row: int) -> dict[str, Any]:
+    card: dict[str, Any] = {"item": domain.item(row), "cell": as_text(domain.item(row))}
+    values = domain.rows.take(np.array([row]))[0]
+    if domain.rows.kind == "images":
+        pixels = (255 * values.nan_to_num()).round().byte().expand(3, -1, -1).permute(1, 2, 0)
+        image, file = Image.fromarray(pixels.numpy()), io.BytesIO()
+        image.thumbnail((224, 224))
+        image.save(file, "JPEG", quality=85)
+        return card | {"image": _inline(file.getvalue(), "jpeg")}
+    names = domain.columns or [f"[{number}]" for number in range(3)]
+    pairs = zip(names[:_MOST_VALUES], values.flatten().tolist(), strict=False)
+    return card | {"cells": [(name, f"{value:.6g}") for name, value in pairs]}
+
+
+def _inline(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,61 @@
+"""The verdict on a run, and what to do next, in sentences."""
+
+from ckb_lightning.errors import listing
+from ckb_lightning.labelling.trust import Trust
+
+_LABEL = (
+    "Label 30 rows, in report.html or with 'ckb suggest', and fit again with --data.target_labels."
+)
+_CHECK = (
+    "Check the model: label the rows of 'ckb suggest --random true', and pass them to 'ckb test' "
+    "as --data.target_labels."
+)
+
+
+def verdict(trust: Trust | None, rows: int, adapted: bool, calibrated: bool) -> list[str]:
+    """Of a classifier, on so many target rows."""
+    sure = (
+        "A prediction's confidence is its chance of being right, to the same standard."
+        if calibrated
+        else "This run's confidence is not calibrated: do not read it as the chance of being "
+        "right. That takes a whole run of method/recommended."
+    )
+    if trust is None:
+        return ["The accuracy on the target has not been estimated.", sure]
+    lines = [
+        f"About {trust.accuracy:.0%} of the target's predictions are right, and probably from "
+        f"{trust.low:.0%} to {trust.high:.0%}. This comes from experience on other shifts and is "
+        "no guarantee: no method can see a change in what the labels mean."
+    ]
+    if adapted:
+        count = f"{round(trust.changed * rows):,} of {rows:,}" if rows else "some"
+        lines.append(
+            f"Against a network that did not adapt, about {count} predictions changed "
+            f"({trust.changed:.0%})."
+        )
+    return [*lines, sure]
+
+
+def regression_verdict(median: list[float] | None) -> list[str]:
+    if median is None:
+        return ["Without target labels, this method says nothing of its error on the target."]
+    return [
+        f"Expect half of the target's errors to be under {listing(f'{x:.3g}' for x in median)}. "
+        "This comes from experience on other shifts and is no guarantee: no method can see a "
+        "change in what the labels mean. 'ckb predict --interval 0.9' gives each row a range."
+    ]
+
+
+def harm_warning(trust: Trust | None) -> list[str]:
+    if trust is None or not trust.fears_harm:
+        return []
+    return [
+        f"Adapting may have done harm: it changed {trust.changed:.0%} of the predictions, and the "
+        "panel of learners finds little or no support for the changes. A few target labels will "
+        "settle it."
+    ]
+
+
+def next_step(trust: Trust | None, has_labels: bool) -> str:
+    good = trust is not None and trust.accuracy > 0.9 and not trust.fears_harm
+    return _CHECK if good or has_labels else _LABEL

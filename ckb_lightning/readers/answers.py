@@ -1,0 +1,122 @@
+"""The ``target_labels`` file: a few true labels, as people leave them in a spreadsheet."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ckb_lightning.errors import InputError, listing, suggestion, warn
+from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.labels import UNLABELLED, class_key
+from ckb_lightning.readers.numbers import check_numbers, to_numbers
+from ckb_lightning.readers.read import existing
+from ckb_lightning.readers.tables import read_frame
+from ckb_lightning.readers.text import tidy
+from ckb_lightning.schema import Schema
+
+
+@dataclass
+class Answers:
+    """Matched to a target.
+
+    Attributes:
+        rows: Those that have a label.
+        labels: For every row of the target, as the model takes them. The rest are -1 or NaN.
+        suggested: The rows that the file marks as suggested, and so as no random sample.
+    """
+
+    rows: list[int]
+    labels: Tensor
+    suggested: list[int]
+
+
+def label_headers(schema: Schema) -> list[str]:
+    several = schema.outputs[1:] if schema.task == "regression" else []
+    return ["label", *(f"label_{name}" for name in several)]
+
+
+def read_answers(data: Any, target: Domain, schema: Schema, options: ReadOptions) -> Answers | None:
+    """From a file, or a dict of labels by item. It is None if every label is blank."""
+    headers = label_headers(schema)
+    name, frame = _frame(data, headers, options)
+    frame = frame.dropna(subset=headers, how="all")
+    if frame.empty:
+        warn(f"Every label of {name} is blank, so it is not used. Fill in its column 'label'.")
+        return None
+    items = {_key(target.item(row)).replace("\\", "/"): row for row in range(len(target))}
+    if schema.task == "regression":
+        values = to_numbers(Path(name), frame[headers], options.decimal)
+        check_numbers(Path(name), frame[headers], values, "Correct it, or leave it blank.")
+        labels = torch.full((len(target), len(headers)), torch.nan)
+    else:
+        classes = {_key(label): number for number, label in enumerate(schema.outputs)}
+        cells = frame["label"].items()
+        values = np.array([_find(f"{name}, row {n}", x, classes, "class") for n, x in cells])
+        labels = torch.full((len(target),), UNLABELLED)
+    lines: dict[int, Any] = {}
+    for (line, item), value in zip(
+        frame["item"].items(), torch.tensor(values).to(labels), strict=True
+    ):
+        row = _find(f"{name}, row {line}", str(item).replace("\\", "/"), items, "item")
+        if lines.setdefault(row, line) != line and not torch.equal(labels[row], value):
+            raise InputError(
+                f"{name}, row {line} gives '{item}' another label than row {lines[row]} does. "
+                "Remove the wrong one."
+            )
+        labels[row] = value
+    marks = frame["chosen"] if "chosen" in frame else pd.Series(None, frame.index)
+    return Answers(list(lines), labels, [r for r, n in lines.items() if marks[n] == "suggested"])
+
+
+def has_labels(path: Path) -> bool:
+    """Whether someone has typed into a file that ``ckb suggest`` wrote."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    frame = read_frame(path, ReadOptions(label_columns=["item", "label"]))
+    return any(name.casefold() == "label" and frame[name].notna().any() for name in frame)
+
+
+def _frame(data: Any, headers: list[str], options: ReadOptions) -> tuple[str, pd.DataFrame]:
+    if isinstance(data, Mapping):
+        rows = [[item, *np.ravel(np.asarray(label, object))] for item, label in data.items()]
+        if any(len(row) != 1 + len(headers) for row in rows):
+            raise InputError(f"Each item of target_labels needs {len(headers)} label(s).")
+        return "target_labels", pd.DataFrame(rows, columns=["item", *headers], dtype=object)
+    wanted = ["item", *headers]
+    plain = ReadOptions(decimal=options.decimal, label_columns=wanted)
+    frame = read_frame(existing(data), plain)
+    spelling = {name.casefold(): name for name in [*wanted, "chosen"]}
+    frame = frame.rename(columns=lambda name: spelling.get(name.casefold(), name))
+    if missing := [name for name in wanted if name not in frame]:
+        raise InputError(
+            f"{data} has no column '{missing[0]}'. Its first row must name the columns "
+            f"{','.join(wanted)}, as in the file that 'ckb suggest' writes."
+        )
+    return str(data), frame
+
+
+def _key(cell: Any) -> str:
+    return class_key(tidy(str(cell)))
+
+
+def _find(place: str, cell: Any, known: Mapping[str, int], kind: str) -> int:
+    """Our files put an apostrophe before a formula, and spreadsheets write TRUE for True."""
+    key = _key(cell)
+    for spelling in (key, key.removeprefix("'")):
+        if spelling in known:
+            return known[spelling]
+    if key.lower() in ("true", "false"):
+        for spelling in (key.title(), key.lower(), key.upper()):
+            if spelling in known:
+                return known[spelling]
+    hint = suggestion(key, list(known)[:5000]) if not key.isdigit() else ""
+    owner = "the target" if kind == "item" else "the source"
+    raise InputError(
+        f"{place}: {owner} has no {kind} '{key}'{hint}. It has {listing(known)}. Correct the "
+        f"{kind}, or leave the label blank."
+    )

@@ -1,0 +1,116 @@
+"""What a run says of itself without labels, and what a random sample of labels proves."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.stats import binom
+
+from ckb_lightning import CKBClassifier, CKBRegressor
+from ckb_lightning.advice import accept_above, accuracy_interval
+from ckb_lightning.export import export
+from ckb_lightning.labelling.trust import expected_accuracy, judge, sharpness
+from tests.helpers import ckb, clusters, column, fit_command, refusal, rows, save, summary
+
+RECIPE = "--config", "method/recommended"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sharpness_reaches_the_wanted_confidence(seed):
+    logits = 2 * torch.randn(200, 5, generator=torch.Generator().manual_seed(seed))
+    for wanted in (0.4, 0.6, 0.9):
+        found = (sharpness(logits, wanted) * logits).softmax(1).amax(1).mean()
+        assert found == pytest.approx(wanted, abs=0.005)
+
+
+def test_judging_counts_changes_and_marks_down_other_predictions():
+    consensus = torch.tensor([[0.8, 0.2]]).expand(100, 2)
+    unadapted = (torch.arange(100) < 30).long()
+    own, other = judge(consensus, unadapted), judge(consensus, unadapted, torch.ones(100).long())
+    assert (own.changed, other.changed) == pytest.approx((0.3, 0.7))
+    assert own.accuracy == pytest.approx(expected_accuracy(consensus), abs=0.005)
+    assert other.accuracy == pytest.approx(1 - own.accuracy) and other.gain < 0 < own.gain
+    assert other.fears_harm and not own.fears_harm
+
+
+@pytest.mark.parametrize("spread", [1, 4])
+def test_confidence_is_the_chance_of_being_right_in_every_output(spread):
+    source, target, new = (clusters([150] * 4, n, 0.5 * (n > 0), spread) for n in range(3))
+    flags = *RECIPE, "--data.batch_size", 64
+    run = fit_command(save("s.npz", *source), save("t.npz", *target), *flags, steps=200)
+    found, truth = summary(run), summary(run)["scores"]["test/accuracy"]
+    assert found["estimate"]["low"] <= truth <= found["estimate"]["high"]
+    assert found["confidence_is_calibrated"] and "no guarantee" in found["verdict"][0]
+    confidence = np.array(column(run / "predictions.csv", "confidence"), float)
+    assert confidence.mean() == pytest.approx(found["estimate"]["accuracy"], abs=0.02)
+    model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
+    fresh = model.predict(new[0]).probabilities
+    right = (fresh.argmax(1) == new[1]).float().mean()
+    assert fresh.amax(1).mean() == pytest.approx(float(right), abs=0.1)
+    program = torch.export.load(export(model, "model.pt2")[0]).module()
+    np.testing.assert_allclose(program(target[0]).amax(1), confidence, atol=1e-4)
+
+
+def test_another_method_gets_an_estimate_and_owns_up_to_its_confidence(capsys):
+    source, target = clusters([60] * 10, 0), clusters([60] * 3, 1)
+    flags = "--config", "method/ckb_mmd", "--model.alignment_weight", 30
+    found = summary(fit_command(save("s.npz", *source), save("t.npz", *target), *flags, steps=150))
+    assert found["estimate"]["low"] <= found["scores"]["test/accuracy"] <= found["estimate"]["high"]
+    printed = capsys.readouterr().out
+    assert found["changed"] == pytest.approx(1 - found["scores"]["test/accuracy"], abs=0.02)
+    assert not found["confidence_is_calibrated"]
+    assert "may have done harm" in printed and "not calibrated" in printed
+
+
+def test_a_score_says_how_many_rows_it_covers(capsys):
+    inputs, labels = clusters([50] * 4, 1)
+    few = np.where(np.arange(200) % 10, np.nan, labels)
+    fit_command(save("s.csv", *clusters([50] * 4, 0)), save("t.csv", inputs, few))
+    assert "on 20 of 200 rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("count", [5, 30, 200])
+def test_the_accuracys_interval_covers(count):
+    ends = np.array([accuracy_interval(right, count) for right in range(count + 1)])
+    for truth in np.linspace(0.01, 0.99, 50):
+        covered = (ends[:, 0] <= truth) & (truth <= ends[:, 1])
+        assert binom.pmf(np.flatnonzero(covered), count, truth).sum() >= 0.95
+    assert np.ptp(ends, axis=1).max() < 2.2 / count**0.5
+
+
+@pytest.mark.parametrize(("worst", "useful"), [(0.5, True), (None, False)])
+def test_a_threshold_rarely_promises_too_much(worst, useful):
+    rng, confidence = np.random.default_rng(0), np.linspace(0, 1, 5000)
+    chance = np.full(5000, 0.89) if worst is None else np.minimum(worst + confidence, 0.99)
+    found = []
+    for _ in range(300):
+        sample = rng.choice(5000, 300)
+        right = rng.random(300) < chance[sample]
+        found.append(accept_above(confidence, confidence[sample], right, 0.9))
+    given = [threshold for threshold in found if threshold is not None]
+    assert sum(chance[confidence >= x].mean() < 0.9 for x in given) <= 0.05 * 300
+    assert (len(given) > 270) == useful
+
+
+def test_a_regression_gets_intervals_that_cover(capsys, vector_run):
+    inputs = torch.randn(2, 400, 4)
+    values = 50 + 10 * (inputs.sum(2) + torch.randn(2, 400))
+    files = (
+        save(name, x, y) for name, x, y in zip(("s.csv", "t.csv"), inputs, values, strict=True)
+    )
+    path = fit_command(*files, "--config", "regression", *RECIPE, steps=150) / "last.ckpt"
+    pd.DataFrame({"item": range(99), "label": values[1, :99].numpy()}).to_csv(
+        "check.csv", index=False
+    )
+    for extra in (("--data.target_labels", "check.csv"), ()):
+        ckb("predict", "--ckpt_path", path, "--interval", 0.8, "--output", "p.csv", *extra)
+        found = pd.read_csv("p.csv")
+        assert pd.Series(values[1].numpy()).between(found.low, found.high).mean() == pytest.approx(
+            0.8, abs=0.1
+        )
+    assert list(rows("p.csv")[0]) == ["item", "prediction", "low", "high"]
+    low = CKBRegressor.load_from_checkpoint(path).predict("t.csv", interval=0.8).low
+    np.testing.assert_allclose(low[:, 0], found.low, atol=1e-3)
+    assert "between 0 and 1" in refusal(capsys, "predict", "--ckpt_path", path, "--interval", 90)
+    classifier = "--ckpt_path", vector_run / "last.ckpt", "--interval", 0.9
+    assert "Only a regression" in refusal(capsys, "predict", *classifier)
