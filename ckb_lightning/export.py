@@ -6,6 +6,7 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from ckb_lightning.errors import InputError, require, warn
 from ckb_lightning.files import StrPath, replacing
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.readers.dates import PARTS
 from ckb_lightning.schema import Schema
 
 __all__ = ["export"]
@@ -25,6 +27,16 @@ _PREPROCESSING = {
     "channel), squash it to the input size with Pillow's bilinear filter, and divide by 255. "
     "Normalisation is inside the model.",
     "vectors": "Pass the numbers as they stand in the file. Standardisation is inside the model.",
+    "signals": "Pass (channels, time) as they were measured. Standardisation is inside the model.",
+    "texts": "Normalise the text to NFC and strip it. Encode it with the tokenizers library and "
+    "the file named in 'tokenizer', which cuts long texts. Pad each batch on the right with the "
+    "id in 'padding'.",
+    "table": "Make the 'columns' from the 'fields', in order. A number: use 'fill' if it is "
+    "missing, and subtract 'offset' in double precision. A category: strip it, put it in lower "
+    "case and write a whole number without decimals; then give one column for each of its "
+    "'categories', 1 where it matches and else 0. A missing cell is the empty text. A date: take "
+    "its days since 1970 by its own clock, or 'fill', and give the 'parts' as 'date_parts' says. "
+    "If 'flagged', add a column that is 1 for a missing cell. Standardisation is inside the model.",
     "tensors": "Prepare the inputs as the training dataset did.",
 }
 
@@ -51,12 +63,21 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
     if paths[0].suffix.lower() == ".onnx":
         require("onnxscript", "export", "Writing ONNX (a name that ends in .pt2 does not)")
     description = _describe(model.schema)
+    example = (torch.zeros(2, *model.schema.shape),)
+    batch = ({0: torch.export.Dim("batch")},)
+    extra = []
+    if (facts := model.network.backbone.description).get("takes") == "texts":
+        extra = [paths[0].with_suffix(".tokenizer.json")]
+        with replacing(extra[0]) as temporary:
+            temporary.write_text(facts["tokenizer"], "utf-8")
+        description["input"] |= {"type": "int64", "shape": ["batch", "tokens"]}
+        description |= {"tokenizer": extra[0].name, "padding": facts["padding"]}
+        example = (torch.full((2, 5), facts["padding"] + 1),)
+        batch[0][1] = torch.export.Dim("tokens", max=facts["tokens"])
     text = json.dumps(description, indent=2)
     network: nn.Module = copy.deepcopy(model.network).cpu().float()
     if model.task == "classification":
         network = nn.Sequential(network, nn.Softmax(1))
-    example = (torch.zeros(2, *model.schema.shape),)
-    batch = ({0: torch.export.Dim("batch")},)
     with _quiet():
         program = torch.export.export(_Single(network).eval(), example, dynamic_shapes=batch)
         for path in paths:
@@ -67,7 +88,7 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
                     file.write(_onnx(program, batch, description["output"]["name"], text))
     with replacing(paths[0].with_suffix(".json")) as temporary:
         temporary.write_text(text + "\n")
-    return [*paths, paths[0].with_suffix(".json")]
+    return [*paths, paths[0].with_suffix(".json"), *extra]
 
 
 class _Single(nn.Module):
@@ -91,7 +112,14 @@ def _describe(schema: Schema) -> dict[str, Any]:
         "classes" if classes else "outputs": schema.outputs,
         "columns": schema.columns,
         "preprocessing": _PREPROCESSING[schema.kind],
-    }
+    } | _encoding(schema)
+
+
+def _encoding(schema: Schema) -> dict[str, Any]:
+    fields = {"fields": list(map(asdict, schema.fields))} if schema.fields else {}
+    if any(f.kind in ("category", "date") or f.flagged or f.offset for f in schema.fields):
+        return fields | {"preprocessing": _PREPROCESSING["table"], "date_parts": PARTS}
+    return fields
 
 
 def _onnx(program: Any, shapes: Any, output: str, description: str) -> bytes:

@@ -62,6 +62,14 @@ def check_expanded_size(path: object, size: int, stored: int = 0) -> None:
         )
 
 
+def check_dense_size(name: object, rows: int, columns: int, remedy: str) -> None:
+    if 4 * rows * columns > MAX_EXPANDED_BYTES:
+        raise InputError(
+            f"{name} would take {rows:,} x {columns:,} numbers, past the limit of "
+            f"{MAX_EXPANDED_BYTES / 2**30:.0f} GiB. {remedy}, or use fewer rows."
+        )
+
+
 def check_archive(file: Path | IO[bytes]) -> None:
     if zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:

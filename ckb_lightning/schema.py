@@ -6,6 +6,30 @@ from typing import Literal, Protocol, runtime_checkable
 from torch import Tensor
 
 Task = Literal["classification", "regression"]
+Kind = Literal["images", "vectors", "tensors", "signals", "texts"]
+
+
+@dataclass
+class Field:
+    """How one column of a table becomes numbers. ``docs/data.md`` gives the rules.
+
+    Attributes:
+        fill: The source's median, which stands in for a missing number or date.
+        flagged: Whether a further column says that it was missing.
+        offset: It is subtracted first, where float32 would lose the column's changes.
+        categories: In lower case. "" is a missing cell.
+        parts: A date's columns, from ``readers.dates.PARTS``.
+        dayfirst: The source's order for dates such as 1/2/24.
+    """
+
+    name: str
+    kind: Literal["number", "category", "date", "text"]
+    fill: float = 0.0
+    flagged: bool = False
+    offset: float = 0.0
+    categories: list[str] = field(default_factory=list)
+    parts: list[str] = field(default_factory=list)
+    dayfirst: bool | None = None
 
 
 @dataclass
@@ -15,20 +39,25 @@ class Schema:
     Attributes:
         task: Classification or regression.
         kind: ``"images"`` are floats in [0, 1]. ``"vectors"`` are the numbers as they stand in
-            the file. ``"tensors"`` are whatever a user's own dataset yields.
+            the file. ``"signals"`` are (channels, time), and ``"texts"`` are UTF-8 bytes.
+            ``"tensors"`` are whatever a user's own dataset yields.
         shape: One input's shape. It is empty if a sample has several inputs.
         outputs: The class names, or the names of the predicted values.
-        columns: A table's feature columns, in the order that the network takes them.
-        mean: Each column's mean in the source. The network standardises with it.
+        columns: A table's encoded columns, in the order that the network takes them.
+        mean: Each column's or channel's mean in the source. The network standardises with it.
         std: Each column's standard deviation in the source.
         label_mean: In regression, each label's mean in the source.
         label_std: In regression, each label's standard deviation in the source.
         scale: The typical deviation of vectors that are no table, if it is far from 1. With no
             backbone, the network divides them by it.
+        fields: How a table's own columns are encoded.
+        counts: The source's rows in each class.
+        first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
+        folders: The class that the source's list gives the images of each folder.
     """
 
     task: Task
-    kind: Literal["images", "vectors", "tensors"]
+    kind: Kind
     shape: list[int]
     outputs: list[str]
     columns: list[str] = field(default_factory=list)
@@ -37,15 +66,25 @@ class Schema:
     label_mean: list[float] = field(default_factory=list)
     label_std: list[float] = field(default_factory=list)
     scale: float = 1.0
+    fields: list[Field] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    first_label: int | None = None
+    folders: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.fields = [Field(**x) if isinstance(x, dict) else x for x in self.fields]
+        if self.mean and self.columns and not self.fields:  # Release 0.1.0 took numbers only.
+            pairs = zip(self.columns, self.mean, strict=True)
+            self.fields = [Field(name, "number", mean) for name, mean in pairs]
 
 
 class Embedder(Protocol):
-    """Turns images into vectors, in a way that never changes."""
+    """Turns images, texts or signals into vectors, in a way that never changes."""
 
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
         """The weights and the preprocessing, which name a cache."""
 
-    def __call__(self, images: Tensor) -> Tensor: ...
+    def __call__(self, inputs: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -56,8 +95,9 @@ class Needs:
         task: How to read the labels.
         image_size: Unless the user or the schema gives one.
         schema: The form that a model has already learnt.
-        embedder: If the model would rather have embeddings than image files.
+        embedder: If the model would rather have embeddings than image files, texts or signals.
         answered: The target rows whose labels it was trained on, as each item's digest.
+        vectors: Whether it has no backbone, and so takes a signal of one channel as a vector.
     """
 
     task: Task | None = None
@@ -65,6 +105,7 @@ class Needs:
     schema: Schema | None = None
     embedder: Embedder | None = None
     answered: dict[str, str] = field(default_factory=dict, hash=False)
+    vectors: bool = True
 
 
 @runtime_checkable

@@ -32,6 +32,11 @@ def test_examples_run(page, vectors, images, monkeypatch):
     features, labels = blobs(40)
     for name in ("source.csv", "target.csv"):
         pd.DataFrame(features).assign(kind=labels).to_csv(name, index_label="id")
+    with pd.ExcelWriter("shop.xlsx") as book:
+        for sheet in ("2023", "2024"):
+            pd.read_csv("source.csv").to_excel(book, sheet_name=sheet, index=False)
+    for name in ("person1", "person2"):
+        np.savez(name, features=features.reshape(-1, 2, 3), labels=labels)
     trainer, names, ran = lightning.Trainer, {"__name__": "example"}, 0
     for language, code in examples(page):
         if language == "python":

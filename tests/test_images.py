@@ -1,5 +1,6 @@
 """Image files, folders and lists."""
 
+import bz2
 import os
 import shutil
 import struct
@@ -13,6 +14,7 @@ from PIL import Image
 
 from ckb_lightning import InputError, PairedDataModule
 from ckb_lightning.errors import InputWarning
+from ckb_lightning.readers.digits import read_digits
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.read import read
 from tests.helpers import assert_same_weights, column, fit_command, rows, write_images
@@ -161,3 +163,71 @@ def test_list_problems_are_explained(images):
         read("list.txt", OPTIONS)
     with pytest.raises(InputError, match="line 2 has no label"):
         read("list.txt", ReadOptions(image_root=str(images / "source")))
+
+
+def listed(name, prefix, folder, numbers=(0, 1, 2)):
+    paths = sorted(Path(folder).rglob("*.png"))
+    labels = dict(zip(("blue", "green", "red"), numbers, strict=True))
+    lines = (
+        f"{prefix}{path.parent.name}/{path.name} {labels[path.parent.name]}\n" for path in paths
+    )
+    Path(name).write_text("".join(lines))
+    return name
+
+
+def test_a_target_list_never_reads_the_sources_images():
+    for folder in ("day", "Real Night"):
+        write_images(Path("data", folder), 2)
+    far = [listed(f"{name}.txt", f"/pc/{name}/", "data/day") for name in ("day", "Real_Night")]
+    near = [listed(f"{name}.txt", "", "data/day") for name in "st"]
+    for data in (
+        PairedDataModule(*far, image_root="data/day"),
+        PairedDataModule(*near, image_root="data/day", target_image_root="data/Real Night"),
+    ):
+        assert all("Real Night" in path for path in data.domain("target").rows.paths)
+    with pytest.raises(InputError, match=r"same images.*target_image_root"):
+        PairedDataModule(*near, image_root="data/day").setup("fit")
+
+
+def test_lists_that_number_their_folders_differently(images):
+    lists = (
+        listed(f"{n}.txt", f"{images}/{n}/", images / n, x)
+        for n, x in (("source", "012"), ("target", "201"))
+    )
+    with pytest.warns(InputWarning, match="matched by name"):
+        assert list(PairedDataModule(*lists).domain("target").labels[::6]) == list("012")
+
+
+def test_a_list_of_paths_with_labels(images):
+    paths = sorted((images / "source").rglob("*.png"))
+    data = PairedDataModule((paths, [path.parent.name for path in paths]), paths[:5], image_size=8)
+    assert data.schema.outputs == ["blue", "green", "red"] and len(data.split("target")) == 5
+
+
+def test_a_flat_split_is_no_class():
+    write_images(Path("set/train"), 1)
+    write_images(Path("set"), 2, classes=["test"])
+    with pytest.raises(InputError, match=r"splits test, train.*set/train"):
+        read("set", ReadOptions())
+
+
+def test_a_turned_tiff_and_further_pages():
+    pixels = np.arange(24, dtype="uint8").reshape(4, 6) * 10
+    Image.fromarray(pixels).save("turned.tif", tiffinfo={274: 6})
+    found = read("turned.tif", ReadOptions(image_shape=(1, 6, 4))).rows.take(np.arange(1))
+    np.testing.assert_allclose(255 * found[0, 0], np.rot90(pixels, -1), atol=0.01)
+    Image.fromarray(pixels).save("two.tif", save_all=True, append_images=[Image.fromarray(pixels)])
+    with pytest.warns(InputWarning, match="several pages"):
+        read("two.tif", ReadOptions()).rows.take(np.arange(1))
+
+
+def test_a_cut_download_is_named_and_fetched_again(monkeypatch):
+    whole = bz2.compress(("1 " + " ".join(f"{n}:0" for n in range(1, 257)) + "\n").encode())
+    Path("usps.bz2").write_bytes(whole[:30])
+    with pytest.raises(InputError, match=r"usps.bz2 is cut short"):
+        read_digits("usps", Path(), train=True, download=False)
+    monkeypatch.setattr(
+        "torchvision.datasets.usps.download_url",
+        lambda *_, **__: Path("usps.bz2").write_bytes(whole),
+    )
+    assert len(read_digits("usps", Path(), train=True, download=True)) == 1

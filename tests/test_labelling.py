@@ -12,7 +12,7 @@ from ckb_lightning.errors import InputError
 from ckb_lightning.labelling import Problem, default_panel, label
 from ckb_lightning.labelling.evidence import closeness, offset_size
 from ckb_lightning.labelling.learners import Linear
-from ckb_lightning.labelling.problem import Graph
+from ckb_lightning.labelling.problem import Graph, fold
 from ckb_lightning.labelling.tutor import Memory
 from tests.helpers import clusters
 
@@ -41,6 +41,12 @@ def test_the_graph_matches_a_dense_adjacency_matrix(seed):
     np.testing.assert_allclose(graph.mean(torch.tensor(values)), walk @ values)
     expected = (walk * same).sum(1).mean() - same.mean()
     assert graph.modularity(torch.tensor(values)) == pytest.approx(expected)
+
+
+def test_folding_keeps_distances():
+    rows = torch.rand(20, 9000)
+    assert fold(rows).shape == (20, 2048)
+    torch.testing.assert_close(torch.pdist(fold(rows)), torch.pdist(rows), rtol=0.08, atol=0)
 
 
 def test_the_evidence_matches_its_definitions():

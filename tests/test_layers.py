@@ -31,7 +31,7 @@ ALLOWED = {
         "networks",
         "readers",
     },
-    "export": {"modules"},
+    "export": {"modules", "readers"},
     "callbacks": {"modules", "metrics", "readers", "advice", "data"},
     "advice": {"modules", "data", "labelling", "networks", "readers"},
     "runs": {"modules", "data", "callbacks", "comparison", "descriptions", "networks", "readers"}

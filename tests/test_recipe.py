@@ -129,7 +129,9 @@ def test_wild_values_are_named_and_spare_the_other_rows(method, suffix, named, c
     wrong = np.array(column(run / "predictions.csv"), int) != target[1].numpy()
     assert set(np.flatnonzero(wrong)) <= {11}
     message = capsys.readouterr().err
-    assert f"row 5 (column {named})" in message and "row 11 (column" in message
+    assert (
+        f"item 5 (column {named})" in message and "item 11 (column" in summary(run)["warnings"][-1]
+    )
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e6])

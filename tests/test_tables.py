@@ -37,6 +37,8 @@ SAVED = {
     "empty rows": CLEAN.replace("\n", "\n\n,,\n").encode(),
     "trailing delimiter": CLEAN.replace("\n", ",\n").encode(),
     "spaces": CLEAN.replace(",", " , ").encode(),
+    "comments": f"# Made by hand, twice, today\n{CLEAN}# The end, at last\n".encode(),
+    "tabs and thousands": GERMAN.replace(";", "\t").replace("1200", "1.200").encode(),
     "saved index": "".join(f"{i or ''},{x}\n" for i, x in enumerate(CLEAN.splitlines())).encode(),
 }
 OPTIONS = ReadOptions(label_columns=["kind"])
@@ -66,8 +68,11 @@ def test_parquet_gives_the_same_table():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("3,", ","), "row 3, column 'fixed acid': the value is missing"),
-        ("Title\n" + CLEAN.replace("3,", "n/a,"), "row 4, column 'fixed acid': 'n/a'"),
+        ("Title\n" + CLEAN.replace(",3,", ",3o,"), "row 4, column 'fixed acid': '3o' is not"),
+        (CLEAN.replace("red", "#N/A"), "row 3, column 'kind'.*If '#N/A' is a class"),
+        ('a,kind\n1,"x\n2,y\n3,x"\n4,y\n', "row 2: a quote opens"),
+        ("a,kind\n1/2/24,x\n3/4/24,y\n", "'1/2/24' could have the day.*--data.dayfirst"),
+        ("a,kind\n2024-01-02,x\n2024-01-03,x\n2024-13-45,y\n", "row 4.*not a usable date"),
         (CLEAN.replace("red", ""), "row 3, column 'kind': the label is missing"),
         (CLEAN.replace("3,", "3,4,"), "row 3 has a value in column 4"),
         (CLEAN.replace("kind", "kinds"), r"no column 'kind' \(did you mean 'kinds'"),

@@ -6,6 +6,7 @@ import torch
 from ckb_lightning.advice.outputs import outputs
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.labelling import default_panel, label
+from ckb_lightning.labelling.problem import fold
 from ckb_lightning.labelling.trust import Trust, judge
 from ckb_lightning.modules import AdaptationModule
 
@@ -30,7 +31,9 @@ def assess(
     assert source.labels is not None
     answers = given.labels[target.indices] if given else torch.full((len(target),), -1)
     panel = default_panel(steps=min(model.objective.steps, 400))
-    vote = label(known, source.labels[source.indices], found.embeddings, panel, answers=answers)
+    vote = label(
+        fold(known), source.labels[source.indices], fold(found.embeddings), panel, answers=answers
+    )
     if not (rows := answers < 0).any():
         return None
     labels = torch.nn.functional.pad(vote.labels, (0, found.scores.shape[1] - vote.labels.shape[1]))
@@ -43,4 +46,5 @@ def is_calibrated(
     """A run that stops early, or averages its weights, misses the last step's calibration."""
     if trust is None or confidence is None or model.objective.verdict is None:
         return False
-    return bool(abs(np.nanmean(confidence) - trust.accuracy) < 0.05)
+    plain = model.objective.context.class_weights is None
+    return plain and bool(abs(np.nanmean(confidence) - trust.accuracy) < 0.05)

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,10 @@ from ckb_lightning.files import as_text, replacing
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.readers.answers import label_headers
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.fields import readable
+from ckb_lightning.readers.texts import TextRows
 
-_SUGGESTED, _DOUBTFUL, _MOST_VALUES = 30, 24, 12
+_SUGGESTED, _DOUBTFUL, _MOST_VALUES = 30, 24, 200
 _TITLES = {
     "class_shares": "The classes' shares",
     "predicted_values": "The predicted values",
@@ -75,16 +78,25 @@ def write_page(
 
 def _card(domain: Domain, row: int) -> dict[str, Any]:
     card: dict[str, Any] = {"item": domain.item(row), "cell": as_text(domain.item(row))}
+    if isinstance(domain.rows, TextRows):
+        return card | {"text": domain.rows.texts[row][:1500]}
     values = domain.rows.take(np.array([row]))[0]
+    if domain.rows.kind == "signals":
+        lines = values[:9, :: -(-values.shape[1] // 150)]
+        lines = 1 - (lines - lines.min()) / (lines.max() - lines.min()).clamp_min(1e-12)
+        points = (enumerate(line.tolist()) for line in lines)
+        drawn = [" ".join(f"{x / lines.shape[1]:.3f},{y:.3f}" for x, y in p) for p in points]
+        return card | {"lines": drawn}
     if domain.rows.kind == "images":
         pixels = (255 * values.nan_to_num()).round().byte().expand(3, -1, -1).permute(1, 2, 0)
         image, file = Image.fromarray(pixels.numpy()), io.BytesIO()
         image.thumbnail((224, 224))
         image.save(file, "JPEG", quality=85)
         return card | {"image": _inline(file.getvalue(), "jpeg")}
-    names = domain.columns or [f"[{number}]" for number in range(3)]
-    pairs = zip(names[:_MOST_VALUES], values.flatten().tolist(), strict=False)
-    return card | {"cells": [(name, f"{value:.6g}") for name, value in pairs]}
+    if domain.fields:
+        return card | {"cells": list(islice(readable(domain.fields, values.numpy()), _MOST_VALUES))}
+    first = enumerate(values.flatten()[:3].tolist())
+    return card | {"cells": [(f"[{number}]", f"{value:.6g}") for number, value in first]}
 
 
 def _inline(content: bytes, kind: str) -> str:

@@ -15,7 +15,7 @@ _CHECK = (
 def verdict(trust: Trust | None, rows: int, adapted: bool, calibrated: bool) -> list[str]:
     """Of a classifier, on so many target rows."""
     sure = (
-        "A prediction's confidence is its chance of being right, to the same standard."
+        "A prediction's confidence is its chance of being right, by the same experience."
         if calibrated
         else "This run's confidence is not calibrated: do not read it as the chance of being "
         "right. That takes a whole run of method/recommended."

@@ -157,6 +157,8 @@ class FitReport(Callback):
             scored = 0 if labels is None else is_labelled(labels)[data.split("test").indices].sum()
             counts = {"target": rows, "scored": int(scored), "labelled": answered}
             self.summary["rows"] = counts | {"held_out": len(data.split("val"))}
+            self.summary["data"] = data.overview()
+            self.summary["warnings"] += [doubt for part in data.doubts.values() for doubt in part]
         trust, adapted = None, bool(model.objective.terms)
         if model.task == "regression":
             known = model.objective.verdict is not None

@@ -1,7 +1,7 @@
 """``ckb compare``."""
 
 from argparse import ArgumentParser, ArgumentTypeError
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from ckb_lightning.files import check_not_input, write_json
 from ckb_lightning.readers.domain import ReadOptions
@@ -15,15 +15,11 @@ def run(args: list[str]) -> None:
     options = _parser().parse_args(args[1:])
     if options.output:
         check_not_input(options.output, options.source, options.target, options.ckpt_path)
-    reading = ReadOptions(
-        is_source=False,  # Neither side needs labels.
-        regression=options.task == "regression",
-        image_shape=(3, *[options.image_size or 224] * 2),
-        image_root=options.image_root,
-        label_columns=options.label_column,
-        exclude_columns=options.exclude_columns,
-        decimal=options.decimal,
-    )
+    size = options.image_size or 224
+    reading = [  # Neither side needs labels.
+        replace(ReadOptions.of(vars(options), side), is_source=False, image_shape=(3, size, size))
+        for side in ("source", "target")
+    ]
     names = "ckpt_path", "backbone", "task", "image_size", "epsilon", "permutations", "test_size"
     results, counts, basis = compare_files(
         [options.source, options.target],
@@ -60,14 +56,33 @@ def _parser() -> ArgumentParser:
     add("--test_size", type=_count, default=300, help="samples a side in the tests (default: 300)")
     add("--seed", type=int, default=0, help="of the samples and the permutations")
     add("--output", help="also write the results to this JSON file")
-    for name in ("label_column", "exclude_columns"):
+    for name in ("label_column", "exclude_columns", "categorical_columns"):
         add(f"--data.{name}", dest=name, nargs="+", default=(), help="as in fit")
     add("--data.task", dest="task", choices=["classification", "regression"], help="as in fit")
     add("--data.decimal", dest="decimal", choices=[".", ","], help="as in fit")
-    add("--data.image_root", dest="image_root", help="as in fit")
+    for name in (
+        "image_root",
+        "target_image_root",
+        "text_column",
+        "encoding",
+        "delimiter",
+        "sheet",
+        "target_sheet",
+    ):
+        add(f"--data.{name}", dest=name, help="as in fit")
+    for name in ("header", "dayfirst", "channels_last"):
+        add(f"--data.{name}", dest=name, type=_boolean, help="as in fit")
+    add("--data.missing_values", dest="missing_values", nargs="*", help="as in fit")
+    add("--data.first_label", dest="first_label", type=int, choices=[0, 1], help="as in fit")
     add("--data.image_size", dest="image_size", type=_count, help="as in fit")
     add("--data.skip_unreadable", dest="skip", choices=["true", "false"], help="as in fit")
     return parser
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ArgumentTypeError("must be true or false")
+    return text.lower() == "true"
 
 
 def _positive(text: str) -> float:

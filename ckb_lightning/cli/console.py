@@ -91,9 +91,10 @@ def test_text(scores: Mapping[str, float], wanted: float, needed: int) -> str:
             f"Predictions with a confidence of {scores['test/threshold']:.6g} or more are at least "
             f"{wanted:.0%} right. That accepts {scores['test/accepted']:.0%} of the target."
             if "test/threshold" in scores
-            else f"These rows prove no confidence to be {wanted:.0%} right. That takes at least "
-            f"{needed} accepted rows with no mistake: label more, or lower --wanted_accuracy.",
-            "Both statements hold only if the labelled rows are a random sample.",
+            else f"These rows are too few, or too often wrong, to prove an accuracy of "
+            f"{wanted:.0%} above any confidence. That takes {needed} accepted rows if all are "
+            "right: label more, or lower --wanted_accuracy.",
+            "All this holds only if the labelled rows are a random sample.",
         ]
     return "\n".join([*(f"  {label:<29}{value}" for label, value in lines), *advice])
 

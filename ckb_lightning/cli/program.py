@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from lightning import Callback
 from lightning.pytorch.cli import LightningCLI
 
 from ckb_lightning import CKBClassifier, PairedDataModule
 from ckb_lightning.advice.checking import rows_needed
 from ckb_lightning.cli.console import quieten_lightning, suggest_text, summary_text, test_text
+from ckb_lightning.readers.overview import lines
 from ckb_lightning.runs.folders import unused_path
 from ckb_lightning.runs.parser import build_parser
 from ckb_lightning.runs.run import Run
@@ -64,3 +66,16 @@ class Program(LightningCLI):
     def instantiate_classes(self) -> None:
         self.run = Run(self.settings)
         self.model, self.datamodule = self.run.model, self.run.data
+        self.run.callbacks.append(_Overview())
+
+
+class _Overview(Callback):
+    def on_fit_start(self, trainer: Any, model: Any) -> None:
+        if trainer.is_global_zero:
+            found = trainer.datamodule.overview()
+            print(
+                *lines("source", found["source"]),
+                *lines("target", found["target"]),
+                sep="\n",
+                flush=True,
+            )

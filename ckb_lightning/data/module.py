@@ -1,5 +1,6 @@
 """The DataModule."""
 
+import copy
 import os
 from dataclasses import replace
 from typing import Any, Literal
@@ -12,12 +13,14 @@ from ckb_lightning.data.answered import digests, recognised, without
 from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.loaders import EvalLoader, Split, TrainLoader
 from ckb_lightning.data.prepare import Prepared, prepare
-from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.data.settings import plain_settings
+from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers import read
 from ckb_lightning.readers.answers import Answers, read_answers
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.labels import encode
-from ckb_lightning.readers.wild import wild_rows
+from ckb_lightning.readers.overview import overview, shared_share
+from ckb_lightning.readers.wild import doubts, wild_rows
 from ckb_lightning.schema import Needs, Schema, Task
 
 Role = Literal["source", "target", "test"]
@@ -33,18 +36,31 @@ class PairedDataModule(LightningDataModule):
     batches are the target's ``(inputs, labels)``, and prediction batches its inputs.
 
     Args:
-        source: A path, or a map-style dataset of ``(input, label)``.
-        target: A path, or a map-style dataset.
+        source: A path, a DataFrame, a pair ``(inputs, labels)``, or a map-style dataset of
+            ``(input, label)``. The inputs are an array, a DataFrame, or a list of paths or texts.
+        target: The same, or the inputs alone.
         target_labels: True labels of a few target rows: a CSV file of ``item,label``, or a dict.
             A fit trains on them, and no score counts them after that. A test scores on them.
         batch_size: Samples of each domain on each device.
         val_fraction: The share of each source class held out for validation. 0 holds out none.
         num_workers: Processes that load batches. Data that is held in memory needs none.
         image_size: Image files are squashed to this square. By default 224, or 28 for a LeNet.
-        label_column: A table's label column, or in regression several.
+        label_column: A table's label column, by name or place, or in regression several.
         exclude_columns: A table's columns to leave out, such as ids.
         decimal: A table's decimal mark, where the file leaves it in doubt.
+        text_column: The column of a table that holds texts. No other column is then used.
+        categorical_columns: Columns of codes, which would otherwise be read as numbers.
+        missing_values: The words for a missing number or label, in place of NA, #N/A and the like.
+        encoding: That of text files that are neither UTF-8 nor UTF-16. By default Windows-1252.
+        delimiter: A table's: a character, or "tab" or "space". By default it is detected.
+        header: Whether a table names its columns. By default it is detected.
+        dayfirst: Whether 1/2/24 is in February, where the other dates leave it in doubt.
+        sheet: A workbook's. By default the first.
+        target_sheet: The target's, if it is another.
+        first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
+        channels_last: Signals are saved as (rows, time, channels).
         image_root: The folder that holds the images of a list file on this computer.
+        target_image_root: The target's, if it is another.
         skip_unreadable: Train without damaged or missing images, in place of stopping.
         steps_per_epoch: By default an epoch ends with the shorter domain.
         seed: Of the validation split and the batches. By default that of ``seed_everything``.
@@ -68,6 +84,18 @@ class PairedDataModule(LightningDataModule):
         exclude_columns: str | list[str] | None = None,
         decimal: Literal[".", ","] | None = None,
         image_root: str | os.PathLike | None = None,
+        target_image_root: str | os.PathLike | None = None,
+        text_column: str | None = None,
+        categorical_columns: str | list[str] | None = None,
+        missing_values: list[str] | None = None,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        header: bool | None = None,
+        dayfirst: bool | None = None,
+        sheet: str | int | None = None,
+        target_sheet: str | int | None = None,
+        first_label: Literal[0, 1] | None = None,
+        channels_last: bool = False,
         skip_unreadable: bool = False,
         steps_per_epoch: int | None = None,
         seed: int | None = None,
@@ -76,31 +104,12 @@ class PairedDataModule(LightningDataModule):
         root: str | os.PathLike | None = None,
         download: bool = False,
     ) -> None:
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()
         self.source, self.target, self.target_labels = source, target, target_labels
-        settings: dict[str, Any] = {
-            "source": str(source) if benchmark and source else _absolute(source),
-            "target": str(target) if benchmark and target else _absolute(target),
-            "target_labels": _absolute(target_labels),
-            "batch_size": batch_size,
-            "val_fraction": val_fraction,
-            "num_workers": num_workers,
-            "image_size": image_size,
-            "label_column": _names(label_column),
-            "exclude_columns": _names(exclude_columns),
-            "decimal": decimal,
-            "image_root": _absolute(image_root),
-            "skip_unreadable": skip_unreadable,
-            "steps_per_epoch": steps_per_epoch,
-            "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed,
-            "task": task,
-            "benchmark": benchmark,
-            "root": _absolute(root),
-            "download": download,
-        }
-        settings = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
-        _check(settings)
-        self.save_hyperparameters(settings)
+        # Not save_hyperparameters, which compares the arguments and so cannot take arrays.
+        self._set_hparams(plain_settings(arguments))
+        self._hparams_initial, self._log_hyperparams = copy.deepcopy(self.hparams), True
         self._needs, self._served = Needs(), False
         self._inferred: Schema | None = None
         self._domains: dict[Role, Domain] = {}
@@ -108,6 +117,8 @@ class PairedDataModule(LightningDataModule):
         self._splits: dict[str, Split] = {}
         self._wild: dict[Role, list[int]] = {}
         self._fitting = False
+        #: The warnings about each domain's values.
+        self.doubts: dict[Role, list[str]] = {}
 
     @property
     def schema(self) -> Schema:
@@ -130,6 +141,12 @@ class PairedDataModule(LightningDataModule):
     def steps_per_epoch(self) -> int:
         return len(self.train_dataloader())
 
+    def overview(self) -> dict[str, Any]:
+        """What was read of each domain, and what was inferred or dropped on the way."""
+        source, target = self.domain("source"), self.domain("target")
+        shared = shared_share(source, target)
+        return {"source": overview(source), "target": overview(target), "shared": shared}
+
     def offer(self) -> Schema | None:
         """The schema, if there is a source to take it from."""
         return None if self.source is None else self.schema
@@ -143,7 +160,8 @@ class PairedDataModule(LightningDataModule):
         options, known = self._options(), self._needs.schema or self._inferred
         self._needs, self._served, self._splits = needs, True, {}
         # What was read for one model may not suit the next.
-        if options != self._options() or (needs.schema or self._inferred) != known:
+        same = replace(options, vectors=needs.vectors) if needs.schema else options
+        if same != self._options() or (needs.schema or self._inferred) != known:
             self._inferred, self._domains, self._prepared, self._wild = None, {}, {}, {}
 
     def domain(self, role: Role) -> Domain:
@@ -170,7 +188,7 @@ class PairedDataModule(LightningDataModule):
             if self.hparams["batch_size"] < 2:
                 raise InputError("Batch norm needs a batch_size of 2 or more to train.")
             self.domain("source")
-            self.domain("target")
+            self._check_distinct()
             self.answers("target")
 
     def teardown(self, stage: str) -> None:
@@ -243,6 +261,7 @@ class PairedDataModule(LightningDataModule):
         domain = self.domain("test")
         ready = self._prepared.get("target") if domain is self._domains.get("target") else None
         split = Split(ready.rows if ready else domain.rows, np.arange(len(domain)))
+        self._tame(split, "target")  # For its warnings.
         return self._loader({"target": split}, loaders.unlabelled)
 
     def split(self, name: Literal["train", "val", "target", "test"]) -> Split:
@@ -270,21 +289,35 @@ class PairedDataModule(LightningDataModule):
         if self.trainer is None or self.trainer.state.fn == "fit":
             self.hparams["seed"], self._splits = state_dict["seed"], {}
 
+    def _check_distinct(self) -> None:
+        source, target, settings = self.domain("source"), self.domain("target"), self.hparams
+        if (share := shared_share(source, target)) <= 0.5:
+            return
+        lists = source.name != target.name and not (
+            source.labels_are_folders or target.labels_are_folders
+        )
+        if (
+            lists
+            and source.rows.kind == "images"
+            and settings["image_root"]
+            and not settings["target_image_root"]
+        ):
+            raise InputError(
+                f"{source.name} and {target.name} lead to the same images below "
+                f"{settings['image_root']}. Give the target's folder as --data.target_image_root."
+            )
+        part = "The source and the target are" if share == 1 else f"{share:.0%} of the target is"
+        warn(f"{part} the same data, so the target's scores say nothing of new data.")
+
     def _tame(self, split: Split, role: Role) -> Split:
         """Without its wild rows. They are still predicted."""
         if role not in self._wild:
             domain = self.domain(role)
-            spreads = self.schema.std if role == "target" else ()
-            found = wild_rows(domain, role == "source", spreads)
+            found = wild_rows(domain, role == "source", self.schema.std if role != "source" else ())
             self._wild[role] = list(found)
-            if found:
-                names = domain.columns or range(domain.rows.shape[0])
-                cells = listing(f"row {r} (column {names[c]})" for r, c in found.items())
-                warn(
-                    f"{len(found)} row(s) of {domain.name} have wild values, and are left out of "
-                    f"training: {cells}. Rows count from 0, below any header. Check them for a "
-                    "wrong unit or a code for missing."
-                )
+            self.doubts[role] = doubts(domain, found, self.schema if role != "source" else None)
+            for doubt in self.doubts[role]:
+                warn(doubt)
         return replace(split, indices=split.indices[~np.isin(split.indices, self._wild[role])])
 
     def _loader(self, splits: dict[str, Split], form: Any) -> EvalLoader:
@@ -292,21 +325,16 @@ class PairedDataModule(LightningDataModule):
         batch_size = max(self.hparams["batch_size"], 512 if small else 1)
         return EvalLoader(splits, form, batch_size, self.hparams["num_workers"])
 
-    def _options(self) -> ReadOptions:
-        settings = self.hparams
-        size = settings["image_size"] or self._needs.image_size
-        return ReadOptions(
-            regression=(self._needs.task or settings["task"]) == "regression",
-            image_shape=(3, size, size),
-            image_root=settings["image_root"],
-            label_columns=settings["label_column"] or (),
-            exclude_columns=settings["exclude_columns"] or (),
-            decimal=settings["decimal"],
+    def _options(self, side: Literal["source", "target"] = "source") -> ReadOptions:
+        options = ReadOptions.of(
+            dict(self.hparams) | {"task": self._needs.task or self.hparams["task"]}, side
         )
+        size = self.hparams["image_size"] or self._needs.image_size
+        return replace(options, image_shape=(3, size, size), vectors=self._needs.vectors)
 
     def _read(self, role: Role) -> Domain:
-        name = "source" if role == "source" else "target"
-        data, settings, options = getattr(self, name), self.hparams, self._options()
+        name: Literal["source", "target"] = "source" if role == "source" else "target"
+        data, settings, options = getattr(self, name), self.hparams, self._options(name)
         if data is None:
             raise InputError(f"No {name} was given. Pass its path as --data.{name}.")
         schema = self._needs.schema if role == "source" else self.schema
@@ -329,28 +357,3 @@ class PairedDataModule(LightningDataModule):
             skip = self.hparams["skip_unreadable"]
             self._prepared[role] = prepare(self.domain(role), skip, frozen)
         return self._prepared[role]
-
-
-def _absolute(data: Any) -> str | None:
-    """A path as a checkpoint keeps it. A dataset is not kept."""
-    if not isinstance(data, str | os.PathLike):
-        return None
-    path = os.fspath(data)
-    return path if path.startswith("demo:") else os.path.abspath(os.path.expanduser(path))
-
-
-def _names(names: Any) -> list[str] | None:
-    if names is None:
-        return None
-    return [str(names)] if isinstance(names, str | int) else [str(name) for name in names]
-
-
-def _check(settings: dict[str, Any]) -> None:
-    least = {"batch_size": 1, "num_workers": 0, "image_size": 1, "steps_per_epoch": 1, "seed": 0}
-    for name, lowest in least.items():
-        if settings[name] is not None and settings[name] < lowest:
-            raise InputError(f"{name} must be {lowest} or more, got {settings[name]}.")
-    if not 0 <= settings["val_fraction"] < 1:
-        raise InputError(f"val_fraction must be from 0 to below 1, got {settings['val_fraction']}.")
-    if settings["root"] and not settings["benchmark"]:
-        raise InputError("root is a benchmark's folder. Name the benchmark, or use image_root.")

@@ -1,4 +1,4 @@
-"""Reading every image once before training, to find bad files and fix the order of the rest."""
+"""One pass over a domain before training: to find bad images, and to embed what is frozen."""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from ckb_lightning.distributed import rank_and_size
 from ckb_lightning.errors import InputError, listing, warn
 from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
 from ckb_lightning.readers.images import ImageRows
+from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.schema import Embedder
 
 _KEPT_BYTES = 2**30
@@ -33,6 +34,8 @@ class Prepared:
 def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = None) -> Prepared:
     """With a ``frozen`` backbone, the rows are its embeddings."""
     rows = domain.rows
+    if frozen is not None and rows.kind in ("texts", "signals"):
+        return Prepared(ArrayRows(_vectors(domain, frozen)), np.arange(len(rows)), frozen)
     if not isinstance(rows, ImageRows):
         return Prepared(rows, np.arange(len(rows)), frozen)
     fast, digests = _decoded(domain, rows) if frozen is None else _embedded(domain, rows, frozen)
@@ -49,7 +52,27 @@ def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = Non
 
 def _progress(verb: str, domain: Domain, total: int) -> tqdm:
     quiet = True if rank_and_size()[0] else None
-    return tqdm(desc=f"{verb} {domain.name}", total=total, unit="image", delay=2, disable=quiet)
+    return tqdm(desc=f"{verb} {domain.name}", total=total, unit="row", delay=2, disable=quiet)
+
+
+def _vectors(domain: Domain, embed: Embedder) -> np.ndarray:
+    """Texts go through the cache. Signals are as quick to transform as to look up."""
+    rows = domain.rows
+
+    def compute(indices: list[int]) -> dict[int, Entry]:
+        entries: dict[int, Entry] = {}
+        for batch in np.split(np.array(indices), range(128, len(indices), 128)):
+            found = zip(batch.tolist(), embed(rows.take(batch)).numpy(), strict=True)
+            entries |= {index: Entry(row, b"") for index, row in found}
+            bar.update(len(batch))
+        return entries
+
+    with _progress("Embedding", domain, len(rows)) as bar:
+        if not isinstance(rows, TextRows):
+            return np.stack([entry.embedding for entry in compute(list(range(len(rows)))).values()])
+        keys = [digest(rows.encoded(index)) for index in range(len(rows))]
+        found = FeatureCache(*embed.identity(rows.shape)).fill(keys, compute)
+    return np.stack([found[key].embedding for key in keys])
 
 
 def _decoded(domain: Domain, rows: ImageRows) -> tuple[Rows, dict[int, bytes]]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ckb_lightning.labelling.learners import Learner, Network, small_network
 from ckb_lightning.labelling.panel import MOST_ROWS, label, plain_float32
+from ckb_lightning.labelling.problem import fold
 from ckb_lightning.labelling.trust import judge
 
 #: A target with fewer distinct rows says too little to adapt to.
@@ -34,7 +35,7 @@ class Memory:
 
     def add(self, keys: Tensor, embeddings: Tensor, labels: Tensor, most: int) -> None:
         usable = embeddings.isfinite().all(1)
-        parts = keys, embeddings, labels, torch.ones_like(keys)
+        parts = keys, fold(embeddings), labels, torch.ones_like(keys)
         self.batches.append(Rows(*(part[usable].cpu() for part in parts)))
         self.seen += len(keys)
         if sum(len(batch.keys) for batch in self.batches) > 1.5 * most:
@@ -87,6 +88,7 @@ class Verdict:
         if not self.teacher:
             return labels, known
         self.teacher = {name: value.to(keys.device) for name, value in self.teacher.items()}
+        embeddings = fold(embeddings)
         with torch.device("meta"):
             network = small_network(embeddings.shape[1], labels.shape[1]).eval()
         scores = torch.func.functional_call(network, self.teacher, embeddings)
@@ -168,8 +170,9 @@ class Tutor:
             unadapted = torch.where(seen, earlier.unadapted.cpu()[places], unadapted)
         if classes and not answered.all():
             trust = vars(judge(labels[~answered], unadapted[~answered]))
-            if earlier is not None and earlier.trust:  # A backbone also learns its mistakes.
-                trust["low"] = min(trust["low"], earlier.trust["low"])
+            if earlier is not None and earlier.trust:  # A backbone grows sure of its mistakes too.
+                trust |= {name: earlier.trust[name] for name in ("accuracy", "low")}
+                trust["high"] = max(trust["high"], earlier.trust["high"])
         keys, order = target.keys.sort()
         moments = torch.stack([known.mean(0), known.std(0)])
         parts = moments, teacher, unadapted[order], trust, found.deviation

@@ -115,7 +115,9 @@ class NeighbourTerm(LossTerm):
             return
         classes = context.classification
         labels, self._known = tutor.verdict.labels_for(view.keys, view.embeddings, classes)
-        if tutor.verdict.trust and 0.8 <= context.progress < 1:
+        if context.class_weights is not None:  # The user's costs move the decisions.
+            labels = normalize(labels * context.class_weights.to(labels), p=1)
+        elif tutor.verdict.trust and 0.8 <= context.progress < 1:
             scores = view.scores
             if target.answers is not None:
                 scores = torch.where(target.answers.isnan(), scores, torch.nan)

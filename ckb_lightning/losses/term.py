@@ -68,6 +68,7 @@ class Context:
     steps: int = 1
     seed: int = 0
     fine_tunes: bool = False
+    class_weights: Tensor | None = None
     voters: "dict[str, tuple[float, LossTerm]]" = field(default_factory=dict)
 
 

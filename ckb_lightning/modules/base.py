@@ -13,6 +13,7 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.utils._pytree import tree_map, tree_map_only
 from torchmetrics import Metric
 
@@ -41,6 +42,7 @@ from ckb_lightning.modules.settings import RemembersCall, Settings
 from ckb_lightning.modules.tasks import TASKS, check_level
 from ckb_lightning.networks import Network, Outputs, build_backbone
 from ckb_lightning.networks.augmentation import augment
+from ckb_lightning.networks.backbones import check_takes
 from ckb_lightning.networks.network import FrozenBackbone, evaluating
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.schema import Needs, Schema, Supplier, Task
@@ -79,6 +81,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         feature_kernel: Kernel | None = None,
         label_kernel: Kernel | None = None,
         hard_labels: bool = False,
+        class_weights: Literal["balanced"] | dict[str, float] | None = None,
         warmup: float = 1 / 30,
         flip: bool | None = None,
         augmentation: Literal["none", "strong"] = "none",
@@ -94,7 +97,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         Args:
             num_outputs: By default it comes from a ``PairedDataModule``.
             backbone: A timm name, a Hugging Face name, ``"lenet"``, ``"alexnet"``, an
-                ``nn.Module``, or None for vectors.
+                ``nn.Module``, ``"rocket"`` for signals, or None for vectors.
             pretrained: Start a named backbone from its published weights.
             freeze_backbone: Keep its weights and statistics fixed. Image files are then embedded
                 once, and cached.
@@ -111,6 +114,8 @@ class AdaptationModule(RemembersCall, LightningModule):
             feature_kernel: By default Gaussian, with a pooled bandwidth.
             label_kernel: By default Gaussian, with a pooled bandwidth.
             hard_labels: Give the terms the target's predicted classes, not its probabilities.
+            class_weights: How much each class counts, by its name; others count 1. With
+                ``"balanced"``, every class of the source counts the same in total.
             warmup: How long to train on the source alone: a share of the run if below 1, otherwise
                 a number of steps.
             flip: Mirror training images at random. By default, on for image files unless the
@@ -175,7 +180,11 @@ class AdaptationModule(RemembersCall, LightningModule):
         with self.network.on_source():
             s = self._forward(source, self.objective.source_weights(labels))
         scores = self.objective.source_scores(s.scores.to(labels.dtype))
-        supervised = self._task.supervised_loss(scores, labels)
+        weights = self.objective.context.class_weights = self._class_weights()
+        if weights is None:
+            supervised = self._task.supervised_loss(scores, labels)
+        else:
+            supervised = cross_entropy(scores, labels, weights.to(labels))
         if target is None or not self.objective.terms:
             return supervised + self.objective.idle(), {"supervised": supervised}
         t = self._forward(target)
@@ -206,6 +215,10 @@ class AdaptationModule(RemembersCall, LightningModule):
         return build_optimizer(
             *groups, self._settings, lambda: self.objective.steps, fused, fine_tunes
         )
+
+    def _class_weights(self) -> Tensor | None:
+        given = self._settings["class_weights"]
+        return None if given is None else self._task.class_weights(given, self.schema)
 
     def _head_parameters(self) -> list[nn.Parameter]:
         """In an order that does not depend on when the network was built."""
@@ -336,10 +349,10 @@ class AdaptationModule(RemembersCall, LightningModule):
 
         Args:
             data: Any path that ``PairedDataModule`` takes, an image's path or a list of them, a
-                dataset, or a tensor or array. Images are (n, channels, height, width) of any
-                size, as uint8 or as floats in [0, 1].
+                DataFrame, a list of texts, a dataset, or a tensor or array. Images are
+                (n, channels, height, width) of any size, as uint8 or as floats in [0, 1].
             interval: In regression, the share of true values that ``low`` to ``high`` should hold.
-            reading: ``image_root``, ``decimal``, ``label_columns`` or ``exclude_columns``.
+            reading: ``label_columns``, or a DataModule's argument on how to read files.
         """
         if self.schema is None:
             raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
@@ -431,7 +444,14 @@ class AdaptationModule(RemembersCall, LightningModule):
         embeddings = embeddings and self.schema is not None and self.network.takes_embeddings
         size = 28 if self._settings["backbone"] == "lenet" else 224
         embedder = FrozenBackbone(self.network) if embeddings else None
-        return Needs(self.task, size, self.schema, embedder, dict(self._answered))
+        return Needs(
+            self.task,
+            size,
+            self.schema,
+            embedder,
+            dict(self._answered),
+            self._settings["backbone"] in (None, "none"),
+        )
 
     def _state_needs(self) -> Supplier | None:
         """Tell the DataModule, if it listens. A wrapped model that is trained asks for nothing."""
@@ -468,7 +488,11 @@ class AdaptationModule(RemembersCall, LightningModule):
         settings = self._settings
         size = schema.shape[1:] if schema is not None and len(schema.shape) == 3 else None
         backbone = build_backbone(
-            settings["backbone"], pretrained=settings["pretrained"], size=size, saved=saved
+            settings["backbone"],
+            pretrained=settings["pretrained"],
+            size=size,
+            saved=saved,
+            channels=schema.shape[0] if schema is not None and len(schema.shape) == 2 else None,
         )
         facts = backbone.description
         facts["width"] = facts["width"] or settings["in_features"]
@@ -482,13 +506,11 @@ class AdaptationModule(RemembersCall, LightningModule):
     def _adopt(self, schema: Schema, sample: Any = None) -> None:
         """Fit the network to the data that ``schema`` describes."""
         name = self._settings["backbone"]
-        if len(schema.shape) == 1 and isinstance(name, str) and name != "none":
-            raise InputError(
-                f"The data are vectors, but the backbone '{name}' takes images. Pass "
-                "backbone=None, or --model.backbone none."
-            )
+        if schema.kind != "texts":  # Only a backbone's own files say whether it reads texts.
+            check_takes(name, "signals" if name == "rocket" else "images", schema)
         if not hasattr(self, "network"):
             self._build(len(schema.outputs), schema)
+        check_takes(name, self.network.backbone.description.get("takes", "images"), schema)
         count = self.network.head.out_features
         indices = [str(index) for index in range(count)]
         if self.task == "classification" and schema.outputs == indices[: len(schema.outputs)]:
@@ -500,6 +522,7 @@ class AdaptationModule(RemembersCall, LightningModule):
             )
         self.network.adopt(schema, sample)
         self.schema = schema
+        self._class_weights()  # It raises now, if it ever will.
         self._state_needs()
 
     def _check_built(self) -> None:

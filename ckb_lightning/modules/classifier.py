@@ -37,6 +37,7 @@ class CKBClassifier(AdaptationModule):
         feature_kernel: Kernel | None = None,
         label_kernel: Kernel | None = None,
         hard_labels: bool = False,
+        class_weights: Literal["balanced"] | dict[str, float] | None = None,
         warmup: float = 1 / 30,
         flip: bool | None = None,
         augmentation: Literal["none", "strong"] = "none",

@@ -1,6 +1,5 @@
 """Predictions for paths or tensors, without a Trainer."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -47,12 +46,16 @@ def predict(
     options = read.options_for(schema, options)
     batches: Iterator[Tensor]
     domain = None
-    if isinstance(data, Tensor | np.ndarray):
+    numbers = isinstance(data, Tensor) or (
+        isinstance(data, np.ndarray) and data.dtype.kind in "fiub"
+    )
+    encoded = any(f.kind != "number" or f.flagged or f.offset for f in schema.fields)
+    if numbers and not encoded:
         inputs = _as_batch(data if isinstance(data, Tensor) else torch.tensor(data), schema)
         items = [str(row) for row in range(len(inputs))]
         batches = (_prepared(batch, schema) for batch in inputs.split(64))
     else:
-        domain = _domain(data, options)
+        domain = read.read(data[None] if numbers and data.ndim == 1 else data, options)
         read.check_suits(domain, schema)
         items = [domain.item(row) for row in range(len(domain))]
         batches = map(domain.rows.take, np.split(np.arange(len(items)), range(64, len(items), 64)))
@@ -74,13 +77,6 @@ def report_failures(domain: Domain, failed: list[int]) -> None:
     warn(f"{len(failed)} input(s) gave no prediction, and their rows are empty: {names}.")
 
 
-def _domain(data: Any, options: ReadOptions) -> Domain:
-    if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
-        paths = [os.fspath(path) for path in data]
-        return Domain("the list of images", ImageRows(paths, options.image_shape), paths)
-    return read.read(data, options)
-
-
 def _as_batch(inputs: Tensor, schema: Schema) -> Tensor:
     batch = inputs[None] if inputs.ndim == len(schema.shape) else inputs
     widths = (1, 3) if schema.kind == "images" else schema.shape[:1]
@@ -97,7 +93,7 @@ def _as_batch(inputs: Tensor, schema: Schema) -> Tensor:
 
 def _prepared(batch: Tensor, schema: Schema) -> Tensor:
     if schema.kind != "images":
-        return batch.float() if batch.is_floating_point() or schema.kind == "vectors" else batch
+        return batch.float() if batch.is_floating_point() or schema.kind != "tensors" else batch
     images = batch / 255 if batch.dtype == torch.uint8 else batch.float()
     if list(images.shape[2:]) != schema.shape[1:]:
         images = interpolate(images, schema.shape[1:], mode="bilinear", antialias=True)

@@ -1,15 +1,18 @@
 """All that differs between predicting classes and predicting values."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss, one_hot
 from torchmetrics import Metric
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.errors import InputError, listing
 from ckb_lightning.losses import CKBTerm, EntropyTerm, LabelMMDTerm, LossTerm
 from ckb_lightning.metrics import BNM, ClassAMI, InformationMaximisation
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
 from ckb_lightning.networks import Network
+from ckb_lightning.schema import Schema
 
 
 class Classes:
@@ -32,6 +35,24 @@ class Classes:
                 "Multi-label data is not supported: train one classifier for each label."
             )
         return labels
+
+    def class_weights(self, given: Any, schema: Schema | None) -> Tensor:
+        """Scaled so that the source's rows have a mean weight of 1."""
+        assert schema is not None
+        counts = torch.tensor(schema.counts or [1] * len(schema.outputs), dtype=torch.float32)
+        if given == "balanced" and schema.counts:
+            weights = 1 / counts.clamp_min(1)
+        elif isinstance(given, dict):
+            named = {str(name): float(weight) for name, weight in given.items()}
+            if (unknown := named.keys() - {*schema.outputs}) or min(named.values(), default=1) <= 0:
+                raise InputError(
+                    "class_weights needs weights above 0 for classes among "
+                    f"{listing(schema.outputs)}, got {listing(unknown) or given}."
+                )
+            weights = torch.tensor([named.get(name, 1.0) for name in schema.outputs])
+        else:
+            raise InputError("class_weights must be a dict, or 'balanced' with a PairedDataModule.")
+        return weights * counts.sum() / (weights * counts).sum()
 
     def dense_answers(self, labels: Tensor, network: Network) -> Tensor:
         """The same for indices, with a row of NaN for each -1."""
@@ -77,6 +98,9 @@ class Values:
         return network.labels(labels.reshape(len(labels), network.head.out_features))
 
     dense_answers = dense_labels
+
+    def class_weights(self, given: Any, schema: Schema | None) -> Tensor:
+        raise InputError("A regression has no classes. Leave class_weights out.")
 
     def answers_loss(self, scores: Tensor, answers: Tensor) -> Tensor:
         return mse_loss(scores, torch.where(answers.isnan(), scores.detach(), answers))

@@ -1,4 +1,4 @@
-"""Feature extractors: timm, Hugging Face, AlexNet, LeNet, the user's own, or none."""
+"""Feature extractors: timm, Hugging Face, a few of our own, the user's, or none."""
 
 import inspect
 import json
@@ -10,7 +10,11 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from ckb_lightning.errors import InputError, first_line, require, suggestion
+from ckb_lightning.networks.signals import RandomKernels
+from ckb_lightning.networks.texts import TextEncoder, tokenizer_facts
+from ckb_lightning.schema import Schema
 
+TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
@@ -19,7 +23,8 @@ class Backbone(nn.Module):
 
     Attributes:
         description: ``name``; ``width``, or None if unknown; the ``mean`` and ``std`` of the
-            pixels that it expects; ``size`` if it takes only one; a Hugging Face ``config``.
+            pixels that it expects; ``size`` if it takes only one; a Hugging Face ``config``;
+            the kind of input that it ``takes``, unless that is images.
     """
 
     def __init__(self, module: nn.Module, description: dict[str, Any]) -> None:
@@ -32,7 +37,8 @@ class Backbone(nn.Module):
         size = self.description.get("size")
         if size and list(inputs.shape[-2:]) != size:
             inputs = interpolate(inputs, size, mode="bilinear")
-        if self.description["name"] not in ("none", "custom", "lenet") and inputs.shape[1] == 1:
+        grey = inputs.ndim == 4 and inputs.shape[1] == 1
+        if grey and self.description["name"] not in ("none", "custom", "lenet"):
             inputs = inputs.expand(-1, 3, -1, -1)
         try:
             return self.module(inputs).flatten(1)
@@ -63,12 +69,21 @@ def build_backbone(
     pretrained: bool,
     size: Sequence[int] | None = None,
     saved: dict[str, Any] | None = None,
+    channels: int | None = None,
 ) -> Backbone:
-    """Build a backbone for images of ``size``, or else from a ``saved`` description."""
+    """For images of ``size`` or signals of ``channels``, or else from a ``saved`` description."""
     if isinstance(backbone, nn.Module):
         return Backbone(backbone, saved or {"name": "custom", "width": None, **_IMAGENET})
     if backbone is None or backbone == "none":
         return Backbone(_Flatten(), saved or {"name": "none", "width": None})
+    if backbone == "rocket":
+        if (channels := (saved or {}).get("channels", channels)) is None:
+            raise InputError(
+                "The backbone 'rocket' takes signals of (rows, channels, time), from a "
+                "PairedDataModule. Leave the number of classes out, so that it is built for them."
+            )
+        kernels = {"name": backbone, "width": RandomKernels.width, "channels": channels}
+        return Backbone(RandomKernels(channels), saved or kernels | {"takes": "signals"})
     pretrained = pretrained and saved is None
     module: nn.Module
     try:
@@ -77,7 +92,7 @@ def build_backbone(
         elif backbone == "alexnet":
             module, facts = _alexnet(pretrained), {"width": 4096, **_IMAGENET}
         elif saved is not None and "config" in saved:
-            module, facts = _saved_transformer(saved["config"]), saved
+            module, facts = _saved_transformer(saved), saved
         elif saved is None and "/" in backbone and not backbone.startswith(("timm/", "hf-hub:")):
             module, facts = _transformer(backbone, pretrained)
         elif saved is not None:
@@ -92,6 +107,21 @@ def build_backbone(
             "and the connection, or start from random weights with --model.pretrained false."
         ) from error
     return Backbone(module, saved or {"name": backbone, **facts})
+
+
+def check_takes(name: Any, takes: str, schema: Schema) -> None:
+    """Refuse a named backbone for data of another kind. A dataset's tensors may be anything."""
+    kind = "vectors" if len(schema.shape) == 1 and schema.kind != "texts" else schema.kind
+    named = isinstance(name, str) and name != "none"
+    if (named or kind == "texts") and kind not in (takes, "tensors"):
+        best = {"vectors": "none", "signals": "rocket", "images": "resnet50"}
+        best["texts"] = TEXT_ENCODER
+        own = None if kind == "vectors" else best[kind]
+        raise InputError(
+            f"The data are {kind}, but the backbone '{name}' takes "
+            f"{takes if named else 'tensors'}. Pass backbone={own!r}, or --model.backbone "
+            f"{best[kind]}."
+        )
 
 
 class LeNet(nn.Module):
@@ -141,7 +171,7 @@ def _timm(
         hint = suggestion(name, [*timm.list_models(), "lenet", "alexnet"])
         raise InputError(
             f"There is no backbone '{name}'{hint}. Use a timm name, a Hugging Face name such as "
-            "facebook/dinov2-small, lenet, alexnet, or none for vectors."
+            "facebook/dinov2-small, lenet, alexnet, rocket for signals, or none for vectors."
         )
     config = None if remote else timm.models.get_pretrained_cfg(name)
     resized: Any = {"img_size": tuple(size)} if size and config and config.fixed_input_size else {}
@@ -187,6 +217,10 @@ def _transformer(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]
         model = transformers.AutoModel.from_pretrained(name, config=config, **options)
     else:
         model = transformers.AutoModel.from_config(config, **options)
+    if model.main_input_name == "input_ids":
+        facts = tokenizer_facts(transformers, name, config) | {"takes": "texts"}
+        facts |= {"width": config.hidden_size, "config": json.loads(config.to_json_string(False))}
+        return TextEncoder(model, facts), facts
     pixels = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
     return _Transformer(model), {
         "width": (getattr(config, "hidden_sizes", None) or [config.hidden_size])[-1],
@@ -198,12 +232,13 @@ def _transformer(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]
 
 def _saved_transformer(saved: dict[str, Any]) -> nn.Module:
     transformers = require("transformers", "huggingface", "This checkpoint's backbone")
-    settings = _without_code(saved)
+    settings = _without_code(saved["config"])
     if "backbone" in settings.get("model_type", "") or "timm" in settings.get("model_type", ""):
         raise InputError("This checkpoint's backbone would be fetched from a hub. It is refused.")
     config = transformers.AutoConfig.for_model(**settings)
     options = {"trust_remote_code": False, "dtype": torch.float32}
-    return _Transformer(transformers.AutoModel.from_config(config, **options))
+    model = transformers.AutoModel.from_config(config, **options)
+    return TextEncoder(model, saved) if saved.get("takes") == "texts" else _Transformer(model)
 
 
 def _without_code(settings: dict[str, Any]) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.inputs, self.labels = Affine(), Affine()
+        frozen = frozen or "takes" in backbone.description  # Only image backbones are trained.
         self.backbone, self.frozen = backbone, frozen
         self.takes_embeddings = False
         self._recorded: list[Outputs] | None = None
@@ -111,12 +112,14 @@ class Network(nn.Module):
             self.inputs.set(facts.get("mean", []), facts.get("std", []), trailing=2)
             if schema.shape[0] == 1 and facts["name"] == "custom":
                 self.inputs.set([0.5], [0.5], trailing=2)
+        elif schema.kind == "signals":
+            self.inputs.set(schema.mean, schema.std, trailing=1)
         elif schema.scale != 1 and facts["name"] == "none":
             self.inputs.set([0.0], [schema.scale])
         else:
             self.inputs.set(schema.mean, schema.std)
         self.labels.set(schema.label_mean, schema.label_std)
-        self.takes_embeddings = self.frozen and schema.kind == "images"
+        self.takes_embeddings = self.frozen and schema.kind in ("images", "signals", "texts")
         if self.is_lazy and facts["width"]:
             self.bottleneck[0](self.head.weight.new_zeros(1, facts["width"]))
         elif self.is_lazy:
@@ -135,8 +138,8 @@ class Network(nn.Module):
                 ) from error
 
     def embed(self, inputs: Any) -> Tensor:
-        """The backbone's output. A frozen image backbone lets cached embeddings pass."""
-        if self.takes_embeddings and inputs.ndim == 2:
+        """The backbone's output. A frozen backbone lets cached embeddings pass."""
+        if self.takes_embeddings and inputs.ndim == 2 and inputs.is_floating_point():
             return inputs
         if self.frozen and self.backbone.training:
             self.backbone.eval()  # Its batch-norm statistics must not move either.
@@ -178,12 +181,16 @@ class FrozenBackbone:
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
         backbone = self._network.backbone
         facts = {key: backbone.description.get(key) for key in ("name", "mean", "std", "size")}
+        facts |= {
+            key: backbone.description[key] for key in {"tokenizer"} & backbone.description.keys()
+        }
         return backbone.state_dict(), f"{shape} {facts} {backbone}"
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor) -> Tensor:
         like = self._network.head.weight
+        inputs = inputs.to(like if inputs.is_floating_point() else like.device)
         with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
-            return self._network.embed(images.to(like)).float().cpu()
+            return self._network.embed(inputs).float().cpu()
 
 
 @contextmanager

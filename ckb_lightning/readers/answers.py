@@ -88,7 +88,7 @@ def _frame(data: Any, headers: list[str], options: ReadOptions) -> tuple[str, pd
             raise InputError(f"Each item of target_labels needs {len(headers)} label(s).")
         return "target_labels", pd.DataFrame(rows, columns=["item", *headers], dtype=object)
     wanted = ["item", *headers]
-    plain = ReadOptions(decimal=options.decimal, label_columns=wanted)
+    plain = ReadOptions(decimal=options.decimal, encoding=options.encoding, label_columns=wanted)
     frame = read_frame(existing(data), plain)
     spelling = {name.casefold(): name for name in [*wanted, "chosen"]}
     frame = frame.rename(columns=lambda name: spelling.get(name.casefold(), name))

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckb_lightning.errors import InputError, first_line, listing, require
+from ckb_lightning.errors import InputError, first_line, listing, require, warn
 from ckb_lightning.files import check_archive, check_expanded_size, load_tensors
+from ckb_lightning.readers import sparse
 from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
 from ckb_lightning.readers.labels import class_labels, value_labels
 
@@ -20,13 +21,18 @@ _KEYS = {
     "labels": ("labels", "label", "y", "targets", "arr_1"),
     "classes": ("classes",),
 }
+_SIDES = {"source": ("s", "src", "source"), "target": ("t", "tar", "tgt", "target")}
 
 
 def read_array(path: Path, options: ReadOptions) -> Domain:
+    return from_arrays(path, load_arrays(path, options), options)
+
+
+def load_arrays(path: Path, options: ReadOptions) -> dict[str, Any]:
     suffix = path.suffix.lower()
     reader = {".npz": _numpy, ".npy": _numpy, ".mat": _matlab}.get(suffix, _torch)
     try:
-        found = reader(path)
+        return reader(path, options)
     except InputError:
         raise
     except Exception as error:  # Each library has its own kinds.
@@ -38,26 +44,45 @@ def read_array(path: Path, options: ReadOptions) -> Domain:
         raise InputError(
             f"{path} is damaged or is not a {suffix} file ({first_line(error)}). Save it again."
         ) from error
-    features, labels = _matrix(path, found["features"]), found.get("labels")
-    if labels is None and options.label_columns and features.shape[1] != options.width:
+
+
+def from_arrays(path: Path, found: dict[str, Any], options: ReadOptions) -> Domain:
+    """From ``features``, dense or sparse, and any ``labels`` and ``classes``."""
+    features, labels = found["features"], found.get("labels")
+    is_sparse = not isinstance(features, np.ndarray)
+    if is_sparse:
+        sparse.check_width(path, features.shape[1])
+    features = features.tocsr() if is_sparse else _matrix(path, features, options)
+    placed = options.label_columns and features.ndim == 2 and features.shape[1] != options.width
+    if labels is None and placed:
         features, labels = _split_columns(path, features, options)
-    if labels is not None and labels.ndim == 2 and len(labels) == 1 != len(features):
-        labels = labels.T
-    if labels is not None and labels.shape[:1] != features.shape[:1]:
-        raise InputError(
-            f"{path} has features of shape {features.shape} and labels of shape {labels.shape}. "
-            "Save one row of each per sample."
-        )
-    _check_finite(path, features)
-    domain = Domain(str(path), ArrayRows(features))
-    if labels is not None and options.regression:
-        domain.labels = value_labels(labels, str(path), options.is_source)
-    elif labels is not None:
-        domain.labels, domain.classes = _classes(path, labels, found.get("classes"))
+    if not is_sparse:
+        _check_finite(path, features)
+    domain = Domain(
+        str(path), sparse.SparseRows(path, features) if is_sparse else ArrayRows(features)
+    )
+    if labels is not None:
+        add_labels(domain, labels, found.get("classes"), options)
     return domain
 
 
-def _roles(path: Path, keys: Iterable[Any]) -> dict[str, str]:
+def add_labels(
+    domain: Domain, labels: np.ndarray, classes: np.ndarray | None, options: ReadOptions
+) -> None:
+    if labels.ndim == 2 and len(labels) == 1 != len(domain):
+        labels = labels.T
+    if labels.shape[:1] != (len(domain),):
+        raise InputError(
+            f"{domain.name} has features of shape {(len(domain), *domain.rows.shape)} and labels "
+            f"of shape {labels.shape}. Save one row of each per sample."
+        )
+    if options.regression:
+        domain.labels = value_labels(labels, domain.name, options.is_source)
+    else:
+        _add_classes(domain, labels, classes, options)
+
+
+def _roles(path: Path, keys: Iterable[Any], options: ReadOptions) -> dict[str, str]:
     """The file's own key for the features, and for the labels and classes if it has them."""
     folded = {str(key).lower(): key for key in keys if not str(key).startswith(("__", "#"))}
     roles = {
@@ -66,6 +91,14 @@ def _roles(path: Path, keys: Iterable[Any]) -> dict[str, str]:
         for name in reversed(names)
         if name in folded
     }
+    if "features" not in roles:  # The file may hold both domains, as Xs, Ys, Xt and Yt.
+        side = options.side or ("source" if options.is_source else "target")
+        for role in ("features", "labels"):
+            forms = (x for n in _KEYS[role] for end in _SIDES[side] for x in (n + end, end + n))
+            plain = {name.replace("_", ""): key for name, key in folded.items()}
+            if (key := next((plain[form] for form in forms if form in plain), None)) is not None:
+                roles[role] = key
+                options.notes.append(f"the {role} are its '{key}'")
     if "features" not in roles:
         raise InputError(
             f"{path} has no 'features' entry; it has: {listing(folded.values()) or 'nothing'}. "
@@ -74,16 +107,24 @@ def _roles(path: Path, keys: Iterable[Any]) -> dict[str, str]:
     return roles
 
 
-def _numpy(path: Path) -> dict[str, np.ndarray]:
+def _numpy(path: Path, options: ReadOptions) -> dict[str, Any]:
     check_archive(path)
     loaded = np.load(path, mmap_mode="r", allow_pickle=False)
     if isinstance(loaded, np.ndarray):
         return {"features": loaded}
     with loaded:
-        return {role: loaded[key] for role, key in _roles(path, loaded.files).items()}
+        found = {role: loaded[key] for role, key in _roles(path, loaded.files, options).items()}
+        if {"format", "shape", "data"} <= set(loaded.files):
+            import scipy.sparse
+
+            check_expanded_size(path, 8 * int(loaded["shape"][0]))
+            found["features"] = scipy.sparse.load_npz(path)
+            if hasattr(found["features"], "check_format"):
+                found["features"].check_format()
+    return found
 
 
-def _torch(path: Path) -> dict[str, np.ndarray]:
+def _torch(path: Path, options: ReadOptions) -> dict[str, np.ndarray]:
     loaded = load_tensors(path)
     if isinstance(loaded, torch.Tensor):
         loaded = [loaded]
@@ -97,17 +138,17 @@ def _torch(path: Path) -> dict[str, np.ndarray]:
         value = value.detach().to_dense()
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
 
-    return {role: array(loaded[key]) for role, key in _roles(path, loaded).items()}
+    return {role: array(loaded[key]) for role, key in _roles(path, loaded, options).items()}
 
 
-def _matlab(path: Path) -> dict[str, np.ndarray]:
+def _matlab(path: Path, options: ReadOptions) -> dict[str, np.ndarray]:
     import scipy.io
     import scipy.sparse
 
     if scipy.io.matlab.matfile_version(str(path))[0] == 2:
-        return _matlab_hdf5(path)
+        return _matlab_hdf5(path, options)
     shapes = {name: shape for name, shape, _ in scipy.io.whosmat(path)}
-    roles = _roles(path, shapes)
+    roles = _roles(path, shapes, options)
     check_expanded_size(path, 8 * sum(math.prod(shapes[key]) for key in roles.values()))
     loaded = scipy.io.loadmat(path, variable_names=list(roles.values()))
     found = {}
@@ -119,7 +160,7 @@ def _matlab(path: Path) -> dict[str, np.ndarray]:
     return found
 
 
-def _matlab_hdf5(path: Path) -> dict[str, np.ndarray]:
+def _matlab_hdf5(path: Path, options: ReadOptions) -> dict[str, np.ndarray]:
     h5py = require("h5py", "formats", "A MATLAB v7.3 file")
 
     def array(node: Any) -> np.ndarray:
@@ -135,29 +176,44 @@ def _matlab_hdf5(path: Path) -> dict[str, np.ndarray]:
 
     with h5py.File(path, "r") as file:
         keys = [key for key in file if isinstance(file.get(key, getlink=True), h5py.HardLink)]
-        return {role: array(file[key]) for role, key in _roles(path, keys).items()}
+        return {role: array(file[key]) for role, key in _roles(path, keys, options).items()}
 
 
-def _matrix(path: Path, features: np.ndarray) -> np.ndarray:
-    if features.ndim and features.size and features[0].size == max(features.shape[1:], default=1):
+def _matrix(path: Path, features: np.ndarray, options: ReadOptions) -> np.ndarray:
+    if features.ndim == 3 and options.channels_last:
+        features = features.transpose(0, 2, 1)
+    one_signal = features.ndim == 3 and features.shape[2] > 1 and not options.vectors
+    line = (
+        features.ndim and features.size and features[0].size == max(features.shape[1:], default=1)
+    )
+    if line and not one_signal:
+        if features.ndim == 3 and features.shape[2] > 1:
+            options.notes.append("one channel is read as a vector (--config signals)")
         features = features.reshape(len(features), -1)  # Such as pooled maps, (n, d, 1, 1).
-    if features.ndim != 2 or not features.size or features.dtype.kind not in "fiub":
+    if features.ndim not in (2, 3) or not features.size or features.dtype.kind not in "fiub":
         raise InputError(
             f"{path} has features of shape {features.shape} and type {features.dtype}. Save "
-            "numbers of shape (samples, width), with at least one sample."
+            "numbers of shape (samples, width) or (samples, channels, time), with at least one "
+            "sample."
+        )
+    if features.ndim == 3 and features.shape[1] > features.shape[2] and options.is_source:
+        warn(
+            f"{path} is read as {features.shape[1]} channels of {features.shape[2]} steps. If it "
+            "is the other way round, add --data.channels_last true."
         )
     return features
 
 
 def _split_columns(
-    path: Path, features: np.ndarray, options: ReadOptions
-) -> tuple[np.ndarray, np.ndarray | None]:
+    path: Path, features: Any, options: ReadOptions
+) -> tuple[Any, np.ndarray | None]:
     """Take labels out of a bare matrix by column number."""
     if options.width and features.shape[1] != options.width + len(options.label_columns):
         return features, None
     try:
         columns = [int(column) for column in options.label_columns]
-        return np.delete(features, columns, axis=1), features[:, columns]
+        rest, labels = np.delete(np.arange(features.shape[1]), columns), features[:, columns]
+        return features[:, rest], labels if isinstance(labels, np.ndarray) else labels.toarray()
     except (ValueError, IndexError) as error:
         raise InputError(
             f"{path} has {features.shape[1]} unnamed columns and no 'labels' entry. Give "
@@ -168,6 +224,7 @@ def _split_columns(
 def _check_finite(path: Path, features: np.ndarray) -> None:
     for start in range(0, len(features), 4096):
         block = features[start : start + 4096]
+        block = block.reshape(len(block), -1)
         with np.errstate(over="ignore"):
             bad = ~np.isfinite(block.astype(np.float32))
         if bad.any():
@@ -178,26 +235,33 @@ def _check_finite(path: Path, features: np.ndarray) -> None:
             )
 
 
-def _classes(
-    path: Path, labels: np.ndarray, classes: np.ndarray | None
-) -> tuple[np.ndarray, list[str]]:
+def _add_classes(
+    domain: Domain, labels: np.ndarray, classes: np.ndarray | None, options: ReadOptions
+) -> None:
+    path = Path(domain.name)
     labels = labels.reshape(len(labels), -1)
     if labels.shape[1] > 1:
         if labels.dtype.kind not in "fiub" or not (np.count_nonzero(labels, axis=1) == 1).all():
             raise InputError(
-                f"{path} has labels of shape {labels.shape}. Save one class per sample, or add "
-                "--config regression to predict several numbers."
+                f"{path} has labels of shape {labels.shape}. Multi-label data is not supported: "
+                "save one class per sample, or add --config regression to predict several numbers."
             )
         labels = labels.argmax(1)
     labels = labels.ravel()
     if classes is None or labels.dtype.kind in "US":
-        return class_labels(labels), []
+        domain.labels = class_labels(labels)
+        return
     names = class_labels(classes.ravel())
-    from_one = labels.min() >= 1 and (labels.max() == len(names) or path.suffix.lower() == ".mat")
+    low, high, from_one = np.nanmin(labels), np.nanmax(labels), options.first_label
+    if from_one is None or (labels == 0).any() or high == len(names):
+        from_one = int(low >= 1 and (high == len(names) or path.suffix.lower() == ".mat"))
+    if from_one or low >= 1:
+        options.notes.append(f"its labels count the classes from {from_one} (--data.first_label)")
     indices = np.nan_to_num(labels.astype(float), nan=-1) - from_one
     if indices.max() >= len(names) or (indices % 1).any() or len(set(names) - {None}) < len(names):
         raise InputError(
             f"{path} has labels from {labels.min()} to {labels.max()} and {len(set(names))} "
             "distinct 'classes'. Each label must be the position of its name in 'classes'."
         )
-    return np.array([*names, None])[np.maximum(indices, -1).astype(int)], list(names)
+    domain.labels = np.array([*names, None])[np.maximum(indices, -1).astype(int)]
+    domain.classes, domain.first_label = list(names), from_one

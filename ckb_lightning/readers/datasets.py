@@ -58,12 +58,19 @@ def read_dataset(dataset: Any, options: ReadOptions) -> Domain:
             ) from error
         if _split(dataset[0])[1] is None:
             return domain
-        labels = np.array(_labels(dataset))
+        found = _labels(dataset)
+    if not options.is_source and not _could_be_labels(found, options.regression):
+        options.notes.append("what comes beside each input is no label, and is ignored")
+        return domain
+    labels = np.array(found)
     if options.regression:
         domain.labels = value_labels(labels, name, options.is_source)
         return domain
     if labels.size != len(labels):
-        raise InputError(f"The labels of {name} have shape {labels.shape}. Give one class an item.")
+        raise InputError(
+            f"The labels of {name} have shape {labels.shape}. Multi-label data is not "
+            "supported: give one class an item."
+        )
     labels = labels.ravel()
     if labels.dtype.kind in "iu" and (labels.min() >= 0 or not options.is_source):
         # Integers are class indices, as everywhere in PyTorch.
@@ -74,6 +81,18 @@ def read_dataset(dataset: Any, options: ReadOptions) -> Domain:
     else:
         domain.labels = class_labels(labels)
     return domain
+
+
+def _could_be_labels(found: list[Any], regression: bool) -> bool:
+    """A target's items may carry metadata in a label's place."""
+    try:
+        labels = np.array(found)
+    except ValueError:
+        return False
+    if regression:
+        return labels.dtype.kind in "fiub"
+    ids = labels.dtype.kind in "iu" and labels.max() > 100_000
+    return labels.dtype.kind in "fiubUS" and labels.size == len(labels) and not ids
 
 
 def _split(item: Any) -> tuple[Any, Any]:
@@ -89,7 +108,7 @@ def _labels(dataset: Any) -> list[Any]:
     if type(dataset) is Subset:
         labels = _labels(dataset.dataset)
         return [labels[index] for index in dataset.indices]
-    stock = type(dataset).__getitem__.__module__.startswith("torchvision.")
+    stock = getattr(type(dataset).__getitem__, "__module__", "").startswith("torchvision.")
     if stock and hasattr(dataset, "targets") and dataset.target_transform is None:
         return np.asarray(dataset.targets).tolist()
     labels = [_split(dataset[index])[1] for index in range(len(dataset))]

@@ -1,5 +1,7 @@
 """Digit data sets as 28 x 28 grey images: the demo's two, and the paper's MNIST and USPS."""
 
+import bz2
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,10 @@ def read_demo(name: str) -> Domain:
 def read_digits(name: str, root: Path, *, train: bool, download: bool) -> Domain:
     from torchvision.datasets import MNIST, USPS
 
+    for path in _cut_short(name, root):  # torchvision would never fetch a file that exists.
+        if not download:
+            raise InputError(f"{path} is cut short. Delete it, and add --data.download true.")
+        path.replace(path.with_name(f"{path.name}.damaged"))
     try:
         dataset = {"mnist": MNIST, "usps": USPS}[name](str(root), train, download=download)
     except (RuntimeError, OSError, EOFError) as error:
@@ -36,6 +42,20 @@ def read_digits(name: str, root: Path, *, train: bool, download: bool) -> Domain
             "set --data.root to the folder that torchvision saved it in."
         ) from error
     return _domain(name, np.asarray(dataset.data), np.asarray(dataset.targets))
+
+
+def _cut_short(name: str, root: Path) -> Iterator[Path]:
+    for path in sorted(root.glob("usps*.bz2" if name == "usps" else "MNIST/raw/*-ubyte")):
+        data = path.read_bytes()
+        try:
+            if name == "usps":
+                whole = bool(bz2.decompress(data))
+            else:  # The header gives the array's shape.
+                whole = len(data) >= 4 + 4 * data[3] + np.frombuffer(data, ">i4", data[3], 4).prod()
+        except (OSError, ValueError, IndexError):
+            whole = False
+        if not whole:
+            yield path
 
 
 def _domain(name: str, pixels: np.ndarray, labels: np.ndarray) -> Domain:

@@ -1,19 +1,23 @@
 """One domain's data in the form that every reader produces."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ckb_lightning.schema import Field, Kind
+
+_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
+
 
 class Rows(ABC):
     """Inputs that are fetched a batch at a time."""
 
-    kind: Literal["images", "vectors", "tensors"]
+    kind: Kind
     shape: list[int]
     #: Whether fetching is so cheap that worker processes would only slow it down.
     in_memory = False
@@ -27,7 +31,7 @@ class Rows(ABC):
 
 
 class ArrayRows(Rows):
-    """Vectors (n, d), or images as bytes (n, channels, height, width).
+    """Vectors (n, d), signals (n, channels, time), or images as bytes (n, channels, height, width).
 
     If only some rows are ``readable``, the others come as NaN.
     """
@@ -39,7 +43,7 @@ class ArrayRows(Rows):
         self.gaps = None
         if readable is not None and len(readable) < len(array):
             self.gaps = ~np.isin(np.arange(len(array)), readable)
-        self.kind = "images" if array.ndim == 4 else "vectors"
+        self.kind = "images" if array.ndim == 4 else "signals" if array.ndim == 3 else "vectors"
         self.shape = list(array.shape[1:])
 
     def __len__(self) -> int:
@@ -67,8 +71,10 @@ class Domain:
             regression floats (n, k) with NaN for them.
         classes: The class names, where the input gives them an order.
         label_names: The names of a table's label columns.
-        columns: The names of a table's feature columns.
+        columns: The names of a table's encoded columns.
         labels_are_folders: Whether the labels are only a guess from subfolder names.
+        fields: As in ``Schema``, and so are ``first_label`` and ``folders``.
+        notes: What was inferred or dropped in reading it, each with its flag.
     """
 
     name: str
@@ -79,6 +85,10 @@ class Domain:
     label_names: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     labels_are_folders: bool = False
+    fields: list[Field] = field(default_factory=list)
+    first_label: int | None = None
+    folders: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -91,7 +101,8 @@ class Domain:
 class ReadOptions:
     """How to read a path. ``PairedDataModule`` documents the settings.
 
-    ``columns`` and ``width`` are those that the model takes, once they are known.
+    ``columns``, ``width``, ``fields`` and ``folders`` are the model's, once they are known.
+    ``side`` picks a domain from a file that holds both, and readers add their ``notes``.
     """
 
     is_source: bool = True
@@ -103,3 +114,37 @@ class ReadOptions:
     decimal: Literal[".", ","] | None = None
     columns: Sequence[str] = ()
     width: int | None = None
+    text_column: str | None = None
+    categorical_columns: Sequence[str] = ()
+    missing_values: Sequence[str] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    dayfirst: bool | None = None
+    sheet: str | None = None
+    first_label: int | None = None
+    channels_last: bool = False
+    vectors: bool = True
+    labels_elsewhere: bool = False
+    side: Literal["source", "target"] | None = None
+    fields: Sequence[Field] = ()
+    folders: Mapping[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], side: Literal["source", "target"]) -> "ReadOptions":
+        """From the arguments of a ``PairedDataModule``. Those that are None are left out."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        if side == "target":
+            given |= {
+                n: given[f"target_{n}"] for n in ("sheet", "image_root") if f"target_{n}" in given
+            }
+        same = {n: given[n] for n in cls.__dataclass_fields__.keys() & given.keys()}
+        delimiter = _DELIMITERS.get(given.get("delimiter", ""), given.get("delimiter"))
+        same |= {"label_columns": given.get("label_column", ()), "delimiter": delimiter}
+        return cls(
+            **same,
+            is_source=side == "source",
+            side=side,
+            regression=given.get("task") == "regression",
+        )

@@ -83,6 +83,15 @@ def _class_level(parts: list[list[str]]) -> int:
 
 def _check_one_set(root: Path, parts: list[list[str]], level: int) -> None:
     """Notice a parent of several splits or domains, whose names would be taken for classes."""
+    top = sorted({part[level] for part in parts if len(part) > level + 1})
+    if len(top) > 1 and {name.lower() for name in top} <= _SPLITS:
+        first = root.joinpath(
+            *parts[-1][:level], min(top, key=lambda name: "train" not in name.lower())
+        )
+        raise InputError(
+            f"{root} holds the splits {listing(top)}, not classes: give one of them, such as "
+            f"{first}."
+        )
     below: dict[str, set[str]] = {}
     for part in parts:
         if len(part) > level + 2:
@@ -90,8 +99,6 @@ def _check_one_set(root: Path, parts: list[list[str]], level: int) -> None:
     if len(below) < 2 or len(set.intersection(*below.values())) < 2:
         return
     remedy = f"give one of them, such as {root.joinpath(*parts[-1][:level], next(iter(below)))}"
-    if {name.lower() for name in below} <= _SPLITS:
-        raise InputError(f"{root} holds the splits {listing(below)}, not classes: {remedy}.")
     warn(
         f"The classes of {root} are taken to be {listing(below)}, but each holds the same "
         f"subfolders. If they are separate data sets, {remedy}."

@@ -1,5 +1,6 @@
 """Decoding image files."""
 
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from ckb_lightning.errors import first_line
+from ckb_lightning.errors import first_line, warn
 from ckb_lightning.readers.domain import Rows
 
 MAX_PIXELS = 120_000_000
@@ -54,9 +55,15 @@ def _decode(path: str, shape: Sequence[int]) -> np.ndarray | str:
     """The pixels, or what is wrong with the file."""
     too_large = f"larger than the limit of {MAX_PIXELS:,} pixels; scale it down"
     try:
-        with Image.open(path, formats=_OPENERS) as image:
+        # Given a path, Pillow maps some TIFF files, and scrambles those that it has to turn.
+        with open(path, "rb") as file, Image.open(file, formats=_OPENERS) as image:
             if image.width * image.height > MAX_PIXELS:
                 return too_large
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                warn(
+                    f"Some images in {os.path.dirname(path)} have several pages or frames. Only "
+                    "the first is read: save the others as files of their own."
+                )
             # A JPEG can skip most of the work when it is far larger than needed.
             image.draft(None, (2 * max(shape[1:]),) * 2)
             return to_pixels(image, shape)

@@ -19,7 +19,7 @@ UNLABELLED = -1
 
 def class_labels(values: Iterable[Any]) -> np.ndarray:
     """Class names as text, with None where there is none."""
-    values = list(values)
+    values = values.tolist() if hasattr(values, "iloc") else list(values)  # type: ignore[attr-defined]
     names = {value: _name(value) for value in dict.fromkeys(values)}
     spellings: dict[str, str] = {}
     for value, name in names.items():
@@ -69,6 +69,11 @@ def class_names(source: Domain) -> list[str]:
         raise InputError(
             f"The labels of {source.name} look continuous ({listing(names, 3)}). To predict a "
             "number, add --config regression, or use CKBRegressor."
+        )
+    if np.isfinite(numbers).all() and len(names) > max(20, len(source) / 4):
+        warn(
+            f"The labels of {source.name} are {len(names)} different numbers, and each is taken "
+            "for a class. To predict a number, add --config regression."
         )
     folded: dict[str, str] = {}
     for name in names:
@@ -121,6 +126,8 @@ def _refuse(message: str) -> None:
 def _name(value: Any) -> str | None:
     if isinstance(value, bytes):
         value = value.decode("utf-8", errors="replace")
+    if isinstance(value, str) and re.fullmatch(r"-?\d\.\d{6,}e[-+]\d\d", value):  # np.savetxt
+        value = float(value)
     if isinstance(value, float | np.floating):
         if not np.isfinite(value):
             return None

@@ -1,5 +1,6 @@
 """Files that list images: ``path label`` lines, or a table of paths and labels."""
 
+import functools
 import os
 import re
 import unicodedata
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.images import SUFFIXES, ImageRows
 from ckb_lightning.readers.labels import class_labels, natural_key, value_labels
@@ -27,7 +28,7 @@ def is_list(text: str) -> bool:
 
 def read_list(path: Path, options: ReadOptions) -> Domain:
     entries, labels, numbers = [], [], []
-    for number, line in _lines(read_text(path)):
+    for number, line in _lines(read_text(path, options.encoding, options.notes)):
         if not (match := _LINE.fullmatch(line)):
             raise InputError(
                 f"{path}, line {number}: '{line[:80]}' does not name an image. Write each line "
@@ -56,28 +57,43 @@ def read_list(path: Path, options: ReadOptions) -> Domain:
                 "data is not supported: keep one label, or add --config regression for values."
             )
         domain.labels = class_labels(labels)
-        domain.classes = folder_order(domain)
+        number_by_folders(domain, options)
     return domain
 
 
 def listed_images(path: Path, entries: Sequence[str], options: ReadOptions) -> Domain:
     """The images that ``path`` names, with no labels yet."""
-    paths = _locate(path, [entry.replace("\\", "/") for entry in entries], options.image_root)
+    paths = _locate(path, [entry.replace("\\", "/") for entry in entries], options)
     return Domain(str(path), ImageRows(paths, options.image_shape), list(entries))
 
 
-def folder_order(domain: Domain) -> list[str]:
-    """The classes in the order of their folders, where each class has one of its own.
+def number_by_folders(domain: Domain, options: ReadOptions) -> None:
+    """Where each class has a folder of its own, the folders order the classes and match them.
 
-    A list then trains the same model as the folders that it describes.
+    A list then trains the same model as the folders that it describes, and two lists may number
+    the same folders differently.
     """
     assert domain.labels is not None and domain.items is not None
     folders = [os.path.dirname(item.replace("\\", "/")) for item in domain.items]
     pairs = set(zip(folders, domain.labels, strict=True))
     if None in domain.labels or not len(pairs) == len(set(folders)) == len(set(domain.labels)):
-        return []
-    ordered = sorted(pairs, key=lambda pair: natural_key(os.path.basename(pair[0])))
-    return [label for _, label in ordered]
+        return
+    named = sorted(
+        ((os.path.basename(f), label) for f, label in pairs), key=lambda x: natural_key(x[0])
+    )
+    domain.classes = [label for _, label in named]
+    if len(own := {_plain(folder): label for folder, label in named}) < len(named):
+        return
+    domain.folders, known = own, options.folders
+    if own.keys() <= known.keys() and any(known[folder] != own[folder] for folder in own):
+        warn(
+            f"{domain.name} numbers its class folders unlike the source. They are matched by name."
+        )
+        domain.labels = class_labels(known[_plain(os.path.basename(folder))] for folder in folders)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name)).casefold()
 
 
 def _lines(text: str) -> list[tuple[int, str]]:
@@ -85,20 +101,34 @@ def _lines(text: str) -> list[tuple[int, str]]:
     return [(n, line) for n, line in lines if line and (line[0] != "#" or _LINE.fullmatch(line))]
 
 
-def _locate(path: Path, entries: list[str], image_root: str | None) -> list[str]:
+def _locate(path: Path, entries: list[str], options: ReadOptions) -> list[str]:
     """Find the folder that the entries start from, dropping the fewest leading folders."""
-    probes = entries[:: max(len(entries) // 20, 1)]
-    starts = [(str(path.parent), 0), (os.getcwd(), 0)]
+    probes, image_root = entries[:: max(len(entries) // 20, 1)], options.image_root
+    starts = [(str(path.parent), 0), (os.getcwd(), 0), (str(path.absolute().parent.parent), 0)]
     if image_root is not None:
+        root = os.path.abspath(os.path.expanduser(image_root))
         # An absolute path loses at least its leading slash, so that it lands below the root.
         drops = range(os.path.isabs(probes[0]), max(entry.count("/") for entry in probes) + 1)
-        starts[:0] = [(os.path.expanduser(image_root), drop) for drop in drops]
+        # The root may be another domain's folder. Its neighbour is tried before that name is lost.
+        starts[:0] = [(folder, drop) for drop in drops for folder in (root, os.path.dirname(root))]
+
+    @functools.cache
+    def folder_on_disk(folder: str) -> str:
+        """Real_World may be Real World."""
+        above, name = os.path.split(folder)
+        if os.path.isdir(folder) or not name or not os.path.isdir(above := folder_on_disk(above)):
+            return folder
+        alike = [other for other in os.listdir(above) if _plain(other) == _plain(name)]
+        return os.path.join(above, alike[0] if len(alike) == 1 else name)
 
     def place(entry: str, root: str, drop: int) -> str:
-        return _on_disk(os.path.join(root, entry.split("/", drop)[-1]))
+        folder, name = os.path.split(os.path.join(root, entry.split("/", drop)[-1]))
+        return _on_disk(os.path.join(folder_on_disk(folder), name))
 
     for root, drop in starts:
         if any(os.path.isfile(place(entry, root, drop)) for entry in probes):
+            first = place(entries[0], root, drop)
+            options.notes.append(f"its first image is {first} (--data.image_root)")
             return [place(entry, root, drop) for entry in entries]
     where = f" below {image_root}" if image_root else ""
     raise InputError(

@@ -1,99 +1,151 @@
 """Recognising the kind of an input, and checking that it suits a model."""
 
 import os
+import warnings
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ckb_lightning.errors import InputError, suggestion
-from ckb_lightning.readers import arrays, wild
-from ckb_lightning.readers.datasets import read_dataset
+from ckb_lightning.errors import InputError, InputWarning, suggestion
+from ckb_lightning.readers import arrays, sparse, tables, wild
 from ckb_lightning.readers.digits import read_demo
 from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers.fields import unscaled
 from ckb_lightning.readers.folders import read_folder
 from ckb_lightning.readers.images import ImageRows, is_image_name
 from ckb_lightning.readers.labels import class_names
 from ckb_lightning.readers.lists import is_list, read_list
-from ckb_lightning.readers.tables import image_column, read_frame, read_table
+from ckb_lightning.readers.objects import read_object
 from ckb_lightning.readers.text import read_text
-from ckb_lightning.schema import Schema
+from ckb_lightning.schema import Schema, Task
 
-_LISTS = (".txt", ".lst", ".list", "")
-_TABLES = (".csv", ".tsv", ".tab", ".parquet", ".pq", *_LISTS)
+_LISTS = (".txt", ".lst", ".list", ".dat", ".data", "")
+_TABLES = (".csv", ".tsv", ".tab", *tables.PARQUET, *tables.WORKBOOKS, *_LISTS)
 
 
 def read(data: Any, options: ReadOptions) -> Domain:
-    """Open a path of any supported kind, or a map-style dataset."""
+    """Open a path of any supported kind, or data from Python."""
+    options = replace(options, notes=[])
+    domain = _read(data, options)
+    domain.notes = options.notes
+    return domain
+
+
+def _read(data: Any, options: ReadOptions) -> Domain:
     if not isinstance(data, str | os.PathLike):
-        return read_dataset(data, options)
+        return read_object(data, options)
     if str(data).startswith("demo:"):
         return read_demo(str(data))
     path = existing(data)
-    suffix = path.suffix.lower()
     try:
-        if path.is_dir():
-            return read_folder(path, options)
-        if is_image_name(path.name):
-            return Domain(str(path), ImageRows([str(path)], options.image_shape), [path.name])
-        if suffix in arrays.SUFFIXES:
-            return arrays.read_array(path, options)
-        if suffix in _LISTS and is_list(read_text(path)):
-            return read_list(path, options)
-        if suffix in _TABLES:
-            return read_table(path, options)
+        match _format(path, options):
+            case "folder":
+                return read_folder(path, options)
+            case "image":
+                return Domain(str(path), ImageRows([str(path)], options.image_shape), [path.name])
+            case "arrays":
+                return arrays.read_array(path, options)
+            case "list":
+                return read_list(path, options)
+            case "libsvm":
+                found = sparse.read_libsvm(path, read_text(path), options)
+                return arrays.from_arrays(path, found, options)
+            case "table":
+                return tables.from_frame(path, tables.read_frame(path, options), options)
     except OSError as error:
         raise InputError(
             f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions."
         ) from error
     raise InputError(
-        f"{path} is not a kind of file that can be read. Unpack an archive, or save a workbook "
-        "as CSV. Inputs are folders of images, and .txt, .csv, .tsv, .parquet, .npz, .npy, .pt "
-        "and .mat files."
+        f"{path} is not a kind of file that can be read. Unpack an archive, or save an old "
+        "workbook as .xlsx. Inputs are folders of images, and .txt, .csv, .tsv, .gz, .xlsx, "
+        ".parquet, .libsvm, .npz, .npy, .pt and .mat files."
     )
 
 
-def holds_vectors(data: Any, options: ReadOptions) -> bool:
-    """A quick look at whether a path or a dataset gives vectors and not images."""
+def _format(path: Path, options: ReadOptions) -> str | None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if path.is_dir() or is_image_name(path.name):
+        return "folder" if path.is_dir() else "image"
+    if path.suffix.lower() in arrays.SUFFIXES or suffix in sparse.SUFFIXES:
+        return "libsvm" if suffix in sparse.SUFFIXES else "arrays"
+    if suffix in _LISTS:
+        start = read_text(path, options.encoding, most=2**20)
+        return "list" if is_list(start) else "libsvm" if sparse.is_libsvm(start) else "table"
+    return "table" if suffix in _TABLES else None
+
+
+def preset(data: Any, options: ReadOptions) -> str | None:
+    """The shipped config that suits some data, from a quick look. Images need none."""
+    options = replace(options, is_source=False, side="source", notes=[])
+    if options.text_column:
+        return "texts"
     if not isinstance(data, str | os.PathLike):
-        return len(read_dataset(data, replace(options, is_source=False)).rows.shape) == 1
+        with warnings.catch_warnings(action="ignore", category=InputWarning):
+            rows = read_object(data, options).rows
+        named = rows.kind in ("texts", "signals")
+        return rows.kind if named else "features" if len(rows.shape) == 1 else None
     path = Path(data).expanduser()
-    suffix = path.suffix.lower()
-    if not path.is_file() or suffix not in _TABLES:
-        return path.is_file() and suffix in arrays.SUFFIXES
-    if suffix in _LISTS and is_list(read_text(path)):
-        return False
-    return image_column(read_frame(path, options, rows=50), options) is None
+    match _format(path, options) if path.is_file() else None:
+        case "arrays":
+            shape = arrays.load_arrays(path, options)["features"].shape
+            return "signals" if len(shape) == 3 and min(shape[1:]) > 1 else "features"
+        case "libsvm":
+            return "features"
+        case "table":
+            images = tables.image_column(tables.read_frame(path, options, rows=50), options)
+            return None if images else "features"
+    return None
 
 
 def options_for(schema: Schema, options: ReadOptions) -> ReadOptions:
     """The options for reading more data in the form that ``schema`` describes."""
+    vectors = len(schema.shape) == 1 and schema.kind != "texts"
     return replace(
         options,
         is_source=False,
         regression=schema.task == "regression",
         image_shape=schema.shape if schema.kind == "images" else options.image_shape,
         columns=schema.columns,
-        width=schema.shape[0] if len(schema.shape) == 1 else None,
+        width=schema.shape[0] if vectors else None,
+        vectors=vectors,
+        fields=schema.fields,
+        folders=schema.folders,
+        first_label=schema.first_label if options.first_label is None else options.first_label,
     )
+
+
+def form_of(source: Domain, task: Task) -> Schema:
+    """What another domain has to match."""
+    learnt = {
+        name: getattr(source, name) for name in ("columns", "fields", "first_label", "folders")
+    }
+    return Schema(task, source.rows.kind, source.rows.shape, [], **learnt)
 
 
 def infer_schema(source: Domain, regression: bool) -> Schema:
     check_labelled(source)
     assert source.labels is not None
     rows = source.rows
-    schema = Schema("regression" if regression else "classification", rows.kind, rows.shape, [])
+    schema = form_of(source, "regression" if regression else "classification")
     if regression:
         count = source.labels.shape[1]
         schema.outputs = source.label_names or [str(number) for number in range(count)]
         schema.label_mean, schema.label_std = _moments(source.labels)
     else:
         schema.outputs = class_names(source)
+        schema.counts = list(map(Counter(source.labels).__getitem__, schema.outputs))
     left_out = list(wild.wild_rows(source, is_source=True))
     if source.columns and isinstance(rows, ArrayRows):
-        schema.columns = source.columns
-        schema.mean, schema.std = _moments(np.delete(rows.array, left_out, 0))
+        tame = np.delete(rows.array, left_out, 0) if left_out else rows.array
+        schema.mean, spreads = _moments(tame)
+        schema.std = np.where(unscaled(source.fields), 1, spreads).tolist()
+    elif rows.kind == "signals":
+        values = rows.take(np.arange(0, len(rows), -(-len(rows) // 2000))).transpose(1, 2)
+        schema.mean, schema.std = _moments(values.flatten(0, 1).numpy())
     elif wild.in_memory_vectors(source):
         scale = float(np.sqrt(wild.sample(source, left_out).var(0, dtype=np.float64).mean()))
         # Batch norm undoes any scale at which its own epsilon and half precision do no harm.
@@ -125,10 +177,19 @@ def check_suits(domain: Domain, schema: Schema, image_size: int | None = None) -
             f"{domain.name} holds images, but the source is a dataset of tensors, whose "
             "preprocessing is unknown. Pass tensors that are prepared in the same way."
         )
-    if len(rows.shape) == len(schema.shape) and rows.shape[:1] == schema.shape[:1]:
+    alike = len(rows.shape) == len(schema.shape) and (rows.kind == "texts") == (
+        schema.kind == "texts"
+    )
+    if (
+        alike
+        and rows.shape[: 1 + (schema.kind == "signals")]
+        == schema.shape[: 1 + (schema.kind == "signals")]
+    ):
         return
 
     def words(kind: str, shape: list[int]) -> str:
+        if kind == "texts":
+            return kind
         return f"vectors of width {shape[0]}" if len(shape) == 1 else f"{kind} of shape {shape}"
 
     raise InputError(
@@ -152,6 +213,10 @@ def existing(data: str | os.PathLike[str]) -> Path:
 
 
 def _moments(values: np.ndarray) -> tuple[list[float], list[float]]:
-    """Each column's mean and deviation. A constant column keeps its scale."""
-    constant = values.min(0) == values.max(0)
-    return values.mean(0).tolist(), np.where(constant, 1, values.std(0)).tolist()
+    """Each column's mean and deviation. One that is constant, but for rounding, keeps its scale."""
+    mean, low, high = values.mean(0, dtype=float), values.min(0), values.max(0)
+    spread = values.std(0, dtype=float)
+    for column in np.flatnonzero(high - low <= np.maximum(1e-6 * np.abs(mean), 1e-12)):
+        if len(np.unique(values[:, column])) <= 4:
+            spread[column] = 1
+    return mean.tolist(), spread.tolist()

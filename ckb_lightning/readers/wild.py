@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ckb_lightning.errors import listing
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.schema import Schema
 
 #: A wild row is this many times further from the median than 95% of the rows are.
 _FACTOR = 10
@@ -47,6 +49,27 @@ def wild_rows(domain: Domain, is_source: bool, spreads: Sequence[float] = ()) ->
             members = domain.labels == name
             wild &= ~members if wild[members].mean() > 0.5 else True
     return {int(row[0]): int(np.abs(gaps(row)).argmax()) for row in np.argwhere(wild)}
+
+
+def doubts(domain: Domain, wild: dict[int, int], schema: Schema | None) -> list[str]:
+    """Of its wild rows, and with the source's ``schema``, of columns that scaling blows up."""
+    found, names = [], domain.columns or range(domain.rows.shape[0] if wild else 0)
+    if wild:
+        cells = listing(f"item {domain.item(r)} (column {names[c]})" for r, c in wild.items())
+        found.append(
+            f"{len(wild)} row(s) of {domain.name} have wild values: {cells}. Items count from 0, "
+            "below any header. They are not trained on, and their predictions and confidence mean "
+            "nothing. Check them for a wrong unit or a code for missing."
+        )
+    if schema is not None and domain.columns and len(schema.std) == len(names):
+        ratios = sample(domain, list(wild)).std(0) / schema.std
+        if len(wide := [names[c] for c in np.argsort(-ratios) if ratios[c] > 5]):
+            found.append(
+                f"{len(wide)} column(s) vary over five times as much in {domain.name} as in the "
+                f"source, and drown out the rest once they are scaled: {listing(wide)}. Check "
+                "their units, or drop them with --data.exclude_columns."
+            )
+    return found
 
 
 def _upper(values: np.ndarray) -> np.ndarray:

@@ -1,6 +1,8 @@
 """How far apart two data sets are, from their files."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,21 +12,22 @@ from torch import Tensor
 from ckb_lightning.comparison import Comparison, compare
 from ckb_lightning.data.prepare import prepare
 from ckb_lightning.errors import InputError
-from ckb_lightning.files import StrPath
+from ckb_lightning.files import StrPath, check_dense_size
 from ckb_lightning.modules import load_model
 from ckb_lightning.networks import Network, build_backbone
+from ckb_lightning.networks.backbones import TEXT_ENCODER, check_takes
 from ckb_lightning.networks.network import FrozenBackbone
 from ckb_lightning.readers import read
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.labels import class_key
-from ckb_lightning.schema import Schema, Task
+from ckb_lightning.schema import Task
 
 Loaded = tuple[list[Domain], list[Tensor], list[Tensor]]
 
 
 def compare_files(
     paths: Sequence[StrPath],
-    reading: ReadOptions,
+    reading: Sequence[ReadOptions],
     *,
     ckpt_path: StrPath | None = None,
     backbone: str | None = None,
@@ -55,7 +58,7 @@ def compare_files(
 
 def _through_checkpoint(
     paths: Sequence[StrPath],
-    reading: ReadOptions,
+    reading: Sequence[ReadOptions],
     checkpoint: StrPath,
     task: Task | None,
     image_size: int | None,
@@ -64,9 +67,12 @@ def _through_checkpoint(
     model = load_model(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
     if (schema := model.schema) is None or task not in (None, schema.task):
         raise InputError("The checkpoint is untrained, or is for another --data.task.")
-    reading = read.options_for(schema, reading)
-    reading.label_columns = reading.label_columns or (schema.outputs if schema.label_mean else ())
-    domains = [read.read(path, reading) for path in paths]
+    sides = [read.options_for(schema, options) for options in reading]
+    for options in sides:
+        options.label_columns = options.label_columns or (
+            schema.outputs if schema.label_mean else ()
+        )
+    domains = list(map(read.read, paths, sides))
     features, predicted = [], []
     for domain in domains:
         read.check_suits(domain, schema, image_size)
@@ -81,32 +87,43 @@ def _through_checkpoint(
 
 
 def _through_backbone(
-    paths: Sequence[StrPath], reading: ReadOptions, name: str | None, task: Task | None, skip: bool
+    paths: Sequence[StrPath],
+    reading: Sequence[ReadOptions],
+    name: str | None,
+    task: Task | None,
+    skip: bool,
 ) -> Loaded:
-    source = read.read(paths[0], reading)
-    shape = source.rows.shape
-    schema = Schema(task or "classification", source.rows.kind, shape, [], source.columns)
-    domains = [source, read.read(paths[1], read.options_for(schema, reading))]
+    source = read.read(paths[0], replace(reading[0], vectors=name != "rocket"))
+    shape, schema = source.rows.shape, read.form_of(source, task or "classification")
+    domains = [source, read.read(paths[1], read.options_for(schema, reading[1]))]
     read.check_suits(domains[1], schema)
-    if (schema.kind == "images") != (name not in (None, "none")):
-        raise InputError(
-            "Images are compared through --model.backbone NAME or --ckpt_path, and vectors with no "
-            f"backbone. {source.name} holds {schema.kind}."
-        )
+    name = name or {"texts": TEXT_ENCODER, "signals": "rocket"}.get(schema.kind)
+    if schema.kind == "images" and name in (None, "none"):
+        raise InputError("Images are compared through --model.backbone NAME or --ckpt_path.")
     network = None
-    if schema.kind == "images":
-        backbone = build_backbone(name, pretrained=True, size=shape[1:])
+    if name not in (None, "none"):
+        if schema.kind != "texts":
+            check_takes(name, "signals" if name == "rocket" else "images", schema)
+        if schema.kind == "signals":  # Over both sides, as for a table.
+            both = torch.cat([x.rows.take(np.arange(len(x))) for x in domains])
+            schema.mean, schema.std = (
+                both.mean((0, 2)).tolist(),
+                (both.std((0, 2)) + 1e-12).tolist(),
+            )
+        backbone = build_backbone(name, pretrained=True, size=shape[1:], channels=shape[0])
+        check_takes(name, backbone.description.get("takes", "images"), schema)
         network = Network(backbone, [1], 1, frozen=True)
         network.to("cuda" if torch.cuda.is_available() else "cpu").adopt(schema)
     features = []
     for domain in domains:
         rows = prepare(domain, skip, FrozenBackbone(network) if network else None).rows
+        check_dense_size(domain.name, len(rows), math.prod(rows.shape), "Reduce its width")
         values = rows.take(np.arange(len(rows)))
         if network is not None and values.ndim > 2:  # Built-in images are not cached.
             with torch.no_grad():
                 device = network.head.weight.device
                 values = torch.cat([network.embed(x.to(device)).cpu() for x in values.split(64)])
-        features.append(values)
+        features.append(values.flatten(1))
     if source.columns:  # Over both sides, so that the p-values stay exact.
         pooled = torch.cat(features)
         features = [(x - pooled.mean(0)) / pooled.std(0).clamp_min(1e-12) for x in features]

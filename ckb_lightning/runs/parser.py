@@ -16,6 +16,7 @@ _PATHS = {
     "target": "The data to adapt to, or to predict.",
     "target_labels": "A CSV file of item,label for some target rows: to fit on, or to test on.",
     "image_root": "The folder that holds the images of a list file on this computer.",
+    "target_image_root": "The same for the target's list, if it is another.",
     "root": "The benchmark's folder.",
 }
 _MEANT = {"seed": "seed_everything", "learning_rate": "model.lr", "ckpt": "ckpt_path"}

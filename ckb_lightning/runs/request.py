@@ -124,7 +124,7 @@ def _repeated(key: str, earlier: str, value: str) -> str:
     """The last of a repeated flag wins, but no data is dropped in silence."""
     if value == earlier or "null" in (earlier, value):
         return value
-    if key == "data.exclude_columns":
+    if key in ("data.exclude_columns", "data.categorical_columns"):
         return json.dumps(names(earlier) + names(value))
     if key == "data.source":
         raise InputError(f"--{key} is given twice, as {earlier} and {value}. Give one source.")

@@ -1,6 +1,7 @@
 """A model, its data and its Trainer, made from settings."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter
 from ckb_lightning.callbacks.progress import RunProgress
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.descriptions import describe
-from ckb_lightning.errors import InputError, first_line
+from ckb_lightning.errors import InputError, first_line, warn
 from ckb_lightning.files import StrPath, check_not_input, replacing
 from ckb_lightning.modules import MODULES, AdaptationModule
 from ckb_lightning.modules.checkpoints import saved_settings
@@ -90,6 +91,8 @@ class Run:
                     self.settings[group][name] = values[name]
         self.report: FitReport | None = None
         self.summary: dict[str, Any] = {}
+        #: Further callbacks for a fit.
+        self.callbacks: list[Callback] = []
 
     def fit(self) -> "Run":
         """Train, and write the checkpoint, predictions and summary into a new folder."""
@@ -179,6 +182,8 @@ class Run:
         check_level(level, self.model.task)
         model, given = self._alone(), self.data.answers()
         if given is None or set(given.rows) <= set(self.data.trained_rows()):
+            if given is not None:
+                warn("The model was trained on the target_labels, so the panel sets the interval.")
             return model.radius(level).tolist()
         return conformal_radius(model, self.data, level)
 
@@ -237,7 +242,7 @@ class Run:
                 callback.dirpath = os.path.realpath(self.folder / "checkpoints")
         if settings["enable_checkpointing"] is not False:
             callbacks.append(LastCheckpoint(self.folder / "last.ckpt", config.save_every_n_steps))
-        callbacks += [SavedTrainerSettings(settings), self.report]
+        callbacks += [SavedTrainerSettings(settings), *self.callbacks, self.report]
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if settings["enable_progress_bar"] is not False and not has_bar:
             callbacks.append(RunProgress())
@@ -257,7 +262,8 @@ class Run:
                 logger._wandb_init.pop("anonymous", None)
         failed = True
         try:
-            with _checked(MisconfigurationException):
+            with _checked(MisconfigurationException), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Experiment logs directory")  # It is a new one.
                 yield self.trainer
             failed = False
         finally:

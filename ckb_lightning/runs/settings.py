@@ -10,12 +10,13 @@ import yaml
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from ckb_lightning.data.settings import plain_settings
 from ckb_lightning.errors import InputError
 from ckb_lightning.modules.checkpoints import read_checkpoint
 from ckb_lightning.readers.domain import ReadOptions
-from ckb_lightning.readers.read import holds_vectors
+from ckb_lightning.readers.read import preset
 from ckb_lightning.runs.parser import build_parser, check_known, plain_complaint
-from ckb_lightning.runs.request import Request, names
+from ckb_lightning.runs.request import Request
 
 #: The Trainer's settings that shape a run. A checkpoint keeps them, so that it alone can resume.
 KEPT = (
@@ -63,13 +64,10 @@ def resolve(
     request = Request.read(args, objects)
     given = request.given
     checkpoint = read_checkpoint(given["ckpt_path"]) if given.get("ckpt_path") else None
-    if checkpoint is None and _has_vectors(given):
-        request = Request.read(["--config", "features", *args], objects)
-    try:
-        config = parser.parse_args(request.args)
-    except ArgumentError as error:
-        check_known(given, parser)
-        raise plain_complaint(error) from error
+    config = _parse(parser, request)
+    if checkpoint is None and (name := _preset(config, given, objects)):
+        request = Request.read(["--config", name, *args], objects)
+        config = _parse(parser, request)
     config.ckpt_path = given.get("ckpt_path")  # A later config's null does not undo it.
     for key in request.cleared:
         config[key] = -1 if key.endswith("steps") else None
@@ -113,12 +111,22 @@ def plain_only(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if plain(value)}
 
 
-def _has_vectors(given: Mapping[str, Any]) -> bool:
-    source = given.get("data.source")
-    if source is None or "model.backbone" in given or given.get("data.benchmark"):
-        return False
-    labels, excluded = (names(given.get(f"data.{n}")) for n in ("label_column", "exclude_columns"))
-    return holds_vectors(source, ReadOptions(label_columns=labels, exclude_columns=excluded))
+def _parse(parser: LightningArgumentParser, request: Request) -> Namespace:
+    try:
+        return parser.parse_args(request.args)
+    except ArgumentError as error:
+        check_known(request.given, parser)
+        raise plain_complaint(error) from error
+
+
+def _preset(config: Namespace, given: Mapping[str, Any], objects: Mapping[str, Any]) -> str | None:
+    """Texts get theirs even with another encoder. Other data gets none if a backbone is named."""
+    data = vars(config.data) | {k[5:]: v for k, v in objects.items() if k.startswith("data.")}
+    if data["source"] is None or data["benchmark"]:
+        return None
+    if "model.backbone" in given and not data["text_column"]:
+        return None
+    return preset(data["source"], ReadOptions.of(plain_settings(data), "source"))
 
 
 def _take_from(checkpoint: Any, config: Namespace, request: Request, resuming: bool) -> None:
@@ -135,6 +143,8 @@ def _take_from(checkpoint: Any, config: Namespace, request: Request, resuming: b
     moved = given.get("data.target") is not None and (
         os.path.abspath(str(given["data.target"])) != data.get("target")
     )
+    for name in ("target_sheet", "target_image_root") * moved:
+        data.pop(name, None)
     if moved or not resuming:
         data.pop("target_labels", None)  # The model itself knows the rows that it was trained on.
     trainer = plain_only(checkpoint.get("ckb_trainer", {})) if resuming else {}

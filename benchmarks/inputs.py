@@ -1,0 +1,66 @@
+"""How fast tables are read against pandas, and what the recipe costs on awkward shapes.
+
+Usage: python benchmarks/inputs.py [reading] [shapes]
+"""
+
+import json
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from measuring import median_times, print_table, process_cost
+
+from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.read import read
+
+RNG = np.random.default_rng(0)
+
+
+def reading(folder: Path) -> None:
+    rows = []
+    for count, width in ((200, 20_000), (1_000_000, 50)):
+        block = pd.DataFrame(RNG.normal(size=(min(count, 10_000), width)).round(4)).add_prefix("x")
+        header, body = block.assign(label=block.index % 3).to_csv(index=False).split("\n", 1)
+        (path := folder / "table.csv").write_text(f"{header}\n{body * (count // len(block))}")
+        runs = {"ours": partial(read, path, ReadOptions()), "pandas": partial(pd.read_csv, path)}
+        times = median_times(runs, 1)  # type: ignore[arg-type]
+        rows.append([f"{count:,} x {width:,}", *(f"{x:.1f}" for x in times.values())])
+    print_table(["Seconds to read a CSV", "ours", "pandas"], rows)
+
+
+def shapes(folder: Path) -> None:
+    rows = []
+    for name, (sources, targets, width, classes, noise) in {
+        "100,000 target rows": (3000, 100_000, 128, 10, 3),
+        "1,000 classes": (10_000, 5000, 128, 1000, 1.8),
+        "20,000 columns": (2000, 2000, 20_000, 10, 15),
+    }.items():
+        centres, offset = RNG.normal(size=(classes, width)), 0.3 * RNG.normal(size=width)
+        for side, count in (("s", sources), ("t", targets)):
+            labels = np.arange(count) % classes
+            features = (
+                centres[labels] + noise * RNG.normal(size=(count, width)) + offset * (side == "t")
+            )
+            np.savez(folder / side, features=features.astype("float16"), labels=labels)
+        cells = []
+        for method in ("source_only", "ckb", "recommended"):
+            root = folder / name / method
+            flags = [f"--data.source={folder}/s.npz", f"--data.target={folder}/t.npz"]
+            flags += [f"--trainer.default_root_dir={root}", "--trainer.limit_val_batches=0"]
+            fit = [sys.executable, "-m", "ckb_lightning", "fit", f"--config=method/{method}"]
+            seconds, megabytes = process_cost([*fit, *flags, "--pictures=false"])
+            scores = json.loads((root / "version_0/summary.json").read_text())["scores"]
+            cells.append(
+                f"{100 * scores['test/accuracy']:.1f}%, {seconds:.0f} s, {megabytes:,.0f} MB"
+            )
+        rows.append([name, *cells])
+    print_table(["Gaussian classes", "`source_only`", "`ckb`", "`recommended`"], rows)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        for part in sys.argv[1:] or ("reading", "shapes"):
+            {"reading": reading, "shapes": shapes}[part](Path(temporary))

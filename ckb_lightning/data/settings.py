@@ -1,0 +1,63 @@
+"""A DataModule's arguments: checked, and as the plain data that a checkpoint keeps."""
+
+import codecs
+import os
+from typing import Any
+
+import numpy as np
+
+from ckb_lightning.errors import InputError
+
+
+def plain_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    settings = {k: v.item() if isinstance(v, np.generic) else v for k, v in arguments.items()}
+    for name in ("source", "target"):
+        named = settings["benchmark"] and settings[name]
+        settings[name] = str(settings[name]) if named else _absolute(settings[name])
+    for name in ("target_labels", "image_root", "target_image_root", "root"):
+        settings[name] = _absolute(settings[name])
+    for name in ("label_column", "exclude_columns", "categorical_columns", "missing_values"):
+        settings[name] = _names(settings[name])
+    for name in ("sheet", "target_sheet"):
+        settings[name] = None if settings[name] is None else str(settings[name])
+    if settings["seed"] is None:
+        settings["seed"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
+    _check(settings)
+    return settings
+
+
+def _absolute(data: Any) -> str | None:
+    """A path as a checkpoint keeps it. A dataset is not kept."""
+    if not isinstance(data, str | os.PathLike):
+        return None
+    path = os.fspath(data)
+    return path if path.startswith("demo:") else os.path.abspath(os.path.expanduser(path))
+
+
+def _names(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    return [str(names)] if isinstance(names, str | int) else [str(name) for name in names]
+
+
+def _check(settings: dict[str, Any]) -> None:
+    least = {"batch_size": 1, "num_workers": 0, "image_size": 1, "steps_per_epoch": 1, "seed": 0}
+    for name, lowest in least.items():
+        if settings[name] is not None and settings[name] < lowest:
+            raise InputError(f"{name} must be {lowest} or more, got {settings[name]}.")
+    if not 0 <= settings["val_fraction"] < 1:
+        raise InputError(f"val_fraction must be from 0 to below 1, got {settings['val_fraction']}.")
+    if settings["root"] and not settings["benchmark"]:
+        raise InputError("root is a benchmark's folder. Name the benchmark, or use image_root.")
+    if len(settings["delimiter"] or ",") > 1 and settings["delimiter"] not in (
+        "tab",
+        "\\t",
+        "space",
+    ):
+        raise InputError("delimiter must be one character, or 'tab' or 'space'.")
+    try:
+        codecs.lookup(settings["encoding"] or "utf-8")
+    except LookupError as error:
+        raise InputError(
+            f"There is no encoding '{settings['encoding']}'. Give one such as cp1251."
+        ) from error

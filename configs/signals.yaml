@@ -1,0 +1,14 @@
+# Settings for arrays of (rows, channels, time). A fit on those uses them without being asked.
+model:
+  backbone: rocket
+  bottleneck: [256]
+  hard_labels: true
+  warmup: 0.2
+  lr: 0.001
+  head_lr_scale: 1.0
+  schedule: decay
+data:
+  batch_size: 128
+  steps_per_epoch: 100
+trainer:
+  max_steps: 400
