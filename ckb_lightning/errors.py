@@ -1,14 +1,24 @@
 """How the package tells users about their own mistakes."""
 
 import difflib
+import signal
 import warnings
 from collections.abc import Iterable
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 
 class InputError(ValueError):
     """A problem with a file, a setting or the installation. The message names the remedy."""
+
+
+class Stopped(SystemExit):
+    """A fit was ended by SIGTERM. The exit status is the shell's for that signal."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        super().__init__(128 + signal.SIGTERM)
+        self.checkpoint = checkpoint
 
 
 class InputWarning(UserWarning):

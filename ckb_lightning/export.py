@@ -22,6 +22,7 @@ from ckb_lightning.schema import Schema
 __all__ = ["export"]
 
 FORMAT_VERSION = 1
+_MOST_ONNX_BYTES = 1536 * 2**20
 _PREPROCESSING = {
     "images": "Turn the image upright, lay it on white, convert it to RGB (to grey for one "
     "channel), squash it to the input size with Pillow's bilinear filter, and divide by 255. "
@@ -80,12 +81,15 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
         network = nn.Sequential(network, nn.Softmax(1))
     with _quiet():
         program = torch.export.export(_Single(network).eval(), example, dynamic_shapes=batch)
+        for module in program.graph_module.modules():
+            for node in module.graph.nodes if hasattr(module, "graph") else ():
+                node.meta.pop("stack_trace", None)  # It has this computer's paths.
         for path in paths:
-            with replacing(path) as temporary, temporary.open("wb") as file:
-                if path.suffix.lower() == ".pt2":
+            if path.suffix.lower() == ".pt2":
+                with replacing(path) as temporary, temporary.open("wb") as file:
                     torch.export.save(program, file, extra_files={"ckb": text})
-                else:
-                    file.write(_onnx(program, batch, description["output"]["name"], text))
+            else:
+                extra += _write_onnx(path, program, batch, description["output"]["name"], text)
     with replacing(paths[0].with_suffix(".json")) as temporary:
         temporary.write_text(text + "\n")
     return [*paths, paths[0].with_suffix(".json"), *extra]
@@ -122,14 +126,21 @@ def _encoding(schema: Schema) -> dict[str, Any]:
     return fields
 
 
-def _onnx(program: Any, shapes: Any, output: str, description: str) -> bytes:
+def _write_onnx(path: Path, program: Any, shapes: Any, output: str, description: str) -> list[Path]:
+    """Returns the file beside it that holds the weights, if they are too large for one."""
     converted: Any = torch.onnx.export(
         program, dynamic_shapes=shapes, input_names=["inputs"], output_names=[output], verbose=False
     )
     converted.model.metadata_props["ckb"] = description
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this computer's paths.
-    return converted.model_proto.SerializeToString()
+    if sum(tensor.nbytes for tensor in program.state_dict.values()) > _MOST_ONNX_BYTES:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        converted.save(path, external_data=True)
+        return [path.with_name(f"{path.name}.data")]
+    with replacing(path) as temporary:
+        temporary.write_bytes(converted.model_proto.SerializeToString())
+    return []
 
 
 @contextlib.contextmanager

@@ -78,6 +78,14 @@ def check_archive(file: Path | IO[bytes]) -> None:
         check_expanded_size(name, size, stored)
 
 
+def _check_sums(file: Path | IO[bytes]) -> None:
+    """``torch.load`` does not. A file may be saved without them, and then has zeros."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            if any(member.CRC for member in archive.infolist()) and archive.testzip():
+                raise zipfile.BadZipFile("a checksum fails")
+
+
 def load_tensors(path: Path | IO[bytes], name: str | None = None) -> Any:
     """Read a ``torch.save`` file that holds tensors and plain data only."""
     if isinstance(path, Path) and not path.is_file():
@@ -86,6 +94,7 @@ def load_tensors(path: Path | IO[bytes], name: str | None = None) -> Any:
         raise InputError(f"There is no file at {path}. {remedy}.")
     try:
         check_archive(path)
+        _check_sums(path)
         if not isinstance(path, Path):
             path.seek(0)
         with warnings.catch_warnings():

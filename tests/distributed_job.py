@@ -9,7 +9,7 @@ from torch import nn
 from ckb_lightning import ConditionalKernelBures, PairedDataModule
 from ckb_lightning.callbacks import PredictionWriter
 from ckb_lightning.losses import CKBTerm, DANNTerm, LabelMMDTerm, MCCTerm
-from tests.helpers import dataset, small_model, trainer
+from tests.helpers import RECOMMENDED, dataset, small_model, trainer
 
 
 class Seen(Callback):
@@ -35,7 +35,17 @@ def main(size):
         metric = ConditionalKernelBures(landmarks=landmarks)
         metric.update(*(part[runner.global_rank :: size] for part in (s, 2 * t, ys, yt)))
         scores[name] = float(metric.compute())
-    result = {"weights": model.state_dict(), "scores": scores, "batch": seen.last}
+    recipe = small_model(num_classes=3, in_features=6, losses=RECOMMENDED, optimizer="sgd")
+    recipe.network.bottleneck[1] = nn.Identity()
+    few = {row: row % 3 for row in range(7)}
+    answered = PairedDataModule(dataset(90), dataset(60, 1.0), 32 // size, target_labels=few)
+    trainer(20, devices=size, strategy=strategy).fit(recipe, answered)
+    result = {
+        "recipe": recipe.predict(dataset(60, 1.0)).probabilities,
+        "weights": model.state_dict(),
+        "scores": scores,
+        "batch": seen.last,
+    }
     torch.save(result, f"{size}_{runner.global_rank}.pt")
 
 

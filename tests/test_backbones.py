@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers
 from PIL import Image
+from timm.models._hub import save_for_hf
 
 from ckb_lightning import CKBClassifier, PairedDataModule
 from ckb_lightning.data.cache import Entry, FeatureCache, digest
@@ -44,6 +46,51 @@ def test_backbones_train_and_reload_without_their_origin(name, images, request):
         program = torch.export.load(export(loaded, "model.pt2")[0]).module()
         inputs = torch.rand(3, 3, 32, 32)
         torch.testing.assert_close(program(inputs), loaded(inputs).softmax(1).detach())
+
+
+def local_timm():
+    arguments = {"act_layer": "silu"}
+    save_for_hf(
+        timm.create_model("test_resnet", **arguments),
+        "models",
+        model_args=arguments,
+        safe_serialization=True,
+    )
+    return timm.create_model("local-dir:models", pretrained=True, num_classes=0).eval()
+
+
+@pytest.mark.parametrize("name", ["models", "local-dir:models", "./models/model.safetensors"])
+def test_local_timm_weights_keep_their_arguments(name):
+    original, images = local_timm(), torch.rand(2, 3, 32, 32)
+    first = build_backbone(name, pretrained=True)
+    shutil.rmtree("models")
+    again = build_backbone(name, pretrained=True, saved=first.description)
+    again.load_state_dict(first.state_dict())
+    torch.testing.assert_close(again.eval()(images), original(images))
+
+
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "pool"),
+    [
+        ("vit_mae", TINY | {"patch_size": 8}, None),
+        ("beit", TINY, lambda out: out.pooler_output),
+        ("ijepa", TINY, lambda out: out.last_hidden_state.mean(1)),
+        ("segformer", {"depths": [1] * 4}, lambda out: out.last_hidden_state.mean((2, 3))),
+        ("mobilevit", {"hidden_sizes": [16] * 3}, lambda out: out.pooler_output),
+    ],
+)
+def test_each_transformer_is_pooled_as_it_was_trained(kind, sizes, pool):
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    (model := transformers.AutoModel.from_config(config).eval()).save_pretrained("folder")
+    backbone, images = build_backbone("folder", pretrained=True).eval(), torch.rand(2, 3, 32, 32)
+    again = build_backbone("folder", pretrained=True, saved=backbone.description).eval()
+    again.load_state_dict(backbone.state_dict())
+    expected = pool(model(images)) if pool else backbone(images)
+    torch.testing.assert_close(again(images), expected)
+    assert expected.shape == (2, backbone.description["width"])
 
 
 def test_a_frozen_backbone_embeds_each_image_once(images, monkeypatch):

@@ -24,6 +24,7 @@ def test_two_processes_match_one():
     )
     one, first, second = (torch.load(f"{name}.pt") for name in ("1_0", "2_0", "2_1"))
     torch.testing.assert_close(first["weights"], one["weights"], rtol=0, atol=2e-5)
+    torch.testing.assert_close(first["recipe"], one["recipe"], rtol=0, atol=1e-3)
     both = torch.cat([first["batch"], second["batch"]])
     assert torch.equal(both, one["batch"]) and len(both.unique(dim=0)) == 32
     assert first["scores"] == second["scores"]
@@ -39,5 +40,6 @@ def test_the_command_line_on_two_devices(images):
     result = ckb_process(*args, env=os.environ | LOOPBACK)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Finished") == 1 and os.listdir("runs") == ["version_0"]
+    assert "Training on 2 devices" in result.stdout
     ckb("predict", "--ckpt_path", "runs/version_0/last.ckpt")
     assert rows("predictions.csv") == rows(Path("runs/version_0/predictions.csv"))

@@ -6,6 +6,8 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ckb_lightning.files import StrPath, replacing
 
@@ -13,7 +15,7 @@ _SECONDS_BETWEEN_SAVES = 600
 
 
 class LastCheckpoint(Checkpoint):
-    """Saves after each epoch, and every ten minutes within one.
+    """Saves after each epoch, every ten minutes within one, and on SIGTERM.
 
     The file is replaced in one step. Lightning's own saving copies from the temporary folder,
     which a kill can interrupt.
@@ -46,6 +48,24 @@ class LastCheckpoint(Checkpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._step != trainer.global_step:
             self._save(trainer)
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            if isinstance(logger, WandbLogger) and logger._log_model:
+                run = logger.experiment
+                run.log_artifact(
+                    str(self.path), logger._checkpoint_name or f"model-{run.id}", "model"
+                )
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
+        """On SIGTERM the first process saves alone, as the others may have gone."""
+        if (
+            isinstance(error, SIGTERMException)
+            and trainer.is_global_zero
+            and trainer.state.fn == "fit"
+        ):
+            with replacing(self.path) as temporary:
+                state = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+                trainer.strategy.save_checkpoint(state, temporary)
+                trainer.strategy.checkpoint_io.teardown()
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:

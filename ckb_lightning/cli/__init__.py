@@ -1,12 +1,15 @@
 """The ``ckb`` command. Heavy imports wait for a subcommand, so that help comes at once."""
 
+import errno
+import io
+import shlex
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from ckb_lightning import __version__
 from ckb_lightning.cli.console import plain_messages
-from ckb_lightning.errors import InputError, suggestion
+from ckb_lightning.errors import InputError, Stopped, suggestion
 from ckb_lightning.runs.configs import shipped_names
 
 _COMMANDS = {
@@ -23,6 +26,8 @@ _COMMANDS = {
 
 def main(args: Sequence[str] | None = None) -> None:
     args = list(sys.argv[1:] if args is None else args)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Redirected output may have a narrow encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not args or args[0] in ("-h", "--help", "--version"):
         print(__version__ if args == ["--version"] else _help())
         return
@@ -36,6 +41,19 @@ def main(args: Sequence[str] | None = None) -> None:
             import_module(f"{__name__}.{_COMMANDS[args[0]][0]}").run(args)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    except Stopped as stop:
+        resume = f" To go on: ckb fit --ckpt_path {shlex.quote(str(stop.checkpoint))}"
+        print(f"\nStopped by SIGTERM.{resume * stop.checkpoint.is_file()}", file=sys.stderr)
+        raise
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(
+            f"error: There is no room to write ({error.strerror}). Free some space. Files that "
+            "were already saved are whole, and a fit goes on from its last.ckpt with --ckpt_path.",
+            file=sys.stderr,
+        )
         raise SystemExit(2) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

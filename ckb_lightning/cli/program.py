@@ -79,3 +79,8 @@ class _Overview(Callback):
                 sep="\n",
                 flush=True,
             )
+            if (count := trainer.world_size) > 1:
+                rows = count * trainer.datamodule.batch_size
+                print(
+                    f"Training on {count} devices (--trainer.devices), {rows} rows a domain a step"
+                )

@@ -83,7 +83,9 @@ class _Batches(Dataset[Any]):
 
     def __init__(self, splits: list[Split], workers: int) -> None:
         self.rank, self.ranks = rank_and_size()
-        self.workers = 0 if all(split.rows.in_memory for split in splits) else workers
+        self.workers = (
+            0 if all(s.rows.in_memory and len(s.rows.shape) == 1 for s in splits) else workers
+        )
         self._numbers: list[int] = []
         self._loader: DataLoader[Any] | None = None
 
@@ -130,6 +132,8 @@ class TrainLoader(_Batches):
             for side, split in enumerate(self.splits)
         ]
         self.steps = steps or min(shuffle.batches for shuffle in self.shuffles)
+        #: The steps that an epoch would have on one device.
+        self.steps_alone = steps or max(min(map(len, self.splits)) // batch_size, 1)
         self.position, self.targets = 0, len(target)
         self.answered: dict[str, str] = {}
         known = () if target.labels is None else is_labelled(target.labels)[target.indices]

@@ -11,6 +11,7 @@ from lightning import LightningDataModule
 from ckb_lightning.data import loaders
 from ckb_lightning.data.answered import digests, recognised, without
 from ckb_lightning.data.benchmarks import read_domain
+from ckb_lightning.data.changes import check_unchanged, content_digest
 from ckb_lightning.data.loaders import EvalLoader, Split, TrainLoader
 from ckb_lightning.data.prepare import Prepared, prepare
 from ckb_lightning.data.settings import plain_settings
@@ -43,7 +44,7 @@ class PairedDataModule(LightningDataModule):
             A fit trains on them, and no score counts them after that. A test scores on them.
         batch_size: Samples of each domain on each device.
         val_fraction: The share of each source class held out for validation. 0 holds out none.
-        num_workers: Processes that load batches. Data that is held in memory needs none.
+        num_workers: Processes that load batches. Vectors that are held in memory use none.
         image_size: Image files are squashed to this square. By default 224, or 28 for a LeNet.
         label_column: A table's label column, by name or place, or in regression several.
         exclude_columns: A table's columns to leave out, such as ids.
@@ -117,6 +118,7 @@ class PairedDataModule(LightningDataModule):
         self._splits: dict[str, Split] = {}
         self._wild: dict[Role, list[int]] = {}
         self._fitting = False
+        self._digests: dict[str, str] = {}
         #: The warnings about each domain's values.
         self.doubts: dict[Role, list[str]] = {}
 
@@ -163,6 +165,7 @@ class PairedDataModule(LightningDataModule):
         same = replace(options, vectors=needs.vectors) if needs.schema else options
         if same != self._options() or (needs.schema or self._inferred) != known:
             self._inferred, self._domains, self._prepared, self._wild = None, {}, {}, {}
+            self._digests, self.doubts = {}, {}
 
     def domain(self, role: Role) -> Domain:
         """The source, the target, or the part of the target that is scored and predicted."""
@@ -283,11 +286,18 @@ class PairedDataModule(LightningDataModule):
         return self._splits[name]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.hparams["seed"]}
+        return {"seed": self.hparams["seed"], "contents": self._contents()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == "fit":
             self.hparams["seed"], self._splits = state_dict["seed"], {}
+            check_unchanged(state_dict.get("contents", {}), self._contents())
+
+    def _contents(self) -> dict[str, list[str]]:
+        """The path and the digest of each domain that has been read."""
+        for role in self._domains.keys() & {"source", "target"} - self._digests.keys():
+            self._digests[role] = content_digest(self._domains[role], role == "source")  # type: ignore[index]
+        return {role: [self.hparams[role] or "", found] for role, found in self._digests.items()}
 
     def _check_distinct(self) -> None:
         source, target, settings = self.domain("source"), self.domain("target"), self.hparams

@@ -209,6 +209,9 @@ class AdaptationModule(RemembersCall, LightningModule):
         self._follow_hparams()
         # Lightning cannot clip a fused optimiser's gradients under mixed precision.
         fused = self._trainer is None or not self.trainer.gradient_clip_val
+        if self._trainer and getattr(self.trainer.precision_plugin, "scaler", None) is not None:
+            # If the scaler skips the first step, fused SGD goes on with uninitialised momentum.
+            fused = fused and self._settings["optimizer"] != "sgd"
         groups = self.network.backbone.parameters(), self._head_parameters()
         self._brief_terms()
         fine_tunes = self.objective.context.fine_tunes

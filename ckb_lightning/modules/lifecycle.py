@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.plugins import TorchSyncBatchNorm
 from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor
 
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.modules.batches import training_parts
+from ckb_lightning.modules.layer_sync import KeepingLayerSync
 from ckb_lightning.randomness import mix, seeded, seeded_torch
 
 
@@ -25,9 +27,12 @@ class Lifecycle(Callback):
     def __init__(self, kind: type[Any]) -> None:
         self._kind, self._step = kind, ExitStack()
         self._models: list[Any] = []
+        self._start: Any = None
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         self._models = [model for model in module.modules() if isinstance(model, self._kind)]
+        if type(getattr(trainer.strategy, "_layer_sync", None)) is TorchSyncBatchNorm:
+            trainer.strategy._layer_sync = KeepingLayerSync()  # type: ignore[attr-defined]
         for model in self._models:
             model._meet_data()
             if stage == "fit" and model is module:
@@ -58,6 +63,16 @@ class Lifecycle(Callback):
                     layer.eval()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._start = scaler and (trainer.global_step, scaler.get_scale())
+        loader: Any = trainer.train_dataloader
+        if trainer.max_steps < 0 and getattr(loader, "steps_alone", 0) > getattr(
+            loader, "steps", 0
+        ):
+            warn(
+                f"On {trainer.world_size} devices an epoch has {loader.steps} steps, and on one "
+                f"{loader.steps_alone}. To train for as many, set steps_per_epoch or max_steps."
+            )
         for model in (model for model in self._models if hasattr(model, "network")):
             model._plan(trainer)
             model._answered |= getattr(trainer.train_dataloader, "answered", {})
@@ -99,6 +114,17 @@ class Lifecycle(Callback):
             )
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if self._start and (steps := trainer.global_step - self._start[0]):
+            scaler = trainer.precision_plugin.scaler  # type: ignore[attr-defined]
+            if (
+                scaler.get_scale()
+                <= self._start[1] * scaler.get_backoff_factor() ** steps
+                < self._start[1]
+            ):
+                raise InputError(
+                    f"All {steps} steps overflowed in float16 and were skipped, so nothing was "
+                    "learnt. Use the precision bf16-mixed or 32-true, and check the inputs."
+                )
         plan = module.objective if module in self._models else None
         if plan is not None and trainer.global_step <= (plan.first_step or -1) < plan.steps:
             warn(f"The run stopped at step {trainer.global_step}, before adaptation started.")

@@ -3,19 +3,19 @@
 import inspect
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from ckb_lightning.errors import InputError, first_line, require, suggestion
+from ckb_lightning.errors import InputError, first_line, suggestion
+from ckb_lightning.networks.hugging_face import IMAGENET, saved_transformer, transformer
 from ckb_lightning.networks.signals import RandomKernels
-from ckb_lightning.networks.texts import TextEncoder, tokenizer_facts
 from ckb_lightning.schema import Schema
 
 TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
 
 class Backbone(nn.Module):
@@ -73,7 +73,7 @@ def build_backbone(
 ) -> Backbone:
     """For images of ``size`` or signals of ``channels``, or else from a ``saved`` description."""
     if isinstance(backbone, nn.Module):
-        return Backbone(backbone, saved or {"name": "custom", "width": None, **_IMAGENET})
+        return Backbone(backbone, saved or {"name": "custom", "width": None, **IMAGENET})
     if backbone is None or backbone == "none":
         return Backbone(_Flatten(), saved or {"name": "none", "width": None})
     if backbone == "rocket":
@@ -90,15 +90,18 @@ def build_backbone(
         if backbone == "lenet":
             module, facts = LeNet(), {"width": 500, "mean": [0.5], "std": [0.5], "size": [28, 28]}
         elif backbone == "alexnet":
-            module, facts = _alexnet(pretrained), {"width": 4096, **_IMAGENET}
+            module, facts = _alexnet(pretrained), {"width": 4096, **IMAGENET}
         elif saved is not None and "config" in saved:
-            module, facts = _saved_transformer(saved), saved
-        elif saved is None and "/" in backbone and not backbone.startswith(("timm/", "hf-hub:")):
-            module, facts = _transformer(backbone, pretrained)
+            module, facts = saved_transformer(saved), saved
         elif saved is not None:
-            module, facts = _timm(saved["architecture"], False, saved.get("size"), local=True)
+            arguments = saved.get("model_args", {})
+            module, facts = _timm(saved["architecture"], False, saved.get("size"), arguments)
+        elif (name := _timm_name(backbone)) is not None:
+            module, facts = _timm(name, pretrained, size)
         else:
-            module, facts = _timm(backbone.removeprefix("timm/"), pretrained, size)
+            path = Path(backbone).expanduser()
+            place = str(path.parent if path.is_file() else path) if path.exists() else backbone
+            module, facts = transformer(place, pretrained)
     except InputError:
         raise
     except Exception as error:  # Hubs and their HTTP clients raise many kinds.
@@ -161,21 +164,58 @@ def _alexnet(pretrained: bool) -> nn.Module:
     return model
 
 
-def _timm(
-    name: str, pretrained: bool, size: Sequence[int] | None, local: bool = False
-) -> tuple[nn.Module, dict[str, Any]]:
-    import timm
+def _timm_name(name: str) -> str | None:
+    """How timm spells a model of its own, wherever that is. A Hugging Face model gives None."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        if (
+            path.name not in ("model.safetensors", "pytorch_model.bin")
+            or not (path.parent / "config.json").is_file()
+        ):
+            raise InputError(
+                f"{name} does not say which model it is for. Give a folder with config.json and "
+                "model.safetensors, as timm's save_for_hf and transformers' save_pretrained write."
+            )
+        path = path.parent
+    if (path / "config.json").is_file():
+        described = json.loads((path / "config.json").read_text("utf-8"))
+        return f"local-dir:{path}" if "architecture" in described else None
+    if "/" in name and not name.startswith(("timm/", "hf-hub:", "local-dir:")):
+        return None
+    return name.removeprefix("timm/")
 
-    remote = name.startswith("hf-hub:") and not local
-    if not remote and (":" in name or not timm.is_model(name)):
+
+def _timm(
+    name: str, pretrained: bool, size: Sequence[int] | None, saved: dict[str, Any] | None = None
+) -> tuple[nn.Module, dict[str, Any]]:
+    """``saved`` holds a checkpoint's arguments for the model. It is never fetched from anywhere."""
+    import timm
+    from timm.models import _hub
+
+    origin, _, place = name.partition(":")
+    readers: Any = {
+        "hf-hub": _hub.load_model_config_from_hf,
+        "local-dir": _hub.load_model_config_from_path,
+    }
+    if saved is None and origin in readers:
+        described, _, arguments = readers[origin](place)
+        fixed = described.get("fixed_input_size")
+    elif ":" in name or not timm.is_model(name):
         hint = suggestion(name, [*timm.list_models(), "lenet", "alexnet"])
         raise InputError(
             f"There is no backbone '{name}'{hint}. Use a timm name, a Hugging Face name such as "
-            "facebook/dinov2-small, lenet, alexnet, rocket for signals, or none for vectors."
+            "facebook/dinov2-small, a model's folder, lenet, alexnet, rocket for signals, or none "
+            "for vectors."
         )
-    config = None if remote else timm.models.get_pretrained_cfg(name)
-    resized: Any = {"img_size": tuple(size)} if size and config and config.fixed_input_size else {}
-    model: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **resized)
+    else:
+        arguments = saved or {}
+        fixed = getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
+    loading = ("pretrained", "checkpoint", "cache", "num_classes")
+    arguments = {key: value for key, value in arguments.items() if not key.startswith(loading)}
+    resized: Any = {"img_size": tuple(size)} if size and fixed else {}
+    model: Any = timm.create_model(
+        name, pretrained=pretrained, num_classes=0, **arguments | resized
+    )
     settings = model.pretrained_cfg
     facts = {
         "architecture": settings["architecture"],
@@ -183,69 +223,8 @@ def _timm(
         "mean": list(settings["mean"]),
         "std": list(settings["std"]),
     }
+    if arguments:
+        facts["model_args"] = arguments
     if settings.get("fixed_input_size"):
         facts["size"] = list(resized.get("img_size", settings["input_size"][1:]))
     return model, facts
-
-
-class _Transformer(nn.Module):
-    """The class token of a Hugging Face transformer, or the pooled map of a convolutional one."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model.train()
-        resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if resizes else {}
-        self.has_token = any("cls_token" in name for name, _ in model.named_parameters())
-        # These take no part in the output, and DDP refuses parameters that get no gradient.
-        for name, parameter in model.named_parameters():
-            if "mask_token" in name or (self.has_token and name.startswith("pooler.")):
-                parameter.requires_grad_(False)
-
-    def forward(self, images: Tensor) -> Tensor:
-        output = self.model(pixel_values=images, **self.options)
-        return output.last_hidden_state[:, 0] if self.has_token else output.pooler_output
-
-
-def _transformer(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
-    transformers = require("transformers", "huggingface", f"The backbone '{name}'")
-    transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    config = getattr(config, "vision_config", config)
-    options = {"trust_remote_code": False, "dtype": torch.float32}
-    if pretrained:
-        model = transformers.AutoModel.from_pretrained(name, config=config, **options)
-    else:
-        model = transformers.AutoModel.from_config(config, **options)
-    if model.main_input_name == "input_ids":
-        facts = tokenizer_facts(transformers, name, config) | {"takes": "texts"}
-        facts |= {"width": config.hidden_size, "config": json.loads(config.to_json_string(False))}
-        return TextEncoder(model, facts), facts
-    pixels = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
-    return _Transformer(model), {
-        "width": (getattr(config, "hidden_sizes", None) or [config.hidden_size])[-1],
-        "mean": list(pixels.get("image_mean", _IMAGENET["mean"])),
-        "std": list(pixels.get("image_std", _IMAGENET["std"])),
-        "config": json.loads(config.to_json_string(use_diff=False)),
-    }
-
-
-def _saved_transformer(saved: dict[str, Any]) -> nn.Module:
-    transformers = require("transformers", "huggingface", "This checkpoint's backbone")
-    settings = _without_code(saved["config"])
-    if "backbone" in settings.get("model_type", "") or "timm" in settings.get("model_type", ""):
-        raise InputError("This checkpoint's backbone would be fetched from a hub. It is refused.")
-    config = transformers.AutoConfig.for_model(**settings)
-    options = {"trust_remote_code": False, "dtype": torch.float32}
-    model = transformers.AutoModel.from_config(config, **options)
-    return TextEncoder(model, saved) if saved.get("takes") == "texts" else _Transformer(model)
-
-
-def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
-    """Drop the settings through which a saved configuration could name code to load."""
-    risky = ("auto_map", "implementation", "backbone", "quantization", "kernel_config", "custom_")
-    return {
-        key: _without_code(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not key.startswith("_") and not any(word in key for word in risky)
-    }

@@ -14,6 +14,8 @@ from ckb_lightning.networks.norms import DomainNorm, separate_domains, weighted_
 from ckb_lightning.schema import Schema
 
 LayerOrder = Literal["norm_first", "activation_first"]
+#: They name a cache only where a backbone has them, so that released caches keep their names.
+_LATER_FACTS = {"tokenizer", "mean_pooling", "model_args"}
 
 
 class Outputs(NamedTuple):
@@ -182,7 +184,8 @@ class FrozenBackbone:
         backbone = self._network.backbone
         facts = {key: backbone.description.get(key) for key in ("name", "mean", "std", "size")}
         facts |= {
-            key: backbone.description[key] for key in {"tokenizer"} & backbone.description.keys()
+            key: backbone.description[key]
+            for key in sorted(_LATER_FACTS & backbone.description.keys())
         }
         return backbone.state_dict(), f"{shape} {facts} {backbone}"
 

@@ -67,6 +67,11 @@ def _run(options: Benchmark, shared: list[str]) -> None:
     given, output = Request.read(shared).given, Path(options.output).expanduser()
     if clash := [name for name, _ in flags(shared) if name[2:] in _OWN]:
         raise InputError(f"{listing(clash)} is set for each run. Use --seeds and --output.")
+    if not re.fullmatch(r"1|\[\d+\]|\d+,", str(given.get("trainer.devices", 1))):
+        raise InputError(
+            "Each run of a benchmark takes one device. To use several, start the command once for "
+            "each with the same --output, as with CUDA_VISIBLE_DEVICES=0 and =1."
+        )
     jobs = _jobs(options, given)
     _check_settings(output, given)
     failed = []
@@ -95,8 +100,7 @@ def _run(options: Benchmark, shared: list[str]) -> None:
 def _jobs(options: Benchmark, given: dict[str, Any]) -> list[Job]:
     name = given.get("data.benchmark")
     if options.tasks:
-        # A colon also follows a drive letter, and the word demo.
-        tasks = [re.split(r"(?<!demo):(?!\\)", task) for task in options.tasks]
+        tasks = [_split_task(task) for task in options.tasks]
     elif given.get("data.source") and given.get("data.target"):
         tasks = [[given["data.source"], given["data.target"]]]
     else:
@@ -114,6 +118,12 @@ def _jobs(options: Benchmark, given: dict[str, Any]) -> list[Job]:
         _method_config(method)
     grid = itertools.product(options.seeds, options.methods, options.lambdas, options.epsilons)
     return [Job(s, t, method, w, e, seed) for seed, method, w, e in grid for s, t in tasks]
+
+
+def _split_task(task: str) -> list[str]:
+    """A colon also follows the word demo, and a drive letter as in C:/data."""
+    found = re.fullmatch(":".join(2 * [r"((?:demo:|[A-Za-z]:(?=[\\/]))?[^:]+)"]), task)
+    return list(found.groups()) if found else []
 
 
 def _method_config(method: str) -> Path:
@@ -153,6 +163,7 @@ def _attempt(job: Job, folder: Path, shared: list[str], options: Benchmark) -> d
         own["ckpt_path"] = saved[-1]
     ordered = [
         ("--pictures", "false"),
+        ("--trainer.devices", "1"),
         ("--trainer.enable_progress_bar", "false"),
         *configs,
         ("--config", _method_config(job.method)),

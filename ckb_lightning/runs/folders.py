@@ -55,7 +55,7 @@ def remove_unused(folder: Path) -> None:
     if not is_first_process():
         return
     with contextlib.suppress(OSError):
-        for name in ("config.yaml", "hparams.yaml"):
+        for name in ("config.yaml", "hparams.yaml", "slurm_job"):
             (folder / name).unlink(missing_ok=True)
         folder.rmdir()
 

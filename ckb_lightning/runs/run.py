@@ -13,6 +13,7 @@ from lightning import Callback, Trainer, seed_everything
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ckb_lightning.advice.checking import check, conformal_radius
 from ckb_lightning.advice.suggesting import suggest, write_questions
@@ -20,14 +21,15 @@ from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter
 from ckb_lightning.callbacks.progress import RunProgress
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.descriptions import describe
-from ckb_lightning.errors import InputError, first_line, warn
+from ckb_lightning.errors import InputError, Stopped, first_line, warn
 from ckb_lightning.files import StrPath, check_not_input, replacing
 from ckb_lightning.modules import MODULES, AdaptationModule
-from ckb_lightning.modules.checkpoints import saved_settings
+from ckb_lightning.modules.checkpoints import read_checkpoint, saved_settings
 from ckb_lightning.modules.tasks import check_level
 from ckb_lightning.runs import folders
 from ckb_lightning.runs.request import CONFIG_VERSION
-from ckb_lightning.runs.settings import KEPT, Resolved, plain_only, refuse_change, resolve
+from ckb_lightning.runs.resuming import SavedTrainerSettings, requeued, take_up
+from ckb_lightning.runs.settings import Resolved, plain_only, refuse_change, resolve
 
 
 def from_config(
@@ -101,8 +103,11 @@ class Run:
             resume = os.path.abspath(os.path.expanduser(resume))
         root = self._resolved.objects.get("trainer.default_root_dir")
         self.folder = folders.new_run_folder(root or self._config.trainer.default_root_dir, resume)
+        saved = self._resolved.checkpoint or {}
         try:
-            with self._training(self._fit_settings()) as trainer:
+            if latest := requeued(self.folder, self.settings, folders.is_first_process()):
+                resume, saved = str(latest), read_checkpoint(latest)
+            with self._training(self._fit_settings(saved.get("ckb_run", {}))) as trainer:
                 if folders.is_first_process():
                     with replacing(self.folder / "config.yaml") as path:
                         path.write_text(yaml.safe_dump(self.settings, sort_keys=False), "utf-8")
@@ -112,6 +117,8 @@ class Run:
                 if self._config.seed_everything is not False:  # Whatever was drawn since.
                     seed_everything(self._config.seed_everything, workers=True, verbose=False)
                 trainer.fit(self.model, self.data, ckpt_path=resume, weights_only=True)
+        except SIGTERMException:
+            raise Stopped(self.folder / "last.ckpt") from None
         except BaseException:
             if not (hasattr(self, "trainer") and self.trainer.global_step):
                 folders.remove_unused(self.folder)
@@ -230,19 +237,21 @@ class Run:
         changes = {"logger": settings["logger"] or False, "enable_checkpointing": False}
         return settings | changes | {"callbacks": [*kept, *extra]}
 
-    def _fit_settings(self) -> dict[str, Any]:
+    def _fit_settings(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
         for logger in _listed(self._config.trainer.logger):
             is_wandb = getattr(logger, "class_path", "").endswith("WandbLogger")
             if is_wandb and str(logger.init_args.save_dir) == ".":
                 logger.init_args.save_dir = str(self.folder)
         settings, config = self._trainer_settings(), self._config
+        take_up(earlier, settings, self.folder)
+        every = config.save_every_n_steps or earlier.get("save_every_n_steps")
         callbacks, self.report = settings["callbacks"], FitReport(self.folder, config.pictures)
         for callback in callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = os.path.realpath(self.folder / "checkpoints")
         if settings["enable_checkpointing"] is not False:
-            callbacks.append(LastCheckpoint(self.folder / "last.ckpt", config.save_every_n_steps))
-        callbacks += [SavedTrainerSettings(settings), *self.callbacks, self.report]
+            callbacks.append(LastCheckpoint(self.folder / "last.ckpt", every))
+        callbacks += [SavedTrainerSettings(settings, every), *self.callbacks, self.report]
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if settings["enable_progress_bar"] is not False and not has_bar:
             callbacks.append(RunProgress())
@@ -269,16 +278,6 @@ class Run:
         finally:
             for logger in (logger for logger in trackers if logger._experiment is not None):
                 logger.experiment.finish(exit_code=int(failed))
-
-
-class SavedTrainerSettings(Callback):
-    """Writes the settings that shape a run into its checkpoints."""
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.settings = plain_only({name: settings.get(name) for name in KEPT})
-
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ckb_trainer"] = self.settings
 
 
 def default_precision(accelerator: Any) -> str:

@@ -23,6 +23,7 @@ KEPT = (
     *("max_epochs", "max_steps", "min_epochs", "min_steps", "precision", "log_every_n_steps"),
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
     *("check_val_every_n_epoch", "val_check_interval", "limit_train_batches", "limit_val_batches"),
+    *("devices", "sync_batchnorm"),
 )
 
 

@@ -1,0 +1,74 @@
+"""What a checkpoint remembers of its run, so that it alone can continue it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
+
+from ckb_lightning.data.cache import digest
+from ckb_lightning.runs.settings import KEPT, plain_only
+
+_WATCHING = ("monitor", "mode", "filename", "dirpath", "save_top_k")
+_MARKER = "slurm_job"
+
+
+class SavedTrainerSettings(Callback):
+    """Writes the settings that shape a run into its checkpoints, as plain data."""
+
+    def __init__(self, settings: dict[str, Any], every_n_steps: int | None = None) -> None:
+        self.settings = plain_only({name: settings.get(name) for name in KEPT})
+        self.every_n_steps = every_n_steps
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        run: dict[str, Any] = {"save_every_n_steps": self.every_n_steps, "best": []}
+        for callback in trainer.checkpoint_callbacks:
+            if type(callback) is ModelCheckpoint and callback.monitor:
+                run["best"].append(
+                    plain_only({name: getattr(callback, name) for name in _WATCHING})
+                )
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger) and logger._experiment is not None:
+                given = {name: logger._wandb_init.get(name) for name in ("project", "entity")}
+                modes = {"offline": logger._offline, "log_model": logger._log_model}
+                run["wandb"] = plain_only(given | modes | {"id": logger.version})
+        checkpoint["ckb_trainer"], checkpoint["ckb_run"] = self.settings, run
+
+
+def take_up(run: Mapping[str, Any], settings: dict[str, Any], folder: Path) -> None:
+    """Add the earlier run's logger and checkpoints to a Trainer's settings that have none."""
+    if not any(isinstance(callback, ModelCheckpoint) for callback in settings["callbacks"]):
+        for saved in run.get("best", ()):
+            best: Any = {name: saved.get(name) for name in _WATCHING}
+            # It goes on in its old folder only if that lies beside the new one.
+            beside = Path(str(best["dirpath"])).parents[1:2] == (folder.resolve().parent,)
+            settings["callbacks"].append(
+                ModelCheckpoint(**best | ({} if beside else {"dirpath": None}))
+            )
+    if not (tracked := run.get("wandb")):
+        return
+    if settings["logger"] is None:
+        known = ("project", "entity", "offline", "log_model")
+        settings["logger"] = WandbLogger(save_dir=folder, **{name: tracked[name] for name in known})
+    loggers = settings["logger"] if isinstance(settings["logger"], list) else [settings["logger"]]
+    for logger in loggers:
+        same = isinstance(logger, WandbLogger) and logger._project == tracked["project"]
+        if same and logger._id is None:
+            logger._id = logger._wandb_init["id"] = tracked["id"]
+
+
+def requeued(folder: Path, settings: Mapping[str, Any], first: bool) -> Path | None:
+    """Under SLURM, mark a new run's folder, and find where the same job had got to before."""
+    if (job := os.environ.get("SLURM_JOB_ID")) is None:
+        return None
+    mark, found = f"{job} {digest(repr(settings).encode()).decode()}", []
+    if int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        # The other processes have the parent for their folder.
+        markers = (folder.parent if first else folder).glob(f"version_*/{_MARKER}")
+        found = [x for m in markers if m.read_text() == mark for x in m.parent.glob("*.ckpt")]
+    if first:
+        (folder / _MARKER).write_text(mark)
+    return max(found, key=os.path.getmtime, default=None)
