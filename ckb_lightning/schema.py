@@ -51,6 +51,7 @@ class Schema:
         scale: The typical deviation of vectors that are no table, if it is far from 1. With no
             backbone, the network divides them by it.
         fields: How a table's own columns are encoded.
+        unused: The source's columns that were dropped.
         counts: The source's rows in each class.
         first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
         folders: The class that the source's list gives the images of each folder.
@@ -67,6 +68,7 @@ class Schema:
     label_std: list[float] = field(default_factory=list)
     scale: float = 1.0
     fields: list[Field] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     first_label: int | None = None
     folders: dict[str, str] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from sklearn.datasets import dump_svmlight_file
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule, from_config
 from ckb_lightning.errors import InputWarning
+from ckb_lightning.readers.dates import to_days
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.read import read
 from tests.helpers import blobs, ckb, column, fit_command, fitted, small_model, summary
@@ -136,12 +137,42 @@ def table(text, name="table.csv", encoding="utf-8", **options):
         ("7,8,9\n1,2,0\n3,4,1\n", {"label_column": -1, "header": True}, [[1, 2], [3, 4]], "01"),
         ("a,label\n1,NA\n2,EU\n", {"missing_values": []}, [[1], [2]], ["NA", "EU"]),
         ("a,label\n7,x\n9,y\n", {"categorical_columns": "a"}, [[1, 0], [0, 1]], "xy"),
-        ("a,label\n$5,x\n12%,y\n", {}, [[5], [12]], "xy"),
+        ("a,label\n-$5,x\n12%,y\n", {}, [[-5], [12]], "xy"),
+        ("a,label\n-9,x\n4,y\n", {"missing_values": [-9]}, [[4, 1], [4, 0]], "xy"),
+        ("Report, by me, 2024\n\na,b,label\n1,2,x\n3,4,y\n", {}, [[1, 2], [3, 4]], "xy"),
+        ("#made today\n# a,label\n1,0\n3,1\n", {}, [[1], [3]], "01"),
     ],
 )
 def test_ordinary_files(text, options, rows, labels):
     domain = table(text, "table.txt", **options)
     assert values(domain).tolist() == rows and list(domain.labels) == list(labels)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "Fri, 02 Jan 1970 18:00:00 GMT",
+        "1970-01-02 18:00 EST",
+        "1970-01-02T18:00+02:00",
+        "1/2/1970 6:00 PM",
+        "6:00 PM",
+    ],
+)
+def test_a_date_is_read_by_its_own_clock(cell):
+    assert to_days(pd.Series([cell, None]), False)[0] == 0.75 + (len(cell) > 7)
+
+
+def test_a_lone_column_of_texts_keeps_every_row():
+    Path("a.csv").write_text("text\n#fail\nnice; good\n# ok\n")
+    found = read("a.csv", ReadOptions(is_source=False, text_column="text"))
+    assert found.rows.texts == ["#fail", "nice; good", "# ok"]
+
+
+def test_a_target_has_no_header_if_its_source_has_none():
+    table("low,two,a\nlow,one,b\nhigh,two,a\n", label_column=-1)
+    Path("one.csv").write_text("high,one\n")
+    target = PairedDataModule("table.csv", "one.csv", label_column=-1).domain("target")
+    assert values(target).tolist() == [[1, 0, 1, 0]]
 
 
 def test_another_code_page_is_named_or_given():
@@ -191,6 +222,12 @@ def test_the_sheets_of_one_workbook():
             shop(count).to_excel(book, sheet_name=name, index=False)
     data = PairedDataModule("a.xlsx", "a.xlsx", sheet="old", target_sheet="new")
     assert (len(data.domain("source")), len(data.domain("target"))) == (30, 20)
+    sheets = "--data.sheet", "old", "--data.target_sheet", "new", "--data.missing_values", "[-9,NA]"
+    saved = "predict", "--ckpt_path", fit_command("a.xlsx", "a.xlsx", *sheets) / "last.ckpt"
+    shop(7).to_excel("b.xlsx", index=False)
+    for flags, count in ((("--data.sheet", "old"), 30), (("--data.target", "b.xlsx"), 7)):
+        ckb(*saved, *flags, "--output", "p.csv")
+        assert len(column("p.csv")) == count
     with pytest.raises(InputError, match="did you mean 'old'"):
         PairedDataModule("a.xlsx", sheet="olt").domain("source")
 
@@ -227,6 +264,7 @@ def savetxt():
     [
         *(libsvm, sparse_files, one_matlab_file, savetxt),
         lambda: ((X, Y), T, {}),
+        lambda: ((X.tolist(), Y.tolist()), T.tolist(), {}),
         lambda: ((torch.tensor(X), torch.tensor(Y)), torch.tensor(T), {}),
         lambda: ((pd.DataFrame(X), pd.Series(Y)), T, {}),
         lambda: ((scipy.sparse.csr_array(X), list(Y)), scipy.sparse.csr_array(T), {}),

@@ -3,9 +3,7 @@
 from ckb_lightning.errors import listing
 from ckb_lightning.labelling.trust import Trust
 
-_LABEL = (
-    "Label 30 rows, in report.html or with 'ckb suggest', and fit again with --data.target_labels."
-)
+_LABEL = "Label the 30 rows that 'ckb suggest' lists, and fit again with --data.target_labels."
 _CHECK = (
     "Check the model: label the rows of 'ckb suggest --random true', and pass them to 'ckb test' "
     "as --data.target_labels."

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 
 from ckb_lightning.files import check_not_input, write_json
 from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.runs import request
 from ckb_lightning.runs.compare import compare_files
 
 FORMAT_VERSION = 1
@@ -15,6 +16,9 @@ def run(args: list[str]) -> None:
     options = _parser().parse_args(args[1:])
     if options.output:
         check_not_input(options.output, options.source, options.target, options.ckpt_path)
+    for name in ("label_column", "exclude_columns", "categorical_columns", "missing_values"):
+        if (given := getattr(options, name)) and given[0].startswith("["):  # As fit takes a list.
+            setattr(options, name, request.names(" ".join(given)))
     size = options.image_size or 224
     reading = [  # Neither side needs labels.
         replace(ReadOptions.of(vars(options), side), is_source=False, image_shape=(3, size, size))

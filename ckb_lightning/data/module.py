@@ -51,7 +51,7 @@ class PairedDataModule(LightningDataModule):
         decimal: A table's decimal mark, where the file leaves it in doubt.
         text_column: The column of a table that holds texts. No other column is then used.
         categorical_columns: Columns of codes, which would otherwise be read as numbers.
-        missing_values: The words for a missing number or label, in place of NA, #N/A and the like.
+        missing_values: Words or codes for a missing number or label, in place of NA and the like.
         encoding: That of text files that are neither UTF-8 nor UTF-16. By default Windows-1252.
         delimiter: A table's: a character, or "tab" or "space". By default it is detected.
         header: Whether a table names its columns. By default it is detected.
@@ -88,7 +88,7 @@ class PairedDataModule(LightningDataModule):
         target_image_root: str | os.PathLike | None = None,
         text_column: str | None = None,
         categorical_columns: str | list[str] | None = None,
-        missing_values: list[str] | None = None,
+        missing_values: list[str | int | float] | None = None,
         encoding: str | None = None,
         delimiter: str | None = None,
         header: bool | None = None,

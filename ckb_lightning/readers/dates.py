@@ -22,10 +22,11 @@ PARTS = {
 }
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY_OR_MONTH = r"(\d\d?)([-/.])(\d\d?)\2(?:\d\d|\d{4})"
+_TIME = r"(?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d)?(?: ?[ap]m)?"
 _DATE = re.compile(
     rf"(?:{_DAY_OR_MONTH}|\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{4}}-\d\d"
     rf"|(?:[a-z]{{3,9}},? )?(?:\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )\d{{2,4}})"
-    r"(?:[ t,]+\d\d?:.*)?",
+    rf"(?:[ t,]+\d\d?:.*)?|{_TIME}",
     re.IGNORECASE,
 )
 
@@ -60,13 +61,18 @@ def to_days(cells: pd.Series, dayfirst: bool | None) -> np.ndarray:
     """Since 1970, by the clock that each cell was written in. NaN where there is no date."""
     codes, distinct = pd.factorize(cells)
     text = pd.Series(distinct, dtype=object).astype(str).str.strip()
-    text = text.where(text.str.fullmatch(_DATE))
-    text = text.str.replace(r"(:\d\d(?:\.\d+)?) ?(?:Z|UTC|[-+]\d\d:?\d\d)$", r"\1", regex=True)
-    dates = pd.to_datetime(text, format="ISO8601", errors="coerce")
-    rest = pd.to_datetime(
-        text[dates.isna()], format="mixed", dayfirst=bool(dayfirst), errors="coerce"
+    text = text.where(text.map(_DATE.fullmatch).notna())
+    text = text.mask(text.str.fullmatch(_TIME, case=False, na=False), "1970-01-01 " + text)
+    text = text.astype(object).str.replace(
+        r"(:\d\d(?:\.\d+)?(?: ?[AaPp][Mm])?+) ?(?:Z|[A-Z]{3,5})? ?(?:[-+]\d\d:?\d\d)?$",
+        r"\1",
+        regex=True,
     )
-    days = (dates.fillna(rest) - pd.Timestamp(0)) / pd.Timedelta(days=1)
+    dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
+    rest = pd.to_datetime(
+        text[dates.isna()], format="mixed", dayfirst=bool(dayfirst), errors="coerce", utc=True
+    )
+    days = (dates.fillna(rest) - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
     return np.append(days.to_numpy(float, na_value=np.nan), np.nan)[codes]
 
 

@@ -22,7 +22,7 @@ from ckb_lightning.readers.text import tidy
 
 USUAL_LABELS = ("label", "labels", "class")
 _NUMBER = re.compile(r"[-+−]?[\d.,' ]*\d[.,]?([eE][-+]?\d+)?|nan", re.IGNORECASE)
-_COMMENT = re.compile(r"^#(?:[ #].*|[^,;\t|\n]*)$", re.MULTILINE)
+_COMMENT = re.compile(r"^#(?:[ #].*)?$", re.MULTILINE)
 _SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
 _NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces"}
 
@@ -35,10 +35,14 @@ def read_delimited(path: Path, text: str, options: ReadOptions, rows: int | None
     """
     csv.field_size_limit(max(csv.field_size_limit(), 2**24))
     try:
-        text, comment = _without_comments(text, options.notes)
+        prose = options.text_column or next(
+            (f.name for f in options.fields if f.kind == "text"), None
+        )
+        text, comment = (text, "") if prose else _without_comments(text, options.notes)
         lines = text[: 2**21].split("\n", 200)
         lines = [f"{line}\n" for line in lines[: max(len(lines) - (len(text) > 2**21), 1)][:200]]
-        delimiter = options.delimiter or _delimiter(lines)
+        alone = prose is not None and tidy(lines[0]).casefold() == prose.casefold()
+        delimiter = options.delimiter or ("," if alone else _delimiter(lines))
         sample = _split(lines, delimiter)
         start, header = _header(sample, options)
         width = max(map(len, sample[max(start - 1, 0) :])) + 1
@@ -107,9 +111,10 @@ def _without_comments(text: str, notes: list[str]) -> tuple[str, str]:
         return text, ""
     end = quote if (quote := text.find('"')) >= 0 else len(text)  # A quoted cell may have lines.
     end = text.find("\n", end) + 1 or len(text)
-    top = re.match(r"(?:#[ #].*\n)*", text)[0].splitlines()  # type: ignore[index]
-    plain, count = _COMMENT.subn(lambda line: line[0] * (line[0] == "#N/A"), text[:end])
-    if count and plain != text[:end]:
+    top = re.match(r"(?:#[ #].*\n|#[^,;\t|\n]*\n)*", text)[0].splitlines()  # type: ignore[index]
+    above = re.match(r"(?:#[^,;\t|\n]*\n)*", text)[0]  # type: ignore[index]
+    plain = "\n" * above.count("\n") + _COMMENT.sub("", text[len(above) : max(end, len(above))])
+    if plain != text[: (end := max(end, len(above)))]:
         notes.append("lines that start with # are comments")
     return plain + text[end:], top[-1] if top else ""
 
@@ -138,14 +143,17 @@ def _header(sample: list[list[str]], options: ReadOptions) -> tuple[int, list[st
     full = [i for i, count in enumerate(filled) if usual and 2 * count > usual[0][0]]
     if not full:
         raise csv.Error("it has no rows")
-    if options.header is False:
+    unnamed = options.fields and all(re.fullmatch(r"column \d+", f.name) for f in options.fields)
+    named = any(re.fullmatch(r"column \d+", cell) for cell in sample[full[0]])
+    if options.header is False or (options.header is None and unnamed and not named):
         return full[0], []
     known = [field.name for field in options.fields] or options.columns or options.label_columns
     wanted = {name.casefold() for name in known if not _NUMBER.fullmatch(name) or len(known) > 1}
     rows = [(i, [tidy(cell) for cell in sample[i]]) for i in full[: 20 if usual[0][0] < 500 else 5]]
     for i, row in rows:
         folded = {cell.casefold() for cell in row}
-        by_label = not wanted and i == full[0] and not folded.isdisjoint(USUAL_LABELS)
+        usual_label = not folded.isdisjoint(USUAL_LABELS) and not _recurs(row, sample[i + 1 :])
+        by_label = not wanted and i in full[:4] and usual_label
         if by_label or 2 * len(wanted & folded) > len(wanted):
             return i + 1, row
     first, top = rows[0]
@@ -176,7 +184,7 @@ def _recurs(row: list[str], below: list[list[str]]) -> bool:
 
 
 def _unnamed(width: int, comment: list[str], options: ReadOptions) -> list[str]:
-    names = [tidy(cell) for cell in comment if cell != "#"]
+    names = [tidy(cell.removeprefix("#")) for cell in comment if cell != "#"]
     if len(names) == width and options.header is not False:
         return names
     options.notes.append("no header (--data.header)")
@@ -216,7 +224,9 @@ def _without_padding(
     if frame[0].isna().any():
         frame = frame.dropna(how="all")
     if frame.empty:
-        raise InputError(f"{path} has a header but no rows. Export it again with its data.")
+        raise InputError(
+            f"{path} has a header but no rows. If that line is data, add --data.header false."
+        )
     last = frame.iloc[-1].dropna()
     word = last.iloc[0]
     if str(word).strip(" :").lower() in _SUMMARIES and frame[last.index[0]].eq(word).sum() == 1:
@@ -238,7 +248,7 @@ def _without_padding(
 def _items(kept: np.ndarray, text: str, delimiter: str, notes: list[str]) -> "_Items":
     """A row of empty cells keeps its number, as it does in pandas. A blank line has none."""
     records = islice(csv.reader(io.StringIO(text), delimiter=delimiter), kept[-1])
-    counted = np.cumsum([len(record) > 1 or bool("".join(record).strip()) for record in records])
+    counted = np.cumsum([record == [""] or bool(",".join(record).strip()) for record in records])
     numbers = counted[kept - 1] - counted[kept[0] - 1]
     if skipped := numbers[-1] + 1 - len(kept):
         notes.append(f"{skipped} empty row(s) are skipped, and keep their item numbers")

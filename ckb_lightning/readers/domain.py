@@ -73,7 +73,7 @@ class Domain:
         label_names: The names of a table's label columns.
         columns: The names of a table's encoded columns.
         labels_are_folders: Whether the labels are only a guess from subfolder names.
-        fields: As in ``Schema``, and so are ``first_label`` and ``folders``.
+        fields: As in ``Schema``, and so are ``unused``, ``first_label`` and ``folders``.
         notes: What was inferred or dropped in reading it, each with its flag.
     """
 
@@ -86,6 +86,7 @@ class Domain:
     columns: list[str] = field(default_factory=list)
     labels_are_folders: bool = False
     fields: list[Field] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
     first_label: int | None = None
     folders: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -128,6 +129,7 @@ class ReadOptions:
     labels_elsewhere: bool = False
     side: Literal["source", "target"] | None = None
     fields: Sequence[Field] = ()
+    unused: Sequence[str] = ()
     folders: Mapping[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 

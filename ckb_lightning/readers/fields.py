@@ -101,13 +101,13 @@ def _of_text(name: Path, cells: pd.Series, forced: bool, options: ReadOptions) -
             order = "day" if first else "month"
             options.notes.append(f"'{column}' has the {order} first (--data.dayfirst)")
         return Field(column, "date", dayfirst=first)
-    if not forced and looks_numeric(given):
+    if not forced and looks_numeric(given, len(cells)):
         return Field(column, "number")
     codes, keys = _categories(cells)
     if not forced and len(set(keys)) > max(len(cells) / 2, 20):
         warn(
-            f"'{column}' in {name} has another text in most rows, like an id, and is dropped. To "
-            "learn from the texts, name it with --data.text_column."
+            f"'{column}' in {name} has a different text in most rows, like an id, and is dropped. "
+            "To learn from the texts, name it with --data.text_column."
         )
         options.notes.append(f"'{column}' is dropped as an id or free text")
         return None
@@ -144,12 +144,14 @@ def _values(
         assumed = field.dayfirst if options.dayfirst is None else options.dayfirst
         first = dates.day_comes_first(f"{name}, column '{field.name}'", cells.dropna(), assumed)
         values[:, place] = dates.to_days(cells, first)
+    codes = pd.to_numeric(pd.Series(options.missing_values or [], dtype=object), errors="coerce")
+    coded = np.isin(values, codes.dropna()) & numeric if codes.notna().any() else None
     limit = np.finfo(np.float32).max
     for place in np.flatnonzero(~((values.max(0) < limit) & (values.min(0) > -limit))):
         cells = frame.iloc[:, place]
         bad = ~(np.abs(values[:, place]) < limit) & ~is_missing(cells, options.missing_values)
         refuse_cell(name, cells, bad, scalar[place].kind, _REMEDY)
-    return values
+    return values if coded is None else np.where(coded, np.nan, values)
 
 
 def _learn_scalars(fields: list[Field], values: np.ndarray) -> None:

@@ -23,10 +23,12 @@ def is_missing(cells: pd.Series, words: Sequence[str] | None, labels: bool = Fal
     return np.array([*(str(cell).strip().lower() in known for cell in distinct), True])[codes]
 
 
-def looks_numeric(cells: pd.Series) -> bool:
-    """Whether at least half of some cells, none of them missing, are numbers."""
+def looks_numeric(cells: pd.Series, rows: int) -> bool:
+    """Whether half of the cells that are not missing are numbers, and the rest are not all ids."""
     text = _cleaned(cells[:: max(len(cells) // 2000, 1)])
-    return not len(text) or np.mean([np.isfinite(_parse(text, x)) for x in ".,"], 1).max() >= 0.5
+    numeric = max((np.isfinite(_parse(text, mark)) for mark in ".,"), key=np.sum)
+    ids = text[~numeric].nunique() > max(len(text) / 10, 10) and cells.nunique() > rows / 2
+    return not len(text) or bool(numeric.mean() >= 0.5 and not ids)
 
 
 def to_numbers(
@@ -83,7 +85,7 @@ def _decimal(mark: str, other: str) -> str:
 
 def _cleaned(cells: pd.Series) -> pd.Series:
     text = cells.astype(object).where(cells.notna(), "").astype(str).str.strip().str.lower()
-    text = text.str.replace("−", "-").str.replace(r"^[$€£] ?|\s?[$€£%]$", "", regex=True)
+    text = text.str.replace("−", "-").str.replace(r"^(-?)[$€£] ?|\s?[$€£%]$", r"\1", regex=True)
     text = text.replace(_WORDS)
     return text.str.replace("(?<=\\d)[ '\u00a0\u202f\u2019](?=\\d{3}(\\D|$))", "", regex=True)
 

@@ -25,6 +25,8 @@ from ckb_lightning.schema import Field
 
 def read_object(data: Any, options: ReadOptions) -> Domain:
     """Anything else is taken to be a map-style dataset."""
+    if isinstance(data, tuple) and len(data) == 2 and _are_rows(data[0]):
+        data = np.array(data[0]), data[1]
     inputs, labels = data if _is_pair(data) else (data, None)
     name = Path(f"the {'source' if options.is_source else 'target'} {type(inputs).__name__}")
     if isinstance(inputs, Tensor) and inputs.ndim <= 3 and inputs.is_floating_point():
@@ -76,6 +78,11 @@ def _is_pair(data: Any) -> bool:
         or (getattr(inputs, "ndim", 0) >= 2 and np.ndim(labels) <= 2 and isinstance(data, tuple))
         or (getattr(inputs, "ndim", 0) >= 2 and np.ndim(labels) == 1)
     )
+
+
+def _are_rows(data: Any) -> bool:
+    rows = isinstance(data, list) and data and all(isinstance(row, list) for row in data)
+    return bool(rows) and len(set(map(len, data))) == 1
 
 
 def _are_strings(data: Any) -> bool:

@@ -113,6 +113,7 @@ def options_for(schema: Schema, options: ReadOptions) -> ReadOptions:
         width=schema.shape[0] if vectors else None,
         vectors=vectors,
         fields=schema.fields,
+        unused=schema.unused,
         folders=schema.folders,
         first_label=schema.first_label if options.first_label is None else options.first_label,
     )
@@ -121,7 +122,8 @@ def options_for(schema: Schema, options: ReadOptions) -> ReadOptions:
 def form_of(source: Domain, task: Task) -> Schema:
     """What another domain has to match."""
     learnt = {
-        name: getattr(source, name) for name in ("columns", "fields", "first_label", "folders")
+        name: getattr(source, name)
+        for name in ("columns", "fields", "unused", "first_label", "folders")
     }
     return Schema(task, source.rows.kind, source.rows.shape, [], **learnt)
 

@@ -173,14 +173,22 @@ def _label_columns(
 
 
 def _vectors(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
+    unused = []
     if options.fields:
         known = list(options.fields)
         names = _find(path, frame, [field.name for field in known], True)
-        if extra := frame.columns.difference(names, sort=False).tolist():
+        if extra := frame.columns.difference([*names, *options.unused], sort=False).tolist():
             warn(f"Ignored column(s) of {path} that the model's source lacks: {listing(extra)}.")
         numbers = fields.encode(
             path, frame[names].set_axis([f.name for f in known], axis=1), options
         )
     else:
         known, numbers = fields.learn(path, frame, options)
-    return Domain(str(path), ArrayRows(numbers), columns=fields.column_names(known), fields=known)
+        unused = frame.columns.difference([field.name for field in known]).tolist()
+    return Domain(
+        str(path),
+        ArrayRows(numbers),
+        columns=fields.column_names(known),
+        fields=known,
+        unused=unused,
+    )

@@ -14,6 +14,7 @@ from ckb_lightning.data.prepare import prepare
 from ckb_lightning.errors import InputError
 from ckb_lightning.files import StrPath, check_dense_size
 from ckb_lightning.modules import load_model
+from ckb_lightning.modules.checkpoints import read_checkpoint
 from ckb_lightning.networks import Network, build_backbone
 from ckb_lightning.networks.backbones import TEXT_ENCODER, check_takes
 from ckb_lightning.networks.network import FrozenBackbone
@@ -64,11 +65,14 @@ def _through_checkpoint(
     image_size: int | None,
     skip: bool,
 ) -> Loaded:
+    fitted = read_checkpoint(checkpoint).get("datamodule_hyper_parameters", {})
     model = load_model(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
     if (schema := model.schema) is None or task not in (None, schema.task):
         raise InputError("The checkpoint is untrained, or is for another --data.task.")
     sides = [read.options_for(schema, options) for options in reading]
     for options in sides:
+        options.exclude_columns = options.exclude_columns or fitted.get("exclude_columns") or ()
+        options.label_columns = options.label_columns or fitted.get("label_column") or ()
         options.label_columns = options.label_columns or (
             schema.outputs if schema.label_mean else ()
         )

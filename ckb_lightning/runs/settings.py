@@ -144,7 +144,8 @@ def _take_from(checkpoint: Any, config: Namespace, request: Request, resuming: b
     moved = given.get("data.target") is not None and (
         os.path.abspath(str(given["data.target"])) != data.get("target")
     )
-    for name in ("target_sheet", "target_image_root") * moved:
+    stale = ["target_sheet", "target_image_root"] * moved + ["sheet"] * (moved and not resuming)
+    for name in stale + ["target_sheet"] * ("data.sheet" in given and not resuming):
         data.pop(name, None)
     if moved or not resuming:
         data.pop("target_labels", None)  # The model itself knows the rows that it was trained on.
