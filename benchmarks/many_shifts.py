@@ -78,7 +78,11 @@ def peer(name: str, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarra
     import skada
 
     xs, xt = xs.astype(float), xt.astype(float)  # In float32 its matrix roots fail.
-    model = skada.make_da_pipeline(getattr(skada, _SKADA[name])(), LogisticRegression(max_iter=300))
+    # By default it asks for more components than a small target has rows.
+    size = {"n_components": min(*xs.shape, len(xt))} if name == "subspace" else {}
+    model = skada.make_da_pipeline(
+        getattr(skada, _SKADA[name])(**size), LogisticRegression(max_iter=300)
+    )
     domains = np.repeat([1, -2], [len(xs), len(xt)])
     model.fit(np.vstack([xs, xt]), np.append(ys, [-1] * len(xt)), sample_domain=domains)
     return model.predict_proba(xt) @ np.eye(ys.max() + 1)[np.unique(ys)]

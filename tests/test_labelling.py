@@ -12,7 +12,7 @@ from ckb_lightning.errors import InputError
 from ckb_lightning.labelling import Problem, default_panel, label
 from ckb_lightning.labelling.evidence import closeness, offset_size
 from ckb_lightning.labelling.learners import Linear
-from ckb_lightning.labelling.problem import Graph, fold
+from ckb_lightning.labelling.problem import Graph
 from ckb_lightning.labelling.tutor import Memory
 from tests.helpers import clusters
 
@@ -41,12 +41,6 @@ def test_the_graph_matches_a_dense_adjacency_matrix(seed):
     np.testing.assert_allclose(graph.mean(torch.tensor(values)), walk @ values)
     expected = (walk * same).sum(1).mean() - same.mean()
     assert graph.modularity(torch.tensor(values)) == pytest.approx(expected)
-
-
-def test_folding_keeps_distances():
-    rows = torch.rand(20, 9000)
-    assert fold(rows).shape == (20, 2048)
-    torch.testing.assert_close(torch.pdist(fold(rows)), torch.pdist(rows), rtol=0.08, atol=0)
 
 
 def test_the_evidence_matches_its_definitions():
@@ -90,6 +84,14 @@ def test_a_vote_depends_on_neither_the_scale_nor_the_other_learners():
     alone = label(inputs, labels, target, {"ckb": QUICK["ckb"]})
     assert torch.equal(alone.votes["ckb"], whole.votes["ckb"])
     assert not torch.allclose(whole.votes["ckb"], whole.votes["mcc"], atol=0.01)
+
+
+def test_hundreds_of_classes_get_learners_that_need_no_training():
+    centres, labels = torch.randn(300, 64), torch.arange(1500) % 300
+    source, target = centres[labels] + torch.randn(2, 1500, 64)
+    found = label(source, labels, target + 0.3 * torch.randn(64))
+    assert "ckb" not in found.votes and found.labels.amax(1).mean() > 0.7
+    assert right(found.labels, (target, labels)) > 0.95
 
 
 def test_a_learner_is_one_class():

@@ -121,6 +121,17 @@ def test_a_real_table_from_fit_to_export(capsys):
         np.testing.assert_allclose(confidence, expected, atol=1e-4)
 
 
+def test_a_real_table_resumes_and_takes_target_labels(capsys):
+    for name, seed in (("s.csv", 0), ("t.csv", 1)):
+        shop(80, seed).assign(note=[f"n{row}" for row in range(80)]).to_csv(name, index=False)
+    Path("few.csv").write_text("item,label\n3,yes\n")
+    run = fit_command("s.csv", "t.csv", "--data.target_labels", "few.csv", "--pictures", "true")
+    assert "new york, ny" in (run / "report.html").read_text()
+    ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 9, "--pictures", "false")
+    assert summary(Path("runs/version_1"))["rows"]["labelled"] == 1
+    assert "Ignored column" not in capsys.readouterr().err
+
+
 def table(text, name="table.csv", encoding="utf-8", **options):
     Path(name).write_bytes(text.encode(encoding))
     return PairedDataModule(name, name, **options).domain("source")

@@ -69,6 +69,15 @@ def test_against_source_only(case):
     assert accuracy(adapted, data) >= accuracy(plain, data) + gain
 
 
+def test_weak_signal_in_very_wide_rows_is_kept():
+    centres, labels = torch.randn(5, 8000), torch.arange(600) % 5
+    source, target = centres[labels] + 12 * torch.randn(2, 600, 8000)
+    data = module((source, labels), (target, labels))
+    models = recipe(lr=1e-3), small_model(losses={}, lr=1e-3)
+    adapted, plain = (accuracy(fitted(model, data, 100), data) for model in models)
+    assert adapted >= plain - 0.01 > 0.8
+
+
 def test_a_tiny_target_is_not_adapted_to():
     data = module(SOURCE, clusters([3, 2], 1))
     with pytest.warns(InputWarning, match="too few to adapt"):

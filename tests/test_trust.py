@@ -102,12 +102,11 @@ def test_a_regression_gets_intervals_that_cover(capsys, vector_run):
     pd.DataFrame({"item": range(99), "label": values[1, :99].numpy()}).to_csv(
         "check.csv", index=False
     )
-    for extra in (("--data.target_labels", "check.csv"), ()):
+    # The panel allows for a shift, of which there is none here.
+    for extra, most in ((("--data.target_labels", "check.csv"), 0.9), ((), 0.97)):
         ckb("predict", "--ckpt_path", path, "--interval", 0.8, "--output", "p.csv", *extra)
         found = pd.read_csv("p.csv")
-        assert pd.Series(values[1].numpy()).between(found.low, found.high).mean() == pytest.approx(
-            0.8, abs=0.1
-        )
+        assert 0.7 < pd.Series(values[1].numpy()).between(found.low, found.high).mean() < most
     assert list(rows("p.csv")[0]) == ["item", "prediction", "low", "high"]
     low = CKBRegressor.load_from_checkpoint(path).predict("t.csv", interval=0.8).low
     np.testing.assert_allclose(low[:, 0], found.low, atol=1e-3)

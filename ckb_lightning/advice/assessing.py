@@ -6,7 +6,7 @@ import torch
 from ckb_lightning.advice.outputs import outputs
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.labelling import default_panel, label
-from ckb_lightning.labelling.problem import fold
+from ckb_lightning.labelling.panel import MOST_COLUMNS
 from ckb_lightning.labelling.trust import Trust, judge
 from ckb_lightning.modules import AdaptationModule
 
@@ -24,16 +24,16 @@ def assess(
     if min(len(source), len(target)) < 2:
         return None
     with model.network.on_source():
-        known = outputs(model, source).embeddings
+        known = outputs(model, source)
     found, given = outputs(model, target), data.answers("target")
-    if not all(x.isfinite().all() for x in (known, found.embeddings)):
+    wide = found.embeddings.shape[1] > MOST_COLUMNS
+    seen, unseen = (x.features if wide else x.embeddings for x in (known, found))
+    if not all(x.isfinite().all() for x in (seen, unseen)):
         return None
     assert source.labels is not None
     answers = given.labels[target.indices] if given else torch.full((len(target),), -1)
     panel = default_panel(steps=min(model.objective.steps, 400))
-    vote = label(
-        fold(known), source.labels[source.indices], fold(found.embeddings), panel, answers=answers
-    )
+    vote = label(seen, source.labels[source.indices], unseen, panel, answers=answers)
     if not (rows := answers < 0).any():
         return None
     labels = torch.nn.functional.pad(vote.labels, (0, found.scores.shape[1] - vote.labels.shape[1]))

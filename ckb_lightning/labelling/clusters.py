@@ -14,6 +14,20 @@ _ROUNDS = 10
 
 
 @dataclass
+class Gaussian:
+    """The source's linear discriminant, as it stands."""
+
+    assumes: Assumption = "no shift"
+
+    def vote(self, problem: Problem) -> Tensor:
+        source, target = problem.reduced
+        means, scatter = _moments(source, problem.labels)
+        project = _discriminant(scatter, means, 0, ridge=0.5)
+        distances = torch.cdist(target @ project, means @ project)
+        return (problem.shares.log() - distances.square() / 2).softmax(1)
+
+
+@dataclass
 class Discriminant:
     """Makes the domains' moments alike, and moves a linear discriminant over to the target.
 

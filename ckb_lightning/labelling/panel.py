@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot
 from ckb_lightning import functional
 from ckb_lightning.errors import InputError
 from ckb_lightning.labelling.answers import heed
-from ckb_lightning.labelling.clusters import Centres, Discriminant
+from ckb_lightning.labelling.clusters import Centres, Discriminant, Gaussian
 from ckb_lightning.labelling.evidence import Evidence
 from ckb_lightning.labelling.learners import (
     Assumption,
@@ -30,6 +30,10 @@ from ckb_lightning.randomness import seeded_torch
 
 #: Of the target, and twice as many of the source. Time and memory grow with its square.
 MOST_ROWS = 4096
+#: Past so many, principal axes miss what tells the classes apart. A fit then uses its bottleneck.
+MOST_COLUMNS = 4096
+#: Past so many, 400 steps do not train a network, and too few rows show each class's share.
+MANY_CLASSES = 100
 
 
 @dataclass
@@ -126,6 +130,9 @@ def label(
         problem = Problem(source / scale, known, target / scale)
         panel = default_panel(classes) if panel is None else panel
         panel = {"only_class": _OnlyClass()} if classes and known.shape[1] == 1 else panel
+        if classes and known.shape[1] > MANY_CLASSES:
+            direct = {n: x for n, x in panel.items() if not isinstance(x, Network | Linear)}
+            panel = {"source_only": Gaussian(), **direct}
         votes = {}
         for name, learner in panel.items():
             torch.default_generator.manual_seed(seed)  # No vote depends on who else votes.

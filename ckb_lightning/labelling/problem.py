@@ -5,9 +5,9 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, normalize, pad
+from torch.nn.functional import embedding_bag, normalize
 
-_NEIGHBOURS, _FOLDED = 8, 2048
+_NEIGHBOURS = 8
 
 
 @dataclass
@@ -109,14 +109,6 @@ class Graph:
         """The share of a row's neighbours that have its class, less what chance would give."""
         hard = torch.zeros_like(labels).scatter_(1, labels.argmax(1, keepdim=True), 1)
         return float((hard * self.mean(hard)).sum(1).mean() - hard.mean(0).square().sum())
-
-
-def fold(rows: Tensor) -> Tensor:
-    """Rows of over 4,096 columns as a count sketch of 2,048, which keeps their distances."""
-    if (width := rows.shape[1]) <= 2 * _FOLDED:
-        return rows
-    signs = torch.randint(2, (width,), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    return pad(rows * signs.to(rows), (0, -width % _FOLDED)).view(len(rows), -1, _FOLDED).sum(1)
 
 
 def reduce(source: Tensor, target: Tensor, most: int) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,8 @@ from torch import Tensor
 SLOPE, INTERCEPT = 1.4, 0.82
 #: The interval reaches this far to each side.
 REACH = 0.15
+#: A regression's learners share errors that their disagreement does not show.
+_WIDENING = 1.4
 
 
 @dataclass
@@ -66,7 +68,7 @@ def expected_accuracy(consensus: Tensor) -> float:
 
 def radius(deviation: Tensor, level: float) -> Tensor:
     """How far a regression's interval reaches, if its errors are normal."""
-    return NormalDist().inv_cdf((1 + level) / 2) * deviation
+    return NormalDist().inv_cdf((1 + level) / 2) * _WIDENING * deviation
 
 
 def sharpness(logits: Tensor, wanted: float) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ckb_lightning.labelling.learners import Learner, Network, small_network
 from ckb_lightning.labelling.panel import MOST_ROWS, label, plain_float32
-from ckb_lightning.labelling.problem import fold
 from ckb_lightning.labelling.trust import judge
 
 #: A target with fewer distinct rows says too little to adapt to.
@@ -35,7 +34,7 @@ class Memory:
 
     def add(self, keys: Tensor, embeddings: Tensor, labels: Tensor, most: int) -> None:
         usable = embeddings.isfinite().all(1)
-        parts = keys, fold(embeddings), labels, torch.ones_like(keys)
+        parts = keys, embeddings, labels, torch.ones_like(keys)
         self.batches.append(Rows(*(part[usable].cpu() for part in parts)))
         self.seen += len(keys)
         if sum(len(batch.keys) for batch in self.batches) > 1.5 * most:
@@ -88,7 +87,6 @@ class Verdict:
         if not self.teacher:
             return labels, known
         self.teacher = {name: value.to(keys.device) for name, value in self.teacher.items()}
-        embeddings = fold(embeddings)
         with torch.device("meta"):
             network = small_network(embeddings.shape[1], labels.shape[1]).eval()
         scores = torch.func.functional_call(network, self.teacher, embeddings)

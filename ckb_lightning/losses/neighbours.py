@@ -1,6 +1,7 @@
 """Training towards the consensus of ``labelling``'s panel."""
 
 import statistics
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn.functional import cross_entropy, normalize
 from ckb_lightning.errors import warn
 from ckb_lightning.labelling import Learner, default_panel
 from ckb_lightning.labelling.learners import Side
+from ckb_lightning.labelling.panel import MOST_COLUMNS
 from ckb_lightning.labelling.trust import sharpness
 from ckb_lightning.labelling.tutor import FEWEST_ROWS, Tutor, Verdict
 from ckb_lightning.losses.term import DomainOutput, LossTerm
@@ -38,7 +40,7 @@ class NeighbourTerm(LossTerm):
     def __init__(self, weight: float = 1.0, start: float | None = None) -> None:
         super().__init__(weight, start)
         self._known: Tensor | None = None
-        self._tutor, self._unchecked = Tutor(), False
+        self._tutor, self._unchecked, self._fixed = Tutor(), False, False
 
     def panel(self, steps: int) -> dict[str, Learner]:
         """The learners by name. Override this to add or remove one."""
@@ -102,6 +104,9 @@ class NeighbourTerm(LossTerm):
     def observe(self, source: DomainOutput, target: DomainOutput, age: int) -> None:
         seen, view, context = source.clean, target.clean, self.context
         assert seen is not None and view is not None
+        self._fixed = context.fixed_embeddings and view.embeddings.shape[1] <= MOST_COLUMNS
+        if view.embeddings.shape[1] > MOST_COLUMNS:
+            seen, view = (replace(x, embeddings=x.features) for x in (seen, view))
         if self._unchecked and not self._tutor.suits(view.keys, context.target_size):
             self._tutor = Tutor()
         tutor, self._known, self._unchecked = self._tutor, None, False
@@ -122,7 +127,7 @@ class NeighbourTerm(LossTerm):
             if target.answers is not None:
                 scores = torch.where(target.answers.isnan(), scores, torch.nan)
             tutor.sharpness.append(sharpness(scores, tutor.verdict.trust["accuracy"]))
-        if classes and not context.fixed_embeddings:
+        if classes and not self._fixed:
             labels = normalize(labels.lerp(view.scores.softmax(1).nan_to_num(), 0.5) ** 2, p=1)
         target.labels = torch.where(self._known[:, None], labels.to(target.labels), target.labels)
 
@@ -135,13 +140,13 @@ class NeighbourTerm(LossTerm):
             losses = (target.scores - target.labels).square().mean(1)
         # A backbone that starts from nothing would learn the first vote's mistakes.
         emphasis = 1 if self.context.fine_tunes else 0.1 + 0.9 * self.context.progress**3
-        emphasis = _EMPHASIS if self.context.fixed_embeddings else emphasis
+        emphasis = _EMPHASIS if self._fixed else emphasis
         return emphasis * (losses * self._known).mean()
 
     @property
     def _will_vote(self) -> bool:
         last = self._tutor.voted_at
-        return last is None or (not self.context.fixed_embeddings and last + _PERIOD < 0.9)
+        return last is None or (not self._fixed and last + _PERIOD < 0.9)
 
     @property
     def _is_due(self) -> bool:
@@ -153,7 +158,7 @@ class NeighbourTerm(LossTerm):
     def _vote(self) -> None:
         tutor, context = self._tutor, self.context
         steps = min(context.steps, 400) if context.steps > 1 else 400
-        steps = steps if context.fixed_embeddings else min(steps, 150)
+        steps = steps if self._fixed else min(steps, 150)
         tutor.vote(self.panel(steps), context.classification, context.seed, steps)
         tutor.voted_at = context.progress
         if tutor.verdict is None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError, warn
 
-MOST_TOKENS = 256
+MOST_TOKENS = 128
 
 
 class TextEncoder(nn.Module):
