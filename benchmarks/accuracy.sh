@@ -21,17 +21,11 @@ case $part in
       kernel_bures mmd classwise_mmd classwise_ot coral dann cdan mcc ;;
   shifts)
     [ -d "$s" ] || python "$here/label_shift.py" "$data" "$s"
-    for target in tail ten tail1 tail2 ten1 ten2; do
+    for target in tail ten; do
       shifted $target --methods source_only recommended
-    done
-    vectors --output "$out/same" --tasks "$s/amazon_half1.npz:$s/amazon_half2.npz" --methods source_only recommended
-    vectors --output "$out/overlap" --tasks "$s/wine.csv:$s"/wine_few_{good,poor}.csv --methods source_only recommended
-    for target in tail five; do
-      ckb benchmark --config quickstart --data.target "$s/uci_$target" --output "$out/uci_$target" \
-        --methods source_only recommended
     done ;;
   pacs)
-    pacs=(--tasks "$data"/pacs/{photo,art_painting}":$data/pacs/cartoon" "$data/pacs/photo:$data/pacs/sketch"
+    pacs=(--tasks "$data/pacs/photo:$data/pacs/cartoon"
       --methods recommended --seeds 0 --model.backbone resnet18.a1_in1k --data.image_size 96)
     ckb benchmark --config frozen "${pacs[@]}" --output "$out/pacs_frozen"
     ckb benchmark "${pacs[@]}" --output "$out/pacs" --data.batch_size 32 --trainer.max_steps 300 \

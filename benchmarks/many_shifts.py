@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+import sys
 import tempfile
 import time
 import warnings
@@ -84,7 +85,11 @@ def peer(name: str, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarra
         getattr(skada, _SKADA[name])(**size), LogisticRegression(max_iter=300)
     )
     domains = np.repeat([1, -2], [len(xs), len(xt)])
-    model.fit(np.vstack([xs, xt]), np.append(ys, [-1] * len(xt)), sample_domain=domains)
+    try:
+        model.fit(np.vstack([xs, xt]), np.append(ys, [-1] * len(xt)), sample_domain=domains)
+    except ValueError as error:  # A singular covariance can break its matrix roots.
+        print(f"skada's {name} failed, and counts as not adapting: {error}", file=sys.stderr)
+        model = LogisticRegression(max_iter=300).fit(xs, ys)
     return model.predict_proba(xt) @ np.eye(ys.max() + 1)[np.unique(ys)]
 
 

@@ -94,7 +94,9 @@ def with_labels(data: Path, case: Case) -> dict[tuple[str, int], float]:
         source, target = (x - x.mean(0) for x in problem.reduced)
         inputs = torch.cat([source, target[rows]]) / source.std()
         weights = [1] * len(xs) + [10] * len(rows)
-        model = LogisticRegression().fit(inputs, torch.cat([ys, case.truth[rows]]), weights)
+        model = LogisticRegression(max_iter=1000).fit(
+            inputs, torch.cat([ys, case.truth[rows]]), weights
+        )
         score = model.score(target[others] / source.std(), case.truth[others])
         found["Logistic regression, on the suggested", size] = score
     return found

@@ -92,7 +92,8 @@ def _parse(data: bytes, **settings: Any) -> pd.DataFrame:
             )
     except pd.errors.DtypeWarning:
         frame = pd.read_csv(io.BytesIO(data), low_memory=False, **settings)
-    return frame.copy()  # One block for each type, not for each column.
+    # A copy has one block for each type, and not for each column.
+    return frame.copy() if frame.shape[1] >= 500 else frame
 
 
 def _text_columns(options: ReadOptions, names: list[str]) -> Collection[str]:
