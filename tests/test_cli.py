@@ -208,6 +208,7 @@ def test_predict_keeps_the_rows_beside_a_bad_image(image_run, images, capsys):
     assert column("predictions.csv", "item")[0] == "'=bad.jpg"
 
 
+OTHER_INPUTS = ("quickstart", "frozen", "signals", "texts")  # Each has a test of its own.
 GENERAL = [name for name in shipped_names() if not name.startswith(("benchmark/", "wandb"))]
 
 
@@ -230,7 +231,7 @@ def fit_shifted(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in GENERAL if name not in ("quickstart", "frozen", "method/source_only")]
+    "name", [name for name in GENERAL if name not in (*OTHER_INPUTS, "method/source_only")]
 )
 def test_shipped_configs_adapt(name, fit_shifted):
     run, task = fit_shifted(name), ("--config", name) * (name == "regression")

@@ -35,7 +35,7 @@ def test_labelling_images_by_mouse_and_keyboard(page, tmp_path):
     folders = tmp_path / "source", tmp_path / "target"
     for folder in folders:
         write_images(folder, 4, classes=(HOSTILE, '=a,"b"', "plain"))
-    run = fit_command(*folders, "--pictures", "true")
+    run = fit_command(*folders, "--pictures", "true", "--config", "method/source_only")
     page.goto((run / "report.html").as_uri())
     assert page.locator(".big").inner_text() == f"{summary(run)['estimate']['accuracy']:.0%}"
     assert page.evaluate("[...document.images].every(image => image.naturalWidth)")

@@ -62,6 +62,12 @@ def test_another_method_gets_an_estimate_and_owns_up_to_its_confidence(capsys):
     assert "may have done harm" in printed and "not calibrated" in printed
 
 
+def test_a_backbone_that_another_method_adapted_gives_no_estimate(image_run):
+    assert (
+        summary(image_run)["estimate"] is None and "no estimate" in summary(image_run)["verdict"][0]
+    )
+
+
 def test_a_score_says_how_many_rows_it_covers(capsys):
     inputs, labels = clusters([50] * 4, 1)
     few = np.where(np.arange(200) % 10, np.nan, labels)

@@ -19,6 +19,8 @@ def assess(
         return Trust(**verdict.trust) if verdict.trust else None
     if data is None or model.task == "regression":
         return None
+    if model.objective.terms and not model.objective.context.fixed_embeddings:
+        return None  # The embeddings have learnt the method's mistakes, and would vouch for them.
     most = 2000 if len(data.split("train").rows.shape) == 1 else 800
     source, target = data.split("train").sample(2 * most), data.unlabelled().sample(most)
     if min(len(source), len(target)) < 2:

@@ -19,7 +19,11 @@ def verdict(trust: Trust | None, rows: int, adapted: bool, calibrated: bool) -> 
         "right. That takes a whole run of method/recommended."
     )
     if trust is None:
-        return ["The accuracy on the target has not been estimated.", sure]
+        return [
+            "This run has no estimate of its accuracy on the target. A whole run of "
+            "method/recommended gives one.",
+            sure,
+        ]
     lines = [
         f"About {trust.accuracy:.0%} of the target's predictions are right, and probably from "
         f"{trust.low:.0%} to {trust.high:.0%}. This comes from experience on other shifts and is "

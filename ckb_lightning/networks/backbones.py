@@ -121,9 +121,8 @@ def check_takes(name: Any, takes: str, schema: Schema) -> None:
         best["texts"] = TEXT_ENCODER
         own = None if kind == "vectors" else best[kind]
         raise InputError(
-            f"The data are {kind}, but the backbone '{name}' takes "
-            f"{takes if named else 'tensors'}. Pass backbone={own!r}, or --model.backbone "
-            f"{best[kind]}."
+            f"The data are {kind}, which the backbone '{name}' does not take. Pass "
+            f"backbone={own!r}, or --model.backbone {best[kind]}."
         )
 
 
