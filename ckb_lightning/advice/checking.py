@@ -75,7 +75,7 @@ def conformal_radius(model: AdaptationModule, data: PairedDataModule, level: flo
     """How far a regression's interval must reach to cover ``level`` of the rows, for each value."""
     split = data.checked()
     assert split.labels is not None
-    rows = split.indices[is_labelled(split.labels)[split.indices]]
+    rows = split.labelled().indices
     _flag_unfit_rows(model, data, rows)
     if (rank := math.ceil(round((len(rows) + 1) * level, 9))) > len(rows):
         raise InputError(

@@ -18,7 +18,6 @@ from ckb_lightning.callbacks.findings import Findings, warning_signs
 from ckb_lightning.callbacks.predictions import PredictionFile, paired_data
 from ckb_lightning.callbacks.source_check import source_scores
 from ckb_lightning.callbacks.tracking import send
-from ckb_lightning.data.loaders import is_labelled
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, write_json
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
@@ -153,9 +152,8 @@ class FitReport(Callback):
         }
         answered = len(data.trained_rows("target")) if data else 0
         if data is not None:
-            labels = data.split("test").labels
-            scored = 0 if labels is None else is_labelled(labels)[data.split("test").indices].sum()
-            counts = {"target": rows, "scored": int(scored), "labelled": answered}
+            scored = len(data.split("test").labelled())
+            counts = {"target": rows, "scored": scored, "labelled": answered}
             self.summary["rows"] = counts | {"held_out": len(data.split("val"))}
             self.summary["data"] = data.overview()
             self.summary["warnings"] += [doubt for part in data.doubts.values() for doubt in part]

@@ -35,6 +35,11 @@ class Split:
         positions = np.sort(np.random.default_rng(0).permutation(len(self))[:most])
         return replace(self, indices=self.indices[positions])
 
+    def labelled(self) -> "Split":
+        """The rows that have a label."""
+        known = False if self.labels is None else is_labelled(self.labels)[self.indices]
+        return replace(self, indices=self.indices[np.broadcast_to(known, len(self))])
+
     def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split"]:
         """The rows to train on, and ``fraction`` of each class. Every class keeps a row."""
         assert self.labels is not None

@@ -255,9 +255,7 @@ class PairedDataModule(LightningDataModule):
                 "rows of 'ckb suggest --random true' and pass them as --data.target_labels."
             )
         if self.target_labels is not None:  # There is no need to predict the rest.
-            test = replace(
-                test, indices=test.indices[loaders.is_labelled(test.labels)[test.indices]]
-            )
+            test = test.labelled()
         return self._loader({"target": test}, loaders.labelled)
 
     def predict_dataloader(self) -> EvalLoader:
