@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 demo: $(VENV)/.demo
 	$(BIN)/ckb fit --config quickstart
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2
+
+# In an environment of its own, with each lower bound of pyproject.toml as an exact version.
+test-oldest: .venv-oldest/constraints.txt
+	.venv-oldest/bin/python -m pip install --quiet --constraint $< --editable ".[test]"
+	.venv-oldest/bin/pytest -n 2
+
+.venv-oldest/constraints.txt: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	grep -oE '"[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' > $@
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

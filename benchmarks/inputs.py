@@ -35,6 +35,7 @@ def shapes(folder: Path) -> None:
     rows = []
     for name, (sources, targets, width, classes, noise) in {
         "100,000 target rows": (3000, 100_000, 128, 10, 3),
+        "1,000,000 target rows": (3000, 1_000_000, 128, 10, 3),
         "1,000 classes": (10_000, 5000, 128, 1000, 1.8),
         "20,000 columns": (2000, 2000, 20_000, 10, 15),
     }.items():

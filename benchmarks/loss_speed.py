@@ -45,15 +45,17 @@ def peak_megabytes(run: Callable[[], None], device: str) -> float:
 
 def against_literal(count: int, device: str) -> list[str]:
     parts, square = batch(count, 31, device), torch.randn(count, count, device=device)
+    hard = [*parts[:3], torch.eye(31, device=device)[parts[3].argmax(1)]]
     runs: dict[str, Callable] = {
         "literal": partial(step, literal_theorem2.conditional_kernel_bures, parts),
         "ours": partial(step, CKBLoss(), parts),
+        "hard": partial(step, CKBLoss(), hard),
         "iterative": partial(step, CKBLoss(solver="iterative"), parts),
         "svd": partial(torch.linalg.svd, square),
     }
     times = median_times(runs, 12_000 // count, device)
     memory = [peak_megabytes(runs[name], device) for name in ("ours", "literal")]
-    ratios = [f"{times['literal'] / times[name]:.1f}x" for name in ("ours", "iterative", "svd")]
+    ratios = [f"{times['literal'] / times[name]:.1f}x" for name in list(runs)[1:]]
     return [str(count), f"{1000 * times['ours']:.1f}", *ratios, f"{memory[0] / memory[1]:.2f}"]
 
 
@@ -65,7 +67,8 @@ def against_classwise_ot(classes: int, device: str) -> list[str]:
 
 
 def main(device: str = "cpu") -> None:
-    header = ["samples a domain", "ms", "speed-up", "iterative solver", "one SVD alone", "memory"]
+    header = ["samples a domain", "ms", "speed-up", "hard labels", "iterative solver"]
+    header += ["one SVD alone", "memory"]
     print_table(header, (against_literal(count, device) for count in (40, 128, 512)))
     rows = (against_classwise_ot(classes, device) for classes in (2, 10, 31, 65, 200))
     print_table(["classes", "CKB, ms", "class-wise OT, ms"], rows)

@@ -86,6 +86,9 @@ class Embedder(Protocol):
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
         """The weights and the preprocessing, which name a cache."""
 
+    def settle(self, cached: bool) -> None:
+        """Choose a precision, if that is still open, knowing whether float32 results are cached."""
+
     def __call__(self, inputs: Tensor) -> Tensor: ...
 
 

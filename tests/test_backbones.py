@@ -9,13 +9,14 @@ import pytest
 import timm
 import torch
 import transformers
+from lightning.pytorch.utilities import move_data_to_device
 from PIL import Image
 from timm.models._hub import save_for_hf
 
 from ckb_lightning import CKBClassifier, PairedDataModule
 from ckb_lightning.data.cache import Entry, FeatureCache, digest
 from ckb_lightning.export import export
-from ckb_lightning.networks import Backbone, build_backbone
+from ckb_lightning.networks import Backbone, build_backbone, embedding
 from tests.helpers import assert_same_weights, ckb, column, fit_command, small_model, trainer
 
 
@@ -116,6 +117,49 @@ def test_a_frozen_backbone_embeds_each_image_once(images, monkeypatch):
     for shard in Path(".cache").rglob("*.npz"):
         shard.write_bytes(shard.read_bytes()[:100])
     assert fit()[1] == 42
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit", "shared"])
+def test_folding_batch_norm_keeps_the_features(name):
+    class Shared(torch.nn.Sequential):
+        def forward(self, images):
+            return self[1](found := self[0](images)) + found
+
+    layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)
+    model = Shared(*layers) if name == "shared" else timm.create_model(name, num_classes=0)
+    images = torch.rand(4, 3, 160, 160)
+    with torch.no_grad():
+        model(images)  # So that the statistics are not the initial ones.
+        folded = embedding.fold_batch_norm(model.eval(), torch.randn(1, 3, 160, 160))
+        torch.testing.assert_close(folded(images), model(images), atol=1e-4, rtol=1e-4)
+    assert any(hasattr(x, "running_mean") for x in folded.modules()) == (name == "shared")
+
+
+def test_precisions_never_mix_and_predict_agrees_with_the_fit(images, monkeypatch, capsys):
+    monkeypatch.setattr(embedding, "_FEWEST_PARAMETERS", 0)
+    monkeypatch.setattr(embedding, "has_bfloat16", lambda: True)
+
+    def fit(*extra):
+        run = fit_command(images / "source", images / "target", "--config", "frozen", *extra)
+        ckb("predict", "--ckpt_path", run / "last.ckpt", "--output", "again.csv")
+        pair = [np.float32(column(x, "confidence")) for x in (run / "predictions.csv", "again.csv")]
+        np.testing.assert_allclose(*pair, atol=2e-3)
+        caches = len(list(Path(".cache/features-v1").iterdir()))
+        return "bfloat16" in capsys.readouterr().out, caches
+
+    assert fit() == (True, 1)
+    assert fit("--model.embedding_precision", "float32") == (False, 2)
+    assert fit() == (False, 2)  # What is cached in float32, as by release 0.1.0, is used.
+
+
+def test_images_can_travel_as_bytes(images):
+    data = PairedDataModule(images / "source", images / "target", 8, image_size=16)
+    for rows in (data.split("train").rows, data.domain("source").rows):
+        loader = data.train_dataloader()
+        loader.splits[0].rows, loader.raw = rows, True
+        small, loader.raw = loader[3], False
+        assert small["source"][0].values.dtype == small["target"].values.dtype == torch.uint8
+        torch.testing.assert_close(move_data_to_device(small, torch.device("cpu")), loader[3])
 
 
 def test_concurrent_runs_share_the_work():

@@ -9,6 +9,7 @@ from lightning.pytorch.cli import LightningCLI
 from ckb_lightning import CKBClassifier, PairedDataModule
 from ckb_lightning.advice.checking import rows_needed
 from ckb_lightning.cli.console import quieten_lightning, suggest_text, summary_text, test_text
+from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.readers.overview import lines
 from ckb_lightning.runs.folders import unused_path
 from ckb_lightning.runs.parser import build_parser
@@ -70,6 +71,10 @@ class Program(LightningCLI):
 
 
 class _Overview(Callback):
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        if trainer.is_global_zero and FrozenBackbone(model.network).precision == "bfloat16":
+            print("The images are embedded in bfloat16 (--model.embedding_precision)")
+
     def on_fit_start(self, trainer: Any, model: Any) -> None:
         if trainer.is_global_zero:
             found = trainer.datamodule.overview()

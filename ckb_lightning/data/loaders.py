@@ -19,6 +19,19 @@ from ckb_lightning.randomness import mix, seeded
 from ckb_lightning.readers.domain import Rows
 
 
+class Pixels:
+    """Images that reach a GPU as bytes, a quarter of the size, and become floats there."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+
+    def pin_memory(self) -> "Pixels":
+        return Pixels(self.values.pin_memory())
+
+    def to(self, device: torch.device, **_: Any) -> Tensor:
+        return self.values.to(device, non_blocking=self.values.is_pinned()) / 255
+
+
 @dataclass
 class Split:
     """Some of a domain's rows, in order. ``labels`` covers the whole domain."""
@@ -52,10 +65,16 @@ class Split:
             held[members[: min(round(fraction * len(members)), len(members) - 1)]] = True
         return replace(self, indices=self.indices[~held]), replace(self, indices=self.indices[held])
 
-    def fetch(self, positions: np.ndarray, seed: int) -> tuple[Tensor, Tensor | None]:
+    def fetch(
+        self, positions: np.ndarray, seed: int, raw: bool = False
+    ) -> tuple[Any, Tensor | None]:
+        """With ``raw``, images come as ``Pixels``."""
         indices = self.indices[positions]
+        inputs: Any
         if not len(indices):
             inputs = torch.empty(0, *self.rows.shape)
+        elif raw and (pixels := self.rows.pixels(indices)) is not None:
+            inputs = Pixels(pixels)
         elif not self.rows.in_memory:
             with seeded(seed):  # For the dataset's own random transforms.
                 inputs = self.rows.take(indices)
@@ -139,7 +158,7 @@ class TrainLoader(_Batches):
         self.steps = steps or min(shuffle.batches for shuffle in self.shuffles)
         #: The steps that an epoch would have on one device.
         self.steps_alone = steps or max(min(map(len, self.splits)) // batch_size, 1)
-        self.position, self.targets = 0, len(target)
+        self.position, self.targets, self.raw = 0, len(target), False
         self.answered: dict[str, str] = {}
         known = () if target.labels is None else is_labelled(target.labels)[target.indices]
         self._answers = np.random.default_rng(seed).permutation(np.flatnonzero(known))
@@ -154,7 +173,7 @@ class TrainLoader(_Batches):
             turns = np.arange(step * count, (step + 1) * count)
             places[1][: 8 * count : 8] = self._answers.take(turns, mode="wrap")
         source, (inputs, answers) = (
-            split.fetch(positions[mine], mix(shuffle.seed, step, self.rank))
+            split.fetch(positions[mine], mix(shuffle.seed, step, self.rank), self.raw)
             for split, shuffle, positions in zip(self.splits, self.shuffles, places, strict=True)
         )
         return {"source": source, "target": inputs} | ({"target_labels": answers} if count else {})

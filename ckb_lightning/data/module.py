@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
-from lightning import LightningDataModule
+from lightning import LightningDataModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from ckb_lightning.data import loaders
 from ckb_lightning.data.answered import digests, recognised, without
@@ -208,6 +209,7 @@ class PairedDataModule(LightningDataModule):
             self.hparams["num_workers"],
         )
         loader.answered = digests(self.domain("target"), answers.rows) if answers else {}
+        loader.raw = self._fitting and _moves_batches_plainly(self.trainer)
         return loader
 
     def unlabelled(self) -> Split:
@@ -365,3 +367,13 @@ class PairedDataModule(LightningDataModule):
             skip = self.hparams["skip_unreadable"]
             self._prepared[role] = prepare(self.domain(role), skip, frozen)
         return self._prepared[role]
+
+
+def _moves_batches_plainly(trainer: Trainer | None) -> bool:
+    """Whether a batch goes to a GPU before any hook or precision plugin looks at it."""
+    if trainer is None or trainer.strategy.root_device.type == "cpu":
+        return False
+    hosts = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
+    hooks = "on_before_batch_transfer", "transfer_batch_to_device"
+    hooked = any(is_overridden(hook, host) for hook in hooks for host in hosts)
+    return trainer.precision in ("32-true", "16-mixed", "bf16-mixed") and not hooked

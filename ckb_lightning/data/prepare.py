@@ -105,8 +105,9 @@ def _embedded(domain: Domain, rows: ImageRows, embed: Embedder) -> tuple[Rows, d
                 entries[index] = Entry(row.numpy(), digest(pixels.tobytes()))
         return entries
 
-    cache = FeatureCache(*embed.identity(rows.shape))
     files = [file_digest(path) for path in rows.paths]
+    embed.settle(FeatureCache(*embed.identity(rows.shape)).holds_any(files))
+    cache = FeatureCache(*embed.identity(rows.shape))
     with _progress("Embedding", domain, len(rows)) as bar:
         found = cache.fill(files, compute)
     digests = {index: found[file].pixels for index, file in enumerate(files) if file in found}

@@ -87,6 +87,8 @@ def _coarse(cuda: bool) -> bool:
     The switch is global and theirs, so the distances move to float64 and leave it alone.
     """
     backend: Any = torch.backends.cuda if cuda else torch.backends.mkldnn
+    if not hasattr(torch.backends, "fp32_precision"):  # Before torch 2.9 there is one switch.
+        return torch.get_float32_matmul_precision() not in ("highest", "" if cuda else "high")
     return backend.matmul.fp32_precision not in ("none", "ieee")
 
 

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
+from torch.nn.functional import one_hot
 
 from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.functional._polar import Solver, polar_factor
-from ckb_lightning.kernels import gaussian_parts
+from ckb_lightning.kernels import GaussianKernel, Kernel, gaussian_parts
 
 
 def mmd_from_gram(gram: Tensor, n: int) -> Tensor:
@@ -47,19 +48,71 @@ def whitening(
     return [_whitening(block, epsilon) for block in (label_gram[:n, :n], label_gram[n:, n:])]
 
 
-def weigh(matrix: Tensor, cross: Tensor, w_s: Tensor, w_t: Tensor, solver: Solver) -> None:
+class LowRank(NamedTuple):
+    """W = (I + Y C Yᵀ) / √n, for one-hot labels Y (n, k) and a ``core`` C (k, k)."""
+
+    labels: Tensor
+    core: Tensor
+
+    @classmethod
+    def of(cls, labels: Tensor, contrast: float, epsilon: float) -> "LowRank":
+        """For a label kernel that is lower between classes than within them by ``contrast``.
+
+        Then H K_Y H = contrast · H Y Yᵀ H, and L differs from I only on the span of Y.
+        """
+        n, roots = len(labels), labels.sum(0).sqrt_()
+        identity = torch.eye(len(roots), dtype=labels.dtype)
+        centring = identity.addr(roots, roots, alpha=-1 / n)  # H, in the basis Y / roots.
+        half = centring * roots
+        lower = torch.linalg.cholesky(identity.addmm(half, half.T, alpha=contrast / (epsilon * n)))
+        core, scale = solve_triangular(lower, centring, upper=False), roots.clamp_min_(1)
+        return cls(labels, core.sub_(identity).div_(scale).div_(scale[:, None]))
+
+    def times(self, matrix: Tensor, transposed: bool = False) -> Tensor:
+        core, scale = self.core.T if transposed else self.core, len(matrix) ** -0.5
+        return matrix.addmm(self.labels, core.mm(self.labels.T.mm(matrix)), beta=scale, alpha=scale)
+
+    def square(self) -> Tensor:
+        """Wᵀ W."""
+        labels, core = self
+        inner = (core + core.T).addmm_(core.T * labels.sum(0), core).div_(len(labels))
+        square = labels.mm(inner).mm(labels.T)
+        square.diagonal().add_(1 / len(labels))
+        return square
+
+
+def low_rank_whitening(labels: Sequence[Tensor], kernel: Kernel, epsilon: float) -> list[LowRank]:
+    """``whitening`` for hard labels of few classes. It is empty wherever that would not pay."""
+    plain = type(kernel) is GaussianKernel and kernel.positive_definite
+    few = min(map(len, labels)) >= max(4 * labels[0].shape[1], 96)
+    if not (plain and few and labels[0].is_cpu) or torch.compiler.is_compiling():
+        return []
+    both = torch.cat(list(labels))
+    if not torch.equal(both, one_hot(both.argmax(1), both.shape[1]).to(both)):
+        return []
+    width = kernel.bandwidth  # type: ignore[attr-defined]
+    width = max(2 * (1 - float(both.mean(0).square().sum())), 1e-30) if width == "pooled" else width
+    return [LowRank.of(part, -math.expm1(-2 / width), epsilon) for part in labels]
+
+
+def weigh(matrix: Tensor, cross: Tensor, w_s: Any, w_t: Any, solver: Solver) -> None:
     """Multiply ``matrix`` in place by the symmetric A for which the distance is ⟨A, K⟩.
 
     With P the polar factor of W_t K_ts W_sᵀ, the distance is
     ⟨W_sᵀ W_s, K_ss⟩ + ⟨W_tᵀ W_t, K_tt⟩ - 2 ⟨W_tᵀ P W_s, K_ts⟩. P maximises the last term, so A is
     also the gradient with respect to K, and nothing else needs autograd.
     """
-    n, left, right = w_s.shape[0], w_t.T, w_s.T
-    polar = polar_factor(w_t.mm(cross).mm(right), solver)
+    n = cross.shape[1]
+    if isinstance(w_s, LowRank):
+        polar = polar_factor(w_t.times(w_s.times(cross.T).T), solver)
+        between, squares = w_t.times(w_s.times(polar.T, True).T, True), (w_s.square(), w_t.square())
+    else:
+        polar = polar_factor(w_t.mm(cross).mm(w_s.T), solver)
+        between, squares = w_t.T.mm(polar).mm(w_s), (w_s.T.mm(w_s), w_t.T.mm(w_t))
     top, bottom = matrix[:n], matrix[n:]
-    top[:, n:] = bottom[:, :n].mul_(left.mm(polar).mm(w_s).neg_()).T
-    top[:, :n].mul_(right.mm(w_s))
-    bottom[:, n:].mul_(left.mm(w_t))
+    top[:, n:] = bottom[:, :n].mul_(between.neg_()).T
+    top[:, :n].mul_(squares[0])
+    bottom[:, n:].mul_(squares[1])
 
 
 def _whitening(label_gram: Tensor, epsilon: float) -> Tensor:
@@ -83,8 +136,8 @@ class GaussianBures(torch.autograd.Function):
         source: Tensor,
         target: Tensor,
         bandwidth: float | None,
-        w_s: Tensor,
-        w_t: Tensor,
+        w_s: Tensor | LowRank,
+        w_t: Tensor | LowRank,
         solver: Solver,
     ) -> Tensor:
         ctx.sizes = n, m = source.shape[0], target.shape[0]

@@ -43,7 +43,8 @@ from ckb_lightning.modules.tasks import TASKS, check_level
 from ckb_lightning.networks import Network, Outputs, build_backbone
 from ckb_lightning.networks.augmentation import augment
 from ckb_lightning.networks.backbones import check_takes
-from ckb_lightning.networks.network import FrozenBackbone, evaluating
+from ckb_lightning.networks.embedding import FrozenBackbone
+from ckb_lightning.networks.network import evaluating
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.schema import Needs, Schema, Supplier, Task
 
@@ -91,6 +92,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         head_lr_scale: float | None = None,
         weight_decay: float | None = None,
         schedule: Literal["constant", "inverse", "decay"] | None = None,
+        embedding_precision: Literal["auto", "float32", "bfloat16"] = "auto",
     ) -> None:
         """The defaults are the paper's.
 
@@ -130,6 +132,8 @@ class AdaptationModule(RemembersCall, LightningModule):
             weight_decay: By default 0.01 for Adam and 0.001 for SGD.
             schedule: ``"inverse"`` is (1 + 0.001 step)^-0.75, the default for SGD. ``"decay"``
                 falls linearly to 0 over the second half of the run.
+            embedding_precision: Of a large frozen backbone on a CPU. ``"auto"`` is bfloat16 if the
+                processor has it, unless some of the images are already cached in float32.
         """
         values = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()
@@ -396,7 +400,10 @@ class AdaptationModule(RemembersCall, LightningModule):
         if not part.rows:
             sizes = (0, head.in_features, head.out_features)
             return Outputs(*(head.weight.new_empty(0, size).float() for size in sizes))
-        return Outputs(*map(upcast, self._stages(like(head.weight, part.inputs))))
+        inputs, frozen = like(head.weight, part.inputs), FrozenBackbone(self.network)
+        embeds = self.network.takes_embeddings and _are_images(inputs) and not inputs.requires_grad
+        inputs = frozen(inputs) if embeds and frozen.streamlines else inputs  # As in training.
+        return Outputs(*map(upcast, self._stages(inputs)))
 
     def _score(self, domain: str, part: Part, label_free: bool) -> None:
         self._check_built()
@@ -499,6 +506,8 @@ class AdaptationModule(RemembersCall, LightningModule):
         )
         facts = backbone.description
         facts["width"] = facts["width"] or settings["in_features"]
+        if saved is None and settings["freeze_backbone"]:
+            facts["precision"] = settings["embedding_precision"]
         widths, order = settings["bottleneck"], settings["layer_order"]
         apart = settings["batch_norm"] == "target" and bool(settings["losses"])
         self.network = Network(backbone, widths, outputs, order, settings["freeze_backbone"], apart)

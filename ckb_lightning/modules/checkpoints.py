@@ -14,6 +14,8 @@ from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.files import StrPath, load_tensors
 
 FORMAT_VERSION = 1
+#: The arguments that release 0.1.0 lacked, with the values that describe what it did.
+_RELEASED: dict[str, Any] = {"class_weights": None, "embedding_precision": "float32"}
 
 
 def read_checkpoint(source: StrPath | IO[bytes]) -> dict[str, Any]:
@@ -48,7 +50,7 @@ def saved_part(checkpoint: Any, name: str = "The file") -> dict[str, Any]:
 
 def saved_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """``AdaptationModule``'s own. Release 0.1.0 kept them among the hyperparameters alone."""
-    return checkpoint["ckb"].get("settings") or checkpoint["hyper_parameters"]
+    return _RELEASED | (checkpoint["ckb"].get("settings") or checkpoint["hyper_parameters"])
 
 
 def construct(cls: Any, checkpoint: dict[str, Any], changes: dict[str, Any]) -> Any:

@@ -47,6 +47,7 @@ class CKBClassifier(AdaptationModule):
         head_lr_scale: float | None = None,
         weight_decay: float | None = None,
         schedule: Literal["constant", "inverse", "decay"] | None = None,
+        embedding_precision: Literal["auto", "float32", "bfloat16"] = "auto",
         num_outputs: int | None = None,
     ) -> None:
         settings = {k: v for k, v in locals().items() if k not in ("self", "__class__")}

@@ -20,11 +20,12 @@ _CHOICES = {
     "augmentation": ("none", "strong"),
     "optimizer": ("adam", "sgd"),
     "schedule": (None, "constant", "inverse", "decay"),
+    "embedding_precision": ("auto", "float32", "bfloat16"),
 }
 _POSITIVE = ("epsilon", "lr", "head_lr_scale", "num_outputs", "in_features")
 _NOT_NEGATIVE = ("alignment_weight", "warmup", "backbone_lr_scale", "weight_decay")
 _STRUCTURAL = {"num_outputs", "backbone", "pretrained", "freeze_backbone", "in_features"}
-_STRUCTURAL |= {"bottleneck", "layer_order", "batch_norm", "losses"}
+_STRUCTURAL |= {"bottleneck", "layer_order", "batch_norm", "losses", "embedding_precision"}
 
 
 class RemembersCall:

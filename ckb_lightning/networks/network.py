@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -14,8 +13,6 @@ from ckb_lightning.networks.norms import DomainNorm, separate_domains, weighted_
 from ckb_lightning.schema import Schema
 
 LayerOrder = Literal["norm_first", "activation_first"]
-#: They name a cache only where a backbone has them, so that released caches keep their names.
-_LATER_FACTS = {"tokenizer", "mean_pooling", "model_args"}
 
 
 class Outputs(NamedTuple):
@@ -172,28 +169,6 @@ class Network(nn.Module):
             yield self._recorded
         finally:
             self._recorded = None
-
-
-@dataclass(frozen=True)
-class FrozenBackbone:
-    """A network's backbone as an ``Embedder``, which is all that the data may know of it."""
-
-    _network: Network
-
-    def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
-        backbone = self._network.backbone
-        facts = {key: backbone.description.get(key) for key in ("name", "mean", "std", "size")}
-        facts |= {
-            key: backbone.description[key]
-            for key in sorted(_LATER_FACTS & backbone.description.keys())
-        }
-        return backbone.state_dict(), f"{shape} {facts} {backbone}"
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        like = self._network.head.weight
-        inputs = inputs.to(like if inputs.is_floating_point() else like.device)
-        with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
-            return self._network.embed(inputs).float().cpu()
 
 
 @contextmanager

@@ -29,6 +29,10 @@ class Rows(ABC):
     def take(self, indices: np.ndarray) -> Tensor:
         """The rows at one or more indices, stacked."""
 
+    def pixels(self, indices: np.ndarray) -> Tensor | None:
+        """The same as bytes, if they are images and all can be read."""
+        return None
+
 
 class ArrayRows(Rows):
     """Vectors (n, d), signals (n, channels, time), or images as bytes (n, channels, height, width).
@@ -57,6 +61,11 @@ class ArrayRows(Rows):
         if self.gaps is not None:
             rows[self.gaps[indices]] = torch.nan
         return rows.div_(255) if self.kind == "images" else rows
+
+    def pixels(self, indices: np.ndarray) -> Tensor | None:
+        whole = self.gaps is None or not self.gaps[indices].any()
+        stored = self.kind == "images" and self.array.dtype == np.uint8
+        return torch.from_numpy(self.array[indices]).contiguous() if whole and stored else None
 
 
 @dataclass

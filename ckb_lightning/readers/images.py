@@ -104,6 +104,11 @@ class ImageRows(Rows):
             row[:] = np.nan if isinstance(pixels, str) else pixels
         return torch.from_numpy(batch).div_(255)
 
+    def pixels(self, indices: np.ndarray) -> Tensor | None:
+        found = [image for image in self.decode(indices) if not isinstance(image, str)]
+        whole = len(found) == len(indices)
+        return torch.from_numpy(np.stack(found)).contiguous() if whole else None
+
     def problem(self, index: int) -> str:
         """The path of an unreadable file, and the cause."""
         return f"{self.paths[index]} ({next(self.decode([index]))})"

@@ -17,7 +17,7 @@ from ckb_lightning.modules import load_model
 from ckb_lightning.modules.checkpoints import read_checkpoint
 from ckb_lightning.networks import Network, build_backbone
 from ckb_lightning.networks.backbones import TEXT_ENCODER, check_takes
-from ckb_lightning.networks.network import FrozenBackbone
+from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.readers import read
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.labels import class_key
