@@ -80,7 +80,9 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
     if model.task == "classification":
         network = nn.Sequential(network, nn.Softmax(1))
     with _quiet():
-        program = torch.export.export(_Single(network).eval(), example, dynamic_shapes=batch)
+        program = torch.export.export(
+            _Single(network).eval(), example, dynamic_shapes=batch, strict=False
+        )
         for module in program.graph_module.modules():
             for node in module.graph.nodes if hasattr(module, "graph") else ():
                 node.meta.pop("stack_trace", None)  # It has this computer's paths.
@@ -128,11 +130,13 @@ def _encoding(schema: Schema) -> dict[str, Any]:
 
 def _write_onnx(path: Path, program: Any, shapes: Any, output: str, description: str) -> list[Path]:
     """Returns the file beside it that holds the weights, if they are too large for one."""
+    from onnxscript import ir
+
     converted: Any = torch.onnx.export(
         program, dynamic_shapes=shapes, input_names=["inputs"], output_names=[output], verbose=False
     )
     converted.model.metadata_props["ckb"] = description
-    for node in converted.model.graph.all_nodes():
+    for node in ir.traversal.RecursiveGraphIterator(converted.model.graph):
         node.metadata_props.clear()  # Stack traces, with this computer's paths.
     if sum(tensor.nbytes for tensor in program.state_dict.values()) > _MOST_ONNX_BYTES:
         path.parent.mkdir(parents=True, exist_ok=True)

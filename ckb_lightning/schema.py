@@ -1,6 +1,6 @@
 """All that the model and the data say to each other: what one has, and what the other needs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, runtime_checkable
 
 from torch import Tensor
@@ -55,6 +55,8 @@ class Schema:
         counts: The source's rows in each class.
         first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
         folders: The class that the source's list gives the images of each folder.
+        added: The classes that only ``target_labels`` gave. They follow the source's.
+        unknown: The name of the output for rows that fit no class, if there is one.
     """
 
     task: Task
@@ -72,6 +74,33 @@ class Schema:
     counts: list[int] = field(default_factory=list)
     first_label: int | None = None
     folders: dict[str, str] = field(default_factory=dict)
+    added: list[str] = field(default_factory=list)
+    unknown: str | None = None
+
+    @property
+    def foreign(self) -> list[int]:
+        """The outputs that are no class of the source."""
+        return [n for n, name in enumerate(self.outputs) if name in (*self.added, self.unknown)]
+
+    @property
+    def form(self) -> "Schema":
+        """Only what decides how files are read."""
+        return replace(self, outputs=[], counts=[], added=[], unknown=None)
+
+    def extended(self, added: list[str], unknown: bool) -> "Schema":
+        """With further classes, and with ``unknown`` under a name that no class has."""
+        last, name = [], "unknown"
+        if unknown and self.unknown is None:
+            while name in (output.casefold() for output in self.outputs + added):
+                name += " (no source class)"
+            last = [name]
+        return replace(
+            self,
+            outputs=self.outputs + last + added,
+            counts=self.counts and self.counts + [0] * len(last + added),
+            added=self.added + added,
+            unknown=name if last else self.unknown,
+        )
 
     def __post_init__(self) -> None:
         self.fields = [Field(**x) if isinstance(x, dict) else x for x in self.fields]
@@ -103,6 +132,7 @@ class Needs:
         embedder: If the model would rather have embeddings than image files, texts or signals.
         answered: The target rows whose labels it was trained on, as each item's digest.
         vectors: Whether it has no backbone, and so takes a signal of one channel as a vector.
+        classes: Those of a classifier that was trained elsewhere, whose inputs are not scaled.
     """
 
     task: Task | None = None
@@ -111,6 +141,7 @@ class Needs:
     embedder: Embedder | None = None
     answered: dict[str, str] = field(default_factory=dict, hash=False)
     vectors: bool = True
+    classes: tuple[str, ...] = ()
 
 
 @runtime_checkable
@@ -120,3 +151,7 @@ class Supplier(Protocol):
     def serve(self, needs: Needs) -> None: ...
 
     def offer(self) -> Schema | None: ...
+
+    def new_classes(self) -> list[str]: ...
+
+    def source_count(self) -> int: ...

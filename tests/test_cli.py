@@ -101,7 +101,7 @@ def test_saved_config_repeats_a_run_and_keeps_the_checkpoint_flag(vector_run):
         (["fit", "--seed", "1"], "did you mean 'seed_everything'"),
         (["fit", "--trainer.default_root_dir", "memory://runs"], "a local folder"),
         (["fit", "--seed_everything", "-1"], "seed_everything must be from 0"),
-        (["fit", "--data.source", "a", "--data.source", "b"], "given twice"),
+        (["fit", "--data.source", "[a,[b]]"], "no list of sources"),
         (["fit", "--model.losses.ckb.init_args.weight", "2"], "after a --config method/NAME"),
         (
             ["fit", "--config", "method/ckb", "--model.losses.entropi.init_args.weight", "2"],

@@ -3,43 +3,31 @@
 import numpy as np
 import torch
 
-from ckb_lightning.advice.outputs import outputs
-from ckb_lightning.data import PairedDataModule
+from ckb_lightning.advice.outputs import Samples
 from ckb_lightning.labelling import default_panel, label
-from ckb_lightning.labelling.panel import MOST_COLUMNS
 from ckb_lightning.labelling.trust import Trust, judge
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.readers.answers import Answers
 
 
 def assess(
-    model: AdaptationModule, data: PairedDataModule | None, own: bool = True
+    model: AdaptationModule, some: Samples | None, answers: Answers | None, own: bool = True
 ) -> Trust | None:
-    """From the model's ``own`` panel, or else from one that votes now on some embeddings."""
-    if own and (verdict := model.objective.verdict) is not None:
-        return Trust(**verdict.trust) if verdict.trust else None
-    if data is None or model.task == "regression":
+    """From the model's ``own`` panel, or else from one that votes now on ``some`` embeddings."""
+    objective = model.objective
+    if own and objective.verdict is not None:
+        return Trust(**objective.verdict.trust) if objective.verdict.trust else None
+    if some is None or objective.context.unknown is not None:
         return None
-    if model.objective.terms and not model.objective.context.fixed_embeddings:
+    if objective.terms and not objective.context.fixed_embeddings:
         return None  # The embeddings have learnt the method's mistakes, and would vouch for them.
-    most = 2000 if len(data.split("train").rows.shape) == 1 else 800
-    source, target = data.split("train").sample(2 * most), data.unlabelled().sample(most)
-    if min(len(source), len(target)) < 2:
+    given = answers.labels[some.rows] if answers else torch.full((len(some.rows),), -1)
+    panel = default_panel(steps=min(objective.steps, 400))
+    vote = label(some.source, some.labels, some.target, panel, answers=given)
+    if not (rows := given < 0).any():
         return None
-    with model.network.on_source():
-        known = outputs(model, source)
-    found, given = outputs(model, target), data.answers("target")
-    wide = found.embeddings.shape[1] > MOST_COLUMNS
-    seen, unseen = (x.features if wide else x.embeddings for x in (known, found))
-    if not all(x.isfinite().all() for x in (seen, unseen)):
-        return None
-    assert source.labels is not None
-    answers = given.labels[target.indices] if given else torch.full((len(target),), -1)
-    panel = default_panel(steps=min(model.objective.steps, 400))
-    vote = label(seen, source.labels[source.indices], unseen, panel, answers=answers)
-    if not (rows := answers < 0).any():
-        return None
-    labels = torch.nn.functional.pad(vote.labels, (0, found.scores.shape[1] - vote.labels.shape[1]))
-    return judge(labels[rows], vote.unadapted[rows], found.scores.argmax(1)[rows])
+    labels = torch.nn.functional.pad(vote.labels, (0, some.scores.shape[1] - vote.labels.shape[1]))
+    return judge(labels[rows], vote.unadapted[rows], some.scores.argmax(1)[rows])
 
 
 def is_calibrated(

@@ -11,7 +11,7 @@ import numpy as np
 from jinja2 import Environment, FileSystemLoader
 from PIL import Image
 
-from ckb_lightning.advice.suggesting import telling_rows
+from ckb_lightning.advice.suggesting import least_confident, telling_rows
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.cache import digest
 from ckb_lightning.files import as_text, replacing
@@ -39,14 +39,15 @@ def write_page(
     pictures: Mapping[str, Path],
     predictions: np.ndarray,
     confidence: np.ndarray | None,
+    strange: np.ndarray,
 ) -> None:
-    """``predictions`` and ``confidence`` are those of every scored row, as in ``Findings``."""
+    """``predictions``, ``confidence`` and the rows that are ``strange`` are as in ``Findings``."""
     schema, target, given = data.schema, data.domain("target"), data.answers("target")
     classes = schema.outputs if schema.task == "classification" else []
     rows = telling_rows(model, data, data.trained_rows("target"), _SUGGESTED)
     suggested, doubtful = [_card(target, row) for row in rows], []
     if confidence is not None:
-        for row in np.argsort(confidence)[: min(_DOUBTFUL, np.isfinite(confidence).sum())]:
+        for row in least_confident(confidence, _DOUBTFUL):
             guess = {"prediction": classes[int(predictions[row])], "confidence": confidence[row]}
             doubtful.append(_card(data.domain("test"), row) | guess)
     earlier = []  # They go into the download too, so that it is all that the next fit needs.
@@ -70,6 +71,7 @@ def write_page(
         pictures=shown,
         suggested=suggested,
         doubtful=doubtful,
+        strange=[_card(target, row) for row in strange[:: len(strange) // _DOUBTFUL + 1]],
         state=state,
     )
     with replacing(path) as temporary:

@@ -69,6 +69,10 @@ def telling_rows(
         return rows[most_telling(embeddings, probabilities, len(first), count).numpy()].tolist()
 
 
+def least_confident(confidence: np.ndarray, count: int) -> np.ndarray:
+    return np.argsort(confidence)[: min(count, np.isfinite(confidence).sum())]
+
+
 def write_questions(path: StrPath, items: Sequence[str], schema: Schema, random: bool) -> None:
     """With no predictions, which would sway whoever labels them."""
     if has_labels(Path(path).expanduser()):

@@ -1,5 +1,8 @@
 """The verdict on a run, and what to do next, in sentences."""
 
+from collections.abc import Mapping
+from pathlib import Path
+
 from ckb_lightning.errors import listing
 from ckb_lightning.labelling.trust import Trust
 
@@ -36,6 +39,33 @@ def verdict(trust: Trust | None, rows: int, adapted: bool, calibrated: bool) -> 
             f"({trust.changed:.0%})."
         )
     return [*lines, sure]
+
+
+def uncalibrated(setting: str) -> list[str]:
+    return [
+        f"{setting}, there is no estimate of the accuracy, and the confidence is not calibrated: "
+        "do not read it as the chance of being right."
+    ]
+
+
+def unknown_rows(name: str, count: int, rows: int) -> str:
+    return (
+        f"{count:,} of {rows:,} rows ({count / rows:.0%}) fit no class of the source, and are "
+        f"predicted '{name}'. A new class that resembles a known one is missed."
+    )
+
+
+def strange_warning(share: float) -> str:
+    return (
+        f"About {share:.0%} of the target is a group that fits no class of the source. It may be a "
+        "new class, or a known one that has moved far, and the estimate does not allow for it. See "
+        "its rows in the report. Name its class in --data.target_labels, or add --config open_set."
+    )
+
+
+def source_usage(usage: Mapping[str, float]) -> str:
+    shares = ", ".join(f"{Path(name).name} {share:.0%}" for name, share in usage.items())
+    return f"How much each source was used: {shares}."
 
 
 def regression_verdict(median: list[float] | None) -> list[str]:

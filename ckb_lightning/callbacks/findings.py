@@ -1,6 +1,6 @@
 """What a finished fit shows, and the signs of trouble that need no target labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Findings:
         target_labels: For each target row, if it has labels.
         snapshots: A sample of both domains "before" and "after" adaptation: its ``features``,
             ``labels`` (true for the source, predicted for the target) and ``is_target``.
+        strange: Target rows that fit no class of the source, perhaps of a sample.
     """
 
     schema: Schema
@@ -31,6 +32,7 @@ class Findings:
     source_labels: np.ndarray
     target_labels: np.ndarray | None
     snapshots: dict[str, dict[str, np.ndarray]]
+    strange: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
     def shares(self, labels: np.ndarray) -> np.ndarray:
         counts = np.bincount(labels[labels >= 0].astype(int), minlength=len(self.schema.outputs))
@@ -41,7 +43,8 @@ def warning_signs(findings: Findings) -> list[str]:
     if findings.schema.task == "regression":
         return _regression_signs(findings)
     signs, names = [], findings.schema.outputs
-    source, target = findings.shares(findings.source_labels), findings.shares(findings.predictions)
+    known = findings.predictions[~np.isin(findings.predictions, findings.schema.foreign)]
+    source, target = findings.shares(findings.source_labels), findings.shares(known)
     top = int(target.argmax())
     # Sampling alone moves the shares of a small target by about this much.
     noise = 0.4 * np.sqrt(source * (1 - source) / len(findings.predictions)).sum()
@@ -50,7 +53,7 @@ def warning_signs(findings: Findings) -> list[str]:
             f"Possible collapse: {target[top]:.0%} of the target is predicted as '{names[top]}'. "
             "Unless that is true, lower --model.alignment_weight or the learning rate."
         )
-    elif (moved := np.abs(source - target).sum() / 2) > 0.2 + noise:
+    elif (moved := np.abs(source - target).sum() / 2) > 0.2 + noise and source.any():
         most = int(np.abs(source - target).argmax())
         signs.append(
             f"The target's predicted class shares are far from the source's ({moved:.0%} of the "

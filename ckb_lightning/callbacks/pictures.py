@@ -60,7 +60,7 @@ def domains(findings: Findings) -> Figure:
     classes = findings.schema.outputs if findings.schema.task == "classification" else []
     count = len(classes)
     palette = colormaps["tab10" if count <= 10 else "turbo"].resampled(max(count, 10))
-    values = findings.source_labels.reshape(len(findings.source_labels), -1)[:, 0]
+    values = findings.source_labels if classes else findings.source_labels[:, 0]
     for (top, bottom), (stage, snapshot) in zip(grid.T, stages.items(), strict=True):
         points, labels = _in_two_dimensions(snapshot["features"]), snapshot["labels"]
         for name, colour, marker in (("source", _SOURCE, "o"), ("target", _TARGET, "^")):

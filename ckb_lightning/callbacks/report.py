@@ -1,7 +1,5 @@
 """The end of a fit: predictions, summary and pictures."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +10,17 @@ from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor
 
-from ckb_lightning.advice import words
-from ckb_lightning.advice.assessing import assess, is_calibrated
-from ckb_lightning.callbacks.findings import Findings, warning_signs
+from ckb_lightning.advice.outputs import outputs
+from ckb_lightning.callbacks.findings import Findings
 from ckb_lightning.callbacks.predictions import PredictionFile, paired_data
 from ckb_lightning.callbacks.source_check import source_scores
+from ckb_lightning.callbacks.summary import summarise, target_scores
 from ckb_lightning.callbacks.tracking import send
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, write_json
-from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
 from ckb_lightning.modules import AdaptationModule
 
-SUMMARY_VERSION = 1
 _SNAPSHOT_ROWS = 400
-_UNTRAINED = (
-    "No step was trained, as the checkpoint's run had already finished. The model is not adapted "
-    "to a new target. Start a new fit, or raise --trainer.max_steps."
-)
 
 
 class FitReport(Callback):
@@ -67,9 +59,13 @@ class FitReport(Callback):
             )
 
     def on_train_batch_start(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
-        starting = trainer.global_step == model.objective.first_step and not self._before
-        if starting and self.pictures and trainer.is_global_zero and paired_data(trainer):
-            self._before = _snapshot(trainer, model)
+        if trainer.global_step != model.objective.first_step or "before/accuracy" in self._history:
+            return
+        if trainer.is_global_zero and paired_data(trainer):
+            if self.pictures and not self._before:
+                self._before = _snapshot(trainer, model)
+            for name, value in _score_before(trainer, model).items():
+                self._history[name] = [[trainer.global_step, value]]
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
         self._trained = True
@@ -90,15 +86,17 @@ class FitReport(Callback):
             self._predict_target(trainer, model, findings)
         if not trainer.is_global_zero:
             return
-        self._summarise(trainer, model, findings)
+        findings.scores |= {k: v[0][1] for k, v in self._history.items() if k.startswith("before/")}
+        state = trainer.global_step, self._trained, trainer.enable_validation
+        self.summary = summarise(model, data, findings, *state)
+        write_json(self.folder / "summary.json", self.summary)
         paths = self._draw(trainer, model, findings) if self.pictures else {}
         page = self.folder / "report.html" if self.pictures and data is not None else None
         if page is not None:
             from ckb_lightning.advice.page import write_page
 
-            write_page(
-                page, model, data, self.summary, paths, findings.predictions, findings.confidence
-            )
+            rows = findings.predictions, findings.confidence, findings.strange
+            write_page(page, model, data, self.summary, paths, *rows)
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 send(logger, findings, self.summary, paths, page, data)
@@ -113,17 +111,19 @@ class FitReport(Callback):
                 batch = file.write(_predict(model, inputs))
                 for key in kept.keys() & batch.keys():
                     kept[key].append(batch[key])
-        if model.objective.terms and trainer.enable_validation:
+        if model.objective.terms and trainer.enable_validation and data.source_count():
             findings.scores |= source_scores(model, data.split("val"), data.batch_size)
         if not trainer.is_global_zero:
             return
-        train, labels = data.split("train"), data.split("test").labels
+        labels, counts = data.split("test").labels, data.schema.counts
         findings.predictions = np.concatenate(kept["predictions"])
         findings.confidence = np.concatenate(kept["confidence"]) if kept["confidence"] else None
-        findings.source_labels = train.labels.numpy()[train.indices]
+        findings.source_labels = np.repeat(np.arange(len(counts)), counts or 0)
+        if data.source_count():
+            findings.source_labels = data.split("train").labels.numpy()[data.split("train").indices]
         findings.target_labels = None if labels is None else labels.numpy()
         findings.scores |= {k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")}
-        findings.scores |= _test_scores(findings)
+        findings.scores |= target_scores(findings)
 
     def _record(self, trainer: Trainer, prefix: str) -> None:
         for name, value in trainer.callback_metrics.items():
@@ -140,39 +140,6 @@ class FitReport(Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(scores, trainer.global_step)
                 logger.save()
-
-    def _summarise(self, trainer: Trainer, model: Any, findings: Findings) -> None:
-        data, rows = paired_data(trainer), len(findings.predictions)
-        self.summary = {
-            "format_version": SUMMARY_VERSION,
-            "steps": trainer.global_step,
-            "scores": findings.scores,
-            "warnings": [_UNTRAINED] * (not self._trained)
-            + (warning_signs(findings) if rows else []),
-        }
-        answered = len(data.trained_rows("target")) if data else 0
-        if data is not None:
-            scored = len(data.split("test").labelled())
-            counts = {"target": rows, "scored": scored, "labelled": answered}
-            self.summary["rows"] = counts | {"held_out": len(data.split("val"))}
-            self.summary["data"] = data.overview()
-            self.summary["warnings"] += [doubt for part in data.doubts.values() for doubt in part]
-        trust, adapted = None, bool(model.objective.terms)
-        if model.task == "regression":
-            known = model.objective.verdict is not None
-            verdict = words.regression_verdict(model.radius(0.5).tolist() if known else None)
-        else:
-            # With no step trained, the checkpoint's vote may be on another target.
-            trust = assess(model, data if trainer.enable_validation else None, self._trained)
-            calibrated = is_calibrated(model, trust, findings.confidence)
-            verdict = words.verdict(trust, rows, adapted, calibrated)
-            self.summary |= {"estimate": None, "confidence_is_calibrated": calibrated}
-        if trust is not None:
-            self.summary["estimate"] = {n: getattr(trust, n) for n in ("accuracy", "low", "high")}
-            self.summary["changed"] = trust.changed
-            self.summary["warnings"] += words.harm_warning(trust) * adapted
-        self.summary |= {"verdict": verdict, "next_step": words.next_step(trust, answered > 0)}
-        write_json(self.folder / "summary.json", self.summary)
 
     def _draw(self, trainer: Trainer, model: Any, findings: Findings) -> dict[str, Path]:
         from ckb_lightning.callbacks.pictures import draw_all
@@ -193,26 +160,21 @@ def _snapshot(trainer: Trainer, model: Any) -> dict[str, Tensor]:
     """The features of a fixed sample of each domain."""
     data = trainer.datamodule  # type: ignore[attr-defined]
     parts: dict[str, list[Tensor]] = {"features": [], "labels": [], "is_target": []}
-    for name in ("train", "target"):
+    for name in ("train", "target") if data.source_count() else ("target",):
         split = data.split(name).sample(_SNAPSHOT_ROWS)
-        for positions in np.array_split(np.arange(len(split)), -(-len(split) // 40)):
-            inputs, labels = split.fetch(positions, seed=0)
-            with model.network.on_source() if name == "train" else nullcontext():
-                outputs = _predict(model, inputs)
-            parts["features"].append(outputs["embeddings"].cpu().half())
-            parts["labels"].append(labels if name == "train" else outputs["predictions"].cpu())
-            parts["is_target"].append(torch.full((len(inputs),), name == "target"))
+        _, features, scores = outputs(model, split, source=name == "train")
+        guesses = scores if model.task == "regression" else scores.argmax(1)
+        parts["features"].append(features.half())
+        parts["labels"].append(split.labels[split.indices] if name == "train" else guesses)
+        parts["is_target"].append(torch.full((len(split),), name == "target"))
     return {key: torch.cat(values) for key, values in parts.items()}
 
 
-def _test_scores(findings: Findings) -> dict[str, float]:
-    """The predictions against the target's labels. Unreadable images do not count."""
-    if findings.target_labels is None:
+def _score_before(trainer: Trainer, model: Any) -> dict[str, float]:
+    """The network's accuracy on a labelled target, as yet unadapted. It is only ever reported."""
+    test = paired_data(trainer).split("test").labelled().sample(2000)
+    if model.task == "regression" or not len(test) or not trainer.enable_validation:
         return {}
-    predictions, labels = map(torch.from_numpy, (findings.predictions, findings.target_labels))
-    metric: Callable[[Tensor, Tensor], dict[str, Tensor]]
-    if findings.schema.task == "regression":
-        metric, known = RegressionScores(findings.schema.label_mean), predictions.isfinite().all(1)
-    else:
-        metric, known = ClassificationScores(len(findings.schema.outputs)), predictions >= 0
-    return {f"test/{k}": float(v) for k, v in metric(predictions[known], labels[known]).items()}
+    # The target's batch statistics would already be a kind of adaptation.
+    predictions = outputs(model, test, source=True).scores.argmax(1)
+    return {"before/accuracy": float((predictions == test.labels[test.indices]).float().mean())}

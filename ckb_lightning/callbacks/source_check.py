@@ -27,8 +27,9 @@ def source_scores(model: AdaptationModule, held_out: Any, batch_size: int) -> di
         inputs, labels = split.fetch(positions, seed=0)
         with model.evaluating():
             predictions = model.predict_step(inputs)["predictions"].cpu()
-        scores = training(like(training.head.weight, inputs))
-        batches.append((predictions, scores.argmax(1).cpu(), labels))
+        classes = model.task == "classification"
+        trained = training(like(training.head.weight, inputs)).argmax(1) if classes else labels
+        batches.append((predictions, trained.cpu(), labels))
     saved, trained, truth = map(torch.cat, zip(*batches, strict=True))
     if model.task == "regression":
         return {"checkpoint/source_mae": float((saved - truth).abs().mean())}

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lightning.pytorch.loggers import WandbLogger
 
+from ckb_lightning.advice.suggesting import least_confident
 from ckb_lightning.callbacks.findings import Findings
 
 
@@ -33,8 +33,7 @@ def send(
     if findings.confidence is None:
         return
     target, names = data.domain("test"), findings.schema.outputs
-    order = np.argsort(findings.confidence)[:32]
-    order = order[np.isfinite(findings.confidence[order])]
+    order = least_confident(findings.confidence, 32)
     columns = ["item", "prediction", "confidence"]
     rows: list[list[Any]] = [
         [target.item(i), names[int(findings.predictions[i])], float(findings.confidence[i])]

@@ -26,6 +26,8 @@ _SCORES = {
     "val/source_accuracy": "source accuracy (held out)",
     "val/source_mae": "source MAE (held out)",
     "test/accuracy": "target accuracy",
+    "test/h_score": "target H-score",
+    "test/unknown_recall": "unknown rows found",
     "test/mean_class_accuracy": "target accuracy, class mean",
     "test/mae": "target MAE",
     "test/r2": "target R²",
@@ -62,6 +64,8 @@ def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path])
     if estimate := summary.get("estimate"):
         text = "{accuracy:.0%}, probably {low:.0%} to {high:.0%}".format(**estimate)
         lines.append(("estimated target accuracy", text))
+    if (before := summary["scores"].get("before/accuracy")) is not None:
+        lines.append(("accuracy before adapting", f"{before:.1%}"))
     lines += _score_lines(summary["scores"], rows["scored"], rows["target"], rows["held_out"])
     if rows["labelled"]:
         lines.append(("target labels trained on", f"{rows['labelled']:,}, which no score counts"))
@@ -114,6 +118,6 @@ def _score_lines(
     for name, label in _SCORES.items():
         if (value := scores.get(name.replace("val/", "checkpoint/"), scores.get(name))) is not None:
             rows = f"{held_out:,}" if "source" in name else f"{scored:,} of {target:,}"
-            text = f"{value:.1%}" if "accuracy" in name else f"{value:.4g}"
+            text = f"{value:.1%}" if name[-3:] not in ("mae", "/r2") else f"{value:.4g}"
             lines.append((label, f"{text} on {rows} rows"))
     return lines

@@ -78,11 +78,9 @@ class _Overview(Callback):
     def on_fit_start(self, trainer: Any, model: Any) -> None:
         if trainer.is_global_zero:
             found = trainer.datamodule.overview()
+            roles = [role for role in ("source", "target") if role in found]
             print(
-                *lines("source", found["source"]),
-                *lines("target", found["target"]),
-                sep="\n",
-                flush=True,
+                *(line for role in roles for line in lines(role, found[role])), sep="\n", flush=True
             )
             if (count := trainer.world_size) > 1:
                 rows = count * trainer.datamodule.batch_size

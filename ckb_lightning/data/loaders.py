@@ -34,11 +34,12 @@ class Pixels:
 
 @dataclass
 class Split:
-    """Some of a domain's rows, in order. ``labels`` covers the whole domain."""
+    """Some of a domain's rows, in order. ``labels`` and ``origins`` cover the whole domain."""
 
     rows: Rows
     indices: np.ndarray
     labels: Tensor | None = None
+    origins: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -58,6 +59,8 @@ class Split:
         assert self.labels is not None
         labels = self.labels.numpy()[self.indices]
         groups = labels if labels.ndim == 1 else np.zeros(len(self))
+        if self.origins is not None:
+            groups = groups + (groups.max() + 1) * self.origins[self.indices]
         shuffled = np.random.default_rng(seed).permutation(len(self))
         held = np.zeros(len(self), dtype=bool)
         for group in np.unique(groups):
@@ -82,6 +85,12 @@ class Split:
             inputs = self.rows.take(indices)
         return inputs, None if self.labels is None else self.labels[torch.from_numpy(indices)]
 
+    def source_ids(self, positions: np.ndarray) -> dict[str, Tensor]:
+        """The part of a batch that says which source each row is from, if there are several."""
+        if self.origins is None:
+            return {}
+        return {"source_ids": torch.from_numpy(self.origins[self.indices[positions]])}
+
 
 class Shuffle:
     """Maps a step to positions. Each pass over a domain has an order of its own.
@@ -100,6 +109,31 @@ class Shuffle:
             order = np.random.default_rng([self.seed, number]).permutation(self.size)
             self._pass, self._order = number, np.resize(order, self.batches * self.batch_size)
         return self._order[batch * self.batch_size : (batch + 1) * self.batch_size]
+
+
+class Turns:
+    """A ``Shuffle`` for several sources, which take the places of a batch in turn."""
+
+    def __init__(self, origins: np.ndarray, batch_size: int, seed: int) -> None:
+        self.members = [np.flatnonzero(origins == number) for number in np.unique(origins)]
+        self.batch_size, self.seed, count = batch_size, seed, len(self.members)
+        self.batches = max(len(origins) // batch_size, 1)
+        self.shuffles = [
+            Shuffle(len(rows), len(range(number, batch_size, count)), mix(seed, number))
+            for number, rows in enumerate(self.members)
+        ]
+
+    def __call__(self, step: int) -> np.ndarray:
+        positions = np.empty(self.batch_size, dtype=int)
+        for number, (rows, shuffle) in enumerate(zip(self.members, self.shuffles, strict=True)):
+            positions[number :: len(self.members)] = rows[shuffle(step)]
+        return positions
+
+
+def _order(split: Split, batch_size: int, seed: int) -> Shuffle | Turns:
+    if split.origins is None:
+        return Shuffle(len(split), batch_size, seed)
+    return Turns(split.origins[split.indices], batch_size, seed)
 
 
 class _Batches(Dataset[Any]):
@@ -137,22 +171,24 @@ class TrainLoader(_Batches):
     """Batches ``{"source": (inputs, labels), "target": inputs}``, as a function of the step.
 
     If the target has labels, they are the user's ``target_labels``, and come under that key. Their
-    rows then take turns in every eighth place of the batch.
+    rows then take turns in every eighth place of the batch. Several sources add ``source_ids``, and
+    with none there is no ``source``.
     """
 
     def __init__(
         self,
-        source: Split,
+        source: Split | None,
         target: Split,
         batch_size: int,
         steps: int | None,
         seed: int,
         workers: int,
     ) -> None:
-        super().__init__([source, target], workers)
-        self.splits, self.batch_size, self.seed = (source, target), batch_size, seed
+        self.splits = (target,) if source is None else (source, target)
+        super().__init__(list(self.splits), workers)
+        self.batch_size, self.seed = batch_size, seed
         self.shuffles = [
-            Shuffle(len(split), batch_size * self.ranks, mix(seed, side))
+            _order(split, batch_size * self.ranks, mix(seed, side))
             for side, split in enumerate(self.splits)
         ]
         self.steps = steps or min(shuffle.batches for shuffle in self.shuffles)
@@ -169,14 +205,17 @@ class TrainLoader(_Batches):
     def __getitem__(self, step: int) -> dict[str, Any]:
         mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
         places = [shuffle(step).copy() for shuffle in self.shuffles]
-        if count := min(len(self._answers), len(places[1][::8])):
+        if count := min(len(self._answers), len(places[-1][::8])):
             turns = np.arange(step * count, (step + 1) * count)
-            places[1][: 8 * count : 8] = self._answers.take(turns, mode="wrap")
-        source, (inputs, answers) = (
+            places[-1][: 8 * count : 8] = self._answers.take(turns, mode="wrap")
+        *source, (inputs, answers) = (
             split.fetch(positions[mine], mix(shuffle.seed, step, self.rank), self.raw)
             for split, shuffle, positions in zip(self.splits, self.shuffles, places, strict=True)
         )
-        return {"source": source, "target": inputs} | ({"target_labels": answers} if count else {})
+        batch = (
+            {"source": source[0], **self.splits[0].source_ids(places[0][mine])} if source else {}
+        )
+        return batch | {"target": inputs} | ({"target_labels": answers} if count else {})
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch in self.fetch(range(self.position, self.position + self.steps)):
@@ -220,7 +259,8 @@ class EvalLoader(_Batches):
         name, start = self.plan[number]
         split = self.splits[name]
         positions = np.arange(start, min(start + self.batch_size, len(split)))
-        return self.form(name, *split.fetch(positions, seed=start))
+        batch = self.form(name, *split.fetch(positions, seed=start))
+        return batch if split.origins is None else batch | split.source_ids(positions)
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.fetch(range(len(self)))

@@ -18,10 +18,11 @@ from ckb_lightning.data.prepare import Prepared, prepare
 from ckb_lightning.data.settings import plain_settings
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers import read
-from ckb_lightning.readers.answers import Answers, read_answers
+from ckb_lightning.readers.answers import Answers, new_classes, read_answers
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.labels import encode
 from ckb_lightning.readers.overview import overview, shared_share
+from ckb_lightning.readers.several import as_sources, read_sources
 from ckb_lightning.readers.wild import doubts, wild_rows
 from ckb_lightning.schema import Needs, Schema, Task
 
@@ -40,7 +41,8 @@ class PairedDataModule(LightningDataModule):
     Args:
         source: A path, a DataFrame, a pair ``(inputs, labels)``, or a map-style dataset of
             ``(input, label)``. The inputs are an array, a DataFrame, or a list of paths or texts.
-        target: The same, or the inputs alone.
+            A list of those is several sources. A trained model can also be fitted with none.
+        target: The same as one source, or the inputs alone.
         target_labels: True labels of a few target rows: a CSV file of ``item,label``, or a dict.
             A fit trains on them, and no score counts them after that. A test scores on them.
         batch_size: Samples of each domain on each device.
@@ -118,6 +120,7 @@ class PairedDataModule(LightningDataModule):
         self._prepared: dict[Role, Prepared] = {}
         self._splits: dict[str, Split] = {}
         self._wild: dict[Role, list[int]] = {}
+        self._answers: dict[Role, Answers | None] = {}
         self._fitting = False
         self._digests: dict[str, str] = {}
         #: The warnings about each domain's values.
@@ -129,7 +132,7 @@ class PairedDataModule(LightningDataModule):
         if self._needs.schema is not None:
             return self._needs.schema
         if self._inferred is None:
-            self._inferred = read.infer_schema(self.domain("source"), self._options().regression)
+            self._inferred = self._infer()
         return self._inferred
 
     @property
@@ -146,13 +149,24 @@ class PairedDataModule(LightningDataModule):
 
     def overview(self) -> dict[str, Any]:
         """What was read of each domain, and what was inferred or dropped on the way."""
-        source, target = self.domain("source"), self.domain("target")
-        shared = shared_share(source, target)
-        return {"source": overview(source), "target": overview(target), "shared": shared}
+        found = {"target": overview(target := self.domain("target"))}
+        if self.source is None:
+            return found
+        source = self.domain("source")
+        return {"source": overview(source), **found, "shared": shared_share(source, target)}
 
     def offer(self) -> Schema | None:
-        """The schema, if there is a source to take it from."""
-        return None if self.source is None else self.schema
+        """The schema, if there is a source or a trained model's classes to take it from."""
+        return None if self.source is None and not self._needs.classes else self.schema
+
+    def new_classes(self) -> list[str]:
+        """Those that the ``target_labels`` name, and that the schema lacks."""
+        if self.target_labels is None or self.schema.task == "regression":
+            return []
+        return new_classes(self.target_labels, self.schema, self._options())
+
+    def source_count(self) -> int:
+        return len(as_sources(self.source))
 
     def serve(self, needs: Needs) -> None:
         """Read and prepare the data as a model needs it. Our models call this at each run."""
@@ -161,10 +175,11 @@ class PairedDataModule(LightningDataModule):
                 f"The data's task is {self.hparams['task']}, but the model's is {needs.task}."
             )
         options, known = self._options(), self._needs.schema or self._inferred
-        self._needs, self._served, self._splits = needs, True, {}
+        self._needs, self._served, self._splits, self._answers = needs, True, {}, {}
         # What was read for one model may not suit the next.
         same = replace(options, vectors=needs.vectors) if needs.schema else options
-        if same != self._options() or (needs.schema or self._inferred) != known:
+        forms = [schema and schema.form for schema in (known, needs.schema or self._inferred)]
+        if same != self._options() or forms[0] != forms[1] or (needs.classes and not needs.schema):
             self._inferred, self._domains, self._prepared, self._wild = None, {}, {}, {}
             self._digests, self.doubts = {}, {}
 
@@ -180,20 +195,20 @@ class PairedDataModule(LightningDataModule):
         """Fetch the digits, on one process. Nothing is kept, as no model has said what it needs."""
         where = self.hparams["benchmark"], self.hparams["root"]
         if self.hparams["download"] and where[0] == "digits":
-            for name, test in ((self.source, False), (self.target, False), (self.target, True)):
+            parts = [(name, False) for name in (*as_sources(self.source), self.target)]
+            for name, test in (*parts, (self.target, True)):
                 if name is not None:
                     read_domain(*where, str(name), self._options(), download=True, test=test)
 
     def setup(self, stage: str | None = None) -> None:
         if not self._served and self.trainer and self.trainer.state.status == "running":
             self.serve(Needs())  # Somebody else's module.
-        self._splits, self._fitting = {}, stage == "fit"
+        self._splits, self._answers, self._fitting = {}, {}, stage == "fit"
         if stage in (None, "fit"):
-            if self.hparams["batch_size"] < 2:
-                raise InputError("Batch norm needs a batch_size of 2 or more to train.")
-            self.domain("source")
-            self._check_distinct()
-            self.answers("target")
+            if self.hparams["batch_size"] < (least := 2 * max(self.source_count(), 1)):
+                raise InputError(f"Batch norm needs a batch_size of {least} or more to train.")
+            if self.source is not None or not (self._needs.schema or self._needs.classes):
+                self._check_distinct()
 
     def teardown(self, stage: str) -> None:
         self._served = self._fitting = False
@@ -201,7 +216,7 @@ class PairedDataModule(LightningDataModule):
     def train_dataloader(self) -> TrainLoader:
         answers = self.answers("target")
         loader = TrainLoader(
-            self.split("train"),
+            None if self.source is None else self.split("train"),
             replace(self.unlabelled(), labels=answers.labels if answers else None),
             self.hparams["batch_size"],
             self.hparams["steps_per_epoch"],
@@ -220,7 +235,10 @@ class PairedDataModule(LightningDataModule):
         """The ``target_labels``, matched to the target's rows."""
         if self.target_labels is None:
             return None
-        return read_answers(self.target_labels, self.domain(role), self.schema, self._options())
+        if role not in self._answers:
+            given = self.target_labels, self.domain(role), self.schema, self._options()
+            self._answers[role] = read_answers(*given)
+        return self._answers[role]
 
     def trained_rows(self, role: Role = "test") -> list[int]:
         """The target's rows whose labels the model was trained on, or is being trained on."""
@@ -277,7 +295,7 @@ class PairedDataModule(LightningDataModule):
             if role != "source" and labels is not None:
                 labels = without(labels, self.trained_rows(role))
             ready = self._prepare(role)
-            whole = Split(ready.rows, ready.order, labels)
+            whole = Split(ready.rows, ready.order, labels, self.domain(role).origins)
             if role == "source":
                 parts = whole.hold_out(self.hparams["val_fraction"], self.hparams["seed"])
                 self._splits["train"], self._splits["val"] = (self._tame(p, role) for p in parts)
@@ -297,7 +315,17 @@ class PairedDataModule(LightningDataModule):
         """The path and the digest of each domain that has been read."""
         for role in self._domains.keys() & {"source", "target"} - self._digests.keys():
             self._digests[role] = content_digest(self._domains[role], role == "source")  # type: ignore[index]
-        return {role: [self.hparams[role] or "", found] for role, found in self._digests.items()}
+        return {
+            role: [str(self.hparams[role] or ""), found] for role, found in self._digests.items()
+        }
+
+    def _infer(self) -> Schema:
+        if self.source is None and self._needs.classes:
+            found = read.form_of(self.domain("target"), "classification")
+        else:
+            found = read.infer_schema(self.domain("source"), self._options().regression)
+        plain: Any = {"outputs": list(self._needs.classes), "counts": [], "mean": [], "std": []}
+        return replace(found, **plain, scale=1.0) if self._needs.classes else found
 
     def _check_distinct(self) -> None:
         source, target, settings = self.domain("source"), self.domain("target"), self.hparams
@@ -347,16 +375,21 @@ class PairedDataModule(LightningDataModule):
         data, settings, options = getattr(self, name), self.hparams, self._options(name)
         if data is None:
             raise InputError(f"No {name} was given. Pass its path as --data.{name}.")
-        schema = self._needs.schema if role == "source" else self.schema
+        first = role == "source" or (self.source is None and self._needs.classes)
+        schema = self._needs.schema if first else self.schema
         if schema is not None:
             options = replace(read.options_for(schema, options), is_source=role == "source")
-        if settings["benchmark"]:
+
+        def reader(data: Any, options: ReadOptions) -> Domain:
+            if not settings["benchmark"]:
+                return read.read(data, options)
             where = settings["benchmark"], settings["root"], str(data)
-            domain = read_domain(*where, options, settings["download"], test=role == "test")
-        else:
-            domain = read.read(data, options)
+            return read_domain(*where, options, settings["download"], test=role == "test")
+
         if role == "source":
-            read.check_labelled(domain)
+            domain = read_sources(as_sources(data), options, reader)
+        else:
+            domain = reader(data, options)
         if schema is not None:
             read.check_suits(domain, schema, settings["image_size"])
         return domain

@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from ckb_lightning.errors import InputError
+from ckb_lightning.readers.several import as_sources
 
 
 def plain_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     settings = {k: v.item() if isinstance(v, np.generic) else v for k, v in arguments.items()}
-    for name in ("source", "target"):
-        named = settings["benchmark"] and settings[name]
-        settings[name] = str(settings[name]) if named else _absolute(settings[name])
+    sources = [_name(data, settings["benchmark"]) for data in as_sources(settings["source"])]
+    settings["source"] = (
+        None if None in sources or not sources else sources if sources[1:] else sources[0]
+    )
+    settings["target"] = _name(settings["target"], settings["benchmark"])
     for name in ("target_labels", "image_root", "target_image_root", "root"):
         settings[name] = _absolute(settings[name])
     for name in ("label_column", "exclude_columns", "categorical_columns", "missing_values"):
@@ -24,6 +27,10 @@ def plain_settings(arguments: dict[str, Any]) -> dict[str, Any]:
         settings["seed"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
     _check(settings)
     return settings
+
+
+def _name(data: Any, benchmark: str | None) -> str | None:
+    return str(data) if benchmark and data else _absolute(data)
 
 
 def _absolute(data: Any) -> str | None:

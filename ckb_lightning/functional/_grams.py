@@ -83,9 +83,10 @@ class LowRank(NamedTuple):
 
 def low_rank_whitening(labels: Sequence[Tensor], kernel: Kernel, epsilon: float) -> list[LowRank]:
     """``whitening`` for hard labels of few classes. It is empty wherever that would not pay."""
+    if torch.compiler.is_compiling() or not labels[0].is_cpu:
+        return []
     plain = type(kernel) is GaussianKernel and kernel.positive_definite
-    few = min(map(len, labels)) >= max(4 * labels[0].shape[1], 96)
-    if not (plain and few and labels[0].is_cpu) or torch.compiler.is_compiling():
+    if not plain or min(map(len, labels)) < max(4 * labels[0].shape[1], 96):
         return []
     both = torch.cat(list(labels))
     if not torch.equal(both, one_hot(both.argmax(1), both.shape[1]).to(both)):

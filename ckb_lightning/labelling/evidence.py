@@ -79,16 +79,16 @@ class Evidence:
 
     def _for_classes(self, rule: Weighing) -> Weights:
         low, high = rule.caution
-        caution = low + (high - low) * _ramp(self.closeness or 0, 0, rule.among)
-        caution *= 1 - _ramp(self.offset, *rule.offset)
+        caution = low + (high - low) * ramp(self.closeness or 0, 0, rule.among)
+        caution *= 1 - ramp(self.offset, *rule.offset)
         if self.top_share > rule.collapse:  # Either there is one class, or they are plainly wrong.
             caution = float(self.narrow)
-        absent = (1 - caution) * rule.absent * _ramp(self.strain, *rule.strain)
+        absent = (1 - caution) * rule.absent * ramp(self.strain, *rule.strain)
         return {"no shift": caution, "shift": 1 - caution - absent, "absent classes": absent}
 
     def _for_values(self, rule: Weighing) -> Weights:
         """The labels' mean may move with the inputs, but not where neither domain ever varies."""
-        offset = _ramp(2 * self.offset, *rule.offset)
+        offset = ramp(2 * self.offset, *rule.offset)
         return {"no shift": 0.85 * (1 - offset), "shift": 0.15 * (1 - offset), "offset": offset}
 
 
@@ -113,5 +113,5 @@ def offset_size(problem: Problem) -> float:
     return float((offset @ torch.linalg.solve(spread, offset)).sqrt())
 
 
-def _ramp(value: float, start: float, end: float) -> float:
+def ramp(value: float, start: float, end: float) -> float:
     return min(max((value - start) / (end - start), 0), 1)

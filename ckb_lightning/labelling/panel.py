@@ -3,19 +3,15 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from ckb_lightning import functional
 from ckb_lightning.errors import InputError
 from ckb_lightning.labelling.answers import heed
-from ckb_lightning.labelling.clusters import Centres, Discriminant, Gaussian
-from ckb_lightning.labelling.evidence import Evidence
+from ckb_lightning.labelling.clusters import Centres, Discriminant
 from ckb_lightning.labelling.learners import (
-    Assumption,
     Boosting,
     CentredRidge,
     Learner,
@@ -25,39 +21,16 @@ from ckb_lightning.labelling.learners import (
     Side,
     source_error,
 )
+from ckb_lightning.labelling.novelty import strangers
+from ckb_lightning.labelling.polling import Labelling, poll
 from ckb_lightning.labelling.problem import Problem
+from ckb_lightning.labelling.sources import poll_sources
 from ckb_lightning.randomness import seeded_torch
 
 #: Of the target, and twice as many of the source. Time and memory grow with its square.
 MOST_ROWS = 4096
 #: Past so many, principal axes miss what tells the classes apart. A fit then uses its bottleneck.
 MOST_COLUMNS = 4096
-#: Past so many, 400 steps do not train a network, and too few rows show each class's share.
-MANY_CLASSES = 100
-
-
-@dataclass
-class Labelling:
-    """What the panel believes.
-
-    Attributes:
-        labels: The consensus for each target row: class probabilities or values, (m, k).
-        votes: Each learner's own, by its name.
-        weights: Each learner's share of the consensus.
-        evidence: What the weights rest on.
-        deviation: In regression, the expected size of each value's error, (k,).
-    """
-
-    labels: Tensor
-    votes: dict[str, Tensor]
-    weights: dict[str, float]
-    evidence: Evidence
-    deviation: Tensor | None = None
-
-    @property
-    def unadapted(self) -> Tensor:
-        """The classes by ``source_only``, or in a panel without it by the consensus."""
-        return self.votes.get("source_only", self.labels).argmax(1)
 
 
 def default_panel(
@@ -92,6 +65,8 @@ def label(
     panel: Mapping[str, Learner] | None = None,
     seed: int = 0,
     answers: Tensor | None = None,
+    origins: Tensor | None = None,
+    unknown: int | None = None,
 ) -> Labelling:
     """Label the target's vectors.
 
@@ -102,6 +77,9 @@ def label(
         panel: By default ``default_panel``.
         seed: Of the learners' random choices.
         answers: True labels of some target rows, in the form of ``labels``. The rest are -1 or NaN.
+            They may name classes that the source lacks.
+        origins: With several sources, each source row's, numbered from 0.
+        unknown: The index of a further class, for the rows that fit none of the source's.
     """
     if source.ndim != 2 or source.shape[1:] != target.shape[1:] or len(labels) != len(source):
         shapes = [tuple(x.shape) for x in (source, labels, target)]
@@ -114,51 +92,58 @@ def label(
     if not all(x.isfinite().all() for x in (source, labels, target)):
         raise InputError("The inputs hold NaN or infinite values. Replace them.")
     classes, labels = not labels.is_floating_point(), labels.cpu()
-    answers = torch.full((len(target),), -1) if answers is None and classes else answers
+    panel = default_panel(classes) if panel is None else panel
     with plain_float32(seed):
         source, target = (x.detach().cpu().float() for x in (source, target))
         scale = (source - source.mean(0)).square().mean().sqrt().clamp_min(1e-30)
-        if answers is not None and classes:
-            present, indices = labels.unique(return_inverse=True)
-            codes = torch.eye(int(max(present.max(), answers.max())) + 1)
-            known, undo, centre = one_hot(indices).float(), codes[present], torch.zeros(())
-            answers = torch.where(answers.cpu()[:, None] < 0, torch.nan, codes[answers.cpu()])
+        centre, spread = torch.zeros(()), torch.ones(())
+        if classes:
+            answers = torch.full((len(target),), -1) if answers is None else answers.cpu()
+            codes = torch.eye(max(int(labels.max()), int(answers.max()), unknown or 0) + 1)
+            known, answers = codes[labels], codes[answers].where(answers[:, None] >= 0, torch.nan)
         else:
             labels = labels.float().reshape(len(labels), -1)
             centre, spread = labels.mean(0), labels.std(0).clamp_min(1e-12)
-            known, undo = (labels - centre) / spread, spread.diag()
-        problem = Problem(source / scale, known, target / scale)
-        panel = default_panel(classes) if panel is None else panel
-        panel = {"only_class": _OnlyClass()} if classes and known.shape[1] == 1 else panel
-        if classes and known.shape[1] > MANY_CLASSES:
-            direct = {n: x for n, x in panel.items() if not isinstance(x, Network | Linear)}
-            panel = {"source_only": Gaussian(), **direct}
-        votes = {}
-        for name, learner in panel.items():
-            torch.default_generator.manual_seed(seed)  # No vote depends on who else votes.
-            votes[name] = torch.as_tensor(learner.vote(problem)).float()
-        assumes = {name: learner.assumes for name, learner in panel.items()}
-        evidence = Evidence.gather(problem, votes, assumes, classes)
-        weights = evidence.weights(assumes)
-        votes = {name: vote @ undo + centre for name, vote in votes.items()}
-        consensus = torch.stack([weights[name] * vote for name, vote in votes.items()]).sum(0)
+            known = (labels - centre) / spread
+        whole = problem = Problem(source / scale, known, target / scale)
+        others = _other_classes(whole, answers, unknown) if classes else None  # type: ignore[arg-type]
+        if others is not None:
+            problem = Problem(whole.source, known, whole.target[~others.any(1)])
+        if origins is not None and origins.any():
+            found = poll_sources(problem, origins.cpu(), panel, classes, seed)
+        else:
+            found = poll(problem, panel, classes, seed)
+
+        def widen(vote: Tensor) -> Tensor:
+            vote = vote * spread + centre
+            return vote if others is None else others.index_put((~others.any(1),), vote)
+
+        found.labels, found.votes = (
+            widen(found.labels),
+            {n: widen(v) for n, v in found.votes.items()},
+        )
         if answers is not None and answers.isfinite().any():
-            answers = answers.cpu().float().reshape(consensus.shape)
-            consensus, weights = heed(problem, votes, weights, answers, classes)
-        found = Labelling(consensus, votes, weights, evidence)
+            answers = answers.cpu().float().reshape(found.labels.shape)
+            found.labels, found.weights = heed(whole, found.votes, found.weights, answers, classes)
         if not classes:
-            gaps = sum(
-                weights[n] * (vote - consensus).square().mean(0) for n, vote in votes.items()
-            )
-            found.deviation = (source_error(problem) * spread**2 + gaps).sqrt()
+            gaps = (found.weights[n] * (v - found.labels).square() for n, v in found.votes.items())
+            found.deviation = (source_error(whole) * spread**2 + sum(gaps).mean(0)).sqrt()  # type: ignore[union-attr]
     return found
 
 
-class _OnlyClass:
-    assumes: Assumption = "no shift"
+def _other_classes(problem: Problem, answers: Tensor, unknown: int | None) -> Tensor | None:
+    """Labels for the target rows that fit no source class, and zeros for the rest, if any do.
 
-    def vote(self, problem: Problem) -> Tensor:
-        return torch.ones(len(problem.target), 1)
+    They are ``unknown``, or else of the new classes that some of them were answered with.
+    """
+    present, answers = problem.labels.any(0), answers.nan_to_num()
+    new = answers * ~present
+    if (unknown is None and not new.any()) or present.sum() < 2:
+        return None
+    inner = Problem(problem.source, problem.labels[:, present], problem.target)
+    strange = strangers(inner, alone=True) & ~(answers - new).any(1)
+    shares = new[strange].sum(0).sign() if unknown is None else torch.eye(len(present))[unknown]
+    return torch.outer(strange / shares.sum(), shares) if strange.any() and shares.any() else None
 
 
 @contextmanager

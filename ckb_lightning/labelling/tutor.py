@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ckb_lightning.labelling.learners import Learner, Network, small_network
 from ckb_lightning.labelling.panel import MOST_ROWS, label, plain_float32
+from ckb_lightning.labelling.sourceless import relabel
 from ckb_lightning.labelling.trust import judge
 
 #: A target with fewer distinct rows says too little to adapt to.
@@ -17,12 +18,17 @@ _MEMORIES = ("source", "target", "answered")
 
 
 class Rows(NamedTuple):
-    """Embeddings, a key that equal rows share, their labels, and how often each was seen."""
+    """Embeddings, a key that equal rows share, their labels, and how often each was seen.
+
+    The ``notes`` of a source row are its source's number. With no source, those of a target row
+    are the model's logits.
+    """
 
     keys: Tensor
     embeddings: Tensor
     labels: Tensor
     counts: Tensor
+    notes: Tensor
 
 
 @dataclass
@@ -32,9 +38,11 @@ class Memory:
     batches: list[Rows] = field(default_factory=list)
     seen: int = 0
 
-    def add(self, keys: Tensor, embeddings: Tensor, labels: Tensor, most: int) -> None:
+    def add(
+        self, keys: Tensor, embeddings: Tensor, labels: Tensor, notes: Tensor, most: int
+    ) -> None:
         usable = embeddings.isfinite().all(1)
-        parts = keys, embeddings, labels, torch.ones_like(keys)
+        parts = keys, embeddings, labels, torch.ones_like(keys), notes
         self.batches.append(Rows(*(part[usable].cpu() for part in parts)))
         self.seen += len(keys)
         if sum(len(batch.keys) for batch in self.batches) > 1.5 * most:
@@ -44,12 +52,12 @@ class Memory:
         return len(torch.cat([batch.keys for batch in self.batches]).unique())
 
     def read(self, most: int) -> Rows:
-        keys, embeddings, labels, counts = map(torch.cat, zip(*self.batches, strict=True))
+        keys, embeddings, labels, counts, notes = map(torch.cat, zip(*self.batches, strict=True))
         distinct, groups = keys.unique(return_inverse=True)
         zeros = torch.zeros_like(distinct)
         latest = zeros.scatter_reduce(0, groups, torch.arange(len(keys)), "amax").sort().values
         kept, totals = latest[-most:], zeros.index_add(0, groups, counts)
-        return Rows(keys[kept], embeddings[kept], labels[kept], totals[groups[kept]])
+        return Rows(keys[kept], embeddings[kept], labels[kept], totals[groups[kept]], notes[kept])
 
 
 @dataclass
@@ -62,8 +70,8 @@ class Verdict:
         source_moments: The mean and the deviation of the source's labels, (2, k).
         teacher: The weights of a network that extends the consensus to any other rows.
         unadapted: As in ``Labelling``, from the first vote on each row.
-        trust: The fields of a ``Trust``. It is empty in regression.
-        deviation: As in ``Labelling``.
+        trust: The fields of a ``Trust``. It is empty where none is calibrated.
+        deviation: As in ``Labelling``, and so is ``usage``.
     """
 
     keys: Tensor
@@ -73,6 +81,7 @@ class Verdict:
     unadapted: Tensor
     trust: dict[str, float]
     deviation: Tensor | None
+    usage: list[float]
 
     def find(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Each key's place, and whether it is there."""
@@ -122,41 +131,60 @@ class Tutor:
         known = self.verdict.keys.cpu() if self.verdict and whole else keys.cpu()
         return target_size == self.target_size and bool(torch.isin(keys.cpu(), known).any())
 
-    def remember(
-        self,
-        source: tuple[Tensor, Tensor],
-        labels: Tensor,
-        target: tuple[Tensor, Tensor],
-        answers: Tensor | None,
+    def remember_source(
+        self, keys: Tensor, embeddings: Tensor, labels: Tensor, origins: Tensor | None
     ) -> None:
-        """Add each domain's keys and embeddings. Equal rows with other labels stay apart."""
+        """Equal rows with other labels, or from other sources, stay apart."""
+        origins = torch.zeros_like(keys) if origins is None else origins
+        places = torch.arange(1, labels.shape[1] + 1, device=labels.device)
+        keys = keys + (labels.float().contiguous().view(torch.int32) * places).sum(1) + origins
+        self.source.add(keys, embeddings, labels.float(), origins, _most_of_source(labels))
+
+    def remember_target(
+        self, keys: Tensor, embeddings: Tensor, logits: Tensor, answers: Tensor | None
+    ) -> None:
         if answers is not None:
             rows = answers.isfinite().all(1)
-            self.answered.add(target[0][rows], target[1][rows], answers[rows].float(), MOST_ROWS)
-        places = torch.arange(1, labels.shape[1] + 1, device=labels.device)
-        keys = source[0] + (labels.float().contiguous().view(torch.int32) * places).sum(1)
-        self.source.add(keys, source[1], labels.float(), _most_of_source(labels))
-        self.target.add(target[0], target[1], labels.new_zeros(len(target[0]), 0), MOST_ROWS)
+            parts = keys, embeddings, answers.float(), logits
+            self.answered.add(*(part[rows] for part in parts), MOST_ROWS)  # type: ignore[call-arg,arg-type]
+        self.target.add(keys, embeddings, logits[:, :0], logits, MOST_ROWS)
 
     def has_seen_enough(self) -> bool:
         """Whether each memory is full, or has seen its rows twice on average."""
-        limits = _most_of_source(self.source.batches[0].labels), MOST_ROWS
-        memories = zip((self.source, self.target), limits, strict=True)
+        memories = [(self.target, MOST_ROWS)]
+        memories += [(self.source, _most_of_source(x.labels)) for x in self.source.batches[:1]]
         return all(memory.seen >= min(most, 2 * memory.distinct()) for memory, most in memories)
 
-    def vote(self, panel: Mapping[str, Learner], classes: bool, seed: int, steps: int) -> None:
-        source = self.source.read(_most_of_source(self.source.batches[0].labels))
-        target, earlier, self.verdict = self._target(source.labels.shape[1]), self.verdict, None
-        if len(target.keys) < FEWEST_ROWS or len(source.keys) < 2:
+    def vote(
+        self,
+        panel: Mapping[str, Learner],
+        classes: bool,
+        seed: int,
+        steps: int,
+        unknown: int | None,
+    ) -> None:
+        source, earlier, self.verdict = self._source(), self.verdict, None
+        outputs = (self.target.batches[0].notes if source is None else source.labels).shape[1]
+        target = self._target(outputs)
+        if len(target.keys) < FEWEST_ROWS or (source is not None and len(source.keys) < 2):
             return
-        # Rows that the source repeats keep their weight, as they say how likely each label is.
-        times = (source.counts // (int(source.counts.float().quantile(0.1)) + 1)).clamp(1, 100)
-        rows, known = (x.repeat_interleave(times, 0)[-2 * len(times) - 1000 :] for x in source[1:3])
-        answered, given, answers = target.labels.isfinite().all(1), known, target.labels
-        if classes:
-            given, answers = known.argmax(1), torch.where(answered, answers.argmax(1), -1)
-        found = label(rows, given, target.embeddings, panel, seed, answers)
-        labels = torch.nn.functional.pad(found.labels, (0, known.shape[1] - found.labels.shape[1]))
+        answered, answers = target.labels.isfinite().all(1), target.labels
+        answers = torch.where(answered, answers.argmax(1), -1) if classes else answers
+        if source is None:
+            found = relabel(target.embeddings, target.notes, answers, seed)
+        else:
+            given = source.labels.argmax(1) if classes else source.labels
+            found = label(
+                source.embeddings,
+                given,
+                target.embeddings,
+                panel,
+                seed,
+                answers,
+                source.notes,
+                unknown,
+            )
+        labels = torch.nn.functional.pad(found.labels, (0, outputs - found.labels.shape[1]))
         teacher: dict[str, Tensor] = {}
         if (target.counts == 1).float().mean() > 0.05:  # So there are rows that were never seen.
             with plain_float32(seed):
@@ -166,15 +194,27 @@ class Tutor:
         if earlier is not None:
             places, seen = (x.cpu() for x in earlier.find(target.keys))
             unadapted = torch.where(seen, earlier.unadapted.cpu()[places], unadapted)
-        if classes and not answered.all():
+        if classes and not answered.all() and source is not None and unknown is None:
             trust = vars(judge(labels[~answered], unadapted[~answered]))
             if earlier is not None and earlier.trust:  # A backbone grows sure of its mistakes too.
                 trust |= {name: earlier.trust[name] for name in ("accuracy", "low")}
                 trust["high"] = max(trust["high"], earlier.trust["high"])
         keys, order = target.keys.sort()
+        known = labels if source is None else source.labels
         moments = torch.stack([known.mean(0), known.std(0)])
-        parts = moments, teacher, unadapted[order], trust, found.deviation
+        parts = moments, teacher, unadapted[order], trust, found.deviation, found.usage
         self.verdict = Verdict(keys, labels[order], *parts)
+
+    def _source(self) -> Rows | None:
+        """Rows that a source repeats keep their weight, as they say how likely each label is."""
+        if not self.source.batches:
+            return None
+        rows = self.source.read(_most_of_source(self.source.batches[0].labels))
+        times = torch.ones_like(rows.counts)
+        for own in (rows.notes == number for number in rows.notes.unique()):
+            usual = int(rows.counts[own].float().quantile(0.1)) + 1
+            times[own] = (rows.counts[own] // usual).clamp(1, 100)
+        return Rows(*(x.repeat_interleave(times, 0)[-2 * len(times) - 1000 :] for x in rows))
 
     def forget_rows(self) -> None:
         self.source, self.target, self.answered = Memory(), Memory(), Memory()

@@ -112,8 +112,10 @@ class NeighbourTerm(LossTerm):
         tutor, self._known, self._unchecked = self._tutor, None, False
         tutor.target_size = context.target_size
         if self.weight and self._will_vote:
-            pairs = (seen.keys, seen.embeddings), (view.keys, view.embeddings)
-            tutor.remember(pairs[0], source.labels, pairs[1], target.answers)
+            if not context.sourceless:
+                tutor.remember_source(seen.keys, seen.embeddings, source.labels, source.origins)
+            opinions = view.scores if context.sourceless else view.scores[:, :0]
+            tutor.remember_target(view.keys, view.embeddings, opinions, target.answers)
             if age >= 0 and self._is_due:
                 self._vote()
         if tutor.verdict is None:
@@ -159,12 +161,13 @@ class NeighbourTerm(LossTerm):
         tutor, context = self._tutor, self.context
         steps = min(context.steps, 400) if context.steps > 1 else 400
         steps = steps if self._fixed else min(steps, 150)
-        tutor.vote(self.panel(steps), context.classification, context.seed, steps)
+        tutor.vote(self.panel(steps), context.classification, context.seed, steps, context.unknown)
         tutor.voted_at = context.progress
         if tutor.verdict is None:
+            outcome = "stays as it was" if context.sourceless else "trains on the source alone"
             warn(
                 f"The target has fewer than {FEWEST_ROWS} distinct rows, which is too few to adapt "
-                "to. The model trains on the source alone."
+                f"to. The model {outcome}."
             )
         if not self._will_vote:
             tutor.forget_rows()

@@ -24,6 +24,7 @@ class DomainOutput:
         class_weights: How much each class counts in the target, if a term has estimated it.
         answers: The target's true labels, if the user gave some, with NaN in the other rows. They
             stand in ``labels`` too.
+        origins: With several sources, each source row's, numbered from 0.
     """
 
     features: Tensor
@@ -32,6 +33,11 @@ class DomainOutput:
     clean: "CleanView | None" = None
     class_weights: Tensor | None = None
     answers: Tensor | None = None
+    origins: Tensor | None = None
+
+    def only(self, rows: Tensor) -> "DomainOutput":
+        parts = self.features[rows], self.scores[rows], self.labels[rows]
+        return DomainOutput(*parts, class_weights=self.class_weights)
 
     def heed_answers(self) -> None:
         if self.answers is not None:
@@ -54,6 +60,8 @@ class Context:
 
     ``voters`` holds the weight and the term of each that trains a network for a panel.
     ``fine_tunes`` is set if a panel is training a pretrained backbone that has batch norm.
+    ``foreign`` lists the outputs that are no class of the source, and ``unknown`` is the one for
+    rows that fit none. In a ``sourceless`` run, terms get the target in the source's place.
     """
 
     width: int
@@ -69,6 +77,9 @@ class Context:
     seed: int = 0
     fine_tunes: bool = False
     class_weights: Tensor | None = None
+    foreign: list[int] = field(default_factory=list)
+    unknown: int | None = None
+    sourceless: bool = False
     voters: "dict[str, tuple[float, LossTerm]]" = field(default_factory=dict)
 
 

@@ -10,15 +10,17 @@ from torchmetrics import Metric
 class ClassificationScores(Metric):
     """Accuracy, and its mean over the classes that occur.
 
-    torchmetrics' macro average would count an absent class as 0 once it is predicted.
+    torchmetrics' macro average would count an absent class as 0 once it is predicted. With an
+    ``unknown`` class, the H-score is the harmonic mean of its recall and the others' mean accuracy.
     """
 
     full_state_update = False
     right: Tensor
     seen: Tensor
 
-    def __init__(self, num_classes: int, **kwargs: Any) -> None:
+    def __init__(self, num_classes: int, unknown: int | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.unknown = unknown
         self.add_state("right", torch.zeros(num_classes, dtype=torch.long), "sum")
         self.add_state("seen", torch.zeros(num_classes, dtype=torch.long), "sum")
 
@@ -33,10 +35,14 @@ class ClassificationScores(Metric):
     def compute(self) -> dict[str, Tensor]:
         if not (present := self.seen > 0).any():
             return {}
-        return {
-            "accuracy": self.right.sum() / self.seen.sum(),
-            "mean_class_accuracy": (self.right[present] / self.seen[present]).mean(),
-        }
+        recalls = self.right / self.seen
+        scores = {"accuracy": self.right.sum() / self.seen.sum()}
+        scores["mean_class_accuracy"] = recalls[present].mean()
+        if self.unknown is not None and present[self.unknown] and present.sum() > 1:
+            recall = scores["unknown_recall"] = recalls[self.unknown]
+            known = (recalls.nansum() - recall) / (present.sum() - 1)
+            scores["h_score"] = 2 * known * recall / (known + recall).clamp_min(1e-12)
+        return scores
 
 
 class RegressionScores(Metric):

@@ -13,7 +13,6 @@ import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from torch.utils._pytree import tree_map, tree_map_only
 from torchmetrics import Metric
 
@@ -25,12 +24,13 @@ from ckb_lightning.kernels import Kernel
 from ckb_lightning.labelling import trust
 from ckb_lightning.losses import Context, DomainOutput, LossTerm
 from ckb_lightning.losses.term import CleanView
-from ckb_lightning.modules import checkpoints, predictions
+from ckb_lightning.modules import checkpoints, predictions, starting
 from ckb_lightning.modules.batches import (
     Part,
     by_domain,
     evaluation_parts,
     fingerprints,
+    is_sourceless,
     like,
     training_parts,
 )
@@ -44,6 +44,7 @@ from ckb_lightning.networks import Network, Outputs, build_backbone
 from ckb_lightning.networks.augmentation import augment
 from ckb_lightning.networks.backbones import check_takes
 from ckb_lightning.networks.embedding import FrozenBackbone
+from ckb_lightning.networks.heads import grown
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.schema import Needs, Schema, Supplier, Task
@@ -93,6 +94,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         weight_decay: float | None = None,
         schedule: Literal["constant", "inverse", "decay"] | None = None,
         embedding_precision: Literal["auto", "float32", "bfloat16"] = "auto",
+        open_set: bool = False,
     ) -> None:
         """The defaults are the paper's.
 
@@ -134,12 +136,17 @@ class AdaptationModule(RemembersCall, LightningModule):
                 falls linearly to 0 over the second half of the run.
             embedding_precision: Of a large frozen backbone on a CPU. ``"auto"`` is bfloat16 if the
                 processor has it, unless some of the images are already cached in float32.
+            open_set: Add the class ``unknown``, for target rows that fit none of the source's. It
+                needs the terms of ``method/recommended``.
         """
         values = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()
         self._task, self.schema, self._seed = TASKS[self.task], None, torch.initial_seed()
         self._metrics: dict[str, Metric] = {}
         self._answered: dict[str, str] = {}
+        self._trained = False
+        if open_set and self.task == "regression":
+            raise InputError("A regression has no classes, known or unknown. Leave open_set out.")
         values["losses"] = self._task.default_losses() if losses is None else losses
         self._settings = Settings(values, type(self), vars(self).pop("_call"))
         self.save_hyperparameters(self._settings.initial_hparams())
@@ -147,7 +154,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         if (saved := vars(self).pop("_loading", None)) is not None:
             self._restore(saved)
         elif num_outputs is not None:
-            self._build(num_outputs)
+            self._build(num_outputs + open_set)
 
     def forward(self, inputs: Any) -> Tensor:
         """Logits, or in regression values. Images are floats in [0, 1], and tables are raw."""
@@ -163,12 +170,16 @@ class AdaptationModule(RemembersCall, LightningModule):
 
         Args:
             batch: ``{"source": (inputs, labels), "target": inputs}``. To train on true labels of
-                some target rows, add ``"target_labels"``, with -1 or NaN for the other rows.
+                some target rows, add ``"target_labels"``, with -1 or NaN for the other rows. With
+                several sources, ``"source_ids"`` numbers each source row's from 0. A trained model
+                may be given no ``"source"``.
             step: With ``steps``, the place in a run, which decides whether the warm-up is over.
                 By default it is the Trainer's, and outside a fit every term is active.
             steps: The length of that run.
         """
-        source, target = training_parts(batch)
+        source, target = training_parts(batch, self._several)
+        if target is not None and is_sourceless(batch):
+            return self._loss_without_source(target, self._begin_step(target, step, steps, True))
         if source is None or source.labels is None:
             raise InputError("The batch's source is None, so it has no loss. Skip such a batch.")
         step = self._begin_step(source, step, steps)
@@ -181,25 +192,48 @@ class AdaptationModule(RemembersCall, LightningModule):
                 rows = answers.isfinite().all(1)
                 labels = torch.cat([labels, answers[rows]])
                 source = Part(tree_map(lambda s, t: torch.cat([s, t[rows]]), source[0], target[0]))
-        with self.network.on_source():
+        with self.network.on_source(source.origins):
             s = self._forward(source, self.objective.source_weights(labels))
         scores = self.objective.source_scores(s.scores.to(labels.dtype))
-        weights = self.objective.context.class_weights = self._class_weights()
-        if weights is None:
-            supervised = self._task.supervised_loss(scores, labels)
-        else:
-            supervised = cross_entropy(scores, labels, weights.to(labels))
+        weights = self.objective.context.class_weights, self.objective.usage(source.origins)
+        supervised = self._task.supervised_loss(scores, labels, *weights)
         if target is None or not self.objective.terms:
             return supervised + self.objective.idle(), {"supervised": supervised}
-        t = self._forward(target)
-        guesses = self._task.pseudo_labels(upcast(t.scores.detach()), self._settings["hard_labels"])
-        views = partial(self._views, (source.inputs, target.inputs), s, t)
-        pair, own = (_gathered(s, labels), _gathered(t, guesses)), {"supervised": supervised}
+        t, known = self._forward(target), _gathered(s, labels)
+        known.origins = None if source.origins is None else gather(source.origins)
+        views = partial(self._views, target, t, source, s)
+        adaptation, terms = self._adaptation(known, t, answers, step, views)
+        return supervised + adaptation, {"supervised": supervised} | terms
+
+    def _loss_without_source(
+        self, target: Part, step: int | None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        with self.evaluating() if self.objective.waits else nullcontext():
+            t = self._forward(target)
+        answers = target.labels
         if answers is not None:
-            pair[1].answers = gather(answers)
+            answers = self._task.dense_answers(answers, self.network).to(upcast(t.scores))
+        adaptation, terms = self._adaptation(
+            None, t, answers, step, partial(self._views, target, t)
+        )
+        return adaptation + 0 * t.scores.sum(), terms
+
+    def _adaptation(
+        self,
+        source: DomainOutput | None,
+        t: Outputs,
+        answers: Tensor | None,
+        step: int | None,
+        views: Any,
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """The objective's terms, and the loss on the target's answers."""
+        guesses = self._task.pseudo_labels(upcast(t.scores.detach()), self._settings["hard_labels"])
+        target, own = _gathered(t, guesses), {}
+        if answers is not None:
+            target.answers = gather(answers)
             own["target_supervised"] = self._task.answers_loss(t.scores.to(answers), answers)
-        adaptation, terms = self.objective(*pair, step, views)
-        return sum(own.values(), adaptation), own | terms  # type: ignore[return-value]
+        total, terms = self.objective(source or target, target, step, views)
+        return sum(own.values(), total), own | terms
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor | None:
         if isinstance(batch, Mapping) and batch.get("source", ()) is None:
@@ -223,10 +257,6 @@ class AdaptationModule(RemembersCall, LightningModule):
             *groups, self._settings, lambda: self.objective.steps, fused, fine_tunes
         )
 
-    def _class_weights(self) -> Tensor | None:
-        given = self._settings["class_weights"]
-        return None if given is None else self._task.class_weights(given, self.schema)
-
     def _head_parameters(self) -> list[nn.Parameter]:
         """In an order that does not depend on when the network was built."""
         parts = self.network.bottleneck, self.network.head, self.objective, self
@@ -234,10 +264,13 @@ class AdaptationModule(RemembersCall, LightningModule):
         ordered = dict.fromkeys(p for part in parts for p in part.parameters())
         return [p for p in ordered if p not in backbone and p.requires_grad]
 
-    def _begin_step(self, source: Part, step: int | None, steps: int | None) -> int | None:
+    def _begin_step(
+        self, source: Part, step: int | None, steps: int | None, sourceless: bool = False
+    ) -> int | None:
         self._check_built()
         self._follow_hparams()
         self._meet_batch(source)
+        self._note_source(sourceless)
         if (step is None) != (steps is None):
             raise InputError("compute_loss takes step and steps together. Give both, or neither.")
         if steps is not None:
@@ -247,6 +280,21 @@ class AdaptationModule(RemembersCall, LightningModule):
                 self._plan(trainer, quietly=True)
             return trainer.global_step
         return step
+
+    def _note_source(self, gone: bool) -> None:
+        """Refuse what cannot be done without one."""
+        objective = self.objective
+        if gone and not objective.context.sourceless:
+            others = [n for n, t in objective.terms.items() if not (t.polls or t.votes)]
+            reasons = {
+                "The model is not trained": not self._trained,
+                "A regression has no clusters to go by": self.task == "regression",
+                "Only method/recommended adapts without one": not objective.polls or others,
+                "Unknown rows are found by comparing with the source's": self._settings["open_set"],
+            }
+            for reason in (reason for reason, holds in reasons.items() if holds):
+                raise InputError(f"There is no source. {reason}. Give --data.source.")
+        objective.context.sourceless = gone
 
     def _plan(self, trainer: Trainer, quietly: bool = False) -> None:
         self._follow_hparams()
@@ -275,6 +323,15 @@ class AdaptationModule(RemembersCall, LightningModule):
         normed = any(hasattr(layer, "running_mean") for layer in backbone.modules())
         polls = any(term.polls for term in self.objective.terms.values())
         context.fine_tunes = polls and learns and pretrained and normed
+        if (schema := self.schema) is not None:
+            given, opens = self._settings["class_weights"], self._settings["open_set"]
+            context.class_weights = (
+                None if given is None else self._task.class_weights(given, schema)
+            )
+            context.foreign = schema.foreign
+            context.unknown = (
+                schema.outputs.index(schema.unknown) if opens and schema.unknown else None
+            )
 
     def _forward(self, part: Part, weights: Tensor | None = None) -> Outputs:
         inputs, settings = part.inputs, self._settings
@@ -299,16 +356,24 @@ class AdaptationModule(RemembersCall, LightningModule):
         return seen[-1]._replace(scores=scores)
 
     @torch.no_grad()
-    def _views(self, inputs: Sequence[Any], source: Outputs, target: Outputs) -> list[CleanView]:
-        if _are_images(inputs[1]):
+    def _views(
+        self, target: Part, t: Outputs, source: Part | None = None, s: Outputs | None = None
+    ) -> list[CleanView]:
+        """The source's and the target's. With no source, both are the target's."""
+        if _are_images(target.inputs):
             with self.evaluating():
-                target = self._stages(inputs[1])
-                with self.network.on_source():
-                    source = self._stages(inputs[0])
-        return [
-            CleanView(gather(fingerprints(rows)), *(gather(x.detach().float()) for x in parts))
-            for rows, parts in zip(inputs, (source, target), strict=True)
+                t = self._stages(target.inputs)
+                if source is not None:
+                    with self.network.on_source(source.origins):
+                        s = self._stages(source.inputs)
+        views = [
+            CleanView(
+                gather(fingerprints(part.inputs)), *(gather(x.detach().float()) for x in found)
+            )
+            for part, found in ((source, s), (target, t))
+            if part is not None and found is not None
         ]
+        return [views[0], views[-1]]
 
     # Scoring and predicting
 
@@ -407,13 +472,12 @@ class AdaptationModule(RemembersCall, LightningModule):
 
     def _score(self, domain: str, part: Part, label_free: bool) -> None:
         self._check_built()
-        with self.network.on_source() if domain == "source" else nullcontext():
+        with self.network.on_source(part.origins) if domain == "source" else nullcontext():
             _, features, scores = self._infer(part)
         scores = self.objective.source_scores(scores) if domain == "source" else scores
         if not self._metrics:
-            self._metrics = {
-                n: m.to(scores.device) for n, m in self._task.metrics(self.network).items()
-            }
+            metrics = self._task.metrics(self.network, self.objective.context.unknown)
+            self._metrics = {name: metric.to(scores.device) for name, metric in metrics.items()}
         if part.labels is not None:
             labels = self._task.scored_labels(part.labels.to(scores.device), self.network)
             self._metrics[domain].update(self.network.labels.undo(scores), labels)
@@ -461,6 +525,7 @@ class AdaptationModule(RemembersCall, LightningModule):
             embedder,
             dict(self._answered),
             self._settings["backbone"] in (None, "none"),
+            tuple(self._given_classes),
         )
 
     def _state_needs(self) -> Supplier | None:
@@ -472,17 +537,33 @@ class AdaptationModule(RemembersCall, LightningModule):
         data.serve(self.needs(embeddings=leads))
         return data
 
-    def _meet_data(self) -> None:
+    @property
+    def _given_classes(self) -> list[str]:
+        built = hasattr(self, "network")
+        return self.network.backbone.description.get("classes", []) if built else []
+
+    def _meet_data(self, fitting: bool = False) -> None:
         self._follow_hparams()
-        data = self._state_needs() if self.schema is None else None
-        if data is not None and (schema := data.offer()) is not None:
+        data = self._state_needs() if self.schema is None or fitting else None
+        if self.schema is None and data is not None and (schema := data.offer()) is not None:
             self._adopt(schema)
+        if self.schema is None:
+            return
+        added = data.new_classes() if data is not None and fitting else []
+        if added:
+            warn(f"The target_labels add {len(added)} new class(es): {listing(added)}.")
+        if added or (self._settings["open_set"] and self.schema.unknown is None):
+            self._adopt(self.schema.extended(added, False))
+        if data is not None and fitting:
+            self.network.keep_sources(data.source_count())
+            self._note_source(not data.source_count())
 
     def _meet_batch(self, source: Part | None) -> None:
         """With the user's own loaders, the first batch shows what the inputs are like."""
         if self.schema is None and source is not None:
             shape = list(source.inputs.shape[1:]) if isinstance(source.inputs, Tensor) else []
-            names = [str(number) for number in range(self.network.head.out_features)]
+            count = self.network.head.out_features - self._settings["open_set"]
+            names = self._given_classes or [str(number) for number in range(count)]
             sample = tree_map_only(Tensor, lambda x: x[:2], source.inputs)
             self._adopt(
                 Schema(self.task, "tensors", shape, names), like(self.network.head.weight, sample)
@@ -511,8 +592,14 @@ class AdaptationModule(RemembersCall, LightningModule):
         widths, order = settings["bottleneck"], settings["layer_order"]
         apart = settings["batch_norm"] == "target" and bool(settings["losses"])
         self.network = Network(backbone, widths, outputs, order, settings["freeze_backbone"], apart)
-        context = Context(widths[-1], outputs, classification=self.task == "classification")
-        self.objective = Objective(settings["losses"], context, settings)
+        self._make_objective()
+
+    def _make_objective(self) -> None:
+        head = self.network.head
+        context = Context(head.in_features, head.out_features, self.task == "classification")
+        self.objective = Objective(self._settings["losses"], context, self._settings).to(
+            head.weight
+        )
         self._brief_terms()
 
     def _adopt(self, schema: Schema, sample: Any = None) -> None:
@@ -521,12 +608,19 @@ class AdaptationModule(RemembersCall, LightningModule):
         if schema.kind != "texts":  # Only a backbone's own files say whether it reads texts.
             check_takes(name, "signals" if name == "rocket" else "images", schema)
         if not hasattr(self, "network"):
-            self._build(len(schema.outputs), schema)
+            self._build(len(schema.outputs) + self._settings["open_set"], schema)
         check_takes(name, self.network.backbone.description.get("takes", "images"), schema)
-        count = self.network.head.out_features
-        indices = [str(index) for index in range(count)]
+        count, opens = self.network.head.out_features, self._settings["open_set"]
+        indices = [str(index) for index in range(count - opens)]
         if self.task == "classification" and schema.outputs == indices[: len(schema.outputs)]:
-            schema = replace(schema, outputs=indices)  # The source may lack the highest indices.
+            lacking = [0] * (len(indices) - len(schema.outputs))  # The highest indices.
+            schema = replace(
+                schema, outputs=indices, counts=schema.counts and schema.counts + lacking
+            )
+        schema = schema.extended([], opens)
+        if len(schema.outputs) - len(schema.foreign) <= count < len(schema.outputs):
+            self.network.head = grown(self.network.head, count := len(schema.outputs))
+            self._make_objective()
         if count != len(schema.outputs):
             raise InputError(
                 f"The model has {count} outputs, but the source has {len(schema.outputs)}: "
@@ -534,7 +628,7 @@ class AdaptationModule(RemembersCall, LightningModule):
             )
         self.network.adopt(schema, sample)
         self.schema = schema
-        self._class_weights()  # It raises now, if it ever will.
+        self._brief_terms()
         self._state_needs()
 
     def _check_built(self) -> None:
@@ -596,6 +690,17 @@ class AdaptationModule(RemembersCall, LightningModule):
         return model.to(map_location) if isinstance(map_location, str | torch.device) else model
 
     @classmethod
+    def start_from(cls, checkpoint_path: StrPath | IO[bytes], **settings: Any) -> Self:
+        """A checkpoint's network, for a new run on a new target, with or without a source.
+
+        Args:
+            checkpoint_path: As for ``load_from_checkpoint``.
+            settings: Constructor arguments to change. Without ``losses``, the method is
+                ``method/recommended``.
+        """
+        return starting.from_checkpoint(cls, checkpoints.read_checkpoint(checkpoint_path), settings)
+
+    @classmethod
     def from_saved(
         cls, checkpoint: dict[str, Any], strict: bool | None = True, **changes: Any
     ) -> Self:
@@ -624,6 +729,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         built = hasattr(self, "network")
         if self._settings.follow(self.hparams, built) and built:
             self.objective.configure(self._settings)
+            self._brief_terms()
 
     def _description(self) -> dict[str, Any]:
         return {
@@ -649,6 +755,7 @@ class AdaptationModule(RemembersCall, LightningModule):
         if saved["task"] != self.task:
             right = "CKBRegressor" if saved["task"] == "regression" else "CKBClassifier"
             raise InputError(f"The checkpoint is for {saved['task']}. Load it with {right}.")
+        schema = saved["schema"] and Schema(**saved["schema"])
         if not hasattr(self, "network"):
             mine, backbone = self._settings.plain(), saved["backbone"]["name"]
             if backbone == "custom" != mine["backbone"]:
@@ -656,15 +763,20 @@ class AdaptationModule(RemembersCall, LightningModule):
                     "This checkpoint has a custom backbone, whose code it does not hold. Pass it "
                     "again: load_from_checkpoint(path, backbone=YourBackbone())."
                 )
-            for name, value in (("num_outputs", saved["outputs"]), ("backbone", backbone)):
+            own = saved["outputs"] - (len(schema.foreign) if schema else mine["open_set"])
+            for name, value in (("num_outputs", own), ("backbone", backbone)):
                 if mine[name] not in (None, value):
                     raise InputError(
                         f"The checkpoint's {name} is {value}, and it cannot be changed."
                     )
             self._build(saved["outputs"], saved=saved["backbone"])
         self._seed, self._answered = saved["seed"], dict(saved.get("answered", {}))
-        if saved["schema"] is not None and (schema := Schema(**saved["schema"])) != self.schema:
-            if self.schema is not None and self.schema.outputs != schema.outputs:
+        self._trained = True
+        if "precision" in self.network.backbone.description:  # The cache must match the weights.
+            self.network.backbone.description["precision"] = saved["backbone"].get("precision")
+        if schema is not None and schema != self.schema:
+            shared = [name for name in schema.outputs if name not in schema.added]
+            if self.schema is not None and self.schema.outputs not in (schema.outputs, shared):
                 raise InputError(
                     f"The checkpoint predicts {listing(schema.outputs)}, but the model has "
                     f"{listing(self.schema.outputs)}. Use the source that it was trained on."
@@ -686,7 +798,7 @@ def _describe_if_wrapped(model: Any, state: dict[str, Any], prefix: str, _: Any)
 
 
 def _gathered(outputs: Outputs, labels: Tensor) -> DomainOutput:
-    features, scores = (part.to(labels.dtype) for part in outputs[1:])
+    features, scores = outputs.features.to(labels.dtype), outputs.scores.to(labels.dtype)
     return DomainOutput(gather(features), gather(scores), gather(labels))
 
 

@@ -20,6 +20,7 @@ class Part(NamedTuple):
 
     inputs: Any
     labels: Tensor | None = None
+    origins: Tensor | None = None
 
     @property
     def rows(self) -> int:
@@ -47,14 +48,23 @@ def by_domain(batch: Any, default: str, several: bool = False) -> dict[str, Part
     keys = set(batch) if isinstance(batch, Mapping) else set()
     if "source" not in keys and ("target" not in keys or keys & set(_INPUT_KEYS)):
         batch = {default: batch}
-    return {name: unpack(batch[name], several) for name in _DOMAINS if batch.get(name) is not None}
+    parts = {name: unpack(batch[name], several) for name in _DOMAINS if batch.get(name) is not None}
+    if "source" in parts:
+        parts["source"] = parts["source"]._replace(origins=batch.get("source_ids"))
+    return parts
 
 
-def training_parts(batch: Any) -> tuple[Part | None, Part | None]:
+def is_sourceless(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and {"target"} <= set(batch) <= {"target", "target_labels"}
+
+
+def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part | None]:
     """The source and the target. A loader that ran out is None.
 
     Labels beside the target's inputs are dropped here. Only the batch's ``target_labels`` count.
     """
+    if is_sourceless(batch):
+        return None, Part(unpack(batch["target"], several).inputs, batch.get("target_labels"))
     named = isinstance(batch, Mapping) and batch.keys() >= set(_DOMAINS)
     source = unpack(batch["source"]) if named and batch["source"] is not None else None
     if not named or (source is not None and source.labels is None):
@@ -62,6 +72,7 @@ def training_parts(batch: Any) -> tuple[Part | None, Part | None]:
             "A training batch must be {'source': (inputs, labels), 'target': inputs}. Use "
             "PairedDataModule, or return a dict of two loaders with those keys."
         )
+    source = None if source is None else source._replace(origins=batch.get("source_ids"))
     if source is None or batch["target"] is None:
         return source, None
     inputs = unpack(batch["target"], not isinstance(source.inputs, Tensor)).inputs

@@ -15,7 +15,11 @@ from ckb_lightning.files import StrPath, load_tensors
 
 FORMAT_VERSION = 1
 #: The arguments that release 0.1.0 lacked, with the values that describe what it did.
-_RELEASED: dict[str, Any] = {"class_weights": None, "embedding_precision": "float32"}
+_RELEASED: dict[str, Any] = {
+    "class_weights": None,
+    "embedding_precision": "float32",
+    "open_set": False,
+}
 
 
 def read_checkpoint(source: StrPath | IO[bytes]) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Classification."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal, Self
 
 from torch import nn
 
 from ckb_lightning.errors import InputError
 from ckb_lightning.kernels import Kernel
 from ckb_lightning.losses import LossTerm
+from ckb_lightning.modules import starting
 from ckb_lightning.modules.base import AdaptationModule
 
 
@@ -48,6 +49,7 @@ class CKBClassifier(AdaptationModule):
         weight_decay: float | None = None,
         schedule: Literal["constant", "inverse", "decay"] | None = None,
         embedding_precision: Literal["auto", "float32", "bfloat16"] = "auto",
+        open_set: bool = False,
         num_outputs: int | None = None,
     ) -> None:
         settings = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
@@ -60,6 +62,27 @@ class CKBClassifier(AdaptationModule):
     __init__.__doc__ = (AdaptationModule.__init__.__doc__ or "").replace(
         "num_outputs:", "num_outputs: Another name for num_classes.\n            num_classes:"
     )
+
+    @classmethod
+    def from_classifier(
+        cls,
+        classifier: nn.Module,
+        classes: Sequence[Any] | None = None,
+        head: str | None = None,
+        **settings: Any,
+    ) -> Self:
+        """A copy of your own trained classifier, set to adapt by ``method/recommended``.
+
+        It keeps its layers, its head and its class order, and may be fitted with no source. To load
+        its checkpoint, pass a classifier of the same architecture as ``backbone``.
+
+        Args:
+            classifier: Any module whose logits come from an ``nn.Linear``.
+            classes: Their names, in order. By default they are numbered from 0.
+            head: That layer's name, if it is not the last one that the module registers.
+            settings: Constructor arguments.
+        """
+        return starting.from_classifier(cls, classifier, classes, head, settings)
 
     @property
     def classes(self) -> list[str]:

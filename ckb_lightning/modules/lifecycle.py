@@ -34,7 +34,7 @@ class Lifecycle(Callback):
         if type(getattr(trainer.strategy, "_layer_sync", None)) is TorchSyncBatchNorm:
             trainer.strategy._layer_sync = KeepingLayerSync()  # type: ignore[attr-defined]
         for model in self._models:
-            model._meet_data()
+            model._meet_data(fitting=stage == "fit")
             if stage == "fit" and model is module:
                 model._check_built()
             if stage == "fit" and hasattr(model, "network") and model.network.is_lazy:
@@ -95,6 +95,13 @@ class Lifecycle(Callback):
             if any(term.keeps_source_statistics for term in model.objective.terms.values()):
                 model.network.copy_source_statistics()
 
+    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
+        """With nothing to learn from yet, weight decay alone would wear the network down."""
+        if module in self._models and module.objective.waits:
+            for group in optimizer.param_groups:
+                self._step.callback(_restore_rate, group, group["lr"])
+                group["lr"] = 0.0
+
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._step.close()
         for model in (model for model in self._models if hasattr(model, "network")):
@@ -125,6 +132,8 @@ class Lifecycle(Callback):
                     f"All {steps} steps overflowed in float16 and were skipped, so nothing was "
                     "learnt. Use the precision bf16-mixed or 32-true, and check the inputs."
                 )
+        for model in self._models:
+            model._trained = True
         plan = module.objective if module in self._models else None
         if plan is not None and trainer.global_step <= (plan.first_step or -1) < plan.steps:
             warn(f"The run stopped at step {trainer.global_step}, before adaptation started.")
@@ -154,6 +163,10 @@ def _first_batch(trainer: Trainer) -> Any:
         batch = next(iter(CombinedLoader(parts.iterables)))[0]
         batch = trainer.lightning_module._on_before_batch_transfer(batch)
         return trainer.lightning_module._apply_batch_transfer_handler(batch, torch.device("cpu"))
+
+
+def _restore_rate(group: dict[str, Any], rate: float) -> None:
+    group["lr"] = group["lr"] or rate  # Unless a scheduler has set it since.
 
 
 def _restore_if_broken(statistics: list[tuple[Tensor, Tensor]]) -> None:

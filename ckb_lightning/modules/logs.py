@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _ON_THE_BAR = ("loss", "score", "source_accuracy", "source_mae")
@@ -14,6 +15,7 @@ def log_scores(trainer: Any, prefix: str, values: Mapping[str, Tensor]) -> None:
             host.log(f"{prefix}/{name}", value, prog_bar=name in _ON_THE_BAR, sync_dist=True)
 
 
+@torch.compiler.disable
 def log_step(trainer: Any, values: Mapping[str, Tensor]) -> None:
     """``log`` costs a tenth of a small step, so a name that it knows only gets its new value."""
     if (host := _host(trainer)) is None:

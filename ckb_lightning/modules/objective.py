@@ -47,8 +47,7 @@ class Objective(nn.Module):
     def plan(self, steps: int) -> None:
         """Turn each start into a step, for a run of this length."""
         self.steps = self.context.steps = steps
-        polled = any(term.polls and term.weight for term in self.terms.values())
-        voters = {name: term for name, term in self.terms.items() if polled and term.votes}
+        voters = {name: term for name, term in self.terms.items() if self.polls and term.votes}
         self.context.voters = {
             n: (self._weight(t), t) for n, t in voters.items() if self._weight(t)
         }
@@ -67,6 +66,22 @@ class Objective(nn.Module):
         """The panel's last, if a term consults one."""
         polling = (term for term in self.terms.values() if isinstance(term, NeighbourTerm))
         return next((term.verdict for term in polling), None)
+
+    @property
+    def polls(self) -> bool:
+        return any(term.polls and term.weight for term in self.terms.values())
+
+    @property
+    def waits(self) -> bool:
+        """With no source, the network must stay as it is until the panel has voted."""
+        return self.context.sourceless and self.verdict is None
+
+    def usage(self, origins: Tensor | None) -> Tensor | None:
+        """How much each source row's label counts, about 1, once the sources are judged."""
+        if origins is None or (verdict := self.verdict) is None or not verdict.usage:
+            return None
+        shares = torch.tensor([*verdict.usage, 0], device=origins.device)
+        return len(verdict.usage) * shares[origins.clamp_max(len(verdict.usage))]
 
     def source_weights(self, labels: Tensor) -> Tensor | None:
         proposals = (term.source_weights(labels) for term in self.terms.values())
@@ -105,13 +120,20 @@ class Objective(nn.Module):
         for name, term in self.terms.items():
             weight = self._weight(term)
             if weight and step >= self.starts[name] and name not in self.context.voters:
-                values[name] = term(source, target)
+                values[name] = term(source, self._shared(target) if term.aligns else target)
                 # A suspended term still runs, so that every rank has the same backward pass.
                 suspended = any(t.suspends_others for t in self.terms.values() if t is not term)
                 total = total + (0 if suspended else weight) * values[name]
             else:
                 total = total + self.idle(term)
         return total, values
+
+    def _shared(self, target: DomainOutput) -> DomainOutput:
+        """Without the rows of classes that the source lacks, which have nothing to align with."""
+        if not self.context.foreign:
+            return target
+        rows = target.labels[:, self.context.foreign].sum(1) < 0.5
+        return target.only(rows) if rows.sum() > 1 else target
 
     def idle(self, term: nn.Module | None = None) -> Tensor | float:
         """Zero, with the gradient that DDP wants for every parameter of an inactive term."""

@@ -118,7 +118,7 @@ class Settings(dict[str, Any]):
             ):
                 bound = "above 0" if name in _POSITIVE else "0 or more"
                 raise InputError(f"{name} must be {bound}, got {value}.")
-        if not self["bottleneck"] or min(self["bottleneck"]) < 1:
+        if min(self["bottleneck"], default=self["in_features"] or 0) < 1:
             raise InputError(f"bottleneck must list widths above 0, got {self['bottleneck']}.")
         losses = self["losses"]
         if not isinstance(losses, Mapping) or not all(
@@ -126,6 +126,11 @@ class Settings(dict[str, Any]):
         ):
             raise InputError(
                 "losses must map names to terms of ckb_lightning.losses, as in {'ckb': CKBTerm()}."
+            )
+        if self["open_set"] and not any(term.polls and term.weight for term in losses.values()):
+            raise InputError(
+                "open_set needs method/recommended, whose panel finds the unknown rows. The other "
+                "methods stay as their authors made them."
             )
 
 

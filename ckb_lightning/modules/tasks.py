@@ -16,7 +16,12 @@ from ckb_lightning.schema import Schema
 
 
 class Classes:
-    supervised_loss = staticmethod(cross_entropy)
+    def supervised_loss(
+        self, scores: Tensor, labels: Tensor, classes: Tensor | None, rows: Tensor | None
+    ) -> Tensor:
+        """``classes`` and ``rows`` are weights."""
+        labels = labels if rows is None else labels * rows[:, None]
+        return cross_entropy(scores, labels, None if classes is None else classes.to(labels))
 
     def default_losses(self) -> dict[str, LossTerm]:
         return {"entropy": EntropyTerm(), "ckb": CKBTerm(), "label_mmd": LabelMMDTerm()}
@@ -41,7 +46,7 @@ class Classes:
         assert schema is not None
         counts = torch.tensor(schema.counts or [1] * len(schema.outputs), dtype=torch.float32)
         if given == "balanced" and schema.counts:
-            weights = 1 / counts.clamp_min(1)
+            weights = 1 / counts.where(counts > 0, counts.mean())
         elif isinstance(given, dict):
             named = {str(name): float(weight) for name, weight in given.items()}
             if (unknown := named.keys() - {*schema.outputs}) or min(named.values(), default=1) <= 0:
@@ -76,11 +81,11 @@ class Classes:
         best = torch.where(confidence.isnan(), -1, best)
         return {"predictions": best, "confidence": confidence, "probabilities": probabilities}
 
-    def metrics(self, network: Network) -> dict[str, Metric]:
+    def metrics(self, network: Network, unknown: int | None) -> dict[str, Metric]:
         """Each domain's scores against its labels, and the target's label-free scores."""
         count = network.head.out_features
         return {
-            **{domain: ClassificationScores(count) for domain in ("source", "target")},
+            **{domain: ClassificationScores(count, unknown) for domain in ("source", "target")},
             "bnm": BNM(count),
             "class_ami": ClassAMI(count),
             "info_max": InformationMaximisation(count),
@@ -88,7 +93,12 @@ class Classes:
 
 
 class Values:
-    supervised_loss = staticmethod(mse_loss)
+    def supervised_loss(
+        self, scores: Tensor, labels: Tensor, classes: Tensor | None, rows: Tensor | None
+    ) -> Tensor:
+        if rows is None:
+            return mse_loss(scores, labels)
+        return (rows[:, None] * (scores - labels).square()).mean()
 
     def default_losses(self) -> dict[str, LossTerm]:
         return {"ckb": CKBTerm()}
@@ -114,7 +124,7 @@ class Values:
     def decode(self, scores: Tensor, network: Network) -> dict[str, Tensor]:
         return {"predictions": network.labels.undo(scores)}
 
-    def metrics(self, network: Network) -> dict[str, Metric]:
+    def metrics(self, network: Network, unknown: int | None) -> dict[str, Metric]:
         centre = network.labels.mean.tolist() or [0.0] * network.head.out_features
         return {domain: RegressionScores(centre) for domain in ("source", "target")}
 

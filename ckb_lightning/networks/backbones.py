@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from ckb_lightning.errors import InputError, first_line, suggestion
+from ckb_lightning.networks.heads import Headless
 from ckb_lightning.networks.hugging_face import IMAGENET, saved_transformer, transformer
 from ckb_lightning.networks.signals import RandomKernels
 from ckb_lightning.schema import Schema
@@ -57,7 +58,8 @@ class Backbone(nn.Module):
                 f"Each sample has {len(inputs)} inputs, and the backbone "
                 f"'{self.description['name']}' takes one. Join them, or pass your own backbone."
             )
-        names = inspect.signature(self.module.forward).parameters.keys()
+        inner = self.module.model[0] if isinstance(self.module, Headless) else self.module
+        names = inspect.signature(inner.forward).parameters.keys()
         if isinstance(inputs, Mapping):
             return self.module(**inputs) if inputs.keys() <= names else self.module(inputs)
         return self.module(*inputs) if len(inputs) <= len(names) else self.module(inputs)
@@ -73,6 +75,8 @@ def build_backbone(
 ) -> Backbone:
     """For images of ``size`` or signals of ``channels``, or else from a ``saved`` description."""
     if isinstance(backbone, nn.Module):
+        if saved and "head" in saved and not isinstance(backbone, Headless):
+            backbone = Headless(backbone, saved["head"])
         return Backbone(backbone, saved or {"name": "custom", "width": None, **IMAGENET})
     if backbone is None or backbone == "none":
         return Backbone(_Flatten(), saved or {"name": "none", "width": None})

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.networks.backbones import Backbone
-from ckb_lightning.networks.norms import DomainNorm, separate_domains, weighted_norm
+from ckb_lightning.networks.norms import DomainNorm, normalised, separate_domains
 from ckb_lightning.schema import Schema
 
 LayerOrder = Literal["norm_first", "activation_first"]
@@ -84,15 +84,23 @@ class Network(nn.Module):
         self._norms = [layer for layer in self.modules() if isinstance(layer, DomainNorm)]
 
     @contextmanager
-    def on_source(self) -> Iterator[None]:
-        """With ``target_statistics``, batch norm uses the source's within this block."""
+    def on_source(self, origins: Tensor | None = None) -> Iterator[None]:
+        """With ``target_statistics``, batch norm uses the source's within this block.
+
+        ``origins`` numbers each row's source. By default all are from the first.
+        """
         for norm in self._norms:
-            norm.on_source = True
+            norm.on_source, norm.origins = True, origins
         try:
             yield
         finally:
             for norm in self._norms:
-                norm.on_source = False
+                norm.on_source, norm.origins = False, None
+
+    def keep_sources(self, count: int) -> None:
+        """Make room for the statistics of so many."""
+        for norm in self._norms:
+            norm.keep_sources(count)
 
     def copy_source_statistics(self) -> None:
         """Overwrite the target's statistics, where they are kept apart."""
@@ -102,7 +110,7 @@ class Network(nn.Module):
     @property
     def is_lazy(self) -> bool:
         """Whether the backbone's width is still unknown."""
-        return isinstance(self.bottleneck[0], nn.LazyLinear)
+        return any(isinstance(layer, nn.LazyLinear) for layer in self.bottleneck)
 
     def adopt(self, schema: Schema, sample: Any = None) -> None:
         """Take on the data's scaling. A ``sample`` of inputs, or zeros, shows an unknown width."""
@@ -148,11 +156,7 @@ class Network(nn.Module):
         """In training, each row counts by its weight in the bottleneck's batch statistics."""
         features = embeddings = self.embed(inputs)
         for layer in self.bottleneck:
-            layer = layer.active if isinstance(layer, DomainNorm) else layer
-            if weights is not None and isinstance(layer, nn.BatchNorm1d) and layer.training:
-                features = weighted_norm(layer, features, weights)
-            else:
-                features = layer(features)
+            features = normalised(layer, features, weights)
         return Outputs(embeddings, features, self.head(features))
 
     def forward(self, inputs: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Batch norm with a set of statistics for each domain."""
 
 import copy
+import re
 from typing import Any
 
 import torch
@@ -14,21 +15,35 @@ class DomainNorm(nn.Module):
 
     Being ordinary, both are found by weight averaging and by conversion to synchronised batch
     norm. The state is that of one layer, with ``running_mean_source`` and ``running_var_source``.
+    Further sources have ``running_mean_source_2`` and so on.
     """
 
     def __init__(self, norm: nn.Module) -> None:
         super().__init__()
         self.target = norm
-        self.source = copy.deepcopy(norm, {id(shared): shared for shared in norm.parameters()})
+        self.source, self.others = _twin(norm), nn.ModuleList()
         self.on_source, self.training = False, norm.training
+        #: Each row's source, if there are several.
+        self.origins: Tensor | None = None
         self.register_state_dict_post_hook(_as_one_layer)
 
-    @property
-    def active(self) -> nn.Module:
-        return self.source if self.on_source else self.target
+    def keep_sources(self, count: int) -> None:
+        self.others.extend(_twin(self.source) for _ in range(count - 1 - len(self.others)))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.active(inputs)
+    def forward(self, inputs: Tensor, weights: Tensor | None = None) -> Tensor:
+        if not self.on_source or self.origins is None or not len(inputs):
+            return normalised(self.source if self.on_source else self.target, inputs, weights)
+        numbers, counts = (x.tolist() for x in self.origins.unique(return_counts=True))
+        self.keep_sources(numbers[-1] + 1)
+        order, parts = self.origins.argsort(stable=True), []
+        for number, rows in zip(numbers, order.split(counts), strict=True):
+            layer = [self.source, *self.others][number]
+            layer.training = self.source.training and len(rows) > 1
+            parts.append(
+                normalised(layer, inputs[rows], None if weights is None else weights[rows])
+            )
+            layer.training = self.target.training
+        return torch.cat(parts)[order.argsort()]
 
     def copy_source_statistics(self) -> None:
         for name in _STATISTICS:
@@ -42,18 +57,29 @@ class DomainNorm(nn.Module):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
         own = {key[len(prefix) :]: state.pop(key) for key in list(state) if key.startswith(prefix)}
+        numbers = (re.fullmatch(r"running_mean_source_(\d\d?)", name) for name in own)
+        self.keep_sources(max((int(number[1]) for number in numbers if number), default=1))
         for name, value in own.items():
-            if not name.endswith("_source"):
-                state[f"{prefix}target.{name}"] = value
-                state[f"{prefix}source.{name}"] = own.get(f"{name}_source", value)
+            for part, suffix in self.suffixes().items() if "_source" not in name else ():
+                state[f"{prefix}{part}.{name}"] = own.get(name + suffix, value)
         super()._load_from_state_dict(state, prefix, *rest)
 
+    def suffixes(self) -> dict[str, str]:
+        """What marks each layer's statistics in the state."""
+        others = {f"others.{n}": f"_source_{n + 2}" for n in range(len(self.others))}
+        return {"target": "", "source": "_source", **others}
 
-def _as_one_layer(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
-    for key in [key for key in state if key.startswith((f"{prefix}target.", f"{prefix}source."))]:
-        value, (domain, name) = state.pop(key), key[len(prefix) :].split(".", 1)
-        if domain == "target" or name in _STATISTICS:
-            state[prefix + name + "_source" * (domain == "source")] = value
+
+def _twin(norm: nn.Module) -> nn.Module:
+    return copy.deepcopy(norm, {id(shared): shared for shared in norm.parameters()})
+
+
+def _as_one_layer(norm: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for part, suffix in norm.suffixes().items():
+        for key in [key for key in state if key.startswith(f"{prefix}{part}.")]:
+            value, name = state.pop(key), key.removeprefix(f"{prefix}{part}.")
+            if not suffix or name in _STATISTICS:
+                state[prefix + name + suffix] = value
 
 
 def separate_domains(module: nn.Module) -> None:
@@ -67,8 +93,13 @@ def separate_domains(module: nn.Module) -> None:
             separate_domains(child)
 
 
-def weighted_norm(layer: Any, values: Tensor, weights: Tensor) -> Tensor:
-    """Batch norm in training, with each row counting by its weight."""
+def normalised(layer: Any, values: Tensor, weights: Tensor | None) -> Tensor:
+    """``layer(values)``. If it is a batch norm in training, each row counts by its weight."""
+    if isinstance(layer, DomainNorm):
+        return layer(values, weights)
+    weighs = isinstance(layer, nn.BatchNorm1d) and layer.training
+    if weights is None or not weighs:
+        return layer(values)
     wide = values.to(layer.weight.dtype)
     shares = (weights / weights.sum()).to(wide.dtype)[:, None]
     mean = (shares * wide).sum(0)

@@ -1,7 +1,9 @@
 """The ``target_labels`` file: a few true labels, as people leave them in a spreadsheet."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +57,7 @@ def read_answers(data: Any, target: Domain, schema: Schema, options: ReadOptions
         labels = torch.full((len(target), len(headers)), torch.nan)
     else:
         classes = {_key(label): number for number, label in enumerate(schema.outputs)}
-        cells = frame["label"].items()
+        cells = frame["label"].map(_unmarked).items()
         values = np.array([_find(f"{name}, row {n}", x, classes, "class") for n, x in cells])
         labels = torch.full((len(target),), UNLABELLED)
     lines: dict[int, Any] = {}
@@ -71,6 +73,24 @@ def read_answers(data: Any, target: Domain, schema: Schema, options: ReadOptions
         labels[row] = value
     marks = frame["chosen"] if "chosen" in frame else pd.Series(None, frame.index)
     return Answers(list(lines), labels, [r for r, n in lines.items() if marks[n] == "suggested"])
+
+
+def new_classes(data: Any, schema: Schema, options: ReadOptions) -> list[str]:
+    """The labels that name a class that the model lacks, and that are not likely to be slips.
+
+    That is so if two rows have it and it looks like no known name, or if it starts with ``new:``.
+    """
+    cells = _frame(data, ["label"], options)[1]["label"].dropna()
+    known, found = {_key(name) for name in schema.outputs}, []
+    for name, group in cells.groupby(cells.map(lambda cell: _key(_unmarked(cell))), sort=True):
+        if not name or known & set(_spellings(name)):
+            continue
+        digits = re.sub(r"\D", "", name)
+        rivals = [x.casefold() for x in known if re.sub(r"\D", "", x) == digits]
+        slip = len(group) < 2 or get_close_matches(name.casefold(), rivals, cutoff=0.75)
+        if not slip or any(_unmarked(cell) != str(cell) for cell in group):
+            found.append(name)
+    return found
 
 
 def has_labels(path: Path) -> bool:
@@ -104,19 +124,25 @@ def _key(cell: Any) -> str:
     return class_key(tidy(str(cell)))
 
 
-def _find(place: str, cell: Any, known: Mapping[str, int], kind: str) -> int:
+def _unmarked(cell: Any) -> str:
+    return re.sub(r"^\s*new:", "", str(cell), flags=re.IGNORECASE)
+
+
+def _spellings(key: str) -> list[str]:
     """Our files put an apostrophe before a formula, and spreadsheets write TRUE for True."""
+    cases = [key.title(), key.lower(), key.upper()] if key.lower() in ("true", "false") else []
+    return [key, key.removeprefix("'"), *cases]
+
+
+def _find(place: str, cell: Any, known: Mapping[str, int], kind: str) -> int:
     key = _key(cell)
-    for spelling in (key, key.removeprefix("'")):
+    for spelling in _spellings(key):
         if spelling in known:
             return known[spelling]
-    if key.lower() in ("true", "false"):
-        for spelling in (key.title(), key.lower(), key.upper()):
-            if spelling in known:
-                return known[spelling]
     hint = suggestion(key, list(known)[:5000]) if not key.isdigit() else ""
     owner = "the target" if kind == "item" else "the source"
+    new = f" For a fit to add it as a class, write 'new:{key}'." * (kind == "class")
     raise InputError(
         f"{place}: {owner} has no {kind} '{key}'{hint}. It has {listing(known)}. Correct the "
-        f"{kind}, or leave the label blank."
+        f"{kind}, or leave the label blank.{new}"
     )

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.errors import InputError, warn
 from ckb_lightning.randomness import seeded
 from ckb_lightning.readers.domain import Domain, ReadOptions, Rows
 from ckb_lightning.readers.images import to_pixels
@@ -118,6 +118,14 @@ def _labels(dataset: Any) -> list[Any]:
 def _class_names(dataset: Any) -> Any:
     if isinstance(dataset, Subset):
         return _class_names(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        first, *rest = (list(_class_names(part)) for part in dataset.datasets)
+        if all(names == first for names in rest):
+            return first
+        warn(
+            "The parts of the ConcatDataset name their classes differently, so their labels are "
+            "taken as numbers. To match classes by name, pass the parts as a list of sources."
+        )
     if getattr(dataset, "target_transform", None) is not None:
         return []
     return getattr(dataset, "classes", [])

@@ -84,6 +84,7 @@ class Domain:
         labels_are_folders: Whether the labels are only a guess from subfolder names.
         fields: As in ``Schema``, and so are ``unused``, ``first_label`` and ``folders``.
         notes: What was inferred or dropped in reading it, each with its flag.
+        sources: The names of several sources that it joins, and ``origins`` each row's, by number.
     """
 
     name: str
@@ -99,6 +100,8 @@ class Domain:
     first_label: int | None = None
     folders: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+    origins: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)

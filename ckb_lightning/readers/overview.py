@@ -21,6 +21,10 @@ def overview(domain: Domain) -> dict[str, Any]:
         found.setdefault("columns", {}).setdefault(field.kind, []).append(field.name)
     if domain.labels is not None and domain.labels.dtype == object:
         found["classes"] = dict(Counter(x for x in domain.labels if x is not None).most_common())
+    if domain.origins is not None:
+        found["sources"] = dict(
+            zip(domain.sources, np.bincount(domain.origins).tolist(), strict=True)
+        )
     return found | {"notes": list(dict.fromkeys(domain.notes))}
 
 
@@ -30,7 +34,7 @@ def lines(role: str, found: dict[str, Any]) -> list[str]:
     if found["kind"] == "signals":
         what = "signals of {} channel(s) and {} steps".format(*shape)
     what = "rows" if "columns" in found else what
-    details = []
+    details = [f"{count:,} from {name}" for name, count in found.get("sources", {}).items()]
     if role == "source":
         columns = found.get("columns", {}).items()
         details += [f"{len(names):,} {kind} column(s): {listing(names)}" for kind, names in columns]
@@ -39,7 +43,8 @@ def lines(role: str, found: dict[str, Any]) -> list[str]:
         details.append(
             f"{len(classes):,} classes{', for scores only' * (role != 'source')}: {counts}"
         )
-    head = f"{role.capitalize()}: {found['rows']:,} {what} from {found['name']}"
+    origin = f"{len(found['sources'])} sources" if "sources" in found else found["name"]
+    head = f"{role.capitalize()}: {found['rows']:,} {what} from {origin}"
     return [head, *(f"  {line}" for line in details + found["notes"])]
 
 

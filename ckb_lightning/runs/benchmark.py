@@ -102,7 +102,8 @@ def _jobs(options: Benchmark, given: dict[str, Any]) -> list[Job]:
     if options.tasks:
         tasks = [_split_task(task) for task in options.tasks]
     elif given.get("data.source") and given.get("data.target"):
-        tasks = [[given["data.source"], given["data.target"]]]
+        source = given["data.source"]
+        tasks = [[json.dumps(source) if isinstance(source, list) else source, given["data.target"]]]
     else:
         tasks = list(map(list, get_benchmark(name).tasks)) if name else []
     if not tasks or any(len(task) != 2 for task in tasks):

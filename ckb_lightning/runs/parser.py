@@ -12,7 +12,7 @@ from ckb_lightning.modules import CKBClassifier
 from ckb_lightning.runs.request import CONFIG_VERSION, GROUPS
 
 _PATHS = {
-    "source": "The labelled data: a folder, a list, a table or a feature file.",
+    "source": "The labelled data: a folder, list, table or feature file, or several as [A,B,C].",
     "target": "The data to adapt to, or to predict.",
     "target_labels": "A CSV file of item,label for some target rows: to fit on, or to test on.",
     "image_root": "The folder that holds the images of a list file on this computer.",
@@ -32,6 +32,7 @@ def build_parser(command: str) -> LightningArgumentParser:
     add("-c", "--config", action="config", help="A YAML file, or a shipped config's name.")
     add("--seed_everything", type=bool | int, default=0, help="A seed, or true to draw one.")
     add("--ckpt_path", type=text, help="The checkpoint to use, or to resume.")
+    add("--init_from", type=text, help="A checkpoint whose network a new fit starts from.")
     if command == "predict":
         add("--output", type=text, help="The CSV file. By default a new name.")
         for name in ("probabilities", "embeddings"):
@@ -51,7 +52,7 @@ def build_parser(command: str) -> LightningArgumentParser:
         skip = set(_PATHS) if name == "data" else None
         parser.add_class_arguments(cls, name, skip=skip, instantiate=False, fail_untyped=False)
     for name, purpose in _PATHS.items():  # As plain text, or the parser would open them.
-        add(f"--data.{name}", type=text, help=purpose)
+        add(f"--data.{name}", type=list[str] | text if name == "source" else text, help=purpose)
     quiet = {"num_sanity_val_steps": 0, "enable_model_summary": False, "log_every_n_steps": 10}
     parser.set_defaults({f"trainer.{name}": value for name, value in quiet.items()})
     return parser

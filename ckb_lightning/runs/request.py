@@ -4,6 +4,7 @@ The checkpoint and the data's preset go beneath these settings, and both depend 
 """
 
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,6 +53,8 @@ class Request:
             elif key in GROUPS and value is not None:
                 request._add({key: _load(Path(value)) if Path(value).is_file() else _yaml(value)})
             elif flag.startswith("--"):
+                if key == "data.source" and value and _sources(value) != [value]:
+                    value = json.dumps(_sources(value))
                 if value is not None and not flag.endswith("+"):
                     value = typed[key] = _repeated(key, typed.get(key, value), value)
                 request._check_term(key)
@@ -120,6 +123,19 @@ def names(value: Any) -> list[str]:
     return [str(name) for name in values if name is not None]
 
 
+def _sources(value: str) -> list[str]:
+    """Each as text, even a folder named 01."""
+    if not value.startswith("[") or os.path.exists(value):
+        return [value]
+    try:
+        found = yaml.load(value, yaml.BaseLoader)
+    except yaml.YAMLError:
+        found = None
+    if not found or not all(isinstance(name, str) for name in found):
+        raise InputError(f"{value} is no list of sources. Write [A,B,C], or repeat --data.source.")
+    return found
+
+
 def _repeated(key: str, earlier: str, value: str) -> str:
     """The last of a repeated flag wins, but no data is dropped in silence."""
     if value == earlier or "null" in (earlier, value):
@@ -127,7 +143,7 @@ def _repeated(key: str, earlier: str, value: str) -> str:
     if key in ("data.exclude_columns", "data.categorical_columns"):
         return json.dumps(names(earlier) + names(value))
     if key == "data.source":
-        raise InputError(f"--{key} is given twice, as {earlier} and {value}. Give one source.")
+        return json.dumps(_sources(earlier) + _sources(value))
     if key in ("data.target", "data.label_column"):
         warn(f"--{key} is given twice. {value} is used, and {earlier} is not.")
     return value

@@ -23,7 +23,7 @@ from ckb_lightning.data import PairedDataModule
 from ckb_lightning.descriptions import describe
 from ckb_lightning.errors import InputError, Stopped, first_line, warn
 from ckb_lightning.files import StrPath, check_not_input, replacing
-from ckb_lightning.modules import MODULES, AdaptationModule
+from ckb_lightning.modules import MODULES, AdaptationModule, starting
 from ckb_lightning.modules.checkpoints import read_checkpoint, saved_settings
 from ckb_lightning.modules.tasks import check_level
 from ckb_lightning.runs import folders
@@ -45,7 +45,7 @@ def from_config(
 
     Args:
         configs: Files or shipped names, such as ``"method/recommended"``. Later ones win.
-        source: A path or a dataset.
+        source: A path or a dataset, or a list of several.
         target: A path or a dataset.
         model: Arguments of the model, over the configs'. They may be objects.
         data: Arguments of the ``PairedDataModule``.
@@ -197,9 +197,10 @@ class Run:
     def _check_output(self, output: StrPath) -> None:
         remembered = (self._resolved.checkpoint or {}).get("datamodule_hyper_parameters", {})
         names = "source", "target", "target_labels"
-        paths = [
+        kept = (
             settings.get(name) for settings in (self.data.hparams, remembered) for name in names
-        ]
+        )
+        paths = [path for value in kept for path in _listed(value)]
         check_not_input(output, self._config.ckpt_path, *self._resolved.request.files, *paths)
 
     def _own(self, group: str) -> dict[str, Any]:
@@ -210,6 +211,10 @@ class Run:
         """A checkpoint's model is not changed: what the user gave must agree with it."""
         count = arguments.pop("num_classes")
         arguments["num_outputs"] = arguments["num_outputs"] if count is None else count
+        if (origin := self._resolved.origin) is not None:
+            given = self._resolved.request.group("model") - {"num_classes", "num_outputs"}
+            changes = {name: arguments[name] for name in given}
+            return starting.from_checkpoint(MODULES[origin["ckb"]["task"]], origin, changes)
         if checkpoint is None:
             return MODULES[self.data.hparams["task"] or "classification"](**arguments)
         saved = saved_settings(checkpoint) | {"num_outputs": checkpoint["ckb"]["outputs"]}

@@ -15,6 +15,7 @@ from ckb_lightning.errors import InputError
 from ckb_lightning.modules.checkpoints import read_checkpoint
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.read import preset
+from ckb_lightning.readers.several import as_sources
 from ckb_lightning.runs.parser import build_parser, check_known, plain_complaint
 from ckb_lightning.runs.request import Request
 
@@ -25,6 +26,11 @@ KEPT = (
     *("check_val_every_n_epoch", "val_check_interval", "limit_train_batches", "limit_val_batches"),
     *("devices", "sync_batchnorm"),
 )
+#: The data's settings that say where one run's files are.
+_OF_ONE_RUN = {
+    *("source", "target", "target_labels", "image_root", "target_image_root", "sheet"),
+    *("target_sheet", "benchmark", "root", "download", "seed"),
+}
 
 
 @dataclass
@@ -35,6 +41,7 @@ class Resolved:
         config: Every setting, with classes still named by their paths.
         objects: Values from Python that go over ``config``, by a key such as ``data.source``.
         request: What the user gave.
+        origin: The checkpoint of ``init_from``.
     """
 
     config: Namespace
@@ -42,6 +49,7 @@ class Resolved:
     request: Request
     checkpoint: dict[str, Any] | None
     parser: LightningArgumentParser
+    origin: dict[str, Any] | None = None
 
     def arguments(self, group: str) -> dict[str, Any]:
         """For the model, the data or the Trainer, with the classes that they name built."""
@@ -66,9 +74,22 @@ def resolve(
     given = request.given
     checkpoint = read_checkpoint(given["ckpt_path"]) if given.get("ckpt_path") else None
     config = _parse(parser, request)
-    if checkpoint is None and (name := _preset(config, given, objects)):
-        request = Request.read(["--config", name, *args], objects)
-        config = _parse(parser, request)
+    origin = None
+    if checkpoint is None:
+        origin = (
+            read_checkpoint(config.init_from) if config.init_from and command == "fit" else None
+        )
+        implied = [_preset(config, given, objects)] if origin is None else []
+        opens = objects.get("model.open_set", config.model.open_set)
+        if (origin or opens) and not any(key.startswith("model.losses") for key in given):
+            implied.append("method/recommended")
+        if any(implied):
+            request = Request.read([*(f"--config={x}" for x in implied if x), *args], objects)
+            config = _parse(parser, request)
+    elif given.get("init_from") and not request.files:
+        raise InputError("--ckpt_path resumes a run, and --init_from starts a new one. Give one.")
+    if origin is not None:
+        _start_from(origin, config, request)
     config.ckpt_path = given.get("ckpt_path")  # A later config's null does not undo it.
     for key in request.cleared:
         config[key] = -1 if key.endswith("steps") else None
@@ -89,7 +110,7 @@ def resolve(
     trainer = config.trainer
     if (trainer.max_epochs, trainer.max_steps, trainer.max_time) == (None, -1, None):
         trainer.max_epochs = None if "trainer.max_steps" in objects else 150
-    return Resolved(config, objects, request, checkpoint, parser)
+    return Resolved(config, objects, request, checkpoint, parser, origin)
 
 
 def refuse_change(name: str, value: Any, stored: Any) -> None:
@@ -127,16 +148,36 @@ def _preset(config: Namespace, given: Mapping[str, Any], objects: Mapping[str, A
         return None
     if "model.backbone" in given and not data["text_column"]:
         return None
-    return preset(data["source"], ReadOptions.of(plain_settings(data), "source"))
+    return preset(as_sources(data["source"])[0], ReadOptions.of(plain_settings(data), "source"))
+
+
+def _start_from(origin: dict[str, Any], config: Namespace, request: Request) -> None:
+    """A new run reads files and trains as the first did, but on its own data and seed."""
+    _check_task(origin, config)
+    if "://" not in config.init_from:
+        config.init_from = os.path.abspath(os.path.expanduser(config.init_from))
+    data = plain_only(origin.get("datamodule_hyper_parameters", {}))
+    for name in (data.keys() & vars(config.data)) - request.group("data") - _OF_ONE_RUN:
+        config.data[name] = data[name]
+    lengths = {"max_epochs", "max_steps"}
+    if not (lengths | {"max_time"}) & request.group("trainer"):
+        # A Trainer of the user's own leaves no length. The presets' then stands in.
+        for name, value in plain_only(origin.get("ckb_trainer", {"max_steps": 400})).items():
+            if name in lengths:
+                config.trainer[name] = value
+
+
+def _check_task(checkpoint: Any, config: Namespace) -> None:
+    if config.data.task not in (None, task := checkpoint["ckb"]["task"]):
+        raise InputError(
+            f"The checkpoint is for {task}, not {config.data.task}. Leave data.task out."
+        )
 
 
 def _take_from(checkpoint: Any, config: Namespace, request: Request, resuming: bool) -> None:
     """Put the checkpoint's settings wherever the user gave none."""
-    given, task = request.given, checkpoint["ckb"]["task"]
-    if config.data.task not in (None, task):
-        raise InputError(
-            f"The checkpoint is for {task}, not {config.data.task}. Leave data.task out."
-        )
+    given = request.given
+    _check_task(checkpoint, config)
     data = plain_only(checkpoint.get("datamodule_hyper_parameters", {})) | {"download": False}
     target = str(config.data.target or "")
     if data.get("benchmark") and (os.path.exists(os.path.expanduser(target)) or ":" in target):

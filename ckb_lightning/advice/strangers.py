@@ -1,0 +1,25 @@
+"""The target's rows that fit no class of the source, after a fit by any method."""
+
+import numpy as np
+import torch
+from torch.nn.functional import one_hot
+
+from ckb_lightning.advice.outputs import Samples
+from ckb_lightning.labelling import Problem
+from ckb_lightning.labelling.novelty import strangers
+from ckb_lightning.labelling.panel import plain_float32
+from ckb_lightning.labelling.tutor import FEWEST_ROWS
+from ckb_lightning.schema import Schema
+
+
+def strange_rows(samples: Samples, schema: Schema) -> np.ndarray:
+    """Those of the sample that form a group, and that no added class has taken."""
+    classes = samples.labels.unique(return_inverse=True)[1]
+    if min(len(samples.source), len(samples.target)) < FEWEST_ROWS or not classes.any():
+        return samples.rows[:0]
+    with plain_float32(0):
+        scale = samples.source.std().clamp_min(1e-30)
+        problem = Problem(samples.source / scale, one_hot(classes).float(), samples.target / scale)
+        found = strangers(problem)
+    found &= ~torch.isin(samples.scores.argmax(1), torch.tensor(schema.foreign))
+    return samples.rows[found.numpy()] if found.float().mean() > 0.05 else samples.rows[:0]

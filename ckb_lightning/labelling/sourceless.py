@@ -1,0 +1,64 @@
+"""Labelling a target from a trained model's opinion of it, when the source is gone."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ckb_lightning.labelling.answers import heed
+from ckb_lightning.labelling.clusters import Centres, Discriminant
+from ckb_lightning.labelling.evidence import Evidence, Weighing, ramp
+from ckb_lightning.labelling.panel import plain_float32
+from ckb_lightning.labelling.polling import Labelling
+from ckb_lightning.labelling.problem import Problem
+
+#: The model's own share of the consensus. No test of closeness is possible without the source.
+_CAUTION = 0.45
+#: The share of the rest that "absent classes" has without any strain.
+_ABSENT = 0.35
+
+
+def relabel(
+    target: Tensor, logits: Tensor, answers: Tensor | None = None, seed: int = 0
+) -> Labelling:
+    """Improve a classifier's predictions by the target's own clusters.
+
+    The target stands in for the source, with the model's predictions as its labels.
+
+    Args:
+        target: The model's embeddings of the rows, (m, width).
+        logits: Its scores for them, (m, k).
+        answers: True class indices of some rows, and -1 for the rest.
+        seed: Of the learners' random choices.
+    """
+    with plain_float32(seed):
+        target, logits = (x.detach().cpu().float() for x in (target, logits))
+        target = target / (target - target.mean(0)).square().mean().sqrt().clamp_min(1e-30)
+        plain, given = logits.softmax(1), None
+        if answers is not None and (answers := answers.cpu()).max() >= 0:
+            given = torch.eye(logits.shape[1])[answers].where(answers[:, None] >= 0, torch.nan)
+
+        def as_labels(opinion: Tensor) -> Tensor:
+            labels = normalize(opinion.square() + 1e-9, p=1)
+            return labels if given is None else labels.where(given.isnan(), given)
+
+        problem = Problem(target, as_labels(plain), target)
+        problem.shares = torch.full((logits.shape[1],), 1 / logits.shape[1])
+        votes = {"source_only": plain, "absent_classes": Centres("absent classes").vote(problem)}
+        # A shift moves each class's logit by much the same in every row, and narrows them all.
+        centred = logits - logits.mean(1, keepdim=True)
+        centred = (centred - centred.mean(0)) / centred.std(0).clamp_min(1e-6)
+        problem.labels = as_labels((2 * centred).softmax(1))
+        votes["columns"] = Discriminant("columns").vote(problem)
+        votes["covariance"] = Discriminant("covariance").vote(problem)
+        votes["equal_shares"] = Centres("shift").vote(problem)
+        free, forced = (
+            problem.graph.modularity(votes[n]) for n in ("absent_classes", "equal_shares")
+        )
+        rule = Weighing()
+        absent = _ABSENT + (rule.absent - _ABSENT) * ramp(free - forced, *rule.strain)
+        weights = dict.fromkeys(votes, (1 - _CAUTION) * (1 - absent) / 3)
+        weights |= {"source_only": _CAUTION, "absent_classes": (1 - _CAUTION) * absent}
+        found = Labelling.of(votes, weights, Evidence(0.0, strain=free - forced))
+        if given is not None:
+            found.labels, found.weights = heed(problem, votes, weights, given, True)
+    return found

@@ -1,0 +1,111 @@
+"""Targets that have classes which the source lacks."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from torch.nn.functional import one_hot
+from torch.utils.data import DataLoader, TensorDataset
+
+from ckb_lightning import CKBClassifier, PairedDataModule
+from ckb_lightning.labelling import Problem
+from ckb_lightning.labelling.novelty import strangers
+from ckb_lightning.losses import MMDTerm
+from tests.helpers import (
+    RECOMMENDED,
+    ckb,
+    clusters,
+    column,
+    fit_args,
+    fit_command,
+    fitted,
+    refusal,
+    save,
+    small_model,
+    summary,
+    trainer,
+)
+
+NAMES = np.array(["ant", "bee", "cat", "dog", "eel"])
+RECIPE = "--config", "method/recommended"
+
+
+def files(names=NAMES):
+    (xs, ys), (xt, yt) = clusters([40] * 3, 0), clusters([30] * 5, 1, offset=0.3)
+    return save("s.npz", xs, names[ys]), save("t.npz", xt, names[yt])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "counts", [[40] * 6, [40] * 4 + [15], [20] * 4 + [150], [40] * 4, [150, 10, 10], [100]]
+)
+def test_only_new_classes_are_strange(counts, seed):
+    (xs, ys), (xt, yt) = clusters([50] * 4, seed), clusters(counts, seed + 9, offset=0.5)
+    found = strangers(Problem(xs, one_hot(ys).float(), xt))
+    assert (found == (yt >= 4)).float().mean() > 0.95
+
+
+def test_unknown_rows_from_fit_to_export():
+    run = fit_command(*files(), "--config", "open_set", "--pictures", "true", steps=100)
+    expected = [*np.repeat(NAMES[:3], 30), *["unknown"] * 60]
+    assert column(run / "predictions.csv") == expected
+    found = summary(run)
+    assert found["scores"]["test/h_score"] == 1 and found["unknown"] == pytest.approx(0.4)
+    assert found["estimate"] is None and "not calibrated" in found["verdict"][1]
+    assert 'id="strange"' in (run / "report.html").read_text()
+    model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
+    assert model.predict("t.npz").predictions == expected
+    ckb("export", "--ckpt_path", run / "last.ckpt", "--output", "m.onnx")
+    inputs = {"inputs": np.load("t.npz")["features"]}
+    best = onnxruntime.InferenceSession("m.onnx").run(None, inputs)[0].argmax(1)
+    assert [model.classes[index] for index in best] == expected
+    again = fit_command("s.npz", "t.npz", "--ckpt_path", run / "last.ckpt", steps=102)
+    assert column(again / "predictions.csv") == expected
+
+
+def test_a_source_class_named_unknown_keeps_its_name():
+    names = np.array(["ant", "unknown", "cat", "dog", "eel"])
+    run = fit_command(*files(names), "--config", "open_set", steps=100)
+    found = column(run / "predictions.csv")
+    assert set(found[30:60]) == {"unknown"} and set(found[90:]) == {"unknown (no source class)"}
+
+
+def test_a_group_is_reported_and_can_be_named(capsys):
+    source, target = files()
+    first = summary(fit_command(source, target, *RECIPE, steps=30))
+    assert set(first["strange"]["items"]) == set(map(str, range(90, 150)))
+    assert any("fits no class" in warning for warning in first["warnings"])
+    with open("labels.csv", "w") as file:
+        file.write("item,label\n90,dog\n91,dog\n120,new:eel\n")
+    run = fit_command(source, target, *RECIPE, "--data.target_labels", "labels.csv", steps=100)
+    assert summary(run)["scores"]["test/accuracy"] > 0.95 and "strange" not in summary(run)
+    fresh = small_model(losses=RECOMMENDED, batch_norm="target")
+    scores = trainer().test(fresh, PairedDataModule(source, target), run / "last.ckpt", False)
+    assert scores[0]["test/accuracy"] > 0.95 and fresh.classes == list(NAMES)
+    for slips in ("90,dog\n", "0,cats\n1,cats\n"):
+        with open("labels.csv", "w") as file:
+            file.write(f"item,label\n{slips}")
+        args = fit_args(source, target, "--data.target_labels", "labels.csv")
+        assert "write 'new:" in refusal(capsys, *args)
+
+
+def test_unknown_rows_stay_out_of_the_alignment_with_own_loaders():
+    sizes = []
+
+    class Counting(MMDTerm):
+        def forward(self, source, target):
+            sizes.append(len(target.features))
+            return super().forward(source, target)
+
+    (xs, ys), (xt, yt) = clusters([40] * 3, 0), clusters([30] * 5, 1)
+    model = small_model(num_classes=3, open_set=True, losses=RECOMMENDED | {"mmd": Counting()})
+    loaders = {"source": DataLoader(TensorDataset(xs, ys), 120), "target": DataLoader(xt, 150)}
+    fitted(model, loaders, 60)
+    assert set(sizes) == {90}
+    assert torch.equal(model.predict(xt).probabilities.argmax(1), yt.clamp_max(3))
+
+
+def test_what_cannot_find_unknown_rows_is_refused(capsys):
+    for config, cause in (("method/ckb", "needs method/recommended"), ("regression", "no classes")):
+        args = fit_args(*files(np.arange(5)), "--config", config, "--config", "open_set")
+        assert cause in refusal(capsys, *args)

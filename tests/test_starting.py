@@ -1,0 +1,153 @@
+"""New runs from a trained model, with or without its source."""
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from torch import nn
+from torch.utils.data import DataLoader
+
+from ckb_lightning import CKBClassifier, InputError, PairedDataModule
+from ckb_lightning.descriptions import describe, rebuild
+from ckb_lightning.export import export
+from ckb_lightning.modules.starting import recipe
+from tests.helpers import (
+    RECOMMENDED,
+    ROOT,
+    assert_same_weights,
+    ckb,
+    clusters,
+    column,
+    fit_command,
+    fitted,
+    refusal,
+    save,
+    small_model,
+    summary,
+    trainer,
+)
+
+QUIET = "--trainer.accelerator", "cpu", "--trainer.enable_progress_bar", "false"
+SOURCE, TARGET = clusters([40] * 4, 0, spread=1), clusters([40] * 4, 1, offset=4, spread=1)
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("start")
+    files = save(f"{folder}/s.npz", *SOURCE), save(f"{folder}/t.npz", *TARGET)
+    return fit_command(*files, "--config", "method/source_only", root=folder, steps=100)
+
+
+def begin(checkpoint, target, *extra, root):
+    args = "--init_from", checkpoint, "--data.target", target, "--trainer.default_root_dir", root
+    ckb("fit", *args, "--pictures", "false", *QUIET, *extra)
+    return ROOT.cwd() / root / "version_0"
+
+
+def test_without_the_source(start):
+    stored = (start / "last.ckpt").read_bytes()
+    target, every = start.parent / "t.npz", ("--save_every_n_steps", 10)
+    run = begin(start / "last.ckpt", target, "--pictures", "true", *every, root="a")
+    found, before = summary(run), summary(start)["scores"]["test/accuracy"]
+    assert found["scores"]["before/accuracy"] == before < 0.6
+    assert found["scores"]["test/accuracy"] > 0.85 and found["steps"] == 100
+    assert found["estimate"] is None and "With no source" in found["verdict"][0]
+    assert (start / "last.ckpt").read_bytes() == stored and (run / "report.html").is_file()
+    blind = begin(start / "last.ckpt", save("blind.npz", TARGET[0], TARGET[1].flip(0)), root="b")
+    assert_same_weights(run, blind)
+    ckb(
+        "fit",
+        "--config",
+        run / "config.yaml",
+        "--trainer.default_root_dir",
+        "c",
+        "--pictures=false",
+    )
+    assert_same_weights(run, run.parents[1] / "c/version_0")
+    ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 102, "--pictures=false")
+    assert summary(run.parent / "version_1")["scores"]["test/accuracy"] > 0.85
+
+
+def test_it_combines_with_sources_unknown_classes_and_labels(start):
+    other = save("other.npz", *clusters([30] * 4, 5, offset=1))
+    target = save("new.npz", *clusters([30] * 6, 2, offset=0.5))
+    with open("labels.csv", "w") as file:
+        file.write("item,label\n120,4\n121,4\n122,4\n150,unknown\n")
+    flags = "--config", "open_set", "--data.target_labels", "labels.csv"
+    flags += "--data.source", f"[{start.parent / 's.npz'},{other}]"
+    run = begin(start / "last.ckpt", target, *flags, root="a")
+    expected = np.repeat(["0", "1", "2", "3", "4", "unknown"], 30)
+    assert (expected == column(run / "predictions.csv")).mean() > 0.95
+    assert len(summary(run)["sources"]) == 2
+    again = begin(run / "last.ckpt", target, "--model.open_set", "false", root="b")
+    assert (expected == column(again / "predictions.csv")).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "target"), [("recommended", "target.npz"), ("lenet", "target_images")]
+)
+def test_released_checkpoints_can_be_started_from(name, target):
+    folder = ROOT / "tests/released/0.1.0"
+    run = begin(folder / name / "last.ckpt", folder / target, root="a")
+    now, then = (np.array(column(x / "predictions.csv")) for x in (run, folder / name))
+    assert (now == then).mean() > 0.9 and summary(run)["steps"] > 0
+
+
+def test_the_network_is_untouched_until_the_panel_has_voted(start):
+    model = CKBClassifier.start_from(start / "last.ckpt", warmup=50)
+    first = CKBClassifier.load_from_checkpoint(start / "last.ckpt")
+    fitted(model, PairedDataModule(target=TARGET[0]), 20)
+    torch.testing.assert_close(model.eval()(TARGET[0]), first(TARGET[0]), rtol=0, atol=0)
+
+
+def test_what_needs_a_source_says_why(start, capsys):
+    args = "fit", "--init_from", start / "last.ckpt", "--data.target", start.parent / "t.npz"
+    assert "Only method/recommended" in refusal(capsys, *args, "--config", "method/ckb")
+    assert "Unknown rows are found" in refusal(capsys, *args, "--config", "open_set")
+    assert "Give one" in refusal(capsys, *args, "--ckpt_path", start / "last.ckpt")
+    assert "do not fit" in refusal(capsys, *args, "--model.bottleneck", 7)
+    folder = ROOT / "tests/released/0.1.0"
+    args = "--init_from", folder / "regression/last.ckpt", "--data.target", folder / "target.csv"
+    assert "A regression" in refusal(capsys, "fit", *args)
+    with pytest.raises(InputError, match="not trained"):
+        fitted(small_model(num_classes=4, losses=RECOMMENDED), {"target": DataLoader(TARGET[0], 9)})
+
+
+class Own(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.last = nn.Sequential(nn.Linear(24, 32), nn.ReLU()), nn.Linear(32, 4)
+
+    def forward(self, inputs):
+        return self.last(self.body(inputs)).log_softmax(1)
+
+
+@pytest.mark.parametrize("loaders", [False, True])
+def test_an_own_classifier_keeps_its_head_and_its_class_order(loaders):
+    own, names, (inputs, truth) = Own(), ["z", "b", "y", "a"], TARGET
+    optimizer = torch.optim.Adam(own.parameters(), 0.003)
+    for _ in range(60):
+        optimizer.zero_grad()
+        nn.functional.nll_loss(own(SOURCE[0]), SOURCE[1]).backward()
+        optimizer.step()
+    before = own(inputs).detach()
+    model = CKBClassifier.from_classifier(own, names, lr=0.01)
+    torch.testing.assert_close(model(inputs).log_softmax(1), before)
+    data = PairedDataModule(target=inputs, batch_size=80)
+    (run := trainer(100)).fit(model, {"target": DataLoader(inputs, 80, True)} if loaders else data)
+    run.save_checkpoint("own.ckpt")
+    model = CKBClassifier.load_from_checkpoint("own.ckpt", backbone=Own())
+    right = np.array(names)[truth] == model.predict(inputs).predictions
+    assert (
+        model.classes == names and right.mean() > 0.95 > (before.argmax(1) == truth).float().mean()
+    )
+    assert torch.equal(own(inputs), before)
+    program = torch.export.load(export(model, "own.pt2")[0]).module()
+    torch.testing.assert_close(program(inputs), model.predict(inputs).probabilities)
+    with pytest.raises(InputError, match="a name for each"):
+        CKBClassifier.from_classifier(own, names[:3])
+
+
+def test_the_default_recipe_is_the_shipped_one():
+    shipped = yaml.safe_load((ROOT / "configs/method/recommended.yaml").read_text())["model"]
+    assert describe(rebuild(shipped)) == describe(recipe())
