@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo docs test test-oldest lint
 
 demo: $(VENV)/.demo
-	$(BIN)/ckb fit --config quickstart
+	$(BIN)/ckb fit --config quickstart --config method/recommended
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2
@@ -18,6 +18,9 @@ test-oldest: .venv-oldest/constraints.txt
 .venv-oldest/constraints.txt: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	grep -oE '"[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' > $@
+
+docs: $(VENV)/.test
+	$(BIN)/python docs/make_api.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

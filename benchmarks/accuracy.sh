@@ -32,8 +32,10 @@ case $part in
       --trainer.limit_val_batches 0 ;;
   digits)
     ckb benchmark --config benchmark/digits --data.root "$data/digits" --output "$out/digits" \
-      --methods source_only ckb ckb_mmd recommended
-    ckb benchmark --config quickstart --output "$out/quickstart" --methods source_only ckb_mmd recommended ;;
+      --methods source_only ckb ckb_mmd recommended ;;
+  quickstart)
+    ckb benchmark --config quickstart --model.augmentation strong --output "$out/quickstart" \
+      --methods source_only ckb_mmd recommended ;;
   finetune)
     ckb benchmark --config benchmark/office31 --data.root "$data/office31" --output "$out/finetune" \
       --tasks webcam:amazon --methods source_only ckb --seeds 0 --model.backbone resnet18.a1_in1k \
@@ -49,5 +51,5 @@ case $part in
   choice)
     office dinov2-small --output "$out/choice" --tasks a:w d:a w:a --methods ckb --seeds 0 \
       --lambdas 0.1 1 30 --epsilons 0.0001 0.01 1 ;;
-  *) echo "PART is one of: resnet50 shifts pacs digits finetune wine choice" >&2; exit 2 ;;
+  *) echo "PART is one of: resnet50 shifts pacs digits quickstart finetune wine choice" >&2; exit 2 ;;
 esac

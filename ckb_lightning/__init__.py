@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ckb_lightning.modules import CKBClassifier, CKBRegressor
     from ckb_lightning.runs.run import from_config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CKBClassifier",

@@ -116,6 +116,7 @@ def _describe(schema: Schema) -> dict[str, Any]:
         "input": {"name": "inputs", "type": "float32", "shape": ["batch", *schema.shape]},
         "output": {"name": "probabilities" if classes else "values"},
         "classes" if classes else "outputs": schema.outputs,
+        **({"unknown": schema.unknown} if schema.unknown else {}),
         "columns": schema.columns,
         "preprocessing": _PREPROCESSING[schema.kind],
     } | _encoding(schema)
@@ -123,7 +124,7 @@ def _describe(schema: Schema) -> dict[str, Any]:
 
 def _encoding(schema: Schema) -> dict[str, Any]:
     fields = {"fields": list(map(asdict, schema.fields))} if schema.fields else {}
-    if any(f.kind in ("category", "date") or f.flagged or f.offset for f in schema.fields):
+    if schema.is_encoded:
         return fields | {"preprocessing": _PREPROCESSING["table"], "date_parts": PARTS}
     return fields
 

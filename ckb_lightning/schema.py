@@ -83,6 +83,11 @@ class Schema:
         return [n for n, name in enumerate(self.outputs) if name in (*self.added, self.unknown)]
 
     @property
+    def is_encoded(self) -> bool:
+        """Whether a table's cells differ from the numbers that the network takes."""
+        return any(x.kind in ("category", "date") or x.flagged or x.offset for x in self.fields)
+
+    @property
     def form(self) -> "Schema":
         """Only what decides how files are read."""
         return replace(self, outputs=[], counts=[], added=[], unknown=None)

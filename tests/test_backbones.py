@@ -140,7 +140,8 @@ def test_precisions_never_mix_and_predict_agrees_with_the_fit(images, monkeypatc
     monkeypatch.setattr(embedding, "has_bfloat16", lambda: True)
 
     def fit(*extra):
-        run = fit_command(images / "source", images / "target", "--config", "frozen", *extra)
+        flags = "--config", "frozen", "--trainer.max_steps", 6, "--trainer.limit_val_batches", 0
+        run = fit_command(images / "source", images / "target", *flags, *extra)
         ckb("predict", "--ckpt_path", run / "last.ckpt", "--output", "again.csv")
         pair = [np.float32(column(x, "confidence")) for x in (run / "predictions.csv", "again.csv")]
         np.testing.assert_allclose(*pair, atol=2e-3)

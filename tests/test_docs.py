@@ -1,6 +1,7 @@
 """Runs the ``sh`` and ``python`` examples of each page in order, with tiny data and short runs."""
 
 import re
+import runpy
 import shlex
 import shutil
 
@@ -27,6 +28,7 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_examples_run(page, vectors, images, monkeypatch):
     shutil.copytree(vectors, ".", dirs_exist_ok=True)
+    shutil.copy("source.npz", "other.npz")
     shutil.copytree(images / "source", "labelled")
     shutil.copytree(images / "target/red", "unlabelled")
     features, labels = blobs(40)
@@ -58,6 +60,11 @@ def test_examples_run(page, vectors, images, monkeypatch):
                     table["label"] = truth["classes"][truth["labels"][table["item"]]]
                     table.to_csv(args[-1], index=False)
     assert ran
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    written = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
+    assert written == (ROOT / "docs/api.md").read_text("utf-8"), "Run 'make docs'."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -143,7 +143,7 @@ def test_the_memory_keeps_the_latest_rows_once_each():
     memory = Memory()
     for keys in ([1, 1, 2], [3, 4, 1], [5, 6, 4]):
         keys = torch.tensor(keys)
-        memory.add(keys, keys[:, None].float(), torch.zeros(3, 0), most=9)
+        memory.add(keys, keys[:, None].float(), torch.zeros(3, 0), keys, most=9)
     rows = memory.read(4)
     assert rows.keys.tolist() == rows.embeddings[:, 0].tolist() == [1, 5, 6, 4]
     assert rows.counts.tolist() == [3, 1, 1, 2]

@@ -1,6 +1,8 @@
 """Imports run one way, and what is optional stays optional."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 
@@ -9,37 +11,12 @@ import pytest
 from tests.helpers import ROOT, refusal
 
 BASE = {"errors", "files", "schema", "randomness", "distributed", "__version__"}
-ALLOWED = {
-    "kernels": set(),
-    "functional": {"kernels"},
-    "labelling": {"functional"},
-    "losses": {"functional", "kernels", "labelling"},
-    "descriptions": {"losses", "kernels"},
-    "metrics": {"functional"},
-    "comparison": {"metrics", "functional", "kernels"},
-    "networks": set(),
-    "readers": set(),
-    "inputs": {"readers"},
-    "data": {"readers"},
-    "modules": {
-        "losses",
-        "labelling",
-        "descriptions",
-        "metrics",
-        "functional",
-        "kernels",
-        "networks",
-        "readers",
-    },
-    "export": {"modules", "readers"},
-    "callbacks": {"modules", "metrics", "readers", "advice", "data"},
-    "advice": {"modules", "data", "labelling", "networks", "readers"},
-    "runs": {"modules", "data", "callbacks", "comparison", "descriptions", "networks", "readers"}
-    | {"advice"},
-} | {name: set() for name in BASE}
+PICTURE = re.findall(r"^(\w+) +─► (.*)", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
+ALLOWED = {"inputs": {"readers"}} | {layer: set(used.split(", ")) for layer, used in PICTURE}
 
 
 def test_imports_run_one_way():
+    graphlib.TopologicalSorter(ALLOWED).prepare()  # It raises on a cycle.
     for path in (ROOT / "ckb_lightning").rglob("*.py"):
         layer = path.relative_to(ROOT / "ckb_lightning").parts[0].removesuffix(".py")
         if layer in ("cli", "__init__", "__main__"):
@@ -47,7 +24,7 @@ def test_imports_run_one_way():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("ckb_lightning"):
                 used = {*node.module.split(".")[1:2]} or {alias.name for alias in node.names}
-                assert used <= ALLOWED[layer] | BASE | {layer}, path
+                assert used <= ALLOWED.get(layer, set()) | BASE | {layer}, path
 
 
 @pytest.mark.parametrize(

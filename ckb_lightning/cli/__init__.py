@@ -72,8 +72,9 @@ commands:
 {commands}
 
 examples:
-  ckb fit --config quickstart
+  ckb fit --config quickstart --config method/recommended
   ckb fit --config method/recommended --data.source LABELLED --data.target UNLABELLED
+  ckb fit --init_from last.ckpt --data.target NEW
   ckb predict --ckpt_path last.ckpt --data.target NEW --output predictions.csv
 
 --config takes a file or one of these names. Later ones override earlier ones:

@@ -123,3 +123,7 @@ def like(weight: Tensor, inputs: Any) -> Any:
     return tree_map_only(
         Tensor, lambda x: x.to(weight if x.is_floating_point() else weight.device), inputs
     )
+
+
+def are_images(inputs: Any) -> bool:
+    return isinstance(inputs, Tensor) and inputs.ndim == 4

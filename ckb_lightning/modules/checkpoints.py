@@ -13,7 +13,8 @@ from ckb_lightning.descriptions import rebuild
 from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.files import StrPath, load_tensors
 
-FORMAT_VERSION = 1
+#: Version 2 only adds entries. Whatever version 1 lacks has a default where it is read.
+FORMAT_VERSION = 2
 #: The arguments that release 0.1.0 lacked, with the values that describe what it did.
 _RELEASED: dict[str, Any] = {
     "class_weights": None,

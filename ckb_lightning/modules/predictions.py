@@ -49,8 +49,7 @@ def predict(
     numbers = isinstance(data, Tensor) or (
         isinstance(data, np.ndarray) and data.dtype.kind in "fiub"
     )
-    encoded = any(f.kind != "number" or f.flagged or f.offset for f in schema.fields)
-    if numbers and not encoded:
+    if numbers and not schema.is_encoded and schema.kind != "texts":
         inputs = _as_batch(data if isinstance(data, Tensor) else torch.tensor(data), schema)
         items = [str(row) for row in range(len(inputs))]
         batches = (_prepared(batch, schema) for batch in inputs.split(64))

@@ -6,9 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from ckb_lightning.callbacks.predictions import as_text
 from ckb_lightning.errors import InputError
-from ckb_lightning.files import replacing
+from ckb_lightning.files import as_text, replacing
 
 FORMAT_VERSION = 1
 _GRID = ["alignment_weight", "epsilon"]

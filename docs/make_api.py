@@ -1,0 +1,68 @@
+"""Writes api.md from the docstrings of the public modules. Run it as ``make docs``."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+MODULES = ("", ".callbacks", ".export", ".advice", ".labelling", ".comparison")
+MODULES += (".functional", ".losses", ".metrics", ".kernels")
+#: The members that users call. The rest are Lightning's hooks.
+MEMBERS = {
+    "CKBClassifier": "classes from_classifier start_from load_from_checkpoint predict compute_loss",
+    "PairedDataModule": "schema",
+    "Run": "fit validate test suggest predict",
+    "LossTerm": "setup forward",
+}
+
+
+def signature(value: Any) -> str:
+    try:
+        parameters = inspect.signature(value).parameters.values()
+    except (TypeError, ValueError):
+        return ""
+    plain = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    return str(inspect.Signature(plain))
+
+
+def markdown(docstring: str) -> str:
+    """Sections of named entries become lists. Examples and formulas stay indented, as code."""
+
+    def entries(section: re.Match[str]) -> str:
+        joined = re.sub(r"\n {8}", " ", section[1])
+        return re.sub(r"^ {4}(\w+):", r"- `\1`:", joined, flags=re.MULTILINE)
+
+    text = re.sub(r"(?:Args|Attributes):\n((?: {4}.*\n?)+)", entries, docstring)
+    return text.replace("``", "`").replace("Example:\n", "Example:\n\n").replace("::\n", ":\n")
+
+
+def entry(name: str, value: Any, level: str) -> Iterator[str]:
+    yield f"{level} {name}"
+    if call := signature(value):
+        yield f"`{name}{call}`"
+    yield markdown(inspect.cleandoc(value.__doc__ or ""))
+    if name == "CKBClassifier":
+        yield markdown(inspect.cleandoc(value.__init__.__doc__))
+    for member in MEMBERS.get(name, "").split():
+        yield from entry(f"{name}.{member}", getattr(value, member), "####")
+
+
+def reference() -> str:
+    parts = ["# API reference", "`make docs` writes this page from the docstrings."]
+    seen: list[Any] = []
+    for suffix in MODULES:
+        module = import_module(f"ckb_lightning{suffix}")
+        parts += [f"## {module.__name__}", markdown(inspect.cleandoc(module.__doc__ or ""))]
+        values = {name: getattr(module, name) for name in module.__all__}
+        values |= {} if suffix else {"Run": import_module("ckb_lightning.runs.run").Run}
+        for name, value in values.items():
+            if value not in seen and getattr(value, "__module__", "").startswith("ckb_lightning"):
+                seen.append(value)
+                parts += entry(name, value, "###")
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("api.md").write_text(reference(), encoding="utf-8")
