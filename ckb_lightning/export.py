@@ -157,6 +157,7 @@ def _quiet() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
+            warnings.filterwarnings("ignore", "No complete tensor found")  # Channels last.
             yield
     finally:
         logger.setLevel(level)

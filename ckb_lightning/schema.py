@@ -1,5 +1,6 @@
 """All that the model and the data say to each other: what one has, and what the other needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, runtime_checkable
 
@@ -120,7 +121,7 @@ class Embedder(Protocol):
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
         """The weights and the preprocessing, which name a cache."""
 
-    def settle(self, cached: bool) -> None:
+    def settle(self, cached: Callable[[], bool]) -> None:
         """Choose a precision, if that is still open, knowing whether float32 results are cached."""
 
     def __call__(self, inputs: Tensor) -> Tensor: ...
@@ -160,3 +161,7 @@ class Supplier(Protocol):
     def new_classes(self) -> list[str]: ...
 
     def source_count(self) -> int: ...
+
+    def source_classes(self) -> list[str]: ...
+
+    def answered_classes(self) -> list[str]: ...

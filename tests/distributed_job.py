@@ -40,7 +40,13 @@ def main(size):
     few = {row: row % 3 for row in range(7)}
     answered = PairedDataModule(dataset(90), dataset(60, 1.0), 32 // size, target_labels=few)
     trainer(20, devices=size, strategy=strategy).fit(recipe, answered)
+    later = small_model(num_classes=3, in_features=6, losses=RECOMMENDED, optimizer="sgd")
+    later.network.bottleneck[1] = nn.Identity()
+    for sources, target in (([dataset(60), dataset(45, 0.5)], 1.0), (None, 1.5)):
+        paired = PairedDataModule(sources, dataset(60, target), 32 // size)
+        trainer(15, devices=size, strategy=strategy).fit(later, paired)
     result = {
+        "several sources, then none": later.predict(dataset(60, 1.5)).probabilities,
         "recipe": recipe.predict(dataset(60, 1.0)).probabilities,
         "weights": model.state_dict(),
         "scores": scores,

@@ -24,7 +24,8 @@ def test_two_processes_match_one():
     )
     one, first, second = (torch.load(f"{name}.pt") for name in ("1_0", "2_0", "2_1"))
     torch.testing.assert_close(first["weights"], one["weights"], rtol=0, atol=2e-5)
-    torch.testing.assert_close(first["recipe"], one["recipe"], rtol=0, atol=1e-3)
+    for name in ("recipe", "several sources, then none"):
+        torch.testing.assert_close(first[name], one[name], rtol=0, atol=1e-3)
     both = torch.cat([first["batch"], second["batch"]])
     assert torch.equal(both, one["batch"]) and len(both.unique(dim=0)) == 32
     assert first["scores"] == second["scores"]

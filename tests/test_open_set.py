@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import one_hot
 from torch.utils.data import DataLoader, TensorDataset
 
-from ckb_lightning import CKBClassifier, PairedDataModule
+from ckb_lightning import CKBClassifier, PairedDataModule, from_config
 from ckb_lightning.labelling import Problem
 from ckb_lightning.labelling.novelty import strangers
 from ckb_lightning.losses import MMDTerm
@@ -59,6 +59,9 @@ def test_unknown_rows_from_fit_to_export():
     inputs = {"inputs": np.load("t.npz")["features"]}
     best = onnxruntime.InferenceSession("m.onnx").run(None, inputs)[0].argmax(1)
     assert [model.classes[index] for index in best] == expected
+    checked = {"target_labels": {0: "ant", 100: "dog", 140: "eel", 40: "dog"}}
+    scores = from_config(ckpt_path=run / "last.ckpt", data=checked).test()
+    assert scores["test/accuracy"] == 0.75
     again = fit_command("s.npz", "t.npz", "--ckpt_path", run / "last.ckpt", steps=102)
     assert column(again / "predictions.csv") == expected
 

@@ -43,7 +43,7 @@ def test_sources_may_lack_classes_and_a_shuffled_one_is_not_used(capsys):
     assert found["scores"]["test/accuracy"] > 0.95 and found["estimate"]["accuracy"] > 0.7
     a, b, c = found["sources"].values()
     assert c == 0 and a + b == pytest.approx(1) and min(a, b) > 0.2
-    assert "c.npz 0%" in capsys.readouterr().out
+    assert "c.npz 0%" in capsys.readouterr().out and "c.npz was not used" in str(found["warnings"])
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
     state, first = model.state_dict(), model.network.bottleneck[0]
     for name, suffix in (("a", "source"), ("b", "source_2"), ("c", "source_3")):
@@ -121,3 +121,10 @@ def test_each_source_has_its_turn_and_a_resume_is_exact():
     resumed, data = parts()
     trainer(20).fit(resumed, data, ckpt_path="saved/step=5.ckpt")
     assert_same_weights(whole, resumed)
+
+
+def test_every_domain_shares_its_scale_after_a_move_that_makes_new_parameters():
+    network = small_model(num_classes=3, in_features=6, batch_norm="target").network
+    network.keep_sources(3)
+    count = len(list(network.parameters()))
+    assert len(list(network.to("meta").parameters())) == count

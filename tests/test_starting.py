@@ -79,7 +79,7 @@ def test_it_combines_with_sources_unknown_classes_and_labels(start):
     expected = np.repeat(["0", "1", "2", "3", "4", "unknown"], 30)
     assert (expected == column(run / "predictions.csv")).mean() > 0.95
     assert len(summary(run)["sources"]) == 2
-    again = begin(run / "last.ckpt", target, "--model.open_set", "false", root="b")
+    again = begin(run / "last.ckpt", target, root="b")
     assert (expected == column(again / "predictions.csv")).mean() > 0.95
 
 
@@ -105,12 +105,37 @@ def test_what_needs_a_source_says_why(start, capsys):
     assert "Only method/recommended" in refusal(capsys, *args, "--config", "method/ckb")
     assert "Unknown rows are found" in refusal(capsys, *args, "--config", "open_set")
     assert "Give one" in refusal(capsys, *args, "--ckpt_path", start / "last.ckpt")
-    assert "do not fit" in refusal(capsys, *args, "--model.bottleneck", 7)
+    assert "cannot be changed" in refusal(capsys, *args, "--model.bottleneck", 7)
     folder = ROOT / "tests/released/0.1.0"
     args = "--init_from", folder / "regression/last.ckpt", "--data.target", folder / "target.csv"
     assert "A regression" in refusal(capsys, "fit", *args)
     with pytest.raises(InputError, match="not trained"):
         fitted(small_model(num_classes=4, losses=RECOMMENDED), {"target": DataLoader(TARGET[0], 9)})
+
+
+def test_a_new_source_may_add_classes_but_none_is_forgotten(start, capsys):
+    checkpoint, target = start / "last.ckpt", save("t.npz", *clusters([30] * 5, 2, offset=0.5))
+    more, fewer = (save(f"{n}.npz", *clusters([30] * n, 3)) for n in (5, 3))
+    found = summary(begin(checkpoint, target, "--data.source", more, root="a"))["scores"]
+    assert found["test/accuracy"] > 0.95 and found["before/accuracy"] == pytest.approx(0.8)
+    args = "fit", "--init_from", checkpoint, "--data.target", target, "--data.source", fewer
+    assert "knows 3, which the source lacks" in refusal(capsys, *args)
+
+
+def test_mistakes_with_an_own_classifier_are_explained():
+    class Backwards(Own):
+        def __init__(self):
+            nn.Module.__init__(self)
+            self.last, self.body = nn.Linear(32, 4), nn.Linear(24, 32)
+
+    for own, data, cause in (
+        (Backwards(), (None, TARGET[0]), "'body' is no head"),
+        (Own(), (None, TARGET[0][:, :5]), r"trial batch of shape \[5\]"),
+        (Own(), ((SOURCE[0], SOURCE[1] + 7), TARGET[0]), "matched by name"),
+        (Own().state_dict(), (), "Pass the nn.Module"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            fitted(CKBClassifier.from_classifier(own), PairedDataModule(*data))
 
 
 class Own(nn.Module):
@@ -132,7 +157,7 @@ def test_an_own_classifier_keeps_its_head_and_its_class_order(loaders):
         optimizer.step()
     before = own(inputs).detach()
     model = CKBClassifier.from_classifier(own, names, lr=0.01)
-    torch.testing.assert_close(model(inputs).log_softmax(1), before)
+    torch.testing.assert_close(model.predict(inputs).probabilities, before.exp())
     data = PairedDataModule(target=inputs, batch_size=80)
     (run := trainer(100)).fit(model, {"target": DataLoader(inputs, 80, True)} if loaders else data)
     run.save_checkpoint("own.ckpt")

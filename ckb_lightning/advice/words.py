@@ -68,6 +68,15 @@ def source_usage(usage: Mapping[str, float]) -> str:
     return f"How much each source was used: {shares}."
 
 
+def unused_sources(usage: Mapping[str, float]) -> list[str]:
+    return [
+        f"{name} was not used: its labels cannot be learnt, or contradict the other sources'. Its "
+        "held-out rows still count in the source's scores. Check it."
+        for name, share in usage.items()
+        if not share
+    ]
+
+
 def regression_verdict(median: list[float] | None) -> list[str]:
     if median is None:
         return ["Without target labels, this method says nothing of its error on the target."]

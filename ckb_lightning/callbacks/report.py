@@ -59,7 +59,8 @@ class FitReport(Callback):
             )
 
     def on_train_batch_start(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
-        if trainer.global_step != model.objective.first_step or "before/accuracy" in self._history:
+        first = 0 if model.started_elsewhere else model.objective.first_step
+        if trainer.global_step != first or "before/accuracy" in self._history:
             return
         if trainer.is_global_zero and paired_data(trainer):
             if self.pictures and not self._before:

@@ -14,6 +14,7 @@ from ckb_lightning.data import PairedDataModule
 from ckb_lightning.labelling.trust import Trust
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.networks.embedding import FrozenBackbone
 
 SUMMARY_VERSION = 1
 _UNTRAINED = (
@@ -61,6 +62,9 @@ def summarise(
         usage = verdict.usage if verdict and verdict.usage else [1 / len(names)] * len(names)
         summary["sources"] = dict(zip(names, [*usage, *[0.0] * len(names)], strict=False))
         summary["verdict"].append(words.source_usage(summary["sources"]))
+        summary["warnings"] += words.unused_sources(summary["sources"])
+    if model.network.takes_embeddings:
+        summary["embedding_precision"] = FrozenBackbone(model.network).precision
     return summary | {"next_step": words.next_step(trust, answered > 0)}
 
 

@@ -104,7 +104,9 @@ def test_text(scores: Mapping[str, float], wanted: float, needed: int) -> str:
 
 
 def suggest_text(count: int, path: Path, random: bool, schema: Any) -> str:
-    classes = f" with one of {listing(schema.outputs, 12)}" * (schema.task == "classification")
+    classes = f" with one of {listing(schema.outputs, 12)}, or a new class" * (
+        schema.task == "classification"
+    )
     return (
         f"Wrote {count:,} rows to {path}. Fill in its column 'label'{classes}, and pass it to "
         f"'ckb {'test' if random else 'fit'}' as --data.target_labels."
@@ -119,5 +121,5 @@ def _score_lines(
         if (value := scores.get(name.replace("val/", "checkpoint/"), scores.get(name))) is not None:
             rows = f"{held_out:,}" if "source" in name else f"{scored:,} of {target:,}"
             text = f"{value:.1%}" if name[-3:] not in ("mae", "/r2") else f"{value:.4g}"
-            lines.append((label, f"{text} on {rows} rows"))
+            lines.append((label, text if "recall" in name else f"{text} on {rows} rows"))
     return lines

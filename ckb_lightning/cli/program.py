@@ -72,8 +72,9 @@ class Program(LightningCLI):
 
 class _Overview(Callback):
     def on_train_start(self, trainer: Any, model: Any) -> None:
-        if trainer.is_global_zero and FrozenBackbone(model.network).precision == "bfloat16":
-            print("The images are embedded in bfloat16 (--model.embedding_precision)")
+        frozen = FrozenBackbone(model.network)
+        if trainer.is_global_zero and model.network.takes_embeddings and frozen.streamlines:
+            print(f"The images are embedded in {frozen.precision} (--model.embedding_precision)")
 
     def on_fit_start(self, trainer: Any, model: Any) -> None:
         if trainer.is_global_zero:

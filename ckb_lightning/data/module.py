@@ -20,7 +20,7 @@ from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers import read
 from ckb_lightning.readers.answers import Answers, new_classes, read_answers
 from ckb_lightning.readers.domain import Domain, ReadOptions
-from ckb_lightning.readers.labels import encode
+from ckb_lightning.readers.labels import encode, natural_key
 from ckb_lightning.readers.overview import overview, shared_share
 from ckb_lightning.readers.several import as_sources, read_sources
 from ckb_lightning.readers.wild import doubts, wild_rows
@@ -165,6 +165,15 @@ class PairedDataModule(LightningDataModule):
             return []
         return new_classes(self.target_labels, self.schema, self._options())
 
+    def source_classes(self) -> list[str]:
+        """Those that have a row in the source."""
+        return sorted(set(self.domain("source").labels), key=natural_key)  # type: ignore[arg-type]
+
+    def answered_classes(self) -> list[str]:
+        """Those that the ``target_labels`` give a row."""
+        answers = self.answers("target")
+        return [self.schema.outputs[n] for n in answers.labels[answers.rows]] if answers else []
+
     def source_count(self) -> int:
         return len(as_sources(self.source))
 
@@ -237,7 +246,7 @@ class PairedDataModule(LightningDataModule):
             return None
         if role not in self._answers:
             given = self.target_labels, self.domain(role), self.schema, self._options()
-            self._answers[role] = read_answers(*given)
+            self._answers[role] = read_answers(*given, lenient=not self._fitting)
         return self._answers[role]
 
     def trained_rows(self, role: Role = "test") -> list[int]:

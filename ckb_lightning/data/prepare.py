@@ -106,7 +106,7 @@ def _embedded(domain: Domain, rows: ImageRows, embed: Embedder) -> tuple[Rows, d
         return entries
 
     files = [file_digest(path) for path in rows.paths]
-    embed.settle(FeatureCache(*embed.identity(rows.shape)).holds_any(files))
+    embed.settle(lambda: FeatureCache(*embed.identity(rows.shape)).holds_any(files))
     cache = FeatureCache(*embed.identity(rows.shape))
     with _progress("Embedding", domain, len(rows)) as bar:
         found = cache.fill(files, compute)

@@ -127,6 +127,9 @@ def label(
             found.labels, found.weights = heed(whole, found.votes, found.weights, answers, classes)
         if not classes:
             gaps = (found.weights[n] * (v - found.labels).square() for n, v in found.votes.items())
+            if origins is not None and found.usage:
+                used = torch.tensor(found.usage)[origins.cpu()] > 0
+                whole = Problem(whole.source[used], known[used], whole.target)
             found.deviation = (source_error(whole) * spread**2 + sum(gaps).mean(0)).sqrt()  # type: ignore[union-attr]
     return found
 

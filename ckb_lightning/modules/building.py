@@ -21,6 +21,7 @@ from ckb_lightning.networks import Network, build_backbone
 from ckb_lightning.networks.backbones import check_takes
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.networks.heads import grown
+from ckb_lightning.readers.labels import class_key
 from ckb_lightning.schema import Needs, Schema, Supplier, Task
 
 
@@ -37,6 +38,9 @@ class Building(RemembersCall, LightningModule):
     _seed: int
     _answered: dict[str, str]
     _trained: bool
+    #: Whether its weights were trained for another run, and whether they have learnt ``unknown``.
+    started_elsewhere: bool = False
+    _knows_unknown: bool = False
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Any) -> None:
@@ -82,6 +86,8 @@ class Building(RemembersCall, LightningModule):
             self._adopt(schema)
         if self.schema is None:
             return
+        if data is not None and fitting and self.started_elsewhere and data.source_count():
+            self._meet_new_source(data)
         added = data.new_classes() if data is not None and fitting else []
         if added:
             warn(f"The target_labels add {len(added)} new class(es): {listing(added)}.")
@@ -90,6 +96,37 @@ class Building(RemembersCall, LightningModule):
         if data is not None and fitting:
             self.network.keep_sources(data.source_count())
             self._note_source(not data.source_count())
+        if data is not None and fitting and self.started_elsewhere and data.source_count():
+            self._check_nothing_is_forgotten(data)
+
+    def _meet_new_source(self, data: Supplier) -> None:
+        """Its further classes are added, unless it has none in common with the model."""
+        assert self.schema is not None
+        if self.task == "regression":
+            return
+        known, classes = set(map(class_key, self.schema.outputs)), data.source_classes()
+        further = [name for name in classes if class_key(name) not in known]
+        if further == classes:
+            raise InputError(
+                f"The source has the classes {listing(classes)}, and the trained model "
+                f"{listing(self.schema.outputs)}. They are matched by name: name them alike."
+            )
+        if further:
+            warn(f"The source adds {len(further)} new class(es): {listing(further)}.")
+            self._adopt(self.schema.extended(further, False))
+
+    def _check_nothing_is_forgotten(self, data: Supplier) -> None:
+        if (schema := self.schema) is None or self.task == "regression":
+            return
+        taught = set(map(class_key, data.source_classes() + data.answered_classes()))
+        counts = zip(schema.outputs, schema.counts or [1] * len(schema.outputs), strict=True)
+        learnt = [name for name, count in counts if count or name in schema.added]
+        if lost := [x for x in learnt if class_key(x) not in taught and x != schema.unknown]:
+            raise InputError(
+                f"The trained model knows {listing(lost)}, which the source lacks, and a fit on "
+                "it would forget that. Add such rows as a source or as target_labels, or give no "
+                "source."
+            )
 
     def _meet_batch(self, source: Part | None) -> None:
         """With the user's own loaders, the first batch shows what the inputs are like."""
@@ -160,6 +197,8 @@ class Building(RemembersCall, LightningModule):
                 f"{listing(schema.outputs)}. Leave the number out, and it comes from the data."
             )
         self.network.adopt(schema, sample)
+        if self._given_classes and (sample is not None or schema.kind != "tensors"):
+            self.network.try_out(schema, sample)
         self.schema = schema
         self._brief_terms()
         self._state_needs()
@@ -178,7 +217,8 @@ class Building(RemembersCall, LightningModule):
                 "The model is not trained": not self._trained,
                 "A regression has no clusters to go by": self.task == "regression",
                 "Only method/recommended adapts without one": not objective.polls or others,
-                "Unknown rows are found by comparing with the source's": self._settings["open_set"],
+                "Unknown rows are found by comparing with the source's": self._settings["open_set"]
+                and not self._knows_unknown,
             }
             for reason in (reason for reason, holds in reasons.items() if holds):
                 raise InputError(f"There is no source. {reason}. Give --data.source.")

@@ -146,7 +146,7 @@ class Saving(Building):
                     )
             self._build(saved["outputs"], saved=saved["backbone"])
         self._seed, self._answered = saved["seed"], dict(saved.get("answered", {}))
-        self._trained = True
+        self._trained, self._knows_unknown = True, bool(schema and schema.unknown)
         if "precision" in self.network.backbone.description:  # The cache must match the weights.
             self.network.backbone.description["precision"] = saved["backbone"].get("precision")
         if schema is not None and schema != self.schema:

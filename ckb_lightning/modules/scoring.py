@@ -26,6 +26,7 @@ from ckb_lightning.networks import Outputs
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.schema import Schema
 
 
 class Scoring(Building):
@@ -85,14 +86,17 @@ class Scoring(Building):
             interval: In regression, the share of true values that ``low`` to ``high`` should hold.
             reading: ``label_columns``, or a DataModule's argument on how to read files.
         """
-        if self.schema is None:
-            raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
+        schema, shape = self.schema, list(getattr(data, "shape", ()))[1:]
+        if schema is None and self._given_classes and shape:
+            schema = Schema(self.task, "tensors", shape, self._given_classes)
+            schema = schema.extended([], self._settings["open_set"])
+        if schema is None:
+            state = "has not been fitted here" if self._trained else "is not trained"
+            raise InputError(f"The model {state}. Fit it, or use load_from_checkpoint.")
         if self._several:
             raise InputError("A sample has several inputs. Use predict_step, or Trainer.predict.")
         with torch.no_grad(), self.evaluating():
-            found = predictions.predict(
-                self.predict_step, self.schema, data, ReadOptions(**reading)
-            )
+            found = predictions.predict(self.predict_step, schema, data, ReadOptions(**reading))
         if interval is not None:
             reach = self.radius(interval)
             found.low, found.high = found.predictions - reach, found.predictions + reach

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckb_lightning.descriptions import describe
 from ckb_lightning.errors import InputError
 from ckb_lightning.losses import CKBTerm, MCCTerm, NeighbourTerm
 from ckb_lightning.modules.checkpoints import saved_settings
@@ -27,6 +28,12 @@ def from_checkpoint(cls: Any, checkpoint: dict[str, Any], changes: dict[str, Any
     """The network's weights and the schema carry over, and nothing that was learnt of a target."""
     changes = {name: x for name, x in changes.items() if name != "losses" or x is not None}
     changes = changes if "losses" in changes else recipe() | changes
+    for name in {"bottleneck", "layer_order", "in_features"} & changes.keys():
+        if (stored := saved_settings(checkpoint)[name]) not in (
+            given := describe(changes[name]),
+            [given],
+        ):
+            raise InputError(f"The checkpoint's {name} is {stored}, and it cannot be changed.")
     opens = changes.pop("open_set", saved_settings(checkpoint)["open_set"])
     saved = checkpoint["ckb"] | {"answered": {}, "seed": torch.initial_seed()}
     if changes.get("embedding_precision", "auto") != "auto":
@@ -37,6 +44,7 @@ def from_checkpoint(cls: Any, checkpoint: dict[str, Any], changes: dict[str, Any
     model = cls.from_saved(fresh, **changes, open_set=False)
     model.hparams["open_set"] = opens  # Only now, as it adds an output to those that were loaded.
     model._meet_data()
+    model.started_elsewhere = True
     return model
 
 
@@ -48,7 +56,8 @@ def from_classifier(
     if not len(set(names)) == len(names) == layer.out_features > 1:
         raise InputError(
             f"The head '{name}' has {layer.out_features} output(s), and there are "
-            f"{len(set(names))} different classes. It needs two or more, with a name for each."
+            f"{len(set(names))} different classes. It needs a name for each, and two or more: give "
+            "a single logit a row of zeros before it. If that layer is not the head, pass head=."
         )
     shape = {"bottleneck": [], "in_features": layer.in_features}
     model = cls(len(names), Headless(classifier, name), **recipe() | _GENTLY | shape | changes)
@@ -59,5 +68,5 @@ def from_classifier(
         ours.bias.zero_()
         if layer.bias is not None:
             ours.bias[: len(names)], ours.bias[len(names) :] = layer.bias, layer.bias.mean()
-    model._trained = True
+    model._trained = model.started_elsewhere = True
     return model.eval()

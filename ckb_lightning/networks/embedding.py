@@ -1,6 +1,7 @@
 """Embedding with a frozen backbone, and what makes that quick on a CPU."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -45,10 +46,10 @@ class FrozenBackbone:
         wanted = self._network.backbone.description.get("precision") == "bfloat16"
         return "bfloat16" if wanted and self.streamlines and has_bfloat16() else "float32"
 
-    def settle(self, cached: bool) -> None:
+    def settle(self, cached: Callable[[], bool]) -> None:
         """Decide an ``"auto"`` precision, once. Images that are ``cached`` in float32 stay so."""
         if (facts := self._network.backbone.description).get("precision") == "auto":
-            quick = not cached and self.streamlines and has_bfloat16()
+            quick = self.streamlines and has_bfloat16() and not cached()
             facts["precision"] = "bfloat16" if quick else "float32"
 
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:

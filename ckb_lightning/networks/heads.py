@@ -5,12 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ckb_lightning.errors import InputError, listing
 
 
 def find_head(classifier: nn.Module, name: str | None) -> tuple[str, nn.Linear]:
     """The linear layer of that name, or by default the last."""
+    if not isinstance(classifier, nn.Module):
+        raise InputError(
+            f"The classifier is a {type(classifier).__name__}. Pass the nn.Module itself."
+        )
     layers = {n: layer for n, layer in classifier.named_modules() if isinstance(layer, nn.Linear)}
     name = next(reversed(layers), "") if name is None else name
     if name not in layers:
@@ -34,8 +39,9 @@ class Headless(nn.Module):
         seen: list[Tensor] = []
         gap = self.model.get_submodule(self.place)
         with gap.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-            self.model[0](*inputs, **named)
-        if len(seen) != 1 or seen[0].ndim != 2:
+            logits = tree_leaves(self.model[0](*inputs, **named))
+        last = any(isinstance(x, Tensor) and x.shape[1:] == (gap.outputs,) for x in logits)
+        if len(seen) != 1 or seen[0].ndim != 2 or not last:
             raise InputError(
                 f"The layer '{self.place[2:]}' is no head. Name the right one as head=."
             )

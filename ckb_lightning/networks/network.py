@@ -130,18 +130,22 @@ class Network(nn.Module):
         if self.is_lazy and facts["width"]:
             self.bottleneck[0](self.head.weight.new_zeros(1, facts["width"]))
         elif self.is_lazy:
-            zeros = self.head.weight.new_zeros(2, *schema.shape)
-            self._materialise(zeros if sample is None else sample)
+            self.try_out(schema, sample)
         facts["width"] = facts["width"] or self.bottleneck[0].in_features
 
-    def _materialise(self, sample: Any) -> None:
+    def try_out(self, schema: Schema, sample: Any = None) -> None:
+        """Pass a sample, or zeros, through the backbone. That settles a width that is unknown."""
+        sample = self.head.weight.new_zeros(2, *schema.shape) if sample is None else sample
         with torch.inference_mode(False), torch.no_grad(), evaluating(self.backbone):
             try:
-                self.bottleneck[0](self.backbone(sample))
+                self.bottleneck[:1](self.backbone(sample))
             except RuntimeError as error:
+                remedy = "Check the data, or give its width as in_features"
+                if "head" in self.backbone.description:
+                    remedy = "Pass tensors that are prepared as they were in its training"
                 raise InputError(
-                    f"The backbone fails on a trial batch ({first_line(error)}). Check the data, "
-                    "or give its width as in_features."
+                    f"The backbone fails on a trial batch of shape {schema.shape} "
+                    f"({first_line(error)}). {remedy}."
                 ) from error
 
     def embed(self, inputs: Any) -> Tensor:

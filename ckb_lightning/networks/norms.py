@@ -49,6 +49,15 @@ class DomainNorm(nn.Module):
         for name in _STATISTICS:
             getattr(self.target, name).copy_(getattr(self.source, name))
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """A move to some devices makes new parameters for each layer, which must share again."""
+        super()._apply(*args, **kwargs)
+        for twin in (self.source, *self.others):
+            for name, parameter in self.target.named_parameters():
+                owner, _, leaf = name.rpartition(".")
+                setattr(twin.get_submodule(owner), leaf, parameter)
+        return self
+
     def __getattr__(self, name: str) -> Any:
         """A backbone's own code may read the layer that this one replaced."""
         if name in ("weight", "bias", "eps", "num_features", *_STATISTICS):

@@ -42,8 +42,13 @@ def label_headers(schema: Schema) -> list[str]:
     return ["label", *(f"label_{name}" for name in several)]
 
 
-def read_answers(data: Any, target: Domain, schema: Schema, options: ReadOptions) -> Answers | None:
-    """From a file, or a dict of labels by item. It is None if every label is blank."""
+def read_answers(
+    data: Any, target: Domain, schema: Schema, options: ReadOptions, lenient: bool = False
+) -> Answers | None:
+    """From a file, or a dict of labels by item. It is None if every label is blank.
+
+    If it is ``lenient``, a class that the model lacks stands for its ``unknown``, if it has one.
+    """
     headers = label_headers(schema)
     name, frame = _frame(data, headers, options)
     frame = frame.dropna(subset=headers, how="all")
@@ -57,7 +62,11 @@ def read_answers(data: Any, target: Domain, schema: Schema, options: ReadOptions
         labels = torch.full((len(target), len(headers)), torch.nan)
     else:
         classes = {_key(label): number for number, label in enumerate(schema.outputs)}
-        cells = frame["label"].map(_unmarked).items()
+        cells = list(frame["label"].map(_unmarked).items())
+        new = {_key(x) for _, x in cells if classes.keys().isdisjoint(_spellings(_key(x)))}
+        if lenient and schema.unknown and new:
+            warn(f"In {name}, these count as '{schema.unknown}': {listing(sorted(new))}.")
+            classes |= dict.fromkeys(new, classes[schema.unknown])
         values = np.array([_find(f"{name}, row {n}", x, classes, "class") for n, x in cells])
         labels = torch.full((len(target),), UNLABELLED)
     lines: dict[int, Any] = {}

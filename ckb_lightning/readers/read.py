@@ -206,9 +206,9 @@ def existing(data: str | os.PathLike[str]) -> Path:
         raise InputError(f"{data} is a URL, and data is read from local files. Copy it here.")
     if not str(data) or not os.path.exists(path):
         siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []
-        raise InputError(
-            f"'{data}' does not exist{suggestion(path.name, siblings[:1000])}. Check the path."
-        )
+        lists = " Several sources go as [A,B], and a run has one target." * ("," in str(data))
+        hint = suggestion(path.name, siblings[:1000])
+        raise InputError(f"'{data}' does not exist{hint}. Check the path.{lists}")
     if not path.is_dir() and not path.is_file():
         raise InputError(f"{path} is a pipe or a device. Save the data to a file first.")
     return path

@@ -170,7 +170,8 @@ def _start_from(origin: dict[str, Any], config: Namespace, request: Request) -> 
 def _check_task(checkpoint: Any, config: Namespace) -> None:
     if config.data.task not in (None, task := checkpoint["ckb"]["task"]):
         raise InputError(
-            f"The checkpoint is for {task}, not {config.data.task}. Leave data.task out."
+            f"The checkpoint is for {task}, not {config.data.task}. Leave data.task out, and any "
+            "config that sets it, such as regression."
         )
 
 
