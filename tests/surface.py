@@ -12,7 +12,7 @@ from operator import attrgetter
 import ckb_lightning
 from ckb_lightning.cli import main
 
-COMMANDS = ("fit", "validate", "test", "predict", "export", "compare", "benchmark")
+COMMANDS = ("fit", "validate", "test", "predict", "suggest", "export", "compare", "benchmark")
 
 
 def ours(value):
@@ -47,7 +47,7 @@ def python_api():
                 for member in (member for member in vars(base) if not member.startswith("_")):
                     method = getattr(value, member)
                     found[f"{module}:{name}.{member}"] = (
-                        arguments(method) if inspect.isroutine(method) else []
+                        arguments(method) if inspect.isroutine(method) and callable(method) else []
                     )
     return found
 

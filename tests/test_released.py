@@ -17,7 +17,7 @@ from tests import surface
 from tests.helpers import ckb, column, rows, trainer
 
 RELEASED = Path(__file__).parent / "released"
-PINNED = json.loads((RELEASED / "0.1.0/surface.json").read_text())
+PINNED = {x.parent.name: json.loads(x.read_text()) for x in RELEASED.glob("*/surface.json")}
 DATA = {
     "recommended": ("source.npz", "target.npz"),
     "regression": ("source.csv", "target.csv"),
@@ -116,8 +116,23 @@ def test_a_benchmark_folder_keeps_its_runs_and_takes_more():
     assert [{key: row[key] for key in before[0]} for row in after if row["seed"] == "0"] == before
 
 
-def test_no_public_name_or_argument_is_gone():
-    for name, old in PINNED["python"].items():
+@pytest.mark.parametrize("start", [None, "middle.ckpt", "last.ckpt"])
+def test_a_run_with_several_sources_and_unknown_rows_opens(start):
+    """From its config, from its middle, or only to predict."""
+    shutil.copytree(RELEASED / "0.2.0", "later")
+    then, target = Path("later/open_set"), ("--data.target", "later/target.csv")
+    if start == "last.ckpt":
+        ckb("predict", "--ckpt_path", then / start, *target)
+        return assert_same_predictions("predictions.csv", then / "predictions.csv", 1e-4)
+    first = ("--ckpt_path", then / start) if start else ("--config", then / "config.yaml")
+    sources = "--data.source", "[later/a.csv,later/b.csv]"
+    ckb("fit", *first, *sources, *target, "--pictures=false", "--trainer.default_root_dir=runs")
+    assert column("runs/version_0/predictions.csv") == column(then / "predictions.csv")
+
+
+@pytest.mark.parametrize("release", sorted(PINNED))
+def test_no_public_name_or_argument_is_gone(release):
+    for name, old in PINNED[release]["python"].items():
         value = surface.resolve(name)
         new = surface.arguments(value) if old else []
         ordered = [[argument for argument, positional, _ in x if positional] for x in (old, new)]
@@ -130,10 +145,12 @@ def test_no_public_name_or_argument_is_gone():
         assert {a for a, default in defaults.items() if default is None} <= {a for a, *_ in old}
 
 
-@pytest.mark.parametrize("command", PINNED["flags"])
+@pytest.mark.parametrize("command", PINNED["0.2.0"]["flags"])
 def test_no_flag_is_gone(command):
-    assert set(PINNED["flags"][command]) <= set(surface.flags(*command.split()))
+    pinned = {flag for release in PINNED.values() for flag in release["flags"].get(command, ())}
+    assert pinned <= set(surface.flags(*command.split()))
 
 
 def test_no_config_is_gone():
-    assert set(PINNED["configs"]) <= set(surface.printed("--help").replace(",", " ").split())
+    pinned = {name for release in PINNED.values() for name in release["configs"]}
+    assert pinned <= set(surface.printed("--help").replace(",", " ").split())

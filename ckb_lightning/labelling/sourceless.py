@@ -12,7 +12,7 @@ from ckb_lightning.labelling.polling import Labelling
 from ckb_lightning.labelling.problem import Problem
 
 #: The model's own share of the consensus. No test of closeness is possible without the source.
-_CAUTION = 0.45
+_CAUTION = 0.5
 #: The share of the rest that "absent classes" has without any strain.
 _ABSENT = 0.35
 
