@@ -66,6 +66,9 @@ def test_without_the_source(start):
     assert_same_weights(run, run.parents[1] / "c/version_0")
     ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 102, "--pictures=false")
     assert summary(run.parent / "version_1")["scores"]["test/accuracy"] > 0.85
+    moved = "--data.target", "blind.npz", "--pictures=false"
+    ckb("fit", "--ckpt_path", run / "last.ckpt", *moved)
+    assert "before/accuracy" not in summary(run.parent / "version_2")["scores"]
 
 
 def test_it_combines_with_sources_unknown_classes_and_labels(start):

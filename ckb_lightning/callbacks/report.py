@@ -40,19 +40,24 @@ class FitReport(Callback):
         self.summary: dict[str, Any] = {}
         self._history: dict[str, list[list[float]]] = {}
         self._before: dict[str, Tensor] = {}
-        self._trained = False
+        self._trained, self._target = False, None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self._history, "before": self._before}
+        return {"history": self._history, "before": self._before, "target": self._target}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._history, self._before = state_dict["history"], state_dict["before"]
+        self._target = state_dict.get("target")
 
     def on_fit_start(self, trainer: Trainer, model: Any) -> None:
         if not isinstance(model, AdaptationModule):
             raise InputError("FitReport is for CKBClassifier and CKBRegressor. Leave it out.")
         self._trained = False
-        if paired_data(trainer) is None:
+        data = paired_data(trainer)
+        if (target := data and data.hparams["target"]) != self._target:
+            self._history.pop("before/accuracy", None)  # It was another target's.
+        self._target = target
+        if data is None:
             warn(
                 "With your own loaders, FitReport writes no predictions. For those, add a "
                 "PredictionWriter and call trainer.predict."
