@@ -1,6 +1,6 @@
 """How fast tables are read against pandas, and what the recipe costs on awkward shapes.
 
-Usage: python benchmarks/inputs.py [reading] [shapes]
+Usage: python benchmarks/inputs.py [reading] [shapes] [tenfold]
 """
 
 import json
@@ -8,6 +8,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,13 @@ from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.read import read
 
 RNG = np.random.default_rng(0)
+#: The source's rows, the target's, the columns, the classes and the noise.
+AWKWARD = {
+    "100,000 target rows": (3000, 100_000, 128, 10, 3),
+    "1,000 classes": (10_000, 5000, 128, 1000, 1.8),
+    "20,000 columns": (2000, 2000, 20_000, 10, 15),
+}
+TENFOLD = {f"{rows:,} target rows": (3000, rows, 128, 10, 3) for rows in (100_000, 1_000_000)}
 
 
 def reading(folder: Path) -> None:
@@ -31,14 +39,9 @@ def reading(folder: Path) -> None:
     print_table(["Seconds to read a CSV", "ours", "pandas"], rows)
 
 
-def shapes(folder: Path) -> None:
+def shapes(folder: Path, cases: dict[str, Any], methods: tuple[str, ...]) -> None:
     rows = []
-    for name, (sources, targets, width, classes, noise) in {
-        "100,000 target rows": (3000, 100_000, 128, 10, 3),
-        "1,000,000 target rows": (3000, 1_000_000, 128, 10, 3),
-        "1,000 classes": (10_000, 5000, 128, 1000, 1.8),
-        "20,000 columns": (2000, 2000, 20_000, 10, 15),
-    }.items():
+    for name, (sources, targets, width, classes, noise) in cases.items():
         centres, offset = RNG.normal(size=(classes, width)), 0.3 * RNG.normal(size=width)
         for side, count in (("s", sources), ("t", targets)):
             labels = np.arange(count) % classes
@@ -47,7 +50,7 @@ def shapes(folder: Path) -> None:
             )
             np.savez(folder / side, features=features.astype("float16"), labels=labels)
         cells = []
-        for method in ("source_only", "ckb", "recommended"):
+        for method in methods:
             root = folder / name / method
             flags = [f"--data.source={folder}/s.npz", f"--data.target={folder}/t.npz"]
             flags += [f"--trainer.default_root_dir={root}", "--trainer.limit_val_batches=0"]
@@ -58,10 +61,15 @@ def shapes(folder: Path) -> None:
                 f"{100 * scores['test/accuracy']:.1f}%, {seconds:.0f} s, {megabytes:,.0f} MB"
             )
         rows.append([name, *cells])
-    print_table(["Gaussian classes", "`source_only`", "`ckb`", "`recommended`"], rows)
+    print_table(["Gaussian classes", *methods], rows)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        for part in sys.argv[1:] or ("reading", "shapes"):
-            {"reading": reading, "shapes": shapes}[part](Path(temporary))
+        parts: dict[str, Any] = {
+            "reading": reading,
+            "shapes": partial(shapes, cases=AWKWARD, methods=("source_only", "ckb", "recommended")),
+            "tenfold": partial(shapes, cases=TENFOLD, methods=("recommended",)),
+        }
+        for part in sys.argv[1:] or parts:
+            parts[part](Path(tempfile.mkdtemp(dir=temporary)))

@@ -65,7 +65,7 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
         require("onnxscript", "export", "Writing ONNX (a name that ends in .pt2 does not)")
     description = _describe(model.schema)
     example = (torch.zeros(2, *model.schema.shape),)
-    batch = ({0: torch.export.Dim("batch")},)
+    batch = ({0: torch.export.Dim("batch", max=2**31)},)  # Older versions of torch need a bound.
     extra = []
     if (facts := model.network.backbone.description).get("takes") == "texts":
         extra = [paths[0].with_suffix(".tokenizer.json")]

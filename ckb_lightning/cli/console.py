@@ -19,6 +19,7 @@ _NOISE = (
     r"LightningCLI's args parameter is intended",
     r"There is a wandb run already in progress",
     r".*No device id is provided via",
+    r"The '\w+' attribute with value \w+ was provided to the `Field\(\)`",
 )
 _LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric")
 

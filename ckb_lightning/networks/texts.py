@@ -32,7 +32,7 @@ class TextEncoder(nn.Module):
         mask = ids != self.padding
         states = self.model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
         total = (states * mask[..., None]).sum(1)
-        return nn.functional.normalize(total) * total.shape[1] ** 0.5
+        return total * (total.square().mean(1, keepdim=True) + 1e-24).rsqrt()
 
     def _tokens(self, rows: Tensor) -> Tensor:
         texts = [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in rows.cpu().numpy()]
