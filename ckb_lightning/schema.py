@@ -56,7 +56,7 @@ class Schema:
         counts: The source's rows in each class.
         first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
         folders: The class that the source's list gives the images of each folder.
-        added: The classes that only ``target_labels`` gave. They follow the source's.
+        added: The classes that ``target_labels`` or a later source gave. They follow the first's.
         unknown: The name of the output for rows that fit no class, if there is one.
     """
 
@@ -82,6 +82,10 @@ class Schema:
     def foreign(self) -> list[int]:
         """The outputs that are no class of the source."""
         return [n for n, name in enumerate(self.outputs) if name in (*self.added, self.unknown)]
+
+    @property
+    def unknown_index(self) -> int | None:
+        return self.outputs.index(self.unknown) if self.unknown else None
 
     @property
     def is_encoded(self) -> bool:

@@ -17,7 +17,7 @@ def assess(
     objective = model.objective
     if own and objective.verdict is not None:
         return Trust(**objective.verdict.trust) if objective.verdict.trust else None
-    if some is None or objective.context.unknown is not None:
+    if some is None:
         return None
     if objective.terms and not objective.context.fixed_embeddings:
         return None  # The embeddings have learnt the method's mistakes, and would vouch for them.

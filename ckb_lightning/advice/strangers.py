@@ -18,8 +18,6 @@ def strange_rows(samples: Samples, schema: Schema) -> np.ndarray:
     if min(len(samples.source), len(samples.target)) < FEWEST_ROWS or not classes.any():
         return samples.rows[:0]
     with plain_float32(0):
-        scale = samples.source.std().clamp_min(1e-30)
-        problem = Problem(samples.source / scale, one_hot(classes).float(), samples.target / scale)
-        found = strangers(problem)
+        found = strangers(Problem.scaled(samples.source, one_hot(classes).float(), samples.target))
     found &= ~torch.isin(samples.scores.argmax(1), torch.tensor(schema.foreign))
     return samples.rows[found.numpy()] if found.float().mean() > 0.05 else samples.rows[:0]

@@ -8,6 +8,7 @@ import torch
 
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.batches import like
+from ckb_lightning.networks import Network
 
 _MOST_ROWS = 5000
 
@@ -18,22 +19,29 @@ def source_scores(model: AdaptationModule, held_out: Any, batch_size: int) -> di
     split = held_out.sample(_MOST_ROWS)
     if len(split) < 2:
         return {}
-    training = copy.deepcopy(model.network).eval()
+    order = np.random.default_rng(0).permutation(len(split))
+    parts = np.array_split(order, max(len(split) // max(batch_size, 2), 1))
+    training = _as_in_training(model.network) if model.task == "classification" else None
+    saved, trained = [], []
+    for positions in parts:
+        inputs, _ = split.fetch(positions, seed=0)
+        with model.evaluating():
+            saved.append(model.predict_step(inputs)["predictions"].cpu())
+        if training is not None:
+            trained.append(training(like(training.head.weight, inputs)).argmax(1).cpu())
+    truth = split.labels[split.indices[order]]
+    if training is None:
+        return {"checkpoint/source_mae": float((torch.cat(saved) - truth).abs().mean())}
+    return {
+        "checkpoint/source_accuracy": float((torch.cat(saved) == truth).float().mean()),
+        "train/source_accuracy": float((torch.cat(trained) == truth).float().mean()),
+    }
+
+
+def _as_in_training(network: Network) -> Network:
+    """A copy whose norm layers use each batch's own statistics, unless they are frozen."""
+    training = copy.deepcopy(network).eval()
     for layer in training.modules():
         learns = all(parameter.requires_grad for parameter in layer.parameters())
         layer.training = learns and hasattr(layer, "running_mean")
-    order, batches = np.random.default_rng(0).permutation(len(split)), []
-    for positions in np.array_split(order, max(len(split) // max(batch_size, 2), 1)):
-        inputs, labels = split.fetch(positions, seed=0)
-        with model.evaluating():
-            predictions = model.predict_step(inputs)["predictions"].cpu()
-        classes = model.task == "classification"
-        trained = training(like(training.head.weight, inputs)).argmax(1) if classes else labels
-        batches.append((predictions, trained.cpu(), labels))
-    saved, trained, truth = map(torch.cat, zip(*batches, strict=True))
-    if model.task == "regression":
-        return {"checkpoint/source_mae": float((saved - truth).abs().mean())}
-    return {
-        "checkpoint/source_accuracy": float((saved == truth).float().mean()),
-        "train/source_accuracy": float((trained == truth).float().mean()),
-    }
+    return training

@@ -86,15 +86,16 @@ def _judge(
     trust = assess(model, some, data.answers("target") if data else None, trained)
     calibrated = is_calibrated(model, trust, findings.confidence)
     summary |= {"estimate": None, "confidence_is_calibrated": calibrated}
-    summary["verdict"] = words.verdict(trust, rows, adapted, calibrated)
     if trust is not None:
         summary["estimate"] = {n: getattr(trust, n) for n in ("accuracy", "low", "high")}
         summary["changed"] = trust.changed
         summary["warnings"] += words.harm_warning(trust) * adapted
-    if context.sourceless:
-        summary["verdict"] = words.uncalibrated("With no source")
     if context.unknown is not None:
         summary["verdict"] = words.uncalibrated("With open_set")
+    elif context.sourceless:
+        summary["verdict"] = words.uncalibrated("With no source")
+    else:
+        summary["verdict"] = words.verdict(trust, rows, adapted, calibrated)
     if context.unknown is not None and rows:
         found = np.flatnonzero(findings.predictions == context.unknown)
         name, summary["unknown"] = findings.schema.outputs[context.unknown], len(found) / rows
@@ -117,9 +118,10 @@ def target_scores(findings: Findings) -> dict[str, float]:
         return {}
     schema = findings.schema
     predictions, labels = map(torch.from_numpy, (findings.predictions, findings.target_labels))
+    metric: ClassificationScores | RegressionScores
     if schema.task == "regression":
         metric, known = RegressionScores(schema.label_mean), predictions.isfinite().all(1)
     else:
-        unknown = schema.outputs.index(schema.unknown) if schema.unknown else None
-        metric, known = ClassificationScores(len(schema.outputs), unknown), predictions >= 0  # type: ignore[assignment]
+        metric = ClassificationScores(len(schema.outputs), schema.unknown_index)
+        known = predictions >= 0
     return {f"test/{k}": float(v) for k, v in metric(predictions[known], labels[known]).items()}

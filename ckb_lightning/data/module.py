@@ -184,11 +184,12 @@ class PairedDataModule(LightningDataModule):
                 f"The data's task is {self.hparams['task']}, but the model's is {needs.task}."
             )
         options, known = self._options(), self._needs.schema or self._inferred
+        renamed = needs.classes != self._needs.classes
         self._needs, self._served, self._splits, self._answers = needs, True, {}, {}
         # What was read for one model may not suit the next.
         same = replace(options, vectors=needs.vectors) if needs.schema else options
         forms = [schema and schema.form for schema in (known, needs.schema or self._inferred)]
-        if same != self._options() or forms[0] != forms[1] or (needs.classes and not needs.schema):
+        if same != self._options() or forms[0] != forms[1] or renamed:
             self._inferred, self._domains, self._prepared, self._wild = None, {}, {}, {}
             self._digests, self.doubts = {}, {}
 

@@ -17,6 +17,11 @@ _NOISE = {True: 0.3, False: 2.0}
 _HEED = 0.2
 
 
+def one_hot_answers(answers: Tensor, count: int) -> Tensor:
+    """Class indices in the form that ``heed`` takes, with a row of NaN for each -1."""
+    return torch.eye(count)[answers].where(answers[:, None] >= 0, torch.nan)
+
+
 def heed(
     problem: Problem,
     votes: Mapping[str, Tensor],

@@ -61,9 +61,7 @@ class Evidence:
         if not classes:
             return cls(offset_size(problem))
         tops = [float(votes[name].mean(0).max()) for name in votes if assumes[name] == "no shift"]
-        pair = [votes[name] for name in ("absent_classes", "equal_shares") if name in votes]
-        free, forced = map(problem.graph.modularity, pair) if len(pair) == 2 else (0, 0)
-        tests = closeness(problem), min(tops, default=0), problem.narrow, free - forced
+        tests = closeness(problem), min(tops, default=0), problem.narrow, strain(problem, votes)
         return cls(offset_size(problem), *tests)
 
     def weights(
@@ -90,6 +88,13 @@ class Evidence:
         """The labels' mean may move with the inputs, but not where neither domain ever varies."""
         offset = ramp(2 * self.offset, *rule.offset)
         return {"no shift": 0.85 * (1 - offset), "shift": 0.15 * (1 - offset), "offset": offset}
+
+
+def strain(problem: Problem, votes: Votes) -> float:
+    """``Evidence.strain``. It is 0 unless both of the learners that it compares have voted."""
+    pair = [votes[name] for name in ("absent_classes", "equal_shares") if name in votes]
+    free, forced = map(problem.graph.modularity, pair) if len(pair) == 2 else (0, 0)
+    return free - forced
 
 
 def closeness(problem: Problem) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ckb_lightning import functional
 from ckb_lightning.errors import InputError
-from ckb_lightning.labelling.answers import heed
+from ckb_lightning.labelling.answers import heed, one_hot_answers
 from ckb_lightning.labelling.clusters import Centres, Discriminant
 from ckb_lightning.labelling.learners import (
     Boosting,
@@ -94,18 +94,16 @@ def label(
     classes, labels = not labels.is_floating_point(), labels.cpu()
     panel = default_panel(classes) if panel is None else panel
     with plain_float32(seed):
-        source, target = (x.detach().cpu().float() for x in (source, target))
-        scale = (source - source.mean(0)).square().mean().sqrt().clamp_min(1e-30)
         centre, spread = torch.zeros(()), torch.ones(())
         if classes:
             answers = torch.full((len(target),), -1) if answers is None else answers.cpu()
-            codes = torch.eye(max(int(labels.max()), int(answers.max()), unknown or 0) + 1)
-            known, answers = codes[labels], codes[answers].where(answers[:, None] >= 0, torch.nan)
+            count = max(int(labels.max()), int(answers.max()), unknown or 0) + 1
+            known, answers = torch.eye(count)[labels], one_hot_answers(answers, count)
         else:
             labels = labels.float().reshape(len(labels), -1)
             centre, spread = labels.mean(0), labels.std(0).clamp_min(1e-12)
             known = (labels - centre) / spread
-        whole = problem = Problem(source / scale, known, target / scale)
+        whole = problem = Problem.scaled(source, known, target)
         others = _other_classes(whole, answers, unknown) if classes else None  # type: ignore[arg-type]
         if others is not None:
             problem = Problem(whole.source, known, whole.target[~others.any(1)])
@@ -143,8 +141,7 @@ def _other_classes(problem: Problem, answers: Tensor, unknown: int | None) -> Te
     new = answers * ~present
     if (unknown is None and not new.any()) or present.sum() < 2:
         return None
-    inner = Problem(problem.source, problem.labels[:, present], problem.target)
-    strange = strangers(inner, alone=True) & ~(answers - new).any(1)
+    strange = strangers(problem.of_present_classes(), alone=True) & ~(answers - new).any(1)
     shares = new[strange].sum(0).sign() if unknown is None else torch.eye(len(present))[unknown]
     return torch.outer(strange / shares.sum(), shares) if strange.any() and shares.any() else None
 

@@ -51,11 +51,8 @@ class Labelling:
 def poll(problem: Problem, panel: Mapping[str, Learner], classes: bool, seed: int) -> Labelling:
     """The learners see only the classes that have source rows. The others get no probability."""
     undo = torch.eye(problem.labels.shape[1])
-    if classes and not (present := problem.labels.any(0)).all():
-        problem, undo = (
-            Problem(problem.source, problem.labels[:, present], problem.target),
-            undo[present],
-        )
+    if classes:
+        problem, undo = problem.of_present_classes(), undo[problem.labels.any(0)]
     if classes and len(undo) == 1:
         sure = {"only_class": undo.expand(len(problem.target), -1)}
         return Labelling.of(sure, {"only_class": 1.0}, Evidence(0.0))

@@ -24,6 +24,18 @@ class Problem:
     labels: Tensor
     target: Tensor
 
+    @classmethod
+    def scaled(cls, source: Tensor, labels: Tensor, target: Tensor) -> "Problem":
+        """With both domains divided by the source's typical deviation."""
+        source, target = (x.detach().cpu().float() for x in (source, target))
+        scale = (source - source.mean(0)).square().mean().sqrt().clamp_min(1e-30)
+        return cls(source / scale, labels, target / scale)
+
+    def of_present_classes(self) -> "Problem":
+        """Without the classes that have no source row."""
+        present = self.labels.any(0)
+        return self if present.all() else Problem(self.source, self.labels[:, present], self.target)
+
     @cached_property
     def shares(self) -> Tensor:
         """Each class's share of the source."""

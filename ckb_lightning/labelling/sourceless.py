@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ckb_lightning.labelling.answers import heed
+from ckb_lightning.labelling.answers import heed, one_hot_answers
 from ckb_lightning.labelling.clusters import Centres, Discriminant
-from ckb_lightning.labelling.evidence import Evidence, Weighing, ramp
+from ckb_lightning.labelling.evidence import Evidence, Weighing, ramp, strain
 from ckb_lightning.labelling.panel import plain_float32
 from ckb_lightning.labelling.polling import Labelling
 from ckb_lightning.labelling.problem import Problem
@@ -31,17 +31,16 @@ def relabel(
         seed: Of the learners' random choices.
     """
     with plain_float32(seed):
-        target, logits = (x.detach().cpu().float() for x in (target, logits))
-        target = target / (target - target.mean(0)).square().mean().sqrt().clamp_min(1e-30)
+        logits = logits.detach().cpu().float()
         plain, given = logits.softmax(1), None
         if answers is not None and (answers := answers.cpu()).max() >= 0:
-            given = torch.eye(logits.shape[1])[answers].where(answers[:, None] >= 0, torch.nan)
+            given = one_hot_answers(answers, logits.shape[1])
 
         def as_labels(opinion: Tensor) -> Tensor:
             labels = normalize(opinion.square() + 1e-9, p=1)
             return labels if given is None else labels.where(given.isnan(), given)
 
-        problem = Problem(target, as_labels(plain), target)
+        problem = Problem.scaled(target, as_labels(plain), target)
         problem.shares = torch.full((logits.shape[1],), 1 / logits.shape[1])
         votes = {"source_only": plain, "absent_classes": Centres("absent classes").vote(problem)}
         # A shift moves each class's logit by much the same in every row, and narrows them all.
@@ -51,14 +50,11 @@ def relabel(
         votes["columns"] = Discriminant("columns").vote(problem)
         votes["covariance"] = Discriminant("covariance").vote(problem)
         votes["equal_shares"] = Centres("shift").vote(problem)
-        free, forced = (
-            problem.graph.modularity(votes[n]) for n in ("absent_classes", "equal_shares")
-        )
-        rule = Weighing()
-        absent = _ABSENT + (rule.absent - _ABSENT) * ramp(free - forced, *rule.strain)
+        rule, evidence = Weighing(), Evidence(0.0, strain=strain(problem, votes))
+        absent = _ABSENT + (rule.absent - _ABSENT) * ramp(evidence.strain, *rule.strain)
         weights = dict.fromkeys(votes, (1 - _CAUTION) * (1 - absent) / 3)
         weights |= {"source_only": _CAUTION, "absent_classes": (1 - _CAUTION) * absent}
-        found = Labelling.of(votes, weights, Evidence(0.0, strain=free - forced))
+        found = Labelling.of(votes, weights, evidence)
         if given is not None:
             found.labels, found.weights = heed(problem, votes, weights, given, True)
     return found

@@ -86,24 +86,31 @@ class Building(RemembersCall, LightningModule):
             self._adopt(schema)
         if self.schema is None:
             return
-        if data is not None and fitting and self.started_elsewhere and data.source_count():
-            self._meet_new_source(data)
-        added = data.new_classes() if data is not None and fitting else []
-        if added:
-            warn(f"The target_labels add {len(added)} new class(es): {listing(added)}.")
-        if added or (self._settings["open_set"] and self.schema.unknown is None):
-            self._adopt(self.schema.extended(added, False))
+        if self._settings["open_set"] and self.schema.unknown is None:
+            self._adopt(self.schema)  # Which adds the output.
         if data is not None and fitting:
-            self.network.keep_sources(data.source_count())
-            self._note_source(not data.source_count())
-        if data is not None and fitting and self.started_elsewhere and data.source_count():
+            self._meet_fit(data)
+
+    def _meet_fit(self, data: Supplier) -> None:
+        """Make room for the fit's classes and sources."""
+        count = data.source_count()
+        new_source = self.started_elsewhere and count and self.task == "classification"
+        if new_source:
+            self._meet_new_source(data)
+        self._add_classes(data.new_classes(), "The target_labels add")
+        self.network.keep_sources(count)
+        self._note_source(not count)
+        if new_source:
             self._check_nothing_is_forgotten(data)
+
+    def _add_classes(self, names: list[str], cause: str) -> None:
+        if names and self.schema is not None:
+            warn(f"{cause} {len(names)} new class(es): {listing(names)}.")
+            self._adopt(self.schema.extended(names, False))
 
     def _meet_new_source(self, data: Supplier) -> None:
         """Its further classes are added, unless it has none in common with the model."""
         assert self.schema is not None
-        if self.task == "regression":
-            return
         known, classes = set(map(class_key, self.schema.outputs)), data.source_classes()
         further = [name for name in classes if class_key(name) not in known]
         if further == classes:
@@ -111,13 +118,11 @@ class Building(RemembersCall, LightningModule):
                 f"The source has the classes {listing(classes)}, and the trained model "
                 f"{listing(self.schema.outputs)}. They are matched by name: name them alike."
             )
-        if further:
-            warn(f"The source adds {len(further)} new class(es): {listing(further)}.")
-            self._adopt(self.schema.extended(further, False))
+        self._add_classes(further, "The source adds")
 
     def _check_nothing_is_forgotten(self, data: Supplier) -> None:
-        if (schema := self.schema) is None or self.task == "regression":
-            return
+        schema = self.schema
+        assert schema is not None
         taught = set(map(class_key, data.source_classes() + data.answered_classes()))
         counts = zip(schema.outputs, schema.counts or [1] * len(schema.outputs), strict=True)
         learnt = [name for name, count in counts if count or name in schema.added]
@@ -242,9 +247,7 @@ class Building(RemembersCall, LightningModule):
                 None if given is None else self._task.class_weights(given, schema)
             )
             context.foreign = schema.foreign
-            context.unknown = (
-                schema.outputs.index(schema.unknown) if opens and schema.unknown else None
-            )
+            context.unknown = schema.unknown_index if opens else None
 
     def _head_parameters(self) -> list[nn.Parameter]:
         """In an order that does not depend on when the network was built."""

@@ -11,7 +11,7 @@ from ckb_lightning.descriptions import describe
 from ckb_lightning.errors import InputError
 from ckb_lightning.losses import CKBTerm, MCCTerm, NeighbourTerm
 from ckb_lightning.modules.checkpoints import saved_settings
-from ckb_lightning.networks.heads import Headless, find_head
+from ckb_lightning.networks.heads import Headless, find_head, grown
 
 #: A head that was trained elsewhere keeps its scale, so there is no weight decay.
 _GENTLY = {"lr": 1e-3, "head_lr_scale": 1.0, "backbone_lr_scale": 0.1, "weight_decay": 0.0}
@@ -63,10 +63,7 @@ def from_classifier(
     model = cls(len(names), Headless(classifier, name), **recipe() | _GENTLY | shape | changes)
     model.network.backbone.description |= {"head": name, "classes": names}
     ours = model.network.head
-    with torch.no_grad():
-        ours.weight[: len(names)], ours.weight[len(names) :] = layer.weight, layer.weight.mean(0)
-        ours.bias.zero_()
-        if layer.bias is not None:
-            ours.bias[: len(names)], ours.bias[len(names) :] = layer.bias, layer.bias.mean()
+    nn.init.zeros_(ours.bias)  # Theirs may have none.
+    ours.load_state_dict(grown(layer, ours.out_features).state_dict(), strict=False)
     model._trained = model.started_elsewhere = True
     return model.eval()

@@ -105,8 +105,7 @@ def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
     index = {class_key(name): number for number, name in enumerate(schema.outputs)}
     found = {name: index.get(class_key(name)) for name in set(domain.labels) - {None}}
     if schema.unknown and not strict and set(found.values()) != {None}:
-        rest = schema.outputs.index(schema.unknown)
-        found = {name: rest if number is None else number for name, number in found.items()}
+        found = {name: schema.unknown_index if n is None else n for name, n in found.items()}
     unknown = sorted(name for name, number in found.items() if number is None)
     hints = [f"'{name}'{suggestion(name, schema.outputs)}" for name in unknown[:20]]
     if unknown and len(unknown) == len(found) and domain.labels_are_folders and not strict:

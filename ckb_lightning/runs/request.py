@@ -53,8 +53,8 @@ class Request:
             elif key in GROUPS and value is not None:
                 request._add({key: _load(Path(value)) if Path(value).is_file() else _yaml(value)})
             elif flag.startswith("--"):
-                if key == "data.source" and value and _sources(value) != [value]:
-                    value = json.dumps(_sources(value))
+                if key == "data.source" and value and (found := _sources(value)) != [value]:
+                    value = json.dumps(found)
                 if value is not None and not flag.endswith("+"):
                     value = typed[key] = _repeated(key, typed.get(key, value), value)
                 request._check_term(key)
