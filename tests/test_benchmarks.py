@@ -15,8 +15,8 @@ import wandb
 
 from ckb_lightning import InputError, PairedDataModule
 from ckb_lightning.cli.program import Program
-from ckb_lightning.cli.results import markdown_table
 from ckb_lightning.errors import InputWarning
+from ckb_lightning.runs.results import markdown_table
 from tests.helpers import TINY_IMAGES, blobs, ckb, refusal, rows, write_images
 
 

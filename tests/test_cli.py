@@ -15,9 +15,9 @@ from PIL import Image
 
 from ckb_lightning import CKBClassifier, from_config
 from ckb_lightning.callbacks.findings import Findings, warning_signs
-from ckb_lightning.cli.configs import FOLDER, shipped_names
 from ckb_lightning.cli.program import Program
-from ckb_lightning.cli.runs import default_precision
+from ckb_lightning.runs.configs import FOLDER, shipped_names
+from ckb_lightning.runs.run import default_precision
 from ckb_lightning.schema import Schema
 from tests.helpers import (
     assert_same_weights,

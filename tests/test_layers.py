@@ -12,7 +12,7 @@ from tests.helpers import ROOT, refusal
 
 BASE = {"errors", "files", "schema", "randomness", "distributed", "__version__"}
 PICTURE = re.findall(r"^(\w+) +─► (.*)", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
-ALLOWED = {"inputs": {"readers"}} | {layer: set(used.split(", ")) for layer, used in PICTURE}
+ALLOWED = {layer: set(used.split(", ")) for layer, used in PICTURE}
 
 
 def test_imports_run_one_way():

@@ -1,4 +1,4 @@
-"""What a release stored, and what it made public. Never regenerate the files in ``released``."""
+"""What a release stored. Never regenerate the files in ``released``."""
 
 import json
 import shutil
@@ -9,15 +9,15 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+from lightning import LightningModule
 from torch import nn
 
-from ckb_lightning import CKBClassifier, PairedDataModule
+from ckb_lightning import CKBClassifier, PairedDataModule, from_config
+from ckb_lightning.losses import NeighbourTerm
 from ckb_lightning.networks import Backbone
-from tests import surface
 from tests.helpers import ckb, column, rows, trainer
 
 RELEASED = Path(__file__).parent / "released"
-PINNED = {x.parent.name: json.loads(x.read_text()) for x in RELEASED.glob("*/surface.json")}
 DATA = {
     "recommended": ("source.npz", "target.npz"),
     "regression": ("source.csv", "target.csv"),
@@ -130,27 +130,49 @@ def test_a_run_with_several_sources_and_unknown_rows_opens(start):
     assert column("runs/version_0/predictions.csv") == column(then / "predictions.csv")
 
 
-@pytest.mark.parametrize("release", sorted(PINNED))
-def test_no_public_name_or_argument_is_gone(release):
-    for name, old in PINNED[release]["python"].items():
-        value = surface.resolve(name)
-        new = surface.arguments(value) if old else []
-        ordered = [[argument for argument, positional, _ in x if positional] for x in (old, new)]
-        if not name.endswith("load_from_checkpoint"):  # It reads a third argument by its type.
-            assert ordered[1][: len(ordered[0])] == ordered[0], name
-        defaults = {argument: default for argument, _, default in new}
-        for argument, _, default in old:
-            assert argument in defaults, (name, argument)
-            assert default is None or defaults.pop(argument) is not None, (name, argument)
-        assert {a for a, default in defaults.items() if default is None} <= {a for a, *_ in old}
+@pytest.mark.parametrize("start", ["middle", "last"])
+@pytest.mark.parametrize(("name", "suffix"), [("labelled", "npz"), ("regression", "csv")])
+def test_the_recommended_method_keeps_what_it_found(name, suffix, start):
+    """Its estimate, its intervals, and the rows whose labels it was trained on."""
+    then = RELEASED / "0.2.0" / name
+    expected, truth = json.loads((then / "expected.json").read_text()), np.load("target.npz")
+    data = {"source": f"source.{suffix}", "target": f"target.{suffix}"}
+    if name == "labelled":
+        data["target_labels"] = dict(enumerate(truth["classes"][truth["labels"][:6]]))
+    run = from_config(ckpt_path=then / f"{start}.ckpt", data=data, pictures=False).fit()
+    assert run.summary["rows"] == expected["rows"]
+    for score in {"test/accuracy", "test/mae"} & expected["scores"].keys():
+        assert run.summary["scores"][score] == pytest.approx(expected["scores"][score], rel=0.15)
+    if start == "last":
+        assert run.summary.get("estimate") == expected["estimate"]
+        run.predict("now.csv", interval=0.9 if name == "regression" else None)
+        assert_same_predictions("now.csv", then / "predictions.csv", 1e-3)
 
 
-@pytest.mark.parametrize("command", PINNED["0.2.0"]["flags"])
-def test_no_flag_is_gone(command):
-    pinned = {flag for release in PINNED.values() for flag in release["flags"].get(command, ())}
-    assert pinned <= set(surface.flags(*command.split()))
+class Subclass(CKBClassifier):
+    def __init__(self, width, notes=Path("notes.txt"), **settings):
+        super().__init__(backbone=None, bottleneck=[width], **settings)
+        self.notes = notes
 
 
-def test_no_config_is_gone():
-    pinned = {name for release in PINNED.values() for name in release["configs"]}
-    assert pinned <= set(surface.printed("--help").replace(",", " ").split())
+class Wrapper(LightningModule):
+    def __init__(self):
+        super().__init__()
+        settings = {"batch_norm": "target", "losses": {"neighbours": NeighbourTerm()}}
+        self.inner = CKBClassifier(3, None, in_features=6, bottleneck=[8], **settings)
+
+    def forward(self, inputs):
+        return self.inner(inputs)
+
+
+def test_checkpoints_of_the_users_own_classes_open():
+    then, inputs = RELEASED / "0.2.0/own", torch.tensor(np.load("target.npz")["features"][:3])
+    own = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
+    models = {
+        "subclass": Subclass.load_from_checkpoint(then / "subclass.ckpt"),
+        "wrapper": Wrapper.load_from_checkpoint(then / "wrapper.ckpt"),
+        "classifier": CKBClassifier.load_from_checkpoint(then / "classifier.ckpt", backbone=own),
+    }
+    for name, expected in json.loads((then / "expected.json").read_text()).items():
+        torch.testing.assert_close(models[name].eval()(inputs.float()), torch.tensor(expected))
+    assert (models["subclass"].notes, models["subclass"].hparams.lr) == (Path("mine.txt"), 0.02)

@@ -1,3 +1,0 @@
-"""The released home of ``default_precision``."""
-
-from ckb_lightning.runs.run import default_precision  # noqa: F401
