@@ -25,7 +25,7 @@ from shift_tasks import load, task_list
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from ckb_lightning import from_config
+from ckb_lightning import AdaptiveClassifier, AdaptiveRegressor, from_config
 from ckb_lightning.files import write_json
 from ckb_lightning.runs.run import Run
 
@@ -68,10 +68,19 @@ def ours(method: str, seed: int, *task: np.ndarray) -> dict[str, float]:
     found = model.predict(xt)
     if found.probabilities is None:
         errors = np.abs(found.predictions.numpy()[:, 0] - yt)
-        covered = model.objective.verdict and (errors <= model.radius(0.9).item()).mean()
+        covered = model.teacher and (errors <= model.radius(0.9).item()).mean()
         return {"mae": float(errors.mean()), "covered": float(covered or np.nan)}
     classes = np.eye(ys.max() + 1)[list(map(int, run.data.schema.outputs))]
     return scores(found.probabilities.numpy() @ classes, yt)
+
+
+def estimator(seed: int, *task: np.ndarray) -> dict[str, float]:
+    xs, ys, xt, yt = task
+    if ys.dtype.kind == "f":
+        values = AdaptiveRegressor(random_state=seed).fit(xs, ys, X_target=xt).predict(xt)
+        return {"mae": float(np.abs(values - yt).mean())}
+    model = AdaptiveClassifier(random_state=seed).fit(xs, ys, X_target=xt)
+    return scores(model.predict_proba(xt) @ np.eye(ys.max() + 1)[model.classes_], yt)
 
 
 def peer(name: str, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarray:
@@ -109,12 +118,12 @@ def run(job: tuple[Path, Path, str, str, int]) -> dict[str, object]:
         logging.disable(logging.INFO)
         xs, ys, xt, yt = load(data, task)
         start = time.perf_counter()
-        skada = method.startswith("skada:")
-        found = (
-            scores(peer(method[6:], xs, ys, xt), yt)
-            if skada
-            else ours(method, seed, xs, ys, xt, yt)
-        )
+        if method.startswith("skada:"):
+            found = scores(peer(method[6:], xs, ys, xt), yt)
+        elif method == "estimator":
+            found = estimator(seed, xs, ys, xt, yt)
+        else:
+            found = ours(method, seed, xs, ys, xt, yt)
         write_json(path, found | {"seconds": time.perf_counter() - start})
     return {"task": task, "method": method, "seed": job[-1], **json.loads(path.read_text())}
 
@@ -161,7 +170,8 @@ def main() -> None:
         "--methods",
         nargs="+",
         default=["recommended"],
-        help="names, files, NAME+30 to add 30 suggested labels, or skada:" + ", ".join(_SKADA),
+        help="names, files, estimator, NAME+30 to add 30 suggested labels, or skada:"
+        + ", ".join(_SKADA),
     )
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--jobs", type=int, default=os.cpu_count(), help="processes, of one thread each")

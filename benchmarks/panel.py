@@ -84,9 +84,9 @@ def gather(description: str | None) -> tuple[Path, dict[str, list[Case]]]:
 def held_out_rules(cases: list[Case]) -> dict[str, Weighing]:
     """For each family, the best of a grid of rules on all the other families."""
     grid = {
-        "caution": [(0.1, 0.5), (0.25, 0.25), (0.25, 0.75), (0.5, 0.5), (0.5, 0.9)],
+        "unadapted": [(0.1, 0.5), (0.25, 0.25), (0.25, 0.75), (0.5, 0.5), (0.5, 0.9)],
         "collapse": [0.7, 0.85, 1.0],
-        "strain": [(0.0, 0.03), (0.025, 0.06), (0.05, 0.1), (8.0, 9.0)],
+        "modularity_gap": [(0.0, 0.03), (0.025, 0.06), (0.05, 0.1), (8.0, 9.0)],
         "offset": [(5.0, 10.0), (10.0, 20.0), (1e9, 2e9)],
     }
     rules = [

@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import one_hot, pad
 
 from ckb_lightning.labelling import Problem, trust
-from ckb_lightning.labelling.answers import heed, most_telling
+from ckb_lightning.labelling.target_labels import correct, most_informative
 
 
 def fit_line(cases: list[Case]) -> tuple[float, float]:
@@ -30,18 +30,20 @@ def fit_line(cases: list[Case]) -> tuple[float, float]:
 
 def coverage(estimates: list[float], truths: list[float]) -> str:
     found, truth = np.array(estimates), np.array(truths) / 100
-    low, high = (np.clip(found + side * trust.REACH, 0, 1) for side in (-1, 1))
+    low, high = (np.clip(found + side * trust.HALF_WIDTH, 0, 1) for side in (-1, 1))
     covered = ((low <= truth) & (truth <= high)).mean()
     return (
         f"{100 * np.abs(found - truth).mean():.1f}, {covered:.0%}, {100 * (high - low).mean():.0f}"
     )
 
 
-def judged(case: Case, name: str | None) -> tuple[trust.Trust, float]:
+def judged(case: Case, name: str | None) -> tuple[trust.Estimate, float]:
     """Of one learner's predictions, or the consensus's, with their true accuracy."""
     unadapted = case.votes["source_only"].argmax(1)
     labels = case.consensus() if name is None else case.votes[name]
-    return trust.judge(case.consensus(), unadapted, labels.argmax(1)), case.accuracy(labels)
+    return trust.estimate_accuracy(case.consensus(), unadapted, labels.argmax(1)), case.accuracy(
+        labels
+    )
 
 
 def estimates(lists: dict[str, list[Case]]) -> None:
@@ -62,7 +64,7 @@ def estimates(lists: dict[str, list[Case]]) -> None:
     print_table(["Error, coverage, width", *lists], ([name, *row] for name, row in rows.items()))
     table = []
     for learner in (None, "ckb", "mcc"):
-        warned = np.array([judged(case, learner)[0].fears_harm for case in every])
+        warned = np.array([judged(case, learner)[0].suggests_negative_transfer for case in every])
         harmed = np.array([judged(c, learner)[1] < judged(c, "source_only")[1] - 2 for c in every])
         counts = warned.sum(), (warned & harmed).sum(), (harmed & ~warned).sum()
         table.append([f"`{learner or 'recommended'}`", *map(str, counts)])
@@ -77,7 +79,7 @@ def with_labels(data: Path, case: Case) -> dict[tuple[str, int], float]:
     votes = {name: pad(vote, (0, count - vote.shape[1])) for name, vote in case.votes.items()}
     shuffled = torch.randperm(len(xt))
     pool = shuffled[:1000]
-    suggested = pool[most_telling(xt[pool], case.consensus()[pool], 0, 100)]
+    suggested = pool[most_informative(xt[pool], case.consensus()[pool], 0, 100)]
     found = {}
     for size in (0, 10, 30, 100):
         for name, order in (("Random", shuffled), ("Suggested", suggested)):
@@ -88,7 +90,7 @@ def with_labels(data: Path, case: Case) -> dict[tuple[str, int], float]:
             answers[rows] = one_hot(case.truth[rows], count).float()
             others, labels = answers[:, 0].isnan(), case.consensus()
             if size:
-                labels = heed(problem, votes, case.weights(), answers, True)[0]
+                labels = correct(problem, votes, case.weights(), answers, True)[0]
             found[name, size] = float((labels.argmax(1) == case.truth)[others].float().mean())
         # Each domain is centred, and the suggested rows count ten times.
         source, target = (x - x.mean(0) for x in problem.reduced)

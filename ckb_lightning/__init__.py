@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ckb_lightning.data import PairedDataModule
     from ckb_lightning.errors import InputError
+    from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
     from ckb_lightning.kernels import GaussianKernel, LinearKernel
     from ckb_lightning.losses import CKBLoss
     from ckb_lightning.metrics import ConditionalKernelBures
     from ckb_lightning.modules import CKBClassifier, CKBRegressor
+    from ckb_lightning.modules.self_training import SelfTraining
     from ckb_lightning.runs.run import from_config
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "AdaptiveClassifier",
+    "AdaptiveRegressor",
     "CKBClassifier",
     "CKBLoss",
     "CKBRegressor",
@@ -23,11 +27,14 @@ __all__ = [
     "InputError",
     "LinearKernel",
     "PairedDataModule",
+    "SelfTraining",
     "from_config",
 ]
 
 # Names load on first use, so the loss alone does not pay for importing Lightning.
 _HOMES = {
+    "AdaptiveClassifier": "estimators",
+    "AdaptiveRegressor": "estimators",
     "CKBClassifier": "modules",
     "CKBLoss": "losses",
     "CKBRegressor": "modules",
@@ -36,6 +43,7 @@ _HOMES = {
     "InputError": "errors",
     "LinearKernel": "kernels",
     "PairedDataModule": "data",
+    "SelfTraining": "modules.self_training",
     "from_config": "runs.run",
 }
 

@@ -30,6 +30,11 @@ def gather(local: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
+def from_first(local: Any) -> Any:
+    """The first rank's object."""
+    return gather_objects(local)[0]
+
+
 def gather_objects(local: Any) -> list[Any]:
     """Every rank's object, in rank order."""
     size = rank_and_size()[1]

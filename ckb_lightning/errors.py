@@ -14,11 +14,11 @@ class InputError(ValueError):
 
 
 class Stopped(SystemExit):
-    """A fit was ended by SIGTERM. The exit status is the shell's for that signal."""
+    """A fit was ended by a signal. The exit status is the shell's for that signal."""
 
-    def __init__(self, checkpoint: Path) -> None:
-        super().__init__(128 + signal.SIGTERM)
-        self.checkpoint = checkpoint
+    def __init__(self, cause: signal.Signals, checkpoint: Path) -> None:
+        super().__init__(128 + cause)
+        self.cause, self.checkpoint = cause, checkpoint
 
 
 class InputWarning(UserWarning):

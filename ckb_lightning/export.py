@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.errors import InputError, require, warn
+from ckb_lightning.errors import InputError, first_line, require
 from ckb_lightning.files import StrPath, replacing
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.readers.dates import PARTS
@@ -56,13 +56,12 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
         raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
     if not model.schema.shape:
         raise InputError("A sample has several inputs. Export model.network with torch.export.")
-    if type(model).forward is not AdaptationModule.forward:
-        warn("The export holds model.network alone, without your subclass's forward.")
     output = Path(output).expanduser()
     single = output.suffix.lower() in (".onnx", ".pt2")
     paths = [output] if single else [output / "model.onnx", output / "model.pt2"]
     if paths[0].suffix.lower() == ".onnx":
         require("onnxscript", "export", "Writing ONNX (a name that ends in .pt2 does not)")
+    _check_ours(paths[0].with_suffix(".json"))
     description = _describe(model.schema)
     example = (torch.zeros(2, *model.schema.shape),)
     batch = ({0: torch.export.Dim("batch", max=2**31)},)  # Older versions of torch need a bound.
@@ -76,13 +75,20 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
         example = (torch.full((2, 5), facts["padding"] + 1),)
         batch[0][1] = torch.export.Dim("tokens", max=facts["tokens"])
     text = json.dumps(description, indent=2)
-    network: nn.Module = copy.deepcopy(model.network).cpu().float()
+    subclassed = type(model).forward is not AdaptationModule.forward
+    network: nn.Module = copy.deepcopy(model if subclassed else model.network).cpu().float()
     if model.task == "classification":
         network = nn.Sequential(network, nn.Softmax(1))
     with _quiet():
-        program = torch.export.export(
-            _Single(network).eval(), example, dynamic_shapes=batch, strict=False
-        )
+        try:
+            program = torch.export.export(
+                _Single(network).eval(), example, dynamic_shapes=batch, strict=False
+            )
+        except Exception as error:  # Tracing the user's own code raises many kinds.
+            raise InputError(
+                f"The model cannot be exported ({first_line(error)}). Its forward must suit "
+                "torch.export, with no branch on a tensor's values or on the batch size."
+            ) from error
         for module in program.graph_module.modules():
             for node in module.graph.nodes if hasattr(module, "graph") else ():
                 node.meta.pop("stack_trace", None)  # It has this computer's paths.
@@ -95,6 +101,13 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
     with replacing(paths[0].with_suffix(".json")) as temporary:
         temporary.write_text(text + "\n")
     return [*paths, paths[0].with_suffix(".json"), *extra]
+
+
+def _check_ours(path: Path) -> None:
+    """The user did not name this file, so it may only replace an earlier export's."""
+    keys = b'"format_version":', b'"preprocessing":'
+    if path.exists() and not (path.is_file() and all(key in path.read_bytes() for key in keys)):
+        raise InputError(f"The export's description would replace {path}. Choose another name.")
 
 
 class _Single(nn.Module):

@@ -1,8 +1,8 @@
-"""All that the model and the data say to each other: what one has, and what the other needs."""
+"""The form of a model's inputs and outputs. It is learnt once, from the source."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -114,9 +114,6 @@ class Schema:
 
     def __post_init__(self) -> None:
         self.fields = [Field(**x) if isinstance(x, dict) else x for x in self.fields]
-        if self.mean and self.columns and not self.fields:  # Release 0.1.0 took numbers only.
-            pairs = zip(self.columns, self.mean, strict=True)
-            self.fields = [Field(name, "number", mean) for name, mean in pairs]
 
 
 class Embedder(Protocol):
@@ -129,43 +126,3 @@ class Embedder(Protocol):
         """Choose a precision, if that is still open, knowing whether float32 results are cached."""
 
     def __call__(self, inputs: Tensor) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a model asks of the data.
-
-    Attributes:
-        task: How to read the labels.
-        image_size: Unless the user or the schema gives one.
-        schema: The form that a model has already learnt.
-        embedder: If the model would rather have embeddings than image files, texts or signals.
-        answered: The target rows whose labels it was trained on, as each item's digest.
-        vectors: Whether it has no backbone, and so takes a signal of one channel as a vector.
-        classes: Those of a classifier that was trained elsewhere, whose inputs are not scaled.
-    """
-
-    task: Task | None = None
-    image_size: int = 224
-    schema: Schema | None = None
-    embedder: Embedder | None = None
-    answered: dict[str, str] = field(default_factory=dict, hash=False)
-    vectors: bool = True
-    classes: tuple[str, ...] = ()
-
-
-@runtime_checkable
-class Supplier(Protocol):
-    """A DataModule that takes a model's needs, and says what it has."""
-
-    def serve(self, needs: Needs) -> None: ...
-
-    def offer(self) -> Schema | None: ...
-
-    def new_classes(self) -> list[str]: ...
-
-    def source_count(self) -> int: ...
-
-    def source_classes(self) -> list[str]: ...
-
-    def answered_classes(self) -> list[str]: ...

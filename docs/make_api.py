@@ -11,6 +11,9 @@ MODULES = ("", ".callbacks", ".export", ".advice", ".labelling", ".comparison")
 MODULES += (".functional", ".losses", ".metrics", ".kernels")
 #: The members that users call. The rest are Lightning's hooks.
 MEMBERS = {
+    "AdaptiveClassifier": "fit predict predict_proba",
+    "AdaptiveRegressor": "fit predict",
+    "SelfTraining": "loss estimate",
     "CKBClassifier": "classes from_classifier start_from load_from_checkpoint predict compute_loss",
     "PairedDataModule": "schema",
     "Run": "fit validate test suggest predict",
@@ -44,7 +47,7 @@ def entry(name: str, value: Any, level: str) -> Iterator[str]:
         yield f"`{name}{call}`"
     yield markdown(inspect.cleandoc(value.__doc__ or ""))
     if name == "CKBClassifier":
-        yield markdown(inspect.cleandoc(value.__init__.__doc__))
+        yield markdown(inspect.cleandoc(value.__init__.__doc__).partition("\n\n")[2])
     for member in MEMBERS.get(name, "").split():
         yield from entry(f"{name}.{member}", getattr(value, member), "####")
 

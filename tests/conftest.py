@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.helpers import blobs, fit_command, write_images
+from tests.helpers import PAPER, blobs, fit_command, write_images
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -52,10 +52,10 @@ def images(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vector_run(vectors, tmp_path_factory):
     root = tmp_path_factory.mktemp("vector_run")
-    return fit_command(vectors / "source.npz", vectors / "target.npz", root=root, steps=40)
+    return fit_command(vectors / "source.npz", vectors / "target.npz", *PAPER, root=root, steps=40)
 
 
 @pytest.fixture(scope="session")
 def image_run(images, tmp_path_factory):
     root = tmp_path_factory.mktemp("image_run")
-    return fit_command(images / "source", images / "target", root=root, steps=30)
+    return fit_command(images / "source", images / "target", *PAPER, root=root, steps=30)

@@ -18,6 +18,7 @@ from ckb_lightning.cli import main
 from ckb_lightning.losses import CKBTerm, MCCTerm, NeighbourTerm
 
 ROOT = Path(__file__).parents[1]
+PAPER = "--config", "method/ckb_mmd"
 RECOMMENDED = {"neighbours": NeighbourTerm(), "mcc": MCCTerm(), "ckb": CKBTerm()}
 TINY_IMAGES = [
     *("--model.backbone", "test_resnet", "--model.pretrained", "false"),

@@ -14,7 +14,7 @@ import scipy.io
 import wandb
 
 from ckb_lightning import InputError, PairedDataModule
-from ckb_lightning.cli.program import Program
+from ckb_lightning.cli.commands import run_command
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.runs.results import markdown_table
 from tests.helpers import TINY_IMAGES, blobs, ckb, refusal, rows, write_images
@@ -63,11 +63,11 @@ LAYOUTS = [
 @pytest.mark.parametrize(("name", "source", "target", "classes", "make"), LAYOUTS)
 def test_configs_run_on_real_layouts(name, source, target, classes, make):
     make()
-    args = ["fit", "--config", f"benchmark/{name}", "--data.root", "data", "--pictures", "false"]
+    args = ["--config", f"benchmark/{name}", "--data.root", "data", "--pictures", "false"]
     args += ["--data.source", source, "--data.target", target, "--trainer.max_steps", "3"]
     tiny = ["--config", "features", "--trainer.max_steps", "3"] if make is surf else TINY_IMAGES
     with pytest.warns(InputWarning, match="will not compare with published"):
-        program = Program([*args, *tiny])
+        program = run_command("fit", [*args, *tiny])
     assert (
         len(program.model.classes) == classes
         and "test/accuracy" in program.report.summary["scores"]

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,15 @@ import pytest
 import torch
 import wandb
 import yaml
+from lightning.pytorch.accelerators import CUDAAccelerator
 from PIL import Image
 
 from ckb_lightning import CKBClassifier, from_config
 from ckb_lightning.callbacks.findings import Findings, warning_signs
-from ckb_lightning.cli.program import Program
-from ckb_lightning.runs.configs import FOLDER, shipped_names
-from ckb_lightning.runs.run import default_precision
+from ckb_lightning.cli.commands import run_command
+from ckb_lightning.runs.precision import default_precision
 from ckb_lightning.schema import Schema
+from ckb_lightning.shipped import FOLDER, shipped_names
 from tests.helpers import (
     assert_same_weights,
     blobs,
@@ -54,7 +56,7 @@ def test_a_fit_is_quiet_and_leaves_its_files(pair):
         np.array(column(run / "predictions.csv")) == np.array(["ant", "bee", "cat"])[blobs(101)[1]]
     )
     assert summary(run)["scores"]["test/accuracy"] == pytest.approx(right.mean())
-    assert {"train/ckb", "train/entropy", "val/score"} <= rows(run / "metrics.csv")[0].keys()
+    assert {"train/neighbours", "val/score"} <= rows(run / "metrics.csv")[0].keys()
 
 
 def test_a_checkpoint_alone_predicts_in_a_new_process(image_run):
@@ -68,7 +70,7 @@ def test_a_checkpoint_alone_predicts_in_a_new_process(image_run):
     ("command", "name"), [("validate", "val/score"), ("test", "test/accuracy")]
 )
 def test_a_checkpoint_alone_gives_the_fits_scores(vector_run, command, name):
-    program = Program([command, "--ckpt_path", str(vector_run / "last.ckpt")])
+    program = run_command(command, ["--ckpt_path", str(vector_run / "last.ckpt")])
     assert program.trainer.callback_metrics[name] == pytest.approx(
         summary(vector_run)["scores"][name]
     )
@@ -101,11 +103,11 @@ def test_saved_config_repeats_a_run_and_keeps_the_checkpoint_flag(vector_run):
         (["fit", "--seed", "1"], "did you mean 'seed_everything'"),
         (["fit", "--trainer.default_root_dir", "memory://runs"], "a local folder"),
         (["fit", "--seed_everything", "-1"], "seed_everything must be from 0"),
-        (["fit", "--data.source", "[a,[b]]"], "no list of sources"),
+        (["fit", "--data.source", "[a,[b]]"], "no list of names"),
         (["fit", "--model.losses.ckb.init_args.weight", "2"], "after a --config method/NAME"),
         (
             ["fit", "--config", "method/ckb", "--model.losses.entropi.init_args.weight", "2"],
-            "did you mean 'entropy'",
+            "no loss term 'entropi'",
         ),
         (["fit", "--model.epsilon", "0"], "epsilon must be above 0"),
         (["fit", "--trainer.accelerator", "abacus"], "abacus"),
@@ -259,7 +261,7 @@ def test_configs_stack(pair):
     flags = ["--config", "features", "--config", "method/ckb_mmd", "--config", "method/ckb"]
     flags += ["--model.losses.ckb.init_args.weight", "0.5", "--trainer.max_epochs", "2"]
     data = ["--data.source", str(pair[0]), "--data.target", str(pair[1]), "--pictures", "false"]
-    program = Program(["fit", *flags, *data, "--data.steps_per_epoch", "3"])
+    program = run_command("fit", [*flags, *data, "--data.steps_per_epoch", "3"])
     terms = program.model.objective.terms
     assert {name: term.weight for name, term in terms.items()} == {"entropy": 0.05, "ckb": 0.5}
     assert (program.trainer.max_steps, program.trainer.global_step) == (-1, 6)
@@ -270,11 +272,15 @@ def test_quick_start_gains_on_the_target():
         run = from_config("quickstart", *configs, trainer={"max_steps": 200}, pictures=False)
         return run.fit().summary["scores"]["test/accuracy"]
 
-    assert accuracy() > accuracy("method/source_only") + 0.05
+    assert accuracy("method/ckb_mmd") > accuracy("method/source_only") + 0.05
 
 
 def test_precision_follows_the_device(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(CUDAAccelerator, "is_available", lambda: True)
+    for capabilities, expected in (("8.6\n9.0", "bf16-mixed"), ("8.6\n7.5", "16-mixed")):
+        monkeypatch.setattr(subprocess, "check_output", lambda *_, text, x=capabilities: x)
+        assert default_precision("auto") == expected and not torch.cuda.is_initialized()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     for supported, expected in ((True, "bf16-mixed"), (False, "16-mixed")):
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda answer=supported, **_: answer)
         assert (default_precision("auto"), default_precision("cpu")) == (expected, "32-true")
@@ -295,7 +301,7 @@ def test_two_wandb_runs_from_one_folder(images, monkeypatch):
     (first, config, logged), (second, _, _) = seen
     assert first != second and Path("config.yaml").read_text() == "mine"
     assert config["trainer"]["max_steps"] == 6 and config["seed_everything"] == 0
-    assert {"train/ckb", "val/score", "test/accuracy", "pictures/domains"} <= logged.keys()
+    assert {"train/supervised", "val/score", "test/accuracy", "pictures/domains"} <= logged.keys()
     assert logged["least_confident"]["nrows"] == 18
 
 

@@ -17,7 +17,7 @@ from ckb_lightning.errors import InputWarning
 from ckb_lightning.readers.digits import read_digits
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.read import read
-from tests.helpers import assert_same_weights, column, fit_command, rows, write_images
+from tests.helpers import PAPER, assert_same_weights, column, fit_command, rows, write_images
 
 OPTIONS = ReadOptions(image_shape=(3, 16, 16))
 RAMP = np.add.outer(np.arange(16) * 12, np.arange(16) * 4).astype(np.uint8)
@@ -107,7 +107,7 @@ def test_unreadable_images_stop_training_or_are_skipped(images, image_run):
     os.truncate("t/red/cut.jpg", 900)
     with pytest.raises(InputError, match=r"cut.jpg.*truncated.*skip_unreadable"):
         PairedDataModule(images / "source", "t", image_size=8).train_dataloader()
-    run = fit_command(images / "source", "t", "--data.skip_unreadable", "true", steps=30)
+    run = fit_command(images / "source", "t", "--data.skip_unreadable", "true", *PAPER, steps=30)
     assert_same_weights(run, image_run)
     found = {row["item"]: row["prediction"] for row in rows(run / "predictions.csv")}
     assert found.pop("red/cut.jpg") == ""
@@ -134,7 +134,7 @@ def test_lists_and_a_flat_target_train_the_same_model_as_folders(images, image_r
     Path("flat").mkdir()
     for number, path in enumerate(sorted((images / "target").rglob("*.png"))):
         shutil.copy(path, f"flat/{99 - number}.png")
-    run = fit_command("source.txt", "flat", "--data.image_root", images, steps=30)
+    run = fit_command("source.txt", "flat", "--data.image_root", images, *PAPER, steps=30)
     assert_same_weights(run, image_run)
     expected = [str(numbers[name]) for name in column(image_run / "predictions.csv")]
     assert column(run / "predictions.csv") == expected[::-1]

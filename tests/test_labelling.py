@@ -10,10 +10,9 @@ from torch.nn.functional import one_hot
 
 from ckb_lightning.errors import InputError
 from ckb_lightning.labelling import Problem, default_panel, label
-from ckb_lightning.labelling.evidence import closeness, offset_size
+from ckb_lightning.labelling.evidence import offset_size, overlap
 from ckb_lightning.labelling.learners import Linear
 from ckb_lightning.labelling.problem import Graph
-from ckb_lightning.labelling.tutor import Memory
 from tests.helpers import clusters
 
 QUICK = default_panel(steps=40)
@@ -45,8 +44,8 @@ def test_the_graph_matches_a_dense_adjacency_matrix(seed):
 
 def test_the_evidence_matches_its_definitions():
     source, near, far = (clusters([99] * 3, seed, offset) for seed, offset in enumerate((0, 0, 3)))
-    assert closeness(problem(source, near)) == pytest.approx(0.5, abs=0.1)
-    assert closeness(problem(source, far)) < 0.02
+    assert overlap(problem(source, near)) == pytest.approx(0.5, abs=0.1)
+    assert overlap(problem(source, far)) < 0.02
     s, t = source[0].double().numpy(), far[0].double().numpy()
     expected = mahalanobis(s.mean(0), t.mean(0), np.linalg.inv((np.cov(s.T) + np.cov(t.T)) / 2))
     assert offset_size(problem(source, far)) == pytest.approx(expected, rel=0.01)
@@ -137,13 +136,3 @@ def test_regression_takes_out_only_an_offset_that_the_inputs_cannot_explain(move
 def test_unusable_inputs_are_refused(target, message):
     with pytest.raises(InputError, match=message):
         label(*clusters([5, 5], 0), target)
-
-
-def test_the_memory_keeps_the_latest_rows_once_each():
-    memory = Memory()
-    for keys in ([1, 1, 2], [3, 4, 1], [5, 6, 4]):
-        keys = torch.tensor(keys)
-        memory.add(keys, keys[:, None].float(), torch.zeros(3, 0), keys, most=9)
-    rows = memory.read(4)
-    assert rows.keys.tolist() == rows.embeddings[:, 0].tolist() == [1, 5, 6, 4]
-    assert rows.counts.tolist() == [3, 1, 1, 2]

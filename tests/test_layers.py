@@ -10,7 +10,18 @@ import pytest
 
 from tests.helpers import ROOT, refusal
 
-BASE = {"errors", "files", "schema", "randomness", "distributed", "__version__"}
+BASE = {
+    "errors",
+    "files",
+    "schema",
+    "randomness",
+    "distributed",
+    "tensors",
+    "migrate",
+    "shipped",
+    "reference",
+    "__version__",
+}
 PICTURE = re.findall(r"^(\w+) +─► (.*)", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
 ALLOWED = {layer: set(used.split(", ")) for layer, used in PICTURE}
 
@@ -31,6 +42,7 @@ def test_imports_run_one_way():
     ("code", "absent"),
     [
         ("from ckb_lightning import CKBLoss, functional", {"lightning", "timm", "wandb"}),
+        ("from ckb_lightning import AdaptiveClassifier", {"lightning", "timm", "wandb"}),
         ("from ckb_lightning.cli import main; main(['--help'])", {"torch", "numpy"}),
     ],
 )

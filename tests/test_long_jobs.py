@@ -10,18 +10,16 @@ import sys
 import time
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnxruntime
 import pytest
-import timm
 import torch
 import wandb
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import MixedPrecision, TorchSyncBatchNorm
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule
 from ckb_lightning import export as exporting
-from ckb_lightning.modules.layer_sync import KeepingLayerSync
-from ckb_lightning.networks.norms import separate_domains
 from ckb_lightning.runs.benchmark import _split_task
 from tests.helpers import (
     assert_same_weights,
@@ -150,13 +148,23 @@ def test_float16_that_skips_every_step_is_an_error_and_sgd_is_not_fused():
 
 
 def test_synchronised_batch_norm_keeps_activations_and_both_statistics():
-    model, images = timm.create_model("test_efficientnet").eval(), torch.rand(2, 3, 32, 32)
-    separate_domains(model)
-    plain, sync = copy.deepcopy(model), KeepingLayerSync()
-    assert isinstance(sync.apply(model).bn1.source, torch.nn.SyncBatchNorm)
-    for found in (model(images), sync.revert(model)(images)):
-        torch.testing.assert_close(found, plain(images), rtol=1e-4, atol=0)
-    assert repr(model) == repr(plain) and "bn1.running_var_source" in model.state_dict()
+    model, images = (
+        CKBClassifier(3, "test_efficientnet", pretrained=False),
+        torch.rand(2, 3, 32, 32),
+    )
+    plain, sync, (upkeep,) = (
+        copy.deepcopy(model.eval()),
+        TorchSyncBatchNorm(),
+        model.configure_callbacks(),
+    )
+    runner = SimpleNamespace(callbacks=[], lr_scheduler_configs=[], global_step=1)
+    upkeep.setup(runner, model, "fit")
+    upkeep.on_fit_start(runner, sync.apply(model))  # In the order that Lightning has on GPUs.
+    assert isinstance(model.network.backbone.module.bn1, torch.nn.SyncBatchNorm)
+    torch.testing.assert_close(model.eval()(images), plain(images), rtol=1e-4, atol=0)
+    upkeep.on_fit_end(runner, sync.revert(model))
+    torch.testing.assert_close(model.eval()(images), plain(images), rtol=1e-4, atol=0)
+    assert "network.backbone.module.bn1.running_var_source" in model.state_dict()
 
 
 def test_a_benchmark_takes_one_device_and_drive_letters(capsys):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ckb_lightning import CKBClassifier, PairedDataModule, from_config
 from ckb_lightning.labelling import Problem
-from ckb_lightning.labelling.novelty import strangers
+from ckb_lightning.labelling.novelty import novel_rows
 from ckb_lightning.losses import MMDTerm
 from tests.helpers import (
     RECOMMENDED,
@@ -41,7 +41,7 @@ def files(names=NAMES):
 )
 def test_only_new_classes_are_strange(counts, seed):
     (xs, ys), (xt, yt) = clusters([50] * 4, seed), clusters(counts, seed + 9, offset=0.5)
-    found = strangers(Problem(xs, one_hot(ys).float(), xt))
+    found = novel_rows(Problem(xs, one_hot(ys).float(), xt))
     assert (found == (yt >= 4)).float().mean() > 0.95
 
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ckb_lightning import CKBRegressor, PairedDataModule
 from ckb_lightning.errors import InputWarning
-from ckb_lightning.labelling import tutor
+from ckb_lightning.labelling import ensemble
 from tests.helpers import (
     RECOMMENDED,
     accuracy,
@@ -85,10 +85,9 @@ def test_a_tiny_target_is_not_adapted_to():
 
 
 def test_rows_that_the_panel_never_saw_are_labelled_too(monkeypatch):
-    monkeypatch.setattr(tutor, "MOST_ROWS", 200)
+    monkeypatch.setattr(ensemble, "MOST_ROWS", 200)
     data = module(SOURCE, clusters([300] * 10, 1, offset=3))
     model = fitted(recipe(), data, 100)
-    assert len(model.objective.terms["neighbours"].verdict.keys) == 200
     assert accuracy(model, data) > 0.95
 
 
@@ -100,12 +99,6 @@ def test_own_loaders_and_a_second_target():
         loaders = {name: DataLoader(part, 64, shuffle=True) for name, part in parts.items()}
         trainer(100).fit(model, loaders)
         assert (model.eval()(inputs).argmax(1) == labels).float().mean() > 0.95
-
-
-def test_a_finished_checkpoint_holds_no_row_of_either_domain():
-    model = fitted(learning(), module(SOURCE, clusters([20] * 10, 1)), 30)
-    state = model.objective.terms["neighbours"].get_extra_state()
-    assert state["source"]["batches"] == state["target"]["batches"] == []
 
 
 @pytest.mark.parametrize("make", [recipe, learning])
@@ -151,16 +144,11 @@ def test_the_features_scale_does_not_matter(scale):
     assert summary(run)["scores"]["test/accuracy"] == 1
 
 
-def test_the_summary_says_when_batch_statistics_spoil_the_source(capsys):
+def test_only_a_named_method_mixes_the_statistics_of_domains_that_lie_far_apart(capsys):
     source, target = clusters([100] * 4, 0), clusters([40] * 4, 1, offset=12)
-    run = fit_command(save("s.npz", *source), save("t.npz", *target), steps=60)
-    scores, printed = summary(run)["scores"], capsys.readouterr().out
-    assert scores["checkpoint/source_accuracy"] < 0.7 < scores["train/source_accuracy"]
-    assert "--model.batch_norm target" in printed
-
-
-def test_a_finished_run_says_that_it_did_not_adapt_to_a_new_target(vector_run, vectors):
-    resume = "--ckpt_path", vector_run / "last.ckpt"
-    run = fit_command(vectors / "source.npz", vectors / "source.npz", *resume, steps=40)
-    assert "No step was trained" in summary(run)["warnings"][0]
-    assert summary(run)["scores"]["val/score"] != summary(vector_run)["scores"]["val/score"]
+    files = save("s.npz", *source), save("t.npz", *target)
+    assert summary(fit_command(*files, steps=60))["scores"]["test/accuracy"] > 0.95
+    assert accuracy(fitted(small_model(), data := module(source, target), 60), data) > 0.9
+    run = fit_command(*files, "--config", "method/ckb_mmd", steps=60)
+    assert summary(run)["scores"]["val/source_accuracy"] < 0.7
+    assert "--model.batch_norm target" in capsys.readouterr().out

@@ -17,7 +17,7 @@ from tests.helpers import ROOT
 RELEASED = ROOT / "tests/released"
 PINNED = {x.parent.name: json.loads(x.read_text()) for x in RELEASED.glob("*/surface.json")}
 #: The changelog has the upgrade step for each of these.
-CHANGED = {}
+CHANGED = {"DomainOutput": {"clean"}}
 
 
 @pytest.mark.parametrize("page", sorted(RELEASED.glob("*/examples/*")), ids=lambda page: page.name)

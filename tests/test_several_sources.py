@@ -76,9 +76,9 @@ def test_tables_are_matched_by_column_and_keep_every_category():
     assert data.schema.outputs == ["u", "v", "w"]
     assert data.domain("source").rows.take(np.array([4])).tolist() == [[5, 0, 0, 0, 1]]
     with pytest.raises(InputError, match="has no column 'x'"):
-        PairedDataModule([a, b.drop(columns="x")], a).offer()
+        PairedDataModule([a, b.drop(columns="x")], a).setup()
     with pytest.raises(InputError, match="matched by name"):
-        PairedDataModule([a, b.assign(label=[0, 0, 1, 1])], a).offer()
+        PairedDataModule([a, b.assign(label=[0, 0, 1, 1])], a).setup()
 
 
 def test_every_kind_of_input_can_be_listed(tmp_path, images):
@@ -102,7 +102,7 @@ def test_every_kind_of_input_can_be_listed(tmp_path, images):
     both = ConcatDataset([ImageFolder(images / "source"), ImageFolder(images / "target")])
     assert PairedDataModule(both).schema.outputs == ["blue", "green", "red"]
     with pytest.raises(InputError, match="Prepare every source"):
-        PairedDataModule([(x, y), (x[:, :5], y)]).offer()
+        PairedDataModule([(x, y), (x[:, :5], y)]).setup()
 
 
 def test_each_source_has_its_turn_and_a_resume_is_exact():
@@ -121,10 +121,3 @@ def test_each_source_has_its_turn_and_a_resume_is_exact():
     resumed, data = parts()
     trainer(20).fit(resumed, data, ckpt_path="saved/step=5.ckpt")
     assert_same_weights(whole, resumed)
-
-
-def test_every_domain_shares_its_scale_after_a_move_that_makes_new_parameters():
-    network = small_model(num_classes=3, in_features=6, batch_norm="target").network
-    network.keep_sources(3)
-    count = len(list(network.parameters()))
-    assert len(list(network.to("meta").parameters())) == count

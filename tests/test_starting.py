@@ -3,14 +3,11 @@
 import numpy as np
 import pytest
 import torch
-import yaml
 from torch import nn
 from torch.utils.data import DataLoader
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule
-from ckb_lightning.descriptions import describe, rebuild
 from ckb_lightning.export import export
-from ckb_lightning.modules.starting import recipe
 from tests.helpers import (
     RECOMMENDED,
     ROOT,
@@ -66,9 +63,6 @@ def test_without_the_source(start):
     assert_same_weights(run, run.parents[1] / "c/version_0")
     ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 102, "--pictures=false")
     assert summary(run.parent / "version_1")["scores"]["test/accuracy"] > 0.85
-    moved = "--data.target", "blind.npz", "--pictures=false"
-    ckb("fit", "--ckpt_path", run / "last.ckpt", *moved)
-    assert "before/accuracy" not in summary(run.parent / "version_2")["scores"]
 
 
 def test_it_combines_with_sources_unknown_classes_and_labels(start):
@@ -96,10 +90,11 @@ def test_released_checkpoints_can_be_started_from(name, target):
     assert (now == then).mean() > 0.9 and summary(run)["steps"] > 0
 
 
-def test_the_network_is_untouched_until_the_panel_has_voted(start):
-    model = CKBClassifier.start_from(start / "last.ckpt", warmup=50)
+def test_a_target_that_is_too_small_leaves_the_model_as_it_was(start):
+    model = CKBClassifier.start_from(start / "last.ckpt")
     first = CKBClassifier.load_from_checkpoint(start / "last.ckpt")
-    fitted(model, PairedDataModule(target=TARGET[0]), 20)
+    with pytest.warns(UserWarning, match="too few to adapt"):
+        fitted(model, PairedDataModule(target=TARGET[0][:10]), 20)
     torch.testing.assert_close(model.eval()(TARGET[0]), first(TARGET[0]), rtol=0, atol=0)
 
 
@@ -174,8 +169,3 @@ def test_an_own_classifier_keeps_its_head_and_its_class_order(loaders):
     torch.testing.assert_close(program(inputs), model.predict(inputs).probabilities)
     with pytest.raises(InputError, match="a name for each"):
         CKBClassifier.from_classifier(own, names[:3])
-
-
-def test_the_default_recipe_is_the_shipped_one():
-    shipped = yaml.safe_load((ROOT / "configs/method/recommended.yaml").read_text())["model"]
-    assert describe(rebuild(shipped)) == describe(recipe())

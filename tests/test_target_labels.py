@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from ckb_lightning import CKBClassifier, CKBRegressor, PairedDataModule, from_config
 from ckb_lightning.errors import InputError
 from ckb_lightning.labelling import Problem
-from ckb_lightning.labelling.answers import heed, most_telling
+from ckb_lightning.labelling.target_labels import correct, most_informative
 from ckb_lightning.losses import LossTerm
 from tests.helpers import (
     RECOMMENDED,
@@ -46,7 +46,7 @@ def test_answers_spread_as_a_gaussian_process_does():
     problem = Problem(SOURCE[0], one_hot(SOURCE[1]).float(), TARGET[0])
     answers, rows = torch.full((200, 2), torch.nan), torch.arange(0, 200, 25)
     answers[rows] = torch.tensor([[0.4, 0.6], [0.55, 0.45]]).repeat_interleave(4, 0)
-    found, _ = heed(problem, {"even": torch.full((200, 2), 0.5)}, {"even": 1}, answers, True)
+    found, _ = correct(problem, {"even": torch.full((200, 2), 0.5)}, {"even": 1}, answers, True)
     process = GaussianProcessRegressor(RBF(0.6**0.5), alpha=0.3, optimizer=None)
     expected = 0.5 + process.fit(problem.smoothed[rows], answers[rows] - 0.5).predict(
         problem.smoothed
@@ -59,14 +59,14 @@ def test_answers_favour_the_learner_that_foretold_them():
     problem, truth = Problem(SOURCE[0], one_hot(SOURCE[1]).float(), TARGET[0]), one_hot(TARGET[1])
     answers = torch.where(torch.arange(200)[:, None] % 10 == 0, truth, torch.nan)
     votes = {"wrong": problem.labels, "right": truth.float()}
-    assert heed(problem, votes, {"wrong": 0.8, "right": 0.2}, answers, True)[1]["right"] > 0.95
+    assert correct(problem, votes, {"wrong": 0.8, "right": 0.2}, answers, True)[1]["right"] > 0.95
 
 
 def test_telling_rows_are_doubtful_and_unlike_each_other_and_the_known():
     inputs, groups = clusters([40] * 6, 0)
     sure = torch.where((groups >= 4)[:, None], torch.tensor([1.0, 0.0]), 0.5)
-    assert sorted(groups[most_telling(inputs, sure, 0, 4)].tolist()) == [0, 1, 2, 3]
-    assert sorted(groups[most_telling(inputs, sure, 5, 3)].tolist()) == [1, 2, 3]
+    assert sorted(groups[most_informative(inputs, sure, 0, 4)].tolist()) == [0, 1, 2, 3]
+    assert sorted(groups[most_informative(inputs, sure, 5, 3)].tolist()) == [1, 2, 3]
 
 
 def test_the_whole_loop(capsys):
@@ -142,7 +142,7 @@ def test_images_are_named_by_their_paths(images):
     Path("few.csv").write_text("item,label\nred\\red_0.png,red\nblue/blue_1.png,blue\n")
     run = fit_command(images / "source", images / "target", "--data.target_labels", "few.csv")
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
-    assert sorted(model.needs().answered) == ["blue/blue_1.png", "red/red_0.png"]
+    assert sorted(model.trained_on) == ["blue/blue_1.png", "red/red_0.png"]
     assert summary(run)["rows"]["scored"] == 16
 
 

@@ -13,7 +13,6 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from ckb_lightning import CKBClassifier, CKBLoss, CKBRegressor, InputError, PairedDataModule
-from ckb_lightning.errors import InputWarning
 from ckb_lightning.functional import conditional_kernel_bures, entropy, label_mmd
 from ckb_lightning.losses import MCCTerm
 from tests.helpers import (
@@ -48,8 +47,8 @@ def test_defaults_are_the_papers():
     model = CKBClassifier(3, "test_resnet", pretrained=False, backbone_lr_scale=0.1)
     names = [type(layer).__name__ for layer in model.network.bottleneck]
     assert names == ["Linear", "BatchNorm1d", "LeakyReLU", "Linear", "BatchNorm1d", "Tanh"]
-    model.objective.plan(150)
-    assert model.objective.starts == {"entropy": 10, "ckb": 5, "label_mmd": 5}
+    starts = {name: model.objective.start(x, 150) for name, x in model.objective.terms.items()}
+    assert starts == {"entropy": 10, "ckb": 5, "label_mmd": 5}
     groups = model.configure_optimizers()["optimizer"].param_groups
     assert [g[k] for g in groups for k in ("lr", "weight_decay")] == pytest.approx(
         [2e-5, 0.01, 3e-4, 0.01]
@@ -113,8 +112,8 @@ def test_loader_covers_each_domain_in_its_own_order():
     assert not torch.equal(batch["source"][0], batch["target"])
 
 
-def test_a_run_that_ends_before_adaptation_says_so():
-    with pytest.warns(InputWarning, match="ends after 3 steps, before adaptation"):
+def test_a_run_that_ends_before_adaptation_is_refused():
+    with pytest.raises(InputError, match="ends after 3 steps, before adaptation"):
         fitted(small_model(warmup=50), paired(), 3)
 
 
@@ -146,8 +145,8 @@ def test_divergence_is_an_error():
 def test_frozen_backbone_keeps_weights_and_statistics():
     backbone = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8))
     before = {name: value.clone() for name, value in backbone.state_dict().items()}
-    fitted(small_model(backbone=backbone, freeze_backbone=True), paired())
-    torch.testing.assert_close(backbone.state_dict(), before, rtol=0, atol=0)
+    model = fitted(small_model(backbone=backbone, freeze_backbone=True), paired())
+    torch.testing.assert_close(model.network.backbone.module.state_dict(), before, rtol=0, atol=0)
 
 
 def test_compiled_module_trains_alike():

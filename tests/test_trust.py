@@ -9,7 +9,11 @@ from scipy.stats import binom
 from ckb_lightning import CKBClassifier, CKBRegressor
 from ckb_lightning.advice import accept_above, accuracy_interval
 from ckb_lightning.export import export
-from ckb_lightning.labelling.trust import expected_accuracy, judge, sharpness
+from ckb_lightning.labelling.diagnosis import (
+    estimate_accuracy,
+    expected_accuracy,
+    inverse_temperature,
+)
 from tests.helpers import ckb, clusters, column, fit_command, refusal, rows, save, summary
 
 RECIPE = "--config", "method/recommended"
@@ -19,18 +23,21 @@ RECIPE = "--config", "method/recommended"
 def test_sharpness_reaches_the_wanted_confidence(seed):
     logits = 2 * torch.randn(200, 5, generator=torch.Generator().manual_seed(seed))
     for wanted in (0.4, 0.6, 0.9):
-        found = (sharpness(logits, wanted) * logits).softmax(1).amax(1).mean()
+        found = (inverse_temperature(logits, wanted) * logits).softmax(1).amax(1).mean()
         assert found == pytest.approx(wanted, abs=0.005)
 
 
 def test_judging_counts_changes_and_marks_down_other_predictions():
     consensus = torch.tensor([[0.8, 0.2]]).expand(100, 2)
     unadapted = (torch.arange(100) < 30).long()
-    own, other = judge(consensus, unadapted), judge(consensus, unadapted, torch.ones(100).long())
+    own, other = (
+        estimate_accuracy(consensus, unadapted),
+        estimate_accuracy(consensus, unadapted, torch.ones(100).long()),
+    )
     assert (own.changed, other.changed) == pytest.approx((0.3, 0.7))
     assert own.accuracy == pytest.approx(expected_accuracy(consensus), abs=0.005)
     assert other.accuracy == pytest.approx(1 - own.accuracy) and other.gain < 0 < own.gain
-    assert other.fears_harm and not own.fears_harm
+    assert other.suggests_negative_transfer and not own.suggests_negative_transfer
 
 
 @pytest.mark.parametrize("spread", [1, 4])

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.stats import beta, binomtest
 
 from ckb_lightning.advice.outputs import outputs
-from ckb_lightning.advice.suggesting import CANDIDATES, telling_rows
+from ckb_lightning.advice.suggesting import CANDIDATES, informative_rows
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.loaders import Split, is_labelled
 from ckb_lightning.errors import InputError, warn
@@ -95,7 +95,7 @@ def _flag_unfit_rows(model: AdaptationModule, data: PairedDataModule, rows: np.n
     suggested = set(given.suggested)
     few = 3 <= len(rows) <= min(CANDIDATES, len(data.domain("test"))) / 4
     if not suggested and few and left_out < len(given.rows):  # The file may have lost its marks.
-        again = set(telling_rows(model, data, trained, len(rows))) & set(rows)
+        again = set(informative_rows(model, data, trained, len(rows))) & set(rows)
         suggested = again if len(again) > 0.7 * len(rows) else set()
     if count := len(suggested & set(rows)):
         warn(

@@ -1,6 +1,5 @@
 """A model's outputs for the rows of a split, without a Trainer."""
 
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +8,12 @@ from torch import Tensor
 
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.loaders import Split
-from ckb_lightning.labelling.panel import MOST_COLUMNS
+from ckb_lightning.encoding import MOST_COLUMNS
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules.batches import Part
 from ckb_lightning.networks import Outputs
 
 
-@torch.no_grad()
 def outputs(model: AdaptationModule, split: Split, source: bool = False) -> Outputs:
     """On the CPU. In regression, the scores are in the labels' own units.
 
@@ -22,13 +21,11 @@ def outputs(model: AdaptationModule, split: Split, source: bool = False) -> Outp
     """
     size = 512 if len(split.rows.shape) == 1 else 32
     parts = []
-    with model.evaluating():
-        for positions in np.split(np.arange(len(split)), range(size, len(split), size)):
-            origins = split.source_ids(positions).get("source_ids")
-            with model.network.on_source(origins) if source else nullcontext():
-                found = model.infer(split.fetch(positions, seed=0)[0])
-            found = found._replace(scores=model.network.labels.undo(found.scores))
-            parts.append([part.float().cpu() for part in found])
+    for positions in np.split(np.arange(len(split)), range(size, len(split), size)):
+        origins = split.source_ids(positions).get("source_ids")
+        found = model.infer(Part(split.fetch(positions, seed=0)[0], None, origins), source)
+        found = found._replace(scores=model.network.labels.undo(found.scores))
+        parts.append([part.float().cpu() for part in found])
     return Outputs(*map(torch.cat, zip(*parts, strict=True)))
 
 

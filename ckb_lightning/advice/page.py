@@ -11,12 +11,12 @@ import numpy as np
 from jinja2 import Environment, FileSystemLoader
 from PIL import Image
 
-from ckb_lightning.advice.suggesting import least_confident, telling_rows
+from ckb_lightning.advice.suggesting import informative_rows, least_confident
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.cache import digest
 from ckb_lightning.files import as_text, replacing
 from ckb_lightning.modules import AdaptationModule
-from ckb_lightning.readers.answers import label_headers
+from ckb_lightning.readers.answers import fingerprints, label_headers
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.fields import readable
 from ckb_lightning.readers.texts import TextRows
@@ -44,7 +44,7 @@ def write_page(
     """``predictions``, ``confidence`` and the rows that are ``strange`` are as in ``Findings``."""
     schema, target, given = data.schema, data.domain("target"), data.answers("target")
     classes = schema.outputs if schema.task == "classification" else []
-    rows = telling_rows(model, data, data.trained_rows("target"), _SUGGESTED)
+    rows = informative_rows(model, data, data.trained_rows("target"), _SUGGESTED)
     suggested, doubtful = [_card(target, row) for row in rows], []
     if confidence is not None:
         for row in least_confident(confidence, _DOUBTFUL):
@@ -53,13 +53,12 @@ def write_page(
     earlier = []  # They go into the download too, so that it is all that the next fit needs.
     for row in given.rows if given else ():
         label: Any = given.labels[row].tolist()  # type: ignore[union-attr]
-        earlier.append(
-            [as_text(target.item(row)), *([as_text(classes[label])] if classes else label)]
-        )
+        cells = [as_text(classes[label])] if classes else label
+        earlier.append([as_text(target.item(row)), *cells, "", *fingerprints(target, [row])])
     state = {
         "key": "ckb " + digest(f"{target.name} {len(target)} {schema.outputs}".encode()).hex(),
         "classes": [[name, as_text(name)] for name in classes],
-        "headers": ["item", *label_headers(schema), "chosen"],
+        "headers": ["item", *label_headers(schema), "chosen", "fingerprint"],
         "earlier": earlier,
     }
     shown = {_TITLES[n]: _inline(pictures[n].read_bytes(), "png") for n in _TITLES if n in pictures}
@@ -80,6 +79,7 @@ def write_page(
 
 def _card(domain: Domain, row: int) -> dict[str, Any]:
     card: dict[str, Any] = {"item": domain.item(row), "cell": as_text(domain.item(row))}
+    card["fingerprint"] = fingerprints(domain, [row])[0]
     if isinstance(domain.rows, TextRows):
         return card | {"text": domain.rows.texts[row][:1500]}
     values = domain.rows.take(np.array([row]))[0]

@@ -4,31 +4,36 @@ import csv
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 from ckb_lightning.advice.outputs import outputs
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, as_text, replacing
-from ckb_lightning.labelling.answers import most_telling
-from ckb_lightning.labelling.panel import plain_float32
+from ckb_lightning.labelling.ensemble import plain_float32
+from ckb_lightning.labelling.target_labels import most_informative
 from ckb_lightning.modules import AdaptationModule
-from ckb_lightning.readers.answers import has_labels, label_headers
-from ckb_lightning.schema import Schema
+from ckb_lightning.readers.answers import fingerprints, has_labels, label_headers
 
 #: Suggestions come from a random sample of so many rows, which also limits their number.
 CANDIDATES = 1000
 
 
 def suggest(
-    model: AdaptationModule, data: PairedDataModule, count: int = 30, random: bool = False
+    model: AdaptationModule,
+    data: PairedDataModule | DataLoader[Any],
+    count: int = 30,
+    random: bool = False,
 ) -> list[str]:
     """The items most worth labelling, best first. Those that have a label already are skipped.
 
     Args:
         model: A trained one.
-        data: Its target is used, and its ``target_labels``.
+        data: Its target is used, and its ``target_labels``. For a loader of your own, the
+            items are the indices of its dataset.
         count: Up to 1,000, unless they are random.
         random: Draw a plain sample, on which to check the model.
     """
@@ -36,7 +41,9 @@ def suggest(
         raise InputError(f"count is {count}. Ask for 1 to {CANDIDATES:,} rows at a time.")
     if model.schema is None:
         raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
-    data.serve(model.needs())
+    if isinstance(data, DataLoader):
+        data = PairedDataModule(target=data.dataset)
+    model.use_data(data)
     role = "test" if random else "target"
     given = data.answers(role)  # type: ignore[arg-type]
     known = {*data.trained_rows(role), *(given.rows if given else ())}  # type: ignore[arg-type]
@@ -46,13 +53,13 @@ def suggest(
         )
         rows = [int(row) for row in shuffled if row not in known][:count]
     else:
-        rows = telling_rows(model, data, known, count)
+        rows = informative_rows(model, data, known, count)
     if len(rows) < count:
         warn(f"Only {len(rows)} row(s) of the target are left to label.")
     return list(map(data.domain(role).item, rows))  # type: ignore[arg-type]
 
 
-def telling_rows(
+def informative_rows(
     model: AdaptationModule, data: PairedDataModule, known: Collection[int], count: int
 ) -> list[int]:
     target = data.unlabelled()
@@ -66,19 +73,26 @@ def telling_rows(
     embeddings, _, scores = (x.nan_to_num() for x in outputs(model, replace(target, indices=rows)))
     with plain_float32(0):
         probabilities = scores.softmax(1) if model.task == "classification" else None
-        return rows[most_telling(embeddings, probabilities, len(first), count).numpy()].tolist()
+        return rows[most_informative(embeddings, probabilities, len(first), count).numpy()].tolist()
 
 
 def least_confident(confidence: np.ndarray, count: int) -> np.ndarray:
     return np.argsort(confidence)[: min(count, np.isfinite(confidence).sum())]
 
 
-def write_questions(path: StrPath, items: Sequence[str], schema: Schema, random: bool) -> None:
+def write_questions(
+    path: StrPath, items: Sequence[str], data: PairedDataModule, random: bool
+) -> None:
     """With no predictions, which would sway whoever labels them."""
     if has_labels(Path(path).expanduser()):
         raise InputError(f"{path} holds labels, which would be lost. Give --output another name.")
-    headers, chosen = label_headers(schema), "random" if random else "suggested"
+    headers, chosen = label_headers(data.schema), "random" if random else "suggested"
+    target = data.domain("test" if random else "target")
+    marks = (
+        fingerprints(target, list(map(int, items))) if target.items is None else [""] * len(items)
+    )
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["item", *headers, "chosen"])
-        writer.writerows([as_text(item), *[""] * len(headers), chosen] for item in items)
+        writer.writerow(["item", *headers, "chosen", "fingerprint"])
+        for item, mark in zip(items, marks, strict=True):
+            writer.writerow([as_text(item), *[""] * len(headers), chosen, mark])

@@ -3,9 +3,10 @@
 import time
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from lightning import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -27,7 +28,7 @@ class LastCheckpoint(Checkpoint):
 
     def __init__(self, path: StrPath, every_n_steps: int | None = None) -> None:
         self.path, self.every_n_steps = Path(path), every_n_steps
-        self._step, self._time = -1, time.monotonic()
+        self._time = time.monotonic()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
@@ -46,26 +47,22 @@ class LastCheckpoint(Checkpoint):
         self._save(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._step != trainer.global_step:
-            self._save(trainer)
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            if isinstance(logger, WandbLogger) and logger._log_model:
-                run = logger.experiment
-                run.log_artifact(
-                    str(self.path), logger._checkpoint_name or f"model-{run.id}", "model"
-                )
+        self._save(trainer)  # Weight averaging and calibration may have changed the model since.
+        self._stored = ModelCheckpoint()  # The form in which a logger with log_model takes a file.
+        self._stored.last_model_path = str(self.path)
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.after_save_checkpoint(self._stored)
 
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
-        """On SIGTERM the first process saves alone, as the others may have gone."""
+        """On SIGTERM the first process saves alone, and does not wait for others that have gone."""
         if (
             isinstance(error, SIGTERMException)
             and trainer.is_global_zero
             and trainer.state.fn == "fit"
         ):
-            with replacing(self.path) as temporary:
-                state = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-                trainer.strategy.save_checkpoint(state, temporary)
-                trainer.strategy.checkpoint_io.teardown()
+            with patch.object(trainer.strategy, "barrier"):
+                self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:
@@ -74,4 +71,4 @@ class LastCheckpoint(Checkpoint):
                 trainer.strategy.checkpoint_io.teardown()  # Waits, if it writes in the background.
         else:  # Every rank takes part, and only the first writes.
             trainer.save_checkpoint(self.path, weights_only=False)
-        self._step, self._time = trainer.global_step, time.monotonic()
+        self._time = time.monotonic()

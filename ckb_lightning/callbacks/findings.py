@@ -67,21 +67,6 @@ def warning_signs(findings: Findings) -> list[str]:
             f"Source accuracy fell from {max(accuracies):.1%} to {accuracies[-1]:.1%}. Lower "
             "--model.alignment_weight, and compare with method/source_only."
         )
-    scores = findings.scores
-    if (saved := scores.get("checkpoint/source_accuracy")) is None:
-        return signs
-    trained, own = scores["train/source_accuracy"], scores.get("val/source_accuracy", 0)
-    if own > saved + 0.05:
-        signs.append(
-            f"The checkpoint is for the target's rows. On the source's it scores {saved:.1%}, and "
-            f"{own:.1%} only with the source's own batch statistics, as in val/source_accuracy."
-        )
-    elif trained > saved + 0.1:
-        signs.append(
-            f"Source accuracy fell from {trained:.1%} in training to {saved:.1%} in the "
-            "checkpoint, whose batch statistics mix two domains that lie far apart. The target "
-            "suffers too. Use --model.batch_norm target, or method/recommended."
-        )
     return signs
 
 

@@ -10,12 +10,13 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 from torch import Tensor
 
+from ckb_lightning.data import PairedDataModule
 from ckb_lightning.distributed import gather_objects, rank_and_size
 from ckb_lightning.errors import InputError
 from ckb_lightning.files import StrPath, as_text, replacing
 from ckb_lightning.modules.predictions import report_failures
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.schema import Schema, Supplier
+from ckb_lightning.schema import Schema
 
 
 class PredictionFile:
@@ -100,7 +101,7 @@ class PredictionFile:
 def paired_data(trainer: Trainer) -> Any:
     """The Trainer's ``PairedDataModule``, or None with the user's own loaders."""
     data = trainer.datamodule  # type: ignore[attr-defined]
-    return data if isinstance(data, Supplier) else None
+    return data if isinstance(data, PairedDataModule) else None
 
 
 class PredictionWriter(Callback):

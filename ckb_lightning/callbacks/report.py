@@ -11,11 +11,10 @@ from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor
 
 from ckb_lightning.advice.outputs import outputs
+from ckb_lightning.callbacks import tracking
 from ckb_lightning.callbacks.findings import Findings
 from ckb_lightning.callbacks.predictions import PredictionFile, paired_data
-from ckb_lightning.callbacks.source_check import source_scores
 from ckb_lightning.callbacks.summary import summarise, target_scores
-from ckb_lightning.callbacks.tracking import send
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, write_json
 from ckb_lightning.modules import AdaptationModule
@@ -40,32 +39,31 @@ class FitReport(Callback):
         self.summary: dict[str, Any] = {}
         self._history: dict[str, list[list[float]]] = {}
         self._before: dict[str, Tensor] = {}
-        self._trained, self._target = False, None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self._history, "before": self._before, "target": self._target}
+        """Without the picture's features from before adapting, as a checkpoint holds no row."""
+        return {"history": self._history}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._history, self._before = state_dict["history"], state_dict["before"]
-        self._target = state_dict.get("target")
+        self._history = state_dict["history"]
 
     def on_fit_start(self, trainer: Trainer, model: Any) -> None:
         if not isinstance(model, AdaptationModule):
             raise InputError("FitReport is for CKBClassifier and CKBRegressor. Leave it out.")
-        self._trained = False
-        data = paired_data(trainer)
-        if (target := data and data.hparams["target"]) != self._target:
-            self._history.pop("before/accuracy", None)  # It was another target's.
-        self._target = target
-        if data is None:
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.log_hyperparams(tracking.identity(model, paired_data(trainer)))
+        if paired_data(trainer) is None:
             warn(
                 "With your own loaders, FitReport writes no predictions. For those, add a "
                 "PredictionWriter and call trainer.predict."
             )
 
     def on_train_batch_start(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
-        first = 0 if model.started_elsewhere else model.objective.first_step
-        if trainer.global_step != first or "before/accuracy" in self._history:
+        first = 0 if model.warm_start else model.objective.first_step(model.run_length())
+        if trainer.global_step != first or any(
+            name.startswith("before/") for name in self._history
+        ):
             return
         if trainer.is_global_zero and paired_data(trainer):
             if self.pictures and not self._before:
@@ -74,9 +72,8 @@ class FitReport(Callback):
                 self._history[name] = [[trainer.global_step, value]]
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
-        self._trained = True
         every = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
-        if trainer.global_step % (every * max(model.objective.steps // (200 * every), 1)) == 0:
+        if trainer.global_step % (every * max(model.run_length() // (200 * every), 1)) == 0:
             self._record(trainer, "train/")
 
     def on_validation_end(self, trainer: Trainer, model: Any) -> None:
@@ -93,8 +90,12 @@ class FitReport(Callback):
         if not trainer.is_global_zero:
             return
         findings.scores |= {k: v[0][1] for k, v in self._history.items() if k.startswith("before/")}
-        state = trainer.global_step, self._trained, trainer.enable_validation
-        self.summary = summarise(model, data, findings, *state)
+        for name, sign in (("accuracy", 1), ("mae", -1)):
+            if {f"before/{name}", f"test/{name}"} <= scores.keys():
+                scores["test/gain"] = sign * (scores[f"test/{name}"] - scores[f"before/{name}"])
+        self.summary = summarise(
+            model, data, findings, trainer.global_step, trainer.enable_validation
+        )
         write_json(self.folder / "summary.json", self.summary)
         paths = self._draw(trainer, model, findings) if self.pictures else {}
         page = self.folder / "report.html" if self.pictures and data is not None else None
@@ -105,7 +106,7 @@ class FitReport(Callback):
             write_page(page, model, data, self.summary, paths, *rows)
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
-                send(logger, findings, self.summary, paths, page, data)
+                tracking.send(logger, findings, self.summary, paths, page, data)
 
     def _predict_target(self, trainer: Trainer, model: Any, findings: Findings) -> None:
         data = paired_data(trainer)
@@ -114,11 +115,9 @@ class FitReport(Callback):
         path = self.folder / "predictions.csv"
         with PredictionFile(path, data.domain("test"), data.schema) as file:
             for inputs in data.predict_dataloader():
-                batch = file.write(_predict(model, inputs))
+                batch = file.write(model.predict_step(inputs))
                 for key in kept.keys() & batch.keys():
                     kept[key].append(batch[key])
-        if model.objective.terms and trainer.enable_validation and data.source_count():
-            findings.scores |= source_scores(model, data.split("val"), data.batch_size)
         if not trainer.is_global_zero:
             return
         labels, counts = data.split("test").labels, data.schema.counts
@@ -139,7 +138,7 @@ class FitReport(Callback):
     def _validate_last_step(self, trainer: Trainer, model: Any) -> None:
         """A run that stops within an epoch has not been validated on its last weights."""
         steps = [pairs[-1][0] for name, pairs in self._history.items() if name.startswith("val/")]
-        if trainer.enable_validation and (trainer.global_step not in steps or not self._trained):
+        if trainer.enable_validation and trainer.global_step not in steps:
             scores = model.evaluate(trainer.datamodule.val_dataloader())  # type: ignore
             for name, value in scores.items():
                 self._history.setdefault(name, []).append([trainer.global_step, value])
@@ -157,11 +156,6 @@ class FitReport(Callback):
         return draw_all(findings, self.folder)
 
 
-def _predict(model: Any, inputs: Tensor) -> dict[str, Tensor]:
-    with torch.no_grad(), model.evaluating():
-        return model.predict_step(inputs)
-
-
 def _snapshot(trainer: Trainer, model: Any) -> dict[str, Tensor]:
     """The features of a fixed sample of each domain."""
     data = trainer.datamodule  # type: ignore[attr-defined]
@@ -177,10 +171,12 @@ def _snapshot(trainer: Trainer, model: Any) -> dict[str, Tensor]:
 
 
 def _score_before(trainer: Trainer, model: Any) -> dict[str, float]:
-    """The network's accuracy on a labelled target, as yet unadapted. It is only ever reported."""
+    """The network's score on a labelled target, as yet unadapted. It is only ever reported."""
     test = paired_data(trainer).split("test").labelled().sample(2000)
-    if model.task == "regression" or not len(test) or not trainer.enable_validation:
+    if not len(test) or not trainer.enable_validation:
         return {}
     # The target's batch statistics would already be a kind of adaptation.
-    predictions = outputs(model, test, source=True).scores.argmax(1)
-    return {"before/accuracy": float((predictions == test.labels[test.indices]).float().mean())}
+    scores, labels = outputs(model, test, source=True).scores, test.labels[test.indices]
+    if model.task == "regression":
+        return {"before/mae": float((scores - labels).abs().mean())}
+    return {"before/accuracy": float((scores.argmax(1) == labels).float().mean())}

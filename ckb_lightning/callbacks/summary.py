@@ -1,26 +1,25 @@
 """The content of ``summary.json``."""
 
+import copy
 from typing import Any
 
 import numpy as np
 import torch
 
-from ckb_lightning.advice import words
+from ckb_lightning.advice import messages
 from ckb_lightning.advice.assessing import assess, is_calibrated
+from ckb_lightning.advice.novel_rows import novel_group
 from ckb_lightning.advice.outputs import samples
-from ckb_lightning.advice.strangers import strange_rows
 from ckb_lightning.callbacks.findings import Findings, warning_signs
 from ckb_lightning.data import PairedDataModule
-from ckb_lightning.labelling.trust import Trust
+from ckb_lightning.labelling.diagnosis import Estimate, negative_transfer, unused_sources
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.networks.embedding import FrozenBackbone
+from ckb_lightning.networks.norms import has_statistics
+from ckb_lightning.tensors import moved_to
 
 SUMMARY_VERSION = 1
-_UNTRAINED = (
-    "No step was trained, as the checkpoint's run had already finished. The model is not adapted "
-    "to a new target. Start from it with --init_from, or raise --trainer.max_steps."
-)
 
 
 def summarise(
@@ -28,7 +27,6 @@ def summarise(
     data: PairedDataModule | None,
     findings: Findings,
     steps: int,
-    trained: bool,
     thorough: bool,
 ) -> dict[str, Any]:
     """Unless it is ``thorough``, nothing more is computed. It fills in ``findings.strange``."""
@@ -37,9 +35,11 @@ def summarise(
         "format_version": SUMMARY_VERSION,
         "steps": steps,
         "scores": findings.scores,
-        "warnings": [_UNTRAINED] * (not trained) + (warning_signs(findings) if rows else []),
+        "warnings": warning_signs(findings) if rows else [],
     }
     answered = len(data.trained_rows("target")) if data else 0
+    if thorough and data is not None and data.source is not None:
+        summary["warnings"] += _mixed_statistics_warning(model, data, findings.scores)
     if data is not None:
         counts = {
             "target": rows,
@@ -50,31 +50,32 @@ def summarise(
             "held_out": len(data.split("val")) if data.source_count() else 0
         }
         summary["data"] = data.overview()
-        summary["warnings"] += [doubt for part in data.doubts.values() for doubt in part]
-    trust = None
+        summary["warnings"] += data.warnings
+    estimate = None
     if model.task == "regression":
-        known = model.objective.verdict is not None
-        summary["verdict"] = words.regression_verdict(model.radius(0.5).tolist() if known else None)
+        known = model.teacher is not None and model.teacher.deviation
+        summary["verdict"] = messages.regression_verdict(
+            model.radius(0.5).tolist() if known else None
+        )
     else:
-        trust = _judge(summary, model, data if thorough else None, findings, trained)
+        estimate = _add_estimate(summary, model, data if thorough else None, findings)
     if data is not None and data.source_count() > 1:
-        names, verdict = data.domain("source").sources, model.objective.verdict
-        usage = verdict.usage if verdict and verdict.usage else [1 / len(names)] * len(names)
+        names, teacher = data.domain("source").sources, model.teacher
+        usage = (teacher.source_weights if teacher else []) or [1 / len(names)] * len(names)
         summary["sources"] = dict(zip(names, [*usage, *[0.0] * len(names)], strict=False))
-        summary["verdict"].append(words.source_usage(summary["sources"]))
-        summary["warnings"] += words.unused_sources(summary["sources"])
+        summary["verdict"].append(messages.source_usage(summary["sources"]))
+        summary["warnings"] += [issue.message for issue in unused_sources(summary["sources"])]
     if model.network.takes_embeddings:
         summary["embedding_precision"] = FrozenBackbone(model.network).precision
-    return summary | {"next_step": words.next_step(trust, answered > 0)}
+    return summary | {"next_step": messages.next_step(estimate, answered > 0)}
 
 
-def _judge(
+def _add_estimate(
     summary: dict[str, Any],
     model: AdaptationModule,
     data: PairedDataModule | None,
     findings: Findings,
-    trained: bool,
-) -> Trust | None:
+) -> Estimate | None:
     """Add a classifier's estimate, its verdict, and the rows that fit no class."""
     context, rows, adapted = (
         model.objective.context,
@@ -82,34 +83,56 @@ def _judge(
         bool(model.objective.terms),
     )
     some = samples(model, data) if data is not None and context.unknown is None else None
-    # With no step trained, the checkpoint's vote may be on another target.
-    trust = assess(model, some, data.answers("target") if data else None, trained)
-    calibrated = is_calibrated(model, trust, findings.confidence)
+    estimate = assess(model, some, data.answers("target") if data else None)
+    calibrated = is_calibrated(model, findings.confidence)
     summary |= {"estimate": None, "confidence_is_calibrated": calibrated}
-    if trust is not None:
-        summary["estimate"] = {n: getattr(trust, n) for n in ("accuracy", "low", "high")}
-        summary["changed"] = trust.changed
-        summary["warnings"] += words.harm_warning(trust) * adapted
+    if estimate is not None:
+        summary["estimate"] = {n: getattr(estimate, n) for n in ("accuracy", "low", "high")}
+        summary["changed"], summary["estimated_gain"] = estimate.changed, estimate.gain
+        summary["warnings"] += [issue.message for issue in negative_transfer(estimate) if adapted]
     if context.unknown is not None:
-        summary["verdict"] = words.uncalibrated("With open_set")
+        summary["verdict"] = messages.uncalibrated("With open_set")
     elif context.sourceless:
-        summary["verdict"] = words.uncalibrated("With no source")
+        summary["verdict"] = messages.uncalibrated("With no source")
     else:
-        summary["verdict"] = words.verdict(trust, rows, adapted, calibrated)
+        summary["verdict"] = messages.verdict(estimate, rows, adapted, calibrated)
     if context.unknown is not None and rows:
         found = np.flatnonzero(findings.predictions == context.unknown)
         name, summary["unknown"] = findings.schema.outputs[context.unknown], len(found) / rows
-        summary["verdict"].insert(0, words.unknown_rows(name, len(found), rows))
+        summary["verdict"].insert(0, messages.unknown_rows(name, len(found), rows))
         findings.strange = (
             found if data and data.domain("test") is data.domain("target") else found[:0]
         )
     elif some is not None and data is not None:
-        findings.strange = strange_rows(some, findings.schema)
+        findings.strange = novel_group(some, findings.schema)
         if share := len(findings.strange) / len(some.rows):
             items = list(map(data.domain("target").item, findings.strange[:200].tolist()))
             summary["strange"] = {"share": share, "items": items}
-            summary["warnings"].append(words.strange_warning(share))
-    return trust
+            summary["warnings"].append(messages.strange_warning(share))
+    return estimate
+
+
+@torch.no_grad()
+def _mixed_statistics_warning(
+    model: AdaptationModule, data: PairedDataModule, scores: dict[str, float]
+) -> list[str]:
+    """Whether the held-out source does much better with its own batch statistics."""
+    saved, mixed = scores.get("val/source_accuracy"), model.hparams["batch_norm"] == "mixed"
+    held_out = data.split("val").sample(512 if len(data.split("val").rows.shape) == 1 else 64)
+    if not (mixed and model.adapts) or saved is None or len(held_out) < 20:
+        return []
+    inputs, labels = held_out.fetch(np.arange(len(held_out)), seed=0)
+    network = copy.deepcopy(model.network).eval()
+    for layer in filter(has_statistics, network.modules()):
+        layer.train()
+    predictions = network(moved_to(network.head.weight, inputs)).argmax(1).cpu()
+    trained = float((predictions == labels).float().mean())
+    message = (
+        f"Source accuracy fell from {trained:.0%} in training to {saved:.0%} in the checkpoint, "
+        "whose batch statistics mix two domains that lie far apart. The target suffers too. Use "
+        "--model.batch_norm target, or method/recommended."
+    )
+    return [message] if trained > saved + 0.15 else []
 
 
 def target_scores(findings: Findings) -> dict[str, float]:

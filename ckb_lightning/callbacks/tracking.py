@@ -1,13 +1,33 @@
-"""What a finished fit sends to W&B."""
+"""What a fit sends to W&B, so that runs can be compared."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lightning.pytorch.loggers import WandbLogger
 
 from ckb_lightning.advice.suggesting import least_confident
 from ckb_lightning.callbacks.findings import Findings
+from ckb_lightning.descriptions import describe
+from ckb_lightning.shipped import method_name
+
+_MOST_CLASSES = 200
+
+
+def identity(model: Any, data: Any) -> dict[str, str]:
+    """The method and the two domains. Data from Python has no name."""
+    found = {"method": method_name(describe(model.hparams.get("losses") or {}))}
+    for role in ("source", "target"):
+        if given := data and data.hparams[role]:
+            paths = given if isinstance(given, list) else [given]
+            found[f"{role}_name"] = "+".join(Path(path).name.partition(".")[0] for path in paths)
+    return found
+
+
+def run_name(model: Any, data: Any) -> str:
+    found = {"source_name": "source", "target_name": "target"} | identity(model, data)
+    return "{method}: {source_name} → {target_name}".format(**found)
 
 
 def send(
@@ -20,10 +40,12 @@ def send(
 ) -> None:
     import wandb
 
-    logger.log_metrics({k: v for k, v in findings.scores.items() if k.startswith("test/")})
+    logger.log_metrics({k: v for k, v in findings.scores.items() if not k.startswith("val/")})
     run = logger.experiment
     run.summary.update({name: summary[name] for name in ("verdict", "next_step", "warnings")})
-    logger.log_metrics({f"estimate/{k}": v for k, v in (summary.get("estimate") or {}).items()})
+    if estimate := summary.get("estimate"):
+        estimate = estimate | {"gain": summary["estimated_gain"]}
+        logger.log_metrics({f"estimate/{name}": value for name, value in estimate.items()})
     if page is not None:
         run.log(
             {"report": wandb.Html(page.read_text("utf-8"), inject=False, data_is_not_path=True)}
@@ -33,6 +55,7 @@ def send(
     if findings.confidence is None:
         return
     target, names = data.domain("test"), findings.schema.outputs
+    logger.log_metrics(_by_class(findings))
     order = least_confident(findings.confidence, 32)
     columns = ["item", "prediction", "confidence"]
     rows: list[list[Any]] = [
@@ -45,3 +68,16 @@ def send(
         columns = ["image", *columns]
         rows = [[wandb.Image(image), *row] for image, row in zip(pixels, rows, strict=True)]
     logger.log_table("least_confident", columns, rows)
+
+
+def _by_class(findings: Findings) -> dict[str, float]:
+    """Each class's share of the predictions, and with labels its recall and its precision."""
+    scores, predicted, truth = {}, findings.predictions, findings.target_labels
+    for number, name in enumerate(findings.schema.outputs[:_MOST_CLASSES]):
+        scores[f"class_share/{name}"] = float(np.mean(predicted == number))
+        if truth is not None:
+            groups = {"recall": truth == number, "precision": (predicted == number) & (truth >= 0)}
+            for score, rows in groups.items():
+                if rows.any():
+                    scores[f"class_{score}/{name}"] = float(np.mean((predicted == truth)[rows]))
+    return scores

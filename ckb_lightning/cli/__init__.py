@@ -5,22 +5,21 @@ import io
 import shlex
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
 from ckb_lightning import __version__
 from ckb_lightning.cli.console import plain_messages
 from ckb_lightning.errors import InputError, Stopped, suggestion
-from ckb_lightning.runs.configs import shipped_names
+from ckb_lightning.shipped import shipped_names
 
 _COMMANDS = {
-    "fit": ("program", "train on a labelled source and an unlabelled target"),
-    "validate": ("program", "score a checkpoint on held-out source data, and without labels"),
-    "test": ("program", "score a checkpoint on labelled target rows, with an interval"),
-    "predict": ("program", "write a checkpoint's predictions to a CSV file"),
-    "suggest": ("program", "list the target rows that are most worth labelling"),
-    "export": ("export", "write a checkpoint as ONNX and as a torch.export program"),
-    "compare": ("compare", "measure how far apart two data sets are"),
-    "benchmark": ("benchmark", "run tasks x methods x seeds, and tabulate them"),
+    "fit": "train on a labelled source and an unlabelled target",
+    "validate": "score a checkpoint on held-out source data, and without labels",
+    "test": "score a checkpoint on labelled target rows, with an interval",
+    "predict": "write a checkpoint's predictions to a CSV file",
+    "suggest": "list the target rows that are most worth labelling",
+    "export": "write a checkpoint as ONNX and as a torch.export program",
+    "compare": "measure how far apart two data sets are",
+    "benchmark": "run tasks x methods x seeds, and tabulate them",
 }
 
 
@@ -38,13 +37,17 @@ def main(args: Sequence[str] | None = None) -> None:
                 f"Start with one of: {', '.join(_COMMANDS)}."
             )
         with plain_messages():
-            import_module(f"{__name__}.{_COMMANDS[args[0]][0]}").run(args)
+            from ckb_lightning.cli.commands import run_command
+
+            run_command(args[0], args[1:])
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
     except Stopped as stop:
-        resume = f" To go on: ckb fit --ckpt_path {shlex.quote(str(stop.checkpoint))}"
-        print(f"\nStopped by SIGTERM.{resume * stop.checkpoint.is_file()}", file=sys.stderr)
+        resume = "No checkpoint had been saved yet."
+        if stop.checkpoint.is_file():
+            resume = f"To go on: ckb fit --ckpt_path {shlex.quote(str(stop.checkpoint))}"
+        print(f"\nStopped by {stop.cause.name}. {resume}", file=sys.stderr)
         raise
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -62,7 +65,7 @@ def main(args: Sequence[str] | None = None) -> None:
 def _help() -> str:
     import textwrap
 
-    commands = "\n".join(f"  {name:<11}{purpose}" for name, (_, purpose) in _COMMANDS.items())
+    commands = "\n".join(f"  {name:<11}{purpose}" for name, purpose in _COMMANDS.items())
     configs = textwrap.fill(", ".join(shipped_names()), 88, initial_indent="  ")
     return f"""usage: ckb COMMAND [options]
 
@@ -72,8 +75,8 @@ commands:
 {commands}
 
 examples:
-  ckb fit --config quickstart --config method/recommended
-  ckb fit --config method/recommended --data.source LABELLED --data.target UNLABELLED
+  ckb fit --config quickstart
+  ckb fit --data.source LABELLED --data.target UNLABELLED
   ckb fit --init_from last.ckpt --data.target NEW
   ckb predict --ckpt_path last.ckpt --data.target NEW --output predictions.csv
 

@@ -16,7 +16,6 @@ _NOISE = (
     r".*isinstance\(treespec, LeafSpec\)",
     r"Experiment logs directory .* exists and is not empty",
     r"Found \d+ module\(s\) in eval mode",
-    r"LightningCLI's args parameter is intended",
     r"There is a wandb run already in progress",
     r".*No device id is provided via",
     r"The '\w+' attribute with value \w+ was provided to the `Field\(\)`",
@@ -114,12 +113,25 @@ def suggest_text(count: int, path: Path, random: bool, schema: Any) -> str:
     )
 
 
+def comparison_text(results: Mapping[str, Any], counts: list[int], basis: str | None) -> str:
+    names = {"mmd": "MMD²", "kernel_bures": "kernel Bures²", "ckb": "CKB²"}
+    lacking = "CKB needs labels of the same classes on both sides, or --ckpt_path to predict them."
+    return "\n".join(
+        [
+            f"{counts[0]:,} source and {counts[1]:,} target samples",
+            f"{'':<15}{'distance':>10}{'p-value':>10}",
+            *(f"{names[n]:<15}{x.value:>10.4f}{x.p_value:>10.3f}" for n, x in results.items()),
+            lacking if basis is None else f"CKB is conditioned on the {basis} labels.",
+        ]
+    )
+
+
 def _score_lines(
     scores: Mapping[str, float], scored: int, target: int, held_out: int = 0
 ) -> list[tuple[str, str]]:
     lines = []
     for name, label in _SCORES.items():
-        if (value := scores.get(name.replace("val/", "checkpoint/"), scores.get(name))) is not None:
+        if (value := scores.get(name)) is not None:
             rows = f"{held_out:,}" if "source" in name else f"{scored:,} of {target:,}"
             text = f"{value:.1%}" if name[-3:] not in ("mae", "/r2") else f"{value:.4g}"
             lines.append((label, text if "recall" in name else f"{text} on {rows} rows"))

@@ -1,14 +1,16 @@
-"""Noticing that the data of a resumed run is not what it was."""
+"""Noticing that two domains are the same, or that a resumed run's are not what they were."""
 
 import hashlib
 import os
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows
+from ckb_lightning.readers.overview import shared_share
 from ckb_lightning.readers.texts import TextRows
 
 
@@ -29,7 +31,7 @@ def content_digest(domain: Domain, with_labels: bool) -> str:
 
 
 def check_unchanged(then: Mapping[str, list[str]], now: Mapping[str, list[str]]) -> None:
-    """Each maps a role to a path and a digest. Another path is the user's own choice."""
+    """Each maps a role to a path and a digest. Data may move, but not change."""
     for role in then.keys() & now.keys():
         (old_path, old), (path, new) = then[role], now[role]
         if old != new and path and path == old_path:
@@ -38,4 +40,23 @@ def check_unchanged(then: Mapping[str, list[str]], now: Mapping[str, list[str]])
                 "was. Restore the file, or start a new fit."
             )
         if old != new:
-            warn(f"The {role} is not the one that the checkpoint was trained on.")
+            raise InputError(
+                f"The {role} is not the one that the checkpoint was trained on, so the run cannot be "
+                "resumed. To adapt its model to other data, pass it as --init_from."
+            )
+
+
+def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) -> None:
+    if (share := shared_share(source, target)) <= 0.5:
+        return
+    lists = source.name != target.name and not (
+        source.labels_are_folders or target.labels_are_folders
+    )
+    one_root = settings["image_root"] and not settings["target_image_root"]
+    if lists and source.rows.kind == "images" and one_root:
+        raise InputError(
+            f"{source.name} and {target.name} lead to the same images below "
+            f"{settings['image_root']}. Give the target's folder as --data.target_image_root."
+        )
+    part = "The source and the target are" if share == 1 else f"{share:.0%} of the target is"
+    warn(f"{part} the same data, so the target's scores say nothing of new data.")

@@ -117,7 +117,6 @@ class Turns:
     def __init__(self, origins: np.ndarray, batch_size: int, seed: int) -> None:
         self.members = [np.flatnonzero(origins == number) for number in np.unique(origins)]
         self.batch_size, self.seed, count = batch_size, seed, len(self.members)
-        self.batches = max(len(origins) // batch_size, 1)
         self.shuffles = [
             Shuffle(len(rows), len(range(number, batch_size, count)), mix(seed, number))
             for number, rows in enumerate(self.members)
@@ -164,7 +163,7 @@ class _Batches(Dataset[Any]):
         return iter(self._loader)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loader": None}
+        return {**self.__dict__, "_loader": None, "trainer": None}
 
 
 class TrainLoader(_Batches):
@@ -191,11 +190,10 @@ class TrainLoader(_Batches):
             _order(split, batch_size * self.ranks, mix(seed, side))
             for side, split in enumerate(self.splits)
         ]
-        self.steps = steps or min(shuffle.batches for shuffle in self.shuffles)
-        #: The steps that an epoch would have on one device.
-        self.steps_alone = steps or max(min(map(len, self.splits)) // batch_size, 1)
-        self.position, self.targets, self.raw = 0, len(target), False
-        self.answered: dict[str, str] = {}
+        # More devices make each batch larger, and leave the number of steps as it is.
+        self.steps = steps or max(min(map(len, self.splits)) // batch_size, 1)
+        self.trainer: Any = None
+        self.raw, self._position = False, 0
         known = () if target.labels is None else is_labelled(target.labels)[target.indices]
         self._answers = np.random.default_rng(seed).permutation(np.flatnonzero(known))
 
@@ -208,25 +206,47 @@ class TrainLoader(_Batches):
         if count := min(len(self._answers), len(places[-1][::8])):
             turns = np.arange(step * count, (step + 1) * count)
             places[-1][: 8 * count : 8] = self._answers.take(turns, mode="wrap")
-        *source, (inputs, answers) = (
-            split.fetch(positions[mine], mix(shuffle.seed, step, self.rank), self.raw)
-            for split, shuffle, positions in zip(self.splits, self.shuffles, places, strict=True)
-        )
-        batch = (
-            {"source": source[0], **self.splits[0].source_ids(places[0][mine])} if source else {}
-        )
-        return batch | {"target": inputs} | ({"target_labels": answers} if count else {})
+        seeds = [mix(shuffle.seed, step, self.rank) for shuffle in self.shuffles]
+        return self._batch([positions[mine] for positions in places], seeds)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for batch in self.fetch(range(self.position, self.position + self.steps)):
-            self.position += 1
+        """It goes on from the Trainer's count of batches, which survives a resume and a reload."""
+        if self.trainer is not None:
+            self._position = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
+        for batch in self.fetch(range(self._position, self._position + self.steps)):
+            self._position += 1
             yield batch
 
+    def sample(self, most_source: int, most_target: int) -> Iterator[dict[str, Any]]:
+        """So many random rows of each domain once, and the target's labelled rows, on any rank."""
+        random, sizes = np.random.default_rng(self.seed), (most_source, most_target)
+        pairs = zip(self.splits, sizes[-len(self.splits) :], strict=True)
+        chosen = [random.permutation(len(split))[:most] for split, most in pairs]
+        chosen[-1] = np.concatenate(
+            [self._answers, chosen[-1][~np.isin(chosen[-1], self._answers)]]
+        )
+        size = max(self.batch_size, 512 if len(self.splits[0].rows.shape) == 1 else 1)
+        count = math.ceil(max(map(len, chosen)) / size)
+        parts = [np.array_split(np.resize(rows, max(len(rows), count)), count) for rows in chosen]
+        for number, places in enumerate(zip(*parts, strict=True)):
+            yield self._batch(list(places), [number] * len(places))
+
+    def _batch(self, places: list[np.ndarray], seeds: list[int]) -> dict[str, Any]:
+        parts = zip(self.splits, places, seeds, strict=True)
+        *source, (inputs, answers) = (
+            split.fetch(rows, seed, self.raw) for split, rows, seed in parts
+        )
+        batch = {"source": source[0], **self.splits[0].source_ids(places[0])} if source else {}
+        return (
+            batch | {"target": inputs} | ({"target_labels": answers} if len(self._answers) else {})
+        )
+
+    # With these two, Lightning knows that the loader resumes within an epoch.
     def state_dict(self) -> dict[str, int]:
-        return {"position": self.position}
+        return {}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.position = state["position"]
+        pass
 
 
 class EvalLoader(_Batches):

@@ -1,34 +1,61 @@
 """The DataModule."""
 
-import copy
+import math
 import os
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from lightning import LightningDataModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from ckb_lightning.data import loaders
-from ckb_lightning.data.answered import digests, recognised, without
+from ckb_lightning.data import loaders, new_classes
 from ckb_lightning.data.benchmarks import read_domain
-from ckb_lightning.data.changes import check_unchanged, content_digest
+from ckb_lightning.data.changes import check_distinct, check_unchanged, content_digest
 from ckb_lightning.data.loaders import EvalLoader, Split, TrainLoader
 from ckb_lightning.data.prepare import Prepared, prepare
 from ckb_lightning.data.settings import plain_settings
+from ckb_lightning.data.trained_rows import digests, recognised, without
+from ckb_lightning.distributed import from_first
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers import read
-from ckb_lightning.readers.answers import Answers, new_classes, read_answers
+from ckb_lightning.readers.answers import Answers, read_answers
 from ckb_lightning.readers.domain import Domain, ReadOptions
-from ckb_lightning.readers.labels import encode, natural_key
+from ckb_lightning.readers.labels import encode
 from ckb_lightning.readers.overview import overview, shared_share
 from ckb_lightning.readers.several import as_sources, read_sources
 from ckb_lightning.readers.wild import doubts, wild_rows
-from ckb_lightning.schema import Needs, Schema, Task
+from ckb_lightning.reference import Reference
+from ckb_lightning.schema import Embedder, Schema, Task
 
 Role = Literal["source", "target", "test"]
 
 _MOST_VALIDATED = 5000
+
+
+@dataclass
+class _Files:
+    """What has been read in one form. A schema of another form starts afresh."""
+
+    form: Schema | None = None
+    domains: dict[Role, Domain] = field(default_factory=dict)
+    prepared: dict[tuple[Role, Embedder | None], Prepared] = field(default_factory=dict)
+    outliers: dict[Role, list[int]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    digests: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class _View:
+    """The data as one model takes it."""
+
+    schema: Schema | None = None
+    embedder: Embedder | None = None
+    trained_on: Mapping[str, str] = field(default_factory=dict)
+    splits: dict[str, Split] = field(default_factory=dict)
+    answers: dict[Role, Answers | None] = field(default_factory=dict)
 
 
 class PairedDataModule(LightningDataModule):
@@ -51,6 +78,8 @@ class PairedDataModule(LightningDataModule):
         image_size: Image files are squashed to this square. By default 224, or 28 for a LeNet.
         label_column: A table's label column, by name or place, or in regression several.
         exclude_columns: A table's columns to leave out, such as ids.
+        id_column: A table's column that names its rows, in place of their numbers.
+        allow_leakage: Train on a column even though it gives the label away.
         decimal: A table's decimal mark, where the file leaves it in doubt.
         text_column: The column of a table that holds texts. No other column is then used.
         categorical_columns: Columns of codes, which would otherwise be read as numbers.
@@ -86,6 +115,8 @@ class PairedDataModule(LightningDataModule):
         image_size: int | None = None,
         label_column: str | int | list[str] | None = None,
         exclude_columns: str | list[str] | None = None,
+        id_column: str | None = None,
+        allow_leakage: bool = False,
         decimal: Literal[".", ","] | None = None,
         image_root: str | os.PathLike | None = None,
         target_image_root: str | os.PathLike | None = None,
@@ -111,29 +142,17 @@ class PairedDataModule(LightningDataModule):
         arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()
         self.source, self.target, self.target_labels = source, target, target_labels
-        # Not save_hyperparameters, which compares the arguments and so cannot take arrays.
-        self._set_hparams(plain_settings(arguments))
-        self._hparams_initial, self._log_hyperparams = copy.deepcopy(self.hparams), True
-        self._needs, self._served = Needs(), False
-        self._inferred: Schema | None = None
-        self._domains: dict[Role, Domain] = {}
-        self._prepared: dict[Role, Prepared] = {}
-        self._splits: dict[str, Split] = {}
-        self._wild: dict[Role, list[int]] = {}
-        self._answers: dict[Role, Answers | None] = {}
-        self._fitting = False
-        self._digests: dict[str, str] = {}
-        #: The warnings about each domain's values.
-        self.doubts: dict[Role, list[str]] = {}
+        settings, data = plain_settings(arguments), ["source", "target", "target_labels"]
+        self.save_hyperparameters(dict(settings), ignore=data)  # It cannot compare arrays.
+        self.hparams.update(settings)
+        self._files, self._view = _Files(), _View()
+        #: During a fit, the digests of the rows that the ``target_labels`` name.
+        self.labels_in_training: dict[str, str] = {}
 
     @property
     def schema(self) -> Schema:
         """The classes and the form of the inputs: a trained model's, or else the source's."""
-        if self._needs.schema is not None:
-            return self._needs.schema
-        if self._inferred is None:
-            self._inferred = self._infer()
-        return self._inferred
+        return self._view.schema or self.infer_schema(self.hparams["task"] or "classification")
 
     @property
     def batch_size(self) -> int:
@@ -143,10 +162,6 @@ class PairedDataModule(LightningDataModule):
     def batch_size(self, value: int) -> None:
         self.hparams["batch_size"] = value
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return len(self.train_dataloader())
-
     def overview(self) -> dict[str, Any]:
         """What was read of each domain, and what was inferred or dropped on the way."""
         found = {"target": overview(target := self.domain("target"))}
@@ -155,76 +170,114 @@ class PairedDataModule(LightningDataModule):
         source = self.domain("source")
         return {"source": overview(source), **found, "shared": shared_share(source, target)}
 
-    def offer(self) -> Schema | None:
-        """The schema, if there is a source or a trained model's classes to take it from."""
-        return None if self.source is None and not self._needs.classes else self.schema
-
-    def new_classes(self) -> list[str]:
-        """Those that the ``target_labels`` name, and that the schema lacks."""
-        if self.target_labels is None or self.schema.task == "regression":
-            return []
-        return new_classes(self.target_labels, self.schema, self._options())
-
-    def source_classes(self) -> list[str]:
-        """Those that have a row in the source."""
-        return sorted(set(self.domain("source").labels), key=natural_key)  # type: ignore[arg-type]
-
-    def answered_classes(self) -> list[str]:
-        """Those that the ``target_labels`` give a row."""
-        answers = self.answers("target")
-        return [self.schema.outputs[n] for n in answers.labels[answers.rows]] if answers else []
+    @property
+    def warnings(self) -> list[str]:
+        """About the values in each domain."""
+        return self._files.warnings
 
     def source_count(self) -> int:
         return len(as_sources(self.source))
 
-    def serve(self, needs: Needs) -> None:
-        """Read and prepare the data as a model needs it. Our models call this at each run."""
-        if needs.task and self.hparams["task"] not in (None, needs.task):
+    def infer_schema(self, task: Task, backbone: Any = None, classes: Sequence[str] = ()) -> Schema:
+        """Learn it from the source, and read by it from now on.
+
+        The ``classes`` are those of a classifier that was trained elsewhere. Its inputs are not
+        scaled, and it needs no source.
+        """
+        role: Role = "target" if self.source is None and classes else "source"
+        size = self.hparams["image_size"] or (28 if backbone == "lenet" else 224)
+        options = replace(self._options(role), regression=task == "regression")
+        options = replace(options, image_shape=(3, size, size), vectors=backbone in (None, "none"))
+        domain = self._read(role, options)
+        if classes:
+            schema = replace(read.form_of(domain, task), outputs=list(classes))
+        else:
+            schema = read.infer_schema(domain, options.regression)
+        self.read_as(schema)
+        self._files.domains.setdefault(role, domain)
+        return schema
+
+    def read_as(
+        self,
+        schema: Schema,
+        embedder: Embedder | None = None,
+        trained_on: Mapping[str, str] | None = None,
+    ) -> None:
+        """Give the data in a model's form.
+
+        Args:
+            schema: The model's.
+            embedder: Its frozen backbone, if it takes embeddings in place of images or texts.
+            trained_on: Digests of the target rows whose labels it knows, which no score counts.
+        """
+        if self.hparams["task"] not in (None, schema.task):
             raise InputError(
-                f"The data's task is {self.hparams['task']}, but the model's is {needs.task}."
+                f"The data's task is {self.hparams['task']}, but the model's is {schema.task}."
             )
-        options, known = self._options(), self._needs.schema or self._inferred
-        renamed = needs.classes != self._needs.classes
-        self._needs, self._served, self._splits, self._answers = needs, True, {}, {}
-        # What was read for one model may not suit the next.
-        same = replace(options, vectors=needs.vectors) if needs.schema else options
-        forms = [schema and schema.form for schema in (known, needs.schema or self._inferred)]
-        if same != self._options() or forms[0] != forms[1] or renamed:
-            self._inferred, self._domains, self._prepared, self._wild = None, {}, {}, {}
-            self._digests, self.doubts = {}, {}
+        self._view = _View(schema, embedder, trained_on or {})
+        if schema.form != self._files.form:
+            self._files = _Files(schema.form)
+
+    def add_classes(self, warm_start: bool) -> Schema:
+        """The schema with those that the ``target_labels``, or a trained model's new source, add."""
+        schema, options = self.schema, self._options("source")
+        if schema.task == "regression":
+            return schema
+        source = self.domain("source") if warm_start and self.source is not None else None
+        schema = new_classes.extended(schema, source, self.target_labels, options)
+        self.read_as(schema, self._view.embedder, self._view.trained_on)
+        if source is not None:
+            new_classes.check_none_is_forgotten(schema, source, self.answers("target", strict=True))
+        return schema
 
     def domain(self, role: Role) -> Domain:
         """The source, the target, or the part of the target that is scored and predicted."""
-        if role == "test" and self.hparams["benchmark"] != "digits":
-            role = "target"
-        if role not in self._domains:
-            self._domains[role] = self._read(role)
-        return self._domains[role]
+        role = "target" if role == "test" and self.hparams["benchmark"] != "digits" else role
+        schema = self.schema  # Inferring it reads the source.
+        if role not in self._files.domains:
+            options = read.options_for(schema, self._options(role))
+            domain = self._read(role, replace(options, is_source=role == "source"))
+            read.check_suits(domain, schema, self.hparams["image_size"])
+            self._files.domains[role] = domain
+        return self._files.domains[role]
 
     def prepare_data(self) -> None:
-        """Fetch the digits, on one process. Nothing is kept, as no model has said what it needs."""
+        """Fetch the digits, on one process."""
         where = self.hparams["benchmark"], self.hparams["root"]
         if self.hparams["download"] and where[0] == "digits":
             parts = [(name, False) for name in (*as_sources(self.source), self.target)]
             for name, test in (*parts, (self.target, True)):
                 if name is not None:
-                    read_domain(*where, str(name), self._options(), download=True, test=test)
+                    read_domain(
+                        *where, str(name), self._options("source"), download=True, test=test
+                    )
 
     def setup(self, stage: str | None = None) -> None:
-        if not self._served and self.trainer and self.trainer.state.status == "running":
-            self.serve(Needs())  # Somebody else's module.
-        self._splits, self._answers, self._fitting = {}, {}, stage == "fit"
-        if stage in (None, "fit"):
-            if self.hparams["batch_size"] < (least := 2 * max(self.source_count(), 1)):
-                raise InputError(f"Batch norm needs a batch_size of {least} or more to train.")
-            if self.source is not None or not (self._needs.schema or self._needs.classes):
-                self._check_distinct()
+        """The models come first, so that they are built before any callback copies them."""
+        fitting, self._view, self.labels_in_training = (
+            stage in (None, "fit"),
+            _View(self._view.schema),
+            {},
+        )
+        if self.trainer is not None and self.trainer.state.status == "running":
+            self.hparams["seed"] = from_first(self.hparams["seed"])
+            for model in list(self.trainer.lightning_module.modules()):
+                if hasattr(model, "use_data"):
+                    model.use_data(self, fitting)
+        if not fitting:
+            return
+        if self.batch_size < (least := 2 * max(self.source_count(), 1)):
+            raise InputError(f"Batch norm needs a batch_size of {least} or more to train.")
+        if self.source is not None or self._view.schema is None:
+            check_distinct(self.domain("source"), self.domain("target"), self.hparams)
+        if answers := self.answers("target", strict=True):
+            self.labels_in_training = digests(self.domain("target"), answers.rows)
 
     def teardown(self, stage: str) -> None:
-        self._served = self._fitting = False
+        self.labels_in_training = {}
 
     def train_dataloader(self) -> TrainLoader:
-        answers = self.answers("target")
+        answers, trainer = self.answers("target"), self.trainer
         loader = TrainLoader(
             None if self.source is None else self.split("train"),
             replace(self.unlabelled(), labels=answers.labels if answers else None),
@@ -233,47 +286,58 @@ class PairedDataModule(LightningDataModule):
             self.hparams["seed"],
             self.hparams["num_workers"],
         )
-        loader.answered = digests(self.domain("target"), answers.rows) if answers else {}
-        loader.raw = self._fitting and _moves_batches_plainly(self.trainer)
+        if trainer is not None and trainer.state.status == "running" and trainer.state.fn == "fit":
+            loader.trainer, loader.raw = trainer, _moves_batches_plainly(trainer)
         return loader
+
+    def reference(self) -> Reference | None:
+        """Aggregates of a sample of each domain. Rows of over 4,096 columns have none."""
+        splits = {"source": self.split("train")} if self.source is not None else {}
+        splits["target"], samples, labels = self.unlabelled(), {}, None
+        for name, split in splits.items():
+            if len(shape := split.rows.shape) == 1 and shape[0] > 4096:
+                return None
+            most = min(2**21 // math.prod(shape), 20_000) if split.rows.in_memory else 0
+            sample = split.sample(max(most, 64))
+            inputs, found = sample.fetch(np.arange(len(sample)), seed=0)
+            if (inputs := inputs.float()).ndim > 2:
+                inputs = torch.cat([inputs.flatten(2).mean(2), inputs.flatten(2).std(2)], 1)
+            samples[name] = inputs.reshape(len(inputs), -1)
+            labels = found if name == "source" and self.schema.task == "classification" else labels
+        rows = {name: len(split) for name, split in splits.items()}
+        return Reference.of(rows, samples, labels, len(self.schema.outputs))
 
     def unlabelled(self) -> Split:
         """The target's rows that training sees."""
-        return replace(self._tame(self.split("target"), "target"), labels=None)
+        return replace(self._without_outliers(self.split("target"), "target"), labels=None)
 
-    def answers(self, role: Role = "test") -> Answers | None:
-        """The ``target_labels``, matched to the target's rows."""
+    def answers(self, role: Role = "test", strict: bool = False) -> Answers | None:
+        """The ``target_labels``, matched to the target's rows. A fit is ``strict`` about classes."""
         if self.target_labels is None:
             return None
-        if role not in self._answers:
-            given = self.target_labels, self.domain(role), self.schema, self._options()
-            self._answers[role] = read_answers(*given, lenient=not self._fitting)
-        return self._answers[role]
+        if strict or role not in self._view.answers:
+            given = self.target_labels, self.domain(role), self.schema, self._options("source")
+            self._view.answers[role] = read_answers(*given, lenient=not strict)
+        return self._view.answers[role]
 
     def trained_rows(self, role: Role = "test") -> list[int]:
         """The target's rows whose labels the model was trained on, or is being trained on."""
-        domain = self.domain(role)
-        answers = (
-            self.answers("target") if self._fitting and domain is self.domain("target") else None
-        )
-        return sorted(
-            {*recognised(domain, self._needs.answered), *(answers.rows if answers else ())}
-        )
+        return recognised(self.domain(role), {**self._view.trained_on, **self.labels_in_training})
 
     def checked(self) -> Split:
-        """The scored part of the target, with the ``target_labels`` that were not trained on.
-
-        If there are none, it has its own labels.
-        """
-        answers, test = None if self._fitting else self.answers(), self.split("test")
-        if answers is None or set(answers.rows) <= set(trained := self.trained_rows()):
-            return test
-        return replace(test, labels=without(answers.labels, trained))
+        """The scored part of the target, with the ``target_labels`` if there are any."""
+        if (answers := self.answers()) is None:
+            return self.split("test")
+        if set(answers.rows) <= set(trained := self.trained_rows()):
+            return self.split("test")  # Its own labels, if it has some.
+        return replace(self.split("test"), labels=without(answers.labels, trained))
 
     def val_dataloader(self) -> EvalLoader:
         splits = {"source": self.split("val")} if self.source is not None else {}
         if self.target is not None or not splits:
-            splits["target"] = self._tame(self.split("target"), "target").sample(_MOST_VALIDATED)
+            splits["target"] = self._without_outliers(self.split("target"), "target").sample(
+                _MOST_VALIDATED
+            )
         return self._loader(splits, loaders.by_domain)
 
     def test_dataloader(self) -> EvalLoader:
@@ -290,16 +354,17 @@ class PairedDataModule(LightningDataModule):
 
     def predict_dataloader(self) -> EvalLoader:
         domain = self.domain("test")
-        ready = self._prepared.get("target") if domain is self._domains.get("target") else None
+        same = domain is self._files.domains.get("target")
+        ready = self._files.prepared.get(("target", self._view.embedder)) if same else None
         split = Split(ready.rows if ready else domain.rows, np.arange(len(domain)))
-        self._tame(split, "target")  # For its warnings.
+        self._without_outliers(split, "target")  # For its warnings.
         return self._loader({"target": split}, loaders.unlabelled)
 
     def split(self, name: Literal["train", "val", "target", "test"]) -> Split:
         """The readable rows of the source's two parts, of the target, or of its scored part."""
         if name == "test" and self.hparams["benchmark"] != "digits":
             name = "target"
-        if name not in self._splits:
+        if name not in self._view.splits:
             role: Role = "source" if name in ("train", "val") else name  # type: ignore[assignment]
             labels = encode(self.domain(role), self.schema, strict=role == "source")
             if role != "source" and labels is not None:
@@ -308,87 +373,52 @@ class PairedDataModule(LightningDataModule):
             whole = Split(ready.rows, ready.order, labels, self.domain(role).origins)
             if role == "source":
                 parts = whole.hold_out(self.hparams["val_fraction"], self.hparams["seed"])
-                self._splits["train"], self._splits["val"] = (self._tame(p, role) for p in parts)
+                self._view.splits["train"], self._view.splits["val"] = (
+                    self._without_outliers(p, role) for p in parts
+                )
             else:
-                self._splits[name] = whole
-        return self._splits[name]
+                self._view.splits[name] = whole
+        return self._view.splits[name]
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.hparams["seed"], "contents": self._contents()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == "fit":
-            self.hparams["seed"], self._splits = state_dict["seed"], {}
+            self.hparams["seed"], self._view.splits = state_dict["seed"], {}
+            self.domain("target")
             check_unchanged(state_dict.get("contents", {}), self._contents())
 
     def _contents(self) -> dict[str, list[str]]:
         """The path and the digest of each domain that has been read."""
-        for role in self._domains.keys() & {"source", "target"} - self._digests.keys():
-            self._digests[role] = content_digest(self._domains[role], role == "source")  # type: ignore[index]
-        return {
-            role: [str(self.hparams[role] or ""), found] for role, found in self._digests.items()
-        }
+        domains, found = self._files.domains, self._files.digests
+        for role in domains.keys() & {"source", "target"} - found.keys():
+            found[role] = content_digest(domains[role], role == "source")  # type: ignore[index]
+        return {role: [str(self.hparams[role] or ""), digest] for role, digest in found.items()}
 
-    def _infer(self) -> Schema:
-        if self.source is None and self._needs.classes:
-            found = read.form_of(self.domain("target"), "classification")
-        else:
-            found = read.infer_schema(self.domain("source"), self._options().regression)
-        plain: Any = {"outputs": list(self._needs.classes), "counts": [], "mean": [], "std": []}
-        return replace(found, **plain, scale=1.0) if self._needs.classes else found
-
-    def _check_distinct(self) -> None:
-        source, target, settings = self.domain("source"), self.domain("target"), self.hparams
-        if (share := shared_share(source, target)) <= 0.5:
-            return
-        lists = source.name != target.name and not (
-            source.labels_are_folders or target.labels_are_folders
-        )
-        if (
-            lists
-            and source.rows.kind == "images"
-            and settings["image_root"]
-            and not settings["target_image_root"]
-        ):
-            raise InputError(
-                f"{source.name} and {target.name} lead to the same images below "
-                f"{settings['image_root']}. Give the target's folder as --data.target_image_root."
-            )
-        part = "The source and the target are" if share == 1 else f"{share:.0%} of the target is"
-        warn(f"{part} the same data, so the target's scores say nothing of new data.")
-
-    def _tame(self, split: Split, role: Role) -> Split:
-        """Without its wild rows. They are still predicted."""
-        if role not in self._wild:
+    def _without_outliers(self, split: Split, role: Role) -> Split:
+        """They are still predicted."""
+        if role not in (outliers := self._files.outliers):
             domain = self.domain(role)
             found = wild_rows(domain, role == "source", self.schema.std if role != "source" else ())
-            self._wild[role] = list(found)
-            self.doubts[role] = doubts(domain, found, self.schema if role != "source" else None)
-            for doubt in self.doubts[role]:
-                warn(doubt)
-        return replace(split, indices=split.indices[~np.isin(split.indices, self._wild[role])])
+            outliers[role] = list(found)
+            for message in doubts(domain, found, self.schema if role != "source" else None):
+                self._files.warnings.append(message)
+                warn(message)
+        return replace(split, indices=split.indices[~np.isin(split.indices, outliers[role])])
 
     def _loader(self, splits: dict[str, Split], form: Any) -> EvalLoader:
         small = all(len(split.rows.shape) == 1 for split in splits.values())
         batch_size = max(self.hparams["batch_size"], 512 if small else 1)
         return EvalLoader(splits, form, batch_size, self.hparams["num_workers"])
 
-    def _options(self, side: Literal["source", "target"] = "source") -> ReadOptions:
-        options = ReadOptions.of(
-            dict(self.hparams) | {"task": self._needs.task or self.hparams["task"]}, side
-        )
-        size = self.hparams["image_size"] or self._needs.image_size
-        return replace(options, image_shape=(3, size, size), vectors=self._needs.vectors)
+    def _options(self, role: Role) -> ReadOptions:
+        return ReadOptions.of(dict(self.hparams), "source" if role == "source" else "target")
 
-    def _read(self, role: Role) -> Domain:
-        name: Literal["source", "target"] = "source" if role == "source" else "target"
-        data, settings, options = getattr(self, name), self.hparams, self._options(name)
-        if data is None:
+    def _read(self, role: Role, options: ReadOptions) -> Domain:
+        name, settings = "source" if role == "source" else "target", self.hparams
+        if (data := getattr(self, name)) is None:
             raise InputError(f"No {name} was given. Pass its path as --data.{name}.")
-        first = role == "source" or (self.source is None and self._needs.classes)
-        schema = self._needs.schema if first else self.schema
-        if schema is not None:
-            options = replace(read.options_for(schema, options), is_source=role == "source")
 
         def reader(data: Any, options: ReadOptions) -> Domain:
             if not settings["benchmark"]:
@@ -396,25 +426,22 @@ class PairedDataModule(LightningDataModule):
             where = settings["benchmark"], settings["root"], str(data)
             return read_domain(*where, options, settings["download"], test=role == "test")
 
-        if role == "source":
-            domain = read_sources(as_sources(data), options, reader)
-        else:
-            domain = reader(data, options)
-        if schema is not None:
-            read.check_suits(domain, schema, settings["image_size"])
-        return domain
+        return (
+            read_sources(as_sources(data), options, reader)
+            if name == "source"
+            else reader(data, options)
+        )
 
     def _prepare(self, role: Role) -> Prepared:
-        frozen = self._needs.embedder
-        if role not in self._prepared or frozen != self._prepared[role].embedder:
-            skip = self.hparams["skip_unreadable"]
-            self._prepared[role] = prepare(self.domain(role), skip, frozen)
-        return self._prepared[role]
+        domain, key = self.domain(role), (role, self._view.embedder)
+        if key not in self._files.prepared:
+            self._files.prepared[key] = prepare(domain, self.hparams["skip_unreadable"], key[1])
+        return self._files.prepared[key]
 
 
-def _moves_batches_plainly(trainer: Trainer | None) -> bool:
+def _moves_batches_plainly(trainer: Trainer) -> bool:
     """Whether a batch goes to a GPU before any hook or precision plugin looks at it."""
-    if trainer is None or trainer.strategy.root_device.type == "cpu":
+    if trainer.strategy.root_device.type == "cpu":
         return False
     hosts = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
     hooks = "on_before_batch_transfer", "transfer_batch_to_device"

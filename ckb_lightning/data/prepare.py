@@ -28,16 +28,15 @@ class Prepared:
 
     rows: Rows
     order: np.ndarray
-    embedder: Embedder | None
 
 
 def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = None) -> Prepared:
     """With a ``frozen`` backbone, the rows are its embeddings."""
     rows = domain.rows
     if frozen is not None and rows.kind in ("texts", "signals"):
-        return Prepared(ArrayRows(_vectors(domain, frozen)), np.arange(len(rows)), frozen)
+        return Prepared(ArrayRows(_vectors(domain, frozen)), np.arange(len(rows)))
     if not isinstance(rows, ImageRows):
-        return Prepared(rows, np.arange(len(rows)), frozen)
+        return Prepared(rows, np.arange(len(rows)))
     fast, digests = _decoded(domain, rows) if frozen is None else _embedded(domain, rows, frozen)
     if bad := [index for index in range(len(rows)) if index not in digests]:
         names = listing([*map(rows.problem, bad[:5]), *bad[5:]])
@@ -47,7 +46,7 @@ def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = Non
         if not skip_unreadable:
             raise InputError(f"{problem} Replace them, or add --data.skip_unreadable true.")
         warn(f"{problem} They are skipped.")
-    return Prepared(fast, np.array(sorted(digests, key=digests.__getitem__)), frozen)
+    return Prepared(fast, np.array(sorted(digests, key=digests.__getitem__)))
 
 
 def _progress(verb: str, domain: Domain, total: int) -> tqdm:

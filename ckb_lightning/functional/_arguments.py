@@ -81,6 +81,7 @@ def labels(
     return first, second
 
 
+@torch.compiler.assume_constant_result
 def _coarse(cuda: bool) -> bool:
     """Whether the caller lets float32 products run in TF32 or bfloat16.
 
@@ -90,10 +91,6 @@ def _coarse(cuda: bool) -> bool:
     if not hasattr(torch.backends, "fp32_precision"):  # Before torch 2.9 there is one switch.
         return torch.get_float32_matmul_precision() not in ("highest", "" if cuda else "high")
     return backend.matmul.fp32_precision not in ("none", "ieee")
-
-
-# What torch.compiler.assume_constant_result sets, without its slow import of the compiler.
-_coarse._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def floored(value: Tensor, positive: bool = True) -> Tensor:

@@ -1,12 +1,20 @@
-"""What we believe about the target: a panel of simple learners, and their consensus.
+"""The ensemble behind the estimators, as functions of tensors. Nothing here needs Lightning."""
 
-Tensors go in and one ``Labelling`` comes out. Nothing here needs Lightning.
-"""
+from ckb_lightning.labelling.diagnosis import Diagnosis, Estimate, Issue
+from ckb_lightning.labelling.ensemble import label
+from ckb_lightning.labelling.learners import default_panel
+from ckb_lightning.labelling.problem import Learner, Problem
+from ckb_lightning.labelling.source_free import relabel
+from ckb_lightning.labelling.voting import Labelling
 
-from ckb_lightning.labelling.learners import Learner
-from ckb_lightning.labelling.panel import default_panel, label
-from ckb_lightning.labelling.polling import Labelling
-from ckb_lightning.labelling.problem import Problem
-from ckb_lightning.labelling.sourceless import relabel
-
-__all__ = ["Labelling", "Learner", "Problem", "default_panel", "label", "relabel"]
+__all__ = [
+    "Diagnosis",
+    "Estimate",
+    "Issue",
+    "Labelling",
+    "Learner",
+    "Problem",
+    "default_panel",
+    "label",
+    "relabel",
+]

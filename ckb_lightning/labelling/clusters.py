@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ckb_lightning.labelling.learners import Assumption
-from ckb_lightning.labelling.problem import Graph, Problem, reduce
+from ckb_lightning.labelling.problem import Assumption, Graph, Problem, reduce
 
 _ROUNDS = 10
 
@@ -29,7 +28,9 @@ class Gaussian:
 
 @dataclass
 class Discriminant:
-    """Makes the domains' moments alike, and moves a linear discriminant over to the target.
+    """Aligns the domains' moments, then self-trains a linear discriminant with label propagation.
+
+    Matching the covariance is CORAL (Sun, Feng and Saenko, 2016).
 
     Attributes:
         matches: Besides the mean: each column's spread, or the whole covariance.
@@ -65,7 +66,7 @@ class Discriminant:
 
 @dataclass
 class Centres:
-    """Labels each row by the class centres that the other rows and the source place.
+    """Self-trains a leave-one-out nearest-centroid classifier, with label propagation.
 
     It takes out only that offset between the domains which the class shares do not explain.
 
@@ -88,7 +89,7 @@ class Centres:
         kept = plain.mean(0) if even else offset @ span @ span.T
         members = target.new_zeros(len(target), count)
         for number in range(_ROUNDS * (1 if even else 2)):
-            logits = _closeness(normalize(target - offset + kept), members, anchors, known)
+            logits = _centroid_logits(normalize(target - offset + kept), members, anchors, known)
             if number >= _ROUNDS:
                 # Only a shortfall counts. Rewarding large classes would let one swallow the rest.
                 logits += 4 * ((members.mean(0) + 1e-4) / problem.shares).clamp_max(1).log()
@@ -101,7 +102,7 @@ class Centres:
         return labels
 
 
-def _closeness(rows: Tensor, members: Tensor, anchors: Tensor, known: Tensor) -> Tensor:
+def _centroid_logits(rows: Tensor, members: Tensor, anchors: Tensor, known: Tensor) -> Tensor:
     """Logits from each row's cosine to the class centres, with its own part of them left out."""
     (own, scatter), shares, count = _moments(rows, members), members.mean(0), len(anchors)
     means = anchors.lerp(own, (shares / (shares + 1 / count))[:, None])

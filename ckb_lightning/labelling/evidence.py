@@ -7,8 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ckb_lightning.labelling.learners import Assumption
-from ckb_lightning.labelling.problem import Problem, reduce
+from ckb_lightning.labelling.problem import Assumption, Problem, reduce
 
 Votes = Mapping[str, Tensor]
 Weights = dict[Assumption, float]
@@ -19,18 +18,18 @@ class Weighing:
     """The numbers that turn evidence into weights. A pair is the start and the end of a ramp.
 
     Attributes:
-        caution: The weight of "no shift" for a target apart from the source, and for one among it.
-        among: The ``closeness`` from which a target counts as lying among the source.
+        unadapted: The weight of "no shift" for a target apart from the source, and for one among it.
+        among: The ``overlap`` from which a target counts as lying among the source.
         collapse: The share of one class from which the "no shift" learners count as unanimous.
-        strain: The gain in modularity over which "absent classes" takes over from "shift".
+        modularity_gap: The gain in modularity over which "absent classes" takes over from "shift".
         absent: The most of their joint weight that it takes.
         offset: The ``offset_size`` over which "no shift" loses its weight. In regression, half.
     """
 
-    caution: tuple[float, float] = (0.25, 0.75)
+    unadapted: tuple[float, float] = (0.25, 0.75)
     among: float = 0.4
     collapse: float = 0.85
-    strain: tuple[float, float] = (0.025, 0.06)
+    modularity_gap: tuple[float, float] = (0.025, 0.06)
     absent: float = 0.8
     offset: tuple[float, float] = (10.0, 20.0)
 
@@ -41,18 +40,18 @@ class Evidence:
 
     Attributes:
         offset: ``offset_size``.
-        closeness: The function of that name.
+        overlap: The function of that name.
         top_share: The least probability that a "no shift" learner gives its commonest class.
-        narrow: ``Problem.narrow``.
-        strain: The modularity of labels that may leave classes out, less that of equal shares.
+        single_class: ``Problem.single_class``.
+        modularity_gap: The modularity of labels that may leave classes out, less that of equal shares.
             Equal shares mend mistakes by moving whole clusters, but cut them if classes are absent.
     """
 
     offset: float
-    closeness: float | None = None
+    overlap: float | None = None
     top_share: float = 0.0
-    narrow: bool = False
-    strain: float = 0.0
+    single_class: bool = False
+    modularity_gap: float = 0.0
 
     @classmethod
     def gather(
@@ -61,7 +60,12 @@ class Evidence:
         if not classes:
             return cls(offset_size(problem))
         tops = [float(votes[name].mean(0).max()) for name in votes if assumes[name] == "no shift"]
-        tests = closeness(problem), min(tops, default=0), problem.narrow, strain(problem, votes)
+        tests = (
+            overlap(problem),
+            min(tops, default=0),
+            problem.single_class,
+            modularity_gap(problem, votes),
+        )
         return cls(offset_size(problem), *tests)
 
     def weights(
@@ -69,20 +73,20 @@ class Evidence:
     ) -> dict[str, float]:
         """Each learner's. Those that assume the same thing share its weight equally."""
         rule, kinds = rule or Weighing(), list(assumes.values())
-        camps = self._for_values(rule) if self.closeness is None else self._for_classes(rule)
+        groups = self._for_values(rule) if self.overlap is None else self._for_classes(rule)
         raw = {
-            name: camps.get(kind, 0) / kinds.count(kind) + 1e-9 for name, kind in assumes.items()
+            name: groups.get(kind, 0) / kinds.count(kind) + 1e-9 for name, kind in assumes.items()
         }
         return {name: weight / sum(raw.values()) for name, weight in raw.items()}
 
     def _for_classes(self, rule: Weighing) -> Weights:
-        low, high = rule.caution
-        caution = low + (high - low) * ramp(self.closeness or 0, 0, rule.among)
-        caution *= 1 - ramp(self.offset, *rule.offset)
+        low, high = rule.unadapted
+        unadapted = low + (high - low) * ramp(self.overlap or 0, 0, rule.among)
+        unadapted *= 1 - ramp(self.offset, *rule.offset)
         if self.top_share > rule.collapse:  # Either there is one class, or they are plainly wrong.
-            caution = float(self.narrow)
-        absent = (1 - caution) * rule.absent * ramp(self.strain, *rule.strain)
-        return {"no shift": caution, "shift": 1 - caution - absent, "absent classes": absent}
+            unadapted = float(self.single_class)
+        absent = (1 - unadapted) * rule.absent * ramp(self.modularity_gap, *rule.modularity_gap)
+        return {"no shift": unadapted, "shift": 1 - unadapted - absent, "absent classes": absent}
 
     def _for_values(self, rule: Weighing) -> Weights:
         """The labels' mean may move with the inputs, but not where neither domain ever varies."""
@@ -90,14 +94,14 @@ class Evidence:
         return {"no shift": 0.85 * (1 - offset), "shift": 0.15 * (1 - offset), "offset": offset}
 
 
-def strain(problem: Problem, votes: Votes) -> float:
-    """``Evidence.strain``. It is 0 unless both of the learners that it compares have voted."""
+def modularity_gap(problem: Problem, votes: Votes) -> float:
+    """``Evidence.modularity_gap``. It is 0 unless both of the learners that it compares have voted."""
     pair = [votes[name] for name in ("absent_classes", "equal_shares") if name in votes]
     free, forced = map(problem.graph.modularity, pair) if len(pair) == 2 else (0, 0)
     return free - forced
 
 
-def closeness(problem: Problem) -> float:
+def overlap(problem: Problem) -> float:
     """How often a target row's nearest would be in the source, were both domains of one size.
 
     It is a half if they have one distribution, and near 0 if they lie apart.

@@ -1,20 +1,21 @@
-"""The interface of a learner, and the learners that fit a function to the source."""
+"""The ensemble's members. To add one, write its class and name it in ``default_panel``."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss, normalize, one_hot
 
-from ckb_lightning.labelling.problem import Problem, reduce
+from ckb_lightning import functional
+from ckb_lightning.labelling.clusters import Centres, Discriminant
+from ckb_lightning.labelling.problem import Assumption, Learner, Problem, reduce
 
-Assumption = Literal["no shift", "shift", "absent classes", "offset"]
 _PENALTIES = [10 ** (power / 2) for power in range(-6, 7)]
 
 
-class Side(NamedTuple):
+class Activations(NamedTuple):
     """One domain's batch in a ``Network``. The target's labels are its predictions."""
 
     features: Tensor
@@ -22,18 +23,32 @@ class Side(NamedTuple):
     labels: Tensor
 
 
-Penalty = Callable[[Side, Side], Tensor]
+Penalty = Callable[[Activations, Activations], Tensor]
 
 
-class Learner(Protocol):
-    """One opinion on the target. It may draw from torch's generator, which the panel seeds."""
+def default_panel(
+    classes: bool = True, penalties: Mapping[str, Penalty] | None = None, steps: int = 400
+) -> dict[str, Learner]:
+    """The learners of ``method/recommended``, by name.
 
-    @property
-    def assumes(self) -> Assumption:
-        """What it takes the target to be like. The panel weighs it by the evidence for that."""
-
-    def vote(self, problem: Problem) -> Tensor:
-        """Class probabilities or values for the target's rows, (m, k)."""
+    Args:
+        classes: Whether the labels are classes, and not values.
+        penalties: Each trains a network of its own. By default CKB, and for classes MCC.
+        steps: How long each network trains.
+    """
+    if penalties is None:
+        penalties = {"ckb": _ckb, "mcc": _mcc} if classes else {"ckb": _ckb}
+    panel: dict[str, Learner] = {"source_only": Network(None, steps, classes)}
+    panel |= {name: Network(penalty, steps, classes) for name, penalty in penalties.items()}
+    if not classes:
+        return panel | {"boosting": Boosting(), "centred": CentredRidge()}
+    return panel | {
+        "linear": Linear(),
+        "columns": Discriminant("columns"),
+        "covariance": Discriminant("covariance"),
+        "equal_shares": Centres("shift"),
+        "absent_classes": Centres("absent classes"),
+    }
 
 
 @dataclass
@@ -95,13 +110,11 @@ class Network:
         penalty: The adaptation loss. With none, the target plays no part in training.
         steps: Of 128 rows a domain. The penalty starts after a fifth of them.
         classes: Whether the labels are classes, and not values.
-        decay: The weight decay.
     """
 
     penalty: Penalty | None = None
     steps: int = 400
     classes: bool = True
-    decay: float = 0.01
 
     @property
     def assumes(self) -> Assumption:
@@ -111,26 +124,27 @@ class Network:
         source, target = problem.reduced
         model = self.fit(source, problem.labels, target)
         # The target's own batch statistics take out an offset, but would split a lone class.
-        model.train(self.penalty is not None and not (self.classes and problem.narrow))
+        model.train(self.penalty is not None and not (self.classes and problem.single_class))
         scores = model(target).detach()
         return scores.softmax(1) if self.classes else scores
 
     @torch.enable_grad()
-    def fit(self, source: Tensor, labels: Tensor, target: Tensor | None = None) -> nn.Module:
-        body, head = model = small_network(source.shape[1], labels.shape[1])
-        optimizer = torch.optim.Adam(model.parameters(), weight_decay=self.decay, fused=True)
+    def fit(self, source: Tensor, labels: Tensor, target: Tensor) -> nn.Module:
+        body = nn.Sequential(nn.Linear(source.shape[1], 256), nn.BatchNorm1d(256), nn.Tanh())
+        model = nn.Sequential(body, head := nn.Linear(256, labels.shape[1]))
+        optimizer = torch.optim.Adam(model.parameters(), weight_decay=0.01, fused=True)
         for step in range(self.steps):
             optimizer.param_groups[0]["lr"] = 1e-3 * min(1, 2 * (1 - step / self.steps))
             rows = _batch(len(source))
             features = body(source[rows])
-            known = Side(features, head(features), labels[rows])
+            known = Activations(features, head(features), labels[rows])
             loss = (cross_entropy if self.classes else mse_loss)(known.scores, known.labels)
-            if self.penalty is not None and target is not None and step >= self.steps // 5:
+            if self.penalty is not None and step >= self.steps // 5:
                 scores = head(features := body(target[_batch(len(target))]))
                 guesses = scores.detach()
                 if self.classes:
                     guesses = one_hot(guesses.argmax(1), labels.shape[1]).float()
-                loss = loss + self.penalty(known, Side(features, scores, guesses))
+                loss = loss + self.penalty(known, Activations(features, scores, guesses))
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -146,10 +160,13 @@ def source_error(problem: Problem) -> Tensor:
     return -torch.tensor(model.best_score_, dtype=torch.float32).reshape(-1)
 
 
-def small_network(width: int, outputs: int) -> nn.Sequential:
-    body = nn.Sequential(nn.Linear(width, 256), nn.BatchNorm1d(256), nn.Tanh())
-    return nn.Sequential(body, nn.Linear(256, outputs))
-
-
 def _batch(size: int) -> Tensor:
     return torch.randperm(max(size, 128))[:128] % size
+
+
+def _ckb(s: Activations, t: Activations) -> Tensor:
+    return functional.conditional_kernel_bures(s.features, t.features, s.labels, t.labels)
+
+
+def _mcc(s: Activations, t: Activations) -> Tensor:
+    return functional.class_confusion(t.scores)

@@ -6,18 +6,18 @@ from torch.nn.functional import normalize
 
 from ckb_lightning.labelling.problem import Graph, Problem
 
-#: A row is strange below this share of the source's own lower quartile of fit, up to a ceiling.
+#: A row is novel below this share of the source's own lower quartile of fit, up to a ceiling.
 _SHARE, _CEILING = 0.65, 0.46
 #: Rows that are only hard thin out below the threshold. A group lies well below it: under this
 #: multiple there are at least so many rows for each one that is near the threshold.
 _WELL_BELOW, _NEAR, _RATIO = 0.8, 1.2, 0.55
-#: Below this multiple, a row is strange with or without a group.
+#: Below this multiple, a row is novel with or without a group.
 _ALONE = 0.55
 _FEWEST_KNOWN = 10
 
 
-def strangers(problem: Problem, alone: bool = False) -> Tensor:
-    """Whether each target row is in such a group, or with ``alone`` is very strange by itself."""
+def novel_rows(problem: Problem, alone: bool = False) -> Tensor:
+    """Whether each target row is in such a group, or with ``alone`` lies very far out by itself."""
     *parts, spread = problem.directions
     source, target = (x / spread**0.25 for x in parts)
     anchors = normalize(problem.labels.T @ normalize(source))

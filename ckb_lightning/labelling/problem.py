@@ -1,13 +1,29 @@
-"""What every learner is given, and the views of it that several share."""
+"""What a learner is, what it is given, and the views of the data that several learners share."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
+Assumption = Literal["no shift", "shift", "absent classes", "offset"]
 _NEIGHBOURS = 8
+
+
+class Learner(Protocol):
+    """A member of the ensemble. It may draw from torch's generator, which is seeded for it.
+
+    It has an attribute ``assumes`` and a method ``vote(problem)``.
+    """
+
+    @property
+    def assumes(self) -> Assumption:
+        """What it takes the target to be like. It is weighted by the evidence for that."""
+
+    def vote(self, problem: "Problem") -> Tensor:
+        """Class probabilities or values for the target's rows, (m, k)."""
 
 
 @dataclass
@@ -47,7 +63,7 @@ class Problem:
         return reduce(self.source, self.target, 256)
 
     @cached_property
-    def narrow(self) -> bool:
+    def single_class(self) -> bool:
         """Whether along the class means the target is spread like one class, not like all."""
         source, target = self.reduced
         means = normalize(self.labels.T, p=1) @ source
@@ -58,7 +74,7 @@ class Problem:
 
     @cached_property
     def rooted(self) -> tuple[Tensor, Tensor]:
-        """Signed square roots, which even out the few large coordinates of a row."""
+        """Power normalisation: signed square roots even out a row's few large coordinates."""
         source, target = (x.sign() * x.abs().sqrt() for x in (self.source, self.target))
         return source, target
 
@@ -67,7 +83,7 @@ class Problem:
         """Unit roots on their principal axes, about the source's mean, and each axis's spread."""
         source, target = map(normalize, self.rooted)
         middle = (source.mean(0) + target.mean(0)) / 2
-        axes, values = _axes(
+        axes, values = principal_axes(
             torch.cat([(x - middle) / len(x) ** 0.5 for x in (source, target)]), 256
         )
         spread = (values / values[0].clamp_min(1e-12)).clamp_min(0.01)
@@ -128,10 +144,11 @@ def reduce(source: Tensor, target: Tensor, most: int) -> tuple[Tensor, Tensor]:
     both = torch.cat([source, target])
     both -= both.mean(0)
     if both.shape[1] > most:
-        both = both @ _axes(both, most)[0]
+        both = both @ principal_axes(both, most)[0]
     return both[: len(source)], both[len(source) :]
 
 
-def _axes(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
+def principal_axes(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """The leading right singular vectors, as columns, and their singular values."""
     _, values, axes = torch.svd_lowrank(rows, min(most, *rows.shape), niter=1)
     return axes, values

@@ -8,15 +8,15 @@ from torch.nn.functional import cosine_similarity
 
 from ckb_lightning.labelling.clusters import Gaussian
 from ckb_lightning.labelling.evidence import ramp
-from ckb_lightning.labelling.learners import CentredRidge, Learner
-from ckb_lightning.labelling.polling import Labelling, poll, without_networks
-from ckb_lightning.labelling.problem import Problem
+from ckb_lightning.labelling.learners import CentredRidge
+from ckb_lightning.labelling.problem import Learner, Problem
+from ckb_lightning.labelling.voting import Labelling, take_votes, without_networks
 
 #: As a share of the best source's, the skill or the agreement over which a source comes to count.
-_SOUND = (0.25, 0.5)
+_RELIABLE = (0.25, 0.5)
 
 
-def poll_sources(
+def vote_by_source(
     problem: Problem, origins: Tensor, panel: Mapping[str, Learner], classes: bool, seed: int
 ) -> Labelling:
     """``origins`` numbers each source row's source from 0."""
@@ -26,9 +26,11 @@ def poll_sources(
     def together(quality: Tensor) -> Labelling:
         rows = quality[origins] > 0.5
         pool = Problem(problem.source[rows], problem.labels[rows], problem.target)
-        return poll(pool, panel, classes, seed)
+        return take_votes(pool, panel, classes, seed)
 
-    skill = _soundness([_skill(part, classes) for part in parts]) * (origins.bincount() > 1)
+    skill = _reliability([held_out_score(part, classes) for part in parts]) * (
+        origins.bincount() > 1
+    )
     skill = skill if skill.max() > 0.5 else torch.ones_like(skill)
     pooled, quick = together(skill), without_networks(panel, classes)
     alone = [
@@ -36,9 +38,9 @@ def poll_sources(
         for part, sound in zip(parts, skill, strict=True)
     ]
     agreements = [
-        _likeness(vote, pooled.labels) * bool(s) for vote, s in zip(alone, skill, strict=True)
+        _correlation(vote, pooled.labels) * bool(s) for vote, s in zip(alone, skill, strict=True)
     ]
-    quality = skill * _soundness(agreements)
+    quality = skill * _reliability(agreements)
     quality = quality if quality.max() > 0.5 else skill
     if not torch.equal(quality > 0.5, skill > 0.5):  # Its labels can be learnt, but mean otherwise.
         pooled = together(quality)
@@ -60,34 +62,34 @@ def _alone(
 ) -> Tensor:
     """One source's consensus. Of the classes that it lacks, it repeats the pool's."""
     if not classes:
-        return poll(part, panel, classes, seed).labels
+        return take_votes(part, panel, classes, seed).labels
     present, vote = part.labels.any(0), pooled.clone()
     if (rows := present[pooled.argmax(1)]).sum() > 1:
-        own = poll(Problem(part.source, part.labels, part.target[rows]), panel, classes, seed)
+        own = take_votes(Problem(part.source, part.labels, part.target[rows]), panel, classes, seed)
         vote[rows] = pooled[rows].where(
             ~present, own.labels * pooled[rows][:, present].sum(1, True)
         )
     return vote
 
 
-def _skill(part: Problem, classes: bool) -> float | None:
+def held_out_score(part: Problem, classes: bool) -> float | None:
     """How well half of a source predicts the other half. It is None if that cannot be told."""
     if len(part.source) < 20 or not part.labels.std(0).any():
         return None
     seen, unseen = torch.randperm(len(part.source)).chunk(2)
     halves = Problem(part.source[seen], part.labels[seen], part.source[unseen])
     vote = (Gaussian() if classes else CentredRidge()).vote(halves)
-    return _likeness(vote.float(), part.labels[unseen])
+    return _correlation(vote.float(), part.labels[unseen])
 
 
-def _soundness(scores: list[float | None] | list[float]) -> Tensor:
+def _reliability(scores: list[float | None] | list[float]) -> Tensor:
     best = max((score for score in scores if score is not None), default=0)
     return torch.tensor(
-        [1.0 if x is None or best <= 0 else ramp(x / best, *_SOUND) for x in scores]
+        [1.0 if x is None or best <= 0 else ramp(x / best, *_RELIABLE) for x in scores]
     )
 
 
-def _likeness(first: Tensor, second: Tensor) -> float:
+def _correlation(first: Tensor, second: Tensor) -> float:
     """The correlation of two sets of labels, each column about its own mean."""
     first, second = ((x - x.mean(0)).flatten() for x in (first, second))
     return float(cosine_similarity(first, second, dim=0))

@@ -1,40 +1,15 @@
 """Loss classes for any PyTorch loop, and the terms that make up a model's objective."""
 
-from ckb_lightning.losses.adversarial import CDANTerm, DANNTerm
-from ckb_lightning.losses.alignment import (
-    BuresTerm,
-    CKBTerm,
-    ClasswiseMMDTerm,
-    ClasswiseOTTerm,
-    CORALTerm,
-    KernelBuresTerm,
-    LabelMMDTerm,
-    MMDTerm,
-)
-from ckb_lightning.losses.distances import BuresLoss, CKBLoss, KernelBuresLoss, MMDLoss
-from ckb_lightning.losses.neighbours import NeighbourTerm
-from ckb_lightning.losses.term import Context, DomainOutput, LossTerm
-from ckb_lightning.losses.uncertainty import EntropyTerm, MCCTerm
+# Every class in these files is public, so a new term needs no line here.
+from ckb_lightning.losses.adversarial import *  # noqa: F403
+from ckb_lightning.losses.alignment import *  # noqa: F403
+from ckb_lightning.losses.distances import *  # noqa: F403
+from ckb_lightning.losses.pseudo_labels import *  # noqa: F403
+from ckb_lightning.losses.term import *  # noqa: F403
+from ckb_lightning.losses.uncertainty import *  # noqa: F403
 
-__all__ = [
-    "BuresLoss",
-    "BuresTerm",
-    "CDANTerm",
-    "CKBLoss",
-    "CKBTerm",
-    "CORALTerm",
-    "ClasswiseMMDTerm",
-    "ClasswiseOTTerm",
-    "Context",
-    "DANNTerm",
-    "DomainOutput",
-    "EntropyTerm",
-    "KernelBuresLoss",
-    "KernelBuresTerm",
-    "LabelMMDTerm",
-    "LossTerm",
-    "MCCTerm",
-    "MMDLoss",
-    "MMDTerm",
-    "NeighbourTerm",
-]
+__all__ = sorted(
+    name
+    for name, value in globals().items()
+    if isinstance(value, type) and value.__module__.startswith(__name__)
+)

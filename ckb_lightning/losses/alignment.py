@@ -15,8 +15,6 @@ class CKBTerm(LossTerm):
         solver: ``"iterative"`` uses matrix products alone, so a GPU never waits for the host.
     """
 
-    votes = True
-
     def __init__(
         self, weight: float = 1.0, start: float | None = None, solver: functional.Solver = "exact"
     ) -> None:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError
@@ -19,8 +18,8 @@ class DomainOutput:
         features: The bottleneck's output, (n, width).
         scores: Logits, or standardised predictions in regression, (n, outputs).
         labels: Floats, (n, outputs), with no gradient. For the source they are the true labels,
-            one-hot for classes. For the target they are the model's own predictions.
-        clean: The batch for ``LossTerm.observe``. It is without augmentation.
+            one-hot for classes. For the target they are pseudo-labels: the teacher's under
+            self-training, and otherwise the model's own predictions.
         class_weights: How much each class counts in the target, if a term has estimated it.
         answers: The target's true labels, if the user gave some, with NaN in the other rows. They
             stand in ``labels`` too.
@@ -30,7 +29,6 @@ class DomainOutput:
     features: Tensor
     scores: Tensor
     labels: Tensor
-    clean: "CleanView | None" = None
     class_weights: Tensor | None = None
     answers: Tensor | None = None
     origins: Tensor | None = None
@@ -39,29 +37,25 @@ class DomainOutput:
         parts = self.features[rows], self.scores[rows], self.labels[rows]
         return DomainOutput(*parts, class_weights=self.class_weights)
 
-    def heed_answers(self) -> None:
-        if self.answers is not None:
-            self.labels = torch.where(self.answers.isnan(), self.labels, self.answers)
-
-
-@dataclass
-class CleanView:
-    """Outputs with no gradient. Equal inputs have equal integer ``keys``."""
-
-    keys: Tensor
-    embeddings: Tensor
-    features: Tensor
-    scores: Tensor
-
 
 @dataclass
 class Context:
-    """The settings that a model's terms share, and the state of the run.
+    """The settings that a model's terms share, and the place in the run.
 
-    ``voters`` holds the weight and the term of each that trains a network for a panel.
-    ``fine_tunes`` is set if a panel is training a pretrained backbone that has batch norm.
-    ``foreign`` lists the outputs that are no class of the source, and ``unknown`` is the one for
-    rows that fit none. In a ``sourceless`` run, terms get the target in the source's place.
+    Attributes:
+        width: Of the features.
+        outputs: The number of classes, or of predicted values.
+        classification: Whether the labels are classes.
+        epsilon: The model's, as are the two kernels.
+        target_size: The target's number of rows, if it comes from a ``PairedDataModule``.
+        progress: The share of the run's ``steps`` that has passed.
+        fixed_embeddings: Whether the backbone has nothing to train.
+        fine_tunes: Whether self-training fine-tunes a pretrained backbone that has batch norm.
+        class_weights: The user's, if any.
+        foreign: The outputs that are no class of the source.
+        unknown: The one of those for rows that fit no class.
+        sourceless: Whether there is no source. Terms then get the target in its place.
+        voters: The weight and the term of each that trains a member of the ensemble.
     """
 
     width: int
@@ -84,7 +78,9 @@ class Context:
 
 
 class LossTerm(nn.Module):
-    """Base class. Keep each constructor argument in an attribute of the same name.
+    """Base class: a batch in, a scalar out, and no memory of earlier batches.
+
+    Keep each constructor argument in an attribute of the same name.
 
     Args:
         weight: The term's factor in the objective.
@@ -98,9 +94,6 @@ class LossTerm(nn.Module):
     needs_classes: ClassVar[bool] = False
     #: The default start, as a multiple of the model's ``warmup``.
     warmups: ClassVar[int] = 1
-    #: Whether the term consults a panel, and whether beside such a term it is one of the voices.
-    polls: ClassVar[bool] = False
-    votes: ClassVar[bool] = False
 
     context: Context
 
@@ -114,41 +107,6 @@ class LossTerm(nn.Module):
     def setup(self, context: Context) -> None:
         """Called once the sizes are known. Create parameters here."""
         self.context = context
-
-    def begin(self, resumed: bool) -> None:
-        """Called as training starts. What was observed in another run may no longer hold."""
-
-    def finish(self) -> float:
-        """Called after the last step. The result multiplies the logits, to calibrate them."""
-        return 1.0
-
-    @property
-    def suspends_others(self) -> bool:
-        """Whether, from what it has observed, the other terms should not count for now."""
-        return False
-
-    @property
-    def keeps_source_statistics(self) -> bool:
-        """Whether predictions should use the source's batch statistics, not the target's."""
-        return False
-
-    def source_weights(self, labels: Tensor) -> Tensor | None:
-        """How much each source row should count in batch norm, if not equally."""
-        return None
-
-    def source_scores(self, scores: Tensor) -> Tensor:
-        """The source's scores as they are compared with its labels."""
-        return scores
-
-    def lead(self, batch_size: int) -> int | None:
-        """How many steps before its start the term begins to ``observe``. None means never."""
-        return None
-
-    def observe(self, source: DomainOutput, target: DomainOutput, age: int) -> None:
-        """Runs before any term, with no gradient, and may improve ``target.labels`` for them all.
-
-        ``age`` counts the steps since this term's start, and is negative before it.
-        """
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         """The unweighted value, as a scalar."""

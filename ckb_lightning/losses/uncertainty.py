@@ -25,7 +25,6 @@ class MCCTerm(LossTerm):
 
     aligns = False
     needs_classes = True
-    votes = True
 
     def __init__(
         self, weight: float = 1.0, start: float | None = None, temperature: float = 2.5

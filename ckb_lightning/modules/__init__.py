@@ -1,11 +1,11 @@
-"""The LightningModules."""
+"""The LightningModule, and the callback that self-trains it or any other."""
+
+from torch import nn
 
 from ckb_lightning.files import StrPath
-from ckb_lightning.modules.base import AdaptationModule
-from ckb_lightning.modules.checkpoints import read_checkpoint
-from ckb_lightning.modules.classifier import CKBClassifier
+from ckb_lightning.modules.checkpoints import read_checkpoint, restore
+from ckb_lightning.modules.module import AdaptationModule, CKBClassifier, CKBRegressor
 from ckb_lightning.modules.predictions import Predictions
-from ckb_lightning.modules.regressor import CKBRegressor
 
 __all__ = ["AdaptationModule", "CKBClassifier", "CKBRegressor", "Predictions"]
 
@@ -15,7 +15,11 @@ MODULES: dict[str, type[AdaptationModule]] = {
 }
 
 
-def load_model(path: StrPath) -> AdaptationModule:
+def load_model(path: StrPath, backbone: nn.Module | None = None) -> AdaptationModule:
     """A checkpoint's model, whichever its task."""
     checkpoint = read_checkpoint(path)
-    return MODULES[checkpoint["ckb"]["task"]].from_saved(checkpoint)
+    return restore(
+        MODULES[checkpoint["ckb"]["task"]],
+        checkpoint,
+        {} if backbone is None else {"backbone": backbone},
+    )

@@ -1,14 +1,14 @@
 """The forms in which a batch may come, from our DataModule or from the user's loaders."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from lightning import Trainer
+from lightning_utilities.core.apply_func import apply_to_collections
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.errors import InputError, listing
+from ckb_lightning.tensors import select, tensors_in
 
 _DOMAINS = ("source", "target")
 _INPUT_KEYS = ("inputs", "input", "image", "images", "img", "pixel_values", "features", "x")
@@ -19,21 +19,28 @@ class Part(NamedTuple):
     """One domain's share of a batch. The inputs are a tensor, or a list or dict of them."""
 
     inputs: Any
-    labels: Tensor | None = None
+    labels: Any = None
     origins: Tensor | None = None
 
     @property
     def rows(self) -> int:
-        return len(tree_leaves(self.inputs)[0])
+        return len(self.inputs if isinstance(self.inputs, Tensor) else tensors_in(self.inputs)[0])
+
+    def unlabelled(self) -> "Part":
+        """Its rows whose label is -1 or NaN."""
+        if self.labels is None:
+            return self
+        labels = self.labels.reshape(self.rows, -1)[:, 0]
+        return Part(
+            select(self.inputs, labels.isnan() if labels.is_floating_point() else labels < 0)
+        )
 
 
 def unpack(part: Any, several: bool = False) -> Part:
     """From ``inputs``, ``(inputs, labels)`` or a dict. ``several`` if a sample has such inputs."""
     if isinstance(part, Mapping):
         label = next((key for key in _LABEL_KEYS if key in part), None)
-        rest = {
-            k: v for k, v in part.items() if k != label and isinstance(tree_leaves(v)[0], Tensor)
-        }
+        rest = {key: value for key, value in part.items() if key != label and tensors_in(value)}
         if not rest:
             raise InputError(f"A batch has no tensors to take as inputs, only {listing(part)}.")
         named = [key for key in rest if key in _INPUT_KEYS] or list(rest)
@@ -54,16 +61,12 @@ def by_domain(batch: Any, default: str, several: bool = False) -> dict[str, Part
     return parts
 
 
-def is_sourceless(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and {"target"} <= set(batch) <= {"target", "target_labels"}
-
-
 def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part | None]:
     """The source and the target. A loader that ran out is None.
 
     Labels beside the target's inputs are dropped here. Only the batch's ``target_labels`` count.
     """
-    if is_sourceless(batch):
+    if isinstance(batch, Mapping) and {"target"} <= set(batch) <= {"target", "target_labels"}:
         return None, Part(unpack(batch["target"], several).inputs, batch.get("target_labels"))
     named = isinstance(batch, Mapping) and batch.keys() >= set(_DOMAINS)
     source = unpack(batch["source"]) if named and batch["source"] is not None else None
@@ -79,51 +82,19 @@ def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part
     return source, Part(inputs, batch.get("target_labels"))
 
 
-def evaluation_parts(
-    batch: Any, index: int, trainer: Trainer | None, several: bool, default: str = "source"
-) -> list[tuple[str, Part]]:
-    """A validation or test batch by domain. ``index`` is its loader's, if they take turns."""
-    evaluating = trainer is not None and (trainer.evaluating or trainer.sanity_checking)
-    combined = trainer._evaluation_loop._combined_loader if trainer and evaluating else None
-    loaders = getattr(combined, "iterables", None)
-    if combined is None or not isinstance(loaders, Mapping | Sequence):
-        return list(by_domain(batch, default, several).items())
-    if combined._mode in ("min_size", "max_size_cycle") and len(loaders) > 1:
-        warn(f"The mode '{combined._mode}' may drop or repeat rows in scores. Use 'sequential'.")
-    keys = list(loaders) if isinstance(loaders, Mapping) else list(range(len(loaders)))
-    pieces = (
-        {index: batch}
-        if combined._mode == "sequential"
-        else dict(enumerate(batch[k] for k in keys))
+def with_labelled_rows(source: Any, target: Part | None) -> Part:
+    """The source, joined by the target's rows that have a label. Labels here are dense."""
+    if target is None or target.labels is None:
+        return source
+    rows = target.labels.isfinite().all(1)
+    inputs = apply_to_collections(
+        source.inputs, target.inputs, Tensor, lambda s, t: torch.cat([s, t[rows]])
     )
-    parts: list[tuple[str, Part]] = []
-    for position, piece in pieces.items():
-        names = [name for name in _DOMAINS if name in str(keys[position]).lower()]
-        # Only one unnamed loader can be the source's, or a target's labels could steer the run.
-        domain = names[-1] if names else "target" if position else default
-        if not names and domain != default:
-            warn(
-                "The validation loaders are not named, so the first is scored as the source and "
-                "the rest as the target. To choose, return {'source': ..., 'target': ...}."
-            )
-        parts += by_domain(piece, domain, several).items()
-    return parts
+    return Part(inputs, torch.cat([source.labels, target.labels[rows]]))
 
 
-def fingerprints(inputs: Any) -> Tensor:
-    """An integer for each row, the same for equal rows in any batch."""
-    flat = [leaf.detach().reshape(len(leaf), -1).float() for leaf in tree_leaves(inputs)]
-    bits = torch.cat(flat, 1).view(torch.int32)
-    positions = torch.arange(1, bits.shape[1] + 1, device=bits.device)
-    return (bits * (positions.pow(3) * 2654435761 % 2147483647)).sum(1)
-
-
-def like(weight: Tensor, inputs: Any) -> Any:
-    """On the weight's device, and if they are floats in its precision."""
-    return tree_map_only(
-        Tensor, lambda x: x.to(weight if x.is_floating_point() else weight.device), inputs
-    )
-
-
-def are_images(inputs: Any) -> bool:
-    return isinstance(inputs, Tensor) and inputs.ndim == 4
+def domain_of(loaders: Any, index: int, default: str) -> str:
+    """Of an evaluation loader, by its name. Only the first unnamed one can be the source's."""
+    name = str(list(loaders)[index]).lower() if isinstance(loaders, Mapping) else ""
+    named = [domain for domain in _DOMAINS if domain in name]
+    return named[-1] if named else "target" if index else default

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from lightning import Trainer
 from torch import nn
 
 # Base rate, the backbone's and the head's multiples of it, weight decay, schedule.
@@ -16,12 +17,13 @@ def build_optimizer(
     head: Iterable[nn.Parameter],
     settings: Mapping[str, Any],
     steps: Callable[[], int],
-    fused: bool,
+    trainer: Trainer | None,
     fine_tunes: bool = False,
 ) -> dict[str, Any]:
     """What ``configure_optimizers`` returns. ``steps`` gives the length of the run.
 
-    The recipe ``fine_tunes`` a pretrained batch-norm backbone, which the paper's rates hardly move.
+    Self-training ``fine_tunes`` a pretrained batch-norm backbone, which the paper's rates hardly move.
+
     """
     backbone = list(backbone)
     paper: dict[str, Any] = dict(zip(_SETTINGS, _PAPER[settings["optimizer"]], strict=True))
@@ -40,7 +42,12 @@ def build_optimizer(
         if (trained := [parameter for parameter in parameters if parameter.requires_grad])
     ]
     every = (parameter for group in groups for parameter in group["params"])
-    fused = fused and all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in every)
+    fused = all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in every)
+    if trainer is not None:
+        # Lightning cannot clip a fused optimiser's gradients under mixed precision. And if a
+        # scaler skips the first step, fused SGD goes on with uninitialised momentum.
+        scales = getattr(trainer.precision_plugin, "scaler", None) is not None
+        fused &= not trainer.gradient_clip_val and not (scales and settings["optimizer"] == "sgd")
     options: dict[str, Any] = {"weight_decay": chosen["weight_decay"], "fused": fused or None}
     optimizer: torch.optim.Optimizer
     if settings["optimizer"] == "adam":

@@ -5,47 +5,59 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import yaml
 from torch import nn
 
-from ckb_lightning.descriptions import describe
+from ckb_lightning.descriptions import describe, rebuild
 from ckb_lightning.errors import InputError
-from ckb_lightning.losses import CKBTerm, MCCTerm, NeighbourTerm
-from ckb_lightning.modules.checkpoints import saved_settings
-from ckb_lightning.networks.heads import Headless, find_head, grown
+from ckb_lightning.modules.checkpoints import restore
+from ckb_lightning.networks.heads import Headless, copied, describe_layers, find_head, grown
+from ckb_lightning.shipped import find_config
 
 #: A head that was trained elsewhere keeps its scale, so there is no weight decay.
 _GENTLY = {"lr": 1e-3, "head_lr_scale": 1.0, "backbone_lr_scale": 0.1, "weight_decay": 0.0}
 
 
-def recipe() -> dict[str, Any]:
-    """``method/recommended``. A test holds the two together."""
-    losses = {"neighbours": NeighbourTerm(), "mcc": MCCTerm(), "ckb": CKBTerm()}
-    settings = {"warmup": 0.2, "batch_norm": "target", "augmentation": "strong"}
-    return settings | {"schedule": "decay", "losses": losses}
+def recommended() -> dict[str, Any]:
+    """The model's arguments in ``method/recommended``."""
+    return rebuild(yaml.safe_load(find_config("method/recommended").read_text())["model"])
 
 
 def from_checkpoint(cls: Any, checkpoint: dict[str, Any], changes: dict[str, Any]) -> Any:
     """The network's weights and the schema carry over, and nothing that was learnt of a target."""
     changes = {name: x for name, x in changes.items() if name != "losses" or x is not None}
-    changes = changes if "losses" in changes else recipe() | changes
+    changes, saved = changes if "losses" in changes else recommended() | changes, checkpoint["ckb"]
     for name in {"bottleneck", "layer_order", "in_features"} & changes.keys():
-        if (stored := saved_settings(checkpoint)[name]) not in (
-            given := describe(changes[name]),
-            [given],
-        ):
+        if (stored := saved["settings"][name]) not in (given := describe(changes[name]), [given]):
             raise InputError(f"The checkpoint's {name} is {stored}, and it cannot be changed.")
-    opens = changes.pop("open_set", saved_settings(checkpoint)["open_set"])
-    saved = checkpoint["ckb"] | {"answered": {}, "seed": torch.initial_seed()}
+    saved = saved | {"trained_on": {}, "teacher": None, "seed": torch.initial_seed()}
     if changes.get("embedding_precision", "auto") != "auto":
         saved["backbone"] = saved["backbone"] | {"precision": changes["embedding_precision"]}
     weights = checkpoint["state_dict"].items()
     kept = {name: x for name, x in weights if not re.search(r"running_\w+_source(_\d+)?$", name)}
-    fresh: dict[str, Any] = checkpoint | {"ckb": saved, "state_dict": kept, "optimizer_states": []}
-    model = cls.from_saved(fresh, **changes, open_set=False)
-    model.hparams["open_set"] = opens  # Only now, as it adds an output to those that were loaded.
-    model._meet_data()
-    model.started_elsewhere = True
+    for name in ("network.head.weight", "network.head.bias"):  # A new run has no temperature yet.
+        kept[name] = kept[name] / saved["temperature"]
+    fresh = {"ckb": saved | {"temperature": 1.0}, "state_dict": kept, "optimizer_states": []}
+    model = restore(cls, checkpoint | fresh, changes)
+    if model.schema is not None:
+        model.adopt(model.schema.extended([], model.hparams["open_set"]))
+    model.warm_start = True
     return model
+
+
+def check_source_free(model: Any) -> None:
+    """Refuse what cannot be done without a source."""
+    objective, schema = model.objective, model.schema
+    others = len(objective.terms) - len(objective.members()) - 1
+    opens = model.hparams["open_set"] and schema.unknown_index >= model.learnt_outputs
+    reasons = {
+        "The model is not trained": not model.learnt_outputs,
+        "A regression has no clusters to go by": model.task == "regression",
+        "Only method/recommended adapts without one": not objective.self_training or others,
+        "Unknown rows are found by comparing with the source's": opens,
+    }
+    for reason in (reason for reason, holds in reasons.items() if holds):
+        raise InputError(f"There is no source. {reason}. Give --data.source.")
 
 
 def from_classifier(
@@ -59,11 +71,15 @@ def from_classifier(
             f"{len(set(names))} different classes. It needs a name for each, and two or more: give "
             "a single logit a row of zeros before it. If that layer is not the head, pass head=."
         )
+    plain = copied(classifier, {id(layer): grown(layer, layer.out_features)})
     shape = {"bottleneck": [], "in_features": layer.in_features}
-    model = cls(len(names), Headless(classifier, name), **recipe() | _GENTLY | shape | changes)
-    model.network.backbone.description |= {"head": name, "classes": names}
+    model = cls(len(names), Headless(classifier, name), **recommended() | _GENTLY | shape | changes)
+    model.network.backbone.description |= {
+        "head": name,
+        "classes": names,
+        "layers": describe_layers(plain),
+    }
     ours = model.network.head
-    nn.init.zeros_(ours.bias)  # Theirs may have none.
-    ours.load_state_dict(grown(layer, ours.out_features).state_dict(), strict=False)
-    model._trained = model.started_elsewhere = True
+    ours.load_state_dict(grown(layer, ours.out_features).state_dict())
+    model.learnt_outputs, model.warm_start = len(names), True
     return model.eval()

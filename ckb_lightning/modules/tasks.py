@@ -91,6 +91,13 @@ class Classes:
             "info_max": InformationMaximisation(count),
         }
 
+    def scores(self, metrics: dict[str, Metric]) -> dict[str, Tensor]:
+        scores = _computed(metrics)
+        if "bnm" in scores:  # Each factor is near 0 for one kind of failure.
+            agreement = scores["class_ami"].clamp_min(0)
+            scores["score"] = scores["bnm"] * agreement * scores.get("source_accuracy", 1)
+        return scores
+
 
 class Values:
     def supervised_loss(
@@ -127,6 +134,19 @@ class Values:
     def metrics(self, network: Network, unknown: int | None) -> dict[str, Metric]:
         centre = network.labels.mean.tolist() or [0.0] * network.head.out_features
         return {domain: RegressionScores(centre) for domain in ("source", "target")}
+
+    def scores(self, metrics: dict[str, Metric]) -> dict[str, Tensor]:
+        return _computed(metrics)
+
+
+def _computed(metrics: dict[str, Metric]) -> dict[str, Tensor]:
+    scores: dict[str, Tensor] = {}
+    for name, metric in metrics.items():
+        if metric.update_called and isinstance(value := metric.compute(), dict):
+            scores |= {f"{name}_{key}": part for key, part in value.items()}
+        elif metric.update_called:
+            scores[name] = value
+    return scores
 
 
 def check_level(level: float, task: str) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from ckb_lightning.errors import InputError, first_line, suggestion
-from ckb_lightning.networks.heads import Headless
+from ckb_lightning.networks.heads import Headless, copied
 from ckb_lightning.networks.hugging_face import IMAGENET, saved_transformer, transformer
 from ckb_lightning.networks.signals import RandomKernels
 from ckb_lightning.schema import Schema
@@ -77,7 +77,7 @@ def build_backbone(
     if isinstance(backbone, nn.Module):
         if saved and "head" in saved and not isinstance(backbone, Headless):
             backbone = Headless(backbone, saved["head"])
-        return Backbone(backbone, saved or {"name": "custom", "width": None, **IMAGENET})
+        return Backbone(copied(backbone), saved or {"name": "custom", "width": None, **IMAGENET})
     if backbone is None or backbone == "none":
         return Backbone(_Flatten(), saved or {"name": "none", "width": None})
     if backbone == "rocket":
@@ -193,16 +193,15 @@ def _timm(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """``saved`` holds a checkpoint's arguments for the model. It is never fetched from anywhere."""
     import timm
-    from timm.models import _hub
 
     origin, _, place = name.partition(":")
-    readers: Any = {
-        "hf-hub": _hub.load_model_config_from_hf,
-        "local-dir": _hub.load_model_config_from_path,
-    }
-    if saved is None and origin in readers:
-        described, _, arguments = readers[origin](place)
+    if saved is None and origin == "hf-hub":
+        described, _, arguments = timm.models.load_model_config_from_hf(place)
         fixed = described.get("fixed_input_size")
+    elif saved is None and origin == "local-dir":
+        config = json.loads(Path(place, "config.json").read_text("utf-8"))
+        arguments = config.get("model_args", {})
+        fixed = config.get("pretrained_cfg", config).get("fixed_input_size")
     elif ":" in name or not timm.is_model(name):
         hint = suggestion(name, [*timm.list_models(), "lenet", "alexnet"])
         raise InputError(

@@ -24,7 +24,7 @@ _COPIES: WeakKeyDictionary[Network, tuple[Any, nn.Module, Any]] = WeakKeyDiction
 
 def has_bfloat16() -> bool:
     """Whether the processor computes in it. Elsewhere it is emulated, and slower than float32."""
-    return torch.cpu._is_avx512_bf16_supported()
+    return bool(getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16"))
 
 
 @dataclass(frozen=True)

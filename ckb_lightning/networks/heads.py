@@ -1,13 +1,18 @@
-"""Taking the head off a user's own classifier, and giving a head more outputs."""
+"""A user's own classifier: copying it, taking off its head, and saving its layers as data."""
 
 import copy
+import inspect
+import json
+from collections import OrderedDict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ckb_lightning.errors import InputError, listing
+from ckb_lightning.tensors import tensors_in
+
+_LAYERS = {n: x for n, x in vars(nn).items() if isinstance(x, type) and issubclass(x, nn.Module)}
 
 
 def find_head(classifier: nn.Module, name: str | None) -> tuple[str, nn.Linear]:
@@ -26,21 +31,30 @@ def find_head(classifier: nn.Module, name: str | None) -> tuple[str, nn.Linear]:
     return name, layers[name]
 
 
+def copied(module: nn.Module, replaced: dict[int, Any] | None = None) -> nn.Module:
+    """The user's own is left alone. Weight norm keeps a computed tensor, which cannot be copied."""
+    values = (value for layer in module.modules() for value in vars(layer).values())
+    computed = {
+        id(x): x.detach().clone() for x in values if isinstance(x, Tensor) and not x.is_leaf
+    }
+    return copy.deepcopy(module, computed | (replaced or {}))
+
+
 class Headless(nn.Module):
     """A copy of a classifier that gives what its head would be given."""
 
     def __init__(self, classifier: nn.Module, head: str) -> None:
         super().__init__()
         self.place = f"0.{head}".rstrip(".")
-        self.model = nn.Sequential(copy.deepcopy(classifier))
-        self.model.set_submodule(self.place, _Gap(find_head(classifier, head)[1].out_features))
+        layer = find_head(classifier, head)[1]
+        self.model = nn.Sequential(copied(classifier, {id(layer): _Gap(layer.out_features)}))
 
     def forward(self, *inputs: Any, **named: Any) -> Tensor:
         seen: list[Tensor] = []
         gap = self.model.get_submodule(self.place)
         with gap.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-            logits = tree_leaves(self.model[0](*inputs, **named))
-        last = any(isinstance(x, Tensor) and x.shape[1:] == (gap.outputs,) for x in logits)
+            logits = tensors_in(self.model[0](*inputs, **named))
+        last = any(x.shape[1:] == (gap.outputs,) for x in logits)
         if len(seen) != 1 or seen[0].ndim != 2 or not last:
             raise InputError(
                 f"The layer '{self.place[2:]}' is no head. Name the right one as head=."
@@ -61,10 +75,48 @@ class _Gap(nn.Module):
 
 @torch.no_grad()
 def grown(head: nn.Linear, outputs: int) -> nn.Linear:
-    """With further outputs, which start as the mean of the others and so never win."""
-    wider = copy.deepcopy(head)
-    for name, values in head.named_parameters():
+    """A plain copy. Further outputs start as the mean of the others, and so never win."""
+    head = copied(head)  # type: ignore[assignment]
+    head(head.weight.new_zeros(head.in_features))  # Weight norm computes its weight in a call.
+    wider = nn.utils.skip_init(nn.Linear, head.in_features, outputs)
+    bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias
+    for name, values in (("weight", head.weight), ("bias", bias)):
         extra = values.mean(0, keepdim=True).repeat_interleave(outputs - len(values), 0)
         setattr(wider, name, nn.Parameter(torch.cat([values, extra])))
-    wider.out_features = outputs
     return wider
+
+
+def describe_layers(module: nn.Module) -> Any:
+    """A sequence of torch's own layers as plain data, or None if it holds other code."""
+    try:
+        described = _described(module)
+        with torch.device("meta"):
+            rebuilt = rebuild_layers(described)
+    except (TypeError, AttributeError, KeyError):
+        return None
+    same = (
+        repr(rebuilt) == repr(module) and rebuilt.state_dict().keys() == module.state_dict().keys()
+    )
+    return described if same else None
+
+
+def rebuild_layers(described: Any) -> nn.Module:
+    name, arguments = described
+    if name == "Sequential":
+        return nn.Sequential(OrderedDict((n, rebuild_layers(x)) for n, x in arguments.items()))
+    return _LAYERS[name](**arguments)
+
+
+def _described(module: nn.Module) -> Any:
+    name = {cls: name for name, cls in _LAYERS.items()}[type(module)]
+    if name == "Sequential":
+        return [name, {key: _described(layer) for key, layer in module.named_children()}]
+    names = inspect.signature(type(module)).parameters.keys() - {
+        "args",
+        "kwargs",
+        "device",
+        "dtype",
+    }
+    arguments = {n: module.bias is not None if n == "bias" else getattr(module, n) for n in names}
+    json.dumps(arguments)  # It raises unless they are plain.
+    return [name, arguments]

@@ -1,7 +1,7 @@
 """Standardisation, backbone, bottleneck and head."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.networks.backbones import Backbone
-from ckb_lightning.networks.norms import DomainNorm, normalised, separate_domains
+from ckb_lightning.networks.norms import SourceStatistics, has_statistics, normalised
 from ckb_lightning.schema import Schema
 
 LayerOrder = Literal["norm_first", "activation_first"]
@@ -49,7 +49,7 @@ class Network(nn.Module):
     """Maps inputs to logits, or in regression to values in the labels' own units.
 
     Each bottleneck layer is a projection, batch norm and an activation: tanh for the last, and
-    LeakyReLU(0.2) before it.
+    LeakyReLU(0.2) before it. In evaluation, the logits are divided by ``temperature``.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Network(nn.Module):
         self.inputs, self.labels = Affine(), Affine()
         frozen = frozen or "takes" in backbone.description  # Only image backbones are trained.
         self.backbone, self.frozen = backbone, frozen
-        self.takes_embeddings = False
+        self.takes_embeddings, self.temperature = False, 1.0
         self._recorded: list[Outputs] | None = None
         if frozen:
             backbone.requires_grad_(False)
@@ -79,33 +79,17 @@ class Network(nn.Module):
             previous = width
         self.bottleneck = nn.Sequential(*layers)
         self.head = nn.Linear(previous, outputs)
-        if target_statistics:
-            separate_domains(self.bottleneck if frozen else self)
-        self._norms = [layer for layer in self.modules() if isinstance(layer, DomainNorm)]
+        layers_by_name = self.named_modules() if target_statistics else ()
+        norms = [name for name, layer in layers_by_name if has_statistics(layer)]
+        learns = [name for name in norms if not (frozen and name.startswith("backbone."))]
+        self.sources = SourceStatistics(learns)
+        self.sources.keep(self, 1)
+        self.register_state_dict_post_hook(_save_sources)
+        self.register_load_state_dict_pre_hook(_load_sources)
 
-    @contextmanager
-    def on_source(self, origins: Tensor | None = None) -> Iterator[None]:
-        """With ``target_statistics``, batch norm uses the source's within this block.
-
-        ``origins`` numbers each row's source. By default all are from the first.
-        """
-        for norm in self._norms:
-            norm.on_source, norm.origins = True, origins
-        try:
-            yield
-        finally:
-            for norm in self._norms:
-                norm.on_source, norm.origins = False, None
-
-    def keep_sources(self, count: int) -> None:
-        """Make room for the statistics of so many."""
-        for norm in self._norms:
-            norm.keep_sources(count)
-
-    def copy_source_statistics(self) -> None:
-        """Overwrite the target's statistics, where they are kept apart."""
-        for norm in self._norms:
-            norm.copy_source_statistics()
+    def on_source(self, number: int = 0) -> AbstractContextManager[None]:
+        """With ``target_statistics``, batch norm uses that source's within the block."""
+        return self.sources.use(self, number)
 
     @property
     def is_lazy(self) -> bool:
@@ -161,7 +145,8 @@ class Network(nn.Module):
         features = embeddings = self.embed(inputs)
         for layer in self.bottleneck:
             features = normalised(layer, features, weights)
-        return Outputs(embeddings, features, self.head(features))
+        scores = self.head(features)
+        return Outputs(embeddings, features, scores if self.training else scores / self.temperature)
 
     def forward(self, inputs: Any) -> Tensor:
         outputs = self.stages(inputs)
@@ -177,6 +162,14 @@ class Network(nn.Module):
             yield self._recorded
         finally:
             self._recorded = None
+
+
+def _save_sources(network: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    network.sources.save(state, prefix)
+
+
+def _load_sources(network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    network.sources.load(network, state, prefix)
 
 
 @contextmanager

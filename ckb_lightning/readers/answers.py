@@ -1,7 +1,8 @@
 """The ``target_labels`` file: a few true labels, as people leave them in a spreadsheet."""
 
+import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -37,6 +38,20 @@ class Answers:
     suggested: list[int]
 
 
+def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
+    """Of each row's content."""
+    batches = (domain.rows.take(np.array(rows[n : n + 256])) for n in range(0, len(rows), 256))
+    contents = (row.tobytes() for batch in batches for row in batch.numpy())
+    return [hashlib.sha256(content).hexdigest()[:32].encode().hex() for content in contents]
+
+
+def fingerprints(domain: Domain, rows: Sequence[int]) -> list[str]:
+    """For a file of rows to label. A row number alone would name another row after a sort."""
+    if domain.items is not None or not (domain.rows.in_memory or domain.rows.kind == "texts"):
+        return [""] * len(rows)
+    return ["r" + bytes.fromhex(digest[:24]).decode() for digest in row_digests(domain, rows)]
+
+
 def label_headers(schema: Schema) -> list[str]:
     several = schema.outputs[1:] if schema.task == "regression" else []
     return ["label", *(f"label_{name}" for name in several)]
@@ -55,6 +70,7 @@ def read_answers(
     if frame.empty:
         warn(f"Every label of {name} is blank, so it is not used. Fill in its column 'label'.")
         return None
+    frame = _followed(name, frame, target) if "fingerprint" in frame else frame
     items = {_key(target.item(row)).replace("\\", "/"): row for row in range(len(target))}
     if schema.task == "regression":
         values = to_numbers(Path(name), frame[headers], options.decimal)
@@ -110,7 +126,33 @@ def has_labels(path: Path) -> bool:
     return any(name.casefold() == "label" and frame[name].notna().any() for name in frame)
 
 
+def _followed(name: str, frame: pd.DataFrame, target: Domain) -> pd.DataFrame:
+    """With the items that its rows have now, in case the target has been sorted or edited."""
+    marks = frame["fingerprint"].dropna().map(_key)
+    if marks.empty:
+        return frame
+    now = dict(enumerate(fingerprints(target, range(len(target)))))
+    places = {mark: row for row, mark in now.items()}
+    if target.items is not None or not marks.isin(places).any():
+        raise InputError(
+            f"No fingerprint in {name} is that of a row of {target.name}, so the file is for another "
+            "target, or the source's columns have changed. If its items still name the right rows, "
+            "delete its column 'fingerprint'."
+        )
+    items = frame["item"].astype(object).map(_key)
+    stays = (
+        pd.Series([x.isdigit() and now.get(int(x)) for x in items[marks.index]], marks.index)
+        == marks
+    )
+    items.update(marks[~stays].map(places).dropna().astype(int).astype(str))
+    if len(gone := marks.index[~marks.isin(places)]):
+        warn(f"{target.name} no longer has what {name} labels in row(s) {listing(gone)}.")
+    return frame.assign(item=items).drop(gone)
+
+
 def _frame(data: Any, headers: list[str], options: ReadOptions) -> tuple[str, pd.DataFrame]:
+    if isinstance(data, pd.Series):
+        data = data.to_dict()
     if isinstance(data, Mapping):
         rows = [[item, *np.ravel(np.asarray(label, object))] for item, label in data.items()]
         if any(len(row) != 1 + len(headers) for row in rows):
@@ -119,7 +161,7 @@ def _frame(data: Any, headers: list[str], options: ReadOptions) -> tuple[str, pd
     wanted = ["item", *headers]
     plain = ReadOptions(decimal=options.decimal, encoding=options.encoding, label_columns=wanted)
     frame = read_frame(existing(data), plain)
-    spelling = {name.casefold(): name for name in [*wanted, "chosen"]}
+    spelling = {name.casefold(): name for name in [*wanted, "chosen", "fingerprint"]}
     frame = frame.rename(columns=lambda name: spelling.get(name.casefold(), name))
     if missing := [name for name in wanted if name not in frame]:
         raise InputError(

@@ -11,17 +11,20 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
+from jsonargparse import Namespace
 from tqdm.auto import tqdm
 
+from ckb_lightning import migrate
 from ckb_lightning.data.benchmarks import check_present, domain_name, get_benchmark
 from ckb_lightning.errors import InputError, first_line, listing
-from ckb_lightning.files import StrPath, write_json
-from ckb_lightning.runs.configs import find_config
-from ckb_lightning.runs.request import Request, flags
+from ckb_lightning.files import write_json
+from ckb_lightning.runs.parser import GROUPS, OPTIONS, build_parser, config_places, parse
 from ckb_lightning.runs.results import FORMAT_VERSION, read_results, write_tables
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve
+from ckb_lightning.shipped import find_config
 
 # Settings that the benchmark sets for each run.
 _OWN = ("ckpt_path", "seed_everything", "trainer.default_root_dir")
@@ -42,38 +45,20 @@ class Job:
         return output.joinpath("runs", *(re.sub(r"[^\w.=-]+", "_", n)[-200:] for n in names))
 
 
-@dataclass
-class Benchmark:
-    """Tasks x methods x seeds. The fields are the flags of ``ckb benchmark``.
-
-    ``args`` are the flags that go to each fit.
-    """
-
-    tasks: Sequence[str] | None = None
-    methods: Sequence[str] = ("source_only", "ckb", "ckb_mmd")
-    seeds: Sequence[int] = (0, 1, 2)
-    lambdas: Sequence[float | None] = (None,)
-    epsilons: Sequence[float | None] = (None,)
-    output: StrPath = "runs/benchmark"
-    keep_checkpoints: bool = False
-    args: Sequence[str] = ()
-
-    def run(self) -> None:
-        """Fit what is still missing, and write and print the table."""
-        _run(self, list(self.args))
-
-
-def _run(options: Benchmark, shared: list[str]) -> None:
-    given, output = Request.read(shared).given, Path(options.output).expanduser()
-    if clash := [name for name, _ in flags(shared) if name[2:] in _OWN]:
-        raise InputError(f"{listing(clash)} is set for each run. Use --seeds and --output.")
+def run_benchmark(args: Sequence[str]) -> None:
+    """Fit what is still missing, and write and print the table. Other flags go to each fit."""
+    parser = build_parser("benchmark")
+    options, flags = parse(parser, args).config, parse(parser, args, defaults=False).config
+    given, output = _shared_settings(parser, flags), Path(options.output).expanduser()
+    if clash := [name for name in _OWN if any(x.partition("=")[0] == f"--{name}" for x in args)]:
+        raise InputError(f"--{clash[0]} is set for each run. Use --seeds and --output.")
     if not re.fullmatch(r"1|\[\d+\]|\d+,", str(given.get("trainer.devices", 1))):
         raise InputError(
             "Each run of a benchmark takes one device. To use several, start the command once for "
             "each with the same --output, as with CUDA_VISIBLE_DEVICES=0 and =1."
         )
     jobs = _jobs(options, given)
-    _check_settings(output, given)
+    _check_settings(output, given, parser)
     failed = []
     for job in (bar := tqdm(jobs, unit="run")):
         bar.set_description(f"{Path(job.source).stem} → {Path(job.target).stem}, {job.method}")
@@ -83,7 +68,7 @@ def _run(options: Benchmark, shared: list[str]) -> None:
             with FileLock(folder / "lock", timeout=0):
                 if any(result["status"] == "ok" for result in read_results(folder)):
                     continue
-                result = _attempt(job, folder, shared, options)
+                result = _attempt(job, folder, args, options)
                 write_json(folder / "result.json", result)
         except Timeout:  # Another process that shares the output folder is running it.
             continue
@@ -97,7 +82,7 @@ def _run(options: Benchmark, shared: list[str]) -> None:
         raise InputError(f"{len(failed)} of {len(jobs)} runs failed. Run again to retry those.")
 
 
-def _jobs(options: Benchmark, given: dict[str, Any]) -> list[Job]:
+def _jobs(options: Namespace, given: dict[str, Any]) -> list[Job]:
     name = given.get("data.benchmark")
     if options.tasks:
         tasks = [_split_task(task) for task in options.tasks]
@@ -117,7 +102,9 @@ def _jobs(options: Benchmark, given: dict[str, Any]) -> list[Job]:
             check_present(name, given.get("data.root"), domain)
     for method in options.methods:
         _method_config(method)
-    grid = itertools.product(options.seeds, options.methods, options.lambdas, options.epsilons)
+    grid = itertools.product(
+        options.seeds, options.methods, options.lambdas or [None], options.epsilons or [None]
+    )
     return [Job(s, t, method, w, e, seed) for seed, method, w, e in grid for s, t in tasks]
 
 
@@ -132,25 +119,38 @@ def _method_config(method: str) -> Path:
     return find_config(named)
 
 
-def _check_settings(output: Path, given: dict[str, Any]) -> None:
+def _shared_settings(parser: Any, flags: Namespace) -> dict[str, Any]:
+    """Those that were given for every fit, as plain data, by keys such as ``model.lr``."""
+    settings = yaml.safe_load(parser.dump(flags, skip_validation=True)) or {}
+    own = {*OPTIONS["benchmark"], "keep_checkpoints", *GROUPS}
+    flat = {f"{group}.{k}": x for group in GROUPS for k, x in settings.get(group, {}).items()}
+    return {key: x for key, x in settings.items() if key not in own} | flat
+
+
+def _check_settings(output: Path, given: dict[str, Any], parser: Any) -> None:
     """Runs with other settings must not mix into one table."""
-    harmless = ("data.source", "data.target", "data.num_workers", "data.download", "pictures")
-    settings = {k: str(v) for k, v in given.items() if not k.startswith((*harmless, "trainer.log"))}
-    path = output / "settings.json"
+    harmless = {"data.source", "data.target", "data.num_workers", "data.download", "pictures"}
+    harmless |= {"trainer.logger", "trainer.log_every_n_steps"}
+    settings, path = {k: x for k, x in given.items() if k not in harmless}, output / "settings.json"
     if any(result["status"] == "ok" for result in read_results(output)) and path.is_file():
-        saved = json.loads(path.read_text())["settings"]
+        flags = migrate.benchmark_flags(json.loads(path.read_text()))
+        saved = _shared_settings(parser, parse(parser, flags, defaults=False).config)
         if changed := [key for key in saved | settings if saved.get(key) != settings.get(key)]:
             raise InputError(
                 f"{output} holds runs with other settings ({listing(changed)}). Restore them to "
                 "resume, or choose another --output."
             )
-    write_json(path, {"format_version": FORMAT_VERSION, "settings": settings})
+    write_json(path, {"format_version": migrate.BENCHMARK_SETTINGS_VERSION, "settings": settings})
 
 
-def _attempt(job: Job, folder: Path, shared: list[str], options: Benchmark) -> dict[str, Any]:
+def _attempt(job: Job, folder: Path, args: Sequence[str], options: Namespace) -> dict[str, Any]:
     """One fit. An interrupted one continues from its checkpoint."""
-    pairs = list(flags(shared))
-    configs = [pair for pair in pairs if pair[0] == "--config"]
+    # The method goes after the configs, and before the flags.
+    places = config_places(args)
+    configs = [args[place].removeprefix("--config=") for place in places]
+    flags = [
+        x for place, x in enumerate(args) if place not in places and x not in ("-c", "--config")
+    ]
     own = {
         "data.source": job.source,
         "data.target": job.target,
@@ -162,25 +162,23 @@ def _attempt(job: Job, folder: Path, shared: list[str], options: Benchmark) -> d
     saved = sorted(folder.glob("*/last.ckpt"), key=os.path.getmtime)
     if saved and not read_results(folder):
         own["ckpt_path"] = saved[-1]
-    ordered = [
-        ("--pictures", "false"),
-        ("--trainer.devices", "1"),
-        ("--trainer.enable_progress_bar", "false"),
-        *configs,
-        ("--config", _method_config(job.method)),
-        *(pair for pair in pairs if pair not in configs and own.get(pair[0][2:]) is None),
-        *((f"--{name}", value) for name, value in own.items() if value is not None),
+    if "WandbLogger" in str(options.trainer.logger):
+        own["trainer.logger.init_args.name"] = (
+            f"{Path(job.source).stem}-{Path(job.target).stem} {job.method} {folder.name}"
+        )
+        own["trainer.logger.dict_kwargs.group"] = Path(options.output).resolve().name
+        own["trainer.logger.dict_kwargs.job_type"] = job.method
+    args = [
+        *("--pictures=false", "--trainer.devices=1", "--trainer.enable_progress_bar=false"),
+        *(f"--config={name}" for name in (*configs, _method_config(job.method))),
+        *flags,
+        *("--data.source=null", "--data.target=null"),
+        *(f"--{name}={value}" for name, value in own.items() if value is not None),
     ]
-    args = [flag if value is None else f"{flag}={value}" for flag, value in ordered]
-    if "WandbLogger" in str(Request.read(args).given.get("trainer.logger")):
-        name = f"{Path(job.source).stem}-{Path(job.target).stem} {job.method} {folder.name}"
-        tags = {"group": Path(options.output).resolve().name, "job_type": job.method}
-        args += [f"--trainer.logger.dict_kwargs.{key}={value}" for key, value in tags.items()]
-        args.append(f"--trainer.logger.init_args.name={name}")
     result: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(job)}
     start = time.perf_counter()
     try:
-        scores = Run(resolve("fit", args)).fit().summary["scores"]
+        scores = Run(resolve("benchmark", args)).fit().summary["scores"]
         result |= {"status": "ok", "error": "", **scores}
     except Exception as error:  # One failure must not cost the other runs.
         cause = str(error) if isinstance(error, InputError) else repr(first_line(error))

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckb_lightning.advice.outputs import outputs
 from ckb_lightning.comparison import Comparison, compare
+from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.prepare import prepare
 from ckb_lightning.errors import InputError
 from ckb_lightning.files import StrPath, check_dense_size
@@ -82,11 +84,9 @@ def _through_checkpoint(
         read.check_suits(domain, schema, image_size)
         frozen = FrozenBackbone(model.network) if model.network.takes_embeddings else None
         rows = prepare(domain, skip, frozen).rows
-        with torch.no_grad():
-            batches = np.split(np.arange(len(rows)), range(64, len(rows), 64))
-            outputs = [model.predict_step(rows.take(batch)) for batch in batches]
-        features.append(torch.cat([output["embeddings"].cpu() for output in outputs]))
-        predicted.append(torch.cat([output["predictions"].cpu() for output in outputs]))
+        _, found, scores = outputs(model, Split(rows, np.arange(len(rows))))
+        features.append(found)
+        predicted.append(scores if model.task == "regression" else scores.argmax(1))
     return domains, features, predicted
 
 

@@ -19,9 +19,11 @@ _MARKER = "slurm_job"
 class SavedTrainerSettings(Callback):
     """Writes the settings that shape a run into its checkpoints, as plain data."""
 
-    def __init__(self, settings: dict[str, Any], every_n_steps: int | None = None) -> None:
+    def __init__(
+        self, settings: dict[str, Any], every_n_steps: int | None = None, log_model: Any = False
+    ) -> None:
         self.settings = plain_only({name: settings.get(name) for name in KEPT})
-        self.every_n_steps = every_n_steps
+        self.every_n_steps, self.log_model = every_n_steps, log_model
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         run: dict[str, Any] = {"save_every_n_steps": self.every_n_steps, "best": []}
@@ -30,34 +32,29 @@ class SavedTrainerSettings(Callback):
                 run["best"].append(
                     plain_only({name: getattr(callback, name) for name in _WATCHING})
                 )
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger) and logger._experiment is not None:
-                given = {name: logger._wandb_init.get(name) for name in ("project", "entity")}
-                modes = {"offline": logger._offline, "log_model": logger._log_model}
-                run["wandb"] = plain_only(given | modes | {"id": logger.version})
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            if isinstance(logger, WandbLogger):
+                made = logger.experiment  # A sweep may have given it another project.
+                names = {"project": made.project, "entity": made.entity or None, "id": made.id}
+                run["wandb"] = names | {"offline": made.offline, "log_model": self.log_model}
         checkpoint["ckb_trainer"], checkpoint["ckb_run"] = self.settings, run
 
 
-def take_up(run: Mapping[str, Any], settings: dict[str, Any], folder: Path) -> None:
-    """Add the earlier run's logger and checkpoints to a Trainer's settings that have none."""
-    if not any(isinstance(callback, ModelCheckpoint) for callback in settings["callbacks"]):
-        for saved in run.get("best", ()):
-            best: Any = {name: saved.get(name) for name in _WATCHING}
-            # It goes on in its old folder only if that lies beside the new one.
-            beside = Path(str(best["dirpath"])).parents[1:2] == (folder.resolve().parent,)
-            settings["callbacks"].append(
-                ModelCheckpoint(**best | ({} if beside else {"dirpath": None}))
-            )
-    if not (tracked := run.get("wandb")):
-        return
-    if settings["logger"] is None:
-        known = ("project", "entity", "offline", "log_model")
-        settings["logger"] = WandbLogger(save_dir=folder, **{name: tracked[name] for name in known})
-    loggers = settings["logger"] if isinstance(settings["logger"], list) else [settings["logger"]]
-    for logger in loggers:
-        same = isinstance(logger, WandbLogger) and logger._project == tracked["project"]
-        if same and logger._id is None:
-            logger._id = logger._wandb_init["id"] = tracked["id"]
+def best_checkpoints(run: Mapping[str, Any], folder: Path) -> list[Callback]:
+    """The earlier run's. Each goes on in its old folder only if that lies beside the new one."""
+    callbacks: list[Callback] = []
+    for saved in run.get("best", ()):
+        best: Any = {name: saved.get(name) for name in _WATCHING}
+        beside = Path(str(best["dirpath"])).parents[1:2] == (folder.resolve().parent,)
+        callbacks.append(ModelCheckpoint(**best | ({} if beside else {"dirpath": None})))
+    return callbacks
+
+
+def wandb_logger(tracked: Mapping[str, Any], folder: Path) -> WandbLogger:
+    """For the W&B run that the checkpoint was logged to."""
+    mode: Any = {"mode": "offline"} if tracked["offline"] else {}
+    names = {name: tracked[name] for name in ("project", "entity", "id", "log_model")}
+    return WandbLogger(save_dir=folder, **names, **mode)
 
 
 def requeued(folder: Path, settings: Mapping[str, Any], first: bool) -> Path | None:

@@ -1,34 +1,38 @@
 """A model, its data and its Trainer, made from settings."""
 
 import os
+import signal
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
-from lightning import Callback, Trainer, seed_everything
+from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint, ProgressBar
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ckb_lightning.advice.checking import check, conformal_radius
 from ckb_lightning.advice.suggesting import suggest, write_questions
-from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter
+from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter, tracking
 from ckb_lightning.callbacks.progress import RunProgress
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.descriptions import describe
 from ckb_lightning.errors import InputError, Stopped, first_line, warn
 from ckb_lightning.files import StrPath, check_not_input, replacing
 from ckb_lightning.modules import MODULES, AdaptationModule, starting
-from ckb_lightning.modules.checkpoints import read_checkpoint, saved_settings
+from ckb_lightning.modules.checkpoints import read_checkpoint, restore
 from ckb_lightning.modules.tasks import check_level
-from ckb_lightning.runs import folders
-from ckb_lightning.runs.request import CONFIG_VERSION
-from ckb_lightning.runs.resuming import SavedTrainerSettings, requeued, take_up
+from ckb_lightning.randomness import seeded
+from ckb_lightning.runs import folders, resuming
+from ckb_lightning.runs.parser import CONFIG_VERSION, OPTIONS
+from ckb_lightning.runs.precision import default_precision
 from ckb_lightning.runs.settings import Resolved, plain_only, refuse_change, resolve
 
 
@@ -77,14 +81,17 @@ class Run:
 
     def __init__(self, settings: Resolved) -> None:
         self._resolved, self._config = settings, settings.config
-        if self._config.seed_everything is not False:
-            drawn = self._config.seed_everything is True
-            seed = torch.seed() % 2**32 if drawn else self._config.seed_everything
-            self._config.seed_everything = seed_everything(seed, workers=True, verbose=False)
-        with _checked():
-            self.data = PairedDataModule(**settings.arguments("data"))
+        if self._config.seed_everything is True:
+            self._config.seed_everything = _drawn_seed()
+        with _checked(), self._seeded():
+            arguments = settings.arguments("data")
+            if arguments["seed"] is None and self._config.seed_everything is not False:
+                arguments["seed"] = self._config.seed_everything
+            self.data = PairedDataModule(**arguments)
             self.model = self._model(settings.arguments("model"), settings.checkpoint)
         self.settings = settings.plain()
+        for name in [*OPTIONS["benchmark"], "keep_checkpoints"]:
+            self.settings.pop(name, None)
         self.settings.update(format_version=CONFIG_VERSION, ckpt_path=None)
         self.settings["data"] |= self.data.hparams
         for group, values in (("model", self.model.hparams), ("trainer", self._own("trainer"))):
@@ -95,33 +102,41 @@ class Run:
         self.summary: dict[str, Any] = {}
         #: Further callbacks for a fit.
         self.callbacks: list[Callback] = []
+        self._finished: list[WandbLogger] = []
 
     def fit(self) -> "Run":
         """Train, and write the checkpoint, predictions and summary into a new folder."""
-        resume = self._config.ckpt_path
+        resume, saved = self._config.ckpt_path, self._resolved.checkpoint or {}
         if resume and "://" not in resume:
             resume = os.path.abspath(os.path.expanduser(resume))
         root = self._resolved.objects.get("trainer.default_root_dir")
         self.folder = folders.new_run_folder(root or self._config.trainer.default_root_dir, resume)
-        saved = self._resolved.checkpoint or {}
         try:
-            if latest := requeued(self.folder, self.settings, folders.is_first_process()):
+            if latest := resuming.requeued(self.folder, self.settings, folders.is_first_process()):
                 resume, saved = str(latest), read_checkpoint(latest)
-            with self._training(self._fit_settings(saved.get("ckb_run", {}))) as trainer:
+            with (
+                self._training(self._fit_settings(saved.get("ckb_run", {}))) as trainer,
+                ExitStack() as stack,
+            ):
+                if (
+                    resume and "://" in resume
+                ):  # Lightning would look in a cache, by the file's name.
+                    resume = f"{stack.enter_context(tempfile.TemporaryDirectory())}/last.ckpt"
+                    torch.save(saved, resume)
                 if folders.is_first_process():
                     with replacing(self.folder / "config.yaml") as path:
                         path.write_text(yaml.safe_dump(self.settings, sort_keys=False), "utf-8")
-                for logger in trainer.loggers:
-                    if isinstance(logger, WandbLogger):
-                        logger.log_hyperparams(self.settings)
-                if self._config.seed_everything is not False:  # Whatever was drawn since.
-                    seed_everything(self._config.seed_everything, workers=True, verbose=False)
-                trainer.fit(self.model, self.data, ckpt_path=resume, weights_only=True)
-        except SIGTERMException:
-            raise Stopped(self.folder / "last.ckpt") from None
-        except BaseException:
+                for logger in _trackers(trainer):
+                    logger.log_hyperparams(self.settings)
+                with self._seeded():
+                    trainer.fit(self.model, self.data, ckpt_path=resume, weights_only=True)
+        except BaseException as error:
             if not (hasattr(self, "trainer") and self.trainer.global_step):
                 folders.remove_unused(self.folder)
+            if isinstance(error, SIGTERMException):
+                raise Stopped(signal.SIGTERM, self.folder / "last.ckpt") from None
+            if isinstance(error.__context__, KeyboardInterrupt):  # Lightning exits with status 1.
+                raise Stopped(signal.SIGINT, self.folder / "last.ckpt") from None
             raise
         self.summary = self.report.summary if self.report else {}
         return self
@@ -138,6 +153,13 @@ class Run:
         """
         if not 0 < wanted_accuracy < 1:
             raise InputError(f"wanted_accuracy is {wanted_accuracy}. Give a share, such as 0.9.")
+        if self._resolved.checkpoint and self.data.target_labels is not None:
+            self._alone()
+            if (given := self.data.answers()) and set(given.rows) <= set(self.data.trained_rows()):
+                raise InputError(
+                    "The model was trained on all of the target_labels, so they cannot test it. "
+                    "Label the rows of 'ckb suggest --random true', or leave the file out."
+                )
         with self._training(self._scoring_settings()) as trainer:
             scores = trainer.test(self.model, self.data)[0]
         return {**scores, **check(self._alone(), self.data, wanted_accuracy)}
@@ -153,7 +175,7 @@ class Run:
             self._check_output(output)
         items = suggest(self._alone(), self.data, count, random)
         if output is not None:
-            write_questions(output, items, self.data.schema, random)
+            write_questions(output, items, self.data, random)
         return items
 
     def predict(
@@ -176,13 +198,21 @@ class Run:
         best = [getattr(c, "best_model_path", "") for c in self.trainer.checkpoint_callbacks]
         return [path for path in [self.folder / "last.ckpt", *map(Path, best)] if path.is_file()]
 
+    @contextmanager
+    def _seeded(self) -> Iterator[None]:
+        """The caller's own generators are left as they were."""
+        with ExitStack() as stack:
+            if (seed := self._config.seed_everything) is not False:
+                stack.enter_context(seeded(seed))
+            yield
+
     def _alone(self) -> AdaptationModule:
         """The model, on its device and with its data, for work outside the Trainer."""
         if not hasattr(self, "trainer"):
             settings: dict[str, Any] = self._scoring_settings() | {"logger": False}
             with _checked():
                 self.trainer = Trainer(**settings)
-        self.data.serve(self.model.needs())
+        self.model.use_data(self.data)
         return self.model.to(self.trainer.strategy.root_device)
 
     def _radius(self, level: float) -> list[float]:
@@ -190,7 +220,9 @@ class Run:
         model, given = self._alone(), self.data.answers()
         if given is None or set(given.rows) <= set(self.data.trained_rows()):
             if given is not None:
-                warn("The model was trained on the target_labels, so the panel sets the interval.")
+                warn(
+                    "The model was trained on the target_labels, so the ensemble sets the interval."
+                )
             return model.radius(level).tolist()
         return conformal_radius(model, self.data, level)
 
@@ -201,7 +233,7 @@ class Run:
             settings.get(name) for settings in (self.data.hparams, remembered) for name in names
         )
         paths = [path for value in kept for path in _listed(value)]
-        check_not_input(output, self._config.ckpt_path, *self._resolved.request.files, *paths)
+        check_not_input(output, self._config.ckpt_path, *self._resolved.files, *paths)
 
     def _own(self, group: str) -> dict[str, Any]:
         objects = self._resolved.objects.items()
@@ -209,16 +241,16 @@ class Run:
 
     def _model(self, arguments: dict[str, Any], checkpoint: Any) -> AdaptationModule:
         """A checkpoint's model is not changed: what the user gave must agree with it."""
-        count = arguments.pop("num_classes")
-        arguments["num_outputs"] = arguments["num_outputs"] if count is None else count
-        if (origin := self._resolved.origin) is not None:
-            given = self._resolved.request.group("model") - {"num_classes", "num_outputs"}
+        if (count := arguments.pop("num_classes")) is not None:
+            arguments["num_outputs"] = count
+        if origin := self._resolved.origin:
+            given = self._resolved.given_in("model") - {"num_classes", "num_outputs"}
             changes = {name: arguments[name] for name in given}
             return starting.from_checkpoint(MODULES[origin["ckb"]["task"]], origin, changes)
-        if checkpoint is None:
+        if not checkpoint:
             return MODULES[self.data.hparams["task"] or "classification"](**arguments)
-        saved = saved_settings(checkpoint) | {"num_outputs": checkpoint["ckb"]["outputs"]}
-        given = self._resolved.request.group("model")
+        saved = checkpoint["ckb"]["settings"] | {"num_outputs": checkpoint["ckb"]["outputs"]}
+        given = self._resolved.given_in("model")
         objects: dict[str, Any] = {}
         for name in {"num_outputs" if name == "num_classes" else name for name in given}:
             value = arguments[name]
@@ -229,7 +261,7 @@ class Run:
             value = "none" if name == "backbone" and value is None else describe(value)
             if saved.get(name) not in (value, [value]):
                 refuse_change(f"model.{name}", value, saved.get(name))
-        return MODULES[checkpoint["ckb"]["task"]].from_saved(checkpoint, **objects)
+        return restore(MODULES[checkpoint["ckb"]["task"]], checkpoint, objects)
 
     def _trainer_settings(self) -> dict[str, Any]:
         with _checked():
@@ -239,41 +271,66 @@ class Run:
     def _scoring_settings(self, *extra: Callback) -> dict[str, Any]:
         settings = self._trainer_settings()
         kept = [c for c in settings["callbacks"] if not isinstance(c, ModelCheckpoint)]
-        changes = {"logger": settings["logger"] or False, "enable_checkpointing": False}
+        loggers = [x for x in _listed(settings["logger"]) if x not in self._finished]
+        changes = {"logger": loggers == [True] or loggers or False, "enable_checkpointing": False}
         return settings | changes | {"callbacks": [*kept, *extra]}
 
     def _fit_settings(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        for logger in _listed(self._config.trainer.logger):
-            is_wandb = getattr(logger, "class_path", "").endswith("WandbLogger")
-            if is_wandb and str(logger.init_args.save_dir) == ".":
-                logger.init_args.save_dir = str(self.folder)
-        settings, config = self._trainer_settings(), self._config
-        take_up(earlier, settings, self.folder)
-        every = config.save_every_n_steps or earlier.get("save_every_n_steps")
-        callbacks, self.report = settings["callbacks"], FitReport(self.folder, config.pictures)
+        """``earlier`` is what a checkpoint knows of the run that this one resumes."""
+        config, tracked = self._config, earlier.get("wandb")
+        log_model = bool(tracked and tracked["log_model"])
+        for logger in _listed(config.trainer.logger):
+            if getattr(logger, "class_path", "").endswith("WandbLogger"):
+                given, log_model = logger.init_args, logger.init_args.log_model
+                given.name = given.name or tracking.run_name(self.model, self.data)
+                given.save_dir = str(self.folder) if str(given.save_dir) == "." else given.save_dir
+                given.id = given.id or (tracked and tracked["id"])
+        settings = self._trainer_settings()
+        if settings["logger"] is None and tracked:
+            settings["logger"] = resuming.wandb_logger(tracked, self.folder)
+        elif settings["logger"] in (None, True):
+            settings["logger"] = CSVLogger(self.folder, name="", version="")
+
+        callbacks, every = (
+            settings["callbacks"],
+            config.save_every_n_steps or earlier.get("save_every_n_steps"),
+        )
+        kinds = tuple(map(type, callbacks))
+        if not any(issubclass(kind, ModelCheckpoint) for kind in kinds):
+            callbacks += resuming.best_checkpoints(earlier, self.folder)
         for callback in callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
                 callback.dirpath = os.path.realpath(self.folder / "checkpoints")
         if settings["enable_checkpointing"] is not False:
             callbacks.append(LastCheckpoint(self.folder / "last.ckpt", every))
-        callbacks += [SavedTrainerSettings(settings, every), *self.callbacks, self.report]
-        has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
-        if settings["enable_progress_bar"] is not False and not has_bar:
+        tracks = any(isinstance(logger, WandbLogger) for logger in _listed(settings["logger"]))
+        if tracks and LearningRateMonitor not in kinds:
+            callbacks.append(LearningRateMonitor("step"))
+        self.report = FitReport(self.folder, config.pictures)
+        callbacks += [
+            resuming.SavedTrainerSettings(settings, every, log_model),
+            *self.callbacks,
+            self.report,
+        ]
+        if settings["enable_progress_bar"] is not False and not any(
+            issubclass(k, ProgressBar) for k in kinds
+        ):
             callbacks.append(RunProgress())
-        if settings["logger"] in (None, True):
-            settings["logger"] = CSVLogger(self.folder, name="", version="")
-        precision = settings["precision"] or default_precision(settings["accelerator"])
-        return settings | {"precision": precision, "default_root_dir": self.folder}
+
+        if not any(isinstance(plugin, Precision) for plugin in _listed(settings["plugins"])):
+            settings["precision"] = settings["precision"] or default_precision(
+                settings["accelerator"]
+            )
+        interval, epoch = settings["val_check_interval"], self.data.hparams["steps_per_epoch"]
+        if isinstance(interval, int) and interval > (epoch or interval):
+            settings["check_val_every_n_epoch"] = None  # Count the steps across epochs.
+        return settings | {"default_root_dir": self.folder}
 
     @contextmanager
     def _training(self, settings: dict[str, Any]) -> Iterator[Trainer]:
         """Afterwards any W&B run is ended, as the next logger would reuse it."""
         with _checked():
             self.trainer = Trainer(**settings)
-        trackers = [logger for logger in self.trainer.loggers if isinstance(logger, WandbLogger)]
-        for logger in trackers:  # Lightning always passes this, and W&B warns that it is gone.
-            if not logger._wandb_init.get("anonymous"):
-                logger._wandb_init.pop("anonymous", None)
         failed = True
         try:
             with _checked(MisconfigurationException), warnings.catch_warnings():
@@ -281,15 +338,22 @@ class Run:
                 yield self.trainer
             failed = False
         finally:
-            for logger in (logger for logger in trackers if logger._experiment is not None):
-                logger.experiment.finish(exit_code=int(failed))
+            if trackers := _trackers(self.trainer):
+                import wandb
+
+                self._finished += trackers
+                wandb.finish(exit_code=int(failed))
 
 
-def default_precision(accelerator: Any) -> str:
-    """Mixed precision on a CUDA GPU, and float32 elsewhere."""
-    if accelerator not in ("auto", "gpu", "cuda") or not torch.cuda.is_available():
-        return "32-true"
-    return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+def _trackers(trainer: Trainer) -> list[WandbLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, WandbLogger)]
+
+
+def _drawn_seed() -> int:
+    """Lightning starts the other processes with the first one's environment."""
+    if folders.is_first_process() and os.environ.get("LOCAL_RANK", "0") == "0":
+        os.environ["PL_GLOBAL_SEED"] = str(int.from_bytes(os.urandom(4)))
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))  # A fit then takes the first rank's.
 
 
 @contextmanager

@@ -1,13 +1,15 @@
-"""One order for settings: defaults, the data's preset, the checkpoint, then configs and flags."""
+"""One order for settings: defaults, implied configs, the checkpoint, then configs and flags."""
 
 import os
-from argparse import ArgumentError
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import yaml
 from jsonargparse import Namespace
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser
 
 from ckb_lightning.data.settings import plain_settings
@@ -16,15 +18,14 @@ from ckb_lightning.modules.checkpoints import read_checkpoint
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.read import preset
 from ckb_lightning.readers.several import as_sources
-from ckb_lightning.runs.parser import build_parser, check_known, plain_complaint
-from ckb_lightning.runs.request import Request
+from ckb_lightning.runs.parser import build_parser, check_known, parse
 
 #: The Trainer's settings that shape a run. A checkpoint keeps them, so that it alone can resume.
 KEPT = (
     *("max_epochs", "max_steps", "min_epochs", "min_steps", "precision", "log_every_n_steps"),
     *("accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"),
     *("check_val_every_n_epoch", "val_check_interval", "limit_train_batches", "limit_val_batches"),
-    *("devices", "sync_batchnorm"),
+    *("devices", "num_nodes", "sync_batchnorm"),
 )
 #: The data's settings that say where one run's files are.
 _OF_ONE_RUN = {
@@ -40,13 +41,15 @@ class Resolved:
     Attributes:
         config: Every setting, with classes still named by their paths.
         objects: Values from Python that go over ``config``, by a key such as ``data.source``.
-        request: What the user gave.
+        given: The keys that the user gave, such as ``model.lr``.
+        files: The config files.
         origin: The checkpoint of ``init_from``.
     """
 
     config: Namespace
     objects: dict[str, Any]
-    request: Request
+    given: set[str]
+    files: list[Path]
     checkpoint: dict[str, Any] | None
     parser: LightningArgumentParser
     origin: dict[str, Any] | None = None
@@ -57,60 +60,51 @@ class Resolved:
         own = {k.split(".")[1]: v for k, v in self.objects.items() if k.startswith(f"{group}.")}
         return vars(built) | own
 
+    def given_in(self, group: str) -> set[str]:
+        return {key.split(".")[1] for key in self.given if key.startswith(f"{group}.")}
+
     def plain(self) -> dict[str, Any]:
-        return yaml.safe_load(self.parser.dump(self.config, skip_none=False, skip_validation=True))
+        return yaml.safe_load(self.parser.dump(self.config, skip_unset=False, skip_validation=True))
 
 
 def resolve(
-    command: str,
-    args: Sequence[str],
-    parser: LightningArgumentParser | None = None,
-    objects: Mapping[str, Any] | None = None,
+    command: str, args: Sequence[str], objects: Mapping[str, Any] | None = None
 ) -> Resolved:
     """Merge the settings of ``ckb COMMAND ARGS``. Configs and flags count from left to right."""
-    parser, objects = parser or build_parser(command), dict(objects or {})
+    parser, objects = build_parser(command), dict(objects or {})
     check_known(objects, parser)
-    request = Request.read(args, objects)
-    given = request.given
-    checkpoint = read_checkpoint(given["ckpt_path"]) if given.get("ckpt_path") else None
-    config = _parse(parser, request)
-    origin = None
-    if checkpoint is None:
-        origin = (
-            read_checkpoint(config.init_from) if config.init_from and command == "fit" else None
-        )
-        implied = [_preset(config, given, objects)] if origin is None else []
-        opens = objects.get("model.open_set", config.model.open_set)
-        if (origin or opens) and not any(key.startswith("model.losses") for key in given):
-            implied.append("method/recommended")
-        if any(implied):
-            request = Request.read([*(f"--config={x}" for x in implied if x), *args], objects)
-            config = _parse(parser, request)
-    elif given.get("init_from") and not request.files:
+    flags = parse(parser, [x for x in args if not x.startswith("--print_config")], defaults=False)
+    given = {".".join(key.split(".")[:2]): x for key, x in flags.config.items()} | objects
+    # A run's config.yaml has a null there, which must not undo an earlier flag.
+    path = given.get("ckpt_path") or next(iter(_checkpoint_flags(args)), None)
+    checkpoint, origin, implied = path and read_checkpoint(path), None, []
+    if checkpoint and given.get("init_from") and not flags.files:
         raise InputError("--ckpt_path resumes a run, and --init_from starts a new one. Give one.")
-    if origin is not None:
-        _start_from(origin, config, request)
-    config.ckpt_path = given.get("ckpt_path")  # A later config's null does not undo it.
-    for key in request.cleared:
-        config[key] = -1 if key.endswith("steps") else None
-    if not 0 <= config.seed_everything < 2**32:
-        raise InputError(f"seed_everything must be from 0 to {2**32 - 1}. Choose another seed.")
-    if checkpoint is not None:
-        _take_from(checkpoint, config, request, resuming=command == "fit")
-    elif command != "fit":
-        raise InputError(
-            f"'ckb {command}' needs a trained model. Add --ckpt_path with the last.ckpt of a fit."
-        )
+    if not checkpoint:
+        if command not in ("fit", "benchmark"):
+            raise InputError(
+                f"'ckb {command}' needs a trained model. Add --ckpt_path with the last.ckpt of a fit."
+            )
+        origin = given.get("init_from") and read_checkpoint(given["init_from"])
+        implied = _implied(parser, given)
     if (
         command in ("test", "predict", "suggest")
         and given.get("data.source")
         and not given.get("data.target")
     ):
         raise InputError(f"'ckb {command}' reads the target alone. Give it as --data.target.")
-    trainer = config.trainer
-    if (trainer.max_epochs, trainer.max_steps, trainer.max_time) == (None, -1, None):
-        trainer.max_epochs = None if "trainer.max_steps" in objects else 150
-    return Resolved(config, objects, request, checkpoint, parser, origin)
+    merged = parse(parser, [*(f"--config={name}" for name in implied), *args])
+    config = merged.config
+    config.ckpt_path = path
+    found = Resolved(config, objects, set(given), flags.files, checkpoint, parser, origin)
+    if not 0 <= config.seed_everything < 2**32:
+        raise InputError(f"seed_everything must be from 0 to {2**32 - 1}. Choose another seed.")
+    if origin:
+        _start_from(origin, found)
+    if checkpoint:
+        _take_from(checkpoint, found, resuming=command in ("fit", "benchmark"))
+    _settle_length(config.trainer, objects, merged.shipped_lengths)
+    return found
 
 
 def refuse_change(name: str, value: Any, stored: Any) -> None:
@@ -123,44 +117,63 @@ def refuse_change(name: str, value: Any, stored: Any) -> None:
 
 
 def plain_only(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Only numbers, text and lists of text. Anything else could name a class to import."""
+    """Only numbers, text and lists of those. Anything else could name a class to import."""
 
     def plain(value: Any) -> bool:
         if isinstance(value, list):
-            return all(isinstance(item, str) for item in value)
+            return all(isinstance(item, str | int) for item in value)
         return value is None or isinstance(value, bool | int | float | str)
 
     return {name: value for name, value in settings.items() if plain(value)}
 
 
-def _parse(parser: LightningArgumentParser, request: Request) -> Namespace:
-    try:
-        return parser.parse_args(request.args)
-    except ArgumentError as error:
-        check_known(request.given, parser)
-        raise plain_complaint(error) from error
+def _checkpoint_flags(args: Sequence[str]) -> list[str]:
+    after = [b for a, b in pairwise(args) if a == "--ckpt_path"]
+    joined = [x.partition("=")[2] for x in args if x.startswith("--ckpt_path=")]
+    return [path for path in after + joined if path != "null"]
 
 
-def _preset(config: Namespace, given: Mapping[str, Any], objects: Mapping[str, Any]) -> str | None:
-    """Texts get theirs even with another encoder. Other data gets none if a backbone is named."""
-    data = vars(config.data) | {k[5:]: v for k, v in objects.items() if k.startswith("data.")}
-    if data["source"] is None or data["benchmark"]:
-        return None
+def _implied(parser: LightningArgumentParser, given: Mapping[str, Any]) -> list[str]:
+    """The data's preset, unless a backbone is named, and the method, unless one is."""
+    data = {key[5:]: x for key, x in given.items() if key.startswith("data.")}
+    data = vars(parser.get_defaults().data) | data
+    chosen = "model.losses" in given or (data["benchmark"] and not given.get("model.open_set"))
+    method = [] if chosen else ["method/recommended"]
+    if data["source"] is None or data["benchmark"] or given.get("init_from"):
+        return method
     if "model.backbone" in given and not data["text_column"]:
-        return None
-    return preset(as_sources(data["source"])[0], ReadOptions.of(plain_settings(data), "source"))
+        return method
+    name = preset(as_sources(data["source"])[0], ReadOptions.of(plain_settings(data), "source"))
+    on_cpu = given.get("trainer.accelerator") == "cpu" or not CUDAAccelerator.is_available()
+    if name is None and method and on_cpu and "model.freeze_backbone" not in given:
+        name = "frozen"  # To fine-tune on images would take a CPU days.
+    return [name, *method] if name else method
 
 
-def _start_from(origin: dict[str, Any], config: Namespace, request: Request) -> None:
+def _settle_length(
+    trainer: Namespace, objects: Mapping[str, Any], shipped: list[tuple[str, int]]
+) -> None:
+    """A shipped config's length gives way to a length of the other kind."""
+    unset = {"max_epochs": None, "max_steps": -1}
+    lengths = {name: objects.get(f"trainer.{name}", trainer[name]) for name in unset}
+    for name, value in shipped:
+        if lengths[name] == value and all(x not in (None, -1) for x in lengths.values()):
+            trainer[name] = lengths[name] = unset[name]
+    if lengths == unset and trainer.max_time is None:
+        trainer.max_epochs = 150
+
+
+def _start_from(origin: dict[str, Any], found: Resolved) -> None:
     """A new run reads files and trains as the first did, but on its own data and seed."""
+    config = found.config
     _check_task(origin, config)
     if "://" not in config.init_from:
         config.init_from = os.path.abspath(os.path.expanduser(config.init_from))
     data = plain_only(origin.get("datamodule_hyper_parameters", {}))
-    for name in (data.keys() & vars(config.data)) - request.group("data") - _OF_ONE_RUN:
+    for name in (data.keys() & vars(config.data)) - found.given_in("data") - _OF_ONE_RUN:
         config.data[name] = data[name]
     lengths = {"max_epochs", "max_steps"}
-    if not (lengths | {"max_time"}) & request.group("trainer"):
+    if not (lengths | {"max_time"}) & found.given_in("trainer"):
         # A Trainer of the user's own leaves no length. The presets' then stands in.
         for name, value in plain_only(origin.get("ckb_trainer", {"max_steps": 400})).items():
             if name in lengths:
@@ -175,24 +188,23 @@ def _check_task(checkpoint: Any, config: Namespace) -> None:
         )
 
 
-def _take_from(checkpoint: Any, config: Namespace, request: Request, resuming: bool) -> None:
+def _take_from(checkpoint: Any, found: Resolved, resuming: bool) -> None:
     """Put the checkpoint's settings wherever the user gave none."""
-    given = request.given
+    config, given = found.config, found.given
     _check_task(checkpoint, config)
     data = plain_only(checkpoint.get("datamodule_hyper_parameters", {})) | {"download": False}
     target = str(config.data.target or "")
     if data.get("benchmark") and (os.path.exists(os.path.expanduser(target)) or ":" in target):
         data |= {} if "data.benchmark" in given else dict.fromkeys(("benchmark", "root", "source"))
-    moved = given.get("data.target") is not None and (
-        os.path.abspath(str(given["data.target"])) != data.get("target")
-    )
+    other = found.objects.get("data.target", config.data.target)
+    moved = other is not None and os.path.abspath(str(other)) != data.get("target")
     stale = ["target_sheet", "target_image_root"] * moved + ["sheet"] * (moved and not resuming)
     for name in stale + ["target_sheet"] * ("data.sheet" in given and not resuming):
         data.pop(name, None)
-    if moved or not resuming:
+    if not resuming:
         data.pop("target_labels", None)  # The model itself knows the rows that it was trained on.
     trainer = plain_only(checkpoint.get("ckb_trainer", {})) if resuming else {}
-    if {"max_epochs", "max_steps"} & request.group("trainer"):  # A new length replaces the old.
+    if {"max_epochs", "max_steps"} & found.given_in("trainer"):  # A new length replaces the old.
         trainer = {k: v for k, v in trainer.items() if k not in ("max_epochs", "max_steps")}
     if resuming:
         seeds = {
@@ -206,5 +218,5 @@ def _take_from(checkpoint: Any, config: Namespace, request: Request, resuming: b
     for name in data.keys() & vars(config.data):
         if f"data.{name}" not in given or config.data[name] is None:
             config.data[name] = data[name]
-    for name in (trainer.keys() & KEPT) - request.group("trainer"):
+    for name in (trainer.keys() & KEPT) - found.given_in("trainer"):
         config.trainer[name] = trainer[name]

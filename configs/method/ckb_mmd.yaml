@@ -1,4 +1,4 @@
-# The paper's CKB+MMD, which is also the default. It assumes equal class shares.
+# The paper's CKB+MMD, which is also the default of CKBClassifier. It assumes equal class shares.
 model:
   losses:
     entropy:

@@ -1,13 +1,16 @@
-# The recipe to start with. It has no per-task settings.
+# Self-training, and the default of "ckb fit". After the warm-up, AdaptiveClassifier or
+# AdaptiveRegressor is fitted to the embeddings, and gives the target its pseudo-labels.
 model:
   warmup: 0.2
   batch_norm: target
   augmentation: strong
   schedule: decay
   losses:
+    # The loss against those pseudo-labels.
     neighbours:
       class_path: ckb_lightning.losses.NeighbourTerm
       init_args: {weight: 1.0}
+    # These two are not added to the loss. Each trains one network of the estimator's ensemble.
     mcc:
       class_path: ckb_lightning.losses.MCCTerm
       init_args: {weight: 1.0}

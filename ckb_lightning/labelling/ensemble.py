@@ -1,4 +1,4 @@
-"""The learners' consensus. Each counts by the evidence for what it assumes."""
+"""Soft pseudo-labels for a target: the weighted mean of an ensemble of simple learners."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -7,55 +7,22 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ckb_lightning import functional
 from ckb_lightning.errors import InputError
-from ckb_lightning.labelling.answers import heed, one_hot_answers
-from ckb_lightning.labelling.clusters import Centres, Discriminant
-from ckb_lightning.labelling.learners import (
-    Boosting,
-    CentredRidge,
-    Learner,
-    Linear,
-    Network,
-    Penalty,
-    Side,
-    source_error,
-)
-from ckb_lightning.labelling.novelty import strangers
-from ckb_lightning.labelling.polling import Labelling, poll
-from ckb_lightning.labelling.problem import Problem
-from ckb_lightning.labelling.sources import poll_sources
+from ckb_lightning.labelling.learners import default_panel, source_error
+from ckb_lightning.labelling.novelty import novel_rows
+from ckb_lightning.labelling.problem import Learner, Problem
+from ckb_lightning.labelling.sources import vote_by_source
+from ckb_lightning.labelling.target_labels import correct, one_hot_answers
+from ckb_lightning.labelling.voting import Labelling, take_votes
 from ckb_lightning.randomness import seeded_torch
 
 #: Of the target, and twice as many of the source. Time and memory grow with its square.
 MOST_ROWS = 4096
-#: Past so many, principal axes miss what tells the classes apart. A fit then uses its bottleneck.
-MOST_COLUMNS = 4096
 
 
-def default_panel(
-    classes: bool = True, penalties: Mapping[str, Penalty] | None = None, steps: int = 400
-) -> dict[str, Learner]:
-    """The learners of ``method/recommended``, by name.
-
-    Args:
-        classes: Whether the labels are classes, and not values.
-        penalties: Each trains a network of its own. By default CKB, and for classes MCC.
-        steps: How long each network trains.
-    """
-    if penalties is None:
-        penalties = {"ckb": _ckb, "mcc": _mcc} if classes else {"ckb": _ckb}
-    panel: dict[str, Learner] = {"source_only": Network(None, steps, classes)}
-    panel |= {name: Network(penalty, steps, classes) for name, penalty in penalties.items()}
-    if not classes:
-        return panel | {"boosting": Boosting(), "centred": CentredRidge()}
-    return panel | {
-        "linear": Linear(),
-        "columns": Discriminant("columns"),
-        "covariance": Discriminant("covariance"),
-        "equal_shares": Centres("shift"),
-        "absent_classes": Centres("absent classes"),
-    }
+def sample_sizes(outputs: int) -> tuple[int, int]:
+    """How many rows of the source and of the target the ensemble is given."""
+    return max(2 * MOST_ROWS, 16 * outputs), min(max(MOST_ROWS, 8 * outputs), 2 * MOST_ROWS)
 
 
 def label(
@@ -87,7 +54,7 @@ def label(
     if min(len(source), len(target)) < 2 or len(target) > 4 * MOST_ROWS:
         raise InputError(
             f"Each domain needs 2 rows or more, and the target at most {4 * MOST_ROWS:,}. For a "
-            "larger one, fit method/recommended."
+            "larger one, use AdaptiveClassifier or AdaptiveRegressor."
         )
     if not all(x.isfinite().all() for x in (source, labels, target)):
         raise InputError("The inputs hold NaN or infinite values. Replace them.")
@@ -108,13 +75,13 @@ def label(
         if others is not None:
             problem = Problem(whole.source, known, whole.target[~others.any(1)])
         if origins is not None and origins.any():
-            found = poll_sources(problem, origins.cpu(), panel, classes, seed)
+            found = vote_by_source(problem, origins.cpu(), panel, classes, seed)
         else:
-            found = poll(problem, panel, classes, seed)
+            found = take_votes(problem, panel, classes, seed)
 
-        def widen(vote: Tensor) -> Tensor:
-            vote = vote * spread + centre
-            return vote if others is None else others.index_put((~others.any(1),), vote)
+        def widen(part: Tensor) -> Tensor:
+            part = part * spread + centre
+            return part if others is None else others.index_put((~others.any(1),), part)
 
         found.labels, found.votes = (
             widen(found.labels),
@@ -122,7 +89,9 @@ def label(
         )
         if answers is not None and answers.isfinite().any():
             answers = answers.cpu().float().reshape(found.labels.shape)
-            found.labels, found.weights = heed(whole, found.votes, found.weights, answers, classes)
+            found.labels, found.weights = correct(
+                whole, found.votes, found.weights, answers, classes
+            )
         if not classes:
             gaps = (found.weights[n] * (v - found.labels).square() for n, v in found.votes.items())
             if origins is not None and found.usage:
@@ -141,9 +110,9 @@ def _other_classes(problem: Problem, answers: Tensor, unknown: int | None) -> Te
     new = answers * ~present
     if (unknown is None and not new.any()) or present.sum() < 2:
         return None
-    strange = strangers(problem.of_present_classes(), alone=True) & ~(answers - new).any(1)
-    shares = new[strange].sum(0).sign() if unknown is None else torch.eye(len(present))[unknown]
-    return torch.outer(strange / shares.sum(), shares) if strange.any() and shares.any() else None
+    novel = novel_rows(problem.of_present_classes(), alone=True) & ~(answers - new).any(1)
+    shares = new[novel].sum(0).sign() if unknown is None else torch.eye(len(present))[unknown]
+    return torch.outer(novel / shares.sum(), shares) if novel.any() and shares.any() else None
 
 
 @contextmanager
@@ -152,16 +121,13 @@ def plain_float32(seed: int) -> Iterator[None]:
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
-        with seeded_torch(seed), torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+        with (
+            seeded_torch(seed),
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", module="sklearn")
             yield
     finally:
         torch.set_default_dtype(dtype)
-
-
-def _ckb(s: Side, t: Side) -> Tensor:
-    return functional.conditional_kernel_bures(s.features, t.features, s.labels, t.labels)
-
-
-def _mcc(s: Side, t: Side) -> Tensor:
-    return functional.class_confusion(t.scores)

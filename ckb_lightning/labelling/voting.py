@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import get_args
 
 import torch
 from torch import Tensor
 
+from ckb_lightning.errors import InputError
 from ckb_lightning.labelling.clusters import Gaussian
 from ckb_lightning.labelling.evidence import Evidence
-from ckb_lightning.labelling.learners import Learner, Linear, Network
-from ckb_lightning.labelling.problem import Problem
+from ckb_lightning.labelling.learners import Linear, Network
+from ckb_lightning.labelling.problem import Assumption, Learner, Problem
 
 #: Past so many, 400 steps do not train a network, and too few rows show each class's share.
 MANY_CLASSES = 100
@@ -17,7 +19,7 @@ MANY_CLASSES = 100
 
 @dataclass
 class Labelling:
-    """What the panel believes.
+    """The ensemble's result.
 
     Attributes:
         labels: The consensus for each target row: class probabilities or values, (m, k).
@@ -44,11 +46,13 @@ class Labelling:
 
     @property
     def unadapted(self) -> Tensor:
-        """The classes by ``source_only``, or in a panel without it by the consensus."""
+        """The classes by ``source_only``, or in an ensemble without it by the consensus."""
         return self.votes.get("source_only", self.labels).argmax(1)
 
 
-def poll(problem: Problem, panel: Mapping[str, Learner], classes: bool, seed: int) -> Labelling:
+def take_votes(
+    problem: Problem, panel: Mapping[str, Learner], classes: bool, seed: int
+) -> Labelling:
     """The learners see only the classes that have source rows. The others get no probability."""
     undo = torch.eye(problem.labels.shape[1])
     if classes:
@@ -60,6 +64,8 @@ def poll(problem: Problem, panel: Mapping[str, Learner], classes: bool, seed: in
         panel = {
             n: x for n, x in without_networks(panel, True).items() if not isinstance(x, Linear)
         }
+    if unknown := [x.assumes for x in panel.values() if x.assumes not in get_args(Assumption)]:
+        raise InputError(f"A learner assumes '{unknown[0]}'. Choose one of {get_args(Assumption)}.")
     votes = {}
     for name, learner in panel.items():
         torch.default_generator.manual_seed(seed)  # No vote depends on who else votes.

@@ -6,18 +6,18 @@ from torch.nn.functional import one_hot
 
 from ckb_lightning.advice.outputs import Samples
 from ckb_lightning.labelling import Problem
-from ckb_lightning.labelling.novelty import strangers
-from ckb_lightning.labelling.panel import plain_float32
-from ckb_lightning.labelling.tutor import FEWEST_ROWS
+from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
+from ckb_lightning.labelling.ensemble import plain_float32
+from ckb_lightning.labelling.novelty import novel_rows
 from ckb_lightning.schema import Schema
 
 
-def strange_rows(samples: Samples, schema: Schema) -> np.ndarray:
+def novel_group(samples: Samples, schema: Schema) -> np.ndarray:
     """Those of the sample that form a group, and that no added class has taken."""
     classes = samples.labels.unique(return_inverse=True)[1]
     if min(len(samples.source), len(samples.target)) < FEWEST_ROWS or not classes.any():
         return samples.rows[:0]
     with plain_float32(0):
-        found = strangers(Problem.scaled(samples.source, one_hot(classes).float(), samples.target))
+        found = novel_rows(Problem.scaled(samples.source, one_hot(classes).float(), samples.target))
     found &= ~torch.isin(samples.scores.argmax(1), torch.tensor(schema.foreign))
     return samples.rows[found.numpy()] if found.float().mean() > 0.05 else samples.rows[:0]

@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ckb_lightning.labelling.answers import heed, one_hot_answers
 from ckb_lightning.labelling.clusters import Centres, Discriminant
-from ckb_lightning.labelling.evidence import Evidence, Weighing, ramp, strain
-from ckb_lightning.labelling.panel import plain_float32
-from ckb_lightning.labelling.polling import Labelling
+from ckb_lightning.labelling.ensemble import plain_float32
+from ckb_lightning.labelling.evidence import Evidence, Weighing, modularity_gap, ramp
 from ckb_lightning.labelling.problem import Problem
+from ckb_lightning.labelling.target_labels import correct, one_hot_answers
+from ckb_lightning.labelling.voting import Labelling
 
-#: The model's own share of the consensus. No test of closeness is possible without the source.
-_CAUTION = 0.5
-#: The share of the rest that "absent classes" has without any strain.
+#: The model's own share of the consensus. No test of overlap is possible without the source.
+_UNADAPTED = 0.5
+#: The share of the rest that "absent classes" has without any modularity_gap.
 _ABSENT = 0.35
 
 
@@ -50,11 +50,13 @@ def relabel(
         votes["columns"] = Discriminant("columns").vote(problem)
         votes["covariance"] = Discriminant("covariance").vote(problem)
         votes["equal_shares"] = Centres("shift").vote(problem)
-        rule, evidence = Weighing(), Evidence(0.0, strain=strain(problem, votes))
-        absent = _ABSENT + (rule.absent - _ABSENT) * ramp(evidence.strain, *rule.strain)
-        weights = dict.fromkeys(votes, (1 - _CAUTION) * (1 - absent) / 3)
-        weights |= {"source_only": _CAUTION, "absent_classes": (1 - _CAUTION) * absent}
+        rule, evidence = Weighing(), Evidence(0.0, modularity_gap=modularity_gap(problem, votes))
+        absent = _ABSENT + (rule.absent - _ABSENT) * ramp(
+            evidence.modularity_gap, *rule.modularity_gap
+        )
+        weights = dict.fromkeys(votes, (1 - _UNADAPTED) * (1 - absent) / 3)
+        weights |= {"source_only": _UNADAPTED, "absent_classes": (1 - _UNADAPTED) * absent}
         found = Labelling.of(votes, weights, evidence)
         if given is not None:
-            found.labels, found.weights = heed(problem, votes, weights, given, True)
+            found.labels, found.weights = correct(problem, votes, weights, given, True)
     return found

@@ -1,10 +1,13 @@
 """The shipped configs, by name."""
 
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from ckb_lightning.errors import InputError, suggestion
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parent
 # A wheel holds them inside the package, and a checkout beside it.
 FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
 
@@ -27,3 +30,16 @@ def find_config(name: str) -> Path:
     raise InputError(
         f"There is no config file or name '{name}'{hint}. 'ckb --help' lists the names."
     )
+
+
+def method_name(losses: dict[str, Any]) -> str:
+    """That of the shipped method with these terms, which are described as in a config."""
+    for path in sorted((FOLDER / "method").glob("*.yaml")):
+        terms = yaml.safe_load(path.read_text("utf-8"))["model"]["losses"]
+        if _classes(terms) == _classes(losses):
+            return path.stem
+    return "+".join(losses)
+
+
+def _classes(losses: dict[str, Any]) -> list[str]:
+    return sorted(term["class_path"] for term in losses.values())

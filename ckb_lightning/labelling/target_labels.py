@@ -12,17 +12,17 @@ from torch.nn.functional import normalize
 from ckb_lightning.labelling.problem import Problem
 
 #: An answer's noise, over the variance that rows share. Values are the noisier.
-_NOISE = {True: 0.3, False: 2.0}
+_CLASS_NOISE, _VALUE_NOISE = 0.3, 2.0
 #: How much of the answers' log-likelihood goes into a learner's weight.
-_HEED = 0.2
+_LIKELIHOOD_WEIGHT = 0.2
 
 
 def one_hot_answers(answers: Tensor, count: int) -> Tensor:
-    """Class indices in the form that ``heed`` takes, with a row of NaN for each -1."""
+    """Class indices in the form that ``correct`` takes, with a row of NaN for each -1."""
     return torch.eye(count)[answers].where(answers[:, None] >= 0, torch.nan)
 
 
-def heed(
+def correct(
     problem: Problem,
     votes: Mapping[str, Tensor],
     weights: Mapping[str, float],
@@ -36,19 +36,21 @@ def heed(
         fit = ((stacked[:, rows] * known).sum(2) + 0.1).log().sum(1)
     else:
         fit = -len(rows) * ((stacked[:, rows] - known).square().mean((1, 2)) + 1e-9).log()
-    shares = ((torch.tensor([weights[name] for name in votes]) + 0.03).log() + _HEED * fit).softmax(
-        0
-    )
+    shares = (
+        (torch.tensor([weights[name] for name in votes]) + 0.03).log() + _LIKELIHOOD_WEIGHT * fit
+    ).softmax(0)
     consensus = torch.einsum("l,lmk->mk", shares, stacked)
-    kernel = _kernel(problem.smoothed, list(stacked) if classes else [], rows) + (not classes)
-    system = kernel[rows] + _NOISE[classes] * torch.eye(len(rows))
+    kernel = _kernel(problem.smoothed, list(stacked) if classes else [], rows) + (
+        0 if classes else 1
+    )
+    system = kernel[rows] + (_CLASS_NOISE if classes else _VALUE_NOISE) * torch.eye(len(rows))
     consensus = consensus + kernel @ torch.linalg.solve(system, known - consensus[rows])
     consensus = normalize(consensus.clamp_min(1e-6), p=1) if classes else consensus
     consensus[rows] = known
     return consensus, dict(zip(votes, shares.tolist(), strict=True))
 
 
-def most_telling(
+def most_informative(
     embeddings: Tensor, probabilities: Tensor | None, known: int, count: int
 ) -> Tensor:
     """The rows whose answers would remove the most doubt from all rows, best first.
@@ -61,7 +63,7 @@ def most_telling(
     covariance = (
         _kernel(points, votes, torch.arange(len(points))) * torch.outer(doubt, doubt).sqrt()
     )
-    noise = _NOISE[bool(votes)] * doubt
+    noise = (_CLASS_NOISE if votes else _VALUE_NOISE) * doubt
     chosen: list[int] = []
     for turn in range(min(known + count, len(points))):
         row = turn

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ckb_lightning.errors import listing
-from ckb_lightning.labelling.trust import Trust
+from ckb_lightning.labelling.diagnosis import Estimate
 
 _LABEL = "Label the 30 rows that 'ckb suggest' lists, and fit again with --data.target_labels."
 _CHECK = (
@@ -13,30 +13,30 @@ _CHECK = (
 )
 
 
-def verdict(trust: Trust | None, rows: int, adapted: bool, calibrated: bool) -> list[str]:
+def verdict(estimate: Estimate | None, rows: int, adapted: bool, calibrated: bool) -> list[str]:
     """Of a classifier, on so many target rows."""
     sure = (
         "A prediction's confidence is its chance of being right, by the same experience."
         if calibrated
         else "This run's confidence is not calibrated: do not read it as the chance of being "
-        "right. That takes a whole run of method/recommended."
+        "right. That takes method/recommended."
     )
-    if trust is None:
+    if estimate is None:
         return [
-            "This run has no estimate of its accuracy on the target. A whole run of "
+            "This run has no estimate of its accuracy on the target. A run of "
             "method/recommended gives one.",
             sure,
         ]
     lines = [
-        f"About {trust.accuracy:.0%} of the target's predictions are right, and probably from "
-        f"{trust.low:.0%} to {trust.high:.0%}. This comes from experience on other shifts and is "
+        f"About {estimate.accuracy:.0%} of the target's predictions are right, and probably from "
+        f"{estimate.low:.0%} to {estimate.high:.0%}. This comes from experience on other shifts and is "
         "no guarantee: no method can see a change in what the labels mean."
     ]
     if adapted:
-        count = f"{round(trust.changed * rows):,} of {rows:,}" if rows else "some"
+        count = f"{round(estimate.changed * rows):,} of {rows:,}" if rows else "some"
         lines.append(
             f"Against a network that did not adapt, about {count} predictions changed "
-            f"({trust.changed:.0%})."
+            f"({estimate.changed:.0%})."
         )
     return [*lines, sure]
 
@@ -68,15 +68,6 @@ def source_usage(usage: Mapping[str, float]) -> str:
     return f"How much each source was used: {shares}."
 
 
-def unused_sources(usage: Mapping[str, float]) -> list[str]:
-    return [
-        f"{name} was not used: its labels cannot be learnt, or contradict the other sources'. Its "
-        "held-out rows still count in the source's scores. Check it."
-        for name, share in usage.items()
-        if not share
-    ]
-
-
 def regression_verdict(median: list[float] | None) -> list[str]:
     if median is None:
         return ["Without target labels, this method says nothing of its error on the target."]
@@ -87,16 +78,8 @@ def regression_verdict(median: list[float] | None) -> list[str]:
     ]
 
 
-def harm_warning(trust: Trust | None) -> list[str]:
-    if trust is None or not trust.fears_harm:
-        return []
-    return [
-        f"Adapting may have done harm: it changed {trust.changed:.0%} of the predictions, and the "
-        "panel of learners finds little or no support for the changes. A few target labels will "
-        "settle it."
-    ]
-
-
-def next_step(trust: Trust | None, has_labels: bool) -> str:
-    good = trust is not None and trust.accuracy > 0.9 and not trust.fears_harm
+def next_step(estimate: Estimate | None, has_labels: bool) -> str:
+    good = (
+        estimate is not None and estimate.accuracy > 0.9 and not estimate.suggests_negative_transfer
+    )
     return _CHECK if good or has_labels else _LABEL

@@ -1,0 +1,116 @@
+"""Each command turns its flags into one call of ``runs``, and prints the result."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback
+
+from ckb_lightning.advice.checking import rows_needed
+from ckb_lightning.cli import console
+from ckb_lightning.errors import InputError
+from ckb_lightning.export import export
+from ckb_lightning.files import check_not_input, write_json
+from ckb_lightning.modules import load_model
+from ckb_lightning.networks.embedding import FrozenBackbone
+from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.overview import lines
+from ckb_lightning.runs.benchmark import run_benchmark
+from ckb_lightning.runs.compare import compare_files
+from ckb_lightning.runs.folders import unused_path
+from ckb_lightning.runs.parser import OPTIONS, build_parser, parse
+from ckb_lightning.runs.run import Run
+from ckb_lightning.runs.settings import resolve
+
+_COMPARISON_VERSION = 1
+
+
+def run_command(command: str, args: list[str]) -> Run | None:
+    console.quieten_lightning()
+    if command in (others := {"benchmark": run_benchmark, "export": _export, "compare": _compare}):
+        others[command](args)
+        return None
+    settings = resolve(command, args)
+    run, options = Run(settings), {name: settings.config[name] for name in OPTIONS.get(command, ())}
+    run.callbacks.append(_Overview())
+    if command == "suggest":
+        name = "check.csv" if options["random"] else "suggested.csv"
+        options["output"] = options["output"] or unused_path(Path(name))
+    result = getattr(run, command)(**options)
+    if not run.trainer.is_global_zero:
+        return run
+    if command == "fit":
+        print(console.summary_text(run.summary, run.folder, run.checkpoints()))
+    elif command == "predict":
+        print(f"Wrote {result.count:,} predictions to {result.path}")
+    elif command == "suggest":
+        print(
+            console.suggest_text(
+                len(result), options["output"], options["random"], run.model.schema
+            )
+        )
+    elif command == "test":
+        wanted = options["wanted_accuracy"]
+        print(console.test_text(result, wanted, rows_needed(wanted)))
+    return run
+
+
+def _export(args: list[str]) -> None:
+    parser = build_parser("export")
+    options = parser.instantiate(parse(parser, args).config)
+    if not options.ckpt_path:
+        raise InputError("'ckb export' needs a trained model. Add --ckpt_path with a last.ckpt.")
+    output = options.output or Path(options.ckpt_path).parent / "export"
+    check_not_input(output, options.ckpt_path)
+    for path in export(load_model(options.ckpt_path, options.model.backbone), output):
+        print(f"Wrote {path}")
+
+
+def _compare(args: list[str]) -> None:
+    options = parse(build_parser("compare"), args).config
+    data = vars(options.data)
+    if not (isinstance(data["source"], str) and data["target"]):
+        raise InputError("'ckb compare' needs one --data.source and one --data.target.")
+    if options.ckpt_path and options.model.backbone:
+        raise InputError("Features come from --model.backbone or from --ckpt_path. Give one.")
+    if not 0 < options.epsilon < float("inf") or min(options.permutations, options.test_size) < 2:
+        raise InputError("--epsilon must be above 0, and --permutations and --test_size 2 or more.")
+    if options.output:
+        check_not_input(options.output, data["source"], data["target"], options.ckpt_path)
+    size = data["image_size"] or 224
+    reading = [  # Neither side needs labels.
+        replace(ReadOptions.of(data, side), is_source=False, image_shape=(3, size, size))
+        for side in ("source", "target")
+    ]
+    settings = {name: data[name] for name in ("task", "image_size", "skip_unreadable")}
+    settings |= {
+        n: options[n] for n in ("ckpt_path", "epsilon", "permutations", "test_size", "seed")
+    }
+    paths = [data["source"], data["target"]]
+    results, counts, basis = compare_files(
+        paths, reading, backbone=options.model.backbone, **settings
+    )
+    print(console.comparison_text(results, counts, basis))
+    if options.output:
+        found = {name: asdict(result) for name, result in results.items()}
+        write_json(options.output, {"format_version": _COMPARISON_VERSION} | found)
+
+
+class _Overview(Callback):
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        frozen = FrozenBackbone(model.network)
+        if trainer.is_global_zero and model.network.takes_embeddings and frozen.streamlines:
+            print(f"The images are embedded in {frozen.precision} (--model.embedding_precision)")
+
+    def on_fit_start(self, trainer: Any, model: Any) -> None:
+        if trainer.is_global_zero:
+            found = trainer.datamodule.overview()
+            roles = [role for role in ("source", "target") if role in found]
+            print(
+                *(line for role in roles for line in lines(role, found[role])), sep="\n", flush=True
+            )
+            if (count := trainer.world_size) > 1:
+                rows = count * trainer.datamodule.batch_size
+                print(
+                    f"Training on {count} devices (--trainer.devices), {rows} rows a domain a step"
+                )

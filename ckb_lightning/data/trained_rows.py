@@ -1,0 +1,41 @@
+"""Recognising the target rows whose labels a model was trained on, so that no score counts them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ckb_lightning.readers.answers import row_digests
+from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.labels import UNLABELLED
+
+
+def digests(domain: Domain, rows: Sequence[int]) -> dict[str, str]:
+    """Each row's, by its name if it is an image file or a dataset's, and else by itself."""
+    found = _contents(domain, rows)
+    return dict(zip(found if _by_content(domain) else map(domain.item, rows), found, strict=True))
+
+
+def recognised(domain: Domain, trained_on: Mapping[str, str]) -> list[int]:
+    """The rows that were trained on, wherever they stand now."""
+    if not trained_on:
+        return []
+    rows, known = range(len(domain)), set(trained_on.values())
+    chosen = [row for row in rows if _by_content(domain) or domain.item(row) in trained_on]
+    return [row for row, x in zip(chosen, _contents(domain, chosen), strict=True) if x in known]
+
+
+def _by_content(domain: Domain) -> bool:
+    return domain.rows.in_memory or domain.rows.kind == "texts"
+
+
+def _contents(domain: Domain, rows: Sequence[int]) -> list[str]:
+    """A dataset may transform its rows at random, so only its length stands for them."""
+    if domain.items is None and not _by_content(domain):
+        return [str(len(domain))] * len(rows)
+    return row_digests(domain, rows)
+
+
+def without(labels: Tensor, rows: Sequence[int]) -> Tensor:
+    blank = torch.nan if labels.is_floating_point() else UNLABELLED
+    return labels.index_fill(0, torch.tensor(rows, dtype=torch.long), blank)

@@ -1,0 +1,363 @@
+"""The recommended method, as scikit-learn estimators.
+
+An ensemble of simple learners gives a sample of the target soft pseudo-labels. A small network is
+distilled from them, and predicts any row.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_random_state, gen_batches
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
+from torch import Tensor
+
+from ckb_lightning.encoding import Encoder, take
+from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.labelling import Diagnosis, Issue, Labelling, Learner, default_panel, label
+from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, diagnose, inverse_temperature
+from ckb_lightning.labelling.ensemble import plain_float32, sample_sizes
+from ckb_lightning.labelling.student import Student, distil
+from ckb_lightning.labelling.target_labels import one_hot_answers
+
+
+class _AdaptiveEstimator(BaseEstimator):
+    """Labels here are class indices (n,) with -1 for none, or values (n, k) with NaN."""
+
+    # A Pipeline passes these on without being asked to.
+    __metadata_request__fit = {"X_target": True, "y_target": True, "source_ids": True}  # noqa: RUF012
+
+    learners: Mapping[str, Learner] | None
+    steps: int
+    random_state: Any
+
+    def _adapt(
+        self,
+        X: Any,
+        labels: Tensor,
+        X_target: Any,
+        answers: Tensor,
+        source_ids: Any,
+        unknown: int | None = None,
+    ) -> Tensor | None:
+        """Fit ``network_``. The result is the target's unlabelled sample, if it was adapted to."""
+        if self.steps < 1:
+            raise InputError(f"steps must be 1 or more, got {self.steps}.")
+        random, classes = check_random_state(self.random_state), not labels.is_floating_point()
+        seed, count = random.randint(2**31), len(self.classes_) if classes else labels.shape[1]
+        most_source, most_target = sample_sizes(count)
+        rows = _source_sample(labels, most_source, random)
+        labels, steps = labels[rows], max(self.steps, self.steps * count // 250)
+        dense = one_hot_answers(labels, count) if classes else labels
+        with plain_float32(seed):
+            self.encoder_ = Encoder.fit(X, dense, rows, classes)
+            source = self.encoder_.transform(take(X, rows))
+            target = source[:0]
+            if X_target is not None:
+                target, answers = self._target_sample(X_target, answers, most_target, random)
+            known = _is_labelled(answers)
+            if len(target) < FEWEST_ROWS or len(source) < 2:
+                given = one_hot_answers(answers, count) if classes else answers
+                inputs = torch.cat([source, target[known]])
+                self.network_ = distil(inputs, torch.cat([dense, given[known]]), classes, steps)
+                self._keep(None, Diagnosis(None, [] if X_target is None else [_SMALL_TARGET]))
+                return None
+            learners = self.learners or default_panel(classes, steps=self.steps)
+            origins = _origins(X, source_ids, rows)
+            found = label(source, labels, target, learners, seed, answers, origins, unknown)
+            pseudo = torch.nn.functional.pad(found.labels, (0, count - found.labels.shape[1]))
+            self.network_ = distil(target, pseudo, classes, steps, (source, dense))
+        self._keep(found, diagnose(found, ~known if classes and unknown is None else None))
+        return target[~known]
+
+    def as_network(self, outputs: int) -> Student:
+        """The fitted estimator as one float32 network that takes arrays, before any temperature.
+
+        For classes that are indices, it has so many ``outputs``, and the others never win.
+        """
+        state, encoder = self.network_.state_dict(), self.encoder_
+        weight = state["project.weight"].numpy()
+        weight = weight if encoder.projection is None else weight @ encoder.projection.T
+        state["project.weight"] = torch.tensor(weight / encoder.scale)
+        if hasattr(self, "classes_"):
+            for name, absent in (("head.weight", 0.0), ("head.bias", -1e4)):
+                own, state[name] = (
+                    state[name],
+                    state[name].new_full((outputs, *state[name].shape[1:]), absent),
+                )
+                state[name][self.classes_] = own
+        else:
+            state["head.bias"] = state["head.bias"] + torch.tensor(self._centre)
+        return Student.from_state({name: value.float() for name, value in state.items()})
+
+    def _keep(self, found: Labelling | None, diagnosis: Diagnosis) -> None:
+        self.network_.double()  # So that a row's prediction does not depend on its batch.
+        self.learner_weights_ = found.weights if found else {}
+        self.source_weights_ = found.usage if found else []
+        self.deviation_ = None if not found or found.deviation is None else found.deviation.numpy()
+        self.diagnosis_ = diagnosis
+        if _SMALL_TARGET in diagnosis.issues:
+            warn(_SMALL_TARGET.message)
+
+    def _target_sample(
+        self, X_target: Any, answers: Tensor, most: int, random: np.random.RandomState
+    ) -> tuple[Tensor, Tensor]:
+        """Distinct rows, with the labelled ones first. Copies would be each other's neighbours."""
+        order = random.permutation(len(answers))
+        known = _is_labelled(answers).numpy()[order]
+        rows = np.concatenate([order[known][:most], order[~known][:most]])
+        target = self.encoder_.transform(take(X_target, rows))
+        distinct = np.sort(np.unique(target.numpy(), axis=0, return_index=True)[1])
+        return target[distinct], answers[rows[distinct]]
+
+    def _checked(self, X: Any, reset: bool = False) -> Any:
+        """A DataFrame keeps its types, and is matched by the names of its columns."""
+        columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
+        if reset:
+            self._columns = columns
+        if self._columns is None:
+            settings = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
+            return validate_data(self, X, reset=reset, ensure_all_finite="allow-nan", **settings)
+        if reset:
+            validate_data(self, X, skip_check_array=True)
+        if columns is None:
+            X = check_array(X, dtype=None, ensure_all_finite=False)
+            validate_data(self, X, reset=False, skip_check_array=True)
+            X = pd.DataFrame(X, columns=self._columns).infer_objects()
+        if X.empty:
+            raise InputError(f"The DataFrame has the shape {X.shape}. Pass rows and columns.")
+        return X
+
+    def _checked_pair(self, X: Any, y: Any, X_target: Any, y_target: Any) -> tuple[Any, Any, Any]:
+        if y is None:
+            raise InputError("fit requires y to be passed, but the target y is None.")
+        if X_target is None and y_target is not None:
+            raise InputError("y_target labels rows of X_target. Pass that too.")
+        if isinstance(X_target, pd.DataFrame) and not isinstance(X, pd.DataFrame):
+            raise InputError(
+                "X_target is a DataFrame and X is not, as happens when a Pipeline transforms X "
+                "alone. Prepare both alike, or give the Pipeline transform_input=['X_target']."
+            )
+        X = self._checked(X, reset=True)
+        check_consistent_length(X, y)
+        if isinstance(X, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame):
+            reordered = X.index.is_unique and set(X.index) == set(y.index)
+            y = y.loc[X.index] if reordered else y
+        return X, y, None if X_target is None else self._checked(X_target)
+
+    def _scores(self, X: Any) -> Tensor:
+        check_is_fitted(self)
+        X = self._checked(X)
+        batches = (take(X, rows) for rows in gen_batches(X.shape[0], 8192))
+        return torch.cat(
+            [self.network_(self.encoder_.transform(x, torch.float64)) for x in batches]
+        )
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
+        return tags
+
+
+class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
+    """Learns classes from a labelled source, adapted to an unlabelled target.
+
+    It takes arrays, sparse matrices and DataFrames. A DataFrame may have categories, dates and gaps.
+
+    Args:
+        learners: The ensemble, by name. By default it is ``labelling.default_panel()``.
+        open_set: Add a class for target rows that fit none of the source's.
+        unknown_label: That class. By default it is ``"unknown"`` among names, and -1 among numbers.
+        steps: How long each of the small networks trains.
+        random_state: A seed, as elsewhere in scikit-learn.
+
+    Attributes:
+        classes_: The labels, sorted, in the order of ``predict_proba``'s columns.
+        diagnosis_: The estimate of the accuracy on the target, and any issues.
+        learner_weights_: Each learner's share of the pseudo-labels.
+        source_weights_: With several sources, each one's share, in the sorted order of their ids.
+    """
+
+    def __init__(
+        self,
+        learners: Mapping[str, Learner] | None = None,
+        *,
+        open_set: bool = False,
+        unknown_label: Any = None,
+        steps: int = 400,
+        random_state: Any = None,
+    ) -> None:
+        self.learners, self.steps, self.random_state = learners, steps, random_state
+        self.open_set, self.unknown_label = open_set, unknown_label
+
+    def fit(
+        self, X: Any, y: Any, *, X_target: Any = None, y_target: Any = None, source_ids: Any = None
+    ) -> Self:
+        """With no target, it is an ordinary classifier.
+
+        Args:
+            X: The source's rows.
+            y: Their labels.
+            X_target: The target's rows, with the same columns.
+            y_target: Labels of a few of them, to train on. Give a dict or a Series by row, or an
+                entry for every row, with None, NaN or -1 where there is no label.
+            source_ids: With several sources, the name or number of each row's source.
+        """
+        X, y, X_target = self._checked_pair(X, y, X_target, y_target)
+        y = check_array(column_or_1d(y, warn=True), ensure_2d=False, dtype=None, input_name="y")
+        check_classification_targets(y)
+        if len(known := np.unique(y)) < 2:
+            raise InputError(f"y has only one class, {known[0]}. A classifier needs two or more.")
+        given = _by_row(y_target, X_target, 1)[0]
+        given = given[given.notna() & ((given != -1) | (-1 in known.tolist()))].infer_objects()
+        unknown = [self._unknown(known, X_target)] if self.open_set else []
+        self.classes_ = _extended(known, [*given.unique(), *unknown])
+        index = pd.Index(self.classes_)
+        answers = torch.full((0 if X_target is None else X_target.shape[0],), -1)
+        answers[given.index.tolist()] = torch.tensor(index.get_indexer(given))
+        labels, place = torch.tensor(index.get_indexer(y)), index.get_indexer(unknown).tolist()
+        target = self._adapt(X, labels, X_target, answers, source_ids, *place)
+        self.temperature_ = 1.0
+        if target is not None and (estimate := self.diagnosis_.estimate):
+            logits = self.network_(target.double())
+            self.temperature_ = 1 / inverse_temperature(logits, estimate.accuracy)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Each class's probability, (n, classes), for any rows from the target's domain."""
+        return (self._scores(X) / self.temperature_).softmax(1).numpy()
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class, in the type that the labels came in."""
+        best = self.predict_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def _unknown(self, known: np.ndarray, X_target: Any) -> Any:
+        default = -1 if known.dtype.kind in "biuf" else "unknown"
+        name = default if self.unknown_label is None else self.unknown_label
+        if name in known.tolist():
+            raise InputError(f"The source has the class {name!r}. Give another unknown_label.")
+        if X_target is None:
+            raise InputError("open_set finds unknown rows in a target. Pass X_target.")
+        return name
+
+
+class AdaptiveRegressor(RegressorMixin, _AdaptiveEstimator):
+    """Learns one or several numbers from a labelled source, adapted to an unlabelled target.
+
+    It takes the same inputs as ``AdaptiveClassifier``.
+
+    Args:
+        learners: The ensemble, by name. By default it is ``labelling.default_panel(False)``.
+        steps: How long each of the small networks trains.
+        random_state: A seed, as elsewhere in scikit-learn.
+
+    Attributes:
+        deviation_: The expected size of each output's error on the target, or None with no target.
+        diagnosis_: Any issues. A regression has no ``estimate``.
+    """
+
+    def __init__(
+        self,
+        learners: Mapping[str, Learner] | None = None,
+        *,
+        steps: int = 400,
+        random_state: Any = None,
+    ) -> None:
+        self.learners, self.steps, self.random_state = learners, steps, random_state
+
+    def fit(
+        self, X: Any, y: Any, *, X_target: Any = None, y_target: Any = None, source_ids: Any = None
+    ) -> Self:
+        """As ``AdaptiveClassifier.fit``. In ``y_target``, None or NaN marks a row with no label."""
+        X, y, X_target = self._checked_pair(X, y, X_target, y_target)
+        y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        self._shape, self._centre = y.shape[1:], y.mean(0)  # Float32 would lose a large offset.
+        labels = torch.tensor(y - self._centre, dtype=torch.float32).reshape(len(y), -1)
+        given = _by_row(y_target, X_target, labels.shape[1]).astype(float).to_numpy()
+        answers = torch.tensor(given - self._centre, dtype=torch.float32)
+        self._adapt(X, labels, X_target, answers, source_ids)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The values, in the labels' own units and shape."""
+        return self._scores(X).numpy().reshape(-1, *self._shape) + self._centre
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+
+_SMALL_TARGET = Issue(
+    "small_target",
+    f"The target has fewer than {FEWEST_ROWS} distinct rows, which is too few to adapt to. The "
+    "model is trained without adapting.",
+)
+
+
+def _is_labelled(labels: Tensor) -> Tensor:
+    return labels.isfinite().all(1) if labels.is_floating_point() else labels >= 0
+
+
+def _source_sample(labels: Tensor, most: int, random: np.random.RandomState) -> np.ndarray:
+    """In random order, and with a row of every class."""
+    order = random.permutation(len(labels))
+    kept = np.arange(len(order)) < most
+    if not labels.is_floating_point():
+        kept[np.unique(labels.numpy()[order], return_index=True)[1]] = True
+    return order[kept]
+
+
+def _origins(X: Any, source_ids: Any, rows: np.ndarray) -> Tensor | None:
+    if source_ids is None:
+        return None
+    check_consistent_length(X, source_ids)
+    return torch.tensor(np.unique(column_or_1d(source_ids), return_inverse=True)[1][rows])
+
+
+def _by_row(y_target: Any, X_target: Any, outputs: int) -> pd.DataFrame:
+    """A row of labels for each of the target's, by position, with NaN where there are none."""
+    count = 0 if X_target is None else X_target.shape[0]
+    index = X_target.index if isinstance(X_target, pd.DataFrame) else pd.RangeIndex(count)
+    if y_target is None or isinstance(y_target, Mapping):
+        items = dict(y_target or {})
+        values = np.array(list(items.values()), object).reshape(len(items), outputs)
+        y_target = pd.DataFrame(values, list(items))
+    elif not isinstance(X_target, pd.DataFrame) and len(y_target) == count:
+        y_target = np.asarray(y_target, object)  # An array's rows have no index to match.
+    if not isinstance(y_target, pd.Series | pd.DataFrame):
+        check_consistent_length(X_target, y_target)
+        y_target = pd.DataFrame(np.asarray(y_target, object).reshape(count, outputs), index)
+    table = pd.DataFrame(y_target).astype(object).set_axis(range(outputs), axis=1)
+    if len(table) and not table.index.equals(index):
+        if len(strays := table.index.difference(index)):
+            raise InputError(f"y_target names rows that X_target lacks: {listing(strays)}.")
+        if not (index.is_unique and table.index.is_unique):
+            raise InputError("y_target is matched by index, and an index repeats. Reset it.")
+    return table.reindex(index).reset_index(drop=True)
+
+
+def _extended(known: np.ndarray, further: list[Any]) -> np.ndarray:
+    """The sorted classes, in the type of the source's labels if that can hold them all."""
+    names = known.tolist()
+    if not (new := [name for name in further if name not in names]):
+        return known
+    if any(isinstance(name, str) != isinstance(names[0], str) for name in new):
+        raise InputError(
+            f"y has labels such as {names[0]!r}, and y_target or unknown_label has {new[0]!r}. Give "
+            "them all as text, or all as numbers."
+        )
+    if known.dtype.kind in "biu" and all(name == int(name) for name in new):
+        new = list(map(int, new))  # Beside NaN, whole numbers come as floats.
+    return np.unique(np.array(names + new, object if known.dtype == object else None))

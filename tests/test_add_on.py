@@ -1,0 +1,108 @@
+"""The recommended method in the user's own LightningModule."""
+
+import pytest
+import torch
+from lightning import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, mse_loss
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+from ckb_lightning import AdaptiveClassifier, AdaptiveRegressor, InputError, SelfTraining
+from tests.helpers import clusters, trainer
+
+SOURCE, TARGET = clusters([64] * 4, 0), clusters([48] * 4, 1, offset=4)
+
+
+class Mine(LightningModule):
+    def __init__(self, outputs=4, loss=cross_entropy):
+        super().__init__()
+        torch.manual_seed(0)
+        layers = nn.Flatten(), nn.Linear(24, 32), nn.BatchNorm1d(32), nn.ReLU()
+        self.layers, self.loss = nn.Sequential(*layers, nn.Linear(32, outputs)), loss
+
+    def forward(self, inputs):
+        return self.layers(inputs).squeeze(1)
+
+    def training_step(self, batch, index):
+        self.log("mine", loss := self.loss(self(batch[0]), batch[1]))
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.03)
+
+
+def adapted(source, target, steps=100, adapt=None, callbacks=(), path=None, own=(), **loading):
+    adapt = adapt or SelfTraining(AdaptiveClassifier(steps=60, random_state=0))
+
+    class Adapted(Mine):
+        def training_step(self, batch, index):
+            return super().training_step(batch["source"], index) + adapt.loss(batch["target"])
+
+    loaders = {"source": DataLoader(TensorDataset(*source), 64, **loading or {"shuffle": True})}
+    loaders["target"] = DataLoader(target, 48, shuffle=not loading)
+    runner = trainer(steps, callbacks=[adapt, *callbacks], enable_checkpointing=bool(callbacks))
+    runner.fit(model := Adapted(*own), loaders, ckpt_path=path)
+    assert "mine" in runner.callback_metrics
+    (plain := Mine(*own)).load_state_dict(model.state_dict())
+    return plain.eval()
+
+
+def right(model, inputs=TARGET[0]):
+    return float((model(inputs).argmax(1) == TARGET[1]).float().mean())
+
+
+def test_the_adapted_weights_load_into_the_users_own_class():
+    trainer(100).fit(plain := Mine(), DataLoader(TensorDataset(*SOURCE), 64, shuffle=True))
+    adapt = SelfTraining(AdaptiveClassifier(steps=60, random_state=0))
+    assert right(adapted(SOURCE, TARGET[0], adapt=adapt)) > 0.95 > 0.7 > right(plain.eval())
+    assert adapt.estimate.high > 0.95
+
+
+def test_other_inputs_are_embedded_by_the_module_itself():
+    target = clusters([48] * 4, 1, offset=1.5)[0].view(-1, 4, 6)
+    assert right(adapted((SOURCE[0].view(-1, 4, 6), SOURCE[1]), target), target) > 0.95
+
+
+def test_a_single_logit_and_a_regression():
+    own = 1, binary_cross_entropy_with_logits
+    model = adapted((SOURCE[0], (SOURCE[1] > 1).float()), TARGET[0], own=own)
+    assert ((model(TARGET[0]) > 0) == (TARGET[1] > 1)).float().mean() > 0.95
+    values, adapt = SOURCE[1] / 2, SelfTraining(AdaptiveRegressor(steps=60, random_state=0))
+    model = adapted((SOURCE[0], values), TARGET[0], 200, adapt, own=(1, mse_loss))
+    assert (model(TARGET[0]) - TARGET[1] / 2).abs().mean() < 0.25
+    with pytest.raises(InputError, match="use AdaptiveRegressor"):
+        adapted((SOURCE[0], values), TARGET[0], own=(1, mse_loss))
+
+
+def test_rows_that_the_sampler_holds_out_stay_unseen():
+    kept = torch.arange(256) % 2 == 0
+    spoilt = torch.where(kept, SOURCE[1], 3 - SOURCE[1])
+    models = [
+        adapted((SOURCE[0], labels), TARGET[0], 20, sampler=SubsetRandomSampler(range(0, 256, 2)))
+        for labels in (SOURCE[1], spoilt)
+    ]
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+
+def test_a_resume_keeps_the_teacher():
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1)
+    whole = adapted(SOURCE, TARGET[0], 20, callbacks=[saver], shuffle=False)
+    resumed = adapted(SOURCE, TARGET[0], 20, path="step=12.ckpt", shuffle=False)
+    torch.testing.assert_close(whole.state_dict(), resumed.state_dict(), rtol=0, atol=0)
+
+
+def test_a_forgotten_line_is_an_error():
+    with pytest.raises(InputError, match="callbacks="):
+        SelfTraining().loss(TARGET[0])
+
+    class Forgetful(Mine):
+        def training_step(self, batch, index):
+            return super().training_step(batch["source"], index)
+
+    loaders = {
+        "source": DataLoader(TensorDataset(*SOURCE), 64),
+        "target": DataLoader(TARGET[0], 48),
+    }
+    with pytest.raises(InputError, match="Nothing adapted"):
+        trainer(3, callbacks=[SelfTraining(start=9)]).fit(Forgetful(), loaders)
