@@ -18,9 +18,12 @@ class Field:
         fill: The source's median, which stands in for a missing number or date.
         flagged: Whether a further column says that it was missing.
         offset: It is subtracted first, where float32 would lose the column's changes.
-        categories: In lower case. "" is a missing cell.
+        categories: In lower case, unless case tells some apart. "" is a missing cell.
         parts: A date's columns, from ``readers.dates.PARTS``.
         dayfirst: The source's order for dates such as 1/2/24.
+        unit: The sign beside the source's numbers, the zone of its dates, or "" for none. 50% is
+            then 0.5, and "UTC" converts offsets. With None, signs and zones are ignored.
+        first_year: The earliest that a year of two digits can be. With None, 50 years ago.
     """
 
     name: str
@@ -31,6 +34,16 @@ class Field:
     categories: list[str] = field(default_factory=list)
     parts: list[str] = field(default_factory=list)
     dayfirst: bool | None = None
+    unit: str | None = None
+    first_year: int | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the encoded columns, in order."""
+        names = [self.name] if self.kind == "number" else []
+        names += [f"{self.name}={category}" for category in self.categories]
+        names += [f"{self.name} {part}" for part in self.parts]
+        return [*names, f"{self.name} missing"] if self.flagged else names
 
 
 @dataclass

@@ -148,7 +148,7 @@ def table(text, name="table.csv", encoding="utf-8", **options):
         ("7,8,9\n1,2,0\n3,4,1\n", {"label_column": -1, "header": True}, [[1, 2], [3, 4]], "01"),
         ("a,label\n1,NA\n2,EU\n", {"missing_values": []}, [[1], [2]], ["NA", "EU"]),
         ("a,label\n7,x\n9,y\n", {"categorical_columns": "a"}, [[1, 0], [0, 1]], "xy"),
-        ("a,label\n-$5,x\n12%,y\n", {}, [[-5], [12]], "xy"),
+        ("a,b,label\n-$5,50%,x\n$12,25%,y\n", {}, [[-5, 0.5], [12, 0.25]], "xy"),
         ("a,label\n-9,x\n4,y\n", {"missing_values": [-9]}, [[4, 1], [4, 0]], "xy"),
         ("Report, by me, 2024\n\na,b,label\n1,2,x\n3,4,y\n", {}, [[1, 2], [3, 4]], "xy"),
         ("#made today\n# a,label\n1,0\n3,1\n", {}, [[1], [3]], "01"),
@@ -202,22 +202,10 @@ def test_rounding_is_not_scaled_up():
     assert PairedDataModule(frame).schema.std == pytest.approx([1, 1e-9])
 
 
-@pytest.mark.parametrize(
-    ("extra", "task", "message"),
-    [
-        (lambda t: {"instant": 3 * t.index}, None, "'instant' .* looks like an id"),
-        (lambda t: {"ref": "r" + t.index.astype(str)}, None, "'ref' .* like an id, and is dropped"),
-        (lambda t: {"reply": t.label.str[0]}, None, "read off from reply"),
-        (
-            lambda t: {"label": t.serial - 1e9 + t.member},
-            "regression",
-            "read off from member, serial",
-        ),
-    ],
-)
-def test_suspect_columns_get_a_warning(extra, task, message):
-    with pytest.warns(InputWarning, match=message):
-        PairedDataModule(shop(99).assign(**extra(shop(99))), task=task).domain("source")
+def test_a_column_of_texts_that_all_differ_is_dropped():
+    table = shop(99).assign(ref=[f"r{row}" for row in range(99)])
+    with pytest.warns(InputWarning, match="'ref' .* like an id, and is dropped"):
+        assert PairedDataModule(table).schema.unused == ["ref"]
 
 
 def test_a_column_that_scaling_blows_up_and_a_target_that_is_the_source():

@@ -1,6 +1,7 @@
 """Feature files: ``.npz``, ``.npy``, ``.pt`` and ``.mat``. None of them is ever unpickled."""
 
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckb_lightning.errors import InputError, first_line, listing, require, warn
+from ckb_lightning.errors import InputError, listing, require, warn
 from ckb_lightning.files import check_archive, check_expanded_size, load_tensors
 from ckb_lightning.readers import sparse
-from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions, reading
 from ckb_lightning.readers.labels import class_labels, value_labels
 
 SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".mat")
@@ -31,19 +32,16 @@ def read_array(path: Path, options: ReadOptions) -> Domain:
 def load_arrays(path: Path, options: ReadOptions) -> dict[str, Any]:
     suffix = path.suffix.lower()
     reader = {".npz": _numpy, ".npy": _numpy, ".mat": _matlab}.get(suffix, _torch)
-    try:
-        return reader(path, options)
-    except InputError:
-        raise
-    except Exception as error:  # Each library has its own kinds.
-        if "pickle" in str(error) or "Python objects" in str(error):
+    with reading(path, f"a {suffix} file"):
+        try:
+            return reader(path, options)
+        except ValueError as error:
+            if not re.search("pickle|Python objects", str(error)):
+                raise
             raise InputError(
                 f"{path} holds pickled objects, or is not a NumPy file. Pickles are never loaded, "
                 "because they can run code. Save numbers and text only, as in names.astype(str)."
             ) from error
-        raise InputError(
-            f"{path} is damaged or is not a {suffix} file ({first_line(error)}). Save it again."
-        ) from error
 
 
 def from_arrays(path: Path, found: dict[str, Any], options: ReadOptions) -> Domain:
@@ -77,7 +75,7 @@ def add_labels(
             f"of shape {labels.shape}. Save one row of each per sample."
         )
     if options.regression:
-        domain.labels = value_labels(labels, domain.name, options.is_source)
+        domain.labels = value_labels(labels, domain.name, options)
     else:
         _add_classes(domain, labels, classes, options)
 
@@ -145,15 +143,20 @@ def _matlab(path: Path, options: ReadOptions) -> dict[str, np.ndarray]:
     import scipy.io
     import scipy.sparse
 
-    if scipy.io.matlab.matfile_version(str(path))[0] == 2:
+    version = scipy.io.matlab.matfile_version(str(path))[0]
+    if version == 2:
         return _matlab_hdf5(path, options)
-    shapes = {name: shape for name, shape, _ in scipy.io.whosmat(path)}
-    roles = _roles(path, shapes, options)
-    check_expanded_size(path, 8 * sum(math.prod(shapes[key]) for key in roles.values()))
-    loaded = scipy.io.loadmat(path, variable_names=list(roles.values()))
+    # Each variable is opened by itself, as SciPy cannot list a file that holds a MATLAB object.
+    if version == 1:
+        with path.open("rb") as file:
+            variables = dict(scipy.io.matlab.varmats_from_mat(file))
+    else:
+        variables = {name: path for name, *_ in scipy.io.whosmat(path)}
     found = {}
-    for role, key in roles.items():
-        value = loaded[key].toarray() if scipy.sparse.issparse(loaded[key]) else loaded[key]
+    for role, key in _roles(path, variables, options).items():
+        check_expanded_size(path, 8 * math.prod(scipy.io.whosmat(variables[key])[0][1]))
+        value = scipy.io.loadmat(variables[key])[key]
+        value = value.toarray() if scipy.sparse.issparse(value) else value
         if value.dtype == object:  # A cell array of names.
             value = np.array([cell.item() for cell in value.ravel()])
         found[role] = value

@@ -64,7 +64,7 @@ def read_dataset(dataset: Any, options: ReadOptions) -> Domain:
         return domain
     labels = np.array(found)
     if options.regression:
-        domain.labels = value_labels(labels, name, options.is_source)
+        domain.labels = value_labels(labels, name, options)
         return domain
     if labels.size != len(labels):
         raise InputError(

@@ -1,7 +1,8 @@
 """One domain's data in the form that every reader produces."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,9 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.schema import Field, Kind
 
+#: The column of a frame that names its rows. It is no input.
+ITEMS = "(item)"
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+@contextmanager
+def reading(path: object, kind: str) -> Iterator[None]:
+    """Turn whatever a library raises for a bad file into an error that names the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{path} is damaged or is not {kind} ({first_line(error)}). Save it again."
+        ) from error
 
 
 class Rows(ABC):
@@ -114,7 +131,7 @@ class Domain:
 class ReadOptions:
     """How to read a path. ``PairedDataModule`` documents the settings.
 
-    ``columns``, ``width``, ``fields`` and ``folders`` are the model's, once they are known.
+    ``width``, ``fields`` and ``folders`` are the model's, once they are known.
     ``side`` picks a domain from a file that holds both, and readers add their ``notes``.
     """
 
@@ -124,8 +141,9 @@ class ReadOptions:
     image_root: str | None = None
     label_columns: Sequence[str] = ()
     exclude_columns: Sequence[str] = ()
+    id_column: str | None = None
+    allow_leakage: bool = False
     decimal: Literal[".", ","] | None = None
-    columns: Sequence[str] = ()
     width: int | None = None
     text_column: str | None = None
     categorical_columns: Sequence[str] = ()
@@ -144,6 +162,11 @@ class ReadOptions:
     unused: Sequence[str] = ()
     folders: Mapping[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    def named_columns(self) -> set[str]:
+        """Those that a setting or the model asks for, in folded case."""
+        names = [*self.label_columns, *self.categorical_columns, self.id_column, self.text_column]
+        return {name.casefold() for name in (*names, *(x.name for x in self.fields)) if name}
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], side: Literal["source", "target"]) -> "ReadOptions":

@@ -1,5 +1,6 @@
 """A table's columns as numbers. How to encode each is learnt from the source, as plain data."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,14 +9,16 @@ import pandas as pd
 
 from ckb_lightning.errors import InputError, listing, warn
 from ckb_lightning.files import check_dense_size
-from ckb_lightning.readers import dates
+from ckb_lightning.readers import dates, numbers
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.labels import class_key
-from ckb_lightning.readers.numbers import is_missing, looks_numeric, refuse_cell, to_numbers
+from ckb_lightning.readers.numbers import is_missing, refuse_cell, to_numbers
 from ckb_lightning.readers.text import tidy
 from ckb_lightning.schema import Field
 
 MOST_CATEGORIES = 100
+#: A column is no use if its commonest categories hold a smaller share of the rows.
+_LEAST_COVERED = 0.05
 _REMEDY = (
     "Correct it or leave it blank, or name the column in --data.categorical_columns or "
     "--data.exclude_columns."
@@ -26,17 +29,16 @@ def learn(name: Path, frame: pd.DataFrame, options: ReadOptions) -> tuple[list[F
     """A field for each usable column, and what ``encode`` makes of them."""
     forced, fields = {column.casefold() for column in options.categorical_columns}, []
     for column, dtype in frame.dtypes.items():
-        if dtype.kind in "fiub" and column.casefold() not in forced:
-            saved = column in ("index", "level_0") and dtype.kind == "i" and frame[column].is_unique
-            if saved:
-                options.notes.append(f"'{column}' is dropped as a saved index")
-            else:
-                fields.append(Field(column, "number"))
-        elif field := _of_text(name, frame[column], column.casefold() in forced, options):
+        if column.casefold() in forced:
+            fields.append(_category(frame[column], options))
+        elif dtype.kind in "fiub":
+            fields.append(Field(column, "number", unit=""))
+        elif field := _of_text(name, frame[column], options):
             fields.append(field)
     values = _values(name, frame, fields, options)
     scalar = [field for field in fields if field.kind != "category"]
-    empty = np.isnan(values).all(0)
+    empty = np.isnan(values[0])
+    empty[empty] = np.isnan(values[:, empty]).all(0)
     if empty.any():
         gone = [field.name for field, flag in zip(scalar, empty, strict=True) if flag]
         options.notes.append(f"dropped, as they are empty: {listing(gone)}")
@@ -58,19 +60,14 @@ def encode(name: Path, frame: pd.DataFrame, options: ReadOptions) -> np.ndarray:
 
 def column_names(fields: Sequence[Field]) -> list[str]:
     """Of the encoded columns, in order."""
-    names = []
-    for field in fields:
-        names += [field.name] * (field.kind == "number")
-        names += [f"{field.name}={category}" for category in field.categories]
-        names += [f"{field.name} {part}" for part in field.parts + ["missing"] * field.flagged]
-    return names
+    return [name for field in fields for name in field.columns]
 
 
 def readable(fields: Sequence[Field], row: np.ndarray) -> Iterator[tuple[str, str]]:
     """An encoded row as each field's name and value."""
     start = 0
     for field in fields:
-        block = row[start : (start := start + len(column_names([field])))].astype(float)
+        block = row[start : (start := start + len(field.columns))].astype(float)
         if field.kind == "category":
             yield field.name, field.categories[block.argmax()] if block.any() else "(other)"
         elif field.flagged and block[-1]:
@@ -85,45 +82,77 @@ def unscaled(fields: Sequence[Field]) -> list[bool]:
     """The encoded columns that lie within ±1 already. Scaling would blow up a rare category."""
     flags = []
     for field in fields:
-        count = len(column_names([field]))
         first = field.kind == "number" or field.parts[:1] == ["days"]
-        flags += [not first] + [True] * (count - 1)
+        flags += [not first] + [True] * (len(field.columns) - 1)
     return flags
 
 
-def _of_text(name: Path, cells: pd.Series, forced: bool, options: ReadOptions) -> Field | None:
-    from sklearn.preprocessing import OneHotEncoder
+def is_prose(cells: pd.Series) -> bool:
+    """Whether a column's first cells mostly differ, and have three words or Asian characters."""
+    cells = cells[:50].dropna()
+    several_words = [len(re.findall(r"\s+|[\u0e00-\ud7ff]", str(cell))) >= 2 for cell in cells]
+    free = 2 * sum(several_words) > len(cells) and 2 * cells.nunique() > len(cells)
+    return free and not dates.looks_like_dates(cells) and not _looks_numeric(cells)
 
+
+def _of_text(name: Path, cells: pd.Series, options: ReadOptions) -> Field | None:
+    """The field of a column that is not typed as numbers. An id or free text has none."""
     column, given = str(cells.name), cells[~is_missing(cells, options.missing_values)]
-    if not forced and dates.looks_like_dates(given):
+    stated = isinstance(cells.dtype, pd.CategoricalDtype)
+    if not stated and dates.looks_like_dates(given):
         first = dates.day_comes_first(f"{name}, column '{column}'", given, options.dayfirst)
         if first is not None:
             order = "day" if first else "month"
             options.notes.append(f"'{column}' has the {order} first (--data.dayfirst)")
-        return Field(column, "date", dayfirst=first)
-    if not forced and looks_numeric(given, len(cells)):
-        return Field(column, "number")
-    codes, keys = _categories(cells)
-    if not forced and len(set(keys)) > max(len(cells) / 2, 20):
+        zone = dates.zone_of(given.iloc[0])
+        return Field(column, "date", dayfirst=first, unit=zone, first_year=dates.FIRST_YEAR)
+    if not stated and _looks_numeric(given):
+        unit = next(filter(None, numbers.units_of(given)), "")
+        return Field(column, "number", unit=str(unit))
+    counts = cells.value_counts(dropna=False)
+    covered = counts.iloc[:MOST_CATEGORIES].sum() / len(cells)
+    if np.count_nonzero(counts) > max(len(cells) / 2, 20) or covered < _LEAST_COVERED:
         warn(
-            f"'{column}' in {name} has a different text in most rows, like an id, and is dropped. "
-            "To learn from the texts, name it with --data.text_column."
+            f"'{column}' in {name} has too many different texts, like an id, and is dropped. To "
+            "learn from the texts, name it with --data.text_column."
         )
         options.notes.append(f"'{column}' is dropped as an id or free text")
         return None
-    encoder = OneHotEncoder(max_categories=MOST_CATEGORIES + 1).fit(keys[codes[:100_000], None])
-    rare = encoder.infrequent_categories_[0]
-    if rare is not None:
-        options.notes.append(f"'{column}' keeps its {MOST_CATEGORIES} commonest categories")
-    common = set(encoder.categories_[0]) - set(() if rare is None else rare)
-    return Field(column, "category", categories=sorted(common))
+    return _category(cells, options)
+
+
+def _looks_numeric(cells: pd.Series) -> bool:
+    """Whether half of the cells are numbers, and the others are slips and not levels or codes."""
+    counts = cells.value_counts()
+    sample = counts.iloc[:: max(len(counts) // 2000, 1)]
+    words = sample[[not numbers.is_number(cell) for cell in sample.index]]
+    if words.empty:
+        return True
+    levels = len(counts) <= 20 and words.max() >= 3
+    codes = words.sum() > 1 and all(re.fullmatch(r"[A-Z]+\d[\d.]*", str(x)) for x in words.index)
+    ids = len(words) > max(sample.sum() / 10, 10)
+    return 2 * words.sum() <= sample.sum() and not (levels or codes or ids)
+
+
+def _category(cells: pd.Series, options: ReadOptions) -> Field:
+    """Spellings that differ in letter case are one category, unless two of them are common."""
+    codes, keys = _categories(cells)
+    spellings = pd.Series(np.bincount(codes % len(keys))).groupby(keys).sum()
+    folded = spellings.index.str.lower()
+    common = (spellings >= 5) & (spellings >= 0.05 * spellings.groupby(folded).transform("sum"))
+    distinct = common.groupby(folded).transform("sum") > 1
+    counts = spellings.groupby(np.where(common & distinct, spellings.index, folded)).sum()
+    if len(counts) > MOST_CATEGORIES:
+        options.notes.append(f"'{cells.name}' keeps its {MOST_CATEGORIES} commonest categories")
+    kept = counts.nlargest(MOST_CATEGORIES, keep="last").index
+    return Field(str(cells.name), "category", categories=sorted(kept))
 
 
 def _categories(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's position among some keys. A missing cell has the key ""."""
+    """Each cell's position among some keys. A missing cell has the last key, ""."""
     codes, distinct = pd.factorize(cells)
-    keys = [class_key(tidy(str(cell))).lower() for cell in distinct]
-    return codes, np.array(keys + [""] * bool((codes < 0).any()), dtype=object)
+    keys = [class_key(tidy(str(cell))) for cell in distinct]
+    return codes, np.array([*keys, ""] if (codes < 0).any() else keys, dtype=object)
 
 
 def _values(
@@ -137,32 +166,61 @@ def _values(
     if numeric.all():
         values = to_numbers(name, frame, options.decimal, options.notes)
     else:
-        values = np.empty(frame.shape)
+        values = np.full(frame.shape, np.nan)
         values[:, numeric] = to_numbers(name, frame.loc[:, numeric], options.decimal, options.notes)
-    for place in np.flatnonzero(~numeric):
-        cells, field = frame.iloc[:, place], scalar[place]
-        assumed = field.dayfirst if options.dayfirst is None else options.dayfirst
-        first = dates.day_comes_first(f"{name}, column '{field.name}'", cells.dropna(), assumed)
-        values[:, place] = dates.to_days(cells, first)
-    codes = pd.to_numeric(pd.Series(options.missing_values or [], dtype=object), errors="coerce")
-    coded = np.isin(values, codes.dropna()) & numeric if codes.notna().any() else None
-    limit = np.finfo(np.float32).max
-    for place in np.flatnonzero(~((values.max(0) < limit) & (values.min(0) > -limit))):
-        cells = frame.iloc[:, place]
-        bad = ~(np.abs(values[:, place]) < limit) & ~is_missing(cells, options.missing_values)
-        refuse_cell(name, cells, bad, scalar[place].kind, _REMEDY)
-    return values if coded is None else np.where(coded, np.nan, values)
+    usable = np.einsum("ij,ij->j", values, values) < numbers.LARGEST**2
+    for place, (field, dtype) in enumerate(zip(scalar, frame.dtypes, strict=True)):
+        plain = usable[place] and dtype.kind in "fiub" and field.unit != "%"
+        if plain and not options.missing_values:
+            continue
+        cells, column = frame.iloc[:, place], values[:, place]
+        given = ~numbers.is_code(column, options.missing_values)
+        given &= ~is_missing(cells, options.missing_values)
+        column[~given] = np.nan
+        if field.kind == "date":
+            column[given] = _days(name, cells[given], field, options)
+        elif field.unit is not None:
+            column[given] = _in_one_unit(name, cells[given], column[given], field, options)
+        bad = given & ~(np.abs(column) < numbers.LARGEST)
+        refuse_cell(name, cells, bad, f"is not a usable {field.kind}", _REMEDY)
+    return values
+
+
+def _days(name: Path, cells: pd.Series, field: Field, options: ReadOptions) -> np.ndarray:
+    assumed = field.dayfirst if options.dayfirst is None else options.dayfirst
+    first = dates.day_comes_first(f"{name}, column '{field.name}'", cells, assumed)
+    days = dates.to_days(cells, first, field.unit == "UTC", field.first_year)
+    if field.unit is not None:
+        codes, distinct = pd.factorize(cells)
+        zones = np.array(list(map(dates.zone_of, distinct)), dtype=str)[codes]
+        fault = f"is not in the time zone of the source's first date ({field.unit or 'none'})"
+        remedy = "Write every date with an offset such as +01:00, or none with a zone."
+        refuse_cell(name, cells, (zones != field.unit) & ~np.isnan(days), fault, remedy)
+    return days
+
+
+def _in_one_unit(
+    name: Path, cells: pd.Series, values: np.ndarray, field: Field, options: ReadOptions
+) -> np.ndarray:
+    """Per cents become fractions. Two currencies are refused, and so is 50 beside 50%."""
+    units = numbers.units_of(cells)
+    signed, remedy = units != "", "Write the column in one unit, in every domain."
+    unit = field.unit or next(iter(units[signed]), "")
+    refuse_cell(name, cells, signed & (units != unit), f"is in another unit than {unit}", remedy)
+    if unit != "%":
+        return values
+    bare = values[~signed & ~np.isnan(values)]
+    if len(bare) and np.median(np.abs(bare)) > 1:
+        refuse_cell(name, cells, ~signed, "lacks the % sign of the source's cells", remedy)
+    if options.fields and not field.unit and abs(field.fill) > 1:
+        refuse_cell(name, cells, signed, "has a % sign, and the source's cells have none", remedy)
+    return np.where(signed, values / 100, values)
 
 
 def _learn_scalars(fields: list[Field], values: np.ndarray) -> None:
-    from sklearn.impute import SimpleImputer
-
-    if not fields:
-        return
     sample = values[:: -(-len(values) // 20_000)]
-    gaps, fills = np.isnan(values).any(0), np.median(sample, 0)
-    if gaps.any():
-        fills[gaps] = SimpleImputer(strategy="median").fit(values[:, gaps]).statistics_
+    gaps, fills = np.isnan(values.max(0)), np.median(sample, 0)
+    fills[gaps] = np.nanmedian(values[:, gaps], 0)
     spreads = np.ptp(np.where(np.isnan(sample), fills, sample), axis=0)
     for place, field in enumerate(fields):
         field.fill, field.flagged = float(fills[place]), bool(gaps[place])
@@ -184,7 +242,8 @@ def _assemble(
 ) -> np.ndarray:
     scalar = [field for field in fields if field.kind != "category"]
     gaps = np.isnan(values)
-    if (counts := gaps.sum(0)).any():
+    if gaps.any():
+        counts = gaps.sum(0)
         if len(empty := np.flatnonzero(counts == len(values))) and len(values) > 20:
             warn(f"The column '{scalar[empty[0]].name}' of {name} is empty. Check the export.")
         where = listing(f"{f.name} ({n:,})" for f, n in zip(scalar, counts, strict=True) if n)
@@ -220,9 +279,10 @@ def _one_hot(
     name: Path, cells: pd.Series, field: Field, options: ReadOptions
 ) -> Iterator[np.ndarray]:
     codes, keys = _categories(cells)
-    places = pd.Index(field.categories).get_indexer(keys)
+    known = {category: place for place, category in enumerate(field.categories)}
+    places = np.array([known.get(key, known.get(key.lower(), -1)) for key in keys], dtype=int)
     if options.fields and (places < 0).any() and len(field.categories) < MOST_CATEGORIES:
-        new = listing(f"'{key}'" for key in keys[places < 0])
+        new = listing(f"'{key.lower()}'" for key in keys[places < 0])
         warn(
             f"In {(places[codes] < 0).sum():,} row(s) of {name}, '{field.name}' has a category "
             f"that the source lacks: {new}. They count as none of the known ones."

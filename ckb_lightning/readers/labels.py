@@ -5,46 +5,99 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from ckb_lightning.errors import InputError, listing, suggestion, warn
-from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.numbers import is_code
 from ckb_lightning.readers.text import tidy
 from ckb_lightning.schema import Schema
 
 #: The index of a row whose label is absent or unknown. No score counts such a row.
 UNLABELLED = -1
+#: What people write for a value that they do not have.
+_USUAL_CODES = [-99, *(sign * (10**digits - 1) for sign in (-1, 1) for digits in range(3, 10))]
 
 
 def class_labels(values: Iterable[Any]) -> np.ndarray:
     """Class names as text, with None where there is none."""
-    values = values.tolist() if hasattr(values, "iloc") else list(values)  # type: ignore[attr-defined]
-    names = {value: _name(value) for value in dict.fromkeys(values)}
+    if not isinstance(values, pd.Series):
+        values = pd.Series(list(values), dtype=object)
+    codes, distinct = pd.factorize(values)
     spellings: dict[str, str] = {}
-    for value, name in names.items():
-        if name is not None:
-            names[value] = spellings.setdefault(class_key(name), name)
-    return np.array([names[value] for value in values], dtype=object)
+    names = [name and spellings.setdefault(class_key(name), name) for name in map(_name, distinct)]
+    return np.array([*names, None], dtype=object)[codes]
 
 
 def value_labels(
-    values: np.ndarray, name: str, strict: bool, row_numbers: Sequence[int] | None = None
+    values: np.ndarray, name: str, options: ReadOptions, row_numbers: Sequence[int] | None = None
 ) -> np.ndarray:
-    """Regression labels as floats (n, k), with NaN where there is no number."""
+    """Regression labels as floats (n, k). A target's are NaN where there is no number."""
     values = values.reshape(len(values), -1)
+    rows = np.arange(len(values)) if row_numbers is None else np.asarray(row_numbers)
     if values.dtype.kind in "OUS":
         numbers = np.vectorize(_number, otypes=[float])(values)
     else:
         numbers = values.astype(float)
     bad = ~np.isfinite(numbers)
-    if strict and bad.any():
+    if options.is_source and bad.any():
         row, column = np.argwhere(bad)[0]
         raise InputError(
-            f"{name}, row {row if row_numbers is None else row_numbers[row]}: the label "
-            f"'{values[row, column]}' is not a number. Regression needs one in every source row."
+            f"{name}, row {rows[row]}: the label '{values[row, column]}' is not a number. "
+            "Regression needs one in every source row."
         )
-    return np.where(bad, np.nan, numbers)
+    coded = is_code(numbers, options.missing_values)
+    if options.missing_values is None:
+        coded = np.column_stack([_stray_codes(column) for column in numbers.T])
+    if coded.any():
+        found = f"the label {numbers[coded][0]:.0f} of row(s) {listing(rows[coded.any(1)])}"
+        remedy = "If it is a true value, add --data.missing_values '[]'."
+        if options.is_source:
+            raise InputError(f"In {name}, {found} stands for none. Remove those rows. {remedy}")
+        options.notes.append(f"{found} stands for none (--data.missing_values)")
+    return np.where(bad | coded, np.nan, numbers)
+
+
+def _stray_codes(values: np.ndarray) -> np.ndarray:
+    """Where a code such as -999 lies further from the other values than those span."""
+    codes = np.isin(values, _USUAL_CODES)
+    rest = values[~codes & np.isfinite(values)]
+    if len(rest) < 10:
+        return np.zeros_like(codes)
+    return codes & (np.maximum(rest.min() - values, values - rest.max()) > np.ptp(rest))
+
+
+def settle_missing_classes(domain: Domain, options: ReadOptions) -> None:
+    """Unlabel the ``missing_values``. Without any, ask what a source's -1 beside 0, 1, 2 means."""
+    if domain.labels is None or options.regression or domain.labels_are_folders:
+        return
+    if options.missing_values is not None:
+        domain.labels[pd.Series(domain.labels).isin(options.missing_values).to_numpy()] = None
+        return
+    classes = {class_key(name) for name in pd.unique(domain.labels) if name}
+    counting = all(name.isdigit() for name in classes - {"-1"})
+    if options.is_source and "-1" in classes and counting and classes - {"-1", "0", "1"}:
+        raise InputError(
+            f"{domain.name} has the label -1 beside {listing(sorted(classes - {'-1'}))}. If it "
+            "marks rows without a label, remove them from the source. If it is a class, add "
+            "--data.missing_values '[]'."
+        )
+
+
+def values_in_order(domain: Domain, outputs: Sequence[str]) -> np.ndarray:
+    """Regression labels, matched to ``outputs`` by name unless they share none."""
+    assert domain.labels is not None
+    names, wanted = ([x.casefold() for x in found] for found in (domain.label_names, outputs))
+    if set(names).isdisjoint(wanted):
+        return domain.labels
+    if sorted(names) != sorted(wanted):
+        raise InputError(
+            f"{domain.name} has the labels {listing(domain.label_names)}, and the source has "
+            f"{listing(outputs)}. They are matched by name: name them alike."
+        )
+    return domain.labels[:, [names.index(name) for name in wanted]]
 
 
 def natural_key(name: str) -> list[Any]:
@@ -65,16 +118,14 @@ def class_names(source: Domain) -> list[str]:
         )
     names = source.classes or sorted(present, key=natural_key)
     numbers = np.array([_number(name.replace(",", ".")) for name in names])
-    if np.isfinite(numbers).all() and (numbers % 1).any() and len(names) > 20:
-        raise InputError(
-            f"The labels of {source.name} look continuous ({listing(names, 3)}). To predict a "
-            "number, add --config regression, or use CKBRegressor."
-        )
-    if np.isfinite(numbers).all() and len(names) > max(20, len(source) / 4):
-        warn(
-            f"The labels of {source.name} are {len(names)} different numbers, and each is taken "
-            "for a class. To predict a number, add --config regression."
-        )
+    if np.isfinite(numbers).all() and len(present) > 20:
+        with_gaps = np.ptp(numbers) >= len(names)
+        if (numbers % 1).any() or len(present) > len(source) / (4 if with_gaps else 2):
+            raise InputError(
+                f"The labels of {source.name} look continuous: they are {len(present):,} different "
+                f"numbers ({listing(names, 3)}). To predict a number, add --config regression, or "
+                "use CKBRegressor. If they are classes, write them as names, such as c17."
+            )
     folded: dict[str, str] = {}
     for name in names:
         if (other := folded.setdefault(name.casefold(), name)) != name:
@@ -100,10 +151,13 @@ def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
                 f"predicts {len(schema.outputs)}, so they cannot be used. Check the label columns."
             )
             return None
-        scored = np.isfinite(domain.labels).all(1).any()
-        return torch.tensor(domain.labels, dtype=torch.float32) if scored else None
+        values = values_in_order(domain, schema.outputs)
+        scored = np.isfinite(values).all(1).any()
+        return torch.tensor(values, dtype=torch.float32) if scored else None
     index = {class_key(name): number for number, name in enumerate(schema.outputs)}
     found = {name: index.get(class_key(name)) for name in set(domain.labels) - {None}}
+    if not strict:  # Unless it is a class, -1 marks a row without a label.
+        found = {name: n for name, n in found.items() if n is not None or class_key(name) != "-1"}
     if schema.unknown and not strict and set(found.values()) != {None}:
         found = {name: schema.unknown_index if n is None else n for name, n in found.items()}
     unknown = sorted(name for name, number in found.items() if number is None)

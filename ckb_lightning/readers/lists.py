@@ -49,7 +49,7 @@ def read_list(path: Path, options: ReadOptions) -> Domain:
         values = [label.split() for label in labels]
         width = max(map(len, values))
         padded = np.array([row + [""] * (width - len(row)) for row in values], dtype=object)
-        domain.labels = value_labels(padded, str(path), options.is_source, numbers)
+        domain.labels = value_labels(padded, str(path), options, numbers)
     else:
         if all(_SEVERAL.fullmatch(label) for label in labels if label):
             raise InputError(

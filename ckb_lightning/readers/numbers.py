@@ -1,126 +1,137 @@
-"""A table's cells as numbers, whichever decimal mark they use."""
+"""A table's cells as numbers, whichever decimal mark and sign of a unit they have."""
 
 import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ckb_lightning.errors import InputError
 
-_WORDS = {"true": "1", "false": "0"}
+#: The network computes in float32.
+LARGEST = float(np.finfo(np.float32).max)
 #: In any letter case. Among numbers and dates, so are ``_ALSO_MISSING``.
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "<na>")
-_ALSO_MISSING = ("none", "nat", "?", "-", "--", ".")
+_ALSO_MISSING = ("none", "nat", "?", "-", "--", ".", "9999-12-31", "9999-12-31 00:00:00")
+_WORDS = {"true": "1", "false": "0"}
+_UNIT = re.compile(r"\s?([$€£¥%])\s?")
+_DURATION = re.compile(r"(-?\d+ days?,? \+?)?\d+:\d\d:\d\d(\.\d+)?")
+_THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(?:[{}]\d{{3}})+"
+#: By the decimal mark.
+_NUMBER = {
+    mark: re.compile(
+        rf"{_THOUSANDS.format(other)}(?:[{mark}]\d*)?"
+        rf"|[-+]?(?:\d+[{mark}]?\d*|[{mark}]\d+)(?:e[-+]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
 
 
 def is_missing(cells: pd.Series, words: Sequence[str] | None, labels: bool = False) -> np.ndarray:
     """Blank, or one of ``words``, which by default are the usual ones."""
+    if cells.dtype.kind == "f" and not labels:
+        return cells.isna().to_numpy()
     if words is None:
         words = MISSING if labels else MISSING + _ALSO_MISSING
     known, (codes, distinct) = {word.lower() for word in ("", *words)}, pd.factorize(cells)
     return np.array([*(str(cell).strip().lower() in known for cell in distinct), True])[codes]
 
 
-def looks_numeric(cells: pd.Series, rows: int) -> bool:
-    """Whether half of the cells that are not missing are numbers, and the rest are not all ids."""
-    text = _cleaned(cells[:: max(len(cells) // 2000, 1)])
-    numeric = max((np.isfinite(_parse(text, mark)) for mark in ".,"), key=np.sum)
-    ids = text[~numeric].nunique() > max(len(text) / 10, 10) and cells.nunique() > rows / 2
-    return not len(text) or bool(numeric.mean() >= 0.5 and not ids)
+def is_code(values: np.ndarray, missing_values: Sequence[str] | None) -> np.ndarray:
+    """Where numbers are among the ``missing_values``."""
+    return np.isin(values, [_value(word, ".") for word in missing_values or ()])
+
+
+def is_number(cell: Any) -> bool:
+    return not (np.isnan(_value(cell, ".")) and np.isnan(_value(cell, ",")))
+
+
+def units_of(cells: pd.Series) -> np.ndarray:
+    """Each cell's currency or per cent sign, or ""."""
+    if cells.dtype.kind in "fiub":
+        return np.full(len(cells), "")
+    codes, distinct = pd.factorize(cells)
+    signs = (_UNIT.search(str(cell)) for cell in distinct)
+    return np.array([*(sign[1] if sign else "" for sign in signs), ""])[codes]
 
 
 def to_numbers(
     path: Path, frame: pd.DataFrame, decimal: str | None, notes: list[str] | None = None
 ) -> np.ndarray:
-    """Floats, with NaN for every cell that is not a number."""
-    plain = np.array([dtype.kind in "fiub" for dtype in frame.dtypes], dtype=bool)
-    texts = {name: _cleaned(frame[name]) for name in frame.columns[~plain]}
-    mark = (
-        decimal
-        or frame.attrs.get("decimal")
-        or (_decimal_mark(path, frame, texts) if texts else ".")
-    )
-    if notes is not None and mark == "," != decimal:
+    """Floats, with NaN for every cell that is not a number. Signs of units are passed over."""
+    typed = np.array([dtype.kind in "fiub" for dtype in frame.dtypes], dtype=bool)
+    mark = decimal or frame.attrs.get("decimal") or _decimal_mark(path, frame.loc[:, ~typed])
+    if notes is not None and mark == "," and not decimal:
         notes.append("decimal commas (--data.decimal)")
-    if not texts:
-        return frame.astype(float).to_numpy()
+    if typed.all():
+        return frame.astype(float).to_numpy(copy=True)
     numbers = np.empty(frame.shape, order="F")
-    numbers[:, plain] = frame.loc[:, plain].to_numpy(float, na_value=np.nan)
-    for position, cells in zip(np.flatnonzero(~plain), texts.values(), strict=True):
-        numbers[:, position] = _parse(cells, mark)
+    numbers[:, typed] = frame.loc[:, typed].to_numpy(float, na_value=np.nan)
+    for place in np.flatnonzero(~typed):
+        codes, distinct = pd.factorize(frame.iloc[:, place])
+        numbers[:, place] = np.array([*(_value(cell, mark) for cell in distinct), np.nan])[codes]
     return numbers
 
 
 def check_numbers(path: Path, frame: pd.DataFrame, numbers: np.ndarray, remedy: str) -> None:
-    for position, bad in enumerate(~(np.abs(numbers.T) < np.finfo(np.float32).max)):
-        refuse_cell(path, frame.iloc[:, position], bad, "number", remedy)
+    for place, bad in enumerate(~(np.abs(numbers.T) < LARGEST)):
+        refuse_cell(path, frame.iloc[:, place], bad, "is not a usable number", remedy)
 
 
-def refuse_cell(path: Path, cells: pd.Series, bad: np.ndarray, kind: str, remedy: str) -> None:
+def refuse_cell(path: Path, cells: pd.Series, bad: np.ndarray, fault: str, remedy: str) -> None:
     """Name the first bad cell of a column, if there is one."""
     if not bad.any():
         return
     cell = cells.iloc[bad.argmax()]
-    fault = "the value is missing" if pd.isna(cell) else f"'{cell}' is not a usable {kind}"
+    fault = "the value is missing" if pd.isna(cell) else f"'{cell}' {fault}"
     others = f" ({bad.sum() - 1} more cells are like it)" if bad.sum() > 1 else ""
     row = cells.index[bad.argmax()]
     raise InputError(f"{path}, row {row}, column '{cells.name}': {fault}{others}. {remedy}")
 
 
-def proven_mark(cells: Iterable[str]) -> str | None:
+def proven_mark(cells: Iterable[Any]) -> str | None:
     """The decimal mark that most of some cells prove. 1,234 proves nothing."""
-    cells = [cell.strip().lower() for cell in cells]
-    proofs = {}
-    for mark, other in (".,", ",."):
-        decimal, grouped = re.compile(_decimal(mark, other)), re.compile(_grouped(mark))
-        proofs[mark] = sum(bool(decimal.fullmatch(x)) and not grouped.fullmatch(x) for x in cells)
+    proofs = dict.fromkeys(".,", 0)
+    for digits in (_digits(cell) for cell in cells if isinstance(cell, str)):
+        marks = [mark for mark, number in _NUMBER.items() if number.fullmatch(digits)]
+        if len(marks) == 1:
+            proofs[marks[0]] += 1
     return max(proofs, key=proofs.__getitem__) if any(proofs.values()) else None
 
 
-def _decimal(mark: str, other: str) -> str:
-    return rf"[-+]?(?:\d*|{_grouped(other)})[{mark}]\d+(?:e[-+]?\d+)?"
-
-
-def _cleaned(cells: pd.Series) -> pd.Series:
-    text = cells.astype(object).where(cells.notna(), "").astype(str).str.strip().str.lower()
-    text = text.str.replace("−", "-").str.replace(r"^(-?)[$€£] ?|\s?[$€£%]$", r"\1", regex=True)
-    text = text.replace(_WORDS)
-    return text.str.replace("(?<=\\d)[ '\u00a0\u202f\u2019](?=\\d{3}(\\D|$))", "", regex=True)
-
-
-def _grouped(separator: str) -> str:
-    return rf"[-+]?[1-9]\d{{0,2}}(?:[{separator}]\d{{3}})+"
-
-
-def _decimal_mark(path: Path, frame: pd.DataFrame, texts: dict[str, pd.Series]) -> str:
-    """The mark that most cells prove. 1,234 proves nothing, as the comma may group thousands."""
-    cells = pd.concat(texts)
-    proofs = {}
-    for mark, other in (".,", ",."):
-        decimal = cells.str.fullmatch(_decimal(mark, other))
-        proofs[mark] = int((decimal & ~cells.str.fullmatch(_grouped(mark))).sum())
-    proofs["."] += sum(
-        int((frame[name] % 1 > 0).sum()) for name in frame if frame[name].dtype.kind == "f"
-    )
-    if any(proofs.values()):
-        return max(proofs, key=lambda mark: proofs[mark])
-    doubtful = cells[
-        cells.str.fullmatch(_grouped(".," if frame.attrs.get("delimiter") == ";" else ","))
-    ]
-    if len(doubtful):
-        column, row = doubtful.index[0]
-        raise InputError(
-            f"{path}, row {row}, column '{column}': '{doubtful.iloc[0]}' could be a decimal or a "
-            "number of thousands. Name the decimal mark with --data.decimal ',' or '.'."
-        )
+def _decimal_mark(path: Path, frame: pd.DataFrame) -> str:
+    distinct = {name: cells.drop_duplicates() for name, cells in frame.items()}
+    if mark := proven_mark(cell for cells in distinct.values() for cell in cells):
+        return mark
+    doubtful = re.compile(_THOUSANDS.format(".," if frame.attrs.get("delimiter") == ";" else ","))
+    for cells in distinct.values():
+        either = np.array([bool(doubtful.fullmatch(_digits(str(cell)))) for cell in cells])
+        fault = "could be a decimal or a number of thousands"
+        refuse_cell(path, cells, either, fault, "Name the mark with --data.decimal ',' or '.'.")
     return "."
 
 
-def _parse(cells: pd.Series, mark: str) -> np.ndarray:
-    other = "," if mark == "." else "."
-    grouped = cells.str.fullmatch(rf"{_grouped(other)}(?:[{mark}]\d*)?")
-    cells = cells.where(~grouped, cells.str.replace(other, ""))
-    valid = cells.str.fullmatch(rf"[-+]?(?:[0-9]+[{mark}]?[0-9]*|[{mark}][0-9]+)(?:e[-+]?[0-9]+)?")
-    return cells.str.replace(mark, ".").where(valid, "nan").to_numpy(object).astype(float)
+def _digits(cell: str) -> str:
+    """Without its unit and the spaces between thousands, and with any minus sign in front."""
+    text = _UNIT.sub("", cell.strip().lower().replace("−", "-"), count=1)
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1]}"
+    elif text.endswith("-"):
+        text = f"-{text[:-1]}"
+    return re.sub(r"(?<=\d)[\s'’](?=\d{3}(\D|$))", "", _WORDS.get(text, text))
+
+
+def _value(cell: Any, mark: str) -> float:
+    """A duration counts in seconds."""
+    if not isinstance(cell, str) and isinstance(cell, Real | Decimal):
+        return float(cell)
+    digits = _digits(str(cell))
+    if _NUMBER[mark].fullmatch(digits):
+        return float(digits.replace("," if mark == "." else ".", "").replace(",", "."))
+    if _DURATION.fullmatch(digits):
+        return pd.to_timedelta(digits, errors="coerce").total_seconds()
+    return np.nan

@@ -1,6 +1,7 @@
 """Data from Python: arrays, tensors, DataFrames, lists of paths or texts, and pairs (X, y)."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from ckb_lightning.errors import InputError
-from ckb_lightning.readers import arrays
+from ckb_lightning.readers import arrays, suspects
 from ckb_lightning.readers.datasets import read_dataset
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
 from ckb_lightning.readers.images import ImageRows, is_image_name
 from ckb_lightning.readers.sheets import plain_frame
 from ckb_lightning.readers.tables import from_frame
@@ -29,30 +30,79 @@ def read_object(data: Any, options: ReadOptions) -> Domain:
         data = np.array(data[0]), data[1]
     inputs, labels = data if _is_pair(data) else (data, None)
     name = Path(f"the {'source' if options.is_source else 'target'} {type(inputs).__name__}")
+    _check_same_index(name, inputs, labels)
     if isinstance(inputs, Tensor) and inputs.ndim <= 3 and inputs.is_floating_point():
         inputs = as_array(inputs)
-    if isinstance(inputs, np.ndarray) and inputs.ndim == 2 and options.fields:
-        if inputs.shape[1] != len(options.fields):
-            raise InputError(
-                f"{name} has {inputs.shape[1]} columns, and the source has {len(options.fields)}. "
-                "Pass a DataFrame, so that they can be matched by name."
-            )
-        inputs = pd.DataFrame(inputs, columns=[field.name for field in options.fields])
-    if isinstance(inputs, pd.DataFrame):
-        own = options if labels is None else replace(options, labels_elsewhere=True)
-        domain = from_frame(name, plain_frame(name, inputs), own)
+    if (frame := _as_frame(name, inputs, options)) is not None:
+        own = replace(options, labels_elsewhere=labels is not None)
+        domain = from_frame(name, plain_frame(name, frame, options), own)
     elif _are_strings(inputs):
         domain = _strings(list(map(os.fspath, inputs)), options)
     elif scipy.sparse.issparse(inputs) or (isinstance(inputs, np.ndarray) and inputs.ndim <= 3):
-        found = {"features": inputs} | ({} if labels is None else {"labels": as_array(labels)})
-        return arrays.from_arrays(name, found, options)
+        own = options if labels is None else replace(options, label_columns=())
+        domain = arrays.from_arrays(name, {"features": inputs}, own)
     elif isinstance(inputs, np.ndarray | Tensor):
         domain = read_dataset(TensorDataset(torch.as_tensor(inputs)), options)
     else:
         return read_dataset(data, options)
-    if labels is not None:
-        arrays.add_labels(domain, as_array(labels), None, options)
+    if labels is None or not (len(domain) or len(labels)):
+        return domain
+    arrays.add_labels(domain, as_array(labels), None, options)
+    if options.regression and isinstance(labels, pd.DataFrame):
+        domain.label_names = list(map(str, labels.columns))
+    if frame is not None and options.is_source and not options.fields:
+        _check_label_is_no_input(domain, frame, labels, options)
     return domain
+
+
+def _as_frame(name: Path, inputs: Any, options: ReadOptions) -> pd.DataFrame | None:
+    """The inputs as a table, if they are its rows in any form."""
+    names = [field.name for field in options.fields]
+    if isinstance(inputs, pd.DataFrame):
+        return inputs
+    if isinstance(inputs, Mapping):
+        of_columns = all(map(pd.api.types.is_list_like, inputs.values()))
+        try:
+            return pd.DataFrame(dict(inputs) if of_columns else [inputs])
+        except ValueError as error:
+            raise InputError(f"The columns of {name} differ in length. Fill them up.") from error
+    if _are_records(inputs) or (names and isinstance(inputs, list) and not inputs):
+        return pd.DataFrame(inputs)
+    if names and isinstance(inputs, pd.Series):
+        of_texts = options.fields[0].kind == "text" and names[0] not in inputs.index
+        return inputs.to_frame(names[0]) if of_texts else inputs.to_frame().T.infer_objects()
+    if not (names and isinstance(inputs, np.ndarray) and inputs.ndim == 2):
+        return None
+    if inputs.shape[1] != len(names):
+        raise InputError(
+            f"{name} has {inputs.shape[1]} columns, and the source has {len(names)}. "
+            "Pass a DataFrame, so that they can be matched by name."
+        )
+    return pd.DataFrame(inputs, columns=names)
+
+
+def _check_same_index(name: Path, inputs: Any, labels: Any) -> None:
+    """Where only one has rows numbered from 0 and the other has other numbers, order decides."""
+    if not all(isinstance(part, pd.DataFrame | pd.Series) for part in (inputs, labels)):
+        return
+    first, second = inputs.index, labels.index
+    numbered = any(index.equals(pd.RangeIndex(len(index))) for index in (first, second))
+    if not first.equals(second) and (not numbered or first.isin(second).all()):
+        raise InputError(
+            f"The index of {name} differs from that of its labels. To match them by index, pass "
+            "labels.loc[inputs.index]. To match them by position, pass labels.to_numpy()."
+        )
+
+
+def _check_label_is_no_input(
+    domain: Domain, frame: pd.DataFrame, labels: Any, options: ReadOptions
+) -> None:
+    if isinstance(labels, pd.DataFrame | pd.Series) and not options.allow_leakage:
+        used, given = {field.name for field in domain.fields}, pd.DataFrame(labels)
+        if left := [x for x in given if x in used and x in frame and frame[x].equals(given[x])]:
+            suspects.refuse_leak(domain, left)
+    if isinstance(domain.rows, ArrayRows):
+        suspects.check_leaks(domain, domain.rows.array, options)
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -75,6 +125,7 @@ def _is_pair(data: Any) -> bool:
     inputs, labels = data
     return (
         _are_strings(inputs)
+        or (isinstance(data, tuple) and (isinstance(inputs, Mapping) or _are_records(inputs)))
         or (getattr(inputs, "ndim", 0) >= 2 and np.ndim(labels) <= 2 and isinstance(data, tuple))
         or (getattr(inputs, "ndim", 0) >= 2 and np.ndim(labels) == 1)
     )
@@ -83,6 +134,10 @@ def _is_pair(data: Any) -> bool:
 def _are_rows(data: Any) -> bool:
     rows = isinstance(data, list) and data and all(isinstance(row, list) for row in data)
     return bool(rows) and len(set(map(len, data))) == 1
+
+
+def _are_records(data: Any) -> bool:
+    return isinstance(data, list) and bool(data) and all(isinstance(x, Mapping) for x in data)
 
 
 def _are_strings(data: Any) -> bool:

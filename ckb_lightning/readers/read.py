@@ -10,27 +10,28 @@ from typing import Any
 import numpy as np
 
 from ckb_lightning.errors import InputError, InputWarning, suggestion
-from ckb_lightning.readers import arrays, sparse, tables, wild
+from ckb_lightning.readers import arrays, sheets, sparse, tables, wild
 from ckb_lightning.readers.digits import read_demo
 from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
 from ckb_lightning.readers.fields import unscaled
 from ckb_lightning.readers.folders import read_folder
 from ckb_lightning.readers.images import ImageRows, is_image_name
-from ckb_lightning.readers.labels import class_names
+from ckb_lightning.readers.labels import class_names, settle_missing_classes
 from ckb_lightning.readers.lists import is_list, read_list
 from ckb_lightning.readers.objects import read_object
 from ckb_lightning.readers.text import read_text
 from ckb_lightning.schema import Schema, Task
 
 _LISTS = (".txt", ".lst", ".list", ".dat", ".data", "")
-_TABLES = (".csv", ".tsv", ".tab", *tables.PARQUET, *tables.WORKBOOKS, *_LISTS)
+_TABLES = (".csv", ".tsv", ".tab", *sheets.PARQUET, *sheets.WORKBOOKS, *_LISTS)
 
 
 def read(data: Any, options: ReadOptions) -> Domain:
     """Open a path of any supported kind, or data from Python."""
     options = replace(options, notes=[])
     domain = _read(data, options)
-    domain.notes = options.notes
+    settle_missing_classes(domain, options)
+    domain.notes = list(dict.fromkeys(options.notes))
     return domain
 
 
@@ -68,8 +69,10 @@ def _read(data: Any, options: ReadOptions) -> Domain:
 
 def _format(path: Path, options: ReadOptions) -> str | None:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if path.is_dir() or is_image_name(path.name):
-        return "folder" if path.is_dir() else "image"
+    if path.is_dir():
+        return "table" if sheets.is_parquet(path) else "folder"
+    if is_image_name(path.name):
+        return "image"
     if path.suffix.lower() in arrays.SUFFIXES or suffix in sparse.SUFFIXES:
         return "libsvm" if suffix in sparse.SUFFIXES else "arrays"
     if suffix in _LISTS:
@@ -89,15 +92,14 @@ def preset(data: Any, options: ReadOptions) -> str | None:
         named = rows.kind in ("texts", "signals")
         return rows.kind if named else "features" if len(rows.shape) == 1 else None
     path = Path(data).expanduser()
-    match _format(path, options) if path.is_file() else None:
+    match _format(path, options) if path.is_file() or path.is_dir() else None:
         case "arrays":
             shape = arrays.load_arrays(path, options)["features"].shape
             return "signals" if len(shape) == 3 and min(shape[1:]) > 1 else "features"
         case "libsvm":
             return "features"
         case "table":
-            images = tables.image_column(tables.read_frame(path, options, rows=50), options)
-            return None if images else "features"
+            return tables.preset(path, options)
     return None
 
 
@@ -109,7 +111,6 @@ def options_for(schema: Schema, options: ReadOptions) -> ReadOptions:
         is_source=False,
         regression=schema.task == "regression",
         image_shape=schema.shape if schema.kind == "images" else options.image_shape,
-        columns=schema.columns,
         width=schema.shape[0] if vectors else None,
         vectors=vectors,
         fields=schema.fields,

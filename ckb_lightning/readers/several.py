@@ -15,7 +15,7 @@ from ckb_lightning.errors import InputError, listing
 from ckb_lightning.readers import read
 from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions, Rows
 from ckb_lightning.readers.images import ImageRows
-from ckb_lightning.readers.labels import class_key, class_labels, natural_key
+from ckb_lightning.readers.labels import class_key, class_labels, natural_key, values_in_order
 from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.schema import Field
 
@@ -92,11 +92,16 @@ def _joined(parts: list[Domain]) -> Domain:
     whole.notes = [f"{os.path.basename(name)}: {note}" for name, x in pairs for note in x.notes]
     whole.sources = names
     whole.origins = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-    whole.labels = np.concatenate([part.labels for part in parts])  # type: ignore[misc]
+    whole.labels = np.concatenate([_labels(part, first) for part in parts])
     if whole.labels.dtype == object:
         whole.labels = class_labels(whole.labels)
         whole.classes = _classes(whole, [name for part in parts for name in part.classes])
     return whole
+
+
+def _labels(part: Domain, first: Domain) -> np.ndarray:
+    assert part.labels is not None
+    return part.labels if part.labels.ndim == 1 else values_in_order(part, first.label_names)
 
 
 def _classes(whole: Domain, ordered: list[str]) -> list[str]:

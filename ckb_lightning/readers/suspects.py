@@ -1,69 +1,100 @@
-"""Columns of a source table that a model should probably not see."""
+"""Columns of a source table that a model should not see: ids, and those that leak the label."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.errors import listing, warn
-from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.fields import column_names
-from ckb_lightning.schema import Field
+from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.readers.domain import Domain, ReadOptions
 
-_ID = re.compile(r"(?i:(^|[\W_])(id|index))$|[a-z]I[dD]$")
+_ID_NAME = re.compile(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$")
 _MOST_COLUMNS = 500
+#: With fewer rows, a pattern may be chance.
+_FEWEST_ROWS = 30
 
 
-def warn_of_suspects(domain: Domain, values: np.ndarray) -> None:
-    """Ids, and columns that give the label away. A table of over 500 columns is not searched."""
-    if values.shape[1] > _MOST_COLUMNS:
+def id_columns(frame: pd.DataFrame) -> list[str]:
+    """Those of whole numbers that all differ, and that either rise or are named as an id."""
+    found = []
+    for name, dtype in frame.dtypes.items():
+        may_count = len(frame) >= _FEWEST_ROWS or name in ("index", "level_0")
+        rises = dtype.kind in "iu" and may_count and frame[name].is_monotonic_increasing
+        named = _ID_NAME.search(name) and dtype.kind in "fiu" and (frame[name] % 1 == 0).all()
+        if (rises or named) and frame[name].is_unique:
+            found.append(name)
+    return found
+
+
+def check_leaks(domain: Domain, values: np.ndarray, options: ReadOptions) -> None:
+    """Refuse a column that restates the label, and warn of one that only predicts it perfectly."""
+    searched = len(values) >= _FEWEST_ROWS and values.shape[1] <= _MOST_COLUMNS
+    if domain.labels is None or options.allow_leakage or not searched:
         return
-    rows = np.random.default_rng(0).permutation(len(values))[:2000]
-    sample, start, columns = values[rows].astype(float), 0, {}
-    for field in domain.fields:
-        block = sample[:, start : (start := start + len(column_names([field])))]
-        columns[field.name] = block.argmax(1) if field.kind == "category" else block[:, 0]
-        if field.kind == "number" and _is_id(field, block[np.argsort(rows), 0]):
-            warn(
-                f"'{field.name}' in {domain.name} looks like an id. Drop it with "
-                "--data.exclude_columns."
-            )
-    if domain.labels is None or len(rows) < 30:
-        return
-    if domain.labels.dtype == object:
-        classes = pd.factorize(domain.labels[rows])[0]
-        leaks = [name for name, column in columns.items() if _decides(column, classes)]
-    else:
-        leaks = _add_up_to(sample, domain.columns, domain.labels[rows])
+    rows = np.random.default_rng(0).choice(len(values), min(len(values), 2000), replace=False)
+    sample, labels = values[rows].astype(float), domain.labels[rows]
+    search = _leaks_of_values if options.regression else _leaks_of_classes
+    leaks, perfect = search(domain, sample, labels)
     if leaks:
+        refuse_leak(domain, leaks)
+    if perfect:
         warn(
-            f"The label of {domain.name} can be read off from {listing(leaks)}. Unless that is "
+            f"The label of {domain.name} can be read off from {listing(perfect)}. Unless that is "
             "also known when you predict, drop it with --data.exclude_columns."
         )
 
 
-def _is_id(field: Field, column: np.ndarray) -> bool:
-    counts = len(column) >= 30 and not (column % 1).any() and (np.diff(column) > 0).all()
-    return bool(counts or (_ID.search(field.name) and len(set(column)) == len(column)))
-
-
-def _decides(column: np.ndarray, classes: np.ndarray) -> bool:
-    """Whether each class has a range of the values to itself, or each of a few values one class."""
-    changes = np.count_nonzero(np.diff(classes[np.argsort(column, kind="stable")]))
-    groups = len(set(column))
-    pure = 5 * groups <= len(column) and len(set(zip(column, classes, strict=True))) == groups
-    return (
-        classes.max() > 0 and 5 * classes.max() < len(column) and (pure or changes == classes.max())
+def refuse_leak(domain: Domain, columns: list[str]) -> None:
+    raise InputError(
+        f"The label of {domain.name} can be read off from {listing(columns)}, so a model would "
+        "learn nothing else. Drop that with --data.exclude_columns. If it is also known when you "
+        "predict, add --data.allow_leakage true."
     )
 
 
-def _add_up_to(sample: np.ndarray, names: Sequence[str], labels: np.ndarray) -> list[str]:
-    """The few columns, if there are any, of which a label is an exact linear function."""
+def _leaks_of_classes(
+    domain: Domain, sample: np.ndarray, labels: np.ndarray
+) -> tuple[list[str], list[str]]:
+    """The columns that are codes for the classes, and those in which each has its own range."""
+    classes = pd.factorize(labels, use_na_sentinel=False)[0]
+    count = classes.max() + 1
+    if len(classes) - np.bincount(classes).max() < 10 or 5 * count > len(classes):
+        return [], []
+
+    def decides(column: np.ndarray, most_values: float) -> bool:
+        values = len(set(column))
+        return values <= most_values and len(set(zip(column, classes, strict=True))) == values
+
+    leaks, perfect, start = [], [], 0
+    for field in domain.fields:
+        block = sample[:, start : (start := start + len(field.columns))]
+        column = block[:, 0]
+        if field.kind == "category":
+            leak = decides(block @ np.arange(1, block.shape[1] + 1), len(sample) / 5)
+        else:  # It may also be missing, or zero, for exactly one of two classes.
+            marks = [column, column == 0, *([block[:, -1]] if field.flagged else [])]
+            leak = any(decides(mark, count) for mark in marks)
+        changes = np.count_nonzero(np.diff(classes[np.argsort(column, kind="stable")]))
+        if leak:
+            leaks.append(field.name)
+        elif changes == count - 1 and decides(column, len(column)):
+            perfect.append(field.name)
+    return leaks, perfect
+
+
+def _leaks_of_values(
+    domain: Domain, sample: np.ndarray, labels: np.ndarray
+) -> tuple[list[str], list[str]]:
+    """The few columns that are a label or add up to it, and those of another exact formula."""
     if len(sample) < 3 * sample.shape[1]:
-        return []
-    inputs, labels = ((x - x.mean(0)) / np.maximum(x.std(0), 1e-30) for x in (sample, labels))
-    weights = np.linalg.lstsq(inputs, labels, rcond=1e-6)[0]
-    exact = np.square(inputs @ weights - labels).mean(0) < 1e-4
-    needed = np.flatnonzero((np.abs(weights[:, exact]) > 0.02).any(1))
-    return [names[place] for place in needed.tolist()] if len(needed) <= 3 else []
+        return [], []
+    spreads, label_spreads = (np.maximum(x.std(0), 1e-30) for x in (sample, labels))
+    inputs, labels = (sample - sample.mean(0)) / spreads, (labels - labels.mean(0)) / label_spreads
+    for label, spread in zip(labels.T, label_spreads, strict=True):
+        weights = np.linalg.lstsq(inputs, label, rcond=1e-6)[0]
+        used = np.flatnonzero(np.abs(weights) > 0.02)
+        if np.square(inputs @ weights - label).mean() < 1e-4 and 0 < len(used) <= 3:
+            names = [domain.columns[place] for place in used]
+            is_sum = np.allclose(np.abs(weights[used]) * spread / spreads[used], 1, atol=0.01)
+            return (names, []) if len(used) == 1 or is_sum else ([], names)
+    return [], []

@@ -1,75 +1,118 @@
 """Tables with named columns: of values, of texts, or of image paths."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from ckb_lightning.errors import InputError, listing, suggestion, warn
-from ckb_lightning.readers import fields
-from ckb_lightning.readers.delimited import USUAL_LABELS, read_delimited
-from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers import fields, sheets, suspects
+from ckb_lightning.readers.delimited import read_delimited
+from ckb_lightning.readers.domain import ITEMS, ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers.header import USUAL_LABELS, text_columns
 from ckb_lightning.readers.images import is_image_name
-from ckb_lightning.readers.labels import class_labels
+from ckb_lightning.readers.labels import class_key, class_labels, value_labels
 from ckb_lightning.readers.lists import listed_images, number_by_folders
-from ckb_lightning.readers.numbers import check_numbers, is_missing, to_numbers
-from ckb_lightning.readers.sheets import read_parquet, sheet_as_text
-from ckb_lightning.readers.suspects import warn_of_suspects
-from ckb_lightning.readers.text import read_text, tidy
+from ckb_lightning.readers.numbers import (
+    check_numbers,
+    is_missing,
+    refuse_cell,
+    to_numbers,
+    units_of,
+)
+from ckb_lightning.readers.text import tidy
 from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.schema import Field
 
-WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
+_SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)?")
 
 
 def read_frame(path: Path, options: ReadOptions, rows: int | None = None) -> pd.DataFrame:
-    """All the cells, or only those of the first ``rows``."""
-    if path.suffix.lower() in PARQUET:
-        return read_parquet(path)
-    if path.suffix.lower() in WORKBOOKS:
-        text, options = sheet_as_text(path, options, rows), replace(options, delimiter=",")
-    else:
-        text = read_text(path, options.encoding, options.notes, rows and 2**22)
-    return read_delimited(path, text, options, rows)
+    """All the cells, or at least those of the first ``rows``."""
+    if sheets.is_parquet(path):
+        return sheets.read_parquet(path, options)
+    if path.suffix.lower() in sheets.WORKBOOKS:
+        return sheets.read_workbook(path, options, rows)
+    return read_delimited(path, options, rows)
 
 
 def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
-    if repeated := [name for name, count in Counter(frame.columns.tolist()).items() if count > 1]:
-        raise InputError(f"{path} has two columns named '{repeated[0]}'. Rename or remove one.")
-    labels = _placed(frame, options)
-    excluded = _find(path, frame, options.exclude_columns, options.is_source, "exclude_columns")
-    _find(path, frame, options.categorical_columns, options.is_source, "categorical_columns")
-    frame = frame.drop(columns=excluded)
-    images = image_column(frame, options)
-    labels = (
-        [] if options.labels_elsewhere else labels or _label_columns(path, frame, options, images)
-    )
-    if images is not None:
-        domain = _images(path, frame[images], options)
-    elif options.text_column or any(field.kind == "text" for field in options.fields):
-        domain = _texts(path, frame.drop(columns=labels), options)
+    """A frame of ``read_frame`` or ``plain_frame`` as images, texts or vectors."""
+    if not len(frame):
+        if options.is_source or not options.fields:
+            raise InputError(f"{path} has no rows. Export it again with its data.")
+        frame = pd.DataFrame(columns=[field.name for field in options.fields], dtype=float)
+    inputs, labels = _inputs_and_labels(path, frame, options)
+    if images := _image_column(inputs, options):
+        domain = _images(path, inputs[images], options)
+    elif text := _text_column(inputs, options):
+        domain = _texts(path, inputs, text, options)
     else:
-        domain = _vectors(path, frame.drop(columns=labels), options)
-    if images is None and "items" in frame.attrs:
-        domain.items = frame.attrs["items"].names
+        domain = _vectors(path, inputs, options)
     if labels:
         _add_labels(domain, frame[labels], options)
-    if options.is_source and isinstance(domain.rows, ArrayRows):
-        warn_of_suspects(domain, domain.rows.array)
-    if labels and images is not None and not options.regression:
+    if labels and images and not options.regression:
         number_by_folders(domain, options)
+    if ids := _id_column(path, frame, options):
+        domain.items, domain.unused = _ids(path, frame[ids[0]]), domain.unused + ids
+    elif options.id_column and len(frame):
+        warn(f"{path} has no column '{options.id_column}' to name its rows. Check its items.")
+    if domain.items is None and ITEMS in frame:
+        domain.items = list(map(str, frame[ITEMS]))
+    if options.is_source and not options.fields and isinstance(domain.rows, ArrayRows):
+        suspects.check_leaks(domain, domain.rows.array, options)
     return domain
+
+
+def preset(path: Path, options: ReadOptions) -> str | None:
+    """The shipped config that suits a table, from its first rows."""
+    inputs, _ = _inputs_and_labels(path, read_frame(path, options, rows=50), options)
+    if _image_column(inputs, options):
+        return None
+    return "texts" if _text_column(inputs, options) else "features"
+
+
+def _inputs_and_labels(
+    path: Path, frame: pd.DataFrame, options: ReadOptions
+) -> tuple[pd.DataFrame, list[str]]:
+    """The columns that may be inputs, and the names of those that hold labels."""
+    if len(repeated := frame.columns[frame.columns.duplicated()]):
+        raise InputError(f"{path} has two columns named '{repeated[0]}'. Rename or remove one.")
+    frame = frame.drop(columns=ITEMS, errors="ignore")
+    placed = _placed(frame, options)
+    _find(path, frame, options.categorical_columns, options.is_source, "categorical_columns")
+    unused = _find(path, frame, options.exclude_columns, options.is_source, "exclude_columns")
+    learnt = {field.name.casefold() for field in options.fields}
+    aside = [*_id_column(path, frame, options), *filter(_SAVED_INDEX.fullmatch, frame)]
+    frame = frame.drop(columns=unused + [name for name in aside if name.casefold() not in learnt])
+    labels = [] if options.labels_elsewhere else placed or _label_columns(path, frame, options)
+    return frame.drop(columns=labels, errors="ignore"), labels
+
+
+def _id_column(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
+    names = [options.id_column] if options.id_column else []
+    return _find(path, frame, names, options.is_source, "id_column")
+
+
+def _ids(path: Path, cells: pd.Series) -> list[str]:
+    remedy = "Give each row an id of its own, or leave out --data.id_column."
+    refuse_cell(path, cells, is_missing(cells, []), "is no id", remedy)
+    ids = pd.Index([class_key(tidy(str(cell))) for cell in cells])
+    refuse_cell(path, cells, ids.duplicated(), "is the id of an earlier row too", remedy)
+    return ids.tolist()
 
 
 def _add_labels(domain: Domain, frame: pd.DataFrame, options: ReadOptions) -> None:
     path, domain.label_names = Path(domain.name), list(frame)
     if options.regression:
-        domain.labels = to_numbers(path, frame, options.decimal)
+        values = to_numbers(path, frame, options.decimal)
         if options.is_source:
-            check_numbers(path, frame, domain.labels, "Fill it in, or remove the row.")
+            check_numbers(path, frame, values, "Fill it in, or remove the row.")
+            for _, cells in frame.items():
+                units, fault = units_of(cells), "has another unit than the first label"
+                refuse_cell(path, cells, units != units[0], fault, "Write them all in one unit.")
+        domain.labels = value_labels(values, domain.name, options, frame.index)
         return
     cells = frame.iloc[:, 0]
     missing = is_missing(cells, options.missing_values, labels=True)
@@ -80,7 +123,8 @@ def _add_labels(domain: Domain, frame: pd.DataFrame, options: ReadOptions) -> No
             f"{path}, row {cells.index[missing.argmax()]}, column '{cells.name}': the label is "
             f"missing. Fill it in, or remove the row.{word}"
         )
-    domain.labels = class_labels(cells.astype(object).mask(missing, None))
+    domain.labels = class_labels(cells)
+    domain.labels[missing] = None
 
 
 def _images(path: Path, cells: pd.Series, options: ReadOptions) -> Domain:
@@ -93,8 +137,18 @@ def _images(path: Path, cells: pd.Series, options: ReadOptions) -> Domain:
         raise InputError(f"{error} {hint}") from error
 
 
-def _texts(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
-    wanted = options.text_column or options.fields[0].name
+def _text_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
+    """The one that is named or learnt, or else the only column beside ids, if it is free text."""
+    if options.text_column or options.fields:
+        learnt = (field.name for field in options.fields if field.kind == "text")
+        return options.text_column or next(learnt, None)
+    names = text_columns(frame)
+    alone = len(names) == 1 and frame.shape[1] == 1 + len(suspects.id_columns(frame))
+    free = alone and not options.categorical_columns and fields.is_prose(frame[names[0]])
+    return names[0] if free else None
+
+
+def _texts(path: Path, frame: pd.DataFrame, wanted: str, options: ReadOptions) -> Domain:
     (name,) = _find(path, frame, [wanted], True, "text_column")
     if others := [column for column in frame if column != name]:
         options.notes.append(f"only '{name}' is used, and not {listing(others)}")
@@ -104,22 +158,21 @@ def _texts(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     return Domain(str(path), TextRows(texts), fields=[Field(name, "text")])
 
 
-def image_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
-    """The column of image paths, if there is one that is not excluded."""
+def _image_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
+    """The column of image paths, if there is one."""
     if options.width or options.fields or options.text_column:
         return None
-    excluded = {name.casefold() for name in options.exclude_columns}
-    for name in (name for name, dtype in frame.dtypes.items() if dtype.kind not in "fiub"):
-        cells = frame.loc[:, [name]].iloc[:, 0].dropna()[:20]
-        paths = len(cells) and all(is_image_name(str(cell).strip()) for cell in cells)
-        if paths and name.casefold() not in excluded:
+    for name in text_columns(frame):
+        cells = frame[name].dropna()[:20]
+        if len(cells) and all(is_image_name(str(cell).strip()) for cell in cells):
             return name
     return None
 
 
 def _placed(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
     """The label columns, if they are given by their places. A target may lack them."""
-    names, wanted = list(frame.columns), options.label_columns
+    names = [name for name in frame if not _SAVED_INDEX.fullmatch(name)]
+    wanted = options.label_columns
     if not all(re.fullmatch(r"-?\d+", x) and x not in names for x in wanted):
         return []
     found = [names[int(x)] for x in wanted if -len(names) <= int(x) < len(names)]
@@ -149,9 +202,7 @@ def _find(
     return found
 
 
-def _label_columns(
-    path: Path, frame: pd.DataFrame, options: ReadOptions, images: str | None
-) -> list[str]:
+def _label_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
     if len(options.label_columns) > 1 and not options.regression:
         raise InputError(
             "Several label columns need --config regression. Multi-label data is not supported: "
@@ -162,7 +213,7 @@ def _label_columns(
         return found if len(found) == len(options.label_columns) else []
     found = _find(path, frame, USUAL_LABELS, False)
     found = [name for name in found if name not in (f.name for f in options.fields)]
-    if not found and images is not None and frame.shape[1] == 2:
+    if not found and frame.shape[1] == 2 and (images := _image_column(frame, options)):
         found = [name for name in frame if name != images]
     if len(found) != 1 and options.is_source:
         raise InputError(
@@ -183,7 +234,11 @@ def _vectors(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
             path, frame[names].set_axis([f.name for f in known], axis=1), options
         )
     else:
-        known, numbers = fields.learn(path, frame, options)
+        ids = [x for x in suspects.id_columns(frame) if x.casefold() not in options.named_columns()]
+        ids = ids if len(ids) < frame.shape[1] else []
+        if ids:
+            options.notes.append(f"left out, as they only number the rows: {listing(ids)}")
+        known, numbers = fields.learn(path, frame.drop(columns=ids), options)
         unused = frame.columns.difference([field.name for field in known]).tolist()
     return Domain(
         str(path),

@@ -6,7 +6,7 @@ import unicodedata
 import zlib
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from ckb_lightning import files
 from ckb_lightning.errors import InputError, first_line
@@ -23,40 +23,35 @@ def read_text(
         notes: Gets a line if the encoding is not UTF-8.
         most: Read only the whole lines within about so many bytes.
     """
+    return read_utf8(path, encoding, notes, most).decode()
+
+
+def read_utf8(path: Path, encoding: str | None, notes: list[str] | None, most: int | None) -> bytes:
+    """The same, encoded. A large table of numbers is then never copied."""
     data = _read_bytes(path, most)
-    if not data.strip():
+    if not data.isascii():
+        decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding or "cp1252"])
+        data = (decoded.unicode_markup or "").encode()
+        if notes is not None and decoded.original_encoding != "utf-8":
+            notes.append(f"decoded as {decoded.original_encoding} (--data.encoding)")
+    if not data or data.isspace():
         raise InputError(f"{path} is empty. Check the path, or export the file again.")
-    known = ["utf_8", "utf_16", encoding or "cp1252"]
-    found = from_bytes(data, cp_isolation=known, threshold=100, preemptive_behaviour=False)
-    # The first that decodes it all: a table's few words say little about its language.
-    best = min(found, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
-    if best is None or "\0" in (text := str(best)):
-        raise InputError(
-            f"{path} is not text in UTF-8, UTF-16 or {known[-1]}. Name its encoding with "
-            "--data.encoding, or save it as UTF-8."
-        )
-    if notes is not None and "utf_8" not in best.could_be_from_charset:
-        notes.append(f"decoded as {best.encoding} (--data.encoding)")
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text.rstrip("\x1a")
+    if b"\0" in data:
+        raise InputError(f"{path} holds zero bytes, and so is not text. Save it as UTF-8.")
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
 def _read_bytes(path: Path, most: int | None) -> bytes:
-    if path.suffix.lower() == ".gz":
-        try:
-            with gzip.open(path) as file:
-                size = 0  # It is measured before it is kept.
-                while not most and (block := len(file.read(2**24))):
-                    files.check_expanded_size(path, size := size + block)
+    compressed = path.suffix.lower() == ".gz"
+    try:
+        with gzip.open(path) if compressed else path.open("rb") as file:
+            if compressed and not most:
+                files.check_expanded_size(path, file.seek(files.MAX_EXPANDED_BYTES + 1))
                 file.seek(0)
-                data = file.read(most or -1)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InputError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
-    else:
-        with path.open("rb") as plain:
-            data = plain.read(most or -1)
-    if len(data) == most:
+            data = file.read(most or -1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
+    if len(data) == most:  # A cut must not split a character, nor a UTF-16 newline.
         end = data.rfind(b"\n") + 1 or most
         return data[: end + (data[end : end + 1] == b"\0" and end % 2)]
     return data
