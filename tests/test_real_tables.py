@@ -144,6 +144,7 @@ def table(text, name="table.csv", encoding="utf-8", **options):
         ("400,410,label\n1,2,a\n3,4,b\n", {}, [[1, 2], [3, 4]], "ab"),
         ("0,1,a\n3,4,b\n5,6,a\n", {"label_column": -1}, [[0, 1], [3, 4], [5, 6]], "aba"),
         ("1.0e+00 2 0\n3  4 1\n", {"label_column": -1}, [[1, 2], [3, 4]], "01"),
+        ("a b label\n1 2 0\n3 4 1\n", {}, [[1, 2], [3, 4]], "01"),
         ("# a b label\n1 2 0\n3 4 1\n", {}, [[1, 2], [3, 4]], "01"),
         ("7,8,9\n1,2,0\n3,4,1\n", {"label_column": -1, "header": True}, [[1, 2], [3, 4]], "01"),
         ("a,label\n1,NA\n2,EU\n", {"missing_values": []}, [[1], [2]], ["NA", "EU"]),

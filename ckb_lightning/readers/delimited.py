@@ -96,8 +96,8 @@ def _delimiter(lines: list[str], options: ReadOptions) -> str:
     lone_names = [options.text_column or "", *(field.name for field in options.fields)]
     if not lines or tidy(lines[0]).casefold() in map(str.casefold, lone_names):
         return ","
-    if all(re.fullmatch(r"[-+.\deEnaif \n]+", line) for line in lines):
-        return " " if " " in lines[0].strip() else ","
+    if all(re.fullmatch(r"[-+.\deEnaif \n]+", line) for line in lines[1:] or lines):
+        return " " if " " in lines[-1].strip() else ","
     sample = "".join(line if len(line) < 5000 else f"{line[:500]}\n" for line in lines)
     dialect = Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
     return (dialect and dialect.delimiter) or ","

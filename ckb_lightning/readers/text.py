@@ -31,6 +31,8 @@ def read_utf8(path: Path, encoding: str | None, notes: list[str] | None, most: i
     data = _read_bytes(path, most)
     if not data.isascii():
         decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding or "cp1252"])
+        if decoded.contains_replacement_characters:
+            raise InputError(f"{path} cannot be decoded. Name its encoding with --data.encoding.")
         data = (decoded.unicode_markup or "").encode()
         if notes is not None and decoded.original_encoding != "utf-8":
             notes.append(f"decoded as {decoded.original_encoding} (--data.encoding)")
