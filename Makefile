@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 .PHONY: demo docs test test-oldest lint
 
 demo: $(VENV)/.demo
-	$(BIN)/ckb fit --config quickstart --config method/recommended
+	$(BIN)/ckb fit --config quickstart
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2

@@ -15,13 +15,13 @@ from shift_tasks import load
 from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import one_hot, pad
 
-from ckb_lightning.labelling import Problem, trust
+from ckb_lightning.labelling import Problem, diagnosis
 from ckb_lightning.labelling.target_labels import correct, most_informative
 
 
 def fit_line(cases: list[Case]) -> tuple[float, float]:
-    """``trust.SLOPE`` and ``trust.INTERCEPT``."""
-    margins = [[trust.margin_logit(case.consensus())] for case in cases]
+    """``diagnosis.SLOPE`` and ``diagnosis.INTERCEPT``."""
+    margins = [[diagnosis.margin_logit(case.consensus())] for case in cases]
     right = np.array([case.accuracy(case.consensus()) / 100 for case in cases])
     model = LogisticRegression(C=100)
     model.fit(2 * margins, np.repeat([1, 0], len(cases)), np.append(right, 1 - right))
@@ -30,20 +30,20 @@ def fit_line(cases: list[Case]) -> tuple[float, float]:
 
 def coverage(estimates: list[float], truths: list[float]) -> str:
     found, truth = np.array(estimates), np.array(truths) / 100
-    low, high = (np.clip(found + side * trust.HALF_WIDTH, 0, 1) for side in (-1, 1))
+    low, high = (np.clip(found + side * diagnosis.HALF_WIDTH, 0, 1) for side in (-1, 1))
     covered = ((low <= truth) & (truth <= high)).mean()
     return (
         f"{100 * np.abs(found - truth).mean():.1f}, {covered:.0%}, {100 * (high - low).mean():.0f}"
     )
 
 
-def judged(case: Case, name: str | None) -> tuple[trust.Estimate, float]:
+def judged(case: Case, name: str | None) -> tuple[diagnosis.Estimate, float]:
     """Of one learner's predictions, or the consensus's, with their true accuracy."""
     unadapted = case.votes["source_only"].argmax(1)
     labels = case.consensus() if name is None else case.votes[name]
-    return trust.estimate_accuracy(case.consensus(), unadapted, labels.argmax(1)), case.accuracy(
-        labels
-    )
+    return diagnosis.estimate_accuracy(
+        case.consensus(), unadapted, labels.argmax(1)
+    ), case.accuracy(labels)
 
 
 def estimates(lists: dict[str, list[Case]]) -> None:
@@ -52,7 +52,9 @@ def estimates(lists: dict[str, list[Case]]) -> None:
     lines = {c.family: fit_line([x for x in every if x.family != c.family]) for c in every}
     rows = defaultdict(list)
     for cases in lists.values():
-        margins = [(trust.margin_logit(case.consensus()), *lines[case.family]) for case in cases]
+        margins = [
+            (diagnosis.margin_logit(case.consensus()), *lines[case.family]) for case in cases
+        ]
         held_out = [expit(slope * margin + intercept) for margin, slope, intercept in margins]
         truths = [case.accuracy(case.consensus()) for case in cases]
         rows["The consensus, with each set left out"].append(coverage(held_out, truths))

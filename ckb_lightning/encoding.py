@@ -47,7 +47,8 @@ class Encoder:
         """``labels`` are one-hot or values, for the rows in ``sample``."""
         encoder = cls()
         if isinstance(inputs, pd.DataFrame):
-            encoder.fields, numbers = fields.learn(_NAME, plain_frame(_NAME, inputs), ReadOptions())
+            frame = plain_frame(_NAME, inputs.reset_index(drop=True))
+            encoder.fields, numbers = fields.learn(_NAME, frame, ReadOptions())
             numbers = numbers[sample]
             encoder.scale = np.where(fields.unscaled(encoder.fields), 1, _spread(numbers))
         elif scipy.sparse.issparse(numbers := inputs[sample]):
@@ -74,7 +75,10 @@ class Encoder:
 
     def _numbers(self, inputs: Any) -> Any:
         if self.fields:
-            frame, names = plain_frame(_NAME, inputs), [field.name for field in self.fields]
+            frame, names = (
+                plain_frame(_NAME, inputs.reset_index(drop=True)),
+                [field.name for field in self.fields],
+            )
             if missing := [name for name in names if name not in frame]:
                 raise InputError(f"The DataFrame lacks the source's column(s) {listing(missing)}.")
             return fields.encode(_NAME, frame[names], ReadOptions(fields=self.fields))

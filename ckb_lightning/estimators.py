@@ -172,7 +172,7 @@ class _AdaptiveEstimator(BaseEstimator):
 class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
     """Learns classes from a labelled source, adapted to an unlabelled target.
 
-    It takes arrays, sparse matrices and DataFrames. A DataFrame may have categories, dates and gaps.
+    It takes arrays, sparse matrices, and DataFrames with categories, dates and gaps.
 
     Args:
         learners: The ensemble, by name. By default it is ``labelling.default_panel()``.
@@ -355,8 +355,8 @@ def _extended(known: np.ndarray, further: list[Any]) -> np.ndarray:
         return known
     if any(isinstance(name, str) != isinstance(names[0], str) for name in new):
         raise InputError(
-            f"y has labels such as {names[0]!r}, and y_target or unknown_label has {new[0]!r}. Give "
-            "them all as text, or all as numbers."
+            f"y has labels such as {names[0]!r}, and y_target or unknown_label has {new[0]!r}. "
+            "Give them all as text, or all as numbers."
         )
     if known.dtype.kind in "biu" and all(name == int(name) for name in new):
         new = list(map(int, new))  # Beside NaN, whole numbers come as floats.

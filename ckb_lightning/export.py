@@ -33,10 +33,12 @@ _PREPROCESSING = {
     "the file named in 'tokenizer', which cuts long texts. Pad each batch on the right with the "
     "id in 'padding'.",
     "table": "Make the 'columns' from the 'fields', in order. A number: use 'fill' if it is "
-    "missing, and subtract 'offset' in double precision. A category: strip it, put it in lower "
-    "case and write a whole number without decimals; then give one column for each of its "
+    "missing, and subtract 'offset' in double precision. If its 'unit' is %, 50% is 0.5. A "
+    "category: strip it, write a whole number without decimals, and put it in lower case unless "
+    "it is listed as it stands; then give one column for each of its "
     "'categories', 1 where it matches and else 0. A missing cell is the empty text. A date: take "
-    "its days since 1970 by its own clock, or 'fill', and give the 'parts' as 'date_parts' says. "
+    "its days since 1970, in UTC if that is its 'unit' and otherwise by its own clock, or 'fill', "
+    "and give the 'parts' as 'date_parts' says. "
     "If 'flagged', add a column that is 1 for a missing cell. Standardisation is inside the model.",
     "tensors": "Prepare the inputs as the training dataset did.",
 }

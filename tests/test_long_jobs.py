@@ -110,7 +110,7 @@ def test_a_resume_keeps_its_wandb_run_and_its_settings(pair, monkeypatch):
         first == second
         and {"estimate/accuracy", "report", "least_confident", "verdict"} <= logged.keys()
     )
-    assert any(x.type == "model" and "last.ckpt" in x.manifest.entries for x in stored)
+    assert any(x.type == "model" and "model.ckpt" in x.manifest.entries for x in stored)
     kept = torch.load("runs/version_1/last.ckpt")["ckb_run"]
     assert (kept["save_every_n_steps"], kept["best"][0]["monitor"]) == (2, "val/score")
 

@@ -29,8 +29,8 @@ def verdict(estimate: Estimate | None, rows: int, adapted: bool, calibrated: boo
         ]
     lines = [
         f"About {estimate.accuracy:.0%} of the target's predictions are right, and probably from "
-        f"{estimate.low:.0%} to {estimate.high:.0%}. This comes from experience on other shifts and is "
-        "no guarantee: no method can see a change in what the labels mean."
+        f"{estimate.low:.0%} to {estimate.high:.0%}. This comes from experience on other shifts "
+        "and is no guarantee: no method can see a change in what the labels mean."
     ]
     if adapted:
         count = f"{round(estimate.changed * rows):,} of {rows:,}" if rows else "some"

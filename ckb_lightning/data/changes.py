@@ -41,8 +41,8 @@ def check_unchanged(then: Mapping[str, list[str]], now: Mapping[str, list[str]])
             )
         if old != new:
             raise InputError(
-                f"The {role} is not the one that the checkpoint was trained on, so the run cannot be "
-                "resumed. To adapt its model to other data, pass it as --init_from."
+                f"The {role} is not the one that the checkpoint was trained on, so the run cannot "
+                "be resumed. To adapt its model to other data, pass it as --init_from."
             )
 
 

@@ -219,7 +219,7 @@ class PairedDataModule(LightningDataModule):
             self._files = _Files(schema.form)
 
     def add_classes(self, warm_start: bool) -> Schema:
-        """The schema with those that the ``target_labels``, or a trained model's new source, add."""
+        """The schema, with those that the ``target_labels`` or a trained model's source add."""
         schema, options = self.schema, self._options("source")
         if schema.task == "regression":
             return schema
@@ -262,8 +262,8 @@ class PairedDataModule(LightningDataModule):
         if self.trainer is not None and self.trainer.state.status == "running":
             self.hparams["seed"] = from_first(self.hparams["seed"])
             for model in list(self.trainer.lightning_module.modules()):
-                if hasattr(model, "use_data"):
-                    model.use_data(self, fitting)
+                if callable(use_data := getattr(model, "use_data", None)):
+                    use_data(self, fitting)
         if not fitting:
             return
         if self.batch_size < (least := 2 * max(self.source_count(), 1)):
@@ -312,7 +312,7 @@ class PairedDataModule(LightningDataModule):
         return replace(self._without_outliers(self.split("target"), "target"), labels=None)
 
     def answers(self, role: Role = "test", strict: bool = False) -> Answers | None:
-        """The ``target_labels``, matched to the target's rows. A fit is ``strict`` about classes."""
+        """The ``target_labels``, matched to the target's rows. A fit is ``strict`` on classes."""
         if self.target_labels is None:
             return None
         if strict or role not in self._view.answers:

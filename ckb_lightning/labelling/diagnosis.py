@@ -85,7 +85,7 @@ def diagnose(found: Labelling, unlabelled: Tensor | None) -> Diagnosis:
 def negative_transfer(estimate: Estimate) -> list[Issue]:
     message = (
         f"Adapting may have done harm: it changed {estimate.changed:.0%} of the predictions, and "
-        "the ensemble finds little or no support for the changes. A few target labels will settle it."
+        "the ensemble finds little support for the changes. A few target labels will settle it."
     )
     return [Issue("negative_transfer", message)] if estimate.suggests_negative_transfer else []
 

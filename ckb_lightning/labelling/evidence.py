@@ -18,7 +18,7 @@ class Weighing:
     """The numbers that turn evidence into weights. A pair is the start and the end of a ramp.
 
     Attributes:
-        unadapted: The weight of "no shift" for a target apart from the source, and for one among it.
+        unadapted: The weight of "no shift" for a target apart from the source, and among it.
         among: The ``overlap`` from which a target counts as lying among the source.
         collapse: The share of one class from which the "no shift" learners count as unanimous.
         modularity_gap: The gain in modularity over which "absent classes" takes over from "shift".
@@ -43,8 +43,8 @@ class Evidence:
         overlap: The function of that name.
         top_share: The least probability that a "no shift" learner gives its commonest class.
         single_class: ``Problem.single_class``.
-        modularity_gap: The modularity of labels that may leave classes out, less that of equal shares.
-            Equal shares mend mistakes by moving whole clusters, but cut them if classes are absent.
+        modularity_gap: The modularity of labels that may leave classes out, less that of equal
+            shares. They mend mistakes by moving clusters, but cut them if a class is absent.
     """
 
     offset: float
@@ -95,7 +95,7 @@ class Evidence:
 
 
 def modularity_gap(problem: Problem, votes: Votes) -> float:
-    """``Evidence.modularity_gap``. It is 0 unless both of the learners that it compares have voted."""
+    """``Evidence.modularity_gap``. It is 0 unless both of its learners have voted."""
     pair = [votes[name] for name in ("absent_classes", "equal_shares") if name in votes]
     free, forced = map(problem.graph.modularity, pair) if len(pair) == 2 else (0, 0)
     return free - forced

@@ -50,7 +50,7 @@ def distil(
         both = rows if source is None else torch.cat([rows, source[0]])
         axes = principal_axes(both - both.mean(0), _AXES)[0]
     axes = axes / (float(((rows - centre) @ axes).square().mean().sqrt()) or 1)
-    student = Student(*axes.shape, labels.shape[1])
+    student = Student(len(axes), axes.shape[1], labels.shape[1])
     student.project.load_state_dict({"weight": axes.T, "bias": -centre @ axes})
 
     mean, spread = torch.zeros(labels.shape[1]), torch.ones(labels.shape[1])

@@ -79,8 +79,8 @@ def restore(
     except RuntimeError as error:
         detail = first_line(RuntimeError(str(error).partition("\n")[2]))
         raise InputError(
-            f"The checkpoint's weights do not fit the model ({detail}). Load it with the class that "
-            "saved it, with its layers made in __init__ or configure_model, and do not change "
+            f"The checkpoint's weights do not fit the model ({detail}). Load it with the class "
+            "that saved it, with its layers made in __init__ or configure_model, and do not change "
             "settings that shape the network."
         ) from error
     return model.eval()

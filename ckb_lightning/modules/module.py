@@ -185,7 +185,7 @@ class AdaptationModule(LightningModule):
         """
         source, target = self.outputs(batch)
         terms = self._supervised(source, target)
-        loss = sum(terms.values(), self.objective.zero())
+        loss: Any = sum(terms.values(), self.objective.zero())
         if target is not None:
             for name, weight, term in self._active_terms(step, steps):
                 terms[name] = term(source or target, self.objective.rows_for(term, target))
@@ -202,13 +202,11 @@ class AdaptationModule(LightningModule):
         if target is not None and target.labels is not None:
             answers = self._task.dense_answers(target.labels, self.network)
             target = target._replace(labels=upcast(answers.to(self.network.head.weight.dtype)))
-        if source is not None and (
-            target is None or not self.adapts
-        ):  # Only its labelled rows enter the network.
+        if target is None or (source is not None and not self.adapts):
+            # Of the target, only the labelled rows enter the network.
             return self._source_output(batches.with_labelled_rows(source, target)), None
-        return source and _gathered(self._source_output(source)), _gathered(
-            self._target_output(target)
-        )
+        known = None if source is None else _gathered(self._source_output(source))
+        return known, _gathered(self._target_output(target))
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor | None:
         if isinstance(batch, Mapping) and batch.get("source", ()) is None:
@@ -253,8 +251,8 @@ class AdaptationModule(LightningModule):
             step, steps = trainer.global_step, self.run_length()
         if self.objective.self_training and self.training and not self._has_callbacks:
             raise InputError(
-                "The recommended method is a callback, which this run lacks. Train under a Trainer, "
-                "and return those of the model's configure_callbacks() from your own module's."
+                "The recommended method is a callback, which this run lacks. Train under a "
+                "Trainer, and return the model's configure_callbacks() from your own module's."
             )
         return self.objective.active(
             step, steps, self.teacher is not None and self.teacher.can_label
@@ -459,7 +457,7 @@ class AdaptationModule(LightningModule):
         return radius(torch.tensor(self.teacher.deviation) * scale, level)
 
     def fitted_temperature(self, weights: Mapping[str, Any] | None = None) -> float:
-        """At which the mean confidence on the target is the estimate, with these or its own weights."""
+        """That at which the mean confidence is the estimate, with these or its own weights."""
         teacher, network = self.teacher, self.network
         if not (teacher and teacher.estimate and teacher.probe) or self.hparams["class_weights"]:
             return network.temperature
@@ -664,10 +662,10 @@ class AdaptationModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._restore(checkpoints.up_to_date(checkpoint)["ckb"])
         migrate.optimizer(checkpoint, len(self._head_parameters()))
-        if (trainer := self._running_trainer()) and isinstance(
-            trainer.datamodule, PairedDataModule
-        ):  # type: ignore[attr-defined]
-            self.use_data(trainer.datamodule, trainer.state.fn == "fit")  # type: ignore[attr-defined]
+        if isinstance(
+            data := getattr(self._running_trainer(), "datamodule", None), PairedDataModule
+        ):
+            self.use_data(data, self._fit_trainer() is not None)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -22,7 +22,7 @@ def build_optimizer(
 ) -> dict[str, Any]:
     """What ``configure_optimizers`` returns. ``steps`` gives the length of the run.
 
-    Self-training ``fine_tunes`` a pretrained batch-norm backbone, which the paper's rates hardly move.
+    Self-training ``fine_tunes`` a pretrained batch-norm backbone. The paper's rates are too low.
 
     """
     backbone = list(backbone)

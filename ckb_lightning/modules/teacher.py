@@ -21,7 +21,7 @@ _PERIOD = 0.2
 
 
 class Embedded(NamedTuple):
-    """A domain's sample, on the CPU. Labels are class indices or values, with -1 or NaN for none."""
+    """A domain's sample. Labels are class indices or values, with -1 or NaN for none."""
 
     embeddings: Tensor
     labels: Tensor | None
@@ -100,7 +100,7 @@ class Teacher:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         network, estimate = state.get("network"), state["estimate"]
-        built = {
+        built: dict[str, Any] = {
             "network": network and Student.from_state(network),
             "estimate": estimate and Estimate(**estimate),
         }

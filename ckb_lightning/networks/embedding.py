@@ -24,7 +24,8 @@ _COPIES: WeakKeyDictionary[Network, tuple[Any, nn.Module, Any]] = WeakKeyDiction
 
 def has_bfloat16() -> bool:
     """Whether the processor computes in it. Elsewhere it is emulated, and slower than float32."""
-    return bool(getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16"))
+    known = hasattr(torch.cpu, "get_capabilities")  # Older versions of torch do not say.
+    return known and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @dataclass(frozen=True)

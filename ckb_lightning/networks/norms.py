@@ -86,7 +86,8 @@ def has_statistics(layer: nn.Module) -> bool:
 
 def normalised(layer: Any, values: Tensor, weights: Tensor | None) -> Tensor:
     """``layer(values)``. If it is a batch norm in training, each row counts by its weight."""
-    if weights is None or not (isinstance(layer, nn.BatchNorm1d) and layer.training):
+    weighs = isinstance(layer, nn.BatchNorm1d) and layer.training
+    if weights is None or not weighs:
         return layer(values)
     wide = values.to(layer.weight.dtype)
     shares = (weights / weights.sum()).to(wide.dtype)[:, None]

@@ -135,9 +135,9 @@ def _followed(name: str, frame: pd.DataFrame, target: Domain) -> pd.DataFrame:
     places = {mark: row for row, mark in now.items()}
     if target.items is not None or not marks.isin(places).any():
         raise InputError(
-            f"No fingerprint in {name} is that of a row of {target.name}, so the file is for another "
-            "target, or the source's columns have changed. If its items still name the right rows, "
-            "delete its column 'fingerprint'."
+            f"No fingerprint in {name} is that of a row of {target.name}, so the file is for "
+            "another target, or the source's columns have changed. If its items still name the "
+            "right rows, delete its column 'fingerprint'."
         )
     items = frame["item"].astype(object).map(_key)
     stays = (

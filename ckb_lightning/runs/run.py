@@ -153,7 +153,7 @@ class Run:
         """
         if not 0 < wanted_accuracy < 1:
             raise InputError(f"wanted_accuracy is {wanted_accuracy}. Give a share, such as 0.9.")
-        if self._resolved.checkpoint and self.data.target_labels is not None:
+        if self._resolved.checkpoint and "data.target_labels" in self._resolved.given:
             self._alone()
             if (given := self.data.answers()) and set(given.rows) <= set(self.data.trained_rows()):
                 raise InputError(

@@ -77,13 +77,13 @@ def resolve(
     given = {".".join(key.split(".")[:2]): x for key, x in flags.config.items()} | objects
     # A run's config.yaml has a null there, which must not undo an earlier flag.
     path = given.get("ckpt_path") or next(iter(_checkpoint_flags(args)), None)
-    checkpoint, origin, implied = path and read_checkpoint(path), None, []
+    checkpoint, origin, implied = read_checkpoint(path) if path else None, None, []
     if checkpoint and given.get("init_from") and not flags.files:
         raise InputError("--ckpt_path resumes a run, and --init_from starts a new one. Give one.")
     if not checkpoint:
         if command not in ("fit", "benchmark"):
             raise InputError(
-                f"'ckb {command}' needs a trained model. Add --ckpt_path with the last.ckpt of a fit."
+                f"'ckb {command}' needs a trained model. Add --ckpt_path with a fit's last.ckpt."
             )
         origin = given.get("init_from") and read_checkpoint(given["init_from"])
         implied = _implied(parser, given)
@@ -141,9 +141,9 @@ def _implied(parser: LightningArgumentParser, given: Mapping[str, Any]) -> list[
     method = [] if chosen else ["method/recommended"]
     if data["source"] is None or data["benchmark"] or given.get("init_from"):
         return method
-    if "model.backbone" in given and not data["text_column"]:
-        return method
     name = preset(as_sources(data["source"])[0], ReadOptions.of(plain_settings(data), "source"))
+    if "model.backbone" in given and name != "texts":
+        return method
     on_cpu = given.get("trainer.accelerator") == "cpu" or not CUDAAccelerator.is_available()
     if name is None and method and on_cpu and "model.freeze_backbone" not in given:
         name = "frozen"  # To fine-tune on images would take a CPU days.
