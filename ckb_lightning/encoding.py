@@ -19,6 +19,7 @@ from ckb_lightning.labelling.sources import held_out_score
 from ckb_lightning.readers import fields
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.sheets import plain_frame
+from ckb_lightning.robust import compressed, knees
 from ckb_lightning.schema import Field
 
 #: Wider rows are projected first, as their principal axes miss what tells the labels apart.
@@ -33,12 +34,14 @@ class Encoder:
     Attributes:
         fields: How a DataFrame's columns become numbers, as for a table in a file.
         fill: What stands in for a NaN in an array.
+        knees: Of a DataFrame's skewed columns.
         scale: Each column is divided by it.
         projection: For very wide rows, (width, axes).
     """
 
     fields: list[Field] = field(default_factory=list)
     fill: Any = 0.0
+    knees: np.ndarray = field(default_factory=lambda: np.empty(0))
     scale: Any = 1.0
     projection: np.ndarray | None = None
 
@@ -49,7 +52,8 @@ class Encoder:
         if isinstance(inputs, pd.DataFrame):
             frame = plain_frame(_NAME, inputs.reset_index(drop=True))
             encoder.fields, numbers = fields.learn(_NAME, frame, ReadOptions())
-            numbers = numbers[sample]
+            encoder.knees = knees(numbers[sample])
+            numbers = compressed(numbers[sample], encoder.knees)
             encoder.scale = np.where(fields.unscaled(encoder.fields), 1, _spread(numbers))
         elif scipy.sparse.issparse(numbers := inputs[sample]):
             numbers = encoder._numbers(numbers)
@@ -80,8 +84,12 @@ class Encoder:
                 [field.name for field in self.fields],
             )
             if missing := [name for name in names if name not in frame]:
-                raise InputError(f"The DataFrame lacks the source's column(s) {listing(missing)}.")
-            return fields.encode(_NAME, frame[names], ReadOptions(fields=self.fields))
+                raise InputError(
+                    f"The rows to adapt to or to predict lack the column(s) {listing(missing)}. "
+                    "Add them, or drop them from X."
+                )
+            numbers = fields.encode(_NAME, frame[names], ReadOptions(fields=self.fields))
+            return compressed(numbers, self.knees)
         if not scipy.sparse.issparse(inputs):
             return np.where(np.isnan(inputs), self.fill, inputs)
         if np.isnan(inputs.data).any():

@@ -1,10 +1,13 @@
 """The recommended method, as scikit-learn estimators.
 
-An ensemble of simple learners gives a sample of the target soft pseudo-labels. A small network is
-distilled from them, and predicts any row.
+A stack of boosted trees and linear models learns the source. An ensemble of simple learners gives a
+sample of the target soft pseudo-labels, and a small network is distilled from them. A prediction is
+a blend of the two, by how much of a shift there is that those learners can mend.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any, Self
 
 import numpy as np
@@ -25,10 +28,27 @@ from torch import Tensor
 from ckb_lightning.encoding import Encoder, take
 from ckb_lightning.errors import InputError, listing, warn
 from ckb_lightning.labelling import Diagnosis, Issue, Labelling, Learner, default_panel, label
-from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, diagnose, inverse_temperature
+from ckb_lightning.labelling.blending import (
+    CALIBRATING,
+    blended_estimate,
+    distance,
+    heed,
+    settled,
+    shift,
+    suitability,
+)
+from ckb_lightning.labelling.diagnosis import (
+    FEWEST_ROWS,
+    diagnose,
+    estimate_accuracy,
+    inverse_temperature,
+)
 from ckb_lightning.labelling.ensemble import plain_float32, sample_sizes
+from ckb_lightning.labelling.stack import Stack, linked
+from ckb_lightning.labelling.stacking import MOST_CELLS, HeldOut, fit_stack
 from ckb_lightning.labelling.student import Student, distil
 from ckb_lightning.labelling.target_labels import one_hot_answers
+from ckb_lightning.labelling.voting import MANY_CLASSES
 
 
 class _AdaptiveEstimator(BaseEstimator):
@@ -38,8 +58,12 @@ class _AdaptiveEstimator(BaseEstimator):
     __metadata_request__fit = {"X_target": True, "y_target": True, "source_ids": True}  # noqa: RUF012
 
     learners: Mapping[str, Learner] | None
+    blend: bool
     steps: int
     random_state: Any
+    stack_: Stack | None
+    diagnosis_: Diagnosis
+    temperature_ = 1.0
 
     def _adapt(
         self,
@@ -49,36 +73,108 @@ class _AdaptiveEstimator(BaseEstimator):
         answers: Tensor,
         source_ids: Any,
         unknown: int | None = None,
-    ) -> Tensor | None:
-        """Fit ``network_``. The result is the target's unlabelled sample, if it was adapted to."""
+    ) -> Tensor:
+        """Fit ``stack_`` and ``network_``. The result is the target's unlabelled sample."""
         if self.steps < 1:
             raise InputError(f"steps must be 1 or more, got {self.steps}.")
         random, classes = check_random_state(self.random_state), not labels.is_floating_point()
         seed, count = random.randint(2**31), len(self.classes_) if classes else labels.shape[1]
         most_source, most_target = sample_sizes(count)
         rows = _source_sample(labels, most_source, random)
-        labels, steps = labels[rows], max(self.steps, self.steps * count // 250)
-        dense = one_hot_answers(labels, count) if classes else labels
+        origins, steps = _origins(X, source_ids), max(self.steps, self.steps * count // 250)
+        dense = one_hot_answers(labels[rows], count) if classes else labels[rows]
         with plain_float32(seed):
             self.encoder_ = Encoder.fit(X, dense, rows, classes)
             source = self.encoder_.transform(take(X, rows))
             target = source[:0]
             if X_target is not None:
                 target, answers = self._target_sample(X_target, answers, most_target, random)
-            known = _is_labelled(answers)
-            if len(target) < FEWEST_ROWS or len(source) < 2:
-                given = one_hot_answers(answers, count) if classes else answers
+            known, found = _is_labelled(answers), None
+            given = (one_hot_answers(answers, count) if classes else answers)[known]
+            if len(target) >= FEWEST_ROWS and len(source) > 1:
+                learners = self.learners or default_panel(classes, steps=self.steps)
+                own = None if origins is None else origins[rows]
+                found = label(source, labels[rows], target, learners, seed, answers, own, unknown)
+            if found and found.usage:
+                used = np.flatnonzero(np.array(found.usage)[origins] > 0)
+                X, labels = take(X, used), labels[used]
+            held_out = self._fit_stack(X, labels, target[known], given, seed)
+            self._keep(found, known, unknown, X_target is not None)
+            if self.stack_ and held_out:
+                self._blend(self.stack_, held_out, found, source, target, known, given)
+            if found is None:
                 inputs = torch.cat([source, target[known]])
-                self.network_ = distil(inputs, torch.cat([dense, given[known]]), classes, steps)
-                self._keep(None, Diagnosis(None, [] if X_target is None else [_SMALL_TARGET]))
-                return None
-            learners = self.learners or default_panel(classes, steps=self.steps)
-            origins = _origins(X, source_ids, rows)
-            found = label(source, labels, target, learners, seed, answers, origins, unknown)
-            pseudo = torch.nn.functional.pad(found.labels, (0, count - found.labels.shape[1]))
-            self.network_ = distil(target, pseudo, classes, steps, (source, dense))
-        self._keep(found, diagnose(found, ~known if classes and unknown is None else None))
+                self.network_ = distil(inputs, torch.cat([dense, given]), classes, steps)
+            else:
+                pseudo = torch.nn.functional.pad(found.labels, (0, count - found.labels.shape[1]))
+                if self.stack_ and self.stack_.share == 1:
+                    pseudo = linked(self.stack_(target), classes)
+                self.network_ = distil(target, pseudo, classes, steps, (source, dense))
+        self.network_.double()  # So that a row's prediction does not depend on its batch.
+        self.adaptation_ = 1 - self.stack_.share if self.stack_ else float(found is not None)
         return target[~known]
+
+    def _fit_stack(
+        self, X: Any, labels: Tensor, target: Tensor, given: Tensor, seed: int
+    ) -> HeldOut | None:
+        """To the whole source, and to the labelled ``target`` rows that do not calibrate it."""
+        classes, self.stack_ = not labels.is_floating_point(), None
+        if not self.blend or self.encoder_.projection is not None:
+            return None
+        if classes and not len(labels.unique()) == len(self.classes_) <= MANY_CLASSES:
+            return None
+        most = MOST_CELLS // max(target.shape[1], given.shape[1])
+        if len(labels) > most:
+            rows = np.sort(_source_sample(labels, most, np.random.RandomState(seed)))
+            X, labels = take(X, rows), labels[rows]
+        inputs = self.encoder_.transform(X)
+        labels = one_hot_answers(labels, given.shape[1]) if classes else labels
+        if len(given) > CALIBRATING:
+            inputs = torch.cat([inputs, target[CALIBRATING:]])
+            labels = torch.cat([labels, given[CALIBRATING:]])
+        self.stack_, held_out = fit_stack(inputs, labels, classes, seed) or (None, None)
+        return held_out
+
+    def _blend(
+        self,
+        stack: Stack,
+        held_out: HeldOut,
+        found: Labelling | None,
+        source: Tensor,
+        target: Tensor,
+        known: Tensor,
+        given: Tensor,
+    ) -> None:
+        """Settle the stack's share, and what that means for the diagnosis."""
+        classes, consensus = stack.classes, None
+        stack.least_share = settled(1 - suitability(held_out, classes, 0.3))
+        if found is not None:
+            stake = distance(linked(stack(target), classes), found.labels, classes)
+            moved = shift(found.evidence, source, target)
+            stack.share = settled(1 - moved * suitability(held_out, classes, stake))
+            votes = Labelling.of(found.votes, found.weights, found.evidence)
+            consensus = votes.labels[known][:CALIBRATING]
+        if len(given):
+            heed(stack, target[known][:CALIBRATING], given[:CALIBRATING], consensus)
+        if not stack.share:
+            self.stack_ = None
+        elif estimate := self.diagnosis_.estimate:
+            chances = stack(target[~known]).softmax(1)
+            self.diagnosis_ = diagnose(found, blended_estimate(estimate, chances, stack.share))
+        elif self.deviation_ is not None:
+            error = (held_out.stacked - held_out.truth).square().mean(0).sqrt().numpy()
+            self.deviation_ += stack.share * (error - self.deviation_)
+
+    def stack_for(self, outputs: int) -> Stack | None:
+        """The stack, if there is one, with the inputs and the outputs of ``as_network``."""
+        if (stack := self.stack_) is None:
+            return None
+        stack = replace(stack, scale=torch.tensor(self.encoder_.scale).float().reshape(-1))
+        if not stack.classes:
+            return replace(stack, offset=stack.offset + torch.tensor(self._centre).float())
+        places = torch.eye(outputs, dtype=torch.float32)[self.classes_]
+        offset = stack.offset @ places - 1e4 * (1 - places.sum(0))
+        return replace(stack, outputs=stack.outputs @ places, offset=offset)
 
     def as_network(self, outputs: int) -> Student:
         """The fitted estimator as one float32 network that takes arrays, before any temperature.
@@ -100,13 +196,20 @@ class _AdaptiveEstimator(BaseEstimator):
             state["head.bias"] = state["head.bias"] + torch.tensor(self._centre)
         return Student.from_state({name: value.float() for name, value in state.items()})
 
-    def _keep(self, found: Labelling | None, diagnosis: Diagnosis) -> None:
-        self.network_.double()  # So that a row's prediction does not depend on its batch.
+    def _keep(
+        self, found: Labelling | None, known: Tensor, unknown: int | None, paired: bool
+    ) -> None:
         self.learner_weights_ = found.weights if found else {}
         self.source_weights_ = found.usage if found else []
         self.deviation_ = None if not found or found.deviation is None else found.deviation.numpy()
-        self.diagnosis_ = diagnosis
-        if _SMALL_TARGET in diagnosis.issues:
+        estimate = None
+        if found and hasattr(self, "classes_") and unknown is None and not known.all():
+            estimate = estimate_accuracy(found.labels[~known], found.unadapted[~known])
+        self.diagnosis_ = diagnose(found, estimate)
+        #: The mean confidence that the network should have.
+        self._confidence = estimate.accuracy if estimate else None
+        if paired and not found:
+            self.diagnosis_.issues.append(_SMALL_TARGET)
             warn(_SMALL_TARGET.message)
 
     def _target_sample(
@@ -150,18 +253,26 @@ class _AdaptiveEstimator(BaseEstimator):
             )
         X = self._checked(X, reset=True)
         check_consistent_length(X, y)
-        if isinstance(X, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame):
-            reordered = X.index.is_unique and set(X.index) == set(y.index)
-            y = y.loc[X.index] if reordered else y
-        return X, y, None if X_target is None else self._checked(X_target)
+        indexed = isinstance(X, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)
+        if indexed and not X.index.equals(y.index) and X.index.isin(y.index).all():
+            raise InputError(
+                "X and y have the same index in different orders. Pass y.loc[X.index] to match "
+                "them by index, or y.to_numpy() to match them by position."
+            )
+        try:
+            return X, y, None if X_target is None else self._checked(X_target)
+        except ValueError as error:
+            raise InputError(f"X_target does not suit X: {error}") from error
 
     def _scores(self, X: Any) -> Tensor:
         check_is_fitted(self)
         X = self._checked(X)
-        batches = (take(X, rows) for rows in gen_batches(X.shape[0], 8192))
-        return torch.cat(
-            [self.network_(self.encoder_.transform(x, torch.float64)) for x in batches]
-        )
+        parts = []
+        for rows in gen_batches(X.shape[0], 2048):
+            inputs = self.encoder_.transform(take(X, rows), torch.float64)
+            scores = self.network_(inputs) / self.temperature_
+            parts.append(self.stack_.blend(inputs, scores) if self.stack_ else scores)
+        return torch.cat(parts)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -178,11 +289,13 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         learners: The ensemble, by name. By default it is ``labelling.default_panel()``.
         open_set: Add a class for target rows that fit none of the source's.
         unknown_label: That class. By default it is ``"unknown"`` among names, and -1 among numbers.
+        blend: Start from the stack, which does not adapt. Without it, the ensemble alone decides.
         steps: How long each of the small networks trains.
         random_state: A seed, as elsewhere in scikit-learn.
 
     Attributes:
         classes_: The labels, sorted, in the order of ``predict_proba``'s columns.
+        adaptation_: The adapted network's share of a prediction. The stack has the rest.
         diagnosis_: The estimate of the accuracy on the target, and any issues.
         learner_weights_: Each learner's share of the pseudo-labels.
         source_weights_: With several sources, each one's share, in the sorted order of their ids.
@@ -194,10 +307,12 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         *,
         open_set: bool = False,
         unknown_label: Any = None,
+        blend: bool = True,
         steps: int = 400,
         random_state: Any = None,
     ) -> None:
-        self.learners, self.steps, self.random_state = learners, steps, random_state
+        self.learners, self.blend, self.steps = learners, blend, steps
+        self.random_state = random_state
         self.open_set, self.unknown_label = open_set, unknown_label
 
     def fit(
@@ -218,24 +333,38 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         check_classification_targets(y)
         if len(known := np.unique(y)) < 2:
             raise InputError(f"y has only one class, {known[0]}. A classifier needs two or more.")
+        gaps = known.dtype.kind in "iuf" and np.ptp(known) >= len(known)
+        if gaps and len(known) > max(len(y) / 4, 50):
+            raise InputError(
+                f"y looks continuous: it has {len(known):,} different numbers. Use "
+                "AdaptiveRegressor, or if they are classes, give them as text."
+            )
         given = _by_row(y_target, X_target, 1)[0]
+        if -1 in known.tolist():
+            _refuse_marks(given)
         given = given[given.notna() & ((given != -1) | (-1 in known.tolist()))].infer_objects()
+        _refuse_slips(given, known)
         unknown = [self._unknown(known, X_target)] if self.open_set else []
         self.classes_ = _extended(known, [*given.unique(), *unknown])
         index = pd.Index(self.classes_)
         answers = torch.full((0 if X_target is None else X_target.shape[0],), -1)
-        answers[given.index.tolist()] = torch.tensor(index.get_indexer(given))
-        labels, place = torch.tensor(index.get_indexer(y)), index.get_indexer(unknown).tolist()
+        answers[given.index.tolist()] = torch.tensor(
+            index.get_indexer(given.to_numpy(self.classes_.dtype))
+        )
+        labels, place = (
+            torch.tensor(index.get_indexer(y.astype(self.classes_.dtype))),
+            index.get_indexer(unknown).tolist(),
+        )
         target = self._adapt(X, labels, X_target, answers, source_ids, *place)
         self.temperature_ = 1.0
-        if target is not None and (estimate := self.diagnosis_.estimate):
+        if self._confidence:
             logits = self.network_(target.double())
-            self.temperature_ = 1 / inverse_temperature(logits, estimate.accuracy)
+            self.temperature_ = 1 / inverse_temperature(logits, self._confidence)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Each class's probability, (n, classes), for any rows from the target's domain."""
-        return (self._scores(X) / self.temperature_).softmax(1).numpy()
+        return self._scores(X).softmax(1).numpy()
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest class, in the type that the labels came in."""
@@ -259,10 +388,12 @@ class AdaptiveRegressor(RegressorMixin, _AdaptiveEstimator):
 
     Args:
         learners: The ensemble, by name. By default it is ``labelling.default_panel(False)``.
+        blend: Start from the stack, which does not adapt. Without it, the ensemble alone decides.
         steps: How long each of the small networks trains.
         random_state: A seed, as elsewhere in scikit-learn.
 
     Attributes:
+        adaptation_: The adapted network's share of a prediction. The stack has the rest.
         deviation_: The expected size of each output's error on the target, or None with no target.
         diagnosis_: Any issues. A regression has no ``estimate``.
     """
@@ -271,10 +402,12 @@ class AdaptiveRegressor(RegressorMixin, _AdaptiveEstimator):
         self,
         learners: Mapping[str, Learner] | None = None,
         *,
+        blend: bool = True,
         steps: int = 400,
         random_state: Any = None,
     ) -> None:
-        self.learners, self.steps, self.random_state = learners, steps, random_state
+        self.learners, self.blend, self.steps = learners, blend, steps
+        self.random_state = random_state
 
     def fit(
         self, X: Any, y: Any, *, X_target: Any = None, y_target: Any = None, source_ids: Any = None
@@ -285,6 +418,7 @@ class AdaptiveRegressor(RegressorMixin, _AdaptiveEstimator):
         self._shape, self._centre = y.shape[1:], y.mean(0)  # Float32 would lose a large offset.
         labels = torch.tensor(y - self._centre, dtype=torch.float32).reshape(len(y), -1)
         given = _by_row(y_target, X_target, labels.shape[1]).astype(float).to_numpy()
+        _refuse_marks(pd.Series(given[:, 0]))
         answers = torch.tensor(given - self._centre, dtype=torch.float32)
         self._adapt(X, labels, X_target, answers, source_ids)
         return self
@@ -319,11 +453,11 @@ def _source_sample(labels: Tensor, most: int, random: np.random.RandomState) -> 
     return order[kept]
 
 
-def _origins(X: Any, source_ids: Any, rows: np.ndarray) -> Tensor | None:
+def _origins(X: Any, source_ids: Any) -> Tensor | None:
     if source_ids is None:
         return None
     check_consistent_length(X, source_ids)
-    return torch.tensor(np.unique(column_or_1d(source_ids), return_inverse=True)[1][rows])
+    return torch.tensor(np.unique(column_or_1d(source_ids), return_inverse=True)[1])
 
 
 def _by_row(y_target: Any, X_target: Any, outputs: int) -> pd.DataFrame:
@@ -346,6 +480,25 @@ def _by_row(y_target: Any, X_target: Any, outputs: int) -> pd.DataFrame:
         if not (index.is_unique and table.index.is_unique):
             raise InputError("y_target is matched by index, and an index repeats. Reset it.")
     return table.reindex(index).reset_index(drop=True)
+
+
+def _refuse_marks(given: pd.Series) -> None:
+    if given.notna().all() and (given == -1).mean() > 0.5:
+        raise InputError(
+            "y_target is mostly -1, which here is also a label. Mark the rows that have none with "
+            "None or NaN, or give a dict of the others."
+        )
+
+
+def _refuse_slips(given: pd.Series, known: np.ndarray) -> None:
+    names = [str(name) for name in known]
+    for name, count in given.value_counts().items():
+        alike = isinstance(name, str) and get_close_matches(name, names, 1, 0.75)
+        if count == 1 and alike and name not in names:
+            raise InputError(
+                f"y_target has '{name}' once, and y has '{alike[0]}'. Correct it, or label a "
+                "second row to make it a new class."
+            )
 
 
 def _extended(known: np.ndarray, further: list[Any]) -> np.ndarray:

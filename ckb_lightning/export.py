@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from ckb_lightning.errors import InputError, first_line, require
 from ckb_lightning.files import StrPath, replacing
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules.tasks import decided
 from ckb_lightning.readers.dates import PARTS
-from ckb_lightning.schema import Schema
+from ckb_lightning.schema import Field, Schema
 
 __all__ = ["export"]
 
@@ -32,7 +33,12 @@ _PREPROCESSING = {
     "texts": "Normalise the text to NFC and strip it. Encode it with the tokenizers library and "
     "the file named in 'tokenizer', which cuts long texts. Pad each batch on the right with the "
     "id in 'padding'.",
-    "table": "Make the 'columns' from the 'fields', in order. A number: use 'fill' if it is "
+    "columns": "The ONNX model takes each of the 'fields' by its name, with the shape (batch,). A "
+    "number is a float64, with NaN for a missing one, and 0.5 for 50%. A category is a stripped "
+    "string, and is empty if it is missing. A date is a float64 of seconds since 1970, in UTC if "
+    "that is its 'unit' and otherwise by its own clock.",
+    "table": "For the .pt2 program alone, make the 'columns' from the 'fields', in order. "
+    "A number: use 'fill' if it is "
     "missing, and subtract 'offset' in double precision. If its 'unit' is %, 50% is 0.5. A "
     "category: strip it, write a whole number without decimals, and put it in lower case unless "
     "it is listed as it stands; then give one column for each of its "
@@ -47,7 +53,9 @@ _PREPROCESSING = {
 def export(model: AdaptationModule, output: StrPath) -> list[Path]:
     """Write the network with a free batch size, and return the files.
 
-    The network gives class probabilities, or in regression values. A JSON description, with the
+    The network gives class probabilities, or in regression values. With a threshold, a second
+    output has the predicted classes' indices. The ONNX model of a table with categories, dates or
+    gaps has an input for each of its columns. A JSON description, with the
     class names and the preprocessing, goes beside each file and inside it, under the name "ckb".
 
     Args:
@@ -64,7 +72,10 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
     if paths[0].suffix.lower() == ".onnx":
         require("onnxscript", "export", "Writing ONNX (a name that ends in .pt2 does not)")
     _check_ours(paths[0].with_suffix(".json"))
-    description = _describe(model.schema)
+    description, fields = _describe(model.schema), model.schema.fields * model.schema.is_encoded
+    if model.threshold is not None:
+        name = model.schema.outputs[model.positive]  # type: ignore[index]
+        description |= {"positive_class": name, "threshold": model.threshold}
     example = (torch.zeros(2, *model.schema.shape),)
     batch = ({0: torch.export.Dim("batch", max=2**31)},)  # Older versions of torch need a bound.
     extra = []
@@ -79,12 +90,11 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
     text = json.dumps(description, indent=2)
     subclassed = type(model).forward is not AdaptationModule.forward
     network: nn.Module = copy.deepcopy(model if subclassed else model.network).cpu().float()
-    if model.task == "classification":
-        network = nn.Sequential(network, nn.Softmax(1))
+    names = [description["output"]["name"], *["predictions"] * (model.threshold is not None)]
     with _quiet():
         try:
             program = torch.export.export(
-                _Single(network).eval(), example, dynamic_shapes=batch, strict=False
+                _Program(network, model).eval(), example, dynamic_shapes=batch, strict=False
             )
         except Exception as error:  # Tracing the user's own code raises many kinds.
             raise InputError(
@@ -99,7 +109,7 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
                 with replacing(path) as temporary, temporary.open("wb") as file:
                     torch.export.save(program, file, extra_files={"ckb": text})
             else:
-                extra += _write_onnx(path, program, batch, description["output"]["name"], text)
+                extra += _write_onnx(path, program, batch, names, text, fields)
     with replacing(paths[0].with_suffix(".json")) as temporary:
         temporary.write_text(text + "\n")
     return [*paths, paths[0].with_suffix(".json"), *extra]
@@ -112,15 +122,17 @@ def _check_ours(path: Path) -> None:
         raise InputError(f"The export's description would replace {path}. Choose another name.")
 
 
-class _Single(nn.Module):
-    """Gives the program's argument a plain name."""
-
-    def __init__(self, network: nn.Module) -> None:
+class _Program(nn.Module):
+    def __init__(self, network: nn.Module, model: AdaptationModule) -> None:
         super().__init__()
         self.network = network.requires_grad_(False)
+        self.task, self.decision = model.task, (model.positive, model.threshold)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.network(inputs)
+    def forward(self, inputs: Tensor) -> Any:
+        if self.task == "regression":
+            return self.network(inputs)
+        found = self.network(inputs).softmax(1)
+        return found if self.decision[1] is None else (found, decided(found, *self.decision))
 
 
 def _describe(schema: Schema) -> dict[str, Any]:
@@ -140,16 +152,21 @@ def _describe(schema: Schema) -> dict[str, Any]:
 def _encoding(schema: Schema) -> dict[str, Any]:
     fields = {"fields": list(map(asdict, schema.fields))} if schema.fields else {}
     if schema.is_encoded:
-        return fields | {"preprocessing": _PREPROCESSING["table"], "date_parts": PARTS}
+        table = {"preprocessing": _PREPROCESSING["table"], "date_parts": PARTS}
+        return fields | table | {"onnx_inputs": _PREPROCESSING["columns"]}
     return fields
 
 
-def _write_onnx(path: Path, program: Any, shapes: Any, output: str, description: str) -> list[Path]:
+def _write_onnx(
+    path: Path, program: Any, shapes: Any, outputs: list[str], description: str, fields: list[Field]
+) -> list[Path]:
     """Returns the file beside it that holds the weights, if they are too large for one."""
     from onnxscript import ir
 
+    from ckb_lightning.table_graph import take_columns
+
     converted: Any = torch.onnx.export(
-        program, dynamic_shapes=shapes, input_names=["inputs"], output_names=[output], verbose=False
+        program, dynamic_shapes=shapes, input_names=["inputs"], output_names=outputs, verbose=False
     )
     converted.model.metadata_props["ckb"] = description
     for node in ir.traversal.RecursiveGraphIterator(converted.model.graph):
@@ -158,8 +175,11 @@ def _write_onnx(path: Path, program: Any, shapes: Any, output: str, description:
         path.parent.mkdir(parents=True, exist_ok=True)
         converted.save(path, external_data=True)
         return [path.with_name(f"{path.name}.data")]
+    proto = converted.model_proto
+    if fields:
+        take_columns(proto, fields)
     with replacing(path) as temporary:
-        temporary.write_bytes(converted.model_proto.SerializeToString())
+        temporary.write_bytes(proto.SerializeToString())
     return []
 
 

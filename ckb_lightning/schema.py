@@ -60,6 +60,7 @@ class Schema:
         columns: A table's encoded columns, in the order that the network takes them.
         mean: Each column's or channel's mean in the source. The network standardises with it.
         std: Each column's standard deviation in the source.
+        knees: If a table has skewed columns, ``robust.knees``. The two above are after them.
         label_mean: In regression, each label's mean in the source.
         label_std: In regression, each label's standard deviation in the source.
         scale: The typical deviation of vectors that are no table, if it is far from 1. With no
@@ -90,6 +91,7 @@ class Schema:
     folders: dict[str, str] = field(default_factory=dict)
     added: list[str] = field(default_factory=list)
     unknown: str | None = None
+    knees: list[float] = field(default_factory=list)
 
     @property
     def foreign(self) -> list[int]:

@@ -107,3 +107,9 @@ def test_a_forgotten_line_is_an_error():
     }
     with pytest.raises(InputError, match="Nothing adapted"):
         trainer(3, callbacks=[SelfTraining(start=9)]).fit(Forgetful(), loaders)
+
+
+def test_a_modules_own_features_are_embedded_by_each_domains_statistics():
+    """By the source's, a change of contrast would saturate them before the estimator saw them."""
+    source, target = SOURCE[0].view(-1, 4, 6), clusters([48] * 4, 1)[0].view(-1, 4, 6) * 0.3 + 5
+    assert right(adapted((source, SOURCE[1]), target), target) > 0.95

@@ -72,7 +72,7 @@ def test_a_table_with_categories_and_gaps_is_matched_by_name():
     table = pd.DataFrame({"size": rng.normal(1e5, 1e4, 400), "kind": rng.choice(list("abc"), 400)})
     labels = (table["size"] > 1e5) & (table["kind"] != "c")
     table.loc[::20, "size"] = np.nan
-    model = quick(steps=200).fit(table[:300], labels[:300][::-1])
+    model = quick(steps=200).fit(table[:300], labels[:300])
     assert model.score(table[300:][["kind", "size"]], labels[300:]) > 0.9
     with pytest.raises(InputError, match=r"lacks the source's column.* kind"):
         model.predict(table[["size"]])
@@ -179,3 +179,23 @@ def test_hundreds_of_classes_keep_the_learners_accuracy():
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         quick().fit(X, Y, **arguments)
+
+
+def test_labels_that_could_be_read_in_two_ways_are_refused():
+    inputs, labels = (x.numpy() for x in clusters([30] * 2, 0))
+    names, marked = np.array(["ant", "bee"])[labels], np.where(np.arange(60) < 50, -1, 1)
+    for X, y, given_, message in [
+        (pd.DataFrame(inputs)[::-1], pd.Series(labels), None, "in different orders"),
+        (inputs, 2 * labels - 1, marked, "mostly -1"),
+        (inputs, names, {0: "antt"}, "has 'antt' once"),
+        (inputs, 3 * np.arange(60), None, "Use AdaptiveRegressor"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            AdaptiveClassifier().fit(X, y, X_target=X, y_target=given_)
+
+
+def test_boolean_labels_take_an_unknown_class():
+    (inputs, labels), (target, truth) = clusters([40] * 2, 0), clusters([40] * 3, 1)
+    model = AdaptiveClassifier(open_set=True, steps=40, random_state=0)
+    found = model.fit(inputs, labels.bool(), X_target=target).predict(target)
+    assert (found == truth.numpy())[truth < 2].mean() > 0.9

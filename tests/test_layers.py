@@ -20,6 +20,8 @@ BASE = {
     "migrate",
     "shipped",
     "reference",
+    "robust",
+    "table_graph",
     "__version__",
 }
 PICTURE = re.findall(r"^(\w+) +─► (.*)", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)

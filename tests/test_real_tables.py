@@ -110,11 +110,16 @@ def test_a_real_table_from_fit_to_export(capsys):
     ckb("predict", "--ckpt_path", run / "last.ckpt")
     ckb("export", "--ckpt_path", run / "last.ckpt", "--output", "out")
     inputs = by_the_description(json.loads(Path("out/model.json").read_text()), target)
-    found = onnxruntime.InferenceSession("out/model.onnx").run(None, {"inputs": inputs})[0]
+    feed = {name: target[name].to_numpy(float) for name in ("größe", "member", "serial")}
+    feed["town"] = target.town.to_numpy(object)
+    feed["day"] = (target.day - pd.Timestamp(0)).dt.total_seconds().to_numpy()
+    found = onnxruntime.InferenceSession("out/model.onnx").run(None, feed)[0]
+    program = torch.export.load("out/model.pt2").module()
     expected = np.array(column(run / "predictions.csv", "confidence"), float)
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
     for confidence in (
         found.max(1),
+        program(torch.tensor(inputs)).amax(1),
         model.predict(target).confidence,
         pd.read_csv("predictions.csv").confidence,
     ):

@@ -11,6 +11,7 @@ from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.loaders import Split, is_labelled
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules.tasks import TASKS
 
 _RISK = 0.05
 #: The shares of the target that a threshold may accept. They split the risk equally.
@@ -60,7 +61,8 @@ def check(model: AdaptationModule, data: PairedDataModule, wanted: float) -> dic
     others = ~scored & ~np.isin(split.indices, data.trained_rows())
     rest = Split(split.rows, split.indices[others]).sample(5000).indices
     rows = np.concatenate([split.indices[scored], rest])
-    confidence, best = outputs(model, Split(split.rows, rows)).scores.softmax(1).max(1)
+    said = TASKS[model.task].decode(outputs(model, Split(split.rows, rows)).scores, model)
+    confidence, best = said["confidence"], said["predictions"]
     count, whole = int(scored.sum()), confidence.numpy()
     right = (best[:count] == split.labels[rows[:count]]).numpy()
     found["test/accuracy_low"], found["test/accuracy_high"] = accuracy_interval(

@@ -41,6 +41,23 @@ def verdict(estimate: Estimate | None, rows: int, adapted: bool, calibrated: boo
     return [*lines, sure]
 
 
+def adaptation(share: float) -> list[str]:
+    stack = "trees and linear models that learnt the source and did not adapt"
+    if share == 0:
+        return [
+            f"The predictions come from {stack}: either the target is like the source, or the "
+            "source is of a kind on which adapting does more harm than good."
+        ]
+    return [f"Of each prediction, {1 - share:.0%} comes from {stack}."] if share < 1 else []
+
+
+def threshold(name: str, value: float) -> str:
+    return (
+        f"'{name}' is predicted wherever its probability is {value:.4g} or more. 'ckb predict' and "
+        "'ckb export' keep that threshold."
+    )
+
+
 def uncalibrated(setting: str) -> list[str]:
     return [
         f"{setting}, there is no estimate of the accuracy, and the confidence is not calibrated: "

@@ -22,6 +22,8 @@ class Findings:
         snapshots: A sample of both domains "before" and "after" adaptation: its ``features``,
             ``labels`` (true for the source, predicted for the target) and ``is_target``.
         strange: Target rows that fit no class of the source, perhaps of a sample.
+        positive: The index of the class to find, if there is one.
+        chances: Its probability for each target row.
     """
 
     schema: Schema
@@ -33,6 +35,8 @@ class Findings:
     target_labels: np.ndarray | None
     snapshots: dict[str, dict[str, np.ndarray]]
     strange: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    positive: int | None = None
+    chances: np.ndarray | None = None
 
     def shares(self, labels: np.ndarray) -> np.ndarray:
         counts = np.bincount(labels[labels >= 0].astype(int), minlength=len(self.schema.outputs))
@@ -45,6 +49,9 @@ def warning_signs(findings: Findings) -> list[str]:
     signs, names = [], findings.schema.outputs
     known = findings.predictions[~np.isin(findings.predictions, findings.schema.foreign)]
     source, target = findings.shares(findings.source_labels), findings.shares(known)
+    if findings.chances is not None and len(names) == 2:  # A rare class may never be the likelier.
+        share = float(np.nanmean(findings.chances))
+        target = np.array([1 - share, share] if findings.positive else [share, 1 - share])
     top = int(target.argmax())
     # Sampling alone moves the shares of a small target by about this much.
     noise = 0.4 * np.sqrt(source * (1 - source) / len(findings.predictions)).sum()

@@ -32,10 +32,11 @@ class FitReport(Callback):
     Args:
         folder: Where to write.
         pictures: Whether to draw them, and to write the report.
+        probabilities: Give the predictions a column for each class.
     """
 
-    def __init__(self, folder: StrPath, pictures: bool = True) -> None:
-        self.folder, self.pictures = Path(folder), pictures
+    def __init__(self, folder: StrPath, pictures: bool = True, probabilities: bool = False) -> None:
+        self.folder, self.pictures, self.probabilities = Path(folder), pictures, probabilities
         self.summary: dict[str, Any] = {}
         self._history: dict[str, list[list[float]]] = {}
         self._before: dict[str, Tensor] = {}
@@ -50,6 +51,8 @@ class FitReport(Callback):
     def on_fit_start(self, trainer: Trainer, model: Any) -> None:
         if not isinstance(model, AdaptationModule):
             raise InputError("FitReport is for CKBClassifier and CKBRegressor. Leave it out.")
+        if self.probabilities and model.task == "regression":
+            raise InputError("A regression has no class probabilities. Leave that option out.")
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_hyperparams(tracking.identity(model, paired_data(trainer)))
@@ -111,21 +114,24 @@ class FitReport(Callback):
     def _predict_target(self, trainer: Trainer, model: Any, findings: Findings) -> None:
         data = paired_data(trainer)
         self._validate_last_step(trainer, model)
-        kept: dict[str, list[np.ndarray]] = {"predictions": [], "confidence": []}
+        kept: dict[str, list[np.ndarray]] = {"predictions": [], "confidence": [], "chances": []}
         path = self.folder / "predictions.csv"
-        with PredictionFile(path, data.domain("test"), data.schema) as file:
+        with PredictionFile(path, data.domain("test"), data.schema, self.probabilities) as file:
             for inputs in data.predict_dataloader():
                 batch = file.write(model.predict_step(inputs))
+                if model.positive is not None:
+                    batch["chances"] = batch["probabilities"][:, model.positive].copy()
                 for key in kept.keys() & batch.keys():
                     kept[key].append(batch[key])
         if not trainer.is_global_zero:
             return
         labels, counts = data.split("test").labels, data.schema.counts
-        findings.predictions = np.concatenate(kept["predictions"])
-        findings.confidence = np.concatenate(kept["confidence"]) if kept["confidence"] else None
+        for key, parts in kept.items():
+            setattr(findings, key, np.concatenate(parts) if parts else None)
         findings.source_labels = np.repeat(np.arange(len(counts)), counts or 0)
         if data.source_count():
             findings.source_labels = data.split("train").labels.numpy()[data.split("train").indices]
+        findings.positive = model.positive
         findings.target_labels = None if labels is None else labels.numpy()
         findings.scores |= {k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")}
         findings.scores |= target_scores(findings)

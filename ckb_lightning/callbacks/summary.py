@@ -59,6 +59,14 @@ def summarise(
         )
     else:
         estimate = _add_estimate(summary, model, data if thorough else None, findings)
+        if model.positive is not None:
+            name = findings.schema.outputs[model.positive]
+            summary |= {"positive_class": name, "threshold": model.threshold}
+            if model.threshold is not None:
+                summary["verdict"].append(messages.threshold(name, model.threshold))
+    if model.teacher is not None and model.teacher.adapts:
+        summary["adaptation"] = 1 - model.network.stack.share if model.network.stack else 1.0
+        summary["verdict"] += messages.adaptation(summary["adaptation"])
     if data is not None and data.source_count() > 1:
         names, teacher = data.domain("source").sources, model.teacher
         usage = (teacher.source_weights if teacher else []) or [1 / len(names)] * len(names)
@@ -84,6 +92,8 @@ def _add_estimate(
     )
     some = samples(model, data) if data is not None and context.unknown is None else None
     estimate = assess(model, some, data.answers("target") if data else None)
+    stack = model.network.stack
+    moved, clustered = (stack.share < 1, stack.least_share < 1) if stack else (True, True)
     calibrated = is_calibrated(model, findings.confidence)
     summary |= {"estimate": None, "confidence_is_calibrated": calibrated}
     if estimate is not None:
@@ -95,7 +105,7 @@ def _add_estimate(
     elif context.sourceless:
         summary["verdict"] = messages.uncalibrated("With no source")
     else:
-        summary["verdict"] = messages.verdict(estimate, rows, adapted, calibrated)
+        summary["verdict"] = messages.verdict(estimate, rows, adapted and moved, calibrated)
     if context.unknown is not None and rows:
         found = np.flatnonzero(findings.predictions == context.unknown)
         name, summary["unknown"] = findings.schema.outputs[context.unknown], len(found) / rows
@@ -103,7 +113,7 @@ def _add_estimate(
         findings.strange = (
             found if data and data.domain("test") is data.domain("target") else found[:0]
         )
-    elif some is not None and data is not None:
+    elif some is not None and data is not None and clustered:
         findings.strange = novel_group(some, findings.schema)
         if share := len(findings.strange) / len(some.rows):
             items = list(map(data.domain("target").item, findings.strange[:200].tolist()))
@@ -145,6 +155,8 @@ def target_scores(findings: Findings) -> dict[str, float]:
     if schema.task == "regression":
         metric, known = RegressionScores(schema.label_mean), predictions.isfinite().all(1)
     else:
-        metric = ClassificationScores(len(schema.outputs), schema.unknown_index)
+        metric = ClassificationScores(len(schema.outputs), schema.unknown_index, findings.positive)
         known = predictions >= 0
-    return {f"test/{k}": float(v) for k, v in metric(predictions[known], labels[known]).items()}
+    chances = [] if findings.chances is None else [torch.from_numpy(findings.chances)]
+    found = metric(*(x[known] for x in (predictions, labels, *chances)))
+    return {f"test/{name}": float(value) for name, value in found.items()}

@@ -17,6 +17,7 @@ from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.overview import lines
 from ckb_lightning.runs.benchmark import run_benchmark
 from ckb_lightning.runs.compare import compare_files
+from ckb_lightning.runs.deciding import Deciding
 from ckb_lightning.runs.folders import unused_path
 from ckb_lightning.runs.parser import OPTIONS, build_parser, parse
 from ckb_lightning.runs.run import Run
@@ -51,7 +52,7 @@ def run_command(command: str, args: list[str]) -> Run | None:
         )
     elif command == "test":
         wanted = options["wanted_accuracy"]
-        print(console.test_text(result, wanted, rows_needed(wanted)))
+        print(console.test_text(result, wanted, rows_needed(wanted), run.model))
     return run
 
 
@@ -62,7 +63,9 @@ def _export(args: list[str]) -> None:
         raise InputError("'ckb export' needs a trained model. Add --ckpt_path with a last.ckpt.")
     output = options.output or Path(options.ckpt_path).parent / "export"
     check_not_input(output, options.ckpt_path)
-    for path in export(load_model(options.ckpt_path, options.model.backbone), output):
+    model = load_model(options.ckpt_path, options.model.backbone)
+    Deciding(options).apply(model)
+    for path in export(model, output):
         print(f"Wrote {path}")
 
 

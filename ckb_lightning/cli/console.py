@@ -25,10 +25,17 @@ _LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric")
 _SCORES = {
     "val/source_accuracy": "source accuracy (held out)",
     "val/source_mae": "source MAE (held out)",
+    "val/source_auroc": "source AUROC (held out)",
     "test/accuracy": "target accuracy",
+    "test/commonest_class_accuracy": "always the commonest class",
     "test/h_score": "target H-score",
     "test/unknown_recall": "unknown rows found",
     "test/mean_class_accuracy": "target accuracy, class mean",
+    "test/auroc": "AUROC",
+    "test/average_precision": "average precision",
+    "test/recall": "recall",
+    "test/precision": "precision",
+    "test/false_alarm_rate": "false alarms",
     "test/mae": "target MAE",
     "test/r2": "target R²",
 }
@@ -67,6 +74,8 @@ def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path])
     if (before := summary["scores"].get("before/accuracy")) is not None:
         lines.append(("accuracy before adapting", f"{before:.1%}"))
     lines += _score_lines(summary["scores"], rows["scored"], rows["target"], rows["held_out"])
+    if "positive_class" in summary:
+        lines.append(("positive class", summary["positive_class"]))
     if rows["labelled"]:
         lines.append(("target labels trained on", f"{rows['labelled']:,}, which no score counts"))
     lines += [("checkpoint", str(path)) for path in checkpoints]
@@ -85,9 +94,13 @@ def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path])
     )
 
 
-def test_text(scores: Mapping[str, float], wanted: float, needed: int) -> str:
+def test_text(scores: Mapping[str, float], wanted: float, needed: int, model: Any) -> str:
     lines = _score_lines(scores, int(scores["test/rows"]), int(scores["test/target_rows"]))
     advice = []
+    if model.positive is not None:
+        lines.append(("positive class", model.classes[model.positive]))
+    if model.threshold is not None:
+        lines.append(("its threshold", f"{model.threshold:.6g}"))
     if "test/accuracy_low" in scores:
         ends = f"{scores['test/accuracy_low']:.1%} to {scores['test/accuracy_high']:.1%}"
         lines.insert(1, ("its 95% interval", ends))
@@ -134,5 +147,7 @@ def _score_lines(
         if (value := scores.get(name)) is not None:
             rows = f"{held_out:,}" if "source" in name else f"{scored:,} of {target:,}"
             text = f"{value:.1%}" if name[-3:] not in ("mae", "/r2") else f"{value:.4g}"
-            lines.append((label, text if "recall" in name else f"{text} on {rows} rows"))
+            lines.append(
+                (label, f"{text} on {rows} rows" if label[:6] in ("source", "target") else text)
+            )
     return lines

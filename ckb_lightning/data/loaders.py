@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from ckb_lightning.distributed import rank_and_size
 from ckb_lightning.randomness import mix, seeded
 from ckb_lightning.readers.domain import Rows
+from ckb_lightning.robust import originals
 
 
 class Pixels:
@@ -54,18 +55,23 @@ class Split:
         known = False if self.labels is None else is_labelled(self.labels)[self.indices]
         return replace(self, indices=self.indices[np.broadcast_to(known, len(self))])
 
-    def hold_out(self, fraction: float, seed: int) -> tuple["Split", "Split"]:
-        """The rows to train on, and ``fraction`` of each class. Every class keeps a row."""
+    def hold_out(self, fraction: float, seed: int, keys: np.ndarray) -> tuple["Split", "Split"]:
+        """The rows to train on, and ``fraction`` of each class. Every class keeps a row.
+
+        Rows with the same of the ``keys`` are copies, and stay on one side.
+        """
         assert self.labels is not None
         labels = self.labels.numpy()[self.indices]
         groups = labels if labels.ndim == 1 else np.zeros(len(self))
         if self.origins is not None:
             groups = groups + (groups.max() + 1) * self.origins[self.indices]
         shuffled = np.random.default_rng(seed).permutation(len(self))
-        held = np.zeros(len(self), dtype=bool)
+        held, first = np.zeros(len(self), dtype=bool), originals(keys)
+        shuffled = shuffled[first[shuffled] == shuffled]
         for group in np.unique(groups):
             members = shuffled[groups[shuffled] == group]
             held[members[: min(round(fraction * len(members)), len(members) - 1)]] = True
+        held = held[first] & np.isin(groups, groups[~held[first]])
         return replace(self, indices=self.indices[~held]), replace(self, indices=self.indices[held])
 
     def fetch(
@@ -140,9 +146,8 @@ class _Batches(Dataset[Any]):
 
     def __init__(self, splits: list[Split], workers: int) -> None:
         self.rank, self.ranks = rank_and_size()
-        self.workers = (
-            0 if all(s.rows.in_memory and len(s.rows.shape) == 1 for s in splits) else workers
-        )
+        self.has_vectors = all(s.rows.in_memory and len(s.rows.shape) == 1 for s in splits)
+        self.workers = 0 if self.has_vectors else workers
         self._numbers: list[int] = []
         self._loader: DataLoader[Any] | None = None
 

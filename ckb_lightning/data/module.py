@@ -192,7 +192,11 @@ class PairedDataModule(LightningDataModule):
         if classes:
             schema = replace(read.form_of(domain, task), outputs=list(classes))
         else:
-            schema = read.infer_schema(domain, options.regression)
+            schema, held_out = read.infer_schema(domain, options.regression), np.empty(0, int)
+            if domain.rows.kind in ("vectors", "signals"):
+                labels = encode(domain, schema, strict=True)
+                held_out = self._hold_out(domain, prepare(domain, False), labels)[1].indices
+            read.learn_scaling(schema, domain, held_out)
         self.read_as(schema)
         self._files.domains.setdefault(role, domain)
         return schema
@@ -370,14 +374,15 @@ class PairedDataModule(LightningDataModule):
             if role != "source" and labels is not None:
                 labels = without(labels, self.trained_rows(role))
             ready = self._prepare(role)
-            whole = Split(ready.rows, ready.order, labels, self.domain(role).origins)
             if role == "source":
-                parts = whole.hold_out(self.hparams["val_fraction"], self.hparams["seed"])
+                parts = self._hold_out(self.domain(role), ready, labels)
                 self._view.splits["train"], self._view.splits["val"] = (
                     self._without_outliers(p, role) for p in parts
                 )
             else:
-                self._view.splits[name] = whole
+                self._view.splits[name] = Split(
+                    ready.rows, ready.order, labels, self.domain(role).origins
+                )
         return self._view.splits[name]
 
     def state_dict(self) -> dict[str, Any]:
@@ -396,11 +401,15 @@ class PairedDataModule(LightningDataModule):
             found[role] = content_digest(domains[role], role == "source")  # type: ignore[index]
         return {role: [str(self.hparams[role] or ""), digest] for role, digest in found.items()}
 
+    def _hold_out(self, source: Domain, ready: Prepared, labels: Any) -> tuple[Split, Split]:
+        whole = Split(ready.rows, ready.order, labels, source.origins)
+        return whole.hold_out(self.hparams["val_fraction"], self.hparams["seed"], ready.keys)
+
     def _without_outliers(self, split: Split, role: Role) -> Split:
         """They are still predicted."""
         if role not in (outliers := self._files.outliers):
             domain = self.domain(role)
-            found = wild_rows(domain, role == "source", self.schema.std if role != "source" else ())
+            found = wild_rows(domain, self.schema, role == "source")
             outliers[role] = list(found)
             for message in doubts(domain, found, self.schema if role != "source" else None):
                 self._files.warnings.append(message)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from ckb_lightning.errors import InputError, listing, warn
 from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.texts import TextRows
+from ckb_lightning.robust import row_keys
 from ckb_lightning.schema import Embedder
 
 _KEPT_BYTES = 2**30
@@ -28,6 +30,14 @@ class Prepared:
 
     rows: Rows
     order: np.ndarray
+    digests: list[bytes] | None = None
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """In ``order``. Rows that are known to have the same content have the same."""
+        if self.digests is not None:
+            return np.array(self.digests, object)
+        return row_keys(self.rows.array) if isinstance(self.rows, ArrayRows) else self.order
 
 
 def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = None) -> Prepared:
@@ -46,7 +56,8 @@ def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = Non
         if not skip_unreadable:
             raise InputError(f"{problem} Replace them, or add --data.skip_unreadable true.")
         warn(f"{problem} They are skipped.")
-    return Prepared(fast, np.array(sorted(digests, key=digests.__getitem__)))
+    order = np.array(sorted(digests, key=digests.__getitem__))
+    return Prepared(fast, order, sorted(digests.values()))
 
 
 def _progress(verb: str, domain: Domain, total: int) -> tqdm:

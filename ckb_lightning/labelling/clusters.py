@@ -133,8 +133,8 @@ def _discriminant(scatter: Tensor, means: Tensor, focus: float, ridge: float = 1
 
 
 def _inverse_root(covariance: Tensor) -> Tensor:
-    values, vectors = torch.linalg.eigh(covariance)
-    return vectors * (values + values.mean()).clamp_min(1e-12).rsqrt() @ vectors.T
+    values, vectors = torch.linalg.eigh(covariance.double())  # Float32 may not converge.
+    return (vectors * (values + values.mean()).clamp_min(1e-12).rsqrt() @ vectors.T).float()
 
 
 def _span(rows: Tensor) -> Tensor:

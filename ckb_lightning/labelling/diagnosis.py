@@ -72,14 +72,10 @@ class Diagnosis:
     issues: list[Issue]
 
 
-def diagnose(found: Labelling, unlabelled: Tensor | None) -> Diagnosis:
-    """The estimate is for the ``unlabelled`` rows. With None, there is none."""
-    estimate, issues = None, []
-    if unlabelled is not None and unlabelled.any():
-        estimate = estimate_accuracy(found.labels[unlabelled], found.unadapted[unlabelled])
-        issues += negative_transfer(estimate)
-    names = [f"Source {number} (counting from 0)" for number in range(len(found.usage))]
-    return Diagnosis(estimate, issues + unused_sources(dict(zip(names, found.usage, strict=True))))
+def diagnose(found: Labelling | None, estimate: Estimate | None) -> Diagnosis:
+    usage = enumerate(found.usage if found else [])
+    unused = unused_sources({f"Source {n} (counting from 0)": weight for n, weight in usage})
+    return Diagnosis(estimate, (negative_transfer(estimate) if estimate else []) + unused)
 
 
 def negative_transfer(estimate: Estimate) -> list[Issue]:

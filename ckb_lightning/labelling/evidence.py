@@ -114,12 +114,16 @@ def overlap(problem: Problem) -> float:
 
 def offset_size(problem: Problem) -> float:
     """The Mahalanobis distance between the means, on few enough axes to estimate it."""
-    most = max(min(32, (len(problem.source) + len(problem.target)) // 4), 1)
+    most = offset_axes(len(problem.source) + len(problem.target))
     source, target = (x.double() for x in reduce(*problem.reduced, most))
     spread = torch.atleast_2d(source.T.cov() + target.T.cov()) / 2
     spread += (1e-4 * spread.diagonal().mean() + 1e-12) * torch.eye(len(spread))
     offset = target.mean(0) - source.mean(0)
     return float((offset @ torch.linalg.solve(spread, offset)).sqrt())
+
+
+def offset_axes(rows: int) -> int:
+    return max(min(32, rows // 4), 1)
 
 
 def ramp(value: float, start: float, end: float) -> float:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.functional.classification import binary_auroc, binary_average_precision
+from torchmetrics.utilities import dim_zero_cat
 
 
 class ClassificationScores(Metric):
@@ -12,25 +14,42 @@ class ClassificationScores(Metric):
 
     torchmetrics' macro average would count an absent class as 0 once it is predicted. With an
     ``unknown`` class, the H-score is the harmonic mean of its recall and the others' mean accuracy.
+    With a ``positive`` class, and its ``chances``, there are the scores of finding that class.
     """
 
     full_state_update = False
     right: Tensor
     seen: Tensor
+    ranked: list[Tensor]
 
-    def __init__(self, num_classes: int, unknown: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        num_classes: int,
+        unknown: int | None = None,
+        positive: int | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
-        self.unknown = unknown
+        self.unknown, self.positive = unknown, positive
+        if positive is not None:
+            self.add_state("ranked", [], "cat")
         self.add_state("right", torch.zeros(num_classes, dtype=torch.long), "sum")
         self.add_state("seen", torch.zeros(num_classes, dtype=torch.long), "sum")
 
-    def update(self, scores: Tensor, labels: Tensor) -> None:
+    def update(self, scores: Tensor, labels: Tensor, chances: Tensor | None = None) -> None:
         labels = labels.reshape(-1).long()
         known = (labels >= 0) & (labels < len(self.seen))
         predicted = scores.argmax(1) if scores.ndim == 2 else scores
         index = labels.clamp(0, len(self.seen) - 1)
         self.seen.index_add_(0, index, known.long())
         self.right.index_add_(0, index, (known & (predicted == labels)).long())
+        if chances is not None:
+            columns = (
+                chances.float(),
+                predicted.eq(self.positive or 0),
+                labels.eq(self.positive or 0),
+            )
+            self.ranked.append(torch.stack(columns, 1)[known & chances.isfinite()].flatten())
 
     def compute(self) -> dict[str, Tensor]:
         if not (present := self.seen > 0).any():
@@ -38,6 +57,15 @@ class ClassificationScores(Metric):
         recalls = self.right / self.seen
         scores = {"accuracy": self.right.sum() / self.seen.sum()}
         scores["mean_class_accuracy"] = recalls[present].mean()
+        scores["commonest_class_accuracy"] = self.seen.max() / self.seen.sum()
+        if self.positive is not None and present[self.positive] and present.sum() > 1:
+            chances, flagged, truth = dim_zero_cat(self.ranked).view(-1, 3).T
+            hits = (flagged * truth).sum()
+            scores["auroc"] = binary_auroc(chances, truth.long())
+            scores["average_precision"] = binary_average_precision(chances, truth.long())
+            scores["recall"] = hits / truth.sum()
+            scores["precision"] = hits / flagged.sum().clamp_min(1)
+            scores["false_alarm_rate"] = (flagged.sum() - hits) / (1 - truth).sum()
         if self.unknown is not None and present[self.unknown] and present.sum() > 1:
             recall = scores["unknown_recall"] = recalls[self.unknown]
             known = (recalls.nansum() - recall) / (present.sum() - 1)

@@ -40,6 +40,7 @@ from ckb_lightning.networks.heads import grown
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.labels import class_named
 from ckb_lightning.reference import Reference
 from ckb_lightning.schema import Schema, Task
 from ckb_lightning.tensors import are_images, moved_to, select
@@ -55,6 +56,8 @@ class AdaptationModule(LightningModule):
         teacher: Under self-training, what gives the pseudo-labels.
         reference: Aggregates of the data that a ``PairedDataModule`` gave it.
         trained_on: Digests of the target rows whose labels it was trained on.
+        positive_class: The name of the class to find, if ``decide_by`` has given one.
+        threshold: The probability from which that class is predicted, if there is one.
     """
 
     task: ClassVar[Task]
@@ -153,6 +156,8 @@ class AdaptationModule(LightningModule):
         self.teacher: Teacher | None = None
         self.reference: Reference | None = None
         self.trained_on: dict[str, str] = {}
+        self.positive_class: str | None = None
+        self.threshold: float | None = None
         self.seed = torch.initial_seed()
         #: The outputs that its weights have been trained for, and whether that was in another run.
         self.learnt_outputs, self.warm_start = 0, False
@@ -183,7 +188,9 @@ class AdaptationModule(LightningModule):
                 By default it is the Trainer's, and outside a fit every term is active.
             steps: The length of that run.
         """
-        source, target = self.outputs(batch)
+        self._check_built()
+        with self.network.unblended():
+            source, target = self.outputs(batch)
         terms = self._supervised(source, target)
         loss: Any = sum(terms.values(), self.objective.zero())
         if target is not None:
@@ -416,7 +423,7 @@ class AdaptationModule(LightningModule):
         """A dict of ``predictions``, ``embeddings``, and for classes their probabilities."""
         parts = batches.by_domain(batch, "target", self._takes_several)
         outputs = self.infer(parts.get("target") or parts["source"])
-        return {**self._task.decode(outputs.scores, self.network), "embeddings": outputs.features}
+        return {**self._task.decode(outputs.scores, self), "embeddings": outputs.features}
 
     def predict(
         self, data: Any, interval: float | None = None, **reading: Any
@@ -445,6 +452,39 @@ class AdaptationModule(LightningModule):
             found.low, found.high = found.predictions - reach, found.predictions + reach
         return found
 
+    def decide_by(self, positive_class: Any = None, threshold: float | None = None) -> None:
+        """Name the class to find, and the probability from which it is predicted.
+
+        Both are saved and exported. Of two classes, the rarer is the positive one by default.
+        """
+        if self.task != "classification" or self.schema is None:
+            raise InputError("Only a classifier that has seen its data has a positive class.")
+        if positive_class is not None:
+            name = class_named(str(positive_class), self.schema.outputs)
+            if self.schema.outputs.index(name) != self.positive:
+                self.threshold = None  # It was another class's.
+            self.positive_class = name
+        if threshold is not None and self.positive is None:
+            raise InputError("With over two classes, a threshold needs a positive_class. Name it.")
+        if threshold is not None and not 0 < threshold < 1:
+            raise InputError(f"threshold is {threshold}. Give a probability, such as 0.2.")
+        self.threshold = self.threshold if threshold is None else threshold
+
+    @property
+    def positive(self) -> int | None:
+        """The index of the class to find, if there is one."""
+        if self.schema is None or self.task != "classification":
+            return None
+        if self.positive_class is not None:
+            return self.schema.outputs.index(self.positive_class)
+        counts = self.schema.counts or [0, 0]
+        return int(counts[1] <= counts[0]) if len(self.schema.outputs) == 2 else None
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether its probabilities are meant as chances on the target."""
+        return bool(self.teacher and self.teacher.estimate and not self.hparams["class_weights"])
+
     def radius(self, level: float) -> Tensor:
         """Half the width of an interval that should hold ``level`` of the true values."""
         check_level(level, self.task)
@@ -461,25 +501,26 @@ class AdaptationModule(LightningModule):
         teacher, network = self.teacher, self.network
         if not (teacher and teacher.estimate and teacher.probe) or self.hparams["class_weights"]:
             return network.temperature
-        own = None if weights is None else deepcopy(self.state_dict())
-        if weights is not None:
-            self.load_state_dict(weights)
-        logits = network.temperature * torch.cat(
-            [self.infer(part).scores for part in teacher.probe]
-        )
-        if own is not None:
-            self.load_state_dict(own)
-        return 1 / inverse_temperature(logits, teacher.estimate.accuracy)
+        with network.unblended():
+            own = None if weights is None else deepcopy(self.state_dict())
+            if weights is not None:
+                self.load_state_dict({k: x for k, x in weights.items() if ".stack." not in k})
+            logits = network.temperature * torch.cat([self.infer(x).scores for x in teacher.probe])
+            if own is not None:
+                self.load_state_dict(own)
+        return 1 / inverse_temperature(logits, teacher.confidence or teacher.estimate.accuracy)
 
     def _score(self, domain: str, part: Part, label_free: bool = True) -> None:
-        _, features, scores = self.infer(part, source=domain == "source")
+        self._check_built()
+        with self.network.unblended():
+            embeddings, features, scores = self.infer(part, source=domain == "source")
         scores = self._on_source_scale(scores) if domain == "source" else scores
         if not self._metrics:
-            metrics = self._task.metrics(self.network, self.objective.context.unknown)
+            metrics = self._task.metrics(self)
             self._metrics = {name: metric.to(scores.device) for name, metric in metrics.items()}
         if part.labels is not None:
-            labels = self._task.scored_labels(part.labels.to(scores.device), self.network)
-            self._metrics[domain].update(self.network.labels.undo(scores), labels)
+            final = self.network.blended(embeddings, scores) if part.rows else scores
+            self._task.update(self._metrics[domain], final, part.labels.to(scores.device), self)
         elif domain == "source":
             warn(
                 "A validation batch of the source has no labels, so it is not scored. Give "
@@ -539,6 +580,7 @@ class AdaptationModule(LightningModule):
         count = self.network.head.out_features
         if len(schema.outputs) - len(schema.foreign) <= count < len(schema.outputs):
             self.network.head = grown(self.network.head, len(schema.outputs))
+            self.network.stack = None  # It knows only the old classes.
             self._build_objective()
         elif count != len(schema.outputs):
             raise InputError(
@@ -649,6 +691,9 @@ class AdaptationModule(LightningModule):
     def save_into(self, checkpoint: dict[str, Any]) -> None:
         settings = arguments.plain({**self.hparams, **self._objects}, AdaptationModule)
         checkpoint["hyper_parameters"], forms = self._call.stored(settings)
+        # Averaged weights come from a wrapped copy, which knows nothing of the run.
+        checkpoint["state_dict"].pop("_ckb", None)
+        checkpoint["state_dict"].update(self.network.stack_state("network."))
         checkpoint["ckb"] = self._description() | {
             "settings": settings,
             "forms": forms,
@@ -711,6 +756,7 @@ class AdaptationModule(LightningModule):
             "backbone": self.network.backbone.description,
             "seed": self.seed,
             "trained_on": self.trained_on,
+            "decision": [self.positive_class, self.threshold],
             "temperature": self.network.temperature,
             "teacher": self.teacher and replace(self.teacher, network=None).state(),
         }
@@ -722,6 +768,7 @@ class AdaptationModule(LightningModule):
         if not hasattr(self, "network"):
             self._build(saved["outputs"], saved=saved["backbone"])
         self.seed, self.trained_on = saved["seed"], dict(saved["trained_on"])
+        self.positive_class, self.threshold = saved.get("decision", (None, None))
         self.learnt_outputs, self.network.temperature = saved["outputs"], saved["temperature"]
         self.teacher = saved["teacher"] and Teacher.from_state(saved["teacher"])
         self.reference = Reference(**saved["reference"]) if saved.get("reference") else None

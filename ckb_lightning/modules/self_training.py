@@ -5,22 +5,26 @@ gives every target batch its pseudo-labels.
 """
 
 import copy
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from sklearn.base import clone
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss, pad
 
+from ckb_lightning.data.loaders import TrainLoader
 from ckb_lightning.distributed import from_first
 from ckb_lightning.errors import InputError
 from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
 from ckb_lightning.labelling import Estimate
+from ckb_lightning.labelling.blending import heed
 from ckb_lightning.labelling.ensemble import sample_sizes
+from ckb_lightning.labelling.stack import Stack
+from ckb_lightning.labelling.stacking import MOST_CELLS
 from ckb_lightning.losses.pseudo_labels import EMPHASIS
 from ckb_lightning.modules.batches import Part, unpack
 from ckb_lightning.modules.sampling import training_sample
@@ -103,12 +107,18 @@ class SelfTraining(Callback):
         if step < self.start * (steps if self.start < 1 else 1):
             return
         if teacher is None or teacher.is_stale(step / steps, self._fixed):
-            source, target = _embed_domains(trainer, self._embedded, 1, 0)
+            source, target = _embed_domains(trainer, self._embedded, sample_sizes(1), 0)
             if source is None:
                 raise InputError("The batches have no 'source'. With none, use from_classifier.")
             classes = isinstance(self.estimator, AdaptiveClassifier)
             source, target = (_with_labels(x, classes) for x in (source, target))
-            fitted = Teacher.fit(clone(self.estimator), source, target, step / steps)
+            if classes and source.labels.max() >= source.scores.shape[1]:  # type: ignore[union-attr]
+                raise InputError(
+                    "The labels name more classes than the module has outputs. For values, use "
+                    "SelfTraining(AdaptiveRegressor())."
+                )
+            estimator = clone(self.estimator).set_params(blend=self.estimator.blend and self._fixed)
+            fitted = Teacher.fit(estimator, source, target, step / steps)
             self._teacher = _agreed(fitted, teacher)
         if self._teacher and self._teacher.adapts:
             self._momenta = {x: x.momentum for x in module.modules() if has_statistics(x)}
@@ -156,7 +166,7 @@ class SelfTraining(Callback):
 
     @torch.no_grad()
     def _embedded(self, part: Part, source: bool) -> tuple[Tensor, Tensor]:
-        with evaluating(self._module):
+        with evaluating(self._module), _own_statistics(self._module, part.rows > 1):
             seen = [self._vectors(part.inputs)]
             self._fixed = seen[0] is not None
             if self._fixed:
@@ -194,6 +204,7 @@ class ModelSelfTraining(Callback):
             return
         if teacher is None or teacher.is_stale(step / steps, objective.context.fixed_embeddings):
             model.teacher = _agreed(self._fit(trainer, step / steps, steps), teacher)
+            model.network.stack, model.teacher.stack = model.teacher.stack, None
             model.teacher.probe = self._probe
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -208,28 +219,64 @@ class ModelSelfTraining(Callback):
     def _fit(self, trainer: Trainer, progress: float, steps: int) -> Teacher:
         model, context, seed = self.model, self.model.objective.context, self.model.seed % 2**32
         embed: Embed = lambda part, source: model.infer(part, source)[::2]  # noqa: E731
-        source, target = _embed_domains(trainer, embed, context.outputs, seed)
+        sizes, loader = sample_sizes(context.outputs), trainer.train_dataloader
+        if context.fixed_embeddings and isinstance(loader, TrainLoader) and loader.has_vectors:
+            sizes = max(sizes[0], MOST_CELLS // loader.splits[0].rows.shape[0]), sizes[1]
+        source, target = _embed_domains(trainer, embed, sizes, seed)
         if source is None:
-            return Teacher.fit_without_source(_with_labels(target, True), progress, seed)
+            teacher = Teacher.fit_without_source(
+                target := _with_labels(target, True), progress, seed
+            )
+            teacher.stack = _carried_over(model.network.stack, target, teacher.adapts)
+            return teacher
         context.voters = {n: pair for n, pair in model.objective.members().items() if pair[0]}
         steps = min(steps, 400 if context.fixed_embeddings else 150)
         learners = model.objective.self_training.panel(steps)
-        estimator: Any = AdaptiveRegressor(learners, steps=steps, random_state=seed)
+        common = {"blend": context.fixed_embeddings, "steps": steps, "random_state": seed}
+        estimator: Any = AdaptiveRegressor(learners, **common)
         if context.classification:
             opens = {"open_set": context.unknown is not None, "unknown_label": context.unknown}
-            estimator = AdaptiveClassifier(learners, steps=steps, random_state=seed, **opens)
+            estimator = AdaptiveClassifier(learners, **common, **opens)
         scale = copy.deepcopy(model.network.labels).cpu().float()
         source, target = (_with_labels(x, context.classification, scale) for x in (source, target))
-        return Teacher.fit(estimator, source, target, progress)
+        teacher = Teacher.fit(estimator, source, target, progress)
+        if teacher.stack and context.class_weights is not None:
+            teacher.stack.offset += context.class_weights.cpu().log()
+        return teacher
+
+
+def _carried_over(stack: Stack | None, target: Embedded, adapts: bool) -> Stack | None:
+    """With no source, a trained model's stack keeps the share that it would have under a shift."""
+    if stack is None or not adapts:
+        return stack
+    stack = replace(stack, share=stack.least_share)
+    if target.labels is not None and (known := target.labels >= 0).any():
+        heed(stack, target.embeddings[known], torch.eye(len(stack.offset))[target.labels[known]])
+    return stack if stack.share else None
+
+
+@contextmanager
+def _own_statistics(module: nn.Module, active: bool) -> Iterator[None]:
+    """Batch norm goes by the batch, as it does in training, and keeps nothing of it."""
+    layers: list[Any] = [
+        x for x in module.modules() if active and has_statistics(x) and x.track_running_stats
+    ]
+    for layer in layers:
+        layer.training, layer.track_running_stats = True, False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.track_running_stats = True
 
 
 def _embed_domains(
-    trainer: Trainer, embed: Embed, outputs: int, seed: int
+    trainer: Trainer, embed: Embed, sizes: tuple[int, int], seed: int
 ) -> tuple[Embedded | None, Embedded]:
     """A sample of each domain, without the rows whose embeddings are not finite."""
     found: tuple[list[Any], list[Any]] = [], []
     with seeded(seed):
-        for parts in training_sample(trainer, *sample_sizes(outputs)):
+        for parts in training_sample(trainer, *sizes):
             for domain, part in enumerate(parts):
                 if part is not None:
                     embeddings, scores = (x.float() for x in embed(part, domain == 0))

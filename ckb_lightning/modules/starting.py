@@ -31,6 +31,7 @@ def from_checkpoint(cls: Any, checkpoint: dict[str, Any], changes: dict[str, Any
         if (stored := saved["settings"][name]) not in (given := describe(changes[name]), [given]):
             raise InputError(f"The checkpoint's {name} is {stored}, and it cannot be changed.")
     saved = saved | {"trained_on": {}, "teacher": None, "seed": torch.initial_seed()}
+    saved["decision"] = saved.get("decision", [None])[0], None
     if changes.get("embedding_precision", "auto") != "auto":
         saved["backbone"] = saved["backbone"] | {"precision": changes["embedding_precision"]}
     weights = checkpoint["state_dict"].items()

@@ -68,24 +68,31 @@ class Classes:
         """Each row with an answer counts as much as a row of the source."""
         return cross_entropy(scores, answers.nan_to_num())
 
-    def scored_labels(self, labels: Tensor, network: Network) -> Tensor:
-        indices = labels.numel() == len(labels)
-        return labels if indices else self.dense_labels(labels, network).argmax(1)
-
     def pseudo_labels(self, scores: Tensor, hard: bool) -> Tensor:
         return one_hot(scores.argmax(1), scores.shape[1]).to(scores) if hard else scores.softmax(1)
 
-    def decode(self, scores: Tensor, network: Network) -> dict[str, Tensor]:
+    def decode(self, scores: Tensor, model: Any) -> dict[str, Tensor]:
         probabilities = scores.softmax(1)
-        confidence, best = probabilities.max(1)
+        best = decided(probabilities, model.positive, model.threshold)
+        confidence = probabilities.gather(1, best[:, None])[:, 0]
         best = torch.where(confidence.isnan(), -1, best)
         return {"predictions": best, "confidence": confidence, "probabilities": probabilities}
 
-    def metrics(self, network: Network, unknown: int | None) -> dict[str, Metric]:
+    def update(self, metric: Metric, scores: Tensor, labels: Tensor, model: Any) -> None:
+        if labels.numel() != len(labels):
+            labels = self.dense_labels(labels, model.network).argmax(1)
+        found, positive = self.decode(scores, model), model.positive
+        chances = None if positive is None else found["probabilities"][:, positive]
+        metric.update(found["predictions"], labels, chances)
+
+    def metrics(self, model: Any) -> dict[str, Metric]:
         """Each domain's scores against its labels, and the target's label-free scores."""
-        count = network.head.out_features
+        count, unknown = model.network.head.out_features, model.objective.context.unknown
         return {
-            **{domain: ClassificationScores(count, unknown) for domain in ("source", "target")},
+            **{
+                domain: ClassificationScores(count, unknown, model.positive)
+                for domain in ("source", "target")
+            },
             "bnm": BNM(count),
             "class_ami": ClassAMI(count),
             "info_max": InformationMaximisation(count),
@@ -122,21 +129,30 @@ class Values:
     def answers_loss(self, scores: Tensor, answers: Tensor) -> Tensor:
         return mse_loss(scores, torch.where(answers.isnan(), scores.detach(), answers))
 
-    def scored_labels(self, labels: Tensor, network: Network) -> Tensor:
-        return labels
-
     def pseudo_labels(self, scores: Tensor, hard: bool) -> Tensor:
         return scores
 
-    def decode(self, scores: Tensor, network: Network) -> dict[str, Tensor]:
-        return {"predictions": network.labels.undo(scores)}
+    def decode(self, scores: Tensor, model: Any) -> dict[str, Tensor]:
+        return {"predictions": model.network.labels.undo(scores)}
 
-    def metrics(self, network: Network, unknown: int | None) -> dict[str, Metric]:
-        centre = network.labels.mean.tolist() or [0.0] * network.head.out_features
+    def update(self, metric: Metric, scores: Tensor, labels: Tensor, model: Any) -> None:
+        metric.update(model.network.labels.undo(scores), labels)
+
+    def metrics(self, model: Any) -> dict[str, Metric]:
+        centre = model.network.labels.mean.tolist() or [0.0] * model.network.head.out_features
         return {domain: RegressionScores(centre) for domain in ("source", "target")}
 
     def scores(self, metrics: dict[str, Metric]) -> dict[str, Tensor]:
         return _computed(metrics)
+
+
+def decided(probabilities: Tensor, positive: int | None, threshold: float | None) -> Tensor:
+    """The positive class if its probability reaches the threshold, or else the likeliest other."""
+    if threshold is None or positive is None:
+        return probabilities.argmax(1)
+    is_positive = torch.arange(probabilities.shape[1], device=probabilities.device) == positive
+    verdict = torch.where(probabilities >= threshold, 2.0, -1.0)
+    return torch.where(is_positive, verdict, probabilities).argmax(1)
 
 
 def _computed(metrics: dict[str, Metric]) -> dict[str, Tensor]:

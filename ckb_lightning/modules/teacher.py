@@ -1,6 +1,6 @@
 """What self-training keeps of a fitted estimator. It holds no row of either domain."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
 from ckb_lightning.labelling import Estimate, relabel
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
 from ckb_lightning.labelling.ensemble import plain_float32
+from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.labelling.student import Student, distil
 from ckb_lightning.modules.batches import Part
 
@@ -42,6 +43,8 @@ class Teacher:
         source_moments: The mean and the deviation of the source's labels. A mean of one-hot labels
             is the class shares.
         target_moments: The same for the pseudo-labels. It is empty if the target was too small.
+        stack: The estimator's. A model of ours takes it over, and blends it in itself.
+        confidence: With a stack, the mean confidence that the network alone should have.
         probe: Batches of the target, on which to calibrate the model. They are never saved.
     """
 
@@ -53,6 +56,8 @@ class Teacher:
     source_moments: list[list[float]] = field(default_factory=list)
     target_moments: list[list[float]] = field(default_factory=list)
     classes: bool = True
+    stack: Stack | None = None
+    confidence: float | None = None
     probe: list[Part] = field(default_factory=list)
 
     @classmethod
@@ -68,9 +73,9 @@ class Teacher:
         )
         estimator.fit(X, y, X_target=X_target, y_target=y_target, source_ids=ids)
         teacher = cls(progress, classes=isinstance(estimator, AdaptiveClassifier))
+        stack = estimator.stack_for(outputs := target.scores.shape[1])
         if not estimator.learner_weights_:
-            return teacher
-        outputs = target.scores.shape[1]
+            return replace(teacher, stack=stack)
         teacher.network = estimator.as_network(outputs)
         teacher.estimate = estimator.diagnosis_.estimate
         teacher.deviation = [] if estimator.deviation_ is None else estimator.deviation_.tolist()
@@ -80,7 +85,7 @@ class Teacher:
         known = torch.eye(outputs)[source.labels] if teacher.classes else source.labels
         teacher.source_moments = _moments(known)  # type: ignore[arg-type]
         teacher.target_moments = _moments(teacher.labels(target.embeddings))
-        return teacher
+        return replace(teacher, stack=stack, confidence=estimator._confidence if stack else None)
 
     @classmethod
     def fit_without_source(cls, target: Embedded, progress: float, seed: int) -> Self:
@@ -103,12 +108,14 @@ class Teacher:
         built: dict[str, Any] = {
             "network": network and Student.from_state(network),
             "estimate": estimate and Estimate(**estimate),
+            "stack": Stack.from_state(state["stack"]) if state.get("stack") else None,
         }
         return cls(**state | built)
 
     def state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "probe"}
         network = self.network and {k: v.cpu() for k, v in self.network.state_dict().items()}
+        state["stack"] = self.stack and self.stack.state()
         return state | {"network": network, "estimate": self.estimate and asdict(self.estimate)}
 
     @property
@@ -131,6 +138,7 @@ class Teacher:
         assert self.network is not None
         with torch.autocast(embeddings.device.type, enabled=False):
             scores = self.network.to(embeddings.device)(embeddings.float()).nan_to_num()
+        scores = self.stack.blend(embeddings.nan_to_num(), scores) if self.stack else scores
         if not self.classes:
             return scores
         labels = scores.softmax(1)

@@ -55,6 +55,8 @@ class Upkeep(Callback):
         model, steps, scaler = self.model, self.model.run_length(), _scaler(trainer)
         self._start = trainer.global_step, scaler and scaler.get_scale()
         objective = model.objective
+        if not (objective.self_training and objective.context.fixed_embeddings):
+            model.network.stack = None  # It came with a warm start.
         late = [
             name for name, term in objective.terms.items() if objective.start(term, steps) >= steps
         ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError, first_line
+from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.networks.backbones import Backbone
 from ckb_lightning.networks.norms import SourceStatistics, has_statistics, normalised
 from ckb_lightning.schema import Schema
@@ -22,23 +23,37 @@ class Outputs(NamedTuple):
 
 
 class Affine(nn.Module):
-    """(x - mean) / std by column or channel, and its inverse. The identity until it is set."""
+    """(x - mean) / std by column or channel, and its inverse. The identity until it is set.
+
+    Columns with a knee are first ``robust.compressed``.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.set([], [])
 
-    def set(self, mean: Sequence[float], std: Sequence[float], trailing: int = 0) -> None:
+    def set(
+        self,
+        mean: Sequence[float],
+        std: Sequence[float],
+        trailing: int = 0,
+        knees: Sequence[float] = (),
+    ) -> None:
         # The values are saved in the schema, not among the weights.
-        for name, values in (("mean", mean), ("std", std)):
+        for name, values in (("mean", mean), ("std", std), ("knees", knees)):
             device = getattr(self, name).device if hasattr(self, name) else None
             tensor = torch.tensor(values, device=device).view(len(values), *[1] * trailing)
             self.register_buffer(name, tensor, persistent=False)
 
     mean: Tensor
     std: Tensor
+    knees: Tensor
 
     def forward(self, values: Tensor) -> Tensor:
+        if len(self.knees):
+            skewed = self.knees > 0
+            logs = values.sign() * (values.abs() / self.knees.where(skewed, 1)).log1p()
+            values = logs.where(skewed, values)
         return (values - self.mean) / self.std if len(self.mean) else values
 
     def undo(self, values: Tensor) -> Tensor:
@@ -49,7 +64,8 @@ class Network(nn.Module):
     """Maps inputs to logits, or in regression to values in the labels' own units.
 
     Each bottleneck layer is a projection, batch norm and an activation: tanh for the last, and
-    LeakyReLU(0.2) before it. In evaluation, the logits are divided by ``temperature``.
+    LeakyReLU(0.2) before it. In evaluation, the logits are divided by ``temperature``, and any
+    ``stack`` is blended in. That is no submodule, as it appears during a run and never learns.
     """
 
     def __init__(
@@ -66,6 +82,7 @@ class Network(nn.Module):
         frozen = frozen or "takes" in backbone.description  # Only image backbones are trained.
         self.backbone, self.frozen = backbone, frozen
         self.takes_embeddings, self.temperature = False, 1.0
+        self.stack: Stack | None = None
         self._recorded: list[Outputs] | None = None
         if frozen:
             backbone.requires_grad_(False)
@@ -84,8 +101,8 @@ class Network(nn.Module):
         learns = [name for name in norms if not (frozen and name.startswith("backbone."))]
         self.sources = SourceStatistics(learns)
         self.sources.keep(self, 1)
-        self.register_state_dict_post_hook(_save_sources)
-        self.register_load_state_dict_pre_hook(_load_sources)
+        self.register_state_dict_post_hook(_save_extras)
+        self.register_load_state_dict_pre_hook(_load_extras)
 
     def on_source(self, number: int = 0) -> AbstractContextManager[None]:
         """With ``target_statistics``, batch norm uses that source's within the block."""
@@ -108,7 +125,7 @@ class Network(nn.Module):
         elif schema.scale != 1 and facts["name"] == "none":
             self.inputs.set([0.0], [schema.scale])
         else:
-            self.inputs.set(schema.mean, schema.std)
+            self.inputs.set(schema.mean, schema.std, knees=schema.knees)
         self.labels.set(schema.label_mean, schema.label_std)
         self.takes_embeddings = self.frozen and schema.kind in ("images", "signals", "texts")
         if self.is_lazy and facts["width"]:
@@ -146,7 +163,25 @@ class Network(nn.Module):
         for layer in self.bottleneck:
             features = normalised(layer, features, weights)
         scores = self.head(features)
-        return Outputs(embeddings, features, scores if self.training else scores / self.temperature)
+        if not self.training:
+            scores = self.blended(embeddings, scores / self.temperature)
+        return Outputs(embeddings, features, scores)
+
+    def blended(self, embeddings: Tensor, scores: Tensor) -> Tensor:
+        return self.stack.blend(embeddings, scores) if self.stack else scores
+
+    @contextmanager
+    def unblended(self) -> Iterator[None]:
+        """Without the stack, within the block."""
+        stack, self.stack = self.stack, None
+        try:
+            yield
+        finally:
+            self.stack = stack
+
+    def stack_state(self, prefix: str) -> dict[str, Tensor]:
+        state = self.stack.state() if self.stack else {}
+        return {f"{prefix}stack.{name}": value for name, value in state.items()}
 
     def forward(self, inputs: Any) -> Tensor:
         outputs = self.stages(inputs)
@@ -164,12 +199,16 @@ class Network(nn.Module):
             self._recorded = None
 
 
-def _save_sources(network: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+def _save_extras(network: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
     network.sources.save(state, prefix)
+    state.update(network.stack_state(prefix))
 
 
-def _load_sources(network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def _load_extras(network: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     network.sources.load(network, state, prefix)
+    names = [name for name in state if name.startswith(f"{prefix}stack.")]
+    own = {name.removeprefix(f"{prefix}stack."): state.pop(name) for name in names}
+    network.stack = Stack.from_state(own) if own else None
 
 
 @contextmanager

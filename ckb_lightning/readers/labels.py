@@ -191,6 +191,14 @@ def _name(value: Any) -> str | None:
     return None if value is None else tidy(str(value)) or None
 
 
+def class_named(name: str, classes: Sequence[str]) -> str:
+    """As the source wrote it. Letter case does not matter, unless it tells two classes apart."""
+    alike = [x for x in classes if class_key(x).casefold() == class_key(name).casefold()]
+    if name not in classes and len(alike) != 1:
+        raise InputError(f"No class is called '{name}'. Choose one of {listing(classes, 12)}.")
+    return name if name in classes else alike[0]
+
+
 def class_key(name: str) -> str:
     """5, 5.0 and 5,0 are one class."""
     whole = re.fullmatch(r"(-?\d+)[.,]0+", name)

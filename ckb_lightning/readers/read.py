@@ -20,6 +20,7 @@ from ckb_lightning.readers.labels import class_names, settle_missing_classes
 from ckb_lightning.readers.lists import is_list, read_list
 from ckb_lightning.readers.objects import read_object
 from ckb_lightning.readers.text import read_text
+from ckb_lightning.robust import compressed, knees
 from ckb_lightning.schema import Schema, Task
 
 _LISTS = (".txt", ".lst", ".list", ".dat", ".data", "")
@@ -132,28 +133,36 @@ def form_of(source: Domain, task: Task) -> Schema:
 def infer_schema(source: Domain, regression: bool) -> Schema:
     check_labelled(source)
     assert source.labels is not None
-    rows = source.rows
     schema = form_of(source, "regression" if regression else "classification")
     if regression:
         count = source.labels.shape[1]
         schema.outputs = source.label_names or [str(number) for number in range(count)]
-        schema.label_mean, schema.label_std = _moments(source.labels)
     else:
         schema.outputs = class_names(source)
         schema.counts = list(map(Counter(source.labels).__getitem__, schema.outputs))
-    left_out = list(wild.wild_rows(source, is_source=True))
+    return schema
+
+
+def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray) -> None:
+    """From the source's rows that are neither held out nor wild."""
+    rows, kept = source.rows, np.delete(np.arange(len(source)), held_out)
+    if schema.task == "regression":
+        schema.label_mean, schema.label_std = _moments(source.labels[kept])  # type: ignore[index]
     if source.columns and isinstance(rows, ArrayRows):
-        tame = np.delete(rows.array, left_out, 0) if left_out else rows.array
-        schema.mean, spreads = _moments(tame)
+        knee = knees(rows.array[kept[:: len(kept) // 20_000 + 1]])
+        schema.knees = knee.tolist() if knee.any() else []
+    left_out = list(wild.wild_rows(source, schema, is_source=True))
+    if source.columns and isinstance(rows, ArrayRows):
+        tame = rows.array[kept[~np.isin(kept, left_out)]]
+        schema.mean, spreads = _moments(compressed(tame, knee))
         schema.std = np.where(unscaled(source.fields), 1, spreads).tolist()
     elif rows.kind == "signals":
-        values = rows.take(np.arange(0, len(rows), -(-len(rows) // 2000))).transpose(1, 2)
+        values = rows.take(kept[:: -(-len(kept) // 2000)]).transpose(1, 2)
         schema.mean, schema.std = _moments(values.flatten(0, 1).numpy())
     elif wild.in_memory_vectors(source):
         scale = float(np.sqrt(wild.sample(source, left_out).var(0, dtype=np.float64).mean()))
         # Batch norm undoes any scale at which its own epsilon and half precision do no harm.
         schema.scale = scale if 0 < scale < 0.25 or scale > 64 else 1.0
-    return schema
 
 
 def check_labelled(source: Domain) -> None:

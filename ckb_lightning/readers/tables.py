@@ -194,7 +194,12 @@ def _find(
         if name.casefold() in folded:
             found.append(name if name in exact else folded[name.casefold()])
         elif required:
-            remedy = f"Check --data.{setting}" if setting else "The source has it: add or rename it"
+            remedy = (
+                f"Check --data.{setting}"
+                if setting
+                else "The source has it: add or rename it, or if it holds the labels, name it with "
+                "--data.label_column"
+            )
             raise InputError(
                 f"{path} has no column '{name}'{suggestion(name, frame)}. Its columns are "
                 f"{listing(frame, 15)}. {remedy}."

@@ -6,6 +6,7 @@ import numpy as np
 
 from ckb_lightning.errors import listing
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.robust import compressed
 from ckb_lightning.schema import Schema
 
 #: A wild row is this many times further from the median than 95% of the rows are.
@@ -22,26 +23,29 @@ def sample(domain: Domain, without: Sequence[int] = ()) -> np.ndarray:
     return domain.rows.take(rows[:: -(-len(rows) // most)]).numpy()
 
 
-def wild_rows(domain: Domain, is_source: bool, spreads: Sequence[float] = ()) -> dict[int, int]:
+def wild_rows(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]:
     """Each wild row with its furthest column. Only vectors that are held in memory are searched.
 
-    ``spreads`` stand in for those of a table's columns that hardly vary here.
+    A long tail is not wild, and neither is a rare category.
     """
     if not in_memory_vectors(domain):
         return {}
-    values = sample(domain)
+    knee, spreads = np.array(schema.knees), [] if is_source else schema.std
+    values = compressed(sample(domain), knee)
     centre, scale = np.median(values, 0), np.ones(1)
     if domain.columns:  # Each has a unit of its own.
         low, high = np.quantile(values, 0.05, 0, method="higher"), _upper(values)
         stand_in = np.array(spreads) if len(spreads) else np.ptp(values, axis=0)
         scale = np.maximum(np.where(high > low, high - low, stand_in), 1e-30)
+        if is_source and len(constant := np.flatnonzero(scale == 1e-30)):
+            scale[constant] = np.inf  # The sample missed the few rows in which it is used.
 
     def gaps(rows: np.ndarray) -> np.ndarray:
-        found = domain.rows.take(rows).numpy() - centre
+        found = compressed(domain.rows.take(rows).numpy(), knee) - centre
         return found / scale if domain.columns else found
 
     distances = np.empty(len(domain))
-    for rows in np.array_split(np.arange(len(domain)), -(-len(domain) // 256)):
+    for rows in np.array_split(np.arange(len(domain)), len(domain) * len(centre) // 2**19 + 1):
         distances[rows] = np.linalg.norm(gaps(rows), axis=1)
     wild = distances > _FACTOR * (_upper(distances) or np.inf)
     if is_source and domain.labels is not None and domain.labels.dtype == object:
@@ -62,7 +66,8 @@ def doubts(domain: Domain, wild: dict[int, int], schema: Schema | None) -> list[
             "nothing. Check them for a wrong unit or a code for missing."
         )
     if schema is not None and domain.columns and len(schema.std) == len(names):
-        ratios = sample(domain, list(wild)).std(0) / schema.std
+        values = compressed(sample(domain, list(wild)), np.array(schema.knees))
+        ratios = values.std(0, dtype=float) / schema.std
         if len(wide := [names[c] for c in np.argsort(-ratios) if ratios[c] > 5]):
             found.append(
                 f"{len(wide)} column(s) vary over five times as much in {domain.name} as in the "

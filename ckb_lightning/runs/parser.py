@@ -27,7 +27,6 @@ _TEXT = str | None
 OPTIONS: dict[str, dict[str, tuple[Any, Any, str]]] = {
     "predict": {
         "output": (_TEXT, None, "The CSV file. By default a new name."),
-        "probabilities": (bool, False, "Add the probabilities."),
         "embeddings": (bool, False, "Add the embeddings."),
         "interval": (float | None, None, "In regression, add a range with this coverage."),
     },
@@ -97,6 +96,9 @@ def build_parser(command: str) -> LightningArgumentParser:
     for name, (kind, default, purpose) in OPTIONS.get(command, {}).items():
         form = {"type": kind[0], "nargs": "+"} if isinstance(kind, list) else {"type": kind}
         add(f"--{name}", default=default, help=purpose, **form)
+    if command != "compare":
+        add("--positive_class", type=_TEXT, help="The class to find. Of two, the rarer by default.")
+        add("--threshold", type=float | None, help="The probability from which it is predicted.")
     if command == "export":
         return parser
     unused = _FOR_TRAINING if command == "compare" else set()
@@ -117,6 +119,11 @@ def build_parser(command: str) -> LightningArgumentParser:
     add("--seed_everything", type=bool | int, default=0, help="A seed, or true to draw one.")
     add("--init_from", type=_TEXT, help="A checkpoint whose network a new fit starts from.")
     add("--pictures", type=bool, default=True, help="Draw them after a fit, and write report.html.")
+    add(
+        "--probabilities", type=bool, default=False, help="Write each class's with the predictions."
+    )
+    for rate in ("recall", "precision", "false_alarm_rate"):
+        add(f"--wanted_{rate}", type=float | None, help="Set the threshold so as to get this.")
     add("--save_every_n_steps", type=int | None, help="Besides every epoch.")
     add("--format_version", type=int, default=CONFIG_VERSION, help="Of the config.")
     parser.add_class_arguments(CKBClassifier, "model", **classes)

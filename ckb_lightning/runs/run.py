@@ -31,6 +31,7 @@ from ckb_lightning.modules.checkpoints import read_checkpoint, restore
 from ckb_lightning.modules.tasks import check_level
 from ckb_lightning.randomness import seeded
 from ckb_lightning.runs import folders, resuming
+from ckb_lightning.runs.deciding import Deciding
 from ckb_lightning.runs.parser import CONFIG_VERSION, OPTIONS
 from ckb_lightning.runs.precision import default_precision
 from ckb_lightning.runs.settings import Resolved, plain_only, refuse_change, resolve
@@ -83,6 +84,7 @@ class Run:
         self._resolved, self._config = settings, settings.config
         if self._config.seed_everything is True:
             self._config.seed_everything = _drawn_seed()
+        self._deciding = Deciding(self._config)
         with _checked(), self._seeded():
             arguments = settings.arguments("data")
             if arguments["seed"] is None and self._config.seed_everything is not False:
@@ -139,6 +141,7 @@ class Run:
                 raise Stopped(signal.SIGINT, self.folder / "last.ckpt") from None
             raise
         self.summary = self.report.summary if self.report else {}
+        self._deciding = Deciding({})  # The model has it now.
         return self
 
     def validate(self) -> Mapping[str, float]:
@@ -160,6 +163,7 @@ class Run:
                     "The model was trained on all of the target_labels, so they cannot test it. "
                     "Label the rows of 'ckb suggest --random true', or leave the file out."
                 )
+        self._decide()
         with self._training(self._scoring_settings()) as trainer:
             scores = trainer.test(self.model, self.data)[0]
         return {**scores, **check(self._alone(), self.data, wanted_accuracy)}
@@ -181,13 +185,15 @@ class Run:
     def predict(
         self,
         output: StrPath | None = None,
-        probabilities: bool = False,
+        probabilities: bool | None = None,
         embeddings: bool = False,
         interval: float | None = None,
     ) -> PredictionWriter:
         """Write the target's predictions. The result has their ``path`` and ``count``."""
         self._check_output(output := Path(output or folders.unused_path(Path("predictions.csv"))))
         radius = None if interval is None else self._radius(interval)
+        probabilities = self._config.probabilities if probabilities is None else probabilities
+        self._decide()
         writer = PredictionWriter(output, probabilities, embeddings, radius)
         with self._training(self._scoring_settings(writer)) as trainer:
             trainer.predict(self.model, datamodule=self.data, return_predictions=False)
@@ -214,6 +220,10 @@ class Run:
                 self.trainer = Trainer(**settings)
         self.model.use_data(self.data)
         return self.model.to(self.trainer.strategy.root_device)
+
+    def _decide(self) -> None:
+        if self._deciding.given:
+            self._deciding.apply(self._alone(), self.data)
 
     def _radius(self, level: float) -> list[float]:
         check_level(level, self.model.task)
@@ -306,10 +316,11 @@ class Run:
         tracks = any(isinstance(logger, WandbLogger) for logger in _listed(settings["logger"]))
         if tracks and LearningRateMonitor not in kinds:
             callbacks.append(LearningRateMonitor("step"))
-        self.report = FitReport(self.folder, config.pictures)
+        self.report = FitReport(self.folder, config.pictures, config.probabilities)
         callbacks += [
             resuming.SavedTrainerSettings(settings, every, log_model),
             *self.callbacks,
+            self._deciding,
             self.report,
         ]
         if settings["enable_progress_bar"] is not False and not any(

@@ -18,6 +18,7 @@ from ckb_lightning.modules.checkpoints import read_checkpoint
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.read import preset
 from ckb_lightning.readers.several import as_sources
+from ckb_lightning.runs.deciding import FLAGS
 from ckb_lightning.runs.parser import build_parser, check_known, parse
 
 #: The Trainer's settings that shape a run. A checkpoint keeps them, so that it alone can resume.
@@ -215,6 +216,8 @@ def _take_from(checkpoint: Any, found: Resolved, resuming: bool) -> None:
             if key in given and type(config[key]) is int and seed not in (None, config[key]):
                 refuse_change(key, config[key], seed)
         config.seed_everything = seeds["seed_everything"]
+        if all(config[name] is None for name in FLAGS[1:]):
+            config.update(Namespace(plain_only(checkpoint.get("ckb_wanted", {}))))
     for name in data.keys() & vars(config.data):
         if f"data.{name}" not in given or config.data[name] is None:
             config.data[name] = data[name]

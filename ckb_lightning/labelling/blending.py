@@ -1,0 +1,99 @@
+"""How far to move from the model that does not adapt, towards the ensemble's consensus."""
+
+import math
+from dataclasses import replace
+
+import torch
+from scipy.stats import chi2
+from torch import Tensor
+
+from ckb_lightning.labelling.diagnosis import HALF_WIDTH, Estimate
+from ckb_lightning.labelling.evidence import Evidence, offset_axes, ramp
+from ckb_lightning.labelling.stack import Stack
+from ckb_lightning.labelling.stacking import HeldOut, loss
+
+#: So many target labels set the stack's offset and share. Any further ones are trained on.
+CALIBRATING = 200
+
+
+def shift(evidence: Evidence, source: Tensor, target: Tensor) -> float:
+    """From 0 if both domains could be samples of one distribution, to 1 if they plainly are not."""
+    statistic = evidence.offset**2 / (1 / len(source) + 1 / len(target))
+    axes = min(offset_axes(len(source) + len(target)), source.shape[1])
+    apart = 0 if evidence.overlap is None else 1 - ramp(evidence.overlap, 0.3, 0.4)
+    return max(ramp(-chi2.logsf(statistic, axes) / math.log(10), 2, 4), apart)
+
+
+def suitability(held_out: HeldOut, classes: bool, stake: float) -> float:
+    """How far the adapting learners suit the source, from 0 to 1.
+
+    They are about as strong as a linear model, and take classes to be even, separate clusters.
+
+    Args:
+        held_out: The stack's.
+        classes: Whether the labels are classes, and not values.
+        stake: The ``distance`` from the stack to the consensus, which is the most to be gained.
+    """
+    truth, said = held_out.truth, held_out.stacked
+    error = distance(said, truth, classes)
+    cost = distance(held_out.linear, truth, classes) - error
+    if not classes:  # Their consensus has trees too. A gap far below the error is only noise.
+        strong = 1 - ramp(cost / 2 / max(stake, 1e-12), 0.3, 0.7)
+        return strong * ramp(stake / max(error, 1e-12), 0, 0.7)
+    strong = 1 - ramp((cost - 2 / len(truth)) / max(stake, 1e-3), 0.3, 0.7)
+    counts, count = truth.sum(0), truth.shape[1]
+    # The rows that only the class shares decide, against all those outside the commonest class.
+    swayed = distance(said / (counts + 1), said, True) / (1 - (counts.max() - 1) / len(truth))
+    even = 1 - ramp(float(swayed) / (count / 2) ** 0.5, 0.35, 0.55)
+    # Few classes that overlap look the same whether they have moved or their shares have changed.
+    recalls = (torch.eye(count)[said.argmax(1)] * truth).sum(0) / counts
+    separate = 1 - 2 / count**2 * (1 - ramp(float(recalls.nanmean()), 0.85, 0.95))
+    return strong * even * separate
+
+
+def distance(first: Tensor, second: Tensor, classes: bool) -> float:
+    """The share of rows whose likeliest classes differ, or the mean gap between values."""
+    gaps = first.argmax(1) != second.argmax(1) if classes else (first - second).abs()
+    return float(gaps.float().mean())
+
+
+def settled(share: float) -> float:
+    """Neither model is kept for a twentieth."""
+    return 0.0 if share < 0.05 else 1.0 if share > 0.95 else float(share)
+
+
+def offset(scores: Tensor, answers: Tensor, classes: bool) -> Tensor:
+    """What some true labels add to every row's logits or values. It leaves their order alone."""
+    if not classes:
+        return (answers - scores).quantile(0.5, 0) * len(answers) / (len(answers) + 3)
+    found = torch.zeros(scores.shape[1])
+    for _ in range(30):  # Newton's method, for a unit normal prior on each log odds.
+        chances = (scores + found).softmax(1)
+        curvature = chances.sum(0).diag() - chances.T @ chances + 2 * torch.eye(len(found))
+        found += torch.linalg.solve(curvature, (answers - chances).sum(0) - 2 * found).clamp(-1, 1)
+    return found
+
+
+def heed(stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None = None) -> None:
+    """Refit the offset to true labels. The stack yields to a consensus that they favour."""
+    classes = stack.classes
+    stack.offset = stack.offset + offset(stack(rows), answers, classes)
+    if consensus is None:
+        return
+    other = consensus.clamp_min(1e-4).log() if classes else consensus
+    own, other = stack(rows), other + offset(other, answers, classes)
+    own, other = (x.softmax(1) if classes else x for x in (own, other))
+    costs = {
+        share: loss(other.lerp(own, share), answers, classes) + 8 * (stack.share - share)
+        for share in (stack.share * part / 4 for part in range(5))
+    }
+    stack.share = settled(min(costs, key=costs.__getitem__))
+
+
+def blended_estimate(adapted: Estimate, chances: Tensor, share: float) -> Estimate:
+    """With the ``share`` of a stack that gives the target those ``chances``."""
+    accuracy = share * float(chances.amax(1).mean()) + (1 - share) * adapted.accuracy
+    moved = {name: (1 - share) * getattr(adapted, name) for name in ("changed", "gain")}
+    reach = max(HALF_WIDTH, len(chances) ** -0.5)
+    ends = {"low": max(accuracy - reach, 0.0), "high": min(accuracy + reach, 1.0)}
+    return replace(adapted, accuracy=accuracy, **ends, **moved)

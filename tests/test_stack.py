@@ -1,0 +1,165 @@
+"""The model that does not adapt, and how far the recommended method moves from it."""
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from lightning.pytorch.callbacks import EMAWeightAveraging
+from scipy.optimize import minimize_scalar
+from scipy.special import expit
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import log_loss, roc_auc_score
+
+from ckb_lightning import (
+    AdaptiveClassifier,
+    AdaptiveRegressor,
+    CKBClassifier,
+    PairedDataModule,
+    from_config,
+)
+from ckb_lightning.labelling.blending import offset
+from ckb_lightning.labelling.stack import Trees
+from ckb_lightning.labelling.stacking import fit_stack
+from tests.helpers import clusters, fitted
+
+
+def rare(count, seed):
+    """About 8% are positive. The third result is each row's true chance."""
+    rng = np.random.default_rng(seed)
+    inputs = pd.DataFrame(rng.normal(size=(count, 6))).add_prefix("x")
+    chances = expit(inputs.iloc[:, :3].sum(axis=1).to_numpy() * 0.7 - 3)
+    return inputs, rng.random(count) < chances, chances
+
+
+def product(count, seed):
+    inputs = np.random.default_rng(seed).normal(size=(count, 4)).astype("float32")
+    return inputs, (inputs[:, 0] * inputs[:, 1] > 0).astype(int)
+
+
+def quick_fit(source, target, *configs, **settings):
+    quiet = {"max_steps": 20, "enable_progress_bar": False} | settings.pop("trainer", {})
+    return from_config(
+        *configs, source=source, target=target, trainer=quiet, pictures=False, **settings
+    ).fit()
+
+
+@pytest.mark.parametrize("objective", ["binary", "multiclass", "regression"])
+def test_stored_trees_say_what_lightgbm_says(objective):
+    @given(st.integers(0, 999))
+    def check(seed):
+        rng = np.random.default_rng(seed)
+        rows, fresh = rng.normal(size=(2, 200, 3)).astype("float32")
+        count = 3 if objective == "multiclass" else 1
+        settings = {"objective": objective, "num_class": count, "verbose": -1, "num_threads": 1}
+        labels = rng.integers(0, max(count, 2), (2, 200))[: 1 + (objective == "regression")]
+        boosters = [
+            lightgbm.train(settings, lightgbm.Dataset(rows, y), 2 + 3 * number)
+            for number, y in enumerate(labels)
+        ]
+        expected = np.column_stack([one.predict(fresh, raw_score=True) for one in boosters])
+        np.testing.assert_allclose(Trees.of(boosters)(torch.tensor(fresh)), expected, atol=1e-5)
+
+    check()
+
+
+def test_the_offset_is_the_most_probable_one():
+    @given(st.integers(0, 999))
+    def check(seed):
+        rng = np.random.default_rng(seed)
+        odds, truth = 3 * rng.normal(size=40), rng.random(40) < rng.random()
+
+        def cost(x):
+            return np.logaddexp(0, np.where(truth, -1, 1) * (odds + x)).sum() + x**2 / 2
+
+        scores = torch.tensor(np.c_[0 * odds, odds]).float()
+        found = offset(scores, torch.eye(2)[truth.astype(int)], True)
+        assert float(found[1] - found[0]) == pytest.approx(minimize_scalar(cost).x, abs=1e-3)
+
+    check()
+
+
+def test_an_interaction_is_learnt_as_well_as_by_boosted_trees_and_delivered():
+    source, (inputs, labels) = product(12_000, 0), product(500, 1)
+    peer = HistGradientBoostingClassifier(random_state=0).fit(*source).score(inputs, labels)
+    averaging = {"callbacks": [EMAWeightAveraging(decay=0.5)]}
+    run = quick_fit(source, (inputs + np.float32([0, 0, 1, 0]), labels), trainer=averaging)
+    assert run.summary["scores"]["test/accuracy"] > peer - 0.02 > 0.9
+    assert run.summary["adaptation"] == 0
+
+    loaded = CKBClassifier.load_from_checkpoint(run.folder / "last.ckpt")
+    plain = CKBClassifier(2, None, bottleneck=loaded.hparams["bottleneck"], in_features=4)
+    plain.load_state_dict(run.model.state_dict())
+    expected = run.model.predict(inputs).probabilities
+    torch.testing.assert_close(loaded.predict(inputs).probabilities, expected)
+    torch.testing.assert_close(plain.eval()(torch.tensor(inputs)).softmax(1), expected)
+
+    # With no source it keeps what it knew, and the paper's objective starts without it.
+    again = fitted(
+        CKBClassifier.start_from(run.folder / "last.ckpt"), PairedDataModule(None, inputs)
+    )
+    assert (again.predict(inputs).probabilities.argmax(1).numpy() == labels).mean() > 0.9
+    paper = CKBClassifier.start_from(run.folder / "last.ckpt", losses={})
+    assert fitted(paper, PairedDataModule(source, inputs)).network.stack is None
+
+
+def test_values_that_depend_on_an_interaction_are_learnt_for_each_output():
+    (source, _), (target, _) = product(2000, 0), product(300, 1)
+
+    def values(rows):
+        return np.c_[rows[:, 0] * rows[:, 1], 1000 + 50 * np.abs(rows[:, 2])]
+
+    model = AdaptiveRegressor(steps=20, random_state=0).fit(source, values(source), X_target=target)
+    errors = np.abs(model.predict(target) - values(target)).mean(0)
+    assert model.adaptation_ == 0 and (errors < 0.25 * values(target).std(0)).all()
+    run = quick_fit((source, values(source)), target, "regression")
+    errors = np.abs(run.model.predict(target).predictions.numpy() - values(target)).mean(0)
+    assert (errors < 0.25 * values(target).std(0)).all()
+
+
+def test_a_rare_outcome_has_its_true_chances_and_labels_move_only_their_level():
+    (source, labels, _), (target, truth, chances) = rare(3000, 0), rare(1500, 1)
+    model = AdaptiveClassifier(steps=20, random_state=0)
+    found = model.fit(source, labels, X_target=target).predict_proba(target)[:, 1]
+    assert abs(found.mean() - chances.mean()) < 0.01
+    assert log_loss(truth, found) < 1.03 * log_loss(truth, chances)
+    assert model.diagnosis_.estimate.accuracy == pytest.approx(1 - truth.mean(), abs=0.02)
+
+    commoner = np.random.default_rng(2).random(1500) < expit(np.log(chances / (1 - chances)) + 1.5)
+    model.fit(source, labels, X_target=target, y_target=dict(enumerate(commoner[:150])))
+    moved = model.predict_proba(target)[:, 1]
+    assert abs(moved.mean() - commoner.mean()) < 0.05 < abs(found.mean() - commoner.mean())
+    assert roc_auc_score(commoner, moved) >= roc_auc_score(commoner, found) - 1e-6
+
+
+@pytest.mark.parametrize(("moved", "expected"), [(0, 0), (4, 1)])
+def test_it_adapts_only_to_a_shift(moved, expected):
+    source, (target, labels) = clusters([60] * 4, 0), clusters([50] * 4, 1, offset=moved)
+    model = AdaptiveClassifier(steps=40, random_state=0).fit(*source, X_target=target)
+    assert model.adaptation_ == expected and model.score(target, labels) > 0.95
+
+
+def test_copies_do_not_make_noise_look_learnable():
+    rng = np.random.default_rng(0)
+    rows, labels = np.tile(rng.normal(size=(200, 10)), (5, 1)), np.tile(np.arange(200) % 2, 5)
+    held_out = fit_stack(torch.tensor(rows).float(), torch.eye(2)[labels], True, 0)[1]
+    assert (held_out.stacked.argmax(1) == held_out.truth.argmax(1)).float().mean() < 0.65
+
+    data = PairedDataModule((pd.DataFrame(rows).add_prefix("x"), labels), rows[:50] + 1)
+    seen, unseen = (data.split(name).indices for name in ("train", "val"))
+    assert len(unseen) == 100 and not set(seen % 200) & set(unseen % 200)
+    np.testing.assert_allclose(data.schema.mean, rows[seen].mean(0), atol=1e-5)
+
+
+def test_long_tails_and_rare_categories_are_kept_and_learnt():
+    def table(count, seed):
+        rng = np.random.default_rng(seed)
+        logs = rng.normal(size=(count, 3)) + 3 * np.eye(3)[labels := np.arange(count) % 3]
+        shops = np.where(np.arange(count) == 1, "rare", "usual")
+        return pd.DataFrame(np.exp(2 * logs)).add_prefix("x").assign(shop=shops), labels
+
+    run = quick_fit(table(4500, 0), table(300, 1), "method/source_only", trainer={"max_steps": 60})
+    assert len(run.data.split("train")) + len(run.data.split("val")) == 4500
+    assert run.summary["scores"]["test/accuracy"] > 0.93 and not run.data.warnings
