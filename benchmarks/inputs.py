@@ -1,6 +1,6 @@
 """How fast tables are read against pandas, and what the recipe costs on awkward shapes.
 
-Usage: python benchmarks/inputs.py [reading] [shapes] [tenfold]
+Usage: python benchmarks/inputs.py [reading] [shapes] [tenfold] [interactions]
 """
 
 import json
@@ -25,6 +25,14 @@ AWKWARD = {
     "20,000 columns": (2000, 2000, 20_000, 10, 15),
 }
 TENFOLD = {f"{rows:,} target rows": (3000, rows, 128, 10, 3) for rows in (100_000, 1_000_000)}
+_TREES = """
+import pathlib, sys, pandas
+from sklearn.ensemble import HistGradientBoostingClassifier
+source, target = map(pandas.read_parquet, sys.argv[1:3])
+labels, truth = source.pop("label"), target.pop("label")
+trees = HistGradientBoostingClassifier(random_state=0).fit(source, labels)
+pathlib.Path(sys.argv[3]).write_text(str(trees.score(target, truth)))
+"""
 
 
 def reading(folder: Path) -> None:
@@ -64,10 +72,32 @@ def shapes(folder: Path, cases: dict[str, Any], methods: tuple[str, ...]) -> Non
     print_table(["Gaussian classes", *methods], rows)
 
 
+def interactions(folder: Path) -> None:
+    """A whole ``ckb fit`` against a script that reads the same files and fits boosted trees."""
+    rows = []
+    for count, width in ((20_000, 12), (200_000, 12), (1_000_000, 50)):
+        for side, size in (("s", count), ("t", 20_000)):
+            x = pd.DataFrame(RNG.standard_normal((size, width), "float32")).add_prefix("x")
+            odds = 4 * x.x0 * x.x1 + 2 * np.sin(3 * x.x2) * (x.x3 > 0) + RNG.logistic(size=size)
+            x.assign(label=odds > 0).to_parquet(folder / f"{side}.parquet")
+        files = [f"{folder}/{side}.parquet" for side in "st"]
+        flags = [f"--data.source={files[0]}", f"--data.target={files[1]}"]
+        flags += [f"--trainer.default_root_dir={(root := folder / str(count))}"]
+        ours = process_cost([sys.executable, "-m", "ckb_lightning", "fit", *flags])
+        peer = process_cost([sys.executable, "-c", _TREES, *files, str(folder / "score")])
+        scores = json.loads((root / "version_0/summary.json").read_text())["scores"]
+        found = (scores["test/accuracy"], *ours), (float((folder / "score").read_text()), *peer)
+        rows.append(
+            [f"{count:,} x {width}", *("{:.1%}, {:.0f} s, {:,.0f} MB".format(*x) for x in found)]
+        )
+    print_table(["Source", "`ckb fit`", "scikit-learn's boosted trees"], rows)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         parts: dict[str, Any] = {
             "reading": reading,
+            "interactions": interactions,
             "shapes": partial(shapes, cases=AWKWARD, methods=("source_only", "ckb", "recommended")),
             "tenfold": partial(shapes, cases=TENFOLD, methods=("recommended",)),
         }

@@ -152,8 +152,7 @@ class _AdaptiveEstimator(BaseEstimator):
             stake = distance(linked(stack(target), classes), found.labels, classes)
             moved = shift(found.evidence, source, target)
             stack.share = settled(1 - moved * suitability(held_out, classes, stake))
-            votes = Labelling.of(found.votes, found.weights, found.evidence)
-            consensus = votes.labels[known][:CALIBRATING]
+            consensus = None if found.foretold is None else found.foretold[:CALIBRATING]
         if len(given):
             heed(stack, target[known][:CALIBRATING], given[:CALIBRATING], consensus)
         if not stack.share:

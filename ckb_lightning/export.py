@@ -88,8 +88,7 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
         example = (torch.full((2, 5), facts["padding"] + 1),)
         batch[0][1] = torch.export.Dim("tokens", max=facts["tokens"])
     text = json.dumps(description, indent=2)
-    subclassed = type(model).forward is not AdaptationModule.forward
-    network: nn.Module = copy.deepcopy(model if subclassed else model.network).cpu().float()
+    network = copy.deepcopy(model if model.overrides_forward else model.network).cpu().float()
     names = [description["output"]["name"], *["predictions"] * (model.threshold is not None)]
     with _quiet():
         try:

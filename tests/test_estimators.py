@@ -74,7 +74,7 @@ def test_a_table_with_categories_and_gaps_is_matched_by_name():
     table.loc[::20, "size"] = np.nan
     model = quick(steps=200).fit(table[:300], labels[:300])
     assert model.score(table[300:][["kind", "size"]], labels[300:]) > 0.9
-    with pytest.raises(InputError, match=r"lacks the source's column.* kind"):
+    with pytest.raises(InputError, match=r"lack the column.* kind"):
         model.predict(table[["size"]])
 
 

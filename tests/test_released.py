@@ -15,6 +15,7 @@ from torch import nn
 from ckb_lightning import CKBClassifier, PairedDataModule, from_config
 from ckb_lightning.losses import NeighbourTerm
 from ckb_lightning.networks import Backbone
+from ckb_lightning.readers import read
 from tests.helpers import ckb, column, rows, trainer
 
 RELEASED = Path(__file__).parent / "released"
@@ -75,7 +76,10 @@ def test_a_finished_run_goes_on_from_its_weights_and_its_optimiser(name):
 
 
 @pytest.mark.parametrize("name", ["recommended", "regression", "lenet"])
-def test_a_saved_config_repeats_its_run(name):
+def test_a_saved_config_repeats_its_run(name, monkeypatch):
+    """But for the scaling, which those releases learnt from the held-out rows too."""
+    learn = read.learn_scaling
+    monkeypatch.setattr(read, "learn_scaling", lambda schema, rows, _: learn(schema, rows, []))
     assert_same_result(fit(name, "--config", f"{name}/config.yaml"), name)
 
 
@@ -86,7 +90,8 @@ def test_a_custom_backbone_keeps_both_domains_statistics():
     found = model.predict("target.npz").confidence.tolist()
     assert found == pytest.approx(expected["confidence"], abs=1e-5)
     scores = trainer().validate(model, PairedDataModule(*DATA["recommended"], 16), verbose=False)
-    assert scores[0] == pytest.approx(expected["scores"], abs=1e-4)
+    kept = {name: scores[0][name] for name in expected["scores"]}
+    assert kept == pytest.approx(expected["scores"], abs=1e-4)
     torch.testing.assert_close(model.state_dict(), torch.load("custom/last.ckpt")["state_dict"])
 
 

@@ -46,7 +46,7 @@ def test_answers_spread_as_a_gaussian_process_does():
     problem = Problem(SOURCE[0], one_hot(SOURCE[1]).float(), TARGET[0])
     answers, rows = torch.full((200, 2), torch.nan), torch.arange(0, 200, 25)
     answers[rows] = torch.tensor([[0.4, 0.6], [0.55, 0.45]]).repeat_interleave(4, 0)
-    found, _ = correct(problem, {"even": torch.full((200, 2), 0.5)}, {"even": 1}, answers, True)
+    found, *_ = correct(problem, {"even": torch.full((200, 2), 0.5)}, {"even": 1}, answers, True)
     process = GaussianProcessRegressor(RBF(0.6**0.5), alpha=0.3, optimizer=None)
     expected = 0.5 + process.fit(problem.smoothed[rows], answers[rows] - 0.5).predict(
         problem.smoothed

@@ -14,6 +14,8 @@ from ckb_lightning.labelling.stacking import HeldOut, loss
 
 #: So many target labels set the stack's offset and share. Any further ones are trained on.
 CALIBRATING = 200
+#: The gain in their log-likelihood that it takes to change the share.
+_CLEARLY = 4
 
 
 def shift(evidence: Evidence, source: Tensor, target: Tensor) -> float:
@@ -80,14 +82,11 @@ def heed(stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None =
     stack.offset = stack.offset + offset(stack(rows), answers, classes)
     if consensus is None:
         return
-    other = consensus.clamp_min(1e-4).log() if classes else consensus
-    own, other = stack(rows), other + offset(other, answers, classes)
-    own, other = (x.softmax(1) if classes else x for x in (own, other))
-    costs = {
-        share: loss(other.lerp(own, share), answers, classes) + 8 * (stack.share - share)
-        for share in (stack.share * part / 4 for part in range(5))
-    }
-    stack.share = settled(min(costs, key=costs.__getitem__))
+    own = stack(rows).softmax(1) if classes else stack(rows)
+    shares = [stack.share * part / 4 for part in range(5)]
+    costs = {share: loss(consensus.lerp(own, share), answers, classes) for share in shares}
+    if costs[best := min(costs, key=costs.__getitem__)] < costs[stack.share] - _CLEARLY:
+        stack.share = settled(best)
 
 
 def blended_estimate(adapted: Estimate, chances: Tensor, share: float) -> Estimate:

@@ -89,7 +89,7 @@ def label(
         )
         if answers is not None and answers.isfinite().any():
             answers = answers.cpu().float().reshape(found.labels.shape)
-            found.labels, found.weights = correct(
+            found.labels, found.weights, found.foretold = correct(
                 whole, found.votes, found.weights, answers, classes
             )
         if not classes:

@@ -58,5 +58,5 @@ def relabel(
         weights |= {"source_only": _UNADAPTED, "absent_classes": (1 - _UNADAPTED) * absent}
         found = Labelling.of(votes, weights, evidence)
         if given is not None:
-            found.labels, found.weights = correct(problem, votes, weights, given, True)
+            found.labels, found.weights, _ = correct(problem, votes, weights, given, True)
     return found

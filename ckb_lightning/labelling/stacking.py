@@ -61,7 +61,8 @@ def fit_stack(
     members, truth = _linear(rows, scaled, classes, folds), scaled[held]
     linear, sample = members[-1][1], rows[:: len(rows) // 500 + 1]
     work = count * (sample != sample.median(0).values).sum(1).float().mean()
-    if len(rows) >= 100 and work <= _MOST_WORK:
+    solved = classes and loss(linear, truth, True) < 0.1 * loss(labels.mean(0), truth, True)
+    if len(rows) >= 100 and work <= _MOST_WORK and not solved:
         for member in _boosted(rows, scaled, classes, folds, seed):
             members.append(member)
             if _weights([linear, member[1]], truth, classes, 1)[1] < 0.1:
@@ -148,15 +149,19 @@ def _boosted(
     if classes and count > 2:
         common = {"objective": "multiclass", "num_class": count}
     common |= {"seed": seed, "deterministic": True, "force_col_wise": True, "verbose": -1}
-    common |= {"max_bin": 255, "lambda_l2": 1, "num_threads": torch.get_num_threads()}
+    common |= {"lambda_l2": 1, "num_threads": torch.get_num_threads()}
+    width = rows.shape[1] * (count if count > 2 else 1)  # Wide rows get coarser, quicker trees.
+    common |= {"max_bin": 31 if width > 200 else 127, "bin_construct_sample_cnt": _MANY_ROWS}
+    common |= {"feature_fraction": min(max(200 / width, 0.2), 1)}
     answers = [labels.argmax(1)] if classes else labels.T.contiguous()
     tables = [lightgbm.Dataset(rows.numpy(), y.numpy(), params=common) for y in answers]
     for settings in [TREES["deep"] | {"learning_rate": 0.15}] if large else TREES.values():
-        boosters, said = [], []
+        boosters, said, settings = [], [], common | settings
+        settings["feature_fraction"] = min(settings["feature_fraction"], common["feature_fraction"])
         for table in tables:
             stop: Any = [lightgbm.early_stopping(20, verbose=False)]
             found: Any = lightgbm.cv(
-                common | settings,
+                settings,
                 table,
                 150 if large else 400 // (1 + count // 5),
                 folds=folds,
@@ -167,7 +172,7 @@ def _boosted(
             parts = [one.predict(rows[fold[1]].numpy(), raw_score=True) for one, fold in pairs]
             said.append(torch.tensor(np.concatenate(parts)).float().view(sum(map(len, parts)), -1))
             rounds = int(1.1 * found.best_iteration) + 1
-            whole = found.boosters[0] if large else lightgbm.train(common | settings, table, rounds)
+            whole = found.boosters[0] if large else lightgbm.train(settings, table, rounds)
             boosters.append(whole)
         yield Trees.of(boosters), linked(torch.cat(said, 1), classes)
 

@@ -28,8 +28,11 @@ def correct(
     weights: Mapping[str, float],
     answers: Tensor,
     classes: bool,
-) -> tuple[Tensor, dict[str, float]]:
-    """The consensus and the learners' weights, given ``answers``: (m, k), NaN where unknown."""
+) -> tuple[Tensor, dict[str, float], Tensor]:
+    """The consensus and the learners' weights, given ``answers``: (m, k), NaN where unknown.
+
+    The third result is what each answered row's consensus would be from the other answers alone.
+    """
     rows = answers.isfinite().all(1).nonzero()[:, 0]
     known, stacked = answers[rows], torch.stack(list(votes.values()))
     if classes:
@@ -44,10 +47,12 @@ def correct(
         0 if classes else 1
     )
     system = kernel[rows] + (_CLASS_NOISE if classes else _VALUE_NOISE) * torch.eye(len(rows))
-    consensus = consensus + kernel @ torch.linalg.solve(system, known - consensus[rows])
+    pulls = (inverse := system.inverse()) @ (known - consensus[rows])
+    consensus = consensus + kernel @ pulls
+    consensus[rows] = known - pulls / inverse.diagonal()[:, None]
     consensus = normalize(consensus.clamp_min(1e-6), p=1) if classes else consensus
-    consensus[rows] = known
-    return consensus, dict(zip(votes, shares.tolist(), strict=True))
+    foretold, consensus[rows] = consensus[rows], known
+    return consensus, dict(zip(votes, shares.tolist(), strict=True)), foretold
 
 
 def most_informative(

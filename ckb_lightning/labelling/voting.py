@@ -28,6 +28,7 @@ class Labelling:
         evidence: What the weights rest on.
         deviation: In regression, the expected size of each value's error, (k,).
         usage: With several sources, each one's share of the consensus.
+        foretold: For each row that has a true label, the consensus without that one label.
     """
 
     labels: Tensor
@@ -36,6 +37,7 @@ class Labelling:
     evidence: Evidence
     deviation: Tensor | None = None
     usage: list[float] = field(default_factory=list)
+    foretold: Tensor | None = None
 
     @classmethod
     def of(

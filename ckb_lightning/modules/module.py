@@ -341,6 +341,10 @@ class AdaptationModule(LightningModule):
         self._check_built()
         return self.network(inputs)
 
+    @property
+    def overrides_forward(self) -> bool:
+        return type(self).forward is not AdaptationModule.forward
+
     @torch.no_grad()
     def infer(self, part: Part, source: bool = False) -> Outputs:
         """In evaluation mode and in float32 or more. With ``source``, by its batch statistics."""
@@ -373,7 +377,7 @@ class AdaptationModule(LightningModule):
         """If a subclass overrides ``forward``, the scores are its result."""
         # A single row has no batch statistics, and so takes the running ones.
         with evaluating(self) if part.rows == 1 else nullcontext():
-            if type(self).forward is AdaptationModule.forward:
+            if not self.overrides_forward:
                 return self.network.stages(part.inputs, weights)
             with self.network.recording() as seen:
                 scores = self.network.labels(self.forward(part.inputs))
@@ -455,7 +459,8 @@ class AdaptationModule(LightningModule):
     def decide_by(self, positive_class: Any = None, threshold: float | None = None) -> None:
         """Name the class to find, and the probability from which it is predicted.
 
-        Both are saved and exported. Of two classes, the rarer is the positive one by default.
+        Both are saved and exported. Of two classes, the default is one that has under 40% of the
+        source, or else the second.
         """
         if self.task != "classification" or self.schema is None:
             raise InputError("Only a classifier that has seen its data has a positive class.")
@@ -478,7 +483,7 @@ class AdaptationModule(LightningModule):
         if self.positive_class is not None:
             return self.schema.outputs.index(self.positive_class)
         counts = self.schema.counts or [0, 0]
-        return int(counts[1] <= counts[0]) if len(self.schema.outputs) == 2 else None
+        return int(counts[0] >= 0.4 * sum(counts)) if len(self.schema.outputs) == 2 else None
 
     @property
     def is_calibrated(self) -> bool:

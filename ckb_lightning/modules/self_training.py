@@ -218,7 +218,17 @@ class ModelSelfTraining(Callback):
 
     def _fit(self, trainer: Trainer, progress: float, steps: int) -> Teacher:
         model, context, seed = self.model, self.model.objective.context, self.model.seed % 2**32
-        embed: Embed = lambda part, source: model.infer(part, source)[::2]  # noqa: E731
+
+        @torch.no_grad()
+        def embed(part: Part, source: bool) -> tuple[Tensor, Tensor]:
+            if (
+                source
+                and model.network.backbone.description["name"] == "none"
+                and not model.overrides_forward
+            ):
+                return (found := model.network.embed(part.inputs)), found[:, :0]  # It may be huge.
+            return model.infer(part, source)[::2]
+
         sizes, loader = sample_sizes(context.outputs), trainer.train_dataloader
         if context.fixed_embeddings and isinstance(loader, TrainLoader) and loader.has_vectors:
             sizes = max(sizes[0], MOST_CELLS // loader.splits[0].rows.shape[0]), sizes[1]

@@ -97,7 +97,9 @@ def build_parser(command: str) -> LightningArgumentParser:
         form = {"type": kind[0], "nargs": "+"} if isinstance(kind, list) else {"type": kind}
         add(f"--{name}", default=default, help=purpose, **form)
     if command != "compare":
-        add("--positive_class", type=_TEXT, help="The class to find. Of two, the rarer by default.")
+        add(
+            "--positive_class", type=_TEXT, help="The class to find. Of two, a rare one by default."
+        )
         add("--threshold", type=float | None, help="The probability from which it is predicted.")
     if command == "export":
         return parser
@@ -157,6 +159,9 @@ def parse(parser: LightningArgumentParser, args: Sequence[str], defaults: bool =
     except argparse.ArgumentError as error:
         check_known((x[2:].partition("=")[0].rstrip("+") for x in args if x[:2] == "--"), parser)
         raise _complaint(error) from error
+    for name, term in (found.config.get("model.losses") or {}).items():
+        if term.get("class_path", ".LossTerm").endswith(".LossTerm"):  # The parser made it up.
+            raise _no_term(name)
     return found
 
 
@@ -224,12 +229,16 @@ def _load(path: Path) -> dict[str, Any]:
     return settings
 
 
+def _no_term(name: str) -> InputError:
+    return InputError(
+        f"There is no loss term '{name}' with that setting. Check its name, and put this flag "
+        "after a --config method/NAME that has it."
+    )
+
+
 def _complaint(error: Exception) -> InputError:
     """The parser's own, on one line."""
     text = re.sub(r"\s+", " ", str(error)).replace("Parser key ", "")
     if term := re.search(r"NestedArg\(key='(\w+)\.init_args", text):
-        return InputError(
-            f"There is no loss term '{term[1]}' with that setting. Put this flag after a --config "
-            "method/NAME that has it."
-        )
+        return _no_term(term[1])
     return InputError(f"{text[:450]}. Correct it; --help describes it. Write a list as [16,8].")

@@ -91,6 +91,9 @@ class Run:
                 arguments["seed"] = self._config.seed_everything
             self.data = PairedDataModule(**arguments)
             self.model = self._model(settings.arguments("model"), settings.checkpoint)
+        self._target_labels = self.data.target_labels
+        if settings.checkpoint and "data.target_labels" not in settings.given:
+            self.data.target_labels = None  # Only a resumed fit takes the checkpoint's.
         self.settings = settings.plain()
         for name in [*OPTIONS["benchmark"], "keep_checkpoints"]:
             self.settings.pop(name, None)
@@ -108,6 +111,8 @@ class Run:
 
     def fit(self) -> "Run":
         """Train, and write the checkpoint, predictions and summary into a new folder."""
+        if self.data.target_labels is None:
+            self.data.target_labels = self._target_labels
         resume, saved = self._config.ckpt_path, self._resolved.checkpoint or {}
         if resume and "://" not in resume:
             resume = os.path.abspath(os.path.expanduser(resume))

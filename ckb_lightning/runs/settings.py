@@ -202,8 +202,6 @@ def _take_from(checkpoint: Any, found: Resolved, resuming: bool) -> None:
     stale = ["target_sheet", "target_image_root"] * moved + ["sheet"] * (moved and not resuming)
     for name in stale + ["target_sheet"] * ("data.sheet" in given and not resuming):
         data.pop(name, None)
-    if not resuming:
-        data.pop("target_labels", None)  # The model itself knows the rows that it was trained on.
     trainer = plain_only(checkpoint.get("ckb_trainer", {})) if resuming else {}
     if {"max_epochs", "max_steps"} & found.given_in("trainer"):  # A new length replaces the old.
         trainer = {k: v for k, v in trainer.items() if k not in ("max_epochs", "max_steps")}
