@@ -67,6 +67,16 @@ class Encoder:
             encoder.projection = _projection(numbers / encoder.scale, labels.numpy())
         return encoder
 
+    def leave_out_markers(self, source: Tensor, target: Tensor) -> None:
+        """Zero, here and from now on, the columns that only say which domain a row is from.
+
+        They have one value in the source, and mostly another in the target: a site, or a year.
+        """
+        markers = (source == source[0]).all(0) & ((target == source[0]).float().mean(0) < 0.5)
+        if self.projection is None and markers.any():
+            self.scale = np.where(markers, np.inf, self.scale)
+            source[:, markers], target[:, markers] = 0, 0
+
     def transform(self, inputs: Any, dtype: torch.dtype = torch.float32) -> Tensor:
         parts = []
         for rows in gen_batches(inputs.shape[0], max(2**24 // inputs.shape[1], 1)):

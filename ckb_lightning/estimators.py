@@ -7,7 +7,6 @@ a blend of the two, by how much of a shift there is that those learners can mend
 
 from collections.abc import Mapping
 from dataclasses import replace
-from difflib import get_close_matches
 from typing import Any, Self
 
 import numpy as np
@@ -25,8 +24,9 @@ from sklearn.utils.validation import (
 )
 from torch import Tensor
 
+from ckb_lightning import given_labels
 from ckb_lightning.encoding import Encoder, take
-from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.errors import InputError, warn
 from ckb_lightning.labelling import Diagnosis, Issue, Labelling, Learner, default_panel, label
 from ckb_lightning.labelling.blending import (
     CALIBRATING,
@@ -80,8 +80,9 @@ class _AdaptiveEstimator(BaseEstimator):
         random, classes = check_random_state(self.random_state), not labels.is_floating_point()
         seed, count = random.randint(2**31), len(self.classes_) if classes else labels.shape[1]
         most_source, most_target = sample_sizes(count)
-        rows = _source_sample(labels, most_source, random)
-        origins, steps = _origins(X, source_ids), max(self.steps, self.steps * count // 250)
+        rows = given_labels.source_sample(labels, most_source, random)
+        origins = given_labels.origins(X, source_ids)
+        steps = max(self.steps, self.steps * count // 250)
         dense = one_hot_answers(labels[rows], count) if classes else labels[rows]
         with plain_float32(seed):
             self.encoder_ = Encoder.fit(X, dense, rows, classes)
@@ -89,19 +90,26 @@ class _AdaptiveEstimator(BaseEstimator):
             target = source[:0]
             if X_target is not None:
                 target, answers = self._target_sample(X_target, answers, most_target, random)
-            known, found = _is_labelled(answers), None
+                self.encoder_.leave_out_markers(source, target)
+            known, found = given_labels.is_labelled(answers), None
             given = (one_hot_answers(answers, count) if classes else answers)[known]
+
+            # The ensemble labels the target.
             if len(target) >= FEWEST_ROWS and len(source) > 1:
                 learners = self.learners or default_panel(classes, steps=self.steps)
                 own = None if origins is None else origins[rows]
                 found = label(source, labels[rows], target, learners, seed, answers, own, unknown)
+            self._keep(found, known, unknown, X_target is not None)
+
+            # The stack learns the source, and yields as far as the evidence goes.
             if found and found.usage:
                 used = np.flatnonzero(np.array(found.usage)[origins] > 0)
                 X, labels = take(X, used), labels[used]
             held_out = self._fit_stack(X, labels, target[known], given, seed)
-            self._keep(found, known, unknown, X_target is not None)
             if self.stack_ and held_out:
                 self._blend(self.stack_, held_out, found, source, target, known, given)
+
+            # A network extends the labels to any row.
             if found is None:
                 inputs = torch.cat([source, target[known]])
                 self.network_ = distil(inputs, torch.cat([dense, given]), classes, steps)
@@ -125,7 +133,7 @@ class _AdaptiveEstimator(BaseEstimator):
             return None
         most = MOST_CELLS // max(target.shape[1], given.shape[1])
         if len(labels) > most:
-            rows = np.sort(_source_sample(labels, most, np.random.RandomState(seed)))
+            rows = np.sort(given_labels.source_sample(labels, most, np.random.RandomState(seed)))
             X, labels = take(X, rows), labels[rows]
         inputs = self.encoder_.transform(X)
         labels = one_hot_answers(labels, given.shape[1]) if classes else labels
@@ -186,10 +194,8 @@ class _AdaptiveEstimator(BaseEstimator):
         state["project.weight"] = torch.tensor(weight / encoder.scale)
         if hasattr(self, "classes_"):
             for name, absent in (("head.weight", 0.0), ("head.bias", -1e4)):
-                own, state[name] = (
-                    state[name],
-                    state[name].new_full((outputs, *state[name].shape[1:]), absent),
-                )
+                own = state[name]
+                state[name] = own.new_full((outputs, *own.shape[1:]), absent)
                 state[name][self.classes_] = own
         else:
             state["head.bias"] = state["head.bias"] + torch.tensor(self._centre)
@@ -216,7 +222,7 @@ class _AdaptiveEstimator(BaseEstimator):
     ) -> tuple[Tensor, Tensor]:
         """Distinct rows, with the labelled ones first. Copies would be each other's neighbours."""
         order = random.permutation(len(answers))
-        known = _is_labelled(answers).numpy()[order]
+        known = given_labels.is_labelled(answers).numpy()[order]
         rows = np.concatenate([order[known][:most], order[~known][:most]])
         target = self.encoder_.transform(take(X_target, rows))
         distinct = np.sort(np.unique(target.numpy(), axis=0, return_index=True)[1])
@@ -338,13 +344,13 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
                 f"y looks continuous: it has {len(known):,} different numbers. Use "
                 "AdaptiveRegressor, or if they are classes, give them as text."
             )
-        given = _by_row(y_target, X_target, 1)[0]
+        given = given_labels.by_row(y_target, X_target, 1)[0]
         if -1 in known.tolist():
-            _refuse_marks(given)
+            given_labels.refuse_marks(given)
         given = given[given.notna() & ((given != -1) | (-1 in known.tolist()))].infer_objects()
-        _refuse_slips(given, known)
+        given_labels.refuse_slips(given, known)
         unknown = [self._unknown(known, X_target)] if self.open_set else []
-        self.classes_ = _extended(known, [*given.unique(), *unknown])
+        self.classes_ = given_labels.extended(known, [*given.unique(), *unknown])
         index = pd.Index(self.classes_)
         answers = torch.full((0 if X_target is None else X_target.shape[0],), -1)
         answers[given.index.tolist()] = torch.tensor(
@@ -416,8 +422,8 @@ class AdaptiveRegressor(RegressorMixin, _AdaptiveEstimator):
         y = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
         self._shape, self._centre = y.shape[1:], y.mean(0)  # Float32 would lose a large offset.
         labels = torch.tensor(y - self._centre, dtype=torch.float32).reshape(len(y), -1)
-        given = _by_row(y_target, X_target, labels.shape[1]).astype(float).to_numpy()
-        _refuse_marks(pd.Series(given[:, 0]))
+        given = given_labels.by_row(y_target, X_target, labels.shape[1]).astype(float).to_numpy()
+        given_labels.refuse_marks(pd.Series(given[:, 0]))
         answers = torch.tensor(given - self._centre, dtype=torch.float32)
         self._adapt(X, labels, X_target, answers, source_ids)
         return self
@@ -437,79 +443,3 @@ _SMALL_TARGET = Issue(
     f"The target has fewer than {FEWEST_ROWS} distinct rows, which is too few to adapt to. The "
     "model is trained without adapting.",
 )
-
-
-def _is_labelled(labels: Tensor) -> Tensor:
-    return labels.isfinite().all(1) if labels.is_floating_point() else labels >= 0
-
-
-def _source_sample(labels: Tensor, most: int, random: np.random.RandomState) -> np.ndarray:
-    """In random order, and with a row of every class."""
-    order = random.permutation(len(labels))
-    kept = np.arange(len(order)) < most
-    if not labels.is_floating_point():
-        kept[np.unique(labels.numpy()[order], return_index=True)[1]] = True
-    return order[kept]
-
-
-def _origins(X: Any, source_ids: Any) -> Tensor | None:
-    if source_ids is None:
-        return None
-    check_consistent_length(X, source_ids)
-    return torch.tensor(np.unique(column_or_1d(source_ids), return_inverse=True)[1])
-
-
-def _by_row(y_target: Any, X_target: Any, outputs: int) -> pd.DataFrame:
-    """A row of labels for each of the target's, by position, with NaN where there are none."""
-    count = 0 if X_target is None else X_target.shape[0]
-    index = X_target.index if isinstance(X_target, pd.DataFrame) else pd.RangeIndex(count)
-    if y_target is None or isinstance(y_target, Mapping):
-        items = dict(y_target or {})
-        values = np.array(list(items.values()), object).reshape(len(items), outputs)
-        y_target = pd.DataFrame(values, list(items))
-    elif not isinstance(X_target, pd.DataFrame) and len(y_target) == count:
-        y_target = np.asarray(y_target, object)  # An array's rows have no index to match.
-    if not isinstance(y_target, pd.Series | pd.DataFrame):
-        check_consistent_length(X_target, y_target)
-        y_target = pd.DataFrame(np.asarray(y_target, object).reshape(count, outputs), index)
-    table = pd.DataFrame(y_target).astype(object).set_axis(range(outputs), axis=1)
-    if len(table) and not table.index.equals(index):
-        if len(strays := table.index.difference(index)):
-            raise InputError(f"y_target names rows that X_target lacks: {listing(strays)}.")
-        if not (index.is_unique and table.index.is_unique):
-            raise InputError("y_target is matched by index, and an index repeats. Reset it.")
-    return table.reindex(index).reset_index(drop=True)
-
-
-def _refuse_marks(given: pd.Series) -> None:
-    if given.notna().all() and (given == -1).mean() > 0.5:
-        raise InputError(
-            "y_target is mostly -1, which here is also a label. Mark the rows that have none with "
-            "None or NaN, or give a dict of the others."
-        )
-
-
-def _refuse_slips(given: pd.Series, known: np.ndarray) -> None:
-    names = [str(name) for name in known]
-    for name, count in given.value_counts().items():
-        alike = isinstance(name, str) and get_close_matches(name, names, 1, 0.75)
-        if count == 1 and alike and name not in names:
-            raise InputError(
-                f"y_target has '{name}' once, and y has '{alike[0]}'. Correct it, or label a "
-                "second row to make it a new class."
-            )
-
-
-def _extended(known: np.ndarray, further: list[Any]) -> np.ndarray:
-    """The sorted classes, in the type of the source's labels if that can hold them all."""
-    names = known.tolist()
-    if not (new := [name for name in further if name not in names]):
-        return known
-    if any(isinstance(name, str) != isinstance(names[0], str) for name in new):
-        raise InputError(
-            f"y has labels such as {names[0]!r}, and y_target or unknown_label has {new[0]!r}. "
-            "Give them all as text, or all as numbers."
-        )
-    if known.dtype.kind in "biu" and all(name == int(name) for name in new):
-        new = list(map(int, new))  # Beside NaN, whole numbers come as floats.
-    return np.unique(np.array(names + new, object if known.dtype == object else None))

@@ -1,5 +1,6 @@
 """Writing files so that a kill never leaves half of one, and reading them safely."""
 
+import csv
 import json
 import mimetypes
 import os
@@ -11,6 +12,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import torch
@@ -46,6 +48,11 @@ def as_text(cell: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     formula = cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n"))
     return f"'{cell}" if formula and not _NUMBER.fullmatch(cell) else cell
+
+
+def csv_writer(file: Any) -> Any:
+    """Rows end in LF. Told so directly, the writer would leave a cell with a CR unquoted."""
+    return csv.writer(SimpleNamespace(write=lambda row: file.write(row[:-2] + "\n")))
 
 
 def write_json(path: StrPath, content: Any) -> None:

@@ -79,8 +79,10 @@ class _Nodes:
         for category, place in exact.items():
             if category == category.lower():
                 # The runtime lowers only ASCII letters, and pandas writes the code 3 as 3.0.
-                forms = category.upper(), category.title(), category.capitalize(), category
+                capitals = category.upper(), category.replace("ß", "ẞ").upper()
+                forms = *capitals, category.title(), category.capitalize(), category
                 folded |= {form.encode().lower().decode(): place for form in forms}
+                folded |= {category.replace("i\u0307", "İ"): place}
                 folded |= {f"{category}.0": place} if category.lstrip("-").isdigit() else {}
         lowered = self("StringNormalizer", name, case_change_action="LOWER", locale="C")
         first, second = self._look_up(name, exact), self._look_up(lowered, folded or exact)

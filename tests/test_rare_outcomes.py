@@ -36,8 +36,8 @@ def test_thresholds_agree_with_scikit_learns_curves(seed, wanted):
 
 def write_tables():
     for name, seed in (("s.csv", 0), ("t.csv", 1)):
-        inputs, labels, _ = rare(2500, seed)
-        kinds = np.random.default_rng(seed).choice(["Zürich", "ÉVRY", "McAllen", ""], 2500)
+        inputs, labels, _ = rare(6000, seed)
+        kinds = np.random.default_rng(seed).choice(["Zürich", "ÉVRY", "McAllen", ""], 6000)
         table = inputs.assign(town=kinds, label=np.where(labels, "ill", "well"))
         table.assign(x0=table.x0 + (table.town == "ÉVRY")).to_csv(name, index=False)
     return pd.read_csv("t.csv")

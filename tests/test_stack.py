@@ -163,3 +163,15 @@ def test_long_tails_and_rare_categories_are_kept_and_learnt():
     run = quick_fit(table(4500, 0), table(300, 1), "method/source_only", trainer={"max_steps": 60})
     assert len(run.data.split("train")) + len(run.data.split("val")) == 4500
     assert run.summary["scores"]["test/accuracy"] > 0.93 and not run.data.warnings
+
+
+def test_a_column_that_only_names_the_domain_changes_nothing():
+    (source, _), (target, _) = product(90, 0), product(60, 1)
+    source, target = pd.DataFrame(source).add_prefix("x"), pd.DataFrame(target + 1).add_prefix("x")
+    model = AdaptiveRegressor(steps=40, random_state=0)
+    home, away = {"site": "coast", "year": 2023.0}, {"site": "inland", "year": 2024.0}
+    found = [
+        model.fit(source.assign(**home), 3 * source.x0, X_target=rows).predict(rows)
+        for rows in (target.assign(**home), target.assign(**away))
+    ]
+    np.testing.assert_allclose(*found, atol=0.05)

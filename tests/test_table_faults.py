@@ -12,12 +12,13 @@ import pytest
 import scipy.io
 from sklearn.datasets import load_iris
 
-from ckb_lightning import InputError, PairedDataModule
+from ckb_lightning import InputError, PairedDataModule, from_config
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.readers import labels as labelling
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.read import form_of, infer_schema, options_for, preset, read
 from ckb_lightning.schema import Field
+from tests.helpers import column
 
 
 def frame(count=60, **columns):
@@ -310,3 +311,22 @@ def test_a_lone_column_of_free_text_is_read_as_texts():
         assert preset(data, ReadOptions()) == "texts" and source(data).rows.texts == texts
     assert target(pd.Series(["new"]), source(table)).rows.texts == ["new"]
     assert preset(table.assign(review="New York City"), ReadOptions()) == "features"
+
+
+def test_an_item_with_a_line_break_stays_one_row():
+    items = [f"a{mark}{row}" for row, mark in enumerate("\r\n" * 15)]
+    table = frame()
+    short = {"max_steps": 2}
+    run = from_config(
+        "method/source_only",
+        source=table,
+        target=frame(30).set_axis(items).assign(x=np.linspace(-1, 1, 30)),
+        trainer=short,
+        pictures=False,
+    ).fit()
+    assert column(run.folder / "predictions.csv", "item") == items
+
+
+def test_categories_with_special_lower_cases_match_themselves():
+    table = frame(town=np.resize(["İzmir", "ΑΘΗΝΑΣ", "Oslo"], 60))
+    assert (source(table).rows.array[:, :3].sum(0) == 20).all()

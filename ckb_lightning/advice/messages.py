@@ -7,6 +7,10 @@ from ckb_lightning.errors import listing
 from ckb_lightning.labelling.diagnosis import Estimate
 
 _LABEL = "Label the 30 rows that 'ckb suggest' lists, and fit again with --data.target_labels."
+_SAMPLE = (
+    "Label the rows of 'ckb suggest --count 100 --random true', and fit again with "
+    "--data.target_labels. They show if the outcome has become more or less common."
+)
 _CHECK = (
     "Check the model: label the rows of 'ckb suggest --random true', and pass them to 'ckb test' "
     "as --data.target_labels."
@@ -95,8 +99,8 @@ def regression_verdict(median: list[float] | None) -> list[str]:
     ]
 
 
-def next_step(estimate: Estimate | None, has_labels: bool) -> str:
+def next_step(estimate: Estimate | None, has_labels: bool, adapted: bool) -> str:
     good = (
         estimate is not None and estimate.accuracy > 0.9 and not estimate.suggests_negative_transfer
     )
-    return _CHECK if good or has_labels else _LABEL
+    return _CHECK if good or has_labels else _LABEL if adapted else _SAMPLE

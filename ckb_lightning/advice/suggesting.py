@@ -1,6 +1,5 @@
 """The target's rows that are worth labelling, and the file in which to label them."""
 
-import csv
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch.utils.data import DataLoader
 from ckb_lightning.advice.outputs import outputs
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.errors import InputError, warn
-from ckb_lightning.files import StrPath, as_text, replacing
+from ckb_lightning.files import StrPath, as_text, csv_writer, replacing
 from ckb_lightning.labelling.ensemble import plain_float32
 from ckb_lightning.labelling.target_labels import most_informative
 from ckb_lightning.modules import AdaptationModule
@@ -92,7 +91,7 @@ def write_questions(
         fingerprints(target, list(map(int, items))) if target.items is None else [""] * len(items)
     )
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
+        writer = csv_writer(file)
         writer.writerow(["item", *headers, "chosen", "fingerprint"])
         for item, mark in zip(items, marks, strict=True):
             writer.writerow([as_text(item), *[""] * len(headers), chosen, mark])

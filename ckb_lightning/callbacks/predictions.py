@@ -1,6 +1,5 @@
 """The predictions file."""
 
-import csv
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +12,7 @@ from torch import Tensor
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.distributed import gather_objects, rank_and_size
 from ckb_lightning.errors import InputError
-from ckb_lightning.files import StrPath, as_text, replacing
+from ckb_lightning.files import StrPath, as_text, csv_writer, replacing
 from ckb_lightning.modules.predictions import report_failures
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.schema import Schema
@@ -48,7 +47,7 @@ class PredictionFile:
         if rank_and_size()[0] == 0:
             path = self._stack.enter_context(replacing(self.path))
             file = path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
-            self._writer = csv.writer(self._stack.enter_context(file), lineterminator="\n")
+            self._writer = csv_writer(self._stack.enter_context(file))
         return self
 
     def __exit__(self, *error: Any) -> None:

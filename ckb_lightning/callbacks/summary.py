@@ -75,7 +75,8 @@ def summarise(
         summary["warnings"] += [issue.message for issue in unused_sources(summary["sources"])]
     if model.network.takes_embeddings:
         summary["embedding_precision"] = FrozenBackbone(model.network).precision
-    return summary | {"next_step": messages.next_step(estimate, answered > 0)}
+    adapted = summary.get("adaptation") != 0 or model.task == "regression"
+    return summary | {"next_step": messages.next_step(estimate, answered > 0, adapted)}
 
 
 def _add_estimate(

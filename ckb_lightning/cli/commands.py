@@ -44,6 +44,9 @@ def run_command(command: str, args: list[str]) -> Run | None:
         print(console.summary_text(run.summary, run.folder, run.checkpoints()))
     elif command == "predict":
         print(f"Wrote {result.count:,} predictions to {result.path}")
+        if (threshold := run.model.threshold) is not None:
+            name = run.model.schema.outputs[run.model.positive]  # type: ignore[union-attr,index]
+            print(f"'{name}' is predicted from a probability of {threshold:.6g}")
     elif command == "suggest":
         print(
             console.suggest_text(

@@ -462,8 +462,10 @@ class AdaptationModule(LightningModule):
         Both are saved and exported. Of two classes, the default is one that has under 40% of the
         source, or else the second.
         """
-        if self.task != "classification" or self.schema is None:
-            raise InputError("Only a classifier that has seen its data has a positive class.")
+        if self.task != "classification":
+            raise InputError("A regression has no positive class or threshold. Leave them out.")
+        if self.schema is None:
+            raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
         if positive_class is not None:
             name = class_named(str(positive_class), self.schema.outputs)
             if self.schema.outputs.index(name) != self.positive:

@@ -138,7 +138,7 @@ def _category(cells: pd.Series, options: ReadOptions) -> Field:
     """Spellings that differ in letter case are one category, unless two of them are common."""
     codes, keys = _categories(cells)
     spellings = pd.Series(np.bincount(codes % len(keys))).groupby(keys).sum()
-    folded = spellings.index.str.lower()
+    folded = spellings.index.map(str.lower)  # Arrow has other rules for İ and Σ.
     common = (spellings >= 5) & (spellings >= 0.05 * spellings.groupby(folded).transform("sum"))
     distinct = common.groupby(folded).transform("sum") > 1
     counts = spellings.groupby(np.where(common & distinct, spellings.index, folded)).sum()
@@ -282,7 +282,7 @@ def _one_hot(
     known = {category: place for place, category in enumerate(field.categories)}
     places = np.array([known.get(key, known.get(key.lower(), -1)) for key in keys], dtype=int)
     if options.fields and (places < 0).any() and len(field.categories) < MOST_CATEGORIES:
-        new = listing(f"'{key.lower()}'" for key in keys[places < 0])
+        new = listing(f"'{key.lower()}'" if key else "a blank" for key in keys[places < 0])
         warn(
             f"In {(places[codes] < 0).sum():,} row(s) of {name}, '{field.name}' has a category "
             f"that the source lacks: {new}. They count as none of the known ones."

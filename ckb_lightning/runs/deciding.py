@@ -20,7 +20,7 @@ class Deciding(Callback):
         if len(levels := sorted(self.given.keys() - {"positive_class"})) > 1:
             raise InputError(f"--{levels[0]} and --{levels[1]} each set the threshold. Give one.")
         for name in (name for name in levels if not 0 < self.given[name] < 1):
-            raise InputError(f"{name} is {self.given[name]}. Give a share, such as 0.8.")
+            raise InputError(f"{name} is {self.given[name]}. Give a share above 0 and below 1.")
 
     def apply(self, model: Any, data: Any = None) -> None:
         """With no ``data``, a wanted rate is only checked."""
