@@ -221,8 +221,9 @@ class AdaptationModule(LightningModule):
         if self.objective.context.sourceless and not self.adapts:
             return None  # There is nothing to learn from.
         loss, terms = self.compute_loss(batch)
-        if self._fit_trainer() is not None:
+        if trainer := self._fit_trainer():
             self.log("train/loss", loss, prog_bar=True, batch_size=1)
+        if trainer and _logs_terms(trainer, batch_idx):
             self.log_dict({f"train/{name}": value for name, value in terms.items()}, batch_size=1)
         return loss
 
@@ -842,6 +843,13 @@ class CKBRegressor(AdaptationModule):
         **settings: Any,
     ) -> None:
         super().__init__(backbone=backbone, num_outputs=num_outputs, **settings)
+
+
+def _logs_terms(trainer: Any, batch_idx: int) -> bool:
+    """Logging each term slows a small step. So it waits for the logger, or an epoch's ends."""
+    step = trainer.global_step + 1
+    due = step % (trainer.log_every_n_steps or 1) == 0 or step == trainer.max_steps
+    return due or not batch_idx or trainer.is_last_batch or trainer.should_stop
 
 
 def _gathered(domain: DomainOutput) -> DomainOutput:
