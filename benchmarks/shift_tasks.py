@@ -1,9 +1,9 @@
 """The tasks of the many-shift benchmark, as arrays.
 
 A task is ``set:source:target``. With ``:tail``, the share that the target keeps of each class falls
-tenfold, in a random order. With ``:part``, it keeps a third of the classes. With ``:open``, the
-source lacks a random third. ``:0-9/20-30`` names the known classes, and any further ones that the
-target has. Several sources are joined by ``+``.
+tenfold, in a random order. With ``:part``, it keeps a third of the classes, with ``:half`` half,
+and with ``:one`` one. With ``:open``, the source lacks a random third. ``:0-9/20-30`` names the
+known classes, and any further ones that the target has. Several sources are joined by ``+``.
 """
 
 from pathlib import Path
@@ -35,6 +35,8 @@ def load_several(data: Path, task: str) -> tuple[list[Pair], np.ndarray, np.ndar
     name, names, target, *change = task.split(":")
     sources = [_domain(data, name, source) for source in names.split("+")]
     (xt, yt), rng = _domain(data, name, target), np.random.default_rng(11)
+    if change in (["half"], ["one"]):
+        rng = np.random.default_rng(list(task.encode()))
     if name == "corn_nir":  # Each spectrometer measured the same samples.
         sources, xt, yt = [(x[::2], y[::2]) for x, y in sources], xt[1::2], yt[1::2]
     if change:
@@ -55,6 +57,10 @@ def _changed(change: str, count: int, yt: np.ndarray, rng: np.random.Generator) 
         return every, rng.random(len(yt)) < (0.1 ** (rng.permutation(count) / (count - 1)))[yt]
     if change == "part":
         return every, np.isin(yt, rng.permutation(count)[: max(2, round(count / 3))])
+    if change in ("half", "one"):  # Of those that have 20 rows, or else of the largest.
+        sizes = np.bincount(yt, minlength=count)[:count]
+        chosen = rng.permutation(every[sizes >= (min(20, sizes.max()) if change == "one" else 1)])
+        return every, np.isin(yt, chosen[: 1 if change == "one" else round(len(chosen) / 2)])
     if change == "open":
         return rng.permutation(count)[round(count / 3) :], yt >= 0
     ends = [list(map(int, part.split("-"))) for part in change.split("/")]
