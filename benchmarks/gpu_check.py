@@ -1,4 +1,4 @@
-"""Checks a GPU with no download: each precision, the loss's speed, a fit, a resume and an export.
+"""Checks a GPU with no download: each precision, the loss's speed, fits, a resume and an export.
 
 Usage: python benchmarks/gpu_check.py [DEVICE]
 It prints a table for docs/gpus.md, and fails if a check does. DEVICE is cuda, or cpu to try it out.
@@ -7,16 +7,19 @@ It prints a table for docs/gpus.md, and fails if a check does. DEVICE is cuda, o
 import logging
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning import Trainer
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from measuring import median_times, print_table
+from torch.nn.functional import cross_entropy, one_hot
 
-from ckb_lightning import CKBLoss, from_config
+from ckb_lightning import CKBClassifier, CKBLoss, PairedDataModule, from_config, functional
 from ckb_lightning.export import export
 
 Row = tuple[str, str, bool]
@@ -69,12 +72,53 @@ def fits(device: str, folder: str) -> Iterator[Row]:
         yield f"{name}, largest gap in a probability", f"{gap:.0e}", gap < 0.01
 
 
+def speed(device: str) -> Iterator[Row]:
+    """The paper's step on a ResNet-50 with random weights, from images that are held in memory."""
+    batch, size, steps = (40, 224, 60) if device == "cuda" else (2, 32, 4)
+    images, labels = torch.rand(10 * batch, 3, size, size), torch.arange(10 * batch) % 10
+    times: list[float] = []
+
+    def tick(*_: Any) -> None:
+        times.append(time.perf_counter())
+
+    def pace() -> float:
+        found, times[:] = times[steps // 3 :], []
+        return (found[-1] - found[0]) / (len(found) - 1)
+
+    quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+    settings: dict[str, Any] = dict.fromkeys(quiet, False) | {"limit_val_batches": 0, "devices": 1}
+    settings |= {"accelerator": device, "precision": "bf16-mixed", "max_steps": steps}
+    pixels = (255 * images).byte().numpy()
+    data = PairedDataModule((pixels, labels), pixels[::-1], batch, image_size=size)
+    model = CKBClassifier(backbone="resnet50", pretrained=False, warmup=0, batch_norm="mixed")
+    Trainer(callbacks=LambdaCallback(on_train_batch_end=tick), **settings).fit(model, data)
+    ours = pace()
+
+    network = model.network.to(device).train()
+    optimizer = torch.optim.Adam(network.parameters(), 1e-4, fused=True)
+    images, labels = images.to(device), labels.to(device)
+    for _ in range(steps):
+        i, j = torch.randint(len(images), (2, batch), device=device)
+        with torch.autocast(device, torch.bfloat16):
+            (_, source, scores), (_, target, logits) = map(network.stages, (images[i], images[j]))
+        known, guessed = one_hot(labels[i], 10).float(), logits.float().softmax(1)
+        loss = cross_entropy(scores.float(), labels[i]) + 0.05 * functional.entropy(logits)
+        loss += functional.conditional_kernel_bures(source, target, known, guessed)
+        optimizer.zero_grad()
+        (loss + functional.mmd(known, guessed)).backward()
+        optimizer.step()
+        tick()
+    bare = pace()
+    yield "ResNet-50, images a second", f"{2 * batch / ours:.0f}", True
+    yield "The same in a bare loop, from images on the device", f"{2 * batch / bare:.0f}", True
+
+
 def main(device: str = "cuda") -> None:
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("There is no CUDA GPU. To try the checks on the CPU, pass cpu.")
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        rows = [*losses(device), *fits(device, folder)]
+        rows = [*losses(device), *fits(device, folder), *speed(device)]
     title = torch.cuda.get_device_name() if device == "cuda" else device
     print_table([title, "found", "passed"], ([a, b, "yes" if ok else "NO"] for a, b, ok in rows))
     sys.exit(not all(ok for *_, ok in rows))

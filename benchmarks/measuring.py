@@ -3,10 +3,19 @@
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from ckb_lightning import from_config
+from ckb_lightning.runs.run import Run
 
 
 def median_times(
@@ -43,3 +52,24 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         print("|", " | ".join(map(str, row)), "|", flush=True)
     print()
+
+
+def default_fit(
+    source: Any, target: Any, seed: int, *configs: str, **settings: Any
+) -> tuple[Run, float]:
+    """The run, and its accuracy on the target in %."""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = {"default_root_dir": folder, "enable_progress_bar": False}
+        trainer |= {"limit_val_batches": 0, **settings.pop("trainer", {})}
+        settings |= {"trainer": trainer, "seed_everything": seed, "pictures": False}
+        run = from_config(*configs, source=source, target=target, **settings).fit()
+    return run, 100 * run.summary["scores"]["test/accuracy"]
+
+
+def linear_probe(run: Run) -> float:
+    """The accuracy of logistic regression on a frozen run's features, fitted on all the source."""
+    splits = [run.data.split(name) for name in ("train", "val", "test")]
+    train, held_out, target = (split.fetch(np.arange(len(split)), 0) for split in splits)
+    source = [np.concatenate(parts) for parts in zip(train, held_out, strict=True)]
+    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=500))
+    return 100 * probe.fit(*source).score(*map(np.asarray, target))

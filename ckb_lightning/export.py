@@ -27,9 +27,12 @@ _MOST_ONNX_BYTES = 1536 * 2**20
 _PREPROCESSING = {
     "images": "Turn the image upright, lay it on white, convert it to RGB (to grey for one "
     "channel), squash it to the input size with Pillow's bilinear filter, and divide by 255. "
-    "Normalisation is inside the model.",
+    "Normalisation is inside the model. With a 'pixel_range', first map those two values to 0 and "
+    "255, clip and round. An image of other than one or three bands keeps them all.",
     "vectors": "Pass the numbers as they stand in the file. Standardisation is inside the model.",
-    "signals": "Pass (channels, time) as they were measured. Standardisation is inside the model.",
+    "signals": "Pass (channels, time) as they were measured. Bridge drop-outs with straight "
+    "lines, and repeat a short signal until it is long enough. Standardisation is inside the "
+    "model.",
     "texts": "Normalise the text to NFC and strip it. Encode it with the tokenizers library and "
     "the file named in 'tokenizer', which cuts long texts. Pad each batch on the right with the "
     "id in 'padding'.",
@@ -76,9 +79,11 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
     if model.threshold is not None:
         name = model.schema.outputs[model.positive]  # type: ignore[index]
         description |= {"positive_class": name, "threshold": model.threshold}
-    example = (torch.zeros(2, *model.schema.shape),)
-    batch = ({0: torch.export.Dim("batch", max=2**31)},)  # Older versions of torch need a bound.
-    extra = []
+    example: Any = (torch.zeros(2, *model.schema.shape),)
+    batch: Any = (
+        {0: torch.export.Dim("batch", max=2**31)},
+    )  # Older versions of torch need a bound.
+    extra, inputs = [], ["inputs"]
     if (facts := model.network.backbone.description).get("takes") == "texts":
         extra = [paths[0].with_suffix(".tokenizer.json")]
         with replacing(extra[0]) as temporary:
@@ -87,13 +92,25 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
         description |= {"tokenizer": extra[0].name, "padding": facts["padding"]}
         example = (torch.full((2, 5), facts["padding"] + 1),)
         batch[0][1] = torch.export.Dim("tokens", max=facts["tokens"])
+        fields = []
+        if count := len(model.schema.columns):
+            example, batch = (*example, torch.zeros(2, count)), (*batch, {0: batch[0][0]})
+            inputs.append("columns")
+            description["second_input"] = {
+                "name": "columns",
+                "type": "float32",
+                "shape": ["batch", count],
+            }
     text = json.dumps(description, indent=2)
     network = copy.deepcopy(model if model.overrides_forward else model.network).cpu().float()
     names = [description["output"]["name"], *["predictions"] * (model.threshold is not None)]
     with _quiet():
         try:
             program = torch.export.export(
-                _Program(network, model).eval(), example, dynamic_shapes=batch, strict=False
+                (_TwoInputs if len(inputs) > 1 else _Program)(network, model).eval(),
+                example,
+                dynamic_shapes=batch,
+                strict=False,
             )
         except Exception as error:  # Tracing the user's own code raises many kinds.
             raise InputError(
@@ -108,7 +125,7 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
                 with replacing(path) as temporary, temporary.open("wb") as file:
                     torch.export.save(program, file, extra_files={"ckb": text})
             else:
-                extra += _write_onnx(path, program, batch, names, text, fields)
+                extra += _write_onnx(path, program, batch, inputs, names, text, fields)
     with replacing(paths[0].with_suffix(".json")) as temporary:
         temporary.write_text(text + "\n")
     return [*paths, paths[0].with_suffix(".json"), *extra]
@@ -134,6 +151,11 @@ class _Program(nn.Module):
         return found if self.decision[1] is None else (found, decided(found, *self.decision))
 
 
+class _TwoInputs(_Program):
+    def forward(self, inputs: Tensor, columns: Tensor) -> Any:  # type: ignore[override]
+        return super().forward((inputs, columns))  # type: ignore[arg-type]
+
+
 def _describe(schema: Schema) -> dict[str, Any]:
     classes = schema.task == "classification"
     return {
@@ -144,12 +166,18 @@ def _describe(schema: Schema) -> dict[str, Any]:
         "classes" if classes else "outputs": schema.outputs,
         **({"unknown": schema.unknown} if schema.unknown else {}),
         "columns": schema.columns,
+        **({"pixel_range": schema.pixel_range} if schema.pixel_range else {}),
         "preprocessing": _PREPROCESSING[schema.kind],
     } | _encoding(schema)
 
 
 def _encoding(schema: Schema) -> dict[str, Any]:
     fields = {"fields": list(map(asdict, schema.fields))} if schema.fields else {}
+    if schema.kind == "texts" and schema.columns:
+        recipe = _PREPROCESSING["table"].replace(
+            "For the .pt2 program alone", "For the second input"
+        )
+        return fields | {"second_preprocessing": recipe, "date_parts": PARTS}
     if schema.is_encoded:
         table = {"preprocessing": _PREPROCESSING["table"], "date_parts": PARTS}
         return fields | table | {"onnx_inputs": _PREPROCESSING["columns"]}
@@ -157,7 +185,13 @@ def _encoding(schema: Schema) -> dict[str, Any]:
 
 
 def _write_onnx(
-    path: Path, program: Any, shapes: Any, outputs: list[str], description: str, fields: list[Field]
+    path: Path,
+    program: Any,
+    shapes: Any,
+    inputs: list[str],
+    outputs: list[str],
+    description: str,
+    fields: list[Field],
 ) -> list[Path]:
     """Returns the file beside it that holds the weights, if they are too large for one."""
     from onnxscript import ir
@@ -165,7 +199,7 @@ def _write_onnx(
     from ckb_lightning.table_graph import take_columns
 
     converted: Any = torch.onnx.export(
-        program, dynamic_shapes=shapes, input_names=["inputs"], output_names=outputs, verbose=False
+        program, dynamic_shapes=shapes, input_names=inputs, output_names=outputs, verbose=False
     )
     converted.model.metadata_props["ckb"] = description
     for node in ir.traversal.RecursiveGraphIterator(converted.model.graph):

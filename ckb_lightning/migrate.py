@@ -10,7 +10,12 @@ from typing import Any
 
 CHECKPOINT_VERSION, BENCHMARK_SETTINGS_VERSION = 3, 2
 #: The arguments that version 1 lacked, with the values that describe what it did.
-_LATER_SETTINGS = {"class_weights": None, "embedding_precision": "float32", "open_set": False}
+_LATER_SETTINGS: dict[str, Any] = {
+    "class_weights": None,
+    "embedding_precision": "float32",
+    "open_set": False,
+}
+_LATER_SETTINGS |= {"unfreeze": 0.0}  # Version 2 lacked this one too.
 #: All the arguments that version 1 had. Any others among its hyperparameters are a subclass's.
 _FIRST_SETTINGS = {
     *("num_outputs", "backbone", "pretrained", "freeze_backbone", "in_features", "bottleneck"),

@@ -1,6 +1,5 @@
 """The form of a model's inputs and outputs. It is learnt once, from the source."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
@@ -8,6 +7,8 @@ from torch import Tensor
 
 Task = Literal["classification", "regression"]
 Kind = Literal["images", "vectors", "tensors", "signals", "texts"]
+#: The bytes of a text that are kept, which is far more than an encoder reads.
+TEXT_BYTES = 8192
 
 
 @dataclass
@@ -53,7 +54,8 @@ class Schema:
     Attributes:
         task: Classification or regression.
         kind: ``"images"`` are floats in [0, 1]. ``"vectors"`` are the numbers as they stand in
-            the file. ``"signals"`` are (channels, time), and ``"texts"`` are UTF-8 bytes.
+            the file. ``"signals"`` are (channels, time), and ``"texts"`` are UTF-8 bytes,
+            followed by the float32 bytes of any ``columns``.
             ``"tensors"`` are whatever a user's own dataset yields.
         shape: One input's shape. It is empty if a sample has several inputs.
         outputs: The class names, or the names of the predicted values.
@@ -72,6 +74,8 @@ class Schema:
         folders: The class that the source's list gives the images of each folder.
         added: The classes that ``target_labels`` or a later source gave. They follow the first's.
         unknown: The name of the output for rows that fit no class, if there is one.
+        pixel_range: The values that are black and white in images of over 8 bits. It is empty if
+            the fit had none. With None, each image goes by its format.
     """
 
     task: Task
@@ -92,6 +96,7 @@ class Schema:
     added: list[str] = field(default_factory=list)
     unknown: str | None = None
     knees: list[float] = field(default_factory=list)
+    pixel_range: list[float] | None = None
 
     @property
     def foreign(self) -> list[int]:
@@ -136,8 +141,5 @@ class Embedder(Protocol):
 
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
         """The weights and the preprocessing, which name a cache."""
-
-    def settle(self, cached: Callable[[], bool]) -> None:
-        """Choose a precision, if that is still open, knowing whether float32 results are cached."""
 
     def __call__(self, inputs: Tensor) -> Tensor: ...

@@ -1,6 +1,6 @@
 # Settings for texts. A fit with --data.text_column uses them without being asked.
 model:
-  backbone: sentence-transformers/all-MiniLM-L6-v2
+  backbone: intfloat/e5-small-v2
   freeze_backbone: true
   bottleneck: [256]
   hard_labels: true

@@ -150,7 +150,8 @@ def test_precisions_never_mix_and_predict_agrees_with_the_fit(images, monkeypatc
 
     assert fit() == (True, 1)
     assert fit("--model.embedding_precision", "float32") == (False, 2)
-    assert fit() == (False, 2)  # What is cached in float32, as by release 0.1.0, is used.
+    assert fit() == (True, 2)  # Whatever the cache holds.
+    assert "embedding_precision: bfloat16" in Path("runs/version_2/config.yaml").read_text()
 
 
 def test_images_can_travel_as_bytes(images):

@@ -210,7 +210,14 @@ def test_predict_keeps_the_rows_beside_a_bad_image(image_run, images, capsys):
     assert column("predictions.csv", "item")[0] == "'=bad.jpg"
 
 
-OTHER_INPUTS = ("quickstart", "frozen", "signals", "texts")  # Each has a test of its own.
+OTHER_INPUTS = (
+    "images",
+    "multilingual",
+    "quickstart",
+    "frozen",
+    "signals",
+    "texts",
+)  # Each has a test of its own.
 GENERAL = [name for name in shipped_names() if not name.startswith(("benchmark/", "wandb"))]
 
 

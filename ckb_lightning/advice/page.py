@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import numpy as np
 from jinja2 import Environment, FileSystemLoader
 from PIL import Image
 
+from ckb_lightning.advice.heat_maps import heat_maps, picture
 from ckb_lightning.advice.suggesting import informative_rows, least_confident
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.cache import digest
+from ckb_lightning.errors import InputError
 from ckb_lightning.files import as_text, replacing
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.readers.answers import fingerprints, label_headers
@@ -47,9 +50,14 @@ def write_page(
     rows = informative_rows(model, data, data.trained_rows("target"), _SUGGESTED)
     suggested, doubtful = [_card(target, row) for row in rows], []
     if confidence is not None:
-        for row in least_confident(confidence, _DOUBTFUL):
+        for row in (rows := list(least_confident(confidence, _DOUBTFUL))):
             guess = {"prediction": classes[int(predictions[row])], "confidence": confidence[row]}
             doubtful.append(_card(data.domain("test"), row) | guess)
+    shown, domain = (
+        (doubtful, data.domain("test")) if confidence is not None else (suggested, target)
+    )
+    for card, heat in zip(shown, _heat(model, domain, rows), strict=False):
+        card["heat"] = heat
     earlier = []  # They go into the download too, so that it is all that the next fit needs.
     for row in given.rows if given else ():
         label: Any = given.labels[row].tolist()  # type: ignore[union-attr]
@@ -61,13 +69,13 @@ def write_page(
         "headers": ["item", *label_headers(schema), "chosen", "fingerprint"],
         "earlier": earlier,
     }
-    shown = {_TITLES[n]: _inline(pictures[n].read_bytes(), "png") for n in _TITLES if n in pictures}
+    drawn = {_TITLES[n]: _inline(pictures[n].read_bytes(), "png") for n in _TITLES if n in pictures}
     template = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True)
     text = template.get_template("page.html").render(
         summary=summary,
         name=Path(target.name).name,
         outputs=[] if classes else schema.outputs,
-        pictures=shown,
+        pictures=drawn,
         suggested=suggested,
         doubtful=doubtful,
         strange=[_card(target, row) for row in strange[:: len(strange) // _DOUBTFUL + 1]],
@@ -81,7 +89,11 @@ def _card(domain: Domain, row: int) -> dict[str, Any]:
     card: dict[str, Any] = {"item": domain.item(row), "cell": as_text(domain.item(row))}
     card["fingerprint"] = fingerprints(domain, [row])[0]
     if isinstance(domain.rows, TextRows):
-        return card | {"text": domain.rows.texts[row][:1500]}
+        cells = readable(domain.fields, domain.rows.columns[row])
+        return card | {
+            "text": domain.rows.texts[row][:1500],
+            "cells": list(islice(cells, _MOST_VALUES)),
+        }
     values = domain.rows.take(np.array([row]))[0]
     if domain.rows.kind == "signals":
         lines = values[:9, :: -(-values.shape[1] // 150)]
@@ -90,15 +102,25 @@ def _card(domain: Domain, row: int) -> dict[str, Any]:
         drawn = [" ".join(f"{x / lines.shape[1]:.3f},{y:.3f}" for x, y in p) for p in points]
         return card | {"lines": drawn}
     if domain.rows.kind == "images":
-        pixels = (255 * values.nan_to_num()).round().byte().expand(3, -1, -1).permute(1, 2, 0)
-        image, file = Image.fromarray(pixels.numpy()), io.BytesIO()
-        image.thumbnail((224, 224))
-        image.save(file, "JPEG", quality=85)
-        return card | {"image": _inline(file.getvalue(), "jpeg")}
+        return card | {"image": _thumbnail(picture(values))}
     if domain.fields:
         return card | {"cells": list(islice(readable(domain.fields, values.numpy()), _MOST_VALUES))}
     first = enumerate(values.flatten()[:3].tolist())
     return card | {"cells": [(f"[{number}]", f"{value:.6g}") for number, value in first]}
+
+
+def _heat(model: AdaptationModule, domain: Domain, rows: Sequence[int]) -> Iterator[str]:
+    """None for other data than images, or for a backbone that shows no positions."""
+    if len(rows) and domain.rows.kind == "images":
+        images = domain.rows.take(np.array(rows)).nan_to_num()
+        with suppress(InputError):
+            yield from map(_thumbnail, map(picture, images, heat_maps(model, images)))
+
+
+def _thumbnail(image: Image.Image) -> str:
+    image.thumbnail((224, 224))
+    image.save(file := io.BytesIO(), "JPEG", quality=85)
+    return _inline(file.getvalue(), "jpeg")
 
 
 def _inline(content: bytes, kind: str) -> str:

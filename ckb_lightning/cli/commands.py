@@ -2,19 +2,15 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
-
-from lightning import Callback
 
 from ckb_lightning.advice.checking import rows_needed
 from ckb_lightning.cli import console
+from ckb_lightning.cli.opening import Opening
 from ckb_lightning.errors import InputError
 from ckb_lightning.export import export
 from ckb_lightning.files import check_not_input, write_json
 from ckb_lightning.modules import load_model
-from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.readers.domain import ReadOptions
-from ckb_lightning.readers.overview import lines
 from ckb_lightning.runs.benchmark import run_benchmark
 from ckb_lightning.runs.compare import compare_files
 from ckb_lightning.runs.deciding import Deciding
@@ -33,7 +29,7 @@ def run_command(command: str, args: list[str]) -> Run | None:
         return None
     settings = resolve(command, args)
     run, options = Run(settings), {name: settings.config[name] for name in OPTIONS.get(command, ())}
-    run.callbacks.append(_Overview())
+    run.callbacks.append(Opening())
     if command == "suggest":
         name = "check.csv" if options["random"] else "suggested.csv"
         options["output"] = options["output"] or unused_path(Path(name))
@@ -44,6 +40,8 @@ def run_command(command: str, args: list[str]) -> Run | None:
         print(console.summary_text(run.summary, run.folder, run.checkpoints()))
     elif command == "predict":
         print(f"Wrote {result.count:,} predictions to {result.path}")
+        if options["heat_maps"]:
+            print(f"Wrote their heat maps to {options['heat_maps']}")
         if (threshold := run.model.threshold) is not None:
             name = run.model.schema.outputs[run.model.positive]  # type: ignore[union-attr,index]
             print(f"'{name}' is predicted from a probability of {threshold:.6g}")
@@ -100,23 +98,3 @@ def _compare(args: list[str]) -> None:
     if options.output:
         found = {name: asdict(result) for name, result in results.items()}
         write_json(options.output, {"format_version": _COMPARISON_VERSION} | found)
-
-
-class _Overview(Callback):
-    def on_train_start(self, trainer: Any, model: Any) -> None:
-        frozen = FrozenBackbone(model.network)
-        if trainer.is_global_zero and model.network.takes_embeddings and frozen.streamlines:
-            print(f"The images are embedded in {frozen.precision} (--model.embedding_precision)")
-
-    def on_fit_start(self, trainer: Any, model: Any) -> None:
-        if trainer.is_global_zero:
-            found = trainer.datamodule.overview()
-            roles = [role for role in ("source", "target") if role in found]
-            print(
-                *(line for role in roles for line in lines(role, found[role])), sep="\n", flush=True
-            )
-            if (count := trainer.world_size) > 1:
-                rows = count * trainer.datamodule.batch_size
-                print(
-                    f"Training on {count} devices (--trainer.devices), {rows} rows a domain a step"
-                )

@@ -56,9 +56,6 @@ class FeatureCache:
         root = os.environ.get("CKB_CACHE_DIR") or user_cache_path("ckb-lightning", appauthor=False)
         self.folder = Path(root) / f"features-v{FORMAT_VERSION}" / key.hexdigest()[:32]
 
-    def holds_any(self, files: Sequence[bytes]) -> bool:
-        return bool(self._read(set(files)))
-
     def fill(
         self, files: Sequence[bytes], compute: Callable[[list[int]], dict[int, Entry]]
     ) -> dict[bytes, Entry]:

@@ -7,43 +7,48 @@ from typing import Any
 
 import numpy as np
 
+from ckb_lightning.data.cache import digest, file_digest
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.images import ImageRows
+from ckb_lightning.readers.images import ByteImageRows, ImageRows
 from ckb_lightning.readers.overview import shared_share
 from ckb_lightning.readers.texts import TextRows
 
 
 def content_digest(domain: Domain, with_labels: bool) -> str:
-    """Of the values in memory, or of the images' sizes on disk. A dataset has only its length."""
+    """Of the values in memory, or of image files' sizes and bytes. A dataset has its length."""
     rows, found = domain.rows, hashlib.sha256(str(len(domain)).encode())
     if isinstance(rows, ImageRows):
         sizes = (os.path.getsize(path) if os.path.exists(path) else 0 for path in rows.paths)
         found.update(repr(sorted(sizes)).encode())
     elif isinstance(rows, TextRows):
-        found.update(repr(list(rows.texts)).encode())
+        found.update(repr(list(rows.texts)).encode() + rows.columns.tobytes())
+    elif isinstance(rows, ByteImageRows):
+        found.update(rows.array.tobytes())
     elif rows.in_memory:
         for part in np.array_split(np.arange(len(rows)), -(-len(rows) // 1024)):
             found.update(rows.take(part).numpy().tobytes())
     if with_labels and domain.labels is not None:
         found.update(repr(domain.labels.tolist()).encode())
-    return found.hexdigest()[:32]
+    files = sorted(map(file_digest, rows.paths)) if isinstance(rows, ImageRows) else []
+    return found.hexdigest()[:32] + (digest(b"".join(files)).decode() if files else "")
 
 
 def check_unchanged(then: Mapping[str, list[str]], now: Mapping[str, list[str]]) -> None:
     """Each maps a role to a path and a digest. Data may move, but not change."""
     for role in then.keys() & now.keys():
         (old_path, old), (path, new) = then[role], now[role]
-        if old != new and path and path == old_path:
+        if new.startswith(old):
+            continue
+        if path and path == old_path:
             raise InputError(
                 f"{path} has changed since the checkpoint was saved, so the run cannot go on as it "
                 "was. Restore the file, or start a new fit."
             )
-        if old != new:
-            raise InputError(
-                f"The {role} is not the one that the checkpoint was trained on, so the run cannot "
-                "be resumed. To adapt its model to other data, pass it as --init_from."
-            )
+        raise InputError(
+            f"The {role} is not the one that the checkpoint was trained on, so the run cannot "
+            "be resumed. To adapt its model to other data, pass it as --init_from."
+        )
 
 
 def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) -> None:

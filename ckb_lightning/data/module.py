@@ -20,9 +20,10 @@ from ckb_lightning.data.settings import plain_settings
 from ckb_lightning.data.trained_rows import digests, recognised, without
 from ckb_lightning.distributed import from_first
 from ckb_lightning.errors import InputError, warn
-from ckb_lightning.readers import read
+from ckb_lightning.readers import pixel_ranges, read
 from ckb_lightning.readers.answers import Answers, read_answers
 from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.labels import encode
 from ckb_lightning.readers.overview import overview, shared_share
 from ckb_lightning.readers.several import as_sources, read_sources
@@ -76,12 +77,13 @@ class PairedDataModule(LightningDataModule):
         val_fraction: The share of each source class held out for validation. 0 holds out none.
         num_workers: Processes that load batches. Vectors that are held in memory use none.
         image_size: Image files are squashed to this square. By default 224, or 28 for a LeNet.
-        label_column: A table's label column, by name or place, or in regression several.
+        label_column: A table's label column, by name or place, or in regression several. For a
+            folder, 0 confirms that its first level holds the classes.
         exclude_columns: A table's columns to leave out, such as ids.
         id_column: A table's column that names its rows, in place of their numbers.
         allow_leakage: Train on a column even though it gives the label away.
         decimal: A table's decimal mark, where the file leaves it in doubt.
-        text_column: The column of a table that holds texts. No other column is then used.
+        text_column: The column of a table that holds texts. Other columns are used beside it.
         categorical_columns: Columns of codes, which would otherwise be read as numbers.
         missing_values: Words or codes for a missing number or label, in place of NA and the like.
         encoding: That of text files that are neither UTF-8 nor UTF-16. By default Windows-1252.
@@ -91,7 +93,7 @@ class PairedDataModule(LightningDataModule):
         sheet: A workbook's. By default the first.
         target_sheet: The target's, if it is another.
         first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
-        channels_last: Signals are saved as (rows, time, channels).
+        channels_last: Whether signals are saved as (rows, time, channels).
         image_root: The folder that holds the images of a list file on this computer.
         target_image_root: The target's, if it is another.
         skip_unreadable: Train without damaged or missing images, in place of stopping.
@@ -130,7 +132,7 @@ class PairedDataModule(LightningDataModule):
         sheet: str | int | None = None,
         target_sheet: str | int | None = None,
         first_label: Literal[0, 1] | None = None,
-        channels_last: bool = False,
+        channels_last: bool | None = None,
         skip_unreadable: bool = False,
         steps_per_epoch: int | None = None,
         seed: int | None = None,
@@ -188,15 +190,25 @@ class PairedDataModule(LightningDataModule):
         size = self.hparams["image_size"] or (28 if backbone == "lenet" else 224)
         options = replace(self._options(role), regression=task == "regression")
         options = replace(options, image_shape=(3, size, size), vectors=backbone in (None, "none"))
+        own = isinstance(backbone, torch.nn.Module)
+        options = replace(options, tensors=own or options.vectors, finds_bands=not classes)
         domain = self._read(role, options)
         if classes:
             schema = replace(read.form_of(domain, task), outputs=list(classes))
         else:
             schema, held_out = read.infer_schema(domain, options.regression), np.empty(0, int)
-            if domain.rows.kind in ("vectors", "signals"):
+            if domain.rows.kind in ("vectors", "signals") or domain.columns:
                 labels = encode(domain, schema, strict=True)
                 held_out = self._hold_out(domain, prepare(domain, False), labels)[1].indices
             read.learn_scaling(schema, domain, held_out)
+        if isinstance(domain.rows, ImageRows):
+            domains = [domain]
+            if role == "source" and self.target is not None:
+                domains.append(
+                    self._read("target", read.options_for(schema, self._options("target")))
+                )
+            schema.pixel_range = pixel_ranges.learn(domains)
+            pixel_ranges.apply(domain, schema.pixel_range, role == "source")
         self.read_as(schema)
         self._files.domains.setdefault(role, domain)
         return schema
@@ -242,6 +254,7 @@ class PairedDataModule(LightningDataModule):
             options = read.options_for(schema, self._options(role))
             domain = self._read(role, replace(options, is_source=role == "source"))
             read.check_suits(domain, schema, self.hparams["image_size"])
+            pixel_ranges.apply(domain, schema.pixel_range, role == "source")
             self._files.domains[role] = domain
         return self._files.domains[role]
 

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from ckb_lightning.data.cache import Entry, FeatureCache, digest, file_digest
 from ckb_lightning.distributed import rank_and_size
 from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.randomness import seeded
 from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.texts import TextRows
@@ -43,9 +44,8 @@ class Prepared:
 def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = None) -> Prepared:
     """With a ``frozen`` backbone, the rows are its embeddings."""
     rows = domain.rows
-    if frozen is not None and rows.kind in ("texts", "signals"):
-        return Prepared(ArrayRows(_vectors(domain, frozen)), np.arange(len(rows)))
     if not isinstance(rows, ImageRows):
+        rows = rows if frozen is None else ArrayRows(_vectors(domain, frozen))
         return Prepared(rows, np.arange(len(rows)))
     fast, digests = _decoded(domain, rows) if frozen is None else _embedded(domain, rows, frozen)
     if bad := [index for index in range(len(rows)) if index not in digests]:
@@ -66,8 +66,8 @@ def _progress(verb: str, domain: Domain, total: int) -> tqdm:
 
 
 def _vectors(domain: Domain, embed: Embedder) -> np.ndarray:
-    """Texts go through the cache. Signals are as quick to transform as to look up."""
-    rows = domain.rows
+    """Texts go through the cache, and their other columns follow as they are."""
+    rows = TextRows(domain.rows.texts) if isinstance(domain.rows, TextRows) else domain.rows
 
     def compute(indices: list[int]) -> dict[int, Entry]:
         entries: dict[int, Entry] = {}
@@ -77,12 +77,12 @@ def _vectors(domain: Domain, embed: Embedder) -> np.ndarray:
             bar.update(len(batch))
         return entries
 
-    with _progress("Embedding", domain, len(rows)) as bar:
+    with _progress("Embedding", domain, len(rows)) as bar, seeded(0):  # For random transforms.
         if not isinstance(rows, TextRows):
             return np.stack([entry.embedding for entry in compute(list(range(len(rows)))).values()])
         keys = [digest(rows.encoded(index)) for index in range(len(rows))]
         found = FeatureCache(*embed.identity(rows.shape)).fill(keys, compute)
-    return np.stack([found[key].embedding for key in keys])
+    return np.hstack([np.stack([found[key].embedding for key in keys]), domain.rows.numbers()])
 
 
 def _decoded(domain: Domain, rows: ImageRows) -> tuple[Rows, dict[int, bytes]]:
@@ -116,8 +116,8 @@ def _embedded(domain: Domain, rows: ImageRows, embed: Embedder) -> tuple[Rows, d
         return entries
 
     files = [file_digest(path) for path in rows.paths]
-    embed.settle(lambda: FeatureCache(*embed.identity(rows.shape)).holds_any(files))
-    cache = FeatureCache(*embed.identity(rows.shape))
+    weights, preprocessing = embed.identity(rows.shape)
+    cache = FeatureCache(weights, preprocessing + (f" {rows.limits}" if rows.limits else ""))
     with _progress("Embedding", domain, len(rows)) as bar:
         found = cache.fill(files, compute)
     digests = {index: found[file].pixels for index, file in enumerate(files) if file in found}

@@ -45,6 +45,8 @@ def checked(
             raise InputError(f"{name} must be above 0, got {value}.")
         if name in _NOT_NEGATIVE and value is not None and not 0 <= value < math.inf:
             raise InputError(f"{name} must be 0 or more, got {value}.")
+    if not 0 <= settings["unfreeze"] < 1:
+        raise InputError(f"unfreeze must be from 0 to below 1, got {settings['unfreeze']}.")
     if min(settings["bottleneck"], default=settings["in_features"] or 0) < 1:
         raise InputError(f"bottleneck must list widths above 0, got {settings['bottleneck']}.")
     if not isinstance(losses, Mapping) or not all(isinstance(x, LossTerm) for x in losses.values()):

@@ -35,7 +35,7 @@ from ckb_lightning.modules.upkeep import Upkeep
 from ckb_lightning.networks import Network, Outputs, build_backbone
 from ckb_lightning.networks.augmentation import augment
 from ckb_lightning.networks.backbones import check_takes
-from ckb_lightning.networks.embedding import FrozenBackbone
+from ckb_lightning.networks.embedding import FrozenBackbone, settled
 from ckb_lightning.networks.heads import grown
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.networks.norms import has_statistics
@@ -84,7 +84,7 @@ class AdaptationModule(LightningModule):
         class_weights: Literal["balanced"] | dict[str, float] | None = None,
         warmup: float = 1 / 30,
         flip: bool | None = None,
-        augmentation: Literal["none", "strong"] = "none",
+        augmentation: Literal["none", "auto", "strong"] = "none",
         optimizer: Literal["adam", "sgd"] = "adam",
         lr: float | None = None,
         backbone_lr_scale: float | None = None,
@@ -93,6 +93,7 @@ class AdaptationModule(LightningModule):
         schedule: Literal["constant", "inverse", "decay"] | None = None,
         embedding_precision: Literal["auto", "float32", "bfloat16"] = "auto",
         open_set: bool = False,
+        unfreeze: float = 0.0,
         num_outputs: int | None = None,
     ) -> None:
         """The objective, the layers and the optimiser are the paper's by default.
@@ -122,9 +123,11 @@ class AdaptationModule(LightningModule):
                 ``"balanced"``, every class of the source counts the same in total.
             warmup: How long to train on the source alone: a share of the run if below 1, otherwise
                 a number of steps.
-            flip: Mirror training images at random. By default, on for image files unless the
-                backbone is a LeNet.
-            augmentation: ``"strong"`` warps, blurs and changes the gamma of training images.
+            flip: Mirror training images at random. By default that is as in the paper: for
+                the classes of image files, unless the backbone is a LeNet or the model self-trains.
+            augmentation: ``"strong"`` slightly warps, blurs and changes the gamma of training
+                images. ``"auto"`` does so only for the classes of image files, as it could change
+                a value, and a dataset's tensors may be anything.
             optimizer: Adam, or SGD with Nesterov momentum.
             lr: The base rate. By default 2e-4 for Adam and 1e-3 for SGD. To fine-tune, the
                 recommended method has its own defaults for this and the next three.
@@ -135,9 +138,10 @@ class AdaptationModule(LightningModule):
             schedule: ``"inverse"`` is (1 + 0.001 step)^-0.75, the default for SGD. ``"decay"``
                 falls linearly to 0 over the second half of the run.
             embedding_precision: Of a large frozen backbone on a CPU. ``"auto"`` is bfloat16 if the
-                processor has it, unless some of the images are already cached in float32.
+                processor has it.
             open_set: Add the class ``unknown``, for target rows that fit none of the source's. It
                 needs the terms of ``method/recommended``.
+            unfreeze: The share of the run for which a backbone that learns keeps its weights.
             num_outputs: Another name for ``num_classes``.
         """
         given = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
@@ -309,10 +313,13 @@ class AdaptationModule(LightningModule):
     def _augmented(self, inputs: Any) -> Any:
         if not (self.training and are_images(inputs)):
             return inputs
-        if (flip := self.hparams["flip"]) is None:
-            files = self.schema is not None and self.schema.kind == "images"
-            flip = files and self._objects["backbone"] != "lenet"
-        return augment(inputs, self.hparams["augmentation"], flip)
+        flip, strength = self.hparams["flip"], self.hparams["augmentation"]
+        safe = self.task == "classification" and getattr(self.schema, "kind", None) == "images"
+        if flip is None:
+            flip = (
+                safe and self._objects["backbone"] != "lenet" and not self.objective.self_training
+            )
+        return augment(inputs, strength == "strong" or (strength == "auto" and safe), flip)
 
     def _on_source_scale(self, scores: Tensor) -> Tensor:
         regression = self.task == "regression" and self.teacher is not None
@@ -585,6 +592,7 @@ class AdaptationModule(LightningModule):
         if not hasattr(self, "network"):
             self._build(len(schema.outputs), schema)
         check_takes(name, self.network.backbone.description.get("takes", "images"), schema)
+        self.network.backbone.check_built_for(schema)
         count = self.network.head.out_features
         if len(schema.outputs) - len(schema.foreign) <= count < len(schema.outputs):
             self.network.head = grown(self.network.head, len(schema.outputs))
@@ -649,12 +657,13 @@ class AdaptationModule(LightningModule):
             pretrained=settings["pretrained"],
             size=shape[1:] if len(shape) == 3 else None,
             saved=saved,
-            channels=shape[0] if len(shape) == 2 else None,
+            channels=shape[0] if len(shape) > 1 else None,
+            columns=len(schema.columns) if schema and schema.kind == "texts" else 0,
         )
         facts, frozen = backbone.description, settings["freeze_backbone"]
         facts["width"] = facts["width"] or settings["in_features"]
         if saved is None and frozen:
-            facts["precision"] = settings["embedding_precision"]
+            facts["precision"] = settled(settings["embedding_precision"])
         apart = settings["batch_norm"] == "target" and bool(self._objects["losses"])
         widths = arguments.listed(settings["bottleneck"])
         self.network = Network(backbone, widths, outputs, settings["layer_order"], frozen, apart)
@@ -674,7 +683,10 @@ class AdaptationModule(LightningModule):
             objects["feature_kernel"],
             objects["label_kernel"],
             fixed_embeddings=not learns,
-            fine_tunes=self_trains and learns and pretrained and normed,
+            fine_tunes=self_trains
+            and learns
+            and pretrained
+            and (normed or self.hparams["unfreeze"] > 0),
             seed=self.seed,
         )
         self.objective = Objective(objects["losses"], context, self.hparams).to(head.weight)

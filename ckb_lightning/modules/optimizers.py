@@ -10,6 +10,8 @@ from torch import nn
 # Base rate, the backbone's and the head's multiples of it, weight decay, schedule.
 _PAPER = {"adam": (2e-4, 0.1, 1.5, 1e-2, "constant"), "sgd": (1e-3, 1.0, 10.0, 1e-3, "inverse")}
 _SETTINGS = ("lr", "backbone_lr_scale", "head_lr_scale", "weight_decay", "schedule")
+#: The share of a run over which an unfrozen backbone's rate rises from 0.
+_RISE = 0.05
 
 
 def build_optimizer(
@@ -23,7 +25,6 @@ def build_optimizer(
     """What ``configure_optimizers`` returns. ``steps`` gives the length of the run.
 
     Self-training ``fine_tunes`` a pretrained batch-norm backbone. The paper's rates are too low.
-
     """
     backbone = list(backbone)
     paper: dict[str, Any] = dict(zip(_SETTINGS, _PAPER[settings["optimizer"]], strict=True))
@@ -54,13 +55,24 @@ def build_optimizer(
         optimizer = torch.optim.Adam(groups, **options)
     else:
         optimizer = torch.optim.SGD(groups, momentum=0.9, nesterov=True, **options)
-    if chosen["schedule"] == "constant":
+    if chosen["schedule"] == "constant" and not settings["unfreeze"]:
         return {"optimizer": optimizer}
 
     def factor(step: int) -> float:
         if chosen["schedule"] == "inverse":
             return (1 + 0.001 * step) ** -0.75
-        return max(min(2 * (1 - step / steps()), 1), 0) if step else 1
+        return (
+            max(min(2 * (1 - step / steps()), 1), 0)
+            if step and chosen["schedule"] == "decay"
+            else 1
+        )
 
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+    def backbone_factor(step: int) -> float:
+        if not settings["unfreeze"]:
+            return factor(step)
+        rise = (step / steps() - settings["unfreeze"]) / _RISE if step else 0
+        return factor(step) * min(max(rise, 0), 1)
+
+    factors: Any = [backbone_factor if group["name"] == "backbone" else factor for group in groups]
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factors)
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

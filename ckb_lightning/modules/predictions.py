@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from ckb_lightning.errors import InputError, listing, warn
-from ckb_lightning.readers import read
+from ckb_lightning.readers import pixel_ranges, read
 from ckb_lightning.readers.domain import Domain, ReadOptions
-from ckb_lightning.readers.images import ImageRows
+from ckb_lightning.readers.images import ImageRows, channels_first
 from ckb_lightning.schema import Schema
 
 
@@ -49,13 +49,16 @@ def predict(
     numbers = isinstance(data, Tensor) or (
         isinstance(data, np.ndarray) and data.dtype.kind in "fiub"
     )
-    if numbers and not schema.is_encoded and schema.kind != "texts":
+    if numbers and not schema.is_encoded and schema.kind not in ("texts", "signals"):
         inputs = _as_batch(data if isinstance(data, Tensor) else torch.tensor(data), schema)
         items = [str(row) for row in range(len(inputs))]
         batches = (_prepared(batch, schema) for batch in inputs.split(64))
     else:
-        domain = read.read(data[None] if numbers and data.ndim == 1 else data, options)
+        domain = read.read(
+            data[None] if numbers and data.ndim == len(schema.shape) else data, options
+        )
         read.check_suits(domain, schema)
+        pixel_ranges.apply(domain, schema.pixel_range, is_source=False)
         items = [domain.item(row) for row in range(len(domain))]
         batches = map(domain.rows.take, np.split(np.arange(len(items)), range(64, len(items), 64)))
     parts = [{key: value.cpu() for key, value in step(batch).items()} for batch in batches]
@@ -78,7 +81,9 @@ def report_failures(domain: Domain, failed: list[int]) -> None:
 
 def _as_batch(inputs: Tensor, schema: Schema) -> Tensor:
     batch = inputs[None] if inputs.ndim == len(schema.shape) else inputs
-    widths = (1, 3) if schema.kind == "images" else schema.shape[:1]
+    batch = channels_first(batch) if schema.kind == "images" and batch.ndim == 4 else batch
+    plain = schema.kind == "images" and schema.shape[0] in (1, 3)
+    widths = (1, 3) if plain else schema.shape[:1]
     if batch.ndim != len(schema.shape) + 1 or not len(batch) or batch.shape[1] not in widths:
         raise InputError(
             f"The model takes inputs of shape {('n', *schema.shape)}, got {tuple(inputs.shape)}."
@@ -96,4 +101,6 @@ def _prepared(batch: Tensor, schema: Schema) -> Tensor:
     images = batch / 255 if batch.dtype == torch.uint8 else batch.float()
     if list(images.shape[2:]) != schema.shape[1:]:
         images = interpolate(images, schema.shape[1:], mode="bilinear", antialias=True)
-    return images.mean(1, keepdim=True) if schema.shape[0] == 1 else images.expand(-1, 3, -1, -1)
+    return (
+        images.mean(1, keepdim=True) if schema.shape[0] == 1 else images.expand(-1, *schema.shape)
+    )

@@ -1,18 +1,17 @@
 """Random changes to a whole batch of images (n, channels, height, width), on its own device."""
 
 import math
-from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, pad
 
 
-def augment(images: Tensor, strength: Literal["none", "strong"], flip: bool) -> Tensor:
-    """Mirror half of the images, and with ``"strong"`` also warp, blur and change their gamma."""
+def augment(images: Tensor, strong: bool, flip: bool) -> Tensor:
+    """Mirror half of the images, and if ``strong`` also warp, blur and change their gamma."""
     if flip:
         images = torch.where(_uniform(images) > 0, images.flip(-1), images)
-    if strength == "none":
+    if not strong:
         return images
     with torch.autocast(images.device.type, enabled=False):
         changed = _gamma(_blur(_warp(images.float())))

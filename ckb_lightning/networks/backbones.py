@@ -16,7 +16,12 @@ from ckb_lightning.networks.hugging_face import IMAGENET, saved_transformer, tra
 from ckb_lightning.networks.signals import RandomKernels
 from ckb_lightning.schema import Schema
 
-TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+#: The backbone that the shipped configs name for each kind of data.
+ENCODERS = {
+    "images": "vit_small_patch14_dinov2.lvd142m",
+    "texts": "intfloat/e5-small-v2",
+    "signals": "rocket",
+}
 
 
 class Backbone(nn.Module):
@@ -25,7 +30,8 @@ class Backbone(nn.Module):
     Attributes:
         description: ``name``; ``width``, or None if unknown; the ``mean`` and ``std`` of the
             pixels that it expects; ``size`` if it takes only one; a Hugging Face ``config``;
-            the kind of input that it ``takes``, unless that is images.
+            the kind of input that it ``takes``, unless that is images. The ``width`` includes any
+            ``columns`` beside a text, and the features of each three of an image's ``bands``.
     """
 
     def __init__(self, module: nn.Module, description: dict[str, Any]) -> None:
@@ -33,8 +39,19 @@ class Backbone(nn.Module):
         self.module, self.description = module, description
 
     def forward(self, inputs: Any) -> Tensor:
+        if self.description.get("takes") == "texts":
+            return self.module(inputs)
         if not isinstance(inputs, Tensor):
             return self._on_several(inputs).flatten(1)
+        if bands := self.description.get(
+            "bands"
+        ):  # It was trained on three, and so sees three at a time.
+            groups = inputs[:, [band % bands for band in range(bands + -bands % 3)]].split(3, 1)
+            found = self._on_tensor(torch.cat(groups))
+            return found.unflatten(0, (len(groups), -1)).transpose(0, 1).flatten(1)
+        return self._on_tensor(inputs)
+
+    def _on_tensor(self, inputs: Tensor) -> Tensor:
         size = self.description.get("size")
         if size and list(inputs.shape[-2:]) != size:
             inputs = interpolate(inputs, size, mode="bilinear")
@@ -42,7 +59,7 @@ class Backbone(nn.Module):
         if grey and self.description["name"] not in ("none", "custom", "lenet"):
             inputs = inputs.expand(-1, 3, -1, -1)
         try:
-            return self.module(inputs).flatten(1)
+            return self.module(inputs.flip(1) if self.description.get("bgr") else inputs).flatten(1)
         except (AssertionError, RuntimeError) as error:
             if self.description["name"] == "custom" or "size" not in first_line(error):
                 raise
@@ -50,6 +67,17 @@ class Backbone(nn.Module):
                 f"The backbone '{self.description['name']}' cannot take inputs of shape "
                 f"{tuple(inputs.shape[1:])} ({first_line(error)}). Try another --data.image_size."
             ) from error
+
+    def check_built_for(self, schema: Schema) -> None:
+        facts = self.description
+        if facts["name"] in ("none", "custom"):
+            return
+        banded = schema.kind == "images" and schema.shape[0] not in (1, 3)
+        if (banded and "bands" not in facts) or (schema.columns and "columns" not in facts):
+            raise InputError(
+                "The model was built before it saw the data's bands or columns. Leave the number "
+                "of classes or outputs out, so that it is built for them."
+            )
 
     def _on_several(self, inputs: Any) -> Tensor:
         """A list or dict of inputs goes in whole, unless ``forward`` has an argument for each."""
@@ -72,12 +100,19 @@ def build_backbone(
     size: Sequence[int] | None = None,
     saved: dict[str, Any] | None = None,
     channels: int | None = None,
+    columns: int = 0,
 ) -> Backbone:
-    """For images of ``size`` or signals of ``channels``, or else from a ``saved`` description."""
+    """From a ``saved`` description, or for images of ``size``, with ``channels`` as signals have.
+
+    Texts may have ``columns`` beside them.
+    """
     if isinstance(backbone, nn.Module):
+        own = (getattr(layer, "pretrained_cfg", None) for layer in backbone.modules())  # timm's.
+        known = next((found for found in own if found and "mean" in found), IMAGENET)
+        pixels = {key: list(known[key]) for key in ("mean", "std")}
         if saved and "head" in saved and not isinstance(backbone, Headless):
             backbone = Headless(backbone, saved["head"])
-        return Backbone(copied(backbone), saved or {"name": "custom", "width": None, **IMAGENET})
+        return Backbone(copied(backbone), saved or {"name": "custom", "width": None, **pixels})
     if backbone is None or backbone == "none":
         return Backbone(_Flatten(), saved or {"name": "none", "width": None})
     if backbone == "rocket":
@@ -90,6 +125,7 @@ def build_backbone(
         return Backbone(RandomKernels(channels), saved or kernels | {"takes": "signals"})
     pretrained = pretrained and saved is None
     module: nn.Module
+    facts: dict[str, Any]
     try:
         if backbone == "lenet":
             module, facts = LeNet(), {"width": 500, "mean": [0.5], "std": [0.5], "size": [28, 28]}
@@ -113,6 +149,10 @@ def build_backbone(
             f"The backbone '{backbone}' could not be loaded ({first_line(error)}). Check its name "
             "and the connection, or start from random weights with --model.pretrained false."
         ) from error
+    if saved is None and columns:
+        facts |= {"columns": columns, "width": facts["width"] + columns}
+    if saved is None and size and channels not in (None, 1, 3) and facts["width"]:
+        facts |= {"bands": channels, "width": facts["width"] * -(-channels // 3)}
     return Backbone(module, saved or {"name": backbone, **facts})
 
 
@@ -121,12 +161,10 @@ def check_takes(name: Any, takes: str, schema: Schema) -> None:
     kind = "vectors" if len(schema.shape) == 1 and schema.kind != "texts" else schema.kind
     named = isinstance(name, str) and name != "none"
     if (named or kind == "texts") and kind not in (takes, "tensors"):
-        best = {"vectors": "none", "signals": "rocket", "images": "resnet50"}
-        best["texts"] = TEXT_ENCODER
-        own = None if kind == "vectors" else best[kind]
+        best = ENCODERS.get(kind)
         raise InputError(
             f"The data are {kind}, which the backbone '{name}' does not take. Pass "
-            f"backbone={own!r}, or --model.backbone {best[kind]}."
+            f"backbone={best!r}, or --model.backbone {best or 'none'}."
         )
 
 

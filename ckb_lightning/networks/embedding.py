@@ -1,7 +1,6 @@
 """Embedding with a frozen backbone, and what makes that quick on a CPU."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +13,7 @@ from ckb_lightning.errors import InputError
 from ckb_lightning.networks.network import Network
 
 #: They name a cache only where a backbone has them, so that released caches keep their names.
-_LATER_FACTS = {"tokenizer", "mean_pooling", "model_args"}
+_LATER_FACTS = {"tokenizer", "mean_pooling", "model_args", "pooling", "bgr"}
 #: A smaller backbone spends its time on calls, and gains nothing from a streamlined copy.
 _FEWEST_PARAMETERS = 2_000_000
 #: A batch of so many pixels keeps a thread's activations in the processor's cache.
@@ -26,6 +25,11 @@ def has_bfloat16() -> bool:
     """Whether the processor computes in it. Elsewhere it is emulated, and slower than float32."""
     known = hasattr(torch.cpu, "get_capabilities")  # Older versions of torch do not say.
     return known and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def settled(precision: str) -> str:
+    """What ``"auto"`` means on this processor."""
+    return precision if precision != "auto" else "bfloat16" if has_bfloat16() else "float32"
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,6 @@ class FrozenBackbone:
         wanted = self._network.backbone.description.get("precision") == "bfloat16"
         return "bfloat16" if wanted and self.streamlines and has_bfloat16() else "float32"
 
-    def settle(self, cached: Callable[[], bool]) -> None:
-        """Decide an ``"auto"`` precision, once. Images that are ``cached`` in float32 stay so."""
-        if (facts := self._network.backbone.description).get("precision") == "auto":
-            quick = self.streamlines and has_bfloat16() and not cached()
-            facts["precision"] = "bfloat16" if quick else "float32"
-
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
         backbone = self._network.backbone
         facts = {key: backbone.description.get(key) for key in ("name", "mean", "std", "size")}
@@ -68,7 +66,7 @@ class FrozenBackbone:
         inputs = inputs.to(like if inputs.is_floating_point() else like.device)
         with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
             if inputs.ndim != 4 or not self.streamlines:
-                return self._network.embed(inputs).float().cpu()
+                return self._network.backbone_output(inputs).float().cpu()
             images, dtype = self._network.inputs(inputs), getattr(torch, self.precision)
             backbone, layout = self._streamlined(images.shape[1:], dtype)
             size = max(_PIXELS * torch.get_num_threads() // images[0, 0].numel(), 1)

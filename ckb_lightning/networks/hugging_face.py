@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -59,14 +60,31 @@ def transformer(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]
     pixels = {}
     if not os.path.isdir(name) or any(Path(name).glob("*processor_config.json")):
         pixels = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
-    widths = getattr(config, "neck_hidden_sizes", None) or getattr(config, "hidden_sizes", None)
     pooling = {"mean_pooling": True} if getattr(config, "use_mean_pooling", False) else {}
-    return _Transformer(model, **pooling), pooling | {
-        "width": (widths or [config.hidden_size])[-1],
-        "mean": list(pixels.get("image_mean", IMAGENET["mean"])),
-        "std": list(pixels.get("image_std", IMAGENET["std"])),
-        "config": json.loads(config.to_json_string(use_diff=False)),
-    }
+    module = _Transformer(model, **pooling)
+    with torch.no_grad():
+        size = getattr(config, "image_size", 224)
+        width = module.eval()(torch.zeros(1, 3, *np.broadcast_to(size, 2))).numel()
+    facts = {"width": width, "config": json.loads(config.to_json_string(use_diff=False))}
+    return module.train(), pooling | facts | _pixel_facts(pixels)
+
+
+def _pixel_facts(processor: dict[str, Any]) -> dict[str, Any]:
+    """What an image processor's settings do to pixels in [0, 1]."""
+    flips = bool(processor.get("do_flip_channel_order"))
+    mean, std = np.zeros(3), np.ones(3)
+    if processor.get("do_normalize", not flips):
+        mean += processor.get("image_mean", IMAGENET["mean"])
+        std *= processor.get("image_std", IMAGENET["std"])
+    if processor.get("rescale_offset"):
+        mean += 1
+    if processor.get("include_top"):  # EfficientNet divides twice.
+        std *= std
+    scale = (
+        255 * processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 255
+    )
+    facts = {"mean": (mean / scale).round(9).tolist(), "std": (std / scale).round(9).tolist()}
+    return facts | ({"bgr": True} if flips else {})
 
 
 def saved_transformer(saved: dict[str, Any]) -> nn.Module:
@@ -77,9 +95,24 @@ def saved_transformer(saved: dict[str, Any]) -> nn.Module:
     config = transformers.AutoConfig.for_model(**settings)
     options = {"trust_remote_code": False, "dtype": torch.float32}
     model = transformers.AutoModel.from_config(config, **options)
+    model.register_load_state_dict_pre_hook(_rename_weights)
     if saved.get("takes") == "texts":
         return TextEncoder(model, saved)
     return _Transformer(model, saved.get("mean_pooling", False))
+
+
+def _rename_weights(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Releases of transformers rename weights, and only ``from_pretrained`` maps the old names."""
+    own = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+    if not own or own.keys() == model.state_dict().keys():
+        return
+    loaded, report = type(model).from_pretrained(
+        None, config=model.config, state_dict=dict(own), output_loading_info=True
+    )
+    if not report["missing_keys"]:
+        for name in own:
+            del state[prefix + name]
+        state.update(loaded.state_dict(prefix=prefix))
 
 
 def _without_code(settings: dict[str, Any]) -> dict[str, Any]:

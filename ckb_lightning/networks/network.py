@@ -117,8 +117,11 @@ class Network(nn.Module):
         """Take on the data's scaling. A ``sample`` of inputs, or zeros, shows an unknown width."""
         facts = self.backbone.description
         if schema.kind == "images":
-            self.inputs.set(facts.get("mean", []), facts.get("std", []), trailing=2)
-            if schema.shape[0] == 1 and facts["name"] == "custom":
+            mean, std, bands = facts.get("mean", []), facts.get("std", []), schema.shape[0]
+            if bands not in (1, 3) and mean:
+                mean, std = (mean * bands)[:bands], (std * bands)[:bands]
+            self.inputs.set(mean, std, trailing=2)
+            if bands == 1 and facts["name"] == "custom":
                 self.inputs.set([0.5], [0.5], trailing=2)
         elif schema.kind == "signals":
             self.inputs.set(schema.mean, schema.std, trailing=1)
@@ -127,7 +130,10 @@ class Network(nn.Module):
         else:
             self.inputs.set(schema.mean, schema.std, knees=schema.knees)
         self.labels.set(schema.label_mean, schema.label_std)
-        self.takes_embeddings = self.frozen and schema.kind in ("images", "signals", "texts")
+        named = facts["name"] not in ("none", "custom") and len(schema.shape) == 3
+        self.takes_embeddings = self.frozen and (
+            named or schema.kind in ("images", "signals", "texts")
+        )
         if self.is_lazy and facts["width"]:
             self.bottleneck[0](self.head.weight.new_zeros(1, facts["width"]))
         elif self.is_lazy:
@@ -151,11 +157,18 @@ class Network(nn.Module):
 
     def embed(self, inputs: Any) -> Tensor:
         """The backbone's output. A frozen backbone lets cached embeddings pass."""
-        if self.takes_embeddings and inputs.ndim == 2 and inputs.is_floating_point():
-            return inputs
+        cached = self.takes_embeddings and isinstance(inputs, Tensor) and inputs.ndim == 2
+        found = inputs if cached and inputs.is_floating_point() else self.backbone_output(inputs)
+        if columns := self.backbone.description.get("columns"):  # A table's, beside its texts.
+            return torch.cat([found[:, :-columns], self.inputs(found[:, -columns:])], 1)
+        return found
+
+    def backbone_output(self, inputs: Any) -> Tensor:
+        """This is what a cache holds. Any columns beside a text are not yet standardised."""
         if self.frozen and self.backbone.training:
             self.backbone.eval()  # Its batch-norm statistics must not move either.
-        return self.backbone(self.inputs(inputs))
+        texts = self.backbone.description.get("takes") == "texts"
+        return self.backbone(inputs if texts else self.inputs(inputs))
 
     def stages(self, inputs: Any, weights: Tensor | None = None) -> Outputs:
         """In training, each row counts by its weight in the bottleneck's batch statistics."""

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ckb_lightning.errors import InputError, listing, require, warn
+from ckb_lightning.errors import InputError, listing, require
 from ckb_lightning.files import check_archive, check_expanded_size, load_tensors
-from ckb_lightning.readers import sparse
+from ckb_lightning.readers import signals, sparse
 from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions, reading
+from ckb_lightning.readers.images import ByteImageRows
 from ckb_lightning.readers.labels import class_labels, value_labels
 
 SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".mat")
@@ -48,6 +49,9 @@ def from_arrays(path: Path, found: dict[str, Any], options: ReadOptions) -> Doma
     """From ``features``, dense or sparse, and any ``labels`` and ``classes``."""
     features, labels = found["features"], found.get("labels")
     is_sparse = not isinstance(features, np.ndarray)
+    if are_images(features):
+        domain = Domain(str(path), ByteImageRows(features, options.image_shape))
+        return _with_labels(domain, labels, found, options)
     if is_sparse:
         sparse.check_width(path, features.shape[1])
     features = features.tocsr() if is_sparse else _matrix(path, features, options)
@@ -59,6 +63,16 @@ def from_arrays(path: Path, found: dict[str, Any], options: ReadOptions) -> Doma
     domain = Domain(
         str(path), sparse.SparseRows(path, features) if is_sparse else ArrayRows(features)
     )
+    return _with_labels(domain, labels, found, options)
+
+
+def are_images(features: Any) -> bool:
+    return features.ndim == 4 and features.dtype == np.uint8 and sorted(features.shape[1:])[1] > 1
+
+
+def _with_labels(
+    domain: Domain, labels: np.ndarray | None, found: dict[str, Any], options: ReadOptions
+) -> Domain:
     if labels is not None:
         add_labels(domain, labels, found.get("classes"), options)
     return domain
@@ -196,15 +210,19 @@ def _matrix(path: Path, features: np.ndarray, options: ReadOptions) -> np.ndarra
     if features.ndim not in (2, 3) or not features.size or features.dtype.kind not in "fiub":
         raise InputError(
             f"{path} has features of shape {features.shape} and type {features.dtype}. Save "
-            "numbers of shape (samples, width) or (samples, channels, time), with at least one "
-            "sample."
+            "numbers of shape (samples, width) or (samples, channels, time), or images as uint8, "
+            "with at least one sample."
         )
-    if features.ndim == 3 and features.shape[1] > features.shape[2] and options.is_source:
-        warn(
-            f"{path} is read as {features.shape[1]} channels of {features.shape[2]} steps. If it "
-            "is the other way round, add --data.channels_last true."
+    if features.ndim == 2:
+        return features
+    doubtful = features.shape[1] > features.shape[2] and options.channels_last is None
+    if doubtful and options.is_source:
+        raise InputError(
+            f"{path} has the shape {features.shape}, with more channels than steps. If it is "
+            "(rows, time, channels), add --data.channels_last true, and if not, false. Grey images "
+            "need an axis for their one channel."
         )
-    return features
+    return signals.completed(path, features, options)
 
 
 def _split_columns(

@@ -128,4 +128,8 @@ def _class_names(dataset: Any) -> Any:
         )
     if getattr(dataset, "target_transform", None) is not None:
         return []
+    places = getattr(dataset, "class_to_idx", None) or {}
+    if places and all(isinstance(place, int) and 0 <= place < 100_000 for place in places.values()):
+        named = {place: name for name, place in reversed(places.items())}
+        return [named.get(place, f"(class {place})") for place in range(max(named) + 1)]
     return getattr(dataset, "classes", [])

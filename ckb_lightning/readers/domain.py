@@ -50,6 +50,10 @@ class Rows(ABC):
         """The same as bytes, if they are images and all can be read."""
         return None
 
+    def numbers(self) -> np.ndarray:
+        """All of a table's encoded columns. Other data has none."""
+        return np.empty((len(self), 0))
+
 
 class ArrayRows(Rows):
     """Vectors (n, d), signals (n, channels, time), or images as bytes (n, channels, height, width).
@@ -78,6 +82,9 @@ class ArrayRows(Rows):
         if self.gaps is not None:
             rows[self.gaps[indices]] = torch.nan
         return rows.div_(255) if self.kind == "images" else rows
+
+    def numbers(self) -> np.ndarray:
+        return self.array
 
     def pixels(self, indices: np.ndarray) -> Tensor | None:
         whole = self.gaps is None or not self.gaps[indices].any()
@@ -131,7 +138,9 @@ class Domain:
 class ReadOptions:
     """How to read a path. ``PairedDataModule`` documents the settings.
 
-    ``width``, ``fields`` and ``folders`` are the model's, once they are known.
+    ``width``, ``fields``, ``folders`` and a signal's ``steps`` and mean are the model's, once they
+    are known. With ``tensors``, an array of images passes through as it is. With ``finds_bands``,
+    image files decide the channels of ``image_shape``.
     ``side`` picks a domain from a file that holds both, and readers add their ``notes``.
     """
 
@@ -154,8 +163,12 @@ class ReadOptions:
     dayfirst: bool | None = None
     sheet: str | None = None
     first_label: int | None = None
-    channels_last: bool = False
+    channels_last: bool | None = None
     vectors: bool = True
+    tensors: bool = False
+    finds_bands: bool = False
+    steps: int = 0
+    signal_mean: Sequence[float] = ()
     labels_elsewhere: bool = False
     side: Literal["source", "target"] | None = None
     fields: Sequence[Field] = ()

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.errors import listing, warn
 from ckb_lightning.files import check_dense_size
 from ckb_lightning.readers import dates, numbers
 from ckb_lightning.readers.domain import ReadOptions
@@ -44,10 +44,7 @@ def learn(name: Path, frame: pd.DataFrame, options: ReadOptions) -> tuple[list[F
         options.notes.append(f"dropped, as they are empty: {listing(gone)}")
         fields, values = [f for f in fields if f.name not in gone], values[:, ~empty]
     if not fields:
-        raise InputError(
-            f"{name} has no usable columns beside its labels. Check its delimiter, or name a "
-            "column of free text with --data.text_column."
-        )
+        return [], values
     _learn_scalars([field for field in fields if field.kind != "category"], values)
     return fields, _assemble(name, frame, fields, values, options)
 
@@ -68,6 +65,8 @@ def readable(fields: Sequence[Field], row: np.ndarray) -> Iterator[tuple[str, st
     start = 0
     for field in fields:
         block = row[start : (start := start + len(field.columns))].astype(float)
+        if field.kind == "text":
+            continue
         if field.kind == "category":
             yield field.name, field.categories[block.argmax()] if block.any() else "(other)"
         elif field.flagged and block[-1]:
@@ -83,7 +82,7 @@ def unscaled(fields: Sequence[Field]) -> list[bool]:
     flags = []
     for field in fields:
         first = field.kind == "number" or field.parts[:1] == ["days"]
-        flags += [not first] + [True] * (len(field.columns) - 1)
+        flags += [place > 0 or not first for place in range(len(field.columns))]
     return flags
 
 

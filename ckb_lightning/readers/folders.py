@@ -31,7 +31,8 @@ def read_folder(root: Path, options: ReadOptions) -> Domain:
     names = {part[level]: tidy(part[level]) for part in parts if len(part) > level + 1}
     labels = [names[part[level]] if len(part) > level + 1 else None for part in parts]
     if options.is_source and names:
-        _check_one_set(root, parts, level)
+        if list(options.label_columns) != ["0"]:
+            _check_one_set(root, parts, level)
         if loose := [item for item, label in zip(items, labels, strict=True) if label is None]:
             warn(f"Skipped {len(loose)} image(s) outside {root}'s class folders: {listing(loose)}.")
             items = [item for item, label in zip(items, labels, strict=True) if label is not None]
@@ -98,8 +99,9 @@ def _check_one_set(root: Path, parts: list[list[str]], level: int) -> None:
             below.setdefault(part[level], set()).add(part[-2])
     if len(below) < 2 or len(set.intersection(*below.values())) < 2:
         return
-    remedy = f"give one of them, such as {root.joinpath(*parts[-1][:level], next(iter(below)))}"
-    warn(
-        f"The classes of {root} are taken to be {listing(below)}, but each holds the same "
-        f"subfolders. If they are separate data sets, {remedy}."
+    first = root.joinpath(*parts[-1][:level], next(iter(below)))
+    raise InputError(
+        f"The folders {listing(below)} of {root} each hold the same subfolders. If they are "
+        f"separate data sets, give one as --data.source, such as {first}, or several as [A,B]. If "
+        "they are the classes, add --data.label_column 0."
     )

@@ -2,15 +2,17 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from ckb_lightning.errors import first_line, warn
+from ckb_lightning.errors import InputError, first_line, warn
+from ckb_lightning.readers import intensities
 from ckb_lightning.readers.domain import Rows
 
 MAX_PIXELS = 120_000_000
@@ -27,76 +29,106 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def to_pixels(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
-    """An upright picture squashed to ``shape``, as bytes (channels, height, width)."""
+def to_pixels(
+    image: Image.Image | np.ndarray, shape: Sequence[int], limits: Sequence[float] | None = None
+) -> np.ndarray:
+    """An upright picture squashed to ``shape``, as bytes (channels, height, width).
+
+    Values of over 8 bits, and an array of bands, are black to white between the ``limits``.
+    """
     channels, height, width = shape
-    image = ImageOps.exif_transpose(image)
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        image = _eight_bit(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR)
-    if channels == 1:
-        return np.array(image.convert("L"))[None]
-    return np.array(image).transpose(2, 0, 1)
+    if isinstance(image, Image.Image) and intensities.is_deep_grey(image):
+        values = intensities.grey_values(image)
+        limits, image = limits or intensities.format_range(image, values), values
+    if isinstance(image, np.ndarray):
+        limits = limits or (0, 255 if np.nanmax(image) <= 255 else 65535)
+        bands: list[Any] = list(map(Image.fromarray, intensities.as_bytes(image, limits)))
+    else:
+        image = ImageOps.exif_transpose(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
+        bands = list(image.convert("RGB").split())
+    bands = [band.resize((width, height), Image.Resampling.BILINEAR) for band in bands]
+    if channels == 1 and len(bands) == 3:
+        bands = [Image.merge("RGB", bands).convert("L")]
+    if len(bands) != channels and (len(bands), channels) != (1, 3):
+        raise ValueError(f"{len(bands)} band(s), where the source's first image has {channels}")
+    return np.array(bands * (channels // len(bands)))
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scale by the format's range. Wider formats have none, so take the first that fits."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    ranges = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    low, high = min(float(values.min()), 0), float(values.max())
-    top = next((top for top in ranges if high <= 1.01 * top and low >= -0.01 * top), None)
-    scaled = values / top if top else (values - low) / (high - low)
-    return Image.fromarray((scaled.clip(0, 1) * 255).round().astype(np.uint8))
-
-
-def _decode(path: str, shape: Sequence[int]) -> np.ndarray | str:
-    """The pixels, or what is wrong with the file."""
+def _read(path: str, use: Callable[[Image.Image | np.ndarray], Any]) -> Any:
+    """What ``use`` makes of the image or of its bands, or as text what is wrong with the file."""
     too_large = f"larger than the limit of {MAX_PIXELS:,} pixels; scale it down"
     try:
         # Given a path, Pillow maps some TIFF files, and scrambles those that it has to turn.
-        with open(path, "rb") as file, Image.open(file, formats=_OPENERS) as image:
+        with open(path, "rb") as file:
+            try:
+                image = Image.open(file, formats=_OPENERS)
+            except UnidentifiedImageError:
+                if not path.lower().endswith((".tif", ".tiff")):
+                    raise
+                return use(intensities.band_values(file, False, MAX_PIXELS))
             if image.width * image.height > MAX_PIXELS:
                 return too_large
+            if intensities.loses_bands(image):
+                return use(intensities.band_values(file, image.format == "PNG", MAX_PIXELS))
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 warn(
                     f"Some images in {os.path.dirname(path)} have several pages or frames. Only "
                     "the first is read: save the others as files of their own."
                 )
-            # A JPEG can skip most of the work when it is far larger than needed.
-            image.draft(None, (2 * max(shape[1:]),) * 2)
-            return to_pixels(image, shape)
+            return use(image)
     except Image.DecompressionBombError:
         return too_large
     except FileNotFoundError:
         return "no such file"
     except UnidentifiedImageError:
         return "not an image, or damaged"
-    except Exception as error:  # Pillow's decoders raise many kinds.
+    except Exception as error:  # The decoders raise many kinds.
         return first_line(error)
 
 
+def _extent(image: Image.Image | np.ndarray) -> tuple[float, float] | None:
+    if isinstance(image, np.ndarray):
+        return intensities.extent(image)
+    deep = intensities.is_deep_grey(image)
+    return intensities.extent(intensities.grey_values(image)) if deep else None
+
+
 class ImageRows(Rows):
-    """Image files. An unreadable one becomes a row of NaN, so that it costs no other row."""
+    """Image files. An unreadable one becomes a row of NaN, so that it costs no other row.
+
+    Attributes:
+        limits: The values that are black and white in those of over 8 bits. See ``pixel_ranges``.
+    """
 
     kind = "images"
 
     def __init__(self, paths: Sequence[str], shape: Sequence[int]) -> None:
         self.paths, self.shape = paths, list(shape)
+        self.limits: Sequence[float] | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def decode(self, indices: Sequence[int] | np.ndarray) -> Iterator[np.ndarray | str]:
         """Each file's pixels as bytes, or what is wrong with it."""
-        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-            for start in range(0, len(indices), 64):
-                paths = [self.paths[index] for index in indices[start : start + 64]]
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", module=r"PIL\.")
-                    decoded = list(pool.map(lambda path: _decode(path, self.shape), paths))
-                yield from decoded
+        return self._each(indices, self._pixels)
+
+    def extents(self, indices: Sequence[int]) -> np.ndarray:
+        """The lowest and the highest value of each that has over 8 bits, as (n, 2)."""
+        others = [i for i in indices if not self.paths[i].lower().endswith((".jpg", ".jpeg"))]
+        found = np.array([x for x in self._each(others, _extent) if isinstance(x, tuple)])
+        return found[np.isfinite(found).all(1)] if len(found) else np.empty((0, 2))
+
+    def bands(self) -> int:
+        """How many the first readable image has. Grey counts as three, as it is made RGB."""
+        counts = self._each(
+            range(min(len(self), 8)), lambda x: len(x) if isinstance(x, np.ndarray) else 3
+        )
+        return next((3 if count == 1 else count for count in counts if isinstance(count, int)), 3)
 
     def take(self, indices: np.ndarray) -> Tensor:
         batch = np.empty((len(indices), *self.shape), dtype=np.float32)
@@ -112,3 +144,53 @@ class ImageRows(Rows):
     def problem(self, index: int) -> str:
         """The path of an unreadable file, and the cause."""
         return f"{self.paths[index]} ({next(self.decode([index]))})"
+
+    def _pixels(self, image: Image.Image | np.ndarray) -> np.ndarray:
+        if isinstance(image, Image.Image):  # A JPEG that is far too large can skip work.
+            image.draft(None, (2 * max(self.shape[1:]),) * 2)
+        return to_pixels(image, self.shape, self.limits)
+
+    def _each(
+        self, indices: Sequence[int] | np.ndarray, use: Callable[[Any], Any]
+    ) -> Iterator[Any]:
+        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+            for start in range(0, len(indices), 64):
+                paths = [self.paths[index] for index in indices[start : start + 64]]
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", module=r"PIL\.")
+                    found = list(pool.map(lambda path: _read(path, use), paths))
+                yield from found
+
+
+def channels_first(images: Any) -> Any:
+    """An array or a tensor of images, which may be (n, height, width, channels)."""
+    last = images.shape[3] in (1, 3, 4) and images.shape[1] > 4
+    return images.swapaxes(1, 3).swapaxes(2, 3) if last else images
+
+
+class ByteImageRows(Rows):
+    """An array of bytes, whose images are prepared like files."""
+
+    kind = "images"
+
+    def __init__(self, array: np.ndarray, shape: Sequence[int]) -> None:
+        self.array, self.shape = channels_first(array), list(shape)
+        if self.array.shape[1] not in (1, 3, 4):
+            raise InputError(
+                f"The images have the shape {array.shape}. Give (n, height, width, channels) or "
+                "(n, channels, height, width) of grey, RGB or RGBA. Save other bands as TIFF files."
+            )
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        return self.pixels(indices) / 255
+
+    def pixels(self, indices: np.ndarray) -> Tensor:
+        if list(self.array.shape[1:]) == self.shape:
+            return torch.from_numpy(self.array[indices]).contiguous()
+        images = (x[0] if len(x) == 1 else x.transpose(1, 2, 0) for x in self.array[indices])
+        return torch.from_numpy(
+            np.stack([to_pixels(Image.fromarray(x), self.shape) for x in images])
+        )

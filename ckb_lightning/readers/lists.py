@@ -104,7 +104,7 @@ def _lines(text: str) -> list[tuple[int, str]]:
 def _locate(path: Path, entries: list[str], options: ReadOptions) -> list[str]:
     """Find the folder that the entries start from, dropping the fewest leading folders."""
     probes, image_root = entries[:: max(len(entries) // 20, 1)], options.image_root
-    starts = [(str(path.parent), 0), (os.getcwd(), 0), (str(path.absolute().parent.parent), 0)]
+    starts = [(str(path.parent), 0), (str(path.absolute().parent.parent), 0)]
     if image_root is not None:
         root = os.path.abspath(os.path.expanduser(image_root))
         # An absolute path loses at least its leading slash, so that it lands below the root.
@@ -125,11 +125,15 @@ def _locate(path: Path, entries: list[str], options: ReadOptions) -> list[str]:
         folder, name = os.path.split(os.path.join(root, entry.split("/", drop)[-1]))
         return _on_disk(os.path.join(folder_on_disk(folder), name))
 
-    for root, drop in starts:
-        if any(os.path.isfile(place(entry, root, drop)) for entry in probes):
-            first = place(entries[0], root, drop)
-            options.notes.append(f"its first image is {first} (--data.image_root)")
-            return [place(entry, root, drop) for entry in entries]
+    def share(start: tuple[str, int]) -> float:
+        """Any majority counts the same, so that one missing file cannot lead to another domain."""
+        return min(
+            sum(os.path.isfile(place(entry, *start)) for entry in probes) / len(probes), 0.51
+        )
+
+    if share(best := max(starts, key=share)):
+        options.notes.append(f"its first image is {place(entries[0], *best)} (--data.image_root)")
+        return [place(entry, *best) for entry in entries]
     where = f" below {image_root}" if image_root else ""
     raise InputError(
         f"The images that {path} lists were not found{where}; the first is {entries[0]}. Set "

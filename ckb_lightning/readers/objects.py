@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ckb_lightning.errors import InputError
-from ckb_lightning.readers import arrays, suspects
+from ckb_lightning.errors import InputError, listing
+from ckb_lightning.readers import arrays, signals, suspects
 from ckb_lightning.readers.datasets import read_dataset
-from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.images import ImageRows, is_image_name
 from ckb_lightning.readers.sheets import plain_frame
 from ckb_lightning.readers.tables import from_frame
@@ -28,17 +28,30 @@ def read_object(data: Any, options: ReadOptions) -> Domain:
     """Anything else is taken to be a map-style dataset."""
     if isinstance(data, tuple) and len(data) == 2 and _are_rows(data[0]):
         data = np.array(data[0]), data[1]
-    inputs, labels = data if _is_pair(data) else (data, None)
+    if isinstance(data, list) and all(isinstance(x, tuple) and len(x) == 2 for x in data):
+        apart = [x for x, _ in data], [y for _, y in data]
+        data = apart if _are_signals(apart[0], options) else data
+    listed = isinstance(data, tuple) and len(data) == 2 and _are_signals(data[0], options)
+    inputs, labels = data if listed or _is_pair(data) else (data, None)
     name = Path(f"the {'source' if options.is_source else 'target'} {type(inputs).__name__}")
     _check_same_index(name, inputs, labels)
-    if isinstance(inputs, Tensor) and inputs.ndim <= 3 and inputs.is_floating_point():
+    if _are_signals(inputs, options):
+        inputs = signals.stacked(name, list(map(as_array, inputs)), options)
+        options = replace(options, vectors=False, channels_last=bool(options.channels_last))
+    images = str(getattr(inputs, "dtype", "")).endswith("uint8") and inputs.ndim == 4
+    images = images and not options.tensors
+    if images or (isinstance(inputs, Tensor) and inputs.ndim <= 3 and inputs.is_floating_point()):
         inputs = as_array(inputs)
     if (frame := _as_frame(name, inputs, options)) is not None:
         own = replace(options, labels_elsewhere=labels is not None)
         domain = from_frame(name, plain_frame(name, frame, options), own)
     elif _are_strings(inputs):
         domain = _strings(list(map(os.fspath, inputs)), options)
-    elif scipy.sparse.issparse(inputs) or (isinstance(inputs, np.ndarray) and inputs.ndim <= 3):
+    elif (
+        images
+        or scipy.sparse.issparse(inputs)
+        or (isinstance(inputs, np.ndarray) and inputs.ndim <= 3)
+    ):
         own = options if labels is None else replace(options, label_columns=())
         domain = arrays.from_arrays(name, {"features": inputs}, own)
     elif isinstance(inputs, np.ndarray | Tensor):
@@ -101,8 +114,7 @@ def _check_label_is_no_input(
         used, given = {field.name for field in domain.fields}, pd.DataFrame(labels)
         if left := [x for x in given if x in used and x in frame and frame[x].equals(given[x])]:
             suspects.refuse_leak(domain, left)
-    if isinstance(domain.rows, ArrayRows):
-        suspects.check_leaks(domain, domain.rows.array, options)
+    suspects.check_leaks(domain, options)
 
 
 def as_array(values: Any) -> np.ndarray:
@@ -136,6 +148,15 @@ def _are_rows(data: Any) -> bool:
     return bool(rows) and len(set(map(len, data))) == 1
 
 
+def _are_signals(data: Any, options: ReadOptions) -> bool:
+    """A list of arrays is, if they differ in shape or if the model takes signals."""
+    listed = isinstance(data, list) or (isinstance(data, np.ndarray) and data.dtype == object)
+    if not listed or not all(isinstance(x, np.ndarray | Tensor) and x.ndim in (1, 2) for x in data):
+        return False
+    tabular = options.width or options.fields or not len(data)
+    return not tabular and (bool(options.steps) or len({x.shape for x in data}) > 1)
+
+
 def _are_records(data: Any) -> bool:
     return isinstance(data, list) and bool(data) and all(isinstance(x, Mapping) for x in data)
 
@@ -149,6 +170,11 @@ def _are_strings(data: Any) -> bool:
 
 def _strings(strings: list[str], options: ReadOptions) -> Domain:
     if options.fields and options.fields[0].kind == "text":
+        if others := [field.name for field in options.fields[1:]]:
+            raise InputError(
+                f"The model also takes the columns {listing(others)}. Pass a DataFrame that has "
+                "them beside the texts."
+            )
         return Domain("the list of texts", TextRows(strings), fields=list(options.fields))
     if options.side != "source" or all(map(is_image_name, strings[:20])):
         return Domain("the list of images", ImageRows(strings, options.image_shape), strings)

@@ -12,7 +12,7 @@ import numpy as np
 from ckb_lightning.errors import InputError, InputWarning, suggestion
 from ckb_lightning.readers import arrays, sheets, sparse, tables, wild
 from ckb_lightning.readers.digits import read_demo
-from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.fields import unscaled
 from ckb_lightning.readers.folders import read_folder
 from ckb_lightning.readers.images import ImageRows, is_image_name
@@ -31,6 +31,8 @@ def read(data: Any, options: ReadOptions) -> Domain:
     """Open a path of any supported kind, or data from Python."""
     options = replace(options, notes=[])
     domain = _read(data, options)
+    if isinstance(domain.rows, ImageRows) and options.finds_bands:
+        domain.rows.shape[0] = domain.rows.bands()
     settle_missing_classes(domain, options)
     domain.notes = list(dict.fromkeys(options.notes))
     return domain
@@ -83,7 +85,7 @@ def _format(path: Path, options: ReadOptions) -> str | None:
 
 
 def preset(data: Any, options: ReadOptions) -> str | None:
-    """The shipped config that suits some data, from a quick look. Images need none."""
+    """The shipped config that suits some data, from a quick look."""
     options = replace(options, is_source=False, side="source", notes=[])
     if options.text_column:
         return "texts"
@@ -91,17 +93,19 @@ def preset(data: Any, options: ReadOptions) -> str | None:
         with warnings.catch_warnings(action="ignore", category=InputWarning):
             rows = read_object(data, options).rows
         named = rows.kind in ("texts", "signals")
-        return rows.kind if named else "features" if len(rows.shape) == 1 else None
+        return rows.kind if named else {1: "features", 3: "images"}.get(len(rows.shape))
     path = Path(data).expanduser()
     match _format(path, options) if path.is_file() or path.is_dir() else None:
         case "arrays":
-            shape = arrays.load_arrays(path, options)["features"].shape
+            if arrays.are_images(features := arrays.load_arrays(path, options)["features"]):
+                return "images"
+            shape = features.shape
             return "signals" if len(shape) == 3 and min(shape[1:]) > 1 else "features"
         case "libsvm":
             return "features"
         case "table":
             return tables.preset(path, options)
-    return None
+    return "images"
 
 
 def options_for(schema: Schema, options: ReadOptions) -> ReadOptions:
@@ -110,10 +114,14 @@ def options_for(schema: Schema, options: ReadOptions) -> ReadOptions:
     return replace(
         options,
         is_source=False,
+        finds_bands=False,
         regression=schema.task == "regression",
         image_shape=schema.shape if schema.kind == "images" else options.image_shape,
         width=schema.shape[0] if vectors else None,
         vectors=vectors,
+        tensors=schema.kind == "tensors",
+        steps=schema.shape[1] if schema.kind == "signals" else 0,
+        signal_mean=schema.mean,
         fields=schema.fields,
         unused=schema.unused,
         folders=schema.folders,
@@ -148,12 +156,12 @@ def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray) -> None:
     rows, kept = source.rows, np.delete(np.arange(len(source)), held_out)
     if schema.task == "regression":
         schema.label_mean, schema.label_std = _moments(source.labels[kept])  # type: ignore[index]
-    if source.columns and isinstance(rows, ArrayRows):
-        knee = knees(rows.array[kept[:: len(kept) // 20_000 + 1]])
+    if source.columns:
+        knee = knees(rows.numbers()[kept[:: len(kept) // 20_000 + 1]])
         schema.knees = knee.tolist() if knee.any() else []
     left_out = list(wild.wild_rows(source, schema, is_source=True))
-    if source.columns and isinstance(rows, ArrayRows):
-        tame = rows.array[kept[~np.isin(kept, left_out)]]
+    if source.columns:
+        tame = rows.numbers()[kept[~np.isin(kept, left_out)]]
         schema.mean, spreads = _moments(compressed(tame, knee))
         schema.std = np.where(unscaled(source.fields), 1, spreads).tolist()
     elif rows.kind == "signals":
@@ -192,11 +200,7 @@ def check_suits(domain: Domain, schema: Schema, image_size: int | None = None) -
     alike = len(rows.shape) == len(schema.shape) and (rows.kind == "texts") == (
         schema.kind == "texts"
     )
-    if (
-        alike
-        and rows.shape[: 1 + (schema.kind == "signals")]
-        == schema.shape[: 1 + (schema.kind == "signals")]
-    ):
+    if alike and rows.shape[:1] == schema.shape[:1]:
         return
 
     def words(kind: str, shape: list[int]) -> str:

@@ -125,7 +125,10 @@ def _rows(parts: list[Any]) -> Rows:
     if kinds == {ImageRows}:
         return ImageRows([path for part in parts for path in part.paths], parts[0].shape)
     if kinds == {TextRows}:
-        return TextRows([text for part in parts for text in part.texts])
+        return TextRows(
+            [text for part in parts for text in part.texts],
+            np.concatenate([part.columns for part in parts]),
+        )
     if kinds == {ArrayRows}:
         return ArrayRows(np.concatenate([part.array for part in parts]))
     return _ChainedRows(parts)

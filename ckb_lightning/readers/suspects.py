@@ -26,9 +26,10 @@ def id_columns(frame: pd.DataFrame) -> list[str]:
     return found
 
 
-def check_leaks(domain: Domain, values: np.ndarray, options: ReadOptions) -> None:
+def check_leaks(domain: Domain, options: ReadOptions) -> None:
     """Refuse a column that restates the label, and warn of one that only predicts it perfectly."""
-    searched = len(values) >= _FEWEST_ROWS and values.shape[1] <= _MOST_COLUMNS
+    values = domain.rows.numbers()
+    searched = len(values) >= _FEWEST_ROWS and 0 < values.shape[1] <= _MOST_COLUMNS
     if domain.labels is None or options.allow_leakage or not searched:
         return
     rows = np.random.default_rng(0).choice(len(values), min(len(values), 2000), replace=False)
@@ -66,7 +67,7 @@ def _leaks_of_classes(
         return values <= most_values and len(set(zip(column, classes, strict=True))) == values
 
     leaks, perfect, start = [], [], 0
-    for field in domain.fields:
+    for field in (field for field in domain.fields if field.columns):
         block = sample[:, start : (start := start + len(field.columns))]
         column = block[:, 0]
         if field.kind == "category":

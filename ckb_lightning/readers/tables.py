@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -60,16 +61,16 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
         warn(f"{path} has no column '{options.id_column}' to name its rows. Check its items.")
     if domain.items is None and ITEMS in frame:
         domain.items = list(map(str, frame[ITEMS]))
-    if options.is_source and not options.fields and isinstance(domain.rows, ArrayRows):
-        suspects.check_leaks(domain, domain.rows.array, options)
+    if options.is_source and not options.fields:
+        suspects.check_leaks(domain, options)
     return domain
 
 
-def preset(path: Path, options: ReadOptions) -> str | None:
+def preset(path: Path, options: ReadOptions) -> str:
     """The shipped config that suits a table, from its first rows."""
     inputs, _ = _inputs_and_labels(path, read_frame(path, options, rows=50), options)
     if _image_column(inputs, options):
-        return None
+        return "images"
     return "texts" if _text_column(inputs, options) else "features"
 
 
@@ -150,12 +151,18 @@ def _text_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
 
 def _texts(path: Path, frame: pd.DataFrame, wanted: str, options: ReadOptions) -> Domain:
     (name,) = _find(path, frame, [wanted], True, "text_column")
-    if others := [column for column in frame if column != name]:
-        options.notes.append(f"only '{name}' is used, and not {listing(others)}")
     if empty := frame[name].isna().sum():
         options.notes.append(f"{empty:,} text(s) are empty")
     texts = ["" if pd.isna(cell) else tidy(str(cell)) for cell in frame[name]]
-    return Domain(str(path), TextRows(texts), fields=[Field(name, "text")])
+    others, rest = frame.drop(columns=name), replace(options, fields=options.fields[1:])
+    if not options.fields:  # A constant column says nothing, and a target need not have it.
+        others = others.loc[:, others.astype(str).nunique(dropna=False) > 1]
+    if not (rest.fields if options.fields else others.shape[1]):
+        return Domain(str(path), TextRows(texts), fields=[Field(name, "text")])
+    table = _vectors(path, others, rest, beside_text=True)
+    unused = frame.columns.difference([name, *(field.name for field in table.fields)]).tolist()
+    known = [Field(name, "text"), *table.fields]
+    return replace(table, rows=TextRows(texts, table.rows.numbers()), fields=known, unused=unused)
 
 
 def _image_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
@@ -228,7 +235,9 @@ def _label_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> lis
     return found[:1]
 
 
-def _vectors(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
+def _vectors(
+    path: Path, frame: pd.DataFrame, options: ReadOptions, beside_text: bool = False
+) -> Domain:
     unused = []
     if options.fields:
         known = list(options.fields)
@@ -240,11 +249,16 @@ def _vectors(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
         )
     else:
         ids = [x for x in suspects.id_columns(frame) if x.casefold() not in options.named_columns()]
-        ids = ids if len(ids) < frame.shape[1] else []
+        ids = ids if len(ids) < frame.shape[1] or beside_text else []
         if ids:
             options.notes.append(f"left out, as they only number the rows: {listing(ids)}")
         known, numbers = fields.learn(path, frame.drop(columns=ids), options)
         unused = frame.columns.difference([field.name for field in known]).tolist()
+        if not (known or beside_text):
+            raise InputError(
+                f"{path} has no usable columns beside its labels. Check its delimiter, or name a "
+                "column of free text with --data.text_column."
+            )
     return Domain(
         str(path),
         ArrayRows(numbers),

@@ -65,7 +65,8 @@ def doubts(domain: Domain, wild: dict[int, int], schema: Schema | None) -> list[
             "below any header. They are not trained on, and their predictions and confidence mean "
             "nothing. Check them for a wrong unit or a code for missing."
         )
-    if schema is not None and domain.columns and len(schema.std) == len(names):
+    tabular = domain.columns and in_memory_vectors(domain)
+    if schema is not None and tabular and len(schema.std) == len(names):
         values = compressed(sample(domain, list(wild)), np.array(schema.knees))
         ratios = values.std(0, dtype=float) / schema.std
         if len(wide := [names[c] for c in np.argsort(-ratios) if ratios[c] > 5]):

@@ -18,9 +18,9 @@ from ckb_lightning.files import StrPath, check_dense_size
 from ckb_lightning.modules import load_model
 from ckb_lightning.modules.checkpoints import read_checkpoint
 from ckb_lightning.networks import Network, build_backbone
-from ckb_lightning.networks.backbones import TEXT_ENCODER, check_takes
+from ckb_lightning.networks.backbones import ENCODERS, check_takes
 from ckb_lightning.networks.embedding import FrozenBackbone
-from ckb_lightning.readers import read
+from ckb_lightning.readers import pixel_ranges, read
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.labels import class_key
 from ckb_lightning.schema import Task
@@ -82,6 +82,7 @@ def _through_checkpoint(
     features, predicted = [], []
     for domain in domains:
         read.check_suits(domain, schema, image_size)
+        pixel_ranges.apply(domain, schema.pixel_range, domain is domains[0])
         frozen = FrozenBackbone(model.network) if model.network.takes_embeddings else None
         rows = prepare(domain, skip, frozen).rows
         _, found, scores = outputs(model, Split(rows, np.arange(len(rows))))
@@ -97,12 +98,15 @@ def _through_backbone(
     task: Task | None,
     skip: bool,
 ) -> Loaded:
-    source = read.read(paths[0], replace(reading[0], vectors=name != "rocket"))
+    source = read.read(paths[0], replace(reading[0], vectors=name != "rocket", finds_bands=True))
     shape, schema = source.rows.shape, read.form_of(source, task or "classification")
     domains = [source, read.read(paths[1], read.options_for(schema, reading[1]))]
     read.check_suits(domains[1], schema)
-    name = name or {"texts": TEXT_ENCODER, "signals": "rocket"}.get(schema.kind)
-    if schema.kind == "images" and name in (None, "none"):
+    limits = pixel_ranges.learn(domains)
+    for domain in domains:
+        pixel_ranges.apply(domain, limits, domain is source)
+    name = name or ENCODERS.get(schema.kind)
+    if schema.kind == "images" and name == "none":
         raise InputError("Images are compared through --model.backbone NAME or --ckpt_path.")
     network = None
     if name not in (None, "none"):
@@ -122,12 +126,7 @@ def _through_backbone(
     for domain in domains:
         rows = prepare(domain, skip, FrozenBackbone(network) if network else None).rows
         check_dense_size(domain.name, len(rows), math.prod(rows.shape), "Reduce its width")
-        values = rows.take(np.arange(len(rows)))
-        if network is not None and values.ndim > 2:  # Built-in images are not cached.
-            with torch.no_grad():
-                device = network.head.weight.device
-                values = torch.cat([network.embed(x.to(device)).cpu() for x in values.split(64)])
-        features.append(values.flatten(1))
+        features.append(rows.take(np.arange(len(rows))).flatten(1))
     if source.columns:  # Over both sides, so that the p-values stay exact.
         pooled = torch.cat(features)
         features = [(x - pooled.mean(0)) / pooled.std(0).clamp_min(1e-12) for x in features]

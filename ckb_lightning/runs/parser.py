@@ -29,6 +29,7 @@ OPTIONS: dict[str, dict[str, tuple[Any, Any, str]]] = {
         "output": (_TEXT, None, "The CSV file. By default a new name."),
         "embeddings": (bool, False, "Add the embeddings."),
         "interval": (float | None, None, "In regression, add a range with this coverage."),
+        "heat_maps": (_TEXT, None, "A new folder for a picture of where it looks in each image."),
     },
     "test": {"wanted_accuracy": (float, 0.9, "Find the confidence that has it.")},
     "suggest": {

@@ -19,6 +19,7 @@ from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ckb_lightning.advice.checking import check, conformal_radius
+from ckb_lightning.advice.heat_maps import check_wanted, write_heat_maps
 from ckb_lightning.advice.suggesting import suggest, write_questions
 from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter, tracking
 from ckb_lightning.callbacks.progress import RunProgress
@@ -29,6 +30,7 @@ from ckb_lightning.files import StrPath, check_not_input, replacing
 from ckb_lightning.modules import MODULES, AdaptationModule, starting
 from ckb_lightning.modules.checkpoints import read_checkpoint, restore
 from ckb_lightning.modules.tasks import check_level
+from ckb_lightning.networks.embedding import settled
 from ckb_lightning.randomness import seeded
 from ckb_lightning.runs import folders, resuming
 from ckb_lightning.runs.deciding import Deciding
@@ -193,8 +195,14 @@ class Run:
         probabilities: bool | None = None,
         embeddings: bool = False,
         interval: float | None = None,
+        heat_maps: StrPath | None = None,
     ) -> PredictionWriter:
-        """Write the target's predictions. The result has their ``path`` and ``count``."""
+        """Write the target's predictions. The result has their ``path`` and ``count``.
+
+        The new folder ``heat_maps`` gets a picture of where the model looks in each image.
+        """
+        if heat_maps is not None:
+            check_wanted(self.model, heat_maps := Path(heat_maps).expanduser(), self.data.target)
         self._check_output(output := Path(output or folders.unused_path(Path("predictions.csv"))))
         radius = None if interval is None else self._radius(interval)
         probabilities = self._config.probabilities if probabilities is None else probabilities
@@ -202,6 +210,8 @@ class Run:
         writer = PredictionWriter(output, probabilities, embeddings, radius)
         with self._training(self._scoring_settings(writer)) as trainer:
             trainer.predict(self.model, datamodule=self.data, return_predictions=False)
+        if heat_maps is not None and trainer.is_global_zero:
+            write_heat_maps(self._alone(), self.data.domain("test"), Path(heat_maps))
         return writer
 
     def checkpoints(self) -> list[Path]:
@@ -263,6 +273,8 @@ class Run:
             changes = {name: arguments[name] for name in given}
             return starting.from_checkpoint(MODULES[origin["ckb"]["task"]], origin, changes)
         if not checkpoint:
+            if arguments["freeze_backbone"]:  # So that config.yaml repeats the run anywhere.
+                arguments["embedding_precision"] = settled(arguments["embedding_precision"])
             return MODULES[self.data.hparams["task"] or "classification"](**arguments)
         saved = checkpoint["ckb"]["settings"] | {"num_outputs": checkpoint["ckb"]["outputs"]}
         given = self._resolved.given_in("model")

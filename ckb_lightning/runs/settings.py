@@ -1,8 +1,9 @@
 """One order for settings: defaults, implied configs, the checkpoint, then configs and flags."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser
 
 from ckb_lightning.data.settings import plain_settings
-from ckb_lightning.errors import InputError
+from ckb_lightning.errors import InputError, InputWarning
 from ckb_lightning.modules.checkpoints import read_checkpoint
 from ckb_lightning.readers.domain import ReadOptions
-from ckb_lightning.readers.read import preset
+from ckb_lightning.readers.read import form_of, options_for, preset, read
 from ckb_lightning.readers.several import as_sources
+from ckb_lightning.readers.texts import is_english
 from ckb_lightning.runs.deciding import FLAGS
 from ckb_lightning.runs.parser import build_parser, check_known, parse
+from ckb_lightning.shipped import FOLDER
 
 #: The Trainer's settings that shape a run. A checkpoint keeps them, so that it alone can resume.
 KEPT = (
@@ -87,7 +90,7 @@ def resolve(
                 f"'ckb {command}' needs a trained model. Add --ckpt_path with a fit's last.ckpt."
             )
         origin = given.get("init_from") and read_checkpoint(given["init_from"])
-        implied = _implied(parser, given)
+        implied = _implied(parser, given, flags.files)
     if (
         command in ("test", "predict", "suggest")
         and given.get("data.source")
@@ -134,21 +137,47 @@ def _checkpoint_flags(args: Sequence[str]) -> list[str]:
     return [path for path in after + joined if path != "null"]
 
 
-def _implied(parser: LightningArgumentParser, given: Mapping[str, Any]) -> list[str]:
+def _implied(
+    parser: LightningArgumentParser, given: Mapping[str, Any], files: list[Path]
+) -> list[str]:
     """The data's preset, unless a backbone is named, and the method, unless one is."""
     data = {key[5:]: x for key, x in given.items() if key.startswith("data.")}
     data = vars(parser.get_defaults().data) | data
     chosen = "model.losses" in given or (data["benchmark"] and not given.get("model.open_set"))
     method = [] if chosen else ["method/recommended"]
+    if FOLDER / "images.yaml" in files and not given.get("init_from"):
+        return [_affordable(given), *method]
     if data["source"] is None or data["benchmark"] or given.get("init_from"):
         return method
-    name = preset(as_sources(data["source"])[0], ReadOptions.of(plain_settings(data), "source"))
-    if "model.backbone" in given and name != "texts":
-        return method
-    on_cpu = given.get("trainer.accelerator") == "cpu" or not CUDAAccelerator.is_available()
-    if name is None and method and on_cpu and "model.freeze_backbone" not in given:
-        name = "frozen"  # To fine-tune on images would take a CPU days.
+    sources, options = as_sources(data["source"]), ReadOptions.of(plain_settings(data), "source")
+    name = preset(sources[0], options)
+    if "model.backbone" in given:
+        return ["texts", *method] if name == "texts" else method
+    if name == "images":
+        return [_affordable(given), "images", *method] if method else []
+    if name == "texts" and not _are_english(sources, data):
+        return ["texts", "multilingual", *method]
     return [name, *method] if name else method
+
+
+def _affordable(given: Mapping[str, Any]) -> str:
+    """Whether images get a frozen backbone. To fine-tune would take a CPU hours."""
+    on_cpu = given.get("trainer.accelerator") == "cpu" or not CUDAAccelerator.is_available()
+    return "frozen" if given.get("model.freeze_backbone", on_cpu) else "fine_tune"
+
+
+def _are_english(sources: Sequence[Any], data: dict[str, Any]) -> bool:
+    """The target counts too, as its language may be what has shifted."""
+    options = ReadOptions.of(plain_settings(data), "source")
+    with warnings.catch_warnings(action="ignore", category=InputWarning):  # The fit gives them.
+        domains = [read(source, options) for source in sources]
+        if data["target"] is not None:
+            later = options_for(
+                form_of(domains[0], "classification"),
+                ReadOptions.of(plain_settings(data), "target"),
+            )
+            domains.append(read(data["target"], replace(later, regression=options.regression)))
+    return all(is_english(getattr(domain.rows, "texts", ())) for domain in domains)
 
 
 def _settle_length(

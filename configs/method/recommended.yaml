@@ -3,7 +3,7 @@
 model:
   warmup: 0.2
   batch_norm: target
-  augmentation: strong
+  augmentation: auto
   schedule: decay
   losses:
     # The loss against those pseudo-labels.
