@@ -18,8 +18,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from measuring import print_table
 from shift_tasks import Pair, load_several, task_list
+from sklearn.neighbors import NearestNeighbors
 
 from ckb_lightning import from_config
 from ckb_lightning.files import write_json
@@ -57,13 +59,26 @@ class Task:
 
 
 def open_set(task: Task) -> dict[str, float]:
-    found, known = task.predictions(task.fit(task.sources, "open_set")), set(task.sources[0][1])
-    new = ~np.isin(task.truth, list(known))
-    right = np.mean([(found[task.truth == c] == c).mean() for c in known & set(task.truth)])
-    recall = (found[new] == -1).mean() if new.any() else np.nan
-    scores = {"known classes": right, "unknown found": recall}
-    scores["H-score"] = 2 * right * recall / (right + recall)
-    scores["known called unknown"] = (found[~new] == -1).mean()
+    """Ours, and two plain scores with the threshold that a tenth of held-out source rows exceed."""
+    run, (inputs, labels) = task.fit(task.sources, "open_set"), task.sources[0]
+    found, new = task.predictions(run), ~np.isin(task.truth, labels)
+    model = (plain := task.fit(task.sources, "method/source_only")).model
+    seen, held_out = (inputs[plain.data.split(name).indices] for name in ("train", "val"))
+    nearest = NearestNeighbors(n_neighbors=1, metric="cosine").fit(seen - seen.mean(0))
+    rivals = {
+        "neighbour": lambda x: nearest.kneighbors(x - seen.mean(0))[0][:, 0],
+        "logit": lambda x: -model.eval()(torch.tensor(x)).detach().amax(1).numpy(),
+    }
+    decisions = {"": found}
+    for name, score in rivals.items():
+        far = score(task.inputs) > np.quantile(score(held_out), 0.9)
+        decisions[f", {name}"] = np.where(far, -1, task.predictions(plain))
+    scores = {}
+    for name, said in decisions.items():
+        right = np.mean([(said[task.truth == c] == c).mean() for c in set(task.truth[~new])])
+        recall = (said[new] == -1).mean() if new.any() else np.nan
+        scores[f"H-score{name}"] = 2 * right * recall / (right + recall)
+        scores[f"false unknowns{name}"] = np.nan if new.any() else (said == -1).mean()
     return {name: 100 * float(value) for name, value in scores.items()}
 
 

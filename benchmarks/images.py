@@ -27,9 +27,15 @@ def measure(options: argparse.Namespace, job: tuple[str, int]) -> list[float]:
     backbone = {"backbone": options.backbone} if options.backbone else {}
     run, frozen = fit(model=backbone | {"freeze_backbone": True})
     found = [linear_probe(run), frozen]
+    short: dict[str, Any] = {}
+    if options.short:
+        short = {
+            "data": {"image_size": options.size, "batch_size": 16},
+            "trainer": {"max_steps": 200},
+        }
     for changes in options.fine_tune:
         start, model = time.perf_counter(), backbone | {"freeze_backbone": False} | changes
-        found += [fit(model=model)[1], time.perf_counter() - start]
+        found += [fit(model=model, **short)[1], time.perf_counter() - start]
     print(*job, *np.round(found, 1), flush=True)
     return found
 
@@ -42,6 +48,7 @@ def main() -> None:
     add("--seeds", type=int, default=3)
     add("--size", type=int, default=224)
     add("--backbone")
+    add("--short", action="store_true", help="Fine-tune for 200 steps of 16, as a CPU can.")
     add("--jobs", type=int, default=1, help="Runs at a time.")
     add(
         "--fine_tune",

@@ -70,6 +70,6 @@ def linear_probe(run: Run) -> float:
     """The accuracy of logistic regression on a frozen run's features, fitted on all the source."""
     splits = [run.data.split(name) for name in ("train", "val", "test")]
     train, held_out, target = (split.fetch(np.arange(len(split)), 0) for split in splits)
-    source = [np.concatenate(parts) for parts in zip(train, held_out, strict=True)]
+    source = [torch.cat(parts) for parts in zip(train, held_out, strict=True)]  # type: ignore[arg-type]
     probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=500))
     return 100 * probe.fit(*source).score(*map(np.asarray, target))

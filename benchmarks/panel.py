@@ -85,9 +85,9 @@ def held_out_rules(cases: list[Case]) -> dict[str, Weighing]:
     """For each family, the best of a grid of rules on all the other families."""
     grid = {
         "unadapted": [(0.1, 0.5), (0.25, 0.25), (0.25, 0.75), (0.5, 0.5), (0.5, 0.9)],
-        "collapse": [0.7, 0.85, 1.0],
+        "support": [(-2.0, -1.0), (0.0, 0.1), (0.05, 0.2), (0.1, 0.3)],
         "modularity_gap": [(0.0, 0.03), (0.025, 0.06), (0.05, 0.1), (8.0, 9.0)],
-        "offset": [(5.0, 10.0), (10.0, 20.0), (1e9, 2e9)],
+        "skew": [0.0, 0.2, 0.5],
     }
     rules = [
         replace(Weighing(), **dict(zip(grid, values, strict=True)))
@@ -112,6 +112,7 @@ def main() -> None:
 
     rows = [row("The consensus", Case.consensus)]
     rows.append(row("Weights chosen on other sets", lambda c: c.consensus(chosen[c.family])))
+    rows.append(row("Always trusting", lambda c: c.consensus(Weighing(support=(-2.0, -1.0)))))
     rows.append(row("Equal weights", lambda c: torch.stack(list(c.votes.values())).mean(0)))
     for name in ASSUMES:
         rows.append(row(f"Without `{name}`", lambda c, n=name: c.consensus(None, [n])))  # type: ignore[misc]

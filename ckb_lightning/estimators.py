@@ -63,7 +63,7 @@ class _AdaptiveEstimator(BaseEstimator):
     random_state: Any
     stack_: Stack | None
     diagnosis_: Diagnosis
-    temperature_ = 1.0
+    temperature_, false_unknown_rate = 1.0, 0.1
 
     def _adapt(
         self,
@@ -98,7 +98,17 @@ class _AdaptiveEstimator(BaseEstimator):
             if len(target) >= FEWEST_ROWS and len(source) > 1:
                 learners = self.learners or default_panel(classes, steps=self.steps)
                 own = None if origins is None else origins[rows]
-                found = label(source, labels[rows], target, learners, seed, answers, own, unknown)
+                found = label(
+                    source,
+                    labels[rows],
+                    target,
+                    learners,
+                    seed,
+                    answers,
+                    own,
+                    unknown,
+                    self.false_unknown_rate,
+                )
             self._keep(found, known, unknown, X_target is not None)
 
             # The stack learns the source, and yields as far as the evidence goes.
@@ -154,7 +164,7 @@ class _AdaptiveEstimator(BaseEstimator):
         given: Tensor,
     ) -> None:
         """Settle the stack's share, and what that means for the diagnosis."""
-        classes, consensus = stack.classes, None
+        classes, consensus, moved = stack.classes, None, 0.0
         stack.least_share = settled(1 - suitability(held_out, classes, 0.3))
         if found is not None:
             stake = distance(linked(stack(target), classes), found.labels, classes)
@@ -165,9 +175,14 @@ class _AdaptiveEstimator(BaseEstimator):
             heed(stack, target[known][:CALIBRATING], given[:CALIBRATING], consensus)
         if not stack.share:
             self.stack_ = None
-        elif estimate := self.diagnosis_.estimate:
-            chances = stack(target[~known]).softmax(1)
-            self.diagnosis_ = diagnose(found, blended_estimate(estimate, chances, stack.share))
+        elif found and (estimate := self.diagnosis_.estimate):
+            chances = stack(target).softmax(1)
+            blended = found.labels.lerp(chances, stack.share).argmax(1)
+            disputed = (
+                0.0 if known.any() else found.disputed(blended, moved * (1 - stack.least_share))
+            )
+            estimate = blended_estimate(estimate, chances[~known], stack.share, disputed)
+            self.diagnosis_ = diagnose(found, estimate)
         elif self.deviation_ is not None:
             error = (held_out.stacked - held_out.truth).square().mean(0).sqrt().numpy()
             self.deviation_ += stack.share * (error - self.deviation_)
@@ -209,7 +224,10 @@ class _AdaptiveEstimator(BaseEstimator):
         self.deviation_ = None if not found or found.deviation is None else found.deviation.numpy()
         estimate = None
         if found and hasattr(self, "classes_") and unknown is None and not known.all():
-            estimate = estimate_accuracy(found.labels[~known], found.unadapted[~known])
+            disputed = 0.0 if known.any() else found.disputed(found.labels.argmax(1))
+            estimate = estimate_accuracy(
+                found.labels[~known], found.unadapted[~known], None, disputed
+            )
         self.diagnosis_ = diagnose(found, estimate)
         #: The mean confidence that the network should have.
         self._confidence = estimate.accuracy if estimate else None
@@ -294,6 +312,7 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         learners: The ensemble, by name. By default it is ``labelling.default_panel()``.
         open_set: Add a class for target rows that fit none of the source's.
         unknown_label: That class. By default it is ``"unknown"`` among names, and -1 among numbers.
+        false_unknown_rate: About what share of the known rows may get that class.
         blend: Start from the stack, which does not adapt. Without it, the ensemble alone decides.
         steps: How long each of the small networks trains.
         random_state: A seed, as elsewhere in scikit-learn.
@@ -312,6 +331,7 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         *,
         open_set: bool = False,
         unknown_label: Any = None,
+        false_unknown_rate: float = 0.1,
         blend: bool = True,
         steps: int = 400,
         random_state: Any = None,
@@ -319,6 +339,7 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         self.learners, self.blend, self.steps = learners, blend, steps
         self.random_state = random_state
         self.open_set, self.unknown_label = open_set, unknown_label
+        self.false_unknown_rate = false_unknown_rate
 
     def fit(
         self, X: Any, y: Any, *, X_target: Any = None, y_target: Any = None, source_ids: Any = None
@@ -361,6 +382,7 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
             index.get_indexer(unknown).tolist(),
         )
         target = self._adapt(X, labels, X_target, answers, source_ids, *place)
+        self._unknown_place = place
         self.temperature_ = 1.0
         if self._confidence:
             logits = self.network_(target.double())
@@ -376,11 +398,23 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
+    def unknown_score(self, X: Any) -> np.ndarray:
+        """With ``open_set``, how poorly each row fits the known classes. Above 0, it is unknown."""
+        if not self.open_set:
+            raise InputError("Only a model with open_set=True scores unknown rows. Fit one.")
+        scores = self._scores(X).numpy()
+        (place,) = self._unknown_place
+        return scores[:, place] - np.delete(scores, place, 1).max(1)
+
     def _unknown(self, known: np.ndarray, X_target: Any) -> Any:
         default = -1 if known.dtype.kind in "biuf" else "unknown"
         name = default if self.unknown_label is None else self.unknown_label
         if name in known.tolist():
             raise InputError(f"The source has the class {name!r}. Give another unknown_label.")
+        if not 0 < self.false_unknown_rate < 1:
+            raise InputError(
+                f"false_unknown_rate is {self.false_unknown_rate}. Give a share, such as 0.1."
+            )
         if X_target is None:
             raise InputError("open_set finds unknown rows in a target. Pass X_target.")
         return name

@@ -15,7 +15,7 @@ _LATER_SETTINGS: dict[str, Any] = {
     "embedding_precision": "float32",
     "open_set": False,
 }
-_LATER_SETTINGS |= {"unfreeze": 0.0}  # Version 2 lacked this one too.
+_LATER_SETTINGS |= {"unfreeze": 0.0, "false_unknown_rate": 0.1}  # Version 2 lacked these too.
 #: All the arguments that version 1 had. Any others among its hyperparameters are a subclass's.
 _FIRST_SETTINGS = {
     *("num_outputs", "backbone", "pretrained", "freeze_backbone", "in_features", "bottleneck"),

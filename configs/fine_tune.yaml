@@ -7,8 +7,6 @@ model:
   warmup: 0.2
   lr: 0.001
   head_lr_scale: 1.0
-  backbone_lr_scale: 0.01
-  weight_decay: 0.0
   schedule: decay
 data:
   batch_size: 32

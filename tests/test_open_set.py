@@ -4,12 +4,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from torch.nn.functional import one_hot
 from torch.utils.data import DataLoader, TensorDataset
 
-from ckb_lightning import CKBClassifier, PairedDataModule, from_config
+from ckb_lightning import AdaptiveClassifier, CKBClassifier, PairedDataModule, from_config
 from ckb_lightning.labelling import Problem
-from ckb_lightning.labelling.novelty import novel_rows
+from ckb_lightning.labelling.novelty import novelty
 from ckb_lightning.losses import MMDTerm
 from tests.helpers import (
     RECOMMENDED,
@@ -41,7 +42,7 @@ def files(names=NAMES):
 )
 def test_only_new_classes_are_strange(counts, seed):
     (xs, ys), (xt, yt) = clusters([50] * 4, seed), clusters(counts, seed + 9, offset=0.5)
-    found = novel_rows(Problem(xs, one_hot(ys).float(), xt))
+    found = novelty(Problem(xs, one_hot(ys).float(), xt), 0.1).rows
     assert (found == (yt >= 4)).float().mean() > 0.95
 
 
@@ -112,3 +113,17 @@ def test_what_cannot_find_unknown_rows_is_refused(capsys):
     for config, cause in (("method/ckb", "needs method/recommended"), ("regression", "no classes")):
         args = fit_args(*files(np.arange(5)), "--config", config, "--config", "open_set")
         assert cause in refusal(capsys, *args)
+
+
+def test_the_rate_of_false_unknowns_is_the_users_and_the_score_ranks_the_rows():
+    (xs, ys), (xt, yt) = clusters([60] * 4, 0, spread=1.2), clusters([60] * 6, 1, 1, spread=1.2)
+    new, shares = yt.numpy() >= 4, []
+    for rate in (0.02, 0.5):
+        model = AdaptiveClassifier(
+            open_set=True, false_unknown_rate=rate, steps=100, random_state=0
+        )
+        found = model.fit(xs, ys, X_target=xt).predict(xt) == -1
+        assert np.array_equal(found, model.unknown_score(xt) > 0)
+        assert roc_auc_score(new, model.unknown_score(xt)) > 0.85 and found[~new].mean() < 2 * rate
+        shares.append(found[new].mean())
+    assert shares[1] > max(shares[0], 0.7)

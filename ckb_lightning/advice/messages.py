@@ -7,6 +7,7 @@ from ckb_lightning.errors import listing
 from ckb_lightning.labelling.diagnosis import Estimate
 
 _LABEL = "Label the 30 rows that 'ckb suggest' lists, and fit again with --data.target_labels."
+_SETTLE = "Label the rows of 'ckb suggest --count 10', and fit again with --data.target_labels."
 _SAMPLE = (
     "Label the rows of 'ckb suggest --count 100 --random true', and fit again with "
     "--data.target_labels. They show if the outcome has become more or less common."
@@ -100,6 +101,8 @@ def regression_verdict(median: list[float] | None) -> list[str]:
 
 
 def next_step(estimate: Estimate | None, has_labels: bool, adapted: bool) -> str:
+    if estimate is not None and estimate.disputed:
+        return _SETTLE
     good = (
         estimate is not None and estimate.accuracy > 0.9 and not estimate.suggests_negative_transfer
     )

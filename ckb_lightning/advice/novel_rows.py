@@ -8,8 +8,11 @@ from ckb_lightning.advice.outputs import Samples
 from ckb_lightning.labelling import Problem
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
 from ckb_lightning.labelling.ensemble import plain_float32
-from ckb_lightning.labelling.novelty import novel_rows
+from ckb_lightning.labelling.novelty import novelty
 from ckb_lightning.schema import Schema
+
+#: A group has rows this far above the threshold. Known rows that are only hard lie just above it.
+_CLEARLY = 0.5
 
 
 def novel_group(samples: Samples, schema: Schema) -> np.ndarray:
@@ -18,6 +21,8 @@ def novel_group(samples: Samples, schema: Schema) -> np.ndarray:
     if min(len(samples.source), len(samples.target)) < FEWEST_ROWS or not classes.any():
         return samples.rows[:0]
     with plain_float32(0):
-        found = novel_rows(Problem.scaled(samples.source, one_hot(classes).float(), samples.target))
-    found &= ~torch.isin(samples.scores.argmax(1), torch.tensor(schema.foreign))
-    return samples.rows[found.numpy()] if found.float().mean() > 0.05 else samples.rows[:0]
+        problem = Problem.scaled(samples.source, one_hot(classes).float(), samples.target)
+        margins = novelty(problem, 0.1).margins
+    margins[torch.isin(samples.scores.argmax(1), torch.tensor(schema.foreign))] = 0
+    grouped = (margins > _CLEARLY).float().mean() > 0.05
+    return samples.rows[(margins > 0).numpy() & bool(grouped)]

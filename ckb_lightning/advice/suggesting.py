@@ -71,7 +71,11 @@ def informative_rows(
         return rest.indices.tolist()
     embeddings, _, scores = (x.nan_to_num() for x in outputs(model, replace(target, indices=rows)))
     with plain_float32(0):
-        probabilities = scores.softmax(1) if model.task == "classification" else None
+        # Under an ambiguous shift, the model is as likely to be wrong where it is sure.
+        disputed = model.teacher and model.teacher.estimate and model.teacher.estimate.disputed
+        probabilities = (
+            scores.softmax(1) if model.task == "classification" and not disputed else None
+        )
         return rows[most_informative(embeddings, probabilities, len(first), count).numpy()].tolist()
 
 

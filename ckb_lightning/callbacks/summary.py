@@ -12,7 +12,7 @@ from ckb_lightning.advice.novel_rows import novel_group
 from ckb_lightning.advice.outputs import samples
 from ckb_lightning.callbacks.findings import Findings, warning_signs
 from ckb_lightning.data import PairedDataModule
-from ckb_lightning.labelling.diagnosis import Estimate, negative_transfer, unused_sources
+from ckb_lightning.labelling.diagnosis import Estimate, doubts, unused_sources
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.networks.embedding import FrozenBackbone
@@ -100,7 +100,7 @@ def _add_estimate(
     if estimate is not None:
         summary["estimate"] = {n: getattr(estimate, n) for n in ("accuracy", "low", "high")}
         summary["changed"], summary["estimated_gain"] = estimate.changed, estimate.gain
-        summary["warnings"] += [issue.message for issue in negative_transfer(estimate) if adapted]
+        summary["warnings"] += [issue.message for issue in doubts(estimate) if adapted]
     if context.unknown is not None:
         summary["verdict"] = messages.uncalibrated("With open_set")
     elif context.sourceless:

@@ -1,21 +1,21 @@
 """How far to move from the model that does not adapt, towards the ensemble's consensus."""
 
 import math
-from dataclasses import replace
 
 import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from ckb_lightning.labelling.diagnosis import HALF_WIDTH, Estimate
+from ckb_lightning.labelling.diagnosis import Estimate
 from ckb_lightning.labelling.evidence import Evidence, offset_axes, ramp
-from ckb_lightning.labelling.stack import Stack
+from ckb_lightning.labelling.stack import Stack, linked
 from ckb_lightning.labelling.stacking import HeldOut, loss
 
 #: So many target labels set the stack's offset and share. Any further ones are trained on.
 CALIBRATING = 200
 #: The gain in their log-likelihood that it takes to change the share.
 _CLEARLY = 4
+_FEW_ROWS = 500
 
 
 def shift(evidence: Evidence, source: Tensor, target: Tensor) -> float:
@@ -47,6 +47,8 @@ def suitability(held_out: HeldOut, classes: bool, stake: float) -> float:
     # The rows that only the class shares decide, against all those outside the commonest class.
     swayed = distance(said / (counts + 1), said, True) / (1 - (counts.max() - 1) / len(truth))
     even = 1 - ramp(float(swayed) / (count / 2) ** 0.5, 0.35, 0.55)
+    if len(truth) < _FEW_ROWS:  # Then the stack leans on those shares for want of rows alone.
+        even = max(even, ramp(float(counts.min() * count / len(truth)), 0.35, 0.45))
     # Few classes that overlap look the same whether they have moved or their shares have changed.
     recalls = (torch.eye(count)[said.argmax(1)] * truth).sum(0) / counts
     separate = 1 - 2 / count**2 * (1 - ramp(float(recalls.nanmean()), 0.85, 0.95))
@@ -69,10 +71,14 @@ def offset(scores: Tensor, answers: Tensor, classes: bool) -> Tensor:
     if not classes:
         return (answers - scores).quantile(0.5, 0) * len(answers) / (len(answers) + 3)
     found = torch.zeros(scores.shape[1])
-    for _ in range(30):  # Newton's method, for a unit normal prior on each log odds.
-        chances = (scores + found).softmax(1)
-        curvature = chances.sum(0).diag() - chances.T @ chances + 2 * torch.eye(len(found))
-        found += torch.linalg.solve(curvature, (answers - chances).sum(0) - 2 * found).clamp(-1, 1)
+    for _ in range(
+        30
+    ):  # Newton's method, with Student's prior on each log odds: some moves are huge.
+        chances, pull = (scores + found).softmax(1), 2 / (1 + found.square())
+        curvature = (chances.sum(0) + pull).diag() - chances.T @ chances
+        found += torch.linalg.solve(curvature, (answers - chances).sum(0) - pull * found).clamp(
+            -1, 1
+        )
     return found
 
 
@@ -82,17 +88,15 @@ def heed(stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None =
     stack.offset = stack.offset + offset(stack(rows), answers, classes)
     if consensus is None:
         return
-    own = stack(rows).softmax(1) if classes else stack(rows)
+    own = linked(stack(rows), classes)
     shares = [stack.share * part / 4 for part in range(5)]
     costs = {share: loss(consensus.lerp(own, share), answers, classes) for share in shares}
     if costs[best := min(costs, key=costs.__getitem__)] < costs[stack.share] - _CLEARLY:
         stack.share = settled(best)
 
 
-def blended_estimate(adapted: Estimate, chances: Tensor, share: float) -> Estimate:
+def blended_estimate(adapted: Estimate, chances: Tensor, share: float, disputed: float) -> Estimate:
     """With the ``share`` of a stack that gives the target those ``chances``."""
     accuracy = share * float(chances.amax(1).mean()) + (1 - share) * adapted.accuracy
-    moved = {name: (1 - share) * getattr(adapted, name) for name in ("changed", "gain")}
-    reach = max(HALF_WIDTH, len(chances) ** -0.5)
-    ends = {"low": max(accuracy - reach, 0.0), "high": min(accuracy + reach, 1.0)}
-    return replace(adapted, accuracy=accuracy, **ends, **moved)
+    changed, gain = (1 - share) * adapted.changed, (1 - share) * adapted.gain
+    return Estimate.around(accuracy, len(chances), changed, gain, disputed)

@@ -20,8 +20,8 @@ class Gaussian:
 
     def vote(self, problem: Problem) -> Tensor:
         source, target = problem.reduced
-        means, scatter = _moments(source, problem.labels)
-        project = _discriminant(scatter, means, 0, ridge=0.5)
+        means, scatter = moments(source, problem.labels)
+        project = discriminant(scatter, means, 0, ridge=0.5)
         distances = torch.cdist(target @ project, means @ project)
         return (problem.shares.log() - distances.square() / 2).softmax(1)
 
@@ -50,13 +50,13 @@ class Discriminant:
             )
         left, values, _ = torch.linalg.svd(target - target.mean(0), full_matrices=False)
         graph, count = Graph(normalize(left * values.sqrt())), problem.labels.shape[1]
-        anchors, known = _moments(source, problem.labels)
+        anchors, known = moments(source, problem.labels)
         labels, pull = target.new_zeros(len(target), count), 0.2 * len(target) / count
         for trust in torch.linspace(0, 1, _ROUNDS).tolist():
-            own, scatter = _moments(target, labels)
+            own, scatter = moments(target, labels)
             sizes = trust * labels.sum(0)[:, None]
             means = anchors.lerp(own, sizes / (sizes + pull))
-            project = _discriminant(known + trust * scatter, means, 0.8)
+            project = discriminant(known + trust * scatter, means, 0.8)
             rows, centres = (normalize((x - means.mean(0)) @ project) for x in (target, means))
             # With two classes, the cosines lie at the ends of their range.
             logits = rows @ centres.T / (0.06 if count > 2 else 0.3)
@@ -82,7 +82,7 @@ class Centres:
         source, target = (x / spread**0.25 for x in parts)
         target, even = target.lerp(problem.graph.mean(target), 0.35), self.assumes == "shift"
         plain, count = normalize(problem.labels.T, p=1) @ source, problem.labels.shape[1]
-        anchors, known = _moments(normalize(source), problem.labels)
+        anchors, known = moments(normalize(source), problem.labels)
         offset, bias = target.mean(0), torch.zeros(count)
         # Along the class means, an offset may be label shift. Until labels tell, it stays.
         span = _span(plain)
@@ -104,9 +104,9 @@ class Centres:
 
 def _centroid_logits(rows: Tensor, members: Tensor, anchors: Tensor, known: Tensor) -> Tensor:
     """Logits from each row's cosine to the class centres, with its own part of them left out."""
-    (own, scatter), shares, count = _moments(rows, members), members.mean(0), len(anchors)
+    (own, scatter), shares, count = moments(rows, members), members.mean(0), len(anchors)
     means = anchors.lerp(own, (shares / (shares + 1 / count))[:, None])
-    project = _discriminant(known + scatter, means, 0.9, ridge=2)
+    project = discriminant(known + scatter, means, 0.9, ridge=2)
     rows, anchors = (normalize((x - means.mean(0)) @ project) for x in (rows, anchors))
     centres = 0.6 * len(rows) / count * anchors + members.T @ rows
     products = rows @ centres.T
@@ -114,14 +114,14 @@ def _centroid_logits(rows: Tensor, members: Tensor, anchors: Tensor, known: Tens
     return (products - members) / squares.clamp_min(1e-9).sqrt() / 0.045
 
 
-def _moments(rows: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+def moments(rows: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
     """The class means, and the covariance within classes."""
     means = normalize(members.T, p=1) @ rows
     total = (rows.T * members.sum(1)) @ rows / len(rows)
     return means, total - (means.T * members.mean(0)) @ means
 
 
-def _discriminant(scatter: Tensor, means: Tensor, focus: float, ridge: float = 1) -> Tensor:
+def discriminant(scatter: Tensor, means: Tensor, focus: float, ridge: float = 1) -> Tensor:
     """Evens out the spread within classes, and shrinks by ``focus`` what does not separate them."""
     identity = torch.eye(len(scatter))
     factor = torch.linalg.cholesky(scatter + (ridge * scatter.diagonal().mean() + 1e-5) * identity)

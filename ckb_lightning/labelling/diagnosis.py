@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -31,6 +32,8 @@ class Estimate:
         high: The upper end.
         changed: Where the prediction differs from that of a network that did not adapt.
         gain: The estimate, less that for the network that did not adapt.
+        disputed: Where the class depends on whether the class shares or the whole target moved, if
+            the data cannot tell. The interval reaches so much lower.
     """
 
     accuracy: float
@@ -38,6 +41,15 @@ class Estimate:
     high: float
     changed: float
     gain: float
+    disputed: float = 0.0
+
+    @classmethod
+    def around(
+        cls, accuracy: float, rows: int, changed: float, gain: float, disputed: float
+    ) -> Self:
+        reach = max(HALF_WIDTH, rows**-0.5)  # Few rows are lucky or unlucky.
+        low, high = max(accuracy - reach - disputed, 0.0), min(accuracy + reach, 1.0)
+        return cls(accuracy, low, high, changed, gain, disputed)
 
     @property
     def suggests_negative_transfer(self) -> bool:
@@ -75,10 +87,18 @@ class Diagnosis:
 def diagnose(found: Labelling | None, estimate: Estimate | None) -> Diagnosis:
     usage = enumerate(found.usage if found else [])
     unused = unused_sources({f"Source {n} (counting from 0)": weight for n, weight in usage})
-    return Diagnosis(estimate, (negative_transfer(estimate) if estimate else []) + unused)
+    return Diagnosis(estimate, (doubts(estimate) if estimate else []) + unused)
 
 
-def negative_transfer(estimate: Estimate) -> list[Issue]:
+def doubts(estimate: Estimate) -> list[Issue]:
+    if estimate.disputed:
+        message = (
+            "Either some classes have become far more common, or the whole target has moved so "
+            "that it looks that way, and the data cannot tell which. The predictions assume the "
+            f"first. Under the second, {estimate.disputed:.0%} of them would change. Ten labels "
+            "will settle it: label the rows of 'ckb suggest --count 10', and fit again with them."
+        )
+        return [Issue("ambiguous_shift", message)]
     message = (
         f"Adapting may have done harm: it changed {estimate.changed:.0%} of the predictions, and "
         "the ensemble finds little support for the changes. A few target labels will settle it."
@@ -92,7 +112,7 @@ def unused_sources(weights: dict[str, float]) -> list[Issue]:
 
 
 def estimate_accuracy(
-    consensus: Tensor, unadapted: Tensor, predictions: Tensor | None = None
+    consensus: Tensor, unadapted: Tensor, predictions: Tensor | None = None, disputed: float = 0.0
 ) -> Estimate:
     """Of some predicted classes (m,), by default the consensus's own.
 
@@ -100,14 +120,14 @@ def estimate_accuracy(
         consensus: Class probabilities, (m, k).
         unadapted: The classes that a model gives with no adapting, (m,).
         predictions: Of any model.
+        disputed: As in ``Estimate``.
     """
     predictions = consensus.argmax(1) if predictions is None else predictions
     logits = consensus.clamp_min(1e-9).log()
     chances = (inverse_temperature(logits, expected_accuracy(consensus)) * logits).softmax(1)
     ours, plain = (float(chances.gather(1, x[:, None]).mean()) for x in (predictions, unadapted))
-    reach = max(HALF_WIDTH, len(consensus) ** -0.5)  # Few rows are lucky or unlucky.
-    low, high = max(ours - reach, 0.0), min(ours + reach, 1.0)
-    return Estimate(ours, low, high, float((predictions != unadapted).float().mean()), ours - plain)
+    changed = float((predictions != unadapted).float().mean())
+    return Estimate.around(ours, len(consensus), changed, ours - plain, disputed)
 
 
 def margin_logit(consensus: Tensor) -> float:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ckb_lightning.errors import InputError
 from ckb_lightning.labelling.learners import default_panel, source_error
-from ckb_lightning.labelling.novelty import novel_rows
+from ckb_lightning.labelling.novelty import Novelty, novelty
 from ckb_lightning.labelling.problem import Learner, Problem
 from ckb_lightning.labelling.sources import vote_by_source
 from ckb_lightning.labelling.target_labels import correct, one_hot_answers
@@ -34,6 +34,7 @@ def label(
     answers: Tensor | None = None,
     origins: Tensor | None = None,
     unknown: int | None = None,
+    false_unknown_rate: float = 0.1,
 ) -> Labelling:
     """Label the target's vectors.
 
@@ -47,6 +48,7 @@ def label(
             They may name classes that the source lacks.
         origins: With several sources, each source row's, numbered from 0.
         unknown: The index of a further class, for the rows that fit none of the source's.
+        false_unknown_rate: About what share of the known rows may get that class.
     """
     if source.ndim != 2 or source.shape[1:] != target.shape[1:] or len(labels) != len(source):
         shapes = [tuple(x.shape) for x in (source, labels, target)]
@@ -71,9 +73,9 @@ def label(
             centre, spread = labels.mean(0), labels.std(0).clamp_min(1e-12)
             known = (labels - centre) / spread
         whole = problem = Problem.scaled(source, known, target)
-        others = _other_classes(whole, answers, unknown) if classes else None  # type: ignore[arg-type]
-        if others is not None:
-            problem = Problem(whole.source, known, whole.target[~others.any(1)])
+        others = classes and _other_classes(whole, answers, unknown, false_unknown_rate)  # type: ignore[arg-type]
+        if others:
+            problem = Problem(whole.source, known, whole.target[~others[0].rows])
         if origins is not None and origins.any():
             found = vote_by_source(problem, origins.cpu(), panel, classes, seed)
         else:
@@ -81,7 +83,10 @@ def label(
 
         def widen(part: Tensor) -> Tensor:
             part = part * spread + centre
-            return part if others is None else others.index_put((~others.any(1),), part)
+            if not others:
+                return part
+            novel, shares = others
+            return novel.with_unknown(novel.classes.index_put((~novel.rows,), part), shares)
 
         found.labels, found.votes = (
             widen(found.labels),
@@ -101,18 +106,23 @@ def label(
     return found
 
 
-def _other_classes(problem: Problem, answers: Tensor, unknown: int | None) -> Tensor | None:
-    """Labels for the target rows that fit no source class, and zeros for the rest, if any do.
+def _other_classes(
+    problem: Problem, answers: Tensor, unknown: int | None, rate: float
+) -> tuple[Novelty, Tensor] | None:
+    """How far each target row is from the source's classes, and the classes for those beyond.
 
-    They are ``unknown``, or else of the new classes that some of them were answered with.
+    That is ``unknown``, or else the new classes that some such rows were answered with.
     """
     present, answers = problem.labels.any(0), answers.nan_to_num()
-    new = answers * ~present
+    new, every = answers * ~present, torch.eye(len(present))
     if (unknown is None and not new.any()) or present.sum() < 2:
         return None
-    novel = novel_rows(problem.of_present_classes(), alone=True) & ~(answers - new).any(1)
-    shares = new[novel].sum(0).sign() if unknown is None else torch.eye(len(present))[unknown]
-    return torch.outer(novel / shares.sum(), shares) if novel.any() and shares.any() else None
+    margins, classes = novelty(problem.of_present_classes(), rate)
+    found = Novelty(
+        margins.masked_fill((answers - new).any(1), -torch.inf), classes @ every[present]
+    )
+    shares = new[found.rows].sum(0).sign() if unknown is None else every[unknown]
+    return (found, shares / shares.sum()) if shares.any() else None
 
 
 @contextmanager

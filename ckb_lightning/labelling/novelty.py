@@ -1,57 +1,82 @@
-"""Finding a group of target rows that fits no class of the source."""
+"""How poorly each target row fits the source's classes, and from where it counts as unknown.
+
+This is semi-relaxed optimal transport: each class of the source sends one unit of mass to the
+target rows most like its own, and a row that receives little belongs to none of them.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ckb_lightning.labelling.clusters import discriminant, moments
 from ckb_lightning.labelling.problem import Graph, Problem
 
-#: A row is novel below this share of the source's own lower quartile of fit, up to a ceiling.
-_SHARE, _CEILING = 0.65, 0.46
-#: Rows that are only hard thin out below the threshold. A group lies well below it: under this
-#: multiple there are at least so many rows for each one that is near the threshold.
-_WELL_BELOW, _NEAR, _RATIO = 0.8, 1.2, 0.55
-#: Below this multiple, a row is novel with or without a group.
-_ALONE = 0.55
-_FEWEST_KNOWN = 10
+#: Of the transport, in units of a cosine.
+_TEMPERATURE = 0.1
+#: It is added to a row's mass, of which a fair share is 1, so that no row's logarithm dominates.
+_FLOOR = 0.1
+#: A target's known rows score this much above the source's. It was set on closed targets.
+_ALLOWANCE = 0.29
+#: So far above the threshold, the odds of being unknown are 4. Their tails are long, to be learnt.
+_SOFTNESS = 0.15
+_MOST_CALIBRATING, _FEWEST_KNOWN = 2048, 10
 
 
-def novel_rows(problem: Problem, alone: bool = False) -> Tensor:
-    """Whether each target row is in such a group, or with ``alone`` lies very far out by itself."""
+class Novelty(NamedTuple):
+    """Each target row's score less the threshold, (m,), and the source's classes for it, (m, k)."""
+
+    margins: Tensor
+    classes: Tensor
+
+    @property
+    def rows(self) -> Tensor:
+        """Whether each is unknown. None is if that would leave too few to adapt to."""
+        return (self.margins > 0) & ((self.margins <= 0).sum() >= _FEWEST_KNOWN)
+
+    def with_unknown(self, labels: Tensor, unknown: Tensor) -> Tensor:
+        """Adds the classes that share ``unknown``, (k,). They win above the threshold."""
+        odds = (1 + self.margins.abs().clamp_max(10) / _SOFTNESS) ** (2 * self.margins.sign())
+        return normalize(labels + torch.outer(labels.amax(1) * odds, unknown), p=1)
+
+
+def novelty(problem: Problem, rate: float) -> Novelty:
+    """With a threshold that about ``rate`` of the known rows exceed.
+
+    The source's rows calibrate it. They are scored against the target's classes, and so are known
+    rows under the same shift. Held-out source rows would show no shift, and set it far too low.
+    """
     *parts, spread = problem.directions
     source, target = (x / spread**0.25 for x in parts)
-    anchors = normalize(problem.labels.T @ normalize(source))
-    sample = torch.randperm(len(source))[:1000]
-    usual = _fit(source[sample], anchors, Graph(normalize(parts[0][sample] / spread**0.85)), 0)
-    # About the target's mean, its commonest class has no direction. The second view mends that.
-    plain, balanced = (_fit(target, anchors, problem.graph, balance) for balance in (0, 0.5))
-    threshold = min(_SHARE * float(usual.quantile(0.25)), _CEILING)
-    fit = torch.maximum(plain, balanced / 1.1) / max(threshold, 1e-6)
-    deep = int((fit < _WELL_BELOW).sum())
-    grouped = deep > max(_RATIO * (int((fit < _NEAR).sum()) - deep), 4)
-    found = fit < (1 if grouped else _ALONE if alone else -torch.inf)
-    return found & ((~found).sum() >= _FEWEST_KNOWN)
+    means, scatter = moments(source, problem.labels)
+    project = discriminant(scatter, means, focus=0.8)
+    known, new = source @ project, target @ project
+    # About the target's mean, its commonest class has no direction. So classes are evened out.
+    weights = _received(normalize(known) @ normalize(new - new.mean(0)).T, problem.labels).sum(1)
+    known = known - normalize(problem.labels.T, p=1).mean(0) @ known / 2
+    cosines = normalize(known) @ normalize(new - ((weights + 1) @ new) / (2 * len(new))).T
+    mass = _received(cosines, problem.labels)
+    classes = normalize(problem.graph.spread(mass) + 1e-12, p=1)
+
+    sample = torch.randperm(len(source))[:_MOST_CALIBRATING]
+    guesses = torch.eye(classes.shape[1])[classes.argmax(1)]
+    returned = _received(cosines[sample].T, guesses[:, guesses.any(0)])
+    usual = _scores(returned, Graph(normalize(parts[0][sample] / spread**0.85)))
+    margins = _scores(mass, problem.graph) - usual.quantile(1 - rate) - _ALLOWANCE
+
+    # A row that lies among the source's own is known, however little mass is left for it.
+    own = torch.cdist(source[sample], source).topk(2, largest=False).values[:, 1].quantile(1 - rate)
+    nearest = problem.graph.spread(torch.cdist(target, source).amin(1, keepdim=True))[:, 0]
+    return Novelty(margins.minimum(10 * (nearest / own.clamp_min(1e-9) - 1)), classes)
 
 
-def _fit(rows: Tensor, anchors: Tensor, graph: Graph, balance: float) -> Tensor:
-    """Each row's cosine to its nearest class, smoothed, as a share of a typical class's best.
-
-    A class lies midway between the source's and the rows most like it. ``balance`` moves the
-    origin from the rows' mean towards the mean of those classes.
-    """
-    count, known, origin, centres = len(anchors), len(rows), rows.mean(0), anchors
-    for parts in (3, 2):  # A third of a class's share, and then half of it.
-        cosines = graph.spread(normalize(rows - origin) @ (centres + anchors).T)
-        cores = cosines.topk(_some(known // (parts * count), rows), 0).indices
-        members = torch.zeros_like(cosines).scatter_(0, cores, 1 / len(cores)).T
-        origin = origin.lerp((members @ rows).mean(0), balance)
-        points = normalize(rows - origin)
-        cosines = points @ (centres := normalize(normalize(members @ points) + anchors)).T
-        level = cosines.topk(_some(len(rows) // (6 * count), rows), 0).values.mean(0).median()
-        fit = graph.spread(cosines.amax(1, keepdim=True))[:, 0] / level.clamp_min(1e-6)
-        known = int((fit > 0.42).sum())
-    return fit
+def _received(cosines: Tensor, labels: Tensor) -> Tensor:
+    """The mass that each column gets from each class of the rows. On average, it sums to 1."""
+    plan = (cosines / _TEMPERATURE).softmax(1)
+    return plan.T @ (labels / labels.sum(0)) * cosines.shape[1] / labels.shape[1]
 
 
-def _some(count: int, rows: Tensor) -> int:
-    return min(max(count, 3), len(rows))
+def _scores(mass: Tensor, graph: Graph) -> Tensor:
+    """Neighbours are of one class, so they share their scores."""
+    return -graph.spread(graph.spread((mass.amax(1, keepdim=True) + _FLOOR).log()))[:, 0]

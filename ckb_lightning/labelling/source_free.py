@@ -6,19 +6,25 @@ from torch.nn.functional import normalize
 
 from ckb_lightning.labelling.clusters import Centres, Discriminant
 from ckb_lightning.labelling.ensemble import plain_float32
-from ckb_lightning.labelling.evidence import Evidence, Weighing, modularity_gap, ramp
+from ckb_lightning.labelling.evidence import Evidence, Weighing, modularity_gap, ramp, skew, support
 from ckb_lightning.labelling.problem import Problem
 from ckb_lightning.labelling.target_labels import correct, one_hot_answers
 from ckb_lightning.labelling.voting import Labelling
 
-#: The model's own share of the consensus. No test of overlap is possible without the source.
-_UNADAPTED = 0.5
-#: The share of the rest that "absent classes" has without any modularity_gap.
+#: The most weight that the learners get. Without the source, no test of overlap is possible.
+_ADAPTED = 0.5
+#: The share of it that "absent classes" has without any gap in modularity.
 _ABSENT = 0.35
+#: Learners that all start from one model's labels agree more readily, so a skew asks for more.
+_RULE = Weighing(support=(0.05, 0.15), skew=0.6)
 
 
 def relabel(
-    target: Tensor, logits: Tensor, answers: Tensor | None = None, seed: int = 0
+    target: Tensor,
+    logits: Tensor,
+    answers: Tensor | None = None,
+    seed: int = 0,
+    shares: Tensor | None = None,
 ) -> Labelling:
     """Improve a classifier's predictions by the target's own clusters.
 
@@ -29,6 +35,7 @@ def relabel(
         logits: Its scores for them, (m, k).
         answers: True class indices of some rows, and -1 for the rest.
         seed: Of the learners' random choices.
+        shares: Of the classes in the model's source. By default they are equal.
     """
     with plain_float32(seed):
         logits = logits.detach().cpu().float()
@@ -50,12 +57,15 @@ def relabel(
         votes["columns"] = Discriminant("columns").vote(problem)
         votes["covariance"] = Discriminant("covariance").vote(problem)
         votes["equal_shares"] = Centres("shift").vote(problem)
-        rule, evidence = Weighing(), Evidence(0.0, modularity_gap=modularity_gap(problem, votes))
-        absent = _ABSENT + (rule.absent - _ABSENT) * ramp(
-            evidence.modularity_gap, *rule.modularity_gap
+        adapted = {name: votes[name] for name in ("columns", "covariance", "equal_shares")}
+        skewed = skew({"source_only": plain}, problem.shares if shares is None else shares)
+        evidence = Evidence(
+            0.0, None, skewed, support(problem, adapted), modularity_gap(problem, votes)
         )
-        weights = dict.fromkeys(votes, (1 - _UNADAPTED) * (1 - absent) / 3)
-        weights |= {"source_only": _UNADAPTED, "absent_classes": (1 - _UNADAPTED) * absent}
+        gap = ramp(evidence.modularity_gap, *_RULE.modularity_gap)
+        absent, moved = _ABSENT + (_RULE.absent - _ABSENT) * gap, _ADAPTED * evidence.trust(_RULE)
+        weights = dict.fromkeys(votes, moved * (1 - absent) / 3)
+        weights |= {"source_only": 1 - moved, "absent_classes": moved * absent}
         found = Labelling.of(votes, weights, evidence)
         if given is not None:
             found.labels, found.weights, _ = correct(problem, votes, weights, given, True)

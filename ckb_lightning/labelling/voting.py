@@ -15,6 +15,8 @@ from ckb_lightning.labelling.problem import Assumption, Learner, Problem
 
 #: Past so many, 400 steps do not train a network, and too few rows show each class's share.
 MANY_CLASSES = 100
+#: On fewer rows than this, learners differ in any case.
+_AMBIGUOUS = 0.3
 
 
 @dataclass
@@ -50,6 +52,16 @@ class Labelling:
     def unadapted(self) -> Tensor:
         """The classes by ``source_only``, or in an ensemble without it by the consensus."""
         return self.votes.get("source_only", self.labels).argmax(1)
+
+    def disputed(self, predictions: Tensor, adaptation: float = 1.0) -> float:
+        """``Estimate.disputed``, where the consensus could have the share ``adaptation``.
+
+        With no share at all, the source is of a kind whose classes do not move as clusters.
+        """
+        rival = self.votes.get("columns", self.labels).argmax(1)  # It takes out any offset.
+        doubt = min(2 * (1 - adaptation * self.evidence.trust()), 2 * adaptation, 1)
+        share = doubt * float((rival != predictions).float().mean())
+        return share if share > _AMBIGUOUS else 0.0
 
 
 def take_votes(

@@ -93,8 +93,9 @@ class AdaptationModule(LightningModule):
         schedule: Literal["constant", "inverse", "decay"] | None = None,
         embedding_precision: Literal["auto", "float32", "bfloat16"] = "auto",
         open_set: bool = False,
-        unfreeze: float = 0.0,
         num_outputs: int | None = None,
+        unfreeze: float = 0.0,
+        false_unknown_rate: float = 0.1,
     ) -> None:
         """The objective, the layers and the optimiser are the paper's by default.
 
@@ -141,8 +142,10 @@ class AdaptationModule(LightningModule):
                 processor has it.
             open_set: Add the class ``unknown``, for target rows that fit none of the source's. It
                 needs the terms of ``method/recommended``.
-            unfreeze: The share of the run for which a backbone that learns keeps its weights.
             num_outputs: Another name for ``num_classes``.
+            unfreeze: The share of the run for which a backbone that learns keeps its weights.
+            false_unknown_rate: With ``open_set``, about what share of the known rows may be called
+                unknown. A higher one finds more of those that are.
         """
         given = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()
@@ -236,7 +239,10 @@ class AdaptationModule(LightningModule):
         groups = self.network.backbone.parameters(), self._head_parameters()
         settings = {**self.hparams, "backbone": self._objects["backbone"]}
         fine_tunes = self.objective.context.fine_tunes
-        return build_optimizer(*groups, settings, self.run_length, self._fit_trainer(), fine_tunes)
+        normed = any(map(has_statistics, self.network.backbone.modules()))
+        return build_optimizer(
+            *groups, settings, self.run_length, self._fit_trainer(), fine_tunes, normed
+        )
 
     def configure_callbacks(self) -> list[Callback]:
         """A module that wraps or subclasses this one includes these among its own."""

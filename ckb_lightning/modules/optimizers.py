@@ -21,18 +21,19 @@ def build_optimizer(
     steps: Callable[[], int],
     trainer: Trainer | None,
     fine_tunes: bool = False,
+    normed: bool = True,
 ) -> dict[str, Any]:
     """What ``configure_optimizers`` returns. ``steps`` gives the length of the run.
 
-    Self-training ``fine_tunes`` a pretrained batch-norm backbone. The paper's rates are too low.
+    A run that ``fine_tunes`` has rates of its own, by whether the backbone is batch-``normed``.
     """
     backbone = list(backbone)
     paper: dict[str, Any] = dict(zip(_SETTINGS, _PAPER[settings["optimizer"]], strict=True))
     if fine_tunes and settings["optimizer"] == "adam":
         # Behind batch norm only a step's size against the weights' matters, and that varies widely.
         sizes = torch.stack([p.detach().square().mean().sqrt() for p in backbone if p.ndim > 1])
-        scale = min(4 * float(sizes.median()), 1)
-        paper |= {"lr": 1e-3, "backbone_lr_scale": scale, "head_lr_scale": 1, "weight_decay": 1e-4}
+        scale, decay = (min(4 * float(sizes.median()), 1), 1e-4) if normed else (0.01, 0)
+        paper |= {"lr": 1e-3, "backbone_lr_scale": scale, "head_lr_scale": 1, "weight_decay": decay}
     chosen = paper | {name: settings[name] for name in _SETTINGS if settings[name] is not None}
     from_scratch = settings["backbone"] == "lenet" or not settings["pretrained"]
     if from_scratch and settings["backbone_lr_scale"] is None:

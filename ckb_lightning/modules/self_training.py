@@ -235,7 +235,7 @@ class ModelSelfTraining(Callback):
         source, target = _embed_domains(trainer, embed, sizes, seed)
         if source is None:
             teacher = Teacher.fit_without_source(
-                target := _with_labels(target, True), progress, seed
+                target := _with_labels(target, True), progress, seed, model.schema.counts
             )
             teacher.stack = _carried_over(model.network.stack, target, teacher.adapts)
             return teacher
@@ -246,7 +246,8 @@ class ModelSelfTraining(Callback):
         estimator: Any = AdaptiveRegressor(learners, **common)
         if context.classification:
             opens = {"open_set": context.unknown is not None, "unknown_label": context.unknown}
-            estimator = AdaptiveClassifier(learners, **common, **opens)
+            rate = model.hparams["false_unknown_rate"]
+            estimator = AdaptiveClassifier(learners, **common, **opens, false_unknown_rate=rate)
         scale = copy.deepcopy(model.network.labels).cpu().float()
         source, target = (_with_labels(x, context.classification, scale) for x in (source, target))
         teacher = Teacher.fit(estimator, source, target, progress)

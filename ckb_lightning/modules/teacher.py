@@ -88,14 +88,18 @@ class Teacher:
         return replace(teacher, stack=stack, confidence=estimator._confidence if stack else None)
 
     @classmethod
-    def fit_without_source(cls, target: Embedded, progress: float, seed: int) -> Self:
+    def fit_without_source(
+        cls, target: Embedded, progress: float, seed: int, counts: list[int]
+    ) -> Self:
+        """``counts`` are the rows of each class in the model's source, if they are known."""
         if len(target.embeddings.unique(dim=0)) < FEWEST_ROWS:
             warn(
                 f"The target has fewer than {FEWEST_ROWS} distinct rows, which is too few to adapt "
                 "to. The model stays as it was."
             )
             return cls(progress)
-        labels = relabel(target.embeddings, target.scores, target.labels, seed).labels
+        shares = torch.tensor(counts) / sum(counts) if sum(counts) else None
+        labels = relabel(target.embeddings, target.scores, target.labels, seed, shares).labels
         with plain_float32(seed):
             network = distil(target.embeddings, labels, True, 400)
         return cls(
