@@ -31,8 +31,8 @@ _PREPROCESSING = {
     "255, clip and round. An image of other than one or three bands keeps them all.",
     "vectors": "Pass the numbers as they stand in the file. Standardisation is inside the model.",
     "signals": "Pass (channels, time) as they were measured. Bridge drop-outs with straight "
-    "lines, and repeat a short signal until it is long enough. Standardisation is inside the "
-    "model.",
+    "lines, and repeat a short signal until it is long enough. Cut a long one into windows. "
+    "Standardisation is inside the model.",
     "texts": "Normalise the text to NFC and strip it. Encode it with the tokenizers library and "
     "the file named in 'tokenizer', which cuts long texts. Pad each batch on the right with the "
     "id in 'padding'.",
@@ -166,7 +166,7 @@ def _describe(schema: Schema) -> dict[str, Any]:
         "classes" if classes else "outputs": schema.outputs,
         **({"unknown": schema.unknown} if schema.unknown else {}),
         "columns": schema.columns,
-        **({"pixel_range": schema.pixel_range} if schema.pixel_range else {}),
+        **({"pixel_range": schema.pixel_range[:2]} if schema.pixel_range else {}),
         "preprocessing": _PREPROCESSING[schema.kind],
     } | _encoding(schema)
 

@@ -74,8 +74,9 @@ class Schema:
         folders: The class that the source's list gives the images of each folder.
         added: The classes that ``target_labels`` or a later source gave. They follow the first's.
         unknown: The name of the output for rows that fit no class, if there is one.
-        pixel_range: The values that are black and white in images of over 8 bits. It is empty if
-            the fit had none. With None, each image goes by its format.
+        pixel_range: The values that are black and white in images of over 8 bits, and a third
+            that a plausible image reaches. It is empty if the fit had no such images. With None,
+            each image goes by its format.
     """
 
     task: Task

@@ -82,6 +82,11 @@ def test_a_darker_target_stays_darker_and_one_image_is_read_as_its_set():
     torch.testing.assert_close(alone, among, atol=1e-5, rtol=0)
     with pytest.raises(InputError, match="the model reads 0 to 4095"):
         model.predict(folder("other", bits(16)))
+    folder("weak", lambda x: bits(7)(x))
+    with pytest.warns(UserWarning, match="2 input.*gave no prediction"):
+        found = model.predict(["t/dim/1.tif", "other/full/0.tif", "weak/full/0.tif"])
+    assert found.predictions[1:] == [None, None]
+    torch.testing.assert_close(model.predict(Image.open("t/dim/1.tif")).embeddings[0], alone)
 
 
 def test_gaps_and_a_hot_pixel_do_not_set_the_scale():
@@ -90,7 +95,7 @@ def test_gaps_and_a_hot_pixel_do_not_set_the_scale():
         x[0, :20], x[1, :20], x[2, 0] = -9999, np.nan, 60_000
         return x
 
-    assert PairedDataModule(*(folder(x, spoilt) for x in "st")).schema.pixel_range == [0, 1]
+    assert PairedDataModule(*(folder(x, spoilt) for x in "st")).schema.pixel_range[:2] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -112,6 +117,10 @@ LAYOUTS = {
         path, x, photometric="minisblack", planarconfig="separate"
     ),
     "pages": lambda path, x: tifffile.imwrite(path, x, imagej=True, metadata={"axes": "CYX"}),
+    "a plain array": lambda path, x: tifffile.imwrite(path, x, photometric="minisblack"),
+    "with bands last": lambda path, x: tifffile.imwrite(
+        path, x.transpose(1, 2, 0), photometric="minisblack"
+    ),
     "infrared": lambda path, x: tifffile.imwrite(
         path, np.uint8(x >> 4).transpose(1, 2, 0), photometric="rgb", extrasamples=["unspecified"]
     ),
@@ -158,3 +167,12 @@ def test_an_array_of_bytes_is_read_like_its_files(form, images):
     np.testing.assert_array_equal(seen(data, "source"), seen(data))
     expected = model.predict(paths).probabilities
     torch.testing.assert_close(model.predict(last).probabilities, expected, atol=0.01, rtol=0)
+
+
+def test_grey_bytes_are_images_and_floats_with_channels_last_are_explained():
+    grey, labels = np.uint8(255 * np.stack([RAMP, RAMP.T] * 4)), np.arange(8) % 2
+    model = fitted(small_model(backbone="lenet"), PairedDataModule((grey, labels), grey, 8), 20)
+    assert model.schema.kind == "images" and model.predict(grey).predictions == ["0", "1"] * 4
+    floats = np.zeros((8, 32, 32, 3), "float32")
+    with pytest.raises(InputError, match="as uint8"):
+        fitted(small_model(backbone="test_vit"), PairedDataModule((floats, labels), floats, 8))

@@ -220,6 +220,8 @@ def test_signals_of_different_lengths_and_with_drop_outs(form):
     torch.testing.assert_close(
         run.model.predict(rows[5]).embeddings[0], found.embeddings[5], atol=1e-4, rtol=0
     )
+    beside_a_long_one = run.model.predict([*rows, np.tile(rows[0], 9)]).embeddings
+    torch.testing.assert_close(beside_a_long_one[:-1], found.embeddings, atol=1e-4, rtol=0)
     bridged = run.data.domain("source").rows.array[0, 0, 9:15]
     np.testing.assert_allclose(bridged, np.linspace(*signals[0, 0, [9, 14]], 6), atol=1e-6)
 

@@ -96,6 +96,7 @@ def _card(domain: Domain, row: int) -> dict[str, Any]:
         }
     values = domain.rows.take(np.array([row]))[0]
     if domain.rows.kind == "signals":
+        values = values[:, ~values[0].isnan()]
         lines = values[:9, :: -(-values.shape[1] // 150)]
         lines = 1 - (lines - lines.min()) / (lines.max() - lines.min()).clamp_min(1e-12)
         points = (enumerate(line.tolist()) for line in lines)

@@ -23,7 +23,6 @@ from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers import pixel_ranges, read
 from ckb_lightning.readers.answers import Answers, read_answers
 from ckb_lightning.readers.domain import Domain, ReadOptions
-from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.labels import encode
 from ckb_lightning.readers.overview import overview, shared_share
 from ckb_lightning.readers.several import as_sources, read_sources
@@ -191,7 +190,9 @@ class PairedDataModule(LightningDataModule):
         options = replace(self._options(role), regression=task == "regression")
         options = replace(options, image_shape=(3, size, size), vectors=backbone in (None, "none"))
         own = isinstance(backbone, torch.nn.Module)
-        options = replace(options, tensors=own or options.vectors, finds_bands=not classes)
+        options = replace(
+            options, tensors=own or options.vectors or backbone == "rocket", finds_bands=not classes
+        )
         domain = self._read(role, options)
         if classes:
             schema = replace(read.form_of(domain, task), outputs=list(classes))
@@ -201,7 +202,7 @@ class PairedDataModule(LightningDataModule):
                 labels = encode(domain, schema, strict=True)
                 held_out = self._hold_out(domain, prepare(domain, False), labels)[1].indices
             read.learn_scaling(schema, domain, held_out)
-        if isinstance(domain.rows, ImageRows):
+        if schema.kind == "images":
             domains = [domain]
             if role == "source" and self.target is not None:
                 domains.append(

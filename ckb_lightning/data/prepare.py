@@ -117,7 +117,7 @@ def _embedded(domain: Domain, rows: ImageRows, embed: Embedder) -> tuple[Rows, d
 
     files = [file_digest(path) for path in rows.paths]
     weights, preprocessing = embed.identity(rows.shape)
-    cache = FeatureCache(weights, preprocessing + (f" {rows.limits}" if rows.limits else ""))
+    cache = FeatureCache(weights, preprocessing + (f" {rows.limits[:2]}" if rows.limits else ""))
     with _progress("Embedding", domain, len(rows)) as bar:
         found = cache.fill(files, compute)
     digests = {index: found[file].pixels for index, file in enumerate(files) if file in found}

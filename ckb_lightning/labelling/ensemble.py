@@ -95,7 +95,7 @@ def label(
         if answers is not None and answers.isfinite().any():
             answers = answers.cpu().float().reshape(found.labels.shape)
             found.labels, found.weights, found.foretold = correct(
-                whole, found.votes, found.weights, answers, classes
+                whole, found.votes, found.weights, answers, classes, found.evidence.trust()
             )
         if not classes:
             gaps = (found.weights[n] * (v - found.labels).square() for n, v in found.votes.items())

@@ -68,5 +68,7 @@ def relabel(
         weights |= {"source_only": 1 - moved, "absent_classes": moved * absent}
         found = Labelling.of(votes, weights, evidence)
         if given is not None:
-            found.labels, found.weights, _ = correct(problem, votes, weights, given, True)
+            found.labels, found.weights, _ = correct(
+                problem, votes, weights, given, True, evidence.trust(_RULE)
+            )
     return found

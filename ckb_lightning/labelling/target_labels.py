@@ -28,10 +28,12 @@ def correct(
     weights: Mapping[str, float],
     answers: Tensor,
     classes: bool,
+    trust: float = 1.0,
 ) -> tuple[Tensor, dict[str, float], Tensor]:
     """The consensus and the learners' weights, given ``answers``: (m, k), NaN where unknown.
 
     The third result is what each answered row's consensus would be from the other answers alone.
+    With no ``trust`` in the adapting learners, the weights were a guess, and answers count thrice.
     """
     rows = answers.isfinite().all(1).nonzero()[:, 0]
     known, stacked = answers[rows], torch.stack(list(votes.values()))
@@ -40,7 +42,8 @@ def correct(
     else:
         fit = -len(rows) * ((stacked[:, rows] - known).square().mean((1, 2)) + 1e-9).log()
     shares = (
-        (torch.tensor([weights[name] for name in votes]) + 0.03).log() + _LIKELIHOOD_WEIGHT * fit
+        (torch.tensor([weights[name] for name in votes]) + 0.03).log()
+        + _LIKELIHOOD_WEIGHT * (3 - 2 * trust) * fit
     ).softmax(0)
     consensus = torch.einsum("l,lmk->mk", shares, stacked)
     kernel = _kernel(problem.smoothed, list(stacked) if classes else [], rows) + (

@@ -76,11 +76,19 @@ def predict(
 def report_failures(domain: Domain, failed: list[int]) -> None:
     name = domain.rows.problem if isinstance(domain.rows, ImageRows) else domain.item
     names = listing([*map(name, failed[:5]), *failed[5:]])
+    if len(failed) == len(domain) > 1:
+        raise InputError(f"No input of {domain.name} gave a prediction: {names}. Check them.")
     warn(f"{len(failed)} input(s) gave no prediction, and their rows are empty: {names}.")
 
 
 def _as_batch(inputs: Tensor, schema: Schema) -> Tensor:
     batch = inputs[None] if inputs.ndim == len(schema.shape) else inputs
+    if (
+        schema.kind == "images"
+        and inputs.ndim == 3
+        and min(inputs.shape[::2]) > max(schema.shape[0], 4)
+    ):
+        batch = inputs[:, None]  # Several grey images.
     batch = channels_first(batch) if schema.kind == "images" and batch.ndim == 4 else batch
     plain = schema.kind == "images" and schema.shape[0] in (1, 3)
     widths = (1, 3) if plain else schema.shape[:1]

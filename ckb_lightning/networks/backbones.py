@@ -160,6 +160,12 @@ def check_takes(name: Any, takes: str, schema: Schema) -> None:
     """Refuse a named backbone for data of another kind. A dataset's tensors may be anything."""
     kind = "vectors" if len(schema.shape) == 1 and schema.kind != "texts" else schema.kind
     named = isinstance(name, str) and name != "none"
+    if named and len(schema.shape) == 3 and schema.shape[0] > 16 >= schema.shape[2]:
+        raise InputError(
+            f"The images have the shape {schema.shape}. Pass them as uint8, or as floats of "
+            "(channels, height, width) that are prepared for the backbone. Save images of over 8 "
+            "bits as PNG or TIFF files."
+        )
     if (named or kind == "texts") and kind not in (takes, "tensors"):
         best = ENCODERS.get(kind)
         raise InputError(

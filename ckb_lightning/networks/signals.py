@@ -29,10 +29,14 @@ class RandomKernels(nn.Module):
         self.register_buffer("biases", 0.3 * torch.randn(*shape[:2], generator=generator))
 
     def forward(self, signals: Tensor) -> Tensor:
-        pooled = []
+        """A signal may end early, in NaN."""
+        inside, pooled = ~signals[:, :1].isnan(), []
+        lengths = inside.sum(2, keepdim=True).clamp_min(1)
+        places = torch.arange(signals.shape[2], device=signals.device).minimum(lengths - 1)
+        signals = signals.gather(2, places.expand_as(signals))
         for number, step in enumerate(_DILATIONS):
             edge = step * (_LENGTH // 2)
             padded = nn.functional.pad(signals, (edge, edge), mode="replicate")
             found = conv1d(padded, self.kernels[number], self.biases[number], dilation=step).relu()
-            pooled += [found.mean(2), found.amax(2)]
+            pooled += [(found * inside).sum(2) / lengths[..., 0], (found * inside).amax(2)]
         return torch.cat(pooled, 1).log1p()

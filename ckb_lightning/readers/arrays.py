@@ -49,7 +49,7 @@ def from_arrays(path: Path, found: dict[str, Any], options: ReadOptions) -> Doma
     """From ``features``, dense or sparse, and any ``labels`` and ``classes``."""
     features, labels = found["features"], found.get("labels")
     is_sparse = not isinstance(features, np.ndarray)
-    if are_images(features):
+    if are_images(features) and not (options.tensors and features.ndim == 3):
         domain = Domain(str(path), ByteImageRows(features, options.image_shape))
         return _with_labels(domain, labels, found, options)
     if is_sparse:
@@ -67,7 +67,10 @@ def from_arrays(path: Path, found: dict[str, Any], options: ReadOptions) -> Doma
 
 
 def are_images(features: Any) -> bool:
-    return features.ndim == 4 and features.dtype == np.uint8 and sorted(features.shape[1:])[1] > 1
+    """Bytes with four axes are, and so are those with three if both sides have 16 pixels."""
+    sides = sorted(features.shape[1:])[-2:]
+    least = {3: 16, 4: 2}.get(features.ndim)
+    return least is not None and str(features.dtype).endswith("uint8") and sides[0] >= least
 
 
 def _with_labels(
@@ -248,11 +251,14 @@ def _check_finite(path: Path, features: np.ndarray) -> None:
         block = block.reshape(len(block), -1)
         with np.errstate(over="ignore"):
             bad = ~np.isfinite(block.astype(np.float32))
+        if features.ndim == 3:  # It marks the end of a signal.
+            bad &= ~np.isnan(block)
         if bad.any():
             row, column = np.argwhere(bad)[0]
             raise InputError(
                 f"{path} holds {block[row, column]} at row {start + row}, column {column} "
-                "(counting from 0). Replace NaN, infinite and huge values, or remove their rows."
+                "(counting from 0). Replace NaN, infinite and huge values, or remove their rows. "
+                "Signals that are filled up with NaN need an axis for their channels."
             )
 
 

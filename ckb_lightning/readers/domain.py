@@ -38,6 +38,8 @@ class Rows(ABC):
     shape: list[int]
     #: Whether fetching is so cheap that worker processes would only slow it down.
     in_memory = False
+    #: For images of over 8 bits, a ``Schema.pixel_range`` or its first two values.
+    limits: Sequence[float] | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -49,6 +51,10 @@ class Rows(ABC):
     def pixels(self, indices: np.ndarray) -> Tensor | None:
         """The same as bytes, if they are images and all can be read."""
         return None
+
+    def extents(self) -> np.ndarray:
+        """The lowest and the highest value of each image that has over 8 bits, as (n, 2)."""
+        return np.empty((0, 2))
 
     def numbers(self) -> np.ndarray:
         """All of a table's encoded columns. Other data has none."""

@@ -77,7 +77,8 @@ def _read(path: str, use: Callable[[Image.Image | np.ndarray], Any]) -> Any:
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 warn(
                     f"Some images in {os.path.dirname(path)} have several pages or frames. Only "
-                    "the first is read: save the others as files of their own."
+                    "the first is read: save the others as files of their own, or if they are "
+                    "bands, as the samples of one TIFF page."
                 )
             return use(image)
     except Image.DecompressionBombError:
@@ -90,7 +91,7 @@ def _read(path: str, use: Callable[[Image.Image | np.ndarray], Any]) -> Any:
         return first_line(error)
 
 
-def _extent(image: Image.Image | np.ndarray) -> tuple[float, float] | None:
+def extent_of(image: Image.Image | np.ndarray) -> tuple[float, float] | None:
     if isinstance(image, np.ndarray):
         return intensities.extent(image)
     deep = intensities.is_deep_grey(image)
@@ -98,17 +99,12 @@ def _extent(image: Image.Image | np.ndarray) -> tuple[float, float] | None:
 
 
 class ImageRows(Rows):
-    """Image files. An unreadable one becomes a row of NaN, so that it costs no other row.
-
-    Attributes:
-        limits: The values that are black and white in those of over 8 bits. See ``pixel_ranges``.
-    """
+    """Image files. An unreadable one becomes a row of NaN, so that it costs no other row."""
 
     kind = "images"
 
     def __init__(self, paths: Sequence[str], shape: Sequence[int]) -> None:
         self.paths, self.shape = paths, list(shape)
-        self.limits: Sequence[float] | None = None
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -117,10 +113,11 @@ class ImageRows(Rows):
         """Each file's pixels as bytes, or what is wrong with it."""
         return self._each(indices, self._pixels)
 
-    def extents(self, indices: Sequence[int]) -> np.ndarray:
-        """The lowest and the highest value of each that has over 8 bits, as (n, 2)."""
-        others = [i for i in indices if not self.paths[i].lower().endswith((".jpg", ".jpeg"))]
-        found = np.array([x for x in self._each(others, _extent) if isinstance(x, tuple)])
+    def extents(self) -> np.ndarray:
+        others = [
+            i for i, path in enumerate(self.paths) if not path.lower().endswith((".jpg", ".jpeg"))
+        ]
+        found = np.array([x for x in self._each(others, extent_of) if isinstance(x, tuple)])
         return found[np.isfinite(found).all(1)] if len(found) else np.empty((0, 2))
 
     def bands(self) -> int:
@@ -174,7 +171,10 @@ class ByteImageRows(Rows):
     kind = "images"
 
     def __init__(self, array: np.ndarray, shape: Sequence[int]) -> None:
-        self.array, self.shape = channels_first(array), list(shape)
+        self.array, self.shape = (
+            channels_first(array[:, None] if array.ndim == 3 else array),
+            list(shape),
+        )
         if self.array.shape[1] not in (1, 3, 4):
             raise InputError(
                 f"The images have the shape {array.shape}. Give (n, height, width, channels) or "

@@ -1,13 +1,14 @@
 """Images of over 8 bits or over three bands, from microscopes, scanners and satellites."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from ckb_lightning.errors import require
+from ckb_lightning.errors import InputError, require
 
 MOST_BANDS = 16
 #: TIFF's tags.
@@ -32,7 +33,13 @@ def loses_bands(image: Image.Image) -> bool:
     deep_colour = _tag(image, _SAMPLES, 1) > 1 and _bits(image) > 8
     unnamed_band = _tag(image, _EXTRA_SAMPLES) == (0,)
     text = str(_tag(image, _DESCRIPTION, ""))
-    paged = ("channels=" in text or "<OME" in text) and getattr(image, "is_animated", False)
+    sizes = re.match(r'{"shape": \[(\d+), (\d+), (\d+)\]', text)  # As tifffile saves any array.
+    paged = (
+        "channels=" in text
+        or "<OME" in text
+        or (sizes and min(map(int, sizes.groups())) <= MOST_BANDS)
+    )
+    paged = bool(paged) and getattr(image, "is_animated", False)
     return image.format == "TIFF" and (deep_colour or unnamed_band or paged)
 
 
@@ -47,8 +54,11 @@ def band_values(file: IO[bytes], is_png: bool, most_pixels: int) -> np.ndarray:
         series = tiff.series[0]
         if series.size > 3 * most_pixels:
             raise Image.DecompressionBombError
-        first = tuple(slice(None) if axis in "CSYX" else 0 for axis in series.axes)
-        axes = [axis for axis in series.axes if axis in "CSYX"]
+        named = series.axes
+        if named == "QYX" and min(series.shape) <= MOST_BANDS:  # Its axes were saved with no names.
+            named = "YXS" if series.shape[2] < series.shape[0] else "SYX"
+        first = tuple(slice(None) if axis in "CSYX" else 0 for axis in named)
+        axes = [axis for axis in named if axis in "CSYX"]
         values = np.moveaxis(series.asarray()[first], (axes.index("Y"), axes.index("X")), (-2, -1))
         has_alpha = any(series.keyframe.extrasamples[-1:])
     values = values.reshape(-1, *values.shape[-2:]).astype(np.float32)
@@ -84,7 +94,14 @@ def format_range(image: Image.Image, values: np.ndarray) -> list[float]:
 
 
 def as_bytes(values: np.ndarray, limits: Sequence[float]) -> np.ndarray:
-    """A pixel with no value is black."""
+    """A pixel with no value is black. With a model's three ``limits``, another scale is refused."""
+    if len(limits) == 3:
+        (low, high), (black, white, least) = extent(values), limits
+        if high > 2 * white - black or low < 2 * black - white or low < high < least:
+            raise InputError(
+                f"values from {low:g} to {high:g}, where the model reads {black:g} to {white:g}; "
+                "save it on that scale, or fit a new model"
+            )
     scaled = np.nan_to_num((values - limits[0]) / (limits[1] - limits[0]), posinf=0, neginf=0)
     return (scaled.clip(0, 1) * 255).round().astype(np.uint8)
 

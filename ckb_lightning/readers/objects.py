@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
@@ -31,6 +32,8 @@ def read_object(data: Any, options: ReadOptions) -> Domain:
     if isinstance(data, list) and all(isinstance(x, tuple) and len(x) == 2 for x in data):
         apart = [x for x, _ in data], [y for _, y in data]
         data = apart if _are_signals(apart[0], options) else data
+    if isinstance(data, Image.Image):
+        data = [data]
     listed = isinstance(data, tuple) and len(data) == 2 and _are_signals(data[0], options)
     inputs, labels = data if listed or _is_pair(data) else (data, None)
     name = Path(f"the {'source' if options.is_source else 'target'} {type(inputs).__name__}")
@@ -38,8 +41,11 @@ def read_object(data: Any, options: ReadOptions) -> Domain:
     if _are_signals(inputs, options):
         inputs = signals.stacked(name, list(map(as_array, inputs)), options)
         options = replace(options, vectors=False, channels_last=bool(options.channels_last))
-    images = str(getattr(inputs, "dtype", "")).endswith("uint8") and inputs.ndim == 4
-    images = images and not options.tensors
+    images = (
+        isinstance(inputs, np.ndarray | Tensor)
+        and arrays.are_images(inputs)
+        and not options.tensors
+    )
     if images or (isinstance(inputs, Tensor) and inputs.ndim <= 3 and inputs.is_floating_point()):
         inputs = as_array(inputs)
     if (frame := _as_frame(name, inputs, options)) is not None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ckb_lightning.errors import InputError, InputWarning, suggestion
 from ckb_lightning.readers import arrays, sheets, sparse, tables, wild
@@ -23,6 +24,8 @@ from ckb_lightning.readers.text import read_text
 from ckb_lightning.robust import compressed, knees
 from ckb_lightning.schema import Schema, Task
 
+#: A column beside a text is scaled up by 1 plus this many times its correlation with the label.
+_BOOST = 8
 _LISTS = (".txt", ".lst", ".list", ".dat", ".data", "")
 _TABLES = (".csv", ".tsv", ".tab", *sheets.PARQUET, *sheets.WORKBOOKS, *_LISTS)
 
@@ -119,7 +122,7 @@ def options_for(schema: Schema, options: ReadOptions) -> ReadOptions:
         image_shape=schema.shape if schema.kind == "images" else options.image_shape,
         width=schema.shape[0] if vectors else None,
         vectors=vectors,
-        tensors=schema.kind == "tensors",
+        tensors=schema.kind != "images",
         steps=schema.shape[1] if schema.kind == "signals" else 0,
         signal_mean=schema.mean,
         fields=schema.fields,
@@ -163,7 +166,11 @@ def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray) -> None:
     if source.columns:
         tame = rows.numbers()[kept[~np.isin(kept, left_out)]]
         schema.mean, spreads = _moments(compressed(tame, knee))
-        schema.std = np.where(unscaled(source.fields), 1, spreads).tolist()
+        scales = np.where(unscaled(source.fields), 1, spreads)
+        if rows.kind == "texts":  # A telling column must not drown among hundreds from the text.
+            labels = source.labels[kept[~np.isin(kept, left_out)]]  # type: ignore[index]
+            scales = scales / (1 + _BOOST * _relevance(compressed(tame, knee), labels))
+        schema.std = scales.tolist()
     elif rows.kind == "signals":
         values = rows.take(kept[:: -(-len(kept) // 2000)]).transpose(1, 2)
         schema.mean, schema.std = _moments(values.flatten(0, 1).numpy())
@@ -208,9 +215,12 @@ def check_suits(domain: Domain, schema: Schema, image_size: int | None = None) -
             return kind
         return f"vectors of width {shape[0]}" if len(shape) == 1 else f"{kind} of shape {shape}"
 
+    hint = ", or set channels_last" * (
+        schema.kind == "signals" and rows.shape[-1] == schema.shape[0]
+    )
     raise InputError(
         f"{domain.name} holds {words(rows.kind, rows.shape)}, but the source has "
-        f"{words(schema.kind, schema.shape)}. Prepare both domains in the same way."
+        f"{words(schema.kind, schema.shape)}. Prepare both domains in the same way{hint}."
     )
 
 
@@ -226,6 +236,13 @@ def existing(data: str | os.PathLike[str]) -> Path:
     if not path.is_dir() and not path.is_file():
         raise InputError(f"{path} is a pipe or a device. Save the data to a file first.")
     return path
+
+
+def _relevance(columns: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each column's strongest correlation with a class or a value, less what chance gives."""
+    outputs = pd.get_dummies(labels).to_numpy(float) if labels.dtype == object else labels
+    first, second = ((x - x.mean(0)) / np.maximum(x.std(0), 1e-12) for x in (columns, outputs))
+    return np.maximum(np.abs(first.T @ second).max(1) / len(labels) - 3 / len(labels) ** 0.5, 0)
 
 
 def _moments(values: np.ndarray) -> tuple[list[float], list[float]]:

@@ -29,12 +29,14 @@ def stacked(name: Path, signals: Sequence[Any], options: ReadOptions) -> np.ndar
 
 
 def completed(name: Path, signals: np.ndarray, options: ReadOptions) -> np.ndarray:
-    """Drop-outs are bridged by straight lines, and a short signal is repeated to the full length.
+    """Drop-outs are bridged, and a short signal is repeated to the source's length.
 
-    Repeating leaves the mean and the peak of a kernel's response about as they were.
+    Repeating leaves the mean and the peak of a kernel's response about as they were. If some are
+    longer than the source's, the others end in NaN, so that none depends on its company.
     """
     known = len(options.signal_mean) == signals.shape[1]
     steps, gaps = max(signals.shape[2], options.steps * known), np.isnan(signals)
+    usual = options.steps if known else steps
     if steps == signals.shape[2] and not gaps.any():
         return signals
     if (empty := gaps.all((1, 2))).any():
@@ -43,7 +45,7 @@ def completed(name: Path, signals: np.ndarray, options: ReadOptions) -> np.ndarr
     levels = np.array(options.signal_mean)
     if not known:
         levels = np.nansum(signals, (0, 2), dtype=float) / np.maximum((~gaps).sum((0, 2)), 1)
-    whole, broken = np.empty((*signals.shape[:2], steps), np.float32), 0
+    whole, broken = np.full((*signals.shape[:2], steps), np.nan, np.float32), 0
     for row, length in enumerate(lengths):
         signal, missing = signals[row, :, :length].astype(np.float32), gaps[row, :, :length]
         broken += bool(missing.any())
@@ -52,10 +54,10 @@ def completed(name: Path, signals: np.ndarray, options: ReadOptions) -> np.ndarr
             values[:] = (
                 np.interp(range(length), places, values[places]) if len(places) else levels[channel]
             )
-        whole[row] = signal[:, np.arange(steps) % length]
-    if short := np.count_nonzero(lengths < steps):
+        whole[row, :, : max(length, usual)] = signal[:, np.arange(max(length, usual)) % length]
+    if short := np.count_nonzero(lengths < usual):
         options.notes.append(
-            f"{short:,} signal(s) of under {steps} steps are repeated to that length"
+            f"{short:,} signal(s) of under {usual} steps are repeated to that length"
         )
     if broken:
         options.notes.append(f"{broken:,} signal(s) have drop-outs, which are bridged")

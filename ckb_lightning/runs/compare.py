@@ -113,11 +113,9 @@ def _through_backbone(
         if schema.kind != "texts":
             check_takes(name, "signals" if name == "rocket" else "images", schema)
         if schema.kind == "signals":  # Over both sides, as for a table.
-            both = torch.cat([x.rows.take(np.arange(len(x))) for x in domains])
-            schema.mean, schema.std = (
-                both.mean((0, 2)).tolist(),
-                (both.std((0, 2)) + 1e-12).tolist(),
-            )
+            steps = [x.rows.take(np.arange(len(x))).transpose(1, 2).flatten(0, 1) for x in domains]
+            both = torch.cat([x[~x[:, 0].isnan()] for x in steps])
+            schema.mean, schema.std = both.mean(0).tolist(), (both.std(0) + 1e-12).tolist()
         backbone = build_backbone(name, pretrained=True, size=shape[1:], channels=shape[0])
         check_takes(name, backbone.description.get("takes", "images"), schema)
         network = Network(backbone, [1], 1, frozen=True)
