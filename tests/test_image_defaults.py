@@ -66,9 +66,15 @@ def test_the_backbone_waits_for_the_head_and_its_teacher(images):
         trainer={"max_steps": 10, "accelerator": "cpu", "callbacks": [Watch()]},
         pictures=False,
     )
-    first = run.model.network.backbone.module.pos_embed.clone()
-    run.fit()
+    first, images = run.model.network.backbone.module.pos_embed.clone(), torch.rand(2, 3, 160, 160)
+    run.model.use_data(run.data)
+    before = run.model.eval().network.embed(images)
+    model = run.fit().model.eval()
     assert (taught.index(True), moved.index(True)) == (2, 3)
+    torch.testing.assert_close(model.teacher.anchored(model.network, images), before)
+    assert not torch.allclose(model.network.embed(images), before, atol=1e-3)
+    again = CKBClassifier.load_from_checkpoint(run.folder / "last.ckpt")
+    torch.testing.assert_close(again.teacher.anchor, model.teacher.anchor)
 
 
 @pytest.mark.parametrize("case", ["classes", "values", "tensors", "paper's values"])

@@ -72,7 +72,9 @@ def test_the_offset_is_the_most_probable_one():
         odds, truth = 3 * rng.normal(size=40), rng.random(40) < rng.random()
 
         def cost(x):
-            return np.logaddexp(0, np.where(truth, -1, 1) * (odds + x)).sum() + x**2 / 2
+            return np.logaddexp(0, np.where(truth, -1, 1) * (odds + x)).sum() + 2 * np.log1p(
+                x**2 / 4
+            )
 
         scores = torch.tensor(np.c_[0 * odds, odds]).float()
         found = offset(scores, torch.eye(2)[truth.astype(int)], True)

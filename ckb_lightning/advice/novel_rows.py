@@ -12,7 +12,7 @@ from ckb_lightning.labelling.novelty import novelty
 from ckb_lightning.schema import Schema
 
 #: A group has rows this far above the threshold. Known rows that are only hard lie just above it.
-_CLEARLY = 0.5
+_CLEARLY = 0.6
 
 
 def novel_group(samples: Samples, schema: Schema) -> np.ndarray:

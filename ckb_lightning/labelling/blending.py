@@ -74,7 +74,7 @@ def offset(scores: Tensor, answers: Tensor, classes: bool) -> Tensor:
     for _ in range(
         30
     ):  # Newton's method, with Student's prior on each log odds: some moves are huge.
-        chances, pull = (scores + found).softmax(1), 2 / (1 + found.square())
+        chances, pull = (scores + found).softmax(1), 2 / (1 + found.square().mean())
         curvature = (chances.sum(0) + pull).diag() - chances.T @ chances
         found += torch.linalg.solve(curvature, (answers - chances).sum(0) - pull * found).clamp(
             -1, 1

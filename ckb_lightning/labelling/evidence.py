@@ -11,7 +11,8 @@ from torch import Tensor
 from ckb_lightning.labelling.problem import Assumption, Problem, reduce
 
 Votes = Mapping[str, Tensor]
-Weights = dict[Assumption, float]
+#: By assumption, and what ``source_only`` gets besides.
+Weights = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -73,20 +74,14 @@ class Evidence:
     def weights(
         self, assumes: Mapping[str, Assumption], rule: Weighing | None = None
     ) -> dict[str, float]:
-        """Each learner's. Those that assume the same thing share its weight.
-
-        For classes, ``source_only`` has two shares, or a sure ``linear`` would always outvote it.
-        """
-        rule, classes = rule or Weighing(), self.overlap is not None
-        groups = self._for_classes(rule) if classes else self._for_values(rule)
-        kinds = [*assumes.values(), *["no shift"] * (classes and "source_only" in assumes)]
+        """Each learner's. Those that assume the same thing share its weight equally."""
+        rule, kinds = rule or Weighing(), list(assumes.values())
+        groups = self._for_values(rule) if self.overlap is None else self._for_classes(rule)
         raw = {
-            name: groups.get(kind, 0)
-            * (1 + (classes and name == "source_only"))
-            / max(kinds.count(kind), 1)
-            + 1e-9
-            for name, kind in assumes.items()
+            name: groups.get(kind, 0) / kinds.count(kind) + 1e-9 for name, kind in assumes.items()
         }
+        if "source_only" in raw:
+            raw["source_only"] += groups.get("source_only", 0)
         return {name: weight / sum(raw.values()) for name, weight in raw.items()}
 
     def _for_classes(self, rule: Weighing) -> Weights:
@@ -95,9 +90,12 @@ class Evidence:
         # Where the adapting learners are trusted, a skew is the others' mistake.
         trust = self.trust(rule)
         adapted = 1 - unadapted * (1 - trust * self.skew**2)
-        adapted *= rule.least + (1 - rule.least) * trust
+        withheld = adapted * (1 - rule.least) * (1 - trust)
+        adapted -= withheld
         absent = adapted * rule.absent * ramp(self.modularity_gap, *rule.modularity_gap)
-        return {"no shift": 1 - adapted, "shift": adapted - absent, "absent classes": absent}
+        own = withheld / 3  # Or else a sure and wrong ``linear`` would always outvote it.
+        plain = {"no shift": 1 - adapted - own, "source_only": own}
+        return plain | {"shift": adapted - absent, "absent classes": absent}
 
     def _for_values(self, rule: Weighing) -> Weights:
         """The labels' mean may move with the inputs, but not where neither domain ever varies."""

@@ -18,7 +18,7 @@ _TEMPERATURE = 0.1
 #: It is added to a row's mass, of which a fair share is 1, so that no row's logarithm dominates.
 _FLOOR = 0.1
 #: A target's known rows score this much above the source's. It was set on closed targets.
-_ALLOWANCE = 0.29
+_ALLOWANCE = 0.19
 #: So far above the threshold, the odds of being unknown are 4. Their tails are long, to be learnt.
 _SOFTNESS = 0.15
 _MOST_CALIBRATING, _FEWEST_KNOWN = 2048, 10
@@ -65,10 +65,12 @@ def novelty(problem: Problem, rate: float) -> Novelty:
     usual = _scores(returned, Graph(normalize(parts[0][sample] / spread**0.85)))
     margins = _scores(mass, problem.graph) - usual.quantile(1 - rate) - _ALLOWANCE
 
-    # A row that lies among the source's own is known, however little mass is left for it.
-    own = torch.cdist(source[sample], source).topk(2, largest=False).values[:, 1].quantile(1 - rate)
-    nearest = problem.graph.spread(torch.cdist(target, source).amin(1, keepdim=True))[:, 0]
-    return Novelty(margins.minimum(10 * (nearest / own.clamp_min(1e-9) - 1)), classes)
+    # In a target of one class, centring leaves only noise. Rows among the source's own are known.
+    if torch.cdist(target, means).argmin(1).bincount().max() > 0.9 * len(target):
+        own = torch.cdist(source[sample], source).topk(2, largest=False).values[:, 1]
+        nearest = problem.graph.spread(torch.cdist(target, source).amin(1, keepdim=True))[:, 0]
+        margins = margins.minimum(10 * (nearest / own.quantile(1 - rate).clamp_min(1e-9) - 1))
+    return Novelty(margins, classes)
 
 
 def _received(cosines: Tensor, labels: Tensor) -> Tensor:

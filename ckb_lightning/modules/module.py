@@ -311,7 +311,12 @@ class AdaptationModule(LightningModule):
             if are_images(target.inputs) or not context.fixed_embeddings:
                 found = self.infer(target)  # The teacher knows rows without augmentation.
             own = None if context.fixed_embeddings else found.scores
-            labels = teacher.labels(found.embeddings, own, context.class_weights).to(scores)
+            seen = (
+                teacher.anchored(self.network, target.inputs)
+                if teacher.anchor
+                else found.embeddings
+            )
+            labels = teacher.labels(seen, own, context.class_weights).to(scores)
         if target.labels is not None:
             labels = torch.where(target.labels.isnan(), labels, target.labels)
         return DomainOutput(features, scores, labels, answers=target.labels)
@@ -670,6 +675,8 @@ class AdaptationModule(LightningModule):
         facts["width"] = facts["width"] or settings["in_features"]
         if saved is None and frozen:
             facts["precision"] = settled(settings["embedding_precision"])
+        if settings["unfreeze"] and settings["pretrained"]:
+            backbone.freeze_early_blocks()  # Even at 1e-5, training those wrecks DINOv2's features.
         apart = settings["batch_norm"] == "target" and bool(self._objects["losses"])
         widths = arguments.listed(settings["bottleneck"])
         self.network = Network(backbone, widths, outputs, settings["layer_order"], frozen, apart)
@@ -784,7 +791,7 @@ class AdaptationModule(LightningModule):
             "trained_on": self.trained_on,
             "decision": [self.positive_class, self.threshold],
             "temperature": self.network.temperature,
-            "teacher": self.teacher and replace(self.teacher, network=None).state(),
+            "teacher": self.teacher and replace(self.teacher, network=None, anchor={}).state(),
         }
 
     def _restore(self, saved: dict[str, Any]) -> None:

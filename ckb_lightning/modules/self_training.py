@@ -251,6 +251,12 @@ class ModelSelfTraining(Callback):
         scale = copy.deepcopy(model.network.labels).cpu().float()
         source, target = (_with_labels(x, context.classification, scale) for x in (source, target))
         teacher = Teacher.fit(estimator, source, target, progress)
+        if model.hparams["unfreeze"] and not context.fixed_embeddings:
+            backbone = model.network.backbone
+            learnt = [(name, x) for name, x in backbone.named_parameters() if x.requires_grad]
+            teacher.anchor = {
+                n: x.detach().clone() for n, x in [*learnt, *backbone.named_buffers()]
+            }
         if teacher.stack and context.class_weights is not None:
             teacher.stack.offset += context.class_weights.cpu().log()
         return teacher

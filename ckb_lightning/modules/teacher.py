@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.func import functional_call
 from torch.nn.functional import normalize
 
 from ckb_lightning.errors import warn
@@ -16,6 +17,7 @@ from ckb_lightning.labelling.ensemble import plain_float32
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.labelling.student import Student, distil
 from ckb_lightning.modules.batches import Part
+from ckb_lightning.networks.network import evaluating
 
 #: A backbone that learns outgrows its teacher, which is fitted again after this share of the run.
 _PERIOD = 0.2
@@ -45,6 +47,7 @@ class Teacher:
         target_moments: The same for the pseudo-labels. It is empty if the target was too small.
         stack: The estimator's. A model of ours takes it over, and blends it in itself.
         confidence: With a stack, the mean confidence that the network alone should have.
+        anchor: An unfrozen backbone's first weights, through which the teacher goes on seeing.
         probe: Batches of the target, on which to calibrate the model. They are never saved.
     """
 
@@ -58,6 +61,7 @@ class Teacher:
     classes: bool = True
     stack: Stack | None = None
     confidence: float | None = None
+    anchor: dict[str, Tensor] = field(default_factory=dict)
     probe: list[Part] = field(default_factory=list)
 
     @classmethod
@@ -119,6 +123,7 @@ class Teacher:
     def state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "probe"}
         network = self.network and {k: v.cpu() for k, v in self.network.state_dict().items()}
+        state["anchor"] = {name: x.cpu() for name, x in self.anchor.items()}
         state["stack"] = self.stack and self.stack.state()
         return state | {"network": network, "estimate": self.estimate and asdict(self.estimate)}
 
@@ -132,7 +137,7 @@ class Teacher:
 
     def is_stale(self, progress: float, fixed_embeddings: bool) -> bool:
         outgrown = not fixed_embeddings and self.progress + _PERIOD <= min(progress + 1e-9, 0.9)
-        return self.adapts and (outgrown or not self.can_label)
+        return self.adapts and ((outgrown and not self.anchor) or not self.can_label)
 
     @torch.no_grad()
     def labels(
@@ -151,6 +156,13 @@ class Teacher:
         if own is not None:
             labels = normalize(labels.lerp(own.float().softmax(1).nan_to_num(), 0.5) ** 2, p=1)
         return labels
+
+    @torch.no_grad()
+    def anchored(self, network: Any, inputs: Tensor) -> Tensor:
+        """The embeddings that it was fitted to. Those of a backbone that learns drift away fast."""
+        self.anchor = {name: x.to(inputs.device) for name, x in self.anchor.items()}
+        with evaluating(network.backbone):
+            return functional_call(network.backbone, self.anchor, (network.inputs(inputs),))
 
     def prior_ratios(self, labels: Tensor) -> Tensor | None:
         """Gives a source batch the target's class shares, or batch norm would hide label shift."""

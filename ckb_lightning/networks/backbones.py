@@ -68,6 +68,13 @@ class Backbone(nn.Module):
                 f"{tuple(inputs.shape[1:])} ({first_line(error)}). Try another --data.image_size."
             ) from error
 
+    def freeze_early_blocks(self) -> None:
+        """Of timm's vision transformer, all but the last third. Others stay as they are."""
+        blocks: Any = getattr(self.module, "blocks", None)
+        if self.description["name"] != "custom" and hasattr(self.module, "patch_embed") and blocks:
+            self.module.requires_grad_(False)
+            blocks[-max(len(blocks) // 3, 1) :].requires_grad_(True)
+
     def check_built_for(self, schema: Schema) -> None:
         facts = self.description
         if facts["name"] in ("none", "custom"):
