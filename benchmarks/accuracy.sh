@@ -1,35 +1,18 @@
 #!/usr/bin/env bash
 # The commands behind docs/results.md. Each part resumes if it is run again.
 # Usage: benchmarks/accuracy.sh PART DATA [OUTPUT]
-# DATA holds office31/, office31-features/{resnet50,dinov2-small}/, digits/, pacs/ and wine/.
+# DATA holds office31/, office31-features/{resnet50,dinov2-small}/, digits/ and wine/.
 set -euo pipefail
 part=$1 data=$2 out=${3:-runs/results}
-here=$(dirname "$0") features=$data/office31-features s=$out/shifts
+here=$(dirname "$0") features=$data/office31-features
 
 office() { ckb benchmark --config benchmark/office31 --config features --data.root "$features/$1" "${@:2}"; }
 whole_source() { ckb benchmark --data.val_fraction 0 "$@"; }
-vectors() { whole_source --config features --trainer.check_val_every_n_epoch 10 "$@"; }
-shifted() {
-  local r=$features/resnet50
-  vectors --output "$out/$1" \
-    --tasks "$r/amazon.npz:$s/webcam_$1.npz" "$r"/{dslr,webcam}".npz:$s/amazon_$1.npz" "${@:2}"
-}
 
 case $part in
   resnet50)
     office resnet50 --output "$out/resnet50" --methods source_only entropy ckb ckb_mmd bures \
       kernel_bures mmd classwise_mmd classwise_ot coral dann cdan mcc ;;
-  shifts)
-    [ -d "$s" ] || python "$here/label_shift.py" "$data" "$s"
-    for target in tail ten; do
-      shifted $target --methods source_only recommended
-    done ;;
-  pacs)
-    pacs=(--tasks "$data/pacs/photo:$data/pacs/cartoon"
-      --methods recommended --seeds 0 --model.backbone resnet18.a1_in1k --data.image_size 96)
-    ckb benchmark --config frozen "${pacs[@]}" --output "$out/pacs_frozen"
-    ckb benchmark "${pacs[@]}" --output "$out/pacs" --data.batch_size 32 --trainer.max_steps 300 \
-      --trainer.limit_val_batches 0 ;;
   digits)
     ckb benchmark --config benchmark/digits --data.root "$data/digits" --output "$out/digits" \
       --methods source_only ckb ckb_mmd recommended ;;
@@ -51,5 +34,5 @@ case $part in
   choice)
     office dinov2-small --output "$out/choice" --tasks a:w d:a w:a --methods ckb --seeds 0 \
       --lambdas 0.1 1 30 --epsilons 0.0001 0.01 1 ;;
-  *) echo "PART is one of: resnet50 shifts pacs digits quickstart finetune wine choice" >&2; exit 2 ;;
+  *) echo "PART is one of: resnet50 digits quickstart finetune wine choice" >&2; exit 2 ;;
 esac

@@ -12,6 +12,7 @@ import transformers
 from lightning import Callback
 from lightning.pytorch.accelerators import CUDAAccelerator
 from PIL import Image
+from timm.models._hub import save_for_hf
 from torch import nn
 from torch.utils.data import TensorDataset
 from torchvision.datasets import ImageFolder
@@ -223,3 +224,16 @@ def test_heat_maps_in_the_report_and_from_predict(images, vector_run, capsys):
     assert "part of the target" in refusal(capsys, *predict, images / "target/maps")
     other = "predict", "--ckpt_path", vector_run / "last.ckpt", "--heat_maps", "more"
     assert "trained on images" in refusal(capsys, *other)
+
+
+@pytest.mark.parametrize("method", ["recommended", "ckb"])
+def test_only_a_pretrained_transformers_last_blocks_learn_and_slowly(method, images):
+    save_for_hf(timm.create_model("test_vit"), "vit", safe_serialization=True)
+    model = {"backbone": "vit", "freeze_backbone": False, "num_classes": 3}
+    model = from_config("images", f"method/{method}", source=images / "source", model=model).model
+    blocks, groups = (
+        model.network.backbone.module.blocks,
+        model.configure_optimizers()["optimizer"].param_groups,
+    )
+    assert set(groups[0]["params"]) == set(blocks[4:].parameters())
+    assert (groups[0]["initial_lr"], groups[0]["weight_decay"]) == (pytest.approx(1e-5), 0)

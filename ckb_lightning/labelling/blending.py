@@ -71,14 +71,12 @@ def offset(scores: Tensor, answers: Tensor, classes: bool) -> Tensor:
     if not classes:
         return (answers - scores).quantile(0.5, 0) * len(answers) / (len(answers) + 3)
     found = torch.zeros(scores.shape[1])
-    for _ in range(
-        30
-    ):  # Newton's method, with Student's prior on each log odds: some moves are huge.
+    # Newton's method. The prior is Student's, as a few moves are huge.
+    for _ in range(30):
         chances, pull = (scores + found).softmax(1), 2 / (1 + found.square().mean())
         curvature = (chances.sum(0) + pull).diag() - chances.T @ chances
-        found += torch.linalg.solve(curvature, (answers - chances).sum(0) - pull * found).clamp(
-            -1, 1
-        )
+        slope = (answers - chances).sum(0) - pull * found
+        found += torch.linalg.solve(curvature, slope).clamp(-1, 1)
     return found
 
 

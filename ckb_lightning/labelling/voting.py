@@ -15,7 +15,7 @@ from ckb_lightning.labelling.problem import Assumption, Learner, Problem
 
 #: Past so many, 400 steps do not train a network, and too few rows show each class's share.
 MANY_CLASSES = 100
-#: On fewer rows than this, learners differ in any case.
+#: Learners differ on up to this share of the rows in any case.
 _AMBIGUOUS = 0.3
 
 

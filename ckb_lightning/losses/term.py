@@ -50,7 +50,7 @@ class Context:
         target_size: The target's number of rows, if it comes from a ``PairedDataModule``.
         progress: The share of the run's ``steps`` that has passed.
         fixed_embeddings: Whether the backbone has nothing to train.
-        fine_tunes: Whether self-training fine-tunes a pretrained backbone that has batch norm.
+        fine_tunes: Whether a pretrained backbone is unfrozen, or is self-trained with batch norm.
         class_weights: The user's, if any.
         foreign: The outputs that are no class of the source.
         unknown: The one of those for rows that fit no class.

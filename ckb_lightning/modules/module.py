@@ -143,7 +143,8 @@ class AdaptationModule(LightningModule):
             open_set: Add the class ``unknown``, for target rows that fit none of the source's. It
                 needs the terms of ``method/recommended``.
             num_outputs: Another name for ``num_classes``.
-            unfreeze: The share of the run for which a backbone that learns keeps its weights.
+            unfreeze: The share of the run for which a backbone that learns keeps its weights. If it
+                is above 0, only the last third of one of timm's transformers ever learns.
             false_unknown_rate: With ``open_set``, about what share of the known rows may be called
                 unknown. A higher one finds more of those that are.
         """
@@ -688,6 +689,7 @@ class AdaptationModule(LightningModule):
         pretrained = isinstance(objects["backbone"], str) and self.hparams["pretrained"]
         normed = any(map(has_statistics, backbone.modules()))
         self_trains = Objective.pseudo_label_term(objects["losses"]) is not None
+        gently = (self_trains and normed) or self.hparams["unfreeze"] > 0
         context = Context(
             head.in_features,
             head.out_features,
@@ -696,10 +698,7 @@ class AdaptationModule(LightningModule):
             objects["feature_kernel"],
             objects["label_kernel"],
             fixed_embeddings=not learns,
-            fine_tunes=self_trains
-            and learns
-            and pretrained
-            and (normed or self.hparams["unfreeze"] > 0),
+            fine_tunes=learns and pretrained and gently,
             seed=self.seed,
         )
         self.objective = Objective(objects["losses"], context, self.hparams).to(head.weight)
