@@ -85,7 +85,7 @@ def held_out_rules(cases: list[Case]) -> dict[str, Weighing]:
     """For each family, the best of a grid of rules on all the other families."""
     grid = {
         "unadapted": [(0.1, 0.5), (0.25, 0.25), (0.25, 0.75), (0.5, 0.5), (0.5, 0.9)],
-        "support": [(-2.0, -1.0), (0.0, 0.1), (0.05, 0.2), (0.1, 0.3)],
+        "support": [(-2.0, -1.0), (0.0, 0.1), (0.05, 0.12), (0.1, 0.3)],
         "modularity_gap": [(0.0, 0.03), (0.025, 0.06), (0.05, 0.1), (8.0, 9.0)],
         "skew": [0.0, 0.2, 0.5],
     }

@@ -32,7 +32,7 @@ class Weighing:
 
     unadapted: tuple[float, float] = (0.25, 0.75)
     among: float = 0.4
-    support: tuple[float, float] = (0.05, 0.2)
+    support: tuple[float, float] = (0.05, 0.12)
     skew: float = 0.2
     least: float = 0.15
     modularity_gap: tuple[float, float] = (0.025, 0.06)
