@@ -71,7 +71,7 @@ def ours(method: str, seed: int, *task: np.ndarray) -> dict[str, float]:
         covered = model.teacher and (errors <= model.radius(0.9).item()).mean()
         return {"mae": float(errors.mean()), "covered": float(covered or np.nan)}
     classes = np.eye(ys.max() + 1)[list(map(int, run.data.schema.outputs))]
-    return scores(found.probabilities.numpy() @ classes, yt)
+    return scores(found.probabilities.numpy() @ classes, yt, run.summary["estimate"])
 
 
 def estimator(seed: int, *task: np.ndarray) -> dict[str, float]:
@@ -80,7 +80,8 @@ def estimator(seed: int, *task: np.ndarray) -> dict[str, float]:
         values = AdaptiveRegressor(random_state=seed).fit(xs, ys, X_target=xt).predict(xt)
         return {"mae": float(np.abs(values - yt).mean())}
     model = AdaptiveClassifier(random_state=seed).fit(xs, ys, X_target=xt)
-    return scores(model.predict_proba(xt) @ np.eye(ys.max() + 1)[model.classes_], yt)
+    found = model.predict_proba(xt) @ np.eye(ys.max() + 1)[model.classes_]
+    return scores(found, yt, model.diagnosis_.estimates())
 
 
 def peer(name: str, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarray:
@@ -102,11 +103,16 @@ def peer(name: str, xs: np.ndarray, ys: np.ndarray, xt: np.ndarray) -> np.ndarra
     return model.predict_proba(xt) @ np.eye(ys.max() + 1)[np.unique(ys)]
 
 
-def scores(found: np.ndarray, truth: np.ndarray) -> dict[str, float]:
+def scores(found: np.ndarray, truth: np.ndarray, estimate: dict | None = None) -> dict[str, float]:
     right, confidence = found.argmax(1) == truth, found.max(1)
     ranking = roc_auc_score(right, confidence) if 0 < right.mean() < 1 else np.nan
     gap = 100 * abs(confidence.mean() - right.mean())
-    return {"accuracy": 100 * right.mean(), "gap": float(gap), "auroc": float(ranking)}
+    result = {"accuracy": 100 * right.mean(), "gap": float(gap), "auroc": float(ranking)}
+    if estimate:
+        result["error"] = 100 * abs(estimate["accuracy"] - right.mean())
+        result["covers"] = 100.0 * (estimate["low"] <= right.mean() <= estimate["high"])
+        result["width"] = 100 * (estimate["high"] - estimate["low"])
+    return result
 
 
 def run(job: tuple[Path, Path, str, str, int]) -> dict[str, object]:
@@ -153,8 +159,11 @@ def report(runs: pd.DataFrame, by_task: bool) -> None:
             ]
             cells += [str((change < -2).sum()), f"{change.min():+.1f}"]
             cells += [f"{group.gap.mean():.1f}", f"{group.auroc.mean():.2f}"]
+            judged = group.reindex(columns=["error", "covers", "width"]).mean()
+            cells.append("{:.1f}, {:.0f}%, {:.0f}".format(*judged) if judged.notna().all() else "")
         rows.append([method, *cells, f"{group.seconds.mean():.1f}"])
     header = ["accuracy, %", "harmed", "worst change", "confidence error", "AUROC"]
+    header.append("estimate's error, coverage, width")
     header = (
         ["error over source only's", "worst", "90% interval covers"] if metric == "mae" else header
     )

@@ -30,7 +30,8 @@ def fit_line(cases: list[Case]) -> tuple[float, float]:
 
 def coverage(estimates: list[float], truths: list[float]) -> str:
     found, truth = np.array(estimates), np.array(truths) / 100
-    low, high = (np.clip(found + side * diagnosis.HALF_WIDTH, 0, 1) for side in (-1, 1))
+    reach = np.array([diagnosis.half_width(x, 1000) for x in found])
+    low, high = (np.clip(found + side * reach, 0, 1) for side in (-1, 1))
     covered = ((low <= truth) & (truth <= high)).mean()
     return (
         f"{100 * np.abs(found - truth).mean():.1f}, {covered:.0%}, {100 * (high - low).mean():.0f}"

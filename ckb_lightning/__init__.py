@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ckb_lightning.metrics import ConditionalKernelBures
     from ckb_lightning.modules import CKBClassifier, CKBRegressor
     from ckb_lightning.modules.self_training import SelfTraining
+    from ckb_lightning.runs.monitoring import monitor
     from ckb_lightning.runs.run import from_config
 
 __version__ = "0.2.0"
@@ -29,6 +30,7 @@ __all__ = [
     "PairedDataModule",
     "SelfTraining",
     "from_config",
+    "monitor",
 ]
 
 # Names load on first use, so the loss alone does not pay for importing Lightning.
@@ -45,6 +47,7 @@ _HOMES = {
     "PairedDataModule": "data",
     "SelfTraining": "modules.self_training",
     "from_config": "runs.run",
+    "monitor": "runs.monitoring",
 }
 
 

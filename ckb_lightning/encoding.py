@@ -98,7 +98,7 @@ class Encoder:
                     f"The rows to adapt to or to predict lack the column(s) {listing(missing)}. "
                     "Add them, or drop them from X."
                 )
-            numbers = fields.encode(_NAME, frame[names], ReadOptions(fields=self.fields))
+            numbers = fields.encode(_NAME, frame[names], ReadOptions(fields=self.fields))[0]
             return compressed(numbers, self.knees)
         if not scipy.sparse.issparse(inputs):
             return np.where(np.isnan(inputs), self.fill, inputs)

@@ -3,7 +3,10 @@
 import difflib
 import signal
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +28,35 @@ class InputWarning(UserWarning):
     """Something about the data or the run that the user should know."""
 
 
+@dataclass(frozen=True)
+class Issue:
+    """Something that the user should know about a fit or a batch.
+
+    Attributes:
+        code: A stable name for its kind. The manual has a section for each.
+        message: What was found, and what to do.
+    """
+
+    code: str
+    message: str
+
+
+_NOTED: ContextVar[list[str] | None] = ContextVar("noted", default=None)
+
+
+@contextmanager
+def noting(messages: list[str]) -> Iterator[None]:
+    """Each new warning within the block is also added to the ``messages``."""
+    token = _NOTED.set(messages)
+    try:
+        yield
+    finally:
+        _NOTED.reset(token)
+
+
 def warn(message: str) -> None:
+    if (noted := _NOTED.get()) is not None and message not in noted:
+        noted.append(message)
     warnings.warn(message, InputWarning, stacklevel=2)
 
 

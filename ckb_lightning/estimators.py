@@ -63,6 +63,8 @@ class _AdaptiveEstimator(BaseEstimator):
     random_state: Any
     stack_: Stack | None
     diagnosis_: Diagnosis
+    #: The mean confidence that the network should have.
+    _confidence: float | None
     temperature_, false_unknown_rate = 1.0, 0.1
 
     def _adapt(
@@ -173,16 +175,19 @@ class _AdaptiveEstimator(BaseEstimator):
             consensus = None if found.foretold is None else found.foretold[:CALIBRATING]
         if len(given):
             heed(stack, target[known][:CALIBRATING], given[:CALIBRATING], consensus)
-        if not stack.share:
-            self.stack_ = None
-        elif found and (estimate := self.diagnosis_.estimate):
+        self.stack_ = stack if stack.share else None
+        if found and self.diagnosis_.estimate:
             chances = stack(target).softmax(1)
             blended = found.labels.lerp(chances, stack.share).argmax(1)
-            disputed = (
-                0.0 if known.any() else found.disputed(blended, moved * (1 - stack.least_share))
+            adaptation = moved * (1 - stack.least_share) if stack.share else 1.0
+            disputed = 0.0 if known.any() else found.disputed(blended, adaptation)
+            own = estimate_accuracy(found.labels[~known], found.unadapted[~known])
+            estimate = blended_estimate(
+                own, chances[~known], stack.share, held_out, moved, disputed
             )
-            estimate = blended_estimate(estimate, chances[~known], stack.share, disputed)
             self.diagnosis_ = diagnose(found, estimate)
+            if not stack.share or estimate.guessing:
+                self._confidence = estimate.accuracy
         elif self.deviation_ is not None:
             error = (held_out.stacked - held_out.truth).square().mean(0).sqrt().numpy()
             self.deviation_ += stack.share * (error - self.deviation_)
@@ -229,7 +234,6 @@ class _AdaptiveEstimator(BaseEstimator):
                 found.labels[~known], found.unadapted[~known], None, disputed
             )
         self.diagnosis_ = diagnose(found, estimate)
-        #: The mean confidence that the network should have.
         self._confidence = estimate.accuracy if estimate else None
         if paired and not found:
             self.diagnosis_.issues.append(_SMALL_TARGET)

@@ -25,6 +25,7 @@ class Field:
         unit: The sign beside the source's numbers, the zone of its dates, or "" for none. 50% is
             then 0.5, and "UTC" converts offsets. With None, signs and zones are ignored.
         first_year: The earliest that a year of two digits can be. With None, 50 years ago.
+        reach: A date's days stop so far from the offset. A network would follow them for ever.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Field:
     dayfirst: bool | None = None
     unit: str | None = None
     first_year: int | None = None
+    reach: float | None = None
 
     @property
     def columns(self) -> list[str]:

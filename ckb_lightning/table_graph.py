@@ -64,6 +64,8 @@ class _Nodes:
         column = self("Div", column, 86400.0) if field.kind == "date" else column
         value = self("Where", missing, float(field.fill), column)
         blocks = [self("Sub", value, float(field.offset))]
+        if field.reach is not None:
+            blocks = [self("Min", self("Max", blocks[0], -field.reach), field.reach)]
         for part in field.parts[1:]:
             cycle, wave = part.split()
             days = self("Floor", value) if cycle == "week" else value

@@ -16,7 +16,7 @@ MEMBERS = {
     "SelfTraining": "loss estimate",
     "CKBClassifier": "classes from_classifier start_from load_from_checkpoint predict compute_loss",
     "PairedDataModule": "schema",
-    "Run": "fit validate test suggest predict",
+    "Run": "fit validate test suggest predict monitor",
     "LossTerm": "setup forward",
 }
 

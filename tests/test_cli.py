@@ -16,8 +16,11 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from PIL import Image
 
 from ckb_lightning import CKBClassifier, from_config
-from ckb_lightning.callbacks.findings import Findings, warning_signs
+from ckb_lightning.advice.assessing import source_decline
 from ckb_lightning.cli.commands import run_command
+from ckb_lightning.monitoring.diagnosing import diagnose_fit
+from ckb_lightning.monitoring.outcomes import Outcomes
+from ckb_lightning.monitoring.reference import Reference
 from ckb_lightning.runs.precision import default_precision
 from ckb_lightning.schema import Schema
 from ckb_lightning.shipped import FOLDER, shipped_names
@@ -180,7 +183,7 @@ def test_a_config_from_python_gives_the_command_lines_model(pair):
     settings = {"trainer": {"max_steps": 12}, "pictures": False}
     run = from_config("method/recommended", source=pair[0], target=pair[1], **settings)
     torch.rand(3)
-    assert run.fit().summary == summary(Path("runs/version_0"))
+    assert run.fit().summary | {"commands": 0} == summary(Path("runs/version_0")) | {"commands": 0}
     assert_same_weights(run.model, Path("runs/version_0"))
     assert (run.folder / "config.yaml").read_text() == Path(
         "runs/version_0/config.yaml"
@@ -313,22 +316,25 @@ def test_two_wandb_runs_from_one_folder(images, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("predictions", "accuracies", "expected"),
+    ("counts", "chances", "expected"),
     [
-        ([0, 1, 2] * 50, [0.9, 0.89], []),
-        ([1] * 150, [0.9], ["Possible collapse: 100% of the target is predicted as 'b'"]),
-        ([0, 0, 0, 1] * 50, [0.9], ["The target's predicted class shares are far"]),
-        ([0, 1, 2] * 50, [0.9, 0.7], ["Source accuracy fell from 90.0% to 70.0%"]),
+        ([50, 50], [0.02, 0.98], ["one_class"]),
+        ([8, 92], [0.02, 0.98], []),
+        ([50, 50], [0.3, 0.7], []),
     ],
 )
-def test_summary_warnings(predictions, accuracies, expected):
-    schema = Schema("classification", "vectors", [2], ["a", "b", "c"])
-    history = {"val/source_accuracy": list(enumerate(accuracies))}
-    findings = Findings(
-        schema, {}, history, np.array(predictions), None, np.arange(30) % 3, None, {}
+def test_one_class_is_an_issue_only_where_the_source_has_more(counts, chances, expected):
+    schema = Schema("classification", "vectors", [2], ["a", "b"], counts=counts)
+    (outcomes := Outcomes()).add(np.ones(100), np.tile(chances, (100, 1)), None)
+    found = diagnose_fit(outcomes, Reference([], None, None, np.empty(0)), schema)
+    assert [issue.code for issue in found.issues] == expected
+
+
+def test_a_source_score_that_falls_is_an_issue():
+    falls, stays = ({"val/source_accuracy": [[0, 0.9], [1, last]]} for last in (0.7, 0.89))
+    assert "fell from 90.0% to 70.0%" in source_decline(falls)[0].message and not source_decline(
+        stays
     )
-    signs = warning_signs(findings)
-    assert len(signs) == len(expected) and all(map(str.startswith, signs, expected))
 
 
 def test_compare_on_vectors_a_checkpoint_and_a_backbone(pair, vector_run, images, capsys):
@@ -343,6 +349,12 @@ def test_compare_on_vectors_a_checkpoint_and_a_backbone(pair, vector_run, images
     assert "CKB needs labels" in capsys.readouterr().out
     ckb("compare", *bare, "--ckpt_path", vector_run / "last.ckpt", *quick)
     assert "predicted labels" in capsys.readouterr().out
+    # Only the 15 held-out rows are tested, and as the network gets them: it has learnt the others.
+    np.save("same.npy", blobs(400)[0])
+    ckb("compare", *bare[:3], "same.npy", "--ckpt_path", vector_run / "last.ckpt", *quick)
+    assert all(
+        json.loads(Path("out.json").read_text())[n]["p_value"] > 0.05 for n in ("mmd", "ckb")
+    )
     same = "--data.source", images / "source", "--data.target", images / "source"
     ckb("compare", *same, "--model.backbone", "lenet", "--data.image_size", 28, *quick)
     assert json.loads(Path("out.json").read_text())["ckb"] == pytest.approx(

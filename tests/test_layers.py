@@ -19,7 +19,6 @@ BASE = {
     "tensors",
     "migrate",
     "shipped",
-    "reference",
     "robust",
     "table_graph",
     "__version__",

@@ -52,7 +52,7 @@ def test_unknown_rows_from_fit_to_export():
     assert column(run / "predictions.csv") == expected
     found = summary(run)
     assert found["scores"]["test/h_score"] == 1 and found["unknown"] == pytest.approx(0.4)
-    assert found["estimate"] is None and "not calibrated" in found["verdict"][1]
+    assert found["estimate"] is None and "with open_set" in found["verdict"][1]
     assert 'id="strange"' in (run / "report.html").read_text()
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
     assert model.predict("t.npz").predictions == expected

@@ -149,7 +149,7 @@ def test_the_recommended_method_keeps_what_it_found(name, suffix, start):
     for score in {"test/accuracy", "test/mae"} & expected["scores"].keys():
         assert run.summary["scores"][score] == pytest.approx(expected["scores"][score], rel=0.15)
     if start == "last":
-        assert run.summary.get("estimate") == expected["estimate"]
+        assert (run.summary.get("estimate") or {}).items() >= (expected["estimate"] or {}).items()
         run.predict("now.csv", interval=0.9 if name == "regression" else None)
         assert_same_predictions("now.csv", then / "predictions.csv", 1e-3)
 

@@ -25,7 +25,6 @@ from ckb_lightning import CKBClassifier, InputError, PairedDataModule, from_conf
 from ckb_lightning.advice import suggest
 from ckb_lightning.data import loaders
 from ckb_lightning.export import export
-from ckb_lightning.reference import LEVELS
 from ckb_lightning.runs.resuming import SavedTrainerSettings
 from ckb_lightning.runs.settings import resolve
 from ckb_lightning.tensors import tensors_in
@@ -95,13 +94,14 @@ def test_the_reference_has_aggregates_of_enough_rows_only():
     (runner := trainer(3)).fit(small_model(), data)
     runner.save_checkpoint("model.ckpt")
     found = CKBClassifier.load_from_checkpoint("model.ckpt").reference
-    assert (found.rows, found.class_counts) == ({"source": 403, "target": 120}, [200, 200, 3])
-    for name, rows in (("source", inputs), ("target", TARGET[0])):
-        below = (rows.numpy()[:, None] < found.quantiles[name].numpy()).mean(0)
-        assert np.abs(below - np.array(LEVELS)[:, None]).max() < 0.01
-    np.testing.assert_allclose(found.class_means[1], inputs[200:400].numpy().mean(0), atol=1e-5)
-    np.testing.assert_allclose(found.class_deviations[0], inputs[:200].numpy().std(0, ddof=1), 1e-4)
-    assert found.class_means[2].isnan().all()
+    assert found.source.rows.tolist() == [200, 200] and found.target.rows.sum() == pytest.approx(
+        120
+    )
+    edges = found.columns[0].edges
+    below = (inputs[200:400, :1].numpy() <= edges).sum(0)
+    assert found.source.events[1, : len(edges)].tolist() == below.tolist()
+    assert not np.isin(edges, inputs[:, 0].double()).any()
+    np.testing.assert_allclose(found.centres, inputs[:400].view(2, 200, -1).mean(1), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -270,7 +270,10 @@ def test_a_finished_run_resumes_to_the_same_summary_from_any_url(pair, tmp_path,
             url = f"http://127.0.0.1:{server.server_port}/{run.folder}/last.ckpt"
             again = quiet_run(ckpt_path=url).fit()
             assert_same_weights(again.model, run.model)
-            assert again.summary | {"data": 0} == run.summary | {"data": 0}
+            assert again.summary | {"data": 0, "commands": 0} == run.summary | {
+                "data": 0,
+                "commands": 0,
+            }
         server.shutdown()
 
 

@@ -48,7 +48,7 @@ def test_without_the_source(start):
     found, before = summary(run), summary(start)["scores"]["test/accuracy"]
     assert found["scores"]["before/accuracy"] == before < 0.6
     assert found["scores"]["test/accuracy"] > 0.85 and found["steps"] == 100
-    assert found["estimate"] is None and "With no source" in found["verdict"][0]
+    assert found["estimate"] is None and "with no source" in found["verdict"][1]
     assert (start / "last.ckpt").read_bytes() == stored and (run / "report.html").is_file()
     blind = begin(start / "last.ckpt", save("blind.npz", TARGET[0], TARGET[1].flip(0)), root="b")
     assert_same_weights(run, blind)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.stats import binom
 
-from ckb_lightning import CKBClassifier, CKBRegressor
+from ckb_lightning import AdaptiveClassifier, CKBClassifier, CKBRegressor
 from ckb_lightning.advice import accept_above, accuracy_interval
 from ckb_lightning.export import export
 from ckb_lightning.labelling.diagnosis import (
@@ -47,7 +47,7 @@ def test_confidence_is_the_chance_of_being_right_in_every_output(spread):
     run = fit_command(save("s.npz", *source), save("t.npz", *target), *flags, steps=200)
     found, truth = summary(run), summary(run)["scores"]["test/accuracy"]
     assert found["estimate"]["low"] <= truth <= found["estimate"]["high"]
-    assert found["confidence_is_calibrated"] and "no guarantee" in found["verdict"][0]
+    assert found["confidence_is_calibrated"] and "no guarantee" in found["verdict"][1]
     confidence = np.array(column(run / "predictions.csv", "confidence"), float)
     assert confidence.mean() == pytest.approx(found["estimate"]["accuracy"], abs=0.02)
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
@@ -71,8 +71,46 @@ def test_another_method_gets_an_estimate_and_owns_up_to_its_confidence(capsys):
 
 def test_a_backbone_that_another_method_adapted_gives_no_estimate(image_run):
     assert (
-        summary(image_run)["estimate"] is None and "no estimate" in summary(image_run)["verdict"][0]
+        summary(image_run)["estimate"] is None and "no estimate" in summary(image_run)["verdict"][1]
     )
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_estimate_on_noise_is_chance(seed):
+    source, target = np.random.default_rng(seed).normal(size=(2, 200, 100))
+    model = AdaptiveClassifier(steps=60, random_state=0)
+    found = model.fit(source, np.arange(200) % 2, X_target=target + 0.5).diagnosis_
+    assert found.estimate.accuracy <= 0.51 and [x.code for x in found.issues] == ["no_signal"]
+
+
+def test_labels_that_belie_the_estimate_come_first():
+    inputs, labels = clusters([50] * 4, 1)
+    files = save("s.npz", *clusters([50] * 4, 0)), save("t.npz", inputs, (labels + 1) % 4)
+    found = summary(fit_command(*files, steps=40))
+    assert found["verdict"][0].startswith("By 200 labels, 0.0%") and found["estimate"]["low"] > 0.8
+    assert [x["code"] for x in found["issues"]] == ["estimate_missed"]
+    assert not found["confidence_is_calibrated"]
+
+
+def test_copied_rows_are_not_scored_and_a_new_class_counts_as_wrong(capsys):
+    source, new = clusters([50] * 3, 0), clusters([25] * 4, 1)
+    target = (torch.cat([x[::3], y]) for x, y in zip(source, new, strict=True))
+    flags = "--config", "method/source_only", "--trainer.limit_val_batches", 0
+    run = fit_command(save("s.npz", *source), save("t.npz", *target), *flags, steps=40)
+    found = summary(run)
+    assert found["rows"]["scored"] == 100 and found["scores"]["test/accuracy"] == 0.75
+    assert sum("in the source too" in x or "count as wrong" in x for x in found["warnings"]) == 2
+    ckb("test", "--ckpt_path", run / "last.ckpt")
+    assert "75.0% on 100 of 150 rows" in capsys.readouterr().out
+
+
+def test_rows_that_repeat_by_chance_are_scored():
+    rng = np.random.default_rng(0)
+    tables = rng.integers(0, 3, (2, 300, 4))
+    files = (
+        save(f"{n}.csv", x, (x.sum(1) + rng.normal(size=300) > 4) * 1) for n, x in enumerate(tables)
+    )
+    assert summary(fit_command(*files, "--config", "method/source_only"))["rows"]["scored"] == 300
 
 
 def test_a_score_says_how_many_rows_it_covers(capsys):

@@ -5,12 +5,12 @@ import math
 import numpy as np
 from scipy.stats import beta, binomtest
 
-from ckb_lightning.advice.outputs import outputs
 from ckb_lightning.advice.suggesting import CANDIDATES, informative_rows
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.loaders import Split, is_labelled
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules.outputs import outputs
 from ckb_lightning.modules.tasks import TASKS
 
 _RISK = 0.05
@@ -53,9 +53,10 @@ def check(model: AdaptationModule, data: PairedDataModule, wanted: float) -> dic
     split = data.checked()
     assert split.labels is not None
     scored = is_labelled(split.labels)[split.indices]
-    _flag_unfit_rows(model, data, split.indices[scored])
+    if doubt := _not_random(model, data, split.indices[scored]):
+        warn(f"{doubt} The scores hold for these rows alone, and there is no interval.")
     found = {"test/rows": float(scored.sum()), "test/target_rows": float(len(data.domain("test")))}
-    if model.task == "regression":
+    if model.task == "regression" or doubt:
         return found
     # Labels are never a reason to be in the sample, but being trained on is a reason not to be.
     others = ~scored & ~np.isin(split.indices, data.trained_rows())
@@ -78,7 +79,8 @@ def conformal_radius(model: AdaptationModule, data: PairedDataModule, level: flo
     split = data.checked()
     assert split.labels is not None
     rows = split.labelled().indices
-    _flag_unfit_rows(model, data, rows)
+    if doubt := _not_random(model, data, rows):
+        raise InputError(doubt)
     if (rank := math.ceil(round((len(rows) + 1) * level, 9))) > len(rows):
         raise InputError(
             f"An interval of {level:.0%} needs {math.ceil(round(level / (1 - level), 9))} labelled "
@@ -88,20 +90,21 @@ def conformal_radius(model: AdaptationModule, data: PairedDataModule, level: flo
     return errors.kthvalue(rank, 0).values.tolist()
 
 
-def _flag_unfit_rows(model: AdaptationModule, data: PairedDataModule, rows: np.ndarray) -> None:
+def _not_random(model: AdaptationModule, data: PairedDataModule, rows: np.ndarray) -> str | None:
+    """Why the labelled ``rows`` are no random sample, if that is known."""
     if (given := data.answers()) is None:
-        return
+        return None
     trained = data.trained_rows()
     if left_out := len(set(given.rows) & set(trained)):
         warn(f"The model was trained on {left_out} of the target_labels, so they do not count.")
-    suggested = set(given.suggested)
+    suggested = {row for row, how in given.chosen.items() if how in ("suggested", "disagreement")}
     few = 3 <= len(rows) <= min(CANDIDATES, len(data.domain("test"))) / 4
-    if not suggested and few and left_out < len(given.rows):  # The file may have lost its marks.
+    if not given.chosen and few and left_out < len(given.rows):  # The file may have lost its marks.
         again = set(informative_rows(model, data, trained, len(rows))) & set(rows)
         suggested = again if len(again) > 0.7 * len(rows) else set()
-    if count := len(suggested & set(rows)):
-        warn(
-            f"{count} of the {len(rows)} rows were suggested for being hard, so they are no random "
-            "sample, and the scores and intervals do not hold for the target. To check it, label "
-            "the rows of 'ckb suggest --random true'."
-        )
+    if not (count := len(suggested & set(rows))):
+        return None
+    return (
+        f"{count} of the {len(rows)} rows were suggested for being hard, so they are no random "
+        "sample. To check the model, label the rows of 'ckb suggest --random true'."
+    )

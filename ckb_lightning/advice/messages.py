@@ -1,59 +1,172 @@
-"""The verdict on a run, and what to do next, in sentences."""
+"""A diagnosis, and what to do next, in sentences."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ckb_lightning.errors import listing
-from ckb_lightning.labelling.diagnosis import Estimate
+from ckb_lightning.labelling import Diagnosis, Estimate
 
-_LABEL = "Label the 30 rows that 'ckb suggest' lists, and fit again with --data.target_labels."
-_SETTLE = "Label the rows of 'ckb suggest --count 10', and fit again with --data.target_labels."
-_SAMPLE = (
-    "Label the rows of 'ckb suggest --count 100 --random true', and fit again with "
-    "--data.target_labels. They show if the outcome has become more or less common."
-)
-_CHECK = (
-    "Check the model: label the rows of 'ckb suggest --random true', and pass them to 'ckb test' "
-    "as --data.target_labels."
-)
+_NO_GUARANTEE = "It is no guarantee: no method can see a change in what the labels mean."
+_DAMAGE = {"other_units", "swapped_columns", "new_gaps", "new_categories"}
+#: Each step's sentence, and the flags with which 'ckb suggest' lists its rows.
+STEPS = {
+    "mend": (
+        "Check the columns that are named above. If they are wrong, mend them and fit again.",
+        None,
+    ),
+    "settle": ("Label 10 suggested rows, and fit again with them.", "--count 10"),
+    "label": ("Label the 30 suggested rows, and fit again with them.", "--count 30"),
+    "sample": (
+        "Label a random sample, and fit again with it. It shows whether the outcome has become "
+        "more or less common.",
+        "--count 100 --random true",
+    ),
+    "check": ("Label a random sample, and test the model on it.", "--count 100 --random true"),
+    "use": ("Use the model, and watch new data with 'ckb monitor'.", None),
+}
 
 
-def verdict(estimate: Estimate | None, rows: int, adapted: bool, calibrated: bool) -> list[str]:
-    """Of a classifier, on so many target rows."""
-    sure = (
-        "A prediction's confidence is its chance of being right, by the same experience."
-        if calibrated
-        else "This run's confidence is not calibrated: do not read it as the chance of being "
-        "right. That takes method/recommended."
-    )
-    if estimate is None:
-        return [
-            "This run has no estimate of its accuracy on the target. A run of "
-            "method/recommended gives one.",
-            sure,
-        ]
-    lines = [
-        f"About {estimate.accuracy:.0%} of the target's predictions are right, and probably from "
-        f"{estimate.low:.0%} to {estimate.high:.0%}. This comes from experience on other shifts "
-        "and is no guarantee: no method can see a change in what the labels mean."
+def step(found: Diagnosis, scored: int, labelled: int, adapted: bool) -> str:
+    """The key in ``STEPS``, given how many rows were scored and how many labels trained on."""
+    codes = {issue.code for issue in found.issues}
+    if codes & {"other_units", "swapped_columns"}:
+        return "mend"
+    if codes & {"ambiguous_shift", "one_class"} and not labelled:
+        return "settle"
+    doubted = codes & {"estimate_missed", "negative_transfer", "new_class"}
+    if (labelled or (found.estimate and found.estimate.accuracy > 0.9)) and not doubted:
+        return "use" if scored >= 100 else "check"
+    return "label" if adapted else "sample"
+
+
+def batch_step(found: Diagnosis) -> str:
+    codes = {issue.code for issue in found.issues}
+    if codes & _DAMAGE:
+        return "Check the columns that are named. If they are right, adapt the model to these rows."
+    if found.shift == "inputs" or "estimate_missed" in codes:
+        return "Adapt the model to these rows with 'ckb fit --init_from', and compare the two."
+    if found.shift == "class_shares":
+        return "If the new class shares are a surprise, label a random sample for 'ckb test'."
+    return "Wait for more rows." if "small_batch" in codes else "Nothing: the model can stay."
+
+
+def measured(scores: Mapping[str, float], rows: int, positive: str | None) -> list[str]:
+    """What labels show. The ``scores`` have no prefix."""
+    if "mae" in scores:
+        return [f"By {rows:,} labels, the mean absolute error is {scores['mae']:.4g}."]
+    if "accuracy" not in scores:
+        return []
+    return [
+        f"By {rows:,} labels, {scores['accuracy']:.1%} of the predictions are right. Always "
+        f"answering the commonest class would get {scores['commonest_class_accuracy']:.1%}."
+        + _finding(scores, positive, "the model has")
     ]
-    if adapted:
-        count = f"{round(estimate.changed * rows):,} of {rows:,}" if rows else "some"
-        lines.append(
-            f"Against a network that did not adapt, about {count} predictions changed "
-            f"({estimate.changed:.0%})."
+
+
+def estimated(found: Diagnosis, positive: str | None) -> list[str]:
+    """``positive`` is the class to find, if it is rare."""
+    if (estimate := found.estimate) is None:
+        if "mae" not in found.expected:
+            return []
+        return [
+            f"The mean absolute error is estimated at {found.expected['mae']:.3g}. {_NO_GUARANTEE}"
+        ]
+    text = (
+        f"Without labels, the accuracy is estimated at {estimate.accuracy:.0%}, and probably lies "
+        f"between {estimate.low:.0%} and {estimate.high:.0%}."
+    )
+    if (share := found.expected.get("commonest_class_accuracy")) and not estimate.disputed:
+        text += f" Always answering the commonest class would get about {share:.0%}."
+    return [f"{text}{_finding(found.expected, positive, 'expect')} {_NO_GUARANTEE}"]
+
+
+def _finding(scores: Mapping[str, float], positive: str | None, verb: str) -> str:
+    if positive is None or "auroc" not in scores:
+        return ""
+    flagged = " and no row predicted as it"
+    if scores["recall"] and "precision" in scores:
+        flagged = (
+            f", a recall of {scores['recall']:.0%} and a precision of {scores['precision']:.0%}"
         )
-    return [*lines, sure]
+    return (
+        f" As '{positive}' is rare, accuracy says little. In finding it, {verb} an AUROC of "
+        f"{scores['auroc']:.0%}{flagged}."
+    )
 
 
-def adaptation(share: float) -> list[str]:
-    stack = "trees and linear models that learnt the source and did not adapt"
+def no_estimate(reason: str) -> str:
+    return f"There is no estimate of how good the predictions are, because {reason}."
+
+
+def calibration(calibrated: bool) -> str:
+    if calibrated:
+        return "A prediction's confidence can be read as its chance of being right."
+    return "The confidence is not calibrated: do not read it as the chance of being right."
+
+
+def adapting(
+    estimate: Estimate | None, share: float, gain: float | None, classes: bool
+) -> list[str]:
+    """Whether it helped, given the adapted network's ``share`` and any measured ``gain``."""
     if share == 0:
         return [
-            f"The predictions come from {stack}: either the target is like the source, or the "
-            "source is of a kind on which adapting does more harm than good."
+            "The model was not adapted, as that was unlikely to help: the predictions come from "
+            "models that learnt the source alone."
         ]
-    return [f"Of each prediction, {1 - share:.0%} comes from {stack}."] if share < 1 else []
+    changed = f" It changed about {estimate.changed:.0%} of the predictions." if estimate else ""
+    if gain is not None:
+        size = f"{abs(100 * gain):.1f} points" if classes else f"{abs(gain):.3g}"
+        better = "better" if gain >= 0 else "worse"
+        then = "its network was when adapting began"
+        return [f"By the labels, the model is {size} {better} than {then}.{changed}"]
+    if estimate is None:
+        return ["Only labels can show whether adapting helped."]
+    if estimate.changed < 0.02:
+        return [f"Adapting made little difference.{changed}"]
+    unclear = estimate.suggests_negative_transfer or estimate.disputed or estimate.guessing
+    return [
+        ("It is not clear that adapting helped." if unclear else "Adapting probably helped.")
+        + changed
+    ]
+
+
+def shift(found: Diagnosis, then: str, classes: bool) -> list[str]:
+    """``then`` names what the rows were compared with."""
+    if found.shift is None:
+        return []
+    if found.shift == "none":
+        return [f"No clear difference from {then} was found."]
+    what = "the classes themselves look different" if classes else "the inputs have moved"
+    if found.shift == "class_shares":
+        what = "the classes look the same, and their shares have changed"
+    names = listing(f"'{name}'" for name in found.columns)
+    columns = f" The columns that moved, with those that matter most first: {names}." * bool(names)
+    return [f"Compared with {then}, {what}.{columns}"]
+
+
+def change(found: Mapping[str, Any]) -> list[str]:
+    """Of what ``against`` gives."""
+    lines = [
+        f"{found['changed']:,} of {found['rows']:,} predictions differ from the other model's."
+    ]
+    if "difference" not in found:
+        settle = (
+            "To learn which is better, label the rows of 'ckb suggest --against', and pass them "
+            "to 'ckb test --against'."
+        )
+        return [*lines, settle] if found["changed"] else lines
+    form = "{:+.1%}" if found["score"] == "accuracy" else "{:+.3g}"
+    size, low, high = (form.format(found[name]) for name in ("difference", "low", "high"))
+    winner = "This model" if (found["low"] > 0) == (found["score"] == "accuracy") else "The other"
+    clear = found["low"] > 0 or found["high"] < 0
+    score = "accuracy" if found["score"] == "accuracy" else "mean absolute error"
+    return [
+        *lines,
+        f"By {found['labelled']:,} labels, this model's {score} less the other's is {size}, with a "
+        f"95% interval from {low} to {high}. "
+        + (f"{winner} is better." if clear else "That does not settle which is better."),
+    ]
 
 
 def threshold(name: str, value: float) -> str:
@@ -63,13 +176,6 @@ def threshold(name: str, value: float) -> str:
     )
 
 
-def uncalibrated(setting: str) -> list[str]:
-    return [
-        f"{setting}, there is no estimate of the accuracy, and the confidence is not calibrated: "
-        "do not read it as the chance of being right."
-    ]
-
-
 def unknown_rows(name: str, count: int, rows: int) -> str:
     return (
         f"{count:,} of {rows:,} rows ({count / rows:.0%}) fit no class of the source, and are "
@@ -77,33 +183,6 @@ def unknown_rows(name: str, count: int, rows: int) -> str:
     )
 
 
-def strange_warning(share: float) -> str:
-    return (
-        f"About {share:.0%} of the target is a group that fits no class of the source. It may be a "
-        "new class, or a known one that has moved far, and the estimate does not allow for it. See "
-        "its rows in the report. Name its class in --data.target_labels, or add --config open_set."
-    )
-
-
 def source_usage(usage: Mapping[str, float]) -> str:
     shares = ", ".join(f"{Path(name).name} {share:.0%}" for name, share in usage.items())
     return f"How much each source was used: {shares}."
-
-
-def regression_verdict(median: list[float] | None) -> list[str]:
-    if median is None:
-        return ["Without target labels, this method says nothing of its error on the target."]
-    return [
-        f"Expect half of the target's errors to be under {listing(f'{x:.3g}' for x in median)}. "
-        "This comes from experience on other shifts and is no guarantee: no method can see a "
-        "change in what the labels mean. 'ckb predict --interval 0.9' gives each row a range."
-    ]
-
-
-def next_step(estimate: Estimate | None, has_labels: bool, adapted: bool) -> str:
-    if estimate is not None and estimate.disputed:
-        return _SETTLE
-    good = (
-        estimate is not None and estimate.accuracy > 0.9 and not estimate.suggests_negative_transfer
-    )
-    return _CHECK if good or has_labels else _LABEL if adapted else _SAMPLE

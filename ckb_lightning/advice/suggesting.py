@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from ckb_lightning.advice.outputs import outputs
+from ckb_lightning.advice.against import paired
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, as_text, csv_writer, replacing
 from ckb_lightning.labelling.ensemble import plain_float32
 from ckb_lightning.labelling.target_labels import most_informative
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules.outputs import outputs
 from ckb_lightning.readers.answers import fingerprints, has_labels, label_headers
 
 #: Suggestions come from a random sample of so many rows, which also limits their number.
@@ -26,6 +27,7 @@ def suggest(
     data: PairedDataModule | DataLoader[Any],
     count: int = 30,
     random: bool = False,
+    against: AdaptationModule | None = None,
 ) -> list[str]:
     """The items most worth labelling, best first. Those that have a label already are skipped.
 
@@ -35,22 +37,24 @@ def suggest(
             items are the indices of its dataset.
         count: Up to 1,000, unless they are random.
         random: Draw a plain sample, on which to check the model.
+        against: Another model. The sample is then of the rows on which two classifiers disagree.
     """
-    if count < 1 or (count > CANDIDATES and not random):
+    if count < 1 or (count > CANDIDATES and not (random or against)):
         raise InputError(f"count is {count}. Ask for 1 to {CANDIDATES:,} rows at a time.")
     if model.schema is None:
         raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
     if isinstance(data, DataLoader):
         data = PairedDataModule(target=data.dataset)
     model.use_data(data)
-    role = "test" if random else "target"
+    role = "test" if random or against else "target"
     given = data.answers(role)  # type: ignore[arg-type]
     known = {*data.trained_rows(role), *(given.rows if given else ())}  # type: ignore[arg-type]
-    if random:
-        shuffled = np.random.default_rng([data.hparams["seed"], 1]).permutation(
-            data.split("test").indices
-        )
-        rows = [int(row) for row in shuffled if row not in known][:count]
+    if against is not None:
+        pair = paired(model, against, data)
+        idle = ~pair.unseen | (~pair.differ & (model.task == "classification"))
+        known |= set(pair.rows[idle].tolist())
+    if random or against:
+        rows = random_rows(data, known, count)
     else:
         rows = informative_rows(model, data, known, count)
     if len(rows) < count:
@@ -58,13 +62,24 @@ def suggest(
     return list(map(data.domain(role).item, rows))  # type: ignore[arg-type]
 
 
+def random_rows(data: PairedDataModule, known: Collection[int], count: int) -> list[int]:
+    rows = np.random.default_rng([data.hparams["seed"], 1]).permutation(data.split("test").indices)
+    return rows[~np.isin(rows, list(known))][:count].tolist()
+
+
 def informative_rows(
-    model: AdaptationModule, data: PairedDataModule, known: Collection[int], count: int
+    model: AdaptationModule,
+    data: PairedDataModule,
+    known: Collection[int],
+    count: int,
+    skipped: Collection[int] = (),
 ) -> list[int]:
+    """Unlike the ``known`` rows, and none of the ``skipped`` ones."""
     target = data.unlabelled()
     answered = np.isin(target.indices, list(known))
+    free = ~answered & ~np.isin(target.indices, list(skipped))
     first, rest = (
-        replace(target, indices=target.indices[x]).sample(CANDIDATES) for x in (answered, ~answered)
+        replace(target, indices=target.indices[x]).sample(CANDIDATES) for x in (answered, free)
     )
     rows = np.concatenate([first.indices, rest.indices])
     if len(rest) < 2:
@@ -84,13 +99,13 @@ def least_confident(confidence: np.ndarray, count: int) -> np.ndarray:
 
 
 def write_questions(
-    path: StrPath, items: Sequence[str], data: PairedDataModule, random: bool
+    path: StrPath, items: Sequence[str], data: PairedDataModule, chosen: str
 ) -> None:
     """With no predictions, which would sway whoever labels them."""
     if has_labels(Path(path).expanduser()):
         raise InputError(f"{path} holds labels, which would be lost. Give --output another name.")
-    headers, chosen = label_headers(data.schema), "random" if random else "suggested"
-    target = data.domain("test" if random else "target")
+    headers = label_headers(data.schema)
+    target = data.domain("target" if chosen == "suggested" else "test")
     marks = (
         fingerprints(target, list(map(int, items))) if target.items is None else [""] * len(items)
     )

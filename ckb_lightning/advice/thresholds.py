@@ -4,10 +4,10 @@ from typing import Literal
 
 import numpy as np
 
-from ckb_lightning.advice.outputs import outputs
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.errors import InputError
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules.outputs import outputs
 
 Rate = Literal["recall", "precision", "false_alarm_rate"]
 _MOST_ROWS = 20_000

@@ -102,7 +102,7 @@ def class_shares(findings: Findings) -> Figure:
 def confusion(findings: Findings) -> Figure:
     assert findings.target_labels is not None
     names, truth = findings.schema.outputs, findings.target_labels
-    known = (truth >= 0) & (findings.predictions >= 0)
+    known = (truth >= 0) & (truth < len(names)) & (findings.predictions >= 0)
     counts = np.zeros((len(names), len(names)))
     np.add.at(counts, (truth[known], findings.predictions[known].astype(int)), 1)
     side = min(max(5, 0.2 * len(names) + 2), 14)

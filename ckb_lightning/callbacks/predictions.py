@@ -13,7 +13,7 @@ from ckb_lightning.data import PairedDataModule
 from ckb_lightning.distributed import gather_objects, rank_and_size
 from ckb_lightning.errors import InputError
 from ckb_lightning.files import StrPath, as_text, csv_writer, replacing
-from ckb_lightning.modules.predictions import report_failures
+from ckb_lightning.modules.predictions import check_columns, report_failures
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.schema import Schema
 
@@ -132,6 +132,8 @@ class PredictionWriter(Callback):
             raise InputError("Your own loader's rows lose their order across devices. Use one.")
         domain = data.domain("test") if data else None
         schema: Any = data.schema if data else pl_module.schema
+        if domain is not None and trainer.is_global_zero:
+            check_columns(domain, schema, getattr(pl_module, "reference", None))
         file = PredictionFile(
             self.path, domain, schema, self.probabilities, self.embeddings, self.radius
         )

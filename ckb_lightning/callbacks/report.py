@@ -10,7 +10,6 @@ from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor
 
-from ckb_lightning.advice.outputs import outputs
 from ckb_lightning.callbacks import tracking
 from ckb_lightning.callbacks.findings import Findings
 from ckb_lightning.callbacks.predictions import PredictionFile, paired_data
@@ -18,6 +17,8 @@ from ckb_lightning.callbacks.summary import summarise, target_scores
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, write_json
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules.outputs import outputs
+from ckb_lightning.monitoring.outcomes import Outcomes
 
 _SNAPSHOT_ROWS = 400
 
@@ -38,6 +39,8 @@ class FitReport(Callback):
     def __init__(self, folder: StrPath, pictures: bool = True, probabilities: bool = False) -> None:
         self.folder, self.pictures, self.probabilities = Path(folder), pictures, probabilities
         self.summary: dict[str, Any] = {}
+        #: A model to compare the fitted one with, such as that which it started from.
+        self.previous: AdaptationModule | None = None
         self._history: dict[str, list[list[float]]] = {}
         self._before: dict[str, Tensor] = {}
 
@@ -97,7 +100,13 @@ class FitReport(Callback):
             if {f"before/{name}", f"test/{name}"} <= scores.keys():
                 scores["test/gain"] = sign * (scores[f"test/{name}"] - scores[f"before/{name}"])
         self.summary = summarise(
-            model, data, findings, trainer.global_step, trainer.enable_validation
+            model,
+            data,
+            findings,
+            trainer.global_step,
+            trainer.enable_validation,
+            self.folder,
+            self.previous,
         )
         write_json(self.folder / "summary.json", self.summary)
         paths = self._draw(trainer, model, findings) if self.pictures else {}
@@ -105,8 +114,7 @@ class FitReport(Callback):
         if page is not None:
             from ckb_lightning.advice.page import write_page
 
-            rows = findings.predictions, findings.confidence, findings.strange
-            write_page(page, model, data, self.summary, paths, *rows)
+            write_page(page, model, data, self.summary, paths, findings)
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 tracking.send(logger, findings, self.summary, paths, page, data)
@@ -116,22 +124,27 @@ class FitReport(Callback):
         self._validate_last_step(trainer, model)
         kept: dict[str, list[np.ndarray]] = {"predictions": [], "confidence": [], "chances": []}
         path = self.folder / "predictions.csv"
+        labels, counts = data.split("test").labels, data.schema.counts
+        weights = model.objective.context.class_weights
+        findings.outcomes = Outcomes(
+            model.positive, None if weights is None else weights.cpu().numpy()
+        )
         with PredictionFile(path, data.domain("test"), data.schema, self.probabilities) as file:
             for inputs in data.predict_dataloader():
-                batch = file.write(model.predict_step(inputs))
+                start, batch = file.count, file.write(model.predict_step(inputs))
+                truth = None if labels is None else labels[start : file.count].numpy()
+                findings.outcomes.add(batch["predictions"], batch.get("probabilities"), truth)
                 if model.positive is not None:
                     batch["chances"] = batch["probabilities"][:, model.positive].copy()
                 for key in kept.keys() & batch.keys():
                     kept[key].append(batch[key])
         if not trainer.is_global_zero:
             return
-        labels, counts = data.split("test").labels, data.schema.counts
         for key, parts in kept.items():
             setattr(findings, key, np.concatenate(parts) if parts else None)
         findings.source_labels = np.repeat(np.arange(len(counts)), counts or 0)
         if data.source_count():
             findings.source_labels = data.split("train").labels.numpy()[data.split("train").indices]
-        findings.positive = model.positive
         findings.target_labels = None if labels is None else labels.numpy()
         findings.scores |= {k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")}
         findings.scores |= target_scores(findings)

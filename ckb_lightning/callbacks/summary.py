@@ -1,25 +1,28 @@
-"""The content of ``summary.json``."""
+"""The content of ``summary.json``. The console, the report and W&B show what it holds."""
 
-import copy
+import shlex
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from ckb_lightning.advice import messages
-from ckb_lightning.advice.assessing import assess, is_calibrated
-from ckb_lightning.advice.novel_rows import novel_group
-from ckb_lightning.advice.outputs import samples
-from ckb_lightning.callbacks.findings import Findings, warning_signs
+from ckb_lightning.advice.against import against
+from ckb_lightning.advice.assessing import assess, mixed_statistics, source_decline
+from ckb_lightning.callbacks.findings import Findings
 from ckb_lightning.data import PairedDataModule
-from ckb_lightning.labelling.diagnosis import Estimate, doubts, unused_sources
+from ckb_lightning.errors import Issue
+from ckb_lightning.labelling import Diagnosis
+from ckb_lightning.labelling.diagnosis import doubts, unused_sources
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.networks.embedding import FrozenBackbone
-from ckb_lightning.networks.norms import has_statistics
-from ckb_lightning.tensors import moved_to
 
 SUMMARY_VERSION = 1
+#: With one of these, the confidence is not to be trusted.
+_SHAKEN = {"ambiguous_shift", "estimate_missed", "new_class", "other_units", "swapped_columns"}
 
 
 def summarise(
@@ -28,122 +31,154 @@ def summarise(
     findings: Findings,
     steps: int,
     thorough: bool,
+    folder: Path,
+    previous: AdaptationModule | None,
 ) -> dict[str, Any]:
-    """Unless it is ``thorough``, nothing more is computed. It fills in ``findings.strange``."""
-    rows = len(findings.predictions)
+    """Unless it is ``thorough``, little more is computed. It fills in ``findings.strange``."""
     summary: dict[str, Any] = {
         "format_version": SUMMARY_VERSION,
         "steps": steps,
         "scores": findings.scores,
-        "warnings": warning_signs(findings) if rows else [],
     }
-    answered = len(data.trained_rows("target")) if data else 0
-    if thorough and data is not None and data.source is not None:
-        summary["warnings"] += _mixed_statistics_warning(model, data, findings.scores)
+    estimate = model.teacher.estimate if model.teacher else None
+    found = Diagnosis(estimate, doubts(estimate) if estimate else [])
     if data is not None:
-        counts = {
-            "target": rows,
-            "scored": len(data.split("test").labelled()),
-            "labelled": answered,
-        }
-        summary["rows"] = counts | {
-            "held_out": len(data.split("val")) if data.source_count() else 0
-        }
-        summary["data"] = data.overview()
-        summary["warnings"] += data.warnings
-    estimate = None
-    if model.task == "regression":
-        known = model.teacher is not None and model.teacher.deviation
-        summary["verdict"] = messages.regression_verdict(
-            model.radius(0.5).tolist() if known else None
-        )
-    else:
-        estimate = _add_estimate(summary, model, data if thorough else None, findings)
-        if model.positive is not None:
-            name = findings.schema.outputs[model.positive]
-            summary |= {"positive_class": name, "threshold": model.threshold}
-            if model.threshold is not None:
-                summary["verdict"].append(messages.threshold(name, model.threshold))
+        found = _add_data(summary, model, data, findings, thorough)
+    found = replace(found, issues=found.issues + source_decline(findings.history))
     if model.teacher is not None and model.teacher.adapts:
         summary["adaptation"] = 1 - model.network.stack.share if model.network.stack else 1.0
-        summary["verdict"] += messages.adaptation(summary["adaptation"])
-    if data is not None and data.source_count() > 1:
+    if previous is not None and data is not None:
+        summary["previous"] = against(model, previous, data)
+    if model.network.takes_embeddings:
+        summary["embedding_precision"] = FrozenBackbone(model.network).precision
+    if model.task == "classification":
+        summary["estimate"] = found.estimates()
+        summary["confidence_is_calibrated"] = _is_calibrated(model, found, findings)
+    else:
+        summary["estimated_mae"] = found.expected.get("mae")
+    if model.positive is not None:
+        name = findings.schema.outputs[model.positive]
+        summary |= {"positive_class": name, "threshold": model.threshold}
+    if found.estimate is not None:
+        summary |= {"changed": found.estimate.changed, "estimated_gain": found.estimate.gain}
+    if found.shift is not None:
+        summary["shift"] = {"kind": found.shift, "columns": found.columns}
+    summary["issues"] = list(map(asdict, found.issues))
+    summary["warnings"] = [issue.message for issue in found.issues]
+    summary["verdict"] = _verdict(summary, model, found, findings)
+    rows = summary.get("rows", {})
+    adapted = summary.get("adaptation") != 0 or model.task == "regression"
+    step = messages.step(found, rows.get("scored", 0), rows.get("labelled", 0), adapted)
+    return summary | {"next_step": messages.STEPS[step][0], "commands": _commands(step, folder)}
+
+
+def _add_data(
+    summary: dict[str, Any],
+    model: AdaptationModule,
+    data: PairedDataModule,
+    findings: Findings,
+    thorough: bool,
+) -> Diagnosis:
+    found, findings.strange, share = assess(model, data, findings.outcomes, thorough)
+    rows, issues, given = len(findings.predictions), list(found.issues), data.answers("target")
+    summary["rows"] = {
+        "target": rows,
+        "scored": len(data.split("test").labelled()),
+        "labelled": len(given.rows)
+        if given
+        else len(data.trained_rows("target")) * (data.source is None),
+        "held_out": len(data.split("val")) if data.source_count() else 0,
+    }
+    summary["data"] = data.overview()
+    if share:
+        items = list(map(data.domain("target").item, findings.strange[:200].tolist()))
+        summary["strange"] = {"share": share, "items": items}
+    if (unknown := model.objective.context.unknown) is not None:
+        flagged = np.flatnonzero(findings.predictions == unknown)
+        summary["unknown"] = len(flagged) / rows
+        findings.strange = flagged if data.domain("test") is data.domain("target") else flagged[:0]
+    if thorough and data.source is not None:
+        issues += mixed_statistics(model, data, findings.scores.get("val/source_accuracy"))
+    if data.source_count() > 1:
         names, teacher = data.domain("source").sources, model.teacher
         usage = (teacher.source_weights if teacher else []) or [1 / len(names)] * len(names)
         summary["sources"] = dict(zip(names, [*usage, *[0.0] * len(names)], strict=False))
-        summary["verdict"].append(messages.source_usage(summary["sources"]))
-        summary["warnings"] += [issue.message for issue in unused_sources(summary["sources"])]
-    if model.network.takes_embeddings:
-        summary["embedding_precision"] = FrozenBackbone(model.network).precision
-    adapted = summary.get("adaptation") != 0 or model.task == "regression"
-    return summary | {"next_step": messages.next_step(estimate, answered > 0, adapted)}
-
-
-def _add_estimate(
-    summary: dict[str, Any],
-    model: AdaptationModule,
-    data: PairedDataModule | None,
-    findings: Findings,
-) -> Estimate | None:
-    """Add a classifier's estimate, its verdict, and the rows that fit no class."""
-    context, rows, adapted = (
-        model.objective.context,
-        len(findings.predictions),
-        bool(model.objective.terms),
-    )
-    some = samples(model, data) if data is not None and context.unknown is None else None
-    estimate = assess(model, some, data.answers("target") if data else None)
-    stack = model.network.stack
-    moved, clustered = (stack.share < 1, stack.least_share < 1) if stack else (True, True)
-    calibrated = is_calibrated(model, findings.confidence)
-    summary |= {"estimate": None, "confidence_is_calibrated": calibrated}
-    if estimate is not None:
-        summary["estimate"] = {n: getattr(estimate, n) for n in ("accuracy", "low", "high")}
-        summary["changed"], summary["estimated_gain"] = estimate.changed, estimate.gain
-        summary["warnings"] += [issue.message for issue in doubts(estimate) if adapted]
-    if context.unknown is not None:
-        summary["verdict"] = messages.uncalibrated("With open_set")
-    elif context.sourceless:
-        summary["verdict"] = messages.uncalibrated("With no source")
-    else:
-        summary["verdict"] = messages.verdict(estimate, rows, adapted and moved, calibrated)
-    if context.unknown is not None and rows:
-        found = np.flatnonzero(findings.predictions == context.unknown)
-        name, summary["unknown"] = findings.schema.outputs[context.unknown], len(found) / rows
-        summary["verdict"].insert(0, messages.unknown_rows(name, len(found), rows))
-        findings.strange = (
-            found if data and data.domain("test") is data.domain("target") else found[:0]
+        issues += unused_sources(summary["sources"])
+    spread = findings.schema.label_std
+    if spread and rows > 1 and (np.nanstd(findings.predictions, 0) < 0.05 * np.array(spread)).any():
+        message = (
+            "The target's predictions are nearly constant. A few labels will show if that is right."
         )
-    elif some is not None and data is not None and clustered:
-        findings.strange = novel_group(some, findings.schema)
-        if share := len(findings.strange) / len(some.rows):
-            items = list(map(data.domain("target").item, findings.strange[:200].tolist()))
-            summary["strange"] = {"share": share, "items": items}
-            summary["warnings"].append(messages.strange_warning(share))
-    return estimate
+        issues.append(Issue("constant_predictions", message))
+    return replace(found, issues=issues + [Issue("data_warning", x) for x in data.warnings])
 
 
-@torch.no_grad()
-def _mixed_statistics_warning(
-    model: AdaptationModule, data: PairedDataModule, scores: dict[str, float]
+def _is_calibrated(model: AdaptationModule, found: Diagnosis, findings: Findings) -> bool:
+    """Any labels must bear the confidence out, to within five points and chance."""
+    outcomes = findings.outcomes
+    if not model.is_calibrated or _SHAKEN & {issue.code for issue in found.issues}:
+        return False
+    gap = abs(outcomes.claimed - outcomes.measured.right)
+    return gap <= 0.05 * outcomes.labelled + outcomes.labelled**0.5
+
+
+def _verdict(
+    summary: dict[str, Any], model: AdaptationModule, found: Diagnosis, findings: Findings
 ) -> list[str]:
-    """Whether the held-out source does much better with its own batch statistics."""
-    saved, mixed = scores.get("val/source_accuracy"), model.hparams["batch_norm"] == "mixed"
-    held_out = data.split("val").sample(512 if len(data.split("val").rows.shape) == 1 else 64)
-    if not (mixed and model.adapts) or saved is None or len(held_out) < 20:
-        return []
-    inputs, labels = held_out.fetch(np.arange(len(held_out)), seed=0)
-    network = copy.deepcopy(model.network).eval()
-    for layer in filter(has_statistics, network.modules()):
-        layer.train()
-    predictions = network(moved_to(network.head.weight, inputs)).argmax(1).cpu()
-    trained = float((predictions == labels).float().mean())
-    message = (
-        f"Source accuracy fell from {trained:.0%} in training to {saved:.0%} in the checkpoint, "
-        "whose batch statistics mix two domains that lie far apart. The target suffers too. Use "
-        "--model.batch_norm target, or method/recommended."
-    )
-    return [message] if trained > saved + 0.15 else []
+    classes, outcomes = model.task == "classification", findings.outcomes
+    scores = {name[5:]: x for name, x in findings.scores.items() if name.startswith("test/")}
+    lines = messages.measured(scores, outcomes.labelled, model.rare_class)
+    lines += messages.estimated(found, model.rare_class) or [messages.no_estimate(_why_not(model))]
+    if "unknown" in summary:
+        rows = len(findings.predictions)
+        lines.append(
+            messages.unknown_rows(
+                str(findings.schema.unknown), round(summary["unknown"] * rows), rows
+            )
+        )
+    if model.adapts and found.shift != "none":
+        lines += messages.adapting(
+            found.estimate, summary.get("adaptation", 1), scores.get("gain"), classes
+        )
+    lines += messages.shift(found, "the source", classes)
+    if "previous" in summary:
+        lines += [
+            x.replace("the other", "the earlier") for x in messages.change(summary["previous"])
+        ]
+    if "sources" in summary:
+        lines.append(messages.source_usage(summary["sources"]))
+    if summary.get("threshold") is not None:
+        lines.append(messages.threshold(summary["positive_class"], summary["threshold"]))
+    if classes:
+        lines.append(messages.calibration(summary["confidence_is_calibrated"]))
+    return lines
+
+
+def _why_not(model: AdaptationModule) -> str:
+    context = model.objective.context
+    if context.unknown is not None:
+        return "with open_set nothing shows how many of the unknown rows were missed"
+    if context.sourceless:
+        return "with no source there are no labelled rows to check the model on"
+    if model.objective.self_training:
+        return "the target has too few rows without a label, or its columns look damaged"
+    return "only method/recommended always gives one"
+
+
+def _commands(step: str, folder: Path) -> dict[str, str]:
+    """For a run of ``ckb fit``. The name of a file of labels follows ``fit`` and ``test``."""
+    if not (folder / "config.yaml").is_file():
+        return {}
+    config, checkpoint = (shlex.quote(str(folder / x)) for x in ("config.yaml", "last.ckpt"))
+    found = {
+        "fit": f"ckb fit --config {config} --data.target_labels",
+        "test": f"ckb test --ckpt_path {checkpoint} --data.target_labels",
+    }
+    if flags := messages.STEPS[step][1]:
+        output = shlex.quote(str(folder / "labels.csv"))
+        found["suggest"] = f"ckb suggest --ckpt_path {checkpoint} {flags} --output {output}"
+        found["then"] = f"{found['test' if step == 'check' else 'fit']} {output}"
+    return found
 
 
 def target_scores(findings: Findings) -> dict[str, float]:
@@ -156,7 +191,9 @@ def target_scores(findings: Findings) -> dict[str, float]:
     if schema.task == "regression":
         metric, known = RegressionScores(schema.label_mean), predictions.isfinite().all(1)
     else:
-        metric = ClassificationScores(len(schema.outputs), schema.unknown_index, findings.positive)
+        metric = ClassificationScores(
+            len(schema.outputs), schema.unknown_index, findings.outcomes.positive
+        )
         known = predictions >= 0
     chances = [] if findings.chances is None else [torch.from_numpy(findings.chances)]
     found = metric(*(x[known] for x in (predictions, labels, *chances)))

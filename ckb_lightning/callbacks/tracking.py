@@ -43,13 +43,12 @@ def send(
     logger.log_metrics({k: v for k, v in findings.scores.items() if not k.startswith("val/")})
     run = logger.experiment
     run.summary.update({name: summary[name] for name in ("verdict", "next_step", "warnings")})
+    run.summary["issues"] = [issue["code"] for issue in summary["issues"]]
     if estimate := summary.get("estimate"):
         estimate = estimate | {"gain": summary["estimated_gain"]}
         logger.log_metrics({f"estimate/{name}": value for name, value in estimate.items()})
     if page is not None:
-        run.log(
-            {"report": wandb.Html(page.read_text("utf-8"), inject=False, data_is_not_path=True)}
-        )
+        _log_page(logger, "report", page)
     for name, path in paths.items():
         logger.log_image(f"pictures/{name}", [str(path)])
     if findings.confidence is None:
@@ -68,6 +67,36 @@ def send(
         columns = ["image", *columns]
         rows = [[wandb.Image(image), *row] for image, row in zip(pixels, rows, strict=True)]
     logger.log_table("least_confident", columns, rows)
+
+
+def send_batches(logger: WandbLogger, found: Mapping[str, Any], page: Path | None) -> None:
+    """What ``ckb monitor`` found, with a step for each batch."""
+    rows = []
+    for step, batch in enumerate(found["batches"]):
+        scores = {f"estimate/{name}": x for name, x in (batch["estimate"] or {}).items()}
+        scores |= {f"test/{name}": x for name, x in batch["scores"].items()}
+        logger.log_metrics(scores | {name: float(batch[name]) for name in ("rows", "drift")}, step)
+        lists = batch["columns"], [issue["code"] for issue in batch["issues"]]
+        rows.append(
+            [
+                batch["name"],
+                batch["rows"],
+                batch["drift"],
+                *map(", ".join, lists),
+                batch["next_step"],
+            ]
+        )
+    logger.log_table("batches", ["name", "rows", "drift", "columns", "issues", "next_step"], rows)
+    if page is not None:
+        _log_page(logger, "monitor", page)
+
+
+def _log_page(logger: WandbLogger, name: str, page: Path) -> None:
+    import wandb
+
+    logger.experiment.log(
+        {name: wandb.Html(page.read_text("utf-8"), inject=False, data_is_not_path=True)}
+    )
 
 
 def _by_class(findings: Findings) -> dict[str, float]:

@@ -17,6 +17,7 @@ _COMMANDS = {
     "test": "score a checkpoint on labelled target rows, with an interval",
     "predict": "write a checkpoint's predictions to a CSV file",
     "suggest": "list the target rows that are most worth labelling",
+    "monitor": "check new data for drift, and estimate how well a checkpoint does on it",
     "export": "write a checkpoint as ONNX and as a torch.export program",
     "compare": "measure how far apart two data sets are",
     "benchmark": "run tasks x methods x seeds, and tabulate them",
@@ -79,6 +80,7 @@ examples:
   ckb fit --data.source LABELLED --data.target UNLABELLED
   ckb fit --init_from last.ckpt --data.target NEW
   ckb predict --ckpt_path last.ckpt --data.target NEW --output predictions.csv
+  ckb monitor --ckpt_path last.ckpt --data.target NEW --by date --output monitor
 
 --config takes a file or one of these names. Later ones override earlier ones:
 {configs.replace(chr(10), chr(10) + "  ")}

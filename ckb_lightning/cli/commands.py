@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from ckb_lightning.advice import messages
 from ckb_lightning.advice.checking import rows_needed
 from ckb_lightning.cli import console
 from ckb_lightning.cli.opening import Opening
@@ -33,6 +34,9 @@ def run_command(command: str, args: list[str]) -> Run | None:
     if command == "suggest":
         name = "check.csv" if options["random"] else "suggested.csv"
         options["output"] = options["output"] or unused_path(Path(name))
+    if command == "monitor":
+        options["output"] = Path(options["output"] or unused_path(Path("monitor")))
+    fails = options.pop("fail_on_drift", False)
     result = getattr(run, command)(**options)
     if not run.trainer.is_global_zero:
         return run
@@ -48,12 +52,22 @@ def run_command(command: str, args: list[str]) -> Run | None:
     elif command == "suggest":
         print(
             console.suggest_text(
-                len(result), options["output"], options["random"], run.model.schema
+                len(result),
+                options["output"],
+                options["random"] or options["against"],
+                run.model.schema,
             )
         )
     elif command == "test":
         wanted = options["wanted_accuracy"]
-        print(console.test_text(result, wanted, rows_needed(wanted), run.model))
+        if "test/rows" in result:
+            print(console.test_text(result, wanted, rows_needed(wanted), run.model))
+        if "against" in result:
+            print(*messages.change(result["against"]), sep="\n")
+    elif command == "monitor":
+        print(console.monitor_text(result, options["output"]))
+        if fails and any(batch["drift"] and batch["new"] for batch in result["batches"]):
+            raise SystemExit(3)
     return run
 
 

@@ -68,7 +68,7 @@ def quieten_lightning() -> None:
 
 def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path]) -> str:
     lines, rows = [], summary["rows"]
-    if estimate := summary.get("estimate"):
+    if "accuracy" in (estimate := summary.get("estimate") or {}):
         text = "{accuracy:.0%}, probably {low:.0%} to {high:.0%}".format(**estimate)
         lines.append(("estimated target accuracy", text))
     if (before := summary["scores"].get("before/accuracy")) is not None:
@@ -88,10 +88,47 @@ def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path])
             *(f"  {label:<29}{value}" for label, value in lines),
             "",
             *summary["verdict"],
-            *(f"warning: {sign}" for sign in summary["warnings"]),
+            *_issue_lines(summary["issues"]),
             f"Next: {summary['next_step']}",
+            *(
+                f"  {summary['commands'][x]}"
+                for x in ("suggest", "then")
+                if x in summary["commands"]
+            ),
         ]
     )
+
+
+def monitor_text(found: Mapping[str, Any], folder: Path) -> str:
+    """A line for each of the last batches, and the last one in full."""
+    batches, lines = (
+        found["batches"],
+        [f"{'batch':<20}{'rows':>10}  drift  estimate  by labels  moved"],
+    )
+    for batch in batches[-40:]:
+        scores = [
+            f"{x['accuracy']:.1%}" if "accuracy" in x else f"{x['mae']:.4g}" if x else ""
+            for x in (batch["estimate"] or {}, batch["scores"])
+        ]
+        lines.append(
+            f"{batch['name']:<20}{batch['rows']:>10,}  {'yes' if batch['drift'] else 'no':<7}"
+            f"{scores[0]:<10}{scores[1]:<11}{listing(batch['columns'], 3)}".rstrip()
+        )
+    last, drifted = batches[-1], sum(batch["drift"] for batch in batches)
+    lines += [
+        "",
+        f"{drifted} of {len(batches)} batch(es) drifted. In {last['name']}:",
+        *found["verdict"],
+    ]
+    lines += [*last["verdict"], *_issue_lines(last["issues"]), f"Next: {last['next_step']}"]
+    return "\n".join([*lines, f"Wrote {folder / 'monitor.html'} and {folder / 'monitor.json'}"])
+
+
+def _issue_lines(issues: list[dict[str, str]]) -> list[str]:
+    """Warnings about the data were printed as it was read."""
+    return [
+        "warning [{code}]: {message}".format(**x) for x in issues if x["code"] != "data_warning"
+    ]
 
 
 def test_text(scores: Mapping[str, float], wanted: float, needed: int, model: Any) -> str:
@@ -128,12 +165,17 @@ def suggest_text(count: int, path: Path, random: bool, schema: Any) -> str:
 
 def comparison_text(results: Mapping[str, Any], counts: list[int], basis: str | None) -> str:
     names = {"mmd": "MMD²", "kernel_bures": "kernel Bures²", "ckb": "CKB²"}
+    learnt = "There are no p-values, as the checkpoint learnt from all the rows of one side."
     lacking = "CKB needs labels of the same classes on both sides, or --ckpt_path to predict them."
     return "\n".join(
         [
             f"{counts[0]:,} source and {counts[1]:,} target samples",
             f"{'':<15}{'distance':>10}{'p-value':>10}",
-            *(f"{names[n]:<15}{x.value:>10.4f}{x.p_value:>10.3f}" for n, x in results.items()),
+            *(
+                f"{names[n]:<15}{x.value:>10.4f}" + (f"{x.p_value:>10.3f}" if x.p_value else "")
+                for n, x in results.items()
+            ),
+            *[learnt] * (results["mmd"].p_value is None),
             lacking if basis is None else f"CKB is conditioned on the {basis} labels.",
         ]
     )

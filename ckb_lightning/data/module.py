@@ -1,15 +1,16 @@
 """The DataModule."""
 
-import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from functools import wraps
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from lightning import LightningDataModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
 
 from ckb_lightning.data import loaders, new_classes
 from ckb_lightning.data.benchmarks import read_domain
@@ -17,9 +18,9 @@ from ckb_lightning.data.changes import check_distinct, check_unchanged, content_
 from ckb_lightning.data.loaders import EvalLoader, Split, TrainLoader
 from ckb_lightning.data.prepare import Prepared, prepare
 from ckb_lightning.data.settings import plain_settings
-from ckb_lightning.data.trained_rows import digests, recognised, without
+from ckb_lightning.data.trained_rows import copies, digests, recognised, without
 from ckb_lightning.distributed import from_first
-from ckb_lightning.errors import InputError, warn
+from ckb_lightning.errors import InputError, noting, warn
 from ckb_lightning.readers import pixel_ranges, read
 from ckb_lightning.readers.answers import Answers, read_answers
 from ckb_lightning.readers.domain import Domain, ReadOptions
@@ -27,12 +28,26 @@ from ckb_lightning.readers.labels import encode
 from ckb_lightning.readers.overview import overview, shared_share
 from ckb_lightning.readers.several import as_sources, read_sources
 from ckb_lightning.readers.wild import doubts, wild_rows
-from ckb_lightning.reference import Reference
 from ckb_lightning.schema import Embedder, Schema, Task
 
 Role = Literal["source", "target", "test"]
 
 _MOST_VALIDATED = 5000
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _noted(
+    method: Callable[Concatenate[Any, _Arguments], _Result],
+) -> Callable[Concatenate[Any, _Arguments], _Result]:
+    """Its warnings are kept in the DataModule's ``warnings``."""
+
+    @wraps(method)
+    def call(self: Any, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with noting(self.warnings):
+            return method(self, *args, **kwargs)
+
+    return call
 
 
 @dataclass
@@ -43,7 +58,6 @@ class _Files:
     domains: dict[Role, Domain] = field(default_factory=dict)
     prepared: dict[tuple[Role, Embedder | None], Prepared] = field(default_factory=dict)
     outliers: dict[Role, list[int]] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)
 
 
@@ -52,6 +66,7 @@ class _View:
     """The data as one model takes it."""
 
     schema: Schema | None = None
+    fitting: bool = False
     embedder: Embedder | None = None
     trained_on: Mapping[str, str] = field(default_factory=dict)
     splits: dict[str, Split] = field(default_factory=dict)
@@ -147,7 +162,9 @@ class PairedDataModule(LightningDataModule):
         self.save_hyperparameters(dict(settings), ignore=data)  # It cannot compare arrays.
         self.hparams.update(settings)
         self._files, self._view = _Files(), _View()
-        #: During a fit, the digests of the rows that the ``target_labels`` name.
+        #: Those that it has given about the data.
+        self.warnings: list[str] = []
+        #: During a fit, the digests of the target's rows whose labels the model learns.
         self.labels_in_training: dict[str, str] = {}
 
     @property
@@ -171,14 +188,10 @@ class PairedDataModule(LightningDataModule):
         source = self.domain("source")
         return {"source": overview(source), **found, "shared": shared_share(source, target)}
 
-    @property
-    def warnings(self) -> list[str]:
-        """About the values in each domain."""
-        return self._files.warnings
-
     def source_count(self) -> int:
         return len(as_sources(self.source))
 
+    @_noted
     def infer_schema(self, task: Task, backbone: Any = None, classes: Sequence[str] = ()) -> Schema:
         """Learn it from the source, and read by it from now on.
 
@@ -231,10 +244,11 @@ class PairedDataModule(LightningDataModule):
             raise InputError(
                 f"The data's task is {self.hparams['task']}, but the model's is {schema.task}."
             )
-        self._view = _View(schema, embedder, trained_on or {})
+        self._view = _View(schema, self._view.fitting, embedder, trained_on or {})
         if schema.form != self._files.form:
             self._files = _Files(schema.form)
 
+    @_noted
     def add_classes(self, warm_start: bool) -> Schema:
         """The schema, with those that the ``target_labels`` or a trained model's source add."""
         schema, options = self.schema, self._options("source")
@@ -247,6 +261,7 @@ class PairedDataModule(LightningDataModule):
             new_classes.check_none_is_forgotten(schema, source, self.answers("target", strict=True))
         return schema
 
+    @_noted
     def domain(self, role: Role) -> Domain:
         """The source, the target, or the part of the target that is scored and predicted."""
         role = "target" if role == "test" and self.hparams["benchmark"] != "digits" else role
@@ -287,7 +302,9 @@ class PairedDataModule(LightningDataModule):
         if self.batch_size < (least := 2 * max(self.source_count(), 1)):
             raise InputError(f"Batch norm needs a batch_size of {least} or more to train.")
         if self.source is not None or self._view.schema is None:
-            check_distinct(self.domain("source"), self.domain("target"), self.hparams)
+            with noting(self.warnings):
+                check_distinct(self.domain("source"), self.domain("target"), self.hparams)
+        self._view.fitting = True
         if answers := self.answers("target", strict=True):
             self.labels_in_training = digests(self.domain("target"), answers.rows)
 
@@ -308,27 +325,32 @@ class PairedDataModule(LightningDataModule):
             loader.trainer, loader.raw = trainer, _moves_batches_plainly(trainer)
         return loader
 
-    def reference(self) -> Reference | None:
-        """Aggregates of a sample of each domain. Rows of over 4,096 columns have none."""
-        splits = {"source": self.split("train")} if self.source is not None else {}
-        splits["target"], samples, labels = self.unlabelled(), {}, None
-        for name, split in splits.items():
-            if len(shape := split.rows.shape) == 1 and shape[0] > 4096:
-                return None
-            most = min(2**21 // math.prod(shape), 20_000) if split.rows.in_memory else 0
-            sample = split.sample(max(most, 64))
-            inputs, found = sample.fetch(np.arange(len(sample)), seed=0)
-            if (inputs := inputs.float()).ndim > 2:
-                inputs = torch.cat([inputs.flatten(2).mean(2), inputs.flatten(2).std(2)], 1)
-            samples[name] = inputs.reshape(len(inputs), -1)
-            labels = found if name == "source" and self.schema.task == "classification" else labels
-        rows = {name: len(split) for name, split in splits.items()}
-        return Reference.of(rows, samples, labels, len(self.schema.outputs))
+    def pieces(self, by: str | None = None) -> Iterator[tuple[Domain, Tensor | None]]:
+        """The target with the labels that may be scored, and a table's file a piece at a time.
+
+        The column ``by`` is kept among the cells without being an input.
+        """
+        schema, options = self.schema, read.options_for(self.schema, self._options("target"))
+        options.unused = [*options.unused, *[by] * bool(by)]  # type: ignore[list-item]
+        whole = self.hparams["benchmark"] or self.target is None or self.target_labels is not None
+        found = (
+            iter([self._read("test", options)]) if whole else read.read_pieces(self.target, options)
+        )
+        for domain in found:
+            read.check_suits(domain, schema, self.hparams["image_size"])
+            pixel_ranges.apply(domain, schema.pixel_range, False)
+            given = self.target_labels, domain, schema, self._options("source")
+            answers = None if self.target_labels is None else read_answers(*given, lenient=True)
+            labels = answers.labels if answers else encode(domain, schema, strict=False)
+            if labels is not None:
+                labels = without(labels, recognised(domain, self._view.trained_on))
+            yield domain, labels
 
     def unlabelled(self) -> Split:
         """The target's rows that training sees."""
         return replace(self._without_outliers(self.split("target"), "target"), labels=None)
 
+    @_noted
     def answers(self, role: Role = "test", strict: bool = False) -> Answers | None:
         """The ``target_labels``, matched to the target's rows. A fit is ``strict`` on classes."""
         if self.target_labels is None:
@@ -348,6 +370,10 @@ class PairedDataModule(LightningDataModule):
             return self.split("test")
         if set(answers.rows) <= set(trained := self.trained_rows()):
             return self.split("test")  # Its own labels, if it has some.
+        if random := {row for row, how in answers.chosen.items() if how == "random"} - set(trained):
+            trained += [
+                row for row, how in answers.chosen.items() if row not in random
+            ]  # Others would bias them.
         return replace(self.split("test"), labels=without(answers.labels, trained))
 
     def val_dataloader(self) -> EvalLoader:
@@ -378,6 +404,7 @@ class PairedDataModule(LightningDataModule):
         self._without_outliers(split, "target")  # For its warnings.
         return self._loader({"target": split}, loaders.unlabelled)
 
+    @_noted
     def split(self, name: Literal["train", "val", "target", "test"]) -> Split:
         """The readable rows of the source's two parts, of the target, or of its scored part."""
         if name == "test" and self.hparams["benchmark"] != "digits":
@@ -385,9 +412,12 @@ class PairedDataModule(LightningDataModule):
         if name not in self._view.splits:
             role: Role = "source" if name in ("train", "val") else name  # type: ignore[assignment]
             labels = encode(self.domain(role), self.schema, strict=role == "source")
-            if role != "source" and labels is not None:
-                labels = without(labels, self.trained_rows(role))
             ready = self._prepare(role)
+            if role != "source" and labels is not None:
+                if self._view.fitting and self.source is not None:
+                    known = copies(self._prepare("source"), ready, self.domain(role).name)
+                    self.labels_in_training |= digests(self.domain(role), known)
+                labels = without(labels, self.trained_rows(role))
             if role == "source":
                 parts = self._hold_out(self.domain(role), ready, labels)
                 self._view.splits["train"], self._view.splits["val"] = (
@@ -419,6 +449,7 @@ class PairedDataModule(LightningDataModule):
         whole = Split(ready.rows, ready.order, labels, source.origins)
         return whole.hold_out(self.hparams["val_fraction"], self.hparams["seed"], ready.keys)
 
+    @_noted
     def _without_outliers(self, split: Split, role: Role) -> Split:
         """They are still predicted."""
         if role not in (outliers := self._files.outliers):
@@ -426,7 +457,6 @@ class PairedDataModule(LightningDataModule):
             found = wild_rows(domain, self.schema, role == "source")
             outliers[role] = list(found)
             for message in doubts(domain, found, self.schema if role != "source" else None):
-                self._files.warnings.append(message)
                 warn(message)
         return replace(split, indices=split.indices[~np.isin(split.indices, outliers[role])])
 

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from ckb_lightning.data.prepare import Prepared
+from ckb_lightning.errors import warn
 from ckb_lightning.readers.answers import row_digests
-from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.labels import UNLABELLED
 
 
@@ -23,6 +27,26 @@ def recognised(domain: Domain, trained_on: Mapping[str, str]) -> list[int]:
     rows, known = range(len(domain)), set(trained_on.values())
     chosen = [row for row in rows if _by_content(domain) or domain.item(row) in trained_on]
     return [row for row, x in zip(chosen, _contents(domain, chosen), strict=True) if x in known]
+
+
+def copies(source: Prepared, target: Prepared, name: str) -> list[int]:
+    """The target's rows that the source has too, if there are more than chance would give.
+
+    A table of a few categories repeats itself. The share of the source's rows that occur once is
+    how often a new row would be unseen (Good, 1953).
+    """
+    if not all(x.digests or isinstance(x.rows, ArrayRows) for x in (source, target)):
+        return []
+    known, found = pd.Series(source.keys), pd.Series(target.keys)
+    shared, repeats = found.isin(known).to_numpy(), known.duplicated(keep=False).mean()
+    luck = 3 * np.sqrt(repeats * (1 - repeats) * (2 / len(known) + 1 / len(found)))
+    if shared.mean() <= min(1.5 * repeats, (1 + repeats) / 2) + luck:
+        return []
+    warn(
+        f"{shared.sum():,} of the {len(found):,} rows of {name} are in the source too, so no score "
+        "counts them. To score the model, give it rows that it has not seen."
+    )
+    return target.order[shared].tolist()
 
 
 def _by_content(domain: Domain) -> bool:

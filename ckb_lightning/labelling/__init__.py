@@ -1,6 +1,7 @@
 """The ensemble behind the estimators, as functions of tensors. Nothing here needs Lightning."""
 
-from ckb_lightning.labelling.diagnosis import Diagnosis, Estimate, Issue
+from ckb_lightning.errors import Issue
+from ckb_lightning.labelling.diagnosis import Diagnosis, Estimate
 from ckb_lightning.labelling.ensemble import label
 from ckb_lightning.labelling.learners import default_panel
 from ckb_lightning.labelling.problem import Learner, Problem

@@ -1,12 +1,13 @@
 """How far to move from the model that does not adapt, towards the ensemble's consensus."""
 
 import math
+from dataclasses import replace
 
 import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from ckb_lightning.labelling.diagnosis import Estimate
+from ckb_lightning.labelling.diagnosis import Estimate, half_width
 from ckb_lightning.labelling.evidence import Evidence, offset_axes, ramp
 from ckb_lightning.labelling.stack import Stack, linked
 from ckb_lightning.labelling.stacking import HeldOut, loss
@@ -93,8 +94,26 @@ def heed(stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None =
         stack.share = settled(best)
 
 
-def blended_estimate(adapted: Estimate, chances: Tensor, share: float, disputed: float) -> Estimate:
-    """With the ``share`` of a stack that gives the target those ``chances``."""
-    accuracy = share * float(chances.amax(1).mean()) + (1 - share) * adapted.accuracy
+def blended_estimate(
+    adapted: Estimate,
+    chances: Tensor,
+    share: float,
+    held_out: HeldOut,
+    apart: float,
+    disputed: float,
+) -> Estimate:
+    """With the ``share`` of a stack that gives the target those ``chances``.
+
+    Clusters are found in noise too, so the held-out source limits what they can be worth.
+    """
+    truth, said = held_out.truth, held_out.stacked
+    commonest, held = float(truth.mean(0).max()), 1 - distance(said, truth, True)
+    ceiling = max(2 * held - commonest, held)
+    accuracy = share * float(chances.amax(1).mean()) + (1 - share) * min(adapted.accuracy, ceiling)
+    # A z-test of whether a class's probability is higher where it is the true one.
+    terms = ((said - said.mean(0)) * (truth - truth.mean(0))).sum(1)
+    if guessing := bool(terms.sum() <= 2.5 * terms.norm()):
+        accuracy, disputed = min(accuracy, commonest), 0.0
+    reach = half_width(accuracy, min(len(chances), len(truth)), apart)
     changed, gain = (1 - share) * adapted.changed, (1 - share) * adapted.gain
-    return Estimate.around(accuracy, len(chances), changed, gain, disputed)
+    return replace(Estimate.around(accuracy, reach, changed, gain, disputed), guessing=guessing)

@@ -1,19 +1,20 @@
 """How far to trust predictions, from what the ensemble's agreement has meant on other shifts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from ckb_lightning.errors import Issue
 from ckb_lightning.labelling.voting import Labelling
 
 #: The logit of the accuracy, as a line in the logit of the margin. ``benchmarks/trust.py`` fits it.
 SLOPE, INTERCEPT = 1.4, 0.82
-#: The interval reaches this far to each side.
-HALF_WIDTH = 0.15
+#: To each side, the interval reaches this far, and this share of the errors, up to a limit.
+LEAST_REACH, REACH, MOST_REACH = 0.04, 0.6, 0.22
 #: A target with fewer distinct rows says too little to adapt to.
 FEWEST_ROWS = 20
 #: A regression's learners share errors that their disagreement does not show.
@@ -33,7 +34,8 @@ class Estimate:
         changed: Where the prediction differs from that of a network that did not adapt.
         gain: The estimate, less that for the network that did not adapt.
         disputed: Where the class depends on whether the class shares or the whole target moved, if
-            the data cannot tell. The interval reaches so much lower.
+            the data cannot tell. The estimate and its lower end allow for that.
+        guessing: Whether held-out rows of the source are predicted no better than by chance.
     """
 
     accuracy: float
@@ -42,14 +44,19 @@ class Estimate:
     changed: float
     gain: float
     disputed: float = 0.0
+    guessing: bool = False
 
     @classmethod
     def around(
-        cls, accuracy: float, rows: int, changed: float, gain: float, disputed: float
+        cls, accuracy: float, reach: float, changed: float, gain: float, disputed: float
     ) -> Self:
-        reach = max(HALF_WIDTH, rows**-0.5)  # Few rows are lucky or unlucky.
-        low, high = max(accuracy - reach - disputed, 0.0), min(accuracy + reach, 1.0)
-        return cls(accuracy, low, high, changed, gain, disputed)
+        low, high = max(accuracy - reach, 0.0), min(accuracy + reach, 1.0)
+        return cls(accuracy, low, high, changed, gain, disputed).doubted(disputed)
+
+    def doubted(self, share: float) -> Self:
+        """If that share of the predictions may all be wrong, half of it is taken to be."""
+        accuracy = min(self.accuracy, 1 - share / 2)
+        return replace(self, accuracy=accuracy, low=min(self.low * (1 - share), accuracy))
 
     @property
     def suggests_negative_transfer(self) -> bool:
@@ -58,30 +65,28 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Issue:
-    """Something that the user should know about a fit.
-
-    Attributes:
-        code: A stable name for its kind.
-        message: What was found, and what to do.
-    """
-
-    code: str
-    message: str
-
-
-@dataclass(frozen=True)
 class Diagnosis:
-    """What a fit says of itself.
+    """What a fit says of its target, or ``monitor`` of a batch.
 
     Attributes:
-        estimate: Of the accuracy on the target. It is None with no target, in regression, and with
-            unknown classes.
+        estimate: Of the accuracy. It is None with no target, in regression, and with unknown
+            classes.
         issues: It is empty if nothing was noticed.
+        shift: ``"none"``, ``"class_shares"`` or ``"inputs"``. An estimator does not look.
+        columns: How far each column that moved did so, with those that matter most first.
+        expected: Other scores to expect, by name.
     """
 
     estimate: Estimate | None
     issues: list[Issue]
+    shift: str | None = None
+    columns: dict[str, float] = field(default_factory=dict)
+    expected: dict[str, float] = field(default_factory=dict)
+
+    def estimates(self) -> dict[str, float] | None:
+        """The accuracy with its interval, and the ``expected`` scores, as plain data."""
+        ends = ("accuracy", "low", "high") if self.estimate else ()
+        return {name: getattr(self.estimate, name) for name in ends} | self.expected or None
 
 
 def diagnose(found: Labelling | None, estimate: Estimate | None) -> Diagnosis:
@@ -91,19 +96,24 @@ def diagnose(found: Labelling | None, estimate: Estimate | None) -> Diagnosis:
 
 
 def doubts(estimate: Estimate) -> list[Issue]:
-    if estimate.disputed:
+    if estimate.guessing:
         message = (
-            "Either some classes have become far more common, or the whole target has moved so "
-            "that it looks that way, and the data cannot tell which. The predictions assume the "
-            f"first. Under the second, {estimate.disputed:.0%} of them would change. Ten labels "
-            "will settle it: label the rows of 'ckb suggest --count 10', and fit again with them."
+            "On held-out rows of the source, the model does no better than guessing. The inputs "
+            "may say nothing of the label: check the label column, or add rows or better inputs."
         )
-        return [Issue("ambiguous_shift", message)]
+        return [Issue("no_signal", message)]
     message = (
-        f"Adapting may have done harm: it changed {estimate.changed:.0%} of the predictions, and "
-        "the ensemble finds little support for the changes. A few target labels will settle it."
+        "Either some classes have become far more common, or the whole target has moved so that it "
+        "looks that way, and the data cannot tell which. The predictions assume the first. Under "
+        f"the second, {estimate.disputed:.0%} of them would change. Ten labels will settle it."
     )
-    return [Issue("negative_transfer", message)] if estimate.suggests_negative_transfer else []
+    return [Issue("ambiguous_shift", message)] if estimate.disputed else []
+
+
+def half_width(accuracy: float, rows: int, apart: float = 1.0) -> float:
+    """Of an estimate's interval, for domains that are from 0 (alike) to 1 (plainly) ``apart``."""
+    luck = 2 * math.sqrt(max(accuracy * (1 - accuracy), 1 / rows) / rows)
+    return math.hypot(luck, LEAST_REACH + apart * min(REACH * (1 - accuracy), MOST_REACH))
 
 
 def unused_sources(weights: dict[str, float]) -> list[Issue]:
@@ -127,7 +137,7 @@ def estimate_accuracy(
     chances = (inverse_temperature(logits, expected_accuracy(consensus)) * logits).softmax(1)
     ours, plain = (float(chances.gather(1, x[:, None]).mean()) for x in (predictions, unadapted))
     changed = float((predictions != unadapted).float().mean())
-    return Estimate.around(ours, len(consensus), changed, ours - plain, disputed)
+    return Estimate.around(ours, half_width(ours, len(consensus)), changed, ours - plain, disputed)
 
 
 def margin_logit(consensus: Tensor) -> float:

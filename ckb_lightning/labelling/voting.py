@@ -61,7 +61,9 @@ class Labelling:
         rival = self.votes.get("columns", self.labels).argmax(1)  # It takes out any offset.
         doubt = min(2 * (1 - adaptation * self.evidence.trust()), 2 * adaptation, 1)
         share = doubt * float((rival != predictions).float().mean())
-        return share if share > _AMBIGUOUS else 0.0
+        counts = [x.bincount(minlength=self.labels.shape[1]) for x in (rival, predictions)]
+        moved = float((counts[0] - counts[1]).abs().sum()) / 2 / len(rival)
+        return share if min(share, moved) > _AMBIGUOUS else 0.0
 
 
 def take_votes(

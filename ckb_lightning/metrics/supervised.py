@@ -33,12 +33,13 @@ class ClassificationScores(Metric):
         self.unknown, self.positive = unknown, positive
         if positive is not None:
             self.add_state("ranked", [], "cat")
-        self.add_state("right", torch.zeros(num_classes, dtype=torch.long), "sum")
-        self.add_state("seen", torch.zeros(num_classes, dtype=torch.long), "sum")
+        # The last place is for the labels that name a class which the model lacks.
+        self.add_state("right", torch.zeros(num_classes + 1, dtype=torch.long), "sum")
+        self.add_state("seen", torch.zeros(num_classes + 1, dtype=torch.long), "sum")
 
     def update(self, scores: Tensor, labels: Tensor, chances: Tensor | None = None) -> None:
         labels = labels.reshape(-1).long()
-        known = (labels >= 0) & (labels < len(self.seen))
+        known = labels >= 0
         predicted = scores.argmax(1) if scores.ndim == 2 else scores
         index = labels.clamp(0, len(self.seen) - 1)
         self.seen.index_add_(0, index, known.long())

@@ -27,11 +27,13 @@ from ckb_lightning.modules import arguments, batches, checkpoints, predictions, 
 from ckb_lightning.modules.batches import Part
 from ckb_lightning.modules.objective import Objective
 from ckb_lightning.modules.optimizers import build_optimizer
+from ckb_lightning.modules.referencing import Referencing
 from ckb_lightning.modules.sampling import first_batch
 from ckb_lightning.modules.self_training import ModelSelfTraining
 from ckb_lightning.modules.tasks import TASKS, check_level
 from ckb_lightning.modules.teacher import Teacher
 from ckb_lightning.modules.upkeep import Upkeep
+from ckb_lightning.monitoring.reference import Reference
 from ckb_lightning.networks import Network, Outputs, build_backbone
 from ckb_lightning.networks.augmentation import augment
 from ckb_lightning.networks.backbones import check_takes
@@ -41,7 +43,6 @@ from ckb_lightning.networks.network import evaluating
 from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.labels import class_named
-from ckb_lightning.reference import Reference
 from ckb_lightning.schema import Schema, Task
 from ckb_lightning.tensors import are_images, moved_to, select
 
@@ -54,7 +55,7 @@ class AdaptationModule(LightningModule):
         objective: The loss terms, with their weights and starts.
         schema: The classes, columns and scaling, once it has seen data or a checkpoint.
         teacher: Under self-training, what gives the pseudo-labels.
-        reference: Aggregates of the data that a ``PairedDataModule`` gave it.
+        reference: After a fit on a ``PairedDataModule``, aggregates of its data.
         trained_on: Digests of the target rows whose labels it was trained on.
         positive_class: The name of the class to find, if ``decide_by`` has given one.
         threshold: The probability from which that class is predicted, if there is one.
@@ -249,7 +250,7 @@ class AdaptationModule(LightningModule):
         """A module that wraps or subclasses this one includes these among its own."""
         self._has_callbacks = True
         self_trains = Objective.pseudo_label_term(self._objects["losses"]) is not None
-        return [Upkeep(self), *([ModelSelfTraining(self)] if self_trains else [])]
+        return [Upkeep(self), *[ModelSelfTraining(self)] * self_trains, Referencing(self)]
 
     def run_length(self) -> int:
         """In steps. A run with no set length is scheduled as if it had 3,000."""
@@ -470,7 +471,9 @@ class AdaptationModule(LightningModule):
             raise InputError(f"The model {state}. Fit it, or use load_from_checkpoint.")
         if self._takes_several:
             raise InputError("A sample has several inputs. Use predict_step, or Trainer.predict.")
-        found = predictions.predict(self.predict_step, schema, data, ReadOptions(**reading))
+        found = predictions.predict(
+            self.predict_step, schema, data, ReadOptions(**reading), self.reference
+        )
         if interval is not None:
             reach = self.radius(interval)
             found.low, found.high = found.predictions - reach, found.predictions + reach
@@ -506,6 +509,15 @@ class AdaptationModule(LightningModule):
             return self.schema.outputs.index(self.positive_class)
         counts = self.schema.counts or [0, 0]
         return int(counts[0] >= 0.4 * sum(counts)) if len(self.schema.outputs) == 2 else None
+
+    @property
+    def rare_class(self) -> str | None:
+        """The name of the class to find, if it is under a quarter of the source."""
+        if self.positive is None or self.schema is None or not (counts := self.schema.counts):
+            return None
+        return (
+            self.schema.outputs[self.positive] if 4 * counts[self.positive] < sum(counts) else None
+        )
 
     @property
     def is_calibrated(self) -> bool:
@@ -731,7 +743,7 @@ class AdaptationModule(LightningModule):
             "forms": forms,
             "temperature": self.fitted_temperature(checkpoint["state_dict"]),
             "teacher": self.teacher and self.teacher.state(),
-            "reference": self.reference and asdict(self.reference),
+            "reference": self.reference and self.reference.state(),
         }
 
     on_save_checkpoint = save_into
@@ -803,7 +815,9 @@ class AdaptationModule(LightningModule):
         self.positive_class, self.threshold = saved.get("decision", (None, None))
         self.learnt_outputs, self.network.temperature = saved["outputs"], saved["temperature"]
         self.teacher = saved["teacher"] and Teacher.from_state(saved["teacher"])
-        self.reference = Reference(**saved["reference"]) if saved.get("reference") else None
+        self.reference = (
+            Reference.from_state(saved["reference"]) if saved.get("reference") else None
+        )
         facts = self.network.backbone.description
         if "precision" in facts:  # The cache must match the weights.
             facts["precision"] = saved["backbone"].get("precision")

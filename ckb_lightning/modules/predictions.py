@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.monitoring.columns import inputs as input_columns
+from ckb_lightning.monitoring.drift import compare
+from ckb_lightning.monitoring.reference import Profile, Reference
 from ckb_lightning.readers import pixel_ranges, read
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.images import ImageRows, channels_first
@@ -40,7 +43,11 @@ class Predictions:
 
 
 def predict(
-    step: Callable[[Tensor], dict[str, Tensor]], schema: Schema, data: Any, options: ReadOptions
+    step: Callable[[Tensor], dict[str, Tensor]],
+    schema: Schema,
+    data: Any,
+    options: ReadOptions,
+    reference: Reference | None,
 ) -> Predictions:
     """Run ``step`` over ``data``, prepared as ``schema`` says."""
     options = read.options_for(schema, options)
@@ -59,6 +66,7 @@ def predict(
         )
         read.check_suits(domain, schema)
         pixel_ranges.apply(domain, schema.pixel_range, is_source=False)
+        check_columns(domain, schema, reference)
         items = [domain.item(row) for row in range(len(domain))]
         batches = map(domain.rows.take, np.split(np.arange(len(items)), range(64, len(items), 64)))
     parts = [{key: value.cpu() for key, value in step(batch).items()} for batch in batches]
@@ -71,6 +79,25 @@ def predict(
         predictions = [schema.outputs[i] if i >= 0 else None for i in predictions.tolist()]
     confidence, probabilities = joined.get("confidence"), joined.get("probabilities")
     return Predictions(items, predictions, confidence, probabilities, joined["embeddings"])
+
+
+def check_columns(domain: Domain, schema: Schema, reference: Reference | None) -> None:
+    """Warn of the columns that look damaged, in a sample of the rows."""
+    if (
+        not (reference and reference.target)
+        or len(domain) < 10
+        or reference.columns[0].role != "input"
+    ):
+        return
+    columns = [column for column in reference.columns if column.role == "input"]
+    values = input_columns(schema, domain, np.arange(0, len(domain), len(domain) // 2000 + 1))
+    new, target = Profile.of(columns, values), reference.target
+    old = Profile(
+        target.rows, target.events[:, : new.events.shape[1]], target.moments[..., : len(columns)]
+    )
+    for issue in compare(columns, old, new, "the fit's target").issues:
+        if issue.code != "new_categories":  # Reading has named them.
+            warn(issue.message)
 
 
 def report_failures(domain: Domain, failed: list[int]) -> None:

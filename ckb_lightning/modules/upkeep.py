@@ -69,7 +69,6 @@ class Upkeep(Callback):
                 raise InputError(problem)
             warn(problem)
         if isinstance(data := trainer.datamodule, PairedDataModule):  # type: ignore[attr-defined]
-            model.reference = data.reference()
             model.trained_on |= data.labels_in_training
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:  # type: ignore[override]

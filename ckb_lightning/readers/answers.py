@@ -30,12 +30,12 @@ class Answers:
     Attributes:
         rows: Those that have a label.
         labels: For every row of the target, as the model takes them. The rest are -1 or NaN.
-        suggested: The rows that the file marks as suggested, and so as no random sample.
+        chosen: How the file says that rows were chosen, such as "suggested" or "random".
     """
 
     rows: list[int]
     labels: Tensor
-    suggested: list[int]
+    chosen: dict[int, str]
 
 
 def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
@@ -83,6 +83,8 @@ def read_answers(
         if lenient and schema.unknown and new:
             warn(f"In {name}, these count as '{schema.unknown}': {listing(sorted(new))}.")
             classes |= dict.fromkeys(new, classes[schema.unknown])
+        elif lenient and new:  # No prediction has that index, so such rows count as wrong.
+            classes |= dict.fromkeys(new_classes(data, schema, options), len(classes))
         values = np.array([_find(f"{name}, row {n}", x, classes, "class") for n, x in cells])
         labels = torch.full((len(target),), UNLABELLED)
     lines: dict[int, Any] = {}
@@ -97,7 +99,9 @@ def read_answers(
             )
         labels[row] = value
     marks = frame["chosen"] if "chosen" in frame else pd.Series(None, frame.index)
-    return Answers(list(lines), labels, [r for r, n in lines.items() if marks[n] == "suggested"])
+    return Answers(
+        list(lines), labels, {r: marks[n] for r, n in lines.items() if pd.notna(marks[n])}
+    )
 
 
 def new_classes(data: Any, schema: Schema, options: ReadOptions) -> list[str]:

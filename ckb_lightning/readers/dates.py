@@ -9,7 +9,8 @@ from ckb_lightning.errors import InputError
 
 #: Each part's name, and how it is made. ``model.json`` quotes these.
 PARTS = {
-    "days": "days since 1970-01-01 00:00, with fractions, less the field's offset",
+    "days": "days since 1970-01-01 00:00, with fractions, less the field's offset, and "
+    "then cut off at plus or minus any 'reach'",
     **{
         f"{cycle} {wave}": f"{wave}(2 pi {phase})"
         for cycle, phase in {
@@ -97,7 +98,8 @@ def to_days(
     return np.append(days, np.nan)[codes]
 
 
-def parts(days: np.ndarray, offset: float) -> dict[str, np.ndarray]:
+def parts(days: np.ndarray, offset: float, reach: float | None) -> dict[str, np.ndarray]:
     turns = days / 365.2425, np.floor(days) / 7, days
     waves = (wave(2 * np.pi * (turn % 1)) for turn in turns for wave in (np.sin, np.cos))
-    return dict(zip(PARTS, [days - offset, *waves], strict=True))
+    limit = np.inf if reach is None else reach
+    return dict(zip(PARTS, [(days - offset).clip(-limit, limit), *waves], strict=True))

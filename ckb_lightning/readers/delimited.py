@@ -4,6 +4,8 @@ import csv
 import io
 import re
 import warnings
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.readers import header
 from ckb_lightning.readers.domain import ITEMS, ReadOptions
 from ckb_lightning.readers.numbers import is_number, proven_mark
-from ckb_lightning.readers.text import read_utf8, tidy
+from ckb_lightning.readers.text import read_utf8, tidy, utf8_pieces
 
 _TOP_COMMENTS = re.compile(r"(?:#[ #].*\n|#[^,;\t|\n]*\n)*")
 _QUOTED_OR_COMMENT = re.compile(r'"[^"]*"|^#(?:[ #].*)?$', re.MULTILINE)
@@ -29,8 +31,27 @@ def read_delimited(path: Path, options: ReadOptions, rows: int | None) -> pd.Dat
 
     Its ``attrs`` hold the ``delimiter`` and any ``decimal`` mark that is known.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
     data = read_utf8(path, options.encoding, options.notes, rows and 2**22)
+    return _frame(path, data, options, rows)
+
+
+def delimited_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
+    """The same a piece at a time. Each later piece gets the first one's header and decimal mark."""
+    head, done = b"", 0
+    for data in utf8_pieces(path, options.encoding, options.notes):
+        frame = _frame(path, head + data, options, None, done)
+        start = frame.attrs["start"]
+        if not done:
+            head = b"".join(islice(io.BytesIO(data), start))
+            options = replace(options, **{n: frame.attrs[n] for n in ("delimiter", "decimal")})
+        done = int(frame.index[-1]) - start
+        yield frame
+
+
+def _frame(
+    path: Path, data: bytes, options: ReadOptions, rows: int | None, skipped: int = 0
+) -> pd.DataFrame:
+    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
     top = data[: data.find(b"\n", 2**20) + 1 or None].decode()
     comments = _TOP_COMMENTS.match(top)[0].split("\n")[:-1]  # type: ignore[index]
     lines = list(islice(io.StringIO(top), len(comments), len(comments) + header.SAMPLE_ROWS))
@@ -62,15 +83,16 @@ def read_delimited(path: Path, options: ReadOptions, rows: int | None) -> pd.Dat
     )
     if len(names) >= _WIDE:  # A copy has one block for each type, and not for each column.
         frame = frame.copy()
-    frame.index += start + 1
+    frame.index += start + skipped + 1
     frame = header.named_table(path, frame, names)
     if b'"' in data:
         _check_quotes(path, frame, delimiter)
-    if frame.index[-1] - start > len(frame):
-        frame = frame.assign(**{ITEMS: _items(frame.index.to_numpy(), data, delimiter)})
+    if frame.index[-1] - start - skipped > len(frame):
+        items = _items(frame.index.to_numpy() - skipped, data, delimiter) + skipped
+        frame = frame.assign(**{ITEMS: items})
     if delimiter != ",":
         options.notes.append(f"split at {_NAMES.get(delimiter, delimiter)} (--data.delimiter)")
-    frame.attrs = {"delimiter": delimiter, "decimal": decimal}
+    frame.attrs = {"delimiter": delimiter, "decimal": decimal, "start": start}
     return frame
 
 

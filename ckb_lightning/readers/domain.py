@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -115,6 +116,9 @@ class Domain:
         fields: As in ``Schema``, and so are ``unused``, ``first_label`` and ``folders``.
         notes: What was inferred or dropped in reading it, each with its flag.
         sources: The names of several sources that it joins, and ``origins`` each row's, by number.
+        first_row: For a piece of a file, the number of its first row there.
+        cells: A target's table as the file has it, without its labels.
+        gaps: Where a target's columns are blank, for those that have any such cell.
     """
 
     name: str
@@ -132,12 +136,15 @@ class Domain:
     notes: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
     origins: np.ndarray | None = None
+    first_row: int = 0
+    cells: pd.DataFrame | None = None
+    gaps: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def item(self, index: int) -> str:
-        return str(index) if self.items is None else self.items[index]
+        return str(self.first_row + index) if self.items is None else self.items[index]
 
 
 @dataclass

@@ -49,32 +49,21 @@ def learn(name: Path, frame: pd.DataFrame, options: ReadOptions) -> tuple[list[F
     return fields, _assemble(name, frame, fields, values, options)
 
 
-def encode(name: Path, frame: pd.DataFrame, options: ReadOptions) -> np.ndarray:
-    """By ``options.fields``, whose columns the frame has."""
+def encode(
+    name: Path, frame: pd.DataFrame, options: ReadOptions
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """By ``options.fields``, whose columns the frame has. ``Domain.gaps`` come with it."""
     values = _values(name, frame, options.fields, options)
-    return _assemble(name, frame, options.fields, values, options)
+    scalar = [field.name for field in options.fields if field.kind != "category"]
+    gaps = dict(zip(scalar, np.isnan(values).T, strict=True))
+    gaps |= {x.name: frame[x.name].isna().to_numpy() for x in options.fields if x.categories}
+    numbers = _assemble(name, frame, options.fields, values, options)
+    return numbers, {column: rows.copy() for column, rows in gaps.items() if rows.any()}
 
 
 def column_names(fields: Sequence[Field]) -> list[str]:
     """Of the encoded columns, in order."""
     return [name for field in fields for name in field.columns]
-
-
-def readable(fields: Sequence[Field], row: np.ndarray) -> Iterator[tuple[str, str]]:
-    """An encoded row as each field's name and value."""
-    start = 0
-    for field in fields:
-        block = row[start : (start := start + len(field.columns))].astype(float)
-        if field.kind == "text":
-            continue
-        if field.kind == "category":
-            yield field.name, field.categories[block.argmax()] if block.any() else "(other)"
-        elif field.flagged and block[-1]:
-            yield field.name, ""
-        elif field.kind == "date":
-            yield field.name, str(pd.Timestamp(block[0] + field.offset, unit="D").round("min"))[:16]
-        else:
-            yield field.name, f"{block[0] + field.offset:.{12 if field.offset else 6}g}"
 
 
 def unscaled(fields: Sequence[Field]) -> list[bool]:
@@ -228,6 +217,7 @@ def _learn_scalars(fields: list[Field], values: np.ndarray) -> None:
         if field.kind == "date" or max(1e-13 * size, 1e-6) < spreads[place] < 1e-4 * size:
             field.offset = field.fill
         if field.kind == "date":
+            field.reach = 1.5 * float(np.nanmax(values[:, place]) - np.nanmin(values[:, place]))
             timed = np.nanmax(values[:, place] % 1) > 0
             field.parts = [part for part in dates.PARTS if timed or not part.startswith("day ")]
 
@@ -262,7 +252,7 @@ def _assemble(
                 continue
             column = values[:, places[field.name]]
             if field.kind == "date":
-                yield from map(dates.parts(column, field.offset).get, field.parts)  # type: ignore[misc]
+                yield from map(dates.parts(column, field.offset, field.reach).get, field.parts)  # type: ignore[misc]
             else:
                 yield column - field.offset
             if field.flagged:

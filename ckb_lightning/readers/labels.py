@@ -138,8 +138,8 @@ def class_names(source: Domain) -> list[str]:
 def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
     """Labels as the model takes them, or None when no row can be scored.
 
-    With ``strict``, a label that the model lacks is an error. Otherwise its rows go unscored, so
-    that a target's labels cannot stop a run.
+    With ``strict``, a label that the model lacks is an error. Otherwise it gets the index after the
+    last class, which no prediction has, so that a target's labels cannot stop a run.
     """
     if domain.labels is None:
         return None
@@ -165,14 +165,16 @@ def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
     if unknown and len(unknown) == len(found) and domain.labels_are_folders and not strict:
         warn(f"No subfolder of {domain.name} names a class, so it is unlabelled: {listing(hints)}.")
     elif unknown:
+        counted = len(unknown) < len(found) and not strict
+        effect = "Their rows count as wrong" if counted else "Such rows cannot be scored"
         report(
             f"{domain.name} has {len(unknown)} class(es) that the model's source lacks: "
-            f"{listing(hints, 10)}. Such rows cannot be scored. Rename any that are misspelt."
+            f"{listing(hints, 10)}. {effect}. Rename any that are misspelt."
         )
     if len(unknown) == len(found):
         return None
-    numbers = [found.get(name) for name in domain.labels]
-    return torch.tensor([UNLABELLED if number is None else number for number in numbers])
+    found = {name: len(index) if number is None else number for name, number in found.items()}
+    return torch.tensor([found.get(name, UNLABELLED) for name in domain.labels])
 
 
 def _refuse(message: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,20 @@ def read(data: Any, options: ReadOptions) -> Domain:
     settle_missing_classes(domain, options)
     domain.notes = list(dict.fromkeys(options.notes))
     return domain
+
+
+def read_pieces(data: Any, options: ReadOptions) -> Iterator[Domain]:
+    """The same, with a table's file a piece at a time."""
+    is_file = isinstance(data, str | os.PathLike) and os.access(Path(data).expanduser(), os.R_OK)
+    if not is_file or _format(path := existing(data), options) != "table":
+        yield read(data, options)
+        return
+    options, done = replace(options, notes=[]), 0
+    for frame in tables.frames(path, options):
+        domain = tables.from_frame(path, frame, options)
+        settle_missing_classes(domain, options)
+        domain.first_row, done = done, done + len(domain)
+        yield domain
 
 
 def _read(data: Any, options: ReadOptions) -> Domain:

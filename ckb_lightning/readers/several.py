@@ -91,6 +91,7 @@ def _joined(parts: list[Domain]) -> Domain:
     ]
     whole.notes = [f"{os.path.basename(name)}: {note}" for name, x in pairs for note in x.notes]
     whole.sources = names
+    whole.gaps = {}  # A source's are among its encoded columns.
     whole.origins = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     whole.labels = np.concatenate([_labels(part, first) for part in parts])
     if whole.labels.dtype == object:

@@ -1,6 +1,8 @@
 """Workbooks, Parquet and DataFrames: the tables whose cells have types of their own."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from ckb_lightning.readers.domain import ITEMS, ReadOptions, reading
 from ckb_lightning.readers.text import tidy
 
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
+_PIECE_CELLS = 2**21
 
 
 def read_workbook(path: Path, options: ReadOptions, rows: int | None) -> pd.DataFrame:
@@ -65,11 +68,35 @@ def read_parquet(path: Path, options: ReadOptions) -> pd.DataFrame:
         groups = [part.row_group(i) for part in parts for i in range(part.num_row_groups)]
         cells = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
         check_expanded_size(path, max(8 * cells, sum(g.total_byte_size for g in groups)))
-        frame = dataset.read().flatten().to_pandas()
-    if frame.empty:
+        table = dataset.read()
+    if not table.num_rows:
         raise InputError(f"{path} has no rows. Export it again with its data.")
+    return _arrow_frame(path, table, options)
+
+
+def parquet_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
+    arrow, parquet = (
+        require(x, "formats", "A Parquet file") for x in ("pyarrow", "pyarrow.parquet")
+    )
+    done = 0
+    with reading(path, "a Parquet table"):
+        dataset = parquet.ParquetDataset(path)
+        size = max(_PIECE_CELLS // len(dataset.schema), 1)
+        for part in dataset.fragments:
+            batches = part.to_batches(dataset.schema, batch_size=size, batch_readahead=1)
+            for batch in (batch for batch in batches if batch.num_rows):
+                frame = _arrow_frame(
+                    path, arrow.Table.from_batches([batch], dataset.schema), options
+                )
+                yield frame.set_axis(frame.index + done)
+                done += len(frame)
+
+
+def _arrow_frame(path: Path, table: Any, options: ReadOptions) -> pd.DataFrame:
+    with reading(path, "a Parquet table"):
+        frame = table.flatten().to_pandas()
     # Arrow restores only the categories that are text.
-    for column in (dataset.schema.pandas_metadata or {}).get("columns", []):
+    for column in (table.schema.pandas_metadata or {}).get("columns", []):
         if column["pandas_type"] == "categorical" and column["name"] in frame:
             frame[column["name"]] = frame[column["name"]].astype("category")
     return plain_frame(path, frame, options)

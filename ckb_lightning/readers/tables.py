@@ -1,15 +1,16 @@
 """Tables with named columns: of values, of texts, or of image paths."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from ckb_lightning.errors import InputError, listing, suggestion, warn
 from ckb_lightning.readers import fields, sheets, suspects
-from ckb_lightning.readers.delimited import read_delimited
+from ckb_lightning.readers.delimited import delimited_pieces, read_delimited
 from ckb_lightning.readers.domain import ITEMS, ArrayRows, Domain, ReadOptions
 from ckb_lightning.readers.header import USUAL_LABELS, text_columns
 from ckb_lightning.readers.images import is_image_name
@@ -38,6 +39,15 @@ def read_frame(path: Path, options: ReadOptions, rows: int | None = None) -> pd.
     return read_delimited(path, options, rows)
 
 
+def frames(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
+    """The same a piece at a time, with the rows numbered through. A workbook is one piece."""
+    if sheets.is_parquet(path):
+        return sheets.parquet_pieces(path, options)
+    if path.suffix.lower() in sheets.WORKBOOKS:
+        return iter([sheets.read_workbook(path, options, None)])
+    return delimited_pieces(path, options)
+
+
 def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     """A frame of ``read_frame`` or ``plain_frame`` as images, texts or vectors."""
     if not len(frame):
@@ -51,6 +61,8 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
         domain = _texts(path, inputs, text, options)
     else:
         domain = _vectors(path, inputs, options)
+    if not options.is_source:
+        domain.cells = frame.drop(columns=[*labels, ITEMS], errors="ignore")
     if labels:
         _add_labels(domain, frame[labels], options)
     if labels and images and not options.regression:
@@ -238,13 +250,13 @@ def _label_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> lis
 def _vectors(
     path: Path, frame: pd.DataFrame, options: ReadOptions, beside_text: bool = False
 ) -> Domain:
-    unused = []
+    unused, gaps = [], dict[str, np.ndarray]()
     if options.fields:
         known = list(options.fields)
         names = _find(path, frame, [field.name for field in known], True)
         if extra := frame.columns.difference([*names, *options.unused], sort=False).tolist():
             warn(f"Ignored column(s) of {path} that the model's source lacks: {listing(extra)}.")
-        numbers = fields.encode(
+        numbers, gaps = fields.encode(
             path, frame[names].set_axis([f.name for f in known], axis=1), options
         )
     else:
@@ -265,4 +277,5 @@ def _vectors(
         columns=fields.column_names(known),
         fields=known,
         unused=unused,
+        gaps=gaps,
     )

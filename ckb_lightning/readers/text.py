@@ -4,12 +4,19 @@ import gzip
 import re
 import unicodedata
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from bs4 import UnicodeDammit
 
 from ckb_lightning import files
 from ckb_lightning.errors import InputError, first_line
+
+PIECE_BYTES = 2**23
+#: A quote that stays open for more lines is taken for a stray one.
+_LONGEST_CELL = 10_000
 
 
 def read_text(
@@ -28,7 +35,25 @@ def read_text(
 
 def read_utf8(path: Path, encoding: str | None, notes: list[str] | None, most: int | None) -> bytes:
     """The same, encoded. A large table of numbers is then never copied."""
-    data = _read_bytes(path, most)
+    return _as_utf8(path, _read_bytes(path, most), encoding, notes)
+
+
+def utf8_pieces(path: Path, encoding: str | None, notes: list[str]) -> Iterator[bytes]:
+    """The same in pieces of whole lines, none of which ends within quotes. UTF-16 is one piece."""
+    with _opened(path) as file:
+        data = file.read(PIECE_BYTES) + file.readline()
+        data += file.read() if b"\0" in data else b""
+        while True:
+            lines, quoted = [data], data.count(b'"') % 2
+            while quoted and len(lines) < _LONGEST_CELL and (line := file.readline()):
+                lines.append(line)
+                quoted ^= line.count(b'"') % 2
+            yield _as_utf8(path, b"".join(lines), encoding, notes)
+            if not (data := file.read(PIECE_BYTES) + file.readline()).strip():
+                return
+
+
+def _as_utf8(path: Path, data: bytes, encoding: str | None, notes: list[str] | None) -> bytes:
     if not data.isascii():
         decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding or "cp1252"])
         if decoded.contains_replacement_characters:
@@ -43,16 +68,21 @@ def read_utf8(path: Path, encoding: str | None, notes: list[str] | None, most: i
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
-def _read_bytes(path: Path, most: int | None) -> bytes:
-    compressed = path.suffix.lower() == ".gz"
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        with gzip.open(path) if compressed else path.open("rb") as file:
-            if compressed and not most:
-                files.check_expanded_size(path, file.seek(files.MAX_EXPANDED_BYTES + 1))
-                file.seek(0)
-            data = file.read(most or -1)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
+
+
+def _read_bytes(path: Path, most: int | None) -> bytes:
+    with _opened(path) as file:
+        if isinstance(file, gzip.GzipFile) and not most:
+            files.check_expanded_size(path, file.seek(files.MAX_EXPANDED_BYTES + 1))
+            file.seek(0)
+        data = file.read(most or -1)
     if len(data) == most:  # A cut must not split a character, nor a UTF-16 newline.
         end = data.rfind(b"\n") + 1 or most
         return data[: end + (data[end : end + 1] == b"\0" and end % 2)]

@@ -3,29 +3,43 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ckb_lightning.advice.outputs import outputs
 from ckb_lightning.comparison import Comparison, compare
+from ckb_lightning.data.changes import content_digest
 from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.prepare import prepare
 from ckb_lightning.errors import InputError
 from ckb_lightning.files import StrPath, check_dense_size
 from ckb_lightning.modules import load_model
 from ckb_lightning.modules.checkpoints import read_checkpoint
+from ckb_lightning.modules.outputs import outputs
 from ckb_lightning.networks import Network, build_backbone
 from ckb_lightning.networks.backbones import ENCODERS, check_takes
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.readers import pixel_ranges, read
 from ckb_lightning.readers.domain import Domain, ReadOptions
-from ckb_lightning.readers.labels import class_key
+from ckb_lightning.readers.labels import class_key, encode
 from ckb_lightning.schema import Task
 
-Loaded = tuple[list[Domain], list[Tensor], list[Tensor]]
+
+class Loaded(NamedTuple):
+    """Each side's rows. A network that learnt from some rows would make the tests find a shift.
+
+    Attributes:
+        tested: What the tests use, if that is not the ``features``.
+        unseen: The rows that the tests may use, if that is not all of them.
+    """
+
+    domains: list[Domain]
+    features: list[Tensor]
+    predicted: list[Tensor]
+    tested: list[Tensor] | None = None
+    unseen: list[Tensor] | None = None
 
 
 def compare_files(
@@ -40,7 +54,7 @@ def compare_files(
     **settings: Any,
 ) -> tuple[dict[str, Comparison], list[int], str | None]:
     """What ``compare`` finds, each side's usable rows, and whether labels are true or predicted."""
-    domains, features, predicted = (
+    domains, features, predicted, tested, unseen = (
         _through_checkpoint(paths, reading, ckpt_path, task, image_size, skip_unreadable)
         if ckpt_path
         else _through_backbone(paths, reading, backbone, task, skip_unreadable)
@@ -56,7 +70,15 @@ def compare_files(
     if min(map(len, samples)) < 2:
         raise InputError("Each side needs two or more usable samples. Check the files.")
     counts = [len(samples[0]), len(samples[1])]
-    return compare(*samples, **settings), counts, None if labels is None else basis
+    untested: dict[str, Any] = settings | {"permutations": 1}
+    results = compare(*samples, **untested if tested else settings)
+    if tested and unseen:
+        usable = [rows & fresh for rows, fresh in zip(usable, unseen, strict=True)]
+        samples = [x[rows] for x, rows in zip(tested + (labels or []), usable * 2, strict=False)]
+        valid = compare(*samples, **settings) if min(map(len, samples)) >= 2 else {}
+        for name, result in results.items():
+            result.p_value = valid[name].p_value if valid else None  # type: ignore[assignment]
+    return results, counts, None if labels is None else basis
 
 
 def _through_checkpoint(
@@ -67,7 +89,9 @@ def _through_checkpoint(
     image_size: int | None,
     skip: bool,
 ) -> Loaded:
-    fitted = read_checkpoint(checkpoint).get("datamodule_hyper_parameters", {})
+    stored = read_checkpoint(checkpoint)
+    fitted = stored.get("datamodule_hyper_parameters", {})
+    contents = stored.get("PairedDataModule", {}).get("contents", {})
     model = load_model(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
     if (schema := model.schema) is None or task not in (None, schema.task):
         raise InputError("The checkpoint is untrained, or is for another --data.task.")
@@ -79,16 +103,28 @@ def _through_checkpoint(
             schema.outputs if schema.label_mean else ()
         )
     domains = list(map(read.read, paths, sides))
-    features, predicted = [], []
+    features, predicted, tested, unseen = [], [], [], []
+    fixed = model.objective.context.fixed_embeddings
     for domain in domains:
         read.check_suits(domain, schema, image_size)
         pixel_ranges.apply(domain, schema.pixel_range, domain is domains[0])
         frozen = FrozenBackbone(model.network) if model.network.takes_embeddings else None
-        rows = prepare(domain, skip, frozen).rows
-        _, found, scores = outputs(model, Split(rows, np.arange(len(rows))))
+        ready = prepare(domain, skip, frozen)
+        embeddings, found, scores = outputs(model, Split(ready.rows, np.arange(len(domain))))
+        tested.append(embeddings)
+        roles = [
+            n
+            for n, (_, x) in contents.items()
+            if content_digest(domain, n == "source").startswith(x)
+        ]
+        unseen.append(torch.full((len(domain),), not roles or (fixed and roles == ["target"])))
+        if "source" in roles:
+            whole = Split(ready.rows, ready.order, encode(domain, schema, strict=True))
+            held_out = whole.hold_out(fitted["val_fraction"], fitted["seed"], ready.keys)[1]
+            unseen[-1][held_out.indices] = True
         features.append(found)
         predicted.append(scores if model.task == "regression" else scores.argmax(1))
-    return domains, features, predicted
+    return Loaded(domains, features, predicted, tested, unseen)
 
 
 def _through_backbone(
@@ -128,7 +164,7 @@ def _through_backbone(
     if source.columns:  # Over both sides, so that the p-values stay exact.
         pooled = torch.cat(features)
         features = [(x - pooled.mean(0)) / pooled.std(0).clamp_min(1e-12) for x in features]
-    return domains, features, []
+    return Loaded(domains, features, [])
 
 
 def _labels(domains: list[Domain]) -> list[Tensor] | None:

@@ -14,6 +14,7 @@ from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 from torch import nn
 
+from ckb_lightning.advice.watching import Period
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.errors import InputError, first_line, listing, suggestion
 from ckb_lightning.modules import CKBClassifier
@@ -31,11 +32,26 @@ OPTIONS: dict[str, dict[str, tuple[Any, Any, str]]] = {
         "interval": (float | None, None, "In regression, add a range with this coverage."),
         "heat_maps": (_TEXT, None, "A new folder for a picture of where it looks in each image."),
     },
-    "test": {"wanted_accuracy": (float, 0.9, "Find the confidence that has it.")},
+    "test": {
+        "wanted_accuracy": (float, 0.9, "Find the confidence that has it."),
+        "against": (_TEXT, None, "Another checkpoint, to learn which of the two is better."),
+    },
+    "monitor": {
+        "by": (_TEXT, None, "A table's column. Each value, or each period of dates, is a batch."),
+        "period": (Period | None, None, "Of the dates in --by. By default a month."),
+        "output": (
+            _TEXT,
+            None,
+            "The folder for monitor.html and monitor.json. By default a new one.",
+        ),
+        "append": (bool, False, "Keep the folder's earlier batches."),
+        "fail_on_drift": (bool, False, "Exit with status 3 if a new batch has drifted."),
+    },
     "suggest": {
         "count": (int, 30, "How many rows."),
         "output": (_TEXT, None, "The CSV file. By default a new name."),
         "random": (bool, False, "Draw a plain sample, to check a model on."),
+        "against": (_TEXT, None, "Another checkpoint: draw rows on which the two disagree."),
     },
     "export": {
         "output": (_TEXT, None, "A .onnx or .pt2 file, or a folder for both."),
@@ -96,6 +112,7 @@ def build_parser(command: str) -> LightningArgumentParser:
     add("--ckpt_path", type=_TEXT, help="The checkpoint to use, or to resume.")
     for name, (kind, default, purpose) in OPTIONS.get(command, {}).items():
         form = {"type": kind[0], "nargs": "+"} if isinstance(kind, list) else {"type": kind}
+        form |= {"nargs": "?", "const": True} if kind is bool else {}
         add(f"--{name}", default=default, help=purpose, **form)
     if command != "compare":
         add(

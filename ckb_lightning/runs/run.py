@@ -18,22 +18,25 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from ckb_lightning.advice.against import against as compare_with
 from ckb_lightning.advice.checking import check, conformal_radius
 from ckb_lightning.advice.heat_maps import check_wanted, write_heat_maps
 from ckb_lightning.advice.suggesting import suggest, write_questions
+from ckb_lightning.advice.watching import Period
 from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter, tracking
 from ckb_lightning.callbacks.progress import RunProgress
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.descriptions import describe
 from ckb_lightning.errors import InputError, Stopped, first_line, warn
 from ckb_lightning.files import StrPath, check_not_input, replacing
-from ckb_lightning.modules import MODULES, AdaptationModule, starting
+from ckb_lightning.modules import MODULES, AdaptationModule, load_model, starting
 from ckb_lightning.modules.checkpoints import read_checkpoint, restore
 from ckb_lightning.modules.tasks import check_level
 from ckb_lightning.networks.embedding import settled
 from ckb_lightning.randomness import seeded
 from ckb_lightning.runs import folders, resuming
 from ckb_lightning.runs.deciding import Deciding
+from ckb_lightning.runs.monitoring import monitor_data, rebuild_reference
 from ckb_lightning.runs.parser import CONFIG_VERSION, OPTIONS
 from ckb_lightning.runs.precision import default_precision
 from ckb_lightning.runs.settings import Resolved, plain_only, refuse_change, resolve
@@ -87,6 +90,7 @@ class Run:
         if self._config.seed_everything is True:
             self._config.seed_everything = _drawn_seed()
         self._deciding = Deciding(self._config)
+        self._previous: AdaptationModule | None = None
         with _checked(), self._seeded():
             arguments = settings.arguments("data")
             if arguments["seed"] is None and self._config.seed_everything is not False:
@@ -156,10 +160,13 @@ class Run:
         with self._training(self._scoring_settings()) as trainer:
             return trainer.validate(self.model, self.data)[0]
 
-    def test(self, wanted_accuracy: float = 0.9) -> Mapping[str, float]:
+    def test(
+        self, wanted_accuracy: float = 0.9, against: StrPath | None = None
+    ) -> Mapping[str, Any]:
         """The scores on the target's labelled rows, and what they prove if they are random.
 
-        From the confidence ``test/threshold``, if any, predictions have the wanted accuracy.
+        From the confidence ``test/threshold``, if any, predictions have the wanted accuracy. With
+        another checkpoint, ``against`` holds how the two differ, and no labels are needed.
         """
         if not 0 < wanted_accuracy < 1:
             raise InputError(f"wanted_accuracy is {wanted_accuracy}. Give a share, such as 0.9.")
@@ -171,22 +178,61 @@ class Run:
                     "Label the rows of 'ckb suggest --random true', or leave the file out."
                 )
         self._decide()
+        found = {}
+        if against is not None:
+            found["against"] = compare_with(self._alone(), load_model(against), self.data)
+            given = self.data.answers()
+            if not len(self.data.checked().labelled()) or (
+                given and set(given.chosen.values()) == {"disagreement"}
+            ):
+                return found
         with self._training(self._scoring_settings()) as trainer:
             scores = trainer.test(self.model, self.data)[0]
-        return {**scores, **check(self._alone(), self.data, wanted_accuracy)}
+        return {**scores, **check(self._alone(), self.data, wanted_accuracy), **found}
+
+    def monitor(
+        self,
+        by: str | None = None,
+        period: Period | None = None,
+        output: StrPath | None = None,
+        append: bool = False,
+    ) -> dict[str, Any]:
+        """Check the target for drift from that of the fit. The arguments are ``monitor``'s."""
+        model, checkpoint = self._alone(), self._resolved.checkpoint
+        if model.reference is None and checkpoint:
+            rebuild_reference(
+                model, checkpoint, plain_only(checkpoint.get("datamodule_hyper_parameters", {}))
+            )
+        self._decide()
+        found = monitor_data(model, self.data, by, period, output, append)
+        with self._training(self._scoring_settings()) as trainer:
+            for logger in _trackers(trainer):
+                tracking.send_batches(
+                    logger, found, Path(output).expanduser() / "monitor.html" if output else None
+                )
+        return found
 
     def suggest(
-        self, count: int = 30, output: StrPath | None = None, random: bool = False
+        self,
+        count: int = 30,
+        output: StrPath | None = None,
+        random: bool = False,
+        against: StrPath | None = None,
     ) -> list[str]:
         """The target's items that are most worth labelling, or a ``random`` sample to check on.
 
-        With ``output``, they are also written there, for someone to fill in.
+        With ``output``, they are also written there, for someone to fill in. With another
+        checkpoint, they are those that show soonest which of the two is better.
         """
         if output is not None:
             self._check_output(output)
-        items = suggest(self._alone(), self.data, count, random)
+            check_not_input(output, against)
+        other = None if against is None else load_model(against)
+        items = suggest(self._alone(), self.data, count, random, other)
         if output is not None:
-            write_questions(output, items, self.data, random)
+            chosen = "random" if random or other else "suggested"
+            disputed = other and self.model.task == "classification"
+            write_questions(output, items, self.data, "disagreement" if disputed else chosen)
         return items
 
     def predict(
@@ -271,7 +317,12 @@ class Run:
         if origin := self._resolved.origin:
             given = self._resolved.given_in("model") - {"num_classes", "num_outputs"}
             changes = {name: arguments[name] for name in given}
-            return starting.from_checkpoint(MODULES[origin["ckb"]["task"]], origin, changes)
+            kind = MODULES[origin["ckb"]["task"]]
+            model = starting.from_checkpoint(kind, origin, changes)
+            own = {n: x for n, x in changes.items() if isinstance(x, torch.nn.Module)}
+            with self._seeded():
+                self._previous = restore(kind, origin, own) if origin["ckb"]["schema"] else None
+            return model
         if not checkpoint:
             if arguments["freeze_backbone"]:  # So that config.yaml repeats the run anywhere.
                 arguments["embedding_precision"] = settled(arguments["embedding_precision"])
@@ -334,6 +385,7 @@ class Run:
         if tracks and LearningRateMonitor not in kinds:
             callbacks.append(LearningRateMonitor("step"))
         self.report = FitReport(self.folder, config.pictures, config.probabilities)
+        self.report.previous = self._previous
         callbacks += [
             resuming.SavedTrainerSettings(settings, every, log_model),
             *self.callbacks,

@@ -92,11 +92,13 @@ def resolve(
         origin = given.get("init_from") and read_checkpoint(given["init_from"])
         implied = _implied(parser, given, flags.files)
     if (
-        command in ("test", "predict", "suggest")
+        command in ("test", "predict", "suggest", "monitor")
         and given.get("data.source")
         and not given.get("data.target")
     ):
         raise InputError(f"'ckb {command}' reads the target alone. Give it as --data.target.")
+    if command == "monitor" and not given.get("data.target"):
+        raise InputError("'ckb monitor' needs the new data. Give it as --data.target.")
     merged = parse(parser, [*(f"--config={name}" for name in implied), *args])
     config = merged.config
     config.ckpt_path = path

@@ -1,6 +1,6 @@
 """A model's outputs for the rows of a split, without a Trainer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,13 +8,14 @@ from torch import Tensor
 
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.loaders import Split
-from ckb_lightning.encoding import MOST_COLUMNS
-from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.batches import Part
 from ckb_lightning.networks import Outputs
 
+#: The bottleneck's features stand in for wider embeddings.
+_WIDEST = 4096
 
-def outputs(model: AdaptationModule, split: Split, source: bool = False) -> Outputs:
+
+def outputs(model: Any, split: Split, source: bool = False) -> Outputs:
     """On the CPU. In regression, the scores are in the labels' own units.
 
     With ``source``, batch norm uses the source's statistics.
@@ -39,7 +40,7 @@ class Samples(NamedTuple):
     rows: np.ndarray
 
 
-def samples(model: AdaptationModule, data: PairedDataModule) -> Samples | None:
+def samples(model: Any, data: PairedDataModule) -> Samples | None:
     """It is None if there is no source, or too little to judge."""
     if data.source is None:
         return None
@@ -48,7 +49,7 @@ def samples(model: AdaptationModule, data: PairedDataModule) -> Samples | None:
     if min(len(source), len(target)) < 2 or source.labels is None:
         return None
     known, found = outputs(model, source, source=True), outputs(model, target)
-    wide = found.embeddings.shape[1] > MOST_COLUMNS
+    wide = found.embeddings.shape[1] > _WIDEST
     seen, unseen = (x.features if wide else x.embeddings for x in (known, found))
     if not all(x.isfinite().all() for x in (seen, unseen)):
         return None

@@ -1,0 +1,92 @@
+"""Two models on one target: where they disagree, and which is better."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from ckb_lightning.data import PairedDataModule
+from ckb_lightning.data.loaders import is_labelled
+from ckb_lightning.errors import InputError
+from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules.outputs import outputs
+from ckb_lightning.modules.tasks import TASKS
+from ckb_lightning.readers.labels import class_key
+
+#: Two values differ if they are further apart than this share of the labels' deviation.
+_DIFFERENT = 0.1
+
+
+class Pair(NamedTuple):
+    """The target's ``rows``, and for each what both models say, in the first one's terms."""
+
+    rows: np.ndarray
+    ours: np.ndarray
+    theirs: np.ndarray
+    differ: np.ndarray
+    unseen: np.ndarray
+
+
+def paired(model: AdaptationModule, other: AdaptationModule, data: PairedDataModule) -> Pair:
+    """Each reads the target in its own way, as their columns or backbones may differ."""
+    assert model.schema is not None and other.schema is not None
+    names, own = (list(map(class_key, x.schema.outputs)) for x in (model, other))  # type: ignore[union-attr]
+    shared = set(names) & set(own) if model.task == "classification" else names == own
+    if other.task != model.task or not shared:
+        raise InputError("The two models predict different things. Give two for the same label.")
+    settings = {**data.hparams, "source": None, "target": data.target, "target_labels": None}
+    second = PairedDataModule(**settings)
+    other.to(model.device).use_data(second)
+    (rows, ours), (found, theirs) = _said(model, data), _said(other, second)
+    rows, first, last = np.intersect1d(rows, found, return_indices=True)
+    ours, theirs = ours[first], theirs[last]
+    if model.task == "classification":
+        theirs = np.array([names.index(x) if x in names else -2 for x in own])[theirs]
+        differ = ours != theirs
+    else:
+        differ = (np.abs(ours - theirs) > _DIFFERENT * np.array(model.schema.label_std or 1)).any(1)
+    unseen = ~np.isin(rows, [*data.trained_rows(), *second.trained_rows()])
+    return Pair(rows, ours, theirs, differ, unseen)
+
+
+def against(
+    model: AdaptationModule, other: AdaptationModule, data: PairedDataModule
+) -> dict[str, Any]:
+    """How many predictions changed, and with labels the ``difference`` in the ``score``.
+
+    Two classifiers score the same wherever they agree, so only the other rows need labels. The
+    interval is Clopper and Pearson's on those, with a row that both get wrong as half a win.
+    """
+    pair, classes = paired(model, other, data), model.task == "classification"
+    found: dict[str, Any] = {"rows": len(pair.rows), "changed": int(pair.differ.sum())}
+    given = data.answers()
+    fresh = given is not None and not set(given.rows) <= set(data.trained_rows())
+    labels = given.labels if given and fresh else data.split("test").labels
+    if labels is None or not pair.differ.any():
+        return found
+    hard = [row for row, how in given.chosen.items() if how == "suggested"] if given else []
+    used = is_labelled(labels)[pair.rows] & pair.unseen & ~np.isin(pair.rows, hard)
+    used &= pair.differ if classes else True
+    if (count := int(used.sum())) < 2:
+        return found
+    truth, ours, theirs = labels.numpy()[pair.rows[used]], pair.ours[used], pair.theirs[used]
+    if classes:
+        wins = (count + (ours == truth).sum() - (theirs == truth).sum()) / 2
+        low = stats.beta.ppf(0.025, wins, count - wins + 1) if wins else 0
+        high = stats.beta.ppf(0.975, wins + 1, count - wins) if wins < count else 1
+        ends = (2 * np.array([wins / count, low, high]) - 1) * pair.differ[pair.unseen].mean()
+    else:
+        gaps = (np.abs(ours - truth) - np.abs(theirs - truth)).mean(1)
+        ends = np.array([gaps.mean(), *stats.ttest_1samp(gaps, 0).confidence_interval()])
+    found |= {"score": "accuracy" if classes else "mae", "labelled": count}
+    return found | dict(zip(("difference", "low", "high"), ends.tolist(), strict=True))
+
+
+def _said(model: AdaptationModule, data: PairedDataModule) -> tuple[np.ndarray, np.ndarray]:
+    split, parts = data.split("test"), []
+    for rows in np.array_split(split.indices, len(split) // 4096 + 1):
+        scores = outputs(model, replace(split, indices=rows)).scores
+        classes = model.task == "classification"
+        parts.append(TASKS[model.task].decode(scores, model)["predictions"] if classes else scores)
+    return split.indices, np.concatenate(parts)

@@ -1,0 +1,134 @@
+"""``ckb monitor``: its inputs, and its files."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from ckb_lightning.advice import messages
+from ckb_lightning.advice.cards import render
+from ckb_lightning.advice.charts import charts
+from ckb_lightning.advice.watching import Period, watch
+from ckb_lightning.data import PairedDataModule
+from ckb_lightning.errors import InputError, noting
+from ckb_lightning.files import StrPath, check_not_input, write_json
+from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules.referencing import reference_of
+
+MONITOR_VERSION = 1
+
+
+def monitor(
+    model: AdaptationModule | StrPath,
+    data: Any,
+    *,
+    by: str | None = None,
+    period: Period | None = None,
+    output: StrPath | None = None,
+    append: bool = False,
+    **reading: Any,
+) -> dict[str, Any]:
+    """Check new data for drift, and estimate how well a model does on it, as ``ckb monitor`` does.
+
+    The result is the content of ``monitor.json``.
+
+    Args:
+        model: A checkpoint's path, or a model that was fitted on a ``PairedDataModule``.
+        data: Anything that a ``PairedDataModule`` takes as a target. Any labels are scored.
+        by: A table's column. Each of its values, or each period of its dates, makes a batch.
+        period: By default a month.
+        output: A folder for ``monitor.json`` and ``monitor.html``. By default nothing is written.
+        append: Keep the folder's earlier batches, except those of the same names.
+        reading: Arguments of the DataModule, such as ``label_column``. A checkpoint has its own.
+    """
+    from ckb_lightning.runs.run import from_config
+
+    if isinstance(model, AdaptationModule):
+        return monitor_data(
+            model, PairedDataModule(target=data, **reading), by, period, output, append
+        )
+    return from_config(ckpt_path=model, target=data, data=reading).monitor(
+        by, period, output, append
+    )
+
+
+def monitor_data(
+    model: AdaptationModule,
+    data: PairedDataModule,
+    by: str | None,
+    period: Period | None,
+    output: StrPath | None,
+    append: bool,
+) -> dict[str, Any]:
+    if period not in (None, *get_args(Period)):
+        raise InputError(f"period is '{period}'. Choose one of {', '.join(get_args(Period))}.")
+    if (reference := model.reference) is None or reference.target is None:
+        raise InputError(
+            "The model holds no summary of its target to compare with. Fit it on a "
+            "PairedDataModule whose target has 20 rows or more."
+        )
+    folder = None if output is None else Path(output).expanduser()
+    if folder is not None and folder.is_file():
+        raise InputError(f"{folder} is a file. Give --output a folder.")
+    earlier = _earlier(folder / "monitor.json") if folder and append else []
+    model.use_data(data)
+    name = Path(data.target).name if isinstance(data.target, str | os.PathLike) else "new data"
+    with noting(warnings := list[str]()):
+        batches = watch(model, data, name, by, period)
+    names = {batch["name"] for batch in batches}
+    batches = [x | {"new": False} for x in earlier if x["name"] not in names] + [
+        x | {"new": True} for x in batches
+    ]
+    found: dict[str, Any] = {
+        "format_version": MONITOR_VERSION,
+        "verdict": []
+        if any(x["estimate"] for x in batches)
+        else [messages.no_estimate("the fit had none, or the columns look damaged")],
+        "issues": [{"code": "data_warning", "message": message} for message in warnings],
+        "batches": [{k: v for k, v in batch.items() if k != "cards"} for batch in batches],
+    }
+    if folder is not None:
+        check_not_input(folder / "monitor.json", data.hparams["target"])
+        write_json(folder / "monitor.json", found)
+        shown = data.schema.outputs[model.positive or 0]
+        drawn = charts(batches, shown, model.task == "classification")
+        render(
+            "monitor.html",
+            folder / "monitor.html",
+            **found | {"batches": batches},
+            name=name,
+            charts=drawn,
+        )
+    return found
+
+
+def rebuild_reference(
+    model: AdaptationModule, checkpoint: Mapping[str, Any], settings: dict[str, Any]
+) -> None:
+    """For a checkpoint from before a fit's end, from that fit's own files and ``settings``."""
+    settings |= {"download": False, "target_labels": None}
+    try:
+        data = PairedDataModule(**settings)
+        model.use_data(data)
+        if data.source is not None:
+            data.domain("source")
+        data.load_state_dict(checkpoint.get("PairedDataModule") or {"seed": data.hparams["seed"]})
+        model.reference = reference_of(model, data)
+    except InputError as error:
+        raise InputError(
+            "The checkpoint holds no summary of its data, and the fit's own files cannot give one "
+            f"({error}) Use the last.ckpt of a finished fit, or fit again with --init_from."
+        ) from error
+
+
+def _earlier(path: Path) -> list[dict[str, Any]]:
+    if not path.exists():
+        return []
+    try:
+        stored = json.loads(path.read_text("utf-8"))
+        if stored["format_version"] <= MONITOR_VERSION:
+            return stored["batches"]
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise InputError(f"{path} is damaged, or is from a later release. Give another --output.")
