@@ -1,6 +1,6 @@
 """Default fits on raw tables, beside scikit-learn models that do not adapt.
 
-Usage: python benchmarks/tables.py FOLDER [--labels 100] [--estimator] [--by_task]
+Usage: python benchmarks/tables.py FOLDER [--labels 100] [--estimator] [--peers] [--by_task]
 FOLDER holds index.csv (name, label, positive, pairs) and NAME.csv.gz with a column "domain".
 Run it again to resume. With several --pull values, each table gets the best for the other tables.
 """
@@ -22,6 +22,7 @@ import numpy as np
 import pandas as pd
 from measuring import print_table
 from sklearn import ensemble, linear_model, metrics, preprocessing
+from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
@@ -51,8 +52,13 @@ def load(folder: Path, name: str, pair: str) -> Task:
     return xs, labels[source], xt, labels[target]
 
 
-def baseline(xs: pd.DataFrame, ys: np.ndarray, xt: pd.DataFrame) -> np.ndarray:
-    """The mean of scikit-learn's default boosted trees and a linear model."""
+def baselines(
+    xs: pd.DataFrame, ys: np.ndarray, xt: pd.DataFrame, peers: bool
+) -> dict[str, np.ndarray]:
+    """scikit-learn's default boosted trees, a linear model, and as "plain" their mean.
+
+    The ``peers`` are skada's adapters with their defaults, before the linear model.
+    """
     numbers, binary = list(xs.select_dtypes("number")), ys.dtype == bool
     words = [name for name in xs if name not in numbers]
     codes = preprocessing.OrdinalEncoder(
@@ -74,7 +80,21 @@ def baseline(xs: pd.DataFrame, ys: np.ndarray, xt: pd.DataFrame) -> np.ndarray:
             linear_model.LogisticRegression(max_iter=500) if binary else linear_model.RidgeCV(),
         ),
     )
-    return np.mean([said(model.fit(xs, ys), xt, binary) for model in models], 0)
+    trees, linear = (said(model.fit(xs, ys), xt, binary) for model in models)
+    found = {"plain": (trees + linear) / 2, "trees": trees, "linear": linear}
+    for name in ("CORAL", "LinearOTMapping", "SubspaceAlignment") if peers else ():
+        import skada
+
+        source, target = (models[1][0].transform(x) for x in (xs, xt))
+        size = {"n_components": min(*source.shape, len(target))} if "Subspace" in name else {}
+        domains, adapter = (
+            np.repeat([1, -2], [len(xs), len(xt)]),
+            getattr(skada, f"{name}Adapter")(**size),
+        )
+        moved = adapter.fit_transform(np.vstack([source, target]), sample_domain=domains)
+        model = clone(models[1][1]).fit(moved[: len(xs)].real, ys)
+        found[f"skada {name}"] = said(model, moved[len(xs) :].real, binary)
+    return found
 
 
 def said(model: Any, rows: pd.DataFrame, binary: bool) -> np.ndarray:
@@ -127,8 +147,9 @@ def run(job: tuple[Any, str, str, int, float]) -> dict[str, Any]:
         start = time.perf_counter()
         found = ours(task, {int(n): yt[n] for n in given} or None, seed, options.estimator)
         result = {"seconds": time.perf_counter() - start} | scores(found[rest], yt[rest])
-        plain = scores(baseline(xs, ys, xt)[rest], yt[rest])
-        write_json(path, result | {f"plain_{key}": value for key, value in plain.items()})
+        for other, found in baselines(xs, ys, xt, options.peers).items():
+            result |= {f"{other}_{key}": x for key, x in scores(found[rest], yt[rest]).items()}
+        write_json(path, result)
     return {"table": name, "pair": pair, "pull": stacking.PULL} | json.loads(path.read_text())
 
 
@@ -151,6 +172,12 @@ def report(runs: pd.DataFrame, by_task: bool) -> None:
         ends = np.exp([pairs[name].mean(), pairs[name].max()])
         rows.append([f"{name} ratio", *(f"{x:.3f}" for x in ends)])
     print_table([f"{len(pairs)} pairs, {runs.seconds.mean():.1f} s each", "mean", "worst"], rows)
+    rows = []
+    for start in (name.removesuffix("auroc") for name in means if name.endswith("auroc")):
+        errors = np.exp(np.log(means[f"{start}mae"] / means["plain_mae"]).mean())
+        figures = f"{means[f'{start}auroc'].mean():.1f}", f"{means[f'{start}log_loss'].mean():.3f}"
+        rows.append([start[:-1] or "ours", *figures, f"{errors:.3f}"])
+    print_table(["", "AUROC", "log loss", "MAE ratio"], rows)
 
 
 def main() -> None:
@@ -159,6 +186,7 @@ def main() -> None:
     add("folder", type=Path)
     add("--labels", type=int, default=0, help="random target labels to give, and not to score")
     add("--estimator", action="store_true", help="the scikit-learn estimators, and not a run")
+    add("--peers", action="store_true", help="also skada's adapters: pip install skada==0.6.0")
     add("--pull", nargs="+", type=float, default=[stacking.PULL], help="of the stack's weights")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--jobs", type=int, default=os.cpu_count(), help="processes, of one thread each")

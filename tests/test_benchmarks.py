@@ -21,13 +21,15 @@ from tests.helpers import TINY_IMAGES, blobs, ckb, refusal, rows, write_images
 
 
 def folders(count, *domains):
-    for domain in domains:
-        write_images(Path("data", domain), 1, classes=[f"class_{n}" for n in range(count)], size=8)
+    for seed, domain in enumerate(domains):
+        write_images(
+            Path("data", domain), 1, seed, classes=[f"class_{n}" for n in range(count)], size=8
+        )
 
 
 def imageclef(pattern):
     for name in "ci":
-        write_images(Path("data"), 12, classes=[name], size=8)
+        write_images(Path("data"), 12, ord(name), classes=[name], size=8)
         for path in Path("data", name).iterdir():
             path.rename(path.with_suffix(".JPEG"))
         Path("data", pattern.format(name)).parent.mkdir(exist_ok=True)
@@ -38,7 +40,9 @@ def imageclef(pattern):
 def surf():
     Path("data").mkdir()
     for name in ("Caltech10_SURF_L10", "webcam_decaf"):
-        scipy.io.savemat(f"data/{name}.mat", {"fts": np.eye(10), "labels": np.arange(1, 11)})
+        scipy.io.savemat(
+            f"data/{name}.mat", {"fts": len(name) * np.eye(10), "labels": np.arange(1, 11)}
+        )
 
 
 LAYOUTS = [

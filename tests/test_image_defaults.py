@@ -215,7 +215,7 @@ def test_heat_maps_in_the_report_and_from_predict(images, vector_run, capsys):
     flags = "--config", "images", "--config", "method/ckb", "--data.image_size", 64
     run = fit_command(images / "source", images / "target", *flags, "--pictures", "true")
     assert "frozen, on the CPU" in capsys.readouterr().out
-    assert (run / "report.html").read_text().count("Where the model looks") == 18
+    assert (run / "report.html").read_text().count("Where the model looks") == 12
     predict = "predict", "--ckpt_path", run / "last.ckpt", "--heat_maps"
     ckb(*predict, "maps")
     assert len(list(Path("maps").iterdir())) == 18

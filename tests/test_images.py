@@ -75,7 +75,7 @@ def test_target_classes_match_by_name():
     write_images(Path("s"), 2, classes=["back_pack", "café", "mug"])
     write_images(Path("t"), 1, classes=["backpack", unicodedata.normalize("NFD", "café"), "mug"])
     with pytest.warns(InputWarning, match=r"'backpack' \(did you mean 'back_pack'\?\)"):
-        assert PairedDataModule("s", "t").split("target").labels.tolist() == [-1, 1, 2]
+        assert PairedDataModule("s", "t").split("target").labels.tolist() == [3, 1, 2]
 
 
 def test_nested_target_is_unlabelled(images):

@@ -20,6 +20,7 @@ BASE = {
     "migrate",
     "shipped",
     "robust",
+    "spheres",
     "table_graph",
     "__version__",
 }

@@ -152,7 +152,7 @@ def test_synchronised_batch_norm_keeps_activations_and_both_statistics():
         CKBClassifier(3, "test_efficientnet", pretrained=False),
         torch.rand(2, 3, 32, 32),
     )
-    plain, sync, (upkeep,) = (
+    plain, sync, (upkeep, _) = (
         copy.deepcopy(model.eval()),
         TorchSyncBatchNorm(),
         model.configure_callbacks(),

@@ -5,9 +5,9 @@ evaluation sets, and give both domains the same indices.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -141,25 +141,51 @@ def _order(split: Split, batch_size: int, seed: int) -> Shuffle | Turns:
     return Turns(split.origins[split.indices], batch_size, seed)
 
 
+class Guide(NamedTuple):
+    """A pseudo-label and its weight for each place in the target's split.
+
+    With ``class_aware``, half of each batch has the same few classes in both domains.
+    """
+
+    classes: Tensor
+    weights: Tensor
+    class_aware: bool
+
+
+class _Plan(NamedTuple):
+    step: int
+    places: list[np.ndarray]
+    pseudo_labels: tuple[Tensor, Tensor] | None
+
+
+class _Relay:
+    """A sampler that draws each key as late as it can, so that a new ``Guide`` takes effect."""
+
+    keys: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.keys
+
+
 class _Batches(Dataset[Any]):
-    """Whole batches by number, fetched here or ahead of time by worker processes."""
+    """Whole batches by key, fetched here or ahead of time by worker processes."""
 
     def __init__(self, splits: list[Split], workers: int) -> None:
         self.rank, self.ranks = rank_and_size()
         self.has_vectors = all(s.rows.in_memory and len(s.rows.shape) == 1 for s in splits)
         self.workers = 0 if self.has_vectors else workers
-        self._numbers: list[int] = []
+        self._keys = _Relay()
         self._loader: DataLoader[Any] | None = None
 
-    def fetch(self, numbers: range) -> Iterator[Any]:
+    def fetch(self, keys: Iterable[Any]) -> Iterator[Any]:
         if not self.workers:
-            return map(self.__getitem__, numbers)
-        self._numbers[:] = numbers
+            return map(self.__getitem__, keys)
+        self._keys.keys = keys
         if self._loader is None:
             self._loader = DataLoader(
                 self,
                 batch_size=None,
-                sampler=self._numbers,
+                sampler=self._keys,
                 num_workers=self.workers,
                 persistent_workers=True,
                 pin_memory=torch.cuda.is_available(),
@@ -168,7 +194,7 @@ class _Batches(Dataset[Any]):
         return iter(self._loader)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loader": None, "trainer": None}
+        return {**self.__dict__, "_loader": None, "_keys": None, "trainer": None}
 
 
 class TrainLoader(_Batches):
@@ -176,7 +202,7 @@ class TrainLoader(_Batches):
 
     If the target has labels, they are the user's ``target_labels``, and come under that key. Their
     rows then take turns in every eighth place of the batch. Several sources add ``source_ids``, and
-    with none there is no ``source``.
+    with none there is no ``source``. A ``guide`` adds ``pseudo_labels``.
     """
 
     def __init__(
@@ -198,6 +224,7 @@ class TrainLoader(_Batches):
         # More devices make each batch larger, and leave the number of steps as it is.
         self.steps = steps or max(min(map(len, self.splits)) // batch_size, 1)
         self.trainer: Any = None
+        self.guide: Guide | None = None
         self.raw, self._position = False, 0
         known = () if target.labels is None else is_labelled(target.labels)[target.indices]
         self._answers = np.random.default_rng(seed).permutation(np.flatnonzero(known))
@@ -205,20 +232,47 @@ class TrainLoader(_Batches):
     def __len__(self) -> int:
         return self.steps
 
-    def __getitem__(self, step: int) -> dict[str, Any]:
+    def __getitem__(self, key: int | _Plan) -> dict[str, Any]:
+        step, places, guessed = key if isinstance(key, _Plan) else self._plan(key)
+        batch = self._batch(places, [mix(x.seed, step, self.rank) for x in self.shuffles])
+        return batch if guessed is None else batch | {"pseudo_labels": guessed}
+
+    def _plan(self, step: int) -> _Plan:
         mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
         places = [shuffle(step).copy() for shuffle in self.shuffles]
+        if self.guide and self.guide.class_aware:
+            self._draw_by_class(self.guide, places, np.random.default_rng([self.seed, step]))
         if count := min(len(self._answers), len(places[-1][::8])):
             turns = np.arange(step * count, (step + 1) * count)
             places[-1][: 8 * count : 8] = self._answers.take(turns, mode="wrap")
-        seeds = [mix(shuffle.seed, step, self.rank) for shuffle in self.shuffles]
-        return self._batch([positions[mine] for positions in places], seeds)
+        places, guide = [positions[mine] for positions in places], self.guide
+        return _Plan(step, places, guide and (guide.classes[places[-1]], guide.weights[places[-1]]))
+
+    def _draw_by_class(
+        self, guide: Guide, places: list[np.ndarray], random: np.random.Generator
+    ) -> None:
+        """Every second place gets one of three rows, or more, of a class that both domains have."""
+        source = self.splits[0]
+        sides = (
+            source.labels.numpy()[source.indices],
+            guide.classes.where(guide.weights > 0, -1).numpy(),
+        )  # type: ignore[union-attr]
+        room = len(places[0][1::2])
+        chosen = random.permutation(np.intersect1d(*sides))[: max(room // 3, 2)]
+        for labels, positions in zip(sides, places, strict=True):
+            for name, own in zip(
+                chosen, np.array_split(np.arange(room), max(len(chosen), 1)), strict=False
+            ):
+                members = random.permutation(np.flatnonzero(labels == name))
+                positions[2 * own + 1] = np.resize(members, len(own))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """It goes on from the Trainer's count of batches, which survives a resume and a reload."""
         if self.trainer is not None:
             self._position = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
-        for batch in self.fetch(range(self._position, self._position + self.steps)):
+        for batch in self.fetch(
+            map(self._plan, range(self._position, self._position + self.steps))
+        ):
             self._position += 1
             yield batch
 

@@ -1,6 +1,7 @@
 """The DataModule."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import wraps
@@ -9,6 +10,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 import numpy as np
 import torch
 from lightning import LightningDataModule, Trainer
+from lightning.pytorch.utilities import suggested_max_num_workers
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
@@ -89,7 +91,8 @@ class PairedDataModule(LightningDataModule):
             A fit trains on them, and no score counts them after that. A test scores on them.
         batch_size: Samples of each domain on each device.
         val_fraction: The share of each source class held out for validation. 0 holds out none.
-        num_workers: Processes that load batches. Vectors that are held in memory use none.
+        num_workers: Processes that load batches. By default there are up to 8 for images on a
+            CUDA GPU under Linux, and otherwise none. Vectors that are held in memory use none.
         image_size: Image files are squashed to this square. By default 224, or 28 for a LeNet.
         label_column: A table's label column, by name or place, or in regression several. For a
             folder, 0 confirms that its first level holds the classes.
@@ -127,7 +130,7 @@ class PairedDataModule(LightningDataModule):
         *,
         target_labels: Any = None,
         val_fraction: float = 0.1,
-        num_workers: int = 0,
+        num_workers: int | None = None,
         image_size: int | None = None,
         label_column: str | int | list[str] | None = None,
         exclude_columns: str | list[str] | None = None,
@@ -319,7 +322,7 @@ class PairedDataModule(LightningDataModule):
             self.hparams["batch_size"],
             self.hparams["steps_per_epoch"],
             self.hparams["seed"],
-            self.hparams["num_workers"],
+            self._workers(),
         )
         if trainer is not None and trainer.state.status == "running" and trainer.state.fn == "fit":
             loader.trainer, loader.raw = trainer, _moves_batches_plainly(trainer)
@@ -463,7 +466,22 @@ class PairedDataModule(LightningDataModule):
     def _loader(self, splits: dict[str, Split], form: Any) -> EvalLoader:
         small = all(len(split.rows.shape) == 1 for split in splits.values())
         batch_size = max(self.hparams["batch_size"], 512 if small else 1)
-        return EvalLoader(splits, form, batch_size, self.hparams["num_workers"])
+        return EvalLoader(splits, form, batch_size, self._workers())
+
+    def _workers(self) -> int:
+        """Elsewhere than on Linux, a worker would run the user's script again."""
+        if (given := self.hparams["num_workers"]) is not None:
+            return given
+        trainer = self.trainer
+        if (
+            trainer is None
+            or trainer.strategy.root_device.type != "cuda"
+            or sys.platform != "linux"
+        ):
+            return 0
+        return min(suggested_max_num_workers(trainer.num_devices), 8) * (
+            self.schema.kind == "images"
+        )
 
     def _options(self, role: Role) -> ReadOptions:
         return ReadOptions.of(dict(self.hparams), "source" if role == "source" else "target")

@@ -3,8 +3,11 @@
 # Every class in these files is public, so a new term needs no line here.
 from ckb_lightning.losses.adversarial import *  # noqa: F403
 from ckb_lightning.losses.alignment import *  # noqa: F403
+from ckb_lightning.losses.contrastive import *  # noqa: F403
 from ckb_lightning.losses.distances import *  # noqa: F403
 from ckb_lightning.losses.pseudo_labels import *  # noqa: F403
+from ckb_lightning.losses.spherical import *  # noqa: F403
+from ckb_lightning.losses.symmetric import *  # noqa: F403
 from ckb_lightning.losses.term import *  # noqa: F403
 from ckb_lightning.losses.uncertainty import *  # noqa: F403
 

@@ -1,7 +1,5 @@
 """Terms that train a domain discriminator, and the features against it, with one optimiser."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
@@ -26,21 +24,18 @@ class DANNTerm(LossTerm):
 
     def setup(self, context: Context) -> None:
         super().setup(context)
-        self.discriminator = nn.Sequential(
-            nn.Linear(self._input_width(), 256),
-            nn.ReLU(),
-            nn.Linear(256, 256),
-            nn.ReLU(),
-            nn.Linear(256, 1),
-        )
+        self.discriminator = self._discriminator(self._input_width())
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         inputs = torch.cat([self._inputs(source), self._inputs(target)])
-        strength = math.tanh(5 * self.context.progress)
-        logits = self.discriminator(reverse_gradient(inputs, strength))[:, 0]
+        logits = self.discriminator(reverse_gradient(inputs, self.context.ramp))[:, 0]
         n = len(source.features)
         on_source = (self._shares(source) * softplus(-logits[:n])).sum()
         return (on_source + (self._shares(target) * softplus(logits[n:])).sum()) / 2
+
+    def _discriminator(self, width: int) -> nn.Sequential:
+        hidden = nn.Linear(width, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()
+        return nn.Sequential(*hidden, nn.Linear(256, 1))
 
     def _input_width(self) -> int:
         return self.context.width

@@ -15,6 +15,8 @@ class CKBTerm(LossTerm):
         solver: ``"iterative"`` uses matrix products alone, so a GPU never waits for the host.
     """
 
+    conditional = True
+
     def __init__(
         self, weight: float = 1.0, start: float | None = None, solver: functional.Solver = "exact"
     ) -> None:
@@ -74,7 +76,7 @@ class CORALTerm(LossTerm):
 class ClasswiseMMDTerm(LossTerm):
     """MMD between features, class by class."""
 
-    needs_classes = True
+    needs_classes = conditional = True
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         return functional.classwise_mmd(
@@ -89,7 +91,7 @@ class ClasswiseMMDTerm(LossTerm):
 class ClasswiseOTTerm(LossTerm):
     """Optimal transport between features, class by class."""
 
-    needs_classes = True
+    needs_classes = conditional = True
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         return functional.classwise_ot(

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from ckb_lightning.errors import InputError
 from ckb_lightning.kernels import Kernel
@@ -24,6 +25,7 @@ class DomainOutput:
         answers: The target's true labels, if the user gave some, with NaN in the other rows. They
             stand in ``labels`` too.
         origins: With several sources, each source row's, numbered from 0.
+        weights: Under a ``Labeller``, how far each target row's label is trusted, from 0 to 1.
     """
 
     features: Tensor
@@ -32,10 +34,16 @@ class DomainOutput:
     class_weights: Tensor | None = None
     answers: Tensor | None = None
     origins: Tensor | None = None
+    weights: Tensor | None = None
+
+    @property
+    def trusted_labels(self) -> Tensor:
+        return self.labels if self.weights is None else self.labels * self.weights[:, None]
 
     def only(self, rows: Tensor) -> "DomainOutput":
         parts = self.features[rows], self.scores[rows], self.labels[rows]
-        return DomainOutput(*parts, class_weights=self.class_weights)
+        weights = None if self.weights is None else self.weights[rows]
+        return DomainOutput(*parts, class_weights=self.class_weights, weights=weights)
 
 
 @dataclass
@@ -56,6 +64,7 @@ class Context:
         unknown: The one of those for rows that fit no class.
         sourceless: Whether there is no source. Terms then get the target in its place.
         voters: The weight and the term of each that trains a member of the ensemble.
+        head: The model's last layer, which turns features into scores.
     """
 
     width: int
@@ -75,6 +84,12 @@ class Context:
     unknown: int | None = None
     sourceless: bool = False
     voters: "dict[str, tuple[float, LossTerm]]" = field(default_factory=dict)
+    head: Any = None
+
+    @property
+    def ramp(self) -> float:
+        """Rises from 0 to 1 as 2 / (1 + exp(-10 progress)) - 1 (Ganin et al., 2016)."""
+        return math.tanh(5 * self.progress)
 
 
 class LossTerm(nn.Module):
@@ -94,6 +109,12 @@ class LossTerm(nn.Module):
     needs_classes: ClassVar[bool] = False
     #: The default start, as a multiple of the model's ``warmup``.
     warmups: ClassVar[int] = 1
+    #: Whether it reads the target's labels, and so should not get rows that a ``Labeller`` rejects.
+    conditional: ClassVar[bool] = False
+    #: Whether it includes the loss on the source's labels, which the model then leaves out.
+    supervises: ClassVar[bool] = False
+    #: The kind of last layer that the model must have, if it is not a plain one.
+    head: ClassVar[str | None] = None
 
     context: Context
 
@@ -111,3 +132,37 @@ class LossTerm(nn.Module):
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         """The unweighted value, as a scalar."""
         raise NotImplementedError
+
+
+class Labeller(LossTerm):
+    """A term that also gives the target its pseudo-labels, for itself and for every other term.
+
+    With a ``PairedDataModule``, the whole target is labelled from time to time, and each row keeps
+    its label until the next time. With other loaders, each batch is labelled by itself.
+
+    Args:
+        weight: The term's factor in the objective. With 0, it only labels.
+        start: When the term begins.
+        period: How often the target is labelled again, as a share of the run.
+    """
+
+    needs_classes = True
+    #: Whether half of each batch should have the same few classes in both domains.
+    class_aware: ClassVar[bool] = False
+
+    def __init__(
+        self, weight: float = 1.0, start: float | None = None, period: float = 0.1
+    ) -> None:
+        super().__init__(weight, start)
+        if not 0 < period <= 1:
+            raise InputError(f"period is {period}. Give a share of the run, such as 0.1.")
+        self.period = period
+
+    def assign(self, source: DomainOutput, target: DomainOutput) -> Tensor:
+        """Each target row's one-hot label times its weight, (m, classes). Zeros reject the row."""
+        raise NotImplementedError
+
+
+def as_constant(layer: nn.Module, inputs: Tensor) -> Tensor:
+    """``layer(inputs)``, with no gradient for the layer's own parameters."""
+    return functional_call(layer, {n: x.detach() for n, x in layer.named_parameters()}, (inputs,))

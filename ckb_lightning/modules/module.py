@@ -22,12 +22,13 @@ from ckb_lightning.files import StrPath
 from ckb_lightning.functional._arguments import upcast
 from ckb_lightning.kernels import Kernel
 from ckb_lightning.labelling.diagnosis import inverse_temperature, radius
-from ckb_lightning.losses import Context, DomainOutput, LossTerm
+from ckb_lightning.losses import Context, DomainOutput, Labeller, LossTerm
 from ckb_lightning.modules import arguments, batches, checkpoints, predictions, starting
 from ckb_lightning.modules.batches import Part
 from ckb_lightning.modules.objective import Objective
 from ckb_lightning.modules.optimizers import build_optimizer
 from ckb_lightning.modules.referencing import Referencing
+from ckb_lightning.modules.relabelling import Relabelling
 from ckb_lightning.modules.sampling import first_batch
 from ckb_lightning.modules.self_training import ModelSelfTraining
 from ckb_lightning.modules.tasks import TASKS, check_level
@@ -38,7 +39,7 @@ from ckb_lightning.networks import Network, Outputs, build_backbone
 from ckb_lightning.networks.augmentation import augment
 from ckb_lightning.networks.backbones import check_takes
 from ckb_lightning.networks.embedding import FrozenBackbone, settled
-from ckb_lightning.networks.heads import grown
+from ckb_lightning.networks.heads import grown, of_kind
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.readers.domain import ReadOptions
@@ -200,12 +201,19 @@ class AdaptationModule(LightningModule):
         self._check_built()
         with self.network.unblended():
             source, target = self.outputs(batch)
-        terms = self._supervised(source, target)
+        step, steps = self._place(step, steps)
+        can_label = self.teacher is not None and self.teacher.can_label
+        active = [] if target is None else self.objective.active(step, steps, can_label)
+        labeller = self.objective.labeller
+        if source and target and labeller and self.objective.has_started(labeller, step):
+            given = batch.get("pseudo_labels")
+            target = self.objective.labelled(source, target, given and (*map(gather, given),))
+        supervised = any(term.supervises for *_, term in active)
+        terms = self._supervised(None if supervised else source, target)
         loss: Any = sum(terms.values(), self.objective.zero())
-        if target is not None:
-            for name, weight, term in self._active_terms(step, steps):
-                terms[name] = term(source or target, self.objective.rows_for(term, target))
-                loss = loss + weight * terms[name]
+        for name, weight, term in active:
+            terms[name] = term(source or target, self.objective.rows_for(term, target))  # type: ignore[arg-type]
+            loss = loss + weight * terms[name]
         return loss, terms
 
     def outputs(self, batch: Mapping[str, Any]) -> tuple[DomainOutput | None, DomainOutput | None]:
@@ -221,6 +229,17 @@ class AdaptationModule(LightningModule):
         if target is None or (source is not None and not self.adapts):
             # Of the target, only the labelled rows enter the network.
             return self._source_output(batches.with_labelled_rows(source, target)), None
+        if (
+            source is not None
+            and self.network.shares_a_pass(source.inputs, target.inputs)
+            and not self.overrides_forward
+        ):
+            first, second = self.network.embed_together(
+                *(self._augmented(x.inputs) for x in (source, target))
+            )
+            return _gathered(self._source_output(source._replace(inputs=first))), _gathered(
+                self._target_output(target, second)
+            )
         known = None if source is None else _gathered(self._source_output(source))
         return known, _gathered(self._target_output(target))
 
@@ -250,7 +269,13 @@ class AdaptationModule(LightningModule):
         """A module that wraps or subclasses this one includes these among its own."""
         self._has_callbacks = True
         self_trains = Objective.pseudo_label_term(self._objects["losses"]) is not None
-        return [Upkeep(self), *[ModelSelfTraining(self)] * self_trains, Referencing(self)]
+        relabels = any(isinstance(x, Labeller) for x in self._objects["losses"].values())
+        return [
+            Upkeep(self),
+            *[ModelSelfTraining(self)] * self_trains,
+            *[Relabelling(self)] * relabels,
+            Referencing(self),
+        ]
 
     def run_length(self) -> int:
         """In steps. A run with no set length is scheduled as if it had 3,000."""
@@ -262,9 +287,7 @@ class AdaptationModule(LightningModule):
         """It does not under ``method/source_only``, or if the target was found too small."""
         return bool(self.objective.terms) and (self.teacher is None or self.teacher.adapts)
 
-    def _active_terms(
-        self, step: int | None, steps: int | None
-    ) -> list[tuple[str, float, LossTerm]]:
+    def _place(self, step: int | None, steps: int | None) -> tuple[int | None, int | None]:
         if (step is None) != (steps is None):
             raise InputError("compute_loss takes step and steps together. Give both, or neither.")
         if step is None and (trainer := self._fit_trainer()):
@@ -274,9 +297,7 @@ class AdaptationModule(LightningModule):
                 "The recommended method is a callback, which this run lacks. Train under a "
                 "Trainer, and return the model's configure_callbacks() from your own module's."
             )
-        return self.objective.active(
-            step, steps, self.teacher is not None and self.teacher.can_label
-        )
+        return step, steps
 
     def _supervised(
         self, source: DomainOutput | None, target: DomainOutput | None
@@ -303,8 +324,8 @@ class AdaptationModule(LightningModule):
         features, scores = (x.to(source.labels.dtype) for x in found[1:])
         return DomainOutput(features, scores, source.labels, origins=source.origins)
 
-    def _target_output(self, target: Part) -> DomainOutput:
-        found = self._pass(Part(self._augmented(target.inputs)), False)
+    def _target_output(self, target: Part, embedded: Any = None) -> DomainOutput:
+        found = self._pass(Part(embedded or self._augmented(target.inputs)), False)
         features, scores = map(upcast, found[1:])
         context, teacher = self.objective.context, self.teacher
         if teacher is None or not teacher.can_label:
@@ -696,7 +717,13 @@ class AdaptationModule(LightningModule):
         self._build_objective()
 
     def _build_objective(self) -> None:
-        head, backbone, objects = self.network.head, self.network.backbone, self._objects
+        backbone, objects = self.network.backbone, self._objects
+        for term in objects["losses"].values():
+            if term.head and self.task == "classification":  # It stays, as the weights suit it.
+                backbone.description["classifier"] = term.head
+        head = self.network.head = of_kind(
+            self.network.head, backbone.description.get("classifier")
+        )
         learns = any(parameter.requires_grad for parameter in backbone.parameters())
         pretrained = isinstance(objects["backbone"], str) and self.hparams["pretrained"]
         normed = any(map(has_statistics, backbone.modules()))
@@ -712,6 +739,7 @@ class AdaptationModule(LightningModule):
             fixed_embeddings=not learns,
             fine_tunes=learns and pretrained and gently,
             seed=self.seed,
+            head=head,
         )
         self.objective = Objective(objects["losses"], context, self.hparams).to(head.weight)
 

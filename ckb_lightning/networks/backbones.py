@@ -22,6 +22,16 @@ ENCODERS = {
     "texts": "intfloat/e5-small-v2",
     "signals": "rocket",
 }
+#: These families of timm take a GPU's faster layout. Some others need the usual one.
+_CHANNELS_LAST = {
+    "ResNet",
+    "ResNetV2",
+    "RegNet",
+    "EfficientNet",
+    "MobileNetV3",
+    "ConvNeXt",
+    "DenseNet",
+}
 
 
 class Backbone(nn.Module):
@@ -58,6 +68,13 @@ class Backbone(nn.Module):
         grey = inputs.ndim == 4 and inputs.shape[1] == 1
         if grey and self.description["name"] not in ("none", "custom", "lenet"):
             inputs = inputs.expand(-1, 3, -1, -1)
+        if (
+            inputs.is_cuda
+            and inputs.ndim == 4
+            and type(self.module).__name__ in _CHANNELS_LAST
+            and self.description["name"] != "custom"
+        ):
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
         try:
             return self.module(inputs.flip(1) if self.description.get("bgr") else inputs).flatten(1)
         except (AssertionError, RuntimeError) as error:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ckb_lightning.errors import InputError, listing
+from ckb_lightning.spheres import SphericalLinear
 from ckb_lightning.tensors import tensors_in
 
 _LAYERS = {n: x for n, x in vars(nn).items() if isinstance(x, type) and issubclass(x, nn.Module)}
@@ -84,6 +85,15 @@ def grown(head: nn.Linear, outputs: int) -> nn.Linear:
         extra = values.mean(0, keepdim=True).repeat_interleave(outputs - len(values), 0)
         setattr(wider, name, nn.Parameter(torch.cat([values, extra])))
     return wider
+
+
+def of_kind(head: nn.Linear, kind: str | None) -> nn.Linear:
+    """With the same parameters. The one other ``kind`` is "spherical"."""
+    if kind is None or isinstance(head, SphericalLinear):
+        return head
+    other = nn.utils.skip_init(SphericalLinear, head.in_features, head.out_features)
+    other.weight, other.bias = head.weight, head.bias
+    return other
 
 
 def describe_layers(module: nn.Module) -> Any:

@@ -12,6 +12,7 @@ from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.networks.backbones import Backbone
 from ckb_lightning.networks.norms import SourceStatistics, has_statistics, normalised
 from ckb_lightning.schema import Schema
+from ckb_lightning.tensors import are_images
 
 LayerOrder = Literal["norm_first", "activation_first"]
 
@@ -20,6 +21,12 @@ class Outputs(NamedTuple):
     embeddings: Tensor
     features: Tensor
     scores: Tensor
+
+
+class Embedded(NamedTuple):
+    """Inputs that have been through the backbone already."""
+
+    embeddings: Tensor
 
 
 class Affine(nn.Module):
@@ -157,11 +164,24 @@ class Network(nn.Module):
 
     def embed(self, inputs: Any) -> Tensor:
         """The backbone's output. A frozen backbone lets cached embeddings pass."""
+        if isinstance(inputs, Embedded):
+            return inputs.embeddings
         cached = self.takes_embeddings and isinstance(inputs, Tensor) and inputs.ndim == 2
         found = inputs if cached and inputs.is_floating_point() else self.backbone_output(inputs)
         if columns := self.backbone.description.get("columns"):  # A table's, beside its texts.
             return torch.cat([found[:, :-columns], self.inputs(found[:, -columns:])], 1)
         return found
+
+    def shares_a_pass(self, first: Any, second: Any) -> bool:
+        """Whether two batches of images may go through the backbone as one. Only a GPU gains."""
+        alike = are_images(first) and are_images(second) and first.shape[1:] == second.shape[1:]
+        known = alike and first.is_cuda and self.backbone.description["name"] != "custom"
+        return known and (self.frozen or not any(map(has_statistics, self.backbone.modules())))
+
+    def embed_together(self, first: Tensor, second: Tensor) -> list[Embedded]:
+        return list(
+            map(Embedded, self.embed(torch.cat([first, second])).split([len(first), len(second)]))
+        )
 
     def backbone_output(self, inputs: Any) -> Tensor:
         """This is what a cache holds. Any columns beside a text are not yet standardised."""

@@ -20,15 +20,18 @@ _OFFICE_TASKS = [
     for t in ("amazon", "dslr", "webcam")
     if s != t
 ]
+_TABLE_1 = {
+    "source_only": [79.2, 76.8, 73.5, 96.3, 74.1, 99.1, 83.2],
+    "rsda_dann": [90.9, 91.8, 87.3, 98.8, 90.5, 99.9, 93.2],
+    "rsda": [93.2, 92.2, 91.7, 99.1, 93.0, 100.0, 94.9],
+    "symnets": [92.4, 91.0, 90.6, 98.0, 89.2, 99.8, 93.5],
+    "can": [94.4, 92.8, 92.3, 98.5, 90.9, 99.7, 94.8],
+    "ckb": [93.0, 92.3, 88.9, 99.3, 86.2, 100.0, 93.3],
+    "ckb_mmd": [92.8, 91.8, 88.9, 99.3, 86.0, 100.0, 93.1],
+}
 _PUBLISHED: dict[str, tuple[list[str], dict[str, list[float]]]] = {
-    "office31_refurbished": (
-        [*_OFFICE_TASKS, "mean"],
-        {
-            "source_only": [79.2, 76.8, 73.5, 96.3, 74.1, 99.1, 83.2],
-            "ckb": [93.0, 92.3, 88.9, 99.3, 86.2, 100.0, 93.3],
-            "ckb_mmd": [92.8, 91.8, 88.9, 99.3, 86.0, 100.0, 93.1],
-        },
-    ),
+    "office31_refurbished": ([*_OFFICE_TASKS, "mean"], _TABLE_1),
+    "office31": ([*_OFFICE_TASKS, "mean"], _TABLE_1),
     "office_home": (["mean"], {"ckb": [68.5], "ckb_mmd": [68.7]}),
     "imageclef": (["mean"], {"ckb": [90.2], "ckb_mmd": [89.7]}),
     "office10": (["mean"], {"ckb": [91.8], "ckb_mmd": [91.9]}),
@@ -98,6 +101,8 @@ def markdown_table(runs: pd.DataFrame, benchmark: str | None = None) -> str:
     note += f" at the last step; mean ± deviation over seeds {seeds}."
     if published:
         note += " Published figures are for the paper's own backbone and all its tasks."
+    if benchmark == "office31":
+        note += " They are for Refurbished Office-31, whose Amazon images are cleaner."
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{note}\n"
 
 

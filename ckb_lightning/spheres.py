@@ -1,0 +1,13 @@
+"""The spherical classifier of Gu, Sun and Xu (CVPR 2020)."""
+
+from torch import Tensor, nn
+from torch.nn.functional import linear, normalize
+
+RADIUS = 10.0
+
+
+class SphericalLinear(nn.Linear):
+    """Logits wᵀz + b, with z on a sphere, ‖w‖ = 1, and b within plus or minus the radius."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return RADIUS * linear(normalize(inputs, dim=-1), normalize(self.weight), self.bias.tanh())

@@ -1,0 +1,16 @@
+# Robust Spherical Domain Adaptation on MSTN, RSDA-MSTN (Gu, Sun and Xu, 2020).
+model:
+  losses:
+    dann:
+      class_path: ckb_lightning.losses.SphericalDANNTerm
+      init_args: {weight: 1.0}
+    mstn:
+      class_path: ckb_lightning.losses.MSTNTerm
+      init_args: {weight: 1.0}
+    # The pseudo-labels come from the model that the first two have trained.
+    robust:
+      class_path: ckb_lightning.losses.RobustLabelTerm
+      init_args: {weight: 1.0, start: 0.4}
+    entropy:
+      class_path: ckb_lightning.losses.FeatureEntropyTerm
+      init_args: {weight: 1.0, start: 0.4}
