@@ -10,4 +10,5 @@ class SphericalLinear(nn.Linear):
     """Logits wᵀz + b, with z on a sphere, ‖w‖ = 1, and b within plus or minus the radius."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return RADIUS * linear(normalize(inputs, dim=-1), normalize(self.weight), self.bias.tanh())
+        points = normalize(inputs.to(self.weight.dtype), dim=-1)
+        return RADIUS * linear(points, normalize(self.weight), self.bias.tanh())

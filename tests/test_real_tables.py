@@ -131,7 +131,7 @@ def test_a_real_table_resumes_and_takes_target_labels(capsys):
         shop(80, seed).assign(note=[f"n{row}" for row in range(80)]).to_csv(name, index=False)
     Path("few.csv").write_text("item,label\n3,yes\n")
     run = fit_command("s.csv", "t.csv", "--data.target_labels", "few.csv", "--pictures", "true")
-    assert "new york, ny" in (run / "report.html").read_text()
+    assert "New York, NY" in (run / "report.html").read_text()
     ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 9, "--pictures", "false")
     assert summary(Path("runs/version_1"))["rows"]["labelled"] == 1
     assert "Ignored column" not in capsys.readouterr().err

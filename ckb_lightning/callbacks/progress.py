@@ -37,7 +37,8 @@ class RunProgress(ProgressBar):
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
         assert self._bar is not None
         if trainer.global_step % 10 == 0:
-            self._bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
+            loss = {"train/loss": float(trainer.callback_metrics.get("train/loss", "nan"))}
+            self._bar.set_postfix(loss | trainer.progress_bar_metrics, refresh=False)
         self._bar.update(trainer.global_step - self._bar.n)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

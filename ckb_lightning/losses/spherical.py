@@ -32,7 +32,7 @@ class _Perceptron(nn.Module):
         self.linear = nn.Linear(inputs - 1, outputs - 1)
 
     def forward(self, points: Tensor) -> Tensor:
-        with no_autocast(points):
+        with no_autocast(points := points.to(self.linear.weight.dtype)):
             angle = torch.atan2(points[:, :-1].norm(dim=1, keepdim=True), points[:, -1:])
             tangent = self.linear(RADIUS * angle * normalize(points[:, :-1]))
             angle = tangent.norm(dim=1, keepdim=True) / RADIUS

@@ -250,7 +250,8 @@ class AdaptationModule(LightningModule):
             return None  # There is nothing to learn from.
         loss, terms = self.compute_loss(batch)
         if trainer := self._fit_trainer():
-            self.log("train/loss", loss, prog_bar=True, batch_size=1)
+            # Lightning reads a progress bar's values at every step, and would wait for the GPU.
+            self.log("train/loss", loss, prog_bar=not loss.is_cuda, batch_size=1)
         if trainer and _logs_terms(trainer, batch_idx):
             self.log_dict({f"train/{name}": value for name, value in terms.items()}, batch_size=1)
         return loss

@@ -168,16 +168,14 @@ class Teacher:
         """Gives a source batch the target's class shares, or batch norm would hide label shift."""
         if not self.adapts:
             return None
-        source, target = labels.new_tensor([self.source_moments[0], self.target_moments[0]])
+        source, target = _beside(labels, [self.source_moments[0], self.target_moments[0]])
         return labels @ (target / source.clamp_min(1e-6)).clamp(0.02, 10)
 
     def on_source_scale(self, values: Tensor) -> Tensor:
         """Batch norm gives both domains' values one mean, which has to be the target's."""
         if not self.adapts:
             return values
-        (mean, spread), (target_mean, target_spread) = values.new_tensor(
-            [self.source_moments, self.target_moments]
-        )
+        (mean, spread), (target_mean, target_spread) = _beside(values, [self.source_moments, self.target_moments])
         return (values - target_mean) * (spread / target_spread.clamp_min(1e-6)).clamp(
             0.5, 2
         ) + mean
@@ -186,8 +184,13 @@ class Teacher:
         """How much each source row's label counts. It is about 1."""
         if origins is None or not (count := len(self.source_weights)):
             return None
-        shares = torch.tensor([*self.source_weights, 0], device=origins.device)
+        shares = _beside(origins.float(), [*self.source_weights, 0])
         return count * shares[origins.clamp_max(count)]
+
+
+def _beside(like: Tensor, values: list[Any]) -> Tensor:
+    """Unlike ``new_tensor``, it does not make a GPU finish its work first."""
+    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
 def _moments(labels: Tensor) -> list[list[float]]:
