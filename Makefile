@@ -21,6 +21,7 @@ test-oldest: .venv-oldest/constraints.txt
 
 docs: $(VENV)/.test
 	$(BIN)/python docs/make_api.py
+	$(BIN)/mkdocs build --config-file .mkdocs.yml
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

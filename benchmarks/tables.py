@@ -9,6 +9,7 @@ import itertools
 import json
 import logging
 import os
+import sys
 import tempfile
 import time
 import warnings
@@ -91,9 +92,13 @@ def baselines(
             np.repeat([1, -2], [len(xs), len(xt)]),
             getattr(skada, f"{name}Adapter")(**size),
         )
-        moved = adapter.fit_transform(np.vstack([source, target]), sample_domain=domains)
-        model = clone(models[1][1]).fit(moved[: len(xs)].real, ys)
-        found[f"skada {name}"] = said(model, moved[len(xs) :].real, binary)
+        try:
+            moved = adapter.fit_transform(np.vstack([source, target]), sample_domain=domains).real
+            model = clone(models[1][1]).fit(moved[: len(xs)], ys)
+            found[f"skada {name}"] = said(model, moved[len(xs) :], binary)
+        except ValueError as error:  # A singular covariance can break its matrix roots.
+            print(f"skada's {name} failed, and counts as not adapting: {error}", file=sys.stderr)
+            found[f"skada {name}"] = linear
     return found
 
 

@@ -1,5 +1,7 @@
-"""Runs the ``sh`` and ``python`` examples of a page in order, with tiny data and short runs."""
+"""Runs the ``sh`` and ``python`` examples of a page in order, and checks any ``output``."""
 
+import contextlib
+import io
 import re
 import shlex
 import shutil
@@ -12,10 +14,15 @@ from ckb_lightning import from_config
 from tests.helpers import TINY_IMAGES, blobs, ckb
 
 SHORT = ["--trainer.max_steps", "4", "--pictures", "false", "--trainer.accelerator", "cpu"]
+#: For pages that show their output. On their tables, further steps change little.
+LONG = ["--trainer.max_steps", "100", "--pictures", "false", "--trainer.accelerator", "cpu"]
+_NUMBER = r"[-+]?\d[\d,]*(?:\.\d+)?%?"
 
 
 def examples(page):
-    return re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(
+        r"```(sh|python|output)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL
+    )
 
 
 def short_run(*configs, **settings):
@@ -37,28 +44,56 @@ def write_inputs(vectors, images):
         np.savez(name, features=features.reshape(-1, 2, 3), labels=labels)
 
 
+def shows_output(page):
+    return any(language == "output" for language, _ in examples(page))
+
+
+def is_near(shown, found):
+    """Within a tenth, or five points of a share."""
+    is_share = "%" in shown
+    shown, found = (float(x.strip("%").replace(",", "")) for x in (shown, found))
+    return abs(shown - found) <= (5 if is_share else 0.1 * abs(shown))
+
+
+def check_output(shown, printed):
+    for line in (x.strip() for x in shown.splitlines() if x.strip() not in ("", "...")):
+        words = [re.escape(" ".join(re.split(" +", x))) for x in re.split(_NUMBER, line)]
+        pattern = f"({_NUMBER})".join(words).replace(re.escape("..."), ".*")
+        matches = re.finditer(f"^ ?{pattern}", re.sub(" +", " ", printed), re.MULTILINE)
+        numbers = re.findall(_NUMBER, line)
+        assert any(all(map(is_near, numbers, x.groups())) for x in matches), f"{line}\n{printed}"
+
+
 def run_examples(page, monkeypatch):
-    """Returns how many ran."""
-    trainer, names, ran = lightning.Trainer, {"__name__": "example"}, 0
+    """Returns how many ran. A page that shows no output gets tiny data and short runs."""
+    trainer, names, ran, checked = lightning.Trainer, {"__name__": "example"}, 0, shows_output(page)
 
     def short_trainer(**settings):
         return trainer(**settings | {"max_steps": 10, "devices": 1})
 
+    printed = io.StringIO()
     for language, code in examples(page):
-        if language == "python":
-            with monkeypatch.context() as patch:
+        if language == "output":
+            check_output(code, printed.getvalue())
+            continue
+        with contextlib.redirect_stdout(printed := io.StringIO()), monkeypatch.context() as patch:
+            if language == "python":
                 patch.setattr(lightning, "Trainer", short_trainer)
                 patch.setattr("ckb_lightning.from_config", short_run)
                 exec(code, names)
-            ran += 1
-            continue
-        for line in code.replace("\\\n", "").splitlines():
-            if (args := shlex.split(line, comments=True))[:1] == ["ckb"]:
-                trains = args[1] in ("fit", "benchmark")
-                ckb(*args[1:], *SHORT * trains, *TINY_IMAGES * (trains and "labelled" in args))
                 ran += 1
-                if args[1] == "suggest":  # As the reader would.
-                    truth, table = np.load("target.npz"), pd.read_csv(args[-1])
-                    table["label"] = truth["classes"][truth["labels"][table["item"]]]
-                    table.to_csv(args[-1], index=False)
+                continue
+            for line in code.replace("\\\n", "").splitlines():
+                if (args := shlex.split(line, comments=True))[:1] == ["ckb"]:
+                    run_command(args[1:], checked)
+                    ran += 1
     return ran
+
+
+def run_command(args, checked):
+    flags = (LONG if checked and args[0] == "fit" else SHORT) + TINY_IMAGES * ("labelled" in args)
+    ckb(*args, *flags * (args[0] in ("fit", "benchmark")))
+    if args[0] == "suggest" and not checked:  # As the reader would.
+        truth, table = np.load("target.npz"), pd.read_csv(args[-1])
+        table["label"] = truth["classes"][truth["labels"][table["item"]]]
+        table.to_csv(args[-1], index=False)

@@ -1,20 +1,48 @@
-"""The manual's examples run, its links lead somewhere, and its reference is up to date."""
+"""The manual's examples give what it shows, its site builds, and its reference is up to date."""
 
 import re
 import runpy
+import shutil
 
 import pytest
+from mkdocs.commands.build import build
+from mkdocs.config import load_config
 
-from tests.examples import examples, run_examples, write_inputs
+from tests.examples import check_output, examples, run_examples, shows_output, write_inputs
 from tests.helpers import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+FIRST = ROOT / "docs/start-table.md"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_examples_run(page, vectors, images, monkeypatch):
-    write_inputs(vectors, images)
+@pytest.fixture(scope="module")
+def first_table(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("first_table"))
+        assert run_examples(FIRST, patch)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if examples(x) and x != FIRST], ids=lambda x: x.name
+)
+def test_examples_run(page, vectors, images, monkeypatch, request):
+    if shows_output(page):
+        shutil.copytree(request.getfixturevalue("first_table"), ".", dirs_exist_ok=True)
+    else:
+        write_inputs(vectors, images)
     assert run_examples(page, monkeypatch)
+
+
+def test_other_output_than_a_page_shows_is_noticed():
+    check_output("accuracy   80%, ... on 1,000 rows\n...", "  accuracy 78%, or so, on 1,024 rows")
+    for printed in (
+        "accuracy 70% on 1,000 rows",
+        "accuracy 80% on 500 rows",
+        "error 80% on 1,000 rows",
+    ):
+        with pytest.raises(AssertionError):
+            check_output("accuracy 80% on 1,000 rows", printed)
 
 
 def test_the_api_reference_is_that_of_the_docstrings():
@@ -22,7 +50,12 @@ def test_the_api_reference_is_that_of_the_docstrings():
     assert written == (ROOT / "docs/api.md").read_text("utf-8"), "Run 'make docs'."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    build(load_config(str(ROOT / ".mkdocs.yml"), site_dir=str(tmp_path / "site")))
+    assert "ambiguous_shift" in (tmp_path / "site/search/search_index.json").read_text()
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
+def test_links_outside_the_site_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target

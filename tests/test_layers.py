@@ -24,7 +24,7 @@ BASE = {
     "table_graph",
     "__version__",
 }
-PICTURE = re.findall(r"^(\w+) +─► (.*)", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
+PICTURE = re.findall(r"^(\w+) +─► (.*)", (ROOT / "CONTRIBUTING.md").read_text("utf-8"), re.M)
 ALLOWED = {layer: set(used.split(", ")) for layer, used in PICTURE}
 
 

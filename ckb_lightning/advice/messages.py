@@ -115,11 +115,13 @@ def adapting(
             "models that learnt the source alone."
         ]
     changed = f" It changed about {estimate.changed:.0%} of the predictions." if estimate else ""
-    if gain is not None:
+    if gain is not None and not (classes and abs(gain) < 0.005):
         size = f"{abs(100 * gain):.1f} points" if classes else f"{abs(gain):.3g}"
         better = "better" if gain >= 0 else "worse"
         then = "its network was when adapting began"
         return [f"By the labels, the model is {size} {better} than {then}.{changed}"]
+    if gain is not None:
+        return [f"By the labels, adapting made little difference.{changed}"]
     if estimate is None:
         return ["Only labels can show whether adapting helped."]
     if estimate.changed < 0.02:
@@ -139,7 +141,7 @@ def shift(found: Diagnosis, then: str, classes: bool) -> list[str]:
         return [f"No clear difference from {then} was found."]
     what = "the classes themselves look different" if classes else "the inputs have moved"
     if found.shift == "class_shares":
-        what = "the classes look the same, and their shares have changed"
+        what = "a change in the classes' shares is enough to explain the difference"
     names = listing(f"'{name}'" for name in found.columns)
     columns = f" The columns that moved, with those that matter most first: {names}." * bool(names)
     return [f"Compared with {then}, {what}.{columns}"]

@@ -13,8 +13,9 @@ from ckb_lightning.labelling.voting import Labelling
 
 #: The logit of the accuracy, as a line in the logit of the margin. ``benchmarks/trust.py`` fits it.
 SLOPE, INTERCEPT = 1.4, 0.82
-#: To each side, the interval reaches this far, and this share of the errors, up to a limit.
-LEAST_REACH, REACH, MOST_REACH = 0.04, 0.6, 0.22
+#: The interval reaches this far to each side. Under a shift it also reaches a share of the
+#: estimated errors, within two limits.
+LEAST_REACH, REACH, REACH_LIMITS = 0.04, 0.6, (0.08, 0.22)
 #: A target with fewer distinct rows says too little to adapt to.
 FEWEST_ROWS = 20
 #: A regression's learners share errors that their disagreement does not show.
@@ -113,7 +114,8 @@ def doubts(estimate: Estimate) -> list[Issue]:
 def half_width(accuracy: float, rows: int, apart: float = 1.0) -> float:
     """Of an estimate's interval, for domains that are from 0 (alike) to 1 (plainly) ``apart``."""
     luck = 2 * math.sqrt(max(accuracy * (1 - accuracy), 1 / rows) / rows)
-    return math.hypot(luck, LEAST_REACH + apart * min(REACH * (1 - accuracy), MOST_REACH))
+    shifted = min(max(REACH * (1 - accuracy), REACH_LIMITS[0]), REACH_LIMITS[1])
+    return math.hypot(luck, LEAST_REACH + apart * shifted)
 
 
 def unused_sources(weights: dict[str, float]) -> list[Issue]:

@@ -175,7 +175,9 @@ class Teacher:
         """Batch norm gives both domains' values one mean, which has to be the target's."""
         if not self.adapts:
             return values
-        (mean, spread), (target_mean, target_spread) = _beside(values, [self.source_moments, self.target_moments])
+        (mean, spread), (target_mean, target_spread) = _beside(
+            values, [self.source_moments, self.target_moments]
+        )
         return (values - target_mean) * (spread / target_spread.clamp_min(1e-6)).clamp(
             0.5, 2
         ) + mean

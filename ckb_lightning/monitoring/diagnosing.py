@@ -79,7 +79,7 @@ def _diagnosis(
         expected["mae"] = reference.error
     measured = outcomes.scores()
     if estimate and "accuracy" in measured:
-        luck = outcomes.labelled**-0.5
+        luck = max(1 / outcomes.labelled - 1 / outcomes.rows, 0) ** 0.5  # Of the labelled part.
         if not estimate.low - luck <= measured["accuracy"] <= estimate.high + luck:
             message = (
                 f"The labels show an accuracy of {measured['accuracy']:.1%}, and the estimate was "

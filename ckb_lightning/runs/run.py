@@ -187,7 +187,7 @@ class Run:
             ):
                 return found
         with self._training(self._scoring_settings()) as trainer:
-            scores = trainer.test(self.model, self.data)[0]
+            scores = trainer.test(self.model, self.data, verbose=False)[0]
         return {**scores, **check(self._alone(), self.data, wanted_accuracy), **found}
 
     def monitor(
