@@ -33,6 +33,8 @@ from tables import index, load
 from ckb_lightning import from_config, monitor
 from ckb_lightning.files import write_json
 
+_OTHER = "Alarms on 500 rows of another domain"
+
 
 def fit(xs: pd.DataFrame, ys: np.ndarray, xt: pd.DataFrame, seed: int, folder: str) -> Any:
     trainer = {"enable_progress_bar": False, "default_root_dir": folder, "devices": 1}
@@ -86,12 +88,12 @@ def measure(folder: Path, name: str, pair: str, seed: int) -> dict[str, float]:
         ]
     domains = set(index(folder).pairs[name].replace(";", ">").split(">"))
     for domain in sorted(domains - {pair.split(">")[1]}):
-        rows = load(folder, name, f"{pair.split('>')[0]}>{domain}")[2]
-        batches += [("Alarms on 500 rows of another domain", "", draw(rows, 500)) for _ in range(5)]
+        rows, labels = load(folder, name, f"{pair.split('>')[0]}>{domain}")[2:]
+        batches += [(_OTHER, "", draw(rows.assign(label=labels), 500)) for _ in range(5)]
     spoilt = damaged(draw(xt.iloc[fresh], 500), xs, ys, random)
     batches += [(f"A {how} column is named first or second", *rest) for how, *rest in spoilt]  # type: ignore[misc]
     table = pd.concat([x.assign(batch=n) for n, (*_, x) in enumerate(batches)], ignore_index=True)
-    found = monitor(run.model, table, by="batch")["batches"]
+    found = monitor(run.model, table, by="batch", label_column="label")["batches"]
     hits = [
         column in x["columns"][:2] if column else x["drift"]
         for (_, column, _), x in zip(batches, found, strict=True)
@@ -100,7 +102,14 @@ def measure(folder: Path, name: str, pair: str, seed: int) -> dict[str, float]:
     if ys.dtype == bool:
         estimate, said = run.summary["estimate"], run.model.predict(xt.iloc[seen]).probabilities
         truth = float(np.mean(said.argmax(1).numpy() == yt[seen]))
+        later = pd.DataFrame(
+            [x["estimate"] | {"truth": x["scores"]["accuracy"]} for x in found if x["scores"]]
+        )
         result |= {
+            "In another domain, the estimate's error": (later.accuracy - later.truth).abs().mean(),
+            "There, the interval covers the truth": later.truth.between(
+                later.low, later.high
+            ).mean(),
             "The estimate's error": abs(estimate["accuracy"] - truth),
             "That of calibrated trees": mean_confidence_error(xs, ys, xt.iloc[seen], yt[seen]),
             "The interval covers the truth": float(estimate["low"] <= truth <= estimate["high"]),

@@ -58,7 +58,7 @@ def baselines(
 ) -> dict[str, np.ndarray]:
     """scikit-learn's default boosted trees, a linear model, and as "plain" their mean.
 
-    The ``peers`` are skada's adapters with their defaults, before the linear model.
+    The ``peers`` are skada's adapters, before the linear model.
     """
     numbers, binary = list(xs.select_dtypes("number")), ys.dtype == bool
     words = [name for name in xs if name not in numbers]
@@ -88,6 +88,7 @@ def baselines(
 
         source, target = (models[1][0].transform(x) for x in (xs, xt))
         size = {"n_components": min(*source.shape, len(target))} if "Subspace" in name else {}
+        size |= {"reg": 1e-3} if "OT" in name else {}  # With less, one-hot columns break it.
         domains, adapter = (
             np.repeat([1, -2], [len(xs), len(xt)]),
             getattr(skada, f"{name}Adapter")(**size),

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ckb_lightning.runs.monitoring import monitor
     from ckb_lightning.runs.run import from_config
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AdaptiveClassifier",

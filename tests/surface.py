@@ -1,14 +1,14 @@
-"""What the manual promises, as plain data. ``python -m tests.surface`` prints it for a release."""
+"""What the manual promises, as plain data."""
 
 import contextlib
 import io
-import json
 import re
 
 from ckb_lightning.cli import main
 from tests.helpers import ROOT
 
 COMMANDS = ("fit", "validate", "test", "predict", "suggest", "export", "compare", "benchmark")
+COMMANDS += ("monitor",)
 
 
 def printed(*args):
@@ -35,6 +35,6 @@ def reference():
     return found
 
 
-if __name__ == "__main__":
+def surface():
     commands = {command: flags(command) for command in COMMANDS}
-    print(json.dumps({"flags": commands, "configs": configs(), "reference": reference()}))
+    return {"flags": commands, "configs": configs(), "reference": reference()}

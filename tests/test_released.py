@@ -12,7 +12,7 @@ import torch
 from lightning import LightningModule
 from torch import nn
 
-from ckb_lightning import CKBClassifier, PairedDataModule, from_config
+from ckb_lightning import CKBClassifier, PairedDataModule, from_config, monitor
 from ckb_lightning.losses import NeighbourTerm
 from ckb_lightning.networks import Backbone
 from ckb_lightning.readers import read
@@ -181,3 +181,29 @@ def test_checkpoints_of_the_users_own_classes_open():
     for name, expected in json.loads((then / "expected.json").read_text()).items():
         torch.testing.assert_close(models[name].eval()(inputs.float()), torch.tensor(expected))
     assert (models["subclass"].notes, models["subclass"].hparams.lr) == (Path("mine.txt"), 0.02)
+
+
+@pytest.mark.parametrize("name", ["recommended", "rsda"])
+def test_a_table_with_categories_dates_and_gaps_opens_and_is_monitored(name):
+    shutil.copytree(RELEASED / "0.3.0", "third")
+    then, data = Path("third", name), ("--data.target", "third/target.csv")
+    ckb("predict", "--ckpt_path", then / "last.ckpt", *data)
+    assert_same_predictions("predictions.csv", then / "predictions.csv", 1e-4)
+    (old,) = json.loads((then / "monitor.json").read_text())["batches"]
+    found = monitor(then / "last.ckpt", pd.read_csv("third/later.csv"), output=then, append=True)
+    assert found["batches"][0] == old | {"new": False}
+    assert [found["batches"][1][x] for x in ("drift", "columns")] == [True, old["columns"]]
+    start = "--config", then / "config.yaml", "--ckpt_path", then / "middle.ckpt"
+    ckb(
+        "fit", *start, *data, "--data.source", "third/source.csv", "--trainer.default_root_dir=runs"
+    )
+    now, before = (pd.read_csv(x / "predictions.csv") for x in (Path("runs/version_0"), then))
+    assert (now.prediction == before.prediction).mean() > 0.95
+
+
+def test_an_earlier_releases_checkpoint_is_monitored_through_its_files():
+    stored = torch.load("recommended/last.ckpt")
+    stored["datamodule_hyper_parameters"] |= {"source": "source.npz", "target": "target.npz"}
+    torch.save(stored, "here.ckpt")
+    rows = np.load("target.npz")["features"]
+    assert [monitor("here.ckpt", rows + x)["batches"][0]["drift"] for x in (0, 5)] == [False, True]

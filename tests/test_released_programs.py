@@ -11,7 +11,7 @@ import matplotlib
 import pytest
 
 from tests import surface
-from tests.examples import run_examples, write_inputs
+from tests.examples import examples, run_examples, write_inputs
 from tests.helpers import ROOT
 
 RELEASED = ROOT / "tests/released"
@@ -20,7 +20,14 @@ PINNED = {x.parent.name: json.loads(x.read_text()) for x in RELEASED.glob("*/sur
 CHANGED = {"DomainOutput": {"clean"}}
 
 
-@pytest.mark.parametrize("page", sorted(RELEASED.glob("*/examples/*")), ids=lambda page: page.name)
+#: An example that the manual still has is run there.
+CURRENT = {
+    block for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")) for block in examples(page)
+}
+PAGES = [x for x in sorted(RELEASED.glob("*/examples/*")) if not set(examples(x)) <= CURRENT]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parts[-3]}-{page.name}")
 def test_examples_still_run(page, vectors, images, monkeypatch):
     matplotlib.use("agg")
     logger = logging.getLogger("lightning.pytorch")
@@ -29,8 +36,9 @@ def test_examples_still_run(page, vectors, images, monkeypatch):
     assert run_examples(page, monkeypatch)
 
 
-def test_every_name_in_the_reference_takes_its_arguments():
-    for place, signature in PINNED["0.2.0"]["reference"].items():
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_every_name_in_the_reference_takes_its_arguments(release):
+    for place, signature in PINNED[release]["reference"].items():
         module, name = place.split(":")
         module = "ckb_lightning.runs.run" if name.startswith("Run") else module
         value = attrgetter(name)(import_module(module))
@@ -45,7 +53,9 @@ def test_every_name_in_the_reference_takes_its_arguments():
             assert {argument.arg for argument in old.kwonlyargs} <= now.keys(), name
 
 
-@pytest.mark.parametrize("command", PINNED["0.2.0"]["flags"])
+@pytest.mark.parametrize(
+    "command", sorted({x for release in PINNED.values() for x in release["flags"]})
+)
 def test_no_flag_is_gone(command):
     pinned = {flag for release in PINNED.values() for flag in release["flags"].get(command, ())}
     assert pinned <= set(surface.flags(*command.split()))

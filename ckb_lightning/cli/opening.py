@@ -42,7 +42,7 @@ class Opening(Callback):
         learns = not model.objective.context.fixed_embeddings
         if self._steps == _TIMED[1] and learns and trainer.is_global_zero:
             pace = (time.perf_counter() - self._start) / (_TIMED[1] - _TIMED[0])
-            # Self-training also embeds both domains a few times, and its later steps do more.
+            # After the warm-up, each step of self-training also labels its target batch.
             pace *= 2 if model.objective.self_training else 1
             left = pace * (model.run_length() - trainer.global_step)
             print(f"\nTraining will take {_duration(left)}", flush=True)

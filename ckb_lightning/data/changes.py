@@ -64,4 +64,4 @@ def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) 
             f"{settings['image_root']}. Give the target's folder as --data.target_image_root."
         )
     part = "The source and the target are" if share == 1 else f"{share:.0%} of the target is"
-    warn(f"{part} the same data, so the target's scores say nothing of new data.")
+    warn(f"{part} the same data. Check both paths.")

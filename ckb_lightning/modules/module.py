@@ -38,7 +38,7 @@ from ckb_lightning.monitoring.reference import Reference
 from ckb_lightning.networks import Network, Outputs, build_backbone
 from ckb_lightning.networks.augmentation import augment
 from ckb_lightning.networks.backbones import check_takes
-from ckb_lightning.networks.embedding import FrozenBackbone, settled
+from ckb_lightning.networks.embedding import FrozenBackbone, resolved_precision
 from ckb_lightning.networks.heads import grown, of_kind
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.networks.norms import has_statistics
@@ -709,7 +709,7 @@ class AdaptationModule(LightningModule):
         facts, frozen = backbone.description, settings["freeze_backbone"]
         facts["width"] = facts["width"] or settings["in_features"]
         if saved is None and frozen:
-            facts["precision"] = settled(settings["embedding_precision"])
+            facts["precision"] = resolved_precision(settings["embedding_precision"])
         if settings["unfreeze"] and settings["pretrained"]:
             backbone.freeze_early_blocks()  # Even at 1e-5, training those wrecks DINOv2's features.
         apart = settings["batch_norm"] == "target" and bool(self._objects["losses"])

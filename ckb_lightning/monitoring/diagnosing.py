@@ -40,7 +40,7 @@ def diagnose_batch(
         reach = half_width(estimate.accuracy, outcomes.rows, apart)
         low, high = max(estimate.accuracy - reach, 0), min(estimate.accuracy + reach, 1)
         estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
-        estimate = estimate.doubted(drift.spoilt(len(outcomes.predicted)))
+        estimate = estimate.doubted(max(drift.spoilt(len(outcomes.predicted)), drift.exposure))
         issues += doubts(estimate)
     if outcomes.rows < FEWEST_ROWS:
         message = f"{outcomes.rows} row(s) are too few to show drift. Use larger batches."

@@ -30,6 +30,7 @@ class Drift:
         columns: How far each input column that moved did so, with those that matter most first.
         issues: Columns that look damaged.
         damage: The share of the columns' importance that those have.
+        exposure: The mean size of the moves, by importance, unless class shares explain them.
     """
 
     kind: Literal["none", "class_shares", "inputs"] = "none"
@@ -37,6 +38,7 @@ class Drift:
     columns: dict[str, float] = field(default_factory=dict)
     issues: list[Issue] = field(default_factory=list)
     damage: float = 0.0
+    exposure: float = 0.0
 
     def spoilt(self, classes: int) -> float:
         """The share of predictions that the damage may make wrong. It often makes a model surer."""
@@ -93,12 +95,15 @@ def compare(
     # Values far outside their range can swamp the other columns.
     swamps = {n: 5 if n in found["other_units"] else 1 for n in damaged}
     explained = not issues and _is_mixture(old, now, new.rows.sum(), used)
+    projected = [sizes[n] for n, x in enumerate(columns) if x.role == "projection"]
+    exposure = max(sizes @ [x.importance for x in columns], np.mean(projected or 0))
     return Drift(
         "class_shares" if explained else "inputs",
         float(sizes.max()),
         {columns[n].name: float(sizes[n]) for n in moved},
         issues,
         min(sum(float(sizes[n]) * columns[n].importance * swamps[n] for n in damaged), 1.0),
+        0.0 if explained else float(exposure),
     )
 
 

@@ -27,7 +27,7 @@ def has_bfloat16() -> bool:
     return known and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def settled(precision: str) -> str:
+def resolved_precision(precision: str) -> str:
     """What ``"auto"`` means on this processor."""
     return precision if precision != "auto" else "bfloat16" if has_bfloat16() else "float32"
 

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,10 @@ class ImageRows(Rows):
         return self._each(indices, self._pixels)
 
     def extents(self) -> np.ndarray:
+        return self._extents
+
+    @cached_property
+    def _extents(self) -> np.ndarray:
         others = [
             i for i, path in enumerate(self.paths) if not path.lower().endswith((".jpg", ".jpeg"))
         ]

@@ -52,6 +52,7 @@ def read_pieces(data: Any, options: ReadOptions) -> Iterator[Domain]:
     for frame in tables.frames(path, options):
         domain = tables.from_frame(path, frame, options)
         settle_missing_classes(domain, options)
+        options.fields = [tables.with_date_order(domain, x, options) for x in options.fields]
         domain.first_row, done = done, done + len(domain)
         yield domain
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ckb_lightning.errors import InputError, listing, suggestion, warn
-from ckb_lightning.readers import fields, sheets, suspects
+from ckb_lightning.readers import dates, fields, sheets, suspects
 from ckb_lightning.readers.delimited import delimited_pieces, read_delimited
 from ckb_lightning.readers.domain import ITEMS, ArrayRows, Domain, ReadOptions
 from ckb_lightning.readers.header import USUAL_LABELS, text_columns
@@ -76,6 +76,15 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     if options.is_source and not options.fields:
         suspects.check_leaks(domain, options)
     return domain
+
+
+def with_date_order(domain: Domain, field: Field, options: ReadOptions) -> Field:
+    """With the order of day and month that this piece of a file proves, for the pieces after it."""
+    if field.kind != "date" or domain.cells is None or options.dayfirst is not None:
+        return field
+    (name,) = _find(Path(domain.name), domain.cells, [field.name], True)
+    first = dates.day_comes_first(domain.name, domain.cells[name].dropna(), field.dayfirst)
+    return replace(field, dayfirst=first)
 
 
 def preset(path: Path, options: ReadOptions) -> str:

@@ -32,7 +32,7 @@ from ckb_lightning.files import StrPath, check_not_input, replacing
 from ckb_lightning.modules import MODULES, AdaptationModule, load_model, starting
 from ckb_lightning.modules.checkpoints import read_checkpoint, restore
 from ckb_lightning.modules.tasks import check_level
-from ckb_lightning.networks.embedding import settled
+from ckb_lightning.networks.embedding import resolved_precision
 from ckb_lightning.randomness import seeded
 from ckb_lightning.runs import folders, resuming
 from ckb_lightning.runs.deciding import Deciding
@@ -325,7 +325,9 @@ class Run:
             return model
         if not checkpoint:
             if arguments["freeze_backbone"]:  # So that config.yaml repeats the run anywhere.
-                arguments["embedding_precision"] = settled(arguments["embedding_precision"])
+                arguments["embedding_precision"] = resolved_precision(
+                    arguments["embedding_precision"]
+                )
             return MODULES[self.data.hparams["task"] or "classification"](**arguments)
         saved = checkpoint["ckb"]["settings"] | {"num_outputs": checkpoint["ckb"]["outputs"]}
         given = self._resolved.given_in("model")
