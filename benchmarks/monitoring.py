@@ -115,6 +115,14 @@ def measure(folder: Path, name: str, pair: str, seed: int) -> dict[str, float]:
             "The interval covers the truth": float(estimate["low"] <= truth <= estimate["high"]),
             "The interval's width": estimate["high"] - estimate["low"],
         }
+    else:
+        errors = run.model.predict(xt.iloc[seen]).predictions.numpy()[:, 0] - yt[seen]
+        ratio = (
+            run.summary["estimated_mae"] / np.abs(errors).mean()
+            if run.summary["estimated_mae"]
+            else np.nan
+        )
+        result["In regression, the estimate's relative error"] = abs(ratio - 1)
     codes = {issue["code"] for issue in run.summary["issues"]}
     return result | {
         f"A fit says {x}": float(x in codes)

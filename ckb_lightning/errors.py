@@ -78,6 +78,11 @@ def listing(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(words[:most]) + rest
 
 
+def figure(value: float, sign: str = "") -> str:
+    """An error in the labels' units, to about four digits and with no exponent."""
+    return format(value, f"{sign},.0f" if abs(value) >= 1000 else f"{sign}.4g")
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A hint at the nearest known name, or an empty string."""
     folded = {candidate.casefold(): candidate for candidate in known}

@@ -128,7 +128,8 @@ class _AdaptiveEstimator(BaseEstimator):
             else:
                 pseudo = torch.nn.functional.pad(found.labels, (0, count - found.labels.shape[1]))
                 if self.stack_ and self.stack_.share == 1:
-                    pseudo = linked(self.stack_(target), classes)
+                    own = pseudo.clamp_min(1e-9).log() if classes else pseudo
+                    pseudo = linked(self.stack_.blend(target, own), classes)
                 self.network_ = distil(target, pseudo, classes, steps, (source, dense))
         self.network_.double()  # So that a row's prediction does not depend on its batch.
         self.adaptation_ = 1 - self.stack_.share if self.stack_ else float(found is not None)
@@ -141,7 +142,7 @@ class _AdaptiveEstimator(BaseEstimator):
         classes, self.stack_ = not labels.is_floating_point(), None
         if not self.blend or self.encoder_.projection is not None:
             return None
-        if classes and not len(labels.unique()) == len(self.classes_) <= MANY_CLASSES:
+        if classes and not 1 < len(present := labels.unique()) <= MANY_CLASSES:
             return None
         most = MOST_CELLS // max(target.shape[1], given.shape[1])
         if len(labels) > most:
@@ -152,7 +153,10 @@ class _AdaptiveEstimator(BaseEstimator):
         if len(given) > CALIBRATING:
             inputs = torch.cat([inputs, target[CALIBRATING:]])
             labels = torch.cat([labels, given[CALIBRATING:]])
-        self.stack_, held_out = fit_stack(inputs, labels, classes, seed) or (None, None)
+        if classes:  # It learns the source's classes alone.
+            inputs, labels = (x[labels[:, present].any(1)] for x in (inputs, labels[:, present]))
+        stack, held_out = fit_stack(inputs, labels, classes, seed) or (None, None)
+        self.stack_ = stack.among(present, len(self.classes_)) if stack and classes else stack
         return held_out
 
     def _blend(
@@ -169,7 +173,9 @@ class _AdaptiveEstimator(BaseEstimator):
         classes, consensus, moved = stack.classes, None, 0.0
         stack.least_share = settled(1 - suitability(held_out, classes, 0.3))
         if found is not None:
-            stake = distance(linked(stack(target), classes), found.labels, classes)
+            own = found.labels.clamp_min(1e-9).log() if classes else found.labels
+            said = linked(stack.blend(target, own), classes)  # Its share is still 1.
+            stake = distance(said, found.labels, classes)
             moved = shift(found.evidence, source, target)
             stack.share = settled(1 - moved * suitability(held_out, classes, stake))
             consensus = None if found.foretold is None else found.foretold[:CALIBRATING]
@@ -181,9 +187,9 @@ class _AdaptiveEstimator(BaseEstimator):
             blended = found.labels.lerp(chances, stack.share).argmax(1)
             adaptation = moved * (1 - stack.least_share) if stack.share else 1.0
             disputed = 0.0 if known.any() else found.disputed(blended, adaptation)
-            own = estimate_accuracy(found.labels[~known], found.unadapted[~known])
+            alone = estimate_accuracy(found.labels[~known], found.unadapted[~known])
             estimate = blended_estimate(
-                own, chances[~known], stack.share, held_out, moved, disputed
+                alone, chances[~known], stack.share, held_out, moved, disputed
             )
             self.diagnosis_ = diagnose(found, estimate)
             if not stack.share or estimate.guessing:
@@ -199,9 +205,7 @@ class _AdaptiveEstimator(BaseEstimator):
         stack = replace(stack, scale=torch.tensor(self.encoder_.scale).float().reshape(-1))
         if not stack.classes:
             return replace(stack, offset=stack.offset + torch.tensor(self._centre).float())
-        places = torch.eye(outputs, dtype=torch.float32)[self.classes_]
-        offset = stack.offset @ places - 1e4 * (1 - places.sum(0))
-        return replace(stack, outputs=stack.outputs @ places, offset=offset)
+        return stack.among(self.classes_, outputs)
 
     def as_network(self, outputs: int) -> Student:
         """The fitted estimator as one float32 network that takes arrays, before any temperature.

@@ -60,9 +60,7 @@ def pin_formats(folder):
             run,
         )
         (folder / name).mkdir()
-        kept = (
-            "last.ckpt checkpoints/middle.ckpt predictions.csv model.onnx model.json"
-        )
+        kept = "last.ckpt checkpoints/middle.ckpt predictions.csv model.onnx model.json"
         for file in kept.split():
             shutil.copy(run / file, folder / name)
         for path in (folder / name).glob("*.ckpt"):

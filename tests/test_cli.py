@@ -332,9 +332,9 @@ def test_one_class_is_an_issue_only_where_the_source_has_more(counts, chances, e
 
 def test_a_source_score_that_falls_is_an_issue():
     falls, stays = ({"val/source_accuracy": [[0, 0.9], [1, last]]} for last in (0.7, 0.89))
-    assert "fell from 90.0% to 70.0%" in source_decline(falls)[0].message and not source_decline(
-        stays
-    )
+    assert "fell from 90.0% to 70.0%" in source_decline(falls, 100)[
+        0
+    ].message and not source_decline(stays, 100)
 
 
 def test_compare_on_vectors_a_checkpoint_and_a_backbone(pair, vector_run, images, capsys):

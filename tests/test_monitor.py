@@ -125,6 +125,15 @@ def test_class_shares_are_told_from_moved_classes(model):
     assert [x["shift"] for x in found] == ["class_shares", "inputs"]
 
 
+def test_the_batch_that_needs_attention_need_not_be_the_last(model):
+    flipped = table(300, 4).assign(site="a", label=lambda x: x.label[::-1].to_numpy())
+    found = monitor(model, pd.concat([flipped, table(300, 5).assign(site="b")]), by="site")
+    assert found["attention"] == "a" and "contradict the estimate in a" in found["verdict"][1]
+    assert monitor(model, flipped.assign(day=pd.Timestamp(0)).drop(columns="site"))["batches"][0][
+        "columns"
+    ] == ["day"]
+
+
 def test_predicting_names_a_column_in_other_units(run, model, capsys):
     new = table(100, 5).assign(grams=lambda x: x.grams / 1000)
     with pytest.warns(InputWarning, match="other units.*'grams'"):
@@ -181,6 +190,12 @@ def test_the_command_writes_its_files_and_can_fail_on_drift(run, capsys):
         ("july.csv", True, ["celsius"]),
         ("june.csv", False, []),
     ]
+    table(150, 9).to_csv("june.csv", index=False)
+    for _ in range(2):
+        ckb(*args, "--data.target", "june.csv")
+    found = json.loads(Path("m/monitor.json").read_text())["batches"]
+    assert [x["name"] for x in found] == ["july.csv", "june.csv", "june.csv (2)"]
+    assert "Add --append" in refusal(capsys, *args[:5], "--data.target", "june.csv")
     assert "july.csv" in Path("m/monitor.html").read_text()
     assert "--data.target" in refusal(capsys, *args)
     assert "did you mean 'day'" in refusal(
@@ -226,7 +241,9 @@ def test_a_regression_is_monitored():
         run.model.predict(new, label_columns=["grams"]).predictions.numpy()[:, 0] - new.grams
     ).mean()
     assert batch["scores"] == {"mae": pytest.approx(error)} and not batch["drift"]
-    assert 0.7 < batch["estimate"]["mae"] / error < 2
+    assert 0.7 < batch["estimate"]["mae"] / error < 1.3
+    (wrong,) = monitor(run.folder / "last.ckpt", new.assign(grams=3 * new.grams))["batches"]
+    assert codes(wrong) == ["estimate_missed"]
 
 
 def test_a_refitted_model_is_compared_with_the_old_one(run, model, capsys):

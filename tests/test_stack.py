@@ -177,3 +177,16 @@ def test_a_column_that_only_names_the_domain_changes_nothing():
         for rows in (target.assign(**home), target.assign(**away))
     ]
     np.testing.assert_allclose(*found, atol=0.05)
+
+
+@pytest.mark.parametrize("opens", [False, True])
+def test_a_class_that_the_source_lacks_does_not_cost_the_trees(opens):
+    rng = np.random.default_rng(0)
+    source, target = rng.normal(size=(2, 1500, 6))
+    known, truth = (1 * (x[:, 0] * x[:, 1] * x[:, 2] > 0) for x in (source, target))
+    model = AdaptiveClassifier(open_set=opens, steps=60, random_state=0)
+    model.fit(source, known, X_target=target, y_target=None if opens else {0: 2})
+    found = model.predict(target)
+    kept = np.isin(found, [0, 1])
+    assert len(model.classes_) == 3 and kept.mean() > 0.7 and (found == truth)[kept].mean() > 0.75
+    np.testing.assert_allclose(model.predict_proba(target).sum(1), 1)

@@ -39,15 +39,7 @@ def assess(
     self_trained = model.teacher is not None and model.teacher.adapts
     if some is not None and not self_trained:
         reference.estimate = _voted(model, data, some)
-    found = diagnose_fit(outcomes, reference, data.schema)
-    estimate, issues = found.estimate, list(found.issues)
-    if estimate and model.adapts and not self_trained and estimate.suggests_negative_transfer:
-        message = (
-            f"Adapting may have done harm: it changed {estimate.changed:.0%} of the predictions, "
-            "and other methods find little support for the changes. Try method/recommended."
-        )
-        issues.append(Issue("negative_transfer", message))
-    stack, rows, share = model.network.stack, np.empty(0, int), 0.0
+    stack, rows, share, issues = model.network.stack, np.empty(0, int), 0.0, []
     if some is not None and (stack is None or stack.least_share < 1):  # Classes are clusters.
         share = len(rows := novel_group(some, data.schema)) / len(some.rows)
     if share:
@@ -57,9 +49,15 @@ def assess(
             "report, or add --config open_set."
         )
         issues.append(Issue("new_class", message))
-        estimate = estimate and estimate.doubted(share)
-        reference.estimate = reference.estimate and reference.estimate.doubted(share)
-    return replace(found, estimate=estimate, issues=issues), rows, share
+    estimate = reference.estimate = reference.estimate and reference.estimate.doubted(share)
+    if estimate and model.adapts and not self_trained and estimate.suggests_negative_transfer:
+        message = (
+            f"Adapting may have done harm: it changed {estimate.changed:.0%} of the predictions, "
+            "and other methods find little support for the changes. Try method/recommended."
+        )
+        issues.append(Issue("negative_transfer", message))
+    found = diagnose_fit(outcomes, reference, data.schema)
+    return replace(found, issues=found.issues + issues), rows, share
 
 
 def _voted(model: AdaptationModule, data: PairedDataModule, some: Samples) -> Estimate | None:
@@ -89,12 +87,12 @@ def novel_group(samples: Samples, schema: Schema) -> np.ndarray:
     return samples.rows[(margins > 0).numpy() & bool(grouped)]
 
 
-def source_decline(history: dict[str, list[list[float]]]) -> list[Issue]:
-    """Whether the held-out source's score got clearly worse during the run."""
+def source_decline(history: dict[str, list[list[float]]], rows: int) -> list[Issue]:
+    """Whether the score on so many held-out ``rows`` got clearly worse during the run."""
     accuracies, errors = (
         [x for _, x in history.get(f"val/source_{n}", [])] for n in ("accuracy", "mae")
     )
-    if accuracies and accuracies[-1] < max(accuracies) - 0.05:
+    if accuracies and accuracies[-1] < max(accuracies) - max(0.05, 0.7 / rows**0.5):
         found = f"accuracy fell from {max(accuracies):.1%} to {accuracies[-1]:.1%}"
     elif errors and errors[-1] > 1.25 * min(errors):
         found = f"error rose from {min(errors):.3g} to {errors[-1]:.3g}"

@@ -5,6 +5,8 @@ from typing import Any
 
 from matplotlib.ticker import MaxNLocator
 
+from ckb_lightning.errors import figure
+
 _TITLES = {
     "accuracy": "Accuracy",
     "auroc": "AUROC",
@@ -43,7 +45,10 @@ def _chart(
     shares: bool,
     suffix: str,
 ) -> dict[str, Any]:
-    values, form = [x for point in points for x in point.values()], "{:.1%}" if shares else "{:.4g}"
+    values, form = (
+        [x for point in points for x in point.values()],
+        "{:.1%}".format if shares else figure,
+    )
     margin = 0.005 if shares else 0.01 * abs(max(values))
     low, high = min(values) - margin, max(values) + margin
     ticks = MaxNLocator(4).tick_values(*((max(low, 0), min(high, 1)) if shares else (low, high)))
@@ -54,8 +59,8 @@ def _chart(
     drawn = []
     for batch, point in zip(batches, points, strict=True):
         words = {"said": suffix, "true": " by labels"}
-        text = ", ".join(form.format(point[key]) + x for key, x in words.items() if key in point)
+        text = ", ".join(form(point[key]) + x for key, x in words.items() if key in point)
         heights: dict[str, Any] = {key: height(x) for key, x in point.items()}
         drawn.append(heights | {"text": text, "title": f"{batch['name']}: {text}"})
-    marks = [(height(tick), form.format(tick).replace(".0%", "%")) for tick in ticks]
+    marks = [(height(tick), form(tick).replace(".0%", "%")) for tick in ticks]
     return {"title": title, "legend": legend, "points": drawn, "ticks": marks}

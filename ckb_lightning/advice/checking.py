@@ -97,7 +97,7 @@ def _not_random(model: AdaptationModule, data: PairedDataModule, rows: np.ndarra
     trained = data.trained_rows()
     if left_out := len(set(given.rows) & set(trained)):
         warn(f"The model was trained on {left_out} of the target_labels, so they do not count.")
-    suggested = {row for row, how in given.chosen.items() if how in ("suggested", "disagreement")}
+    suggested = set(given.picked)
     few = 3 <= len(rows) <= min(CANDIDATES, len(data.domain("test"))) / 4
     if not given.chosen and few and left_out < len(given.rows):  # The file may have lost its marks.
         again = set(informative_rows(model, data, trained, len(rows))) & set(rows)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ckb_lightning.errors import listing
+from ckb_lightning.errors import figure, listing
 from ckb_lightning.labelling import Diagnosis, Estimate
 
 _NO_GUARANTEE = "It is no guarantee: no method can see a change in what the labels mean."
@@ -42,10 +42,13 @@ def step(found: Diagnosis, scored: int, labelled: int, adapted: bool) -> str:
 
 def batch_step(found: Diagnosis) -> str:
     codes = {issue.code for issue in found.issues}
+    refit = "ckb fit --init_from CHECKPOINT --data.source SOURCE --data.target THESE_ROWS"
     if codes & _DAMAGE:
         return "Check the columns that are named. If they are right, adapt the model to these rows."
-    if found.shift == "inputs" or "estimate_missed" in codes:
-        return "Adapt the model to these rows with 'ckb fit --init_from', and compare the two."
+    if "estimate_missed" in codes:
+        return f"If the score is too low, fit with some labels: {refit} --data.target_labels LABELS"
+    if found.shift == "inputs":
+        return f"Adapt the model to these rows, and compare the two: {refit}"
     if found.shift == "class_shares":
         return "If the new class shares are a surprise, label a random sample for 'ckb test'."
     return "Wait for more rows." if "small_batch" in codes else "Nothing: the model can stay."
@@ -54,7 +57,7 @@ def batch_step(found: Diagnosis) -> str:
 def measured(scores: Mapping[str, float], rows: int, positive: str | None) -> list[str]:
     """What labels show. The ``scores`` have no prefix."""
     if "mae" in scores:
-        return [f"By {rows:,} labels, the mean absolute error is {scores['mae']:.4g}."]
+        return [f"By {rows:,} labels, the mean absolute error is {figure(scores['mae'])}."]
     if "accuracy" not in scores:
         return []
     return [
@@ -70,7 +73,8 @@ def estimated(found: Diagnosis, positive: str | None) -> list[str]:
         if "mae" not in found.expected:
             return []
         return [
-            f"The mean absolute error is estimated at {found.expected['mae']:.3g}. {_NO_GUARANTEE}"
+            f"The mean absolute error is estimated at {figure(found.expected['mae'])}. "
+            + _NO_GUARANTEE
         ]
     text = (
         f"Without labels, the accuracy is estimated at {estimate.accuracy:.0%}, and probably lies "
@@ -116,7 +120,7 @@ def adapting(
         ]
     changed = f" It changed about {estimate.changed:.0%} of the predictions." if estimate else ""
     if gain is not None and not (classes and abs(gain) < 0.005):
-        size = f"{abs(100 * gain):.1f} points" if classes else f"{abs(gain):.3g}"
+        size = f"{abs(100 * gain):.1f} points" if classes else figure(abs(gain))
         better = "better" if gain >= 0 else "worse"
         then = "its network was when adapting began"
         return [f"By the labels, the model is {size} {better} than {then}.{changed}"]
@@ -139,7 +143,7 @@ def shift(found: Diagnosis, then: str, classes: bool) -> list[str]:
         return []
     if found.shift == "none":
         return [f"No clear difference from {then} was found."]
-    what = "the classes themselves look different" if classes else "the inputs have moved"
+    what = "the inputs have moved" + ", by more than other class shares would explain" * classes
     if found.shift == "class_shares":
         what = "a change in the classes' shares is enough to explain the difference"
     names = listing(f"'{name}'" for name in found.columns)
@@ -158,8 +162,10 @@ def change(found: Mapping[str, Any]) -> list[str]:
             "to 'ckb test --against'."
         )
         return [*lines, settle] if found["changed"] else lines
-    form = "{:+.1%}" if found["score"] == "accuracy" else "{:+.3g}"
-    size, low, high = (form.format(found[name]) for name in ("difference", "low", "high"))
+    size, low, high = (
+        f"{found[name]:+.1%}" if found["score"] == "accuracy" else figure(found[name], "+")
+        for name in ("difference", "low", "high")
+    )
     winner = "This model" if (found["low"] > 0) == (found["score"] == "accuracy") else "The other"
     clear = found["low"] > 0 or found["high"] < 0
     score = "accuracy" if found["score"] == "accuracy" else "mean absolute error"

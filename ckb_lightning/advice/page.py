@@ -62,7 +62,7 @@ def write_page(
 
     def label(row: int) -> list[str]:
         value: Any = given.labels[row].tolist()  # type: ignore[union-attr]
-        return [classes[value]] if classes else [f"{x:.7g}" for x in value]
+        return [classes[value]] if classes else [str(np.float32(x)) for x in value]
 
     answered = given.rows if given else []
     earlier = questions(target, answered[:_EARLIER], "")

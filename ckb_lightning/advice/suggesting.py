@@ -51,6 +51,8 @@ def suggest(
     known = {*data.trained_rows(role), *(given.rows if given else ())}  # type: ignore[arg-type]
     if against is not None:
         pair = paired(model, against, data)
+        if not pair.differ.any():
+            raise InputError("The two models agree on every row, so no label can tell them apart.")
         idle = ~pair.unseen | (~pair.differ & (model.task == "classification"))
         known |= set(pair.rows[idle].tolist())
     if random or against:

@@ -92,8 +92,12 @@ def watch(
         for n, x in enumerate(reference.columns)
         if x.role == "input" and x.name.casefold() == str(by).casefold()
     ]
-    order = sorted(batches, key=lambda key: (key == _BLANK, natural_key(key)))
+    order = sorted(batches, key=batch_order)
     return [_described(key, batches[key], model, reference, skip) for key in order]
+
+
+def batch_order(name: str) -> tuple[bool, list[Any]]:
+    return name == _BLANK, natural_key(name)
 
 
 def _predicted(model: AdaptationModule, domain: Domain, names: np.ndarray) -> Iterator[Any]:

@@ -74,7 +74,8 @@ class FitReport(Callback):
         if trainer.is_global_zero and paired_data(trainer):
             if self.pictures and not self._before:
                 self._before = _snapshot(trainer, model)
-            for name, value in _score_before(trainer, model).items():
+            trained = first or model.warm_start  # An untrained network is no baseline.
+            for name, value in (_score_before(trainer, model) if trained else {}).items():
                 self._history[name] = [[trainer.global_step, value]]
 
     def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore

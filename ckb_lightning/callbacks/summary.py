@@ -44,7 +44,11 @@ def summarise(
     found = Diagnosis(estimate, doubts(estimate) if estimate else [])
     if data is not None:
         found = _add_data(summary, model, data, findings, thorough)
-    found = replace(found, issues=found.issues + source_decline(findings.history))
+    found = replace(
+        found,
+        issues=found.issues
+        + source_decline(findings.history, summary.get("rows", {}).get("held_out") or 1000),
+    )
     if model.teacher is not None and model.teacher.adapts:
         summary["adaptation"] = 1 - model.network.stack.share if model.network.stack else 1.0
     if previous is not None and data is not None:
@@ -114,12 +118,12 @@ def _add_data(
 
 
 def _is_calibrated(model: AdaptationModule, found: Diagnosis, findings: Findings) -> bool:
-    """Any labels must bear the confidence out, to within five points and chance."""
+    """Any labels must bear the confidence out, to within three points and chance."""
     outcomes = findings.outcomes
     if not model.is_calibrated or _SHAKEN & {issue.code for issue in found.issues}:
         return False
     gap = abs(outcomes.claimed - outcomes.measured.right)
-    return gap <= 0.05 * outcomes.labelled + outcomes.labelled**0.5
+    return gap <= 0.03 * outcomes.labelled + outcomes.labelled**0.5
 
 
 def _verdict(

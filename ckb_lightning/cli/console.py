@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ckb_lightning.errors import InputWarning, listing
+from ckb_lightning.errors import InputWarning, figure, listing
 
 # Advice from libraries that does not apply here, or that only their authors can act on.
 _NOISE = (
@@ -100,26 +100,22 @@ def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path])
 
 
 def monitor_text(found: Mapping[str, Any], folder: Path) -> str:
-    """A line for each of the last batches, and the last one in full."""
+    """A line for each of the last batches, and the one that most needs attention in full."""
     batches, lines = (
         found["batches"],
         [f"{'batch':<20}{'rows':>10}  drift  estimate  by labels  moved"],
     )
     for batch in batches[-40:]:
         scores = [
-            f"{x['accuracy']:.1%}" if "accuracy" in x else f"{x['mae']:.4g}" if x else ""
+            f"{x['accuracy']:.1%}" if "accuracy" in x else figure(x["mae"]) if x else ""
             for x in (batch["estimate"] or {}, batch["scores"])
         ]
         lines.append(
             f"{batch['name']:<20}{batch['rows']:>10,}  {'yes' if batch['drift'] else 'no':<7}"
             f"{scores[0]:<10}{scores[1]:<11}{listing(batch['columns'], 3)}".rstrip()
         )
-    last, drifted = batches[-1], sum(batch["drift"] for batch in batches)
-    lines += [
-        "",
-        f"{drifted} of {len(batches)} batch(es) drifted. In {last['name']}:",
-        *found["verdict"],
-    ]
+    last = next(batch for batch in batches if batch["name"] == found["attention"])
+    lines += ["", *found["verdict"], f"In {last['name']}:"]
     lines += [*last["verdict"], *_issue_lines(last["issues"]), f"Next: {last['next_step']}"]
     return "\n".join([*lines, f"Wrote {folder / 'monitor.html'} and {folder / 'monitor.json'}"])
 
@@ -153,13 +149,13 @@ def test_text(scores: Mapping[str, float], wanted: float, needed: int, model: An
     return "\n".join([*(f"  {label:<29}{value}" for label, value in lines), *advice])
 
 
-def suggest_text(count: int, path: Path, random: bool, schema: Any) -> str:
+def suggest_text(count: int, path: Path, command: str, schema: Any) -> str:
     classes = f" with one of {listing(schema.outputs, 12)}, or a new class" * (
         schema.task == "classification"
     )
     return (
         f"Wrote {count:,} rows to {path}. Fill in its column 'label'{classes}, and pass it to "
-        f"'ckb {'test' if random else 'fit'}' as --data.target_labels."
+        f"'ckb {command}' as --data.target_labels."
     )
 
 
@@ -188,7 +184,7 @@ def _score_lines(
     for name, label in _SCORES.items():
         if (value := scores.get(name)) is not None:
             rows = f"{held_out:,}" if "source" in name else f"{scored:,} of {target:,}"
-            text = f"{value:.1%}" if name[-3:] not in ("mae", "/r2") else f"{value:.4g}"
+            text = f"{value:.1%}" if name[-3:] not in ("mae", "/r2") else figure(value)
             lines.append(
                 (label, f"{text} on {rows} rows" if label[:6] in ("source", "target") else text)
             )

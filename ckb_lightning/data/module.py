@@ -345,8 +345,9 @@ class PairedDataModule(LightningDataModule):
             given = self.target_labels, domain, schema, self._options("source")
             answers = None if self.target_labels is None else read_answers(*given, lenient=True)
             labels = answers.labels if answers else encode(domain, schema, strict=False)
-            if labels is not None:
-                labels = without(labels, recognised(domain, self._view.trained_on))
+            if labels is not None:  # Rows that were picked for being hard would bias the scores.
+                picked = answers.picked if answers else []
+                labels = without(labels, [*picked, *recognised(domain, self._view.trained_on)])
             yield domain, labels
 
     def unlabelled(self) -> Split:

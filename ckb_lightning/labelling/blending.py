@@ -84,6 +84,14 @@ def offset(scores: Tensor, answers: Tensor, classes: bool) -> Tensor:
 def heed(stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None = None) -> None:
     """Refit the offset to true labels. The stack yields to a consensus that they favour."""
     classes = stack.classes
+    kept = ~answers[:, stack.lacking].any(1) if classes else answers.isfinite().all(1)
+    if not kept.any():
+        return
+    rows, answers, consensus = (
+        rows[kept],
+        answers[kept],
+        None if consensus is None else consensus[kept],
+    )
     stack.offset = stack.offset + offset(stack(rows), answers, classes)
     if consensus is None:
         return

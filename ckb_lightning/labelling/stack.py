@@ -1,7 +1,7 @@
 """The model that does not adapt, as plain tensors that a checkpoint and an export can hold."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, zip_longest
 from typing import Any, Self
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 _NEVER = torch.finfo(torch.float32).max
+#: The logit of a class that is never predicted.
+_ABSENT = -1e4
 
 
 @dataclass
@@ -128,7 +130,21 @@ class Stack:
         own = self(rows if rows.dtype == torch.float64 else rows.float())
         if not self.classes:
             return adapted.to(own).lerp(own, self.share)
-        return adapted.to(own).softmax(1).lerp(own.softmax(1), self.share).clamp_min(1e-30).log()
+        chances = adapted.to(own).softmax(1)
+        others = chances * self.lacking.to(own)  # Only the network can find those classes.
+        own = own.softmax(1) * (1 - others.sum(1, keepdim=True)) + others
+        return chances.lerp(own, self.share).clamp_min(1e-30).log()
+
+    @property
+    def lacking(self) -> Tensor:
+        """Whether each output is a class that it never learnt."""
+        return self.offset < _ABSENT / 2
+
+    def among(self, places: Any, outputs: int) -> Self:
+        """With its classes at those ``places`` of so many ``outputs``."""
+        spread = torch.eye(outputs, dtype=torch.float32)[places]
+        offset = self.offset @ spread + _ABSENT * (1 - spread.sum(0))
+        return replace(self, outputs=self.outputs @ spread, offset=offset)
 
 
 _TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}

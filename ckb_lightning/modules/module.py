@@ -642,7 +642,9 @@ class AdaptationModule(LightningModule):
         count = self.network.head.out_features
         if len(schema.outputs) - len(schema.foreign) <= count < len(schema.outputs):
             self.network.head = grown(self.network.head, len(schema.outputs))
-            self.network.stack = None  # It knows only the old classes.
+            self.network.stack = self.network.stack and self.network.stack.among(
+                slice(count), len(schema.outputs)
+            )
             self._build_objective()
         elif count != len(schema.outputs):
             raise InputError(

@@ -73,8 +73,9 @@ def reference_of(model: Any, data: PairedDataModule) -> Reference:
             seen = Outcomes(class_weights=found.class_weights)
             seen.add(groups["target"].argmax(1), groups["target"], None)
             found.confidence = seen.confidence / seen.rows
-    elif teacher and teacher.deviation:  # For normal errors, this radius is their mean size.
-        found.error = float(model.radius(math.erf(math.pi**-0.5)).mean())
+    elif teacher and teacher.deviation:  # The mean size of normal errors, in the labels' units.
+        deviations = np.multiply(teacher.deviation, schema.label_std or 1)
+        found.error = float(math.sqrt(2 / math.pi) * deviations.mean())
     return found
 
 

@@ -25,7 +25,8 @@ class Column:
         name: A table's column, or a phrase for another ``role``.
         role: Where the number comes from.
         categories: How many codes it has. With 0, it is a quantity.
-        edges: For a quantity, the events are "at most this". A date has none, as it always moves.
+        edges: For a quantity, the events are "at most this". A date has only the earliest, as it
+            always moves on.
         importance: How far predictions change when it is shuffled, as a share of all columns'.
     """
 
@@ -59,8 +60,9 @@ def columns_of(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]:
     columns.append(Column("prediction", "prediction", classes))
     dates = {x.name for x in schema.fields if x.kind == "date"}
     for place, column in enumerate(columns):
-        if not column.categories and (column.role != "input" or column.name not in dates):
-            column.edges = sorted({edge for x in samples for edge in _quantiles(x[:, place])})
+        if not column.categories:
+            edges = sorted({edge for x in samples for edge in _quantiles(x[:, place])})
+            column.edges = edges[:1] if column.role == "input" and column.name in dates else edges
     return columns
 
 

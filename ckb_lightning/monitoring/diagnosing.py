@@ -41,8 +41,8 @@ def diagnose_batch(
         low, high = max(estimate.accuracy - reach, 0), min(estimate.accuracy + reach, 1)
         estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
         estimate = estimate.doubted(max(drift.spoilt(len(outcomes.predicted)), drift.exposure))
-        issues += doubts(estimate)
-    if outcomes.rows < FEWEST_ROWS:
+        issues += [replace(x, message=f"The fit found this: {x.message}") for x in doubts(estimate)]
+    if outcomes.rows < FEWEST_ROWS and drift.kind == "none":
         message = f"{outcomes.rows} row(s) are too few to show drift. Use larger batches."
         issues.append(Issue("small_batch", message))
     return _diagnosis(outcomes, reference, estimate, drift, issues)
@@ -86,18 +86,27 @@ def _diagnosis(
                 f"{estimate.accuracy:.0%}. Go by the labels, and do not rely on the confidence."
             )
             issues = [Issue("estimate_missed", message), *issues]
+    if outcomes.labelled >= FEWEST_ROWS and measured.get("mae", 0) > 2 * expected.get(
+        "mae", np.inf
+    ):
+        message = (
+            f"The labels show an error {measured['mae'] / expected['mae']:.1f} times the estimate. "
+            "Go by the labels, and do not rely on the intervals."
+        )
+        issues = [Issue("estimate_missed", message), *issues]
     if drift is None:
         return Diagnosis(estimate, issues, expected=expected)
     return Diagnosis(estimate, drift.issues + issues, drift.kind, drift.columns, expected)
 
 
 def _collapse(outcomes: Outcomes, schema: Schema) -> list[Issue]:
-    """By the probabilities, as a rare class may never be the likeliest."""
+    """The probabilities must have moved too, as a rare class may never be the likeliest."""
     if outcomes.rows < FEWEST_ROWS or not sum(schema.counts):
         return []
     shares, source = outcomes.expected.classes / outcomes.rows, np.array(schema.counts)
     top = int(shares.argmax())
-    if top in schema.foreign or shares[top] < max(0.9, source[top] / source.sum() + 0.25):
+    grown = shares[top] > source[top] / source.sum() + 0.25
+    if top in schema.foreign or not grown or outcomes.predicted[top] < 0.9 * outcomes.rows:
         return []
     message = (
         f"{outcomes.predicted[top] / outcomes.rows:.0%} of the target is predicted as "

@@ -78,7 +78,7 @@ def compare(
             found["new_gaps"][n] = f"{name} ({now[gap]:.0%} of rows, from {before[gap]:.0%})"
         elif columns[n].categories and moves[gap - 1] > 0:
             found["new_categories"][n] = f"{name} ({now[gap - 1]:.0%} of rows)"
-        elif columns[n].edges and (factor := _rescaling(old, new, n)):
+        elif columns[n].edges[1:] and (factor := _rescaling(old, new, n)):
             words = f"{factor:.3g} times" if factor > 1 else f"1/{1 / factor:.3g} of"
             found["other_units"][n] = f"{name} (about {words} its usual size)"
     # Some more gaps or categories are usual in another domain.

@@ -37,6 +37,11 @@ class Answers:
     labels: Tensor
     chosen: dict[int, str]
 
+    @property
+    def picked(self) -> list[int]:
+        """The rows that are known to be no random sample."""
+        return [row for row, how in self.chosen.items() if how in ("suggested", "disagreement")]
+
 
 def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
     """Of each row's content."""

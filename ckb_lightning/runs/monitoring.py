@@ -3,15 +3,16 @@
 import json
 import os
 from collections.abc import Mapping
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, get_args
 
 from ckb_lightning.advice import messages
 from ckb_lightning.advice.cards import render
 from ckb_lightning.advice.charts import charts
-from ckb_lightning.advice.watching import Period, watch
+from ckb_lightning.advice.watching import Period, batch_order, watch
 from ckb_lightning.data import PairedDataModule
-from ckb_lightning.errors import InputError, noting
+from ckb_lightning.errors import InputError, listing, noting
 from ckb_lightning.files import StrPath, check_not_input, write_json
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.referencing import reference_of
@@ -39,7 +40,7 @@ def monitor(
         by: A table's column. Each of its values, or each period of its dates, makes a batch.
         period: By default a month.
         output: A folder for ``monitor.json`` and ``monitor.html``. By default nothing is written.
-        append: Keep the folder's earlier batches, except those of the same names.
+        append: Keep the folder's earlier batches.
         reading: Arguments of the DataModule, such as ``label_column``. A checkpoint has its own.
     """
     from ckb_lightning.runs.run import from_config
@@ -61,6 +62,8 @@ def monitor_data(
     output: StrPath | None,
     append: bool,
 ) -> dict[str, Any]:
+    if not isinstance(by, str | None):
+        raise InputError("by is the name of one column. To split by several, join them into one.")
     if period not in (None, *get_args(Period)):
         raise InputError(f"period is '{period}'. Choose one of {', '.join(get_args(Period))}.")
     if (reference := model.reference) is None or reference.target is None:
@@ -71,20 +74,27 @@ def monitor_data(
     folder = None if output is None else Path(output).expanduser()
     if folder is not None and folder.is_file():
         raise InputError(f"{folder} is a file. Give --output a folder.")
-    earlier = _earlier(folder / "monitor.json") if folder and append else []
     model.use_data(data)
+    earlier = _earlier(folder / "monitor.json", append, data.schema.outputs) if folder else []
     name = Path(data.target).name if isinstance(data.target, str | os.PathLike) else "new data"
     with noting(warnings := list[str]()):
-        batches = watch(model, data, name, by, period)
-    names = {batch["name"] for batch in batches}
-    batches = [x | {"new": False} for x in earlier if x["name"] not in names] + [
-        x | {"new": True} for x in batches
-    ]
+        batches = _joined(earlier, watch(model, data, name, by, period))
+    if by:
+        batches.sort(key=lambda batch: batch_order(batch["name"]))
+    fresh = [batch for batch in batches if batch["new"]]
+    missed = [x for x in batches if any(i["code"] == "estimate_missed" for i in x["issues"])]
+    verdict = [f"{sum(x['drift'] for x in batches)} of {len(batches)} batch(es) have drifted."]
+    if missed:
+        verdict.append(
+            f"The labels contradict the estimate in {listing(x['name'] for x in missed)}."
+        )
+    if not any(x["estimate"] for x in batches):
+        verdict.append(messages.no_estimate("the fit had none, or the columns look damaged"))
     found: dict[str, Any] = {
         "format_version": MONITOR_VERSION,
-        "verdict": []
-        if any(x["estimate"] for x in batches)
-        else [messages.no_estimate("the fit had none, or the columns look damaged")],
+        "outputs": data.schema.outputs,
+        "verdict": verdict,
+        "attention": max(reversed(fresh), key=lambda x: x["drift"] or x in missed)["name"],
         "issues": [{"code": "data_warning", "message": message} for message in warnings],
         "batches": [{k: v for k, v in batch.items() if k != "cards"} for batch in batches],
     }
@@ -122,13 +132,41 @@ def rebuild_reference(
         ) from error
 
 
-def _earlier(path: Path) -> list[dict[str, Any]]:
+def _earlier(path: Path, append: bool, outputs: list[str]) -> list[dict[str, Any]]:
+    """The batches to keep. A history that was built up is never replaced."""
     if not path.exists():
         return []
     try:
         stored = json.loads(path.read_text("utf-8"))
-        if stored["format_version"] <= MONITOR_VERSION:
-            return stored["batches"]
+        known, batches = stored["format_version"] <= MONITOR_VERSION, stored["batches"]
+        same, is_history = stored["outputs"] == outputs, not all(x["new"] for x in batches)
     except (ValueError, KeyError, TypeError):
-        pass
-    raise InputError(f"{path} is damaged, or is from a later release. Give another --output.")
+        known = False
+    if not known:
+        raise InputError(f"{path} is damaged, or is not from this release. Give another --output.")
+    if is_history and not append:
+        raise InputError(
+            f"{path} holds several calls' batches. Add --append, or give another --output."
+        )
+    if append and not same:
+        raise InputError(
+            f"{path} is for a model that predicts something else. Give another --output."
+        )
+    return batches if append else []
+
+
+def _joined(earlier: list[dict[str, Any]], later: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The same rows under the same name replace a batch. Other rows get a number after the name."""
+    found = {batch["name"]: batch | {"new": False} for batch in earlier}
+    for batch in later:
+        names = chain([batch["name"]], (f"{batch['name']} ({n})" for n in count(2)))
+        name = next(
+            name
+            for name in names
+            if all(
+                found.get(name, batch)[key] == batch[key]
+                for key in ("rows", "predicted", "estimate")
+            )
+        )
+        found[name] = batch | {"name": name, "new": True}
+    return list(found.values())

@@ -6,7 +6,7 @@ model:
       init_args: {weight: 1.0}
     robust:
       class_path: ckb_lightning.losses.RobustLabelTerm
-      init_args: {weight: 1.0, start: 0.2}
+      init_args: {weight: 1.0, start: 0.4}
     entropy:
       class_path: ckb_lightning.losses.FeatureEntropyTerm
-      init_args: {weight: 1.0, start: 0.2}
+      init_args: {weight: 1.0, start: 0.4}

@@ -70,6 +70,7 @@ function commit(card, confirmed) {
   }
   let value = typed, problem = "";
   if (classes.size) {
+    typed[0] = bare(typed[0]);
     const alike = labels().filter(label => bare(label).toLowerCase() === typed[0].toLowerCase());
     value = [alike.find(label => bare(label) === typed[0]) ?? alike[0] ?? NEW + typed[0]];
     if (!alike.length && !confirmed) problem = `No class is called "${typed[0]}". Press Enter to add it as a new class.`;
@@ -84,7 +85,7 @@ function commit(card, confirmed) {
   save(card, []);
   fields(card).forEach((field, n) => field.value = kept[n]);
   say(card, `Not saved. ${problem}`, true);
-  card.dataset.offered = typed[0];
+  card.dataset.offered = kept[0].trim();
   return false;
 }
 
