@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The commands behind docs/results.md. Each part resumes if it is run again.
+# The commands behind docs/paper.md and docs/results.md. Each part resumes if it is run again.
 # Usage: benchmarks/accuracy.sh PART DATA [OUTPUT]
 # DATA holds office31/, office31-features/{resnet50,dinov2-small}/, digits/ and wine/.
 set -euo pipefail
@@ -12,18 +12,14 @@ whole_source() { ckb benchmark --data.val_fraction 0 "$@"; }
 case $part in
   resnet50)
     office resnet50 --output "$out/resnet50" --methods source_only entropy ckb ckb_mmd bures \
-      kernel_bures mmd classwise_mmd classwise_ot coral dann cdan mcc ;;
+      kernel_bures mmd classwise_mmd classwise_ot coral dann cdan mcc can symnets rsda rsda_dann \
+      "$here"/methods/*.yaml ;;
   digits)
     ckb benchmark --config benchmark/digits --data.root "$data/digits" --output "$out/digits" \
       --methods source_only ckb ckb_mmd recommended ;;
   quickstart)
     ckb benchmark --config quickstart --model.augmentation strong --output "$out/quickstart" \
       --methods source_only ckb_mmd recommended ;;
-  finetune)
-    ckb benchmark --config benchmark/office31 --data.root "$data/office31" --output "$out/finetune" \
-      --tasks webcam:amazon --methods source_only ckb --seeds 0 --model.backbone resnet18.a1_in1k \
-      --data.image_size 64 --trainer.max_steps 120 --model.warmup 0.2 --model.lr 0.001 \
-      --trainer.check_val_every_n_epoch 99 ;;
   wine)
     w=$data/wine/winequality
     wine=(--config regression --data.label_column quality --output "$out/wine"
@@ -34,5 +30,5 @@ case $part in
   choice)
     office dinov2-small --output "$out/choice" --tasks a:w d:a w:a --methods ckb --seeds 0 \
       --lambdas 0.1 1 30 --epsilons 0.0001 0.01 1 ;;
-  *) echo "PART is one of: resnet50 digits quickstart finetune wine choice" >&2; exit 2 ;;
+  *) echo "PART is one of: resnet50 digits quickstart wine choice" >&2; exit 2 ;;
 esac

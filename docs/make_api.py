@@ -7,6 +7,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ckb_lightning.modules.predictions import Predictions
+from ckb_lightning.runs.run import Run
+
 MODULES = ("", ".callbacks", ".export", ".advice", ".labelling", ".comparison")
 MODULES += (".functional", ".losses", ".metrics", ".kernels")
 #: The members that users call. The rest are Lightning's hooks.
@@ -18,7 +21,20 @@ MEMBERS = {
     "PairedDataModule": "schema",
     "Run": "fit validate test suggest predict monitor",
     "LossTerm": "setup forward",
+    "Labeller": "assign",
+    "Learner": "vote",
 }
+
+
+INTRODUCTION = """These are the public names. Most programs need only the first few:
+
+| To | Use |
+| --- | --- |
+| Fit like scikit-learn | [AdaptiveClassifier](#adaptiveclassifier), [AdaptiveRegressor](#adaptiveregressor) |
+| Do what the command line does | [from_config](#from_config), [Run](#run), [monitor](#monitor), [export](#export) |
+| Use your own Trainer | [CKBClassifier](#ckbclassifier), [CKBRegressor](#ckbregressor), [PairedDataModule](#paireddatamodule) |
+| Adapt your own module | [SelfTraining](#selftraining), [CKBLoss](#ckbloss) |
+| Write a method | [LossTerm](#lossterm), [Labeller](#labeller), [Learner](#learner) |"""  # noqa: E501
 
 
 def signature(value: Any) -> str:
@@ -43,7 +59,7 @@ def markdown(docstring: str) -> str:
 
 def entry(name: str, value: Any, level: str) -> Iterator[str]:
     yield f"{level} {name}"
-    if call := signature(value):
+    if name not in ("Run", "Learner", "Predictions") and (call := signature(value)):
         yield f"`{name}{call}`"
     yield markdown(inspect.cleandoc(value.__doc__ or ""))
     if name == "CKBClassifier":
@@ -53,13 +69,13 @@ def entry(name: str, value: Any, level: str) -> Iterator[str]:
 
 
 def reference() -> str:
-    parts = ["# API reference", "`make docs` writes this page from the docstrings."]
+    parts = ["# API reference", INTRODUCTION]
     seen: list[Any] = []
     for suffix in MODULES:
         module = import_module(f"ckb_lightning{suffix}")
         parts += [f"## {module.__name__}", markdown(inspect.cleandoc(module.__doc__ or ""))]
         values = {name: getattr(module, name) for name in module.__all__}
-        values |= {} if suffix else {"Run": import_module("ckb_lightning.runs.run").Run}
+        values |= {} if suffix else {"Run": Run, "Predictions": Predictions}
         for name, value in values.items():
             if value not in seen and getattr(value, "__module__", "").startswith("ckb_lightning"):
                 seen.append(value)

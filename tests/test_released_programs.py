@@ -41,6 +41,7 @@ def test_every_name_in_the_reference_takes_its_arguments(release):
     for place, signature in PINNED[release]["reference"].items():
         module, name = place.split(":")
         module = "ckb_lightning.runs.run" if name.startswith("Run") else module
+        module = "ckb_lightning.modules.predictions" if name == "Predictions" else module
         value = attrgetter(name)(import_module(module))
         if signature is None or "*args" in signature:
             continue

@@ -32,7 +32,7 @@ def suggest(
     """The items most worth labelling, best first. Those that have a label already are skipped.
 
     Args:
-        model: A trained one.
+        model: A trained model.
         data: Its target is used, and its ``target_labels``. For a loader of your own, the
             items are the indices of its dataset.
         count: Up to 1,000, unless they are random.

@@ -103,19 +103,19 @@ class PairedDataModule(LightningDataModule):
         text_column: The column of a table that holds texts. Other columns are used beside it.
         categorical_columns: Columns of codes, which would otherwise be read as numbers.
         missing_values: Words or codes for a missing number or label, in place of NA and the like.
-        encoding: That of text files that are neither UTF-8 nor UTF-16. By default Windows-1252.
-        delimiter: A table's: a character, or "tab" or "space". By default it is detected.
+        encoding: The encoding of text that is neither UTF-8 nor UTF-16. By default Windows-1252.
+        delimiter: A table's delimiter: a character, or "tab" or "space". By default it is detected.
         header: Whether a table names its columns. By default it is detected.
         dayfirst: Whether 1/2/24 is in February, where the other dates leave it in doubt.
-        sheet: A workbook's. By default the first.
-        target_sheet: The target's, if it is another.
+        sheet: A workbook's sheet. By default it is the first.
+        target_sheet: The target's sheet, if it is another.
         first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
         channels_last: Whether signals are saved as (rows, time, channels).
         image_root: The folder that holds the images of a list file on this computer.
-        target_image_root: The target's, if it is another.
+        target_image_root: The same folder for the target's list, if it is another.
         skip_unreadable: Train without damaged or missing images, in place of stopping.
         steps_per_epoch: By default an epoch ends with the shorter domain.
-        seed: Of the validation split and the batches. By default that of ``seed_everything``.
+        seed: It decides the validation split and the batches. By default that of ``seed_everything``.
         task: By default that of the model.
         benchmark: One of the paper's benchmarks. ``source`` and ``target`` then name domains.
         root: The benchmark's folder.

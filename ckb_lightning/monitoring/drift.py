@@ -136,7 +136,12 @@ def _is_mixture(old: Profile, now: np.ndarray, later: float, used: np.ndarray) -
     classes, now = old.events[:, used] / old.rows[:, None], now[used]
     # The last equation makes the shares add up to 1.
     shares = nnls(np.vstack([classes.T, np.full(len(classes), 100)]), np.append(now, 100))[0]
-    return not _significant(shares @ classes, now, 1 / (shares**2 / old.rows).sum(), later).any()
+    mixed, earlier = shares @ classes, 1 / (shares**2 / old.rows).sum()
+    # Few rows prove no single event wrong, so the mixture also has to explain most of the change.
+    chance = (mixed * (1 - mixed)).sum() * (1 / earlier + 1 / later)
+    change = np.square(now - old.events[:, used].sum(0) / old.rows.sum()).sum()
+    explained = np.square(now - mixed).sum() < chance + 0.1 * change
+    return bool(explained and not _significant(mixed, now, earlier, later).any())
 
 
 def _mean_and_spread(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
