@@ -115,7 +115,7 @@ class PairedDataModule(LightningDataModule):
         target_image_root: The same folder for the target's list, if it is another.
         skip_unreadable: Train without damaged or missing images, in place of stopping.
         steps_per_epoch: By default an epoch ends with the shorter domain.
-        seed: It decides the validation split and the batches. By default that of ``seed_everything``.
+        seed: It decides the validation split and the batches. By default ``seed_everything``'s.
         task: By default that of the model.
         benchmark: One of the paper's benchmarks. ``source`` and ``target`` then name domains.
         root: The benchmark's folder.
