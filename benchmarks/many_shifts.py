@@ -150,10 +150,8 @@ def report(runs: pd.DataFrame, by_task: bool) -> None:
             covered = group.get("covered", pd.Series()).dropna()
             cells += [f"{covered.mean():.0%}, at worst {covered.min():.0%}" if len(covered) else ""]
         else:
-            change, means = (
-                tasks[method] - tasks["source_only"],
-                group.groupby("seed").accuracy.mean(),
-            )
+            change = tasks[method] - tasks["source_only"]
+            means = group.groupby("seed").accuracy.mean()
             cells = [
                 f"{means.mean():.1f}" + (f" ± {means.std():.1f}" if means.nunique() > 1 else "")
             ]

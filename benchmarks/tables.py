@@ -89,10 +89,8 @@ def baselines(
         source, target = (models[1][0].transform(x) for x in (xs, xt))
         size = {"n_components": min(*source.shape, len(target))} if "Subspace" in name else {}
         size |= {"reg": 1e-3} if "OT" in name else {}  # With less, one-hot columns break it.
-        domains, adapter = (
-            np.repeat([1, -2], [len(xs), len(xt)]),
-            getattr(skada, f"{name}Adapter")(**size),
-        )
+        domains = np.repeat([1, -2], [len(xs), len(xt)])
+        adapter = getattr(skada, f"{name}Adapter")(**size)
         try:
             moved = adapter.fit_transform(np.vstack([source, target]), sample_domain=domains).real
             model = clone(models[1][1]).fit(moved[: len(xs)], ys)

@@ -86,10 +86,8 @@ def with_labels(data: Path, case: Case) -> dict[tuple[str, int], float]:
     found = {}
     for size in (0, 10, 30, 100):
         for name, order in (("Random", shuffled), ("Suggested", suggested)):
-            rows, answers = (
-                order[: min(size, len(xt) // 2)],
-                torch.full((len(xt), count), torch.nan),
-            )
+            rows = order[: min(size, len(xt) // 2)]
+            answers = torch.full((len(xt), count), torch.nan)
             answers[rows] = one_hot(case.truth[rows], count).float()
             others, labels = answers[:, 0].isnan(), case.consensus()
             if size:

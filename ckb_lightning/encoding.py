@@ -17,10 +17,11 @@ from ckb_lightning.errors import InputError, listing
 from ckb_lightning.labelling import Problem
 from ckb_lightning.labelling.sources import held_out_score
 from ckb_lightning.readers import fields
-from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions
 from ckb_lightning.readers.sheets import plain_frame
+from ckb_lightning.readers.sparse import SparseRows
 from ckb_lightning.robust import compressed, knees
-from ckb_lightning.schema import Field
+from ckb_lightning.schema import Field, Schema, Task
 
 #: Wider rows are projected first, as their principal axes miss what tells the labels apart.
 MOST_COLUMNS = 4096
@@ -87,19 +88,29 @@ class Encoder:
             parts.append(torch.tensor(dense, dtype=dtype))
         return torch.cat(parts)
 
+    def schema(self, inputs: Any, task: Task, outputs: list[str]) -> Schema:
+        columns = fields.column_names(self.fields)
+        width = len(columns) or inputs.shape[1]
+        return Schema(task, "vectors", [width], outputs, columns, fields=self.fields)
+
+    def domain(self, inputs: Any) -> Domain:
+        """The rows as a file's reader would give them, before any scaling."""
+        if not self.fields:
+            is_sparse = scipy.sparse.issparse(inputs)
+            return Domain("the array", SparseRows(inputs) if is_sparse else ArrayRows(inputs))
+        frame = plain_frame(_NAME, inputs.reset_index(drop=True))
+        names = [field.name for field in self.fields]
+        if missing := [name for name in names if name not in frame]:
+            raise InputError(
+                f"The rows to adapt to or to predict lack the column(s) {listing(missing)}. "
+                "Add them, or drop them from X."
+            )
+        numbers, gaps = fields.encode(_NAME, frame[names], ReadOptions(fields=self.fields))
+        return Domain(str(_NAME), ArrayRows(numbers), gaps=gaps)
+
     def _numbers(self, inputs: Any) -> Any:
         if self.fields:
-            frame, names = (
-                plain_frame(_NAME, inputs.reset_index(drop=True)),
-                [field.name for field in self.fields],
-            )
-            if missing := [name for name in names if name not in frame]:
-                raise InputError(
-                    f"The rows to adapt to or to predict lack the column(s) {listing(missing)}. "
-                    "Add them, or drop them from X."
-                )
-            numbers = fields.encode(_NAME, frame[names], ReadOptions(fields=self.fields))[0]
-            return compressed(numbers, self.knees)
+            return compressed(self.domain(inputs).rows.numbers(), self.knees)
         if not scipy.sparse.issparse(inputs):
             return np.where(np.isnan(inputs), self.fill, inputs)
         if np.isnan(inputs.data).any():

@@ -25,9 +25,9 @@ from sklearn.utils.validation import (
 from torch import Tensor
 
 from ckb_lightning import given_labels
-from ckb_lightning.encoding import Encoder, take
-from ckb_lightning.errors import InputError, warn
-from ckb_lightning.labelling import Diagnosis, Issue, Labelling, Learner, default_panel, label
+from ckb_lightning.encoding import MOST_COLUMNS, Encoder, take
+from ckb_lightning.errors import InputError, Issue, warn
+from ckb_lightning.labelling import Diagnosis, Estimate, Labelling, Learner, default_panel, label
 from ckb_lightning.labelling.blending import (
     CALIBRATING,
     blended_estimate,
@@ -39,16 +39,23 @@ from ckb_lightning.labelling.blending import (
 )
 from ckb_lightning.labelling.diagnosis import (
     FEWEST_ROWS,
-    diagnose,
     estimate_accuracy,
     inverse_temperature,
+    unused_sources,
 )
 from ckb_lightning.labelling.ensemble import plain_float32, sample_sizes
+from ckb_lightning.labelling.novelty import check_rate
 from ckb_lightning.labelling.stack import Stack, linked
 from ckb_lightning.labelling.stacking import MOST_CELLS, HeldOut, fit_stack
 from ckb_lightning.labelling.student import Student, distil
 from ckb_lightning.labelling.target_labels import one_hot_answers
 from ckb_lightning.labelling.voting import MANY_CLASSES
+from ckb_lightning.monitoring import summing
+from ckb_lightning.monitoring.columns import watched
+from ckb_lightning.monitoring.diagnosing import diagnose_batch, diagnose_fit
+from ckb_lightning.monitoring.outcomes import Outcomes
+from ckb_lightning.monitoring.reference import Profile, Reference
+from ckb_lightning.tensors import is_labelled
 
 
 class _AdaptiveEstimator(BaseEstimator):
@@ -63,6 +70,9 @@ class _AdaptiveEstimator(BaseEstimator):
     random_state: Any
     stack_: Stack | None
     diagnosis_: Diagnosis
+    reference_: Reference | None
+    #: The estimate, before it allows for damaged columns.
+    _estimate: Estimate | None
     #: The mean confidence that the network should have.
     _confidence: float | None
     temperature_, false_unknown_rate = 1.0, 0.1
@@ -93,7 +103,7 @@ class _AdaptiveEstimator(BaseEstimator):
             if X_target is not None:
                 target, answers = self._target_sample(X_target, answers, most_target, random)
                 self.encoder_.leave_out_markers(source, target)
-            known, found = given_labels.is_labelled(answers), None
+            known, found = torch.from_numpy(is_labelled(answers)), None
             given = (one_hot_answers(answers, count) if classes else answers)[known]
 
             # The ensemble labels the target.
@@ -111,7 +121,7 @@ class _AdaptiveEstimator(BaseEstimator):
                     unknown,
                     self.false_unknown_rate,
                 )
-            self._keep(found, known, unknown, X_target is not None)
+            self._keep(found, known, unknown)
 
             # The stack learns the source, and yields as far as the evidence goes.
             if found and found.usage:
@@ -182,16 +192,15 @@ class _AdaptiveEstimator(BaseEstimator):
         if len(given):
             heed(stack, target[known][:CALIBRATING], given[:CALIBRATING], consensus)
         self.stack_ = stack if stack.share else None
-        if found and self.diagnosis_.estimate:
+        if found and self._estimate:
             chances = stack(target).softmax(1)
             blended = found.labels.lerp(chances, stack.share).argmax(1)
             adaptation = moved * (1 - stack.least_share) if stack.share else 1.0
             disputed = 0.0 if known.any() else found.disputed(blended, adaptation)
             alone = estimate_accuracy(found.labels[~known], found.unadapted[~known])
-            estimate = blended_estimate(
+            estimate = self._estimate = blended_estimate(
                 alone, chances[~known], stack.share, held_out, moved, disputed
             )
-            self.diagnosis_ = diagnose(found, estimate)
             if not stack.share or estimate.guessing:
                 self._confidence = estimate.accuracy
         elif self.deviation_ is not None:
@@ -225,9 +234,7 @@ class _AdaptiveEstimator(BaseEstimator):
             state["head.bias"] = state["head.bias"] + torch.tensor(self._centre)
         return Student.from_state({name: value.float() for name, value in state.items()})
 
-    def _keep(
-        self, found: Labelling | None, known: Tensor, unknown: int | None, paired: bool
-    ) -> None:
+    def _keep(self, found: Labelling | None, known: Tensor, unknown: int | None) -> None:
         self.learner_weights_ = found.weights if found else {}
         self.source_weights_ = found.usage if found else []
         self.deviation_ = None if not found or found.deviation is None else found.deviation.numpy()
@@ -237,18 +244,72 @@ class _AdaptiveEstimator(BaseEstimator):
             estimate = estimate_accuracy(
                 found.labels[~known], found.unadapted[~known], None, disputed
             )
-        self.diagnosis_ = diagnose(found, estimate)
-        self._confidence = estimate.accuracy if estimate else None
-        if paired and not found:
+        self._estimate, self._confidence = estimate, estimate.accuracy if estimate else None
+
+    def _diagnose_fit(self, X: Any, labels: Tensor, X_target: Any) -> None:
+        """Set ``reference_`` and ``diagnosis_``."""
+        usage = {f"Source {n} (counting from 0)": x for n, x in enumerate(self.source_weights_)}
+        self.reference_, self.diagnosis_ = None, Diagnosis(None, unused_sources(usage))
+        if X_target is not None and not self.learner_weights_:
             self.diagnosis_.issues.append(_SMALL_TARGET)
             warn(_SMALL_TARGET.message)
+        if not self.learner_weights_:
+            return
+        if not labels.is_floating_point():
+            schema = self.encoder_.schema(X, "classification", list(map(str, self.classes_)))
+            schema.counts = labels.bincount(minlength=len(self.classes_)).tolist()
+            schema.added = [x for x, n in zip(schema.outputs, schema.counts, strict=True) if not n]
+        else:
+            schema = self.encoder_.schema(X, "regression", [""] * labels.shape[1])
+        most, samples = summing.sample_size(min(X.shape[1], MOST_COLUMNS)), {}
+        for role, inputs in (("target", X_target), ("source", X)):
+            rows = np.random.default_rng(0).permutation(inputs.shape[0])[:most]
+            samples[role] = self._sample(take(inputs, rows))
+        samples["source"] = samples["source"]._replace(labels=labels[rows])
+        importance = summing.permutation_importance(
+            schema, lambda count: [x.embeddings[:count] for x in samples.values()], self._forward
+        )
+        share = self.stack_.share if self.stack_ else 0.0
+        claims = summing.Claims(self._estimate, bool(self._estimate), None, share, self.deviation_)
+        self._schema, self.reference_ = schema, summing.summed(schema, samples, importance, claims)
+        outcomes = Outcomes(schema.positive)
+        self._tally(outcomes, samples["target"].scores)
+        found = diagnose_fit(outcomes, self.reference_, schema)
+        self.diagnosis_ = replace(found, issues=found.issues + self.diagnosis_.issues)
+
+    def diagnose(self, X: Any) -> Diagnosis:
+        """Whether later rows have drifted from the fit's target, and the scores to expect there."""
+        check_is_fitted(self)
+        if (reference := self.reference_) is None or reference.target is None:
+            raise InputError(
+                f"There is no target to compare with. Fit with {FEWEST_ROWS} rows or more as "
+                "X_target."
+            )
+        X, outcomes, profiles = self._checked(X), Outcomes(self._schema.positive), []
+        for rows in gen_batches(X.shape[0], 8192):
+            domain, places, inputs, scores, _ = self._sample(take(X, rows))
+            values = watched(self._schema, domain, places, inputs.numpy(), scores.numpy())
+            profiles.append(Profile.of(reference.columns, values))
+            self._tally(outcomes, scores)
+        return diagnose_batch(outcomes, sum(profiles[1:], profiles[0]), reference)
+
+    def _sample(self, X: Any) -> summing.Sample:
+        inputs = self.encoder_.transform(X, torch.float64)
+        scores = torch.cat([self._forward(part) for part in inputs.split(2048)])
+        return summing.Sample(self.encoder_.domain(X), np.arange(len(inputs)), inputs, scores)
+
+    def _tally(self, outcomes: Outcomes, scores: Tensor) -> None:
+        if self._schema.task == "classification":
+            outcomes.add(scores.argmax(1).numpy(), scores.softmax(1).numpy(), None)
+        else:
+            outcomes.add(scores.numpy(), None, None)
 
     def _target_sample(
         self, X_target: Any, answers: Tensor, most: int, random: np.random.RandomState
     ) -> tuple[Tensor, Tensor]:
         """Distinct rows, with the labelled ones first. Copies would be each other's neighbours."""
         order = random.permutation(len(answers))
-        known = given_labels.is_labelled(answers).numpy()[order]
+        known = is_labelled(answers)[order]
         rows = np.concatenate([order[known][:most], order[~known][:most]])
         target = self.encoder_.transform(take(X_target, rows))
         distinct = np.sort(np.unique(target.numpy(), axis=0, return_index=True)[1])
@@ -298,12 +359,12 @@ class _AdaptiveEstimator(BaseEstimator):
     def _scores(self, X: Any) -> Tensor:
         check_is_fitted(self)
         X = self._checked(X)
-        parts = []
-        for rows in gen_batches(X.shape[0], 2048):
-            inputs = self.encoder_.transform(take(X, rows), torch.float64)
-            scores = self.network_(inputs) / self.temperature_
-            parts.append(self.stack_.blend(inputs, scores) if self.stack_ else scores)
-        return torch.cat(parts)
+        parts = (take(X, rows) for rows in gen_batches(X.shape[0], 2048))
+        return torch.cat([self._forward(self.encoder_.transform(x, torch.float64)) for x in parts])
+
+    def _forward(self, inputs: Tensor) -> Tensor:
+        scores = self.network_(inputs) / self.temperature_
+        return self.stack_.blend(inputs, scores) if self.stack_ else scores
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -328,7 +389,7 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
     Attributes:
         classes_: The labels, sorted, in the order of ``predict_proba``'s columns.
         adaptation_: The adapted network's share of a prediction. The stack has the rest.
-        diagnosis_: The estimate of the accuracy on the target, and any issues.
+        diagnosis_: The estimate of the accuracy on the target, what moved, and any issues.
         learner_weights_: Each learner's share of the pseudo-labels.
         source_weights_: With several sources, each one's share, in the sorted order of their ids.
     """
@@ -385,16 +446,15 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         answers[given.index.tolist()] = torch.tensor(
             index.get_indexer(given.to_numpy(self.classes_.dtype))
         )
-        labels, place = (
-            torch.tensor(index.get_indexer(y.astype(self.classes_.dtype))),
-            index.get_indexer(unknown).tolist(),
-        )
+        labels = torch.tensor(index.get_indexer(y.astype(self.classes_.dtype)))
+        place = index.get_indexer(unknown).tolist()
         target = self._adapt(X, labels, X_target, answers, source_ids, *place)
         self._unknown_place = place
         self.temperature_ = 1.0
         if self._confidence:
             logits = self.network_(target.double())
             self.temperature_ = 1 / inverse_temperature(logits, self._confidence)
+        self._diagnose_fit(X, labels, X_target)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -419,10 +479,7 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         name = default if self.unknown_label is None else self.unknown_label
         if name in known.tolist():
             raise InputError(f"The source has the class {name!r}. Give another unknown_label.")
-        if not 0 < self.false_unknown_rate < 1:
-            raise InputError(
-                f"false_unknown_rate is {self.false_unknown_rate}. Give a share, such as 0.1."
-            )
+        check_rate(self.false_unknown_rate)
         if X_target is None:
             raise InputError("open_set finds unknown rows in a target. Pass X_target.")
         return name
@@ -442,7 +499,7 @@ class AdaptiveRegressor(RegressorMixin, _AdaptiveEstimator):
     Attributes:
         adaptation_: The adapted network's share of a prediction. The stack has the rest.
         deviation_: The expected size of each output's error on the target, or None with no target.
-        diagnosis_: Any issues. A regression has no ``estimate``.
+        diagnosis_: What moved, any issues, and the ``expected`` mean absolute error.
     """
 
     def __init__(
@@ -468,6 +525,7 @@ class AdaptiveRegressor(RegressorMixin, _AdaptiveEstimator):
         given_labels.refuse_marks(pd.Series(given[:, 0]))
         answers = torch.tensor(given - self._centre, dtype=torch.float32)
         self._adapt(X, labels, X_target, answers, source_ids)
+        self._diagnose_fit(X, labels, X_target)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

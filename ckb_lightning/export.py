@@ -27,6 +27,7 @@ _MOST_ONNX_BYTES = 1536 * 2**20
 _PREPROCESSING = {
     "images": "Turn the image upright, lay it on white, convert it to RGB (to grey for one "
     "channel), squash it to the input size with Pillow's bilinear filter, and divide by 255. "
+    "The package decodes a very large JPEG at a reduced size, so its results differ a little. "
     "Normalisation is inside the model. With a 'pixel_range', first map those two values to 0 and "
     "255, clip and round. An image of other than one or three bands keeps them all.",
     "vectors": "Pass the numbers as they stand in the file. Standardisation is inside the model.",
@@ -36,7 +37,8 @@ _PREPROCESSING = {
     "texts": "Normalise the text to NFC and strip it. Encode it with the tokenizers library and "
     "the file named in 'tokenizer', which cuts long texts. Pad each batch on the right with the "
     "id in 'padding'.",
-    "columns": "The ONNX model takes each of the 'fields' by its name, with the shape (batch,). A "
+    "columns": "In place of 'input', the ONNX model takes each of the 'fields' by its name, with "
+    "the shape (batch,). A "
     "number is a float64, with NaN for a missing one, and 0.5 for 50%. A category is a stripped "
     "string, and is empty if it is missing. A date is a float64 of seconds since 1970, in UTC if "
     "that is its 'unit' and otherwise by its own clock.",
@@ -80,9 +82,7 @@ def export(model: AdaptationModule, output: StrPath) -> list[Path]:
         name = model.schema.outputs[model.positive]  # type: ignore[index]
         description |= {"positive_class": name, "threshold": model.threshold}
     example: Any = (torch.zeros(2, *model.schema.shape),)
-    batch: Any = (
-        {0: torch.export.Dim("batch", max=2**31)},
-    )  # Older versions of torch need a bound.
+    batch: Any = ({0: torch.export.Dim("batch", max=2**31)},)  # Older torch needs a bound.
     extra, inputs = [], ["inputs"]
     if (facts := model.network.backbone.description).get("takes") == "texts":
         extra = [paths[0].with_suffix(".tokenizer.json")]

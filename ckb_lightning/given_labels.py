@@ -13,10 +13,6 @@ from torch import Tensor
 from ckb_lightning.errors import InputError, listing
 
 
-def is_labelled(labels: Tensor) -> Tensor:
-    return labels.isfinite().all(1) if labels.is_floating_point() else labels >= 0
-
-
 def source_sample(labels: Tensor, most: int, random: np.random.RandomState) -> np.ndarray:
     """In random order, and with a row of every class."""
     order = random.permutation(len(labels))

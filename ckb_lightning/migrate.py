@@ -78,6 +78,11 @@ def benchmark_flags(stored: dict[str, Any]) -> list[str]:
     return flags
 
 
+def same_digest(stored: str, now: str) -> bool:
+    """Of a domain. Up to version 2, that of image files ended before the part for their bytes."""
+    return now.startswith(stored)
+
+
 def _is_memory(state: Any) -> bool:
     """Whether it is ``NeighbourTerm``'s, which held rows of both domains."""
     return isinstance(state, dict) and (not state or bool(state.keys() & {"voted_at", "written"}))

@@ -111,6 +111,12 @@ class Schema:
         return self.outputs.index(self.unknown) if self.unknown else None
 
     @property
+    def positive(self) -> int | None:
+        """Of two classes, the one to find: one with under 40% of the source, or else the second."""
+        counts, binary = self.counts or [0, 0], len(self.outputs) == 2
+        return int(counts[0] >= 0.4 * sum(counts)) if binary and self.task != "regression" else None
+
+    @property
     def is_encoded(self) -> bool:
         """Whether a table's cells differ from the numbers that the network takes."""
         return any(x.kind in ("category", "date") or x.flagged or x.offset for x in self.fields)

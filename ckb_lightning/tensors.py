@@ -1,7 +1,8 @@
-"""A sample's inputs are a tensor, or a list or dict of them."""
+"""The tensors of a batch. A sample's inputs are one, or a list or dict of them."""
 
 from typing import Any
 
+import numpy as np
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -25,3 +26,8 @@ def moved_to(weight: Tensor, inputs: Any) -> Any:
 
 def are_images(inputs: Any) -> bool:
     return isinstance(inputs, Tensor) and inputs.ndim == 4
+
+
+def is_labelled(labels: Tensor) -> np.ndarray:
+    """For each row. A class index of -1, or a value of NaN, stands for none."""
+    return (labels.isfinite().all(1) if labels.is_floating_point() else labels >= 0).numpy()

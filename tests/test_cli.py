@@ -256,7 +256,8 @@ def test_shipped_configs_adapt(name, fit_shifted):
         terms = yaml.safe_load((run / "config.yaml").read_text())["model"]["losses"]
         logged = {key[6:] for key in rows(run / "metrics.csv")[0] if key.startswith("train/")}
         # In the recipe, the other terms train the panel's networks.
-        assert logged == {"loss", "supervised", *(terms.keys() & {"neighbours"} or terms)}
+        own = set() if "symnets" in terms else {"supervised"}  # That term includes it.
+        assert logged == {"loss", *own, *(terms.keys() & {"neighbours"} or terms)}
         # Batch norm alone gains much of that, so the terms must also be seen to pull.
         off = fit_shifted(name, *(f"--model.losses.{term}.init_args.weight=0" for term in terms))
         assert not torch.equal(*(weights(x)["network.bottleneck.0.weight"] for x in (run, off)))

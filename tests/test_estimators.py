@@ -1,6 +1,7 @@
 """The recommended method as scikit-learn estimators."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -199,3 +200,53 @@ def test_boolean_labels_take_an_unknown_class():
     model = AdaptiveClassifier(open_set=True, steps=40, random_state=0)
     found = model.fit(inputs, labels.bool(), X_target=target).predict(target)
     assert (found == truth.numpy())[truth < 2].mean() > 0.9
+
+
+def houses(seed, rows=600):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "noise": random.normal(size=rows),
+            "area": random.normal(100, 15, rows),
+            "roof": random.choice(["flat", "tiled"], rows),
+        }
+    )
+    return frame, frame.area + 5 * (frame.roof == "flat") + random.normal(0, 5, rows)
+
+
+@pytest.mark.parametrize("cls", [AdaptiveClassifier, AdaptiveRegressor])
+def test_the_diagnosis_names_what_moved_in_the_fit_and_in_later_rows(cls):
+    (source, price), target, later = houses(0), houses(1)[0], houses(2)[0]
+    labels = price if cls is AdaptiveRegressor else price > 100
+    model = quick(cls).fit(source, labels, X_target=target)
+    assert (model.diagnosis_.shift, model.diagnosis_.issues) == ("none", [])
+    assert ("mae" if cls is AdaptiveRegressor else "auroc") in model.diagnosis_.expected
+    model = pickle.loads(pickle.dumps(model))
+    assert model.diagnose(later).shift == "none"
+
+    broken = later.assign(area=later.area * 10.76, noise=later.noise + 1)
+    for found in (
+        model.diagnose(broken),
+        quick(cls).fit(source, labels, X_target=broken).diagnosis_,
+    ):
+        assert found.shift == "inputs" and list(found.columns) == ["area", "noise"]
+        assert found.issues[0].code == "other_units" and "'area'" in found.issues[0].message
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("copies", [1, 20])
+def test_arrays_of_any_width_are_diagnosed(form, copies):
+    source, target, new = (form(np.tile(x, copies)) for x in (X, TARGET, NEW))
+    model = quick().fit(source, Y, X_target=target)
+    assert model.diagnosis_.shift == "inputs"
+    assert (model.diagnose(new).shift, model.diagnose(source).shift) == ("none", "inputs")
+    with pytest.raises(InputError, match="no target to compare with"):
+        quick().fit(source, Y).diagnose(new)
+
+
+def test_a_column_that_only_names_the_domain_raises_no_issue():
+    (source, price), target = houses(0), houses(1)[0]
+    source, target = source.assign(site="EWR", wave=1), target.assign(site="JFK", wave=7)
+    with warnings.catch_warnings(action="error", category=InputWarning):
+        model = quick().fit(source, price > 100, X_target=target)
+    assert model.diagnosis_.issues == []

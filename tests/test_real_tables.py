@@ -100,7 +100,7 @@ def test_a_real_table_from_fit_to_export(capsys):
         capsys.readouterr(),
     )
     assert summary(run)["scores"]["test/accuracy"] > 0.9
-    assert "1 date column(s): day" in printed.out and "source lacks: 'oslo'" in printed.err
+    assert "1 date column(s): day" in printed.out and "source lacks: 'Oslo'" in printed.err
     read_in = summary(run)["data"]["source"]
     assert (
         read_in["classes"] == dict(shop(400).label.value_counts())

@@ -17,6 +17,7 @@ from ckb_lightning.errors import InputWarning
 from ckb_lightning.readers import labels as labelling
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.read import form_of, infer_schema, options_for, preset, read
+from ckb_lightning.readers.wild import wild_rows
 from ckb_lightning.schema import Field
 from tests.helpers import column
 
@@ -330,3 +331,9 @@ def test_an_item_with_a_line_break_stays_one_row():
 def test_categories_with_special_lower_cases_match_themselves():
     table = frame(town=np.resize(["İzmir", "ΑΘΗΝΑΣ", "Oslo"], 60))
     assert (source(table).rows.array[:, :3].sum(0) == 20).all()
+
+
+def test_heavy_rain_is_not_wild_and_a_code_for_missing_is():
+    rain = np.r_[np.zeros(930), np.geomspace(0.01, 0.4, 68), 0.65, 9999]
+    domain = source(frame(1000, rain=rain))
+    assert list(wild_rows(domain, form_of(domain, "classification"), is_source=True)) == [999]

@@ -1,12 +1,14 @@
 """What a run says of itself without labels, and what a random sample of labels proves."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from scipy.stats import binom
 
-from ckb_lightning import AdaptiveClassifier, CKBClassifier, CKBRegressor
+from ckb_lightning import AdaptiveClassifier, CKBClassifier, CKBRegressor, from_config
 from ckb_lightning.advice import accept_above, accuracy_interval
 from ckb_lightning.export import export
 from ckb_lightning.labelling.diagnosis import (
@@ -164,3 +166,22 @@ def test_a_regression_gets_intervals_that_cover(capsys, vector_run):
     assert "between 0 and 1" in refusal(capsys, "predict", "--ckpt_path", path, "--interval", 90)
     classifier = "--ckpt_path", vector_run / "last.ckpt", "--interval", 0.9
     assert "Only a regression" in refusal(capsys, "predict", *classifier)
+
+
+def test_a_fit_that_does_not_adapt_says_what_the_labels_taught_it():
+    random = np.random.default_rng(0)
+    source, target = random.normal(size=(2, 600, 3)).astype("float32")
+    known, truth = (
+        (x[:, 0] + random.logistic(size=600) > cut).astype(int)
+        for x, cut in ((source, 2.5), (target, 0.5))
+    )
+    run = from_config(
+        source=(source, known),
+        target=target,
+        data={"target_labels": dict(enumerate(truth[:150]))},
+        trainer={"max_steps": 30},
+        pictures=False,
+    ).fit()
+    (said,) = [line for line in run.summary["verdict"] if "your 150 labels" in line]
+    now, before = (int(x) / 100 for x in re.findall(r"(\d+)%", said))
+    assert "'1'" in said and (now, before) == pytest.approx((truth.mean(), known.mean()), abs=0.07)

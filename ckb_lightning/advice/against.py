@@ -7,12 +7,12 @@ import numpy as np
 from scipy import stats
 
 from ckb_lightning.data import PairedDataModule
-from ckb_lightning.data.loaders import is_labelled
 from ckb_lightning.errors import InputError
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.outputs import outputs
 from ckb_lightning.modules.tasks import TASKS
 from ckb_lightning.readers.labels import class_key
+from ckb_lightning.tensors import is_labelled
 
 #: Two values differ if they are further apart than this share of the labels' deviation.
 _DIFFERENT = 0.1

@@ -45,10 +45,8 @@ def _chart(
     shares: bool,
     suffix: str,
 ) -> dict[str, Any]:
-    values, form = (
-        [x for point in points for x in point.values()],
-        "{:.1%}".format if shares else figure,
-    )
+    values = [x for point in points for x in point.values()]
+    form = "{:.1%}".format if shares else figure
     margin = 0.005 if shares else 0.01 * abs(max(values))
     low, high = min(values) - margin, max(values) + margin
     ticks = MaxNLocator(4).tick_values(*((max(low, 0), min(high, 1)) if shares else (low, high)))

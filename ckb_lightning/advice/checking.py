@@ -7,11 +7,12 @@ from scipy.stats import beta, binomtest
 
 from ckb_lightning.advice.suggesting import CANDIDATES, informative_rows
 from ckb_lightning.data import PairedDataModule
-from ckb_lightning.data.loaders import Split, is_labelled
+from ckb_lightning.data.loaders import Split
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.outputs import outputs
 from ckb_lightning.modules.tasks import TASKS
+from ckb_lightning.tensors import is_labelled
 
 _RISK = 0.05
 #: The shares of the target that a threshold may accept. They split the risk equally.

@@ -9,21 +9,25 @@ from ckb_lightning.labelling import Diagnosis, Estimate
 
 _NO_GUARANTEE = "It is no guarantee: no method can see a change in what the labels mean."
 _DAMAGE = {"other_units", "swapped_columns", "new_gaps", "new_categories"}
-#: Each step's sentence, and the flags with which 'ckb suggest' lists its rows.
+UNUSED_LABELS = (
+    "The target's own labels only score the model. For it to learn them, make those rows a source."
+)
+#: Each step's sentence, how many rows 'ckb suggest' lists for it, and whether they are random.
 STEPS = {
     "mend": (
         "Check the columns that are named above. If they are wrong, mend them and fit again.",
-        None,
+        0,
+        False,
     ),
-    "settle": ("Label 10 suggested rows, and fit again with them.", "--count 10"),
-    "label": ("Label the 30 suggested rows, and fit again with them.", "--count 30"),
+    "settle": ("Label 10 suggested rows, and fit again with them.", 10, False),
+    "label": ("Label the 30 suggested rows, and fit again with them.", 30, False),
     "sample": (
-        "Label a random sample, and fit again with it. It shows whether the outcome has become "
-        "more or less common.",
-        "--count 100 --random true",
+        "Label a random sample, and fit again with it, to learn how common each class is.",
+        100,
+        True,
     ),
-    "check": ("Label a random sample, and test the model on it.", "--count 100 --random true"),
-    "use": ("Use the model, and watch new data with 'ckb monitor'.", None),
+    "check": ("Label a random sample, and test the model on it.", 100, True),
+    "use": ("Use the model, and watch new data with 'ckb monitor'.", 0, False),
 }
 
 
@@ -40,18 +44,20 @@ def step(found: Diagnosis, scored: int, labelled: int, adapted: bool) -> str:
     return "label" if adapted else "sample"
 
 
-def batch_step(found: Diagnosis) -> str:
+def batch_step(found: Diagnosis, labelled: bool, shows_rows: bool) -> str:
+    """``shows_rows`` is whether the page has the batch's most unusual ones."""
     codes = {issue.code for issue in found.issues}
     refit = "ckb fit --init_from CHECKPOINT --data.source SOURCE --data.target THESE_ROWS"
     if codes & _DAMAGE:
         return "Check the columns that are named. If they are right, adapt the model to these rows."
-    if "estimate_missed" in codes:
+    if "estimate_missed" in codes or (labelled and found.shift != "none"):
         return f"If the score is too low, fit with some labels: {refit} --data.target_labels LABELS"
     if found.shift == "inputs":
-        return f"Adapt the model to these rows, and compare the two: {refit}"
+        look = "Look for a new class among the unusual rows on the page. " * shows_rows
+        return f"{look}Label a random sample for 'ckb test'. If it scores too low, adapt: {refit}"
     if found.shift == "class_shares":
         return "If the new class shares are a surprise, label a random sample for 'ckb test'."
-    return "Wait for more rows." if "small_batch" in codes else "Nothing: the model can stay."
+    return "Wait for more rows." if "small_batch" in codes else "Keep using the model."
 
 
 def measured(scores: Mapping[str, float], rows: int, positive: str | None) -> list[str]:
@@ -67,8 +73,8 @@ def measured(scores: Mapping[str, float], rows: int, positive: str | None) -> li
     ]
 
 
-def estimated(found: Diagnosis, positive: str | None) -> list[str]:
-    """``positive`` is the class to find, if it is rare."""
+def estimated(found: Diagnosis, positive: str | None, scored: bool) -> list[str]:
+    """``positive`` is the class to find, if it is rare. ``scored`` is whether labels came first."""
     if (estimate := found.estimate) is None:
         if "mae" not in found.expected:
             return []
@@ -77,10 +83,12 @@ def estimated(found: Diagnosis, positive: str | None) -> list[str]:
             + _NO_GUARANTEE
         ]
     text = (
-        f"Without labels, the accuracy is estimated at {estimate.accuracy:.0%}, and probably lies "
-        f"between {estimate.low:.0%} and {estimate.high:.0%}."
+        f"{'Without those labels, the' if scored else 'The'} accuracy is estimated at "
+        f"{estimate.accuracy:.0%}, and probably lies between {estimate.low:.0%} and "
+        f"{estimate.high:.0%}."
     )
-    if (share := found.expected.get("commonest_class_accuracy")) and not estimate.disputed:
+    share = found.expected.get("commonest_class_accuracy")
+    if share and not (scored or estimate.disputed):
         text += f" Always answering the commonest class would get about {share:.0%}."
     return [f"{text}{_finding(found.expected, positive, 'expect')} {_NO_GUARANTEE}"]
 
@@ -118,12 +126,17 @@ def adapting(
             "The model was not adapted, as that was unlikely to help: the predictions come from "
             "models that learnt the source alone."
         ]
-    changed = f" It changed about {estimate.changed:.0%} of the predictions." if estimate else ""
+    changed = ""
+    if estimate and estimate.changed >= 0.005:
+        changed = f" It changed about {estimate.changed:.0%} of the predictions."
     if gain is not None and not (classes and abs(gain) < 0.005):
-        size = f"{abs(100 * gain):.1f} points" if classes else figure(abs(gain))
+        size = (
+            f"accuracy is {abs(100 * gain):.1f} points"
+            if classes
+            else f"error is {figure(abs(gain))}"
+        )
         better = "better" if gain >= 0 else "worse"
-        then = "its network was when adapting began"
-        return [f"By the labels, the model is {size} {better} than {then}.{changed}"]
+        return [f"By the labels, the {size} {better} than when adapting began.{changed}"]
     if gain is not None:
         return [f"By the labels, adapting made little difference.{changed}"]
     if estimate is None:
@@ -135,6 +148,13 @@ def adapting(
         ("It is not clear that adapting helped." if unclear else "Adapting probably helped.")
         + changed
     ]
+
+
+def labels_taught(count: int, name: str, now: float, before: float) -> str:
+    return (
+        f"The model goes by the source and your {count:,} labels, which set how common each class "
+        f"is. It expects '{name}' in {now:.0%} of the target, against {before:.0%} of the source."
+    )
 
 
 def shift(found: Diagnosis, then: str, classes: bool) -> list[str]:
@@ -162,18 +182,20 @@ def change(found: Mapping[str, Any]) -> list[str]:
             "to 'ckb test --against'."
         )
         return [*lines, settle] if found["changed"] else lines
+    accuracy = found["score"] == "accuracy"
     size, low, high = (
-        f"{found[name]:+.1%}" if found["score"] == "accuracy" else figure(found[name], "+")
+        f"{100 * found[name]:+.1f}" if accuracy else figure(found[name], "+")
         for name in ("difference", "low", "high")
     )
-    winner = "This model" if (found["low"] > 0) == (found["score"] == "accuracy") else "The other"
+    winner = "This model" if (found["low"] > 0) == accuracy else "The other"
     clear = found["low"] > 0 or found["high"] < 0
-    score = "accuracy" if found["score"] == "accuracy" else "mean absolute error"
+    basis, score = "labels", f"mean absolute error differs by {size}"
+    if accuracy:
+        basis, score = "labels among those", f"accuracy over all rows differs by {size} points"
     return [
         *lines,
-        f"By {found['labelled']:,} labels, this model's {score} less the other's is {size}, with a "
-        f"95% interval from {low} to {high}. "
-        + (f"{winner} is better." if clear else "That does not settle which is better."),
+        f"By {found['labelled']:,} {basis}, this model's {score}, with a 95% interval from {low} "
+        f"to {high}. " + (f"{winner} is better." if clear else "That does not settle it."),
     ]
 
 

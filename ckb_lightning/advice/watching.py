@@ -13,6 +13,7 @@ from ckb_lightning.advice.cards import card
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.loaders import Split
 from ckb_lightning.errors import InputError, Issue, listing, suggestion, warn
+from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.outputs import outputs
 from ckb_lightning.modules.tasks import decided
@@ -132,8 +133,10 @@ def _described(
         "unusual": [x["item"] for _, x in batch.unusual],
         "issues": list(map(asdict, issues)),
         "verdict": messages.measured(scores, outcomes.labelled, model.rare_class)
-        + messages.estimated(found, model.rare_class),
-        "next_step": messages.batch_step(found),
+        + messages.estimated(found, model.rare_class, bool(scores)),
+        "next_step": messages.batch_step(
+            found, outcomes.labelled >= FEWEST_ROWS, bool(batch.unusual)
+        ),
         "cards": [x for _, x in batch.unusual],
     }
 

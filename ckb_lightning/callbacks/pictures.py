@@ -119,11 +119,9 @@ def confusion(findings: Findings) -> Figure:
 
 def predicted_values(findings: Findings) -> Figure:
     """Of a regression's first output."""
-    name, predicted, truth = (
-        findings.schema.outputs[0],
-        findings.predictions,
-        findings.target_labels,
-    )
+    name = findings.schema.outputs[0]
+    predicted = findings.predictions
+    truth = findings.target_labels
     figure = Figure(figsize=(5.5 if truth is None else 10, 4.2), layout="constrained")
     axes = figure.subplots(1, 1 if truth is None else 2, squeeze=False)[0]
     samples = [findings.source_labels[:, 0], predicted[np.isfinite(predicted[:, 0]), 0]]

@@ -73,7 +73,10 @@ def summarise(
     rows = summary.get("rows", {})
     adapted = summary.get("adaptation") != 0 or model.task == "regression"
     step = messages.step(found, rows.get("scored", 0), rows.get("labelled", 0), adapted)
-    return summary | {"next_step": messages.STEPS[step][0], "commands": _commands(step, folder)}
+    if step in ("label", "sample") and rows.get("scored", 0) >= 100:
+        summary["verdict"].append(messages.UNUSED_LABELS)
+    commands = _commands(step, folder, rows.get("target", 0) - rows.get("labelled", 0))
+    return summary | {"next_step": messages.STEPS[step][0], "commands": commands}
 
 
 def _add_data(
@@ -132,7 +135,8 @@ def _verdict(
     classes, outcomes = model.task == "classification", findings.outcomes
     scores = {name[5:]: x for name, x in findings.scores.items() if name.startswith("test/")}
     lines = messages.measured(scores, outcomes.labelled, model.rare_class)
-    lines += messages.estimated(found, model.rare_class) or [messages.no_estimate(_why_not(model))]
+    estimated = messages.estimated(found, model.rare_class, bool(lines))
+    lines += estimated or [messages.no_estimate(_why_not(model))]
     if "unknown" in summary:
         rows = len(findings.predictions)
         lines.append(
@@ -140,7 +144,16 @@ def _verdict(
                 str(findings.schema.unknown), round(summary["unknown"] * rows), rows
             )
         )
-    if model.adapts and found.shift != "none":
+    given = summary.get("rows", {}).get("labelled")
+    if classes and given and summary.get("adaptation") == 0 and sum(findings.schema.counts):
+        now, before = (
+            x / x.sum() for x in (outcomes.expected.classes, np.array(findings.schema.counts))
+        )
+        most = int(np.argmax(now - before))
+        lines.append(
+            messages.labels_taught(given, findings.schema.outputs[most], now[most], before[most])
+        )
+    elif model.adapts and found.shift != "none":
         lines += messages.adapting(
             found.estimate, summary.get("adaptation", 1), scores.get("gain"), classes
         )
@@ -169,7 +182,7 @@ def _why_not(model: AdaptationModule) -> str:
     return "only method/recommended always gives one"
 
 
-def _commands(step: str, folder: Path) -> dict[str, str]:
+def _commands(step: str, folder: Path, unlabelled: int) -> dict[str, str]:
     """For a run of ``ckb fit``. The name of a file of labels follows ``fit`` and ``test``."""
     if not (folder / "config.yaml").is_file():
         return {}
@@ -178,7 +191,9 @@ def _commands(step: str, folder: Path) -> dict[str, str]:
         "fit": f"ckb fit --config {config} --data.target_labels",
         "test": f"ckb test --ckpt_path {checkpoint} --data.target_labels",
     }
-    if flags := messages.STEPS[step][1]:
+    _, count, random = messages.STEPS[step]
+    if count := min(count, unlabelled):
+        flags = f"--count {count}" + " --random true" * random
         output = shlex.quote(str(folder / "labels.csv"))
         found["suggest"] = f"ckb suggest --ckpt_path {checkpoint} {flags} --output {output}"
         found["then"] = f"{found['test' if step == 'check' else 'fit']} {output}"

@@ -50,7 +50,8 @@ def run_command(command: str, args: list[str]) -> Run | None:
             name = run.model.schema.outputs[run.model.positive]  # type: ignore[union-attr,index]
             print(f"'{name}' is predicted from a probability of {threshold:.6g}")
     elif command == "suggest":
-        then = "test --against" if options["against"] else "test" if options["random"] else "fit"
+        then = "'ckb test', or else to 'ckb fit'," if options["random"] else "'ckb fit'"
+        then = "'ckb test --against'" if options["against"] else then
         print(console.suggest_text(len(result), options["output"], then, run.model.schema))
     elif command == "test":
         wanted = options["wanted_accuracy"]

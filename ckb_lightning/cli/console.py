@@ -71,7 +71,8 @@ def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path])
     if "accuracy" in (estimate := summary.get("estimate") or {}):
         text = "{accuracy:.0%}, probably {low:.0%} to {high:.0%}".format(**estimate)
         lines.append(("estimated target accuracy", text))
-    if (before := summary["scores"].get("before/accuracy")) is not None:
+    before = summary["scores"].get("before/accuracy")
+    if before is not None and summary.get("adaptation") != 0:
         lines.append(("accuracy before adapting", f"{before:.1%}"))
     lines += _score_lines(summary["scores"], rows["scored"], rows["target"], rows["held_out"])
     if "positive_class" in summary:
@@ -101,10 +102,8 @@ def summary_text(summary: dict[str, Any], folder: Path, checkpoints: list[Path])
 
 def monitor_text(found: Mapping[str, Any], folder: Path) -> str:
     """A line for each of the last batches, and the one that most needs attention in full."""
-    batches, lines = (
-        found["batches"],
-        [f"{'batch':<20}{'rows':>10}  drift  estimate  by labels  moved"],
-    )
+    batches = found["batches"]
+    lines = [f"{'batch':<20}{'rows':>10}  drift  estimate  by labels  moved"]
     for batch in batches[-40:]:
         scores = [
             f"{x['accuracy']:.1%}" if "accuracy" in x else figure(x["mae"]) if x else ""
@@ -149,13 +148,13 @@ def test_text(scores: Mapping[str, float], wanted: float, needed: int, model: An
     return "\n".join([*(f"  {label:<29}{value}" for label, value in lines), *advice])
 
 
-def suggest_text(count: int, path: Path, command: str, schema: Any) -> str:
+def suggest_text(count: int, path: Path, commands: str, schema: Any) -> str:
     classes = f" with one of {listing(schema.outputs, 12)}, or a new class" * (
         schema.task == "classification"
     )
     return (
         f"Wrote {count:,} rows to {path}. Fill in its column 'label'{classes}, and pass it to "
-        f"'ckb {command}' as --data.target_labels."
+        f"{commands} as --data.target_labels."
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ckb_lightning import migrate
 from ckb_lightning.data.cache import digest, file_digest
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers.domain import Domain
@@ -38,7 +39,7 @@ def check_unchanged(then: Mapping[str, list[str]], now: Mapping[str, list[str]])
     """Each maps a role to a path and a digest. Data may move, but not change."""
     for role in then.keys() & now.keys():
         (old_path, old), (path, new) = then[role], now[role]
-        if new.startswith(old):
+        if migrate.same_digest(old, new):
             continue
         if path and path == old_path:
             raise InputError(

@@ -18,6 +18,7 @@ from ckb_lightning.distributed import rank_and_size
 from ckb_lightning.randomness import mix, seeded
 from ckb_lightning.readers.domain import Rows
 from ckb_lightning.robust import originals
+from ckb_lightning.tensors import is_labelled
 
 
 class Pixels:
@@ -253,10 +254,9 @@ class TrainLoader(_Batches):
     ) -> None:
         """Every second place gets one of three rows, or more, of a class that both domains have."""
         source = self.splits[0]
-        sides = (
-            source.labels.numpy()[source.indices],
-            guide.classes.where(guide.weights > 0, -1).numpy(),
-        )  # type: ignore[union-attr]
+        assert source.labels is not None
+        guessed = guide.classes.where(guide.weights > 0, -1)
+        sides = source.labels.numpy()[source.indices], guessed.numpy()
         room = len(places[0][1::2])
         chosen = random.permutation(np.intersect1d(*sides))[: max(room // 3, 2)]
         for labels, positions in zip(sides, places, strict=True):
@@ -343,10 +343,6 @@ class EvalLoader(_Batches):
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.fetch(range(len(self)))
-
-
-def is_labelled(labels: Tensor) -> np.ndarray:
-    return (labels.isfinite().all(1) if labels.is_floating_point() else labels >= 0).numpy()
 
 
 def by_domain(name: str, inputs: Tensor, labels: Tensor | None) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from ckb_lightning.readers.overview import overview, shared_share
 from ckb_lightning.readers.several import as_sources, read_sources
 from ckb_lightning.readers.wild import doubts, wild_rows
 from ckb_lightning.schema import Embedder, Schema, Task
+from ckb_lightning.tensors import is_labelled
 
 Role = Literal["source", "target", "test"]
 
@@ -290,11 +291,9 @@ class PairedDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """The models come first, so that they are built before any callback copies them."""
-        fitting, self._view, self.labels_in_training = (
-            stage in (None, "fit"),
-            _View(self._view.schema),
-            {},
-        )
+        fitting = stage in (None, "fit")
+        self._view = _View(self._view.schema)
+        self.labels_in_training = {}
         if self.trainer is not None and self.trainer.state.status == "running":
             self.hparams["seed"] = from_first(self.hparams["seed"])
             for model in list(self.trainer.lightning_module.modules()):
@@ -375,22 +374,19 @@ class PairedDataModule(LightningDataModule):
         if set(answers.rows) <= set(trained := self.trained_rows()):
             return self.split("test")  # Its own labels, if it has some.
         if random := {row for row, how in answers.chosen.items() if how == "random"} - set(trained):
-            trained += [
-                row for row, how in answers.chosen.items() if row not in random
-            ]  # Others would bias them.
+            trained += answers.chosen.keys() - random  # The others would bias them.
         return replace(self.split("test"), labels=without(answers.labels, trained))
 
     def val_dataloader(self) -> EvalLoader:
         splits = {"source": self.split("val")} if self.source is not None else {}
         if self.target is not None or not splits:
-            splits["target"] = self._without_outliers(self.split("target"), "target").sample(
-                _MOST_VALIDATED
-            )
+            target = self._without_outliers(self.split("target"), "target")
+            splits["target"] = target.sample(_MOST_VALIDATED)
         return self._loader(splits, loaders.by_domain)
 
     def test_dataloader(self) -> EvalLoader:
         test = self.checked()
-        if test.labels is None or not loaders.is_labelled(test.labels).any():
+        if test.labels is None or not is_labelled(test.labels).any():
             raise InputError(
                 f"{self.domain('test').name} has no labels that the model knows and was not "
                 "trained on, so it cannot be scored. Give a labelled --data.target, or label the "

@@ -87,11 +87,9 @@ def heed(stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None =
     kept = ~answers[:, stack.lacking].any(1) if classes else answers.isfinite().all(1)
     if not kept.any():
         return
-    rows, answers, consensus = (
-        rows[kept],
-        answers[kept],
-        None if consensus is None else consensus[kept],
-    )
+    rows = rows[kept]
+    answers = answers[kept]
+    consensus = None if consensus is None else consensus[kept]
     stack.offset = stack.offset + offset(stack(rows), answers, classes)
     if consensus is None:
         return

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.errors import Issue
-from ckb_lightning.labelling.voting import Labelling
 
 #: The logit of the accuracy, as a line in the logit of the margin. ``benchmarks/trust.py`` fits it.
 SLOPE, INTERCEPT = 1.4, 0.82
@@ -73,7 +72,7 @@ class Diagnosis:
         estimate: Of the accuracy. It is None with no target, in regression, and with unknown
             classes.
         issues: It is empty if nothing was noticed.
-        shift: ``"none"``, ``"class_shares"`` or ``"inputs"``. An estimator does not look.
+        shift: ``"none"``, ``"class_shares"`` or ``"inputs"``. It is None with too few rows.
         columns: How far each column that moved did so, with those that matter most first.
         expected: Other scores to expect, by name.
     """
@@ -88,12 +87,6 @@ class Diagnosis:
         """The accuracy with its interval, and the ``expected`` scores, as plain data."""
         ends = ("accuracy", "low", "high") if self.estimate else ()
         return {name: getattr(self.estimate, name) for name in ends} | self.expected or None
-
-
-def diagnose(found: Labelling | None, estimate: Estimate | None) -> Diagnosis:
-    usage = enumerate(found.usage if found else [])
-    unused = unused_sources({f"Source {n} (counting from 0)": weight for n, weight in usage})
-    return Diagnosis(estimate, (doubts(estimate) if estimate else []) + unused)
 
 
 def doubts(estimate: Estimate) -> list[Issue]:

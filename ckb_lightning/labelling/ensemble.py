@@ -88,10 +88,8 @@ def label(
             novel, shares = others
             return novel.with_unknown(novel.classes.index_put((~novel.rows,), part), shares)
 
-        found.labels, found.votes = (
-            widen(found.labels),
-            {n: widen(v) for n, v in found.votes.items()},
-        )
+        found.labels = widen(found.labels)
+        found.votes = {n: widen(v) for n, v in found.votes.items()}
         if answers is not None and answers.isfinite().any():
             answers = answers.cpu().float().reshape(found.labels.shape)
             found.labels, found.weights, found.foretold = correct(

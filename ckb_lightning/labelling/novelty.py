@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ckb_lightning.errors import InputError
 from ckb_lightning.labelling.clusters import discriminant, moments
 from ckb_lightning.labelling.problem import Graph, Problem
 
@@ -39,6 +40,11 @@ class Novelty(NamedTuple):
         """Adds the classes that share ``unknown``, (k,). They win above the threshold."""
         odds = (1 + self.margins.abs().clamp_max(10) / _SOFTNESS) ** (2 * self.margins.sign())
         return normalize(labels + torch.outer(labels.amax(1) * odds, unknown), p=1)
+
+
+def check_rate(rate: float) -> None:
+    if not 0 < rate < 1:
+        raise InputError(f"false_unknown_rate is {rate}. Give a share, such as 0.1.")
 
 
 def novelty(problem: Problem, rate: float) -> Novelty:

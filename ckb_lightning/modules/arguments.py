@@ -10,6 +10,7 @@ import torch
 
 from ckb_lightning.descriptions import describe, rebuild
 from ckb_lightning.errors import InputError, listing
+from ckb_lightning.labelling.novelty import check_rate
 from ckb_lightning.losses import LossTerm
 from ckb_lightning.modules.objective import Objective
 from ckb_lightning.modules.tasks import Classes, Values
@@ -47,8 +48,7 @@ def checked(
             raise InputError(f"{name} must be 0 or more, got {value}.")
     if not 0 <= settings["unfreeze"] < 1:
         raise InputError(f"unfreeze must be from 0 to below 1, got {settings['unfreeze']}.")
-    if not 0 < (rate := settings["false_unknown_rate"]) < 1:
-        raise InputError(f"false_unknown_rate is {rate}. Give a share, such as 0.1.")
+    check_rate(settings["false_unknown_rate"])
     if min(settings["bottleneck"], default=settings["in_features"] or 0) < 1:
         raise InputError(f"bottleneck must list widths above 0, got {settings['bottleneck']}.")
     if not isinstance(losses, Mapping) or not all(isinstance(x, LossTerm) for x in losses.values()):

@@ -41,7 +41,6 @@ from ckb_lightning.networks.backbones import check_takes
 from ckb_lightning.networks.embedding import FrozenBackbone, resolved_precision
 from ckb_lightning.networks.heads import grown, of_kind
 from ckb_lightning.networks.network import evaluating
-from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.labels import class_named
 from ckb_lightning.schema import Schema, Task
@@ -152,9 +151,7 @@ class AdaptationModule(LightningModule):
         """
         given = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()
-        saved = vars(self).pop(
-            "_loading", None
-        )  # A checkpoint's description, so nothing downloads.
+        saved = vars(self).pop("_loading", None)  # A checkpoint's description: nothing downloads.
         self._task = TASKS[self.task]
         settings = arguments.checked(given, self._task, AdaptationModule, saved)
         self._objects = {name: settings[name] for name in arguments.OBJECTS}
@@ -229,19 +226,14 @@ class AdaptationModule(LightningModule):
         if target is None or (source is not None and not self.adapts):
             # Of the target, only the labelled rows enter the network.
             return self._source_output(batches.with_labelled_rows(source, target)), None
-        if (
-            source is not None
-            and self.network.shares_a_pass(source.inputs, target.inputs)
-            and not self.overrides_forward
-        ):
-            first, second = self.network.embed_together(
-                *(self._augmented(x.inputs) for x in (source, target))
-            )
-            return _gathered(self._source_output(source._replace(inputs=first))), _gathered(
-                self._target_output(target, second)
-            )
+        embedded = None
+        together = source and self.network.shares_a_pass(source.inputs, target.inputs)
+        if source and together and not self.overrides_forward:
+            both = self._augmented(source.inputs), self._augmented(target.inputs)
+            first, embedded = self.network.embed_together(*both)
+            source = source._replace(inputs=first)
         known = None if source is None else _gathered(self._source_output(source))
-        return known, _gathered(self._target_output(target))
+        return known, _gathered(self._target_output(target, embedded))
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor | None:
         if isinstance(batch, Mapping) and batch.get("source", ()) is None:
@@ -258,12 +250,13 @@ class AdaptationModule(LightningModule):
 
     def configure_optimizers(self) -> Any:
         """One optimiser. Every parameter outside the backbone has the head's rate."""
-        groups = self.network.backbone.parameters(), self._head_parameters()
-        settings = {**self.hparams, "backbone": self._objects["backbone"]}
-        fine_tunes = self.objective.context.fine_tunes
-        normed = any(map(has_statistics, self.network.backbone.modules()))
         return build_optimizer(
-            *groups, settings, self.run_length, self._fit_trainer(), fine_tunes, normed
+            self.network.backbone,
+            self._head_parameters(),
+            {**self.hparams, "backbone": self._objects["backbone"]},
+            self.run_length,
+            self._fit_trainer(),
+            self.objective.context.fine_tunes,
         )
 
     def configure_callbacks(self) -> list[Callback]:
@@ -307,10 +300,8 @@ class AdaptationModule(LightningModule):
         if source is not None:
             scores, rows = source.scores, None
             if self.teacher is not None:
-                scores, rows = (
-                    self._on_source_scale(scores),
-                    self.teacher.row_weights(source.origins),
-                )
+                scores = self._on_source_scale(scores)
+                rows = self.teacher.row_weights(source.origins)
             classes = self.objective.context.class_weights
             terms["supervised"] = self._task.supervised_loss(scores, source.labels, classes, rows)
         if target is not None and target.answers is not None:
@@ -325,7 +316,7 @@ class AdaptationModule(LightningModule):
         features, scores = (x.to(source.labels.dtype) for x in found[1:])
         return DomainOutput(features, scores, source.labels, origins=source.origins)
 
-    def _target_output(self, target: Part, embedded: Any = None) -> DomainOutput:
+    def _target_output(self, target: Part, embedded: Any) -> DomainOutput:
         found = self._pass(Part(embedded or self._augmented(target.inputs)), False)
         features, scores = map(upcast, found[1:])
         context, teacher = self.objective.context, self.teacher
@@ -525,12 +516,9 @@ class AdaptationModule(LightningModule):
     @property
     def positive(self) -> int | None:
         """The index of the class to find, if there is one."""
-        if self.schema is None or self.task != "classification":
-            return None
-        if self.positive_class is not None:
-            return self.schema.outputs.index(self.positive_class)
-        counts = self.schema.counts or [0, 0]
-        return int(counts[0] >= 0.4 * sum(counts)) if len(self.schema.outputs) == 2 else None
+        if self.schema is None or self.positive_class is None:
+            return self.schema and self.schema.positive  # type: ignore[return-value]
+        return self.schema.outputs.index(self.positive_class)
 
     @property
     def rare_class(self) -> str | None:
@@ -654,11 +642,9 @@ class AdaptationModule(LightningModule):
         self.network.adopt(schema, sample)
         if self._given_classes and (sample is not None or schema.kind != "tensors"):
             self.network.try_out(schema, sample)
-        self.schema, context, weights = (
-            schema,
-            self.objective.context,
-            self.hparams["class_weights"],
-        )
+        self.schema = schema
+        context = self.objective.context
+        weights = self.hparams["class_weights"]
         context.class_weights = (
             None if weights is None else self._task.class_weights(weights, schema)
         )
@@ -729,9 +715,8 @@ class AdaptationModule(LightningModule):
         )
         learns = any(parameter.requires_grad for parameter in backbone.parameters())
         pretrained = isinstance(objects["backbone"], str) and self.hparams["pretrained"]
-        normed = any(map(has_statistics, backbone.modules()))
         self_trains = Objective.pseudo_label_term(objects["losses"]) is not None
-        gently = (self_trains and normed) or self.hparams["unfreeze"] > 0
+        gently = (self_trains and backbone.is_normed) or self.hparams["unfreeze"] > 0
         context = Context(
             head.in_features,
             head.out_features,
@@ -782,9 +767,8 @@ class AdaptationModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._restore(checkpoints.up_to_date(checkpoint)["ckb"])
         migrate.optimizer(checkpoint, len(self._head_parameters()))
-        if isinstance(
-            data := getattr(self._running_trainer(), "datamodule", None), PairedDataModule
-        ):
+        data = getattr(self._running_trainer(), "datamodule", None)
+        if isinstance(data, PairedDataModule):
             self.use_data(data, self._fit_trainer() is not None)
 
     @classmethod
@@ -846,9 +830,7 @@ class AdaptationModule(LightningModule):
         self.positive_class, self.threshold = saved.get("decision", (None, None))
         self.learnt_outputs, self.network.temperature = saved["outputs"], saved["temperature"]
         self.teacher = saved["teacher"] and Teacher.from_state(saved["teacher"])
-        self.reference = (
-            Reference.from_state(saved["reference"]) if saved.get("reference") else None
-        )
+        self.reference = saved.get("reference") and Reference.from_state(saved["reference"])
         facts = self.network.backbone.description
         if "precision" in facts:  # The cache must match the weights.
             facts["precision"] = saved["backbone"].get("precision")

@@ -7,6 +7,8 @@ import torch
 from lightning import Trainer
 from torch import nn
 
+from ckb_lightning.networks import Backbone
+
 # Base rate, the backbone's and the head's multiples of it, weight decay, schedule.
 _PAPER = {"adam": (2e-4, 0.1, 1.5, 1e-2, "constant"), "sgd": (1e-3, 1.0, 10.0, 1e-3, "inverse")}
 _SETTINGS = ("lr", "backbone_lr_scale", "head_lr_scale", "weight_decay", "schedule")
@@ -15,23 +17,22 @@ _RISE = 0.05
 
 
 def build_optimizer(
-    backbone: Iterable[nn.Parameter],
+    backbone: Backbone,
     head: Iterable[nn.Parameter],
     settings: Mapping[str, Any],
     steps: Callable[[], int],
     trainer: Trainer | None,
-    fine_tunes: bool = False,
-    normed: bool = True,
+    fine_tunes: bool,
 ) -> dict[str, Any]:
     """What ``configure_optimizers`` returns. ``steps`` gives the length of the run.
 
-    A run that ``fine_tunes`` has rates of its own, by whether the backbone is batch-``normed``.
+    A run that ``fine_tunes`` has rates of its own, by whether the backbone has batch norm.
     """
-    backbone = list(backbone)
+    weights, normed = list(backbone.parameters()), backbone.is_normed
     paper: dict[str, Any] = dict(zip(_SETTINGS, _PAPER[settings["optimizer"]], strict=True))
     if fine_tunes and settings["optimizer"] == "adam":
         # Behind batch norm only a step's size against the weights' matters, and that varies widely.
-        sizes = torch.stack([p.detach().square().mean().sqrt() for p in backbone if p.ndim > 1])
+        sizes = torch.stack([p.detach().square().mean().sqrt() for p in weights if p.ndim > 1])
         scale, decay = (min(4 * float(sizes.median()), 1), 1e-4) if normed else (0.01, 0)
         paper |= {"lr": 1e-3, "backbone_lr_scale": scale, "head_lr_scale": 1, "weight_decay": decay}
     chosen = paper | {name: settings[name] for name in _SETTINGS if settings[name] is not None}
@@ -40,7 +41,7 @@ def build_optimizer(
         chosen["backbone_lr_scale"] = chosen["head_lr_scale"]
     groups: list[dict[str, Any]] = [
         {"params": trained, "lr": chosen["lr"] * chosen[f"{name}_lr_scale"], "name": name}
-        for name, parameters in (("backbone", backbone), ("head", head))
+        for name, parameters in (("backbone", weights), ("head", head))
         if (trained := [parameter for parameter in parameters if parameter.requires_grad])
     ]
     every = (parameter for group in groups for parameter in group["params"])

@@ -28,28 +28,22 @@ class Relabelling(Callback):
             self.on_train_batch_end(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        objective, steps, loader = (
-            self.model.objective,
-            self.model.run_length(),
-            trainer.train_dataloader,
-        )
-        term, step = objective.labeller, trainer.global_step
+        objective, loader = self.model.objective, trainer.train_dataloader
+        term, step, steps = objective.labeller, trainer.global_step, self.model.run_length()
         if term is None or not isinstance(loader, TrainLoader) or step in (self._done, steps):
             return
         passed = step - objective.start(term, steps)
         if passed < 0 or passed % max(round(term.period * steps), 1):
             return
-        source, target = loader.splits[0].sample(_MOST_SOURCE), loader.splits[1]
+        source, target = loader.splits[0].sample(_MOST_SOURCE), loader.splits[-1]
         known, found = (outputs(self.model, x, x is source)[1:] for x in (source, target))
         labels = one_hot(source.labels[source.indices], known[1].shape[1]).float()  # type: ignore[index]
         with torch.autocast("cpu", enabled=False):
             weights, classes = term.assign(
                 DomainOutput(*known, labels), DomainOutput(*found, found[1].softmax(1))
             ).max(1)
-        self._labels, self._done = (
-            from_first({"classes": classes, "weights": weights.nan_to_num()}),
-            step,
-        )
+        self._labels = from_first({"classes": classes, "weights": weights.nan_to_num()})
+        self._done = step
         self._guide(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:

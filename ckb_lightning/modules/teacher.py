@@ -81,7 +81,7 @@ class Teacher:
         if not estimator.learner_weights_:
             return replace(teacher, stack=stack)
         teacher.network = estimator.as_network(outputs)
-        teacher.estimate = estimator.diagnosis_.estimate
+        teacher.estimate = estimator._estimate
         teacher.deviation = [] if estimator.deviation_ is None else estimator.deviation_.tolist()
         if estimator.source_weights_:
             present = np.unique(ids)  # type: ignore[arg-type]

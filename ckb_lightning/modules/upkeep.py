@@ -94,11 +94,9 @@ class Upkeep(Callback):
             )
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        steps, scale, scaler = (
-            trainer.global_step - self._start[0],
-            self._start[1],
-            _scaler(trainer),
-        )
+        steps = trainer.global_step - self._start[0]
+        scale = self._start[1]
+        scaler = _scaler(trainer)
         if (
             steps
             and scaler

@@ -21,9 +21,7 @@ _FULL_DRIFT = 0.3
 def diagnose_fit(outcomes: Outcomes, reference: Reference, schema: Schema) -> Diagnosis:
     """Of the fit's own target, against its source."""
     drift, estimate = since_source(reference), _estimate(outcomes, reference, 0.0)
-    issues = doubts(estimate) if estimate else []
-    if not issues:
-        issues += _collapse(outcomes, schema)
+    issues = (estimate and doubts(estimate)) or _collapse(outcomes, schema)
     return _diagnosis(outcomes, reference, estimate, drift, issues)
 
 
@@ -86,9 +84,8 @@ def _diagnosis(
                 f"{estimate.accuracy:.0%}. Go by the labels, and do not rely on the confidence."
             )
             issues = [Issue("estimate_missed", message), *issues]
-    if outcomes.labelled >= FEWEST_ROWS and measured.get("mae", 0) > 2 * expected.get(
-        "mae", np.inf
-    ):
+    erred = measured.get("mae", 0) > 2 * expected.get("mae", np.inf)
+    if erred and outcomes.labelled >= FEWEST_ROWS:
         message = (
             f"The labels show an error {measured['mae'] / expected['mae']:.1f} times the estimate. "
             "Go by the labels, and do not rely on the intervals."

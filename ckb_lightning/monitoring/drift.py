@@ -76,7 +76,7 @@ def compare(
             found["swapped_columns"][n] = f"{name} looks as '{columns[swaps[n]].name}' did"
         elif moves[gap] > 0:
             found["new_gaps"][n] = f"{name} ({now[gap]:.0%} of rows, from {before[gap]:.0%})"
-        elif columns[n].categories and moves[gap - 1] > 0:
+        elif columns[n].categories > 2 and moves[gap - 1] > 0:  # With one, it names the domain.
             found["new_categories"][n] = f"{name} ({now[gap - 1]:.0%} of rows)"
         elif columns[n].edges[1:] and (factor := _rescaling(old, new, n)):
             words = f"{factor:.3g} times" if factor > 1 else f"1/{1 / factor:.3g} of"
@@ -110,7 +110,7 @@ def compare(
 _ADVICE = {
     "other_units": "These columns may be in other units than in {1}: {0}. Check their units.",
     "swapped_columns": "Columns may have swapped names: {0} in {1}. Check the header.",
-    "new_gaps": "These columns are blank more often than in {1}: {0}. Check the export.",
+    "new_gaps": "These columns are blank more often than in {1}: {0}. Check how the file was made.",
     "new_categories": "These columns have categories that the model never learnt: {0}. If they are "
     "new spellings, change them back.",
 }
@@ -153,7 +153,8 @@ def _rescaling(old: Profile, new: Profile, place: int) -> float | None:
     """The ratio of the typical sizes, if it is beyond what the column's own spread makes likely."""
     (before, spread), (now, _) = (_mean_and_spread(x.moments[1, :, place]) for x in (old, new))
     beyond = np.clip(3 * spread, np.log(2), np.log(8))
-    return float(np.exp(now - before)) if abs(now - before) > beyond else None
+    varied = spread > 1e-4  # One value for each domain is a marker, such as a site's number.
+    return float(np.exp(now - before)) if varied and abs(now - before) > beyond else None
 
 
 def _swaps(
@@ -169,8 +170,6 @@ def _swaps(
         alike = np.flatnonzero(others & (gaps < slack * spread))
         if len(alike) == 1 and alike[0] != n:
             found[n] = int(alike[0])
-    while len(kept := {n: m for n, m in found.items() if m in found and n in found.values()}) < len(
-        found
-    ):
-        found = kept
+    for _ in range(len(found)):  # Only cycles are left.
+        found = {n: m for n, m in found.items() if m in found and n in found.values()}
     return found

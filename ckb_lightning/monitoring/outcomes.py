@@ -105,9 +105,7 @@ class Outcomes:
         self.confidence += float(chances.max(1).sum(dtype=float))
         self.expected.add(chances, chosen, chances, self.positive)
         if labels is not None and (known := labels >= 0).any():
-            truth = labels[known, None] == np.arange(
-                count + 1
-            )  # The last is a class that it lacks.
+            truth = labels[known, None] == np.arange(count + 1)  # The last is a class it lacks.
             self.measured.add(
                 chances[known], chosen[known], truth.astype(np.float32), self.positive
             )

@@ -13,6 +13,7 @@ from torch.nn.functional import interpolate
 from ckb_lightning.errors import InputError, first_line, suggestion
 from ckb_lightning.networks.heads import Headless, copied
 from ckb_lightning.networks.hugging_face import IMAGENET, saved_transformer, transformer
+from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.networks.signals import RandomKernels
 from ckb_lightning.schema import Schema
 
@@ -53,9 +54,7 @@ class Backbone(nn.Module):
             return self.module(inputs)
         if not isinstance(inputs, Tensor):
             return self._on_several(inputs).flatten(1)
-        if bands := self.description.get(
-            "bands"
-        ):  # It was trained on three, and so sees three at a time.
+        if bands := self.description.get("bands"):  # It sees three at a time, as it was trained.
             groups = inputs[:, [band % bands for band in range(bands + -bands % 3)]].split(3, 1)
             found = self._on_tensor(torch.cat(groups))
             return found.unflatten(0, (len(groups), -1)).transpose(0, 1).flatten(1)
@@ -84,6 +83,11 @@ class Backbone(nn.Module):
                 f"The backbone '{self.description['name']}' cannot take inputs of shape "
                 f"{tuple(inputs.shape[1:])} ({first_line(error)}). Try another --data.image_size."
             ) from error
+
+    @property
+    def is_normed(self) -> bool:
+        """Whether it has batch norm, or another layer with running statistics."""
+        return any(map(has_statistics, self.modules()))
 
     def freeze_early_blocks(self) -> None:
         """Of timm's vision transformer, all but the last third. Others stay as they are."""

@@ -23,13 +23,13 @@ class Outputs(NamedTuple):
     scores: Tensor
 
 
-class Embedded(NamedTuple):
+class Precomputed(NamedTuple):
     """Inputs that have been through the backbone already."""
 
     embeddings: Tensor
 
 
-class Affine(nn.Module):
+class Standardiser(nn.Module):
     """(x - mean) / std by column or channel, and its inverse. The identity until it is set.
 
     Columns with a knee are first ``robust.compressed``.
@@ -85,7 +85,7 @@ class Network(nn.Module):
         target_statistics: bool = False,
     ) -> None:
         super().__init__()
-        self.inputs, self.labels = Affine(), Affine()
+        self.inputs, self.labels = Standardiser(), Standardiser()
         frozen = frozen or "takes" in backbone.description  # Only image backbones are trained.
         self.backbone, self.frozen = backbone, frozen
         self.takes_embeddings, self.temperature = False, 1.0
@@ -164,7 +164,7 @@ class Network(nn.Module):
 
     def embed(self, inputs: Any) -> Tensor:
         """The backbone's output. A frozen backbone lets cached embeddings pass."""
-        if isinstance(inputs, Embedded):
+        if isinstance(inputs, Precomputed):
             return inputs.embeddings
         cached = self.takes_embeddings and isinstance(inputs, Tensor) and inputs.ndim == 2
         found = inputs if cached and inputs.is_floating_point() else self.backbone_output(inputs)
@@ -176,12 +176,11 @@ class Network(nn.Module):
         """Whether two batches of images may go through the backbone as one. Only a GPU gains."""
         alike = are_images(first) and are_images(second) and first.shape[1:] == second.shape[1:]
         known = alike and first.is_cuda and self.backbone.description["name"] != "custom"
-        return known and (self.frozen or not any(map(has_statistics, self.backbone.modules())))
+        return known and (self.frozen or not self.backbone.is_normed)
 
-    def embed_together(self, first: Tensor, second: Tensor) -> list[Embedded]:
-        return list(
-            map(Embedded, self.embed(torch.cat([first, second])).split([len(first), len(second)]))
-        )
+    def embed_together(self, first: Tensor, second: Tensor) -> list[Precomputed]:
+        both = self.embed(torch.cat([first, second]))
+        return list(map(Precomputed, both.split([len(first), len(second)])))
 
     def backbone_output(self, inputs: Any) -> Tensor:
         """This is what a cache holds. Any columns beside a text are not yet standardised."""

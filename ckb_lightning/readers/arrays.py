@@ -12,7 +12,7 @@ import torch
 from ckb_lightning.errors import InputError, listing, require
 from ckb_lightning.files import check_archive, check_expanded_size, load_tensors
 from ckb_lightning.readers import signals, sparse
-from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions, reading
+from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions, Rows, reading
 from ckb_lightning.readers.images import ByteImageRows
 from ckb_lightning.readers.labels import class_labels, value_labels
 
@@ -48,22 +48,22 @@ def load_arrays(path: Path, options: ReadOptions) -> dict[str, Any]:
 def from_arrays(path: Path, found: dict[str, Any], options: ReadOptions) -> Domain:
     """From ``features``, dense or sparse, and any ``labels`` and ``classes``."""
     features, labels = found["features"], found.get("labels")
-    is_sparse = not isinstance(features, np.ndarray)
+    rows: Rows
     if are_images(features) and not (options.tensors and features.ndim == 3):
-        domain = Domain(str(path), ByteImageRows(features, options.image_shape))
-        return _with_labels(domain, labels, found, options)
-    if is_sparse:
-        sparse.check_width(path, features.shape[1])
-    features = features.tocsr() if is_sparse else _matrix(path, features, options)
-    placed = options.label_columns and features.ndim == 2 and features.shape[1] != options.width
-    if labels is None and placed:
-        features, labels = _split_columns(path, features, options)
-    if not is_sparse:
-        _check_finite(path, features)
-    domain = Domain(
-        str(path), sparse.SparseRows(path, features) if is_sparse else ArrayRows(features)
-    )
-    return _with_labels(domain, labels, found, options)
+        rows = ByteImageRows(features, options.image_shape)
+    else:
+        dense = isinstance(features, np.ndarray)
+        features = _matrix(path, features, options) if dense else sparse.checked(path, features)
+        placed = options.label_columns and features.ndim == 2 and features.shape[1] != options.width
+        if labels is None and placed:
+            features, labels = _split_columns(path, features, options)
+        if dense:
+            _check_finite(path, features)
+        rows = ArrayRows(features) if dense else sparse.SparseRows(features)
+    domain = Domain(str(path), rows)
+    if labels is not None:
+        add_labels(domain, labels, found.get("classes"), options)
+    return domain
 
 
 def are_images(features: Any) -> bool:
@@ -71,14 +71,6 @@ def are_images(features: Any) -> bool:
     sides = sorted(features.shape[1:])[-2:]
     least = {3: 16, 4: 2}.get(features.ndim)
     return least is not None and str(features.dtype).endswith("uint8") and sides[0] >= least
-
-
-def _with_labels(
-    domain: Domain, labels: np.ndarray | None, found: dict[str, Any], options: ReadOptions
-) -> Domain:
-    if labels is not None:
-        add_labels(domain, labels, found.get("classes"), options)
-    return domain
 
 
 def add_labels(

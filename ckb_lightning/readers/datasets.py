@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.randomness import seeded
 from ckb_lightning.readers.domain import Domain, ReadOptions, Rows
-from ckb_lightning.readers.images import extent_of, to_pixels
+from ckb_lightning.readers.images import extent_of, known_extents, to_pixels
 from ckb_lightning.readers.labels import class_labels, value_labels
 
 
@@ -40,10 +40,7 @@ class DatasetRows(Rows):
     def extents(self) -> np.ndarray:
         if self.kind != "images" or extent_of(_split(self.dataset[0])[0]) is None:
             return super().extents()
-        found = (extent_of(_split(self.dataset[index])[0]) for index in range(len(self)))
-        return np.array(
-            [extent for extent in found if extent and np.isfinite(extent).all()]
-        ).reshape(-1, 2)
+        return known_extents(extent_of(_split(self.dataset[n])[0]) for n in range(len(self)))
 
     def _tensor(self, value: Any) -> Tensor:
         if isinstance(value, Image.Image):

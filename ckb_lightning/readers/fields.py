@@ -234,7 +234,7 @@ def _assemble(
     if gaps.any():
         counts = gaps.sum(0)
         if len(empty := np.flatnonzero(counts == len(values))) and len(values) > 20:
-            warn(f"The column '{scalar[empty[0]].name}' of {name} is empty. Check the export.")
+            warn(f"The column '{scalar[empty[0]].name}' of {name} is empty. Check how it was made.")
         where = listing(f"{f.name} ({n:,})" for f, n in zip(scalar, counts, strict=True) if n)
         options.notes.append(f"missing cells get the source's median: {where}")
         values = np.where(gaps, [field.fill for field in scalar], values)
@@ -270,8 +270,9 @@ def _one_hot(
     codes, keys = _categories(cells)
     known = {category: place for place, category in enumerate(field.categories)}
     places = np.array([known.get(key, known.get(key.lower(), -1)) for key in keys], dtype=int)
-    if options.fields and (places < 0).any() and len(field.categories) < MOST_CATEGORIES:
-        new = listing(f"'{key.lower()}'" if key else "a blank" for key in keys[places < 0])
+    # A column with one category taught nothing, and only names the domain.
+    if options.fields and (places < 0).any() and 1 < len(field.categories) < MOST_CATEGORIES:
+        new = listing(f"'{key}'" if key else "a blank" for key in keys[places < 0])
         warn(
             f"In {(places[codes] < 0).sum():,} row(s) of {name}, '{field.name}' has a category "
             f"that the source lacks: {new}. They count as none of the known ones."

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -99,6 +99,11 @@ def extent_of(image: Image.Image | np.ndarray) -> tuple[float, float] | None:
     return intensities.extent(intensities.grey_values(image)) if deep else None
 
 
+def known_extents(found: Iterable[Any]) -> np.ndarray:
+    """Of what ``extent_of`` gave, as (n, 2)."""
+    return np.reshape([x for x in found if isinstance(x, tuple) and np.isfinite(x).all()], (-1, 2))
+
+
 class ImageRows(Rows):
     """Image files. An unreadable one becomes a row of NaN, so that it costs no other row."""
 
@@ -122,8 +127,7 @@ class ImageRows(Rows):
         others = [
             i for i, path in enumerate(self.paths) if not path.lower().endswith((".jpg", ".jpeg"))
         ]
-        found = np.array([x for x in self._each(others, extent_of) if isinstance(x, tuple)])
-        return found[np.isfinite(found).all(1)] if len(found) else np.empty((0, 2))
+        return known_extents(self._each(others, extent_of))
 
     def bands(self) -> int:
         """How many the first readable image has. Grey counts as three, as it is made RGB."""
@@ -176,10 +180,8 @@ class ByteImageRows(Rows):
     kind = "images"
 
     def __init__(self, array: np.ndarray, shape: Sequence[int]) -> None:
-        self.array, self.shape = (
-            channels_first(array[:, None] if array.ndim == 3 else array),
-            list(shape),
-        )
+        self.array = channels_first(array[:, None] if array.ndim == 3 else array)
+        self.shape = list(shape)
         if self.array.shape[1] not in (1, 3, 4):
             raise InputError(
                 f"The images have the shape {array.shape}. Give (n, height, width, channels) or "

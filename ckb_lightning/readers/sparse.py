@@ -20,11 +20,8 @@ _LINE = re.compile(r"[-+.,\de]+(?: +qid:\d+)?(?:\s+\d+:[-+.\deE]+)+\s*(?:#.*)?")
 class SparseRows(Rows):
     kind, in_memory = "vectors", True
 
-    def __init__(self, name: object, matrix: Any) -> None:
-        check_width(name, matrix.shape[1])
+    def __init__(self, matrix: Any) -> None:
         self.matrix, self.shape = matrix.tocsr().astype(np.float32), [matrix.shape[1]]
-        if not np.isfinite(self.matrix.data).all():
-            raise InputError(f"{name} holds NaN, infinite or huge values. Replace them.")
 
     def __len__(self) -> int:
         return self.matrix.shape[0]
@@ -33,12 +30,16 @@ class SparseRows(Rows):
         return torch.from_numpy(self.matrix[indices].toarray())
 
 
-def check_width(name: object, columns: int) -> None:
-    if columns > MOST_COLUMNS:
+def checked(name: object, matrix: Any) -> Any:
+    """In the form that gives rows quickly."""
+    if (columns := matrix.shape[1]) > MOST_COLUMNS:
         raise InputError(
             f"{name} has {columns:,} columns, past the limit of {MOST_COLUMNS:,} for sparse data. "
             "Reduce both domains together first, as with scikit-learn's TruncatedSVD."
         )
+    if not np.isfinite((matrix := matrix.tocsr()).data.astype(np.float32)).all():
+        raise InputError(f"{name} holds NaN, infinite or huge values. Replace them.")
+    return matrix
 
 
 def is_libsvm(text: str) -> bool:

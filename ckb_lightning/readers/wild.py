@@ -37,6 +37,10 @@ def wild_rows(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]
         low, high = np.quantile(values, 0.05, 0, method="higher"), _upper(values)
         stand_in = np.array(spreads) if len(spreads) else np.ptp(values, axis=0)
         scale = np.maximum(np.where(high > low, high - low, stand_in), 1e-30)
+        for place in np.flatnonzero((values == centre).mean(0) > 0.5):  # As rain is mostly 0.
+            others = np.abs(values[:, place] - centre[place])
+            if len(others := others[others > 0]) >= 10:
+                scale[place] = max(scale[place], _upper(others))
         if is_source and len(constant := np.flatnonzero(scale == 1e-30)):
             scale[constant] = np.inf  # The sample missed the few rows in which it is used.
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckb_lightning import migrate
 from ckb_lightning.comparison import Comparison, compare
 from ckb_lightning.data.changes import content_digest
 from ckb_lightning.data.loaders import Split
@@ -25,6 +26,7 @@ from ckb_lightning.readers import pixel_ranges, read
 from ckb_lightning.readers.domain import Domain, ReadOptions
 from ckb_lightning.readers.labels import class_key, encode
 from ckb_lightning.schema import Task
+from ckb_lightning.tensors import is_labelled
 
 
 class Loaded(NamedTuple):
@@ -64,7 +66,7 @@ def compare_files(
     if labels is None and predicted:
         labels, basis = predicted, "predicted"
     if labels is not None:
-        known = [y.isfinite().all(1) if y.ndim == 2 else y >= 0 for y in labels]
+        known = [torch.from_numpy(is_labelled(y)) for y in labels]
         usable = [rows & labelled for rows, labelled in zip(usable, known, strict=True)]
     samples = [x[rows] for x, rows in zip(features + (labels or []), usable * 2, strict=False)]
     if min(map(len, samples)) < 2:
@@ -112,11 +114,8 @@ def _through_checkpoint(
         ready = prepare(domain, skip, frozen)
         embeddings, found, scores = outputs(model, Split(ready.rows, np.arange(len(domain))))
         tested.append(embeddings)
-        roles = [
-            n
-            for n, (_, x) in contents.items()
-            if content_digest(domain, n == "source").startswith(x)
-        ]
+        digests = {role: content_digest(domain, role == "source") for role in contents}
+        roles = [n for n, (_, x) in contents.items() if migrate.same_digest(x, digests[n])]
         unseen.append(torch.full((len(domain),), not roles or (fixed and roles == ["target"])))
         if "source" in roles:
             whole = Split(ready.rows, ready.order, encode(domain, schema, strict=True))

@@ -131,9 +131,7 @@ class Run:
                 self._training(self._fit_settings(saved.get("ckb_run", {}))) as trainer,
                 ExitStack() as stack,
             ):
-                if (
-                    resume and "://" in resume
-                ):  # Lightning would look in a cache, by the file's name.
+                if resume and "://" in resume:  # Lightning would look in a cache, by its name.
                     resume = f"{stack.enter_context(tempfile.TemporaryDirectory())}/last.ckpt"
                     torch.save(saved, resume)
                 if folders.is_first_process():
@@ -371,10 +369,8 @@ class Run:
         elif settings["logger"] in (None, True):
             settings["logger"] = CSVLogger(self.folder, name="", version="")
 
-        callbacks, every = (
-            settings["callbacks"],
-            config.save_every_n_steps or earlier.get("save_every_n_steps"),
-        )
+        callbacks = settings["callbacks"]
+        every = config.save_every_n_steps or earlier.get("save_every_n_steps")
         kinds = tuple(map(type, callbacks))
         if not any(issubclass(kind, ModelCheckpoint) for kind in kinds):
             callbacks += resuming.best_checkpoints(earlier, self.folder)
