@@ -92,6 +92,7 @@ def run_examples(page, monkeypatch):
 
 def run_command(args, checked):
     flags = (LONG if checked and args[0] == "fit" else SHORT) + TINY_IMAGES * ("labelled" in args)
+    flags = flags[2:] if "open_set" in args else flags  # Its rows take the whole run to learn.
     ckb(*args, *flags * (args[0] in ("fit", "benchmark")))
     if args[0] == "suggest" and not checked:  # As the reader would.
         truth, table = np.load("target.npz"), pd.read_csv(args[-1])

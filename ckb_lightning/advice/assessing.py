@@ -53,7 +53,7 @@ def assess(
     if estimate and model.adapts and not self_trained and estimate.suggests_negative_transfer:
         message = (
             f"Adapting may have done harm: it changed {estimate.changed:.0%} of the predictions, "
-            "and other methods find little support for the changes. Try method/recommended."
+            "and other methods find the changes to be for the worse. Try method/recommended."
         )
         issues.append(Issue("negative_transfer", message))
     found = diagnose_fit(outcomes, reference, data.schema)

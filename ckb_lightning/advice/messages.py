@@ -143,7 +143,7 @@ def adapting(
         return ["Only labels can show whether adapting helped."]
     if estimate.changed < 0.02:
         return [f"Adapting made little difference.{changed}"]
-    unclear = estimate.suggests_negative_transfer or estimate.disputed or estimate.guessing
+    unclear = estimate.gain < 0.15 * estimate.changed or estimate.disputed or estimate.guessing
     return [
         ("It is not clear that adapting helped." if unclear else "Adapting probably helped.")
         + changed

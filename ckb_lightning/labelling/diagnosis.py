@@ -60,8 +60,8 @@ class Estimate:
 
     @property
     def suggests_negative_transfer(self) -> bool:
-        """Whether many predictions changed, and the ensemble finds them hardly better or worse."""
-        return self.changed > 0.05 and self.gain < 0.15 * self.changed
+        """Whether many predictions changed, and the ensemble finds them worse than before."""
+        return self.changed > 0.05 and self.gain < 0
 
 
 @dataclass(frozen=True)
