@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ckb_lightning import CKBLoss, GaussianKernel, LinearKernel
 from ckb_lightning.functional import bures, conditional_kernel_bures, kernel_bures, label_mmd, mmd
-from ckb_lightning.functional._grams import bures_from_gram, low_rank_whitening
+from ckb_lightning.functional._grams import LowRank, bures_from_gram, label_whitening
 from ckb_lightning.losses import BuresLoss, KernelBuresLoss, MMDLoss
 from tests.reference import operator_form
 
@@ -88,12 +88,15 @@ def test_ckb_matches_the_operator_definition(seed, n, m, epsilon):
     assert float(found) == pytest.approx(expected["conditional_kernel_bures"], abs=1e-6)
 
 
+@pytest.mark.parametrize("soft", [False, True])
 @given(st.integers(0, 999), st.integers(1, 9), st.sampled_from([1e-4, 0.01, 1]), st.booleans())
-def test_the_low_rank_form_for_hard_labels_matches(seed, classes, epsilon, pooled):
+def test_the_low_rank_form_for_hard_labels_matches(soft, seed, classes, epsilon, pooled):
     (s, ys), (t, yt) = sample(seed, 100, 32, classes), sample(seed + 1, 97, 32, classes)
-    ys, yt = (torch.eye(classes).double()[y] for y in (ys.argmax(1), yt.argmax(1) // 2))
+    ys, hard = (torch.eye(classes).double()[y] for y in (ys.argmax(1), yt.argmax(1) // 2))
+    yt = yt if soft else hard
     kernel = GaussianKernel() if pooled else FIXED
-    assert low_rank_whitening([ys, yt], kernel, epsilon)
+    forms = [isinstance(x, LowRank) for x in label_whitening([ys, yt], kernel, epsilon)]
+    assert forms == [True, not soft or classes == 1]
     loss = CKBLoss(epsilon, label_kernel=kernel)
     found = value_and_gradient(loss, s, t, ys, yt)
     dense = value_and_gradient(loss, s, t, ys + 1, yt + 1)  # The same distances, but not one-hot.

@@ -37,15 +37,27 @@ def bures_from_gram(
 
 def whitening(
     n: int, m: int, like: Tensor, label_gram: Tensor | None, epsilon: float
-) -> Sequence[Tensor]:
+) -> "list[Whitening]":
     """W = L⁻¹ H / √n for each domain, where L Lᵀ = I + H K_Y H / (εn). No labels means L = I."""
     if label_gram is None:
         identities = (torch.eye(k, dtype=like.dtype, device=like.device) for k in (n, m))
-        return [eye.sub_(1 / len(eye)).div_(math.sqrt(len(eye))) for eye in identities]
+        return [Dense(eye.sub_(1 / len(eye)).div_(math.sqrt(len(eye)))) for eye in identities]
     if n == m:  # One batch of two, as small batches spend their time on calls.
         blocks = label_gram.contiguous().as_strided((2, n, n), (2 * n * n + n, 2 * n, 1))
-        return _whitening(blocks, epsilon).unbind()
-    return [_whitening(block, epsilon) for block in (label_gram[:n, :n], label_gram[n:, n:])]
+        return [Dense(matrix) for matrix in _whitening(blocks, epsilon).unbind()]
+    return [Dense(_whitening(block, epsilon)) for block in (label_gram[:n, :n], label_gram[n:, n:])]
+
+
+class Dense(NamedTuple):
+    """W as a matrix."""
+
+    matrix: Tensor
+
+    def times(self, other: Tensor, transposed: bool = False) -> Tensor:
+        return (self.matrix.T if transposed else self.matrix).mm(other)
+
+    def square(self) -> Tensor:
+        return self.matrix.T.mm(self.matrix)
 
 
 class LowRank(NamedTuple):
@@ -81,22 +93,32 @@ class LowRank(NamedTuple):
         return square
 
 
-def low_rank_whitening(labels: Sequence[Tensor], kernel: Kernel, epsilon: float) -> list[LowRank]:
-    """``whitening`` for hard labels of few classes. It is empty wherever that would not pay."""
-    if torch.compiler.is_compiling() or not labels[0].is_cpu:
-        return []
+Whitening = Dense | LowRank
+
+
+def label_whitening(labels: Sequence[Tensor], kernel: Kernel, epsilon: float) -> list[Whitening]:
+    """``whitening``, in the cheaper form for a domain with hard labels of few classes."""
+    source, target = labels
     plain = type(kernel) is GaussianKernel and kernel.positive_definite
-    if not plain or min(map(len, labels)) < max(4 * labels[0].shape[1], 96):
-        return []
-    both = torch.cat(list(labels))
-    if not torch.equal(both, one_hot(both.argmax(1), both.shape[1]).to(both)):
-        return []
+    large = min(map(len, labels)) >= max(4 * source.shape[1], 96)
+    pays = plain and large and source.is_cpu and not torch.compiler.is_compiling()
+    if not (pays and _is_one_hot(source)):
+        return whitening(len(source), len(target), source, kernel(source, target), epsilon)
     width = kernel.bandwidth  # type: ignore[attr-defined]
-    width = max(2 * (1 - float(both.mean(0).square().sum())), 1e-30) if width == "pooled" else width
-    return [LowRank.of(part, -math.expm1(-2 / width), epsilon) for part in labels]
+    if width == "pooled":
+        width = max(2 * float(torch.cat([source, target]).var(0, correction=0).sum()), 1e-30)
+    contrast = -math.expm1(-2 / width)
+    if _is_one_hot(target):
+        return [LowRank.of(part, contrast, epsilon) for part in labels]
+    gram = gaussian_parts(target - target[0], width)[0]
+    return [LowRank.of(source, contrast, epsilon), Dense(_whitening(gram, epsilon))]
 
 
-def weigh(matrix: Tensor, cross: Tensor, w_s: Any, w_t: Any, solver: Solver) -> None:
+def _is_one_hot(labels: Tensor) -> bool:
+    return torch.equal(labels, one_hot(labels.argmax(1), labels.shape[1]).to(labels))
+
+
+def weigh(matrix: Tensor, cross: Tensor, w_s: Whitening, w_t: Whitening, solver: Solver) -> None:
     """Multiply ``matrix`` in place by the symmetric A for which the distance is ⟨A, K⟩.
 
     With P the polar factor of W_t K_ts W_sᵀ, the distance is
@@ -104,16 +126,12 @@ def weigh(matrix: Tensor, cross: Tensor, w_s: Any, w_t: Any, solver: Solver) -> 
     also the gradient with respect to K, and nothing else needs autograd.
     """
     n = cross.shape[1]
-    if isinstance(w_s, LowRank):
-        polar = polar_factor(w_t.times(w_s.times(cross.T).T), solver)
-        between, squares = w_t.times(w_s.times(polar.T, True).T, True), (w_s.square(), w_t.square())
-    else:
-        polar = polar_factor(w_t.mm(cross).mm(w_s.T), solver)
-        between, squares = w_t.T.mm(polar).mm(w_s), (w_s.T.mm(w_s), w_t.T.mm(w_t))
+    polar = polar_factor(w_t.times(w_s.times(cross.T).T), solver)
+    between = w_t.times(w_s.times(polar.T, True).T, True)
     top, bottom = matrix[:n], matrix[n:]
     top[:, n:] = bottom[:, :n].mul_(between.neg_()).T
-    top[:, :n].mul_(squares[0])
-    bottom[:, n:].mul_(squares[1])
+    top[:, :n].mul_(w_s.square())
+    bottom[:, n:].mul_(w_t.square())
 
 
 def _whitening(label_gram: Tensor, epsilon: float) -> Tensor:
@@ -137,8 +155,8 @@ class GaussianBures(torch.autograd.Function):
         source: Tensor,
         target: Tensor,
         bandwidth: float | None,
-        w_s: Tensor | LowRank,
-        w_t: Tensor | LowRank,
+        w_s: Whitening,
+        w_t: Whitening,
         solver: Solver,
     ) -> Tensor:
         ctx.sizes = n, m = source.shape[0], target.shape[0]

@@ -14,9 +14,8 @@ from ckb_lightning.functional import _arguments as arguments
 from ckb_lightning.functional._grams import (
     GaussianBures,
     bures_from_gram,
-    low_rank_whitening,
+    label_whitening,
     mmd_from_gram,
-    whitening,
 )
 from ckb_lightning.functional._polar import Solver, polar_factor
 from ckb_lightning.kernels import GaussianKernel, Kernel
@@ -68,9 +67,7 @@ def conditional_kernel_bures(
         arguments.check_size(s, t)
         labels = arguments.labels(source_labels.detach(), target_labels.detach(), s, t)
         if type(feature_kernel) is GaussianKernel and feature_kernel.positive_definite:
-            factors = low_rank_whitening(labels, label_kernel, epsilon) or whitening(
-                len(s), len(t), s, label_kernel(*labels), epsilon
-            )
+            factors = label_whitening(labels, label_kernel, epsilon)
             fixed = None if feature_kernel.bandwidth == "pooled" else feature_kernel.bandwidth
             value = GaussianBures.apply(s, t, fixed, *factors, solver)
         else:
