@@ -25,7 +25,7 @@ from sklearn.utils.validation import (
 from torch import Tensor
 
 from ckb_lightning import given_labels
-from ckb_lightning.encoding import MOST_COLUMNS, Encoder, take
+from ckb_lightning.encoding import Encoder, take
 from ckb_lightning.errors import InputError, Issue, warn
 from ckb_lightning.labelling import Diagnosis, Estimate, Labelling, Learner, default_panel, label
 from ckb_lightning.labelling.blending import (
@@ -50,11 +50,9 @@ from ckb_lightning.labelling.stacking import MOST_CELLS, HeldOut, fit_stack
 from ckb_lightning.labelling.student import Student, distil
 from ckb_lightning.labelling.target_labels import one_hot_answers
 from ckb_lightning.labelling.voting import MANY_CLASSES
-from ckb_lightning.monitoring import summing
-from ckb_lightning.monitoring.columns import watched
-from ckb_lightning.monitoring.diagnosing import diagnose_batch, diagnose_fit
-from ckb_lightning.monitoring.outcomes import Outcomes
-from ckb_lightning.monitoring.reference import Profile, Reference
+from ckb_lightning.monitoring.reference import Reference
+from ckb_lightning.monitoring.summing import Claims
+from ckb_lightning.observing import Observer
 from ckb_lightning.tensors import is_labelled
 
 
@@ -261,20 +259,10 @@ class _AdaptiveEstimator(BaseEstimator):
             schema.added = [x for x, n in zip(schema.outputs, schema.counts, strict=True) if not n]
         else:
             schema = self.encoder_.schema(X, "regression", [""] * labels.shape[1])
-        most, samples = summing.sample_size(min(X.shape[1], MOST_COLUMNS)), {}
-        for role, inputs in (("target", X_target), ("source", X)):
-            rows = np.random.default_rng(0).permutation(inputs.shape[0])[:most]
-            samples[role] = self._sample(take(inputs, rows))
-        samples["source"] = samples["source"]._replace(labels=labels[rows])
-        importance = summing.permutation_importance(
-            schema, lambda count: [x.embeddings[:count] for x in samples.values()], self._forward
-        )
         share = self.stack_.share if self.stack_ else 0.0
-        claims = summing.Claims(self._estimate, bool(self._estimate), None, share, self.deviation_)
-        self._schema, self.reference_ = schema, summing.summed(schema, samples, importance, claims)
-        outcomes = Outcomes(schema.positive)
-        self._tally(outcomes, samples["target"].scores)
-        found = diagnose_fit(outcomes, self.reference_, schema)
+        claims = Claims(self._estimate, bool(self._estimate), None, share, self.deviation_)
+        self._schema, observer = schema, Observer(self.encoder_, self._forward, schema)
+        self.reference_, found = observer.of_fit(X, labels, X_target, claims)
         self.diagnosis_ = replace(found, issues=found.issues + self.diagnosis_.issues)
 
     def diagnose(self, X: Any) -> Diagnosis:
@@ -285,24 +273,8 @@ class _AdaptiveEstimator(BaseEstimator):
                 f"There is no target to compare with. Fit with {FEWEST_ROWS} rows or more as "
                 "X_target."
             )
-        X, outcomes, profiles = self._checked(X), Outcomes(self._schema.positive), []
-        for rows in gen_batches(X.shape[0], 8192):
-            domain, places, inputs, scores, _ = self._sample(take(X, rows))
-            values = watched(self._schema, domain, places, inputs.numpy(), scores.numpy())
-            profiles.append(Profile.of(reference.columns, values))
-            self._tally(outcomes, scores)
-        return diagnose_batch(outcomes, sum(profiles[1:], profiles[0]), reference)
-
-    def _sample(self, X: Any) -> summing.Sample:
-        inputs = self.encoder_.transform(X, torch.float64)
-        scores = torch.cat([self._forward(part) for part in inputs.split(2048)])
-        return summing.Sample(self.encoder_.domain(X), np.arange(len(inputs)), inputs, scores)
-
-    def _tally(self, outcomes: Outcomes, scores: Tensor) -> None:
-        if self._schema.task == "classification":
-            outcomes.add(scores.argmax(1).numpy(), scores.softmax(1).numpy(), None)
-        else:
-            outcomes.add(scores.numpy(), None, None)
+        observer = Observer(self.encoder_, self._forward, self._schema)
+        return observer.of_batch(self._checked(X), reference)
 
     def _target_sample(
         self, X_target: Any, answers: Tensor, most: int, random: np.random.RandomState
