@@ -14,8 +14,8 @@ MODULES = ("", ".callbacks", ".export", ".advice", ".labelling", ".comparison")
 MODULES += (".functional", ".losses", ".metrics", ".kernels")
 #: The members that users call. The rest are Lightning's hooks.
 MEMBERS = {
-    "AdaptiveClassifier": "fit predict predict_proba unknown_score",
-    "AdaptiveRegressor": "fit predict",
+    "AdaptiveClassifier": "fit predict predict_proba unknown_score diagnose",
+    "AdaptiveRegressor": "fit predict diagnose",
     "SelfTraining": "loss estimate",
     "CKBClassifier": "classes from_classifier start_from load_from_checkpoint predict compute_loss",
     "PairedDataModule": "schema",

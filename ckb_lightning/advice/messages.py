@@ -31,11 +31,13 @@ STEPS = {
 }
 
 
-def step(found: Diagnosis, scored: int, labelled: int, adapted: bool) -> str:
-    """The key in ``STEPS``, given how many rows were scored and how many labels trained on."""
+def step(found: Diagnosis, accuracy: float, scored: int, labelled: int, adapted: bool) -> str:
+    """The key in ``STEPS``, given the accuracy on so many rows, and the labels trained on."""
     codes = {issue.code for issue in found.issues}
     if codes & {"other_units", "swapped_columns"}:
         return "mend"
+    if scored >= 100 and accuracy > 0.9 and "one_class" not in codes:
+        return "use"
     if codes & {"ambiguous_shift", "one_class"} and not labelled:
         return "settle"
     doubted = codes & {"estimate_missed", "negative_transfer", "new_class"}

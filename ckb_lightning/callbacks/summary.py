@@ -72,7 +72,8 @@ def summarise(
     summary["verdict"] = _verdict(summary, model, found, findings)
     rows = summary.get("rows", {})
     adapted = summary.get("adaptation") != 0 or model.task == "regression"
-    step = messages.step(found, rows.get("scored", 0), rows.get("labelled", 0), adapted)
+    accuracy = findings.scores.get("test/accuracy", 0)
+    step = messages.step(found, accuracy, rows.get("scored", 0), rows.get("labelled", 0), adapted)
     if step in ("label", "sample") and rows.get("scored", 0) >= 100:
         summary["verdict"].append(messages.UNUSED_LABELS)
     commands = _commands(step, folder, rows.get("target", 0) - rows.get("labelled", 0))
