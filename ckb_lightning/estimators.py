@@ -244,9 +244,10 @@ class _AdaptiveEstimator(BaseEstimator):
             )
         self._estimate, self._confidence = estimate, estimate.accuracy if estimate else None
 
-    def _diagnose_fit(self, X: Any, labels: Tensor, X_target: Any) -> None:
+    def _diagnose_fit(self, X: Any, labels: Tensor, X_target: Any, source_ids: Any) -> None:
         """Set ``reference_`` and ``diagnosis_``."""
-        usage = {f"Source {n} (counting from 0)": x for n, x in enumerate(self.source_weights_)}
+        names = np.unique([] if source_ids is None else source_ids)
+        usage = {f"Source {n}": x for n, x in zip(names, self.source_weights_, strict=False)}
         self.reference_, self.diagnosis_ = None, Diagnosis(None, unused_sources(usage))
         if X_target is not None and not self.learner_weights_:
             self.diagnosis_.issues.append(_SMALL_TARGET)
@@ -262,7 +263,9 @@ class _AdaptiveEstimator(BaseEstimator):
         share = self.stack_.share if self.stack_ else 0.0
         claims = Claims(self._estimate, bool(self._estimate), None, share, self.deviation_)
         self._schema, observer = schema, Observer(self.encoder_, self._forward, schema)
-        self.reference_, found = observer.of_fit(X, labels, X_target, claims)
+        clusters = self._estimate is not None and (not self.stack_ or self.stack_.least_share < 1)
+        closed = clusters and not schema.added
+        self.reference_, found = observer.of_fit(X, labels, X_target, claims, closed)
         self.diagnosis_ = replace(found, issues=found.issues + self.diagnosis_.issues)
 
     def diagnose(self, X: Any) -> Diagnosis:
@@ -426,7 +429,7 @@ class AdaptiveClassifier(ClassifierMixin, _AdaptiveEstimator):
         if self._confidence:
             logits = self.network_(target.double())
             self.temperature_ = 1 / inverse_temperature(logits, self._confidence)
-        self._diagnose_fit(X, labels, X_target)
+        self._diagnose_fit(X, labels, X_target, source_ids)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -470,7 +473,7 @@ class AdaptiveRegressor(RegressorMixin, _AdaptiveEstimator):
 
     Attributes:
         adaptation_: The adapted network's share of a prediction. The stack has the rest.
-        deviation_: The expected size of each output's error on the target, or None with no target.
+        deviation_: Each output's expected root-mean-square error on the target, or None.
         diagnosis_: What moved, any issues, and the ``expected`` mean absolute error.
     """
 
@@ -497,7 +500,7 @@ class AdaptiveRegressor(RegressorMixin, _AdaptiveEstimator):
         given_labels.refuse_marks(pd.Series(given[:, 0]))
         answers = torch.tensor(given - self._centre, dtype=torch.float32)
         self._adapt(X, labels, X_target, answers, source_ids)
-        self._diagnose_fit(X, labels, X_target)
+        self._diagnose_fit(X, labels, X_target, source_ids)
         return self
 
     def predict(self, X: Any) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from torch import Tensor
 from ckb_lightning.encoding import MOST_COLUMNS, Encoder, take
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.labelling import Diagnosis
+from ckb_lightning.labelling.diagnosis import new_class
+from ckb_lightning.labelling.novelty import lying_apart
 from ckb_lightning.monitoring import summing
 from ckb_lightning.monitoring.columns import watched
 from ckb_lightning.monitoring.diagnosing import diagnose_batch, diagnose_fit
@@ -30,8 +32,9 @@ class Observer:
     schema: Schema
 
     def of_fit(
-        self, X: Any, labels: Tensor, X_target: Any, claims: summing.Claims
+        self, X: Any, labels: Tensor, X_target: Any, claims: summing.Claims, closed: bool
     ) -> tuple[Reference, Diagnosis]:
+        """With ``closed``, the classes are clusters, and the target should have no others."""
         most, samples = summing.sample_size(min(X.shape[1], MOST_COLUMNS)), {}
         for role, inputs in (("target", X_target), ("source", X)):
             rows = np.random.default_rng(0).permutation(inputs.shape[0])[:most]
@@ -42,8 +45,12 @@ class Observer:
             self.schema, lambda count: [x.embeddings[:count] for x in samples.values()], self.score
         )
         reference = summing.summed(self.schema, samples, importance, claims)
+        target, source = (x.embeddings for x in samples.values())
+        share = float(lying_apart(source, target).float().mean()) if closed else 0.0
+        reference.estimate = reference.estimate and reference.estimate.doubted(share)
         self._tally(outcomes := Outcomes(self.schema.positive), samples["target"].scores)
-        return reference, diagnose_fit(outcomes, reference, self.schema)
+        found = diagnose_fit(outcomes, reference, self.schema)
+        return reference, replace(found, issues=found.issues + [new_class(share)] * bool(share))
 
     def of_batch(self, X: Any, reference: Reference) -> Diagnosis:
         outcomes, profiles = Outcomes(self.schema.positive), []

@@ -230,7 +230,10 @@ def test_the_diagnosis_names_what_moved_in_the_fit_and_in_later_rows(cls):
         quick(cls).fit(source, labels, X_target=broken).diagnosis_,
     ):
         assert found.shift == "inputs" and list(found.columns) == ["area", "noise"]
-        assert found.issues[0].code == "other_units" and "'area'" in found.issues[0].message
+        assert found.issues[-1].code == "other_units" and "'area'" in found.issues[-1].message
+    found = model.diagnose(later.assign(area=0.0))
+    assert [issue.code for issue in found.issues] == ["drift", "new_gaps"]
+    assert cls is AdaptiveRegressor or found.estimate.accuracy < model.diagnosis_.estimate.accuracy
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.stats import binom
+from sklearn.datasets import load_iris, load_wine
 
 from ckb_lightning import AdaptiveClassifier, CKBClassifier, CKBRegressor, from_config
 from ckb_lightning.advice import accept_above, accuracy_interval
@@ -185,3 +186,30 @@ def test_a_fit_that_does_not_adapt_says_what_the_labels_taught_it():
     (said,) = [line for line in run.summary["verdict"] if "your 150 labels" in line]
     now, before = (int(x) / 100 for x in re.findall(r"(\d+)%", said))
     assert "'1'" in said and (now, before) == pytest.approx((truth.mean(), known.mean()), abs=0.07)
+
+
+@pytest.mark.parametrize("load", [load_iris, load_wine])
+@pytest.mark.parametrize("lacks_one", [True, False])
+def test_a_new_class_in_a_narrow_table_is_noticed(load, lacks_one):
+    rows, labels = load(return_X_y=True, as_frame=True)
+    rows = rows.iloc[:, [0, 6, 9, 12]] if load is load_wine else rows
+    source = (rows.index % 2 == 0) & (labels >= lacks_one)
+    pair, target = (rows[source], labels[source]), rows[1::2]
+    run = from_config(source=pair, target=target, trainer={"max_steps": 30}, pictures=False).fit()
+    model = AdaptiveClassifier(steps=30, random_state=0).fit(*pair, X_target=target)
+    for issues in (run.summary["issues"], map(vars, model.diagnosis_.issues)):
+        assert ("new_class" in [issue["code"] for issue in issues]) == lacks_one
+
+
+def test_a_second_round_of_suggestions_keeps_the_first_rounds_labels():
+    (inputs, truth), source = clusters([40] * 3, 1, 1), save("s.npz", *clusters([40] * 3, 0))
+    np.savez("t.npz", features=inputs)
+    run = fit_command(source, "t.npz")
+    for count in (5, 10):
+        file = run / "labels.csv"
+        ckb("suggest", "--ckpt_path", run / "last.ckpt", "--count", 5, "--output", file)
+        table = pd.read_csv(file)
+        table.loc[:4, "label"] = truth.numpy()[table["item"][:5]]
+        table.to_csv(file, index=False)
+        run = fit_command(source, "t.npz", "--data.target_labels", file)
+        assert summary(run)["rows"]["labelled"] == count

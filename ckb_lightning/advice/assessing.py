@@ -10,9 +10,9 @@ from torch.nn.functional import one_hot, pad
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.errors import Issue
 from ckb_lightning.labelling import Diagnosis, Estimate, Problem, default_panel, label
-from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, estimate_accuracy
+from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, estimate_accuracy, new_class
 from ckb_lightning.labelling.ensemble import plain_float32
-from ckb_lightning.labelling.novelty import novelty
+from ckb_lightning.labelling.novelty import lying_apart, novelty
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.outputs import Samples, samples
 from ckb_lightning.modules.referencing import reference_of
@@ -39,16 +39,13 @@ def assess(
     self_trained = model.teacher is not None and model.teacher.adapts
     if some is not None and not self_trained:
         reference.estimate = _voted(model, data, some)
-    stack, rows, share, issues = model.network.stack, np.empty(0, int), 0.0, []
+    stack, rows, share = model.network.stack, np.empty(0, int), 0.0
     if some is not None and (stack is None or stack.least_share < 1):  # Classes are clusters.
-        share = len(rows := novel_group(some, data.schema)) / len(some.rows)
-    if share:
-        message = (
-            f"About {share:.0%} of the target is a group that fits no class of the source. It may "
-            "be a new class, or a known one that has moved far. Label some of its rows in the "
-            "report, or add --config open_set."
-        )
-        issues.append(Issue("new_class", message))
+        rows, answers = novel_group(some, data.schema), data.answers("target")
+        if answers and np.isin(answers.rows, rows).sum() >= 3:  # It has learnt what they are.
+            rows = rows[:0]
+        share = len(rows) / len(some.rows)
+    issues = [new_class(share)] if share else []
     estimate = reference.estimate = reference.estimate and reference.estimate.doubted(share)
     if estimate and model.adapts and not self_trained and estimate.suggests_negative_transfer:
         message = (
@@ -82,9 +79,10 @@ def novel_group(samples: Samples, schema: Schema) -> np.ndarray:
     with plain_float32(0):
         problem = Problem.scaled(samples.source, one_hot(classes).float(), samples.target)
         margins = novelty(problem, 0.1).margins
-    margins[torch.isin(samples.scores.argmax(1), torch.tensor(schema.foreign))] = 0
-    grouped = (margins > _CLEARLY).float().mean() > 0.05
-    return samples.rows[(margins > 0).numpy() & bool(grouped)]
+    free = ~torch.isin(samples.scores.argmax(1), torch.tensor(schema.foreign))
+    grouped = (free & (margins > _CLEARLY)).float().mean() > 0.05
+    found = margins > 0 if grouped else lying_apart(samples.source, samples.target)
+    return samples.rows[(free & found).numpy()]
 
 
 def source_decline(history: dict[str, list[list[float]]], rows: int) -> list[Issue]:

@@ -70,6 +70,9 @@ def check(model: AdaptationModule, data: PairedDataModule, wanted: float) -> dic
     found["test/accuracy_low"], found["test/accuracy_high"] = accuracy_interval(
         int(right.sum()), count
     )
+    estimate = model.reference and model.reference.estimate
+    if estimate and found["test/accuracy_high"] < estimate.low:
+        warn(f"The labels contradict the fit's estimate of {estimate.accuracy:.0%}. Go by them.")
     if (threshold := accept_above(whole, whole[:count], right, wanted)) is not None:
         found |= {"test/threshold": threshold, "test/accepted": float((whole >= threshold).mean())}
     return found

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ckb_lightning.errors import figure, listing
+from ckb_lightning.errors import figure
 from ckb_lightning.labelling import Diagnosis, Estimate
 
 _NO_GUARANTEE = "It is no guarantee: no method can see a change in what the labels mean."
-_DAMAGE = {"other_units", "swapped_columns", "new_gaps", "new_categories"}
+DAMAGE = {"other_units", "swapped_columns", "new_gaps", "new_categories"}
 UNUSED_LABELS = (
     "The target's own labels only score the model. For it to learn them, make those rows a source."
 )
@@ -50,7 +50,7 @@ def batch_step(found: Diagnosis, labelled: bool, shows_rows: bool) -> str:
     """``shows_rows`` is whether the page has the batch's most unusual ones."""
     codes = {issue.code for issue in found.issues}
     refit = "ckb fit --init_from CHECKPOINT --data.source SOURCE --data.target THESE_ROWS"
-    if codes & _DAMAGE:
+    if codes & DAMAGE:
         return "Check the columns that are named. If they are right, adapt the model to these rows."
     if "estimate_missed" in codes or (labelled and found.shift != "none"):
         return f"If the score is too low, fit with some labels: {refit} --data.target_labels LABELS"
@@ -157,20 +157,6 @@ def labels_taught(count: int, name: str, now: float, before: float) -> str:
         f"The model goes by the source and your {count:,} labels, which set how common each class "
         f"is. It expects '{name}' in {now:.0%} of the target, against {before:.0%} of the source."
     )
-
-
-def shift(found: Diagnosis, then: str, classes: bool) -> list[str]:
-    """``then`` names what the rows were compared with."""
-    if found.shift is None:
-        return []
-    if found.shift == "none":
-        return [f"No clear difference from {then} was found."]
-    what = "the inputs have moved" + ", by more than other class shares would explain" * classes
-    if found.shift == "class_shares":
-        what = "a change in the classes' shares is enough to explain the difference"
-    names = listing(f"'{name}'" for name in found.columns)
-    columns = f" The columns that moved, with those that matter most first: {names}." * bool(names)
-    return [f"Compared with {then}, {what}.{columns}"]
 
 
 def change(found: Mapping[str, Any]) -> list[str]:

@@ -10,7 +10,13 @@ import numpy as np
 
 from ckb_lightning.advice.cards import card, inline, render, thumbnail
 from ckb_lightning.advice.heat_maps import heat_maps, picture
-from ckb_lightning.advice.suggesting import informative_rows, least_confident, random_rows
+from ckb_lightning.advice.suggesting import (
+    answer,
+    answered_rows,
+    informative_rows,
+    least_confident,
+    random_rows,
+)
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.cache import digest
 from ckb_lightning.errors import InputError
@@ -60,14 +66,10 @@ def write_page(
             )
         return found
 
-    def label(row: int) -> list[str]:
-        value: Any = given.labels[row].tolist()  # type: ignore[union-attr]
-        return [classes[value]] if classes else [str(np.float32(x)) for x in value]
-
     answered = given.rows if given else []
     earlier = questions(target, answered[:_EARLIER], "")
     for question, row in zip(earlier, answered, strict=False):
-        question["answer"] = label(row)
+        question["answer"] = answer(data, row)
     rest = answered[_EARLIER:]  # They go into the download too, so that it is all that a fit needs.
     asked = questions(target, suggested, "suggested")
     doubtful, rows, shown, domain = [], suggested, asked, target
@@ -97,10 +99,7 @@ def write_page(
         state={
             "classes": [[name, as_text(name)] for name in classes],
             "headers": ["item", *label_headers(schema), "chosen", "fingerprint"],
-            "rest": [
-                [*map(as_text, [target.item(row), *label(row)]), "", mark]
-                for row, mark in zip(rest, fingerprints(target, rest), strict=True)
-            ],
+            "rest": answered_rows(data, rest),
         },
     )
 

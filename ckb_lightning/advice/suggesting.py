@@ -103,7 +103,10 @@ def least_confident(confidence: np.ndarray, count: int) -> np.ndarray:
 def write_questions(
     path: StrPath, items: Sequence[str], data: PairedDataModule, chosen: str
 ) -> None:
-    """With no predictions, which would sway whoever labels them."""
+    """With no predictions, which would sway whoever labels them.
+
+    Suggested rows are followed by the labels given so far, so that the next fit needs one file.
+    """
     if has_labels(Path(path).expanduser()):
         raise InputError(f"{path} holds labels, which would be lost. Give --output another name.")
     headers = label_headers(data.schema)
@@ -116,3 +119,22 @@ def write_questions(
         writer.writerow(["item", *headers, "chosen", "fingerprint"])
         for item, mark in zip(items, marks, strict=True):
             writer.writerow([as_text(item), *[""] * len(headers), chosen, mark])
+        if chosen == "suggested" and (given := data.answers("target", strict=True)):
+            writer.writerows(answered_rows(data, given.rows))
+
+
+def answer(data: PairedDataModule, row: int) -> list[str]:
+    """One of the ``target_labels``, as a file would have it."""
+    value: Any = data.answers("target").labels[row].tolist()  # type: ignore[union-attr]
+    if data.schema.task == "classification":
+        return [data.schema.outputs[value]]
+    return [str(np.float32(x)) for x in value]
+
+
+def answered_rows(data: PairedDataModule, rows: Sequence[int]) -> list[list[str]]:
+    """Some of them, as rows of a file of labels."""
+    target = data.domain("target")
+    return [
+        [*map(as_text, [target.item(row), *answer(data, row)]), "", mark]
+        for row, mark in zip(rows, fingerprints(target, rows), strict=True)
+    ]

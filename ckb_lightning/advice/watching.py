@@ -12,7 +12,7 @@ from ckb_lightning.advice import messages
 from ckb_lightning.advice.cards import card
 from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.loaders import Split
-from ckb_lightning.errors import InputError, Issue, listing, suggestion, warn
+from ckb_lightning.errors import InputError, listing, suggestion, warn
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.outputs import outputs
@@ -113,12 +113,10 @@ def _predicted(model: AdaptationModule, domain: Domain, names: np.ndarray) -> It
 def _described(
     name: str, batch: _Batch, model: Any, reference: Reference, skip: list[int]
 ) -> dict[str, Any]:
-    outcomes, classes = batch.outcomes, model.task == "classification"
+    outcomes = batch.outcomes
     profile = batch.profile or Profile.of(reference.columns, np.empty((0, len(reference.columns))))
     found = diagnose_batch(outcomes, profile, reference, skip)
     drift, scores = found.shift != "none", outcomes.scores()
-    moved = messages.shift(found, "the fit's target", classes)
-    issues = [*[Issue("drift", moved[0])] * drift, *found.issues]
     means = (outcomes.predicted / max(outcomes.rows, 1)).tolist()
     return {
         "name": name,
@@ -131,7 +129,7 @@ def _described(
         "scores": scores,
         "predicted": dict(zip(model.schema.outputs, means, strict=False)),
         "unusual": [x["item"] for _, x in batch.unusual],
-        "issues": list(map(asdict, issues)),
+        "issues": list(map(asdict, found.issues)),
         "verdict": messages.measured(scores, outcomes.labelled, model.rare_class)
         + messages.estimated(found, model.rare_class, bool(scores)),
         "next_step": messages.batch_step(

@@ -18,6 +18,7 @@ from ckb_lightning.labelling import Diagnosis
 from ckb_lightning.labelling.diagnosis import doubts, unused_sources
 from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.monitoring.diagnosing import what_moved
 from ckb_lightning.networks.embedding import FrozenBackbone
 
 SUMMARY_VERSION = 1
@@ -158,7 +159,7 @@ def _verdict(
         lines += messages.adapting(
             found.estimate, summary.get("adaptation", 1), scores.get("gain"), classes
         )
-    lines += messages.shift(found, "the source", classes)
+    lines += what_moved(found, "the source", classes)
     if "previous" in summary:
         lines += [
             x.replace("the other", "the earlier") for x in messages.change(summary["previous"])

@@ -72,9 +72,11 @@ class Diagnosis:
         estimate: Of the accuracy. It is None with no target, in regression, and with unknown
             classes.
         issues: It is empty if nothing was noticed.
-        shift: ``"none"``, ``"class_shares"`` or ``"inputs"``. It is None with too few rows.
+        shift: ``"none"``, ``"class_shares"`` or ``"inputs"``. A fit on under 20 rows has None.
         columns: How far each column that moved did so, with those that matter most first.
-        expected: Other scores to expect, by name.
+        expected: Other scores to expect, where they can be told: ``commonest_class_accuracy``;
+            of two classes, the positive one's ``auroc``, ``recall`` and ``precision``; and in
+            regression the fit's ``mae``, which does not follow drift.
     """
 
     estimate: Estimate | None
@@ -102,6 +104,14 @@ def doubts(estimate: Estimate) -> list[Issue]:
         f"the second, {estimate.disputed:.0%} of them would change. Ten labels will settle it."
     )
     return [Issue("ambiguous_shift", message)] if estimate.disputed else []
+
+
+def new_class(share: float) -> Issue:
+    message = (
+        f"About {share:.0%} of the target is a group that fits no class of the source. It may be a "
+        "new class, or a known one that has moved far. Label some of its rows."
+    )
+    return Issue("new_class", message)
 
 
 def half_width(accuracy: float, rows: int, apart: float = 1.0) -> float:

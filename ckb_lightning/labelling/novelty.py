@@ -22,7 +22,7 @@ _FLOOR = 0.1
 _ALLOWANCE = 0.19
 #: So far above the threshold, the odds of being unknown are 4. Their tails are long, to be learnt.
 _SOFTNESS = 0.15
-_MOST_CALIBRATING, _FEWEST_KNOWN = 2048, 10
+_MOST_CALIBRATING, _FEWEST_KNOWN, _FEW_COLUMNS = 2048, 10, 100
 
 
 class Novelty(NamedTuple):
@@ -77,6 +77,20 @@ def novelty(problem: Problem, rate: float) -> Novelty:
         nearest = problem.graph.spread(torch.cdist(target, source).amin(1, keepdim=True))[:, 0]
         margins = margins.minimum(10 * (nearest / own.quantile(1 - rate).clamp_min(1e-9) - 1))
     return Novelty(margins, classes)
+
+
+def lying_apart(source: Tensor, target: Tensor) -> Tensor:
+    """Whether each target row is far from the source, provided that the others lie among it.
+
+    ``novelty`` goes by directions, which say little in a table of a few columns.
+    """
+    if source.shape[1] > _FEW_COLUMNS:
+        return torch.zeros(len(target), dtype=torch.bool)
+    usual = torch.cdist(source[:1000], source).topk(2, largest=False).values[:, 1].quantile(0.9)
+    distances = torch.cdist(target, source).amin(1) / usual
+    far = distances > 2
+    is_group = 0.05 < far.float().mean() < 0.6 and (distances[~far] <= 1).float().mean() > 0.75
+    return far & bool(is_group and usual > 0)
 
 
 def _received(cosines: Tensor, labels: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ckb_lightning.errors import Issue
+from ckb_lightning.errors import Issue, listing
 from ckb_lightning.labelling import Diagnosis, Estimate
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, doubts, half_width
-from ckb_lightning.monitoring.drift import Drift, compare, since_source
+from ckb_lightning.monitoring.drift import DAMAGED, Drift, compare, since_source
 from ckb_lightning.monitoring.outcomes import Outcomes
 from ckb_lightning.monitoring.reference import Profile, Reference
 from ckb_lightning.schema import Schema
@@ -32,6 +32,7 @@ def diagnose_batch(
     assert reference.target is not None
     drift = compare(reference.columns, reference.target, profile, "the fit's target", skip)
     gained = outcomes.confidence / max(outcomes.rows, 1) - reference.confidence
+    gained = min(gained, 0) if drift.damage > DAMAGED else gained  # Damage can make it surer.
     estimate, issues = _estimate(outcomes, reference, gained), []
     if estimate is not None:
         apart = min(drift.size / _FULL_DRIFT, 1)
@@ -43,7 +44,25 @@ def diagnose_batch(
     if outcomes.rows < FEWEST_ROWS and drift.kind == "none":
         message = f"{outcomes.rows} row(s) are too few to show drift. Use larger batches."
         issues.append(Issue("small_batch", message))
-    return _diagnosis(outcomes, reference, estimate, drift, issues)
+    found = _diagnosis(outcomes, reference, estimate, drift, issues)
+    if drift.kind != "none":
+        (message,) = what_moved(found, "the fit's target", reference.columns[-1].categories > 0)
+        found.issues.insert(0, Issue("drift", message))
+    return found
+
+
+def what_moved(found: Diagnosis, then: str, classes: bool) -> list[str]:
+    """``then`` names what the rows were compared with."""
+    if found.shift is None:
+        return []
+    if found.shift == "none":
+        return [f"No clear difference from {then} was found."]
+    what = "the inputs have moved" + ", by more than other class shares would explain" * classes
+    if found.shift == "class_shares":
+        what = "a change in the classes' shares is enough to explain the difference"
+    names = listing(f"'{name}'" for name in found.columns)
+    columns = f" The columns that moved, with those that matter most first: {names}." * bool(names)
+    return [f"Compared with {then}, {what}.{columns}"]
 
 
 def _estimate(outcomes: Outcomes, reference: Reference, gained: float) -> Estimate | None:
@@ -68,10 +87,11 @@ def _diagnosis(
     drift: Drift | None,
     issues: list[Issue],
 ) -> Diagnosis:
-    damaged = drift is not None and drift.damage > 0.05
+    damaged = drift is not None and drift.damage > DAMAGED
     expected = outcomes.expected.scores() if estimate else {}
     expected.pop("accuracy", None)
-    if not reference.calibrated or (estimate and estimate.disputed) or damaged:
+    shaky = damaged or (estimate and estimate.disputed) or outcomes.rows < FEWEST_ROWS
+    if shaky or not reference.calibrated:
         expected = {n: x for n, x in expected.items() if n == "commonest_class_accuracy"}
     if reference.error is not None and not damaged:
         expected["mae"] = reference.error

@@ -17,6 +17,8 @@ RISK = 0.02
 #: Many rows prove any small change. So an event's share also has to move by this many of its
 #: standard deviations (Cohen's "small" effect), and by this much of all rows.
 LEAST_EFFECT, LEAST_SHARE = 0.2, 0.03
+#: From this ``Drift.damage``, a model's probabilities no longer tell what to expect.
+DAMAGED = 0.05
 
 
 @dataclass
@@ -76,6 +78,8 @@ def compare(
             found["swapped_columns"][n] = f"{name} looks as '{columns[swaps[n]].name}' did"
         elif moves[gap] > 0:
             found["new_gaps"][n] = f"{name} ({now[gap]:.0%} of rows, from {before[gap]:.0%})"
+        elif columns[n].edges[3:] and _zeros(old, n) < 0.2 and _zeros(new, n) > 0.8:
+            found["new_gaps"][n] = f"{name} (0 in {_zeros(new, n):.0%} of rows)"
         elif columns[n].categories > 2 and moves[gap - 1] > 0:  # With one, it names the domain.
             found["new_categories"][n] = f"{name} ({now[gap - 1]:.0%} of rows)"
         elif columns[n].edges[1:] and (factor := _rescaling(old, new, n)):
@@ -147,6 +151,12 @@ def _is_mixture(old: Profile, now: np.ndarray, later: float, used: np.ndarray) -
 def _mean_and_spread(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     mean, square = sums[1:] / np.where(sums[0] > 0, sums[0], np.nan)
     return mean, np.sqrt((square - mean**2).clip(0))
+
+
+def _zeros(profile: Profile, place: int) -> float:
+    """Their share of a column. Some programs write 0 for a blank."""
+    given, others = profile.moments[:, 0, place]
+    return 1 - others / given if given else 0.0
 
 
 def _rescaling(old: Profile, new: Profile, place: int) -> float | None:

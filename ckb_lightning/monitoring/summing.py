@@ -11,7 +11,7 @@ from torch import Tensor
 from ckb_lightning.labelling import Estimate
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
 from ckb_lightning.monitoring.columns import columns_of, spans, watched
-from ckb_lightning.monitoring.drift import since_source
+from ckb_lightning.monitoring.drift import DAMAGED, since_source
 from ckb_lightning.monitoring.outcomes import Outcomes
 from ckb_lightning.monitoring.reference import FEWEST_IN_CLASS, Profile, Reference
 from ckb_lightning.readers.domain import Domain
@@ -74,7 +74,8 @@ def summed(
     }
     found = Reference(columns, profiles.get("target"), profiles.get("source"), centres)
     found.estimate, found.calibrated, found.class_weights = claims[:3]
-    if found.estimate and claims.unadapted and (drift := since_source(found)):
+    if found.estimate and (drift := since_source(found)):
+        found.calibrated &= drift.damage <= DAMAGED
         # The network has adapted to any damaged columns, and the stack has not.
         spoilt = claims.unadapted * drift.spoilt(len(schema.outputs))
         found.estimate = found.estimate.doubted(spoilt)

@@ -89,7 +89,9 @@ def read_answers(
             warn(f"In {name}, these count as '{schema.unknown}': {listing(sorted(new))}.")
             classes |= dict.fromkeys(new, classes[schema.unknown])
         elif lenient and new:  # No prediction has that index, so such rows count as wrong.
-            classes |= dict.fromkeys(new_classes(data, schema, options), len(classes))
+            classes |= dict.fromkeys(lacking := new_classes(data, schema, options), len(classes))
+            if lacking:
+                warn(f"{name} has classes that the model cannot predict: {listing(lacking)}.")
         values = np.array([_find(f"{name}, row {n}", x, classes, "class") for n, x in cells])
         labels = torch.full((len(target),), UNLABELLED)
     lines: dict[int, Any] = {}

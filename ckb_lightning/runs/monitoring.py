@@ -94,7 +94,7 @@ def monitor_data(
         "format_version": MONITOR_VERSION,
         "outputs": data.schema.outputs,
         "verdict": verdict,
-        "attention": max(reversed(fresh), key=lambda x: x["drift"] or x in missed)["name"],
+        "attention": max(reversed(fresh), key=_urgency)["name"],
         "issues": [{"code": "data_warning", "message": message} for message in warnings],
         "batches": [{k: v for k, v in batch.items() if k != "cards"} for batch in batches],
     }
@@ -130,6 +130,12 @@ def rebuild_reference(
             "The checkpoint holds no summary of its data, and the fit's own files cannot give one "
             f"({error}) Use the last.ckpt of a finished fit, or fit again with --init_from."
         ) from error
+
+
+def _urgency(batch: dict[str, Any]) -> tuple[bool, bool, bool, float]:
+    codes = {issue["code"] for issue in batch["issues"]}
+    accuracy = (batch["scores"] or batch["estimate"] or {}).get("accuracy", 1)
+    return "estimate_missed" in codes, bool(codes & messages.DAMAGE), batch["drift"], -accuracy
 
 
 def _earlier(path: Path, append: bool, outputs: list[str]) -> list[dict[str, Any]]:

@@ -226,6 +226,9 @@ class Run:
             self._check_output(output)
             check_not_input(output, against)
         other = None if against is None else load_model(against)
+        next_round = not (random or other or "data.target" in self._resolved.given)
+        if next_round and os.path.isfile(str(self.data.hparams["target_labels"])):
+            self.data.target_labels = self._target_labels  # The new file has those too.
         items = suggest(self._alone(), self.data, count, random, other)
         if output is not None:
             chosen = "random" if random or other else "suggested"
