@@ -199,6 +199,12 @@ def test_a_new_class_in_a_narrow_table_is_noticed(load, lacks_one):
     model = AdaptiveClassifier(steps=30, random_state=0).fit(*pair, X_target=target)
     for issues in (run.summary["issues"], map(vars, model.diagnosis_.issues)):
         assert ("new_class" in [issue["code"] for issue in issues]) == lacks_one
+    if lacks_one:
+        run = from_config(
+            "open_set", source=pair, target=target, trainer={"max_steps": 100}, pictures=False
+        )
+        said = np.array(run.fit().model.predict(target).predictions)
+        assert ((said == "unknown") == (labels[1::2] == 0)).mean() > 0.8
 
 
 def test_a_second_round_of_suggestions_keeps_the_first_rounds_labels():

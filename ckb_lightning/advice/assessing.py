@@ -12,7 +12,7 @@ from ckb_lightning.errors import Issue
 from ckb_lightning.labelling import Diagnosis, Estimate, Problem, default_panel, label
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, estimate_accuracy, new_class
 from ckb_lightning.labelling.ensemble import plain_float32
-from ckb_lightning.labelling.novelty import lying_apart, novelty
+from ckb_lightning.labelling.novelty import novelty
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.outputs import Samples, samples
 from ckb_lightning.modules.referencing import reference_of
@@ -79,10 +79,9 @@ def novel_group(samples: Samples, schema: Schema) -> np.ndarray:
     with plain_float32(0):
         problem = Problem.scaled(samples.source, one_hot(classes).float(), samples.target)
         margins = novelty(problem, 0.1).margins
-    free = ~torch.isin(samples.scores.argmax(1), torch.tensor(schema.foreign))
-    grouped = (free & (margins > _CLEARLY)).float().mean() > 0.05
-    found = margins > 0 if grouped else lying_apart(samples.source, samples.target)
-    return samples.rows[(free & found).numpy()]
+    margins[torch.isin(samples.scores.argmax(1), torch.tensor(schema.foreign))] = 0
+    grouped = (margins > _CLEARLY).float().mean() > 0.05
+    return samples.rows[(margins > 0).numpy() & bool(grouped)]
 
 
 def source_decline(history: dict[str, list[list[float]]], rows: int) -> list[Issue]:

@@ -76,13 +76,14 @@ def novelty(problem: Problem, rate: float) -> Novelty:
         own = torch.cdist(source[sample], source).topk(2, largest=False).values[:, 1]
         nearest = problem.graph.spread(torch.cdist(target, source).amin(1, keepdim=True))[:, 0]
         margins = margins.minimum(10 * (nearest / own.quantile(1 - rate).clamp_min(1e-9) - 1))
-    return Novelty(margins, classes)
+    apart = lying_apart(problem.source, problem.target)
+    return Novelty(margins.where(~apart, margins.clamp_min(1)), classes)
 
 
 def lying_apart(source: Tensor, target: Tensor) -> Tensor:
     """Whether each target row is far from the source, provided that the others lie among it.
 
-    ``novelty`` goes by directions, which say little in a table of a few columns.
+    The transport goes by directions, which say little in a table of a few columns.
     """
     if source.shape[1] > _FEW_COLUMNS:
         return torch.zeros(len(target), dtype=torch.bool)
