@@ -100,7 +100,7 @@ def label_whitening(labels: Sequence[Tensor], kernel: Kernel, epsilon: float) ->
     """``whitening``, in the cheaper form for a domain with hard labels of few classes."""
     source, target = labels
     plain = type(kernel) is GaussianKernel and kernel.positive_definite
-    large = min(map(len, labels)) >= max(4 * source.shape[1], 96)
+    large = min(len(source), len(target)) >= max(4 * source.shape[1], 96)
     pays = plain and large and source.is_cpu and not torch.compiler.is_compiling()
     if not (pays and _is_one_hot(source)):
         return whitening(len(source), len(target), source, kernel(source, target), epsilon)
@@ -146,28 +146,38 @@ def _whitening(label_gram: Tensor, epsilon: float) -> Tensor:
     return solve_triangular(lower, identity.sub_(1 / n).mul_(math.sqrt(epsilon)).T, upper=False)
 
 
-class GaussianBures(torch.autograd.Function):
+def gaussian_bures(
+    source: Tensor,
+    target: Tensor,
+    bandwidth: float | None,
+    w_s: Whitening,
+    w_t: Whitening,
+    solver: Solver,
+) -> Tensor:
     """``bures_from_gram`` for one Gaussian kernel, in a single step that keeps one matrix."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        source: Tensor,
-        target: Tensor,
-        bandwidth: float | None,
-        w_s: Whitening,
-        w_t: Whitening,
-        solver: Solver,
-    ) -> Tensor:
-        ctx.sizes = n, m = source.shape[0], target.shape[0]
-        points, origin = source.new_empty(n + m, source.shape[1]), source[0]
-        torch.sub(source, origin, out=points[:n])
-        torch.sub(target, origin, out=points[n:])
+    n = len(source)
+    with torch.no_grad():
+        points = torch.cat([source, target]).sub_(source[0])
         pull, half = gaussian_parts(points, bandwidth)
         weigh(pull, pull[n:, :n], w_s, w_t, solver)
         sums = pull.sum(1)
         pull.diagonal().sub_(sums)
-        ctx.save_for_backward(pull.div_(half), points)
+        pull.div_(half)
+    return _Total.apply(source, target, sums, pull, points)
+
+
+class _Total(torch.autograd.Function):
+    """The total of ``sums``, whose gradient for both domains is 2 · pull · points.
+
+    It takes tensors alone, as torch 2.6 compiles those inside a tuple in the wrong order.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, source: Tensor, target: Tensor, sums: Tensor, pull: Tensor, points: Tensor
+    ) -> Tensor:
+        ctx.sizes = source.shape[0], target.shape[0]
+        ctx.save_for_backward(pull, points)
         return sums.sum().clamp_min_(0)  # Rounding may take it just below.
 
     @staticmethod
@@ -176,4 +186,4 @@ class GaussianBures(torch.autograd.Function):
         pull, points = ctx.saved_tensors
         with no_autocast(grad):
             source, target = (pull * (grad + grad)).split_with_sizes(ctx.sizes)
-            return source.mm(points), target.mm(points), None, None, None, None
+            return source.mm(points), target.mm(points), None, None, None

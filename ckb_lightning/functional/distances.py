@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ckb_lightning.functional import _arguments as arguments
 from ckb_lightning.functional._grams import (
-    GaussianBures,
     bures_from_gram,
+    gaussian_bures,
     label_whitening,
     mmd_from_gram,
 )
@@ -69,7 +69,7 @@ def conditional_kernel_bures(
         if type(feature_kernel) is GaussianKernel and feature_kernel.positive_definite:
             factors = label_whitening(labels, label_kernel, epsilon)
             fixed = None if feature_kernel.bandwidth == "pooled" else feature_kernel.bandwidth
-            value = GaussianBures.apply(s, t, fixed, *factors, solver)
+            value = gaussian_bures(s, t, fixed, *factors, solver)
         else:
             gram = feature_kernel(s, t)
             value = bures_from_gram(gram, len(s), label_kernel(*labels), epsilon, solver)

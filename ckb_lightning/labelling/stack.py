@@ -119,7 +119,7 @@ class Stack:
         rows = rows / self.scale.to(rows)
         said = torch.stack([linked(member(rows), self.classes) for member in self.members], 2)
         mean = (said * self.weights.to(rows)).sum(2)
-        scores = mean.clamp_min(1e-7).log() if self.classes else mean
+        scores = mean.clamp(min=1e-7).log() if self.classes else mean
         return scores @ self.outputs.to(rows) + self.offset.to(rows)
 
     def blend(self, rows: Tensor, adapted: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ class Stack:
         chances = adapted.to(own).softmax(1)
         others = chances * self.lacking.to(own)  # Only the network can find those classes.
         own = own.softmax(1) * (1 - others.sum(1, keepdim=True)) + others
-        return chances.lerp(own, self.share).clamp_min(1e-30).log()
+        return chances.lerp(own, self.share).clamp(min=1e-30).log()
 
     @property
     def lacking(self) -> Tensor:

@@ -313,12 +313,12 @@ class AdaptationModule(LightningModule):
         if self.teacher is not None and self.task == "classification":
             weights = self.teacher.prior_ratios(source.labels)
         found = self._pass(source._replace(inputs=self._augmented(source.inputs)), True, weights)
-        features, scores = (x.to(source.labels.dtype) for x in found[1:])
+        features, scores = (x.to(source.labels.dtype) for x in (found.features, found.scores))
         return DomainOutput(features, scores, source.labels, origins=source.origins)
 
     def _target_output(self, target: Part, embedded: Any) -> DomainOutput:
         found = self._pass(Part(embedded or self._augmented(target.inputs)), False)
-        features, scores = map(upcast, found[1:])
+        features, scores = upcast(found.features), upcast(found.scores)
         context, teacher = self.objective.context, self.teacher
         if teacher is None or not teacher.can_label:
             labels = self._task.pseudo_labels(scores.detach(), self.hparams["hard_labels"])

@@ -31,7 +31,7 @@ class RandomKernels(nn.Module):
     def forward(self, signals: Tensor) -> Tensor:
         """A signal may end early, in NaN."""
         inside, pooled = ~signals[:, :1].isnan(), []
-        lengths = inside.sum(2, keepdim=True).clamp_min(1)
+        lengths = inside.sum(2, keepdim=True).clamp(min=1)
         places = torch.arange(signals.shape[2], device=signals.device).minimum(lengths - 1)
         signals = signals.gather(2, places.expand_as(signals))
         for number, step in enumerate(_DILATIONS):
