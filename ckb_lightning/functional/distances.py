@@ -67,9 +67,9 @@ def conditional_kernel_bures(
         arguments.check_size(s, t)
         labels = arguments.labels(source_labels.detach(), target_labels.detach(), s, t)
         if type(feature_kernel) is GaussianKernel and feature_kernel.positive_definite:
-            factors = label_whitening(labels, label_kernel, epsilon)
-            fixed = None if feature_kernel.bandwidth == "pooled" else feature_kernel.bandwidth
-            value = gaussian_bures(s, t, fixed, *factors, solver)
+            w_s, w_t = label_whitening(labels, label_kernel, epsilon)
+            fixed = None if isinstance(feature_kernel.bandwidth, str) else feature_kernel.bandwidth
+            value = gaussian_bures(s, t, fixed, w_s, w_t, solver)
         else:
             gram = feature_kernel(s, t)
             value = bures_from_gram(gram, len(s), label_kernel(*labels), epsilon, solver)
