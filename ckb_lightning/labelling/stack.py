@@ -49,14 +49,15 @@ class Trees:
         return cls(roots, columns, thresholds, children, values, nodes[-1][1])
 
     def __call__(self, rows: Tensor) -> Tensor:
-        nodes, plain = self.roots.to(rows.device).flatten().expand(rows.shape[0], -1), rows.float()
-
-        def at(table: Tensor) -> Tensor:
-            return table.to(rows.device).index_select(0, nodes.reshape(-1)).view(nodes.shape)
-
+        tables = self.roots, self.columns, self.thresholds, self.children, self.values
+        roots, columns, thresholds, children, values = (x.to(rows.device) for x in tables)
+        shape, plain = (rows.shape[0], roots.numel()), rows.float()
+        # An export repeats the loop for every level, so it has as few operators as it can.
+        nodes = roots.flatten().repeat(shape[0])
         for _ in range(self.depth):
-            nodes = at(self.children) + (plain.gather(1, at(self.columns)) > at(self.thresholds))
-        return at(self.values).to(rows.dtype).unflatten(1, self.roots.shape).sum(1)
+            tested = plain.gather(1, columns.index_select(0, nodes).view(shape)).view(-1)
+            nodes = children.index_select(0, nodes) + (tested > thresholds.index_select(0, nodes))
+        return values.index_select(0, nodes).to(rows.dtype).view(shape[0], *roots.shape).sum(1)
 
 
 @dataclass
