@@ -8,12 +8,12 @@ demo: $(VENV)/.demo
 	$(BIN)/ckb fit --config quickstart
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # In an environment of its own, with each lower bound of pyproject.toml as an exact version.
 test-oldest: .venv-oldest/constraints.txt
 	.venv-oldest/bin/python -m pip install --quiet --constraint $< --editable ".[test]"
-	.venv-oldest/bin/pytest -n 2
+	.venv-oldest/bin/pytest -n 2 --dist worksteal
 
 .venv-oldest/constraints.txt: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -10,6 +11,7 @@ from tests.helpers import PAPER, blobs, fit_command, write_images
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # With torch loaded, frequent collections take much of the time.
 os.environ |= {
     "OMP_NUM_THREADS": "1",
     "WANDB_MODE": "offline",

@@ -43,16 +43,16 @@ def pair():
 
 def test_sigterm_saves_and_says_how_to_go_on(pair):
     extra = "--data.steps_per_epoch", 1000, "--trainer.log_every_n_steps", 1
-    command = [sys.executable, "-m", "ckb_lightning", *map(str, fit_args(*pair, *extra, steps=600))]
+    command = [sys.executable, "-m", "ckb_lightning", *map(str, fit_args(*pair, *extra, steps=300))]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not Path("runs/version_0/metrics.csv").exists():
             time.sleep(0.01)
         process.send_signal(signal.SIGTERM)
         message = process.communicate()[1]
     assert process.returncode == 143 and "ckb fit --ckpt_path runs/version_0/last.ckpt" in message
-    assert 0 < torch.load("runs/version_0/last.ckpt")["global_step"] < 600
+    assert 0 < torch.load("runs/version_0/last.ckpt")["global_step"] < 300
     ckb("fit", "--ckpt_path", "runs/version_0/last.ckpt", "--pictures", "false")
-    assert_same_weights(Path("runs/version_1"), fit_command(*pair, *extra, root="all", steps=600))
+    assert_same_weights(Path("runs/version_1"), fit_command(*pair, *extra, root="all", steps=300))
 
 
 def test_a_full_disk_is_a_plain_error_on_any_stream():
