@@ -169,7 +169,7 @@ def gaussian_bures(
 class _Total(torch.autograd.Function):
     """The total of ``sums``, whose gradient for both domains is 2 · pull · points.
 
-    It takes tensors alone, as torch 2.6 compiles those inside a tuple in the wrong order.
+    It takes tensors alone, as torch 2.6 fails to compile it with a ``Whitening`` as an argument.
     """
 
     @staticmethod
