@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from measuring import median_times, print_table, process_cost
 
-from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.read import read
 
 RNG = np.random.default_rng(0)

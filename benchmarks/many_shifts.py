@@ -68,8 +68,10 @@ def ours(method: str, seed: int, *task: np.ndarray) -> dict[str, float]:
     found = model.predict(xt)
     if found.probabilities is None:
         errors = np.abs(found.predictions.numpy()[:, 0] - yt)
-        covered = model.teacher and (errors <= model.radius(0.9).item()).mean()
-        return {"mae": float(errors.mean()), "covered": float(covered or np.nan)}
+        covered = np.nan
+        if model.predictor.estimates.deviation:
+            covered = (errors <= model.predictor.radius(0.9).item()).mean()
+        return {"mae": float(errors.mean()), "covered": float(covered)}
     classes = np.eye(ys.max() + 1)[list(map(int, run.data.schema.outputs))]
     return scores(found.probabilities.numpy() @ classes, yt, run.summary["estimate"])
 

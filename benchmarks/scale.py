@@ -16,7 +16,7 @@ from measuring import median_times, print_table, process_cost
 from PIL import Image
 
 from ckb_lightning import ConditionalKernelBures
-from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.read import read
 
 CKB = [sys.executable, "-m", "ckb_lightning"]

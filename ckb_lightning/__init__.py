@@ -4,16 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ckb_lightning.data import PairedDataModule
+    from ckb_lightning.data.module import PairedDataModule
     from ckb_lightning.errors import InputError
     from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
     from ckb_lightning.kernels import GaussianKernel, LinearKernel
     from ckb_lightning.losses import CKBLoss
     from ckb_lightning.metrics import ConditionalKernelBures
     from ckb_lightning.modules import CKBClassifier, CKBRegressor
-    from ckb_lightning.modules.self_training import SelfTraining
-    from ckb_lightning.runs.monitoring import monitor
+    from ckb_lightning.prediction.predictor import Predictor
     from ckb_lightning.runs.run import from_config
+    from ckb_lightning.runs.serving import monitor
+    from ckb_lightning.self_training import SelfTraining
 
 __version__ = "0.3.0"
 
@@ -28,6 +29,7 @@ __all__ = [
     "InputError",
     "LinearKernel",
     "PairedDataModule",
+    "Predictor",
     "SelfTraining",
     "from_config",
     "monitor",
@@ -44,10 +46,11 @@ _HOMES = {
     "GaussianKernel": "kernels",
     "InputError": "errors",
     "LinearKernel": "kernels",
-    "PairedDataModule": "data",
-    "SelfTraining": "modules.self_training",
+    "PairedDataModule": "data.module",
+    "Predictor": "prediction.predictor",
+    "SelfTraining": "self_training",
     "from_config": "runs.run",
-    "monitor": "runs.monitoring",
+    "monitor": "runs.serving",
 }
 
 

@@ -1,4 +1,4 @@
-from ckb_lightning.cli import main
+from ckb_lightning.cli import program
 
 if __name__ == "__main__":
-    main()
+    program()

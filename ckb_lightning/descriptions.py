@@ -1,14 +1,19 @@
-"""Loss terms and kernels as plain data, so that checkpoints need no pickles."""
+"""Loss terms, kernels and self-training as plain data, so that checkpoints need no pickles."""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from ckb_lightning.errors import InputError
+from ckb_lightning.estimators import AdaptiveEstimator
 from ckb_lightning.kernels import Kernel
 from ckb_lightning.losses import LossTerm
+from ckb_lightning.self_training import SelfTraining
+
+_DESCRIBED = (LossTerm, Kernel, SelfTraining, AdaptiveEstimator)
 
 
 def describe(value: Any) -> Any:
@@ -21,7 +26,7 @@ def describe(value: Any) -> Any:
         return {key: describe(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [describe(item) for item in value]
-    if not isinstance(value, LossTerm | Kernel):
+    if not isinstance(value, _DESCRIBED):
         raise InputError(
             f"A checkpoint cannot hold a {type(value).__name__}. Settings must be numbers, text, "
             "lists, dicts, or subclasses of ckb_lightning's LossTerm and Kernel."
@@ -32,8 +37,12 @@ def describe(value: Any) -> Any:
             f"{type(value).__name__} cannot be saved. Keep its argument '{missing[0]}' in an "
             "attribute of the same name."
         )
-    arguments = {name: describe(getattr(value, name)) for name in names}
-    return {"class_path": _path(type(value)), "init_args": arguments}
+    arguments = {name: getattr(value, name) for name in names}
+    if isinstance(value, AdaptiveEstimator):  # These two may be any object.
+        arguments["learners"] = None
+        if not isinstance(value.random_state, Integral):
+            arguments["random_state"] = None
+    return {"class_path": _path(type(value)), "init_args": describe(arguments)}
 
 
 def rebuild(value: Any) -> Any:
@@ -44,7 +53,7 @@ def rebuild(value: Any) -> Any:
         return value
     if "class_path" not in value:
         return {key: rebuild(item) for key, item in value.items()}
-    known = {_path(cls): cls for base in (LossTerm, Kernel) for cls in _subclasses(base)}
+    known = {_path(cls): cls for base in _DESCRIBED for cls in (base, *_subclasses(base))}
     if value["class_path"] not in known:
         raise InputError(
             f"'{value['class_path']}' is not a known loss term or kernel, and a checkpoint never "
@@ -66,8 +75,12 @@ def _arguments(cls: type) -> list[str]:
 
 def _path(cls: type) -> str:
     """Our own classes go by their public name, so that their files are free to move."""
-    ours = cls.__module__.startswith("ckb_lightning.losses.")
-    return f"{'ckb_lightning.losses' if ours else cls.__module__}.{cls.__qualname__}"
+    module = cls.__module__
+    if module.startswith("ckb_lightning.losses."):
+        module = "ckb_lightning.losses"
+    elif module.startswith(("ckb_lightning.self_training.", "ckb_lightning.estimators.")):
+        module = "ckb_lightning"
+    return f"{module}.{cls.__qualname__}"
 
 
 def _subclasses(base: Any) -> Iterator[type]:

@@ -1,6 +1,7 @@
 """Writing files so that a kill never leaves half of one, and reading them safely."""
 
 import csv
+import itertools
 import json
 import mimetypes
 import os
@@ -130,3 +131,9 @@ def check_not_input(output: StrPath, *inputs: StrPath | None) -> None:
     if image or any(os.path.exists(path) and written.samefile(path) for path in paths):
         kind = "an image" if image else "one of the inputs"
         raise InputError(f"{output} is {kind}. Give --output another name.")
+
+
+def unused_path(path: Path) -> Path:
+    """Return ``path``, or the first numbered name beside it that is free."""
+    numbered = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(1))
+    return next(free for free in itertools.chain([path], numbered) if not free.exists())

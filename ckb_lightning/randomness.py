@@ -1,6 +1,7 @@
 """Randomness as a function of the seed and the step, so that a resumed run repeats it."""
 
 import random
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -41,3 +42,21 @@ def seeded(seed: int) -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+
+
+@contextmanager
+def plain_float32(seed: int) -> Iterator[None]:
+    """Seed torch within the block, and undo any precision that a Trainer has set."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with (
+            seeded_torch(seed),
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", module="sklearn")
+            yield
+    finally:
+        torch.set_default_dtype(dtype)

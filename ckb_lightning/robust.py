@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from ckb_lightning.privacy import shared_quantiles
+
 #: A column is skewed if its 98th percentile is so many interquartile ranges above its median.
 _LONG_TAIL = 5
 
@@ -25,7 +27,7 @@ def originals(keys: np.ndarray) -> np.ndarray:
     return np.where(counts[codes] > max(0.02 * len(keys), 2), np.arange(len(keys)), first[codes])
 
 
-def knees(rows: np.ndarray) -> np.ndarray:
+def log_scales(rows: np.ndarray) -> np.ndarray:
     """For a skewed column such as an amount, the size from which it is best read as a logarithm.
 
     It is 0 for the other columns.
@@ -34,12 +36,12 @@ def knees(rows: np.ndarray) -> np.ndarray:
     for place, column in enumerate(rows[:: len(rows) // 20_000 + 1].T):
         if len(positive := column[column > 0]) >= 50 and column.min() >= 0:
             levels = 0.1, 0.25, 0.5, 0.75, 0.98
-            knee, low, middle, high, top = np.quantile(positive, levels, method="lower")
+            knee, low, middle, high, top = shared_quantiles(positive, levels)
             found[place] = knee if top - middle > _LONG_TAIL * (high - low) > 0 else 0
     return found
 
 
-def compressed(rows: np.ndarray, knee: np.ndarray) -> np.ndarray:
+def signed_log1p(rows: np.ndarray, knee: np.ndarray) -> np.ndarray:
     """With sign(x) log(1 + |x| / knee) in the columns that have a knee."""
     if not len(skewed := np.flatnonzero(knee)):
         return rows

@@ -1,7 +1,7 @@
 """The form of a model's inputs and outputs. It is learnt once, from the source."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -16,10 +16,11 @@ class Field:
     """How one column of a table becomes numbers. ``docs/data.md`` gives the rules.
 
     Attributes:
-        fill: The source's median, which stands in for a missing number or date.
+        fill: About the source's median. It stands in for a missing number or date.
         flagged: Whether a further column says that it was missing.
         offset: It is subtracted first, where float32 would lose the column's changes.
         categories: In lower case, unless case tells some apart. "" is a missing cell.
+        pooled_share: The share of the source's rows whose category is too rare to be listed.
         parts: A date's columns, from ``readers.dates.PARTS``.
         dayfirst: The source's order for dates such as 1/2/24.
         unit: The sign beside the source's numbers, the zone of its dates, or "" for none. 50% is
@@ -39,6 +40,7 @@ class Field:
     unit: str | None = None
     first_year: int | None = None
     reach: float | None = None
+    pooled_share: float = 0.0
 
     @property
     def columns(self) -> list[str]:
@@ -64,11 +66,15 @@ class Schema:
         columns: A table's encoded columns, in the order that the network takes them.
         mean: Each column's or channel's mean in the source. The network standardises with it.
         std: Each column's standard deviation in the source.
-        knees: If a table has skewed columns, ``robust.knees``. The two above are after them.
+        knees: If there are skewed columns, ``robust.log_scales``. The two above are after them.
+        own_units: Whether vectors are standardised column by column.
+        ignored: The places of the columns that the network reads as 0.
+        fills: For vectors that are no table, what stands in for a gap in each column.
+        reading: The ``ReadOptions`` that the source was read with, and that hold for later data.
         label_mean: In regression, each label's mean in the source.
         label_std: In regression, each label's standard deviation in the source.
-        scale: The typical deviation of vectors that are no table, if it is far from 1. With no
-            backbone, the network divides them by it.
+        scale: The typical deviation of vectors that are not standardised, if it is far from 1.
+            With no backbone, the network divides them by it.
         fields: How a table's own columns are encoded.
         unused: The source's columns that were dropped.
         counts: The source's rows in each class.
@@ -100,6 +106,10 @@ class Schema:
     unknown: str | None = None
     knees: list[float] = field(default_factory=list)
     pixel_range: list[float] | None = None
+    own_units: bool = False
+    ignored: list[int] = field(default_factory=list)
+    fills: list[float] = field(default_factory=list)
+    reading: dict[str, Any] = field(default_factory=dict)
 
     @property
     def foreign(self) -> list[int]:
@@ -152,3 +162,8 @@ class Embedder(Protocol):
         """The weights and the preprocessing, which name a cache."""
 
     def __call__(self, inputs: Tensor) -> Tensor: ...
+
+
+def positional_names(width: int) -> list[str]:
+    """Return the names that the columns of an array go by."""
+    return [f"column {place}" for place in range(width)]

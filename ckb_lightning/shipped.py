@@ -32,8 +32,12 @@ def find_config(name: str) -> Path:
     )
 
 
-def method_name(losses: dict[str, Any]) -> str:
-    """That of the shipped method with these terms, which are described as in a config."""
+def method_name(losses: dict[str, Any], self_trains: bool) -> str:
+    """Return the name of the shipped method with these terms, given as in a config."""
+    if self_trains:
+        return "+".join(["recommended", *losses])
+    if not losses:
+        return "source_only"
     for path in sorted((FOLDER / "method").glob("*.yaml")):
         terms = yaml.safe_load(path.read_text("utf-8"))["model"]["losses"]
         if _classes(terms) == _classes(losses):

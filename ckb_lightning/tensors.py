@@ -1,16 +1,23 @@
 """The tensors of a batch. A sample's inputs are one, or a list or dict of them."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
+
+#: A batch of inputs: one tensor, or for a sample with several inputs a list or dict of them.
+Inputs: TypeAlias = Any
 
 
 def tensors_in(inputs: Any) -> list[Tensor]:
     found: list[Tensor] = []
     apply_to_collection(inputs, Tensor, lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
     return found
+
+
+def row_count(inputs: Inputs) -> int:
+    return len(inputs if isinstance(inputs, Tensor) else tensors_in(inputs)[0])
 
 
 def select(inputs: Any, rows: Tensor | slice) -> Any:

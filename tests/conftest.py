@@ -31,6 +31,13 @@ def isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def tiny_tables(monkeypatch):
+    """Let a table of a few rows keep its categories and medians, which one row may then show."""
+    for module in ("privacy", "readers.fields"):
+        monkeypatch.setattr(f"ckb_lightning.{module}.FEWEST_SHARING", 1)
+
+
 @pytest.fixture(scope="session")
 def vectors(tmp_path_factory):
     """``source.npz`` and a shifted ``target.npz``, with three named classes."""

@@ -35,12 +35,12 @@ def main(size):
         metric = ConditionalKernelBures(landmarks=landmarks)
         metric.update(*(part[runner.global_rank :: size] for part in (s, 2 * t, ys, yt)))
         scores[name] = float(metric.compute())
-    recipe = small_model(num_classes=3, in_features=6, losses=RECOMMENDED, optimizer="sgd")
+    recipe = small_model(num_classes=3, in_features=6, **RECOMMENDED, optimizer="sgd")
     recipe.network.bottleneck[1] = nn.Identity()
     few = {row: row % 3 for row in range(7)}
     answered = PairedDataModule(dataset(90), dataset(60, 1.0), 32 // size, target_labels=few)
     trainer(20, devices=size, strategy=strategy).fit(recipe, answered)
-    later = small_model(num_classes=3, in_features=6, losses=RECOMMENDED, optimizer="sgd")
+    later = small_model(num_classes=3, in_features=6, **RECOMMENDED, optimizer="sgd")
     later.network.bottleneck[1] = nn.Identity()
     for sources, target in (([dataset(60), dataset(45, 0.5)], 1.0), (None, 1.5)):
         paired = PairedDataModule(sources, dataset(60, target), 32 // size)

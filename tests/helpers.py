@@ -13,13 +13,12 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from ckb_lightning import CKBClassifier
+from ckb_lightning import CKBClassifier, SelfTraining
 from ckb_lightning.cli import main
-from ckb_lightning.losses import CKBTerm, MCCTerm, NeighbourTerm
 
 ROOT = Path(__file__).parents[1]
 PAPER = "--config", "method/ckb_mmd"
-RECOMMENDED = {"neighbours": NeighbourTerm(), "mcc": MCCTerm(), "ckb": CKBTerm()}
+RECOMMENDED = {"losses": {}, "self_training": SelfTraining()}
 TINY_IMAGES = [
     *("--model.backbone", "test_resnet", "--model.pretrained", "false"),
     *("--model.bottleneck", "[16]", "--model.lr", "0.003"),
@@ -95,7 +94,9 @@ def ckb_process(*args, **options):
 
 
 def fit_args(source, target, *extra, root="runs", steps=6):
-    vectors = ["--model.bottleneck", "[16]", "--model.lr", "0.01", "--data.batch_size", "16"]
+    vectors = ["--data.batch_size", "16"]
+    if any("method/" in str(arg) and "recommended" not in str(arg) for arg in extra):
+        vectors += ["--model.bottleneck", "[16]", "--model.lr", "0.01"]
     listed = Path(source).is_dir() or Path(source).suffix == ".txt"
     return [
         *("fit", "--data.source", source, "--data.target", target),
@@ -130,6 +131,11 @@ def rows(path):
 
 def summary(run):
     return json.loads((run / "summary.json").read_text())
+
+
+def messages(found):
+    """The message of each of a summary's issues."""
+    return [issue["message"] for issue in found["issues"]]
 
 
 def column(path, name="prediction"):

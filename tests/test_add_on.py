@@ -71,7 +71,7 @@ def test_a_single_logit_and_a_regression():
     values, adapt = SOURCE[1] / 2, SelfTraining(AdaptiveRegressor(steps=60, random_state=0))
     model = adapted((SOURCE[0], values), TARGET[0], 200, adapt, own=(1, mse_loss))
     assert (model(TARGET[0]) - TARGET[1] / 2).abs().mean() < 0.25
-    with pytest.raises(InputError, match="use AdaptiveRegressor"):
+    with pytest.raises(InputError, match=r"SelfTraining\(AdaptiveRegressor\(\)\)"):
         adapted((SOURCE[0], values), TARGET[0], own=(1, mse_loss))
 
 

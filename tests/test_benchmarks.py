@@ -14,7 +14,7 @@ import scipy.io
 import wandb
 
 from ckb_lightning import InputError, PairedDataModule
-from ckb_lightning.cli.commands import run_command
+from ckb_lightning.cli.training import run_command
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.runs.results import markdown_table
 from tests.helpers import TINY_IMAGES, blobs, ckb, refusal, rows, write_images
@@ -72,10 +72,7 @@ def test_configs_run_on_real_layouts(name, source, target, classes, make):
     tiny = ["--config", "features", "--trainer.max_steps", "3"] if make is surf else TINY_IMAGES
     with pytest.warns(InputWarning, match="will not compare with published"):
         program = run_command("fit", [*args, *tiny])
-    assert (
-        len(program.model.classes) == classes
-        and "test/accuracy" in program.report.summary["scores"]
-    )
+    assert len(program.model.classes) == classes and "test/accuracy" in program.summary["scores"]
 
 
 def test_digits_train_on_training_sets_and_score_the_test_set():
@@ -96,7 +93,7 @@ def test_digits_train_on_training_sets_and_score_the_test_set():
 
 def test_missing_and_wrong_data_are_explained(capsys):
     assert "hemanthdv.org" in refusal(capsys, "benchmark", "--config", "benchmark/office_home")
-    with pytest.raises(InputError, match=r"--data.download true"):
+    with pytest.raises(InputError, match="download=True"):
         PairedDataModule("mnist", "usps", benchmark="digits", root="nothing").setup()
     folders(30, "amazon")
     with pytest.raises(InputError, match="30 classes, but Office-31 has 31"):

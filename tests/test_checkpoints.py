@@ -74,7 +74,10 @@ def test_a_checkpoint_cannot_choose_an_import(vector_run, capsys, monkeypatch):
     checkpoint = torch.load(vector_run / "last.ckpt")
     checkpoint["hyper_parameters"]["losses"]["ckb"]["class_path"] = "planted.Term"
     torch.save(checkpoint, "changed.ckpt")
-    assert "not a known loss term" in refusal(capsys, "predict", "--ckpt_path", "changed.ckpt")
+    assert "not a known loss term" in refusal(capsys, "validate", "--ckpt_path", "changed.ckpt")
+    checkpoint["ckb"]["custom_forward"] = "planted.Term"
+    torch.save(checkpoint, "changed.ckpt")
+    assert "planted.Term" in refusal(capsys, "predict", "--ckpt_path", "changed.ckpt")
     assert "planted" not in sys.modules
 
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 from ckb_lightning import CKBClassifier, from_config
 from ckb_lightning.advice.assessing import source_decline
-from ckb_lightning.cli.commands import run_command
+from ckb_lightning.cli.training import run_command
 from ckb_lightning.monitoring.diagnosing import diagnose_fit
 from ckb_lightning.monitoring.outcomes import Outcomes
 from ckb_lightning.monitoring.reference import Reference
@@ -25,6 +25,7 @@ from ckb_lightning.runs.precision import default_precision
 from ckb_lightning.schema import Schema
 from ckb_lightning.shipped import FOLDER, shipped_names
 from tests.helpers import (
+    PAPER,
     assert_same_weights,
     blobs,
     ckb,
@@ -45,12 +46,16 @@ def pair(vectors):
     return vectors / "source.npz", vectors / "target.npz"
 
 
-def test_a_fit_is_quiet_and_leaves_its_files(pair):
-    result = ckb_process(*fit_args(*pair, "--pictures", "true", steps=40))
+@pytest.mark.parametrize(
+    ("method", "extra_pictures", "logged"),
+    [((), [], "val/score"), (PAPER, ["curves"], "train/ckb")],
+)
+def test_a_fit_is_quiet_and_leaves_its_files(pair, method, extra_pictures, logged):
+    result = ckb_process(*fit_args(*pair, *method, "--pictures", "true", steps=40))
     assert (result.returncode, result.stderr) == (0, "")
     assert "runs/version_0/last.ckpt" in result.stdout and "target accuracy" in result.stdout
     run = Path("runs/version_0")
-    for name in ("curves", "domains", "class_shares", "confusion"):
+    for name in ("domains", "class_shares", "confusion", *extra_pictures):
         assert np.array(Image.open(run / f"{name}.png")).std() > 10
     found = rows(run / "predictions.csv")
     assert list(found[0]) == ["item", "prediction", "confidence"]
@@ -59,7 +64,7 @@ def test_a_fit_is_quiet_and_leaves_its_files(pair):
         np.array(column(run / "predictions.csv")) == np.array(["ant", "bee", "cat"])[blobs(101)[1]]
     )
     assert summary(run)["scores"]["test/accuracy"] == pytest.approx(right.mean())
-    assert {"train/neighbours", "val/score"} <= rows(run / "metrics.csv")[0].keys()
+    assert {logged, "val/score"} <= rows(run / "metrics.csv")[0].keys()
 
 
 def test_a_checkpoint_alone_predicts_in_a_new_process(image_run):
@@ -73,10 +78,8 @@ def test_a_checkpoint_alone_predicts_in_a_new_process(image_run):
     ("command", "name"), [("validate", "val/score"), ("test", "test/accuracy")]
 )
 def test_a_checkpoint_alone_gives_the_fits_scores(vector_run, command, name):
-    program = run_command(command, ["--ckpt_path", str(vector_run / "last.ckpt")])
-    assert program.trainer.callback_metrics[name] == pytest.approx(
-        summary(vector_run)["scores"][name]
-    )
+    scores = getattr(from_config(ckpt_path=vector_run / "last.ckpt"), command)()
+    assert scores[name] == pytest.approx(summary(vector_run)["scores"][name])
     assert not list(Path().iterdir())
 
 
@@ -133,7 +136,7 @@ def test_mistakes_get_a_short_message(capsys, args, message):
     ],
 )
 def test_flags_that_conflict_with_a_checkpoint_are_refused(image_run, capsys, flags, message):
-    assert message in refusal(capsys, "predict", "--ckpt_path", image_run / "last.ckpt", *flags)
+    assert message in refusal(capsys, "validate", "--ckpt_path", image_run / "last.ckpt", *flags)
 
 
 def test_predict_never_writes_over_its_input(vector_run, image_run, images, pair, capsys):
@@ -162,7 +165,7 @@ def test_flags_as_people_type_them(flags):
     features, labels = blobs(60)
     table = pd.DataFrame(features, columns=list("abcdef"))
     table.assign(patient=range(60), site="x", label=labels).to_csv("data.csv", index=False)
-    flags += ["--model.bottleneck", 12, "--data.steps_per_epoch", 2]
+    flags = [*flags, *PAPER, "--model.bottleneck", 12, "--data.steps_per_epoch", 2]
     run = fit_command("data.csv", "data.csv", *flags, "--trainer.val_check_interval", 5, steps=11)
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
     assert (model.schema.columns, model.network.head.in_features) == (list("abcdef"), 12)
@@ -196,7 +199,7 @@ def test_a_config_from_python_gives_the_command_lines_model(pair):
 def test_extra_columns_and_formulas():
     features, labels = blobs(60)
     np.savez("data.npz", features=features, labels=np.array(["=1+1", "-1", "@x"])[labels])
-    run = fit_command("data.npz", "data.npz", steps=30)
+    run = fit_command("data.npz", "data.npz", *PAPER, steps=30)
     extras = "--probabilities", "true", "--embeddings", "true"
     ckb("predict", "--ckpt_path", run / "last.ckpt", "--output", "out/p.csv", *extras)
     found = rows("out/p.csv")
@@ -252,19 +255,18 @@ def test_shipped_configs_adapt(name, fit_shifted):
         assert now["test/mae"] < 0.9 * plain["test/mae"]
     else:
         assert now["test/accuracy"] > plain["test/accuracy"] + 0.15
-    if name.startswith("method/"):
+    if name.startswith("method/") and name != "method/recommended":
         terms = yaml.safe_load((run / "config.yaml").read_text())["model"]["losses"]
         logged = {key[6:] for key in rows(run / "metrics.csv")[0] if key.startswith("train/")}
-        # In the recipe, the other terms train the panel's networks.
         own = set() if "symnets" in terms else {"supervised"}  # That term includes it.
-        assert logged == {"loss", *own, *(terms.keys() & {"neighbours"} or terms)}
+        assert logged == {"loss", *own, *terms}
         # Batch norm alone gains much of that, so the terms must also be seen to pull.
         off = fit_shifted(name, *(f"--model.losses.{term}.init_args.weight=0" for term in terms))
         assert not torch.equal(*(weights(x)["network.bottleneck.0.weight"] for x in (run, off)))
 
 
 def test_select_keeps_the_best_epoch(pair):
-    run = fit_command(*pair, "--config", "select", "--data.steps_per_epoch", 3)
+    run = fit_command(*pair, *PAPER, "--config", "select", "--data.steps_per_epoch", 3)
     assert (run / "checkpoints/best.ckpt").is_file()
 
 
@@ -313,7 +315,7 @@ def test_two_wandb_runs_from_one_folder(images, monkeypatch):
     assert first != second and Path("config.yaml").read_text() == "mine"
     assert config["trainer"]["max_steps"] == 6 and config["seed_everything"] == 0
     assert {"train/supervised", "val/score", "test/accuracy", "pictures/domains"} <= logged.keys()
-    assert logged["least_confident"]["nrows"] == 18
+    assert "report" not in logged
 
 
 @pytest.mark.parametrize(
@@ -326,7 +328,7 @@ def test_two_wandb_runs_from_one_folder(images, monkeypatch):
 )
 def test_one_class_is_an_issue_only_where_the_source_has_more(counts, chances, expected):
     schema = Schema("classification", "vectors", [2], ["a", "b"], counts=counts)
-    (outcomes := Outcomes()).add(np.ones(100), np.tile(chances, (100, 1)), None)
+    (outcomes := Outcomes(schema)).add(np.ones(100), np.tile(chances, (100, 1)), None)
     found = diagnose_fit(outcomes, Reference([], None, None, np.empty(0)), schema)
     assert [issue.code for issue in found.issues] == expected
 

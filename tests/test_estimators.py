@@ -75,7 +75,7 @@ def test_a_table_with_categories_and_gaps_is_matched_by_name():
     table.loc[::20, "size"] = np.nan
     model = quick(steps=200).fit(table[:300], labels[:300])
     assert model.score(table[300:][["kind", "size"]], labels[300:]) > 0.9
-    with pytest.raises(InputError, match=r"lack the column.* kind"):
+    with pytest.raises(InputError, match="has no column 'kind'"):
         model.predict(table[["size"]])
 
 
@@ -173,7 +173,7 @@ def test_hundreds_of_classes_keep_the_learners_accuracy():
         ({"X_target": TARGET[:, :5]}, "5 features"),
         ({"y_target": TRUTH}, "Pass that too"),
         ({"X_target": TARGET, "y_target": {500: 1}}, "X_target lacks: 500"),
-        ({"X_target": TARGET, "y_target": {0: "ant"}}, "all as text, or all as numbers"),
+        ({"X_target": TARGET, "y_target": {0: "ant", 1: "ant"}}, "all as text, or all as numbers"),
         ({"X_target": TARGET, "y_target": TRUTH[:9]}, "inconsistent numbers"),
     ],
 )
@@ -186,10 +186,10 @@ def test_labels_that_could_be_read_in_two_ways_are_refused():
     inputs, labels = (x.numpy() for x in clusters([30] * 2, 0))
     names, marked = np.array(["ant", "bee"])[labels], np.where(np.arange(60) < 50, -1, 1)
     for X, y, given_, message in [
-        (pd.DataFrame(inputs)[::-1], pd.Series(labels), None, "in different orders"),
+        (pd.DataFrame(inputs)[::-1], pd.Series(labels), None, "index of X differs"),
         (inputs, 2 * labels - 1, marked, "mostly -1"),
-        (inputs, names, {0: "antt"}, "has 'antt' once"),
-        (inputs, 3 * np.arange(60), None, "Use AdaptiveRegressor"),
+        (inputs, names, {7: "antt"}, "y_target, row 7: the source has no class 'antt'"),
+        (inputs, 3 * np.arange(60), None, "AdaptiveRegressor"),
     ]:
         with pytest.raises(InputError, match=message):
             AdaptiveClassifier().fit(X, y, X_target=X, y_target=given_)

@@ -43,9 +43,9 @@ def test_iterative_solver_does_not_wait_for_the_host():
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
-@pytest.mark.parametrize("losses", [None, RECOMMENDED])
-def test_mixed_precision_trains(precision, losses):
-    model, data = small_model(losses=losses), PairedDataModule(dataset(120), dataset(90, 3.0), 16)
+@pytest.mark.parametrize("method", [{}, RECOMMENDED])
+def test_mixed_precision_trains(precision, method):
+    model, data = small_model(**method), PairedDataModule(dataset(120), dataset(90, 3.0), 16)
     runner = trainer(60, accelerator="cuda", devices=1, precision=precision)
     runner.fit(model, data)
     assert runner.test(model, data, verbose=False)[0]["test/accuracy"] > 0.9

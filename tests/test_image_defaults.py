@@ -21,7 +21,7 @@ from ckb_lightning import CKBClassifier, InputError, PairedDataModule, from_conf
 from ckb_lightning.advice.heat_maps import heat_maps
 from ckb_lightning.networks import Backbone, Network, build_backbone
 from ckb_lightning.networks.backbones import ENCODERS
-from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.read import read
 from ckb_lightning.runs.settings import resolve
 from ckb_lightning.schema import Schema
@@ -56,7 +56,7 @@ def test_the_backbone_waits_for_the_head_and_its_teacher(images):
     class Watch(Callback):
         def on_train_batch_end(self, trainer, model, *_):
             moved.append(not torch.equal(model.network.backbone.module.pos_embed, first))
-            taught.append(model.teacher is not None)
+            taught.append(model.self_training.teacher is not None)
 
     run = from_config(
         "images",
@@ -72,10 +72,12 @@ def test_the_backbone_waits_for_the_head_and_its_teacher(images):
     before = run.model.eval().network.embed(images)
     model = run.fit().model.eval()
     assert (taught.index(True), moved.index(True)) == (2, 3)
-    torch.testing.assert_close(model.teacher.anchored(model.network, images), before)
+    anchor, network = model.self_training.teacher.anchor, model.network
+    anchored = torch.func.functional_call(network.backbone, anchor, (network.inputs(images),))
+    torch.testing.assert_close(anchored, before)
     assert not torch.allclose(model.network.embed(images), before, atol=1e-3)
-    again = CKBClassifier.load_from_checkpoint(run.folder / "last.ckpt")
-    torch.testing.assert_close(again.teacher.anchor, model.teacher.anchor)
+    stored = torch.load(run.folder / "last.ckpt")["callbacks"]["SelfTraining"]
+    torch.testing.assert_close(stored["teacher"]["anchor"], anchor)
 
 
 @pytest.mark.parametrize("case", ["classes", "values", "tensors", "paper's values"])
@@ -117,7 +119,7 @@ def test_a_dataset_is_named_by_its_class_to_idx():
 
 
 def test_a_folder_of_domains_is_refused_unless_they_are_the_classes(images):
-    with pytest.raises(InputError, match=r"same subfolders.*label_column 0"):
+    with pytest.raises(InputError, match=r"same subfolders.*label_column=0"):
         PairedDataModule(images, images / "target").setup("fit")
     assert PairedDataModule(images, label_column=0).schema.outputs == ["source", "target"]
 
@@ -199,7 +201,7 @@ def test_a_heat_map_points_at_what_decides(kind):
     data = PairedDataModule((as_files(pixels), labels), as_files(pixels), 16, image_size=32)
     model = fitted(small_model(backbone=backbone, losses={}), data, 30)
     before = copy.deepcopy(model.state_dict())
-    maps = heat_maps(model, torch.tensor(pixels).permute(0, 3, 1, 2) / 255)
+    maps = heat_maps(model.predictor, torch.tensor(pixels).permute(0, 3, 1, 2) / 255)
     quarters = nn.functional.avg_pool2d(maps, 16).flatten(1).argmax(1)
     assert (quarters.numpy() == places).mean() > 0.9
     torch.testing.assert_close(model.state_dict(), before)

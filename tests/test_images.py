@@ -15,7 +15,7 @@ from PIL import Image
 from ckb_lightning import InputError, PairedDataModule
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.readers.digits import read_digits
-from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.read import read
 from tests.helpers import PAPER, assert_same_weights, column, fit_command, rows, write_images
 

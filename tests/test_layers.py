@@ -10,34 +10,50 @@ import pytest
 
 from tests.helpers import ROOT, refusal
 
-BASE = {
-    "errors",
-    "files",
-    "schema",
-    "randomness",
-    "distributed",
-    "tensors",
-    "migrate",
-    "shipped",
-    "robust",
-    "spheres",
-    "table_graph",
-    "__version__",
+PACKAGE = ROOT / "ckb_lightning"
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
 }
-PICTURE = re.findall(r"^(\w+) +─► (.*)", (ROOT / "CONTRIBUTING.md").read_text("utf-8"), re.M)
-ALLOWED = {layer: set(used.split(", ")) for layer, used in PICTURE}
+ARCHITECTURE = (ROOT / "CONTRIBUTING.md").read_text("utf-8").partition("| Package | Job |")[2]
+LAYERS = re.findall(r"^\| `(\w+)` \|", ARCHITECTURE.partition("###")[0], re.M)
 
 
-def test_imports_run_one_way():
-    graphlib.TopologicalSorter(ALLOWED).prepare()  # It raises on a cycle.
-    for path in (ROOT / "ckb_lightning").rglob("*.py"):
-        layer = path.relative_to(ROOT / "ckb_lightning").parts[0].removesuffix(".py")
-        if layer in ("cli", "__init__", "__main__"):
-            continue
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("ckb_lightning"):
-                used = {*node.module.split(".")[1:2]} or {alias.name for alias in node.names}
-                assert used <= ALLOWED.get(layer, set()) | BASE | {layer}, path
+def imports_of(module):
+    """The modules that one imports, also within a function or for annotations alone."""
+    for node in ast.walk(ast.parse(FILES[module].read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                submodule = f"{node.module}.{alias.name}"
+                yield submodule if submodule in FILES else node.module
+
+
+def height(module):
+    """The place of a module's package in the table of layers. The small files lie below them."""
+    name = module.split(".")[1]
+    return LAYERS.index(name) if name in LAYERS or (PACKAGE / name).is_dir() else -1
+
+
+MODULES = FILES.keys() - {"ckb_lightning", "ckb_lightning.__main__"}
+
+
+def test_no_import_is_circular():
+    graph = {module: set(imports_of(module)) & MODULES for module in MODULES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES
+
+
+def test_a_package_imports_only_those_below_it():
+    for module in MODULES:
+        for used in set(imports_of(module)) & MODULES:
+            assert height(used) <= height(module), f"{module} imports {used}"
+
+
+def test_what_lies_below_self_training_imports_no_lightning():
+    lower = {module for module in MODULES if height(module) < LAYERS.index("self_training")}
+    users = {x for x in lower if any(y.partition(".")[0] == "lightning" for y in imports_of(x))}
+    assert users == {"ckb_lightning.data.module", "ckb_lightning.steps"}
 
 
 @pytest.mark.parametrize(

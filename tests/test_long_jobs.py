@@ -22,6 +22,7 @@ from ckb_lightning import CKBClassifier, InputError, PairedDataModule
 from ckb_lightning import export as exporting
 from ckb_lightning.runs.benchmark import _split_task
 from tests.helpers import (
+    PAPER,
     assert_same_weights,
     blobs,
     ckb,
@@ -42,7 +43,7 @@ def pair():
 
 
 def test_sigterm_saves_and_says_how_to_go_on(pair):
-    extra = "--data.steps_per_epoch", 1000, "--trainer.log_every_n_steps", 1
+    extra = *PAPER, "--data.steps_per_epoch", 1000, "--trainer.log_every_n_steps", 1
     command = [sys.executable, "-m", "ckb_lightning", *map(str, fit_args(*pair, *extra, steps=300))]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not Path("runs/version_0/metrics.csv").exists():
@@ -55,11 +56,12 @@ def test_sigterm_saves_and_says_how_to_go_on(pair):
     assert_same_weights(Path("runs/version_1"), fit_command(*pair, *extra, root="all", steps=300))
 
 
-def test_a_full_disk_is_a_plain_error_on_any_stream():
+@pytest.mark.parametrize("method", [(), PAPER])
+def test_a_full_disk_is_a_plain_error_on_any_stream(method):
     inputs, labels = blobs(90)
     pair = 2 * [save("кот.npz", inputs, labels)]
     result = ckb_process(
-        *fit_args(*pair),
+        *fit_args(*pair, *method),
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)),
         env=os.environ | {"PYTHONIOENCODING": "cp1252", "PYTHONDONTWRITEBYTECODE": "1"},
     )
@@ -100,16 +102,13 @@ def test_a_resume_keeps_its_wandb_run_and_its_settings(pair, monkeypatch):
         "--config",
         "select",
     )
-    run = fit_command(*pair, *flags, "--save_every_n_steps", 2)
+    run = fit_command(*pair, *PAPER, *flags, "--save_every_n_steps", 2)
     monkeypatch.setattr(
         wandb.Run, "log_artifact", lambda *a, **k: stored.append(x := log(*a, **k)) or x
     )
-    ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 9)
+    ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 9, "--log_report")
     (first, _), (second, logged) = seen
-    assert (
-        first == second
-        and {"estimate/accuracy", "report", "least_confident", "verdict"} <= logged.keys()
-    )
+    assert first == second and {"estimate/accuracy", "report", "verdict"} <= logged.keys()
     assert any(x.type == "model" and "model.ckpt" in x.manifest.entries for x in stored)
     kept = torch.load("runs/version_1/last.ckpt")["ckb_run"]
     assert (kept["save_every_n_steps"], kept["best"][0]["monitor"]) == (2, "val/score")
@@ -118,7 +117,7 @@ def test_a_resume_keeps_its_wandb_run_and_its_settings(pair, monkeypatch):
 def test_a_requeued_job_goes_on(pair, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     whole, steps, original = (
-        fit_command(*pair, root="whole", steps=9),
+        fit_command(*pair, *PAPER, root="whole", steps=9),
         [],
         CKBClassifier.training_step,
     )
@@ -132,10 +131,10 @@ def test_a_requeued_job_goes_on(pair, monkeypatch):
     monkeypatch.setattr(CKBClassifier, "training_step", step)
     handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(SystemExit):
-        fit_command(*pair, "--save_every_n_steps", 2, steps=9)
+        fit_command(*pair, *PAPER, "--save_every_n_steps", 2, steps=9)
     signal.signal(signal.SIGINT, handler)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert_same_weights(fit_command(*pair, "--save_every_n_steps", 2, steps=9), whole)
+    assert_same_weights(fit_command(*pair, *PAPER, "--save_every_n_steps", 2, steps=9), whole)
     assert steps == [0, 1, 2, 3, 4, 5, 6, 6, 7, 8]
 
 
@@ -181,7 +180,7 @@ def test_a_benchmark_takes_one_device_and_drive_letters(capsys):
 
 def test_exports_hold_no_paths_and_split_large_weights(monkeypatch):
     model = fitted(small_model(bottleneck=[200]), PairedDataModule(dataset(60), dataset(50)))
-    monkeypatch.setattr(exporting, "_MOST_ONNX_BYTES", 100)
+    monkeypatch.setattr(exporting.writing, "_MOST_ONNX_BYTES", 100)
     assert Path("out/model.onnx.data") in exporting.export(model, "out")
     found = onnxruntime.InferenceSession("out/model.onnx").run(None, {"inputs": blobs(5)[0]})[0]
     torch.testing.assert_close(torch.tensor(found), model.predict(blobs(5)[0]).probabilities)

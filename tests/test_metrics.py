@@ -10,7 +10,8 @@ from ckb_lightning.comparison import compare
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.functional import conditional_kernel_bures, kernel_bures, mmd
 from ckb_lightning.metrics import BNM, ClassAMI, InformationMaximisation
-from ckb_lightning.metrics.supervised import ClassificationScores, RegressionScores
+from ckb_lightning.monitoring.outcomes import Outcomes
+from ckb_lightning.schema import Schema
 
 
 @pytest.fixture
@@ -81,13 +82,19 @@ def test_label_free_scores_match_references_and_reject_collapse():
 def test_scores_match_scikit_learn_when_classes_are_absent():
     scores, labels = torch.randn(50, 5), torch.arange(50) % 4 - 1
     truth, predicted = labels[labels >= 0], scores.argmax(1)[labels >= 0]
-    found = streamed(ClassificationScores(5), [scores, labels], 7).compute()
+    outcomes = Outcomes(Schema("classification", "vectors", [1], list("abcde")))
+    for logits, part in zip(scores.split(7), labels.split(7), strict=True):
+        outcomes.add(logits.argmax(1).numpy(), logits.softmax(1).numpy(), part.numpy())
+    found = outcomes.scores()
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(truth, predicted))
     balanced = metrics.balanced_accuracy_score(truth, predicted)
     assert found["mean_class_accuracy"] == pytest.approx(balanced)
     values = torch.randn(50, 2) + 1000
     guesses = values + torch.randn(50, 2) / 2
-    found = streamed(RegressionScores([1000, 1000]), [guesses, values], 7).compute()
+    outcomes = Outcomes(Schema("regression", "vectors", [1], ["a", "b"], label_mean=[1000, 1000]))
+    for predicted, part in zip(guesses.split(7), values.split(7), strict=True):
+        outcomes.add(predicted.numpy(), None, part.numpy())
+    found = outcomes.scores()
     assert found["mae"] == pytest.approx(metrics.mean_absolute_error(values, guesses), 1e-4)
     assert found["r2"] == pytest.approx(metrics.r2_score(values, guesses), 1e-4)
 

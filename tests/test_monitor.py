@@ -19,6 +19,7 @@ from ckb_lightning.monitoring.drift import _ADVICE, compare
 from ckb_lightning.monitoring.outcomes import Outcomes
 from ckb_lightning.monitoring.reference import Profile
 from ckb_lightning.readers import sheets, text
+from ckb_lightning.schema import Schema
 from tests.helpers import ROOT, ckb, fit_command, refusal, rows, summary, write_images
 
 
@@ -72,7 +73,8 @@ def test_false_alarms_are_rare(size):
 def test_streamed_scores_match_scikit_learn():
     rng = np.random.default_rng(0)
     chance = rng.beta(1, 6, 20_000)
-    truth, flagged, found = rng.random(20_000) < chance, chance > 0.3, Outcomes(1)
+    truth, flagged = rng.random(20_000) < chance, chance > 0.3
+    found = Outcomes(Schema("classification", "vectors", [1], ["no", "yes"]), positive=1)
     for part in np.array_split(np.arange(20_000), 7):
         found.add(1 * flagged[part], np.stack([1 - chance, chance], 1)[part], 1 * truth[part])
     expected = {
@@ -82,8 +84,8 @@ def test_streamed_scores_match_scikit_learn():
         "recall": recall_score(truth, flagged),
         "precision": precision_score(truth, flagged),
     }
-    assert found.scores() == pytest.approx(expected, abs=1e-3)
-    assert found.expected.scores() == pytest.approx(expected, abs=0.02)
+    for scores, tolerance in ((found.scores(), 1e-3), (found.expected.scores(), 0.02)):
+        assert {name: scores[name] for name in expected} == pytest.approx(expected, abs=tolerance)
 
 
 def test_later_rows_from_the_same_place_have_not_drifted(run, model):

@@ -20,6 +20,7 @@ from tests.helpers import (
     fit_args,
     fit_command,
     fitted,
+    messages,
     refusal,
     save,
     small_model,
@@ -78,12 +79,12 @@ def test_a_group_is_reported_and_can_be_named(capsys):
     source, target = files()
     first = summary(fit_command(source, target, *RECIPE, steps=30))
     assert set(first["strange"]["items"]) == set(map(str, range(90, 150)))
-    assert any("fits no class" in warning for warning in first["warnings"])
+    assert any("fits no class" in warning for warning in messages(first))
     with open("labels.csv", "w") as file:
         file.write("item,label\n90,dog\n91,dog\n120,new:eel\n")
     run = fit_command(source, target, *RECIPE, "--data.target_labels", "labels.csv", steps=100)
     assert summary(run)["scores"]["test/accuracy"] > 0.95 and "strange" not in summary(run)
-    fresh = small_model(losses=RECOMMENDED, batch_norm="target")
+    fresh = small_model(**RECOMMENDED, batch_norm="target")
     scores = trainer().test(fresh, PairedDataModule(source, target), run / "last.ckpt", False)
     assert scores[0]["test/accuracy"] > 0.95 and fresh.classes == list(NAMES)
     for slips in ("90,dog\n", "0,cats\n1,cats\n"):
@@ -102,7 +103,9 @@ def test_unknown_rows_stay_out_of_the_alignment_with_own_loaders():
             return super().forward(source, target)
 
     (xs, ys), (xt, yt) = clusters([40] * 3, 0), clusters([30] * 5, 1)
-    model = small_model(num_classes=3, open_set=True, losses=RECOMMENDED | {"mmd": Counting()})
+    model = small_model(
+        num_classes=3, open_set=True, **RECOMMENDED | {"losses": {"mmd": Counting()}}
+    )
     loaders = {"source": DataLoader(TensorDataset(xs, ys), 120), "target": DataLoader(xt, 150)}
     fitted(model, loaders, 60)
     assert set(sizes) == {90}

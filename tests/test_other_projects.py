@@ -237,9 +237,9 @@ def test_a_frozen_batch_norm_stays_frozen():
 
 
 @pytest.mark.parametrize("mode", ["min_size", "max_size_cycle", "max_size"])
-@pytest.mark.parametrize("losses", [{"ckb": CKBTerm()}, RECOMMENDED])
-def test_every_combined_loader_trains_though_a_last_batch_has_one_row(mode, losses):
-    model = small_model(num_classes=3, losses=losses)
+@pytest.mark.parametrize("method", [{"losses": {"ckb": CKBTerm()}}, RECOMMENDED])
+def test_every_combined_loader_trains_though_a_last_batch_has_one_row(mode, method):
+    model = small_model(num_classes=3, **method)
     assert right(fitted(model, CombinedLoader(loaders(), mode), 40)) > 0.9
 
 
@@ -263,8 +263,8 @@ def test_dict_batches():
     assert runner.callback_metrics["val/source_accuracy"] > 0.9 and right(model) > 0.9
 
 
-@pytest.mark.parametrize("losses", [None, RECOMMENDED])
-def test_a_backbone_with_two_inputs(losses):
+@pytest.mark.parametrize("method", [{}, RECOMMENDED])
+def test_a_backbone_with_two_inputs(method):
     class Two(nn.Module):
         def forward(self, left, right):
             return torch.cat([left, right], 1)
@@ -272,7 +272,7 @@ def test_a_backbone_with_two_inputs(losses):
     def halves(data):
         return [((x[:2], x[2:]), y) for x, y in data]
 
-    model = small_model(num_classes=3, backbone=Two(), losses=losses)
+    model = small_model(num_classes=3, backbone=Two(), **method)
     path = saved(model, loaders(halves(SOURCE), halves(TARGET)), steps=30)
     assert (
         right(CKBClassifier.load_from_checkpoint(path, backbone=Two()), (X[:, :2], X[:, 2:])) > 0.9

@@ -48,7 +48,7 @@ def test_a_wanted_recall_reaches_the_summary_predictions_and_exports(capsys):
     run = fit_command("s.csv", "t.csv", "--wanted_recall", 0.8, "--probabilities", "true")
     found, said, truth = summary(run), pd.read_csv(run / "predictions.csv"), target.label == "ill"
     flagged = said.prediction == "ill"
-    assert found["positive_class"] == "ill" and not found["warnings"]
+    assert found["positive_class"] == "ill" and not found["issues"]
     assert (flagged == (said.probability_ill >= found["threshold"])).all()
     assert flagged[truth].mean() == pytest.approx(0.8, abs=0.08)
     assert found["estimate"]["accuracy"] == pytest.approx((flagged == truth).mean(), abs=0.04)

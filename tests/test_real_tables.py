@@ -18,7 +18,7 @@ from sklearn.datasets import dump_svmlight_file
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule, from_config
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.readers.dates import to_days
-from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.read import read
 from tests.helpers import blobs, ckb, column, fit_command, fitted, small_model, summary
 
@@ -160,6 +160,7 @@ def table(text, name="table.csv", encoding="utf-8", **options):
         ("#made today\n# a,label\n1,0\n3,1\n", {}, [[1], [3]], "01"),
     ],
 )
+@pytest.mark.usefixtures("tiny_tables")
 def test_ordinary_files(text, options, rows, labels):
     domain = table(text, "table.txt", **options)
     assert values(domain).tolist() == rows and list(domain.labels) == list(labels)
@@ -185,6 +186,7 @@ def test_a_lone_column_of_texts_keeps_every_row():
     assert found.rows.texts == ["#fail", "nice; good", "# ok"]
 
 
+@pytest.mark.usefixtures("tiny_tables")
 def test_a_target_has_no_header_if_its_source_has_none():
     table("low,two,a\nlow,one,b\nhigh,two,a\n", label_column=-1)
     Path("one.csv").write_text("high,one\n")
@@ -194,7 +196,7 @@ def test_a_target_has_no_header_if_its_source_has_none():
 
 def test_another_code_page_is_named_or_given():
     text = "a,label\n1,кот\n2,пёс\n"
-    assert "cp1252 (--data.encoding)" in table(text, encoding="cp1251").notes[0]
+    assert "cp1252 (encoding)" in table(text, encoding="cp1251").notes[0]
     Path("table.csv").write_bytes(text.encode("cp1251"))
     assert PairedDataModule("table.csv", encoding="cp1251").schema.outputs == ["кот", "пёс"]
 
@@ -288,7 +290,7 @@ def test_every_form_of_vectors(make):
 
 def test_sparse_data_past_the_limit_is_refused():
     Path("wide.svm").write_text("1 5:1 2000000000:1\n0 3:1\n")
-    with pytest.raises(InputError, match="limit of 100,000"):
+    with pytest.raises(InputError, match="limit of 4,194,304"):
         read("wide.svm", ReadOptions())
 
 

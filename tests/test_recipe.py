@@ -11,6 +11,7 @@ from ckb_lightning import CKBRegressor, PairedDataModule
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.labelling import ensemble
 from tests.helpers import (
+    PAPER,
     RECOMMENDED,
     accuracy,
     assert_same_weights,
@@ -18,6 +19,7 @@ from tests.helpers import (
     column,
     fit_command,
     fitted,
+    messages,
     save,
     small_model,
     summary,
@@ -28,7 +30,7 @@ SOURCE = clusters([50] * 10, 0)
 
 
 def recipe(**settings):
-    return small_model(losses=RECOMMENDED, batch_norm="target", schedule="decay", **settings)
+    return small_model(**RECOMMENDED, batch_norm="target", schedule="decay", **settings)
 
 
 def learning():
@@ -131,9 +133,8 @@ def test_wild_values_are_named_and_spare_the_other_rows(method, suffix, named, c
     wrong = np.array(column(run / "predictions.csv"), int) != target[1].numpy()
     assert set(np.flatnonzero(wrong)) <= {11}
     message = capsys.readouterr().err
-    assert (
-        f"item 5 (column {named})" in message and "item 11 (column" in summary(run)["warnings"][-1]
-    )
+    assert f"item 5 (column {named})" in message
+    assert any("item 11 (column" in text for text in messages(summary(run)))
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
@@ -144,11 +145,13 @@ def test_the_features_scale_does_not_matter(scale):
     assert summary(run)["scores"]["test/accuracy"] == 1
 
 
-def test_only_a_named_method_mixes_the_statistics_of_domains_that_lie_far_apart(capsys):
+def test_no_default_mixes_the_statistics_of_domains_that_lie_far_apart(capsys):
     source, target = clusters([100] * 4, 0), clusters([40] * 4, 1, offset=12)
     files = save("s.npz", *source), save("t.npz", *target)
     assert summary(fit_command(*files, steps=60))["scores"]["test/accuracy"] > 0.95
     assert accuracy(fitted(small_model(), data := module(source, target), 60), data) > 0.9
-    run = fit_command(*files, "--config", "method/ckb_mmd", steps=60)
+    paper = summary(fit_command(*files, *PAPER, steps=60))
+    assert paper["scores"]["test/accuracy"] > 0.9 and "batch_norm" not in str(paper["issues"])
+    run = fit_command(*files, *PAPER, "--model.batch_norm", "mixed", steps=60)
     assert summary(run)["scores"]["val/source_accuracy"] < 0.7
     assert "--model.batch_norm target" in capsys.readouterr().out

@@ -9,13 +9,13 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+import yaml
 from lightning import LightningModule
 from torch import nn
 
-from ckb_lightning import CKBClassifier, PairedDataModule, from_config, monitor
-from ckb_lightning.losses import NeighbourTerm
+from ckb_lightning import CKBClassifier, PairedDataModule, SelfTraining, from_config, monitor
+from ckb_lightning.data import pair
 from ckb_lightning.networks import Backbone
-from ckb_lightning.readers import read
 from tests.helpers import ckb, column, rows, trainer
 
 RELEASED = Path(__file__).parent / "released"
@@ -64,7 +64,15 @@ def test_an_interrupted_run_ends_as_the_release_did(name):
     assert_same_result(fit(name, "--ckpt_path", f"{name}/middle.ckpt"), name)
 
 
-@pytest.mark.parametrize("name", DATA)
+@pytest.mark.parametrize("name", ["recommended", "format_1"])
+def test_a_finished_run_of_the_recommended_method_is_kept_as_it_is(name):
+    run = fit(name, "--ckpt_path", f"{name}/last.ckpt")
+    ckb("predict", "--ckpt_path", run / "last.ckpt")
+    for path in (run / "predictions.csv", "predictions.csv"):
+        assert_same_predictions(path, f"{name}/predictions.csv", 1e-4)
+
+
+@pytest.mark.parametrize("name", ["regression", "lenet"])
 def test_a_finished_run_goes_on_from_its_weights_and_its_optimiser(name):
     old = torch.load(f"{name}/last.ckpt")
     steps = old["global_step"] + 2
@@ -78,8 +86,8 @@ def test_a_finished_run_goes_on_from_its_weights_and_its_optimiser(name):
 @pytest.mark.parametrize("name", ["recommended", "regression", "lenet"])
 def test_a_saved_config_repeats_its_run(name, monkeypatch):
     """But for the scaling, which those releases learnt from the held-out rows too."""
-    learn = read.learn_scaling
-    monkeypatch.setattr(read, "learn_scaling", lambda schema, rows, _: learn(schema, rows, []))
+    learn = pair.learn_scaling
+    monkeypatch.setattr(pair, "learn_scaling", lambda x, rows, _, raw: learn(x, rows, [], raw))
     assert_same_result(fit(name, "--config", f"{name}/config.yaml"), name)
 
 
@@ -118,6 +126,8 @@ def test_a_benchmark_folder_keeps_its_runs_and_takes_more():
     )
     after = rows("benchmark/runs.csv")
     assert len(after) == 4
+    configs = [yaml.safe_load(x.read_text()) for x in Path("benchmark").rglob("config.yaml")]
+    assert [config["model"]["batch_norm"] for config in configs] == ["mixed"] * 4
     assert [{key: row[key] for key in before[0]} for row in after if row["seed"] == "0"] == before
 
 
@@ -163,7 +173,7 @@ class Subclass(CKBClassifier):
 class Wrapper(LightningModule):
     def __init__(self):
         super().__init__()
-        settings = {"batch_norm": "target", "losses": {"neighbours": NeighbourTerm()}}
+        settings = {"batch_norm": "target", "self_training": SelfTraining()}
         self.inner = CKBClassifier(3, None, in_features=6, bottleneck=[8], **settings)
 
     def forward(self, inputs):

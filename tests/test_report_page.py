@@ -33,7 +33,7 @@ QUICK = "--pictures", "true", "--config", "method/source_only", "--trainer.limit
 
 @pytest.fixture(autouse=True)
 def plain_pictures(monkeypatch):
-    monkeypatch.setattr("ckb_lightning.callbacks.pictures._in_two_dimensions", lambda x: x[:, :2])
+    monkeypatch.setattr("ckb_lightning.reports.pictures._in_two_dimensions", lambda x: x[:, :2])
 
 
 def download(page, button="#download"):

@@ -25,7 +25,8 @@ from ckb_lightning import CKBClassifier, InputError, PairedDataModule, from_conf
 from ckb_lightning.advice import suggest
 from ckb_lightning.data import loaders
 from ckb_lightning.export import export
-from ckb_lightning.runs.resuming import SavedTrainerSettings
+from ckb_lightning.runs.deciding import DecisionRequest
+from ckb_lightning.runs.resuming import SavedRunSettings
 from ckb_lightning.runs.settings import resolve
 from ckb_lightning.tensors import tensors_in
 from tests.helpers import (
@@ -67,8 +68,10 @@ def holds_a_row(path, *domains):
 def test_no_checkpoint_holds_a_row(pair):
     saver = ModelCheckpoint("all", "{step}", save_top_k=-1, every_n_train_steps=1)
     data = {"source": pair[0], "target": pair[1], "target_labels": {0: 0, 40: 1}}
-    run = quiet_run(data=data, trainer={"callbacks": [saver]}, pictures=True).fit()
-    for path in [*Path("all").iterdir(), run.folder / "last.ckpt"]:
+    learning = {"backbone": torch.nn.Linear(24, 7)}
+    trained = quiet_run(model=learning, data=data, trainer={"callbacks": [saver]}, pictures=True)
+    runs = trained.fit(), quiet_run(data=data, pictures=True).fit()
+    for path in [*Path("all").iterdir(), *(run.folder / "last.ckpt" for run in runs)]:
         assert not holds_a_row(path, SOURCE[0], TARGET[0])
         # Nor anything that was computed from a row.
         assert not {144, 160, 120, 264} & {n for x in tensors_in(torch.load(path)) for n in x.shape}
@@ -93,7 +96,8 @@ def test_the_reference_has_aggregates_of_enough_rows_only():
     data = PairedDataModule((inputs, labels), TARGET[0], val_fraction=0)
     (runner := trainer(3)).fit(small_model(), data)
     runner.save_checkpoint("model.ckpt")
-    found = CKBClassifier.load_from_checkpoint("model.ckpt").reference
+    predictor = CKBClassifier.load_from_checkpoint("model.ckpt").predictor
+    found, embeddings = predictor.reference, predictor.network.embed(inputs[:400])
     assert found.source.rows.tolist() == [200, 200] and found.target.rows.sum() == pytest.approx(
         120
     )
@@ -101,14 +105,15 @@ def test_the_reference_has_aggregates_of_enough_rows_only():
     below = (inputs[200:400, :1].numpy() <= edges).sum(0)
     assert found.source.events[1, : len(edges)].tolist() == below.tolist()
     assert not np.isin(edges, inputs[:, 0].double()).any()
-    np.testing.assert_allclose(found.centres, inputs[:400].view(2, 200, -1).mean(1), atol=1e-5)
+    np.testing.assert_allclose(found.centres, embeddings.view(2, 200, -1).mean(1), atol=1e-5)
 
 
 @pytest.mark.parametrize(
     ("args", "terms", "batch_norm"),
     [
-        ([], {"neighbours", "mcc", "ckb"}, "target"),
-        (list(PAPER), {"entropy", "ckb", "label_mmd"}, "mixed"),
+        ([], {}, "target"),
+        (list(PAPER), {"entropy", "ckb", "label_mmd"}, "target"),
+        ([*PAPER, "--config", "authors"], {"entropy", "ckb", "label_mmd"}, "mixed"),
         (["--config", "benchmark/office31"], None, "mixed"),
         (["--config", str(ROOT / "tests/released/0.1.0/lenet/config.yaml")], None, "mixed"),
     ],
@@ -116,6 +121,7 @@ def test_the_reference_has_aggregates_of_enough_rows_only():
 def test_only_a_fit_that_names_no_method_gets_the_recommended_one(pair, args, terms, batch_norm):
     model = resolve("fit", [*args, "--data.source", pair[0]]).config.model
     assert (model.losses and set(model.losses), model.batch_norm) == (terms, batch_norm)
+    assert (model.self_training is not None) == (not args)
 
 
 def test_images_with_no_other_flag_get_a_frozen_backbone_on_a_cpu(images):
@@ -155,13 +161,13 @@ def test_whatever_is_saved_is_calibrated():
         ".", "{step}", save_top_k=-1, every_n_train_steps=30, save_weights_only=True
     )
     source, (target, _) = clusters([100] * 4, 0, spread=3), clusters([100] * 4, 1, 0.5, 3)
-    model = small_model(losses=RECOMMENDED)
+    model = small_model(**RECOMMENDED)
     callbacks = {"callbacks": [saver, EMAWeightAveraging(decay=0.9)], "enable_checkpointing": True}
     fitted(model, PairedDataModule(source, target, 64), 100, **callbacks)
     saved = [CKBClassifier.load_from_checkpoint(f"step={step}.ckpt") for step in (30, 90)]
     for each in (model, *saved):
         confidence = float(each.predict(target).confidence.mean())
-        assert confidence == pytest.approx(model.teacher.estimate.accuracy, abs=0.005)
+        assert confidence == pytest.approx(model.self_training.estimate.accuracy, abs=0.005)
 
 
 def test_an_export_has_a_subclasss_forward_and_spares_the_users_json():
@@ -185,8 +191,8 @@ def test_a_run_that_cannot_do_what_was_asked_is_an_error(pair, capsys):
         fit_command(*pair, *PAPER) / "last.ckpt",
     )
     for args, message in (
-        (fit_args(*pair, "--trainer.limit_train_batches", 0), "No step was trained"),
-        (fit_args(*pair, "--model.warmup", 50), "before adaptation"),
+        (fit_args(*pair, *PAPER, "--trainer.limit_train_batches", 0), "No step was trained"),
+        (fit_args(*pair, *PAPER, "--model.warmup", 50), "before adaptation"),
         (["fit", "--ckpt_path", resume, "--data.target", other], "--init_from"),
         (fit_args(*pair, "--data.target", other), "given twice"),
     ):
@@ -252,7 +258,7 @@ def test_a_validation_loss_changes_nothing():
             "source": DataLoader(TensorDataset(*SOURCE), 80),
             "target": DataLoader(TARGET[0], 60),
         }
-        model = small_model(Own, num_classes=4, losses=RECOMMENDED)
+        model = small_model(Own, num_classes=4, **RECOMMENDED)
         trainer(12).fit(model, both, CombinedLoader(both, "min_size"))
         return model
 
@@ -286,7 +292,9 @@ def test_every_rank_has_the_first_ones_drawn_seed(pair, monkeypatch):
 
 
 def test_a_list_of_devices_is_kept_for_a_resume():
-    assert SavedTrainerSettings({"devices": [2]}).settings["devices"] == [2]
+    assert SavedRunSettings({"devices": [2]}, None, False, DecisionRequest()).settings[
+        "devices"
+    ] == [2]
 
 
 def test_a_fit_takes_a_precision_plugin_and_leaves_the_seed_and_the_backbone_alone():
@@ -313,14 +321,14 @@ def test_wandb_runs_can_be_compared(pair, monkeypatch):
 
     monkeypatch.setattr(wandb.Run, "finish", record)
     scores = summary(fit_command(*pair, "--config", "wandb", steps=20))["scores"]
-    fit_command(*pair, "--config", "wandb", "--config", "method/mcc")
+    fit_command(*pair, "--config", "wandb", "--config", "method/mcc", steps=50)
     (name, config, logged), other = seen
     assert (name, config["method"]) == ("recommended: s → t", "recommended")
     assert (other[0], other[1]["method"]) == ("mcc: s → t", "mcc")
     assert logged["test/gain"] == pytest.approx(scores["test/accuracy"] - scores["before/accuracy"])
     recalls = [logged[f"class_recall/{number}"] for number in range(4)]
     assert np.mean(recalls) == pytest.approx(scores["test/mean_class_accuracy"])
-    assert {"lr-Adam/head", "estimate/gain"} <= logged.keys()
+    assert "estimate/gain" in logged and {"lr-Adam/head", "estimate/gain"} <= other[2].keys()
     assert [key for key in logged if key.endswith("source_accuracy")] == ["val/source_accuracy"]
 
 
@@ -367,7 +375,7 @@ def test_a_wrapper_self_trains_with_our_callbacks_and_is_told_if_it_lacks_them(f
     class Wrapper(LightningModule):
         def __init__(self):
             super().__init__()
-            self.inner = small_model(losses=RECOMMENDED)
+            self.inner = small_model(**RECOMMENDED)
 
         def configure_callbacks(self):
             return self.inner.configure_callbacks() if forwards else []
@@ -384,7 +392,7 @@ def test_a_wrapper_self_trains_with_our_callbacks_and_is_told_if_it_lacks_them(f
             fitted(Wrapper(), data, 40, limit_val_batches=0)
         return
     model = fitted(Wrapper(), data, 40, limit_val_batches=0).inner
-    assert model.teacher.estimate and model.predict(TARGET[0]).predictions == list(
+    assert model.self_training.estimate and model.predict(TARGET[0]).predictions == list(
         map(str, TARGET[1].tolist())
     )
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule
 from ckb_lightning.export import export
-from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.read import read
 from tests.helpers import fitted, small_model
 

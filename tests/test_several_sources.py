@@ -12,6 +12,7 @@ from ckb_lightning import CKBClassifier, InputError, PairedDataModule
 from ckb_lightning.labelling import default_panel, label
 from ckb_lightning.readers.several import as_sources
 from tests.helpers import (
+    PAPER,
     RECOMMENDED,
     assert_same_weights,
     ckb,
@@ -43,7 +44,10 @@ def test_sources_may_lack_classes_and_a_shuffled_one_is_not_used(capsys):
     assert found["scores"]["test/accuracy"] > 0.95 and found["estimate"]["accuracy"] > 0.7
     a, b, c = found["sources"].values()
     assert c == 0 and a + b == pytest.approx(1) and min(a, b) > 0.2
-    assert "c.npz 0%" in capsys.readouterr().out and "c.npz was not used" in str(found["warnings"])
+    assert "c.npz 0%" in capsys.readouterr().out and "c.npz was not used" in str(found["issues"])
+    ckb("validate", "--ckpt_path", run / "last.ckpt")
+
+    run = fit_command("[a.npz,b.npz,c.npz]", "t.npz", *PAPER, steps=40)
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
     state, first = model.state_dict(), model.network.bottleneck[0]
     for name, suffix in (("a", "source"), ("b", "source_2"), ("c", "source_3")):
@@ -68,6 +72,7 @@ def test_a_source_whose_labels_mean_otherwise_is_outvoted(classes):
     assert found.usage[1] == 0 and (guesses == parts[3][1]).float().mean() > 0.9
 
 
+@pytest.mark.usefixtures("tiny_tables")
 def test_tables_are_matched_by_column_and_keep_every_category():
     a = pd.DataFrame({"x": [1.0, 2, 3, 4], "site": list("ppqq"), "label": list("uuvv")})
     b = pd.DataFrame({"label": list("vvww"), "site": list("rrqq"), "x": [5, None, 7, 8]})
@@ -110,7 +115,7 @@ def test_each_source_has_its_turn_and_a_resume_is_exact():
 
     def parts():
         data = PairedDataModule(sources, clusters([10] * 3, 1)[0], 9, steps_per_epoch=5)
-        return small_model(losses=RECOMMENDED, batch_norm="target", open_set=True), data
+        return small_model(**RECOMMENDED, batch_norm="target", open_set=True), data
 
     whole, data = parts()
     batch = data.train_dataloader()[7]

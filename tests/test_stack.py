@@ -1,5 +1,7 @@
 """The model that does not adapt, and how far the recommended method moves from it."""
 
+from types import SimpleNamespace
+
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -7,7 +9,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import EMAWeightAveraging
 from scipy.optimize import minimize_scalar
 from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -20,6 +21,7 @@ from ckb_lightning import (
     PairedDataModule,
     from_config,
 )
+from ckb_lightning.labelling import default_panel, stacking
 from ckb_lightning.labelling.blending import offset
 from ckb_lightning.labelling.stack import Trees
 from ckb_lightning.labelling.stacking import fit_stack
@@ -83,20 +85,33 @@ def test_the_offset_is_the_most_probable_one():
     check()
 
 
+@pytest.mark.parametrize(("platform", "threads"), [("darwin", 1), ("linux", 3)])
+def test_the_trees_use_one_thread_on_macos(platform, threads, monkeypatch):
+    used, train = set(), lightgbm.train
+
+    def record(settings, *args, **options):
+        used.add(settings["num_threads"])
+        return train(settings | {"num_threads": 1}, *args, **options)
+
+    monkeypatch.setattr(lightgbm, "train", record)
+    monkeypatch.setattr(stacking, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    inputs, labels = product(300, 0)
+    fit_stack(torch.tensor(inputs), torch.eye(2)[labels], True, 0)
+    assert used == {threads}
+
+
 def test_an_interaction_is_learnt_as_well_as_by_boosted_trees_and_delivered():
     source, (inputs, labels) = product(12_000, 0), product(500, 1)
     peer = HistGradientBoostingClassifier(random_state=0).fit(*source).score(inputs, labels)
-    averaging = {"callbacks": [EMAWeightAveraging(decay=0.5)]}
-    run = quick_fit(source, (inputs + np.float32([0, 0, 1, 0]), labels), trainer=averaging)
+    run = quick_fit(source, (inputs + np.float32([0, 0, 1, 0]), labels))
     assert run.summary["scores"]["test/accuracy"] > peer - 0.02 > 0.9
     assert run.summary["adaptation"] == 0
 
     loaded = CKBClassifier.load_from_checkpoint(run.folder / "last.ckpt")
-    plain = CKBClassifier(2, None, bottleneck=loaded.hparams["bottleneck"], in_features=4)
-    plain.load_state_dict(run.model.state_dict())
     expected = run.model.predict(inputs).probabilities
     torch.testing.assert_close(loaded.predict(inputs).probabilities, expected)
-    torch.testing.assert_close(plain.eval()(torch.tensor(inputs)).softmax(1), expected)
+    torch.testing.assert_close(loaded(torch.tensor(inputs)).softmax(1), expected)
 
     # With no source it keeps what it knew, and the paper's objective starts without it.
     again = fitted(
@@ -104,7 +119,7 @@ def test_an_interaction_is_learnt_as_well_as_by_boosted_trees_and_delivered():
     )
     assert (again.predict(inputs).probabilities.argmax(1).numpy() == labels).mean() > 0.9
     paper = CKBClassifier.start_from(run.folder / "last.ckpt", losses={})
-    assert fitted(paper, PairedDataModule(source, inputs)).network.stack is None
+    assert fitted(paper, PairedDataModule(source, inputs)).network.calibration.stack is None
 
 
 def test_values_that_depend_on_an_interaction_are_learnt_for_each_output():
@@ -122,10 +137,11 @@ def test_values_that_depend_on_an_interaction_are_learnt_for_each_output():
 
 
 def test_a_rare_outcome_has_its_true_chances_and_labels_move_only_their_level():
-    (source, labels, _), (target, truth, chances) = rare(3000, 0), rare(1500, 1)
+    (source, labels, source_chances), (target, truth, chances) = rare(3000, 0), rare(1500, 1)
     model = AdaptiveClassifier(steps=20, random_state=0)
     found = model.fit(source, labels, X_target=target).predict_proba(target)[:, 1]
-    assert abs(found.mean() - chances.mean()) < 0.01
+    luck = labels.mean() - source_chances.mean()  # No model can know this part.
+    assert abs(found.mean() - luck - chances.mean()) < 0.005
     assert log_loss(truth, found) < 1.03 * log_loss(truth, chances)
     assert model.diagnosis_.estimate.accuracy == pytest.approx(1 - truth.mean(), abs=0.02)
 
@@ -143,12 +159,26 @@ def test_it_adapts_only_to_a_shift(moved, expected):
     assert model.adaptation_ == expected and model.score(target, labels) > 0.95
 
 
+def test_leaving_out_networks_that_could_have_no_say_changes_no_result():
+    (source, labels, _), (target, _, _) = rare(1500, 0), rare(500, 1)
+    quick, whole = (
+        AdaptiveClassifier(learners, steps=20, random_state=0).fit(
+            source, labels, X_target=target + 1
+        )
+        for learners in (None, default_panel(steps=20))
+    )
+    assert "ckb" in whole.learner_weights_.keys() - quick.learner_weights_.keys()
+    np.testing.assert_array_equal(quick.predict_proba(target), whole.predict_proba(target))
+    assert quick.diagnosis_ == whole.diagnosis_
+
+
 def test_copies_do_not_make_noise_look_learnable():
     rng = np.random.default_rng(0)
     rows, labels = np.tile(rng.normal(size=(200, 10)), (5, 1)), np.tile(np.arange(200) % 2, 5)
     held_out = fit_stack(torch.tensor(rows).float(), torch.eye(2)[labels], True, 0)[1]
     assert (held_out.stacked.argmax(1) == held_out.truth.argmax(1)).float().mean() < 0.65
 
+    rows[:, 0] *= 100  # Columns in different units are standardised.
     data = PairedDataModule((pd.DataFrame(rows).add_prefix("x"), labels), rows[:50] + 1)
     seen, unseen = (data.split(name).indices for name in ("train", "val"))
     assert len(unseen) == 100 and not set(seen % 200) & set(unseen % 200)
@@ -170,7 +200,7 @@ def test_long_tails_and_rare_categories_are_kept_and_learnt():
 def test_a_column_that_only_names_the_domain_changes_nothing():
     (source, _), (target, _) = product(90, 0), product(60, 1)
     source, target = pd.DataFrame(source).add_prefix("x"), pd.DataFrame(target + 1).add_prefix("x")
-    model = AdaptiveRegressor(steps=40, random_state=0)
+    model = AdaptiveRegressor(steps=40, random_state=0, allow_leakage=True)
     home, away = {"site": "coast", "year": 2023.0}, {"site": "inland", "year": 2024.0}
     found = [
         model.fit(source.assign(**home), 3 * source.x0, X_target=rows).predict(rows)
@@ -185,7 +215,7 @@ def test_a_class_that_the_source_lacks_does_not_cost_the_trees(opens):
     source, target = rng.normal(size=(2, 1500, 6))
     known, truth = (1 * (x[:, 0] * x[:, 1] * x[:, 2] > 0) for x in (source, target))
     model = AdaptiveClassifier(open_set=opens, steps=60, random_state=0)
-    model.fit(source, known, X_target=target, y_target=None if opens else {0: 2})
+    model.fit(source, known, X_target=target, y_target=None if opens else {0: "new:2"})
     found = model.predict(target)
     kept = np.isin(found, [0, 1])
     assert len(model.classes_) == 3 and kept.mean() > 0.7 and (found == truth)[kept].mean() > 0.75

@@ -108,7 +108,7 @@ def test_what_needs_a_source_says_why(start, capsys):
     args = "--init_from", folder / "regression/last.ckpt", "--data.target", folder / "target.csv"
     assert "A regression" in refusal(capsys, "fit", *args)
     with pytest.raises(InputError, match="not trained"):
-        fitted(small_model(num_classes=4, losses=RECOMMENDED), {"target": DataLoader(TARGET[0], 9)})
+        fitted(small_model(num_classes=4, **RECOMMENDED), {"target": DataLoader(TARGET[0], 9)})
 
 
 def test_a_new_source_may_add_classes_but_none_is_forgotten(start, capsys):

@@ -15,8 +15,8 @@ from sklearn.datasets import load_iris
 from ckb_lightning import InputError, PairedDataModule, from_config
 from ckb_lightning.errors import InputWarning
 from ckb_lightning.readers import labels as labelling
-from ckb_lightning.readers.domain import ReadOptions
-from ckb_lightning.readers.read import form_of, infer_schema, options_for, preset, read
+from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.read import form_of, infer_schema, preset, read
 from ckb_lightning.readers.wild import wild_rows
 from ckb_lightning.schema import Field
 from tests.helpers import column
@@ -38,7 +38,7 @@ def source(data, **options):
 
 
 def target(data, of, **options):
-    return read(data, options_for(form_of(of, "classification"), ReadOptions(**options)))
+    return read(data, ReadOptions(**options).for_model(form_of(of, "classification")))
 
 
 def first(domain):
@@ -70,6 +70,7 @@ def test_amounts_and_durations(cells, expected):
         (["2024-01-02 09:00 EST", "2024-07-02 09:00 EDT"], ["2024-01-02 06:00 PST"], "time zone"),
     ],
 )
+@pytest.mark.usefixtures("tiny_tables")
 def test_a_target_in_other_units_is_refused(in_source, in_target, message):
     known = source(saved(in_source))
     with pytest.raises(InputError, match=message):
@@ -86,6 +87,7 @@ def test_a_target_in_other_units_is_refused(in_source, in_target, message):
         (["2024-01-02", "1900-01-01"], {"missing_values": ["1900-01-01"]}, ["2024-01-02"] * 2),
     ],
 )
+@pytest.mark.usefixtures("tiny_tables")
 def test_dates(cells, options, expected):
     days = [pd.Timestamp(date).timestamp() / 86400 for date in expected]
     assert first(source(saved(cells), **options)) == days
@@ -112,6 +114,7 @@ def test_a_field_without_a_unit_ignores_signs_zones_and_case(field, cells, expec
         (["Oslo"] * 20 + ["OSLO", "Rome"], ["oslo", "rome"]),
     ],
 )
+@pytest.mark.usefixtures("tiny_tables")
 def test_levels_and_codes_are_categories(cells, categories):
     domain = source(saved(cells))
     assert domain.fields[0].categories == categories
@@ -128,6 +131,7 @@ def test_a_huge_number_is_refused_without_a_warning():
         source(saved([1, 1e300, 2]))
 
 
+@pytest.mark.usefixtures("tiny_tables")
 def test_parquet_keeps_its_types_and_its_index():
     table = frame(
         4,
@@ -148,6 +152,7 @@ def test_parquet_keeps_its_types_and_its_index():
     assert first(source("table.parquet", fields=learnt, is_source=False)) == [9, 3, 5, 7]
 
 
+@pytest.mark.usefixtures("tiny_tables")
 def test_a_folder_of_parquet_parts_is_one_table():
     frame(8, year=[2023] * 4 + [2024] * 4).to_parquet("parts", partition_cols=["year"])
     Path("parts/_SUCCESS").touch()
@@ -156,6 +161,7 @@ def test_a_folder_of_parquet_parts_is_one_table():
     assert preset("parts", ReadOptions()) == "features"
 
 
+@pytest.mark.usefixtures("tiny_tables")
 def test_a_workbook_keeps_its_numbers_and_merged_cells_and_skips_hidden_sheets():
     book = openpyxl.Workbook()
     for row in (["a", "b", "zone", "label"], [1.125, "0,5", "north", "x"], [2.5, "1,5", None, "y"]):
@@ -169,6 +175,7 @@ def test_a_workbook_keeps_its_numbers_and_merged_cells_and_skips_hidden_sheets()
         assert found.tolist() == [[1.125, 0.5, 1], [2.5, 1.5, 1]]
 
 
+@pytest.mark.usefixtures("tiny_tables")
 def test_rows_that_start_with_a_hash_are_kept_and_comments_are_not():
     rows = '# Made today\nname,label\nu,a\n# 3 rush,b\n# A comment\n"v\n# w",a\n###,b\n'
     Path("table.csv").write_text(rows)
@@ -204,7 +211,7 @@ def test_the_id_column_names_the_rows():
     for cells, message in (([1, 2, 1], "row 4.*earlier row"), ([1, None], "row 3.*is missing")):
         with pytest.raises(InputError, match=message):
             source(saved(cells), id_column="v")
-    with pytest.raises(InputError, match=r"no column 'key'.*--data.id_column"):
+    with pytest.raises(InputError, match=r"no column 'key'.*id_column"):
         source(frame(), id_column="key")
 
 
@@ -224,7 +231,7 @@ X, Z = frame().x, np.random.default_rng(1).normal(size=60)
 )
 def test_a_leak_is_refused_unless_it_is_allowed(table, regression):
     for data in (table, (table.drop(columns="label"), table.label.to_numpy())):
-        with pytest.raises(InputError, match=r"from leak.*--data.allow_leakage true"):
+        with pytest.raises(InputError, match=r"from leak.*allow_leakage=True"):
             source(data, regression=regression)
         assert source(data, regression=regression, allow_leakage=True).fields[0].name == "leak"
 
@@ -237,6 +244,7 @@ def test_a_column_that_only_predicts_well_is_no_leak():
             assert len(source(table).columns) == table.shape[1] - 1
 
 
+@pytest.mark.usefixtures("tiny_tables")
 def test_a_label_that_is_left_among_the_inputs_is_refused():
     with pytest.raises(InputError, match="read off from label"):
         source((frame(6), frame(6).label))
@@ -266,7 +274,7 @@ def test_minus_one_is_no_class_unless_it_is_said_to_be():
 
 
 def test_labels_that_all_differ_ask_for_regression():
-    with pytest.raises(InputError, match="--config regression"):
+    with pytest.raises(InputError, match="AdaptiveRegressor or CKBRegressor"):
         infer_schema(source(frame().assign(label=np.arange(60))), False)
     assert (
         len(infer_schema(source(frame(90).assign(label=np.arange(90) % 30)), False).outputs) == 30
@@ -292,6 +300,7 @@ def test_regression_outputs_are_matched_by_name():
     assert data.split("target").labels.tolist() == [[1, 30], [2, 40]] * 2
 
 
+@pytest.mark.usefixtures("tiny_tables")
 def test_rows_of_a_table_in_every_form():
     known, row = source(frame(6, town=list("uvw") * 2)), {"x": 1.5, "town": "v"}
     for data in (row, [row], pd.Series(row), {"x": [1.5], "town": ["v"]}):

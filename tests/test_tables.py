@@ -13,7 +13,7 @@ import torch
 
 from ckb_lightning import InputError, PairedDataModule, files
 from ckb_lightning.errors import InputWarning
-from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.read import read
 
 CLEAN = "größe,fixed acid,kind\n1.5,-0.25,rosé\n1200.75,3,red\n0.5,1e-3,rosé\n"
@@ -71,13 +71,13 @@ def test_parquet_gives_the_same_table():
         ("Title\n" + CLEAN.replace(",3,", ",3o,"), "row 4, column 'fixed acid': '3o' is not"),
         (CLEAN.replace("red", "#N/A"), "row 3, column 'kind'.*If '#N/A' is a class"),
         ('a,kind\n1,"x\n2,y\n3,x"\n4,y\n', "row 2: a quote opens"),
-        ("a,kind\n1/2/24,x\n3/4/24,y\n", "'1/2/24' could have the day.*--data.dayfirst"),
+        ("a,kind\n1/2/24,x\n3/4/24,y\n", "'1/2/24' could have the day.*dayfirst=True"),
         ("a,kind\n2024-01-02,x\n2024-01-03,x\n2024-13-45,y\n", "row 4.*not a usable date"),
         (CLEAN.replace("red", ""), "row 3, column 'kind': the label is missing"),
         (CLEAN.replace("3,", "3,4,"), "row 3 has a value in column 4"),
         (CLEAN.replace("kind", "kinds"), r"no column 'kind' \(did you mean 'kinds'"),
         (CLEAN.replace("größe", "fixed acid"), "two columns named 'fixed acid'"),
-        ("a;b;kind\n1,234;2;x\n3;4;y\n", "'1,234' could be a decimal.*--data.decimal"),
+        ("a;b;kind\n1,234;2;x\n3;4;y\n", "'1,234' could be a decimal.*mark with decimal"),
         ("kind,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "row 4 is a 'Total' row"),
         ("a,b,kind\n", "no rows"),
         ("", "is empty"),
@@ -95,10 +95,14 @@ def test_decimal_mark_settles_a_doubt(mark, value):
 
 
 def test_columns_match_by_name_and_scaling_comes_from_the_source():
-    source = table("id,a,b,y\nA1,1,5,10\nA2,3,5,2\n", "s.csv")
+    source = table("id,a,b,y\nA1,1,500,10\nA2,3,500,2\n", "s.csv")
     target = table("B,note,a,y\n7,hello,6,2.0\n", "t.csv")
     data = PairedDataModule(source, target, label_column="y", exclude_columns="id")
-    assert (data.schema.mean, data.schema.std, data.schema.outputs) == ([2, 5], [1, 1], ["2", "10"])
+    assert (data.schema.mean, data.schema.std, data.schema.outputs) == (
+        [2, 500],
+        [1, 1],
+        ["2", "10"],
+    )
     with pytest.warns(InputWarning, match="source lacks: note"):
         inputs, labels = next(iter(data.test_dataloader()))
     assert inputs.tolist() == [[6, 7]] and labels.tolist() == [0]
@@ -150,7 +154,7 @@ def test_target_with_its_own_class_order(vectors):
     ("content", "message"),
     [
         ({"features": np.ones((4, 5))}, "width 5, but the source has vectors of width 6"),
-        ({"features": np.where(np.eye(6, k=-2), np.nan, 1)}, "nan at row 2, column 0"),
+        ({"features": np.where(np.eye(6, k=-2), np.inf, 1)}, "inf at row 2, column 0"),
         ({"features": np.ones((4, 6)), "labels": [1, 2]}, r"labels of shape \(2,\)"),
         ({"features": np.ones((0, 6))}, "at least one sample"),
         ({"vectors": np.ones((4, 6))}, "no 'features' entry; it has: vectors"),

@@ -86,7 +86,7 @@ def test_the_whole_loop(capsys):
     second = fit_command(*files, *recipe, "--data.target_labels", "few.csv", steps=100)
     assert summary(first)["scores"]["test/accuracy"] == 0.5
     assert summary(second)["scores"]["test/accuracy"] > 0.95
-    assert summary(second)["rows"] == {"target": 200, "scored": 188, "labelled": 12, "held_out": 20}
+    assert summary(second)["rows"].items() > {"target": 200, "scored": 188, "labelled": 12}.items()
     Path("few.csv").unlink()  # The checkpoint knows those rows by itself.
     saved = "--ckpt_path", second / "last.ckpt"
     ckb("suggest", *saved, "--count", 500)
@@ -132,7 +132,7 @@ def test_labels_mend_a_regression():
 
     def error(given):
         data = PairedDataModule(*map(TensorDataset, inputs, values), 64, target_labels=given)
-        model = small_model(CKBRegressor, losses=RECOMMENDED, batch_norm="target", schedule="decay")
+        model = small_model(CKBRegressor, **RECOMMENDED, batch_norm="target", schedule="decay")
         return trainer().test(fitted(model, data, 150), data, verbose=False)[0]["test/mae"]
 
     assert error({row: float(values[1, row]) for row in range(20)}) < 1 < 2.5 < error(None)
@@ -142,7 +142,7 @@ def test_images_are_named_by_their_paths(images):
     Path("few.csv").write_text("item,label\nred\\red_0.png,red\nblue/blue_1.png,blue\n")
     run = fit_command(images / "source", images / "target", "--data.target_labels", "few.csv")
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
-    assert sorted(model.trained_on) == ["blue/blue_1.png", "red/red_0.png"]
+    assert sorted(model.predictor.trained_on) == ["blue/blue_1.png", "red/red_0.png"]
     assert summary(run)["rows"]["scored"] == 16
 
 

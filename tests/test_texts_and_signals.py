@@ -228,6 +228,6 @@ def test_signals_of_different_lengths_and_with_drop_outs(form):
 
 def test_doubtful_axes_are_not_guessed():
     waves("s.npz", last=True)
-    with pytest.raises(InputError, match="channels_last true"):
+    with pytest.raises(InputError, match="channels_last=True"):
         PairedDataModule("s.npz", "s.npz").setup("fit")
     assert PairedDataModule("s.npz", channels_last=False).schema.shape == [48, 2]

@@ -61,19 +61,20 @@ def test_defaults_are_the_papers():
     assert sgd["lr_scheduler"]["scheduler"].lr_lambdas[0](1000) == 2**-0.75
 
 
-@pytest.mark.parametrize("losses", [None, RECOMMENDED])
-def test_adaptation_beats_source_only(losses):
+@pytest.mark.parametrize("method", [{}, RECOMMENDED])
+def test_adaptation_beats_source_only(method):
     shift = torch.tensor([6.0, 0, 0, 0, 0, 0]).numpy()
     data = PairedDataModule(dataset(300), dataset(210, shift), 32)
-    scores = [accuracy(fitted(small_model(losses=x), data, 100), data) for x in ({}, losses)]
+    methods = {"losses": {}}, method
+    scores = [accuracy(fitted(small_model(**x), data, 100), data) for x in methods]
     assert scores[1] > scores[0] + 0.3
 
 
-@pytest.mark.parametrize("losses", [None, RECOMMENDED])
-def test_target_labels_leave_the_weights_bit_identical(losses):
+@pytest.mark.parametrize("method", [{}, RECOMMENDED])
+def test_target_labels_leave_the_weights_bit_identical(method):
     inputs, labels = dataset(90, 1.0).tensors
     models = [
-        fitted(small_model(losses=losses), PairedDataModule(dataset(120), target, 16), 15)
+        fitted(small_model(**method), PairedDataModule(dataset(120), target, 16), 15)
         for target in (
             TensorDataset(inputs, labels),
             TensorDataset(inputs, labels[torch.randperm(90)]),
@@ -94,9 +95,9 @@ def test_stock_callbacks_take_label_free_scores_only():
 
 
 @pytest.mark.parametrize(("source", "target"), [(5, 200), (200, 1), (4, 3)])
-@pytest.mark.parametrize("losses", [None, RECOMMENDED])
-def test_domains_smaller_than_the_batch(source, target, losses):
-    model = fitted(small_model(losses=losses), paired(source, target, val_fraction=0), 6)
+@pytest.mark.parametrize("method", [{}, RECOMMENDED])
+def test_domains_smaller_than_the_batch(source, target, method):
+    model = fitted(small_model(**method), paired(source, target, val_fraction=0), 6)
     assert model.global_step == 6 and model.predict(torch.ones(6)).confidence.isfinite().all()
 
 
@@ -117,14 +118,14 @@ def test_a_run_that_ends_before_adaptation_is_refused():
         fitted(small_model(warmup=50), paired(), 3)
 
 
-@pytest.mark.parametrize("losses", [None, RECOMMENDED])
-def test_bf16_trains(losses):
-    model = fitted(small_model(losses=losses), paired(), 40, precision="bf16-mixed")
+@pytest.mark.parametrize("method", [{}, RECOMMENDED])
+def test_bf16_trains(method):
+    model = fitted(small_model(**method), paired(), 40, precision="bf16-mixed")
     assert accuracy(model, paired()) > 0.9
 
 
-@pytest.mark.parametrize("losses", [None, RECOMMENDED])
-def test_a_gradient_scaler_skips_a_non_finite_batch(losses):
+@pytest.mark.parametrize("method", [{}, RECOMMENDED])
+def test_a_gradient_scaler_skips_a_non_finite_batch(method):
     class Spoil(lightning.Callback):
         def on_train_batch_start(self, trainer, model, batch, index):
             if trainer.global_step == 20:
@@ -132,7 +133,7 @@ def test_a_gradient_scaler_skips_a_non_finite_batch(losses):
 
     scaler = torch.amp.GradScaler("cpu", init_scale=64)
     plugin = MixedPrecision("16-mixed", "cpu", scaler)
-    model = fitted(small_model(losses=losses), paired(), 40, plugins=plugin, callbacks=[Spoil()])
+    model = fitted(small_model(**method), paired(), 40, plugins=plugin, callbacks=[Spoil()])
     assert scaler.get_scale() == 32 and accuracy(model, paired()) > 0.9
 
 

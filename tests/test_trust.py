@@ -17,7 +17,7 @@ from ckb_lightning.labelling.diagnosis import (
     expected_accuracy,
     inverse_temperature,
 )
-from tests.helpers import ckb, clusters, column, fit_command, refusal, rows, save, summary
+from tests.helpers import ckb, clusters, column, fit_command, messages, refusal, rows, save, summary
 
 RECIPE = "--config", "method/recommended"
 
@@ -102,7 +102,7 @@ def test_copied_rows_are_not_scored_and_a_new_class_counts_as_wrong(capsys):
     run = fit_command(save("s.npz", *source), save("t.npz", *target), *flags, steps=40)
     found = summary(run)
     assert found["rows"]["scored"] == 100 and found["scores"]["test/accuracy"] == 0.75
-    assert sum("in the source too" in x or "count as wrong" in x for x in found["warnings"]) == 2
+    assert sum("in the source too" in x or "count as wrong" in x for x in messages(found)) == 2
     ckb("test", "--ckpt_path", run / "last.ckpt")
     assert "75.0% on 100 of 150 rows" in capsys.readouterr().out
 

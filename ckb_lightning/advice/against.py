@@ -1,16 +1,13 @@
 """Two models on one target: where they disagree, and which is better."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from ckb_lightning.data import PairedDataModule
+from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.errors import InputError
-from ckb_lightning.modules import AdaptationModule
-from ckb_lightning.modules.outputs import outputs
-from ckb_lightning.modules.tasks import TASKS
+from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.labels import class_key
 from ckb_lightning.tensors import is_labelled
 
@@ -28,41 +25,40 @@ class Pair(NamedTuple):
     unseen: np.ndarray
 
 
-def paired(model: AdaptationModule, other: AdaptationModule, data: PairedDataModule) -> Pair:
+def paired(predictor: Predictor, other: Predictor, data: DomainPair) -> Pair:
     """Each reads the target in its own way, as their columns or backbones may differ."""
-    assert model.schema is not None and other.schema is not None
-    names, own = (list(map(class_key, x.schema.outputs)) for x in (model, other))  # type: ignore[union-attr]
-    shared = set(names) & set(own) if model.task == "classification" else names == own
-    if other.task != model.task or not shared:
+    names, own = ([class_key(name) for name in model.classes] for model in (predictor, other))
+    shared = set(names) & set(own) if predictor.is_classifier else names == own
+    if other.schema.task != predictor.schema.task or not shared:
         raise InputError("The two models predict different things. Give two for the same label.")
-    settings = {**data.hparams, "source": None, "target": data.target, "target_labels": None}
-    second = PairedDataModule(**settings)
-    other.to(model.device).use_data(second)
-    (rows, ours), (found, theirs) = _said(model, data), _said(other, second)
+    settings = {name: value for name, value in data.settings.items() if not name.startswith("_")}
+    settings.update(source=None, target=data.target, target_labels=None)
+    second = DomainPair(**settings)
+    other.to(predictor.network.head.weight.device).attach(second)
+    (rows, ours), (found, theirs) = _predictions(predictor, data), _predictions(other, second)
     rows, first, last = np.intersect1d(rows, found, return_indices=True)
     ours, theirs = ours[first], theirs[last]
-    if model.task == "classification":
+    if predictor.is_classifier:
         theirs = np.array([names.index(x) if x in names else -2 for x in own])[theirs]
         differ = ours != theirs
     else:
-        differ = (np.abs(ours - theirs) > _DIFFERENT * np.array(model.schema.label_std or 1)).any(1)
+        differ = (
+            np.abs(ours - theirs) > _DIFFERENT * np.array(predictor.schema.label_std or 1)
+        ).any(1)
     unseen = ~np.isin(rows, [*data.trained_rows(), *second.trained_rows()])
     return Pair(rows, ours, theirs, differ, unseen)
 
 
-def against(
-    model: AdaptationModule, other: AdaptationModule, data: PairedDataModule
-) -> dict[str, Any]:
+def against(predictor: Predictor, other: Predictor, data: DomainPair) -> dict[str, Any]:
     """How many predictions changed, and with labels the ``difference`` in the ``score``.
 
     Two classifiers score the same wherever they agree, so only the other rows need labels. The
     interval is Clopper and Pearson's on those, with a row that both get wrong as half a win.
     """
-    pair, classes = paired(model, other, data), model.task == "classification"
+    pair, classes = paired(predictor, other, data), predictor.is_classifier
     found: dict[str, Any] = {"rows": len(pair.rows), "changed": int(pair.differ.sum())}
-    given = data.answers()
-    fresh = given is not None and not set(given.rows) <= set(data.trained_rows())
-    labels = given.labels if given and fresh else data.split("test").labels
+    given, unseen = data.answers(), data.unseen_answers()
+    labels = data.split("test").labels if unseen is None else unseen.labels
     if labels is None or not pair.differ.any():
         return found
     hard = [row for row, how in given.chosen.items() if how == "suggested"] if given else []
@@ -83,10 +79,8 @@ def against(
     return found | dict(zip(("difference", "low", "high"), ends.tolist(), strict=True))
 
 
-def _said(model: AdaptationModule, data: PairedDataModule) -> tuple[np.ndarray, np.ndarray]:
-    split, parts = data.split("test"), []
-    for rows in np.array_split(split.indices, len(split) // 4096 + 1):
-        scores = outputs(model, replace(split, indices=rows)).scores
-        classes = model.task == "classification"
-        parts.append(TASKS[model.task].decode(scores, model)["predictions"] if classes else scores)
-    return split.indices, np.concatenate(parts)
+def _predictions(predictor: Predictor, data: DomainPair) -> tuple[np.ndarray, np.ndarray]:
+    """Return the readable rows of the target, and the class or the values of each."""
+    split = data.split("test")
+    batches = (predictor.decode(batch.scores.float()) for batch in predictor.batches_of(split))
+    return split.indices, np.concatenate([batch.predictions.cpu().numpy() for batch in batches])

@@ -6,12 +6,10 @@ import numpy as np
 from scipy.stats import beta, binomtest
 
 from ckb_lightning.advice.suggesting import CANDIDATES, informative_rows
-from ckb_lightning.data import PairedDataModule
 from ckb_lightning.data.loaders import Split
+from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.errors import InputError, warn
-from ckb_lightning.modules import AdaptationModule
-from ckb_lightning.modules.outputs import outputs
-from ckb_lightning.modules.tasks import TASKS
+from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.tensors import is_labelled
 
 _RISK = 0.05
@@ -49,28 +47,28 @@ def rows_needed(wanted: float) -> int:
     return math.ceil(math.log(_RISK / len(_SHARES)) / math.log(wanted))
 
 
-def check(model: AdaptationModule, data: PairedDataModule, wanted: float) -> dict[str, float]:
-    """The scores that ``ckb test`` adds to the Trainer's."""
+def check(predictor: Predictor, data: DomainPair, wanted: float) -> dict[str, float]:
+    """Return the rows that ``ckb test`` scores, and for a random sample what they prove."""
     split = data.checked()
     assert split.labels is not None
     scored = is_labelled(split.labels)[split.indices]
-    if doubt := _not_random(model, data, split.indices[scored]):
+    if doubt := _not_random(predictor, data, split.indices[scored]):
         warn(f"{doubt} The scores hold for these rows alone, and there is no interval.")
     found = {"test/rows": float(scored.sum()), "test/target_rows": float(len(data.domain("test")))}
-    if model.task == "regression" or doubt:
+    if not predictor.is_classifier or doubt:
         return found
     # Labels are never a reason to be in the sample, but being trained on is a reason not to be.
     others = ~scored & ~np.isin(split.indices, data.trained_rows())
     rest = Split(split.rows, split.indices[others]).sample(5000).indices
     rows = np.concatenate([split.indices[scored], rest])
-    said = TASKS[model.task].decode(outputs(model, Split(split.rows, rows)).scores, model)
-    confidence, best = said["confidence"], said["predictions"]
+    best, confidence, _ = predictor.decode(predictor.outputs_of(Split(split.rows, rows)).scores)
+    assert confidence is not None
     count, whole = int(scored.sum()), confidence.numpy()
     right = (best[:count] == split.labels[rows[:count]]).numpy()
     found["test/accuracy_low"], found["test/accuracy_high"] = accuracy_interval(
         int(right.sum()), count
     )
-    estimate = model.reference and model.reference.estimate
+    estimate = predictor.reference and predictor.reference.estimate
     if estimate and found["test/accuracy_high"] < estimate.low:
         warn(f"The labels contradict the fit's estimate of {estimate.accuracy:.0%}. Go by them.")
     if (threshold := accept_above(whole, whole[:count], right, wanted)) is not None:
@@ -78,23 +76,23 @@ def check(model: AdaptationModule, data: PairedDataModule, wanted: float) -> dic
     return found
 
 
-def conformal_radius(model: AdaptationModule, data: PairedDataModule, level: float) -> list[float]:
+def conformal_radius(predictor: Predictor, data: DomainPair, level: float) -> list[float]:
     """How far a regression's interval must reach to cover ``level`` of the rows, for each value."""
     split = data.checked()
     assert split.labels is not None
     rows = split.labelled().indices
-    if doubt := _not_random(model, data, rows):
+    if doubt := _not_random(predictor, data, rows):
         raise InputError(doubt)
     if (rank := math.ceil(round((len(rows) + 1) * level, 9))) > len(rows):
         raise InputError(
             f"An interval of {level:.0%} needs {math.ceil(round(level / (1 - level), 9))} labelled "
             f"rows that were not trained on, and there are {len(rows)}. Label more, or lower it."
         )
-    errors = (outputs(model, Split(split.rows, rows)).scores - split.labels[rows]).abs()
+    errors = (predictor.outputs_of(Split(split.rows, rows)).scores - split.labels[rows]).abs()
     return errors.kthvalue(rank, 0).values.tolist()
 
 
-def _not_random(model: AdaptationModule, data: PairedDataModule, rows: np.ndarray) -> str | None:
+def _not_random(predictor: Predictor, data: DomainPair, rows: np.ndarray) -> str | None:
     """Why the labelled ``rows`` are no random sample, if that is known."""
     if (given := data.answers()) is None:
         return None
@@ -104,7 +102,7 @@ def _not_random(model: AdaptationModule, data: PairedDataModule, rows: np.ndarra
     suggested = set(given.picked)
     few = 3 <= len(rows) <= min(CANDIDATES, len(data.domain("test"))) / 4
     if not given.chosen and few and left_out < len(given.rows):  # The file may have lost its marks.
-        again = set(informative_rows(model, data, trained, len(rows))) & set(rows)
+        again = set(informative_rows(predictor, data, trained, len(rows))) & set(rows)
         suggested = again if len(again) > 0.7 * len(rows) else set()
     if not (count := len(suggested & set(rows))):
         return None

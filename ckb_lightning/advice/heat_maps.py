@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,17 @@ from torch.nn.functional import interpolate
 
 from ckb_lightning.errors import InputError
 from ckb_lightning.files import replacing
-from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.networks.network import evaluating
+from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
 
 
-def heat_maps(model: AdaptationModule, images: Tensor) -> Tensor:
+def heat_maps(predictor: Predictor, images: Tensor) -> Tensor:
     """For square images in [0, 1], maps (n, height, width) in [0, 1].
 
     They show what speaks for the predicted class, or what raises a regression's first value.
     """
-    from captum.attr import LayerGradientXActivation
-
-    network, classes = model.network, model.task == "classification"
+    network, classes = predictor.network, predictor.is_classifier
 
     def score(inputs: Tensor, chosen: Tensor) -> Tensor:
         embeddings = network.embed(inputs)
@@ -35,18 +34,15 @@ def heat_maps(model: AdaptationModule, images: Tensor) -> Tensor:
         found = found - found.mean(1, keepdim=True) * classes
         return found.gather(1, chosen[:, None])[:, 0]
 
-    with torch.inference_mode(False), torch.enable_grad(), evaluating(model):
+    with torch.inference_mode(False), torch.enable_grad(), evaluating(predictor):
         images, parts = images.to(network.head.weight).clone().requires_grad_(), []
         first = images.new_zeros(1, dtype=torch.long)
         layer = _last_spatial_layer(network.backbone, lambda: score(images[:1], first))
         for batch in images.split(4):
-            chosen = (
-                model.predict_step(batch)["predictions"].clone()
-                if classes
-                else first.expand(len(batch))
-            )
-            method = LayerGradientXActivation(score, layer)
-            grids = _as_grid(method.attribute(batch, additional_forward_args=(chosen,)).detach())
+            chosen = first.expand(len(batch))
+            if classes:
+                chosen = predictor.predict_batch(batch)["predictions"].clone()
+            grids = _as_grid(_gradient_times_activation(layer, partial(score, batch, chosen)))
             parts.append(grids.unflatten(0, (-1, len(batch))).sum(0))  # Over groups of bands.
     maps = interpolate(torch.cat(parts).relu()[:, None], images.shape[2:], mode="bilinear")[:, 0]
     return (maps / maps.amax((1, 2), keepdim=True).clamp_min(1e-20)).cpu()
@@ -64,9 +60,9 @@ def picture(image: Tensor, heat: Tensor | None = None) -> Image.Image:
     return Image.fromarray((255 * colours).round().astype(np.uint8))
 
 
-def check_wanted(model: AdaptationModule, folder: Path, target: Any) -> None:
+def check_wanted(predictor: Predictor, folder: Path, target: Any) -> None:
     """Refuse other data than images, and a folder in which a picture could do harm."""
-    if model.schema is None or model.schema.kind != "images":
+    if predictor.schema.kind != "images":
         raise InputError("Heat maps need a model that was trained on images. Leave them out.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder. Give --heat_maps a new name.")
@@ -74,17 +70,31 @@ def check_wanted(model: AdaptationModule, folder: Path, target: Any) -> None:
         raise InputError(f"{folder} would become part of the target. Put the heat maps elsewhere.")
 
 
-def write_heat_maps(model: AdaptationModule, domain: Domain, folder: Path) -> None:
+def write_heat_maps(predictor: Predictor, domain: Domain, folder: Path) -> None:
     """A PNG file for each readable image, named by its row from 0 and by its file."""
     for rows in np.array_split(np.arange(len(domain)), math.ceil(len(domain) / 64)):
         images = domain.rows.take(rows)
         if not (readable := images.flatten(1).isfinite().all(1)).any():
             continue
-        maps = heat_maps(model, images := images[readable])
+        maps = heat_maps(predictor, images := images[readable])
         for row, image, heat in zip(rows[readable.numpy()], images, maps, strict=True):
             name = re.sub(r"[^\w-]+", "_", Path(domain.item(row)).stem)[:50]
             with replacing(folder / f"{row}_{name}.png") as path:
                 picture(image, heat).save(path, "PNG")
+
+
+def _gradient_times_activation(layer: nn.Module, score: Callable[[], Tensor]) -> Tensor:
+    """Return the layer's last output in computing the ``score``, times the gradient there."""
+    activations: list[Tensor] = []
+
+    def note(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        activations.append(output)
+        return output.clone()  # The next layer may work in place.
+
+    with layer.register_forward_hook(note):
+        total = score().sum()
+    (gradient,) = torch.autograd.grad(total, activations[-1])
+    return gradient * activations[-1].detach()
 
 
 def _last_spatial_layer(backbone: nn.Module, score: Callable[[], Tensor]) -> nn.Module:

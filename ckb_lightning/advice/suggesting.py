@@ -9,69 +9,67 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from ckb_lightning.advice.against import paired
-from ckb_lightning.data import PairedDataModule
+from ckb_lightning.data.pair import DomainPair, Role
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.files import StrPath, as_text, csv_writer, replacing
-from ckb_lightning.labelling.ensemble import plain_float32
 from ckb_lightning.labelling.target_labels import most_informative
-from ckb_lightning.modules import AdaptationModule
-from ckb_lightning.modules.outputs import outputs
-from ckb_lightning.readers.answers import fingerprints, has_labels, label_headers
+from ckb_lightning.prediction.predictor import Predictor, as_predictor
+from ckb_lightning.randomness import plain_float32
+from ckb_lightning.readers.answers import check_holds_no_labels, fingerprints, label_headers
 
 #: Suggestions come from a random sample of so many rows, which also limits their number.
 CANDIDATES = 1000
 
 
 def suggest(
-    model: AdaptationModule,
-    data: PairedDataModule | DataLoader[Any],
+    model: Any,
+    data: DomainPair | DataLoader[Any],
     count: int = 30,
     random: bool = False,
-    against: AdaptationModule | None = None,
+    against: Any = None,
 ) -> list[str]:
     """The items most worth labelling, best first. Those that have a label already are skipped.
 
     Args:
-        model: A trained model.
-        data: Its target is used, and its ``target_labels``. For a loader of your own, the
-            items are the indices of its dataset.
+        model: A ``Predictor``, a checkpoint's path, or a fitted estimator or module.
+        data: A ``PairedDataModule``, whose target and ``target_labels`` are used. For a loader of
+            your own, the items are the indices of its dataset.
         count: Up to 1,000, unless they are random.
         random: Draw a plain sample, on which to check the model.
         against: Another model. The sample is then of the rows on which two classifiers disagree.
     """
     if count < 1 or (count > CANDIDATES and not (random or against)):
         raise InputError(f"count is {count}. Ask for 1 to {CANDIDATES:,} rows at a time.")
-    if model.schema is None:
-        raise InputError("The model is not trained. Fit it, or use load_from_checkpoint.")
+    predictor = as_predictor(model)
     if isinstance(data, DataLoader):
-        data = PairedDataModule(target=data.dataset)
-    model.use_data(data)
-    role = "test" if random or against else "target"
-    given = data.answers(role)  # type: ignore[arg-type]
-    known = {*data.trained_rows(role), *(given.rows if given else ())}  # type: ignore[arg-type]
+        data = DomainPair(target=data.dataset)
+    predictor.attach(data)
+    role: Role = "test" if random or against else "target"
+    given = data.answers(role)
+    known = {*data.trained_rows(role), *(given.rows if given else ())}
     if against is not None:
-        pair = paired(model, against, data)
+        pair = paired(predictor, as_predictor(against), data)
         if not pair.differ.any():
             raise InputError("The two models agree on every row, so no label can tell them apart.")
-        idle = ~pair.unseen | (~pair.differ & (model.task == "classification"))
+        idle = ~pair.unseen | (~pair.differ & (predictor.is_classifier))
         known |= set(pair.rows[idle].tolist())
     if random or against:
         rows = random_rows(data, known, count)
     else:
-        rows = informative_rows(model, data, known, count)
+        rows = informative_rows(predictor, data, known, count)
     if len(rows) < count:
         warn(f"Only {len(rows)} row(s) of the target are left to label.")
-    return list(map(data.domain(role).item, rows))  # type: ignore[arg-type]
+    return list(map(data.domain(role).item, rows))
 
 
-def random_rows(data: PairedDataModule, known: Collection[int], count: int) -> list[int]:
-    rows = np.random.default_rng([data.hparams["seed"], 1]).permutation(data.split("test").indices)
+def random_rows(data: DomainPair, known: Collection[int], count: int) -> list[int]:
+    rows = np.random.default_rng([data.settings["seed"], 1]).permutation(data.split("test").indices)
     return rows[~np.isin(rows, list(known))][:count].tolist()
 
 
 def informative_rows(
-    model: AdaptationModule,
-    data: PairedDataModule,
+    predictor: Predictor,
+    data: DomainPair,
     known: Collection[int],
     count: int,
     skipped: Collection[int] = (),
@@ -86,13 +84,13 @@ def informative_rows(
     rows = np.concatenate([first.indices, rest.indices])
     if len(rest) < 2:
         return rest.indices.tolist()
-    embeddings, _, scores = (x.nan_to_num() for x in outputs(model, replace(target, indices=rows)))
+    embeddings, _, scores = (
+        x.nan_to_num() for x in predictor.outputs_of(replace(target, indices=rows))
+    )
     with plain_float32(0):
         # Under an ambiguous shift, the model is as likely to be wrong where it is sure.
-        disputed = model.teacher and model.teacher.estimate and model.teacher.estimate.disputed
-        probabilities = (
-            scores.softmax(1) if model.task == "classification" and not disputed else None
-        )
+        disputed = predictor.estimates.estimate and predictor.estimates.estimate.disputed
+        probabilities = scores.softmax(1) if predictor.is_classifier and not disputed else None
         return rows[most_informative(embeddings, probabilities, len(first), count).numpy()].tolist()
 
 
@@ -100,15 +98,12 @@ def least_confident(confidence: np.ndarray, count: int) -> np.ndarray:
     return np.argsort(confidence)[: min(count, np.isfinite(confidence).sum())]
 
 
-def write_questions(
-    path: StrPath, items: Sequence[str], data: PairedDataModule, chosen: str
-) -> None:
+def write_questions(path: StrPath, items: Sequence[str], data: DomainPair, chosen: str) -> None:
     """With no predictions, which would sway whoever labels them.
 
     Suggested rows are followed by the labels given so far, so that the next fit needs one file.
     """
-    if has_labels(Path(path).expanduser()):
-        raise InputError(f"{path} holds labels, which would be lost. Give --output another name.")
+    check_holds_no_labels(Path(path))
     headers = label_headers(data.schema)
     target = data.domain("target" if chosen == "suggested" else "test")
     marks = (
@@ -123,7 +118,7 @@ def write_questions(
             writer.writerows(answered_rows(data, given.rows))
 
 
-def answer(data: PairedDataModule, row: int) -> list[str]:
+def answer(data: DomainPair, row: int) -> list[str]:
     """One of the ``target_labels``, as a file would have it."""
     value: Any = data.answers("target").labels[row].tolist()  # type: ignore[union-attr]
     if data.schema.task == "classification":
@@ -131,7 +126,7 @@ def answer(data: PairedDataModule, row: int) -> list[str]:
     return [str(np.float32(x)) for x in value]
 
 
-def answered_rows(data: PairedDataModule, rows: Sequence[int]) -> list[list[str]]:
+def answered_rows(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
     """Some of them, as rows of a file of labels."""
     target = data.domain("target")
     return [

@@ -4,10 +4,10 @@ from typing import Literal
 
 import numpy as np
 
-from ckb_lightning.data import PairedDataModule
+from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.errors import InputError
-from ckb_lightning.modules import AdaptationModule
-from ckb_lightning.modules.outputs import outputs
+from ckb_lightning.prediction.predictor import Predictor
+from ckb_lightning.spelling import setting
 
 Rate = Literal["recall", "precision", "false_alarm_rate"]
 _MOST_ROWS = 20_000
@@ -38,25 +38,30 @@ def threshold_for(chances: np.ndarray, truth: np.ndarray, rate: Rate, wanted: fl
     return float(-levels[last : last + 2].mean())  # Midway, so that rounding moves no row.
 
 
-def choose_threshold(
-    model: AdaptationModule, data: PairedDataModule, rate: Rate, wanted: float
-) -> float:
+def choose_threshold(predictor: Predictor, data: DomainPair, rate: Rate, wanted: float) -> float:
     """From ``target_labels`` that it has not seen, or else from what it expects of the target.
 
     Probabilities that are not calibrated expect nothing, and the held-out source then decides.
     """
-    given, positive = data.answers(), model.positive
-    labelled = given is not None and not set(given.rows) <= set(data.trained_rows())
-    if labelled:
+    positive, estimates = predictor.positive, predictor.estimates
+    is_source = False
+    if data.unseen_answers() is not None:
         split = data.checked().labelled()
-    elif model.is_calibrated:
+    elif estimates.has_temperature:
         split = data.unlabelled()
-    elif data.source is None or not len(split := data.split("val")):
+    elif data.source is not None and len(data.split("val")):
+        split, is_source = data.split("val"), True
+    else:
         raise InputError(
-            "A threshold needs method/recommended, held-out source rows, or --data.target_labels "
-            "that the model was not trained on. Give one of those, or --threshold."
+            f"A threshold needs an estimate of the accuracy, {setting('target_labels')} that the "
+            f"model was not trained on, or a fit that holds out rows by {setting('val_fraction')}. "
+            "Give one of those, or --threshold."
         )
-    split, on_source = split.sample(_MOST_ROWS), not (labelled or model.is_calibrated)
-    chances = outputs(model, split, on_source).scores.softmax(1)[:, positive].numpy()
-    truth = chances if split.labels is None else split.labels[split.indices].numpy() == positive
-    return threshold_for(chances, truth.astype(float), rate, wanted)
+    split = split.sample(_MOST_ROWS)
+    probabilities = predictor.outputs_of(split, is_source).scores.softmax(1).numpy()
+    if split.labels is not None:
+        truth = split.labels[split.indices].numpy() == positive
+    else:  # The class weights move the decisions, and not what is likely.
+        chances = probabilities / (estimates.class_weights or 1)
+        truth = chances[:, positive] / chances.sum(1)
+    return threshold_for(probabilities[:, positive], truth.astype(float), rate, wanted)

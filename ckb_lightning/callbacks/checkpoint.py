@@ -48,7 +48,11 @@ class LastCheckpoint(Checkpoint):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)  # Weight averaging and calibration may have changed the model since.
-        self._stored = ModelCheckpoint()  # The form in which a logger with log_model takes a file.
+        self.offer_to_loggers(trainer)
+
+    def offer_to_loggers(self, trainer: Trainer) -> None:
+        """Have W&B upload the file, if its logger has ``log_model``."""
+        self._stored = ModelCheckpoint()  # The form in which a logger takes a file.
         self._stored.last_model_path = str(self.path)
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):

@@ -1,202 +1,147 @@
-"""The end of a fit: predictions, summary and pictures."""
+"""The callback that notes what happens in a fit, and has its report written."""
 
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
-from lightning.pytorch.loggers import WandbLogger
-from torch import Tensor
 
+from ckb_lightning.advice.assessing import Training
 from ckb_lightning.callbacks import tracking
-from ckb_lightning.callbacks.findings import Findings
-from ckb_lightning.callbacks.predictions import PredictionFile, paired_data
-from ckb_lightning.callbacks.summary import summarise, target_scores
+from ckb_lightning.data.module import paired_data
 from ckb_lightning.errors import InputError, warn
-from ckb_lightning.files import StrPath, write_json
+from ckb_lightning.files import StrPath
 from ckb_lightning.modules import AdaptationModule
-from ckb_lightning.modules.outputs import outputs
-from ckb_lightning.monitoring.outcomes import Outcomes
+from ckb_lightning.modules.scoring import validation_scores
+from ckb_lightning.prediction.predictor import Predictor
+from ckb_lightning.reports.findings import FitRecord, Snapshot
+from ckb_lightning.reports.fit import score_before_adapting, snapshot, write_report
 
-_SNAPSHOT_ROWS = 400
+#: The curves of the losses have about so many points.
+_CURVE_POINTS = 200
 
 
 class FitReport(Callback):
     """The files that ``ckb fit`` leaves, for a model of ours under any Trainer.
 
     It writes ``predictions.csv`` (computed in float32), ``summary.json``, ``report.html`` and
-    PNG pictures, and sends them to a ``WandbLogger``. With your own loaders it writes the summary
-    and the curves alone: add a ``PredictionWriter``, and call ``trainer.predict``.
+    PNG pictures, and sends the scores and the pictures to a ``WandbLogger``. With your own loaders
+    it writes the summary and the curves alone: add a ``PredictionWriter``, and call
+    ``trainer.predict``.
 
     Args:
         folder: Where to write.
         pictures: Whether to draw them, and to write the report.
         probabilities: Give the predictions a column for each class.
+        log_report: Also send ``report.html`` to W&B. It shows rows of the target.
     """
 
-    def __init__(self, folder: StrPath, pictures: bool = True, probabilities: bool = False) -> None:
-        self.folder, self.pictures, self.probabilities = Path(folder), pictures, probabilities
+    def __init__(
+        self,
+        folder: StrPath,
+        pictures: bool = True,
+        probabilities: bool = False,
+        log_report: bool = False,
+    ) -> None:
+        self.folder = Path(folder)
+        self.pictures, self.probabilities, self.log_report = pictures, probabilities, log_report
         self.summary: dict[str, Any] = {}
         #: A model to compare the fitted one with, such as that which it started from.
-        self.previous: AdaptationModule | None = None
+        self.previous: Predictor | None = None
         self._history: dict[str, list[list[float]]] = {}
-        self._before: dict[str, Tensor] = {}
+        self._before: Snapshot | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the picture's features from before adapting, as a checkpoint holds no row."""
+        """Leave out the picture's features from before adapting, as a checkpoint holds no row."""
         return {"history": self._history}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._history = state_dict["history"]
 
-    def on_fit_start(self, trainer: Trainer, model: Any) -> None:
-        if not isinstance(model, AdaptationModule):
-            raise InputError("FitReport is for CKBClassifier and CKBRegressor. Leave it out.")
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        model = _ours(module)
         if self.probabilities and model.task == "regression":
             raise InputError("A regression has no class probabilities. Leave that option out.")
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
-                logger.log_hyperparams(tracking.identity(model, paired_data(trainer)))
+        for logger in tracking.trackers(trainer.loggers):
+            logger.log_hyperparams(tracking.identity(model, paired_data(trainer)))
         if paired_data(trainer) is None:
             warn(
                 "With your own loaders, FitReport writes no predictions. For those, add a "
                 "PredictionWriter and call trainer.predict."
             )
 
-    def on_train_batch_start(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
-        first = 0 if model.warm_start else model.objective.first_step(model.run_length())
-        if trainer.global_step != first or any(
-            name.startswith("before/") for name in self._history
-        ):
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        """Note how the model stands at the step at which adapting begins."""
+        model, data = _ours(module), paired_data(trainer)
+        first = 0 if model.warm_start else min(model.adaptation_starts().values(), default=None)
+        if trainer.global_step != first or data is None or not trainer.is_global_zero:
             return
-        if trainer.is_global_zero and paired_data(trainer):
-            if self.pictures and not self._before:
-                self._before = _snapshot(trainer, model)
-            trained = first or model.warm_start  # An untrained network is no baseline.
-            for name, value in (_score_before(trainer, model) if trained else {}).items():
-                self._history[name] = [[trainer.global_step, value]]
+        if any(name.startswith("before/") for name in self._history):
+            return
+        if self.pictures and self._before is None:
+            self._before = snapshot(model.predictor, data)
+        is_trained = first or model.warm_start  # An untrained network is no baseline.
+        if is_trained and trainer.enable_validation:
+            self._note(trainer, score_before_adapting(model.predictor, data))
 
-    def on_train_batch_end(self, trainer: Trainer, model: Any, *_: Any) -> None:  # type: ignore
-        every = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
-        if trainer.global_step % (every * max(model.run_length() // (200 * every), 1)) == 0:
-            self._record(trainer, "train/")
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        logged_every = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
+        stride = max(_ours(module).run_length() // (_CURVE_POINTS * logged_every), 1)
+        if trainer.global_step % (logged_every * stride) == 0:
+            self._note_logged(trainer, "train/")
 
-    def on_validation_end(self, trainer: Trainer, model: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._record(trainer, "val/")
+            self._note_logged(trainer, "val/")
 
-    def on_fit_end(self, trainer: Trainer, model: Any) -> None:
-        model.to(trainer.strategy.root_device)
-        scores = {k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")}
-        data, nothing = paired_data(trainer), np.empty(0)
-        findings = Findings(model.schema, scores, self._history, nothing, None, nothing, None, {})
-        if data is not None:
-            self._predict_target(trainer, model, findings)
-        if not trainer.is_global_zero:
-            return
-        findings.scores |= {k: v[0][1] for k, v in self._history.items() if k.startswith("before/")}
-        for name, sign in (("accuracy", 1), ("mae", -1)):
-            if {f"before/{name}", f"test/{name}"} <= scores.keys():
-                scores["test/gain"] = sign * (scores[f"test/{name}"] - scores[f"before/{name}"])
-        self.summary = summarise(
-            model,
-            data,
-            findings,
-            trainer.global_step,
-            trainer.enable_validation,
-            self.folder,
-            self.previous,
-        )
-        write_json(self.folder / "summary.json", self.summary)
-        paths = self._draw(trainer, model, findings) if self.pictures else {}
-        page = self.folder / "report.html" if self.pictures and data is not None else None
-        if page is not None:
-            from ckb_lightning.advice.page import write_page
-
-            write_page(page, model, data, self.summary, paths, findings)
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
-                tracking.send(logger, findings, self.summary, paths, page, data)
-
-    def _predict_target(self, trainer: Trainer, model: Any, findings: Findings) -> None:
-        data = paired_data(trainer)
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        model, data = _ours(module).to(trainer.strategy.root_device), paired_data(trainer)
         self._validate_last_step(trainer, model)
-        kept: dict[str, list[np.ndarray]] = {"predictions": [], "confidence": [], "chances": []}
-        path = self.folder / "predictions.csv"
-        labels, counts = data.split("test").labels, data.schema.counts
-        weights = model.objective.context.class_weights
-        findings.outcomes = Outcomes(
-            model.positive, None if weights is None else weights.cpu().numpy()
+        training, thorough = _training_of(model, trainer), trainer.enable_validation
+        record = FitRecord(training, self._history, self._before, self.previous, thorough)
+        report = write_report(
+            self.folder, model.predictor, data, record, self.pictures, self.probabilities
         )
-        with PredictionFile(path, data.domain("test"), data.schema, self.probabilities) as file:
-            for inputs in data.predict_dataloader():
-                start, batch = file.count, file.write(model.predict_step(inputs))
-                truth = None if labels is None else labels[start : file.count].numpy()
-                findings.outcomes.add(batch["predictions"], batch.get("probabilities"), truth)
-                if model.positive is not None:
-                    batch["chances"] = batch["probabilities"][:, model.positive].copy()
-                for key in kept.keys() & batch.keys():
-                    kept[key].append(batch[key])
-        if not trainer.is_global_zero:
+        if report is None:
             return
-        for key, parts in kept.items():
-            setattr(findings, key, np.concatenate(parts) if parts else None)
-        findings.source_labels = np.repeat(np.arange(len(counts)), counts or 0)
-        if data.source_count():
-            findings.source_labels = data.split("train").labels.numpy()[data.split("train").indices]
-        findings.target_labels = None if labels is None else labels.numpy()
-        findings.scores |= {k: v[-1][1] for k, v in self._history.items() if k.startswith("val/")}
-        findings.scores |= target_scores(findings)
+        self.summary = report.summary
+        for logger in tracking.trackers(trainer.loggers):
+            tracking.send_fit(logger, report, self.log_report)
 
-    def _record(self, trainer: Trainer, prefix: str) -> None:
-        for name, value in trainer.callback_metrics.items():
-            if name.startswith(prefix):
-                self._history.setdefault(name, []).append([trainer.global_step, float(value)])
+    def _note(self, trainer: Trainer, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._history.setdefault(name, []).append([trainer.global_step, value])
 
-    def _validate_last_step(self, trainer: Trainer, model: Any) -> None:
+    def _note_logged(self, trainer: Trainer, prefix: str) -> None:
+        logged = trainer.callback_metrics.items()
+        self._note(trainer, {name: float(x) for name, x in logged if name.startswith(prefix)})
+
+    def _validate_last_step(self, trainer: Trainer, model: AdaptationModule) -> None:
         """A run that stops within an epoch has not been validated on its last weights."""
+        data = paired_data(trainer)
         steps = [pairs[-1][0] for name, pairs in self._history.items() if name.startswith("val/")]
-        if trainer.enable_validation and trainer.global_step not in steps:
-            scores = model.evaluate(trainer.datamodule.val_dataloader())  # type: ignore
-            for name, value in scores.items():
-                self._history.setdefault(name, []).append([trainer.global_step, value])
-            for logger in trainer.loggers:
-                logger.log_metrics(scores, trainer.global_step)
-                logger.save()
-
-    def _draw(self, trainer: Trainer, model: Any, findings: Findings) -> dict[str, Path]:
-        from ckb_lightning.callbacks.pictures import draw_all
-
-        after = _snapshot(trainer, model) if paired_data(trainer) else {}
-        for name, snapshot in (("before", self._before), ("after", after)):
-            if snapshot:
-                findings.snapshots[name] = {k: v.float().numpy() for k, v in snapshot.items()}
-        return draw_all(findings, self.folder)
+        if data is None or not trainer.enable_validation or trainer.global_step in steps:
+            return
+        scores = validation_scores(model.predictor, data)
+        self._note(trainer, scores)
+        for logger in trainer.loggers:
+            logger.log_metrics(scores, trainer.global_step)
+            logger.save()
 
 
-def _snapshot(trainer: Trainer, model: Any) -> dict[str, Tensor]:
-    """The features of a fixed sample of each domain."""
-    data = trainer.datamodule  # type: ignore[attr-defined]
-    parts: dict[str, list[Tensor]] = {"features": [], "labels": [], "is_target": []}
-    for name in ("train", "target") if data.source_count() else ("target",):
-        split = data.split(name).sample(_SNAPSHOT_ROWS)
-        _, features, scores = outputs(model, split, source=name == "train")
-        guesses = scores if model.task == "regression" else scores.argmax(1)
-        parts["features"].append(features.half())
-        parts["labels"].append(split.labels[split.indices] if name == "train" else guesses)
-        parts["is_target"].append(torch.full((len(split),), name == "target"))
-    return {key: torch.cat(values) for key, values in parts.items()}
+def _ours(module: LightningModule) -> AdaptationModule:
+    if not isinstance(module, AdaptationModule):
+        raise InputError("FitReport is for CKBClassifier and CKBRegressor. Leave it out.")
+    return module
 
 
-def _score_before(trainer: Trainer, model: Any) -> dict[str, float]:
-    """The network's score on a labelled target, as yet unadapted. It is only ever reported."""
-    test = paired_data(trainer).split("test").labelled().sample(2000)
-    if not len(test) or not trainer.enable_validation:
-        return {}
-    # The target's batch statistics would already be a kind of adaptation.
-    scores, labels = outputs(model, test, source=True).scores, test.labels[test.indices]
-    if model.task == "regression":
-        return {"before/mae": float((scores - labels).abs().mean())}
-    return {"before/accuracy": float((scores.argmax(1) == labels).float().mean())}
+def _training_of(model: AdaptationModule, trainer: Trainer) -> Training:
+    context = model.objective.context
+    return Training(
+        steps=trainer.global_step,
+        is_recommended=model.self_training is not None,
+        has_loss_terms=bool(model.objective.terms),
+        has_fixed_embeddings=context.fixed_embeddings,
+        mixes_statistics=model.hparams["batch_norm"] == "mixed" and model.adapts,
+        has_source=not context.sourceless,
+    )

@@ -1,15 +1,19 @@
 """The ``ckb`` command. Heavy imports wait for a subcommand, so that help comes at once."""
 
+import atexit
 import errno
+import gc
 import io
 import shlex
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from ckb_lightning import __version__
 from ckb_lightning.cli.console import plain_messages
 from ckb_lightning.errors import InputError, Stopped, suggestion
 from ckb_lightning.shipped import shipped_names
+from ckb_lightning.spelling import settings_as_flags
 
 _COMMANDS = {
     "fit": "train on a labelled source and an unlabelled target",
@@ -22,6 +26,23 @@ _COMMANDS = {
     "compare": "measure how far apart two data sets are",
     "benchmark": "run tasks x methods x seeds, and tabulate them",
 }
+#: The file of each command that is not in ``serving.py``.
+_HOMES = {
+    "fit": "training",
+    "validate": "training",
+    "benchmark": "training",
+    "compare": "comparing",
+}
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
+
+def program() -> None:
+    """Run ``main`` as a process of its own, which may tune the garbage collector."""
+    # torch's imports make a million objects that live to the end. Searching them for garbage, as
+    # they load and again at exit, takes a fifth of a short command's time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+    main()
 
 
 def main(args: Sequence[str] | None = None) -> None:
@@ -37,10 +58,9 @@ def main(args: Sequence[str] | None = None) -> None:
                 f"There is no command '{args[0]}'{suggestion(args[0], _COMMANDS)}. "
                 f"Start with one of: {', '.join(_COMMANDS)}."
             )
-        with plain_messages():
-            from ckb_lightning.cli.commands import run_command
-
-            run_command(args[0], args[1:])
+        with plain_messages(), settings_as_flags():
+            home = import_module(f"ckb_lightning.cli.{_HOMES.get(args[0], 'serving')}")
+            home.run_command(args[0], args[1:])
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

@@ -6,9 +6,12 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckb_lightning.errors import InputWarning, figure, listing
+
+if TYPE_CHECKING:  # Help must not wait for torch.
+    from ckb_lightning.prediction.predictor import Predictor
 
 # Advice from libraries that does not apply here, or that only their authors can act on.
 _NOISE = (
@@ -126,13 +129,15 @@ def _issue_lines(issues: list[dict[str, str]]) -> list[str]:
     ]
 
 
-def test_text(scores: Mapping[str, float], wanted: float, needed: int, model: Any) -> str:
+def test_text(
+    scores: Mapping[str, float], wanted: float, needed: int, predictor: "Predictor"
+) -> str:
     lines = _score_lines(scores, int(scores["test/rows"]), int(scores["test/target_rows"]))
     advice = []
-    if model.positive is not None:
-        lines.append(("positive class", model.classes[model.positive]))
-    if model.threshold is not None:
-        lines.append(("its threshold", f"{model.threshold:.6g}"))
+    if predictor.positive is not None:
+        lines.append(("positive class", predictor.classes[predictor.positive]))
+    if (threshold := predictor.decision.threshold) is not None:
+        lines.append(("its threshold", f"{threshold:.6g}"))
     if "test/accuracy_low" in scores:
         ends = f"{scores['test/accuracy_low']:.1%} to {scores['test/accuracy_high']:.1%}"
         lines.insert(1, ("its 95% interval", ends))

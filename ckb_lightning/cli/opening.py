@@ -4,51 +4,56 @@ import time
 from typing import Any
 
 import torch
-from lightning import Callback
+from lightning import Callback, Trainer
 
+from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.readers.overview import lines
+from ckb_lightning.runs.adapting import adapts_once
+from ckb_lightning.runs.folders import is_first_process
+from ckb_lightning.runs.run import Run
 
 #: Steps that are left out of the timing, as the first are slow, and the step that ends it.
 _TIMED = 2, 6
 
 
-class Opening(Callback):
+def print_opening(run: Run) -> None:
+    """Say what was read, and where the model will be fitted."""
+    if not (run.trainer.is_global_zero and is_first_process()):
+        return
+    overview = run.data.overview()
+    roles = [role for role in ("source", "target") if role in overview]
+    text = [line for role in roles for line in lines(role, overview[role])]
+    if (count := run.trainer.world_size) > 1 and adapts_once(run.model):
+        text.append(f"No network trains, so one of the {count} devices is enough")
+    elif count > 1:
+        rows = count * run.data.batch_size
+        text.append(f"Training on {count} devices (--trainer.devices), {rows} rows a domain a step")
+    text += _backbone(run.model, sum(overview[role]["rows"] for role in roles))
+    print(*text, sep="\n", flush=True)
+
+
+class TimeForecast(Callback):
+    """Says after a few steps how long a backbone will take to train."""
+
     def __init__(self) -> None:
         self._steps, self._start = 0, 0.0
 
-    def on_fit_start(self, trainer: Any, model: Any) -> None:
-        if not trainer.is_global_zero:
-            return
-        found, data = trainer.datamodule.overview(), trainer.datamodule
-        roles = [role for role in ("source", "target") if role in found]
-        said = [line for role in roles for line in lines(role, found[role])]
-        if (count := trainer.world_size) > 1:
-            rows = count * data.batch_size
-            said.append(
-                f"Training on {count} devices (--trainer.devices), {rows} rows a domain a step"
-            )
-        print(
-            *said,
-            *_backbone(model, sum(found[role]["rows"] for role in roles)),
-            sep="\n",
-            flush=True,
-        )
-
-    def on_train_batch_end(self, trainer: Any, model: Any, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, model: AdaptationModule, *_: Any) -> None:  # type: ignore[override]
         self._steps += 1
-        if self._steps == _TIMED[0]:
+        first, last = _TIMED
+        if self._steps == first:
             self._start = time.perf_counter()
-        learns = not model.objective.context.fixed_embeddings
-        if self._steps == _TIMED[1] and learns and trainer.is_global_zero:
-            pace = (time.perf_counter() - self._start) / (_TIMED[1] - _TIMED[0])
-            # After the warm-up, each step of self-training also labels its target batch.
-            pace *= 2 if model.objective.self_training else 1
-            left = pace * (model.run_length() - trainer.global_step)
-            print(f"\nTraining will take {_duration(left)}", flush=True)
+        if self._steps != last or model.has_fixed_backbone or not trainer.is_global_zero:
+            return
+        pace = (time.perf_counter() - self._start) / (last - first)
+        if model.self_training is not None:  # After the warm-up, each step also labels its batch.
+            pace *= 2
+        left = pace * (model.run_length() - trainer.global_step)
+        print(f"\nTraining will take {_duration(left)}", flush=True)
 
 
-def _backbone(model: Any, rows: int) -> list[str]:
+def _backbone(model: AdaptationModule, rows: int) -> list[str]:
     network, device = model.network, model.device.type
     if (name := network.backbone.description["name"]) in ("none", "custom"):
         return []
@@ -56,8 +61,8 @@ def _backbone(model: Any, rows: int) -> list[str]:
     if not network.frozen:
         return [f"Backbone: {name}, trained on {place} (--model.freeze_backbone)"]
     said = [f"Backbone: {name}, frozen, on {place} (--model.backbone)"]
-    if (frozen := FrozenBackbone(network)).streamlines and len(model.schema.shape) == 3:
-        sample = torch.zeros(2 * torch.get_num_threads(), *model.schema.shape)
+    if (frozen := FrozenBackbone(network)).streamlines and len(model.predictor.schema.shape) == 3:
+        sample = torch.zeros(2 * torch.get_num_threads(), *model.predictor.schema.shape)
         frozen(sample[:1])
         start = time.perf_counter()
         frozen(sample)

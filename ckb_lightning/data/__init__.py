@@ -1,5 +1,1 @@
-"""Paired loading of a labelled source and an unlabelled target."""
-
-from ckb_lightning.data.module import PairedDataModule
-
-__all__ = ["PairedDataModule"]
+"""Two domains as a model takes them: split, ordered and batched."""

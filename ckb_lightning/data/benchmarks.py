@@ -8,8 +8,10 @@ from pathlib import Path
 
 from ckb_lightning.errors import InputError, listing, suggestion, warn
 from ckb_lightning.readers.digits import read_digits
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.read import read
+from ckb_lightning.spelling import setting
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def domain_name(name: str, domain: str) -> str:
             return known
     raise InputError(
         f"{benchmark.title} has no domain '{domain}'. Choose from {listing(benchmark.sizes)}, "
-        "and give the data's folder as --data.root."
+        f"and give the data's folder as {setting('root')}."
     )
 
 
@@ -80,7 +82,8 @@ def check_present(name: str, root: str | None, domain: str) -> None:
     benchmark = get_benchmark(name)
     if root is None:
         raise InputError(
-            f"Set --data.root to the folder of {benchmark.title}. Get it from {benchmark.home}."
+            f"Set {setting('root')} to the folder of {benchmark.title}. Get it from "
+            f"{benchmark.home}."
         )
     if name != "digits":
         _locate(name, Path(root).expanduser(), domain)
@@ -105,7 +108,7 @@ def read_domain(
     if classes != benchmark.classes:
         raise InputError(
             f"{found.name} has {classes} classes, but {benchmark.title} has {benchmark.classes}. "
-            f"Check --data.root and any list files, or get the data from {benchmark.home}."
+            f"Check {setting('root')} and any list files, or get the data from {benchmark.home}."
         )
     if len(found) != benchmark.sizes[domain]:
         warn(
@@ -137,12 +140,15 @@ def _locate(name: str, root: Path, domain: str) -> Path:
         matches = [path for path in matches if path not in modern] or matches
     if not matches:
         raise InputError(
-            f"The domain '{domain}' of {benchmark.title} is not in {root}. Check --data.root, or "
+            f"The domain '{domain}' of {benchmark.title} is not in {root}. Check "
+            f"{setting('root')}, or "
             f"get the data from {benchmark.home}."
         )
     nearest = [path for path in matches if len(path.parts) == len(matches[0].parts)]
     if len(nearest) > 1:
-        raise InputError(f"{listing(nearest)} could each be '{domain}'. Narrow down --data.root.")
+        raise InputError(
+            f"{listing(nearest)} could each be '{domain}'. Narrow down {setting('root')}."
+        )
     return matches[0]
 
 

@@ -1,6 +1,7 @@
 """Noticing that two domains are the same, or that a resumed run's are not what they were."""
 
 import hashlib
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ByteImageRows, ImageRows
 from ckb_lightning.readers.overview import shared_share
 from ckb_lightning.readers.texts import TextRows
+from ckb_lightning.spelling import setting
 
 
 def content_digest(domain: Domain, with_labels: bool) -> str:
@@ -27,7 +29,8 @@ def content_digest(domain: Domain, with_labels: bool) -> str:
     elif isinstance(rows, ByteImageRows):
         found.update(rows.array.tobytes())
     elif rows.in_memory:
-        for part in np.array_split(np.arange(len(rows)), -(-len(rows) // 1024)):
+        size = min(max(2**24 // math.prod(rows.shape), 1), 1024)
+        for part in np.array_split(np.arange(len(rows)), -(-len(rows) // size)):
             found.update(rows.take(part).numpy().tobytes())
     if with_labels and domain.labels is not None:
         found.update(repr(domain.labels.tolist()).encode())
@@ -62,7 +65,7 @@ def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) 
     if lists and source.rows.kind == "images" and one_root:
         raise InputError(
             f"{source.name} and {target.name} lead to the same images below "
-            f"{settings['image_root']}. Give the target's folder as --data.target_image_root."
+            f"{settings['image_root']}. Give the target's folder as {setting('target_image_root')}."
         )
     part = "The source and the target are" if share == 1 else f"{share:.0%} of the target is"
     warn(f"{part} the same data. Check both paths.")

@@ -90,7 +90,10 @@ class Split:
                 inputs = self.rows.take(indices)
         else:
             inputs = self.rows.take(indices)
-        return inputs, None if self.labels is None else self.labels[torch.from_numpy(indices)]
+        if self.labels is None:
+            return inputs, None
+        labels = self.labels[torch.from_numpy(indices)]
+        return inputs, labels.float() if labels.is_floating_point() else labels
 
     def source_ids(self, positions: np.ndarray) -> dict[str, Tensor]:
         """The part of a batch that says which source each row is from, if there are several."""

@@ -4,8 +4,9 @@ from typing import Any
 
 from ckb_lightning.errors import InputError, listing, warn
 from ckb_lightning.readers.answers import Answers, new_classes
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import class_key, natural_key
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.schema import Schema
 
 

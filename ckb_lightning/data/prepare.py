@@ -17,6 +17,7 @@ from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.robust import row_keys
 from ckb_lightning.schema import Embedder
+from ckb_lightning.spelling import setting
 
 _KEPT_BYTES = 2**30
 
@@ -54,7 +55,7 @@ def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = Non
         if not digests:
             raise InputError(f"{problem} None is left: check the files.")
         if not skip_unreadable:
-            raise InputError(f"{problem} Replace them, or add --data.skip_unreadable true.")
+            raise InputError(f"{problem} Replace them, or add {setting('skip_unreadable', True)}.")
         warn(f"{problem} They are skipped.")
     order = np.array(sorted(digests, key=digests.__getitem__))
     return Prepared(fast, order, sorted(digests.values()))

@@ -62,8 +62,8 @@ def distance(first: Tensor, second: Tensor, classes: bool) -> float:
     return float(gaps.float().mean())
 
 
-def settled(share: float) -> float:
-    """Neither model is kept for a twentieth."""
+def snap_weight(share: float) -> float:
+    """Round a weight below 0.05 to 0, and one above 0.95 to 1."""
     return 0.0 if share < 0.05 else 1.0 if share > 0.95 else float(share)
 
 
@@ -81,7 +81,9 @@ def offset(scores: Tensor, answers: Tensor, classes: bool) -> Tensor:
     return found
 
 
-def heed(stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None = None) -> None:
+def calibrate_on_target_labels(
+    stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None = None
+) -> None:
     """Refit the offset to true labels. The stack yields to a consensus that they favour."""
     classes = stack.classes
     kept = ~answers[:, stack.lacking].any(1) if classes else answers.isfinite().all(1)
@@ -97,7 +99,7 @@ def heed(stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None =
     shares = [stack.share * part / 4 for part in range(5)]
     costs = {share: loss(consensus.lerp(own, share), answers, classes) for share in shares}
     if costs[best := min(costs, key=costs.__getitem__)] < costs[stack.share] - _CLEARLY:
-        stack.share = settled(best)
+        stack.share = snap_weight(best)
 
 
 def blended_estimate(

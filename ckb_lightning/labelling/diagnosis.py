@@ -20,6 +20,12 @@ FEWEST_ROWS = 20
 #: A regression's learners share errors that their disagreement does not show.
 _WIDENING = 1.4
 
+SMALL_TARGET = Issue(
+    "small_target",
+    f"The target has fewer than {FEWEST_ROWS} distinct rows, which is too few to adapt to. The "
+    "model has not been adapted.",
+)
+
 
 @dataclass(frozen=True)
 class Estimate:

@@ -1,8 +1,6 @@
 """Soft pseudo-labels for a target: the weighted mean of an ensemble of simple learners."""
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -14,7 +12,7 @@ from ckb_lightning.labelling.problem import Learner, Problem
 from ckb_lightning.labelling.sources import vote_by_source
 from ckb_lightning.labelling.target_labels import correct, one_hot_answers
 from ckb_lightning.labelling.voting import Labelling, take_votes
-from ckb_lightning.randomness import seeded_torch
+from ckb_lightning.randomness import plain_float32
 
 #: Of the target, and twice as many of the source. Time and memory grow with its square.
 MOST_ROWS = 4096
@@ -92,7 +90,7 @@ def label(
         found.votes = {n: widen(v) for n, v in found.votes.items()}
         if answers is not None and answers.isfinite().any():
             answers = answers.cpu().float().reshape(found.labels.shape)
-            found.labels, found.weights, found.foretold = correct(
+            found.labels, found.weights, found.leave_one_out_predictions = correct(
                 whole, found.votes, found.weights, answers, classes, found.evidence.trust()
             )
         if not classes:
@@ -121,21 +119,3 @@ def _other_classes(
     )
     shares = new[found.rows].sum(0).sign() if unknown is None else every[unknown]
     return (found, shares / shares.sum()) if shares.any() else None
-
-
-@contextmanager
-def plain_float32(seed: int) -> Iterator[None]:
-    """Seeded, and free of the precision that a Trainer may have set."""
-    dtype = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
-        with (
-            seeded_torch(seed),
-            torch.inference_mode(False),
-            torch.autocast("cpu", enabled=False),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", module="sklearn")
-            yield
-    finally:
-        torch.set_default_dtype(dtype)

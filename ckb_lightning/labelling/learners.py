@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss, normalize, one_hot
 
-from ckb_lightning import functional
 from ckb_lightning.labelling.clusters import Centres, Discriminant
 from ckb_lightning.labelling.problem import Assumption, Learner, Problem, reduce
 
@@ -164,9 +163,14 @@ def _batch(size: int) -> Tensor:
     return torch.randperm(max(size, 128))[:128] % size
 
 
-def _ckb(s: Activations, t: Activations) -> Tensor:
-    return functional.conditional_kernel_bures(s.features, t.features, s.labels, t.labels)
+def _ckb(source: Activations, target: Activations) -> Tensor:
+    # The distances load torch's compiler, which takes seconds. Predicting does without them.
+    from ckb_lightning.functional import conditional_kernel_bures
+
+    return conditional_kernel_bures(source.features, target.features, source.labels, target.labels)
 
 
-def _mcc(s: Activations, t: Activations) -> Tensor:
-    return functional.class_confusion(t.scores)
+def _mcc(source: Activations, target: Activations) -> Tensor:
+    from ckb_lightning.functional import class_confusion
+
+    return class_confusion(target.scores)

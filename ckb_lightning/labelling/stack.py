@@ -83,7 +83,7 @@ class Stack:
         weights: Each member's.
         outputs: Turns the mean's logarithm, or its values, into the outputs of the whole model.
         offset: It is then added to them.
-        scale: Each input column is first divided by it.
+        scale: Each input column is first divided by it. Only stored stacks have one.
         share: Its weight beside a network that has adapted.
         least_share: The weight that it would keep under a large shift.
     """
@@ -141,8 +141,8 @@ class Stack:
         """Whether each output is a class that it never learnt."""
         return self.offset < _ABSENT / 2
 
-    def among(self, places: Any, outputs: int) -> Self:
-        """With its classes at those ``places`` of so many ``outputs``."""
+    def expand_classes(self, places: Any, outputs: int) -> Self:
+        """Return a copy with so many ``outputs``, of which its own classes are at ``places``."""
         spread = torch.eye(outputs, dtype=torch.float32)[places]
         offset = self.offset @ spread + _ABSENT * (1 - spread.sum(0))
         return replace(self, outputs=self.outputs @ spread, offset=offset)

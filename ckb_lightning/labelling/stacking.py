@@ -1,5 +1,6 @@
 """Fits the model that does not adapt. Held-out rows stop, weigh and calibrate its members."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -38,11 +39,19 @@ Member = tuple[Trees | Affine, Tensor]
 
 @dataclass
 class HeldOut:
-    """What was said of source rows by models that had not seen them, (rows, outputs) each."""
+    """What was said of source rows by models that had not seen them, (rows, outputs) each.
+
+    Attributes:
+        truth: The rows' one-hot labels, or their values.
+        stacked: The stack's predictions.
+        linear: Those of its linear model alone.
+        classes: The outputs of the whole model that these columns stand for.
+    """
 
     truth: Tensor
     stacked: Tensor
     linear: Tensor
+    classes: Tensor | None = None
 
 
 def fit_stack(
@@ -139,17 +148,23 @@ def _linear(rows: Tensor, labels: Tensor, classes: bool, folds: Folds) -> list[M
     return [(model, said) for said, model in list(refitted)[-2:]]
 
 
+def _lightgbm_threads() -> int:
+    """On macOS, LightGBM and torch each load an OpenMP runtime, and threads in both crash."""
+    return 1 if sys.platform == "darwin" else torch.get_num_threads()
+
+
 def _boosted(
     rows: Tensor, labels: Tensor, classes: bool, folds: Folds, seed: int
 ) -> Iterator[Member]:
     import lightgbm
 
     large, count = len(rows) > _MANY_ROWS, labels.shape[1]
+    threads = _lightgbm_threads()
     common: dict[str, Any] = {"objective": "binary" if classes else "regression"}
     if classes and count > 2:
         common = {"objective": "multiclass", "num_class": count}
     common |= {"seed": seed, "deterministic": True, "force_col_wise": True, "verbose": -1}
-    common |= {"lambda_l2": 1, "num_threads": torch.get_num_threads()}
+    common |= {"lambda_l2": 1, "num_threads": threads}
     width = rows.shape[1] * (count if count > 2 else 1)  # Wide rows get coarser, quicker trees.
     common |= {"max_bin": 31 if width > 200 else 127, "bin_construct_sample_cnt": _MANY_ROWS}
     common |= {"feature_fraction": min(max(200 / width, 0.2), 1)}
@@ -169,7 +184,10 @@ def _boosted(
                 return_cvbooster=True,
             )["cvbooster"]
             pairs = zip(found.boosters, folds, strict=True)
-            parts = [one.predict(rows[fold[1]].numpy(), raw_score=True) for one, fold in pairs]
+            parts = [
+                booster.predict(rows[unseen].numpy(), raw_score=True, num_threads=threads)
+                for booster, (_, unseen) in pairs
+            ]
             said.append(torch.tensor(np.concatenate(parts)).float().view(sum(map(len, parts)), -1))
             rounds = int(1.1 * found.best_iteration) + 1
             whole = found.boosters[0] if large else lightgbm.train(settings, table, rounds)

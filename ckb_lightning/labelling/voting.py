@@ -30,7 +30,7 @@ class Labelling:
         evidence: What the weights rest on.
         deviation: In regression, the expected size of each value's error, (k,).
         usage: With several sources, each one's share of the consensus.
-        foretold: For each row that has a true label, the consensus without that one label.
+        leave_one_out_predictions: For each row with a true label, the consensus without that label.
     """
 
     labels: Tensor
@@ -39,7 +39,7 @@ class Labelling:
     evidence: Evidence
     deviation: Tensor | None = None
     usage: list[float] = field(default_factory=list)
-    foretold: Tensor | None = None
+    leave_one_out_predictions: Tensor | None = None
 
     @classmethod
     def of(

@@ -5,7 +5,6 @@ from ckb_lightning.losses.adversarial import *  # noqa: F403
 from ckb_lightning.losses.alignment import *  # noqa: F403
 from ckb_lightning.losses.contrastive import *  # noqa: F403
 from ckb_lightning.losses.distances import *  # noqa: F403
-from ckb_lightning.losses.pseudo_labels import *  # noqa: F403
 from ckb_lightning.losses.spherical import *  # noqa: F403
 from ckb_lightning.losses.symmetric import *  # noqa: F403
 from ckb_lightning.losses.term import *  # noqa: F403

@@ -19,9 +19,8 @@ class DomainOutput:
         features: The bottleneck's output, (n, width).
         scores: Logits, or standardised predictions in regression, (n, outputs).
         labels: Floats, (n, outputs), with no gradient. For the source they are the true labels,
-            one-hot for classes. For the target they are pseudo-labels: the teacher's under
-            self-training, and otherwise the model's own predictions.
-        class_weights: How much each class counts in the target, if a term has estimated it.
+            one-hot for classes. For the target they are pseudo-labels: those of
+            ``SelfTraining`` if it runs, and otherwise the model's own predictions.
         answers: The target's true labels, if the user gave some, with NaN in the other rows. They
             stand in ``labels`` too.
         origins: With several sources, each source row's, numbered from 0.
@@ -31,7 +30,6 @@ class DomainOutput:
     features: Tensor
     scores: Tensor
     labels: Tensor
-    class_weights: Tensor | None = None
     answers: Tensor | None = None
     origins: Tensor | None = None
     weights: Tensor | None = None
@@ -43,7 +41,7 @@ class DomainOutput:
     def only(self, rows: Tensor) -> "DomainOutput":
         parts = self.features[rows], self.scores[rows], self.labels[rows]
         weights = None if self.weights is None else self.weights[rows]
-        return DomainOutput(*parts, class_weights=self.class_weights, weights=weights)
+        return DomainOutput(*parts, weights=weights)
 
 
 @dataclass
@@ -55,7 +53,6 @@ class Context:
         outputs: The number of classes, or of predicted values.
         classification: Whether the labels are classes.
         epsilon: The model's, as are the two kernels.
-        target_size: The target's number of rows, if it comes from a ``PairedDataModule``.
         progress: The share of the run's ``steps`` that has passed.
         fixed_embeddings: Whether the backbone has nothing to train.
         fine_tunes: Whether a pretrained backbone is unfrozen, or is self-trained with batch norm.
@@ -63,7 +60,6 @@ class Context:
         foreign: The outputs that are no class of the source.
         unknown: The one of those for rows that fit no class.
         sourceless: Whether there is no source. Terms then get the target in its place.
-        voters: The weight and the term of each that trains a member of the ensemble.
         head: The model's last layer, which turns features into scores.
     """
 
@@ -73,17 +69,14 @@ class Context:
     epsilon: float = 1e-2
     feature_kernel: Kernel | None = None
     label_kernel: Kernel | None = None
-    target_size: int | None = None
     progress: float = 0.0
     fixed_embeddings: bool = False
     steps: int = 1
-    seed: int = 0
     fine_tunes: bool = False
     class_weights: Tensor | None = None
     foreign: list[int] = field(default_factory=list)
     unknown: int | None = None
     sourceless: bool = False
-    voters: "dict[str, tuple[float, LossTerm]]" = field(default_factory=dict)
     head: Any = None
 
     @property

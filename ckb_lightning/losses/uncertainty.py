@@ -33,6 +33,4 @@ class MCCTerm(LossTerm):
         self.temperature = temperature
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        return functional.class_confusion(
-            target.scores, temperature=self.temperature, class_weights=target.class_weights
-        )
+        return functional.class_confusion(target.scores, temperature=self.temperature)

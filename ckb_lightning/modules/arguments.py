@@ -11,13 +11,13 @@ import torch
 from ckb_lightning.descriptions import describe, rebuild
 from ckb_lightning.errors import InputError, listing
 from ckb_lightning.labelling.novelty import check_rate
-from ckb_lightning.losses import LossTerm
-from ckb_lightning.modules.objective import Objective
+from ckb_lightning.losses import Labeller, LossTerm
 from ckb_lightning.modules.tasks import Classes, Values
+from ckb_lightning.self_training import SelfTraining
 
 #: The arguments that may be objects. ``hparams`` holds their descriptions.
-OBJECTS = ("backbone", "losses", "feature_kernel", "label_kernel")
-_POSITIVE = ("epsilon", "lr", "head_lr_scale", "num_outputs", "in_features")
+OBJECTS = ("backbone", "losses", "feature_kernel", "label_kernel", "self_training")
+_POSITIVE = ("epsilon", "lr", "head_lr_scale", "in_features")
 _NOT_NEGATIVE = ("alignment_weight", "warmup", "backbone_lr_scale", "weight_decay")
 
 
@@ -29,14 +29,13 @@ def checked(
     for name, value in (saved["settings"] if saved else {}).items():
         if name in settings and settings[name] is parameters[name].default:
             settings[name] = rebuild(value)
-    if (count := settings["num_classes"]) is not None:
-        settings["num_outputs"] = count
-    if isinstance(task, Classes) and (count := settings["num_outputs"]) is not None and count < 2:
-        raise InputError(f"num_classes must be 2 or more, got {count}.")
+    count = settings["num_classes"]
+    name, fewest = ("num_classes", 2) if isinstance(task, Classes) else ("num_outputs", 1)
+    if count is not None and count < fewest:
+        raise InputError(f"{name} must be {fewest} or more, got {count}.")
     settings["bottleneck"] = listed(settings["bottleneck"])
-    losses = settings["losses"] = (
-        task.default_losses() if settings["losses"] is None else settings["losses"]
-    )
+    if settings["losses"] is None:
+        settings["losses"] = {} if settings["self_training"] else task.default_losses()
     for name, value in settings.items():
         kind = parameters[name].annotation
         choices = (*get_args(get_args(kind)[0]), None) if name == "schedule" else get_args(kind)
@@ -51,18 +50,34 @@ def checked(
     check_rate(settings["false_unknown_rate"])
     if min(settings["bottleneck"], default=settings["in_features"] or 0) < 1:
         raise InputError(f"bottleneck must list widths above 0, got {settings['bottleneck']}.")
+    if settings["open_set"] and isinstance(task, Values):
+        raise InputError("A regression has no classes, known or unknown. Leave open_set out.")
+    check_method(settings["losses"], settings["self_training"], settings["open_set"])
+    return settings
+
+
+def check_method(losses: Any, self_training: Any, open_set: bool) -> None:
+    """Refuse loss terms and self-training that are of the wrong type, or do not go together."""
     if not isinstance(losses, Mapping) or not all(isinstance(x, LossTerm) for x in losses.values()):
         raise InputError(
             "losses must map names to terms of ckb_lightning.losses, as in {'ckb': CKBTerm()}."
         )
-    if settings["open_set"] and isinstance(task, Values):
-        raise InputError("A regression has no classes, known or unknown. Leave open_set out.")
-    if settings["open_set"] and Objective.pseudo_label_term(losses) is None:
+    if not isinstance(self_training, SelfTraining | None):
+        raise InputError("self_training must be a callback, as in self_training=SelfTraining().")
+    if self_training is not None and (self_training.embed or self_training.forward):
+        raise InputError(
+            "SelfTraining's embed and forward are for your own module. Leave them out."
+        )
+    labellers = [name for name, term in losses.items() if isinstance(term, Labeller)]
+    if self_training is not None:
+        labellers.insert(0, "self_training")
+    if len(labellers) > 1:
+        raise InputError(f"{' and '.join(labellers)} each label the target. Keep one.")
+    if open_set and self_training is None:
         raise InputError(
             "open_set needs method/recommended, whose ensemble finds the unknown rows. The other "
             "methods stay as their authors made them."
         )
-    return settings
 
 
 def listed(widths: Any) -> list[int]:

@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from ckb_lightning.data.loaders import Guide, TrainLoader
 from ckb_lightning.distributed import from_first
 from ckb_lightning.losses import DomainOutput
-from ckb_lightning.modules.outputs import outputs
+from ckb_lightning.modules.base import NetworkModule
 
 _MOST_SOURCE = 5000
 
@@ -18,7 +18,7 @@ _MOST_SOURCE = 5000
 class Relabelling(Callback):
     """The loader hands the labels out with each batch. Other loaders' batches label themselves."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: NetworkModule) -> None:
         self.model, self._labels = model, dict[str, Tensor]()
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -36,12 +36,17 @@ class Relabelling(Callback):
         if passed < 0 or passed % max(round(term.period * steps), 1):
             return
         source, target = loader.splits[0].sample(_MOST_SOURCE), loader.splits[-1]
-        known, found = (outputs(self.model, x, x is source)[1:] for x in (source, target))
-        labels = one_hot(source.labels[source.indices], known[1].shape[1]).float()  # type: ignore[index]
+        assert source.labels is not None
+        predictor = self.model.predictor
+        source_features, source_logits = predictor.outputs_of(source, is_source=True)[1:]
+        target_features, target_logits = predictor.outputs_of(target)[1:]
+        labels = one_hot(source.labels[source.indices], source_logits.shape[1]).float()
         with torch.autocast("cpu", enabled=False):
-            weights, classes = term.assign(
-                DomainOutput(*known, labels), DomainOutput(*found, found[1].softmax(1))
-            ).max(1)
+            assigned = term.assign(
+                DomainOutput(source_features, source_logits, labels),
+                DomainOutput(target_features, target_logits, target_logits.softmax(1)),
+            )
+        weights, classes = assigned.max(1)
         self._labels = from_first({"classes": classes, "weights": weights.nan_to_num()})
         self._done = step
         self._guide(trainer)
@@ -57,5 +62,6 @@ class Relabelling(Callback):
 
     def _guide(self, trainer: Trainer) -> None:
         if self._labels and isinstance(loader := trainer.train_dataloader, TrainLoader):
-            aware = self.model.objective.labeller.class_aware
+            labeller = self.model.objective.labeller
+            aware = labeller is not None and labeller.class_aware
             loader.guide = Guide(self._labels["classes"], self._labels["weights"], aware)

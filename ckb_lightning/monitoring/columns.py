@@ -7,8 +7,9 @@ from typing import Literal
 
 import numpy as np
 
+from ckb_lightning.privacy import shared_quantiles
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.schema import Schema
+from ckb_lightning.schema import Schema, positional_names
 
 #: The levels of the quantiles. The least and the greatest value would each be one row's.
 LEVELS = (0.02, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.98)
@@ -54,14 +55,16 @@ def columns_of(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]:
         for x in schema.fields
         if x.kind != "text"
     ]
-    columns += [Column(f"column {n}", "input") for n in range(_unnamed(schema))]
+    columns += [Column(name, "input") for name in positional_names(_unnamed(schema))]
     columns += [Column(f"axis {n}", "projection") for n in range(_projections(schema))]
     classes = len(schema.outputs) * (schema.task == "classification")
     columns.append(Column("prediction", "prediction", classes))
     dates = {x.name for x in schema.fields if x.kind == "date"}
     for place, column in enumerate(columns):
         if not column.categories:
-            edges = sorted({edge for x in samples for edge in _quantiles(x[:, place])})
+            edges = sorted(
+                {edge for x in samples for edge in shared_quantiles(x[:, place], LEVELS)}
+            )
             column.edges = edges[:1] if column.role == "input" and column.name in dates else edges
     return columns
 
@@ -76,7 +79,7 @@ def spans(schema: Schema) -> list[slice]:
 def inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
     """Each input column's number or category's code, with NaN for a gap."""
     if not schema.fields:
-        return domain.rows.take(rows).numpy() if _unnamed(schema) else np.empty((len(rows), 0))
+        return _array_inputs(schema, domain, rows)
     fields = [x for x in schema.fields if x.kind != "text"]
     found, numbers = np.empty((len(rows), len(fields)), order="F"), domain.rows.numbers()[rows]
     for place, (own, span) in enumerate(zip(fields, spans(schema), strict=True)):
@@ -91,6 +94,16 @@ def inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
         gaps |= own.name in domain.gaps and domain.gaps[own.name][rows]
         found[gaps, place] = np.nan
     return found
+
+
+def _array_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
+    if not _unnamed(schema):
+        return np.empty((len(rows), 0))
+    values = domain.rows.take(rows).numpy()
+    for place, name in enumerate(positional_names(values.shape[1])):
+        if name in domain.gaps:
+            values[domain.gaps[name][rows], place] = np.nan
+    return values
 
 
 def watched(
@@ -116,12 +129,3 @@ def _projections(schema: Schema) -> int:
 def _axes(width: int, count: int) -> np.ndarray:
     """They are random, as axes that were fitted would make every later row look different."""
     return np.random.RandomState(0).standard_normal((width, count)).astype(np.float32)
-
-
-def _quantiles(values: np.ndarray) -> list[float]:
-    """Each is midway between two values, so that it is no row's own unless several share it."""
-    ordered = np.sort(values[~np.isnan(values)])
-    if len(ordered) < 5:
-        return []
-    places = (np.array(LEVELS) * (len(ordered) - 1)).astype(int)
-    return ((ordered[places] + ordered[places + 1]) / 2).tolist()

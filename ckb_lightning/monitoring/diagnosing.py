@@ -39,7 +39,9 @@ def diagnose_batch(
         reach = half_width(estimate.accuracy, outcomes.rows, apart)
         low, high = max(estimate.accuracy - reach, 0), min(estimate.accuracy + reach, 1)
         estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
-        estimate = estimate.doubted(max(drift.spoilt(len(outcomes.predicted)), drift.exposure))
+        estimate = estimate.doubted(
+            max(drift.corrupted_fraction(len(outcomes.predicted)), drift.exposure)
+        )
         issues += [replace(x, message=f"The fit found this: {x.message}") for x in doubts(estimate)]
     if outcomes.rows < FEWEST_ROWS and drift.kind == "none":
         message = f"{outcomes.rows} row(s) are too few to show drift. Use larger batches."
@@ -72,7 +74,7 @@ def _estimate(outcomes: Outcomes, reference: Reference, gained: float) -> Estima
     """
     if reference.estimate is None or not outcomes.rows:
         return None
-    lost = (outcomes.confidence - outcomes.expected.right) / outcomes.rows
+    lost = (outcomes.confidence - outcomes.expected.right.sum()) / outcomes.rows
     ends = {name: getattr(reference.estimate, name) for name in ("accuracy", "low", "high")}
     moved: dict[str, Any] = {
         name: float(np.clip(x + gained - lost, 0, 1)) for name, x in ends.items()
@@ -88,8 +90,7 @@ def _diagnosis(
     issues: list[Issue],
 ) -> Diagnosis:
     damaged = drift is not None and drift.damage > DAMAGED
-    expected = outcomes.expected.scores() if estimate else {}
-    expected.pop("accuracy", None)
+    expected = outcomes.expected_scores() if estimate else {}
     shaky = damaged or (estimate and estimate.disputed) or outcomes.rows < FEWEST_ROWS
     if shaky or not reference.calibrated:
         expected = {n: x for n, x in expected.items() if n == "commonest_class_accuracy"}
@@ -120,7 +121,7 @@ def _collapse(outcomes: Outcomes, schema: Schema) -> list[Issue]:
     """The probabilities must have moved too, as a rare class may never be the likeliest."""
     if outcomes.rows < FEWEST_ROWS or not sum(schema.counts):
         return []
-    shares, source = outcomes.expected.classes / outcomes.rows, np.array(schema.counts)
+    shares, source = outcomes.expected_shares(), np.array(schema.counts)
     top = int(shares.argmax())
     grown = shares[top] > source[top] / source.sum() + 0.25
     if top in schema.foreign or not grown or outcomes.predicted[top] < 0.9 * outcomes.rows:

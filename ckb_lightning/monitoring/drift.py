@@ -42,7 +42,7 @@ class Drift:
     damage: float = 0.0
     exposure: float = 0.0
 
-    def spoilt(self, classes: int) -> float:
+    def corrupted_fraction(self, classes: int) -> float:
         """The share of predictions that the damage may make wrong. It often makes a model surer."""
         return min(2 * self.damage, 1) * (1 - 1 / classes)
 

@@ -1,119 +1,115 @@
-"""Sums over predictions, from which scores follow. They take the same memory for any row count."""
-
-from dataclasses import dataclass, field
+"""What a model said of some rows, and what any labels show of it."""
 
 import numpy as np
-from scipy.special import logit
 
-#: The positive class's probabilities are counted in so many bins of their logit.
-_BINS, _LOGITS = 1024, 12
+from ckb_lightning.monitoring.tally import ClassTally, ValueTally
+from ckb_lightning.schema import Schema
 
-
-@dataclass
-class Tally:
-    """Predicted classes against the truth, which may be labels or the model's own probabilities.
-
-    With probabilities, the scores are those to expect if they are calibrated.
-
-    Attributes:
-        right: How many of the predictions are.
-        classes: How many rows are truly of each class.
-        ranked: The rows by whether they were flagged, whether they are positive, and their bin.
-    """
-
-    right: float = 0.0
-    classes: np.ndarray = field(default_factory=lambda: np.zeros(1))
-    ranked: np.ndarray | None = None
-
-    @property
-    def rows(self) -> float:
-        return float(self.classes.sum())
-
-    def add(
-        self, chances: np.ndarray, chosen: np.ndarray, truth: np.ndarray, positive: int | None
-    ) -> None:
-        self.right += float(truth[np.arange(len(chosen)), chosen].sum(dtype=float))
-        self.classes = self.classes + truth.sum(0, dtype=float)
-        if positive is not None:
-            bins = (logit(chances[:, positive]) / _LOGITS + 1) * _BINS / 2
-            places = bins.clip(0, _BINS - 1).astype(int) + _BINS * (chosen == positive)
-            sides = 1 - truth[:, positive], truth[:, positive]
-            counts = np.stack([np.bincount(places, x, 2 * _BINS).reshape(2, -1) for x in sides], 1)
-            self.ranked = counts if self.ranked is None else self.ranked + counts
-
-    def scores(self) -> dict[str, float]:
-        """Under the names that a fit's own scores have."""
-        if not self.rows:
-            return {}
-        found = {"accuracy": self.right / self.rows}
-        found["commonest_class_accuracy"] = self.classes.max() / self.rows
-        if self.ranked is not None and self.ranked.sum((0, 2)).all():
-            others, positives = self.ranked.sum(0)
-            beaten = (others.cumsum() - others / 2) / others.sum()
-            alarms, hits = self.ranked[1].sum(1)
-            found["auroc"] = positives @ beaten / positives.sum()
-            found["recall"] = hits / positives.sum()
-            found |= {"precision": hits / (hits + alarms)} if hits + alarms else {}
-        return {name: float(value) for name, value in found.items()}
+#: The scores beside the accuracy that a model's own probabilities can foretell.
+_EXPECTED = ("commonest_class_accuracy", "auroc", "recall", "precision")
 
 
-@dataclass
 class Outcomes:
-    """What a model said of some rows, and what any labels show of it.
+    """Sums over a model's predictions. They take the same memory for any number of rows.
 
-    Attributes:
+    Args:
+        schema: The model's.
         positive: The index of the class to find, if there is one.
         class_weights: Those that the probabilities include. They are taken out again.
+
+    Attributes:
         rows: How many were predicted.
         predicted: How many were given each class, or in regression the sum of the values.
         confidence: The sum of the likeliest classes' probabilities.
-        expected: The predictions against their own probabilities.
-        measured: The same against labels.
-        labelled: How many rows have one.
-        claimed: The sum of the confidence of those. In regression, of their absolute errors.
+        labelled_confidence: The sum of the predicted classes' probabilities, over labelled rows.
+        expected: The predicted classes against their own probabilities.
+        measured_classes: The predicted classes against labels.
+        measured_values: The predicted values against labels.
     """
 
-    positive: int | None = None
-    class_weights: np.ndarray | None = None
-    rows: int = 0
-    predicted: np.ndarray = field(default_factory=lambda: np.zeros(1))
-    confidence: float = 0.0
-    expected: Tally = field(default_factory=Tally)
-    measured: Tally = field(default_factory=Tally)
-    labelled: int = 0
-    claimed: float = 0.0
+    def __init__(
+        self, schema: Schema, positive: int | None = None, class_weights: list[float] | None = None
+    ) -> None:
+        count = len(schema.outputs)
+        self.class_weights = class_weights
+        self.rows = 0
+        self.predicted = np.zeros(count)
+        self.confidence = 0.0
+        self.labelled_confidence = 0.0
+        self.expected = ClassTally(count, positive)
+        self.measured_classes = ClassTally(count, positive, schema.unknown_index)
+        self.measured_values = ValueTally(schema.label_mean or [0.0] * count)
+
+    @property
+    def labelled(self) -> int:
+        """How many of the rows have a label."""
+        return round(self.measured_classes.rows) + self.measured_values.rows
 
     def add(
-        self, predictions: np.ndarray, chances: np.ndarray | None, labels: np.ndarray | None
+        self, predictions: np.ndarray, probabilities: np.ndarray | None, labels: np.ndarray | None
     ) -> None:
-        """Class indices and probabilities, or values and None. -1 and NaN are passed over."""
-        made = np.isfinite(predictions if chances is None else chances).all(1)
-        predictions, labels = predictions[made], None if labels is None else labels[made]
-        self.rows += len(predictions)
-        if chances is None:
-            self.predicted = self.predicted + predictions.sum(0, dtype=float)
-            if labels is not None:
-                errors = np.abs(predictions - labels).mean(1, dtype=float)
-                self.labelled += int(np.isfinite(errors).sum())
-                self.claimed += float(np.nansum(errors))
-            return
-        chosen, chances, count = predictions.astype(int), chances[made], chances.shape[1]
-        if self.class_weights is not None:
-            chances = chances / self.class_weights
-            chances /= chances.sum(1, keepdims=True)
-        self.predicted = self.predicted + np.bincount(chosen, minlength=count)
-        self.confidence += float(chances.max(1).sum(dtype=float))
-        self.expected.add(chances, chosen, chances, self.positive)
-        if labels is not None and (known := labels >= 0).any():
-            truth = labels[known, None] == np.arange(count + 1)  # The last is a class it lacks.
-            self.measured.add(
-                chances[known], chosen[known], truth.astype(np.float32), self.positive
-            )
-            self.labelled += int(known.sum())
-            self.claimed += float(chances[known, chosen[known]].sum(dtype=float))
+        """Count a batch. Rows with no prediction, and labels of -1 or NaN, are passed over.
+
+        Args:
+            predictions: Class indices (n,), or values (n, outputs).
+            probabilities: (n, classes), or None in regression.
+            labels: In the form of the predictions, if there are any.
+        """
+        if probabilities is None:
+            self._add_values(predictions, labels)
+        else:
+            self._add_classes(predictions, probabilities, labels)
+
+    def merge(self, other: "Outcomes") -> None:
+        """Add the rows of another process."""
+        self.rows += other.rows
+        self.predicted += other.predicted
+        self.confidence += other.confidence
+        self.labelled_confidence += other.labelled_confidence
+        self.expected.merge(other.expected)
+        self.measured_classes.merge(other.measured_classes)
+        self.measured_values.merge(other.measured_values)
 
     def scores(self) -> dict[str, float]:
-        """Against the labels, if there are any."""
-        if self.labelled and not self.measured.rows:
-            return {"mae": self.claimed / self.labelled}
-        return self.measured.scores()
+        """Return the scores against the labels, if there are any."""
+        return self.measured_classes.scores() | self.measured_values.scores()
+
+    def expected_scores(self) -> dict[str, float]:
+        """Return the scores beside the accuracy that calibrated probabilities would give."""
+        scores = self.expected.scores()
+        if not scores.get("recall"):  # No row is flagged, so there is no precision to expect.
+            scores.pop("precision", None)
+        return {name: scores[name] for name in _EXPECTED if name in scores}
+
+    def expected_shares(self) -> np.ndarray:
+        """Return each class's mean probability."""
+        return self.expected.support[:-1] / max(self.rows, 1)
+
+    def _add_values(self, predictions: np.ndarray, labels: np.ndarray | None) -> None:
+        is_predicted = np.isfinite(predictions).all(1)
+        self.rows += int(is_predicted.sum())
+        self.predicted += predictions[is_predicted].sum(0, dtype=float)
+        if labels is not None:
+            labels = labels.reshape(predictions.shape)
+            is_scored = is_predicted & np.isfinite(labels).all(1)
+            self.measured_values.add(predictions[is_scored], labels[is_scored])
+
+    def _add_classes(
+        self, predictions: np.ndarray, probabilities: np.ndarray, labels: np.ndarray | None
+    ) -> None:
+        is_predicted = np.isfinite(probabilities).all(1)
+        predictions = predictions[is_predicted].astype(int)
+        probabilities = probabilities[is_predicted]
+        if self.class_weights is not None:
+            probabilities = probabilities / self.class_weights
+            probabilities /= probabilities.sum(1, keepdims=True)
+        self.rows += len(predictions)
+        self.predicted += np.bincount(predictions, minlength=len(self.predicted))
+        self.confidence += float(probabilities.max(1).sum(dtype=float))
+        self.expected.add(predictions, probabilities, probabilities)
+        if labels is None:
+            return
+        labels = labels.reshape(-1)[is_predicted].astype(int)
+        known = labels >= 0
+        self.measured_classes.add(predictions[known], probabilities[known], labels[known])
+        self.labelled_confidence += float(probabilities[known, predictions[known]].sum(dtype=float))

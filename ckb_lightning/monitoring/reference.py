@@ -7,13 +7,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
-from sklearn.metrics import pairwise_distances_argmin_min
 
 from ckb_lightning.labelling import Estimate
 from ckb_lightning.monitoring.columns import Column
-
-#: An aggregate of fewer rows would nearly give them away.
-FEWEST_IN_CLASS = 5
+from ckb_lightning.privacy import FEWEST_SHARING
 
 
 @dataclass
@@ -50,13 +47,13 @@ class Profile:
 
     def without_small_groups(self) -> "Profile":
         """The small classes become one, which is dropped if it is still small."""
-        small = self.rows < FEWEST_IN_CLASS
+        small = self.rows < FEWEST_SHARING
         rows, events = (
             np.concatenate([x[~small], x[small].sum(0, keepdims=True)])
             for x in (self.rows, self.events)
         )
-        kept = rows >= FEWEST_IN_CLASS
-        moments = self.moments * (self.moments[:, :1] >= FEWEST_IN_CLASS)
+        kept = rows >= FEWEST_SHARING
+        moments = self.moments * (self.moments[:, :1] >= FEWEST_SHARING)
         return Profile(rows[kept], events[kept], moments)
 
 
@@ -71,7 +68,6 @@ class Reference:
         centres: The mean embedding of each class of the source, or else of the target.
         confidence: The mean probability of the target's likeliest classes.
         calibrated: Whether the probabilities are meant as chances.
-        class_weights: Those that the probabilities include, if any.
         estimate: Of the accuracy of the likeliest class on the target, if there is one.
         error: In regression, the expected mean absolute error there, if there is one.
     """
@@ -82,13 +78,13 @@ class Reference:
     centres: np.ndarray
     confidence: float = 0.0
     calibrated: bool = False
-    class_weights: np.ndarray | None = None
     estimate: Estimate | None = None
     error: float | None = None
 
     def strangeness(self, embeddings: np.ndarray) -> np.ndarray:
         """Each row's distance from the nearest of the ``centres``."""
-        return pairwise_distances_argmin_min(embeddings, self.centres)[1]
+        rows = torch.from_numpy(embeddings)
+        return torch.cdist(rows, torch.from_numpy(self.centres).to(rows)).amin(1).numpy()
 
     def state(self) -> dict[str, Any]:
         return apply_to_collection(asdict(self), np.ndarray, torch.tensor)

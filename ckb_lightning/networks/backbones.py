@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from ckb_lightning.errors import InputError, first_line, suggestion
-from ckb_lightning.networks.heads import Headless, copied
+from ckb_lightning.networks.heads import Headless, copied, rebuild_layers
 from ckb_lightning.networks.hugging_face import IMAGENET, saved_transformer, transformer
 from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.networks.signals import RandomKernels
@@ -182,6 +182,29 @@ def build_backbone(
     if saved is None and size and channels not in (None, 1, 3) and facts["width"]:
         facts |= {"bands": channels, "width": facts["width"] * -(-channels // 3)}
     return Backbone(module, saved or {"name": backbone, **facts})
+
+
+def restore_backbone(saved: dict[str, Any], own: nn.Module | None) -> Backbone:
+    """Rebuild a checkpoint's backbone with no download. A custom one is the user's ``own``."""
+    if saved["name"] != "custom":
+        if own is not None:
+            raise InputError(
+                f"The checkpoint's backbone is {saved['name']}, and it cannot be changed."
+            )
+        return build_backbone(saved["name"], pretrained=False, saved=saved)
+    if own is None and saved.get("layers"):
+        own = rebuild_layers(saved["layers"])
+    if own is None:
+        raise missing_backbone()
+    return build_backbone(own, pretrained=False, saved=saved)
+
+
+def missing_backbone() -> InputError:
+    return InputError(
+        "This checkpoint has a custom backbone, whose code it does not hold. Pass it again as "
+        "backbone=YourBackbone() when you load it, or at the command line as "
+        "--model.backbone your_module.YourBackbone."
+    )
 
 
 def check_takes(name: Any, takes: str, schema: Schema) -> None:

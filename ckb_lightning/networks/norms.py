@@ -100,3 +100,20 @@ def normalised(layer: Any, values: Tensor, weights: Tensor | None) -> Tensor:
     layer.running_var.lerp_(variance.detach(), momentum)
     scale = layer.weight * (variance + layer.eps).rsqrt()
     return torch.addcmul(layer.bias, centred, scale).to(values.dtype)
+
+
+def on_source_scale(values: Tensor, label_moments: list[list[list[float]]]) -> Tensor:
+    """Return a regression's values for source rows, with the source's mean and spread.
+
+    Batch norm gives both domains' values one mean and spread, which have to be the target's.
+
+    Args:
+        values: Standardised predictions, (n, outputs).
+        label_moments: The mean and the deviation of the source's labels, and of the target's.
+    """
+    if not label_moments:
+        return values
+    moments = torch.tensor(label_moments, dtype=values.dtype).to(values.device, non_blocking=True)
+    (source_mean, source_spread), (target_mean, target_spread) = moments
+    gain = (source_spread / target_spread.clamp_min(1e-6)).clamp(0.5, 2)
+    return (values - target_mean) * gain + source_mean

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.errors import InputError, listing, suggestion, warn
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import UNLABELLED, class_key
 from ckb_lightning.readers.numbers import check_numbers, to_numbers
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.read import existing
 from ckb_lightning.readers.tables import read_frame
 from ckb_lightning.readers.text import tidy
@@ -80,7 +81,7 @@ def read_answers(
     if schema.task == "regression":
         values = to_numbers(Path(name), frame[headers], options.decimal)
         check_numbers(Path(name), frame[headers], values, "Correct it, or leave it blank.")
-        labels = torch.full((len(target), len(headers)), torch.nan)
+        labels = torch.full((len(target), len(headers)), torch.nan, dtype=torch.float64)
     else:
         classes = {_key(label): number for number, label in enumerate(schema.outputs)}
         cells = list(frame["label"].map(_unmarked).items())
@@ -129,12 +130,15 @@ def new_classes(data: Any, schema: Schema, options: ReadOptions) -> list[str]:
     return found
 
 
-def has_labels(path: Path) -> bool:
-    """Whether someone has typed into a file that ``ckb suggest`` wrote."""
+def check_holds_no_labels(output: Path) -> None:
+    """Refuse to write over a table whose column "label" has been filled in."""
+    path = output.expanduser()
     if not path.is_file() or not path.stat().st_size:
-        return False
-    frame = read_frame(path, ReadOptions(label_columns=["item", "label"]))
-    return any(name.casefold() == "label" and frame[name].notna().any() for name in frame)
+        return
+    options = ReadOptions(label_columns=["item", "label"])
+    names = [name for name in read_frame(path, options, rows=50) if name.casefold() == "label"]
+    if names and read_frame(path, options)[names].notna().any(axis=None):
+        raise InputError(f"{output} holds labels, which would be lost. Give --output another name.")
 
 
 def _followed(name: str, frame: pd.DataFrame, target: Domain) -> pd.DataFrame:
@@ -165,10 +169,12 @@ def _frame(data: Any, headers: list[str], options: ReadOptions) -> tuple[str, pd
     if isinstance(data, pd.Series):
         data = data.to_dict()
     if isinstance(data, Mapping):
+        name = options.target_labels_name
         rows = [[item, *np.ravel(np.asarray(label, object))] for item, label in data.items()]
         if any(len(row) != 1 + len(headers) for row in rows):
-            raise InputError(f"Each item of target_labels needs {len(headers)} label(s).")
-        return "target_labels", pd.DataFrame(rows, columns=["item", *headers], dtype=object)
+            raise InputError(f"Each item of {name} needs {len(headers)} label(s).")
+        items = pd.Index(list(data), tupleize_cols=False)
+        return name, pd.DataFrame(rows, items, ["item", *headers], dtype=object)
     wanted = ["item", *headers]
     plain = ReadOptions(decimal=options.decimal, encoding=options.encoding, label_columns=wanted)
     frame = read_frame(existing(data), plain)

@@ -3,18 +3,24 @@
 import math
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from ckb_lightning.errors import InputError, listing, require
 from ckb_lightning.files import check_archive, check_expanded_size, load_tensors
-from ckb_lightning.readers import signals, sparse
-from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions, Rows, reading
+from ckb_lightning.readers import fields, signals, sparse, suspects, tables
+from ckb_lightning.readers.domain import ArrayRows, Domain, reading
 from ckb_lightning.readers.images import ByteImageRows
 from ckb_lightning.readers.labels import class_labels, value_labels
+from ckb_lightning.readers.numbers import is_code
+from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.schema import positional_names
+from ckb_lightning.spelling import regression_setting, setting
 
 SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".mat")
 
@@ -48,22 +54,94 @@ def load_arrays(path: Path, options: ReadOptions) -> dict[str, Any]:
 def from_arrays(path: Path, found: dict[str, Any], options: ReadOptions) -> Domain:
     """From ``features``, dense or sparse, and any ``labels`` and ``classes``."""
     features, labels = found["features"], found.get("labels")
-    rows: Rows
     if are_images(features) and not (options.tensors and features.ndim == 3):
-        rows = ByteImageRows(features, options.image_shape)
+        domain = Domain(str(path), ByteImageRows(features, options.image_shape))
     else:
         dense = isinstance(features, np.ndarray)
         features = _matrix(path, features, options) if dense else sparse.checked(path, features)
-        placed = options.label_columns and features.ndim == 2 and features.shape[1] != options.width
+        placed = (
+            options.label_columns and features.ndim == 2 and not _has_no_labels(features, options)
+        )
         if labels is None and placed:
             features, labels = _split_columns(path, features, options)
         if dense:
-            _check_finite(path, features)
-        rows = ArrayRows(features) if dense else sparse.SparseRows(features)
-    domain = Domain(str(path), rows)
+            domain = _dense_domain(path, features, options)
+        else:
+            domain = Domain(str(path), sparse.SparseRows(features))
     if labels is not None:
         add_labels(domain, labels, found.get("classes"), options)
     return domain
+
+
+def as_frame(path: Path, features: np.ndarray, options: ReadOptions) -> pd.DataFrame:
+    """Return a matrix as a table, with the names that the model knows its columns by."""
+    if options.is_learning:
+        return pd.DataFrame(features, columns=positional_names(features.shape[1]))
+    names = _model_columns(options)
+    if features.shape[1] != len(names):
+        raise InputError(
+            f"{path} has {features.shape[1]} columns, and the source has {len(names)}. "
+            "Pass a DataFrame, so that they can be matched by name."
+        )
+    return pd.DataFrame(features, columns=names)
+
+
+def _model_columns(options: ReadOptions) -> list[str]:
+    """Return the columns that a matrix needs for a model of a table, in order."""
+    used = [field.name for field in options.fields]
+    positions = positional_names(len(used) + len(options.unused))
+    source_was_array = set(positions) == {*used, *options.unused}
+    return positions if source_was_array else used
+
+
+def _has_no_labels(features: Any, options: ReadOptions) -> bool:
+    """Return whether a matrix is only as wide as the model's inputs."""
+    return features.shape[1] == _input_width(options)
+
+
+def _input_width(options: ReadOptions) -> int | None:
+    return len(_model_columns(options)) if options.fields else options.width
+
+
+def _dense_domain(path: Path, features: np.ndarray, options: ReadOptions) -> Domain:
+    """Return signals or vectors. A matrix gives the same numbers as a table of it would."""
+    if features.ndim == 2 and _needs_encoding(features, options):
+        frame = as_frame(path, features, options)
+        return tables.from_frame(path, frame, replace(options, labels_elsewhere=True))
+    gaps: dict[str, np.ndarray] = {}
+    if features.ndim == 2 and len(options.fills) == features.shape[1]:
+        features, gaps = _filled(features, options)
+    _check_finite(path, features)
+    return Domain(str(path), ArrayRows(features), gaps=gaps)
+
+
+def _needs_encoding(features: np.ndarray, options: ReadOptions) -> bool:
+    """Return whether a matrix must go through the reader of tables, as that would change it."""
+    if not options.is_learning:
+        return bool(options.fields)
+    if options.raw_arrays:
+        return False
+    lowest, highest = features.min(0).astype(float), features.max(0).astype(float)
+    return bool(
+        np.isnan(lowest).any()
+        or fields.needs_offset(lowest, highest).any()
+        or suspects.has_id_column(features)
+        or (options.missing_values and is_code(features, options.missing_values).any())
+        or options.exclude_columns
+        or options.categorical_columns
+    )
+
+
+def _filled(features: np.ndarray, options: ReadOptions) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return the matrix with the source's medians in its gaps, and where those are by column."""
+    if not (options.missing_values or np.isnan(features.min())):
+        return features, {}
+    missing = np.isnan(features) | is_code(features, options.missing_values)
+    columns = zip(positional_names(features.shape[1]), missing.T, strict=True)
+    gaps = {name: rows for name, rows in columns if rows.any()}
+    if gaps:
+        options.notes.append(f"missing cells get the source's median: {listing(gaps)}")
+    return np.where(missing, options.fills, features), gaps
 
 
 def are_images(features: Any) -> bool:
@@ -200,7 +278,7 @@ def _matrix(path: Path, features: np.ndarray, options: ReadOptions) -> np.ndarra
     )
     if line and not one_signal:
         if features.ndim == 3 and features.shape[2] > 1:
-            options.notes.append("one channel is read as a vector (--config signals)")
+            options.notes.append("one channel is read as a vector (see the signals config)")
         features = features.reshape(len(features), -1)  # Such as pooled maps, (n, d, 1, 1).
     if features.ndim not in (2, 3) or not features.size or features.dtype.kind not in "fiub":
         raise InputError(
@@ -214,7 +292,8 @@ def _matrix(path: Path, features: np.ndarray, options: ReadOptions) -> np.ndarra
     if doubtful and options.is_source:
         raise InputError(
             f"{path} has the shape {features.shape}, with more channels than steps. If it is "
-            "(rows, time, channels), add --data.channels_last true, and if not, false. Grey images "
+            f"(rows, time, channels), add {setting('channels_last', True)}, and if not, false. "
+            "Grey images "
             "need an axis for their one channel."
         )
     return signals.completed(path, features, options)
@@ -224,7 +303,8 @@ def _split_columns(
     path: Path, features: Any, options: ReadOptions
 ) -> tuple[Any, np.ndarray | None]:
     """Take labels out of a bare matrix by column number."""
-    if options.width and features.shape[1] != options.width + len(options.label_columns):
+    width = _input_width(options)
+    if width and features.shape[1] != width + len(options.label_columns):
         return features, None
     try:
         columns = [int(column) for column in options.label_columns]
@@ -233,7 +313,7 @@ def _split_columns(
     except (ValueError, IndexError) as error:
         raise InputError(
             f"{path} has {features.shape[1]} unnamed columns and no 'labels' entry. Give "
-            "--data.label_column as a number from 0, or -1 for the last."
+            f"{setting('label_column')} as a number from 0, or -1 for the last."
         ) from error
 
 
@@ -263,7 +343,8 @@ def _add_classes(
         if labels.dtype.kind not in "fiub" or not (np.count_nonzero(labels, axis=1) == 1).all():
             raise InputError(
                 f"{path} has labels of shape {labels.shape}. Multi-label data is not supported: "
-                "save one class per sample, or add --config regression to predict several numbers."
+                f"save one class per sample, or use {regression_setting()} to predict several "
+                "numbers."
             )
         labels = labels.argmax(1)
     labels = labels.ravel()
@@ -275,7 +356,9 @@ def _add_classes(
     if from_one is None or (labels == 0).any() or high == len(names):
         from_one = int(low >= 1 and (high == len(names) or path.suffix.lower() == ".mat"))
     if from_one or low >= 1:
-        options.notes.append(f"its labels count the classes from {from_one} (--data.first_label)")
+        options.notes.append(
+            f"its labels count the classes from {from_one} ({setting('first_label')})"
+        )
     indices = np.nan_to_num(labels.astype(float), nan=-1) - from_one
     if indices.max() >= len(names) or (indices % 1).any() or len(set(names) - {None}) < len(names):
         raise InputError(

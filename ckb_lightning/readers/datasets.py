@@ -10,9 +10,10 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from ckb_lightning.errors import InputError, warn
 from ckb_lightning.randomness import seeded
-from ckb_lightning.readers.domain import Domain, ReadOptions, Rows
+from ckb_lightning.readers.domain import Domain, Rows
 from ckb_lightning.readers.images import extent_of, known_extents, to_pixels
 from ckb_lightning.readers.labels import class_labels, value_labels
+from ckb_lightning.readers.options import ReadOptions
 
 
 class DatasetRows(Rows):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ckb_lightning.errors import InputError
+from ckb_lightning.spelling import setting
 
 #: Each part's name, and how it is made. ``model.json`` quotes these.
 PARTS = {
@@ -69,7 +70,7 @@ def day_comes_first(place: str, cells: pd.Series, assumed: bool | None) -> bool 
         return True
     raise InputError(
         f"{place}: '{cells.unique()[(first != second).idxmax()]}' could have the day or the month "
-        "first. Say which with --data.dayfirst true or false."
+        f"first. Say which with {setting('dayfirst', True)} or {setting('dayfirst', False)}."
     )
 
 

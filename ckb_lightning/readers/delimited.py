@@ -16,9 +16,11 @@ from clevercsv import Detector
 
 from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.readers import header
-from ckb_lightning.readers.domain import ITEMS, ReadOptions
+from ckb_lightning.readers.domain import ITEMS
 from ckb_lightning.readers.numbers import is_number, proven_mark
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text import read_utf8, tidy, utf8_pieces
+from ckb_lightning.spelling import setting
 
 _TOP_COMMENTS = re.compile(r"(?:#[ #].*\n|#[^,;\t|\n]*\n)*")
 _QUOTED_OR_COMMENT = re.compile(r'"[^"]*"|^#(?:[ #].*)?$', re.MULTILINE)
@@ -91,7 +93,9 @@ def _frame(
         items = _items(frame.index.to_numpy() - skipped, data, delimiter) + skipped
         frame = frame.assign(**{ITEMS: items})
     if delimiter != ",":
-        options.notes.append(f"split at {_NAMES.get(delimiter, delimiter)} (--data.delimiter)")
+        options.notes.append(
+            f"split at {_NAMES.get(delimiter, delimiter)} ({setting('delimiter')})"
+        )
     frame.attrs = {"delimiter": delimiter, "decimal": decimal, "start": start}
     return frame
 
@@ -109,7 +113,7 @@ def _parse(path: Path, data: bytes, **settings: Any) -> pd.DataFrame:
     except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
         raise InputError(
             f"{path} is not a regular table ({first_line(error)}). Give every row the same "
-            "columns, close every quote, or name the delimiter with --data.delimiter."
+            f"columns, close every quote, or name the delimiter with {setting('delimiter')}."
         ) from error
 
 

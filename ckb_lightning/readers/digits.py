@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate
 from ckb_lightning.errors import InputError, first_line, require
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.labels import class_labels
+from ckb_lightning.spelling import setting
 
 
 def read_demo(name: str) -> Domain:
@@ -31,15 +32,19 @@ def read_digits(name: str, root: Path, *, train: bool, download: bool) -> Domain
 
     for path in _cut_short(name, root):  # torchvision would never fetch a file that exists.
         if not download:
-            raise InputError(f"{path} is cut short. Delete it, and add --data.download true.")
+            raise InputError(
+                f"{path} is cut short. Delete it, and add {setting('download', True)}."
+            )
         path.replace(path.with_name(f"{path.name}.damaged"))
     try:
         dataset = {"mnist": MNIST, "usps": USPS}[name](str(root), train, download=download)
     except (RuntimeError, OSError, EOFError) as error:
-        remedy = "Check the connection" if download else "Add --data.download true to fetch it"
+        remedy = (
+            "Check the connection" if download else f"Add {setting('download', True)} to fetch it"
+        )
         raise InputError(
             f"{name.upper()} could not be read from {root} ({first_line(error)}). {remedy}, or "
-            "set --data.root to the folder that torchvision saved it in."
+            f"set {setting('root')} to the folder that torchvision saved it in."
         ) from error
     return _domain(name, np.asarray(dataset.data), np.asarray(dataset.targets))
 

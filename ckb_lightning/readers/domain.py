@@ -1,10 +1,9 @@
 """One domain's data in the form that every reader produces."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,6 @@ from ckb_lightning.schema import Field, Kind
 
 #: The column of a frame that names its rows. It is no input.
 ITEMS = "(item)"
-_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
 @contextmanager
@@ -117,7 +115,7 @@ class Domain:
         notes: What was inferred or dropped in reading it, each with its flag.
         sources: The names of several sources that it joins, and ``origins`` each row's, by number.
         first_row: For a piece of a file, the number of its first row there.
-        cells: A target's table as the file has it, without its labels.
+        cells: A target's table as the file has it, without its labels and excluded columns.
         gaps: Where a target's columns are blank, for those that have any such cell.
     """
 
@@ -145,69 +143,3 @@ class Domain:
 
     def item(self, index: int) -> str:
         return str(self.first_row + index) if self.items is None else self.items[index]
-
-
-@dataclass
-class ReadOptions:
-    """How to read a path. ``PairedDataModule`` documents the settings.
-
-    ``width``, ``fields``, ``folders`` and a signal's ``steps`` and mean are the model's, once they
-    are known. With ``tensors``, an array of images passes through as it is. With ``finds_bands``,
-    image files decide the channels of ``image_shape``.
-    ``side`` picks a domain from a file that holds both, and readers add their ``notes``.
-    """
-
-    is_source: bool = True
-    regression: bool = False
-    image_shape: Sequence[int] = (3, 224, 224)
-    image_root: str | None = None
-    label_columns: Sequence[str] = ()
-    exclude_columns: Sequence[str] = ()
-    id_column: str | None = None
-    allow_leakage: bool = False
-    decimal: Literal[".", ","] | None = None
-    width: int | None = None
-    text_column: str | None = None
-    categorical_columns: Sequence[str] = ()
-    missing_values: Sequence[str] | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    header: bool | None = None
-    dayfirst: bool | None = None
-    sheet: str | None = None
-    first_label: int | None = None
-    channels_last: bool | None = None
-    vectors: bool = True
-    tensors: bool = False
-    finds_bands: bool = False
-    steps: int = 0
-    signal_mean: Sequence[float] = ()
-    labels_elsewhere: bool = False
-    side: Literal["source", "target"] | None = None
-    fields: Sequence[Field] = ()
-    unused: Sequence[str] = ()
-    folders: Mapping[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    def named_columns(self) -> set[str]:
-        """Those that a setting or the model asks for, in folded case."""
-        names = [*self.label_columns, *self.categorical_columns, self.id_column, self.text_column]
-        return {name.casefold() for name in (*names, *(x.name for x in self.fields)) if name}
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any], side: Literal["source", "target"]) -> "ReadOptions":
-        """From the arguments of a ``PairedDataModule``. Those that are None are left out."""
-        given = {name: value for name, value in settings.items() if value is not None}
-        if side == "target":
-            given |= {
-                n: given[f"target_{n}"] for n in ("sheet", "image_root") if f"target_{n}" in given
-            }
-        same = {n: given[n] for n in cls.__dataclass_fields__.keys() & given.keys()}
-        delimiter = _DELIMITERS.get(given.get("delimiter", ""), given.get("delimiter"))
-        same |= {"label_columns": given.get("label_column", ()), "delimiter": delimiter}
-        return cls(
-            **same,
-            is_source=side == "source",
-            side=side,
-            regression=given.get("task") == "regression",
-        )

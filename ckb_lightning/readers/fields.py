@@ -9,20 +9,20 @@ import pandas as pd
 
 from ckb_lightning.errors import listing, warn
 from ckb_lightning.files import check_dense_size
+from ckb_lightning.privacy import FEWEST_SHARING, shared_median
 from ckb_lightning.readers import dates, numbers
-from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.labels import class_key
 from ckb_lightning.readers.numbers import is_missing, refuse_cell, to_numbers
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text import tidy
 from ckb_lightning.schema import Field
+from ckb_lightning.spelling import setting
 
 MOST_CATEGORIES = 100
 #: A column is no use if its commonest categories hold a smaller share of the rows.
 _LEAST_COVERED = 0.05
-_REMEDY = (
-    "Correct it or leave it blank, or name the column in --data.categorical_columns or "
-    "--data.exclude_columns."
-)
+#: Rows of no listed category are worth a warning from this multiple of their share in the source.
+_MORE_THAN_POOLED = 2
 
 
 def learn(name: Path, frame: pd.DataFrame, options: ReadOptions) -> tuple[list[Field], np.ndarray]:
@@ -35,6 +35,11 @@ def learn(name: Path, frame: pd.DataFrame, options: ReadOptions) -> tuple[list[F
             fields.append(Field(column, "number", unit=""))
         elif field := _of_text(name, frame[column], options):
             fields.append(field)
+    if unlisted := [x.name for x in fields if x.kind == "category" and not any(x.categories)]:
+        options.notes.append(
+            f"dropped, as no category has {FEWEST_SHARING} rows or more: {listing(unlisted)}"
+        )
+        fields = [field for field in fields if field.name not in unlisted]
     values = _values(name, frame, fields, options)
     scalar = [field for field in fields if field.kind != "category"]
     empty = np.isnan(values[0])
@@ -91,7 +96,7 @@ def _of_text(name: Path, cells: pd.Series, options: ReadOptions) -> Field | None
         first = dates.day_comes_first(f"{name}, column '{column}'", given, options.dayfirst)
         if first is not None:
             order = "day" if first else "month"
-            options.notes.append(f"'{column}' has the {order} first (--data.dayfirst)")
+            options.notes.append(f"'{column}' has the {order} first ({setting('dayfirst')})")
         zone = dates.zone_of(given.iloc[0])
         return Field(column, "date", dayfirst=first, unit=zone, first_year=dates.FIRST_YEAR)
     if not stated and _looks_numeric(given):
@@ -100,10 +105,10 @@ def _of_text(name: Path, cells: pd.Series, options: ReadOptions) -> Field | None
     counts = cells.value_counts(dropna=False)
     covered = counts.iloc[:MOST_CATEGORIES].sum() / len(cells)
     if np.count_nonzero(counts) > max(len(cells) / 2, 20) or covered < _LEAST_COVERED:
-        warn(
-            f"'{column}' in {name} has too many different texts, like an id, and is dropped. To "
-            "learn from the texts, name it with --data.text_column."
-        )
+        message = f"'{column}' in {name} has too many different texts, like an id, and is dropped."
+        if not options.tabular:
+            message += f" To learn from the texts, name it with {setting('text_column')}."
+        warn(message)
         options.notes.append(f"'{column}' is dropped as an id or free text")
         return None
     return _category(cells, options)
@@ -123,17 +128,28 @@ def _looks_numeric(cells: pd.Series) -> bool:
 
 
 def _category(cells: pd.Series, options: ReadOptions) -> Field:
-    """Spellings that differ in letter case are one category, unless two of them are common."""
+    """Spellings that differ in letter case are one category, unless two of them are common.
+
+    Rare categories are not listed, as they could name a person. They all count as "none of these".
+    """
     codes, keys = _categories(cells)
     spellings = pd.Series(np.bincount(codes % len(keys))).groupby(keys).sum()
     folded = spellings.index.map(str.lower)  # Arrow has other rules for İ and Σ.
     common = (spellings >= 5) & (spellings >= 0.05 * spellings.groupby(folded).transform("sum"))
     distinct = common.groupby(folded).transform("sum") > 1
     counts = spellings.groupby(np.where(common & distinct, spellings.index, folded)).sum()
-    if len(counts) > MOST_CATEGORIES:
+    is_shared = (counts >= FEWEST_SHARING) | (counts.index == "")
+    if is_shared.sum() > MOST_CATEGORIES:
         options.notes.append(f"'{cells.name}' keeps its {MOST_CATEGORIES} commonest categories")
-    kept = counts.nlargest(MOST_CATEGORIES, keep="last").index
-    return Field(str(cells.name), "category", categories=sorted(kept))
+    elif is_shared.any() and not is_shared.all():
+        options.notes.append(
+            f"'{cells.name}' pools {(~is_shared).sum():,} categories of under {FEWEST_SHARING} rows"
+        )
+    kept = counts[is_shared].nlargest(MOST_CATEGORIES, keep="last")
+    pooled_share = float(1 - kept.sum() / len(cells))
+    return Field(
+        str(cells.name), "category", categories=sorted(kept.index), pooled_share=pooled_share
+    )
 
 
 def _categories(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -170,7 +186,11 @@ def _values(
         elif field.unit is not None:
             column[given] = _in_one_unit(name, cells[given], column[given], field, options)
         bad = given & ~(np.abs(column) < numbers.LARGEST)
-        refuse_cell(name, cells, bad, f"is not a usable {field.kind}", _REMEDY)
+        remedy = (
+            f"Correct it or leave it blank, or name the column in {setting('categorical_columns')} "
+            f"or {setting('exclude_columns')}."
+        )
+        refuse_cell(name, cells, bad, f"is not a usable {field.kind}", remedy)
     return values
 
 
@@ -205,16 +225,29 @@ def _in_one_unit(
     return np.where(signed, values / 100, values)
 
 
+def needs_offset(lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
+    """Return whether float32 would lose each column's changes beside its size."""
+    size = np.abs(lowest)
+    extent = highest - lowest
+    return (np.maximum(1e-13 * size, 1e-6) < extent) & (extent < 1e-4 * size)
+
+
+def column_fills(values: np.ndarray) -> list[float]:
+    """Return what stands in for a gap in each column of numbers, which is about its median."""
+    step = -(-len(values) // 20_000)
+    fills = []
+    for column in values.T:
+        has_gaps = np.isnan(column).any()
+        fills.append(shared_median(column if has_gaps else column[::step]))
+    return fills
+
+
 def _learn_scalars(fields: list[Field], values: np.ndarray) -> None:
-    sample = values[:: -(-len(values) // 20_000)]
-    gaps, fills = np.isnan(values.max(0)), np.median(sample, 0)
-    fills[gaps] = np.nanmedian(values[:, gaps], 0)
-    spreads = np.ptp(np.where(np.isnan(sample), fills, sample), axis=0)
-    for place, field in enumerate(fields):
-        field.fill, field.flagged = float(fills[place]), bool(gaps[place])
-        # float32 would lose the column's changes beside its size.
-        size = abs(field.fill)
-        if field.kind == "date" or max(1e-13 * size, 1e-6) < spreads[place] < 1e-4 * size:
+    has_gaps = np.isnan(values.max(0))
+    is_far_out = needs_offset(np.nanmin(values, 0), np.nanmax(values, 0))
+    for place, (field, fill) in enumerate(zip(fields, column_fills(values), strict=True)):
+        field.fill, field.flagged = fill, bool(has_gaps[place])
+        if field.kind == "date" or is_far_out[place]:
             field.offset = field.fill
         if field.kind == "date":
             field.reach = 1.5 * float(np.nanmax(values[:, place]) - np.nanmin(values[:, place]))
@@ -271,11 +304,18 @@ def _one_hot(
     known = {category: place for place, category in enumerate(field.categories)}
     places = np.array([known.get(key, known.get(key.lower(), -1)) for key in keys], dtype=int)
     # A column with one category taught nothing, and only names the domain.
-    if options.fields and (places < 0).any() and 1 < len(field.categories) < MOST_CATEGORIES:
+    is_informative = 1 < len(field.categories) < MOST_CATEGORIES
+    unlisted_share = (places[codes] < 0).sum() / max(len(codes), 1)
+    if (
+        options.fields
+        and is_informative
+        and unlisted_share > _MORE_THAN_POOLED * field.pooled_share
+    ):
+        lack = "lacks or seldom has" if field.pooled_share else "lacks"
         new = listing(f"'{key}'" if key else "a blank" for key in keys[places < 0])
         warn(
             f"In {(places[codes] < 0).sum():,} row(s) of {name}, '{field.name}' has a category "
-            f"that the source lacks: {new}. They count as none of the known ones."
+            f"that the source {lack}: {new}. They count as none of the known ones."
         )
         options.notes.append(f"new categories of '{field.name}': {new}")
     rows = places[codes]

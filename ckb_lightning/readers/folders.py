@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from ckb_lightning.errors import InputError, listing, warn
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows, is_image_name
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text import tidy
+from ckb_lightning.spelling import setting
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
@@ -102,6 +104,7 @@ def _check_one_set(root: Path, parts: list[list[str]], level: int) -> None:
     first = root.joinpath(*parts[-1][:level], next(iter(below)))
     raise InputError(
         f"The folders {listing(below)} of {root} each hold the same subfolders. If they are "
-        f"separate data sets, give one as --data.source, such as {first}, or several as [A,B]. If "
-        "they are the classes, add --data.label_column 0."
+        f"separate data sets, give one as {setting('source')}, such as {first}, or several as "
+        "[A,B]. If "
+        f"they are the classes, add {setting('label_column', 0)}."
     )

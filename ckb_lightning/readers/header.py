@@ -7,9 +7,10 @@ from pathlib import Path
 import pandas as pd
 
 from ckb_lightning.errors import InputError
-from ckb_lightning.readers.domain import ReadOptions
 from ckb_lightning.readers.images import is_image_name
 from ckb_lightning.readers.numbers import is_number
+from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.spelling import setting
 
 USUAL_LABELS = ("label", "labels", "class")
 #: How many rows are searched for the header.
@@ -51,7 +52,7 @@ def _is_data(row: list[str], below: list[list[str]]) -> bool:
 
 
 def default_names(width: int, options: ReadOptions) -> list[str]:
-    options.notes.append("no header (--data.header)")
+    options.notes.append(f"no header ({setting('header')})")
     known = [field.name for field in options.fields]
     return known if len(known) == width else [f"column {place + 1}" for place in range(width)]
 
@@ -65,7 +66,8 @@ def named_table(path: Path, cells: pd.DataFrame, names: list[str]) -> pd.DataFra
         cells = cells.dropna(how="all")
     if cells.empty:
         raise InputError(
-            f"{path} has a header but no rows. If that line is data, add --data.header false."
+            f"{path} has a header but no rows. If that line is data, add "
+            f"{setting('header', False)}."
         )
     last = cells.iloc[-1].dropna()
     word = last.iloc[0]

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.errors import InputError, listing, suggestion, warn
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.numbers import is_code
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text import tidy
 from ckb_lightning.schema import Schema
+from ckb_lightning.spelling import regression_setting, setting
 
 #: The index of a row whose label is absent or unknown. No score counts such a row.
 UNLABELLED = -1
@@ -53,10 +55,10 @@ def value_labels(
         coded = np.column_stack([_stray_codes(column) for column in numbers.T])
     if coded.any():
         found = f"the label {numbers[coded][0]:.0f} of row(s) {listing(rows[coded.any(1)])}"
-        remedy = "If it is a true value, add --data.missing_values '[]'."
+        remedy = f"If it is a true value, add {setting('missing_values', [])}."
         if options.is_source:
             raise InputError(f"In {name}, {found} stands for none. Remove those rows. {remedy}")
-        options.notes.append(f"{found} stands for none (--data.missing_values)")
+        options.notes.append(f"{found} stands for none ({setting('missing_values')})")
     return np.where(bad | coded, np.nan, numbers)
 
 
@@ -82,7 +84,7 @@ def settle_missing_classes(domain: Domain, options: ReadOptions) -> None:
         raise InputError(
             f"{domain.name} has the label -1 beside {listing(sorted(classes - {'-1'}))}. If it "
             "marks rows without a label, remove them from the source. If it is a class, add "
-            "--data.missing_values '[]'."
+            f"{setting('missing_values', [])}."
         )
 
 
@@ -123,8 +125,8 @@ def class_names(source: Domain) -> list[str]:
         if (numbers % 1).any() or len(present) > len(source) / (4 if with_gaps else 2):
             raise InputError(
                 f"The labels of {source.name} look continuous: they are {len(present):,} different "
-                f"numbers ({listing(names, 3)}). To predict a number, add --config regression, or "
-                "use CKBRegressor. If they are classes, write them as names, such as c17."
+                f"numbers ({listing(names, 3)}). To predict a number, use {regression_setting()}. "
+                "If they are classes, write them as names, such as c17."
             )
     folded: dict[str, str] = {}
     for name in names:
@@ -153,7 +155,7 @@ def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
             return None
         values = values_in_order(domain, schema.outputs)
         scored = np.isfinite(values).all(1).any()
-        return torch.tensor(values, dtype=torch.float32) if scored else None
+        return torch.tensor(values, dtype=torch.float64) if scored else None
     index = {class_key(name): number for number, name in enumerate(schema.outputs)}
     found = {name: index.get(class_key(name)) for name in set(domain.labels) - {None}}
     if not strict:  # Unless it is a class, -1 marks a row without a label.

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from ckb_lightning.errors import InputError, warn
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import SUFFIXES, ImageRows
 from ckb_lightning.readers.labels import class_labels, natural_key, value_labels
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text import read_text
+from ckb_lightning.spelling import regression_setting, setting
 
 _ENDINGS = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 _LINE = re.compile(rf"""["']?(.+(?:{_ENDINGS}))["']?(?:[\s,;]+(.*))?""", re.IGNORECASE)
@@ -54,7 +56,7 @@ def read_list(path: Path, options: ReadOptions) -> Domain:
         if all(_SEVERAL.fullmatch(label) for label in labels if label):
             raise InputError(
                 f"{path} gives each image several labels, such as '{max(labels)}'. Multi-label "
-                "data is not supported: keep one label, or add --config regression for values."
+                f"data is not supported: keep one label, or use {regression_setting()} for values."
             )
         domain.labels = class_labels(labels)
         number_by_folders(domain, options)
@@ -132,12 +134,14 @@ def _locate(path: Path, entries: list[str], options: ReadOptions) -> list[str]:
         )
 
     if share(best := max(starts, key=share)):
-        options.notes.append(f"its first image is {place(entries[0], *best)} (--data.image_root)")
+        options.notes.append(
+            f"its first image is {place(entries[0], *best)} ({setting('image_root')})"
+        )
         return [place(entry, *best) for entry in entries]
     where = f" below {image_root}" if image_root else ""
     raise InputError(
         f"The images that {path} lists were not found{where}; the first is {entries[0]}. Set "
-        "--data.image_root to the folder that holds them on this computer."
+        f"{setting('image_root')} to the folder that holds them on this computer."
     )
 
 

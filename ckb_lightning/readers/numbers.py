@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ckb_lightning.errors import InputError
+from ckb_lightning.spelling import setting
 
 #: The network computes in float32.
 LARGEST = float(np.finfo(np.float32).max)
@@ -43,7 +44,13 @@ def is_missing(cells: pd.Series, words: Sequence[str] | None, labels: bool = Fal
 
 def is_code(values: np.ndarray, missing_values: Sequence[str] | None) -> np.ndarray:
     """Where numbers are among the ``missing_values``."""
-    return np.isin(values, [_value(word, ".") for word in missing_values or ()])
+    return np.isin(values, code_numbers(missing_values))
+
+
+def code_numbers(missing_values: Sequence[str] | None) -> list[float]:
+    """Return those of the ``missing_values`` that are numbers."""
+    values = [_value(word, ".") for word in missing_values or ()]
+    return [value for value in values if not np.isnan(value)]
 
 
 def is_number(cell: Any) -> bool:
@@ -66,7 +73,7 @@ def to_numbers(
     typed = np.array([dtype.kind in "fiub" for dtype in frame.dtypes], dtype=bool)
     mark = decimal or frame.attrs.get("decimal") or _decimal_mark(path, frame.loc[:, ~typed])
     if notes is not None and mark == "," and not decimal:
-        notes.append("decimal commas (--data.decimal)")
+        notes.append(f"decimal commas ({setting('decimal')})")
     if typed.all():
         return frame.astype(float).to_numpy(copy=True)
     numbers = np.empty(frame.shape, order="F")
@@ -111,7 +118,9 @@ def _decimal_mark(path: Path, frame: pd.DataFrame) -> str:
     for cells in distinct.values():
         either = np.array([bool(doubtful.fullmatch(_digits(str(cell)))) for cell in cells])
         fault = "could be a decimal or a number of thousands"
-        refuse_cell(path, cells, either, fault, "Name the mark with --data.decimal ',' or '.'.")
+        refuse_cell(
+            path, cells, either, fault, f"Name the mark with {setting('decimal')} ',' or '.'."
+        )
     return "."
 
 

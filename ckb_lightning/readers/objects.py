@@ -17,8 +17,9 @@ from torch.utils.data import TensorDataset
 from ckb_lightning.errors import InputError, listing
 from ckb_lightning.readers import arrays, signals, suspects
 from ckb_lightning.readers.datasets import read_dataset
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows, is_image_name
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.sheets import plain_frame
 from ckb_lightning.readers.tables import from_frame
 from ckb_lightning.readers.texts import TextRows
@@ -37,7 +38,7 @@ def read_object(data: Any, options: ReadOptions) -> Domain:
     listed = isinstance(data, tuple) and len(data) == 2 and _are_signals(data[0], options)
     inputs, labels = data if listed or _is_pair(data) else (data, None)
     name = Path(f"the {'source' if options.is_source else 'target'} {type(inputs).__name__}")
-    _check_same_index(name, inputs, labels)
+    check_same_index(name, inputs, labels)
     if _are_signals(inputs, options):
         inputs = signals.stacked(name, list(map(as_array, inputs)), options)
         options = replace(options, vectors=False, channels_last=bool(options.channels_last))
@@ -49,7 +50,7 @@ def read_object(data: Any, options: ReadOptions) -> Domain:
     if images or (isinstance(inputs, Tensor) and inputs.ndim <= 3 and inputs.is_floating_point()):
         inputs = as_array(inputs)
     if (frame := _as_frame(name, inputs, options)) is not None:
-        own = replace(options, labels_elsewhere=labels is not None)
+        own = replace(options, labels_elsewhere=options.labels_elsewhere or labels is not None)
         domain = from_frame(name, plain_frame(name, frame, options), own)
     elif _are_strings(inputs):
         domain = _strings(list(map(os.fspath, inputs)), options)
@@ -90,18 +91,16 @@ def _as_frame(name: Path, inputs: Any, options: ReadOptions) -> pd.DataFrame | N
     if names and isinstance(inputs, pd.Series):
         of_texts = options.fields[0].kind == "text" and names[0] not in inputs.index
         return inputs.to_frame(names[0]) if of_texts else inputs.to_frame().T.infer_objects()
-    if not (names and isinstance(inputs, np.ndarray) and inputs.ndim == 2):
-        return None
-    if inputs.shape[1] != len(names):
-        raise InputError(
-            f"{name} has {inputs.shape[1]} columns, and the source has {len(names)}. "
-            "Pass a DataFrame, so that they can be matched by name."
-        )
-    return pd.DataFrame(inputs, columns=names)
+    if names and isinstance(inputs, np.ndarray) and inputs.ndim == 2:
+        return arrays.as_frame(name, inputs, options)
+    return None
 
 
-def _check_same_index(name: Path, inputs: Any, labels: Any) -> None:
-    """Where only one has rows numbered from 0 and the other has other numbers, order decides."""
+def check_same_index(name: object, inputs: Any, labels: Any) -> None:
+    """Refuse inputs and labels whose indices match them otherwise than their order does.
+
+    Where only one has rows numbered from 0 and the other has other numbers, order decides.
+    """
     if not all(isinstance(part, pd.DataFrame | pd.Series) for part in (inputs, labels)):
         return
     first, second = inputs.index, labels.index
@@ -120,7 +119,6 @@ def _check_label_is_no_input(
         used, given = {field.name for field in domain.fields}, pd.DataFrame(labels)
         if left := [x for x in given if x in used and x in frame and frame[x].equals(given[x])]:
             suspects.refuse_leak(domain, left)
-    suspects.check_leaks(domain, options)
 
 
 def as_array(values: Any) -> np.ndarray:

@@ -8,25 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from ckb_lightning.errors import InputError, InputWarning, suggestion
-from ckb_lightning.readers import arrays, sheets, sparse, tables, wild
+from ckb_lightning.readers import arrays, sheets, sparse, suspects, tables
 from ckb_lightning.readers.digits import read_demo
-from ckb_lightning.readers.domain import Domain, ReadOptions
-from ckb_lightning.readers.fields import unscaled
+from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.folders import read_folder
 from ckb_lightning.readers.images import ImageRows, is_image_name
 from ckb_lightning.readers.labels import class_names, settle_missing_classes
 from ckb_lightning.readers.lists import is_list, read_list
 from ckb_lightning.readers.objects import read_object
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text import read_text
-from ckb_lightning.robust import compressed, knees
 from ckb_lightning.schema import Schema, Task
+from ckb_lightning.spelling import setting
 
-#: A column beside a text is scaled up by 1 plus this many times its correlation with the label.
-_BOOST = 8
 _LISTS = (".txt", ".lst", ".list", ".dat", ".data", "")
 _TABLES = (".csv", ".tsv", ".tab", *sheets.PARQUET, *sheets.WORKBOOKS, *_LISTS)
 
@@ -38,6 +33,8 @@ def read(data: Any, options: ReadOptions) -> Domain:
     if isinstance(domain.rows, ImageRows) and options.finds_bands:
         domain.rows.shape[0] = domain.rows.bands()
     settle_missing_classes(domain, options)
+    if options.is_source and options.is_learning:
+        suspects.check_leaks(domain, options)
     domain.notes = list(dict.fromkeys(options.notes))
     return domain
 
@@ -52,8 +49,8 @@ def read_pieces(data: Any, options: ReadOptions) -> Iterator[Domain]:
     for frame in tables.frames(path, options):
         domain = tables.from_frame(path, frame, options)
         settle_missing_classes(domain, options)
-        options.fields = [tables.with_date_order(domain, x, options) for x in options.fields]
         domain.first_row, done = done, done + len(domain)
+        options.fields = [tables.with_date_order(domain, x, options) for x in options.fields]
         yield domain
 
 
@@ -127,27 +124,6 @@ def preset(data: Any, options: ReadOptions) -> str | None:
     return "images"
 
 
-def options_for(schema: Schema, options: ReadOptions) -> ReadOptions:
-    """The options for reading more data in the form that ``schema`` describes."""
-    vectors = len(schema.shape) == 1 and schema.kind != "texts"
-    return replace(
-        options,
-        is_source=False,
-        finds_bands=False,
-        regression=schema.task == "regression",
-        image_shape=schema.shape if schema.kind == "images" else options.image_shape,
-        width=schema.shape[0] if vectors else None,
-        vectors=vectors,
-        tensors=schema.kind != "images",
-        steps=schema.shape[1] if schema.kind == "signals" else 0,
-        signal_mean=schema.mean,
-        fields=schema.fields,
-        unused=schema.unused,
-        folders=schema.folders,
-        first_label=schema.first_label if options.first_label is None else options.first_label,
-    )
-
-
 def form_of(source: Domain, task: Task) -> Schema:
     """What another domain has to match."""
     learnt = {
@@ -170,37 +146,11 @@ def infer_schema(source: Domain, regression: bool) -> Schema:
     return schema
 
 
-def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray) -> None:
-    """From the source's rows that are neither held out nor wild."""
-    rows, kept = source.rows, np.delete(np.arange(len(source)), held_out)
-    if schema.task == "regression":
-        schema.label_mean, schema.label_std = _moments(source.labels[kept])  # type: ignore[index]
-    if source.columns:
-        knee = knees(rows.numbers()[kept[:: len(kept) // 20_000 + 1]])
-        schema.knees = knee.tolist() if knee.any() else []
-    left_out = list(wild.wild_rows(source, schema, is_source=True))
-    if source.columns:
-        tame = rows.numbers()[kept[~np.isin(kept, left_out)]]
-        schema.mean, spreads = _moments(compressed(tame, knee))
-        scales = np.where(unscaled(source.fields), 1, spreads)
-        if rows.kind == "texts":  # A telling column must not drown among hundreds from the text.
-            labels = source.labels[kept[~np.isin(kept, left_out)]]  # type: ignore[index]
-            scales = scales / (1 + _BOOST * _relevance(compressed(tame, knee), labels))
-        schema.std = scales.tolist()
-    elif rows.kind == "signals":
-        values = rows.take(kept[:: -(-len(kept) // 2000)]).transpose(1, 2)
-        schema.mean, schema.std = _moments(values.flatten(0, 1).numpy())
-    elif wild.in_memory_vectors(source):
-        scale = float(np.sqrt(wild.sample(source, left_out).var(0, dtype=np.float64).mean()))
-        # Batch norm undoes any scale at which its own epsilon and half precision do no harm.
-        schema.scale = scale if 0 < scale < 0.25 or scale > 64 else 1.0
-
-
 def check_labelled(source: Domain) -> None:
     if source.labels is None:
         raise InputError(
             f"No labels were found in {source.name}, and a source needs them. Give a folder with "
-            "one subfolder per class, a file with 'labels', or --data.label_column."
+            f"one subfolder per class, a file with 'labels', or {setting('label_column')}."
         )
     if source.labels.dtype == object and None in source.labels:
         row = source.item(list(source.labels).index(None))
@@ -252,20 +202,3 @@ def existing(data: str | os.PathLike[str]) -> Path:
     if not path.is_dir() and not path.is_file():
         raise InputError(f"{path} is a pipe or a device. Save the data to a file first.")
     return path
-
-
-def _relevance(columns: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Each column's strongest correlation with a class or a value, less what chance gives."""
-    outputs = pd.get_dummies(labels).to_numpy(float) if labels.dtype == object else labels
-    first, second = ((x - x.mean(0)) / np.maximum(x.std(0), 1e-12) for x in (columns, outputs))
-    return np.maximum(np.abs(first.T @ second).max(1) / len(labels) - 3 / len(labels) ** 0.5, 0)
-
-
-def _moments(values: np.ndarray) -> tuple[list[float], list[float]]:
-    """Each column's mean and deviation. One that is constant, but for rounding, keeps its scale."""
-    mean, low, high = values.mean(0, dtype=float), values.min(0), values.max(0)
-    spread = values.std(0, dtype=float)
-    for column in np.flatnonzero(high - low <= np.maximum(1e-6 * np.abs(mean), 1e-12)):
-        if len(np.unique(values[:, column])) <= 4:
-            spread[column] = 1
-    return mean.tolist(), spread.tolist()

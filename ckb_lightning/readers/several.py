@@ -7,24 +7,32 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from ckb_lightning.errors import InputError, listing
 from ckb_lightning.readers import read
-from ckb_lightning.readers.domain import ArrayRows, Domain, ReadOptions, Rows
+from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.labels import class_key, class_labels, natural_key, values_in_order
+from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.sparse import SparseRows
 from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.schema import Field
 
 MOST_SOURCES = 64
 
 
+class Sources(list[Any]):
+    """A list that is known to hold several sources, whatever their form."""
+
+
 def as_sources(data: Any) -> list[Any]:
     """A list of paths, DataFrames, datasets or pairs is several. Anything else is one."""
-
+    if isinstance(data, Sources):
+        return data
     several = isinstance(data, list) and data and all(map(_is_source, data[: MOST_SOURCES + 1]))
     return data if several else [] if data is None else [data]
 
@@ -55,7 +63,7 @@ def read_sources(
         if any(field.kind != "text" for field in form.fields):
             others = [field for data in sources[1:] for field in reader(data, options).fields]
             form.fields, parts = [_widened(field, others) for field in form.fields], []
-        options = replace(read.options_for(form, options), is_source=True)
+        options = replace(options.for_model(form), is_source=True)
     parts += [reader(data, options) for data in sources[len(parts) :]]
     for part in parts:
         read.check_labelled(part)
@@ -132,6 +140,8 @@ def _rows(parts: list[Any]) -> Rows:
         )
     if kinds == {ArrayRows}:
         return ArrayRows(np.concatenate([part.array for part in parts]))
+    if kinds == {SparseRows}:
+        return SparseRows(scipy.sparse.vstack([part.matrix for part in parts]))
     return _ChainedRows(parts)
 
 

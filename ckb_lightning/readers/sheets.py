@@ -10,8 +10,10 @@ import pandas as pd
 from ckb_lightning.errors import InputError, listing, require, suggestion
 from ckb_lightning.files import check_archive, check_expanded_size
 from ckb_lightning.readers import header
-from ckb_lightning.readers.domain import ITEMS, ReadOptions, reading
+from ckb_lightning.readers.domain import ITEMS, reading
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text import tidy
+from ckb_lightning.spelling import setting
 
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
 _PIECE_CELLS = 2**21
@@ -28,16 +30,19 @@ def read_workbook(path: Path, options: ReadOptions, rows: int | None) -> pd.Data
         name = options.sheet or visible[0]
         if name not in file.sheet_names:
             raise InputError(
-                f"{path} has no sheet '{name}'{suggestion(name, visible)}. Set --data.sheet or "
-                f"--data.target_sheet to one of {listing(visible, 10)}."
+                f"{path} has no sheet '{name}'{suggestion(name, visible)}. Set {setting('sheet')} "
+                "or "
+                f"{setting('target_sheet')} to one of {listing(visible, 10)}."
             )
         most = rows and rows + header.SAMPLE_ROWS
         cells = pd.read_excel(file, name, header=None, dtype=object, na_filter=False, nrows=most)
         merged = [] if rows else [area.bounds for area in file.book[name].merged_cells.ranges]
     if cells.empty:
-        raise InputError(f"The sheet '{name}' of {path} is empty. Name one with --data.sheet.")
+        raise InputError(
+            f"The sheet '{name}' of {path} is empty. Name one with {setting('sheet')}."
+        )
     if len(file.sheet_names) > 1:
-        options.notes.append(f"the sheet '{name}' of {len(file.sheet_names)} (--data.sheet)")
+        options.notes.append(f"the sheet '{name}' of {len(file.sheet_names)} ({setting('sheet')})")
     sample = [[tidy(str(cell)) for cell in row] for row in cells[: header.SAMPLE_ROWS].to_numpy()]
     start, names = header.find_header(path, sample, options)
     for left, top, _, bottom in merged:

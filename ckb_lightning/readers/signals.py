@@ -8,7 +8,8 @@ import numpy as np
 
 from ckb_lightning.errors import InputError, listing
 from ckb_lightning.files import check_dense_size
-from ckb_lightning.readers.domain import ReadOptions
+from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.spelling import setting
 
 
 def stacked(name: Path, signals: Sequence[Any], options: ReadOptions) -> np.ndarray:
@@ -18,7 +19,8 @@ def stacked(name: Path, signals: Sequence[Any], options: ReadOptions) -> np.ndar
     if len(channels := sorted({len(row) for row in rows})) > 1:
         raise InputError(
             f"The signals of {name} have {listing(channels)} channels. Give each as (channels, "
-            "time) with the same channels, or as (time, channels) with --data.channels_last true."
+            "time) with the same channels, or as (time, channels) with "
+            f"{setting('channels_last', True)}."
         )
     longest = max(row.shape[1] for row in rows)
     check_dense_size(name, len(rows), channels[0] * longest, "Cut the longest signals into windows")

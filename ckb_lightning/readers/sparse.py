@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.errors import InputError, first_line, warn
-from ckb_lightning.readers.domain import ReadOptions, Rows
+from ckb_lightning.readers.domain import Rows
+from ckb_lightning.readers.options import ReadOptions
 
-MOST_COLUMNS = 100_000
+#: Four times the default width of scikit-learn's ``HashingVectorizer``.
+MOST_COLUMNS = 2**22
 SUFFIXES = (".libsvm", ".svm", ".svmlight")
 _LINE = re.compile(r"[-+.,\de]+(?: +qid:\d+)?(?:\s+\d+:[-+.\deE]+)+\s*(?:#.*)?")
 

@@ -1,12 +1,16 @@
 """Columns of a source table that a model should not see: ids, and those that leak the label."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from ckb_lightning.errors import InputError, listing, warn
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.schema import Field, positional_names
+from ckb_lightning.spelling import setting
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$")
 _MOST_COLUMNS = 500
@@ -15,25 +19,55 @@ _FEWEST_ROWS = 30
 
 
 def id_columns(frame: pd.DataFrame) -> list[str]:
-    """Those of whole numbers that all differ, and that either rise or are named as an id."""
+    """Return the columns of whole numbers that all differ, and that count or are named as an id."""
     found = []
     for name, dtype in frame.dtypes.items():
+        if dtype.kind not in "fiu":
+            continue
         may_count = len(frame) >= _FEWEST_ROWS or name in ("index", "level_0")
-        rises = dtype.kind in "iu" and may_count and frame[name].is_monotonic_increasing
-        named = _ID_NAME.search(name) and dtype.kind in "fiu" and (frame[name] % 1 == 0).all()
-        if (rises or named) and frame[name].is_unique:
+        cells = frame[name]
+        counts = may_count and not cells.hasnans and count_rows(cells.to_numpy()[:, None])[0]
+        is_named = _ID_NAME.search(name) and (cells % 1 == 0).all() and cells.is_unique
+        if counts or is_named:
             found.append(name)
     return found
+
+
+def count_rows(values: np.ndarray) -> np.ndarray:
+    """Return whether each column only counts the rows.
+
+    Integers do if they rise in every row. Floats do if they are whole, and rise in equal steps.
+    """
+    rises = np.ones(values.shape[1], bool)
+    for end in (_FEWEST_ROWS, None):  # The first rows rule out nearly every column, and quickly.
+        candidates = values[:end, rises]
+        rises[rises] = (candidates[1:] > candidates[:-1]).all(0)
+    if values.dtype.kind == "f":
+        candidates = values[:, rises]
+        steps = np.diff(candidates, axis=0)
+        rises[rises] = (candidates % 1 == 0).all(0) & (steps == steps[:1]).all(0)
+    return rises
+
+
+def has_id_column(values: np.ndarray) -> bool:
+    """Return whether an array has a column that ``id_columns`` would find in a table."""
+    return len(values) >= _FEWEST_ROWS and bool(count_rows(values).any())
 
 
 def check_leaks(domain: Domain, options: ReadOptions) -> None:
     """Refuse a column that restates the label, and warn of one that only predicts it perfectly."""
     values = domain.rows.numbers()
-    searched = len(values) >= _FEWEST_ROWS and 0 < values.shape[1] <= _MOST_COLUMNS
+    searched = (
+        values.ndim == 2 and len(values) >= _FEWEST_ROWS and 0 < values.shape[1] <= _MOST_COLUMNS
+    )
     if domain.labels is None or options.allow_leakage or not searched:
         return
+    all_labels = domain.labels
+    if not domain.fields:
+        names = positional_names(values.shape[1])
+        domain = replace(domain, columns=names, fields=[Field(name, "number") for name in names])
     rows = np.random.default_rng(0).choice(len(values), min(len(values), 2000), replace=False)
-    sample, labels = values[rows].astype(float), domain.labels[rows]
+    sample, labels = values[rows].astype(float), all_labels[rows]
     search = _leaks_of_values if options.regression else _leaks_of_classes
     leaks, perfect = search(domain, sample, labels)
     if leaks:
@@ -41,15 +75,15 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
     if perfect:
         warn(
             f"The label of {domain.name} can be read off from {listing(perfect)}. Unless that is "
-            "also known when you predict, drop it with --data.exclude_columns."
+            f"also known when you predict, drop it with {setting('exclude_columns')}."
         )
 
 
 def refuse_leak(domain: Domain, columns: list[str]) -> None:
     raise InputError(
         f"The label of {domain.name} can be read off from {listing(columns)}, so a model would "
-        "learn nothing else. Drop that with --data.exclude_columns. If it is also known when you "
-        "predict, add --data.allow_leakage true."
+        f"learn nothing else. Drop that with {setting('exclude_columns')}. If it is also known "
+        f"when you predict, add {setting('allow_leakage', True)}."
     )
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from ckb_lightning.errors import InputError, listing, suggestion, warn
 from ckb_lightning.readers import dates, fields, sheets, suspects
 from ckb_lightning.readers.delimited import delimited_pieces, read_delimited
-from ckb_lightning.readers.domain import ITEMS, ArrayRows, Domain, ReadOptions
+from ckb_lightning.readers.domain import ITEMS, ArrayRows, Domain
 from ckb_lightning.readers.header import USUAL_LABELS, text_columns
 from ckb_lightning.readers.images import is_image_name
 from ckb_lightning.readers.labels import class_key, class_labels, value_labels
@@ -23,9 +23,11 @@ from ckb_lightning.readers.numbers import (
     to_numbers,
     units_of,
 )
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text import tidy
 from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.schema import Field
+from ckb_lightning.spelling import regression_setting, setting
 
 _SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)?")
 
@@ -55,14 +57,18 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
             raise InputError(f"{path} has no rows. Export it again with its data.")
         frame = pd.DataFrame(columns=[field.name for field in options.fields], dtype=float)
     inputs, labels = _inputs_and_labels(path, frame, options)
-    if images := _image_column(inputs, options):
+    images = None
+    if options.tabular:
+        domain = _vectors(path, inputs, options)
+    elif images := _image_column(inputs, options):
         domain = _images(path, inputs[images], options)
     elif text := _text_column(inputs, options):
         domain = _texts(path, inputs, text, options)
     else:
         domain = _vectors(path, inputs, options)
     if not options.is_source:
-        domain.cells = frame.drop(columns=[*labels, ITEMS], errors="ignore")
+        excluded = _find(path, frame, options.exclude_columns, False)
+        domain.cells = frame.drop(columns=[*labels, *excluded, ITEMS], errors="ignore")
     if labels:
         _add_labels(domain, frame[labels], options)
     if labels and images and not options.regression:
@@ -73,8 +79,6 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
         warn(f"{path} has no column '{options.id_column}' to name its rows. Check its items.")
     if domain.items is None and ITEMS in frame:
         domain.items = list(map(str, frame[ITEMS]))
-    if options.is_source and not options.fields:
-        suspects.check_leaks(domain, options)
     return domain
 
 
@@ -84,6 +88,12 @@ def with_date_order(domain: Domain, field: Field, options: ReadOptions) -> Field
         return field
     (name,) = _find(Path(domain.name), domain.cells, [field.name], True)
     first = dates.day_comes_first(domain.name, domain.cells[name].dropna(), field.dayfirst)
+    if domain.first_row and field.dayfirst not in (None, first):
+        raise InputError(
+            f"{domain.name}, column '{name}': dates far down the file have day and month in "
+            "another order than the rows before them were read in. Say which is right with "
+            f"{setting('dayfirst', True)} or {setting('dayfirst', False)}."
+        )
     return replace(field, dayfirst=first)
 
 
@@ -118,7 +128,7 @@ def _id_column(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[st
 
 
 def _ids(path: Path, cells: pd.Series) -> list[str]:
-    remedy = "Give each row an id of its own, or leave out --data.id_column."
+    remedy = f"Give each row an id of its own, or leave out {setting('id_column')}."
     refuse_cell(path, cells, is_missing(cells, []), "is no id", remedy)
     ids = pd.Index([class_key(tidy(str(cell))) for cell in cells])
     refuse_cell(path, cells, ids.duplicated(), "is the id of an earlier row too", remedy)
@@ -140,7 +150,11 @@ def _add_labels(domain: Domain, frame: pd.DataFrame, options: ReadOptions) -> No
     missing = is_missing(cells, options.missing_values, labels=True)
     if options.is_source and missing.any():
         cell = cells.iloc[missing.argmax()]
-        word = "" if pd.isna(cell) else f" If '{cell}' is a class, add --data.missing_values '[]'."
+        word = (
+            ""
+            if pd.isna(cell)
+            else f" If '{cell}' is a class, add {setting('missing_values', [])}."
+        )
         raise InputError(
             f"{path}, row {cells.index[missing.argmax()]}, column '{cells.name}': the label is "
             f"missing. Fill it in, or remove the row.{word}"
@@ -155,7 +169,7 @@ def _images(path: Path, cells: pd.Series, options: ReadOptions) -> Domain:
     try:
         return listed_images(path, [str(cell).strip() for cell in cells], options)
     except InputError as error:
-        hint = f"If '{cells.name}' is only an id, drop it with --data.exclude_columns."
+        hint = f"If '{cells.name}' is only an id, drop it with {setting('exclude_columns')}."
         raise InputError(f"{error} {hint}") from error
 
 
@@ -212,7 +226,7 @@ def _placed(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
 
 
 def _find(
-    path: Path, frame: pd.DataFrame, names: Sequence[str], required: bool, setting: str = ""
+    path: Path, frame: pd.DataFrame, names: Sequence[str], required: bool, named_by: str = ""
 ) -> list[str]:
     """The file's own spelling of each name. Letter case matters only where it must."""
     exact = set(frame.columns.tolist()) if names else set()
@@ -222,12 +236,9 @@ def _find(
         if name.casefold() in folded:
             found.append(name if name in exact else folded[name.casefold()])
         elif required:
-            remedy = (
-                f"Check --data.{setting}"
-                if setting
-                else "The source has it: add or rename it, or if it holds the labels, name it with "
-                "--data.label_column"
-            )
+            remedy = "The source has it as an input: add or rename it"
+            if named_by:
+                remedy = f"Check {setting(named_by)}"
             raise InputError(
                 f"{path} has no column '{name}'{suggestion(name, frame)}. Its columns are "
                 f"{listing(frame, 15)}. {remedy}."
@@ -238,7 +249,8 @@ def _find(
 def _label_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
     if len(options.label_columns) > 1 and not options.regression:
         raise InputError(
-            "Several label columns need --config regression. Multi-label data is not supported: "
+            f"Several label columns need {regression_setting()}. Multi-label data is not "
+            "supported: "
             "train one classifier for each label."
         )
     if options.label_columns:
@@ -250,7 +262,7 @@ def _label_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> lis
         found = [name for name in frame if name != images]
     if len(found) != 1 and options.is_source:
         raise InputError(
-            f"Name the column of {path} that holds the labels, with --data.label_column. Its "
+            f"Name the column of {path} that holds the labels, with {setting('label_column')}. Its "
             f"columns are {listing(frame, 15)}."
         )
     return found[:1]
@@ -276,10 +288,10 @@ def _vectors(
         known, numbers = fields.learn(path, frame.drop(columns=ids), options)
         unused = frame.columns.difference([field.name for field in known]).tolist()
         if not (known or beside_text):
-            raise InputError(
-                f"{path} has no usable columns beside its labels. Check its delimiter, or name a "
-                "column of free text with --data.text_column."
-            )
+            remedy = "Give it columns of numbers, dates, or categories that several rows share"
+            if not options.tabular:
+                remedy += f". Check its delimiter, or name free text with {setting('text_column')}"
+            raise InputError(f"{path} has no usable columns beside its labels. {remedy}.")
     return Domain(
         str(path),
         ArrayRows(numbers),

@@ -13,6 +13,7 @@ from bs4 import UnicodeDammit
 
 from ckb_lightning import files
 from ckb_lightning.errors import InputError, first_line
+from ckb_lightning.spelling import setting
 
 PIECE_BYTES = 2**23
 #: A quote that stays open for more lines is taken for a stray one.
@@ -57,10 +58,12 @@ def _as_utf8(path: Path, data: bytes, encoding: str | None, notes: list[str] | N
     if not data.isascii():
         decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding or "cp1252"])
         if decoded.contains_replacement_characters:
-            raise InputError(f"{path} cannot be decoded. Name its encoding with --data.encoding.")
+            raise InputError(
+                f"{path} cannot be decoded. Name its encoding with {setting('encoding')}."
+            )
         data = (decoded.unicode_markup or "").encode()
         if notes is not None and decoded.original_encoding != "utf-8":
-            notes.append(f"decoded as {decoded.original_encoding} (--data.encoding)")
+            notes.append(f"decoded as {decoded.original_encoding} ({setting('encoding')})")
     if not data or data.isspace():
         raise InputError(f"{path} is empty. Check the path, or export the file again.")
     if b"\0" in data:

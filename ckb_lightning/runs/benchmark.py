@@ -20,7 +20,8 @@ from ckb_lightning import migrate
 from ckb_lightning.data.benchmarks import check_present, domain_name, get_benchmark
 from ckb_lightning.errors import InputError, first_line, listing
 from ckb_lightning.files import write_json
-from ckb_lightning.runs.parser import GROUPS, OPTIONS, build_parser, config_places, parse
+from ckb_lightning.runs.options import GROUPS, config_places
+from ckb_lightning.runs.parser import BENCHMARK_FLAGS, build_parser, parse
 from ckb_lightning.runs.results import FORMAT_VERSION, read_results, write_tables
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve
@@ -58,7 +59,7 @@ def run_benchmark(args: Sequence[str]) -> None:
             "each with the same --output, as with CUDA_VISIBLE_DEVICES=0 and =1."
         )
     jobs = _jobs(options, given)
-    _check_settings(output, given, parser)
+    defaults = _check_settings(output, given, parser)
     failed = []
     for job in (bar := tqdm(jobs, unit="run")):
         bar.set_description(f"{Path(job.source).stem} → {Path(job.target).stem}, {job.method}")
@@ -68,7 +69,7 @@ def run_benchmark(args: Sequence[str]) -> None:
             with FileLock(folder / "lock", timeout=0):
                 if any(result["status"] == "ok" for result in read_results(folder)):
                     continue
-                result = _attempt(job, folder, args, options)
+                result = _attempt(job, folder, args, options, defaults)
                 write_json(folder / "result.json", result)
         except Timeout:  # Another process that shares the output folder is running it.
             continue
@@ -122,29 +123,43 @@ def _method_config(method: str) -> Path:
 def _shared_settings(parser: Any, flags: Namespace) -> dict[str, Any]:
     """Those that were given for every fit, as plain data, by keys such as ``model.lr``."""
     settings = yaml.safe_load(parser.dump(flags, skip_validation=True)) or {}
-    own = {*OPTIONS["benchmark"], "keep_checkpoints", *GROUPS}
+    own = {*BENCHMARK_FLAGS, *GROUPS}
     flat = {f"{group}.{k}": x for group in GROUPS for k, x in settings.get(group, {}).items()}
     return {key: x for key, x in settings.items() if key not in own} | flat
 
 
-def _check_settings(output: Path, given: dict[str, Any], parser: Any) -> None:
-    """Runs with other settings must not mix into one table."""
+def _check_settings(output: Path, given: dict[str, Any], parser: Any) -> dict[str, str]:
+    """Refuse to mix runs with other settings into one table.
+
+    Returns:
+        The settings that the folder's first runs had by default, and that further runs must have.
+    """
     harmless = {"data.source", "data.target", "data.num_workers", "data.download", "pictures"}
-    harmless |= {"trainer.logger", "trainer.log_every_n_steps"}
-    settings, path = {k: x for k, x in given.items() if k not in harmless}, output / "settings.json"
+    harmless |= {"trainer.logger", "trainer.log_every_n_steps", "format_version"}
+    settings = {key: value for key, value in given.items() if key not in harmless}
+    path, defaults = output / "settings.json", {}
     if any(result["status"] == "ok" for result in read_results(output)) and path.is_file():
-        flags = migrate.benchmark_flags(json.loads(path.read_text()))
-        saved = _shared_settings(parser, parse(parser, flags, defaults=False).config)
-        if changed := [key for key in saved | settings if saved.get(key) != settings.get(key)]:
+        stored = json.loads(path.read_text())
+        if stored["format_version"] > migrate.BENCHMARK_SETTINGS_VERSION:
+            raise InputError(f"{path} is from a later release. Upgrade ckb-lightning.")
+        defaults, flags = migrate.benchmark_defaults(stored), migrate.benchmark_flags(stored)
+        then = defaults | _shared_settings(parser, parse(parser, flags, defaults=False).config)
+        now = defaults | settings
+        differing = [key for key in then | now if then.get(key) != now.get(key)]
+        if changed := [key for key in differing if key not in harmless]:
             raise InputError(
                 f"{output} holds runs with other settings ({listing(changed)}). Restore them to "
                 "resume, or choose another --output."
             )
-    write_json(path, {"format_version": migrate.BENCHMARK_SETTINGS_VERSION, "settings": settings})
+    version = migrate.BENCHMARK_SETTINGS_VERSION
+    write_json(path, {"format_version": version, "settings": settings, "defaults": defaults})
+    return defaults
 
 
-def _attempt(job: Job, folder: Path, args: Sequence[str], options: Namespace) -> dict[str, Any]:
-    """One fit. An interrupted one continues from its checkpoint."""
+def _attempt(
+    job: Job, folder: Path, args: Sequence[str], options: Namespace, defaults: dict[str, str]
+) -> dict[str, Any]:
+    """Run one fit, and return its result. An interrupted one continues from its checkpoint."""
     # The method goes after the configs, and before the flags.
     places = config_places(args)
     configs = [args[place].removeprefix("--config=") for place in places]
@@ -170,6 +185,7 @@ def _attempt(job: Job, folder: Path, args: Sequence[str], options: Namespace) ->
         own["trainer.logger.dict_kwargs.job_type"] = job.method
     args = [
         *("--pictures=false", "--trainer.devices=1", "--trainer.enable_progress_bar=false"),
+        *(f"--{name}={value}" for name, value in defaults.items()),
         *(f"--config={name}" for name in (*configs, _method_config(job.method))),
         *flags,
         *("--data.source=null", "--data.target=null"),

@@ -13,18 +13,19 @@ from ckb_lightning import migrate
 from ckb_lightning.comparison import Comparison, compare
 from ckb_lightning.data.changes import content_digest
 from ckb_lightning.data.loaders import Split
+from ckb_lightning.data.pair import DEFAULT_VAL_FRACTION
 from ckb_lightning.data.prepare import prepare
 from ckb_lightning.errors import InputError
 from ckb_lightning.files import StrPath, check_dense_size
-from ckb_lightning.modules import load_model
-from ckb_lightning.modules.checkpoints import read_checkpoint
-from ckb_lightning.modules.outputs import outputs
 from ckb_lightning.networks import Network, build_backbone
 from ckb_lightning.networks.backbones import ENCODERS, check_takes
 from ckb_lightning.networks.embedding import FrozenBackbone
+from ckb_lightning.prediction.checkpoints import data_settings, read_checkpoint
+from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers import pixel_ranges, read
-from ckb_lightning.readers.domain import Domain, ReadOptions
+from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import class_key, encode
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.schema import Task
 from ckb_lightning.tensors import is_labelled
 
@@ -92,37 +93,39 @@ def _through_checkpoint(
     skip: bool,
 ) -> Loaded:
     stored = read_checkpoint(checkpoint)
-    fitted = stored.get("datamodule_hyper_parameters", {})
+    fitted = data_settings(stored)
     contents = stored.get("PairedDataModule", {}).get("contents", {})
-    model = load_model(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
-    if (schema := model.schema) is None or task not in (None, schema.task):
-        raise InputError("The checkpoint is untrained, or is for another --data.task.")
-    sides = [read.options_for(schema, options) for options in reading]
+    model = Predictor.from_checkpoint(stored).to("cuda" if torch.cuda.is_available() else "cpu")
+    schema = model.schema
+    if task not in (None, schema.task):
+        raise InputError(f"The checkpoint is for {schema.task}. Leave --data.task out.")
+    sides = [options.for_model(schema) for options in reading]
     for options in sides:
-        options.exclude_columns = options.exclude_columns or fitted.get("exclude_columns") or ()
-        options.label_columns = options.label_columns or fitted.get("label_column") or ()
-        options.label_columns = options.label_columns or (
-            schema.outputs if schema.label_mean else ()
-        )
+        if schema.label_mean and not options.label_columns:
+            options.label_columns = schema.outputs
+    fraction = fitted.get("val_fraction")
+    fraction = DEFAULT_VAL_FRACTION if fraction is None else fraction
+    if learnt_whole := model.estimates.source_digest:
+        contents, fraction = contents | {"source": ["", learnt_whole]}, 0
     domains = list(map(read.read, paths, sides))
     features, predicted, tested, unseen = [], [], [], []
-    fixed = model.objective.context.fixed_embeddings
+    fixed = not any(x.requires_grad for x in model.network.backbone.parameters())
     for domain in domains:
         read.check_suits(domain, schema, image_size)
         pixel_ranges.apply(domain, schema.pixel_range, domain is domains[0])
         frozen = FrozenBackbone(model.network) if model.network.takes_embeddings else None
         ready = prepare(domain, skip, frozen)
-        embeddings, found, scores = outputs(model, Split(ready.rows, np.arange(len(domain))))
+        embeddings, found, scores = model.outputs_of(Split(ready.rows, np.arange(len(domain))))
         tested.append(embeddings)
         digests = {role: content_digest(domain, role == "source") for role in contents}
         roles = [n for n, (_, x) in contents.items() if migrate.same_digest(x, digests[n])]
         unseen.append(torch.full((len(domain),), not roles or (fixed and roles == ["target"])))
         if "source" in roles:
             whole = Split(ready.rows, ready.order, encode(domain, schema, strict=True))
-            held_out = whole.hold_out(fitted["val_fraction"], fitted["seed"], ready.keys)[1]
+            held_out = whole.hold_out(fraction, fitted.get("seed", 0), ready.keys)[1]
             unseen[-1][held_out.indices] = True
         features.append(found)
-        predicted.append(scores if model.task == "regression" else scores.argmax(1))
+        predicted.append(scores.argmax(1) if model.is_classifier else scores)
     return Loaded(domains, features, predicted, tested, unseen)
 
 
@@ -135,7 +138,7 @@ def _through_backbone(
 ) -> Loaded:
     source = read.read(paths[0], replace(reading[0], vectors=name != "rocket", finds_bands=True))
     shape, schema = source.rows.shape, read.form_of(source, task or "classification")
-    domains = [source, read.read(paths[1], read.options_for(schema, reading[1]))]
+    domains = [source, read.read(paths[1], reading[1].for_model(schema))]
     read.check_suits(domains[1], schema)
     limits = pixel_ranges.learn(domains)
     for domain in domains:

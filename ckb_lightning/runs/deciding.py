@@ -1,47 +1,69 @@
-"""The flags that name the positive class, and set a threshold for it."""
+"""The settings that name the positive class, and set a threshold for it."""
 
-from typing import Any, get_args
-
-from lightning import Callback, Trainer
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self, get_args
 
 from ckb_lightning.advice.thresholds import Rate, choose_threshold
+from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.distributed import from_first
-from ckb_lightning.errors import InputError, warn
+from ckb_lightning.errors import InputError, noting, warn
+from ckb_lightning.prediction.predictor import Predictor
 
-FLAGS = ("positive_class", "threshold", *(f"wanted_{rate}" for rate in get_args(Rate)))
+#: Each of these sets the threshold.
+THRESHOLD_SETTINGS = ("threshold", *(f"wanted_{rate}" for rate in get_args(Rate)))
 
 
-class Deciding(Callback):
-    """Gives a model what ``FLAGS`` ask for: in a fit by itself, and otherwise through ``apply``."""
+@dataclass(frozen=True)
+class DecisionRequest:
+    """What the user asks of a classifier's decision rule. By default that is nothing.
 
-    def __init__(self, settings: Any) -> None:
-        self.given = {name: settings[name] for name in FLAGS if settings.get(name) is not None}
-        self.wanted = {name[7:]: x for name, x in self.given.items() if name.startswith("wanted_")}
-        if len(levels := sorted(self.given.keys() - {"positive_class"})) > 1:
-            raise InputError(f"--{levels[0]} and --{levels[1]} each set the threshold. Give one.")
-        for name in (name for name in levels if not 0 < self.given[name] < 1):
-            raise InputError(f"{name} is {self.given[name]}. Give a share above 0 and below 1.")
+    Attributes:
+        positive_class: The class to find.
+        setting: The one of ``THRESHOLD_SETTINGS`` that was given.
+        level: Its value.
+    """
 
-    def apply(self, model: Any, data: Any = None) -> None:
-        """With no ``data``, a wanted rate is only checked."""
-        if not self.given:
+    positive_class: Any = None
+    setting: str | None = None
+    level: float | None = None
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        given = sorted(name for name in THRESHOLD_SETTINGS if settings.get(name) is not None)
+        if len(given) > 1:
+            raise InputError(f"--{given[0]} and --{given[1]} each set the threshold. Give one.")
+        if not given:
+            return cls(settings.get("positive_class"))
+        if not 0 < (level := settings[given[0]]) < 1:
+            raise InputError(f"{given[0]} is {level}. Give a share above 0 and below 1.")
+        return cls(settings.get("positive_class"), given[0], level)
+
+    @property
+    def wanted(self) -> dict[str, float | None]:
+        """The wanted rate by the name of its setting, if there is one."""
+        if self.setting is None or self.setting == "threshold":
+            return {}
+        return {self.setting: self.level}
+
+    def apply(self, predictor: Predictor, data: DomainPair | None = None) -> None:
+        """Give a predictor its rule. With no ``data``, a wanted rate is only checked."""
+        if self == DecisionRequest():
             return
-        threshold = 0.5 if self.wanted else self.given.get("threshold")
-        model.decide_by(self.given.get("positive_class"), threshold)
-        for rate, level in self.wanted.items():
-            model.threshold = None
-            if data is not None:
-                model.threshold = from_first(choose_threshold(model, data, rate, level))  # type: ignore[arg-type]
+        predictor.decide_by(self.positive_class, self.level)
+        if not self.wanted:
+            return
+        predictor.decision = replace(predictor.decision, threshold=None)
+        if data is not None:
+            assert self.setting is not None and self.level is not None
+            rate: Any = self.setting.removeprefix("wanted_")
+            threshold = from_first(choose_threshold(predictor, data, rate, self.level))
+            predictor.decision = replace(predictor.decision, threshold=threshold)
 
-    def on_fit_start(self, trainer: Trainer, model: Any) -> None:
-        self.apply(model)
-
-    def on_save_checkpoint(self, trainer: Trainer, model: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["ckb_wanted"] = {f"wanted_{rate}": x for rate, x in self.wanted.items()}
-
-    def on_fit_end(self, trainer: Any, model: Any) -> None:
+    def apply_after_fit(self, predictor: Predictor, data: DomainPair) -> None:
+        """Call ``apply``, and only warn if it fails, as the fit is still worth keeping."""
         try:
-            self.apply(model.to(trainer.strategy.root_device), trainer.datamodule)
-        except InputError as error:  # The fit is still worth keeping.
-            warn(f"The model has no threshold, and predicts the likeliest class. {error}")
-            trainer.datamodule.warnings.append(f"The model has no threshold. {error}")
+            self.apply(predictor, data)
+        except InputError as error:
+            with noting(data.warnings):
+                warn(f"The model has no threshold, and predicts the likeliest class. {error}")

@@ -58,9 +58,3 @@ def remove_unused(folder: Path) -> None:
         for name in ("config.yaml", "hparams.yaml", "slurm_job"):
             (folder / name).unlink(missing_ok=True)
         folder.rmdir()
-
-
-def unused_path(path: Path) -> Path:
-    """``path``, or the first numbered name beside it that is free."""
-    numbered = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(1))
-    return next(p for p in itertools.chain([path], numbered) if not p.exists())

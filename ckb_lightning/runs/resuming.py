@@ -10,20 +10,27 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 
 from ckb_lightning.data.cache import digest
-from ckb_lightning.runs.settings import KEPT, plain_only
+from ckb_lightning.prediction.checkpoints import plain_only
+from ckb_lightning.runs.deciding import DecisionRequest
+from ckb_lightning.runs.settings import KEPT
 
 _WATCHING = ("monitor", "mode", "filename", "dirpath", "save_top_k")
 _MARKER = "slurm_job"
 
 
-class SavedTrainerSettings(Callback):
+class SavedRunSettings(Callback):
     """Writes the settings that shape a run into its checkpoints, as plain data."""
 
     def __init__(
-        self, settings: dict[str, Any], every_n_steps: int | None = None, log_model: Any = False
+        self,
+        settings: dict[str, Any],
+        every_n_steps: int | None,
+        log_model: Any,
+        request: DecisionRequest,
     ) -> None:
         self.settings = plain_only({name: settings.get(name) for name in KEPT})
         self.every_n_steps, self.log_model = every_n_steps, log_model
+        self.request = request
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         run: dict[str, Any] = {"save_every_n_steps": self.every_n_steps, "best": []}
@@ -38,6 +45,7 @@ class SavedTrainerSettings(Callback):
                 names = {"project": made.project, "entity": made.entity or None, "id": made.id}
                 run["wandb"] = names | {"offline": made.offline, "log_model": self.log_model}
         checkpoint["ckb_trainer"], checkpoint["ckb_run"] = self.settings, run
+        checkpoint["ckb_wanted"] = self.request.wanted
 
 
 def best_checkpoints(run: Mapping[str, Any], folder: Path) -> list[Callback]:
@@ -54,7 +62,7 @@ def wandb_logger(tracked: Mapping[str, Any], folder: Path) -> WandbLogger:
     """For the W&B run that the checkpoint was logged to."""
     mode: Any = {"mode": "offline"} if tracked["offline"] else {}
     names = {name: tracked[name] for name in ("project", "entity", "id", "log_model")}
-    return WandbLogger(save_dir=folder, **names, **mode)
+    return WandbLogger(save_dir=folder, settings={"console": "off"}, **names, **mode)
 
 
 def requeued(folder: Path, settings: Mapping[str, Any], first: bool) -> Path | None:

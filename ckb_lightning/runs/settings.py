@@ -15,13 +15,20 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from ckb_lightning.data.settings import plain_settings
 from ckb_lightning.errors import InputError, InputWarning
-from ckb_lightning.modules.checkpoints import read_checkpoint
-from ckb_lightning.readers.domain import ReadOptions
-from ckb_lightning.readers.read import form_of, options_for, preset, read
+from ckb_lightning.prediction.checkpoints import (
+    Checkpoint,
+    data_settings,
+    plain_only,
+    read_checkpoint,
+)
+from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.read import form_of, preset, read
 from ckb_lightning.readers.several import as_sources
 from ckb_lightning.readers.texts import is_english
-from ckb_lightning.runs.deciding import FLAGS
-from ckb_lightning.runs.parser import build_parser, check_known, parse
+from ckb_lightning.runs.deciding import THRESHOLD_SETTINGS
+from ckb_lightning.runs.options import check_known, flag_names
+from ckb_lightning.runs.parser import build_parser, parse
+from ckb_lightning.runs.remembered import check_task, remembered_data
 from ckb_lightning.shipped import FOLDER
 
 #: The Trainer's settings that shape a run. A checkpoint keeps them, so that it alone can resume.
@@ -46,6 +53,7 @@ class Resolved:
         config: Every setting, with classes still named by their paths.
         objects: Values from Python that go over ``config``, by a key such as ``data.source``.
         given: The keys that the user gave, such as ``model.lr``.
+        typed: Those of them that came as flags or from Python, and not from a config.
         files: The config files.
         origin: The checkpoint of ``init_from``.
     """
@@ -53,6 +61,7 @@ class Resolved:
     config: Namespace
     objects: dict[str, Any]
     given: set[str]
+    typed: set[str]
     files: list[Path]
     checkpoint: dict[str, Any] | None
     parser: LightningArgumentParser
@@ -61,8 +70,11 @@ class Resolved:
     def arguments(self, group: str) -> dict[str, Any]:
         """For the model, the data or the Trainer, with the classes that they name built."""
         built = self.parser.instantiate(Namespace({group: self.config[group].clone()}))[group]
-        own = {k.split(".")[1]: v for k, v in self.objects.items() if k.startswith(f"{group}.")}
-        return vars(built) | own
+        return vars(built) | self.objects_in(group)
+
+    def objects_in(self, group: str) -> dict[str, Any]:
+        prefix = f"{group}."
+        return {k.removeprefix(prefix): x for k, x in self.objects.items() if k.startswith(prefix)}
 
     def given_in(self, group: str) -> set[str]:
         return {key.split(".")[1] for key in self.given if key.startswith(f"{group}.")}
@@ -76,7 +88,9 @@ def resolve(
 ) -> Resolved:
     """Merge the settings of ``ckb COMMAND ARGS``. Configs and flags count from left to right."""
     parser, objects = build_parser(command), dict(objects or {})
-    check_known(objects, parser)
+    check_known(objects, list(parser.get_defaults().keys()))
+    if objects.get("model.losses") is not None:  # As in a config, they name a whole method.
+        objects.setdefault("model.self_training", None)
     flags = parse(parser, [x for x in args if not x.startswith("--print_config")], defaults=False)
     given = {".".join(key.split(".")[:2]): x for key, x in flags.config.items()} | objects
     # A run's config.yaml has a null there, which must not undo an earlier flag.
@@ -91,18 +105,11 @@ def resolve(
             )
         origin = given.get("init_from") and read_checkpoint(given["init_from"])
         implied = _implied(parser, given, flags.files)
-    if (
-        command in ("test", "predict", "suggest", "monitor")
-        and given.get("data.source")
-        and not given.get("data.target")
-    ):
-        raise InputError(f"'ckb {command}' reads the target alone. Give it as --data.target.")
-    if command == "monitor" and not given.get("data.target"):
-        raise InputError("'ckb monitor' needs the new data. Give it as --data.target.")
     merged = parse(parser, [*(f"--config={name}" for name in implied), *args])
     config = merged.config
     config.ckpt_path = path
-    found = Resolved(config, objects, set(given), flags.files, checkpoint, parser, origin)
+    typed = {".".join(name.split(".")[:2]) for name in flag_names(args)} | objects.keys()
+    found = Resolved(config, objects, set(given), typed, flags.files, checkpoint, parser, origin)
     if not 0 <= config.seed_everything < 2**32:
         raise InputError(f"seed_everything must be from 0 to {2**32 - 1}. Choose another seed.")
     if origin:
@@ -114,23 +121,12 @@ def resolve(
 
 
 def refuse_change(name: str, value: Any, stored: Any) -> None:
-    if name == "model.losses" and isinstance(value, dict) and list(value) != list(stored):
-        value, stored = list(value), list(stored)
+    if name == "model.losses" and isinstance(value, dict) and list(value) != list(stored or ()):
+        value, stored = list(value), list(stored or ())
     raise InputError(
         f"{name} is {value}, which differs from the checkpoint's {stored}. It cannot be changed: "
         "leave the setting out, or start a new fit."
     )
-
-
-def plain_only(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Only numbers, text and lists of those. Anything else could name a class to import."""
-
-    def plain(value: Any) -> bool:
-        if isinstance(value, list):
-            return all(isinstance(item, str | int) for item in value)
-        return value is None or isinstance(value, bool | int | float | str)
-
-    return {name: value for name, value in settings.items() if plain(value)}
 
 
 def _checkpoint_flags(args: Sequence[str]) -> list[str]:
@@ -174,10 +170,8 @@ def _are_english(sources: Sequence[Any], data: dict[str, Any]) -> bool:
     with warnings.catch_warnings(action="ignore", category=InputWarning):  # The fit gives them.
         domains = [read(source, options) for source in sources]
         if data["target"] is not None:
-            later = options_for(
-                form_of(domains[0], "classification"),
-                ReadOptions.of(plain_settings(data), "target"),
-            )
+            form = form_of(domains[0], "classification")
+            later = ReadOptions.of(plain_settings(data), "target").for_model(form)
             domains.append(read(data["target"], replace(later, regression=options.regression)))
     return all(is_english(getattr(domain.rows, "texts", ())) for domain in domains)
 
@@ -198,10 +192,10 @@ def _settle_length(
 def _start_from(origin: dict[str, Any], found: Resolved) -> None:
     """A new run reads files and trains as the first did, but on its own data and seed."""
     config = found.config
-    _check_task(origin, config)
+    check_task(origin, config.data.task)
     if "://" not in config.init_from:
         config.init_from = os.path.abspath(os.path.expanduser(config.init_from))
-    data = plain_only(origin.get("datamodule_hyper_parameters", {}))
+    data = data_settings(origin)
     for name in (data.keys() & vars(config.data)) - found.given_in("data") - _OF_ONE_RUN:
         config.data[name] = data[name]
     lengths = {"max_epochs", "max_steps"}
@@ -212,40 +206,24 @@ def _start_from(origin: dict[str, Any], found: Resolved) -> None:
                 config.trainer[name] = value
 
 
-def _check_task(checkpoint: Any, config: Namespace) -> None:
-    if config.data.task not in (None, task := checkpoint["ckb"]["task"]):
-        raise InputError(
-            f"The checkpoint is for {task}, not {config.data.task}. Leave data.task out, and any "
-            "config that sets it, such as regression."
-        )
-
-
-def _take_from(checkpoint: Any, found: Resolved, resuming: bool) -> None:
+def _take_from(checkpoint: Checkpoint, found: Resolved, resuming: bool) -> None:
     """Put the checkpoint's settings wherever the user gave none."""
     config, given = found.config, found.given
-    _check_task(checkpoint, config)
-    data = plain_only(checkpoint.get("datamodule_hyper_parameters", {})) | {"download": False}
-    target = str(config.data.target or "")
-    if data.get("benchmark") and (os.path.exists(os.path.expanduser(target)) or ":" in target):
-        data |= {} if "data.benchmark" in given else dict.fromkeys(("benchmark", "root", "source"))
-    other = found.objects.get("data.target", config.data.target)
-    moved = other is not None and os.path.abspath(str(other)) != data.get("target")
-    stale = ["target_sheet", "target_image_root"] * moved + ["sheet"] * (moved and not resuming)
-    for name in stale + ["target_sheet"] * ("data.sheet" in given and not resuming):
-        data.pop(name, None)
+    given_data = {name: config.data[name] for name in found.given_in("data")}
+    data = remembered_data(checkpoint, given_data | found.objects_in("data"), resuming)
     trainer = plain_only(checkpoint.get("ckb_trainer", {})) if resuming else {}
     if {"max_epochs", "max_steps"} & found.given_in("trainer"):  # A new length replaces the old.
         trainer = {k: v for k, v in trainer.items() if k not in ("max_epochs", "max_steps")}
     if resuming:
         seeds = {
-            "seed_everything": checkpoint["ckb"]["seed"] % 2**32,
+            "seed_everything": checkpoint["ckb"].get("seed", 0) % 2**32,
             "data.seed": data.get("seed"),
         }
         for key, seed in seeds.items():
             if key in given and type(config[key]) is int and seed not in (None, config[key]):
                 refuse_change(key, config[key], seed)
         config.seed_everything = seeds["seed_everything"]
-        if all(config[name] is None for name in FLAGS[1:]):
+        if all(config[name] is None for name in THRESHOLD_SETTINGS):
             config.update(Namespace(plain_only(checkpoint.get("ckb_wanted", {}))))
     for name in data.keys() & vars(config.data):
         if f"data.{name}" not in given or config.data[name] is None:

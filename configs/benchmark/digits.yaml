@@ -1,6 +1,7 @@
 # MNIST and USPS: train on both training sets, and score the target's test set.
 # Give torchvision's folder as --data.root. The paper leaves the settings below open.
 model:
+  batch_norm: mixed  # As in the authors' code.
   backbone: lenet
   bottleneck: [256]
   augmentation: strong

@@ -1,5 +1,6 @@
 # ImageCLEF-DA, as in the paper. Give its folder as --data.root.
 model:
+  batch_norm: mixed  # As in the authors' code.
   backbone: resnet50.tv_in1k
   epsilon: 0.1
   lr: 0.0003

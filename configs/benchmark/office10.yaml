@@ -1,5 +1,6 @@
 # Office-Caltech10, as in the paper. Give its folder as --data.root.
 model:
+  batch_norm: mixed  # As in the authors' code.
   backbone: alexnet
 data:
   benchmark: office10

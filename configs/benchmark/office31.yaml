@@ -1,5 +1,6 @@
 # Office-31, as in the paper. Give its folder as --data.root.
 model:
+  batch_norm: mixed  # As in the authors' code.
   backbone: resnet50.tv_in1k
 data:
   benchmark: office31

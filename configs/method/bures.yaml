@@ -7,3 +7,4 @@ model:
     bures:
       class_path: ckb_lightning.losses.BuresTerm
       init_args: {weight: 1.0}
+  self_training: null

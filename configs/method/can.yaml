@@ -4,3 +4,4 @@ model:
     can:
       class_path: ckb_lightning.losses.CANTerm
       init_args: {weight: 0.3}
+  self_training: null

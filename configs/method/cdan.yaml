@@ -4,3 +4,4 @@ model:
     cdan:
       class_path: ckb_lightning.losses.CDANTerm
       init_args: {weight: 1.0}
+  self_training: null

@@ -7,3 +7,4 @@ model:
     ckb:
       class_path: ckb_lightning.losses.CKBTerm
       init_args: {weight: 1.0}
+  self_training: null

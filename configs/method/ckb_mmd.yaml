@@ -10,3 +10,4 @@ model:
     label_mmd:
       class_path: ckb_lightning.losses.LabelMMDTerm
       init_args: {weight: 1.0}
+  self_training: null

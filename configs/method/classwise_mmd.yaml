@@ -7,3 +7,4 @@ model:
     classwise_mmd:
       class_path: ckb_lightning.losses.ClasswiseMMDTerm
       init_args: {weight: 1.0}
+  self_training: null

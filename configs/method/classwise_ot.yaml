@@ -7,3 +7,4 @@ model:
     classwise_ot:
       class_path: ckb_lightning.losses.ClasswiseOTTerm
       init_args: {weight: 1.0}
+  self_training: null

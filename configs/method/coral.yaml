@@ -4,3 +4,4 @@ model:
     coral:
       class_path: ckb_lightning.losses.CORALTerm
       init_args: {weight: 1.0}
+  self_training: null

@@ -4,3 +4,4 @@ model:
     dann:
       class_path: ckb_lightning.losses.DANNTerm
       init_args: {weight: 1.0}
+  self_training: null

@@ -7,3 +7,4 @@ model:
     kernel_bures:
       class_path: ckb_lightning.losses.KernelBuresTerm
       init_args: {weight: 1.0}
+  self_training: null

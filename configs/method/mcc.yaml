@@ -4,3 +4,4 @@ model:
     mcc:
       class_path: ckb_lightning.losses.MCCTerm
       init_args: {weight: 1.0}
+  self_training: null

@@ -7,3 +7,4 @@ model:
     mmd:
       class_path: ckb_lightning.losses.MMDTerm
       init_args: {weight: 1.0}
+  self_training: null

@@ -14,3 +14,4 @@ model:
     entropy:
       class_path: ckb_lightning.losses.FeatureEntropyTerm
       init_args: {weight: 1.0, start: 0.4}
+  self_training: null

@@ -1,3 +1,4 @@
 # No adaptation: the target never passes through the network in training.
 model:
   losses: {}
+  self_training: null

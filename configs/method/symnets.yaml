@@ -4,3 +4,4 @@ model:
     symnets:
       class_path: ckb_lightning.losses.SymNetsTerm
       init_args: {weight: 1.0}
+  self_training: null

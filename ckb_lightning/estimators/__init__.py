@@ -1,0 +1,7 @@
+"""The recommended method, with scikit-learn's interface."""
+
+from ckb_lightning.estimators.base import AdaptiveEstimator
+from ckb_lightning.estimators.classifier import AdaptiveClassifier
+from ckb_lightning.estimators.regressor import AdaptiveRegressor
+
+__all__ = ["AdaptiveClassifier", "AdaptiveEstimator", "AdaptiveRegressor"]

@@ -1,0 +1,1 @@
+"""The ``Predictor`` that every fit ends in. Nothing here needs Lightning."""

@@ -1,0 +1,1 @@
+"""What a fit and a monitoring leave behind: predictions, JSON, pictures and pages."""
