@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ckb_lightning.modules.predictions import Predictions
+from ckb_lightning.prediction.predictions import Predictions
 from ckb_lightning.runs.run import Run
 
 MODULES = ("", ".callbacks", ".export", ".advice", ".labelling", ".comparison")
@@ -16,8 +16,10 @@ MODULES += (".functional", ".losses", ".metrics", ".kernels")
 MEMBERS = {
     "AdaptiveClassifier": "fit predict predict_proba unknown_score diagnose",
     "AdaptiveRegressor": "fit predict diagnose",
+    "Predictor": "load save predict diagnose classes decide_by load_pickled_estimator",
     "SelfTraining": "loss estimate",
-    "CKBClassifier": "classes from_classifier start_from load_from_checkpoint predict compute_loss",
+    "CKBClassifier": "classes predictor from_classifier start_from load_from_checkpoint predict "
+    "compute_loss",
     "PairedDataModule": "schema",
     "Run": "fit validate test suggest predict monitor",
     "LossTerm": "setup forward",
@@ -31,6 +33,7 @@ INTRODUCTION = """These are the public names. Most programs need only the first 
 | To | Use |
 | --- | --- |
 | Fit like scikit-learn | [AdaptiveClassifier](#adaptiveclassifier), [AdaptiveRegressor](#adaptiveregressor) |
+| Store a model, and predict with it | [Predictor](#predictor) |
 | Do what the command line does | [from_config](#from_config), [Run](#run), [monitor](#monitor), [export](#export) |
 | Use your own Trainer | [CKBClassifier](#ckbclassifier), [CKBRegressor](#ckbregressor), [PairedDataModule](#paireddatamodule) |
 | Adapt your own module | [SelfTraining](#selftraining), [CKBLoss](#ckbloss) |
@@ -53,16 +56,16 @@ def markdown(docstring: str) -> str:
         joined = re.sub(r"\n {8}", " ", section[1])
         return re.sub(r"^ {4}(\w+):", r"- `\1`:", joined, flags=re.MULTILINE)
 
-    text = re.sub(r"(?:Args|Attributes):\n((?: {4}.*\n?)+)", entries, docstring)
+    text = re.sub(r"(?:Args|Attributes|Raises):\n((?: {4}.*\n?)+)", entries, docstring)
     return text.replace("``", "`").replace("Example:\n", "Example:\n\n").replace("::\n", ":\n")
 
 
 def entry(name: str, value: Any, level: str) -> Iterator[str]:
     yield f"{level} {name}"
-    if name not in ("Run", "Learner", "Predictions") and (call := signature(value)):
+    if name not in ("Run", "Learner", "Predictions", "Predictor") and (call := signature(value)):
         yield f"`{name}{call}`"
     yield markdown(inspect.cleandoc(value.__doc__ or ""))
-    if name == "CKBClassifier":
+    if name in ("CKBClassifier", "PairedDataModule"):
         yield markdown(inspect.cleandoc(value.__init__.__doc__).partition("\n\n")[2])
     for member in MEMBERS.get(name, "").split():
         yield from entry(f"{name}.{member}", getattr(value, member), "####")
