@@ -227,7 +227,7 @@ def model_settings(settings: dict[str, Any]) -> None:
     if not isinstance(losses, dict) or "self_training" in settings:
         return
     settings["self_training"] = None
-    switches = [name for name, term in losses.items() if _is_self_training(name, term)]
+    switches = [name for name in losses if _is_self_training(name, losses)]
     if not switches:
         return
     settings["losses"] = losses = dict(losses)
@@ -256,11 +256,15 @@ def _arguments(term: Any) -> dict[str, Any]:
     return dict(term.get("init_args") or {}) if isinstance(term, dict) else {}
 
 
-def _is_self_training(name: str, term: Any) -> bool:
-    """A user's subclass, which added a learner, is known by the name that the manual gave it."""
-    return _class_name(term) == "NeighbourTerm" or (
-        name == "neighbours" and bool(_class_name(term))
-    )
+def _is_self_training(name: str, losses: dict[str, Any]) -> bool:
+    """Return whether the term of that name stood for self-training.
+
+    A user's subclass, which added a learner, is known by the three names of the method's terms.
+    """
+    if _class_name(losses[name]) == "NeighbourTerm":
+        return True
+    has_methods_names = losses.keys() == {"neighbours", "mcc", "ckb"}
+    return name == "neighbours" and has_methods_names
 
 
 def _are_usual(penalties: dict[str, Any], settings: dict[str, Any]) -> bool:

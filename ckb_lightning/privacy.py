@@ -9,13 +9,16 @@ import numpy as np
 
 #: A category, a value or an aggregate is stored only if at least so many rows stand behind it.
 FEWEST_SHARING = 5
+#: Any number that is not round keeps a grid's points off the values that people record.
+_GRID_OFFSET = 3**-0.5
 
 
 def shared_quantiles(values: np.ndarray, levels: Sequence[float]) -> list[float]:
     """Return quantiles of a column that are no single row's value.
 
-    A quantile that enough rows share is returned as it is. Any other is replaced by a weighted
-    mean of the rows around it. NaN is ignored, and a column with too few values has no quantiles.
+    A quantile that enough rows share is returned as it is. Any other is replaced by a shared value
+    next to it, or by a point among its neighbours. NaN is ignored, and a column with too few values
+    has no quantiles.
     """
     ordered = np.sort(values[~np.isnan(values)]).astype(float)
     if len(ordered) < FEWEST_SHARING:
@@ -41,12 +44,14 @@ def lone_value_columns(rows: np.ndarray) -> np.ndarray:
 
 
 def _shared_value_near(ordered: np.ndarray, place: int) -> float:
-    value = ordered[place]
-    sharing = np.searchsorted(ordered, value, "right") - np.searchsorted(ordered, value, "left")
-    if sharing >= FEWEST_SHARING:
-        return float(value)
     start = np.clip(place - FEWEST_SHARING // 2, 0, len(ordered) - FEWEST_SHARING)
     neighbours = ordered[start : start + FEWEST_SHARING]
-    # With equal weights, the mean of evenly spaced values would be the middle one.
-    weights = np.sqrt(np.arange(FEWEST_SHARING) + 10.0)
-    return float(np.average(neighbours, weights=weights))
+    counts = np.searchsorted(ordered, neighbours, "right") - np.searchsorted(ordered, neighbours)
+    if len(shared := neighbours[counts >= FEWEST_SHARING]):
+        return float(shared[np.abs(shared - ordered[place]).argmin()])
+
+    # An exact average could be solved for one of its terms, so take a point of a coarse grid.
+    lowest, highest = neighbours[0], neighbours[-1]
+    step = 2 ** np.floor(np.log2((highest - lowest) / 2))
+    middle = (lowest + highest) / 2
+    return float((np.floor(middle / step) + _GRID_OFFSET) * step)

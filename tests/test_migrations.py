@@ -57,6 +57,11 @@ def test_terms_without_the_switch_do_not_self_train(model_of):
     assert model_of(losses={"ckb": term("CKBTerm")}).self_training is None
 
 
+def test_a_users_own_term_may_be_called_neighbours(model_of):
+    model = model_of(losses={"neighbours": term("EntropyTerm")})
+    assert model.self_training is None and list(model.hparams.losses) == ["neighbours"]
+
+
 def test_a_stock_cli_opens_an_old_checkpoint_after_the_changelogs_step():
     folder = RELEASED / "0.3.0"
     torch.save(read_checkpoint(folder / "rsda/last.ckpt"), "new.ckpt")

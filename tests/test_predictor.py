@@ -214,6 +214,20 @@ def test_a_setting_that_the_default_fit_cannot_use_is_named(vectors):
         run.fit()
 
 
+def test_values_with_a_large_offset_keep_their_digits_in_every_output(capsys):
+    features = blobs(200)[0]
+    seconds = 1.7e9 + 10 * features[:, :4].astype(float).sum(1)
+    np.savez("s.npz", features=features[:150], labels=seconds[:150])
+    np.savez("t.npz", features=features[150:], labels=seconds[150:])
+    run = fit_command("s.npz", "t.npz", "--config", "regression", steps=100)
+    written = pd.read_csv(run / "predictions.csv").prediction
+    returned = Predictor.load(run / "last.ckpt").predict("t.npz").predictions[:, 0].numpy()
+    errors = [np.abs(values - seconds[150:]).mean() for values in (written, returned)]
+    scores = summary(run)["scores"]
+    assert errors == pytest.approx([scores["test/mae"]] * 2) and errors[0] < 3
+    assert scores["val/source_r2"] > 0.9
+
+
 def run_onnx(path, rows):
     inputs = {
         name: cells.to_numpy(str if name == "town" else float) for name, cells in rows.items()
@@ -289,3 +303,53 @@ def test_a_file_that_is_no_such_pickle_is_refused(estimator):
     for name in ("list.pkl", "today.pkl", "table.pkl"):
         with pytest.raises(InputError, match=r"release 0\.3\.0"):
             Predictor.load_pickled_estimator(name)
+
+
+@pytest.fixture
+def labelled_run():
+    """A run that was given the labels of its target's first nine rows. ``other.npz`` is new."""
+    for name, (features, labels) in {
+        "s": blobs(150),
+        "t": blobs(90, 1),
+        "other": blobs(61),
+    }.items():
+        order = slice(None, None, -1 if name == "other" else 1)
+        np.savez(name, features=features[order], labels=labels[order])
+    pd.DataFrame({"item": range(9), "label": blobs(90)[1][:9]}).to_csv("few.csv", index=False)
+    return fit_command("s.npz", "t.npz", "--data.target_labels", "few.csv")
+
+
+def test_a_configs_labels_are_not_matched_to_another_target(labelled_run, capsys):
+    flags = "--config", labelled_run / "config.yaml", "--data.target", "other.npz"
+    ckb("test", "--ckpt_path", labelled_run / "last.ckpt", *flags)
+    assert "on 61 of 61 rows" in capsys.readouterr().out
+    ckb("fit", *flags)
+    assert "for another target" in capsys.readouterr().err
+    assert not Predictor.load("runs/version_1/last.ckpt").trained_on
+
+
+def test_a_model_that_starts_from_another_is_not_scored_on_what_that_learnt(labelled_run):
+    run = from_config(init_from=labelled_run / "last.ckpt", target="t.npz", pictures=False)
+    assert run.fit().summary["rows"]["scored"] == 81
+
+
+def test_a_finished_run_that_is_resumed_with_new_labels_learns_them(labelled_run):
+    answers = dict(enumerate(blobs(90)[1][:20]))
+    run = from_config(ckpt_path=labelled_run / "last.ckpt", data={"target_labels": answers})
+    assert len(run.fit().model.predictor.trained_on) == 20
+
+
+def test_a_failure_of_the_report_loses_no_fit(vectors, monkeypatch):
+    monkeypatch.setattr("ckb_lightning.runs.run.write_report", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit_command(vectors / "source.npz", vectors / "target.npz")
+    assert Predictor.load("runs/version_0/last.ckpt").classes == ["ant", "bee", "cat"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"open_set": True}, "to the model"), ({"exclude_columns": ["a"]}, "to the PairedDataModule")],
+)
+def test_an_argument_that_self_trainings_estimator_would_ignore_is_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        small_model(self_training=SelfTraining(AdaptiveClassifier(**arguments)))

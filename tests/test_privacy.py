@@ -69,6 +69,12 @@ def test_a_quantile_of_distinct_values_is_none_of_them(values, level):
     assert min(values) < quantile < max(values) and quantile not in values
 
 
+@pytest.mark.parametrize("others", [[0] * 59 + [100] * 60, [1, 2, 90, 100]])
+def test_a_median_does_not_follow_the_one_row_that_has_it(others):
+    medians = {shared_quantiles(np.array([*others, x]), [0.5])[0] for x in (37.25, 41.5)}
+    assert len(medians) == 1
+
+
 @pytest.mark.parametrize("log_report", [False, True])
 def test_rows_reach_wandb_only_with_their_own_switch(log_report):
     run = fit("--config", "wandb", "--log_report", log_report)

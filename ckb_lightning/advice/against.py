@@ -82,5 +82,5 @@ def against(predictor: Predictor, other: Predictor, data: DomainPair) -> dict[st
 def _predictions(predictor: Predictor, data: DomainPair) -> tuple[np.ndarray, np.ndarray]:
     """Return the readable rows of the target, and the class or the values of each."""
     split = data.split("test")
-    batches = (predictor.decode(batch.scores.float()) for batch in predictor.batches_of(split))
+    batches = (predictor.decode(batch.scores) for batch in predictor.batches_of(split))
     return split.indices, np.concatenate([batch.predictions.cpu().numpy() for batch in batches])

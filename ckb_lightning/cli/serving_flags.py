@@ -14,6 +14,7 @@ from ckb_lightning.errors import InputError
 from ckb_lightning.reports.batches import Period
 from ckb_lightning.runs import options
 from ckb_lightning.runs.options import TEXT, Flag
+from ckb_lightning.runs.remembered import labels_are_for_another_target
 from ckb_lightning.shipped import find_config
 
 _CSV = Flag(TEXT, None, "The CSV file. By default a new name.")
@@ -126,7 +127,10 @@ def parse(command: str, args: Sequence[str]) -> Settings:
             f"'ckb {command}' needs a trained model. Add --ckpt_path with a fit's last.ckpt."
         )
     data = {key.removeprefix("data."): x for key, x in stored.items() if key.startswith("data.")}
-    data |= vars(typed.get("data", Namespace()))
+    typed_data = vars(typed.get("data", Namespace()))
+    if labels_are_for_another_target(files, typed_data):
+        del data["target_labels"]
+    data |= typed_data
     built = parser.instantiate(Namespace({"model": flags.model}))
     logger = stored.get("trainer.logger")
     is_described = isinstance(logger, dict | list | str)

@@ -303,7 +303,7 @@ class DomainPair:
         if role not in self._files.domains:
             options = replace(self.options(role).for_model(schema), is_source=role == "source")
             with noting(self.warnings):
-                self._files.domains[role] = self._checked(self._read(role, options), role)
+                self._files.domains[role] = self._conformed(self._read(role, options), role)
         return self._files.domains[role]
 
     def split(self, name: Literal["train", "val", "target", "test"]) -> Split:
@@ -386,7 +386,7 @@ class DomainPair:
         else:
             pieces = iter([self._read("test", options)])
         for piece in pieces:
-            yield self._checked(piece, "target")
+            yield self._conformed(piece, "target")
 
     def scorable_labels(self, piece: Domain) -> Tensor | None:
         """Return the labels of one of the ``pieces``, without those that would bias a score."""
@@ -485,7 +485,7 @@ class DomainPair:
             return read_sources(as_sources(data), options, read_one)
         return read_one(data, options)
 
-    def _checked(self, domain: Domain, role: Role) -> Domain:
+    def _conformed(self, domain: Domain, role: Role) -> Domain:
         """Refuse a domain that does not suit the schema, and give its images the schema's range."""
         read.check_suits(domain, self.schema, self.settings["image_size"])
         pixel_ranges.apply(domain, self.schema.pixel_range, role == "source")

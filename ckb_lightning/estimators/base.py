@@ -61,6 +61,10 @@ class AdaptiveEstimator(BaseEstimator):
             seed = check_random_state(seed).randint(2**31)
         return Recipe(self.learners, self.blend, self.steps, int(seed))
 
+    def reading(self) -> dict[str, Any]:
+        """Return the arguments that say how to read the columns."""
+        return {name: getattr(self, name) for name in _READING}
+
     def diagnose(self, X: Any) -> Diagnosis:
         """Say whether later rows have drifted from the fit's target, and what scores to expect."""
         check_is_fitted(self)
@@ -77,7 +81,7 @@ class AdaptiveEstimator(BaseEstimator):
     ) -> None:
         """Fit ``predictor_`` to inputs that ``_checked_domains`` has passed."""
         recipe = self.recipe()
-        reading = {name: getattr(self, name) for name in _READING}
+        reading = self.reading()
         data = ArrayPair(X, y, X_target, target_labels, source_ids, task=self.task, **reading)
         with plain_float32(recipe.seed):
             data.read_as(self._extended(data.infer_schema(self.task)))

@@ -73,10 +73,20 @@ def trial_inputs(predictor: Predictor) -> tuple[Tensor, ...]:
         return (tokens, columns) if schema.columns else (tokens,)
     if schema.kind != "vectors":
         return (torch.rand(_TRIAL_OTHERS, *schema.shape, generator=generator),)
-    noise = torch.randn(_TRIAL_VECTORS, *schema.shape, generator=generator)
-    if schema.own_units:
-        return (noise * torch.tensor(schema.std) + torch.tensor(schema.mean),)
-    return (noise * schema.scale + torch.tensor(_fills(schema) or 0.0),)
+    return (trial_vectors(schema, _TRIAL_VECTORS),)
+
+
+def trial_vectors(schema: Schema, count: int) -> Tensor:
+    """Return made-up rows that the schema's scaling turns into standard normal noise."""
+    width = len(schema.columns) or schema.shape[0]
+    noise = torch.randn(count, width, generator=torch.Generator().manual_seed(0))
+    if not schema.own_units:
+        return noise * schema.scale + torch.tensor(_fills(schema) or 0.0)
+    values = noise * torch.tensor(schema.std) + torch.tensor(schema.mean)
+    if not schema.knees:
+        return values
+    knees = torch.tensor(schema.knees)
+    return torch.where(knees > 0, knees * values.abs().expm1(), values)
 
 
 def free_axes(predictor: Predictor, inputs: tuple[Tensor, ...]) -> tuple[dict[int, Any], ...]:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.errors import InputError, InputWarning, listing, require
+from ckb_lightning.export.program import trial_vectors
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers import fields
 from ckb_lightning.readers.numbers import code_numbers
@@ -34,7 +35,8 @@ def check_same_results(predictor: Predictor, expected: Any, exported: Any, kind:
     ours, theirs = (_first_output(outputs) for outputs in (expected, exported))
     allowed = _TOLERANCE * np.array(predictor.schema.label_std or 1) + 1e-5 * np.abs(ours)
     is_close = (np.abs(ours - theirs) <= allowed) | (np.isnan(ours) & np.isnan(theirs))
-    if 1 - is_close.all(1).mean() > _ROUNDED_ROWS:
+    has_failed = np.isfinite(ours) & ~np.isfinite(theirs)
+    if has_failed.any() or 1 - is_close.all(1).mean() > _ROUNDED_ROWS:
         raise InputError(
             f"The {kind} export predicts otherwise than the model, by up to "
             f"{np.abs(ours - theirs).max():.3g}, so nothing was written. Check that the model's "
@@ -57,7 +59,7 @@ def trial_table(schema: Schema) -> tuple[list[np.ndarray], Tensor]:
     count = max(_FEWEST_ROWS, *(len(_spellings(field)) for field in schema.fields))
     random = np.random.default_rng(0)
     missing_values = schema.reading.get("missing_values")
-    spreads = dict(zip(schema.columns, schema.std, strict=False))
+    numbers = dict(zip(schema.columns, trial_vectors(schema, count).numpy().T, strict=True))
     given, cells = [], {}
     for field in schema.fields:
         if field.kind == "category":
@@ -65,7 +67,7 @@ def trial_table(schema: Schema) -> tuple[list[np.ndarray], Tensor]:
             cells[field.name] = pd.Series(column, dtype=object).replace("", None)
             given.append(column)
             continue
-        column = field.fill + spreads.get(field.columns[0], 1) * random.normal(size=count)
+        column = field.offset + numbers[field.columns[0]].astype(float)
         gaps = [np.nan, *code_numbers(missing_values)] if field.kind == "number" else [np.nan]
         column[random.choice(count, min(len(gaps), count), replace=False)] = gaps[:count]
         if field.kind == "date":

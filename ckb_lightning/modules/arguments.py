@@ -24,7 +24,7 @@ _NOT_NEGATIVE = ("alignment_weight", "warmup", "backbone_lr_scale", "weight_deca
 def checked(
     given: dict[str, Any], task: Classes | Values, cls: type, saved: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """With the defaults filled in. On loading, those are the ``saved`` model's."""
+    """Return valid arguments, with the defaults or a ``saved`` model's values filled in."""
     settings, parameters = dict(given), inspect.signature(cls).parameters
     for name, value in (saved["settings"] if saved else {}).items():
         if name in settings and settings[name] is parameters[name].default:
@@ -68,6 +68,8 @@ def check_method(losses: Any, self_training: Any, open_set: bool) -> None:
         raise InputError(
             "SelfTraining's embed and forward are for your own module. Leave them out."
         )
+    if getattr(self_training and self_training.estimator, "open_set", False):
+        raise InputError("Give open_set=True to the model, and not to SelfTraining's estimator.")
     labellers = [name for name, term in losses.items() if isinstance(term, Labeller)]
     if self_training is not None:
         labellers.insert(0, "self_training")
@@ -85,7 +87,7 @@ def listed(widths: Any) -> list[int]:
 
 
 def plain(settings: Mapping[str, Any], cls: type | None = None) -> dict[str, Any]:
-    """As plain data. With ``cls``, only those that it takes."""
+    """Return a model's arguments as plain data, and with ``cls`` only those that it takes."""
     names = inspect.signature(cls).parameters if cls else settings
     kept = {name: settings[name] for name in names if name in settings}
     if not isinstance(backbone := kept["backbone"], str):

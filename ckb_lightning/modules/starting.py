@@ -21,7 +21,7 @@ _SOURCE_STATISTICS = re.compile(r"running_\w+_source(_\d+)?$")
 
 
 def from_checkpoint(cls: type[Module], checkpoint: Checkpoint, changes: dict[str, Any]) -> Module:
-    """Return a model with a checkpoint's network and schema, and nothing of its target."""
+    """Return a model with a checkpoint's network and schema, and no estimate for its target."""
     checkpoint = with_settings(checkpoint)
     changes, saved = _with_method(changes), dict(checkpoint["ckb"])
     for name in {"bottleneck", "layer_order", "in_features"} & changes.keys():
@@ -36,7 +36,7 @@ def from_checkpoint(cls: type[Module], checkpoint: Checkpoint, changes: dict[str
     for name in ("network.head.weight", "network.head.bias"):  # A new run has no temperature yet.
         weights[name] = weights[name] / saved.get("temperature", 1.0)
     saved |= {"temperature": 1.0, "class_offsets": None, "seed": torch.initial_seed()}
-    saved |= {"trained_on": {}, "estimates": {}, "reference": None}
+    saved |= {"estimates": {}, "reference": None}
     saved["decision"] = saved.get("decision", {}) | {"threshold": None}
 
     arguments = checkpoint["hyper_parameters"]

@@ -59,7 +59,7 @@ def adapt_predictor(
         assert target is not None
         result = _adapt_without_source(predictor, target, recipe)
     else:
-        result = _adapt(predictor, data, target, recipe, random)
+        result = _adapt_with_source(predictor, data, target, recipe, random)
     if class_weights is not None:
         predictor.network.calibration.class_offsets = np.log(class_weights).tolist()
         predictor.estimates.class_weights = class_weights
@@ -74,7 +74,7 @@ def adapt_predictor(
     return result
 
 
-def _adapt(
+def _adapt_with_source(
     predictor: Predictor,
     data: DomainPair,
     target: Split | None,

@@ -50,6 +50,8 @@ from ckb_lightning.tensors import Inputs, are_images, moved_to
 _VECTORS_PER_BATCH, _OTHERS_PER_BATCH = 512, 32
 #: Rows whose outputs are held at a time while new data is summed up, likewise.
 _VECTORS_HELD, _OTHERS_HELD = 8192, 256
+#: Beside a mean of so many deviations, float32 keeps under four digits of a label's changes.
+_LARGE_OFFSET = 1000
 
 
 class Predictor(nn.Module):
@@ -210,7 +212,7 @@ class Predictor(nn.Module):
         failures.report(domain.name, len(domain))
 
         items = [domain.item(row) for row in range(len(domain))]
-        decoded = self.decode(scores.float())
+        decoded = self.decode(scores)
         result = Predictions(items, *decoded, features)
         if self.is_classifier:
             names = [*self.schema.outputs, None]
@@ -221,11 +223,8 @@ class Predictor(nn.Module):
 
     def predict_batch(self, inputs: Inputs) -> dict[str, Tensor]:
         """Return a batch's ``predictions`` and ``embeddings``, and for classes probabilities."""
-        return self.as_dict(self.outputs(Part(inputs)))
-
-    def as_dict(self, outputs: Outputs) -> dict[str, Tensor]:
-        """Return ``outputs`` in the form of ``predict_batch``."""
-        entries = self.decode(outputs.scores.float())._asdict()
+        outputs = self.outputs(Part(inputs))
+        entries = self.decode(outputs.scores)._asdict()
         entries["embeddings"] = outputs.features.float()
         return {name: values for name, values in entries.items() if values is not None}
 
@@ -266,6 +265,8 @@ class Predictor(nn.Module):
         """Return a regression's standardised values in the labels' own units. Logits stay."""
         if not self.schema.label_mean:
             return scores
+        if self._score_type == torch.float64:
+            scores = scores.cpu().double()  # Apple's GPUs lack that type.
         std, mean = self.schema.label_std, self.schema.label_mean
         return scores * scores.new_tensor(std) + scores.new_tensor(mean)
 
@@ -276,9 +277,12 @@ class Predictor(nn.Module):
             yield self.outputs(Part(self._fetch(split, positions), None, source_ids), is_source)
 
     def outputs_of(self, split: Split, is_source: bool = False) -> Outputs:
-        """Return the ``outputs`` of all of a split's rows, as float32 on the CPU."""
+        """Return the ``outputs`` of all of a split's rows, on the CPU."""
         batches = self.batches_of(split, is_source)
-        parts = [[stage.float().cpu() for stage in batch] for batch in batches]
+        parts = [
+            (embeddings.float().cpu(), features.float().cpu(), scores.cpu().to(self._score_type))
+            for embeddings, features, scores in batches
+        ]
         return Outputs(*(torch.cat(stage) for stage in zip(*parts, strict=True)))
 
     @torch.no_grad()
@@ -293,12 +297,20 @@ class Predictor(nn.Module):
 
     def decode(self, scores: Tensor) -> Decoded:
         """Turn the scores of ``outputs`` into predictions, by the decision rule."""
+        scores = scores.to(self._score_type)
         if not self.is_classifier:
             return Decoded(scores)
         probabilities = scores.softmax(1)
         classes = decided(probabilities, self.positive, self.decision.threshold)
         confidence = probabilities.gather(1, classes[:, None])[:, 0]
         return Decoded(torch.where(confidence.isnan(), -1, classes), confidence, probabilities)
+
+    @property
+    def _score_type(self) -> torch.dtype:
+        """float32, unless it would round away the changes in labels such as seconds since 1970."""
+        moments = zip(self.schema.label_mean, self.schema.label_std, strict=True)
+        is_far_out = any(abs(mean) > _LARGE_OFFSET * std for mean, std in moments)
+        return torch.float64 if is_far_out else torch.float32
 
     def _fetch(self, split: Split, positions: np.ndarray) -> Inputs:
         is_projected = len(self.network.vectors.projection) and not self.network.has_backbone
@@ -375,9 +387,9 @@ class Predictor(nn.Module):
         Raises:
             InputError: If the fit had no target of 20 rows or more to compare with.
         """
-        batch = self.new_batch()
+        batch = self.new_summary()
         domain = self.read(data, **reading)
-        for _ in self.add_to_batch(batch, domain, np.arange(len(domain))):
+        for _ in self.summarise_in_parts(batch, domain, np.arange(len(domain))):
             pass
         return batch.diagnose()
 
@@ -387,7 +399,7 @@ class Predictor(nn.Module):
 
     def count(self, outcomes: Outcomes, scores: Tensor, labels: Tensor | None = None) -> None:
         """Add the predictions for some scores to a tally, with their labels if there are any."""
-        decoded = self.decode(scores.float().cpu())
+        decoded = self.decode(scores.cpu())
         probabilities = None if decoded.probabilities is None else decoded.probabilities.numpy()
         if labels is not None and labels.is_floating_point():
             labels = labels.cpu().double()  # NumPy has no bfloat16.
@@ -402,7 +414,7 @@ class Predictor(nn.Module):
             self.count(outcomes, batch.scores, labels)
         return outcomes
 
-    def new_batch(self) -> BatchSummary:
+    def new_summary(self) -> BatchSummary:
         """Return an empty summary of later rows, to compare with the fit's target."""
         if self.reference is None and self._fit_data is not None:
             self._rebuild_reference(*self._fit_data)
@@ -413,7 +425,7 @@ class Predictor(nn.Module):
             )
         return BatchSummary(self.reference, self.new_outcomes())
 
-    def add_to_batch(
+    def summarise_in_parts(
         self, batch: BatchSummary, domain: Domain, rows: np.ndarray, labels: Tensor | None = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Predict some rows of a domain, and add them to a summary a part at a time.

@@ -61,8 +61,8 @@ def watch(
             )
         for key, rows in members.items():
             if key not in batches:
-                batches[key] = _Batch(predictor.new_batch())
-            for part, embeddings in predictor.add_to_batch(
+                batches[key] = _Batch(predictor.new_summary())
+            for part, embeddings in predictor.summarise_in_parts(
                 batches[key].summary, piece, rows, labels
             ):
                 if has_cards:

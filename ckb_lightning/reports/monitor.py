@@ -31,7 +31,7 @@ def monitor_data(
         raise InputError("by is the name of one column. To split by several, join them into one.")
     if period not in (None, *get_args(Period)):
         raise InputError(f"period is '{period}'. Choose one of {', '.join(get_args(Period))}.")
-    predictor.new_batch()  # It raises at once if there is nothing to compare with.
+    predictor.new_summary()  # It raises at once if there is nothing to compare with.
     folder = None if output is None else Path(output).expanduser()
     if folder is not None and folder.is_file():
         raise InputError(f"{folder} is a file. Give --output a folder.")

@@ -73,7 +73,7 @@ class PredictionFile:
 
     def write(self, outputs: dict[str, Tensor]) -> dict[str, np.ndarray]:
         """Add one result of ``Predictor.predict_batch`` from each rank, and return them joined."""
-        parts = gather_objects({key: x.float().cpu().numpy() for key, x in outputs.items()})
+        parts = gather_objects({key: x.cpu().numpy() for key, x in outputs.items()})
         batch = {key: np.concatenate([part[key] for part in parts]) for key in outputs}
         if self._writer is not None:
             self._writer.writerows(self._rows(batch))

@@ -53,6 +53,9 @@ def warn_of_unused(model: AdaptationModule, typed: Collection[str], has_callback
     if model.self_training is None or model.self_training.penalties is None:
         unused |= _OF_LOSS_TERMS
     names = sorted(unused.intersection(typed))
+    callback = model.self_training
+    if callback is not None and (callback.weight != 1 or callback.start is not None):
+        names.append("the weight and the start of SelfTraining")
     if has_callbacks:
         names.append("trainer.callbacks")
     if names:
@@ -63,7 +66,7 @@ def warn_of_unused(model: AdaptationModule, typed: Collection[str], has_callback
         )
 
 
-def begin(
+def prepare_model_and_data(
     model: AdaptationModule, data: PairedDataModule, device: torch.device, keeps_model: bool = False
 ) -> None:
     """Read the data, and build the model's backbone for it, unless a finished model is kept."""
@@ -85,8 +88,10 @@ def whole_source(data: PairedDataModule) -> Iterator[None]:
         data.default_val_fraction = default
 
 
-def adapt(model: AdaptationModule, data: PairedDataModule, steps: int, thorough: bool) -> FitRecord:
-    """Run the method on a model that ``begin`` has prepared, and return what to report of it."""
+def adapt_and_record(
+    model: AdaptationModule, data: PairedDataModule, steps: int, thorough: bool
+) -> FitRecord:
+    """Run the method on a prepared model, and return what to report of it."""
     predictor, callback = model.predictor, model.self_training
     assert callback is not None
     recipe = callback.recipe(ModuleTrainee(model, callback), steps, len(predictor.classes))
@@ -95,7 +100,7 @@ def adapt(model: AdaptationModule, data: PairedDataModule, steps: int, thorough:
         scores = score_before_adapting(predictor, data)
     result = adapt_predictor(predictor, data, recipe, model.class_weights)
     model.learnt_outputs = len(predictor.classes)
-    predictor.attach(data)
+    predictor.attach(data)  # The data now knows that no source row was held out.
 
     labels = data.split("target").labels
     if thorough and not model.warm_start and labels is not None and result.unadapted is not None:

@@ -1,11 +1,13 @@
-"""The data's settings that a checkpoint remembers, as far as they hold beside the user's own."""
+"""The data's settings that a checkpoint or a config remembers, as far as they still hold."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ckb_lightning.errors import InputError
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings
+from ckb_lightning.runs.options import load_config
 
 
 def remembered_data(
@@ -36,6 +38,25 @@ def remembered_data(
     if "sheet" in given and not resuming:
         outdated.append("target_sheet")
     return {name: value for name, value in settings.items() if name not in outdated}
+
+
+def labels_are_for_another_target(files: Sequence[Path], typed: Mapping[str, Any]) -> bool:
+    """Return whether configs give ``target_labels`` with a target that a flag has replaced.
+
+    Labels may go by row number, and would then be matched to any other target in silence.
+
+    Args:
+        files: The configs, in order.
+        typed: The settings of the data that were given beside them.
+    """
+    if typed.get("target") is None or "target_labels" in typed:
+        return False
+    stored: dict[str, Any] = {}
+    for path in files:
+        stored |= load_config(path).get("data") or {}
+    if not (stored.get("target") and stored.get("target_labels")):
+        return False
+    return os.path.abspath(str(typed["target"])) != os.path.abspath(str(stored["target"]))
 
 
 def check_task(checkpoint: Checkpoint, task: str | None) -> None:

@@ -78,8 +78,8 @@ class Run:
     """What ``from_config`` returns. Each command is a method.
 
     Attributes:
-        model: The module, which also suits a Trainer of your own. After a fit, its ``predictor`` is
-            the trained model.
+        model: The module. After a fit, its ``predictor`` is the trained model. Before one, it also
+            suits a Trainer of your own, under which the recommended method teaches its network.
         data: Its ``PairedDataModule``.
         settings: All of them, as in ``config.yaml``.
         trainer: That of the last command which needed one.
@@ -234,36 +234,42 @@ class Run:
         trainer, data = self.trainer, self.data
         steps = adapting.planned_steps(trainer, data)
         thorough = trainer.limit_val_batches != 0
-        is_finished = checkpoint is not None and checkpoint.get("global_step", steps) >= steps
         own_callbacks = self._resolved.objects.get("trainer.callbacks")
         has_callbacks = bool(own_callbacks or self._config.trainer.callbacks)
         adapting.warn_of_unused(self.model, self._resolved.typed, has_callbacks)
-        if checkpoint is not None:
-            self._resume_data(checkpoint, is_finished)
 
-        if checkpoint is not None and is_finished:
-            adapting.begin(self.model, data, trainer.strategy.root_device, keeps_model=True)
+        if checkpoint is not None and self._resume(checkpoint, steps):
+            adapting.prepare_model_and_data(
+                self.model, data, trainer.strategy.root_device, keeps_model=True
+            )
             self._announce()
             self.model.predictor.build_reference(data)
             scores_before = adapting.stored_scores_before(checkpoint)
             record = adapting.record_of(self.model, data, steps, thorough, scores_before)
         else:
             with adapting.whole_source(data):
-                adapting.begin(self.model, data, trainer.strategy.root_device)
+                adapting.prepare_model_and_data(self.model, data, trainer.strategy.root_device)
                 self._announce()
-                record = adapting.adapt(self.model, data, steps, thorough)
+                record = adapting.adapt_and_record(self.model, data, steps, thorough)
         self._decision.apply_after_fit(self.model.predictor, data)
         if folders.is_first_process():
             self._write_adapted(record, report, steps)
 
-    def _resume_data(self, checkpoint: Checkpoint, is_finished: bool) -> None:
-        """Refuse other data than a checkpoint's. An unfinished fit encodes a table anew."""
-        self.model.use_data(self.data)
-        if self.data.source is not None:
-            self.data.domain("source")
-        self.data.resume(checkpoint.get("PairedDataModule") or self.data.fit_state())
-        if not is_finished and self.data.source is not None and not self.model.network.has_backbone:
-            self.model = models.untrained_copy(self.model)
+    def _resume(self, checkpoint: Checkpoint, steps: int) -> bool:
+        """Check that the data is a checkpoint's, and return whether its model is finished.
+
+        If it is not, or if there are labels that it has not learnt, the method runs afresh.
+        """
+        model, data = self.model, self.data
+        model.use_data(data)
+        if data.source is not None:
+            data.domain("source")
+        data.resume(checkpoint.get("PairedDataModule") or data.fit_state())
+        if checkpoint.get("global_step", steps) >= steps and data.unseen_answers() is None:
+            return True
+        if data.source is not None and not model.network.has_backbone:
+            self.model = models.untrained_copy(model)  # It learns the table's encoding anew too.
+        return False
 
     def _announce(self) -> None:
         self._decision.apply(self.model.predictor)
@@ -277,15 +283,14 @@ class Run:
         record.previous = report.previous
         if report.pictures and predictor.estimates.adaptation:
             record.before = snapshot(predictor, self.data, of_embeddings=True)
-        written = write_report(
-            self.folder, predictor, self.data, record, report.pictures, report.probabilities
-        )
+        try:
+            written = write_report(
+                self.folder, predictor, self.data, record, report.pictures, report.probabilities
+            )
+        finally:  # The report completes the model's estimate, but its failure must lose no fit.
+            self._save_last_checkpoint(steps, record)
         assert written is not None
         report.summary = written.summary
-        for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, LastCheckpoint):
-                write_checkpoint(self._checkpoint(steps, record), callback.path)
-                callback.offer_to_loggers(trainer)
         for logger in trainer.loggers:
             logger.log_hyperparams({**self.model.hparams, **self.data.hparams})
             logger.log_metrics(written.summary["scores"], record.training.steps)
@@ -294,6 +299,12 @@ class Run:
             tracking.send_fit(tracker, written, report.log_report)
         for logger in trainer.loggers:
             logger.finalize("success")
+
+    def _save_last_checkpoint(self, steps: int, record: FitRecord) -> None:
+        for callback in self.trainer.checkpoint_callbacks:
+            if isinstance(callback, LastCheckpoint):
+                write_checkpoint(self._checkpoint(steps, record), callback.path)
+                callback.offer_to_loggers(self.trainer)
 
     def _checkpoint(self, steps: int, record: FitRecord) -> Checkpoint:
         """Return what a Trainer would save of a finished run, but for its own state."""

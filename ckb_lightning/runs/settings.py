@@ -14,7 +14,7 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser
 
 from ckb_lightning.data.settings import plain_settings
-from ckb_lightning.errors import InputError, InputWarning
+from ckb_lightning.errors import InputError, InputWarning, warn
 from ckb_lightning.prediction.checkpoints import (
     Checkpoint,
     data_settings,
@@ -28,7 +28,7 @@ from ckb_lightning.readers.texts import is_english
 from ckb_lightning.runs.deciding import THRESHOLD_SETTINGS
 from ckb_lightning.runs.options import check_known, flag_names
 from ckb_lightning.runs.parser import build_parser, parse
-from ckb_lightning.runs.remembered import check_task, remembered_data
+from ckb_lightning.runs.remembered import check_task, labels_are_for_another_target, remembered_data
 from ckb_lightning.shipped import FOLDER
 
 #: The Trainer's settings that shape a run. A checkpoint keeps them, so that it alone can resume.
@@ -112,6 +112,7 @@ def resolve(
     found = Resolved(config, objects, set(given), typed, flags.files, checkpoint, parser, origin)
     if not 0 <= config.seed_everything < 2**32:
         raise InputError(f"seed_everything must be from 0 to {2**32 - 1}. Choose another seed.")
+    _drop_labels_of_another_target(found)
     if origin:
         _start_from(origin, found)
     if checkpoint:
@@ -127,6 +128,20 @@ def refuse_change(name: str, value: Any, stored: Any) -> None:
         f"{name} is {value}, which differs from the checkpoint's {stored}. It cannot be changed: "
         "leave the setting out, or start a new fit."
     )
+
+
+def _drop_labels_of_another_target(found: Resolved) -> None:
+    data = vars(found.config.data) | found.objects_in("data")
+    typed = {name: value for name, value in data.items() if f"data.{name}" in found.typed}
+    if not labels_are_for_another_target(found.files, typed):
+        return
+    if not found.checkpoint:  # A resumed fit checks its target, and takes the checkpoint's labels.
+        warn(
+            f"The config's target_labels are not used, as they are for another target. If they "
+            f"suit this one, add --data.target_labels {data['target_labels']}."
+        )
+    found.config.data.target_labels = None
+    found.given.discard("data.target_labels")
 
 
 def _checkpoint_flags(args: Sequence[str]) -> list[str]:

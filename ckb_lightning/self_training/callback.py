@@ -86,6 +86,11 @@ class SelfTraining(Callback):
             raise InputError(
                 "penalties and the estimator's learners each set the ensemble. Give one."
             )
+        if estimator is not None and any(estimator.reading().values()):
+            raise InputError(
+                "SelfTraining's estimator is given vectors, and reads no columns. Pass arguments "
+                "such as exclude_columns to the PairedDataModule."
+            )
         self.estimator = estimator
         self.start = start
         self.weight = weight
