@@ -178,6 +178,14 @@ def test_a_dataframe_gets_the_files_messages(columns, message):
         quick().fit(pd.DataFrame(columns), np.arange(60) % 2)
 
 
+def test_words_in_an_array_or_among_values_name_the_remedy():
+    table, labels = mixed(60)
+    with pytest.raises(InputError, match="in a DataFrame"):
+        quick().fit(table.drop(columns="day").to_numpy(), labels)
+    with pytest.raises(InputError, match="use AdaptiveClassifier"):
+        quick(AdaptiveRegressor).fit(table.drop(columns="town"), table.town)
+
+
 def test_tensors_in_bfloat16_or_with_gradients_are_taken():
     features, labels = map(torch.from_numpy, blobs(90))
     model = quick().fit(features.bfloat16(), labels, X_target=features.clone().requires_grad_())

@@ -144,6 +144,15 @@ def test_predict_keeps_labels_that_someone_typed(saved, capsys):
     assert Path("labels.csv").read_text() == "item,label\n0,ant\n1,\n"
 
 
+@pytest.mark.parametrize("command", ["predict", "suggest"])
+def test_an_output_replaces_only_a_file_of_its_own_kind(saved, capsys, command):
+    shutil.copy("new.csv", "mine.csv")
+    assert "would be lost" in refusal(capsys, command, *saved, "--output", "mine.csv")
+    assert Path("mine.csv").read_bytes() == Path("new.csv").read_bytes()
+    for _ in range(2):
+        ckb(command, *saved, "--output", "out.csv")
+
+
 def test_predicts_memory_does_not_grow_with_the_rows(saved, monkeypatch):
     monkeypatch.setattr(text, "PIECE_BYTES", 2**15)
     peaks = []
@@ -331,6 +340,16 @@ def test_a_configs_labels_are_not_matched_to_another_target(labelled_run, capsys
 def test_a_model_that_starts_from_another_is_not_scored_on_what_that_learnt(labelled_run):
     run = from_config(init_from=labelled_run / "last.ckpt", target="t.npz", pictures=False)
     assert run.fit().summary["rows"]["scored"] == 81
+
+
+def test_a_model_that_starts_from_another_is_not_validated_on_a_source_that_that_learnt(
+    labelled_run,
+):
+    start = "--init_from", labelled_run / "last.ckpt", "--config", "method/ckb"
+    for source, is_validated in (("s.npz", False), ("other.npz", True)):
+        ckb("fit", *start, "--data.source", source, "--data.target", "t.npz", "--pictures=false")
+        scores = summary(max(Path("runs").iterdir()))["scores"]
+        assert ("val/source_accuracy" in scores) == is_validated
 
 
 def test_a_finished_run_that_is_resumed_with_new_labels_learns_them(labelled_run):

@@ -15,7 +15,7 @@ from ckb_lightning.files import StrPath, as_text, csv_writer, replacing
 from ckb_lightning.labelling.target_labels import most_informative
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
 from ckb_lightning.randomness import plain_float32
-from ckb_lightning.readers.answers import check_holds_no_labels, fingerprints, label_headers
+from ckb_lightning.readers.answers import check_replaceable, fingerprints, label_headers
 
 #: Suggestions come from a random sample of so many rows, which also limits their number.
 CANDIDATES = 1000
@@ -103,7 +103,7 @@ def write_questions(path: StrPath, items: Sequence[str], data: DomainPair, chose
 
     Suggested rows are followed by the labels given so far, so that the next fit needs one file.
     """
-    check_holds_no_labels(Path(path))
+    check_replaceable(Path(path))
     headers = label_headers(data.schema)
     target = data.domain("target" if chosen == "suggested" else "test")
     marks = (

@@ -104,6 +104,7 @@ class Settings:
 def parse(command: str, args: Sequence[str]) -> Settings:
     """Return a command's settings. Of a fit's ``config.yaml``, it takes only what it needs."""
     parser = _build_parser(command)
+    _refuse_flags_of_training(command, args, parser)
     typed = options.parse_flags(parser, args, defaults=False)
     files = [find_config(name) for name in typed.pop("config", None) or ()]
     stored: dict[str, Any] = {}
@@ -135,6 +136,16 @@ def parse(command: str, args: Sequence[str]) -> Settings:
     logger = stored.get("trainer.logger")
     is_described = isinstance(logger, dict | list | str)
     return Settings(flags, data, built.model.backbone, logger if is_described else None, files)
+
+
+def _refuse_flags_of_training(command: str, args: Sequence[str], parser: ArgumentParser) -> None:
+    known = parser.get_defaults()
+    for name in options.flag_names(args):
+        setting = ".".join(name.split(".")[:2])
+        if name.startswith(("model.", "trainer.")) and setting not in known:
+            raise InputError(
+                f"'ckb {command}' trains nothing, and has no setting '{name}'. Leave it out."
+            )
 
 
 def _build_parser(command: str) -> ArgumentParser:

@@ -278,7 +278,7 @@ class DomainPair:
             schema = new_classes.extended(
                 schema, source, self.target_labels, self._label_file_options()
             )
-        self.read_as(schema, self._view.embedder, self._view.trained_on)
+        self.read_as(schema, self._view.embedder, self._view.trained_on, self._view.learnt_source)
         if source is not None:
             new_classes.check_none_is_forgotten(schema, source, self.answers("target", strict=True))
         return schema
@@ -364,8 +364,9 @@ class DomainPair:
         if split.labels is None or not is_labelled(split.labels).any():
             raise InputError(
                 f"{self.domain('test').name} has no labels that the model knows and was not "
-                f"trained on, so it cannot be scored. Give a labelled {setting('target')}, or "
-                "label the rows of 'ckb suggest --random true' and pass them as "
+                f"trained on, so it cannot be scored. Give a labelled {setting('target')} "
+                f"and name any {setting('label_column')}, or label the rows of "
+                "'ckb suggest --random true' and pass them as "
                 f"{setting('target_labels')}."
             )
         return split

@@ -1,5 +1,6 @@
 """What both estimators do: hand their arguments to the readers, and the result to a Predictor."""
 
+import os
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, ClassVar
@@ -141,6 +142,7 @@ class AdaptiveEstimator(BaseEstimator):
         if reset:
             self._columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
         if self._columns is None:
+            _refuse_texts(X)
             accepted = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
             return validate_data(self, X, reset=reset, ensure_all_finite="allow-nan", **accepted)
         if reset:
@@ -152,3 +154,17 @@ class AdaptiveEstimator(BaseEstimator):
         if X.empty:
             raise InputError(f"The DataFrame has the shape {X.shape}. Pass rows and columns.")
         return X
+
+
+def _refuse_texts(X: Any) -> None:
+    """Name the remedy for a path or an array with words, of which scikit-learn names the fault."""
+    if isinstance(X, str | os.PathLike):
+        raise InputError(
+            "The estimators take data in memory. Read the file, or give its path to from_config "
+            "or to predictor_.predict."
+        )
+    if isinstance(X, np.ndarray) and X.dtype.kind in "OU":
+        try:
+            X.astype(float)
+        except ValueError as error:
+            raise InputError(f"{error}. Pass categories and dates in a DataFrame.") from error

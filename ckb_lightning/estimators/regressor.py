@@ -10,6 +10,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_array
 from torch import Tensor
 
+from ckb_lightning.errors import InputError
 from ckb_lightning.estimators.base import AdaptiveEstimator
 from ckb_lightning.estimators.data import labels_by_position, refuse_minus_one_as_mark
 from ckb_lightning.labelling import Learner
@@ -72,7 +73,10 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         """
         X, X_target = self._checked_domains(X, y, X_target, y_target)
         values = as_array(y) if isinstance(y, Tensor) else y
-        values = check_array(values, ensure_2d=False, dtype=np.float64, input_name="y")
+        try:
+            values = check_array(values, ensure_2d=False, dtype=np.float64, input_name="y")
+        except ValueError as error:
+            raise InputError(f"{error}. Give numbers as y, or use AdaptiveClassifier.") from error
         self._label_shape = values.shape[1:]
         names = None
         if isinstance(y, pd.Series | pd.DataFrame):

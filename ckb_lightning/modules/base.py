@@ -243,8 +243,6 @@ class NetworkModule(LightningModule):
             self._adopt_source(data.infer_schema(self.task, backbone, self._given_classes))
         if self.schema is None:
             return
-        if fitting:
-            self.predictor.estimates.source_digest = None  # A new fit holds out rows of its own.
         trainer = self._running_trainer()
         is_wrapped = trainer is not None and trainer.lightning_module is not self
         self.predictor.attach(data, embeds=not is_wrapped)  # A wrapper may want the images.

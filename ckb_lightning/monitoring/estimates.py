@@ -20,7 +20,6 @@ class FitEstimates:
         source_weights: With several sources, each one's share of the pseudo-labels.
         source_scores: The cross-validated scores on the source, by name.
         source_rows: How many rows those scores count.
-        source_digest: If no row of the source was held out, that source's digest.
         label_moments: After a regression has self-trained, the mean and the deviation of the
             source's standardised labels, and then those of the target's pseudo-labels.
     """
@@ -33,7 +32,6 @@ class FitEstimates:
     source_weights: list[float] = field(default_factory=list)
     source_scores: dict[str, float] = field(default_factory=dict)
     source_rows: int = 0
-    source_digest: str | None = None
     label_moments: list[list[list[float]]] = field(default_factory=list)
 
     @property

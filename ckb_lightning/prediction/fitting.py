@@ -103,8 +103,10 @@ def _adapt_with_source(
         source.source_ids(np.arange(len(source))).get("source_ids"),
     )
     _take_model(predictor, model)
+    predictor.learnt_source = None
     if not len(data.split("val")):
-        _keep_cross_validation(predictor, model.held_out, data.digest("source"))
+        predictor.learnt_source = data.digest("source")
+        _keep_cross_validation(predictor, model.held_out)
     if target is None or unadapted is None:
         return FitResult(model.learner_weights, rows[:0], None)
     return FitResult(model.learner_weights, target.indices[rows], predictor.in_units(unadapted))
@@ -195,9 +197,8 @@ def _take_model(predictor: Predictor, model: Adaptation) -> None:
         predictor.estimates.deviation = (model.deviation.numpy() * label_std).tolist()
 
 
-def _keep_cross_validation(predictor: Predictor, held_out: HeldOut | None, digest: str) -> None:
-    """Note that the whole source was learnt, and keep the stack's scores in place of a hold-out."""
-    predictor.estimates.source_digest = digest
+def _keep_cross_validation(predictor: Predictor, held_out: HeldOut | None) -> None:
+    """Keep the stack's cross-validated scores, in place of those on held-out rows."""
     if held_out is None:
         return
     if held_out.classes is None:

@@ -84,6 +84,8 @@ class Predictor(nn.Module):
         self.estimates = FitEstimates()
         self.reference: Reference | None = None
         self.trained_on: dict[str, str] = {}
+        #: The digest of a source that it learnt whole, and of which no row can validate it.
+        self.learnt_source: str | None = None
         #: The subclass of a LightningModule whose ``forward`` gives the scores, if there is one.
         self.custom_model: nn.Module | None = None
         #: The settings and the state of the fit's data, from which a reference can be built late.
@@ -158,6 +160,7 @@ class Predictor(nn.Module):
             "estimates": self.estimates.state(),
             "reference": self.reference and self.reference.state(),
             "trained_on": self.trained_on,
+            "learnt_source": self.learnt_source,
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
@@ -168,6 +171,7 @@ class Predictor(nn.Module):
         self.estimates = FitEstimates.from_state(saved["estimates"])
         self.reference = saved["reference"] and Reference.from_state(saved["reference"])
         self.trained_on = dict(saved["trained_on"])
+        self.learnt_source = saved.get("learnt_source")
 
     def remember_fit_data(self, checkpoint: Checkpoint) -> None:
         if settings := data_settings(checkpoint):
@@ -238,7 +242,7 @@ class Predictor(nn.Module):
         """Have ``data`` read in the model's form. With ``embeds``, a frozen backbone runs once."""
         takes_embeddings = embeds and self.network.takes_embeddings
         embedder = FrozenBackbone(self.network) if takes_embeddings else None
-        data.read_as(self.schema, embedder, self.trained_on, self.estimates.source_digest)
+        data.read_as(self.schema, embedder, self.trained_on, self.learnt_source)
 
     @torch.no_grad()
     def outputs(self, part: Part, is_source: bool = False) -> Outputs:

@@ -130,15 +130,20 @@ def new_classes(data: Any, schema: Schema, options: ReadOptions) -> list[str]:
     return found
 
 
-def check_holds_no_labels(output: Path) -> None:
-    """Refuse to write over a table whose column "label" has been filled in."""
+def check_replaceable(output: Path) -> None:
+    """Refuse to write over any table but our own, or over one whose labels have been filled in."""
     path = output.expanduser()
     if not path.is_file() or not path.stat().st_size:
         return
     options = ReadOptions(label_columns=["item", "label"])
-    names = [name for name in read_frame(path, options, rows=50) if name.casefold() == "label"]
-    if names and read_frame(path, options)[names].notna().any(axis=None):
+    names = {name.casefold(): name for name in read_frame(path, options, rows=50)}
+    if "label" in names and read_frame(path, options)[names["label"]].notna().any():
         raise InputError(f"{output} holds labels, which would be lost. Give --output another name.")
+    if "item" not in names or names.keys().isdisjoint(("prediction", "label")):
+        raise InputError(
+            f"{output} holds other data than predictions or suggested rows, which would be lost. "
+            "Give --output another name, or delete that file."
+        )
 
 
 def _followed(name: str, frame: pd.DataFrame, target: Domain) -> pd.DataFrame:

@@ -37,7 +37,8 @@ def read_object(data: Any, options: ReadOptions) -> Domain:
         data = [data]
     listed = isinstance(data, tuple) and len(data) == 2 and _are_signals(data[0], options)
     inputs, labels = data if listed or _is_pair(data) else (data, None)
-    name = Path(f"the {'source' if options.is_source else 'target'} {type(inputs).__name__}")
+    side = options.side or ("source" if options.is_source else "target")
+    name = Path(f"the {side} {type(inputs).__name__}")
     check_same_index(name, inputs, labels)
     if _are_signals(inputs, options):
         inputs = signals.stacked(name, list(map(as_array, inputs)), options)

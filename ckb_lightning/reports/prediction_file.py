@@ -13,7 +13,7 @@ from ckb_lightning.errors import InputError
 from ckb_lightning.files import StrPath, as_text, csv_writer, replacing
 from ckb_lightning.prediction.predictions import Failures
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.readers.answers import check_holds_no_labels
+from ckb_lightning.readers.answers import check_replaceable
 from ckb_lightning.readers.domain import Domain
 
 
@@ -55,7 +55,7 @@ class PredictionFile:
     def __enter__(self) -> Self:
         rank, _ = rank_and_size()
         if rank == 0:
-            check_holds_no_labels(self.path)
+            check_replaceable(self.path)
             temporary = self._open_files.enter_context(replacing(self.path))
             file = temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="")
             self._writer = csv_writer(self._open_files.enter_context(file))

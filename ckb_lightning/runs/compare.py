@@ -105,7 +105,7 @@ def _through_checkpoint(
             options.label_columns = schema.outputs
     fraction = fitted.get("val_fraction")
     fraction = DEFAULT_VAL_FRACTION if fraction is None else fraction
-    if learnt_whole := model.estimates.source_digest:
+    if learnt_whole := model.learnt_source:
         contents, fraction = contents | {"source": ["", learnt_whole]}, 0
     domains = list(map(read.read, paths, sides))
     features, predicted, tested, unseen = [], [], [], []
