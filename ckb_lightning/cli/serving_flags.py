@@ -141,8 +141,7 @@ def parse(command: str, args: Sequence[str]) -> Settings:
 def _refuse_flags_of_training(command: str, args: Sequence[str], parser: ArgumentParser) -> None:
     known = parser.get_defaults()
     for name in options.flag_names(args):
-        setting = ".".join(name.split(".")[:2])
-        if name.startswith(("model.", "trainer.")) and setting not in known:
+        if name.startswith(("model.", "trainer.")) and options.setting_of(name) not in known:
             raise InputError(
                 f"'ckb {command}' trains nothing, and has no setting '{name}'. Leave it out."
             )

@@ -78,6 +78,11 @@ def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray, raw_arra
         _learn_for_vectors(schema, source, kept, raw_arrays)
 
 
+def deciding_sample(rows: np.ndarray) -> np.ndarray:
+    """Return those of some rows' indices by which ``has_own_units`` is to judge."""
+    return np.random.default_rng(0).permutation(rows)[:_DECIDING_ROWS]
+
+
 def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = False) -> bool:
     """Return whether plain columns of numbers should be standardised one by one.
 
@@ -134,7 +139,7 @@ def _learn_for_vectors(schema: Schema, source: Domain, kept: np.ndarray, raw_arr
     if schema.is_encoded or (source.columns and raw_arrays):
         schema.own_units = True
     elif is_encoded_here:
-        sample = np.random.default_rng(0).permutation(kept)[:_DECIDING_ROWS]
+        sample = deciding_sample(kept)
         schema.own_units = has_own_units(source.rows.take(sample).numpy(), source.labels[sample])
     if isinstance(source.rows, ArrayRows) and not source.columns and not raw_arrays:
         schema.fills = column_fills(source.rows.array[_spaced(np.arange(len(source)), 20_000)])

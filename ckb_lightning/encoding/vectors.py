@@ -9,11 +9,10 @@ from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
 from ckb_lightning.encoding.encoder import Encoder
-from ckb_lightning.encoding.scaling import has_own_units, standardise
+from ckb_lightning.encoding.scaling import deciding_sample, has_own_units, standardise
 
 #: Very wide rows keep so many principal axes, beside the directions of the labels.
 _PRINCIPAL_AXES = 128
-_DECIDING_ROWS = 2000
 
 
 def scale_if_needed(encoder: Encoder, source: Tensor, labels: Tensor, are_embeddings: bool) -> None:
@@ -25,7 +24,7 @@ def scale_if_needed(encoder: Encoder, source: Tensor, labels: Tensor, are_embedd
         labels: Their class indices (n,), or values (n, k).
         are_embeddings: Whether the vectors are known to be a network's features.
     """
-    sample = np.random.default_rng(0).permutation(len(source))[:_DECIDING_ROWS]
+    sample = deciding_sample(np.arange(len(source)))
     rows = source.numpy()
     if has_own_units(rows[sample], labels.numpy()[sample], are_embeddings):
         scaling = standardise(rows)

@@ -157,7 +157,7 @@ class AdaptiveEstimator(BaseEstimator):
 
 
 def _refuse_texts(X: Any) -> None:
-    """Name the remedy for a path or an array with words, of which scikit-learn names the fault."""
+    """Raise an ``InputError`` that names the remedy, if ``X`` is a path or an array with words."""
     if isinstance(X, str | os.PathLike):
         raise InputError(
             "The estimators take data in memory. Read the file, or give its path to from_config "

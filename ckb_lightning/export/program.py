@@ -13,7 +13,7 @@ from ckb_lightning.readers.numbers import code_numbers
 from ckb_lightning.schema import Schema
 
 #: So many made-up rows of a table or of vectors check an export, and so many larger inputs.
-_TRIAL_VECTORS, _TRIAL_OTHERS = 64, 3
+TRIAL_VECTORS, _TRIAL_OTHERS = 64, 3
 
 
 class Program(nn.Module):
@@ -73,7 +73,7 @@ def trial_inputs(predictor: Predictor) -> tuple[Tensor, ...]:
         return (tokens, columns) if schema.columns else (tokens,)
     if schema.kind != "vectors":
         return (torch.rand(_TRIAL_OTHERS, *schema.shape, generator=generator),)
-    return (trial_vectors(schema, _TRIAL_VECTORS),)
+    return (trial_vectors(schema, TRIAL_VECTORS),)
 
 
 def trial_vectors(schema: Schema, count: int) -> Tensor:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.errors import InputError, InputWarning, listing, require
-from ckb_lightning.export.program import trial_vectors
+from ckb_lightning.export.program import TRIAL_VECTORS, trial_vectors
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers import fields
 from ckb_lightning.readers.numbers import code_numbers
@@ -27,7 +27,6 @@ from ckb_lightning.schema import Field, Schema
 _TOLERANCE = 0.01
 #: Rounding can send a row down another branch of a tree, so this share of the rows may differ.
 _ROUNDED_ROWS = 0.1
-_FEWEST_ROWS = 64
 
 
 def check_same_results(predictor: Predictor, expected: Any, exported: Any, kind: str) -> None:
@@ -56,7 +55,7 @@ def run_onnx(model: bytes | Path, inputs: Sequence[np.ndarray]) -> list[np.ndarr
 
 def trial_table(schema: Schema) -> tuple[list[np.ndarray], Tensor]:
     """Return a made-up table as an ONNX model takes it, and as this package encodes it."""
-    count = max(_FEWEST_ROWS, *(len(_spellings(field)) for field in schema.fields))
+    count = max(TRIAL_VECTORS, *(len(_spellings(field)) for field in schema.fields))
     random = np.random.default_rng(0)
     missing_values = schema.reading.get("missing_values")
     numbers = dict(zip(schema.columns, trial_vectors(schema, count).numpy().T, strict=True))

@@ -33,7 +33,7 @@ def checked(
     name, fewest = ("num_classes", 2) if isinstance(task, Classes) else ("num_outputs", 1)
     if count is not None and count < fewest:
         raise InputError(f"{name} must be {fewest} or more, got {count}.")
-    settings["bottleneck"] = listed(settings["bottleneck"])
+    settings["bottleneck"] = as_widths(settings["bottleneck"])
     if settings["losses"] is None:
         settings["losses"] = {} if settings["self_training"] else task.default_losses()
     for name, value in settings.items():
@@ -68,7 +68,8 @@ def check_method(losses: Any, self_training: Any, open_set: bool) -> None:
         raise InputError(
             "SelfTraining's embed and forward are for your own module. Leave them out."
         )
-    if getattr(self_training and self_training.estimator, "open_set", False):
+    estimator = None if self_training is None else self_training.estimator
+    if getattr(estimator, "open_set", False):
         raise InputError("Give open_set=True to the model, and not to SelfTraining's estimator.")
     labellers = [name for name, term in losses.items() if isinstance(term, Labeller)]
     if self_training is not None:
@@ -82,7 +83,8 @@ def check_method(losses: Any, self_training: Any, open_set: bool) -> None:
         )
 
 
-def listed(widths: Any) -> list[int]:
+def as_widths(widths: Any) -> list[int]:
+    """Return a bottleneck's one width, or its several, as a list."""
     return [widths] if isinstance(widths, int) else list(widths)
 
 

@@ -375,7 +375,7 @@ class NetworkModule(LightningModule):
         if self.embeds_only:
             self.network = Network.for_embedding(backbone, outputs)
         else:
-            widths = arguments.listed(settings["bottleneck"])
+            widths = arguments.as_widths(settings["bottleneck"])
             self.network = Network(backbone, widths, outputs, settings["layer_order"], is_frozen)
         self._build_objective()
 

@@ -311,7 +311,7 @@ class Predictor(nn.Module):
 
     @property
     def _score_type(self) -> torch.dtype:
-        """float32, unless it would round away the changes in labels such as seconds since 1970."""
+        """The type of the scores. It is float64 for labels such as seconds since 1970."""
         moments = zip(self.schema.label_mean, self.schema.label_std, strict=True)
         is_far_out = any(abs(mean) > _LARGE_OFFSET * std for mean, std in moments)
         return torch.float64 if is_far_out else torch.float32
@@ -391,11 +391,11 @@ class Predictor(nn.Module):
         Raises:
             InputError: If the fit had no target of 20 rows or more to compare with.
         """
-        batch = self.new_summary()
+        summary = self.new_summary()
         domain = self.read(data, **reading)
-        for _ in self.summarise_in_parts(batch, domain, np.arange(len(domain))):
+        for _ in self.summarise_in_parts(summary, domain, np.arange(len(domain))):
             pass
-        return batch.diagnose()
+        return summary.diagnose()
 
     def new_outcomes(self) -> Outcomes:
         """Return an empty tally of this model's predictions."""

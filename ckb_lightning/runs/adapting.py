@@ -50,11 +50,12 @@ def planned_steps(trainer: Trainer, data: PairedDataModule) -> int:
 def warn_of_unused(model: AdaptationModule, typed: Collection[str], has_callbacks: bool) -> None:
     """Name the settings among those that were ``typed`` that such a run has no use for."""
     unused = set(_OF_TRAINING)
-    if model.self_training is None or model.self_training.penalties is None:
+    callback = model.self_training
+    assert callback is not None
+    if callback.penalties is None:
         unused |= _OF_LOSS_TERMS
     names = sorted(unused.intersection(typed))
-    callback = model.self_training
-    if callback is not None and (callback.weight != 1 or callback.start is not None):
+    if callback.weight != 1 or callback.start is not None:
         names.append("the weight and the start of SelfTraining")
     if has_callbacks:
         names.append("trainer.callbacks")

@@ -134,6 +134,11 @@ def load_config(path: Path) -> dict[str, Any]:
     return settings
 
 
+def setting_of(key: str) -> str:
+    """Return the setting that a key lies within, such as "model.losses" for "model.losses.ckb"."""
+    return ".".join(key.split(".")[:2])
+
+
 def check_known(keys: Iterable[str], known: Collection[str]) -> None:
     """Raise an ``InputError`` with a hint for the first key that is not within a known setting."""
     for key in keys:

@@ -26,7 +26,7 @@ from ckb_lightning.readers.read import form_of, preset, read
 from ckb_lightning.readers.several import as_sources
 from ckb_lightning.readers.texts import is_english
 from ckb_lightning.runs.deciding import THRESHOLD_SETTINGS
-from ckb_lightning.runs.options import check_known, flag_names
+from ckb_lightning.runs.options import check_known, flag_names, setting_of
 from ckb_lightning.runs.parser import build_parser, parse
 from ckb_lightning.runs.remembered import check_task, labels_are_for_another_target, remembered_data
 from ckb_lightning.shipped import FOLDER
@@ -92,7 +92,7 @@ def resolve(
     if objects.get("model.losses") is not None:  # As in a config, they name a whole method.
         objects.setdefault("model.self_training", None)
     flags = parse(parser, [x for x in args if not x.startswith("--print_config")], defaults=False)
-    given = {".".join(key.split(".")[:2]): x for key, x in flags.config.items()} | objects
+    given = {setting_of(key): x for key, x in flags.config.items()} | objects
     # A run's config.yaml has a null there, which must not undo an earlier flag.
     path = given.get("ckpt_path") or next(iter(_checkpoint_flags(args)), None)
     checkpoint, origin, implied = read_checkpoint(path) if path else None, None, []
@@ -108,7 +108,7 @@ def resolve(
     merged = parse(parser, [*(f"--config={name}" for name in implied), *args])
     config = merged.config
     config.ckpt_path = path
-    typed = {".".join(name.split(".")[:2]) for name in flag_names(args)} | objects.keys()
+    typed = {setting_of(name) for name in flag_names(args)} | objects.keys()
     found = Resolved(config, objects, set(given), typed, flags.files, checkpoint, parser, origin)
     if not 0 <= config.seed_everything < 2**32:
         raise InputError(f"seed_everything must be from 0 to {2**32 - 1}. Choose another seed.")

@@ -23,9 +23,9 @@ _MOST_BATCHES = 100_000
 
 
 def training_sample(trainer: Trainer, most_source: int, most_target: int) -> Iterator[Parts]:
-    """Batches that hold about so many random rows of each domain. Every rank must take part.
+    """Yield batches that hold about so many random rows of each domain.
 
-    The Trainer's loaders stay where they are.
+    Every rank must take part. The Trainer's loaders stay where they are.
     """
     loaders = trainer.train_dataloader
     if isinstance(loaders, TrainLoader):
@@ -36,15 +36,17 @@ def training_sample(trainer: Trainer, most_source: int, most_target: int) -> Ite
     host = data if is_overridden("on_before_batch_transfer", data) else trainer.lightning_module
     counts = np.zeros(2, int)
     for batch in batches:
-        batch = host.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
-        yield (parts := training_parts(trainer.strategy.batch_to_device(batch)))
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = host.on_before_batch_transfer(batch, 0)
+        parts = training_parts(trainer.strategy.batch_to_device(batch))
+        yield parts
         counts += [2**30 if part is None else part.rows for part in parts]
         if (counts >= [most_source, 2 * most_target]).all():
             return
 
 
 def first_batch(trainer: Trainer) -> Parts | None:
-    """It is None if the loaders run only once, or if a subclass has batches of its own form."""
+    """Return a training batch, or None if the loaders run only once or have a form of their own."""
     with seeded(0):
         trainer.fit_loop.setup_data()
         try:
@@ -54,7 +56,7 @@ def first_batch(trainer: Trainer) -> Parts | None:
 
 
 def _of_own_loaders(loaders: Any, most_source: int, most_target: int) -> Iterator[Any]:
-    """Each loader's rows are cut into the same number of batches, so that none is repeated."""
+    """Return batches of the user's loaders. Each is cut into as many, so that no row repeats."""
     combined = CombinedLoader(loaders, "max_size_cycle")
     names = list(loaders) if isinstance(loaders, dict) else []
     names = names if len(names) == len(combined.flattened) else ["source"] * len(combined.flattened)
@@ -64,14 +66,14 @@ def _of_own_loaders(loaders: Any, most_source: int, most_target: int) -> Iterato
     ]
     count = max((-(-len(rows) // size) for rows, size in filter(None, chosen)), default=0)
     combined.flattened = [
-        _beside(loader, found and np.resize(found[0], max(len(found[0]), count)), count)
+        _second_loader(loader, found and np.resize(found[0], max(len(found[0]), count)), count)
         for loader, found in zip(combined.flattened, chosen, strict=True)
     ]
     return (batch for batch, _, _ in combined)
 
 
 def _indices(loader: Any, most: int) -> tuple[np.ndarray, int] | None:
-    """A random sample of the rows that the loader visits, and its batch size, if it has indices."""
+    """Return a sample of the rows that a loader visits and its batch size, if it has indices."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
     if loader.batch_sampler is None:
@@ -82,8 +84,8 @@ def _indices(loader: Any, most: int) -> tuple[np.ndarray, int] | None:
     return np.random.default_rng(0).permutation(rows)[:most], max(map(len, batches), default=1)
 
 
-def _beside(loader: Any, rows: np.ndarray | None, count: int) -> Any:
-    """A loader of its own, as persistent workers serve one pass at a time."""
+def _second_loader(loader: Any, rows: np.ndarray | None, count: int) -> Any:
+    """Return a second loader of the same data, as persistent workers serve one pass at a time."""
     if isinstance(loader, Iterator):
         raise InputError(
             "Self-training reads the data beside the Trainer, and this loader can be read only "
