@@ -24,8 +24,8 @@ from shift_tasks import Pair, load_several, task_list
 from sklearn.neighbors import NearestNeighbors
 
 from ckb_lightning import from_config
-from ckb_lightning.files import write_json
 from ckb_lightning.runs.run import Run
+from ckb_lightning.storage.files import write_json
 
 RECIPE = "method/recommended"
 

@@ -16,8 +16,9 @@ from measuring import median_times, print_table
 from torch.nn.functional import cosine_similarity
 
 from ckb_lightning import CKBClassifier, from_config
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.networks.embedding import FrozenBackbone
-from ckb_lightning.schema import Schema
 
 PRECISIONS = ("float32", "bfloat16")
 
@@ -29,7 +30,7 @@ def speed(name: str) -> None:
     runs: dict[str, Callable] = {"plain loop": lambda: plain(network.inputs(images))}
     for precision in PRECISIONS:
         model = CKBClassifier(2, name, freeze_backbone=True, embedding_precision=precision)  # type: ignore[arg-type]
-        (network := model.network).adopt(Schema("classification", "images", [3, 224, 224], []))
+        (network := model.network).adopt(Schema(CLASSIFICATION, "images", [3, 224, 224], []))
         runs[FrozenBackbone(network).precision] = partial(FrozenBackbone(network), images)
     times, exact = median_times(runs, 3), runs["plain loop"]()
     rows = []

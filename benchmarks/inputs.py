@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 from measuring import median_times, print_table, process_cost
 
+from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import read
 
 RNG = np.random.default_rng(0)
 #: The source's rows, the target's, the columns, the classes and the noise.

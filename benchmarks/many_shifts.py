@@ -26,8 +26,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from ckb_lightning import AdaptiveClassifier, AdaptiveRegressor, from_config
-from ckb_lightning.files import write_json
 from ckb_lightning.runs.run import Run
+from ckb_lightning.storage.files import write_json
 
 _SKADA = {
     "coral": "CORALAdapter",

@@ -31,7 +31,7 @@ from sklearn.preprocessing import OrdinalEncoder
 from tables import index, load
 
 from ckb_lightning import from_config, monitor
-from ckb_lightning.files import write_json
+from ckb_lightning.storage.files import write_json
 
 _OTHER = "Alarms on 500 rows of another domain"
 

@@ -19,9 +19,9 @@ from measuring import print_table
 from shift_tasks import load, task_list
 from torch import Tensor
 
-from ckb_lightning.files import replacing
 from ckb_lightning.labelling import default_panel, label
 from ckb_lightning.labelling.evidence import Evidence, Weighing
+from ckb_lightning.storage.files import replacing
 
 ASSUMES = {name: learner.assumes for name, learner in default_panel().items()}
 

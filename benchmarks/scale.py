@@ -16,8 +16,8 @@ from measuring import median_times, print_table, process_cost
 from PIL import Image
 
 from ckb_lightning import ConditionalKernelBures
+from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import read
 
 CKB = [sys.executable, "-m", "ckb_lightning"]
 

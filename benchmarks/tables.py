@@ -29,8 +29,8 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 
 from ckb_lightning import AdaptiveClassifier, AdaptiveRegressor, from_config
-from ckb_lightning.files import write_json
-from ckb_lightning.labelling import stacking
+from ckb_lightning.labelling import stack_fit
+from ckb_lightning.storage.files import write_json
 
 Task = tuple[pd.DataFrame, np.ndarray, pd.DataFrame, np.ndarray]
 
@@ -139,9 +139,9 @@ def scores(found: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 
 
 def run(job: tuple[Any, str, str, int, float]) -> dict[str, Any]:
-    options, name, pair, seed, stacking.PULL = job
+    options, name, pair, seed, stack_fit.PULL = job
     method = "estimator" if options.estimator else "fit"
-    parts = name, pair.replace(">", "-"), method, options.labels, stacking.PULL, seed
+    parts = name, pair.replace(">", "-"), method, options.labels, stack_fit.PULL, seed
     if not (path := options.output / f"{'_'.join(map(str, parts))}.json").exists():
         warnings.simplefilter("ignore")
         logging.disable(logging.INFO)
@@ -154,7 +154,7 @@ def run(job: tuple[Any, str, str, int, float]) -> dict[str, Any]:
         for other, found in baselines(xs, ys, xt, options.peers).items():
             result |= {f"{other}_{key}": x for key, x in scores(found[rest], yt[rest]).items()}
         write_json(path, result)
-    return {"table": name, "pair": pair, "pull": stacking.PULL} | json.loads(path.read_text())
+    return {"table": name, "pair": pair, "pull": stack_fit.PULL} | json.loads(path.read_text())
 
 
 def report(runs: pd.DataFrame, by_task: bool) -> None:
@@ -191,7 +191,7 @@ def main() -> None:
     add("--labels", type=int, default=0, help="random target labels to give, and not to score")
     add("--estimator", action="store_true", help="the scikit-learn estimators, and not a run")
     add("--peers", action="store_true", help="also skada's adapters: pip install skada==0.6.0")
-    add("--pull", nargs="+", type=float, default=[stacking.PULL], help="of the stack's weights")
+    add("--pull", nargs="+", type=float, default=[stack_fit.PULL], help="of the stack's weights")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--jobs", type=int, default=os.cpu_count(), help="processes, of one thread each")
     add("--output", type=Path, default=Path("runs/tables"))

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ckb_lightning.core.errors import InputError
     from ckb_lightning.data.module import PairedDataModule
-    from ckb_lightning.errors import InputError
     from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
     from ckb_lightning.kernels import GaussianKernel, LinearKernel
     from ckb_lightning.losses import CKBLoss
@@ -44,7 +44,7 @@ _HOMES = {
     "CKBRegressor": "modules",
     "ConditionalKernelBures": "metrics",
     "GaussianKernel": "kernels",
-    "InputError": "errors",
+    "InputError": "core.errors",
     "LinearKernel": "kernels",
     "PairedDataModule": "data.module",
     "Predictor": "prediction.predictor",

@@ -34,7 +34,7 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def tiny_tables(monkeypatch):
     """Let a table of a few rows keep its categories and medians, which one row may then show."""
-    for module in ("privacy", "readers.fields"):
+    for module in ("core.privacy", "readers.fields"):
         monkeypatch.setattr(f"ckb_lightning.{module}.FEWEST_SHARING", 1)
 
 

@@ -14,8 +14,8 @@ import scipy.io
 import wandb
 
 from ckb_lightning import InputError, PairedDataModule
-from ckb_lightning.cli.training import run_command
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.cli.training_commands import run_command
+from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.runs.results import markdown_table
 from tests.helpers import TINY_IMAGES, blobs, ckb, refusal, rows, write_images
 

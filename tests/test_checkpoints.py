@@ -18,8 +18,8 @@ from torch import nn
 
 from ckb_lightning import CKBClassifier, CKBRegressor, GaussianKernel, InputError, PairedDataModule
 from ckb_lightning.callbacks import LastCheckpoint
-from ckb_lightning.files import replacing
 from ckb_lightning.losses import CKBTerm, DANNTerm, LossTerm
+from ckb_lightning.storage.files import replacing
 from tests.helpers import (
     assert_same_weights,
     ckb,

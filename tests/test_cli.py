@@ -16,14 +16,15 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from PIL import Image
 
 from ckb_lightning import CKBClassifier, from_config
-from ckb_lightning.advice.assessing import source_decline
-from ckb_lightning.cli.training import run_command
-from ckb_lightning.monitoring.diagnosing import diagnose_fit
-from ckb_lightning.monitoring.outcomes import Outcomes
-from ckb_lightning.monitoring.reference import Reference
+from ckb_lightning.advice.assessment import source_decline
+from ckb_lightning.cli.training_commands import run_command
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import CLASSIFICATION
+from ckb_lightning.evaluation.diagnoses import diagnose_fit
+from ckb_lightning.evaluation.outcomes import Outcomes
+from ckb_lightning.evaluation.reference import Reference
 from ckb_lightning.runs.precision import default_precision
-from ckb_lightning.schema import Schema
-from ckb_lightning.shipped import FOLDER, shipped_names
+from ckb_lightning.storage.shipped_configs import FOLDER, shipped_names
 from tests.helpers import (
     PAPER,
     assert_same_weights,
@@ -327,7 +328,7 @@ def test_two_wandb_runs_from_one_folder(images, monkeypatch):
     ],
 )
 def test_one_class_is_an_issue_only_where_the_source_has_more(counts, chances, expected):
-    schema = Schema("classification", "vectors", [2], ["a", "b"], counts=counts)
+    schema = Schema(CLASSIFICATION, "vectors", [2], ["a", "b"], counts=counts)
     (outcomes := Outcomes(schema)).add(np.ones(100), np.tile(chances, (100, 1)), None)
     found = diagnose_fit(outcomes, Reference([], None, None, np.empty(0)), schema)
     assert [issue.code for issue in found.issues] == expected

@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from ckb_lightning import AdaptiveClassifier, AdaptiveRegressor, InputError
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.labelling import ensemble
 from tests.helpers import clusters
 

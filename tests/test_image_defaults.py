@@ -19,12 +19,13 @@ from torchvision.datasets import ImageFolder
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule, from_config
 from ckb_lightning.advice.heat_maps import heat_maps
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.networks import Backbone, Network, build_backbone
 from ckb_lightning.networks.backbones import ENCODERS
+from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import read
 from ckb_lightning.runs.settings import resolve
-from ckb_lightning.schema import Schema
 from tests.helpers import ckb, fit_command, fitted, refusal, small_model, write_images
 
 DINO, TINY = ENCODERS["images"], {"backbone": "test_vit", "pretrained": False}
@@ -146,7 +147,7 @@ def test_a_resume_notices_another_image_of_the_same_size(images, capsys):
 
 def test_a_timm_classifier_keeps_its_normalisation():
     model = CKBClassifier.from_classifier(timm.create_model("test_vit", num_classes=2))
-    model.adopt(Schema("classification", "images", [3, 160, 160], ["0", "1"]))
+    model.adopt(Schema(CLASSIFICATION, "images", [3, 160, 160], ["0", "1"]))
     assert model.network.inputs(torch.zeros(3, 1, 1)).flatten().tolist() == [-1, -1, -1]
 
 
@@ -163,7 +164,7 @@ def test_a_transformers_model_gets_what_its_processor_would_give(kind, sizes):
     getattr(transformers, f"{kind}Model")(config).save_pretrained("folder")
     (processor := getattr(transformers, f"{kind}ImageProcessor")()).save_pretrained("folder")
     network, given = Network(build_backbone("folder", pretrained=True), [4], 2).eval(), []
-    network.adopt(Schema("classification", "images", [3, 64, 64], ["a", "b"]))
+    network.adopt(Schema(CLASSIFICATION, "images", [3, 64, 64], ["a", "b"]))
     network.backbone.module.register_forward_pre_hook(lambda _, x: given.append(x[0]))
     network(torch.tensor([1.0, 0.2, 0]).view(1, 3, 1, 1).expand(1, 3, 64, 64))
     expected = processor(Image.new("RGB", (64, 64), (255, 51, 0)), return_tensors="pt")

@@ -13,10 +13,10 @@ import pytest
 from PIL import Image
 
 from ckb_lightning import InputError, PairedDataModule
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.readers.digits import read_digits
+from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import read
 from tests.helpers import PAPER, assert_same_weights, column, fit_command, rows, write_images
 
 OPTIONS = ReadOptions(image_shape=(3, 16, 16))

@@ -8,7 +8,7 @@ import torch
 from scipy.spatial.distance import mahalanobis
 from torch.nn.functional import one_hot
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.labelling import Problem, default_panel, label
 from ckb_lightning.labelling.evidence import offset_size, overlap
 from ckb_lightning.labelling.learners import Linear

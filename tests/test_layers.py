@@ -31,9 +31,8 @@ def imports_of(module):
 
 
 def height(module):
-    """The place of a module's package in the table of layers. The small files lie below them."""
-    name = module.split(".")[1]
-    return LAYERS.index(name) if name in LAYERS or (PACKAGE / name).is_dir() else -1
+    """The place of a module's package in the table of layers."""
+    return LAYERS.index(module.split(".")[1])
 
 
 MODULES = FILES.keys() - {"ckb_lightning", "ckb_lightning.__main__"}
@@ -53,7 +52,7 @@ def test_a_package_imports_only_those_below_it():
 def test_what_lies_below_self_training_imports_no_lightning():
     lower = {module for module in MODULES if height(module) < LAYERS.index("self_training")}
     users = {x for x in lower if any(y.partition(".")[0] == "lightning" for y in imports_of(x))}
-    assert users == {"ckb_lightning.data.module", "ckb_lightning.steps"}
+    assert users == {"ckb_lightning.data.module", "ckb_lightning.core.run_length"}
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ from sklearn.datasets import load_digits
 
 from ckb_lightning import ConditionalKernelBures
 from ckb_lightning.comparison import compare
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.core.errors import InputWarning
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION
+from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.functional import conditional_kernel_bures, kernel_bures, mmd
 from ckb_lightning.metrics import BNM, ClassAMI, InformationMaximisation
-from ckb_lightning.monitoring.outcomes import Outcomes
-from ckb_lightning.schema import Schema
 
 
 @pytest.fixture
@@ -82,7 +83,7 @@ def test_label_free_scores_match_references_and_reject_collapse():
 def test_scores_match_scikit_learn_when_classes_are_absent():
     scores, labels = torch.randn(50, 5), torch.arange(50) % 4 - 1
     truth, predicted = labels[labels >= 0], scores.argmax(1)[labels >= 0]
-    outcomes = Outcomes(Schema("classification", "vectors", [1], list("abcde")))
+    outcomes = Outcomes(Schema(CLASSIFICATION, "vectors", [1], list("abcde")))
     for logits, part in zip(scores.split(7), labels.split(7), strict=True):
         outcomes.add(logits.argmax(1).numpy(), logits.softmax(1).numpy(), part.numpy())
     found = outcomes.scores()
@@ -91,7 +92,7 @@ def test_scores_match_scikit_learn_when_classes_are_absent():
     assert found["mean_class_accuracy"] == pytest.approx(balanced)
     values = torch.randn(50, 2) + 1000
     guesses = values + torch.randn(50, 2) / 2
-    outcomes = Outcomes(Schema("regression", "vectors", [1], ["a", "b"], label_mean=[1000, 1000]))
+    outcomes = Outcomes(Schema(REGRESSION, "vectors", [1], ["a", "b"], label_mean=[1000, 1000]))
     for predicted, part in zip(guesses.split(7), values.split(7), strict=True):
         outcomes.add(predicted.numpy(), None, part.numpy())
     found = outcomes.scores()

@@ -13,13 +13,14 @@ from scipy.stats import binomtest
 from sklearn.metrics import precision_score, recall_score, roc_auc_score
 
 from ckb_lightning import CKBClassifier, from_config, monitor
-from ckb_lightning.errors import InputWarning
-from ckb_lightning.monitoring.columns import Column
-from ckb_lightning.monitoring.drift import _ADVICE, compare
-from ckb_lightning.monitoring.outcomes import Outcomes
-from ckb_lightning.monitoring.reference import Profile
-from ckb_lightning.readers import sheets, text
-from ckb_lightning.schema import Schema
+from ckb_lightning.core.errors import InputWarning
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import CLASSIFICATION
+from ckb_lightning.evaluation.columns import Column
+from ckb_lightning.evaluation.drift import _ADVICE, compare
+from ckb_lightning.evaluation.outcomes import Outcomes
+from ckb_lightning.evaluation.reference import Profile
+from ckb_lightning.readers import sheets, text_files
 from tests.helpers import ROOT, ckb, fit_command, refusal, rows, summary, write_images
 
 
@@ -74,7 +75,7 @@ def test_streamed_scores_match_scikit_learn():
     rng = np.random.default_rng(0)
     chance = rng.beta(1, 6, 20_000)
     truth, flagged = rng.random(20_000) < chance, chance > 0.3
-    found = Outcomes(Schema("classification", "vectors", [1], ["no", "yes"]), positive=1)
+    found = Outcomes(Schema(CLASSIFICATION, "vectors", [1], ["no", "yes"]), positive=1)
     for part in np.array_split(np.arange(20_000), 7):
         found.add(1 * flagged[part], np.stack([1 - chance, chance], 1)[part], 1 * truth[part])
     expected = {
@@ -112,7 +113,7 @@ def test_later_rows_from_the_same_place_have_not_drifted(run, model):
         (lambda x: x.assign(grams=x.idle, idle=x.grams), "swapped_columns", "grams"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::ckb_lightning.errors.InputWarning")
+@pytest.mark.filterwarnings("ignore::ckb_lightning.core.errors.InputWarning")
 def test_a_damaged_column_is_named(model, change, code, first):
     (batch,) = monitor(model, change(table(300, 3)))["batches"]
     assert batch["drift"] and batch["columns"][0] == first and codes(batch)[:2] == ["drift", code]
@@ -149,7 +150,7 @@ def test_predicting_names_a_column_in_other_units(run, model, capsys):
 def test_a_file_in_pieces_gives_what_the_whole_does(model, monkeypatch, form):
     new = table(400, 6).assign(idle=lambda x: x.idle.mask(x.index % 7 == 0))
     expected = monitor(model, new, by="day", period="quarter")["batches"]
-    monkeypatch.setattr(text, "PIECE_BYTES", 4000)
+    monkeypatch.setattr(text_files, "PIECE_BYTES", 4000)
     monkeypatch.setattr(sheets, "_PIECE_CELLS", 600)
     saving = {"european": {"sep": ";", "decimal": ",", "encoding": "cp1252"}}
     saving["utf-16"] = {"sep": "\t", "encoding": "utf-16"}
@@ -164,7 +165,7 @@ def test_a_file_in_pieces_gives_what_the_whole_does(model, monkeypatch, form):
 
 
 def test_a_bad_cell_in_a_later_piece_is_named_by_its_row(model, monkeypatch):
-    monkeypatch.setattr(text, "PIECE_BYTES", 4000)
+    monkeypatch.setattr(text_files, "PIECE_BYTES", 4000)
     new = table(400, 6).assign(city="Oslo").astype({"grams": object})
     new.loc[350, "grams"] = "heavy"
     new.to_csv("new.csv", index=False)

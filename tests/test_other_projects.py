@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule
 from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.losses import CKBTerm
 from tests.helpers import (
     RECOMMENDED,

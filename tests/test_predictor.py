@@ -26,9 +26,9 @@ from ckb_lightning import (
     from_config,
     monitor,
 )
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.export import export, table_graph
-from ckb_lightning.readers import text
+from ckb_lightning.readers import text_files
 from tests import surface
 from tests.helpers import (
     ROOT,
@@ -154,7 +154,7 @@ def test_an_output_replaces_only_a_file_of_its_own_kind(saved, capsys, command):
 
 
 def test_predicts_memory_does_not_grow_with_the_rows(saved, monkeypatch):
-    monkeypatch.setattr(text, "PIECE_BYTES", 2**15)
+    monkeypatch.setattr(text_files, "PIECE_BYTES", 2**15)
     peaks = []
     for rows in (2_000, 20_000):
         table(rows, 1)[0].to_csv("new.csv", index=False)

@@ -12,7 +12,7 @@ import wandb
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ckb_lightning.privacy import shared_quantiles
+from ckb_lightning.core.privacy import shared_quantiles
 from tests.helpers import PAPER, blobs, ckb
 
 PLANTED = (48213.75, 91377.25, 73519.5)

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from sklearn.datasets import dump_svmlight_file
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule, from_config
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.readers.dates import to_days
+from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import read
 from tests.helpers import blobs, ckb, column, fit_command, fitted, small_model, summary
 
 

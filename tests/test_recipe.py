@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ckb_lightning import CKBRegressor, PairedDataModule
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.labelling import ensemble
 from tests.helpers import (
     PAPER,

@@ -11,13 +11,13 @@ from scipy.stats import norm
 from torch import nn
 
 from ckb_lightning import CKBClassifier, PairedDataModule, losses
+from ckb_lightning.core.spherical_layer import SphericalLinear
 from ckb_lightning.data.loaders import Guide
-from ckb_lightning.descriptions import rebuild
 from ckb_lightning.export import export
 from ckb_lightning.losses import Context, DomainOutput
 from ckb_lightning.losses.spherical import _Perceptron
-from ckb_lightning.shipped import find_config
-from ckb_lightning.spheres import SphericalLinear
+from ckb_lightning.modules.descriptions import rebuild
+from ckb_lightning.storage.shipped_configs import find_config
 from tests.helpers import (
     accuracy,
     assert_same_weights,

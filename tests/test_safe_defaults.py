@@ -23,12 +23,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule, from_config
 from ckb_lightning.advice import suggest
+from ckb_lightning.core.tensors import tensors_in
 from ckb_lightning.data import loaders
 from ckb_lightning.export import export
-from ckb_lightning.runs.deciding import DecisionRequest
-from ckb_lightning.runs.resuming import SavedRunSettings
+from ckb_lightning.runs.decision_request import DecisionRequest
+from ckb_lightning.runs.resumption import SavedRunSettings
 from ckb_lightning.runs.settings import resolve
-from ckb_lightning.tensors import tensors_in
 from tests.helpers import (
     PAPER,
     RECOMMENDED,

@@ -12,8 +12,8 @@ from PIL import Image
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule
 from ckb_lightning.export import export
+from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import read
 from tests.helpers import fitted, small_model
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)

@@ -10,7 +10,7 @@ from torchvision.datasets import ImageFolder
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule
 from ckb_lightning.labelling import default_panel, label
-from ckb_lightning.readers.several import as_sources
+from ckb_lightning.readers.several_sources import as_sources
 from tests.helpers import (
     PAPER,
     RECOMMENDED,

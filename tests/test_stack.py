@@ -21,10 +21,10 @@ from ckb_lightning import (
     PairedDataModule,
     from_config,
 )
-from ckb_lightning.labelling import default_panel, stacking
-from ckb_lightning.labelling.blending import offset
+from ckb_lightning.labelling import default_panel, stack_fit
+from ckb_lightning.labelling.blend import offset
 from ckb_lightning.labelling.stack import Trees
-from ckb_lightning.labelling.stacking import fit_stack
+from ckb_lightning.labelling.stack_fit import fit_stack
 from tests.helpers import clusters, fitted
 
 
@@ -94,7 +94,7 @@ def test_the_trees_use_one_thread_on_macos(platform, threads, monkeypatch):
         return train(settings | {"num_threads": 1}, *args, **options)
 
     monkeypatch.setattr(lightgbm, "train", record)
-    monkeypatch.setattr(stacking, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(stack_fit, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     inputs, labels = product(300, 0)
     fit_stack(torch.tensor(inputs), torch.eye(2)[labels], True, 0)

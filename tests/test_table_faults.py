@@ -13,12 +13,13 @@ import scipy.io
 from sklearn.datasets import load_iris
 
 from ckb_lightning import InputError, PairedDataModule, from_config
-from ckb_lightning.errors import InputWarning
+from ckb_lightning.core.errors import InputWarning
+from ckb_lightning.core.schema import Field
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, task_named
 from ckb_lightning.readers import labels as labelling
+from ckb_lightning.readers.formats import form_of, infer_schema, preset, read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import form_of, infer_schema, preset, read
-from ckb_lightning.readers.wild import wild_rows
-from ckb_lightning.schema import Field
+from ckb_lightning.readers.outliers import wild_rows
 from tests.helpers import column
 
 
@@ -38,7 +39,7 @@ def source(data, **options):
 
 
 def target(data, of, **options):
-    return read(data, ReadOptions(**options).for_model(form_of(of, "classification")))
+    return read(data, ReadOptions(**options).for_model(form_of(of, CLASSIFICATION)))
 
 
 def first(domain):
@@ -232,8 +233,13 @@ X, Z = frame().x, np.random.default_rng(1).normal(size=60)
 def test_a_leak_is_refused_unless_it_is_allowed(table, regression):
     for data in (table, (table.drop(columns="label"), table.label.to_numpy())):
         with pytest.raises(InputError, match=r"from leak.*allow_leakage=True"):
-            source(data, regression=regression)
-        assert source(data, regression=regression, allow_leakage=True).fields[0].name == "leak"
+            source(data, task=task_named("regression" if regression else None))
+        assert (
+            source(data, task=task_named("regression" if regression else None), allow_leakage=True)
+            .fields[0]
+            .name
+            == "leak"
+        )
 
 
 def test_a_column_that_only_predicts_well_is_no_leak():
@@ -253,13 +259,13 @@ def test_a_label_that_is_left_among_the_inputs_is_refused():
 @pytest.mark.parametrize("missing_values", [None, ["-999"]])
 def test_a_code_for_missing_is_no_regression_label(missing_values):
     table = frame().assign(label=np.where(np.isin(range(60), [5, 50]), -999, Z))
-    options = {"regression": True, "missing_values": missing_values}
+    options = {"task": REGRESSION, "missing_values": missing_values}
     for data in (table, (table[["x"]].to_numpy(), table.label.to_numpy())):
         with pytest.raises(InputError, match=r"-999 of row\(s\) 5, 50"):
             source(data, **options)
         unscored = np.isnan(source(data, is_source=False, **options).labels)
         assert np.flatnonzero(unscored).tolist() == [5, 50]
-    assert source(table, regression=True, missing_values=[]).labels.min() == -999
+    assert source(table, task=REGRESSION, missing_values=[]).labels.min() == -999
 
 
 def test_minus_one_is_no_class_unless_it_is_said_to_be():
@@ -268,16 +274,19 @@ def test_minus_one_is_no_class_unless_it_is_said_to_be():
         source((inputs, marked))
     assert source((inputs, marked), missing_values=[]).labels[3] == "-1"
     assert list(source((inputs, [-1, 1, 1, -1])).labels) == ["-1", "1", "1", "-1"]
-    schema = infer_schema(source((inputs, marked % 3)), False).extended([], unknown=True)
+    schema = infer_schema(source((inputs, marked % 3)), CLASSIFICATION).extended([], unknown=True)
     found = labelling.encode(source((inputs, [0, 7, 2, -1]), is_source=False), schema, strict=False)
     assert found.tolist() == [0, schema.unknown_index, 2, labelling.UNLABELLED]
 
 
 def test_labels_that_all_differ_ask_for_regression():
     with pytest.raises(InputError, match="AdaptiveRegressor or CKBRegressor"):
-        infer_schema(source(frame().assign(label=np.arange(60))), False)
+        infer_schema(source(frame().assign(label=np.arange(60))), CLASSIFICATION)
     assert (
-        len(infer_schema(source(frame(90).assign(label=np.arange(90) % 30)), False).outputs) == 30
+        len(
+            infer_schema(source(frame(90).assign(label=np.arange(90) % 30)), CLASSIFICATION).outputs
+        )
+        == 30
     )
 
 
@@ -345,4 +354,4 @@ def test_categories_with_special_lower_cases_match_themselves():
 def test_heavy_rain_is_not_wild_and_a_code_for_missing_is():
     rain = np.r_[np.zeros(930), np.geomspace(0.01, 0.4, 68), 0.65, 9999]
     domain = source(frame(1000, rain=rain))
-    assert list(wild_rows(domain, form_of(domain, "classification"), is_source=True)) == [999]
+    assert list(wild_rows(domain, form_of(domain, CLASSIFICATION), is_source=True)) == [999]

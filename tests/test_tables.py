@@ -11,10 +11,11 @@ import pytest
 import scipy.io
 import torch
 
-from ckb_lightning import InputError, PairedDataModule, files
-from ckb_lightning.errors import InputWarning
+from ckb_lightning import InputError, PairedDataModule
+from ckb_lightning.core.errors import InputWarning
+from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import read
+from ckb_lightning.storage import files
 
 CLEAN = "größe,fixed acid,kind\n1.5,-0.25,rosé\n1200.75,3,red\n0.5,1e-3,rosé\n"
 VALUES = [[1.5, -0.25], [1200.75, 3], [0.5, 1e-3]]

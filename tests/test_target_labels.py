@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot
 from torch.utils.data import TensorDataset
 
 from ckb_lightning import CKBClassifier, CKBRegressor, PairedDataModule, from_config
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.labelling import Problem
 from ckb_lightning.labelling.target_labels import correct, most_informative
 from ckb_lightning.losses import LossTerm

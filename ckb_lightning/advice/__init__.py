@@ -1,6 +1,6 @@
 """After a fit: did it work, which predictions can be accepted, and what should be labelled?"""
 
-from ckb_lightning.advice.checking import accept_above, accuracy_interval
-from ckb_lightning.advice.suggesting import suggest
+from ckb_lightning.advice.guarantees import accept_above, accuracy_interval
+from ckb_lightning.advice.suggestions import suggest
 
 __all__ = ["accept_above", "accuracy_interval", "suggest"]

@@ -14,11 +14,11 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from ckb_lightning.errors import InputError
-from ckb_lightning.files import replacing
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.storage.files import replacing
 
 
 def heat_maps(predictor: Predictor, images: Tensor) -> Tensor:

@@ -4,10 +4,10 @@ from typing import Literal
 
 import numpy as np
 
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.errors import InputError
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.spelling import setting
 
 Rate = Literal["recall", "precision", "false_alarm_rate"]
 _MOST_ROWS = 20_000

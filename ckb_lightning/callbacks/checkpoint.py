@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ckb_lightning.files import StrPath, replacing
+from ckb_lightning.storage.files import StrPath, replacing
 
 _SECONDS_BETWEEN_SAVES = 600
 

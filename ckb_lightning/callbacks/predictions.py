@@ -6,12 +6,12 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.module import paired_data
-from ckb_lightning.errors import InputError
-from ckb_lightning.files import StrPath
 from ckb_lightning.prediction.predictions import ColumnCheck
 from ckb_lightning.prediction.predictor import as_predictor
 from ckb_lightning.reports.prediction_file import PredictionFile
+from ckb_lightning.storage.files import StrPath
 
 
 class PredictionWriter(Callback):

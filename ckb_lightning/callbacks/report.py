@@ -6,16 +6,16 @@ from typing import Any
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 
-from ckb_lightning.advice.assessing import Training
+from ckb_lightning.advice.assessment import Training
 from ckb_lightning.callbacks import tracking
+from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.module import paired_data
-from ckb_lightning.errors import InputError, warn
-from ckb_lightning.files import StrPath
 from ckb_lightning.modules import AdaptationModule
-from ckb_lightning.modules.scoring import validation_scores
+from ckb_lightning.modules.scores import validation_scores
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports.findings import FitRecord, Snapshot
 from ckb_lightning.reports.fit import score_before_adapting, snapshot, write_report
+from ckb_lightning.storage.files import StrPath
 
 #: The curves of the losses have about so many points.
 _CURVE_POINTS = 200
@@ -60,7 +60,7 @@ class FitReport(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         model = _ours(module)
-        if self.probabilities and model.task == "regression":
+        if self.probabilities and not model.task.is_classification:
             raise InputError("A regression has no class probabilities. Leave that option out.")
         for logger in tracking.trackers(trainer.loggers):
             logger.log_hyperparams(tracking.identity(model, paired_data(trainer)))

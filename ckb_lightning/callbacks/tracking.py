@@ -15,7 +15,7 @@ from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.reports.findings import Findings
 from ckb_lightning.reports.fit import WrittenReport
-from ckb_lightning.shipped import method_name
+from ckb_lightning.storage.shipped_configs import method_name
 
 _MOST_CLASSES = 200
 

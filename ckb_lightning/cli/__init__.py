@@ -11,9 +11,9 @@ from importlib import import_module
 
 from ckb_lightning import __version__
 from ckb_lightning.cli.console import plain_messages
-from ckb_lightning.errors import InputError, Stopped, suggestion
-from ckb_lightning.shipped import shipped_names
-from ckb_lightning.spelling import settings_as_flags
+from ckb_lightning.core.errors import InputError, Stopped, suggestion
+from ckb_lightning.core.spelling import settings_as_flags
+from ckb_lightning.storage.shipped_configs import shipped_names
 
 _COMMANDS = {
     "fit": "train on a labelled source and an unlabelled target",
@@ -28,10 +28,10 @@ _COMMANDS = {
 }
 #: The file of each command that is not in ``serving.py``.
 _HOMES = {
-    "fit": "training",
-    "validate": "training",
-    "benchmark": "training",
-    "compare": "comparing",
+    "fit": "training_commands",
+    "validate": "training_commands",
+    "benchmark": "training_commands",
+    "compare": "compare_command",
 }
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -59,7 +59,7 @@ def main(args: Sequence[str] | None = None) -> None:
                 f"Start with one of: {', '.join(_COMMANDS)}."
             )
         with plain_messages(), settings_as_flags():
-            home = import_module(f"ckb_lightning.cli.{_HOMES.get(args[0], 'serving')}")
+            home = import_module(f"ckb_lightning.cli.{_HOMES.get(args[0], 'serving_commands')}")
             home.run_command(args[0], args[1:])
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ckb_lightning.errors import InputWarning, figure, listing
+from ckb_lightning.core.errors import InputWarning, figure, listing
 
 if TYPE_CHECKING:  # Help must not wait for torch.
     from ckb_lightning.prediction.predictor import Predictor
@@ -155,7 +155,7 @@ def test_text(
 
 def suggest_text(count: int, path: Path, commands: str, schema: Any) -> str:
     classes = f" with one of {listing(schema.outputs, 12)}, or a new class" * (
-        schema.task == "classification"
+        schema.task.is_classification
     )
     return (
         f"Wrote {count:,} rows to {path}. Fill in its column 'label'{classes}, and pass it to "

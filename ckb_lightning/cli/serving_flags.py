@@ -9,13 +9,13 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 from torch import nn
 
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.errors import InputError
-from ckb_lightning.reports.batches import Period
+from ckb_lightning.reports.monitored_batches import Period
 from ckb_lightning.runs import options
 from ckb_lightning.runs.options import TEXT, Flag
-from ckb_lightning.runs.remembered import labels_are_for_another_target
-from ckb_lightning.shipped import find_config
+from ckb_lightning.runs.stored_data_settings import labels_are_for_another_target
+from ckb_lightning.storage.shipped_configs import find_config
 
 _CSV = Flag(TEXT, None, "The CSV file. By default a new name.")
 #: Each command's own flags.

@@ -9,8 +9,8 @@ from lightning_utilities.core.apply_func import apply_to_collections
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ckb_lightning.errors import InputError, listing
-from ckb_lightning.tensors import row_count, select, tensors_in
+from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.tensors import row_count, select, tensors_in
 
 _DOMAINS = ("source", "target")
 _INPUT_KEYS = ("inputs", "input", "image", "images", "img", "pixel_values", "features", "x")

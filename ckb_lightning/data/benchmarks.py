@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
 
-from ckb_lightning.errors import InputError, listing, suggestion, warn
+from ckb_lightning.core.errors import InputError, listing, suggestion, warn
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.digits import read_digits
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import read
-from ckb_lightning.spelling import setting
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from torch import Tensor
 
-from ckb_lightning.errors import InputError, warn
-from ckb_lightning.files import replacing
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.storage.files import replacing
 
 FORMAT_VERSION = 1
 _DIGEST = "S32"

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ckb_lightning import migrate
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.data.cache import digest, file_digest
-from ckb_lightning.errors import InputError, warn
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ByteImageRows, ImageRows
 from ckb_lightning.readers.overview import shared_share
 from ckb_lightning.readers.texts import TextRows
-from ckb_lightning.spelling import setting
+from ckb_lightning.storage import migrations
 
 
 def content_digest(domain: Domain, with_labels: bool) -> str:
@@ -42,7 +42,7 @@ def check_unchanged(then: Mapping[str, list[str]], now: Mapping[str, list[str]])
     """Each maps a role to a path and a digest. Data may move, but not change."""
     for role in then.keys() & now.keys():
         (old_path, old), (path, new) = then[role], now[role]
-        if migrate.same_digest(old, new):
+        if migrations.same_digest(old, new):
             continue
         if path and path == old_path:
             raise InputError(

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ckb_lightning.distributed import rank_and_size
-from ckb_lightning.randomness import mix, seeded
+from ckb_lightning.core.distributed import rank_and_size
+from ckb_lightning.core.randomness import mix, seeded
+from ckb_lightning.core.robust import originals
+from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.readers.domain import Rows
-from ckb_lightning.robust import originals
-from ckb_lightning.tensors import is_labelled
 
 
 class Pixels:

@@ -8,12 +8,12 @@ from lightning import LightningDataModule, Trainer
 from lightning.pytorch.utilities import suggested_max_num_workers
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from ckb_lightning.core.distributed import from_first
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.loaders import EvalLoader, TrainLoader
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.distributed import from_first
-from ckb_lightning.errors import InputError
-from ckb_lightning.readers.several import as_sources
+from ckb_lightning.readers.several_sources import as_sources
 
 _MOST_WORKERS = 8
 

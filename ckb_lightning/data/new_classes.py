@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ckb_lightning.errors import InputError, listing, warn
-from ckb_lightning.readers.answers import Answers, new_classes
+from ckb_lightning.core.errors import InputError, listing, warn
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import class_key, natural_key
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.schema import Schema
+from ckb_lightning.readers.target_labels import Answers, new_classes
 
 
 def extended(

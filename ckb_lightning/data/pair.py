@@ -10,26 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.errors import InputError, noting, warn
+from ckb_lightning.core.schema import Embedder, Schema
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.core.tasks import Task, TaskName, task_named
+from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data import loaders, new_classes
 from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.changes import check_distinct, check_unchanged, content_digest
 from ckb_lightning.data.loaders import EvalLoader, Split
-from ckb_lightning.data.prepare import Prepared, prepare
+from ckb_lightning.data.preparation import Prepared, prepare
 from ckb_lightning.data.settings import plain_settings
 from ckb_lightning.data.trained_rows import copies, digests, recognised, without
 from ckb_lightning.encoding.scaling import learn_scaling
-from ckb_lightning.errors import InputError, noting, warn
-from ckb_lightning.readers import pixel_ranges, read
-from ckb_lightning.readers.answers import Answers, read_answers
+from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import encode
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.outliers import doubts, wild_rows
 from ckb_lightning.readers.overview import overview, shared_share
-from ckb_lightning.readers.several import as_sources, read_sources
-from ckb_lightning.readers.wild import doubts, wild_rows
-from ckb_lightning.schema import Embedder, Schema, Task
-from ckb_lightning.spelling import setting
-from ckb_lightning.tensors import is_labelled
+from ckb_lightning.readers.several_sources import as_sources, read_sources
+from ckb_lightning.readers.target_labels import Answers, read_answers
 
 #: The target's "test" part is the whole target, except in the benchmark of digits.
 Role = Literal["source", "target", "test"]
@@ -108,7 +109,7 @@ class DomainPair:
         skip_unreadable: bool = False,
         steps_per_epoch: int | None = None,
         seed: int | None = None,
-        task: Task | None = None,
+        task: TaskName | None = None,
         benchmark: str | None = None,
         root: str | os.PathLike | None = None,
         download: bool = False,
@@ -180,7 +181,7 @@ class DomainPair:
     @property
     def schema(self) -> Schema:
         """The classes and the form of the inputs: a trained model's, or else the source's."""
-        return self._view.schema or self.infer_schema(self.settings["task"] or "classification")
+        return self._view.schema or self.infer_schema(task_named(self.settings["task"]))
 
     @property
     def source_count(self) -> int:
@@ -219,7 +220,7 @@ class DomainPair:
         is_own_backbone = isinstance(backbone, torch.nn.Module)
         options = replace(
             self.options(role),
-            regression=task == "regression",
+            task=task,
             image_shape=(3, size, size),
             vectors=takes_vectors,
             tensors=takes_vectors or is_own_backbone or backbone == "rocket",
@@ -229,9 +230,9 @@ class DomainPair:
         with noting(self.warnings):
             domain = self._read(role, options)
             if classes:
-                schema = replace(read.form_of(domain, task), outputs=list(classes))
+                schema = replace(formats.form_of(domain, task), outputs=list(classes))
             else:
-                schema = read.infer_schema(domain, options.regression)
+                schema = formats.infer_schema(domain, options.task)
                 learn_scaling(schema, domain, self._held_out(domain, schema), is_own_backbone)
             schema.reading = options.remembered()
             if schema.kind == "images":
@@ -255,7 +256,7 @@ class DomainPair:
             trained_on: Digests of the target rows whose labels it knows, which no score counts.
             learnt_source: The digest of a source that it learnt whole. None of that is held out.
         """
-        if self.settings["task"] not in (None, schema.task):
+        if self.settings["task"] not in (None, schema.task.name):
             raise InputError(
                 f"The data's task is {self.settings['task']}, but the model's is {schema.task}."
             )
@@ -271,7 +272,7 @@ class DomainPair:
     def add_classes(self, warm_start: bool) -> Schema:
         """Return the schema with the classes that ``target_labels`` or a new source add."""
         schema = self.schema
-        if schema.task == "regression":
+        if not schema.task.is_classification:
             return schema
         source = self.domain("source") if warm_start and self.source is not None else None
         with noting(self.warnings):
@@ -383,7 +384,7 @@ class DomainPair:
             options.exclude_columns = [x for x in excluded if x.casefold() != by.casefold()]
         can_stream = self.target is not None and self.target_labels is None
         if can_stream and not self.settings["benchmark"]:
-            pieces = read.read_pieces(self.target, options)
+            pieces = formats.read_pieces(self.target, options)
         else:
             pieces = iter([self._read("test", options)])
         for piece in pieces:
@@ -478,7 +479,7 @@ class DomainPair:
         def read_one(data: Any, options: ReadOptions) -> Domain:
             benchmark, root = self.settings["benchmark"], self.settings["root"]
             if not benchmark:
-                return read.read(data, options)
+                return formats.read(data, options)
             download = self.settings["download"]
             return read_domain(benchmark, root, str(data), options, download, test=role == "test")
 
@@ -488,7 +489,7 @@ class DomainPair:
 
     def _conformed(self, domain: Domain, role: Role) -> Domain:
         """Refuse a domain that does not suit the schema, and give its images the schema's range."""
-        read.check_suits(domain, self.schema, self.settings["image_size"])
+        formats.check_suits(domain, self.schema, self.settings["image_size"])
         pixel_ranges.apply(domain, self.schema.pixel_range, role == "source")
         return domain
 

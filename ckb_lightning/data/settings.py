@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ckb_lightning.errors import InputError, suggestion
+from ckb_lightning.core.errors import InputError, suggestion
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.several import as_sources
+from ckb_lightning.readers.several_sources import as_sources
 
 _NAME_LISTS = ("label_column", "exclude_columns", "categorical_columns", "missing_values")
 

@@ -7,11 +7,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ckb_lightning.data.prepare import Prepared
-from ckb_lightning.errors import warn
-from ckb_lightning.readers.answers import row_digests
+from ckb_lightning.core.errors import warn
+from ckb_lightning.core.tasks import UNLABELLED
+from ckb_lightning.data.preparation import Prepared
 from ckb_lightning.readers.domain import ArrayRows, Domain
-from ckb_lightning.readers.labels import UNLABELLED
+from ckb_lightning.readers.target_labels import row_digests
 
 
 def digests(domain: Domain, rows: Sequence[int]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
 
 
 class _OfAnOldPickle:

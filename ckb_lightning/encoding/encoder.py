@@ -8,7 +8,7 @@ import scipy.sparse
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.schema import Schema
+from ckb_lightning.core.schema import Schema
 
 _BUFFERS = ("mean", "std", "knees", "ignored", "projection")
 

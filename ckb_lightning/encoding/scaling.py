@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ckb_lightning.core.privacy import lone_value_columns
+from ckb_lightning.core.randomness import plain_float32, seeded_torch
+from ckb_lightning.core.robust import log_scales, signed_log1p
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.labelling.problem import Problem
-from ckb_lightning.labelling.sources import held_out_score
-from ckb_lightning.privacy import lone_value_columns
-from ckb_lightning.randomness import plain_float32, seeded_torch
-from ckb_lightning.readers import wild
+from ckb_lightning.labelling.several_sources import held_out_score
+from ckb_lightning.readers import outliers
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.fields import column_fills, unscaled
-from ckb_lightning.robust import log_scales, signed_log1p
-from ckb_lightning.schema import Schema
 
 #: Wider rows are never standardised, and the recommended method projects them first.
 MOST_COLUMNS = 4096
@@ -67,14 +67,14 @@ def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray, raw_arra
     """
     assert source.labels is not None
     kept = np.delete(np.arange(len(source)), held_out)
-    if schema.task == "regression":
+    if not schema.task.is_classification:
         schema.label_mean, schema.label_std = moments(source.labels[kept])
     if source.rows.kind == "signals":
         windows = source.rows.take(_spaced(kept, _DECIDING_ROWS))
         schema.mean, schema.std = moments(windows.transpose(1, 2).flatten(0, 1).numpy())
     elif source.rows.kind == "texts" and source.columns:
         _learn_beside_texts(schema, source, kept)
-    elif wild.in_memory_vectors(source):
+    elif outliers.in_memory_vectors(source):
         _learn_for_vectors(schema, source, kept, raw_arrays)
 
 
@@ -147,13 +147,13 @@ def _learn_for_vectors(schema: Schema, source: Domain, kept: np.ndarray, raw_arr
     kept = _spaced(kept, max(_MOST_CELLS // width, 1))
     if schema.own_units:
         schema.knees = _knees(source.rows.take(kept).numpy())
-    wild_rows = list(wild.wild_rows(source, schema, is_source=True))
+    wild_rows = list(outliers.wild_rows(source, schema, is_source=True))
     if schema.own_units:
         tame = source.rows.take(kept[~np.isin(kept, wild_rows)]).numpy()
         _store(schema, standardise(tame, schema.knees))
         return
 
-    sample_rows = wild.sample(source, schema, wild_rows)
+    sample_rows = outliers.sample(source, schema, wild_rows)
     scale = float(np.sqrt(sample_rows.var(0, dtype=np.float64).mean()))
     if scale > 0 and not _HARMLESS_SCALES[0] <= scale <= _HARMLESS_SCALES[1]:
         schema.scale = scale

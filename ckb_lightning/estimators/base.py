@@ -18,19 +18,20 @@ from sklearn.utils.validation import (
 )
 from torch import Tensor
 
-from ckb_lightning.advice.assessing import Training, assess_fit
+from ckb_lightning.advice.assessment import Training, assess_fit
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import Task
 from ckb_lightning.data.loaders import Split
-from ckb_lightning.errors import InputError
 from ckb_lightning.estimators.callers import check_callers
 from ckb_lightning.estimators.data import ArrayPair
 from ckb_lightning.labelling import Diagnosis, Learner
 from ckb_lightning.labelling.adaptation import Recipe
 from ckb_lightning.networks import Network, build_backbone
-from ckb_lightning.prediction.fitting import adapt_predictor
+from ckb_lightning.prediction.one_pass_fit import adapt_predictor
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.randomness import plain_float32
-from ckb_lightning.readers.objects import as_array, check_same_index
-from ckb_lightning.schema import Schema, Task
+from ckb_lightning.readers.python_objects import as_array, check_same_index
 
 #: The arguments that say how to read the columns. ``PairedDataModule`` has the same.
 _READING = (
@@ -83,7 +84,7 @@ class AdaptiveEstimator(BaseEstimator):
         """Fit ``predictor_`` to inputs that ``_checked_domains`` has passed."""
         recipe = self.recipe()
         reading = self.reading()
-        data = ArrayPair(X, y, X_target, target_labels, source_ids, task=self.task, **reading)
+        data = ArrayPair(X, y, X_target, target_labels, source_ids, task=self.task.name, **reading)
         with plain_float32(recipe.seed):
             data.read_as(self._extended(data.infer_schema(self.task)))
             schema = data.add_classes(warm_start=False)

@@ -13,7 +13,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
 
 
 def check_callers(estimator: BaseEstimator, X_target: Any, y_target: Any) -> None:

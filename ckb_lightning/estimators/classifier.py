@@ -11,15 +11,16 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.estimators.base import AdaptiveEstimator
 from ckb_lightning.estimators.data import labels_by_position, refuse_minus_one_as_mark
 from ckb_lightning.labelling import Learner
 from ckb_lightning.labelling.adaptation import STEPS, Recipe
 from ckb_lightning.labelling.novelty import check_rate
 from ckb_lightning.readers.labels import class_key, class_labels
-from ckb_lightning.readers.objects import as_array
-from ckb_lightning.schema import Schema
+from ckb_lightning.readers.python_objects import as_array
 
 
 class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
@@ -52,7 +53,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         source_weights_: With several sources, each one's share, in the sorted order of their ids.
     """
 
-    task = "classification"
+    task = CLASSIFICATION
 
     def __init__(
         self,

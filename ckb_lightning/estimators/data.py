@@ -9,12 +9,12 @@ import pandas as pd
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 from torch import Tensor
 
+from ckb_lightning.core.errors import InputError, listing
 from ckb_lightning.data.pair import DomainPair, Role
-from ckb_lightning.errors import InputError, listing
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.objects import as_array
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.several import Sources
+from ckb_lightning.readers.python_objects import as_array
+from ckb_lightning.readers.several_sources import Sources
 
 
 class ArrayPair(DomainPair):

@@ -10,12 +10,13 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_array
 from torch import Tensor
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.tasks import REGRESSION
 from ckb_lightning.estimators.base import AdaptiveEstimator
 from ckb_lightning.estimators.data import labels_by_position, refuse_minus_one_as_mark
 from ckb_lightning.labelling import Learner
 from ckb_lightning.labelling.adaptation import STEPS
-from ckb_lightning.readers.objects import as_array
+from ckb_lightning.readers.python_objects import as_array
 
 
 class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
@@ -36,7 +37,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         diagnosis_: What moved, any issues, and the ``expected`` mean absolute error.
     """
 
-    task = "regression"
+    task = REGRESSION
 
     def __init__(
         self,

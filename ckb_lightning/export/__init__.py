@@ -1,5 +1,5 @@
 """A trained model in formats that need neither Lightning nor this package."""
 
-from ckb_lightning.export.writing import export
+from ckb_lightning.export.writer import export
 
 __all__ = ["export"]

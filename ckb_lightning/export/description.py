@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.dates import PARTS
-from ckb_lightning.schema import Schema
 
 FORMAT_VERSION = 1
 _PREPROCESSING = {
@@ -47,7 +47,7 @@ def describe(predictor: Predictor, tokenizer_name: str) -> dict[str, Any]:
     schema = predictor.schema
     description: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
-        "task": schema.task,
+        "task": schema.task.name,
         "input": {"name": "inputs", "type": "float32", "shape": ["batch", *schema.shape]},
         "output": {"name": "probabilities" if predictor.is_classifier else "values"},
         "classes" if predictor.is_classifier else "outputs": schema.outputs,

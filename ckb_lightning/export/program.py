@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.prediction.decision import decided
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.numbers import code_numbers
-from ckb_lightning.schema import Schema
 
 #: So many made-up rows of a table or of vectors check an export, and so many larger inputs.
 TRIAL_VECTORS, _TRIAL_OTHERS = 64, 3

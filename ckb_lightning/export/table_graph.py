@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
+from ckb_lightning.core.schema import Field, Schema
 from ckb_lightning.readers.numbers import code_numbers
-from ckb_lightning.schema import Field, Schema
 
 #: The first version of ONNX's operators that has regular expressions.
 _REGEX_OPSET = 20

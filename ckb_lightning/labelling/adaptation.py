@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ckb_lightning.errors import InputError
-from ckb_lightning.labelling import blending
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.tensors import is_labelled
+from ckb_lightning.labelling import blend
 from ckb_lightning.labelling.diagnosis import (
     FEWEST_ROWS,
     Estimate,
@@ -27,12 +29,10 @@ from ckb_lightning.labelling.learners import default_panel
 from ckb_lightning.labelling.problem import Learner
 from ckb_lightning.labelling.source_free import relabel
 from ckb_lightning.labelling.stack import Stack, linked
-from ckb_lightning.labelling.stacking import MOST_CELLS, HeldOut, fit_stack
+from ckb_lightning.labelling.stack_fit import MOST_CELLS, HeldOut, fit_stack
 from ckb_lightning.labelling.student import Student, distil
 from ckb_lightning.labelling.target_labels import one_hot_answers
-from ckb_lightning.labelling.voting import MANY_CLASSES, Labelling, without_networks
-from ckb_lightning.randomness import plain_float32
-from ckb_lightning.tensors import is_labelled
+from ckb_lightning.labelling.votes import MANY_CLASSES, Labelling, without_networks
 
 #: How long each small network trains by default.
 STEPS = 400
@@ -176,7 +176,7 @@ def adapt(
         unadapted = _unadapted_scores(stack, ensemble, sample, is_classification)
         shift = 0.0
         if ensemble is not None:
-            shift = blending.shift(ensemble.evidence, source[seen], sample.vectors)
+            shift = blend.shift(ensemble.evidence, source[seen], sample.vectors)
         if stack is not None and held_out is not None:
             _weigh_stack(stack, held_out, ensemble, shift, sample)
 
@@ -232,7 +232,7 @@ def adapt_without_source(
             if target_labels is not None:
                 known = target_labels >= 0
                 answers = _dense(target_labels[known], logits.shape[1])
-                blending.calibrate_on_target_labels(stack, target[known], answers)
+                blend.calibrate_on_target_labels(stack, target[known], answers)
             if stack.share:
                 model.stack = stack
     return model
@@ -341,7 +341,7 @@ def _stack_decides_alone(
     has_several_sources = source_ids is not None and bool(source_ids.any())
     if has_several_sources or target.is_labelled.any() or recipe.unknown is not None:
         return False  # The ensemble has a further say in each of these.
-    return blending.snap_weight(blending.suitability(held_out, True, stake=1.0)) == 0
+    return blend.snap_weight(blend.suitability(held_out, True, stake=1.0)) == 0
 
 
 def _fit_stack(
@@ -358,8 +358,8 @@ def _fit_stack(
         rows = np.sort(source_sample(labels, most, np.random.RandomState(recipe.seed)))
         source, labels = source[rows], labels[rows]
     inputs, answers = source, _dense(labels, outputs)
-    if len(target.known_labels) > blending.CALIBRATING:
-        further = slice(blending.CALIBRATING, None)
+    if len(target.known_labels) > blend.CALIBRATING:
+        further = slice(blend.CALIBRATING, None)
         inputs = torch.cat([inputs, target.vectors[target.is_labelled][further]])
         answers = torch.cat([answers, target.known_labels[further]])
     if not is_classification:
@@ -393,21 +393,21 @@ def _weigh_stack(
     is_classification = stack.classes
 
     def stack_weight(shift: float, disagreement: float) -> float:
-        suitability = blending.suitability(held_out, is_classification, disagreement)
-        return blending.snap_weight(1 - shift * suitability)
+        suitability = blend.suitability(held_out, is_classification, disagreement)
+        return blend.snap_weight(1 - shift * suitability)
 
     stack.least_share = stack_weight(1.0, _LARGE_DISAGREEMENT)
     consensus = None
     if ensemble is not None:
         stack_alone = _blended(stack, ensemble, target)  # Its share is still 1.
-        disagreement = blending.distance(stack_alone, ensemble.labels, is_classification)
+        disagreement = blend.distance(stack_alone, ensemble.labels, is_classification)
         stack.share = stack_weight(shift, disagreement)
         if ensemble.leave_one_out_predictions is not None:
-            consensus = ensemble.leave_one_out_predictions[: blending.CALIBRATING]
+            consensus = ensemble.leave_one_out_predictions[: blend.CALIBRATING]
     if len(target.known_labels):
-        rows = target.vectors[target.is_labelled][: blending.CALIBRATING]
-        answers = target.known_labels[: blending.CALIBRATING]
-        blending.calibrate_on_target_labels(stack, rows, answers, consensus)
+        rows = target.vectors[target.is_labelled][: blend.CALIBRATING]
+        answers = target.known_labels[: blend.CALIBRATING]
+        blend.calibrate_on_target_labels(stack, rows, answers, consensus)
 
 
 def _blended(stack: Stack, ensemble: Labelling, target: _Target) -> Tensor:
@@ -464,14 +464,14 @@ def _estimate_and_calibrate(
     if stack is not None and model.held_out is not None:
         probabilities = stack(target.vectors).softmax(1)
         possible_adaptation = shift * (1 - stack.least_share) if stack.share else 1.0
-        blend = ensemble.labels.lerp(probabilities, stack.share)
-        model.estimate = blending.blended_estimate(
+        blended = ensemble.labels.lerp(probabilities, stack.share)
+        model.estimate = blend.blended_estimate(
             estimate_accuracy(consensus, unadapted),
             probabilities[unlabelled],
             stack.share,
             model.held_out,
             shift,
-            disputed_share(blend, possible_adaptation),
+            disputed_share(blended, possible_adaptation),
         )
         if not stack.share or model.estimate.guessing:
             student_confidence = model.estimate.accuracy

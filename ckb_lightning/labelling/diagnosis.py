@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ckb_lightning.errors import Issue
+from ckb_lightning.core.errors import Issue
 
 #: The logit of the accuracy, as a line in the logit of the margin. ``benchmarks/trust.py`` fits it.
 SLOPE, INTERCEPT = 1.4, 0.82

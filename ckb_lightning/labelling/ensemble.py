@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.randomness import plain_float32
 from ckb_lightning.labelling.learners import default_panel, source_error
 from ckb_lightning.labelling.novelty import Novelty, novelty
 from ckb_lightning.labelling.problem import Learner, Problem
-from ckb_lightning.labelling.sources import vote_by_source
+from ckb_lightning.labelling.several_sources import vote_by_source
 from ckb_lightning.labelling.target_labels import correct, one_hot_answers
-from ckb_lightning.labelling.voting import Labelling, take_votes
-from ckb_lightning.randomness import plain_float32
+from ckb_lightning.labelling.votes import Labelling, take_votes
 
 #: Of the target, and twice as many of the source. Time and memory grow with its square.
 MOST_ROWS = 4096

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.labelling.clusters import discriminant, moments
 from ckb_lightning.labelling.problem import Graph, Problem
 

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ckb_lightning.core.randomness import plain_float32
 from ckb_lightning.labelling.clusters import Centres, Discriminant
 from ckb_lightning.labelling.evidence import Evidence, Weighing, modularity_gap, ramp, skew, support
 from ckb_lightning.labelling.problem import Problem
 from ckb_lightning.labelling.target_labels import correct, one_hot_answers
-from ckb_lightning.labelling.voting import Labelling
-from ckb_lightning.randomness import plain_float32
+from ckb_lightning.labelling.votes import Labelling
 
 #: The most weight that the learners get. Without the source, no test of overlap is possible.
 _ADAPTED = 0.5

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot, pad
 
 from ckb_lightning import functional
+from ckb_lightning.core.spherical_layer import RADIUS, SphericalLinear
 from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.losses.adversarial import DANNTerm
 from ckb_lightning.losses.term import Context, DomainOutput, Labeller, LossTerm, as_constant
-from ckb_lightning.spheres import RADIUS, SphericalLinear
 
 
 class SphericalDANNTerm(DANNTerm):

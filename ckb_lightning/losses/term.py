@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.kernels import Kernel
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from torchmetrics import Metric
 
-from ckb_lightning.distributed import gather_objects, rank_and_size
-from ckb_lightning.errors import warn
+from ckb_lightning.core.distributed import gather_objects, rank_and_size
+from ckb_lightning.core.errors import warn
 from ckb_lightning.functional import conditional_kernel_bures
 from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.metrics._sketch import Pair, Sketch

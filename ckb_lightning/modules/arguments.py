@@ -8,10 +8,10 @@ from typing import Any, Literal, get_args, get_origin
 
 import torch
 
-from ckb_lightning.descriptions import describe, rebuild
-from ckb_lightning.errors import InputError, listing
+from ckb_lightning.core.errors import InputError, listing
 from ckb_lightning.labelling.novelty import check_rate
 from ckb_lightning.losses import Labeller, LossTerm
+from ckb_lightning.modules.descriptions import describe, rebuild
 from ckb_lightning.modules.tasks import Classes, Values
 from ckb_lightning.self_training import SelfTraining
 

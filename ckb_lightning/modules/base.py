@@ -15,11 +15,15 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
-from ckb_lightning import migrate, steps
+from ckb_lightning.core import run_length
+from ckb_lightning.core.distributed import from_first
+from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.core.tasks import Task
+from ckb_lightning.core.tensors import Inputs, moved_to, select
 from ckb_lightning.data.batches import Part
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.distributed import from_first
-from ckb_lightning.errors import InputError, listing
 from ckb_lightning.kernels import Kernel
 from ckb_lightning.labelling.student import Student
 from ckb_lightning.losses import Context, LossTerm
@@ -33,11 +37,9 @@ from ckb_lightning.networks.embedding import resolved_precision
 from ckb_lightning.networks.heads import of_kind
 from ckb_lightning.prediction.checkpoints import Checkpoint, up_to_date
 from ckb_lightning.prediction.predictor import Predictor, describe_network
-from ckb_lightning.schema import Schema, Task
 from ckb_lightning.self_training import SelfTraining
-from ckb_lightning.self_training.sampling import first_batch
-from ckb_lightning.spelling import setting
-from ckb_lightning.tensors import Inputs, moved_to, select
+from ckb_lightning.self_training.training_sample import first_batch
+from ckb_lightning.storage import migrations
 
 
 class NetworkModule(LightningModule):
@@ -147,7 +149,7 @@ class NetworkModule(LightningModule):
         given = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
         super().__init__()
         saved = vars(self).pop("_loading", None)  # A checkpoint's description: nothing downloads.
-        self._task = TASKS[self.task]
+        self._task = TASKS[self.task.name]
         settings = arguments.checked(given, self._task, NetworkModule, saved)
         self._objects = {name: settings[name] for name in arguments.OBJECTS}
         frame: Any = inspect.currentframe()
@@ -213,7 +215,7 @@ class NetworkModule(LightningModule):
     def run_length(self) -> int:
         """Return the number of steps that the run is scheduled for."""
         trainer = self._fit_trainer()
-        return steps.OPEN_ENDED if trainer is None else steps.run_length(trainer)
+        return run_length.OPEN_ENDED if trainer is None else run_length.run_length(trainer)
 
     def adaptation_starts(self) -> dict[str, int]:
         """Return the first step of each term that uses the target, by name."""
@@ -317,7 +319,7 @@ class NetworkModule(LightningModule):
         is_open = self.hparams["open_set"]
         count = self.network.head.out_features - is_open if hasattr(self, "network") else 0
         indices = [str(index) for index in range(count)]
-        if self.task == "classification" and schema.outputs == indices[: len(schema.outputs)]:
+        if self.task.is_classification and schema.outputs == indices[: len(schema.outputs)]:
             lacking = [0] * (count - len(schema.outputs))
             counts = schema.counts and schema.counts + lacking
             schema = replace(schema, outputs=indices, counts=counts)
@@ -343,7 +345,7 @@ class NetworkModule(LightningModule):
         unknown = self.objective.context.unknown
         if not self.learnt_outputs:
             reason = "The model is not trained"
-        elif self.task == "regression":
+        elif not self.task.is_classification:
             reason = "A regression has no clusters to go by"
         elif self.self_training is None or self.objective.terms:
             reason = "Only method/recommended adapts without one"
@@ -386,7 +388,7 @@ class NetworkModule(LightningModule):
             network.keep_statistics_apart()
         facts = network.backbone.description
         for term in objects["losses"].values():
-            if term.head and self.task == "classification":  # It stays, as the weights suit it.
+            if term.head and self.task.is_classification:  # It stays, as the weights suit it.
                 facts["classifier"] = term.head
         network.head = of_kind(network.head, facts.get("classifier"))
 
@@ -396,7 +398,7 @@ class NetworkModule(LightningModule):
         context = Context(
             network.head.in_features,
             network.head.out_features,
-            self.task == "classification",
+            self.task.is_classification,
             settings["epsilon"],
             objects["feature_kernel"],
             objects["label_kernel"],
@@ -420,7 +422,7 @@ class NetworkModule(LightningModule):
 
     def _check_built(self) -> None:
         if not hasattr(self, "network"):
-            argument = "num_classes" if self.task == "classification" else "num_outputs"
+            argument = "num_classes" if self.task.is_classification else "num_outputs"
             raise InputError(f"Pass {argument} to the model, or fit it on a PairedDataModule.")
 
     def _head_parameters(self) -> list[nn.Parameter]:
@@ -466,7 +468,7 @@ class NetworkModule(LightningModule):
         self._restore(up_to_date(checkpoint)["ckb"])
         if self.schema is not None:
             self.predictor.remember_fit_data(checkpoint)
-        migrate.optimizer(checkpoint, len(self._head_parameters()))
+        migrations.optimizer(checkpoint, len(self._head_parameters()))
         data = getattr(self._running_trainer(), "datamodule", None)
         if isinstance(data, DomainPair):
             self.use_data(data, self._fit_trainer() is not None)
@@ -478,7 +480,7 @@ class NetworkModule(LightningModule):
 
     def _restore(self, saved: dict[str, Any]) -> None:
         """Build the network that a ``_description`` describes, or check that this is it."""
-        schema = saved["schema"] and Schema(**saved["schema"])
+        schema = saved["schema"] and Schema.from_dict(saved["schema"])
         self._check_suits(saved, schema)
         architecture = saved["network"]
         if not hasattr(self, "network"):
@@ -503,7 +505,7 @@ class NetworkModule(LightningModule):
     @classmethod
     def check_task(cls, saved: dict[str, Any]) -> None:
         """Refuse a checkpoint's description if it is of the other task than this class's."""
-        if saved["task"] != cls.task:
+        if saved["task"] != cls.task.name:
             right = "CKBRegressor" if saved["task"] == "regression" else "CKBClassifier"
             raise InputError(f"The checkpoint is for {saved['task']}. Load it with {right}.")
 
@@ -514,7 +516,7 @@ class NetworkModule(LightningModule):
         if backbone == "custom" and not isinstance(self._objects["backbone"], nn.Module):
             raise missing_backbone()
         subclass = saved.get("custom_forward")
-        if subclass not in (None, migrate.UNNAMED_SUBCLASS) and not self.overrides_forward:
+        if subclass not in (None, migrations.UNNAMED_SUBCLASS) and not self.overrides_forward:
             raise InputError(
                 f"The checkpoint predicts through the forward of {subclass}. Load it with that "
                 "class."
@@ -558,5 +560,5 @@ def _describe_if_wrapped(model: NetworkModule, state: dict[str, Any], prefix: st
 def _restore_if_wrapped(model: NetworkModule, state: dict[str, Any], prefix: str, *_: Any) -> None:
     if (text := state.pop(f"{prefix}_ckb", None)) is not None:
         saved = json.loads(bytes(text.tolist()))
-        migrate.description(saved, state, prefix)
+        migrations.description(saved, state, prefix)
         model._restore(saved)

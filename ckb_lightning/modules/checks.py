@@ -7,10 +7,10 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from ckb_lightning.errors import InputError, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.randomness import mix, seeded_torch
 from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.networks.norms import has_statistics
-from ckb_lightning.randomness import mix, seeded_torch
 
 
 class TrainingChecks(Callback):
@@ -35,9 +35,7 @@ class TrainingChecks(Callback):
         watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
         for name in (str(getattr(watcher, "monitor", None)) for watcher in watchers):
             if name.startswith("val/target_"):
-                label_free = (
-                    "val/score" if self.model.task == "classification" else "val/source_mae"
-                )
+                label_free = "val/score" if self.model.task.is_classification else "val/source_mae"
                 raise InputError(
                     f"{name} is monitored, and it uses the target's labels. They are only "
                     f"reported, and never stop a run or choose a checkpoint. Monitor {label_free}."

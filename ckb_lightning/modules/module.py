@@ -12,21 +12,22 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor, nn
 
+from ckb_lightning.core.distributed import gather
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION
+from ckb_lightning.core.tensors import Inputs, are_images, row_count
 from ckb_lightning.data import batches
 from ckb_lightning.data.batches import Part
 from ckb_lightning.data.module import paired_data
-from ckb_lightning.distributed import gather
-from ckb_lightning.errors import InputError
-from ckb_lightning.files import StrPath
 from ckb_lightning.functional._arguments import upcast
 from ckb_lightning.losses import DomainOutput, Labeller
-from ckb_lightning.modules import loading, starting
+from ckb_lightning.modules import restoration, warm_start
 from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.modules.checks import TrainingChecks
 from ckb_lightning.modules.handover import HandOver
+from ckb_lightning.modules.labeller_callback import Relabelling
 from ckb_lightning.modules.optimizers import build_optimizer
-from ckb_lightning.modules.relabelling import Relabelling
-from ckb_lightning.modules.scoring import Scores
+from ckb_lightning.modules.scores import Scores
 from ckb_lightning.modules.trainee import ModuleTrainee
 from ckb_lightning.networks import Outputs
 from ckb_lightning.networks.augmentation import augment
@@ -34,7 +35,7 @@ from ckb_lightning.networks.network import evaluating
 from ckb_lightning.prediction.checkpoints import Checkpoint, read_checkpoint
 from ckb_lightning.prediction.predictions import Predictions
 from ckb_lightning.self_training import SelfTraining
-from ckb_lightning.tensors import Inputs, are_images, row_count
+from ckb_lightning.storage.files import StrPath
 
 #: The validation scores that the progress bar shows.
 _SHOWN = ("val/score", "val/source_accuracy", "val/source_mae")
@@ -227,7 +228,7 @@ class AdaptationModule(NetworkModule):
         if not (self.training and are_images(inputs)):
             return inputs
         # A change could alter a value, and a dataset's tensors may be anything.
-        is_safe = self.task == "classification" and self.predictor.schema.kind == "images"
+        is_safe = self.task.is_classification and self.predictor.schema.kind == "images"
         flips, strength = self.hparams["flip"], self.hparams["augmentation"]
         if flips is None:
             flips = is_safe and self._objects["backbone"] != "lenet" and self.self_training is None
@@ -327,14 +328,14 @@ class AdaptationModule(NetworkModule):
             weights_only: Accepted as in Lightning. Loading is always weights-only.
             settings: Constructor arguments to change. A custom ``backbone`` must be passed again.
         """
-        checkpoint = loading.with_settings(read_checkpoint(checkpoint_path), hparams_file)
-        model = loading.restore(cls, checkpoint, settings, strict)
+        checkpoint = restoration.with_settings(read_checkpoint(checkpoint_path), hparams_file)
+        model = restoration.restore(cls, checkpoint, settings, strict)
         return model.to(map_location) if isinstance(map_location, str | torch.device) else model
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, changes: dict[str, Any]) -> Self:
         """Return the model of a checkpoint that has been read, with some arguments changed."""
-        return loading.restore(cls, loading.with_settings(checkpoint), changes)
+        return restoration.restore(cls, restoration.with_settings(checkpoint), changes)
 
     @classmethod
     def start_from(cls, checkpoint_path: StrPath | IO[bytes], **settings: Any) -> Self:
@@ -345,7 +346,7 @@ class AdaptationModule(NetworkModule):
             settings: Constructor arguments to change. Without ``losses``, the method is
                 ``method/recommended``.
         """
-        return starting.from_checkpoint(cls, read_checkpoint(checkpoint_path), settings)
+        return warm_start.from_checkpoint(cls, read_checkpoint(checkpoint_path), settings)
 
 
 class CKBClassifier(AdaptationModule):
@@ -354,7 +355,7 @@ class CKBClassifier(AdaptationModule):
     By default the objective is the paper's: cross-entropy + 0.05 entropy + CKB² + label MMD².
     """
 
-    task = "classification"
+    task = CLASSIFICATION
 
     @classmethod
     def from_classifier(
@@ -376,7 +377,7 @@ class CKBClassifier(AdaptationModule):
             head: That layer's name, if it is not the last one that the module registers.
             settings: Constructor arguments.
         """
-        return starting.from_classifier(cls, classifier, classes, head, settings)
+        return warm_start.from_classifier(cls, classifier, classes, head, settings)
 
     @property
     def classes(self) -> list[str]:
@@ -395,7 +396,7 @@ class CKBRegressor(AdaptationModule):
     standardised for training, and predictions come in their own units.
     """
 
-    task = "regression"
+    task = REGRESSION
 
     def __init__(
         self,

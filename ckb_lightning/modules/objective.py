@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.run_length import step_of
 from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.losses import Context, DomainOutput, Labeller, LossTerm
-from ckb_lightning.steps import step_of
 
 
 class Objective(nn.Module):

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss, one_hot
 
+from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.data.batches import class_probabilities
-from ckb_lightning.errors import InputError, listing
 from ckb_lightning.losses import CKBTerm, EntropyTerm, LabelMMDTerm, LossTerm
 from ckb_lightning.networks import Network
-from ckb_lightning.schema import Schema
 
 
 class Classes:

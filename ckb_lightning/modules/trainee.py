@@ -10,24 +10,24 @@ from lightning import Trainer
 from torch import Tensor
 from torch.func import functional_call
 
+from ckb_lightning.core.distributed import from_first
+from ckb_lightning.core.randomness import seeded
+from ckb_lightning.core.run_length import step_of
+from ckb_lightning.core.tensors import are_images
 from ckb_lightning.data.batches import Part
-from ckb_lightning.distributed import from_first
+from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.labelling.adaptation import STEPS, Recipe
 from ckb_lightning.labelling.diagnosis import inverse_temperature
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.losses import Context, DomainOutput
 from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.modules.guidance import Guidance
-from ckb_lightning.monitoring.estimates import FitEstimates
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.networks.norms import on_source_scale
-from ckb_lightning.randomness import seeded
 from ckb_lightning.self_training import SelfTraining
-from ckb_lightning.self_training.sampling import training_sample
 from ckb_lightning.self_training.teacher import Teacher
 from ckb_lightning.self_training.trainee import Trainee
-from ckb_lightning.steps import step_of
-from ckb_lightning.tensors import are_images
+from ckb_lightning.self_training.training_sample import training_sample
 
 #: A teacher that will be fitted again trains each of its networks for only so many steps.
 _PASSING_TEACHER_STEPS = 150
@@ -40,7 +40,7 @@ class ModuleTrainee(Trainee, Guidance):
 
     def __init__(self, model: NetworkModule, callback: SelfTraining) -> None:
         self.model, self.callback = model, callback
-        self.is_classification = model.task == "classification"
+        self.is_classification = model.task.is_classification
         self._probe: list[Part] = []
 
     # The module as the callback sees it

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from ckb_lightning.errors import InputError, first_line, suggestion
+from ckb_lightning.core.errors import InputError, first_line, suggestion
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.networks.heads import Headless, copied, rebuild_layers
 from ckb_lightning.networks.hugging_face import IMAGENET, saved_transformer, transformer
 from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.networks.signals import RandomKernels
-from ckb_lightning.schema import Schema
 
 #: The backbone that the shipped configs name for each kind of data.
 ENCODERS = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.networks.network import Network
 
 #: They name a cache only where a backbone has them, so that released caches keep their names.

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.errors import InputError, listing
-from ckb_lightning.spheres import SphericalLinear
-from ckb_lightning.tensors import tensors_in
+from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.spherical_layer import SphericalLinear
+from ckb_lightning.core.tensors import tensors_in
 
 _LAYERS = {n: x for n, x in vars(nn).items() if isinstance(x, type) and issubclass(x, nn.Module)}
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.errors import InputError, require
+from ckb_lightning.core.errors import InputError, require
 from ckb_lightning.networks.texts import TextEncoder, tokenizer_facts
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tensors import Inputs, are_images, select
 from ckb_lightning.encoding.encoder import Encoder
-from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.labelling.student import Student
 from ckb_lightning.networks.backbones import Backbone
 from ckb_lightning.networks.calibration import Calibration
 from ckb_lightning.networks.heads import grown, of_kind
 from ckb_lightning.networks.norms import SourceStatistics, has_statistics, normalised
-from ckb_lightning.schema import Schema
-from ckb_lightning.tensors import Inputs, are_images, select
 
 #: Batch norm comes before or after each activation. A distilled network has none.
 LayerOrder = Literal["norm_first", "activation_first", "distilled"]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.errors import InputError, warn
-from ckb_lightning.schema import TEXT_BYTES
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.schema import TEXT_BYTES
 
 #: Attention's cost grows with the square of the length.
 MOST_TOKENS = 512

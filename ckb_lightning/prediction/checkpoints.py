@@ -7,9 +7,9 @@ from typing import IO, Any
 
 import torch
 
-from ckb_lightning import migrate
-from ckb_lightning.errors import InputError, first_line
-from ckb_lightning.files import StrPath, load_tensors, replacing
+from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.storage import migrations
+from ckb_lightning.storage.files import StrPath, load_tensors, replacing
 
 #: A checkpoint's entry "ckb" describes the model, and "state_dict" holds its weights.
 Checkpoint = dict[str, Any]
@@ -37,12 +37,12 @@ def up_to_date(checkpoint: Any, name: str = "The file") -> Checkpoint:
     saved = checkpoint.get("ckb") if isinstance(checkpoint, dict) else None
     if not isinstance(saved, dict) or not isinstance(saved.get("format_version"), int):
         raise InputError(f"{name} is not a ckb_lightning checkpoint. Give the last.ckpt of a fit.")
-    if saved["format_version"] > migrate.CHECKPOINT_VERSION:
+    if saved["format_version"] > migrations.CHECKPOINT_VERSION:
         raise InputError(
             f"{name} has checkpoint format {saved['format_version']}, and this release reads up "
-            f"to {migrate.CHECKPOINT_VERSION}. Upgrade ckb-lightning."
+            f"to {migrations.CHECKPOINT_VERSION}. Upgrade ckb-lightning."
         )
-    migrate.checkpoint(checkpoint)
+    migrations.checkpoint(checkpoint)
     return checkpoint
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.labels import class_named
-from ckb_lightning.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Decision:
         self, schema: Schema, positive_class: object | None, threshold: float | None
     ) -> "Decision":
         """Return this rule with whichever of the two is given. A new class drops the threshold."""
-        if schema.task != "classification":
+        if not schema.task.is_classification:
             raise InputError("A regression has no positive class or threshold. Leave them out.")
         decision = self
         if positive_class is not None:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.data.settings import reading_options
-from ckb_lightning.errors import InputError
-from ckb_lightning.readers import pixel_ranges, read
+from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain, Rows
 from ckb_lightning.readers.images import channels_first
-from ckb_lightning.readers.objects import as_array
-from ckb_lightning.schema import Schema
+from ckb_lightning.readers.python_objects import as_array
 
 
 def read_inputs(data: Any, schema: Schema, reading: dict[str, Any]) -> Domain:
@@ -26,8 +26,8 @@ def read_inputs(data: Any, schema: Schema, reading: dict[str, Any]) -> Domain:
         data = as_array(data)
         if data.ndim == len(schema.shape):
             data = data[None]
-    domain = read.read(data, reading_options(reading).for_model(schema))
-    read.check_suits(domain, schema)
+    domain = formats.read(data, reading_options(reading).for_model(schema))
+    formats.check_suits(domain, schema)
     pixel_ranges.apply(domain, schema.pixel_range, is_source=False)
     return domain
 

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckb_lightning.errors import InputError, first_line
-from ckb_lightning.files import StrPath
+from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.schema import Field
 from ckb_lightning.prediction.checkpoints import Checkpoint, up_to_date
 from ckb_lightning.readers.labels import class_labels
-from ckb_lightning.schema import Field
+from ckb_lightning.storage.files import StrPath
 
 #: The modules whose classes a fitted estimator of that release could hold.
 _MODULES = (

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.core.errors import InputError, listing, warn
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.evaluation import columns
+from ckb_lightning.evaluation.drift import compare
+from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
-from ckb_lightning.monitoring import columns
-from ckb_lightning.monitoring.drift import compare
-from ckb_lightning.monitoring.reference import Profile, Reference
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows
-from ckb_lightning.schema import Schema
 
 #: So many rows of each piece of the data are searched for damaged columns.
 _CHECKED_ROWS = 2000

@@ -9,19 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning import migrate
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.randomness import seeded_torch
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.core.tasks import Task
+from ckb_lightning.core.tensors import Inputs, are_images, moved_to
 from ckb_lightning.data.batches import Part
 from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.errors import InputError
-from ckb_lightning.files import StrPath
+from ckb_lightning.evaluation import reference_builder
+from ckb_lightning.evaluation.batch_summary import BatchSummary
+from ckb_lightning.evaluation.columns import watched
+from ckb_lightning.evaluation.estimates import FitEstimates
+from ckb_lightning.evaluation.outcomes import Outcomes
+from ckb_lightning.evaluation.reference import Reference
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, Diagnosis, radius
-from ckb_lightning.monitoring import summaries
-from ckb_lightning.monitoring.batches import BatchSummary
-from ckb_lightning.monitoring.columns import watched
-from ckb_lightning.monitoring.estimates import FitEstimates
-from ckb_lightning.monitoring.outcomes import Outcomes
-from ckb_lightning.monitoring.reference import Reference
 from ckb_lightning.networks.backbones import restore_backbone
 from ckb_lightning.networks.calibration import Calibration
 from ckb_lightning.networks.embedding import FrozenBackbone
@@ -39,12 +42,10 @@ from ckb_lightning.prediction.decision import Decision, decided
 from ckb_lightning.prediction.inputs import read_inputs
 from ckb_lightning.prediction.pickles import read_pickled_estimator
 from ckb_lightning.prediction.predictions import ColumnCheck, Decoded, Failures, Predictions
-from ckb_lightning.randomness import seeded_torch
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.sparse import SparseRows
-from ckb_lightning.schema import Schema, Task
-from ckb_lightning.spelling import setting
-from ckb_lightning.tensors import Inputs, are_images, moved_to
+from ckb_lightning.storage import migrations
+from ckb_lightning.storage.files import StrPath
 
 #: Rows per batch, for vectors and for anything larger.
 _VECTORS_PER_BATCH, _OTHERS_PER_BATCH = 512, 32
@@ -136,7 +137,7 @@ class Predictor(nn.Module):
             return model.predictor
         with seeded_torch(0):  # The weights that are drawn here are replaced at once.
             network = Network(restore_backbone(saved["backbone"], backbone), **saved["network"])
-            predictor = cls(network, Schema(**saved["schema"]))
+            predictor = cls(network, Schema.from_dict(saved["schema"]))
             network.adopt(predictor.schema)
         predictor.restore(saved)
         predictor.remember_fit_data(checkpoint)
@@ -152,7 +153,7 @@ class Predictor(nn.Module):
         """Return all but the weights as plain data, which is a checkpoint's entry "ckb"."""
         calibration, custom_model = self.network.calibration, self.custom_model
         return describe_network(self.network, self.schema.task) | {
-            "schema": asdict(self.schema),
+            "schema": self.schema.to_dict(),
             "custom_forward": custom_model and subclasses.class_path(custom_model),
             "temperature": calibration.temperature,
             "class_offsets": calibration.class_offsets,
@@ -337,7 +338,7 @@ class Predictor(nn.Module):
 
     @property
     def is_classifier(self) -> bool:
-        return self.schema.task == "classification"
+        return self.schema.task.is_classification
 
     @property
     def classes(self) -> list[str]:
@@ -454,7 +455,7 @@ class Predictor(nn.Module):
     def build_reference(self, data: DomainPair) -> None:
         """Sum up the fit's data, so that later data can be compared with it."""
         target_split = data.split("target")
-        size = summaries.sample_size(target_split.rows.shape)
+        size = reference_builder.sample_size(target_split.rows.shape)
         splits = [target_split]
         target = self._sample(data.domain("target"), target_split.sample(size), is_source=False)
         source = None
@@ -463,20 +464,22 @@ class Predictor(nn.Module):
             source = self._sample(data.domain("source"), splits[-1].sample(size), is_source=True)
 
         importances = []
-        if count := summaries.rows_to_shuffle(self.schema):
+        if count := reference_builder.rows_to_shuffle(self.schema):
             samples = [split.sample(count) for split in splits]
             inputs = [sample.fetch(np.arange(len(sample)), seed=0)[0] for sample in samples]
-            importances = summaries.permutation_importance(
+            importances = reference_builder.permutation_importance(
                 self.schema, inputs, lambda rows: self.outputs(Part(rows)).scores
             )
-        self.reference = summaries.build_reference(
+        self.reference = reference_builder.build_reference(
             self.schema, target, source, importances, self.estimates
         )
 
-    def _sample(self, domain: Domain, split: Split, is_source: bool) -> summaries.Sample:
+    def _sample(self, domain: Domain, split: Split, is_source: bool) -> reference_builder.Sample:
         outputs = self.outputs_of(split, is_source)
         labels = split.labels[split.indices] if is_source and split.labels is not None else None
-        return summaries.Sample(domain, split.indices, outputs.embeddings, outputs.scores, labels)
+        return reference_builder.Sample(
+            domain, split.indices, outputs.embeddings, outputs.scores, labels
+        )
 
     def _rebuild_reference(self, settings: dict[str, Any], state: dict[str, Any]) -> None:
         """Build the reference of a checkpoint from before a fit's end, from that fit's files."""
@@ -498,8 +501,8 @@ class Predictor(nn.Module):
 def describe_network(network: Network, task: Task) -> dict[str, Any]:
     """Return the part of a checkpoint's description that even an untrained network has."""
     return {
-        "format_version": migrate.CHECKPOINT_VERSION,
-        "task": task,
+        "format_version": migrations.CHECKPOINT_VERSION,
+        "task": task.name,
         "backbone": network.backbone.description,
         "network": network.architecture(),
         "schema": None,

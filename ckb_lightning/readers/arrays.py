@@ -11,16 +11,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ckb_lightning.errors import InputError, listing, require
-from ckb_lightning.files import check_archive, check_expanded_size, load_tensors
-from ckb_lightning.readers import fields, signals, sparse, suspects, tables
+from ckb_lightning.core.errors import InputError, listing, require
+from ckb_lightning.core.schema import positional_names
+from ckb_lightning.core.spelling import regression_setting, setting
+from ckb_lightning.readers import fields, signals, sparse, suspect_columns, tables
 from ckb_lightning.readers.domain import ArrayRows, Domain, reading
 from ckb_lightning.readers.images import ByteImageRows
 from ckb_lightning.readers.labels import class_labels, value_labels
 from ckb_lightning.readers.numbers import is_code
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.schema import positional_names
-from ckb_lightning.spelling import regression_setting, setting
+from ckb_lightning.storage.files import check_archive, check_expanded_size, load_tensors
 
 SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".mat")
 
@@ -125,7 +125,7 @@ def _needs_encoding(features: np.ndarray, options: ReadOptions) -> bool:
     return bool(
         np.isnan(lowest).any()
         or fields.needs_offset(lowest, highest).any()
-        or suspects.has_id_column(features)
+        or suspect_columns.has_id_column(features)
         or (options.missing_values and is_code(features, options.missing_values).any())
         or options.exclude_columns
         or options.categorical_columns
@@ -161,7 +161,7 @@ def add_labels(
             f"{domain.name} has features of shape {(len(domain), *domain.rows.shape)} and labels "
             f"of shape {labels.shape}. Save one row of each per sample."
         )
-    if options.regression:
+    if not options.task.is_classification:
         domain.labels = value_labels(labels, domain.name, options)
     else:
         _add_classes(domain, labels, classes, options)

@@ -8,8 +8,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from ckb_lightning.errors import InputError, warn
-from ckb_lightning.randomness import seeded
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.randomness import seeded
 from ckb_lightning.readers.domain import Domain, Rows
 from ckb_lightning.readers.images import extent_of, known_extents, to_pixels
 from ckb_lightning.readers.labels import class_labels, value_labels
@@ -65,11 +65,11 @@ def read_dataset(dataset: Any, options: ReadOptions) -> Domain:
         if _split(dataset[0])[1] is None:
             return domain
         found = _labels(dataset)
-    if not options.is_source and not _could_be_labels(found, options.regression):
+    if not options.is_source and not _could_be_labels(found, not options.task.is_classification):
         options.notes.append("what comes beside each input is no label, and is ignored")
         return domain
     labels = np.array(found)
-    if options.regression:
+    if not options.task.is_classification:
         domain.labels = value_labels(labels, name, options)
         return domain
     if labels.size != len(labels):

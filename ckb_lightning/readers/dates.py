@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.errors import InputError
-from ckb_lightning.spelling import setting
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.spelling import setting
 
 #: Each part's name, and how it is made. ``model.json`` quotes these.
 PARTS = {

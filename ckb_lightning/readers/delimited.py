@@ -14,13 +14,13 @@ import numpy as np
 import pandas as pd
 from clevercsv import Detector
 
-from ckb_lightning.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import header
 from ckb_lightning.readers.domain import ITEMS
 from ckb_lightning.readers.numbers import is_number, proven_mark
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text import read_utf8, tidy, utf8_pieces
-from ckb_lightning.spelling import setting
+from ckb_lightning.readers.text_files import read_utf8, tidy, utf8_pieces
 
 _TOP_COMMENTS = re.compile(r"(?:#[ #].*\n|#[^,;\t|\n]*\n)*")
 _QUOTED_OR_COMMENT = re.compile(r'"[^"]*"|^#(?:[ #].*)?$', re.MULTILINE)
@@ -138,7 +138,9 @@ def _split(lines: list[str], delimiter: str) -> list[list[str]]:
 
 def _kept_as_written(names: list[str], options: ReadOptions) -> list[int]:
     """The places of the columns in which 007 has to stay 007."""
-    labels = () if options.regression else options.label_columns or header.USUAL_LABELS
+    labels = (
+        () if not options.task.is_classification else options.label_columns or header.USUAL_LABELS
+    )
     learnt = [field.name for field in options.fields if field.kind in ("category", "text")]
     given = [*options.categorical_columns, options.text_column, options.id_column]
     kept = {name.casefold() for name in (*labels, *learnt, *given) if name}

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from ckb_lightning.errors import InputError, first_line, require
+from ckb_lightning.core.errors import InputError, first_line, require
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.labels import class_labels
-from ckb_lightning.spelling import setting
 
 
 def read_demo(name: str) -> Domain:

@@ -10,8 +10,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ckb_lightning.errors import InputError, first_line
-from ckb_lightning.schema import Field, Kind
+from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.schema import Field, Kind
 
 #: The column of a frame that names its rows. It is no input.
 ITEMS = "(item)"

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.errors import listing, warn
-from ckb_lightning.files import check_dense_size
-from ckb_lightning.privacy import FEWEST_SHARING, shared_median
+from ckb_lightning.core.errors import listing, warn
+from ckb_lightning.core.privacy import FEWEST_SHARING, shared_median
+from ckb_lightning.core.schema import Field
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import dates, numbers
 from ckb_lightning.readers.labels import class_key
 from ckb_lightning.readers.numbers import is_missing, refuse_cell, to_numbers
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text import tidy
-from ckb_lightning.schema import Field
-from ckb_lightning.spelling import setting
+from ckb_lightning.readers.text_files import tidy
+from ckb_lightning.storage.files import check_dense_size
 
 MOST_CATEGORIES = 100
 #: A column is no use if its commonest categories hold a smaller share of the rows.

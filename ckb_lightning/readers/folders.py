@@ -5,19 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
-from ckb_lightning.errors import InputError, listing, warn
+from ckb_lightning.core.errors import InputError, listing, warn
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows, is_image_name
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text import tidy
-from ckb_lightning.spelling import setting
+from ckb_lightning.readers.text_files import tidy
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 def read_folder(root: Path, options: ReadOptions) -> Domain:
-    if options.regression and options.is_source:
+    if not options.task.is_classification and options.is_source:
         raise InputError(
             f"{root} is a folder, which cannot give values to regress on. Pass a list file or a "
             "CSV of image paths and values."
@@ -44,7 +44,7 @@ def read_folder(root: Path, options: ReadOptions) -> Domain:
         str(root),
         ImageRows([prefix + item for item in items], options.image_shape),
         items,
-        np.array(labels, dtype=object) if names and not options.regression else None,
+        np.array(labels, dtype=object) if names and options.task.is_classification else None,
         labels_are_folders=True,
     )
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.images import is_image_name
 from ckb_lightning.readers.numbers import is_number
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.spelling import setting
 
 USUAL_LABELS = ("label", "labels", "class")
 #: How many rows are searched for the header.

@@ -12,7 +12,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from ckb_lightning.errors import InputError, first_line, warn
+from ckb_lightning.core.errors import InputError, first_line, warn
 from ckb_lightning.readers import intensities
 from ckb_lightning.readers.domain import Rows
 

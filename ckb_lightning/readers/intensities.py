@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from ckb_lightning.errors import InputError, require
+from ckb_lightning.core.errors import InputError, require
 
 MOST_BANDS = 16
 #: TIFF's tags.

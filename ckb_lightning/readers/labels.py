@@ -9,16 +9,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ckb_lightning.errors import InputError, listing, suggestion, warn
+from ckb_lightning.core.errors import InputError, listing, suggestion, warn
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.spelling import regression_setting, setting
+from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.numbers import is_code
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text import tidy
-from ckb_lightning.schema import Schema
-from ckb_lightning.spelling import regression_setting, setting
+from ckb_lightning.readers.text_files import tidy
 
-#: The index of a row whose label is absent or unknown. No score counts such a row.
-UNLABELLED = -1
 #: What people write for a value that they do not have.
 _USUAL_CODES = [-99, *(sign * (10**digits - 1) for sign in (-1, 1) for digits in range(3, 10))]
 
@@ -73,7 +72,7 @@ def _stray_codes(values: np.ndarray) -> np.ndarray:
 
 def settle_missing_classes(domain: Domain, options: ReadOptions) -> None:
     """Unlabel the ``missing_values``. Without any, ask what a source's -1 beside 0, 1, 2 means."""
-    if domain.labels is None or options.regression or domain.labels_are_folders:
+    if domain.labels is None or not options.task.is_classification or domain.labels_are_folders:
         return
     if options.missing_values is not None:
         domain.labels[pd.Series(domain.labels).isin(options.missing_values).to_numpy()] = None
@@ -146,7 +145,7 @@ def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
     if domain.labels is None:
         return None
     report = _refuse if strict else warn
-    if schema.task == "regression":
+    if not schema.task.is_classification:
         if domain.labels.shape[1] != len(schema.outputs):
             report(
                 f"{domain.name} has {domain.labels.shape[1]} label(s) a row, but the model "

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ckb_lightning.errors import InputError, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import SUFFIXES, ImageRows
 from ckb_lightning.readers.labels import class_labels, natural_key, value_labels
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text import read_text
-from ckb_lightning.spelling import regression_setting, setting
+from ckb_lightning.readers.text_files import read_text
 
 _ENDINGS = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 _LINE = re.compile(rf"""["']?(.+(?:{_ENDINGS}))["']?(?:[\s,;]+(.*))?""", re.IGNORECASE)
@@ -47,7 +47,7 @@ def read_list(path: Path, options: ReadOptions) -> Domain:
             f"{path}, line {numbers[labels.index('')]} has no label. Every source image needs "
             "one: add it, or remove the line."
         )
-    if options.regression:
+    if not options.task.is_classification:
         values = [label.split() for label in labels]
         width = max(map(len, values))
         padded = np.array([row + [""] * (width - len(row)) for row in values], dtype=object)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.errors import InputError
-from ckb_lightning.spelling import setting
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.spelling import setting
 
 #: The network computes in float32.
 LARGEST = float(np.finfo(np.float32).max)

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-from ckb_lightning.errors import InputError
-from ckb_lightning.schema import Field, Schema
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.schema import Field, Schema
+from ckb_lightning.core.tasks import CLASSIFICATION, Task, task_named
 
 #: The options that a model remembers from its source, and applies to all later data.
 REMEMBERED = (
@@ -34,7 +35,7 @@ class ReadOptions:
     Attributes:
         is_source: Whether every row needs a label.
         side: Which domain to take from a file that holds both.
-        regression: Whether the labels are numbers to predict.
+        task: Whether the labels are classes, or numbers to predict.
         labels_elsewhere: Whether the labels come beside the table, and not in a column of it.
         target_labels_name: The argument that gives labels of target rows, for messages.
         tabular: Whether every column of a table is a value, and never a text or an image's path.
@@ -69,7 +70,7 @@ class ReadOptions:
 
     is_source: bool = True
     side: Literal["source", "target"] | None = None
-    regression: bool = False
+    task: Task = CLASSIFICATION
     labels_elsewhere: bool = False
     target_labels_name: str = "target_labels"
     tabular: bool = False
@@ -107,9 +108,9 @@ class ReadOptions:
             for name in ("sheet", "image_root"):
                 given[name] = given.get(f"target_{name}", given.get(name))
         given["label_columns"] = given.get("label_column", ())
+        given["task"] = task_named(given.get("task"))
         own = {name: value for name, value in given.items() if name in cls.__dataclass_fields__}
-        is_regression = given.get("task") == "regression"
-        return cls(**own, is_source=side == "source", side=side, regression=is_regression)
+        return cls(**own, is_source=side == "source", side=side)
 
     @property
     def is_learning(self) -> bool:
@@ -130,7 +131,7 @@ class ReadOptions:
             **remembered,
             is_source=False,
             finds_bands=False,
-            regression=schema.task == "regression",
+            task=schema.task,
             image_shape=schema.shape if schema.kind == "images" else self.image_shape,
             width=schema.shape[0] if takes_vectors else None,
             vectors=takes_vectors,

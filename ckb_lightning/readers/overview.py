@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ckb_lightning.errors import listing
+from ckb_lightning.core.errors import listing
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.texts import TextRows

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.errors import InputError, listing, require, suggestion
-from ckb_lightning.files import check_archive, check_expanded_size
+from ckb_lightning.core.errors import InputError, listing, require, suggestion
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import header
 from ckb_lightning.readers.domain import ITEMS, reading
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text import tidy
-from ckb_lightning.spelling import setting
+from ckb_lightning.readers.text_files import tidy
+from ckb_lightning.storage.files import check_archive, check_expanded_size
 
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
 _PIECE_CELLS = 2**21

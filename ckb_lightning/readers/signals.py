@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ckb_lightning.errors import InputError, listing
-from ckb_lightning.files import check_dense_size
+from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.spelling import setting
+from ckb_lightning.storage.files import check_dense_size
 
 
 def stacked(name: Path, signals: Sequence[Any], options: ReadOptions) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckb_lightning.errors import InputError, first_line, warn
+from ckb_lightning.core.errors import InputError, first_line, warn
 from ckb_lightning.readers.domain import Rows
 from ckb_lightning.readers.options import ReadOptions
 

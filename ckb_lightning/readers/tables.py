@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.errors import InputError, listing, suggestion, warn
-from ckb_lightning.readers import dates, fields, sheets, suspects
+from ckb_lightning.core.errors import InputError, listing, suggestion, warn
+from ckb_lightning.core.schema import Field
+from ckb_lightning.core.spelling import regression_setting, setting
+from ckb_lightning.readers import dates, fields, sheets, suspect_columns
 from ckb_lightning.readers.delimited import delimited_pieces, read_delimited
 from ckb_lightning.readers.domain import ITEMS, ArrayRows, Domain
 from ckb_lightning.readers.header import USUAL_LABELS, text_columns
@@ -24,10 +26,8 @@ from ckb_lightning.readers.numbers import (
     units_of,
 )
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text import tidy
+from ckb_lightning.readers.text_files import tidy
 from ckb_lightning.readers.texts import TextRows
-from ckb_lightning.schema import Field
-from ckb_lightning.spelling import regression_setting, setting
 
 _SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)?")
 
@@ -71,7 +71,7 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
         domain.cells = frame.drop(columns=[*labels, *excluded, ITEMS], errors="ignore")
     if labels:
         _add_labels(domain, frame[labels], options)
-    if labels and images and not options.regression:
+    if labels and images and options.task.is_classification:
         number_by_folders(domain, options)
     if ids := _id_column(path, frame, options):
         domain.items, domain.unused = _ids(path, frame[ids[0]]), domain.unused + ids
@@ -137,7 +137,7 @@ def _ids(path: Path, cells: pd.Series) -> list[str]:
 
 def _add_labels(domain: Domain, frame: pd.DataFrame, options: ReadOptions) -> None:
     path, domain.label_names = Path(domain.name), list(frame)
-    if options.regression:
+    if not options.task.is_classification:
         values = to_numbers(path, frame, options.decimal)
         if options.is_source:
             check_numbers(path, frame, values, "Fill it in, or remove the row.")
@@ -179,7 +179,7 @@ def _text_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
         learnt = (field.name for field in options.fields if field.kind == "text")
         return options.text_column or next(learnt, None)
     names = text_columns(frame)
-    alone = len(names) == 1 and frame.shape[1] == 1 + len(suspects.id_columns(frame))
+    alone = len(names) == 1 and frame.shape[1] == 1 + len(suspect_columns.id_columns(frame))
     free = alone and not options.categorical_columns and fields.is_prose(frame[names[0]])
     return names[0] if free else None
 
@@ -222,7 +222,7 @@ def _placed(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
         name.casefold() for name in (*(f.name for f in options.fields), *options.exclude_columns)
     }
     usable = len(found) == len(wanted) and taken.isdisjoint(name.casefold() for name in found)
-    return found if usable and (options.regression or len(found) == 1) else []
+    return found if usable and (not options.task.is_classification or len(found) == 1) else []
 
 
 def _find(
@@ -247,7 +247,7 @@ def _find(
 
 
 def _label_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
-    if len(options.label_columns) > 1 and not options.regression:
+    if len(options.label_columns) > 1 and options.task.is_classification:
         raise InputError(
             f"Several label columns need {regression_setting()}. Multi-label data is not "
             "supported: "
@@ -281,7 +281,11 @@ def _vectors(
             path, frame[names].set_axis([f.name for f in known], axis=1), options
         )
     else:
-        ids = [x for x in suspects.id_columns(frame) if x.casefold() not in options.named_columns()]
+        ids = [
+            x
+            for x in suspect_columns.id_columns(frame)
+            if x.casefold() not in options.named_columns()
+        ]
         ids = ids if len(ids) < frame.shape[1] or beside_text else []
         if ids:
             options.notes.append(f"left out, as they only number the rows: {listing(ids)}")

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.schema import TEXT_BYTES
 from ckb_lightning.readers.domain import Rows
-from ckb_lightning.schema import TEXT_BYTES
 
 
 class TextRows(Rows):

@@ -11,9 +11,9 @@ from jinja2 import Environment, FileSystemLoader
 from PIL import Image
 
 from ckb_lightning.advice.heat_maps import picture
-from ckb_lightning.files import replacing
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.texts import TextRows
+from ckb_lightning.storage.files import replacing
 
 _MOST_CELLS, _LONGEST = 1000, 3000
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.ticker import MaxNLocator
 
-from ckb_lightning.errors import figure
+from ckb_lightning.core.errors import figure
 
 _TITLES = {
     "accuracy": "Accuracy",

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ckb_lightning.advice.assessing import Training
-from ckb_lightning.monitoring.outcomes import Outcomes
+from ckb_lightning.advice.assessment import Training
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.schema import Schema
 
 #: A sample of both domains: its ``features``, its ``labels`` (true for the source and predicted for
 #: the target), and ``is_target``.

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.distributed import rank_and_size
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.distributed import rank_and_size
-from ckb_lightning.files import write_json
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports.findings import Findings, FitRecord, Snapshot
 from ckb_lightning.reports.prediction_file import PredictionFile
 from ckb_lightning.reports.summary import summarise
+from ckb_lightning.storage.files import write_json
 
 _SNAPSHOT_ROWS = 400
 #: So many labelled rows of the target score a model before it adapts.

@@ -6,14 +6,14 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, get_args
 
-from ckb_lightning.advice import messages
+from ckb_lightning.core.errors import InputError, listing, noting
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.errors import InputError, listing, noting
-from ckb_lightning.files import StrPath, check_not_input, write_json
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.reports.batches import Period, batch_order, watch
+from ckb_lightning.reports import messages
 from ckb_lightning.reports.cards import render
 from ckb_lightning.reports.charts import charts
+from ckb_lightning.reports.monitored_batches import Period, batch_order, watch
+from ckb_lightning.storage.files import StrPath, check_not_input, write_json
 
 MONITOR_VERSION = 1
 

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from ckb_lightning.advice.heat_maps import heat_maps, picture
-from ckb_lightning.advice.suggesting import (
+from ckb_lightning.advice.suggestions import (
     answer,
     answered_rows,
     informative_rows,
     least_confident,
     random_rows,
 )
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.cache import digest
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.errors import InputError
-from ckb_lightning.files import as_text
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.readers.answers import fingerprints, label_headers, row_digests
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.target_labels import fingerprints, label_headers, row_digests
 from ckb_lightning.reports.cards import card, inline, render, thumbnail
 from ckb_lightning.reports.findings import Findings
+from ckb_lightning.storage.files import as_text
 
 _SUGGESTED, _RANDOM, _SHOWN, _EARLIER = 30, 50, 12, 200
 _TITLES = {
@@ -45,7 +45,7 @@ def write_page(
     findings: Findings,
 ) -> None:
     schema, target, test = data.schema, data.domain("target"), data.domain("test")
-    classes = schema.outputs if schema.task == "classification" else []
+    classes = schema.outputs if schema.task.is_classification else []
     given, known = data.answers("target"), data.trained_rows("target")
     # The random rows come first, as they would be no random sample without the hard ones.
     random = random_rows(data, data.trained_rows(), min(_RANDOM, len(test) // 3))

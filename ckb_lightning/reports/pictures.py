@@ -9,8 +9,8 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ckb_lightning.files import replacing
 from ckb_lightning.reports.findings import Findings
+from ckb_lightning.storage.files import replacing
 
 _SOURCE, _TARGET = "#0072b2", "#e69f00"
 _MOST_NAMES = 70
@@ -23,7 +23,7 @@ def draw_all(findings: Findings, folder: Path) -> dict[str, Path]:
         del drawers["curves"]
     if not findings.snapshots:  # The user's own loaders.
         del drawers["domains"]
-    elif findings.schema.task == "classification":
+    elif findings.schema.task.is_classification:
         drawers["class_shares"] = class_shares
         if findings.target_labels is not None:
             drawers["confusion"] = confusion
@@ -59,7 +59,7 @@ def domains(findings: Findings) -> Figure:
     stages = findings.snapshots
     figure = Figure(figsize=(4.6 * len(stages) + 1.6, 8.4), layout="constrained")
     grid = figure.subplots(2, len(stages), squeeze=False)
-    classes = findings.schema.outputs if findings.schema.task == "classification" else []
+    classes = findings.schema.outputs if findings.schema.task.is_classification else []
     count = len(classes)
     palette = colormaps["tab10" if count <= 10 else "turbo"].resampled(max(count, 10))
     values = findings.source_labels if classes else findings.source_labels[:, 0]

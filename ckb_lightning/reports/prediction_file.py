@@ -8,13 +8,13 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.distributed import gather_objects, rank_and_size
-from ckb_lightning.errors import InputError
-from ckb_lightning.files import StrPath, as_text, csv_writer, replacing
+from ckb_lightning.core.distributed import gather_objects, rank_and_size
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.prediction.predictions import Failures
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.readers.answers import check_replaceable
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.target_labels import check_replaceable
+from ckb_lightning.storage.files import StrPath, as_text, csv_writer, replacing
 
 
 class PredictionFile:

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from ckb_lightning.advice import assessing, messages
-from ckb_lightning.advice.against import against
-from ckb_lightning.advice.assessing import Training
+from ckb_lightning.advice import assessment
+from ckb_lightning.advice.assessment import Training
+from ckb_lightning.advice.model_comparison import against
+from ckb_lightning.core.errors import Issue
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.errors import Issue
+from ckb_lightning.evaluation.diagnoses import what_moved
 from ckb_lightning.labelling import Diagnosis
 from ckb_lightning.labelling.diagnosis import doubts
-from ckb_lightning.monitoring.diagnosing import what_moved
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.prediction.predictor import Predictor
+from ckb_lightning.reports import messages
 from ckb_lightning.reports.findings import Findings, FitRecord
 
 SUMMARY_VERSION = 1
@@ -46,7 +47,7 @@ def summarise(
     if data is not None:
         diagnosis = _add_data(summary, predictor, data, record, findings)
     rows = summary.get("rows", {})
-    decline = assessing.source_decline(record.history, rows.get("held_out") or 1000)
+    decline = assessment.source_decline(record.history, rows.get("held_out") or 1000)
     diagnosis = replace(diagnosis, issues=diagnosis.issues + decline)
     if record.previous is not None and data is not None:
         summary["previous"] = against(predictor, record.previous, data)
@@ -69,7 +70,7 @@ def _add_data(
     summary: Summary, predictor: Predictor, data: DomainPair, record: FitRecord, findings: Findings
 ) -> Diagnosis:
     """Add what takes the fit's data to know, and return the diagnosis."""
-    diagnosis, findings.strange, strange_share = assessing.assess_fit(
+    diagnosis, findings.strange, strange_share = assessment.assess_fit(
         predictor, data, record.training, findings.outcomes, record.thorough
     )
     summary["rows"] = _row_counts(predictor, data, len(findings.predictions))
@@ -82,13 +83,13 @@ def _add_data(
         flagged = np.flatnonzero(findings.predictions == unknown)
         summary["unknown"] = len(flagged) / len(findings.predictions)
         findings.strange = flagged if data.domain("test") is data.domain("target") else flagged[:0]
-    if usage := assessing.source_usage(predictor, data):
+    if usage := assessment.source_usage(predictor, data):
         summary["sources"] = usage
 
     issues = list(diagnosis.issues)
     source_accuracy = findings.scores.get("val/source_accuracy")
     if record.thorough and record.training.mixes_statistics and source_accuracy is not None:
-        issues += assessing.mixed_statistics(predictor, data, source_accuracy)
+        issues += assessment.mixed_statistics(predictor, data, source_accuracy)
     issues += _constant_predictions(findings)
     issues += [Issue("data_warning", message) for message in data.warnings]
     return replace(diagnosis, issues=issues)

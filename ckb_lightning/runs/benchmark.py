@@ -16,16 +16,16 @@ from filelock import FileLock, Timeout
 from jsonargparse import Namespace
 from tqdm.auto import tqdm
 
-from ckb_lightning import migrate
+from ckb_lightning.core.errors import InputError, first_line, listing
 from ckb_lightning.data.benchmarks import check_present, domain_name, get_benchmark
-from ckb_lightning.errors import InputError, first_line, listing
-from ckb_lightning.files import write_json
 from ckb_lightning.runs.options import GROUPS, config_places
 from ckb_lightning.runs.parser import BENCHMARK_FLAGS, build_parser, parse
 from ckb_lightning.runs.results import FORMAT_VERSION, read_results, write_tables
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve
-from ckb_lightning.shipped import find_config
+from ckb_lightning.storage import migrations
+from ckb_lightning.storage.files import write_json
+from ckb_lightning.storage.shipped_configs import find_config
 
 # Settings that the benchmark sets for each run.
 _OWN = ("ckpt_path", "seed_everything", "trainer.default_root_dir")
@@ -140,9 +140,9 @@ def _check_settings(output: Path, given: dict[str, Any], parser: Any) -> dict[st
     path, defaults = output / "settings.json", {}
     if any(result["status"] == "ok" for result in read_results(output)) and path.is_file():
         stored = json.loads(path.read_text())
-        if stored["format_version"] > migrate.BENCHMARK_SETTINGS_VERSION:
+        if stored["format_version"] > migrations.BENCHMARK_SETTINGS_VERSION:
             raise InputError(f"{path} is from a later release. Upgrade ckb-lightning.")
-        defaults, flags = migrate.benchmark_defaults(stored), migrate.benchmark_flags(stored)
+        defaults, flags = migrations.benchmark_defaults(stored), migrations.benchmark_flags(stored)
         then = defaults | _shared_settings(parser, parse(parser, flags, defaults=False).config)
         now = defaults | settings
         differing = [key for key in then | now if then.get(key) != now.get(key)]
@@ -151,7 +151,7 @@ def _check_settings(output: Path, given: dict[str, Any], parser: Any) -> dict[st
                 f"{output} holds runs with other settings ({listing(changed)}). Restore them to "
                 "resume, or choose another --output."
             )
-    version = migrate.BENCHMARK_SETTINGS_VERSION
+    version = migrations.BENCHMARK_SETTINGS_VERSION
     write_json(path, {"format_version": version, "settings": settings, "defaults": defaults})
     return defaults
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from ckb_lightning.errors import InputError
+from ckb_lightning.core.errors import InputError
 
 
 def is_first_process() -> bool:

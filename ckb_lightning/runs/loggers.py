@@ -9,8 +9,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch.loggers import Logger
 
 from ckb_lightning.callbacks import tracking
-from ckb_lightning.files import StrPath
 from ckb_lightning.runs.options import complaint
+from ckb_lightning.storage.files import StrPath
 
 
 def listed(value: Any) -> list[Any]:

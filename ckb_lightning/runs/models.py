@@ -4,24 +4,24 @@ from typing import Any
 
 from torch import nn
 
-from ckb_lightning.descriptions import describe, rebuild
-from ckb_lightning.modules import MODULES, AdaptationModule, starting
-from ckb_lightning.modules.loading import with_settings
+from ckb_lightning.core.tasks import TaskName
+from ckb_lightning.modules import MODULES, AdaptationModule, warm_start
+from ckb_lightning.modules.descriptions import describe, rebuild
+from ckb_lightning.modules.restoration import with_settings
 from ckb_lightning.networks.embedding import resolved_precision
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.runs.settings import Resolved, refuse_change
-from ckb_lightning.schema import Task
 
 
-def build_model(resolved: Resolved, task: Task | None) -> AdaptationModule:
+def build_model(resolved: Resolved, task: TaskName | None) -> AdaptationModule:
     """Return the model that a run's settings describe."""
     arguments = resolved.arguments("model")
     given = {name: arguments[name] for name in resolved.given_in("model")}
     if resolved.origin is not None:
         given.pop("num_classes", None)
         kind = MODULES[resolved.origin["ckb"]["task"]]
-        return starting.from_checkpoint(kind, resolved.origin, given)
+        return warm_start.from_checkpoint(kind, resolved.origin, given)
     if resolved.checkpoint is not None:
         return _restored(with_settings(resolved.checkpoint), given)
     if arguments["freeze_backbone"]:  # So that config.yaml repeats the run anywhere.
@@ -32,7 +32,7 @@ def build_model(resolved: Resolved, task: Task | None) -> AdaptationModule:
 def untrained_copy(model: AdaptationModule) -> AdaptationModule:
     """Return a new model with the settings, the seed and the self-training of another."""
     arguments = rebuild(model.plain_settings() | {"self_training": None})
-    copy = _new(model.task, arguments | {"self_training": model.self_training})
+    copy = _new(model.task.name, arguments | {"self_training": model.self_training})
     copy.seed = model.seed
     return copy
 

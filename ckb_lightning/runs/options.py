@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import yaml
 from jsonargparse import ArgumentParser
 
-from ckb_lightning import migrate
+from ckb_lightning.core.errors import InputError, first_line, listing, suggestion
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.errors import InputError, first_line, listing, suggestion
-from ckb_lightning.readers.text import read_text
+from ckb_lightning.readers.text_files import read_text
+from ckb_lightning.storage import migrations
 
 GROUPS = ("model", "data", "trainer")
 TEXT = str | None
@@ -49,7 +49,7 @@ FIT_FLAGS = {
     "init_from": Flag(TEXT, None, "A checkpoint whose network a new fit starts from."),
     "pictures": Flag(bool, True, "Draw them after a fit, and write report.html."),
     "save_every_n_steps": Flag(int | None, None, "Besides every epoch."),
-    "format_version": Flag(int, migrate.CONFIG_VERSION, "Of the config."),
+    "format_version": Flag(int, migrations.CONFIG_VERSION, "Of the config."),
 }
 
 #: The data's paths are taken as text, so that the parser opens none.
@@ -128,9 +128,9 @@ def load_config(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}{where} is not valid YAML: {cause}. Correct it.") from error
     if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):
         raise InputError(f"{path} must hold sections such as 'model:', 'data:' and 'trainer:'.")
-    if settings.get("format_version", 1) not in range(1, migrate.CONFIG_VERSION + 1):
+    if settings.get("format_version", 1) not in range(1, migrations.CONFIG_VERSION + 1):
         raise InputError(f"{path} has a config format from a later release. Upgrade ckb-lightning.")
-    migrate.config(settings)
+    migrations.config(settings)
     return settings
 
 

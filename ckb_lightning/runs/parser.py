@@ -13,7 +13,7 @@ from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.modules import CKBClassifier
 from ckb_lightning.runs import options
 from ckb_lightning.runs.options import Flag
-from ckb_lightning.shipped import FOLDER, find_config
+from ckb_lightning.storage.shipped_configs import FOLDER, find_config
 
 BENCHMARK_FLAGS = {
     "tasks": Flag([str], None, "Each as SOURCE:TARGET. By default all of a benchmark's."),

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from ckb_lightning.errors import InputError
-from ckb_lightning.files import as_text, replacing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.storage.files import as_text, replacing
 
 FORMAT_VERSION = 1
 _GRID = ["alignment_weight", "epsilon"]

@@ -17,28 +17,28 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ckb_lightning import migrate
 from ckb_lightning.callbacks import FitReport, LastCheckpoint, PredictionWriter, tracking
+from ckb_lightning.core.errors import InputError, Stopped
+from ckb_lightning.core.randomness import seeded
+from ckb_lightning.core.spelling import settings_as_flags
 from ckb_lightning.data.module import PairedDataModule
-from ckb_lightning.errors import InputError, Stopped
-from ckb_lightning.files import StrPath, replacing
 from ckb_lightning.prediction.checkpoints import (
     Checkpoint,
     plain_only,
     read_checkpoint,
     write_checkpoint,
 )
-from ckb_lightning.randomness import seeded
-from ckb_lightning.reports.batches import Period
 from ckb_lightning.reports.findings import FitRecord
 from ckb_lightning.reports.fit import snapshot, write_report
-from ckb_lightning.runs import adapting, folders, loggers, models, resuming, trainers
-from ckb_lightning.runs.deciding import DecisionRequest
+from ckb_lightning.reports.monitored_batches import Period
+from ckb_lightning.runs import folders, loggers, models, one_pass, resumption, trainers
+from ckb_lightning.runs.decision_request import DecisionRequest
 from ckb_lightning.runs.parser import BENCHMARK_FLAGS
 from ckb_lightning.runs.serving import Serving, WrittenPredictions, files_of_fit
 from ckb_lightning.runs.settings import Resolved, resolve
 from ckb_lightning.runs.trainers import as_input_errors
-from ckb_lightning.spelling import settings_as_flags
+from ckb_lightning.storage import migrations
+from ckb_lightning.storage.files import StrPath, replacing
 
 
 def from_config(
@@ -124,7 +124,7 @@ class Run:
         self.folder = folders.new_run_folder(root, resume_path)
         with settings_as_flags(), self._tidying_up():
             is_first = folders.is_first_process()
-            if latest := resuming.requeued(self.folder, self.settings, is_first):
+            if latest := resumption.requeued(self.folder, self.settings, is_first):
                 resume_path, checkpoint = str(latest), read_checkpoint(latest)
             config = self._config
             report = FitReport(
@@ -133,7 +133,7 @@ class Run:
             report.previous = models.starting_predictor(self._resolved)
             with self._with_trainer(self._fit_settings(checkpoint, report)), self._seeded():
                 self._write_settings()
-                if adapting.adapts_once(self.model):
+                if one_pass.adapts_once(self.model):
                     self._adapt_once(self._resolved.checkpoint, report)
                 else:
                     self._train(resume_path, checkpoint)
@@ -232,25 +232,25 @@ class Run:
     def _adapt_once(self, checkpoint: Checkpoint | None, report: FitReport) -> None:
         """Fit with no training loop. The Trainer only says where to compute and to log."""
         trainer, data = self.trainer, self.data
-        steps = adapting.planned_steps(trainer, data)
+        steps = one_pass.planned_steps(trainer, data)
         thorough = trainer.limit_val_batches != 0
         own_callbacks = self._resolved.objects.get("trainer.callbacks")
         has_callbacks = bool(own_callbacks or self._config.trainer.callbacks)
-        adapting.warn_of_unused(self.model, self._resolved.typed, has_callbacks)
+        one_pass.warn_of_unused(self.model, self._resolved.typed, has_callbacks)
 
         if checkpoint is not None and self._resume(checkpoint, steps):
-            adapting.prepare_model_and_data(
+            one_pass.prepare_model_and_data(
                 self.model, data, trainer.strategy.root_device, keeps_model=True
             )
             self._announce()
             self.model.predictor.build_reference(data)
-            scores_before = adapting.stored_scores_before(checkpoint)
-            record = adapting.record_of(self.model, data, steps, thorough, scores_before)
+            scores_before = one_pass.stored_scores_before(checkpoint)
+            record = one_pass.record_of(self.model, data, steps, thorough, scores_before)
         else:
-            with adapting.whole_source(data):
-                adapting.prepare_model_and_data(self.model, data, trainer.strategy.root_device)
+            with one_pass.whole_source(data):
+                one_pass.prepare_model_and_data(self.model, data, trainer.strategy.root_device)
                 self._announce()
-                record = adapting.adapt_and_record(self.model, data, steps, thorough)
+                record = one_pass.adapt_and_record(self.model, data, steps, thorough)
         self._decision.apply_after_fit(self.model.predictor, data)
         if folders.is_first_process():
             self._write_adapted(record, report, steps)
@@ -273,7 +273,7 @@ class Run:
 
     def _announce(self) -> None:
         self._decision.apply(self.model.predictor)
-        if self._config.probabilities and self.model.task == "regression":
+        if self._config.probabilities and not self.model.task.is_classification:
             raise InputError("A regression has no class probabilities. Leave that option out.")
         self.on_start(self)
 
@@ -313,7 +313,7 @@ class Run:
         checkpoint["PairedDataModule"] = self.data.fit_state()
         checkpoint["callbacks"] = {"FitReport": {"history": record.history}}
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, resuming.SavedRunSettings):
+            if isinstance(callback, resumption.SavedRunSettings):
                 callback.on_save_checkpoint(self.trainer, self.model, checkpoint)
         return checkpoint
 
@@ -323,7 +323,7 @@ class Run:
         settings = self._resolved.plain()
         for name in BENCHMARK_FLAGS:
             settings.pop(name, None)
-        settings.update(format_version=migrate.CONFIG_VERSION, ckpt_path=None)
+        settings.update(format_version=migrations.CONFIG_VERSION, ckpt_path=None)
         settings["data"] |= self.data.settings
         of_trainer = plain_only(self._resolved.objects_in("trainer"))
         for group, values in (("model", self.model.hparams), ("trainer", of_trainer)):

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
-from ckb_lightning.advice import checking, heat_maps, suggesting
-from ckb_lightning.advice.against import against as compare_with
+from ckb_lightning.advice import guarantees, heat_maps, suggestions
+from ckb_lightning.advice.model_comparison import against as compare_with
+from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.errors import InputError, warn
-from ckb_lightning.files import StrPath, check_not_input, unused_path
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings, read_checkpoint
 from ckb_lightning.prediction.predictions import ColumnCheck
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
-from ckb_lightning.reports.batches import Period
 from ckb_lightning.reports.monitor import monitor_data
+from ckb_lightning.reports.monitored_batches import Period
 from ckb_lightning.reports.prediction_file import PredictionFile
-from ckb_lightning.runs.deciding import DecisionRequest
+from ckb_lightning.runs.decision_request import DecisionRequest
 from ckb_lightning.runs.options import check_known
-from ckb_lightning.runs.remembered import remembered_data
+from ckb_lightning.runs.stored_data_settings import remembered_data
+from ckb_lightning.storage.files import StrPath, check_not_input, unused_path
 
 
 class WrittenPredictions(NamedTuple):
@@ -171,7 +171,7 @@ class Serving:
                 return comparison
         measured = predictor.tally(data.scorable().labelled()).scores()
         scores = {f"test/{name}": value for name, value in measured.items()}
-        return scores | checking.check(predictor, data, wanted_accuracy) | comparison
+        return scores | guarantees.check(predictor, data, wanted_accuracy) | comparison
 
     def suggest(
         self,
@@ -187,12 +187,12 @@ class Serving:
         is_next_round = not random and other is None and self.data.target_labels is None
         if is_next_round and self.earlier_labels and os.path.isfile(self.earlier_labels):
             self.data.target_labels = self.earlier_labels  # The new file has those too.
-        items = suggesting.suggest(self.predictor, self.data, count, random, other)
+        items = suggestions.suggest(self.predictor, self.data, count, random, other)
         if output is not None:
             chosen = "random" if random or other is not None else "suggested"
             if other is not None and self.predictor.is_classifier:
                 chosen = "disagreement"
-            suggesting.write_questions(output, items, self.data, chosen)
+            suggestions.write_questions(output, items, self.data, chosen)
         return items
 
     def monitor(
@@ -213,7 +213,7 @@ class Serving:
     def _radius(self, level: float) -> list[float]:
         self.predictor.check_interval(level)
         if self.data.unseen_answers() is not None:
-            return checking.conformal_radius(self.predictor, self.data, level)
+            return guarantees.conformal_radius(self.predictor, self.data, level)
         if self.data.answers() is not None:
             warn("The model was trained on the target_labels, so the ensemble sets the interval.")
         return self.predictor.radius(level).tolist()

@@ -13,23 +13,28 @@ from jsonargparse import Namespace
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser
 
+from ckb_lightning.core.errors import InputError, InputWarning, warn
+from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.data.settings import plain_settings
-from ckb_lightning.errors import InputError, InputWarning, warn
 from ckb_lightning.prediction.checkpoints import (
     Checkpoint,
     data_settings,
     plain_only,
     read_checkpoint,
 )
+from ckb_lightning.readers.formats import form_of, preset, read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.read import form_of, preset, read
-from ckb_lightning.readers.several import as_sources
+from ckb_lightning.readers.several_sources import as_sources
 from ckb_lightning.readers.texts import is_english
-from ckb_lightning.runs.deciding import THRESHOLD_SETTINGS
+from ckb_lightning.runs.decision_request import THRESHOLD_SETTINGS
 from ckb_lightning.runs.options import check_known, flag_names, setting_of
 from ckb_lightning.runs.parser import build_parser, parse
-from ckb_lightning.runs.remembered import check_task, labels_are_for_another_target, remembered_data
-from ckb_lightning.shipped import FOLDER
+from ckb_lightning.runs.stored_data_settings import (
+    check_task,
+    labels_are_for_another_target,
+    remembered_data,
+)
+from ckb_lightning.storage.shipped_configs import FOLDER
 
 #: The Trainer's settings that shape a run. A checkpoint keeps them, so that it alone can resume.
 KEPT = (
@@ -185,9 +190,9 @@ def _are_english(sources: Sequence[Any], data: dict[str, Any]) -> bool:
     with warnings.catch_warnings(action="ignore", category=InputWarning):  # The fit gives them.
         domains = [read(source, options) for source in sources]
         if data["target"] is not None:
-            form = form_of(domains[0], "classification")
+            form = form_of(domains[0], CLASSIFICATION)
             later = ReadOptions.of(plain_settings(data), "target").for_model(form)
-            domains.append(read(data["target"], replace(later, regression=options.regression)))
+            domains.append(read(data["target"], replace(later, task=options.task)))
     return all(is_english(getattr(domain.rows, "texts", ())) for domain in domains)
 
 

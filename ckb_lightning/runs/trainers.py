@@ -14,11 +14,11 @@ from lightning.pytorch.plugins import Precision
 
 from ckb_lightning.callbacks import LastCheckpoint, tracking
 from ckb_lightning.callbacks.progress import RunProgress
+from ckb_lightning.core.errors import InputError, first_line
 from ckb_lightning.data.module import paired_data
-from ckb_lightning.errors import InputError, first_line
 from ckb_lightning.prediction.predictor import as_predictor
-from ckb_lightning.runs import resuming
-from ckb_lightning.runs.deciding import DecisionRequest
+from ckb_lightning.runs import resumption
+from ckb_lightning.runs.decision_request import DecisionRequest
 from ckb_lightning.runs.loggers import keep_console_private, listed, wandb_settings
 from ckb_lightning.runs.precision import default_precision
 from ckb_lightning.runs.settings import Resolved
@@ -100,7 +100,7 @@ def fit_settings(
     settings = trainer_settings(resolved)
     settings["default_root_dir"] = folder
     if settings["logger"] is None and tracked:
-        settings["logger"] = resuming.wandb_logger(tracked, folder)
+        settings["logger"] = resumption.wandb_logger(tracked, folder)
     elif settings["logger"] in (None, True):
         settings["logger"] = CSVLogger(folder, name="", version="")
 
@@ -110,7 +110,7 @@ def fit_settings(
     is_tracked = tracking.trackers(listed(settings["logger"]))
     if is_tracked and not _has(callbacks, LearningRateMonitor):
         callbacks.append(LearningRateMonitor("step"))
-    callbacks.append(resuming.SavedRunSettings(settings, every_n_steps, log_model, request))
+    callbacks.append(resumption.SavedRunSettings(settings, every_n_steps, log_model, request))
     callbacks += [SelectThreshold(request), *further_callbacks]
     if settings["enable_progress_bar"] is not False and not _has(callbacks, ProgressBar):
         callbacks.append(RunProgress())
@@ -132,7 +132,7 @@ def _add_checkpoints(
 ) -> None:
     callbacks = settings["callbacks"]
     if not _has(callbacks, ModelCheckpoint):
-        callbacks += resuming.best_checkpoints(earlier, folder)
+        callbacks += resumption.best_checkpoints(earlier, folder)
     for callback in callbacks:
         if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
             callback.dirpath = os.path.realpath(folder / "checkpoints")

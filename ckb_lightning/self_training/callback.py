@@ -11,21 +11,21 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
+from ckb_lightning.core.distributed import from_first
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.randomness import seeded
+from ckb_lightning.core.run_length import run_length
 from ckb_lightning.data.batches import class_probabilities, unpack
 from ckb_lightning.data.loaders import TrainLoader
-from ckb_lightning.distributed import from_first
-from ckb_lightning.errors import InputError
 from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
 from ckb_lightning.labelling import Estimate, default_panel
 from ckb_lightning.labelling.adaptation import Recipe, most_source_rows
 from ckb_lightning.labelling.ensemble import sample_sizes
 from ckb_lightning.labelling.learners import Activations, Penalty
 from ckb_lightning.losses import DomainOutput, LossTerm
-from ckb_lightning.randomness import seeded
-from ckb_lightning.self_training.sampling import training_sample
 from ckb_lightning.self_training.teacher import Embedded, Teacher
 from ckb_lightning.self_training.trainee import PlainTrainee, Trainee
-from ckb_lightning.steps import run_length
+from ckb_lightning.self_training.training_sample import training_sample
 
 #: Fixed pseudo-labels count so much more than the source's labels that the network follows them.
 _EMPHASIS = 4.0

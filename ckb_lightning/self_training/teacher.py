@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ckb_lightning.core.errors import warn
+from ckb_lightning.core.randomness import plain_float32
 from ckb_lightning.encoding import vectors
 from ckb_lightning.encoding.encoder import Encoder
 from ckb_lightning.encoding.scaling import MOST_COLUMNS
-from ckb_lightning.errors import warn
 from ckb_lightning.labelling.adaptation import Recipe, adapt, adapt_without_source
 from ckb_lightning.labelling.diagnosis import SMALL_TARGET, Estimate
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.labelling.student import Student
-from ckb_lightning.randomness import plain_float32
 
 #: A backbone that learns outgrows its teacher, which is fitted again after this share of the run.
 _PERIOD = 0.2

@@ -9,8 +9,10 @@ from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.run_length import step_of
+from ckb_lightning.core.tensors import Inputs
 from ckb_lightning.data.batches import Part
-from ckb_lightning.errors import InputError
 from ckb_lightning.labelling.adaptation import Recipe
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.losses import Context
@@ -18,8 +20,6 @@ from ckb_lightning.networks.heads import find_head
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.self_training.teacher import Teacher
-from ckb_lightning.steps import step_of
-from ckb_lightning.tensors import Inputs
 
 
 class Trainee:

@@ -1,0 +1,1 @@
+"""The few things that every package needs: errors, the task, the schema and small helpers."""
