@@ -1,9 +1,19 @@
-"""The ensemble behind the estimators, as functions of tensors. Nothing here needs Lightning."""
+"""The recommended method, as functions of tensors. Nothing here needs Lightning.
+
+Start at ``adaptation.py``, which puts these parts together:
+
+- The model that does not adapt: ``stack``, fitted by ``stack_fit``.
+- The ensemble that labels the target: ``ensemble``, with the learners of ``panel``, weighted by
+  ``evidence``.
+- The network that is distilled from those labels: ``student``.
+- How far to trust it: ``blend`` gives its weight, and ``estimate`` the expected accuracy.
+"""
 
 from ckb_lightning.core.errors import Issue
-from ckb_lightning.labelling.diagnosis import Diagnosis, Estimate
+from ckb_lightning.labelling.diagnosis import Diagnosis
 from ckb_lightning.labelling.ensemble import label
-from ckb_lightning.labelling.learners import default_panel
+from ckb_lightning.labelling.estimate import Estimate
+from ckb_lightning.labelling.panel import default_panel
 from ckb_lightning.labelling.problem import Learner, Problem
 from ckb_lightning.labelling.source_free import relabel
 from ckb_lightning.labelling.votes import Labelling

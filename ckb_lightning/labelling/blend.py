@@ -1,127 +1,179 @@
-"""How far to move from the model that does not adapt, towards the ensemble's consensus."""
+"""How far to adapt: the weights in the blend of two models.
+
+The recommended method fits two models. The *stack*, of boosted trees and linear models, learns only
+the source. The *ensemble* of simpler learners adapts to the target, and its pseudo-labels are its
+*consensus*. A prediction is a weighted mean of the two, and the ensemble's weight is a product::
+
+    shift_strength * suitability
+
+So it has a say only if the domains clearly differ, and if the source is of a kind that its learners
+handle well. ``docs/method.md`` gives the reasons under "How far it adapts".
+"""
 
 import math
-from dataclasses import replace
 
 import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from ckb_lightning.labelling.diagnosis import Estimate, half_width
-from ckb_lightning.labelling.evidence import Evidence, offset_axes, ramp
-from ckb_lightning.labelling.stack import Stack, linked
-from ckb_lightning.labelling.stack_fit import HeldOut, loss
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
+from ckb_lightning.labelling.evidence import Evidence, offset_axes
+from ckb_lightning.labelling.ramp import Ramp
+from ckb_lightning.labelling.stack_fit import HeldOut
 
-#: So many target labels set the stack's offset and share. Any further ones are trained on.
-CALIBRATING = 200
-#: The gain in their log-likelihood that it takes to change the share.
-_CLEARLY = 4
+#: The domains' means count as equal at p = 1e-2, and as different at p = 1e-4.
+_MEAN_TEST_DIGITS = Ramp(2, 4)
+#: The domains count as separate below this overlap of nearest neighbours, and as mixed above it.
+#: Two samples of one distribution have 0.5.
+_NEIGHBOUR_OVERLAP = Ramp(0.3, 0.4)
+
+#: What a linear model loses against the stack, over the most that adapting could gain. At the upper
+#: end, the ensemble would likely lose more by its simplicity than it gains by adapting.
+_COST_OVER_GAIN = Ramp(0.3, 0.7)
+#: The stack may be right on so many more held-out rows than a linear model by luck alone.
+_LUCKY_ROWS = 2
+#: For classes, the possible gain counts as at least this fraction of the rows.
+_MIN_GAIN = 1e-3
+#: In regression the ensemble has boosted trees too, so it bears only this part of that loss.
+_LINEAR_PART_OF_ENSEMBLE = 0.5
+#: In regression, the two models' disagreement over the stack's own error. A small one is noise.
+_DISAGREEMENT_OVER_ERROR = Ramp(0, 0.7)
+
+#: The ``_prior_sensitivity`` over which an outcome comes to count as rare and hard to predict.
+_PRIOR_SENSITIVITY = Ramp(0.35, 0.55)
+#: With fewer held-out rows, the stack leans on the class shares for want of rows alone.
 _FEW_ROWS = 500
+#: The classes of so small a source count as even if the rarest has this fraction of an equal share.
+_RAREST_CLASS_SIZE = Ramp(0.35, 0.45)
+#: The stack's mean recall over which the classes come to count as separate clusters.
+_SEPARATE_RECALL = Ramp(0.85, 0.95)
+
+#: A model with a weight below this is dropped, so that only one has to be kept and run.
+_NEGLIGIBLE_WEIGHT = 0.05
 
 
-def shift(evidence: Evidence, source: Tensor, target: Tensor) -> float:
-    """From 0 if both domains could be samples of one distribution, to 1 if they plainly are not."""
-    statistic = evidence.offset**2 / (1 / len(source) + 1 / len(target))
-    axes = min(offset_axes(len(source) + len(target)), source.shape[1])
-    apart = 0 if evidence.overlap is None else 1 - ramp(evidence.overlap, 0.3, 0.4)
-    return max(ramp(-chi2.logsf(statistic, axes) / math.log(10), 2, 4), apart)
-
-
-def suitability(held_out: HeldOut, classes: bool, stake: float) -> float:
-    """How far the adapting learners suit the source, from 0 to 1.
-
-    They are about as strong as a linear model, and take classes to be even, separate clusters.
+def stack_weight(held_out: HeldOut, task: Task, shift: float, disagreement: float) -> float:
+    """Return the stack's weight in the blend, from 0 to 1. The ensemble has the rest.
 
     Args:
-        held_out: The stack's.
-        classes: Whether the labels are classes, and not values.
-        stake: The ``distance`` from the stack to the consensus, which is the most to be gained.
+        held_out: The stack's cross-validated predictions of the source.
+        task: Whether those are classes or values.
+        shift: How clearly the domains differ, as ``shift_strength`` gives it.
+        disagreement: How far the stack and the consensus differ on the target, as the task
+            measures it. That is the most that adapting could gain.
     """
-    truth, said = held_out.truth, held_out.stacked
-    error = distance(said, truth, classes)
-    cost = distance(held_out.linear, truth, classes) - error
-    if not classes:  # Their consensus has trees too. A gap far below the error is only noise.
-        strong = 1 - ramp(cost / 2 / max(stake, 1e-12), 0.3, 0.7)
-        return strong * ramp(stake / max(error, 1e-12), 0, 0.7)
-    strong = 1 - ramp((cost - 2 / len(truth)) / max(stake, 1e-3), 0.3, 0.7)
-    counts, count = truth.sum(0), truth.shape[1]
-    # The rows that only the class shares decide, against all those outside the commonest class.
-    swayed = distance(said / (counts + 1), said, True) / (1 - (counts.max() - 1) / len(truth))
-    even = 1 - ramp(float(swayed) / (count / 2) ** 0.5, 0.35, 0.55)
-    if len(truth) < _FEW_ROWS:  # Then the stack leans on those shares for want of rows alone.
-        even = max(even, ramp(float(counts.min() * count / len(truth)), 0.35, 0.45))
-    # Few classes that overlap look the same whether they have moved or their shares have changed.
-    recalls = (torch.eye(count)[said.argmax(1)] * truth).sum(0) / counts
-    separate = 1 - 2 / count**2 * (1 - ramp(float(recalls.nanmean()), 0.85, 0.95))
-    return strong * even * separate
+    return snap_weight(1 - shift * suitability(held_out, task, disagreement))
 
 
-def distance(first: Tensor, second: Tensor, classes: bool) -> float:
-    """The share of rows whose likeliest classes differ, or the mean gap between values."""
-    gaps = first.argmax(1) != second.argmax(1) if classes else (first - second).abs()
-    return float(gaps.float().mean())
-
-
-def snap_weight(share: float) -> float:
+def snap_weight(weight: float) -> float:
     """Round a weight below 0.05 to 0, and one above 0.95 to 1."""
-    return 0.0 if share < 0.05 else 1.0 if share > 0.95 else float(share)
+    if weight < _NEGLIGIBLE_WEIGHT:
+        return 0.0
+    if weight > 1 - _NEGLIGIBLE_WEIGHT:
+        return 1.0
+    return float(weight)
 
 
-def offset(scores: Tensor, answers: Tensor, classes: bool) -> Tensor:
-    """What some true labels add to every row's logits or values. It leaves their order alone."""
-    if not classes:
-        return (answers - scores).quantile(0.5, 0) * len(answers) / (len(answers) + 3)
-    found = torch.zeros(scores.shape[1])
-    # Newton's method. The prior is Student's, as a few moves are huge.
-    for _ in range(30):
-        chances, pull = (scores + found).softmax(1), 2 / (1 + found.square().mean())
-        curvature = (chances.sum(0) + pull).diag() - chances.T @ chances
-        slope = (answers - chances).sum(0) - pull * found
-        found += torch.linalg.solve(curvature, slope).clamp(-1, 1)
-    return found
+def shift_strength(evidence: Evidence, source: Tensor, target: Tensor) -> float:
+    """Return how clearly the two domains differ, from 0 to 1.
 
+    It is the stronger of two signs: their means differ, or their rows are not each other's
+    neighbours.
 
-def calibrate_on_target_labels(
-    stack: Stack, rows: Tensor, answers: Tensor, consensus: Tensor | None = None
-) -> None:
-    """Refit the offset to true labels. The stack yields to a consensus that they favour."""
-    classes = stack.classes
-    kept = ~answers[:, stack.lacking].any(1) if classes else answers.isfinite().all(1)
-    if not kept.any():
-        return
-    rows = rows[kept]
-    answers = answers[kept]
-    consensus = None if consensus is None else consensus[kept]
-    stack.offset = stack.offset + offset(stack(rows), answers, classes)
-    if consensus is None:
-        return
-    own = linked(stack(rows), classes)
-    shares = [stack.share * part / 4 for part in range(5)]
-    costs = {share: loss(consensus.lerp(own, share), answers, classes) for share in shares}
-    if costs[best := min(costs, key=costs.__getitem__)] < costs[stack.share] - _CLEARLY:
-        stack.share = snap_weight(best)
-
-
-def blended_estimate(
-    adapted: Estimate,
-    chances: Tensor,
-    share: float,
-    held_out: HeldOut,
-    apart: float,
-    disputed: float,
-) -> Estimate:
-    """With the ``share`` of a stack that gives the target those ``chances``.
-
-    Clusters are found in noise too, so the held-out source limits what they can be worth.
+    Args:
+        evidence: What the ensemble measured of the shift.
+        source: The source's vectors that it was measured on, (n, width).
+        target: The target's vectors, (m, width).
     """
-    truth, said = held_out.truth, held_out.stacked
-    commonest, held = float(truth.mean(0).max()), 1 - distance(said, truth, True)
-    ceiling = max(2 * held - commonest, held)
-    accuracy = share * float(chances.amax(1).mean()) + (1 - share) * min(adapted.accuracy, ceiling)
-    # A z-test of whether a class's probability is higher where it is the true one.
-    terms = ((said - said.mean(0)) * (truth - truth.mean(0))).sum(1)
-    if guessing := bool(terms.sum() <= 2.5 * terms.norm()):
-        accuracy, disputed = min(accuracy, commonest), 0.0
-    reach = half_width(accuracy, min(len(chances), len(truth)), apart)
-    changed, gain = (1 - share) * adapted.changed, (1 - share) * adapted.gain
-    return replace(Estimate.around(accuracy, reach, changed, gain, disputed), guessing=guessing)
+    means_differ = _MEAN_TEST_DIGITS(_mean_difference_digits(evidence.offset, source, target))
+    if evidence.overlap is None:
+        return means_differ
+    rows_are_separate = 1 - _NEIGHBOUR_OVERLAP(evidence.overlap)
+    return max(means_differ, rows_are_separate)
+
+
+def _mean_difference_digits(offset: float, source: Tensor, target: Tensor) -> float:
+    """Return -log10 of the p-value of equal means, given their Mahalanobis distance ``offset``.
+
+    It is Hotelling's test, with the chi-squared approximation.
+    """
+    statistic = offset**2 / (1 / len(source) + 1 / len(target))
+    degrees_of_freedom = min(offset_axes(len(source) + len(target)), source.shape[1])
+    return -chi2.logsf(statistic, degrees_of_freedom) / math.log(10)
+
+
+def suitability(held_out: HeldOut, task: Task, disagreement: float) -> float:
+    """Return how well the ensemble's learners suit this source, from 0 to 1.
+
+    They are about as strong as a linear model, and they take the classes to be separate clusters of
+    similar sizes. The arguments are those of ``stack_weight``.
+    """
+    if task.is_classification:
+        return _suitability_for_classes(held_out, disagreement)
+    return _suitability_for_values(held_out, disagreement)
+
+
+def _suitability_for_classes(held_out: HeldOut, disagreement: float) -> float:
+    cost = _cost_of_linearity(held_out, CLASSIFICATION) - _LUCKY_ROWS / len(held_out.labels)
+    strong_enough = 1 - _COST_OVER_GAIN(cost / max(disagreement, _MIN_GAIN))
+    return strong_enough * _class_evenness(held_out) * _class_separation(held_out)
+
+
+def _suitability_for_values(held_out: HeldOut, disagreement: float) -> float:
+    cost = _cost_of_linearity(held_out, REGRESSION) * _LINEAR_PART_OF_ENSEMBLE
+    strong_enough = 1 - _COST_OVER_GAIN(cost / max(disagreement, 1e-12))
+
+    stack_error = REGRESSION.disagreement(held_out.stack_predictions, held_out.labels)
+    more_than_noise = _DISAGREEMENT_OVER_ERROR(disagreement / max(stack_error, 1e-12))
+    return strong_enough * more_than_noise
+
+
+def _cost_of_linearity(held_out: HeldOut, task: Task) -> float:
+    """Return how much larger a linear model's error is than the stack's, on the source."""
+    stack_error = task.disagreement(held_out.stack_predictions, held_out.labels)
+    linear_error = task.disagreement(held_out.linear_predictions, held_out.labels)
+    return linear_error - stack_error
+
+
+def _class_evenness(held_out: HeldOut) -> float:
+    """Return 0 if an outcome is rare and hard to predict, and 1 if the class shares matter little.
+
+    The adapting learners pull towards equal shares, so they would take such a rarity for a shift.
+    """
+    evenness = 1 - _PRIOR_SENSITIVITY(_prior_sensitivity(held_out))
+
+    n_rows, n_classes = held_out.labels.shape
+    if n_rows < _FEW_ROWS:
+        rarest_count = held_out.labels.sum(0).min()
+        relative_size = float(rarest_count * n_classes / n_rows)
+        evenness = max(evenness, _RAREST_CLASS_SIZE(relative_size))
+    return evenness
+
+
+def _prior_sensitivity(held_out: HeldOut) -> float:
+    """Return how much the stack's predicted classes rest on the source's class shares.
+
+    It is the fraction of the predictions that would change under equal shares, over the fraction of
+    the rows outside the commonest class. More classes allow more changes, so it is scaled to two.
+    """
+    n_rows, n_classes = held_out.labels.shape
+    counts = held_out.labels.sum(0)
+
+    under_equal_shares = held_out.stack_predictions / (counts + 1)
+    changed = CLASSIFICATION.disagreement(under_equal_shares, held_out.stack_predictions)
+    outside_commonest = 1 - (counts.max() - 1) / n_rows
+    return float(changed / outside_commonest) / (n_classes / 2) ** 0.5
+
+
+def _class_separation(held_out: HeldOut) -> float:
+    """Return 1 for classes that are separate or many, and as little as 0.5 for two that overlap.
+
+    A few overlapping classes look the same whether they have moved or their shares have changed.
+    """
+    n_classes = held_out.labels.shape[1]
+    predicted = torch.eye(n_classes)[held_out.stack_predictions.argmax(1)]
+    recalls = (predicted * held_out.labels).sum(0) / held_out.labels.sum(0)
+
+    overlap = 1 - _SEPARATE_RECALL(float(recalls.nanmean()))
+    ambiguity = 2 / n_classes**2
+    return 1 - ambiguity * overlap

@@ -1,26 +1,48 @@
-"""Soft pseudo-labels for a target: the weighted mean of an ensemble of simple learners."""
+"""The entry point of the ensemble, which gives a target soft pseudo-labels.
+
+Several simple learners each label the target. Their labels are called *votes*, and the weighted
+mean of the votes is the *consensus*. Around that, this file sets aside the rows that fit no class
+of the source, and corrects the consensus by any true labels of the target.
+"""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.randomness import plain_float32
-from ckb_lightning.labelling.learners import default_panel, source_error
-from ckb_lightning.labelling.novelty import Novelty, novelty
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task, task_of
+from ckb_lightning.labelling.classical_learners import source_squared_error
+from ckb_lightning.labelling.novelty import DEFAULT_FALSE_UNKNOWN_RATE, Novelty, score_novelty
+from ckb_lightning.labelling.panel import default_panel
 from ckb_lightning.labelling.problem import Learner, Problem
 from ckb_lightning.labelling.several_sources import vote_by_source
-from ckb_lightning.labelling.target_labels import correct, one_hot_answers
+from ckb_lightning.labelling.target_labels import apply_target_labels
 from ckb_lightning.labelling.votes import Labelling, take_votes
 
-#: Of the target, and twice as many of the source. Time and memory grow with its square.
-MOST_ROWS = 4096
+#: A fit gives the ensemble so many rows of the target, and twice as many of the source. Time and
+#: memory grow with its square.
+SAMPLE_ROWS = 4096
+#: With very many classes the samples grow, so that each class has about so many target rows.
+_TARGET_ROWS_PER_CLASS = 8
+#: A class then has about so many rows of the source.
+_SOURCE_ROWS_PER_CLASS = 16
 
 
-def sample_sizes(outputs: int) -> tuple[int, int]:
-    """How many rows of the source and of the target the ensemble is given."""
-    return max(2 * MOST_ROWS, 16 * outputs), min(max(MOST_ROWS, 8 * outputs), 2 * MOST_ROWS)
+class SampleSizes(NamedTuple):
+    """The most rows of each domain that a fit gives to the ensemble."""
+
+    source: int
+    target: int
+
+
+def sample_sizes(n_outputs: int) -> SampleSizes:
+    """Return the sizes of the ensemble's samples, for so many classes or values."""
+    source = max(2 * SAMPLE_ROWS, _SOURCE_ROWS_PER_CLASS * n_outputs)
+    target = max(SAMPLE_ROWS, _TARGET_ROWS_PER_CLASS * n_outputs)
+    return SampleSizes(source, min(target, 2 * SAMPLE_ROWS))
 
 
 def label(
@@ -32,90 +54,208 @@ def label(
     answers: Tensor | None = None,
     origins: Tensor | None = None,
     unknown: int | None = None,
-    false_unknown_rate: float = 0.1,
+    false_unknown_rate: float = DEFAULT_FALSE_UNKNOWN_RATE,
 ) -> Labelling:
-    """Label the target's vectors.
+    """Give a target's vectors soft pseudo-labels, by an ensemble of learners.
 
     Args:
-        source: (n, width).
-        labels: Integer class indices (n,), or float values (n,) or (n, k).
-        target: (m, width). The limit is 16,384 rows.
-        panel: By default ``default_panel``.
-        seed: Of the learners' random choices.
+        source: The source's vectors, (n, width).
+        labels: The source's integer class indices (n,), or its float values (n,) or (n, k).
+        target: The target's vectors, (m, width). The limit is 16,384 rows.
+        panel: The learners, by name. By default they are those of ``default_panel``.
+        seed: The seed of the learners' random choices.
         answers: True labels of some target rows, in the form of ``labels``. The rest are -1 or NaN.
             They may name classes that the source lacks.
-        origins: With several sources, each source row's, numbered from 0.
+        origins: With several sources, the source of each row of ``source``, numbered from 0.
         unknown: The index of a further class, for the rows that fit none of the source's.
-        false_unknown_rate: About what share of the known rows may get that class.
+        false_unknown_rate: About what fraction of the known rows may get that class.
+
+    Returns:
+        The consensus, with each learner's vote and weight.
+
+    Raises:
+        InputError: If the shapes do not agree, a domain is too small or too large, or a value is
+            not finite.
+
+    Example:
+        >>> labels = torch.arange(60) % 3
+        >>> source = 5 * torch.eye(3)[labels] + torch.randn(60, 3)
+        >>> labelling = label(source, labels, source + 1, default_panel(steps=10))
+        >>> labelling.labels.shape
+        torch.Size([60, 3])
     """
-    if source.ndim != 2 or source.shape[1:] != target.shape[1:] or len(labels) != len(source):
-        shapes = [tuple(x.shape) for x in (source, labels, target)]
+    _check_inputs(source, labels, target)
+    task = task_of(labels)
+    labels = labels.cpu()
+    if panel is None:
+        panel = default_panel(task.is_classification)
+    if answers is not None:
+        answers = answers.cpu()
+    if origins is not None:
+        origins = origins.cpu()
+
+    voters = _Voters(panel, origins, seed)
+    with plain_float32(seed):
+        if task.is_classification:
+            return _label_classes(
+                source, labels, target, answers, voters, unknown, false_unknown_rate
+            )
+        return _label_values(source, labels, target, answers, voters)
+
+
+def _check_inputs(source: Tensor, labels: Tensor, target: Tensor) -> None:
+    inputs = (source, labels, target)
+    have_one_width = source.ndim == 2 and source.shape[1:] == target.shape[1:]
+    if not have_one_width or len(labels) != len(source):
+        shapes = [tuple(tensor.shape) for tensor in inputs]
         raise InputError(f"Expected (n, width), n labels and (m, width), got {shapes}.")
-    if min(len(source), len(target)) < 2 or len(target) > 4 * MOST_ROWS:
+
+    # A fit passes up to twice its largest sample: labelled rows, and as many unlabelled ones.
+    max_target_rows = 4 * SAMPLE_ROWS
+    if min(len(source), len(target)) < 2 or len(target) > max_target_rows:
         raise InputError(
-            f"Each domain needs 2 rows or more, and the target at most {4 * MOST_ROWS:,}. For a "
+            f"Each domain needs 2 rows or more, and the target at most {max_target_rows:,}. For a "
             "larger one, use AdaptiveClassifier or AdaptiveRegressor."
         )
-    if not all(x.isfinite().all() for x in (source, labels, target)):
+
+    if not all(tensor.isfinite().all() for tensor in inputs):
         raise InputError("The inputs hold NaN or infinite values. Replace them.")
-    classes, labels = not labels.is_floating_point(), labels.cpu()
-    panel = default_panel(classes) if panel is None else panel
-    with plain_float32(seed):
-        centre, spread = torch.zeros(()), torch.ones(())
-        if classes:
-            answers = torch.full((len(target),), -1) if answers is None else answers.cpu()
-            count = max(int(labels.max()), int(answers.max()), unknown or 0) + 1
-            known, answers = torch.eye(count)[labels], one_hot_answers(answers, count)
-        else:
-            labels = labels.float().reshape(len(labels), -1)
-            centre, spread = labels.mean(0), labels.std(0).clamp_min(1e-12)
-            known = (labels - centre) / spread
-        whole = problem = Problem.scaled(source, known, target)
-        others = classes and _other_classes(whole, answers, unknown, false_unknown_rate)  # type: ignore[arg-type]
-        if others:
-            problem = Problem(whole.source, known, whole.target[~others[0].rows])
-        if origins is not None and origins.any():
-            found = vote_by_source(problem, origins.cpu(), panel, classes, seed)
-        else:
-            found = take_votes(problem, panel, classes, seed)
-
-        def widen(part: Tensor) -> Tensor:
-            part = part * spread + centre
-            if not others:
-                return part
-            novel, shares = others
-            return novel.with_unknown(novel.classes.index_put((~novel.rows,), part), shares)
-
-        found.labels = widen(found.labels)
-        found.votes = {n: widen(v) for n, v in found.votes.items()}
-        if answers is not None and answers.isfinite().any():
-            answers = answers.cpu().float().reshape(found.labels.shape)
-            found.labels, found.weights, found.leave_one_out_predictions = correct(
-                whole, found.votes, found.weights, answers, classes, found.evidence.trust()
-            )
-        if not classes:
-            gaps = (found.weights[n] * (v - found.labels).square() for n, v in found.votes.items())
-            if origins is not None and found.usage:
-                used = torch.tensor(found.usage)[origins.cpu()] > 0
-                whole = Problem(whole.source[used], known[used], whole.target)
-            found.deviation = (source_error(whole) * spread**2 + sum(gaps).mean(0)).sqrt()  # type: ignore[union-attr]
-    return found
 
 
-def _other_classes(
-    problem: Problem, answers: Tensor, unknown: int | None, rate: float
-) -> tuple[Novelty, Tensor] | None:
-    """How far each target row is from the source's classes, and the classes for those beyond.
+class _Voters(NamedTuple):
+    """The learners, with their seed and, for several sources, the source of each source row."""
 
-    That is ``unknown``, or else the new classes that some such rows were answered with.
+    panel: Mapping[str, Learner]
+    source_ids: Tensor | None
+    seed: int
+
+    def vote(self, problem: Problem, task: Task) -> Labelling:
+        if self.source_ids is not None and self.source_ids.any():
+            return vote_by_source(problem, self.source_ids, self.panel, task, self.seed)
+        return take_votes(problem, self.panel, task, self.seed)
+
+
+def _label_classes(
+    source: Tensor,
+    labels: Tensor,
+    target: Tensor,
+    target_labels: Tensor | None,
+    voters: _Voters,
+    unknown: int | None,
+    false_unknown_rate: float,
+) -> Labelling:
+    """Do the work of ``label`` for classes."""
+    if target_labels is None:
+        target_labels = CLASSIFICATION.no_labels(len(target), 1)
+    n_classes = max(int(labels.max()), int(target_labels.max()), unknown or 0) + 1
+    target_labels = CLASSIFICATION.dense_labels(target_labels, n_classes)
+    problem = Problem.scaled(source, torch.eye(n_classes)[labels], target)
+
+    novel_rows = _find_novel_rows(problem, target_labels, unknown, false_unknown_rate)
+    if novel_rows is None:
+        labelling = voters.vote(problem, CLASSIFICATION)
+    else:
+        # Rows of other classes would pull the source's classes towards them, so they sit out.
+        known_rows = problem.target[~novel_rows.novelty.is_novel]
+        labelling = voters.vote(Problem(problem.source, problem.labels, known_rows), CLASSIFICATION)
+        labelling.labels = novel_rows.complete(labelling.labels)
+        for name, vote in labelling.votes.items():
+            labelling.votes[name] = novel_rows.complete(vote)
+
+    _correct(labelling, problem, target_labels, CLASSIFICATION)
+    return labelling
+
+
+class _NovelRows(NamedTuple):
+    """The target rows that fit no class of the source, and the classes that they get instead.
+
+    Attributes:
+        novelty: How poorly each target row fits.
+        new_class_shares: How a novel row's probability is divided among the classes, (k,).
     """
-    present, answers = problem.labels.any(0), answers.nan_to_num()
-    new, every = answers * ~present, torch.eye(len(present))
-    if (unknown is None and not new.any()) or present.sum() < 2:
+
+    novelty: Novelty
+    new_class_shares: Tensor
+
+    def complete(self, known_probabilities: Tensor) -> Tensor:
+        """Extend the probabilities of the rows that are not novel to the whole target."""
+        is_known = ~self.novelty.is_novel
+        probabilities = self.novelty.probabilities.index_put((is_known,), known_probabilities)
+        return self.novelty.add_new_classes(probabilities, self.new_class_shares)
+
+
+def _find_novel_rows(
+    problem: Problem, target_labels: Tensor, unknown: int | None, false_unknown_rate: float
+) -> _NovelRows | None:
+    """Look for novel rows, if there is a class to give them. Otherwise return None.
+
+    That class is ``unknown``. Without it, it is any class that the source lacks and that some novel
+    row is labelled with. The ``target_labels`` are one-hot, with NaN for unlabelled rows.
+    """
+    is_source_class = problem.labels.any(0)
+    target_labels = target_labels.nan_to_num()
+    new_labels = target_labels * ~is_source_class
+    has_class_to_give = unknown is not None or new_labels.any()
+    if not has_class_to_give or is_source_class.sum() < 2:
         return None
-    margins, classes = novelty(problem.of_present_classes(), rate)
-    found = Novelty(
-        margins.masked_fill((answers - new).any(1), -torch.inf), classes @ every[present]
+
+    margins, probabilities = score_novelty(problem.without_empty_classes(), false_unknown_rate)
+    is_labelled_as_known = (target_labels - new_labels).any(1)
+    identity = torch.eye(len(is_source_class))
+    novelty = Novelty(
+        margins=margins.masked_fill(is_labelled_as_known, -torch.inf),
+        probabilities=probabilities @ identity[is_source_class],
     )
-    shares = new[found.rows].sum(0).sign() if unknown is None else every[unknown]
-    return (found, shares / shares.sum()) if shares.any() else None
+
+    if unknown is not None:
+        return _NovelRows(novelty, identity[unknown])
+    is_given = new_labels[novelty.is_novel].sum(0).sign()
+    if not is_given.any():
+        return None
+    return _NovelRows(novelty, is_given / is_given.sum())
+
+
+def _label_values(
+    source: Tensor, labels: Tensor, target: Tensor, target_labels: Tensor | None, voters: _Voters
+) -> Labelling:
+    """Do the work of ``label`` for values. The learners see them standardised."""
+    labels = labels.float().reshape(len(labels), -1)
+    mean, deviation = REGRESSION.label_scale(labels)
+    problem = Problem.scaled(source, (labels - mean) / deviation, target)
+
+    labelling = voters.vote(problem, REGRESSION)
+    labelling.labels = labelling.labels * deviation + mean
+    for name, vote in labelling.votes.items():
+        labelling.votes[name] = vote * deviation + mean
+    if target_labels is not None:
+        _correct(labelling, problem, target_labels, REGRESSION)
+
+    # The expected error has two parts: that on the source, and the learners' disagreement.
+    if voters.source_ids is not None and labelling.usage:
+        is_used = torch.tensor(labelling.usage)[voters.source_ids] > 0
+        problem = problem.with_source_rows(is_used)
+    source_variance = source_squared_error(problem) * deviation**2
+    labelling.deviation = (source_variance + _variance_of_votes(labelling)).sqrt()
+    return labelling
+
+
+def _variance_of_votes(labelling: Labelling) -> Tensor:
+    """Return the votes' weighted squared distance from the consensus, as a mean over the rows."""
+    total = torch.zeros_like(labelling.labels)
+    for name, vote in labelling.votes.items():
+        total += labelling.weights[name] * (vote - labelling.labels).square()
+    return total.mean(0)
+
+
+def _correct(labelling: Labelling, problem: Problem, target_labels: Tensor, task: Task) -> None:
+    """Correct a labelling in place by the target's true labels, which are NaN where unknown."""
+    if not target_labels.isfinite().any():
+        return
+    target_labels = target_labels.float().reshape(labelling.labels.shape)
+    trust = labelling.evidence.trust()
+    correction = apply_target_labels(
+        problem, labelling.votes, labelling.weights, target_labels, task, trust
+    )
+    labelling.labels = correction.consensus
+    labelling.weights = correction.weights
+    labelling.leave_one_out_predictions = correction.leave_one_out_predictions

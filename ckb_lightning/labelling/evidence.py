@@ -1,4 +1,10 @@
-"""How far the data bear out each assumption. Every weight of the consensus is set here."""
+"""Tests of what the ensemble's learners assume, and the weights that follow from them.
+
+Each learner gives the target soft pseudo-labels, which are its *vote*, and says what it assumes:
+"no shift", "shift", "absent classes" or, in regression, "offset". The target has no labels to judge
+the votes by. So this file measures how well the data bear out each assumption, and the learners
+that make an assumption share its weight.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,41 +14,71 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ckb_lightning.labelling.problem import Assumption, Problem, reduce
+from ckb_lightning.core.tasks import Task
+from ckb_lightning.labelling.graph import BELOW_ANY_COSINE
+from ckb_lightning.labelling.problem import Assumption, Problem
+from ckb_lightning.labelling.ramp import Ramp
+from ckb_lightning.labelling.subspaces import joint_pca
 
+#: Each learner's class probabilities or values for the target, (m, k), by the learner's name.
 Votes = Mapping[str, Tensor]
-#: By assumption, and what ``source_only`` gets besides.
-Weights = dict[str, float]
+
+#: Stability above this level counts as modularity, since the graph is poor if most columns are
+#: noise.
+_STRONG_STABILITY = 0.5
+#: The offset between the domains is measured on at most so many principal axes.
+_MAX_OFFSET_AXES = 32
+#: It takes so many rows for each axis to estimate the covariance on those axes.
+_ROWS_PER_OFFSET_AXIS = 4
+#: The ridge that keeps that covariance invertible, in mean variances.
+_OFFSET_RIDGE = 1e-4
 
 
 @dataclass(frozen=True)
-class Weighing:
-    """The numbers that turn evidence into weights. A pair is the start and the end of a ramp.
+class WeightingRule:
+    """The tuned numbers that turn evidence into weights. ``benchmarks/panel.py`` varies them.
 
     Attributes:
-        unadapted: The weight of "no shift" for a target apart from the source, and among it.
-        among: The ``overlap`` from which a target counts as lying among the source.
-        support: The ``support`` over which the adapting learners come to be trusted.
-        skew: How much more of it a ``skew`` of 1 asks for.
-        least: The part of their weight that they keep without any.
-        modularity_gap: The gain in modularity over which "absent classes" takes over from "shift".
-        absent: The most of their joint weight that it takes.
-        offset: In regression, the ``offset_size`` over which "offset" takes all the weight.
+        unadapted: The weight of "no shift" for a target that lies apart from the source, and for
+            one that lies among it.
+        overlap: The overlap over which the weight moves from the first of those to the second.
+        support: The support over which the adapting learners come to be trusted.
+        skew_penalty: How much more support they need at a skew of 1.
+        untrusted_weight: The fraction of their weight that they keep with no trust at all.
+        modularity_gap: The gap over which "absent classes" takes weight from "shift".
+        max_absent: The largest fraction of their joint weight that it takes.
+        offset: In regression, the offset over which "offset" takes all the weight.
+        unadapted_in_regression: The fraction of the remaining weight that "no shift" has there.
+        adapted_in_regression: The fraction that "shift" has.
     """
 
     unadapted: tuple[float, float] = (0.25, 0.75)
-    among: float = 0.4
-    support: tuple[float, float] = (0.05, 0.12)
-    skew: float = 0.2
-    least: float = 0.15
-    modularity_gap: tuple[float, float] = (0.025, 0.06)
-    absent: float = 0.8
-    offset: tuple[float, float] = (5.0, 10.0)
+    overlap: Ramp = Ramp(0, 0.4)
+    support: Ramp = Ramp(0.05, 0.12)
+    skew_penalty: float = 0.2
+    untrusted_weight: float = 0.15
+    modularity_gap: Ramp = Ramp(0.025, 0.06)
+    max_absent: float = 0.8
+    offset: Ramp = Ramp(5.0, 10.0)
+    unadapted_in_regression: float = 0.85
+    adapted_in_regression: float = 0.15
+
+
+DEFAULT_RULE = WeightingRule()
 
 
 @dataclass
 class Evidence:
-    """What the tests of the assumptions found. Each is the function of its name, or its size."""
+    """What the data say about the shift. The functions of this file define each measure.
+
+    Attributes:
+        offset: The Mahalanobis distance between the domains' means.
+        overlap: How often a target row's nearest neighbour is in the source, from 0 to about 0.5.
+            It is None where it is not measured, as in regression.
+        skew: How far the learners that do not adapt lean towards one class, from 0 to 1.
+        support: How clearly the adapting learners found classes in the target, from 0 to 1.
+        modularity_gap: How much better the target's clusters are followed if classes may be absent.
+    """
 
     offset: float
     overlap: float | None = None
@@ -52,118 +88,172 @@ class Evidence:
 
     @classmethod
     def gather(
-        cls, problem: Problem, votes: Votes, assumes: Mapping[str, str], classes: bool
+        cls, problem: Problem, votes: Votes, assumptions: Mapping[str, Assumption], task: Task
     ) -> Self:
-        if not classes:
-            return cls(offset_size(problem))
-        plain, adapted = (
-            {n: x for n, x in votes.items() if assumes[n] == kind} for kind in ("no shift", "shift")
-        )
-        skewed, found = skew(plain, problem.shares), support(problem, adapted)
-        if not problem.single_class:  # It is spread like all classes, so the skew is an offset.
-            found = max(found, skewed)
+        """Measure the evidence, given each learner's vote and what that learner assumes."""
+        if not task.is_classification:
+            return cls(offset=mean_offset(problem))
+
+        def votes_assuming(assumption: Assumption) -> Votes:
+            return {name: vote for name, vote in votes.items() if assumptions[name] == assumption}
+
+        skew = class_skew(votes_assuming("no shift"), problem.class_shares)
+        support = cluster_support(problem, votes_assuming("shift"))
+        if not problem.target_looks_like_one_class:
+            # The target is spread like all the classes, so a skew shows that it has moved.
+            support = max(support, skew)
+
         return cls(
-            offset_size(problem), overlap(problem), skewed, found, modularity_gap(problem, votes)
+            offset=mean_offset(problem),
+            overlap=neighbour_overlap(problem),
+            skew=skew,
+            support=support,
+            modularity_gap=modularity_gap(problem, votes),
         )
 
-    def trust(self, rule: Weighing | None = None) -> float:
-        """From 0 if only the class shares may have moved, to 1 if the classes plainly have."""
-        rule = rule or Weighing()
-        return ramp(self.support - rule.skew * self.skew, *rule.support)
+    def trust(self, rule: WeightingRule = DEFAULT_RULE) -> float:
+        """Return how far to trust the adapting learners.
 
-    def weights(
-        self, assumes: Mapping[str, Assumption], rule: Weighing | None = None
+        It is 0 if perhaps only the class shares have changed, and 1 if the classes have moved.
+        """
+        return rule.support(self.support - rule.skew_penalty * self.skew)
+
+    def learner_weights(
+        self, assumptions: Mapping[str, Assumption], rule: WeightingRule = DEFAULT_RULE
     ) -> dict[str, float]:
-        """Each learner's. Those that assume the same thing share its weight equally."""
-        rule, kinds = rule or Weighing(), list(assumes.values())
-        groups = self._for_values(rule) if self.overlap is None else self._for_classes(rule)
-        raw = {
-            name: groups.get(kind, 0) / kinds.count(kind) + 1e-9 for name, kind in assumes.items()
-        }
-        if "source_only" in raw:
-            raw["source_only"] += groups.get("source_only", 0)
-        return {name: weight / sum(raw.values()) for name, weight in raw.items()}
+        """Return each learner's weight, given what each assumes. The weights sum to 1."""
+        if self.overlap is None:
+            assumption_weights = self._regression_weights(rule)
+            source_only_bonus = 0.0
+        else:
+            assumption_weights, source_only_bonus = self._classification_weights(self.overlap, rule)
 
-    def _for_classes(self, rule: Weighing) -> Weights:
-        low, high = rule.unadapted
-        unadapted = low + (high - low) * ramp(self.overlap or 0, 0, rule.among)
-        # Where the adapting learners are trusted, a skew is the others' mistake.
+        all_assumptions = list(assumptions.values())
+        weights = {}
+        for name, assumption in assumptions.items():
+            equal_part = assumption_weights.get(assumption, 0) / all_assumptions.count(assumption)
+            weights[name] = equal_part + 1e-9
+        if "source_only" in weights:
+            weights["source_only"] += source_only_bonus
+
+        total = sum(weights.values())
+        return {name: weight / total for name, weight in weights.items()}
+
+    def _classification_weights(
+        self, overlap: float, rule: WeightingRule
+    ) -> tuple[dict[Assumption, float], float]:
+        """Return each assumption's weight, and a further weight for the learner ``source_only``."""
+        when_apart, when_among = rule.unadapted
+        unadapted = when_apart + (when_among - when_apart) * rule.overlap(overlap)
+
+        # Where the adapting learners are trusted, a skew is the other learners' mistake.
         trust = self.trust(rule)
         adapted = 1 - unadapted * (1 - trust * self.skew**2)
-        withheld = adapted * (1 - rule.least) * (1 - trust)
+
+        withheld = adapted * (1 - rule.untrusted_weight) * (1 - trust)
         adapted -= withheld
-        absent = adapted * rule.absent * ramp(self.modularity_gap, *rule.modularity_gap)
-        own = withheld / 3  # Or else a sure and wrong ``linear`` would always outvote it.
-        plain = {"no shift": 1 - adapted - own, "source_only": own}
-        return plain | {"shift": adapted - absent, "absent classes": absent}
+        absent = adapted * rule.max_absent * rule.modularity_gap(self.modularity_gap)
 
-    def _for_values(self, rule: Weighing) -> Weights:
-        """The labels' mean may move with the inputs, but not where neither domain ever varies."""
-        offset = ramp(self.offset, *rule.offset)
-        return {"no shift": 0.85 * (1 - offset), "shift": 0.15 * (1 - offset), "offset": offset}
+        # With equal weights, a sure and wrong "linear" would always outvote "source_only".
+        source_only_bonus = withheld / 3
+        weights: dict[Assumption, float] = {
+            "no shift": 1 - adapted - source_only_bonus,
+            "shift": adapted - absent,
+            "absent classes": absent,
+        }
+        return weights, source_only_bonus
+
+    def _regression_weights(self, rule: WeightingRule) -> dict[Assumption, float]:
+        """Return each assumption's weight.
+
+        The labels' mean may move with the inputs, so an offset is normally real. It is an artefact
+        only if it is huge against the spread, along directions in which neither domain varies.
+        """
+        artefact = rule.offset(self.offset)
+        return {
+            "no shift": rule.unadapted_in_regression * (1 - artefact),
+            "shift": rule.adapted_in_regression * (1 - artefact),
+            "offset": artefact,
+        }
 
 
-def skew(votes: Votes, shares: Tensor) -> float:
-    """How far every one of the votes has moved from the source's ``shares`` towards one class.
+def class_skew(votes: Votes, source_shares: Tensor) -> float:
+    """Return how far all of the votes have moved from the source's class shares towards one class.
 
-    At 1, either the target is of that class, or it has moved as a whole in that direction.
+    At 1, either the whole target is of that class, or it has moved as a whole in that direction.
     """
     if not votes:
         return 0.0
-    found = torch.stack([vote.mean(0) for vote in votes.values()]).amin(0)
-    return float(((found - shares) / (1 - shares).clamp_min(1e-6)).max().clamp(0, 1))
+    predicted_shares = torch.stack([vote.mean(0) for vote in votes.values()])
+    agreed_shares = predicted_shares.amin(0)
+    room_to_grow = (1 - source_shares).clamp_min(1e-6)
+    growth = (agreed_shares - source_shares) / room_to_grow
+    return float(growth.max().clamp(0, 1))
 
 
-def support(problem: Problem, votes: Votes) -> float:
-    """Whether the adapting learners found the classes in the target, or only cut it into pieces.
+def cluster_support(problem: Problem, votes: Votes) -> float:
+    """Return how clearly some votes found classes in the target, and did not only cut it up.
 
-    Real clusters are stable, so that the learners agree on them (Lange et al., 2004), and modular.
-    Both are scaled from 0 for chance to 1. Strong agreement also stands in for modularity, as the
-    graph is poor if most columns are noise.
+    Real clusters are stable, so that different learners agree on them (Lange et al., 2004). They
+    are also modular in the graph of nearest neighbours. The result is the product of the two, each
+    scaled from 0 for chance to 1.
     """
     if len(votes) < 2:
         return 1.0
-    chance, pairs = 1 / problem.labels.shape[1], combinations(votes.values(), 2)
-    same = torch.stack([first.argmax(1) == second.argmax(1) for first, second in pairs])
-    stability = max((float(same.float().mean()) - chance) / (1 - chance), 0)
-    modularity = problem.graph.modularity(torch.stack([*votes.values()]).mean(0))
-    return stability * max(modularity / (1 - chance), stability - 0.5, 0)
+    chance = 1 / problem.labels.shape[1]
+
+    predicted_classes = [vote.argmax(1) for vote in votes.values()]
+    matches = [first == second for first, second in combinations(predicted_classes, 2)]
+    agreement = float(torch.stack(matches).float().mean())
+    stability = max((agreement - chance) / (1 - chance), 0)
+
+    mean_vote = torch.stack(list(votes.values())).mean(0)
+    modularity = problem.graph.modularity(mean_vote) / (1 - chance)
+    return stability * max(modularity, stability - _STRONG_STABILITY, 0)
 
 
 def modularity_gap(problem: Problem, votes: Votes) -> float:
-    """The modularity of labels that may leave classes out, less that of equal shares.
+    """Return the modularity of the vote "absent_classes", less that of the vote "equal_shares".
 
-    Equal shares mend mistakes by moving clusters, but have to cut them if a class is absent.
+    A pull towards equal shares mends mistakes by relabelling whole clusters. But if a class is
+    absent it has to cut clusters, and that lowers the modularity.
     """
-    pair = [votes[name] for name in ("absent_classes", "equal_shares") if name in votes]
-    free, forced = map(problem.graph.modularity, pair) if len(pair) == 2 else (0, 0)
-    return free - forced
+    if "absent_classes" not in votes or "equal_shares" not in votes:
+        return 0
+    unconstrained = problem.graph.modularity(votes["absent_classes"])
+    balanced = problem.graph.modularity(votes["equal_shares"])
+    return unconstrained - balanced
 
 
-def overlap(problem: Problem) -> float:
-    """How often a target row's nearest would be in the source, were both domains of one size.
+def neighbour_overlap(problem: Problem) -> float:
+    """Return how often a target row's nearest neighbour is in the source, and not in the target.
 
-    It is a half if they have one distribution, and near 0 if they lie apart.
+    It is corrected for the domains' sizes. So it is a half if they have one distribution, and near
+    0 if they lie apart.
     """
     source, target = problem.whitened
-    own = (target @ target.T).fill_diagonal_(-9).amax(1)
-    share = float(((target @ source.T).amax(1) >= own).float().mean())
-    return share / (share + (1 - share) * len(source) / len(target))
+    nearest_in_target = (target @ target.T).fill_diagonal_(BELOW_ANY_COSINE).amax(1)
+    nearest_in_source = (target @ source.T).amax(1)
+    fraction = float((nearest_in_source >= nearest_in_target).float().mean())
+    return fraction / (fraction + (1 - fraction) * len(source) / len(target))
 
 
-def offset_size(problem: Problem) -> float:
-    """The Mahalanobis distance between the means, on few enough axes to estimate it."""
-    most = offset_axes(len(problem.source) + len(problem.target))
-    source, target = (x.double() for x in reduce(*problem.reduced, most))
-    spread = torch.atleast_2d(source.T.cov() + target.T.cov()) / 2
-    spread += (1e-4 * spread.diagonal().mean() + 1e-12) * torch.eye(len(spread))
-    offset = target.mean(0) - source.mean(0)
-    return float((offset @ torch.linalg.solve(spread, offset)).sqrt())
+def mean_offset(problem: Problem) -> float:
+    """Return the Mahalanobis distance between the domains' means, on a few principal axes."""
+    max_axes = offset_axes(len(problem.source) + len(problem.target))
+    source, target = joint_pca(*problem.reduced, max_axes)
+    source = source.double()
+    target = target.double()
+
+    covariance = torch.atleast_2d(source.T.cov() + target.T.cov()) / 2
+    ridge = _OFFSET_RIDGE * covariance.diagonal().mean() + 1e-12
+    covariance += ridge * torch.eye(len(covariance))
+
+    difference = target.mean(0) - source.mean(0)
+    squared_distance = difference @ torch.linalg.solve(covariance, difference)
+    return float(squared_distance.sqrt())
 
 
-def offset_axes(rows: int) -> int:
-    return max(min(32, rows // 4), 1)
-
-
-def ramp(value: float, start: float, end: float) -> float:
-    return min(max((value - start) / (end - start), 0), 1)
+def offset_axes(n_rows: int) -> int:
+    """Return on how many axes ``mean_offset`` measures, for so many rows in both domains."""
+    return max(min(_MAX_OFFSET_AXES, n_rows // _ROWS_PER_OFFSET_AXIS), 1)

@@ -1,7 +1,7 @@
-"""How poorly each target row fits the source's classes, and from where it counts as unknown.
+"""Finding the target rows that fit no class of the source, which are called *novel* here.
 
-This is semi-relaxed optimal transport: each class of the source sends one unit of mass to the
-target rows most like its own, and a row that receives little belongs to none of them.
+The method is semi-relaxed optimal transport. Each class of the source sends one unit of mass to
+the target rows that are most like its own, and a row that receives little belongs to no class.
 """
 
 from typing import NamedTuple
@@ -11,95 +11,202 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.labelling.clusters import discriminant, moments
-from ckb_lightning.labelling.problem import Graph, Problem
+from ckb_lightning.labelling.graph import NeighbourGraph
+from ckb_lightning.labelling.problem import STRONG_WHITENING, Problem
+from ckb_lightning.labelling.subspaces import class_moments, discriminant_projection
 
-#: Of the transport, in units of a cosine.
+#: By default, about this fraction of the rows of known classes may be called unknown.
+DEFAULT_FALSE_UNKNOWN_RATE = 0.1
+
+#: How far the directions that do not separate the source's classes are shrunk, from 0 to 1.
+_FOCUS = 0.8
+#: The softmax temperature of the transport, in units of a cosine.
 _TEMPERATURE = 0.1
-#: It is added to a row's mass, of which a fair share is 1, so that no row's logarithm dominates.
-_FLOOR = 0.1
-#: A target's known rows score this much above the source's. It was set on closed targets.
-_ALLOWANCE = 0.19
-#: So far above the threshold, the odds of being unknown are 4. Their tails are long, to be learnt.
+#: It is added to a row's mass, which is 1 on average, so that no row's logarithm dominates.
+_MASS_FLOOR = 0.1
+#: A target's known rows score this much above the source's. It was set on closed-set targets.
+_KNOWN_ROW_ALLOWANCE = 0.19
+#: So many rows of the source set the threshold.
+_CALIBRATION_ROWS = 2048
+#: No row counts as novel if fewer than so many would be left to adapt to.
+_MIN_KNOWN_ROWS = 10
+
+#: So far above the threshold, the odds of being novel are 4. The odds grow with the square of the
+#: margin and not exponentially, as a network learns such long tails more easily.
 _SOFTNESS = 0.15
-_MOST_CALIBRATING, _FEWEST_KNOWN, _FEW_COLUMNS = 2048, 10, 100
+#: Larger margins raise the odds no further. A row with a true label has an infinite one.
+_MAX_MARGIN = 10
+
+#: The target counts as one class if this fraction of it is nearest to the same class mean.
+_ONE_CLASS_FRACTION = 0.9
+#: There, a distance from the source that is twice the threshold gives this margin.
+_DISTANCE_MARGIN = 10
+
+#: Rows of up to so many columns are also judged by plain distances.
+_FEW_COLUMNS = 100
+#: So many source rows show the usual distance to a nearest neighbour.
+_DISTANCE_ROWS = 1000
+#: The usual distance is this quantile of theirs.
+_USUAL_QUANTILE = 0.9
+#: A target row is far if the source is more than so many usual distances away.
+_FAR = 2
+#: The far rows are a group of their own if their fraction lies between these two. Fewer are
+#: outliers, and more mean that the whole target has moved.
+_MIN_GROUP, _MAX_GROUP = 0.05, 0.6
+#: Of the other rows, more than this fraction must lie within the usual distance of the source.
+_MIN_AMONG_SOURCE = 0.75
 
 
 class Novelty(NamedTuple):
-    """Each target row's score less the threshold, (m,), and the source's classes for it, (m, k)."""
+    """How poorly each target row fits the source's classes.
+
+    Attributes:
+        margins: Each row's novelty score less the threshold, (m,). It is positive for novel rows.
+        probabilities: Each row's probabilities of the source's classes, (m, k).
+    """
 
     margins: Tensor
-    classes: Tensor
+    probabilities: Tensor
 
     @property
-    def rows(self) -> Tensor:
-        """Whether each is unknown. None is if that would leave too few to adapt to."""
-        return (self.margins > 0) & ((self.margins <= 0).sum() >= _FEWEST_KNOWN)
+    def is_novel(self) -> Tensor:
+        """Whether each row is novel. None is if that would leave too few rows to adapt to."""
+        leaves_enough = (self.margins <= 0).sum() >= _MIN_KNOWN_ROWS
+        return (self.margins > 0) & leaves_enough
 
-    def with_unknown(self, labels: Tensor, unknown: Tensor) -> Tensor:
-        """Adds the classes that share ``unknown``, (k,). They win above the threshold."""
-        odds = (1 + self.margins.abs().clamp_max(10) / _SOFTNESS) ** (2 * self.margins.sign())
-        return normalize(labels + torch.outer(labels.amax(1) * odds, unknown), p=1)
+    def add_new_classes(self, probabilities: Tensor, new_class_shares: Tensor) -> Tensor:
+        """Give the new classes a probability, which wins in the rows above the threshold.
+
+        Args:
+            probabilities: Each row's probabilities, which are 0 for the new classes, (m, k).
+            new_class_shares: How the new classes divide their probability, (k,).
+        """
+        distance = self.margins.abs().clamp_max(_MAX_MARGIN)
+        odds = (1 + distance / _SOFTNESS) ** (2 * self.margins.sign())
+        new_mass = probabilities.amax(1) * odds
+        return normalize(probabilities + torch.outer(new_mass, new_class_shares), p=1)
 
 
-def check_rate(rate: float) -> None:
+def check_false_unknown_rate(rate: float) -> None:
+    """Refuse a rate that does not lie strictly between 0 and 1."""
     if not 0 < rate < 1:
         raise InputError(f"false_unknown_rate is {rate}. Give a share, such as 0.1.")
 
 
-def novelty(problem: Problem, rate: float) -> Novelty:
-    """With a threshold that about ``rate`` of the known rows exceed.
+def score_novelty(problem: Problem, false_unknown_rate: float) -> Novelty:
+    """Score how poorly each target row fits the source's classes.
 
-    The source's rows calibrate it. They are scored against the target's classes, and so are known
-    rows under the same shift. Held-out source rows would show no shift, and set it far too low.
+    The threshold has to come from rows that are known to fit. Held-out source rows would show no
+    shift, and set it far too low. So the transport is also run backwards, from the target's classes
+    to the source's rows, which are all known and lie across the same shift.
+
+    Args:
+        problem: Both domains. Every class must have a source row.
+        false_unknown_rate: About what fraction of the known rows may exceed the threshold.
     """
-    *parts, spread = problem.directions
-    source, target = (x / spread**0.25 for x in parts)
-    means, scatter = moments(source, problem.labels)
-    project = discriminant(scatter, means, focus=0.8)
-    known, new = source @ project, target @ project
-    # About the target's mean, its commonest class has no direction. So classes are evened out.
-    weights = _received(normalize(known) @ normalize(new - new.mean(0)).T, problem.labels).sum(1)
-    known = known - normalize(problem.labels.T, p=1).mean(0) @ known / 2
-    cosines = normalize(known) @ normalize(new - ((weights + 1) @ new) / (2 * len(new))).T
-    mass = _received(cosines, problem.labels)
-    classes = normalize(problem.graph.spread(mass) + 1e-12, p=1)
+    source, target = problem.directions.weakly_whitened()
+    means, covariance = class_moments(source, problem.labels)
+    projection = discriminant_projection(covariance, means, _FOCUS)
+    cosines = _cosines(source @ projection, problem.labels, target @ projection)
 
-    sample = torch.randperm(len(source))[:_MOST_CALIBRATING]
-    guesses = torch.eye(classes.shape[1])[classes.argmax(1)]
-    returned = _received(cosines[sample].T, guesses[:, guesses.any(0)])
-    usual = _scores(returned, Graph(normalize(parts[0][sample] / spread**0.85)))
-    margins = _scores(mass, problem.graph) - usual.quantile(1 - rate) - _ALLOWANCE
+    mass = _received_mass(cosines, problem.labels)
+    probabilities = normalize(problem.graph.propagate(mass) + 1e-12, p=1)
 
-    # In a target of one class, centring leaves only noise. Rows among the source's own are known.
-    if torch.cdist(target, means).argmin(1).bincount().max() > 0.9 * len(target):
-        own = torch.cdist(source[sample], source).topk(2, largest=False).values[:, 1]
-        nearest = problem.graph.spread(torch.cdist(target, source).amin(1, keepdim=True))[:, 0]
-        margins = margins.minimum(10 * (nearest / own.quantile(1 - rate).clamp_min(1e-9) - 1))
-    apart = lying_apart(problem.source, problem.target)
-    return Novelty(margins.where(~apart, margins.clamp_min(1)), classes)
+    sample = torch.randperm(len(source))[:_CALIBRATION_ROWS]
+    known_scores = _backward_scores(problem, sample, cosines, probabilities)
+    threshold = known_scores.quantile(1 - false_unknown_rate)
+    margins = _novelty_scores(mass, problem.graph) - threshold - _KNOWN_ROW_ALLOWANCE
+
+    # Centring a target of one class leaves only noise. There, rows among the source's are known.
+    nearest_classes = torch.cdist(target, means).argmin(1)
+    if nearest_classes.bincount().max() > _ONE_CLASS_FRACTION * len(target):
+        usual_distance = _neighbour_distances(source[sample], source).quantile(
+            1 - false_unknown_rate
+        )
+        distances = torch.cdist(target, source).amin(1, keepdim=True)
+        distances = problem.graph.propagate(distances)[:, 0]
+        excess = distances / usual_distance.clamp_min(1e-9) - 1
+        margins = margins.minimum(_DISTANCE_MARGIN * excess)
+
+    is_in_far_group = _far_group(problem.source, problem.target)
+    margins = margins.where(~is_in_far_group, margins.clamp_min(1))
+    return Novelty(margins, probabilities)
 
 
-def lying_apart(source: Tensor, target: Tensor) -> Tensor:
-    """Whether each target row is far from the source, provided that the others lie among it.
+def _cosines(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
+    """Return the cosine between each source row and each target row, (n, m).
+
+    About the target's plain mean, its commonest class would have no direction. So each domain is
+    centred halfway to the mean that it would have with classes of equal size.
+    """
+    rough_cosines = normalize(source) @ normalize(target - target.mean(0)).T
+    balancing_weights = _received_mass(rough_cosines, labels).sum(1)
+    target_centre = ((balancing_weights + 1) @ target) / (2 * len(target))
+
+    # The source's own mean is already 0.
+    source_centre = normalize(labels.T, p=1).mean(0) @ source / 2
+    return normalize(source - source_centre) @ normalize(target - target_centre).T
+
+
+def _received_mass(cosines: Tensor, sender_labels: Tensor) -> Tensor:
+    """Return the mass that each receiver gets from each class of the senders.
+
+    Args:
+        cosines: The similarities, (senders, receivers).
+        sender_labels: The senders' one-hot classes, (senders, classes).
+
+    Returns:
+        The masses, (receivers, classes). A receiver's total is 1 on average.
+    """
+    n_receivers = cosines.shape[1]
+    n_classes = sender_labels.shape[1]
+    plan = (cosines / _TEMPERATURE).softmax(1)
+    sent = sender_labels / sender_labels.sum(0)
+    return plan.T @ sent * n_receivers / n_classes
+
+
+def _novelty_scores(mass: Tensor, graph: NeighbourGraph) -> Tensor:
+    """Return a score that is high for rows that receive little from any one class, (rows,).
+
+    Neighbours are mostly of one class, so the scores are smoothed over the graph.
+    """
+    log_mass = (mass.amax(1, keepdim=True) + _MASS_FLOOR).log()
+    smoothed = graph.propagate(graph.propagate(log_mass))
+    return -smoothed[:, 0]
+
+
+def _backward_scores(
+    problem: Problem, sample: Tensor, cosines: Tensor, target_probabilities: Tensor
+) -> Tensor:
+    """Return the novelty scores of a sample of source rows, with the target's classes sending."""
+    n_classes = target_probabilities.shape[1]
+    pseudo_labels = torch.eye(n_classes)[target_probabilities.argmax(1)]
+    pseudo_labels = pseudo_labels[:, pseudo_labels.any(0)]
+    mass = _received_mass(cosines[sample].T, pseudo_labels)
+
+    source, _, spread = problem.directions
+    graph = NeighbourGraph(normalize(source[sample] / spread**STRONG_WHITENING))
+    return _novelty_scores(mass, graph)
+
+
+def _neighbour_distances(sample: Tensor, rows: Tensor) -> Tensor:
+    """Return the distance from each row of a sample of ``rows`` to its nearest other row."""
+    two_nearest = torch.cdist(sample, rows).topk(2, largest=False).values
+    return two_nearest[:, 1]  # The first is the row itself.
+
+
+def _far_group(source: Tensor, target: Tensor) -> Tensor:
+    """Return whether each target row is in a group far from the source, while the rest are near.
 
     The transport goes by directions, which say little in a table of a few columns.
     """
     if source.shape[1] > _FEW_COLUMNS:
         return torch.zeros(len(target), dtype=torch.bool)
-    usual = torch.cdist(source[:1000], source).topk(2, largest=False).values[:, 1].quantile(0.9)
-    distances = torch.cdist(target, source).amin(1) / usual
-    far = distances > 2
-    is_group = 0.05 < far.float().mean() < 0.6 and (distances[~far] <= 1).float().mean() > 0.75
-    return far & bool(is_group and usual > 0)
 
+    usual_distance = _neighbour_distances(source[:_DISTANCE_ROWS], source).quantile(_USUAL_QUANTILE)
+    distances = torch.cdist(target, source).amin(1) / usual_distance
+    is_far = distances > _FAR
 
-def _received(cosines: Tensor, labels: Tensor) -> Tensor:
-    """The mass that each column gets from each class of the rows. On average, it sums to 1."""
-    plan = (cosines / _TEMPERATURE).softmax(1)
-    return plan.T @ (labels / labels.sum(0)) * cosines.shape[1] / labels.shape[1]
-
-
-def _scores(mass: Tensor, graph: Graph) -> Tensor:
-    """Neighbours are of one class, so they share their scores."""
-    return -graph.spread(graph.spread((mass.amax(1, keepdim=True) + _FLOOR).log()))[:, 0]
+    is_group = _MIN_GROUP < is_far.float().mean() < _MAX_GROUP
+    rest_is_near = (distances[~is_far] <= 1).float().mean() > _MIN_AMONG_SOURCE
+    return is_far & bool(is_group and rest_is_near and usual_distance > 0)

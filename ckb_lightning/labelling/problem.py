@@ -1,39 +1,85 @@
-"""What a learner is, what it is given, and the views of the data that several learners share."""
+"""The interface of the ensemble's learners.
+
+A ``Learner`` is given a ``Problem``, which holds a labelled source and an unlabelled target. It
+returns its *vote*: soft pseudo-labels for the target. The ``Problem`` also caches the transformed
+views of the data that several learners need.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import normalize
 
+from ckb_lightning.labelling.graph import NeighbourGraph
+from ckb_lightning.labelling.subspaces import class_means, joint_pca, principal_axes
+
+#: What a learner takes the target to be: like the source, moved, without some of the classes, or
+#: in regression displaced by a constant.
 Assumption = Literal["no shift", "shift", "absent classes", "offset"]
-_NEIGHBOURS = 8
+
+#: Wider vectors are reduced to so many principal axes, which bounds the learners' time.
+MAX_AXES = 256
+#: Dividing each axis by its spread to the power 1 would whiten it. This power whitens a little,
+#: and suits class centres.
+WEAK_WHITENING = 0.25
+#: This power whitens nearly all the way, and keeps the fine structure that finds neighbours.
+STRONG_WHITENING = 0.85
+#: No axis counts as narrower than this fraction of the widest, or whitening would magnify noise.
+_MIN_RELATIVE_SPREAD = 0.01
 
 
 class Learner(Protocol):
-    """A member of the ensemble. It may draw from torch's generator, which is seeded for it.
+    """A member of the ensemble: any object with an attribute ``assumes`` and a method ``vote``.
 
-    It has an attribute ``assumes`` and a method ``vote(problem)``.
+    It may draw from torch's random generator, which is seeded for it.
     """
 
     @property
     def assumes(self) -> Assumption:
-        """What it takes the target to be like. It is weighted by the evidence for that."""
+        """What the learner takes the target to be like. The evidence for that sets its weight."""
 
     def vote(self, problem: "Problem") -> Tensor:
-        """Class probabilities or values for the target's rows, (m, k)."""
+        """Return class probabilities or values for the target's rows, (m, k)."""
+
+
+class Domains(NamedTuple):
+    """One view of both domains' rows."""
+
+    source: Tensor
+    target: Tensor
+
+
+class Directions(NamedTuple):
+    """Both domains on shared principal axes.
+
+    Attributes:
+        source: The source's coordinates, (n, axes).
+        target: The target's coordinates, (m, axes).
+        spread: Each axis's singular value as a fraction of the largest, (axes,).
+    """
+
+    source: Tensor
+    target: Tensor
+    spread: Tensor
+
+    def weakly_whitened(self) -> Domains:
+        """Return both domains with the differences between the axes' spreads a little reduced."""
+        scale = self.spread**WEAK_WHITENING
+        return Domains(self.source / scale, self.target / scale)
 
 
 @dataclass
 class Problem:
-    """Both domains' vectors, in float32 on the CPU.
+    """What a learner is given: both domains' vectors, in float32 on the CPU.
 
     Attributes:
-        source: (n, width).
-        labels: (n, k): one-hot classes, each with a row, or standardised values.
-        target: (m, width).
+        source: The source's vectors, (n, width).
+        labels: The source's labels, (n, k). They are one-hot classes, each of which has a row, or
+            standardised values.
+        target: The target's vectors, (m, width).
     """
 
     source: Tensor
@@ -42,113 +88,95 @@ class Problem:
 
     @classmethod
     def scaled(cls, source: Tensor, labels: Tensor, target: Tensor) -> "Problem":
-        """With both domains divided by the source's typical deviation."""
-        source, target = (x.detach().cpu().float() for x in (source, target))
-        scale = (source - source.mean(0)).square().mean().sqrt().clamp_min(1e-30)
+        """Return a problem in which both domains are divided by the source's typical deviation."""
+        source = source.detach().cpu().float()
+        target = target.detach().cpu().float()
+        variance = (source - source.mean(0)).square().mean()
+        scale = variance.sqrt().clamp_min(1e-30)
         return cls(source / scale, labels, target / scale)
 
-    def of_present_classes(self) -> "Problem":
-        """Without the classes that have no source row."""
-        present = self.labels.any(0)
-        return self if present.all() else Problem(self.source, self.labels[:, present], self.target)
+    def with_source_rows(self, rows: Tensor) -> "Problem":
+        """Return the problem with only those rows of the source, given as a mask or as indices."""
+        return Problem(self.source[rows], self.labels[rows], self.target)
+
+    def without_empty_classes(self) -> "Problem":
+        """Return the problem without the columns of the classes that have no source row."""
+        has_rows = self.labels.any(0)
+        if has_rows.all():
+            return self
+        return Problem(self.source, self.labels[:, has_rows], self.target)
 
     @cached_property
-    def shares(self) -> Tensor:
-        """Each class's share of the source."""
+    def class_shares(self) -> Tensor:
+        """Each class's fraction of the source's rows, (k,)."""
         return self.labels.mean(0)
 
     @cached_property
-    def reduced(self) -> tuple[Tensor, Tensor]:
-        """The vectors on at most 256 principal axes."""
-        return reduce(self.source, self.target, 256)
+    def reduced(self) -> Domains:
+        """Both domains about their joint mean, on at most ``MAX_AXES`` principal axes."""
+        return Domains(*joint_pca(self.source, self.target, MAX_AXES))
 
     @cached_property
-    def single_class(self) -> bool:
-        """Whether along the class means the target is spread like one class, not like all."""
+    def target_looks_like_one_class(self) -> bool:
+        """Whether the target is spread more like one class of the source than like all of them.
+
+        The spread is measured along the directions in which the source's class means differ.
+        """
         source, target = self.reduced
-        means = normalize(self.labels.T, p=1) @ source
+        means = class_means(source, self.labels)
         axes = (means - means.mean(0)).T
-        parts = target, source, source - self.labels @ means
-        found, whole, single = (float((x @ axes).var(0).sum()) for x in parts)
-        return found < (whole + single) / 2
+
+        def variance(rows: Tensor) -> float:
+            return float((rows @ axes).var(0).sum())
+
+        of_all_classes = variance(source)
+        of_one_class = variance(source - self.labels @ means)
+        return variance(target) < (of_all_classes + of_one_class) / 2
 
     @cached_property
-    def rooted(self) -> tuple[Tensor, Tensor]:
-        """Power normalisation: signed square roots even out a row's few large coordinates."""
-        source, target = (x.sign() * x.abs().sqrt() for x in (self.source, self.target))
-        return source, target
+    def power_normalised(self) -> Domains:
+        """Both domains' signed square roots, which even out a row's few large coordinates."""
+        return Domains(_signed_root(self.source), _signed_root(self.target))
 
     @cached_property
-    def directions(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Unit roots on their principal axes, about the source's mean, and each axis's spread."""
-        source, target = map(normalize, self.rooted)
+    def directions(self) -> Directions:
+        """The power-normalised rows as unit vectors, on principal axes about the source's mean."""
+        source = normalize(self.power_normalised.source)
+        target = normalize(self.power_normalised.target)
+
+        # Each domain has the same say in the axes, whatever its size.
         middle = (source.mean(0) + target.mean(0)) / 2
-        axes, values = principal_axes(
-            torch.cat([(x - middle) / len(x) ** 0.5 for x in (source, target)]), 256
+        balanced = [(rows - middle) / len(rows) ** 0.5 for rows in (source, target)]
+        axes, singular_values = principal_axes(torch.cat(balanced), MAX_AXES)
+        spread = singular_values / singular_values[0].clamp_min(1e-12)
+
+        origin = source.mean(0)
+        return Directions(
+            source=(source - origin) @ axes,
+            target=(target - origin) @ axes,
+            spread=spread.clamp_min(_MIN_RELATIVE_SPREAD),
         )
-        spread = (values / values[0].clamp_min(1e-12)).clamp_min(0.01)
-        return (source - source.mean(0)) @ axes, (target - source.mean(0)) @ axes, spread
 
     @cached_property
-    def whitened(self) -> tuple[Tensor, Tensor]:
-        """Unit vectors that keep the target's fine structure, for finding neighbours."""
+    def whitened(self) -> Domains:
+        """Unit vectors about the target's mean, in which nearest neighbours are looked for."""
         source, target, spread = self.directions
-        source, target = (normalize((x - target.mean(0)) / spread**0.85) for x in (source, target))
-        return source, target
+        centre = target.mean(0)
+        scale = spread**STRONG_WHITENING
+        return Domains(normalize((source - centre) / scale), normalize((target - centre) / scale))
 
     @cached_property
-    def smoothed(self) -> Tensor:
-        """The target's directions, drawn towards their neighbours', as unit vectors."""
+    def graph(self) -> NeighbourGraph:
+        """The graph of the target's nearest neighbours."""
+        return NeighbourGraph(self.whitened.target)
+
+    @cached_property
+    def smoothed_target(self) -> Tensor:
+        """The target's directions, each drawn towards its neighbours', as unit vectors."""
         _, target, spread = self.directions
-        return normalize(self.graph.spread((target - target.mean(0)) / spread**0.25))
-
-    @cached_property
-    def graph(self) -> "Graph":
-        return Graph(self.whitened[1])
+        centred = (target - target.mean(0)) / spread**WEAK_WHITENING
+        return normalize(self.graph.propagate(centred))
 
 
-class Graph:
-    """Joins each of some unit vectors to its most similar others, in both directions.
-
-    A point that is near to everything counts as further away, or it would be everyone's neighbour.
-    """
-
-    def __init__(self, points: Tensor) -> None:
-        similarity = (points @ points.T).fill_diagonal_(-9)
-        count = max(min(_NEIGHBOURS, len(points) - 1), 1)
-        similarity -= 0.75 * similarity.topk(count).values.mean(1)
-        rows, other = torch.arange(len(points)), similarity.topk(count).indices.flatten()
-        own = rows.repeat_interleave(count)
-        starts, order = torch.cat([own, other]).sort(stable=True)
-        self._ends, self._offsets = torch.cat([other, own])[order], torch.searchsorted(starts, rows)
-
-    def mean(self, values: Tensor) -> Tensor:
-        """Each point's mean over its neighbours. A mutual neighbour counts twice."""
-        return embedding_bag(self._ends, values.contiguous(), self._offsets, mode="mean")
-
-    def spread(self, labels: Tensor) -> Tensor:
-        """Label propagation, in which each row keeps 30% of its own."""
-        result = labels
-        for _ in range(8):
-            result = labels.lerp(self.mean(result), 0.7)
-        return result
-
-    def modularity(self, labels: Tensor) -> float:
-        """The share of a row's neighbours that have its class, less what chance would give."""
-        hard = torch.zeros_like(labels).scatter_(1, labels.argmax(1, keepdim=True), 1)
-        return float((hard * self.mean(hard)).sum(1).mean() - hard.mean(0).square().sum())
-
-
-def reduce(source: Tensor, target: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """About their joint mean, and if they are wider than ``most`` on so many principal axes."""
-    both = torch.cat([source, target])
-    both -= both.mean(0)
-    if both.shape[1] > most:
-        both = both @ principal_axes(both, most)[0]
-    return both[: len(source)], both[len(source) :]
-
-
-def principal_axes(rows: Tensor, most: int) -> tuple[Tensor, Tensor]:
-    """The leading right singular vectors, as columns, and their singular values."""
-    _, values, axes = torch.svd_lowrank(rows, min(most, *rows.shape), niter=1)
-    return axes, values
+def _signed_root(rows: Tensor) -> Tensor:
+    return rows.sign() * rows.abs().sqrt()

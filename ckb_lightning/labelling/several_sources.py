@@ -1,103 +1,181 @@
-"""Several sources. Half of the consensus is from all of them together, and half from each alone."""
+"""Labelling a target from several sources.
 
-from collections.abc import Mapping
+Half of each pseudo-label comes from the ensemble run on all the sources pooled. The other half
+comes from the ensemble run on each source alone, weighted by how near that source is to the target.
+
+A source has a *reliability* from 0 to 1. It falls if the source's own labels cannot be learnt, or
+if they contradict those of the other sources.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from ckb_lightning.labelling.clusters import Gaussian
-from ckb_lightning.labelling.evidence import ramp
-from ckb_lightning.labelling.learners import CentredRidge
+from ckb_lightning.core.tasks import Task
+from ckb_lightning.labelling.classical_learners import CentredRidgeLearner, DiscriminantLearner
+from ckb_lightning.labelling.panel import without_networks
 from ckb_lightning.labelling.problem import Learner, Problem
-from ckb_lightning.labelling.votes import Labelling, take_votes, without_networks
+from ckb_lightning.labelling.ramp import Ramp
+from ckb_lightning.labelling.votes import Labelling, take_votes
 
-#: As a share of the best source's, the skill or the agreement over which a source comes to count.
-_RELIABLE = (0.25, 0.5)
+#: A source's reliability, as a function of its score over that of the best source.
+_RELIABILITY = Ramp(0.25, 0.5)
+#: Only a source above this reliability joins the pool.
+_MIN_POOLED_RELIABILITY = 0.5
+#: A source with fewer rows cannot be split in two to score it, and is taken to be reliable.
+_MIN_ROWS_TO_SCORE = 20
+#: A source is near if its rows are often among so many nearest neighbours of a target row.
+_NEIGHBOURS = 5
+#: It is added to each source's nearness, so that the weights never all vanish.
+_NEARNESS_FLOOR = 1e-3
 
 
 def vote_by_source(
-    problem: Problem, origins: Tensor, panel: Mapping[str, Learner], classes: bool, seed: int
+    problem: Problem, source_ids: Tensor, panel: Mapping[str, Learner], task: Task, seed: int
 ) -> Labelling:
-    """``origins`` numbers each source row's source from 0."""
-    members = [origins == number for number in range(int(origins.max()) + 1)]
-    parts = [Problem(problem.source[x], problem.labels[x], problem.target) for x in members]
+    """Label the target from several sources.
 
-    def together(quality: Tensor) -> Labelling:
-        rows = quality[origins] > 0.5
-        pool = Problem(problem.source[rows], problem.labels[rows], problem.target)
-        return take_votes(pool, panel, classes, seed)
+    Args:
+        problem: The target, and the rows of all the sources together.
+        source_ids: The source of each of those rows, numbered from 0.
+        panel: The learners, by name. A source alone gets only the quick ones.
+        task: Whether the labels are classes or values.
+        seed: The seed of the learners' random choices.
 
-    skill = _reliability([held_out_score(part, classes) for part in parts]) * (
-        origins.bincount() > 1
-    )
-    skill = skill if skill.max() > 0.5 else torch.ones_like(skill)
-    pooled, quick = together(skill), without_networks(panel, classes)
-    alone = [
-        _alone(part, pooled.labels, quick, classes, seed) if sound else pooled.labels
-        for part, sound in zip(parts, skill, strict=True)
-    ]
-    agreements = [
-        _correlation(vote, pooled.labels) * bool(s) for vote, s in zip(alone, skill, strict=True)
-    ]
-    quality = skill * _reliability(agreements)
-    quality = quality if quality.max() > 0.5 else skill
-    if not torch.equal(quality > 0.5, skill > 0.5):  # Its labels can be learnt, but mean otherwise.
-        pooled = together(quality)
-    own = quality * (_nearness(problem, origins) + 1e-3) ** 2
-    joint = (quality > 0.5) * origins.bincount()
-    own, joint = own / own.sum() / 2, joint / joint.sum() / 2
-    names = [f"source_{number}" for number in range(len(parts))]
+    Returns:
+        The pool's votes, with one more vote "source_N" for each source. Its ``usage`` has each
+        source's total weight.
+    """
+    sizes = source_ids.bincount()
+    sources = [problem.with_source_rows(source_ids == number) for number in range(len(sizes))]
+
+    def vote_pooled(reliability: Tensor) -> Labelling:
+        rows = _is_pooled(reliability)[source_ids]
+        return take_votes(problem.with_source_rows(rows), panel, task, seed)
+
+    # The first test: can a source's labels be learnt from its own rows?
+    learnability = _reliabilities([held_out_score(source, task) for source in sources])
+    learnability[sizes < 2] = 0
+    if not _is_pooled(learnability).any():
+        learnability = torch.ones_like(learnability)
+    pooled = vote_pooled(learnability)
+
+    # The second test: does a source alone label the target much as the pool does?
+    quick_panel = without_networks(panel, task)
+    source_votes = {}
+    agreements = []
+    for number, source in enumerate(sources):
+        vote = pooled.labels
+        agreement = 0.0
+        if learnability[number]:
+            vote = _vote_alone(source, pooled.labels, quick_panel, task, seed)
+            agreement = _correlation(vote, pooled.labels)
+        source_votes[f"source_{number}"] = vote
+        agreements.append(agreement)
+
+    reliability = learnability * _reliabilities(agreements)
+    if not _is_pooled(reliability).any():
+        reliability = learnability
+    if not torch.equal(_is_pooled(reliability), _is_pooled(learnability)):
+        pooled = vote_pooled(reliability)
+
+    weights_alone = reliability * (_nearness(problem, source_ids) + _NEARNESS_FLOOR) ** 2
+    pooled_rows = sizes.where(_is_pooled(reliability), 0)
+    return _combine(pooled, source_votes, weights_alone, pooled_rows)
+
+
+def _is_pooled(reliability: Tensor) -> Tensor:
+    return reliability > _MIN_POOLED_RELIABILITY
+
+
+def _combine(
+    pooled: Labelling, source_votes: dict[str, Tensor], weights_alone: Tensor, pooled_rows: Tensor
+) -> Labelling:
+    """Give half of the weight to the pool's votes, and half to those of the sources alone.
+
+    Args:
+        pooled: The ensemble's result on the pooled sources.
+        source_votes: Each source's own consensus.
+        weights_alone: The relative weights of those, (sources,).
+        pooled_rows: How many rows each source has in the pool, (sources,).
+    """
+    weights_alone = weights_alone / weights_alone.sum() / 2
+    weights_in_pool = pooled_rows / pooled_rows.sum() / 2
+
     weights = {name: weight / 2 for name, weight in pooled.weights.items()}
-    weights |= dict(zip(names, own.tolist(), strict=True))
-    found = Labelling.of(
-        pooled.votes | dict(zip(names, alone, strict=True)), weights, pooled.evidence
-    )
-    found.usage = (own + joint).tolist()
-    return found
+    weights.update(zip(source_votes, weights_alone.tolist(), strict=True))
+    labelling = Labelling.from_votes(pooled.votes | source_votes, weights, pooled.evidence)
+    labelling.usage = (weights_alone + weights_in_pool).tolist()
+    return labelling
 
 
-def _alone(
-    part: Problem, pooled: Tensor, panel: Mapping[str, Learner], classes: bool, seed: int
+def _vote_alone(
+    source: Problem, pooled_labels: Tensor, panel: Mapping[str, Learner], task: Task, seed: int
 ) -> Tensor:
-    """One source's consensus. Of the classes that it lacks, it repeats the pool's."""
-    if not classes:
-        return take_votes(part, panel, classes, seed).labels
-    present, vote = part.labels.any(0), pooled.clone()
-    if (rows := present[pooled.argmax(1)]).sum() > 1:
-        own = take_votes(Problem(part.source, part.labels, part.target[rows]), panel, classes, seed)
-        vote[rows] = pooled[rows].where(
-            ~present, own.labels * pooled[rows][:, present].sum(1, True)
-        )
+    """Return the consensus from one source alone.
+
+    The source may lack classes. It then labels only the rows that the pool gives one of its
+    classes, and only redistributes the probability that the pool gives to its classes.
+    """
+    if not task.is_classification:
+        return take_votes(source, panel, task, seed).labels
+
+    has_class = source.labels.any(0)
+    rows = has_class[pooled_labels.argmax(1)]
+    vote = pooled_labels.clone()
+    if rows.sum() > 1:
+        problem = Problem(source.source, source.labels, source.target[rows])
+        own_labels = take_votes(problem, panel, task, seed).labels
+        probability_of_its_classes = pooled_labels[rows][:, has_class].sum(1, keepdim=True)
+        redistributed = own_labels * probability_of_its_classes
+        vote[rows] = torch.where(has_class, redistributed, pooled_labels[rows])
     return vote
 
 
-def held_out_score(part: Problem, classes: bool) -> float | None:
-    """How well half of a source predicts the other half. It is None if that cannot be told."""
-    if len(part.source) < 20 or not part.labels.std(0).any():
+def held_out_score(problem: Problem, task: Task) -> float | None:
+    """Return how well a linear model of a random half of the source predicts the other half.
+
+    The score is the correlation of the predictions with the labels. It is None if the source is too
+    small to tell, or if all its labels are equal.
+    """
+    if len(problem.source) < _MIN_ROWS_TO_SCORE or not problem.labels.std(0).any():
         return None
-    seen, unseen = torch.randperm(len(part.source)).chunk(2)
-    halves = Problem(part.source[seen], part.labels[seen], part.source[unseen])
-    vote = (Gaussian() if classes else CentredRidge()).vote(halves)
-    return _correlation(vote.float(), part.labels[unseen])
+    training, held_out = torch.randperm(len(problem.source)).chunk(2)
+    halves = Problem(problem.source[training], problem.labels[training], problem.source[held_out])
+
+    if task.is_classification:
+        predictions = DiscriminantLearner().vote(halves)
+    else:
+        predictions = CentredRidgeLearner().vote(halves)
+    return _correlation(predictions.float(), problem.labels[held_out])
 
 
-def _reliability(scores: list[float | None] | list[float]) -> Tensor:
+def _reliabilities(scores: Sequence[float | None]) -> Tensor:
+    """Turn the sources' scores into reliabilities. A source with no score counts as reliable."""
     best = max((score for score in scores if score is not None), default=0)
-    return torch.tensor(
-        [1.0 if x is None or best <= 0 else ramp(x / best, *_RELIABLE) for x in scores]
-    )
+    reliabilities = []
+    for score in scores:
+        if score is None or best <= 0:
+            reliabilities.append(1.0)
+        else:
+            reliabilities.append(_RELIABILITY(score / best))
+    return torch.tensor(reliabilities)
 
 
 def _correlation(first: Tensor, second: Tensor) -> float:
-    """The correlation of two sets of labels, each column about its own mean."""
-    first, second = ((x - x.mean(0)).flatten() for x in (first, second))
+    """Return the correlation of two sets of labels, (rows, k), each column about its own mean."""
+    first = (first - first.mean(0)).flatten()
+    second = (second - second.mean(0)).flatten()
     return float(cosine_similarity(first, second, dim=0))
 
 
-def _nearness(problem: Problem, origins: Tensor) -> Tensor:
-    """How often a row of each source is among a target row's five nearest."""
+def _nearness(problem: Problem, source_ids: Tensor) -> Tensor:
+    """Return how often a row of each source is a near neighbour of the target. They sum to 1."""
     source, target = problem.whitened
-    nearest = origins[(target @ source.T).topk(min(5, len(source))).indices].flatten()
-    rates = nearest.bincount(minlength=int(origins.max()) + 1) / origins.bincount().clamp_min(1)
-    return rates / rates.sum()
+    sizes = source_ids.bincount()
+    neighbours = (target @ source.T).topk(min(_NEIGHBOURS, len(source))).indices
+    hits = source_ids[neighbours].flatten().bincount(minlength=len(sizes))
+    hits_per_row = hits / sizes.clamp_min(1)
+    return hits_per_row / hits_per_row.sum()

@@ -1,22 +1,43 @@
-"""Labelling a target from a trained model's opinion of it, when the source is gone."""
+"""Labelling a target when the source is gone, and only a trained classifier is left.
+
+The target stands in for the source, with the classifier's predictions as its labels. The learners
+that follow clusters then correct those labels, as far as the evidence supports them.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from ckb_lightning.core.randomness import plain_float32
-from ckb_lightning.labelling.clusters import Centres, Discriminant
-from ckb_lightning.labelling.evidence import Evidence, Weighing, modularity_gap, ramp, skew, support
-from ckb_lightning.labelling.problem import Problem
-from ckb_lightning.labelling.target_labels import correct, one_hot_answers
+from ckb_lightning.core.tasks import CLASSIFICATION
+from ckb_lightning.labelling.cluster_learners import AlignedDiscriminant, NearestCentroids
+from ckb_lightning.labelling.evidence import (
+    Evidence,
+    WeightingRule,
+    class_skew,
+    cluster_support,
+    modularity_gap,
+)
+from ckb_lightning.labelling.problem import Learner, Problem
+from ckb_lightning.labelling.ramp import Ramp
+from ckb_lightning.labelling.target_labels import apply_target_labels
 from ckb_lightning.labelling.votes import Labelling
 
-#: The most weight that the learners get. Without the source, no test of overlap is possible.
-_ADAPTED = 0.5
-#: The share of it that "absent classes" has without any gap in modularity.
-_ABSENT = 0.35
-#: Learners that all start from one model's labels agree more readily, so a skew asks for more.
-_RULE = Weighing(support=(0.05, 0.15), skew=0.6)
+#: The learners that assume that the classes have moved.
+_SHIFT_LEARNERS: dict[str, Learner] = {
+    "columns": AlignedDiscriminant("columns"),
+    "covariance": AlignedDiscriminant("covariance"),
+    "equal_shares": NearestCentroids("shift"),
+}
+#: The most weight that all the learners get beside the classifier. It is fixed, as the overlap of
+#: the domains cannot be measured without the source.
+_MAX_LEARNER_WEIGHT = 0.5
+#: The fraction of that weight which "absent_classes" has without any evidence for it.
+_MIN_ABSENT = 0.35
+#: Learners that all start from one model's labels agree more readily, so they need more support.
+_RULE = WeightingRule(support=Ramp(0.05, 0.15), skew_penalty=0.6)
+#: The deviation that each class's logits are given when they are standardised.
+_LOGIT_DEVIATION = 2
 
 
 def relabel(
@@ -26,49 +47,83 @@ def relabel(
     seed: int = 0,
     shares: Tensor | None = None,
 ) -> Labelling:
-    """Improve a classifier's predictions by the target's own clusters.
-
-    The target stands in for the source, with the model's predictions as its labels.
+    """Improve a classifier's predictions by the target's own clusters, without the source.
 
     Args:
-        target: The model's embeddings of the rows, (m, width).
-        logits: Its scores for them, (m, k).
+        target: The classifier's embeddings of the target's rows, (m, width).
+        logits: The classifier's logits for them, (m, k).
         answers: True class indices of some rows, and -1 for the rest.
-        seed: Of the learners' random choices.
-        shares: Of the classes in the model's source. By default they are equal.
+        seed: The seed of the learners' random choices.
+        shares: Each class's fraction of the classifier's source. By default they are equal.
+
+    Returns:
+        The improved probabilities, with each learner's vote and weight. The vote "source_only" is
+        the classifier's own.
     """
     with plain_float32(seed):
         logits = logits.detach().cpu().float()
-        plain, given = logits.softmax(1), None
-        if answers is not None and (answers := answers.cpu()).max() >= 0:
-            given = one_hot_answers(answers, logits.shape[1])
+        n_classes = logits.shape[1]
+        equal_shares = torch.full((n_classes,), 1 / n_classes)
+        target_labels = None
+        if answers is not None and answers.max() >= 0:
+            target_labels = CLASSIFICATION.dense_labels(answers.cpu(), n_classes)
 
-        def as_labels(opinion: Tensor) -> Tensor:
-            labels = normalize(opinion.square() + 1e-9, p=1)
-            return labels if given is None else labels.where(given.isnan(), given)
+        # If classes are absent, the classifier's predictions are the best start as they stand.
+        probabilities = logits.softmax(1)
+        problem = Problem.scaled(target, _as_labels(probabilities, target_labels), target)
+        problem.class_shares = equal_shares
+        votes = {"source_only": probabilities}
+        votes["absent_classes"] = NearestCentroids("absent classes").vote(problem)
 
-        problem = Problem.scaled(target, as_labels(plain), target)
-        problem.shares = torch.full((logits.shape[1],), 1 / logits.shape[1])
-        votes = {"source_only": plain, "absent_classes": Centres("absent classes").vote(problem)}
-        # A shift moves each class's logit by much the same in every row, and narrows them all.
-        centred = logits - logits.mean(1, keepdim=True)
-        centred = (centred - centred.mean(0)) / centred.std(0).clamp_min(1e-6)
-        problem.labels = as_labels((2 * centred).softmax(1))
-        votes["columns"] = Discriminant("columns").vote(problem)
-        votes["covariance"] = Discriminant("covariance").vote(problem)
-        votes["equal_shares"] = Centres("shift").vote(problem)
-        adapted = {name: votes[name] for name in ("columns", "covariance", "equal_shares")}
-        skewed = skew({"source_only": plain}, problem.shares if shares is None else shares)
+        # If the classes have moved, that move is first taken out of the logits.
+        problem.labels = _as_labels(_standardise(logits).softmax(1), target_labels)
+        shift_votes = {name: learner.vote(problem) for name, learner in _SHIFT_LEARNERS.items()}
+        votes |= shift_votes
+
+        source_shares = equal_shares if shares is None else shares
         evidence = Evidence(
-            0.0, None, skewed, support(problem, adapted), modularity_gap(problem, votes)
+            offset=0.0,
+            skew=class_skew({"source_only": probabilities}, source_shares),
+            support=cluster_support(problem, shift_votes),
+            modularity_gap=modularity_gap(problem, votes),
         )
-        gap = ramp(evidence.modularity_gap, *_RULE.modularity_gap)
-        absent, moved = _ABSENT + (_RULE.absent - _ABSENT) * gap, _ADAPTED * evidence.trust(_RULE)
-        weights = dict.fromkeys(votes, moved * (1 - absent) / 3)
-        weights |= {"source_only": 1 - moved, "absent_classes": moved * absent}
-        found = Labelling.of(votes, weights, evidence)
-        if given is not None:
-            found.labels, found.weights, _ = correct(
-                problem, votes, weights, given, True, evidence.trust(_RULE)
+        labelling = Labelling.from_votes(votes, _learner_weights(evidence), evidence)
+
+        if target_labels is not None:
+            trust = evidence.trust(_RULE)
+            correction = apply_target_labels(
+                problem, votes, labelling.weights, target_labels, CLASSIFICATION, trust
             )
-    return found
+            labelling.labels = correction.consensus
+            labelling.weights = correction.weights
+    return labelling
+
+
+def _as_labels(probabilities: Tensor, target_labels: Tensor | None) -> Tensor:
+    """Sharpen probabilities into soft labels, and put in the true labels that are not NaN."""
+    labels = normalize(probabilities.square() + 1e-9, p=1)
+    if target_labels is None:
+        return labels
+    return labels.where(target_labels.isnan(), target_labels)
+
+
+def _standardise(logits: Tensor) -> Tensor:
+    """Give every class's logits the same mean and deviation over the rows.
+
+    A shift moves a class's logit by much the same amount in every row, and narrows them all.
+    """
+    centred = logits - logits.mean(1, keepdim=True)
+    standardised = (centred - centred.mean(0)) / centred.std(0).clamp_min(1e-6)
+    return _LOGIT_DEVIATION * standardised
+
+
+def _learner_weights(evidence: Evidence) -> dict[str, float]:
+    """Return the weight of each vote. What the learners do not earn stays with the classifier."""
+    learner_weight = _MAX_LEARNER_WEIGHT * evidence.trust(_RULE)
+    absence = _RULE.modularity_gap(evidence.modularity_gap)
+    absent = _MIN_ABSENT + (_RULE.max_absent - _MIN_ABSENT) * absence
+
+    weights = {"source_only": 1 - learner_weight, "absent_classes": learner_weight * absent}
+    for name in _SHIFT_LEARNERS:
+        weights[name] = learner_weight * (1 - absent) / len(_SHIFT_LEARNERS)
+    return weights

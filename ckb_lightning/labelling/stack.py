@@ -1,158 +1,154 @@
-"""The model that does not adapt, as plain tensors that a checkpoint and an export can hold."""
+"""The *stack*: the model of the source that does not adapt.
 
-from collections.abc import Mapping, Sequence
+It is a weighted mean of boosted trees and linear models (Wolpert, 1992). A fitted model's
+prediction is a *blend* of the stack's and that of a network which has adapted to the target.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain, zip_longest
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-_NEVER = torch.finfo(torch.float32).max
-#: The logit of a class that is never predicted.
-_ABSENT = -1e4
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
+from ckb_lightning.labelling.stack_members import LinearModel, Member, Trees, member_predictions
 
+#: Probabilities are raised to this before their logarithm is taken.
+MIN_PROBABILITY = 1e-7
+#: The logit of a class that the stack never learnt.
+_UNLEARNT_LOGIT = -1e4
 
-@dataclass
-class Trees:
-    """Boosted trees, with their nodes in one list. A leaf leads to itself.
-
-    Attributes:
-        roots: The first node of each round's tree for each output, (rounds, outputs).
-        columns: The column that each node tests.
-        thresholds: A row that is above it goes on to ``children + 1``, and another to ``children``.
-        values: What a leaf adds to its output.
-        depth: The most tests on the way to a leaf.
-    """
-
-    roots: Tensor
-    columns: Tensor
-    thresholds: Tensor
-    children: Tensor
-    values: Tensor
-    depth: int
-
-    @classmethod
-    def of(cls, boosters: Sequence[Any]) -> Self:
-        """From a LightGBM model of columns with no gaps, or from one for each output."""
-        lists = [[x["tree_structure"] for x in one.dump_model()["tree_info"]] for one in boosters]
-        nodes = [(x, 0) for x in chain(*zip_longest(*lists, fillvalue={"leaf_value": 0.0}))]
-        outputs = sum(one.num_model_per_iteration() for one in boosters)
-        roots, found = torch.arange(len(nodes)).view(-1, outputs), []
-        for place, (node, depth) in enumerate(nodes):  # The list grows on the way.
-            if "leaf_value" in node:
-                found.append((0, _NEVER, place, float(node["leaf_value"])))
-            else:
-                found.append((node["split_feature"], node["threshold"], len(nodes), 0.0))
-                nodes += [(node[side], depth + 1) for side in ("left_child", "right_child")]
-        columns, thresholds, children, values = map(torch.tensor, zip(*found, strict=True))
-        return cls(roots, columns, thresholds, children, values, nodes[-1][1])
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        tables = self.roots, self.columns, self.thresholds, self.children, self.values
-        roots, columns, thresholds, children, values = (x.to(rows.device) for x in tables)
-        shape, plain = (rows.shape[0], roots.numel()), rows.float()
-        # An export repeats the loop for every level, so it has as few operators as it can.
-        nodes = roots.flatten().repeat(shape[0])
-        for _ in range(self.depth):
-            tested = plain.gather(1, columns.index_select(0, nodes).view(shape)).view(-1)
-            nodes = children.index_select(0, nodes) + (tested > thresholds.index_select(0, nodes))
-        return values.index_select(0, nodes).to(rows.dtype).view(shape[0], *roots.shape).sum(1)
-
-
-@dataclass
-class Affine:
-    """A linear model of centred columns, which are cut off at five times the ``spread``."""
-
-    centre: Tensor
-    weight: Tensor
-    bias: Tensor
-    spread: float
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        scaled = ((rows - self.centre.to(rows)) / self.spread).clamp(-5, 5)
-        return scaled @ self.weight.to(rows) + self.bias.to(rows)
+#: The names under which a checkpoint stores a stack's attributes.
+_STORED_NAMES = {
+    "member_weights": "weights",
+    "output_map": "outputs",
+    "offset": "offset",
+    "input_scale": "scale",
+    "blend_weight": "share",
+    "min_blend_weight": "least_share",
+}
+_STORED_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 @dataclass
 class Stack:
-    """A weighted mean of some models' probabilities or values.
+    """A weighted mean of some models' class probabilities or values.
 
     Attributes:
-        members: For classes they give logits: of two classes, only the second's.
-        weights: Each member's.
-        outputs: Turns the mean's logarithm, or its values, into the outputs of the whole model.
-        offset: It is then added to them.
-        scale: Each input column is first divided by it. Only stored stacks have one.
-        share: Its weight beside a network that has adapted.
-        least_share: The weight that it would keep under a large shift.
+        members: The models.
+        member_weights: Their weights, which sum to 1.
+        task: Whether they predict classes or values.
+        output_map: A matrix that turns the mean's logarithm, or its values, into the outputs of the
+            whole model. It holds the temperature or the labels' scale, and places the classes.
+        offset: What is then added to each output.
+        input_scale: What each input column is first divided by. It is 1 in a newly fitted stack.
+        blend_weight: The stack's weight beside the network that has adapted, from 0 to 1.
+        min_blend_weight: The weight that it would keep under a large shift.
     """
 
-    members: list[Trees | Affine]
-    weights: Tensor
-    classes: bool
-    outputs: Tensor
+    members: list[Member]
+    member_weights: Tensor
+    task: Task
+    output_map: Tensor
     offset: Tensor
-    scale: Tensor = field(default_factory=lambda: torch.ones(1))
-    share: float = 1.0
-    least_share: float = 1.0
+    input_scale: Tensor = field(default_factory=lambda: torch.ones(1))
+    blend_weight: float = 1.0
+    min_blend_weight: float = 1.0
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """Return the stack's own logits or values for vectors (n, width)."""
+        rows = rows / self.input_scale.to(rows)
+        predictions = [member_predictions(member(rows), self.task) for member in self.members]
+        scores = (torch.stack(predictions, 2) * self.member_weights.to(rows)).sum(2)
+        if self.task.is_classification:
+            scores = scores.clamp(min=MIN_PROBABILITY).log()
+        return scores @ self.output_map.to(rows) + self.offset.to(rows)
+
+    def blend(self, rows: Tensor, adapted_scores: Tensor) -> Tensor:
+        """Return the weighted mean of the stack's and an adapted network's predictions.
+
+        It is computed in float32 or better, as the trees' thresholds need that.
+
+        Args:
+            rows: The vectors, (n, width).
+            adapted_scores: The network's logits or values for them, (n, outputs).
+
+        Returns:
+            Log-probabilities or values, (n, outputs).
+        """
+        if torch.is_autocast_enabled(rows.device.type):
+            with torch.autocast(rows.device.type, enabled=False):
+                return self.blend(rows, adapted_scores)
+
+        if rows.dtype != torch.float64:
+            rows = rows.float()
+        stack_scores = self(rows)
+        adapted_scores = adapted_scores.to(stack_scores)
+        if self.task.is_classification:
+            return self._blend_logits(stack_scores, adapted_scores)
+        return adapted_scores.lerp(stack_scores, self.blend_weight)
+
+    def _blend_logits(self, stack_logits: Tensor, adapted_logits: Tensor) -> Tensor:
+        adapted = adapted_logits.softmax(1)
+
+        # Only the network can find the classes that the stack never learnt. So it alone sets their
+        # probability, and the stack divides the rest.
+        of_unlearnt = adapted * self.is_unlearnt.to(stack_logits)
+        unadapted = stack_logits.softmax(1) * (1 - of_unlearnt.sum(1, keepdim=True)) + of_unlearnt
+
+        blended = adapted.lerp(unadapted, self.blend_weight)
+        return blended.clamp(min=1e-30).log()
+
+    @property
+    def is_unlearnt(self) -> Tensor:
+        """Whether each output is a class that the stack never learnt."""
+        return self.offset < _UNLEARNT_LOGIT / 2
+
+    def expand_classes(self, indices: Tensor | slice, n_classes: int) -> Self:
+        """Return a copy with ``n_classes`` outputs, of which its own are at ``indices``."""
+        placement = torch.eye(n_classes, dtype=torch.float32)[indices]
+        is_new = 1 - placement.sum(0)
+        offset = self.offset @ placement + _UNLEARNT_LOGIT * is_new
+        return replace(self, output_map=self.output_map @ placement, offset=offset)
 
     def state(self) -> dict[str, Tensor]:
-        parts = {"": self} | {f"{n}.": member for n, member in enumerate(self.members)}
-        return {
-            start + name: x if isinstance(x, Tensor) else torch.tensor(x, dtype=_TYPES[type(x)])
-            for start, part in parts.items()
-            for name, x in vars(part).items()
-            if name != "members"
-        }
+        """Return the stack as named tensors. A member's names start with its number and a dot."""
+        entries = {stored: getattr(self, name) for name, stored in _STORED_NAMES.items()}
+        entries["classes"] = self.task.is_classification
+        for number, member in enumerate(self.members):
+            for name, value in vars(member).items():
+                entries[f"{number}.{name}"] = value
+        return {key: _as_tensor(value) for key, value in entries.items()}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor]) -> Self:
-        parts: dict[str, dict[str, Any]] = {}
-        for key, value in state.items():
+        """Undo ``state``."""
+        entries_by_owner: dict[str, dict[str, Any]] = {}
+        for key, tensor in state.items():
             owner, _, name = key.rpartition(".")
-            parts.setdefault(owner, {})[name] = value.cpu() if value.ndim else value.item()
-        own = parts.pop("")
-        return cls([(Trees if "roots" in x else Affine)(**x) for x in parts.values()], **own)
+            entries_by_owner.setdefault(owner, {})[name] = _from_tensor(tensor)
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        """Logits, or values."""
-        rows = rows / self.scale.to(rows)
-        said = torch.stack([linked(member(rows), self.classes) for member in self.members], 2)
-        mean = (said * self.weights.to(rows)).sum(2)
-        scores = mean.clamp(min=1e-7).log() if self.classes else mean
-        return scores @ self.outputs.to(rows) + self.offset.to(rows)
+        own_entries = entries_by_owner.pop("")
+        task = CLASSIFICATION if own_entries["classes"] else REGRESSION
+        attributes = {name: own_entries[stored] for name, stored in _STORED_NAMES.items()}
 
-    def blend(self, rows: Tensor, adapted: Tensor) -> Tensor:
-        """Its mean with a network's logits or values for the same rows."""
-        if torch.is_autocast_enabled(rows.device.type):
-            with torch.autocast(rows.device.type, enabled=False):
-                return self.blend(rows, adapted)
-        own = self(rows if rows.dtype == torch.float64 else rows.float())
-        if not self.classes:
-            return adapted.to(own).lerp(own, self.share)
-        chances = adapted.to(own).softmax(1)
-        others = chances * self.lacking.to(own)  # Only the network can find those classes.
-        own = own.softmax(1) * (1 - others.sum(1, keepdim=True)) + others
-        return chances.lerp(own, self.share).clamp(min=1e-30).log()
-
-    @property
-    def lacking(self) -> Tensor:
-        """Whether each output is a class that it never learnt."""
-        return self.offset < _ABSENT / 2
-
-    def expand_classes(self, places: Any, outputs: int) -> Self:
-        """Return a copy with so many ``outputs``, of which its own classes are at ``places``."""
-        spread = torch.eye(outputs, dtype=torch.float32)[places]
-        offset = self.offset @ spread + _ABSENT * (1 - spread.sum(0))
-        return replace(self, outputs=self.outputs @ spread, offset=offset)
+        members: list[Member] = []
+        for entries in entries_by_owner.values():
+            if "roots" in entries:
+                members.append(Trees(**entries))
+            else:
+                members.append(LinearModel(**entries))
+        return cls(members, task=task, **attributes)
 
 
-_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+def _as_tensor(value: Tensor | float) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return torch.tensor(value, dtype=_STORED_DTYPES[type(value)])
 
 
-def linked(scores: Tensor, classes: bool) -> Tensor:
-    """A member's outputs as probabilities or values."""
-    if not classes:
-        return scores
-    return torch.cat([-scores, scores], 1).sigmoid() if scores.shape[1] == 1 else scores.softmax(1)
+def _from_tensor(tensor: Tensor) -> Tensor | float:
+    if tensor.ndim == 0:
+        return tensor.item()
+    return tensor.cpu()

@@ -1,75 +1,128 @@
-"""Distillation: one small network that extends the ensemble's pseudo-labels to any row."""
+"""Distillation: a small network, the *student*, that learns the ensemble's pseudo-labels.
 
-from typing import Self
+The ensemble labels only the sample of the target that it was given. The student extends those
+labels to any row, and is what a checkpoint keeps.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, mse_loss
 
-from ckb_lightning.labelling.problem import principal_axes
+from ckb_lightning.core.tasks import Task
+from ckb_lightning.labelling.network_learner import decay_factor
+from ckb_lightning.labelling.problem import MAX_AXES
+from ckb_lightning.labelling.subspaces import principal_axes
 
-_AXES, _HIDDEN, _BATCH, _RATE = 256, 256, 192, 5e-3
+_HIDDEN_WIDTH = 256
+_BATCH_SIZE = 192
+_LEARNING_RATE = 5e-3
 #: Beside a target, the source counts so little that it only decides where no target row lies.
 _SOURCE_WEIGHT = 0.05
 
 
-class Student(nn.Module):
-    """A projection, then one hidden layer. It gives logits, or values."""
+class LabelledRows(NamedTuple):
+    """Vectors, (n, width), with their class probabilities or values, (n, outputs)."""
 
-    def __init__(self, width: int, axes: int, outputs: int) -> None:
+    vectors: Tensor
+    labels: Tensor
+
+
+class Student(nn.Module):
+    """A fixed projection, followed by a network of one hidden layer. It gives logits, or values.
+
+    Args:
+        width: The width of its input.
+        n_axes: The width after the projection.
+        n_outputs: The number of classes or of values.
+    """
+
+    def __init__(self, width: int, n_axes: int, n_outputs: int) -> None:
         super().__init__()
-        self.project = nn.Linear(width, axes).requires_grad_(False)
-        self.hidden, self.head = nn.Linear(axes, _HIDDEN), nn.Linear(_HIDDEN, outputs)
+        self.project = nn.Linear(width, n_axes).requires_grad_(False)
+        self.hidden = nn.Linear(n_axes, _HIDDEN_WIDTH)
+        self.head = nn.Linear(_HIDDEN_WIDTH, n_outputs)
 
     @classmethod
-    def from_state(cls, state: dict[str, Tensor]) -> Self:
-        axes, width = state["project.weight"].shape
-        with torch.device("meta"):
-            student = cls(width, axes, len(state["head.bias"]))
+    def from_state(cls, state: Mapping[str, Tensor]) -> Self:
+        """Return the frozen student that has this ``state_dict``."""
+        n_axes, width = state["project.weight"].shape
+        with torch.device("meta"):  # No random weights are drawn.
+            student = cls(width, n_axes, len(state["head.bias"]))
         student.load_state_dict(state, assign=True)
         return student.requires_grad_(False)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.scores(self.project(inputs))
+        return self.forward_projected(self.project(inputs))
 
-    def scores(self, projected: Tensor) -> Tensor:
+    def forward_projected(self, projected: Tensor) -> Tensor:
+        """Apply the layers that follow the projection."""
         return self.head(self.hidden(projected).relu())
 
 
 @torch.enable_grad()
 def distil(
-    rows: Tensor,
-    labels: Tensor,
-    classes: bool,
-    steps: int,
-    source: tuple[Tensor, Tensor] | None = None,
+    rows: LabelledRows, task: Task, steps: int, source: LabelledRows | None = None
 ) -> Student:
-    """Fit ``rows`` to class probabilities or values, (n, k), and less closely the ``source``."""
-    centre, axes = rows.mean(0), torch.eye(min(rows.shape[1], _AXES))
-    if rows.shape[1] > _AXES:
-        both = rows if source is None else torch.cat([rows, source[0]])
-        axes = principal_axes(both - both.mean(0), _AXES)[0]
-    axes = axes / (float(((rows - centre) @ axes).square().mean().sqrt()) or 1)
-    student = Student(len(axes), axes.shape[1], labels.shape[1])
-    student.project.load_state_dict({"weight": axes.T, "bias": -centre @ axes})
+    """Train a student.
 
-    mean, spread = torch.zeros(labels.shape[1]), torch.ones(labels.shape[1])
-    if not classes:
-        mean, spread = labels.mean(0), labels.std(0, correction=0).clamp_min(1e-12)
-    parts = [(rows, labels, 1.0)] + ([] if source is None else [(*source, _SOURCE_WEIGHT)])
-    parts = [(student.project(x), (y - mean) / spread, weight) for x, y, weight in parts]
+    Args:
+        rows: What it has to learn, which is usually the target with its pseudo-labels.
+        task: Whether the labels are class probabilities or values.
+        steps: How many batches it trains on.
+        source: Further rows that it learns with a small weight.
+
+    Returns:
+        The frozen student. In regression it gives values in the labels' own units.
+    """
+    student = _new_student(rows, source)
+    mean, deviation = task.label_scale(rows.labels, correction=0)
+
+    def prepare(part: LabelledRows) -> LabelledRows:
+        return LabelledRows(student.project(part.vectors), (part.labels - mean) / deviation)
+
+    weighted_parts = [(prepare(rows), 1.0)]
+    if source is not None:
+        weighted_parts.append((prepare(source), _SOURCE_WEIGHT))
+
     optimizer = torch.optim.AdamW(student.parameters(), fused=True)
     for step in range(steps):
-        optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - step / steps))
+        optimizer.param_groups[0]["lr"] = _LEARNING_RATE * decay_factor(step, steps)
         optimizer.zero_grad()
-        for inputs, wanted, weight in parts:
-            batch = torch.randint(len(inputs), (_BATCH,))
-            loss = (cross_entropy if classes else mse_loss)(
-                student.scores(inputs[batch]), wanted[batch]
-            )
-            (weight * loss).backward()
+        for part, weight in weighted_parts:
+            batch = torch.randint(len(part.vectors), (_BATCH_SIZE,))
+            scores = student.forward_projected(part.vectors[batch])
+            loss = weight * task.loss(scores, part.labels[batch])
+            loss.backward()
         optimizer.step()
     student.requires_grad_(False).zero_grad()
-    student.head.weight.mul_(spread[:, None])
-    student.head.bias.mul_(spread).add_(mean)
+
+    # The labels' scale is folded into the last layer.
+    student.head.weight.mul_(deviation[:, None])
+    student.head.bias.mul_(deviation).add_(mean)
+    return student
+
+
+def _new_student(rows: LabelledRows, source: LabelledRows | None) -> Student:
+    """Return an untrained student whose projection centres the rows and gives them unit size.
+
+    Rows that are wider than ``MAX_AXES`` are also reduced to the principal axes of both domains.
+    """
+    width = rows.vectors.shape[1]
+    if width > MAX_AXES:
+        vectors = rows.vectors
+        if source is not None:
+            vectors = torch.cat([vectors, source.vectors])
+        axes, _ = principal_axes(vectors - vectors.mean(0), MAX_AXES)
+    else:
+        axes = torch.eye(width)
+
+    centre = rows.vectors.mean(0)
+    projected = (rows.vectors - centre) @ axes
+    size = float(projected.square().mean().sqrt())
+    axes = axes / (size or 1)
+
+    student = Student(width, axes.shape[1], rows.labels.shape[1])
+    student.project.load_state_dict({"weight": axes.T, "bias": -centre @ axes})
     return student

@@ -1,92 +1,179 @@
-"""A few true labels of the target: which rows to ask about, and how the answers spread.
+"""Making the most of a few true labels of the target: which rows to ask for, and how to use them.
 
-Both see the consensus's error as a Gaussian process over the rows.
+The ensemble's *consensus* is the weighted mean of its learners' pseudo-labels, or *votes*. Both
+functions here model the consensus's error as a Gaussian process over the target's rows: rows err
+alike if they lie close together and the learners say the same of them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling.problem import Problem
 
-#: An answer's noise, over the variance that rows share. Values are the noisier.
-_CLASS_NOISE, _VALUE_NOISE = 0.3, 2.0
-#: How much of the answers' log-likelihood goes into a learner's weight.
+#: The variance of a class label's noise, relative to the variance of the process.
+_CLASS_NOISE = 0.3
+#: The same for a value, which is the noisier.
+_VALUE_NOISE = 2.0
+#: The kernel's bandwidth for the cosine between two rows.
+_ROW_BANDWIDTH = 0.6
+#: Its bandwidth for the mean Bhattacharyya coefficient between two rows' votes.
+_VOTE_BANDWIDTH = 0.4
+
+#: The labels' log-likelihood is tempered by this factor before it changes a learner's weight.
 _LIKELIHOOD_WEIGHT = 0.2
+#: It is added to each learner's weight, so that the labels can bring back one that had none.
+_WEIGHT_FLOOR = 0.03
+#: It is added to the probability of each true label, so that one sure mistake is not fatal.
+_PROBABILITY_FLOOR = 0.1
+#: Even a sure prediction has this prior variance, so that asking about it is worth something.
+_MIN_UNCERTAINTY = 0.01
 
 
-def one_hot_answers(answers: Tensor, count: int) -> Tensor:
-    """Class indices in the form that ``correct`` takes, with a row of NaN for each -1."""
-    return torch.eye(count)[answers].where(answers[:, None] >= 0, torch.nan)
+class Correction(NamedTuple):
+    """The ensemble's result after true labels have been taken into account.
+
+    Attributes:
+        consensus: Class probabilities or values, (m, k). A labelled row has its label.
+        weights: Each learner's new weight.
+        leave_one_out_predictions: For each labelled row, the consensus from the other labels alone.
+    """
+
+    consensus: Tensor
+    weights: dict[str, float]
+    leave_one_out_predictions: Tensor
 
 
-def correct(
+def apply_target_labels(
     problem: Problem,
     votes: Mapping[str, Tensor],
     weights: Mapping[str, float],
-    answers: Tensor,
-    classes: bool,
+    target_labels: Tensor,
+    task: Task,
     trust: float = 1.0,
-) -> tuple[Tensor, dict[str, float], Tensor]:
-    """The consensus and the learners' weights, given ``answers``: (m, k), NaN where unknown.
+) -> Correction:
+    """Reweigh the learners by some true labels, and spread the remaining errors to similar rows.
 
-    The third result is what each answered row's consensus would be from the other answers alone.
-    With no ``trust`` in the adapting learners, the weights were a guess, and answers count thrice.
+    Args:
+        problem: Both domains' vectors.
+        votes: Each learner's probabilities or values for the target, (m, k).
+        weights: Each learner's weight so far.
+        target_labels: One-hot labels or values, (m, k), with NaN in the unlabelled rows.
+        task: Whether those are classes or values.
+        trust: How far the evidence bore out the adapting learners, from 0 to 1.
     """
-    rows = answers.isfinite().all(1).nonzero()[:, 0]
-    known, stacked = answers[rows], torch.stack(list(votes.values()))
-    if classes:
-        fit = ((stacked[:, rows] * known).sum(2) + 0.1).log().sum(1)
+    labelled_rows = target_labels.isfinite().all(1).nonzero()[:, 0]
+    labels = target_labels[labelled_rows]
+    stacked_votes = torch.stack(list(votes.values()))
+
+    prior_weights = torch.tensor([weights[name] for name in votes])
+    log_likelihoods = _log_likelihoods(stacked_votes[:, labelled_rows], labels, task)
+    new_weights = _posterior_weights(prior_weights, log_likelihoods, trust)
+    consensus = torch.einsum("l,lmk->mk", new_weights, stacked_votes)
+
+    # Gaussian process regression on the errors in the labelled rows.
+    if task.is_classification:
+        kernel = _kernel(problem.smoothed_target, list(stacked_votes), labelled_rows)
+        noise = _CLASS_NOISE
     else:
-        fit = -len(rows) * ((stacked[:, rows] - known).square().mean((1, 2)) + 1e-9).log()
-    shares = (
-        (torch.tensor([weights[name] for name in votes]) + 0.03).log()
-        + _LIKELIHOOD_WEIGHT * (3 - 2 * trust) * fit
-    ).softmax(0)
-    consensus = torch.einsum("l,lmk->mk", shares, stacked)
-    kernel = _kernel(problem.smoothed, list(stacked) if classes else [], rows) + (
-        0 if classes else 1
-    )
-    system = kernel[rows] + (_CLASS_NOISE if classes else _VALUE_NOISE) * torch.eye(len(rows))
-    pulls = (inverse := system.inverse()) @ (known - consensus[rows])
-    consensus = consensus + kernel @ pulls
-    consensus[rows] = known - pulls / inverse.diagonal()[:, None]
-    consensus = normalize(consensus.clamp_min(1e-6), p=1) if classes else consensus
-    foretold, consensus[rows] = consensus[rows], known
-    return consensus, dict(zip(votes, shares.tolist(), strict=True)), foretold
+        # The constant lets all the values be off by the same amount.
+        kernel = _kernel(problem.smoothed_target, [], labelled_rows) + 1
+        noise = _VALUE_NOISE
+    covariance = kernel[labelled_rows] + noise * torch.eye(len(labelled_rows))
+    precision = covariance.inverse()
+    coefficients = precision @ (labels - consensus[labelled_rows])
+    consensus = consensus + kernel @ coefficients
+
+    # The leave-one-out predictions of a Gaussian process have a closed form.
+    consensus[labelled_rows] = labels - coefficients / precision.diagonal()[:, None]
+    if task.is_classification:
+        consensus = normalize(consensus.clamp_min(1e-6), p=1)
+    leave_one_out_predictions = consensus[labelled_rows]
+
+    consensus[labelled_rows] = labels
+    weights_by_name = dict(zip(votes, new_weights.tolist(), strict=True))
+    return Correction(consensus, weights_by_name, leave_one_out_predictions)
+
+
+def _log_likelihoods(votes: Tensor, labels: Tensor, task: Task) -> Tensor:
+    """Return how well each learner's votes, (learners, rows, k), explain the labels, (rows, k)."""
+    if task.is_classification:
+        probability_of_label = (votes * labels).sum(2)
+        return (probability_of_label + _PROBABILITY_FLOOR).log().sum(1)
+    mean_squared_errors = (votes - labels).square().mean((1, 2))
+    return -len(labels) * (mean_squared_errors + 1e-9).log()
+
+
+def _posterior_weights(prior_weights: Tensor, log_likelihoods: Tensor, trust: float) -> Tensor:
+    """Update the learners' weights by Bayes' rule, with a tempered likelihood.
+
+    With no trust in the adapting learners the prior was a guess, and the labels count three times.
+    """
+    emphasis = 3 - 2 * trust
+    log_prior = (prior_weights + _WEIGHT_FLOOR).log()
+    return (log_prior + _LIKELIHOOD_WEIGHT * emphasis * log_likelihoods).softmax(0)
 
 
 def most_informative(
-    embeddings: Tensor, probabilities: Tensor | None, known: int, count: int
+    embeddings: Tensor, probabilities: Tensor | None, n_labelled: int, count: int
 ) -> Tensor:
-    """The rows whose answers would remove the most doubt from all rows, best first.
+    """Choose the rows whose labels would remove the most uncertainty from all the rows.
 
-    They are uncertain, typical of many others, and unlike each other and the first ``known`` rows.
+    They are uncertain, typical of many others, and unlike each other and the rows labelled so far.
+
+    Args:
+        embeddings: The candidates' vectors, (m, width), with any labelled rows first.
+        probabilities: A model's class probabilities for them, (m, k), or None in regression.
+        n_labelled: How many of the first rows have a label already.
+        count: How many rows to choose.
+
+    Returns:
+        The chosen rows' indices, best first.
     """
-    points = Problem(embeddings, embeddings[:, :0], embeddings).smoothed
-    votes = [] if probabilities is None else [probabilities]
-    doubt = (1 - votes[0].square().sum(1)).clamp_min(0.01) if votes else torch.ones(len(points))
-    covariance = (
-        _kernel(points, votes, torch.arange(len(points))) * torch.outer(doubt, doubt).sqrt()
-    )
-    noise = (_CLASS_NOISE if votes else _VALUE_NOISE) * doubt
+    no_labels = embeddings[:, :0]
+    points = Problem(embeddings, no_labels, embeddings).smoothed_target
+    all_rows = torch.arange(len(points))
+
+    if probabilities is not None:
+        gini_impurity = 1 - probabilities.square().sum(1)
+        uncertainty = gini_impurity.clamp_min(_MIN_UNCERTAINTY)
+        covariance = _kernel(points, [probabilities], all_rows)
+        covariance *= torch.outer(uncertainty, uncertainty).sqrt()
+        noise = _CLASS_NOISE * uncertainty
+    else:
+        covariance = _kernel(points, [], all_rows)
+        noise = torch.full((len(points),), _VALUE_NOISE)
+
     chosen: list[int] = []
-    for turn in range(min(known + count, len(points))):
-        row = turn
-        if turn >= known:
-            worth = covariance.square().sum(0) / (covariance.diagonal() + noise)
-            row = int(worth.index_fill(0, torch.tensor(chosen, dtype=torch.long), -1).argmax())
+    for turn in range(min(n_labelled + count, len(points))):
+        if turn < n_labelled:
+            row = turn
+        else:
+            variance_removed = covariance.square().sum(0) / (covariance.diagonal() + noise)
+            variance_removed[chosen] = -1
+            row = int(variance_removed.argmax())
         chosen.append(row)
-        shared = covariance[row].clone()
-        covariance.addr_(shared, -shared / (shared[row] + noise[row]))
-    return torch.tensor(chosen[known:], dtype=torch.long)
+
+        # Condition the process on that row's label, whatever it turns out to be.
+        with_row = covariance[row].clone()
+        covariance.addr_(with_row, -with_row / (with_row[row] + noise[row]))
+    return torch.tensor(chosen[n_labelled:], dtype=torch.long)
 
 
-def _kernel(points: Tensor, votes: list[Tensor], columns: Tensor) -> Tensor:
-    """Rows err alike if they lie together, and if each learner says the same of them."""
-    exponent = (points @ points[columns].T - 1) / 0.6
-    for roots in (vote.clamp_min(0).sqrt() for vote in votes):
-        exponent += (roots @ roots[columns].T - 1) / (0.4 * len(votes))
+def _kernel(points: Tensor, votes: Sequence[Tensor], columns: Tensor) -> Tensor:
+    """Return how alike the errors of all rows are to those of the rows ``columns``.
+
+    Args:
+        points: The rows as unit vectors, (m, width).
+        votes: Any learners' class probabilities for them, (m, k) each.
+        columns: The indices of the rows to compare with.
+    """
+    exponent = (points @ points[columns].T - 1) / _ROW_BANDWIDTH
+    for vote in votes:
+        roots = vote.clamp_min(0).sqrt()
+        exponent += (roots @ roots[columns].T - 1) / (_VOTE_BANDWIDTH * len(votes))
     return exponent.exp()

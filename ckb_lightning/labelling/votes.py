@@ -1,4 +1,4 @@
-"""One round of votes on one problem, with the weight of each."""
+"""One round of voting: each learner labels the target, and their weighted mean is the consensus."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,28 +8,26 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.labelling.clusters import Gaussian
+from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling.evidence import Evidence
-from ckb_lightning.labelling.learners import Linear, Network
+from ckb_lightning.labelling.panel import MANY_CLASSES, for_many_classes
 from ckb_lightning.labelling.problem import Assumption, Learner, Problem
 
-#: Past so many, 400 steps do not train a network, and too few rows show each class's share.
-MANY_CLASSES = 100
-#: Learners differ on up to this share of the rows in any case.
-_AMBIGUOUS = 0.3
+#: Learners differ on up to this fraction of the rows in any case, so a smaller dispute is ignored.
+_USUAL_DISAGREEMENT = 0.3
 
 
 @dataclass
 class Labelling:
-    """The ensemble's result.
+    """The ensemble's pseudo-labels for a target, and how they came about.
 
     Attributes:
         labels: The consensus for each target row: class probabilities or values, (m, k).
-        votes: Each learner's own, by its name.
-        weights: Each learner's share of the consensus.
-        evidence: What the weights rest on.
-        deviation: In regression, the expected size of each value's error, (k,).
-        usage: With several sources, each one's share of the consensus.
+        votes: Each learner's own probabilities or values, by its name.
+        weights: Each learner's weight in the consensus. They sum to 1.
+        evidence: The measures of the shift that the weights rest on.
+        deviation: In regression, the expected size of each output's error, (k,).
+        usage: With several sources, each one's weight in the consensus.
         leave_one_out_predictions: For each row with a true label, the consensus without that label.
     """
 
@@ -42,57 +40,84 @@ class Labelling:
     leave_one_out_predictions: Tensor | None = None
 
     @classmethod
-    def of(
+    def from_votes(
         cls, votes: dict[str, Tensor], weights: dict[str, float], evidence: Evidence
     ) -> "Labelling":
-        consensus = torch.stack([weights[name] * vote for name, vote in votes.items()]).sum(0)
-        return cls(consensus, votes, weights, evidence)
+        """Return the labelling whose consensus is the weighted mean of the votes."""
+        weighted_votes = [weights[name] * vote for name, vote in votes.items()]
+        return cls(torch.stack(weighted_votes).sum(0), votes, weights, evidence)
 
     @property
-    def unadapted(self) -> Tensor:
-        """The classes by ``source_only``, or in an ensemble without it by the consensus."""
+    def unadapted_classes(self) -> Tensor:
+        """The classes that ``source_only`` predicts, or without that learner the consensus."""
         return self.votes.get("source_only", self.labels).argmax(1)
 
-    def disputed(self, predictions: Tensor, adaptation: float = 1.0) -> float:
-        """``Estimate.disputed``, where the consensus could have the share ``adaptation``.
+    def disputed_fraction(self, predicted_classes: Tensor, adaptation: float = 1.0) -> float:
+        """Return the fraction of predictions that depend on what kind of shift this is.
 
-        With no share at all, the source is of a kind whose classes do not move as clusters.
+        Either the class shares changed, or the whole target moved, and the data cannot always
+        tell which. The learner "columns" takes out any offset, so it shows what the second would
+        give. The result is 0 unless the two differ on far more rows than learners usually do.
+
+        Args:
+            predicted_classes: A model's classes for the target's rows, (m,).
+            adaptation: The weight that the consensus could have in that model, from 0 to 1. With
+                0, the source is of a kind whose classes do not move as clusters, and nothing is
+                in doubt.
         """
-        rival = self.votes.get("columns", self.labels).argmax(1)  # It takes out any offset.
-        doubt = min(2 * (1 - adaptation * self.evidence.trust()), 2 * adaptation, 1)
-        share = doubt * float((rival != predictions).float().mean())
-        counts = [x.bincount(minlength=self.labels.shape[1]) for x in (rival, predictions)]
-        moved = float((counts[0] - counts[1]).abs().sum()) / 2 / len(rival)
-        return share if min(share, moved) > _AMBIGUOUS else 0.0
+        rival_classes = self.votes.get("columns", self.labels).argmax(1)
+
+        # There is no doubt if the model trusts the adapting learners fully, or has no use for them.
+        distrust = 1 - adaptation * self.evidence.trust()
+        doubt = min(2 * distrust, 2 * adaptation, 1)
+        disputed = doubt * float((rival_classes != predicted_classes).float().mean())
+
+        n_classes = self.labels.shape[1]
+        rival_counts = rival_classes.bincount(minlength=n_classes)
+        predicted_counts = predicted_classes.bincount(minlength=n_classes)
+        moved_rows = float((rival_counts - predicted_counts).abs().sum()) / 2
+        change_in_shares = moved_rows / len(rival_classes)
+
+        if min(disputed, change_in_shares) > _USUAL_DISAGREEMENT:
+            return disputed
+        return 0.0
 
 
-def take_votes(
-    problem: Problem, panel: Mapping[str, Learner], classes: bool, seed: int
-) -> Labelling:
-    """The learners see only the classes that have source rows. The others get no probability."""
-    undo = torch.eye(problem.labels.shape[1])
-    if classes:
-        problem, undo = problem.of_present_classes(), undo[problem.labels.any(0)]
-    if classes and len(undo) == 1:
-        sure = {"only_class": undo.expand(len(problem.target), -1)}
-        return Labelling.of(sure, {"only_class": 1.0}, Evidence(0.0))
-    if classes and len(undo) > MANY_CLASSES:
-        panel = {
-            n: x for n, x in without_networks(panel, True).items() if not isinstance(x, Linear)
-        }
-    if unknown := [x.assumes for x in panel.values() if x.assumes not in get_args(Assumption)]:
-        raise InputError(f"A learner assumes '{unknown[0]}'. Choose one of {get_args(Assumption)}.")
+def take_votes(problem: Problem, panel: Mapping[str, Learner], task: Task, seed: int) -> Labelling:
+    """Have each learner of a panel label the target, and weigh the votes by the evidence.
+
+    The learners see only the classes that have source rows. The other classes get a probability
+    of 0.
+
+    Raises:
+        InputError: If a learner names an assumption that does not exist.
+    """
+    # This matrix puts the learners' outputs back into the columns of the caller's labels.
+    to_all_outputs = torch.eye(problem.labels.shape[1])
+    if task.is_classification:
+        to_all_outputs = to_all_outputs[problem.labels.any(0)]
+        problem = problem.without_empty_classes()
+        n_classes = len(to_all_outputs)
+        if n_classes == 1:
+            vote = to_all_outputs.repeat(len(problem.target), 1)
+            return Labelling.from_votes({"only_class": vote}, {"only_class": 1.0}, Evidence(0.0))
+        if n_classes > MANY_CLASSES:
+            panel = for_many_classes(panel)
+
+    _check_assumptions(panel)
     votes = {}
     for name, learner in panel.items():
         torch.default_generator.manual_seed(seed)  # No vote depends on who else votes.
         votes[name] = torch.as_tensor(learner.vote(problem)).float()
-    assumes = {name: learner.assumes for name, learner in panel.items()}
-    evidence = Evidence.gather(problem, votes, assumes, classes)
-    votes = {name: vote @ undo for name, vote in votes.items()}
-    return Labelling.of(votes, evidence.weights(assumes), evidence)
+
+    assumptions = {name: learner.assumes for name, learner in panel.items()}
+    evidence = Evidence.gather(problem, votes, assumptions, task)
+    votes = {name: vote @ to_all_outputs for name, vote in votes.items()}
+    return Labelling.from_votes(votes, evidence.learner_weights(assumptions), evidence)
 
 
-def without_networks(panel: Mapping[str, Learner], classes: bool) -> dict[str, Learner]:
-    """The quick learners. For classes, a linear discriminant stands in for ``source_only``."""
-    quick = {name: learner for name, learner in panel.items() if not isinstance(learner, Network)}
-    return {"source_only": Gaussian(), **quick} if classes else quick or dict(panel)
+def _check_assumptions(panel: Mapping[str, Learner]) -> None:
+    choices = get_args(Assumption)
+    for learner in panel.values():
+        if learner.assumes not in choices:
+            raise InputError(f"A learner assumes '{learner.assumes}'. Choose one of {choices}.")

@@ -1,0 +1,112 @@
+"""The learners that fit one classical model to the source, and apply it to the target.
+
+scikit-learn is imported within each function, as predicting with a saved model does without it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from ckb_lightning.labelling.problem import Assumption, Problem
+from ckb_lightning.labelling.subspaces import class_moments, discriminant_projection, joint_pca
+
+#: The principal axes that the logistic regression works on.
+_LOGISTIC_AXES = 128
+#: Its inverse regularisation strength, for inputs that are unit vectors.
+_LOGISTIC_C = 10
+#: The steps of expectation-maximisation that estimate the target's class shares.
+_EM_STEPS = 50
+#: The ridge on the linear discriminant's covariance, in mean variances.
+_DISCRIMINANT_RIDGE = 0.5
+#: The penalties among which a ridge regression chooses: half decades from 0.001 to 1,000.
+_RIDGE_PENALTIES = [10 ** (power / 2) for power in range(-6, 7)]
+
+
+@dataclass
+class LogisticLearner:
+    """Logistic regression, adjusted to the target's class shares.
+
+    The shares are found by expectation-maximisation (Saerens, Latinne and Decaestecker, 2002).
+    """
+
+    assumes: Assumption = "no shift"
+
+    def vote(self, problem: Problem) -> Tensor:
+        from sklearn.linear_model import LogisticRegression
+
+        source, target = problem.power_normalised
+        centre = source.mean(0)
+        source = normalize(source - centre)
+        target = normalize(target - centre)
+        source, target = joint_pca(source, target, _LOGISTIC_AXES)
+
+        model = LogisticRegression(C=_LOGISTIC_C, max_iter=100)
+        model.fit(source, problem.labels.argmax(1))
+        unadjusted = torch.tensor(model.predict_proba(target), dtype=torch.float32)
+
+        probabilities = unadjusted
+        for _ in range(_EM_STEPS):
+            target_shares = probabilities.mean(0)
+            probabilities = normalize(unadjusted * target_shares / problem.class_shares, p=1)
+        return probabilities
+
+
+@dataclass
+class DiscriminantLearner:
+    """Linear discriminant analysis. It is quick, and stands in where no network is trained."""
+
+    assumes: Assumption = "no shift"
+
+    def vote(self, problem: Problem) -> Tensor:
+        source, target = problem.reduced
+        means, covariance = class_moments(source, problem.labels)
+        whitening = discriminant_projection(covariance, means, focus=0, ridge=_DISCRIMINANT_RIDGE)
+        distances = torch.cdist(target @ whitening, means @ whitening)
+        log_posteriors = problem.class_shares.log() - distances.square() / 2
+        return log_posteriors.softmax(1)
+
+
+@dataclass
+class BoostingLearner:
+    """Gradient-boosted trees for values. They stay within the range of the source's labels."""
+
+    assumes: Assumption = "no shift"
+
+    def vote(self, problem: Problem) -> Tensor:
+        from sklearn.ensemble import HistGradientBoostingRegressor
+
+        source, target = problem.reduced
+        predictions = []
+        for output_labels in problem.labels.T:
+            trees = HistGradientBoostingRegressor(random_state=0).fit(source, output_labels)
+            predictions.append(torch.tensor(trees.predict(target)))
+        return torch.stack(predictions, 1)
+
+
+@dataclass
+class CentredRidgeLearner:
+    """Ridge regression with each domain centred on its own mean, which takes out an offset."""
+
+    assumes: Assumption = "offset"
+
+    def vote(self, problem: Problem) -> Tensor:
+        from sklearn.linear_model import RidgeCV
+
+        source, target = problem.reduced
+        source = (source - source.mean(0)).double()
+        target = (target - target.mean(0)).double()
+        model = RidgeCV(_RIDGE_PENALTIES).fit(source.numpy(), problem.labels)
+        predictions = torch.tensor(model.predict(target.numpy()))
+        return predictions.reshape(len(target), -1)
+
+
+def source_squared_error(problem: Problem) -> Tensor:
+    """Return a ridge regression's leave-one-out squared error on the source, (outputs,)."""
+    from sklearn.linear_model import RidgeCV
+
+    model = RidgeCV(_RIDGE_PENALTIES, alpha_per_target=True)
+    model.fit(problem.reduced.source.double(), problem.labels.double())
+    negative_errors = torch.tensor(model.best_score_, dtype=torch.float32)
+    return -negative_errors.reshape(-1)

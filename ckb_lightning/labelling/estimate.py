@@ -1,0 +1,238 @@
+"""Estimating a model's accuracy on a target that has no labels.
+
+The ensemble's *consensus* is the weighted mean of its learners' class probabilities. The more the
+learners agree, the larger is the lead of each row's first class, and on other shifts that lead has
+predicted the accuracy. So the estimate is experience, and no guarantee. ``benchmarks/trust.py`` fits
+the line between the two, and measures how often the intervals hold.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+from typing import Self
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ckb_lightning.core.tasks import CLASSIFICATION
+from ckb_lightning.labelling.stack_fit import HeldOut
+
+#: The slope of the fitted line from the logit of the consensus's margin to that of the accuracy.
+ACCURACY_SLOPE = 1.4
+#: The intercept of that line.
+ACCURACY_INTERCEPT = 0.82
+
+#: The estimate's own error reaches this far to each side, even with no shift.
+_MIN_HALF_WIDTH = 0.04
+#: Under a shift it reaches further, by this fraction of the estimated error rate.
+_SHIFT_HALF_WIDTH = 0.6
+#: That further reach stays within these two limits.
+_MIN_SHIFT_HALF_WIDTH, _MAX_SHIFT_HALF_WIDTH = 0.08, 0.22
+
+#: Adapting may have done harm only if it changed more than this fraction of the predictions.
+_MANY_CHANGES = 0.05
+#: A model counts as better than guessing if its held-out predictions reach this z-score.
+_SIGNAL_Z_SCORE = 2.5
+#: A regression's learners share errors that their disagreement does not show, so its intervals are
+#: widened by this factor.
+_INTERVAL_WIDENING = 1.4
+
+#: The first step of the search for a temperature, in doublings. All its steps add up to 3.
+_FIRST_TEMPERATURE_STEP = 1.5
+#: The steps of that search, each of which is half the last.
+_TEMPERATURE_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An estimate of the accuracy on a target. All its figures are fractions of the target's rows.
+
+    It is experience from other shifts, and no guarantee.
+
+    Attributes:
+        accuracy: The estimated accuracy.
+        low: The lower end of its interval.
+        high: The upper end of its interval.
+        changed: The rows whose prediction differs from that of a network that did not adapt.
+        gain: The estimated accuracy, less that of the network that did not adapt.
+        disputed: The rows whose class depends on whether the class shares or the whole target
+            moved, if the data cannot tell. The estimate and its lower end allow for them.
+        guessing: Whether held-out rows of the source are predicted no better than by chance.
+    """
+
+    accuracy: float
+    low: float
+    high: float
+    changed: float
+    gain: float
+    disputed: float = 0.0
+    guessing: bool = False
+
+    @classmethod
+    def around(
+        cls, accuracy: float, half_width: float, changed: float, gain: float, disputed: float
+    ) -> Self:
+        """Return an estimate with a symmetric interval, lowered for any disputed rows."""
+        low = max(accuracy - half_width, 0.0)
+        high = min(accuracy + half_width, 1.0)
+        return cls(accuracy, low, high, changed, gain, disputed).allowing_for(disputed)
+
+    def allowing_for(self, doubtful_fraction: float) -> Self:
+        """Return a lower estimate, given that a fraction of the predictions may all be wrong.
+
+        The accuracy takes at least half of them to be wrong, and the lower end all of them.
+        """
+        accuracy = min(self.accuracy, 1 - doubtful_fraction / 2)
+        low = min(self.low * (1 - doubtful_fraction), accuracy)
+        return replace(self, accuracy=accuracy, low=low)
+
+    @property
+    def suggests_negative_transfer(self) -> bool:
+        """Whether many predictions changed, and the ensemble finds them worse than before."""
+        return self.changed > _MANY_CHANGES and self.gain < 0
+
+
+def estimate_accuracy(
+    consensus: Tensor,
+    unadapted_classes: Tensor,
+    predicted_classes: Tensor | None = None,
+    disputed: float = 0.0,
+) -> Estimate:
+    """Estimate the accuracy of some predictions, by how likely the ensemble finds them.
+
+    Args:
+        consensus: The ensemble's class probabilities, (m, k).
+        unadapted_classes: The classes that a model gives with no adapting, (m,).
+        predicted_classes: The classes to judge, (m,). By default they are the consensus's own.
+        disputed: The fraction of the rows that depend on the kind of shift, as in ``Estimate``.
+    """
+    if predicted_classes is None:
+        predicted_classes = consensus.argmax(1)
+
+    # The consensus is calibrated, so that its mean confidence is its expected accuracy.
+    logits = CLASSIFICATION.to_scores(consensus)
+    factor = inverse_temperature(logits, expected_accuracy(consensus))
+    calibrated = (factor * logits).softmax(1)
+
+    def chance_of_being_right(classes: Tensor) -> float:
+        return float(calibrated.gather(1, classes[:, None]).mean())
+
+    accuracy = chance_of_being_right(predicted_classes)
+    return Estimate.around(
+        accuracy,
+        interval_half_width(accuracy, len(consensus)),
+        changed=float((predicted_classes != unadapted_classes).float().mean()),
+        gain=accuracy - chance_of_being_right(unadapted_classes),
+        disputed=disputed,
+    )
+
+
+def estimate_blend_accuracy(
+    ensemble_estimate: Estimate,
+    stack_probabilities: Tensor,
+    stack_weight: float,
+    held_out: HeldOut,
+    shift: float,
+    disputed: float,
+) -> Estimate:
+    """Estimate the accuracy of a blend of the ensemble with the stack, which does not adapt.
+
+    Args:
+        ensemble_estimate: The estimate for the ensemble alone.
+        stack_probabilities: The stack's calibrated probabilities for the target, (m, k).
+        stack_weight: The stack's weight in the blend, from 0 to 1.
+        held_out: The stack's cross-validated predictions of the source.
+        shift: How clearly the domains differ, from 0 to 1.
+        disputed: The fraction of the rows that depend on the kind of shift, as in ``Estimate``.
+    """
+    # Learners find clusters in noise too. So the ensemble is taken to beat the commonest class by
+    # at most twice as much as the stack does on the source.
+    commonest_share = float(held_out.labels.mean(0).max())
+    source_accuracy = 1 - CLASSIFICATION.disagreement(held_out.stack_predictions, held_out.labels)
+    ceiling = max(2 * source_accuracy - commonest_share, source_accuracy)
+
+    ensemble_weight = 1 - stack_weight
+    ensemble_accuracy = min(ensemble_estimate.accuracy, ceiling)
+    stack_accuracy = float(stack_probabilities.amax(1).mean())
+    accuracy = stack_weight * stack_accuracy + ensemble_weight * ensemble_accuracy
+
+    is_guessing = _is_guessing(held_out)
+    if is_guessing:
+        accuracy = min(accuracy, commonest_share)
+        disputed = 0.0
+
+    n_rows = min(len(stack_probabilities), len(held_out.labels))
+    estimate = Estimate.around(
+        accuracy,
+        interval_half_width(accuracy, n_rows, shift),
+        changed=ensemble_weight * ensemble_estimate.changed,
+        gain=ensemble_weight * ensemble_estimate.gain,
+        disputed=disputed,
+    )
+    return replace(estimate, guessing=is_guessing)
+
+
+def _is_guessing(held_out: HeldOut) -> bool:
+    """Return whether a z-test fails to find a class's probability higher where it is the label."""
+    predictions = held_out.stack_predictions - held_out.stack_predictions.mean(0)
+    labels = held_out.labels - held_out.labels.mean(0)
+    covariances = (predictions * labels).sum(1)
+    return bool(covariances.sum() <= _SIGNAL_Z_SCORE * covariances.norm())
+
+
+def expected_accuracy(consensus: Tensor) -> float:
+    """Return the accuracy that a consensus with this margin has had on other shifts."""
+    logit = ACCURACY_SLOPE * margin_logit(consensus) + ACCURACY_INTERCEPT
+    return 1 / (1 + math.exp(-logit))
+
+
+def margin_logit(consensus: Tensor) -> float:
+    """Return the logit of the mean lead of a row's likeliest class over its second."""
+    with_spare_class = pad(consensus, (0, 1))  # There is then a second even with one class.
+    first, second = with_spare_class.topk(2).values.mean(0).tolist()
+    # The hundredths keep the logit finite at a lead of 0 or 1.
+    return math.log((first - second + 0.01) / (1.01 - first + second))
+
+
+def interval_half_width(accuracy: float, n_rows: int, shift: float = 1.0) -> float:
+    """Return how far an estimate's interval reaches to each side.
+
+    It joins two independent errors: the luck of the sample, and that of the estimate itself.
+
+    Args:
+        accuracy: The estimated accuracy.
+        n_rows: How many rows the estimate rests on.
+        shift: How clearly the domains differ, from 0 to 1.
+    """
+    variance = max(accuracy * (1 - accuracy), 1 / n_rows)
+    sampling_error = 2 * math.sqrt(variance / n_rows)
+
+    shift_error = _SHIFT_HALF_WIDTH * (1 - accuracy)
+    shift_error = min(max(shift_error, _MIN_SHIFT_HALF_WIDTH), _MAX_SHIFT_HALF_WIDTH)
+    return math.hypot(sampling_error, _MIN_HALF_WIDTH + shift * shift_error)
+
+
+def interval_radius(deviation: Tensor, level: float) -> Tensor:
+    """Return how far from a predicted value an interval reaches, if the errors are normal.
+
+    Args:
+        deviation: The expected size of each output's error.
+        level: The fraction of the true values that the intervals should hold.
+    """
+    z_score = NormalDist().inv_cdf((1 + level) / 2)
+    return z_score * _INTERVAL_WIDENING * deviation
+
+
+def inverse_temperature(logits: Tensor, confidence: float) -> float:
+    """Return the factor on the logits, from 1/8 to 8, that gives them this mean confidence.
+
+    It is found by bisection, and rows of NaN are ignored.
+    """
+    doublings = logits.new_zeros(())
+    step = _FIRST_TEMPERATURE_STEP
+    for _ in range(_TEMPERATURE_STEPS):
+        probabilities = (logits * 2**doublings).softmax(1)
+        shortfall = confidence - probabilities.amax(1).nanmean()
+        doublings = doublings + step * shortfall.sign().nan_to_num()
+        step /= 2
+    return float(2**doublings)

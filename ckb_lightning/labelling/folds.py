@@ -1,0 +1,97 @@
+"""The cross-validation that stops, weighs and calibrates the members of the stack."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ckb_lightning.core.robust import originals, row_keys
+from ckb_lightning.core.tasks import Task
+from ckb_lightning.labelling.stack_members import Member
+
+#: The source is cut into so many parts, and each fold holds out one.
+_PARTS = 4
+#: A large source is cut into parts of about so many rows instead, and only one is held out.
+_MAX_PART_ROWS = 10_000
+#: Folds are added until so many predictions are held out, counting each output of a row.
+_ENOUGH_PREDICTIONS = 3000
+#: With two classes, they are also added until so many rows of the rarer class are held out.
+_ENOUGH_RARE_ROWS = 200
+#: The part of a row that is never held out.
+_ALWAYS_TRAINED = -1
+
+
+class Fold(NamedTuple):
+    """The indices of the rows that a model is trained on, and of those that it is judged on."""
+
+    training: np.ndarray
+    held_out: np.ndarray
+
+
+class Candidate(NamedTuple):
+    """A model that may join the stack.
+
+    Attributes:
+        model: The model to keep.
+        predictions: Its cross-validated probabilities or values, for the held-out rows of each fold
+            in turn.
+    """
+
+    model: Member
+    predictions: Tensor
+
+
+def make_folds(rows: Tensor, labels: Tensor, task: Task, seed: int) -> list[Fold]:
+    """Return stratified folds, and no more of them than it takes to judge a model.
+
+    Copies of a row are held out together, and one row of each class is never held out.
+
+    Args:
+        rows: The source's vectors, (n, width).
+        labels: Their one-hot classes or values, (n, outputs).
+        task: Which of the two those are.
+        seed: The seed of the shuffle.
+    """
+    n_parts = max(_PARTS, len(rows) // _MAX_PART_ROWS)
+    part_of_row = _assign_parts(rows, task.strata(labels).numpy(), n_parts, seed)
+
+    max_folds = _PARTS if n_parts == _PARTS else 1
+    folds_needed = math.ceil(_fraction_to_hold_out(labels, task) * n_parts)
+
+    folds = []
+    for part in range(min(folds_needed, max_folds)):
+        is_held_out = part_of_row == part
+        if is_held_out.any():
+            folds.append(Fold(np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)))
+    return folds
+
+
+def model_outputs(labels: Tensor, task: Task) -> int:
+    """Return how many numbers a member gives for a row. For two classes it gives one logit."""
+    if task.is_classification and labels.shape[1] == 2:
+        return 1
+    return labels.shape[1]
+
+
+def _assign_parts(rows: Tensor, strata: np.ndarray, n_parts: int, seed: int) -> np.ndarray:
+    """Return each row's part. The distinct rows of each class are dealt out in a random order."""
+    original_of_row = originals(row_keys(rows.numpy()))
+    distinct_rows = np.random.default_rng(seed).permutation(np.unique(original_of_row))
+    by_stratum = distinct_rows[np.argsort(strata[distinct_rows], kind="stable")]
+
+    part_of_original = np.zeros(len(rows), int)
+    part_of_original[by_stratum] = np.arange(len(by_stratum)) % n_parts
+    _, first_of_each_stratum = np.unique(strata, return_index=True)
+    part_of_original[original_of_row[first_of_each_stratum]] = _ALWAYS_TRAINED
+    return part_of_original[original_of_row]
+
+
+def _fraction_to_hold_out(labels: Tensor, task: Task) -> float:
+    """Return the fraction of the rows that gives enough to judge by. It may be above 1."""
+    n_outputs = model_outputs(labels, task)
+    fraction = _ENOUGH_PREDICTIONS / n_outputs / len(labels)
+    if task.is_classification and n_outputs == 1:
+        rare_rows = max(int(labels.sum(0).min()), 1)
+        return max(fraction, _ENOUGH_RARE_ROWS / rare_rows)
+    return fraction

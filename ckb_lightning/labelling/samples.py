@@ -1,0 +1,94 @@
+"""Which rows of each domain the recommended method works on, if it cannot take them all."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckb_lightning.core.tasks import Task, task_of
+from ckb_lightning.core.tensors import is_labelled
+from ckb_lightning.labelling.ensemble import sample_sizes
+
+#: The stack is fitted to at most so many cells of the source, which is 256 MiB of float32.
+_MAX_STACK_CELLS = 2**26
+
+
+class TargetSample(NamedTuple):
+    """The distinct rows of the target that are adapted to, with any labelled ones first.
+
+    Attributes:
+        rows: Their indices in the whole target.
+        vectors: Their vectors, (m, width).
+        labels: Class indices with -1 for none, or values with NaN for none.
+        is_labelled: Whether each row has a label.
+        known_labels: The labelled rows' one-hot classes or values, (labelled, outputs).
+    """
+
+    rows: np.ndarray
+    vectors: Tensor
+    labels: Tensor
+    is_labelled: Tensor
+    known_labels: Tensor
+
+    @property
+    def labelled_vectors(self) -> Tensor:
+        """The vectors that go with the ``known_labels``."""
+        return self.vectors[self.is_labelled]
+
+
+def sample_target(
+    target: Tensor, labels: Tensor | None, task: Task, n_outputs: int, random: np.random.RandomState
+) -> TargetSample:
+    """Draw the target's sample. Copies are dropped, as they would be each other's neighbours.
+
+    Args:
+        target: The whole target's vectors, (m, width).
+        labels: True labels of some of its rows, with -1 or NaN for the others.
+        task: Whether those are classes or values.
+        n_outputs: The number of classes or of values.
+        random: The source of the random order.
+    """
+    if labels is None:
+        labels = task.no_labels(len(target), n_outputs)
+
+    rows = choose_target_rows(is_labelled(labels), n_outputs, random)
+    if len(rows):
+        _, distinct = np.unique(target[rows].numpy(), axis=0, return_index=True)
+        rows = rows[np.sort(distinct)]
+
+    labels = labels[rows]
+    has_label = torch.from_numpy(is_labelled(labels))
+    known_labels = task.dense_labels(labels[has_label], n_outputs)
+    return TargetSample(rows, target[rows], labels, has_label, known_labels)
+
+
+def choose_target_rows(
+    has_label: np.ndarray, n_outputs: int, random: np.random.RandomState
+) -> np.ndarray:
+    """Return the indices of a sample of the labelled rows, and then of one of the others."""
+    max_rows = sample_sizes(n_outputs).target
+    order = random.permutation(len(has_label))
+    labelled = order[has_label[order]]
+    unlabelled = order[~has_label[order]]
+    return np.concatenate([labelled[:max_rows], unlabelled[:max_rows]])
+
+
+def choose_source_rows(labels: Tensor, max_rows: int, random: np.random.RandomState) -> np.ndarray:
+    """Return the indices of ``max_rows`` rows in random order, and one of any class left out."""
+    order = random.permutation(len(labels))
+    is_kept = np.arange(len(order)) < max_rows
+    if task_of(labels).is_classification:
+        _, first_of_each_class = np.unique(labels.numpy()[order], return_index=True)
+        is_kept[first_of_each_class] = True
+    return order[is_kept]
+
+
+def max_stack_rows(width: int, n_outputs: int) -> int:
+    """Return how many of the source's rows the stack is fitted to at most."""
+    return _MAX_STACK_CELLS // max(width, n_outputs)
+
+
+def max_source_rows(width: int, n_outputs: int) -> int:
+    """Return how many of the source's rows the whole method can make use of."""
+    return max(sample_sizes(n_outputs).source, max_stack_rows(width, n_outputs))

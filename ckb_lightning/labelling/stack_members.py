@@ -1,0 +1,148 @@
+"""The two kinds of model in the stack, boosted trees and a linear model, as plain tensors.
+
+They are fitted with LightGBM and scikit-learn. In this form a checkpoint can hold them without a
+pickle, and they export to ONNX with the rest of the network. Their fields' names are stored.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+
+from ckb_lightning.core.tasks import Task
+
+if TYPE_CHECKING:
+    from lightgbm import Booster
+
+#: A leaf's threshold. No row is above it, so every row stays at the leaf.
+_NEVER_EXCEEDED = torch.finfo(torch.float32).max
+#: A linear model's inputs are cut off at so many deviations, so that it extrapolates no further.
+_MAX_DEVIATIONS = 5
+
+#: A node of a tree, with all below it, as LightGBM's ``dump_model`` describes it.
+_DumpedNode = dict[str, Any]
+
+
+@dataclass
+class Trees:
+    """Boosted trees, with the nodes of all the trees in one table.
+
+    A leaf is its own child. So every row can take the same number of steps down every tree.
+
+    Attributes:
+        roots: The first node of each round's tree for each output, (rounds, outputs).
+        columns: The input column that each node tests, (nodes,).
+        thresholds: The value that each node compares that column with.
+        children: Each node's left child. A row above the threshold goes to the node after that.
+        values: What each leaf adds to its output. It is 0 for the other nodes.
+        depth: The most tests on the way to a leaf.
+    """
+
+    roots: Tensor
+    columns: Tensor
+    thresholds: Tensor
+    children: Tensor
+    values: Tensor
+    depth: int
+
+    @classmethod
+    def from_lightgbm(cls, boosters: Sequence["Booster"]) -> Self:
+        """Convert one LightGBM model, or one for each output. The inputs must have had no gaps."""
+        nodes = _root_nodes(boosters)
+        depths = [0] * len(nodes)
+        n_outputs = sum(booster.num_model_per_iteration() for booster in boosters)
+        roots = torch.arange(len(nodes)).view(-1, n_outputs)
+
+        # A breadth-first walk: each node's children are appended to the list that is being read.
+        table = []
+        for index, node in enumerate(nodes):
+            if "leaf_value" in node:
+                table.append((0, _NEVER_EXCEEDED, index, float(node["leaf_value"])))
+            else:
+                table.append((node["split_feature"], node["threshold"], len(nodes), 0.0))
+                nodes += [node["left_child"], node["right_child"]]
+                depths += [depths[index] + 1] * 2
+
+        columns, thresholds, children, values = map(torch.tensor, zip(*table, strict=True))
+        return cls(roots, columns, thresholds, children, values, max(depths))
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """Return the sum of the trees' leaves for each row and output, (rows, outputs)."""
+        roots = self.roots.to(rows.device)
+        columns = self.columns.to(rows.device)
+        thresholds = self.thresholds.to(rows.device)
+        children = self.children.to(rows.device)
+        values = self.values.to(rows.device)
+
+        n_rows = rows.shape[0]
+        n_trees = roots.numel()
+        float_rows = rows.float()
+
+        # Each row has a current node in each tree. An export repeats this loop's operators for
+        # every level, so it has as few as it can.
+        nodes = roots.flatten().repeat(n_rows)
+        for _ in range(self.depth):
+            tested_columns = columns.index_select(0, nodes).view(n_rows, n_trees)
+            tested_values = float_rows.gather(1, tested_columns).view(-1)
+            left_children = children.index_select(0, nodes)
+            goes_right = tested_values > thresholds.index_select(0, nodes)
+            nodes = left_children + goes_right
+
+        leaves = values.index_select(0, nodes).to(rows.dtype)
+        return leaves.view(n_rows, *roots.shape).sum(1)
+
+
+def _root_nodes(boosters: Sequence["Booster"]) -> list[_DumpedNode]:
+    """Return all the trees, round by round. A model that stopped early is padded with zeros."""
+    trees_by_booster = []
+    for booster in boosters:
+        trees = booster.dump_model()["tree_info"]
+        trees_by_booster.append([tree["tree_structure"] for tree in trees])
+
+    roots: list[_DumpedNode] = []
+    for trees_of_round in zip_longest(*trees_by_booster, fillvalue={"leaf_value": 0.0}):
+        roots += trees_of_round
+    return roots
+
+
+@dataclass
+class LinearModel:
+    """A linear function of the scaled columns.
+
+    Attributes:
+        centre: What is subtracted from each column, (width,).
+        weight: The coefficients, (width, outputs).
+        bias: The intercepts, (outputs,).
+        spread: The one deviation by which all the columns are divided.
+    """
+
+    centre: Tensor
+    weight: Tensor
+    bias: Tensor
+    spread: float
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """Return logits or values, (rows, outputs)."""
+        scaled = scale_inputs(rows, self.centre.to(rows), self.spread)
+        return scaled @ self.weight.to(rows) + self.bias.to(rows)
+
+
+def scale_inputs(rows: Tensor, centre: Tensor, spread: float) -> Tensor:
+    """Return the rows as a ``LinearModel`` sees them: centred, scaled and cut off."""
+    return ((rows - centre) / spread).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+
+
+Member = Trees | LinearModel
+
+
+def member_predictions(scores: Tensor, task: Task) -> Tensor:
+    """Turn a member's outputs into class probabilities or values.
+
+    For two classes a member gives only one logit, which is that of the second class.
+    """
+    if task.is_classification and scores.shape[1] == 1:
+        return torch.cat([-scores, scores], 1).sigmoid()
+    return task.to_predictions(scores)
