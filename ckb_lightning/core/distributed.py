@@ -1,46 +1,56 @@
-"""Every exchange between processes. With one process, each function does nothing."""
+"""Every exchange between the processes of a distributed run, which are called ranks.
 
-from typing import Any
+With a single process, each function returns at once with what it was given.
+"""
+
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+T = TypeVar("T")
 
-def rank_and_size() -> tuple[int, int]:
+
+def rank_and_world_size() -> tuple[int, int]:
+    """Return this process's rank, and the number of processes."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
 
 
-def gather(local: Tensor) -> Tensor:
-    """Every rank's rows, in rank order. All ranks must hold the same shape.
+def gather_rows(local_rows: Tensor) -> Tensor:
+    """Return every rank's rows joined in rank order, with a gradient for this rank's own.
 
-    Each rank then computes the same global loss, and differentiates it through its own rows only.
-    DDP averages the ranks' gradients, so the factor ``size`` turns that average into their sum.
+    All ranks must hold the same shape. Each then computes the same global loss, and differentiates
+    it through its own rows only. DDP averages the ranks' gradients where their sum is wanted, so
+    the gradient is multiplied by the number of ranks.
     """
-    rank, size = rank_and_size()
-    if size == 1:
-        return local
-    fixed = local.detach().contiguous()
-    parts = [torch.empty_like(fixed) for _ in range(size)]
-    dist.all_gather(parts, fixed)
-    if local.requires_grad:
-        parts[rank] = fixed + size * (local - fixed)
+    rank, world_size = rank_and_world_size()
+    if world_size == 1:
+        return local_rows
+
+    detached = local_rows.detach().contiguous()
+    parts = [torch.empty_like(detached) for _ in range(world_size)]
+    dist.all_gather(parts, detached)
+    if local_rows.requires_grad:
+        # The difference is 0, so this changes only the gradient.
+        parts[rank] = detached + world_size * (local_rows - detached)
     return torch.cat(parts)
 
 
-def from_first(local: Any) -> Any:
-    """The first rank's object."""
-    return gather_objects(local)[0]
+def gather_objects(local_object: T) -> list[T]:
+    """Return every rank's object, in rank order. The objects are pickled on the way."""
+    _, world_size = rank_and_world_size()
+    if world_size == 1:
+        return [local_object]
 
-
-def gather_objects(local: Any) -> list[Any]:
-    """Every rank's object, in rank order."""
-    size = rank_and_size()[1]
-    if size == 1:
-        return [local]
-    objects = [None] * size
+    objects = [local_object] * world_size
     with torch.inference_mode(False):
-        dist.all_gather_object(objects, local)
+        dist.all_gather_object(objects, local_object)
     return objects
+
+
+def broadcast_from_rank_zero(local_object: T) -> T:
+    """Return the first rank's object on every rank. All the ranks must call it."""
+    return gather_objects(local_object)[0]

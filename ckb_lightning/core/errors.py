@@ -1,9 +1,8 @@
-"""How the package tells users about their own mistakes."""
+"""How the package tells users about problems: errors, warnings, and the issues in a report."""
 
-import difflib
 import signal
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,16 +15,22 @@ class InputError(ValueError):
     """A problem with a file, a setting or the installation. The message names the remedy."""
 
 
+class InputWarning(UserWarning):
+    """Something about the data or the run that the user should know."""
+
+
 class Stopped(SystemExit):
-    """A fit was ended by a signal. The exit status is the shell's for that signal."""
+    """Raised when a signal ends a fit. The exit status is the shell's for that signal.
+
+    Attributes:
+        cause: The signal.
+        checkpoint: The file from which the fit can go on, if it has been written.
+    """
 
     def __init__(self, cause: signal.Signals, checkpoint: Path) -> None:
         super().__init__(128 + cause)
-        self.cause, self.checkpoint = cause, checkpoint
-
-
-class InputWarning(UserWarning):
-    """Something about the data or the run that the user should know."""
+        self.cause = cause
+        self.checkpoint = checkpoint
 
 
 @dataclass(frozen=True)
@@ -41,55 +46,46 @@ class Issue:
     message: str
 
 
-_NOTED: ContextVar[list[str] | None] = ContextVar("noted", default=None)
-
-
-@contextmanager
-def noting(messages: list[str]) -> Iterator[None]:
-    """Each new warning within the block is also added to the ``messages``."""
-    token = _NOTED.set(messages)
-    try:
-        yield
-    finally:
-        _NOTED.reset(token)
+_RECORDED_WARNINGS: ContextVar[list[str] | None] = ContextVar("recorded_warnings", default=None)
 
 
 def warn(message: str) -> None:
-    if (noted := _NOTED.get()) is not None and message not in noted:
-        noted.append(message)
+    """Raise an ``InputWarning``, and record its message if ``recording_warnings`` is active."""
+    recorded = _RECORDED_WARNINGS.get()
+    if recorded is not None and message not in recorded:
+        recorded.append(message)
     warnings.warn(message, InputWarning, stacklevel=2)
 
 
-def require(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that installs it."""
+@contextmanager
+def recording_warnings(messages: list[str]) -> Iterator[None]:
+    """Append each distinct message that ``warn`` is given within the block to ``messages``.
+
+    The warnings are still raised. That is how they also reach a run's report.
+    """
+    token = _RECORDED_WARNINGS.set(messages)
+    try:
+        yield
+    finally:
+        _RECORDED_WARNINGS.reset(token)
+
+
+def import_optional(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency.
+
+    Args:
+        module: The module's full name.
+        extra: The extra of this package that installs it.
+        purpose: What it is needed for, as the subject of a sentence.
+
+    Raises:
+        InputError: If it is not installed. The message gives the command that installs it.
+    """
     try:
         return import_module(module)
     except ImportError as error:
+        package = module.split(".")[0]
         raise InputError(
-            f"{purpose} needs {module.split('.')[0]}. Install the '{extra}' extra: "
+            f"{purpose} needs {package}. Install the '{extra}' extra: "
             f"pip install 'ckb-lightning[{extra}]'"
         ) from error
-
-
-def listing(names: Iterable[object], most: int = 5) -> str:
-    """The first few names, and a count of the rest."""
-    words = [str(name) for name in names]
-    rest = f" and {len(words) - most} more" if len(words) > most else ""
-    return ", ".join(words[:most]) + rest
-
-
-def figure(value: float, sign: str = "") -> str:
-    """An error in the labels' units, to about four digits and with no exponent."""
-    return format(value, f"{sign},.0f" if abs(value) >= 1000 else f"{sign}.4g")
-
-
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A hint at the nearest known name, or an empty string."""
-    folded = {candidate.casefold(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.65)
-    return f" (did you mean '{folded[close[0]]}'?)" if close else ""
-
-
-def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200]

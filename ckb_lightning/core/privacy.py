@@ -1,6 +1,7 @@
-"""Statistics that give no row's cell away, for the files that users share.
+"""Statistics of a column that give no single row's cell away.
 
-Checkpoints and exports hold no category or value that fewer than ``FEWEST_SHARING`` rows have.
+Users share checkpoints and exports. So those hold no category or value that fewer than
+``MIN_SHARED_ROWS`` rows have.
 """
 
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 #: A category, a value or an aggregate is stored only if at least so many rows stand behind it.
-FEWEST_SHARING = 5
+MIN_SHARED_ROWS = 5
 #: Any number that is not round keeps a grid's points off the values that people record.
 _GRID_OFFSET = 3**-0.5
 
@@ -20,17 +21,19 @@ def shared_quantiles(values: np.ndarray, levels: Sequence[float]) -> list[float]
     next to it, or by a point among its neighbours. NaN is ignored, and a column with too few values
     has no quantiles.
     """
-    ordered = np.sort(values[~np.isnan(values)]).astype(float)
-    if len(ordered) < FEWEST_SHARING:
+    sorted_values = np.sort(values[~np.isnan(values)]).astype(float)
+    if len(sorted_values) < MIN_SHARED_ROWS:
         return []
-    places = (np.asarray(levels) * (len(ordered) - 1)).astype(int)
-    return [_shared_value_near(ordered, place) for place in places.tolist()]
+    ranks = (np.asarray(levels) * (len(sorted_values) - 1)).astype(int)
+    return [_shared_value_near(sorted_values, rank) for rank in ranks.tolist()]
 
 
 def shared_median(values: np.ndarray) -> float:
     """Return a column's median as ``shared_quantiles`` gives it, or 0 if it has too few values."""
     quantiles = shared_quantiles(values, [0.5])
-    return quantiles[0] if quantiles else 0.0
+    if not quantiles:
+        return 0.0
+    return quantiles[0]
 
 
 def lone_value_columns(rows: np.ndarray) -> np.ndarray:
@@ -38,20 +41,26 @@ def lone_value_columns(rows: np.ndarray) -> np.ndarray:
 
     The mean and the deviation of such a column would tell what those few rows hold.
     """
-    deviating = (rows != np.median(rows, axis=0)).sum(axis=0)
-    too_few = min(FEWEST_SHARING, len(rows) / 2)
-    return (deviating > 0) & (deviating < too_few)
+    exceptions = (rows != np.median(rows, axis=0)).sum(axis=0)
+    enough_exceptions = min(MIN_SHARED_ROWS, len(rows) / 2)
+    return (exceptions > 0) & (exceptions < enough_exceptions)
 
 
-def _shared_value_near(ordered: np.ndarray, place: int) -> float:
-    start = np.clip(place - FEWEST_SHARING // 2, 0, len(ordered) - FEWEST_SHARING)
-    neighbours = ordered[start : start + FEWEST_SHARING]
-    counts = np.searchsorted(ordered, neighbours, "right") - np.searchsorted(ordered, neighbours)
-    if len(shared := neighbours[counts >= FEWEST_SHARING]):
-        return float(shared[np.abs(shared - ordered[place]).argmin()])
+def _shared_value_near(sorted_values: np.ndarray, rank: int) -> float:
+    """Return a number close to ``sorted_values[rank]`` that is safe to store."""
+    start = np.clip(rank - MIN_SHARED_ROWS // 2, 0, len(sorted_values) - MIN_SHARED_ROWS)
+    neighbours = sorted_values[start : start + MIN_SHARED_ROWS]
+
+    first_ranks = np.searchsorted(sorted_values, neighbours, "left")
+    counts = np.searchsorted(sorted_values, neighbours, "right") - first_ranks
+    shared = neighbours[counts >= MIN_SHARED_ROWS]
+    if len(shared):
+        distances = np.abs(shared - sorted_values[rank])
+        return float(shared[distances.argmin()])
 
     # An exact average could be solved for one of its terms, so take a point of a coarse grid.
-    lowest, highest = neighbours[0], neighbours[-1]
-    step = 2 ** np.floor(np.log2((highest - lowest) / 2))
+    lowest = neighbours[0]
+    highest = neighbours[-1]
+    grid_step = 2 ** np.floor(np.log2((highest - lowest) / 2))
     middle = (lowest + highest) / 2
-    return float((np.floor(middle / step) + _GRID_OFFSET) * step)
+    return float((np.floor(middle / grid_step) + _GRID_OFFSET) * grid_step)

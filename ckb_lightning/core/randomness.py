@@ -1,4 +1,8 @@
-"""Randomness as a function of the seed and the step, so that a resumed run repeats it."""
+"""Seeding for a block of code, which leaves the caller's random generators as they were.
+
+A fit derives each step's seed from the run's seed and the step's number. So a resumed run draws
+the same numbers as one that was never stopped.
+"""
 
 import random
 import warnings
@@ -9,17 +13,18 @@ import numpy as np
 import torch
 
 
-def mix(*numbers: int) -> int:
-    """One 32-bit seed from several numbers."""
+def derive_seed(*numbers: int) -> int:
+    """Return one 32-bit seed that depends on all the numbers, such as a run's seed and a step."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
 @contextmanager
 def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's generators for the CPU and ``device``, and put them back afterwards."""
+    """Seed torch's generators for the CPU and ``device`` within the block."""
     generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])
+
     states = [generator.get_state() for generator in generators]
     for generator in generators:
         generator.manual_seed(seed)
@@ -32,22 +37,27 @@ def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """The same for every generator that a user's dataset may draw from."""
-    states = random.getstate(), np.random.get_state()
+    """Seed Python, NumPy and torch within the block, as a user's dataset may draw from any."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)
     try:
         with seeded_torch(seed):
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextmanager
-def plain_float32(seed: int) -> Iterator[None]:
-    """Seed torch within the block, and undo any precision that a Trainer has set."""
-    dtype = torch.get_default_dtype()
+def seeded_float32(seed: int) -> Iterator[None]:
+    """Set up the block for fitting small models on the CPU, whatever a Trainer has set around it.
+
+    Torch is seeded, the default dtype is float32, and autocast and inference mode are off.
+    scikit-learn's warnings about those inner models are hidden, as the user cannot act on them.
+    """
+    callers_dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:
         with (
@@ -59,4 +69,4 @@ def plain_float32(seed: int) -> Iterator[None]:
             warnings.filterwarnings("ignore", module="sklearn")
             yield
     finally:
-        torch.set_default_dtype(dtype)
+        torch.set_default_dtype(callers_dtype)

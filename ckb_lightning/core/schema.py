@@ -1,4 +1,8 @@
-"""The form of a model's inputs and outputs. It is learnt once, from the source."""
+"""The form of a model's inputs and outputs, as plain data.
+
+A ``Schema`` is learnt once, from the source. It is stored in the checkpoint under the names of its
+fields, and all later data is read by it.
+"""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Protocol
@@ -7,9 +11,12 @@ from torch import Tensor
 
 from ckb_lightning.core.tasks import Task, task_named
 
-Kind = Literal["images", "vectors", "tensors", "signals", "texts"]
+InputKind = Literal["images", "vectors", "tensors", "signals", "texts"]
+
 #: The bytes of a text that are kept, which is far more than an encoder reads.
 TEXT_BYTES = 8192
+#: Of two classes, one with under this fraction of the source is taken to be the one to find.
+_RARE_CLASS_SHARE = 0.4
 
 
 @dataclass
@@ -17,17 +24,21 @@ class Field:
     """How one column of a table becomes numbers. ``docs/data.md`` gives the rules.
 
     Attributes:
-        fill: About the source's median. It stands in for a missing number or date.
-        flagged: Whether a further column says that it was missing.
-        offset: It is subtracted first, where float32 would lose the column's changes.
-        categories: In lower case, unless case tells some apart. "" is a missing cell.
-        pooled_share: The share of the source's rows whose category is too rare to be listed.
-        parts: A date's columns, from ``readers.dates.PARTS``.
-        dayfirst: The source's order for dates such as 1/2/24.
+        name: The column's header.
+        kind: What its cells hold.
+        fill: The number that stands in for a missing number or date. It is near the source's median.
+        flagged: Whether a further encoded column says that the cell was missing.
+        offset: A number that is subtracted first, where float32 would lose the column's changes.
+        categories: The categories that get a one-hot column. They are in lower case, unless case
+            tells some apart. "" is a missing cell.
+        parts: The numbers that a date is encoded as, such as its weekday.
+        dayfirst: Whether the source has the day first, in dates such as 1/2/24.
         unit: The sign beside the source's numbers, the zone of its dates, or "" for none. 50% is
             then 0.5, and "UTC" converts offsets. With None, signs and zones are ignored.
-        first_year: The earliest that a year of two digits can be. With None, 50 years ago.
-        reach: A date's days stop so far from the offset. A network would follow them for ever.
+        first_year: The earliest year that two digits can stand for. With None, it is 50 years ago.
+        reach: A date's count of days is cut off so far from the offset, as a network would
+            otherwise follow a trend for ever.
+        pooled_share: The fraction of the source's rows whose category is too rare to be listed.
     """
 
     name: str
@@ -46,112 +57,147 @@ class Field:
     @property
     def columns(self) -> list[str]:
         """The names of the encoded columns, in order."""
-        names = [self.name] if self.kind == "number" else []
+        names = []
+        if self.kind == "number":
+            names.append(self.name)
         names += [f"{self.name}={category}" for category in self.categories]
         names += [f"{self.name} {part}" for part in self.parts]
-        return [*names, f"{self.name} missing"] if self.flagged else names
+        if self.flagged:
+            names.append(f"{self.name} missing")
+        return names
+
+    @property
+    def changes_cells(self) -> bool:
+        """Whether the column's cells differ from the numbers that the network takes."""
+        return self.kind in ("category", "date") or self.flagged or bool(self.offset)
 
 
 @dataclass
 class Schema:
-    """What a model takes and gives, as plain data. It comes from the source, and is saved.
+    """What a model takes and gives.
 
     Attributes:
-        task: Classification or regression.
-        kind: ``"images"`` are floats in [0, 1]. ``"vectors"`` are the numbers as they stand in
-            the file. ``"signals"`` are (channels, time), and ``"texts"`` are UTF-8 bytes,
-            followed by the float32 bytes of any ``columns``.
-            ``"tensors"`` are whatever a user's own dataset yields.
+        task: Whether it predicts classes or values.
+        kind: What an input is. ``"images"`` are floats in [0, 1]. ``"vectors"`` are the numbers as
+            they stand in the file. ``"signals"`` are (channels, time). ``"texts"`` are UTF-8 bytes,
+            followed by the float32 bytes of any ``columns``. ``"tensors"`` are whatever a user's
+            own dataset yields.
         shape: One input's shape. It is empty if a sample has several inputs.
-        outputs: The class names, or the names of the predicted values.
-        columns: A table's encoded columns, in the order that the network takes them.
-        mean: Each column's or channel's mean in the source. The network standardises with it.
-        std: Each column's standard deviation in the source.
-        knees: If there are skewed columns, ``robust.log_scales``. The two above are after them.
-        own_units: Whether vectors are standardised column by column.
-        ignored: The places of the columns that the network reads as 0.
-        fills: For vectors that are no table, what stands in for a gap in each column.
-        reading: The ``ReadOptions`` that the source was read with, and that hold for later data.
-        label_mean: In regression, each label's mean in the source.
-        label_std: In regression, each label's standard deviation in the source.
-        scale: The typical deviation of vectors that are not standardised, if it is far from 1.
-            With no backbone, the network divides them by it.
-        fields: How a table's own columns are encoded.
+        outputs: The names of the classes, or of the predicted values.
+
+        columns: The names of a table's encoded columns, in the order that the network takes them.
+        fields: How each of a table's own columns is encoded.
         unused: The source's columns that were dropped.
-        counts: The source's rows in each class.
-        first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
-        folders: The class that the source's list gives the images of each folder.
-        added: The classes that ``target_labels`` or a later source gave. They follow the first's.
-        unknown: The name of the output for rows that fit no class, if there is one.
+        reading: The ``ReadOptions`` that the source was read with, and that hold for later data.
+        fills: For vectors that are no table, what stands in for a gap in each column.
         pixel_range: The values that are black and white in images of over 8 bits, and a third
             that a plausible image reaches. It is empty if the fit had no such images. With None,
             each image goes by its format.
+
+        knees: For each column with a long tail, the size from which it is read as a logarithm, and
+            0 for the others. It is empty if there is no such column.
+        mean: Each column's or channel's mean in the source, after any logarithm.
+        std: The standard deviations that go with those means.
+        own_units: Whether the columns have different units, and are each standardised.
+        scale: The typical deviation of vectors that are not standardised, if it is far from 1.
+            With no backbone, the network divides them by it.
+        ignored: The indices of the columns that the network reads as 0.
+
+        label_mean: In regression, each label's mean in the source.
+        label_std: In regression, each label's standard deviation in the source.
+        counts: The source's rows in each class.
+        first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
+        folders: The class that the source's list gives the images of each folder.
+        added: The classes that ``target_labels`` or a later source gave. They follow the first
+            source's.
+        unknown: The name of the output for rows that fit no class, if there is one.
     """
 
     task: Task
-    kind: Kind
+    kind: InputKind
     shape: list[int]
     outputs: list[str]
+
+    # How a file becomes numbers.
     columns: list[str] = field(default_factory=list)
-    mean: list[float] = field(default_factory=list)
-    std: list[float] = field(default_factory=list)
-    label_mean: list[float] = field(default_factory=list)
-    label_std: list[float] = field(default_factory=list)
-    scale: float = 1.0
     fields: list[Field] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    reading: dict[str, Any] = field(default_factory=dict)
+    fills: list[float] = field(default_factory=list)
+    pixel_range: list[float] | None = None
+
+    # How the network scales those numbers.
+    knees: list[float] = field(default_factory=list)
+    mean: list[float] = field(default_factory=list)
+    std: list[float] = field(default_factory=list)
+    own_units: bool = False
+    scale: float = 1.0
+    ignored: list[int] = field(default_factory=list)
+
+    # The labels.
+    label_mean: list[float] = field(default_factory=list)
+    label_std: list[float] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     first_label: int | None = None
     folders: dict[str, str] = field(default_factory=dict)
     added: list[str] = field(default_factory=list)
     unknown: str | None = None
-    knees: list[float] = field(default_factory=list)
-    pixel_range: list[float] | None = None
-    own_units: bool = False
-    ignored: list[int] = field(default_factory=list)
-    fills: list[float] = field(default_factory=list)
-    reading: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def foreign(self) -> list[int]:
-        """The outputs that are no class of the source."""
-        return [n for n, name in enumerate(self.outputs) if name in (*self.added, self.unknown)]
+    def non_source_outputs(self) -> list[int]:
+        """The indices of the added classes, and of the unknown one."""
+        names = [*self.added, self.unknown]
+        return [index for index, name in enumerate(self.outputs) if name in names]
 
     @property
     def unknown_index(self) -> int | None:
-        return self.outputs.index(self.unknown) if self.unknown else None
+        """The index of the output for rows that fit no class, if there is one."""
+        if not self.unknown:
+            return None
+        return self.outputs.index(self.unknown)
 
     @property
-    def positive(self) -> int | None:
-        """Of two classes, the one to find: one with under 40% of the source, or else the second."""
-        counts, binary = self.counts or [0, 0], len(self.outputs) == 2
-        return (
-            int(counts[0] >= 0.4 * sum(counts)) if binary and self.task.is_classification else None
-        )
+    def default_positive(self) -> int | None:
+        """The index of the class to find, if there are two: a rare one, or else the second."""
+        if not self.task.is_classification or len(self.outputs) != 2:
+            return None
+        counts = self.counts or [0, 0]
+        if counts[0] < _RARE_CLASS_SHARE * sum(counts):
+            return 0
+        return 1
 
     @property
     def is_encoded(self) -> bool:
-        """Whether a table's cells differ from the numbers that the network takes."""
-        return any(x.kind in ("category", "date") or x.flagged or x.offset for x in self.fields)
+        """Whether any of a table's cells differ from the numbers that the network takes."""
+        return any(column.changes_cells for column in self.fields)
 
     @property
-    def form(self) -> "Schema":
-        """Only what decides how files are read."""
+    def without_classes(self) -> "Schema":
+        """A copy with no outputs. Two schemas that agree in it read a file's inputs alike."""
         return replace(self, outputs=[], counts=[], added=[], unknown=None)
 
     def extended(self, added: list[str], unknown: bool) -> "Schema":
-        """With further classes, and with ``unknown`` under a name that no class has."""
-        last, name = [], "unknown"
-        if unknown and self.unknown is None:
-            while name in (output.casefold() for output in self.outputs + added):
-                name += " (no source class)"
-            last = [name]
+        """Return a copy with further classes.
+
+        Args:
+            added: The names of the classes to add.
+            unknown: Whether to add an output for rows that fit no class, if there is none yet.
+        """
+        unknown_name = self.unknown
+        new_outputs = list(added)
+        if unknown and unknown_name is None:
+            unknown_name = _free_name_for_unknown(self.outputs + added)
+            new_outputs.insert(0, unknown_name)
+
+        counts = self.counts
+        if counts:
+            counts = counts + [0] * len(new_outputs)
         return replace(
             self,
-            outputs=self.outputs + last + added,
-            counts=self.counts and self.counts + [0] * len(last + added),
+            outputs=self.outputs + new_outputs,
+            counts=counts,
             added=self.added + added,
-            unknown=name if last else self.unknown,
+            unknown=unknown_name,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -161,21 +207,34 @@ class Schema:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
         """Undo ``to_dict``."""
-        task = task_named(stored["task"])
-        fields = [Field(**entry) for entry in stored.get("fields", [])]
-        arguments: dict[str, Any] = stored | {"task": task, "fields": fields}
+        arguments = dict(stored)
+        arguments["task"] = task_named(stored["task"])
+        arguments["fields"] = [Field(**entry) for entry in stored.get("fields", [])]
         return cls(**arguments)
 
 
+def _free_name_for_unknown(class_names: list[str]) -> str:
+    """Return "unknown", or a longer name if one of the user's classes is called that."""
+    taken = {name.casefold() for name in class_names}
+    name = "unknown"
+    while name in taken:
+        name += " (no source class)"
+    return name
+
+
 class Embedder(Protocol):
-    """Turns images, texts or signals into vectors, in a way that never changes."""
+    """Turns images, texts or signals into vectors, in a way that never changes.
+
+    A frozen backbone is one. The data needs only this much of it, to embed each input once.
+    """
 
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
-        """The weights and the preprocessing, which name a cache."""
+        """Return its weights and a description of its preprocessing, which name its cache."""
 
-    def __call__(self, inputs: Tensor) -> Tensor: ...
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Return the vectors of a batch, (rows, width)."""
 
 
 def positional_names(width: int) -> list[str]:
     """Return the names that the columns of an array go by."""
-    return [f"column {place}" for place in range(width)]
+    return [f"column {index}" for index in range(width)]

@@ -27,12 +27,19 @@ def setting(name: str, value: bool | int | list[str] | None = None) -> str:
         ...     setting("dayfirst", True)
         '--data.dayfirst true'
     """
-    if not _AS_FLAGS.get():
-        return name if value is None else f"{name}={value!r}"
+    if _AS_FLAGS.get():
+        return _as_flag(name, value)
+    if value is None:
+        return name
+    return f"{name}={value!r}"
+
+
+def _as_flag(name: str, value: bool | int | list[str] | None) -> str:
     if value is None:
         return f"--data.{name}"
     if isinstance(value, list):
-        return f"--data.{name} '[{','.join(value)}]'"
+        items = ",".join(value)
+        return f"--data.{name} '[{items}]'"
     return f"--data.{name} {str(value).lower()}"
 
 

@@ -1,14 +1,21 @@
-"""The spherical classifier of Gu, Sun and Xu (CVPR 2020)."""
+"""The last layer of the spherical classifier of Gu, Sun and Xu (CVPR 2020), which RSDA uses.
+
+Both the networks and the losses need it, and neither package imports the other.
+"""
 
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
-RADIUS = 10.0
+#: The radius of the sphere that the features are put on. It bounds the logits.
+SPHERE_RADIUS = 10.0
 
 
 class SphericalLinear(nn.Linear):
-    """Logits wᵀz + b, with z on a sphere, ‖w‖ = 1, and b within plus or minus the radius."""
+    """A linear layer whose inputs lie on a sphere, and whose weight vectors have unit length.
+
+    Its logits are wᵀz + b, where ‖z‖ is the radius, ‖w‖ = 1, and b is within ± the radius.
+    """
 
     def forward(self, inputs: Tensor) -> Tensor:
-        points = normalize(inputs.to(self.weight.dtype), dim=-1)
-        return RADIUS * linear(points, normalize(self.weight), self.bias.tanh())
+        directions = normalize(inputs.to(self.weight.dtype), dim=-1)
+        return SPHERE_RADIUS * linear(directions, normalize(self.weight), self.bias.tanh())

@@ -81,6 +81,10 @@ class Task(ABC):
         """Return the labels of so many unlabelled rows."""
 
     @abstractmethod
+    def is_labelled(self, labels: Tensor) -> Tensor:
+        """Return whether each row has a label."""
+
+    @abstractmethod
     def strata(self, dense_labels: Tensor) -> Tensor:
         """Return the group that each row has in a stratified split: its class, or else 0."""
 
@@ -128,6 +132,9 @@ class Classification(Task):
     def no_labels(self, rows: int, outputs: int) -> Tensor:
         return torch.full((rows,), UNLABELLED)
 
+    def is_labelled(self, labels: Tensor) -> Tensor:
+        return labels >= 0
+
     def strata(self, dense_labels: Tensor) -> Tensor:
         return dense_labels.argmax(1)
 
@@ -169,6 +176,9 @@ class Regression(Task):
 
     def no_labels(self, rows: int, outputs: int) -> Tensor:
         return torch.full((rows, outputs), torch.nan)
+
+    def is_labelled(self, labels: Tensor) -> Tensor:
+        return labels.isfinite().all(1)
 
     def strata(self, dense_labels: Tensor) -> Tensor:
         return torch.zeros(len(dense_labels), dtype=torch.long)

@@ -1,4 +1,4 @@
-"""The tensors of a batch. A sample's inputs are one, or a list or dict of them."""
+"""Helpers for a batch of inputs, which may be one tensor or a collection of tensors."""
 
 from typing import Any, TypeAlias
 
@@ -6,35 +6,53 @@ import numpy as np
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-#: A batch of inputs: one tensor, or for a sample with several inputs a list or dict of them.
+from ckb_lightning.core.tasks import task_of
+
+#: A batch of inputs. It is one tensor, or whatever nest of lists, dicts and dataclasses the user's
+#: own dataset yields. All its tensors have the rows as their first axis.
 Inputs: TypeAlias = Any
 
 
-def tensors_in(inputs: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    apply_to_collection(inputs, Tensor, lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
-    return found
+def tensors_in(inputs: Inputs) -> list[Tensor]:
+    """Return all the tensors of a batch, at any depth."""
+    tensors: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    apply_to_collection(inputs, Tensor, collect)
+    return tensors
 
 
 def row_count(inputs: Inputs) -> int:
-    return len(inputs if isinstance(inputs, Tensor) else tensors_in(inputs)[0])
+    """Return the number of rows in a batch."""
+    if isinstance(inputs, Tensor):
+        return len(inputs)
+    return len(tensors_in(inputs)[0])
 
 
-def select(inputs: Any, rows: Tensor | slice) -> Any:
-    return apply_to_collection(inputs, Tensor, lambda x: x[rows])
+def select_rows(inputs: Inputs, rows: Tensor | slice) -> Inputs:
+    """Return a batch of the same structure, with only those rows of each tensor."""
+    return apply_to_collection(inputs, Tensor, lambda tensor: tensor[rows])
 
 
-def moved_to(weight: Tensor, inputs: Any) -> Any:
-    """On the weight's device, and if they are floats in its precision."""
-    return apply_to_collection(
-        inputs, Tensor, lambda x: x.to(weight if x.is_floating_point() else weight.device)
-    )
+def moved_to(weight: Tensor, inputs: Inputs) -> Inputs:
+    """Return a batch on the device of a network's ``weight``, with floats in its dtype too."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.is_floating_point():
+            return tensor.to(weight)
+        return tensor.to(weight.device)
+
+    return apply_to_collection(inputs, Tensor, move)
 
 
-def are_images(inputs: Any) -> bool:
+def are_images(inputs: Inputs) -> bool:
+    """Return whether a batch is one tensor of the shape (rows, channels, height, width)."""
     return isinstance(inputs, Tensor) and inputs.ndim == 4
 
 
 def is_labelled(labels: Tensor) -> np.ndarray:
-    """For each row. A class index of -1, or a value of NaN, stands for none."""
-    return (labels.isfinite().all(1) if labels.is_floating_point() else labels >= 0).numpy()
+    """Return whether each row has a label, given class indices (n,) or values (n, outputs)."""
+    return task_of(labels).is_labelled(labels).numpy()

@@ -1,49 +1,78 @@
-"""The shipped configs, by name."""
+"""The YAML configs that come with the package. ``--config method/ckb`` names one of them."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ckb_lightning.core.errors import InputError, suggestion
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import did_you_mean
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds them inside the package, and a checkout beside it.
-FOLDER = (_PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent) / "configs"
+#: Loss terms by name, each as a config gives it: a "class_path", and any "init_args".
+_LossTerms = Mapping[str, Mapping[str, Any]]
+
+
+def _find_folder() -> Path:
+    """Return the configs' folder. A wheel holds it inside the package, and a checkout beside it."""
+    package = Path(__file__).parents[1]
+    if (package / "configs").is_dir():
+        return package / "configs"
+    return package.parent / "configs"
+
+
+CONFIG_FOLDER = _find_folder()
 
 
 def shipped_names() -> list[str]:
-    paths = sorted(FOLDER.rglob("*.yaml"), key=lambda path: (len(path.parts), path))
-    names = [path.relative_to(FOLDER).with_suffix("").as_posix() for path in paths]
+    """Return the names that ``--config`` takes, with those at the top level first."""
+    paths = sorted(CONFIG_FOLDER.rglob("*.yaml"), key=lambda path: (len(path.parts), path))
+    names = [path.relative_to(CONFIG_FOLDER).with_suffix("").as_posix() for path in paths]
     return [name for name in names if name != "sweep"]  # That one is for 'wandb sweep'.
 
 
 def find_config(name: str) -> Path:
-    """A file of that name, or else the shipped config."""
-    if (path := Path(name).expanduser()).is_file():
+    """Return the user's file of that name, or else the shipped config.
+
+    Raises:
+        InputError: If there is neither.
+    """
+    path = Path(name).expanduser()
+    if path.is_file():
         return path
-    bare = name.removesuffix(".yaml").removeprefix("configs/")
-    if bare in shipped_names():
-        return FOLDER / f"{bare}.yaml"
-    within = [known for known in shipped_names() if known.endswith(f"/{bare}")]
-    hint = f" (did you mean '{within[0]}'?)" if within else suggestion(bare, shipped_names())
+
+    bare_name = name.removesuffix(".yaml").removeprefix("configs/")
+    known_names = shipped_names()
+    if bare_name in known_names:
+        return CONFIG_FOLDER / f"{bare_name}.yaml"
+
+    in_subfolder = [known for known in known_names if known.endswith(f"/{bare_name}")]
+    if in_subfolder:
+        hint = f" (did you mean '{in_subfolder[0]}'?)"
+    else:
+        hint = did_you_mean(bare_name, known_names)
     raise InputError(
         f"There is no config file or name '{name}'{hint}. 'ckb --help' lists the names."
     )
 
 
-def method_name(losses: dict[str, Any], self_trains: bool) -> str:
-    """Return the name of the shipped method with these terms, given as in a config."""
+def method_name(losses: _LossTerms, self_trains: bool) -> str:
+    """Return a name for a model's method, to label its run with.
+
+    It is that of the shipped method with the same classes of terms. If there is none, it is the
+    terms' own names joined by "+".
+    """
     if self_trains:
         return "+".join(["recommended", *losses])
     if not losses:
         return "source_only"
-    for path in sorted((FOLDER / "method").glob("*.yaml")):
-        terms = yaml.safe_load(path.read_text("utf-8"))["model"]["losses"]
-        if _classes(terms) == _classes(losses):
+
+    for path in sorted((CONFIG_FOLDER / "method").glob("*.yaml")):
+        config = yaml.safe_load(path.read_text("utf-8"))
+        if _class_paths(config["model"]["losses"]) == _class_paths(losses):
             return path.stem
     return "+".join(losses)
 
 
-def _classes(losses: dict[str, Any]) -> list[str]:
+def _class_paths(losses: _LossTerms) -> list[str]:
     return sorted(term["class_path"] for term in losses.values())

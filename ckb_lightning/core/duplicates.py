@@ -1,0 +1,36 @@
+"""Finding the rows of a table that are copies of each other.
+
+A split has to keep copies together, or a model would be scored on rows that it was trained on.
+"""
+
+import numpy as np
+import pandas as pd
+
+#: Equal rows that fill more than this fraction of a table are a common case, and not copies.
+_COMMON_FRACTION = 0.02
+#: Keys are computed for so many cells at a time, which bounds the memory.
+_CELLS_PER_CHUNK = 2**22
+
+
+def row_keys(rows: np.ndarray) -> np.ndarray:
+    """Return a number for each row, which only its copies share. It is a random weighted sum."""
+    flat_rows = rows.reshape(len(rows), -1)
+    weights = np.random.default_rng(0).random(flat_rows.shape[1])
+    chunks = np.array_split(flat_rows, flat_rows.size // _CELLS_PER_CHUNK + 1)
+    return np.concatenate([(chunk * weights).sum(1) for chunk in chunks])
+
+
+def first_copies(keys: np.ndarray) -> np.ndarray:
+    """Return for each row the index of the first row with its key.
+
+    Where very many rows have one key, each of them stands alone and gets its own index.
+
+    Example:
+        >>> first_copies(np.array([7.0, 3.0, 7.0, 5.0])).tolist()
+        [0, 1, 0, 3]
+    """
+    groups, _ = pd.factorize(keys, use_na_sentinel=False)
+    _, first_of_group, group_sizes = np.unique(groups, return_index=True, return_counts=True)
+    max_copies = max(_COMMON_FRACTION * len(keys), 2)
+    is_common = group_sizes[groups] > max_copies
+    return np.where(is_common, np.arange(len(keys)), first_of_group[groups])
