@@ -1,4 +1,8 @@
-"""How far apart two samples are, and whether chance explains it."""
+"""How far apart two samples are, and whether chance explains it.
+
+Each distance comes with a permutation test, which deals the rows to the two domains at random many
+times, and counts how often they then lie as far apart as the real domains do.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,20 +10,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ckb_lightning.functional import _arguments as arguments
 from ckb_lightning.functional import mmd
+from ckb_lightning.functional._arguments import as_features, as_label_matrices
 from ckb_lightning.functional._grams import bures_from_gram, mmd_from_gram
 from ckb_lightning.kernels import GaussianKernel
 from ckb_lightning.metrics import ConditionalKernelBures
 
 __all__ = ["Comparison", "compare"]
 
-_MOST_FOR_MMD = 5000
+#: The value of the MMD uses at most this many samples of each domain.
+_MAX_MMD_SAMPLES = 5000
+#: A permuted distance that falls short of the observed one by less than this counts as a tie.
+_TIE_TOLERANCE = 1e-6
+#: Continuous labels are clustered into groups of this many rows on average.
+_ROWS_PER_GROUP = 10
 
 
 @dataclass
 class Comparison:
-    """A squared distance, and the p-value of the hypothesis that there is no shift."""
+    """The result of comparing two samples by one distance.
+
+    Attributes:
+        value: The squared distance.
+        p_value: The p-value of the hypothesis that there is no shift.
+    """
 
     value: float
     p_value: float
@@ -37,77 +51,157 @@ def compare(
     test_size: int = 300,
     seed: int = 0,
 ) -> dict[str, Comparison]:
-    """``mmd``, ``kernel_bures`` and, given both domains' labels, ``ckb``.
+    """Measure the distances between two samples, and test each of them for a shift.
 
-    The values use every sample, or for MMD up to 5,000 a domain. The permutation tests use up to
-    ``test_size`` a domain. CKB's test swaps samples only within a class, so different class shares
-    alone are no shift. Continuous labels are grouped by k-means for this, which is approximate.
+    The distances are the maximum mean discrepancy (MMD), kernel Bures, and Conditional Kernel
+    Bures (CKB). Their values use every sample, or for MMD up to 5,000 a domain.
+
+    CKB's test swaps samples only within a class, so different class shares alone are no shift.
+    Continuous labels are grouped by k-means for this, which is approximate.
 
     Args:
-        source: Features, (n, d).
-        target: Features, (m, d).
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
         source_labels: Class indices (n,), or floats (n, k) or (n,).
-        target_labels: The same for the target.
+        target_labels: The target's m labels, in any of those forms.
         epsilon: CKB's regulariser ε.
-        permutations: The smallest p-value is 1 / (permutations + 1).
-        test_size: More samples find smaller shifts, at a cubic cost.
-        seed: Of the samples and the permutations.
+        permutations: How many each test draws. The smallest p-value is 1 / (permutations + 1).
+        test_size: The most samples of a domain that the tests use. More find smaller shifts, at a
+            cubic cost.
+        seed: The seed for drawing the samples and the permutations.
+
+    Returns:
+        A ``Comparison`` under ``"mmd"``, under ``"kernel_bures"`` and, if both domains' labels
+        are given, under ``"ckb"``.
+
+    Raises:
+        ValueError: If ``permutations`` is below 1, ``test_size`` is below 2, or the shapes do not
+            match.
+
+    Example:
+        >>> source = torch.randn(30, 2)
+        >>> results = compare(source, source + 10, permutations=19)
+        >>> results["mmd"].p_value
+        0.05
     """
     if permutations < 1 or test_size < 2:
         raise ValueError(
             f"Need permutations ≥ 1 and test_size ≥ 2, got {permutations}, {test_size}."
         )
+    source, target = as_features(source.cpu(), target.cpu())
+
+    # After a shuffle, the first rows of a domain are a random sample of it.
     generator = torch.Generator().manual_seed(seed)
-    source, target = arguments.features(source.cpu(), target.cpu())
-    orders = [torch.randperm(len(x), generator=generator) for x in (source, target)]
-    s, t = source[orders[0]], target[orders[1]]
-    kernel, n = GaussianKernel(), min(len(s), test_size)
-    gram = kernel(s[:n], t[:test_size])
+    source_order = torch.randperm(len(source), generator=generator)
+    target_order = torch.randperm(len(target), generator=generator)
+    source = source[source_order]
+    target = target[target_order]
+    tests = _PermutationTests(source[:test_size], target[:test_size], permutations, generator)
 
-    def p_value(statistic: Callable[[Tensor], Tensor], groups: Tensor) -> float:
-        observed, places = statistic(torch.arange(len(gram))), groups.argsort(stable=True)
-        count = 1
-        for _ in range(permutations):
-            shuffled = torch.randperm(len(gram), generator=generator)
-            order = torch.empty_like(places)
-            order[places] = shuffled[groups[shuffled].argsort(stable=True)]
-            count += bool(statistic(order) >= observed - 1e-6)
-        return count / (permutations + 1)
+    results = {}
+    distance = float(mmd(source[:_MAX_MMD_SAMPLES], target[:_MAX_MMD_SAMPLES]))
+    results["mmd"] = Comparison(distance, tests.unconditional_p_value(mmd_from_gram))
 
-    def whole(first: Tensor, second: Tensor) -> float:
-        metric = ConditionalKernelBures(epsilon=epsilon, sync_on_compute=False)
-        metric.update(s, t, first, second)
-        return float(metric.compute())
+    # Equal labels condition on nothing, which turns CKB into kernel Bures.
+    distance = _ckb(source, target, torch.zeros(len(source)), torch.zeros(len(target)), epsilon)
+    results["kernel_bures"] = Comparison(distance, tests.unconditional_p_value(bures_from_gram))
 
-    one_group = torch.zeros(len(gram))
-    results = {
-        "mmd": Comparison(
-            float(mmd(s[:_MOST_FOR_MMD], t[:_MOST_FOR_MMD])),
-            p_value(lambda order: mmd_from_gram(gram[order][:, order], n), one_group),
-        ),
-        "kernel_bures": Comparison(
-            whole(torch.zeros(len(s)), torch.zeros(len(t))),  # Equal labels condition on nothing.
-            p_value(lambda order: bures_from_gram(gram[order][:, order], n), one_group),
-        ),
-    }
-    if source_labels is not None and target_labels is not None:
-        y_s, y_t = arguments.labels(source_labels, target_labels, source, target)
-        y_s, y_t = y_s[orders[0]], y_t[orders[1]]
-        labels = kernel(y_s[:n], y_t[:test_size])
+    if source_labels is None or target_labels is None:
+        return results
+    are_continuous = source_labels.is_floating_point()
+    source_labels, target_labels = as_label_matrices(source_labels, target_labels, source, target)
+    source_labels = source_labels[source_order]
+    target_labels = target_labels[target_order]
 
-        def conditional(order: Tensor) -> Tensor:
-            return bures_from_gram(gram[order][:, order], n, labels[order][:, order], epsilon)
-
-        groups = _groups(torch.cat([y_s[:n], y_t[:test_size]]), source_labels.is_floating_point())
-        results["ckb"] = Comparison(whole(y_s, y_t), p_value(conditional, groups))
+    distance = _ckb(source, target, source_labels, target_labels, epsilon)
+    p_value = tests.conditional_p_value(
+        source_labels[:test_size], target_labels[:test_size], are_continuous, epsilon
+    )
+    results["ckb"] = Comparison(distance, p_value)
     return results
 
 
-def _groups(labels: Tensor, continuous: bool) -> Tensor:
-    distinct, groups = labels.unique(dim=0, return_inverse=True)
-    most = max(len(labels) // 10, 1)
-    if not continuous or len(distinct) <= most:
+def _ckb(
+    source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor, epsilon: float
+) -> float:
+    """Return CKB² by way of the metric, which unlike the function takes any number of samples."""
+    metric = ConditionalKernelBures(epsilon=epsilon, sync_on_compute=False)
+    metric.update(source, target, source_labels, target_labels)
+    return float(metric.compute())
+
+
+class _PermutationTests:
+    """Permutation tests on two samples, which share one Gram matrix of all their rows.
+
+    The first ``n_source`` rows of that matrix count as the source. So reordering its rows and
+    columns deals the samples to the domains anew, with no kernel to compute again.
+    """
+
+    def __init__(
+        self, source: Tensor, target: Tensor, permutations: int, generator: torch.Generator
+    ) -> None:
+        self.kernel = GaussianKernel()
+        self.gram = self.kernel(source, target)
+        self.n_source = len(source)
+        self.permutations = permutations
+        self.generator = generator
+
+    def unconditional_p_value(self, distance_from_gram: Callable[[Tensor, int], Tensor]) -> float:
+        """Return the p-value of a distance that ignores labels. Any two rows may swap."""
+
+        def distance(order: Tensor) -> Tensor:
+            return distance_from_gram(_reordered(self.gram, order), self.n_source)
+
+        one_group = torch.zeros(len(self.gram))
+        return self._p_value(distance, one_group)
+
+    def conditional_p_value(
+        self, source_labels: Tensor, target_labels: Tensor, are_continuous: bool, epsilon: float
+    ) -> float:
+        """Return the p-value of CKB. Only rows with like labels may swap."""
+        label_gram = self.kernel(source_labels, target_labels)
+
+        def distance(order: Tensor) -> Tensor:
+            gram = _reordered(self.gram, order)
+            return bures_from_gram(gram, self.n_source, _reordered(label_gram, order), epsilon)
+
+        groups = _label_groups(torch.cat([source_labels, target_labels]), are_continuous)
+        return self._p_value(distance, groups)
+
+    def _p_value(self, distance: Callable[[Tensor], Tensor], groups: Tensor) -> float:
+        """Return the fraction of the orders of rows whose distance reaches that of the real one."""
+        observed = distance(torch.arange(len(self.gram)))
+        n_as_large = 1  # The real order counts too.
+        for _ in range(self.permutations):
+            order = _shuffle_within_groups(groups, self.generator)
+            if distance(order) >= observed - _TIE_TOLERANCE:
+                n_as_large += 1
+        return n_as_large / (self.permutations + 1)
+
+
+def _reordered(gram: Tensor, order: Tensor) -> Tensor:
+    return gram[order][:, order]
+
+
+def _shuffle_within_groups(groups: Tensor, generator: torch.Generator) -> Tensor:
+    """Return a random order of the rows, in which each position gets a row of its own group."""
+    shuffled_rows = torch.randperm(len(groups), generator=generator)
+    rows_by_group = shuffled_rows[groups[shuffled_rows].argsort(stable=True)]
+    positions_by_group = groups.argsort(stable=True)
+
+    order = torch.empty_like(positions_by_group)
+    order[positions_by_group] = rows_by_group
+    return order
+
+
+def _label_groups(labels: Tensor, are_continuous: bool) -> Tensor:
+    """Return a group for each row of ``labels``: its distinct label, or else its cluster."""
+    distinct_labels, groups = labels.unique(dim=0, return_inverse=True)
+    max_groups = max(len(labels) // _ROWS_PER_GROUP, 1)
+    if not are_continuous or len(distinct_labels) <= max_groups:
         return groups
+
     from sklearn.cluster import KMeans
 
-    return torch.as_tensor(KMeans(most, n_init=1, random_state=0).fit_predict(labels.numpy()))
+    k_means = KMeans(max_groups, n_init=1, random_state=0)
+    return torch.as_tensor(k_means.fit_predict(labels.numpy()))

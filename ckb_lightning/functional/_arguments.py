@@ -1,46 +1,67 @@
-"""Checks and conversions that every distance applies to its arguments."""
+"""The checks and conversions that every distance applies to its arguments and its result.
+
+A distance turns autocast off, brings its features and labels to the precision that it computes
+in, and hands its value back on the caller's device.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+#: The most samples of a domain that an exact distance takes, as its cost is up to cubic in them.
 MAX_EXACT_SAMPLES = 10_000
 
 
-def no_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    kind = like.device.type
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+def no_autocast(like: Tensor) -> AbstractContextManager[object]:
+    """Return a context in which autocast is off for the device that ``like`` is on."""
+    device_type = like.device.type
+    if torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
 
 
 def upcast(values: Tensor) -> Tensor:
-    return values if values.dtype == torch.float64 else values.float()
+    """Return ``values`` as float32, unless they are float64."""
+    if values.dtype == torch.float64:
+        return values
+    return values.float()
 
 
-def features(source: Tensor, target: Tensor, *, double: bool = False) -> tuple[Tensor, Tensor]:
-    """Both samples in the precision to compute in: float32 or float64."""
-    shapes = source.shape, target.shape
-    if any(len(shape) != 2 or 0 in shape for shape in shapes) or shapes[0][1] != shapes[1][1]:
+def as_features(source: Tensor, target: Tensor, *, double: bool = False) -> tuple[Tensor, Tensor]:
+    """Check two samples, and return them in the precision to compute in.
+
+    That is float64 if either sample is, or if torch is set to round float32 products. Otherwise
+    it is float32.
+
+    Args:
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
+        double: Whether to use float64 in any case.
+
+    Raises:
+        ValueError: If a sample is empty or no matrix, or the widths differ.
+    """
+    are_matrices = _is_filled_matrix(source) and _is_filled_matrix(target)
+    if not are_matrices or source.shape[1] != target.shape[1]:
         raise ValueError(
             "Features must have shapes (n, d) and (m, d) with n, m, d > 0, "
             f"got {tuple(source.shape)} and {tuple(target.shape)}."
         )
-    if source.device.type == "mps":  # It lacks float64 and the decompositions.
-        source, target = source.cpu(), target.cpu()
-    double = double or torch.float64 in (source.dtype, target.dtype) or _coarse(source.is_cuda)
-    dtype = torch.float64 if double else torch.float32
+
+    if source.device.type == "mps":  # Apple's GPUs lack float64 and the decompositions.
+        source = source.cpu()
+        target = target.cpu()
+
+    dtype = torch.float32
+    if double or _is_either_double(source, target) or _has_reduced_matmul(source.is_cuda):
+        dtype = torch.float64
     return source.to(dtype), target.to(dtype)
 
 
-def result(value: Tensor, source: Tensor, target: Tensor) -> Tensor:
-    """The value on the caller's device: float64 for float64 features, otherwise float32."""
-    double = torch.float64 in (source.dtype, target.dtype)
-    return value.to(torch.float64 if double else torch.float32).to(source.device)
-
-
 def check_size(source: Tensor, target: Tensor) -> None:
+    """Raise a ``ValueError`` if either sample has too many rows for an exact distance."""
     if max(source.shape[0], target.shape[0]) > MAX_EXACT_SAMPLES:
         raise ValueError(
             f"The exact distance takes at most {MAX_EXACT_SAMPLES:,} samples a domain, got "
@@ -49,50 +70,109 @@ def check_size(source: Tensor, target: Tensor) -> None:
         )
 
 
-def labels(
+def as_label_matrices(
     source_labels: Tensor, target_labels: Tensor, source: Tensor, target: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Both sets of labels as float matrices of one width, in the features' precision."""
-    pair = [source_labels.to(source.device), target_labels.to(source.device)]
+    """Return both domains' labels as float matrices of one width. Class indices become one-hot.
+
+    Args:
+        source_labels: Class indices (n,), or floats (n, k) or (n,).
+        target_labels: The target's m labels, in any of those forms.
+        source: The source's n features, whose device and dtype the labels take.
+        target: The target's m features.
+
+    Raises:
+        ValueError: If there is not one label for each sample, or the two forms do not match.
+    """
+    source_labels = source_labels.to(source.device)
+    target_labels = target_labels.to(source.device)
     shapes = f"{tuple(source_labels.shape)} and {tuple(target_labels.shape)}"
-    for values, rows in zip(pair, (source, target), strict=True):
-        if values.ndim not in (1, 2) or values.shape[0] != rows.shape[0]:
-            raise ValueError(
-                f"Labels must have one row per sample: got labels {shapes} "
-                f"for features {tuple(source.shape)} and {tuple(target.shape)}."
-            )
-    indices = [values.ndim == 1 and not values.is_floating_point() for values in pair]
-    if all(indices):
-        classes = torch.cat([values.long() for values in pair]).unique(return_inverse=True)[1]
-        pair = list(one_hot(classes).split([len(source), len(target)]))
-    elif any(indices):
-        side = indices.index(True)
-        other, classes = pair[1 - side], pair[side].long()
-        if other.ndim != 2 or classes.min() < 0 or classes.max() >= other.shape[1]:
-            raise ValueError(
-                "Beside class indices, the other labels must be indices too, or probabilities "
-                f"with a column for each class. Got shapes {shapes}, with indices from "
-                f"{int(classes.min())} to {int(classes.max())}."
-            )
-        pair[side] = one_hot(classes, other.shape[1])
-    first, second = (values.reshape(values.shape[0], -1).to(source.dtype) for values in pair)
-    if first.shape[1] != second.shape[1]:
+    if not (
+        _has_label_per_row(source_labels, source) and _has_label_per_row(target_labels, target)
+    ):
+        raise ValueError(
+            f"Labels must have one row per sample: got labels {shapes} "
+            f"for features {tuple(source.shape)} and {tuple(target.shape)}."
+        )
+
+    if _are_class_indices(source_labels) and _are_class_indices(target_labels):
+        source_labels, target_labels = _one_hot_together(source_labels, target_labels)
+    elif _are_class_indices(source_labels):
+        source_labels = _one_hot_like(source_labels, target_labels, shapes)
+    elif _are_class_indices(target_labels):
+        target_labels = _one_hot_like(target_labels, source_labels, shapes)
+
+    source_matrix = source_labels.reshape(source_labels.shape[0], -1).to(source.dtype)
+    target_matrix = target_labels.reshape(target_labels.shape[0], -1).to(source.dtype)
+    if source_matrix.shape[1] != target_matrix.shape[1]:
         raise ValueError(f"Labels must have the same width in both domains, got shapes {shapes}.")
-    return first, second
+    return source_matrix, target_matrix
+
+
+def lift_to_zero(distance: Tensor) -> Tensor:
+    """Raise a value that rounding took below zero to 0. Unlike a clamp, this keeps its gradient."""
+    return distance - distance.detach().clamp(max=0)
+
+
+def as_result(distance: Tensor, source: Tensor, target: Tensor) -> Tensor:
+    """Return a distance on the device of the caller's features, as float64 only if they were."""
+    dtype = torch.float32
+    if _is_either_double(source, target):
+        dtype = torch.float64
+    return distance.to(dtype).to(source.device)
+
+
+def _is_filled_matrix(features: Tensor) -> bool:
+    return features.ndim == 2 and 0 not in features.shape
+
+
+def _is_either_double(source: Tensor, target: Tensor) -> bool:
+    return torch.float64 in (source.dtype, target.dtype)
 
 
 @torch.compiler.assume_constant_result
-def _coarse(cuda: bool) -> bool:
-    """Whether the caller lets float32 products run in TF32 or bfloat16.
+def _has_reduced_matmul(is_cuda: bool) -> bool:
+    """Return whether the caller lets float32 products run in TF32 or bfloat16.
 
     The switch is global and theirs, so the distances move to float64 and leave it alone.
     """
-    backend: Any = torch.backends.cuda if cuda else torch.backends.mkldnn
-    if not hasattr(torch.backends, "fp32_precision"):  # Before torch 2.9 there is one switch.
-        return torch.get_float32_matmul_precision() not in ("highest", "" if cuda else "high")
-    return backend.matmul.fp32_precision not in ("none", "ieee")
+    if hasattr(torch.backends, "fp32_precision"):
+        backend = torch.backends.cuda if is_cuda else torch.backends.mkldnn
+        return backend.matmul.fp32_precision not in ("none", "ieee")
+
+    # Before torch 2.9 there is one switch for all devices.
+    precision = torch.get_float32_matmul_precision()
+    if is_cuda:
+        return precision != "highest"
+    return precision not in ("highest", "high")
 
 
-def floored(value: Tensor, positive: bool = True) -> Tensor:
-    """Lift a value that rounding took below zero, and keep its gradient."""
-    return value - value.detach().clamp(max=0) if positive else value
+def _has_label_per_row(labels: Tensor, features: Tensor) -> bool:
+    return labels.ndim in (1, 2) and labels.shape[0] == features.shape[0]
+
+
+def _are_class_indices(labels: Tensor) -> bool:
+    return labels.ndim == 1 and not labels.is_floating_point()
+
+
+def _one_hot_together(source_indices: Tensor, target_indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Return both domains' labels as one-hot rows, with a column for each class that occurs."""
+    indices = torch.cat([source_indices.long(), target_indices.long()])
+    _, classes = indices.unique(return_inverse=True)
+    source_rows, target_rows = one_hot(classes).split([len(source_indices), len(target_indices)])
+    return source_rows, target_rows
+
+
+def _one_hot_like(indices: Tensor, probabilities: Tensor, shapes: str) -> Tensor:
+    """Return class indices as one-hot rows that are as wide as the other domain's probabilities.
+
+    ``shapes`` describes both domains' labels, for the error message.
+    """
+    indices = indices.long()
+    if probabilities.ndim != 2 or indices.min() < 0 or indices.max() >= probabilities.shape[1]:
+        raise ValueError(
+            "Beside class indices, the other labels must be indices too, or probabilities "
+            f"with a column for each class. Got shapes {shapes}, with indices from "
+            f"{int(indices.min())} to {int(indices.max())}."
+        )
+    return one_hot(indices, probabilities.shape[1])

@@ -1,4 +1,7 @@
-"""The Bures family and MMD.
+"""The three Bures distances, and the maximum mean discrepancy (MMD).
+
+They follow Luo and Ren, "Conditional Bures Metric for Domain Adaptation", CVPR 2021. In the
+formulas, K is a Gram matrix, H the centring matrix, and ‖·‖_* the sum of the singular values.
 
 Each function takes (n, d) source and (m, d) target features and returns a squared distance as a
 scalar tensor. It computes in at least float32 with autocast off. Non-finite input gives NaN and
@@ -10,17 +13,22 @@ import math
 import torch
 from torch import Tensor
 
-from ckb_lightning.functional import _arguments as arguments
-from ckb_lightning.functional._grams import (
-    bures_from_gram,
-    gaussian_bures,
-    label_whitening,
-    mmd_from_gram,
+from ckb_lightning.functional._arguments import (
+    as_features,
+    as_label_matrices,
+    as_result,
+    check_size,
+    lift_to_zero,
+    no_autocast,
 )
+from ckb_lightning.functional._gaussian_bures import gaussian_bures
+from ckb_lightning.functional._grams import bures_from_gram, label_whitening, mmd_from_gram
 from ckb_lightning.functional._polar import Solver, polar_factor
-from ckb_lightning.kernels import GaussianKernel, Kernel
+from ckb_lightning.kernels import GaussianKernel, Kernel, is_single_gaussian
 
-_GAUSSIAN = GaussianKernel()
+_DEFAULT_KERNEL = GaussianKernel()
+#: Below this ε, CKB computes in float64, as its label system's condition number is about 1/ε.
+_MIN_FLOAT32_EPSILON = 1e-3
 
 
 def conditional_kernel_bures(
@@ -34,96 +42,194 @@ def conditional_kernel_bures(
     label_kernel: Kernel | None = None,
     solver: Solver = "exact",
 ) -> Tensor:
-    """The squared Conditional Kernel Bures distance (Luo and Ren, CVPR 2021, Theorem 2).
+    """Return the squared Conditional Kernel Bures distance (Luo and Ren, CVPR 2021, Theorem 2).
 
-    It is the Bures distance between the two domains' covariance operators of features given
-    labels. With H the centring matrix, G = H K H and C Cᵀ = εn (G_Y + εn I)⁻¹::
+    CKB is the Bures distance between the two domains' covariance operators of features given
+    labels. So it compares how the features vary within the classes. With K_X and K_Y the Gram
+    matrices of features and labels, H the centring matrix, G = H K H, C Cᵀ = εn (G_Y + εn I)⁻¹
+    and ‖·‖_* the nuclear norm::
 
         ε tr[G_Xˢ (εn I + G_Yˢ)⁻¹] + ε tr[G_Xᵗ (εm I + G_Yᵗ)⁻¹] - 2/√(nm) ‖(H C_t)ᵀ K_Xᵗˢ (H C_s)‖_*
 
+    The cost is cubic in the number of samples. For whole data sets, use the
+    ``ConditionalKernelBures`` metric.
+
     Args:
-        source: Features, (n, d).
-        target: Features, (m, d).
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
         source_labels: Integer class indices (n,), or floats (n, k) or (n,): probabilities or
             continuous values. No gradient flows to labels.
-        target_labels: The same for the target, usually the model's predictions.
+        target_labels: The target's m labels in any of those forms, usually a model's predictions.
         epsilon: The regulariser ε. Larger values condition less on the labels.
-        feature_kernel: By default a Gaussian kernel with a pooled bandwidth.
-        label_kernel: By default a Gaussian kernel with a pooled bandwidth.
-        solver: ``"iterative"`` finds the nuclear norm by matrix products alone.
+        feature_kernel: The kernel on features. By default a Gaussian with a pooled bandwidth.
+        label_kernel: The kernel on labels. By default a Gaussian with a pooled bandwidth.
+        solver: How the nuclear norm is found. ``"exact"`` decomposes a matrix, and
+            ``"iterative"`` uses matrix products alone, so a GPU never waits for the host.
+
+    Returns:
+        A scalar, which is NaN if the input is not finite.
+
+    Raises:
+        ValueError: If ``epsilon`` is not positive, the solver is unknown, the shapes do not match,
+            or a domain has more than 10,000 samples.
 
     Example:
-        >>> x, y = torch.tensor([[0.0], [1.0], [4.0], [6.0]]), torch.tensor([0, 0, 1, 1])
-        >>> bool(conditional_kernel_bures(x, x, y, y) < 1e-6)
+        >>> features = torch.tensor([[0.0], [1.0], [4.0], [6.0]])
+        >>> labels = torch.tensor([0, 0, 1, 1])
+        >>> bool(conditional_kernel_bures(features, features, labels, labels) < 1e-6)
+        True
+        >>> mixed_labels = torch.tensor([0, 1, 0, 1])
+        >>> bool(conditional_kernel_bures(features, features, labels, mixed_labels) > 0.1)
         True
     """
     if not 0 < epsilon < math.inf:
         raise ValueError(f"epsilon must be a positive number, got {epsilon}.")
-    feature_kernel, label_kernel = feature_kernel or _GAUSSIAN, label_kernel or _GAUSSIAN
-    with arguments.no_autocast(source):
-        # The label system's condition number is about 1/ε, and unbounded for other kernels.
-        double = epsilon < 1e-3 or not isinstance(label_kernel, GaussianKernel)
-        s, t = arguments.features(source, target, double=double)
-        arguments.check_size(s, t)
-        labels = arguments.labels(source_labels.detach(), target_labels.detach(), s, t)
-        if type(feature_kernel) is GaussianKernel and feature_kernel.positive_definite:
-            w_s, w_t = label_whitening(labels, label_kernel, epsilon)
-            fixed = None if isinstance(feature_kernel.bandwidth, str) else feature_kernel.bandwidth
-            value = gaussian_bures(s, t, fixed, w_s, w_t, solver)
+    feature_kernel = feature_kernel or _DEFAULT_KERNEL
+    label_kernel = label_kernel or _DEFAULT_KERNEL
+    # With a label kernel other than the Gaussian, the condition number has no bound.
+    needs_float64 = epsilon < _MIN_FLOAT32_EPSILON or not isinstance(label_kernel, GaussianKernel)
+
+    with no_autocast(source):
+        source_rows, target_rows = as_features(source, target, double=needs_float64)
+        check_size(source_rows, target_rows)
+        labels = as_label_matrices(
+            source_labels.detach(), target_labels.detach(), source_rows, target_rows
+        )
+
+        if is_single_gaussian(feature_kernel):
+            whitenings = label_whitening(labels, label_kernel, epsilon)
+            bandwidth = feature_kernel.fixed_bandwidth
+            distance = gaussian_bures(source_rows, target_rows, bandwidth, whitenings, solver)
         else:
-            gram = feature_kernel(s, t)
-            value = bures_from_gram(gram, len(s), label_kernel(*labels), epsilon, solver)
-            value = arguments.floored(value, feature_kernel.positive_definite)
-        return arguments.result(value, source, target)
+            gram = feature_kernel(source_rows, target_rows)
+            label_gram = label_kernel(*labels)
+            distance = bures_from_gram(gram, len(source_rows), label_gram, epsilon, solver)
+            if feature_kernel.positive_definite:
+                distance = lift_to_zero(distance)
+        return as_result(distance, source, target)
 
 
 def kernel_bures(source: Tensor, target: Tensor, *, kernel: Kernel | None = None) -> Tensor:
-    """The squared Bures distance between covariance operators in the kernel's space (Eq. 7).
+    """Return the squared Bures distance between covariance operators in a kernel's space.
 
-    tr[G_s]/n + tr[G_t]/m - 2/√(nm) ‖H K_ts H‖_*
+    This is CKB without the labels (Luo and Ren, 2021, Eq. 7). With K the Gram matrix, H the
+    centring matrix, G = H K H and ‖·‖_* the nuclear norm::
+
+        tr[G_s]/n + tr[G_t]/m - 2/√(nm) ‖H K_ts H‖_*
+
+    Args:
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
+        kernel: The kernel on features. By default a Gaussian with a pooled bandwidth.
+
+    Returns:
+        A scalar, which is NaN if the input is not finite.
+
+    Raises:
+        ValueError: If the shapes do not match, or a domain has more than 10,000 samples.
+
+    Example:
+        >>> features = torch.tensor([[0.0], [1.0], [3.0]])
+        >>> bool(kernel_bures(features, features) < 1e-6)
+        True
+        >>> bool(kernel_bures(features, 10 * features) > 0.1)
+        True
     """
-    kernel = kernel or _GAUSSIAN
-    with arguments.no_autocast(source):
-        s, t = arguments.features(source, target)
-        arguments.check_size(s, t)
-        value = bures_from_gram(kernel(s, t), len(s))
-        return arguments.result(arguments.floored(value, kernel.positive_definite), source, target)
+    kernel = kernel or _DEFAULT_KERNEL
+    with no_autocast(source):
+        source_rows, target_rows = as_features(source, target)
+        check_size(source_rows, target_rows)
+
+        gram = kernel(source_rows, target_rows)
+        distance = bures_from_gram(gram, len(source_rows))
+        if kernel.positive_definite:
+            distance = lift_to_zero(distance)
+        return as_result(distance, source, target)
 
 
 def bures(source: Tensor, target: Tensor) -> Tensor:
-    """The squared Bures distance between covariance matrices, with 1/n and no mean term (Eq. 6).
+    """Return the squared Bures distance between the two samples' covariance matrices.
 
-    tr Σ_s + tr Σ_t - 2 tr (Σ_s^½ Σ_t Σ_s^½)^½
+    The covariances Σ are normalised by 1/n, and there is no term for the means (Luo and Ren, 2021,
+    Eq. 6). The cost is linear in the number of samples::
+
+        tr Σ_s + tr Σ_t - 2 tr (Σ_s^½ Σ_t Σ_s^½)^½
+
+    Args:
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
+
+    Returns:
+        A scalar in the features' squared units, which is NaN if the input is not finite.
+
+    Raises:
+        ValueError: If the shapes do not match.
 
     Example:
-        >>> x = torch.tensor([[-1.0], [1.0]])
-        >>> round(float(bures(x, 3 * x)), 4)
+        In one dimension it is the squared difference of the standard deviations.
+
+        >>> features = torch.tensor([[-1.0], [1.0]])
+        >>> round(float(bures(features, 3 * features)), 4)
         4.0
     """
-    with arguments.no_autocast(source):
-        s, t = (_covariance_factor(x) for x in arguments.features(source, target))
-        cross = t @ s.T
-        nuclear = (polar_factor(cross.detach()) * cross).sum()
-        value = s.square().sum() + t.square().sum() - 2 * nuclear
-        return arguments.result(arguments.floored(value), source, target)
+    with no_autocast(source):
+        source_rows, target_rows = as_features(source, target)
+        source_factor = _covariance_factor(source_rows)
+        target_factor = _covariance_factor(target_rows)
+
+        # The last trace is the nuclear norm of the factors' product. That norm's gradient is the
+        # polar factor, so the factor itself can be held constant.
+        cross = target_factor @ source_factor.T
+        nuclear_norm = (polar_factor(cross.detach()) * cross).sum()
+        traces = source_factor.square().sum() + target_factor.square().sum()
+        distance = lift_to_zero(traces - 2 * nuclear_norm)
+        return as_result(distance, source, target)
 
 
 def mmd(source: Tensor, target: Tensor, *, kernel: Kernel | None = None) -> Tensor:
-    """The squared maximum mean discrepancy, as the biased estimate.
+    """Return the squared maximum mean discrepancy, as the biased estimate.
 
-    mean(K_ss) + mean(K_tt) - 2 mean(K_ts)
+    MMD is the distance between the two samples' means in a kernel's space. With K the Gram matrix::
+
+        mean(K_ss) + mean(K_tt) - 2 mean(K_ts)
+
+    Args:
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
+        kernel: The kernel on features. By default a Gaussian with a pooled bandwidth.
+
+    Returns:
+        A scalar, which is NaN if the input is not finite.
+
+    Raises:
+        ValueError: If the shapes do not match, or a domain has more than 10,000 samples.
+
+    Example:
+        With a linear kernel it is the squared distance between the plain means.
+
+        >>> from ckb_lightning import LinearKernel
+        >>> features = torch.tensor([[0.0], [2.0]])
+        >>> float(mmd(features, features + 3, kernel=LinearKernel()))
+        9.0
     """
-    kernel = kernel or _GAUSSIAN
-    with arguments.no_autocast(source):
-        s, t = arguments.features(source, target)
-        arguments.check_size(s, t)
-        value = mmd_from_gram(kernel(s, t), len(s))
-        return arguments.result(arguments.floored(value, kernel.positive_definite), source, target)
+    kernel = kernel or _DEFAULT_KERNEL
+    with no_autocast(source):
+        source_rows, target_rows = as_features(source, target)
+        check_size(source_rows, target_rows)
+
+        gram = kernel(source_rows, target_rows)
+        distance = mmd_from_gram(gram, len(source_rows))
+        if kernel.positive_definite:
+            distance = lift_to_zero(distance)
+        return as_result(distance, source, target)
 
 
 def _covariance_factor(points: Tensor) -> Tensor:
-    """F with Fᵀ F = Σ and at most d rows, so the cost is linear in the sample size."""
-    factor = (points - points.mean(0)) / math.sqrt(len(points))
-    if len(points) <= points.shape[1]:
+    """Return F with Fᵀ F = Σ and at most d rows, so the cost is linear in the sample size."""
+    n_rows, width = points.shape
+    factor = (points - points.mean(0)) / math.sqrt(n_rows)
+    if n_rows <= width:
         return factor
-    return torch.linalg.qr(factor.detach().nan_to_num(0, 0, 0)).Q.T @ factor
+    # An orthonormal basis of the columns shortens them to d entries, and keeps their products.
+    basis = torch.linalg.qr(factor.detach().nan_to_num(0, 0, 0)).Q
+    return basis.T @ factor

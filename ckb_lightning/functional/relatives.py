@@ -1,30 +1,93 @@
-"""Other ways to compare two domains. Arguments follow ``conditional_kernel_bures``."""
+"""Ways to compare two domains other than the Bures distances: by labels, covariances or classes.
+
+Like the functions of ``distances``, each returns a differentiable scalar, and computes in at least
+float32 with autocast off. MMD is the maximum mean discrepancy: the distance between two samples'
+means in a kernel's space.
+"""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ckb_lightning.functional import _arguments as arguments
+from ckb_lightning.functional._arguments import (
+    as_features,
+    as_label_matrices,
+    as_result,
+    check_size,
+    lift_to_zero,
+    no_autocast,
+)
 from ckb_lightning.functional.distances import mmd
 from ckb_lightning.kernels import GaussianKernel, Kernel, centred
+
+#: The weight of the entropy in a transport plan, for costs whose mean is about 1.
+_SINKHORN_REGULARISATION = 0.05
+#: Sinkhorn's algorithm runs for this many iterations, with no test of convergence.
+_SINKHORN_ITERATIONS = 100
 
 
 def label_mmd(
     source_labels: Tensor, target_labels: Tensor, *, kernel: Kernel | None = None
 ) -> Tensor:
-    """The paper's MMD term, which compares labels. The gradient reaches float labels."""
+    """Return the squared MMD between two domains' labels, which is the CKB paper's MMD term.
+
+    The gradient reaches float labels, so it pulls predictions towards the source's class shares.
+
+    Args:
+        source_labels: Integer class indices (n,), or floats (n, k) or (n,): probabilities or
+            continuous values.
+        target_labels: The target's m labels in any of those forms, usually a model's predictions.
+        kernel: The kernel on labels. By default a Gaussian with a pooled bandwidth.
+
+    Returns:
+        A scalar, which is 0 if both domains have the same distribution of labels.
+
+    Raises:
+        ValueError: If the two forms do not match, or a domain has more than 10,000 samples.
+
+    Example:
+        >>> balanced, skewed = torch.tensor([0, 0, 1, 1]), torch.tensor([0, 1, 1, 1])
+        >>> bool(label_mmd(balanced, balanced) < label_mmd(balanced, skewed))
+        True
+    """
     dtype = torch.promote_types(source_labels.dtype, target_labels.dtype)
-    s, t = (y.to(torch.promote_types(dtype, torch.float32)) for y in (source_labels, target_labels))
-    return mmd(*arguments.labels(source_labels, target_labels, s, t), kernel=kernel)
+    dtype = torch.promote_types(dtype, torch.float32)
+    # There are no features to give the precision, so the labels stand in for them as floats.
+    source_matrix, target_matrix = as_label_matrices(
+        source_labels, target_labels, source_labels.to(dtype), target_labels.to(dtype)
+    )
+    return mmd(source_matrix, target_matrix, kernel=kernel)
 
 
 def coral(source: Tensor, target: Tensor) -> Tensor:
-    """Deep CORAL (Sun and Saenko, 2016): ‖Σ_s - Σ_t‖² / (4d²), with 1/(n - 1) covariances."""
-    with arguments.no_autocast(source):
-        pair = [x - x.mean(0) for x in arguments.features(source, target)]
-        cov_s, cov_t = (x.T @ x / max(len(x) - 1, 1) for x in pair)
-        return arguments.result((cov_s - cov_t).square().mean() / 4, source, target)
+    """Return the Deep CORAL loss, which compares covariance matrices (Sun and Saenko, 2016).
+
+    With the covariances Σ normalised by 1/(n - 1), and the Frobenius norm::
+
+        ‖Σ_s - Σ_t‖² / (4d²)
+
+    Args:
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
+
+    Returns:
+        A scalar, which does not depend on the samples' means.
+
+    Raises:
+        ValueError: If the shapes do not match.
+
+    Example:
+        >>> features = torch.tensor([[-1.0], [1.0]])
+        >>> float(coral(features, 2 * features))
+        9.0
+    """
+    with no_autocast(source):
+        source_rows, target_rows = as_features(source, target)
+        centred_source = source_rows - source_rows.mean(0)
+        centred_target = target_rows - target_rows.mean(0)
+        difference = _covariance(centred_source) - _covariance(centred_target)
+        return as_result(difference.square().mean() / 4, source, target)
 
 
 def classwise_mmd(
@@ -35,57 +98,135 @@ def classwise_mmd(
     *,
     kernel: Kernel | None = None,
 ) -> Tensor:
-    """The squared MMD between each class's two samples, averaged over the classes.
+    """Return the squared MMD between each class's two samples, averaged over the classes.
 
-    Samples count by their class probability. Each class counts by the smaller of its two shares,
-    so one that either domain lacks does not count.
+    A sample counts in each class by its probability. A class counts by the smaller of its shares
+    in the two domains, so one that either domain lacks does not count.
+
+    Args:
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
+        source_labels: Class indices (n,), or probabilities (n, classes). They get no gradient.
+        target_labels: The target's m labels in either form, usually a model's predictions.
+        kernel: The kernel on features. By default a Gaussian with a pooled bandwidth.
+
+    Returns:
+        A scalar, which is 0 if the domains share no class.
+
+    Raises:
+        ValueError: If the shapes do not match, or a domain has more than 10,000 samples.
+
+    Example:
+        Unlike ``mmd``, it notices that two classes have changed places.
+
+        >>> features, labels = torch.tensor([[0.0], [1.0]]), torch.tensor([0, 1])
+        >>> bool(classwise_mmd(features, features, labels, 1 - labels) > 1)
+        True
     """
-    with arguments.no_autocast(source):
-        s, t = arguments.features(source, target)
-        arguments.check_size(s, t)
-        y_s, y_t = arguments.labels(source_labels.detach(), target_labels.detach(), s, t)
-        shares = torch.minimum(y_s.mean(0), y_t.mean(0))
-        signs = torch.cat([y_s / y_s.sum(0).clamp_min(1e-12), -y_t / y_t.sum(0).clamp_min(1e-12)])
-        kernel = kernel or GaussianKernel()
-        per_class = ((kernel(s, t) @ signs) * signs).sum(0)
-        per_class = arguments.floored(per_class, kernel.positive_definite)
-        value = per_class @ shares / shares.sum().clamp_min(1e-12)
-        return arguments.result(value, source, target)
+    kernel = kernel or GaussianKernel()
+    with no_autocast(source):
+        source_rows, target_rows = as_features(source, target)
+        check_size(source_rows, target_rows)
+        source_labels, target_labels = as_label_matrices(
+            source_labels.detach(), target_labels.detach(), source_rows, target_rows
+        )
+
+        # Column c of the weights takes the target's mean of class c from the source's.
+        source_weights = source_labels / source_labels.sum(0).clamp_min(1e-12)
+        target_weights = -target_labels / target_labels.sum(0).clamp_min(1e-12)
+        signed_weights = torch.cat([source_weights, target_weights])
+        gram = kernel(source_rows, target_rows)
+        class_distances = ((gram @ signed_weights) * signed_weights).sum(0)
+        if kernel.positive_definite:
+            class_distances = lift_to_zero(class_distances)
+
+        class_weights = torch.minimum(source_labels.mean(0), target_labels.mean(0))
+        distance = class_distances @ class_weights / class_weights.sum().clamp_min(1e-12)
+        return as_result(distance, source, target)
 
 
 def classwise_ot(
     source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
 ) -> Tensor:
-    """The transport cost between each class's two samples, averaged over shared classes.
+    """Return the optimal transport cost between each class's two samples, averaged over classes.
 
-    The cost is the squared distance over its pooled mean. Plans come from 100 Sinkhorn iterations
-    at regularisation 0.05, and are constant in the gradient. Soft labels are made hard.
+    Moving a sample costs its squared distance, divided by the mean squared distance over both
+    domains. Plans come from 100 Sinkhorn iterations at regularisation 0.05, and are constant in
+    the gradient. Only the classes that both domains have count.
+
+    Args:
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
+        source_labels: Class indices (n,), or probabilities (n, classes), which are made hard.
+        target_labels: The target's m labels in either form, usually a model's predictions.
+
+    Returns:
+        A scalar, which is 0 if the domains share no class.
+
+    Raises:
+        ValueError: If the shapes do not match, or a domain has more than 10,000 samples.
+
+    Example:
+        >>> features, labels = torch.tensor([[0.0], [1.0]]), torch.tensor([0, 1])
+        >>> float(classwise_ot(features, features, labels, 1 - labels))
+        2.0
     """
-    with arguments.no_autocast(source):
-        s, t = arguments.features(source, target)
-        arguments.check_size(s, t)
-        y_s, y_t = (y.argmax(1) for y in arguments.labels(source_labels, target_labels, s, t))
-        points = centred(torch.cat([s, t]))
-        norms, n = points.square().sum(1), len(s)
-        cost = norms[:n, None] + norms[n:] - 2 * points[:n] @ points[n:].T
-        cost = cost / (2 * norms.detach().mean()).clamp_min(1e-30)
-        plan = _class_plans(cost.detach(), y_s[:, None] == y_t)
-        return arguments.result((plan * cost).sum() / plan.sum().clamp_min(1), source, target)
+    with no_autocast(source):
+        source_rows, target_rows = as_features(source, target)
+        check_size(source_rows, target_rows)
+        source_labels, target_labels = as_label_matrices(
+            source_labels, target_labels, source_rows, target_rows
+        )
+
+        cost = _relative_costs(source_rows, target_rows)
+        is_same_class = source_labels.argmax(1)[:, None] == target_labels.argmax(1)
+        plan = _class_plans(cost.detach(), is_same_class)
+        # Each class's plan has the mass 1, so the total mass counts the shared classes.
+        distance = (plan * cost).sum() / plan.sum().clamp_min(1)
+        return as_result(distance, source, target)
 
 
-def _class_plans(cost: Tensor, same_class: Tensor) -> Tensor:
-    """Every class's plan of mass one, solved together as the blocks of one matrix."""
+def _covariance(centred_rows: Tensor) -> Tensor:
+    degrees_of_freedom = max(len(centred_rows) - 1, 1)
+    return centred_rows.T @ centred_rows / degrees_of_freedom
+
+
+def _relative_costs(source: Tensor, target: Tensor) -> Tensor:
+    """Return the squared distances from source to target, (n, m), over their pooled mean."""
+    n_source = len(source)
+    points = centred(torch.cat([source, target]))
+    squared_norms = points.square().sum(1)
+    squared_distances = (
+        squared_norms[:n_source, None]
+        + squared_norms[n_source:]
+        - 2 * points[:n_source] @ points[n_source:].T
+    )
+    mean_squared_distance = 2 * squared_norms.detach().mean()
+    return squared_distances / mean_squared_distance.clamp_min(1e-30)
+
+
+def _class_plans(cost: Tensor, is_same_class: Tensor) -> Tensor:
+    """Return every class's transport plan of mass 1, solved together as the blocks of one matrix.
+
+    Args:
+        cost: The cost of moving each source row to each target row, (n, m).
+        is_same_class: Which of those pairs may be matched, (n, m).
+    """
+    cost = cost.double().masked_fill(~is_same_class, math.inf)
     # Taking off row and column minima leaves the plans as they are, and prevents underflow.
-    cost = cost.double().masked_fill(~same_class, math.inf)
     for axis in (0, 1):
         cost = cost - cost.amin(axis, keepdim=True).nan_to_num(0, 0, 0)
-    affinity = torch.exp(-cost / 0.05)
-    # A sample's mass is one over the size of its class, which any partner's count gives.
-    links = same_class.double()
-    mass_s = (links / links.sum(0).clamp_min(1)).amax(1)
-    mass_t = (links / links.sum(1, keepdim=True).clamp_min(1)).amax(0)
-    v = mass_t
-    for _ in range(100):
-        u = mass_s / (affinity @ v).clamp_min(1e-200)
-        v = mass_t / (u @ affinity).clamp_min(1e-200)
-    return u[:, None] * affinity * v
+    affinity = torch.exp(-cost / _SINKHORN_REGULARISATION)
+
+    # A row's mass is one over the size of its class in its own domain. Any row of that class in
+    # the other domain has just so many links. With no such partner, the mass is 0.
+    links = is_same_class.double()
+    source_mass = (links / links.sum(0).clamp_min(1)).amax(1)
+    target_mass = (links / links.sum(1, keepdim=True).clamp_min(1)).amax(0)
+
+    # Sinkhorn's algorithm rescales the rows and the columns in turn, to give them those masses.
+    target_scaling = target_mass
+    for _ in range(_SINKHORN_ITERATIONS):
+        source_scaling = source_mass / (affinity @ target_scaling).clamp_min(1e-200)
+        target_scaling = target_mass / (source_scaling @ affinity).clamp_min(1e-200)
+    return source_scaling[:, None] * affinity * target_scaling

@@ -1,0 +1,83 @@
+"""The fast path of the Conditional Kernel Bures distance, for a Gaussian kernel on the features.
+
+The general path, ``_grams.bures_from_gram``, writes the squared distance as ⟨A, K⟩: the pooled Gram
+matrix K of both domains, weighted entry by entry with coefficients A that are constant in the
+gradient. For a Gaussian kernel with half the bandwidth h, the gradient then has a closed form::
+
+    coupling = A ∘ K / h
+    gradient of point i = 2 Σ_j coupling_ij (x_j - x_i)
+
+So the value and all that its gradient needs are found in one step, which keeps one square matrix.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckb_lightning.functional._arguments import no_autocast
+from ckb_lightning.functional._grams import Whitening, multiply_by_coefficients
+from ckb_lightning.functional._polar import Solver
+from ckb_lightning.kernels import gaussian_gram
+
+
+def gaussian_bures(
+    source: Tensor,
+    target: Tensor,
+    bandwidth: float | None,
+    whitenings: Sequence[Whitening],
+    solver: Solver,
+) -> Tensor:
+    """Return the squared distance as a scalar, with a gradient for both domains' features.
+
+    Args:
+        source: The source's features, (n, d).
+        target: The target's features, (m, d).
+        bandwidth: The kernel's bandwidth. With None it is the mean squared distance.
+        whitenings: The source's and the target's matrices that condition on the labels.
+        solver: How the nuclear norm is found.
+    """
+    n_source = len(source)
+    with torch.no_grad():
+        points = torch.cat([source, target]).sub_(source[0])
+
+        # One buffer holds K, then A ∘ K, and at last the coupling.
+        matrix, half_bandwidth = gaussian_gram(points, bandwidth)
+        multiply_by_coefficients(matrix, matrix[n_source:, :n_source], whitenings, solver)
+        row_sums = matrix.sum(1)
+
+        # The row sums, taken off the diagonal, supply the gradient's terms in -x_i.
+        matrix.diagonal().sub_(row_sums)
+        coupling = matrix.div_(half_bandwidth)
+    return _PrecomputedDistance.apply(source, target, row_sums, coupling, points)
+
+
+class _PrecomputedDistance(torch.autograd.Function):
+    """The total of ``row_sums``, with 2 · coupling @ points as its gradient for both domains.
+
+    ``source`` and ``target`` are passed so that autograd sends that gradient to them. The arguments
+    are tensors alone, as torch 2.6 fails to compile this with a ``Whitening`` among them.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        source: Tensor,
+        target: Tensor,
+        row_sums: Tensor,
+        coupling: Tensor,
+        points: Tensor,
+    ) -> Tensor:
+        ctx.domain_sizes = source.shape[0], target.shape[0]
+        ctx.save_for_backward(coupling, points)
+        return row_sums.sum().clamp_min_(0)  # Rounding may take it just below.
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        coupling, points = ctx.saved_tensors
+        with no_autocast(grad):
+            scaled_coupling = coupling * (grad + grad)
+            source_rows, target_rows = scaled_coupling.split_with_sizes(ctx.domain_sizes)
+            return source_rows.mm(points), target_rows.mm(points), None, None, None
