@@ -1,4 +1,8 @@
-"""The CKB distance between whole data sets."""
+"""The Conditional Kernel Bures distance (CKB) between whole data sets, as a torchmetrics metric.
+
+Rows first wait in a buffer. While they are few, ``compute`` gives their exact distance. Once they
+are many, they are moved into a ``Sketch``: sums of fixed size, from which it is estimated.
+"""
 
 import math
 from typing import Any
@@ -12,33 +16,58 @@ from ckb_lightning.core.distributed import gather_objects, rank_and_size
 from ckb_lightning.core.errors import warn
 from ckb_lightning.functional import conditional_kernel_bures
 from ckb_lightning.functional._arguments import no_autocast
-from ckb_lightning.metrics._sketch import Pair, Sketch
+from ckb_lightning.metrics._sketch import LabelledRows, Sketch
 
-_ROWS = (("source", "source_labels"), ("target", "target_labels"))
-_STATES = (*_ROWS[0], *_ROWS[1], "sketch")
+#: The states that hold the batches which are not yet in the sketch.
+_BUFFERS = ("source", "source_labels", "target", "target_labels")
+_STATES = (*_BUFFERS, "sketch")
+#: The fewest landmarks that can be asked for.
+_MIN_LANDMARKS = 8
+#: The most landmarks. Twice as many rows are then still within the exact distance's limit.
+_MAX_LANDMARKS = 5000
+#: The first rows count as typical while the labels' bandwidth over all rows, relative to theirs,
+#: stays between these two.
+_TYPICAL_BANDWIDTH_RATIOS = (0.8, 1.25)
 
 
 class ConditionalKernelBures(Metric):
     """The squared CKB distance, with pooled Gaussian kernels, over everything seen so far.
 
-    It is exact until both domains together hold more than twice ``landmarks`` samples. From then
-    on it projects samples onto that many landmarks (Nyström), in linear time and constant memory.
-    Landmarks and bandwidths come from the first samples, so feed shuffled data.
+    The value is exact until both domains together hold more than twice ``landmarks`` samples. From
+    then on, samples are projected onto that many landmarks (Nyström's method), in linear time and
+    constant memory. Landmarks and bandwidths come from the first samples, so feed shuffled data.
+
+    ``update`` takes the four tensors of ``functional.conditional_kernel_bures``.
 
     Args:
-        num_classes: Needed only if the first samples' class indices may miss the highest.
-        epsilon: The regulariser ε.
-        landmarks: More are slower and closer to the exact value.
+        num_classes: The number of classes. It is needed only if the first samples' class indices
+            may miss the highest.
+        epsilon: The regulariser ε. Larger values condition less on the labels.
+        landmarks: How many samples span the projection, from 8 to 5,000. More are slower and
+            closer to the exact value.
+        kwargs: Passed on to ``torchmetrics.Metric``.
+
+    Raises:
+        ValueError: If ``epsilon`` is not positive, or ``landmarks`` is out of range.
 
     Example:
         >>> metric = ConditionalKernelBures()
-        >>> x, y = torch.randn(50, 4), torch.arange(50) % 2
-        >>> metric.update(x, x, y, y)
+        >>> features, labels = torch.randn(50, 4), torch.arange(50) % 2
+        >>> metric.update(features, features, labels, labels)
         >>> bool(metric.compute() < 1e-5)
         True
     """
 
-    higher_is_better, is_differentiable, full_state_update = False, False, True
+    higher_is_better = False
+    is_differentiable = False
+    full_state_update = True
+
+    source: list[Tensor]
+    source_labels: list[Tensor]
+    target: list[Tensor]
+    target_labels: list[Tensor]
+    #: What ``Sketch.to_tensors`` gives. It is empty while the distance is exact.
+    sketch: list[Tensor]
 
     def __init__(
         self,
@@ -47,114 +76,221 @@ class ConditionalKernelBures(Metric):
         landmarks: int = 2048,
         **kwargs: Any,
     ) -> None:
-        if not 0 < epsilon < math.inf or not 8 <= landmarks <= 5000:
+        if not 0 < epsilon < math.inf or not _MIN_LANDMARKS <= landmarks <= _MAX_LANDMARKS:
             raise ValueError(
-                f"epsilon must be positive and landmarks from 8 to 5,000, got {epsilon} and "
-                f"{landmarks}."
+                f"epsilon must be positive and landmarks from {_MIN_LANDMARKS} to "
+                f"{_MAX_LANDMARKS:,}, got {epsilon} and {landmarks}."
             )
-        # Each process has landmarks of its own, so states are merged and not summed.
+        # Each process has landmarks of its own, so states cannot be summed by torchmetrics.
+        # ``compute`` merges them instead.
         self.across_ranks = kwargs.pop("sync_on_compute", True)
         super().__init__(sync_on_compute=False, **kwargs)
-        self.num_classes, self.epsilon, self.landmarks = num_classes, epsilon, landmarks
-        for name in _STATES:  # The rows that wait to be added to the sketch, and its tensors.
-            self.add_state(name, [])
 
-    sketch: list[Tensor]
+        self.num_classes = num_classes
+        self.epsilon = epsilon
+        self.landmarks = landmarks
+        for name in _STATES:
+            self.add_state(name, [])
 
     def update(
         self, source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
     ) -> None:
-        """Add a batch, with the exact function's arguments. Either domain's part may be empty."""
-        pairs = [(source, source_labels), (target, target_labels)]
-        if any(x.ndim != 2 or y.shape[:1] != x.shape[:1] for x, y in pairs) or (
-            source.shape[1] != target.shape[1]
-        ):
-            shapes = [tuple(x.shape) for x in (source, target, source_labels, target_labels)]
-            raise ValueError(f"Expected (n, d), (m, d), n labels and m labels, got {shapes}.")
-        for names, pair in zip(_ROWS, pairs, strict=True):
-            for name, rows in zip(names, pair, strict=True) if len(pair[0]) else ():
-                # Apple's GPUs have no float64, which the sketch needs.
-                getattr(self, name).append(
-                    rows.detach().to("cpu" if rows.is_mps else rows.device, copy=True)
-                )
-        self._flush(above=self.landmarks if self.sketch else 2 * self.landmarks)
+        """Add a batch. Either domain's part of it may be empty.
 
-    def forward(self, *batch: Tensor, **named: Tensor) -> Tensor:
-        """Add a batch, and return its own exact distance."""
-        self.update(*batch, **named)
+        Args:
+            source: The source's features, (n, d).
+            target: The target's features, (m, d).
+            source_labels: Class indices (n,), or floats (n, k) or (n,).
+            target_labels: The target's m labels, in any of those forms.
+
+        Raises:
+            ValueError: If the shapes do not match.
+        """
+        _check_shapes(source, target, source_labels, target_labels)
+        if len(source):
+            self.source.append(_detached_copy(source))
+            self.source_labels.append(_detached_copy(source_labels))
+        if len(target):
+            self.target.append(_detached_copy(target))
+            self.target_labels.append(_detached_copy(target_labels))
+
+        if self.sketch:
+            self._flush(if_more_than=self.landmarks)
+        else:
+            self._flush(if_more_than=self._max_exact_rows)
+
+    def forward(
+        self, source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
+    ) -> Tensor:
+        """Add a batch as ``update`` does, and return the exact distance of that batch alone."""
+        self.update(source, target, source_labels, target_labels)
         with torch.no_grad():
-            return conditional_kernel_bures(*batch, **named, epsilon=self.epsilon)  # type: ignore
-
-    def merge_state(self, incoming_state: Any) -> None:
-        """Add everything that another instance has seen."""
-        state = incoming_state if isinstance(incoming_state, dict) else incoming_state.metric_state
-        for name in _STATES[:-1]:
-            getattr(self, name).extend(state[name])
-        if state["sketch"] and self.sketch:
-            with no_autocast(self.sketch[0]):
-                Sketch.over(self.sketch).absorb(Sketch.over(state["sketch"]))
-        elif state["sketch"]:
-            self.sketch = [tensor.clone() for tensor in state["sketch"]]
-        self._computed = None
+            return conditional_kernel_bures(
+                source, target, source_labels, target_labels, epsilon=self.epsilon
+            )
 
     def compute(self) -> Tensor:
+        """Return the squared distance over all rows so far, on all processes.
+
+        Raises:
+            ValueError: If either domain has no row yet.
+        """
         if self.sketch:
-            self._flush(above=0)
-            if not 0.8 < Sketch.over(self.sketch).bandwidth_drift() < 1.25:
-                warn("The first samples' labels are not typical of the rest. Shuffle the data.")
-        whole = ConditionalKernelBures(self.num_classes, self.epsilon, self.landmarks)
-        states = [{name: getattr(self, name) for name in _STATES}]
-        if self.across_ranks and rank_and_size()[1] > 1:
-            states = gather_objects({k: [x.cpu() for x in v] for k, v in states[0].items()})
-        for state in states:
-            whole.merge_state(state)
-        whole._flush(above=0 if whole.sketch else 2 * self.landmarks)
-        if whole.sketch:
-            with no_autocast(whole.sketch[0]):
-                return Sketch.over(whole.sketch).distance(self.epsilon).float().to(self.device)
-        if len(sides := whole._waiting()) < 2:
-            raise ValueError("The distance needs samples of both domains. Call update first.")
-        (source, source_labels), (target, target_labels) = sides.values()
-        return conditional_kernel_bures(
-            source, target, source_labels, target_labels, epsilon=self.epsilon
-        ).to(self.device)
+            self._flush()
+            self._warn_if_unshuffled()
 
-    def _waiting(self) -> dict[int, Pair]:
-        """The features and labels of each side that has any, on one device."""
-        first = [*self.sketch, *self.source, *self.target][:1]  # type: ignore[misc]
-        return {
-            side: tuple(torch.cat([x.to(first[0].device) for x in getattr(self, n)]) for n in names)  # type: ignore[misc]
-            for side, names in enumerate(_ROWS)
-            if getattr(self, names[0])
-        }
+        # The states are merged in a new metric, so that this one keeps only its own rows.
+        merged = ConditionalKernelBures(self.num_classes, self.epsilon, self.landmarks)
+        for state in self._states_of_all_ranks():
+            merged.merge_state(state)
+        return merged._distance().to(self.device)
 
-    def _flush(self, above: int) -> None:
-        """Move the waiting rows into the sketch, if there are more than ``above``."""
-        counts = [sum(map(len, getattr(self, name))) for name, _ in _ROWS]
-        if sum(counts) <= above or not (self.sketch or all(counts)):
-            return
-        sides, sketch = self._waiting(), Sketch.over(self.sketch) if self.sketch else None
-        if sketch is not None:
-            width = sketch.labels.landmarks.shape[1]
+    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+        """Add everything that another instance has seen, given that metric or its state."""
+        state = _as_state(incoming_state)
+        for name in _BUFFERS:
+            getattr(self, name).extend(state[name])
+
+        other_sketch = state["sketch"]
+        if other_sketch and self.sketch:
+            with no_autocast(self.sketch[0]):
+                Sketch.from_tensors(self.sketch).merge(Sketch.from_tensors(other_sketch))
+        elif other_sketch:
+            self.sketch = [tensor.clone() for tensor in other_sketch]
+        self._computed = None  # torchmetrics caches the last result here.
+
+    @property
+    def _max_exact_rows(self) -> int:
+        return 2 * self.landmarks
+
+    def _warn_if_unshuffled(self) -> None:
+        lowest, highest = _TYPICAL_BANDWIDTH_RATIOS
+        ratio = Sketch.from_tensors(self.sketch).label_bandwidth_ratio()
+        if not lowest < ratio < highest:
+            warn("The first samples' labels are not typical of the rest. Shuffle the data.")
+
+    def _states_of_all_ranks(self) -> list[dict[str, list[Tensor]]]:
+        state = {name: getattr(self, name) for name in _STATES}
+        _, n_ranks = rank_and_size()
+        if not self.across_ranks or n_ranks == 1:
+            return [state]
+
+        state_on_cpu = {}
+        for name, tensors in state.items():
+            state_on_cpu[name] = [tensor.cpu() for tensor in tensors]
+        return gather_objects(state_on_cpu)
+
+    def _distance(self) -> Tensor:
+        """Return the distance of this instance's own rows, which is exact if they are few."""
+        if self.sketch:
+            self._flush()
         else:
-            widths = [y.shape[1] if y.ndim > 1 else int(y.max()) + 1 for _, y in sides.values()]
-            width = self.num_classes or max(widths)
-        sides = {i: (x.float(), _as_matrix(y, width)) for i, (x, y) in sides.items()}
-        with no_autocast(next(iter(sides.values()))[0]):
-            sketch = sketch or Sketch(list(sides.values()), self.landmarks)
-            for side, (features, labels) in sides.items():
-                sketch.add(side, features, labels)
-        self.sketch = sketch.tensors()
-        for name in _STATES[:-1]:
+            self._flush(if_more_than=self._max_exact_rows)
+
+        if self.sketch:  # The flush may have started one.
+            with no_autocast(self.sketch[0]):
+                return Sketch.from_tensors(self.sketch).distance(self.epsilon).float()
+
+        if not (self.source and self.target):
+            raise ValueError("The distance needs samples of both domains. Call update first.")
+        source, target = self._buffered_rows().values()
+        return conditional_kernel_bures(
+            source.features, target.features, source.labels, target.labels, epsilon=self.epsilon
+        )
+
+    def _flush(self, if_more_than: int = 0) -> None:
+        """Move the buffered rows into the sketch, if there are more than so many."""
+        n_source = sum(map(len, self.source))
+        n_target = sum(map(len, self.target))
+        if n_source + n_target <= if_more_than:
+            return
+        if not self.sketch and not (n_source and n_target):
+            return  # The landmarks have to come from both domains.
+
+        buffered = self._buffered_rows()
+        label_width = self._label_width(buffered)
+        for domain, (features, labels) in buffered.items():
+            buffered[domain] = LabelledRows(features.float(), _as_matrix(labels, label_width))
+
+        with no_autocast(self._first_tensor()):
+            if self.sketch:
+                sketch = Sketch.from_tensors(self.sketch)
+            else:
+                sketch = Sketch.start(buffered[0], buffered[1], self.landmarks)
+            for domain, rows in buffered.items():
+                sketch.add(domain, rows)
+
+        self.sketch = sketch.to_tensors()
+        for name in _BUFFERS:
             setattr(self, name, [])
 
+    def _buffered_rows(self) -> dict[int, LabelledRows]:
+        """Return the buffered rows of the source (0) and the target (1), if they have any."""
+        device = self._first_tensor().device
 
-def _as_matrix(labels: Tensor, width: int) -> Tensor:
+        def joined(batches: list[Tensor]) -> Tensor:
+            return torch.cat([batch.to(device) for batch in batches])
+
+        buffered = {}
+        if self.source:
+            buffered[0] = LabelledRows(joined(self.source), joined(self.source_labels))
+        if self.target:
+            buffered[1] = LabelledRows(joined(self.target), joined(self.target_labels))
+        return buffered
+
+    def _first_tensor(self) -> Tensor:
+        """Return the tensor on whose device the work is done. Merged states may be on others."""
+        return [*self.sketch, *self.source, *self.target][0]
+
+    def _label_width(self, buffered: dict[int, LabelledRows]) -> int:
+        """Return how many columns class indices get as one-hot rows."""
+        if self.sketch:
+            return Sketch.from_tensors(self.sketch).label_map.landmarks.shape[1]
+        widths = [_implied_width(rows.labels) for rows in buffered.values()]
+        return self.num_classes or max(widths)
+
+
+def _check_shapes(
+    source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
+) -> None:
+    are_valid = (
+        source.ndim == 2
+        and target.ndim == 2
+        and source.shape[1] == target.shape[1]
+        and source_labels.shape[:1] == source.shape[:1]
+        and target_labels.shape[:1] == target.shape[:1]
+    )
+    if not are_valid:
+        shapes = [tuple(tensor.shape) for tensor in (source, target, source_labels, target_labels)]
+        raise ValueError(f"Expected (n, d), (m, d), n labels and m labels, got {shapes}.")
+
+
+def _as_state(metric_or_state: dict[str, Any] | Metric) -> dict[str, Any]:
+    if isinstance(metric_or_state, dict):
+        return metric_or_state
+    return metric_or_state.metric_state
+
+
+def _detached_copy(batch: Tensor) -> Tensor:
+    if batch.is_mps:  # Apple's GPUs have no float64, which the sketch needs.
+        return batch.detach().to("cpu", copy=True)
+    return batch.detach().to(batch.device, copy=True)
+
+
+def _implied_width(labels: Tensor) -> int:
+    """Return the number of columns of a label matrix, or of classes that indices need."""
+    if labels.ndim > 1:
+        return labels.shape[1]
+    return int(labels.max()) + 1
+
+
+def _as_matrix(labels: Tensor, n_classes: int) -> Tensor:
+    """Return labels as a float32 matrix. Class indices become one-hot rows."""
     if labels.is_floating_point() or labels.ndim > 1:
         return labels.reshape(len(labels), -1).float()
-    if labels.min() < 0 or labels.max() >= width:
+    if labels.min() < 0 or labels.max() >= n_classes:
         raise ValueError(
             f"Got class indices from {int(labels.min())} to {int(labels.max())}, but expected 0 to "
-            f"{width - 1}. Pass num_classes, and count classes from 0."
+            f"{n_classes - 1}. Pass num_classes, and count classes from 0."
         )
-    return one_hot(labels.long(), width).float()
+    return one_hot(labels.long(), n_classes).float()
