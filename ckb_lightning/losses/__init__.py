@@ -1,4 +1,10 @@
-"""Loss classes for any PyTorch loop, and the terms that make up a model's objective."""
+"""Loss classes for any PyTorch loop, and the terms that make up a model's objective.
+
+A class named ``...Loss`` is a plain ``nn.Module`` that takes tensors. A class named ``...Term`` is
+a ``LossTerm``, which a ``CKBClassifier`` or a ``CKBRegressor`` takes under ``losses``, and which
+that model weights, starts and logs. Every term takes the ``weight`` and the ``start`` that
+``LossTerm`` describes.
+"""
 
 # Every class in these files is public, so a new term needs no line here.
 from ckb_lightning.losses.adversarial import *  # noqa: F403

@@ -1,4 +1,10 @@
-"""Terms that pull the two domains together. The formulas are in ``functional``."""
+"""Terms that pull the two domains together, each by one distance from ``functional``.
+
+A term gets the network's features, scores and labels for a batch of each domain. The target's
+labels are pseudo-labels, which by default are the model's own predictions. Kernels and ε are
+settings of the model, and reach the terms through their ``context``. Every term takes a
+``weight``, which is its factor in the objective, and a ``start``, which is when it begins.
+"""
 
 from torch import Tensor
 
@@ -7,12 +13,18 @@ from ckb_lightning.losses.term import DomainOutput, LossTerm
 
 
 class CKBTerm(LossTerm):
-    """The Conditional Kernel Bures distance between features given labels.
+    """The squared Conditional Kernel Bures distance between the domains (Luo and Ren, CVPR 2021).
+
+    The term matches how the features vary given the labels, for which the target has
+    pseudo-labels. It suits classes and continuous values alike, and uses the model's ``epsilon``
+    and kernels. ``functional.conditional_kernel_bures`` has the formula.
 
     Args:
         weight: The term's factor in the objective.
-        start: When the term begins.
-        solver: ``"iterative"`` uses matrix products alone, so a GPU never waits for the host.
+        start: When the term begins: a share of the run if below 1, otherwise a step. By default
+            it follows the model's ``warmup``.
+        solver: How the nuclear norm is found. ``"exact"`` decomposes a matrix, and
+            ``"iterative"`` uses matrix products alone, so a GPU never waits for the host.
     """
 
     conditional = True
@@ -37,15 +49,22 @@ class CKBTerm(LossTerm):
 
 
 class LabelMMDTerm(LossTerm):
-    """The paper's MMD: between source labels and target predictions."""
+    """The squared maximum mean discrepancy between source labels and target predictions.
+
+    This is the CKB paper's MMD term. It pulls the target's predictions towards the source's class
+    shares, so it assumes that those shares have not shifted. It uses the model's ``label_kernel``.
+    """
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        predictions = target.scores.softmax(1) if self.context.classification else target.scores
+        predictions = self.context.task.to_predictions(target.scores)
         return functional.mmd(source.labels, predictions, kernel=self.context.label_kernel)
 
 
 class KernelBuresTerm(LossTerm):
-    """CKB without the conditioning on labels."""
+    """The squared kernel Bures distance between features, which is CKB without the labels.
+
+    The term uses the model's ``feature_kernel``. ``functional.kernel_bures`` has the formula.
+    """
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         kernel = self.context.feature_kernel
@@ -53,30 +72,45 @@ class KernelBuresTerm(LossTerm):
 
 
 class BuresTerm(LossTerm):
-    """The Bures distance divided by the feature width, so that one weight suits any width."""
+    """The squared Bures distance between the features' covariance matrices, per feature.
+
+    The distance is divided by the number of features, so that one weight suits any width.
+    ``functional.bures`` has the formula.
+    """
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         return functional.bures(source.features, target.features) / self.context.width
 
 
 class MMDTerm(LossTerm):
-    """MMD between features."""
+    """The squared maximum mean discrepancy between features, which takes no account of labels.
+
+    The term uses the model's ``feature_kernel``. ``functional.mmd`` has the formula.
+    """
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         return functional.mmd(source.features, target.features, kernel=self.context.feature_kernel)
 
 
 class CORALTerm(LossTerm):
-    """The difference between the feature covariances."""
+    """The squared difference of the features' covariances, Deep CORAL (Sun and Saenko, 2016).
+
+    ``functional.coral`` has the formula.
+    """
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         return functional.coral(source.features, target.features)
 
 
 class ClasswiseMMDTerm(LossTerm):
-    """MMD between features, class by class."""
+    """The squared maximum mean discrepancy between each class's features in the two domains.
 
-    needs_classes = conditional = True
+    The target's classes come from its pseudo-labels. The term uses the model's ``feature_kernel``,
+    and ``functional.classwise_mmd`` says how the classes are averaged.
+    """
+
+    needs_classes = True
+    conditional = True
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         return functional.classwise_mmd(
@@ -89,9 +123,14 @@ class ClasswiseMMDTerm(LossTerm):
 
 
 class ClasswiseOTTerm(LossTerm):
-    """Optimal transport between features, class by class."""
+    """The optimal transport cost between each class's features in the two domains.
 
-    needs_classes = conditional = True
+    Each target row belongs to the likeliest class of its pseudo-label. ``functional.classwise_ot``
+    says how the cost is found.
+    """
+
+    needs_classes = True
+    conditional = True
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         return functional.classwise_ot(

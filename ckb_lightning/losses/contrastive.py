@@ -1,4 +1,9 @@
-"""The Contrastive Adaptation Network, CAN (Kang, Jiang, Yang and Hauptmann, CVPR 2019)."""
+"""The Contrastive Adaptation Network, CAN (Kang, Jiang, Yang and Hauptmann, CVPR 2019).
+
+CAN labels the target by clustering it. Its loss then pulls each class together across the two
+domains, and pushes different classes apart. It measures both by the maximum mean discrepancy (MMD),
+which is the distance between two samples' means in a kernel's space.
+"""
 
 import torch
 from torch import Tensor
@@ -10,18 +15,27 @@ from ckb_lightning.losses.term import DomainOutput, Labeller
 
 #: The kernel is a sum of Gaussians, with these multiples of the mean squared distance.
 _BANDWIDTHS = (0.25, 0.5, 1.0, 2.0, 4.0)
+#: k-means stops after this many iterations, if its labels have not settled before.
+_MAX_K_MEANS_ITERATIONS = 100
+#: This is added to the cosines of a class that the source lacks, so that it is never the nearest.
+_ABSENT_CLASS_PENALTY = -9.0
 
 
 class CANTerm(Labeller):
-    """The contrastive domain discrepancy, on spherical k-means' labels, in class-aware batches.
+    """The contrastive domain discrepancy of CAN (Kang et al., 2019).
 
-    The value is the sum of that of the features and that of the class probabilities.
+    Spherical k-means labels the target, starting from the source's class centres. The discrepancy
+    is the mean MMD² between a class in the source and the same class in the target, minus the mean
+    between different classes. The value is the discrepancy of the features plus that of the class
+    probabilities. Half of each batch has the same few classes in both domains.
 
     Args:
-        weight: The paper's β. With 0, the term only labels the target for other terms.
-        start: When the term begins.
+        weight: The term's factor in the objective, the paper's β. With 0, the term only labels the
+            target for other terms.
+        start: When the term begins: a share of the run if below 1, otherwise a step.
         period: How often the target is clustered again, as a share of the run.
-        distance: The paper's D₀. A row is left out if (1 - cosine) / 2 to its centre is over this.
+        distance: The paper's D₀. A row is left out unless (1 - cosine) / 2 to its centre is below
+            this. The default turns that filter off.
         fewest: The paper's N₀. A class is left out unless it keeps more rows than this.
     """
 
@@ -36,40 +50,109 @@ class CANTerm(Labeller):
         fewest: int = 3,
     ) -> None:
         super().__init__(weight, start, period)
-        self.distance, self.fewest = distance, fewest
+        self.distance = distance
+        self.fewest = fewest
 
     def assign(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        """The clusters start from the source's class centres, and keep their classes."""
-        points, count = normalize(target.features), source.labels.shape[1]
-        first = centres = normalize(source.labels.T @ normalize(source.features))
-        absent, labels = -9.0 * (source.labels.sum(0) == 0), source.labels[:0]
-        for _ in range(100):
-            cosines, nearest = (points @ centres.T + absent).max(1)
-            if torch.equal(labels, labels := one_hot(nearest, count).to(points)):
-                break
-            centres = normalize(labels.T @ points).where(labels.any(0)[:, None], first)
-        labels = labels * ((1 - cosines) / 2 < self.distance)[:, None]
-        return labels * (labels.sum(0) > self.fewest)
+        """Return the target's one-hot clusters, with zeros for far rows and for small classes."""
+        labels, cosines = _spherical_k_means(target.features, source.features, source.labels)
+
+        is_near_centre = (1 - cosines) / 2 < self.distance
+        labels = labels * is_near_centre[:, None]
+        has_enough_rows = labels.sum(0) > self.fewest
+        return labels * has_enough_rows
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        labels = source.labels, target.trusted_labels
+        pseudo_labels = target.trusted_labels
         with no_autocast(source.features):
-            value = _discrepancy(source.features, target.features, *labels)
-            return value + _discrepancy(source.scores.softmax(1), target.scores.softmax(1), *labels)
+            feature_discrepancy = _contrastive_discrepancy(
+                source.features, target.features, source.labels, pseudo_labels
+            )
+            prediction_discrepancy = _contrastive_discrepancy(
+                source.scores.softmax(1), target.scores.softmax(1), source.labels, pseudo_labels
+            )
+            return feature_discrepancy + prediction_discrepancy
 
 
-def _discrepancy(source: Tensor, target: Tensor, known: Tensor, guessed: Tensor) -> Tensor:
-    """Eq. 5: the mean MMD² within classes less that between them, for the classes of both."""
-    points = centred(torch.cat([source, target]))
-    squares = points.square().sum(1)
-    distances = (squares[:, None] + squares - 2 * points @ points.T).clamp_min(0)
-    scaled = distances / distances.detach().mean().clamp_min(1e-30)
-    gram = torch.stack([(-scaled / width).exp() for width in _BANDWIDTHS]).sum(0)
-    means = torch.block_diag(normalize(known, 1, 0), normalize(guessed, 1, 0))
-    products, count = means.T @ gram @ means, known.shape[1]
-    own = products.diagonal()
-    mmds = own[:count, None] + own[count:] - 2 * products[:count, count:]
-    shared = (known.any(0) & guessed.any(0)).to(mmds)
-    within, classes = shared @ mmds.diagonal(), shared.sum()
-    between = shared @ mmds @ shared - within
-    return within / classes.clamp_min(1) - between / (classes * (classes - 1)).clamp_min(1)
+def _spherical_k_means(
+    target: Tensor, source: Tensor, source_labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Cluster the target by cosine. Each cluster starts at a source class, and keeps its label.
+
+    Args:
+        target: The features to cluster, (m, d).
+        source: The source's features, (n, d).
+        source_labels: The source's one-hot labels, (n, classes).
+
+    Returns:
+        The target's one-hot labels, (m, classes), and each row's cosine with its centre, (m,).
+    """
+    points = normalize(target)
+    n_classes = source_labels.shape[1]
+    source_centres = normalize(source_labels.T @ normalize(source))
+    is_absent = source_labels.sum(0) == 0
+    penalties = _ABSENT_CLASS_PENALTY * is_absent
+
+    centres = source_centres
+    previous_labels = None
+    for _ in range(_MAX_K_MEANS_ITERATIONS):
+        cosines, nearest = (points @ centres.T + penalties).max(1)
+        labels = one_hot(nearest, n_classes).to(points)
+        if previous_labels is not None and torch.equal(labels, previous_labels):
+            break
+        previous_labels = labels
+
+        # An empty cluster goes back to where it started.
+        has_rows = labels.any(0)
+        centres = normalize(labels.T @ points).where(has_rows[:, None], source_centres)
+    return labels, cosines
+
+
+def _contrastive_discrepancy(
+    source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
+) -> Tensor:
+    """Return the mean MMD² within classes minus that between them (the paper's Eq. 5).
+
+    Only the classes that both domains have in this batch count.
+    """
+    mmds = _mmds_between_classes(source, target, source_labels, target_labels)
+    is_shared = (source_labels.any(0) & target_labels.any(0)).to(mmds)
+    within_classes = is_shared @ mmds.diagonal()
+    between_classes = is_shared @ mmds @ is_shared - within_classes
+
+    n_classes = is_shared.sum()
+    n_pairs = n_classes * (n_classes - 1)
+    return within_classes / n_classes.clamp_min(1) - between_classes / n_pairs.clamp_min(1)
+
+
+def _mmds_between_classes(
+    source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
+) -> Tensor:
+    """Return the MMD² between each source class and each target class, (classes, classes)."""
+    gram = _multi_bandwidth_gram(torch.cat([source, target]))
+
+    # Each column averages the rows of one class in one domain, with the source's classes first.
+    # So ``products`` holds the inner products of all those means in the kernel's space.
+    source_weights = normalize(source_labels, p=1, dim=0)
+    target_weights = normalize(target_labels, p=1, dim=0)
+    weights = torch.block_diag(source_weights, target_weights)
+    products = weights.T @ gram @ weights
+
+    n_classes = source_labels.shape[1]
+    squared_norms = products.diagonal()
+    source_norms = squared_norms[:n_classes, None]
+    target_norms = squared_norms[n_classes:]
+    cross_products = products[:n_classes, n_classes:]
+    return source_norms + target_norms - 2 * cross_products
+
+
+def _multi_bandwidth_gram(points: Tensor) -> Tensor:
+    """Return the sum of the points' Gaussian Gram matrices, one for each of ``_BANDWIDTHS``."""
+    points = centred(points)
+    squared_norms = points.square().sum(1)
+    squared_distances = squared_norms[:, None] + squared_norms - 2 * points @ points.T
+    squared_distances = squared_distances.clamp_min(0)
+
+    relative_distances = squared_distances / squared_distances.detach().mean().clamp_min(1e-30)
+    grams = [(-relative_distances / bandwidth).exp() for bandwidth in _BANDWIDTHS]
+    return torch.stack(grams).sum(0)

@@ -1,4 +1,8 @@
-"""The distances as ``nn.Module`` losses, for any PyTorch loop."""
+"""The distances of ``functional`` as ``nn.Module`` losses, for any PyTorch loop.
+
+Each loss holds the settings of its function, has no parameters, and returns a squared distance as a
+scalar. Add it, with a weight, to the loss on the source's labels.
+"""
 
 from torch import Tensor, nn
 
@@ -7,7 +11,18 @@ from ckb_lightning.kernels import Kernel
 
 
 class CKBLoss(nn.Module):
-    """``functional.conditional_kernel_bures`` with its settings fixed.
+    """The squared Conditional Kernel Bures distance, as a loss (Luo and Ren, CVPR 2021).
+
+    The loss matches how the features vary given the labels in two domains. Call it with the
+    source's features (n, d), the target's features (m, d), the source's labels, and the target's
+    labels or predictions. ``functional.conditional_kernel_bures`` has the formula.
+
+    Args:
+        epsilon: The regulariser ε. Larger values condition less on the labels.
+        feature_kernel: The kernel on features. By default a Gaussian with a pooled bandwidth.
+        label_kernel: The kernel on labels. By default a Gaussian with a pooled bandwidth.
+        solver: How the nuclear norm is found. ``"exact"`` decomposes a matrix, and
+            ``"iterative"`` uses matrix products alone, so a GPU never waits for the host.
 
     Example:
         >>> import torch
@@ -26,12 +41,27 @@ class CKBLoss(nn.Module):
         solver: functional.Solver = "exact",
     ) -> None:
         super().__init__()
-        self.epsilon, self.solver = epsilon, solver
-        self.feature_kernel, self.label_kernel = feature_kernel, label_kernel
+        self.epsilon = epsilon
+        self.solver = solver
+        self.feature_kernel = feature_kernel
+        self.label_kernel = label_kernel
 
     def forward(
         self, source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
     ) -> Tensor:
+        """Return the squared distance between two batches, as a scalar.
+
+        Args:
+            source: The source's features, (n, d).
+            target: The target's features, (m, d).
+            source_labels: Integer class indices (n,), or floats (n, k) or (n,): probabilities or
+                continuous values. No gradient flows to labels.
+            target_labels: The target's m labels in any of those forms, usually predictions.
+
+        Raises:
+            ValueError: If a setting is invalid, the shapes do not match, or a domain has more
+                than 10,000 samples.
+        """
         return functional.conditional_kernel_bures(
             source,
             target,
@@ -45,29 +75,66 @@ class CKBLoss(nn.Module):
 
 
 class KernelBuresLoss(nn.Module):
-    """``functional.kernel_bures`` with its kernel fixed."""
+    """The squared kernel Bures distance, as a loss. It is CKB without the labels.
+
+    The loss matches two domains' covariances in a kernel's space. Call it with the source's
+    features (n, d) and the target's (m, d). ``functional.kernel_bures`` has the formula.
+
+    Args:
+        kernel: The kernel on features. By default a Gaussian with a pooled bandwidth.
+
+    Example:
+        >>> import torch
+        >>> source, target = torch.randn(16, 8), torch.randn(12, 8, requires_grad=True)
+        >>> KernelBuresLoss()(source, target).backward()
+    """
 
     def __init__(self, kernel: Kernel | None = None) -> None:
         super().__init__()
         self.kernel = kernel
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        """Return the squared distance between (n, d) and (m, d) features, as a scalar."""
         return functional.kernel_bures(source, target, kernel=self.kernel)
 
 
 class BuresLoss(nn.Module):
-    """``functional.bures``."""
+    """The squared Bures distance between two domains' covariance matrices, as a loss.
+
+    The means do not count. Call it with the source's features (n, d) and the target's (m, d).
+    ``functional.bures`` has the formula.
+
+    Example:
+        >>> import torch
+        >>> source = torch.tensor([[-1.0], [1.0]])
+        >>> round(float(BuresLoss()(source, 3 * source)), 4)
+        4.0
+    """
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        """Return the squared distance between (n, d) and (m, d) features, as a scalar."""
         return functional.bures(source, target)
 
 
 class MMDLoss(nn.Module):
-    """``functional.mmd`` with its kernel fixed."""
+    """The squared maximum mean discrepancy, as a loss.
+
+    The loss matches two domains' means in a kernel's space. Call it with the source's features
+    (n, d) and the target's (m, d). ``functional.mmd`` has the formula.
+
+    Args:
+        kernel: The kernel on features. By default a Gaussian with a pooled bandwidth.
+
+    Example:
+        >>> import torch
+        >>> source, target = torch.randn(16, 8), torch.randn(12, 8, requires_grad=True)
+        >>> MMDLoss()(source, target).backward()
+    """
 
     def __init__(self, kernel: Kernel | None = None) -> None:
         super().__init__()
         self.kernel = kernel
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        """Return the squared distance between (n, d) and (m, d) features, as a scalar."""
         return functional.mmd(source, target, kernel=self.kernel)

@@ -1,44 +1,97 @@
-"""Domain-Symmetric Networks, SymNets (Zhang, Tang, Jia and Tan, CVPR 2019)."""
+"""Domain-Symmetric Networks, SymNets (Zhang, Tang, Jia and Tan, CVPR 2019).
+
+SymNets has two classifiers on the same features, one for each domain. One softmax over both their
+outputs gives *joint* probabilities of (domain, class). Summed over the classes, those act as a
+domain discriminator, and summed over the domains as a classifier.
+"""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from ckb_lightning.losses.term import Context, DomainOutput, LossTerm, as_constant
+from ckb_lightning.losses.term import Context, DomainOutput, LossTerm, call_frozen
+
+#: The positions of the two classifiers on the domain axis of joint probabilities.
+_SOURCE = 0
+_TARGET = 1
 
 
 class SymNetsTerm(LossTerm):
-    """The paper's whole objective, Eq. 11. The model's own head is the target's classifier.
+    """The whole objective of Domain-Symmetric Networks (Zhang et al., 2019, Eq. 11).
 
-    The two classifiers learn the source's labels, and together tell the domains apart. The features
-    learn to confuse them, class by class on the source and as a whole on the target, and to give
-    sure predictions. The two losses on the target's features ramp up by tanh(5 progress).
+    The term adds a classifier for the source, and the model's own head is the target's. The two
+    classifiers learn the source's labels, and together tell the domains apart. The features learn
+    to confuse them, class by class on the source and as a whole on the target, and to give sure
+    predictions. The two losses on the target's features ramp up by tanh(5 progress), where
+    progress is the fraction of the run that has passed.
+
+    The term takes the place of the model's own loss on the source, and starts at the first step.
     """
 
-    needs_classes, supervises, warmups = True, True, 0
+    needs_classes = True
+    supervises = True
+    warmups = 0
 
     def setup(self, context: Context) -> None:
         super().setup(context)
         self.source_head = nn.Linear(context.width, context.outputs)
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        heads, labels = (self.source_head, self.context.head), source.labels
-        if (weights := self.context.class_weights) is not None:
-            labels = labels * weights.to(labels)
+        assert self.context.head is not None
+        heads = [self.source_head, self.context.head]
+        labels = source.labels
+        if self.context.class_weights is not None:
+            labels = labels * self.context.class_weights.to(labels)
 
-        def joint(logits: list[Tensor]) -> Tensor:
-            """Log-probabilities over both classifiers' outputs, (n, 2, classes)."""
-            return torch.cat(logits, 1).to(labels).log_softmax(1).unflatten(1, (2, -1))
+        # The classifiers and the features have opposed losses. Each loss holds the other side
+        # constant, so one backward pass gives every parameter the gradient of its own loss.
+        classifier_loss = _classifier_loss(heads, source.features, target.features, labels)
+        source_logits = [call_frozen(head, source.features) for head in heads]
+        source_joint = _joint_log_probabilities(source_logits, like=labels)
+        target_logits = [call_frozen(head, target.features) for head in heads]
+        target_joint = _joint_log_probabilities(target_logits, like=labels)
 
-        known, new = ([head(x.features.detach()) for head in heads] for x in (source, target))
-        task = sum(cross_entropy(logits.to(labels), labels) for logits in known)
-        domain = -joint(known)[:, 0].logsumexp(1).mean() - joint(new)[:, 1].logsumexp(1).mean()
+        source_loss = _class_confusion(source_joint, labels)
+        target_loss = _domain_confusion(target_joint) + _class_entropy(target_joint)
+        return classifier_loss + source_loss + self.context.ramp * target_loss
 
-        on_source, on_target = (
-            joint([as_constant(head, x.features) for head in heads]) for x in (source, target)
-        )
-        category = -(on_source.mean(1) * labels).sum(1).mean()
-        confusion = -on_target.logsumexp(2).mean()
-        classes = on_target.logsumexp(1)
-        entropy = -(classes.exp() * classes).sum(1).mean()
-        return task + domain + category + self.context.ramp * (confusion + entropy)
+
+def _classifier_loss(
+    heads: list[nn.Module], source_features: Tensor, target_features: Tensor, labels: Tensor
+) -> Tensor:
+    """Return the loss that teaches both heads the source's labels, and each its own domain."""
+    source_logits = [head(source_features.detach()) for head in heads]
+    target_logits = [head(target_features.detach()) for head in heads]
+    source_head_loss = cross_entropy(source_logits[_SOURCE].to(labels), labels)
+    target_head_loss = cross_entropy(source_logits[_TARGET].to(labels), labels)
+    label_loss = source_head_loss + target_head_loss
+
+    source_joint = _joint_log_probabilities(source_logits, like=labels)
+    source_log_likelihood = source_joint[:, _SOURCE].logsumexp(1).mean()
+    target_joint = _joint_log_probabilities(target_logits, like=labels)
+    target_log_likelihood = target_joint[:, _TARGET].logsumexp(1).mean()
+    domain_loss = -source_log_likelihood - target_log_likelihood
+    return label_loss + domain_loss
+
+
+def _joint_log_probabilities(logits: list[Tensor], like: Tensor) -> Tensor:
+    """Return the log-softmax over both heads' logits, (n, 2, classes), in the dtype of ``like``."""
+    side_by_side = torch.cat(logits, 1).to(like)
+    return side_by_side.log_softmax(1).unflatten(1, (2, -1))
+
+
+def _class_confusion(joint: Tensor, labels: Tensor) -> Tensor:
+    """Return a loss that is least when both heads give a row's true class half the probability."""
+    return -(joint.mean(1) * labels).sum(1).mean()
+
+
+def _domain_confusion(joint: Tensor) -> Tensor:
+    """Return a loss that is least when each domain gets half of every row's probability."""
+    domain_log_probabilities = joint.logsumexp(2)
+    return -domain_log_probabilities.mean()
+
+
+def _class_entropy(joint: Tensor) -> Tensor:
+    """Return the mean entropy of the class probabilities that the two heads give together."""
+    class_log_probabilities = joint.logsumexp(1)
+    return -(class_log_probabilities.exp() * class_log_probabilities).sum(1).mean()

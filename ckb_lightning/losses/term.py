@@ -1,14 +1,24 @@
-"""What a loss term is, and what it is given. A method is a set of named terms."""
+"""The base classes of loss terms, and the data that a term is given.
+
+An adaptation method is a set of named terms. In each training step, the model runs a batch of the
+labelled source and one of the unlabelled target through its network, gives every term both
+``DomainOutput``s, and adds the weighted values to its loss. A *pseudo-label* is the label that a
+target row is assumed to have.
+"""
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
 from ckb_lightning.kernels import Kernel
+
+#: The γ of the schedule 2 / (1 + exp(-γ progress)) - 1 (Ganin et al., 2016).
+_RAMP_GAMMA = 10
 
 
 @dataclass
@@ -21,9 +31,9 @@ class DomainOutput:
         labels: Floats, (n, outputs), with no gradient. For the source they are the true labels,
             one-hot for classes. For the target they are pseudo-labels: those of
             ``SelfTraining`` if it runs, and otherwise the model's own predictions.
-        answers: The target's true labels, if the user gave some, with NaN in the other rows. They
-            stand in ``labels`` too.
-        origins: With several sources, each source row's, numbered from 0.
+        answers: The target's true labels, (n, outputs), if the user gave some, with NaN in the
+            other rows. They stand in ``labels`` too.
+        origins: With several sources, the index of the source that each row came from, (n,).
         weights: Under a ``Labeller``, how far each target row's label is trusted, from 0 to 1.
     """
 
@@ -36,29 +46,40 @@ class DomainOutput:
 
     @property
     def trusted_labels(self) -> Tensor:
-        return self.labels if self.weights is None else self.labels * self.weights[:, None]
+        """The labels, each multiplied by its row's weight if there are weights."""
+        if self.weights is None:
+            return self.labels
+        return self.labels * self.weights[:, None]
 
     def only(self, rows: Tensor) -> "DomainOutput":
-        parts = self.features[rows], self.scores[rows], self.labels[rows]
-        weights = None if self.weights is None else self.weights[rows]
-        return DomainOutput(*parts, weights=weights)
+        """Return the rows that a mask or indices pick, without ``answers`` and ``origins``."""
+        subset = DomainOutput(self.features[rows], self.scores[rows], self.labels[rows])
+        if self.weights is not None:
+            subset.weights = self.weights[rows]
+        return subset
 
 
 @dataclass
 class Context:
-    """The settings that a model's terms share, and the place in the run.
+    """The settings that a model's terms share, and how far the run has come.
+
+    The model keeps it up to date, and each term has it as ``self.context``.
 
     Attributes:
-        width: Of the features.
+        width: The number of features in a row.
         outputs: The number of classes, or of predicted values.
         classification: Whether the labels are classes.
-        epsilon: The model's, as are the two kernels.
-        progress: The share of the run's ``steps`` that has passed.
+        epsilon: The regulariser ε of the CKB distance.
+        feature_kernel: The model's kernel on features. None is a Gaussian with a pooled bandwidth.
+        label_kernel: The model's kernel on labels. None is a Gaussian with a pooled bandwidth.
+        progress: The fraction of the run that has passed, from 0 to 1.
         fixed_embeddings: Whether the backbone has nothing to train.
+        steps: The length of the run, in training steps.
         fine_tunes: Whether a pretrained backbone is unfrozen, or is self-trained with batch norm.
-        class_weights: The user's, if any.
-        foreign: The outputs that are no class of the source.
-        unknown: The one of those for rows that fit no class.
+        class_weights: The weight that the user gave each class, (outputs,), if any.
+        foreign: The indices of the outputs that are no class of the source.
+        unknown: The index of the output for rows that fit no class, if there is one. It is among
+            the ``foreign`` ones.
         sourceless: Whether there is no source. Terms then get the target in its place.
         head: The model's last layer, which turns features into scores.
     """
@@ -77,26 +98,47 @@ class Context:
     foreign: list[int] = field(default_factory=list)
     unknown: int | None = None
     sourceless: bool = False
-    head: Any = None
+    head: nn.Module | None = None
+
+    @property
+    def task(self) -> Task:
+        """The model's task, which is classification or regression."""
+        if self.classification:
+            return CLASSIFICATION
+        return REGRESSION
 
     @property
     def ramp(self) -> float:
-        """Rises from 0 to 1 as 2 / (1 + exp(-10 progress)) - 1 (Ganin et al., 2016)."""
-        return math.tanh(5 * self.progress)
+        """A factor that phases a loss in. It rises from 0 to nearly 1 over the run.
+
+        It is 2 / (1 + exp(-10 progress)) - 1 (Ganin et al., 2016), or equally tanh(5 progress).
+        """
+        return math.tanh(_RAMP_GAMMA / 2 * self.progress)
 
 
 class LossTerm(nn.Module):
-    """Base class: a batch in, a scalar out, and no memory of earlier batches.
+    """The base class of terms, which turn a batch into a scalar with no memory of earlier batches.
 
-    Keep each constructor argument in an attribute of the same name.
+    A subclass implements ``forward``, and creates any parameters in ``setup``. Keep each
+    constructor argument in an attribute of the same name, so that a checkpoint can rebuild it.
 
     Args:
         weight: The term's factor in the objective.
         start: When the term begins: a share of the run if below 1, otherwise a step. By default
-            it follows the model's ``warmup``.
+            it follows the model's ``warmup``, in which the model trains on the source alone.
+
+    Raises:
+        InputError: If ``weight`` or ``start`` is negative or not finite.
+
+    Example:
+        >>> class MeanTerm(LossTerm):
+        ...     def forward(self, source, target):
+        ...         return (source.features.mean(0) - target.features.mean(0)).square().sum()
+        >>> losses = {"mean": MeanTerm(weight=0.1)}
     """
 
-    #: Whether the model's ``alignment_weight`` (λ₂) multiplies the weight.
+    #: Whether the term aligns the domains, so that the model's ``alignment_weight`` (λ₂)
+    #: multiplies its weight.
     aligns: ClassVar[bool] = True
     #: Whether the term has no meaning in regression.
     needs_classes: ClassVar[bool] = False
@@ -106,37 +148,44 @@ class LossTerm(nn.Module):
     conditional: ClassVar[bool] = False
     #: Whether it includes the loss on the source's labels, which the model then leaves out.
     supervises: ClassVar[bool] = False
-    #: The kind of last layer that the model must have, if it is not a plain one.
+    #: The kind of last layer that the model must have, if it is not a plain linear one.
     head: ClassVar[str | None] = None
 
     context: Context
 
     def __init__(self, weight: float = 1.0, start: float | None = None) -> None:
         super().__init__()
-        for name, value in (("weight", weight), ("start", start or 0)):
-            if not 0 <= value < math.inf:
-                raise InputError(f"A loss term's {name} must be 0 or more, got {value}.")
-        self.weight, self.start = weight, start
+        _check_not_negative("weight", weight)
+        _check_not_negative("start", start or 0)
+        self.weight = weight
+        self.start = start
 
     def setup(self, context: Context) -> None:
-        """Called once the sizes are known. Create parameters here."""
+        """Receive the model's context, once the sizes are known.
+
+        Override this to create parameters, and call ``super().setup(context)`` there.
+        """
         self.context = context
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        """The unweighted value, as a scalar."""
+        """Return the term's value on a batch of each domain, as a scalar and without its weight."""
         raise NotImplementedError
 
 
 class Labeller(LossTerm):
     """A term that also gives the target its pseudo-labels, for itself and for every other term.
 
-    With a ``PairedDataModule``, the whole target is labelled from time to time, and each row keeps
-    its label until the next time. With other loaders, each batch is labelled by itself.
+    A subclass implements ``assign`` as well as ``forward``. With a ``PairedDataModule``, the whole
+    target is labelled from time to time, and each row keeps its label until the next time. With
+    other loaders, each batch is labelled by itself.
 
     Args:
         weight: The term's factor in the objective. With 0, it only labels.
-        start: When the term begins.
+        start: When the term begins: a share of the run if below 1, otherwise a step.
         period: How often the target is labelled again, as a share of the run.
+
+    Raises:
+        InputError: If ``period`` is not above 0 and at most 1.
     """
 
     needs_classes = True
@@ -152,10 +201,19 @@ class Labeller(LossTerm):
         self.period = period
 
     def assign(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        """Each target row's one-hot label times its weight, (m, classes). Zeros reject the row."""
+        """Return each target row's one-hot pseudo-label times its weight, (m, classes).
+
+        The weight says how far the label is trusted, from 0 to 1. A row of zeros is rejected.
+        """
         raise NotImplementedError
 
 
-def as_constant(layer: nn.Module, inputs: Tensor) -> Tensor:
-    """``layer(inputs)``, with no gradient for the layer's own parameters."""
-    return functional_call(layer, {n: x.detach() for n, x in layer.named_parameters()}, (inputs,))
+def call_frozen(layer: nn.Module, inputs: Tensor) -> Tensor:
+    """Return ``layer(inputs)``, with a gradient for the inputs but not for the layer's weights."""
+    frozen = {name: parameter.detach() for name, parameter in layer.named_parameters()}
+    return functional_call(layer, frozen, (inputs,))
+
+
+def _check_not_negative(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise InputError(f"A loss term's {name} must be 0 or more, got {value}.")

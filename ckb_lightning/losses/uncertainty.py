@@ -1,4 +1,7 @@
-"""Terms that make the target's predictions more decided."""
+"""Terms that make a classifier's predictions on the unlabelled target more decided.
+
+They look at the target alone, so the model's ``alignment_weight`` does not apply to them.
+"""
 
 from torch import Tensor
 
@@ -7,7 +10,13 @@ from ckb_lightning.losses.term import DomainOutput, LossTerm
 
 
 class EntropyTerm(LossTerm):
-    """The entropy of the target's predictions. As in the paper, it starts after two warm-ups."""
+    """The mean entropy of the target's predictions, in nats.
+
+    Args:
+        weight: The term's factor in the objective.
+        start: When the term begins: a share of the run if below 1, otherwise a step. By default
+            it waits for twice the model's ``warmup``, as in the CKB paper.
+    """
 
     aligns = False
     needs_classes = True
@@ -21,7 +30,17 @@ class EntropyTerm(LossTerm):
 
 
 class MCCTerm(LossTerm):
-    """Minimum class confusion in the target's predictions."""
+    """Minimum class confusion in the target's predictions, MCC (Jin et al., 2020).
+
+    The term penalises pairs of classes to which the same rows give probability.
+    ``functional.class_confusion`` has the formula.
+
+    Args:
+        weight: The term's factor in the objective.
+        start: When the term begins: a share of the run if below 1, otherwise a step. By default
+            it follows the model's ``warmup``.
+        temperature: What the logits are divided by. A higher one softens the predictions more.
+    """
 
     aligns = False
     needs_classes = True
