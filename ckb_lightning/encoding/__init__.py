@@ -1,12 +1,16 @@
-"""The scaling of a model's inputs: learnt once from the source, stored, and applied to any row."""
+"""The scaling of a model's inputs: learnt once from the source, stored, and applied to any row.
+
+``scaling`` learns it for the inputs, ``vectors`` learns a further one for the recommended method,
+and ``encoder.Encoder`` applies either. This file only deals with old pickles.
+"""
 
 from typing import NoReturn
 
 from ckb_lightning.core.errors import InputError
 
 
-class _OfAnOldPickle:
-    """Explains what to do with a pickled estimator of release 0.3.0, as it is unpickled."""
+class _OldPickleRefusal:
+    """A stand-in class whose construction tells the user how to open a pickle of release 0.3.0."""
 
     def __new__(cls) -> NoReturn:
         raise InputError(
@@ -16,6 +20,7 @@ class _OfAnOldPickle:
 
 
 def __getattr__(name: str) -> type:
-    if name != "Encoder":  # The first of our classes that such a pickle asks for.
+    """Give ``pickle`` the stand-in for ``Encoder``, the first of our classes that it asks for."""
+    if name != "Encoder":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _OfAnOldPickle
+    return _OldPickleRefusal

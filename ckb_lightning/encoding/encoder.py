@@ -1,7 +1,11 @@
-"""The layer that applies a learnt scaling to a batch, in a network and in an export."""
+"""The layer that applies a learnt scaling to a batch, in a network and in an export.
 
-from collections.abc import Mapping
-from typing import Any, Self
+The scaling itself is learnt elsewhere in this package. That of a model's inputs and labels is
+stored in the model's ``Schema``, its plain description of what it takes and gives.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 import scipy.sparse
@@ -14,21 +18,28 @@ _BUFFERS = ("mean", "std", "knees", "ignored", "projection")
 
 
 class Encoder(nn.Module):
-    """Scales rows column by column, or images and signals channel by channel.
+    """A layer that scales rows column by column, or images and signals channel by channel.
 
     In order, it takes the logarithm of skewed columns, standardises, zeroes the ignored columns
-    and projects. A step with no entries is skipped, so a new ``Encoder`` is the identity.
+    and projects. A step whose buffer is empty is skipped, so a new ``Encoder`` is the identity.
 
     Args:
-        persistent: Whether its entries belong to the ``state_dict``. Otherwise a ``Schema`` keeps
-            them.
+        persistent: Whether the buffers belong to the ``state_dict``. Otherwise a ``Schema`` keeps
+            their values.
 
     Attributes:
         mean: What is subtracted from each column.
         std: What each column is then divided by.
-        knees: For each column, the size from which it is read as a logarithm, or 0.
+        knees: Each column's log scale s, by which x becomes sign(x) log(1 + |x| / s). A column
+            with 0 stays linear.
         ignored: Whether each column becomes 0.
-        projection: For very wide rows, (width, axes).
+        projection: The matrix that narrows very wide rows, (width, axes).
+
+    Example:
+        >>> encoder = Encoder()
+        >>> encoder.set(mean=[1.0, 10.0], std=[2.0, 5.0])
+        >>> encoder(torch.tensor([[3.0, 0.0]])).tolist()
+        [[1.0, -2.0]]
     """
 
     mean: Tensor
@@ -52,45 +63,10 @@ class Encoder(nn.Module):
         encoder.load_state_dict(state)
         return encoder
 
-    def set(self, trailing_axes: int = 0, **entries: Any) -> None:
-        """Replace some of the attributes, which are given as lists, arrays or tensors.
-
-        Args:
-            trailing_axes: How many axes follow the one that is scaled: 2 for images.
-            entries: The new values, by the attributes' names.
-        """
-        for name, values in entries.items():
-            dtype = torch.bool if name == "ignored" else torch.get_default_dtype()
-            tensor = torch.as_tensor(values).to(getattr(self, name).device, dtype)
-            tensor = tensor.reshape(*tensor.shape, *[1] * trailing_axes)
-            self.register_buffer(name, tensor, persistent=self.persistent and len(tensor) > 0)
-
-    def set_columns(self, schema: Schema, rescales: bool) -> None:
-        """Take on a schema's scaling of vectors, or of the columns beside a text.
-
-        With ``rescales``, vectors that share one unit are brought to a moderate size.
-        """
-        if schema.own_units:
-            self.set(mean=schema.mean, std=schema.std, knees=schema.knees)
-        elif rescales and schema.scale != 1:
-            self.set(mean=[], std=[schema.scale], knees=[])
-        else:
-            self.set(mean=[], std=[], knees=[])
-        self.set(ignored=[])
-        if schema.ignored:
-            self.ignore(np.isin(np.arange(len(schema.columns) or schema.shape[0]), schema.ignored))
-
-    def ignore(self, columns: np.ndarray) -> None:
-        """Also zero the columns for which this mask is true."""
-        if len(self.ignored):
-            columns = columns | self.ignored.cpu().numpy()
-        self.set(ignored=columns)
-
     def forward(self, values: Tensor) -> Tensor:
+        """Return a batch with every step applied for which there are values."""
         if len(self.knees):
-            is_skewed = self.knees > 0
-            relative_size = values.abs() / self.knees.where(is_skewed, 1)
-            values = torch.where(is_skewed, values.sign() * relative_size.log1p(), values)
+            values = self._log_skewed_columns(values)
         if len(self.mean):
             values = values - self.mean
         if len(self.std):
@@ -102,16 +78,67 @@ class Encoder(nn.Module):
         return values
 
     def undo(self, values: Tensor) -> Tensor:
-        """Return standardised labels in their own units."""
+        """Return standardised labels in their original units. No other step is undone."""
         if not len(self.mean):
             return values
         return values * self.std + self.mean
 
     def project_sparse(self, rows: scipy.sparse.csr_matrix) -> Tensor:
         """Apply the projection alone, to rows that are too wide to be made dense first."""
-        return torch.from_numpy(rows @ self.projection.cpu().numpy()).to(self.projection)
+        projected = rows @ self.projection.cpu().numpy()
+        return torch.from_numpy(projected).to(self.projection)
+
+    def set(self, trailing_axes: int = 0, **entries: Sequence[float] | np.ndarray | Tensor) -> None:
+        """Replace some of the buffers. An empty value turns its step off.
+
+        Args:
+            trailing_axes: How many axes follow the one that is scaled: 2 for images.
+            entries: The new values, by the buffers' names.
+        """
+        for name, values in entries.items():
+            dtype = torch.bool if name == "ignored" else torch.get_default_dtype()
+            device = getattr(self, name).device
+            buffer = torch.as_tensor(values).to(device, dtype)
+
+            broadcast_shape = buffer.shape + (1,) * trailing_axes
+            buffer = buffer.reshape(broadcast_shape)
+            is_stored = self.persistent and len(buffer) > 0
+            self.register_buffer(name, buffer, persistent=is_stored)
+
+    def set_columns(self, schema: Schema, rescales: bool) -> None:
+        """Take on a schema's scaling of vectors, or of the columns beside a text.
+
+        Args:
+            schema: The model's schema, with its scaling learnt.
+            rescales: Whether vectors whose columns share one unit, and so are not standardised,
+                are divided by the schema's ``scale`` to bring them to a moderate size.
+        """
+        if schema.own_units:
+            self.set(mean=schema.mean, std=schema.std, knees=schema.knees)
+        elif rescales and schema.scale != 1:
+            self.set(mean=[], std=[schema.scale], knees=[])
+        else:
+            self.set(mean=[], std=[], knees=[])
+
+        self.set(ignored=[])
+        if schema.ignored:
+            n_columns = len(schema.columns) or schema.shape[0]
+            self.ignore(np.isin(np.arange(n_columns), schema.ignored))
+
+    def ignore(self, columns: np.ndarray) -> None:
+        """Zero the columns for which this mask is true, as well as those already ignored."""
+        if len(self.ignored):
+            columns = columns | self.ignored.cpu().numpy()
+        self.set(ignored=columns)
+
+    def _log_skewed_columns(self, values: Tensor) -> Tensor:
+        is_skewed = self.knees > 0
+        relative_size = values.abs() / self.knees.where(is_skewed, 1)
+        logarithms = values.sign() * relative_size.log1p()
+        return torch.where(is_skewed, logarithms, values)
 
 
-def _make_room(encoder: Encoder, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _make_room(encoder: Encoder, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Give the buffers the stored shapes, as ``load_state_dict`` only copies into them."""
-    encoder.set(0, **{name: state.get(prefix + name, []) for name in _BUFFERS})
+    stored = {name: state.get(prefix + name, torch.empty(0)) for name in _BUFFERS}
+    encoder.set(trailing_axes=0, **stored)

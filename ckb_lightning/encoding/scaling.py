@@ -1,9 +1,14 @@
-"""Learning how to scale the source's columns and labels.
+"""Learning how to scale the source's columns and labels, and storing that in the model's schema.
+
+The main decision is whether vectors have *own units*, which means that each column has a unit of
+its own, as in a table. Such columns are standardised one by one. Columns that share one unit, such
+as pixels or a network's features, keep their relative sizes, and at most get one common scale.
 
 The result depends on the numbers alone. A file, a DataFrame and an array of the same numbers get
 the same scaling.
 """
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,19 +29,35 @@ from ckb_lightning.readers.fields import column_fills, unscaled
 MOST_COLUMNS = 4096
 #: Up to this width, uneven spreads are a sign of different units. Wider rows are mostly a network's
 #: features or word counts, whose spreads are uneven in one unit.
-_NARROW = 100
-#: Spreads are uneven if the largest is this many times the median one.
-_UNEVEN_SPREADS = 3
+_MAX_NARROW_WIDTH = 100
+#: Spreads are uneven if the largest is more than this many times the median one.
+_UNEVEN_SPREAD_RATIO = 3
 #: A mean of so many typical spreads leaves bfloat16 about two bits for a column's changes.
 _FAR_FROM_ZERO = 50
-#: Standardising helps clearly if it removes this share of the held-out error, and this much of it.
-_CLEAR_SHARE, _CLEAR_GAIN = 0.15, 0.02
+#: Standardising helps clearly only if it removes this fraction of the held-out error.
+_MIN_RELATIVE_GAIN = 0.15
+#: Standardising also has to raise the held-out score by this much.
+_MIN_ABSOLUTE_GAIN = 0.02
 #: Batch norm undoes any common scale in this range, where its epsilon and float16 do no harm.
-_HARMLESS_SCALES = 0.25, 64
+_HARMLESS_SCALES = (0.25, 64)
 #: A column beside a text is scaled up by 1 plus this many times its correlation with the label.
 _BOOST_BESIDE_TEXT = 8
-#: So many rows decide whether to standardise, and so many cells give the means and the spreads.
-_DECIDING_ROWS, _MOST_CELLS = 2000, 2**25
+#: A correlation of up to this many standard errors is put down to chance.
+_CHANCE_STANDARD_ERRORS = 3
+
+#: At most this many rows decide whether to standardise.
+_MAX_DECIDING_ROWS = 2000
+#: At most this many signals give each channel's mean and deviation.
+_MAX_SIGNALS = 2000
+#: At most this many cells give the means and deviations of vectors.
+_MAX_CELLS = 2**25
+#: At most this many rows give the values that stand in for gaps.
+_MAX_FILL_ROWS = 20_000
+
+#: A column may be constant but for rounding if its range is within this fraction of its mean.
+_ROUNDING_RANGE = 1e-6
+#: Such a column counts as constant if it has at most this many distinct values.
+_MAX_ROUNDED_VALUES = 4
 
 
 @dataclass
@@ -46,8 +67,9 @@ class Scaling:
     Attributes:
         mean: Each column's mean, after any logarithm.
         std: What each column is then divided by.
-        knees: For each column, the size from which it is read as a logarithm, or 0.
-        ignored: The places of the columns that become 0.
+        knees: Each column's log scale s, by which x becomes sign(x) log(1 + |x| / s). A column
+            with 0 stays linear, and the list is empty if they all do.
+        ignored: The indices of the columns that become 0.
     """
 
     mean: list[float] = field(default_factory=list)
@@ -57,30 +79,33 @@ class Scaling:
 
 
 def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray, raw_arrays: bool) -> None:
-    """Fill in the ``schema``'s scaling, from the source's rows that are not held out or wild.
+    """Fill in the schema's scaling, from the source's rows that are neither held out nor outliers.
+
+    Signals, vectors in memory and the columns beside a text get a scaling, and so do the labels of
+    a regression. Other inputs, such as images, get none here.
 
     Args:
-        schema: That of the source, so far without scaling.
+        schema: The source's schema, so far without a scaling. It is changed in place.
         source: The labelled domain.
         held_out: The indices of the rows to learn nothing from.
         raw_arrays: Whether arrays go to the user's own backbone, which expects them as they are.
     """
     assert source.labels is not None
-    kept = np.delete(np.arange(len(source)), held_out)
+    train_indices = np.delete(np.arange(len(source)), held_out)
     if not schema.task.is_classification:
-        schema.label_mean, schema.label_std = moments(source.labels[kept])
+        schema.label_mean, schema.label_std = mean_and_std(source.labels[train_indices])
+
     if source.rows.kind == "signals":
-        windows = source.rows.take(_spaced(kept, _DECIDING_ROWS))
-        schema.mean, schema.std = moments(windows.transpose(1, 2).flatten(0, 1).numpy())
+        _learn_for_signals(schema, source, train_indices)
     elif source.rows.kind == "texts" and source.columns:
-        _learn_beside_texts(schema, source, kept)
+        _learn_beside_texts(schema, source, train_indices)
     elif outliers.in_memory_vectors(source):
-        _learn_for_vectors(schema, source, kept, raw_arrays)
+        _learn_for_vectors(schema, source, train_indices, raw_arrays)
 
 
-def deciding_sample(rows: np.ndarray) -> np.ndarray:
-    """Return those of some rows' indices by which ``has_own_units`` is to judge."""
-    return np.random.default_rng(0).permutation(rows)[:_DECIDING_ROWS]
+def deciding_sample(indices: np.ndarray) -> np.ndarray:
+    """Return a fixed random sample of these row indices, for ``has_own_units`` to judge by."""
+    return np.random.default_rng(0).permutation(indices)[:_MAX_DECIDING_ROWS]
 
 
 def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = False) -> bool:
@@ -91,141 +116,208 @@ def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = F
 
     Args:
         rows: A sample of the source, (n, width).
-        labels: Their classes (n,), or values (n, k).
+        labels: The sample's classes (n,), or values (n, k).
         are_embeddings: Whether the columns are known to be a network's features.
     """
-    if rows.shape[1] > MOST_COLUMNS:
+    width = rows.shape[1]
+    if width > MOST_COLUMNS:
         return False
     spreads = rows.std(0, dtype=float)
     if not spreads.any():
         return False
+
     typical_spread = np.quantile(spreads[spreads > 0], 0.5, method="lower")
-    is_narrow = rows.shape[1] <= _NARROW and not are_embeddings
-    if is_narrow and spreads.max() > _UNEVEN_SPREADS * typical_spread:
-        return True
-    if not are_embeddings and np.abs(rows.mean(0)).max() > _FAR_FROM_ZERO * typical_spread:
-        return True
+    if not are_embeddings:
+        has_uneven_spreads = spreads.max() > _UNEVEN_SPREAD_RATIO * typical_spread
+        if has_uneven_spreads and width <= _MAX_NARROW_WIDTH:
+            return True
+        largest_mean = np.abs(rows.mean(0)).max()
+        if largest_mean > _FAR_FROM_ZERO * typical_spread:
+            return True
     return _standardising_helps(rows, labels)
 
 
-def standardise(rows: np.ndarray, knees: list[float] | None = None) -> Scaling:
-    """Return the scaling that gives each column of ``rows`` the mean 0 and the deviation 1."""
+def fit_standardisation(rows: np.ndarray, knees: list[float] | None = None) -> Scaling:
+    """Return the scaling that gives each column of ``rows`` the mean 0 and the deviation 1.
+
+    A column with one value in all but a handful of rows is ignored instead, as its mean and
+    deviation would tell what those few rows hold.
+
+    Args:
+        rows: The numbers to learn from, (n, width).
+        knees: Each column's log scale, as in ``Scaling``. By default they are found from ``rows``.
+    """
     if knees is None:
-        knees = _knees(rows)
+        knees = _find_log_scales(rows)
     rows = signed_log1p(rows, np.array(knees))
-    mean, std = moments(rows)
-    lone = np.flatnonzero(lone_value_columns(rows)).tolist()
-    for place in lone:
-        mean[place], std[place] = 0.0, 1.0
-    return Scaling(mean, std, knees, lone)
+    mean, std = mean_and_std(rows)
+
+    ignored = np.flatnonzero(lone_value_columns(rows)).tolist()
+    for column in ignored:
+        mean[column] = 0.0
+        std[column] = 1.0
+    return Scaling(mean, std, knees, ignored)
 
 
-def moments(values: np.ndarray) -> tuple[list[float], list[float]]:
+def mean_and_std(values: np.ndarray) -> tuple[list[float], list[float]]:
     """Return each column's mean and deviation. A constant column gets the deviation 1."""
     mean = values.mean(0, dtype=float)
-    spread = values.std(0, dtype=float)
-    extent = values.max(0) - values.min(0)
-    for column in np.flatnonzero(extent <= np.maximum(1e-6 * np.abs(mean), 1e-12)):
-        differs_only_by_rounding = len(np.unique(values[:, column])) <= 4
-        if differs_only_by_rounding:
-            spread[column] = 1
-    return mean.tolist(), spread.tolist()
+    std = values.std(0, dtype=float)
+
+    ranges = values.max(0) - values.min(0)
+    rounding_ranges = np.maximum(_ROUNDING_RANGE * np.abs(mean), 1e-12)
+    for column in np.flatnonzero(ranges <= rounding_ranges):
+        n_distinct = len(np.unique(values[:, column]))
+        if n_distinct <= _MAX_ROUNDED_VALUES:
+            std[column] = 1
+    return mean.tolist(), std.tolist()
 
 
-def _learn_for_vectors(schema: Schema, source: Domain, kept: np.ndarray, raw_arrays: bool) -> None:
-    assert source.labels is not None
-    width = source.rows.shape[0]
-    is_encoded_here = source.rows.kind == "vectors" and not raw_arrays and width <= MOST_COLUMNS
-    if schema.is_encoded or (source.columns and raw_arrays):
-        schema.own_units = True
-    elif is_encoded_here:
-        sample = deciding_sample(kept)
-        schema.own_units = has_own_units(source.rows.take(sample).numpy(), source.labels[sample])
-    if isinstance(source.rows, ArrayRows) and not source.columns and not raw_arrays:
-        schema.fills = column_fills(source.rows.array[_spaced(np.arange(len(source)), 20_000)])
-
-    kept = _spaced(kept, max(_MOST_CELLS // width, 1))
-    if schema.own_units:
-        schema.knees = _knees(source.rows.take(kept).numpy())
-    wild_rows = list(outliers.wild_rows(source, schema, is_source=True))
-    if schema.own_units:
-        tame = source.rows.take(kept[~np.isin(kept, wild_rows)]).numpy()
-        _store(schema, standardise(tame, schema.knees))
-        return
-
-    sample_rows = outliers.sample(source, schema, wild_rows)
-    scale = float(np.sqrt(sample_rows.var(0, dtype=np.float64).mean()))
-    if scale > 0 and not _HARMLESS_SCALES[0] <= scale <= _HARMLESS_SCALES[1]:
-        schema.scale = scale
-    if is_encoded_here and width <= _NARROW:
-        lone = lone_value_columns(source.rows.take(kept).numpy())
-        schema.ignored = np.flatnonzero(lone).tolist()
-    if source.columns:  # Users who feed their own module read a table's scaling from these two.
-        schema.mean, schema.std = [0.0] * width, [schema.scale] * width
+def _learn_for_signals(schema: Schema, source: Domain, train_indices: np.ndarray) -> None:
+    """Standardise each channel, over all rows and all times."""
+    signals = source.rows.take(_evenly_spaced(train_indices, _MAX_SIGNALS))
+    time_steps = signals.transpose(1, 2).flatten(0, 1)  # (rows × time, channels)
+    schema.mean, schema.std = mean_and_std(time_steps.numpy())
 
 
-def _learn_beside_texts(schema: Schema, source: Domain, kept: np.ndarray) -> None:
+def _learn_beside_texts(schema: Schema, source: Domain, train_indices: np.ndarray) -> None:
     """Standardise the columns, and boost telling ones so that the text does not drown them."""
     assert source.labels is not None
-    columns = source.rows.numbers()[kept]
+    columns = source.rows.numbers()[train_indices]
     schema.own_units = True
-    _store(schema, standardise(columns))
-    relevance = _relevance(signed_log1p(columns, np.array(schema.knees)), source.labels[kept])
-    schema.std = (schema.std / (1 + _BOOST_BESIDE_TEXT * relevance)).tolist()
+    _store(schema, fit_standardisation(columns))
+
+    columns = signed_log1p(columns, np.array(schema.knees))
+    boosts = 1 + _BOOST_BESIDE_TEXT * _label_correlations(columns, source.labels[train_indices])
+    schema.std = (schema.std / boosts).tolist()
+
+
+def _learn_for_vectors(
+    schema: Schema, source: Domain, train_indices: np.ndarray, raw_arrays: bool
+) -> None:
+    """Decide whether the columns have their own units, and learn the scaling that suits them."""
+    assert source.labels is not None
+    width = source.rows.shape[0]
+    is_table = bool(source.columns)
+    may_standardise = source.rows.kind == "vectors" and not raw_arrays and width <= MOST_COLUMNS
+
+    # A table with categories, dates or gaps is always standardised, and so is one that goes to the
+    # user's own backbone. Plain numbers are judged by their values.
+    if schema.is_encoded or (is_table and raw_arrays):
+        schema.own_units = True
+    elif may_standardise:
+        sample = deciding_sample(train_indices)
+        schema.own_units = has_own_units(source.rows.take(sample).numpy(), source.labels[sample])
+
+    # A table's fields have fills already. An array needs them for the gaps of later data.
+    if isinstance(source.rows, ArrayRows) and not is_table and not raw_arrays:
+        sample = _evenly_spaced(np.arange(len(source)), _MAX_FILL_ROWS)
+        schema.fills = column_fills(source.rows.array[sample])
+
+    max_rows = max(_MAX_CELLS // width, 1)
+    train_indices = _evenly_spaced(train_indices, max_rows)
+    if schema.own_units:
+        _learn_column_scales(schema, source, train_indices)
+        return
+
+    _learn_common_scale(schema, source)
+    if may_standardise and width <= _MAX_NARROW_WIDTH:
+        is_lone_value = lone_value_columns(source.rows.take(train_indices).numpy())
+        schema.ignored = np.flatnonzero(is_lone_value).tolist()
+    if is_table:  # Users who feed their own module read a table's scaling from these two.
+        schema.mean = [0.0] * width
+        schema.std = [schema.scale] * width
+
+
+def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarray) -> None:
+    """Standardise each column, without the rows that are outliers."""
+    # The log scales come first, as outliers are judged after the logarithm.
+    schema.knees = _find_log_scales(source.rows.take(train_indices).numpy())
+    outlier_indices = list(outliers.wild_rows(source, schema, is_source=True))
+
+    inlier_indices = train_indices[~np.isin(train_indices, outlier_indices)]
+    inliers = source.rows.take(inlier_indices).numpy()
+    _store(schema, fit_standardisation(inliers, schema.knees))
+
+
+def _learn_common_scale(schema: Schema, source: Domain) -> None:
+    """Store the columns' typical deviation as their scale, unless that size is harmless."""
+    outlier_indices = list(outliers.wild_rows(source, schema, is_source=True))
+    inliers = outliers.sample(source, schema, outlier_indices)
+    mean_variance = inliers.var(0, dtype=np.float64).mean()
+    scale = float(np.sqrt(mean_variance))
+
+    min_scale, max_scale = _HARMLESS_SCALES
+    if scale > 0 and not min_scale <= scale <= max_scale:
+        schema.scale = scale
 
 
 def _store(schema: Schema, scaling: Scaling) -> None:
     """Put a scaling into the schema. One-hot columns and the like keep their size."""
+    schema.mean = scaling.mean
+    schema.std = scaling.std
     if schema.columns:
-        scaling.std = np.where(unscaled(schema.fields), 1, scaling.std).tolist()
-    schema.mean, schema.std = scaling.mean, scaling.std
-    schema.knees, schema.ignored = scaling.knees, scaling.ignored
+        schema.std = np.where(unscaled(schema.fields), 1, scaling.std).tolist()
+    schema.knees = scaling.knees
+    schema.ignored = scaling.ignored
 
 
-def _knees(rows: np.ndarray) -> list[float]:
-    knees = log_scales(rows)
-    return knees.tolist() if knees.any() else []
+def _find_log_scales(rows: np.ndarray) -> list[float]:
+    """Return each column's log scale, or an empty list if no column has a long tail."""
+    scales = log_scales(rows)
+    if not scales.any():
+        return []
+    return scales.tolist()
 
 
 def _standardising_helps(rows: np.ndarray, labels: np.ndarray) -> bool:
+    """Return whether a simple model predicts held-out rows clearly better from scaled columns."""
     is_classification = labels.ndim == 1
-    answers = _as_columns(labels)
+    dense_labels = _as_dense_labels(labels)
     if not is_classification:
-        answers = answers - answers.mean(0)
-    answers_tensor = torch.tensor(answers, dtype=torch.float32)
+        dense_labels = dense_labels - dense_labels.mean(0)
+    label_tensor = torch.tensor(dense_labels, dtype=torch.float32)
 
     def score(inputs: np.ndarray) -> float | None:
+        """Return the correlation of held-out predictions and labels, if it can be told."""
         vectors = torch.tensor(inputs)
-        problem = Problem.scaled(vectors, answers_tensor, vectors)
-        with seeded_torch(0):
+        problem = Problem.scaled(vectors, label_tensor, vectors)
+        with seeded_torch(0):  # Both scores get the same split.
             return held_out_score(problem, is_classification)
 
     with plain_float32(0):
-        plain = score(rows)
-        standardised = score(rows / np.array(moments(rows)[1]))
-    if plain is None or standardised is None:
+        raw_score = score(rows)
+        _, std = mean_and_std(rows)
+        standardised_score = score(rows / np.array(std))
+    if raw_score is None or standardised_score is None:
         return False
-    return standardised - plain > max(_CLEAR_SHARE * (1 - plain), _CLEAR_GAIN)
+
+    raw_error = 1 - raw_score
+    min_gain = max(_MIN_RELATIVE_GAIN * raw_error, _MIN_ABSOLUTE_GAIN)
+    return standardised_score - raw_score > min_gain
 
 
-def _relevance(columns: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _label_correlations(columns: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Return each column's strongest correlation with a class or a value, less that of chance."""
-
-    def z_scores(values: np.ndarray) -> np.ndarray:
-        return (values - values.mean(0)) / np.maximum(values.std(0), 1e-12)
-
-    correlations = z_scores(columns).T @ z_scores(_as_columns(labels)) / len(labels)
-    chance = 3 / len(labels) ** 0.5
-    return np.maximum(np.abs(correlations).max(1) - chance, 0)
+    n_rows = len(labels)
+    correlations = _z_scores(columns).T @ _z_scores(_as_dense_labels(labels)) / n_rows
+    strongest = np.abs(correlations).max(1)
+    by_chance = _CHANCE_STANDARD_ERRORS / n_rows**0.5
+    return np.maximum(strongest - by_chance, 0)
 
 
-def _as_columns(labels: np.ndarray) -> np.ndarray:
+def _z_scores(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean(0)) / np.maximum(values.std(0), 1e-12)
+
+
+def _as_dense_labels(labels: np.ndarray) -> np.ndarray:
     """Return classes (n,) as one-hot columns, and values (n, k) as they are."""
     if labels.ndim == 1:
         return pd.get_dummies(labels).to_numpy(float)
     return labels
 
 
-def _spaced(indices: np.ndarray, most: int) -> np.ndarray:
-    """Return at most so many of the indices, at even steps."""
-    return indices[:: -(-len(indices) // most)]
+def _evenly_spaced(indices: np.ndarray, max_count: int) -> np.ndarray:
+    """Return at most ``max_count`` of the indices, at even steps."""
+    step = math.ceil(len(indices) / max_count)
+    return indices[::step]

@@ -1,71 +1,103 @@
-"""The encoding that the recommended method adds, for a table's numbers or for embeddings."""
+"""The encoding that the recommended method learns for its vectors, before it adapts them.
 
-from typing import Any
+Those vectors are a table's numbers, or the embeddings that a backbone gives. Each function here
+learns one step, and sets it in an ``Encoder``, the layer that applies it to any later row.
+"""
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.linear_model import Ridge
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
+from ckb_lightning.core.tasks import task_of
 from ckb_lightning.encoding.encoder import Encoder
-from ckb_lightning.encoding.scaling import deciding_sample, has_own_units, standardise
+from ckb_lightning.encoding.scaling import deciding_sample, fit_standardisation, has_own_units
 
-#: Very wide rows keep so many principal axes, beside the directions of the labels.
+#: Very wide rows keep this many principal axes, beside the directions of the labels.
 _PRINCIPAL_AXES = 128
+#: The randomised SVD that finds those axes makes this many power iterations.
+_POWER_ITERATIONS = 2
+#: The ridge penalty is the mean squared norm of this many rows.
+_PENALTY_ROWS = 100
+#: A column marks the domain only if less than this fraction of the target has the source's value.
+_MAX_MARKER_OVERLAP = 0.5
 
 
 def scale_if_needed(encoder: Encoder, source: Tensor, labels: Tensor, are_embeddings: bool) -> None:
     """Have the encoder standardise vectors that no ``Schema`` describes, if their units differ.
 
     Args:
-        encoder: So far the identity.
+        encoder: The layer to change, which is so far the identity.
         source: The source's vectors, (n, width).
-        labels: Their class indices (n,), or values (n, k).
+        labels: The source's class indices (n,), or values (n, k).
         are_embeddings: Whether the vectors are known to be a network's features.
     """
-    sample = deciding_sample(np.arange(len(source)))
     rows = source.numpy()
-    if has_own_units(rows[sample], labels.numpy()[sample], are_embeddings):
-        scaling = standardise(rows)
-        encoder.set(mean=scaling.mean, std=scaling.std, knees=scaling.knees)
-        encoder.ignore(np.isin(np.arange(rows.shape[1]), scaling.ignored))
+    sample = deciding_sample(np.arange(len(rows)))
+    if not has_own_units(rows[sample], labels.numpy()[sample], are_embeddings):
+        return
+
+    scaling = fit_standardisation(rows)
+    encoder.set(mean=scaling.mean, std=scaling.std, knees=scaling.knees)
+    is_ignored = np.isin(np.arange(rows.shape[1]), scaling.ignored)
+    encoder.ignore(is_ignored)
 
 
-def project_onto_labels(encoder: Encoder, source: Any, labels: Tensor) -> None:
-    """Have the encoder project very wide rows onto a few axes.
+def project_onto_labels(
+    encoder: Encoder, source: np.ndarray | scipy.sparse.csr_matrix, labels: Tensor
+) -> None:
+    """Have the encoder project very wide rows onto a few orthonormal axes.
 
     Principal axes alone would miss a weak signal, so the directions in which a ridge regression
     finds the labels are added.
 
     Args:
-        encoder: One that applies at most a common scale.
-        source: A sample of the source, as an array or a SciPy sparse matrix.
-        labels: Their class indices (n,), or values (n, k).
+        encoder: The layer to change, which so far applies at most a common scale.
+        source: A sample of the source's vectors, (n, width).
+        labels: The sample's class indices (n,), or values (n, k).
     """
-    if not labels.is_floating_point():
-        labels = torch.nn.functional.one_hot(labels.unique(return_inverse=True)[1])
-    first_rows = source[:100]
-    penalty = float((first_rows @ first_rows.T).diagonal().mean()) or 1.0
-    label_directions = np.atleast_2d(Ridge(penalty).fit(source, labels.numpy()).coef_)
-    count = min(_PRINCIPAL_AXES, *source.shape)
-    _, _, principal_axes = randomized_svd(source, count, n_iter=2, random_state=0)
-    basis, _ = np.linalg.qr(np.vstack([label_directions, principal_axes]).T)
-    encoder.set(projection=basis)
+    label_directions = _ridge_directions(source, labels)
+    n_axes = min(_PRINCIPAL_AXES, *source.shape)
+    _, _, principal_axes = randomized_svd(source, n_axes, n_iter=_POWER_ITERATIONS, random_state=0)
+
+    directions = np.vstack([label_directions, principal_axes])
+    orthonormal_basis, _ = np.linalg.qr(directions.T)
+    encoder.set(projection=orthonormal_basis)
 
 
 def ignore_domain_markers(encoder: Encoder, source: Tensor, target: Tensor) -> None:
     """Zero the columns that only say which domain a row is from, such as a site or a year.
 
-    They have one value in the source, and mostly another in the target. Both domains' encoded
-    vectors are changed in place, and the encoder zeroes those columns from now on.
+    Such a column has one value in the source, and mostly another in the target. Projected vectors
+    are left alone.
+
+    Args:
+        encoder: The layer that gave the vectors. It will zero those columns in later rows.
+        source: The source's encoded vectors, (n, width), which are changed in place.
+        target: The target's encoded vectors, (m, width), which are changed in place.
     """
     if len(encoder.projection) or not len(target):
         return
-    is_constant = (source == source[0]).all(0)
-    differs_in_target = (target == source[0]).float().mean(0) < 0.5
-    markers = is_constant & differs_in_target
-    if markers.any():
-        encoder.ignore(markers.numpy())
-        source[:, markers] = 0
-        target[:, markers] = 0
+    first_row = source[0]
+    is_constant_in_source = (source == first_row).all(0)
+    target_overlap = (target == first_row).float().mean(0)
+    is_marker = is_constant_in_source & (target_overlap < _MAX_MARKER_OVERLAP)
+    if is_marker.any():
+        encoder.ignore(is_marker.numpy())
+        source[:, is_marker] = 0
+        target[:, is_marker] = 0
+
+
+def _ridge_directions(source: np.ndarray | scipy.sparse.csr_matrix, labels: Tensor) -> np.ndarray:
+    """Return a ridge regression's coefficients for each class or value, (outputs, width)."""
+    if task_of(labels).is_classification:
+        _, classes = labels.unique(return_inverse=True)
+        labels = torch.nn.functional.one_hot(classes)
+
+    first_rows = source[:_PENALTY_ROWS]
+    squared_norms = (first_rows @ first_rows.T).diagonal()
+    penalty = float(squared_norms.mean()) or 1.0
+    ridge = Ridge(penalty).fit(source, labels.numpy())
+    return np.atleast_2d(ridge.coef_)
