@@ -1,4 +1,7 @@
-"""A batch of new rows, kept as the sums that its diagnosis needs."""
+"""A batch of new rows for a deployed model, kept as the sums that its diagnosis needs.
+
+A batch here is a unit of monitoring, such as a file or a month. It can be added a piece at a time.
+"""
 
 from collections.abc import Collection
 
@@ -13,21 +16,31 @@ from ckb_lightning.labelling.diagnosis import Diagnosis
 class BatchSummary:
     """The sums over some new rows, to which more can be added.
 
+    For each piece, the caller raises ``rows``, adds the predictions to ``outcomes``, and passes the
+    numbers that are watched for drift to ``watch``.
+
     Attributes:
-        reference: The fit's, which the rows are compared with.
-        outcomes: The predictions, and what any labels show of them.
-        profile: The watched numbers of the rows that gave a prediction.
+        reference: The summary of the fit's data, which the rows are compared with.
+        outcomes: The counts of the predictions, and their scores against any labels.
+        profile: The counts over the watched numbers of the rows that gave a prediction.
         rows: How many rows there are, with or without a prediction.
     """
 
     def __init__(self, reference: Reference, outcomes: Outcomes) -> None:
-        self.reference, self.outcomes = reference, outcomes
-        self.profile = Profile.of(reference.columns, np.empty((0, len(reference.columns))))
+        self.reference = reference
+        self.outcomes = outcomes
+        no_values = np.empty((0, len(reference.columns)))
+        self.profile = Profile.of(reference.columns, no_values)
         self.rows = 0
 
     def watch(self, values: np.ndarray) -> None:
-        """Add rows of ``columns.watched`` to the profile."""
+        """Add rows to the profile, given a number for each reference column, (n, columns)."""
         self.profile += Profile.of(self.reference.columns, values)
 
     def diagnose(self, skipped_columns: Collection[int] = ()) -> Diagnosis:
+        """Return how the rows so far differ from the fit's target, and what accuracy to expect.
+
+        Args:
+            skipped_columns: The indices of the reference's columns that may differ without drift.
+        """
         return diagnose_batch(self.outcomes, self.profile, self.reference, skipped_columns)

@@ -1,4 +1,14 @@
-"""What is watched of a row: a table's own columns, or fixed projections of its embedding."""
+"""Which numbers of a row are watched for drift, and which events on them are counted.
+
+Each watched number is a ``Column``. They come in three roles, always in this order:
+
+1. *Inputs* are the columns of a table as its file has them, or those of a narrow array.
+2. *Projections* of the row's embedding on fixed random axes, for anything but a plain table.
+3. The model's *prediction*.
+
+An *event* is a yes-or-no question about one such number: is it at most some quantile, is it some
+category, or is it missing? Drift shows as a change in how often the events occur.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,14 +18,16 @@ from typing import Literal
 import numpy as np
 
 from ckb_lightning.core.privacy import shared_quantiles
-from ckb_lightning.core.schema import Schema, positional_names
+from ckb_lightning.core.schema import Field, Schema, positional_names
 from ckb_lightning.readers.domain import Domain
 
-#: The levels of the quantiles. The least and the greatest value would each be one row's.
-LEVELS = (0.02, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.98)
-#: An array of up to so many numbers a row is watched like a table.
-_MOST_UNNAMED = 100
-_PROJECTIONS = 32
+#: The quantiles that become a column's edges. The least and the greatest value are left out, as
+#: each would be one row's.
+_QUANTILE_LEVELS = (0.02, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.98)
+#: An array of up to this many numbers a row is watched column by column, like a table.
+_MAX_ARRAY_COLUMNS = 100
+#: An embedding is watched along this many random axes.
+_N_PROJECTIONS = 32
 
 
 @dataclass
@@ -23,12 +35,14 @@ class Column:
     """One number of each row, and the events on it that are counted.
 
     Attributes:
-        name: A table's column, or a phrase for another ``role``.
+        name: The name of a table's column, or a phrase for another ``role``.
         role: Where the number comes from.
-        categories: How many codes it has. With 0, it is a quantity.
-        edges: For a quantity, the events are "at most this". A date has only the earliest, as it
-            always moves on.
-        importance: How far predictions change when it is shuffled, as a share of all columns'.
+        categories: How many category codes the number can be, or 0 if it is a quantity. An input's
+            last code is for any category that the source lacks.
+        edges: A quantity's thresholds, in rising order. Each has the event "at most this". A date
+            has only the earliest, as it always moves on.
+        importance: How far predictions change when the column is shuffled, as a fraction of the
+            total over all columns.
     """
 
     name: str
@@ -38,94 +52,193 @@ class Column:
     importance: float = 0.0
 
     @property
-    def size(self) -> int:
-        return (self.categories or len(self.edges)) + 1
+    def n_events(self) -> int:
+        """The number of events: one for each category or edge, and one for a missing value."""
+        if self.categories:
+            return self.categories + 1
+        return len(self.edges) + 1
 
     def events(self, values: np.ndarray) -> np.ndarray:
-        """(n, size). The last is a gap, and before it comes a category that the source lacks."""
+        """Return whether each of n values has each event, (n, events). The last is "missing"."""
         cells = values[:, None]
-        found = cells == np.arange(self.categories) if self.categories else cells <= self.edges
-        return np.hstack([found, np.isnan(cells)])
-
-
-def columns_of(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]:
-    """For what ``watched`` gives. The edges are the quantiles of each of the ``samples``."""
-    columns = [
-        Column(x.name, "input", len(x.categories) + 1 if x.categories else 0)
-        for x in schema.fields
-        if x.kind != "text"
-    ]
-    columns += [Column(name, "input") for name in positional_names(_unnamed(schema))]
-    columns += [Column(f"axis {n}", "projection") for n in range(_projections(schema))]
-    classes = len(schema.outputs) * (schema.task.is_classification)
-    columns.append(Column("prediction", "prediction", classes))
-    dates = {x.name for x in schema.fields if x.kind == "date"}
-    for place, column in enumerate(columns):
-        if not column.categories:
-            edges = sorted(
-                {edge for x in samples for edge in shared_quantiles(x[:, place], LEVELS)}
-            )
-            column.edges = edges[:1] if column.role == "input" and column.name in dates else edges
-    return columns
-
-
-def spans(schema: Schema) -> list[slice]:
-    """Where each input column lies among the numbers that the network takes, from their end."""
-    widths = [len(x.columns) for x in schema.fields if x.kind != "text"] + [1] * _unnamed(schema)
-    ends = np.cumsum([0, *widths]) - sum(widths)
-    return [slice(start, start + width or None) for start, width in zip(ends, widths, strict=False)]
-
-
-def inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
-    """Each input column's number or category's code, with NaN for a gap."""
-    if not schema.fields:
-        return _array_inputs(schema, domain, rows)
-    fields = [x for x in schema.fields if x.kind != "text"]
-    found, numbers = np.empty((len(rows), len(fields)), order="F"), domain.rows.numbers()[rows]
-    for place, (own, span) in enumerate(zip(fields, spans(schema), strict=True)):
-        block, gaps = numbers[:, span], np.zeros(len(rows), bool)
-        if own.kind == "category":
-            found[:, place] = np.where(block.any(1), block.argmax(1), block.shape[1])
-            gaps |= "" in own.categories and block[:, own.categories.index("")] > 0
-        else:
-            # Whether a file's numbers stay in float64 depends on its other columns.
-            found[:, place] = block[:, 0].astype(np.float32).astype(float) + own.offset
-            gaps |= own.flagged and block[:, -1] > 0
-        gaps |= own.name in domain.gaps and domain.gaps[own.name][rows]
-        found[gaps, place] = np.nan
-    return found
-
-
-def _array_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
-    if not _unnamed(schema):
-        return np.empty((len(rows), 0))
-    values = domain.rows.take(rows).numpy()
-    for place, name in enumerate(positional_names(values.shape[1])):
-        if name in domain.gaps:
-            values[domain.gaps[name][rows], place] = np.nan
-    return values
+        is_missing = np.isnan(cells)
+        if self.categories:
+            return np.hstack([cells == np.arange(self.categories), is_missing])
+        return np.hstack([cells <= self.edges, is_missing])
 
 
 def watched(
     schema: Schema, domain: Domain, rows: np.ndarray, embeddings: np.ndarray, scores: np.ndarray
 ) -> np.ndarray:
-    """A number for each row and ``Column``: the inputs, the projections, and the prediction."""
-    own = embeddings[:, : embeddings.shape[1] - len(schema.columns)]
-    predicted = scores.argmax(1) if schema.task.is_classification else scores[:, 0]
-    projected = own @ _axes(own.shape[1], _projections(schema))
-    return np.column_stack([inputs(schema, domain, rows), projected, predicted])
+    """Return every watched number of some rows: the inputs, the projections and the prediction.
+
+    Args:
+        schema: The model's description of its inputs and outputs.
+        domain: The data that the rows belong to.
+        rows: The rows' indices in the domain, (n,).
+        embeddings: The model's embeddings of the rows, (n, width).
+        scores: The model's logits or values for the rows, (n, outputs).
+
+    Returns:
+        A number for each row and ``Column``, (n, columns). The prediction is the likeliest class,
+        or a regression's first value.
+    """
+    # A table's own columns come last in an embedding, and are watched as inputs.
+    backbone_width = embeddings.shape[1] - len(schema.columns)
+    backbone_embeddings = embeddings[:, :backbone_width]
+    axes = _random_axes(backbone_embeddings.shape[1], _n_projections(schema))
+    projections = backbone_embeddings @ axes
+
+    predictions = scores.argmax(1) if schema.task.is_classification else scores[:, 0]
+    return np.column_stack([inputs(schema, domain, rows), projections, predictions])
 
 
-def _unnamed(schema: Schema) -> int:
-    narrow = not schema.fields and schema.kind == "vectors" and schema.shape[0] <= _MOST_UNNAMED
-    return schema.shape[0] if narrow else 0
+def inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
+    """Return the watched inputs of some rows: a number or a category's code, or NaN if missing.
+
+    Args:
+        schema: The model's description of its inputs and outputs.
+        domain: The data that the rows belong to.
+        rows: The rows' indices in the domain, (n,).
+
+    Returns:
+        An array (n, input columns). It has no columns for images, bare texts or wide vectors.
+    """
+    if schema.fields:
+        return _table_inputs(schema, domain, rows)
+    return _array_inputs(schema, domain, rows)
 
 
-def _projections(schema: Schema) -> int:
-    return 0 if schema.columns and schema.kind != "texts" else _PROJECTIONS
+def build_columns(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]:
+    """Return the ``Column`` for each watched number of a model.
+
+    Args:
+        schema: The model's description of its inputs and outputs.
+        samples: The watched numbers of some rows of each domain, each (n, columns). The quantiles
+            of every sample become edges.
+    """
+    columns = _columns_without_edges(schema)
+    date_names = {entry.name for entry in schema.fields if entry.kind == "date"}
+    for index, column in enumerate(columns):
+        if column.categories:
+            continue
+        edges: set[float] = set()
+        for sample in samples:
+            edges.update(shared_quantiles(sample[:, index], _QUANTILE_LEVELS))
+        column.edges = sorted(edges)
+        if column.role == "input" and column.name in date_names:
+            column.edges = column.edges[:1]
+    return columns
+
+
+def input_slices(schema: Schema) -> list[slice]:
+    """Return where each input column lies among the numbers that the network takes.
+
+    One column of a table may be encoded as several numbers, as a category is. The slices count
+    from the end, as a text may come before those numbers.
+    """
+    widths = [len(table_field.columns) for table_field in _watched_fields(schema)]
+    widths += [1] * _n_array_columns(schema)
+
+    slices = []
+    start = -sum(widths)
+    for width in widths:
+        stop = start + width
+        slices.append(slice(start, stop or None))  # A stop of 0 would give an empty slice.
+        start = stop
+    return slices
+
+
+def _columns_without_edges(schema: Schema) -> list[Column]:
+    columns = []
+    for table_field in _watched_fields(schema):
+        column = Column(table_field.name, "input")
+        if table_field.categories:
+            column.categories = len(table_field.categories) + 1  # One more is for any other.
+        columns.append(column)
+    for name in positional_names(_n_array_columns(schema)):
+        columns.append(Column(name, "input"))
+    for axis in range(_n_projections(schema)):
+        columns.append(Column(f"axis {axis}", "projection"))
+
+    prediction = Column("prediction", "prediction")
+    if schema.task.is_classification:
+        prediction.categories = len(schema.outputs)
+    return [*columns, prediction]
+
+
+def _table_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
+    """Decode the numbers that the network takes into one value for each column of the table."""
+    fields = _watched_fields(schema)
+    slices = input_slices(schema)
+    encoded = domain.rows.numbers()[rows]
+    values = np.empty((len(rows), len(fields)), order="F")
+    for index, table_field in enumerate(fields):
+        block = encoded[:, slices[index]]
+        if table_field.kind == "category":
+            values[:, index] = _decode_categories(table_field, block)
+        else:
+            values[:, index] = _decode_quantities(table_field, block)
+
+        # The reader has filled these gaps in, and kept a record of where they were.
+        if table_field.name in domain.gaps:
+            is_missing = domain.gaps[table_field.name][rows]
+            values[is_missing, index] = np.nan
+    return values
+
+
+def _decode_categories(table_field: Field, one_hot: np.ndarray) -> np.ndarray:
+    """Return the code of each one-hot row, or NaN for a blank. A row of zeros gets a last code."""
+    unlisted_code = one_hot.shape[1]
+    codes = np.where(one_hot.any(1), one_hot.argmax(1), unlisted_code).astype(float)
+    if "" in table_field.categories:
+        is_blank = one_hot[:, table_field.categories.index("")] > 0
+        codes[is_blank] = np.nan
+    return codes
+
+
+def _decode_quantities(table_field: Field, block: np.ndarray) -> np.ndarray:
+    """Return a number or a date's first part, or NaN where the block's last column flags a gap."""
+    # Whether a file's numbers stay in float64 depends on its other columns, so all are rounded.
+    quantities = block[:, 0].astype(np.float32).astype(float) + table_field.offset
+    if table_field.flagged:
+        quantities[block[:, -1] > 0] = np.nan
+    return quantities
+
+
+def _array_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
+    """Return the rows of a narrow array with its gaps as NaN, and no columns for other data."""
+    if not _n_array_columns(schema):
+        return np.empty((len(rows), 0))
+    values = domain.rows.take(rows).numpy()
+    for index, name in enumerate(positional_names(values.shape[1])):
+        if name in domain.gaps:
+            is_missing = domain.gaps[name][rows]
+            values[is_missing, index] = np.nan
+    return values
+
+
+def _watched_fields(schema: Schema) -> list[Field]:
+    """Return a table's columns other than text, which is watched through its embedding."""
+    return [table_field for table_field in schema.fields if table_field.kind != "text"]
+
+
+def _n_array_columns(schema: Schema) -> int:
+    """Return the width of an array that is narrow enough to watch by column, and otherwise 0."""
+    is_array = not schema.fields and schema.kind == "vectors"
+    if is_array and schema.shape[0] <= _MAX_ARRAY_COLUMNS:
+        return schema.shape[0]
+    return 0
+
+
+def _n_projections(schema: Schema) -> int:
+    """Return how many projections are watched. A table without text needs none."""
+    if schema.columns and schema.kind != "texts":
+        return 0
+    return _N_PROJECTIONS
 
 
 @cache
-def _axes(width: int, count: int) -> np.ndarray:
-    """They are random, as axes that were fitted would make every later row look different."""
-    return np.random.RandomState(0).standard_normal((width, count)).astype(np.float32)
+def _random_axes(width: int, n_axes: int) -> np.ndarray:
+    """Return fixed random axes, (width, n_axes). Fitted ones would make all later rows differ."""
+    return np.random.RandomState(0).standard_normal((width, n_axes)).astype(np.float32)

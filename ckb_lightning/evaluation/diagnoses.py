@@ -1,134 +1,253 @@
-"""Predictions and a checkpoint's ``Reference`` become a ``Diagnosis``."""
+"""Turning a model's predictions and its checkpoint's ``Reference`` into a ``Diagnosis``.
+
+A diagnosis tells the user what accuracy to expect, what has moved, and which issues need a look.
+There are two kinds: that of a fit compares its target with its source, and that of a later batch
+compares the batch with the fit's target.
+
+``Outcomes`` are the sums over the predictions. The ``Reference`` is the summary of the fit's data,
+with its estimated accuracy. A column is *damaged* if it seems to have a fault, such as other units.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ckb_lightning.core.errors import Issue, listing
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.evaluation.drift import DAMAGED, Drift, compare, since_source
+from ckb_lightning.evaluation.drift import Drift, compare, drift_from_source
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling import Diagnosis, Estimate
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, doubts, half_width
 
-#: Drift of this size counts as another domain, in the width of the interval.
+#: Drift of this size counts as another domain, in the width of the accuracy's interval.
 _FULL_DRIFT = 0.3
+#: A regression's estimate has missed if the labels show more than this many times its error.
+_MAX_ERROR_RATIO = 2
+#: Predictions have collapsed only if at least this fraction of them are of one class.
+_COLLAPSE_FRACTION = 0.9
+#: That class's mean probability also has to exceed its share of the source by this much.
+_COLLAPSE_GROWTH = 0.25
 
 
 def diagnose_fit(outcomes: Outcomes, reference: Reference, schema: Schema) -> Diagnosis:
-    """Of the fit's own target, against its source."""
-    drift, estimate = since_source(reference), _estimate(outcomes, reference, 0.0)
-    issues = (estimate and doubts(estimate)) or _collapse(outcomes, schema)
-    return _diagnosis(outcomes, reference, estimate, drift, issues)
+    """Diagnose a fit's own target, against its source.
+
+    Args:
+        outcomes: The sums over the predictions for the target, and over any labels.
+        reference: The summary of the fit's data.
+        schema: The model's description of its classes, with their counts in the source.
+    """
+    drift = drift_from_source(reference)
+    estimate = _adjusted_estimate(outcomes, reference, confidence_gain=0.0)
+
+    issues = []
+    if estimate is not None:
+        issues = doubts(estimate)
+    if not issues:
+        issues = _collapse_issues(outcomes, schema)
+    return _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
 
 
 def diagnose_batch(
-    outcomes: Outcomes, profile: Profile, reference: Reference, skip: Collection[int] = ()
+    outcomes: Outcomes,
+    profile: Profile,
+    reference: Reference,
+    skipped_columns: Collection[int] = (),
 ) -> Diagnosis:
-    """Of new rows, against the fit's target. ``skip`` is as for ``compare``."""
+    """Diagnose a batch of new rows, against the fit's target.
+
+    Args:
+        outcomes: The sums over the predictions for the batch, and over any labels.
+        profile: The batch's counts for the reference's columns.
+        reference: The summary of the fit's data. It must have a profile of the target.
+        skipped_columns: The indices of the reference's columns that are not compared.
+    """
     assert reference.target is not None
-    drift = compare(reference.columns, reference.target, profile, "the fit's target", skip)
-    gained = outcomes.confidence / max(outcomes.rows, 1) - reference.confidence
-    gained = min(gained, 0) if drift.damage > DAMAGED else gained  # Damage can make it surer.
-    estimate, issues = _estimate(outcomes, reference, gained), []
+    old_name = "the fit's target"
+    drift = compare(reference.columns, reference.target, profile, old_name, skipped_columns)
+    estimate = _batch_estimate(outcomes, reference, drift)
+
+    issues = []
     if estimate is not None:
-        apart = min(drift.size / _FULL_DRIFT, 1)
-        reach = half_width(estimate.accuracy, outcomes.rows, apart)
-        low, high = max(estimate.accuracy - reach, 0), min(estimate.accuracy + reach, 1)
-        estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
-        estimate = estimate.doubted(
-            max(drift.corrupted_fraction(len(outcomes.predicted)), drift.exposure)
-        )
-        issues += [replace(x, message=f"The fit found this: {x.message}") for x in doubts(estimate)]
+        for doubt in doubts(estimate):
+            issues.append(replace(doubt, message=f"The fit found this: {doubt.message}"))
     if outcomes.rows < FEWEST_ROWS and drift.kind == "none":
         message = f"{outcomes.rows} row(s) are too few to show drift. Use larger batches."
         issues.append(Issue("small_batch", message))
-    found = _diagnosis(outcomes, reference, estimate, drift, issues)
+
+    diagnosis = _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
     if drift.kind != "none":
-        (message,) = what_moved(found, "the fit's target", reference.columns[-1].categories > 0)
-        found.issues.insert(0, Issue("drift", message))
-    return found
+        prediction_column = reference.columns[-1]
+        is_classification = prediction_column.categories > 0
+        (message,) = what_moved(diagnosis, old_name, is_classification)
+        diagnosis.issues.insert(0, Issue("drift", message))
+    return diagnosis
 
 
 def what_moved(found: Diagnosis, then: str, classes: bool) -> list[str]:
-    """``then`` names what the rows were compared with."""
+    """Describe the drift in a diagnosis, for the user.
+
+    Args:
+        diagnosis: The diagnosis of a fit or of a batch.
+        old_name: What the rows were compared with, such as "the source".
+        is_classification: Whether the model predicts classes.
+
+    Returns:
+        One line of text, or none if no comparison was made.
+    """
     if found.shift is None:
         return []
     if found.shift == "none":
         return [f"No clear difference from {then} was found."]
-    what = "the inputs have moved" + ", by more than other class shares would explain" * classes
+
     if found.shift == "class_shares":
-        what = "a change in the classes' shares is enough to explain the difference"
-    names = listing(f"'{name}'" for name in found.columns)
-    columns = f" The columns that moved, with those that matter most first: {names}." * bool(names)
-    return [f"Compared with {then}, {what}.{columns}"]
+        finding = "a change in the classes' shares is enough to explain the difference"
+    elif classes:
+        finding = "the inputs have moved, by more than other class shares would explain"
+    else:
+        finding = "the inputs have moved"
+    line = f"Compared with {then}, {finding}."
+    if found.columns:
+        names = listing(f"'{name}'" for name in found.columns)
+        line += f" The columns that moved, with those that matter most first: {names}."
+    return [line]
 
 
-def _estimate(outcomes: Outcomes, reference: Reference, gained: float) -> Estimate | None:
-    """The fit's, moved by as much as the confidence (Guillory et al., 2021).
-
-    Class weights or a threshold give up some accuracy, which is taken off.
-    """
-    if reference.estimate is None or not outcomes.rows:
+def _batch_estimate(outcomes: Outcomes, reference: Reference, drift: Drift) -> Estimate | None:
+    """Return the accuracy to expect on a new batch, given its confidence and its drift."""
+    mean_confidence = outcomes.confidence / max(outcomes.rows, 1)
+    confidence_gain = mean_confidence - reference.confidence
+    if drift.is_damaged:  # Damage can make a model surer, so only a loss of confidence counts.
+        confidence_gain = min(confidence_gain, 0)
+    estimate = _adjusted_estimate(outcomes, reference, confidence_gain)
+    if estimate is None:
         return None
-    lost = (outcomes.confidence - outcomes.expected.right.sum()) / outcomes.rows
-    ends = {name: getattr(reference.estimate, name) for name in ("accuracy", "low", "high")}
-    moved: dict[str, Any] = {
-        name: float(np.clip(x + gained - lost, 0, 1)) for name, x in ends.items()
-    }
-    return replace(reference.estimate, **moved)
+
+    # The interval widens for a small batch, and for one that is far from the fit's target.
+    drift_strength = min(drift.max_shift / _FULL_DRIFT, 1)
+    margin = half_width(estimate.accuracy, outcomes.rows, drift_strength)
+    low = max(estimate.accuracy - margin, 0)
+    high = min(estimate.accuracy + margin, 1)
+    estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
+
+    n_classes = len(outcomes.predicted)
+    doubtful_fraction = max(drift.corrupted_fraction(n_classes), drift.exposure)
+    return estimate.doubted(doubtful_fraction)
 
 
-def _diagnosis(
+def _adjusted_estimate(
+    outcomes: Outcomes, reference: Reference, confidence_gain: float
+) -> Estimate | None:
+    """Return the fit's estimate, moved by as much as the mean confidence (Guillory et al., 2021).
+
+    Class weights or a threshold can pick a class other than the likeliest. That gives up some
+    accuracy, which is taken off. The result is None if there is no estimate, or no row.
+    """
+    estimate = reference.estimate
+    if estimate is None or not outcomes.rows:
+        return None
+    expected_correct = outcomes.expected.right.sum()
+    accuracy_given_up = (outcomes.confidence - expected_correct) / outcomes.rows
+
+    def adjusted(accuracy: float) -> float:
+        return float(np.clip(accuracy + confidence_gain - accuracy_given_up, 0, 1))
+
+    return replace(
+        estimate,
+        accuracy=adjusted(estimate.accuracy),
+        low=adjusted(estimate.low),
+        high=adjusted(estimate.high),
+    )
+
+
+def _assemble_diagnosis(
     outcomes: Outcomes,
     reference: Reference,
     estimate: Estimate | None,
     drift: Drift | None,
     issues: list[Issue],
 ) -> Diagnosis:
-    damaged = drift is not None and drift.damage > DAMAGED
-    expected = outcomes.expected_scores() if estimate else {}
-    shaky = damaged or (estimate and estimate.disputed) or outcomes.rows < FEWEST_ROWS
-    if shaky or not reference.calibrated:
-        expected = {n: x for n, x in expected.items() if n == "commonest_class_accuracy"}
-    if reference.error is not None and not damaged:
+    """Add the scores to expect, and an issue if any labels contradict the estimates."""
+    is_damaged = drift is not None and drift.is_damaged
+    expected = _expected_class_scores(outcomes, reference, estimate, is_damaged)
+    if reference.error is not None and not is_damaged:
         expected["mae"] = reference.error
+
     measured = outcomes.scores()
-    if estimate and "accuracy" in measured:
-        luck = max(1 / outcomes.labelled - 1 / outcomes.rows, 0) ** 0.5  # Of the labelled part.
-        if not estimate.low - luck <= measured["accuracy"] <= estimate.high + luck:
-            message = (
-                f"The labels show an accuracy of {measured['accuracy']:.1%}, and the estimate was "
-                f"{estimate.accuracy:.0%}. Go by the labels, and do not rely on the confidence."
-            )
-            issues = [Issue("estimate_missed", message), *issues]
-    erred = measured.get("mae", 0) > 2 * expected.get("mae", np.inf)
-    if erred and outcomes.labelled >= FEWEST_ROWS:
-        message = (
-            f"The labels show an error {measured['mae'] / expected['mae']:.1f} times the estimate. "
-            "Go by the labels, and do not rely on the intervals."
-        )
-        issues = [Issue("estimate_missed", message), *issues]
+    accuracy_issues = _missed_accuracy_issues(outcomes, measured.get("accuracy"), estimate)
+    error_issues = _missed_error_issues(outcomes, measured.get("mae"), expected.get("mae"))
+    issues = error_issues + accuracy_issues + issues
     if drift is None:
         return Diagnosis(estimate, issues, expected=expected)
     return Diagnosis(estimate, drift.issues + issues, drift.kind, drift.columns, expected)
 
 
-def _collapse(outcomes: Outcomes, schema: Schema) -> list[Issue]:
-    """The probabilities must have moved too, as a rare class may never be the likeliest."""
-    if outcomes.rows < FEWEST_ROWS or not sum(schema.counts):
+def _expected_class_scores(
+    outcomes: Outcomes, reference: Reference, estimate: Estimate | None, is_damaged: bool
+) -> dict[str, float]:
+    """Return the scores that the probabilities foretell, or just a baseline if they may mislead."""
+    if estimate is None:
+        return {}
+    scores = outcomes.expected_scores()
+    is_unreliable = is_damaged or estimate.disputed or outcomes.rows < FEWEST_ROWS
+    if reference.calibrated and not is_unreliable:
+        return scores
+    return {name: score for name, score in scores.items() if name == "commonest_class_accuracy"}
+
+
+def _missed_accuracy_issues(
+    outcomes: Outcomes, accuracy: float | None, estimate: Estimate | None
+) -> list[Issue]:
+    """Return an issue if the accuracy that labels show lies outside the estimate's interval."""
+    if estimate is None or accuracy is None:
         return []
-    shares, source = outcomes.expected_shares(), np.array(schema.counts)
-    top = int(shares.argmax())
-    grown = shares[top] > source[top] / source.sum() + 0.25
-    if top in schema.foreign or not grown or outcomes.predicted[top] < 0.9 * outcomes.rows:
+    # The labelled rows may differ from all rows by this much, through luck alone.
+    sampling_error = max(1 / outcomes.labelled - 1 / outcomes.rows, 0) ** 0.5
+    if estimate.low - sampling_error <= accuracy <= estimate.high + sampling_error:
         return []
     message = (
-        f"{outcomes.predicted[top] / outcomes.rows:.0%} of the target is predicted as "
-        f"'{schema.outputs[top]}', which is {source[top] / source.sum():.0%} of the source. Either "
+        f"The labels show an accuracy of {accuracy:.1%}, and the estimate was "
+        f"{estimate.accuracy:.0%}. Go by the labels, and do not rely on the confidence."
+    )
+    return [Issue("estimate_missed", message)]
+
+
+def _missed_error_issues(
+    outcomes: Outcomes, error: float | None, expected_error: float | None
+) -> list[Issue]:
+    """Return an issue if enough labels show a regression's error to be far above the estimate."""
+    if error is None or expected_error is None:
+        return []
+    is_far_above = error > _MAX_ERROR_RATIO * expected_error
+    if not is_far_above or outcomes.labelled < FEWEST_ROWS:
+        return []
+    message = (
+        f"The labels show an error {error / expected_error:.1f} times the estimate. "
+        "Go by the labels, and do not rely on the intervals."
+    )
+    return [Issue("estimate_missed", message)]
+
+
+def _collapse_issues(outcomes: Outcomes, schema: Schema) -> list[Issue]:
+    """Return an issue if nearly the whole target is predicted as one class of the source."""
+    if outcomes.rows < FEWEST_ROWS or not sum(schema.counts):
+        return []
+    mean_probabilities = outcomes.expected_shares()
+    top_class = int(mean_probabilities.argmax())
+    source_share = schema.counts[top_class] / sum(schema.counts)
+    n_predicted = outcomes.predicted[top_class]
+
+    is_source_class = top_class not in schema.foreign
+    is_dominant = n_predicted >= _COLLAPSE_FRACTION * outcomes.rows
+    # The probabilities must have moved too, as a rare class may never be the likeliest.
+    has_grown = mean_probabilities[top_class] > source_share + _COLLAPSE_GROWTH
+    if not (is_source_class and is_dominant and has_grown):
+        return []
+    message = (
+        f"{n_predicted / outcomes.rows:.0%} of the target is predicted as "
+        f"'{schema.outputs[top_class]}', which is {source_share:.0%} of the source. Either "
         "that is true, or the model has failed. A few labels will show which."
     )
     return [Issue("one_class", message)]

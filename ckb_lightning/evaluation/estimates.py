@@ -1,4 +1,8 @@
-"""What a fit says of its own model."""
+"""What a fit has found about the quality of its own model, which the checkpoint keeps.
+
+The recommended method blends two models: a network that adapted to the target by learning from
+pseudo-labels, and the *stack*, which did not adapt.
+"""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
@@ -11,15 +15,16 @@ class FitEstimates:
     """What the recommended method learnt about its result. Other methods leave most of it empty.
 
     Attributes:
-        estimate: Of the accuracy on the target, before it allows for damaged columns.
-        has_temperature: Whether the confidence was fitted to that estimate.
-        class_weights: The user's, which the probabilities include.
-        deviation: In regression, the expected size of each output's error, in its own units.
-        adaptation: The adapted network's share of a prediction. It is None if the recommended
-            method did not run, or had too few rows to adapt to.
-        source_weights: With several sources, each one's share of the pseudo-labels.
+        estimate: The estimated accuracy on the target, before it allows for damaged columns.
+        has_temperature: Whether the model's confidence was scaled to match that estimate.
+        class_weights: The weight that the user gave each class. The probabilities include them.
+        deviation: In regression, the expected standard deviation of each output's error, in that
+            output's units.
+        adaptation: The adapted network's weight in a prediction, from 0 to 1. It is None if the
+            recommended method did not run, or had too few rows to adapt to.
+        source_weights: With several sources, each one's weight in the pseudo-labels.
         source_scores: The cross-validated scores on the source, by name.
-        source_rows: How many rows those scores count.
+        source_rows: How many rows of the source those scores count.
         label_moments: After a regression has self-trained, the mean and the deviation of the
             source's standardised labels, and then those of the target's pseudo-labels.
     """
@@ -36,19 +41,23 @@ class FitEstimates:
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether the model's probabilities are meant as chances on the target."""
+        """Whether the model's probabilities can be read as chances of being right on the target."""
         return self.has_temperature and self.class_weights is None
 
     @property
     def stack_weight(self) -> float:
-        """The share of a prediction that comes from the model that did not adapt."""
-        return 0.0 if self.adaptation is None else 1 - self.adaptation
+        """The weight in a prediction of the model that did not adapt, or 0 if there is no blend."""
+        if self.adaptation is None:
+            return 0.0
+        return 1 - self.adaptation
 
     def state(self) -> dict[str, Any]:
+        """Return the estimates as plain data, which a checkpoint can hold."""
         return asdict(self)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
+        """Rebuild the estimates from what ``state`` returned."""
         estimates = cls(**state)
         if state.get("estimate"):
             estimates.estimate = Estimate(**state["estimate"])

@@ -1,4 +1,8 @@
-"""What a model said of some rows, and what any labels show of it."""
+"""The sums over a model's predictions for some rows, and over any labels that those rows have.
+
+They give two kinds of score. A *measured* score compares predictions with labels. An *expected*
+score needs no labels: it is what the model would get if its own probabilities were right.
+"""
 
 import numpy as np
 
@@ -6,62 +10,67 @@ from ckb_lightning.core.schema import Schema
 from ckb_lightning.evaluation.tally import ClassTally, ValueTally
 
 #: The scores beside the accuracy that a model's own probabilities can foretell.
-_EXPECTED = ("commonest_class_accuracy", "auroc", "recall", "precision")
+_EXPECTED_SCORES = ("commonest_class_accuracy", "auroc", "recall", "precision")
 
 
 class Outcomes:
     """Sums over a model's predictions. They take the same memory for any number of rows.
 
+    The class serves both tasks. The sums for the other task stay at 0, and give no score.
+
     Args:
-        schema: The model's.
+        schema: The model's description of its classes or values.
         positive: The index of the class to find, if there is one.
-        class_weights: Those that the probabilities include. They are taken out again.
+        class_weights: The weights that the model's probabilities include, one for each class.
+            They are divided out again before the probabilities are counted.
 
     Attributes:
-        rows: How many were predicted.
-        predicted: How many were given each class, or in regression the sum of the values.
-        confidence: The sum of the likeliest classes' probabilities.
-        labelled_confidence: The sum of the predicted classes' probabilities, over labelled rows.
-        expected: The predicted classes against their own probabilities.
-        measured_classes: The predicted classes against labels.
-        measured_values: The predicted values against labels.
+        rows: How many rows have a prediction.
+        predicted: How many rows were predicted as each class, or in regression the sum of each
+            output's values, (outputs,).
+        confidence: The sum, over all rows, of the likeliest class's probability.
+        labelled_confidence: The sum, over the labelled rows, of the predicted class's probability.
+            A threshold or class weights may make that another class than the likeliest.
+        expected: The tally of the predicted classes against their own probabilities.
+        measured_classes: The tally of the predicted classes against labels.
+        measured_values: The tally of the predicted values against labels.
     """
 
     def __init__(
         self, schema: Schema, positive: int | None = None, class_weights: list[float] | None = None
     ) -> None:
-        count = len(schema.outputs)
+        n_outputs = len(schema.outputs)
         self.class_weights = class_weights
         self.rows = 0
-        self.predicted = np.zeros(count)
+        self.predicted = np.zeros(n_outputs)
         self.confidence = 0.0
         self.labelled_confidence = 0.0
-        self.expected = ClassTally(count, positive)
-        self.measured_classes = ClassTally(count, positive, schema.unknown_index)
-        self.measured_values = ValueTally(schema.label_mean or [0.0] * count)
+        self.expected = ClassTally(n_outputs, positive)
+        self.measured_classes = ClassTally(n_outputs, positive, schema.unknown_index)
+        self.measured_values = ValueTally(schema.label_mean or [0.0] * n_outputs)
 
     @property
     def labelled(self) -> int:
-        """How many of the rows have a label."""
+        """The number of rows that have both a prediction and a label."""
         return round(self.measured_classes.rows) + self.measured_values.rows
 
     def add(
         self, predictions: np.ndarray, probabilities: np.ndarray | None, labels: np.ndarray | None
     ) -> None:
-        """Count a batch. Rows with no prediction, and labels of -1 or NaN, are passed over.
+        """Count a batch. A row whose probabilities or values are not finite is passed over.
 
         Args:
-            predictions: Class indices (n,), or values (n, outputs).
-            probabilities: (n, classes), or None in regression.
-            labels: In the form of the predictions, if there are any.
+            predictions: The predicted class indices (n,), or values (n, outputs).
+            probabilities: The class probabilities (n, classes), or None in regression.
+            labels: The true class indices or values, if any, with -1 or NaN for an unlabelled row.
         """
-        if probabilities is None:
-            self._add_values(predictions, labels)
-        else:
+        if probabilities is not None:
             self._add_classes(predictions, probabilities, labels)
+        else:
+            self._add_values(predictions, labels)
 
     def merge(self, other: "Outcomes") -> None:
-        """Add the rows of another process."""
+        """Add the rows that another process has counted."""
         self.rows += other.rows
         self.predicted += other.predicted
         self.confidence += other.confidence
@@ -71,7 +80,7 @@ class Outcomes:
         self.measured_values.merge(other.measured_values)
 
     def scores(self) -> dict[str, float]:
-        """Return the scores against the labels, if there are any."""
+        """Return the scores against the labels, by name. With no labels there is none."""
         return self.measured_classes.scores() | self.measured_values.scores()
 
     def expected_scores(self) -> dict[str, float]:
@@ -79,37 +88,50 @@ class Outcomes:
         scores = self.expected.scores()
         if not scores.get("recall"):  # No row is flagged, so there is no precision to expect.
             scores.pop("precision", None)
-        return {name: scores[name] for name in _EXPECTED if name in scores}
+        return {name: scores[name] for name in _EXPECTED_SCORES if name in scores}
 
     def expected_shares(self) -> np.ndarray:
-        """Return each class's mean probability."""
-        return self.expected.support[:-1] / max(self.rows, 1)
-
-    def _add_values(self, predictions: np.ndarray, labels: np.ndarray | None) -> None:
-        is_predicted = np.isfinite(predictions).all(1)
-        self.rows += int(is_predicted.sum())
-        self.predicted += predictions[is_predicted].sum(0, dtype=float)
-        if labels is not None:
-            labels = labels.reshape(predictions.shape)
-            is_scored = is_predicted & np.isfinite(labels).all(1)
-            self.measured_values.add(predictions[is_scored], labels[is_scored])
+        """Return each class's mean probability, (classes,)."""
+        # The tally's last entry is for classes that the model lacks.
+        probability_sums = self.expected.support[:-1]
+        return probability_sums / max(self.rows, 1)
 
     def _add_classes(
         self, predictions: np.ndarray, probabilities: np.ndarray, labels: np.ndarray | None
     ) -> None:
         is_predicted = np.isfinite(probabilities).all(1)
         predictions = predictions[is_predicted].astype(int)
-        probabilities = probabilities[is_predicted]
-        if self.class_weights is not None:
-            probabilities = probabilities / self.class_weights
-            probabilities /= probabilities.sum(1, keepdims=True)
+        probabilities = self._without_class_weights(probabilities[is_predicted])
+
         self.rows += len(predictions)
         self.predicted += np.bincount(predictions, minlength=len(self.predicted))
         self.confidence += float(probabilities.max(1).sum(dtype=float))
-        self.expected.add(predictions, probabilities, probabilities)
+        self.expected.add_expected(predictions, probabilities)
         if labels is None:
             return
+
         labels = labels.reshape(-1)[is_predicted].astype(int)
-        known = labels >= 0
-        self.measured_classes.add(predictions[known], probabilities[known], labels[known])
-        self.labelled_confidence += float(probabilities[known, predictions[known]].sum(dtype=float))
+        is_labelled = labels >= 0
+        self.measured_classes.add(
+            predictions[is_labelled], probabilities[is_labelled], labels[is_labelled]
+        )
+        confidences = probabilities[is_labelled, predictions[is_labelled]]
+        self.labelled_confidence += float(confidences.sum(dtype=float))
+
+    def _add_values(self, predictions: np.ndarray, labels: np.ndarray | None) -> None:
+        is_predicted = np.isfinite(predictions).all(1)
+        self.rows += int(is_predicted.sum())
+        self.predicted += predictions[is_predicted].sum(0, dtype=float)
+        if labels is None:
+            return
+
+        labels = labels.reshape(predictions.shape)
+        is_scored = is_predicted & np.isfinite(labels).all(1)
+        self.measured_values.add(predictions[is_scored], labels[is_scored])
+
+    def _without_class_weights(self, probabilities: np.ndarray) -> np.ndarray:
+        if self.class_weights is None:
+            return probabilities
+        unweighted = probabilities / self.class_weights
+        unweighted /= unweighted.sum(1, keepdims=True)
+        return unweighted

@@ -1,8 +1,12 @@
-"""What a checkpoint knows of its data: aggregates, and never a row."""
+"""What a checkpoint keeps of its fit's data, so that later data can be compared with it.
+
+The checkpoint holds aggregates, and never a row. A ``Column`` is one watched number of a row, such
+as an input or the prediction. Its *events* are yes-or-no questions, such as "at most the median".
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,15 +17,42 @@ from ckb_lightning.evaluation.columns import Column
 from ckb_lightning.labelling import Estimate
 
 
+class Moments(NamedTuple):
+    """The count, the sum and the sum of squares of the known values in each column, (columns,)."""
+
+    counts: np.ndarray
+    sums: np.ndarray
+    sums_of_squares: np.ndarray
+
+    @classmethod
+    def from_values(cls, values: np.ndarray) -> Self:
+        """Sum up the columns of (n, columns) values, in which NaN is a missing one."""
+        counts = np.isfinite(values).sum(0)
+        return cls(counts, np.nansum(values, 0), np.nansum(values**2, 0))
+
+    def of_column(self, index: int) -> "Moments":
+        """Return the moments of one column, as scalars."""
+        return Moments(self.counts[index], self.sums[index], self.sums_of_squares[index])
+
+    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each column's mean and standard deviation, which are NaN if it has no value."""
+        counts = np.where(self.counts > 0, self.counts, np.nan)
+        mean = self.sums / counts
+        variance = self.sums_of_squares / counts - mean**2
+        return mean, np.sqrt(variance.clip(0))
+
+
 @dataclass
 class Profile:
-    """Sums over some rows. Those of two parts add up to those of the whole.
+    """Counts and sums over some rows. The profiles of two parts add up to that of the whole.
 
     Attributes:
-        rows: How many are of each class, (classes,). Values, and a new batch, are one class.
-        events: How many of those have each event of each ``Column``, (classes, events).
-        moments: For each column's values, and then for the logarithms of their sizes: the count,
-            the sum and the sum of squares, (2, 3, columns).
+        rows: How many rows each class has, (classes,). The rows of a regression, and those of a
+            new batch, count as one class.
+        events: How many rows of each class have each event, (classes, events). The events of all
+            columns lie side by side.
+        moments: The ``Moments`` of each column's values, and then those of the logarithms of their
+            sizes, (2, 3, columns).
     """
 
     rows: np.ndarray
@@ -32,44 +63,84 @@ class Profile:
     def of(
         cls, columns: Sequence[Column], values: np.ndarray, classes: np.ndarray | None = None
     ) -> Self:
-        """``classes`` are each row's class probabilities."""
-        weights = np.ones((1, len(values))) if classes is None else classes.T
-        weights = weights.astype(np.float32)
-        events = [weights @ x.events(values[:, n]) for n, x in enumerate(columns)]
-        logs = np.log(np.abs(values), out=np.full(values.shape, np.nan), where=values != 0)
-        sums = [
-            [np.isfinite(x).sum(0), np.nansum(x, 0), np.nansum(x**2, 0)] for x in (values, logs)
-        ]
-        return cls(weights.sum(1, dtype=float), np.hstack(events, dtype=float), np.array(sums))
+        """Return the profile of some rows.
+
+        Args:
+            columns: The watched columns, which define the events.
+            values: Each row's number for each column, (n, columns), with NaN for a missing one.
+            memberships: Each row's class probabilities, (n, classes). The default is one class.
+        """
+        if classes is None:
+            class_weights = np.ones((1, len(values)), np.float32)
+        else:
+            class_weights = classes.T.astype(np.float32)
+        class_counts = class_weights.sum(1, dtype=float)
+
+        event_counts = []
+        for index, column in enumerate(columns):
+            event_counts.append(class_weights @ column.events(values[:, index]))
+
+        # A zero has no logarithm, and counts as missing there.
+        log_sizes = np.full(values.shape, np.nan)
+        np.log(np.abs(values), out=log_sizes, where=values != 0)
+        moments = np.array([Moments.from_values(values), Moments.from_values(log_sizes)])
+        return cls(class_counts, np.hstack(event_counts, dtype=float), moments)
 
     def __add__(self, other: "Profile") -> "Profile":
-        return Profile(*(vars(self)[name] + x for name, x in vars(other).items()))
+        return Profile(
+            self.rows + other.rows, self.events + other.events, self.moments + other.moments
+        )
+
+    @property
+    def n_rows(self) -> float:
+        """The number of rows in all classes together."""
+        return self.rows.sum()
+
+    @property
+    def value_moments(self) -> Moments:
+        """The moments of each column's values."""
+        return Moments(*self.moments[0])
+
+    @property
+    def log_moments(self) -> Moments:
+        """The moments of log |value| in each column, over the values that are not 0."""
+        return Moments(*self.moments[1])
+
+    def frequencies(self) -> np.ndarray:
+        """Return the fraction of all rows that has each event, (events,)."""
+        return self.events.sum(0) / self.n_rows
 
     def without_small_groups(self) -> "Profile":
-        """The small classes become one, which is dropped if it is still small."""
-        small = self.rows < FEWEST_SHARING
-        rows, events = (
-            np.concatenate([x[~small], x[small].sum(0, keepdims=True)])
-            for x in (self.rows, self.events)
-        )
-        kept = rows >= FEWEST_SHARING
-        moments = self.moments * (self.moments[:, :1] >= FEWEST_SHARING)
-        return Profile(rows[kept], events[kept], moments)
+        """Return a copy with no sum over so few rows that it would give their values away.
+
+        The small classes are pooled into one, which is dropped if it is still small. Moments of
+        too few values become 0.
+        """
+        is_small = self.rows < FEWEST_SHARING
+        class_counts = _pool(self.rows, is_small)
+        event_counts = _pool(self.events, is_small)
+        is_kept = class_counts >= FEWEST_SHARING
+
+        value_counts = self.moments[:, :1]
+        has_enough_values = value_counts >= FEWEST_SHARING
+        moments = self.moments * has_enough_values
+        return Profile(class_counts[is_kept], event_counts[is_kept], moments)
 
 
 @dataclass
 class Reference:
-    """From a sample of each domain of a fit.
+    """The summary of a fit's data and of its expected quality, from a sample of each domain.
 
     Attributes:
-        columns: What is watched.
-        target: Its rows, by their predicted classes. It is None if they are too few.
-        source: Its rows, by their true classes, if the fit had a source.
-        centres: The mean embedding of each class of the source, or else of the target.
-        confidence: The mean probability of the target's likeliest classes.
-        calibrated: Whether the probabilities are meant as chances.
-        estimate: Of the accuracy of the likeliest class on the target, if there is one.
-        error: In regression, the expected mean absolute error there, if there is one.
+        columns: The numbers of a row that are watched.
+        target: The profile of the target, by predicted class. It is None if the rows are too few.
+        source: The profile of the source, by true class, if the fit had a source.
+        centres: The mean embedding of each class of the source, or else of the target,
+            (centres, width).
+        confidence: The mean probability of the likeliest class, over the target.
+        calibrated: Whether the model's probabilities can be read as chances of being right.
+        estimate: The estimated accuracy of the likeliest class on the target, if there is one.
+        error: In regression, the expected mean absolute error on the target, if there is one.
     """
 
     columns: list[Column]
@@ -82,17 +153,30 @@ class Reference:
     error: float | None = None
 
     def strangeness(self, embeddings: np.ndarray) -> np.ndarray:
-        """Each row's distance from the nearest of the ``centres``."""
+        """Return how far each of (n, width) embeddings lies from the nearest class centre, (n,)."""
         rows = torch.from_numpy(embeddings)
-        return torch.cdist(rows, torch.from_numpy(self.centres).to(rows)).amin(1).numpy()
+        centres = torch.from_numpy(self.centres).to(rows)
+        return torch.cdist(rows, centres).amin(1).numpy()
 
     def state(self) -> dict[str, Any]:
+        """Return the reference as plain data and tensors, which a checkpoint can hold."""
         return apply_to_collection(asdict(self), np.ndarray, torch.tensor)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
-        state = apply_to_collection(state, torch.Tensor, lambda x: x.cpu().numpy())
-        built = {name: state[name] and Profile(**state[name]) for name in ("source", "target")}
-        built["columns"] = [Column(**column) for column in state["columns"]]
-        built["estimate"] = state["estimate"] and Estimate(**state["estimate"])
-        return cls(**state | built)
+        """Rebuild a reference from what ``state`` returned."""
+        state = apply_to_collection(state, torch.Tensor, lambda tensor: tensor.cpu().numpy())
+        fields = dict(state)
+        for domain in ("source", "target"):
+            if state[domain]:
+                fields[domain] = Profile(**state[domain])
+        fields["columns"] = [Column(**column) for column in state["columns"]]
+        if state["estimate"]:
+            fields["estimate"] = Estimate(**state["estimate"])
+        return cls(**fields)
+
+
+def _pool(counts: np.ndarray, is_pooled: np.ndarray) -> np.ndarray:
+    """Return counts by class, with the marked classes summed into one that comes last."""
+    pooled = counts[is_pooled].sum(0, keepdims=True)
+    return np.concatenate([counts[~is_pooled], pooled])

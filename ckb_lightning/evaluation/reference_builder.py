@@ -1,4 +1,9 @@
-"""Building a ``Reference`` from what a fitted model says of a sample of each domain."""
+"""Building a ``Reference`` from a fitted model's outputs on a sample of each domain.
+
+The reference is the summary of a fit's data that its checkpoint keeps, and that later data is
+compared with. It counts events on each row's *watched* numbers: its input columns, some projections
+of its embedding, and its prediction. Nothing in it may give a single row away.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,19 +15,43 @@ from torch import Tensor
 
 from ckb_lightning.core.privacy import FEWEST_SHARING, lone_value_columns
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.evaluation.columns import Column, columns_of, spans, watched
-from ckb_lightning.evaluation.drift import DAMAGED, since_source
+from ckb_lightning.evaluation.columns import Column, build_columns, input_slices, watched
+from ckb_lightning.evaluation.drift import MAX_TOLERATED_DAMAGE, drift_from_source
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
 from ckb_lightning.readers.domain import Domain
 
-#: Each column is shuffled in so many rows at most, and all columns together in so many.
-_MOST_SHUFFLED, _SHUFFLED_IN_ALL = 256, 10_000
+#: A domain's sample of vectors has about this many numbers, within the two limits below.
+_SAMPLE_CELLS = 2**23
+#: The fewest rows that are asked of a domain, and the number for inputs with several axes.
+_MIN_SAMPLE_ROWS = 500
+#: The most rows that are asked of a domain.
+_MAX_SAMPLE_ROWS = 5000
+
+#: Permutation importance predicts about this many rows of a domain, over all columns together.
+_TOTAL_SHUFFLED_ROWS = 10_000
+#: Each column is shuffled in at least this many rows.
+_MIN_SHUFFLED_ROWS = 8
+#: Each column is shuffled in at most this many rows.
+_MAX_SHUFFLED_ROWS = 256
+#: The model is given up to this many shuffled rows at once.
+_SHUFFLED_BATCH_ROWS = 1024
+
+#: The mean absolute value of a normal error, in standard deviations.
+_MEAN_NORMAL_ERROR = math.sqrt(2 / math.pi)
 
 
 class Sample(NamedTuple):
-    """Some ``rows`` of a domain, with a model's outputs, and for a source its ``labels``."""
+    """Some rows of a domain, with a model's outputs for them.
+
+    Attributes:
+        domain: The data that the rows belong to.
+        rows: The rows' indices in the domain, (n,).
+        embeddings: The model's embeddings of the rows, (n, width).
+        scores: The model's logits or values, (n, outputs).
+        labels: The true labels, if the domain is the source.
+    """
 
     domain: Domain
     rows: np.ndarray
@@ -31,19 +60,19 @@ class Sample(NamedTuple):
     labels: Tensor | None = None
 
 
-class _Watched(NamedTuple):
-    """A sample's watched numbers (n, columns), embeddings, and weight in each class."""
+class _WatchedSample(NamedTuple):
+    """The rows of a sample that gave a prediction, in the form that is summed up.
+
+    Attributes:
+        values: The watched numbers, (n, columns).
+        embeddings: The model's embeddings, (n, width).
+        memberships: Each row's weight in each class, (n, classes): its one-hot label, or else its
+            predicted probabilities. A regression has one class.
+    """
 
     values: np.ndarray
     embeddings: np.ndarray
-    classes: np.ndarray
-
-
-def sample_size(shape: list[int]) -> int:
-    """Return how many rows of this shape to take of each domain."""
-    if len(shape) > 1:
-        return 500
-    return min(max(2**23 // shape[0], 500), 5000)
+    memberships: np.ndarray
 
 
 def build_reference(
@@ -53,113 +82,189 @@ def build_reference(
     importances: list[float],
     estimates: FitEstimates,
 ) -> Reference:
-    """Sum up both samples. One with too few rows to keep them private is left out."""
-    in_target = _watch(schema, target)
-    in_source = None if source is None else _watch(schema, source)
-    domains = [domain for domain in (in_target, in_source) if domain is not None]
-    columns = columns_of(schema, [domain.values for domain in domains])
+    """Sum up a sample of each domain. One with too few rows to keep them private is left out.
+
+    Args:
+        schema: The model's description of its inputs and outputs.
+        target: A sample of the target.
+        source: A sample of the source, if the fit had one.
+        importances: What ``permutation_importance`` gives for the input columns. It may be empty.
+        estimates: What the fit found about its own quality.
+    """
+    watched_target = _watch(schema, target)
+    watched_source = None if source is None else _watch(schema, source)
+    samples = [sample for sample in (watched_target, watched_source) if sample is not None]
+
+    # The input columns come first, and only they have an importance.
+    columns = build_columns(schema, [sample.values for sample in samples])
     for column, importance in zip(columns, importances, strict=False):
         column.importance = importance
 
     reference = Reference(
         columns,
-        target=_private_profile(columns, in_target),
-        source=_private_profile(columns, in_source),
-        centres=_centres(domains[-1]) if domains else np.empty(0),
+        target=_private_profile(columns, watched_target),
+        source=_private_profile(columns, watched_source),
+        centres=_class_centres(watched_source or watched_target),
         calibrated=estimates.is_calibrated,
         estimate=estimates.estimate,
     )
-    if reference.estimate and (drift := since_source(reference)):
-        reference.calibrated &= drift.damage <= DAMAGED
-        # The network has adapted to any damaged columns, and the stack has not.
-        corrupted = estimates.stack_weight * drift.corrupted_fraction(len(schema.outputs))
-        reference.estimate = reference.estimate.doubted(corrupted)
-    if schema.task.is_classification and in_target is not None:
-        probabilities = in_target.classes / (estimates.class_weights or 1)
-        reference.confidence = float((probabilities.max(1) / probabilities.sum(1)).mean())
+    _allow_for_damage(reference, estimates.stack_weight, len(schema.outputs))
+    if schema.task.is_classification and watched_target is not None:
+        reference.confidence = _mean_confidence(watched_target.memberships, estimates.class_weights)
     if estimates.deviation:
-        mean_size_of_normal_errors = math.sqrt(2 / math.pi)
-        reference.error = mean_size_of_normal_errors * float(np.mean(estimates.deviation))
+        reference.error = _MEAN_NORMAL_ERROR * float(np.mean(estimates.deviation))
     return reference
 
 
+def sample_size(shape: list[int]) -> int:
+    """Return how many rows of each domain a reference needs, given the shape of one input."""
+    if len(shape) > 1:
+        return _MIN_SAMPLE_ROWS
+    n_rows = _SAMPLE_CELLS // shape[0]
+    return min(max(n_rows, _MIN_SAMPLE_ROWS), _MAX_SAMPLE_ROWS)
+
+
 def rows_to_shuffle(schema: Schema) -> int:
-    """Return how many rows of each domain ``permutation_importance`` needs. It may be 0."""
-    if not (count := len(spans(schema))):
+    """Return how many rows of each domain ``permutation_importance`` needs, or 0 for no columns."""
+    n_columns = len(input_slices(schema))
+    if not n_columns:
         return 0
-    return min(max(_SHUFFLED_IN_ALL // count, 8), _MOST_SHUFFLED)
+    n_rows = _TOTAL_SHUFFLED_ROWS // n_columns
+    return min(max(n_rows, _MIN_SHUFFLED_ROWS), _MAX_SHUFFLED_ROWS)
 
 
 def permutation_importance(
     schema: Schema, samples: list[Tensor], score: Callable[[Tensor], Tensor]
 ) -> list[float]:
-    """Return each input column's share of the change in predictions when it is shuffled.
+    """Return how much the predictions change when each input column is shuffled (Breiman, 2001).
 
-    This follows Breiman (2001). The higher share of the two domains counts, as a column may be
-    blank in the target, and an adapted model may not suit the source.
+    A column's higher importance in the two domains counts, as it may be blank in the target, and
+    an adapted model may not suit the source.
 
     Args:
-        schema: The model's.
-        samples: Some inputs of each domain.
-        score: Gives the logits or values of inputs.
+        schema: The model's description of its inputs and outputs.
+        samples: Some inputs of each domain as the network takes them, each (n, width).
+        score: A function that returns the model's logits or values for such inputs.
+
+    Returns:
+        A fraction for each input column. They sum to 1.
     """
-    columns = spans(schema)
+    column_slices = input_slices(schema)
+    n_columns = len(column_slices)
     if not samples[0].is_floating_point():  # They are the bytes of texts.
-        return [1 / len(columns)] * len(columns)
+        return [1 / n_columns] * n_columns
 
-    def predict_shuffled(rows: Tensor, shuffled: list[slice]) -> Tensor:
-        other_rows = rows[np.random.default_rng(0).permutation(len(rows))]
-        copies = rows.repeat(len(shuffled), 1, 1)
-        for copy, span in zip(copies, shuffled, strict=True):
-            copy[:, span] = other_rows[:, span]
-        scores = score(copies.flatten(0, 1)).unflatten(0, (len(shuffled), -1))
-        return scores.softmax(2) if schema.task.is_classification else scores
+    def predict(copies: Tensor) -> Tensor:
+        """Return the predictions for (copies, n, width) inputs, as (copies, n, outputs)."""
+        scores = score(copies.flatten(0, 1)).unflatten(0, (len(copies), -1))
+        return schema.task.to_predictions(scores)
 
-    shares = torch.zeros(len(columns))
+    importances = torch.zeros(n_columns)
     for rows in samples:
-        usual = predict_shuffled(rows, [slice(0)])
-        step = 1024 // len(rows)
-        changes = []
-        for start in range(0, len(columns), step):
-            shuffled = predict_shuffled(rows, columns[start : start + step])
-            changes.append((shuffled - usual).abs().nan_to_num().mean((1, 2)))
-        sizes = torch.cat(changes).float().cpu() + 1e-9
-        shares = shares.maximum(sizes / sizes.sum())
-    return (shares / shares.sum()).tolist()
+        changes = _changes_when_shuffled(rows, column_slices, predict) + 1e-9
+        importances = importances.maximum(changes / changes.sum())
+    return (importances / importances.sum()).tolist()
 
 
-def _watch(schema: Schema, sample: Sample) -> _Watched | None:
+def _changes_when_shuffled(
+    rows: Tensor, column_slices: list[slice], predict: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Return the mean absolute change in the predictions that shuffling each column causes."""
+    baseline = predict(rows.repeat(1, 1, 1))
+    columns_per_batch = _SHUFFLED_BATCH_ROWS // len(rows)
+
+    changes = []
+    for start in range(0, len(column_slices), columns_per_batch):
+        batch_slices = column_slices[start : start + columns_per_batch]
+        predictions = predict(_shuffled_copies(rows, batch_slices))
+        differences = (predictions - baseline).abs().nan_to_num()
+        changes.append(differences.mean((1, 2)))
+    return torch.cat(changes).float().cpu()
+
+
+def _shuffled_copies(rows: Tensor, column_slices: list[slice]) -> Tensor:
+    """Return a copy of the rows for each slice, with that slice shuffled, (slices, n, width)."""
+    shuffled_rows = rows[np.random.default_rng(0).permutation(len(rows))]
+    copies = rows.repeat(len(column_slices), 1, 1)
+    for copy, column_slice in zip(copies, column_slices, strict=True):
+        copy[:, column_slice] = shuffled_rows[:, column_slice]
+    return copies
+
+
+def _watch(schema: Schema, sample: Sample) -> _WatchedSample | None:
+    """Return what is watched of the rows that gave a prediction, or None if they are too few."""
     is_predicted = sample.scores.isfinite().all(1).numpy()
-    rows, scores = sample.rows[is_predicted], sample.scores[is_predicted]
+    rows = sample.rows[is_predicted]
     if len(rows) < FEWEST_ROWS:
         return None
+    scores = sample.scores[is_predicted]
     embeddings = sample.embeddings.numpy()[is_predicted]
-    if not schema.task.is_classification:
-        classes = np.ones((len(rows), 1))
-    elif sample.labels is not None:
-        classes = np.eye(scores.shape[1])[sample.labels[is_predicted]]
+
+    if schema.task.is_classification:
+        memberships = _class_memberships(sample, is_predicted)
     else:
-        classes = scores.softmax(1).numpy()
+        memberships = np.ones((len(rows), 1))
     values = watched(schema, sample.domain, rows, embeddings, scores.numpy())
-    return _Watched(values, embeddings, classes)
+    return _WatchedSample(values, embeddings, memberships)
 
 
-def _private_profile(columns: list[Column], domain: _Watched | None) -> Profile | None:
-    """Return a domain's profile, without the sums from which a few rows could be read."""
-    if domain is None:
+def _class_memberships(sample: Sample, is_kept: np.ndarray) -> np.ndarray:
+    """Return the kept rows' one-hot labels, or their predicted probabilities if they have none."""
+    if sample.labels is None:
+        return sample.scores[is_kept].softmax(1).numpy()
+    n_classes = sample.scores.shape[1]
+    return np.eye(n_classes)[sample.labels[is_kept]]
+
+
+def _private_profile(columns: list[Column], sample: _WatchedSample | None) -> Profile | None:
+    """Return a sample's profile, without the sums from which a few rows could be read."""
+    if sample is None:
         return None
-    profile = Profile.of(columns, domain.values, domain.classes).without_small_groups()
-    for place, values in enumerate(domain.values.T):
-        given = values[~np.isnan(values), None]
-        if len(given) and lone_value_columns(given)[0]:
-            profile.moments[..., place] = 0
+    profile = Profile.of(columns, sample.values, sample.memberships).without_small_groups()
+
+    # If all but a handful of rows share one value, the moments would tell what those few hold.
+    for index, values in enumerate(sample.values.T):
+        known_values = values[~np.isnan(values), None]
+        if len(known_values) and lone_value_columns(known_values)[0]:
+            profile.moments[..., index] = 0
     return profile
 
 
-def _centres(domain: _Watched) -> np.ndarray:
-    """Return the mean embedding of each class that has enough rows, or else of all rows."""
-    has_enough = domain.classes.sum(0) >= FEWEST_SHARING
-    weights = np.ones((len(domain.embeddings), 1))
-    if has_enough.any():
-        weights = domain.classes[:, has_enough]
-    return ((weights / weights.sum(0)).T @ domain.embeddings).astype(np.float32)
+def _class_centres(sample: _WatchedSample | None) -> np.ndarray:
+    """Return the mean embedding of each class that has enough rows, or else that of all rows."""
+    if sample is None:
+        return np.empty(0)
+    has_enough_rows = sample.memberships.sum(0) >= FEWEST_SHARING
+    if has_enough_rows.any():
+        weights = sample.memberships[:, has_enough_rows]
+    else:
+        weights = np.ones((len(sample.embeddings), 1))
+    weights = weights / weights.sum(0)
+    return (weights.T @ sample.embeddings).astype(np.float32)
+
+
+def _allow_for_damage(reference: Reference, stack_weight: float, n_classes: int) -> None:
+    """Trust the fit less if columns of its target look damaged, as by a change of units.
+
+    Args:
+        reference: The reference, whose estimate and ``calibrated`` are changed in place.
+        stack_weight: The weight in a prediction of the *stack*, the model that did not adapt.
+        n_classes: The number of the model's classes.
+    """
+    if reference.estimate is None:
+        return
+    drift = drift_from_source(reference)
+    if drift is None:
+        return
+    reference.calibrated &= drift.damage <= MAX_TOLERATED_DAMAGE
+    # The network has adapted to any damaged columns, and the stack has not.
+    corrupted = stack_weight * drift.corrupted_fraction(n_classes)
+    reference.estimate = reference.estimate.doubted(corrupted)
+
+
+def _mean_confidence(probabilities: np.ndarray, class_weights: list[float] | None) -> float:
+    """Return the mean probability of the likeliest class, with any class weights taken out."""
+    if class_weights:
+        probabilities = probabilities / class_weights
+    confidences = probabilities.max(1) / probabilities.sum(1)
+    return float(confidences.mean())

@@ -1,6 +1,7 @@
 """The one tally of scores: validation, tests, a fit's summary and monitoring all count with it.
 
 A tally takes predictions a batch at a time in bounded memory, and two tallies add up.
+``ClassTally`` is for classification, and ``ValueTally`` for regression.
 """
 
 from dataclasses import dataclass, field
@@ -8,90 +9,87 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import logit
 
-#: The positive class's logits are ranked in steps of one over this, up to this size.
-_STEPS_PER_LOGIT, _LARGEST_LOGIT = 1024, 16
-
-
-@dataclass
-class Ranking:
-    """Rows ordered by their probability of the positive class.
-
-    Attributes:
-        levels: The rounded logits that occur, in rising order.
-        counts: At each level, the weight of the other rows and of the positive ones, (2, levels).
-    """
-
-    levels: np.ndarray = field(default_factory=lambda: np.empty(0))
-    counts: np.ndarray = field(default_factory=lambda: np.empty((2, 0)))
-
-    def add(self, probabilities: np.ndarray, is_positive: np.ndarray) -> None:
-        logits = logit(probabilities.astype(float)).clip(-_LARGEST_LOGIT, _LARGEST_LOGIT)
-        levels = np.round(logits * _STEPS_PER_LOGIT)
-        self.merge(Ranking(levels, np.stack([1 - is_positive, is_positive])))
-
-    def merge(self, other: "Ranking") -> None:
-        both = np.concatenate([self.levels, other.levels])
-        self.levels, places = np.unique(both, return_inverse=True)
-        counts = np.hstack([self.counts, other.counts])
-        self.counts = np.stack([np.bincount(places, side, len(self.levels)) for side in counts])
-
-    def auroc(self) -> float:
-        """Return the chance that a positive row ranks above another. A tie counts half."""
-        others, positives = self.counts
-        beaten = others.cumsum() - others / 2
-        return positives @ beaten / (others.sum() * positives.sum())
-
-    def average_precision(self) -> float:
-        """Return the mean, over the positive rows, of the precision at each one's level."""
-        others, positives = self.counts[:, ::-1]
-        precisions = positives.cumsum() / (positives + others).cumsum()
-        return positives @ precisions / positives.sum()
+#: The positive class's logits are ranked in steps of one over this, which bounds the memory.
+_STEPS_PER_LOGIT = 1024
+#: Logits beyond this size, on either side, are ranked as ties.
+_MAX_LOGIT = 16
+#: Labels whose variance is at most this fraction of their mean square count as constant.
+_MIN_RELATIVE_VARIANCE = 1e-12
 
 
 class ClassTally:
-    """Predicted classes against the truth, which may be labels or the model's own probabilities.
+    """Counts of predicted classes against the truth, from which a classifier's scores follow.
 
-    With probabilities, the scores are those to expect if they are calibrated. Each array has a
-    further last place, for labels that name a class which the model lacks.
+    The truth may be labels, or the model's own probabilities. With probabilities, the scores are
+    those to expect if the model is calibrated.
 
     Args:
-        classes: The number of the model's classes.
+        n_classes: The number of the model's classes.
         positive: The index of the class to find, if there is one.
         unknown: The index of the class for rows that fit no other, if there is one.
 
     Attributes:
-        support: How many rows are truly of each class.
-        predicted: How many were predicted as each.
-        right: How many of those were right.
+        support: How many rows are truly of each class, (n_classes + 1,). The last entry is for
+            labels that name a class which the model lacks.
+        predicted: How many rows were predicted as each class, in the same shape.
+        right: How many rows were predicted correctly as each class, in the same shape.
+        ranking: The rows by their probability of the positive class.
+
+    Example:
+        >>> tally = ClassTally(n_classes=2)
+        >>> probabilities = np.array([[0.9, 0.1], [0.2, 0.8]])
+        >>> tally.add(probabilities.argmax(1), probabilities, labels=np.array([0, 0]))
+        >>> tally.scores()["accuracy"]
+        0.5
     """
 
-    def __init__(self, classes: int, positive: int | None = None, unknown: int | None = None):
-        self.positive, self.unknown = positive, unknown
-        self.support = np.zeros(classes + 1)
-        self.predicted = np.zeros(classes + 1)
-        self.right = np.zeros(classes + 1)
+    def __init__(
+        self, n_classes: int, positive: int | None = None, unknown: int | None = None
+    ) -> None:
+        self.positive = positive
+        self.unknown = unknown
+        self.support = np.zeros(n_classes + 1)
+        self.predicted = np.zeros(n_classes + 1)
+        self.right = np.zeros(n_classes + 1)
         self.ranking = Ranking()
 
     @property
     def rows(self) -> float:
+        """The number of rows that have been counted."""
         return float(self.predicted.sum())
 
-    def add(self, predictions: np.ndarray, probabilities: np.ndarray, truth: np.ndarray) -> None:
-        """Count class indices (n,) against labels (n,), or against probabilities (n, classes)."""
-        size = len(self.support)
-        if truth.ndim == 1:
-            self.support += np.bincount(truth.clip(max=size - 1), minlength=size)
-            is_right = (predictions == truth).astype(float)
-        else:
-            self.support[:-1] += truth.sum(0, dtype=float)
-            is_right = truth[np.arange(len(truth)), predictions]
-        self.predicted += np.bincount(predictions, minlength=size)
-        self.right += np.bincount(predictions, is_right, size)
+    def add(self, predictions: np.ndarray, probabilities: np.ndarray, labels: np.ndarray) -> None:
+        """Count a batch against its labels.
+
+        Args:
+            predictions: The predicted class indices, (n,).
+            probabilities: The predicted probabilities, (n, n_classes).
+            labels: The true class indices, (n,). None may be negative.
+        """
+        n_bins = len(self.support)
+        self.support += np.bincount(labels.clip(max=n_bins - 1), minlength=n_bins)
+        is_correct = predictions == labels
+        self._count_predictions(predictions, is_correct.astype(float))
         if self.positive is not None:
-            is_positive = truth == self.positive if truth.ndim == 1 else truth[:, self.positive]
+            is_positive = labels == self.positive
             self.ranking.add(probabilities[:, self.positive], is_positive.astype(float))
 
+    def add_expected(self, predictions: np.ndarray, probabilities: np.ndarray) -> None:
+        """Count a batch with no labels, as if each row were of each class by its probability.
+
+        Args:
+            predictions: The predicted class indices, (n,).
+            probabilities: The predicted probabilities, (n, n_classes).
+        """
+        self.support[:-1] += probabilities.sum(0, dtype=float)
+        probability_correct = probabilities[np.arange(len(probabilities)), predictions]
+        self._count_predictions(predictions, probability_correct)
+        if self.positive is not None:
+            probability_positive = probabilities[:, self.positive]
+            self.ranking.add(probability_positive, probability_positive.astype(float))
+
     def merge(self, other: "ClassTally") -> None:
+        """Add the rows that another tally has counted."""
         self.support += other.support
         self.predicted += other.predicted
         self.right += other.right
@@ -109,62 +107,137 @@ class ClassTally:
         """Return every score that these rows allow, by name. With no rows there is none."""
         if not self.rows:
             return {}
-        recalls = self.recalls()
         scores = {
             "accuracy": self.right.sum() / self.rows,
-            "mean_class_accuracy": np.nanmean(recalls),
+            "mean_class_accuracy": np.nanmean(self.recalls()),
             "commonest_class_accuracy": self.support.max() / self.rows,
         }
         if self.positive is not None and self._occurs_beside_others(self.positive):
-            hits, flagged = self.right[self.positive], self.predicted[self.positive]
-            others = np.delete(self.support, self.positive).sum()
-            scores["auroc"] = self.ranking.auroc()
-            scores["average_precision"] = self.ranking.average_precision()
-            scores["recall"] = recalls[self.positive]
-            scores["precision"] = hits / max(flagged, 1)
-            scores["false_alarm_rate"] = (flagged - hits) / others
+            scores |= self._detection_scores(self.positive)
         if self.unknown is not None and self._occurs_beside_others(self.unknown):
-            unknown_recall = recalls[self.unknown]
-            known_recall = np.nanmean(np.delete(recalls, self.unknown))
-            scores["unknown_recall"] = unknown_recall
-            total = max(known_recall + unknown_recall, 1e-12)
-            scores["h_score"] = 2 * known_recall * unknown_recall / total
+            scores |= self._open_set_scores(self.unknown)
         return {name: float(value) for name, value in scores.items()}
 
+    def _count_predictions(self, predictions: np.ndarray, correctness: np.ndarray) -> None:
+        """Count predicted classes, given how far each is correct, from 0 to 1."""
+        n_bins = len(self.predicted)
+        self.predicted += np.bincount(predictions, minlength=n_bins)
+        self.right += np.bincount(predictions, weights=correctness, minlength=n_bins)
+
     def _occurs_beside_others(self, index: int) -> bool:
+        """Return whether some rows are truly of this class, and some are not."""
         return bool(self.support[index] > 0 and np.count_nonzero(self.support) > 1)
+
+    def _detection_scores(self, positive: int) -> dict[str, float]:
+        """Return the scores for finding one class among the others."""
+        true_positives = self.right[positive]
+        n_flagged = self.predicted[positive]
+        n_negatives = np.delete(self.support, positive).sum()
+        return {
+            "auroc": self.ranking.auroc(),
+            "average_precision": self.ranking.average_precision(),
+            "recall": self.recalls()[positive],
+            "precision": true_positives / max(n_flagged, 1),
+            "false_alarm_rate": (n_flagged - true_positives) / n_negatives,
+        }
+
+    def _open_set_scores(self, unknown: int) -> dict[str, float]:
+        """Return the unknown class's recall, and its harmonic mean with that of the others."""
+        recalls = self.recalls()
+        unknown_recall = recalls[unknown]
+        known_recall = np.nanmean(np.delete(recalls, unknown))
+        total = max(known_recall + unknown_recall, 1e-12)
+        return {
+            "unknown_recall": unknown_recall,
+            "h_score": 2 * known_recall * unknown_recall / total,
+        }
+
+
+@dataclass
+class Ranking:
+    """A histogram of rows by their probability of the positive class, for scores of their order.
+
+    Attributes:
+        levels: The rounded logits that occur, in rising order, (levels,).
+        counts: At each level, the number of negative rows and that of positive rows, (2, levels).
+            A row may count in part as each.
+    """
+
+    levels: np.ndarray = field(default_factory=lambda: np.empty(0))
+    counts: np.ndarray = field(default_factory=lambda: np.empty((2, 0)))
+
+    def add(self, probabilities: np.ndarray, is_positive: np.ndarray) -> None:
+        """Count n rows, given their predicted probabilities and how far each is truly positive."""
+        logits = logit(probabilities.astype(float)).clip(-_MAX_LOGIT, _MAX_LOGIT)
+        levels = np.round(logits * _STEPS_PER_LOGIT)
+        counts = np.stack([1 - is_positive, is_positive])
+        self.merge(Ranking(levels, counts))
+
+    def merge(self, other: "Ranking") -> None:
+        """Add another ranking's rows. Its levels may repeat, and come in any order."""
+        all_levels = np.concatenate([self.levels, other.levels])
+        negatives, positives = np.hstack([self.counts, other.counts])
+
+        self.levels, bins = np.unique(all_levels, return_inverse=True)
+        negatives = np.bincount(bins, weights=negatives, minlength=len(self.levels))
+        positives = np.bincount(bins, weights=positives, minlength=len(self.levels))
+        self.counts = np.stack([negatives, positives])
+
+    def auroc(self) -> float:
+        """Return the chance that a positive row ranks above a negative one. A tie counts half."""
+        negatives, positives = self.counts
+        negatives_below = negatives.cumsum() - negatives / 2
+        n_pairs = negatives.sum() * positives.sum()
+        return positives @ negatives_below / n_pairs
+
+    def average_precision(self) -> float:
+        """Return the mean, over the positive rows, of the precision at each one's level."""
+        negatives, positives = self.counts[:, ::-1]  # The highest level comes first.
+        precisions = positives.cumsum() / (positives + negatives).cumsum()
+        return positives @ precisions / positives.sum()
 
 
 class ValueTally:
-    """Predicted values against labels.
+    """Sums over predicted values and their labels, from which a regression's scores follow.
 
     Args:
-        centre: About each output's mean. Squares are summed about it, so that they keep the spread.
+        centre: Roughly each output's mean. Labels are squared about it, so that a large mean does
+            not round their spread away.
+
+    Attributes:
+        rows: The number of rows that have been counted.
+        sums: For each output, the sums of the absolute errors, the squared errors, the centred
+            labels and the squares of those, (4, outputs).
     """
 
     def __init__(self, centre: list[float]) -> None:
         self.centre = np.array(centre)
         self.rows = 0
-        #: The absolute errors, the squared errors, the centred labels and their squares.
         self.sums = np.zeros((4, len(centre)))
 
     def add(self, predictions: np.ndarray, labels: np.ndarray) -> None:
-        """Count values against labels, both (n, outputs)."""
+        """Count predicted values against labels, both (n, outputs)."""
         errors = predictions.astype(float) - labels
         centred = labels - self.centre
-        self.sums += np.stack([np.abs(errors), errors**2, centred, centred**2]).sum(1)
+        terms = np.stack([np.abs(errors), errors**2, centred, centred**2])
+        self.sums += terms.sum(1)
         self.rows += len(labels)
 
     def merge(self, other: "ValueTally") -> None:
+        """Add the rows that another tally with the same centre has counted."""
         self.sums += other.sums
         self.rows += other.rows
 
     def scores(self) -> dict[str, float]:
-        """Return the mean absolute error and R², each averaged over the outputs."""
+        """Return the mean absolute error and R², each averaged over the outputs.
+
+        An output whose labels are constant has the R² 0. With no rows there is no score.
+        """
         if not self.rows:
             return {}
         absolute_error, squared_error, mean, mean_square = self.sums / self.rows
         variance = mean_square - mean**2
-        varies = variance > 1e-12 * mean_square
-        r2 = np.where(varies, 1 - squared_error / np.where(varies, variance, 1), 0)
+        varies = variance > _MIN_RELATIVE_VARIANCE * mean_square
+        safe_variance = np.where(varies, variance, 1)
+        r2 = np.where(varies, 1 - squared_error / safe_variance, 0)
         return {"mae": float(absolute_error.mean()), "r2": float(r2.mean())}

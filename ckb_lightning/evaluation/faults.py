@@ -1,0 +1,183 @@
+"""Rules that recognise a fault in how data was prepared, among the input columns that moved.
+
+There are four faults: a column in other units, columns that swapped names, more blank cells, and
+categories that the model never learnt. A column's *shift* is the largest significant change in the
+fraction of rows that are below one of its quantiles, in one of its categories, or blank.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ckb_lightning.evaluation.changes import ProfileChange
+from ckb_lightning.evaluation.columns import Column
+from ckb_lightning.evaluation.reference import Profile
+
+#: More blanks or new categories count as damage above this shift. Some are usual in another domain.
+_MAX_USUAL_SHIFT = 0.5
+
+#: Only a column whose shift is above this can have been swapped.
+_MIN_SWAP_SHIFT = 0.3
+#: A column looks like another if its mean is within this many of the other's deviations.
+_SWAP_TOLERANCE = 0.1
+#: That tolerance is widened by this many standard errors of the new rows' mean.
+_SWAP_STANDARD_ERRORS = 3
+
+#: Zeros are taken for blanks only in a column with at least this many distinct quantiles.
+_MIN_EDGES_FOR_ZEROS = 4
+#: Zeros are taken for blanks only if they were less than this fraction of the old values.
+_MAX_OLD_ZEROS = 0.2
+#: Zeros are taken for blanks only if they are more than this fraction of the new values.
+_MIN_NEW_ZEROS = 0.8
+
+#: Other units are looked for only in a column with at least this many distinct quantiles.
+_MIN_EDGES_FOR_UNITS = 2
+#: Other units move the mean logarithm of a column by more than this many of its deviations.
+_UNIT_DEVIATIONS = 3
+#: A factor up to this is never put down to units, however narrow the column's spread.
+_MIN_UNIT_FACTOR = 2
+#: A factor above this is always put down to units, however wide the column's spread.
+_MAX_NATURAL_FACTOR = 8
+#: A column whose logarithms have at most this deviation counts as having one value.
+_MAX_CONSTANT_LOG_STD = 1e-4
+
+
+@dataclass
+class Faults:
+    """The columns that have each fault, as phrases for a message by the column's index.
+
+    The fields are named as the issue codes that report them. No column has more than one fault.
+    """
+
+    other_units: dict[int, str] = field(default_factory=dict)
+    swapped_columns: dict[int, str] = field(default_factory=dict)
+    new_gaps: dict[int, str] = field(default_factory=dict)
+    new_categories: dict[int, str] = field(default_factory=dict)
+
+    def damaged_columns(self, shifts: np.ndarray) -> set[int]:
+        """Return the indices of the columns whose fault is grave, given every column's shift."""
+        damaged = {*self.other_units, *self.swapped_columns}
+        perhaps_usual = (*self.new_gaps, *self.new_categories)
+        damaged |= {index for index in perhaps_usual if shifts[index] > _MAX_USUAL_SHIFT}
+        return damaged
+
+
+def find_faults(change: ProfileChange) -> Faults:
+    """Give each input column that moved the first fault whose rule it meets, if any."""
+    faults = Faults()
+    swaps = _find_swaps(change)
+    for index in change.moved_inputs():
+        column = change.columns[index]
+        name = f"'{column.name}'"
+        if index in swaps:
+            other_name = change.columns[swaps[index]].name
+            faults.swapped_columns[index] = f"{name} looks as '{other_name}' did"
+        elif evidence := _describe_new_gaps(change, index):
+            faults.new_gaps[index] = f"{name} ({evidence})"
+        elif evidence := _describe_new_categories(change, index):
+            faults.new_categories[index] = f"{name} ({evidence})"
+        elif evidence := _describe_other_units(change, index):
+            faults.other_units[index] = f"{name} ({evidence})"
+    return faults
+
+
+def _describe_new_gaps(change: ProfileChange, index: int) -> str | None:
+    """Say how much of a column is blank, if that has risen. Some programs write 0 for a blank."""
+    missing = change.missing_event(index)
+    if change.event_changes[missing] > 0:
+        old_frequency = change.old_frequencies[missing]
+        new_frequency = change.new_frequencies[missing]
+        return f"{new_frequency:.0%} of rows, from {old_frequency:.0%}"
+
+    if len(change.columns[index].edges) < _MIN_EDGES_FOR_ZEROS:
+        return None
+    old_zeros = _zero_fraction(change.old, index)
+    new_zeros = _zero_fraction(change.new, index)
+    if old_zeros < _MAX_OLD_ZEROS and new_zeros > _MIN_NEW_ZEROS:
+        return f"0 in {new_zeros:.0%} of rows"
+    return None
+
+
+def _zero_fraction(profile: Profile, index: int) -> float:
+    """Return the fraction of a column's known values that are 0."""
+    n_known = profile.value_moments.counts[index]
+    if not n_known:
+        return 0.0
+    n_nonzero = profile.log_moments.counts[index]
+    return 1 - n_nonzero / n_known
+
+
+def _describe_new_categories(change: ProfileChange, index: int) -> str | None:
+    """Say how many rows have a category that the source lacks, if that has risen."""
+    # One code is for unlisted categories. With one category beside it, a column names the domain.
+    n_listed = change.columns[index].categories - 1
+    if n_listed <= 1:
+        return None
+    unlisted = change.unlisted_event(index)
+    if change.event_changes[unlisted] > 0:
+        return f"{change.new_frequencies[unlisted]:.0%} of rows"
+    return None
+
+
+def _describe_other_units(change: ProfileChange, index: int) -> str | None:
+    """Say by what factor a column's typical size has changed, if that suggests other units."""
+    if len(change.columns[index].edges) < _MIN_EDGES_FOR_UNITS:
+        return None
+    factor = _unit_factor(change.old, change.new, index)
+    if not factor:
+        return None
+    if factor > 1:
+        return f"about {factor:.3g} times its usual size"
+    return f"about 1/{1 / factor:.3g} of its usual size"
+
+
+def _unit_factor(old: Profile, new: Profile, index: int) -> float | None:
+    """Return the ratio of a column's geometric means, if its own spread makes that unlikely."""
+    old_log_mean, old_log_std = old.log_moments.of_column(index).mean_and_std()
+    new_log_mean, _ = new.log_moments.of_column(index).mean_and_std()
+    log_factor = new_log_mean - old_log_mean
+
+    # One value for each domain is a marker, such as a site's number, and has no unit.
+    is_varied = old_log_std > _MAX_CONSTANT_LOG_STD
+    threshold = np.clip(
+        _UNIT_DEVIATIONS * old_log_std, np.log(_MIN_UNIT_FACTOR), np.log(_MAX_NATURAL_FACTOR)
+    )
+    if is_varied and abs(log_factor) > threshold:
+        return float(np.exp(log_factor))
+    return None
+
+
+def _find_swaps(change: ProfileChange) -> dict[int, int]:
+    """Find the columns that have taken each other's mean and spread, and no third column's.
+
+    Returns:
+        For the index of each such column, the index of the column that it now looks like.
+    """
+    old_mean, old_std = change.old.value_moments.mean_and_std()
+    new_mean, new_std = change.new.value_moments.mean_and_std()
+    is_quantity = np.array([_is_input_quantity(column) for column in change.columns])
+    tolerance = _SWAP_TOLERANCE + _SWAP_STANDARD_ERRORS / change.new.n_rows**0.5
+
+    lookalikes = {}
+    is_suspect = is_quantity & (change.shifts > _MIN_SWAP_SHIFT)
+    for index in np.flatnonzero(is_suspect).tolist():
+        # Compare this column as it is with every column as it was. A gap in spread counts half.
+        mean_gaps = np.abs(new_mean[index] - old_mean)
+        std_gaps = np.abs(new_std[index] - old_std) / 2
+        is_alike = np.maximum(mean_gaps, std_gaps) < tolerance * old_std
+        matches = np.flatnonzero(is_quantity & is_alike)
+        if len(matches) == 1 and matches[0] != index:
+            lookalikes[index] = int(matches[0])
+    return _keep_cycles(lookalikes)
+
+
+def _is_input_quantity(column: Column) -> bool:
+    return column.role == "input" and bool(column.edges)
+
+
+def _keep_cycles(links: dict[int, int]) -> dict[int, int]:
+    """Return the links that lie on a cycle, as a → b and b → a do, by pruning loose ends."""
+    for _ in range(len(links)):
+        ends = set(links.values())
+        links = {start: end for start, end in links.items() if start in ends and end in links}
+    return links
