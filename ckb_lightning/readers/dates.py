@@ -1,4 +1,9 @@
-"""A column of dates, and the numbers that stand for them."""
+"""Recognise a table's column of dates or times, and turn it into numbers.
+
+A date is first parsed into the days since 1970-01-01, with the time of day as a fraction. The
+network then gets its *parts*: the days elapsed, and the sine and the cosine of the position in the
+year, the week and the day.
+"""
 
 import re
 
@@ -8,99 +13,223 @@ import pandas as pd
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.spelling import setting
 
-#: Each part's name, and how it is made. ``model.json`` quotes these.
+#: The name and the formula of each part of a date. An export's ``model.json`` quotes these.
 PARTS = {
-    "days": "days since 1970-01-01 00:00, with fractions, less the field's offset, and "
-    "then cut off at plus or minus any 'reach'",
-    **{
-        f"{cycle} {wave}": f"{wave}(2 pi {phase})"
-        for cycle, phase in {
-            "year": "days / 365.2425",
-            "week": "floor(days) / 7",
-            "day": "days",
-        }.items()
-        for wave in ("sin", "cos")
-    },
+    "days": (
+        "days since 1970-01-01 00:00, with fractions, less the field's offset, and "
+        "then cut off at plus or minus any 'reach'"
+    ),
+    "year sin": "sin(2 pi days / 365.2425)",
+    "year cos": "cos(2 pi days / 365.2425)",
+    "week sin": "sin(2 pi floor(days) / 7)",
+    "week cos": "cos(2 pi floor(days) / 7)",
+    "day sin": "sin(2 pi days)",
+    "day cos": "cos(2 pi days)",
 }
 #: A year of two digits is this one or one of the next 99, as it is in Excel.
 FIRST_YEAR = 1930
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAY_AND_MONTH = r"(\d\d?)([-/.])(\d\d?)\2"
-_IN_WORDS = rf"(?:[a-z]{{3,9}},? )?(?:\d\d?[- ]{_MONTH}[- ]|{_MONTH} \d\d?,? )"
-_TIME = r"(?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d)?(?: ?[ap]m)?"
-_DATE = re.compile(
-    rf"(?:(?:{_DAY_AND_MONTH}|{_IN_WORDS})(?:\d\d|\d{{4}})|\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{4}}-\d\d)"
-    rf"(?:[ t,]+\d\d?:.*)?|{_TIME}",
+#: The mean length of a year in the Gregorian calendar.
+_DAYS_PER_YEAR = 365.2425
+_DAYS_PER_WEEK = 7
+_MONTHS_PER_YEAR = 12
+#: How many of a column's first cells decide whether it holds dates.
+_SAMPLE_CELLS = 200
+#: The names of zones that say which instant is meant, as an offset does.
+_UTC_NAMES = ("Z", "UTC", "GMT")
+
+#: A month's name, whole or shortened: "Jan", "Sept." or "January".
+_MONTH_NAME = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+#: A day and a month in either order, up to the year: "31/1/" in "31/1/24".
+_DAY_AND_MONTH = r"(?P<first>\d\d?)(?P<separator>[-/.])(?P<second>\d\d?)(?P=separator)"
+#: A day and a month's name, after any weekday and up to the year: "31-Jan-" or "Wed, Jan 31, ".
+_DAY_AND_MONTH_NAME = rf"(?:[a-z]{{3,9}},? )?(?:\d\d?[- ]{_MONTH_NAME}[- ]|{_MONTH_NAME} \d\d?,? )"
+#: A date that ends in its year: "1/31/24" or "31 Jan 2024".
+_YEAR_LAST = rf"(?:{_DAY_AND_MONTH}|{_DAY_AND_MONTH_NAME})(?:\d\d|\d{{4}})"
+#: A date or a month that starts with its year: "2024-01-31", "2024/1/31" or "2024-01".
+_YEAR_FIRST = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d{4}-\d\d"
+#: Whatever follows a date and starts like a time: " 8:30 pm" or "T08:30:00+01:00".
+_TIME_AFTER_DATE = r"[ t,]+\d\d?:.*"
+
+#: A time with no date: "08:30" or "8:30:15 pm".
+_TIME_OF_DAY = re.compile(
+    r"(?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d)?(?: ?[ap]m)?",
     re.IGNORECASE,
 )
-_SHORT_YEAR = re.compile(rf"^(?:{_DAY_AND_MONTH}|{_IN_WORDS})(?P<year>\d\d)\b", re.IGNORECASE)
-_ZONE = re.compile(
+#: A date, a time or both: "2024-01-31", "08:30" or "1/31/24 8:30".
+_DATE_OR_TIME = re.compile(
+    rf"(?:{_YEAR_LAST}|{_YEAR_FIRST})(?:{_TIME_AFTER_DATE})?|{_TIME_OF_DAY.pattern}",
+    re.IGNORECASE,
+)
+#: The day and the month with which a cell starts: "31.1." in "31.1.2024".
+_LEADING_DAY_AND_MONTH = re.compile(rf"^\s*{_DAY_AND_MONTH}")
+#: A date whose year has two digits: "1/31/24" in "1/31/24 8:30".
+_SHORT_YEAR_DATE = re.compile(
+    rf"^(?:{_DAY_AND_MONTH}|{_DAY_AND_MONTH_NAME})(?P<year>\d\d)\b",
+    re.IGNORECASE,
+)
+#: The end of a time, with any zone: ":30", ":30 PM EST", ":00Z" or ":00.5+01:00".
+_CLOCK_AND_ZONE = re.compile(
     r"(?P<clock>:\d\d(?:\.\d+)?(?: ?[AaPp][Mm])?+) ?"
     r"(?P<name>Z|[A-Z]{3,5})? ?(?P<offset>[-+]\d\d:?\d\d)?$"
 )
+#: The end of a zone's name that tells standard from daylight time: "ST" in "EST", "DT" in "EDT".
+_STANDARD_OR_DAYLIGHT = re.compile("[SD]T$")
 
 
 def looks_like_dates(cells: pd.Series) -> bool:
-    """Whether most of the first of some cells, none of them missing, are dates."""
-    found = [bool(_DATE.fullmatch(str(cell).strip())) for cell in cells[:200]]
-    return 2 * sum(found) > len(found)
+    """Return whether most of a column's first cells are dates or times.
 
-
-def zone_of(cell: object) -> str:
-    """UTC if it says which instant it is, or else any zone's name, without summer time."""
-    zone = _ZONE.search(str(cell).strip())
-    if zone and (zone["offset"] or zone["name"] in ("Z", "UTC", "GMT")):
-        return "UTC"
-    return re.sub("[SD]T$", "T", zone["name"] or "") if zone else ""
+    The caller removes the missing cells first.
+    """
+    texts = [str(cell).strip() for cell in cells[:_SAMPLE_CELLS]]
+    n_dates = sum(1 for text in texts if _DATE_OR_TIME.fullmatch(text))
+    return n_dates > len(texts) / 2
 
 
 def day_comes_first(place: str, cells: pd.Series, assumed: bool | None) -> bool | None:
-    """What the cells prove, or else what is ``assumed``. It is None if they do not depend on it."""
-    parts = pd.Series(cells.unique()).astype(str).str.extract(rf"^\s*{_DAY_AND_MONTH}").dropna()
-    first, second = parts[0].astype(int), parts[2].astype(int)
-    if (first > 12).any() and (second > 12).any():
+    """Return whether a column writes dates such as 1/2/24 with the day before the month.
+
+    A number above 12 proves the order. Without one, the assumed order holds, and without that,
+    dates with dots such as 1.2.24 have the day first.
+
+    Args:
+        place: How a message names the column, such as "sales.csv, column 'date'".
+        cells: The column, without its missing cells.
+        assumed: The order that the user or earlier data gave, if any.
+
+    Returns:
+        The order, or None if none is assumed and the cells read the same either way.
+
+    Raises:
+        InputError: If the column has both orders, or if the order matters and nothing settles it.
+    """
+    distinct_cells = cells.unique()
+    texts = pd.Series(distinct_cells).astype(str)
+    matches = texts.str.extract(_LEADING_DAY_AND_MONTH.pattern).dropna()
+    first_numbers = matches["first"].astype(int)
+    second_numbers = matches["second"].astype(int)
+
+    proves_day_first = (first_numbers > _MONTHS_PER_YEAR).any()
+    proves_month_first = (second_numbers > _MONTHS_PER_YEAR).any()
+    if proves_day_first and proves_month_first:
         raise InputError(
             f"{place} has dates with the day first, and with the month first. Use one."
         )
-    if (first > 12).any() or (second > 12).any():
-        return bool((first > 12).any())
-    if assumed is not None or (first == second).all():
-        return assumed
-    if (parts[1] == ".").all():
+    if proves_day_first:
         return True
+    if proves_month_first:
+        return False
+
+    is_ambiguous = first_numbers != second_numbers
+    if assumed is not None or not is_ambiguous.any():
+        return assumed
+    if (matches["separator"] == ".").all():
+        return True
+    example = distinct_cells[is_ambiguous.idxmax()]
     raise InputError(
-        f"{place}: '{cells.unique()[(first != second).idxmax()]}' could have the day or the month "
-        f"first. Say which with {setting('dayfirst', True)} or {setting('dayfirst', False)}."
+        f"{place}: '{example}' could have the day or the month first. "
+        f"Say which with {setting('dayfirst', True)} or {setting('dayfirst', False)}."
     )
+
+
+def time_zone(cell: object) -> str:
+    """Return the zone of a date, by which the dates of a column are checked to be comparable.
+
+    Returns:
+        "UTC" for any date that says which instant it is, as one with an offset does. Otherwise the
+        zone's name without its season, so that EST and EDT are both "ET", or "" if it has no zone.
+    """
+    match = _CLOCK_AND_ZONE.search(str(cell).strip())
+    if match is None:
+        return ""
+    if match["offset"] or match["name"] in _UTC_NAMES:
+        return "UTC"
+    return _STANDARD_OR_DAYLIGHT.sub("T", match["name"] or "")
 
 
 def to_days(
     cells: pd.Series, dayfirst: bool | None, utc: bool = False, first_year: int | None = None
 ) -> np.ndarray:
-    """Since 1970, in ``utc`` or else by each cell's own clock. NaN where there is no date."""
+    """Parse a column of dates into the days since 1970-01-01.
 
-    def whole_year(date: re.Match[str]) -> str:
-        assert first_year is not None
-        return f"{date[0][:-2]}{first_year + (int(date['year']) - first_year) % 100}"
+    Args:
+        cells: The column. A time with no date counts as a time on 1970-01-01.
+        dayfirst: Whether 1/2/24 is 1 February. Otherwise it is 2 January.
+        utc: Whether to convert times with an offset to UTC. Otherwise zones are ignored.
+        first_year: The earliest year that two digits can stand for. With None, pandas decides.
 
-    def plain(text: str) -> str | None:
-        if not _DATE.fullmatch(text):
-            return None
-        if re.fullmatch(_TIME, text, re.IGNORECASE):
-            return f"1970-01-01 {text}"
-        text = _SHORT_YEAR.sub(whole_year, text) if first_year else text
-        text = re.sub(rf"^{_DAY_AND_MONTH}", r"\3/\1/" if dayfirst else r"\1/\3/", text)
-        return _ZONE.sub(r"\g<clock> \g<offset>" if utc else r"\g<clock>", text).strip()
+    Returns:
+        The days (rows,), with the time as a fraction, and NaN where a cell is no date.
 
-    codes, distinct = pd.factorize(cells)
-    texts = pd.Series([plain(str(cell).strip()) for cell in distinct], dtype=object)
-    dates = pd.to_datetime(texts, format="mixed", errors="coerce", utc=True).dt.tz_localize(None)
-    days = (dates.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    Example:
+        >>> to_days(pd.Series(["2/1/1970 18:00", "soon"]), dayfirst=True).tolist()
+        [1.75, nan]
+    """
+    codes, distinct_cells = pd.factorize(cells)
+    texts = [_normalise_date(cell, dayfirst, utc, first_year) for cell in distinct_cells]
+    timestamps = pd.to_datetime(
+        pd.Series(texts, dtype=object), format="mixed", errors="coerce", utc=True
+    )
+    instants = timestamps.dt.tz_localize(None).to_numpy("datetime64[us]")
+    days = (instants - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+    # A missing cell has the code -1, and so gets the NaN at the end.
     return np.append(days, np.nan)[codes]
 
 
-def parts(days: np.ndarray, offset: float, reach: float | None) -> dict[str, np.ndarray]:
-    turns = days / 365.2425, np.floor(days) / 7, days
-    waves = (wave(2 * np.pi * (turn % 1)) for turn in turns for wave in (np.sin, np.cos))
+def date_parts(days: np.ndarray, offset: float, reach: float | None) -> dict[str, np.ndarray]:
+    """Return each of the ``PARTS`` of some dates, by its name.
+
+    Args:
+        days: The days since 1970-01-01 (rows,).
+        offset: The day from which the part "days" counts.
+        reach: How many days from the offset that count stops, or None if it never does.
+    """
     limit = np.inf if reach is None else reach
-    return dict(zip(PARTS, [(days - offset).clip(-limit, limit), *waves], strict=True))
+    parts = {"days": (days - offset).clip(-limit, limit)}
+
+    cycles_elapsed = {
+        "year": days / _DAYS_PER_YEAR,
+        "week": np.floor(days) / _DAYS_PER_WEEK,
+        "day": days,
+    }
+    for cycle, elapsed in cycles_elapsed.items():
+        angle = 2 * np.pi * (elapsed % 1)
+        parts[f"{cycle} sin"] = np.sin(angle)
+        parts[f"{cycle} cos"] = np.cos(angle)
+    return parts
+
+
+def _normalise_date(
+    cell: object, dayfirst: bool | None, utc: bool, first_year: int | None
+) -> str | None:
+    """Rewrite a date so that pandas can read it in only one way. Return None if it is no date."""
+    text = str(cell).strip()
+    if not _DATE_OR_TIME.fullmatch(text):
+        return None
+    if _TIME_OF_DAY.fullmatch(text):
+        return f"1970-01-01 {text}"
+
+    if first_year:
+        text = _expand_short_year(text, first_year)
+
+    # pandas takes the month to come first.
+    if dayfirst:
+        text = _LEADING_DAY_AND_MONTH.sub(r"\g<second>/\g<first>/", text)
+    else:
+        text = _LEADING_DAY_AND_MONTH.sub(r"\g<first>/\g<second>/", text)
+
+    if utc:
+        text = _CLOCK_AND_ZONE.sub(r"\g<clock> \g<offset>", text)
+    else:
+        text = _CLOCK_AND_ZONE.sub(r"\g<clock>", text)
+    return text.strip()
+
+
+def _expand_short_year(text: str, first_year: int) -> str:
+    """Write a year of two digits in full, as one of the hundred that start at ``first_year``."""
+    match = _SHORT_YEAR_DATE.match(text)
+    if match is None:
+        return text
+    year = first_year + (int(match["year"]) - first_year) % 100
+    start, end = match.span("year")
+    return f"{text[:start]}{year}{text[end:]}"

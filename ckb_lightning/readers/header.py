@@ -1,4 +1,9 @@
-"""Finding the table in a grid of cells, which may have a title above it and padding round it."""
+"""Find a table's header in a grid of cells, and name the columns by it.
+
+A CSV file or a sheet may have a title above its table, empty rows and columns round it, or no
+header at all. The readers of both pass their first rows to ``find_header``, and then all the cells
+below the header to ``apply_header``.
+"""
 
 import re
 import statistics
@@ -9,85 +14,193 @@ import pandas as pd
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.images import is_image_name
-from ckb_lightning.readers.numbers import is_number
+from ckb_lightning.readers.numbers import NUMERIC_KINDS, is_number
 from ckb_lightning.readers.options import ReadOptions
 
-USUAL_LABELS = ("label", "labels", "class")
+#: The names by which the column of labels is found, if the user names none.
+DEFAULT_LABEL_COLUMNS = ("label", "labels", "class")
 #: How many rows are searched for the header.
 SAMPLE_ROWS = 50
-_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
+#: One of the default names for the labels marks the header only in so many of the first rows.
+_LABEL_SEARCH_ROWS = 4
+#: The words that start a last row which sums up the others, and so is no data.
+_SUMMARY_WORDS = ("total", "totals", "grand total", "sum", "average", "mean")
+
+#: The name that a column gets in a table without a header: "column 3".
+_DEFAULT_NAME = re.compile(r"column \d+")
 
 
 def find_header(path: Path, rows: list[list[str]], options: ReadOptions) -> tuple[int, list[str]]:
-    """The place of the first row of data among some first rows, and any names of the columns."""
-    filled = [len(row) - row.count("") for row in rows]
-    if not any(filled):
-        raise InputError(f"{path} has no rows. Export it again with its data.")
-    usual = statistics.mode(filter(None, filled))
-    full = [place for place, count in enumerate(filled) if 2 * count > usual]
+    """Find where a table's data starts, and what its columns are called.
+
+    Titles and padding are passed over. The header is the first row that has the names that are
+    expected. Failing that it is the table's first row, unless that looks like data.
+
+    Args:
+        path: The table's file, for messages.
+        rows: The first rows of the grid, with "" for an empty cell.
+        options: Any ``header`` setting, and the columns that the user or a model expects.
+
+    Returns:
+        The index in ``rows`` of the first row of data, and the names of the columns. The names
+        are an empty list if there is no header.
+
+    Raises:
+        InputError: If every cell is empty.
+    """
+    table_rows = _table_row_indices(path, rows)
+    first_index = table_rows[0]
     if options.header is False:
-        return full[0], []
-    known = [field.name for field in options.fields] or options.label_columns
-    wanted = {name.casefold() for name in known if len(known) > 1 or not is_number(name)}
-    for place in full:
-        names = {cell.casefold() for cell in rows[place]}
-        labelled = not known and place in full[:4] and not names.isdisjoint(USUAL_LABELS)
-        if labelled or 2 * len(wanted & names) > len(wanted):
-            return place + 1, rows[place]
-    first = full[0]
-    source_had_none = bool(options.fields) and re.fullmatch(r"column \d+", known[0]) is not None
-    if options.header or not (source_had_none or _is_data(rows[first], rows[first + 1 :])):
-        return first + 1, rows[first]
-    return first, []
+        return first_index, []
+
+    header_index = _index_of_expected_header(rows, table_rows, options)
+    if header_index is not None:
+        return header_index + 1, rows[header_index]
+
+    first_row = rows[first_index]
+    if options.header:
+        return first_index + 1, first_row
+    if _source_had_no_header(options) or _looks_like_data(first_row, rows[first_index + 1 :]):
+        return first_index, []
+    return first_index + 1, first_row
 
 
-def _is_data(row: list[str], below: list[list[str]]) -> bool:
-    """Whether it is mostly numbers, names an image, or has a word that recurs in its column."""
-    numbers = [cell for cell in row if is_number(cell)]
-    words = [(place, cell) for place, cell in enumerate(row) if cell and not is_number(cell)]
-    recurs = any(other[place : place + 1] == [word] for place, word in words for other in below)
-    numbered_by_pandas = len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
-    mostly_numbers = len(numbers) >= len(words) and not numbered_by_pandas
-    return recurs or mostly_numbers or any(is_image_name(word) for _, word in words)
+def default_names(n_columns: int, options: ReadOptions) -> list[str]:
+    """Return names for a table with no header, and note that it has none.
 
-
-def default_names(width: int, options: ReadOptions) -> list[str]:
+    They are those of the model's source if that has as many columns, or else "column 1" and so on.
+    """
     options.notes.append(f"no header ({setting('header')})")
-    known = [field.name for field in options.fields]
-    return known if len(known) == width else [f"column {place + 1}" for place in range(width)]
+    if len(options.fields) == n_columns:
+        return [field.name for field in options.fields]
+    return [f"column {number}" for number in range(1, n_columns + 1)]
 
 
-def named_table(path: Path, cells: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """Name the numbered columns, and drop empty rows and the empty columns that have no name."""
-    for column in text_columns(cells):
-        if blank := [cell for cell in cells[column].unique() if not str(cell).strip()]:
-            cells[column] = cells[column].mask(cells[column].isin(blank))
-    if cells[0].hasnans:
+def apply_header(path: Path, cells: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """Name a grid's columns, and drop its empty rows and the empty columns that have no name.
+
+    Args:
+        path: The table's file, for messages.
+        cells: The cells below the header, with columns numbered from 0. They may be changed.
+        names: The header's cells, with "" for a column that has no name.
+
+    Raises:
+        InputError: If there are no rows, if the last row is a total, or if a column other than
+            the first has values and no name.
+    """
+    _mark_blank_cells_missing(cells)
+    if cells[0].hasnans:  # Otherwise no row can be empty.
         cells = cells.dropna(how="all")
     if cells.empty:
         raise InputError(
             f"{path} has a header but no rows. If that line is data, add "
             f"{setting('header', False)}."
         )
-    last = cells.iloc[-1].dropna()
-    word = last.iloc[0]
-    if str(word).strip(" :").lower() in _SUMMARIES and cells[last.index[0]].eq(word).sum() == 1:
-        raise InputError(f"{path}, row {last.name} is a '{word}' row. Remove it.")
-    named = {column: name for column, name in enumerate(names) if name}
-    for column in cells.columns.difference(list(named)):
-        if (row := cells[column].first_valid_index()) is None:
-            del cells[column]
-        elif column == 0:
-            named[column] = "Unnamed: 0"  # A saved index, under the name that pandas gives it.
-        else:
-            raise InputError(
-                f"{path}, row {row} has a value in column {column + 1}, which has no name. Name "
-                "the column, or put quotes round values that hold the delimiter."
-            )
-    cells.columns = [named[column] for column in cells.columns]
+    _refuse_summary_row(path, cells)
+    _name_columns(path, cells, names)
     return cells
 
 
-def text_columns(frame: pd.DataFrame) -> list:
-    """Those that are not typed as numbers."""
-    return [column for column, dtype in frame.dtypes.items() if dtype.kind not in "fiub"]
+def non_numeric_columns(frame: pd.DataFrame) -> list:
+    """Return the columns whose dtype is not that of numbers or bools."""
+    return [column for column, dtype in frame.dtypes.items() if dtype.kind not in NUMERIC_KINDS]
+
+
+def _table_row_indices(path: Path, rows: list[list[str]]) -> list[int]:
+    """Return the rows that have over half as many filled cells as is usual, which a title lacks."""
+    filled_counts = [len(row) - row.count("") for row in rows]
+    if not any(filled_counts):
+        raise InputError(f"{path} has no rows. Export it again with its data.")
+    usual_count = statistics.mode(count for count in filled_counts if count > 0)
+    return [index for index, count in enumerate(filled_counts) if count > usual_count / 2]
+
+
+def _index_of_expected_header(
+    rows: list[list[str]], table_rows: list[int], options: ReadOptions
+) -> int | None:
+    """Return the first of the ``table_rows`` that has most of the expected names, if any has.
+
+    Those are the columns of the model's source, or else the label columns that the user named.
+    With neither, any one of the default names for the labels will do.
+    """
+    names = [field.name for field in options.fields] or options.label_columns
+    if not names:
+        for index in table_rows[:_LABEL_SEARCH_ROWS]:
+            if any(cell.casefold() in DEFAULT_LABEL_COLUMNS for cell in rows[index]):
+                return index
+        return None
+
+    # A lone number is the position of the labels, and any row of data might hold it.
+    if len(names) == 1 and is_number(names[0]):
+        return None
+
+    expected_names = {name.casefold() for name in names}
+    for index in table_rows:
+        cells = {cell.casefold() for cell in rows[index]}
+        if len(expected_names & cells) > len(expected_names) / 2:
+            return index
+    return None
+
+
+def _source_had_no_header(options: ReadOptions) -> bool:
+    """Return whether there is a model, and its source's columns got default names."""
+    if not options.fields:
+        return False
+    return _DEFAULT_NAME.fullmatch(options.fields[0].name) is not None
+
+
+def _looks_like_data(row: list[str], rows_below: list[list[str]]) -> bool:
+    """Return whether a row is mostly numbers, names an image, or has a word that recurs below."""
+    numbers = [cell for cell in row if is_number(cell)]
+    words = {column: cell for column, cell in enumerate(row) if cell and not is_number(cell)}
+
+    # pandas heads columns that have no names with 0, 1, 2 and so on.
+    column_numbers = [str(column) for column in range(len(numbers))]
+    is_numbered_by_pandas = len(numbers) > 1 and numbers == column_numbers
+    if len(numbers) >= len(words) and not is_numbered_by_pandas:
+        return True
+
+    for column, word in words.items():
+        cells_below = [other[column] for other in rows_below if column < len(other)]
+        if word in cells_below or is_image_name(word):
+            return True
+    return False
+
+
+def _mark_blank_cells_missing(cells: pd.DataFrame) -> None:
+    """Replace each cell that holds only white space by NaN, in place."""
+    for column in non_numeric_columns(cells):
+        blanks = [cell for cell in cells[column].unique() if not str(cell).strip()]
+        if blanks:
+            is_blank = cells[column].isin(blanks)
+            cells[column] = cells[column].mask(is_blank)
+
+
+def _refuse_summary_row(path: Path, cells: pd.DataFrame) -> None:
+    """Refuse a last row that starts with a word such as "Total", unless other rows have it too."""
+    last_row = cells.iloc[-1].dropna()
+    word = last_row.iloc[0]
+    if str(word).strip(" :").lower() not in _SUMMARY_WORDS:
+        return
+    column = cells[last_row.index[0]]
+    if column.eq(word).sum() == 1:
+        raise InputError(f"{path}, row {last_row.name} is a '{word}' row. Remove it.")
+
+
+def _name_columns(path: Path, cells: pd.DataFrame, names: list[str]) -> None:
+    """Replace the columns' numbers by names, and delete empty columns that have none, in place."""
+    name_of_column = {column: name for column, name in enumerate(names) if name}
+    unnamed_columns = cells.columns.difference(list(name_of_column))
+    for column in unnamed_columns:
+        first_filled_row = cells[column].first_valid_index()
+        if first_filled_row is None:
+            del cells[column]
+        elif column == 0:
+            # This is a saved index, and gets the name that pandas would give it.
+            name_of_column[column] = "Unnamed: 0"
+        else:
+            raise InputError(
+                f"{path}, row {first_filled_row} has a value in column {column + 1}, which has no "
+                "name. Name the column, or put quotes round values that hold the delimiter."
+            )
+    cells.columns = [name_of_column[column] for column in cells.columns]

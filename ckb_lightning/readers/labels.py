@@ -1,4 +1,10 @@
-"""Labels as users write them, and their match with a model's classes."""
+"""Read labels as users write them, check them, and match them to a model's outputs.
+
+A label takes two steps. A reader first gives a ``Domain`` its raw labels: class names from
+``class_labels``, or a regression's numbers from ``value_labels``. Then ``encode`` turns those into
+the tensor that a model takes. The *source* is the data that a model learns from, so every row of
+it needs a valid label. The labels of a *target* are only scored, so their faults are forgiven.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -18,198 +24,418 @@ from ckb_lightning.readers.numbers import is_code
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import tidy
 
-#: What people write for a value that they do not have.
-_USUAL_CODES = [-99, *(sign * (10**digits - 1) for sign in (-1, 1) for digits in range(3, 10))]
+#: Runs of three to nine nines, from 999 up.
+_NINES = [10**n_digits - 1 for n_digits in range(3, 10)]
+#: The codes that people write for a value that they do not have.
+_USUAL_MISSING_CODES = [-99, *_NINES, *(-code for code in _NINES)]
+#: A usual code is judged to be far from the other labels only if there are so many of those.
+_MIN_OTHER_LABELS = 10
+#: So many different numbers are always accepted as classes.
+_MAX_UNQUESTIONED_CLASSES = 20
+#: More whole numbers than that look continuous if they have fewer rows each than this.
+_MIN_ROWS_PER_CLASS = 2
+#: The rows that each needs if the whole numbers are not consecutive.
+_MIN_ROWS_PER_SCATTERED_CLASS = 4
+#: How many unknown classes get a hint at the name that was meant.
+_MAX_HINTS = 20
+#: The width to which the numbers within names are padded, so that they sort by value.
+_SORT_DIGITS = 20
+
+#: A number as ``np.savetxt`` writes it: "2.000000000000000000e+00".
+_SAVETXT_NUMBER = re.compile(r"-?\d\.\d{6,}e[-+]\d\d")
+#: A whole number that is written with a fraction of zeros: "5.0" or "-5,00".
+_WHOLE_NUMBER_WITH_FRACTION = re.compile(r"(?P<integer>-?\d+)[.,]0+")
+#: A run of digits: "10" in "class10b".
+_DIGITS = re.compile(r"\d+")
 
 
-def class_labels(values: Iterable[Any]) -> np.ndarray:
-    """Class names as text, with None where there is none."""
+# Reading raw labels
+
+
+def class_labels(values: Iterable[object]) -> np.ndarray:
+    """Return labels of any type as class names.
+
+    Names such as "5" and "5.0" are one class, and all get the spelling that comes first.
+
+    Returns:
+        An object array (rows,) of text, with None for a label that is missing or blank.
+
+    Example:
+        >>> class_labels([" cat ", 2.0, float("nan"), "5", "5.0"]).tolist()
+        ['cat', '2', None, '5', '5']
+    """
     if not isinstance(values, pd.Series):
         values = pd.Series(list(values), dtype=object)
-    codes, distinct = pd.factorize(values)
-    spellings: dict[str, str] = {}
-    names = [name and spellings.setdefault(class_key(name), name) for name in map(_name, distinct)]
+    codes, distinct_values = pd.factorize(values)
+
+    first_spellings: dict[str, str] = {}
+    names = []
+    for value in distinct_values:
+        name = _to_class_name(value)
+        if name is not None:
+            name = first_spellings.setdefault(class_key(name), name)
+        names.append(name)
+
+    # A missing label has the code -1, and so gets the None at the end.
     return np.array([*names, None], dtype=object)[codes]
+
+
+def _to_class_name(value: object) -> str | None:
+    """Return one label as text, with no fraction on a whole number, or None if it is missing."""
+    if isinstance(value, bytes):
+        value = value.decode("utf-8", errors="replace")
+    if isinstance(value, str) and _SAVETXT_NUMBER.fullmatch(value):
+        value = float(value)
+
+    if value is None:
+        return None
+    if not isinstance(value, float | np.floating):
+        return tidy(str(value)) or None
+    if not np.isfinite(value):
+        return None
+    if value == int(value):
+        return str(int(value))
+    return str(value)
 
 
 def value_labels(
     values: np.ndarray, name: str, options: ReadOptions, row_numbers: Sequence[int] | None = None
 ) -> np.ndarray:
-    """Regression labels as floats (n, k). A target's are NaN where there is no number."""
+    """Return a regression's labels as floats.
+
+    A label is missing if it is no finite number, or is a code such as -999. The codes are the
+    user's ``missing_values``, or else the usual ones where they lie far from all the other labels.
+
+    Args:
+        values: Numbers or texts, (rows,) or (rows, outputs).
+        name: How messages refer to the data.
+        options: Whether the data is a source, and any ``missing_values``.
+        row_numbers: The number that messages give each row. By default, rows count from 0.
+
+    Returns:
+        Floats (rows, outputs), with NaN where a target's label is missing.
+
+    Raises:
+        InputError: If a source's label is missing.
+    """
     values = values.reshape(len(values), -1)
     rows = np.arange(len(values)) if row_numbers is None else np.asarray(row_numbers)
-    if values.dtype.kind in "OUS":
-        numbers = np.vectorize(_number, otypes=[float])(values)
+
+    may_hold_text = values.dtype.kind in "OUS"
+    if may_hold_text:
+        numbers = np.vectorize(_to_float, otypes=[float])(values)
     else:
         numbers = values.astype(float)
-    bad = ~np.isfinite(numbers)
-    if options.is_source and bad.any():
-        row, column = np.argwhere(bad)[0]
+
+    is_invalid = ~np.isfinite(numbers)
+    if options.is_source and is_invalid.any():
+        row, column = np.argwhere(is_invalid)[0]
         raise InputError(
             f"{name}, row {rows[row]}: the label '{values[row, column]}' is not a number. "
             "Regression needs one in every source row."
         )
-    coded = is_code(numbers, options.missing_values)
+
     if options.missing_values is None:
-        coded = np.column_stack([_stray_codes(column) for column in numbers.T])
-    if coded.any():
-        found = f"the label {numbers[coded][0]:.0f} of row(s) {listing(rows[coded.any(1)])}"
-        remedy = f"If it is a true value, add {setting('missing_values', [])}."
-        if options.is_source:
-            raise InputError(f"In {name}, {found} stands for none. Remove those rows. {remedy}")
-        options.notes.append(f"{found} stands for none ({setting('missing_values')})")
-    return np.where(bad | coded, np.nan, numbers)
+        is_missing_code = np.column_stack([_is_stray_code(column) for column in numbers.T])
+    else:
+        is_missing_code = is_code(numbers, options.missing_values)
+    if is_missing_code.any():
+        first_code = numbers[is_missing_code][0]
+        coded_rows = rows[is_missing_code.any(axis=1)]
+        _report_missing_codes(name, first_code, coded_rows, options)
+
+    return np.where(is_invalid | is_missing_code, np.nan, numbers)
 
 
-def _stray_codes(values: np.ndarray) -> np.ndarray:
-    """Where a code such as -999 lies further from the other values than those span."""
-    codes = np.isin(values, _USUAL_CODES)
-    rest = values[~codes & np.isfinite(values)]
-    if len(rest) < 10:
-        return np.zeros_like(codes)
-    return codes & (np.maximum(rest.min() - values, values - rest.max()) > np.ptp(rest))
+def _is_stray_code(values: np.ndarray) -> np.ndarray:
+    """Return whether each value is a code such as -999, further from the others than they span."""
+    is_usual_code = np.isin(values, _USUAL_MISSING_CODES)
+    others = values[~is_usual_code & np.isfinite(values)]
+    if len(others) < _MIN_OTHER_LABELS:
+        return np.zeros_like(is_usual_code)
+
+    distance_outside = np.maximum(others.min() - values, values - others.max())
+    return is_usual_code & (distance_outside > np.ptp(others))
+
+
+def _report_missing_codes(name: str, code: float, rows: np.ndarray, options: ReadOptions) -> None:
+    """Refuse a source whose labels include a code for missing, and only note it in a target."""
+    finding = f"the label {code:.0f} of row(s) {listing(rows)} stands for none"
+    if options.is_source:
+        raise InputError(
+            f"In {name}, {finding}. Remove those rows. If it is a true value, add "
+            f"{setting('missing_values', [])}."
+        )
+    options.notes.append(f"{finding} ({setting('missing_values')})")
+
+
+def _to_float(value: Any) -> float:
+    """Return what ``float`` makes of any value, or NaN if it fails."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return np.nan
 
 
 def settle_missing_classes(domain: Domain, options: ReadOptions) -> None:
-    """Unlabel the ``missing_values``. Without any, ask what a source's -1 beside 0, 1, 2 means."""
-    if domain.labels is None or not options.task.is_classification or domain.labels_are_folders:
+    """Remove, in place, the class labels that are among the user's ``missing_values``.
+
+    Labels that come from the names of folders are left alone.
+
+    Raises:
+        InputError: If the user named none, and a source has the label -1 beside classes such as 0,
+            1 and 2. It may then mark rows without a label. Beside only 0 and 1, it is a class.
+    """
+    has_written_classes = options.task.is_classification and not domain.labels_are_folders
+    if domain.labels is None or not has_written_classes:
         return
+
     if options.missing_values is not None:
-        domain.labels[pd.Series(domain.labels).isin(options.missing_values).to_numpy()] = None
+        is_missing = pd.Series(domain.labels).isin(options.missing_values).to_numpy()
+        domain.labels[is_missing] = None
+    elif options.is_source:
+        _refuse_ambiguous_minus_one(domain.name, domain.labels)
+
+
+def _refuse_ambiguous_minus_one(source_name: str, labels: np.ndarray) -> None:
+    classes = {class_key(name) for name in pd.unique(labels) if name}
+    if "-1" not in classes:
         return
-    classes = {class_key(name) for name in pd.unique(domain.labels) if name}
-    counting = all(name.isdigit() for name in classes - {"-1"})
-    if options.is_source and "-1" in classes and counting and classes - {"-1", "0", "1"}:
+
+    other_classes = classes - {"-1"}
+    are_numbered = all(name.isdigit() for name in other_classes)
+    are_zero_or_one = other_classes <= {"0", "1"}
+    if are_numbered and not are_zero_or_one:
         raise InputError(
-            f"{domain.name} has the label -1 beside {listing(sorted(classes - {'-1'}))}. If it "
+            f"{source_name} has the label -1 beside {listing(sorted(other_classes))}. If it "
             "marks rows without a label, remove them from the source. If it is a class, add "
             f"{setting('missing_values', [])}."
         )
 
 
-def values_in_order(domain: Domain, outputs: Sequence[str]) -> np.ndarray:
-    """Regression labels, matched to ``outputs`` by name unless they share none."""
-    assert domain.labels is not None
-    names, wanted = ([x.casefold() for x in found] for found in (domain.label_names, outputs))
-    if set(names).isdisjoint(wanted):
-        return domain.labels
-    if sorted(names) != sorted(wanted):
-        raise InputError(
-            f"{domain.name} has the labels {listing(domain.label_names)}, and the source has "
-            f"{listing(outputs)}. They are matched by name: name them alike."
-        )
-    return domain.labels[:, [names.index(name) for name in wanted]]
-
-
-def natural_key(name: str) -> list[Any]:
-    """Sorts 2 before 10, and numbers by value."""
-    if np.isfinite(value := _number(name)):
-        return [0, value, name]
-    return [1, re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name]
+# The names of classes
 
 
 def class_names(source: Domain) -> list[str]:
-    """The source's classes, in the order of the model's outputs."""
+    """Return a labelled source's classes, in the order that a model's outputs will have.
+
+    That is the order that the data gives them, if any, or else the order of ``natural_key``.
+
+    Raises:
+        InputError: If there is only one class, or the labels look like those of a regression.
+    """
     assert source.labels is not None
-    present = set(source.labels)
-    if len(present) < 2:
+    present_classes = set(source.labels)
+    if len(present_classes) < 2:
         raise InputError(
             f"{source.name} has only one class, '{source.labels[0]}'. A classifier needs two or "
             "more: check the labels, or give the folder that holds one subfolder per class."
         )
-    names = source.classes or sorted(present, key=natural_key)
-    numbers = np.array([_number(name.replace(",", ".")) for name in names])
-    if np.isfinite(numbers).all() and len(present) > 20:
-        with_gaps = np.ptp(numbers) >= len(names)
-        if (numbers % 1).any() or len(present) > len(source) / (4 if with_gaps else 2):
-            raise InputError(
-                f"The labels of {source.name} look continuous: they are {len(present):,} different "
-                f"numbers ({listing(names, 3)}). To predict a number, use {regression_setting()}. "
-                "If they are classes, write them as names, such as c17."
-            )
-    folded: dict[str, str] = {}
-    for name in names:
-        if (other := folded.setdefault(name.casefold(), name)) != name:
-            warn(
-                f"{source.name} has both '{other}' and '{name}'. Rename one if they are one class."
-            )
+
+    names = source.classes or sorted(present_classes, key=natural_key)
+    n_present = len(present_classes)
+    if _look_continuous(names, n_present, len(source)):
+        raise InputError(
+            f"The labels of {source.name} look continuous: they are {n_present:,} different "
+            f"numbers ({listing(names, 3)}). To predict a number, use {regression_setting()}. "
+            "If they are classes, write them as names, such as c17."
+        )
+
+    _warn_of_case_variants(source.name, names)
     return names
 
 
-def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
-    """Labels as the model takes them, or None when no row can be scored.
+def _look_continuous(names: list[str], n_present: int, n_rows: int) -> bool:
+    """Return whether class names are many numbers that have fractions, or few rows each.
 
-    With ``strict``, a label that the model lacks is an error. Otherwise it gets the index after the
-    last class, which no prediction has, so that a target's labels cannot stop a run.
+    ``n_present`` counts the classes that have any of the ``n_rows`` rows.
     """
-    if domain.labels is None:
-        return None
-    report = _refuse if strict else warn
-    if not schema.task.is_classification:
-        if domain.labels.shape[1] != len(schema.outputs):
-            report(
-                f"{domain.name} has {domain.labels.shape[1]} label(s) a row, but the model "
-                f"predicts {len(schema.outputs)}, so they cannot be used. Check the label columns."
+    numbers = np.array([_to_float(name.replace(",", ".")) for name in names])
+    if n_present <= _MAX_UNQUESTIONED_CLASSES or not np.isfinite(numbers).all():
+        return False
+
+    has_fractions = (numbers % 1).any()
+    if has_fractions:
+        return True
+    are_consecutive = np.ptp(numbers) < len(names)
+    if are_consecutive:
+        return n_rows < _MIN_ROWS_PER_CLASS * n_present
+    return n_rows < _MIN_ROWS_PER_SCATTERED_CLASS * n_present
+
+
+def _warn_of_case_variants(source_name: str, names: list[str]) -> None:
+    """Warn of classes such as "cat" and "Cat", which stay apart but may be meant as one."""
+    first_spellings: dict[str, str] = {}
+    for name in names:
+        first = first_spellings.setdefault(name.casefold(), name)
+        if first != name:
+            warn(
+                f"{source_name} has both '{first}' and '{name}'. Rename one if they are one class."
             )
-            return None
-        values = values_in_order(domain, schema.outputs)
-        scored = np.isfinite(values).all(1).any()
-        return torch.tensor(values, dtype=torch.float64) if scored else None
-    index = {class_key(name): number for number, name in enumerate(schema.outputs)}
-    found = {name: index.get(class_key(name)) for name in set(domain.labels) - {None}}
-    if not strict:  # Unless it is a class, -1 marks a row without a label.
-        found = {name: n for name, n in found.items() if n is not None or class_key(name) != "-1"}
-    if schema.unknown and not strict and set(found.values()) != {None}:
-        found = {name: schema.unknown_index if n is None else n for name, n in found.items()}
-    unknown = sorted(name for name, number in found.items() if number is None)
-    hints = [f"'{name}'{suggestion(name, schema.outputs)}" for name in unknown[:20]]
-    if unknown and len(unknown) == len(found) and domain.labels_are_folders and not strict:
-        warn(f"No subfolder of {domain.name} names a class, so it is unlabelled: {listing(hints)}.")
-    elif unknown:
-        counted = len(unknown) < len(found) and not strict
-        effect = "Their rows count as wrong" if counted else "Such rows cannot be scored"
-        report(
-            f"{domain.name} has {len(unknown)} class(es) that the model's source lacks: "
-            f"{listing(hints, 10)}. {effect}. Rename any that are misspelt."
-        )
-    if len(unknown) == len(found):
-        return None
-    found = {name: len(index) if number is None else number for name, number in found.items()}
-    return torch.tensor([found.get(name, UNLABELLED) for name in domain.labels])
-
-
-def _refuse(message: str) -> None:
-    raise InputError(message)
-
-
-def _name(value: Any) -> str | None:
-    if isinstance(value, bytes):
-        value = value.decode("utf-8", errors="replace")
-    if isinstance(value, str) and re.fullmatch(r"-?\d\.\d{6,}e[-+]\d\d", value):  # np.savetxt
-        value = float(value)
-    if isinstance(value, float | np.floating):
-        if not np.isfinite(value):
-            return None
-        return str(int(value)) if value == int(value) else str(value)
-    return None if value is None else tidy(str(value)) or None
 
 
 def class_named(name: str, classes: Sequence[str]) -> str:
-    """As the source wrote it. Letter case does not matter, unless it tells two classes apart."""
-    alike = [x for x in classes if class_key(x).casefold() == class_key(name).casefold()]
-    if name not in classes and len(alike) != 1:
+    """Return the class that a user means by a name, as it is spelt among the ``classes``.
+
+    Letter case does not matter, unless it tells two classes apart.
+
+    Raises:
+        InputError: If no class has the name, or several might be meant.
+    """
+    if name in classes:
+        return name
+
+    key = class_key(name).casefold()
+    matches = [candidate for candidate in classes if class_key(candidate).casefold() == key]
+    if len(matches) != 1:
         raise InputError(f"No class is called '{name}'. Choose one of {listing(classes, 12)}.")
-    return name if name in classes else alike[0]
+    return matches[0]
 
 
 def class_key(name: str) -> str:
-    """5, 5.0 and 5,0 are one class."""
-    whole = re.fullmatch(r"(-?\d+)[.,]0+", name)
-    return whole[1] if whole else name
+    """Return the form in which class names are compared, so that 5, 5.0 and 5,0 are one class."""
+    match = _WHOLE_NUMBER_WITH_FRACTION.fullmatch(name)
+    if match is None:
+        return name
+    return match["integer"]
 
 
-def _number(value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        return np.nan
+def cell_key(cell: object) -> str:
+    """Return the form in which a cell of any type is compared, as a class, a category or an id."""
+    return class_key(tidy(str(cell)))
+
+
+def natural_key(name: str) -> list[float | str]:
+    """Return a key that sorts numbers first and by value, and then names with "a2" before "a10".
+
+    Example:
+        >>> sorted(["a10", "10", "a2", "9.5"], key=natural_key)
+        ['9.5', '10', 'a2', 'a10']
+    """
+    value = _to_float(name)
+    if np.isfinite(value):
+        return [0, value, name]
+    padded_name = _DIGITS.sub(lambda digits: digits[0].zfill(_SORT_DIGITS), name)
+    return [1, padded_name, name]
+
+
+# Matching labels to a model's outputs
+
+
+def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
+    """Return a domain's labels as a model takes them, or None if no row can be scored.
+
+    Args:
+        domain: The data, with its raw labels.
+        schema: The model's task and the names of its outputs.
+        strict: Whether labels that do not fit the model are an error, as they are in a source.
+            Otherwise they get a warning, so that a target's labels cannot stop a run. A class that
+            the model lacks then counts as its output "unknown", if it has one. If not, it gets the
+            index after the last class, which no prediction has.
+
+    Returns:
+        Class indices (rows,) with -1 for an unlabelled row, or float64 values (rows, outputs) with
+        NaN for one.
+
+    Raises:
+        InputError: If it is ``strict`` and the labels do not fit, or if a regression's labels have
+            only some of the outputs' names.
+    """
+    if domain.labels is None:
+        return None
+    if schema.task.is_classification:
+        return _encode_classes(domain, schema, strict)
+    return _encode_values(domain, schema, strict)
+
+
+def _encode_classes(domain: Domain, schema: Schema, strict: bool) -> Tensor | None:
+    assert domain.labels is not None
+    index_of_key = {class_key(name): index for index, name in enumerate(schema.outputs)}
+
+    index_of_name = {}
+    unmatched_names = []
+    for name in set(domain.labels) - {None}:
+        key = class_key(name)
+        if key in index_of_key:
+            index_of_name[name] = index_of_key[key]
+        elif strict or key != "-1":  # In a target, a -1 that is no class marks an unlabelled row.
+            unmatched_names.append(name)
+    has_matches = bool(index_of_name)
+
+    if schema.unknown_index is not None and has_matches and not strict:
+        index_of_name |= dict.fromkeys(unmatched_names, schema.unknown_index)
+    elif unmatched_names:
+        _report_unmatched_classes(domain, schema, sorted(unmatched_names), has_matches, strict)
+        index_after_last = len(index_of_key)
+        index_of_name |= dict.fromkeys(unmatched_names, index_after_last)
+
+    if not has_matches:
+        return None
+    return torch.tensor([index_of_name.get(name, UNLABELLED) for name in domain.labels])
+
+
+def _report_unmatched_classes(
+    domain: Domain, schema: Schema, names: list[str], has_matches: bool, strict: bool
+) -> None:
+    """Report the classes that a model lacks. ``has_matches`` says whether it has any other."""
+    hints = [f"'{name}'{suggestion(name, schema.outputs)}" for name in names[:_MAX_HINTS]]
+    if domain.labels_are_folders and not has_matches and not strict:
+        warn(f"No subfolder of {domain.name} names a class, so it is unlabelled: {listing(hints)}.")
+        return
+
+    effect = "Such rows cannot be scored"
+    if has_matches and not strict:
+        effect = "Their rows count as wrong"
+    _refuse_or_warn(
+        f"{domain.name} has {len(names)} class(es) that the model's source lacks: "
+        f"{listing(hints, 10)}. {effect}. Rename any that are misspelt.",
+        strict,
+    )
+
+
+def _encode_values(domain: Domain, schema: Schema, strict: bool) -> Tensor | None:
+    assert domain.labels is not None
+    n_labels = domain.labels.shape[1]
+    n_outputs = len(schema.outputs)
+    if n_labels != n_outputs:
+        _refuse_or_warn(
+            f"{domain.name} has {n_labels} label(s) a row, but the model predicts {n_outputs}, "
+            "so they cannot be used. Check the label columns.",
+            strict,
+        )
+        return None
+
+    values = values_in_order(domain, schema.outputs)
+    is_row_labelled = np.isfinite(values).all(axis=1)
+    if not is_row_labelled.any():
+        return None
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def values_in_order(domain: Domain, outputs: Sequence[str]) -> np.ndarray:
+    """Return a regression's labels (rows, outputs), with their columns in the order of ``outputs``.
+
+    Names match in any letter case. If none matches, the columns keep their order.
+
+    Raises:
+        InputError: If only some of the names match.
+    """
+    assert domain.labels is not None
+    label_names = [name.casefold() for name in domain.label_names]
+    output_names = [name.casefold() for name in outputs]
+    if set(label_names).isdisjoint(output_names):
+        return domain.labels
+    if sorted(label_names) != sorted(output_names):
+        raise InputError(
+            f"{domain.name} has the labels {listing(domain.label_names)}, and the source has "
+            f"{listing(outputs)}. They are matched by name: name them alike."
+        )
+
+    order = [label_names.index(name) for name in output_names]
+    return domain.labels[:, order]
+
+
+def _refuse_or_warn(message: str, strict: bool) -> None:
+    if strict:
+        raise InputError(message)
+    warn(message)

@@ -1,4 +1,9 @@
-"""The settings that say how to read a user's data. Every way in checks and applies them here."""
+"""The settings that say how to read a user's data, which every reader takes as a ``ReadOptions``.
+
+A model's labelled *source* is read first, by the user's settings alone, and decides how its columns
+are encoded. Any later data, such as the *target* to adapt to, must come out in the same form, so it
+is read by options that ``for_model`` has completed from the model's ``Schema``.
+"""
 
 import codecs
 from collections.abc import Mapping, Sequence
@@ -10,7 +15,7 @@ from ckb_lightning.core.schema import Field, Schema
 from ckb_lightning.core.tasks import CLASSIFICATION, Task, task_named
 
 #: The options that a model remembers from its source, and applies to all later data.
-REMEMBERED = (
+_REMEMBERED_OPTIONS = (
     "label_columns",
     "exclude_columns",
     "id_column",
@@ -23,32 +28,58 @@ REMEMBERED = (
     "dayfirst",
     "channels_last",
 )
+#: The options that a target may set apart from the source, as "target_sheet" does.
+_TARGET_OVERRIDES = ("sheet", "image_root")
+#: The words that a user may write for a delimiter that is hard to type.
 _NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
 @dataclass
 class ReadOptions:
-    """How to read one domain.
+    """How to read one domain, which is a source or a target.
 
-    The first group of fields is the user's, and ``PairedDataModule`` documents it.
+    The attributes up to ``image_root`` are the user's settings, and most of them are inferred from
+    the data if they are None. The rest are set by the package.
 
     Attributes:
-        is_source: Whether every row needs a label.
+        label_columns: The names of a table's label columns, or their positions, such as "-1".
+        exclude_columns: The columns to drop.
+        categorical_columns: The columns that hold categories, even if they look like numbers.
+        id_column: The column that names the rows, and is no input.
+        text_column: The column of free text to learn from.
+        allow_leakage: Whether to accept a column that gives the label away.
+        decimal: The mark before a number's fraction.
+        missing_values: The words and numbers that stand for a missing value, such as "-999".
+        encoding: The encoding of a text file that is not UTF-8 or UTF-16.
+        delimiter: The character between cells, or "tab" or "space".
+        header: Whether a table has a row that names its columns.
+        dayfirst: Whether 1/2/24 is 1 February, and not 2 January.
+        sheet: The name of the sheet to read from a workbook.
+        first_label: Whether a feature file's labels number its classes from 0 or from 1.
+        channels_last: Whether signals are (rows, time, channels), and not (rows, channels, time).
+        image_root: The folder in which to look for the images that a list or a table names.
+        is_source: Whether the data is read as a source, in which every row needs a label.
         side: Which domain to take from a file that holds both.
         task: Whether the labels are classes, or numbers to predict.
         labels_elsewhere: Whether the labels come beside the table, and not in a column of it.
-        target_labels_name: The argument that gives labels of target rows, for messages.
+        target_labels_name: What messages call the argument that gives labels of target rows.
         tabular: Whether every column of a table is a value, and never a text or an image's path.
         vectors: Whether the model takes vectors.
         tensors: Whether an array of images passes through as it is.
         raw_arrays: Whether an array reaches the user's own backbone with no encoding.
         finds_bands: Whether image files decide the channels of ``image_shape``.
         image_shape: The (channels, height, width) that images are brought to.
-        width: The width of the model's vectors, once it is known.
+        width: The length of the model's input vectors, once it is known.
         steps: The length of the model's signals, once it is known.
-        signal_mean: The mean of each of their channels.
-        fields: As in the model's ``Schema``, and so are ``fills``, ``unused`` and ``folders``.
-        notes: Readers add what they inferred or dropped.
+        signal_mean: The mean of each channel of the source's signals.
+        fields: How each column of the source's table is encoded, once that has been learnt.
+        fills: For vectors that are no table, what stands in for a gap in each column.
+        unused: The source's columns that were dropped, which later data may have without a warning.
+        folders: The class that the source's list of images gives to each folder.
+        notes: The lines to which readers add what they inferred or dropped, for the user to check.
+
+    Raises:
+        InputError: If the delimiter is not one character, or the encoding does not exist.
     """
 
     label_columns: Sequence[str] = ()
@@ -93,6 +124,7 @@ class ReadOptions:
             self.delimiter = _NAMED_DELIMITERS.get(self.delimiter, self.delimiter)
             if len(self.delimiter) > 1:
                 raise InputError("delimiter must be one character, or 'tab' or 'space'.")
+
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError as error:
@@ -102,15 +134,27 @@ class ReadOptions:
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], side: Literal["source", "target"]) -> Self:
-        """Return one side's options, from the settings of a ``PairedDataModule``."""
-        given = {name: value for name, value in settings.items() if value is not None}
+        """Build the options of the source or the target from the user's data settings.
+
+        Args:
+            settings: The arguments of a ``PairedDataModule``, by name. Those that are None, or
+                that are not about reading, are ignored.
+            side: The domain that is to be read.
+
+        Example:
+            >>> ReadOptions.of({"sheet": "2023", "target_sheet": "2024"}, "target").sheet
+            '2024'
+        """
+        values = {name: value for name, value in settings.items() if value is not None}
         if side == "target":
-            for name in ("sheet", "image_root"):
-                given[name] = given.get(f"target_{name}", given.get(name))
-        given["label_columns"] = given.get("label_column", ())
-        given["task"] = task_named(given.get("task"))
-        own = {name: value for name, value in given.items() if name in cls.__dataclass_fields__}
-        return cls(**own, is_source=side == "source", side=side)
+            for name in _TARGET_OVERRIDES:
+                values[name] = values.get(f"target_{name}", values.get(name))
+        values["label_columns"] = values.get("label_column", ())
+        values["task"] = task_named(values.get("task"))
+
+        option_names = cls.__dataclass_fields__
+        arguments = {name: value for name, value in values.items() if name in option_names}
+        return cls(**arguments, is_source=side == "source", side=side)
 
     @property
     def is_learning(self) -> bool:
@@ -118,35 +162,57 @@ class ReadOptions:
         return self.width is None and not self.fields
 
     def remembered(self) -> dict[str, Any]:
-        """Return the options that were given and that hold for later data too, as plain data."""
-        values = {name: getattr(self, name) for name in REMEMBERED}
+        """Return the settings that the user gave and that a model stores for later data."""
+        values = {name: getattr(self, name) for name in _REMEMBERED_OPTIONS}
         return {name: value for name, value in values.items() if value not in (None, ())}
 
     def for_model(self, schema: Schema) -> Self:
-        """Return the options for reading more data in the form that ``schema`` describes."""
+        """Return a copy that reads more data in the form that a model takes.
+
+        Args:
+            schema: What the model learnt from its source. The settings that it remembers apply
+                wherever these options leave them unset.
+        """
         remembered = schema.reading | self.remembered()
+
+        image_shape = self.image_shape
+        if schema.kind == "images":
+            image_shape = schema.shape
+
         takes_vectors = len(schema.shape) == 1 and schema.kind != "texts"
+        width = None
+        if takes_vectors:
+            width = schema.shape[0]
+
+        steps = 0
+        if schema.kind == "signals":
+            steps = schema.shape[1]
+
+        first_label = self.first_label
+        if first_label is None:
+            first_label = schema.first_label
+
         return replace(
             self,
             **remembered,
             is_source=False,
             finds_bands=False,
             task=schema.task,
-            image_shape=schema.shape if schema.kind == "images" else self.image_shape,
-            width=schema.shape[0] if takes_vectors else None,
+            image_shape=image_shape,
+            width=width,
             vectors=takes_vectors,
             tensors=schema.kind != "images",
-            steps=schema.shape[1] if schema.kind == "signals" else 0,
+            steps=steps,
             signal_mean=schema.mean,
             fields=schema.fields,
             fills=schema.fills,
             unused=schema.unused,
             folders=schema.folders,
-            first_label=schema.first_label if self.first_label is None else self.first_label,
+            first_label=first_label,
         )
 
     def named_columns(self) -> set[str]:
-        """Return the columns that a setting or the model asks for, in folded case."""
+        """Return the case-folded names of the columns that a setting or the model asks for."""
         names = [*self.label_columns, *self.categorical_columns, self.id_column, self.text_column]
-        names += [known.name for known in self.fields]
+        names += [source_field.name for source_field in self.fields]
         return {name.casefold() for name in names if name}

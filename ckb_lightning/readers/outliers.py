@@ -1,5 +1,15 @@
-"""Rows so far from all the others that one of them would upset a whole batch's statistics."""
+"""Find outliers: rows so far from the others that one would upset a whole batch's statistics.
 
+A wrong unit or a code such as -9999 makes such a row. Messages call it *wild*, and it is left out
+of training. A long tail, a rare category or a rare class makes none.
+
+Distances follow the way that the model scales its inputs, which its ``Schema`` gives. Columns with
+a long tail (``schema.knees``) are on a logarithmic scale. If the columns are in different units
+(``schema.own_units``) each is divided by its own spread, and otherwise they keep their relative
+sizes, as pixels do.
+"""
+
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,93 +22,222 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.sparse import SparseRows
 
-#: A wild row is this many times further from the median than 95% of the rows are.
-_FACTOR = 10
-_MOST_CELLS = 2**25
+#: An outlier is this many times further from the median than the bulk of the rows are.
+_OUTLIER_FACTOR = 10
+#: The bulk of some values ends at this quantile. Outliers in over 5% of the rows go unnoticed.
+_UPPER_QUANTILE = 0.95
+#: The bulk of a column starts at this quantile.
+_LOWER_QUANTILE = 0.05
+#: A column that mostly has one value is scaled by its other values, if it has so many.
+_MIN_OTHER_VALUES = 10
+#: The least that a column is divided by. A column that is constant in the sample gets this.
+_MIN_SCALE = 1e-30
+#: A target's column gets a warning if it varies over so many times as much as the source's.
+_MAX_SPREAD_RATIO = 5
 
-
-def in_memory_vectors(domain: Domain) -> bool:
-    return domain.rows.in_memory and len(domain.rows.shape) == 1
-
-
-def sample(domain: Domain, schema: Schema, without: Sequence[int] = ()) -> np.ndarray:
-    """Evenly spaced rows: up to 2,000 if their columns count one by one, or else 200."""
-    rows, most = np.delete(np.arange(len(domain)), without), 2000 if schema.own_units else 200
-    most = min(most, max(_MOST_CELLS // domain.rows.shape[0], 2))
-    return domain.rows.take(rows[:: -(-len(rows) // most)]).numpy()
+#: The most rows in a sample, if each column is scaled by itself.
+_SAMPLE_ROWS_FOR_OWN_UNITS = 2000
+#: The most rows in a sample, if the columns keep their relative sizes.
+_SAMPLE_ROWS_FOR_SHARED_UNIT = 200
+#: The most numbers in a sample, which bounds its memory if the rows are very wide.
+_MAX_SAMPLE_CELLS = 2**25
+#: About how many numbers are measured at a time.
+_CHUNK_CELLS = 2**19
 
 
 def wild_rows(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]:
-    """Each wild row with its furthest column. Only vectors that are held in memory are searched.
+    """Find the rows that lie ten times further from the median than 95% of the rows do.
 
-    A long tail is not wild, and neither is a rare category.
+    Args:
+        domain: The data. Only vectors that are held in memory are searched.
+        schema: How the model scales its inputs.
+        is_source: Whether the data is the model's labelled source, and not a target.
+
+    Returns:
+        The index of each outlier, mapped to that of the column in which it is furthest out.
     """
     if not in_memory_vectors(domain):
         return {}
     if isinstance(domain.rows, SparseRows) and not schema.own_units:
-        return _wild_sparse_rows(domain, domain.rows, is_source)
-    knee, spreads = np.array(schema.knees), [] if is_source else schema.std
-    values = signed_log1p(sample(domain, schema), knee)
-    centre, scale = np.median(values, 0), np.ones(1)
-    if schema.own_units:
-        low, high = np.quantile(values, 0.05, 0, method="higher"), _upper(values)
-        stand_in = np.array(spreads) if len(spreads) else np.ptp(values, axis=0)
-        scale = np.maximum(np.where(high > low, high - low, stand_in), 1e-30)
-        for place in np.flatnonzero((values == centre).mean(0) > 0.5):  # As rain is mostly 0.
-            others = np.abs(values[:, place] - centre[place])
-            if len(others := others[others > 0]) >= 10:
-                scale[place] = max(scale[place], _upper(others))
-        if is_source and len(constant := np.flatnonzero(scale == 1e-30)):
-            scale[constant] = np.inf  # The sample missed the few rows in which it is used.
-
-    def gaps(rows: np.ndarray) -> np.ndarray:
-        found = signed_log1p(domain.rows.take(rows).numpy(), knee) - centre
-        return found / scale if schema.own_units else found
-
-    distances = np.empty(len(domain))
-    for rows in np.array_split(np.arange(len(domain)), len(domain) * len(centre) // 2**19 + 1):
-        distances[rows] = np.linalg.norm(gaps(rows), axis=1)
-    wild = _far_rows(domain, distances, is_source)
-    return {int(row[0]): int(np.abs(gaps(row)).argmax()) for row in np.argwhere(wild)}
-
-
-def _wild_sparse_rows(domain: Domain, rows: SparseRows, is_source: bool) -> dict[int, int]:
-    """Return ``wild_rows`` by the distance from 0, which is where a sparse column's median is."""
-    wild = _far_rows(domain, scipy.sparse.linalg.norm(rows.matrix, axis=1), is_source)
-    return {row: int(abs(rows.matrix[[row]]).argmax()) for row in np.flatnonzero(wild).tolist()}
-
-
-def _far_rows(domain: Domain, distances: np.ndarray, is_source: bool) -> np.ndarray:
-    wild = distances > _FACTOR * (_upper(distances) or np.inf)
-    if is_source and domain.labels is not None and domain.labels.dtype == object:
-        for name in set(domain.labels[wild]):  # A rare class may rightly lie far out.
-            members = domain.labels == name
-            wild &= ~members if wild[members].mean() > 0.5 else True
-    return wild
+        return _sparse_outliers(domain, domain.rows, is_source)
+    return _dense_outliers(domain, schema, is_source)
 
 
 def doubts(domain: Domain, wild: dict[int, int], schema: Schema | None) -> list[str]:
-    """Of its wild rows, and with the source's ``schema``, of columns that scaling blows up."""
-    found, names = [], domain.columns or range(domain.rows.shape[0] if domain.rows.shape else 0)
+    """Return warnings about a domain's outliers, and about columns that scaling would blow up.
+
+    Args:
+        domain: The data.
+        wild: Each outlier's row, mapped to the column in which it is furthest out.
+        schema: For a target, the model's schema, so that each column's spread is compared with the
+            source's. For the source itself, None.
+    """
+    messages = []
     if wild:
-        cells = listing(f"item {domain.item(r)} (column {names[c]})" for r, c in wild.items())
-        found.append(
-            f"{len(wild)} row(s) of {domain.name} have wild values: {cells}. Items count from 0, "
-            "below any header. They are not trained on, and their predictions and confidence mean "
-            "nothing. Check them for a wrong unit or a code for missing."
-        )
+        messages.append(_describe_outliers(domain, wild))
+
     if schema is not None and schema.own_units and in_memory_vectors(domain):
-        values = signed_log1p(sample(domain, schema, list(wild)), np.array(schema.knees))
-        ratios = values.std(0, dtype=float) / schema.std
-        ratios[schema.ignored] = 0
-        if len(wide := [names[c] for c in np.argsort(-ratios) if ratios[c] > 5]):
-            found.append(
-                f"{len(wide)} column(s) vary over five times as much in {domain.name} as in the "
-                f"source, and drown out the rest once they are scaled: {listing(wide)}. Check "
+        columns = _widened_columns(domain, schema, list(wild))
+        if columns:
+            messages.append(
+                f"{len(columns)} column(s) vary over five times as much in {domain.name} as in the "
+                f"source, and drown out the rest once they are scaled: {listing(columns)}. Check "
                 f"their units, or drop them with {setting('exclude_columns')}."
             )
-    return found
+    return messages
 
 
-def _upper(values: np.ndarray) -> np.ndarray:
-    return np.quantile(values, 0.95, 0, method="lower")
+def in_memory_vectors(domain: Domain) -> bool:
+    """Return whether a domain's rows are vectors, and are all held in memory."""
+    return domain.rows.in_memory and len(domain.rows.shape) == 1
+
+
+def sample(domain: Domain, schema: Schema, without: Sequence[int] = ()) -> np.ndarray:
+    """Return evenly spaced rows of a domain of vectors, from which to estimate its scale.
+
+    Args:
+        domain: The data.
+        schema: How the model scales its inputs. The sample has up to 2,000 rows if each column is
+            scaled by itself, and otherwise up to 200.
+        without: The indices of rows to leave out.
+
+    Returns:
+        Floats (rows, columns).
+    """
+    max_rows = _SAMPLE_ROWS_FOR_SHARED_UNIT
+    if schema.own_units:
+        max_rows = _SAMPLE_ROWS_FOR_OWN_UNITS
+    n_columns = domain.rows.shape[0]
+    affordable_rows = max(_MAX_SAMPLE_CELLS // n_columns, 2)
+    max_rows = min(max_rows, affordable_rows)
+
+    indices = np.delete(np.arange(len(domain)), without)
+    step = math.ceil(len(indices) / max_rows)
+    return domain.rows.take(indices[::step]).numpy()
+
+
+def _dense_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]:
+    """Find outliers by each row's Euclidean distance from the columns' medians."""
+    log_scales = np.array(schema.knees)
+    sample_rows = signed_log1p(sample(domain, schema), log_scales)
+    medians = np.median(sample_rows, axis=0)
+    scales = None
+    if schema.own_units:
+        scales = _column_scales(sample_rows, medians, schema, is_source)
+
+    def deviations(indices: np.ndarray) -> np.ndarray:
+        """Return how far some rows lie from the median, in each column."""
+        differences = signed_log1p(domain.rows.take(indices).numpy(), log_scales) - medians
+        if scales is None:
+            return differences
+        return differences / scales
+
+    n_rows = len(domain)
+    n_chunks = n_rows * len(medians) // _CHUNK_CELLS + 1
+    distances = np.empty(n_rows)
+    for indices in np.array_split(np.arange(n_rows), n_chunks):
+        distances[indices] = np.linalg.norm(deviations(indices), axis=1)
+
+    is_outlier = _flag_outliers(domain, distances, is_source)
+    furthest_columns = {}
+    for row in np.flatnonzero(is_outlier).tolist():
+        row_deviations = deviations(np.array([row]))
+        furthest_columns[row] = int(np.abs(row_deviations).argmax())
+    return furthest_columns
+
+
+def _sparse_outliers(domain: Domain, rows: SparseRows, is_source: bool) -> dict[int, int]:
+    """Find outliers by each row's distance from 0, which is where a sparse column's median is."""
+    distances = scipy.sparse.linalg.norm(rows.matrix, axis=1)
+    is_outlier = _flag_outliers(domain, distances, is_source)
+
+    furthest_columns = {}
+    for row in np.flatnonzero(is_outlier).tolist():
+        magnitudes = abs(rows.matrix[[row]])
+        furthest_columns[row] = int(magnitudes.argmax())
+    return furthest_columns
+
+
+def _column_scales(
+    sample_rows: np.ndarray, medians: np.ndarray, schema: Schema, is_source: bool
+) -> np.ndarray:
+    """Return a spread for each column that a few outliers do not inflate.
+
+    It is the width of the column's middle 90%. Where that is 0, the source's standard deviation
+    stands in for it in a target, and the column's whole range does otherwise.
+    """
+    if not is_source and len(schema.std):
+        fallback_scales = np.array(schema.std)
+    else:
+        fallback_scales = np.ptp(sample_rows, axis=0)
+
+    lower = np.quantile(sample_rows, _LOWER_QUANTILE, axis=0, method="higher")
+    upper = _upper_quantile(sample_rows)
+    scales = np.where(upper > lower, upper - lower, fallback_scales)
+    scales = np.maximum(scales, _MIN_SCALE)
+
+    # A column may mostly have one value, as rainfall is mostly 0. Its other values are no outliers,
+    # so the scale has to cover them.
+    is_mostly_median = (sample_rows == medians).mean(axis=0) > 0.5
+    for column in np.flatnonzero(is_mostly_median):
+        deviations = np.abs(sample_rows[:, column] - medians[column])
+        other_deviations = deviations[deviations > 0]
+        if len(other_deviations) >= _MIN_OTHER_VALUES:
+            scales[column] = max(scales[column], _upper_quantile(other_deviations))
+
+    if is_source:
+        # A column looks constant if the sample missed the few rows that use it. Ignore it.
+        scales[scales == _MIN_SCALE] = np.inf
+    return scales
+
+
+def _flag_outliers(domain: Domain, distances: np.ndarray, is_source: bool) -> np.ndarray:
+    """Return whether each row is an outlier, given its distance from the median."""
+    bulk_distance = _upper_quantile(distances)
+    if bulk_distance == 0:
+        return np.zeros(len(distances), dtype=bool)
+    is_outlier = distances > _OUTLIER_FACTOR * bulk_distance
+
+    # A rare class may rightly lie far out. Class names are objects, and other labels are floats.
+    labels = domain.labels
+    if is_source and labels is not None and labels.dtype == object:
+        for name in set(labels[is_outlier]):
+            is_member = labels == name
+            is_class_mostly_far = is_outlier[is_member].mean() > 0.5
+            if is_class_mostly_far:
+                is_outlier &= ~is_member
+    return is_outlier
+
+
+def _upper_quantile(values: np.ndarray) -> np.ndarray:
+    return np.quantile(values, _UPPER_QUANTILE, axis=0, method="lower")
+
+
+def _describe_outliers(domain: Domain, outliers: dict[int, int]) -> str:
+    cells = []
+    for row, column in outliers.items():
+        cells.append(f"item {domain.item(row)} (column {_column_name(domain, column)})")
+    return (
+        f"{len(outliers)} row(s) of {domain.name} have wild values: {listing(cells)}. Items count "
+        "from 0, below any header. They are not trained on, and their predictions and confidence "
+        "mean nothing. Check them for a wrong unit or a code for missing."
+    )
+
+
+def _widened_columns(target: Domain, schema: Schema, outlier_rows: list[int]) -> list[str]:
+    """Return the columns that vary far more in a target than in the source, the worst first."""
+    sample_rows = sample(target, schema, without=outlier_rows)
+    sample_rows = signed_log1p(sample_rows, np.array(schema.knees))
+    ratios = sample_rows.std(axis=0, dtype=float) / schema.std
+    ratios[schema.ignored] = 0
+
+    worst_first = np.argsort(-ratios)
+    widened = [column for column in worst_first if ratios[column] > _MAX_SPREAD_RATIO]
+    return [_column_name(target, column) for column in widened]
+
+
+def _column_name(domain: Domain, column: int) -> str:
+    """Return the name of a table's column, or the number of an array's."""
+    if domain.columns:
+        return domain.columns[column]
+    return str(column)

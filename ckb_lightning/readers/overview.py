@@ -1,8 +1,12 @@
-"""What was read, for the user to check."""
+"""Summarise the data that was read, so that the user can check it.
+
+A fit prints the overview of its source and of its target before it trains, and stores both in
+``summary.json``.
+"""
 
 import os
 from collections import Counter
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
@@ -11,52 +15,138 @@ from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.texts import TextRows
 
+#: How many evenly spaced rows are compared to tell whether two arrays are the same.
+_COMPARED_ROWS = 50
 
-def overview(domain: Domain) -> dict[str, Any]:
-    """As plain data, for ``summary.json``."""
-    found: dict[str, Any] = {"name": domain.name, "rows": len(domain), "kind": domain.rows.kind}
+
+class Overview(TypedDict, total=False):
+    """What was read of one domain, as plain data. A key that does not apply is absent.
+
+    Attributes:
+        name: How messages refer to the domain, usually its path.
+        rows: The number of rows.
+        kind: What a row is: "vectors", "images", "signals", "texts" or "tensors".
+        shape: The shape of one row, unless it is a text.
+        columns: The names of a table's columns, under their kinds, such as "number" or "date".
+        classes: The number of rows in each class, with the commonest first.
+        sources: The number of rows from each source, if several were joined.
+        notes: What was inferred or dropped in reading it.
+    """
+
+    name: str
+    rows: int
+    kind: str
+    shape: list[int]
+    columns: dict[str, list[str]]
+    classes: dict[str, int]
+    sources: dict[str, int]
+    notes: list[str]
+
+
+def overview(domain: Domain) -> Overview:
+    """Return a domain's size, columns, classes and notes, as ``summary.json`` holds them."""
+    summary: Overview = {"name": domain.name, "rows": len(domain), "kind": domain.rows.kind}
     if domain.rows.kind != "texts":
-        found["shape"] = list(domain.rows.shape)
+        summary["shape"] = list(domain.rows.shape)
+
     for field in domain.fields:
-        found.setdefault("columns", {}).setdefault(field.kind, []).append(field.name)
+        names_by_kind = summary.setdefault("columns", {})
+        names_by_kind.setdefault(field.kind, []).append(field.name)
+
+    # Class names are objects, and a regression's labels are floats.
     if domain.labels is not None and domain.labels.dtype == object:
-        found["classes"] = dict(Counter(x for x in domain.labels if x is not None).most_common())
+        class_counts = Counter(label for label in domain.labels if label is not None)
+        summary["classes"] = dict(class_counts.most_common())
+
     if domain.origins is not None:
-        found["sources"] = dict(
-            zip(domain.sources, np.bincount(domain.origins).tolist(), strict=True)
-        )
-    return found | {"notes": list(dict.fromkeys(domain.notes))}
+        row_counts = np.bincount(domain.origins).tolist()
+        summary["sources"] = dict(zip(domain.sources, row_counts, strict=True))
+
+    summary["notes"] = list(dict.fromkeys(domain.notes))
+    return summary
 
 
-def lines(role: str, found: dict[str, Any]) -> list[str]:
-    shape = found.get("shape", [])
-    what = f"{found['kind']} of {' x '.join(map(str, shape))}" if shape else found["kind"]
-    if found["kind"] == "signals":
-        what = "signals of {} channel(s) and {} steps".format(*shape)
-    what = "rows" if "columns" in found else what
-    details = [f"{count:,} from {name}" for name, count in found.get("sources", {}).items()]
+def lines(role: str, found: Overview) -> list[str]:
+    """Format a domain's overview for the console, as a headline and indented details.
+
+    Args:
+        role: "source" or "target".
+        found: The domain's overview.
+    """
+    details = []
+    for source, n_rows in found.get("sources", {}).items():
+        details.append(f"{n_rows:,} from {source}")
+
     if role == "source":
-        columns = found.get("columns", {}).items()
-        details += [f"{len(names):,} {kind} column(s): {listing(names)}" for kind, names in columns]
-    if classes := found.get("classes"):
-        counts = listing(f"{name} ({count:,})" for name, count in classes.items())
-        details.append(
-            f"{len(classes):,} classes{', for scores only' * (role != 'source')}: {counts}"
-        )
-    origin = f"{len(found['sources'])} sources" if "sources" in found else found["name"]
-    head = f"{role.capitalize()}: {found['rows']:,} {what} from {origin}"
-    return [head, *(f"  {line}" for line in details + found["notes"])]
+        for kind, names in found.get("columns", {}).items():
+            details.append(f"{len(names):,} {kind} column(s): {listing(names)}")
+
+    if found.get("classes"):
+        details.append(_describe_classes(role, found["classes"]))
+    details += found["notes"]
+
+    indented_details = [f"  {line}" for line in details]
+    return [_headline(role, found), *indented_details]
+
+
+def _headline(role: str, summary: Overview) -> str:
+    """Return a line such as "Source: 1,000 images of 3 x 224 x 224 from photos"."""
+    origin = summary["name"]
+    if "sources" in summary:
+        origin = f"{len(summary['sources'])} sources"
+    return f"{role.capitalize()}: {summary['rows']:,} {_describe_rows(summary)} from {origin}"
+
+
+def _describe_rows(summary: Overview) -> str:
+    """Return what a domain's rows are, in the plural."""
+    if "columns" in summary:
+        return "rows"
+
+    kind = summary["kind"]
+    shape = summary.get("shape", [])
+    if kind == "signals":
+        return f"signals of {shape[0]} channel(s) and {shape[1]} steps"
+    if not shape:
+        return kind
+    size = " x ".join(map(str, shape))
+    return f"{kind} of {size}"
+
+
+def _describe_classes(role: str, class_counts: dict[str, int]) -> str:
+    """Return a line such as "2 classes: cat (600), dog (400)"."""
+    heading = f"{len(class_counts):,} classes"
+    if role != "source":
+        heading += ", for scores only"
+    counts = listing(f"{name} ({count:,})" for name, count in class_counts.items())
+    return f"{heading}: {counts}"
 
 
 def shared_share(source: Domain, target: Domain) -> float:
-    """Of the target's files or texts that the source has too. Other data is 0 or 1."""
+    """Return the fraction of the target's rows that are also the source's.
+
+    Images are compared by their paths, and texts as they are. For other data it is 1 if both
+    domains look like the same array, and otherwise 0.
+    """
     if isinstance(source.rows, ImageRows) and isinstance(target.rows, ImageRows):
-        known = set(map(os.path.abspath, source.rows.paths))
-        return float(np.mean([os.path.abspath(path) in known for path in target.rows.paths]))
+        source_paths = {os.path.abspath(path) for path in source.rows.paths}
+        is_shared = [os.path.abspath(path) in source_paths for path in target.rows.paths]
+        return float(np.mean(is_shared))
+
     if isinstance(source.rows, TextRows) and isinstance(target.rows, TextRows):
-        known = set(source.rows.texts)
-        return float(np.mean([text in known for text in target.rows.texts]))
-    if len(source) != len(target) or not (source.rows.in_memory and target.rows.in_memory):
-        return 0.0
-    rows = np.linspace(0, len(source) - 1, 50, dtype=int)
-    return float(np.array_equal(source.rows.take(rows).numpy(), target.rows.take(rows).numpy()))
+        source_texts = set(source.rows.texts)
+        is_shared = [text in source_texts for text in target.rows.texts]
+        return float(np.mean(is_shared))
+
+    return float(_look_like_same_array(source, target))
+
+
+def _look_like_same_array(source: Domain, target: Domain) -> bool:
+    """Return whether two domains are in memory, equally long, and equal in a sample of rows."""
+    are_in_memory = source.rows.in_memory and target.rows.in_memory
+    if len(source) != len(target) or not are_in_memory:
+        return False
+
+    indices = np.linspace(0, len(source) - 1, _COMPARED_ROWS, dtype=int)
+    source_rows = source.rows.take(indices).numpy()
+    target_rows = target.rows.take(indices).numpy()
+    return np.array_equal(source_rows, target_rows)

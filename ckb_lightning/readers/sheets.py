@@ -1,8 +1,13 @@
-"""Workbooks, Parquet and DataFrames: the tables whose cells have types of their own."""
+"""Read the tables whose cells have types of their own: workbooks, Parquet and DataFrames.
+
+Each becomes a DataFrame with text for its column names, as ``tables.from_frame`` takes it. Where
+the rows are not simply numbered from 0, the further column ``ITEMS`` holds the names by which a
+file of predictions refers to them.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,133 +16,263 @@ from ckb_lightning.core.errors import InputError, listing, require, suggestion
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import header
 from ckb_lightning.readers.domain import ITEMS, reading
+from ckb_lightning.readers.numbers import NUMERIC_KINDS
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import tidy
 from ckb_lightning.storage.files import check_archive, check_expanded_size
 
-WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
+if TYPE_CHECKING:
+    import pyarrow
+    import pyarrow.parquet
+
+#: The suffixes of Excel workbooks.
+WORKBOOKS = (".xlsx", ".xlsm")
+#: The suffixes of Parquet files.
+PARQUET = (".parquet", ".pq")
+#: About how many cells are in each piece of a Parquet table that is read a piece at a time.
 _PIECE_CELLS = 2**21
+#: The memory that a cell is taken to need once it is read, which is that of a float64.
+_BYTES_PER_CELL = 8
+
+#: The left, top, right and bottom of some merged cells. They count from 1, and include both ends.
+_Bounds = tuple[int, int, int, int]
 
 
-def read_workbook(path: Path, options: ReadOptions, rows: int | None) -> pd.DataFrame:
-    """One sheet's cells under the header, indexed by their row number."""
-    require("openpyxl", "formats", "A workbook")
-    check_archive(path)
-    # Merged cells are known only if the whole workbook is loaded.
-    loading = {"engine": "openpyxl", "engine_kwargs": {"read_only": rows is not None}}
-    with reading(path, "a workbook"), pd.ExcelFile(path, **loading) as file:
-        visible = [sheet.title for sheet in file.book.worksheets if sheet.sheet_state == "visible"]
-        name = options.sheet or visible[0]
-        if name not in file.sheet_names:
-            raise InputError(
-                f"{path} has no sheet '{name}'{suggestion(name, visible)}. Set {setting('sheet')} "
-                "or "
-                f"{setting('target_sheet')} to one of {listing(visible, 10)}."
-            )
-        most = rows and rows + header.SAMPLE_ROWS
-        cells = pd.read_excel(file, name, header=None, dtype=object, na_filter=False, nrows=most)
-        merged = [] if rows else [area.bounds for area in file.book[name].merged_cells.ranges]
-    if cells.empty:
-        raise InputError(
-            f"The sheet '{name}' of {path} is empty. Name one with {setting('sheet')}."
-        )
-    if len(file.sheet_names) > 1:
-        options.notes.append(f"the sheet '{name}' of {len(file.sheet_names)} ({setting('sheet')})")
-    sample = [[tidy(str(cell)) for cell in row] for row in cells[: header.SAMPLE_ROWS].to_numpy()]
-    start, names = header.find_header(path, sample, options)
-    for left, top, _, bottom in merged:
-        if start < top <= len(cells) and left <= cells.shape[1]:
-            cells.iloc[top:bottom, left - 1] = cells.iloc[top - 1, left - 1]
-    cells.index += 1
-    names = names or header.default_names(cells.shape[1], options)
-    frame = header.named_table(path, cells.iloc[start:].copy(), names).infer_objects()
-    if frame.index[-1] - start > len(frame):
-        frame = frame.assign(**{ITEMS: frame.index - frame.index[0]})
+def read_workbook(path: Path, options: ReadOptions, n_rows: int | None) -> pd.DataFrame:
+    """Read the cells below the header of one sheet.
+
+    Args:
+        path: The workbook.
+        options: How to read it. Its ``sheet`` is by default the first that is visible.
+        n_rows: At least so many of the first rows are read. With None, all are.
+
+    Returns:
+        The cells, indexed by their row numbers in the sheet.
+
+    Raises:
+        InputError: If the workbook is damaged, or the sheet is absent or holds no table.
+    """
+    cells, merged_areas = _load_sheet(path, options, n_rows)
+
+    first_rows = cells[: header.SAMPLE_ROWS].to_numpy()
+    sample = [_cells_as_text(row) for row in first_rows]
+    n_header_rows, names = header.find_header(path, sample, options)
+    if not names:
+        names = header.default_names(cells.shape[1], options)
+    _fill_merged_cells(cells, merged_areas, n_header_rows)
+
+    cells.index += 1  # A spreadsheet counts from 1.
+    frame = header.apply_header(path, cells.iloc[n_header_rows:].copy(), names)
+    frame = frame.infer_objects()
+
+    # An empty row is dropped but keeps its number, as it does in pandas.
+    has_dropped_rows = frame.index[-1] - n_header_rows > len(frame)
+    if has_dropped_rows:
+        items = frame.index - frame.index[0]
+        frame = frame.assign(**{ITEMS: items})
     return frame
 
 
+def _load_sheet(
+    path: Path, options: ReadOptions, n_rows: int | None
+) -> tuple[pd.DataFrame, list[_Bounds]]:
+    """Return a sheet's grid of cells, and its merged areas if all its rows are read."""
+    require("openpyxl", "formats", "A workbook")
+    check_archive(path)
+
+    # Merged cells are known only if the whole workbook is loaded.
+    engine_kwargs = {"read_only": n_rows is not None}
+    with (
+        reading(path, "a workbook"),
+        pd.ExcelFile(path, engine="openpyxl", engine_kwargs=engine_kwargs) as file,
+    ):
+        sheet = _choose_sheet(path, file, options.sheet)
+        n_sheets = len(file.sheet_names)
+        max_rows = n_rows + header.SAMPLE_ROWS if n_rows else None
+        cells = pd.read_excel(
+            file, sheet, header=None, dtype=object, na_filter=False, nrows=max_rows
+        )
+        merged_areas = []
+        if n_rows is None:
+            merged_areas = [area.bounds for area in file.book[sheet].merged_cells.ranges]
+
+    if cells.empty:
+        raise InputError(
+            f"The sheet '{sheet}' of {path} is empty. Name one with {setting('sheet')}."
+        )
+    if n_sheets > 1:
+        options.notes.append(f"the sheet '{sheet}' of {n_sheets} ({setting('sheet')})")
+    return cells, merged_areas
+
+
+def _choose_sheet(path: Path, file: pd.ExcelFile, requested_sheet: str | None) -> str:
+    """Return the name of the sheet that the user asked for, or else of the first visible one."""
+    visible = [sheet.title for sheet in file.book.worksheets if sheet.sheet_state == "visible"]
+    name = requested_sheet or visible[0]
+    if name not in file.sheet_names:
+        raise InputError(
+            f"{path} has no sheet '{name}'{suggestion(name, visible)}. Set {setting('sheet')} "
+            f"or {setting('target_sheet')} to one of {listing(visible, 10)}."
+        )
+    return name
+
+
+def _cells_as_text(cells: np.ndarray | pd.Index) -> list[str]:
+    return [tidy(str(cell)) for cell in cells]
+
+
+def _fill_merged_cells(
+    cells: pd.DataFrame, merged_areas: list[_Bounds], n_header_rows: int
+) -> None:
+    """Copy each cell that is merged down several rows of data into all of them, in place."""
+    n_rows, n_columns = cells.shape
+    for left, top, _, bottom in merged_areas:
+        is_within_data = n_header_rows < top <= n_rows and left <= n_columns
+        if is_within_data:
+            column = left - 1
+            cells.iloc[top:bottom, column] = cells.iloc[top - 1, column]
+
+
 def is_parquet(path: Path) -> bool:
-    """A file, or a folder of parts, which may lie in subfolders such as ``year=2024``."""
+    """Return whether a path is a Parquet file, or a folder of the parts of one table.
+
+    The parts may lie in subfolders such as ``year=2024``.
+    """
     if not path.is_dir():
         return path.suffix.lower() in PARQUET
-    entries = (entry for entry in path.iterdir() if not entry.name.startswith((".", "_")))
-    only_parts = all(entry.suffix in PARQUET or "=" in entry.name for entry in entries)
-    return only_parts and any(entry.suffix in PARQUET for entry in path.rglob("*"))
+
+    for entry in path.iterdir():
+        is_hidden = entry.name.startswith((".", "_"))
+        is_part = entry.suffix in PARQUET or "=" in entry.name
+        if not is_hidden and not is_part:
+            return False
+    return any(entry.suffix in PARQUET for entry in path.rglob("*"))
 
 
 def read_parquet(path: Path, options: ReadOptions) -> pd.DataFrame:
+    """Read a Parquet file or folder whole, into the form that ``plain_frame`` gives.
+
+    Raises:
+        InputError: If it is damaged, has no rows, or would fill the memory.
+    """
     parquet = require("pyarrow.parquet", "formats", "A Parquet file")
     with reading(path, "a Parquet table"):
         dataset = parquet.ParquetDataset(path)
-        parts = [fragment.metadata for fragment in dataset.fragments]
-        groups = [part.row_group(i) for part in parts for i in range(part.num_row_groups)]
-        cells = sum(g.column(i).num_values for g in groups for i in range(g.num_columns))
-        check_expanded_size(path, max(8 * cells, sum(g.total_byte_size for g in groups)))
+        check_expanded_size(path, _expanded_size(dataset))
         table = dataset.read()
     if not table.num_rows:
         raise InputError(f"{path} has no rows. Export it again with its data.")
-    return _arrow_frame(path, table, options)
+    return _arrow_to_frame(path, table, options)
 
 
-def parquet_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
-    arrow, parquet = (
-        require(x, "formats", "A Parquet file") for x in ("pyarrow", "pyarrow.parquet")
-    )
-    done = 0
+def read_parquet_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
+    """Yield what ``read_parquet`` returns a piece at a time, with the rows numbered through."""
+    arrow = require("pyarrow", "formats", "A Parquet file")
+    parquet = require("pyarrow.parquet", "formats", "A Parquet file")
+    n_rows_read = 0
     with reading(path, "a Parquet table"):
         dataset = parquet.ParquetDataset(path)
-        size = max(_PIECE_CELLS // len(dataset.schema), 1)
-        for part in dataset.fragments:
-            batches = part.to_batches(dataset.schema, batch_size=size, batch_readahead=1)
-            for batch in (batch for batch in batches if batch.num_rows):
-                frame = _arrow_frame(
-                    path, arrow.Table.from_batches([batch], dataset.schema), options
-                )
-                yield frame.set_axis(frame.index + done)
-                done += len(frame)
+        for batch in _record_batches(dataset):
+            table = arrow.Table.from_batches([batch], dataset.schema)
+            frame = _arrow_to_frame(path, table, options)
+            yield frame.set_axis(frame.index + n_rows_read)
+            n_rows_read += len(frame)
 
 
-def _arrow_frame(path: Path, table: Any, options: ReadOptions) -> pd.DataFrame:
+def _expanded_size(dataset: "pyarrow.parquet.ParquetDataset") -> int:
+    """Estimate from its metadata how many bytes a Parquet table takes once it is read."""
+    n_cells = 0
+    n_bytes = 0
+    for fragment in dataset.fragments:
+        metadata = fragment.metadata
+        for group_index in range(metadata.num_row_groups):
+            group = metadata.row_group(group_index)
+            n_cells += sum(group.column(index).num_values for index in range(group.num_columns))
+            n_bytes += group.total_byte_size
+    return max(_BYTES_PER_CELL * n_cells, n_bytes)
+
+
+def _record_batches(dataset: "pyarrow.parquet.ParquetDataset") -> Iterator["pyarrow.RecordBatch"]:
+    """Yield a Parquet table's rows in batches of about ``_PIECE_CELLS``, none of them empty."""
+    batch_size = max(_PIECE_CELLS // len(dataset.schema), 1)
+    for fragment in dataset.fragments:
+        for batch in fragment.to_batches(dataset.schema, batch_size=batch_size, batch_readahead=1):
+            if batch.num_rows:
+                yield batch
+
+
+def _arrow_to_frame(path: Path, table: "pyarrow.Table", options: ReadOptions) -> pd.DataFrame:
+    """Convert an Arrow table, with a column for each member of a struct."""
     with reading(path, "a Parquet table"):
         frame = table.flatten().to_pandas()
+
     # Arrow restores only the categories that are text.
-    for column in (table.schema.pandas_metadata or {}).get("columns", []):
-        if column["pandas_type"] == "categorical" and column["name"] in frame:
-            frame[column["name"]] = frame[column["name"]].astype("category")
+    pandas_metadata = table.schema.pandas_metadata or {}
+    for column in pandas_metadata.get("columns", []):
+        name = column["name"]
+        if column["pandas_type"] == "categorical" and name in frame:
+            frame[name] = frame[name].astype("category")
     return plain_frame(path, frame, options)
 
 
 def plain_frame(
     name: object, frame: pd.DataFrame, options: ReadOptions | None = None
 ) -> pd.DataFrame:
-    """With text for names, rows numbered from 0, and columns of embeddings spread out.
+    """Bring any DataFrame into the form that ``tables.from_frame`` takes.
 
-    An index of its own becomes the column ``ITEMS``, and so names the rows. An index that
-    ``options`` names as a column becomes that column too.
+    Args:
+        name: How messages refer to the table, usually its path.
+        frame: The table, which is not changed.
+        options: If these name a level of the index as a column, it becomes that column.
+
+    Returns:
+        The table with text for its column names and with its rows numbered from 0. Any other index
+        without repeats becomes the column ``ITEMS``, and so names the rows. A column of lists of
+        numbers, such as embeddings, becomes a column for each position in the lists.
+
+    Raises:
+        InputError: If the lists in a column differ in length.
     """
-    index, wanted = frame.index, options.named_columns() if options else set()
-    frame = frame.reset_index(drop=True).set_axis([tidy(str(c)) for c in frame.columns], axis=1)
+    index = frame.index
+    column_names = _cells_as_text(frame.columns)
+    frame = frame.reset_index(drop=True).set_axis(column_names, axis=1)
+
+    requested_columns = options.named_columns() if options else set()
     for level in index.names:
-        if str(level).casefold() in wanted and str(level) not in frame:
-            frame[str(level)] = index.get_level_values(level)
+        level_name = str(level)
+        if level_name.casefold() in requested_columns and level_name not in frame:
+            frame[level_name] = index.get_level_values(level)
+
     if index.is_unique and not index.equals(frame.index):
-        frame = frame.assign(**{ITEMS: list(map(str, index))})
-    if not any(pd.api.types.is_object_dtype(dtype) for dtype in frame.dtypes):
+        items = [str(item) for item in index]
+        frame = frame.assign(**{ITEMS: items})
+
+    may_hold_lists = any(pd.api.types.is_object_dtype(dtype) for dtype in frame.dtypes)
+    if not may_hold_lists:
         return frame
-    return pd.concat([_spread(name, cells) for _, cells in frame.items()], axis=1)
+    columns = [_expand_lists(name, cells) for _, cells in frame.items()]
+    return pd.concat(columns, axis=1)
 
 
-def _spread(name: object, cells: pd.Series) -> pd.Series | pd.DataFrame:
-    """Lists of numbers, all of one length, as a column for each. Other containers as text."""
-    given = cells.dropna()
-    if given.empty or not isinstance(given.iloc[0], np.ndarray | list | dict | set):
+def _expand_lists(table_name: object, cells: pd.Series) -> pd.Series | pd.DataFrame:
+    """Spread a column of lists of numbers over several columns, and turn other containers to text.
+
+    The first cell that is not missing decides. A column that holds no containers is left as it is.
+    """
+    present_cells = cells.dropna()
+    if present_cells.empty:
         return cells
-    if np.asarray(given.iloc[0]).dtype.kind not in "fiub":
+    first_cell = present_cells.iloc[0]
+    if not isinstance(first_cell, np.ndarray | list | dict | set):
+        return cells
+    if np.asarray(first_cell).dtype.kind not in NUMERIC_KINDS:
         return cells.map(str, na_action="ignore")
-    if given.map(np.shape).nunique() > 1:
+
+    if present_cells.map(np.shape).nunique() > 1:
         raise InputError(
-            f"The lists in the column '{cells.name}' of {name} differ in length. Pad them, or "
-            "remove the column."
+            f"The lists in the column '{cells.name}' of {table_name} differ in length. Pad them, "
+            "or remove the column."
         )
-    numbers = np.stack(given.tolist()).reshape(len(given), -1)
-    return pd.DataFrame(numbers, given.index).reindex(cells.index).add_prefix(f"{cells.name}_")
+    numbers = np.stack(present_cells.tolist()).reshape(len(present_cells), -1)
+    columns = pd.DataFrame(numbers, present_cells.index).reindex(cells.index)
+    return columns.add_prefix(f"{cells.name}_")

@@ -1,7 +1,12 @@
-"""Columns of a source table that a model should not see: ids, and those that leak the label."""
+"""Find the columns of a source table that a model should not see: ids, and leaks of the label.
+
+A *leak* restates the label, as a code for the class does, so a model would learn nothing else. It
+is an error. A *perfect predictor* determines the label too, but may be an honest measurement, so it
+only gets a warning.
+"""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -12,74 +17,142 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.options import ReadOptions
 
-_ID_NAME = re.compile(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$")
-_MOST_COLUMNS = 500
 #: With fewer rows, a pattern may be chance.
-_FEWEST_ROWS = 30
+_MIN_ROWS = 30
+#: The names that pandas gives to an index that is made a column. These need no minimum of rows.
+_PANDAS_INDEX_NAMES = ("index", "level_0")
+#: A table with more encoded columns is not searched for leaks.
+_MAX_SEARCHED_COLUMNS = 500
+#: How many random rows are searched for leaks.
+_SAMPLE_ROWS = 2000
+
+#: Classes are searched only if so many rows lie outside the commonest.
+_MIN_MINORITY_ROWS = 10
+#: Classes are searched only if they have so many rows on average.
+_MIN_ROWS_PER_CLASS = 5
+#: Categories can leak only if they have so many rows on average. Single rows always have one class.
+_MIN_ROWS_PER_CATEGORY = 5
+
+#: A regression is searched only with so many rows for each column, as few rows fit any formula.
+_MIN_ROWS_PER_COLUMN = 3
+#: The least-squares fit takes singular values below this fraction of the largest for 0.
+_SINGULAR_VALUE_CUTOFF = 1e-6
+#: A column is a term of the formula if its standardised weight is larger than this.
+_MIN_TERM_WEIGHT = 0.02
+#: A formula is exact if it leaves less than this fraction of the label's variance unexplained.
+_MAX_UNEXPLAINED_VARIANCE = 1e-4
+#: A formula with more terms is not reported.
+_MAX_TERMS = 3
+#: A formula is a sum if each weight, in the columns' own units, is this close to 1 or -1.
+_SUM_WEIGHT_TOLERANCE = 0.01
+
+#: A name that ends in the word "id": "ID", "user_id" or "userId", but not "paid".
+_ID_NAME = re.compile(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$")
+
+
+@dataclass
+class _Suspects:
+    """The names of the columns from which the label can be read off."""
+
+    leaks: list[str] = field(default_factory=list)
+    perfect_predictors: list[str] = field(default_factory=list)
 
 
 def id_columns(frame: pd.DataFrame) -> list[str]:
-    """Return the columns of whole numbers that all differ, and that count or are named as an id."""
-    found = []
+    """Return the columns of whole numbers that all differ, and count up or are named as ids."""
+    names = []
     for name, dtype in frame.dtypes.items():
-        if dtype.kind not in "fiu":
-            continue
-        may_count = len(frame) >= _FEWEST_ROWS or name in ("index", "level_0")
-        cells = frame[name]
-        counts = may_count and not cells.hasnans and count_rows(cells.to_numpy()[:, None])[0]
-        is_named = _ID_NAME.search(name) and (cells % 1 == 0).all() and cells.is_unique
-        if counts or is_named:
-            found.append(name)
-    return found
+        holds_numbers = dtype.kind in "fiu"
+        if holds_numbers and _is_id_column(name, frame[name]):
+            names.append(name)
+    return names
 
 
-def count_rows(values: np.ndarray) -> np.ndarray:
+def has_id_column(values: np.ndarray) -> bool:
+    """Return whether an array (rows, columns) has a column that only counts its rows."""
+    return len(values) >= _MIN_ROWS and bool(_is_row_counter(values).any())
+
+
+def _is_id_column(name: str, cells: pd.Series) -> bool:
+    may_count_rows = len(cells) >= _MIN_ROWS or name in _PANDAS_INDEX_NAMES
+    if may_count_rows and not cells.hasnans:
+        single_column = cells.to_numpy()[:, None]
+        if _is_row_counter(single_column)[0]:
+            return True
+
+    if not _ID_NAME.search(name):
+        return False
+    are_whole_numbers = (cells % 1 == 0).all()
+    return are_whole_numbers and cells.is_unique
+
+
+def _is_row_counter(values: np.ndarray) -> np.ndarray:
     """Return whether each column only counts the rows.
 
     Integers do if they rise in every row. Floats do if they are whole, and rise in equal steps.
     """
-    rises = np.ones(values.shape[1], bool)
-    for end in (_FEWEST_ROWS, None):  # The first rows rule out nearly every column, and quickly.
-        candidates = values[:end, rises]
-        rises[rises] = (candidates[1:] > candidates[:-1]).all(0)
+    # The first rows rule out nearly every column, and quickly. Each later test takes those left.
+    is_counter = _rises_in_every_row(values[:_MIN_ROWS])
+    is_counter[is_counter] = _rises_in_every_row(values[:, is_counter])
+
     if values.dtype.kind == "f":
-        candidates = values[:, rises]
+        candidates = values[:, is_counter]
         steps = np.diff(candidates, axis=0)
-        rises[rises] = (candidates % 1 == 0).all(0) & (steps == steps[:1]).all(0)
-    return rises
+        is_whole = (candidates % 1 == 0).all(axis=0)
+        has_equal_steps = (steps == steps[:1]).all(axis=0)
+        is_counter[is_counter] = is_whole & has_equal_steps
+    return is_counter
 
 
-def has_id_column(values: np.ndarray) -> bool:
-    """Return whether an array has a column that ``id_columns`` would find in a table."""
-    return len(values) >= _FEWEST_ROWS and bool(count_rows(values).any())
+def _rises_in_every_row(values: np.ndarray) -> np.ndarray:
+    return np.all(values[1:] > values[:-1], axis=0)
 
 
 def check_leaks(domain: Domain, options: ReadOptions) -> None:
-    """Refuse a column that restates the label, and warn of one that only predicts it perfectly."""
+    """Refuse a column that restates the label, and warn of one that only predicts it perfectly.
+
+    Args:
+        domain: The source. Only a labelled table or array of vectors is searched, and only if it
+            has enough rows and not too many columns.
+        options: The task, and whether the user has set ``allow_leakage``.
+
+    Raises:
+        InputError: If a column leaks the label.
+    """
     values = domain.rows.numbers()
-    searched = (
-        values.ndim == 2 and len(values) >= _FEWEST_ROWS and 0 < values.shape[1] <= _MOST_COLUMNS
-    )
-    if domain.labels is None or options.allow_leakage or not searched:
+    if domain.labels is None or options.allow_leakage or values.ndim != 2:
         return
-    all_labels = domain.labels
-    if not domain.fields:
-        names = positional_names(values.shape[1])
-        domain = replace(domain, columns=names, fields=[Field(name, "number") for name in names])
-    rows = np.random.default_rng(0).choice(len(values), min(len(values), 2000), replace=False)
-    sample, labels = values[rows].astype(float), all_labels[rows]
-    search = _leaks_of_values if not options.task.is_classification else _leaks_of_classes
-    leaks, perfect = search(domain, sample, labels)
-    if leaks:
-        refuse_leak(domain, leaks)
-    if perfect:
+    n_rows, n_columns = values.shape
+    if n_rows < _MIN_ROWS or not 0 < n_columns <= _MAX_SEARCHED_COLUMNS:
+        return
+
+    fields = domain.fields
+    column_names = domain.columns
+    if not fields:  # An array is searched as a table of plain numbers.
+        column_names = positional_names(n_columns)
+        fields = [Field(name, "number") for name in column_names]
+
+    generator = np.random.default_rng(0)
+    rows = generator.choice(n_rows, min(n_rows, _SAMPLE_ROWS), replace=False)
+    sample = values[rows].astype(float)
+    labels = domain.labels[rows]
+    if options.task.is_classification:
+        suspects = _suspects_for_classes(fields, sample, labels)
+    else:
+        suspects = _suspects_for_values(column_names, sample, labels)
+
+    if suspects.leaks:
+        refuse_leak(domain, suspects.leaks)
+    if suspects.perfect_predictors:
         warn(
-            f"The label of {domain.name} can be read off from {listing(perfect)}. Unless that is "
-            f"also known when you predict, drop it with {setting('exclude_columns')}."
+            f"The label of {domain.name} can be read off from "
+            f"{listing(suspects.perfect_predictors)}. Unless that is also known when you predict, "
+            f"drop it with {setting('exclude_columns')}."
         )
 
 
 def refuse_leak(domain: Domain, columns: list[str]) -> None:
+    """Raise the ``InputError`` that names the columns which leak a source's label."""
     raise InputError(
         f"The label of {domain.name} can be read off from {listing(columns)}, so a model would "
         f"learn nothing else. Drop that with {setting('exclude_columns')}. If it is also known "
@@ -87,49 +160,112 @@ def refuse_leak(domain: Domain, columns: list[str]) -> None:
     )
 
 
-def _leaks_of_classes(
-    domain: Domain, sample: np.ndarray, labels: np.ndarray
-) -> tuple[list[str], list[str]]:
-    """The columns that are codes for the classes, and those in which each has its own range."""
-    classes = pd.factorize(labels, use_na_sentinel=False)[0]
-    count = classes.max() + 1
-    if len(classes) - np.bincount(classes).max() < 10 or 5 * count > len(classes):
-        return [], []
+def _suspects_for_classes(fields: list[Field], sample: np.ndarray, labels: np.ndarray) -> _Suspects:
+    """Find the columns that are codes for the class, and those in which each has its own range.
 
-    def decides(column: np.ndarray, most_values: float) -> bool:
-        values = len(set(column))
-        return values <= most_values and len(set(zip(column, classes, strict=True))) == values
+    Args:
+        fields: The table's columns, each of which may have several encoded columns.
+        sample: Encoded rows (rows, encoded columns).
+        labels: Their class names (rows,).
+    """
+    suspects = _Suspects()
+    classes, _ = pd.factorize(labels, use_na_sentinel=False)
+    class_counts = np.bincount(classes)
+    n_classes = len(class_counts)
+    n_minority_rows = len(classes) - class_counts.max()
+    if n_minority_rows < _MIN_MINORITY_ROWS or len(classes) < _MIN_ROWS_PER_CLASS * n_classes:
+        return suspects
 
-    leaks, perfect, start = [], [], 0
-    for field in (field for field in domain.fields if field.columns):
-        block = sample[:, start : (start := start + len(field.columns))]
-        column = block[:, 0]
-        if field.kind == "category":
-            leak = decides(block @ np.arange(1, block.shape[1] + 1), len(sample) / 5)
-        else:  # It may also be missing, or zero, for exactly one of two classes.
-            marks = [column, column == 0, *([block[:, -1]] if field.flagged else [])]
-            leak = any(decides(mark, count) for mark in marks)
-        changes = np.count_nonzero(np.diff(classes[np.argsort(column, kind="stable")]))
-        if leak:
-            leaks.append(field.name)
-        elif changes == count - 1 and decides(column, len(column)):
-            perfect.append(field.name)
-    return leaks, perfect
+    start = 0
+    for table_field in fields:
+        n_encoded = len(table_field.columns)
+        if n_encoded == 0:  # A text has no encoded columns.
+            continue
+        encoded = sample[:, start : start + n_encoded]
+        start += n_encoded
+
+        if _is_code_for_class(table_field, encoded, classes, n_classes):
+            suspects.leaks.append(table_field.name)
+        elif _separates_classes(encoded[:, 0], classes, n_classes):
+            suspects.perfect_predictors.append(table_field.name)
+    return suspects
 
 
-def _leaks_of_values(
-    domain: Domain, sample: np.ndarray, labels: np.ndarray
-) -> tuple[list[str], list[str]]:
-    """The few columns that are a label or add up to it, and those of another exact formula."""
-    if len(sample) < 3 * sample.shape[1]:
-        return [], []
-    spreads, label_spreads = (np.maximum(x.std(0), 1e-30) for x in (sample, labels))
-    inputs, labels = (sample - sample.mean(0)) / spreads, (labels - labels.mean(0)) / label_spreads
-    for label, spread in zip(labels.T, label_spreads, strict=True):
-        weights = np.linalg.lstsq(inputs, label, rcond=1e-6)[0]
-        used = np.flatnonzero(np.abs(weights) > 0.02)
-        if np.square(inputs @ weights - label).mean() < 1e-4 and 0 < len(used) <= 3:
-            names = [domain.columns[place] for place in used]
-            is_sum = np.allclose(np.abs(weights[used]) * spread / spreads[used], 1, atol=0.01)
-            return (names, []) if len(used) == 1 or is_sum else ([], names)
-    return [], []
+def _is_code_for_class(
+    table_field: Field, encoded: np.ndarray, classes: np.ndarray, n_classes: int
+) -> bool:
+    """Return whether a field, given its encoded columns, has a few values that decide the class."""
+    if table_field.kind == "category":
+        category_numbers = np.arange(1, encoded.shape[1] + 1)
+        categories = encoded @ category_numbers  # A row with no listed category gets 0.
+        max_categories = len(classes) / _MIN_ROWS_PER_CATEGORY
+        return _determines_class(categories, classes, max_categories)
+
+    # A number may be the code itself, or be zero or missing for exactly one of two classes.
+    numbers = encoded[:, 0]
+    possible_codes = [numbers, numbers == 0]
+    if table_field.flagged:
+        is_missing = encoded[:, -1]
+        possible_codes.append(is_missing)
+    return any(_determines_class(code, classes, n_classes) for code in possible_codes)
+
+
+def _separates_classes(column: np.ndarray, classes: np.ndarray, n_classes: int) -> bool:
+    """Return whether each class has a range of a column's values to itself."""
+    sorted_classes = classes[np.argsort(column, kind="stable")]
+    n_changes = np.count_nonzero(np.diff(sorted_classes))
+    if n_changes != n_classes - 1:
+        return False
+    # Rows with equal values keep their order, which might be by class.
+    return _determines_class(column, classes, max_values=len(column))
+
+
+def _determines_class(column: np.ndarray, classes: np.ndarray, max_values: float) -> bool:
+    """Return whether a column has at most so many values, each of them in only one class."""
+    n_values = len(set(column))
+    if n_values > max_values:
+        return False
+    value_class_pairs = set(zip(column, classes, strict=True))
+    return len(value_class_pairs) == n_values
+
+
+def _suspects_for_values(
+    column_names: list[str], sample: np.ndarray, labels: np.ndarray
+) -> _Suspects:
+    """Find a few columns of which a regression's label is an exact linear formula.
+
+    They leak if there is only one, or if they simply add up to the label. Under any other formula
+    they are perfect predictors.
+
+    Args:
+        column_names: The names of the encoded columns.
+        sample: Encoded rows (rows, encoded columns).
+        labels: Their labels (rows, outputs).
+    """
+    n_rows, n_columns = sample.shape
+    if n_rows < _MIN_ROWS_PER_COLUMN * n_columns:
+        return _Suspects()
+
+    inputs, input_deviations = _standardise(sample)
+    outputs, output_deviations = _standardise(labels)
+    for output, output_deviation in zip(outputs.T, output_deviations, strict=True):
+        weights, *_ = np.linalg.lstsq(inputs, output, rcond=_SINGULAR_VALUE_CUTOFF)
+        terms = np.flatnonzero(np.abs(weights) > _MIN_TERM_WEIGHT)
+        unexplained_variance = np.square(inputs @ weights - output).mean()
+        is_exact = unexplained_variance < _MAX_UNEXPLAINED_VARIANCE
+        if not is_exact or not 0 < len(terms) <= _MAX_TERMS:
+            continue
+
+        names = [column_names[index] for index in terms]
+        unscaled_weights = np.abs(weights[terms]) * output_deviation / input_deviations[terms]
+        is_sum = np.allclose(unscaled_weights, 1, atol=_SUM_WEIGHT_TOLERANCE)
+        if len(terms) == 1 or is_sum:
+            return _Suspects(leaks=names)
+        return _Suspects(perfect_predictors=names)
+    return _Suspects()
+
+
+def _standardise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return columns with a mean of 0 and a deviation of 1, and the deviations that they had."""
+    deviations = np.maximum(values.std(axis=0), 1e-30)
+    return (values - values.mean(axis=0)) / deviations, deviations

@@ -1,306 +1,365 @@
-"""Tables with named columns: of values, of texts, or of image paths."""
+"""Read a table with named columns as a ``Domain`` of vectors, texts or images.
 
-import re
-from collections.abc import Iterator, Sequence
+``read_frame`` loads a file's cells into a DataFrame, whatever its format. ``from_frame`` then tells
+the inputs from the labels and ids, and reads each. A model's labelled *source* decides how its
+columns are encoded, which is recorded as a ``Field`` for each. Any later table, such as a *target*,
+gets those in ``options.fields``, and is encoded by them.
+"""
+
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.core.errors import InputError, listing, suggestion, warn
+from ckb_lightning.core.errors import InputError, listing, warn
 from ckb_lightning.core.schema import Field
-from ckb_lightning.core.spelling import regression_setting, setting
-from ckb_lightning.readers import dates, fields, sheets, suspect_columns
-from ckb_lightning.readers.delimited import delimited_pieces, read_delimited
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.readers import dates, sheets
+from ckb_lightning.readers.column_roles import (
+    find_columns,
+    find_id_column,
+    find_image_column,
+    find_text_column,
+    require_columns,
+    split_inputs_and_labels,
+)
+from ckb_lightning.readers.delimited import read_delimited, read_delimited_pieces
 from ckb_lightning.readers.domain import ITEMS, ArrayRows, Domain
-from ckb_lightning.readers.header import USUAL_LABELS, text_columns
-from ckb_lightning.readers.images import is_image_name
-from ckb_lightning.readers.labels import class_key, class_labels, value_labels
+from ckb_lightning.readers.fields import column_names, encode, learn_and_encode
+from ckb_lightning.readers.labels import cell_key, class_labels, value_labels
 from ckb_lightning.readers.lists import listed_images, number_by_folders
 from ckb_lightning.readers.numbers import (
+    cell_units,
     check_numbers,
     is_missing,
-    refuse_cell,
+    refuse_bad_cells,
     to_numbers,
-    units_of,
 )
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.suspect_columns import id_columns
 from ckb_lightning.readers.text_files import tidy
 from ckb_lightning.readers.texts import TextRows
 
-_SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)?")
+#: How many rows are read for a quick look at what a table holds.
+PREVIEW_ROWS = 50
 
 
-def read_frame(path: Path, options: ReadOptions, rows: int | None = None) -> pd.DataFrame:
-    """All the cells, or at least those of the first ``rows``."""
+def read_frame(path: Path, options: ReadOptions, n_rows: int | None = None) -> pd.DataFrame:
+    """Load the cells of a Parquet table, a workbook or a delimited text file.
+
+    Args:
+        path: The file, or a folder of Parquet parts.
+        options: How to read it. Whatever is inferred is added to its ``notes``.
+        n_rows: If it is given, the reader may stop after so many rows.
+
+    Returns:
+        The cells under their column names, indexed by the row numbers that messages quote.
+
+    Raises:
+        InputError: If the file is damaged, or holds no regular table.
+    """
     if sheets.is_parquet(path):
         return sheets.read_parquet(path, options)
     if path.suffix.lower() in sheets.WORKBOOKS:
-        return sheets.read_workbook(path, options, rows)
-    return read_delimited(path, options, rows)
+        return sheets.read_workbook(path, options, n_rows)
+    return read_delimited(path, options, n_rows)
 
 
 def frames(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
-    """The same a piece at a time, with the rows numbered through. A workbook is one piece."""
+    """Return a table's cells a piece at a time, so that a large file need not fit in memory.
+
+    Each piece is like a result of ``read_frame``, with the rows numbered through. A workbook is
+    always one piece.
+    """
     if sheets.is_parquet(path):
-        return sheets.parquet_pieces(path, options)
+        return sheets.read_parquet_pieces(path, options)
     if path.suffix.lower() in sheets.WORKBOOKS:
-        return iter([sheets.read_workbook(path, options, None)])
-    return delimited_pieces(path, options)
+        return iter([sheets.read_workbook(path, options, n_rows=None)])
+    return read_delimited_pieces(path, options)
 
 
 def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
-    """A frame of ``read_frame`` or ``plain_frame`` as images, texts or vectors."""
-    if not len(frame):
-        if options.is_source or not options.fields:
-            raise InputError(f"{path} has no rows. Export it again with its data.")
-        frame = pd.DataFrame(columns=[field.name for field in options.fields], dtype=float)
-    inputs, labels = _inputs_and_labels(path, frame, options)
-    images = None
+    """Turn a table's cells into a domain, with its inputs, labels and the names of its rows.
+
+    The inputs are images if a column holds their paths, texts if one holds free text, and otherwise
+    vectors of the encoded columns.
+
+    Args:
+        path: How messages refer to the table. The paths of images start from its folder.
+        frame: The cells, from ``read_frame`` or ``sheets.plain_frame``.
+        options: How to read them. Whatever is inferred or dropped is added to its ``notes``.
+
+    Raises:
+        InputError: If a column that is needed is absent, or a cell cannot be used.
+
+    Example:
+        >>> frame = pd.DataFrame({"size": [1.5, 2.5], "label": ["a", "b"]})
+        >>> domain = from_frame(Path("sizes"), frame, ReadOptions())
+        >>> domain.columns, domain.labels.tolist()
+        (['size'], ['a', 'b'])
+    """
+    if len(frame) == 0:
+        frame = _empty_model_inputs(path, options)
+    inputs, label_columns = split_inputs_and_labels(path, frame, options)
+
+    image_column = None
     if options.tabular:
-        domain = _vectors(path, inputs, options)
-    elif images := _image_column(inputs, options):
-        domain = _images(path, inputs[images], options)
-    elif text := _text_column(inputs, options):
-        domain = _texts(path, inputs, text, options)
+        domain = _vector_domain(path, inputs, options)
+    elif image_column := find_image_column(inputs, options):
+        domain = _image_domain(path, inputs[image_column], options)
+    elif text_column := find_text_column(inputs, options):
+        domain = _text_domain(path, inputs, text_column, options)
     else:
-        domain = _vectors(path, inputs, options)
+        domain = _vector_domain(path, inputs, options)
+
     if not options.is_source:
-        excluded = _find(path, frame, options.exclude_columns, False)
-        domain.cells = frame.drop(columns=[*labels, *excluded, ITEMS], errors="ignore")
-    if labels:
-        _add_labels(domain, frame[labels], options)
-    if labels and images and options.task.is_classification:
-        number_by_folders(domain, options)
-    if ids := _id_column(path, frame, options):
-        domain.items, domain.unused = _ids(path, frame[ids[0]]), domain.unused + ids
-    elif options.id_column and len(frame):
-        warn(f"{path} has no column '{options.id_column}' to name its rows. Check its items.")
-    if domain.items is None and ITEMS in frame:
-        domain.items = list(map(str, frame[ITEMS]))
+        excluded = find_columns(frame, options.exclude_columns)
+        domain.cells = frame.drop(columns=[*label_columns, *excluded, ITEMS], errors="ignore")
+
+    if label_columns:
+        domain.label_names = label_columns
+        if options.task.is_classification:
+            domain.labels = _read_classes(path, frame[label_columns[0]], options)
+            if image_column:
+                number_by_folders(domain, options)
+        else:
+            domain.labels = _read_values(path, frame[label_columns], options)
+
+    _name_rows(domain, path, frame, options)
     return domain
 
 
+def preset(path: Path, options: ReadOptions) -> str:
+    """Return the name of the shipped config that suits a table, judging by its first rows."""
+    frame = read_frame(path, options, PREVIEW_ROWS)
+    inputs, _ = split_inputs_and_labels(path, frame, options)
+    if find_image_column(inputs, options):
+        return "images"
+    if find_text_column(inputs, options):
+        return "texts"
+    return "features"
+
+
 def with_date_order(domain: Domain, field: Field, options: ReadOptions) -> Field:
-    """With the order of day and month that this piece of a file proves, for the pieces after it."""
+    """Return a field with the order of day and month that one piece of a file proves.
+
+    The later pieces are read by it, as their own dates may all be ambiguous.
+
+    Args:
+        domain: The piece that has just been read.
+        field: The field by which it was read. It is returned as it is unless it is a date's.
+        options: If these set ``dayfirst``, no order is carried from piece to piece.
+
+    Raises:
+        InputError: If the piece contradicts the order in which earlier pieces were read.
+    """
     if field.kind != "date" or domain.cells is None or options.dayfirst is not None:
         return field
-    (name,) = _find(Path(domain.name), domain.cells, [field.name], True)
-    first = dates.day_comes_first(domain.name, domain.cells[name].dropna(), field.dayfirst)
-    if domain.first_row and field.dayfirst not in (None, first):
+
+    (name,) = require_columns(Path(domain.name), domain.cells, [field.name])
+    dayfirst = dates.day_comes_first(domain.name, domain.cells[name].dropna(), field.dayfirst)
+    has_order_changed = field.dayfirst is not None and field.dayfirst != dayfirst
+    if has_order_changed and domain.first_row > 0:
         raise InputError(
             f"{domain.name}, column '{name}': dates far down the file have day and month in "
             "another order than the rows before them were read in. Say which is right with "
             f"{setting('dayfirst', True)} or {setting('dayfirst', False)}."
         )
-    return replace(field, dayfirst=first)
+    return replace(field, dayfirst=dayfirst)
 
 
-def preset(path: Path, options: ReadOptions) -> str:
-    """The shipped config that suits a table, from its first rows."""
-    inputs, _ = _inputs_and_labels(path, read_frame(path, options, rows=50), options)
-    if _image_column(inputs, options):
-        return "images"
-    return "texts" if _text_column(inputs, options) else "features"
+def _empty_model_inputs(path: Path, options: ReadOptions) -> pd.DataFrame:
+    """Return a model's input columns with no rows. Refuse an empty table in any other case."""
+    if options.is_source or not options.fields:
+        raise InputError(f"{path} has no rows. Export it again with its data.")
+    return pd.DataFrame(columns=[field.name for field in options.fields], dtype=float)
 
 
-def _inputs_and_labels(
-    path: Path, frame: pd.DataFrame, options: ReadOptions
-) -> tuple[pd.DataFrame, list[str]]:
-    """The columns that may be inputs, and the names of those that hold labels."""
-    if len(repeated := frame.columns[frame.columns.duplicated()]):
-        raise InputError(f"{path} has two columns named '{repeated[0]}'. Rename or remove one.")
-    frame = frame.drop(columns=ITEMS, errors="ignore")
-    placed = _placed(frame, options)
-    _find(path, frame, options.categorical_columns, options.is_source, "categorical_columns")
-    unused = _find(path, frame, options.exclude_columns, options.is_source, "exclude_columns")
-    learnt = {field.name.casefold() for field in options.fields}
-    aside = [*_id_column(path, frame, options), *filter(_SAVED_INDEX.fullmatch, frame)]
-    frame = frame.drop(columns=unused + [name for name in aside if name.casefold() not in learnt])
-    labels = [] if options.labels_elsewhere else placed or _label_columns(path, frame, options)
-    return frame.drop(columns=labels, errors="ignore"), labels
+# Inputs
 
 
-def _id_column(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
-    names = [options.id_column] if options.id_column else []
-    return _find(path, frame, names, options.is_source, "id_column")
+def _vector_domain(
+    path: Path, inputs: pd.DataFrame, options: ReadOptions, is_beside_text: bool = False
+) -> Domain:
+    """Encode the input columns as vectors, by a model's fields or by fields learnt from them.
+
+    Columns that lie beside a column of text may all turn out to be unusable.
+    """
+    if options.fields:
+        return _encode_for_model(path, inputs, options)
+
+    ids = _unwanted_id_columns(inputs, options, is_beside_text)
+    if ids:
+        options.notes.append(f"left out, as they only number the rows: {listing(ids)}")
+    fields, matrix = learn_and_encode(path, inputs.drop(columns=ids), options)
+
+    if not fields and not is_beside_text:
+        remedy = "Give it columns of numbers, dates, or categories that several rows share"
+        if not options.tabular:
+            remedy += f". Check its delimiter, or name free text with {setting('text_column')}"
+        raise InputError(f"{path} has no usable columns beside its labels. {remedy}.")
+
+    return Domain(
+        str(path),
+        ArrayRows(matrix),
+        columns=column_names(fields),
+        fields=fields,
+        unused=_columns_without_field(inputs, fields),
+    )
 
 
-def _ids(path: Path, cells: pd.Series) -> list[str]:
-    remedy = f"Give each row an id of its own, or leave out {setting('id_column')}."
-    refuse_cell(path, cells, is_missing(cells, []), "is no id", remedy)
-    ids = pd.Index([class_key(tidy(str(cell))) for cell in cells])
-    refuse_cell(path, cells, ids.duplicated(), "is the id of an earlier row too", remedy)
-    return ids.tolist()
+def _encode_for_model(path: Path, inputs: pd.DataFrame, options: ReadOptions) -> Domain:
+    """Encode the columns that a model takes, in its order, and warn of any that are new."""
+    fields = list(options.fields)
+    field_names = [field.name for field in fields]
+    columns = require_columns(path, inputs, field_names)
+
+    new_columns = inputs.columns.difference([*columns, *options.unused], sort=False).tolist()
+    if new_columns:
+        warn(f"Ignored column(s) of {path} that the model's source lacks: {listing(new_columns)}.")
+
+    model_inputs = inputs[columns].set_axis(field_names, axis=1)
+    matrix, gaps = encode(path, model_inputs, options)
+    return Domain(
+        str(path),
+        ArrayRows(matrix),
+        columns=column_names(fields),
+        fields=fields,
+        gaps=gaps,
+    )
 
 
-def _add_labels(domain: Domain, frame: pd.DataFrame, options: ReadOptions) -> None:
-    path, domain.label_names = Path(domain.name), list(frame)
-    if not options.task.is_classification:
-        values = to_numbers(path, frame, options.decimal)
-        if options.is_source:
-            check_numbers(path, frame, values, "Fill it in, or remove the row.")
-            for _, cells in frame.items():
-                units, fault = units_of(cells), "has another unit than the first label"
-                refuse_cell(path, cells, units != units[0], fault, "Write them all in one unit.")
-        domain.labels = value_labels(values, domain.name, options, frame.index)
-        return
-    cells = frame.iloc[:, 0]
-    missing = is_missing(cells, options.missing_values, labels=True)
-    if options.is_source and missing.any():
-        cell = cells.iloc[missing.argmax()]
-        word = (
-            ""
-            if pd.isna(cell)
-            else f" If '{cell}' is a class, add {setting('missing_values', [])}."
-        )
-        raise InputError(
-            f"{path}, row {cells.index[missing.argmax()]}, column '{cells.name}': the label is "
-            f"missing. Fill it in, or remove the row.{word}"
-        )
-    domain.labels = class_labels(cells)
-    domain.labels[missing] = None
+def _unwanted_id_columns(
+    inputs: pd.DataFrame, options: ReadOptions, is_beside_text: bool
+) -> list[str]:
+    """Return the columns that look like ids and that no setting names, unless no input is left."""
+    named_columns = options.named_columns()
+    ids = [name for name in id_columns(inputs) if name.casefold() not in named_columns]
+    if len(ids) == inputs.shape[1] and not is_beside_text:
+        return []
+    return ids
 
 
-def _images(path: Path, cells: pd.Series, options: ReadOptions) -> Domain:
-    if len(blank := cells.index[cells.isna()]):
-        raise InputError(f"{path}, row {blank[0]} has no image path. Add one, or remove it.")
+def _columns_without_field(inputs: pd.DataFrame, fields: list[Field]) -> list[str]:
+    return inputs.columns.difference([field.name for field in fields]).tolist()
+
+
+def _text_domain(
+    path: Path, inputs: pd.DataFrame, text_column: str, options: ReadOptions
+) -> Domain:
+    """Read one column as texts, and encode any other input columns as numbers beside them."""
+    (name,) = require_columns(path, inputs, [text_column], "text_column")
+    texts = _read_texts(inputs[name], options.notes)
+    text_field = Field(name, "text")
+
+    other_inputs = inputs.drop(columns=name)
+    other_fields = options.fields[1:]  # A model's first field is that of the text.
+    if options.fields:
+        has_other_inputs = len(other_fields) > 0
+    else:
+        # A constant column says nothing, and a target need not have it.
+        varies = other_inputs.astype(str).nunique(dropna=False) > 1
+        other_inputs = other_inputs.loc[:, varies]
+        has_other_inputs = other_inputs.shape[1] > 0
+    if not has_other_inputs:
+        return Domain(str(path), TextRows(texts), fields=[text_field])
+
+    other_options = replace(options, fields=other_fields)
+    table = _vector_domain(path, other_inputs, other_options, is_beside_text=True)
+    fields = [text_field, *table.fields]
+    return replace(
+        table,
+        rows=TextRows(texts, table.rows.numbers()),
+        fields=fields,
+        unused=_columns_without_field(inputs, fields),
+    )
+
+
+def _read_texts(cells: pd.Series, notes: list[str]) -> list[str]:
+    """Return a column as texts, with "" for a missing cell."""
+    n_missing = cells.isna().sum()
+    if n_missing:
+        notes.append(f"{n_missing:,} text(s) are empty")
+    return ["" if pd.isna(cell) else tidy(str(cell)) for cell in cells]
+
+
+def _image_domain(path: Path, cells: pd.Series, options: ReadOptions) -> Domain:
+    """Find the image files that a column names."""
+    blank_rows = cells.index[cells.isna()]
+    if len(blank_rows):
+        raise InputError(f"{path}, row {blank_rows[0]} has no image path. Add one, or remove it.")
+
+    image_paths = [str(cell).strip() for cell in cells]
     try:
-        return listed_images(path, [str(cell).strip() for cell in cells], options)
+        return listed_images(path, image_paths, options)
     except InputError as error:
         hint = f"If '{cells.name}' is only an id, drop it with {setting('exclude_columns')}."
         raise InputError(f"{error} {hint}") from error
 
 
-def _text_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
-    """The one that is named or learnt, or else the only column beside ids, if it is free text."""
-    if options.text_column or options.fields:
-        learnt = (field.name for field in options.fields if field.kind == "text")
-        return options.text_column or next(learnt, None)
-    names = text_columns(frame)
-    alone = len(names) == 1 and frame.shape[1] == 1 + len(suspect_columns.id_columns(frame))
-    free = alone and not options.categorical_columns and fields.is_prose(frame[names[0]])
-    return names[0] if free else None
+# Labels
 
 
-def _texts(path: Path, frame: pd.DataFrame, wanted: str, options: ReadOptions) -> Domain:
-    (name,) = _find(path, frame, [wanted], True, "text_column")
-    if empty := frame[name].isna().sum():
-        options.notes.append(f"{empty:,} text(s) are empty")
-    texts = ["" if pd.isna(cell) else tidy(str(cell)) for cell in frame[name]]
-    others, rest = frame.drop(columns=name), replace(options, fields=options.fields[1:])
-    if not options.fields:  # A constant column says nothing, and a target need not have it.
-        others = others.loc[:, others.astype(str).nunique(dropna=False) > 1]
-    if not (rest.fields if options.fields else others.shape[1]):
-        return Domain(str(path), TextRows(texts), fields=[Field(name, "text")])
-    table = _vectors(path, others, rest, beside_text=True)
-    unused = frame.columns.difference([name, *(field.name for field in table.fields)]).tolist()
-    known = [Field(name, "text"), *table.fields]
-    return replace(table, rows=TextRows(texts, table.rows.numbers()), fields=known, unused=unused)
-
-
-def _image_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
-    """The column of image paths, if there is one."""
-    if options.width or options.fields or options.text_column:
-        return None
-    for name in text_columns(frame):
-        cells = frame[name].dropna()[:20]
-        if len(cells) and all(is_image_name(str(cell).strip()) for cell in cells):
-            return name
-    return None
-
-
-def _placed(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
-    """The label columns, if they are given by their places. A target may lack them."""
-    names = [name for name in frame if not _SAVED_INDEX.fullmatch(name)]
-    wanted = options.label_columns
-    if not all(re.fullmatch(r"-?\d+", x) and x not in names for x in wanted):
-        return []
-    found = [names[int(x)] for x in wanted if -len(names) <= int(x) < len(names)]
-    taken = {
-        name.casefold() for name in (*(f.name for f in options.fields), *options.exclude_columns)
-    }
-    usable = len(found) == len(wanted) and taken.isdisjoint(name.casefold() for name in found)
-    return found if usable and (not options.task.is_classification or len(found) == 1) else []
-
-
-def _find(
-    path: Path, frame: pd.DataFrame, names: Sequence[str], required: bool, named_by: str = ""
-) -> list[str]:
-    """The file's own spelling of each name. Letter case matters only where it must."""
-    exact = set(frame.columns.tolist()) if names else set()
-    folded = {name.casefold(): name for name in sorted(exact)}
-    found = []
-    for name in map(tidy, names):
-        if name.casefold() in folded:
-            found.append(name if name in exact else folded[name.casefold()])
-        elif required:
-            remedy = "The source has it as an input: add or rename it"
-            if named_by:
-                remedy = f"Check {setting(named_by)}"
-            raise InputError(
-                f"{path} has no column '{name}'{suggestion(name, frame)}. Its columns are "
-                f"{listing(frame, 15)}. {remedy}."
-            )
-    return found
-
-
-def _label_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
-    if len(options.label_columns) > 1 and options.task.is_classification:
-        raise InputError(
-            f"Several label columns need {regression_setting()}. Multi-label data is not "
-            "supported: "
-            "train one classifier for each label."
+def _read_classes(path: Path, cells: pd.Series, options: ReadOptions) -> np.ndarray:
+    """Return a column as class names (rows,). A missing one is None, or in a source an error."""
+    is_unlabelled = is_missing(cells, options.missing_values, labels=True)
+    if options.is_source and is_unlabelled.any():
+        first = is_unlabelled.argmax()
+        message = (
+            f"{path}, row {cells.index[first]}, column '{cells.name}': the label is missing. "
+            "Fill it in, or remove the row."
         )
-    if options.label_columns:
-        found = _find(path, frame, options.label_columns, options.is_source, "label_column")
-        return found if len(found) == len(options.label_columns) else []
-    found = _find(path, frame, USUAL_LABELS, False)
-    found = [name for name in found if name not in (f.name for f in options.fields)]
-    if not found and frame.shape[1] == 2 and (images := _image_column(frame, options)):
-        found = [name for name in frame if name != images]
-    if len(found) != 1 and options.is_source:
-        raise InputError(
-            f"Name the column of {path} that holds the labels, with {setting('label_column')}. Its "
-            f"columns are {listing(frame, 15)}."
-        )
-    return found[:1]
+        cell = cells.iloc[first]
+        if not pd.isna(cell):
+            message += f" If '{cell}' is a class, add {setting('missing_values', [])}."
+        raise InputError(message)
+
+    labels = class_labels(cells)
+    labels[is_unlabelled] = None
+    return labels
 
 
-def _vectors(
-    path: Path, frame: pd.DataFrame, options: ReadOptions, beside_text: bool = False
-) -> Domain:
-    unused, gaps = [], dict[str, np.ndarray]()
-    if options.fields:
-        known = list(options.fields)
-        names = _find(path, frame, [field.name for field in known], True)
-        if extra := frame.columns.difference([*names, *options.unused], sort=False).tolist():
-            warn(f"Ignored column(s) of {path} that the model's source lacks: {listing(extra)}.")
-        numbers, gaps = fields.encode(
-            path, frame[names].set_axis([f.name for f in known], axis=1), options
-        )
-    else:
-        ids = [
-            x
-            for x in suspect_columns.id_columns(frame)
-            if x.casefold() not in options.named_columns()
-        ]
-        ids = ids if len(ids) < frame.shape[1] or beside_text else []
-        if ids:
-            options.notes.append(f"left out, as they only number the rows: {listing(ids)}")
-        known, numbers = fields.learn(path, frame.drop(columns=ids), options)
-        unused = frame.columns.difference([field.name for field in known]).tolist()
-        if not (known or beside_text):
-            remedy = "Give it columns of numbers, dates, or categories that several rows share"
-            if not options.tabular:
-                remedy += f". Check its delimiter, or name free text with {setting('text_column')}"
-            raise InputError(f"{path} has no usable columns beside its labels. {remedy}.")
-    return Domain(
-        str(path),
-        ArrayRows(numbers),
-        columns=fields.column_names(known),
-        fields=known,
-        unused=unused,
-        gaps=gaps,
-    )
+def _read_values(path: Path, label_cells: pd.DataFrame, options: ReadOptions) -> np.ndarray:
+    """Return regression labels (rows, outputs). A missing one is NaN, or in a source an error."""
+    values = to_numbers(path, label_cells, options.decimal)
+    if options.is_source:
+        check_numbers(path, label_cells, values, "Fill it in, or remove the row.")
+        for _, cells in label_cells.items():
+            units = cell_units(cells)
+            fault = "has another unit than the first label"
+            refuse_bad_cells(path, cells, units != units[0], fault, "Write them all in one unit.")
+    return value_labels(values, str(path), options, label_cells.index)
+
+
+# The names of rows
+
+
+def _name_rows(domain: Domain, path: Path, frame: pd.DataFrame, options: ReadOptions) -> None:
+    """Set the ``items`` by which predictions refer to a domain's rows.
+
+    They come from the user's id column. Without one, images keep their paths, and other rows take
+    the column ``ITEMS``, in which the file's reader has put any index. If that is absent too, they
+    go by their numbers.
+    """
+    id_column = find_id_column(path, frame, options)
+    if id_column is not None:
+        domain.items = _read_ids(path, frame[id_column])
+        domain.unused = [*domain.unused, id_column]
+    elif options.id_column and len(frame):
+        warn(f"{path} has no column '{options.id_column}' to name its rows. Check its items.")
+
+    if domain.items is None and ITEMS in frame:
+        domain.items = [str(item) for item in frame[ITEMS]]
+
+
+def _read_ids(path: Path, cells: pd.Series) -> list[str]:
+    """Return a column as ids, and refuse one that is blank or repeated."""
+    remedy = f"Give each row an id of its own, or leave out {setting('id_column')}."
+    is_blank = is_missing(cells, [])
+    refuse_bad_cells(path, cells, is_blank, "is no id", remedy)
+
+    ids = pd.Index([cell_key(cell) for cell in cells])
+    refuse_bad_cells(path, cells, ids.duplicated(), "is the id of an earlier row too", remedy)
+    return ids.tolist()

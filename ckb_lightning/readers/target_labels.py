@@ -1,12 +1,28 @@
-"""The ``target_labels`` file: a few true labels, as people leave them in a spreadsheet."""
+"""Read the ``target_labels``: the true labels that a user gives for a few rows of the target.
+
+The target is the otherwise unlabelled data that a model adapts to. The labels come as a dict by
+item, or as a table that people have edited in a spreadsheet. ``ckb suggest`` writes such a table
+with the labels left blank. Its columns are:
+
+===========  ================================================================================
+item         The row's name in a file of predictions: its id, its image's path or its number.
+label        Its class or value. A regression's further outputs are in ``label_<name>``.
+chosen       Optional. How the row was chosen, such as "suggested" or "random".
+fingerprint  Optional. A digest by which the row is found even after the target is sorted.
+===========  ================================================================================
+
+A *row* here is one of the target. A *line* is one of the table of labels, and goes by its row
+number in the file or by its key in the dict.
+"""
 
 import hashlib
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,24 +31,46 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import InputError, listing, suggestion, warn
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.formats import existing
-from ckb_lightning.readers.labels import class_key
+from ckb_lightning.readers.labels import cell_key
 from ckb_lightning.readers.numbers import check_numbers, to_numbers
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.tables import read_frame
-from ckb_lightning.readers.text_files import tidy
+from ckb_lightning.readers.tables import PREVIEW_ROWS, read_frame
+
+#: The path of a table of labels, or the labels themselves by item.
+LabelsInput: TypeAlias = str | os.PathLike[str] | Mapping[Hashable, object] | pd.Series
+
+#: The entries of the column "chosen" which say that a row was picked for being hard.
+_NON_RANDOM_CHOICES = ("suggested", "disagreement")
+#: A class that the model lacks needs so many rows, so that a typing slip makes no class.
+_MIN_NEW_CLASS_ROWS = 2
+#: A name this similar to a known class, by ``difflib``'s ratio, is taken for a slip.
+_SLIP_SIMILARITY = 0.75
+#: How many known names are searched for the one that an unknown name may have meant.
+_MAX_HINT_CANDIDATES = 5000
+#: How many rows are fetched at a time to be digested.
+_DIGEST_BATCH_ROWS = 256
+#: How many hexadecimal digits of a row's SHA-256 are in its digest.
+_DIGEST_DIGITS = 32
+#: How many of those digits are in its fingerprint.
+_FINGERPRINT_DIGITS = 12
+
+#: The mark by which a user insists that a label is a new class: "new:" in "new:pallet".
+_NEW_CLASS_PREFIX = re.compile(r"^\s*new:", re.IGNORECASE)
+#: Any character but a digit: each letter of "type12".
+_NON_DIGIT = re.compile(r"\D")
 
 
 @dataclass
 class Answers:
-    """Matched to a target.
+    """The labels that a user gave, matched to the rows of a target.
 
     Attributes:
-        rows: Those that have a label.
-        labels: For every row of the target, as the model takes them. The rest are -1 or NaN.
-        chosen: How the file says that rows were chosen, such as "suggested" or "random".
+        rows: The indices of the target's rows that have a label, in the order they were given.
+        labels: A label for every row of the target, as the model takes them: class indices (rows,)
+            with -1 where none was given, or values (rows, outputs) with NaN.
+        chosen: How a row was chosen, such as "suggested" or "random", for those whose file says.
     """
 
     rows: list[int]
@@ -41,182 +79,368 @@ class Answers:
 
     @property
     def picked(self) -> list[int]:
-        """The rows that are known to be no random sample."""
-        return [row for row, how in self.chosen.items() if how in ("suggested", "disagreement")]
-
-
-def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
-    """Of each row's content."""
-    batches = (domain.rows.take(np.array(rows[n : n + 256])) for n in range(0, len(rows), 256))
-    contents = (row.tobytes() for batch in batches for row in batch.numpy())
-    return [hashlib.sha256(content).hexdigest()[:32].encode().hex() for content in contents]
-
-
-def fingerprints(domain: Domain, rows: Sequence[int]) -> list[str]:
-    """For a file of rows to label. A row number alone would name another row after a sort."""
-    if domain.items is not None or not (domain.rows.in_memory or domain.rows.kind == "texts"):
-        return [""] * len(rows)
-    return ["r" + bytes.fromhex(digest[:24]).decode() for digest in row_digests(domain, rows)]
-
-
-def label_headers(schema: Schema) -> list[str]:
-    several = schema.outputs[1:] if not schema.task.is_classification else []
-    return ["label", *(f"label_{name}" for name in several)]
+        """The rows that are known to be no random sample, and so would bias a score."""
+        return [row for row, method in self.chosen.items() if method in _NON_RANDOM_CHOICES]
 
 
 def read_answers(
-    data: Any, target: Domain, schema: Schema, options: ReadOptions, lenient: bool = False
+    data: LabelsInput, target: Domain, schema: Schema, options: ReadOptions, lenient: bool = False
 ) -> Answers | None:
-    """From a file, or a dict of labels by item. It is None if every label is blank.
+    """Read a user's labels, and match them to a target's rows and a model's outputs.
 
-    If it is ``lenient``, a class that the model lacks stands for its ``unknown``, if it has one.
+    Args:
+        data: The path of a table of labels, or the labels by item.
+        target: The data whose rows they label.
+        schema: The model's task and the names of its outputs.
+        options: The decimal mark and the encoding of a file.
+        lenient: Whether to accept classes that the model lacks, with a warning. They count as its
+            output "unknown" if it has one. Otherwise those that are unlikely to be slips get the
+            index after the last class, so that their rows count as wrong.
+
+    Returns:
+        The labels, or None with a warning if they are all blank.
+
+    Raises:
+        InputError: If an item or a class is unknown, a value is no number, or an item has two
+            different labels.
     """
-    headers = label_headers(schema)
-    name, frame = _frame(data, headers, options)
-    frame = frame.dropna(subset=headers, how="all")
+    label_columns = label_headers(schema)
+    name, frame = _load_table(data, label_columns, options)
+    frame = frame.dropna(subset=label_columns, how="all")
     if frame.empty:
         warn(f"Every label of {name} is blank, so it is not used. Fill in its column 'label'.")
         return None
-    frame = _followed(name, frame, target) if "fingerprint" in frame else frame
-    items = {_key(target.item(row)).replace("\\", "/"): row for row in range(len(target))}
-    if not schema.task.is_classification:
-        values = to_numbers(Path(name), frame[headers], options.decimal)
-        check_numbers(Path(name), frame[headers], values, "Correct it, or leave it blank.")
-        labels = torch.full((len(target), len(headers)), torch.nan, dtype=torch.float64)
-    else:
-        classes = {_key(label): number for number, label in enumerate(schema.outputs)}
-        cells = list(frame["label"].map(_unmarked).items())
-        new = {_key(x) for _, x in cells if classes.keys().isdisjoint(_spellings(_key(x)))}
-        if lenient and schema.unknown and new:
-            warn(f"In {name}, these count as '{schema.unknown}': {listing(sorted(new))}.")
-            classes |= dict.fromkeys(new, classes[schema.unknown])
-        elif lenient and new:  # No prediction has that index, so such rows count as wrong.
-            classes |= dict.fromkeys(lacking := new_classes(data, schema, options), len(classes))
-            if lacking:
-                warn(f"{name} has classes that the model cannot predict: {listing(lacking)}.")
-        values = np.array([_find(f"{name}, row {n}", x, classes, "class") for n, x in cells])
-        labels = torch.full((len(target),), UNLABELLED)
-    lines: dict[int, Any] = {}
-    for (line, item), value in zip(
-        frame["item"].items(), torch.tensor(values).to(labels), strict=True
-    ):
-        row = _find(f"{name}, row {line}", str(item).replace("\\", "/"), items, "item")
-        if lines.setdefault(row, line) != line and not torch.equal(labels[row], value):
-            raise InputError(
-                f"{name}, row {line} gives '{item}' another label than row {lines[row]} does. "
-                "Remove the wrong one."
+    if "fingerprint" in frame:
+        frame = _update_items_by_fingerprint(name, frame, target)
+
+    labels = schema.task.no_labels(len(target), len(label_columns))
+    if schema.task.is_classification:
+        cells = frame["label"].map(_strip_new_prefix)
+        class_indices = {cell_key(output): index for index, output in enumerate(schema.outputs)}
+        if lenient:
+            class_indices |= _indices_for_absent_classes(
+                name, cells, class_indices, data, schema, options
             )
-        labels[row] = value
-    marks = frame["chosen"] if "chosen" in frame else pd.Series(None, frame.index)
-    return Answers(
-        list(lines), labels, {r: marks[n] for r, n in lines.items() if pd.notna(marks[n])}
-    )
+        values = _parse_classes(name, cells, class_indices)
+    else:
+        values = _parse_values(name, frame[label_columns], options)
+        labels = labels.double()
+
+    line_of_row = _assign_labels(name, frame["item"], values, target, labels)
+    return Answers(list(line_of_row), labels, _choice_methods(frame, line_of_row))
 
 
-def new_classes(data: Any, schema: Schema, options: ReadOptions) -> list[str]:
-    """The labels that name a class that the model lacks, and that are not likely to be slips.
+def label_headers(schema: Schema) -> list[str]:
+    """Return the names of the columns that hold a model's labels in a table of target labels."""
+    if schema.task.is_classification:
+        return ["label"]
+    further_outputs = schema.outputs[1:]
+    return ["label", *(f"label_{name}" for name in further_outputs)]
 
-    That is so if two rows have it and it looks like no known name, or if it starts with ``new:``.
+
+def new_classes(data: LabelsInput, schema: Schema, options: ReadOptions) -> list[str]:
+    """Return the classes among a user's labels that the model lacks, and that are no slips.
+
+    A class is no slip if two rows have it and it looks like no known name, or if the user wrote
+    ``new:`` before it.
+
+    Args:
+        data: The path of a table of labels, or the labels by item.
+        schema: The model's classes.
+        options: The encoding of a file.
+
+    Returns:
+        The names, sorted, and without any ``new:``.
     """
-    cells = _frame(data, ["label"], options)[1]["label"].dropna()
-    known, found = {_key(name) for name in schema.outputs}, []
-    for name, group in cells.groupby(cells.map(lambda cell: _key(_unmarked(cell))), sort=True):
-        if not name or known & set(_spellings(name)):
+    _, frame = _load_table(data, ["label"], options)
+    cells = frame["label"].dropna()
+    names = cells.map(lambda cell: cell_key(_strip_new_prefix(cell)))
+    known_classes = {cell_key(output) for output in schema.outputs}
+
+    added_classes = []
+    for name, class_cells in cells.groupby(names, sort=True):
+        if not name or not known_classes.isdisjoint(_spellings(name)):
             continue
-        digits = re.sub(r"\D", "", name)
-        rivals = [x.casefold() for x in known if re.sub(r"\D", "", x) == digits]
-        slip = len(group) < 2 or get_close_matches(name.casefold(), rivals, cutoff=0.75)
-        if not slip or any(_unmarked(cell) != str(cell) for cell in group):
-            found.append(name)
-    return found
+        is_marked_new = any(_NEW_CLASS_PREFIX.match(str(cell)) for cell in class_cells)
+        is_repeated = len(class_cells) >= _MIN_NEW_CLASS_ROWS
+        if is_marked_new or (is_repeated and not _resembles_any(name, known_classes)):
+            added_classes.append(name)
+    return added_classes
+
+
+def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
+    """Return a digest of the content of each of some rows, which are given by their indices.
+
+    A digest is the start of a SHA-256 in hexadecimal, which is encoded as hexadecimal once more.
+    Checkpoints store it in that form.
+    """
+    digests = []
+    for start in range(0, len(rows), _DIGEST_BATCH_ROWS):
+        indices = np.array(rows[start : start + _DIGEST_BATCH_ROWS])
+        for row in domain.rows.take(indices).numpy():
+            digits = hashlib.sha256(row.tobytes()).hexdigest()[:_DIGEST_DIGITS]
+            digests.append(digits.encode().hex())
+    return digests
+
+
+def fingerprints(domain: Domain, rows: Sequence[int]) -> list[str]:
+    """Return a short digest of each of some rows, for a table of rows to label.
+
+    A row's number alone would name another row once the data is sorted. The fingerprints are ""
+    if the rows have names of their own, or are neither texts nor held in memory.
+    """
+    has_fixed_content = domain.rows.in_memory or domain.rows.kind == "texts"
+    if domain.items is not None or not has_fixed_content:
+        return [""] * len(rows)
+
+    digits_of_rows = (bytes.fromhex(digest).decode() for digest in row_digests(domain, rows))
+    return [f"r{digits[:_FINGERPRINT_DIGITS]}" for digits in digits_of_rows]
 
 
 def check_replaceable(output: Path) -> None:
-    """Refuse to write over any table but our own, or over one whose labels have been filled in."""
+    """Check that nothing of the user's is lost if a table is written to a path.
+
+    Raises:
+        InputError: If the file there has labels filled in, or is any other table than one of
+            predictions or of rows to label.
+    """
     path = output.expanduser()
-    if not path.is_file() or not path.stat().st_size:
+    if not path.is_file() or path.stat().st_size == 0:
         return
+
     options = ReadOptions(label_columns=["item", "label"])
-    names = {name.casefold(): name for name in read_frame(path, options, rows=50)}
-    if "label" in names and read_frame(path, options)[names["label"]].notna().any():
-        raise InputError(f"{output} holds labels, which would be lost. Give --output another name.")
-    if "item" not in names or names.keys().isdisjoint(("prediction", "label")):
+    preview = read_frame(path, options, PREVIEW_ROWS)
+    columns = {name.casefold(): name for name in preview}
+    if "label" in columns:
+        labels = read_frame(path, options)[columns["label"]]
+        if labels.notna().any():
+            raise InputError(
+                f"{output} holds labels, which would be lost. Give --output another name."
+            )
+
+    is_our_table = "item" in columns and ("prediction" in columns or "label" in columns)
+    if not is_our_table:
         raise InputError(
             f"{output} holds other data than predictions or suggested rows, which would be lost. "
             "Give --output another name, or delete that file."
         )
 
 
-def _followed(name: str, frame: pd.DataFrame, target: Domain) -> pd.DataFrame:
-    """With the items that its rows have now, in case the target has been sorted or edited."""
-    marks = frame["fingerprint"].dropna().map(_key)
-    if marks.empty:
+def _load_table(
+    data: LabelsInput, label_columns: list[str], options: ReadOptions
+) -> tuple[str, pd.DataFrame]:
+    """Return the name by which messages refer to the labels, and their table.
+
+    The table has the column "item" and the ``label_columns``. Its index holds each label's line.
+    """
+    if isinstance(data, pd.Series):
+        data = data.to_dict()
+    if isinstance(data, Mapping):
+        name = options.target_labels_name
+        return name, _table_from_dict(name, data, label_columns)
+    return str(data), _table_from_file(data, label_columns, options)
+
+
+def _table_from_dict(
+    name: str, labels_by_item: Mapping[Hashable, object], label_columns: list[str]
+) -> pd.DataFrame:
+    rows = []
+    for item, label in labels_by_item.items():
+        cells = np.ravel(np.asarray(label, object))
+        if len(cells) != len(label_columns):
+            raise InputError(f"Each item of {name} needs {len(label_columns)} label(s).")
+        rows.append([item, *cells])
+
+    index = pd.Index(list(labels_by_item), tupleize_cols=False)
+    return pd.DataFrame(rows, index, columns=["item", *label_columns], dtype=object)
+
+
+def _table_from_file(
+    path: str | os.PathLike[str], label_columns: list[str], options: ReadOptions
+) -> pd.DataFrame:
+    """Read a table of labels, whose columns may be named in any letter case."""
+    required_columns = ["item", *label_columns]
+    # As label columns they mark the header, and their cells stay as written, so that 007 is not 7.
+    file_options = ReadOptions(
+        decimal=options.decimal, encoding=options.encoding, label_columns=required_columns
+    )
+    frame = read_frame(existing(path), file_options)
+
+    known_columns = [*required_columns, "chosen", "fingerprint"]
+    spellings = {name.casefold(): name for name in known_columns}
+    frame = frame.rename(columns=lambda name: spellings.get(name.casefold(), name))
+    for name in required_columns:
+        if name not in frame:
+            raise InputError(
+                f"{path} has no column '{name}'. Its first row must name the columns "
+                f"{','.join(required_columns)}, as in the file that 'ckb suggest' writes."
+            )
+    return frame
+
+
+def _update_items_by_fingerprint(name: str, frame: pd.DataFrame, target: Domain) -> pd.DataFrame:
+    """Give each label the number that its row has now, in case the target was sorted or edited.
+
+    A label whose row is gone is dropped with a warning.
+    """
+    stored = frame["fingerprint"].dropna().map(cell_key)
+    if stored.empty:
         return frame
-    now = dict(enumerate(fingerprints(target, range(len(target)))))
-    places = {mark: row for row, mark in now.items()}
-    if target.items is not None or not marks.isin(places).any():
+
+    fingerprint_of_row = dict(enumerate(fingerprints(target, range(len(target)))))
+    row_of_fingerprint = {fingerprint: row for row, fingerprint in fingerprint_of_row.items()}
+    is_in_target = stored.isin(row_of_fingerprint)
+    if target.items is not None or not is_in_target.any():
         raise InputError(
             f"No fingerprint in {name} is that of a row of {target.name}, so the file is for "
             "another target, or the source's columns have changed. If its items still name the "
             "right rows, delete its column 'fingerprint'."
         )
-    items = frame["item"].astype(object).map(_key)
-    stays = (
-        pd.Series([x.isdigit() and now.get(int(x)) for x in items[marks.index]], marks.index)
-        == marks
+
+    # Equal rows share a fingerprint, so an item that still fits its own is left alone.
+    items = frame["item"].astype(object).map(cell_key)
+    has_moved = []
+    for item, fingerprint in zip(items[stored.index], stored, strict=True):
+        still_fits = item.isdigit() and fingerprint_of_row.get(int(item)) == fingerprint
+        has_moved.append(not still_fits)
+    new_rows = stored[has_moved].map(row_of_fingerprint).dropna()
+    items.update(new_rows.astype(int).astype(str))
+
+    lost_lines = stored.index[~is_in_target]
+    if len(lost_lines):
+        warn(f"{target.name} no longer has what {name} labels in row(s) {listing(lost_lines)}.")
+    return frame.assign(item=items).drop(lost_lines)
+
+
+def _indices_for_absent_classes(
+    name: str,
+    cells: pd.Series,
+    class_indices: dict[str, int],
+    data: LabelsInput,
+    schema: Schema,
+    options: ReadOptions,
+) -> dict[str, int]:
+    """Return an index for the classes in ``cells`` that the model lacks, and warn of them.
+
+    Likely slips get none, and so are refused later, unless the model has an output "unknown".
+    """
+    keys = {cell_key(cell) for cell in cells}
+    absent_classes = [key for key in keys if class_indices.keys().isdisjoint(_spellings(key))]
+    if not absent_classes:
+        return {}
+
+    if schema.unknown:
+        warn(f"In {name}, these count as '{schema.unknown}': {listing(sorted(absent_classes))}.")
+        return dict.fromkeys(absent_classes, class_indices[schema.unknown])
+
+    true_classes = new_classes(data, schema, options)
+    if true_classes:
+        warn(f"{name} has classes that the model cannot predict: {listing(true_classes)}.")
+    index_after_last = len(class_indices)  # No prediction has it, so such rows count as wrong.
+    return dict.fromkeys(true_classes, index_after_last)
+
+
+def _parse_classes(name: str, cells: pd.Series, class_indices: dict[str, int]) -> np.ndarray:
+    """Return the class index of each label (lines,), or refuse a class that has none."""
+    indices = []
+    for line, cell in cells.items():
+        indices.append(_look_up(f"{name}, row {line}", cell, class_indices, "class"))
+    return np.array(indices)
+
+
+def _parse_values(name: str, cells: pd.DataFrame, options: ReadOptions) -> np.ndarray:
+    """Return a regression's labels (lines, outputs), or refuse a cell that is no number."""
+    values = to_numbers(Path(name), cells, options.decimal)
+    check_numbers(Path(name), cells, values, "Correct it, or leave it blank.")
+    return values
+
+
+def _assign_labels(
+    name: str, items: pd.Series, values: np.ndarray, target: Domain, labels: Tensor
+) -> dict[int, Hashable]:
+    """Write each of the ``values`` into ``labels``, at the target's row that its item names.
+
+    Returns:
+        The rows that got a label, each mapped to the first line of the table that gave it.
+    """
+    row_of_item = {}
+    for row in range(len(target)):
+        key = _with_forward_slashes(cell_key(target.item(row)))
+        row_of_item[key] = row
+
+    line_of_row: dict[int, Hashable] = {}
+    given_labels = torch.tensor(values).to(labels)
+    for (line, item), label in zip(items.items(), given_labels, strict=True):
+        location = f"{name}, row {line}"
+        row = _look_up(location, _with_forward_slashes(str(item)), row_of_item, "item")
+        first_line = line_of_row.setdefault(row, line)
+        if first_line != line and not torch.equal(labels[row], label):
+            raise InputError(
+                f"{location} gives '{item}' another label than row {first_line} does. "
+                "Remove the wrong one."
+            )
+        labels[row] = label
+    return line_of_row
+
+
+def _choice_methods(frame: pd.DataFrame, line_of_row: dict[int, Hashable]) -> dict[int, str]:
+    """Return what the column "chosen" says of each labelled row, where it says anything."""
+    if "chosen" not in frame:
+        return {}
+    methods = frame["chosen"]
+    return {row: methods[line] for row, line in line_of_row.items() if pd.notna(methods[line])}
+
+
+def _look_up(
+    location: str, cell: str, indices: Mapping[str, int], kind: Literal["item", "class"]
+) -> int:
+    """Return the index of the item or the class that a cell names, or refuse an unknown name."""
+    key = cell_key(cell)
+    for spelling in _spellings(key):
+        if spelling in indices:
+            return indices[spelling]
+
+    hint = ""
+    if not key.isdigit():
+        hint = suggestion(key, list(indices)[:_MAX_HINT_CANDIDATES])
+    owner = "the target"
+    remedy = f"Correct the {kind}, or leave the label blank."
+    if kind == "class":
+        owner = "the source"
+        remedy += f" For a fit to add it as a class, write 'new:{key}'."
+    raise InputError(
+        f"{location}: {owner} has no {kind} '{key}'{hint}. It has {listing(indices)}. {remedy}"
     )
-    items.update(marks[~stays].map(places).dropna().astype(int).astype(str))
-    if len(gone := marks.index[~marks.isin(places)]):
-        warn(f"{target.name} no longer has what {name} labels in row(s) {listing(gone)}.")
-    return frame.assign(item=items).drop(gone)
-
-
-def _frame(data: Any, headers: list[str], options: ReadOptions) -> tuple[str, pd.DataFrame]:
-    if isinstance(data, pd.Series):
-        data = data.to_dict()
-    if isinstance(data, Mapping):
-        name = options.target_labels_name
-        rows = [[item, *np.ravel(np.asarray(label, object))] for item, label in data.items()]
-        if any(len(row) != 1 + len(headers) for row in rows):
-            raise InputError(f"Each item of {name} needs {len(headers)} label(s).")
-        items = pd.Index(list(data), tupleize_cols=False)
-        return name, pd.DataFrame(rows, items, ["item", *headers], dtype=object)
-    wanted = ["item", *headers]
-    plain = ReadOptions(decimal=options.decimal, encoding=options.encoding, label_columns=wanted)
-    frame = read_frame(existing(data), plain)
-    spelling = {name.casefold(): name for name in [*wanted, "chosen", "fingerprint"]}
-    frame = frame.rename(columns=lambda name: spelling.get(name.casefold(), name))
-    if missing := [name for name in wanted if name not in frame]:
-        raise InputError(
-            f"{data} has no column '{missing[0]}'. Its first row must name the columns "
-            f"{','.join(wanted)}, as in the file that 'ckb suggest' writes."
-        )
-    return str(data), frame
-
-
-def _key(cell: Any) -> str:
-    return class_key(tidy(str(cell)))
-
-
-def _unmarked(cell: Any) -> str:
-    return re.sub(r"^\s*new:", "", str(cell), flags=re.IGNORECASE)
 
 
 def _spellings(key: str) -> list[str]:
-    """Our files put an apostrophe before a formula, and spreadsheets write TRUE for True."""
-    cases = [key.title(), key.lower(), key.upper()] if key.lower() in ("true", "false") else []
-    return [key, key.removeprefix("'"), *cases]
+    """Return the names that a cell may stand for, after its trip through a spreadsheet.
+
+    Our files put an apostrophe before a name that looks like a formula, and spreadsheets write TRUE
+    for True.
+    """
+    spellings = [key, key.removeprefix("'")]
+    if key.lower() in ("true", "false"):
+        spellings += [key.title(), key.lower(), key.upper()]
+    return spellings
 
 
-def _find(place: str, cell: Any, known: Mapping[str, int], kind: str) -> int:
-    key = _key(cell)
-    for spelling in _spellings(key):
-        if spelling in known:
-            return known[spelling]
-    hint = suggestion(key, list(known)[:5000]) if not key.isdigit() else ""
-    owner = "the target" if kind == "item" else "the source"
-    new = f" For a fit to add it as a class, write 'new:{key}'." * (kind == "class")
-    raise InputError(
-        f"{place}: {owner} has no {kind} '{key}'{hint}. It has {listing(known)}. Correct the "
-        f"{kind}, or leave the label blank.{new}"
-    )
+def _resembles_any(name: str, known_classes: set[str]) -> bool:
+    """Return whether a name is close to a known class with the same digits.
+
+    So "forklfit" resembles "forklift", but "type2" does not resemble "type1".
+    """
+    digits = _NON_DIGIT.sub("", name)
+    candidates = [
+        known.casefold() for known in known_classes if _NON_DIGIT.sub("", known) == digits
+    ]
+    return bool(get_close_matches(name.casefold(), candidates, cutoff=_SLIP_SIMILARITY))
+
+
+def _strip_new_prefix(cell: object) -> str:
+    return _NEW_CLASS_PREFIX.sub("", str(cell))
+
+
+def _with_forward_slashes(item: str) -> str:
+    """Return an item so that an image's path is the same on Windows as elsewhere."""
+    return item.replace("\\", "/")

@@ -1,13 +1,17 @@
-"""Text as people save it."""
+"""Read a text file, whatever its encoding and line endings, and whether or not it is gzipped.
+
+UTF-8 and UTF-16 are recognised. Any other file is taken to be in the encoding that the user names,
+or else in Windows-1252. The readers of tables and of image lists start from here.
+"""
 
 import gzip
+import io
 import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from bs4 import UnicodeDammit
 
@@ -15,86 +19,151 @@ from ckb_lightning.core.errors import InputError, first_line
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.storage import files
 
+#: About how many bytes are in each piece of a file that is read a piece at a time.
 PIECE_BYTES = 2**23
-#: A quote that stays open for more lines is taken for a stray one.
-_LONGEST_CELL = 10_000
+#: A quote that stays open for more lines than this is taken for a stray one.
+_MAX_QUOTED_LINES = 10_000
+
+#: A zero-width space or a byte order mark. Neither shows, so "cat" with one still looks like "cat".
+_INVISIBLE_CHARACTER = re.compile("[\u200b\ufeff]")
 
 
 def read_text(
     path: Path, encoding: str | None = None, notes: list[str] | None = None, most: int | None = None
 ) -> str:
-    """UTF-8, UTF-16 or else Windows-1252, with every line ending as a newline.
+    """Return a file's text, with every line ending as a newline.
 
     Args:
         path: The file, which may end in ``.gz``.
-        encoding: Takes the place of Windows-1252.
-        notes: Gets a line if the encoding is not UTF-8.
-        most: Read only the whole lines within about so many bytes.
+        encoding: The encoding to try if the file is not UTF-8 or UTF-16. The default is
+            Windows-1252.
+        notes: A list that gets a line if the file is not UTF-8.
+        most: If it is given, only the whole lines within about so many bytes are read.
+
+    Raises:
+        InputError: If the file is empty, damaged, too large once expanded, or not text.
     """
     return read_utf8(path, encoding, notes, most).decode()
 
 
-def read_utf8(path: Path, encoding: str | None, notes: list[str] | None, most: int | None) -> bytes:
-    """The same, encoded. A large table of numbers is then never copied."""
-    return _as_utf8(path, _read_bytes(path, most), encoding, notes)
+def read_utf8(
+    path: Path, encoding: str | None, notes: list[str] | None, max_bytes: int | None
+) -> bytes:
+    """Return what ``read_text`` does, but encoded as UTF-8.
+
+    A large table of numbers is in that form already, and so is never copied.
+    """
+    data = _read_bytes(path, max_bytes)
+    return _to_utf8(path, data, encoding, notes)
 
 
-def utf8_pieces(path: Path, encoding: str | None, notes: list[str]) -> Iterator[bytes]:
-    """The same in pieces of whole lines, none of which ends within quotes. UTF-16 is one piece."""
-    with _opened(path) as file:
-        data = file.read(PIECE_BYTES) + file.readline()
-        data += file.read() if b"\0" in data else b""
+def read_utf8_pieces(path: Path, encoding: str | None, notes: list[str]) -> Iterator[bytes]:
+    """Yield a file's text as UTF-8, in pieces of whole lines that do not end within quotes."""
+    with _open_binary(path) as file:
+        piece = _read_piece(file)
+        if b"\0" in piece:  # Zero bytes are a sign of UTF-16, which is read as one piece.
+            piece += file.read()
+
         while True:
-            lines, quoted = [data], data.count(b'"') % 2
-            while quoted and len(lines) < _LONGEST_CELL and (line := file.readline()):
-                lines.append(line)
-                quoted ^= line.count(b'"') % 2
-            yield _as_utf8(path, b"".join(lines), encoding, notes)
-            if not (data := file.read(PIECE_BYTES) + file.readline()).strip():
+            piece = _extend_to_closing_quote(piece, file)
+            yield _to_utf8(path, piece, encoding, notes)
+            piece = _read_piece(file)
+            if not piece.strip():
                 return
 
 
-def _as_utf8(path: Path, data: bytes, encoding: str | None, notes: list[str] | None) -> bytes:
-    if not data.isascii():
-        decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding or "cp1252"])
-        if decoded.contains_replacement_characters:
-            raise InputError(
-                f"{path} cannot be decoded. Name its encoding with {setting('encoding')}."
-            )
-        data = (decoded.unicode_markup or "").encode()
-        if notes is not None and decoded.original_encoding != "utf-8":
-            notes.append(f"decoded as {decoded.original_encoding} ({setting('encoding')})")
-    if not data or data.isspace():
-        raise InputError(f"{path} is empty. Check the path, or export the file again.")
-    if b"\0" in data:
-        raise InputError(f"{path} holds zero bytes, and so is not text. Save it as UTF-8.")
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+def tidy(text: str) -> str:
+    """Return a name or a cell stripped, and with one spelling of its accents and spaces.
+
+    macOS and Windows write those differently, so texts that look the same would not be equal.
+    """
+    if text.isascii():
+        return text.strip()
+    text = unicodedata.normalize("NFC", text)
+    text = _INVISIBLE_CHARACTER.sub("", text)
+    return text.replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_binary(path: Path) -> Iterator[io.BufferedIOBase]:
+    """Open a plain or a gzipped file, and turn damage to the latter into an ``InputError``."""
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            yield file
+        if path.suffix.lower() == ".gz":
+            with gzip.open(path) as gzipped_file:
+                yield gzipped_file
+        else:
+            with path.open("rb") as file:
+                yield file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({first_line(error)}). Copy it again.") from error
 
 
-def _read_bytes(path: Path, most: int | None) -> bytes:
-    with _opened(path) as file:
-        if isinstance(file, gzip.GzipFile) and not most:
-            files.check_expanded_size(path, file.seek(files.MAX_EXPANDED_BYTES + 1))
+def _read_bytes(path: Path, max_bytes: int | None) -> bytes:
+    """Return a whole file, or the whole lines within about its first ``max_bytes``."""
+    with _open_binary(path) as file:
+        if isinstance(file, gzip.GzipFile) and not max_bytes:
+            # Seeking stops at the end of the data, which measures it without keeping it.
+            expanded_size = file.seek(files.MAX_EXPANDED_BYTES + 1)
+            files.check_expanded_size(path, expanded_size)
             file.seek(0)
-        data = file.read(most or -1)
-    if len(data) == most:  # A cut must not split a character, nor a UTF-16 newline.
-        end = data.rfind(b"\n") + 1 or most
-        return data[: end + (data[end : end + 1] == b"\0" and end % 2)]
+        data = file.read(max_bytes or -1)
+
+    if len(data) == max_bytes:
+        return _drop_partial_line(data)
     return data
 
 
-def tidy(text: str) -> str:
-    """One spelling of accents and spaces. macOS and Windows write them differently."""
-    if text.isascii():
-        return text.strip()
-    text = unicodedata.normalize("NFC", text)
-    return re.sub("[\u200b\ufeff]", "", text).replace("\xa0", " ").strip()
+def _drop_partial_line(data: bytes) -> bytes:
+    """Cut the start of a file after its last newline, so that no character is split."""
+    last_newline = data.rfind(b"\n")
+    if last_newline < 0:
+        return data
+
+    end = last_newline + 1
+    # In little-endian UTF-16, a zero byte completes the newline.
+    if end % 2 == 1 and data[end : end + 1] == b"\0":
+        end += 1
+    return data[:end]
+
+
+def _read_piece(file: io.BufferedIOBase) -> bytes:
+    """Read ``PIECE_BYTES``, and on to the end of that line."""
+    return file.read(PIECE_BYTES) + file.readline()
+
+
+def _extend_to_closing_quote(piece: bytes, file: io.BufferedIOBase) -> bytes:
+    """Add lines from the file for as long as a piece ends inside a quoted cell."""
+    parts = [piece]
+    n_quotes = piece.count(b'"')
+    while n_quotes % 2 == 1 and len(parts) < _MAX_QUOTED_LINES:
+        line = file.readline()
+        if not line:
+            break
+        parts.append(line)
+        n_quotes += line.count(b'"')
+    return b"".join(parts)
+
+
+def _to_utf8(path: Path, data: bytes, encoding: str | None, notes: list[str] | None) -> bytes:
+    """Return a file's bytes as UTF-8 with plain newlines, or refuse them if they are no text."""
+    if not data.isascii():
+        data = _transcode(path, data, encoding, notes)
+
+    if not data or data.isspace():
+        raise InputError(f"{path} is empty. Check the path, or export the file again.")
+    if b"\0" in data:
+        raise InputError(f"{path} holds zero bytes, and so is not text. Save it as UTF-8.")
+
+    if b"\r" in data:
+        return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data
+
+
+def _transcode(path: Path, data: bytes, encoding: str | None, notes: list[str] | None) -> bytes:
+    """Decode bytes by their byte order mark or the first encoding that fits, and return UTF-8."""
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding or "cp1252"])
+    if decoded.contains_replacement_characters:
+        raise InputError(f"{path} cannot be decoded. Name its encoding with {setting('encoding')}.")
+    if notes is not None and decoded.original_encoding != "utf-8":
+        notes.append(f"decoded as {decoded.original_encoding} ({setting('encoding')})")
+    return (decoded.unicode_markup or "").encode()

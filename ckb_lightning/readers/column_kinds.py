@@ -1,0 +1,156 @@
+"""Decide what each column of a source table holds: numbers, dates, categories or nothing usable.
+
+The answer for a column is a ``Field``, the recipe by which it is encoded. This is the first step of
+``fields.learn_and_encode``, which goes on to learn the statistics of the numbers and dates.
+"""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ckb_lightning.core.errors import warn
+from ckb_lightning.core.schema import Field
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.readers import dates
+from ckb_lightning.readers.categories import MAX_CATEGORIES, learn_category_field
+from ckb_lightning.readers.numbers import NUMERIC_KINDS, cell_units, is_missing, is_number
+from ckb_lightning.readers.options import ReadOptions
+
+#: About how many of a column's distinct cells are parsed to tell whether it holds numbers.
+_NUMERIC_SAMPLE_CELLS = 2000
+#: A column may be one of levels, such as 1, 2-10 and 11-100, if it has at most so many values.
+_MAX_LEVELS = 20
+#: A value that is no number counts as a level, and not as a typing slip, from so many rows.
+_MIN_LEVEL_ROWS = 3
+#: So many different words among numbers may always be typing slips.
+_MAX_SLIPS = 10
+#: A long column may have more: one different word for so many cells.
+_CELLS_PER_SLIP = 10
+
+#: So many different texts may be categories, even if they differ in most rows of a short table.
+_FEW_CATEGORIES = 20
+#: A column is no use if its commonest categories hold a smaller fraction of the rows.
+_MIN_COVERED_FRACTION = 0.05
+
+#: How many of a column's first cells decide whether it is prose.
+_PROSE_SAMPLE_CELLS = 50
+#: A cell of prose has so many breaks between words, and so has three words.
+_MIN_WORD_BREAKS = 2
+
+#: A code of capitals and digits, as among medical diagnoses: "V57" or "E909.1".
+_LETTER_CODE = re.compile(r"[A-Z]+\d[\d.]*")
+#: White space, or one character of an Asian script, which may use no spaces: " " or "猫".
+_WORD_BREAK = re.compile(r"\s+|[\u0e00-\ud7ff]")
+
+
+def infer_fields(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[Field]:
+    """Return a field for each column, but for those of ids or free text, which get a warning.
+
+    Args:
+        path: The table's file, for messages.
+        frame: The source's input columns.
+        options: How to read the cells. Whatever is inferred is added to its ``notes``.
+    """
+    declared_categorical = {name.casefold() for name in options.categorical_columns}
+    fields = []
+    for name, dtype in frame.dtypes.items():
+        if name.casefold() in declared_categorical:
+            fields.append(learn_category_field(frame[name], options.notes))
+        elif dtype.kind in NUMERIC_KINDS:
+            fields.append(Field(name, "number", unit=""))
+        elif field := _infer_field_from_cells(path, frame[name], options):
+            fields.append(field)
+    return fields
+
+
+def is_prose(cells: pd.Series) -> bool:
+    """Return whether a column holds free text, such as reviews.
+
+    Its first cells then mostly differ, mostly have several words, and are no dates or numbers.
+    """
+    sample = cells[:_PROSE_SAMPLE_CELLS].dropna()
+    break_counts = [len(_WORD_BREAK.findall(str(cell))) for cell in sample]
+    n_phrases = sum(count >= _MIN_WORD_BREAKS for count in break_counts)
+
+    half = len(sample) / 2
+    if n_phrases <= half or sample.nunique() <= half:
+        return False
+    return not dates.looks_like_dates(sample) and not _looks_like_numbers(sample)
+
+
+def _infer_field_from_cells(path: Path, cells: pd.Series, options: ReadOptions) -> Field | None:
+    """Return the field of a column whose dtype is not numeric. An id or free text has none."""
+    name = str(cells.name)
+    is_typed_as_category = isinstance(cells.dtype, pd.CategoricalDtype)
+    if not is_typed_as_category:
+        present_cells = cells[~is_missing(cells, options.missing_values)]
+        if dates.looks_like_dates(present_cells):
+            return _date_field(path, present_cells, options)
+        if _looks_like_numbers(present_cells):
+            return Field(name, "number", unit=_first_unit(present_cells))
+
+    if _has_too_many_values(cells):
+        message = f"'{name}' in {path} has too many different texts, like an id, and is dropped."
+        if not options.tabular:
+            message += f" To learn from the texts, name it with {setting('text_column')}."
+        warn(message)
+        options.notes.append(f"'{name}' is dropped as an id or free text")
+        return None
+    return learn_category_field(cells, options.notes)
+
+
+def _date_field(path: Path, cells: pd.Series, options: ReadOptions) -> Field:
+    """Return the field of a column of dates. Its unit is the time zone of the first of them."""
+    name = str(cells.name)
+    dayfirst = dates.day_comes_first(f"{path}, column '{name}'", cells, options.dayfirst)
+    if dayfirst is not None:
+        first_part = "day" if dayfirst else "month"
+        options.notes.append(f"'{name}' has the {first_part} first ({setting('dayfirst')})")
+
+    zone = dates.time_zone(cells.iloc[0])
+    return Field(name, "date", dayfirst=dayfirst, unit=zone, first_year=dates.FIRST_YEAR)
+
+
+def _first_unit(cells: pd.Series) -> str:
+    """Return the first currency or per cent sign in a column, or "" if it has none."""
+    for unit in cell_units(cells):
+        if unit:
+            return str(unit)
+    return ""
+
+
+def _looks_like_numbers(cells: pd.Series) -> bool:
+    """Return whether at least half of some cells are numbers, and any others look like slips.
+
+    Those others are called words here. They are no slips if they show that the column holds levels
+    such as 1 and 2-10, codes such as 250 and V57, or ids.
+    """
+    value_counts = cells.value_counts()
+    step = max(len(value_counts) // _NUMERIC_SAMPLE_CELLS, 1)
+    sampled_counts = value_counts.iloc[::step]
+    is_word = [not is_number(value) for value in sampled_counts.index]
+    word_counts = sampled_counts[is_word]
+    if word_counts.empty:
+        return True
+
+    n_cells = sampled_counts.sum()
+    n_word_cells = word_counts.sum()
+    if n_word_cells > n_cells / 2:
+        return False
+
+    words = [str(word) for word in word_counts.index]
+    are_levels = len(value_counts) <= _MAX_LEVELS and word_counts.max() >= _MIN_LEVEL_ROWS
+    are_codes = n_word_cells > 1 and all(_LETTER_CODE.fullmatch(word) for word in words)
+    are_ids = len(words) > max(n_cells / _CELLS_PER_SLIP, _MAX_SLIPS)
+    return not (are_levels or are_codes or are_ids)
+
+
+def _has_too_many_values(cells: pd.Series) -> bool:
+    """Return whether a column differs in most rows, or its commonest values cover hardly any."""
+    value_counts = cells.value_counts(dropna=False)
+    n_values = int(np.count_nonzero(value_counts))  # A categorical dtype lists unused values too.
+    mostly_differs = n_values > max(len(cells) / 2, _FEW_CATEGORIES)
+    covered_fraction = value_counts.iloc[:MAX_CATEGORIES].sum() / len(cells)
+    return mostly_differs or covered_fraction < _MIN_COVERED_FRACTION

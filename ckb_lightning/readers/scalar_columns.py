@@ -1,0 +1,153 @@
+"""Parse a table's columns of numbers and dates into floats, and refuse cells that do not fit.
+
+Each column comes with its ``Field``, which says what the model's source had there: numbers or
+dates, and their ``unit``, which is a currency or per cent sign or a time zone. A column has to keep
+that unit in every table. ``fields`` then fills the gaps and encodes the floats.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ckb_lightning.core.schema import Field
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.readers import dates
+from ckb_lightning.readers.numbers import (
+    MAX_MAGNITUDE,
+    NUMERIC_KINDS,
+    cell_units,
+    is_code,
+    is_missing,
+    refuse_bad_cells,
+    to_numbers,
+)
+from ckb_lightning.readers.options import ReadOptions
+
+
+def parse_scalar_columns(
+    path: Path, frame: pd.DataFrame, fields: Sequence[Field], options: ReadOptions
+) -> np.ndarray:
+    """Return a column of floats for each field of numbers or dates.
+
+    Args:
+        path: The table's file, for messages.
+        frame: The cells. It has the fields' columns in the same order, and may have others.
+        fields: The fields of numbers and dates.
+        options: How to read the cells.
+
+    Returns:
+        Floats (rows, fields), with NaN for a missing cell. A date is the days since 1970-01-01,
+        and 50% is 0.5.
+
+    Raises:
+        InputError: If a cell is no number or date, is too large, or is in another unit.
+    """
+    if len(fields) < frame.shape[1]:
+        frame = frame[[field.name for field in fields]]
+    values = _parse_number_columns(path, frame, fields, options)
+
+    # One quick pass finds the columns with no NaN and no huge value, which spoil a sum of squares.
+    sums_of_squares = np.einsum("ij,ij->j", values, values)
+    is_all_usable = sums_of_squares < MAX_MAGNITUDE**2
+
+    for index, (field, dtype) in enumerate(zip(fields, frame.dtypes, strict=True)):
+        is_plain_numbers = dtype.kind in NUMERIC_KINDS and field.unit != "%"
+        is_finished = is_plain_numbers and is_all_usable[index] and not options.missing_values
+        if not is_finished:
+            _finish_column(path, frame.iloc[:, index], values[:, index], field, options)
+    return values
+
+
+def _parse_number_columns(
+    path: Path, frame: pd.DataFrame, fields: Sequence[Field], options: ReadOptions
+) -> np.ndarray:
+    """Return floats (rows, fields) in which the numbers are parsed, and the dates are all NaN."""
+    is_number = np.array([field.kind == "number" for field in fields], dtype=bool)
+    if is_number.all():
+        return to_numbers(path, frame, options.decimal, options.notes)
+
+    values = np.full(frame.shape, np.nan)
+    number_cells = frame.loc[:, is_number]
+    values[:, is_number] = to_numbers(path, number_cells, options.decimal, options.notes)
+    return values
+
+
+def _finish_column(
+    path: Path, cells: pd.Series, values: np.ndarray, field: Field, options: ReadOptions
+) -> None:
+    """Blank a column's missing ``values``, and parse its dates or apply its unit, all in place."""
+    is_gap = is_code(values, options.missing_values) | is_missing(cells, options.missing_values)
+    values[is_gap] = np.nan
+
+    is_present = ~is_gap
+    if field.kind == "date":
+        values[is_present] = _parse_dates(path, cells[is_present], field, options)
+    elif field.unit is not None:
+        values[is_present] = _apply_unit(
+            path, cells[is_present], values[is_present], field, options
+        )
+
+    is_usable = np.abs(values) < MAX_MAGNITUDE  # NaN compares as false.
+    remedy = (
+        f"Correct it or leave it blank, or name the column in {setting('categorical_columns')} "
+        f"or {setting('exclude_columns')}."
+    )
+    refuse_bad_cells(path, cells, is_present & ~is_usable, f"is not a usable {field.kind}", remedy)
+
+
+def _parse_dates(path: Path, cells: pd.Series, field: Field, options: ReadOptions) -> np.ndarray:
+    """Return dates as the days since 1970-01-01, with NaN for a cell that is no date."""
+    assumed_order = options.dayfirst
+    if assumed_order is None:
+        assumed_order = field.dayfirst
+    dayfirst = dates.day_comes_first(f"{path}, column '{field.name}'", cells, assumed_order)
+    days = dates.to_days(cells, dayfirst, utc=field.unit == "UTC", first_year=field.first_year)
+
+    if field.unit is not None:
+        _check_time_zones(path, cells, days, field.unit)
+    return days
+
+
+def _check_time_zones(path: Path, cells: pd.Series, days: np.ndarray, source_zone: str) -> None:
+    """Refuse a date that is in another zone than the source's, for which "" means none."""
+    codes, distinct_cells = pd.factorize(cells)
+    distinct_zones = [dates.time_zone(cell) for cell in distinct_cells]
+    zones = np.array(distinct_zones, dtype=str)[codes]
+
+    is_in_other_zone = (zones != source_zone) & ~np.isnan(days)
+    fault = f"is not in the time zone of the source's first date ({source_zone or 'none'})"
+    remedy = "Write every date with an offset such as +01:00, or none with a zone."
+    refuse_bad_cells(path, cells, is_in_other_zone, fault, remedy)
+
+
+def _apply_unit(
+    path: Path, cells: pd.Series, values: np.ndarray, field: Field, options: ReadOptions
+) -> np.ndarray:
+    """Return the values with per cents as fractions. Refuse $5 beside €5, and 50 beside 50%."""
+    units = cell_units(cells)
+    has_unit = units != ""
+    unit = field.unit
+    if not unit and has_unit.any():
+        unit = units[has_unit][0]
+
+    remedy = "Write the column in one unit, in every domain."
+    has_other_unit = has_unit & (units != unit)
+    refuse_bad_cells(path, cells, has_other_unit, f"is in another unit than {unit}", remedy)
+    if unit != "%":
+        return values
+
+    # Numbers without the sign are taken for fractions, which they cannot be if they are above 1.
+    bare_values = values[~has_unit & ~np.isnan(values)]
+    if len(bare_values) and np.median(np.abs(bare_values)) > 1:
+        fault = "lacks the % sign of the source's cells"
+        refuse_bad_cells(path, cells, ~has_unit, fault, remedy)
+
+    # The source's numbers are judged alike, by their median, which is the field's fill.
+    source_had_no_sign = bool(options.fields) and not field.unit
+    if source_had_no_sign and abs(field.fill) > 1:
+        fault = "has a % sign, and the source's cells have none"
+        refuse_bad_cells(path, cells, has_unit, fault, remedy)
+
+    return np.where(has_unit, values / 100, values)
