@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ckb_lightning.core import privacy
 from ckb_lightning.core.errors import listing, warn
-from ckb_lightning.core.privacy import FEWEST_SHARING
 from ckb_lightning.core.schema import Field
 from ckb_lightning.readers.labels import cell_key
 from ckb_lightning.readers.options import ReadOptions
@@ -42,14 +42,15 @@ def learn_category_field(cells: pd.Series, notes: list[str]) -> Field:
         ['blue', 'red']
     """
     counts = _count_categories(cells)
+    min_rows = privacy.FEWEST_SHARING
     # The blank names nobody, so it may be listed however rare it is.
-    is_listable = (counts >= FEWEST_SHARING) | (counts.index == "")
+    is_listable = (counts >= min_rows) | (counts.index == "")
     n_listable = is_listable.sum()
     n_rare = len(counts) - n_listable
     if n_listable > MAX_CATEGORIES:
         notes.append(f"'{cells.name}' keeps its {MAX_CATEGORIES} commonest categories")
     elif n_listable and n_rare:
-        notes.append(f"'{cells.name}' pools {n_rare:,} categories of under {FEWEST_SHARING} rows")
+        notes.append(f"'{cells.name}' pools {n_rare:,} categories of under {min_rows} rows")
 
     listed_counts = counts[is_listable].nlargest(MAX_CATEGORIES, keep="last")
     pooled_fraction = float(1 - listed_counts.sum() / len(cells))

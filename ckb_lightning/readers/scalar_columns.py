@@ -48,7 +48,7 @@ def parse_scalar_columns(
         frame = frame[[field.name for field in fields]]
     values = _parse_number_columns(path, frame, fields, options)
 
-    # One quick pass finds the columns with no NaN and no huge value, which spoil a sum of squares.
+    # A NaN or a huge value shows in a column's sum of squares, so one quick pass clears the rest.
     sums_of_squares = np.einsum("ij,ij->j", values, values)
     is_all_usable = sums_of_squares < MAX_MAGNITUDE**2
 
