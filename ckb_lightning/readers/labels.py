@@ -136,15 +136,15 @@ def value_labels(
         )
 
     if options.missing_values is None:
-        is_missing_code = np.column_stack([_is_stray_code(column) for column in numbers.T])
+        is_coded = np.column_stack([_is_stray_code(column) for column in numbers.T])
     else:
-        is_missing_code = is_code(numbers, options.missing_values)
-    if is_missing_code.any():
-        first_code = numbers[is_missing_code][0]
-        coded_rows = rows[is_missing_code.any(axis=1)]
+        is_coded = is_code(numbers, options.missing_values)
+    if is_coded.any():
+        first_code = numbers[is_coded][0]
+        coded_rows = rows[is_coded.any(axis=1)]
         _report_missing_codes(name, first_code, coded_rows, options)
 
-    return np.where(is_invalid | is_missing_code, np.nan, numbers)
+    return np.where(is_invalid | is_coded, np.nan, numbers)
 
 
 def _is_stray_code(values: np.ndarray) -> np.ndarray:

@@ -105,13 +105,15 @@ def read_answers(
             different labels.
     """
     label_columns = label_headers(schema)
-    name, frame = _load_table(data, label_columns, options)
+    table_name, frame = _load_table(data, label_columns, options)
     frame = frame.dropna(subset=label_columns, how="all")
     if frame.empty:
-        warn(f"Every label of {name} is blank, so it is not used. Fill in its column 'label'.")
+        warn(
+            f"Every label of {table_name} is blank, so it is not used. Fill in its column 'label'."
+        )
         return None
     if "fingerprint" in frame:
-        frame = _update_items_by_fingerprint(name, frame, target)
+        frame = _update_items_by_fingerprint(table_name, frame, target)
 
     labels = schema.task.no_labels(len(target), len(label_columns))
     if schema.task.is_classification:
@@ -119,14 +121,14 @@ def read_answers(
         class_indices = {cell_key(output): index for index, output in enumerate(schema.outputs)}
         if lenient:
             class_indices |= _indices_for_absent_classes(
-                name, cells, class_indices, data, schema, options
+                table_name, cells, class_indices, data, schema, options
             )
-        values = _parse_classes(name, cells, class_indices)
+        values = _parse_classes(table_name, cells, class_indices)
     else:
-        values = _parse_values(name, frame[label_columns], options)
+        values = _parse_values(table_name, frame[label_columns], options)
         labels = labels.double()
 
-    line_of_row = _assign_labels(name, frame["item"], values, target, labels)
+    line_of_row = _assign_labels(table_name, frame["item"], values, target, labels)
     return Answers(list(line_of_row), labels, _choice_methods(frame, line_of_row))
 
 
@@ -236,19 +238,19 @@ def _load_table(
     if isinstance(data, pd.Series):
         data = data.to_dict()
     if isinstance(data, Mapping):
-        name = options.target_labels_name
-        return name, _table_from_dict(name, data, label_columns)
+        table_name = options.target_labels_name
+        return table_name, _table_from_dict(table_name, data, label_columns)
     return str(data), _table_from_file(data, label_columns, options)
 
 
 def _table_from_dict(
-    name: str, labels_by_item: Mapping[Hashable, object], label_columns: list[str]
+    table_name: str, labels_by_item: Mapping[Hashable, object], label_columns: list[str]
 ) -> pd.DataFrame:
     rows = []
     for item, label in labels_by_item.items():
         cells = np.ravel(np.asarray(label, object))
         if len(cells) != len(label_columns):
-            raise InputError(f"Each item of {name} needs {len(label_columns)} label(s).")
+            raise InputError(f"Each item of {table_name} needs {len(label_columns)} label(s).")
         rows.append([item, *cells])
 
     index = pd.Index(list(labels_by_item), tupleize_cols=False)
@@ -278,7 +280,9 @@ def _table_from_file(
     return frame
 
 
-def _update_items_by_fingerprint(name: str, frame: pd.DataFrame, target: Domain) -> pd.DataFrame:
+def _update_items_by_fingerprint(
+    table_name: str, frame: pd.DataFrame, target: Domain
+) -> pd.DataFrame:
     """Give each label the number that its row has now, in case the target was sorted or edited.
 
     A label whose row is gone is dropped with a warning.
@@ -292,9 +296,9 @@ def _update_items_by_fingerprint(name: str, frame: pd.DataFrame, target: Domain)
     is_in_target = stored.isin(row_of_fingerprint)
     if target.items is not None or not is_in_target.any():
         raise InputError(
-            f"No fingerprint in {name} is that of a row of {target.name}, so the file is for "
-            "another target, or the source's columns have changed. If its items still name the "
-            "right rows, delete its column 'fingerprint'."
+            f"No fingerprint in {table_name} is that of a row of {target.name}, so the file is "
+            "for another target, or the source's columns have changed. If its items still name "
+            "the right rows, delete its column 'fingerprint'."
         )
 
     # Equal rows share a fingerprint, so an item that still fits its own is left alone.
@@ -308,12 +312,14 @@ def _update_items_by_fingerprint(name: str, frame: pd.DataFrame, target: Domain)
 
     lost_lines = stored.index[~is_in_target]
     if len(lost_lines):
-        warn(f"{target.name} no longer has what {name} labels in row(s) {listing(lost_lines)}.")
+        warn(
+            f"{target.name} no longer has what {table_name} labels in row(s) {listing(lost_lines)}."
+        )
     return frame.assign(item=items).drop(lost_lines)
 
 
 def _indices_for_absent_classes(
-    name: str,
+    table_name: str,
     cells: pd.Series,
     class_indices: dict[str, int],
     data: LabelsInput,
@@ -330,33 +336,36 @@ def _indices_for_absent_classes(
         return {}
 
     if schema.unknown:
-        warn(f"In {name}, these count as '{schema.unknown}': {listing(sorted(absent_classes))}.")
+        names = listing(sorted(absent_classes))
+        warn(f"In {table_name}, these count as '{schema.unknown}': {names}.")
         return dict.fromkeys(absent_classes, class_indices[schema.unknown])
 
-    true_classes = new_classes(data, schema, options)
-    if true_classes:
-        warn(f"{name} has classes that the model cannot predict: {listing(true_classes)}.")
+    plausible_classes = new_classes(data, schema, options)
+    if plausible_classes:
+        warn(
+            f"{table_name} has classes that the model cannot predict: {listing(plausible_classes)}."
+        )
     index_after_last = len(class_indices)  # No prediction has it, so such rows count as wrong.
-    return dict.fromkeys(true_classes, index_after_last)
+    return dict.fromkeys(plausible_classes, index_after_last)
 
 
-def _parse_classes(name: str, cells: pd.Series, class_indices: dict[str, int]) -> np.ndarray:
+def _parse_classes(table_name: str, cells: pd.Series, class_indices: dict[str, int]) -> np.ndarray:
     """Return the class index of each label (lines,), or refuse a class that has none."""
     indices = []
     for line, cell in cells.items():
-        indices.append(_look_up(f"{name}, row {line}", cell, class_indices, "class"))
+        indices.append(_look_up(f"{table_name}, row {line}", cell, class_indices, "class"))
     return np.array(indices)
 
 
-def _parse_values(name: str, cells: pd.DataFrame, options: ReadOptions) -> np.ndarray:
+def _parse_values(table_name: str, cells: pd.DataFrame, options: ReadOptions) -> np.ndarray:
     """Return a regression's labels (lines, outputs), or refuse a cell that is no number."""
-    values = to_numbers(Path(name), cells, options.decimal)
-    check_numbers(Path(name), cells, values, "Correct it, or leave it blank.")
+    values = to_numbers(Path(table_name), cells, options.decimal)
+    check_numbers(Path(table_name), cells, values, "Correct it, or leave it blank.")
     return values
 
 
 def _assign_labels(
-    name: str, items: pd.Series, values: np.ndarray, target: Domain, labels: Tensor
+    table_name: str, items: pd.Series, values: np.ndarray, target: Domain, labels: Tensor
 ) -> dict[int, Hashable]:
     """Write each of the ``values`` into ``labels``, at the target's row that its item names.
 
@@ -371,7 +380,7 @@ def _assign_labels(
     line_of_row: dict[int, Hashable] = {}
     given_labels = torch.tensor(values).to(labels)
     for (line, item), label in zip(items.items(), given_labels, strict=True):
-        location = f"{name}, row {line}"
+        location = f"{table_name}, row {line}"
         row = _look_up(location, _with_forward_slashes(str(item)), row_of_item, "item")
         first_line = line_of_row.setdefault(row, line)
         if first_line != line and not torch.equal(labels[row], label):
