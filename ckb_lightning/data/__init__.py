@@ -1,1 +1,5 @@
-"""Two domains as a model takes them: split, ordered and batched."""
+"""Turns a source and a target into the splits and batches that a model takes.
+
+Start at ``pair.py``, whose ``DomainPair`` ties the other files together. ``module.py`` makes it a
+``LightningDataModule``, and is the only file here that imports Lightning.
+"""

@@ -1,4 +1,9 @@
-"""The forms in which a batch may come, from our DataModule or from the user's loaders."""
+"""Parses a batch, whether it comes from ``PairedDataModule`` or from the user's own loaders.
+
+Loaders give tensors, tuples or dicts, for one domain or for both. The functions here bring all of
+those to one form for the training and evaluation steps: a ``Part`` for the labelled source, and a
+``Part`` for the target that the model is adapted to.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,95 +15,172 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ckb_lightning.core.errors import InputError, listing
-from ckb_lightning.core.tensors import row_count, select, tensors_in
+from ckb_lightning.core.tasks import task_of
+from ckb_lightning.core.tensors import Inputs, row_count, select, tensors_in
 
-_DOMAINS = ("source", "target")
+#: The keys under which a batch that is a dict may hold its inputs.
 _INPUT_KEYS = ("inputs", "input", "image", "images", "img", "pixel_values", "features", "x")
+#: The keys under which it may hold its labels, in order of preference.
 _LABEL_KEYS = ("labels", "label", "y", "target", "targets", "class")
+#: How far the class probabilities of a soft label may be from summing to 1.
+_PROBABILITY_SUM_TOLERANCE = 0.02
 
 
 class Part(NamedTuple):
-    """One domain's share of a batch. The inputs are a tensor, or a list or dict of them."""
+    """The rows of a batch that belong to one domain.
 
-    inputs: Any
+    Attributes:
+        inputs: A tensor, or a list or dict of tensors if each sample has several inputs.
+        labels: A label for each row, or None if the batch has none.
+        origins: If there are several sources, the index of each row's source, (rows,).
+    """
+
+    inputs: Inputs
     labels: Any = None
     origins: Tensor | None = None
 
     @property
     def rows(self) -> int:
+        """The number of rows."""
         return row_count(self.inputs)
 
     def unlabelled(self) -> "Part":
-        """Its rows whose label is -1 or NaN."""
+        """Return only the rows that have no label, which a class of -1 or a value of NaN marks."""
         if self.labels is None:
             return self
-        labels = self.labels.reshape(self.rows, -1)[:, 0]
-        return Part(
-            select(self.inputs, labels.isnan() if labels.is_floating_point() else labels < 0)
-        )
+
+        first_column = self.labels.reshape(self.rows, -1)[:, 0]
+        if task_of(first_column).is_classification:
+            is_unlabelled = first_column < 0
+        else:
+            is_unlabelled = first_column.isnan()
+        return Part(select(self.inputs, is_unlabelled))
+
+
+def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part | None]:
+    """Split a training batch into its source and its target.
+
+    Labels that come beside the target's inputs are dropped, so that training cannot see them.
+    The target's part gets only the labels under the batch's key ``"target_labels"``.
+
+    Args:
+        batch: ``{"source": (inputs, labels), "target": inputs}``. A fit with no source leaves
+            that key out.
+        several: Whether each sample has several inputs. A batch with a source shows that itself.
+
+    Returns:
+        The source's part and the target's. A domain is None if it is absent or its loader has run
+        out, and the target is also None once the source's loader has.
+
+    Raises:
+        InputError: If the batch has another form, or the source has no labels.
+    """
+    keys = _keys_of(batch)
+    if keys in ({"target"}, {"target", "target_labels"}):
+        return None, _training_target(batch, several)
+    if not keys >= {"source", "target"}:
+        raise _malformed_training_batch()
+    if batch["source"] is None:
+        return None, None
+
+    source = unpack(batch["source"])
+    if source.labels is None:
+        raise _malformed_training_batch()
+    source = source._replace(origins=batch.get("source_ids"))
+    if batch["target"] is None:
+        return source, None
+
+    has_several_inputs = not isinstance(source.inputs, Tensor)
+    return source, _training_target(batch, has_several_inputs)
+
+
+def by_domain(batch: Any, default: str, several: bool = False) -> dict[str, Part]:
+    """Split an evaluation batch into a part for each domain that it holds.
+
+    Args:
+        batch: A dict with the key ``"source"``, ``"target"`` or both, or one domain's batch.
+        default: The domain of a batch that names none.
+        several: Whether each sample has several inputs.
+
+    Returns:
+        The parts, under ``"source"`` and ``"target"``. A domain that is absent or None is left out.
+    """
+    if not _is_keyed_by_domain(batch):
+        batch = {default: batch}
+
+    parts = {}
+    if batch.get("source") is not None:
+        source = unpack(batch["source"], several)
+        parts["source"] = source._replace(origins=batch.get("source_ids"))
+    if batch.get("target") is not None:
+        parts["target"] = unpack(batch["target"], several)
+    return parts
 
 
 def unpack(part: Any, several: bool = False) -> Part:
-    """From ``inputs``, ``(inputs, labels)`` or a dict. ``several`` if a sample has such inputs."""
+    """Separate the inputs of one domain's batch from its labels.
+
+    Args:
+        part: The inputs alone, a sequence that starts with the inputs and the labels, or a dict.
+        several: Whether each sample has several inputs. A sequence of tensors is then the inputs
+            alone, and not ``(inputs, labels)``.
+
+    Raises:
+        InputError: If a dict holds no tensor apart from its labels.
+
+    Example:
+        >>> part = unpack({"image": torch.zeros(2, 3), "label": torch.tensor([0, 1])})
+        >>> part.inputs.shape, part.labels
+        (torch.Size([2, 3]), tensor([0, 1]))
+    """
     if isinstance(part, Mapping):
-        label = next((key for key in _LABEL_KEYS if key in part), None)
-        rest = {key: value for key, value in part.items() if key != label and tensors_in(value)}
-        if not rest:
-            raise InputError(f"A batch has no tensors to take as inputs, only {listing(part)}.")
-        named = [key for key in rest if key in _INPUT_KEYS] or list(rest)
-        return Part(rest[named[0]] if len(named) == 1 else rest, part.get(label))
-    if isinstance(part, Tensor) or (several and isinstance(part[0], Tensor)):
+        return _unpack_dict(part)
+    if isinstance(part, Tensor):
+        return Part(part)
+    if several and isinstance(part[0], Tensor):
         return Part(part)
     return Part(*part[:2])
 
 
-def by_domain(batch: Any, default: str, several: bool = False) -> dict[str, Part]:
-    """A batch that names no domain is taken to be ``default``. An absent part is left out."""
-    keys = set(batch) if isinstance(batch, Mapping) else set()
-    if "source" not in keys and ("target" not in keys or keys & set(_INPUT_KEYS)):
-        batch = {default: batch}
-    parts = {name: unpack(batch[name], several) for name in _DOMAINS if batch.get(name) is not None}
-    if "source" in parts:
-        parts["source"] = parts["source"]._replace(origins=batch.get("source_ids"))
-    return parts
+def domain_of(loaders: object, index: int, default: str) -> str:
+    """Return the domain that one of the Trainer's evaluation loaders stands for.
 
+    A loader in a dict goes by its key, if that contains "target" or "source". Otherwise the first
+    loader has the default domain, and every later one is the target's.
 
-def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part | None]:
-    """The source and the target. A loader that ran out is None.
-
-    Labels beside the target's inputs are dropped here. Only the batch's ``target_labels`` count.
+    Args:
+        loaders: One loader, or a list or dict of them.
+        index: The position of the loader in question.
+        default: The domain of a first loader whose name says nothing.
     """
-    if isinstance(batch, Mapping) and {"target"} <= set(batch) <= {"target", "target_labels"}:
-        return None, Part(unpack(batch["target"], several).inputs, batch.get("target_labels"))
-    named = isinstance(batch, Mapping) and batch.keys() >= set(_DOMAINS)
-    source = unpack(batch["source"]) if named and batch["source"] is not None else None
-    if not named or (source is not None and source.labels is None):
-        raise InputError(
-            "A training batch must be {'source': (inputs, labels), 'target': inputs}. Use "
-            "PairedDataModule, or return a dict of two loaders with those keys."
-        )
-    source = None if source is None else source._replace(origins=batch.get("source_ids"))
-    if source is None or batch["target"] is None:
-        return source, None
-    inputs = unpack(batch["target"], not isinstance(source.inputs, Tensor)).inputs
-    return source, Part(inputs, batch.get("target_labels"))
+    if isinstance(loaders, Mapping):
+        name = str(list(loaders)[index]).lower()
+        if "target" in name:
+            return "target"
+        if "source" in name:
+            return "source"
+    if index == 0:
+        return default
+    return "target"
 
 
 def class_probabilities(labels: Tensor, classes: int) -> Tensor:
-    """Return a batch's class indices (n,) or probabilities (n, classes) in the latter form.
+    """Return a batch's labels as class probabilities, (rows, classes).
+
+    Args:
+        labels: A class index for each row, or probabilities (rows, classes).
+        classes: The number of classes.
 
     Raises:
         InputError: If the labels are neither.
     """
-    if labels.numel() != len(labels):
-        if labels.shape[1:] != (classes,) or ((labels.sum(1) - 1).abs() > 0.02).any():
-            raise InputError(
-                f"Each sample needs one class index, or {classes} probabilities that sum to 1. "
-                "Multi-label data is not supported: train one classifier for each label."
-            )
+    has_one_number_a_row = labels.numel() == len(labels)
+    if not has_one_number_a_row:
+        _check_probabilities(labels, classes)
         return labels
-    are_whole = not labels.is_floating_point() or not (labels % 1).any()
-    if are_whole:
+
+    has_fractions = labels.is_floating_point() and (labels % 1).any()
+    if not has_fractions:
         with suppress(RuntimeError):  # An index is out of range.
             return one_hot(labels.reshape(-1).long(), classes)
     raise InputError(
@@ -108,18 +190,81 @@ def class_probabilities(labels: Tensor, classes: int) -> Tensor:
 
 
 def with_labelled_rows(source: Any, target: Part | None) -> Part:
-    """The source, joined by the target's rows that have a label. Labels here are dense."""
+    """Return the source's rows, followed by those of the target's rows that have a label.
+
+    Args:
+        source: The source's ``Part``, with labels (rows, outputs).
+        target: The target's ``Part`` or None. Its labels have NaN in each row that has none.
+    """
     if target is None or target.labels is None:
         return source
-    rows = target.labels.isfinite().all(1)
-    inputs = apply_to_collections(
-        source.inputs, target.inputs, Tensor, lambda s, t: torch.cat([s, t[rows]])
+
+    is_labelled = target.labels.isfinite().all(1)
+
+    def join(source_rows: Tensor, target_rows: Tensor) -> Tensor:
+        return torch.cat([source_rows, target_rows[is_labelled]])
+
+    inputs = apply_to_collections(source.inputs, target.inputs, Tensor, join)
+    return Part(inputs, join(source.labels, target.labels))
+
+
+def _keys_of(batch: object) -> set[str]:
+    """Return the keys of a batch that is a dict. Any other batch has none."""
+    if isinstance(batch, Mapping):
+        return set(batch)
+    return set()
+
+
+def _is_keyed_by_domain(batch: object) -> bool:
+    keys = _keys_of(batch)
+    if "source" in keys:
+        return True
+    # Beside a key such as "image", "target" means the labels and not the domain.
+    return "target" in keys and keys.isdisjoint(_INPUT_KEYS)
+
+
+def _training_target(batch: Mapping[str, Any], has_several_inputs: bool) -> Part:
+    inputs = unpack(batch["target"], has_several_inputs).inputs
+    return Part(inputs, batch.get("target_labels"))
+
+
+def _unpack_dict(batch: Mapping[Any, object]) -> Part:
+    """Take the labels by their key, and the inputs from the other entries that hold tensors.
+
+    The input is the one entry with a usual key for inputs, or else the only entry. In any other
+    case the inputs are a dict of all of them.
+    """
+    label_key = next((key for key in _LABEL_KEYS if key in batch), None)
+    labels = batch.get(label_key)
+
+    candidates = {}
+    for key, value in batch.items():
+        if key != label_key and tensors_in(value):
+            candidates[key] = value
+    if not candidates:
+        raise InputError(f"A batch has no tensors to take as inputs, only {listing(batch)}.")
+
+    input_keys = [key for key in candidates if key in _INPUT_KEYS]
+    if not input_keys:
+        input_keys = list(candidates)
+    if len(input_keys) == 1:
+        return Part(candidates[input_keys[0]], labels)
+    return Part(candidates, labels)
+
+
+def _check_probabilities(labels: Tensor, n_classes: int) -> None:
+    if labels.shape[1:] == (n_classes,):
+        distances_from_one = (labels.sum(1) - 1).abs()
+        if not (distances_from_one > _PROBABILITY_SUM_TOLERANCE).any():
+            return
+    raise InputError(
+        f"Each sample needs one class index, or {n_classes} probabilities that sum to 1. "
+        "Multi-label data is not supported: train one classifier for each label."
     )
-    return Part(inputs, torch.cat([source.labels, target.labels[rows]]))
 
 
-def domain_of(loaders: Any, index: int, default: str) -> str:
-    """Of an evaluation loader, by its name. Only the first unnamed one can be the source's."""
-    name = str(list(loaders)[index]).lower() if isinstance(loaders, Mapping) else ""
-    named = [domain for domain in _DOMAINS if domain in name]
-    return named[-1] if named else "target" if index else default
+def _malformed_training_batch() -> InputError:
+    return InputError(
+        "A training batch must be {'source': (inputs, labels), 'target': inputs}. Use "
+        "PairedDataModule, or return a dict of two loaders with those keys."
+    )

@@ -1,4 +1,9 @@
-"""The paper's benchmarks: where their domains lie in a download, and what they must hold."""
+"""The standard benchmarks of domain adaptation that the CKB paper uses, and how to read them.
+
+A user names a benchmark, two of its domains, and the folder that it was downloaded to, which is its
+*root*. Downloads differ in layout and spelling, so this file searches the root for each domain. It
+then checks the numbers of classes and of samples, so that results compare with published ones.
+"""
 
 import re
 from collections.abc import Iterator
@@ -13,50 +18,116 @@ from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
 
+#: The files that may hold a domain as extracted features, in place of a folder of images.
+_FEATURE_SUFFIXES = (".npz", ".mat", ".pt")
+#: A domain is looked for up to three levels below the root, nearest first.
+_SEARCH_PATTERNS = ("*", "*/*", "*/*/*")
+
 
 @dataclass(frozen=True)
 class Benchmark:
-    """``sizes`` gives each domain's number of samples. ``home`` says where to get the data."""
+    """What a complete copy of a benchmark holds.
+
+    Attributes:
+        title: Its name in messages.
+        classes: The number of classes in each domain.
+        sizes: The number of samples in each domain, by the domain's name.
+        provider: Where a user can get the data.
+    """
 
     title: str
     classes: int
     sizes: dict[str, int]
-    home: str
+    provider: str
 
     @property
     def tasks(self) -> list[tuple[str, str]]:
-        return list(permutations(self.sizes, 2))  # type: ignore[arg-type]
+        """Every ordered pair (source, target) of two different domains."""
+        return list(permutations(self.sizes, 2))
 
 
-_OFFICE = {"amazon": 2817, "dslr": 498, "webcam": 795}
+_OFFICE31_SIZES = {"amazon": 2817, "dslr": 498, "webcam": 795}
 
 BENCHMARKS = {
     "office31": Benchmark(
-        "Office-31", 31, _OFFICE, "the Domain Adaptation Project of Saenko et al., 2010"
+        title="Office-31",
+        classes=31,
+        sizes=_OFFICE31_SIZES,
+        provider="the Domain Adaptation Project of Saenko et al., 2010",
     ),
     "office31_refurbished": Benchmark(
-        "Refurbished Office-31", 31, _OFFICE, "Modern-Office-31, from the Adaptiope project"
+        title="Refurbished Office-31",
+        classes=31,
+        sizes=_OFFICE31_SIZES,
+        provider="Modern-Office-31, from the Adaptiope project",
     ),
     "office_home": Benchmark(
-        "Office-Home",
-        65,
-        {"art": 2427, "clipart": 4365, "product": 4439, "real_world": 4357},
-        "hemanthdv.org/OfficeHome-Dataset (non-commercial use)",
+        title="Office-Home",
+        classes=65,
+        sizes={"art": 2427, "clipart": 4365, "product": 4439, "real_world": 4357},
+        provider="hemanthdv.org/OfficeHome-Dataset (non-commercial use)",
     ),
     "imageclef": Benchmark(
-        "ImageCLEF-DA", 12, {"c": 600, "i": 600, "p": 600}, "imageclef.org/2014/adaptation"
+        title="ImageCLEF-DA",
+        classes=12,
+        sizes={"c": 600, "i": 600, "p": 600},
+        provider="imageclef.org/2014/adaptation",
     ),
     "office10": Benchmark(
-        "Office-Caltech10",
-        10,
-        {"amazon": 958, "caltech": 1123, "dslr": 157, "webcam": 295},
-        "the ten classes that Office-31 and Caltech-256 share (Gong et al., 2012)",
+        title="Office-Caltech10",
+        classes=10,
+        sizes={"amazon": 958, "caltech": 1123, "dslr": 157, "webcam": 295},
+        provider="the ten classes that Office-31 and Caltech-256 share (Gong et al., 2012)",
     ),
-    "digits": Benchmark("Digits", 10, {"mnist": 60000, "usps": 7291}, "torchvision"),
+    "digits": Benchmark(
+        title="Digits",
+        classes=10,
+        sizes={"mnist": 60000, "usps": 7291},
+        provider="torchvision",
+    ),
 }
 
 
+def read_domain(
+    name: str, root: str | None, domain: str, options: ReadOptions, *, download: bool, test: bool
+) -> Domain:
+    """Read one domain of a benchmark, and warn if it has an unexpected number of samples.
+
+    Args:
+        name: The benchmark, as a key of ``BENCHMARKS``.
+        root: The folder that holds the benchmark.
+        domain: The domain's name, or its first letter.
+        options: How to read the domain's files.
+        download: Whether torchvision may fetch the digits.
+        test: Whether to read the test split of the digits. No other benchmark has one.
+
+    Raises:
+        InputError: If the domain is unknown or missing, or has the wrong number of classes.
+    """
+    benchmark = get_benchmark(name)
+    domain = domain_name(name, domain)
+    check_present(name, root, domain)
+    folder = Path(str(root)).expanduser()
+    if name == "digits":
+        return read_digits(domain, folder, train=not test, download=download)
+
+    path = _locate_domain(name, folder, domain)
+    data = read(path, options)
+
+    # Where the folders do not give the classes, a list of the images may.
+    lacks_classes = data.labels is None or (name == "imageclef" and _count_classes(data) < 2)
+    if lacks_classes:
+        list_file = _find_list_file(folder, domain)
+        if list_file is not None:
+            image_root = options.image_root or str(path)
+            data = read(list_file, replace(options, image_root=image_root))
+
+    _check_complete(data, benchmark, domain)
+    return data
+
+
 def get_benchmark(name: str) -> Benchmark:
+    """Return the benchmark of that name, or raise an ``InputError`` that lists the names."""
     if name not in BENCHMARKS:
         raise InputError(
             f"There is no benchmark '{name}'{suggestion(name, BENCHMARKS)}. "
@@ -66,11 +137,21 @@ def get_benchmark(name: str) -> Benchmark:
 
 
 def domain_name(name: str, domain: str) -> str:
-    """The benchmark's own spelling of a domain, given any spelling or its first letter."""
+    """Return a domain's name as the benchmark ``name`` spells it.
+
+    Case and punctuation are ignored, and the first letter is enough.
+
+    Raises:
+        InputError: If the benchmark has no such domain.
+
+    Example:
+        >>> domain_name("office_home", "Real World"), domain_name("office31", "A")
+        ('real_world', 'amazon')
+    """
     benchmark = get_benchmark(name)
-    for known in benchmark.sizes:
-        if _plain(domain) in (_plain(known), known[0]):
-            return known
+    for candidate in benchmark.sizes:
+        if _normalise(domain) in (_normalise(candidate), candidate[0]):
+            return candidate
     raise InputError(
         f"{benchmark.title} has no domain '{domain}'. Choose from {listing(benchmark.sizes)}, "
         f"and give the data's folder as {setting('root')}."
@@ -78,86 +159,120 @@ def domain_name(name: str, domain: str) -> str:
 
 
 def check_present(name: str, root: str | None, domain: str) -> None:
-    """Say where to get the data if it is missing. The digits are checked when they are read."""
+    """Check that a domain of the benchmark ``name`` is in ``root``, without reading it.
+
+    The files of the digits are checked only when they are read.
+
+    Raises:
+        InputError: If it is missing. The message says where to get the data.
+    """
     benchmark = get_benchmark(name)
     if root is None:
         raise InputError(
             f"Set {setting('root')} to the folder of {benchmark.title}. Get it from "
-            f"{benchmark.home}."
+            f"{benchmark.provider}."
         )
     if name != "digits":
-        _locate(name, Path(root).expanduser(), domain)
+        _locate_domain(name, Path(root).expanduser(), domain)
 
 
-def read_domain(
-    name: str, root: str | None, domain: str, options: ReadOptions, download: bool, test: bool
-) -> Domain:
-    """One domain. ``test`` asks for the digits' test split."""
-    benchmark, domain = get_benchmark(name), domain_name(name, domain)
-    check_present(name, root, domain)
-    folder = Path(str(root)).expanduser()
-    if name == "digits":
-        return read_digits(domain, folder, train=not test, download=download)
-    path = _locate(name, folder, domain)
-    found = read(path, options)
-    if found.labels is None or (name == "imageclef" and len(set(found.labels)) < 2):
-        lists = [p for p in _below(folder) if _plain(p.name) == f"{_plain(domain)}listtxt"]
-        if lists:
-            found = read(lists[0], replace(options, image_root=options.image_root or str(path)))
-    classes = 0 if found.labels is None else len(set(found.labels))
-    if classes != benchmark.classes:
+def _check_complete(data: Domain, benchmark: Benchmark, domain: str) -> None:
+    """Refuse the wrong number of classes, and warn of the wrong number of samples."""
+    n_classes = _count_classes(data)
+    if n_classes != benchmark.classes:
         raise InputError(
-            f"{found.name} has {classes} classes, but {benchmark.title} has {benchmark.classes}. "
-            f"Check {setting('root')} and any list files, or get the data from {benchmark.home}."
+            f"{data.name} has {n_classes} classes, but {benchmark.title} has {benchmark.classes}. "
+            f"Check {setting('root')} and any list files, or get the data from "
+            f"{benchmark.provider}."
         )
-    if len(found) != benchmark.sizes[domain]:
+    if len(data) != benchmark.sizes[domain]:
         warn(
-            f"{found.name} has {len(found):,} samples, but {benchmark.title} has "
+            f"{data.name} has {len(data):,} samples, but {benchmark.title} has "
             f"{benchmark.sizes[domain]:,}. Results will not compare with published ones."
         )
-    return found
 
 
-def _locate(name: str, root: Path, domain: str) -> Path:
-    """The domain's folder or feature file, at most three levels below ``root``."""
+def _count_classes(data: Domain) -> int:
+    if data.labels is None:
+        return 0
+    return len(set(data.labels))
+
+
+def _locate_domain(name: str, root: Path, domain: str) -> Path:
+    """Return the domain's folder or feature file that is nearest to ``root``."""
     benchmark = get_benchmark(name)
-    spellings = {_plain(domain), f"{_plain(domain)}10", f"{_plain(domain)}256"}
-    matches = []
-    for path in _below(root):
-        features = path.suffix.lower() in (".npz", ".mat", ".pt")
-        stem = re.split(r"_(?!world)", path.stem, flags=re.IGNORECASE)[0] if features else path.name
-        if _plain(stem) in spellings and (features or path.is_dir()):
-            matches.append(path)
-    # Both releases of Office-31 have the same domain names, and may lie under one root.
-    modern = [path for path in matches if "modernoffice" in _plain(str(path.resolve()))]
-    if name == "office31_refurbished":
-        if matches and not modern:
-            warn(f"{matches[0]} is not inside Modern-Office-31. Check that it is refurbished.")
-        matches = modern or matches
-    elif name == "office31":
-        if matches and matches == modern:
-            warn(f"{matches[0]} is inside Modern-Office-31, so it is not the original Office-31.")
-        matches = [path for path in matches if path not in modern] or matches
+    matches = [path for path in _walk(root) if _holds_domain(path, domain)]
     if not matches:
         raise InputError(
             f"The domain '{domain}' of {benchmark.title} is not in {root}. Check "
-            f"{setting('root')}, or "
-            f"get the data from {benchmark.home}."
+            f"{setting('root')}, or get the data from {benchmark.provider}."
         )
-    nearest = [path for path in matches if len(path.parts) == len(matches[0].parts)]
+
+    # Both releases of Office-31 have the same domain names, and may lie under one root.
+    if name == "office31_refurbished":
+        matches = _prefer_refurbished_office31(matches)
+    elif name == "office31":
+        matches = _prefer_original_office31(matches)
+
+    min_depth = len(matches[0].parts)
+    nearest = [path for path in matches if len(path.parts) == min_depth]
     if len(nearest) > 1:
         raise InputError(
             f"{listing(nearest)} could each be '{domain}'. Narrow down {setting('root')}."
         )
-    return matches[0]
+    return nearest[0]
 
 
-def _below(root: Path) -> Iterator[Path]:
-    for pattern in ("*", "*/*", "*/*/*"):
+def _holds_domain(path: Path, domain: str) -> bool:
+    """Return whether a path is a folder or a feature file that is named after the domain."""
+    name = _normalise(domain)
+    spellings = {name, f"{name}10", f"{name}256"}  # As in caltech10 and caltech256.
+    if path.suffix.lower() in _FEATURE_SUFFIXES:
+        # The domain's name ends at the first underscore, except for the one in real_world.
+        prefix = re.split(r"_(?!world)", path.stem, flags=re.IGNORECASE)[0]
+        return _normalise(prefix) in spellings
+    return _normalise(path.name) in spellings and path.is_dir()
+
+
+def _prefer_refurbished_office31(matches: list[Path]) -> list[Path]:
+    refurbished = [path for path in matches if _is_in_modern_office31(path)]
+    if refurbished:
+        return refurbished
+    warn(f"{matches[0]} is not inside Modern-Office-31. Check that it is refurbished.")
+    return matches
+
+
+def _prefer_original_office31(matches: list[Path]) -> list[Path]:
+    original = [path for path in matches if not _is_in_modern_office31(path)]
+    if original:
+        return original
+    warn(f"{matches[0]} is inside Modern-Office-31, so it is not the original Office-31.")
+    return matches
+
+
+def _is_in_modern_office31(path: Path) -> bool:
+    return "modernoffice" in _normalise(str(path.resolve()))
+
+
+def _find_list_file(root: Path, domain: str) -> Path | None:
+    """Return the nearest list of the domain's images and labels, such as ``cList.txt``."""
+    list_name = f"{_normalise(domain)}listtxt"
+    for path in _walk(root):
+        if _normalise(path.name) == list_name:
+            return path
+    return None
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    """Yield the paths below ``root``, nearest first, except hidden ones such as ``__MACOSX``."""
+    for pattern in _SEARCH_PATTERNS:
         for path in sorted(root.glob(pattern)):
-            if not any(part.startswith((".", "__")) for part in path.relative_to(root).parts):
+            parts = path.relative_to(root).parts
+            is_hidden = any(part.startswith((".", "__")) for part in parts)
+            if not is_hidden:
                 yield path
 
 
-def _plain(name: str) -> str:
+def _normalise(name: str) -> str:
+    """Return only a name's letters and digits, in lower case."""
     return re.sub(r"[^a-z0-9]", "", name.lower())

@@ -1,7 +1,8 @@
-"""A frozen backbone's embeddings on disk, so that each image is embedded once.
+"""Keeps a frozen backbone's embeddings on disk, so that each image or text is embedded once.
 
-There is a folder for each backbone and preprocessing. It holds ``.npz`` shards, each written
-whole or not at all, that map the hash of a file's bytes to its embedding.
+Each combination of weights and preprocessing has a folder. It holds ``.npz`` files, the *shards*,
+which map a key to an embedding. The key is the digest of an image file's bytes, or of a text, so
+it survives moving and renaming. A shard is written whole or not at all.
 """
 
 import hashlib
@@ -20,90 +21,158 @@ from torch import Tensor
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.storage.files import replacing
 
+#: The version of the layout. It is part of the folder's name.
 FORMAT_VERSION = 1
-_DIGEST = "S32"
+#: A digest is the first so many hexadecimal digits of a SHA-256.
+DIGEST_LENGTH = 32
+#: A shard is written after every so many new embeddings.
+_ENTRIES_PER_SHARD = 512
 
 
 @dataclass
 class Entry:
-    """An image's embedding, and the digest of its decoded pixels."""
+    """What the cache holds for one image or text.
+
+    Attributes:
+        embedding: The backbone's output, (width,).
+        pixels: The digest of an image's decoded pixels. It is empty for a text.
+    """
 
     embedding: np.ndarray
     pixels: bytes
 
 
-def digest(data: bytes) -> bytes:
-    return hashlib.sha256(data).hexdigest()[:32].encode()
-
-
-def file_digest(path: str) -> bytes:
-    """The digest of the file's bytes, or nothing if it cannot be read."""
-    try:
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32].encode()
-    except OSError:
-        return b""
-
-
 class FeatureCache:
-    """The embeddings of one backbone, with its weights and preprocessing."""
+    """The stored embeddings of one backbone.
+
+    The cache lies in ``CKB_CACHE_DIR``, or else in the user's cache folder. If it cannot be
+    written, there is a warning and the embeddings are still returned.
+
+    Args:
+        state: The backbone's ``state_dict``.
+        preprocessing: A text that names everything else that the embeddings depend on.
+    """
 
     def __init__(self, state: dict[str, Tensor], preprocessing: str) -> None:
-        key = hashlib.sha256(preprocessing.encode())
-        for name, tensor in state.items():
-            key.update(name.encode())
-            key.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
         root = os.environ.get("CKB_CACHE_DIR") or user_cache_path("ckb-lightning", appauthor=False)
-        self.folder = Path(root) / f"features-v{FORMAT_VERSION}" / key.hexdigest()[:32]
+        backbone_digest = _backbone_digest(state, preprocessing)
+        self.folder = Path(root) / f"features-v{FORMAT_VERSION}" / backbone_digest
 
     def fill(
-        self, files: Sequence[bytes], compute: Callable[[list[int]], dict[int, Entry]]
+        self, keys: Sequence[bytes], compute: Callable[[list[int]], dict[int, Entry]]
     ) -> dict[bytes, Entry]:
-        """The entries for ``files``. ``compute`` makes missing ones, given their positions."""
-        found = self._read(set(files))
-        if all(file in found for file in files):
-            return found
+        """Return the entry of each key, after computing and storing those that are missing.
+
+        Args:
+            keys: The digest of each image file or text.
+            compute: Takes some positions in ``keys``, and returns their entries by position.
+                It leaves out any that cannot be read, and the result then lacks them too.
+        """
+        entries = self._load(set(keys))
+        if all(key in entries for key in keys):
+            return entries
+
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.folder / "lock")
-            lock.acquire()  # A concurrent run waits, then finds the work done.
+            lock.acquire()
         except OSError as error:
             warn(f"Cannot cache features in {self.folder} ({error.strerror}). Set CKB_CACHE_DIR.")
-            return {files[i]: entry for i, entry in compute(list(range(len(files)))).items()}
+            all_positions = list(range(len(keys)))
+            return _by_key(compute(all_positions), keys)
+
         try:
-            found = self._read(set(files))
-            missing = list({file: i for i, file in enumerate(files) if file not in found}.values())
-            for start in range(0, len(missing), 512):
-                shard = {files[i]: e for i, e in compute(missing[start : start + 512]).items()}
-                self._write(shard)
-                found |= shard
+            # A concurrent run may have done the work while this one waited for the lock.
+            entries = self._load(set(keys))
+            self._add_missing(entries, keys, compute)
         finally:
             lock.release()
-        return found
+        return entries
 
-    def _read(self, wanted: set[bytes]) -> dict[bytes, Entry]:
-        found: dict[bytes, Entry] = {}
+    def _add_missing(
+        self,
+        entries: dict[bytes, Entry],
+        keys: Sequence[bytes],
+        compute: Callable[[list[int]], dict[int, Entry]],
+    ) -> None:
+        """Compute and store what ``entries`` lacks, and add it. A repeated key is computed once."""
+        position_of_key = {key: position for position, key in enumerate(keys) if key not in entries}
+        missing = list(position_of_key.values())
+
+        for start in range(0, len(missing), _ENTRIES_PER_SHARD):
+            positions = missing[start : start + _ENTRIES_PER_SHARD]
+            shard = _by_key(compute(positions), keys)
+            self._save_shard(shard)
+            entries.update(shard)
+
+    def _load(self, keys: set[bytes]) -> dict[bytes, Entry]:
+        """Return the entries that the shards hold for those keys."""
+        entries: dict[bytes, Entry] = {}
         for path in sorted(self.folder.glob("*.npz")):
             try:
-                with np.load(path, allow_pickle=False) as shard:
-                    if wanted.isdisjoint(files := shard["files"].tolist()):
-                        continue
-                    rows = zip(files, shard["embeddings"], shard["pixels"].tolist(), strict=True)
-                    found |= {file: Entry(*entry) for file, *entry in rows if file in wanted}
+                entries |= _load_shard(path, keys)
             except Exception:  # A damaged shard only costs the time to embed its images again.
                 continue
-        return found
+        return entries
 
-    def _write(self, shard: dict[bytes, Entry]) -> None:
+    def _save_shard(self, shard: dict[bytes, Entry]) -> None:
         if not shard:
             return
+
+        digest_dtype = f"S{DIGEST_LENGTH}"
+        path = self.folder / f"{uuid.uuid4().hex}.npz"
         try:
-            with replacing(self.folder / f"{uuid.uuid4().hex}.npz") as path, path.open("wb") as out:
+            with replacing(path) as temporary, temporary.open("wb") as file:
                 np.savez(
-                    out,
-                    files=np.array(list(shard), dtype=_DIGEST),
-                    pixels=np.array([entry.pixels for entry in shard.values()], dtype=_DIGEST),
+                    file,
+                    files=np.array(list(shard), dtype=digest_dtype),
+                    pixels=np.array([entry.pixels for entry in shard.values()], dtype=digest_dtype),
                     embeddings=np.stack([entry.embedding for entry in shard.values()]),
                 )
         except (OSError, InputError):
             warn(f"Cannot cache features in {self.folder}. Free some space or set CKB_CACHE_DIR.")
+
+
+def digest(data: bytes) -> bytes:
+    """Return a shortened SHA-256 of some bytes, as hexadecimal digits."""
+    return hashlib.sha256(data).hexdigest()[:DIGEST_LENGTH].encode()
+
+
+def file_digest(path: str) -> bytes:
+    """Return the ``digest`` of a file's bytes, or empty bytes if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            hasher = hashlib.file_digest(file, "sha256")
+    except OSError:
+        return b""
+    return hasher.hexdigest()[:DIGEST_LENGTH].encode()
+
+
+def _backbone_digest(state: dict[str, Tensor], preprocessing: str) -> str:
+    hasher = hashlib.sha256(preprocessing.encode())
+    for name, tensor in state.items():
+        values = tensor.detach().cpu().reshape(-1)
+        hasher.update(name.encode())
+        hasher.update(values.view(torch.uint8).numpy().data)
+    return hasher.hexdigest()[:DIGEST_LENGTH]
+
+
+def _by_key(entries: dict[int, Entry], keys: Sequence[bytes]) -> dict[bytes, Entry]:
+    """Replace each entry's position by the key at that position."""
+    return {keys[position]: entry for position, entry in entries.items()}
+
+
+def _load_shard(path: Path, wanted_keys: set[bytes]) -> dict[bytes, Entry]:
+    """Return the wanted entries of one shard. If it has none, its embeddings are not read."""
+    with np.load(path, allow_pickle=False) as shard:
+        keys = shard["files"].tolist()
+        if wanted_keys.isdisjoint(keys):
+            return {}
+        embeddings = shard["embeddings"]
+        pixel_digests = shard["pixels"].tolist()
+
+    entries = {}
+    for key, embedding, pixel_digest in zip(keys, embeddings, pixel_digests, strict=True):
+        if key in wanted_keys:
+            entries[key] = Entry(embedding, pixel_digest)
+    return entries

@@ -1,50 +1,75 @@
-"""Noticing that two domains are the same, or that a resumed run's are not what they were."""
+"""Checks on the content of the data that a fit is given.
+
+They catch two mistakes: resuming a run on data that has changed since its checkpoint was saved,
+and giving the same data as both the source and the target.
+"""
 
 import hashlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.spelling import setting
-from ckb_lightning.data.cache import digest, file_digest
-from ckb_lightning.readers.domain import Domain
+from ckb_lightning.data.cache import DIGEST_LENGTH, digest, file_digest
+from ckb_lightning.readers.domain import Domain, Rows
 from ckb_lightning.readers.images import ByteImageRows, ImageRows
 from ckb_lightning.readers.overview import shared_share
 from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.storage import migrations
 
+#: Rows are hashed a chunk at a time. A chunk has at most so many rows.
+_MAX_CHUNK_ROWS = 1024
+#: A chunk also has at most so many values, unless a single row has more.
+_MAX_CHUNK_VALUES = 2**24
+#: The domains count as the same data if more than this fraction of the target is in the source.
+_MAX_SHARED_FRACTION = 0.5
+
 
 def content_digest(domain: Domain, with_labels: bool) -> str:
-    """Of the values in memory, or of image files' sizes and bytes. A dataset has its length."""
-    rows, found = domain.rows, hashlib.sha256(str(len(domain)).encode())
-    if isinstance(rows, ImageRows):
-        sizes = (os.path.getsize(path) if os.path.exists(path) else 0 for path in rows.paths)
-        found.update(repr(sorted(sizes)).encode())
-    elif isinstance(rows, TextRows):
-        found.update(repr(list(rows.texts)).encode() + rows.columns.tobytes())
-    elif isinstance(rows, ByteImageRows):
-        found.update(rows.array.tobytes())
-    elif rows.in_memory:
-        size = min(max(2**24 // math.prod(rows.shape), 1), 1024)
-        for part in np.array_split(np.arange(len(rows)), -(-len(rows) // size)):
-            found.update(rows.take(part).numpy().tobytes())
+    """Return a digest of a domain's content, which does not depend on where it is stored.
+
+    It covers the values in memory, or the sizes and bytes of image files. Of a user's own dataset,
+    only the length counts. Checkpoints store the digest, so its recipe must not change.
+
+    Args:
+        domain: The data.
+        with_labels: Whether the labels count too.
+    """
+    rows = domain.rows
+    hasher = hashlib.sha256(str(len(domain)).encode())
+    for chunk in _content_chunks(rows):
+        hasher.update(chunk)
     if with_labels and domain.labels is not None:
-        found.update(repr(domain.labels.tolist()).encode())
-    files = sorted(map(file_digest, rows.paths)) if isinstance(rows, ImageRows) else []
-    return found.hexdigest()[:32] + (digest(b"".join(files)).decode() if files else "")
+        hasher.update(repr(domain.labels.tolist()).encode())
+    main_digest = hasher.hexdigest()[:DIGEST_LENGTH]
+
+    if not isinstance(rows, ImageRows) or len(rows.paths) == 0:
+        return main_digest
+    file_digests = sorted(file_digest(path) for path in rows.paths)
+    return main_digest + digest(b"".join(file_digests)).decode()
 
 
-def check_unchanged(then: Mapping[str, list[str]], now: Mapping[str, list[str]]) -> None:
-    """Each maps a role to a path and a digest. Data may move, but not change."""
-    for role in then.keys() & now.keys():
-        (old_path, old), (path, new) = then[role], now[role]
-        if migrations.same_digest(old, new):
+def check_unchanged(saved: Mapping[str, list[str]], current: Mapping[str, list[str]]) -> None:
+    """Refuse to resume a run on other data than it was trained on. The data may have moved.
+
+    Args:
+        saved: The checkpoint's ``[path, digest]`` for ``"source"`` and for ``"target"``.
+        current: The ``[path, digest]`` of each domain that the run has been given.
+
+    Raises:
+        InputError: If the two digests of a domain differ.
+    """
+    for role in saved.keys() & current.keys():
+        saved_path, saved_digest = saved[role]
+        path, current_digest = current[role]
+        if migrations.same_digest(saved_digest, current_digest):
             continue
-        if path and path == old_path:
+
+        if path and path == saved_path:
             raise InputError(
                 f"{path} has changed since the checkpoint was saved, so the run cannot go on as it "
                 "was. Restore the file, or start a new fit."
@@ -56,16 +81,58 @@ def check_unchanged(then: Mapping[str, list[str]], now: Mapping[str, list[str]])
 
 
 def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) -> None:
-    if (share := shared_share(source, target)) <= 0.5:
+    """Warn if most of the target is also in the source.
+
+    Args:
+        source: The labelled domain.
+        target: The domain to adapt to.
+        settings: The arguments of ``DomainPair``, of which the two image roots matter.
+
+    Raises:
+        InputError: If the likely cause is that two lists of images were both looked up in the
+            source's ``image_root``.
+    """
+    shared_fraction = shared_share(source, target)
+    if shared_fraction <= _MAX_SHARED_FRACTION:
         return
-    lists = source.name != target.name and not (
-        source.labels_are_folders or target.labels_are_folders
-    )
-    one_root = settings["image_root"] and not settings["target_image_root"]
-    if lists and source.rows.kind == "images" and one_root:
+
+    has_one_root = settings["image_root"] and not settings["target_image_root"]
+    if has_one_root and _are_two_image_lists(source, target):
         raise InputError(
             f"{source.name} and {target.name} lead to the same images below "
             f"{settings['image_root']}. Give the target's folder as {setting('target_image_root')}."
         )
-    part = "The source and the target are" if share == 1 else f"{share:.0%} of the target is"
-    warn(f"{part} the same data. Check both paths.")
+
+    if shared_fraction == 1:
+        warn("The source and the target are the same data. Check both paths.")
+    else:
+        warn(f"{shared_fraction:.0%} of the target is the same data. Check both paths.")
+
+
+def _are_two_image_lists(source: Domain, target: Domain) -> bool:
+    if source.labels_are_folders or target.labels_are_folders:
+        return False
+    return source.name != target.name and source.rows.kind == "images"
+
+
+def _content_chunks(rows: Rows) -> Iterator[bytes]:
+    """Yield the bytes that stand for the rows in a digest. A user's own dataset yields none."""
+    if isinstance(rows, ImageRows):
+        sizes = sorted(_file_size(path) for path in rows.paths)
+        yield repr(sizes).encode()
+    elif isinstance(rows, TextRows):
+        yield repr(list(rows.texts)).encode() + rows.columns.tobytes()
+    elif isinstance(rows, ByteImageRows):
+        yield rows.array.tobytes()
+    elif rows.in_memory:
+        rows_that_fit = max(_MAX_CHUNK_VALUES // math.prod(rows.shape), 1)
+        chunk_size = min(rows_that_fit, _MAX_CHUNK_ROWS)
+        n_chunks = math.ceil(len(rows) / chunk_size)
+        for indices in np.array_split(np.arange(len(rows)), n_chunks):
+            yield rows.take(indices).numpy().tobytes()
+
+
+def _file_size(path: str) -> int:
+    if not os.path.exists(path):
+        return 0
+    return os.path.getsize(path)

@@ -1,12 +1,14 @@
-"""Loaders that shard themselves by rank.
+"""The loaders for training and for evaluation, each of which gives a device its own rows.
 
-They are not ``DataLoader`` objects, so Lightning injects no sampler: its samplers would pad the
-evaluation sets, and give both domains the same indices.
+They are not ``DataLoader`` objects, so Lightning injects no distributed sampler. Its samplers would
+pad the evaluation sets, and give both domains the same indices.
+
+A loader reads from a ``Split``, which is a selection of a domain's rows. A row's *position* is its
+number within the split. A *rank* is one process of a distributed run.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,140 +17,28 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ckb_lightning.core.distributed import rank_and_size
-from ckb_lightning.core.randomness import mix, seeded
-from ckb_lightning.core.robust import originals
+from ckb_lightning.core.randomness import mix
+from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.core.tensors import is_labelled
-from ckb_lightning.readers.domain import Rows
+from ckb_lightning.data.samplers import insert_labelled_rows, insert_shared_classes, make_sampler
+from ckb_lightning.data.split import Split
 
+#: Vectors are small, so outside a training step they come in batches of at least so many.
+_VECTORS_PER_BATCH = 512
+#: An evaluation batch of vectors is not enlarged beyond so many values in all.
+_MAX_VALUES_PER_BATCH = 2**26
 
-class Pixels:
-    """Images that reach a GPU as bytes, a quarter of the size, and become floats there."""
-
-    def __init__(self, values: Tensor) -> None:
-        self.values = values
-
-    def pin_memory(self) -> "Pixels":
-        return Pixels(self.values.pin_memory())
-
-    def to(self, device: torch.device, **_: Any) -> Tensor:
-        return self.values.to(device, non_blocking=self.values.is_pinned()) / 255
-
-
-@dataclass
-class Split:
-    """Some of a domain's rows, in order. ``labels`` and ``origins`` cover the whole domain."""
-
-    rows: Rows
-    indices: np.ndarray
-    labels: Tensor | None = None
-    origins: np.ndarray | None = None
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def sample(self, most: int) -> "Split":
-        """At most so many rows, always the same ones."""
-        positions = np.sort(np.random.default_rng(0).permutation(len(self))[:most])
-        return replace(self, indices=self.indices[positions])
-
-    def labelled(self) -> "Split":
-        """The rows that have a label."""
-        known = False if self.labels is None else is_labelled(self.labels)[self.indices]
-        return replace(self, indices=self.indices[np.broadcast_to(known, len(self))])
-
-    def hold_out(self, fraction: float, seed: int, keys: np.ndarray) -> tuple["Split", "Split"]:
-        """The rows to train on, and ``fraction`` of each class. Every class keeps a row.
-
-        Rows with the same of the ``keys`` are copies, and stay on one side.
-        """
-        assert self.labels is not None
-        labels = self.labels.numpy()[self.indices]
-        groups = labels if labels.ndim == 1 else np.zeros(len(self))
-        if self.origins is not None:
-            groups = groups + (groups.max() + 1) * self.origins[self.indices]
-        shuffled = np.random.default_rng(seed).permutation(len(self))
-        held, first = np.zeros(len(self), dtype=bool), originals(keys)
-        shuffled = shuffled[first[shuffled] == shuffled]
-        for group in np.unique(groups):
-            members = shuffled[groups[shuffled] == group]
-            held[members[: min(round(fraction * len(members)), len(members) - 1)]] = True
-        held = held[first] & np.isin(groups, groups[~held[first]])
-        return replace(self, indices=self.indices[~held]), replace(self, indices=self.indices[held])
-
-    def fetch(
-        self, positions: np.ndarray, seed: int, raw: bool = False
-    ) -> tuple[Any, Tensor | None]:
-        """With ``raw``, images come as ``Pixels``."""
-        indices = self.indices[positions]
-        inputs: Any
-        if not len(indices):
-            inputs = torch.empty(0, *self.rows.shape)
-        elif raw and (pixels := self.rows.pixels(indices)) is not None:
-            inputs = Pixels(pixels)
-        elif not self.rows.in_memory:
-            with seeded(seed):  # For the dataset's own random transforms.
-                inputs = self.rows.take(indices)
-        else:
-            inputs = self.rows.take(indices)
-        if self.labels is None:
-            return inputs, None
-        labels = self.labels[torch.from_numpy(indices)]
-        return inputs, labels.float() if labels.is_floating_point() else labels
-
-    def source_ids(self, positions: np.ndarray) -> dict[str, Tensor]:
-        """The part of a batch that says which source each row is from, if there are several."""
-        if self.origins is None:
-            return {}
-        return {"source_ids": torch.from_numpy(self.origins[self.indices[positions]])}
-
-
-class Shuffle:
-    """Maps a step to positions. Each pass over a domain has an order of its own.
-
-    A pass drops the rows that do not fill a batch. A domain smaller than the batch is repeated.
-    """
-
-    def __init__(self, size: int, batch_size: int, seed: int) -> None:
-        self.size, self.batch_size, self.seed = size, batch_size, seed
-        self.batches = max(size // batch_size, 1)
-        self._pass, self._order = -1, np.empty(0, dtype=int)
-
-    def __call__(self, step: int) -> np.ndarray:
-        number, batch = divmod(step, self.batches)
-        if number != self._pass:
-            order = np.random.default_rng([self.seed, number]).permutation(self.size)
-            self._pass, self._order = number, np.resize(order, self.batches * self.batch_size)
-        return self._order[batch * self.batch_size : (batch + 1) * self.batch_size]
-
-
-class Turns:
-    """A ``Shuffle`` for several sources, which take the places of a batch in turn."""
-
-    def __init__(self, origins: np.ndarray, batch_size: int, seed: int) -> None:
-        self.members = [np.flatnonzero(origins == number) for number in np.unique(origins)]
-        self.batch_size, self.seed, count = batch_size, seed, len(self.members)
-        self.shuffles = [
-            Shuffle(len(rows), len(range(number, batch_size, count)), mix(seed, number))
-            for number, rows in enumerate(self.members)
-        ]
-
-    def __call__(self, step: int) -> np.ndarray:
-        positions = np.empty(self.batch_size, dtype=int)
-        for number, (rows, shuffle) in enumerate(zip(self.members, self.shuffles, strict=True)):
-            positions[number :: len(self.members)] = rows[shuffle(step)]
-        return positions
-
-
-def _order(split: Split, batch_size: int, seed: int) -> Shuffle | Turns:
-    if split.origins is None:
-        return Shuffle(len(split), batch_size, seed)
-    return Turns(split.origins[split.indices], batch_size, seed)
+#: Makes an evaluation batch from the name of a split, its inputs and its labels.
+BatchFormat = Callable[[str, Tensor, Tensor | None], Any]
 
 
 class Guide(NamedTuple):
-    """A pseudo-label and its weight for each place in the target's split.
+    """The target's current pseudo-labels, for a ``TrainLoader`` to add to its batches.
 
-    With ``class_aware``, half of each batch has the same few classes in both domains.
+    Attributes:
+        classes: The class that is guessed for each position in the target's split, (rows,).
+        weights: How much each guess counts, (rows,). A row with 0 has no pseudo-label.
+        class_aware: Whether half of each batch has the same few classes in both domains.
     """
 
     classes: Tensor
@@ -156,57 +46,98 @@ class Guide(NamedTuple):
     class_aware: bool
 
 
-class _Plan(NamedTuple):
+class _BatchPlan(NamedTuple):
+    """The choice of one training batch, which the main process makes and a worker may load.
+
+    Attributes:
+        step: The number of the training step.
+        positions: This rank's rows of each split.
+        pseudo_labels: The classes and the weights of the target's rows, if there are any.
+    """
+
     step: int
-    places: list[np.ndarray]
+    positions: list[np.ndarray]
     pseudo_labels: tuple[Tensor, Tensor] | None
 
 
-class _Relay:
-    """A sampler that draws each key as late as it can, so that a new ``Guide`` takes effect."""
+class _BatchLoader(Dataset[Any]):
+    """The base of both loaders: a dataset whose items are whole batches.
 
-    keys: Iterable[Any] = ()
+    A subclass turns a key into a batch in ``__getitem__``. This class calls that, either in the
+    main process or ahead of time in worker processes.
 
-    def __iter__(self) -> Iterator[Any]:
+    Attributes:
+        has_vectors: Whether every split is vectors in memory, which need no workers.
+    """
+
+    def __init__(self, splits: Iterable[Split], n_workers: int) -> None:
+        self.rank, self.world_size = rank_and_size()
+        self.has_vectors = all(split.rows.in_memory and _holds_vectors(split) for split in splits)
+        self.n_workers = 0 if self.has_vectors else n_workers
+        self._key_sampler = _LazySampler()
+        self._worker_pool: DataLoader[Any] | None = None
+
+    def _load_batches(self, keys: Iterable[int | _BatchPlan]) -> Iterator[Any]:
+        """Return the batch of each key, in order."""
+        if not self.n_workers:
+            return map(self.__getitem__, keys)
+
+        self._key_sampler.keys = keys
+        if self._worker_pool is None:
+            self._worker_pool = DataLoader(
+                self,
+                batch_size=None,
+                sampler=self._key_sampler,
+                num_workers=self.n_workers,
+                persistent_workers=True,
+                pin_memory=torch.cuda.is_available(),
+                generator=torch.Generator(),  # It leaves the global generator's state alone.
+            )
+        return iter(self._worker_pool)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out what only the main process needs when this is pickled for a worker."""
+        return {**self.__dict__, "_worker_pool": None, "_key_sampler": None}
+
+
+class _LazySampler:
+    """Passes keys to a ``DataLoader`` as late as it can, so that new pseudo-labels take effect.
+
+    The keys are replaced for each epoch, while the ``DataLoader`` and its workers live on.
+    """
+
+    keys: Iterable[int | _BatchPlan] = ()
+
+    def __iter__(self) -> Iterator[int | _BatchPlan]:
         yield from self.keys
 
 
-class _Batches(Dataset[Any]):
-    """Whole batches by key, fetched here or ahead of time by worker processes."""
+class TrainLoader(_BatchLoader):
+    """Yields the training batches of both domains. Each is a function of the seed and the step.
 
-    def __init__(self, splits: list[Split], workers: int) -> None:
-        self.rank, self.ranks = rank_and_size()
-        self.has_vectors = all(s.rows.in_memory and len(s.rows.shape) == 1 for s in splits)
-        self.workers = 0 if self.has_vectors else workers
-        self._keys = _Relay()
-        self._loader: DataLoader[Any] | None = None
+    A batch is a dict with these keys:
 
-    def fetch(self, keys: Iterable[Any]) -> Iterator[Any]:
-        if not self.workers:
-            return map(self.__getitem__, keys)
-        self._keys.keys = keys
-        if self._loader is None:
-            self._loader = DataLoader(
-                self,
-                batch_size=None,
-                sampler=self._keys,
-                num_workers=self.workers,
-                persistent_workers=True,
-                pin_memory=torch.cuda.is_available(),
-                generator=torch.Generator(),
-            )
-        return iter(self._loader)
+    - ``"source"``: ``(inputs, labels)``, unless the fit has no source.
+    - ``"source_ids"``: The index of each row's source, if there are several.
+    - ``"target"``: The inputs.
+    - ``"target_labels"``: The labels that the user gave for a few of the target's rows, if there
+      are any. Those rows take turns in every eighth slot of the batch.
+    - ``"pseudo_labels"``: The ``(classes, weights)`` of the target's rows, once they are set.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_loader": None, "_keys": None, "trainer": None}
+    Args:
+        source: The source's training rows, or None.
+        target: The target's rows, with only those labels that training may see.
+        batch_size: The number of rows of each domain on each device.
+        steps: The number of batches in an epoch. With None, it ends with the shorter domain.
+        seed: The seed of the order of the rows, and of a dataset's random transforms.
+        n_workers: The number of processes that load batches.
 
-
-class TrainLoader(_Batches):
-    """Batches ``{"source": (inputs, labels), "target": inputs}``, as a function of the step.
-
-    If the target has labels, they are the user's ``target_labels``, and come under that key. Their
-    rows then take turns in every eighth place of the batch. Several sources add ``source_ids``, and
-    with none there is no ``source``. A ``guide`` adds ``pseudo_labels``.
+    Attributes:
+        splits: The source, if there is one, and then the target.
+        guide: The target's pseudo-labels, which a callback may set during training.
+        raw: Whether images stay bytes until they are moved to their device.
+        count_finished_steps: Returns the Trainer's count of batches. An epoch goes on from there,
+            as that count survives both a resume and a reload of the loader.
     """
 
     def __init__(
@@ -216,145 +147,232 @@ class TrainLoader(_Batches):
         batch_size: int,
         steps: int | None,
         seed: int,
-        workers: int,
+        n_workers: int,
     ) -> None:
-        self.splits = (target,) if source is None else (source, target)
-        super().__init__(list(self.splits), workers)
-        self.batch_size, self.seed = batch_size, seed
-        self.shuffles = [
-            _order(split, batch_size * self.ranks, mix(seed, side))
-            for side, split in enumerate(self.splits)
-        ]
-        # More devices make each batch larger, and leave the number of steps as it is.
-        self.steps = steps or max(min(map(len, self.splits)) // batch_size, 1)
-        self.trainer: Any = None
+        self.splits: tuple[Split, ...] = (target,)
+        if source is not None:
+            self.splits = (source, target)
+        super().__init__(self.splits, n_workers)
+
+        self.batch_size = batch_size
+        self.seed = seed
         self.guide: Guide | None = None
-        self.raw, self._position = False, 0
-        known = () if target.labels is None else is_labelled(target.labels)[target.indices]
-        self._answers = np.random.default_rng(seed).permutation(np.flatnonzero(known))
+        self.raw = False
+        self.count_finished_steps: Callable[[], int] | None = None
+        self._next_step = 0
+
+        # More devices make each batch larger, and leave the number of steps as it is.
+        global_batch_size = batch_size * self.world_size
+        min_rows = min(len(split) for split in self.splits)
+        self.steps = steps or max(min_rows // batch_size, 1)
+
+        self._samplers = [
+            make_sampler(split, global_batch_size, mix(seed, number))
+            for number, split in enumerate(self.splits)
+        ]
+        rng = np.random.default_rng(seed)
+        self._labelled_positions = rng.permutation(_labelled_positions(target))
 
     def __len__(self) -> int:
         return self.steps
 
-    def __getitem__(self, key: int | _Plan) -> dict[str, Any]:
-        step, places, guessed = key if isinstance(key, _Plan) else self._plan(key)
-        batch = self._batch(places, [mix(x.seed, step, self.rank) for x in self.shuffles])
-        return batch if guessed is None else batch | {"pseudo_labels": guessed}
-
-    def _plan(self, step: int) -> _Plan:
-        mine = slice(self.rank * self.batch_size, (self.rank + 1) * self.batch_size)
-        places = [shuffle(step).copy() for shuffle in self.shuffles]
-        if self.guide and self.guide.class_aware:
-            self._draw_by_class(self.guide, places, np.random.default_rng([self.seed, step]))
-        if count := min(len(self._answers), len(places[-1][::8])):
-            turns = np.arange(step * count, (step + 1) * count)
-            places[-1][: 8 * count : 8] = self._answers.take(turns, mode="wrap")
-        places, guide = [positions[mine] for positions in places], self.guide
-        return _Plan(step, places, guide and (guide.classes[places[-1]], guide.weights[places[-1]]))
-
-    def _draw_by_class(
-        self, guide: Guide, places: list[np.ndarray], random: np.random.Generator
-    ) -> None:
-        """Every second place gets one of three rows, or more, of a class that both domains have."""
-        source = self.splits[0]
-        assert source.labels is not None
-        guessed = guide.classes.where(guide.weights > 0, -1)
-        sides = source.labels.numpy()[source.indices], guessed.numpy()
-        room = len(places[0][1::2])
-        chosen = random.permutation(np.intersect1d(*sides))[: max(room // 3, 2)]
-        for labels, positions in zip(sides, places, strict=True):
-            for name, own in zip(
-                chosen, np.array_split(np.arange(room), max(len(chosen), 1)), strict=False
-            ):
-                members = random.permutation(np.flatnonzero(labels == name))
-                positions[2 * own + 1] = np.resize(members, len(own))
-
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """It goes on from the Trainer's count of batches, which survives a resume and a reload."""
-        if self.trainer is not None:
-            self._position = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed
-        for batch in self.fetch(
-            map(self._plan, range(self._position, self._position + self.steps))
-        ):
-            self._position += 1
+        """Yield one epoch, from the step at which the previous one stopped."""
+        if self.count_finished_steps is not None:
+            self._next_step = self.count_finished_steps()
+
+        steps = range(self._next_step, self._next_step + self.steps)
+        plans = map(self._plan_batch, steps)
+        for batch in self._load_batches(plans):
+            self._next_step += 1
             yield batch
 
+    def __getitem__(self, key: int | _BatchPlan) -> dict[str, Any]:
+        """Load the batch of a step, given its number or its plan."""
+        plan = key if isinstance(key, _BatchPlan) else self._plan_batch(key)
+        seeds = [mix(sampler.seed, plan.step, self.rank) for sampler in self._samplers]
+        batch = self._load_batch(plan.positions, seeds)
+        if plan.pseudo_labels is not None:
+            batch["pseudo_labels"] = plan.pseudo_labels
+        return batch
+
     def sample(self, most_source: int, most_target: int) -> Iterator[dict[str, Any]]:
-        """So many random rows of each domain once, and the target's labelled rows, on any rank."""
-        random, sizes = np.random.default_rng(self.seed), (most_source, most_target)
-        pairs = zip(self.splits, sizes[-len(self.splits) :], strict=True)
-        chosen = [random.permutation(len(split))[:most] for split, most in pairs]
-        chosen[-1] = np.concatenate(
-            [self._answers, chosen[-1][~np.isin(chosen[-1], self._answers)]]
-        )
-        size = max(self.batch_size, 512 if len(self.splits[0].rows.shape) == 1 else 1)
-        count = math.ceil(max(map(len, chosen)) / size)
-        parts = [np.array_split(np.resize(rows, max(len(rows), count)), count) for rows in chosen]
-        for number, places in enumerate(zip(*parts, strict=True)):
-            yield self._batch(list(places), [number] * len(places))
+        """Yield one pass over a random sample of each domain. Every rank gets the same batches.
 
-    def _batch(self, places: list[np.ndarray], seeds: list[int]) -> dict[str, Any]:
-        parts = zip(self.splits, places, seeds, strict=True)
-        *source, (inputs, answers) = (
-            split.fetch(rows, seed, self.raw) for split, rows, seed in parts
-        )
-        batch = {"source": source[0], **self.splits[0].source_ids(places[0])} if source else {}
-        return (
-            batch | {"target": inputs} | ({"target_labels": answers} if len(self._answers) else {})
-        )
+        Every batch holds rows of each domain, so a domain with very few rows repeats them.
 
-    # With these two, Lightning knows that the loader resumes within an epoch.
+        Args:
+            most_source: The maximum number of the source's rows.
+            most_target: The maximum number of the target's random rows. All of its labelled rows
+                are included as well.
+        """
+        samples = self._draw_samples(most_source, most_target)
+
+        batch_size = self.batch_size
+        if _holds_vectors(self.splits[0]):
+            batch_size = max(batch_size, _VECTORS_PER_BATCH)
+        max_rows = max(len(sample) for sample in samples)
+        n_batches = math.ceil(max_rows / batch_size)
+
+        batches_by_split = []
+        for sample in samples:
+            padded = np.resize(sample, max(len(sample), n_batches))
+            batches_by_split.append(np.array_split(padded, n_batches))
+
+        for number in range(n_batches):
+            positions = [batches[number] for batches in batches_by_split]
+            yield self._load_batch(positions, seeds=[number] * len(positions))
+
     def state_dict(self) -> dict[str, int]:
+        """Return nothing. The method tells Lightning that the loader resumes within an epoch."""
         return {}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        pass
+        """Do nothing, as the Trainer's count of batches is all the state that there is."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "count_finished_steps": None}
+
+    def _plan_batch(self, step: int) -> _BatchPlan:
+        """Choose the rows of a step for all the ranks together, and keep those of this rank."""
+        guide = self.guide
+        global_batches = [sampler(step).copy() for sampler in self._samplers]
+        if guide is not None and guide.class_aware:
+            self._make_class_aware(global_batches, guide, step)
+        insert_labelled_rows(global_batches[-1], self._labelled_positions, step)
+
+        start = self.rank * self.batch_size
+        positions = [batch[start : start + self.batch_size] for batch in global_batches]
+        if guide is None:
+            return _BatchPlan(step, positions, pseudo_labels=None)
+
+        target_positions = positions[-1]
+        pseudo_labels = guide.classes[target_positions], guide.weights[target_positions]
+        return _BatchPlan(step, positions, pseudo_labels)
+
+    def _make_class_aware(self, batches: list[np.ndarray], guide: Guide, step: int) -> None:
+        """Give half of the source's batch and of the target's the same classes, in place."""
+        source = self.splits[0]
+        assert source.labels is not None
+        source_classes = source.labels.numpy()[source.indices]
+        target_classes = guide.classes.where(guide.weights > 0, UNLABELLED).numpy()
+        rng = np.random.default_rng([self.seed, step])
+        insert_shared_classes(batches, source_classes, target_classes, rng)
+
+    def _draw_samples(self, max_source_rows: int, max_target_rows: int) -> list[np.ndarray]:
+        """Return random positions in each split. The target's start with its labelled rows."""
+        rng = np.random.default_rng(self.seed)
+        samples = []
+        if self._has_source:
+            samples.append(rng.permutation(len(self.splits[0]))[:max_source_rows])
+
+        drawn = rng.permutation(len(self.splits[-1]))[:max_target_rows]
+        unlabelled = drawn[~np.isin(drawn, self._labelled_positions)]
+        samples.append(np.concatenate([self._labelled_positions, unlabelled]))
+        return samples
+
+    def _load_batch(self, positions: list[np.ndarray], seeds: list[int]) -> dict[str, Any]:
+        """Load a batch, given the positions and a seed for each split."""
+        batch: dict[str, Any] = {}
+        if self._has_source:
+            source = self.splits[0]
+            batch["source"] = source.fetch(positions[0], seeds[0], self.raw)
+            batch |= source.source_ids(positions[0])
+
+        target = self.splits[-1]
+        inputs, labels = target.fetch(positions[-1], seeds[-1], self.raw)
+        batch["target"] = inputs
+        if len(self._labelled_positions):
+            batch["target_labels"] = labels
+        return batch
+
+    @property
+    def _has_source(self) -> bool:
+        return len(self.splits) == 2
 
 
-class EvalLoader(_Batches):
-    """Each row once, in order. Ranks take batches in turn, and get empty ones at the end.
+class EvalLoader(_BatchLoader):
+    """Yields each row of some splits once, in order.
+
+    Ranks take the batches in turn. They all get the same number, so the last may be empty.
 
     Args:
-        splits: By name.
-        form: Makes a batch from a split's name, inputs and labels.
+        splits: The splits, by name. A batch holds rows of only one.
+        batch_format: Makes a batch from a split's name, inputs and labels.
+        batch_size: The number of rows in a batch. Batches of vectors are made larger.
+        n_workers: The number of processes that load batches.
     """
 
     def __init__(
-        self,
-        splits: dict[str, Split],
-        form: Callable[[str, Tensor, Tensor | None], Any],
-        batch_size: int,
-        workers: int,
+        self, splits: dict[str, Split], batch_format: BatchFormat, batch_size: int, n_workers: int
     ) -> None:
-        super().__init__(list(splits.values()), workers)
-        self.splits, self.form, self.batch_size = splits, form, batch_size
-        self.plan = [
-            (name, (turn * self.ranks + self.rank) * batch_size)
-            for name, split in splits.items()
-            for turn in range(math.ceil(len(split) / (batch_size * self.ranks)))
-        ]
+        super().__init__(splits.values(), n_workers)
+        self.splits = splits
+        self.batch_format = batch_format
+        self.batch_size = _evaluation_batch_size(list(splits.values()), batch_size)
+
+        # The split and the first position of each of this rank's batches.
+        self._batch_starts: list[tuple[str, int]] = []
+        global_batch_size = self.batch_size * self.world_size
+        rank_offset = self.rank * self.batch_size
+        for name, split in splits.items():
+            for global_start in range(0, len(split), global_batch_size):
+                self._batch_starts.append((name, global_start + rank_offset))
 
     def __len__(self) -> int:
-        return len(self.plan)
-
-    def __getitem__(self, number: int) -> Any:
-        name, start = self.plan[number]
-        split = self.splits[name]
-        positions = np.arange(start, min(start + self.batch_size, len(split)))
-        batch = self.form(name, *split.fetch(positions, seed=start))
-        return batch if split.origins is None else batch | split.source_ids(positions)
+        return len(self._batch_starts)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.fetch(range(len(self)))
+        yield from self._load_batches(range(len(self)))
+
+    def __getitem__(self, number: int) -> Any:
+        name, start = self._batch_starts[number]
+        split = self.splits[name]
+        stop = min(start + self.batch_size, len(split))
+        positions = np.arange(start, stop)
+
+        inputs, labels = split.fetch(positions, seed=start)
+        batch = self.batch_format(name, inputs, labels)
+        if split.origins is None:
+            return batch
+        return batch | split.source_ids(positions)
 
 
-def by_domain(name: str, inputs: Tensor, labels: Tensor | None) -> dict[str, Any]:
-    return {name: inputs if labels is None else (inputs, labels)}
+def validation_batch(
+    name: str, inputs: Tensor, labels: Tensor | None
+) -> dict[str, Tensor | tuple[Tensor, Tensor]]:
+    """Format a batch as a dict that names its domain."""
+    if labels is None:
+        return {name: inputs}
+    return {name: (inputs, labels)}
 
 
-def labelled(name: str, inputs: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def labelled_batch(
+    name: str, inputs: Tensor, labels: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Format a batch as ``(inputs, labels)``."""
     return inputs, labels
 
 
-def unlabelled(name: str, inputs: Tensor, labels: Tensor | None) -> Tensor:
+def prediction_batch(name: str, inputs: Tensor, labels: Tensor | None) -> Tensor:
+    """Format a batch as its inputs alone."""
     return inputs
+
+
+def _evaluation_batch_size(splits: list[Split], batch_size: int) -> int:
+    """Return ``batch_size``, or more if the rows are vectors that are narrow enough."""
+    if not all(_holds_vectors(split) for split in splits):
+        return batch_size
+    width = max(split.rows.shape[0] for split in splits)
+    vectors_that_fit = min(_VECTORS_PER_BATCH, _MAX_VALUES_PER_BATCH // width)
+    return max(batch_size, vectors_that_fit)
+
+
+def _holds_vectors(split: Split) -> bool:
+    return len(split.rows.shape) == 1
+
+
+def _labelled_positions(split: Split) -> np.ndarray:
+    if split.labels is None:
+        return np.empty(0, dtype=int)
+    return np.flatnonzero(is_labelled(split.labels)[split.indices])

@@ -1,7 +1,13 @@
-"""The LightningDataModule: a ``DomainPair`` with the hooks that a Trainer calls."""
+"""The ``LightningDataModule``, which gives a ``DomainPair`` the hooks that a Trainer calls.
+
+``DomainPair`` reads, splits and batches the two domains without Lightning. This file adds what
+depends on a Trainer: introducing the data to the model, choosing the number of loading processes,
+and saving the data's state in checkpoints.
+"""
 
 import sys
 from collections.abc import MutableMapping
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 from lightning import LightningDataModule, Trainer
@@ -15,7 +21,12 @@ from ckb_lightning.data.loaders import EvalLoader, TrainLoader
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.readers.several_sources import as_sources
 
-_MOST_WORKERS = 8
+#: The number of loading processes stops here, unless the user sets it.
+_MAX_DEFAULT_WORKERS = 8
+#: Batch norm needs so many rows of each source in a batch to estimate a variance.
+_MIN_ROWS_PER_SOURCE = 2
+#: Under these precisions, Lightning does not convert a batch before it moves it to the device.
+_PRECISIONS_THAT_KEEP_INPUTS = ("32-true", "16-mixed", "bf16-mixed")
 
 
 @runtime_checkable
@@ -23,20 +34,30 @@ class UsesData(Protocol):
     """A model that takes its classes and its scaling from the data."""
 
     def use_data(self, data: DomainPair, fitting: bool = False) -> None:
-        """Agree on a schema with ``data``."""
+        """Learn a schema from the data, or have the data read by the model's own schema."""
 
 
 class PairedDataModule(DomainPair, LightningDataModule):
-    """Pairs a labelled source with a target, whose own labels are optional and only ever reported.
+    """A DataModule that pairs a labelled source with the target that a model is adapted to.
+
+    The target needs no labels. Any that it has are used to report scores, and never to train.
 
     Training batches are ``{"source": (inputs, labels), "target": inputs}``. A validation batch
     holds one of those keys, with the target's labels beside its inputs if it has any. Test
     batches are the target's ``(inputs, labels)``, and prediction batches its inputs.
+
+    Example:
+        >>> import torch
+        >>> source = torch.randn(100, 8), torch.arange(100) % 2
+        >>> data = PairedDataModule(source, torch.randn(60, 8), batch_size=10)
+        >>> batch = next(iter(data.train_dataloader()))
+        >>> batch["target"].shape
+        torch.Size([10, 8])
     """
 
     @property
     def batch_size(self) -> int:
-        """Lightning's ``Tuner`` reads and sets it."""
+        """The rows of each domain on each device. Lightning's ``Tuner`` reads and sets it."""
         return self.settings["batch_size"]
 
     @batch_size.setter
@@ -44,51 +65,57 @@ class PairedDataModule(DomainPair, LightningDataModule):
         self.settings["batch_size"] = value
 
     def prepare_data(self) -> None:
-        """Fetch the digits, on one process."""
-        benchmark, root = self.settings["benchmark"], self.settings["root"]
-        if not self.settings["download"] or benchmark != "digits":
+        """Download the benchmark of digits if that was asked for. Only one process calls this."""
+        if not self.settings["download"] or self.settings["benchmark"] != "digits":
             return
-        parts = [(name, False) for name in (*as_sources(self.source), self.target)]
-        for name, test in (*parts, (self.target, True)):
-            if name is not None:
-                read_domain(benchmark, root, str(name), self.options("source"), True, test=test)
+
+        for source in as_sources(self.source):
+            if source is not None:
+                self._download_digits(str(source), test=False)
+        if self.target is not None:
+            self._download_digits(str(self.target), test=False)
+            self._download_digits(str(self.target), test=True)
 
     def setup(self, stage: str | None = None) -> None:
-        """Introduce the data to the Trainer's models.
+        """Introduce the data to the Trainer's models, and check it if a fit is starting.
 
-        That happens here because Lightning calls no hook of a wrapped module, and calls this hook
-        before a callback such as weight averaging copies the module.
+        Raises:
+            InputError: If the batches are too small to train on.
         """
-        fitting = stage in (None, "fit")
+        is_fitting = stage in (None, "fit")
         self.forget_model()
-        if self.trainer is not None and self.trainer.state.status == "running":
+
+        trainer = self._running_trainer()
+        if trainer is not None:
+            # Every process must split and order the rows alike.
             self.settings["seed"] = from_first(self.settings["seed"])
-            for model in list(self.trainer.lightning_module.modules()):
-                if isinstance(model, UsesData):
-                    model.use_data(self, fitting)
-        if not fitting:
-            return
-        least = 2 * max(self.source_count, 1)
-        if self.batch_size < least:
-            raise InputError(f"Batch norm needs a batch_size of {least} or more to train.")
-        self.begin_fit()
+            self._introduce_to_models(trainer, is_fitting)
+
+        if is_fitting:
+            self._check_batch_size()
+            self.begin_fit()
 
     def teardown(self, stage: str) -> None:
+        """Forget which of the target's labels the fit was training on."""
         self.labels_in_training = {}
 
     def train_dataloader(self) -> TrainLoader:
+        source = None
+        if self.source is not None:
+            source = self.split("train")
         loader = TrainLoader(
-            None if self.source is None else self.split("train"),
+            source,
             self.training_target(),
-            self.settings["batch_size"],
-            self.settings["steps_per_epoch"],
-            self.settings["seed"],
-            self._workers(),
+            batch_size=self.settings["batch_size"],
+            steps=self.settings["steps_per_epoch"],
+            seed=self.settings["seed"],
+            n_workers=self._count_workers(),
         )
-        trainer = self.trainer
-        if trainer is not None and trainer.state.status == "running" and trainer.state.fn == "fit":
-            loader.trainer = trainer
-            loader.raw = _moves_batches_plainly(trainer)
+
+        trainer = self._running_trainer()
+        if trainer is not None and trainer.state.fn == "fit":
+            loader.count_finished_steps = partial(_count_finished_batches, trainer)
+            loader.raw = _moves_batches_untouched(trainer)
         return loader
 
     def val_dataloader(self) -> EvalLoader:
@@ -101,42 +128,85 @@ class PairedDataModule(DomainPair, LightningDataModule):
         return self.prediction_batches()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the seed, and the path and the digest of each domain, for a checkpoint."""
         return self.fit_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume a fit on the same data. Testing and predicting are free to use other data."""
         if self.trainer is None or self.trainer.state.fn == "fit":
             self.resume(state_dict)
 
-    def _keep_settings(self, settings: dict[str, Any]) -> MutableMapping[str, Any]:
-        """Keep them in ``hparams``, which checkpoints and loggers read."""
+    def _running_trainer(self) -> Trainer | None:
+        """Return the Trainer that is using the data at this moment, if there is one."""
+        if self.trainer is not None and self.trainer.state.status == "running":
+            return self.trainer
+        return None
+
+    def _introduce_to_models(self, trainer: Trainer, is_fitting: bool) -> None:
+        """Let each model within the Trainer's module agree on a schema with the data.
+
+        The DataModule does this because Lightning calls no hook of a wrapped module, and calls the
+        DataModule's ``setup`` before a callback such as weight averaging copies the module.
+        """
+        for module in list(trainer.lightning_module.modules()):
+            if isinstance(module, UsesData):
+                module.use_data(self, is_fitting)
+
+    def _check_batch_size(self) -> None:
+        min_batch_size = _MIN_ROWS_PER_SOURCE * max(self.source_count, 1)
+        if self.batch_size < min_batch_size:
+            raise InputError(f"Batch norm needs a batch_size of {min_batch_size} or more to train.")
+
+    def _download_digits(self, domain: str, test: bool) -> None:
+        options = self.options("source")
+        read_domain("digits", self.settings["root"], domain, options, download=True, test=test)
+
+    def _store_settings(self, settings: dict[str, Any]) -> MutableMapping[str, Any]:
+        """Keep the settings in ``hparams``, which checkpoints and loggers read."""
         # Lightning compares the arguments with each other, which arrays do not allow.
         self.save_hyperparameters(dict(settings), ignore=["source", "target", "target_labels"])
         self.hparams.update(settings)
         return self.hparams
 
-    def _workers(self) -> int:
-        """Return the number of loading processes. Elsewhere than on Linux, they rerun a script."""
+    def _count_workers(self) -> int:
+        """Return the number of loading processes. By default only images for a GPU get any."""
         if self.settings["num_workers"] is not None:
             return self.settings["num_workers"]
+
         trainer = self.trainer
         if trainer is None or trainer.strategy.root_device.type != "cuda":
             return 0
-        if sys.platform != "linux" or self.schema.kind != "images":
+        if sys.platform != "linux":  # Elsewhere, each worker would run the user's script again.
             return 0
-        return min(suggested_max_num_workers(trainer.num_devices), _MOST_WORKERS)
+        if self.schema.kind != "images":
+            return 0
+        return min(suggested_max_num_workers(trainer.num_devices), _MAX_DEFAULT_WORKERS)
 
 
 def paired_data(trainer: Trainer) -> PairedDataModule | None:
-    """Return the Trainer's ``PairedDataModule``, or None with the user's own loaders."""
+    """Return the Trainer's ``PairedDataModule``, or None if it has the user's own loaders."""
     data = trainer.datamodule  # type: ignore[attr-defined]
-    return data if isinstance(data, PairedDataModule) else None
+    if isinstance(data, PairedDataModule):
+        return data
+    return None
 
 
-def _moves_batches_plainly(trainer: Trainer) -> bool:
-    """Whether a batch goes to a GPU before any hook or precision plugin looks at it."""
+def _count_finished_batches(trainer: Trainer) -> int:
+    """Return the number of training batches of the whole run, including those before a resume."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    return progress.total.processed  # type: ignore[attr-defined]
+
+
+def _moves_batches_untouched(trainer: Trainer) -> bool:
+    """Return whether a batch goes to a GPU before any hook or precision plugin looks at it.
+
+    Only then can images travel as bytes, since that code would expect tensors of floats.
+    """
     if trainer.strategy.root_device.type == "cpu":
         return False
-    hosts = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
-    hooks = "on_before_batch_transfer", "transfer_batch_to_device"
-    hooked = any(is_overridden(hook, host) for hook in hooks for host in hosts)
-    return trainer.precision in ("32-true", "16-mixed", "bf16-mixed") and not hooked
+
+    hook_owners = trainer.lightning_module, trainer.datamodule  # type: ignore[attr-defined]
+    for hook in ("on_before_batch_transfer", "transfer_batch_to_device"):
+        if any(is_overridden(hook, owner) for owner in hook_owners):
+            return False
+    return trainer.precision in _PRECISIONS_THAT_KEEP_INPUTS

@@ -1,6 +1,8 @@
-"""Classes that a fit adds to a model: from the ``target_labels``, or from a new source."""
+"""Adds classes to a model's schema, which is the record of its inputs and outputs.
 
-from typing import Any
+New classes have two origins. A trained model may be fitted again on a new source that has further
+classes, and the ``target_labels``, which the user gives for a few target rows, may name some.
+"""
 
 from ckb_lightning.core.errors import InputError, listing, warn
 from ckb_lightning.core.schema import Schema
@@ -10,40 +12,88 @@ from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.target_labels import Answers, new_classes
 
 
-def extended(
-    schema: Schema, source: Domain | None, target_labels: Any, options: ReadOptions
+def add_new_classes(
+    schema: Schema, new_source: Domain | None, target_labels: object, options: ReadOptions
 ) -> Schema:
-    """``source`` is a trained model's new one, which must have a class in common with it."""
-    if source is not None:
-        known, classes = set(map(class_key, schema.outputs)), _classes(source)
-        if (further := [name for name in classes if class_key(name) not in known]) == classes:
-            raise InputError(
-                f"The source has the classes {listing(classes)}, and the trained model "
-                f"{listing(schema.outputs)}. They are matched by name: name them alike."
-            )
-        schema = _with(schema, further, "The source adds")
+    """Return the schema with the classes that it lacks, and tell the user which they are.
+
+    Args:
+        schema: The classifier's schema so far.
+        new_source: The source that a trained model is fitted on again, or None.
+        target_labels: A file or a dict with the labels of some target rows, or None.
+        options: How to read that file.
+
+    Raises:
+        InputError: If the new source has no class in common with the model.
+    """
+    if new_source is not None:
+        names = _new_classes_of_source(schema, new_source)
+        schema = _append_classes(schema, names, subject="The source adds")
     if target_labels is not None:
-        schema = _with(schema, new_classes(target_labels, schema, options), "The target_labels add")
+        names = new_classes(target_labels, schema, options)
+        schema = _append_classes(schema, names, subject="The target_labels add")
     return schema
 
 
-def check_none_is_forgotten(schema: Schema, source: Domain, answers: Answers | None) -> None:
-    answered = [schema.outputs[n] for n in answers.labels[answers.rows]] if answers else []
-    taught = set(map(class_key, _classes(source) + answered))
-    counts = zip(schema.outputs, schema.counts or [1] * len(schema.outputs), strict=True)
-    learnt = [name for name, count in counts if count or name in schema.added]
-    if lost := [x for x in learnt if class_key(x) not in taught and x != schema.unknown]:
+def check_no_class_is_forgotten(
+    schema: Schema, new_source: Domain, target_labels: Answers | None
+) -> None:
+    """Refuse to fit a trained model on data that lacks one of the classes that it has learnt.
+
+    Args:
+        schema: The trained model's schema.
+        new_source: The source that it is to be fitted on.
+        target_labels: The labels of some target rows, which also keep a class in training.
+
+    Raises:
+        InputError: If a learnt class has no row in either.
+    """
+    present = _class_names(new_source)
+    if target_labels is not None:
+        class_indices = target_labels.labels[target_labels.rows]
+        present += [schema.outputs[index] for index in class_indices]
+    present_keys = {class_key(name) for name in present}
+
+    forgotten = [name for name in _learnt_classes(schema) if class_key(name) not in present_keys]
+    if forgotten:
         raise InputError(
-            f"The trained model knows {listing(lost)}, which the source lacks, and a fit on it "
-            "would forget that. Add such rows as a source or as target_labels, or give no source."
+            f"The trained model knows {listing(forgotten)}, which the source lacks, and a fit on "
+            "it would forget that. Add such rows as a source or as target_labels, or give no "
+            "source."
         )
 
 
-def _classes(source: Domain) -> list[str]:
-    return sorted(set(source.labels), key=natural_key)  # type: ignore[arg-type]
+def _new_classes_of_source(schema: Schema, source: Domain) -> list[str]:
+    known_keys = {class_key(name) for name in schema.outputs}
+    source_classes = _class_names(source)
+    new_names = [name for name in source_classes if class_key(name) not in known_keys]
+    if new_names == source_classes:
+        raise InputError(
+            f"The source has the classes {listing(source_classes)}, and the trained model "
+            f"{listing(schema.outputs)}. They are matched by name: name them alike."
+        )
+    return new_names
 
 
-def _with(schema: Schema, names: list[str], cause: str) -> Schema:
+def _learnt_classes(schema: Schema) -> list[str]:
+    """Return the classes that had rows in training. The output for unknown rows is not one."""
+    # A schema that has no counts is taken to have had rows of every class.
+    counts = schema.counts or [1] * len(schema.outputs)
+    learnt = []
+    for name, count in zip(schema.outputs, counts, strict=True):
+        had_rows = count > 0 or name in schema.added
+        if had_rows and name != schema.unknown:
+            learnt.append(name)
+    return learnt
+
+
+def _class_names(source: Domain) -> list[str]:
+    assert source.labels is not None
+    return sorted(set(source.labels), key=natural_key)
+
+
+def _append_classes(schema: Schema, names: list[str], subject: str) -> Schema:
+    """Return the schema with further classes, after a warning that starts with ``subject``."""
     if names:
-        warn(f"{cause} {len(names)} new class(es): {listing(names)}.")
+        warn(f"{subject} {len(names)} new class(es): {listing(names)}.")
     return schema.extended(names, False)

@@ -1,8 +1,13 @@
-"""One pass over a domain before training: to find bad images, and to embed what is frozen."""
+"""The one pass over a domain that comes before training.
+
+It finds the images that cannot be read, and brings the rows to the form that is fastest to train
+on. If the model's backbone is frozen, that is its embeddings. Otherwise small sets of images are
+kept decoded in memory.
+"""
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -19,15 +24,28 @@ from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.texts import TextRows
 
+#: A domain's decoded images stay in memory if they take at most so many bytes.
 _KEPT_BYTES = 2**30
+#: Image files are decoded and embedded so many at a time.
+_IMAGE_BATCH_SIZE = 16
+#: Texts, signals and other rows are embedded so many at a time.
+_ROW_BATCH_SIZE = 128
+#: A message describes so many unreadable images, which is as many as ``listing`` shows.
+_MAX_DESCRIBED_IMAGES = 5
+#: A progress bar appears once a pass has taken so many seconds.
+_PROGRESS_DELAY = 2
 
 
 @dataclass
 class Prepared:
-    """A domain's rows in their fastest form, and the indices of the readable ones.
+    """A domain's rows in the form that is fastest to train on.
 
-    Images are ordered by a digest of their pixels. Training then depends on neither file names
-    nor folders, which in a target would reveal its labels.
+    Attributes:
+        rows: Every row of the domain, readable or not, at its original index.
+        order: The indices of the readable rows. Image files are ordered by a digest of their
+            pixels. Training then depends on neither file names nor folders, which in a target
+            would reveal its labels.
+        digests: For image files, the digest of the pixels of each row in ``order``.
     """
 
     rows: Rows
@@ -36,94 +54,185 @@ class Prepared:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """In ``order``. Rows that are known to have the same content have the same."""
+        """A key for each row in ``order``, which is equal for rows that are known duplicates."""
         if self.digests is not None:
             return np.array(self.digests, object)
-        return row_keys(self.rows.array) if isinstance(self.rows, ArrayRows) else self.order
+        if isinstance(self.rows, ArrayRows):
+            return row_keys(self.rows.array)
+        return self.order
 
 
 def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = None) -> Prepared:
-    """With a ``frozen`` backbone, the rows are its embeddings."""
+    """Check a domain's rows, and embed them if the backbone is frozen.
+
+    Args:
+        domain: The data as it was read.
+        skip_unreadable: Whether damaged or missing images are left out with a warning.
+        frozen: The model's frozen backbone, if it has one. The rows are then its embeddings.
+
+    Raises:
+        InputError: If an image cannot be read and may not be skipped, or if none can be read.
+    """
     rows = domain.rows
-    if not isinstance(rows, ImageRows):
-        rows = rows if frozen is None else ArrayRows(_vectors(domain, frozen))
-        return Prepared(rows, np.arange(len(rows)))
-    fast, digests = _decoded(domain, rows) if frozen is None else _embedded(domain, rows, frozen)
-    if bad := [index for index in range(len(rows)) if index not in digests]:
-        names = listing([*map(rows.problem, bad[:5]), *bad[5:]])
-        problem = f"{len(bad)} image(s) of {domain.name} cannot be read: {names}."
-        if not digests:
-            raise InputError(f"{problem} None is left: check the files.")
-        if not skip_unreadable:
-            raise InputError(f"{problem} Replace them, or add {setting('skip_unreadable', True)}.")
-        warn(f"{problem} They are skipped.")
-    order = np.array(sorted(digests, key=digests.__getitem__))
-    return Prepared(fast, order, sorted(digests.values()))
+    if isinstance(rows, ImageRows):
+        return _prepare_image_files(domain.name, rows, skip_unreadable, frozen)
+
+    if frozen is not None and isinstance(rows, TextRows):
+        rows = ArrayRows(_embed_texts(domain.name, rows, frozen))
+    elif frozen is not None:
+        rows = ArrayRows(_embed_without_cache(domain.name, rows, frozen))
+    return Prepared(rows, np.arange(len(rows)))
 
 
-def _progress(verb: str, domain: Domain, total: int) -> tqdm:
-    quiet = True if rank_and_size()[0] else None
-    return tqdm(desc=f"{verb} {domain.name}", total=total, unit="row", delay=2, disable=quiet)
+# Image files
 
 
-def _vectors(domain: Domain, embed: Embedder) -> np.ndarray:
-    """Texts go through the cache, and their other columns follow as they are."""
-    rows = TextRows(domain.rows.texts) if isinstance(domain.rows, TextRows) else domain.rows
+def _prepare_image_files(
+    name: str, images: ImageRows, skip_unreadable: bool, embedder: Embedder | None
+) -> Prepared:
+    if embedder is None:
+        rows, pixel_digests = _decode_images(name, images)
+    else:
+        rows, pixel_digests = _embed_images(name, images, embedder)
 
-    def compute(indices: list[int]) -> dict[int, Entry]:
-        entries: dict[int, Entry] = {}
-        for batch in np.split(np.array(indices), range(128, len(indices), 128)):
-            found = zip(batch.tolist(), embed(rows.take(batch)).numpy(), strict=True)
-            entries |= {index: Entry(row, b"") for index, row in found}
-            bar.update(len(batch))
-        return entries
+    unreadable = [index for index in range(len(images)) if index not in pixel_digests]
+    if unreadable:
+        _report_unreadable(name, images, unreadable, skip_unreadable)
 
-    with _progress("Embedding", domain, len(rows)) as bar, seeded(0):  # For random transforms.
-        if not isinstance(rows, TextRows):
-            return np.stack([entry.embedding for entry in compute(list(range(len(rows)))).values()])
-        keys = [digest(rows.encoded(index)) for index in range(len(rows))]
-        found = FeatureCache(*embed.identity(rows.shape)).fill(keys, compute)
-    return np.hstack([np.stack([found[key].embedding for key in keys]), domain.rows.numbers()])
+    order = sorted(pixel_digests, key=lambda index: pixel_digests[index])
+    return Prepared(rows, np.array(order), sorted(pixel_digests.values()))
 
 
-def _decoded(domain: Domain, rows: ImageRows) -> tuple[Rows, dict[int, bytes]]:
-    """Keeps the pixels in memory if they are small."""
-    shape = (len(rows), *rows.shape)
-    kept = np.zeros(shape, dtype=np.uint8) if math.prod(shape) <= _KEPT_BYTES else None
-    digests = {}
-    with _progress("Checking", domain, len(rows)) as bar:
-        for index, pixels in enumerate(rows.decode(range(len(rows)))):
-            bar.update()
-            if not isinstance(pixels, str):
-                digests[index] = digest(pixels.tobytes())
-                if kept is not None:
-                    kept[index] = pixels
-    return rows if kept is None else ArrayRows(kept, readable=list(digests)), digests
+def _report_unreadable(
+    name: str, images: ImageRows, unreadable: list[int], skip_unreadable: bool
+) -> None:
+    """Warn that some images are skipped, or raise an ``InputError`` if they cannot be."""
+    described = [images.problem(index) for index in unreadable[:_MAX_DESCRIBED_IMAGES]]
+    only_counted = unreadable[_MAX_DESCRIBED_IMAGES:]
+    examples = listing([*described, *only_counted])
+    problem = f"{len(unreadable)} image(s) of {name} cannot be read: {examples}."
+
+    if len(unreadable) == len(images):
+        raise InputError(f"{problem} None is left: check the files.")
+    if not skip_unreadable:
+        raise InputError(f"{problem} Replace them, or add {setting('skip_unreadable', True)}.")
+    warn(f"{problem} They are skipped.")
 
 
-def _embedded(domain: Domain, rows: ImageRows, embed: Embedder) -> tuple[Rows, dict[int, bytes]]:
-    def compute(indices: list[int]) -> dict[int, Entry]:
-        entries = {}
-        for start in range(0, len(indices), 16):
-            batch = indices[start : start + 16]
-            decoded = zip(batch, rows.decode(batch), strict=True)
-            good = {index: pixels for index, pixels in decoded if not isinstance(pixels, str)}
-            bar.update(len(batch))
-            if not good:
+def _decode_images(name: str, images: ImageRows) -> tuple[Rows, dict[int, bytes]]:
+    """Decode every image once, and keep the pixels in memory if they are small enough.
+
+    Returns:
+        The rows, and the digest of the pixels of each readable image by its index.
+    """
+    shape = (len(images), *images.shape)
+    all_pixels = None
+    if math.prod(shape) <= _KEPT_BYTES:
+        all_pixels = np.zeros(shape, dtype=np.uint8)
+
+    pixel_digests = {}
+    with _progress_bar(f"Checking {name}", len(images)) as progress:
+        for index, pixels in enumerate(images.decode(range(len(images)))):
+            progress.update()
+            if isinstance(pixels, str):  # An unreadable image gives the reason instead.
                 continue
-            embeddings = embed(torch.from_numpy(np.stack(list(good.values()))) / 255)
-            for (index, pixels), row in zip(good.items(), embeddings, strict=True):
-                entries[index] = Entry(row.numpy(), digest(pixels.tobytes()))
-        return entries
+            pixel_digests[index] = digest(pixels.tobytes())
+            if all_pixels is not None:
+                all_pixels[index] = pixels
 
-    files = [file_digest(path) for path in rows.paths]
-    weights, preprocessing = embed.identity(rows.shape)
-    cache = FeatureCache(weights, preprocessing + (f" {rows.limits[:2]}" if rows.limits else ""))
-    with _progress("Embedding", domain, len(rows)) as bar:
-        found = cache.fill(files, compute)
-    digests = {index: found[file].pixels for index, file in enumerate(files) if file in found}
-    if not digests:
-        return rows, digests
-    missing = np.full_like(next(iter(found.values())).embedding, np.nan)
-    embeddings = np.stack([found[file].embedding if file in found else missing for file in files])
-    return ArrayRows(embeddings), digests
+    if all_pixels is None:
+        return images, pixel_digests
+    return ArrayRows(all_pixels, readable=list(pixel_digests)), pixel_digests
+
+
+def _embed_images(
+    name: str, images: ImageRows, embedder: Embedder
+) -> tuple[Rows, dict[int, bytes]]:
+    """Embed the images through the cache on disk. An unreadable one gets a row of NaN.
+
+    Returns:
+        The embeddings, and the digest of the pixels of each readable image by its index.
+    """
+    keys = [file_digest(path) for path in images.paths]
+    weights, preprocessing = embedder.identity(images.shape)
+    if images.limits:  # The values that are black and white in images of over 8 bits.
+        preprocessing += f" {images.limits[:2]}"
+    cache = FeatureCache(weights, preprocessing)
+    with _progress_bar(f"Embedding {name}", len(images)) as progress:
+        entries = cache.fill(keys, partial(_compute_image_entries, images, embedder, progress))
+
+    pixel_digests = {index: entries[key].pixels for index, key in enumerate(keys) if key in entries}
+    if not pixel_digests:
+        return images, pixel_digests
+
+    any_entry = next(iter(entries.values()))
+    blank = Entry(np.full_like(any_entry.embedding, np.nan), pixels=b"")
+    embeddings = np.stack([entries.get(key, blank).embedding for key in keys])
+    return ArrayRows(embeddings), pixel_digests
+
+
+def _compute_image_entries(
+    images: ImageRows, embedder: Embedder, progress: tqdm, indices: list[int]
+) -> dict[int, Entry]:
+    """Decode and embed the images at ``indices``, and leave out those that cannot be read."""
+    entries = {}
+    for start in range(0, len(indices), _IMAGE_BATCH_SIZE):
+        batch = indices[start : start + _IMAGE_BATCH_SIZE]
+        decoded = zip(batch, images.decode(batch), strict=True)
+        readable = {index: pixels for index, pixels in decoded if not isinstance(pixels, str)}
+        progress.update(len(batch))
+        if not readable:
+            continue
+
+        stacked = np.stack(list(readable.values()))
+        embeddings = embedder(torch.from_numpy(stacked) / 255)
+        for index, embedding in zip(readable, embeddings, strict=True):
+            pixel_digest = digest(readable[index].tobytes())
+            entries[index] = Entry(embedding.numpy(), pixel_digest)
+    return entries
+
+
+# Other rows
+
+
+def _embed_texts(name: str, rows: TextRows, embedder: Embedder) -> np.ndarray:
+    """Return the texts' embeddings from the cache on disk, followed by any other columns."""
+    texts = TextRows(rows.texts)
+    with _progress_bar(f"Embedding {name}", len(texts)) as progress, seeded(0):
+        keys = [digest(texts.encoded(index)) for index in range(len(texts))]
+        weights, preprocessing = embedder.identity(texts.shape)
+        cache = FeatureCache(weights, preprocessing)
+        entries = cache.fill(keys, partial(_compute_entries, texts, embedder, progress))
+
+    embeddings = np.stack([entries[key].embedding for key in keys])
+    return np.hstack([embeddings, rows.numbers()])
+
+
+def _embed_without_cache(name: str, rows: Rows, embedder: Embedder) -> np.ndarray:
+    """Return the embeddings of signals, arrays or a user's own dataset."""
+    indices = list(range(len(rows)))
+    # The seed fixes a dataset's random transforms.
+    with _progress_bar(f"Embedding {name}", len(rows)) as progress, seeded(0):
+        entries = _compute_entries(rows, embedder, progress, indices)
+    return np.stack([entry.embedding for entry in entries.values()])
+
+
+def _compute_entries(
+    rows: Rows, embedder: Embedder, progress: tqdm, indices: list[int]
+) -> dict[int, Entry]:
+    """Embed the rows at ``indices``."""
+    entries = {}
+    boundaries = range(_ROW_BATCH_SIZE, len(indices), _ROW_BATCH_SIZE)
+    for batch in np.split(np.array(indices), boundaries):
+        embeddings = embedder(rows.take(batch)).numpy()
+        for index, embedding in zip(batch.tolist(), embeddings, strict=True):
+            entries[index] = Entry(embedding, pixels=b"")
+        progress.update(len(batch))
+    return entries
+
+
+def _progress_bar(description: str, n_rows: int) -> tqdm:
+    """Return a progress bar that only the first process shows, and only on a terminal."""
+    rank, _ = rank_and_size()
+    disable = None if rank == 0 else True  # With None, tqdm checks for a terminal.
+    return tqdm(desc=description, total=n_rows, unit="row", delay=_PROGRESS_DELAY, disable=disable)

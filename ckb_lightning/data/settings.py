@@ -1,6 +1,11 @@
-"""A DataModule's arguments: checked, and as the plain data that a checkpoint keeps."""
+"""Checks the arguments of ``DomainPair``, and turns them into plain data.
+
+The result is called the *settings*. It holds only text, numbers, lists and None, so that a
+checkpoint or a logger can store it. A path is kept, but data that is given as an object is not.
+"""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,66 +14,129 @@ from ckb_lightning.core.errors import InputError, suggestion
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.several_sources import as_sources
 
-_NAME_LISTS = ("label_column", "exclude_columns", "categorical_columns", "missing_values")
+#: The settings that take one name or several, and are stored as a list of texts.
+_NAME_LIST_SETTINGS = ("label_column", "exclude_columns", "categorical_columns", "missing_values")
+#: The settings, apart from the two domains, that are stored as absolute paths.
+_PATH_SETTINGS = ("target_labels", "image_root", "target_image_root", "root")
+#: The lowest value that each whole-number setting may have.
+_MINIMUM_VALUES = {
+    "batch_size": 1,
+    "num_workers": 0,
+    "image_size": 1,
+    "steps_per_epoch": 1,
+    "seed": 0,
+}
 
 
 def plain_settings(arguments: dict[str, Any]) -> dict[str, Any]:
-    settings = {k: v.item() if isinstance(v, np.generic) else v for k, v in arguments.items()}
-    sources = [_name(data, settings["benchmark"]) for data in as_sources(settings["source"])]
-    settings["source"] = (
-        None if None in sources or not sources else sources if sources[1:] else sources[0]
-    )
-    settings["target"] = _name(settings["target"], settings["benchmark"])
-    for name in ("target_labels", "image_root", "target_image_root", "root"):
-        settings[name] = _absolute(settings[name])
+    """Return the arguments of ``DomainPair`` as checked, plain data.
+
+    Paths become absolute, and data in memory becomes None. With no seed, the one that Lightning's
+    ``seed_everything`` set is taken, or else 0.
+
+    Args:
+        arguments: Every argument of the constructor, by name.
+
+    Raises:
+        InputError: If a value is out of range, or does not go with another.
+    """
+    settings = dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, np.generic):
+            settings[name] = value.item()
+
+    benchmark = settings["benchmark"]
+    settings["source"] = _source_setting(settings["source"], benchmark)
+    settings["target"] = _domain_setting(settings["target"], benchmark)
+    for name in _PATH_SETTINGS:
+        settings[name] = _absolute_path(settings[name])
     settings = with_names_as_text(settings)
     if settings["seed"] is None:
         settings["seed"] = int(os.environ.get("PL_GLOBAL_SEED", 0))
-    _check(settings)
+
+    _check_settings(settings)
     return settings
 
 
 def reading_options(reading: dict[str, Any]) -> ReadOptions:
-    """Return a target's options, from some arguments of a ``PairedDataModule``."""
-    known = ReadOptions.__dataclass_fields__.keys() | {*_NAME_LISTS, "target_sheet"}
-    if unknown := sorted(reading.keys() - known):
-        raise InputError(f"There is no setting '{unknown[0]}'{suggestion(unknown[0], known)}.")
+    """Return the options for reading data that is to be predicted.
+
+    Args:
+        reading: Any of the arguments of ``PairedDataModule`` that say how to read a file.
+
+    Raises:
+        InputError: If a name is not one of those.
+    """
+    known_names = {*ReadOptions.__dataclass_fields__, *_NAME_LIST_SETTINGS, "target_sheet"}
+    unknown_names = reading.keys() - known_names
+    if unknown_names:
+        name = min(unknown_names)
+        raise InputError(f"There is no setting '{name}'{suggestion(name, known_names)}.")
+
+    # ``ReadOptions`` spells this one setting in the plural, and either spelling is accepted.
     settings = {"label_column": reading.get("label_columns")} | reading
     return ReadOptions.of(with_names_as_text(settings), "target")
 
 
 def with_names_as_text(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings with the names of columns and sheets as text."""
-    lists = {name: _names(settings.get(name)) for name in _NAME_LISTS}
-    sheets = [name for name in ("sheet", "target_sheet") if settings.get(name) is not None]
-    return settings | lists | {name: str(settings[name]) for name in sheets}
+    """Return a copy of the settings in which the names of columns and sheets are text.
+
+    A setting that takes one name or several becomes a list, or None if it is absent.
+    """
+    converted = dict(settings)
+    for name in _NAME_LIST_SETTINGS:
+        converted[name] = _as_name_list(settings.get(name))
+    for name in ("sheet", "target_sheet"):
+        if settings.get(name) is not None:
+            converted[name] = str(settings[name])
+    return converted
 
 
-def _name(data: Any, benchmark: str | None) -> str | None:
-    return str(data) if benchmark and data else _absolute(data)
+def _source_setting(source: object, benchmark: str | None) -> str | list[str | None] | None:
+    """Return the name of the source, a list for several, or None if any of them is in memory."""
+    names = [_domain_setting(data, benchmark) for data in as_sources(source)]
+    if not names or None in names:
+        return None
+    if len(names) == 1:
+        return names[0]
+    return names
 
 
-def _absolute(data: Any) -> str | None:
-    """A path as a checkpoint keeps it. A dataset is not kept."""
+def _domain_setting(data: object, benchmark: str | None) -> str | None:
+    """Return a domain's name within a benchmark, or else its path, or None if it is in memory."""
+    if benchmark and data:
+        return str(data)
+    return _absolute_path(data)
+
+
+def _absolute_path(data: object) -> str | None:
+    """Return a path that holds from any working directory, or None for what is no path."""
     if not isinstance(data, str | os.PathLike):
         return None
     path = os.fspath(data)
-    return path if path.startswith("demo:") else os.path.abspath(os.path.expanduser(path))
+    if path.startswith("demo:"):  # The name of a data set for demonstrations.
+        return path
+    return os.path.abspath(os.path.expanduser(path))
 
 
-def _names(names: Any) -> list[str] | None:
+def _as_name_list(names: str | int | Iterable[object] | None) -> list[str] | None:
     if names is None:
         return None
-    return [str(names)] if isinstance(names, str | int) else [str(name) for name in names]
+    if isinstance(names, str | int):
+        return [str(names)]
+    return [str(name) for name in names]
 
 
-def _check(settings: dict[str, Any]) -> None:
-    least = {"batch_size": 1, "num_workers": 0, "image_size": 1, "steps_per_epoch": 1, "seed": 0}
-    for name, lowest in least.items():
-        if settings[name] is not None and settings[name] < lowest:
-            raise InputError(f"{name} must be {lowest} or more, got {settings[name]}.")
-    if not 0 <= (settings["val_fraction"] or 0) < 1:
-        raise InputError(f"val_fraction must be from 0 to below 1, got {settings['val_fraction']}.")
+def _check_settings(settings: dict[str, Any]) -> None:
+    for name, minimum in _MINIMUM_VALUES.items():
+        value = settings[name]
+        if value is not None and value < minimum:
+            raise InputError(f"{name} must be {minimum} or more, got {value}.")
+
+    val_fraction = settings["val_fraction"]
+    if val_fraction and not 0 <= val_fraction < 1:
+        raise InputError(f"val_fraction must be from 0 to below 1, got {val_fraction}.")
     if settings["root"] and not settings["benchmark"]:
         raise InputError("root is a benchmark's folder. Name the benchmark, or use image_root.")
-    ReadOptions.of(settings, "source")  # It checks the options on reading.
+
+    ReadOptions.of(settings, "source")  # Making the options checks the settings for reading.

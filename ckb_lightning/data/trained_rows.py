@@ -1,4 +1,9 @@
-"""Recognising the target rows whose labels a model was trained on, so that no score counts them."""
+"""Recognises the target rows whose labels a model was trained on, so that no score counts them.
+
+Training sees a target row's label if the user gives it in ``target_labels``, or if the row is in
+the source too. The model then keeps a digest of the row. That finds it again in later data, even
+after the rows have been sorted or others have been added.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,58 +13,101 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.errors import warn
-from ckb_lightning.core.tasks import UNLABELLED
+from ckb_lightning.core.tasks import UNLABELLED, task_of
 from ckb_lightning.data.preparation import Prepared
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.target_labels import row_digests
 
-
-def digests(domain: Domain, rows: Sequence[int]) -> dict[str, str]:
-    """Each row's, by its name if it is an image file or a dataset's, and else by itself."""
-    found = _contents(domain, rows)
-    return dict(zip(found if _by_content(domain) else map(domain.item, rows), found, strict=True))
-
-
-def recognised(domain: Domain, trained_on: Mapping[str, str]) -> list[int]:
-    """The rows that were trained on, wherever they stand now."""
-    if not trained_on:
-        return []
-    rows, known = range(len(domain)), set(trained_on.values())
-    chosen = [row for row in rows if _by_content(domain) or domain.item(row) in trained_on]
-    return [row for row, x in zip(chosen, _contents(domain, chosen), strict=True) if x in known]
+#: The domains may share this multiple of the rows that are expected to coincide by chance.
+_CHANCE_OVERLAP_FACTOR = 1.5
+#: Beyond that, they may share so many standard errors more.
+_CHANCE_OVERLAP_STANDARD_ERRORS = 3
 
 
-def copies(source: Prepared, target: Prepared, name: str) -> list[int]:
-    """The target's rows that the source has too, if there are more than chance would give.
+def record_rows(domain: Domain, rows: Sequence[int]) -> dict[str, str]:
+    """Return the record by which ``find_recorded_rows`` recognises some rows later.
 
-    A table of a few categories repeats itself. The share of the source's rows that occur once is
-    how often a new row would be unseen (Good, 1953).
+    The values are the rows' digests. An image file or a row of a user's own dataset has its name
+    as the key. Any other row has its digest as the key too.
     """
-    if not all(x.digests or isinstance(x.rows, ArrayRows) for x in (source, target)):
+    digests = _content_digests(domain, rows)
+    if _is_recognised_by_content(domain):
+        return {digest: digest for digest in digests}
+    names = [domain.item(row) for row in rows]
+    return dict(zip(names, digests, strict=True))
+
+
+def find_recorded_rows(domain: Domain, record: Mapping[str, str]) -> list[int]:
+    """Return the indices of the domain's rows that are in a record from ``record_rows``."""
+    if not record:
         return []
-    known, found = pd.Series(source.keys), pd.Series(target.keys)
-    shared, repeats = found.isin(known).to_numpy(), known.duplicated(keep=False).mean()
-    luck = 3 * np.sqrt(repeats * (1 - repeats) * (2 / len(known) + 1 / len(found)))
-    if shared.mean() <= min(1.5 * repeats, (1 + repeats) / 2) + luck:
+
+    candidates = list(range(len(domain)))
+    if not _is_recognised_by_content(domain):  # Only the rows with a recorded name are loaded.
+        candidates = [row for row in candidates if domain.item(row) in record]
+
+    recorded_digests = set(record.values())
+    digests = _content_digests(domain, candidates)
+    pairs = zip(candidates, digests, strict=True)
+    return [row for row, digest in pairs if digest in recorded_digests]
+
+
+def find_leaked_rows(source: Prepared, target: Prepared, target_name: str) -> list[int]:
+    """Return the indices of the target's rows that are in the source too, and warn of them.
+
+    A table of a few categories repeats its rows without any leak. So no row is returned unless
+    the domains share more than chance would give.
+    """
+    if not (_has_content_keys(source) and _has_content_keys(target)):
         return []
+
+    source_keys = pd.Series(source.keys)
+    target_keys = pd.Series(target.keys)
+    is_shared = target_keys.isin(source_keys).to_numpy()
+    if is_shared.mean() <= _max_chance_overlap(source_keys, len(target_keys)):
+        return []
+
     warn(
-        f"{shared.sum():,} of the {len(found):,} rows of {name} are in the source too, so no score "
-        "counts them. To score the model, give it rows that it has not seen."
+        f"{is_shared.sum():,} of the {len(target_keys):,} rows of {target_name} are in the source "
+        "too, so no score counts them. To score the model, give it rows that it has not seen."
     )
-    return target.order[shared].tolist()
+    return target.order[is_shared].tolist()
 
 
-def _by_content(domain: Domain) -> bool:
+def hide_labels(labels: Tensor, rows: Sequence[int]) -> Tensor:
+    """Return a copy of the labels in which those rows are unlabelled."""
+    indices = torch.tensor(rows, dtype=torch.long)
+    if task_of(labels).is_classification:
+        return labels.index_fill(0, indices, UNLABELLED)
+    return labels.index_fill(0, indices, torch.nan)
+
+
+def _max_chance_overlap(source_keys: pd.Series, n_target_rows: int) -> float:
+    """Return the largest fraction of the target that could equal a source row by chance.
+
+    The fraction of the source's rows that occur once estimates how often a new row is unseen
+    (Good, 1953). So the fraction that occur more often estimates how often it is in the source.
+    """
+    expected = source_keys.duplicated(keep=False).mean()
+    halfway_to_all = (1 + expected) / 2
+    tolerated = min(_CHANCE_OVERLAP_FACTOR * expected, halfway_to_all)
+
+    variance = expected * (1 - expected) * (2 / len(source_keys) + 1 / n_target_rows)
+    return tolerated + _CHANCE_OVERLAP_STANDARD_ERRORS * np.sqrt(variance)
+
+
+def _has_content_keys(prepared: Prepared) -> bool:
+    """Return whether the rows' ``keys`` come from their content, and are not mere indices."""
+    return bool(prepared.digests) or isinstance(prepared.rows, ArrayRows)
+
+
+def _is_recognised_by_content(domain: Domain) -> bool:
     return domain.rows.in_memory or domain.rows.kind == "texts"
 
 
-def _contents(domain: Domain, rows: Sequence[int]) -> list[str]:
-    """A dataset may transform its rows at random, so only its length stands for them."""
-    if domain.items is None and not _by_content(domain):
+def _content_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
+    is_custom_dataset = domain.items is None and not _is_recognised_by_content(domain)
+    if is_custom_dataset:
+        # It may transform its rows at random, so only its length can stand for them.
         return [str(len(domain))] * len(rows)
     return row_digests(domain, rows)
-
-
-def without(labels: Tensor, rows: Sequence[int]) -> Tensor:
-    blank = torch.nan if labels.is_floating_point() else UNLABELLED
-    return labels.index_fill(0, torch.tensor(rows, dtype=torch.long), blank)

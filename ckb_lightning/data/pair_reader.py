@@ -1,0 +1,220 @@
+"""Reads a source and a target when they are first needed, and keeps what has been read.
+
+This is the lowest of the three layers of ``DomainPair``. ``PairSplitter`` builds on it to divide
+the rows, and ``DomainPair`` to agree with a model and to make batches.
+
+A ``Schema`` is a model's record of its inputs and outputs: columns, image size, classes and so on.
+Every domain is read in the form that the schema asks for.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+from ckb_lightning.core.errors import InputError, noting, warn
+from ckb_lightning.core.schema import Embedder, Schema
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.data.benchmarks import read_domain
+from ckb_lightning.data.changes import content_digest
+from ckb_lightning.data.preparation import Prepared, prepare
+from ckb_lightning.readers import formats, pixel_ranges
+from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.outliers import doubts, wild_rows
+from ckb_lightning.readers.overview import overview, shared_share
+from ckb_lightning.readers.several_sources import as_sources, read_sources
+
+#: What a domain is used for. "test" is the part of the target that is scored and predicted. That
+#: is the whole target, except in the benchmark of digits, which has a test split of its own.
+Role = Literal["source", "target", "test"]
+
+
+@dataclass
+class ReadCache:
+    """Everything that has been read in one form. A schema of another form needs a new cache.
+
+    Attributes:
+        form: The part of the schema that decides how files are read.
+        domains: Each domain as it was read.
+        prepared: Each domain's checked rows, or their embeddings by a frozen backbone.
+        outliers: The indices of each domain's rows that have extreme values.
+        digests: The digest of each domain's content.
+    """
+
+    form: Schema | None = None
+    domains: dict[Role, Domain] = field(default_factory=dict)
+    prepared: dict[tuple[Role, Embedder | None], Prepared] = field(default_factory=dict)
+    outliers: dict[Role, list[int]] = field(default_factory=dict)
+    digests: dict[Role, str] = field(default_factory=dict)
+
+
+class PairReader(ABC):
+    """Reads two domains on demand. A subclass provides the ``settings`` and the ``schema``.
+
+    Attributes:
+        source: The labelled data as the user gave it, a list of several sources, or None.
+        target: The data to adapt to as the user gave it, or None.
+        settings: The arguments of ``DomainPair`` as plain data.
+        warnings: The text of each warning that has been given about the data.
+    """
+
+    settings: MutableMapping[str, Any]
+
+    def __init__(self, source: Any, target: Any) -> None:
+        super().__init__()
+        self.source = source
+        self.target = target
+        self.warnings: list[str] = []
+        self._cache = ReadCache()
+
+    @property
+    @abstractmethod
+    def schema(self) -> Schema:
+        """The schema that the domains are read by."""
+
+    @property
+    def source_count(self) -> int:
+        """The number of sources, which is 0 if none was given."""
+        return len(as_sources(self.source))
+
+    def domain(self, role: Role) -> Domain:
+        """Return the source, the target, or the part of the target that is scored and predicted.
+
+        Raises:
+            InputError: If it was not given, cannot be read, or does not suit the schema.
+        """
+        role = self._resolve_role(role)
+        # This comes first because inferring a schema reads the source and puts it in the cache.
+        schema = self.schema
+        if role not in self._cache.domains:
+            options = self.options(role).for_model(schema)
+            options = replace(options, is_source=role == "source")
+            with noting(self.warnings):
+                domain = self._read(role, options)
+                self._conform_to_schema(domain, role)
+            self._cache.domains[role] = domain
+        return self._cache.domains[role]
+
+    def pieces(self, by: str | None = None) -> Iterator[Domain]:
+        """Yield the scored part of the target in pieces, none of which is kept.
+
+        A table's file is streamed. Other data comes as one piece, and so does a target with
+        ``target_labels``.
+
+        Args:
+            by: A column to group the rows by. It is kept among the table's cells, without being an
+                input.
+        """
+        options = self.options("target").for_model(self.schema)
+        if by:
+            options.unused = [*options.unused, by]
+            options.exclude_columns = [
+                name for name in options.exclude_columns if name.casefold() != by.casefold()
+            ]
+
+        if self._can_stream_target():
+            pieces = formats.read_pieces(self.target, options)
+        else:
+            pieces = iter([self._read("test", options)])
+        for piece in pieces:
+            self._conform_to_schema(piece, "target")
+            yield piece
+
+    def overview(self) -> dict[str, Any]:
+        """Return what was read of each domain, and what was inferred or dropped on the way.
+
+        Returns:
+            A summary under ``"target"``. With a source, there is also one under ``"source"``, and
+            under ``"shared"`` the fraction of the target that is in the source too.
+        """
+        target = self.domain("target")
+        if self.source is None:
+            return {"target": overview(target)}
+
+        source = self.domain("source")
+        shared_fraction = shared_share(source, target)
+        return {"source": overview(source), "target": overview(target), "shared": shared_fraction}
+
+    def digest(self, role: Role) -> str:
+        """Return a digest of a domain's content. Only the source's covers the labels too."""
+        if role not in self._cache.digests:
+            domain = self.domain(role)
+            self._cache.digests[role] = content_digest(domain, with_labels=role == "source")
+        return self._cache.digests[role]
+
+    def options(self, role: Role) -> ReadOptions:
+        """Return the user's options for reading a domain."""
+        if role == "source":
+            return ReadOptions.of(self.settings, "source")
+        return ReadOptions.of(self.settings, "target")
+
+    def _resolve_role(self, role: Role) -> Role:
+        """Return "target" in place of "test" where they are the same data, to read it only once."""
+        has_test_split = self.settings["benchmark"] == "digits"
+        if role == "test" and not has_test_split:
+            return "target"
+        return role
+
+    def _can_stream_target(self) -> bool:
+        """Return whether the target may be read a piece at a time."""
+        return self.target is not None and not self.settings["benchmark"]
+
+    def _read(self, role: Role, options: ReadOptions) -> Domain:
+        """Read a domain, bypassing the cache. Several sources are joined into one domain."""
+        if role == "source":
+            _check_given(self.source, "source")
+            return read_sources(as_sources(self.source), options, partial(self._read_one, role))
+        _check_given(self.target, "target")
+        return self._read_one(role, self.target, options)
+
+    def _read_one(self, role: Role, data: object, options: ReadOptions) -> Domain:
+        """Read one path or object, or in a benchmark the domain that ``data`` names."""
+        if not self.settings["benchmark"]:
+            return formats.read(data, options)
+        return read_domain(
+            self.settings["benchmark"],
+            self.settings["root"],
+            str(data),
+            options,
+            download=self.settings["download"],
+            test=role == "test",
+        )
+
+    def _conform_to_schema(self, domain: Domain, role: Role) -> None:
+        """Refuse a domain that does not suit the schema, and give its images the schema's range."""
+        formats.check_suits(domain, self.schema, self.settings["image_size"])
+        pixel_ranges.apply(domain, self.schema.pixel_range, role == "source")
+
+    def _prepared(self, role: Role, embedder: Embedder | None) -> Prepared:
+        """Return a domain's checked rows, or their embeddings if there is an ``embedder``."""
+        domain = self.domain(role)
+        key = (role, embedder)
+        if key not in self._cache.prepared:
+            self._cache.prepared[key] = prepare(domain, self.settings["skip_unreadable"], embedder)
+        return self._cache.prepared[key]
+
+    def _outliers(self, role: Role) -> list[int]:
+        """Return the indices of a domain's rows with extreme values. The first call warns."""
+        if role not in self._cache.outliers:
+            outliers = self._find_outliers(self.domain(role), is_source=role == "source")
+            self._cache.outliers[role] = outliers
+        return self._cache.outliers[role]
+
+    def _find_outliers(self, domain: Domain, is_source: bool) -> list[int]:
+        """Return the indices of the rows with extreme values, and warn of what looks wrong."""
+        if len(domain) == 0:
+            return []
+
+        outliers = wild_rows(domain, self.schema, is_source)
+        schema_to_compare = None if is_source else self.schema
+        with noting(self.warnings):
+            for message in doubts(domain, outliers, schema_to_compare):
+                warn(message)
+        return list(outliers)
+
+
+def _check_given(data: object, name: str) -> None:
+    if data is None:
+        raise InputError(f"No {name} was given. Pass its path as {setting(name)}.")

@@ -1,0 +1,281 @@
+"""Decides which rows and labels training may see, and which of them a score may count.
+
+This is the middle of the three layers of ``DomainPair``. It gets each domain from ``PairReader``,
+whose ``domain``, ``_prepared`` and ``_outliers`` read on demand and keep the result. It gives back
+a ``Split``, which is a selection of a domain's rows with their labels.
+
+A target can have two kinds of labels, which must not be confused:
+
+- Its *own labels* come with its data, such as a table's label column. Training never sees them.
+- The ``target_labels`` are given separately, for a few rows. A fit trains on them.
+
+No score counts a row whose label the model was trained on. The role ``"test"`` is the part of the
+target that is scored, which is all of it except in the benchmark of digits.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from ckb_lightning.core.errors import InputError, noting
+from ckb_lightning.core.schema import Embedder, Schema
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.core.tensors import is_labelled
+from ckb_lightning.data.pair_reader import PairReader, Role
+from ckb_lightning.data.preparation import Prepared
+from ckb_lightning.data.split import Split
+from ckb_lightning.data.trained_rows import (
+    find_leaked_rows,
+    find_recorded_rows,
+    hide_labels,
+    record_rows,
+)
+from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.labels import encode
+from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.target_labels import Answers, read_answers
+
+
+@dataclass
+class ModelView:
+    """What the pair knows of the model that it serves, and what it has worked out for that model.
+
+    Attributes:
+        schema: The model's record of its inputs and outputs, once there is one.
+        is_fitting: Whether a fit has begun.
+        embedder: The model's frozen backbone, if it takes embeddings in place of the inputs.
+        trained_on: The digests of the target rows whose labels it learnt in earlier fits.
+        learnt_source: The digest of a source of which it has learnt every row.
+        splits: The splits that have been made, by name.
+        target_labels: The ``target_labels``, matched to the rows of each role.
+    """
+
+    schema: Schema | None = None
+    is_fitting: bool = False
+    embedder: Embedder | None = None
+    trained_on: Mapping[str, str] = field(default_factory=dict)
+    learnt_source: str | None = None
+    splits: dict[str, Split] = field(default_factory=dict)
+    target_labels: dict[Role, Answers | None] = field(default_factory=dict)
+
+
+class PairSplitter(PairReader):
+    """Divides two domains into rows for training, for validation and for scoring.
+
+    Attributes:
+        target_labels: The labels of a few target rows as the user gave them, or None.
+        default_val_fraction: The fraction of the source to hold out if the user sets none.
+        labels_in_training: During a fit, the digests of the target rows whose labels it learns.
+    """
+
+    def __init__(
+        self, source: object, target: object, target_labels: object, default_val_fraction: float
+    ) -> None:
+        super().__init__(source, target)
+        self.target_labels = target_labels
+        self.default_val_fraction = default_val_fraction
+        self.labels_in_training: dict[str, str] = {}
+        self._view = ModelView()
+
+    # Rows for training and validation
+
+    def split(self, name: Literal["train", "val", "target", "test"]) -> Split:
+        """Return the readable rows of a part of the source or of the target.
+
+        Args:
+            name: ``"train"`` and ``"val"`` are the source's two parts, without its outliers.
+                ``"target"`` and ``"test"`` have the target's own labels, except for the rows that
+                the model was trained on.
+        """
+        splits = self._view.splits
+        with noting(self.warnings):
+            if name == "train" or name == "val":
+                if name not in splits:
+                    splits["train"], splits["val"] = self._split_source()
+                return splits[name]
+
+            role = self._resolve_role(name)
+            if role not in splits:
+                splits[role] = self._split_target(role)
+            return splits[role]
+
+    def unlabelled(self) -> Split:
+        """Return the target's rows that training sees, with no labels."""
+        target = self._drop_outliers(self.split("target"), "target")
+        return replace(target, labels=None)
+
+    def training_target(self) -> Split:
+        """Return the target's rows that training sees, with only the ``target_labels``."""
+        target_labels = self.answers("target")
+        target = self.unlabelled()
+        if target_labels is None:
+            return target
+        return replace(target, labels=target_labels.labels)
+
+    @property
+    def val_fraction(self) -> float:
+        """The fraction of the source that is held out for validation."""
+        if self.has_learnt_source:
+            return 0.0
+        if self.settings["val_fraction"] is None:
+            return self.default_val_fraction
+        return self.settings["val_fraction"]
+
+    @property
+    def has_learnt_source(self) -> bool:
+        """Whether the model has learnt every row of this source, so that none can validate it."""
+        learnt_digest = self._view.learnt_source
+        if learnt_digest is None or self.source is None:
+            return False
+        return learnt_digest == self.digest("source")
+
+    # The labels that the user gave for a few target rows
+
+    def answers(self, role: Role = "test", strict: bool = False) -> Answers | None:
+        """Return the ``target_labels``, matched to the target's rows.
+
+        Args:
+            role: The part of the target to match them to.
+            strict: Whether a class that the model lacks is an error, as it is in a fit. A strict
+                call always reads the labels again.
+
+        Returns:
+            The labelled rows and their labels, or None if none were given or all are blank.
+        """
+        if self.target_labels is None:
+            return None
+        if strict or role not in self._view.target_labels:
+            matched = self._match_target_labels(self.domain(role), strict)
+            self._view.target_labels[role] = matched
+        return self._view.target_labels[role]
+
+    def unseen_answers(self) -> Answers | None:
+        """Return the matched ``target_labels``, or None if the model was trained on them all."""
+        target_labels = self.answers()
+        if target_labels is None:
+            return None
+        if set(target_labels.rows) <= set(self.trained_rows()):
+            return None
+        return target_labels
+
+    def trained_rows(self, role: Role = "test") -> list[int]:
+        """Return the indices of the target rows whose labels the model learns or has learnt."""
+        domain = self.domain(role)
+        record = {**self._view.trained_on, **self.labels_in_training}
+        return find_recorded_rows(domain, record)
+
+    # Rows for scoring
+
+    def checked(self) -> Split:
+        """Return the scored part of the target, with the labels that a score may count.
+
+        Those are the ``target_labels`` that the model was not trained on. If there are no such
+        labels, they are the target's own.
+        """
+        target_labels = self.unseen_answers()
+        if target_labels is None:
+            return self.split("test")
+
+        # A file of labels may say how each of its rows was chosen. Beside a random sample, rows
+        # that were chosen in another way would bias the score.
+        hidden_rows = self.trained_rows()
+        random_rows = {row for row, method in target_labels.chosen.items() if method == "random"}
+        random_rows -= set(hidden_rows)
+        if random_rows:
+            hidden_rows += target_labels.chosen.keys() - random_rows
+
+        labels = hide_labels(target_labels.labels, hidden_rows)
+        return replace(self.split("test"), labels=labels)
+
+    def scorable(self) -> Split:
+        """Return the scored part of the target, after checking that it can be scored.
+
+        Raises:
+            InputError: If no row has a label that a score may count.
+        """
+        split = self.checked()
+        if split.labels is None or not is_labelled(split.labels).any():
+            raise InputError(
+                f"{self.domain('test').name} has no labels that the model knows and was not "
+                f"trained on, so it cannot be scored. Give a labelled {setting('target')} "
+                f"and name any {setting('label_column')}, or label the rows of "
+                "'ckb suggest --random true' and pass them as "
+                f"{setting('target_labels')}."
+            )
+        return split
+
+    def scorable_labels(self, piece: Domain) -> Tensor | None:
+        """Return the labels that a score may count in a piece of a streamed target.
+
+        Those are the ``target_labels`` if there are any, and else the piece's own labels, or None.
+        Rows that the model was trained on, or that were picked for being hard, are unlabelled.
+        """
+        target_labels = None
+        if self.target_labels is not None:
+            target_labels = self._match_target_labels(piece, strict=False)
+
+        if target_labels is None:
+            labels = encode(piece, self.schema, strict=False)
+            hard_rows = []
+        else:
+            labels = target_labels.labels
+            hard_rows = target_labels.picked
+        if labels is None:
+            return None
+
+        trained_rows = find_recorded_rows(piece, self._view.trained_on)
+        return hide_labels(labels, [*hard_rows, *trained_rows])
+
+    def _split_source(self) -> tuple[Split, Split]:
+        """Return the source's training rows and its validation rows."""
+        source = self.domain("source")
+        labels = encode(source, self.schema, strict=True)
+        prepared = self._prepared("source", self._view.embedder)
+        train, validation = self._hold_out(source, prepared, labels)
+        return self._drop_outliers(train, "source"), self._drop_outliers(validation, "source")
+
+    def _hold_out(
+        self, source: Domain, prepared: Prepared, labels: Tensor | None
+    ) -> tuple[Split, Split]:
+        """Divide the source's readable rows by ``val_fraction``, with any outliers still in."""
+        readable = Split(prepared.rows, prepared.order, labels, source.origins)
+        return readable.hold_out(self.val_fraction, self.settings["seed"], prepared.keys)
+
+    def _split_target(self, role: Role) -> Split:
+        """Return a target's readable rows, with those of its own labels that a score may count."""
+        target = self.domain(role)
+        labels = encode(target, self.schema, strict=False)
+        prepared = self._prepared(role, self._view.embedder)
+        if labels is None:
+            return Split(prepared.rows, prepared.order)
+
+        if self._view.is_fitting and self.source is not None:
+            # A fit learns the label of any target row that is in the source too.
+            source = self._prepared("source", self._view.embedder)
+            leaked_rows = find_leaked_rows(source, prepared, target.name)
+            self.labels_in_training |= record_rows(target, leaked_rows)
+
+        labels = hide_labels(labels, self.trained_rows(role))
+        return Split(prepared.rows, prepared.order, labels)
+
+    def _drop_outliers(self, split: Split, role: Role) -> Split:
+        """Leave out the rows with extreme values. They are not trained on, but still predicted."""
+        is_outlier = np.isin(split.indices, self._outliers(role))
+        return replace(split, indices=split.indices[~is_outlier])
+
+    def _can_stream_target(self) -> bool:
+        # The ``target_labels`` can only be matched to the whole target.
+        return self.target_labels is None and super()._can_stream_target()
+
+    def _match_target_labels(self, target: Domain, strict: bool) -> Answers | None:
+        options = self._label_file_options()
+        is_lenient = not strict
+        with noting(self.warnings):
+            return read_answers(self.target_labels, target, self.schema, options, is_lenient)
+
+    def _label_file_options(self) -> ReadOptions:
+        """Return how to read a file of ``target_labels``, which is as the source was read."""
+        return self.options("source").for_model(self.schema)

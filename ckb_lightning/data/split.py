@@ -1,0 +1,161 @@
+"""A selection of a domain's rows, such as the source's training rows or its validation rows.
+
+Two ways to number a row are kept apart here and in the loaders. Its *index* counts within the whole
+domain, and its *position* counts within a split.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckb_lightning.core.randomness import seeded
+from ckb_lightning.core.robust import originals
+from ckb_lightning.core.tasks import task_of
+from ckb_lightning.core.tensors import Inputs, is_labelled
+from ckb_lightning.readers.domain import Rows
+
+
+@dataclass
+class Split:
+    """Some of a domain's rows, in a fixed order. Making one copies no data.
+
+    Attributes:
+        rows: The inputs of the whole domain.
+        indices: The index in the domain of each of the split's rows.
+        labels: The labels of the whole domain, if it has any. They are class indices (rows,) with
+            -1 for an unlabelled row, or values (rows, outputs) with NaN for one.
+        origins: If the domain joins several sources, the index of the source of each of its rows.
+    """
+
+    rows: Rows
+    indices: np.ndarray
+    labels: Tensor | None = None
+    origins: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def sample(self, most: int) -> "Split":
+        """Return a random subset of at most so many rows, in order. Every call gives the same."""
+        shuffled = np.random.default_rng(0).permutation(len(self))
+        return self._select(np.sort(shuffled[:most]))
+
+    def labelled(self) -> "Split":
+        """Return the rows that have a label."""
+        if self.labels is None:
+            return self._select(np.zeros(len(self), dtype=bool))
+        return self._select(is_labelled(self.labels)[self.indices])
+
+    def hold_out(self, fraction: float, seed: int, keys: np.ndarray) -> tuple["Split", "Split"]:
+        """Divide the rows into a training split and a validation split.
+
+        The division is stratified by class and by source, and every stratum keeps a row for
+        training. Duplicate rows stay on one side, so that validation sees no training row.
+
+        Args:
+            fraction: The fraction of each stratum to hold out.
+            seed: The seed of the random choice.
+            keys: A key for each position, which is equal for rows that are duplicates.
+
+        Returns:
+            The rows to train on, and the rows that are held out.
+        """
+        strata = self._strata()
+        first_duplicate = originals(keys)
+
+        # Only the first of each set of duplicates is drawn.
+        shuffled = np.random.default_rng(seed).permutation(len(self))
+        candidates = shuffled[first_duplicate[shuffled] == shuffled]
+        is_drawn = np.zeros(len(self), dtype=bool)
+        for stratum in np.unique(strata):
+            members = candidates[strata[candidates] == stratum]
+            n_held_out = min(round(fraction * len(members)), len(members) - 1)
+            is_drawn[members[:n_held_out]] = True
+
+        # The other duplicates follow it, unless that leaves their stratum with no training row.
+        is_held_out = is_drawn[first_duplicate]
+        training_strata = strata[~is_held_out]
+        is_held_out &= np.isin(strata, training_strata)
+        return self._select(~is_held_out), self._select(is_held_out)
+
+    def fetch(
+        self, positions: np.ndarray, seed: int, raw: bool = False
+    ) -> tuple[Inputs, Tensor | None]:
+        """Load a batch.
+
+        Args:
+            positions: The batch's positions in this split.
+            seed: The seed of any random transforms in a user's own dataset.
+            raw: Whether images come as ``ByteImages`` where they can, in place of floats.
+
+        Returns:
+            The inputs, and the labels or None. A regression's labels are float32.
+        """
+        indices = self.indices[positions]
+        inputs = self._load_inputs(indices, seed, raw)
+        if self.labels is None:
+            return inputs, None
+
+        labels = self.labels[torch.from_numpy(indices)]
+        if task_of(labels).is_classification:
+            return inputs, labels
+        return inputs, labels.float()
+
+    def source_ids(self, positions: np.ndarray) -> dict[str, Tensor]:
+        """Return the entry ``"source_ids"`` of a batch, which says which source each row is from.
+
+        The dict is empty unless there are several sources.
+        """
+        if self.origins is None:
+            return {}
+        indices = self.indices[positions]
+        return {"source_ids": torch.from_numpy(self.origins[indices])}
+
+    def _select(self, selection: np.ndarray) -> "Split":
+        """Return the rows at some positions, or those that a mask marks."""
+        return replace(self, indices=self.indices[selection])
+
+    def _strata(self) -> np.ndarray:
+        """Return a number for each position, which rows of one class and one source share."""
+        assert self.labels is not None
+        if task_of(self.labels).is_classification:
+            classes = self.labels.numpy()[self.indices]
+        else:
+            classes = np.zeros(len(self))
+
+        if self.origins is None:
+            return classes
+        n_classes = classes.max() + 1
+        return classes + n_classes * self.origins[self.indices]
+
+    def _load_inputs(self, indices: np.ndarray, seed: int, as_bytes: bool) -> "Tensor | ByteImages":
+        if len(indices) == 0:
+            return torch.empty(0, *self.rows.shape)
+        if as_bytes:
+            pixels = self.rows.pixels(indices)
+            if pixels is not None:
+                return ByteImages(pixels)
+        if self.rows.in_memory:
+            return self.rows.take(indices)
+        with seeded(seed):
+            return self.rows.take(indices)
+
+
+class ByteImages:
+    """A batch of uint8 images that turns into floats in [0, 1] when it is moved to a device.
+
+    Bytes are a quarter of the size of floats, so they reach a GPU sooner. A ``DataLoader`` calls
+    ``pin_memory`` and Lightning calls ``to``, as they would on a tensor.
+    """
+
+    def __init__(self, pixels: Tensor) -> None:
+        self.pixels = pixels
+
+    def pin_memory(self) -> "ByteImages":
+        return ByteImages(self.pixels.pin_memory())
+
+    def to(self, device: torch.device, **_: object) -> Tensor:
+        on_device = self.pixels.to(device, non_blocking=self.pixels.is_pinned())
+        return on_device / 255
