@@ -1,4 +1,8 @@
-"""Random changes to a whole batch of images (n, channels, height, width), on its own device."""
+"""Random augmentation of training images.
+
+It works on a whole batch (rows, channels, height, width) on the batch's own device. Each image gets
+random values of its own.
+"""
 
 import math
 
@@ -6,43 +10,87 @@ import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, pad
 
+#: The largest rotation, in radians.
+_MAX_ROTATION = math.radians(15)
+#: The largest logarithm of the zoom, which scales an image by up to 35%.
+_MAX_LOG_ZOOM = 0.3
+#: The largest logarithm of the factor by which one axis is stretched and the other squeezed.
+_MAX_LOG_STRETCH = 0.1
+#: The largest horizontal shear.
+_MAX_SHEAR = 0.25
+#: The largest shift, in coordinates that run from -1 to 1. It is 8% of an image's side.
+_MAX_SHIFT = 0.16
+#: The weight of the blur is drawn from plus or minus this, and clamped to [0, 1]. So half of the
+#: images stay sharp, and a sixth are fully blurred.
+_BLUR_WEIGHT_RANGE = 1.5
+#: The largest logarithm of the gamma, which thus lies between about 0.5 and 2.
+_MAX_LOG_GAMMA = 0.7
+
 
 def augment(images: Tensor, strong: bool, flip: bool) -> Tensor:
-    """Mirror half of the images, and if ``strong`` also warp, blur and change their gamma."""
+    """Return a randomly changed batch of images, of the same shape and dtype.
+
+    Args:
+        images: Floats in any range, (rows, channels, height, width).
+        strong: Whether to warp them, blur them and change their gamma.
+        flip: Whether to mirror each one with a probability of a half.
+    """
     if flip:
-        images = torch.where(_uniform(images) > 0, images.flip(-1), images)
+        is_mirrored = _uniform_per_image(images) > 0
+        images = torch.where(is_mirrored, images.flip(-1), images)
     if not strong:
         return images
+
     with torch.autocast(images.device.type, enabled=False):
-        changed = _gamma(_blur(_warp(images.float())))
-    return changed.to(images.dtype)
+        augmented = _random_warp(images.float())
+        augmented = _random_blur(augmented)
+        augmented = _random_gamma(augmented)
+    return augmented.to(images.dtype)
 
 
-def _uniform(images: Tensor) -> Tensor:
-    """One number in [-1, 1] for each image."""
-    return 2 * torch.rand(len(images), 1, 1, 1, device=images.device) - 1
+def _random_warp(images: Tensor) -> Tensor:
+    """Rotate, zoom, stretch, shear and shift each image by one affine map."""
+    angle = _MAX_ROTATION * _uniform_per_image(images)
+    log_zoom = _MAX_LOG_ZOOM * _uniform_per_image(images)
+    log_stretch = _MAX_LOG_STRETCH * _uniform_per_image(images)
+    shear = _MAX_SHEAR * _uniform_per_image(images)
+    shift_x = _MAX_SHIFT * _uniform_per_image(images)
+    shift_y = _MAX_SHIFT * _uniform_per_image(images)
 
+    scale_x = (log_zoom + log_stretch).exp()
+    scale_y = (log_zoom - log_stretch).exp()
+    cos = angle.cos()
+    sin = angle.sin()
+    first_row = [scale_x * cos, scale_x * (shear - sin), shift_x]
+    second_row = [scale_y * sin, scale_y * cos, shift_y]
+    matrices = torch.stack(first_row + second_row, 1).view(-1, 2, 3)
 
-def _warp(images: Tensor) -> Tensor:
-    """Rotate by up to 15°, scale by up to 35%, stretch, shear, and shift by up to 8%."""
-    limits = (math.radians(15), 0.3, 0.1, 0.25, 0.16, 0.16)
-    angle, zoom, stretch, shear, x, y = (limit * _uniform(images).flatten() for limit in limits)
-    wide, tall = (zoom + stretch).exp(), (zoom - stretch).exp()
-    cos, sin = angle.cos(), angle.sin()
-    rows = [wide * cos, wide * (shear - sin), x, tall * sin, tall * cos, y]
-    grid = affine_grid(torch.stack(rows, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
+    grid = affine_grid(matrices, list(images.shape), align_corners=False)
     return grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
-def _blur(images: Tensor) -> Tensor:
+def _random_blur(images: Tensor) -> Tensor:
+    """Mix each image with its 3 x 3 box blur, by a random weight."""
     padded = pad(images, (1, 1, 1, 1), mode="replicate")
-    rows = padded[..., :-2] + padded[..., 1:-1] + padded[..., 2:]
-    blurred = (rows[..., :-2, :] + rows[..., 1:-1, :] + rows[..., 2:, :]) / 9
-    return torch.lerp(images, blurred, (1.5 * _uniform(images)).clamp(0, 1))
+    row_sums = padded[..., :-2] + padded[..., 1:-1] + padded[..., 2:]
+    blurred = (row_sums[..., :-2, :] + row_sums[..., 1:-1, :] + row_sums[..., 2:, :]) / 9
+
+    weight = _BLUR_WEIGHT_RANGE * _uniform_per_image(images)
+    return torch.lerp(images, blurred, weight.clamp(0, 1))
 
 
-def _gamma(images: Tensor) -> Tensor:
-    """Within each image's own range, so that it also suits normalised tensors."""
-    low = images.amin((1, 2, 3), keepdim=True)
-    span = (images.amax((1, 2, 3), keepdim=True) - low).clamp_min(1e-6)
-    return low + span * ((images - low) / span).pow((0.7 * _uniform(images)).exp())
+def _random_gamma(images: Tensor) -> Tensor:
+    """Change each image's gamma within its own range, which also suits normalised tensors."""
+    image_axes = (1, 2, 3)
+    darkest = images.amin(image_axes, keepdim=True)
+    brightest = images.amax(image_axes, keepdim=True)
+    span = (brightest - darkest).clamp_min(1e-6)
+
+    gamma = (_MAX_LOG_GAMMA * _uniform_per_image(images)).exp()
+    corrected = ((images - darkest) / span).pow(gamma)
+    return darkest + span * corrected
+
+
+def _uniform_per_image(images: Tensor) -> Tensor:
+    """Draw one number in [-1, 1] for each image, as (rows, 1, 1, 1)."""
+    return 2 * torch.rand(len(images), 1, 1, 1, device=images.device) - 1

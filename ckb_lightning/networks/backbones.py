@@ -1,7 +1,12 @@
-"""Feature extractors: timm, Hugging Face, a few of our own, the user's, or none."""
+"""The backbone, which is the feature extractor that turns each input into an embedding.
+
+``build_backbone`` makes one from a name, a folder or the user's own module. Every kind is wrapped
+in a ``Backbone``, beside a *description*: the plain data that a checkpoint keeps in order to
+rebuild it without a download.
+"""
 
 import inspect
-import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +15,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from ckb_lightning.core.errors import InputError, first_line, suggestion
+from ckb_lightning.core.errors import InputError, first_line
 from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tensors import Inputs
+from ckb_lightning.networks.classic_cnns import load_alexnet, load_lenet
 from ckb_lightning.networks.heads import Headless, copied, rebuild_layers
-from ckb_lightning.networks.hugging_face import IMAGENET, saved_transformer, transformer
+from ckb_lightning.networks.hugging_face import IMAGENET, load_transformer, restore_transformer
 from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.networks.signals import RandomKernels
+from ckb_lightning.networks.timm_models import load_timm_model, restore_timm_model, timm_name
 
 #: The backbone that the shipped configs name for each kind of data.
 ENCODERS = {
@@ -23,8 +31,8 @@ ENCODERS = {
     "texts": "intfloat/e5-small-v2",
     "signals": "rocket",
 }
-#: These families of timm take a GPU's faster layout. Some others need the usual one.
-_CHANNELS_LAST = {
+#: These families of timm take a GPU's faster memory layout. Some others need the usual one.
+_CHANNELS_LAST_FAMILIES = {
     "ResNet",
     "ResNetV2",
     "RegNet",
@@ -33,92 +41,170 @@ _CHANNELS_LAST = {
     "ConvNeXt",
     "DenseNet",
 }
+#: The number of channels that a pretrained image backbone takes.
+_RGB_CHANNELS = 3
+#: Images are taken to have their channels last if the first axis is longer than this, and the last
+#: axis is not.
+_MAX_PLAUSIBLE_CHANNELS = 16
+#: Fine-tuning trains only the last blocks of a vision transformer: their total, divided by this.
+#: Training every block of DINOv2 collapsed it to one class.
+_TRAINED_BLOCKS_DIVISOR = 3
 
 
 class Backbone(nn.Module):
-    """A feature extractor, with the plain data that rebuilds it without a download.
+    """A feature extractor, wrapped so that it maps a batch to embeddings (rows, width).
+
+    Images are first brought to the size, the channels and the layout that the module expects.
 
     Attributes:
-        description: ``name``; ``width``, or None if unknown; the ``mean`` and ``std`` of the
-            pixels that it expects; ``size`` if it takes only one; a Hugging Face ``config``;
-            the kind of input that it ``takes``, unless that is images. The ``width`` includes any
-            ``columns`` beside a text, and the features of each three of an image's ``bands``.
+        module: The feature extractor itself.
+        description: The plain data that rebuilds it. Its main keys are these, of which only the
+            first two are always there:
+
+            - ``name``: What the user called it, "custom" for their own module, or "none".
+            - ``width``: The length of an embedding, or None while that is unknown.
+            - ``takes``: "texts" or "signals". Without it, the backbone takes images.
+            - ``mean``, ``std``: The normalisation of the pixels that it expects.
+            - ``size``: The (height, width) of its images, if it takes only one size.
+            - ``bgr``: Whether it expects the colours in reverse order.
+            - ``bands``: The number of channels, for images that are neither grey nor RGB. Each
+              three of them get an embedding, and ``width`` counts them all.
+            - ``columns``: The number of a table's columns beside a text. ``width`` counts them.
+            - ``architecture`` or ``config``: What rebuilds a model of timm or of transformers.
     """
 
     def __init__(self, module: nn.Module, description: dict[str, Any]) -> None:
         super().__init__()
-        self.module, self.description = module, description
+        self.module = module
+        self.description = description
 
-    def forward(self, inputs: Any) -> Tensor:
-        if self.description.get("takes") == "texts":
+    @property
+    def is_custom(self) -> bool:
+        """Whether the module is the user's own."""
+        return self.description["name"] == "custom"
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the module was built from a name, and so is neither custom nor absent."""
+        return self.description["name"] not in ("none", "custom")
+
+    @property
+    def takes_texts(self) -> bool:
+        return self.description.get("takes") == "texts"
+
+    @property
+    def is_normed(self) -> bool:
+        """Whether it has batch norm, or another layer with running statistics."""
+        return any(has_statistics(layer) for layer in self.modules())
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        if self.takes_texts:
             return self.module(inputs)
         if not isinstance(inputs, Tensor):
-            return self._on_several(inputs).flatten(1)
-        if bands := self.description.get("bands"):  # It sees three at a time, as it was trained.
-            groups = inputs[:, [band % bands for band in range(bands + -bands % 3)]].split(3, 1)
-            found = self._on_tensor(torch.cat(groups))
-            return found.unflatten(0, (len(groups), -1)).transpose(0, 1).flatten(1)
-        return self._on_tensor(inputs)
+            return self._embed_several_inputs(inputs).flatten(1)
+        if n_bands := self.description.get("bands"):
+            return self._embed_bands(inputs, n_bands)
+        return self._embed_tensor(inputs)
 
-    def _on_tensor(self, inputs: Tensor) -> Tensor:
-        size = self.description.get("size")
-        if size and list(inputs.shape[-2:]) != size:
-            inputs = interpolate(inputs, size, mode="bilinear")
-        grey = inputs.ndim == 4 and inputs.shape[1] == 1
-        if grey and self.description["name"] not in ("none", "custom", "lenet"):
-            inputs = inputs.expand(-1, 3, -1, -1)
-        if (
-            inputs.is_cuda
-            and inputs.ndim == 4
-            and type(self.module).__name__ in _CHANNELS_LAST
-            and self.description["name"] != "custom"
-        ):
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
+    def pixel_normalisation(self, n_channels: int) -> tuple[list[float], list[float]]:
+        """Return the mean and the standard deviation by which to normalise an image's channels."""
+        if n_channels == 1 and self.is_custom:
+            return [0.5], [0.5]
+
+        mean = self.description.get("mean", [])
+        std = self.description.get("std", [])
+        if not _is_multiband(n_channels):
+            return mean, std
+        # The bands go in three at a time, so the values for RGB repeat.
+        return (mean * n_channels)[:n_channels], (std * n_channels)[:n_channels]
+
+    def freeze_early_blocks(self) -> None:
+        """Freeze all but the last third of a timm vision transformer. Others stay as they are."""
+        blocks = getattr(self.module, "blocks", None)
+        if self.is_custom or not hasattr(self.module, "patch_embed") or not blocks:
+            return
+
+        n_trained = max(len(blocks) // _TRAINED_BLOCKS_DIVISOR, 1)
+        self.module.requires_grad_(False)
+        blocks[-n_trained:].requires_grad_(True)
+
+    def check_built_for(self, schema: Schema) -> None:
+        """Refuse data that has bands, or columns beside texts, which the ``width`` leaves out.
+
+        Raises:
+            InputError: If the backbone was built before such data was seen.
+        """
+        if not self.is_named:
+            return
+
+        has_bands = schema.kind == "images" and _is_multiband(schema.shape[0])
+        lacks_bands = has_bands and "bands" not in self.description
+        lacks_columns = schema.columns and "columns" not in self.description
+        if lacks_bands or lacks_columns:
+            raise InputError(
+                "The model was built before it saw the data's bands or columns. Leave the number "
+                "of classes or outputs out, so that it is built for them."
+            )
+
+    def _embed_tensor(self, inputs: Tensor) -> Tensor:
+        inputs = self._to_expected_form(inputs)
         try:
-            return self.module(inputs.flip(1) if self.description.get("bgr") else inputs).flatten(1)
+            return self.module(inputs).flatten(1)
         except (AssertionError, RuntimeError) as error:
-            if self.description["name"] == "custom" or "size" not in first_line(error):
+            if self.is_custom or "size" not in first_line(error):
                 raise
             raise InputError(
                 f"The backbone '{self.description['name']}' cannot take inputs of shape "
                 f"{tuple(inputs.shape[1:])} ({first_line(error)}). Try another --data.image_size."
             ) from error
 
-    @property
-    def is_normed(self) -> bool:
-        """Whether it has batch norm, or another layer with running statistics."""
-        return any(map(has_statistics, self.modules()))
+    def _to_expected_form(self, inputs: Tensor) -> Tensor:
+        """Give images the size, the channels and the memory layout that the module expects."""
+        size = self.description.get("size")
+        if size and list(inputs.shape[-2:]) != size:
+            inputs = interpolate(inputs, size, mode="bilinear")
 
-    def freeze_early_blocks(self) -> None:
-        """Of timm's vision transformer, all but the last third. Others stay as they are."""
-        blocks: Any = getattr(self.module, "blocks", None)
-        if self.description["name"] != "custom" and hasattr(self.module, "patch_embed") and blocks:
-            self.module.requires_grad_(False)
-            blocks[-max(len(blocks) // 3, 1) :].requires_grad_(True)
+        if inputs.ndim == 4 and not self.is_custom:
+            needs_rgb = self.description["name"] not in ("none", "lenet")
+            if needs_rgb and inputs.shape[1] == 1:
+                inputs = inputs.expand(-1, _RGB_CHANNELS, -1, -1)
+            if inputs.is_cuda and type(self.module).__name__ in _CHANNELS_LAST_FAMILIES:
+                inputs = inputs.contiguous(memory_format=torch.channels_last)
 
-    def check_built_for(self, schema: Schema) -> None:
-        facts = self.description
-        if facts["name"] in ("none", "custom"):
-            return
-        banded = schema.kind == "images" and schema.shape[0] not in (1, 3)
-        if (banded and "bands" not in facts) or (schema.columns and "columns" not in facts):
-            raise InputError(
-                "The model was built before it saw the data's bands or columns. Leave the number "
-                "of classes or outputs out, so that it is built for them."
-            )
+        if self.description.get("bgr"):
+            inputs = inputs.flip(1)
+        return inputs
 
-    def _on_several(self, inputs: Any) -> Tensor:
-        """A list or dict of inputs goes in whole, unless ``forward`` has an argument for each."""
-        if self.description["name"] != "custom":
+    def _embed_bands(self, images: Tensor, n_bands: int) -> Tensor:
+        """Embed the bands three at a time, as the module was trained, and join the embeddings."""
+        n_groups = math.ceil(n_bands / _RGB_CHANNELS)
+        # The last group is filled up with the first bands.
+        bands = [number % n_bands for number in range(n_groups * _RGB_CHANNELS)]
+        groups = images[:, bands].split(_RGB_CHANNELS, 1)
+
+        embeddings = self._embed_tensor(torch.cat(groups))  # (groups * rows, width)
+        by_group = embeddings.unflatten(0, (n_groups, -1))
+        return by_group.transpose(0, 1).flatten(1)
+
+    def _embed_several_inputs(self, inputs: Sequence[Tensor] | Mapping[str, Tensor]) -> Tensor:
+        """Pass a list or dict of inputs whole, unless ``forward`` has an argument for each."""
+        if not self.is_custom:
             raise InputError(
                 f"Each sample has {len(inputs)} inputs, and the backbone "
                 f"'{self.description['name']}' takes one. Join them, or pass your own backbone."
             )
-        inner = self.module.model[0] if isinstance(self.module, Headless) else self.module
-        names = inspect.signature(inner.forward).parameters.keys()
+
+        user_module = self.module
+        if isinstance(user_module, Headless):
+            user_module = user_module.classifier
+        parameter_names = inspect.signature(user_module.forward).parameters.keys()
+
         if isinstance(inputs, Mapping):
-            return self.module(**inputs) if inputs.keys() <= names else self.module(inputs)
-        return self.module(*inputs) if len(inputs) <= len(names) else self.module(inputs)
+            if inputs.keys() <= parameter_names:
+                return self.module(**inputs)
+        elif len(inputs) <= len(parameter_names):
+            return self.module(*inputs)
+        return self.module(inputs)
 
 
 def build_backbone(
@@ -130,46 +216,37 @@ def build_backbone(
     channels: int | None = None,
     columns: int = 0,
 ) -> Backbone:
-    """From a ``saved`` description, or for images of ``size``, with ``channels`` as signals have.
+    """Build the backbone that a user asked for, or rebuild the one of a checkpoint.
 
-    Texts may have ``columns`` beside them.
+    Args:
+        backbone: The name or the folder of a timm or Hugging Face model; "lenet", "alexnet" or
+            "rocket"; the user's own module, which is copied; or None or "none" for vectors.
+        pretrained: Whether a named model starts from its published weights.
+        size: The (height, width) of the images.
+        saved: A checkpoint's description of the backbone. It takes the place of the other
+            keyword arguments, and nothing is downloaded.
+        channels: The number of channels of the images or the signals.
+        columns: The number of a table's columns beside the texts.
+
+    Raises:
+        InputError: If there is no such backbone, or it cannot be loaded.
+
+    Example:
+        >>> backbone = build_backbone("lenet", pretrained=False)
+        >>> backbone(torch.zeros(2, 3, 32, 32)).shape
+        torch.Size([2, 500])
     """
     if isinstance(backbone, nn.Module):
-        own = (getattr(layer, "pretrained_cfg", None) for layer in backbone.modules())  # timm's.
-        known = next((found for found in own if found and "mean" in found), IMAGENET)
-        pixels = {key: list(known[key]) for key in ("mean", "std")}
-        if saved and "head" in saved and not isinstance(backbone, Headless):
-            backbone = Headless(backbone, saved["head"])
-        return Backbone(copied(backbone), saved or {"name": "custom", "width": None, **pixels})
+        return _custom_backbone(backbone, saved)
     if backbone is None or backbone == "none":
         return Backbone(_Flatten(), saved or {"name": "none", "width": None})
     if backbone == "rocket":
-        if (channels := (saved or {}).get("channels", channels)) is None:
-            raise InputError(
-                "The backbone 'rocket' takes signals of (rows, channels, time), from a "
-                "PairedDataModule. Leave the number of classes out, so that it is built for them."
-            )
-        kernels = {"name": backbone, "width": RandomKernels.width, "channels": channels}
-        return Backbone(RandomKernels(channels), saved or kernels | {"takes": "signals"})
-    pretrained = pretrained and saved is None
-    module: nn.Module
-    facts: dict[str, Any]
+        return _signal_backbone(channels, saved)
+
     try:
-        if backbone == "lenet":
-            module, facts = LeNet(), {"width": 500, "mean": [0.5], "std": [0.5], "size": [28, 28]}
-        elif backbone == "alexnet":
-            module, facts = _alexnet(pretrained), {"width": 4096, **IMAGENET}
-        elif saved is not None and "config" in saved:
-            module, facts = saved_transformer(saved), saved
-        elif saved is not None:
-            arguments = saved.get("model_args", {})
-            module, facts = _timm(saved["architecture"], False, saved.get("size"), arguments)
-        elif (name := _timm_name(backbone)) is not None:
-            module, facts = _timm(name, pretrained, size)
-        else:
-            path = Path(backbone).expanduser()
-            place = str(path.parent if path.is_file() else path) if path.exists() else backbone
-            module, facts = transformer(place, pretrained)
+        if saved is not None:
+            return Backbone(_restore_module(backbone, saved), saved)
+        module, details = _load_module(backbone, pretrained, size)
     except InputError:
         raise
     except Exception as error:  # Hubs and their HTTP clients raise many kinds.
@@ -177,29 +254,43 @@ def build_backbone(
             f"The backbone '{backbone}' could not be loaded ({first_line(error)}). Check its name "
             "and the connection, or start from random weights with --model.pretrained false."
         ) from error
-    if saved is None and columns:
-        facts |= {"columns": columns, "width": facts["width"] + columns}
-    if saved is None and size and channels not in (None, 1, 3) and facts["width"]:
-        facts |= {"bands": channels, "width": facts["width"] * -(-channels // 3)}
-    return Backbone(module, saved or {"name": backbone, **facts})
+
+    description = {"name": backbone, **details}
+    if columns:
+        description["columns"] = columns
+        description["width"] += columns
+    if size and channels is not None and _is_multiband(channels) and description["width"]:
+        description["bands"] = channels
+        description["width"] *= math.ceil(channels / _RGB_CHANNELS)
+    return Backbone(module, description)
 
 
 def restore_backbone(saved: dict[str, Any], own: nn.Module | None) -> Backbone:
-    """Rebuild a checkpoint's backbone with no download. A custom one is the user's ``own``."""
-    if saved["name"] != "custom":
+    """Rebuild a checkpoint's backbone with no download. The caller then loads its weights.
+
+    Args:
+        saved: The checkpoint's description of the backbone.
+        own: The user's module, if the backbone was custom. It is not needed if the checkpoint
+            describes its layers, as it does for a sequence of torch's own.
+
+    Raises:
+        InputError: If a module is given for a named backbone, or is missing for a custom one.
+    """
+    name = saved["name"]
+    if name != "custom":
         if own is not None:
-            raise InputError(
-                f"The checkpoint's backbone is {saved['name']}, and it cannot be changed."
-            )
-        return build_backbone(saved["name"], pretrained=False, saved=saved)
-    if own is None and saved.get("layers"):
-        own = rebuild_layers(saved["layers"])
-    if own is None:
-        raise missing_backbone()
-    return build_backbone(own, pretrained=False, saved=saved)
+            raise InputError(f"The checkpoint's backbone is {name}, and it cannot be changed.")
+        return build_backbone(name, pretrained=False, saved=saved)
+
+    if own is not None:
+        return build_backbone(own, pretrained=False, saved=saved)
+    if saved.get("layers"):
+        return build_backbone(rebuild_layers(saved["layers"]), pretrained=False, saved=saved)
+    raise missing_backbone()
 
 
 def missing_backbone() -> InputError:
+    """Return the error for a checkpoint that is opened without its custom backbone."""
     return InputError(
         "This checkpoint has a custom backbone, whose code it does not hold. Pass it again as "
         "backbone=YourBackbone() when you load it, or at the command line as "
@@ -207,121 +298,128 @@ def missing_backbone() -> InputError:
     )
 
 
-def check_takes(name: Any, takes: str, schema: Schema) -> None:
-    """Refuse a named backbone for data of another kind. A dataset's tensors may be anything."""
-    kind = "vectors" if len(schema.shape) == 1 and schema.kind != "texts" else schema.kind
-    named = isinstance(name, str) and name != "none"
-    if named and len(schema.shape) == 3 and schema.shape[0] > 16 >= schema.shape[2]:
+def check_takes(name: object, takes: str, schema: Schema) -> None:
+    """Refuse a backbone that does not take the kind of data that the schema describes.
+
+    A backbone that has no name is refused only for texts. The tensors of a user's own dataset may
+    be of any kind.
+
+    Args:
+        name: The backbone as the user gave it.
+        takes: The kind of input that it takes: "images", "texts" or "signals".
+        schema: The form of the data.
+
+    Raises:
+        InputError: If the kinds differ, or images seem to have their channels last.
+    """
+    is_named = isinstance(name, str) and name != "none"
+    if is_named and _seems_channels_last(schema.shape):
         raise InputError(
             f"The images have the shape {schema.shape}. Pass them as uint8, or as floats of "
             "(channels, height, width) that are prepared for the backbone. Save images of over 8 "
             "bits as PNG or TIFF files."
         )
-    if (named or kind == "texts") and kind not in (takes, "tensors"):
-        best = ENCODERS.get(kind)
+
+    kind = schema.kind
+    if len(schema.shape) == 1 and kind != "texts":
+        kind = "vectors"
+    if kind in (takes, "tensors"):
+        return
+    if is_named or kind == "texts":
+        recommended = ENCODERS.get(kind)
         raise InputError(
             f"The data are {kind}, which the backbone '{name}' does not take. Pass "
-            f"backbone={best!r}, or --model.backbone {best or 'none'}."
+            f"backbone={recommended!r}, or --model.backbone {recommended or 'none'}."
         )
 
 
-class LeNet(nn.Module):
-    """CyCADA's LeNet for 28 x 28 images, which it turns grey. Dropout is 0.2, not 0.5."""
+def _custom_backbone(module: nn.Module, saved: dict[str, Any] | None) -> Backbone:
+    """Wrap a copy of the user's module."""
+    if not saved:
+        description = {"name": "custom", "width": None, **_declared_normalisation(module)}
+        return Backbone(copied(module), description)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(
-            nn.Conv2d(1, 20, 5),
-            nn.MaxPool2d(2),
-            nn.ReLU(),
-            nn.Conv2d(20, 50, 5),
-            nn.Dropout2d(0.2),
-            nn.MaxPool2d(2),
-            nn.ReLU(),
-            nn.Flatten(),
-            nn.Linear(800, 500),
-            nn.ReLU(),
-            nn.Dropout(0.2),
-        ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    # The checkpoint was made from a whole classifier, whose head has to come off again.
+    if "head" in saved and not isinstance(module, Headless):
+        module = Headless(module, saved["head"])
+    return Backbone(copied(module), saved)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images.mean(1, keepdim=True))
+
+def _declared_normalisation(module: nn.Module) -> dict[str, list[float]]:
+    """Return the pixels' mean and std of any timm model within the module, or else ImageNet's."""
+    config = IMAGENET
+    for layer in module.modules():
+        timm_config = getattr(layer, "pretrained_cfg", None)
+        if timm_config and "mean" in timm_config:
+            config = timm_config
+            break
+    return {"mean": list(config["mean"]), "std": list(config["std"])}
+
+
+def _signal_backbone(n_channels: int | None, saved: dict[str, Any] | None) -> Backbone:
+    if saved:
+        n_channels = saved.get("channels", n_channels)
+    if n_channels is None:
+        raise InputError(
+            "The backbone 'rocket' takes signals of (rows, channels, time), from a "
+            "PairedDataModule. Leave the number of classes out, so that it is built for them."
+        )
+
+    description = {
+        "name": "rocket",
+        "width": RandomKernels.width,
+        "channels": n_channels,
+        "takes": "signals",
+    }
+    return Backbone(RandomKernels(n_channels), saved or description)
+
+
+def _load_module(
+    name: str, pretrained: bool, size: Sequence[int] | None
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Return the feature extractor of that name or path, and its description."""
+    if name == "lenet":
+        return load_lenet()
+    if name == "alexnet":
+        return load_alexnet(pretrained)
+
+    name_in_timm = timm_name(name)
+    if name_in_timm is not None:
+        return load_timm_model(name_in_timm, pretrained, size)
+
+    path = Path(name).expanduser()
+    if path.is_file():  # The user named the weights within the model's folder.
+        return load_transformer(str(path.parent), pretrained)
+    if path.exists():
+        return load_transformer(str(path), pretrained)
+    return load_transformer(name, pretrained)
+
+
+def _restore_module(name: str, saved: dict[str, Any]) -> nn.Module:
+    """Return the feature extractor that a checkpoint describes, with random weights."""
+    if name in ("lenet", "alexnet"):
+        module, _ = _load_module(name, pretrained=False, size=None)
+        return module
+    if "config" in saved:
+        return restore_transformer(saved)
+    return restore_timm_model(saved)
+
+
+def _is_multiband(n_channels: int) -> bool:
+    """Return whether an image with so many channels is neither grey nor RGB."""
+    return n_channels not in (1, _RGB_CHANNELS)
+
+
+def _seems_channels_last(shape: Sequence[int]) -> bool:
+    if len(shape) != 3:
+        return False
+    return shape[0] > _MAX_PLAUSIBLE_CHANNELS and shape[2] <= _MAX_PLAUSIBLE_CHANNELS
 
 
 class _Flatten(nn.Module):
+    """Stands in for no backbone. It makes the inputs floats, and ``Backbone`` flattens them."""
+
     def forward(self, inputs: Tensor) -> Tensor:
-        return inputs if inputs.is_floating_point() else inputs.float()
-
-
-def _alexnet(pretrained: bool) -> nn.Module:
-    """Up to fc7."""
-    from torchvision.models import alexnet
-
-    model = alexnet(weights="IMAGENET1K_V1" if pretrained else None)
-    model.classifier = model.classifier[:-1]
-    return model
-
-
-def _timm_name(name: str) -> str | None:
-    """How timm spells a model of its own, wherever that is. A Hugging Face model gives None."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        if (
-            path.name not in ("model.safetensors", "pytorch_model.bin")
-            or not (path.parent / "config.json").is_file()
-        ):
-            raise InputError(
-                f"{name} does not say which model it is for. Give a folder with config.json and "
-                "model.safetensors, as timm's save_for_hf and transformers' save_pretrained write."
-            )
-        path = path.parent
-    if (path / "config.json").is_file():
-        described = json.loads((path / "config.json").read_text("utf-8"))
-        return f"local-dir:{path}" if "architecture" in described else None
-    if "/" in name and not name.startswith(("timm/", "hf-hub:", "local-dir:")):
-        return None
-    return name.removeprefix("timm/")
-
-
-def _timm(
-    name: str, pretrained: bool, size: Sequence[int] | None, saved: dict[str, Any] | None = None
-) -> tuple[nn.Module, dict[str, Any]]:
-    """``saved`` holds a checkpoint's arguments for the model. It is never fetched from anywhere."""
-    import timm
-
-    origin, _, place = name.partition(":")
-    if saved is None and origin == "hf-hub":
-        described, _, arguments = timm.models.load_model_config_from_hf(place)
-        fixed = described.get("fixed_input_size")
-    elif saved is None and origin == "local-dir":
-        config = json.loads(Path(place, "config.json").read_text("utf-8"))
-        arguments = config.get("model_args", {})
-        fixed = config.get("pretrained_cfg", config).get("fixed_input_size")
-    elif ":" in name or not timm.is_model(name):
-        hint = suggestion(name, [*timm.list_models(), "lenet", "alexnet"])
-        raise InputError(
-            f"There is no backbone '{name}'{hint}. Use a timm name, a Hugging Face name such as "
-            "facebook/dinov2-small, a model's folder, lenet, alexnet, rocket for signals, or none "
-            "for vectors."
-        )
-    else:
-        arguments = saved or {}
-        fixed = getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
-    loading = ("pretrained", "checkpoint", "cache", "num_classes")
-    arguments = {key: value for key, value in arguments.items() if not key.startswith(loading)}
-    resized: Any = {"img_size": tuple(size)} if size and fixed else {}
-    model: Any = timm.create_model(
-        name, pretrained=pretrained, num_classes=0, **arguments | resized
-    )
-    settings = model.pretrained_cfg
-    facts = {
-        "architecture": settings["architecture"],
-        "width": getattr(model, "head_hidden_size", model.num_features),
-        "mean": list(settings["mean"]),
-        "std": list(settings["std"]),
-    }
-    if arguments:
-        facts["model_args"] = arguments
-    if settings.get("fixed_input_size"):
-        facts["size"] = list(resized.get("img_size", settings["input_size"][1:]))
-    return model, facts
+        if inputs.is_floating_point():
+            return inputs
+        return inputs.float()

@@ -1,7 +1,10 @@
-"""What turns a trained network's raw scores into the ones that are reported."""
+"""The last step of a trained network, which turns its head's scores into the reported ones.
+
+*Scores* are logits, or in regression values. The *stack* is a model that was fitted to the same
+embeddings without adapting to the target, and whose predictions may be blended in.
+"""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -10,12 +13,12 @@ from ckb_lightning.labelling.stack import Stack
 
 @dataclass
 class Calibration:
-    """The steps that follow a network's head in evaluation. By default there are none.
+    """The steps that follow a network's head in evaluation. By default they change nothing.
 
     Attributes:
-        temperature: The logits are divided by it.
+        temperature: The number that the logits are first divided by.
         stack: The model that did not adapt, which is then blended in.
-        class_offsets: What is last added to each logit, to make some classes count more.
+        class_offsets: What is last added to each class's logit, to make some classes count more.
     """
 
     temperature: float = 1.0
@@ -23,6 +26,12 @@ class Calibration:
     class_offsets: list[float] | None = None
 
     def __call__(self, embeddings: Tensor, scores: Tensor) -> Tensor:
+        """Return the calibrated scores of a batch.
+
+        Args:
+            embeddings: The backbone's output, (rows, width), which the stack predicts from.
+            scores: The head's output, (rows, outputs).
+        """
         scores = scores / self.temperature
         if self.stack is not None:
             scores = self.stack.blend(embeddings, scores)
@@ -30,14 +39,25 @@ class Calibration:
             scores = scores + scores.new_tensor(self.class_offsets)
         return scores
 
-    def save_stack(self, state: dict[str, Any], prefix: str) -> None:
-        """Add the stack's tensors to a network's ``state_dict``."""
-        if self.stack is not None:
-            state.update({f"{prefix}stack.{name}": x for name, x in self.stack.state().items()})
+    def save_stack(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Add the stack's tensors to the ``state_dict`` of a network whose keys have ``prefix``."""
+        if self.stack is None:
+            return
+        for name, tensor in self.stack.state().items():
+            state[f"{prefix}stack.{name}"] = tensor
 
-    def load_stack(self, state: dict[str, Any], prefix: str) -> None:
-        """Take the stack's tensors out of a network's ``state_dict``."""
-        start = f"{prefix}stack."
-        names = [name for name in state if name.startswith(start)]
-        tensors = {name.removeprefix(start): state.pop(name) for name in names}
-        self.stack = Stack.from_state(tensors) if tensors else None
+    def load_stack(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Rebuild the stack from a network's ``state_dict``, and remove its tensors from there.
+
+        If the state holds no stack, any present one is dropped.
+        """
+        stack_prefix = f"{prefix}stack."
+        tensors = {}
+        for key in list(state):
+            if key.startswith(stack_prefix):
+                tensors[key.removeprefix(stack_prefix)] = state.pop(key)
+
+        if tensors:
+            self.stack = Stack.from_state(tensors)
+        else:
+            self.stack = None

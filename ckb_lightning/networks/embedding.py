@@ -1,124 +1,174 @@
-"""Embedding with a frozen backbone, and what makes that quick on a CPU."""
+"""Embeds inputs with a frozen backbone, and does so quickly on a CPU.
 
-import copy
+A frozen backbone never changes, so the data package runs it once over each domain and caches the
+embeddings. On a CPU, a large image backbone is run as a *fast copy*. That has its batch norm folded
+into its convolutions and its channels last, and may compute in bfloat16.
+"""
+
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import fuse_conv_bn_eval
 
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.tensors import moved_to
+from ckb_lightning.networks.folding import fold_batch_norm
 from ckb_lightning.networks.network import Network
 
-#: They name a cache only where a backbone has them, so that released caches keep their names.
-_LATER_FACTS = {"tokenizer", "mean_pooling", "model_args", "pooling", "bgr"}
-#: A smaller backbone spends its time on calls, and gains nothing from a streamlined copy.
+#: The keys of a backbone's description that are always part of its cache's name.
+_CACHE_KEYS = ("name", "mean", "std", "size")
+#: These keys count only if a backbone has them, so that released caches keep their names.
+_OPTIONAL_CACHE_KEYS = ("bgr", "mean_pooling", "model_args", "pooling", "tokenizer")
+#: A backbone with fewer parameters spends its time on calls, and gains nothing from a fast copy.
 _FEWEST_PARAMETERS = 2_000_000
-#: A batch of so many pixels keeps a thread's activations in the processor's cache.
-_PIXELS = 4 * 224 * 224
-_COPIES: WeakKeyDictionary[Network, tuple[Any, nn.Module, Any]] = WeakKeyDictionary()
-
-
-def has_bfloat16() -> bool:
-    """Whether the processor computes in it. Elsewhere it is emulated, and slower than float32."""
-    known = hasattr(torch.cpu, "get_capabilities")  # Older versions of torch do not say.
-    return known and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
-def resolved_precision(precision: str) -> str:
-    """What ``"auto"`` means on this processor."""
-    return precision if precision != "auto" else "bfloat16" if has_bfloat16() else "float32"
+#: A batch of so many pixels for each thread keeps its activations in the processor's cache.
+_PIXELS_PER_THREAD = 4 * 224 * 224
+#: A change of weights is noticed from the sum of the first so many values of each parameter.
+_CHECKSUM_VALUES = 64
 
 
 @dataclass(frozen=True)
 class FrozenBackbone:
-    """A network's backbone as an ``Embedder``, which is all that the data may know of it."""
+    """A network's frozen backbone, as the ``Embedder`` that the data package knows it by.
+
+    Two of them are equal if they are of the same network.
+    """
 
     _network: Network
 
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Return a batch's embeddings, as float32 (rows, width) on the CPU."""
+        weight = self._network.head.weight
+        inputs = moved_to(weight, inputs)
+        with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
+            if inputs.ndim == 4 and self.streamlines:
+                return self._embed_with_fast_copy(inputs)
+            return self._network.backbone_output(inputs).float().cpu()
+
+    def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
+        """Return all that the embeddings of inputs of that shape depend on, to name their cache.
+
+        Returns:
+            The backbone's weights, and a text that describes its layers and preprocessing. Any
+            change to that text, even to the name of a layer's class, orphans the users' caches.
+        """
+        backbone = self._network.backbone
+        description = backbone.description
+        preprocessing = {key: description.get(key) for key in _CACHE_KEYS}
+        for key in _OPTIONAL_CACHE_KEYS:
+            if key in description:
+                preprocessing[key] = description[key]
+        if self.precision != "float32":
+            preprocessing["precision"] = self.precision
+        return backbone.state_dict(), f"{shape} {preprocessing} {backbone}"
+
     @property
     def streamlines(self) -> bool:
-        """Whether images go through a quicker copy of the backbone."""
+        """Whether images go through a fast copy of the backbone."""
         backbone = self._network.backbone
-        named = backbone.description["name"] != "custom" and "takes" not in backbone.description
-        plain = (weight := self._network.head.weight).is_cpu and weight.dtype == torch.float32
-        return named and plain and sum(map(len, _flat(backbone))) >= _FEWEST_PARAMETERS
+        takes_images = "takes" not in backbone.description
+        if backbone.is_custom or not takes_images:
+            return False
+
+        weight = self._network.head.weight
+        if not weight.is_cpu or weight.dtype != torch.float32:
+            return False
+
+        n_parameters = sum(parameter.numel() for parameter in backbone.parameters())
+        return n_parameters >= _FEWEST_PARAMETERS
 
     @property
     def precision(self) -> str:
-        wanted = self._network.backbone.description.get("precision") == "bfloat16"
-        return "bfloat16" if wanted and self.streamlines and has_bfloat16() else "float32"
+        """The precision that the backbone computes in here: "bfloat16" or "float32"."""
+        wants_bfloat16 = self._network.backbone.description.get("precision") == "bfloat16"
+        if wants_bfloat16 and self.streamlines and has_bfloat16():
+            return "bfloat16"
+        return "float32"
 
-    def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
-        backbone = self._network.backbone
-        facts = {key: backbone.description.get(key) for key in ("name", "mean", "std", "size")}
-        facts |= {
-            key: backbone.description[key]
-            for key in sorted(_LATER_FACTS & backbone.description.keys())
-        }
-        facts |= {"precision": self.precision} if self.precision != "float32" else {}
-        return backbone.state_dict(), f"{shape} {facts} {backbone}"
+    def _embed_with_fast_copy(self, images: Tensor) -> Tensor:
+        normalised = self._network.inputs(images)
+        dtype = getattr(torch, self.precision)
+        fast_copy = _get_fast_copy(self._network, normalised.shape[1:], dtype)
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        like = self._network.head.weight
-        inputs = inputs.to(like if inputs.is_floating_point() else like.device)
-        with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
-            if inputs.ndim != 4 or not self.streamlines:
-                return self._network.backbone_output(inputs).float().cpu()
-            images, dtype = self._network.inputs(inputs), getattr(torch, self.precision)
-            backbone, layout = self._streamlined(images.shape[1:], dtype)
-            size = max(_PIXELS * torch.get_num_threads() // images[0, 0].numel(), 1)
-            batches = images.to(dtype, memory_format=layout).split(size)
-            return torch.cat([backbone(batch) for batch in batches]).float()
+        pixels_per_batch = _PIXELS_PER_THREAD * torch.get_num_threads()
+        pixels_per_image = normalised.shape[2] * normalised.shape[3]
+        batch_size = max(pixels_per_batch // pixels_per_image, 1)
 
-    def _streamlined(self, shape: torch.Size, dtype: torch.dtype) -> tuple[nn.Module, Any]:
-        """The copy, and the layout that it takes. It is made again if the weights have changed."""
-        backbone = self._network.backbone
-        state = dtype, [float(part[:64].sum()) for part in _flat(backbone)]
-        if _COPIES.get(self._network, [None])[0] != state:
-            noise = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
-            folded: Any = fold_batch_norm(backbone, noise).to(dtype)
-            try:
-                layout = torch.channels_last
-                folded.to(memory_format=layout)(noise.to(dtype, memory_format=layout))
-            except (RuntimeError, InputError):  # Its code takes views that need the usual layout.
-                layout = torch.contiguous_format
-            _COPIES[self._network] = state, folded.to(memory_format=layout), layout
-        return _COPIES[self._network][1:]
+        batches = normalised.to(dtype, memory_format=fast_copy.layout).split(batch_size)
+        embeddings = [fast_copy.module(batch) for batch in batches]
+        return torch.cat(embeddings).float()
 
 
-def fold_batch_norm(model: nn.Module, sample: Tensor) -> nn.Module:
-    """A copy for evaluation, with each batch norm merged into the convolution that feeds it.
+def has_bfloat16() -> bool:
+    """Return whether this CPU computes in bfloat16. Emulating it is slower than float32."""
+    if not hasattr(torch.cpu, "get_capabilities"):  # Older versions of torch do not say.
+        return False
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
-    If that changes the result for ``sample``, as where another layer also reads a convolution,
-    nothing is merged.
+
+def resolved_precision(precision: str) -> str:
+    """Return the precision for embedding, with "auto" replaced by the faster one on this CPU."""
+    if precision != "auto":
+        return precision
+    if has_bfloat16():
+        return "bfloat16"
+    return "float32"
+
+
+class _FastCopy(NamedTuple):
+    """A copy of a backbone that is made for speed.
+
+    Attributes:
+        module: The copy.
+        layout: The memory format in which it takes images.
+        dtype: The precision of its weights.
+        checksums: The sums that the original's parameters had when the copy was made.
     """
-    from timm.layers import BatchNormAct2d
 
-    folded, pairs = copy.deepcopy(model).eval(), {}
-    names = {layer: name for name, layer in folded.named_modules()}
-    latest: list[Any] = [None, None]
-
-    def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if isinstance(layer, nn.Conv2d):
-            latest[:] = layer, output
-        elif inputs[0] is latest[1] and layer.running_mean is not None:
-            pairs[layer] = latest[0]
-
-    norms = nn.BatchNorm2d, BatchNormAct2d
-    watched = [layer for layer in names if isinstance(layer, nn.Conv2d) or type(layer) in norms]
-    hooks = [layer.register_forward_hook(note) for layer in watched]
-    expected = folded(sample)
-    for hook in hooks:
-        hook.remove()
-    for norm, convolution in pairs.items():
-        folded.set_submodule(names[convolution], fuse_conv_bn_eval(convolution, norm))  # type: ignore[arg-type]
-        folded.set_submodule(names[norm], getattr(norm, "act", nn.Identity()))
-    same = (folded(sample) - expected).norm() <= 1e-4 * expected.norm()
-    return folded if same else copy.deepcopy(model).eval()
+    module: nn.Module
+    layout: torch.memory_format
+    dtype: torch.dtype
+    checksums: list[float]
 
 
-def _flat(module: nn.Module) -> list[Tensor]:
-    return [parameter.detach().flatten() for parameter in module.parameters()]
+#: Each network's fast copy, which lives as long as the network and is no part of its state.
+_FAST_COPIES: WeakKeyDictionary[Network, _FastCopy] = WeakKeyDictionary()
+
+
+def _get_fast_copy(network: Network, image_shape: torch.Size, dtype: torch.dtype) -> _FastCopy:
+    """Return the fast copy of a network's backbone. It is made again if the weights changed."""
+    checksums = _checksums(network.backbone)
+    cached = _FAST_COPIES.get(network)
+    if cached is not None and cached.dtype == dtype and cached.checksums == checksums:
+        return cached
+
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(1, *image_shape, generator=generator)
+    module = fold_batch_norm(network.backbone, noise).to(dtype)
+    layout = _set_fastest_layout(module, noise, dtype)
+
+    _FAST_COPIES[network] = _FastCopy(module, layout, dtype, checksums)
+    return _FAST_COPIES[network]
+
+
+def _set_fastest_layout(
+    module: nn.Module, sample: Tensor, dtype: torch.dtype
+) -> torch.memory_format:
+    """Put the module's channels last if it still runs that way, and return its layout."""
+    try:
+        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        module(sample.to(dtype, memory_format=torch.channels_last))
+    except (RuntimeError, InputError):  # Its code takes views that need the usual layout.
+        module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return torch.contiguous_format
+    return torch.channels_last
+
+
+def _checksums(module: nn.Module) -> list[float]:
+    checksums = []
+    for parameter in module.parameters():
+        first_values = parameter.detach().flatten()[:_CHECKSUM_VALUES]
+        checksums.append(float(first_values.sum()))
+    return checksums

@@ -1,10 +1,17 @@
-"""A user's own classifier: copying it, taking off its head, and saving its layers as data."""
+"""Tools for taking a classifier apart at its *head*, the linear layer that gives the logits.
+
+They let a user's own trained classifier be adapted. All that comes before its head becomes the
+backbone, and the head is copied, and grown if there are new classes. If the classifier is a plain
+sequence of torch's layers, it is also described as data, so that its checkpoint opens without the
+user's code.
+"""
 
 import copy
 import inspect
 import json
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,58 +20,105 @@ from ckb_lightning.core.errors import InputError, listing
 from ckb_lightning.core.spherical_layer import SphericalLinear
 from ckb_lightning.core.tensors import tensors_in
 
-_LAYERS = {n: x for n, x in vars(nn).items() if isinstance(x, type) and issubclass(x, nn.Module)}
+_ModuleT = TypeVar("_ModuleT", bound=nn.Module)
+
+#: The classes in ``torch.nn`` by name. A description of layers can build nothing else.
+_TORCH_LAYERS = {
+    name: member
+    for name, member in vars(nn).items()
+    if isinstance(member, type) and issubclass(member, nn.Module)
+}
+_TORCH_LAYER_NAMES = {layer_class: name for name, layer_class in _TORCH_LAYERS.items()}
+#: The arguments of a layer's constructor that its description leaves out.
+_UNDESCRIBED_ARGUMENTS = ("args", "kwargs", "device", "dtype")
+
+
+# Taking the head off
 
 
 def find_head(classifier: nn.Module, name: str | None) -> tuple[str, nn.Linear]:
-    """The linear layer of that name, or by default the last."""
+    """Return the name and the layer of a classifier's head.
+
+    Args:
+        classifier: The user's module.
+        name: The head's name in ``named_modules``. With None, it is the last linear layer.
+
+    Raises:
+        InputError: If the classifier is no module, or has no such linear layer.
+    """
     if not isinstance(classifier, nn.Module):
         raise InputError(
             f"The classifier is a {type(classifier).__name__}. Pass the nn.Module itself."
         )
-    layers = {n: layer for n, layer in classifier.named_modules() if isinstance(layer, nn.Linear)}
-    name = next(reversed(layers), "") if name is None else name
-    if name not in layers:
+
+    linear_layers = {}
+    for layer_name, layer in classifier.named_modules():
+        if isinstance(layer, nn.Linear):
+            linear_layers[layer_name] = layer
+
+    if name is None:
+        name = next(reversed(linear_layers), "")
+    if name not in linear_layers:
         raise InputError(
             "The classifier must end in an nn.Linear, which head= may name. Its linear layers are: "
-            f"{listing(layers) or 'none'}."
+            f"{listing(linear_layers) or 'none'}."
         )
-    return name, layers[name]
-
-
-def copied(module: nn.Module, replaced: dict[int, Any] | None = None) -> nn.Module:
-    """The user's own is left alone. Weight norm keeps a computed tensor, which cannot be copied."""
-    values = (value for layer in module.modules() for value in vars(layer).values())
-    computed = {
-        id(x): x.detach().clone() for x in values if isinstance(x, Tensor) and not x.is_leaf
-    }
-    return copy.deepcopy(module, computed | (replaced or {}))
+    return name, linear_layers[name]
 
 
 class Headless(nn.Module):
-    """A copy of a classifier that gives what its head would be given."""
+    """A copy of a classifier whose output is the features that its head would be given.
+
+    The classifier's own ``forward`` runs unchanged, with a placeholder where the head was. A hook
+    on the placeholder catches the features.
+
+    Args:
+        classifier: The user's module, which is left as it is.
+        head: The name of its head in ``named_modules``.
+    """
 
     def __init__(self, classifier: nn.Module, head: str) -> None:
         super().__init__()
-        self.place = f"0.{head}".rstrip(".")
-        layer = find_head(classifier, head)[1]
-        self.model = nn.Sequential(copied(classifier, {id(layer): _Gap(layer.out_features)}))
+        self.head_name = head
+        _, head_layer = find_head(classifier, head)
+        placeholder = _Gap(head_layer.out_features)
+        without_head = copied(classifier, {id(head_layer): placeholder})
+        self.model = nn.Sequential(without_head)
 
-    def forward(self, *inputs: Any, **named: Any) -> Tensor:
-        seen: list[Tensor] = []
-        gap = self.model.get_submodule(self.place)
-        with gap.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-            logits = tensors_in(self.model[0](*inputs, **named))
-        last = any(x.shape[1:] == (gap.outputs,) for x in logits)
-        if len(seen) != 1 or seen[0].ndim != 2 or not last:
+    @property
+    def classifier(self) -> nn.Module:
+        """The copy of the user's module, with the placeholder in it."""
+        return self.model[0]
+
+    def forward(self, *inputs: object, **named_inputs: object) -> Tensor:
+        """Return the features, (rows, width).
+
+        Raises:
+            InputError: If the layer that was taken off does not act as a head.
+        """
+        caught: list[Tensor] = []
+
+        def catch_features(layer: nn.Module, layer_inputs: tuple[Tensor, ...]) -> None:
+            caught.append(layer_inputs[0])
+
+        placeholder = self.classifier.get_submodule(self.head_name)
+        with placeholder.register_forward_pre_hook(catch_features):
+            outputs = tensors_in(self.classifier(*inputs, **named_inputs))
+
+        ran_once_on_vectors = len(caught) == 1 and caught[0].ndim == 2
+        reaches_output = any(output.shape[1:] == (placeholder.outputs,) for output in outputs)
+        if not (ran_once_on_vectors and reaches_output):
             raise InputError(
-                f"The layer '{self.place[2:]}' is no head. Name the right one as head=."
+                f"The layer '{self.head_name}' is no head. Name the right one as head=."
             )
-        return seen[0]
+        return caught[0]
 
 
 class _Gap(nn.Module):
-    """Lets whatever follows the head, such as a softmax, run."""
+    """Stands in for a head and gives zeros, so that whatever follows, such as a softmax, runs.
+
+    The name of this class is part of the key of cached embeddings.
+    """
 
     def __init__(self, outputs: int) -> None:
         super().__init__()
@@ -74,59 +128,127 @@ class _Gap(nn.Module):
         return features.new_zeros(*features.shape[:-1], self.outputs)
 
 
+def copied(module: _ModuleT, replaced: Mapping[int, nn.Module] | None = None) -> _ModuleT:
+    """Return a deep copy of a module, even of one that uses weight norm.
+
+    Args:
+        module: The module, which is left as it is.
+        replaced: Layers to put into the copy, by the ``id`` of the layers that they replace.
+    """
+    # ``deepcopy`` takes whatever its memo holds for an object's id to be that object's copy.
+    memo: dict[int, object] = {}
+    for layer in module.modules():
+        for value in vars(layer).values():
+            # Weight norm keeps a computed tensor, which ``deepcopy`` refuses.
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    if replaced:
+        memo.update(replaced)
+    return copy.deepcopy(module, memo)
+
+
+# Changing a head
+
+
 @torch.no_grad()
 def grown(head: nn.Linear, outputs: int) -> nn.Linear:
-    """A plain copy. Further outputs start as the mean of the others, and so never win."""
-    head = copied(head)  # type: ignore[assignment]
+    """Return a copy of a head as an ordinary ``nn.Linear`` with so many outputs and a bias.
+
+    Each further output starts as the mean of the others, so it is never the largest.
+    """
+    head = copied(head)
     head(head.weight.new_zeros(head.in_features))  # Weight norm computes its weight in a call.
+    bias = head.bias
+    if bias is None:
+        bias = head.weight.new_zeros(head.out_features)
+
     wider = nn.utils.skip_init(nn.Linear, head.in_features, outputs)
-    bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias
-    for name, values in (("weight", head.weight), ("bias", bias)):
-        extra = values.mean(0, keepdim=True).repeat_interleave(outputs - len(values), 0)
-        setattr(wider, name, nn.Parameter(torch.cat([values, extra])))
+    wider.weight = nn.Parameter(_pad_with_mean(head.weight, outputs))
+    wider.bias = nn.Parameter(_pad_with_mean(bias, outputs))
     return wider
 
 
 def of_kind(head: nn.Linear, kind: str | None) -> nn.Linear:
-    """With the same parameters. The one other ``kind`` is "spherical"."""
+    """Return a head of the kind that a loss term needs, which shares this head's parameters.
+
+    Args:
+        head: The present head.
+        kind: "spherical" for a ``SphericalLinear``, or None to leave the head as it is.
+    """
     if kind is None or isinstance(head, SphericalLinear):
         return head
-    other = nn.utils.skip_init(SphericalLinear, head.in_features, head.out_features)
-    other.weight, other.bias = head.weight, head.bias
-    return other
+
+    spherical = nn.utils.skip_init(SphericalLinear, head.in_features, head.out_features)
+    spherical.weight = head.weight
+    spherical.bias = head.bias
+    return spherical
 
 
-def describe_layers(module: nn.Module) -> Any:
-    """A sequence of torch's own layers as plain data, or None if it holds other code."""
+def _pad_with_mean(values: Tensor, length: int) -> Tensor:
+    """Lengthen the first axis with copies of its mean."""
+    mean = values.mean(0, keepdim=True)
+    padding = mean.repeat_interleave(length - len(values), 0)
+    return torch.cat([values, padding])
+
+
+# Layers as plain data
+
+
+def describe_layers(module: nn.Module) -> list[Any] | None:
+    """Return plain data that rebuilds a module, or None if it holds code that is not torch's.
+
+    A layer is described as ``[class name, arguments]``. The arguments of a ``Sequential`` are the
+    descriptions of its layers, by name. The weights are no part of it.
+
+    Example:
+        >>> describe_layers(nn.Sequential(nn.ReLU()))
+        ['Sequential', {'0': ['ReLU', {'inplace': False}]}]
+    """
     try:
-        described = _described(module)
+        description = _describe_layer(module)
         with torch.device("meta"):
-            rebuilt = rebuild_layers(described)
+            rebuilt = rebuild_layers(description)
     except (TypeError, AttributeError, KeyError):
         return None
-    same = (
-        repr(rebuilt) == repr(module) and rebuilt.state_dict().keys() == module.state_dict().keys()
-    )
-    return described if same else None
+
+    # A layer's attributes need not match its arguments, so the description is checked.
+    if repr(rebuilt) != repr(module):
+        return None
+    if rebuilt.state_dict().keys() != module.state_dict().keys():
+        return None
+    return description
 
 
-def rebuild_layers(described: Any) -> nn.Module:
-    name, arguments = described
-    if name == "Sequential":
-        return nn.Sequential(OrderedDict((n, rebuild_layers(x)) for n, x in arguments.items()))
-    return _LAYERS[name](**arguments)
+def rebuild_layers(described: Sequence[Any]) -> nn.Module:
+    """Build the module that ``describe_layers`` described, with random weights."""
+    class_name, arguments = described
+    if class_name != "Sequential":
+        return _TORCH_LAYERS[class_name](**arguments)
+
+    layers = OrderedDict[str, nn.Module]()
+    for name, layer_description in arguments.items():
+        layers[name] = rebuild_layers(layer_description)
+    return nn.Sequential(layers)
 
 
-def _described(module: nn.Module) -> Any:
-    name = {cls: name for name, cls in _LAYERS.items()}[type(module)]
-    if name == "Sequential":
-        return [name, {key: _described(layer) for key, layer in module.named_children()}]
-    names = inspect.signature(type(module)).parameters.keys() - {
-        "args",
-        "kwargs",
-        "device",
-        "dtype",
-    }
-    arguments = {n: module.bias is not None if n == "bias" else getattr(module, n) for n in names}
-    json.dumps(arguments)  # It raises unless they are plain.
-    return [name, arguments]
+def _describe_layer(layer: nn.Module) -> list[Any]:
+    """Describe a layer by reading each argument of its constructor from its attributes.
+
+    Raises:
+        KeyError: If the layer's class is not one of torch's.
+        AttributeError: If the layer does not keep one of its arguments.
+        TypeError: If an argument is not plain data.
+    """
+    class_name = _TORCH_LAYER_NAMES[type(layer)]
+    if class_name == "Sequential":
+        children = {name: _describe_layer(child) for name, child in layer.named_children()}
+        return [class_name, children]
+
+    arguments = {}
+    for name in inspect.signature(type(layer)).parameters:
+        if name == "bias":  # The argument is a bool, but the attribute is the parameter.
+            arguments[name] = layer.bias is not None
+        elif name not in _UNDESCRIBED_ARGUMENTS:
+            arguments[name] = getattr(layer, name)
+    json.dumps(arguments)  # This is only to raise the TypeError.
+    return [class_name, arguments]

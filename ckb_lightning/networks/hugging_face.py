@@ -1,9 +1,15 @@
-"""Hugging Face models as backbones, from the hub, a folder, or a checkpoint's plain data."""
+"""Image and text backbones from Hugging Face transformers: from the hub, a folder or a checkpoint.
+
+A loaded model comes with its *description*, which is the plain data that rebuilds it from a
+checkpoint without a download. ``Backbone`` lists the keys. No code is ever run that comes with a
+model or that a checkpoint names.
+"""
 
 import inspect
 import json
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,115 +17,218 @@ import torch
 from torch import Tensor, nn
 
 from ckb_lightning.core.errors import InputError, require
-from ckb_lightning.networks.texts import TextEncoder, tokenizer_facts
+from ckb_lightning.networks.texts import TextEncoder, describe_tokenizer
 
+#: The mean and the standard deviation of ImageNet's RGB pixels, which most backbones expect.
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+#: Every model is made with these options.
+_MODEL_OPTIONS = {"trust_remote_code": False, "dtype": torch.float32}
+#: The side of the trial image, for a model whose configuration gives none.
+_DEFAULT_IMAGE_SIZE = 224
+#: A description's mean and standard deviation are rounded to so many decimals.
+_NORMALISATION_DECIMALS = 9
+#: A saved configuration could name code to load through a key that contains one of these.
+_UNSAFE_KEY_PARTS = (
+    "auto_map",
+    "implementation",
+    "backbone",
+    "quantization",
+    "kernel_config",
+    "custom_",
+)
 
 
-class _Transformer(nn.Module):
-    """A model's class token, or else its pooled output, or else the mean of its last states."""
+def load_transformer(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """Return a text or image model as a feature extractor, and its description.
 
-    def __init__(self, model: Any, mean_pooling: bool = False) -> None:
-        super().__init__()
-        self.model = model.train()
-        resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if resizes else {}
-        self.has_token = any("cls_token" in name for name, _ in model.named_parameters())
-        self.has_token &= not mean_pooling
-        # These take no part in the output, and DDP refuses parameters that get no gradient.
-        for name, parameter in model.named_parameters():
-            if "mask_token" in name or (self.has_token and name.startswith("pooler.")):
-                parameter.requires_grad_(False)
+    Of a model for both images and texts, such as CLIP, only the part for images is taken.
 
-    def forward(self, images: Tensor) -> Tensor:
-        output = self.model(pixel_values=images, **self.options)
-        if self.has_token:
-            return output.last_hidden_state[:, 0]
-        if getattr(output, "pooler_output", None) is not None:
-            return output.pooler_output
-        states = output.last_hidden_state
-        return states.mean(1 if states.ndim == 3 else (2, 3))
-
-
-def transformer(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
+    Args:
+        name: The model's repository on the hub, or its folder.
+        pretrained: Whether to load its weights.
+    """
     transformers = require("transformers", "huggingface", f"The backbone '{name}'")
     transformers.logging.disable_progress_bar()
+
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
     if hasattr(config, "mask_ratio"):  # ViT-MAE would hide most patches, at random.
         config.mask_ratio = 0.0
-    options = {"trust_remote_code": False, "dtype": torch.float32}
+
     if pretrained:
-        model = transformers.AutoModel.from_pretrained(name, config=config, **options)
+        model = transformers.AutoModel.from_pretrained(name, config=config, **_MODEL_OPTIONS)
     else:
-        model = transformers.AutoModel.from_config(config, **options)
+        model = transformers.AutoModel.from_config(config, **_MODEL_OPTIONS)
+
     if model.main_input_name == "input_ids":
-        facts = tokenizer_facts(transformers, name, config) | {"takes": "texts"}
-        facts |= {"width": config.hidden_size, "config": json.loads(config.to_json_string(False))}
-        return TextEncoder(model, facts), facts
-    pixels = {}
-    if not os.path.isdir(name) or any(Path(name).glob("*processor_config.json")):
-        pixels = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
-    pooling = {"mean_pooling": True} if getattr(config, "use_mean_pooling", False) else {}
-    module = _Transformer(model, **pooling)
-    with torch.no_grad():
-        size = getattr(config, "image_size", 224)
-        width = module.eval()(torch.zeros(1, 3, *np.broadcast_to(size, 2))).numel()
-    facts = {"width": width, "config": json.loads(config.to_json_string(use_diff=False))}
-    return module.train(), pooling | facts | _pixel_facts(pixels)
+        return _wrap_text_model(transformers, name, model, config)
+    return _wrap_image_model(transformers, name, model, config)
 
 
-def _pixel_facts(processor: dict[str, Any]) -> dict[str, Any]:
-    """What an image processor's settings do to pixels in [0, 1]."""
-    flips = bool(processor.get("do_flip_channel_order"))
-    mean, std = np.zeros(3), np.ones(3)
-    if processor.get("do_normalize", not flips):
+def restore_transformer(description: dict[str, Any]) -> nn.Module:
+    """Rebuild a checkpoint's model with random weights. Nothing is fetched from anywhere.
+
+    Raises:
+        InputError: If the description is of a model that would fetch another.
+    """
+    transformers = require("transformers", "huggingface", "This checkpoint's backbone")
+    settings = _drop_unsafe_settings(description["config"])
+    model_type = settings.get("model_type", "")
+    if "backbone" in model_type or "timm" in model_type:
+        raise InputError("This checkpoint's backbone would be fetched from a hub. It is refused.")
+
+    config = transformers.AutoConfig.for_model(**settings)
+    model = transformers.AutoModel.from_config(config, **_MODEL_OPTIONS)
+    model.register_load_state_dict_pre_hook(_update_weight_names)
+
+    if description.get("takes") == "texts":
+        return TextEncoder(model, description)
+    return _Transformer(model, description.get("mean_pooling", False))
+
+
+class _Transformer(nn.Module):
+    """Makes an image model give one vector for each image.
+
+    The vector is the model's class token, or else its pooled output, or else the mean of its last
+    states. The name of this class is part of the key of cached embeddings.
+
+    Args:
+        model: A transformers model that takes ``pixel_values``.
+        mean_pooling: Whether the model is meant to be pooled, even if it has a class token.
+    """
+
+    def __init__(self, model: nn.Module, mean_pooling: bool = False) -> None:
+        super().__init__()
+        self.model = model.train()
+
+        self.forward_options = {}
+        if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
+            self.forward_options["interpolate_pos_encoding"] = True  # It allows any image size.
+
+        has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
+        self.uses_class_token = has_class_token and not mean_pooling
+
+        # These take no part in the output, and DDP refuses parameters that get no gradient.
+        for name, parameter in model.named_parameters():
+            is_unused_pooler = self.uses_class_token and name.startswith("pooler.")
+            if is_unused_pooler or "mask_token" in name:
+                parameter.requires_grad_(False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(pixel_values=images, **self.forward_options)
+        if self.uses_class_token:
+            return output.last_hidden_state[:, 0]
+        if getattr(output, "pooler_output", None) is not None:
+            return output.pooler_output
+
+        states = output.last_hidden_state
+        if states.ndim == 3:  # (rows, tokens, width)
+            return states.mean(1)
+        return states.mean((2, 3))  # (rows, channels, height, width)
+
+
+def _wrap_text_model(
+    transformers: ModuleType, name: str, model: nn.Module, config: Any
+) -> tuple[nn.Module, dict[str, Any]]:
+    description = describe_tokenizer(transformers, name, config)
+    description["takes"] = "texts"
+    description["width"] = config.hidden_size
+    description["config"] = json.loads(config.to_json_string(use_diff=False))
+    return TextEncoder(model, description), description
+
+
+def _wrap_image_model(
+    transformers: ModuleType, name: str, model: nn.Module, config: Any
+) -> tuple[nn.Module, dict[str, Any]]:
+    processor = _read_image_processor(transformers, name)
+    mean_pooling = bool(getattr(config, "use_mean_pooling", False))
+    module = _Transformer(model, mean_pooling)
+
+    description: dict[str, Any] = {}
+    if mean_pooling:
+        description["mean_pooling"] = True
+    image_size = getattr(config, "image_size", _DEFAULT_IMAGE_SIZE)
+    description["width"] = _measure_width(module, image_size)
+    description["config"] = json.loads(config.to_json_string(use_diff=False))
+    description |= _describe_normalisation(processor)
+    return module, description
+
+
+@torch.no_grad()
+def _measure_width(module: nn.Module, image_size: int | list[int]) -> int:
+    """Return the length of a blank image's embedding, and leave the module in training mode."""
+    height, width = np.broadcast_to(image_size, 2)
+    module.eval()
+    embedding = module(torch.zeros(1, 3, height, width))
+    module.train()
+    return embedding.numel()
+
+
+def _read_image_processor(transformers: ModuleType, name: str) -> dict[str, Any]:
+    """Return the settings of the model's image processor. A local folder may have none."""
+    if os.path.isdir(name) and not any(Path(name).glob("*processor_config.json")):
+        return {}
+    settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+    return settings
+
+
+def _describe_normalisation(processor: dict[str, Any]) -> dict[str, list[float] | bool]:
+    """Return the one mean and std that do to pixels in [0, 1] what an image processor would do."""
+    reverses_channels = bool(processor.get("do_flip_channel_order"))
+    mean = np.zeros(3)
+    std = np.ones(3)
+    if processor.get("do_normalize", not reverses_channels):
         mean += processor.get("image_mean", IMAGENET["mean"])
         std *= processor.get("image_std", IMAGENET["std"])
-    if processor.get("rescale_offset"):
+    if processor.get("rescale_offset"):  # The processor subtracts 1 after rescaling.
         mean += 1
     if processor.get("include_top"):  # EfficientNet divides twice.
         std *= std
-    scale = (
-        255 * processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 255
-    )
-    facts = {"mean": (mean / scale).round(9).tolist(), "std": (std / scale).round(9).tolist()}
-    return facts | ({"bgr": True} if flips else {})
 
+    # The processor starts from pixels of 0 to 255, so this is its value for a white one.
+    white = 255
+    if processor.get("do_rescale", True):
+        white *= processor.get("rescale_factor", 1 / 255)
 
-def saved_transformer(saved: dict[str, Any]) -> nn.Module:
-    transformers = require("transformers", "huggingface", "This checkpoint's backbone")
-    settings = _without_code(saved["config"])
-    if "backbone" in settings.get("model_type", "") or "timm" in settings.get("model_type", ""):
-        raise InputError("This checkpoint's backbone would be fetched from a hub. It is refused.")
-    config = transformers.AutoConfig.for_model(**settings)
-    options = {"trust_remote_code": False, "dtype": torch.float32}
-    model = transformers.AutoModel.from_config(config, **options)
-    model.register_load_state_dict_pre_hook(_rename_weights)
-    if saved.get("takes") == "texts":
-        return TextEncoder(model, saved)
-    return _Transformer(model, saved.get("mean_pooling", False))
-
-
-def _rename_weights(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Releases of transformers rename weights, and only ``from_pretrained`` maps the old names."""
-    own = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
-    if not own or own.keys() == model.state_dict().keys():
-        return
-    loaded, report = type(model).from_pretrained(
-        None, config=model.config, state_dict=dict(own), output_loading_info=True
-    )
-    if not report["missing_keys"]:
-        for name in own:
-            del state[prefix + name]
-        state.update(loaded.state_dict(prefix=prefix))
-
-
-def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
-    """Drop the settings through which a saved configuration could name code to load."""
-    risky = ("auto_map", "implementation", "backbone", "quantization", "kernel_config", "custom_")
-    return {
-        key: _without_code(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not key.startswith("_") and not any(word in key for word in risky)
+    description = {
+        "mean": (mean / white).round(_NORMALISATION_DECIMALS).tolist(),
+        "std": (std / white).round(_NORMALISATION_DECIMALS).tolist(),
     }
+    if reverses_channels:
+        description["bgr"] = True
+    return description
+
+
+def _update_weight_names(model: Any, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Give a checkpoint's weights the names that this release of transformers uses, in place.
+
+    Releases rename weights, and only ``from_pretrained`` maps the old names. This is a hook that
+    runs before ``load_state_dict``.
+    """
+    weights = {}
+    for key, tensor in state.items():
+        if key.startswith(prefix):
+            weights[key.removeprefix(prefix)] = tensor
+    if not weights or weights.keys() == model.state_dict().keys():
+        return
+
+    renamed_model, report = type(model).from_pretrained(
+        None, config=model.config, state_dict=dict(weights), output_loading_info=True
+    )
+    if report["missing_keys"]:  # ``load_state_dict`` will report them.
+        return
+    for name in weights:
+        del state[prefix + name]
+    state.update(renamed_model.state_dict(prefix=prefix))
+
+
+def _drop_unsafe_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a saved configuration without the keys, at any depth, that could name code to load."""
+    safe_settings = {}
+    for key, value in settings.items():
+        if key.startswith("_") or any(part in key for part in _UNSAFE_KEY_PARTS):
+            continue
+        if isinstance(value, dict):
+            value = _drop_unsafe_settings(value)
+        safe_settings[key] = value
+    return safe_settings

@@ -1,119 +1,189 @@
-"""Domain-specific batch norm (Chang et al., 2019): shared weights, and statistics by domain."""
+"""Batch norm for domain adaptation.
 
-import itertools
+In domain-specific batch norm (Chang et al., 2019) the domains share each layer's weights, but each
+has running statistics of its own. ``SourceStatistics`` adds that to any network. This file also has
+a batch norm whose rows have weights, and a correction of a regression's values for the source.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-_STATISTICS = ("running_mean", "running_var")
-_BUFFERS = (*_STATISTICS, "num_batches_tracked")
+#: The buffers of a norm layer that are saved for each source.
+_SAVED_BUFFERS = ("running_mean", "running_var")
+#: The buffers of a norm layer that each source has a copy of.
+_ALL_BUFFERS = (*_SAVED_BUFFERS, "num_batches_tracked")
+#: A regression's values for the source are narrowed by no more than this factor.
+_MIN_GAIN = 0.5
+#: A regression's values for the source are widened by no more than this factor.
+_MAX_GAIN = 2
+
+
+class _BufferPair(NamedTuple):
+    """One buffer of a norm layer, and the name of one source's copy in ``SourceStatistics``."""
+
+    layer: nn.Module
+    name: str
+    copy_name: str
 
 
 class SourceStatistics(nn.Module):
-    """Each source's running statistics. The norm layers themselves keep the target's.
+    """Holds each source's running statistics, while the norm layers themselves hold the target's.
 
-    In a network's state they stand beside the layer's own, as ``running_mean_source``, then
-    ``running_mean_source_2`` and so on.
+    It is a child of the network, so it keeps only the layers' names, and its methods are given the
+    network. In the network's ``state_dict``, the statistics stand beside each layer's own, as
+    ``running_mean_source``, then ``running_mean_source_2`` and so on.
 
     Args:
-        layers: The names of the network's norm layers.
+        layers: The names of the norm layers in the network. With none, every method does nothing.
+
+    Attributes:
+        count: The number of sources that have statistics.
     """
 
     def __init__(self, layers: list[str]) -> None:
         super().__init__()
-        self.layers, self.count = layers, 0
+        self.layers = layers
+        self.count = 0
 
     def keep(self, network: nn.Module, count: int) -> None:
-        """Make room for so many sources. A new one starts as the layers are now."""
+        """Make room for at least so many sources. A new one starts with the layers' statistics."""
         for source in range(self.count, count):
-            for own, layer, name in self._buffers_of(network, source):
-                self.register_buffer(own, getattr(layer, name).clone(), persistent=False)
+            for layer, name, copy_name in self._buffer_pairs(network, source):
+                self.register_buffer(copy_name, getattr(layer, name).clone(), persistent=False)
         self.count = max(self.count, count)
 
     @contextmanager
     def use(self, network: nn.Module, source: int) -> Iterator[None]:
-        """Within the block, the layers read and update that source's statistics."""
+        """Have the layers read and update that source's statistics within the block."""
         self.keep(network, source + 1)
-        kept = [(*place, getattr(*place[1:])) for place in self._buffers_of(network, source)]
-        for own, layer, name, _ in kept:
-            setattr(layer, name, getattr(self, own))
+        pairs = self._buffer_pairs(network, source)
+        target_buffers = [getattr(pair.layer, pair.name) for pair in pairs]
+        for layer, name, copy_name in pairs:
+            setattr(layer, name, getattr(self, copy_name))
         try:
             yield
         finally:
-            for _, layer, name, targets in kept:
-                setattr(layer, name, targets)
+            for pair, target_buffer in zip(pairs, target_buffers, strict=True):
+                setattr(pair.layer, pair.name, target_buffer)
 
     def copy_to_target(self, network: nn.Module) -> None:
-        for own, layer, name in self._buffers_of(network, 0):
-            getattr(layer, name).copy_(getattr(self, own))
+        """Overwrite the target's statistics with those of the first source."""
+        for layer, name, copy_name in self._buffer_pairs(network, source=0):
+            getattr(layer, name).copy_(getattr(self, copy_name))
 
-    def save(self, state: dict[str, Any], prefix: str) -> None:
-        for source, (place, layer) in itertools.product(range(self.count), enumerate(self.layers)):
-            for name in _STATISTICS:
-                value = getattr(self, f"{name}_{place}_{source}")
-                state[f"{prefix}{layer}.{name}{_suffix(source)}"] = value
+    def save(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Add the statistics to the ``state_dict`` of a network whose keys have ``prefix``."""
+        for source in range(self.count):
+            for layer_index, layer_name in enumerate(self.layers):
+                for name in _SAVED_BUFFERS:
+                    key = _source_key(f"{prefix}{layer_name}.{name}", source)
+                    state[key] = getattr(self, _copy_name(name, layer_index, source))
 
-    def load(self, network: nn.Module, state: dict[str, Any], prefix: str) -> None:
-        """Take ours out of ``state``. A source that it lacks starts from the layer's own."""
-        while (
-            self.layers and f"{prefix}{self.layers[0]}.running_mean{_suffix(self.count)}" in state
-        ):
+    def load(self, network: nn.Module, state: dict[str, Tensor], prefix: str) -> None:
+        """Load the statistics from a network's ``state_dict``, and remove them from there.
+
+        A source that the state lacks starts from the statistics of the layer itself.
+        """
+        if not self.layers:
+            return
+
+        first_key = f"{prefix}{self.layers[0]}.running_mean"
+        while _source_key(first_key, self.count) in state:
             self.keep(network, self.count + 1)
-        for source, (place, layer) in itertools.product(range(self.count), enumerate(self.layers)):
-            for name in _BUFFERS:
-                key = f"{prefix}{layer}.{name}"
-                if (value := state.pop(key + _suffix(source), state.get(key))) is not None:
-                    getattr(self, f"{name}_{place}_{source}").copy_(value)
+        for source in range(self.count):
+            self._load_source(state, prefix, source)
 
-    def _buffers_of(self, network: nn.Module, source: int) -> Iterator[tuple[str, nn.Module, str]]:
-        """Layers are found anew each time, as synchronised batch norm replaces them."""
-        for place, layer in enumerate(map(network.get_submodule, self.layers)):
-            for name in _BUFFERS:
+    def _load_source(self, state: dict[str, Tensor], prefix: str, source: int) -> None:
+        for layer_index, layer_name in enumerate(self.layers):
+            for name in _ALL_BUFFERS:
+                layer_key = f"{prefix}{layer_name}.{name}"
+                value = state.pop(_source_key(layer_key, source), state.get(layer_key))
+                if value is not None:
+                    getattr(self, _copy_name(name, layer_index, source)).copy_(value)
+
+    def _buffer_pairs(self, network: nn.Module, source: int) -> list[_BufferPair]:
+        """Return every buffer of the norm layers, with the name of that source's copy of it."""
+        pairs = []
+        for layer_index, layer_name in enumerate(self.layers):
+            # The layer is looked up each time, as synchronised batch norm replaces the layers.
+            layer = network.get_submodule(layer_name)
+            for name in _ALL_BUFFERS:
                 if getattr(layer, name, None) is not None:
-                    yield f"{name}_{place}_{source}", layer, name
-
-
-def _suffix(source: int) -> str:
-    return f"_source_{source + 1}" if source else "_source"
+                    pairs.append(_BufferPair(layer, name, _copy_name(name, layer_index, source)))
+        return pairs
 
 
 def has_statistics(layer: nn.Module) -> bool:
+    """Return whether a layer keeps running statistics, as batch norm does."""
     return isinstance(getattr(layer, "running_mean", None), Tensor)
 
 
-def normalised(layer: Any, values: Tensor, weights: Tensor | None) -> Tensor:
-    """``layer(values)``. If it is a batch norm in training, each row counts by its weight."""
-    weighs = isinstance(layer, nn.BatchNorm1d) and layer.training
-    if weights is None or not weighs:
-        return layer(values)
-    wide = values.to(layer.weight.dtype)
-    shares = (weights / weights.sum()).to(wide.dtype)[:, None]
-    mean = (shares * wide).sum(0)
-    centred = wide - mean
-    variance = (shares * centred.square()).sum(0)
-    layer.num_batches_tracked += 1
-    momentum = layer.momentum or 1 / int(layer.num_batches_tracked)
-    layer.running_mean.lerp_(mean.detach(), momentum)
-    layer.running_var.lerp_(variance.detach(), momentum)
+def weighted_batch_norm(layer: nn.BatchNorm1d, features: Tensor, row_weights: Tensor) -> Tensor:
+    """Apply batch norm as in training, with each row counting in the statistics by its weight.
+
+    Args:
+        layer: The layer, whose running statistics are updated.
+        features: Its input, (rows, width).
+        row_weights: The weight of each row, (rows,). They need not sum to 1.
+    """
+    # Under mixed precision, the statistics are still computed in the precision of the weights.
+    inputs = features.to(layer.weight.dtype)
+    weights = row_weights / row_weights.sum()
+    weights = weights.to(inputs.dtype)[:, None]
+
+    mean = (weights * inputs).sum(0)
+    centred = inputs - mean
+    variance = (weights * centred.square()).sum(0)
+    _update_running_statistics(layer, mean.detach(), variance.detach())
+
     scale = layer.weight * (variance + layer.eps).rsqrt()
-    return torch.addcmul(layer.bias, centred, scale).to(values.dtype)
+    return torch.addcmul(layer.bias, centred, scale).to(features.dtype)
 
 
 def on_source_scale(values: Tensor, label_moments: list[list[list[float]]]) -> Tensor:
-    """Return a regression's values for source rows, with the source's mean and spread.
+    """Give a regression's predictions for source rows the mean and spread of the source's labels.
 
-    Batch norm gives both domains' values one mean and spread, which have to be the target's.
+    Batch norm gives the predictions of both domains one mean and spread, which have to be the
+    target's. The source's labels may have others.
 
     Args:
-        values: Standardised predictions, (n, outputs).
-        label_moments: The mean and the deviation of the source's labels, and of the target's.
+        values: Standardised predictions, (rows, outputs).
+        label_moments: ``[[source mean, source std], [target mean, target std]]`` of the labels,
+            each with a number for each output. If it is empty, the values stay as they are.
     """
     if not label_moments:
         return values
-    moments = torch.tensor(label_moments, dtype=values.dtype).to(values.device, non_blocking=True)
-    (source_mean, source_spread), (target_mean, target_spread) = moments
-    gain = (source_spread / target_spread.clamp_min(1e-6)).clamp(0.5, 2)
+
+    moments = torch.tensor(label_moments, dtype=values.dtype)
+    moments = moments.to(values.device, non_blocking=True)
+    (source_mean, source_std), (target_mean, target_std) = moments
+
+    gain = source_std / target_std.clamp_min(1e-6)
+    gain = gain.clamp(_MIN_GAIN, _MAX_GAIN)
     return (values - target_mean) * gain + source_mean
+
+
+def _update_running_statistics(layer: nn.BatchNorm1d, mean: Tensor, variance: Tensor) -> None:
+    assert layer.running_mean is not None and layer.running_var is not None
+    assert layer.num_batches_tracked is not None
+    layer.num_batches_tracked += 1
+    # With no momentum, torch keeps the plain average of all the batches.
+    momentum = layer.momentum or 1 / int(layer.num_batches_tracked)
+    layer.running_mean.lerp_(mean, momentum)
+    layer.running_var.lerp_(variance, momentum)
+
+
+def _copy_name(buffer_name: str, layer_index: int, source: int) -> str:
+    """Return the attribute of ``SourceStatistics`` that holds one source's copy of a buffer."""
+    return f"{buffer_name}_{layer_index}_{source}"
+
+
+def _source_key(layer_key: str, source: int) -> str:
+    """Return the key in a ``state_dict`` for one source's copy of the buffer at ``layer_key``."""
+    if source == 0:
+        return f"{layer_key}_source"
+    return f"{layer_key}_source_{source + 1}"

@@ -1,81 +1,154 @@
-"""A Hugging Face text encoder, with a tokeniser that is kept as plain data."""
+"""The backbone for texts: a Hugging Face encoder together with its tokeniser.
+
+The tokeniser and its settings are kept as plain data in the backbone's *description*, so that a
+checkpoint rebuilds them without a download.
+"""
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.schema import TEXT_BYTES
 
-#: Attention's cost grows with the square of the length.
-MOST_TOKENS = 512
+if TYPE_CHECKING:
+    from tokenizers import Encoding, Tokenizer
+
+#: A text is cut at so many tokens, as the cost of attention grows with the square of the length.
+_MAX_TOKENS = 512
+#: So many of an encoder's position embeddings are taken to be unavailable for tokens.
+_RESERVED_POSITIONS = 2
+#: Texts go through the encoder so many at a time.
+_TEXTS_PER_PASS = 8
+#: If a larger fraction of a batch's tokens is unknown, the language is taken to be the cause.
+_MAX_UNKNOWN_TOKEN_FRACTION = 0.2
+#: The poolings other than the mean, each with its flag in a sentence-transformers configuration.
+_POOLING_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
 
 
 class TextEncoder(nn.Module):
-    """The pooled last states at length √width, and then any columns beside the text.
+    """Embeds each text as the encoder's pooled last states, scaled to a root mean square of 1.
 
-    It takes the bytes of ``TextRows``, or token ids, alone or in a pair with the columns.
+    If the texts come from a table, its other columns follow the embedding unchanged.
+
+    Args:
+        model: A transformers model that takes ``input_ids``.
+        description: The result of ``describe_tokenizer``.
     """
 
-    def __init__(self, model: Any, facts: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, description: dict[str, Any]) -> None:
         from tokenizers import Tokenizer
 
         super().__init__()
-        self.model, self.padding, self.most = model, facts["padding"], facts["tokens"]
-        self.tokenizer = Tokenizer.from_str(facts["tokenizer"])
-        self.pooling = facts.get("pooling", "mean")
+        self.model = model
+        self.padding = description["padding"]
+        self.max_tokens = description["tokens"]
+        self.tokenizer = Tokenizer.from_str(description["tokenizer"])
+        self.pooling = description.get("pooling", "mean")
 
-    def forward(self, inputs: Any) -> Tensor:
+    def forward(self, inputs: Tensor | Sequence[Tensor]) -> Tensor:
+        """Return the embeddings, (rows, width + columns).
+
+        Args:
+            inputs: Token ids (rows, tokens), a pair of those and the columns, or a uint8 tensor
+                from ``TextRows``. Each row of that holds ``TEXT_BYTES`` bytes of UTF-8 that are
+                padded with zeros, and then the bytes of the columns as float32.
+        """
         if not isinstance(inputs, Tensor):
-            return torch.cat([self._pool(inputs[0]), inputs[1]], 1)
+            token_ids, columns = inputs[0], inputs[1]
+            return torch.cat([self._embed_tokens(token_ids), columns], 1)
         if inputs.dtype != torch.uint8:
-            return self._pool(inputs)
-        texts, columns = inputs[:, :TEXT_BYTES], inputs[:, TEXT_BYTES:]
-        order = texts.count_nonzero(1).argsort()  # Texts of one length need little padding.
-        parts = [self._pool(self._tokens(texts[rows])) for rows in order.split(8)]
-        found = torch.cat(parts)[order.argsort()]
-        return torch.cat([found, columns.view(torch.float32)], 1) if columns.numel() else found
+            return self._embed_tokens(inputs)
 
-    def _pool(self, ids: Tensor) -> Tensor:
-        mask = ids != self.padding
-        states = self.model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
+        embeddings = self._embed_bytes(inputs[:, :TEXT_BYTES])
+        column_bytes = inputs[:, TEXT_BYTES:]
+        if column_bytes.numel() == 0:
+            return embeddings
+        return torch.cat([embeddings, column_bytes.view(torch.float32)], 1)
+
+    def _embed_bytes(self, texts: Tensor) -> Tensor:
+        """Embed texts in groups of similar length, which need little padding."""
+        by_length = texts.count_nonzero(1).argsort()
+        groups = []
+        for rows in by_length.split(_TEXTS_PER_PASS):
+            token_ids = self._tokens(texts[rows])
+            groups.append(self._embed_tokens(token_ids))
+        original_order = by_length.argsort()
+        return torch.cat(groups)[original_order]
+
+    def _embed_tokens(self, token_ids: Tensor) -> Tensor:
+        is_token = token_ids != self.padding
+        output = self.model(input_ids=token_ids, attention_mask=is_token.long())
+        pooled = self._pool(output.last_hidden_state, is_token)
+        mean_square = pooled.square().mean(1, keepdim=True)
+        return pooled * (mean_square + 1e-24).rsqrt()
+
+    def _pool(self, states: Tensor, is_token: Tensor) -> Tensor:
+        """Reduce states (rows, tokens, width) to (rows, width), leaving out the padding."""
         if self.pooling == "cls":
-            total = states[:, 0]
-        elif self.pooling == "max":
-            total = states.masked_fill(~mask[..., None], -torch.inf).amax(1)
-        elif self.pooling == "lasttoken":
-            total = (
-                states * (mask & (mask.cumsum(1) == mask.sum(1, keepdim=True)))[..., None]
-            ).sum(1)
-        else:
-            total = (states * mask[..., None]).sum(1)
-        return total * (total.square().mean(1, keepdim=True) + 1e-24).rsqrt()
+            return states[:, 0]
+        if self.pooling == "max":
+            return states.masked_fill(~is_token[..., None], -torch.inf).amax(1)
+        if self.pooling == "lasttoken":
+            n_tokens = is_token.sum(1, keepdim=True)
+            is_last_token = is_token & (is_token.cumsum(1) == n_tokens)
+            return (states * is_last_token[..., None]).sum(1)
+        # The result is rescaled afterwards, so the sum serves for the mean.
+        return (states * is_token[..., None]).sum(1)
 
-    def _tokens(self, rows: Tensor) -> Tensor:
-        texts = [row.tobytes().rstrip(b"\0").decode(errors="ignore") for row in rows.cpu().numpy()]
-        found = self.tokenizer.encode_batch(texts)
-        if any(text.overflowing for text in found):
-            warn(f"Some texts are longer than {self.most} tokens, and are cut there.")
-        if sum(text.tokens.count("[UNK]") for text in found) > 0.2 * sum(map(len, found)):
+    def _tokens(self, text_bytes: Tensor) -> Tensor:
+        """Return the padded token ids (rows, tokens) of texts that are given as bytes."""
+        texts = []
+        for row in text_bytes.cpu().numpy():
+            # The bytes may have been cut within a character.
+            texts.append(row.tobytes().rstrip(b"\0").decode(errors="ignore"))
+
+        encodings = self.tokenizer.encode_batch(texts)
+        self._warn_of_lost_text(encodings)
+
+        token_ids = [torch.tensor(encoding.ids) for encoding in encodings]
+        padded = pad_sequence(token_ids, batch_first=True, padding_value=self.padding)
+        return padded.to(text_bytes.device)
+
+    def _warn_of_lost_text(self, encodings: "list[Encoding]") -> None:
+        if any(encoding.overflowing for encoding in encodings):
+            warn(f"Some texts are longer than {self.max_tokens} tokens, and are cut there.")
+
+        n_tokens = sum(len(encoding) for encoding in encodings)
+        n_unknown = sum(encoding.tokens.count("[UNK]") for encoding in encodings)
+        if n_unknown > _MAX_UNKNOWN_TOKEN_FRACTION * n_tokens:
             warn("The encoder does not know the language of some texts. Add --config multilingual.")
-        ids = [torch.tensor(text.ids) for text in found]
-        return nn.utils.rnn.pad_sequence(ids, True, self.padding).to(rows.device)
 
 
-def tokenizer_facts(transformers: Any, name: str, config: Any) -> dict[str, Any]:
-    """With the pooling, the prompt and the length that a sentence-transformers model declares."""
-    from tokenizers import normalizers
+def describe_tokenizer(transformers: ModuleType, name: str, config: Any) -> dict[str, Any]:
+    """Return a text model's tokeniser as plain data.
 
-    def declared(file: str) -> dict[str, Any]:
-        try:
-            return json.loads(Path(transformers.utils.cached_file(name, file)).read_text("utf-8"))
-        except (OSError, TypeError):  # It has no such file.
-            return {}
+    It follows the length, the prompt and the pooling that the model declares for
+    sentence-transformers.
 
+    Args:
+        transformers: That package, which is optional and so is imported by the caller.
+        name: The model's repository on the hub, or its folder.
+        config: The model's configuration.
+
+    Returns:
+        The ``tokenizer`` as JSON, the maximum number of ``tokens``, the id of the ``padding``
+        token, and the ``pooling`` unless it is the mean.
+
+    Raises:
+        InputError: If the model is no plain text encoder, or has no tokeniser.
+    """
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer.is_fast or tokenizer.pad_token_id is None or config.is_encoder_decoder:
         raise InputError(
@@ -85,19 +158,69 @@ def tokenizer_facts(transformers: Any, name: str, config: Any) -> dict[str, Any]
         raise InputError(
             f"'{name}' has no tokeniser. Save it there with the tokeniser's save_pretrained."
         )
-    positions = getattr(config, "max_position_embeddings", MOST_TOKENS + 2) - 2
-    most = declared("sentence_bert_config.json").get("max_seq_length") or positions
-    plain, prompts = tokenizer.backend_tokenizer, declared("config_sentence_transformers.json")
-    plain.no_padding()
-    plain.enable_truncation(most := min(most, MOST_TOKENS))
-    # The E5 models give their prompt only on their cards.
-    prompt = "query: " if re.search(r"(^|[/-])e5-(small|base|large)", name) else None
-    if prompt := (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), prompt):
-        steps = [normalizers.Prepend(prompt), *[plain.normalizer] * (plain.normalizer is not None)]
-        plain.normalizer = normalizers.Sequence(steps)
-    facts = {"tokenizer": json.dumps(json.loads(plain.to_str())), "tokens": most}
-    modes = declared("1_Pooling/config.json")
-    for mode, key in (("cls", "cls_token"), ("max", "max_tokens"), ("lasttoken", "lasttoken")):
-        if modes.get(f"pooling_mode_{key}") or modes.get("pooling_mode") == mode:
-            facts["pooling"] = mode
-    return facts | {"padding": tokenizer.pad_token_id}
+
+    max_tokens = _declared_max_tokens(transformers, name, config)
+    backend = tokenizer.backend_tokenizer
+    backend.no_padding()
+    backend.enable_truncation(max_tokens)
+    if prompt := _declared_prompt(transformers, name):
+        _prepend_prompt(backend, prompt)
+
+    tokenizer_json = json.dumps(json.loads(backend.to_str()))
+    description = {"tokenizer": tokenizer_json, "tokens": max_tokens}
+    if pooling := _declared_pooling(transformers, name):
+        description["pooling"] = pooling
+    description["padding"] = tokenizer.pad_token_id
+    return description
+
+
+def _declared_max_tokens(transformers: ModuleType, name: str, config: Any) -> int:
+    """Return the length that the model declares or its positions allow, up to our own limit."""
+    settings = _read_model_file(transformers, name, "sentence_bert_config.json")
+    if settings.get("max_seq_length"):
+        return min(settings["max_seq_length"], _MAX_TOKENS)
+    if hasattr(config, "max_position_embeddings"):
+        return min(config.max_position_embeddings - _RESERVED_POSITIONS, _MAX_TOKENS)
+    return _MAX_TOKENS
+
+
+def _declared_prompt(transformers: ModuleType, name: str) -> str | None:
+    """Return the text that the model expects before each input, if there is one."""
+    settings = _read_model_file(transformers, name, "config_sentence_transformers.json")
+    prompts = settings.get("prompts") or {}
+    default_name = settings.get("default_prompt_name")
+    if default_name in prompts:
+        return prompts[default_name]
+
+    # The E5 models give their prompt only on their model cards.
+    if re.search(r"(^|[/-])e5-(small|base|large)", name):
+        return "query: "
+    return None
+
+
+def _declared_pooling(transformers: ModuleType, name: str) -> str | None:
+    """Return the model's pooling, or None for the mean. Of several, the last one counts."""
+    settings = _read_model_file(transformers, name, "1_Pooling/config.json")
+    for pooling, flag in reversed(_POOLING_FLAGS.items()):
+        if settings.get(flag) or settings.get("pooling_mode") == pooling:
+            return pooling
+    return None
+
+
+def _prepend_prompt(tokenizer: "Tokenizer", prompt: str) -> None:
+    """Make the tokeniser itself put the prompt before each text, so that it is saved with it."""
+    from tokenizers import normalizers
+
+    steps = [normalizers.Prepend(prompt)]
+    if tokenizer.normalizer is not None:
+        steps.append(tokenizer.normalizer)
+    tokenizer.normalizer = normalizers.Sequence(steps)
+
+
+def _read_model_file(transformers: ModuleType, name: str, file_name: str) -> dict[str, Any]:
+    """Return the content of one of a model's JSON files, or nothing if it has no such file."""
+    try:
+        path = Path(transformers.utils.cached_file(name, file_name))
+        return json.loads(path.read_text("utf-8"))
+    except (OSError, TypeError):
+        return {}

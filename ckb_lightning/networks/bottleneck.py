@@ -1,0 +1,95 @@
+"""The bottleneck, which is the few layers between a network's backbone and its head.
+
+Its output is the *features* that the losses align across the domains. It is either the CKB paper's
+stack of projections with batch norm, or the layers of a *distilled* network: a small one that was
+trained separately to imitate the predictions of an ensemble.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ckb_lightning.labelling.student import Student
+from ckb_lightning.networks.norms import weighted_batch_norm
+
+#: Whether batch norm comes before or after each activation. A distilled network has none.
+LayerOrder = Literal["norm_first", "activation_first", "distilled"]
+
+#: The negative slope of the LeakyReLU in the paper's bottleneck.
+_LEAKY_SLOPE = 0.2
+
+
+def build_bottleneck(
+    embedding_width: int | None, widths: Sequence[int], layer_order: LayerOrder
+) -> nn.Sequential:
+    """Return the paper's bottleneck, in which a stage is a projection, batch norm and activation.
+
+    The last activation is tanh, and those before it are LeakyReLU.
+
+    Args:
+        embedding_width: The width of the backbone's output. With None, the first call settles it.
+        widths: The width of each stage's output.
+        layer_order: Whether batch norm comes before or after each activation.
+    """
+    layers: list[nn.Module] = []
+    input_width = embedding_width
+    for stage, width in enumerate(widths, start=1):
+        if input_width:
+            layers.append(nn.Linear(input_width, width))
+        else:
+            layers.append(nn.LazyLinear(width))
+
+        norm = nn.BatchNorm1d(width)
+        activation = _activation(is_last=stage == len(widths))
+        if layer_order == "norm_first":
+            layers += [norm, activation]
+        else:
+            layers += [activation, norm]
+        input_width = width
+    return nn.Sequential(*layers)
+
+
+def distilled_bottleneck(student: Student) -> nn.Sequential:
+    """Return a distilled network's layers before its head. They share its parameters."""
+    projection = AnyPrecisionLinear(student.project)
+    hidden = AnyPrecisionLinear(student.hidden).requires_grad_()
+    return nn.Sequential(projection, hidden, nn.ReLU())
+
+
+def apply_bottleneck(
+    bottleneck: nn.Sequential, embeddings: Tensor, row_weights: Tensor | None
+) -> Tensor:
+    """Return the features of a batch.
+
+    Args:
+        bottleneck: The layers.
+        embeddings: Their input, (rows, width).
+        row_weights: In training, how much each row counts in the statistics of batch norm.
+    """
+    features = embeddings
+    for layer in bottleneck:
+        if row_weights is not None and isinstance(layer, nn.BatchNorm1d) and layer.training:
+            features = weighted_batch_norm(layer, features, row_weights)
+        else:
+            features = layer(features)
+    return features
+
+
+class AnyPrecisionLinear(nn.Linear):
+    """A linear layer that shares another's parameters, and computes in its input's precision."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight = layer.weight
+        self.bias = layer.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight.to(inputs.dtype), self.bias.to(inputs.dtype))
+
+
+def _activation(is_last: bool) -> nn.Module:
+    if is_last:
+        return nn.Tanh()
+    return nn.LeakyReLU(_LEAKY_SLOPE)
