@@ -150,12 +150,12 @@ class ByteImages:
     ``pin_memory`` and Lightning calls ``to``, as they would on a tensor.
     """
 
-    def __init__(self, pixels: Tensor) -> None:
-        self.pixels = pixels
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
 
     def pin_memory(self) -> "ByteImages":
-        return ByteImages(self.pixels.pin_memory())
+        return ByteImages(self.values.pin_memory())
 
     def to(self, device: torch.device, **_: object) -> Tensor:
-        on_device = self.pixels.to(device, non_blocking=self.pixels.is_pinned())
+        on_device = self.values.to(device, non_blocking=self.values.is_pinned())
         return on_device / 255

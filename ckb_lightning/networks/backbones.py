@@ -18,7 +18,6 @@ from torch.nn.functional import interpolate
 from ckb_lightning.core.errors import InputError, first_line
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tensors import Inputs
-from ckb_lightning.networks.classic_cnns import load_alexnet, load_lenet
 from ckb_lightning.networks.heads import Headless, copied, rebuild_layers
 from ckb_lightning.networks.hugging_face import IMAGENET, load_transformer, restore_transformer
 from ckb_lightning.networks.norms import has_statistics
@@ -49,6 +48,12 @@ _MAX_PLAUSIBLE_CHANNELS = 16
 #: Fine-tuning trains only the last blocks of a vision transformer: their total, divided by this.
 #: Training every block of DINOv2 collapsed it to one class.
 _TRAINED_BLOCKS_DIVISOR = 3
+#: The width of LeNet's output.
+_LENET_WIDTH = 500
+#: The rate of LeNet's dropout. CyCADA's is 0.5.
+_LENET_DROPOUT = 0.2
+#: The width of AlexNet's layer fc7.
+_ALEXNET_WIDTH = 4096
 
 
 class Backbone(nn.Module):
@@ -379,9 +384,9 @@ def _load_module(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Return the feature extractor of that name or path, and its description."""
     if name == "lenet":
-        return load_lenet()
+        return LeNet(), {"width": _LENET_WIDTH, "mean": [0.5], "std": [0.5], "size": [28, 28]}
     if name == "alexnet":
-        return load_alexnet(pretrained)
+        return _load_alexnet(pretrained)
 
     name_in_timm = timm_name(name)
     if name_in_timm is not None:
@@ -393,6 +398,15 @@ def _load_module(
     if path.exists():
         return load_transformer(str(path), pretrained)
     return load_transformer(name, pretrained)
+
+
+def _load_alexnet(pretrained: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """Return torchvision's AlexNet up to its layer fc7, and its description."""
+    from torchvision.models import alexnet
+
+    model = alexnet(weights="IMAGENET1K_V1" if pretrained else None)
+    model.classifier = model.classifier[:-1]
+    return model, {"width": _ALEXNET_WIDTH, **IMAGENET}
 
 
 def _restore_module(name: str, saved: dict[str, Any]) -> nn.Module:
@@ -414,6 +428,31 @@ def _seems_channels_last(shape: Sequence[int]) -> bool:
     if len(shape) != 3:
         return False
     return shape[0] > _MAX_PLAUSIBLE_CHANNELS and shape[2] <= _MAX_PLAUSIBLE_CHANNELS
+
+
+class LeNet(nn.Module):
+    """CyCADA's LeNet with less dropout, for images of 28 x 28 pixels, which it turns grey."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        layers = nn.Sequential(
+            nn.Conv2d(1, 20, 5),
+            nn.MaxPool2d(2),
+            nn.ReLU(),
+            nn.Conv2d(20, 50, 5),
+            nn.Dropout2d(_LENET_DROPOUT),
+            nn.MaxPool2d(2),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Linear(800, _LENET_WIDTH),  # 50 channels of 4 x 4.
+            nn.ReLU(),
+            nn.Dropout(_LENET_DROPOUT),
+        )
+        self.layers = layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        grey_images = images.mean(1, keepdim=True)
+        return self.layers(grey_images)
 
 
 class _Flatten(nn.Module):

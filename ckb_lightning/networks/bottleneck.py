@@ -53,8 +53,8 @@ def build_bottleneck(
 
 def distilled_bottleneck(student: Student) -> nn.Sequential:
     """Return a distilled network's layers before its head. They share its parameters."""
-    projection = AnyPrecisionLinear(student.project)
-    hidden = AnyPrecisionLinear(student.hidden).requires_grad_()
+    projection = any_precision_layer(student.project)
+    hidden = any_precision_layer(student.hidden).requires_grad_()
     return nn.Sequential(projection, hidden, nn.ReLU())
 
 
@@ -77,8 +77,13 @@ def apply_bottleneck(
     return features
 
 
-class AnyPrecisionLinear(nn.Linear):
-    """A linear layer that shares another's parameters, and computes in its input's precision."""
+def any_precision_layer(layer: nn.Linear) -> nn.Linear:
+    """Return a layer that shares this one's parameters, and computes in its input's precision."""
+    return _AnyPrecisionLinear(layer)
+
+
+class _AnyPrecisionLinear(nn.Linear):
+    """The class is private because the command line's help lists public modules as backbones."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__(layer.in_features, layer.out_features, device="meta")

@@ -24,8 +24,8 @@ from ckb_lightning.encoding.encoder import Encoder
 from ckb_lightning.labelling.student import Student
 from ckb_lightning.networks.backbones import Backbone
 from ckb_lightning.networks.bottleneck import (
-    AnyPrecisionLinear,
     LayerOrder,
+    any_precision_layer,
     apply_bottleneck,
     build_bottleneck,
     distilled_bottleneck,
@@ -326,7 +326,7 @@ class Network(nn.Module):
         n_old = self.head.out_features
         head = grown(self.head, outputs)
         if self.is_distilled:
-            head = AnyPrecisionLinear(head)
+            head = any_precision_layer(head)
         self.head = of_kind(head, self.backbone.description.get("classifier"))
 
         calibration = self.calibration
@@ -374,7 +374,7 @@ class Network(nn.Module):
 
     def _set_student_layers(self, student: Student) -> None:
         self.bottleneck = distilled_bottleneck(student)
-        self.head = AnyPrecisionLinear(student.head).requires_grad_()
+        self.head = any_precision_layer(student.head).requires_grad_()
 
     def _set_scaling(self, schema: Schema) -> None:
         if schema.kind == "images":
