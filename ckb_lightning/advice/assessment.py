@@ -1,4 +1,12 @@
-"""The diagnosis of a finished fit, whichever way it came about."""
+"""The diagnosis of a finished fit, whichever method and entry point it came from.
+
+A ``Diagnosis`` holds the estimated accuracy on the target, how the target differs from the source,
+and a list of ``Issue`` objects, which are warnings with a stable code. ``assess_fit`` makes it, for
+the estimators and for a fit's report. The report adds the issues of the ``check_*`` functions.
+
+The *recommended method* is the package's default: an ensemble labels the target, and estimates its
+own accuracy. Other methods, such as CKB, add terms to a network's loss and make no estimate.
+"""
 
 import copy
 from dataclasses import dataclass, replace
@@ -6,39 +14,45 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import one_hot, pad
 
+from ckb_lightning.advice.embedding_checks import (
+    estimate_by_ensemble,
+    find_novel_rows,
+    sample_embeddings,
+)
 from ckb_lightning.core.errors import Issue
-from ckb_lightning.core.randomness import plain_float32
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tensors import moved_to
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.evaluation.diagnoses import diagnose_fit
 from ckb_lightning.evaluation.outcomes import Outcomes
-from ckb_lightning.labelling import Diagnosis, Estimate, Problem, default_panel, label
-from ckb_lightning.labelling.adaptation import STEPS
-from ckb_lightning.labelling.diagnosis import (
-    FEWEST_ROWS,
-    SMALL_TARGET,
-    estimate_accuracy,
-    new_class,
-    unused_sources,
-)
-from ckb_lightning.labelling.novelty import novelty
+from ckb_lightning.labelling import Diagnosis, Estimate
+from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, SMALL_TARGET, new_class, unused_sources
 from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.prediction.predictor import Predictor
 
-#: A group has rows this far above the threshold. Known rows that are only hard lie just above it.
-_CLEAR_MARGIN = 0.6
-#: So large a share of the target's rows makes a group.
-_LEAST_GROUP = 0.05
-#: With so many of its rows labelled, the model has learnt what a group is.
-_LABELS_OF_A_GROUP = 3
-#: The bottleneck's features stand in for wider embeddings.
-_WIDEST = 4096
-#: So many target rows are tallied, if the caller has not tallied them all.
-_MOST_TALLIED = 20_000
+#: At most this many target rows are predicted for a diagnosis, if the caller has predicted none.
+_MAX_TALLIED_ROWS = 20_000
+
+#: The source's accuracy has fallen only if it ends more than this far below its best.
+_MIN_ACCURACY_DROP = 0.05
+#: The fall must also exceed this factor divided by the square root of the number of held-out rows.
+_ACCURACY_NOISE_FACTOR = 0.7
+#: The source's error has risen if it ends above this multiple of its best.
+_MAX_ERROR_RATIO = 1.25
+
+#: The check of batch norm takes one batch of this many held-out rows, if they are vectors.
+_BATCH_NORM_VECTORS = 512
+#: The size of that batch for larger inputs, such as images.
+_BATCH_NORM_LARGE_INPUTS = 64
+#: Mixed batch statistics are reported if they cost the source more than this much accuracy.
+_MAX_BATCH_NORM_COST = 0.15
+
+#: Predicted values count as constant if they vary less than this fraction of the source's labels.
+_MIN_RELATIVE_SPREAD = 0.05
+
+#: The values that a fit logged: for each name, such as "val/source_accuracy", [step, value] pairs.
+History = dict[str, list[list[float]]]
 
 
 @dataclass(frozen=True)
@@ -46,38 +60,40 @@ class Training:
     """How a predictor was trained. The defaults describe the recommended method on fixed vectors.
 
     Attributes:
-        steps: How long it trained.
-        is_recommended: Whether the recommended method adapted it.
-        has_loss_terms: Whether terms such as CKB did.
-        has_fixed_embeddings: Whether its backbone stayed as it was.
-        mixes_statistics: Whether its batch norm averages both domains.
-        has_source: Whether there was a source.
+        steps: The number of optimisation steps.
+        uses_recommended_method: Whether the recommended method adapted the predictor.
+        has_loss_terms: Whether loss terms, such as CKB, adapted it.
+        has_fixed_embeddings: Whether the backbone stayed as it was.
+        mixes_statistics: Whether batch norm averages its statistics over both domains.
+        has_source: Whether the fit had a labelled source.
     """
 
     steps: int
-    is_recommended: bool = True
+    uses_recommended_method: bool = True
     has_loss_terms: bool = False
     has_fixed_embeddings: bool = True
     mixes_statistics: bool = False
     has_source: bool = True
 
+    @property
+    def is_adapted_by_loss_terms_alone(self) -> bool:
+        """Whether loss terms adapted the predictor without the recommended method."""
+        return self.has_loss_terms and not self.uses_recommended_method
+
 
 class Assessment(NamedTuple):
-    """A diagnosis, with the sampled target rows that fit no class, and their share of it."""
+    """The result of ``assess_fit``.
+
+    Attributes:
+        diagnosis: The estimated accuracy, the shift between the domains, and any issues.
+        novel_rows: The indices of the target rows that fit no class of the source. Only a sample
+            of the target is searched.
+        novel_fraction: The fraction of that sample that is novel.
+    """
 
     diagnosis: Diagnosis
-    strange_rows: np.ndarray
-    strange_share: float = 0.0
-
-
-class _Samples(NamedTuple):
-    """Embeddings of some of each domain, with the target's ``logits`` and ``rows``."""
-
-    source: Tensor
-    labels: Tensor
-    target: Tensor
-    logits: Tensor
-    rows: np.ndarray
+    novel_rows: np.ndarray
+    novel_fraction: float = 0.0
 
 
 def assess_fit(
@@ -85,162 +101,184 @@ def assess_fit(
     data: DomainPair,
     training: Training,
     outcomes: Outcomes | None = None,
-    thorough: bool = True,
+    runs_extra_checks: bool = True,
 ) -> Assessment:
-    """Diagnose a predictor on the data of its fit. Its reference takes on the final estimate.
+    """Diagnose a predictor on the data of its fit.
+
+    This also completes ``predictor.reference``, the summary of the fit's data that monitoring
+    compares later data with. It is built if it is missing, and takes on the final estimate.
 
     Args:
-        predictor: Just fitted.
-        data: The fit's.
+        predictor: The model that has just been fitted.
+        data: The source and the target that it was fitted on.
         training: How it was fitted.
-        outcomes: Its predictions of the target, if they have been tallied already.
-        thorough: Also look for a new class, and have an ensemble judge another method's result.
+        outcomes: The tally of its predictions of the target. By default a sample is predicted.
+        runs_extra_checks: Whether to embed a sample of both domains, in order to look for a new
+            class, and to have an ensemble estimate the accuracy of a method that made no estimate.
+
+    Returns:
+        The diagnosis, and the target rows that may belong to a new class.
     """
-    issues = unused_sources(source_usage(predictor, data))
-    no_rows = np.empty(0, int)
+    issues = unused_sources(source_weights(predictor, data))
+    novel_rows = np.empty(0, int)
+    novel_fraction = 0.0
     if data.target is None:
-        return Assessment(Diagnosis(None, issues), no_rows)
-    if training.is_recommended and predictor.estimates.adaptation is None:
-        return Assessment(Diagnosis(None, [*issues, SMALL_TARGET]), no_rows)
+        return Assessment(Diagnosis(None, issues), novel_rows)
+    if training.uses_recommended_method and predictor.estimates.adaptation is None:
+        return Assessment(Diagnosis(None, [*issues, SMALL_TARGET]), novel_rows)
+
     if predictor.reference is None:
         predictor.build_reference(data)
     reference = predictor.reference
     assert reference is not None
 
-    has_closed_classes = predictor.is_classifier and predictor.schema.unknown is None
-    samples = _samples(predictor, data) if thorough and has_closed_classes else None
-    strange_rows, share = no_rows, 0.0
-    if samples is not None:
-        if not training.is_recommended:
-            reference.estimate = _estimate_by_vote(samples, data, training)
-        strange_rows = _strange_rows(predictor, samples, data)
-        share = len(strange_rows) / len(samples.rows)
-    if share:
-        issues.append(new_class(share))
-    reference.estimate = reference.estimate and reference.estimate.doubted(share)
-    if training.has_loss_terms and not training.is_recommended:
-        issues += _negative_transfer(reference.estimate)
+    # A model with an output for unknown rows has already set any new class aside.
+    is_closed_set_classifier = predictor.is_classifier and predictor.schema.unknown is None
+    sample = None
+    if runs_extra_checks and is_closed_set_classifier:
+        sample = sample_embeddings(predictor, data)
+
+    if sample is not None and not training.uses_recommended_method:
+        if training.has_loss_terms and not training.has_fixed_embeddings:
+            # The embeddings have learnt the method's mistakes, and would vouch for them.
+            reference.estimate = None
+        else:
+            reference.estimate = estimate_by_ensemble(sample, data, training.steps)
+
+    if sample is not None:
+        novel_rows = find_novel_rows(predictor, sample, data)
+        novel_fraction = len(novel_rows) / len(sample.target_rows)
+    if novel_fraction:
+        issues.append(new_class(novel_fraction))
+
+    if reference.estimate is not None:
+        reference.estimate = reference.estimate.doubted(novel_fraction)
+        if training.is_adapted_by_loss_terms_alone:
+            issues += _check_negative_transfer(reference.estimate)
 
     if outcomes is None:
-        outcomes = predictor.tally(data.split("target").sample(_MOST_TALLIED))
+        outcomes = predictor.tally(data.split("target").sample(_MAX_TALLIED_ROWS))
     diagnosis = diagnose_fit(outcomes, reference, predictor.schema)
-    return Assessment(replace(diagnosis, issues=diagnosis.issues + issues), strange_rows, share)
+    diagnosis = replace(diagnosis, issues=diagnosis.issues + issues)
+    return Assessment(diagnosis, novel_rows, novel_fraction)
 
 
-def source_usage(predictor: Predictor, data: DomainPair) -> dict[str, float]:
-    """Return each source's share of what was learnt, by name, if there are several."""
+def source_weights(predictor: Predictor, data: DomainPair) -> dict[str, float]:
+    """Return how much each of several sources counted in the fit, from 0 to 1, by its name.
+
+    The weights are equal if the method recorded none. With a single source the result is empty.
+    """
     if data.source_count < 2:
         return {}
+
     names = data.domain("source").sources
-    shares = predictor.estimates.source_weights or [1 / len(names)] * len(names)
-    unsampled = [0.0] * (len(names) - len(shares))
-    return dict(zip(names, shares + unsampled, strict=False))
+    weights = predictor.estimates.source_weights
+    if not weights:
+        weights = [1 / len(names)] * len(names)
+
+    # The last sources have no recorded weight if the fit sampled none of their rows.
+    missing_weights = [0.0] * (len(names) - len(weights))
+    return dict(zip(names, weights + missing_weights, strict=False))
 
 
-def source_decline(history: dict[str, list[list[float]]], rows: int) -> list[Issue]:
-    """Return an issue if the score on so many held-out ``rows`` got clearly worse during a run."""
+def source_decline(history: History, held_out_rows: int) -> list[Issue]:
+    """Return an issue if the score on the held-out source ended clearly worse than its best.
+
+    Args:
+        history: The [step, value] pairs of each name that the fit logged.
+        held_out_rows: The number of rows that the score was measured on. With fewer rows, the
+            accuracy has to fall further.
+    """
     accuracies = [value for _, value in history.get("val/source_accuracy", [])]
     errors = [value for _, value in history.get("val/source_mae", [])]
-    if accuracies and accuracies[-1] < max(accuracies) - max(0.05, 0.7 / rows**0.5):
+
+    if accuracies and _has_accuracy_fallen(accuracies, held_out_rows):
         change = f"accuracy fell from {max(accuracies):.1%} to {accuracies[-1]:.1%}"
-    elif errors and errors[-1] > 1.25 * min(errors):
+    elif errors and errors[-1] > _MAX_ERROR_RATIO * min(errors):
         change = f"error rose from {min(errors):.3g} to {errors[-1]:.3g}"
     else:
         return []
+
     remedy = "Lower --model.alignment_weight, and compare with method/source_only."
     return [Issue("source_score_fell", f"The source's {change}. {remedy}")]
 
 
 @torch.no_grad()
-def mixed_statistics(predictor: Predictor, data: DomainPair, accuracy: float) -> list[Issue]:
-    """Return an issue if the held-out source beats that ``accuracy`` with its own statistics."""
+def check_mixed_statistics(
+    predictor: Predictor, data: DomainPair, source_accuracy: float
+) -> list[Issue]:
+    """Return an issue if batch norm's stored statistics, which mix both domains, suit neither.
+
+    The test predicts one batch of the held-out source with that batch's own statistics, as in
+    training. If that is far more accurate, the stored statistics are to blame.
+
+    Args:
+        predictor: A classifier whose batch norm averages both domains. It is left unchanged.
+        data: The source and the target that it was fitted on.
+        source_accuracy: Its accuracy on the held-out source with the stored statistics.
+    """
     held_out = data.split("val")
-    held_out = held_out.sample(512 if len(held_out.rows.shape) == 1 else 64)
+    are_vectors = len(held_out.rows.shape) == 1
+    held_out = held_out.sample(_BATCH_NORM_VECTORS if are_vectors else _BATCH_NORM_LARGE_INPUTS)
     if len(held_out) < FEWEST_ROWS:
         return []
     inputs, labels = held_out.fetch(np.arange(len(held_out)), seed=0)
+
+    # A copy, because a layer in training mode also updates the statistics that it stores.
     network = copy.deepcopy(predictor.network).eval()
-    for layer in filter(has_statistics, network.modules()):
-        layer.train()
-    predictions = network(moved_to(network.head.weight, inputs)).argmax(1).cpu()
-    in_training = float((predictions == labels).float().mean())
-    if in_training <= accuracy + 0.15:
+    for layer in network.modules():
+        if has_statistics(layer):
+            layer.train()
+
+    logits = network(moved_to(network.head.weight, inputs))
+    is_correct = logits.argmax(1).cpu() == labels
+    training_accuracy = float(is_correct.float().mean())
+    if training_accuracy <= source_accuracy + _MAX_BATCH_NORM_COST:
         return []
+
     message = (
-        f"Source accuracy fell from {in_training:.0%} in training to {accuracy:.0%} in the "
-        "checkpoint, whose batch statistics mix two domains that lie far apart. The target suffers "
-        "too. Use --model.batch_norm target, or method/recommended."
+        f"Source accuracy fell from {training_accuracy:.0%} in training to {source_accuracy:.0%} "
+        "in the checkpoint, whose batch statistics mix two domains that lie far apart. The target "
+        "suffers too. Use --model.batch_norm target, or method/recommended."
     )
     return [Issue("mixed_batch_statistics", message)]
 
 
-def _samples(predictor: Predictor, data: DomainPair) -> _Samples | None:
-    """Return None if there is no source, or too little to judge."""
-    if data.source is None:
-        return None
-    most = 2000 if len(data.split("train").rows.shape) == 1 else 800
-    source, target = data.split("train").sample(2 * most), data.unlabelled().sample(most)
-    if min(len(source), len(target)) < 2 or source.labels is None:
-        return None
-    of_source = predictor.outputs_of(source, is_source=True)
-    of_target = predictor.outputs_of(target)
-    vectors = of_source.embeddings, of_target.embeddings
-    if of_target.embeddings.shape[1] > _WIDEST:
-        vectors = of_source.features, of_target.features
-    if not all(part.isfinite().all() for part in vectors):
-        return None
-    labels = source.labels[source.indices]
-    return _Samples(vectors[0], labels, vectors[1], of_target.scores, target.indices)
+def check_constant_predictions(schema: Schema, predictions: np.ndarray) -> list[Issue]:
+    """Return an issue if any output of a regression hardly varies over the target.
 
-
-def _estimate_by_vote(samples: _Samples, data: DomainPair, training: Training) -> Estimate | None:
-    """Fit an ensemble now, to judge the predictions of a method that has no estimate of its own."""
-    if training.has_loss_terms and not training.has_fixed_embeddings:
-        return None  # The embeddings have learnt the method's mistakes, and would vouch for them.
-    answers = data.answers("target")
-    labels = answers.labels[samples.rows] if answers else torch.full((len(samples.rows),), -1)
-    if not (unlabelled := labels < 0).any():
-        return None
-    panel = default_panel(steps=min(training.steps, STEPS))
-    vote = label(samples.source, samples.labels, samples.target, panel, answers=labels)
-    consensus = pad(vote.labels, (0, samples.logits.shape[1] - vote.labels.shape[1]))
-    predictions = samples.logits.argmax(1)
-    return estimate_accuracy(
-        consensus[unlabelled], vote.unadapted[unlabelled], predictions[unlabelled]
-    )
-
-
-def _strange_rows(predictor: Predictor, samples: _Samples, data: DomainPair) -> np.ndarray:
-    stack = predictor.network.calibration.stack
-    classes_are_clusters = stack is None or stack.least_share < 1
-    if not classes_are_clusters:
-        return samples.rows[:0]
-    rows = _novel_group(samples, predictor.schema)
-    answers = data.answers("target")
-    if answers and np.isin(answers.rows, rows).sum() >= _LABELS_OF_A_GROUP:
-        return rows[:0]
-    return rows
-
-
-def _novel_group(samples: _Samples, schema: Schema) -> np.ndarray:
-    """Return the rows that form a group far from every class, and that no added class has taken."""
-    _, classes = samples.labels.unique(return_inverse=True)
-    if min(len(samples.source), len(samples.target)) < FEWEST_ROWS or not classes.any():
-        return samples.rows[:0]
-    with plain_float32(0):
-        problem = Problem.scaled(samples.source, one_hot(classes).float(), samples.target)
-        margins = novelty(problem, 0.1).margins
-    margins[torch.isin(samples.logits.argmax(1), torch.tensor(schema.foreign))] = 0
-    if (margins > _CLEAR_MARGIN).float().mean() <= _LEAST_GROUP:
-        return samples.rows[:0]
-    return samples.rows[(margins > 0).numpy()]
-
-
-def _negative_transfer(estimate: Estimate | None) -> list[Issue]:
-    if estimate is None or not estimate.suggests_negative_transfer:
+    Args:
+        schema: The model's description, which has the deviation of the source's labels. A
+            classifier has none, and never gets this issue.
+        predictions: The predicted values of the target, (rows, outputs).
+    """
+    label_std = np.array(schema.label_std)
+    if not len(label_std) or len(predictions) < 2:
         return []
+
+    is_constant = np.nanstd(predictions, 0) < _MIN_RELATIVE_SPREAD * label_std
+    if not is_constant.any():
+        return []
+
+    message = (
+        "The target's predictions are nearly constant. A few labels will show if that is right."
+    )
+    return [Issue("constant_predictions", message)]
+
+
+def _check_negative_transfer(estimate: Estimate) -> list[Issue]:
+    """Return an issue if the ensemble finds that adapting made the predictions worse."""
+    if not estimate.suggests_negative_transfer:
+        return []
+
     message = (
         f"Adapting may have done harm: it changed {estimate.changed:.0%} of the predictions, "
         "and other methods find the changes to be for the worse. Try method/recommended."
     )
     return [Issue("negative_transfer", message)]
+
+
+def _has_accuracy_fallen(accuracies: list[float], held_out_rows: int) -> bool:
+    sampling_noise = _ACCURACY_NOISE_FACTOR / held_out_rows**0.5
+    tolerance = max(_MIN_ACCURACY_DROP, sampling_noise)
+    return accuracies[-1] < max(accuracies) - tolerance

@@ -1,24 +1,95 @@
-"""What a random sample of labelled rows proves. Each statement holds with a chance of 95%."""
+"""What a random sample of labelled target rows proves about a model.
+
+For a classifier, that is an interval for its accuracy and a confidence above which its predictions
+can be accepted. Each holds with a chance of 95%. For a regression, it is the width of a prediction
+interval. ``ckb test`` and ``ckb predict --interval`` get their figures here.
+
+None of this holds for rows that were chosen for being hard, such as those that ``ckb suggest``
+lists, so the functions that take a model first check how the ``target_labels`` were chosen. Those
+are the true labels that the user gives for some target rows.
+"""
 
 import math
 
 import numpy as np
 from scipy.stats import beta, binomtest
 
-from ckb_lightning.advice.suggestions import CANDIDATES, informative_rows
+from ckb_lightning.advice.suggestions import MAX_CANDIDATES, informative_rows
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 
+#: The chance that a statement is wrong.
 _RISK = 0.05
-#: The shares of the target that a threshold may accept. They split the risk equally.
-_SHARES = (1.0, 0.8, 0.6, 0.4, 0.2)
+#: One threshold is tried for each of these fractions of the target, which it would accept.
+_ACCEPTED_FRACTIONS = (1.0, 0.8, 0.6, 0.4, 0.2)
+#: The thresholds split the risk equally, so that it holds for whichever of them is returned.
+_RISK_PER_THRESHOLD = _RISK / len(_ACCEPTED_FRACTIONS)
+#: At most this many unlabelled rows are predicted, to find the quantiles of the confidence.
+_MAX_UNLABELLED_ROWS = 5000
+
+#: A file of labels that does not say how its rows were chosen is compared with the model's
+#: suggestions, if it has at least this many rows.
+_MIN_RECOGNISED_ROWS = 3
+#: Such a file is not compared if it has more than this fraction of the candidates for suggesting.
+_MAX_RECOGNISED_FRACTION = 0.25
+#: Its rows count as suggested if more than this fraction of them would be suggested again.
+_MIN_SUGGESTED_OVERLAP = 0.7
+
+#: A count is rounded to this many decimals first, so that a float's error cannot raise its ceiling.
+_COUNT_DECIMALS = 9
+
+
+def check(predictor: Predictor, data: DomainPair, wanted_accuracy: float) -> dict[str, float]:
+    """Return how many labelled rows ``ckb test`` scores, and what they prove.
+
+    Args:
+        predictor: The model to test.
+        data: A target with labels that the model was not trained on.
+        wanted_accuracy: The accuracy that accepted predictions should have, as a fraction.
+
+    Returns:
+        Always "test/rows" and "test/target_rows", which count the scored rows and the whole target.
+        For a classifier and a random sample, the accuracy's interval from "test/accuracy_low" to
+        "test/accuracy_high". If the wanted accuracy is proven, the "test/threshold" on the
+        confidence, and the fraction of the target that is "test/accepted".
+    """
+    split = data.checked()
+    assert split.labels is not None
+    is_scored = is_labelled(split.labels)[split.indices]
+
+    bias = _describe_selection_bias(predictor, data, split.indices[is_scored])
+    if bias is not None:
+        warn(f"{bias} The scores hold for these rows alone, and there is no interval.")
+
+    results = {
+        "test/rows": float(is_scored.sum()),
+        "test/target_rows": float(len(data.domain("test"))),
+    }
+    if predictor.is_classifier and bias is None:
+        results |= _prove_accuracy(predictor, data, split, is_scored, wanted_accuracy)
+    return results
 
 
 def accuracy_interval(right: int, rows: int) -> tuple[float, float]:
-    """Clopper and Pearson's, which is valid at any sample size."""
+    """Return a 95% confidence interval for the accuracy, from a random sample of predictions.
+
+    It is Clopper and Pearson's interval, which is valid at any sample size.
+
+    Args:
+        right: How many predictions of the sample are right.
+        rows: The size of the sample.
+
+    Returns:
+        The lower and the upper end, as fractions.
+
+    Example:
+        >>> low, high = accuracy_interval(right=167, rows=200)
+        >>> print(f"{low:.1%} to {high:.1%}")
+        77.6% to 88.4%
+    """
     low, high = binomtest(right, rows).proportion_ci(1 - _RISK)
     return float(low), float(high)
 
@@ -26,87 +97,181 @@ def accuracy_interval(right: int, rows: int) -> tuple[float, float]:
 def accept_above(
     confidence: np.ndarray, checked: np.ndarray, right: np.ndarray, wanted: float
 ) -> float | None:
-    """The lowest of five thresholds from which predictions are proven right ``wanted`` of the time.
+    """Return a confidence from which predictions are proven to have the wanted accuracy.
+
+    Five thresholds are tried, which accept from all of the target down to a fifth of it. Each gets
+    an exact binomial test at 1%, so that the result holds with a chance of 95%.
 
     Args:
-        confidence: Of every row of the target. It alone sets the five.
-        checked: The confidence of a random sample of them.
-        right: Whether each of the sample is right.
-        wanted: An accuracy, as a fraction.
+        confidence: The model's confidence in every row of the target, (rows,). It alone sets the
+            five thresholds.
+        checked: Its confidence in a random sample of those rows, (sampled rows,).
+        right: Whether the prediction of each sampled row is right, as booleans (sampled rows,).
+        wanted: The accuracy to prove, as a fraction.
+
+    Returns:
+        The lowest of the thresholds that passes its test, or None if none does.
+
+    Example:
+        >>> confidence = np.linspace(0.5, 1.0, 501)
+        >>> right = confidence > 0.65
+        >>> round(accept_above(confidence, confidence, right, wanted=0.9), 2)
+        0.7
     """
-    for share in _SHARES:
-        threshold = float(np.quantile(confidence, 1 - share, method="lower"))
-        hits, misses = (int((x & (checked >= threshold)).sum()) for x in (right, ~right))
-        if hits and beta.ppf(_RISK / len(_SHARES), hits, misses + 1) >= wanted:
+    for fraction in _ACCEPTED_FRACTIONS:
+        threshold = float(np.quantile(confidence, 1 - fraction, method="lower"))
+        is_accepted = checked >= threshold
+        correct = int((right & is_accepted).sum())
+        wrong = int((~right & is_accepted).sum())
+        if not correct:
+            continue
+
+        # This is Clopper and Pearson's one-sided bound.
+        lowest_accuracy = beta.ppf(_RISK_PER_THRESHOLD, correct, wrong + 1)
+        if lowest_accuracy >= wanted:
             return threshold
     return None
 
 
-def rows_needed(wanted: float) -> int:
-    """The fewest accepted rows that can prove an accuracy, if all are right."""
-    return math.ceil(math.log(_RISK / len(_SHARES)) / math.log(wanted))
+def rows_needed(wanted_accuracy: float) -> int:
+    """Return the fewest accepted rows with which ``accept_above`` can prove an accuracy.
 
+    That takes every one of them to be right.
 
-def check(predictor: Predictor, data: DomainPair, wanted: float) -> dict[str, float]:
-    """Return the rows that ``ckb test`` scores, and for a random sample what they prove."""
-    split = data.checked()
-    assert split.labels is not None
-    scored = is_labelled(split.labels)[split.indices]
-    if doubt := _not_random(predictor, data, split.indices[scored]):
-        warn(f"{doubt} The scores hold for these rows alone, and there is no interval.")
-    found = {"test/rows": float(scored.sum()), "test/target_rows": float(len(data.domain("test")))}
-    if not predictor.is_classifier or doubt:
-        return found
-    # Labels are never a reason to be in the sample, but being trained on is a reason not to be.
-    others = ~scored & ~np.isin(split.indices, data.trained_rows())
-    rest = Split(split.rows, split.indices[others]).sample(5000).indices
-    rows = np.concatenate([split.indices[scored], rest])
-    best, confidence, _ = predictor.decode(predictor.outputs_of(Split(split.rows, rows)).scores)
-    assert confidence is not None
-    count, whole = int(scored.sum()), confidence.numpy()
-    right = (best[:count] == split.labels[rows[:count]]).numpy()
-    found["test/accuracy_low"], found["test/accuracy_high"] = accuracy_interval(
-        int(right.sum()), count
-    )
-    estimate = predictor.reference and predictor.reference.estimate
-    if estimate and found["test/accuracy_high"] < estimate.low:
-        warn(f"The labels contradict the fit's estimate of {estimate.accuracy:.0%}. Go by them.")
-    if (threshold := accept_above(whole, whole[:count], right, wanted)) is not None:
-        found |= {"test/threshold": threshold, "test/accepted": float((whole >= threshold).mean())}
-    return found
+    Example:
+        >>> rows_needed(0.9)
+        44
+    """
+    return math.ceil(math.log(_RISK_PER_THRESHOLD) / math.log(wanted_accuracy))
 
 
 def conformal_radius(predictor: Predictor, data: DomainPair, level: float) -> list[float]:
-    """How far a regression's interval must reach to cover ``level`` of the rows, for each value."""
+    """Return half the width of a regression's prediction interval, by split conformal prediction.
+
+    Args:
+        predictor: A regression model.
+        data: A target with a random sample of labels that the model was not trained on.
+        level: The fraction of the true values that the interval should cover.
+
+    Returns:
+        One radius for each output, in the labels' units.
+
+    Raises:
+        InputError: If the labelled rows are no random sample, or are too few for the level.
+    """
     split = data.checked()
     assert split.labels is not None
     rows = split.labelled().indices
-    if doubt := _not_random(predictor, data, rows):
-        raise InputError(doubt)
-    if (rank := math.ceil(round((len(rows) + 1) * level, 9))) > len(rows):
+
+    bias = _describe_selection_bias(predictor, data, rows)
+    if bias is not None:
+        raise InputError(bias)
+
+    # The radius is the error of this rank, counting from the smallest.
+    rank = _round_up((len(rows) + 1) * level)
+    if rank > len(rows):
+        min_rows = _round_up(level / (1 - level))
         raise InputError(
-            f"An interval of {level:.0%} needs {math.ceil(round(level / (1 - level), 9))} labelled "
-            f"rows that were not trained on, and there are {len(rows)}. Label more, or lower it."
+            f"An interval of {level:.0%} needs {min_rows} labelled rows that were not trained on, "
+            f"and there are {len(rows)}. Label more, or lower it."
         )
-    errors = (predictor.outputs_of(Split(split.rows, rows)).scores - split.labels[rows]).abs()
+
+    predictions = predictor.outputs_of(Split(split.rows, rows)).scores
+    errors = (predictions - split.labels[rows]).abs()
     return errors.kthvalue(rank, 0).values.tolist()
 
 
-def _not_random(predictor: Predictor, data: DomainPair, rows: np.ndarray) -> str | None:
-    """Why the labelled ``rows`` are no random sample, if that is known."""
-    if (given := data.answers()) is None:
+def _prove_accuracy(
+    predictor: Predictor,
+    data: DomainPair,
+    split: Split,
+    is_scored: np.ndarray,
+    wanted_accuracy: float,
+) -> dict[str, float]:
+    """Return a classifier's interval and threshold, from the rows that ``is_scored`` marks."""
+    assert split.labels is not None
+    scored_rows = split.indices[is_scored]
+    scored_count = len(scored_rows)
+
+    # The thresholds are quantiles of the population that the sample was drawn from. That has
+    # unlabelled rows too, but none that the model was trained on.
+    is_trained_on = np.isin(split.indices, data.trained_rows())
+    unscored = Split(split.rows, split.indices[~is_scored & ~is_trained_on])
+    unscored_rows = unscored.sample(_MAX_UNLABELLED_ROWS).indices
+    population = Split(split.rows, np.concatenate([scored_rows, unscored_rows]))
+
+    decoded = predictor.decode(predictor.outputs_of(population).scores)
+    assert decoded.confidence is not None
+    confidence = decoded.confidence.numpy()
+    is_correct = (decoded.predictions[:scored_count] == split.labels[scored_rows]).numpy()
+
+    low, high = accuracy_interval(int(is_correct.sum()), scored_count)
+    _warn_if_estimate_is_too_high(predictor, highest_accuracy=high)
+    results = {"test/accuracy_low": low, "test/accuracy_high": high}
+
+    threshold = accept_above(confidence, confidence[:scored_count], is_correct, wanted_accuracy)
+    if threshold is not None:
+        results["test/threshold"] = threshold
+        results["test/accepted"] = float((confidence >= threshold).mean())
+    return results
+
+
+def _warn_if_estimate_is_too_high(predictor: Predictor, highest_accuracy: float) -> None:
+    """Warn if the interval that the fit estimated lies wholly above the measured one."""
+    if predictor.reference is None:
+        return
+    estimate = predictor.reference.estimate
+    if estimate is not None and highest_accuracy < estimate.low:
+        warn(f"The labels contradict the fit's estimate of {estimate.accuracy:.0%}. Go by them.")
+
+
+def _describe_selection_bias(
+    predictor: Predictor, data: DomainPair, rows: np.ndarray
+) -> str | None:
+    """Return why the labelled ``rows`` are no random sample, or None if no reason is known.
+
+    It also warns of any ``target_labels`` that do not count, because the model was trained on them.
+    """
+    target_labels = data.answers()
+    if target_labels is None:
         return None
-    trained = data.trained_rows()
-    if left_out := len(set(given.rows) & set(trained)):
-        warn(f"The model was trained on {left_out} of the target_labels, so they do not count.")
-    suggested = set(given.picked)
-    few = 3 <= len(rows) <= min(CANDIDATES, len(data.domain("test"))) / 4
-    if not given.chosen and few and left_out < len(given.rows):  # The file may have lost its marks.
-        again = set(informative_rows(predictor, data, trained, len(rows))) & set(rows)
-        suggested = again if len(again) > 0.7 * len(rows) else set()
-    if not (count := len(suggested & set(rows))):
+
+    trained_rows = data.trained_rows()
+    trained_count = len(set(target_labels.rows) & set(trained_rows))
+    if trained_count:
+        warn(
+            f"The model was trained on {trained_count} of the target_labels, so they do not count."
+        )
+
+    # The file of 'ckb suggest' marks how each row was chosen, but it may have lost that column.
+    suggested_rows = set(target_labels.picked)
+    has_unseen_labels = trained_count < len(target_labels.rows)
+    if not target_labels.chosen and has_unseen_labels:
+        suggested_rows = _recognise_suggested_rows(predictor, data, trained_rows, rows)
+
+    suggested_count = len(suggested_rows & set(rows))
+    if not suggested_count:
         return None
     return (
-        f"{count} of the {len(rows)} rows were suggested for being hard, so they are no random "
-        "sample. To check the model, label the rows of 'ckb suggest --random true'."
+        f"{suggested_count} of the {len(rows)} rows were suggested for being hard, so they are no "
+        "random sample. To check the model, label the rows of 'ckb suggest --random true'."
     )
+
+
+def _recognise_suggested_rows(
+    predictor: Predictor, data: DomainPair, trained_rows: list[int], rows: np.ndarray
+) -> set[int]:
+    """Make the model's suggestions again, and return those among ``rows`` if most of them match."""
+    candidate_count = min(MAX_CANDIDATES, len(data.domain("test")))
+    if not _MIN_RECOGNISED_ROWS <= len(rows) <= _MAX_RECOGNISED_FRACTION * candidate_count:
+        return set()
+
+    suggested_again = informative_rows(predictor, data, trained_rows, len(rows))
+    matching_rows = set(suggested_again) & set(rows)
+    if len(matching_rows) > _MIN_SUGGESTED_OVERLAP * len(rows):
+        return matching_rows
+    return set()
+
+
+def _round_up(count: float) -> int:
+    return math.ceil(round(count, _COUNT_DECIMALS))

@@ -1,4 +1,10 @@
-"""Where a model looks: HiResCAM (Draelos and Carin, 2020) on the backbone's last spatial layer."""
+"""Heat maps of where a model looks in an image, for the report and ``ckb predict --heat_maps``.
+
+The method is HiResCAM (Draelos and Carin, 2020). It takes the backbone's last layer whose output
+still has positions in the image, multiplies that output by the gradient of the model's score, and
+sums over the channels. The layer is found by trial, so that convolutional networks and vision
+transformers both work.
+"""
 
 import math
 import re
@@ -6,7 +12,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,48 +25,59 @@ from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.storage.files import replacing
 
+#: This many images go through one backward pass.
+_IMAGES_PER_BACKWARD_PASS = 4
+#: At most this many images are read at a time, while their heat maps are written.
+_IMAGES_PER_READ = 64
+#: A heat map's file name keeps at most this many characters of the image's.
+_MAX_NAME_LENGTH = 50
+#: The weight of the heat map's colours in a picture. The grey image has the rest.
+_HEAT_OPACITY = 0.5
+
 
 def heat_maps(predictor: Predictor, images: Tensor) -> Tensor:
-    """For square images in [0, 1], maps (n, height, width) in [0, 1].
+    """Return how much each pixel speaks for the predicted class, or raises a regression's value.
 
-    They show what speaks for the predicted class, or what raises a regression's first value.
+    Args:
+        predictor: A model of images. Of a regression, only the first output is explained.
+        images: Square images with values in [0, 1], (images, channels, height, width).
+
+    Returns:
+        Maps on the CPU, (images, height, width). Each is scaled to [0, 1] on its own.
+
+    Raises:
+        InputError: If no layer of the backbone has positions in the image.
     """
-    network, classes = predictor.network, predictor.is_classifier
-
-    def score(inputs: Tensor, chosen: Tensor) -> Tensor:
-        embeddings = network.embed(inputs)
-        found = network.head(network.bottleneck(embeddings))  # Trees have no gradient.
-        found = found - found.mean(1, keepdim=True) * classes
-        return found.gather(1, chosen[:, None])[:, 0]
-
+    network = predictor.network
     with torch.inference_mode(False), torch.enable_grad(), evaluating(predictor):
-        images, parts = images.to(network.head.weight).clone().requires_grad_(), []
-        first = images.new_zeros(1, dtype=torch.long)
-        layer = _last_spatial_layer(network.backbone, lambda: score(images[:1], first))
-        for batch in images.split(4):
-            chosen = first.expand(len(batch))
-            if classes:
-                chosen = predictor.predict_batch(batch)["predictions"].clone()
-            grids = _as_grid(_gradient_times_activation(layer, partial(score, batch, chosen)))
-            parts.append(grids.unflatten(0, (-1, len(batch))).sum(0))  # Over groups of bands.
-    maps = interpolate(torch.cat(parts).relu()[:, None], images.shape[2:], mode="bilinear")[:, 0]
-    return (maps / maps.amax((1, 2), keepdim=True).clamp_min(1e-20)).cpu()
+        # The images require a gradient so that even a frozen backbone's layers get one.
+        images = images.to(network.head.weight).clone().requires_grad_()
+
+        first_output = images.new_zeros(1, dtype=torch.long)
+        trial_score = partial(_explained_scores, predictor, images[:1], first_output)
+        layer = _last_spatial_layer(network.backbone, trial_score)
+
+        batches = images.split(_IMAGES_PER_BACKWARD_PASS)
+        grids = [_contributions(predictor, layer, batch) for batch in batches]
+
+    positive_grids = torch.cat(grids).relu()
+    maps = interpolate(positive_grids.unsqueeze(1), images.shape[2:], mode="bilinear").squeeze(1)
+    peaks = maps.amax((1, 2), keepdim=True).clamp_min(1e-20)
+    return (maps / peaks).cpu()
 
 
-def picture(image: Tensor, heat: Tensor | None = None) -> Image.Image:
-    """The image's first three bands, or in grey below its heat map."""
-    colours = image.nan_to_num()[[band % len(image) for band in range(3)]].permute(1, 2, 0).numpy()
-    if heat is not None:
-        from matplotlib import colormaps
+def check_wanted(predictor: Predictor, folder: Path, target: object) -> None:
+    """Check a request for heat maps, before any work is done.
 
-        colours = (
-            0.5 * colours.mean(2, keepdims=True) + 0.5 * colormaps["inferno"](heat.numpy())[..., :3]
-        )
-    return Image.fromarray((255 * colours).round().astype(np.uint8))
+    Args:
+        predictor: The model to explain.
+        folder: Where the pictures would go.
+        target: The images as the user gave them, which may be the path of a folder.
 
-
-def check_wanted(predictor: Predictor, folder: Path, target: Any) -> None:
-    """Refuse other data than images, and a folder in which a picture could do harm."""
+    Raises:
+        InputError: If the model takes no images, if the folder holds anything that a picture could
+            replace, or if it lies within the target.
+    """
     if predictor.schema.kind != "images":
         raise InputError("Heat maps need a model that was trained on images. Leave them out.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -71,58 +87,128 @@ def check_wanted(predictor: Predictor, folder: Path, target: Any) -> None:
 
 
 def write_heat_maps(predictor: Predictor, domain: Domain, folder: Path) -> None:
-    """A PNG file for each readable image, named by its row from 0 and by its file."""
-    for rows in np.array_split(np.arange(len(domain)), math.ceil(len(domain) / 64)):
+    """Write a PNG file for each readable image, named by its row from 0 and by its own file."""
+    read_count = math.ceil(len(domain) / _IMAGES_PER_READ)
+    for rows in np.array_split(np.arange(len(domain)), read_count):
         images = domain.rows.take(rows)
-        if not (readable := images.flatten(1).isfinite().all(1)).any():
+        is_readable = images.flatten(1).isfinite().all(1)  # An unreadable image comes as NaN.
+        if not is_readable.any():
             continue
-        maps = heat_maps(predictor, images := images[readable])
-        for row, image, heat in zip(rows[readable.numpy()], images, maps, strict=True):
-            name = re.sub(r"[^\w-]+", "_", Path(domain.item(row)).stem)[:50]
-            with replacing(folder / f"{row}_{name}.png") as path:
-                picture(image, heat).save(path, "PNG")
+
+        images = images[is_readable]
+        readable_rows = rows[is_readable.numpy()]
+        maps = heat_maps(predictor, images)
+        for row, image, heat_map in zip(readable_rows, images, maps, strict=True):
+            stem = Path(domain.item(row)).stem
+            safe_stem = re.sub(r"[^\w-]+", "_", stem)[:_MAX_NAME_LENGTH]
+            with replacing(folder / f"{row}_{safe_stem}.png") as path:
+                to_picture(image, heat_map).save(path, "PNG")
+
+
+def to_picture(image: Tensor, heat_map: Tensor | None = None) -> Image.Image:
+    """Turn an image into an RGB picture. With a heat map, the image is grey beneath its colours.
+
+    Args:
+        image: Values in [0, 1], (channels, height, width). The first three channels are shown,
+            and fewer are repeated.
+        heat_map: Values in [0, 1], (height, width).
+    """
+    channels = [channel % len(image) for channel in range(3)]
+    pixels = image.nan_to_num()[channels].permute(1, 2, 0).numpy()
+
+    if heat_map is not None:
+        from matplotlib import colormaps
+
+        grey = pixels.mean(2, keepdims=True)
+        heat_colours = colormaps["inferno"](heat_map.numpy())[..., :3]
+        pixels = (1 - _HEAT_OPACITY) * grey + _HEAT_OPACITY * heat_colours
+
+    return Image.fromarray((255 * pixels).round().astype(np.uint8))
+
+
+def _contributions(predictor: Predictor, layer: nn.Module, images: Tensor) -> Tensor:
+    """Return what each of a layer's positions adds to each image's score, (images, side, side)."""
+    if predictor.is_classifier:
+        output_indices = predictor.predict_batch(images)["predictions"].clone()
+    else:
+        output_indices = images.new_zeros(len(images), dtype=torch.long)
+
+    score = partial(_explained_scores, predictor, images, output_indices)
+    grids = _sum_to_grid(_gradient_times_activation(layer, score))
+
+    # An image with many bands passes through the backbone as several groups of bands.
+    grids_by_group = grids.unflatten(0, (-1, len(images)))
+    return grids_by_group.sum(0)
+
+
+def _explained_scores(predictor: Predictor, images: Tensor, output_indices: Tensor) -> Tensor:
+    """Return one output of the network for each image, (images,). A map explains this number."""
+    # Any boosted trees in the model are left out, because they have no gradient.
+    network = predictor.network
+    scores = network.head(network.bottleneck(network.embed(images)))
+    if predictor.is_classifier:
+        # What raises every logit alike speaks for no class.
+        scores = scores - scores.mean(1, keepdim=True)
+    return scores.gather(1, output_indices.unsqueeze(1)).squeeze(1)
 
 
 def _gradient_times_activation(layer: nn.Module, score: Callable[[], Tensor]) -> Tensor:
-    """Return the layer's last output in computing the ``score``, times the gradient there."""
+    """Run ``score``, and return the layer's last output times the gradient at that output."""
     activations: list[Tensor] = []
 
-    def note(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    def keep_output(_layer: nn.Module, _inputs: object, output: Tensor) -> Tensor:
         activations.append(output)
         return output.clone()  # The next layer may work in place.
 
-    with layer.register_forward_hook(note):
-        total = score().sum()
-    (gradient,) = torch.autograd.grad(total, activations[-1])
-    return gradient * activations[-1].detach()
+    with layer.register_forward_hook(keep_output):
+        total_score = score().sum()
+
+    activation = activations[-1]
+    (gradient,) = torch.autograd.grad(total_score, activation)
+    return gradient * activation.detach()
 
 
 def _last_spatial_layer(backbone: nn.Module, score: Callable[[], Tensor]) -> nn.Module:
-    """The last whose positions still affect the score. A class token's last layers have none."""
-    seen: list[tuple[nn.Module, Tensor]] = []
+    """Run ``score``, and return the last layer whose positions in the image still affect it.
 
-    def note(layer: nn.Module, _: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and output.requires_grad and _as_grid(output).numel():
-            seen.append((layer, output))
+    That need not be the last one that has positions. If a transformer is read from its class token,
+    the patches of its final layers get no gradient.
+    """
+    spatial_outputs: list[tuple[nn.Module, Tensor]] = []
+
+    def keep_if_spatial(layer: nn.Module, _inputs: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.requires_grad and _sum_to_grid(output).numel():
+            spatial_outputs.append((layer, output))
 
     with ExitStack() as hooks:
         for layer in backbone.modules():
-            if not isinstance(layer, nn.Dropout | nn.Linear | nn.Identity):  # Within attention.
-                hooks.enter_context(layer.register_forward_hook(note))
-        value = score().sum()
-    for layer, output in reversed(seen):
-        (gradient,) = torch.autograd.grad(value, output, retain_graph=True, allow_unused=True)
-        if gradient is not None and _as_grid(gradient.abs()).any():
+            may_be_within_attention = isinstance(layer, nn.Dropout | nn.Linear | nn.Identity)
+            if not may_be_within_attention:
+                hooks.enter_context(layer.register_forward_hook(keep_if_spatial))
+        total_score = score().sum()
+
+    for layer, output in reversed(spatial_outputs):
+        (gradient,) = torch.autograd.grad(total_score, output, retain_graph=True, allow_unused=True)
+        if gradient is not None and _sum_to_grid(gradient.abs()).any():
             return layer
     raise InputError("The backbone has no layer with positions in the image, so no heat map.")
 
 
-def _as_grid(values: Tensor) -> Tensor:
-    """Summed over channels, as (n, side, side). It is empty if they have no such form."""
-    if values.ndim == 3 and (side := math.isqrt(values.shape[1])) > 1:
-        return values[:, -(side**2) :].sum(2).unflatten(1, (side, side))  # After any class token.
-    if values.ndim == 4 and values.shape[2] == values.shape[3] > 1:
-        return values.sum(1)
-    if values.ndim == 4 and values.shape[1] == values.shape[2] > 1:
-        return values.sum(3)
+def _sum_to_grid(values: Tensor) -> Tensor:
+    """Sum a layer's output over its channels, to give (images, side, side).
+
+    The layout is told from the shape. If it has no square grid of positions, the result is empty.
+    """
+    if values.ndim == 3:  # (images, tokens, channels)
+        side = math.isqrt(values.shape[1])
+        if side > 1:
+            patches = values[:, -(side**2) :]  # They come after any class token.
+            return patches.sum(2).unflatten(1, (side, side))
+
+    if values.ndim == 4:
+        if values.shape[2] == values.shape[3] > 1:  # (images, channels, side, side)
+            return values.sum(1)
+        if values.shape[1] == values.shape[2] > 1:  # (images, side, side, channels)
+            return values.sum(3)
+
     return values.new_empty(0)

@@ -1,9 +1,15 @@
-"""Two models on one target: where they disagree, and which is better."""
+"""Two models on one target: where they disagree, and which of them is better.
 
-from typing import Any, NamedTuple
+``ckb test --against`` and ``ckb suggest --against`` end here, and so does the report of a fit that
+started from an earlier model. Throughout, ``predictor`` is the model in question and ``other`` is
+the one that it is compared with.
+"""
+
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 from scipy import stats
+from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tensors import is_labelled
@@ -11,76 +17,238 @@ from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.labels import class_key
 
-#: Two values differ if they are further apart than this share of the labels' deviation.
-_DIFFERENT = 0.1
+#: Two values differ if they are further apart than this fraction of the labels' deviation.
+_VALUE_TOLERANCE = 0.1
+#: The index of a class that only the other model has. It equals no prediction, and no label.
+_UNSHARED_CLASS = -2
+#: The quantile at the lower end of a 95% interval.
+_LOW_QUANTILE = 0.025
+#: The quantile at the upper end of a 95% interval.
+_HIGH_QUANTILE = 0.975
 
 
-class Pair(NamedTuple):
-    """The target's ``rows``, and for each what both models say, in the first one's terms."""
+class ModelComparison(TypedDict):
+    """How a model differs from another. The keys from ``score`` on are there only with labels.
+
+    Attributes:
+        rows: How many target rows both models predicted.
+        changed: On how many of those they disagree.
+        score: The measure that they are compared by.
+        labelled: How many labelled rows the comparison rests on.
+        difference: The model's score less the other's. An accuracy is a fraction.
+        low: The lower end of the difference's 95% interval.
+        high: The upper end of that interval.
+    """
+
+    rows: int
+    changed: int
+    score: NotRequired[Literal["accuracy", "mae"]]
+    labelled: NotRequired[int]
+    difference: NotRequired[float]
+    low: NotRequired[float]
+    high: NotRequired[float]
+
+
+class PairedPredictions(NamedTuple):
+    """The predictions of two models for the n target rows that both can read.
+
+    Attributes:
+        rows: The indices of those rows in the target, (n,).
+        predictions: The first model's class indices (n,), or its values (n, outputs).
+        other_predictions: The other model's, with classes numbered as the first numbers them.
+        is_different: Whether the two disagree on each row, (n,).
+        is_unseen: Whether neither model was trained on each row's label, (n,).
+    """
 
     rows: np.ndarray
-    ours: np.ndarray
-    theirs: np.ndarray
-    differ: np.ndarray
-    unseen: np.ndarray
+    predictions: np.ndarray
+    other_predictions: np.ndarray
+    is_different: np.ndarray
+    is_unseen: np.ndarray
 
 
-def paired(predictor: Predictor, other: Predictor, data: DomainPair) -> Pair:
-    """Each reads the target in its own way, as their columns or backbones may differ."""
-    names, own = ([class_key(name) for name in model.classes] for model in (predictor, other))
-    shared = set(names) & set(own) if predictor.is_classifier else names == own
-    if other.schema.task != predictor.schema.task or not shared:
+def against(predictor: Predictor, other: Predictor, data: DomainPair) -> ModelComparison:
+    """Count the predictions on which two models differ, and with labels tell which is better.
+
+    Two classifiers score the same wherever they agree, so only the other rows need labels.
+
+    Args:
+        predictor: The model in question, which ``data`` is attached to.
+        other: The model to compare it with.
+        data: The target, with labels of its own or ``target_labels`` if there are any.
+
+    Returns:
+        The counts, and the difference in the score if at least two labelled rows bear on it.
+
+    Raises:
+        InputError: If the models do not predict the same thing.
+    """
+    pair = pair_predictions(predictor, other, data)
+    comparison = ModelComparison(rows=len(pair.rows), changed=int(pair.is_different.sum()))
+
+    labels = _labels_to_compare_by(data)
+    if labels is None or not pair.is_different.any():
+        return comparison
+
+    # A row that a model has learnt, or that was suggested for being hard, would bias the result.
+    is_suggested = np.isin(pair.rows, _suggested_rows(data))
+    is_scored = is_labelled(labels)[pair.rows] & pair.is_unseen & ~is_suggested
+    if predictor.is_classifier:
+        is_scored &= pair.is_different
+    scored_count = int(is_scored.sum())
+    if scored_count < 2:
+        return comparison
+
+    scored_labels = labels.numpy()[pair.rows[is_scored]]
+    if predictor.is_classifier:
+        comparison["score"] = "accuracy"
+        difference, low, high = _accuracy_difference(pair, is_scored, scored_labels)
+    else:
+        comparison["score"] = "mae"
+        difference, low, high = _error_difference(pair, is_scored, scored_labels)
+
+    comparison["labelled"] = scored_count
+    comparison["difference"] = difference
+    comparison["low"] = low
+    comparison["high"] = high
+    return comparison
+
+
+def pair_predictions(predictor: Predictor, other: Predictor, data: DomainPair) -> PairedPredictions:
+    """Predict the target with both models, and line the results up row by row.
+
+    Args:
+        predictor: The model in question, which ``data`` is attached to.
+        other: The model to compare it with. It is moved to the first one's device.
+        data: The target.
+
+    Raises:
+        InputError: If the tasks differ, two classifiers share no class, or two regressions have
+            different outputs.
+    """
+    _check_comparable(predictor, other)
+
+    # Each model reads the target in its own way, as their columns or backbones may differ.
+    other_data = _copy_target(data)
+    other.to(predictor.network.head.weight.device)
+    other.attach(other_data)
+
+    rows, predictions = _predict_target(predictor, data)
+    other_rows, other_predictions = _predict_target(other, other_data)
+    rows, positions, other_positions = np.intersect1d(rows, other_rows, return_indices=True)
+    predictions = predictions[positions]
+    other_predictions = other_predictions[other_positions]
+
+    if predictor.is_classifier:
+        other_predictions = _class_translation(predictor, other)[other_predictions]
+        is_different = predictions != other_predictions
+    else:
+        tolerance = _VALUE_TOLERANCE * np.array(predictor.schema.label_std or 1)
+        distances = np.abs(predictions - other_predictions)
+        is_different = (distances > tolerance).any(1)
+
+    trained_rows = [*data.trained_rows(), *other_data.trained_rows()]
+    is_unseen = ~np.isin(rows, trained_rows)
+    return PairedPredictions(rows, predictions, other_predictions, is_different, is_unseen)
+
+
+def _accuracy_difference(
+    pair: PairedPredictions, is_scored: np.ndarray, labels: np.ndarray
+) -> list[float]:
+    """Return the difference in accuracy over the whole target, and the ends of its interval.
+
+    Each scored row is one on which the models disagree, and counts as a win or a loss for the first
+    model. A row that both get wrong is half a win. The rate of wins gets Clopper and Pearson's
+    interval.
+    """
+    count = len(labels)
+    correct = (pair.predictions[is_scored] == labels).sum()
+    other_correct = (pair.other_predictions[is_scored] == labels).sum()
+    wins = (count + correct - other_correct) / 2
+    losses = count - wins
+
+    low = 0
+    if wins:
+        low = stats.beta.ppf(_LOW_QUANTILE, wins, losses + 1)
+    high = 1
+    if losses:
+        high = stats.beta.ppf(_HIGH_QUANTILE, wins + 1, losses)
+    win_rates = np.array([wins / count, low, high])
+
+    # Where the models disagree, the difference is wins less losses. Everywhere else it is 0.
+    differences_where_disagreeing = 2 * win_rates - 1
+    disagreement_rate = pair.is_different[pair.is_unseen].mean()
+    return (differences_where_disagreeing * disagreement_rate).tolist()
+
+
+def _error_difference(
+    pair: PairedPredictions, is_scored: np.ndarray, labels: np.ndarray
+) -> list[float]:
+    """Return the difference in mean absolute error, and the ends of its paired t-interval."""
+    errors = np.abs(pair.predictions[is_scored] - labels)
+    other_errors = np.abs(pair.other_predictions[is_scored] - labels)
+    differences = (errors - other_errors).mean(1)
+    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
+    return [float(differences.mean()), float(low), float(high)]
+
+
+def _labels_to_compare_by(data: DomainPair) -> Tensor | None:
+    """Return the ``target_labels`` unless all were trained on, or else the target's own labels."""
+    target_labels = data.unseen_answers()
+    if target_labels is not None:
+        return target_labels.labels
+    return data.split("test").labels
+
+
+def _suggested_rows(data: DomainPair) -> list[int]:
+    """Return the rows that the file of ``target_labels`` marks as suggested for being hard."""
+    target_labels = data.answers()
+    if target_labels is None:
+        return []
+    return [row for row, reason in target_labels.chosen.items() if reason == "suggested"]
+
+
+def _check_comparable(predictor: Predictor, other: Predictor) -> None:
+    names = _output_names(predictor)
+    other_names = _output_names(other)
+    if predictor.is_classifier:
+        do_outputs_match = not set(names).isdisjoint(other_names)
+    else:
+        do_outputs_match = names == other_names
+
+    if other.schema.task != predictor.schema.task or not do_outputs_match:
         raise InputError("The two models predict different things. Give two for the same label.")
+
+
+def _class_translation(predictor: Predictor, other: Predictor) -> np.ndarray:
+    """Return the index that ``predictor`` gives to each of the other model's classes."""
+    names = _output_names(predictor)
+    indices = []
+    for name in _output_names(other):
+        if name in names:
+            indices.append(names.index(name))
+        else:
+            indices.append(_UNSHARED_CLASS)
+    return np.array(indices)
+
+
+def _output_names(predictor: Predictor) -> list[str]:
+    """Return a model's classes or outputs in one spelling, so that "5.0" matches "5"."""
+    return [class_key(name) for name in predictor.classes]
+
+
+def _copy_target(data: DomainPair) -> DomainPair:
+    """Return a pair that has the same target and settings, and has read nothing yet."""
     settings = {name: value for name, value in data.settings.items() if not name.startswith("_")}
     settings.update(source=None, target=data.target, target_labels=None)
-    second = DomainPair(**settings)
-    other.to(predictor.network.head.weight.device).attach(second)
-    (rows, ours), (found, theirs) = _predictions(predictor, data), _predictions(other, second)
-    rows, first, last = np.intersect1d(rows, found, return_indices=True)
-    ours, theirs = ours[first], theirs[last]
-    if predictor.is_classifier:
-        theirs = np.array([names.index(x) if x in names else -2 for x in own])[theirs]
-        differ = ours != theirs
-    else:
-        differ = (
-            np.abs(ours - theirs) > _DIFFERENT * np.array(predictor.schema.label_std or 1)
-        ).any(1)
-    unseen = ~np.isin(rows, [*data.trained_rows(), *second.trained_rows()])
-    return Pair(rows, ours, theirs, differ, unseen)
+    return DomainPair(**settings)
 
 
-def against(predictor: Predictor, other: Predictor, data: DomainPair) -> dict[str, Any]:
-    """How many predictions changed, and with labels the ``difference`` in the ``score``.
-
-    Two classifiers score the same wherever they agree, so only the other rows need labels. The
-    interval is Clopper and Pearson's on those, with a row that both get wrong as half a win.
-    """
-    pair, classes = paired(predictor, other, data), predictor.is_classifier
-    found: dict[str, Any] = {"rows": len(pair.rows), "changed": int(pair.differ.sum())}
-    given, unseen = data.answers(), data.unseen_answers()
-    labels = data.split("test").labels if unseen is None else unseen.labels
-    if labels is None or not pair.differ.any():
-        return found
-    hard = [row for row, how in given.chosen.items() if how == "suggested"] if given else []
-    used = is_labelled(labels)[pair.rows] & pair.unseen & ~np.isin(pair.rows, hard)
-    used &= pair.differ if classes else True
-    if (count := int(used.sum())) < 2:
-        return found
-    truth, ours, theirs = labels.numpy()[pair.rows[used]], pair.ours[used], pair.theirs[used]
-    if classes:
-        wins = (count + (ours == truth).sum() - (theirs == truth).sum()) / 2
-        low = stats.beta.ppf(0.025, wins, count - wins + 1) if wins else 0
-        high = stats.beta.ppf(0.975, wins + 1, count - wins) if wins < count else 1
-        ends = (2 * np.array([wins / count, low, high]) - 1) * pair.differ[pair.unseen].mean()
-    else:
-        gaps = (np.abs(ours - truth) - np.abs(theirs - truth)).mean(1)
-        ends = np.array([gaps.mean(), *stats.ttest_1samp(gaps, 0).confidence_interval()])
-    found |= {"score": "accuracy" if classes else "mae", "labelled": count}
-    return found | dict(zip(("difference", "low", "high"), ends.tolist(), strict=True))
-
-
-def _predictions(predictor: Predictor, data: DomainPair) -> tuple[np.ndarray, np.ndarray]:
-    """Return the readable rows of the target, and the class or the values of each."""
+def _predict_target(predictor: Predictor, data: DomainPair) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices of the target's readable rows, and the class or the values of each."""
     split = data.split("test")
-    batches = (predictor.decode(batch.scores) for batch in predictor.batches_of(split))
-    return split.indices, np.concatenate([batch.predictions.cpu().numpy() for batch in batches])
+    batches = []
+    for outputs in predictor.batches_of(split):
+        predictions = predictor.decode(outputs.scores).predictions
+        batches.append(predictions.cpu().numpy())
+    return split.indices, np.concatenate(batches)

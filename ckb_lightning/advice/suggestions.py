@@ -1,14 +1,21 @@
-"""The target's rows that are worth labelling, and the file in which to label them."""
+"""Which target rows are worth labelling, and the CSV file in which the user labels them.
+
+*Informative* rows are those whose labels should improve the model most. A *random* sample is for
+measuring the model. The filled-in file comes back to a fit or a test as ``target_labels``.
+
+An *item* is a row's name in files, such as an image's path or a row number. The domain "target"
+holds the rows that a fit adapts to, and "test" those that it predicts and scores. They are the same
+rows, unless a benchmark has a separate test set.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader
 
-from ckb_lightning.advice.model_comparison import paired
+from ckb_lightning.advice.model_comparison import pair_predictions
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.randomness import plain_float32
 from ckb_lightning.data.pair import DomainPair, Role
@@ -17,119 +24,206 @@ from ckb_lightning.prediction.predictor import Predictor, as_predictor
 from ckb_lightning.readers.target_labels import check_replaceable, fingerprints, label_headers
 from ckb_lightning.storage.files import StrPath, as_text, csv_writer, replacing
 
-#: Suggestions come from a random sample of so many rows, which also limits their number.
-CANDIDATES = 1000
+#: Informative rows are chosen from a random sample of this size, which also limits their number.
+MAX_CANDIDATES = 1000
 
 
 def suggest(
-    model: Any,
-    data: DomainPair | DataLoader[Any],
+    model: object,
+    data: DomainPair | DataLoader[object],
     count: int = 30,
     random: bool = False,
-    against: Any = None,
+    against: object = None,
 ) -> list[str]:
-    """The items most worth labelling, best first. Those that have a label already are skipped.
+    """Return the target's items that are most worth labelling, best first.
+
+    They are uncertain, typical of many other rows, and unlike each other. Rows that have a label
+    already are skipped.
 
     Args:
         model: A ``Predictor``, a checkpoint's path, or a fitted estimator or module.
         data: A ``PairedDataModule``, whose target and ``target_labels`` are used. For a loader of
             your own, the items are the indices of its dataset.
-        count: Up to 1,000, unless they are random.
-        random: Draw a plain sample, on which to check the model.
-        against: Another model. The sample is then of the rows on which two classifiers disagree.
+        count: How many items to return. The limit is 1,000, unless they are drawn at random.
+        random: Draw a plain random sample instead, on which to measure the model.
+        against: Another model, in any form that ``model`` may have. The items are then a random
+            sample on which to compare the two. For classifiers, it is drawn from the rows on which
+            they disagree.
+
+    Returns:
+        The items' names, as in ``predictions.csv``. If fewer than ``count`` are left, it warns.
+
+    Raises:
+        InputError: If ``count`` is out of range, or if the two models agree on every row.
     """
-    if count < 1 or (count > CANDIDATES and not (random or against)):
-        raise InputError(f"count is {count}. Ask for 1 to {CANDIDATES:,} rows at a time.")
+    is_random = bool(random or against)
+    if count < 1 or (count > MAX_CANDIDATES and not is_random):
+        raise InputError(f"count is {count}. Ask for 1 to {MAX_CANDIDATES:,} rows at a time.")
+
     predictor = as_predictor(model)
     if isinstance(data, DataLoader):
         data = DomainPair(target=data.dataset)
     predictor.attach(data)
-    role: Role = "test" if random or against else "target"
-    given = data.answers(role)
-    known = {*data.trained_rows(role), *(given.rows if given else ())}
+
+    role: Role = "test" if is_random else "target"
+    excluded_rows = _labelled_rows(data, role)
     if against is not None:
-        pair = paired(predictor, as_predictor(against), data)
-        if not pair.differ.any():
-            raise InputError("The two models agree on every row, so no label can tell them apart.")
-        idle = ~pair.unseen | (~pair.differ & (predictor.is_classifier))
-        known |= set(pair.rows[idle].tolist())
-    if random or against:
-        rows = random_rows(data, known, count)
+        excluded_rows |= _undecisive_rows(predictor, as_predictor(against), data)
+
+    if is_random:
+        rows = random_rows(data, excluded_rows, count)
     else:
-        rows = informative_rows(predictor, data, known, count)
+        rows = informative_rows(predictor, data, excluded_rows, count)
     if len(rows) < count:
         warn(f"Only {len(rows)} row(s) of the target are left to label.")
-    return list(map(data.domain(role).item, rows))
+
+    domain = data.domain(role)
+    return [domain.item(row) for row in rows]
 
 
-def random_rows(data: DomainPair, known: Collection[int], count: int) -> list[int]:
-    rows = np.random.default_rng([data.settings["seed"], 1]).permutation(data.split("test").indices)
-    return rows[~np.isin(rows, list(known))][:count].tolist()
+def random_rows(data: DomainPair, excluded_rows: Collection[int], count: int) -> list[int]:
+    """Return up to ``count`` rows of the domain "test", in a random order that the seed fixes."""
+    generator = np.random.default_rng([data.settings["seed"], 1])
+    rows = generator.permutation(data.split("test").indices)
+    is_excluded = np.isin(rows, list(excluded_rows))
+    return rows[~is_excluded][:count].tolist()
 
 
 def informative_rows(
     predictor: Predictor,
     data: DomainPair,
-    known: Collection[int],
+    labelled_rows: Collection[int],
     count: int,
-    skipped: Collection[int] = (),
+    skipped_rows: Collection[int] = (),
 ) -> list[int]:
-    """Unlike the ``known`` rows, and none of the ``skipped`` ones."""
+    """Return the rows of the domain "target" whose labels would teach a model most, best first.
+
+    Args:
+        predictor: The model to improve.
+        data: The target, which is attached to that model.
+        labelled_rows: Rows whose labels are known. The result avoids them, and rows like them.
+        count: How many rows to return, at most.
+        skipped_rows: Rows to leave out, with no effect on the rows like them.
+    """
     target = data.unlabelled()
-    answered = np.isin(target.indices, list(known))
-    free = ~answered & ~np.isin(target.indices, list(skipped))
-    first, rest = (
-        replace(target, indices=target.indices[x]).sample(CANDIDATES) for x in (answered, free)
-    )
-    rows = np.concatenate([first.indices, rest.indices])
-    if len(rest) < 2:
-        return rest.indices.tolist()
-    embeddings, _, scores = (
-        x.nan_to_num() for x in predictor.outputs_of(replace(target, indices=rows))
-    )
+    is_labelled = np.isin(target.indices, list(labelled_rows))
+    is_skipped = np.isin(target.indices, list(skipped_rows))
+    is_candidate = ~is_labelled & ~is_skipped
+
+    labelled = replace(target, indices=target.indices[is_labelled]).sample(MAX_CANDIDATES)
+    candidates = replace(target, indices=target.indices[is_candidate]).sample(MAX_CANDIDATES)
+    if len(candidates) < 2:
+        return candidates.indices.tolist()
+
+    # The selection expects the labelled rows to come first.
+    rows = np.concatenate([labelled.indices, candidates.indices])
+    outputs = predictor.outputs_of(replace(target, indices=rows))
+    embeddings = outputs.embeddings.nan_to_num()
+
     with plain_float32(0):
-        # Under an ambiguous shift, the model is as likely to be wrong where it is sure.
-        disputed = predictor.estimates.estimate and predictor.estimates.estimate.disputed
-        probabilities = scores.softmax(1) if predictor.is_classifier and not disputed else None
-        return rows[most_informative(embeddings, probabilities, len(first), count).numpy()].tolist()
-
-
-def least_confident(confidence: np.ndarray, count: int) -> np.ndarray:
-    return np.argsort(confidence)[: min(count, np.isfinite(confidence).sum())]
+        probabilities = None
+        if _is_uncertainty_informative(predictor):
+            probabilities = outputs.scores.nan_to_num().softmax(1)
+        positions = most_informative(embeddings, probabilities, len(labelled), count)
+    return rows[positions.numpy()].tolist()
 
 
 def write_questions(path: StrPath, items: Sequence[str], data: DomainPair, chosen: str) -> None:
-    """With no predictions, which would sway whoever labels them.
+    """Write a CSV file with a blank label for each item, for the user to fill in.
 
-    Suggested rows are followed by the labels given so far, so that the next fit needs one file.
+    The file has no predictions, which would sway whoever labels it. Where items are row numbers,
+    each gets a fingerprint of its content, by which its label finds it even after a sort.
+
+    Args:
+        path: The file to write.
+        items: The names of the rows to label.
+        data: The target that they are from.
+        chosen: How they were chosen: "suggested", "random" or "disagreement". Suggested rows are
+            followed by the labels given so far, so that the next fit needs only this file.
+
+    Raises:
+        InputError: If the path holds labels or other data, which would be lost.
     """
     check_replaceable(Path(path))
-    headers = label_headers(data.schema)
-    target = data.domain("target" if chosen == "suggested" else "test")
-    marks = (
-        fingerprints(target, list(map(int, items))) if target.items is None else [""] * len(items)
-    )
+    header = label_file_header(data)
+    blank_labels = [""] * len(label_headers(data.schema))
+
+    is_suggested = chosen == "suggested"
+    domain = data.domain("target" if is_suggested else "test")
+    if domain.items is None:
+        row_fingerprints = fingerprints(domain, [int(item) for item in items])
+    else:
+        row_fingerprints = [""] * len(items)
+
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         writer = csv_writer(file)
-        writer.writerow(["item", *headers, "chosen", "fingerprint"])
-        for item, mark in zip(items, marks, strict=True):
-            writer.writerow([as_text(item), *[""] * len(headers), chosen, mark])
-        if chosen == "suggested" and (given := data.answers("target", strict=True)):
-            writer.writerows(answered_rows(data, given.rows))
+        writer.writerow(header)
+        for item, fingerprint in zip(items, row_fingerprints, strict=True):
+            writer.writerow([as_text(item), *blank_labels, chosen, fingerprint])
+
+        if is_suggested:
+            target_labels = data.answers("target", strict=True)
+            if target_labels is not None:
+                writer.writerows(label_file_lines(data, target_labels.rows))
 
 
-def answer(data: DomainPair, row: int) -> list[str]:
-    """One of the ``target_labels``, as a file would have it."""
-    value: Any = data.answers("target").labels[row].tolist()  # type: ignore[union-attr]
-    if data.schema.task.is_classification:
-        return [data.schema.outputs[value]]
-    return [str(np.float32(x)) for x in value]
+def label_file_header(data: DomainPair) -> list[str]:
+    """Return the column names of a file of labels. A regression has a label for each output."""
+    return ["item", *label_headers(data.schema), "chosen", "fingerprint"]
 
 
-def answered_rows(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
-    """Some of them, as rows of a file of labels."""
+def label_file_lines(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
+    """Return the cells that a file of labels has for some rows that have ``target_labels``."""
     target = data.domain("target")
-    return [
-        [*map(as_text, [target.item(row), *answer(data, row)]), "", mark]
-        for row, mark in zip(rows, fingerprints(target, rows), strict=True)
-    ]
+    lines = []
+    for row, fingerprint in zip(rows, fingerprints(target, rows), strict=True):
+        item = as_text(target.item(row))
+        labels = [as_text(cell) for cell in label_cells(data, row)]
+        lines.append([item, *labels, "", fingerprint])
+    return lines
+
+
+def label_cells(data: DomainPair, row: int) -> list[str]:
+    """Return a row's entry in ``target_labels`` as text: a class's name, or each value."""
+    target_labels = data.answers("target")
+    assert target_labels is not None
+    label = target_labels.labels[row]
+
+    if data.schema.task.is_classification:
+        return [data.schema.outputs[int(label)]]
+    return [str(np.float32(value)) for value in label.tolist()]
+
+
+def _labelled_rows(data: DomainPair, role: Role) -> set[int]:
+    """Return the rows that have ``target_labels``, or whose labels the model was trained on."""
+    target_labels = data.answers(role)
+    rows = set(data.trained_rows(role))
+    if target_labels is not None:
+        rows.update(target_labels.rows)
+    return rows
+
+
+def _undecisive_rows(predictor: Predictor, other: Predictor, data: DomainPair) -> set[int]:
+    """Return the rows whose labels cannot show which of two models is better.
+
+    Those are the rows that either was trained on, and any on which two classifiers agree.
+    """
+    pair = pair_predictions(predictor, other, data)
+    if not pair.is_different.any():
+        raise InputError("The two models agree on every row, so no label can tell them apart.")
+
+    is_undecisive = ~pair.is_unseen
+    if predictor.is_classifier:
+        is_undecisive |= ~pair.is_different
+    return set(pair.rows[is_undecisive].tolist())
+
+
+def _is_uncertainty_informative(predictor: Predictor) -> bool:
+    """Return whether a model has probabilities that show where it is likely to be wrong."""
+    if not predictor.is_classifier:
+        return False
+
+    # A fit has "disputed" predictions if its shift has two explanations. The model is then as
+    # likely to be wrong where it is sure.
+    estimate = predictor.estimates.estimate
+    return estimate is None or not estimate.disputed

@@ -1,4 +1,9 @@
-"""The threshold on the positive class's probability that gives a wanted rate."""
+"""The decision threshold that gives a wanted recall, precision or false-alarm rate.
+
+A classifier with a threshold predicts its *positive* class, the one that the user wants to find,
+wherever that class's probability reaches the threshold. The flags ``--wanted_recall``,
+``--wanted_precision`` and ``--wanted_false_alarm_rate`` end here.
+"""
 
 from typing import Literal
 
@@ -6,62 +11,123 @@ import numpy as np
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.spelling import setting
+from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 
 Rate = Literal["recall", "precision", "false_alarm_rate"]
-_MOST_ROWS = 20_000
+
+#: A threshold is chosen on a sample of at most this many rows.
+_MAX_ROWS = 20_000
 
 
-def threshold_for(chances: np.ndarray, truth: np.ndarray, rate: Rate, wanted: float) -> float:
-    """The highest with that recall, or the lowest with that precision or false-alarm rate.
+def choose_threshold(predictor: Predictor, data: DomainPair, rate: Rate, wanted: float) -> float:
+    """Return the threshold at which a classifier should reach a wanted rate on the target.
 
-    ``truth`` is 1 for a positive row and 0 for another, or the chance that it is positive.
+    It goes by the first of these that there is:
+
+    1. True labels of target rows (``target_labels``) that the model was not trained on.
+    2. The model's own probabilities on the target, if they are calibrated.
+    3. The held-out rows of the source.
+
+    Args:
+        predictor: A classifier with a positive class.
+        data: Its target, with any ``target_labels`` and source.
+        rate: Which rate to reach.
+        wanted: The value of that rate, between 0 and 1.
+
+    Raises:
+        InputError: If there is none of the three, or if no threshold gives the rate.
     """
-    levels, place = np.unique(-chances.astype(float), return_inverse=True)
-    hits, alarms = (np.bincount(place, x).cumsum() for x in (truth, 1 - truth))
-    if not (hits[-1] and alarms[-1]):
+    split, is_source = _choose_rows(predictor, data)
+    split = split.sample(_MAX_ROWS)
+    logits = predictor.outputs_of(split, is_source).scores
+    probabilities = logits.softmax(1).numpy()
+    positive = predictor.positive
+
+    if split.labels is not None:
+        labels = split.labels[split.indices].numpy() == positive
+    else:
+        # The probabilities stand in for labels. Class weights are taken out of them, since those
+        # move the decisions and not what is likely.
+        unweighted = probabilities / (predictor.estimates.class_weights or 1)
+        labels = unweighted[:, positive] / unweighted.sum(1)
+    return threshold_for(probabilities[:, positive], labels.astype(float), rate, wanted)
+
+
+def threshold_for(
+    probabilities: np.ndarray, labels: np.ndarray, rate: Rate, wanted: float
+) -> float:
+    """Return the threshold that reaches a wanted rate on some rows.
+
+    For a recall it is the highest such threshold, which flags the fewest rows. For a precision or a
+    false-alarm rate it is the lowest, which finds the most.
+
+    Args:
+        probabilities: The model's probability of the positive class, (rows,).
+        labels: 1.0 for a positive row and 0.0 for another, or the chance that it is positive.
+        rate: Which rate to reach.
+        wanted: The least recall or precision, or the greatest false-alarm rate.
+
+    Raises:
+        InputError: If the rows are all positive or all negative, or no threshold gives the rate.
+
+    Example:
+        >>> probabilities = np.array([0.875, 0.75, 0.5, 0.25])
+        >>> labels = np.array([1.0, 0.0, 1.0, 0.0])
+        >>> threshold_for(probabilities, labels, "recall", 1.0)
+        0.375
+    """
+    # Each distinct probability is a cut. Negating them sorts the cuts from highest to lowest, so
+    # that a cumulative sum counts the rows that each cut flags.
+    negated_cuts, cut_of_row = np.unique(-probabilities.astype(float), return_inverse=True)
+    true_positives = np.bincount(cut_of_row, weights=labels).cumsum()
+    false_positives = np.bincount(cut_of_row, weights=1 - labels).cumsum()
+    positives = true_positives[-1]
+    negatives = false_positives[-1]
+    if not positives or not negatives:
         raise InputError("A threshold needs rows of the positive class, and others. Give more.")
+
     rates = {
-        "recall": hits / hits[-1],
-        "precision": hits / (hits + alarms),
-        "false_alarm_rate": alarms / alarms[-1],
-    }[rate]
-    met = np.flatnonzero(rates <= wanted if rate == "false_alarm_rate" else rates >= wanted)
-    if not len(met):
-        best = rates.min() if rate == "false_alarm_rate" else rates.max()
+        "recall": true_positives / positives,
+        "precision": true_positives / (true_positives + false_positives),
+        "false_alarm_rate": false_positives / negatives,
+    }
+    good_cuts = _cuts_that_reach(rates[rate], rate, wanted)
+    cut = good_cuts[0] if rate == "recall" else good_cuts[-1]
+
+    # Go halfway to the next lower probability, so that rounding moves no row across the threshold.
+    return float(-negated_cuts[cut : cut + 2].mean())
+
+
+def _choose_rows(predictor: Predictor, data: DomainPair) -> tuple[Split, bool]:
+    """Return the rows to choose a threshold on, and whether they are the source's."""
+    if data.unseen_answers() is not None:
+        return data.checked().labelled(), False
+    if predictor.estimates.has_temperature:
+        return data.unlabelled(), False
+    if data.source is not None and len(data.split("val")):
+        return data.split("val"), True
+
+    raise InputError(
+        f"A threshold needs an estimate of the accuracy, {setting('target_labels')} that the "
+        f"model was not trained on, or a fit that holds out rows by {setting('val_fraction')}. "
+        "Give one of those, or --threshold."
+    )
+
+
+def _cuts_that_reach(values: np.ndarray, rate: Rate, wanted: float) -> np.ndarray:
+    """Return the indices of the rate's ``values`` that are good enough, or raise if none is."""
+    if rate == "false_alarm_rate":
+        is_reached = values <= wanted
+        best = values.min()
+    else:
+        is_reached = values >= wanted
+        best = values.max()
+
+    if not is_reached.any():
         raise InputError(
             f"No threshold gives a {rate.replace('_', ' ')} of {wanted:g}. The best is {best:.3g}: "
             f"change --wanted_{rate}."
         )
-    last = met[0 if rate == "recall" else -1]
-    return float(-levels[last : last + 2].mean())  # Midway, so that rounding moves no row.
-
-
-def choose_threshold(predictor: Predictor, data: DomainPair, rate: Rate, wanted: float) -> float:
-    """From ``target_labels`` that it has not seen, or else from what it expects of the target.
-
-    Probabilities that are not calibrated expect nothing, and the held-out source then decides.
-    """
-    positive, estimates = predictor.positive, predictor.estimates
-    is_source = False
-    if data.unseen_answers() is not None:
-        split = data.checked().labelled()
-    elif estimates.has_temperature:
-        split = data.unlabelled()
-    elif data.source is not None and len(data.split("val")):
-        split, is_source = data.split("val"), True
-    else:
-        raise InputError(
-            f"A threshold needs an estimate of the accuracy, {setting('target_labels')} that the "
-            f"model was not trained on, or a fit that holds out rows by {setting('val_fraction')}. "
-            "Give one of those, or --threshold."
-        )
-    split = split.sample(_MOST_ROWS)
-    probabilities = predictor.outputs_of(split, is_source).scores.softmax(1).numpy()
-    if split.labels is not None:
-        truth = split.labels[split.indices].numpy() == positive
-    else:  # The class weights move the decisions, and not what is likely.
-        chances = probabilities / (estimates.class_weights or 1)
-        truth = chances[:, positive] / chances.sum(1)
-    return threshold_for(probabilities[:, positive], truth.astype(float), rate, wanted)
+    return np.flatnonzero(is_reached)

@@ -1,0 +1,188 @@
+"""Two checks of a fitted classifier that work on the embeddings of a sample of both domains.
+
+One estimates the accuracy of a method that made no estimate of its own. The other looks for *novel*
+rows: a group of target rows that fit no class of the source, and may be a new class. ``assess_fit``
+draws one sample for both.
+
+An *embedding* is the backbone's output for a row. ``target_labels`` are the true labels that the
+user may have given for a few target rows.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import UNLABELLED
+from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.labelling import Estimate, Problem, default_panel, label
+from ckb_lightning.labelling.adaptation import STEPS
+from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, estimate_accuracy
+from ckb_lightning.labelling.novelty import novelty
+from ckb_lightning.prediction.predictor import Predictor
+
+#: The sample has at most this many target rows, if they are vectors.
+_SAMPLED_VECTORS = 2000
+#: It has at most this many, if they are larger inputs such as images.
+_SAMPLED_LARGE_INPUTS = 800
+#: The sample's limit for source rows is this multiple of its limit for target rows.
+_SOURCE_SAMPLE_FACTOR = 2
+#: Embeddings that are wider than this are replaced by the bottleneck's features.
+_MAX_EMBEDDING_WIDTH = 4096
+
+#: The threshold of novelty is set so that about this fraction of the known rows exceed it.
+_FALSE_NOVELTY_RATE = 0.1
+#: A row is clearly novel this far above the threshold. Known rows that are only hard to classify
+#: lie just above it.
+_CLEAR_NOVELTY_MARGIN = 0.6
+#: Clearly novel rows count as a group if they are more than this fraction of the target.
+_MIN_GROUP_FRACTION = 0.05
+#: With this many of a group's rows labelled, the model has learnt what the group is.
+_LABELS_TO_LEARN_GROUP = 3
+
+
+class EmbeddingSample(NamedTuple):
+    """The embeddings of n source rows and m target rows.
+
+    Attributes:
+        source: The source's embeddings, (n, width).
+        source_labels: The source's class indices, (n,).
+        target: The target's embeddings, (m, width).
+        target_logits: The model's logits for the target, (m, classes).
+        target_rows: The index of each sampled row in the whole target, (m,).
+    """
+
+    source: Tensor
+    source_labels: Tensor
+    target: Tensor
+    target_logits: Tensor
+    target_rows: np.ndarray
+
+
+def sample_embeddings(predictor: Predictor, data: DomainPair) -> EmbeddingSample | None:
+    """Embed a fixed sample of each domain.
+
+    Returns:
+        The sample, or None if there is nothing to judge by: there is no labelled source, a domain
+        has fewer than two rows, or an embedding is not finite.
+    """
+    if data.source is None:
+        return None
+
+    source = data.split("train")
+    are_vectors = len(source.rows.shape) == 1
+    max_target_rows = _SAMPLED_VECTORS if are_vectors else _SAMPLED_LARGE_INPUTS
+    source = source.sample(_SOURCE_SAMPLE_FACTOR * max_target_rows)
+    target = data.unlabelled().sample(max_target_rows)
+    if len(source) < 2 or len(target) < 2 or source.labels is None:
+        return None
+
+    source_outputs = predictor.outputs_of(source, is_source=True)
+    target_outputs = predictor.outputs_of(target)
+    if target_outputs.embeddings.shape[1] > _MAX_EMBEDDING_WIDTH:
+        source_vectors = source_outputs.features
+        target_vectors = target_outputs.features
+    else:
+        source_vectors = source_outputs.embeddings
+        target_vectors = target_outputs.embeddings
+    if not (source_vectors.isfinite().all() and target_vectors.isfinite().all()):
+        return None
+
+    return EmbeddingSample(
+        source=source_vectors,
+        source_labels=source.labels[source.indices],
+        target=target_vectors,
+        target_logits=target_outputs.scores,
+        target_rows=target.indices,
+    )
+
+
+def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) -> Estimate | None:
+    """Estimate a model's accuracy on the target by how far a new ensemble agrees with it.
+
+    The ensemble is the default method's. It learns from the sample and any ``target_labels``, and
+    only the rows without a label are judged.
+
+    Args:
+        sample: The embeddings of both domains, with the model's logits.
+        data: The source and the target that the model was fitted on.
+        steps: How long the model trained. The ensemble's networks train no longer.
+
+    Returns:
+        The estimate, or None if every sampled row has a label.
+    """
+    target_labels = data.answers("target")
+    if target_labels is None:
+        labels = torch.full((len(sample.target_rows),), UNLABELLED)
+    else:
+        labels = target_labels.labels[sample.target_rows]
+    is_unlabelled = labels < 0
+    if not is_unlabelled.any():
+        return None
+
+    learners = default_panel(steps=min(steps, STEPS))
+    labelling = label(sample.source, sample.source_labels, sample.target, learners, answers=labels)
+
+    # The model's last classes may have no row in the sample, and then the ensemble lacks them.
+    missing_classes = sample.target_logits.shape[1] - labelling.labels.shape[1]
+    consensus = pad(labelling.labels, (0, missing_classes))
+    predictions = sample.target_logits.argmax(1)
+    return estimate_accuracy(
+        consensus[is_unlabelled], labelling.unadapted[is_unlabelled], predictions[is_unlabelled]
+    )
+
+
+def find_novel_rows(predictor: Predictor, sample: EmbeddingSample, data: DomainPair) -> np.ndarray:
+    """Return the indices in the target of the sampled rows that may be a new class.
+
+    The result is empty unless they form a group, which the user has not labelled yet.
+    """
+    no_rows = sample.target_rows[:0]
+
+    # The search takes each class to be a cluster. That fails if the fit would keep the models that
+    # learnt the source alone (its "stack") at full weight even under a large shift.
+    stack = predictor.network.calibration.stack
+    are_classes_clusters = stack is None or stack.least_share < 1
+    if not are_classes_clusters:
+        return no_rows
+
+    novel_rows = _find_distant_group(sample, predictor.schema)
+    target_labels = data.answers("target")
+    if target_labels is None:
+        return novel_rows
+
+    labelled_count = np.isin(target_labels.rows, novel_rows).sum()
+    if labelled_count >= _LABELS_TO_LEARN_GROUP:
+        return no_rows
+    return novel_rows
+
+
+def _find_distant_group(sample: EmbeddingSample, schema: Schema) -> np.ndarray:
+    """Return the target rows that lie far from every source class, if enough clearly do."""
+    no_rows = sample.target_rows[:0]
+
+    # Number the classes that occur in the sample from 0, without gaps.
+    _, class_indices = sample.source_labels.unique(return_inverse=True)
+    has_several_classes = class_indices.any()
+    if min(len(sample.source), len(sample.target)) < FEWEST_ROWS or not has_several_classes:
+        return no_rows
+
+    # A margin is a row's novelty less the threshold, so it is positive for a novel row.
+    with plain_float32(0):
+        problem = Problem.scaled(sample.source, one_hot(class_indices).float(), sample.target)
+        margins = novelty(problem, _FALSE_NOVELTY_RATE).margins
+
+    # A row is explained already if the model gives it a class that was added to the source's.
+    predictions = sample.target_logits.argmax(1)
+    has_added_class = torch.isin(predictions, torch.tensor(schema.foreign))
+    margins[has_added_class] = 0
+
+    is_clearly_novel = margins > _CLEAR_NOVELTY_MARGIN
+    if is_clearly_novel.float().mean() <= _MIN_GROUP_FRACTION:
+        return no_rows
+    is_novel = margins > 0
+    return sample.target_rows[is_novel.numpy()]

@@ -1,0 +1,113 @@
+"""The rules that choose what the user should do next, after a fit and after a monitored batch.
+
+They read a ``Diagnosis``: its estimate of the accuracy, its kind of shift, and the codes of its
+issues, which ``docs/issues.md`` explains. ``reports.messages`` has the sentence for each step.
+
+*Suggested* rows are those whose labels should improve a model most. Only a *random* sample can
+measure a model, or show how common each class is.
+"""
+
+from enum import Enum, auto
+
+from ckb_lightning.labelling import Diagnosis
+from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
+
+#: A score on this many labelled target rows counts as measured, so no further sample is asked for.
+MIN_SCORED_ROWS = 100
+#: A model whose measured or estimated accuracy is above this is not sent back for more labels.
+_GOOD_ACCURACY = 0.9
+
+#: The issues that say that a column of a table may be damaged.
+DAMAGED_COLUMN_ISSUES = {"other_units", "swapped_columns", "new_gaps", "new_categories"}
+#: The kinds of damage that should be mended before anything else is done about a fit.
+_MISREAD_COLUMN_ISSUES = {"other_units", "swapped_columns"}
+#: The issues that leave two explanations open, between which a few labels decide.
+_AMBIGUITY_ISSUES = {"ambiguous_shift", "one_class"}
+#: The issues that cast doubt on a model, however good its estimate is.
+_DOUBT_ISSUES = {"estimate_missed", "negative_transfer", "new_class"}
+
+
+class FitStep(Enum):
+    """What to do after a fit."""
+
+    MEND_COLUMNS = auto()
+    SETTLE_AMBIGUITY = auto()
+    FIT_ON_SUGGESTED_ROWS = auto()
+    FIT_ON_RANDOM_SAMPLE = auto()
+    TEST_ON_RANDOM_SAMPLE = auto()
+    USE_MODEL = auto()
+
+
+class BatchStep(Enum):
+    """What to do about a batch of new data."""
+
+    CHECK_COLUMNS = auto()
+    FIT_WITH_LABELS = auto()
+    TEST_ON_RANDOM_SAMPLE = auto()
+    CHECK_CLASS_SHARES = auto()
+    WAIT_FOR_ROWS = auto()
+    KEEP_MODEL = auto()
+
+
+def choose_fit_step(
+    diagnosis: Diagnosis,
+    measured_accuracy: float,
+    scored_rows: int,
+    labelled_rows: int,
+    is_unadapted_classifier: bool,
+) -> FitStep:
+    """Return the most useful thing to do after a fit.
+
+    Args:
+        diagnosis: The fit's estimate and issues.
+        measured_accuracy: The accuracy by the target's labels, or 0 if there is none.
+        scored_rows: How many labelled target rows scored the model.
+        labelled_rows: How many labelled target rows the model was trained on.
+        is_unadapted_classifier: Whether the fit chose not to adapt a classifier. Such a model uses
+            labels to set how common each class is, and so needs a random sample.
+    """
+    codes = {issue.code for issue in diagnosis.issues}
+    is_measured = scored_rows >= MIN_SCORED_ROWS
+
+    if codes & _MISREAD_COLUMN_ISSUES:
+        return FitStep.MEND_COLUMNS
+    if is_measured and measured_accuracy > _GOOD_ACCURACY and "one_class" not in codes:
+        return FitStep.USE_MODEL
+    if codes & _AMBIGUITY_ISSUES and not labelled_rows:
+        return FitStep.SETTLE_AMBIGUITY
+
+    estimate = diagnosis.estimate
+    has_good_estimate = estimate is not None and estimate.accuracy > _GOOD_ACCURACY
+    is_promising = labelled_rows > 0 or has_good_estimate
+    if is_promising and not codes & _DOUBT_ISSUES:
+        if is_measured:
+            return FitStep.USE_MODEL
+        return FitStep.TEST_ON_RANDOM_SAMPLE
+
+    if is_unadapted_classifier:
+        return FitStep.FIT_ON_RANDOM_SAMPLE
+    return FitStep.FIT_ON_SUGGESTED_ROWS
+
+
+def choose_batch_step(diagnosis: Diagnosis, scored_rows: int) -> BatchStep:
+    """Return the most useful thing to do about a monitored batch.
+
+    Args:
+        diagnosis: The batch's drift and issues.
+        scored_rows: How many of the batch's rows have a label.
+    """
+    codes = {issue.code for issue in diagnosis.issues}
+    is_scored = scored_rows >= FEWEST_ROWS
+    has_drifted = diagnosis.shift != "none"
+
+    if codes & DAMAGED_COLUMN_ISSUES:
+        return BatchStep.CHECK_COLUMNS
+    if "estimate_missed" in codes or (is_scored and has_drifted):
+        return BatchStep.FIT_WITH_LABELS
+    if diagnosis.shift == "inputs":
+        return BatchStep.TEST_ON_RANDOM_SAMPLE
+    if diagnosis.shift == "class_shares":
+        return BatchStep.CHECK_CLASS_SHARES
+    if "small_batch" in codes:
+        return BatchStep.WAIT_FOR_ROWS
+    return BatchStep.KEEP_MODEL

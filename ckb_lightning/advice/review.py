@@ -1,0 +1,272 @@
+"""Every judgement that the report of a fit contains, as data.
+
+``assess_fit`` gives the diagnosis that the estimators have too. The review adds what takes a whole
+run to know: the final scores, issues in the logged history, a comparison with an earlier model,
+whether the confidence can be trusted, and what the user should do next. The package ``reports``
+turns it into ``summary.json`` and sentences.
+
+A *diagnosis* is an estimate of the accuracy with a list of issues, each of which has a code. The
+*outcomes* are running sums over a model's predictions, and over any labels that score them.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ckb_lightning.advice.assessment import (
+    History,
+    assess_fit,
+    check_constant_predictions,
+    check_mixed_statistics,
+    source_decline,
+    source_weights,
+)
+from ckb_lightning.advice.fit_record import FitRecord
+from ckb_lightning.advice.model_comparison import ModelComparison, against
+from ckb_lightning.advice.next_steps import FitStep, choose_fit_step
+from ckb_lightning.core.errors import Issue
+from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.evaluation.outcomes import Outcomes
+from ckb_lightning.labelling import Diagnosis
+from ckb_lightning.labelling.diagnosis import doubts
+from ckb_lightning.prediction.predictor import Predictor
+
+#: The held-out source is taken to have this many rows where their number is unknown.
+_ASSUMED_HELD_OUT_ROWS = 1000
+#: With any of these issues, the confidence is not to be trusted.
+_ISSUES_THAT_VOID_CALIBRATION = {
+    "ambiguous_shift",
+    "estimate_missed",
+    "new_class",
+    "other_units",
+    "swapped_columns",
+}
+#: On labelled rows, the mean confidence may miss the accuracy by this much, beyond sampling noise.
+_CALIBRATION_TOLERANCE = 0.03
+
+
+@dataclass(frozen=True)
+class RowCounts:
+    """How many rows played each part in a fit. The fields are keys of ``summary.json``.
+
+    Attributes:
+        target: The target rows that were predicted.
+        scored: The target rows whose labels score the model, and were not trained on.
+        labelled: The target rows whose labels were trained on.
+        held_out: The source rows that were held out, or scored by cross-validation.
+    """
+
+    target: int = 0
+    scored: int = 0
+    labelled: int = 0
+    held_out: int = 0
+
+
+@dataclass(frozen=True)
+class DataReview:
+    """The part of a review that needs the fit's data. It is empty with the user's own loaders.
+
+    Attributes:
+        rows: How many rows played each part.
+        overview: What was read of each domain, and what was inferred about it, as plain data.
+        novel_rows: The indices of target rows that fit no class of the source. A model with an
+            output for unknown rows names them itself. Otherwise a sample is searched for them.
+        novel_fraction: The fraction of that sample that is novel, or 0 if none was searched.
+        unknown_fraction: The fraction of the target that is predicted as unknown, or None if the
+            model has no such output.
+        source_weights: How much each source counted, by its name, if there are several.
+    """
+
+    rows: RowCounts = RowCounts()
+    overview: dict[str, Any] = field(default_factory=dict)
+    novel_rows: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    novel_fraction: float = 0.0
+    unknown_fraction: float | None = None
+    source_weights: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class FitReview:
+    """The result of ``review_fit``.
+
+    Attributes:
+        scores: The final scores by name: "val/" on the held-out source, "test/" by the target's
+            labels, and "before/" by those labels before adapting.
+        diagnosis: The estimated accuracy, the shift between the domains, and every issue.
+        data: What the fit's data shows.
+        comparison: How the model differs from the previous one, if there is one.
+        is_confidence_calibrated: Whether a confidence can be read as the chance of being right.
+        next_step: What the user should do next.
+    """
+
+    scores: dict[str, float]
+    diagnosis: Diagnosis
+    data: DataReview
+    comparison: ModelComparison | None
+    is_confidence_calibrated: bool
+    next_step: FitStep
+
+
+def review_fit(
+    predictor: Predictor,
+    data: DomainPair | None,
+    record: FitRecord,
+    outcomes: Outcomes,
+    predictions: np.ndarray,
+) -> FitReview:
+    """Judge a finished fit.
+
+    Given data, this also stores the final estimate of the accuracy in ``predictor.reference``,
+    where monitoring looks for it.
+
+    Args:
+        predictor: The model that has just been fitted.
+        data: The source and the target that it was fitted on, or None if the user's own loaders
+            fed it. There are then no predictions.
+        record: What the fit noted while it ran.
+        outcomes: The sums over the predictions of the target.
+        predictions: Those predictions, as class indices (rows,) or values (rows, outputs).
+
+    Returns:
+        All that the report says about the fit.
+    """
+    scores = _final_scores(record.history, outcomes)
+
+    if data is None:
+        diagnosis = _diagnose_without_data(predictor)
+        data_review = DataReview()
+    else:
+        diagnosis, data_review = _review_data(
+            predictor, data, record, outcomes, predictions, scores
+        )
+    rows = data_review.rows
+
+    decline = source_decline(record.history, rows.held_out or _ASSUMED_HELD_OUT_ROWS)
+    diagnosis = replace(diagnosis, issues=diagnosis.issues + decline)
+
+    comparison = None
+    if record.previous is not None and data is not None:
+        comparison = against(predictor, record.previous, data)
+
+    next_step = choose_fit_step(
+        diagnosis,
+        measured_accuracy=scores.get("test/accuracy", 0),
+        scored_rows=rows.scored,
+        labelled_rows=rows.labelled,
+        is_unadapted_classifier=predictor.is_classifier and predictor.estimates.adaptation == 0,
+    )
+    return FitReview(
+        scores=scores,
+        diagnosis=diagnosis,
+        data=data_review,
+        comparison=comparison,
+        is_confidence_calibrated=_is_confidence_calibrated(predictor, diagnosis, outcomes),
+        next_step=next_step,
+    )
+
+
+def _final_scores(history: History, outcomes: Outcomes) -> dict[str, float]:
+    """Return the last validation scores, and the target's scores after and before adapting."""
+    scores = {}
+    for name, points in history.items():
+        if name.startswith("val/"):
+            _, last_value = points[-1]
+            scores[name] = last_value
+
+    for name, value in outcomes.scores().items():
+        scores[f"test/{name}"] = value
+
+    for name, points in history.items():
+        if name.startswith("before/"):
+            _, first_value = points[0]
+            scores[name] = first_value
+
+    # The gain is positive if adapting helped: if the accuracy rose, or the error fell.
+    if "before/accuracy" in scores and "test/accuracy" in scores:
+        scores["test/gain"] = scores["test/accuracy"] - scores["before/accuracy"]
+    if "before/mae" in scores and "test/mae" in scores:
+        scores["test/gain"] = -(scores["test/mae"] - scores["before/mae"])
+    return scores
+
+
+def _diagnose_without_data(predictor: Predictor) -> Diagnosis:
+    """Return any estimate that the method made while it trained, with the issues it implies."""
+    estimate = predictor.estimates.estimate
+    if estimate is None:
+        return Diagnosis(None, [])
+    return Diagnosis(estimate, doubts(estimate))
+
+
+def _review_data(
+    predictor: Predictor,
+    data: DomainPair,
+    record: FitRecord,
+    outcomes: Outcomes,
+    predictions: np.ndarray,
+    scores: dict[str, float],
+) -> tuple[Diagnosis, DataReview]:
+    """Run every check that needs the fit's data."""
+    assessment = assess_fit(predictor, data, record.training, outcomes, record.thorough)
+
+    novel_rows = assessment.novel_rows
+    unknown_fraction = None
+    if predictor.schema.unknown_index is not None:
+        novel_rows = np.flatnonzero(predictions == predictor.schema.unknown_index)
+        unknown_fraction = len(novel_rows) / len(predictions)
+        if data.domain("test") is not data.domain("target"):
+            # The predictions are of a separate test set, so they index no row of the target.
+            novel_rows = novel_rows[:0]
+
+    data_review = DataReview(
+        rows=_count_rows(predictor, data, len(predictions)),
+        overview=data.overview(),
+        novel_rows=novel_rows,
+        novel_fraction=assessment.novel_fraction,
+        unknown_fraction=unknown_fraction,
+        source_weights=source_weights(predictor, data),
+    )
+
+    issues = list(assessment.diagnosis.issues)
+    source_accuracy = scores.get("val/source_accuracy")
+    if record.thorough and record.training.mixes_statistics and source_accuracy is not None:
+        issues += check_mixed_statistics(predictor, data, source_accuracy)
+    issues += check_constant_predictions(predictor.schema, predictions)
+    issues += [Issue("data_warning", message) for message in data.warnings]
+    return replace(assessment.diagnosis, issues=issues), data_review
+
+
+def _count_rows(predictor: Predictor, data: DomainPair, predicted_rows: int) -> RowCounts:
+    labelled = 0
+    target_labels = data.answers("target")
+    if target_labels is not None:
+        labelled = len(target_labels.rows)
+    elif data.source is None:
+        labelled = len(data.trained_rows("target"))
+
+    held_out = 0
+    if data.source is not None:
+        # A method that cross-validates holds no row out, and records how many it scored.
+        held_out = len(data.split("val")) or predictor.estimates.source_rows
+
+    scored = len(data.split("test").labelled())
+    return RowCounts(target=predicted_rows, scored=scored, labelled=labelled, held_out=held_out)
+
+
+def _is_confidence_calibrated(
+    predictor: Predictor, diagnosis: Diagnosis, outcomes: Outcomes
+) -> bool:
+    """Return whether the method calibrated the confidence, and nothing since contradicts it."""
+    if not predictor.is_classifier or not predictor.estimates.is_calibrated:
+        return False
+
+    codes = {issue.code for issue in diagnosis.issues}
+    if codes & _ISSUES_THAT_VOID_CALIBRATION:
+        return False
+
+    # Summed over the labelled rows, the confidence is the number that should be right.
+    expected_correct = outcomes.labelled_confidence
+    correct = outcomes.measured_classes.right.sum()
+    sampling_noise = outcomes.labelled**0.5
+    tolerance = _CALIBRATION_TOLERANCE * outcomes.labelled + sampling_noise
+    return bool(abs(expected_correct - correct) <= tolerance)
