@@ -1,69 +1,128 @@
-"""How a page shows one row, and how pages are written."""
+"""How the HTML pages show one row of data.
 
-import base64
-import io
-from pathlib import Path
-from typing import Any
+A *card* holds what a person needs to recognise a row: a thumbnail, a text, a plot of a signal, or
+the cells of a table. The macro ``show`` in ``templates/parts.html`` draws it.
+"""
+
+import math
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
-from jinja2 import Environment, FileSystemLoader
-from PIL import Image
+from torch import Tensor
 
-from ckb_lightning.advice.heat_maps import picture
+from ckb_lightning.advice.heat_maps import to_picture
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.texts import TextRows
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.reports.rendering import thumbnail_uri
 
-_MOST_CELLS, _LONGEST = 1000, 3000
+#: A card shows at most this many columns of a table.
+_MAX_TABLE_COLUMNS = 1000
+#: It shows at most this many values of a row that has no column names.
+_MAX_UNNAMED_VALUES = 8
+#: It shows at most this many characters of a text or a cell.
+_MAX_TEXT_LENGTH = 3000
+#: It plots at most this many channels of a signal.
+_MAX_SIGNAL_CHANNELS = 9
+#: It plots at most this many points of each channel.
+_MAX_SIGNAL_POINTS = 150
 
 
-def card(domain: Domain, row: int) -> dict[str, Any]:
-    """Its ``item``, and an ``image``, a ``text``, a signal's ``lines``, or a table's ``cells``."""
-    found: dict[str, Any] = {"item": domain.item(row)}
+class Card(TypedDict):
+    """One row as a page shows it. The kind of data decides which keys it has.
+
+    The browser stores the user's labels under a digest of a card. A change to the keys, or to their
+    order, would part those labels from their rows.
+
+    Attributes:
+        item: The row's name, such as an image's path or a row number.
+        cells: The names and the values of a table's columns.
+        hidden: How many further columns are not among the ``cells``.
+        text: A text, which may be cut short.
+        lines: The points of an SVG polyline for each channel of a signal, within a unit square.
+        image: The data URI of an image's thumbnail.
+        heat: The data URI of the image's heat map, which a page may add.
+        note: A caption, which a page may add.
+    """
+
+    item: str
+    cells: NotRequired[list[tuple[str, str]]]
+    hidden: NotRequired[int]
+    text: NotRequired[str]
+    lines: NotRequired[list[str]]
+    image: NotRequired[str]
+    heat: NotRequired[str]
+    note: NotRequired[str]
+
+
+def make_card(domain: Domain, row: int) -> Card:
+    """Return the card of a domain's row. A table with a column of texts gets cells and a text."""
+    card = Card(item=domain.item(row))
     if domain.cells is not None and domain.rows.kind != "images":
-        texts = {x.name.casefold() for x in domain.fields if x.kind == "text"}
-        cells = domain.cells.iloc[row : row + 1, :_MOST_CELLS].items()
-        found["cells"] = [(n, _shown(x.iloc[0])) for n, x in cells if n.casefold() not in texts]
-        found["hidden"] = max(domain.cells.shape[1] - _MOST_CELLS, 0)
+        card["cells"] = _table_cells(domain, row)
+        card["hidden"] = max(domain.cells.shape[1] - _MAX_TABLE_COLUMNS, 0)
     if isinstance(domain.rows, TextRows):
-        return found | {"text": _shown(domain.rows.texts[row])}
-    if "cells" in found:
-        return found
+        card["text"] = _format_cell(domain.rows.texts[row])
+    if "cells" in card or "text" in card:
+        return card
+
     values = domain.rows.take(np.array([row]))[0]
     if domain.rows.kind == "signals":
-        values = values[:, ~values[0].isnan()]
-        lines = values[:9, :: -(-values.shape[1] // 150)]
-        lines = 1 - (lines - lines.min()) / (lines.max() - lines.min()).clamp_min(1e-12)
-        points = (enumerate(line.tolist()) for line in lines)
-        drawn = [" ".join(f"{x / lines.shape[1]:.3f},{y:.3f}" for x, y in p) for p in points]
-        return found | {"lines": drawn}
-    if domain.rows.kind == "images":
-        return found | {"image": thumbnail(picture(values))}
-    first = enumerate(values.flatten()[:8].tolist())
-    cells = [(f"column {number}", f"{value:.6g}") for number, value in first]
-    return found | {"cells": cells, "hidden": values.numel() - len(cells)}
+        card["lines"] = _signal_lines(values)
+    elif domain.rows.kind == "images":
+        card["image"] = thumbnail_uri(to_picture(values))
+    else:
+        card["cells"] = _numbered_cells(values)
+        card["hidden"] = values.numel() - len(card["cells"])
+    return card
 
 
-def _shown(cell: Any) -> str:
-    if isinstance(cell, float | np.floating) and not np.isnan(cell):
-        return str(cell).removesuffix(".0")
-    text = "" if pd.isna(cell) else str(cell)
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
+def _table_cells(domain: Domain, row: int) -> list[tuple[str, str]]:
+    """Return a row's cells with their columns' names. A column of texts is shown apart."""
+    assert domain.cells is not None
+    text_columns = {field.name.casefold() for field in domain.fields if field.kind == "text"}
+
+    # A table of one row keeps each column's type, where a Series would give them all the same.
+    one_row = domain.cells.iloc[row : row + 1, :_MAX_TABLE_COLUMNS]
+    cells = []
+    for name, column in one_row.items():
+        if name.casefold() not in text_columns:
+            cells.append((name, _format_cell(column.iloc[0])))
+    return cells
 
 
-def thumbnail(image: Image.Image) -> str:
-    image.thumbnail((224, 224))
-    image.save(file := io.BytesIO(), "JPEG", quality=85)
-    return inline(file.getvalue(), "jpeg")
+def _numbered_cells(values: Tensor) -> list[tuple[str, str]]:
+    """Return the first values of a row that has no column names, each named by its index."""
+    first_values = values.flatten()[:_MAX_UNNAMED_VALUES].tolist()
+    return [(f"column {index}", f"{value:.6g}") for index, value in enumerate(first_values)]
 
 
-def inline(content: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+def _signal_lines(signal: Tensor) -> list[str]:
+    """Return the points "x,y x,y ..." of each channel of a signal (channels, time)."""
+    is_recorded = ~signal[0].isnan()
+    signal = signal[:, is_recorded]
+    stride = math.ceil(signal.shape[1] / _MAX_SIGNAL_POINTS)
+    signal = signal[:_MAX_SIGNAL_CHANNELS, ::stride]
+
+    # All channels share one scale, and SVG measures y downwards from the top.
+    value_range = (signal.max() - signal.min()).clamp_min(1e-12)
+    depths = 1 - (signal - signal.min()) / value_range
+
+    lines = []
+    for channel in depths.tolist():
+        points = [f"{step / len(channel):.3f},{depth:.3f}" for step, depth in enumerate(channel)]
+        lines.append(" ".join(points))
+    return lines
 
 
-def render(template: str, path: Path, **values: Any) -> None:
-    loader = FileSystemLoader(Path(__file__).parent / "templates")
-    text = Environment(loader=loader, autoescape=True).get_template(template).render(values)
-    with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+def _format_cell(cell: object) -> str:
+    """Return a cell as text: empty if it is missing, 3 for 3.0, and cut short if it is long."""
+    if pd.isna(cell):
+        return ""
+
+    text = str(cell)
+    if isinstance(cell, float | np.floating):
+        return text.removesuffix(".0")
+    if len(text) > _MAX_TEXT_LENGTH:
+        return f"{text[:_MAX_TEXT_LENGTH]}…"
+    return text

@@ -1,27 +1,39 @@
-"""The end of a fit: its predictions, summary, pictures and page."""
+"""The files that a fit ends with: its predictions, summary, pictures and page.
+
+The callback ``FitReport`` calls ``write_report`` under a Trainer, and ``Run`` calls it for a fit
+that has no training loop. Both also get from here the score before adapting, which the report
+compares the final one with.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from ckb_lightning.advice.fit_record import FitRecord, snapshot
+from ckb_lightning.advice.review import review_fit
 from ckb_lightning.core.distributed import rank_and_size
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.reports.findings import Findings, FitRecord, Snapshot
+from ckb_lightning.reports.findings import Findings
 from ckb_lightning.reports.prediction_file import PredictionFile
-from ckb_lightning.reports.summary import summarise
+from ckb_lightning.reports.summary import make_summary
 from ckb_lightning.storage.files import write_json
 
-_SNAPSHOT_ROWS = 400
-#: So many labelled rows of the target score a model before it adapts.
-_ROWS_SCORED_BEFORE = 2000
+#: At most this many labelled rows of the target score a model before it adapts.
+_MAX_ROWS_SCORED_BEFORE = 2000
 
 
 class WrittenReport(NamedTuple):
-    """The content of ``summary.json``, what it was made from, and the other files' paths."""
+    """What ``write_report`` has written, for callers that pass it on to the user or a logger.
+
+    Attributes:
+        summary: The content of ``summary.json``, with the keys of ``summary.Summary``.
+        findings: The predictions and labels that the report was made from.
+        pictures: The path of each picture, by its name.
+        page: The path of ``report.html``, if it was written.
+    """
 
     summary: dict[str, Any]
     findings: Findings
@@ -37,112 +49,139 @@ def write_report(
     pictures: bool,
     probabilities: bool,
 ) -> WrittenReport | None:
-    """Write a fit's files. Every rank takes part, and only the first gets a result.
+    """Write ``predictions.csv``, ``summary.json``, the PNG pictures and ``report.html``.
+
+    Every process of a distributed fit must call this, because they share the predicting. On the
+    first, it also gives the predictor its final estimate of the accuracy.
 
     Args:
         folder: Where to write.
         predictor: The fitted model.
-        data: The fit's. With the user's own loaders it is None, and there are no predictions.
-        record: What the fit noted.
-        pictures: Whether to draw them, and to write the page.
-        probabilities: Give the predictions a column for each class.
+        data: The source and the target that it was fitted on. With the user's own loaders it is
+            None, and only the summary and the training curves are written.
+        record: What the fit noted while it ran.
+        pictures: Whether to draw the pictures, and to write the page.
+        probabilities: Whether to give the predictions a column for each class.
+
+    Returns:
+        What was written, or None on any process but the first.
     """
-    findings = Findings(
-        predictor.schema, record.history, predictor.new_outcomes(), record.is_adapted_once
-    )
-    if data is not None:
-        _predict_target(folder / "predictions.csv", predictor, data, findings, probabilities)
+    if data is None:
+        findings = Findings(predictor.schema, record, predictor.new_outcomes())
+    else:
+        path = folder / "predictions.csv"
+        findings = _write_predictions(path, predictor, data, record, probabilities)
+
     rank, _ = rank_and_size()
-    if rank:
+    if rank != 0:
         return None
-    findings.scores = _final_scores(findings)
-    summary = summarise(predictor, data, record, findings, folder)
+
+    review = review_fit(predictor, data, record, findings.outcomes, findings.predictions)
+    summary = make_summary(predictor, data, review, findings, folder)
     write_json(folder / "summary.json", summary)
     if not pictures:
-        return WrittenReport(summary, findings, {}, None)
+        return WrittenReport(dict(summary), findings, pictures={}, page=None)
 
-    # Matplotlib is slow to import.
+    # These import Matplotlib, which is slow.
     from ckb_lightning.reports.page import write_page
-    from ckb_lightning.reports.pictures import draw_all
+    from ckb_lightning.reports.pictures import save_pictures
 
     if data is None:
-        return WrittenReport(summary, findings, draw_all(findings, folder), None)
+        return WrittenReport(dict(summary), findings, save_pictures(findings, folder), page=None)
+
     if record.before is not None:
         findings.snapshots["before"] = record.before
     findings.snapshots["after"] = snapshot(predictor, data)
-    paths, page = draw_all(findings, folder), folder / "report.html"
-    write_page(page, predictor, data, summary, paths, findings)
-    return WrittenReport(summary, findings, paths, page)
+    picture_paths = save_pictures(findings, folder)
 
-
-def snapshot(predictor: Predictor, data: DomainPair, of_embeddings: bool = False) -> Snapshot:
-    """Return the bottleneck's features of a fixed sample of each domain, or else its inputs."""
-    parts: dict[str, list[Tensor]] = {"features": [], "labels": [], "is_target": []}
-    splits = {"target": data.split("target")}
-    if data.source is not None:
-        splits = {"source": data.split("train"), **splits}
-    for role, whole in splits.items():
-        split = whole.sample(_SNAPSHOT_ROWS)
-        embeddings, features, scores = predictor.outputs_of(split, is_source=role == "source")
-        labels = scores.argmax(1) if predictor.is_classifier else scores
-        if role == "source" and split.labels is not None:
-            labels = split.labels[split.indices]
-        parts["features"].append(embeddings if of_embeddings else features)
-        parts["labels"].append(labels)
-        parts["is_target"].append(torch.full((len(split),), role == "target"))
-    return {name: torch.cat(values).float().numpy() for name, values in parts.items()}
+    page = folder / "report.html"
+    write_page(page, predictor, data, summary, picture_paths, findings, review.data.novel_rows)
+    return WrittenReport(dict(summary), findings, picture_paths, page)
 
 
 def score_before_adapting(predictor: Predictor, data: DomainPair) -> dict[str, float]:
-    """Return a model's score on a labelled target, which is only ever reported."""
-    labelled = data.split("test").labelled().sample(_ROWS_SCORED_BEFORE)
-    if labelled.labels is None or not len(labelled):
+    """Score a model that has not adapted yet on a sample of the target's own labels.
+
+    The score is only ever reported, and steers nothing.
+
+    Returns:
+        The score as "before/accuracy" or "before/mae", or nothing if the target has no labels.
+    """
+    sample = data.split("test").labelled().sample(_MAX_ROWS_SCORED_BEFORE)
+    if sample.labels is None or not len(sample):
         return {}
-    # The target's batch statistics would already be a kind of adaptation.
-    scores = predictor.outputs_of(labelled, is_source=True).scores
-    return as_score_before(predictor, scores, labelled.labels[labelled.indices])
+
+    # The rows pass as the source's, because the target's batch statistics would already adapt.
+    scores = predictor.outputs_of(sample, is_source=True).scores
+    return as_score_before(predictor, scores, sample.labels[sample.indices])
 
 
 def as_score_before(predictor: Predictor, scores: Tensor, labels: Tensor) -> dict[str, float]:
-    """Return the accuracy or the error of some logits or values, by its logged name."""
+    """Score the outputs of a model that has not adapted, by a predictor's decision rule.
+
+    Args:
+        predictor: The model whose rule turns the outputs into predictions.
+        scores: Logits or values, (rows, outputs).
+        labels: Class indices (rows,) or values (rows, outputs), with -1 or NaN for none.
+
+    Returns:
+        The score as "before/accuracy" or "before/mae", or nothing if no row has a label.
+    """
     outcomes = predictor.new_outcomes()
     predictor.count(outcomes, scores, labels)
     measured = outcomes.scores()
-    return {f"before/{name}": measured[name] for name in ("accuracy", "mae") if name in measured}
+
+    score_name = predictor.schema.task.score_name
+    if score_name not in measured:
+        return {}
+    return {f"before/{score_name}": measured[score_name]}
 
 
-def _predict_target(
-    path: Path, predictor: Predictor, data: DomainPair, findings: Findings, probabilities: bool
-) -> None:
-    """Write the predictions, and put them into the ``findings`` with the labels to compare."""
+def _write_predictions(
+    path: Path, predictor: Predictor, data: DomainPair, record: FitRecord, probabilities: bool
+) -> Findings:
+    """Predict the whole target into a CSV file, and return the predictions with the labels."""
+    outcomes = predictor.new_outcomes()
     labels = data.split("test").labels
-    findings.target_labels = None if labels is None else labels.numpy()
-    predictions, confidence = [], []
+    target_labels = None if labels is None else labels.numpy()
+
+    predictions = []
+    confidences = []
     with PredictionFile(path, predictor, probabilities) as file:
         file.name_rows_by(data.domain("test"))
         for inputs in data.prediction_batches():
-            start = file.count
+            first_row = file.count
             batch = file.write(predictor.predict_batch(inputs))
-            truth = None if labels is None else labels[start : file.count].numpy()
-            findings.outcomes.add(batch["predictions"], batch.get("probabilities"), truth)
+
+            batch_labels = None
+            if target_labels is not None:
+                batch_labels = target_labels[first_row : file.count]
+            outcomes.add(batch["predictions"], batch.get("probabilities"), batch_labels)
+
             predictions.append(batch["predictions"])
-            confidence.append(batch.get("confidence"))
-    findings.predictions = np.concatenate(predictions)
-    if predictor.is_classifier:
-        findings.confidence = np.concatenate(confidence)  # type: ignore[arg-type]
+            if predictor.is_classifier:
+                confidences.append(batch["confidence"])
 
-    counts = predictor.schema.counts
-    findings.source_labels = np.repeat(np.arange(len(counts)), counts or 0)
-    if data.source is not None and (source := data.split("train")).labels is not None:
-        findings.source_labels = source.labels.numpy()[source.indices]
+    return Findings(
+        schema=predictor.schema,
+        record=record,
+        outcomes=outcomes,
+        predictions=np.concatenate(predictions),
+        confidence=np.concatenate(confidences) if confidences else None,
+        source_labels=_source_labels(predictor, data),
+        target_labels=target_labels,
+    )
 
 
-def _final_scores(findings: Findings) -> dict[str, float]:
-    history = findings.history
-    scores = {name: pairs[-1][1] for name, pairs in history.items() if name.startswith("val/")}
-    scores |= {f"test/{name}": value for name, value in findings.outcomes.scores().items()}
-    scores |= {name: pairs[0][1] for name, pairs in history.items() if name.startswith("before/")}
-    for name, sign in (("accuracy", 1), ("mae", -1)):
-        if f"before/{name}" in scores and f"test/{name}" in scores:
-            scores["test/gain"] = sign * (scores[f"test/{name}"] - scores[f"before/{name}"])
-    return scores
+def _source_labels(predictor: Predictor, data: DomainPair) -> np.ndarray:
+    """Return the labels of the source's training rows.
+
+    With no source, they are made up from the number of rows that the model recalls of each class.
+    """
+    if data.source is not None:
+        source = data.split("train")
+        if source.labels is not None:
+            return source.labels.numpy()[source.indices]
+
+    class_counts = predictor.schema.counts
+    return np.repeat(np.arange(len(class_counts)), class_counts or 0)

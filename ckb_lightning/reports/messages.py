@@ -1,206 +1,313 @@
-"""A diagnosis, and what to do next, in sentences."""
+"""The sentences in which a fit, a monitoring and a comparison tell the user their results.
+
+The console, the JSON files and the pages all show the same sentences. A function that returns a
+list gives one line for each entry, and none if it has nothing to say.
+
+A *measured* score comes from true labels, and an *estimated* one from the model alone. The *rare
+class* is the class that the user wants to find, if it is uncommon in the source.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from ckb_lightning.advice.model_comparison import ModelComparison
+from ckb_lightning.advice.next_steps import BatchStep, FitStep
 from ckb_lightning.core.errors import figure
+from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling import Diagnosis, Estimate
 
+#: A fraction below this is not worth quoting, as a change in predictions or in accuracy.
+_NEGLIGIBLE_FRACTION = 0.005
+#: Without labels, adapting "made little difference" if it changed fewer predictions than this.
+_MIN_CHANGED_FRACTION = 0.02
+#: It "probably helped" if its estimated gain is at least this much of the fraction that it changed.
+_MIN_GAIN_PER_CHANGE = 0.15
+
 _NO_GUARANTEE = "It is no guarantee: no method can see a change in what the labels mean."
-DAMAGE = {"other_units", "swapped_columns", "new_gaps", "new_categories"}
+_REFIT_COMMAND = "ckb fit --init_from CHECKPOINT --data.source SOURCE --data.target THESE_ROWS"
+
 UNUSED_LABELS = (
     "The target's own labels only score the model. For it to learn them, make those rows a source."
 )
-#: Each step's sentence, how many rows 'ckb suggest' lists for it, and whether they are random.
-STEPS = {
-    "mend": (
-        "Check the columns that are named above. If they are wrong, mend them and fit again.",
-        0,
-        False,
+
+#: What to do after a fit. ``templates/report.html`` picks its link by the words "suggested",
+#: "random sample" and "fit again" in these sentences.
+FIT_STEP_SENTENCES = {
+    FitStep.MEND_COLUMNS: (
+        "Check the columns that are named above. If they are wrong, mend them and fit again."
     ),
-    "settle": ("Label 10 suggested rows, and fit again with them.", 10, False),
-    "label": ("Label the 30 suggested rows, and fit again with them.", 30, False),
-    "sample": (
-        "Label a random sample, and fit again with it, to learn how common each class is.",
-        100,
-        True,
+    FitStep.SETTLE_AMBIGUITY: "Label 10 suggested rows, and fit again with them.",
+    FitStep.FIT_ON_SUGGESTED_ROWS: "Label the 30 suggested rows, and fit again with them.",
+    FitStep.FIT_ON_RANDOM_SAMPLE: (
+        "Label a random sample, and fit again with it, to learn how common each class is."
     ),
-    "check": ("Label a random sample, and test the model on it.", 100, True),
-    "use": ("Use the model, and watch new data with 'ckb monitor'.", 0, False),
+    FitStep.TEST_ON_RANDOM_SAMPLE: "Label a random sample, and test the model on it.",
+    FitStep.USE_MODEL: "Use the model, and watch new data with 'ckb monitor'.",
+}
+
+_BATCH_STEP_SENTENCES = {
+    BatchStep.CHECK_COLUMNS: (
+        "Check the columns that are named. If they are right, adapt the model to these rows."
+    ),
+    BatchStep.FIT_WITH_LABELS: (
+        f"If the score is too low, fit with some labels: {_REFIT_COMMAND} "
+        "--data.target_labels LABELS"
+    ),
+    BatchStep.TEST_ON_RANDOM_SAMPLE: (
+        f"Label a random sample for 'ckb test'. If it scores too low, adapt: {_REFIT_COMMAND}"
+    ),
+    BatchStep.CHECK_CLASS_SHARES: (
+        "If the new class shares are a surprise, label a random sample for 'ckb test'."
+    ),
+    BatchStep.WAIT_FOR_ROWS: "Wait for more rows.",
+    BatchStep.KEEP_MODEL: "Keep using the model.",
 }
 
 
-def step(found: Diagnosis, accuracy: float, scored: int, labelled: int, adapted: bool) -> str:
-    """The key in ``STEPS``, given the accuracy on so many rows, and the labels trained on."""
-    codes = {issue.code for issue in found.issues}
-    if codes & {"other_units", "swapped_columns"}:
-        return "mend"
-    if scored >= 100 and accuracy > 0.9 and "one_class" not in codes:
-        return "use"
-    if codes & {"ambiguous_shift", "one_class"} and not labelled:
-        return "settle"
-    doubted = codes & {"estimate_missed", "negative_transfer", "new_class"}
-    if (labelled or (found.estimate and found.estimate.accuracy > 0.9)) and not doubted:
-        return "use" if scored >= 100 else "check"
-    return "label" if adapted else "sample"
+def describe_batch_step(step: BatchStep, shows_unusual_rows: bool) -> str:
+    """Say what to do about a monitored batch, and point to its unusual rows if the page has any."""
+    sentence = _BATCH_STEP_SENTENCES[step]
+    if step is BatchStep.TEST_ON_RANDOM_SAMPLE and shows_unusual_rows:
+        return f"Look for a new class among the unusual rows on the page. {sentence}"
+    return sentence
 
 
-def batch_step(found: Diagnosis, labelled: bool, shows_rows: bool) -> str:
-    """``shows_rows`` is whether the page has the batch's most unusual ones."""
-    codes = {issue.code for issue in found.issues}
-    refit = "ckb fit --init_from CHECKPOINT --data.source SOURCE --data.target THESE_ROWS"
-    if codes & DAMAGE:
-        return "Check the columns that are named. If they are right, adapt the model to these rows."
-    if "estimate_missed" in codes or (labelled and found.shift != "none"):
-        return f"If the score is too low, fit with some labels: {refit} --data.target_labels LABELS"
-    if found.shift == "inputs":
-        look = "Look for a new class among the unusual rows on the page. " * shows_rows
-        return f"{look}Label a random sample for 'ckb test'. If it scores too low, adapt: {refit}"
-    if found.shift == "class_shares":
-        return "If the new class shares are a surprise, label a random sample for 'ckb test'."
-    return "Wait for more rows." if "small_batch" in codes else "Keep using the model."
+# How good the predictions are
 
 
-def measured(scores: Mapping[str, float], rows: int, positive: str | None) -> list[str]:
-    """What labels show. The ``scores`` have no prefix."""
+def describe_measured_scores(
+    scores: Mapping[str, float], labelled_rows: int, rare_class: str | None
+) -> list[str]:
+    """Say what true labels show of the predictions.
+
+    Args:
+        scores: The measured scores, by names with no prefix, such as "accuracy" or "mae".
+        labelled_rows: How many rows they were measured on.
+        rare_class: The name of the class to find, if it is rare.
+    """
+    if "accuracy" in scores:
+        overall = (
+            f"By {labelled_rows:,} labels, {scores['accuracy']:.1%} of the predictions are right. "
+            "Always answering the commonest class would get "
+            f"{scores['commonest_class_accuracy']:.1%}."
+        )
+        sentences = [overall, *_describe_rare_class(scores, rare_class, "the model has")]
+        return [" ".join(sentences)]
+
     if "mae" in scores:
-        return [f"By {rows:,} labels, the mean absolute error is {figure(scores['mae'])}."]
-    if "accuracy" not in scores:
-        return []
-    return [
-        f"By {rows:,} labels, {scores['accuracy']:.1%} of the predictions are right. Always "
-        f"answering the commonest class would get {scores['commonest_class_accuracy']:.1%}."
-        + _finding(scores, positive, "the model has")
+        error = figure(scores["mae"])
+        return [f"By {labelled_rows:,} labels, the mean absolute error is {error}."]
+    return []
+
+
+def describe_estimated_scores(
+    diagnosis: Diagnosis, rare_class: str | None, follows_measured_scores: bool
+) -> list[str]:
+    """Say what scores the model expects of itself.
+
+    Args:
+        diagnosis: It holds the estimate of the accuracy, and the other scores to expect.
+        rare_class: The name of the class to find, if it is rare.
+        follows_measured_scores: Whether the line before this one gives the scores by labels.
+    """
+    estimate = diagnosis.estimate
+    expected = diagnosis.expected
+    if estimate is None:
+        if "mae" not in expected:
+            return []
+        error = figure(expected["mae"])
+        return [f"The mean absolute error is estimated at {error}. {_NO_GUARANTEE}"]
+
+    opening = "Without those labels, the" if follows_measured_scores else "The"
+    sentences = [
+        f"{opening} accuracy is estimated at {estimate.accuracy:.0%}, and probably lies between "
+        f"{estimate.low:.0%} and {estimate.high:.0%}."
     ]
 
+    # An estimate is "disputed" if the shift has two explanations, with different class shares.
+    baseline = expected.get("commonest_class_accuracy")
+    if baseline and not follows_measured_scores and not estimate.disputed:
+        sentences.append(f"Always answering the commonest class would get about {baseline:.0%}.")
 
-def estimated(found: Diagnosis, positive: str | None, scored: bool) -> list[str]:
-    """``positive`` is the class to find, if it is rare. ``scored`` is whether labels came first."""
-    if (estimate := found.estimate) is None:
-        if "mae" not in found.expected:
-            return []
-        return [
-            f"The mean absolute error is estimated at {figure(found.expected['mae'])}. "
-            + _NO_GUARANTEE
-        ]
-    text = (
-        f"{'Without those labels, the' if scored else 'The'} accuracy is estimated at "
-        f"{estimate.accuracy:.0%}, and probably lies between {estimate.low:.0%} and "
-        f"{estimate.high:.0%}."
-    )
-    share = found.expected.get("commonest_class_accuracy")
-    if share and not (scored or estimate.disputed):
-        text += f" Always answering the commonest class would get about {share:.0%}."
-    return [f"{text}{_finding(found.expected, positive, 'expect')} {_NO_GUARANTEE}"]
+    sentences += _describe_rare_class(expected, rare_class, "expect")
+    sentences.append(_NO_GUARANTEE)
+    return [" ".join(sentences)]
 
 
-def _finding(scores: Mapping[str, float], positive: str | None, verb: str) -> str:
-    if positive is None or "auroc" not in scores:
-        return ""
-    flagged = " and no row predicted as it"
-    if scores["recall"] and "precision" in scores:
-        flagged = (
-            f", a recall of {scores['recall']:.0%} and a precision of {scores['precision']:.0%}"
-        )
-    return (
-        f" As '{positive}' is rare, accuracy says little. In finding it, {verb} an AUROC of "
-        f"{scores['auroc']:.0%}{flagged}."
-    )
-
-
-def no_estimate(reason: str) -> str:
+def describe_missing_estimate(reason: str) -> str:
+    """Say that there is no estimate. The reason is a clause that can follow "because"."""
     return f"There is no estimate of how good the predictions are, because {reason}."
 
 
-def calibration(calibrated: bool) -> str:
-    if calibrated:
+def describe_calibration(is_calibrated: bool) -> str:
+    if is_calibrated:
         return "A prediction's confidence can be read as its chance of being right."
     return "The confidence is not calibrated: do not read it as the chance of being right."
 
 
-def adapting(
-    estimate: Estimate | None, share: float, gain: float | None, classes: bool
+def _describe_rare_class(
+    scores: Mapping[str, float], rare_class: str | None, verb_phrase: str
 ) -> list[str]:
-    """Whether it helped, given the adapted network's ``share`` and any measured ``gain``."""
-    if share == 0:
-        return [
-            "The model was not adapted, as that was unlikely to help: the predictions come from "
-            "models that learnt the source alone."
-        ]
-    changed = ""
-    if estimate and estimate.changed >= 0.005:
-        changed = f" It changed about {estimate.changed:.0%} of the predictions."
-    if gain is not None and not (classes and abs(gain) < 0.005):
-        size = (
-            f"accuracy is {abs(100 * gain):.1f} points"
-            if classes
-            else f"error is {figure(abs(gain))}"
-        )
-        better = "better" if gain >= 0 else "worse"
-        return [f"By the labels, the {size} {better} than when adapting began.{changed}"]
-    if gain is not None:
-        return [f"By the labels, adapting made little difference.{changed}"]
-    if estimate is None:
-        return ["Only labels can show whether adapting helped."]
-    if estimate.changed < 0.02:
-        return [f"Adapting made little difference.{changed}"]
-    unclear = estimate.gain < 0.15 * estimate.changed or estimate.disputed or estimate.guessing
+    """Say how well a rare class is found. The verb phrase is "the model has" or "expect"."""
+    if rare_class is None or "auroc" not in scores:
+        return []
+
+    if scores["recall"] and "precision" in scores:
+        rates = f", a recall of {scores['recall']:.0%} and a precision of {scores['precision']:.0%}"
+    else:
+        rates = " and no row predicted as it"
     return [
-        ("It is not clear that adapting helped." if unclear else "Adapting probably helped.")
-        + changed
+        f"As '{rare_class}' is rare, accuracy says little.",
+        f"In finding it, {verb_phrase} an AUROC of {scores['auroc']:.0%}{rates}.",
     ]
 
 
-def labels_taught(count: int, name: str, now: float, before: float) -> str:
+# What adapting did
+
+
+def describe_adaptation(
+    estimate: Estimate | None, adapted_weight: float | None, measured_gain: float | None, task: Task
+) -> str:
+    """Say whether adapting helped: by the labels if there are any, or else by the estimate.
+
+    Args:
+        estimate: The model's estimate of its accuracy, and of what adapting changed.
+        adapted_weight: The adapted network's weight in a prediction, from 0 to 1. The rest comes
+            from models that learnt the source alone. It is None if the method blends nothing.
+        measured_gain: How much the accuracy rose or the error fell, if labels show it.
+        task: The model's task.
+    """
+    if adapted_weight == 0:
+        return (
+            "The model was not adapted, as that was unlikely to help: the predictions come from "
+            "models that learnt the source alone."
+        )
+
+    if measured_gain is not None:
+        text = _describe_measured_gain(measured_gain, task)
+    elif estimate is not None:
+        text = _describe_estimated_gain(estimate)
+    else:
+        text = "Only labels can show whether adapting helped."
+
+    if estimate is not None and estimate.changed >= _NEGLIGIBLE_FRACTION:
+        text += f" It changed about {estimate.changed:.0%} of the predictions."
+    return text
+
+
+def describe_class_share_update(
+    labelled_rows: int, class_name: str, target_share: float, source_share: float
+) -> str:
+    """Say how the user's labels moved a class's share, in a model that did not otherwise adapt."""
     return (
-        f"The model goes by the source and your {count:,} labels, which set how common each class "
-        f"is. It expects '{name}' in {now:.0%} of the target, against {before:.0%} of the source."
+        f"The model goes by the source and your {labelled_rows:,} labels, which set how common "
+        f"each class is. It expects '{class_name}' in {target_share:.0%} of the target, against "
+        f"{source_share:.0%} of the source."
     )
 
 
-def change(found: Mapping[str, Any]) -> list[str]:
-    """Of what ``against`` gives."""
-    lines = [
-        f"{found['changed']:,} of {found['rows']:,} predictions differ from the other model's."
-    ]
-    if "difference" not in found:
-        settle = (
+def _describe_measured_gain(gain: float, task: Task) -> str:
+    if task.is_classification:
+        if abs(gain) < _NEGLIGIBLE_FRACTION:
+            return "By the labels, adapting made little difference."
+        amount = f"accuracy is {abs(100 * gain):.1f} points"
+    else:
+        amount = f"error is {figure(abs(gain))}"
+
+    direction = "better" if gain >= 0 else "worse"
+    return f"By the labels, the {amount} {direction} than when adapting began."
+
+
+def _describe_estimated_gain(estimate: Estimate) -> str:
+    if estimate.changed < _MIN_CHANGED_FRACTION:
+        return "Adapting made little difference."
+
+    # The estimate means little if the shift has two explanations, or the model only guesses.
+    is_gain_small = estimate.gain < _MIN_GAIN_PER_CHANGE * estimate.changed
+    if is_gain_small or estimate.disputed or estimate.guessing:
+        return "It is not clear that adapting helped."
+    return "Adapting probably helped."
+
+
+# How two models differ
+
+
+def change(comparison: ModelComparison) -> list[str]:
+    """Say how many predictions differ from another model's, and which model is better.
+
+    Args:
+        comparison: The result of comparing the two models in ``advice.model_comparison``.
+
+    Returns:
+        A line with the count. If any prediction differs, a second line says what labels show, or
+        how to get such labels.
+    """
+    changed_rows = comparison["changed"]
+    total_rows = comparison["rows"]
+    lines = [f"{changed_rows:,} of {total_rows:,} predictions differ from the other model's."]
+
+    if "difference" in comparison:
+        lines.append(f"{_describe_score_difference(comparison)} {_name_better_model(comparison)}")
+    elif changed_rows:
+        lines.append(
             "To learn which is better, label the rows of 'ckb suggest --against', and pass them "
             "to 'ckb test --against'."
         )
-        return [*lines, settle] if found["changed"] else lines
-    accuracy = found["score"] == "accuracy"
-    size, low, high = (
-        f"{100 * found[name]:+.1f}" if accuracy else figure(found[name], "+")
-        for name in ("difference", "low", "high")
-    )
-    winner = "This model" if (found["low"] > 0) == accuracy else "The other"
-    clear = found["low"] > 0 or found["high"] < 0
-    basis, score = "labels", f"mean absolute error differs by {size}"
-    if accuracy:
-        basis, score = "labels among those", f"accuracy over all rows differs by {size} points"
-    return [
-        *lines,
-        f"By {found['labelled']:,} {basis}, this model's {score}, with a 95% interval from {low} "
-        f"to {high}. " + (f"{winner} is better." if clear else "That does not settle it."),
-    ]
+    return lines
 
 
-def threshold(name: str, value: float) -> str:
+def _describe_score_difference(comparison: ModelComparison) -> str:
+    labelled_rows = comparison["labelled"]
+    difference = comparison["difference"]
+    low = comparison["low"]
+    high = comparison["high"]
+
+    if comparison["score"] == "accuracy":
+        return (
+            f"By {labelled_rows:,} labels among those, this model's accuracy over all rows differs "
+            f"by {100 * difference:+.1f} points, with a 95% interval from {100 * low:+.1f} to "
+            f"{100 * high:+.1f}."
+        )
     return (
-        f"'{name}' is predicted wherever its probability is {value:.4g} or more. 'ckb predict' and "
-        "'ckb export' keep that threshold."
+        f"By {labelled_rows:,} labels, this model's mean absolute error differs by "
+        f"{figure(difference, '+')}, with a 95% interval from {figure(low, '+')} to "
+        f"{figure(high, '+')}."
     )
 
 
-def unknown_rows(name: str, count: int, rows: int) -> str:
+def _name_better_model(comparison: ModelComparison) -> str:
+    """Name the better model, if the whole interval of the difference lies on one side of 0."""
+    is_score_higher = comparison["low"] > 0
+    is_score_lower = comparison["high"] < 0
+    if not is_score_higher and not is_score_lower:
+        return "That does not settle it."
+
+    is_better = is_score_higher if comparison["score"] == "accuracy" else is_score_lower
+    if is_better:
+        return "This model is better."
+    return "The other is better."
+
+
+# What else the user should know of a model
+
+
+def describe_threshold(positive_class: str, threshold: float) -> str:
     return (
-        f"{count:,} of {rows:,} rows ({count / rows:.0%}) fit no class of the source, and are "
-        f"predicted '{name}'. A new class that resembles a known one is missed."
+        f"'{positive_class}' is predicted wherever its probability is {threshold:.4g} or more. "
+        "'ckb predict' and 'ckb export' keep that threshold."
     )
 
 
-def source_usage(usage: Mapping[str, float]) -> str:
-    shares = ", ".join(f"{Path(name).name} {share:.0%}" for name, share in usage.items())
-    return f"How much each source was used: {shares}."
+def describe_unknown_rows(unknown_class: str, unknown_rows: int, total_rows: int) -> str:
+    """Say how many rows got the output that a model has for rows of no known class."""
+    return (
+        f"{unknown_rows:,} of {total_rows:,} rows ({unknown_rows / total_rows:.0%}) fit no class "
+        f"of the source, and are predicted '{unknown_class}'. A new class that resembles a known "
+        "one is missed."
+    )
+
+
+def describe_source_weights(weights: Mapping[str, float]) -> str:
+    """Say how much each of several sources counted. The keys are the sources' paths or names."""
+    entries = [f"{Path(name).name} {weight:.0%}" for name, weight in weights.items()]
+    return f"How much each source was used: {', '.join(entries)}."

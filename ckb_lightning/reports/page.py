@@ -1,33 +1,44 @@
-"""``report.html``: one file that opens offline, and in which the user can label rows."""
+"""A fit's ``report.html``: one file that opens offline, and in which the user can label rows.
+
+This module gathers the variables of ``templates/report.html``. A *card* shows one row of the
+target, and a *question* is a card with a field for its label. The page's script keeps the answers
+in the browser, and offers them as a CSV file for the next fit's ``target_labels``.
+
+The domain "target" holds the rows that the fit adapted to, and "test" those that it predicted. They
+are the same rows, unless a benchmark has a separate test set.
+"""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from ckb_lightning.advice.heat_maps import heat_maps, picture
-from ckb_lightning.advice.suggestions import (
-    answer,
-    answered_rows,
-    informative_rows,
-    least_confident,
-    random_rows,
+from ckb_lightning.advice.heat_maps import heat_maps, to_picture
+from ckb_lightning.advice.notable_rows import (
+    choose_rows_to_label,
+    least_confident_rows,
+    most_unusual_rows,
 )
+from ckb_lightning.advice.suggestions import label_cells, label_file_header, label_file_lines
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.data.cache import digest
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.target_labels import fingerprints, label_headers, row_digests
-from ckb_lightning.reports.cards import card, inline, render, thumbnail
+from ckb_lightning.readers.target_labels import fingerprints, row_digests
+from ckb_lightning.reports.cards import Card, make_card
 from ckb_lightning.reports.findings import Findings
+from ckb_lightning.reports.rendering import image_uri, render_page, thumbnail_uri
+from ckb_lightning.reports.summary import Summary
 from ckb_lightning.storage.files import as_text
 
-_SUGGESTED, _RANDOM, _SHOWN, _EARLIER = 30, 50, 12, 200
-_TITLES = {
+#: The page shows at most this many of the labels that the fit was given, for the user to correct.
+_MAX_EARLIER_LABELS = 200
+#: The pictures in the page's order, with their titles.
+_PICTURE_TITLES = {
     "class_shares": "The classes' shares",
     "predicted_values": "The predicted values",
     "domains": "Both domains",
@@ -36,92 +47,174 @@ _TITLES = {
 }
 
 
+class Question(Card):
+    """A card whose row the user can label.
+
+    Attributes:
+        storage_key: The name under which the browser keeps the answer. It is a digest of the row
+            and of the model's classes, so a later report of the same row finds the answer again.
+        csv_item: The row's name, as the downloaded CSV file spells it.
+        fingerprint: A short digest by which a label finds its row after a sort. It may be empty.
+        chosen: How the row was chosen: "suggested", "random", or "" if it had a label already.
+        answer: The label that the row had already: a class's name, or each of its values.
+    """
+
+    storage_key: str
+    csv_item: str
+    fingerprint: str
+    chosen: str
+    answer: NotRequired[list[str]]
+
+
+class ScriptState(TypedDict):
+    """What ``templates/labelling.js`` needs to know, beside the questions.
+
+    Attributes:
+        classes: Each class's name, with its spelling in a CSV file. A regression has none.
+        headers: The column names of the file to download.
+        rest: The file's lines for the earlier labels that the page does not show. With these, the
+            download is all that the next fit needs.
+    """
+
+    classes: list[list[str]]
+    headers: list[str]
+    rest: list[list[str]]
+
+
 def write_page(
     path: Path,
     predictor: Predictor,
     data: DomainPair,
-    summary: Mapping[str, Any],
+    summary: Summary,
     pictures: Mapping[str, Path],
     findings: Findings,
+    novel_rows: np.ndarray,
 ) -> None:
-    schema, target, test = data.schema, data.domain("target"), data.domain("test")
-    classes = schema.outputs if schema.task.is_classification else []
-    given, known = data.answers("target"), data.trained_rows("target")
-    # The random rows come first, as they would be no random sample without the hard ones.
-    random = random_rows(data, data.trained_rows(), min(_RANDOM, len(test) // 3))
-    taken = {*known, *(random if test is target else ())}
-    strange = [row for row in findings.strange.tolist() if row not in taken]
-    strange = strange[:: len(strange) // _SHOWN + 1]
-    suggested = informative_rows(predictor, data, known, _SUGGESTED, {*taken, *strange})
+    """Write the report page of a fit.
 
-    def questions(domain: Domain, rows: Sequence[int], chosen: str) -> list[dict[str, Any]]:
-        found = []
-        for row, content, mark in zip(
-            rows, row_digests(domain, rows), fingerprints(domain, rows), strict=True
-        ):
-            shown = card(domain, row)
-            key = digest(json.dumps([shown, content, schema.outputs]).encode()).hex()
-            found.append(
-                shown | {"key": key, "cell": as_text(shown["item"]), "mark": mark, "chosen": chosen}
-            )
-        return found
+    Args:
+        path: The HTML file.
+        predictor: The fitted model.
+        data: The source and the target that it was fitted on.
+        summary: The content of ``summary.json``, whose sentences open the page.
+        pictures: The PNG files to embed, by name.
+        findings: The predictions of the target.
+        novel_rows: The indices of the target rows that fit no class of the source.
+    """
+    schema = data.schema
+    target = data.domain("target")
+    test = data.domain("test")
 
-    answered = given.rows if given else []
-    earlier = questions(target, answered[:_EARLIER], "")
-    for question, row in zip(earlier, answered, strict=False):
-        question["answer"] = answer(data, row)
-    rest = answered[_EARLIER:]  # They go into the download too, so that it is all that a fit needs.
-    asked = questions(target, suggested, "suggested")
-    doubtful, rows, shown, domain = [], suggested, asked, target
-    if findings.confidence is not None:
-        rows, domain = list(least_confident(findings.confidence, _SHOWN)), test
-        shown = doubtful = [card(test, row) for row in rows]
-        for found, row in zip(doubtful, rows, strict=True):
-            name = classes[int(findings.predictions[row])]
-            found["note"] = f"{name}, confidence {findings.confidence[row]:.2f}"
-    for found, heat in zip(shown, _heat(predictor, domain, rows), strict=False):
-        found["heat"] = heat
-    render(
+    target_labels = data.answers("target")
+    labelled_rows = [] if target_labels is None else target_labels.rows
+    rows_to_label = choose_rows_to_label(predictor, data, novel_rows)
+    earlier = _answered_questions(data, labelled_rows[:_MAX_EARLIER_LABELS])
+    suggested = _questions(target, rows_to_label.suggested, "suggested", schema)
+
+    if schema.task.is_classification:
+        value_names = []
+        doubtful = _doubtful_cards(predictor, test, findings)
+    else:
+        # A regression has no confidence, and so no doubtful rows to carry the heat maps.
+        value_names = schema.outputs
+        doubtful = []
+        _add_heat_maps(suggested, predictor, target, rows_to_label.suggested)
+
+    render_page(
         "report.html",
         path,
         summary=summary,
         name=Path(target.name).name,
-        outputs=[] if classes else schema.outputs,
-        pictures={
-            _TITLES[n]: inline(pictures[n].read_bytes(), "png") for n in _TITLES if n in pictures
-        },
-        suggested=asked,
-        strange=questions(target, strange, "suggested"),
-        random=questions(test, random, "random"),
+        value_names=value_names,
+        pictures=_embed_pictures(pictures),
+        suggested=suggested,
+        novel=_questions(target, rows_to_label.novel, "suggested", schema),
+        random=_questions(test, rows_to_label.random, "random", schema),
         earlier=earlier,
         doubtful=doubtful,
-        unusual=[card(target, row) for row in _unusual(predictor, data)],
-        state={
-            "classes": [[name, as_text(name)] for name in classes],
-            "headers": ["item", *label_headers(schema), "chosen", "fingerprint"],
-            "rest": answered_rows(data, rest),
-        },
+        unusual=[make_card(target, row) for row in most_unusual_rows(predictor, data)],
+        state=_script_state(data, hidden_rows=labelled_rows[_MAX_EARLIER_LABELS:]),
     )
 
 
-def _unusual(predictor: Predictor, data: DomainPair) -> list[int]:
-    """Of a sample, the images, texts or signals that are most unlike the source."""
-    reference = predictor.reference
-    if (
-        reference is None
-        or reference.source is None
-        or data.schema.kind not in ("images", "texts", "signals")
-    ):
-        return []
-    split = data.split("target")
-    split = split.sample(5000 if len(split.rows.shape) == 1 else 300)
-    distances = reference.strangeness(predictor.outputs_of(split).embeddings.nan_to_num().numpy())
-    return split.indices[np.argsort(-distances)[:_SHOWN]].tolist()
+def _questions(domain: Domain, rows: Sequence[int], chosen: str, schema: Schema) -> list[Question]:
+    """Return a question for each of a domain's ``rows``. ``chosen`` says how they were chosen."""
+    content_digests = row_digests(domain, rows)
+    row_fingerprints = fingerprints(domain, rows)
+
+    questions = []
+    for row, content, fingerprint in zip(rows, content_digests, row_fingerprints, strict=True):
+        card = make_card(domain, row)
+        identity = json.dumps([card, content, schema.outputs])
+        question: Question = {
+            **card,
+            "storage_key": digest(identity.encode()).hex(),
+            "csv_item": as_text(card["item"]),
+            "fingerprint": fingerprint,
+            "chosen": chosen,
+        }
+        questions.append(question)
+    return questions
 
 
-def _heat(predictor: Predictor, domain: Domain, rows: Sequence[int]) -> Iterator[str]:
-    """None for other data than images, or for a backbone that shows no positions."""
-    if len(rows) and domain.rows.kind == "images":
-        images = domain.rows.take(np.array(rows)).nan_to_num()
-        with suppress(InputError):
-            yield from map(thumbnail, map(picture, images, heat_maps(predictor, images)))
+def _answered_questions(data: DomainPair, rows: Sequence[int]) -> list[Question]:
+    """Return questions for rows that have ``target_labels``, with those labels filled in."""
+    questions = _questions(data.domain("target"), rows, "", data.schema)
+    for question, row in zip(questions, rows, strict=True):
+        question["answer"] = label_cells(data, row)
+    return questions
+
+
+def _doubtful_cards(predictor: Predictor, domain: Domain, findings: Findings) -> list[Card]:
+    """Return the cards of a classifier's least confident rows, each with its prediction."""
+    assert findings.confidence is not None
+    rows = least_confident_rows(findings.confidence)
+
+    cards = []
+    for row in rows:
+        card = make_card(domain, row)
+        class_name = predictor.classes[int(findings.predictions[row])]
+        card["note"] = f"{class_name}, confidence {findings.confidence[row]:.2f}"
+        cards.append(card)
+
+    _add_heat_maps(cards, predictor, domain, rows)
+    return cards
+
+
+def _add_heat_maps(
+    cards: Sequence[Card], predictor: Predictor, domain: Domain, rows: Sequence[int]
+) -> None:
+    """Show where the model looks, on the ``cards`` of those ``rows``, if they are images."""
+    if not rows or domain.rows.kind != "images":
+        return
+
+    images = domain.rows.take(np.array(rows)).nan_to_num()
+    try:
+        maps = heat_maps(predictor, images)
+    except InputError:
+        return  # The backbone has no positions in the image, and the page can do without.
+
+    for card, image, heat_map in zip(cards, images, maps, strict=True):
+        card["heat"] = thumbnail_uri(to_picture(image, heat_map))
+
+
+def _embed_pictures(paths: Mapping[str, Path]) -> dict[str, str]:
+    """Return the data URI of each picture by its title, in the page's order."""
+    uris = {}
+    for name, title in _PICTURE_TITLES.items():
+        if name in paths:
+            uris[title] = image_uri(paths[name].read_bytes(), "png")
+    return uris
+
+
+def _script_state(data: DomainPair, hidden_rows: Sequence[int]) -> ScriptState:
+    """Return the script's data. ``hidden_rows`` have ``target_labels`` but get no question."""
+    classes = []
+    if data.schema.task.is_classification:
+        classes = [[name, as_text(name)] for name in data.schema.outputs]
+
+    return ScriptState(
+        classes=classes,
+        headers=label_file_header(data),
+        rest=label_file_lines(data, hidden_rows),
+    )

@@ -1,154 +1,315 @@
-"""Pictures of a finished fit. They use no pyplot, so the user's own figures are left alone."""
+"""The PNG pictures of a finished fit, which its page embeds and W&B receives.
+
+Each ``_plot_*`` function turns the fit's ``Findings`` into one figure. None uses pyplot, so the
+user's own figures are left alone.
+"""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, rc_context
+from matplotlib.axes import Axes
+from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ckb_lightning.reports.findings import Findings
 from ckb_lightning.storage.files import replacing
 
-_SOURCE, _TARGET = "#0072b2", "#e69f00"
-_MOST_NAMES = 70
+_SOURCE_COLOUR = "#0072b2"
+_TARGET_COLOUR = "#e69f00"
+#: The resolution of the files, in dots per inch.
+_DPI = 90
+
+#: An axis names at most this many classes.
+_MAX_CLASSES_ON_AXIS = 70
+#: With more classes than this, the picture of the domains has no legend for them.
+_MAX_CLASSES_IN_LEGEND = 20
+#: A class's name is cut to this many characters.
+_MAX_NAME_LENGTH = 20
+#: The palette "tab10" has this many colours. More classes get theirs from a continuous scale.
+_DISTINCT_COLOURS = 10
+#: The width of a bar, where a class has the width 1.
+_BAR_WIDTH = 0.4
+#: The number of bins in the histogram of a regression's values.
+_HISTOGRAM_BINS = 20
+
+#: With fewer rows than this, the first two features are plotted in place of t-SNE.
+_MIN_TSNE_ROWS = 16
+#: The perplexity of t-SNE is at most this, which is scikit-learn's default.
+_MAX_PERPLEXITY = 30
+#: The perplexity is also at most the number of rows divided by this.
+_ROWS_PER_PERPLEXITY = 4
+#: The number of iterations of t-SNE.
+_TSNE_ITERATIONS = 400
+#: The angle of t-SNE's Barnes-Hut approximation. A larger one is faster and less exact.
+_TSNE_ANGLE = 0.8
 
 
-def draw_all(findings: Findings, folder: Path) -> dict[str, Path]:
-    """Save each picture that applies, and return their paths by name."""
-    drawers = {"curves": curves, "domains": domains}
-    if findings.is_adapted_once:
-        del drawers["curves"]
-    if not findings.snapshots:  # The user's own loaders.
-        del drawers["domains"]
-    elif findings.schema.task.is_classification:
-        drawers["class_shares"] = class_shares
-        if findings.target_labels is not None:
-            drawers["confusion"] = confusion
-    else:
-        drawers["predicted_values"] = predicted_values
-    paths = {name: folder / f"{name}.png" for name in drawers}
+def save_pictures(findings: Findings, folder: Path) -> dict[str, Path]:
+    """Save each picture that applies to a fit as ``<name>.png``, and return the paths by name."""
+    paths = {}
+    # Names of classes are the user's. They may hold "$", or letters that the font lacks.
     with rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for name, draw in drawers.items():
-            with replacing(paths[name]) as path:
-                draw(findings).savefig(path, format="png", dpi=90)
+        for name, plot in _choose_plots(findings).items():
+            paths[name] = folder / f"{name}.png"
+            with replacing(paths[name]) as temporary:
+                plot(findings).savefig(temporary, format="png", dpi=_DPI)
     return paths
 
 
-def curves(findings: Findings) -> Figure:
+def _choose_plots(findings: Findings) -> dict[str, Callable[[Findings], Figure]]:
+    plots: dict[str, Callable[[Findings], Figure]] = {}
+    if not findings.record.is_adapted_once:  # Otherwise there was no training loop.
+        plots["curves"] = _plot_curves
+    if not findings.snapshots:  # The user's own loaders fed the fit, and nothing was predicted.
+        return plots
+
+    plots["domains"] = _plot_domains
+    if findings.schema.task.is_classification:
+        plots["class_shares"] = _plot_class_shares
+        if findings.target_labels is not None:
+            plots["confusion"] = _plot_confusion
+    else:
+        plots["predicted_values"] = _plot_predicted_values
+    return plots
+
+
+def _plot_curves(findings: Findings) -> Figure:
+    """Plot the loss terms and the validation scores over the steps of training."""
     figure = Figure(figsize=(11, 4), layout="constrained")
-    titles = {"train/": "Loss terms, unweighted", "val/": "Validation scores"}
-    for axes, (prefix, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
-        for name, pairs in findings.history.items():
-            if name.startswith(prefix) and "mean_class" not in name:
-                style = {"marker": ".", "linestyle": "--" if "target_" in name else "-"}
-                label = name.removeprefix(prefix)
-                axes.plot(*np.array(pairs).T, label=label, **(style if prefix == "val/" else {}))
-        axes.set(title=title, xlabel="step")
+    loss_axes, score_axes = figure.subplots(1, 2)
+
+    for name, points in findings.record.history.items():
+        if "mean_class" in name:
+            continue
+        if name.startswith("train/"):
+            steps, values = np.array(points).T
+            loss_axes.plot(steps, values, label=name.removeprefix("train/"))
+        elif name.startswith("val/"):
+            steps, values = np.array(points).T
+            label = name.removeprefix("val/")
+            linestyle = "--" if "target_" in name else "-"
+            score_axes.plot(steps, values, label=label, marker=".", linestyle=linestyle)
+
+    loss_axes.set(title="Loss terms, unweighted", xlabel="step")
+    score_axes.set(title="Validation scores", xlabel="step")
+    for axes in (loss_axes, score_axes):
         axes.grid(alpha=0.3)
         if axes.lines:
             axes.legend(fontsize="small")
     return figure
 
 
-def domains(findings: Findings) -> Figure:
-    """t-SNE of the bottleneck's features, coloured by domain and by class."""
-    stages = findings.snapshots
-    figure = Figure(figsize=(4.6 * len(stages) + 1.6, 8.4), layout="constrained")
-    grid = figure.subplots(2, len(stages), squeeze=False)
-    classes = findings.schema.outputs if findings.schema.task.is_classification else []
-    count = len(classes)
-    palette = colormaps["tab10" if count <= 10 else "turbo"].resampled(max(count, 10))
-    values = findings.source_labels if classes else findings.source_labels[:, 0]
-    for (top, bottom), (stage, snapshot) in zip(grid.T, stages.items(), strict=True):
-        points, labels = _in_two_dimensions(snapshot["features"]), snapshot["labels"]
-        for name, colour, marker in (("source", _SOURCE, "o"), ("target", _TARGET, "^")):
-            rows = snapshot["is_target"] == (name == "target")
-            style: dict[str, Any] = {"s": 16, "marker": marker, "alpha": 0.7, "linewidths": 0}
-            top.scatter(*points[rows].T, color=colour, label=name, **style)
-            if classes:
-                bottom.scatter(*points[rows].T, color=palette(labels[rows].astype(int)), **style)
-            else:
-                limits = {"vmin": values.min(), "vmax": values.max()}
-                dots = bottom.scatter(*points[rows].T, c=labels[rows, 0], **limits, **style)
-        title = f"{stage.capitalize()} adaptation" if len(stages) > 1 else "After training"
-        top.set(title=f"{title}, by domain", xticks=[], yticks=[])
-        bottom.set(title="By label (source true, target predicted)", xticks=[], yticks=[])
-    top.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    if not classes:
-        figure.colorbar(dots, ax=bottom, label=findings.schema.outputs[0])
-    elif count <= 20:
-        keys = [Line2D([], [], marker="o", linestyle="", color=palette(i)) for i in range(count)]
-        bottom.legend(keys, _short(classes), loc="upper left", bbox_to_anchor=(1, 1))
+def _plot_domains(findings: Findings) -> Figure:
+    """Plot the model's features of both domains by t-SNE.
+
+    There is a column for each snapshot, "before" and "after" adapting. The top row is coloured by
+    domain, and the bottom row by label.
+    """
+    snapshots = findings.snapshots
+    figure = Figure(figsize=(4.6 * len(snapshots) + 1.6, 8.4), layout="constrained")
+    top_row, bottom_row = figure.subplots(2, len(snapshots), squeeze=False)
+
+    label_colours: _ClassColours | _ValueColours
+    if findings.schema.task.is_classification:
+        label_colours = _ClassColours(findings.schema.outputs)
+    else:
+        label_colours = _ValueColours(findings.schema.outputs[0], findings.source_labels[:, 0])
+
+    for column, (stage, snapshot) in enumerate(snapshots.items()):
+        domain_axes = top_row[column]
+        label_axes = bottom_row[column]
+        points = _in_two_dimensions(snapshot.features)
+        domains = [
+            ("source", ~snapshot.is_target, _SOURCE_COLOUR, "o"),
+            ("target", snapshot.is_target, _TARGET_COLOUR, "^"),
+        ]
+        for name, is_member, colour, marker in domains:
+            _scatter(domain_axes, points[is_member], marker, color=colour, label=name)
+            label_colours.scatter(label_axes, points[is_member], marker, snapshot.labels[is_member])
+
+        title = "After training"
+        if len(snapshots) > 1:
+            title = f"{stage.capitalize()} adaptation"
+        domain_axes.set(title=f"{title}, by domain", xticks=[], yticks=[])
+        label_axes.set(title="By label (source true, target predicted)", xticks=[], yticks=[])
+
+    top_row[-1].legend(loc="upper left", bbox_to_anchor=(1, 1))
+    label_colours.add_key(bottom_row[-1])
     return figure
 
 
-def class_shares(findings: Findings) -> Figure:
-    source, target = findings.shares(findings.source_labels), findings.shares(findings.predictions)
-    shown = np.sort(np.argsort(-np.abs(source - target))[:_MOST_NAMES])
-    figure = Figure(figsize=(max(6, 0.28 * len(shown) + 1), 4.2), layout="constrained")
-    axes, places = figure.subplots(), np.arange(len(shown))
-    axes.bar(places - 0.2, 100 * source[shown], 0.4, color=_SOURCE, label="source, true")
-    axes.bar(places + 0.2, 100 * target[shown], 0.4, color=_TARGET, label="target, predicted")
-    axes.set_xticks(places, _short([findings.schema.outputs[i] for i in shown]), rotation=90)
-    title = "Class shares" + (", where they differ most" if len(shown) < len(source) else "")
+def _plot_class_shares(findings: Findings) -> Figure:
+    """Plot each class's share of the source's labels beside its share of the predictions."""
+    class_names = findings.schema.outputs
+    source_shares = _class_shares(findings.source_labels, len(class_names))
+    target_shares = _class_shares(findings.predictions, len(class_names))
+
+    differences = np.abs(source_shares - target_shares)
+    shown_classes = np.sort(np.argsort(-differences)[:_MAX_CLASSES_ON_AXIS])
+    title = "Class shares"
+    if len(shown_classes) < len(source_shares):
+        title += ", where they differ most"
+
+    width = max(6, 0.28 * len(shown_classes) + 1)
+    figure = Figure(figsize=(width, 4.2), layout="constrained")
+    axes = figure.subplots()
+    ticks = np.arange(len(shown_classes))
+    bars = [
+        ("source, true", source_shares, _SOURCE_COLOUR, -_BAR_WIDTH / 2),
+        ("target, predicted", target_shares, _TARGET_COLOUR, _BAR_WIDTH / 2),
+    ]
+    for label, shares, colour, offset in bars:
+        percentages = 100 * shares[shown_classes]
+        axes.bar(ticks + offset, percentages, _BAR_WIDTH, color=colour, label=label)
+
+    tick_labels = [_shorten(class_names[index]) for index in shown_classes]
+    axes.set_xticks(ticks, tick_labels, rotation=90)
     axes.set(title=title, ylabel="%")
     axes.margins(y=0.2)
     axes.legend(ncols=2, loc="upper center")
     return figure
 
 
-def confusion(findings: Findings) -> Figure:
+def _plot_confusion(findings: Findings) -> Figure:
+    """Plot the confusion matrix of a labelled target, in percent of each true class."""
     assert findings.target_labels is not None
-    names, truth = findings.schema.outputs, findings.target_labels
-    known = (truth >= 0) & (truth < len(names)) & (findings.predictions >= 0)
-    counts = np.zeros((len(names), len(names)))
-    np.add.at(counts, (truth[known], findings.predictions[known].astype(int)), 1)
-    side = min(max(5, 0.2 * len(names) + 2), 14)
+    class_names = findings.schema.outputs
+    class_count = len(class_names)
+    counts = _confusion_counts(findings.target_labels, findings.predictions, class_count)
+    percentages = 100 * counts / counts.sum(1, keepdims=True).clip(1)
+
+    side = min(max(5, 0.2 * class_count + 2), 14)
     figure = Figure(figsize=(side + 1, side), layout="constrained")
     axes = figure.subplots()
-    shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="% of true class")
-    if len(names) <= _MOST_NAMES:
-        axes.set_xticks(range(len(names)), _short(names), rotation=90)
-        axes.set_yticks(range(len(names)), _short(names))
+    image = axes.imshow(percentages, cmap="Blues", vmin=0, vmax=100)
+    figure.colorbar(image, label="% of true class")
+
+    if class_count <= _MAX_CLASSES_ON_AXIS:
+        tick_labels = [_shorten(name) for name in class_names]
+        axes.set_xticks(range(class_count), tick_labels, rotation=90)
+        axes.set_yticks(range(class_count), tick_labels)
     axes.set(title="Confusion on the target", xlabel="predicted", ylabel="true")
     return figure
 
 
-def predicted_values(findings: Findings) -> Figure:
-    """Of a regression's first output."""
+def _plot_predicted_values(findings: Findings) -> Figure:
+    """Plot the distribution of a regression's first output, and with labels its errors too."""
     name = findings.schema.outputs[0]
-    predicted = findings.predictions
-    truth = findings.target_labels
-    figure = Figure(figsize=(5.5 if truth is None else 10, 4.2), layout="constrained")
-    axes = figure.subplots(1, 1 if truth is None else 2, squeeze=False)[0]
-    samples = [findings.source_labels[:, 0], predicted[np.isfinite(predicted[:, 0]), 0]]
-    legend = ["source, true", "target, predicted"]
-    axes[0].hist(samples, 20, density=True, color=[_SOURCE, _TARGET], label=legend)
-    axes[0].set(title="Distribution", xlabel=name, ylabel="density")
-    axes[0].legend()
-    if truth is not None:
-        axes[1].scatter(truth[:, 0], predicted[:, 0], s=10, alpha=0.3, color=_TARGET)
-        axes[1].axline((np.nanmean(truth[:, 0]),) * 2, slope=1, color="grey", linewidth=1)
-        axes[1].set(title="On the target", xlabel=f"true {name}", ylabel="predicted")
+    predictions = findings.predictions[:, 0]
+
+    if findings.target_labels is None:
+        figure = Figure(figsize=(5.5, 4.2), layout="constrained")
+        histogram_axes = figure.subplots()
+    else:
+        figure = Figure(figsize=(10, 4.2), layout="constrained")
+        histogram_axes, scatter_axes = figure.subplots(1, 2)
+        _plot_against_labels(scatter_axes, predictions, findings.target_labels[:, 0], name)
+
+    histogram_axes.hist(
+        [findings.source_labels[:, 0], predictions[np.isfinite(predictions)]],
+        _HISTOGRAM_BINS,
+        density=True,
+        color=[_SOURCE_COLOUR, _TARGET_COLOUR],
+        label=["source, true", "target, predicted"],
+    )
+    histogram_axes.set(title="Distribution", xlabel=name, ylabel="density")
+    histogram_axes.legend()
     return figure
 
 
+def _plot_against_labels(
+    axes: Axes, predictions: np.ndarray, labels: np.ndarray, output_name: str
+) -> None:
+    """Scatter predicted values over true ones, with the diagonal on which they would be equal."""
+    axes.scatter(labels, predictions, s=10, alpha=0.3, color=_TARGET_COLOUR)
+    mean_label = np.nanmean(labels)
+    axes.axline((mean_label, mean_label), slope=1, color="grey", linewidth=1)
+    axes.set(title="On the target", xlabel=f"true {output_name}", ylabel="predicted")
+
+
+class _ClassColours:
+    """Colours points by their class, and explains the colours in a legend."""
+
+    def __init__(self, class_names: list[str]) -> None:
+        self._class_names = class_names
+        self._palette: Colormap
+        if len(class_names) <= _DISTINCT_COLOURS:
+            self._palette = colormaps["tab10"].resampled(_DISTINCT_COLOURS)
+        else:
+            self._palette = colormaps["turbo"].resampled(len(class_names))
+
+    def scatter(self, axes: Axes, points: np.ndarray, marker: str, labels: np.ndarray) -> None:
+        _scatter(axes, points, marker, color=self._palette(labels.astype(int)))
+
+    def add_key(self, axes: Axes) -> None:
+        if len(self._class_names) > _MAX_CLASSES_IN_LEGEND:
+            return
+
+        handles = []
+        for index in range(len(self._class_names)):
+            handles.append(Line2D([], [], marker="o", linestyle="", color=self._palette(index)))
+        names = [_shorten(name) for name in self._class_names]
+        axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+class _ValueColours:
+    """Colours points by a regression's first output, on a scale that spans the source's values."""
+
+    def __init__(self, output_name: str, source_values: np.ndarray) -> None:
+        self._output_name = output_name
+        self._lowest = source_values.min()
+        self._highest = source_values.max()
+
+    def scatter(self, axes: Axes, points: np.ndarray, marker: str, labels: np.ndarray) -> None:
+        _scatter(axes, points, marker, c=labels[:, 0], vmin=self._lowest, vmax=self._highest)
+
+    def add_key(self, axes: Axes) -> None:
+        last_scatter = axes.collections[-1]
+        axes.figure.colorbar(last_scatter, ax=axes, label=self._output_name)
+
+
+def _scatter(axes: Axes, points: np.ndarray, marker: str, **style: Any) -> None:
+    """Draw points (rows, 2) as small dots. ``style`` has further arguments of ``Axes.scatter``."""
+    axes.scatter(points[:, 0], points[:, 1], s=16, marker=marker, alpha=0.7, linewidths=0, **style)
+
+
 def _in_two_dimensions(features: np.ndarray) -> np.ndarray:
+    """Return a point (rows, 2) for each row of features, by t-SNE where that can run."""
     from sklearn.manifold import TSNE
 
     features = np.nan_to_num(features)
-    if len(features) < 16 or features.shape[1] < 2 or not np.ptp(features, axis=0).any():
-        return np.pad(features, ((0, 0), (0, 1)))[:, :2]
-    perplexity = min(30, len(features) / 4)
-    return TSNE(perplexity=perplexity, max_iter=400, angle=0.8, random_state=0).fit_transform(
-        features
-    )
+    row_count, width = features.shape
+    if row_count < _MIN_TSNE_ROWS or width < 2 or not np.ptp(features, axis=0).any():
+        with_zero_column = np.pad(features, ((0, 0), (0, 1)))
+        return with_zero_column[:, :2]
+
+    perplexity = min(_MAX_PERPLEXITY, row_count / _ROWS_PER_PERPLEXITY)
+    tsne = TSNE(perplexity=perplexity, max_iter=_TSNE_ITERATIONS, angle=_TSNE_ANGLE, random_state=0)
+    return tsne.fit_transform(features)
 
 
-def _short(names: list[str]) -> list[str]:
-    return [name if len(name) <= 20 else name[:19] + "…" for name in names]
+def _class_shares(labels: np.ndarray, class_count: int) -> np.ndarray:
+    """Return each class's share of some class indices, of which -1 is not counted."""
+    known_labels = labels[labels >= 0].astype(int)
+    counts = np.bincount(known_labels, minlength=class_count)
+    return counts / max(counts.sum(), 1)
+
+
+def _confusion_counts(labels: np.ndarray, predictions: np.ndarray, class_count: int) -> np.ndarray:
+    """Count the rows by true and predicted class, if both are among the model's classes."""
+    is_counted = (labels >= 0) & (labels < class_count) & (predictions >= 0)
+    counts = np.zeros((class_count, class_count))
+    np.add.at(counts, (labels[is_counted], predictions[is_counted].astype(int)), 1)
+    return counts
+
+
+def _shorten(name: str) -> str:
+    if len(name) <= _MAX_NAME_LENGTH:
+        return name
+    return name[: _MAX_NAME_LENGTH - 1] + "…"

@@ -1,15 +1,19 @@
-"""The CSV file of predictions."""
+"""The CSV file of predictions, which a fit, ``ckb predict`` and ``PredictionWriter`` all write.
 
-from collections.abc import Iterable
+It has a line for each input row, in order. The first column is the row's *item*: its name, such as
+an image's path or a row number. The prediction follows, and then any optional columns.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from types import TracebackType
+from typing import Self
 
 import numpy as np
 from torch import Tensor
 
 from ckb_lightning.core.distributed import gather_objects, rank_and_size
-from ckb_lightning.core.errors import InputError
 from ckb_lightning.prediction.predictions import Failures
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
@@ -18,19 +22,28 @@ from ckb_lightning.storage.files import StrPath, as_text, csv_writer, replacing
 
 
 class PredictionFile:
-    """Streams batches into a CSV file, which appears once it is complete.
+    """A context manager that streams batches of predictions into a CSV file.
 
-    Every rank calls ``write`` for each turn of the loader, and the first rank writes.
+    The file appears only once the block ends without an error. A row that gave no prediction, such
+    as an unreadable image, gets blank cells and is reported at the end.
+
+    In a distributed run, every process must call ``write`` for each turn of the loader. Their
+    batches are joined in the order of the ranks, and the first process writes them.
 
     Args:
-        path: The file.
+        path: The file to write.
         predictor: The model whose predictions it takes.
-        probabilities: Add a column for each class.
-        embeddings: Add a column for each of the bottleneck's features.
-        radius: In regression, add columns ``low`` and ``high``, so far from each value.
+        probabilities: Whether to add a column for each class.
+        embeddings: Whether to add a column for each of the bottleneck's features.
+        radius: In regression, half the width of each output's interval. It adds the columns
+            ``low`` and ``high``.
 
     Attributes:
-        count: The rows that have been written.
+        count: How many rows have been written.
+
+    Raises:
+        InputError: If probabilities are asked of a regression or, on entering, if the path holds
+            labels or other data that would be lost.
     """
 
     def __init__(
@@ -41,86 +54,135 @@ class PredictionFile:
         embeddings: bool = False,
         radius: list[float] | None = None,
     ) -> None:
-        if probabilities and not predictor.is_classifier:
-            raise InputError("A regression has no class probabilities. Leave that option out.")
-        self.path, self.predictor = Path(path), predictor
-        self.probabilities, self.embeddings, self.radius = probabilities, embeddings, radius
+        if probabilities:
+            predictor.schema.task.require_classes("class probabilities", "Leave that option out.")
+
+        self.path = Path(path)
+        self.predictor = predictor
+        self.probabilities = probabilities
+        self.embeddings = embeddings
+        self.radius = radius
         self.count = 0
+
+        #: The data that names the next rows, and how many rows were written before it.
         self._piece: Domain | None = None
-        self._piece_start = 0
+        self._rows_before_piece = 0
         self._failures = Failures()
         self._open_files = ExitStack()
-        self._writer: Any = None
+        #: Appends lines to the file. It stays None on every process but the first.
+        self._write_lines: Callable[[Iterable[list[str]]], object] | None = None
 
     def __enter__(self) -> Self:
         rank, _ = rank_and_size()
-        if rank == 0:
-            check_replaceable(self.path)
-            temporary = self._open_files.enter_context(replacing(self.path))
-            file = temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="")
-            self._writer = csv_writer(self._open_files.enter_context(file))
-            self._writer.writerow(map(as_text, self._header()))
+        if rank != 0:
+            return self
+
+        check_replaceable(self.path)
+        temporary = self._open_files.enter_context(replacing(self.path))
+        file = temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+        self._open_files.enter_context(file)
+
+        writer = csv_writer(file)
+        writer.writerow([as_text(name) for name in self._header()])
+        self._write_lines = writer.writerows
         return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._open_files.__exit__(*error)
-        if error[0] is None and self._piece is not None:
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._open_files.__exit__(error_type, error, traceback)
+        if error_type is None and self._piece is not None:
             self._failures.report(self._piece.name, self.count)
 
     def name_rows_by(self, piece: Domain) -> None:
-        """Take the items of the next rows from a domain. Without one, they are row numbers."""
-        self._piece, self._piece_start = piece, self.count
+        """Take the items of the next rows from a domain, or from a piece of a file that is read.
+
+        Until this is called, the items are row numbers.
+        """
+        self._piece = piece
+        self._rows_before_piece = self.count
 
     def write(self, outputs: dict[str, Tensor]) -> dict[str, np.ndarray]:
-        """Add one result of ``Predictor.predict_batch`` from each rank, and return them joined."""
-        parts = gather_objects({key: x.cpu().numpy() for key, x in outputs.items()})
-        batch = {key: np.concatenate([part[key] for part in parts]) for key in outputs}
-        if self._writer is not None:
-            self._writer.writerows(self._rows(batch))
+        """Add one batch from each process to the file.
+
+        Args:
+            outputs: This process's result of ``Predictor.predict_batch``.
+
+        Returns:
+            The same entries for the rows of all the processes together.
+        """
+        local_batch = {name: values.cpu().numpy() for name, values in outputs.items()}
+        rank_batches = gather_objects(local_batch)
+        batch = {}
+        for name in outputs:
+            batch[name] = np.concatenate([rank_batch[name] for rank_batch in rank_batches])
+
+        if self._write_lines is not None:
+            self._write_lines(self._lines(batch))
         self.count += len(batch["embeddings"])
         return batch
 
     def _header(self) -> list[str]:
         names = self.predictor.classes
-        suffixes = ["", *(f"_{name}" for name in names[1:])]
+        # A regression's further outputs add their names to their columns. The first does not.
+        suffixes = [""] + [f"_{name}" for name in names[1:]]
+
+        header = ["item"]
         if self.predictor.is_classifier:
-            header = ["item", "prediction", "confidence"]
+            header += ["prediction", "confidence"]
         else:
-            header = ["item", *(f"prediction{suffix}" for suffix in suffixes)]
+            header += [f"prediction{suffix}" for suffix in suffixes]
+
         if self.radius:
-            header += [end + suffix for suffix in suffixes for end in ("low", "high")]
+            for suffix in suffixes:
+                header += [f"low{suffix}", f"high{suffix}"]
         if self.probabilities:
             header += [f"probability_{name}" for name in names]
         if self.embeddings:
             width = self.predictor.network.head.in_features
-            header += [f"embedding_{number}" for number in range(width)]
+            header += [f"embedding_{index}" for index in range(width)]
         return header
 
-    def _rows(self, batch: dict[str, np.ndarray]) -> Iterable[list[str]]:
-        has_failed = np.isnan(batch["embeddings"]).any(1)
-        for place, is_failure in enumerate(has_failed.tolist()):
-            row = self.count - self._piece_start + place
-            cells = self._cells(batch, place)
-            if is_failure:
-                cells = [""] * len(cells)
-            if self._piece is None:
-                yield [str(row), *cells]
-                continue
-            if is_failure:
-                self._failures.add(self._piece, [row])
-            yield [as_text(self._piece.item(row)), *cells]
+    def _lines(self, batch: dict[str, np.ndarray]) -> Iterator[list[str]]:
+        """Yield the cells of each row of a batch, and note the rows that gave no prediction."""
+        first_row = self.count - self._rows_before_piece
+        failed_flags = np.isnan(batch["embeddings"]).any(1).tolist()
 
-    def _cells(self, batch: dict[str, np.ndarray], place: int) -> list[str]:
-        prediction = batch["predictions"][place]
+        for index, has_failed in enumerate(failed_flags):
+            row = first_row + index
+            cells = self._cells(batch, index)
+            if has_failed:
+                cells = [""] * len(cells)
+                if self._piece is not None:
+                    self._failures.add(self._piece, [row])
+            yield [self._item(row), *cells]
+
+    def _item(self, row: int) -> str:
+        if self._piece is None:
+            return str(row)
+        return as_text(self._piece.item(row))
+
+    def _cells(self, batch: dict[str, np.ndarray], index: int) -> list[str]:
+        """Return the cells that follow the item, for the row at ``index`` in a batch."""
+        prediction = batch["predictions"][index]
         if self.predictor.is_classifier:
-            name = self.predictor.classes[int(prediction)]
-            cells = [as_text(name), f"{batch['confidence'][place]:.6g}"]
+            class_name = self.predictor.classes[int(prediction)]
+            confidence = batch["confidence"][index]
+            cells = [as_text(class_name), f"{confidence:.6g}"]
         else:
-            cells = list(map(str, prediction))
-            for value, reach in zip(prediction, self.radius or (), strict=False):
-                cells += [str(value - reach), str(value + reach)]
+            cells = [str(value) for value in prediction]
+            for value, radius in zip(prediction, self.radius or (), strict=False):
+                cells += [str(value - radius), str(value + radius)]
+
         if self.probabilities:
-            cells += [f"{value:.6g}" for value in batch["probabilities"][place].tolist()]
+            cells += _format_numbers(batch["probabilities"][index])
         if self.embeddings:
-            cells += [f"{value:.6g}" for value in batch["embeddings"][place].tolist()]
+            cells += _format_numbers(batch["embeddings"][index])
         return cells
+
+
+def _format_numbers(values: np.ndarray) -> list[str]:
+    return [f"{value:.6g}" for value in values.tolist()]

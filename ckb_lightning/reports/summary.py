@@ -1,238 +1,238 @@
-"""The content of ``summary.json``. The console, the report and W&B show what it holds."""
+"""The content of a fit's ``summary.json``, which the console, the page and W&B also show.
+
+``advice.review`` judges the fit. This module lays that review out as plain data, and adds its
+sentences and the commands to run next.
+"""
 
 import shlex
-from dataclasses import asdict, replace
+from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-import numpy as np
-
-from ckb_lightning.advice import assessment
-from ckb_lightning.advice.assessment import Training
-from ckb_lightning.advice.model_comparison import against
+from ckb_lightning.advice.model_comparison import ModelComparison
+from ckb_lightning.advice.next_steps import FitStep
+from ckb_lightning.advice.review import DataReview, FitReview
 from ckb_lightning.core.errors import Issue
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.evaluation.diagnoses import what_moved
-from ckb_lightning.labelling import Diagnosis
-from ckb_lightning.labelling.diagnosis import doubts
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports import messages
-from ckb_lightning.reports.findings import Findings, FitRecord
+from ckb_lightning.reports.findings import Findings
+from ckb_lightning.reports.verdict import make_verdict
 
+#: The version of the format of ``summary.json``.
 SUMMARY_VERSION = 1
-#: With one of these issues, the confidence is not to be trusted.
-_SHAKEN = {"ambiguous_shift", "estimate_missed", "new_class", "other_units", "swapped_columns"}
-#: The summary names so many of the rows that fit no class.
-_MOST_STRANGE_ITEMS = 200
 
-Summary = dict[str, Any]
+#: The summary names at most this many of the rows that fit no class.
+_MAX_NOVEL_ITEMS = 200
+#: How many rows the command 'ckb suggest' should list, for each next step that needs labels. The
+#: sentences in ``messages.FIT_STEP_SENTENCES`` quote the first two.
+_ROWS_TO_LABEL = {
+    FitStep.SETTLE_AMBIGUITY: 10,
+    FitStep.FIT_ON_SUGGESTED_ROWS: 30,
+    FitStep.FIT_ON_RANDOM_SAMPLE: 100,
+    FitStep.TEST_ON_RANDOM_SAMPLE: 100,
+}
 
 
-def summarise(
+class IssueEntry(TypedDict):
+    """Something that the user should know. ``docs/issues.md`` explains each ``code``."""
+
+    code: str
+    message: str
+
+
+class NovelRowsEntry(TypedDict):
+    """The ``share`` of the target that fits no class of the source, and some such ``items``."""
+
+    share: float
+    items: list[str]
+
+
+class ShiftEntry(TypedDict):
+    """How the target differs from the source.
+
+    Attributes:
+        kind: "none", "class_shares" if other shares of the classes would explain it, or "inputs".
+        columns: How far each column moved, with those that matter most to the predictions first.
+    """
+
+    kind: str
+    columns: dict[str, float]
+
+
+class Summary(TypedDict, total=False):
+    """The keys of ``summary.json``, in the file's order. A key that does not apply is left out.
+
+    Attributes:
+        format_version: The version of this format.
+        steps: The number of training steps.
+        scores: The final scores: "val/" on the held-out source, "test/" by the target's labels,
+            and "before/" by those labels before adapting.
+        rows: How many rows the "target" has, how many of them were "scored" and "labelled" for
+            training, and how many of the source were "held_out".
+        data: What was read of each domain, and what was inferred about it.
+        strange: The target rows that fit no class of the source, if they form a group.
+        unknown: The fraction of the target that is predicted as unknown, if the model can do so.
+        sources: How much each source counted, if there are several.
+        previous: How the model differs from the one that it started from.
+        adaptation: The adapted network's weight in each prediction, from 0 to 1.
+        embedding_precision: The precision in which a frozen backbone ran.
+        positive_class: The class that the user wants to find.
+        threshold: The probability from which that class is predicted, or None for the likeliest.
+        estimate: A classifier's estimated scores, with the accuracy's "low" and "high" ends.
+        confidence_is_calibrated: Whether a confidence can be read as the chance of being right.
+        estimated_mae: A regression's estimated mean absolute error.
+        changed: The fraction of the predictions that adapting changed.
+        estimated_gain: How much accuracy adapting is estimated to have gained.
+        shift: How the target differs from the source.
+        issues: What the fit noticed.
+        verdict: The results in sentences.
+        next_step: A sentence that says what to do next.
+        commands: Shell commands for that.
+    """
+
+    format_version: int
+    steps: int
+    scores: dict[str, float]
+    rows: dict[str, int]
+    data: dict[str, Any]
+    strange: NovelRowsEntry
+    unknown: float
+    sources: dict[str, float]
+    previous: ModelComparison
+    adaptation: float
+    embedding_precision: str
+    positive_class: str
+    threshold: float | None
+    estimate: dict[str, float] | None
+    confidence_is_calibrated: bool
+    estimated_mae: float | None
+    changed: float
+    estimated_gain: float
+    shift: ShiftEntry
+    issues: list[IssueEntry]
+    verdict: list[str]
+    next_step: str
+    commands: dict[str, str]
+
+
+def make_summary(
     predictor: Predictor,
     data: DomainPair | None,
-    record: FitRecord,
+    review: FitReview,
     findings: Findings,
     folder: Path,
 ) -> Summary:
-    """Return the summary of a fit, and fill in ``findings.strange``."""
-    summary: Summary = {
-        "format_version": SUMMARY_VERSION,
-        "steps": record.training.steps,
-        "scores": findings.scores,
-    }
-    estimate = predictor.estimates.estimate
-    diagnosis = Diagnosis(estimate, doubts(estimate) if estimate else [])
-    if data is not None:
-        diagnosis = _add_data(summary, predictor, data, record, findings)
-    rows = summary.get("rows", {})
-    decline = assessment.source_decline(record.history, rows.get("held_out") or 1000)
-    diagnosis = replace(diagnosis, issues=diagnosis.issues + decline)
-    if record.previous is not None and data is not None:
-        summary["previous"] = against(predictor, record.previous, data)
-    _add_model(summary, predictor)
-    _add_diagnosis(summary, predictor, diagnosis, findings)
-    summary["verdict"] = _verdict(summary, predictor, record.training, diagnosis, findings)
+    """Return the content of a fit's ``summary.json``.
 
-    is_adapted = summary.get("adaptation") != 0 or not predictor.is_classifier
-    accuracy = findings.scores.get("test/accuracy", 0)
-    scored, labelled = rows.get("scored", 0), rows.get("labelled", 0)
-    step = messages.step(diagnosis, accuracy, scored, labelled, is_adapted)
-    if step in ("label", "sample") and scored >= 100:
-        summary["verdict"].append(messages.UNUSED_LABELS)
-    summary["next_step"] = messages.STEPS[step][0]
-    summary["commands"] = _commands(step, folder, unlabelled=rows.get("target", 0) - labelled)
+    Args:
+        predictor: The fitted model.
+        data: The source and the target that it was fitted on, or None for the user's own loaders.
+        review: The judgement of the fit.
+        findings: How the model was trained, and what it predicted.
+        folder: The fit's folder, whose files the commands name.
+    """
+    summary = Summary(
+        format_version=SUMMARY_VERSION,
+        steps=findings.record.training.steps,
+        scores=review.scores,
+    )
+    if data is not None:
+        summary |= _data_entries(review.data, data)
+    if review.comparison is not None:
+        summary["previous"] = review.comparison
+    summary |= _model_entries(predictor)
+    summary |= _diagnosis_entries(predictor, review)
+
+    summary["verdict"] = make_verdict(predictor, review, findings)
+    summary["next_step"] = messages.FIT_STEP_SENTENCES[review.next_step]
+    summary["commands"] = _next_commands(review, folder)
     return summary
 
 
-def _add_data(
-    summary: Summary, predictor: Predictor, data: DomainPair, record: FitRecord, findings: Findings
-) -> Diagnosis:
-    """Add what takes the fit's data to know, and return the diagnosis."""
-    diagnosis, findings.strange, strange_share = assessment.assess_fit(
-        predictor, data, record.training, findings.outcomes, record.thorough
-    )
-    summary["rows"] = _row_counts(predictor, data, len(findings.predictions))
-    summary["data"] = data.overview()
-    if strange_share:
-        shown = findings.strange[:_MOST_STRANGE_ITEMS].tolist()
-        items = [data.domain("target").item(row) for row in shown]
-        summary["strange"] = {"share": strange_share, "items": items}
-    if (unknown := predictor.schema.unknown_index) is not None:
-        flagged = np.flatnonzero(findings.predictions == unknown)
-        summary["unknown"] = len(flagged) / len(findings.predictions)
-        findings.strange = flagged if data.domain("test") is data.domain("target") else flagged[:0]
-    if usage := assessment.source_usage(predictor, data):
-        summary["sources"] = usage
-
-    issues = list(diagnosis.issues)
-    source_accuracy = findings.scores.get("val/source_accuracy")
-    if record.thorough and record.training.mixes_statistics and source_accuracy is not None:
-        issues += assessment.mixed_statistics(predictor, data, source_accuracy)
-    issues += _constant_predictions(findings)
-    issues += [Issue("data_warning", message) for message in data.warnings]
-    return replace(diagnosis, issues=issues)
+def issue_entries(issues: Iterable[Issue]) -> list[IssueEntry]:
+    """Return issues as the plain data that a JSON file holds."""
+    return [IssueEntry(code=issue.code, message=issue.message) for issue in issues]
 
 
-def _row_counts(predictor: Predictor, data: DomainPair, target_rows: int) -> dict[str, int]:
-    labelled = held_out = 0
-    if answers := data.answers("target"):
-        labelled = len(answers.rows)
-    elif data.source is None:
-        labelled = len(data.trained_rows("target"))
-    if data.source is not None:
-        held_out = len(data.split("val")) or predictor.estimates.source_rows
-    scored = len(data.split("test").labelled())
-    return {"target": target_rows, "scored": scored, "labelled": labelled, "held_out": held_out}
+def _data_entries(review: DataReview, data: DomainPair) -> Summary:
+    entries = Summary(rows=asdict(review.rows), data=review.overview)
+
+    if review.novel_fraction:
+        target = data.domain("target")
+        named_rows = review.novel_rows[:_MAX_NOVEL_ITEMS].tolist()
+        items = [target.item(row) for row in named_rows]
+        entries["strange"] = NovelRowsEntry(share=review.novel_fraction, items=items)
+    if review.unknown_fraction is not None:
+        entries["unknown"] = review.unknown_fraction
+    if review.source_weights:
+        entries["sources"] = review.source_weights
+    return entries
 
 
-def _constant_predictions(findings: Findings) -> list[Issue]:
-    spread = np.array(findings.schema.label_std)
-    if not len(spread) or len(findings.predictions) < 2:
-        return []
-    if not (np.nanstd(findings.predictions, 0) < 0.05 * spread).any():
-        return []
-    message = (
-        "The target's predictions are nearly constant. A few labels will show if that is right."
-    )
-    return [Issue("constant_predictions", message)]
-
-
-def _add_model(summary: Summary, predictor: Predictor) -> None:
+def _model_entries(predictor: Predictor) -> Summary:
+    entries = Summary()
     if predictor.estimates.adaptation is not None:
-        summary["adaptation"] = predictor.estimates.adaptation
+        entries["adaptation"] = predictor.estimates.adaptation
     if predictor.network.takes_embeddings:
-        summary["embedding_precision"] = FrozenBackbone(predictor.network).precision
+        entries["embedding_precision"] = FrozenBackbone(predictor.network).precision
     if predictor.positive is not None:
-        summary["positive_class"] = predictor.classes[predictor.positive]
-        summary["threshold"] = predictor.decision.threshold
+        entries["positive_class"] = predictor.classes[predictor.positive]
+        entries["threshold"] = predictor.decision.threshold
+    return entries
 
 
-def _add_diagnosis(
-    summary: Summary, predictor: Predictor, diagnosis: Diagnosis, findings: Findings
-) -> None:
+def _diagnosis_entries(predictor: Predictor, review: FitReview) -> Summary:
+    diagnosis = review.diagnosis
+    entries = Summary()
     if predictor.is_classifier:
-        summary["estimate"] = diagnosis.estimates()
-        summary["confidence_is_calibrated"] = _is_calibrated(predictor, diagnosis, findings)
+        entries["estimate"] = diagnosis.estimates()
+        entries["confidence_is_calibrated"] = review.is_confidence_calibrated
     else:
-        summary["estimated_mae"] = diagnosis.expected.get("mae")
+        entries["estimated_mae"] = diagnosis.expected.get("mae")
+
     if diagnosis.estimate is not None:
-        summary["changed"] = diagnosis.estimate.changed
-        summary["estimated_gain"] = diagnosis.estimate.gain
+        entries["changed"] = diagnosis.estimate.changed
+        entries["estimated_gain"] = diagnosis.estimate.gain
     if diagnosis.shift is not None:
-        summary["shift"] = {"kind": diagnosis.shift, "columns": diagnosis.columns}
-    summary["issues"] = [asdict(issue) for issue in diagnosis.issues]
+        entries["shift"] = ShiftEntry(kind=diagnosis.shift, columns=diagnosis.columns)
+    entries["issues"] = issue_entries(diagnosis.issues)
+    return entries
 
 
-def _is_calibrated(predictor: Predictor, diagnosis: Diagnosis, findings: Findings) -> bool:
-    """Any labels must bear the confidence out, to within three points and chance."""
-    codes = {issue.code for issue in diagnosis.issues}
-    if not predictor.estimates.is_calibrated or _SHAKEN & codes:
-        return False
-    outcomes = findings.outcomes
-    gap = abs(outcomes.labelled_confidence - outcomes.measured_classes.right.sum())
-    return bool(gap <= 0.03 * outcomes.labelled + outcomes.labelled**0.5)
+def _next_commands(review: FitReview, folder: Path) -> dict[str, str]:
+    """Return the shell commands that can follow a fit.
 
-
-def _verdict(
-    summary: Summary,
-    predictor: Predictor,
-    training: Training,
-    diagnosis: Diagnosis,
-    findings: Findings,
-) -> list[str]:
-    """Return the summary in sentences."""
-    outcomes, schema = findings.outcomes, predictor.schema
-    lines = messages.measured(outcomes.scores(), outcomes.labelled, predictor.rare_class)
-    estimated = messages.estimated(diagnosis, predictor.rare_class, bool(lines))
-    lines += estimated or [messages.no_estimate(_why_no_estimate(predictor, training))]
-    if "unknown" in summary:
-        rows = len(findings.predictions)
-        flagged = round(summary["unknown"] * rows)
-        lines.append(messages.unknown_rows(str(schema.unknown), flagged, rows))
-    lines += _effect_of_adapting(summary, predictor, training, diagnosis, findings)
-    lines += what_moved(diagnosis, "the source", predictor.is_classifier)
-    if "previous" in summary:
-        changes = messages.change(summary["previous"])
-        lines += [line.replace("the other", "the earlier") for line in changes]
-    if "sources" in summary:
-        lines.append(messages.source_usage(summary["sources"]))
-    if summary.get("threshold") is not None:
-        lines.append(messages.threshold(summary["positive_class"], summary["threshold"]))
-    if predictor.is_classifier:
-        lines.append(messages.calibration(summary["confidence_is_calibrated"]))
-    return lines
-
-
-def _effect_of_adapting(
-    summary: Summary,
-    predictor: Predictor,
-    training: Training,
-    diagnosis: Diagnosis,
-    findings: Findings,
-) -> list[str]:
-    adaptation, counts = summary.get("adaptation"), np.array(predictor.schema.counts)
-    labelled = summary.get("rows", {}).get("labelled")
-    if predictor.is_classifier and labelled and adaptation == 0 and counts.sum():
-        now, before = findings.outcomes.expected_shares(), counts / counts.sum()
-        grown = int(np.argmax(now - before))
-        name = predictor.classes[grown]
-        return [messages.labels_taught(labelled, name, now[grown], before[grown])]
-    has_adapted = adaptation is not None or (
-        training.has_loss_terms and not training.is_recommended
-    )
-    if not has_adapted or diagnosis.shift == "none":
-        return []
-    share = 1 if adaptation is None else adaptation
-    gain = findings.scores.get("test/gain")
-    return messages.adapting(diagnosis.estimate, share, gain, predictor.is_classifier)
-
-
-def _why_no_estimate(predictor: Predictor, training: Training) -> str:
-    if predictor.schema.unknown is not None:
-        return "with open_set nothing shows how many of the unknown rows were missed"
-    if not training.has_source:
-        return "with no source there are no labelled rows to check the model on"
-    if training.is_recommended:
-        return "the target has too few rows without a label, or its columns look damaged"
-    return "only method/recommended always gives one"
-
-
-def _commands(step: str, folder: Path, unlabelled: int) -> dict[str, str]:
-    """Return the next commands after ``ckb fit``. A file of labels follows ``fit`` and ``test``."""
+    "fit" and "test" lack their last argument, which is a file of labels. If the next step needs
+    labels, "suggest" writes such a file and "then" uses it. There are no commands if the folder has
+    no ``config.yaml``, as under the user's own Trainer.
+    """
     if not (folder / "config.yaml").is_file():
         return {}
-    config, checkpoint, labels = (
-        shlex.quote(str(folder / name)) for name in ("config.yaml", "last.ckpt", "labels.csv")
-    )
+
+    config = shlex.quote(str(folder / "config.yaml"))
+    checkpoint = shlex.quote(str(folder / "last.ckpt"))
+    labels = shlex.quote(str(folder / "labels.csv"))
     commands = {
         "fit": f"ckb fit --config {config} --data.target_labels",
         "test": f"ckb test --ckpt_path {checkpoint} --data.target_labels",
     }
-    _, count, is_random = messages.STEPS[step]
-    if count := min(count, unlabelled):
-        flags = f"--count {count} --random true" if is_random else f"--count {count}"
-        commands["suggest"] = f"ckb suggest --ckpt_path {checkpoint} {flags} --output {labels}"
-        commands["then"] = f"{commands['test' if step == 'check' else 'fit']} {labels}"
+
+    step = review.next_step
+    unlabelled_rows = review.data.rows.target - review.data.rows.labelled
+    count = min(_ROWS_TO_LABEL.get(step, 0), unlabelled_rows)
+    if not count:
+        return commands
+
+    flags = f"--count {count}"
+    if step in (FitStep.FIT_ON_RANDOM_SAMPLE, FitStep.TEST_ON_RANDOM_SAMPLE):
+        flags += " --random true"
+    commands["suggest"] = f"ckb suggest --ckpt_path {checkpoint} {flags} --output {labels}"
+
+    if step is FitStep.TEST_ON_RANDOM_SAMPLE:
+        commands["then"] = f"{commands['test']} {labels}"
+    else:
+        commands["then"] = f"{commands['fit']} {labels}"
     return commands

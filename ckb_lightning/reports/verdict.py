@@ -1,0 +1,117 @@
+"""The verdict of a fit: the sentences that the console prints, and that open its report.
+
+They say how good the predictions are, whether adapting helped, and what differs between the
+domains. This module chooses and orders them from the fit's review, and ``messages`` words them.
+
+The *recommended method* is the package's default. It blends an adapted network with models that
+learnt the source alone, and ``estimates.adaptation`` is the adapted network's weight. That is 0 if
+it chose not to adapt, and None if it did not run.
+"""
+
+import numpy as np
+
+from ckb_lightning.advice.assessment import Training
+from ckb_lightning.advice.next_steps import MIN_SCORED_ROWS, FitStep
+from ckb_lightning.advice.review import FitReview
+from ckb_lightning.evaluation.diagnoses import what_moved
+from ckb_lightning.prediction.predictor import Predictor
+from ckb_lightning.reports import messages
+from ckb_lightning.reports.findings import Findings
+
+
+def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) -> list[str]:
+    """Return the results of a fit as lines of text.
+
+    Args:
+        predictor: The fitted model.
+        review: The judgement of the fit.
+        findings: How the model was trained, and what it predicted.
+    """
+    lines = _describe_quality(predictor, review, findings)
+
+    unknown_fraction = review.data.unknown_fraction
+    if unknown_fraction is not None:
+        total_rows = review.data.rows.target
+        unknown_rows = round(unknown_fraction * total_rows)
+        unknown_class = str(predictor.schema.unknown)
+        lines.append(messages.describe_unknown_rows(unknown_class, unknown_rows, total_rows))
+
+    lines += _describe_effect_of_adapting(predictor, review, findings)
+    lines += what_moved(review.diagnosis, "the source", predictor.is_classifier)
+
+    if review.comparison is not None:
+        for line in messages.change(review.comparison):
+            lines.append(line.replace("the other", "the earlier"))
+    if review.data.source_weights:
+        lines.append(messages.describe_source_weights(review.data.source_weights))
+
+    threshold = predictor.decision.threshold
+    if predictor.positive is not None and threshold is not None:
+        positive_class = predictor.classes[predictor.positive]
+        lines.append(messages.describe_threshold(positive_class, threshold))
+    if predictor.is_classifier:
+        lines.append(messages.describe_calibration(review.is_confidence_calibrated))
+
+    # A user whose target has many labels would wonder why the next step asks for some.
+    refitting_steps = (FitStep.FIT_ON_SUGGESTED_ROWS, FitStep.FIT_ON_RANDOM_SAMPLE)
+    if review.next_step in refitting_steps and review.data.rows.scored >= MIN_SCORED_ROWS:
+        lines.append(messages.UNUSED_LABELS)
+    return lines
+
+
+def _describe_quality(predictor: Predictor, review: FitReview, findings: Findings) -> list[str]:
+    """Give the scores by any labels, and then the estimate or why there is none."""
+    outcomes = findings.outcomes
+    rare_class = predictor.rare_class
+    measured = messages.describe_measured_scores(outcomes.scores(), outcomes.labelled, rare_class)
+    estimated = messages.describe_estimated_scores(
+        review.diagnosis, rare_class, follows_measured_scores=bool(measured)
+    )
+    if estimated:
+        return measured + estimated
+
+    reason = _reason_for_missing_estimate(predictor, findings.record.training)
+    return [*measured, messages.describe_missing_estimate(reason)]
+
+
+def _reason_for_missing_estimate(predictor: Predictor, training: Training) -> str:
+    if predictor.schema.unknown is not None:
+        return "with open_set nothing shows how many of the unknown rows were missed"
+    if not training.has_source:
+        return "with no source there are no labelled rows to check the model on"
+    if training.uses_recommended_method:
+        return "the target has too few rows without a label, or its columns look damaged"
+    return "only method/recommended always gives one"
+
+
+def _describe_effect_of_adapting(
+    predictor: Predictor, review: FitReview, findings: Findings
+) -> list[str]:
+    """Say what the target changed in the model, unless nothing tried to adapt or nothing moved."""
+    adapted_weight = predictor.estimates.adaptation
+    labelled_rows = review.data.rows.labelled
+    is_unadapted_classifier = predictor.is_classifier and adapted_weight == 0
+    if is_unadapted_classifier and labelled_rows and sum(predictor.schema.counts):
+        return [_describe_most_grown_class(predictor, findings, labelled_rows)]
+
+    training = findings.record.training
+    has_tried_to_adapt = adapted_weight is not None or training.is_adapted_by_loss_terms_alone
+    if not has_tried_to_adapt or review.diagnosis.shift == "none":
+        return []
+
+    estimate = review.diagnosis.estimate
+    measured_gain = review.scores.get("test/gain")
+    task = predictor.schema.task
+    return [messages.describe_adaptation(estimate, adapted_weight, measured_gain, task)]
+
+
+def _describe_most_grown_class(predictor: Predictor, findings: Findings, labelled_rows: int) -> str:
+    """Name the class whose share the user's labels raised most, from the source to the target."""
+    source_counts = np.array(predictor.schema.counts)
+    source_shares = source_counts / source_counts.sum()
+    target_shares = findings.outcomes.expected_shares()
+
+    index = int(np.argmax(target_shares - source_shares))
+    return messages.describe_class_share_update(
+        labelled_rows, predictor.classes[index], target_shares[index], source_shares[index]
+    )
