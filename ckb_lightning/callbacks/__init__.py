@@ -1,4 +1,4 @@
-"""What a run leaves behind: its checkpoint, predictions, summary and pictures."""
+"""Lightning callbacks that write a run's checkpoint, predictions, summary and pictures."""
 
 from ckb_lightning.callbacks.checkpoint import LastCheckpoint
 from ckb_lightning.callbacks.predictions import PredictionWriter

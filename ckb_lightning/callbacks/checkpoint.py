@@ -1,8 +1,7 @@
-"""One checkpoint that is always whole."""
+"""The callback that keeps a run's ``last.ckpt`` up to date, so that a killed run can resume."""
 
 import time
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
 from lightning import LightningModule, Trainer
@@ -12,67 +11,82 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ckb_lightning.storage.files import StrPath, replacing
 
+#: Within an epoch, the checkpoint is saved again once it is this many seconds old.
 _SECONDS_BETWEEN_SAVES = 600
+#: Its age is checked once in this many steps. Each check is an exchange between the processes.
+_STEPS_BETWEEN_CLOCK_CHECKS = 100
 
 
 class LastCheckpoint(Checkpoint):
-    """Saves after each epoch, every ten minutes within one, and on SIGTERM.
+    """Save one checkpoint after each epoch, every ten minutes within one, and on SIGTERM.
 
-    The file is replaced in one step. Lightning's own saving copies from the temporary folder,
-    which a kill can interrupt.
+    The file is replaced in one step, so it is never half written. Lightning's own saving copies
+    from the temporary folder, which a kill can interrupt.
 
     Args:
         path: The file to keep up to date.
-        every_n_steps: Also save this often.
+        every_n_steps: Also save whenever the number of optimiser steps is a multiple of this.
     """
 
     def __init__(self, path: StrPath, every_n_steps: int | None = None) -> None:
-        self.path, self.every_n_steps = Path(path), every_n_steps
-        self._time = time.monotonic()
+        self.path = Path(path)
+        self.every_n_steps = every_n_steps
+        self._last_save_time = time.monotonic()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
-        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        # Not while gradients are half accumulated, and not just before the epoch's own save.
-        if batches % trainer.accumulate_grad_batches or trainer.is_last_batch:
+    def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:  # type: ignore[override]
+        batches_in_epoch = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        is_accumulating_gradients = batches_in_epoch % trainer.accumulate_grad_batches != 0
+        # After the last batch, the end of the epoch saves anyway.
+        if is_accumulating_gradients or trainer.is_last_batch:
             return
-        due = bool(self.every_n_steps and trainer.global_step % self.every_n_steps == 0)
-        if trainer.global_step % 100 == 0:
-            due |= trainer.strategy.broadcast(
-                time.monotonic() - self._time > _SECONDS_BETWEEN_SAVES
-            )
-        if due:
+
+        if self._is_overdue(trainer) or self._is_scheduled(trainer.global_step):
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)  # Weight averaging and calibration may have changed the model since.
+        # Weight averaging and calibration may have changed the model since the last epoch ended.
+        self._save(trainer)
         self.offer_to_loggers(trainer)
 
-    def offer_to_loggers(self, trainer: Trainer) -> None:
-        """Have W&B upload the file, if its logger has ``log_model``."""
-        self._stored = ModelCheckpoint()  # The form in which a logger takes a file.
-        self._stored.last_model_path = str(self.path)
-        for logger in trainer.loggers:
-            if isinstance(logger, WandbLogger):
-                logger.after_save_checkpoint(self._stored)
-
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
-        """On SIGTERM the first process saves alone, and does not wait for others that have gone."""
-        if (
-            isinstance(error, SIGTERMException)
-            and trainer.is_global_zero
-            and trainer.state.fn == "fit"
-        ):
+        """Save if SIGTERM ends a fit."""
+        is_terminated_fit = isinstance(error, SIGTERMException) and trainer.state.fn == "fit"
+        if is_terminated_fit and trainer.is_global_zero:
+            # The other processes may have gone, so the first must not wait for them.
             with patch.object(trainer.strategy, "barrier"):
                 self._save(trainer)
+
+    def offer_to_loggers(self, trainer: Trainer) -> None:
+        """Have W&B upload the file, if its logger was made with ``log_model``."""
+        # A logger takes a checkpoint only as the attribute of a ModelCheckpoint.
+        self._offered_checkpoint = ModelCheckpoint()
+        self._offered_checkpoint.last_model_path = str(self.path)
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.after_save_checkpoint(self._offered_checkpoint)
+
+    def _is_overdue(self, trainer: Trainer) -> bool:
+        """Return whether the file is too old, by the first process's clock so that all agree."""
+        if trainer.global_step % _STEPS_BETWEEN_CLOCK_CHECKS != 0:
+            return False
+        age = time.monotonic() - self._last_save_time
+        return trainer.strategy.broadcast(age > _SECONDS_BETWEEN_SAVES)
+
+    def _is_scheduled(self, step: int) -> bool:
+        if not self.every_n_steps:
+            return False
+        return step % self.every_n_steps == 0
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:
             with replacing(self.path) as temporary:
                 trainer.save_checkpoint(temporary, weights_only=False)
-                trainer.strategy.checkpoint_io.teardown()  # Waits, if it writes in the background.
-        else:  # Every rank takes part, and only the first writes.
+                # A plugin may write in the background, and this waits until it has finished.
+                trainer.strategy.checkpoint_io.teardown()
+        else:
+            # Every process has to take part, though only the first writes.
             trainer.save_checkpoint(self.path, weights_only=False)
-        self._time = time.monotonic()
+        self._last_save_time = time.monotonic()

@@ -1,30 +1,35 @@
-"""The callback that writes what ``trainer.predict`` gives."""
+"""The callback that writes the results of ``trainer.predict`` to a CSV file.
+
+It opens, feeds and closes a ``PredictionFile``, which decides the file's columns.
+"""
 
 from contextlib import ExitStack
-from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
+from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.module import paired_data
 from ckb_lightning.prediction.predictions import ColumnCheck
-from ckb_lightning.prediction.predictor import as_predictor
+from ckb_lightning.prediction.predictor import Predictor, as_predictor
 from ckb_lightning.reports.prediction_file import PredictionFile
 from ckb_lightning.storage.files import StrPath
 
 
 class PredictionWriter(Callback):
-    """Writes what ``trainer.predict`` gives, from any number of ranks.
+    """Write the results of ``trainer.predict`` to one CSV file, from any number of devices.
 
-    Pass ``return_predictions=False`` to ``predict``, and memory stays constant. With your own
-    loader, items are row numbers, and it needs a single process.
+    Pass ``return_predictions=False`` to ``predict``, and memory stays constant. With a loader of
+    your own in place of a ``PairedDataModule``, rows are named by their numbers, and only a single
+    process can predict.
 
     Args:
-        path: The CSV file.
-        probabilities: Add a column for each class.
-        embeddings: Add a column for each of the bottleneck's features.
-        radius: In regression, add columns ``low`` and ``high``, so far from each value.
+        path: The CSV file. It appears once it is complete.
+        probabilities: Whether to add a column for each class.
+        embeddings: Whether to add a column for each of the bottleneck's features.
+        radius: In regression, half the width of each output's interval, in the labels' units. It
+            adds the columns ``low`` and ``high``.
     """
 
     def __init__(
@@ -34,31 +39,37 @@ class PredictionWriter(Callback):
         embeddings: bool = False,
         radius: list[float] | None = None,
     ) -> None:
-        self.path, self.probabilities, self.embeddings = path, probabilities, embeddings
+        self.path = path
+        self.probabilities = probabilities
+        self.embeddings = embeddings
         self.radius = radius
+        #: How many rows have been written.
         self.count = 0
         self._open_files = ExitStack()
 
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
-        data = paired_data(trainer)
+        """Open the file, and warn of any columns of the data that look damaged."""
+        data = paired_data(trainer)  # It is None with the user's own loader.
         if data is None and trainer.world_size > 1:
             raise InputError("Your own loader's rows lose their order across devices. Use one.")
-        ours = next((part for part in module.modules() if hasattr(part, "predictor")), module)
-        predictor = as_predictor(ours)
+
+        predictor = _find_predictor(module)
         file = PredictionFile(
             self.path, predictor, self.probabilities, self.embeddings, self.radius
         )
         self._file = self._open_files.enter_context(file)
         if data is None:
             return
-        file.name_rows_by(data.domain("test"))
+
+        predicted_domain = data.domain("test")
+        file.name_rows_by(predicted_domain)
         if trainer.is_global_zero:
             column_check = ColumnCheck(predictor.schema, predictor.reference)
-            column_check.add(data.domain("test"))
+            column_check.add(predicted_domain)
             column_check.warn()
 
     def on_predict_batch_end(  # type: ignore[override]
-        self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any
+        self, trainer: Trainer, module: LightningModule, outputs: dict[str, Tensor], *_: object
     ) -> None:
         self._file.write(outputs)
         self.count = self._file.count
@@ -67,4 +78,13 @@ class PredictionWriter(Callback):
         self._open_files.close()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
+        """Discard the unfinished file."""
         self._open_files.__exit__(type(error), error, error.__traceback__)
+
+
+def _find_predictor(module: LightningModule) -> Predictor:
+    """Return the predictor of one of this package's modules, which a user's module may wrap."""
+    for submodule in module.modules():
+        if hasattr(submodule, "predictor"):
+            return as_predictor(submodule)
+    return as_predictor(module)

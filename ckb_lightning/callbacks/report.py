@@ -1,39 +1,48 @@
-"""The callback that notes what happens in a fit, and has its report written."""
+"""The callback that records a fit under a Trainer, and has its report written at the end.
 
+While the model trains, it keeps a history of the logged losses and scores. At the step at which
+adapting begins, it also scores the model and takes a *snapshot*, which is a sample of both domains'
+features. The report compares the final model with those. ``reports.fit`` writes the files.
+"""
+
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 
-from ckb_lightning.advice.assessment import Training
+from ckb_lightning.advice.assessment import History, Training
+from ckb_lightning.advice.fit_record import FitRecord, Snapshot, snapshot
 from ckb_lightning.callbacks import tracking
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.module import paired_data
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.scores import validation_scores
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.reports.findings import FitRecord, Snapshot
-from ckb_lightning.reports.fit import score_before_adapting, snapshot, write_report
+from ckb_lightning.reports.fit import score_before_adapting, write_report
 from ckb_lightning.storage.files import StrPath
 
-#: The curves of the losses have about so many points.
+#: In a long run, the history keeps about this many points of each loss.
 _CURVE_POINTS = 200
 
 
 class FitReport(Callback):
-    """The files that ``ckb fit`` leaves, for a model of ours under any Trainer.
+    """Write the files that ``ckb fit`` leaves, for a CKBClassifier or CKBRegressor in any Trainer.
 
     It writes ``predictions.csv`` (computed in float32), ``summary.json``, ``report.html`` and
     PNG pictures, and sends the scores and the pictures to a ``WandbLogger``. With your own loaders
-    it writes the summary and the curves alone: add a ``PredictionWriter``, and call
-    ``trainer.predict``.
+    in place of a ``PairedDataModule``, it writes the summary and the curves alone. For predictions,
+    add a ``PredictionWriter`` and call ``trainer.predict``.
 
     Args:
-        folder: Where to write.
-        pictures: Whether to draw them, and to write the report.
-        probabilities: Give the predictions a column for each class.
-        log_report: Also send ``report.html`` to W&B. It shows rows of the target.
+        folder: Where to write the files.
+        pictures: Whether to draw the pictures, and to write ``report.html``.
+        probabilities: Whether to give the predictions a column for each class.
+        log_report: Whether to send ``report.html`` to W&B too. It shows rows of the target.
+
+    Attributes:
+        summary: The content of ``summary.json``, on the first process once the fit has ended.
     """
 
     def __init__(
@@ -44,102 +53,151 @@ class FitReport(Callback):
         log_report: bool = False,
     ) -> None:
         self.folder = Path(folder)
-        self.pictures, self.probabilities, self.log_report = pictures, probabilities, log_report
+        self.pictures = pictures
+        self.probabilities = probabilities
+        self.log_report = log_report
         self.summary: dict[str, Any] = {}
-        #: A model to compare the fitted one with, such as that which it started from.
+        #: A model to compare the fitted one with, such as the one that it started from.
         self.previous: Predictor | None = None
-        self._history: dict[str, list[list[float]]] = {}
-        self._before: Snapshot | None = None
+        self._history: History = {}
+        self._snapshot_before: Snapshot | None = None
 
-    def state_dict(self) -> dict[str, Any]:
-        """Leave out the picture's features from before adapting, as a checkpoint holds no row."""
+    def state_dict(self) -> dict[str, History]:
+        """Return the history alone. The snapshot is left out, as a checkpoint may hold no row."""
         return {"history": self._history}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, History]) -> None:
         self._history = state_dict["history"]
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        model = _ours(module)
-        if self.probabilities and not model.task.is_classification:
-            raise InputError("A regression has no class probabilities. Leave that option out.")
+        """Refuse now what would fail at the end, and tell W&B what the run is."""
+        model = _as_adaptation_module(module)
+        if self.probabilities:
+            model.task.require_classes("class probabilities", "Leave that option out.")
+
+        data = paired_data(trainer)
         for logger in tracking.trackers(trainer.loggers):
-            logger.log_hyperparams(tracking.identity(model, paired_data(trainer)))
-        if paired_data(trainer) is None:
+            logger.log_hyperparams(tracking.identity(model, data))
+        if data is None:
             warn(
                 "With your own loaders, FitReport writes no predictions. For those, add a "
                 "PredictionWriter and call trainer.predict."
             )
 
-    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:  # type: ignore[override]
-        """Note how the model stands at the step at which adapting begins."""
-        model, data = _ours(module), paired_data(trainer)
-        first = 0 if model.warm_start else min(model.adaptation_starts().values(), default=None)
-        if trainer.global_step != first or data is None or not trainer.is_global_zero:
+    def on_train_batch_start(  # type: ignore[override]
+        self, trainer: Trainer, module: LightningModule, *_: object
+    ) -> None:
+        """Record how the model stands at the step at which adapting begins."""
+        model = _as_adaptation_module(module)
+        data = paired_data(trainer)
+        first_step = _first_adapting_step(model)
+        if trainer.global_step != first_step or data is None or not trainer.is_global_zero:
             return
+
+        # A step can come up again: after a resume, or once for each batch that it accumulates.
         if any(name.startswith("before/") for name in self._history):
             return
-        if self.pictures and self._before is None:
-            self._before = snapshot(model.predictor, data)
-        is_trained = first or model.warm_start  # An untrained network is no baseline.
-        if is_trained and trainer.enable_validation:
-            self._note(trainer, score_before_adapting(model.predictor, data))
+        if self.pictures and self._snapshot_before is None:
+            self._snapshot_before = snapshot(model.predictor, data)
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:  # type: ignore[override]
-        logged_every = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
-        stride = max(_ours(module).run_length() // (_CURVE_POINTS * logged_every), 1)
-        if trainer.global_step % (logged_every * stride) == 0:
-            self._note_logged(trainer, "train/")
+        # An untrained network is no baseline.
+        is_trained = trainer.global_step > 0 or model.warm_start
+        if is_trained and trainer.enable_validation:
+            self._record(trainer, score_before_adapting(model.predictor, data))
+
+    def on_train_batch_end(  # type: ignore[override]
+        self, trainer: Trainer, module: LightningModule, *_: object
+    ) -> None:
+        """Record the losses at some of the steps at which Lightning logs them."""
+        steps_per_log = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
+        total_steps = _as_adaptation_module(module).run_length()
+        logs_per_point = max(total_steps // (_CURVE_POINTS * steps_per_log), 1)
+        if trainer.global_step % (steps_per_log * logs_per_point) == 0:
+            self._record_logged(trainer, "train/")
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._note_logged(trainer, "val/")
+            self._record_logged(trainer, "val/")
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        model, data = _ours(module).to(trainer.strategy.root_device), paired_data(trainer)
+        """Write the report, and send it to W&B."""
+        # Lightning has moved the model to the CPU by now.
+        model = _as_adaptation_module(module).to(trainer.strategy.root_device)
+        data = paired_data(trainer)
         self._validate_last_step(trainer, model)
-        training, thorough = _training_of(model, trainer), trainer.enable_validation
-        record = FitRecord(training, self._history, self._before, self.previous, thorough)
+
+        record = FitRecord(
+            training=_describe_training(model, trainer),
+            history=self._history,
+            before=self._snapshot_before,
+            previous=self.previous,
+            thorough=trainer.enable_validation,
+        )
         report = write_report(
             self.folder, model.predictor, data, record, self.pictures, self.probabilities
         )
-        if report is None:
+        if report is None:  # Only the first process gets one.
             return
+
         self.summary = report.summary
         for logger in tracking.trackers(trainer.loggers):
             tracking.send_fit(logger, report, self.log_report)
 
-    def _note(self, trainer: Trainer, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self._history.setdefault(name, []).append([trainer.global_step, value])
-
-    def _note_logged(self, trainer: Trainer, prefix: str) -> None:
-        logged = trainer.callback_metrics.items()
-        self._note(trainer, {name: float(x) for name, x in logged if name.startswith(prefix)})
-
     def _validate_last_step(self, trainer: Trainer, model: AdaptationModule) -> None:
-        """A run that stops within an epoch has not been validated on its last weights."""
+        """Validate the final weights, if the run stopped within an epoch and so has not."""
         data = paired_data(trainer)
-        steps = [pairs[-1][0] for name, pairs in self._history.items() if name.startswith("val/")]
-        if data is None or not trainer.enable_validation or trainer.global_step in steps:
+        if (
+            data is None
+            or not trainer.enable_validation
+            or self._has_validated(trainer.global_step)
+        ):
             return
+
         scores = validation_scores(model.predictor, data)
-        self._note(trainer, scores)
+        self._record(trainer, scores)
         for logger in trainer.loggers:
             logger.log_metrics(scores, trainer.global_step)
             logger.save()
 
+    def _has_validated(self, step: int) -> bool:
+        """Return whether the latest value of any validation score is from that step."""
+        for name, points in self._history.items():
+            if name.startswith("val/"):
+                last_step, _ = points[-1]
+                if last_step == step:
+                    return True
+        return False
 
-def _ours(module: LightningModule) -> AdaptationModule:
+    def _record_logged(self, trainer: Trainer, prefix: str) -> None:
+        """Add to the history the latest logged values whose names start with ``prefix``."""
+        metrics = trainer.callback_metrics
+        values = {name: float(value) for name, value in metrics.items() if name.startswith(prefix)}
+        self._record(trainer, values)
+
+    def _record(self, trainer: Trainer, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            points = self._history.setdefault(name, [])
+            points.append([trainer.global_step, value])
+
+
+def _as_adaptation_module(module: LightningModule) -> AdaptationModule:
     if not isinstance(module, AdaptationModule):
         raise InputError("FitReport is for CKBClassifier and CKBRegressor. Leave it out.")
     return module
 
 
-def _training_of(model: AdaptationModule, trainer: Trainer) -> Training:
+def _first_adapting_step(model: AdaptationModule) -> int | None:
+    """Return the step at which a model begins to adapt, or None if it never does."""
+    if model.warm_start:  # It was trained before this fit, so all of this fit counts as adapting.
+        return 0
+    return min(model.adaptation_starts().values(), default=None)
+
+
+def _describe_training(model: AdaptationModule, trainer: Trainer) -> Training:
     context = model.objective.context
     return Training(
         steps=trainer.global_step,
-        is_recommended=model.self_training is not None,
+        uses_recommended_method=model.self_training is not None,
         has_loss_terms=bool(model.objective.terms),
         has_fixed_embeddings=context.fixed_embeddings,
         mixes_statistics=model.hparams["batch_norm"] == "mixed" and model.adapts,

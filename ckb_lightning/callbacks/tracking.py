@@ -1,7 +1,7 @@
-"""What is sent to W&B, so that runs can be compared.
+"""What is sent to Weights & Biases (W&B), so that runs can be compared there.
 
-By default that is settings, scores and charts. Whatever may show a row or quote a cell goes only
-with ``log_report``.
+By default that is settings, scores and charts. Whatever may show a row of the user's data, or quote
+a cell, is sent only with ``log_report``.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,44 +15,80 @@ from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.reports.findings import Findings
 from ckb_lightning.reports.fit import WrittenReport
+from ckb_lightning.reports.monitored_batches import BatchEntry
 from ckb_lightning.storage.shipped_configs import method_name
 
-_MOST_CLASSES = 200
+#: Only the first this many classes get metrics of their own.
+_MAX_CLASSES = 200
 
 
 def trackers(loggers: Iterable[Logger]) -> list[WandbLogger]:
+    """Return those of the loggers that log to W&B."""
     return [logger for logger in loggers if isinstance(logger, WandbLogger)]
 
 
 def identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, str]:
-    """Return the names of the method and of the two domains. Data from Python has no name."""
+    """Return the names by which runs can be grouped: those of the method and of the two domains.
+
+    Args:
+        model: The module that is fitted.
+        data: Its source and target, or None for the user's own loaders.
+
+    Returns:
+        The "method", and a "source_name" and a "target_name" for data that was given by path. A
+        domain's name is that of its file without suffixes. Several sources are joined by "+".
+    """
     losses = model.plain_settings()["losses"]
     names = {"method": method_name(losses, self_trains=model.self_training is not None)}
+    if data is None:
+        return names
+
     for role in ("source", "target"):
-        if data is None or not (given := data.settings[role]):
+        paths = data.settings[role]
+        if not paths:
             continue
-        paths = given if isinstance(given, list) else [given]
-        names[f"{role}_name"] = "+".join(Path(path).name.partition(".")[0] for path in paths)
+        if not isinstance(paths, list):
+            paths = [paths]
+        names[f"{role}_name"] = "+".join(_name_without_suffixes(path) for path in paths)
     return names
 
 
 def run_name(model: AdaptationModule, data: DomainPair) -> str:
-    names = {"source_name": "source", "target_name": "target"} | identity(model, data)
-    return "{method}: {source_name} → {target_name}".format(**names)
+    """Return a name for a W&B run, such as "ckb: amazon → webcam"."""
+    names = identity(model, data)
+    source_name = names.get("source_name", "source")
+    target_name = names.get("target_name", "target")
+    return f"{names['method']}: {source_name} → {target_name}"
 
 
 def send_fit(logger: WandbLogger, report: WrittenReport, log_report: bool) -> None:
-    summary, findings = report.summary, report.findings
-    scores = {name: x for name, x in findings.scores.items() if not name.startswith("val/")}
-    logger.log_metrics(scores)
+    """Send the results of a fit: its scores, verdict, estimate and pictures.
+
+    Args:
+        logger: The logger of the fit's W&B run.
+        report: What the fit wrote to its folder.
+        log_report: Whether to send ``report.html`` too, which shows rows of the target.
+    """
+    summary = report.summary
+
+    # The validation scores have been logged already.
+    scores = summary["scores"]
+    target_scores = {name: value for name, value in scores.items() if not name.startswith("val/")}
+    logger.log_metrics(target_scores)
+
+    # Issues go by their codes alone, because a message may quote a cell.
     run = logger.experiment
     run.summary.update({"verdict": summary["verdict"], "next_step": summary["next_step"]})
     run.summary["issues"] = [issue["code"] for issue in summary["issues"]]
-    if estimate := summary.get("estimate"):
-        estimate = estimate | {"gain": summary["estimated_gain"]}
-        logger.log_metrics({f"estimate/{name}": value for name, value in estimate.items()})
-    if findings.confidence is not None:
-        logger.log_metrics(_by_class(findings))
+
+    if summary.get("estimate"):
+        estimate = summary["estimate"] | {"gain": summary["estimated_gain"]}
+        logger.log_metrics(_with_prefix("estimate/", estimate))
+
+    has_predicted_classes = report.findings.confidence is not None
+    if has_predicted_classes:
+        logger.log_metrics(_per_class_metrics(report.findings))
+
     for name, path in report.pictures.items():
         logger.log_image(f"pictures/{name}", [str(path)])
     if log_report and report.page is not None:
@@ -60,22 +96,60 @@ def send_fit(logger: WandbLogger, report: WrittenReport, log_report: bool) -> No
 
 
 def send_batches(
-    logger: WandbLogger, monitored: Mapping[str, Any], page: Path | None, log_report: bool
+    logger: WandbLogger, monitor_report: Mapping[str, Any], page: Path | None, log_report: bool
 ) -> None:
-    """Send what ``ckb monitor`` found, with a step for each batch. Their names may be cells."""
+    """Send what ``ckb monitor`` found: one step of metrics for each batch, and a table of them all.
+
+    Args:
+        logger: The logger of the W&B run.
+        monitor_report: The content of ``monitor.json``.
+        page: The path of ``monitor.html``, if it was written.
+        log_report: Whether to send the page, and the batches' names, which may be cells of the
+            data. Otherwise the batches are numbered.
+    """
+    batches: list[BatchEntry] = monitor_report["batches"]
+
     table = []
-    for step, batch in enumerate(monitored["batches"]):
-        scores = {f"estimate/{name}": x for name, x in (batch["estimate"] or {}).items()}
-        scores |= {f"test/{name}": x for name, x in batch["scores"].items()}
-        scores |= {"rows": float(batch["rows"]), "drift": float(batch["drift"])}
-        logger.log_metrics(scores, step)
+    for step, batch in enumerate(batches):
+        logger.log_metrics(_batch_metrics(batch), step)
+
         name = batch["name"] if log_report else f"batch {step}"
-        columns = ", ".join(batch["columns"])
+        moved_columns = ", ".join(batch["columns"])
         codes = ", ".join(issue["code"] for issue in batch["issues"])
-        table.append([name, batch["rows"], batch["drift"], columns, codes, batch["next_step"]])
-    logger.log_table("batches", ["name", "rows", "drift", "columns", "issues", "next_step"], table)
+        table.append(
+            [name, batch["rows"], batch["drift"], moved_columns, codes, batch["next_step"]]
+        )
+
+    header = ["name", "rows", "drift", "columns", "issues", "next_step"]
+    logger.log_table("batches", header, table)
     if log_report and page is not None:
         _send_page(logger, "monitor", page)
+
+
+def _batch_metrics(batch: BatchEntry) -> dict[str, float]:
+    metrics = _with_prefix("estimate/", batch["estimate"] or {})
+    metrics |= _with_prefix("test/", batch["scores"])
+    metrics["rows"] = float(batch["rows"])
+    metrics["drift"] = float(batch["drift"])
+    return metrics
+
+
+def _per_class_metrics(findings: Findings) -> dict[str, float]:
+    """Return each class's share of the predictions, and with labels its recall and precision."""
+    outcomes = findings.outcomes
+    values_by_metric = {
+        "share": outcomes.predicted / max(outcomes.rows, 1),
+        "recall": outcomes.measured_classes.recalls(),
+        "precision": outcomes.measured_classes.precisions(),
+    }
+    class_names = findings.schema.outputs[:_MAX_CLASSES]
+
+    metrics = {}
+    for metric, values in values_by_metric.items():
+        for class_name, value in zip(class_names, values, strict=False):
+            if not np.isnan(value):
+                metrics[f"class_{metric}/{class_name}"] = float(value)
+    return metrics
 
 
 def _send_page(logger: WandbLogger, name: str, page: Path) -> None:
@@ -85,17 +159,10 @@ def _send_page(logger: WandbLogger, name: str, page: Path) -> None:
     logger.experiment.log({name: html})
 
 
-def _by_class(findings: Findings) -> dict[str, float]:
-    """Return each class's share of the predictions, and with labels its recall and precision."""
-    outcomes = findings.outcomes
-    kinds = {
-        "share": outcomes.predicted / max(outcomes.rows, 1),
-        "recall": outcomes.measured_classes.recalls(),
-        "precision": outcomes.measured_classes.precisions(),
-    }
-    scores = {}
-    for kind, values in kinds.items():
-        for name, value in zip(findings.schema.outputs[:_MOST_CLASSES], values, strict=False):
-            if not np.isnan(value):
-                scores[f"class_{kind}/{name}"] = float(value)
-    return scores
+def _with_prefix(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
+    return {prefix + name: value for name, value in values.items()}
+
+
+def _name_without_suffixes(path: str) -> str:
+    name, _, _ = Path(path).name.partition(".")
+    return name
