@@ -1,4 +1,8 @@
-"""The recommended method for a network that trains: one callback for any LightningModule."""
+"""The recommended method for a network that trains: one callback for any LightningModule.
+
+Start with ``callback.py``. The callback fits a ``Teacher``, which gives the target its
+pseudo-labels, and reaches the module that learns them through a ``Trainee``.
+"""
 
 from ckb_lightning.self_training.callback import SelfTraining
 

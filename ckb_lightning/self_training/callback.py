@@ -1,6 +1,16 @@
-"""The callback that fits a teacher during a run, and gives the loss against its pseudo-labels."""
+"""The ``SelfTraining`` callback, which fits a teacher during a run and trains a module on it.
+
+The module first learns the labelled source alone. The callback then embeds a sample of both domains
+and fits the *teacher* to it: the package's recommended method, in which an ensemble of simple
+learners labels the target. From then on, the module also learns the teacher's pseudo-labels for
+each target batch.
+
+The callback reaches the module only through a *trainee*, an adapter that gives the module's
+embeddings and scores. A *recipe* is the settings that a teacher is fitted with.
+"""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,46 +19,37 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
-from torch.nn.functional import cross_entropy, mse_loss
 
 from ckb_lightning.core.distributed import from_first
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.core.randomness import seeded
 from ckb_lightning.core.run_length import run_length
-from ckb_lightning.data.batches import class_probabilities, unpack
-from ckb_lightning.data.loaders import TrainLoader
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
+from ckb_lightning.data.batches import unpack
 from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
 from ckb_lightning.labelling import Estimate, default_panel
-from ckb_lightning.labelling.adaptation import Recipe, most_source_rows
-from ckb_lightning.labelling.ensemble import sample_sizes
+from ckb_lightning.labelling.adaptation import Recipe
 from ckb_lightning.labelling.learners import Activations, Penalty
 from ckb_lightning.losses import DomainOutput, LossTerm
-from ckb_lightning.self_training.teacher import Embedded, Teacher
-from ckb_lightning.self_training.trainee import PlainTrainee, Trainee
-from ckb_lightning.self_training.training_sample import training_sample
+from ckb_lightning.self_training.embedded_samples import embed_domains
+from ckb_lightning.self_training.generic_trainee import GenericTrainee
+from ckb_lightning.self_training.teacher import Teacher
+from ckb_lightning.self_training.trainee import Trainee
 
-#: Fixed pseudo-labels count so much more than the source's labels that the network follows them.
-_EMPHASIS = 4.0
-#: The loss of a network that learns from scratch starts at this share of its weight, and rises.
-#: Otherwise it would learn the first teacher's mistakes.
-_FIRST_SHARE = 0.1
-
-
-@runtime_checkable
-class OffersTrainee(Protocol):
-    """A module that tells self-training how to see it, and adds the loss to its own step."""
-
-    self_training: "SelfTraining | None"
-
-    def trainee(self, callback: "SelfTraining") -> Trainee:
-        """Take on the callback, and return this module as its trainee."""
+#: On fixed embeddings, the pseudo-labels count so many times as much as the source's labels, so
+#: that the network follows them.
+_FIXED_EMBEDDINGS_WEIGHT = 4.0
+#: For a network that learns from scratch, the loss starts at this fraction of its weight and rises.
+#: Otherwise the network would learn the first teacher's mistakes.
+_RAMP_START = 0.1
+#: That fraction rises to 1 with this power of the run's progress.
+_RAMP_POWER = 3
 
 
 class SelfTraining(Callback):
     """The recommended method, for any LightningModule whose network trains.
 
-    After a warm-up, it adapts to a sample of both domains' embeddings. The result then gives each
-    target batch its pseudo-labels.
+    After a warm-up, it fits a teacher to a sample of both domains' embeddings. The teacher then
+    gives each target batch its pseudo-labels.
 
     In your own module, train on batches ``{"source": (inputs, labels), "target": inputs}``, and add
     ``loss(batch["target"])`` to your own loss. Your layers, metrics and optimiser stay as they are.
@@ -56,18 +57,23 @@ class SelfTraining(Callback):
     ``CKBClassifier`` and ``CKBRegressor`` take it as ``self_training``, and add the loss for you.
 
     Args:
-        estimator: Its arguments are the method's settings, by default those of
-            ``AdaptiveClassifier()``. For values in your own module, pass ``AdaptiveRegressor()``.
-            A checkpoint does not keep its ``learners``.
-        start: When adapting begins: a share of the run if below 1, otherwise a step. By default it
-            is 0.2, or the ``warmup`` of a module of ours.
-        weight: A factor on the loss.
-        embed: Makes a vector of each input for the estimator, as a frozen backbone would. By
-            default vectors are taken as they are, and other inputs as your last ``nn.Linear`` gets
-            them. The estimator is then fitted again as your module learns.
-        forward: Gives the logits or values of some inputs. By default it is your module's own.
-        penalties: Loss terms by name, each of which trains one network of the ensemble. By default
-            they are CKB and MCC.
+        estimator: An estimator whose arguments are the teacher's settings, by default those of
+            ``AdaptiveClassifier()``. For regression in your own module, pass
+            ``AdaptiveRegressor()``. A checkpoint does not keep its ``learners``.
+        start: When adapting begins: a fraction of the run if below 1, otherwise a step. By default
+            it is 0.2, or the ``warmup`` of a ``CKBClassifier`` or ``CKBRegressor``.
+        weight: A factor on the loss against the pseudo-labels.
+        embed: A function that makes a vector of each input for the teacher, as a frozen backbone
+            would. By default vectors are taken as they are, and other inputs as your last
+            ``nn.Linear`` gets them. In that case the teacher is fitted again as your module learns.
+        forward: A function that gives the logits or values of some inputs. By default it is your
+            module's own ``forward``.
+        penalties: Loss terms by name, each of which trains one network of the teacher's ensemble.
+            By default they are CKB and MCC.
+
+    Raises:
+        InputError: If ``weight`` or ``start`` is negative, if both ``penalties`` and the
+            estimator's ``learners`` are given, or if the estimator is set to read columns.
     """
 
     def __init__(
@@ -79,18 +85,11 @@ class SelfTraining(Callback):
         forward: Callable[[Any], Tensor] | None = None,
         penalties: dict[str, LossTerm] | None = None,
     ) -> None:
-        for name, value in (("weight", weight), ("start", start or 0)):
-            if not 0 <= value < float("inf"):
-                raise InputError(f"SelfTraining's {name} must be 0 or more, got {value}.")
-        if penalties is not None and estimator is not None and estimator.learners:
-            raise InputError(
-                "penalties and the estimator's learners each set the ensemble. Give one."
-            )
-        if estimator is not None and any(estimator.reading().values()):
-            raise InputError(
-                "SelfTraining's estimator is given vectors, and reads no columns. Pass arguments "
-                "such as exclude_columns to the PairedDataModule."
-            )
+        _check_not_negative("weight", weight)
+        _check_not_negative("start", start or 0)
+        if estimator is not None:
+            _check_estimator(estimator, penalties)
+
         self.estimator = estimator
         self.start = start
         self.weight = weight
@@ -99,95 +98,125 @@ class SelfTraining(Callback):
         self.penalties = penalties
         self.teacher: Teacher | None = None
         self._trainee: Trainee | None = None
-        self._progress = 0.0
-        self._is_used = False
+        self._progress = 0.0  # The fraction of the run that has passed.
+        self._is_loss_used = False
 
     @property
     def estimate(self) -> Estimate | None:
         """The estimated accuracy of the pseudo-labels on the target, once adapting has begun."""
-        return None if self.teacher is None else self.teacher.estimate
+        if self.teacher is None:
+            return None
+        return self.teacher.estimate
 
     def loss(self, target: Any) -> Tensor:
-        """Return a target batch's loss against its pseudo-labels. It is 0 until adapting begins."""
+        """Return a target batch's loss against its pseudo-labels, to add to your own loss.
+
+        Args:
+            target: The batch's entry ``"target"``. Any labels in it are ignored.
+
+        Returns:
+            A scalar that includes ``weight``. It is 0 until adapting begins.
+
+        Raises:
+            InputError: If this callback has not been given to the Trainer.
+        """
         if self._trainee is None:
             raise InputError("Pass this SelfTraining to the Trainer too, as callbacks=[...].")
-        self._is_used = True
+        self._is_loss_used = True
         if self.teacher is None or not self.teacher.can_label:
             return torch.zeros(())
+
         part = unpack(target)
-        labels = self._trainee.pseudo_labels(self.teacher, part)
-        return self.weight * self.unweighted_loss(self._trainee.target_scores(part), labels)
+        pseudo_labels = self._trainee.pseudo_labels(self.teacher, part)
+        scores = self._trainee.target_scores(part)
+        return self.weight * self.unweighted_loss(scores, pseudo_labels)
 
     def unweighted_loss(self, scores: Tensor, pseudo_labels: Tensor) -> Tensor:
-        """Return the soft cross-entropy or the squared error, as far as the teacher is trusted."""
+        """Return the soft cross-entropy or the squared error, without the user's ``weight``.
+
+        It is scaled by how far the teacher can be trusted.
+
+        Args:
+            scores: The module's logits or values for a target batch, (rows, outputs).
+            pseudo_labels: The teacher's probabilities or values for that batch, (rows, outputs).
+        """
         trainee = self._trainee
         assert trainee is not None
-        distance = cross_entropy if trainee.is_classification else mse_loss
-        loss = distance(scores, pseudo_labels.to(scores))
+        loss = trainee.task.loss(scores, pseudo_labels.to(scores))
         if trainee.has_fixed_embeddings:
-            return _EMPHASIS * loss
+            return _FIXED_EMBEDDINGS_WEIGHT * loss
         if trainee.learns_from_scratch:
-            return (_FIRST_SHARE + (1 - _FIRST_SHARE) * self._progress**3) * loss
+            ramp = _RAMP_START + (1 - _RAMP_START) * self._progress**_RAMP_POWER
+            return ramp * loss
         return loss
 
-    def recipe(self, trainee: Trainee, steps: int, outputs: int) -> Recipe:
-        """Return the method's settings, for a trainee with so many outputs and steps to train."""
-        recipe, estimator = trainee.recipe(steps), self.estimator
-        if estimator is not None:
-            own = estimator.recipe()
-            seed = recipe.seed if estimator.random_state is None else own.seed
-            recipe = replace(
-                recipe, learners=own.learners, blend=own.blend, steps=own.steps, seed=seed
-            )
-        if isinstance(estimator, AdaptiveClassifier) and estimator.open_set:
-            unknown = -1 if estimator.unknown_label is None else estimator.unknown_label
-            rate = estimator.false_unknown_rate
-            recipe = replace(recipe, unknown=unknown % outputs, false_unknown_rate=rate)
+    def recipe(self, trainee: Trainee, total_steps: int, output_count: int) -> Recipe:
+        """Return the settings to fit a teacher with: the trainee's defaults, under the user's.
+
+        Args:
+            trainee: The adapter of the module that is taught.
+            total_steps: The number of steps in the run.
+            output_count: The module's number of classes, or of predicted values.
+
+        Raises:
+            InputError: If one of the ``penalties`` has parameters.
+        """
+        recipe = trainee.default_recipe(total_steps)
+        if self.estimator is not None:
+            recipe = _with_estimator_settings(recipe, self.estimator, output_count)
         if self.penalties is not None:
-            penalties = _as_functions(self.penalties, trainee, outputs)
-            learners = default_panel(trainee.is_classification, penalties, recipe.steps)
+            penalties = _as_penalties(self.penalties, trainee, output_count)
+            learners = default_panel(trainee.task.is_classification, penalties, recipe.steps)
             recipe = replace(recipe, learners=learners)
         return recipe
 
     # Lightning's hooks
 
-    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        for part in module.modules():
-            if isinstance(part, OffersTrainee) and (part is module or part.self_training is self):
-                self._trainee, self._is_used = part.trainee(self), True
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Find the module to teach, which may be one of this package inside the user's own."""
+        for module in pl_module.modules():
+            if not isinstance(module, SelfTrainingHost):
+                continue
+            if module is pl_module or module.self_training is self:
+                self._trainee = module.attach_self_training(self)
+                self._is_loss_used = True  # Such a module adds the loss itself.
                 return
-        is_classification = not isinstance(self.estimator, AdaptiveRegressor)
-        self._trainee = PlainTrainee(module, is_classification, self.embed, self.forward)
+        self._trainee = GenericTrainee(pl_module, self._estimator_task, self.embed, self.forward)
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._trainee is not None
-        if not trainer.global_step:
+        is_resumed = trainer.global_step > 0
+        if not is_resumed:
             self.teacher = None
         self._trainee.begin_run(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        trainee, steps = self._trainee, run_length(trainer)
+        """Fit a teacher when the warm-up ends, and again whenever the module has outgrown it."""
+        trainee = self._trainee
         assert trainee is not None
-        self._progress = min(trainer.global_step / steps, 1)
-        if trainer.global_step < trainee.first_step(self.start, steps):
+        total_steps = run_length(trainer)
+        self._progress = min(trainer.global_step / total_steps, 1)
+        if trainer.global_step < trainee.first_step(self.start, total_steps):
             return
-        earlier = self.teacher
-        if earlier is None or earlier.is_stale(self._progress, trainee.has_fixed_embeddings):
-            teacher = self._fit_teacher(trainer, trainee, steps)
-            _keep_first_estimate(teacher, earlier)
-            self.teacher = Teacher.from_state(from_first(teacher.state()))
-        assert self.teacher is not None
-        trainee.begin_step(self.teacher)
+
+        teacher = self.teacher
+        if teacher is None or teacher.is_stale(self._progress, trainee.has_fixed_embeddings):
+            new_teacher = self._fit_teacher(trainer, trainee, total_steps)
+            _keep_first_estimate(new_teacher, teacher)
+            teacher = _broadcast_from_rank_zero(new_teacher)
+            self.teacher = teacher
+        trainee.begin_step(teacher)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        if self._trainee is not None:
-            self._trainee.end_step(self.teacher)
+        self._end_step()
 
-    on_exception = on_train_batch_end  # type: ignore[assignment]
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._end_step()
 
-    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Refuse a run in which nothing adapted, and otherwise let the trainee finish."""
         assert self._trainee is not None
-        if not self._is_used:
+        if not self._is_loss_used:
             raise InputError(
                 "Nothing adapted: add SelfTraining.loss(batch['target']) to your loss."
             )
@@ -196,85 +225,130 @@ class SelfTraining(Callback):
         self._trainee.end_run(self.teacher)
 
     def state_dict(self) -> dict[str, Any]:
-        is_fixed = self._trainee is None or self._trainee.has_fixed_embeddings
-        return {"teacher": self.teacher and self.teacher.state(), "fixed": is_fixed}
+        teacher_state = None if self.teacher is None else self.teacher.state()
+        has_fixed_embeddings = self._trainee is None or self._trainee.has_fixed_embeddings
+        return {"teacher": teacher_state, "fixed": has_fixed_embeddings}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.teacher = state_dict["teacher"] and Teacher.from_state(state_dict["teacher"])
-        self._is_used = True
+        teacher_state = state_dict["teacher"]
+        self.teacher = Teacher.from_state(teacher_state) if teacher_state else None
+        self._is_loss_used = True
         if self._trainee is not None and "fixed" in state_dict:
             self._trainee.resume(state_dict["fixed"])
 
-    def _fit_teacher(self, trainer: Trainer, trainee: Trainee, steps: int) -> Teacher:
-        source, target = _embed_domains(trainer, trainee, trainee.recipe(steps).seed)
-        recipe = self.recipe(trainee, steps, outputs=target.scores.shape[1])
+    @property
+    def _estimator_task(self) -> Task:
+        """The task of a user's own module, which only the kind of ``estimator`` reveals."""
+        if isinstance(self.estimator, AdaptiveRegressor):
+            return REGRESSION
+        return CLASSIFICATION
+
+    def _end_step(self) -> None:
+        if self._trainee is not None:
+            self._trainee.end_step(self.teacher)
+
+    def _fit_teacher(self, trainer: Trainer, trainee: Trainee, total_steps: int) -> Teacher:
+        """Embed a sample of the training data with the module as it is now, and fit a teacher."""
+        sampling_seed = trainee.default_recipe(total_steps).seed
+        source, target = embed_domains(trainer, trainee, sampling_seed)
+        recipe = self.recipe(trainee, total_steps, output_count=target.scores.shape[1])
+
         if source is None:
-            class_counts, stack = trainee.trained_model()
+            class_counts, stack = trainee.source_knowledge()
             return Teacher.fit_without_source(target, recipe, self._progress, class_counts, stack)
-        recipe = replace(recipe, blend=recipe.blend and trainee.has_fixed_embeddings)
+
+        if not trainee.has_fixed_embeddings:
+            # Only on fixed embeddings are the labels blended with a model that does not adapt.
+            recipe = replace(recipe, blend=False)
         teacher = Teacher.fit(source, target, recipe, self._progress)
         teacher.anchor = trainee.anchor()
         return teacher
 
 
-def _keep_first_estimate(teacher: Teacher, earlier: Teacher | None) -> None:
-    """A backbone grows sure of its mistakes too, so later estimates only raise the upper end."""
-    if earlier is not None and earlier.estimate and teacher.estimate:
-        high = max(earlier.estimate.high, teacher.estimate.high)
-        teacher.estimate = replace(earlier.estimate, high=high)
+@runtime_checkable
+class SelfTrainingHost(Protocol):
+    """A module that supplies its own trainee, and adds the loss to its own training step.
+
+    ``CKBClassifier`` and ``CKBRegressor`` are such modules.
+    """
+
+    self_training: SelfTraining | None
+
+    def attach_self_training(self, callback: SelfTraining) -> Trainee:
+        """Let a callback guide the training steps, and return its view of this module."""
 
 
-def _embed_domains(
-    trainer: Trainer, trainee: Trainee, seed: int
-) -> tuple[Embedded | None, Embedded]:
-    """Return a sample of each domain, without the rows whose embeddings are not finite."""
-    most_source, most_target = sample_sizes(trainee.outputs)
-    loader = trainer.train_dataloader
-    if trainee.has_fixed_embeddings and isinstance(loader, TrainLoader) and loader.has_vectors:
-        most_source = most_source_rows(loader.splits[0].rows.shape[0], trainee.outputs)
-    source_batches: list[Embedded] = []
-    target_batches: list[Embedded] = []
-    with seeded(seed):
-        for source, target in training_sample(trainer, most_source, most_target):
-            for part, batches in ((source, source_batches), (target, target_batches)):
-                if part is not None:
-                    embeddings, scores = trainee.embed(part, is_source=part is source)
-                    batch = Embedded(embeddings.float(), part.labels, part.origins, scores.float())
-                    batches.append(_finite_rows(batch))
-    if not source_batches:
-        return None, _joined(target_batches, trainee)
-    return _joined(source_batches, trainee), _joined(target_batches, trainee)
+def _check_not_negative(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise InputError(f"SelfTraining's {name} must be 0 or more, got {value}.")
 
 
-def _finite_rows(batch: Embedded) -> Embedded:
-    rows = batch.embeddings.isfinite().all(1).cpu()
-    return Embedded._make(None if column is None else column.cpu()[rows] for column in batch)
+def _check_estimator(
+    estimator: AdaptiveClassifier | AdaptiveRegressor, penalties: dict[str, LossTerm] | None
+) -> None:
+    if penalties is not None and estimator.learners:
+        raise InputError("penalties and the estimator's learners each set the ensemble. Give one.")
+    if any(estimator.reading().values()):
+        raise InputError(
+            "SelfTraining's estimator is given vectors, and reads no columns. Pass arguments "
+            "such as exclude_columns to the PairedDataModule."
+        )
 
 
-def _joined(batches: list[Embedded], trainee: Trainee) -> Embedded:
-    """Return the batches as one, with class indices, or with values on the scale of the scores."""
-    columns = zip(*batches, strict=True)
-    whole = Embedded._make(None if column[0] is None else torch.cat(column) for column in columns)
-    if (labels := whole.labels) is None:
-        return whole
-    if not trainee.is_classification:
-        return whole._replace(labels=trainee.standardised(labels.reshape(len(labels), -1).float()))
-    is_unlabelled = labels.reshape(len(labels), -1)[:, 0] < 0
-    probabilities = class_probabilities(labels.float().clamp_min(0), whole.scores.shape[1])
-    return whole._replace(labels=probabilities.argmax(1).masked_fill(is_unlabelled, -1))
+def _with_estimator_settings(
+    recipe: Recipe, estimator: AdaptiveClassifier | AdaptiveRegressor, output_count: int
+) -> Recipe:
+    """Return a recipe in which the arguments of the user's estimator replace the defaults."""
+    chosen = estimator.recipe()
+    recipe = replace(recipe, learners=chosen.learners, blend=chosen.blend, steps=chosen.steps)
+    if estimator.random_state is not None:
+        recipe = replace(recipe, seed=chosen.seed)
+
+    if isinstance(estimator, AdaptiveClassifier) and estimator.open_set:
+        # The label of unknown rows is the index of one of the module's outputs, or else the last.
+        unknown_label = -1 if estimator.unknown_label is None else estimator.unknown_label
+        recipe = replace(
+            recipe,
+            unknown=unknown_label % output_count,
+            false_unknown_rate=estimator.false_unknown_rate,
+        )
+    return recipe
 
 
-def _as_functions(terms: dict[str, LossTerm], trainee: Trainee, outputs: int) -> dict[str, Penalty]:
-    """Return loss terms in the form that the ensemble's networks take."""
+def _as_penalties(
+    terms: dict[str, LossTerm], trainee: Trainee, output_count: int
+) -> dict[str, Penalty]:
+    """Return loss terms as the plain functions that the networks of the ensemble train with.
+
+    A term with the weight 0 is left out, and in regression so is one that needs classes.
+    """
     penalties: dict[str, Penalty] = {}
     for name, term in copy.deepcopy(terms).items():
-        term.setup(trainee.loss_context(outputs))
+        term.setup(trainee.loss_context(output_count))
         if list(term.parameters()):
             raise InputError(f"The penalty '{name}' has parameters. Put it under losses.")
-        if term.weight and (trainee.is_classification or not term.needs_classes):
-            penalties[name] = partial(_penalty, term)
+
+        suits_task = trainee.task.is_classification or not term.needs_classes
+        if term.weight and suits_task:
+            penalties[name] = partial(_weighted_term, term)
     return penalties
 
 
-def _penalty(term: LossTerm, source: Activations, target: Activations) -> Tensor:
+def _weighted_term(term: LossTerm, source: Activations, target: Activations) -> Tensor:
     return term.weight * term(DomainOutput(*source), DomainOutput(*target))
+
+
+def _keep_first_estimate(teacher: Teacher, previous: Teacher | None) -> None:
+    """Give a new teacher the previous one's estimate of the accuracy, with the higher upper end.
+
+    A backbone that learns grows sure of its mistakes too, so a later estimate is too hopeful.
+    """
+    if previous is None or previous.estimate is None or teacher.estimate is None:
+        return
+    upper_end = max(previous.estimate.high, teacher.estimate.high)
+    teacher.estimate = replace(previous.estimate, high=upper_end)
+
+
+def _broadcast_from_rank_zero(teacher: Teacher) -> Teacher:
+    """Return a copy of the first rank's teacher, so that all ranks learn the same labels."""
+    return Teacher.from_state(from_first(teacher.state()))

@@ -1,4 +1,12 @@
-"""The model that gives a training network its pseudo-labels. It needs no Trainer."""
+"""The teacher of self-training: the model that gives a training network its pseudo-labels.
+
+It is the package's recommended method, ``adapt``, run on a sample of that network's embeddings. In
+that method an ensemble of simple learners labels the target's sample, and a small network, the
+*student*, is distilled from those labels so that it can label any row. Its scores may be blended
+with those of the *stack*, a model of the source that does not adapt.
+
+The network that is taught is called the trainee. Nothing here needs a Trainer.
+"""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -9,6 +17,7 @@ from torch.nn.functional import normalize
 
 from ckb_lightning.core.errors import warn
 from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task, task_of
 from ckb_lightning.encoding import vectors
 from ckb_lightning.encoding.encoder import Encoder
 from ckb_lightning.encoding.scaling import MOST_COLUMNS
@@ -17,22 +26,29 @@ from ckb_lightning.labelling.diagnosis import SMALL_TARGET, Estimate
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.labelling.student import Student
 
-#: A backbone that learns outgrows its teacher, which is fitted again after this share of the run.
-_PERIOD = 0.2
-#: Later in the run than this, a new teacher would have too few steps to teach in.
+#: A backbone that learns outgrows its teacher, which is replaced after this fraction of the run.
+_REFIT_PERIOD = 0.2
+#: No teacher falls due later in the run than this, as it would have too few steps to teach in.
 _LAST_REFIT = 0.9
-#: The least and the most that a source row counts in batch statistics, by its class.
-_ROW_WEIGHT_LIMITS = 0.02, 10
+#: Keeps a rounding error in the run's progress from delaying a refit by a step.
+_PROGRESS_TOLERANCE = 1e-9
+#: The weight of the trainee's own probabilities in a pseudo-label, where they count at all.
+_TRAINEE_WEIGHT = 0.5
+#: The least that a source row counts in batch statistics, however rare its class is in the target.
+_MIN_ROW_WEIGHT = 0.02
+#: The most that a source row counts in batch statistics, however common its class is in the target.
+_MAX_ROW_WEIGHT = 10
 
 
-class Embedded(NamedTuple):
-    """A sample of one domain, as a network sees it.
+class EmbeddedSample(NamedTuple):
+    """A sample of one domain, as the trainee sees it.
 
     Attributes:
-        embeddings: (n, width).
-        labels: Class indices (n,) or values (n, k), with -1 or NaN for none.
-        source_ids: With several sources, each row's.
-        scores: The network's logits or values, (n, outputs).
+        embeddings: The trainee's vector for each row, (rows, width).
+        labels: Class indices (rows,) or values (rows, outputs), with -1 or NaN for an unlabelled
+            row. It is None if the domain has no labels.
+        source_ids: With several sources, the one that each row comes from, numbered from 0.
+        scores: The trainee's logits or values, (rows, outputs).
     """
 
     embeddings: Tensor
@@ -45,23 +61,26 @@ class Embedded(NamedTuple):
 class Teacher:
     """Labels any batch from its embeddings. It holds no row of either domain.
 
+    If the target was too small to adapt to, all but the first three attributes stay empty.
+
     Attributes:
-        progress: The share of the run that had passed when it was fitted.
-        is_classification: Whether its labels are class probabilities, and not values.
-        encoder: Scales the embeddings.
+        progress: The fraction of the run that had passed when the teacher was fitted.
+        task: Classification or regression.
+        encoder: Scales or projects the embeddings for the student and the stack.
         student: The network that was distilled from the ensemble's pseudo-labels.
-        stack: The model that does not adapt, if it has a share in the labels.
-        estimate: Of the labels' accuracy, where there is one.
+        stack: The model that does not adapt, if it has any weight in the labels.
+        estimate: The estimated accuracy of the pseudo-labels, where there can be one.
         deviation: In regression, the expected size of each output's error.
-        source_weights: With several sources, each one's share.
-        source_moments: The mean and the deviation of the source's labels. A mean of one-hot labels
-            is the class shares.
-        target_moments: The same for the pseudo-labels. It is empty if the target was too small.
-        anchor: Weights of the backbone through which it goes on seeing, while the backbone learns.
+        source_weights: With several sources, how far the labels rely on each. They sum to 1.
+        source_moments: The mean and the standard deviation of the source's labels, by output. The
+            mean of one-hot labels is the class proportions.
+        target_moments: The mean and the standard deviation of the target's pseudo-labels.
+        anchor: A copy of the backbone's weights from when the teacher was fitted. If there is one,
+            the teacher's embeddings keep coming from it while the backbone itself learns.
     """
 
     progress: float
-    is_classification: bool = True
+    task: Task = CLASSIFICATION
     encoder: Encoder = field(default_factory=lambda: Encoder(persistent=True))
     student: Student | None = None
     stack: Stack | None = None
@@ -73,89 +92,83 @@ class Teacher:
     anchor: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def fit(cls, source: Embedded, target: Embedded, recipe: Recipe, progress: float) -> Self:
-        """Run the recommended method on both samples."""
+    def fit(
+        cls, source: EmbeddedSample, target: EmbeddedSample, recipe: Recipe, progress: float
+    ) -> Self:
+        """Fit a teacher by running the recommended method on a sample of each domain.
+
+        Args:
+            source: The labelled sample of the source.
+            target: The sample of the target. If it is too small, the teacher cannot label.
+            recipe: The method's settings.
+            progress: The fraction of the run that has passed.
+        """
         assert source.labels is not None
-        outputs = target.scores.shape[1]
-        teacher = cls(progress, is_classification=not source.labels.is_floating_point())
+        output_count = target.scores.shape[1]
+        teacher = cls(progress, task_of(source.labels))
         with plain_float32(recipe.seed):
-            source_vectors, target_vectors = teacher._learn_encoder(source, target)
-        recipe = replace(recipe, blend=recipe.blend and not len(teacher.encoder.projection))
-        model, _, _ = adapt(
+            source_vectors, target_vectors = teacher._fit_encoder(source, target)
+
+        is_projected = len(teacher.encoder.projection) > 0
+        if is_projected:  # The stack is fitted only on the embeddings' own columns.
+            recipe = replace(recipe, blend=False)
+        model = adapt(
             source_vectors,
             source.labels,
             target_vectors,
-            outputs,
+            output_count,
             recipe,
             target.labels,
             source.source_ids,
-        )
+        ).model
         if not model.adapted:
             warn(SMALL_TARGET.message)
             return teacher
 
-        teacher.student, teacher.stack = model.student, model.stack
-        teacher.estimate, teacher.source_weights = model.estimate, model.source_weights
+        teacher.student = model.student
+        teacher.stack = model.stack
+        teacher.estimate = model.estimate
+        teacher.source_weights = model.source_weights
         if model.deviation is not None:
             teacher.deviation = model.deviation.tolist()
+
         source_labels = source.labels
-        if teacher.is_classification:
-            source_labels = torch.eye(outputs)[source_labels]
-        teacher.source_moments = _moments(source_labels)
-        teacher.target_moments = _moments(teacher.labels(target.embeddings))
+        if teacher.task.is_classification:
+            source_labels = torch.eye(output_count)[source_labels]  # One-hot rows.
+        teacher.source_moments = _mean_and_std(source_labels)
+        teacher.target_moments = _mean_and_std(teacher.predict(target.embeddings))
         return teacher
 
     @classmethod
     def fit_without_source(
         cls,
-        target: Embedded,
+        target: EmbeddedSample,
         recipe: Recipe,
         progress: float,
         class_counts: list[int],
         stack: Stack | None,
     ) -> Self:
-        """Correct a trained classifier's labels. The last two arguments are that classifier's."""
+        """Fit a teacher that corrects a trained classifier's labels by the target's own clusters.
+
+        Args:
+            target: The sample of the target, with that classifier's embeddings and logits. If it
+                is too small, the teacher cannot label.
+            recipe: The method's settings.
+            progress: The fraction of the run that has passed.
+            class_counts: The rows of each class in the classifier's source, or empty if unknown.
+            stack: The classifier's own stack, if it has one.
+        """
         model = adapt_without_source(
             target.embeddings, target.scores, recipe, target.labels, class_counts, stack
         )
         if model is None:
             warn(SMALL_TARGET.message)
             return cls(progress)
+
         teacher = cls(progress, student=model.student, stack=model.stack)
-        teacher.target_moments = _moments(teacher.labels(target.embeddings))
+        teacher.target_moments = _mean_and_std(teacher.predict(target.embeddings))
         teacher.source_moments = teacher.target_moments
         return teacher
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        plain = ("deviation", "source_weights", "source_moments", "target_moments")
-        student, stack, estimate = (state.get(key) for key in ("network", "stack", "estimate"))
-        return cls(
-            state["progress"],
-            state["classes"],
-            Encoder.from_state(state.get("encoder", {})).float(),
-            Student.from_state(student) if student else None,
-            Stack.from_state(stack) if stack else None,
-            Estimate(**estimate) if estimate else None,
-            anchor=state.get("anchor", {}),
-            **{name: state[name] for name in plain},
-        )
-
-    def state(self) -> dict[str, Any]:
-        """Return it as plain data and tensors on the CPU."""
-        return {
-            "progress": self.progress,
-            "classes": self.is_classification,
-            "encoder": _on_cpu(self.encoder.state_dict()),
-            "network": self.student and _on_cpu(self.student.state_dict()),
-            "stack": self.stack and self.stack.state(),
-            "estimate": self.estimate and asdict(self.estimate),
-            "deviation": self.deviation,
-            "source_weights": self.source_weights,
-            "source_moments": self.source_moments,
-            "target_moments": self.target_moments,
-            "anchor": _on_cpu(self.anchor),
-        }
 
     @property
     def adapts(self) -> bool:
@@ -164,85 +177,183 @@ class Teacher:
 
     @property
     def can_label(self) -> bool:
+        """Whether ``predict`` works. A teacher from an older checkpoint may adapt and yet not."""
         return self.student is not None
 
+    @property
+    def value_moments(self) -> list[list[list[float]]]:
+        """In regression, the source's moments and then the target's. For classes it is empty."""
+        if self.task.is_classification:
+            return []
+        return [self.source_moments, self.target_moments]
+
     def is_stale(self, progress: float, has_fixed_embeddings: bool) -> bool:
-        """Return whether a new teacher is due, at this share of the run."""
-        if not self.adapts:
+        """Return whether a new teacher should replace this one.
+
+        Args:
+            progress: The fraction of the run that has passed.
+            has_fixed_embeddings: Whether training leaves the trainee's embeddings as they are.
+        """
+        if not self.adapts:  # The target would be too small again.
             return False
         if not self.can_label:
             return True
-        if has_fixed_embeddings or self.anchor:
+        if has_fixed_embeddings or self.anchor:  # A new teacher would see the same embeddings.
             return False
-        return self.progress + _PERIOD <= min(progress + 1e-9, _LAST_REFIT)
+
+        due_at = self.progress + _REFIT_PERIOD
+        return due_at <= progress + _PROGRESS_TOLERANCE and due_at <= _LAST_REFIT
 
     @torch.no_grad()
-    def labels(
+    def predict(
         self,
         embeddings: Tensor,
-        own_logits: Tensor | None = None,
+        trainee_logits: Tensor | None = None,
         class_weights: Tensor | None = None,
     ) -> Tensor:
-        """Return class probabilities or values for some embeddings, (n, outputs).
+        """Return pseudo-labels as class probabilities or values, (rows, outputs).
 
         Args:
-            embeddings: (n, width).
-            own_logits: Those of the network that is taught. They make up half of each label.
-            class_weights: How much each class counts in the user's decisions.
+            embeddings: The trainee's vector for each row, (rows, width).
+            trainee_logits: The trainee's own logits, (rows, classes). If they are given, their
+                probabilities make up half of each label. A regression ignores them.
+            class_weights: How much each class counts in the user's decisions, (classes,).
         """
-        assert self.student is not None
-        device = embeddings.device
-        with torch.autocast(device.type, enabled=False):
-            encoded = self.encoder.to(device)(embeddings.float().nan_to_num())
-            scores = self.student.to(device)(encoded).nan_to_num()
-        if self.stack is not None:
-            scores = self.stack.blend(encoded, scores)
-        if not self.is_classification:
-            return scores
-        labels = scores.softmax(1)
-        if class_weights is not None:
-            labels = normalize(labels * class_weights.to(labels), p=1)
-        if own_logits is not None:
-            mean = labels.lerp(own_logits.float().softmax(1).nan_to_num(), 0.5)
-            labels = normalize(mean**2, p=1)  # Squaring sharpens them.
-        return labels
+        predictions = self.task.to_predictions(self._scores(embeddings))
+        if self.task.is_classification:
+            return _adjust_probabilities(predictions, trainee_logits, class_weights)
+        return predictions
 
-    def class_share_weights(self, labels: Tensor) -> Tensor:
-        """Return the weights that give a source batch the target's class shares, (n,).
+    def label_shift_weights(self, source_labels: Tensor) -> Tensor:
+        """Return row weights that give a source batch the target's class proportions, (rows,).
 
-        Without them, batch norm would hide a change in those shares. ``labels`` are one-hot.
+        Without them, batch norm would hide a change in those proportions.
+
+        Args:
+            source_labels: The batch's one-hot labels, (rows, classes).
         """
-        source, target = _like(labels, [self.source_moments[0], self.target_moments[0]])
-        return labels @ (target / source.clamp_min(1e-6)).clamp(*_ROW_WEIGHT_LIMITS)
+        source_mean, _ = self.source_moments
+        target_mean, _ = self.target_moments
+        proportions = _new_tensor_like(source_labels, [source_mean, target_mean])
+        source_proportions, target_proportions = proportions
+
+        ratios = target_proportions / source_proportions.clamp_min(1e-6)
+        return source_labels @ ratios.clamp(_MIN_ROW_WEIGHT, _MAX_ROW_WEIGHT)
 
     def source_row_weights(self, source_ids: Tensor) -> Tensor | None:
-        """Return how much each source row's label counts, by its source. They average about 1."""
-        if not (count := len(self.source_weights)):
-            return None
-        shares = _like(source_ids.float(), [*self.source_weights, 0])
-        return count * shares[source_ids.clamp_max(count)]
+        """Return how much each source row's label counts, by which of several sources it is from.
 
-    def _learn_encoder(self, source: Embedded, target: Embedded) -> tuple[Tensor, Tensor]:
-        """Fit the ``encoder``, and return both samples encoded."""
+        Args:
+            source_ids: Each row's source, numbered from 0, (rows,).
+
+        Returns:
+            Weights that average about 1, (rows,), or None if the teacher weighs no sources.
+        """
+        source_count = len(self.source_weights)
+        if not source_count:
+            return None
+
+        # The last entry is for any source that the teacher's sample lacked.
+        weights = _new_tensor_like(source_ids.float(), [*self.source_weights, 0])
+        return source_count * weights[source_ids.clamp_max(source_count)]
+
+    def state(self) -> dict[str, Any]:
+        """Return the teacher as plain data and CPU tensors, for a checkpoint or another rank."""
+        state: dict[str, Any] = {
+            "progress": self.progress,
+            "classes": self.task.is_classification,
+            "encoder": _to_cpu(self.encoder.state_dict()),
+            "network": None,
+            "stack": None,
+            "estimate": None,
+            "deviation": self.deviation,
+            "source_weights": self.source_weights,
+            "source_moments": self.source_moments,
+            "target_moments": self.target_moments,
+            "anchor": _to_cpu(self.anchor),
+        }
+        if self.student is not None:
+            state["network"] = _to_cpu(self.student.state_dict())
+        if self.stack is not None:
+            state["stack"] = self.stack.state()
+        if self.estimate is not None:
+            state["estimate"] = asdict(self.estimate)
+        return state
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        """Return the teacher that ``state`` saved. An older checkpoint may lack some entries."""
+        teacher = cls(
+            progress=state["progress"],
+            task=CLASSIFICATION if state["classes"] else REGRESSION,
+            encoder=Encoder.from_state(state.get("encoder", {})).float(),
+            deviation=state["deviation"],
+            source_weights=state["source_weights"],
+            source_moments=state["source_moments"],
+            target_moments=state["target_moments"],
+            anchor=state.get("anchor", {}),
+        )
+        if state.get("network"):
+            teacher.student = Student.from_state(state["network"])
+        if state.get("stack"):
+            teacher.stack = Stack.from_state(state["stack"])
+        if state.get("estimate"):
+            teacher.estimate = Estimate(**state["estimate"])
+        return teacher
+
+    def _fit_encoder(self, source: EmbeddedSample, target: EmbeddedSample) -> tuple[Tensor, Tensor]:
+        """Fit the ``encoder``, and return the encoded embeddings of the source and the target."""
         assert source.labels is not None
-        if source.embeddings.shape[1] > MOST_COLUMNS:
+        width = source.embeddings.shape[1]
+        if width > MOST_COLUMNS:
             vectors.project_onto_labels(self.encoder, source.embeddings.numpy(), source.labels)
         else:
-            vectors.scale_if_needed(self.encoder, source.embeddings, source.labels, True)
+            vectors.scale_if_needed(
+                self.encoder, source.embeddings, source.labels, are_embeddings=True
+            )
+
+        # Columns that only tell the domains apart are zeroed in place, and so in copies.
         source_vectors = self.encoder(source.embeddings).clone()
         target_vectors = self.encoder(target.embeddings).clone()
         vectors.ignore_domain_markers(self.encoder, source_vectors, target_vectors)
         return source_vectors, target_vectors
 
+    def _scores(self, embeddings: Tensor) -> Tensor:
+        """Return the student's logits or values in float32, blended with the stack's if any."""
+        assert self.student is not None
+        device = embeddings.device
+        with torch.autocast(device.type, enabled=False):
+            encoder = self.encoder.to(device)
+            student = self.student.to(device)
+            encoded = encoder(embeddings.float().nan_to_num())
+            scores = student(encoded).nan_to_num()
+        if self.stack is not None:
+            scores = self.stack.blend(encoded, scores)
+        return scores
 
-def _like(tensor: Tensor, values: list[Any]) -> Tensor:
+
+def _adjust_probabilities(
+    probabilities: Tensor, trainee_logits: Tensor | None, class_weights: Tensor | None
+) -> Tensor:
+    """Weigh the teacher's probabilities by class, and then average them with the trainee's."""
+    if class_weights is not None:
+        weighted = probabilities * class_weights.to(probabilities)
+        probabilities = normalize(weighted, p=1)
+    if trainee_logits is not None:
+        trainee_probabilities = trainee_logits.float().softmax(1).nan_to_num()
+        average = probabilities.lerp(trainee_probabilities, _TRAINEE_WEIGHT)
+        probabilities = normalize(average**2, p=1)  # Squaring sharpens them.
+    return probabilities
+
+
+def _new_tensor_like(tensor: Tensor, values: list[float] | list[list[float]]) -> Tensor:
     """Return ``tensor.new_tensor(values)``, without making a GPU finish its work first."""
     return torch.tensor(values, dtype=tensor.dtype).to(tensor.device, non_blocking=True)
 
 
-def _moments(labels: Tensor) -> list[list[float]]:
+def _mean_and_std(labels: Tensor) -> list[list[float]]:
     return [labels.mean(0).tolist(), labels.std(0).tolist()]
 
 
-def _on_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _to_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.cpu() for name, tensor in tensors.items()}

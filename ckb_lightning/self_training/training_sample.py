@@ -1,9 +1,15 @@
-"""One explicit pass over a sample of the training data, beside the Trainer's own."""
+"""A pass over a random sample of the training data, apart from the Trainer's own passes.
+
+Self-training reads such a sample to fit its teacher, and the module reads one batch to size its
+layers. Neither may disturb the Trainer's loaders. The ``TrainLoader`` of a ``PairedDataModule`` can
+sample itself. For a user's own loaders, second loaders are made over the same datasets.
+"""
 
 import copy
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lightning import Trainer
@@ -17,83 +23,161 @@ from ckb_lightning.core.randomness import seeded
 from ckb_lightning.data.batches import Part, training_parts
 from ckb_lightning.data.loaders import TrainLoader
 
-Parts = tuple[Part | None, Part | None]
-#: So many batches of a sampler's indices are drawn from, in case it never ends.
-_MOST_BATCHES = 100_000
+#: The source's rows of a batch and the target's. A domain that the batch lacks is None.
+SourceAndTarget = tuple[Part | None, Part | None]
+
+#: The rows of each domain in a batch that is read only to learn the form of the inputs.
+TRIAL_ROWS = 2
+#: At most so many batches of indices are read from a user's sampler, in case it never ends.
+_MAX_SAMPLER_BATCHES = 100_000
 
 
-def training_sample(trainer: Trainer, most_source: int, most_target: int) -> Iterator[Parts]:
-    """Yield batches that hold about so many random rows of each domain.
+class _RowSample(NamedTuple):
+    """Indices of random rows of a loader's dataset, and the size of that loader's batches."""
 
-    Every rank must take part. The Trainer's loaders stay where they are.
+    indices: np.ndarray
+    batch_size: int
+
+    @property
+    def batch_count(self) -> int:
+        return math.ceil(len(self.indices) / self.batch_size)
+
+
+def training_sample(
+    trainer: Trainer, max_source_rows: int, max_target_rows: int
+) -> Iterator[SourceAndTarget]:
+    """Yield batches of random training rows, prepared as for a step. Every rank must take part.
+
+    The limits are approximate. A loader that cannot be sampled by index is read from its start,
+    until the source has reached its limit and the target twice its own.
+
+    Args:
+        trainer: The Trainer whose training data is sampled.
+        max_source_rows: How many rows of the source to draw.
+        max_target_rows: How many rows of the target to draw.
+
+    Raises:
+        InputError: If a loader can be read only once, or its batches have an unknown form.
     """
     loaders = trainer.train_dataloader
     if isinstance(loaders, TrainLoader):
-        batches = loaders.sample(most_source, most_target)
+        batches = loaders.sample(max_source_rows, max_target_rows)
     else:
-        batches = _of_own_loaders(loaders, most_source, most_target)
-    data = trainer.datamodule  # type: ignore[attr-defined]
-    host = data if is_overridden("on_before_batch_transfer", data) else trainer.lightning_module
-    counts = np.zeros(2, int)
+        batches = _sample_user_loaders(loaders, max_source_rows, max_target_rows)
+
+    source_rows = 0.0
+    target_rows = 0.0
     for batch in batches:
-        batch = trainer.precision_plugin.convert_input(batch)
-        batch = host.on_before_batch_transfer(batch, 0)
-        parts = training_parts(trainer.strategy.batch_to_device(batch))
-        yield parts
-        counts += [2**30 if part is None else part.rows for part in parts]
-        if (counts >= [most_source, 2 * most_target]).all():
+        source, target = training_parts(_prepare_batch(trainer, batch))
+        yield source, target
+
+        source_rows += _rows_towards_limit(source)
+        target_rows += _rows_towards_limit(target)
+        if source_rows >= max_source_rows and target_rows >= 2 * max_target_rows:
             return
 
 
-def first_batch(trainer: Trainer) -> Parts | None:
-    """Return a training batch, or None if the loaders run only once or have a form of their own."""
+def first_batch(trainer: Trainer) -> SourceAndTarget | None:
+    """Return a small training batch before the fit has begun.
+
+    It is None if the loaders can be read only once, or if their batches have a form of their own.
+    """
     with seeded(0):
         trainer.fit_loop.setup_data()
         try:
-            return next(training_sample(trainer, 2, 2), None)
+            return next(training_sample(trainer, TRIAL_ROWS, TRIAL_ROWS), None)
         except InputError:
             return None
 
 
-def _of_own_loaders(loaders: Any, most_source: int, most_target: int) -> Iterator[Any]:
-    """Return batches of the user's loaders. Each is cut into as many, so that no row repeats."""
+def _prepare_batch(trainer: Trainer, batch: object) -> object:
+    """Convert a batch's precision and move it to the device, with the hooks that a step gets."""
+    hook_owner = trainer.datamodule  # type: ignore[attr-defined]
+    if not is_overridden("on_before_batch_transfer", hook_owner):
+        hook_owner = trainer.lightning_module
+
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = hook_owner.on_before_batch_transfer(batch, 0)
+    return trainer.strategy.batch_to_device(batch)
+
+
+def _rows_towards_limit(part: Part | None) -> float:
+    """Return a part's number of rows. An absent domain counts as having reached any limit."""
+    if part is None:
+        return math.inf
+    return part.rows
+
+
+def _sample_user_loaders(
+    loaders: object, max_source_rows: int, max_target_rows: int
+) -> Iterator[Any]:
+    """Return batches over a sample of each of the user's loaders, in the form that they give.
+
+    Every loader's sample is cut into the same number of batches, so that none has to start again
+    and repeat its rows.
+    """
     combined = CombinedLoader(loaders, "max_size_cycle")
-    names = list(loaders) if isinstance(loaders, dict) else []
-    names = names if len(names) == len(combined.flattened) else ["source"] * len(combined.flattened)
-    chosen = [
-        _indices(loader, most_source if name.startswith("source") else most_target)
-        for name, loader in zip(names, combined.flattened, strict=True)
-    ]
-    count = max((-(-len(rows) // size) for rows, size in filter(None, chosen)), default=0)
+    names = _loader_names(loaders, len(combined.flattened))
+    samples = []
+    for name, loader in zip(names, combined.flattened, strict=True):
+        max_rows = max_source_rows if name.startswith("source") else max_target_rows
+        samples.append(_sample_rows(loader, max_rows))
+
+    batch_counts = [sample.batch_count for sample in samples if sample is not None]
+    batch_count = max(batch_counts, default=0)
     combined.flattened = [
-        _second_loader(loader, found and np.resize(found[0], max(len(found[0]), count)), count)
-        for loader, found in zip(combined.flattened, chosen, strict=True)
+        _second_loader(loader, sample, batch_count)
+        for loader, sample in zip(combined.flattened, samples, strict=True)
     ]
     return (batch for batch, _, _ in combined)
 
 
-def _indices(loader: Any, most: int) -> tuple[np.ndarray, int] | None:
-    """Return a sample of the rows that a loader visits and its batch size, if it has indices."""
+def _loader_names(loaders: object, loader_count: int) -> list[str]:
+    """Return the keys of a flat dict of loaders. In any other collection, all count as sources."""
+    if isinstance(loaders, dict) and len(loaders) == loader_count:
+        return list(loaders)
+    return ["source"] * loader_count
+
+
+def _sample_rows(loader: object, max_rows: int) -> _RowSample | None:
+    """Draw from the rows that a loader visits on any rank, or return None if it has no indices."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
     if loader.batch_sampler is None:
         return None
-    sampler = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
-    batches = [list(batch) for batch in islice(sampler, _MOST_BATCHES)]
-    rows = np.unique(list(chain(*chain(*gather_objects(batches)))))
-    return np.random.default_rng(0).permutation(rows)[:most], max(map(len, batches), default=1)
+
+    # A copy of the sampler is read, so that the original keeps its state. The dataset is shared.
+    sampler = copy.deepcopy(loader.batch_sampler, memo={id(loader.dataset): loader.dataset})
+    local_batches = [list(batch) for batch in islice(sampler, _MAX_SAMPLER_BATCHES)]
+    batch_size = max(map(len, local_batches), default=1)
+
+    all_batches = chain.from_iterable(gather_objects(local_batches))
+    visited_rows = np.unique(list(chain.from_iterable(all_batches)))
+    shuffled_rows = np.random.default_rng(0).permutation(visited_rows)
+    return _RowSample(shuffled_rows[:max_rows], batch_size)
 
 
-def _second_loader(loader: Any, rows: np.ndarray | None, count: int) -> Any:
-    """Return a second loader of the same data, as persistent workers serve one pass at a time."""
+def _second_loader(
+    loader: Iterable[object], sample: _RowSample | None, batch_count: int
+) -> Iterable[object]:
+    """Return a new loader of the same data, because persistent workers serve one pass at a time.
+
+    Args:
+        loader: The user's loader. If it is no ``DataLoader``, it is returned itself.
+        sample: The rows to load, or None to load all in order.
+        batch_count: The number of batches to cut those rows into.
+    """
     if isinstance(loader, Iterator):
         raise InputError(
             "Self-training reads the data beside the Trainer, and this loader can be read only "
             "once. Pass a DataLoader, or another iterable that can start again."
         )
-    if rows is not None:
-        batches = [batch.tolist() for batch in np.array_split(rows, count)]
-        return DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)
-    if isinstance(loader, DataLoader):
+    if not isinstance(loader, DataLoader):
+        return loader
+    if sample is None:
         return DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn)
-    return loader
+
+    # Rows repeat only if a batch would otherwise be empty.
+    indices = np.resize(sample.indices, max(len(sample.indices), batch_count))
+    batches = [batch.tolist() for batch in np.array_split(indices, batch_count)]
+    return DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)

@@ -1,0 +1,111 @@
+"""The samples that a teacher is fitted on: random rows of each domain, as a module embeds them.
+
+The teacher is the model that gives the target its pseudo-labels. The trainee is the adapter through
+which self-training reaches the module that learns them.
+"""
+
+from typing import Any
+
+import torch
+from lightning import Trainer
+from torch import Tensor
+
+from ckb_lightning.core.randomness import seeded
+from ckb_lightning.core.tasks import UNLABELLED
+from ckb_lightning.data.batches import Part, class_probabilities
+from ckb_lightning.data.loaders import TrainLoader
+from ckb_lightning.labelling.adaptation import most_source_rows
+from ckb_lightning.labelling.ensemble import sample_sizes
+from ckb_lightning.self_training.teacher import EmbeddedSample
+from ckb_lightning.self_training.trainee import Trainee
+from ckb_lightning.self_training.training_sample import training_sample
+
+
+def embed_domains(
+    trainer: Trainer, trainee: Trainee, seed: int
+) -> tuple[EmbeddedSample | None, EmbeddedSample]:
+    """Embed a sample of the source and one of the target. Every rank must take part.
+
+    Args:
+        trainer: The Trainer whose training data is sampled.
+        trainee: The adapter of the module that embeds the rows.
+        seed: The seed for whatever is random in the user's datasets.
+
+    Returns:
+        The source's sample, or None if the batches have no source, and the target's sample. Both
+        are on the CPU, and lack the rows whose embeddings are not finite.
+    """
+    max_source_rows, max_target_rows = _sample_sizes(trainer, trainee)
+    source_batches = []
+    target_batches = []
+    with seeded(seed):
+        for source, target in training_sample(trainer, max_source_rows, max_target_rows):
+            if source is not None:
+                source_batches.append(_embed_batch(trainee, source, is_source=True))
+            if target is not None:
+                target_batches.append(_embed_batch(trainee, target, is_source=False))
+
+    if not source_batches:
+        return None, _join(target_batches, trainee)
+    return _join(source_batches, trainee), _join(target_batches, trainee)
+
+
+def _sample_sizes(trainer: Trainer, trainee: Trainee) -> tuple[int, int]:
+    """Return the most rows to take of the source, and of the target."""
+    max_source_rows, max_target_rows = sample_sizes(trainee.output_count)
+
+    # On fixed vectors, the teacher's model of the source can use more rows than its ensemble.
+    loader = trainer.train_dataloader
+    if trainee.has_fixed_embeddings and isinstance(loader, TrainLoader) and loader.has_vectors:
+        vector_width = loader.splits[0].rows.shape[0]
+        max_source_rows = most_source_rows(vector_width, trainee.output_count)
+    return max_source_rows, max_target_rows
+
+
+def _embed_batch(trainee: Trainee, part: Part, is_source: bool) -> EmbeddedSample:
+    """Return those of a batch's rows whose embeddings are finite, on the CPU."""
+    embeddings, scores = trainee.embed(part, is_source)
+    embeddings = embeddings.float()
+    is_finite = embeddings.isfinite().all(1).cpu()
+    return EmbeddedSample(
+        embeddings=embeddings.cpu()[is_finite],
+        labels=_select_rows(part.labels, is_finite),
+        source_ids=_select_rows(part.origins, is_finite),
+        scores=scores.float().cpu()[is_finite],
+    )
+
+
+def _select_rows(tensor: Tensor | None, rows: Tensor) -> Tensor | None:
+    if tensor is None:
+        return None
+    return tensor.cpu()[rows]
+
+
+def _join(batches: list[EmbeddedSample], trainee: Trainee) -> EmbeddedSample:
+    """Return the batches as one sample, labelled by class indices or by standardised values."""
+    tensors_by_field = zip(*batches, strict=True)
+    sample = EmbeddedSample._make(map(_concatenate, tensors_by_field))
+    if sample.labels is None:
+        return sample
+
+    if trainee.task.is_classification:
+        labels = _class_indices(sample.labels, class_count=sample.scores.shape[1])
+    else:
+        values = sample.labels.reshape(len(sample.labels), -1).float()
+        labels = trainee.standardise(values)
+    return sample._replace(labels=labels)
+
+
+def _concatenate(tensors: tuple[Any, ...]) -> Tensor | None:
+    """Join one field of all batches. A field that the first batch lacks stays None."""
+    if tensors[0] is None:
+        return None
+    return torch.cat(tensors)
+
+
+def _class_indices(labels: Tensor, class_count: int) -> Tensor:
+    """Check labels that are class indices or probabilities, and return them as indices, (rows,)."""
+    first_column = labels.reshape(len(labels), -1)[:, 0]
+    is_unlabelled = first_column < 0
+    probabilities = class_probabilities(labels.float().clamp_min(0), class_count)
+    return probabilities.argmax(1).masked_fill(is_unlabelled, UNLABELLED)
