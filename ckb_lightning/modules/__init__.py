@@ -1,9 +1,13 @@
-"""The paper's LightningModule: a network, and a sum of loss terms."""
+"""The paper's LightningModule: a network, trained on a weighted sum of loss terms.
+
+Start with ``compute_loss`` in ``module.py``, which is the paper's objective.
+"""
 
 from ckb_lightning.modules.module import AdaptationModule, CKBClassifier, CKBRegressor
 
 __all__ = ["AdaptationModule", "CKBClassifier", "CKBRegressor"]
 
+#: The module's class for each task, by the task's name.
 MODULES: dict[str, type[AdaptationModule]] = {
     "classification": CKBClassifier,
     "regression": CKBRegressor,

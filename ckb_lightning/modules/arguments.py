@@ -1,81 +1,99 @@
-"""A model's arguments: checked, and as the plain data that a checkpoint holds."""
+"""The checks and the defaults of a model's constructor arguments.
+
+The arguments with their defaults filled in are the model's "settings". Its "method" is the part of
+them that decides how it adapts: the loss terms, and the self-training callback.
+"""
 
 import inspect
 import math
-from collections.abc import Mapping
-from pathlib import PurePath
-from typing import Any, Literal, get_args, get_origin
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self, get_args, get_origin
 
-import torch
+from torch import nn
 
 from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.tasks import Task
+from ckb_lightning.kernels import Kernel
 from ckb_lightning.labelling.novelty import check_rate
 from ckb_lightning.losses import Labeller, LossTerm
 from ckb_lightning.modules.descriptions import describe, rebuild
-from ckb_lightning.modules.tasks import Classes, Values
+from ckb_lightning.modules.tasks import training_task
 from ckb_lightning.self_training import SelfTraining
 
-#: The arguments that may be objects. ``hparams`` holds their descriptions.
-OBJECTS = ("backbone", "losses", "feature_kernel", "label_kernel", "self_training")
+#: The arguments that must be finite and above 0, unless they are None.
 _POSITIVE = ("epsilon", "lr", "head_lr_scale", "in_features")
+#: The arguments that must be finite and 0 or more, unless they are None.
 _NOT_NEGATIVE = ("alignment_weight", "warmup", "backbone_lr_scale", "weight_decay")
 
 
-def checked(
-    given: dict[str, Any], task: Classes | Values, cls: type, saved: dict[str, Any] | None
+@dataclass
+class ObjectArguments:
+    """The constructor arguments that may be objects. ``hparams`` holds only their descriptions."""
+
+    backbone: str | nn.Module | None
+    losses: Mapping[str, LossTerm]
+    feature_kernel: Kernel | None
+    label_kernel: Kernel | None
+    self_training: SelfTraining | None
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """Pick these arguments out of all of a model's settings."""
+        return cls(**{field.name: settings[field.name] for field in fields(cls)})
+
+
+def resolve_settings(
+    given: dict[str, Any], task: Task, constructor: type, saved: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """Return valid arguments, with the defaults or a ``saved`` model's values filled in."""
-    settings, parameters = dict(given), inspect.signature(cls).parameters
-    for name, value in (saved["settings"] if saved else {}).items():
-        if name in settings and settings[name] is parameters[name].default:
-            settings[name] = rebuild(value)
-    count = settings["num_classes"]
-    name, fewest = ("num_classes", 2) if isinstance(task, Classes) else ("num_outputs", 1)
-    if count is not None and count < fewest:
-        raise InputError(f"{name} must be {fewest} or more, got {count}.")
+    """Fill in the defaults of a model's arguments, check them all, and return them.
+
+    Args:
+        given: The value of every argument that the constructor was called with, by name.
+        task: Classification or regression.
+        constructor: The class whose signature has the arguments' defaults and choices.
+        saved: The description in a checkpoint that is being loaded, or None. Its settings replace
+            the arguments that were left at their defaults.
+
+    Raises:
+        InputError: If an argument is out of range, or does not go with another.
+    """
+    parameters = inspect.signature(constructor).parameters
+    settings = dict(given)
+    if saved:
+        for name, saved_value in saved["settings"].items():
+            if name in settings and settings[name] is parameters[name].default:
+                settings[name] = rebuild(saved_value)
+
+    _check_output_count(settings["num_classes"], task)
     settings["bottleneck"] = as_widths(settings["bottleneck"])
     if settings["losses"] is None:
-        settings["losses"] = {} if settings["self_training"] else task.default_losses()
+        settings["losses"] = _default_losses(task, settings["self_training"])
+
     for name, value in settings.items():
-        kind = parameters[name].annotation
-        choices = (*get_args(get_args(kind)[0]), None) if name == "schedule" else get_args(kind)
-        if (get_origin(kind) is Literal or name == "schedule") and value not in choices:
-            raise InputError(f"{name} must be one of {listing(choices)}, got {value!r}.")
-        if name in _POSITIVE and value is not None and not 0 < value < math.inf:
-            raise InputError(f"{name} must be above 0, got {value}.")
-        if name in _NOT_NEGATIVE and value is not None and not 0 <= value < math.inf:
-            raise InputError(f"{name} must be 0 or more, got {value}.")
-    if not 0 <= settings["unfreeze"] < 1:
-        raise InputError(f"unfreeze must be from 0 to below 1, got {settings['unfreeze']}.")
-    check_rate(settings["false_unknown_rate"])
-    if min(settings["bottleneck"], default=settings["in_features"] or 0) < 1:
-        raise InputError(f"bottleneck must list widths above 0, got {settings['bottleneck']}.")
-    if settings["open_set"] and isinstance(task, Values):
-        raise InputError("A regression has no classes, known or unknown. Leave open_set out.")
+        _check_choice(name, value, parameters[name].annotation)
+        _check_sign(name, value)
+    _check_other_ranges(settings)
+    if settings["open_set"]:
+        task.require_classes("classes, known or unknown", "Leave open_set out.")
     check_method(settings["losses"], settings["self_training"], settings["open_set"])
     return settings
 
 
-def check_method(losses: Any, self_training: Any, open_set: bool) -> None:
+def check_method(losses: object, self_training: object, open_set: bool) -> None:
     """Refuse loss terms and self-training that are of the wrong type, or do not go together."""
-    if not isinstance(losses, Mapping) or not all(isinstance(x, LossTerm) for x in losses.values()):
+    if not isinstance(losses, Mapping) or not _are_loss_terms(losses):
         raise InputError(
             "losses must map names to terms of ckb_lightning.losses, as in {'ckb': CKBTerm()}."
         )
-    if not isinstance(self_training, SelfTraining | None):
-        raise InputError("self_training must be a callback, as in self_training=SelfTraining().")
-    if self_training is not None and (self_training.embed or self_training.forward):
-        raise InputError(
-            "SelfTraining's embed and forward are for your own module. Leave them out."
-        )
-    estimator = None if self_training is None else self_training.estimator
-    if getattr(estimator, "open_set", False):
-        raise InputError("Give open_set=True to the model, and not to SelfTraining's estimator.")
-    labellers = [name for name, term in losses.items() if isinstance(term, Labeller)]
+
+    labeller_names = [name for name, term in losses.items() if isinstance(term, Labeller)]
     if self_training is not None:
-        labellers.insert(0, "self_training")
-    if len(labellers) > 1:
-        raise InputError(f"{' and '.join(labellers)} each label the target. Keep one.")
+        _check_self_training(self_training)
+        labeller_names.insert(0, "self_training")
+    if len(labeller_names) > 1:
+        raise InputError(f"{' and '.join(labeller_names)} each label the target. Keep one.")
+
     if open_set and self_training is None:
         raise InputError(
             "open_set needs method/recommended, whose ensemble finds the unknown rows. The other "
@@ -83,50 +101,86 @@ def check_method(losses: Any, self_training: Any, open_set: bool) -> None:
         )
 
 
-def as_widths(widths: Any) -> list[int]:
+def describe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a model's settings as plain data. A backbone that is a module becomes "custom"."""
+    backbone = settings["backbone"]
+    if backbone is None:
+        backbone = "none"
+    elif not isinstance(backbone, str):
+        backbone = "custom"
+    return describe({**settings, "backbone": backbone})
+
+
+def as_widths(bottleneck: Sequence[int] | int) -> list[int]:
     """Return a bottleneck's one width, or its several, as a list."""
-    return [widths] if isinstance(widths, int) else list(widths)
+    if isinstance(bottleneck, int):
+        return [bottleneck]
+    return list(bottleneck)
 
 
-def plain(settings: Mapping[str, Any], cls: type | None = None) -> dict[str, Any]:
-    """Return a model's arguments as plain data, and with ``cls`` only those that it takes."""
-    names = inspect.signature(cls).parameters if cls else settings
-    kept = {name: settings[name] for name in names if name in settings}
-    if not isinstance(backbone := kept["backbone"], str):
-        kept["backbone"] = "none" if backbone is None else "custom"
-    return describe(kept)
+def _default_losses(task: Task, self_training: object) -> dict[str, LossTerm]:
+    """Return the paper's loss terms, or none for a model that self-trains."""
+    if self_training:
+        return {}
+    return training_task(task).default_losses()
 
 
-class Call:
-    """The arguments of the outermost constructor, which is the call that loading repeats."""
-
-    def __init__(self, outermost: dict[str, Any], ours: dict[str, Any]) -> None:
-        self.passed_on = [n for n, value in outermost.items() if n in ours and value is ours[n]]
-        self.own = {n: _stored(value) for n, value in outermost.items() if n not in self.passed_on}
-        self.values = {n: outermost[n] for n, (_, form) in self.own.items() if form != "withheld"}
-
-    def stored(self, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """The arguments as plain data, and the form of each that was not plain."""
-        values = {name: settings[name] for name in self.passed_on if name in settings}
-        if values.get("backbone") == "custom":
-            del values["backbone"]  # A stock LightningCLI then takes it from the flags.
-        values |= {name: self.own[name][0] for name in self.values}
-        return values, {name: form for name, (_, form) in self.own.items() if form != "plain"}
+def _check_output_count(count: int | None, task: Task) -> None:
+    training = training_task(task)
+    if count is not None and count < training.min_outputs:
+        raise InputError(
+            f"{training.output_count_argument} must be {training.min_outputs} or more, got {count}."
+        )
 
 
-def _stored(value: Any) -> tuple[Any, str]:
-    """A value as a checkpoint holds it, and its form: plain, path, described or withheld."""
-    if _is_plain(value):
-        return value, "plain"
-    if isinstance(value, PurePath):
-        return str(value), "path"
-    try:
-        return describe(value), "described"
-    except InputError:
-        return None, "withheld"
+def _check_choice(name: str, value: object, annotation: object) -> None:
+    """Refuse a value that is not among the choices of its argument's ``Literal`` annotation."""
+    if name == "schedule":  # Its annotation is Literal[...] | None.
+        literal, _ = get_args(annotation)
+        choices = (*get_args(literal), None)
+    elif get_origin(annotation) is Literal:
+        choices = get_args(annotation)
+    else:
+        return
+
+    if value not in choices:
+        raise InputError(f"{name} must be one of {listing(choices)}, got {value!r}.")
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple, set, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-    return value is None or type(value) in (bool, int, float, str, torch.Tensor, torch.dtype)
+def _check_sign(name: str, value: float | None) -> None:
+    """Refuse a number that is too low or not finite, if its argument has such a rule."""
+    if value is None:
+        return
+    if name in _POSITIVE and not 0 < value < math.inf:
+        raise InputError(f"{name} must be above 0, got {value}.")
+    if name in _NOT_NEGATIVE and not 0 <= value < math.inf:
+        raise InputError(f"{name} must be 0 or more, got {value}.")
+
+
+def _check_other_ranges(settings: Mapping[str, Any]) -> None:
+    unfreeze = settings["unfreeze"]
+    if not 0 <= unfreeze < 1:
+        raise InputError(f"unfreeze must be from 0 to below 1, got {unfreeze}.")
+    check_rate(settings["false_unknown_rate"])
+
+    # With no bottleneck, the head sits on the backbone, whose width must then be given.
+    widths = settings["bottleneck"]
+    narrowest = min(widths, default=settings["in_features"] or 0)
+    if narrowest < 1:
+        raise InputError(f"bottleneck must list widths above 0, got {widths}.")
+
+
+def _are_loss_terms(losses: Mapping[object, object]) -> bool:
+    return all(isinstance(term, LossTerm) for term in losses.values())
+
+
+def _check_self_training(callback: object) -> None:
+    """Refuse anything but a ``SelfTraining`` whose settings suit a module of this package."""
+    if not isinstance(callback, SelfTraining):
+        raise InputError("self_training must be a callback, as in self_training=SelfTraining().")
+    if callback.embed or callback.forward:
+        raise InputError(
+            "SelfTraining's embed and forward are for your own module. Leave them out."
+        )
+    if getattr(callback.estimator, "open_set", False):
+        raise InputError("Give open_set=True to the model, and not to SelfTraining's estimator.")

@@ -1,4 +1,4 @@
-"""What must happen in every fit: repeatable steps, and errors in place of silent failures."""
+"""The callback that every fit has: it makes steps repeatable, and turns failures into errors."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -6,129 +6,216 @@ from typing import Any
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
+from torch.amp import GradScaler
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.randomness import mix, seeded_torch
-from ckb_lightning.modules.base import NetworkModule
+from ckb_lightning.modules.configuration import ConfiguredModule
+from ckb_lightning.modules.tasks import training_task
 from ckb_lightning.networks.norms import has_statistics
 
 
 class TrainingChecks(Callback):
-    """Seeds each step, and raises an error where a fit would fail in silence.
+    """Seeds each step, and raises an error where a fit would otherwise fail in silence.
 
-    It is a callback, so that a subclass of the ``model`` can override hooks freely.
+    This is a callback, and not part of the module, so that a subclass of the module can override
+    Lightning's hooks freely.
+
+    Args:
+        model: The module to watch. It differs from a hook's ``pl_module`` if that one wraps it.
     """
 
-    def __init__(self, model: NetworkModule) -> None:
-        self.model, self._step = model, ExitStack()
-        self._activated_norms: dict[str, nn.Module] = {}
+    def __init__(self, model: ConfiguredModule) -> None:
+        self.model = model
+        self._step_cleanup = ExitStack()
+        self._norms_with_activation: dict[str, nn.Module] = {}
+        self._first_step = 0
+        self._first_loss_scale = 1.0
 
-    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        if stage == "fit":
-            self.model.prepare_fit()
-            layers = self.model.network.named_modules()
-            self._activated_norms = {
-                n: x for n, x in layers if has_statistics(x) and hasattr(x, "act")
-            }
+    # Lightning's hooks, in the order of a fit
 
-    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
-        for name in (str(getattr(watcher, "monitor", None)) for watcher in watchers):
-            if name.startswith("val/target_"):
-                label_free = "val/score" if self.model.task.is_classification else "val/source_mae"
-                raise InputError(
-                    f"{name} is monitored, and it uses the target's labels. They are only "
-                    f"reported, and never stop a run or choose a checkpoint. Monitor {label_free}."
-                )
-        if not self.model.training:  # As loading leaves it. Layers that are frozen stay so.
-            self.model.train()
-            for layer in self.model.modules():
-                if {p.requires_grad for p in layer.parameters(recurse=False)} == {False}:
-                    layer.eval()
-        for name, layer in self._activated_norms.items():
-            if self.model.network.get_submodule(name) is not layer:
-                from timm.layers import convert_sync_batchnorm
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Size the model's layers, and note timm's norm layers before Lightning replaces any."""
+        if stage != "fit":
+            return
+        self.model.prepare_fit()
+        self._norms_with_activation = {
+            name: layer
+            for name, layer in self.model.network.named_modules()
+            if has_statistics(layer) and hasattr(layer, "act")
+        }
 
-                # Lightning's synchronised batch norm drops the activation that timm builds in.
-                self.model.network.set_submodule(name, convert_sync_batchnorm(layer))
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._check_no_target_score_is_monitored(trainer)
+        if not self.model.training:  # Loading leaves a model in evaluation mode.
+            _train_all_but_frozen_layers(self.model)
+        self._keep_activations_in_synchronised_norms()
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        scaler = _scaler(trainer)
-        self._start = trainer.global_step, scaler and scaler.get_scale()
-        steps, starts = self.model.run_length(), self.model.adaptation_starts()
-        late = [name for name, start in starts.items() if start >= steps]
-        if late and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-            problem = (
-                f"The run ends after {steps} steps, before adaptation by {', '.join(late)} starts. "
-                "Lower the warmup or the term's start, or train for longer."
-            )
-            if len(late) == len(starts):
-                raise InputError(problem)
-            warn(problem)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._first_step = trainer.global_step
+        scaler = _gradient_scaler(trainer)
+        if scaler is not None:
+            self._first_loss_scale = scaler.get_scale()
+        self._check_adaptation_will_start(trainer)
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:  # type: ignore[override]
-        """Dropout and augmentation depend on the step alone, so that a resume repeats them."""
-        self._step.close()
-        part = index % trainer.accumulate_grad_batches
-        seed = mix(self.model.seed, trainer.global_step, part, trainer.global_rank)
-        self._step.enter_context(seeded_torch(seed, module.device))
-        if _scaler(trainer):
-            statistics = [b for name, b in self.model.named_buffers() if ".running_" in name]
-            self._step.callback(_restore_if_broken, [(b, b.clone()) for b in statistics])
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        """Seed dropout and augmentation by the step alone, so that a resumed run repeats them."""
+        self._step_cleanup.close()
+        batch_in_step = batch_idx % trainer.accumulate_grad_batches
+        seed = mix(self.model.seed, trainer.global_step, batch_in_step, trainer.global_rank)
+        self._step_cleanup.enter_context(seeded_torch(seed, pl_module.device))
+
+        if _gradient_scaler(trainer) is not None:
+            backups = _back_up_running_statistics(self.model)
+            self._step_cleanup.callback(_undo_non_finite_statistics, backups)
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self._step.close()
+        self._step_cleanup.close()
 
-    on_exception = on_train_batch_end  # type: ignore[assignment]
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        self._step_cleanup.close()
 
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.model.network.head.weight.isfinite().all():
             raise InputError(
                 f"Training diverged: the weights are not finite after step {trainer.global_step}. "
                 "Lower the learning rate, and check the inputs for NaN or huge values."
             )
 
-    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        steps = trainer.global_step - self._start[0]
-        scale = self._start[1]
-        scaler = _scaler(trainer)
-        if (
-            steps
-            and scaler
-            and scaler.get_scale() <= scale * scaler.get_backoff_factor() ** steps < scale
-        ):
-            raise InputError(
-                f"All {steps} steps overflowed in float16 and were skipped, so nothing was "
-                "learnt. Use the precision bf16-mixed or 32-true, and check the inputs."
-            )
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._check_not_every_step_overflowed(trainer)
         self.model.learnt_outputs = self.model.network.head.out_features
-        first = min(self.model.adaptation_starts().values(), default=None)
-        if first is not None and trainer.global_step <= first and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        self._check_adaptation_has_started(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.global_step:
+            raise InputError(
+                "No step was trained. Check the run's length, and limit_train_batches."
+            )
+        self._put_back_original_norms()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Add the model's description, in case a subclass overrides the hook that would."""
+        model_class = type(self.model)
+        overrides_hook = model_class.on_save_checkpoint is not model_class.save_into
+        if pl_module is self.model and overrides_hook:
+            self.model.save_into(checkpoint)
+
+    # The checks
+
+    def _check_no_target_score_is_monitored(self, trainer: Trainer) -> None:
+        """Refuse a callback or a scheduler that would steer the run by the target's labels."""
+        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
+        for watcher in watchers:
+            monitored = str(getattr(watcher, "monitor", None))
+            if monitored.startswith("val/target_"):
+                alternative = training_task(self.model.task).score_to_monitor
+                raise InputError(
+                    f"{monitored} is monitored, and it uses the target's labels. They are only "
+                    f"reported, and never stop a run or choose a checkpoint. Monitor {alternative}."
+                )
+
+    def _check_adaptation_will_start(self, trainer: Trainer) -> None:
+        """Warn of loss terms that start after the run ends, and refuse a run in which all do."""
+        total_steps = self.model.run_length()
+        first_steps = self.model.adaptation_starts()
+        late_terms = [name for name, step in first_steps.items() if step >= total_steps]
+        if not late_terms or _is_fast_dev_run(trainer):
+            return
+
+        message = (
+            f"The run ends after {total_steps} steps, before adaptation by {', '.join(late_terms)} "
+            "starts. Lower the warmup or the term's start, or train for longer."
+        )
+        if len(late_terms) == len(first_steps):
+            raise InputError(message)
+        warn(message)
+
+    def _check_adaptation_has_started(self, trainer: Trainer) -> None:
+        """Refuse a run that was stopped while it still trained on the source alone."""
+        first_steps = self.model.adaptation_starts()
+        if not first_steps or _is_fast_dev_run(trainer):
+            return
+        if trainer.global_step <= min(first_steps.values()):
             raise InputError(
                 f"The run stopped at step {trainer.global_step}, before adaptation started. Lower "
                 "the warmup, or give early stopping more patience or a min_steps."
             )
 
-    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if not trainer.global_step:
+    def _check_not_every_step_overflowed(self, trainer: Trainer) -> None:
+        """Refuse a float16 run in which the gradient scaler skipped every step.
+
+        The scaler multiplies its scale by its backoff factor at each step that it skips.
+        """
+        scaler = _gradient_scaler(trainer)
+        step_count = trainer.global_step - self._first_step
+        if scaler is None or not step_count:
+            return
+
+        scale_if_all_skipped = self._first_loss_scale * scaler.get_backoff_factor() ** step_count
+        if scaler.get_scale() <= scale_if_all_skipped < self._first_loss_scale:
             raise InputError(
-                "No step was trained. Check the run's length, and limit_train_batches."
+                f"All {step_count} steps overflowed in float16 and were skipped, so nothing was "
+                "learnt. Use the precision bf16-mixed or 32-true, and check the inputs."
             )
-        for name, layer in self._activated_norms.items():
-            for key, buffer in self.model.network.get_submodule(name).named_buffers(recurse=False):
-                setattr(layer, key, buffer)
-            self.model.network.set_submodule(name, layer)
 
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        if module is self.model and type(module).on_save_checkpoint is not type(module).save_into:
-            module.save_into(checkpoint)
+    # Synchronised batch norm
+
+    def _keep_activations_in_synchronised_norms(self) -> None:
+        """Use timm's synchronised batch norm where Lightning has put torch's in a layer of timm's.
+
+        timm builds an activation into its norm layers, and torch's replacement drops it.
+        """
+        network = self.model.network
+        for name, original in self._norms_with_activation.items():
+            if network.get_submodule(name) is not original:
+                from timm.layers import convert_sync_batchnorm
+
+                network.set_submodule(name, convert_sync_batchnorm(original))
+
+    def _put_back_original_norms(self) -> None:
+        """Return timm's norm layers to the network, with the statistics that the fit gathered."""
+        network = self.model.network
+        for name, original in self._norms_with_activation.items():
+            trained = network.get_submodule(name)
+            for buffer_name, buffer in trained.named_buffers(recurse=False):
+                setattr(original, buffer_name, buffer)
+            network.set_submodule(name, original)
 
 
-def _scaler(trainer: Trainer) -> Any:
+def _train_all_but_frozen_layers(model: nn.Module) -> None:
+    """Put a model in training mode, except for the layers whose parameters are all frozen."""
+    model.train()
+    for layer in model.modules():
+        is_trainable = [parameter.requires_grad for parameter in layer.parameters(recurse=False)]
+        if is_trainable and not any(is_trainable):
+            layer.eval()
+
+
+def _back_up_running_statistics(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """Return each of batch norm's running means and variances, paired with a copy of it."""
+    return [
+        (buffer, buffer.clone()) for name, buffer in model.named_buffers() if ".running_" in name
+    ]
+
+
+def _undo_non_finite_statistics(backups: list[tuple[Tensor, Tensor]]) -> None:
+    """Put back the running statistics that a step has made infinite or NaN.
+
+    A gradient scaler skips a batch that overflows, but batch norm has already averaged it in.
+    """
+    for statistic, backup in backups:
+        statistic.copy_(torch.where(statistic.isfinite(), statistic, backup))
+
+
+def _gradient_scaler(trainer: Trainer) -> GradScaler | None:
+    """Return the Trainer's gradient scaler, which it has only in mixed float16 precision."""
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
-def _restore_if_broken(statistics: list[tuple[Tensor, Tensor]]) -> None:
-    """A gradient scaler skips a non-finite batch, but batch norm has already averaged it in."""
-    for current, earlier in statistics:
-        current.copy_(torch.where(current.isfinite(), current, earlier))
+def _is_fast_dev_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]

@@ -1,4 +1,9 @@
-"""Loss terms, kernels and self-training as plain data, so that checkpoints need no pickles."""
+"""Loss terms, kernels and self-training as plain data, so that checkpoints need no pickles.
+
+An object is described as in a LightningCLI config, by its class and its constructor's arguments::
+
+    {"class_path": "ckb_lightning.losses.EntropyTerm", "init_args": {"weight": 0.05, ...}}
+"""
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +18,16 @@ from ckb_lightning.kernels import Kernel
 from ckb_lightning.losses import LossTerm
 from ckb_lightning.self_training import SelfTraining
 
-_DESCRIBED = (LossTerm, Kernel, SelfTraining, AdaptiveEstimator)
+#: Only instances of these classes and of their subclasses can be described and rebuilt.
+_DESCRIBABLE_CLASSES = (LossTerm, Kernel, SelfTraining, AdaptiveEstimator)
 
 
-def describe(value: Any) -> Any:
-    """``value`` as numbers, text, lists and dicts."""
+def describe(value: object) -> Any:
+    """Return a setting as plain data: None, numbers, text, lists and dicts.
+
+    Raises:
+        InputError: If the setting holds an object that cannot be described.
+    """
     if isinstance(value, np.generic):
         return value.item()
     if value is None or type(value) in (bool, int, float, str):
@@ -26,55 +36,67 @@ def describe(value: Any) -> Any:
         return {key: describe(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str):
         return [describe(item) for item in value]
-    if not isinstance(value, _DESCRIBED):
-        raise InputError(
-            f"A checkpoint cannot hold a {type(value).__name__}. Settings must be numbers, text, "
-            "lists, dicts, or subclasses of ckb_lightning's LossTerm and Kernel."
-        )
-    names = _arguments(type(value))
-    if missing := [name for name in names if not hasattr(value, name)]:
-        raise InputError(
-            f"{type(value).__name__} cannot be saved. Keep its argument '{missing[0]}' in an "
-            "attribute of the same name."
-        )
-    arguments = {name: getattr(value, name) for name in names}
-    if isinstance(value, AdaptiveEstimator):  # These two may be any object.
+    if isinstance(value, _DESCRIBABLE_CLASSES):
+        arguments = _constructor_arguments(value)
+        return {"class_path": _class_path(type(value)), "init_args": describe(arguments)}
+    raise InputError(
+        f"A checkpoint cannot hold a {type(value).__name__}. Settings must be numbers, text, "
+        "lists, dicts, or subclasses of ckb_lightning's LossTerm and Kernel."
+    )
+
+
+def rebuild(description: object) -> Any:
+    """Return the setting that ``describe`` turned into plain data, with its objects made anew.
+
+    Raises:
+        InputError: If the description names a class that the program has not imported. Nothing is
+            imported here, so that a checkpoint cannot choose what code runs.
+    """
+    if isinstance(description, list):
+        return [rebuild(item) for item in description]
+    if not isinstance(description, Mapping):
+        return description
+    if "class_path" not in description:
+        return {key: rebuild(item) for key, item in description.items()}
+
+    cls = _find_imported_class(description["class_path"])
+    arguments = rebuild(description.get("init_args", {}))
+    return cls(**arguments)
+
+
+def _constructor_arguments(instance: object) -> dict[str, object]:
+    """Read the arguments that an object was made with from its attributes of the same names."""
+    names = _parameter_names(type(instance))
+    for name in names:
+        if not hasattr(instance, name):
+            raise InputError(
+                f"{type(instance).__name__} cannot be saved. Keep its argument '{name}' in an "
+                "attribute of the same name."
+            )
+
+    arguments = {name: getattr(instance, name) for name in names}
+    if isinstance(instance, AdaptiveEstimator):
+        # The learners, and a random state that is not a seed, may be any objects.
         arguments["learners"] = None
-        if not isinstance(value.random_state, Integral):
+        if not isinstance(instance.random_state, Integral):
             arguments["random_state"] = None
-    return {"class_path": _path(type(value)), "init_args": describe(arguments)}
+    return arguments
 
 
-def rebuild(value: Any) -> Any:
-    """Undo ``describe``. Only terms and kernels that the program has imported can be named."""
-    if isinstance(value, list):
-        return [rebuild(item) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    if "class_path" not in value:
-        return {key: rebuild(item) for key, item in value.items()}
-    known = {_path(cls): cls for base in _DESCRIBED for cls in (base, *_subclasses(base))}
-    if value["class_path"] not in known:
-        raise InputError(
-            f"'{value['class_path']}' is not a known loss term or kernel, and a checkpoint never "
-            "chooses what is imported. If the class is yours, import it before loading, or pass "
-            "the run's config.yaml with --config."
-        )
-    return known[value["class_path"]](**rebuild(value.get("init_args", {})))
-
-
-def _arguments(cls: type) -> list[str]:
+def _parameter_names(cls: type) -> list[str]:
+    """Return the names of a constructor's parameters, with its parent's in place of **kwargs."""
     names = []
     for parameter in inspect.signature(cls).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
-            names += _arguments(cls.__mro__[1])
+            parent = cls.__mro__[1]
+            names += _parameter_names(parent)
         elif parameter.kind is not parameter.VAR_POSITIONAL:
             names.append(parameter.name)
     return names
 
 
-def _path(cls: type) -> str:
-    """Our own classes go by their public name, so that their files are free to move."""
+def _class_path(cls: type) -> str:
+    """Return a class's dotted name. Ours go by their public name, so that their files can move."""
     module = cls.__module__
     if module.startswith("ckb_lightning.losses."):
         module = "ckb_lightning.losses"
@@ -83,7 +105,23 @@ def _path(cls: type) -> str:
     return f"{module}.{cls.__qualname__}"
 
 
-def _subclasses(base: Any) -> Iterator[type]:
-    for cls in base.__subclasses__():
-        yield cls
-        yield from _subclasses(cls)
+def _find_imported_class(class_path: str) -> type:
+    classes_by_path = {}
+    for base in _DESCRIBABLE_CLASSES:
+        for cls in _class_and_subclasses(base):
+            classes_by_path[_class_path(cls)] = cls
+
+    if class_path not in classes_by_path:
+        raise InputError(
+            f"'{class_path}' is not a known loss term or kernel, and a checkpoint never "
+            "chooses what is imported. If the class is yours, import it before loading, or pass "
+            "the run's config.yaml with --config."
+        )
+    return classes_by_path[class_path]
+
+
+def _class_and_subclasses(cls: type) -> Iterator[type]:
+    yield cls
+    subclasses: list[type] = cls.__subclasses__()
+    for subclass in subclasses:
+        yield from _class_and_subclasses(subclass)

@@ -1,7 +1,11 @@
-"""The places in a training step at which a callback may have a say."""
+"""The points in a training step at which a callback can change what the module does.
+
+The module asks its ``guidance`` at each of these points. The base class here changes nothing, which
+is how the paper's method trains. Under self-training, ``TeacherGuidance`` takes its place.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,43 +13,55 @@ from ckb_lightning.data.batches import Part
 from ckb_lightning.losses import DomainOutput
 
 
+class WeightedLoss(NamedTuple):
+    """A scalar to add to the loss, with the name that it is logged under and its factor."""
+
+    name: str
+    weight: float
+    value: Tensor
+
+
 class Guidance:
-    """Changes nothing, which is how the paper's methods train. ``SelfTraining`` has its own."""
+    """The guidance of a module that has no such callback, which leaves every step as it is."""
 
     @property
     def uses_target(self) -> bool:
-        """Whether the target is to go through the network, even with no loss term."""
+        """Whether the target must go through the network, even if there is no loss term."""
         return False
 
     @property
     def stops_adapting(self) -> bool:
-        """Whether the target is to stay out of the network, even with loss terms."""
+        """Whether the target must stay out of the network, even if there are loss terms."""
         return False
 
-    def starts(self, steps: int) -> dict[str, int]:
-        """Return the first step of each of its ``terms``, in a run of so many."""
+    def first_steps(self, total_steps: int) -> dict[str, int]:
+        """Return the step at which each of the ``extra_losses`` begins, by its name."""
         return {}
 
-    def terms(self, target: DomainOutput) -> list[tuple[str, float, Tensor]]:
-        """Return the name, the weight and the value of each term that it adds to the loss."""
+    def extra_losses(self, target: DomainOutput) -> list[WeightedLoss]:
+        """Return what to add to the loss, given the target's batch after the forward pass."""
         return []
 
-    def target_labels(self, target: Part) -> Tensor | None:
-        """Return the target's pseudo-labels, or None for the network's own predictions."""
+    def pseudo_labels(self, target: Part) -> Tensor | None:
+        """Return labels for a target batch, (rows, outputs), or None for the network's own."""
         return None
 
-    def statistics_weights(self, source_labels: Tensor) -> Tensor | None:
+    def batch_norm_weights(self, source_labels: Tensor) -> Tensor | None:
         """Return how much each source row counts in batch statistics, or None for equally."""
         return None
 
-    def label_weights(self, source_ids: Tensor | None) -> Tensor | None:
-        """Return how much each source row counts in the supervised loss, or None for equally."""
+    def loss_weights(self, source_ids: Tensor | None) -> Tensor | None:
+        """Return how much each source row counts in the supervised loss, or None for equally.
+
+        Args:
+            source_ids: With several sources, the one that each row comes from, numbered from 0.
+        """
         return None
 
     def source_scores(self, scores: Tensor) -> Tensor:
-        """Return the source's scores as the supervised loss is to see them."""
+        """Return the source's logits or values as the supervised loss should see them."""
         return scores
 
-    def temperature(self, weights: Mapping[str, Any]) -> float | None:
-        """Return the temperature that a checkpoint with these weights needs, if it knows one."""
+    def temperature(self, weights: Mapping[str, Tensor]) -> float | None:
+        """Return the softmax temperature to save with these weights, or None for the module's."""
         return None

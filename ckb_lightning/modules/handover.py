@@ -1,4 +1,9 @@
-"""Keeps a module's ``Predictor`` true to its weights during a fit."""
+"""The callback that keeps a module's ``Predictor`` true to its weights during a fit.
+
+The predictor shares the module's network. It also holds what a fit found out about those weights:
+their calibration, the estimated accuracy, and the reference that later data is compared with to
+detect drift. All of that goes stale when the weights train further.
+"""
 
 from typing import Any
 
@@ -9,33 +14,47 @@ from ckb_lightning.modules.base import NetworkModule
 
 
 class HandOver(Callback):
-    """Clears what an earlier fit left in the predictor, and completes it when this one ends.
+    """Clears what an earlier fit left in the predictor, and completes it when this fit ends.
 
-    It comes after every callback that changes the ``model``.
+    It must come after every callback that changes the model.
+
+    Args:
+        model: The module whose predictor it looks after.
     """
 
     def __init__(self, model: NetworkModule) -> None:
         self.model = model
         self._has_cleared = False
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Record which labels the fit trains on. A resumed run clears the predictor at once."""
         self._has_cleared = False
-        if trainer.global_step:
-            self._clear()
-        if (data := paired_data(trainer)) is not None:
+        is_resumed = trainer.global_step > 0
+        if is_resumed:
+            self._clear_earlier_fit()
+
+        data = paired_data(trainer)
+        if data is not None:
             self.model.predictor.trained_on |= data.labels_in_training
 
     def on_before_backward(self, *_: Any, **__: Any) -> None:
-        """Until its weights first change, a trained model stays whole, as a run may go by it."""
-        if not self._has_cleared:
-            self._clear()
+        """Clear the predictor just before the weights first change.
 
-    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if (data := paired_data(trainer)) is not None:
+        Until then a trained model stays whole, because a new run may rely on its predictions.
+        """
+        if not self._has_cleared:
+            self._clear_earlier_fit()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Build the predictor's reference for drift, if the data is a ``PairedDataModule``."""
+        data = paired_data(trainer)
+        if data is not None:
             self.model.predictor.build_reference(data)
 
-    def _clear(self) -> None:
-        if self.model.schema is not None:
-            self.model.predictor.forget_fit()
-            self.model.predictor.estimates.class_weights = self.model.class_weights
-            self._has_cleared = True
+    def _clear_earlier_fit(self) -> None:
+        if self.model.schema is None:  # The model has seen no data, and has no predictor yet.
+            return
+        predictor = self.model.predictor
+        predictor.forget_fit()
+        predictor.estimates.class_weights = self.model.class_weights
+        self._has_cleared = True

@@ -1,310 +1,248 @@
-"""The LightningModule. ``compute_loss`` is the paper's objective.
+"""``CKBClassifier`` and ``CKBRegressor``, the LightningModules that train the paper's method.
 
-``base.py`` has its arguments, and builds its network.
+A network learns from a labelled source domain and an unlabelled target domain. ``compute_loss`` is
+the paper's objective, and by default it is::
+
+    cross-entropy + 0.05 entropy + λ₂ (CKB² + label MMD²)
+
+The cross-entropy is taken on the source, and the entropy on the target. CKB, the conditional kernel
+Bures distance, compares the domains' features given their labels. The label MMD compares the
+labels themselves. The target has pseudo-labels in place of true ones.
+
+Two attributes of the module decide what is added to the supervised loss. ``objective`` holds the
+loss terms with their weights. ``guidance`` lets the ``SelfTraining`` callback take part in a step,
+and changes nothing without that callback.
+
+The constructor is in ``configuration.py``, the building of the network in ``base.py``, the forward
+pass in ``forward_pass.py``, and validation and prediction in ``inference.py``.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from copy import deepcopy
 from typing import IO, Any, Self
 
 import torch
 from lightning import Callback, Trainer
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from ckb_lightning.core.distributed import gather
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION
-from ckb_lightning.core.tensors import Inputs, are_images, row_count
-from ckb_lightning.data import batches
-from ckb_lightning.data.batches import Part
-from ckb_lightning.data.module import paired_data
-from ckb_lightning.functional._arguments import upcast
+from ckb_lightning.core.tensors import Inputs, are_images
 from ckb_lightning.losses import DomainOutput, Labeller
 from ckb_lightning.modules import restoration, warm_start
-from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.modules.checks import TrainingChecks
+from ckb_lightning.modules.forward_pass import ForwardPass
 from ckb_lightning.modules.handover import HandOver
-from ckb_lightning.modules.labeller_callback import Relabelling
+from ckb_lightning.modules.inference import InferenceModule
 from ckb_lightning.modules.optimizers import build_optimizer
-from ckb_lightning.modules.scores import Scores
+from ckb_lightning.modules.relabelling import Relabelling
+from ckb_lightning.modules.teacher_guidance import TeacherGuidance
 from ckb_lightning.modules.trainee import ModuleTrainee
-from ckb_lightning.networks import Outputs
 from ckb_lightning.networks.augmentation import augment
-from ckb_lightning.networks.network import evaluating
 from ckb_lightning.prediction.checkpoints import Checkpoint, read_checkpoint
-from ckb_lightning.prediction.predictions import Predictions
 from ckb_lightning.self_training import SelfTraining
 from ckb_lightning.storage.files import StrPath
 
-#: The validation scores that the progress bar shows.
-_SHOWN = ("val/score", "val/source_accuracy", "val/source_mae")
 
+class AdaptationModule(InferenceModule):
+    """The training and the loading that ``CKBClassifier`` and ``CKBRegressor`` have in common.
 
-class AdaptationModule(NetworkModule):
-    """What ``CKBClassifier`` and ``CKBRegressor`` do in training, validation and prediction."""
-
-    _scores: Scores | None = None
+    From its parents it has the ``network``, the ``objective`` and the ``guidance``. It also has
+    ``_task``, with the supervised losses of classification or of regression, and ``_objects``, with
+    the constructor arguments that ``hparams`` can only describe, such as the backbone.
+    """
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor | None:
+        """Compute and log a batch's loss, or return None to have Lightning skip the batch."""
         if self._has_nothing_to_learn(batch):
             return None
-        loss, terms = self.compute_loss(batch)
-        self._log_losses(loss, terms, batch_idx)
+        loss, losses = self.compute_loss(batch)
+        self._log_losses(loss, losses, batch_idx)
         return loss
 
     def compute_loss(
         self, batch: Mapping[str, Any], step: int | None = None, steps: int | None = None
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the loss, and the unweighted value of each active term by name. Nothing is logged.
+        """Compute the training objective on one batch. Nothing is logged.
 
         By default it is the paper's: cross-entropy + 0.05 entropy + λ₂ (CKB² + label MMD²).
 
         Args:
             batch: ``{"source": (inputs, labels), "target": inputs}``. To train on true labels of
                 some target rows, add ``"target_labels"``, with -1 or NaN for the other rows. With
-                several sources, ``"source_ids"`` numbers each source row's from 0. A trained model
-                may be given no ``"source"``.
-            step: With ``steps``, the place in a run, which decides whether the warm-up is over.
-                By default it is the Trainer's, and outside a fit every term is active.
-            steps: The length of that run.
+                several sources, ``"source_ids"`` gives each source row's source, numbered from 0.
+                A trained model may be given no ``"source"``.
+            step: The current step of the run, which decides whether the warm-up is over. By
+                default it is the Trainer's, and outside a fit every term is active.
+            steps: The number of steps in the whole run. Give it together with ``step``.
+
+        Returns:
+            The scalar loss, and the unweighted value of each of its active terms by name.
+
+        Raises:
+            InputError: If the batch has another form, if only one of ``step`` and ``steps`` is
+                given, or if the model is to self-train and the run lacks that callback.
+
+        Example:
+            >>> model = CKBClassifier(num_classes=2, backbone=None, in_features=4)
+            >>> source = torch.randn(8, 4), torch.arange(8) % 2
+            >>> loss, losses = model.compute_loss({"source": source, "target": torch.randn(8, 4)})
+            >>> list(losses)
+            ['supervised', 'entropy', 'ckb', 'label_mmd']
         """
-        step, steps = self._place_in_run(step, steps)
+        self._check_can_compute_loss(step, steps)
+        step, steps = self._position_in_run(step, steps)
         source, target = self.outputs(batch)
-        if source is None or target is None:
-            active = []
-        else:
-            active = self.objective.active(step, steps)  # By default entropy, CKB and label MMD.
-            target = self._with_labellers_labels(source, target, batch, step)
 
-        # The loss on the true labels, unless a term brings its own.
-        terms = {}
-        if source is not None and not any(term.supervises for _, _, term in active):
-            terms["supervised"] = self._supervised_loss(source)
-        if target is not None and target.answers is not None:
-            terms["target_supervised"] = self._task.answers_loss(target.scores, target.answers)
-        loss: Any = sum(terms.values(), self.objective.zero())
+        active_terms = []
+        if source is not None and target is not None:
+            active_terms = self.objective.active_terms(step, steps)
+            target = self._apply_labeller(source, target, batch, step)
+
+        # Cross-entropy on the true labels, or in regression the squared error.
+        losses = {}
+        is_supervised_by_a_term = any(term.supervises for _, _, term in active_terms)
+        if source is not None and not is_supervised_by_a_term:
+            losses["supervised"] = self._source_loss(source)
+        if target is not None and target.answers is not None:  # Some target rows have true labels.
+            losses["target_supervised"] = self._task.partial_loss(target.scores, target.answers)
+        loss: Any = sum(losses.values(), self.objective.zero_with_gradients())
         if target is None:
-            return loss, terms
+            return loss, losses
 
-        # The terms that adapt to the target.
-        for name, weight, term in active:
-            terms[name] = term(source, self.objective.rows_for(term, target))
-            loss = loss + weight * terms[name]
-        for name, weight, value in self.guidance.terms(target):
-            terms[name] = value
+        # + 0.05 entropy + λ₂ CKB² + λ₂ label MMD², or whichever terms the user chose.
+        for name, weight, term in active_terms:
+            target_rows = self.objective.usable_rows(term, target)
+            losses[name] = term(source, target_rows)
+            loss = loss + weight * losses[name]
+
+        # + the loss against a teacher's pseudo-labels, under self-training. The paper has none.
+        for name, weight, value in self.guidance.extra_losses(target):
+            losses[name] = value
             loss = loss + weight * value
-        return loss, terms
+        return loss, losses
 
     def outputs(self, batch: Mapping[str, Any]) -> tuple[DomainOutput | None, DomainOutput | None]:
-        """Return both domains after the forward pass. The target is None if it is not used."""
-        source, target = batches.training_parts(batch, self._takes_several)
-        self.adopt_batch(source, target)
-        if source is not None:
-            source = self._with_labels(source, self._task.dense_labels(source.labels, self.network))
-        if target is not None and target.labels is not None:
-            target = self._with_labels(
-                target, self._task.dense_answers(target.labels, self.network)
-            )
-        if target is None or (source is not None and not self.adapts):
-            # Of the target, only the labelled rows enter the network.
-            source = batches.with_labelled_rows(source, target)
-            return self._source_output(source, self._augmented(source.inputs)), None
-        if source is None:
-            return None, _gathered(self._target_output(target, self._augmented(target.inputs)))
+        """Run a training batch through the network.
 
-        source_inputs = self._augmented(source.inputs)
-        if self.network.shares_a_pass(source.inputs, target.inputs) and not self.overrides_forward:
-            target_inputs = self._augmented(target.inputs)
-            source_inputs, target_inputs = self.network.embed_together(source_inputs, target_inputs)
-            source_output = self._source_output(source, source_inputs)
-        else:
-            source_output = self._source_output(source, source_inputs)
-            target_inputs = self._augmented(target.inputs)
-        return _gathered(source_output), _gathered(self._target_output(target, target_inputs))
+        Returns:
+            The features, scores and labels of the source, and those of the target. The source is
+            None if the batch has none, and the target is None if the model does not adapt to it.
+        """
+        return ForwardPass(self, self._augmented).run(batch)
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         """Return one optimiser. Every parameter outside the backbone has the head's rate."""
+        settings = {**self.hparams, "backbone": self._objects.backbone}
         return build_optimizer(
             self.network.backbone,
             self._head_parameters(),
-            {**self.hparams, "backbone": self._objects["backbone"]},
+            settings,
             self.run_length,
             self._fit_trainer(),
             self.objective.context.fine_tunes,
         )
 
     def configure_callbacks(self) -> list[Callback]:
-        """Return those that every fit needs. A wrapper or a subclass includes them in its own."""
+        """Return the callbacks that every fit needs.
+
+        A module that wraps or subclasses this one must include them among its own.
+        """
         callbacks: list[Callback] = [TrainingChecks(self)]
         if self.self_training is not None:
             callbacks.append(self.self_training)
-        if any(isinstance(term, Labeller) for term in self._objects["losses"].values()):
+        if any(isinstance(term, Labeller) for term in self._objects.losses.values()):
             callbacks.append(Relabelling(self))
-        return [*callbacks, HandOver(self)]
+        callbacks.append(HandOver(self))
+        return callbacks
 
-    def trainee(self, callback: SelfTraining) -> ModuleTrainee:
-        """Let the callback guide the training step, and return this module as it sees it."""
+    def attach_self_training(self, callback: SelfTraining) -> ModuleTrainee:
+        """Let a callback guide the training steps, and return its view of this module."""
         if callback is not self.self_training:
-            self._take_self_training(callback)
-        self.guidance = ModuleTrainee(self, callback)
-        return self.guidance
-
-    @property
-    def adapts(self) -> bool:
-        """Whether the target goes through the network in training."""
-        uses_target = bool(self.objective.terms) or self.guidance.uses_target
-        return uses_target and not self.guidance.stops_adapting
+            self._set_self_training(callback)
+        trainee = ModuleTrainee(self, callback)
+        self.guidance = TeacherGuidance(trainee)
+        return trainee
 
     # The parts of a training step
 
-    def _has_nothing_to_learn(self, batch: Any) -> bool:
-        if isinstance(batch, Mapping) and batch.get("source", ()) is None:
+    def _has_nothing_to_learn(self, batch: object) -> bool:
+        if isinstance(batch, Mapping) and "source" in batch and batch["source"] is None:
             return True  # A CombinedLoader has run out of labelled rows.
         return self.objective.context.sourceless and not self.adapts
 
-    def _place_in_run(self, step: int | None, steps: int | None) -> tuple[int | None, int | None]:
+    def _check_can_compute_loss(self, step: int | None, steps: int | None) -> None:
         self._check_built()
         if (step is None) != (steps is None):
             raise InputError("compute_loss takes step and steps together. Give both, or neither.")
-        if self.self_training is not None and self.training and not self.guidance.uses_target:
+
+        is_callback_attached = self.guidance.uses_target
+        if self.self_training is not None and self.training and not is_callback_attached:
             raise InputError(
                 "The recommended method is a callback, which this run lacks. Train under a "
                 "Trainer, and return the model's configure_callbacks() from your own module's."
             )
-        if step is None and (trainer := self._fit_trainer()):
+
+    def _position_in_run(
+        self, step: int | None, steps: int | None
+    ) -> tuple[int | None, int | None]:
+        """Return the given step and run length, or else those of the Trainer that is fitting."""
+        trainer = self._fit_trainer()
+        if step is None and trainer is not None:
             return trainer.global_step, self.run_length()
         return step, steps
 
-    def _with_labels(self, part: Part, labels: Tensor) -> Part:
-        return part._replace(labels=upcast(labels.to(self.network.head.weight.dtype)))
-
-    def _with_labellers_labels(
+    def _apply_labeller(
         self, source: DomainOutput, target: DomainOutput, batch: Mapping[str, Any], step: int | None
     ) -> DomainOutput:
+        """Return the target with a ``Labeller``'s pseudo-labels, once such a term has started.
+
+        A ``Labeller`` is a loss term that assigns the pseudo-labels itself. The paper has none.
+        """
         labeller = self.objective.labeller
         if labeller is None or not self.objective.has_started(labeller, step):
             return target
-        given = batch.get("pseudo_labels")
-        return self.objective.labelled(source, target, given and tuple(map(gather, given)))
 
-    def _supervised_loss(self, source: DomainOutput) -> Tensor:
-        return self._task.supervised_loss(
-            self.guidance.source_scores(source.scores),
-            source.labels,
-            self.objective.context.class_weights,
-            self.guidance.label_weights(source.origins),
-        )
+        # Our own loader hands out the labels that were assigned to the whole target at once.
+        stored_labels = batch.get("pseudo_labels")
+        if stored_labels is not None:
+            classes, weights = stored_labels
+            stored_labels = gather(classes), gather(weights)
+        return self.objective.label_target(source, target, stored_labels)
 
-    def _source_output(self, source: Part, inputs: Inputs) -> DomainOutput:
-        row_weights = self.guidance.statistics_weights(source.labels)
-        outputs = self.network.domain_stages(
-            self._stages, inputs, True, source.origins, row_weights
-        )
-        dtype = source.labels.dtype
-        features, scores = outputs.features.to(dtype), outputs.scores.to(dtype)
-        return DomainOutput(features, scores, source.labels, origins=source.origins)
-
-    def _target_output(self, target: Part, inputs: Inputs) -> DomainOutput:
-        outputs = self._stages(inputs, None)
-        features, scores = upcast(outputs.features), upcast(outputs.scores)
-        labels = self.guidance.target_labels(target)
-        if labels is None:
-            labels = self._task.pseudo_labels(scores.detach(), self.hparams["hard_labels"])
-        labels = labels.to(scores)
-        if target.labels is not None:
-            labels = torch.where(target.labels.isnan(), labels, target.labels)
-        return DomainOutput(features, scores, labels, answers=target.labels)
-
-    def _stages(self, inputs: Inputs, row_weights: Tensor | None) -> Outputs:
-        """Run the network. If a subclass overrides ``forward``, the scores are its result."""
-        has_batch_statistics = row_count(inputs) > 1
-        with nullcontext() if has_batch_statistics else evaluating(self):
-            if self.overrides_forward:
-                return self.network.stages_through(self.forward, inputs)
-            return self.network.stages(inputs, row_weights)
+    def _source_loss(self, source: DomainOutput) -> Tensor:
+        """Return the cross-entropy or the squared error on the source's labels."""
+        scores = self.guidance.source_scores(source.scores)
+        class_weights = self.objective.context.class_weights
+        row_weights = self.guidance.loss_weights(source.origins)
+        return self._task.weighted_loss(scores, source.labels, class_weights, row_weights)
 
     def _augmented(self, inputs: Inputs) -> Inputs:
+        """Return training images with random changes, and any other inputs as they are."""
         if not (self.training and are_images(inputs)):
             return inputs
-        # A change could alter a value, and a dataset's tensors may be anything.
-        is_safe = self.task.is_classification and self.predictor.schema.kind == "images"
-        flips, strength = self.hparams["flip"], self.hparams["augmentation"]
-        if flips is None:
-            flips = is_safe and self._objects["backbone"] != "lenet" and self.self_training is None
-        is_strong = strength == "strong" or (strength == "auto" and is_safe)
-        return augment(inputs, is_strong, flips)
 
-    def _log_losses(self, loss: Tensor, terms: dict[str, Tensor], batch_idx: int) -> None:
-        if (trainer := self._fit_trainer()) is None:
+        # A change could alter a regression's value, and a user's own tensors may be anything.
+        is_safe = self.task.is_classification and self.predictor.schema.kind == "images"
+        should_flip = self.hparams["flip"]
+        if should_flip is None:
+            is_lenet = self._objects.backbone == "lenet"
+            should_flip = is_safe and not is_lenet and self.self_training is None
+        strength = self.hparams["augmentation"]
+        is_strong = strength == "strong" or (strength == "auto" and is_safe)
+        return augment(inputs, is_strong, should_flip)
+
+    def _log_losses(self, loss: Tensor, losses: dict[str, Tensor], batch_idx: int) -> None:
+        trainer = self._fit_trainer()
+        if trainer is None:
             return
+
         # Lightning reads a progress bar's values at every step, and would wait for the GPU.
         self.log("train/loss", loss, prog_bar=not loss.is_cuda, batch_size=1)
-        if _logs_terms(trainer, batch_idx):
-            self.log_dict({f"train/{name}": value for name, value in terms.items()}, batch_size=1)
-
-    @property
-    def _takes_several(self) -> bool:
-        """Whether a sample has several inputs."""
-        return self.schema is not None and not self.schema.shape
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Weight averaging copies the module before the fit, and needs every layer's size."""
-        if self._fit_trainer() and hasattr(self, "network") and self.network.is_lazy:
-            self.prepare_fit()
-        copy = memo[id(self)] = type(self).__new__(type(self))
-        copy.__setstate__(deepcopy(self.__getstate__(), memo))
-        return copy
-
-    # Scoring and predicting, which the predictor does
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        """A batch that names no domain is the source's, unless its loader is the target's."""
-        default = batches.domain_of(self.trainer.val_dataloaders, dataloader_idx, "source")
-        for domain, part in batches.by_domain(batch, default, self._takes_several).items():
-            self._scores = self._scores or Scores(self._predictor_for(part.inputs))
-            self._scores.add(domain, part)
-
-    def on_validation_epoch_end(self) -> None:
-        scores, self._scores = self._scores, None
-        if scores is None or self.trainer.sanity_checking:
-            return
-        data = paired_data(self.trainer)
-        for name, value in scores.of_validation(
-            data is not None and data.has_learnt_source
-        ).items():
-            self.log(name, value, prog_bar=name in _SHOWN, sync_dist=True)
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        """A batch that names no domain is the target's."""
-        default = batches.domain_of(self.trainer.test_dataloaders, dataloader_idx, "target")
-        part = batches.by_domain(batch, default, self._takes_several).get("target")
-        if part is not None and part.labels is not None:
-            self._scores = self._scores or Scores(self._predictor_for(part.inputs), False)
-            self._scores.add("target", part)
-
-    def on_test_epoch_end(self) -> None:
-        scores, self._scores = self._scores, None
-        if scores is None:
-            raise InputError("Testing needs the target's (inputs, labels). Without them, predict.")
-        named = {f"test/{name}": value for name, value in scores.of_domain("target").items()}
-        self.log_dict(named, sync_dist=True)
-
-    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        """Return a dict of ``predictions``, ``embeddings``, and for classes their probabilities."""
-        parts = batches.by_domain(batch, "target", self._takes_several)
-        inputs = (parts.get("target") or parts["source"]).inputs
-        return self._predictor_for(inputs).predict_batch(inputs)
-
-    def predict(self, data: Any, interval: float | None = None, **reading: Any) -> Predictions:
-        """Predict in one call. The arguments are those of ``Predictor.predict``."""
-        if self._given_classes and len(getattr(data, "shape", ())) > 1:
-            return self._predictor_for(data).predict(data, interval, **reading)
-        return self.predictor.predict(data, interval, **reading)
-
-    def decide_by(self, positive_class: Any = None, threshold: float | None = None) -> None:
-        """Name the class to find and its threshold, as ``Predictor.decide_by`` does."""
-        self.predictor.decide_by(positive_class, threshold)
+        if _should_log_each_term(trainer, batch_idx):
+            logged = {f"train/{name}": value for name, value in losses.items()}
+            self.log_dict(logged, batch_size=1)
 
     # Loading
 
@@ -318,35 +256,58 @@ class AdaptationModule(NetworkModule):
         weights_only: bool | None = True,
         **settings: Any,
     ) -> Self:
-        """Return the model, in evaluation mode. Nothing is downloaded, and nothing is unpickled.
+        """Load a model from its checkpoint. Nothing is downloaded, and nothing is unpickled.
 
         Args:
             checkpoint_path: A path, an fsspec URL or an open file.
             map_location: The device to put the model on.
-            hparams_file: A YAML or CSV file of arguments, over the saved ones.
+            hparams_file: A YAML or CSV file of constructor arguments that replace the saved ones.
             strict: Whether the weights must match the model exactly. By default they must.
-            weights_only: Accepted as in Lightning. Loading is always weights-only.
+            weights_only: Ignored, and accepted as in Lightning. Loading is always weights-only.
             settings: Constructor arguments to change. A custom ``backbone`` must be passed again.
+
+        Returns:
+            The model, in evaluation mode.
+
+        Raises:
+            InputError: If the file is not a checkpoint of this package, or does not suit this
+                class and these settings.
         """
-        checkpoint = restoration.with_settings(read_checkpoint(checkpoint_path), hparams_file)
-        model = restoration.restore(cls, checkpoint, settings, strict)
-        return model.to(map_location) if isinstance(map_location, str | torch.device) else model
+        checkpoint = read_checkpoint(checkpoint_path)
+        checkpoint = restoration.with_settings(checkpoint, hparams_file)
+        model = restoration.restore_module(cls, checkpoint, settings, strict)
+        if isinstance(map_location, str | torch.device):
+            return model.to(map_location)
+        return model
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint, changes: dict[str, Any]) -> Self:
-        """Return the model of a checkpoint that has been read, with some arguments changed."""
-        return restoration.restore(cls, restoration.with_settings(checkpoint), changes)
+        """Return the model of a checkpoint that has been read already, in evaluation mode.
+
+        Args:
+            checkpoint: The contents of a checkpoint file.
+            changes: Constructor arguments that replace the saved ones.
+        """
+        checkpoint = restoration.with_settings(checkpoint)
+        return restoration.restore_module(cls, checkpoint, changes)
 
     @classmethod
     def start_from(cls, checkpoint_path: StrPath | IO[bytes], **settings: Any) -> Self:
-        """Return a checkpoint's network, for a new run on a new target, with or without a source.
+        """Load a checkpoint's network for a new run on a new target, with or without a source.
 
         Args:
-            checkpoint_path: As for ``load_from_checkpoint``.
+            checkpoint_path: A path, an fsspec URL or an open file.
             settings: Constructor arguments to change. Without ``losses``, the method is
                 ``method/recommended``.
+
+        Returns:
+            A model with the checkpoint's weights and classes, and none of its estimates.
+
+        Raises:
+            InputError: If a setting would change the shape of the network.
         """
-        return warm_start.from_checkpoint(cls, read_checkpoint(checkpoint_path), settings)
+        checkpoint = read_checkpoint(checkpoint_path)
+        return warm_start.from_checkpoint(cls, checkpoint, settings)
 
 
 class CKBClassifier(AdaptationModule):
@@ -361,21 +322,27 @@ class CKBClassifier(AdaptationModule):
     def from_classifier(
         cls,
         classifier: nn.Module,
-        classes: Sequence[Any] | None = None,
+        classes: Sequence[object] | None = None,
         head: str | None = None,
         **settings: Any,
     ) -> Self:
         """Return a copy of your own trained classifier, set to adapt by ``method/recommended``.
 
-        It keeps its layers, its head and its class order, and may be fitted with no source. Unless
-        it is an ``nn.Sequential`` of torch's own layers, its checkpoint needs a classifier of the
-        same architecture as ``backbone``.
+        The copy keeps the classifier's layers, head and class order, and may be fitted with no
+        source. Unless the classifier is an ``nn.Sequential`` of torch's own layers, loading the
+        copy's checkpoint needs a classifier of the same architecture as ``backbone``.
 
         Args:
             classifier: Any module whose logits come from an ``nn.Linear``.
-            classes: Their names, in order. By default they are numbered from 0.
-            head: That layer's name, if it is not the last one that the module registers.
+            classes: The class names, in the order of the logits. By default they are numbered
+                from 0.
+            head: The name of the ``nn.Linear`` that gives the logits. By default it is the last
+                one that the classifier registers.
             settings: Constructor arguments.
+
+        Raises:
+            InputError: If the head has fewer than two outputs, or ``classes`` does not have a
+                different name for each.
         """
         return warm_start.from_classifier(cls, classifier, classes, head, settings)
 
@@ -391,9 +358,10 @@ class CKBClassifier(AdaptationModule):
 class CKBRegressor(AdaptationModule):
     """Learns one or several numbers from a labelled source, adapted to an unlabelled target.
 
-    It takes ``CKBClassifier``'s arguments. By default the objective is the mean squared error +
-    CKB², with CKB conditioned on the continuous labels. Labels from a ``PairedDataModule`` are
-    standardised for training, and predictions come in their own units.
+    It takes ``CKBClassifier``'s arguments, with ``num_outputs`` in place of ``num_classes``. By
+    default the objective is the mean squared error + CKB², with CKB conditioned on the continuous
+    labels. Labels from a ``PairedDataModule`` are standardised for training, and predictions come
+    in their own units.
     """
 
     task = REGRESSION
@@ -407,15 +375,14 @@ class CKBRegressor(AdaptationModule):
         super().__init__(num_classes=num_outputs, backbone=backbone, **settings)
 
 
-def _logs_terms(trainer: Trainer, batch_idx: int) -> bool:
-    """Logging each term slows a small step. So it waits for the logger, or an epoch's ends."""
+def _should_log_each_term(trainer: Trainer, batch_idx: int) -> bool:
+    """Return whether the logger writes at this step, or an epoch or the run begins or ends.
+
+    Logging every term at every step would slow down the steps of a small network.
+    """
     step = trainer.global_step + 1
     interval = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
-    is_due = step % interval == 0 or step == trainer.max_steps
-    return is_due or not batch_idx or trainer.is_last_batch or trainer.should_stop
-
-
-def _gathered(domain: DomainOutput) -> DomainOutput:
-    """Return a domain's batch with the rows of every device."""
-    parts: dict[str, Any] = {name: x for name, x in vars(domain).items() if x is not None}
-    return DomainOutput(**{name: gather(rows) for name, rows in parts.items()})
+    is_logger_due = step % interval == 0
+    is_first_or_last_of_epoch = batch_idx == 0 or trainer.is_last_batch
+    is_last_of_run = step == trainer.max_steps or trainer.should_stop
+    return is_logger_due or is_first_or_last_of_epoch or is_last_of_run

@@ -1,9 +1,13 @@
-"""A model's loss terms, with their weights and starts."""
+"""The loss terms that a model adds to its supervised loss, with their weights and first steps.
+
+Each term maps the source's and the target's batch, after the forward pass, to a scalar. A
+``Labeller`` is a term that also assigns the target's pseudo-labels, for itself and for the others.
+"""
 
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,104 +18,163 @@ from ckb_lightning.core.run_length import step_of
 from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.losses import Context, DomainOutput, Labeller, LossTerm
 
+#: A target row is aligned only if its label gives less than this probability to the classes that
+#: the source lacks. Otherwise it has nothing to be aligned with.
+_MAX_FOREIGN_PROBABILITY = 0.5
+
+
+class ActiveTerm(NamedTuple):
+    """A loss term that has started, with its name and its factor in the loss."""
+
+    name: str
+    weight: float
+    term: LossTerm
+
 
 class Objective(nn.Module):
-    """Knows which terms are active at a step, and with what weights.
+    """Holds a model's loss terms, and knows which are active at a step and with what weights.
 
     Terms that need classes are left out of a regression, so that method configs suit both tasks.
 
     Args:
-        terms: By name. They are copied, as one may have parameters and be given to several models.
-        context: What the terms share.
-        settings: The model's ``hparams``, which may change later.
+        terms: The loss terms by name. They are copied, because a term may have parameters and be
+            given to several models.
+        context: The sizes and settings that all terms share.
+        settings: The model's ``hparams``. They are read at each step, as they may change.
+
+    Raises:
+        InputError: If the task is a regression and every term needs classes.
     """
 
     def __init__(
         self, terms: Mapping[str, LossTerm], context: Context, settings: Mapping[str, Any]
     ) -> None:
         super().__init__()
-        usable = {
+        usable_terms = {
             name: term
             for name, term in terms.items()
             if context.classification or not term.needs_classes
         }
-        if terms and not usable:
+        if terms and not usable_terms:
             raise InputError(
                 f"The loss terms {', '.join(terms)} need classes. For regression, choose a method "
                 "such as ckb, kernel_bures, mmd, coral or dann."
             )
-        self.terms: Mapping[str, LossTerm] = nn.ModuleDict(copy.deepcopy(usable))  # type: ignore
-        self.context, self.settings = context, settings
+
+        copies = copy.deepcopy(usable_terms)
+        self.terms: Mapping[str, LossTerm] = nn.ModuleDict(copies)  # type: ignore[assignment]
+        self.context = context
+        self.settings = settings
         for term in self.terms.values():
             term.setup(context)
 
-    def active(self, step: int | None, steps: int | None) -> list[tuple[str, float, LossTerm]]:
-        """Return the name and the weight of each term that has started. With no step, all have."""
-        context = self.context
-        context.epsilon, context.steps = self.settings["epsilon"], steps or 1
-        context.progress = 1.0 if step is None else min(step / context.steps, 1)
-        return [
-            (name, self.weight(term), term)
-            for name, term in self.terms.items()
-            if self.weight(term) and self.has_started(term, step)
-        ]
+    def active_terms(self, step: int | None, total_steps: int | None) -> list[ActiveTerm]:
+        """Tell the terms how far the run has come, and return those that count at this step.
 
-    def weight(self, term: LossTerm) -> float:
-        if term.aligns:
-            return term.weight * self.settings["alignment_weight"]
-        return term.weight
+        Args:
+            step: The current step, or None outside a run. Every term has then started.
+            total_steps: The number of steps in the run, or None outside one.
+        """
+        self._update_context(step, total_steps)
+        active = []
+        for name, term in self.terms.items():
+            weight = self._weight_of(term)
+            if weight and self.has_started(term, step):
+                active.append(ActiveTerm(name, weight, term))
+        return active
 
-    def start(self, term: LossTerm, steps: int) -> int:
-        """Return a term's first step in a run of so many."""
+    def start(self, term: LossTerm, total_steps: int) -> int:
+        """Return a term's first step: its own ``start``, or else a multiple of the warm-up."""
         if term.start is not None:
-            return step_of(term.start, steps)
-        return step_of(self.settings["warmup"], steps, term.warmups)
+            return step_of(term.start, total_steps)
+        return step_of(self.settings["warmup"], total_steps, term.warmups)
 
     def has_started(self, term: LossTerm, step: int | None) -> bool:
+        """Return whether a term has reached its first step. Outside a run, every term has."""
         return step is None or step >= self.start(term, self.context.steps)
 
     @property
     def labeller(self) -> Labeller | None:
         """The term that gives the target its pseudo-labels, if there is one."""
-        return next((term for term in self.terms.values() if isinstance(term, Labeller)), None)
+        for term in self.terms.values():
+            if isinstance(term, Labeller):
+                return term
+        return None
 
-    def labelled(
-        self, source: DomainOutput, target: DomainOutput, given: tuple[Tensor, ...] | None
+    def label_target(
+        self,
+        source: DomainOutput,
+        target: DomainOutput,
+        stored_labels: tuple[Tensor, Tensor] | None,
     ) -> DomainOutput:
-        """Return the target with the labeller's labels.
+        """Return the target's batch with the labeller's labels, and a weight for each row.
+
+        A true label takes precedence. A row that the labeller rejects keeps the label that it had,
+        and has the weight 0.
 
         Args:
-            source: The batch's.
-            target: The batch's.
-            given: Each row's class and weight, if the whole target has been labelled already.
+            source: The source's batch after the forward pass.
+            target: The target's batch after the forward pass.
+            stored_labels: Each row's class and weight, if the whole target has been labelled
+                already. With None, the labeller labels this batch by itself.
         """
         assert self.labeller is not None
-        if given is None:
+        if stored_labels is None:
             with torch.no_grad(), no_autocast(target.features):
-                assigned = self.labeller.assign(source, target)
+                weighted_one_hot = self.labeller.assign(source, target)
         else:
-            classes, weights = given
-            assigned = torch.zeros_like(target.labels)
-            assigned.scatter_(1, classes[:, None], weights[:, None].to(assigned))
-        if target.answers is not None:
-            assigned = assigned.where(target.answers.isnan(), target.answers)
-        weights = assigned.sum(1)
-        labels = normalize(assigned, 1).where(weights[:, None] > 0, target.labels)
+            classes, stored_weights = stored_labels
+            weighted_one_hot = torch.zeros_like(target.labels)
+            stored_weights = stored_weights[:, None].to(weighted_one_hot)
+            weighted_one_hot.scatter_(1, classes[:, None], stored_weights)
+
+        true_labels = target.answers  # The unlabelled rows are NaN.
+        if true_labels is not None:
+            weighted_one_hot = weighted_one_hot.where(true_labels.isnan(), true_labels)
+
+        weights = weighted_one_hot.sum(1)
+        is_accepted = weights[:, None] > 0
+        labels = normalize(weighted_one_hot, p=1).where(is_accepted, target.labels)
         return replace(target, labels=labels, weights=weights)
 
-    def rows_for(self, term: LossTerm, target: DomainOutput) -> DomainOutput:
-        """Return the target without the rows that a term has nothing to align with.
+    def usable_rows(self, term: LossTerm, target: DomainOutput) -> DomainOutput:
+        """Return the target's batch without the rows that a term has nothing to align with.
 
-        Those are the rows of classes that the source lacks, and any that a labeller has rejected.
+        Those are the rows of classes that the source lacks and, for a term that reads the labels,
+        the rows that a labeller has rejected. If fewer than two would remain, all are kept.
         """
-        weights = target.weights if term.conditional else None
-        if weights is None and not (term.aligns and self.context.foreign):
+        foreign_outputs = self.context.foreign  # The classes that the source lacks.
+        label_weights = target.weights if term.conditional else None
+        drops_foreign_rows = term.aligns and bool(foreign_outputs)
+        if label_weights is None and not drops_foreign_rows:
             return target
-        rows = target.labels[:, self.context.foreign].sum(1) < 0.5
-        if weights is not None:
-            rows &= weights > 0
-        return target.only(rows) if rows.sum() > 1 else target
 
-    def zero(self) -> Tensor | float:
-        """Return 0, with the gradient that DDP wants for the parameters of a term yet to start."""
+        foreign_probability = target.labels[:, foreign_outputs].sum(1)
+        is_usable = foreign_probability < _MAX_FOREIGN_PROBABILITY
+        if label_weights is not None:
+            is_usable &= label_weights > 0
+        if is_usable.sum() < 2:
+            return target
+        return target.only(is_usable)
+
+    def zero_with_gradients(self) -> Tensor | float:
+        """Return a 0 that depends on every term's parameters, or a plain 0 if there are none.
+
+        DDP wants a gradient for each parameter, even for those of a term that has yet to start.
+        """
         return sum(0 * parameter.sum() for parameter in self.parameters())
+
+    def _weight_of(self, term: LossTerm) -> float:
+        """Return a term's own weight, times λ₂ if the term aligns the domains."""
+        if term.aligns:
+            return term.weight * self.settings["alignment_weight"]
+        return term.weight
+
+    def _update_context(self, step: int | None, total_steps: int | None) -> None:
+        context = self.context
+        context.epsilon = self.settings["epsilon"]
+        context.steps = total_steps or 1
+        if step is None:
+            context.progress = 1.0
+        else:
+            context.progress = min(step / context.steps, 1)

@@ -1,4 +1,8 @@
-"""Labels the whole target from time to time, for a model that has a ``Labeller``."""
+"""The callback that labels the whole target from time to time, for a model with a ``Labeller``.
+
+A ``Labeller`` is a loss term that also assigns the target's pseudo-labels, as those of CAN and RSDA
+do. It gives each row a class, and a weight from 0 to 1 for how far that class is trusted.
+"""
 
 from typing import Any
 
@@ -8,60 +12,105 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ckb_lightning.core.distributed import from_first
-from ckb_lightning.data.loaders import Guide, TrainLoader
-from ckb_lightning.losses import DomainOutput
+from ckb_lightning.data.loaders import Guide, Split, TrainLoader
+from ckb_lightning.losses import DomainOutput, Labeller
 from ckb_lightning.modules.base import NetworkModule
 
-_MOST_SOURCE = 5000
+#: The labeller sees the whole target, but a sample of at most so many rows of the source.
+_MAX_SOURCE_ROWS = 5000
 
 
 class Relabelling(Callback):
-    """The loader hands the labels out with each batch. Other loaders' batches label themselves."""
+    """Labels the whole target at intervals, and has the loader hand the labels out with each batch.
+
+    That needs the ``TrainLoader`` of a ``PairedDataModule``. With any other loader this callback
+    does nothing, and the training step labels each batch by itself.
+
+    Args:
+        model: The module whose loss terms include a ``Labeller``.
+    """
 
     def __init__(self, model: NetworkModule) -> None:
-        self.model, self._labels = model, dict[str, Tensor]()
+        self.model = model
+        # The "classes" and the "weights" of all target rows, or empty before the first labelling.
+        self._labels: dict[str, Tensor] = {}
+        self._last_labelled_step: int | None = None
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._labels, self._done = self._labels if trainer.global_step else {}, -1
-        self._guide(trainer)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_resumed = trainer.global_step > 0
+        if not is_resumed:
+            self._labels = {}
+        self._last_labelled_step = None
+
+        self._pass_labels_to_loader(trainer)
         if not self._labels:
-            self.on_train_batch_end(trainer)
+            self._relabel_if_due(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pass_labels_to_loader(trainer)  # The loader may be a new one.
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        objective, loader = self.model.objective, trainer.train_dataloader
-        term, step, steps = objective.labeller, trainer.global_step, self.model.run_length()
-        if term is None or not isinstance(loader, TrainLoader) or step in (self._done, steps):
-            return
-        passed = step - objective.start(term, steps)
-        if passed < 0 or passed % max(round(term.period * steps), 1):
-            return
-        source, target = loader.splits[0].sample(_MOST_SOURCE), loader.splits[-1]
-        assert source.labels is not None
-        predictor = self.model.predictor
-        source_features, source_logits = predictor.outputs_of(source, is_source=True)[1:]
-        target_features, target_logits = predictor.outputs_of(target)[1:]
-        labels = one_hot(source.labels[source.indices], source_logits.shape[1]).float()
-        with torch.autocast("cpu", enabled=False):
-            assigned = term.assign(
-                DomainOutput(source_features, source_logits, labels),
-                DomainOutput(target_features, target_logits, target_logits.softmax(1)),
-            )
-        weights, classes = assigned.max(1)
-        self._labels = from_first({"classes": classes, "weights": weights.nan_to_num()})
-        self._done = step
-        self._guide(trainer)
+        self._relabel_if_due(trainer)
 
-    def on_train_epoch_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._guide(trainer)  # The loader may be a new one.
-
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Tensor]:
         return dict(self._labels)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._labels = {name: x.cpu() for name, x in state_dict.items()}
+    def load_state_dict(self, state_dict: dict[str, Tensor]) -> None:
+        self._labels = {name: tensor.cpu() for name, tensor in state_dict.items()}
 
-    def _guide(self, trainer: Trainer) -> None:
-        if self._labels and isinstance(loader := trainer.train_dataloader, TrainLoader):
-            labeller = self.model.objective.labeller
-            aware = labeller is not None and labeller.class_aware
-            loader.guide = Guide(self._labels["classes"], self._labels["weights"], aware)
+    def _relabel_if_due(self, trainer: Trainer) -> None:
+        labeller = self.model.objective.labeller
+        loader = trainer.train_dataloader
+        if labeller is None or not isinstance(loader, TrainLoader):
+            return
+        if not self._is_due(labeller, trainer.global_step):
+            return
+
+        labels = self._label_target(labeller, loader)
+        self._labels = from_first(labels)  # Every rank goes on with the same labels.
+        self._last_labelled_step = trainer.global_step
+        self._pass_labels_to_loader(trainer)
+
+    def _is_due(self, labeller: Labeller, step: int) -> bool:
+        """Return whether a whole number of the labeller's periods has passed since it started."""
+        total_steps = self.model.run_length()
+        if step == total_steps:  # No step is left to use the labels.
+            return False
+        if step == self._last_labelled_step:  # With gradient accumulation, batches share a step.
+            return False
+
+        steps_since_start = step - self.model.objective.start(labeller, total_steps)
+        period = max(round(labeller.period * total_steps), 1)
+        return steps_since_start >= 0 and steps_since_start % period == 0
+
+    def _label_target(self, labeller: Labeller, loader: TrainLoader) -> dict[str, Tensor]:
+        """Return the class and the weight that the labeller gives each row of the target."""
+        source_split = loader.splits[0].sample(_MAX_SOURCE_ROWS)
+        target_split = loader.splits[-1]
+        source_features, source_logits = self._features_and_logits(source_split, is_source=True)
+        target_features, target_logits = self._features_and_logits(target_split, is_source=False)
+
+        assert source_split.labels is not None
+        source_classes = source_split.labels[source_split.indices]
+        source_labels = one_hot(source_classes, source_logits.shape[1]).float()
+        with torch.autocast("cpu", enabled=False):
+            source = DomainOutput(source_features, source_logits, source_labels)
+            target = DomainOutput(target_features, target_logits, target_logits.softmax(1))
+            weighted_one_hot = labeller.assign(source, target)
+
+        weights, classes = weighted_one_hot.max(1)
+        return {"classes": classes, "weights": weights.nan_to_num()}
+
+    def _features_and_logits(self, split: Split, is_source: bool) -> tuple[Tensor, Tensor]:
+        outputs = self.model.predictor.outputs_of(split, is_source)
+        return outputs.features, outputs.scores
+
+    def _pass_labels_to_loader(self, trainer: Trainer) -> None:
+        loader = trainer.train_dataloader
+        if not self._labels or not isinstance(loader, TrainLoader):
+            return
+
+        # Some labellers want part of each batch to have the same few classes in both domains.
+        labeller = self.model.objective.labeller
+        is_class_aware = labeller is not None and labeller.class_aware
+        loader.guide = Guide(self._labels["classes"], self._labels["weights"], is_class_aware)

@@ -1,13 +1,21 @@
-"""Making a module again from its checkpoint."""
+"""Functions that make a module again from its checkpoint.
+
+Three entries of a checkpoint matter here. "state_dict" holds the weights. "hyper_parameters" holds
+the arguments of the outermost constructor, which may be a user's subclass's. "ckb" describes the
+model as plain data, and is called ``saved`` below. Its "settings" are the arguments of this
+package's own constructor, and its "forms" say how each of a subclass's arguments was stored.
+"""
 
 import inspect
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lightning.pytorch.core.saving import load_hparams_from_tags_csv, load_hparams_from_yaml
+from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.modules.base import NetworkModule
+from ckb_lightning.core.tasks import CLASSIFICATION
+from ckb_lightning.modules.configuration import LOADING_ATTRIBUTE, ConfiguredModule
 from ckb_lightning.modules.descriptions import describe, rebuild
 from ckb_lightning.networks.heads import rebuild_layers
 from ckb_lightning.prediction.checkpoints import Checkpoint, weights_do_not_fit
@@ -15,102 +23,181 @@ from ckb_lightning.self_training import SelfTraining
 from ckb_lightning.storage import migrations
 from ckb_lightning.storage.files import StrPath
 
-Module = TypeVar("Module", bound=NetworkModule)
+ModuleT = TypeVar("ModuleT", bound=ConfiguredModule)
+
+#: The ``bottleneck`` of a module that is loaded from a distilled network. The distilled layers
+#: replace it before the weights are loaded.
+_PLACEHOLDER_BOTTLENECK_WIDTH = 256
 
 
-def with_settings(checkpoint: Checkpoint, hparams_file: StrPath | None = None) -> Checkpoint:
-    """Return a checkpoint with a module's settings, which one from ``Predictor.save`` lacks."""
-    saved, arguments = checkpoint["ckb"], checkpoint.setdefault("hyper_parameters", {})
-    if "settings" not in saved:
-        saved |= {"settings": _settings_that_suit(saved), "forms": {}, "seed": 0}
-    if hparams_file is not None:
-        is_table = str(hparams_file).lower().endswith(".csv")
-        read: Any = load_hparams_from_tags_csv if is_table else load_hparams_from_yaml
-        given = dict(read(str(hparams_file)))
-        if saved["task"] == "classification":
-            migrations.model_settings(given)
-        arguments |= given
-    return checkpoint
+def restore_module(
+    cls: type[ModuleT], checkpoint: Checkpoint, changes: dict[str, Any], strict: bool | None = True
+) -> ModuleT:
+    """Construct a module with its saved arguments, and load its weights.
 
+    Args:
+        cls: The module's class.
+        checkpoint: A checkpoint that has been through ``with_settings``.
+        changes: Constructor arguments that replace the saved ones.
+        strict: Whether the weights must match exactly. With None, the module decides.
 
-def restore(
-    cls: type[Module], checkpoint: Checkpoint, changes: dict[str, Any], strict: bool | None = True
-) -> Module:
-    """Call ``cls`` with the saved arguments under ``changes``, and load the weights."""
+    Returns:
+        The module, in evaluation mode.
+
+    Raises:
+        InputError: If the checkpoint does not suit the class or the changes.
+    """
     saved = checkpoint["ckb"]
     cls.check_task(saved)
-    if "losses" in changes and "self_training" in _parameters(cls):  # They name a whole method.
+    if "losses" in changes and "self_training" in _parameter_names(cls):
+        # New losses name a whole method, so the saved self-training does not carry over.
         changes = {"self_training": None} | changes
-    arguments = _arguments(cls, checkpoint, changes)
-    if (layers := saved["backbone"].get("layers")) and "backbone" not in changes:
-        arguments["backbone"] = rebuild_layers(layers)
-    given = arguments | changes
-    other_settings = {name: x for name, x in saved["settings"].items() if name not in given}
-    model = cls.__new__(cls)
-    vars(model)["_loading"] = saved | {"settings": other_settings}
-    cls.__init__(model, **given)
+
+    arguments = _saved_arguments(cls, checkpoint, changes) | changes
+    model = _construct(cls, arguments, saved)
     model.configure_model()
     model.on_load_checkpoint(checkpoint)
 
     weights = checkpoint["state_dict"]
-    if "losses" in changes:  # Other terms start afresh.
-        weights = {name: x for name, x in weights.items() if not name.startswith("objective.")}
-        weights |= model.objective.state_dict(prefix="objective.")
+    if "losses" in changes:
+        weights = _with_fresh_loss_terms(weights, model)
+    if strict is None:
+        strict = model.strict_loading
     try:
-        model.load_state_dict(weights, strict=model.strict_loading if strict is None else strict)
+        model.load_state_dict(weights, strict=strict)
     except RuntimeError as error:
         raise weights_do_not_fit(error) from error
     return model.eval()
 
 
-def _settings_that_suit(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments of a module that has the network of a predictor's description."""
-    parameters = inspect.signature(NetworkModule).parameters
-    settings = describe({name: parameter.default for name, parameter in parameters.items()})
-    network = saved["network"]
-    settings |= {"backbone": saved["backbone"]["name"], "freeze_backbone": network["frozen"]}
-    if network["layer_order"] == "distilled":
-        method = {"losses": {}, "self_training": describe(SelfTraining())}
-        return (
-            settings | method | {"bottleneck": [256], "open_set": bool(saved["schema"]["unknown"])}
-        )
-    settings |= {"bottleneck": network["widths"], "layer_order": network["layer_order"]}
-    settings["batch_norm"] = "target" if network["target_statistics"] else "mixed"
-    return settings | {"in_features": saved["backbone"]["width"]}
+def with_settings(checkpoint: Checkpoint, hparams_file: StrPath | None = None) -> Checkpoint:
+    """Give a checkpoint a module's settings if it lacks them, as one from ``Predictor.save`` does.
 
-
-def _arguments(cls: type, checkpoint: Checkpoint, changes: dict[str, Any]) -> dict[str, Any]:
-    """Return those of the saved call that ``cls`` takes, and the settings that it names itself."""
+    Args:
+        checkpoint: The checkpoint, which is changed in place and returned.
+        hparams_file: A YAML or CSV file of constructor arguments that replace the saved ones.
+    """
     saved = checkpoint["ckb"]
-    named = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
-    stored = {name: value for name, value in saved["settings"].items() if name in named}
-    stored |= checkpoint["hyper_parameters"]
-    if saved["backbone"]["name"] == "custom":
-        stored.pop("backbone", None)
+    arguments = checkpoint.setdefault("hyper_parameters", {})
+    if "settings" not in saved:
+        saved.update(settings=_infer_settings(saved), forms={}, seed=0)
+
+    if hparams_file is not None:
+        file_arguments = _read_hparams_file(str(hparams_file))
+        if saved["task"] == CLASSIFICATION.name:
+            migrations.model_settings(file_arguments)
+        arguments.update(file_arguments)
+    return checkpoint
+
+
+def _construct(cls: type[ModuleT], arguments: dict[str, Any], saved: dict[str, Any]) -> ModuleT:
+    """Call the constructor so that it builds the saved network, and downloads nothing.
+
+    A subclass's constructor would not pass the description on, so it is put on the instance first.
+    Its settings fill in whatever the call leaves out.
+    """
+    other_settings = {
+        name: value for name, value in saved["settings"].items() if name not in arguments
+    }
+    model = cls.__new__(cls)
+    vars(model)[LOADING_ATTRIBUTE] = saved | {"settings": other_settings}
+    cls.__init__(model, **arguments)
+    return model
+
+
+def _saved_arguments(cls: type, checkpoint: Checkpoint, changes: dict[str, Any]) -> dict[str, Any]:
+    """Return the saved arguments that a class takes and the user has not changed, as objects."""
+    saved = checkpoint["ckb"]
+    stored = _stored_arguments(cls, checkpoint)
     arguments = {}
-    for name in _parameters(cls) - changes.keys():
-        form = saved["forms"].get(name, "described" if name in saved["settings"] else "plain")
+    for name in _parameter_names(cls) - changes.keys():
+        default_form = "described" if name in saved["settings"] else "plain"
+        form = saved["forms"].get(name, default_form)
         if form == "withheld":
             raise InputError(
                 f"A checkpoint holds plain data only, and so lacks '{name}'. Pass it again: "
                 f"load_from_checkpoint(path, {name}=...)."
             )
-        if name not in stored:
-            continue
-        arguments[name] = stored[name]
-        if form == "described":
-            arguments[name] = rebuild(stored[name])
-        elif form == "path":
-            arguments[name] = Path(stored[name])
+        if name in stored:
+            arguments[name] = _from_stored_form(stored[name], form)
+
+    # A user's own classifier is described too, if it is a sequence of torch's own layers.
+    layers = saved["backbone"].get("layers")
+    if layers and "backbone" not in changes:
+        arguments["backbone"] = rebuild_layers(layers)
     return arguments
 
 
-def _parameters(cls: type) -> set[str]:
-    """Return the names of a constructor's, with its parents' if it passes on ``**kwargs``."""
+def _stored_arguments(cls: type, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the saved call's arguments, and the saved settings that the class names itself."""
+    saved = checkpoint["ckb"]
+    named_parameters = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
+    stored = {name: value for name, value in saved["settings"].items() if name in named_parameters}
+    stored.update(checkpoint["hyper_parameters"])
+    if saved["backbone"]["name"] == "custom":  # That is no name to build a backbone by.
+        stored.pop("backbone", None)
+    return stored
+
+
+def _from_stored_form(value: Any, form: str) -> object:
+    if form == "described":
+        return rebuild(value)
+    if form == "path":
+        return Path(value)
+    return value
+
+
+def _parameter_names(cls: type) -> set[str]:
+    """Return the names that a constructor takes, with its parents' if it passes on **kwargs."""
     names: set[str] = set()
-    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
-        _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
-        names |= {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        if all(p.kind != p.VAR_KEYWORD for p in parameters):
+    for base in cls.__mro__:
+        constructor = vars(base).get("__init__")
+        if constructor is None:
+            continue
+
+        _self, *parameters = inspect.signature(constructor).parameters.values()
+        passes_on_keywords = False
+        for parameter in parameters:
+            if parameter.kind is parameter.VAR_KEYWORD:
+                passes_on_keywords = True
+            elif parameter.kind is not parameter.VAR_POSITIONAL:
+                names.add(parameter.name)
+        if not passes_on_keywords:
             break
     return names
+
+
+def _with_fresh_loss_terms(
+    weights: dict[str, Tensor], model: ConfiguredModule
+) -> dict[str, Tensor]:
+    """Return the weights with the model's untrained loss terms in place of the saved terms."""
+    prefix = "objective."
+    kept = {name: tensor for name, tensor in weights.items() if not name.startswith(prefix)}
+    return kept | model.objective.state_dict(prefix=prefix)
+
+
+def _infer_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a module that would have the network that a predictor saved."""
+    parameters = inspect.signature(ConfiguredModule).parameters
+    settings = describe({name: parameter.default for name, parameter in parameters.items()})
+
+    network = saved["network"]
+    settings["backbone"] = saved["backbone"]["name"]
+    settings["freeze_backbone"] = network["frozen"]
+    if network["layer_order"] == "distilled":  # Only the recommended method distils a network.
+        settings["losses"] = {}
+        settings["self_training"] = describe(SelfTraining())
+        settings["bottleneck"] = [_PLACEHOLDER_BOTTLENECK_WIDTH]
+        settings["open_set"] = bool(saved["schema"]["unknown"])
+    else:
+        settings["bottleneck"] = network["widths"]
+        settings["layer_order"] = network["layer_order"]
+        settings["batch_norm"] = "target" if network["target_statistics"] else "mixed"
+        settings["in_features"] = saved["backbone"]["width"]
+    return settings
+
+
+def _read_hparams_file(path: str) -> dict[str, Any]:
+    if path.lower().endswith(".csv"):
+        return dict(load_hparams_from_tags_csv(path))
+    return dict(load_hparams_from_yaml(path))

@@ -1,4 +1,10 @@
-"""The scores of a validation or a test."""
+"""The scores of a validation or a test, accumulated batch by batch.
+
+A domain that has labels gets the usual scores, such as the accuracy. A classifier's target also
+gets three label-free scores, which judge the predictions by their form alone: the batch nuclear
+norm (BNM), the information maximisation, and the adjusted mutual information between the predicted
+classes and clusters of the features (class AMI).
+"""
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -7,90 +13,113 @@ from ckb_lightning.core.distributed import gather_objects
 from ckb_lightning.core.errors import warn
 from ckb_lightning.data.batches import Part, by_domain, class_probabilities
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.metrics import BNM, ClassAMI, InformationMaximisation
 from ckb_lightning.networks import Outputs
 from ckb_lightning.prediction.predictor import Predictor
 
 
-class Scores:
-    """Tallies a predictor's batches by domain. Every rank takes part in computing the scores.
+def validation_scores(predictor: Predictor, data: DomainPair) -> dict[str, float]:
+    """Return the scores that a Trainer's validation would log, without a Trainer.
 
     Args:
         predictor: The model to score.
-        label_free: Also judge a classifier's target predictions without labels.
+        data: The source and the target, which supply the validation batches.
+
+    Returns:
+        Each score by the name that it is logged under, such as "val/source_accuracy".
+    """
+    accumulator = ScoreAccumulator(predictor)
+    for batch in data.validation_batches():
+        for domain, part in by_domain(batch, "source").items():
+            accumulator.add(domain, part)
+    return accumulator.validation_scores(data.has_learnt_source)
+
+
+class ScoreAccumulator:
+    """Accumulates a predictor's scores on each domain. Every rank must take part in computing them.
+
+    Args:
+        predictor: The model to score.
+        label_free: Whether to give a classifier's target the label-free scores too.
     """
 
     def __init__(self, predictor: Predictor, label_free: bool = True) -> None:
         self.predictor = predictor
-        self._outcomes = {domain: predictor.new_outcomes() for domain in ("source", "target")}
-        self._label_free: dict[str, Metric] = {}
+        self._outcomes = {"source": predictor.new_outcomes(), "target": predictor.new_outcomes()}
+        self._label_free_metrics: dict[str, Metric] = {}
         if label_free and predictor.is_classifier:
-            count, device = len(predictor.classes), predictor.network.head.weight.device
-            self._label_free = {
-                "bnm": BNM(count).to(device),
-                "class_ami": ClassAMI(count).to(device),
-                "info_max": InformationMaximisation(count).to(device),
+            class_count = len(predictor.classes)
+            device = predictor.network.head.weight.device
+            self._label_free_metrics = {
+                "bnm": BNM(class_count).to(device),
+                "class_ami": ClassAMI(class_count).to(device),
+                "info_max": InformationMaximisation(class_count).to(device),
             }
 
     def add(self, domain: str, part: Part) -> None:
+        """Predict a batch of the "source" or the "target", and count the outcome."""
         outputs = self.predictor.outputs(part, is_source=domain == "source")
         if part.labels is not None:
-            self.predictor.count(self._outcomes[domain], outputs.scores, self._labels(part.labels))
+            labels = self._hard_labels(part.labels)
+            self.predictor.count(self._outcomes[domain], outputs.scores, labels)
         elif domain == "source":
             warn(
                 "A validation batch of the source has no labels, so it is not scored. Give "
                 "(inputs, labels), a dict with the key 'label', or {'target': inputs}."
             )
-        if domain == "target" and self._label_free:
-            self._add_label_free(outputs)
 
-    def of_domain(self, domain: str) -> dict[str, float]:
+        if domain == "target" and self._label_free_metrics:
+            self._update_label_free_metrics(outputs)
+
+    def domain_scores(self, domain: str) -> dict[str, float]:
         """Return one domain's scores against its labels, over the rows of all ranks."""
-        whole = self.predictor.new_outcomes()
-        parts: list[Outcomes] = gather_objects(self._outcomes[domain])
-        for part in parts:
-            whole.merge(part)
-        return whole.scores()
+        total = self.predictor.new_outcomes()
+        for outcomes_of_rank in gather_objects(self._outcomes[domain]):
+            total.merge(outcomes_of_rank)
+        return total.scores()
 
-    def of_validation(self, has_learnt_source: bool = False) -> dict[str, float]:
+    def validation_scores(self, has_learnt_source: bool = False) -> dict[str, float]:
         """Return every score, by the name that it is logged under.
 
         Args:
             has_learnt_source: Whether no row of the source was held out from this model. The scores
-                of the fit's cross-validation then stand in.
+                of the fit's cross-validation then stand in for the source's.
         """
-        source = self.of_domain("source")
+        source_scores = self.domain_scores("source")
         if has_learnt_source:
-            source = self.predictor.estimates.source_scores
-        scores = {f"source_{name}": value for name, value in source.items()}
-        scores |= {f"target_{name}": value for name, value in self.of_domain("target").items()}
-        for name, metric in self._label_free.items():
+            source_scores = self.predictor.estimates.source_scores
+        target_scores = self.domain_scores("target")
+
+        scores = {f"source_{name}": value for name, value in source_scores.items()}
+        scores |= {f"target_{name}": value for name, value in target_scores.items()}
+        for name, metric in self._label_free_metrics.items():
             if metric.update_called:
                 scores[name] = float(metric.compute())
-        if "bnm" in scores:  # Each factor is near 0 for one kind of failure.
-            agreement = max(scores["class_ami"], 0)
-            scores["score"] = scores["bnm"] * agreement * scores.get("source_accuracy", 1)
+        if "bnm" in scores:
+            scores["score"] = _selection_score(scores)
         return {f"val/{name}": value for name, value in scores.items()}
 
-    def _labels(self, labels: Tensor) -> Tensor:
+    def _hard_labels(self, labels: Tensor) -> Tensor:
+        """Return class probabilities as class indices, and any other labels as they are."""
         are_probabilities = self.predictor.is_classifier and labels.numel() != len(labels)
         if are_probabilities:
             return class_probabilities(labels, len(self.predictor.classes)).argmax(1)
         return labels
 
-    def _add_label_free(self, outputs: Outputs) -> None:
+    def _update_label_free_metrics(self, outputs: Outputs) -> None:
+        # The calibration's temperature is undone, to judge the probabilities as in training.
         temperature = self.predictor.network.calibration.temperature
-        probabilities = (outputs.scores * temperature).softmax(1)  # As in training.
-        self._label_free["bnm"].update(probabilities)
-        self._label_free["info_max"].update(probabilities)
-        self._label_free["class_ami"].update(probabilities, outputs.features)
+        probabilities = (outputs.scores * temperature).softmax(1)
+        self._label_free_metrics["bnm"].update(probabilities)
+        self._label_free_metrics["info_max"].update(probabilities)
+        self._label_free_metrics["class_ami"].update(probabilities, outputs.features)
 
 
-def validation_scores(predictor: Predictor, data: DomainPair) -> dict[str, float]:
-    """Return what a Trainer's validation would log, without one."""
-    scores = Scores(predictor)
-    for batch in data.validation_batches():
-        for domain, part in by_domain(batch, "source").items():
-            scores.add(domain, part)
-    return scores.of_validation(data.has_learnt_source)
+def _selection_score(scores: dict[str, float]) -> float:
+    """Return one score to choose a checkpoint or settings by, which needs no target labels.
+
+    It is the product of BNM, class AMI and the source's accuracy. Each factor is near 0 for one
+    kind of failure.
+    """
+    cluster_agreement = max(scores["class_ami"], 0)
+    return scores["bnm"] * cluster_agreement * scores.get("source_accuracy", 1)

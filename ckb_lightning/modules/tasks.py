@@ -1,25 +1,104 @@
-"""What differs in training between predicting classes and predicting values."""
+"""What differs between classification and regression when the LightningModule trains.
 
-from typing import Any
+This adds to the ``Task`` of ``core/tasks.py``, and uses its words. Scores are logits or values, and
+dense labels are one-hot rows, probabilities or values. Both have the shape (rows, outputs). Partial
+labels are the target's true labels, which only some of its rows have.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, mse_loss, one_hot
+from torch.nn.functional import cross_entropy
 
-from ckb_lightning.core.errors import InputError, listing
-from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
 from ckb_lightning.data.batches import class_probabilities
 from ckb_lightning.losses import CKBTerm, EntropyTerm, LabelMMDTerm, LossTerm
 from ckb_lightning.networks import Network
 
 
-class Classes:
-    """Labels are class indices or probabilities, and scores are logits."""
+class TrainingTask(ABC):
+    """A task's losses and labels in training, and the names that messages use for it.
+
+    Attributes:
+        task: The task itself.
+        module_name: The name of the LightningModule's class for this task.
+        output_count_argument: That class's argument for the number of outputs.
+        min_outputs: The smallest number of outputs that a model can have.
+        score_to_monitor: A validation score that does not use the target's labels.
+    """
+
+    task: ClassVar[Task]
+    module_name: ClassVar[str]
+    output_count_argument: ClassVar[str]
+    min_outputs: ClassVar[int]
+    score_to_monitor: ClassVar[str]
+
+    def pseudo_labels(self, scores: Tensor, hard: bool) -> Tensor:
+        """Return the scores' predictions as dense labels. Hard ones are one-hot for classes."""
+        if hard:
+            return self.task.hard_labels(scores)
+        return self.task.to_predictions(scores)
+
+    @abstractmethod
+    def default_losses(self) -> dict[str, LossTerm]:
+        """Return the terms that are added to the supervised loss by default, by name."""
+
+    @abstractmethod
+    def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
+        """Return a batch's labels in the shape and on the scale of a network's scores."""
+
+    @abstractmethod
+    def dense_partial_labels(self, labels: Tensor, network: Network) -> Tensor:
+        """Return dense labels with a row of NaN for each row that is unlabelled."""
+
+    @abstractmethod
+    def weighted_loss(
+        self,
+        scores: Tensor,
+        labels: Tensor,
+        class_weights: Tensor | None,
+        row_weights: Tensor | None,
+    ) -> Tensor:
+        """Return the mean supervised loss.
+
+        Args:
+            scores: The network's scores, (rows, outputs).
+            labels: The true labels, dense.
+            class_weights: How much each class counts, (outputs,), or None for equally.
+            row_weights: How much each row counts, (rows,), or None for equally.
+        """
+
+    @abstractmethod
+    def partial_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Return the supervised loss on dense labels in which the unlabelled rows are NaN.
+
+        Those rows add 0 to a mean over all rows, so a labelled row counts as much as a source row.
+        """
+
+
+class ClassificationTraining(TrainingTask):
+    """A batch's labels are class indices or probabilities, and the loss is the cross-entropy."""
+
+    task = CLASSIFICATION
+    module_name = "CKBClassifier"
+    output_count_argument = "num_classes"
+    min_outputs = 2
+    score_to_monitor = "val/score"
 
     def default_losses(self) -> dict[str, LossTerm]:
         return {"entropy": EntropyTerm(), "ckb": CKBTerm(), "label_mmd": LabelMMDTerm()}
 
-    def supervised_loss(
+    def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
+        return class_probabilities(labels, network.head.out_features)
+
+    def dense_partial_labels(self, labels: Tensor, network: Network) -> Tensor:
+        one_hot_rows = self.dense_labels(labels.clamp_min(0), network)
+        is_unlabelled = labels.reshape(-1, 1) < 0
+        return torch.where(is_unlabelled, torch.nan, one_hot_rows)
+
+    def weighted_loss(
         self,
         scores: Tensor,
         labels: Tensor,
@@ -27,55 +106,36 @@ class Classes:
         row_weights: Tensor | None,
     ) -> Tensor:
         if row_weights is not None:
-            labels = labels * row_weights[:, None]
+            labels = labels * row_weights[:, None]  # The cross-entropy is linear in the labels.
         if class_weights is not None:
             class_weights = class_weights.to(labels)
         return cross_entropy(scores, labels, class_weights)
 
-    def answers_loss(self, scores: Tensor, answers: Tensor) -> Tensor:
-        """Return the loss on the target's true labels. Each counts as much as a source row's."""
-        return cross_entropy(scores, answers.nan_to_num())
-
-    def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
-        """Return the labels as (n, outputs)."""
-        return class_probabilities(labels, network.head.out_features)
-
-    def dense_answers(self, labels: Tensor, network: Network) -> Tensor:
-        """Return class indices as one-hot rows, with a row of NaN for each -1."""
-        dense = self.dense_labels(labels.clamp_min(0), network)
-        return torch.where(labels.reshape(-1, 1) < 0, torch.nan, dense)
-
-    def pseudo_labels(self, scores: Tensor, hard: bool) -> Tensor:
-        if hard:
-            return one_hot(scores.argmax(1), scores.shape[1]).to(scores)
-        return scores.softmax(1)
-
-    def class_weights(self, given: Any, schema: Schema) -> Tensor:
-        """Return each class's weight, scaled so that the source's rows have a mean weight of 1."""
-        counts = torch.tensor(schema.counts or [1] * len(schema.outputs), dtype=torch.float32)
-        if given == "balanced" and schema.counts:
-            weights = 1 / counts.where(counts > 0, counts.mean())
-        elif isinstance(given, dict):
-            named = {str(name): float(weight) for name, weight in given.items()}
-            unknown = named.keys() - set(schema.outputs)
-            if unknown or min(named.values(), default=1) <= 0:
-                raise InputError(
-                    "class_weights needs weights above 0 for classes among "
-                    f"{listing(schema.outputs)}, got {listing(unknown) or given}."
-                )
-            weights = torch.tensor([named.get(name, 1.0) for name in schema.outputs])
-        else:
-            raise InputError("class_weights must be a dict, or 'balanced' with a PairedDataModule.")
-        return weights * counts.sum() / (weights * counts).sum()
+    def partial_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return self.task.loss(scores, labels.nan_to_num())
 
 
-class Values:
-    """Labels and scores are numbers, which are standardised in training."""
+class RegressionTraining(TrainingTask):
+    """A batch's labels are values, which are standardised, and the loss is the squared error."""
+
+    task = REGRESSION
+    module_name = "CKBRegressor"
+    output_count_argument = "num_outputs"
+    min_outputs = 1
+    score_to_monitor = "val/source_mae"
 
     def default_losses(self) -> dict[str, LossTerm]:
         return {"ckb": CKBTerm()}
 
-    def supervised_loss(
+    def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
+        values = labels.reshape(len(labels), network.head.out_features)
+        standardise = network.labels
+        return standardise(values)
+
+    def dense_partial_labels(self, labels: Tensor, network: Network) -> Tensor:
+        return self.dense_labels(labels, network)  # The unlabelled rows are NaN already.
+
+    def weighted_loss(
         self,
         scores: Tensor,
         labels: Tensor,
@@ -83,23 +143,17 @@ class Values:
         row_weights: Tensor | None,
     ) -> Tensor:
         if row_weights is None:
-            return mse_loss(scores, labels)
-        return (row_weights[:, None] * (scores - labels).square()).mean()
+            return self.task.loss(scores, labels)
+        squared_errors = (scores - labels).square()
+        return (row_weights[:, None] * squared_errors).mean()
 
-    def answers_loss(self, scores: Tensor, answers: Tensor) -> Tensor:
-        return mse_loss(scores, torch.where(answers.isnan(), scores.detach(), answers))
-
-    def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
-        """Return the labels as (n, outputs), on the scale of the scores."""
-        return network.labels(labels.reshape(len(labels), network.head.out_features))
-
-    dense_answers = dense_labels
-
-    def pseudo_labels(self, scores: Tensor, hard: bool) -> Tensor:
-        return scores
-
-    def class_weights(self, given: Any, schema: Schema) -> Tensor:
-        raise InputError("A regression has no classes. Leave class_weights out.")
+    def partial_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        filled_labels = torch.where(labels.isnan(), scores.detach(), labels)
+        return self.task.loss(scores, filled_labels)
 
 
-TASKS: dict[str, Classes | Values] = {"classification": Classes(), "regression": Values()}
+def training_task(task: Task) -> TrainingTask:
+    """Return the training losses and labels of a task."""
+    if task.is_classification:
+        return ClassificationTraining()
+    return RegressionTraining()

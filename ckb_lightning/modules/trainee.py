@@ -1,8 +1,12 @@
-"""How ``SelfTraining`` sees a module of ours, and what it changes in that module's step."""
+"""A ``CKBClassifier`` or ``CKBRegressor`` as the ``SelfTraining`` callback sees it.
+
+The callback fits a teacher, a second model that turns the backbone's embeddings into pseudo-labels
+for the target. It reaches the module that learns them only through a ``Trainee``. The one here also
+passes the teacher's estimate of the accuracy on to the module's predictor, and calibrates the
+module's confidence to match it.
+"""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,34 +23,41 @@ from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.labelling.adaptation import STEPS, Recipe
 from ckb_lightning.labelling.diagnosis import inverse_temperature
 from ckb_lightning.labelling.stack import Stack
-from ckb_lightning.losses import Context, DomainOutput
+from ckb_lightning.losses import Context
 from ckb_lightning.modules.base import NetworkModule
-from ckb_lightning.modules.guidance import Guidance
 from ckb_lightning.networks.network import evaluating
-from ckb_lightning.networks.norms import on_source_scale
 from ckb_lightning.self_training import SelfTraining
 from ckb_lightning.self_training.teacher import Teacher
 from ckb_lightning.self_training.trainee import Trainee
-from ckb_lightning.self_training.training_sample import training_sample
+from ckb_lightning.self_training.training_sample import TRIAL_ROWS, training_sample
 
-#: A teacher that will be fitted again trains each of its networks for only so many steps.
-_PASSING_TEACHER_STEPS = 150
-#: So many vectors of the target, or so many images, set the temperature.
-_PROBE_VECTORS, _PROBE_IMAGES = 2048, 256
+#: The most steps for each of a teacher's small networks while the backbone learns, and so the
+#: teacher may be fitted again.
+_MAX_INTERIM_TEACHER_STEPS = 150
+#: The number of target rows that the softmax temperature is fitted on.
+_CALIBRATION_ROWS = 2048
+#: The number of rows that it is fitted on if they are images.
+_CALIBRATION_IMAGES = 256
+#: NumPy takes only seeds below this, and torch's may be larger.
+_SEED_LIMIT = 2**32
 
 
-class ModuleTrainee(Trainee, Guidance):
-    """Joins a ``CKBClassifier`` or ``CKBRegressor`` to the callback that self-trains it."""
+class ModuleTrainee(Trainee):
+    """Joins a ``CKBClassifier`` or ``CKBRegressor`` to the callback that self-trains it.
+
+    Args:
+        model: The module that learns the pseudo-labels.
+        callback: The callback that fits its teacher.
+    """
 
     def __init__(self, model: NetworkModule, callback: SelfTraining) -> None:
-        self.model, self.callback = model, callback
-        self.is_classification = model.task.is_classification
-        self._probe: list[Part] = []
-
-    # The module as the callback sees it
+        self.model = model
+        self.callback = callback
+        self.task = model.task
+        self._calibration_batches: list[Part] = []
 
     @property
-    def outputs(self) -> int:
+    def output_count(self) -> int:
         return self.model.network.head.out_features
 
     @property
@@ -58,178 +69,179 @@ class ModuleTrainee(Trainee, Guidance):
         return not self._context.fine_tunes
 
     def embed(self, part: Part, is_source: bool) -> tuple[Tensor, Tensor]:
+        """Return the backbone's embeddings of a batch and the head's scores, in evaluation mode."""
         outputs = self.model.predictor.outputs(part, is_source)
         return outputs.embeddings, outputs.scores
 
     def target_scores(self, part: Part) -> Tensor:
+        """Return the logits or standardised values of a target batch, with gradients."""
         return self.model.network.stages(part.inputs).scores
 
     def pseudo_labels(self, teacher: Teacher, part: Part) -> Tensor:
-        embeddings, scores = self.embed(part, is_source=False)  # With no augmentation.
+        """Return the teacher's labels for a target batch, which it sees without augmentation."""
+        embeddings, scores = self.embed(part, is_source=False)
         if teacher.anchor:
             embeddings = self._anchored_embeddings(teacher, part.inputs)
-        own_logits = None if self.has_fixed_embeddings else scores
-        return teacher.labels(embeddings, own_logits, self._context.class_weights)
 
-    def first_step(self, start: float | None, steps: int) -> int:
-        if self._context.sourceless:
+        # The network's own predictions count only if its backbone learns.
+        trainee_logits = None if self.has_fixed_embeddings else scores
+        return teacher.predict(embeddings, trainee_logits, self._context.class_weights)
+
+    def first_step(self, start: float | None, total_steps: int) -> int:
+        """Return the step at which adapting begins: at ``start``, or else after the warm-up."""
+        if self._context.sourceless:  # There is nothing to warm up on.
             return 0
-        return step_of(self.model.hparams["warmup"] if start is None else start, steps)
+        if start is None:
+            start = self.model.hparams["warmup"]
+        return step_of(start, total_steps)
 
-    def recipe(self, steps: int) -> Recipe:
-        most_steps = STEPS if self.has_fixed_embeddings else _PASSING_TEACHER_STEPS
+    def default_recipe(self, total_steps: int) -> Recipe:
+        """Return the teacher's settings. Its networks train for no longer than the run does."""
+        max_steps = STEPS if self.has_fixed_embeddings else _MAX_INTERIM_TEACHER_STEPS
         return Recipe(
-            steps=min(steps, most_steps),
-            seed=self.model.seed % 2**32,
+            steps=min(total_steps, max_steps),
+            seed=self._seed,
             unknown=self._context.unknown,
             false_unknown_rate=self.model.hparams["false_unknown_rate"],
         )
 
-    def loss_context(self, outputs: int) -> Context:
+    def loss_context(self, output_count: int) -> Context:
+        """Return the settings that the module's own loss terms share, such as ε and the kernels."""
         return self._context
 
-    def standardised(self, values: Tensor) -> Tensor:
-        return copy.deepcopy(self.model.network.labels).cpu().float()(values)
+    def standardise(self, values: Tensor) -> Tensor:
+        """Return a regression's labels on the scale of the scores, as float32 on the CPU."""
+        label_encoder = copy.deepcopy(self.model.network.labels).cpu().float()
+        return label_encoder(values)
 
-    def trained_model(self) -> tuple[list[int], Stack | None]:
-        stack = self.model.network.calibration.stack if self.has_fixed_embeddings else None
-        return self.model.predictor.schema.counts, stack
+    def source_knowledge(self) -> tuple[list[int], Stack | None]:
+        """Return the class counts of the source that the model learnt, and its stack if any.
+
+        The stack is a model of the source that does not adapt. It reads the embeddings, and so is
+        of no use once they change.
+        """
+        class_counts = self.model.predictor.schema.counts
+        if not self.has_fixed_embeddings:
+            return class_counts, None
+        return class_counts, self.model.network.calibration.stack
 
     def anchor(self) -> dict[str, Tensor]:
-        """A teacher that followed the changing features of a fine-tuning could collapse."""
+        """Return a copy of the backbone's changing tensors, if the run unfreezes the backbone.
+
+        The teacher goes on embedding with that copy. A teacher that followed the changing features
+        of a fine-tuning could collapse to one class.
+        """
         if self.has_fixed_embeddings or not self.model.hparams["unfreeze"]:
             return {}
+
         backbone = self.model.network.backbone
-        learning = {name: x for name, x in backbone.named_parameters() if x.requires_grad}
-        tensors = learning | dict(backbone.named_buffers())
+        tensors: dict[str, Tensor] = {
+            name: parameter
+            for name, parameter in backbone.named_parameters()
+            if parameter.requires_grad
+        }
+        tensors.update(backbone.named_buffers())
         return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
     def begin_run(self, trainer: Trainer) -> None:
-        with seeded(self.model.seed % 2**32):
-            self.model.adopt_batch(*next(training_sample(trainer, 2, 2)))
-            self._probe = _unlabelled_target_sample(trainer)
+        """Show the module a batch, and set aside the target rows that will calibrate it."""
+        with seeded(self._seed):
+            source, target = next(training_sample(trainer, TRIAL_ROWS, TRIAL_ROWS))
+            self.model.adopt_batch(source, target)
+            self._calibration_batches = _sample_unlabelled_target(trainer)
 
     def end_step(self, teacher: Teacher | None) -> None:
+        """Keep the predictor true to the teacher, as a checkpoint may be saved after any step."""
         if teacher is None:
             return
         if teacher.adapts:
             self.model.predictor.estimates = self._estimates(teacher)
         else:
-            self.model.network.sources.copy_to_target(self.model.network)
+            # The target is too small to adapt to, so predictions use the source's statistics.
+            network = self.model.network
+            network.sources.copy_to_target(network)
 
     def end_run(self, teacher: Teacher | None) -> None:
-        if (temperature := from_first(self._fitted_temperature())) is not None:
-            self.model.network.calibration.temperature = temperature
+        """Give the trained network its calibration."""
+        calibration = self.model.network.calibration
+        temperature = from_first(self.fit_temperature())
+        if temperature is not None:
+            calibration.temperature = temperature
         if teacher is not None and self._context.sourceless:
             # Only the stack that the model came with still knows what the source taught it.
-            self.model.network.calibration.stack = teacher.stack
-        self._probe = []
-
-    # The callback as the module sees it
+            calibration.stack = teacher.stack
+        self._calibration_batches = []
 
     @property
-    def uses_target(self) -> bool:
-        return True
+    def can_calibrate(self) -> bool:
+        """Whether there is an estimated accuracy to calibrate to, and rows to do it on.
 
-    @property
-    def stops_adapting(self) -> bool:
-        return self.callback.teacher is not None and not self.callback.teacher.adapts
+        A model with class weights is never calibrated, as its probabilities include those weights.
+        """
+        if self.callback.estimate is None or not self._calibration_batches:
+            return False
+        return self._context.class_weights is None
 
-    def starts(self, steps: int) -> dict[str, int]:
-        return {"self_training": self.first_step(self.callback.start, steps)}
-
-    def terms(self, target: DomainOutput) -> list[tuple[str, float, Tensor]]:
-        if self._teacher is None:
-            return []
-        loss = self.callback.unweighted_loss(target.scores, target.labels)
-        return [("self_training", self.callback.weight, loss)]
-
-    def target_labels(self, target: Part) -> Tensor | None:
-        if self._teacher is None:
+    def fit_temperature(self) -> float | None:
+        """Return the temperature at which the mean confidence is the estimated accuracy, if any."""
+        estimate = self.callback.estimate
+        if estimate is None or not self.can_calibrate:
             return None
-        return self.pseudo_labels(self._teacher, target)
 
-    def statistics_weights(self, source_labels: Tensor) -> Tensor | None:
-        if self._teacher is None or not self.is_classification:
-            return None
-        return self._teacher.class_share_weights(source_labels)
-
-    def label_weights(self, source_ids: Tensor | None) -> Tensor | None:
-        if self._teacher is None or source_ids is None:
-            return None
-        return self._teacher.source_row_weights(source_ids)
-
-    def source_scores(self, scores: Tensor) -> Tensor:
-        return on_source_scale(scores, self._label_moments(self._teacher))
-
-    def temperature(self, weights: Mapping[str, Any]) -> float | None:
-        """The ``weights`` differ from the module's own if a callback averages them."""
-        if not self._is_calibrated():
-            return None
-        own = copy.deepcopy(self.model.state_dict())
-        self.model.load_state_dict(weights)
-        try:
-            return self._fitted_temperature()
-        finally:
-            self.model.load_state_dict(own)
+        predictor = self.model.predictor
+        with self.model.network.uncalibrated():
+            logits = [predictor.outputs(batch).scores for batch in self._calibration_batches]
+        return 1 / inverse_temperature(torch.cat(logits), estimate.accuracy)
 
     @property
     def _context(self) -> Context:
         return self.model.objective.context
 
     @property
-    def _teacher(self) -> Teacher | None:
-        """The teacher, once there is one that gives labels."""
-        teacher = self.callback.teacher
-        return teacher if teacher is not None and teacher.can_label else None
+    def _seed(self) -> int:
+        return self.model.seed % _SEED_LIMIT
 
     @torch.no_grad()
     def _anchored_embeddings(self, teacher: Teacher, inputs: Tensor) -> Tensor:
+        """Embed inputs with the backbone's weights as they were when the teacher was fitted."""
         network = self.model.network
-        teacher.anchor = {name: x.to(inputs.device) for name, x in teacher.anchor.items()}
+        teacher.anchor = {name: tensor.to(inputs.device) for name, tensor in teacher.anchor.items()}
         with evaluating(network.backbone):
-            output = functional_call(network.backbone, teacher.anchor, (network.inputs(inputs),))
-        return network.vectors(output)
-
-    def _label_moments(self, teacher: Teacher | None) -> list[list[list[float]]]:
-        if teacher is None or self.is_classification:
-            return []
-        return [teacher.source_moments, teacher.target_moments]
+            scaled_inputs = network.inputs(inputs)
+            backbone_output = functional_call(network.backbone, teacher.anchor, (scaled_inputs,))
+        return network.vectors(backbone_output)
 
     def _estimates(self, teacher: Teacher) -> FitEstimates:
-        label_std = self.model.predictor.schema.label_std or 1
+        """Return what the teacher knows of the model's quality, for the predictor to report."""
+        deviation_in_label_units = []
+        if teacher.deviation:
+            label_std = self.model.predictor.schema.label_std or 1
+            deviation_in_label_units = np.multiply(teacher.deviation, label_std).tolist()
+
         return FitEstimates(
             estimate=teacher.estimate,
-            has_temperature=self._is_calibrated(),
+            has_temperature=self.can_calibrate,
             class_weights=self.model.class_weights,
-            deviation=np.multiply(teacher.deviation, label_std).tolist()
-            if teacher.deviation
-            else [],
-            adaptation=1.0,
+            deviation=deviation_in_label_units,
+            adaptation=1.0,  # The adapted network makes the whole of each prediction.
             source_weights=teacher.source_weights,
-            label_moments=self._label_moments(teacher),
+            label_moments=teacher.value_moments,
         )
 
-    def _is_calibrated(self) -> bool:
-        is_weighted = self._context.class_weights is not None
-        return bool(self.callback.estimate and self._probe) and not is_weighted
 
-    def _fitted_temperature(self) -> float | None:
-        """Return the temperature at which the mean confidence is the estimated accuracy."""
-        if (estimate := self.callback.estimate) is None or not self._is_calibrated():
-            return None
-        with self.model.network.uncalibrated():
-            logits = [self.model.predictor.outputs(part).scores for part in self._probe]
-        return 1 / inverse_temperature(torch.cat(logits), estimate.accuracy)
-
-
-def _unlabelled_target_sample(trainer: Trainer) -> list[Part]:
-    parts, rows = [], 0
-    for _, target in training_sample(trainer, 1, _PROBE_VECTORS):
+def _sample_unlabelled_target(trainer: Trainer) -> list[Part]:
+    """Return batches of random target rows that have no true label, enough to calibrate on."""
+    batches = []
+    row_count = 0
+    for _, target in training_sample(trainer, max_source_rows=1, max_target_rows=_CALIBRATION_ROWS):
         if target is None:
             continue
-        parts.append(target.unlabelled())
-        rows += parts[-1].rows
-        if rows >= (_PROBE_IMAGES if are_images(target.inputs) else _PROBE_VECTORS):
+        unlabelled = target.unlabelled()
+        if unlabelled.rows:
+            batches.append(unlabelled)
+        row_count += unlabelled.rows
+
+        needed_rows = _CALIBRATION_IMAGES if are_images(target.inputs) else _CALIBRATION_ROWS
+        if row_count >= needed_rows:
             break
-    return [part for part in parts if part.rows]
+    return batches

@@ -1,4 +1,8 @@
-"""New runs that start from trained weights."""
+"""Models for a new run that start from trained weights: a checkpoint's, or a user's classifier's.
+
+A model's "method" is how it adapts: its loss terms and its self-training. These models take the
+method of the shipped config ``method/recommended``, unless the user gives ``losses``.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,86 +10,159 @@ from typing import Any
 
 import torch
 import yaml
-from torch import nn
+from torch import Tensor, nn
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.modules.descriptions import describe, rebuild
-from ckb_lightning.modules.restoration import Module, restore, with_settings
+from ckb_lightning.modules.restoration import ModuleT, restore_module, with_settings
 from ckb_lightning.networks.heads import Headless, copied, describe_layers, find_head, grown
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.storage.shipped_configs import find_config
 
-#: A head that was trained elsewhere keeps its scale, so there is no weight decay.
+#: The optimiser's defaults for a classifier that was trained elsewhere. Its head keeps its scale,
+#: so there is no weight decay.
 _GENTLE_RATES = {"lr": 1e-3, "head_lr_scale": 1.0, "backbone_lr_scale": 0.1, "weight_decay": 0.0}
+#: The arguments that decide the shape of the weights, which a new run cannot change.
+_ARCHITECTURE_ARGUMENTS = ("bottleneck", "layer_order", "in_features")
+#: Matches the names of the batch-norm statistics that are kept for each source.
 _SOURCE_STATISTICS = re.compile(r"running_\w+_source(_\d+)?$")
 
 
-def from_checkpoint(cls: type[Module], checkpoint: Checkpoint, changes: dict[str, Any]) -> Module:
-    """Return a model with a checkpoint's network and schema, and no estimate for its target."""
+def from_checkpoint(cls: type[ModuleT], checkpoint: Checkpoint, changes: dict[str, Any]) -> ModuleT:
+    """Return a model with a checkpoint's network and classes, and no findings of its earlier run.
+
+    Args:
+        cls: The module's class.
+        checkpoint: The contents of a checkpoint file.
+        changes: Constructor arguments that replace the saved ones.
+
+    Raises:
+        InputError: If a change would alter the shape of the network.
+    """
     checkpoint = with_settings(checkpoint)
-    changes, saved = _with_method(changes), dict(checkpoint["ckb"])
-    for name in {"bottleneck", "layer_order", "in_features"} & changes.keys():
-        stored, given = saved["settings"][name], describe(changes[name])
-        if stored not in (given, [given]):
-            raise InputError(f"The checkpoint's {name} is {stored}, and it cannot be changed.")
-    if changes.get("embedding_precision", "auto") != "auto":
-        saved["backbone"] = saved["backbone"] | {"precision": changes["embedding_precision"]}
+    saved = checkpoint["ckb"]
+    changes = _with_method(changes)
+    _check_architecture_is_kept(saved["settings"], changes)
 
-    weights = checkpoint["state_dict"]
-    weights = {name: x for name, x in weights.items() if not _SOURCE_STATISTICS.search(name)}
-    for name in ("network.head.weight", "network.head.bias"):  # A new run has no temperature yet.
-        weights[name] = weights[name] / saved.get("temperature", 1.0)
-    saved |= {"temperature": 1.0, "class_offsets": None, "seed": torch.initial_seed()}
-    saved |= {"estimates": {}, "reference": None}
-    saved["decision"] = saved.get("decision", {}) | {"threshold": None}
+    temperature = saved.get("temperature", 1.0)
+    starting_point = {
+        "ckb": _description_for_new_run(saved, changes),
+        "state_dict": _weights_for_new_run(checkpoint["state_dict"], temperature),
+        "hyper_parameters": checkpoint["hyper_parameters"],
+    }
+    model = restore_module(cls, starting_point, changes)
 
-    arguments = checkpoint["hyper_parameters"]
-    model = restore(
-        cls, {"ckb": saved, "state_dict": weights, "hyper_parameters": arguments}, changes
-    )
-    if model.schema is not None:
+    if model.schema is not None:  # The new run may be the first with the class "unknown".
         model.adopt(model.schema.extended([], model.hparams["open_set"]))
     model.warm_start = True
     return model
 
 
 def from_classifier(
-    cls: type[Module],
+    cls: type[ModuleT],
     classifier: nn.Module,
-    classes: Sequence[Any] | None,
-    head: str | None,
+    classes: Sequence[object] | None,
+    head_name: str | None,
     changes: dict[str, Any],
-) -> Module:
-    """Return a model whose backbone and head are copies of the user's classifier."""
-    head_name, layer = find_head(classifier, head)
-    names = list(map(str, range(layer.out_features) if classes is None else classes))
-    if not len(set(names)) == len(names) == layer.out_features > 1:
-        raise InputError(
-            f"The head '{head_name}' has {layer.out_features} output(s), and there are "
-            f"{len(set(names))} different classes. It needs a name for each, and two or more: give "
-            "a single logit a row of zeros before it. If that layer is not the head, pass head=."
-        )
-    settings: dict[str, Any] = (
-        _recommended() | _GENTLE_RATES | {"bottleneck": [], "in_features": layer.in_features}
-    )
-    settings |= _with_method(changes)
-    model = cls(len(names), Headless(classifier, head_name), **settings)
-    with_plain_head = copied(classifier, {id(layer): grown(layer, layer.out_features)})
-    facts = {"head": head_name, "classes": names, "layers": describe_layers(with_plain_head)}
-    model.network.backbone.description |= facts
-    own_head = model.network.head
-    own_head.load_state_dict(grown(layer, own_head.out_features).state_dict())
-    model.learnt_outputs, model.warm_start = len(names), True
+) -> ModuleT:
+    """Return a model whose backbone and head are copies of a user's trained classifier.
+
+    Args:
+        cls: The module's class.
+        classifier: Any module whose logits come from an ``nn.Linear``, its head.
+        classes: The class names in the order of the logits, or None to number them from 0.
+        head_name: The name of the head, or None for the last ``nn.Linear``.
+        changes: Constructor arguments that replace the defaults.
+
+    Raises:
+        InputError: If the head has fewer than two outputs, or not one for each class.
+    """
+    head_name, head = find_head(classifier, head_name)
+    class_names = _class_names(classes, head, head_name)
+
+    settings = _recommended_settings()
+    settings.update(_GENTLE_RATES)
+    settings.update(bottleneck=[], in_features=head.in_features)
+    settings.update(_with_method(changes))
+    model = cls(len(class_names), Headless(classifier, head_name), **settings)
+
+    # A checkpoint can describe a sequence of torch's own layers, so the head is made a plain one.
+    plain_head = grown(head, head.out_features)
+    layers = describe_layers(copied(classifier, {id(head): plain_head}))
+    model.network.backbone.description.update(head=head_name, classes=class_names, layers=layers)
+
+    # An open-set model has one more output than the classifier.
+    full_head = grown(head, model.network.head.out_features)
+    model.network.head.load_state_dict(full_head.state_dict())
+    model.learnt_outputs = len(class_names)
+    model.warm_start = True
     return model.eval()
 
 
+def _check_architecture_is_kept(saved_settings: dict[str, Any], changes: dict[str, Any]) -> None:
+    for name in _ARCHITECTURE_ARGUMENTS:
+        if name not in changes:
+            continue
+        stored = saved_settings[name]
+        given = describe(changes[name])
+        if stored not in (given, [given]):  # A bottleneck of one layer may be given as a number.
+            raise InputError(f"The checkpoint's {name} is {stored}, and it cannot be changed.")
+
+
+def _description_for_new_run(saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint's description without what held only for the earlier target."""
+    description: dict[str, Any] = saved | {
+        "temperature": 1.0,
+        "class_offsets": None,
+        "seed": torch.initial_seed(),
+        "estimates": {},
+        "reference": None,
+        "decision": saved.get("decision", {}) | {"threshold": None},
+    }
+    precision = changes.get("embedding_precision", "auto")
+    if precision != "auto":
+        description["backbone"] = saved["backbone"] | {"precision": precision}
+    return description
+
+
+def _weights_for_new_run(weights: dict[str, Tensor], temperature: float) -> dict[str, Tensor]:
+    """Return the weights without the earlier sources' batch-norm statistics.
+
+    A new run has no softmax temperature yet, so the earlier one is folded into the head.
+    """
+    kept = {name: tensor for name, tensor in weights.items() if not _SOURCE_STATISTICS.search(name)}
+    for name in ("network.head.weight", "network.head.bias"):
+        kept[name] = kept[name] / temperature
+    return kept
+
+
+def _class_names(classes: Sequence[object] | None, head: nn.Linear, head_name: str) -> list[str]:
+    """Return a different name for each of the head's outputs, which must be two or more."""
+    output_count = head.out_features
+    if classes is None:
+        classes = range(output_count)
+    names = [str(name) for name in classes]
+
+    distinct_count = len(set(names))
+    has_one_name_each = distinct_count == len(names) == output_count
+    if not has_one_name_each or output_count < 2:
+        raise InputError(
+            f"The head '{head_name}' has {output_count} output(s), and there are "
+            f"{distinct_count} different classes. It needs a name for each, and two or more: give "
+            "a single logit a row of zeros before it. If that layer is not the head, pass head=."
+        )
+    return names
+
+
 def _with_method(changes: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments with a whole method: their own ``losses``, or the recommended one."""
+    """Complete the user's arguments to a whole method: their ``losses``, or the recommended one."""
     if changes.get("losses") is not None:
         return {"self_training": None} | changes
-    return _recommended() | {name: value for name, value in changes.items() if name != "losses"}
+    other_changes = {name: value for name, value in changes.items() if name != "losses"}
+    return _recommended_settings() | other_changes
 
 
-def _recommended() -> dict[str, Any]:
-    """Return the model's arguments in ``method/recommended``."""
-    return rebuild(yaml.safe_load(find_config("method/recommended").read_text())["model"])
+def _recommended_settings() -> dict[str, Any]:
+    """Return the model's arguments in the shipped config ``method/recommended``."""
+    config = yaml.safe_load(find_config("method/recommended").read_text())
+    return rebuild(config["model"])

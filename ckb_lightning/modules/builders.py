@@ -1,0 +1,139 @@
+"""Functions that turn a module's settings into its network and its loss terms."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import Task
+from ckb_lightning.losses import Context
+from ckb_lightning.modules.arguments import ObjectArguments, as_widths
+from ckb_lightning.modules.objective import Objective
+from ckb_lightning.networks import Backbone, Network, build_backbone
+from ckb_lightning.networks.embedding import resolved_precision
+from ckb_lightning.networks.heads import of_kind
+
+
+def build_network(
+    backbone_argument: str | nn.Module | None,
+    settings: Mapping[str, Any],
+    output_count: int,
+    *,
+    schema: Schema | None,
+    saved_backbone: dict[str, Any] | None,
+    embeds_only: bool,
+) -> Network:
+    """Build a backbone, with a bottleneck and a head on top of it.
+
+    Args:
+        backbone_argument: The backbone's name, the user's own module, or None for vectors.
+        settings: The module's ``hparams``.
+        output_count: The number of classes, or of predicted values.
+        schema: The description of the data, if it is known. It gives the shape of an input.
+        saved_backbone: A checkpoint's description of the backbone. With it, nothing is downloaded.
+        embeds_only: Whether to put placeholders above the backbone, as no Trainer will train them.
+    """
+    backbone = _backbone_for_data(backbone_argument, settings["pretrained"], schema, saved_backbone)
+
+    description = backbone.description
+    is_frozen = settings["freeze_backbone"]
+    description["width"] = description["width"] or settings["in_features"]
+    if is_frozen and saved_backbone is None:
+        description["precision"] = resolved_precision(settings["embedding_precision"])
+    if settings["unfreeze"] and settings["pretrained"]:
+        # Even at a rate of 1e-5, training the early blocks wrecks DINOv2's features.
+        backbone.freeze_early_blocks()
+
+    if embeds_only:
+        return Network.for_embedding(backbone, output_count)
+    widths = as_widths(settings["bottleneck"])
+    return Network(backbone, widths, output_count, settings["layer_order"], is_frozen)
+
+
+def build_objective(
+    network: Network, task: Task, objects: ObjectArguments, settings: Mapping[str, Any]
+) -> Objective:
+    """Set up the loss terms for a network, and change the network in place as they need.
+
+    Args:
+        network: The network that the terms will train.
+        task: Classification or regression.
+        objects: The module's loss terms, kernels, backbone and self-training callback.
+        settings: The module's ``hparams``.
+    """
+    uses_target = bool(objects.losses) or objects.self_training is not None
+    if uses_target and settings["batch_norm"] == "target":
+        network.keep_statistics_apart()
+    _convert_head(network, task, objects)
+
+    context = Context(
+        width=network.head.in_features,
+        outputs=network.head.out_features,
+        classification=task.is_classification,
+        epsilon=settings["epsilon"],
+        feature_kernel=objects.feature_kernel,
+        label_kernel=objects.label_kernel,
+        fixed_embeddings=not has_trainable_parameters(network.backbone),
+        fine_tunes=_is_fine_tuning(network.backbone, objects, settings),
+        head=network.head,
+    )
+    objective = Objective(objects.losses, context, settings)
+    return objective.to(network.head.weight)
+
+
+def has_trainable_parameters(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _backbone_for_data(
+    backbone_argument: str | nn.Module | None,
+    pretrained: bool,
+    schema: Schema | None,
+    saved_backbone: dict[str, Any] | None,
+) -> Backbone:
+    """Build the backbone with what the schema says of the inputs, if there is a schema."""
+    image_size = None
+    channel_count = None
+    text_column_count = 0
+    if schema is not None:
+        if len(schema.shape) == 3:  # Images are (channels, height, width).
+            image_size = schema.shape[1:]
+        if len(schema.shape) > 1:  # Signals have their channels first too.
+            channel_count = schema.shape[0]
+        if schema.kind == "texts":  # A table may have other columns beside its text.
+            text_column_count = len(schema.columns)
+
+    return build_backbone(
+        backbone_argument,
+        pretrained=pretrained,
+        size=image_size,
+        saved=saved_backbone,
+        channels=channel_count,
+        columns=text_column_count,
+    )
+
+
+def _convert_head(network: Network, task: Task, objects: ObjectArguments) -> None:
+    """Give the network the special kind of last layer that a loss term asks for, if any does.
+
+    The kind is recorded with the backbone. It outlasts the term, because the weights suit it.
+    """
+    description = network.backbone.description
+    for term in objects.losses.values():
+        if term.head and task.is_classification:
+            description["classifier"] = term.head
+    network.head = of_kind(network.head, description.get("classifier"))
+
+
+def _is_fine_tuning(
+    backbone: Backbone, objects: ObjectArguments, settings: Mapping[str, Any]
+) -> bool:
+    """Return whether a pretrained backbone is unfrozen mid-run, or self-trains with batch norm.
+
+    Such a run has learning rates of its own, in place of the paper's.
+    """
+    is_pretrained = isinstance(objects.backbone, str) and settings["pretrained"]
+    self_trains_with_batch_norm = objects.self_training is not None and backbone.is_normed
+    is_gentle = self_trains_with_batch_norm or settings["unfreeze"] > 0
+    return has_trainable_parameters(backbone) and is_pretrained and is_gentle

@@ -1,0 +1,99 @@
+"""A record of how a model was constructed, so that loading a checkpoint can repeat the call.
+
+A user's subclass may have a constructor of its own, with arguments of any type. A checkpoint holds
+plain data only, so each of those arguments is stored in one of four forms:
+
+=========  ============================================================
+plain      As it is: a number, a text, a tensor, or a container of them
+path       As the text of a ``pathlib`` path
+described  As a class's name and arguments, such as a loss term's
+withheld   Not at all. The user must pass it again when loading
+=========  ============================================================
+"""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.modules.descriptions import describe
+
+Form = Literal["plain", "path", "described", "withheld"]
+
+
+class _StoredArgument(NamedTuple):
+    value: object
+    form: Form
+
+
+class ConstructorCall:
+    """The arguments of a model's outermost constructor, which may be a subclass's.
+
+    Args:
+        outermost_arguments: What the outermost constructor was called with, by name.
+        base_arguments: What this package's constructor was called with in turn.
+
+    Attributes:
+        subclass_arguments: The arguments that were not passed on to this package's constructor as
+            they were, by name. Those that a checkpoint cannot hold are left out.
+    """
+
+    def __init__(
+        self, outermost_arguments: Mapping[str, object], base_arguments: Mapping[str, object]
+    ) -> None:
+        self.subclass_arguments: dict[str, object] = {}
+        self._passed_on_names: list[str] = []
+        self._stored: dict[str, _StoredArgument] = {}
+
+        for name, value in outermost_arguments.items():
+            if name in base_arguments and value is base_arguments[name]:
+                self._passed_on_names.append(name)
+                continue
+            self._stored[name] = _store(value)
+            if self._stored[name].form != "withheld":
+                self.subclass_arguments[name] = value
+
+    def stored_arguments(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the call's arguments as plain data, for a checkpoint's ``hyper_parameters``.
+
+        Args:
+            settings: The model's settings as plain data. They supply the current value of each
+                argument that was passed on.
+        """
+        arguments = {name: settings[name] for name in self._passed_on_names if name in settings}
+        if arguments.get("backbone") == "custom":
+            del arguments["backbone"]  # A stock LightningCLI then takes it from the flags.
+        for name in self.subclass_arguments:
+            arguments[name] = self._stored[name].value
+        return arguments
+
+    def stored_forms(self) -> dict[str, Form]:
+        """Return the form of each of a subclass's arguments that is not stored as it is."""
+        return {
+            name: argument.form
+            for name, argument in self._stored.items()
+            if argument.form != "plain"
+        }
+
+
+def _store(value: object) -> _StoredArgument:
+    """Return a value as a checkpoint holds it, in the first form that suits it."""
+    if _is_plain(value):
+        return _StoredArgument(value, "plain")
+    if isinstance(value, PurePath):
+        return _StoredArgument(str(value), "path")
+    try:
+        return _StoredArgument(describe(value), "described")
+    except InputError:
+        return _StoredArgument(None, "withheld")
+
+
+def _is_plain(value: Any) -> bool:
+    """Return whether a value can be loaded without unpickling. A subclass of a plain type can't."""
+    if type(value) is dict:
+        return all(map(_is_plain, value.items()))
+    if type(value) in (list, tuple, set):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str, torch.Tensor, torch.dtype)

@@ -1,0 +1,138 @@
+"""The forward pass of a training step, from a batch to the tensors that the loss terms take.
+
+Each domain's rows of a batch come as a ``Part`` (inputs and labels), and leave as a
+``DomainOutput`` (features, scores and labels). Scores are logits, or standardised values in
+regression. Dense labels have the scores' shape, (rows, outputs), and are one-hot for classes.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckb_lightning.core.distributed import gather
+from ckb_lightning.core.tensors import Inputs, row_count
+from ckb_lightning.data import batches
+from ckb_lightning.data.batches import Part
+from ckb_lightning.functional._arguments import upcast
+from ckb_lightning.losses import DomainOutput
+from ckb_lightning.modules.base import NetworkModule
+from ckb_lightning.modules.tasks import training_task
+from ckb_lightning.networks import Outputs
+from ckb_lightning.networks.network import evaluating
+
+
+class ForwardPass:
+    """Runs a training batch through a module's network, each domain with its own batch statistics.
+
+    Args:
+        model: The module that is training.
+        augment: Makes the random changes to a batch of inputs.
+    """
+
+    def __init__(self, model: NetworkModule, augment: Callable[[Inputs], Inputs]) -> None:
+        self.model = model
+        self.augment = augment
+        self.task = training_task(model.task)
+
+    def run(self, batch: Mapping[str, Any]) -> tuple[DomainOutput | None, DomainOutput | None]:
+        """Return the source's output and the target's, or None for a domain that takes no part."""
+        source, target = batches.training_parts(batch, self.model.takes_several_inputs)
+        self.model.adopt_batch(source, target)
+        source, target = self._with_dense_labels(source, target)
+
+        if target is None or (source is not None and not self.model.adapts):
+            return self._run_without_adapting(source, target), None
+        if source is None:
+            target_output = self._target_output(target, self.augment(target.inputs))
+            return None, _gather_from_devices(target_output)
+        return self._run_both_domains(source, target)
+
+    def _with_dense_labels(
+        self, source: Part | None, target: Part | None
+    ) -> tuple[Part | None, Part | None]:
+        """Return both parts with dense labels, in the head's precision but at least float32."""
+        network = self.model.network
+        dtype = network.head.weight.dtype
+        if source is not None:
+            labels = self.task.dense_labels(source.labels, network)
+            source = source._replace(labels=upcast(labels.to(dtype)))
+        if target is not None and target.labels is not None:
+            labels = self.task.dense_partial_labels(target.labels, network)
+            target = target._replace(labels=upcast(labels.to(dtype)))
+        return source, target
+
+    def _run_without_adapting(self, source: Part | None, target: Part | None) -> DomainOutput:
+        """Run the source together with those rows of the target that have a true label."""
+        labelled = batches.with_labelled_rows(source, target)
+        return self._source_output(labelled, self.augment(labelled.inputs))
+
+    def _run_both_domains(self, source: Part, target: Part) -> tuple[DomainOutput, DomainOutput]:
+        """Run both domains, in one call of the backbone where that is faster and safe."""
+        network = self.model.network
+        source_inputs = self.augment(source.inputs)
+        can_share_a_pass = network.shares_a_pass(source.inputs, target.inputs)
+        if can_share_a_pass and not self.model.overrides_forward:
+            target_inputs = self.augment(target.inputs)
+            source_inputs, target_inputs = network.embed_together(source_inputs, target_inputs)
+            source_output = self._source_output(source, source_inputs)
+        else:
+            source_output = self._source_output(source, source_inputs)
+            target_inputs = self.augment(target.inputs)
+
+        source_output = _gather_from_devices(source_output)
+        target_output = self._target_output(target, target_inputs)
+        return source_output, _gather_from_devices(target_output)
+
+    def _source_output(self, source: Part, augmented_inputs: Inputs) -> DomainOutput:
+        """Return the source's features and scores, with its true labels."""
+        row_weights = self.model.guidance.batch_norm_weights(source.labels)
+        outputs = self.model.network.domain_stages(
+            self._run_network,
+            augmented_inputs,
+            is_source=True,
+            source_ids=source.origins,
+            row_weights=row_weights,
+        )
+        features = outputs.features.to(source.labels.dtype)
+        scores = outputs.scores.to(source.labels.dtype)
+        return DomainOutput(features, scores, source.labels, origins=source.origins)
+
+    def _target_output(self, target: Part, augmented_inputs: Inputs) -> DomainOutput:
+        """Return the target's features and scores, with a pseudo-label for each unlabelled row."""
+        outputs = self._run_network(augmented_inputs, row_weights=None)
+        features = upcast(outputs.features)
+        scores = upcast(outputs.scores)
+
+        labels = self.model.guidance.pseudo_labels(target)
+        if labels is None:  # There is no teacher, so the network labels the rows itself.
+            labels = self.task.pseudo_labels(scores.detach(), self.model.hparams["hard_labels"])
+        labels = labels.to(scores)
+
+        true_labels = target.labels
+        if true_labels is not None:
+            labels = torch.where(true_labels.isnan(), labels, true_labels)
+        return DomainOutput(features, scores, labels, answers=true_labels)
+
+    def _run_network(self, inputs: Inputs, row_weights: Tensor | None) -> Outputs:
+        """Return the embeddings, features and scores of some inputs.
+
+        If a subclass of the module overrides ``forward``, the scores are that method's result.
+        """
+        model = self.model
+        mode: AbstractContextManager[None] = nullcontext()
+        if row_count(inputs) <= 1:  # Batch norm can take no statistics from a single row.
+            mode = evaluating(model)
+
+        with mode:
+            if model.overrides_forward:
+                return model.network.stages_through(model.forward, inputs)
+            return model.network.stages(inputs, row_weights)
+
+
+def _gather_from_devices(output: DomainOutput) -> DomainOutput:
+    """Return a domain's output with the rows of every device, in a distributed run."""
+    gathered = {name: gather(rows) for name, rows in vars(output).items() if rows is not None}
+    return DomainOutput(**gathered)

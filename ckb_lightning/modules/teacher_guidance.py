@@ -1,0 +1,105 @@
+"""What self-training changes in the training step of a ``CKBClassifier`` or ``CKBRegressor``.
+
+After a warm-up, the ``SelfTraining`` callback fits a teacher, a second model that gives the target
+its pseudo-labels. The module asks its ``Guidance`` at several points of each step, and the class
+here answers from that teacher. Until there is one, its answers change nothing.
+"""
+
+import copy
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ckb_lightning.data.batches import Part
+from ckb_lightning.losses import DomainOutput
+from ckb_lightning.modules.guidance import Guidance, WeightedLoss
+from ckb_lightning.modules.trainee import ModuleTrainee
+from ckb_lightning.networks.norms import on_source_scale
+from ckb_lightning.self_training.teacher import Teacher
+
+#: The name under which the loss against the pseudo-labels is logged.
+_LOSS_NAME = "self_training"
+
+
+class TeacherGuidance(Guidance):
+    """Gives a module's training step the pseudo-labels, weights and loss of self-training.
+
+    Args:
+        trainee: The link between the module and its ``SelfTraining`` callback.
+    """
+
+    def __init__(self, trainee: ModuleTrainee) -> None:
+        self.trainee = trainee
+        self.callback = trainee.callback
+
+    @property
+    def uses_target(self) -> bool:
+        return True
+
+    @property
+    def stops_adapting(self) -> bool:
+        """Whether the teacher found the target too small to adapt to."""
+        teacher = self.callback.teacher
+        return teacher is not None and not teacher.adapts
+
+    def first_steps(self, total_steps: int) -> dict[str, int]:
+        """Return the step at which the first teacher is fitted, by the name of its loss."""
+        return {_LOSS_NAME: self.trainee.first_step(self.callback.start, total_steps)}
+
+    def extra_losses(self, target: DomainOutput) -> list[WeightedLoss]:
+        """Return the loss of the target's scores against their pseudo-labels."""
+        if self._teacher is None:
+            return []
+        value = self.callback.unweighted_loss(target.scores, target.labels)
+        return [WeightedLoss(_LOSS_NAME, self.callback.weight, value)]
+
+    def pseudo_labels(self, target: Part) -> Tensor | None:
+        """Return the teacher's labels for a target batch, (rows, outputs)."""
+        if self._teacher is None:
+            return None
+        return self.trainee.pseudo_labels(self._teacher, target)
+
+    def batch_norm_weights(self, source_labels: Tensor) -> Tensor | None:
+        """Return row weights that give the source's batch the target's class proportions."""
+        if self._teacher is None or not self.trainee.task.is_classification:
+            return None
+        return self._teacher.label_shift_weights(source_labels)
+
+    def loss_weights(self, source_ids: Tensor | None) -> Tensor | None:
+        """Return row weights by how far the teacher relies on each of several sources."""
+        if self._teacher is None or source_ids is None:
+            return None
+        return self._teacher.source_row_weights(source_ids)
+
+    def source_scores(self, scores: Tensor) -> Tensor:
+        """Return logits as they are, and a regression's values with the source's mean and spread.
+
+        Batch norm gives both domains' values one mean and spread, which have to be the target's.
+        """
+        if self._teacher is None:
+            return scores
+        return on_source_scale(scores, self._teacher.value_moments)
+
+    def temperature(self, weights: Mapping[str, Tensor]) -> float | None:
+        """Return the softmax temperature that calibrates the module with these weights.
+
+        They differ from the module's current weights if a callback averages them.
+        """
+        if not self.trainee.can_calibrate:
+            return None
+
+        model = self.trainee.model
+        current_weights = copy.deepcopy(model.state_dict())
+        model.load_state_dict(weights)
+        try:
+            return self.trainee.fit_temperature()
+        finally:
+            model.load_state_dict(current_weights)
+
+    @property
+    def _teacher(self) -> Teacher | None:
+        """The teacher, once there is one that can give labels."""
+        teacher = self.callback.teacher
+        if teacher is None or not teacher.can_label:
+            return None
+        return teacher
