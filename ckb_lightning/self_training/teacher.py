@@ -61,7 +61,7 @@ class EmbeddedSample(NamedTuple):
 class Teacher:
     """Labels any batch from its embeddings. It holds no row of either domain.
 
-    If the target was too small to adapt to, all but the first three attributes stay empty.
+    If the target was too small to adapt to, it has no student and no moments, and cannot label.
 
     Attributes:
         progress: The fraction of the run that had passed when the teacher was fitted.
