@@ -1,4 +1,15 @@
-"""Independent fits that end in one table."""
+"""The command ``ckb benchmark``: a grid of independent fits that ends in one table.
+
+Here a *task* is a pair of a source and a target, and a *job* is one fit: a task, a method, a seed,
+and optionally a point in a grid of hyperparameters. The output folder looks like this::
+
+    settings.json                 The settings that all the jobs share
+    runs/TASK/METHOD/GRID/        A job's lock, its result.json, and its fit's version_N
+    runs.csv, table.md            The results so far
+
+A job that has succeeded is skipped. So the same command resumes a benchmark, and several processes
+can share one output folder.
+"""
 
 import itertools
 import json
@@ -6,33 +17,55 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 from jsonargparse import Namespace
 from tqdm.auto import tqdm
 
-from ckb_lightning.core.errors import InputError, first_line, listing
+from ckb_lightning.core.errors import InputError, first_line
 from ckb_lightning.data.benchmarks import check_present, domain_name, get_benchmark
-from ckb_lightning.runs.options import GROUPS, config_places
-from ckb_lightning.runs.parser import BENCHMARK_FLAGS, build_parser, parse
-from ckb_lightning.runs.results import FORMAT_VERSION, read_results, write_tables
+from ckb_lightning.runs.benchmark_settings import check_and_store_settings, shared_settings
+from ckb_lightning.runs.config_files import CONFIG_FLAGS, config_indices
+from ckb_lightning.runs.parser import build_parser, parse
+from ckb_lightning.runs.results import FORMAT_VERSION, has_success, read_results, write_tables
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve
-from ckb_lightning.storage import migrations
 from ckb_lightning.storage.files import write_json
 from ckb_lightning.storage.shipped_configs import find_config
 
-# Settings that the benchmark sets for each run.
-_OWN = ("ckpt_path", "seed_everything", "trainer.default_root_dir")
+#: The benchmark sets these for each job, so the user may not.
+_RESERVED_SETTINGS = ("ckpt_path", "seed_everything", "trainer.default_root_dir")
+#: Each job's fit has these flags, unless the user's own override them.
+_DEFAULT_JOB_FLAGS = (
+    "--pictures=false",
+    "--trainer.devices=1",
+    "--trainer.enable_progress_bar=false",
+)
+#: The ways to ask a Trainer for one device: a count of 1, or one index as in ``[2]`` or ``2,``.
+_ONE_DEVICE_PATTERN = r"1|\[\d+\]|\d+,"
+#: One side of ``SOURCE:TARGET``. A colon may also follow the word demo, or a drive as in C:/data.
+_DOMAIN_PATTERN = r"(?:demo:|[A-Za-z]:(?=[\\/]))?[^:]+"
+#: Each part of the path of a job's folder is cut to its last this many characters.
+_MAX_FOLDER_NAME_LENGTH = 200
 
 
 @dataclass(frozen=True)
 class Job:
+    """One fit of a benchmark. Its fields are stored in its ``result.json``.
+
+    Attributes:
+        source: The source's path, a JSON list of several, or the name of a benchmark's domain.
+        target: The target's path, or the name of a benchmark's domain.
+        method: The name of a shipped method, such as ``"ckb"``, or the path of a config.
+        alignment_weight: The weight λ of the alignment loss, or None to leave it as configured.
+        epsilon: CKB's regulariser ε, or None to leave it as configured.
+        seed: The fit's seed.
+    """
+
     source: str
     target: str
     method: str
@@ -41,132 +74,200 @@ class Job:
     seed: int
 
     def folder(self, output: Path) -> Path:
-        grid = f"lambda={self.alignment_weight}_epsilon={self.epsilon}_seed={self.seed}"
-        names = f"{self.source}--{self.target}", self.method, grid
-        return output.joinpath("runs", *(re.sub(r"[^\w.=-]+", "_", n)[-200:] for n in names))
+        """Return the job's own folder within the benchmark's ``output`` folder."""
+        task = f"{self.source}--{self.target}"
+        grid_point = f"lambda={self.alignment_weight}_epsilon={self.epsilon}_seed={self.seed}"
+        names = [_folder_name(text) for text in (task, self.method, grid_point)]
+        return output.joinpath("runs", *names)
 
 
 def run_benchmark(args: Sequence[str]) -> None:
-    """Fit what is still missing, and write and print the table. Other flags go to each fit."""
+    """Run the jobs that have not succeeded yet, and write and print the table of all results.
+
+    Args:
+        args: The command line after ``ckb benchmark``. Flags other than the benchmark's own go to
+            each fit.
+
+    Raises:
+        InputError: If the settings are invalid or differ from those of the output folder's earlier
+            jobs, or, once all jobs have been tried, if any of them failed.
+    """
     parser = build_parser("benchmark")
-    options, flags = parse(parser, args).config, parse(parser, args, defaults=False).config
-    given, output = _shared_settings(parser, flags), Path(options.output).expanduser()
-    if clash := [name for name in _OWN if any(x.partition("=")[0] == f"--{name}" for x in args)]:
-        raise InputError(f"--{clash[0]} is set for each run. Use --seeds and --output.")
-    if not re.fullmatch(r"1|\[\d+\]|\d+,", str(given.get("trainer.devices", 1))):
+    config = parse(parser, args).config
+    shared = shared_settings(parser, args)
+    _refuse_unsupported_settings(args, shared)
+
+    output = Path(config.output).expanduser()
+    benchmark_name = shared.get("data.benchmark")
+    jobs = _list_jobs(config, shared)
+    former_defaults = check_and_store_settings(output, shared, parser)
+
+    failure_count = 0
+    progress = tqdm(jobs, unit="run")
+    for job in progress:
+        progress.set_description(f"{Path(job.source).stem} → {Path(job.target).stem}, {job.method}")
+        folder = job.folder(output)
+        result = _run_job_if_needed(job, folder, args, config, former_defaults)
+        if result is None:
+            continue
+        if result["status"] != "ok":
+            failure_count += 1
+            progress.write(f"warning: {folder} failed: {result['error']}", file=sys.stderr)
+        write_tables(output, benchmark_name)
+
+    print(write_tables(output, benchmark_name))
+    print(f"Wrote {output / 'runs.csv'} and {output / 'table.md'}")
+    if failure_count:
+        raise InputError(f"{failure_count} of {len(jobs)} runs failed. Run again to retry those.")
+
+
+def _refuse_unsupported_settings(args: Sequence[str], shared: Mapping[str, object]) -> None:
+    """Refuse the flags that the benchmark sets itself, and more than one device."""
+    flags = {arg.partition("=")[0] for arg in args}
+    for name in _RESERVED_SETTINGS:
+        if f"--{name}" in flags:
+            raise InputError(f"--{name} is set for each run. Use --seeds and --output.")
+
+    devices = shared.get("trainer.devices", 1)
+    if not re.fullmatch(_ONE_DEVICE_PATTERN, str(devices)):
         raise InputError(
             "Each run of a benchmark takes one device. To use several, start the command once for "
             "each with the same --output, as with CUDA_VISIBLE_DEVICES=0 and =1."
         )
-    jobs = _jobs(options, given)
-    defaults = _check_settings(output, given, parser)
-    failed = []
-    for job in (bar := tqdm(jobs, unit="run")):
-        bar.set_description(f"{Path(job.source).stem} → {Path(job.target).stem}, {job.method}")
-        folder = job.folder(output)
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(folder / "lock", timeout=0):
-                if any(result["status"] == "ok" for result in read_results(folder)):
-                    continue
-                result = _attempt(job, folder, args, options, defaults)
-                write_json(folder / "result.json", result)
-        except Timeout:  # Another process that shares the output folder is running it.
-            continue
-        if result["status"] != "ok":
-            failed.append(job)
-            bar.write(f"warning: {folder} failed: {result['error']}", file=sys.stderr)
-        write_tables(output, given.get("data.benchmark"))
-    print(write_tables(output, given.get("data.benchmark")))
-    print(f"Wrote {output / 'runs.csv'} and {output / 'table.md'}")
-    if failed:
-        raise InputError(f"{len(failed)} of {len(jobs)} runs failed. Run again to retry those.")
 
 
-def _jobs(options: Namespace, given: dict[str, Any]) -> list[Job]:
-    name = given.get("data.benchmark")
-    if options.tasks:
-        tasks = [_split_task(task) for task in options.tasks]
-    elif given.get("data.source") and given.get("data.target"):
-        source = given["data.source"]
-        tasks = [[json.dumps(source) if isinstance(source, list) else source, given["data.target"]]]
-    else:
-        tasks = list(map(list, get_benchmark(name).tasks)) if name else []
+# Listing the jobs
+
+
+def _list_jobs(config: Namespace, shared: Mapping[str, Any]) -> list[Job]:
+    """Return every job, seed by seed, after checking that the methods and tasks are valid.
+
+    Args:
+        config: The parsed command line, with its defaults.
+        shared: The settings that the user gave for every fit, by keys such as ``data.source``.
+    """
+    tasks = _list_tasks(config, shared)
+    benchmark_name = shared.get("data.benchmark")
+    if benchmark_name:
+        tasks = _resolve_domain_names(tasks, benchmark_name, shared.get("data.root"))
+    for method in config.methods:
+        _method_config(method)  # An unknown method is refused before any job runs.
+
+    weights = config.lambdas or [None]
+    epsilons = config.epsilons or [None]
+    grid = itertools.product(config.seeds, config.methods, weights, epsilons)
+    jobs = []
+    for seed, method, weight, epsilon in grid:
+        for source, target in tasks:
+            jobs.append(Job(source, target, method, weight, epsilon, seed))
+    return jobs
+
+
+def _list_tasks(config: Namespace, shared: Mapping[str, Any]) -> list[list[str]]:
+    """Return each ``[source, target]``: from ``--tasks``, the data's flags, or a benchmark."""
+    source = shared.get("data.source")
+    target = shared.get("data.target")
+    benchmark_name = shared.get("data.benchmark")
+
+    tasks = []
+    if config.tasks:
+        tasks = [_split_task(task) for task in config.tasks]
+    elif source and target:
+        if isinstance(source, list):  # Several sources make one task, and travel as one flag.
+            source = json.dumps(source)
+        tasks = [[source, target]]
+    elif benchmark_name:
+        tasks = [list(task) for task in get_benchmark(benchmark_name).tasks]
+
     if not tasks or any(len(task) != 2 for task in tasks):
         raise InputError(
             "Name the tasks as --tasks SOURCE:TARGET, or choose a benchmark with a config such as "
             "--config benchmark/office31."
         )
-    if name:
-        tasks = [[domain_name(name, domain) for domain in task] for task in tasks]
-        for domain in {domain for task in tasks for domain in task}:
-            check_present(name, given.get("data.root"), domain)
-    for method in options.methods:
-        _method_config(method)
-    grid = itertools.product(
-        options.seeds, options.methods, options.lambdas or [None], options.epsilons or [None]
-    )
-    return [Job(s, t, method, w, e, seed) for seed, method, w, e in grid for s, t in tasks]
+    return tasks
 
 
 def _split_task(task: str) -> list[str]:
-    """A colon also follows the word demo, and a drive letter as in C:/data."""
-    found = re.fullmatch(":".join(2 * [r"((?:demo:|[A-Za-z]:(?=[\\/]))?[^:]+)"]), task)
-    return list(found.groups()) if found else []
+    """Split ``SOURCE:TARGET`` into its two names. Text of any other form gives an empty list.
+
+    Example:
+        >>> _split_task("demo:mnist:C:/data/usps")
+        ['demo:mnist', 'C:/data/usps']
+    """
+    match = re.fullmatch(f"({_DOMAIN_PATTERN}):({_DOMAIN_PATTERN})", task)
+    if match is None:
+        return []
+    return list(match.groups())
+
+
+def _resolve_domain_names(
+    tasks: list[list[str]], benchmark_name: str, root: str | None
+) -> list[list[str]]:
+    """Return the tasks with a benchmark's own names for its domains, and check that they exist."""
+    resolved_tasks = []
+    domains = set()
+    for task in tasks:
+        names = [domain_name(benchmark_name, domain) for domain in task]
+        resolved_tasks.append(names)
+        domains.update(names)
+
+    for domain in domains:
+        check_present(benchmark_name, root, domain)
+    return resolved_tasks
 
 
 def _method_config(method: str) -> Path:
-    named = method if os.path.isfile(method) else f"method/{method.removeprefix('method/')}"
-    return find_config(named)
+    """Return the config of a method that is given as a file, as ``ckb`` or as ``method/ckb``."""
+    if os.path.isfile(method):
+        return find_config(method)
+    return find_config(f"method/{method.removeprefix('method/')}")
 
 
-def _shared_settings(parser: Any, flags: Namespace) -> dict[str, Any]:
-    """Those that were given for every fit, as plain data, by keys such as ``model.lr``."""
-    settings = yaml.safe_load(parser.dump(flags, skip_validation=True)) or {}
-    own = {*BENCHMARK_FLAGS, *GROUPS}
-    flat = {f"{group}.{k}": x for group in GROUPS for k, x in settings.get(group, {}).items()}
-    return {key: x for key, x in settings.items() if key not in own} | flat
+def _folder_name(text: str) -> str:
+    """Turn any text, such as a path, into the name of one folder."""
+    name = re.sub(r"[^\w.=-]+", "_", text)
+    return name[-_MAX_FOLDER_NAME_LENGTH:]
 
 
-def _check_settings(output: Path, given: dict[str, Any], parser: Any) -> dict[str, str]:
-    """Refuse to mix runs with other settings into one table.
+# Running one job
+
+
+def _run_job_if_needed(
+    job: Job,
+    folder: Path,
+    args: Sequence[str],
+    config: Namespace,
+    former_defaults: Mapping[str, str],
+) -> dict[str, Any] | None:
+    """Run a job, and write its ``result.json``.
+
+    Args:
+        job: The fit to run.
+        folder: The job's own folder.
+        args: The benchmark's command line.
+        config: That command line as parsed, with its defaults.
+        former_defaults: Defaults of an older release, which the output folder's first jobs had.
 
     Returns:
-        The settings that the folder's first runs had by default, and that further runs must have.
+        The result, or None if the job has succeeded before or another process is running it.
     """
-    harmless = {"data.source", "data.target", "data.num_workers", "data.download", "pictures"}
-    harmless |= {"trainer.logger", "trainer.log_every_n_steps", "format_version"}
-    settings = {key: value for key, value in given.items() if key not in harmless}
-    path, defaults = output / "settings.json", {}
-    if any(result["status"] == "ok" for result in read_results(output)) and path.is_file():
-        stored = json.loads(path.read_text())
-        if stored["format_version"] > migrations.BENCHMARK_SETTINGS_VERSION:
-            raise InputError(f"{path} is from a later release. Upgrade ckb-lightning.")
-        defaults, flags = migrations.benchmark_defaults(stored), migrations.benchmark_flags(stored)
-        then = defaults | _shared_settings(parser, parse(parser, flags, defaults=False).config)
-        now = defaults | settings
-        differing = [key for key in then | now if then.get(key) != now.get(key)]
-        if changed := [key for key in differing if key not in harmless]:
-            raise InputError(
-                f"{output} holds runs with other settings ({listing(changed)}). Restore them to "
-                "resume, or choose another --output."
-            )
-    version = migrations.BENCHMARK_SETTINGS_VERSION
-    write_json(path, {"format_version": version, "settings": settings, "defaults": defaults})
-    return defaults
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / "lock", timeout=0):
+            if has_success(folder):
+                return None
+            job_settings = _job_settings(job, folder, config)
+            fit_args = _fit_args(args, job.method, job_settings, former_defaults)
+            result = _fit_and_score(job, folder, fit_args, config.keep_checkpoints)
+            write_json(folder / "result.json", result)
+    except Timeout:  # Another process holds the lock.
+        return None
+    return result
 
 
-def _attempt(
-    job: Job, folder: Path, args: Sequence[str], options: Namespace, defaults: dict[str, str]
-) -> dict[str, Any]:
-    """Run one fit, and return its result. An interrupted one continues from its checkpoint."""
-    # The method goes after the configs, and before the flags.
-    places = config_places(args)
-    configs = [args[place].removeprefix("--config=") for place in places]
-    flags = [
-        x for place, x in enumerate(args) if place not in places and x not in ("-c", "--config")
-    ]
-    own = {
+def _job_settings(job: Job, folder: Path, config: Namespace) -> dict[str, object]:
+    """Return the settings in which a job's fit differs from the others. None means unchanged."""
+    settings: dict[str, object] = {
         "data.source": job.source,
         "data.target": job.target,
         "model.alignment_weight": job.alignment_weight,
@@ -174,32 +275,65 @@ def _attempt(
         "seed_everything": job.seed,
         "trainer.default_root_dir": folder,
     }
-    saved = sorted(folder.glob("*/last.ckpt"), key=os.path.getmtime)
-    if saved and not read_results(folder):
-        own["ckpt_path"] = saved[-1]
-    if "WandbLogger" in str(options.trainer.logger):
-        own["trainer.logger.init_args.name"] = (
-            f"{Path(job.source).stem}-{Path(job.target).stem} {job.method} {folder.name}"
-        )
-        own["trainer.logger.dict_kwargs.group"] = Path(options.output).resolve().name
-        own["trainer.logger.dict_kwargs.job_type"] = job.method
-    args = [
-        *("--pictures=false", "--trainer.devices=1", "--trainer.enable_progress_bar=false"),
-        *(f"--{name}={value}" for name, value in defaults.items()),
-        *(f"--config={name}" for name in (*configs, _method_config(job.method))),
-        *flags,
-        *("--data.source=null", "--data.target=null"),
-        *(f"--{name}={value}" for name, value in own.items() if value is not None),
-    ]
+
+    # An interrupted job has a checkpoint but no result, and continues. A failed one starts afresh.
+    checkpoints = sorted(folder.glob("*/last.ckpt"), key=os.path.getmtime)
+    if checkpoints and not read_results(folder):
+        settings["ckpt_path"] = checkpoints[-1]
+
+    if "WandbLogger" in str(config.trainer.logger):
+        task = f"{Path(job.source).stem}-{Path(job.target).stem}"
+        settings["trainer.logger.init_args.name"] = f"{task} {job.method} {folder.name}"
+        settings["trainer.logger.dict_kwargs.group"] = Path(config.output).resolve().name
+        settings["trainer.logger.dict_kwargs.job_type"] = job.method
+    return settings
+
+
+def _fit_args(
+    args: Sequence[str],
+    method: str,
+    job_settings: Mapping[str, object],
+    former_defaults: Mapping[str, str],
+) -> list[str]:
+    """Return the command line of a job's fit, in which later arguments override earlier ones.
+
+    The method's config goes after the user's configs, and before the user's flags.
+    """
+    indices_of_configs = config_indices(args)
+    user_configs = []
+    user_flags = []
+    for index, arg in enumerate(args):
+        if index in indices_of_configs:
+            user_configs.append(arg.removeprefix("--config="))
+        elif arg not in CONFIG_FLAGS:
+            user_flags.append(arg)
+
+    fit_args = list(_DEFAULT_JOB_FLAGS)
+    fit_args += [f"--{key}={value}" for key, value in former_defaults.items()]
+    fit_args += [f"--config={name}" for name in user_configs]
+    fit_args.append(f"--config={_method_config(method)}")
+    fit_args += user_flags
+    # A repeated source would add to the user's, and a second target would be refused.
+    fit_args += ["--data.source=null", "--data.target=null"]
+    fit_args += [f"--{key}={value}" for key, value in job_settings.items() if value is not None]
+    return fit_args
+
+
+def _fit_and_score(
+    job: Job, folder: Path, fit_args: list[str], keep_checkpoints: bool
+) -> dict[str, Any]:
+    """Run a job's fit, and return the content of its ``result.json``, which may be a failure."""
     result: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(job)}
     start = time.perf_counter()
     try:
-        scores = Run(resolve("benchmark", args)).fit().summary["scores"]
-        result |= {"status": "ok", "error": "", **scores}
-    except Exception as error:  # One failure must not cost the other runs.
-        cause = str(error) if isinstance(error, InputError) else repr(first_line(error))
-        return result | {"status": "failed", "error": cause}
-    if not options.keep_checkpoints:
+        scores = Run(resolve("benchmark", fit_args)).fit().summary["scores"]
+    except InputError as error:
+        return result | {"status": "failed", "error": str(error)}
+    except Exception as error:  # One failure must not cost the other jobs.
+        return result | {"status": "failed", "error": repr(first_line(error))}
+
+    if not keep_checkpoints:
         for path in folder.glob("*/last.ckpt"):
             path.unlink()
-    return result | {"seconds": round(time.perf_counter() - start, 1)}
+    seconds = round(time.perf_counter() - start, 1)
+    return result | {"status": "ok", "error": "", **scores, "seconds": seconds}

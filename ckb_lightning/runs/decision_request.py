@@ -1,4 +1,9 @@
-"""The settings that name the positive class, and set a threshold for it."""
+"""The settings that change how a classifier turns probabilities into a class.
+
+By default a classifier predicts the likeliest class. The user may name a *positive class*, the one
+to find, which is then predicted wherever its probability reaches a threshold. The threshold is
+either given, or chosen so as to get a *wanted rate*: a recall, a precision or a false-alarm rate.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,8 +15,10 @@ from ckb_lightning.core.errors import InputError, noting, warn
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 
-#: Each of these sets the threshold.
-THRESHOLD_SETTINGS = ("threshold", *(f"wanted_{rate}" for rate in get_args(Rate)))
+#: The rate that each setting such as ``wanted_recall`` asks for.
+_RATE_OF_SETTING: dict[str, Rate] = {f"wanted_{rate}": rate for rate in get_args(Rate)}
+#: Each of these settings decides the threshold, so at most one may be given.
+THRESHOLD_SETTINGS = ("threshold", *_RATE_OF_SETTING)
 
 
 @dataclass(frozen=True)
@@ -19,51 +26,72 @@ class DecisionRequest:
     """What the user asks of a classifier's decision rule. By default that is nothing.
 
     Attributes:
-        positive_class: The class to find.
-        setting: The one of ``THRESHOLD_SETTINGS`` that was given.
-        level: Its value.
+        positive_class: The name of the class to find, if one was given.
+        setting: Which of the ``THRESHOLD_SETTINGS`` was given, if any.
+        level: The value of that setting, between 0 and 1: a threshold, or a wanted rate.
     """
 
-    positive_class: Any = None
+    positive_class: str | None = None
     setting: str | None = None
     level: float | None = None
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> Self:
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """Read the request from a command's settings, in which None stands for "not given".
+
+        Raises:
+            InputError: If two settings decide the threshold, or if one is not between 0 and 1.
+        """
+        positive_class = settings.get("positive_class")
         given = sorted(name for name in THRESHOLD_SETTINGS if settings.get(name) is not None)
+        if not given:
+            return cls(positive_class)
         if len(given) > 1:
             raise InputError(f"--{given[0]} and --{given[1]} each set the threshold. Give one.")
-        if not given:
-            return cls(settings.get("positive_class"))
-        if not 0 < (level := settings[given[0]]) < 1:
-            raise InputError(f"{given[0]} is {level}. Give a share above 0 and below 1.")
-        return cls(settings.get("positive_class"), given[0], level)
+
+        setting = given[0]
+        level = settings[setting]
+        if not 0 < level < 1:
+            raise InputError(f"{setting} is {level}. Give a share above 0 and below 1.")
+        return cls(positive_class, setting, level)
 
     @property
-    def wanted(self) -> dict[str, float | None]:
-        """The wanted rate by the name of its setting, if there is one."""
+    def wanted_rate(self) -> dict[str, float | None]:
+        """The wanted rate as a setting, such as ``{"wanted_recall": 0.9}``, or an empty dict."""
         if self.setting is None or self.setting == "threshold":
             return {}
         return {self.setting: self.level}
 
     def apply(self, predictor: Predictor, data: DomainPair | None = None) -> None:
-        """Give a predictor its rule. With no ``data``, a wanted rate is only checked."""
+        """Change a predictor's decision rule, in place, to the one that is requested.
+
+        Args:
+            predictor: The trained model.
+            data: The data on which to choose the threshold for a wanted rate. Without it, such a
+                request is only checked, and the predictor is left with no threshold.
+
+        Raises:
+            InputError: If the request does not suit the model, or no threshold gives the rate.
+        """
         if self == DecisionRequest():
             return
+        # A wanted rate stands in for the threshold here, so that it passes the same checks.
         predictor.decide_by(self.positive_class, self.level)
-        if not self.wanted:
+        if not self.wanted_rate:
             return
+
         predictor.decision = replace(predictor.decision, threshold=None)
-        if data is not None:
-            assert self.setting is not None and self.level is not None
-            rate: Any = self.setting.removeprefix("wanted_")
-            threshold = from_first(choose_threshold(predictor, data, rate, self.level))
-            predictor.decision = replace(predictor.decision, threshold=threshold)
+        if data is None:
+            return
+        assert self.setting is not None and self.level is not None
+        threshold = choose_threshold(predictor, data, _RATE_OF_SETTING[self.setting], self.level)
+        threshold = from_first(threshold)  # Every process takes the first one's threshold.
+        predictor.decision = replace(predictor.decision, threshold=threshold)
 
     def apply_after_fit(self, predictor: Predictor, data: DomainPair) -> None:
         """Call ``apply``, and only warn if it fails, as the fit is still worth keeping."""
         try:
             self.apply(predictor, data)
         except InputError as error:
-            with noting(data.warnings):
+            with noting(data.warnings):  # The fit's report lists those warnings.
                 warn(f"The model has no threshold, and predicts the likeliest class. {error}")

@@ -1,185 +1,206 @@
-"""How far apart two data sets are, from their files."""
+"""The work of ``ckb compare``: how far apart two data sets are, starting from their files.
 
-import math
+Each of the two *sides*, the source and the target, is turned into features. ``compare`` then gives
+three distances, each with the p-value of a permutation test: MMD, kernel Bures, and the Conditional
+Kernel Bures distance (CKB). CKB is conditioned on labels, and is left out if there are none.
+"""
+
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ckb_lightning.comparison import Comparison, compare
+from ckb_lightning.comparison import compare
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.core.tasks import TaskName, task_named
+from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.core.tensors import is_labelled
-from ckb_lightning.data.changes import content_digest
-from ckb_lightning.data.loaders import Split
-from ckb_lightning.data.pair import DEFAULT_VAL_FRACTION
-from ckb_lightning.data.preparation import prepare
-from ckb_lightning.networks import Network, build_backbone
-from ckb_lightning.networks.backbones import ENCODERS, check_takes
-from ckb_lightning.networks.embedding import FrozenBackbone
-from ckb_lightning.prediction.checkpoints import data_settings, read_checkpoint
-from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.readers import formats, pixel_ranges
-from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.labels import class_key, encode
+from ckb_lightning.readers.labels import class_key
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.storage import migrations
-from ckb_lightning.storage.files import StrPath, check_dense_size
+from ckb_lightning.runs.comparison_features import FeatureSettings, Side, load_sides
+from ckb_lightning.storage.files import StrPath
+
+LabelKind = Literal["true", "predicted"]
+
+#: A side needs at least this many rows to be compared.
+_MIN_ROWS = 2
 
 
-class Loaded(NamedTuple):
-    """Each side's rows. A network that learnt from some rows would make the tests find a shift.
+@dataclass(frozen=True)
+class ComparisonSettings:
+    """The keyword arguments of ``compare``.
 
     Attributes:
-        tested: What the tests use, if that is not the ``features``.
-        unseen: The rows that the tests may use, if that is not all of them.
+        epsilon: CKB's regulariser ε.
+        permutations: The number of permutations in each test.
+        test_size: The most rows of each side that a test uses.
+        seed: The seed of the sampled rows and of the permutations.
     """
 
-    domains: list[Domain]
-    features: list[Tensor]
-    predicted: list[Tensor]
-    tested: list[Tensor] | None = None
-    unseen: list[Tensor] | None = None
+    epsilon: float
+    permutations: int
+    test_size: int
+    seed: int
+
+
+@dataclass
+class Distance:
+    """One measure of the shift between the sides. Its fields are stored in the command's JSON.
+
+    Attributes:
+        value: The squared distance.
+        p_value: The p-value of the hypothesis of no shift, or None if no fair test is possible.
+    """
+
+    value: float
+    p_value: float | None
+
+
+@dataclass
+class FileComparison:
+    """The result of comparing two files.
+
+    Attributes:
+        distances: ``mmd``, ``kernel_bures`` and, if there are labels, ``ckb``.
+        source_rows: The number of the source's rows that were usable.
+        target_rows: The number of the target's rows that were usable.
+        label_kind: Which labels CKB is conditioned on, or None if there are none.
+    """
+
+    distances: dict[str, Distance]
+    source_rows: int
+    target_rows: int
+    label_kind: LabelKind | None
 
 
 def compare_files(
     paths: Sequence[StrPath],
-    reading: Sequence[ReadOptions],
-    *,
-    ckpt_path: StrPath | None = None,
-    backbone: str | None = None,
-    task: TaskName | None = None,
-    image_size: int | None = None,
-    skip_unreadable: bool = False,
-    **settings: Any,
-) -> tuple[dict[str, Comparison], list[int], str | None]:
-    """What ``compare`` finds, each side's usable rows, and whether labels are true or predicted."""
-    domains, features, predicted, tested, unseen = (
-        _through_checkpoint(paths, reading, ckpt_path, task, image_size, skip_unreadable)
-        if ckpt_path
-        else _through_backbone(paths, reading, backbone, task, skip_unreadable)
-    )
-    usable = [x.isfinite().all(1) for x in features]
-    labels, basis = _labels(domains), "true"
-    if labels is None and predicted:
-        labels, basis = predicted, "predicted"
+    read_options: Sequence[ReadOptions],
+    feature_settings: FeatureSettings,
+    settings: ComparisonSettings,
+) -> FileComparison:
+    """Read two data sets, and measure and test the shift between them.
+
+    A row is usable if its features are finite and, where labels are used, it has one.
+
+    Args:
+        paths: The source's path and the target's.
+        read_options: How to read each of the two.
+        feature_settings: How to turn their rows into features.
+        settings: The settings of the distances and their tests.
+
+    Raises:
+        InputError: If a file cannot be read or does not suit the model, or has too few usable rows.
+    """
+    sides = load_sides(paths, read_options, feature_settings)
+    labels, label_kind = _choose_labels(sides)
+
+    features = [side.features for side in sides]
+    usable = [side.features.isfinite().all(1) for side in sides]
     if labels is not None:
-        known = [torch.from_numpy(is_labelled(y)) for y in labels]
-        usable = [rows & labelled for rows, labelled in zip(usable, known, strict=True)]
-    samples = [x[rows] for x, rows in zip(features + (labels or []), usable * 2, strict=False)]
-    if min(map(len, samples)) < 2:
+        for index, side_labels in enumerate(labels):
+            usable[index] &= torch.from_numpy(is_labelled(side_labels))
+    source_rows, target_rows = _count_rows(usable)
+    if min(source_rows, target_rows) < _MIN_ROWS:
         raise InputError("Each side needs two or more usable samples. Check the files.")
-    counts = [len(samples[0]), len(samples[1])]
-    untested: dict[str, Any] = settings | {"permutations": 1}
-    results = compare(*samples, **untested if tested else settings)
-    if tested and unseen:
-        usable = [rows & fresh for rows, fresh in zip(usable, unseen, strict=True)]
-        samples = [x[rows] for x, rows in zip(tested + (labels or []), usable * 2, strict=False)]
-        valid = compare(*samples, **settings) if min(map(len, samples)) >= 2 else {}
-        for name, result in results.items():
-            result.p_value = valid[name].p_value if valid else None  # type: ignore[assignment]
-    return results, counts, None if labels is None else basis
+
+    if feature_settings.ckpt_path:
+        # A checkpoint's p-values are found separately, so the tests here are as short as can be.
+        distances = _compare_rows(features, labels, usable, replace(settings, permutations=1))
+        p_values = _p_values_on_unseen_rows(sides, labels, usable, settings)
+        for name, distance in distances.items():
+            distance.p_value = p_values.get(name)
+    else:
+        distances = _compare_rows(features, labels, usable, settings)
+    return FileComparison(distances, source_rows, target_rows, label_kind)
 
 
-def _through_checkpoint(
-    paths: Sequence[StrPath],
-    reading: Sequence[ReadOptions],
-    checkpoint: StrPath,
-    task: TaskName | None,
-    image_size: int | None,
-    skip: bool,
-) -> Loaded:
-    stored = read_checkpoint(checkpoint)
-    fitted = data_settings(stored)
-    contents = stored.get("PairedDataModule", {}).get("contents", {})
-    model = Predictor.from_checkpoint(stored).to("cuda" if torch.cuda.is_available() else "cpu")
-    schema = model.schema
-    if task not in (None, schema.task.name):
-        raise InputError(f"The checkpoint is for {schema.task}. Leave --data.task out.")
-    sides = [options.for_model(schema) for options in reading]
-    for options in sides:
-        if schema.label_mean and not options.label_columns:
-            options.label_columns = schema.outputs
-    fraction = fitted.get("val_fraction")
-    fraction = DEFAULT_VAL_FRACTION if fraction is None else fraction
-    if learnt_whole := model.learnt_source:
-        contents, fraction = contents | {"source": ["", learnt_whole]}, 0
-    domains = list(map(formats.read, paths, sides))
-    features, predicted, tested, unseen = [], [], [], []
-    fixed = not any(x.requires_grad for x in model.network.backbone.parameters())
-    for domain in domains:
-        formats.check_suits(domain, schema, image_size)
-        pixel_ranges.apply(domain, schema.pixel_range, domain is domains[0])
-        frozen = FrozenBackbone(model.network) if model.network.takes_embeddings else None
-        ready = prepare(domain, skip, frozen)
-        embeddings, found, scores = model.outputs_of(Split(ready.rows, np.arange(len(domain))))
-        tested.append(embeddings)
-        digests = {role: content_digest(domain, role == "source") for role in contents}
-        roles = [n for n, (_, x) in contents.items() if migrations.same_digest(x, digests[n])]
-        unseen.append(torch.full((len(domain),), not roles or (fixed and roles == ["target"])))
-        if "source" in roles:
-            whole = Split(ready.rows, ready.order, encode(domain, schema, strict=True))
-            held_out = whole.hold_out(fraction, fitted.get("seed", 0), ready.keys)[1]
-            unseen[-1][held_out.indices] = True
-        features.append(found)
-        predicted.append(scores.argmax(1) if model.is_classifier else scores)
-    return Loaded(domains, features, predicted, tested, unseen)
+def _p_values_on_unseen_rows(
+    sides: list[Side],
+    labels: list[Tensor] | None,
+    usable: list[Tensor],
+    settings: ComparisonSettings,
+) -> dict[str, float | None]:
+    """Test for a shift in a checkpoint's embeddings, on rows that its network did not learn from.
+
+    Rows that it learnt from would make the tests find a shift even if there is none. The result is
+    empty if either side has too few other rows.
+    """
+    embeddings = []
+    testable = []
+    for side, is_usable in zip(sides, usable, strict=True):
+        assert side.model_outputs is not None
+        embeddings.append(side.model_outputs.embeddings)
+        testable.append(is_usable & side.model_outputs.is_unseen)
+    if min(_count_rows(testable)) < _MIN_ROWS:
+        return {}
+
+    distances = _compare_rows(embeddings, labels, testable, settings)
+    return {name: distance.p_value for name, distance in distances.items()}
 
 
-def _through_backbone(
-    paths: Sequence[StrPath],
-    reading: Sequence[ReadOptions],
-    name: str | None,
-    task: TaskName | None,
-    skip: bool,
-) -> Loaded:
-    source = formats.read(paths[0], replace(reading[0], vectors=name != "rocket", finds_bands=True))
-    shape, schema = source.rows.shape, formats.form_of(source, task_named(task))
-    domains = [source, formats.read(paths[1], reading[1].for_model(schema))]
-    formats.check_suits(domains[1], schema)
-    limits = pixel_ranges.learn(domains)
-    for domain in domains:
-        pixel_ranges.apply(domain, limits, domain is source)
-    name = name or ENCODERS.get(schema.kind)
-    if schema.kind == "images" and name == "none":
-        raise InputError("Images are compared through --model.backbone NAME or --ckpt_path.")
-    network = None
-    if name not in (None, "none"):
-        if schema.kind != "texts":
-            check_takes(name, "signals" if name == "rocket" else "images", schema)
-        if schema.kind == "signals":  # Over both sides, as for a table.
-            steps = [x.rows.take(np.arange(len(x))).transpose(1, 2).flatten(0, 1) for x in domains]
-            both = torch.cat([x[~x[:, 0].isnan()] for x in steps])
-            schema.mean, schema.std = both.mean(0).tolist(), (both.std(0) + 1e-12).tolist()
-        backbone = build_backbone(name, pretrained=True, size=shape[1:], channels=shape[0])
-        check_takes(name, backbone.description.get("takes", "images"), schema)
-        network = Network(backbone, [1], 1, frozen=True)
-        network.to("cuda" if torch.cuda.is_available() else "cpu").adopt(schema)
-    features = []
-    for domain in domains:
-        rows = prepare(domain, skip, FrozenBackbone(network) if network else None).rows
-        check_dense_size(domain.name, len(rows), math.prod(rows.shape), "Reduce its width")
-        features.append(rows.take(np.arange(len(rows))).flatten(1))
-    if source.columns:  # Over both sides, so that the p-values stay exact.
-        pooled = torch.cat(features)
-        features = [(x - pooled.mean(0)) / pooled.std(0).clamp_min(1e-12) for x in features]
-    return Loaded(domains, features, [])
+def _compare_rows(
+    features: list[Tensor],
+    labels: list[Tensor] | None,
+    masks: list[Tensor],
+    settings: ComparisonSettings,
+) -> dict[str, Distance]:
+    """Compare the rows that the ``masks`` select. Each list has the source, then the target."""
+    samples = _select_rows(features, masks)
+    if labels is not None:
+        samples += _select_rows(labels, masks)
+    results = compare(*samples, **asdict(settings))
+    return {name: Distance(result.value, result.p_value) for name, result in results.items()}
 
 
-def _labels(domains: list[Domain]) -> list[Tensor] | None:
-    """Both sides' labels, matched by name, if they have any in common."""
-    source, target = (domain.labels for domain in domains)
+def _select_rows(tensors: list[Tensor], masks: list[Tensor]) -> list[Tensor]:
+    return [tensor[mask] for tensor, mask in zip(tensors, masks, strict=True)]
+
+
+def _count_rows(masks: list[Tensor]) -> list[int]:
+    return [int(mask.sum()) for mask in masks]
+
+
+def _choose_labels(sides: list[Side]) -> tuple[list[Tensor] | None, LabelKind | None]:
+    """Return both sides' labels and their kind: the files' own, or else the predicted ones."""
+    source, target = sides
+    true_labels = _encode_labels(source.domain.labels, target.domain.labels)
+    if true_labels is not None:
+        return true_labels, "true"
+    if source.model_outputs is not None and target.model_outputs is not None:
+        return [source.model_outputs.labels, target.model_outputs.labels], "predicted"
+    return None, None
+
+
+def _encode_labels(source: np.ndarray | None, target: np.ndarray | None) -> list[Tensor] | None:
+    """Return the labels from both files as tensors, or None if they cannot be compared.
+
+    A file's labels are class names in an array of objects, or the numbers of a regression.
+    """
     if source is None or target is None or source.shape[1:] != target.shape[1:]:
         return None
-    if source.dtype != object:
-        return [torch.tensor(labels, dtype=torch.float32) for labels in (source, target)]
-    keys = [
-        [None if name is None else class_key(name) for name in side] for side in (source, target)
-    ]
-    if not (set(keys[0]) & set(keys[1])) - {None}:
+    if source.dtype == object:
+        return _encode_classes(source, target)
+    return [torch.tensor(values, dtype=torch.float32) for values in (source, target)]
+
+
+def _encode_classes(source: np.ndarray, target: np.ndarray) -> list[Tensor] | None:
+    """Return both sides' class indices, matched by name, or None if they share no class."""
+    source_keys = _class_keys(source)
+    target_keys = _class_keys(target)
+    shared_keys = set(source_keys) & set(target_keys)
+    if not shared_keys - {None}:
         return None
-    index = {name: i for i, name in enumerate(sorted({k for side in keys for k in side if k}))}
-    return [torch.tensor([index[name] if name else -1 for name in side]) for side in keys]
+
+    classes = sorted({key for key in source_keys + target_keys if key})
+    index_of: dict[str | None, int] = {key: index for index, key in enumerate(classes)}
+    source_indices = [index_of.get(key, UNLABELLED) for key in source_keys]
+    target_indices = [index_of.get(key, UNLABELLED) for key in target_keys]
+    return [torch.tensor(source_indices), torch.tensor(target_indices)]
+
+
+def _class_keys(names: np.ndarray) -> list[str | None]:
+    """Return class names in a form in which 5 and 5.0 are equal. None stays, for no label."""
+    return [None if name is None else class_key(name) for name in names]

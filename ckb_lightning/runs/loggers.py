@@ -1,77 +1,112 @@
-"""Making a run's loggers, and ending them."""
+"""Building a run's loggers from settings, sending results to them, and ending their W&B runs.
+
+``tracking.trackers`` picks the Weights & Biases (W&B) loggers out of a list of loggers.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from lightning.pytorch.loggers import Logger
 
 from ckb_lightning.callbacks import tracking
-from ckb_lightning.runs.options import complaint
+from ckb_lightning.runs.setting_errors import parser_error
 from ckb_lightning.storage.files import StrPath
 
 
-def listed(value: Any) -> list[Any]:
-    """Return a Trainer's setting that may be None, one object or several as a list."""
-    if isinstance(value, list | tuple):
-        return list(value)
-    return [value] if value else []
+def build_loggers(description: object) -> list[Logger]:
+    """Return the loggers that a config's ``trainer.logger`` describes, with no Trainer.
 
+    Args:
+        description: The setting as YAML gives it: a class path, a dict with a ``class_path``, or a
+            list of those.
 
-def wandb_settings(logger_setting: Any) -> list[Any]:
-    """Return the W&B loggers among a parsed ``trainer.logger``, before they are built."""
-    loggers = listed(logger_setting)
-    return [x for x in loggers if getattr(x, "class_path", "").endswith("WandbLogger")]
-
-
-def keep_console_private(logger_setting: Any) -> None:
-    """Stop W&B from uploading what is printed, as a warning may quote a cell."""
-    for logger in wandb_settings(logger_setting):
-        extra = dict(logger.get("dict_kwargs") or {})
-        extra["settings"] = {"console": "off"} | dict(extra.get("settings") or {})
-        logger["dict_kwargs"] = extra
-
-
-def build_loggers(setting: Any) -> list[Logger]:
-    """Return the loggers that a config's ``trainer.logger`` describes as plain data."""
+    Raises:
+        InputError: If it does not describe loggers.
+    """
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--logger", type=Logger | list[Logger])
     try:
-        parsed = parser.parse_object({"logger": setting})
+        parsed = parser.parse_object({"logger": description})
     except ArgumentError as error:
-        raise complaint(error) from error
+        raise parser_error(error) from error
     keep_console_private(parsed.logger)
-    return listed(parser.instantiate(parsed).logger)
-
-
-@contextmanager
-def ending_wandb(loggers: Sequence[Logger]) -> Iterator[None]:
-    """End any W&B run after the block, as the next logger would reuse it."""
-    has_failed = True
-    try:
-        yield
-        has_failed = False
-    finally:
-        if tracking.trackers(loggers):
-            import wandb
-
-            wandb.finish(exit_code=int(has_failed))
+    return as_list(parser.instantiate(parsed).logger)
 
 
 def log_test(loggers: Sequence[Logger], result: Mapping[str, Any]) -> None:
+    """Send the scores in the result of ``ckb test`` to every logger, and end the loggers' runs."""
     scores = {name: value for name, value in result.items() if name.startswith("test/")}
     with ending_wandb(loggers):
         for logger in loggers:
-            logger.log_metrics(scores, 0)
+            logger.log_metrics(scores, step=0)
             logger.finalize("success")
 
 
 def log_monitoring(
     loggers: Sequence[Logger], result: Mapping[str, Any], output: StrPath | None, log_report: bool
 ) -> None:
-    page = None if output is None else Path(output).expanduser() / "monitor.html"
+    """Send the result of ``ckb monitor`` to any W&B loggers, and end their run.
+
+    Args:
+        loggers: Loggers of any kind. Only those of W&B are used.
+        result: The content of ``monitor.json``.
+        output: The folder that holds ``monitor.html``, if that page was written.
+        log_report: Whether to send the page too. It shows rows of the data.
+    """
+    page = None
+    if output is not None:
+        page = Path(output).expanduser() / "monitor.html"
     with ending_wandb(loggers):
         for logger in tracking.trackers(loggers):
             tracking.send_batches(logger, result, page, log_report)
+
+
+@contextmanager
+def ending_wandb(loggers: Sequence[Logger]) -> Iterator[None]:
+    """End the loggers' W&B run after the block, as the next W&B logger would otherwise reuse it.
+
+    The run is marked as failed if the block raises an exception.
+    """
+    exit_code = 1
+    try:
+        yield
+        exit_code = 0
+    finally:
+        if tracking.trackers(loggers):
+            import wandb
+
+            wandb.finish(exit_code=exit_code)
+
+
+def keep_console_private(logger_setting: object) -> None:
+    """Stop W&B from uploading what is printed, as a warning may quote a cell of the data.
+
+    This changes a parsed ``trainer.logger`` in place. The user's own choice of ``console`` stays.
+    """
+    for logger_config in wandb_configs(logger_setting):
+        keywords = dict(logger_config.get("dict_kwargs") or {})
+        user_settings = dict(keywords.get("settings") or {})
+        keywords["settings"] = {"console": "off"} | user_settings
+        logger_config["dict_kwargs"] = keywords
+
+
+def wandb_configs(logger_setting: object) -> list[Namespace]:
+    """Return the entries of a parsed ``trainer.logger`` from which W&B loggers will be built."""
+    configs = []
+    for logger_config in as_list(logger_setting):
+        class_path = getattr(logger_config, "class_path", "")
+        if class_path.endswith("WandbLogger"):
+            configs.append(logger_config)
+    return configs
+
+
+def as_list(setting: object) -> list[Any]:
+    """Return as a list a Trainer's setting that may be None or False, one object, or several."""
+    if isinstance(setting, list | tuple):
+        return list(setting)
+    if setting:
+        return [setting]
+    return []

@@ -1,69 +1,117 @@
-"""A run's model: a new one, one that starts from a checkpoint, or a checkpoint's own."""
+"""Building a run's LightningModule from its settings.
+
+A model comes about in one of three ways:
+
+- It is new.
+- With ``init_from``, it starts a new fit from a checkpoint's weights. Its settings may change.
+- With ``ckpt_path``, it is a checkpoint's own model, to resume or to use. Its settings may not.
+"""
 
 from typing import Any
 
 from torch import nn
 
-from ckb_lightning.core.tasks import TaskName
+from ckb_lightning.core.tasks import CLASSIFICATION, TaskName
 from ckb_lightning.modules import MODULES, AdaptationModule, warm_start
 from ckb_lightning.modules.descriptions import describe, rebuild
 from ckb_lightning.modules.restoration import with_settings
 from ckb_lightning.networks.embedding import resolved_precision
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.runs.settings import Resolved, refuse_change
+from ckb_lightning.runs.resolved_settings import ResolvedSettings
+from ckb_lightning.runs.setting_errors import changed_setting_error
 
 
-def build_model(resolved: Resolved, task: TaskName | None) -> AdaptationModule:
-    """Return the model that a run's settings describe."""
-    arguments = resolved.arguments("model")
-    given = {name: arguments[name] for name in resolved.given_in("model")}
-    if resolved.origin is not None:
+def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> AdaptationModule:
+    """Return the model that a run's settings describe.
+
+    Args:
+        resolved: The run's settings.
+        task_name: The task of a new model, by default classification. A checkpoint has its own.
+
+    Raises:
+        InputError: If a setting conflicts with the checkpoint.
+    """
+    arguments = resolved.instantiate_arguments("model")
+    given = {name: arguments[name] for name in resolved.names_given_in("model")}
+
+    if resolved.initial_checkpoint is not None:
         given.pop("num_classes", None)
-        kind = MODULES[resolved.origin["ckb"]["task"]]
-        return warm_start.from_checkpoint(kind, resolved.origin, given)
+        model_class = MODULES[resolved.initial_checkpoint["ckb"]["task"]]
+        return warm_start.from_checkpoint(model_class, resolved.initial_checkpoint, given)
+
     if resolved.checkpoint is not None:
-        return _restored(with_settings(resolved.checkpoint), given)
-    if arguments["freeze_backbone"]:  # So that config.yaml repeats the run anywhere.
+        return _restore_model(with_settings(resolved.checkpoint), given)
+
+    if arguments["freeze_backbone"]:
+        # "auto" depends on the processor, and config.yaml should repeat the run anywhere.
         arguments["embedding_precision"] = resolved_precision(arguments["embedding_precision"])
-    return _new(task or "classification", arguments)
+    return _new_model(task_name or CLASSIFICATION.name, arguments)
 
 
 def untrained_copy(model: AdaptationModule) -> AdaptationModule:
-    """Return a new model with the settings, the seed and the self-training of another."""
+    """Return a new model with the settings, the seed and the self-training callback of another."""
+    # The callback is shared, so it is not rebuilt from its description as the other settings are.
     arguments = rebuild(model.plain_settings() | {"self_training": None})
-    copy = _new(model.task.name, arguments | {"self_training": model.self_training})
+    arguments["self_training"] = model.self_training
+    copy = _new_model(model.task.name, arguments)
     copy.seed = model.seed
     return copy
 
 
-def starting_predictor(resolved: Resolved) -> Predictor | None:
-    """Return the model of ``init_from`` as it was, to compare the new one with."""
-    origin = resolved.origin
-    if origin is None or origin["ckb"]["schema"] is None:
+def initial_predictor(resolved: ResolvedSettings) -> Predictor | None:
+    """Return the model of ``init_from`` as it was, so that the report can compare the new one.
+
+    There is none without ``init_from``, or if its model has no schema, having never seen data.
+    """
+    checkpoint = resolved.initial_checkpoint
+    if checkpoint is None or checkpoint["ckb"]["schema"] is None:
         return None
-    backbone = resolved.arguments("model")["backbone"]
-    return Predictor.from_checkpoint(origin, backbone if isinstance(backbone, nn.Module) else None)
+    backbone = resolved.instantiate_arguments("model")["backbone"]
+    if isinstance(backbone, nn.Module):  # A checkpoint cannot rebuild the user's own module.
+        return Predictor.from_checkpoint(checkpoint, backbone)
+    return Predictor.from_checkpoint(checkpoint)
 
 
-def _new(task: str, arguments: dict[str, Any]) -> AdaptationModule:
-    outputs = arguments.pop("num_classes")  # A regressor has another name for it.
-    return MODULES[task](outputs, **arguments)
+def _new_model(task_name: TaskName, arguments: dict[str, Any]) -> AdaptationModule:
+    # This one is passed by position, as a regressor has another name for it.
+    output_count = arguments.pop("num_classes")
+    return MODULES[task_name](output_count, **arguments)
 
 
-def _restored(checkpoint: Checkpoint, given: dict[str, Any]) -> AdaptationModule:
-    """Return a checkpoint's model. It is not changed: what the user gave must agree with it."""
-    saved = checkpoint["ckb"]
-    stored = saved["settings"] | {"num_classes": saved["network"]["outputs"]}
-    stored["self_training"] = describe(rebuild(stored["self_training"]))  # With its defaults.
-    objects = {}
+def _restore_model(checkpoint: Checkpoint, given: dict[str, Any]) -> AdaptationModule:
+    """Return a checkpoint's model, after checking that the ``given`` arguments agree with it."""
+    stored_settings = _stored_settings(checkpoint)
+    custom_modules = {}
     for name, value in sorted(given.items()):
-        if value is None and name in ("losses", "num_classes"):
+        if value is None and name in ("losses", "num_classes"):  # None leaves these open.
             continue
         if isinstance(value, nn.Module):
-            objects[name], value = value, "custom"
-        elif value is None and name == "backbone":
-            value = "none"
-        if stored.get(name) not in (described := describe(value), [described]):
-            refuse_change(f"model.{name}", described, stored.get(name))
-    return MODULES[saved["task"]].from_checkpoint(checkpoint, objects)
+            custom_modules[name] = value
+
+        description = _describe_argument(name, value)
+        stored = stored_settings.get(name)
+        # One value also matches a list of that one value, as in bottleneck=256 and [256].
+        if stored not in (description, [description]):
+            raise changed_setting_error(f"model.{name}", description, stored)
+
+    model_class = MODULES[checkpoint["ckb"]["task"]]
+    return model_class.from_checkpoint(checkpoint, custom_modules)
+
+
+def _stored_settings(checkpoint: Checkpoint) -> dict[str, object]:
+    """Return the arguments of a checkpoint's model, in the form that ``describe`` gives."""
+    saved = checkpoint["ckb"]
+    settings = saved["settings"] | {"num_classes": saved["network"]["outputs"]}
+    # Building the callback and describing it again fills in its defaults.
+    settings["self_training"] = describe(rebuild(settings["self_training"]))
+    return settings
+
+
+def _describe_argument(name: str, value: object) -> object:
+    """Return a model's argument as a checkpoint would store it: as numbers, text, lists, dicts."""
+    if isinstance(value, nn.Module):
+        return "custom"
+    if value is None and name == "backbone":
+        return "none"
+    return describe(value)

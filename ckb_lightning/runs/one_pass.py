@@ -1,131 +1,285 @@
-"""A run in which no network trains under a Trainer: the recommended method, run once."""
+"""The steps of a one-pass fit, which has no training loop. ``Run`` calls them in turn.
 
-from collections.abc import Collection, Iterator
+The default ("recommended") method labels the target with an ensemble of learners that work on
+vectors. If no backbone learns, those vectors never change, so the method is called once on the
+whole data. No callback runs in such a fit, so this file also saves the checkpoint and logs.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from lightning import Trainer
 
 from ckb_lightning.advice.assessment import Training
+from ckb_lightning.callbacks import LastCheckpoint, tracking
 from ckb_lightning.core.errors import listing, warn
 from ckb_lightning.core.run_length import OPEN_ENDED
 from ckb_lightning.data.module import PairedDataModule
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.scores import validation_scores
 from ckb_lightning.modules.trainee import ModuleTrainee
-from ckb_lightning.prediction.checkpoints import Checkpoint
+from ckb_lightning.prediction.checkpoints import Checkpoint, write_checkpoint
 from ckb_lightning.prediction.one_pass_fit import adapt_predictor
 from ckb_lightning.reports.findings import FitRecord
-from ckb_lightning.reports.fit import as_score_before, score_before_adapting
+from ckb_lightning.reports.fit import WrittenReport, as_score_before, score_before_adapting
+from ckb_lightning.runs.resolved_settings import ResolvedSettings
+from ckb_lightning.runs.resumption import SavedRunSettings
 
-#: An epoch counts as so many steps, unless the data's settings say otherwise.
-_STEPS_PER_EPOCH = 100
+#: An epoch counts as this many steps, unless the data's settings say otherwise. The shipped configs
+#: for fixed vectors have the same number.
+_DEFAULT_STEPS_PER_EPOCH = 100
+#: The warning about unused settings names at most this many.
+_MAX_LISTED_SETTINGS = 20
+
 #: These settings shape only a network that trains.
-_OF_TRAINING = {
-    *("model.bottleneck", "model.layer_order", "model.batch_norm", "model.alignment_weight"),
-    *("model.hard_labels", "model.warmup", "model.flip", "model.augmentation", "model.unfreeze"),
-    *("model.optimizer", "model.lr", "model.backbone_lr_scale", "model.head_lr_scale"),
-    *("model.weight_decay", "model.schedule", "save_every_n_steps"),
+_TRAINING_SETTINGS = {
+    "model.bottleneck",
+    "model.layer_order",
+    "model.batch_norm",
+    "model.alignment_weight",
+    "model.hard_labels",
+    "model.warmup",
+    "model.flip",
+    "model.augmentation",
+    "model.unfreeze",
+    "model.optimizer",
+    "model.lr",
+    "model.backbone_lr_scale",
+    "model.head_lr_scale",
+    "model.weight_decay",
+    "model.schedule",
+    "save_every_n_steps",
 }
-#: These reach the ensemble only through ``SelfTraining``'s ``penalties``.
-_OF_LOSS_TERMS = {"model.epsilon", "model.feature_kernel", "model.label_kernel"}
+#: These settings are for loss terms, and reach the ensemble only through ``SelfTraining``'s
+#: ``penalties``.
+_LOSS_TERM_SETTINGS = {"model.epsilon", "model.feature_kernel", "model.label_kernel"}
 
 
-def adapts_once(model: AdaptationModule) -> bool:
+@dataclass(frozen=True)
+class Plan:
+    """What a one-pass fit takes from the Trainer's settings.
+
+    Attributes:
+        steps: The length of the run. The method's own small networks train for no longer.
+        validates: Whether to score the model. ``limit_val_batches=0`` turns that off.
+        device: Where to compute.
+    """
+
+    steps: int
+    validates: bool
+    device: torch.device
+
+
+def fits_in_one_pass(model: AdaptationModule) -> bool:
     """Return whether a model's method is the recommended one alone, on vectors that are fixed."""
     is_recommended = model.self_training is not None and not model.hparams["losses"]
     return is_recommended and model.has_fixed_backbone and not model.overrides_forward
 
 
-def planned_steps(trainer: Trainer, data: PairedDataModule) -> int:
-    """Return the length that the settings give a run. The method's networks train no longer."""
-    lengths = []
+# Before the method runs
+
+
+def plan_fit(trainer: Trainer, data: PairedDataModule) -> Plan:
+    """Return the plan of a fit. If it has limits in both steps and epochs, the shorter counts."""
+    step_limits = []
     if trainer.max_steps >= 0:
-        lengths.append(trainer.max_steps)
+        step_limits.append(trainer.max_steps)
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-        lengths.append(trainer.max_epochs * (data.settings["steps_per_epoch"] or _STEPS_PER_EPOCH))
-    return min(lengths, default=OPEN_ENDED)
+        steps_per_epoch = data.settings["steps_per_epoch"] or _DEFAULT_STEPS_PER_EPOCH
+        step_limits.append(trainer.max_epochs * steps_per_epoch)
+
+    return Plan(
+        steps=min(step_limits, default=OPEN_ENDED),
+        validates=trainer.limit_val_batches != 0,
+        device=trainer.strategy.root_device,
+    )
 
 
-def warn_of_unused(model: AdaptationModule, typed: Collection[str], has_callbacks: bool) -> None:
-    """Name the settings among those that were ``typed`` that such a run has no use for."""
-    unused = set(_OF_TRAINING)
-    callback = model.self_training
-    assert callback is not None
-    if callback.penalties is None:
-        unused |= _OF_LOSS_TERMS
-    names = sorted(unused.intersection(typed))
-    if callback.weight != 1 or callback.start is not None:
+def warn_of_unused_settings(model: AdaptationModule, resolved: ResolvedSettings) -> None:
+    """Warn of any settings that the user chose, and that have no effect on a one-pass fit."""
+    self_training = model.self_training
+    assert self_training is not None
+
+    ineffective = set(_TRAINING_SETTINGS)
+    if self_training.penalties is None:
+        ineffective |= _LOSS_TERM_SETTINGS
+    # Only flags and Python arguments count. The shipped configs set many of these themselves.
+    names = sorted(ineffective & resolved.typed_keys)
+
+    if self_training.weight != 1 or self_training.start is not None:
         names.append("the weight and the start of SelfTraining")
-    if has_callbacks:
+    if resolved.python_values.get("trainer.callbacks") or resolved.config.trainer.callbacks:
         names.append("trainer.callbacks")
+
     if names:
         warn(
-            f"These settings have no effect: {listing(names, 20)}. Where no backbone learns, the "
-            "recommended method trains no network of the model's. To use them, name another "
-            "method, such as method/ckb_mmd."
+            f"These settings have no effect: {listing(names, _MAX_LISTED_SETTINGS)}. Where no "
+            "backbone learns, the recommended method trains no network of the model's. To use "
+            "them, name another method, such as method/ckb_mmd."
         )
 
 
+@contextmanager
+def holding_out_nothing(data: PairedDataModule) -> Iterator[None]:
+    """Hold out no source rows by default within the block, as the method cross-validates."""
+    usual_fraction = data.default_val_fraction
+    data.default_val_fraction = 0.0
+    try:
+        yield
+    finally:
+        data.default_val_fraction = usual_fraction
+
+
 def prepare_model_and_data(
-    model: AdaptationModule, data: PairedDataModule, device: torch.device, keeps_model: bool = False
+    model: AdaptationModule, data: PairedDataModule, device: torch.device, is_fitted: bool = False
 ) -> None:
-    """Read the data, and build the model's backbone for it, unless a finished model is kept."""
+    """Read the data and build the model's backbone for it, as a Trainer's setup would.
+
+    A model that ``is_fitted`` already is kept as it is.
+    """
     data.prepare_data()
     data.forget_model()
-    model.embeds_only = True
-    model.use_data(data, fitting=not keeps_model)
+    model.embeds_only = True  # The network needs no bottleneck, as no Trainer will train it.
+    model.use_data(data, fitting=not is_fitted)
     data.begin_fit()
     model.to(device).eval()
 
 
-@contextmanager
-def whole_source(data: PairedDataModule) -> Iterator[None]:
-    """Hold out no rows by default within the block, as the method cross-validates."""
-    default, data.default_val_fraction = data.default_val_fraction, 0.0
-    try:
-        yield
-    finally:
-        data.default_val_fraction = default
+# Running the method
 
 
-def adapt_and_record(
-    model: AdaptationModule, data: PairedDataModule, steps: int, thorough: bool
-) -> FitRecord:
-    """Run the method on a prepared model, and return what to report of it."""
-    predictor, callback = model.predictor, model.self_training
-    assert callback is not None
-    recipe = callback.recipe(ModuleTrainee(model, callback), steps, len(predictor.classes))
-    scores = {}
-    if model.warm_start and thorough:
-        scores = score_before_adapting(predictor, data)
+def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan) -> FitRecord:
+    """Run the method on a prepared model, in place, and return what to report of it."""
+    predictor = model.predictor
+    self_training = model.self_training
+    assert self_training is not None
+    trainee = ModuleTrainee(model, self_training)
+    recipe = self_training.recipe(trainee, plan.steps, len(predictor.classes))
+
+    # The report shows what adapting has gained. For a model that starts from trained weights, the
+    # baseline is that model as it stands.
+    scores_before = {}
+    if plan.validates and model.warm_start:
+        scores_before = score_before_adapting(predictor, data)
+
     result = adapt_predictor(predictor, data, recipe, model.class_weights)
     model.learnt_outputs = len(predictor.classes)
-    predictor.attach(data)  # The data now knows that no source row was held out.
+    predictor.attach(data)  # This tells the data that no source row was held out.
 
-    labels = data.split("target").labels
-    if thorough and not model.warm_start and labels is not None and result.unadapted is not None:
-        scores = as_score_before(predictor, result.unadapted, labels[result.target_rows])
-    return record_of(model, data, recipe.steps, thorough, scores)
+    # For a new model, the baseline is what the method predicted before it adapted.
+    target_labels = data.split("target").labels
+    needs_baseline = plan.validates and not model.warm_start
+    if needs_baseline and target_labels is not None and result.unadapted is not None:
+        labels = target_labels[result.target_rows]
+        scores_before = as_score_before(predictor, result.unadapted, labels)
 
-
-def stored_scores_before(checkpoint: Checkpoint) -> dict[str, float]:
-    """Return the scores from before adapting, which only a finished run's checkpoint still has."""
-    history = checkpoint.get("callbacks", {}).get("FitReport", {}).get("history", {})
-    return {name: pairs[0][1] for name, pairs in history.items() if name.startswith("before/")}
+    return _build_record(model, data, recipe.steps, plan.validates, scores_before)
 
 
-def record_of(
+def _build_record(
     model: AdaptationModule,
     data: PairedDataModule,
     steps: int,
-    thorough: bool,
+    validates: bool,
     scores_before: dict[str, float],
 ) -> FitRecord:
-    """Return what to report of an adapted model, which is validated if ``thorough``."""
+    """Return what to report of an adapted model. Each score's history is one (step, value) pair."""
     scores = dict(scores_before)
-    if thorough:
+    if validates:
         scores |= validation_scores(model.predictor, data)
     history = {name: [[steps, value]] for name, value in scores.items()}
     training = Training(steps, has_source=data.source is not None)
-    return FitRecord(training, history, thorough=thorough, is_adapted_once=True)
+    return FitRecord(training, history, thorough=validates, is_adapted_once=True)
+
+
+# Resuming from a checkpoint
+
+
+def resume_data(model: AdaptationModule, data: PairedDataModule, checkpoint: Checkpoint) -> None:
+    """Read the data as a checkpoint's fit did, and refuse it if it has changed since."""
+    model.use_data(data)
+    if data.source is not None:
+        data.domain("source")  # Only a domain that has been read is checked.
+    data.resume(checkpoint.get("PairedDataModule") or data.fit_state())
+
+
+def is_finished(checkpoint: Checkpoint, data: PairedDataModule, plan: Plan) -> bool:
+    """Return whether a checkpoint's fit took all its steps, and has no new labels to learn."""
+    steps_taken = checkpoint.get("global_step", plan.steps)
+    return steps_taken >= plan.steps and data.unseen_answers() is None
+
+
+def record_finished_fit(
+    model: AdaptationModule, data: PairedDataModule, plan: Plan, checkpoint: Checkpoint
+) -> FitRecord:
+    """Return what to report of a checkpoint's finished model, without running the method again."""
+    model.predictor.build_reference(data)
+    scores_before = _stored_scores_before(checkpoint)
+    return _build_record(model, data, plan.steps, plan.validates, scores_before)
+
+
+def _stored_scores_before(checkpoint: Checkpoint) -> dict[str, float]:
+    """Return the scores from before adapting, which a finished model can no longer give."""
+    callback_states = checkpoint.get("callbacks", {})
+    history = callback_states.get("FitReport", {}).get("history", {})
+    scores = {}
+    for name, points in history.items():
+        if name.startswith("before/"):
+            _step, scores[name] = points[0]
+    return scores
+
+
+# After the method has run
+
+
+def save_last_checkpoint(
+    trainer: Trainer, model: AdaptationModule, data: PairedDataModule, record: FitRecord, steps: int
+) -> None:
+    """Write the file of the Trainer's ``LastCheckpoint`` callback, if it has that callback."""
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, LastCheckpoint):
+            write_checkpoint(_build_checkpoint(trainer, model, data, record, steps), callback.path)
+            callback.offer_to_loggers(trainer)
+
+
+def _build_checkpoint(
+    trainer: Trainer, model: AdaptationModule, data: PairedDataModule, record: FitRecord, steps: int
+) -> Checkpoint:
+    """Return what a Trainer would save of a finished run, without the Trainer's own state."""
+    checkpoint = model.to_checkpoint() | {
+        "global_step": steps,
+        "epoch": 0,
+        "datamodule_hyper_parameters": dict(data.hparams),
+        "PairedDataModule": data.fit_state(),
+        "callbacks": {"FitReport": {"history": record.history}},
+    }
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, SavedRunSettings):
+            callback.on_save_checkpoint(trainer, model, checkpoint)
+    return checkpoint
+
+
+def log_fit(
+    trainer: Trainer,
+    model: AdaptationModule,
+    data: PairedDataModule,
+    record: FitRecord,
+    report: WrittenReport,
+    log_report: bool,
+) -> None:
+    """Send a fit's settings and scores to the Trainer's loggers, and close them.
+
+    W&B also gets the report's findings, and with ``log_report`` its page.
+    """
+    for logger in trainer.loggers:
+        logger.log_hyperparams({**model.hparams, **data.hparams})
+        logger.log_metrics(report.summary["scores"], record.training.steps)
+
+    for wandb_logger in tracking.trackers(trainer.loggers):
+        wandb_logger.log_hyperparams(tracking.identity(model, data))
+        tracking.send_fit(wandb_logger, report, log_report)
+
+    for logger in trainer.loggers:
+        logger.finalize("success")

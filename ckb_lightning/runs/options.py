@@ -1,65 +1,74 @@
-"""The flags and config files that all commands share. Nothing here imports Lightning."""
+"""The flags that several commands share, and the functions that add them to a parser.
+
+The parsers are jsonargparse's, which check a value by its type annotation and nest dotted names
+such as ``--data.source``. Nothing here imports Lightning, so the commands after a fit can use it.
+"""
 
 import argparse
 import os
-import re
-from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import yaml
-from jsonargparse import ArgumentParser
+from jsonargparse import ArgumentParser, Namespace
 
-from ckb_lightning.core.errors import InputError, first_line, listing, suggestion
+from ckb_lightning.core.errors import InputError, listing
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.readers.text_files import read_text
+from ckb_lightning.runs.setting_errors import check_known, parser_error
+from ckb_lightning.runs.setting_keys import keys_of_flags
 from ckb_lightning.storage import migrations
-
-GROUPS = ("model", "data", "trainer")
-TEXT = str | None
 
 
 class Flag(NamedTuple):
-    """A flag's type, default and help. A list of one type stands for several values."""
+    """The definition of a flag. Tables of flags are dicts, whose keys are the flags' names.
 
-    kind: Any
-    default: Any
-    purpose: str
+    Attributes:
+        value_type: The annotation by which a value is parsed, such as ``float | None``.
+        default: The value if the flag is not given.
+        help: The text that ``--help`` shows.
+        takes_several: Whether the flag takes one or more values, and gives a list.
+    """
+
+    value_type: object
+    default: object
+    help: str
+    takes_several: bool = False
 
 
-CHECKPOINT = {"ckpt_path": Flag(TEXT, None, "The checkpoint to use, or to resume.")}
-DECISION = {
-    "positive_class": Flag(TEXT, None, "The class to find. Of two, a rare one by default."),
+DECISION_FLAGS = {
+    "positive_class": Flag(str | None, None, "The class to find. Of two, a rare one by default."),
     "threshold": Flag(float | None, None, "The probability from which it is predicted."),
 }
-WANTED_RATES = {
+WANTED_RATE_FLAGS = {
     f"wanted_{rate}": Flag(float | None, None, "Set the threshold so as to get this.")
     for rate in ("recall", "precision", "false_alarm_rate")
 }
-PROBABILITIES = {"probabilities": Flag(bool, False, "Write each class's with the predictions.")}
-LOG_REPORT = {"log_report": Flag(bool, False, "Also send W&B the page, which shows rows of data.")}
-#: What a fit's config has at its top, beside the groups.
+PROBABILITIES_FLAG = Flag(bool, False, "Write each class's with the predictions.")
+LOG_REPORT_FLAG = Flag(bool, False, "Also send W&B the page, which shows rows of data.")
+
+#: The settings of a fit that belong neither to the model, nor to the data, nor to the Trainer.
 FIT_FLAGS = {
-    **CHECKPOINT,
-    **DECISION,
-    **WANTED_RATES,
-    **PROBABILITIES,
-    **LOG_REPORT,
+    "ckpt_path": Flag(str | None, None, "The checkpoint to use, or to resume."),
+    **DECISION_FLAGS,
+    **WANTED_RATE_FLAGS,
+    "probabilities": PROBABILITIES_FLAG,
+    "log_report": LOG_REPORT_FLAG,
     "seed_everything": Flag(bool | int, 0, "A seed, or true to draw one."),
-    "init_from": Flag(TEXT, None, "A checkpoint whose network a new fit starts from."),
+    "init_from": Flag(str | None, None, "A checkpoint whose network a new fit starts from."),
     "pictures": Flag(bool, True, "Draw them after a fit, and write report.html."),
     "save_every_n_steps": Flag(int | None, None, "Besides every epoch."),
     "format_version": Flag(int, migrations.CONFIG_VERSION, "Of the config."),
 }
 
-#: The data's paths are taken as text, so that the parser opens none.
-_PATHS = {
+#: The help of the data's flags that take a path. It is taken as text, so the parser opens none.
+_PATH_FLAG_HELP = {
     "target_labels": "A CSV file of item,label for some target rows: to fit on, or to test on.",
     "image_root": "The folder that holds the images of a list file on this computer.",
     "target_image_root": "The same for the target's list, if it is another.",
     "root": "The benchmark's folder.",
 }
-_NAMES = {
+#: The help of the data's flags that take names of files, columns or values.
+_NAME_FLAG_HELP = {
     "source": "The labelled data: a folder, list, table or feature file, or several as [A,B,C].",
     "target": "The data to adapt to, or to predict.",
     "label_column": "A table's label column, by name or place, or in regression several.",
@@ -67,142 +76,132 @@ _NAMES = {
     "categorical_columns": "Columns of codes, which would otherwise be read as numbers.",
     "missing_values": "Words or codes for a missing number or label, in place of NA and the like.",
 }
-#: What people type for some settings.
-_MEANT = {
-    "seed": "seed_everything",
-    "learning_rate": "model.lr",
-    "ckpt": "ckpt_path",
-    "checkpoint": "ckpt_path",
-    "epochs": "trainer.max_epochs",
-}
 
 
-def add_flags(parser: ArgumentParser, flags: dict[str, Flag]) -> None:
-    for name, flag in flags.items():
-        form = {"type": flag.kind}
-        if isinstance(flag.kind, list):
-            form = {"type": flag.kind[0], "nargs": "+"}
-        elif flag.kind is bool:
-            form |= {"nargs": "?", "const": True}
-        parser.add_argument(f"--{name}", default=flag.default, help=flag.purpose, **form)
-
-
-def add_data_flags(parser: ArgumentParser, names: Collection[str]) -> None:
-    """Add ``--data.NAME`` for those of ``DomainPair``'s arguments."""
-    by_signature = set(names) - _PATHS.keys() - _NAMES.keys()
-    skipped = set(DomainPair.setting_names()) - by_signature
-    parser.add_class_arguments(
-        DomainPair, "data", skip=skipped, instantiate=False, fail_untyped=False
-    )  # type: ignore[arg-type]
-    for name, purpose in _NAMES.items():
-        if name in names:
-            parser.add_argument(
-                f"--data.{name}", action=_Names, nargs="+", metavar="NAME", help=purpose
-            )
-    add_flags(parser, {f"data.{n}": Flag(TEXT, None, x) for n, x in _PATHS.items() if n in names})
-
-
-def config_places(args: Sequence[str]) -> list[int]:
-    """Return the places of the arguments that name a config."""
-    places = []
-    for place, (before, arg) in enumerate(zip(["", *args], args, strict=False)):
-        follows_flag = before in ("-c", "--config") and not arg.startswith("-")
-        if follows_flag or arg.startswith("--config="):
-            places.append(place)
-    return places
-
-
-def flag_names(args: Sequence[str]) -> list[str]:
-    """Return the settings that some arguments name, such as ``model.lr``."""
-    return [arg[2:].partition("=")[0].rstrip("+") for arg in args if arg.startswith("--")]
-
-
-def load_config(path: Path) -> dict[str, Any]:
-    """Return a config file's settings as plain data, in today's format."""
-    try:
-        settings = yaml.safe_load(read_text(path)) or {}
-    except (yaml.YAMLError, OSError) as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = getattr(error, "problem", None) or first_line(error)
-        where = f", line {mark.line + 1}" if mark else ""
-        raise InputError(f"{path}{where} is not valid YAML: {cause}. Correct it.") from error
-    if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):
-        raise InputError(f"{path} must hold sections such as 'model:', 'data:' and 'trainer:'.")
-    if settings.get("format_version", 1) not in range(1, migrations.CONFIG_VERSION + 1):
-        raise InputError(f"{path} has a config format from a later release. Upgrade ckb-lightning.")
-    migrations.config(settings)
-    return settings
-
-
-def setting_of(key: str) -> str:
-    """Return the setting that a key lies within, such as "model.losses" for "model.losses.ckb"."""
-    return ".".join(key.split(".")[:2])
-
-
-def check_known(keys: Iterable[str], known: Collection[str]) -> None:
-    """Raise an ``InputError`` with a hint for the first key that is not within a known setting."""
-    for key in keys:
-        if key in GROUPS or any(f"{key}.".startswith(f"{name}.") for name in known):
-            continue
-        close = [name for name in known if name.endswith(f".{key}")]
-        if (meant := _MEANT.get(key.rpartition(".")[2])) in known:
-            close = [str(meant)]
-        hint = f" (did you mean '{close[0]}'?)" if close else suggestion(key, known)
-        raise InputError(f"There is no setting '{key}'{hint}. --help lists them all.")
-
-
-def parse_flags(parser: ArgumentParser, args: Sequence[str], defaults: bool = True) -> Any:
-    """Return the parser's namespace, or raise an ``InputError`` of one line."""
-    try:
-        return parser.parse_args(list(args), defaults=defaults)
-    except argparse.ArgumentError as error:
-        check_known(flag_names(args), [*parser.get_defaults().keys(), "config"])
-        raise complaint(error) from error
-
-
-def complaint(error: Exception) -> InputError:
-    """Return the parser's own error, on one line."""
-    text = re.sub(r"\s+", " ", str(error)).replace("Parser key ", "")
-    if term := re.search(r"NestedArg\(key='(\w+)\.init_args", text):
-        return no_such_term(term[1])
-    return InputError(f"{text[:450]}. Correct it; --help describes it. Write a list as [16,8].")
-
-
-def no_such_term(name: str) -> InputError:
-    return InputError(
-        f"There is no loss term '{name}' with that setting. Check its name, and put this flag "
-        "after a --config method/NAME that has it."
+def new_parser(command: str) -> ArgumentParser:
+    """Return an empty parser for ``ckb COMMAND``, which raises its errors and does not exit."""
+    return ArgumentParser(
+        prog=f"ckb {command}", description="", exit_on_error=False, allow_abbrev=False
     )
 
 
-class _Names(argparse.Action):
-    """Takes names as they were typed, even 01. A repeated flag adds to the list, or is refused."""
+def add_flags(parser: ArgumentParser, flags: Mapping[str, Flag]) -> None:
+    """Add ``--NAME`` to a parser for each entry in a table of flags."""
+    for name, flag in flags.items():
+        keywords: dict[str, Any] = {"type": flag.value_type, "default": flag.default}
+        if flag.takes_several:
+            keywords["nargs"] = "+"
+        elif flag.value_type is bool:  # --NAME alone then means --NAME true.
+            keywords["nargs"] = "?"
+            keywords["const"] = True
+        parser.add_argument(f"--{name}", help=flag.help, **keywords)
 
-    _typed: tuple[Any, list[str]] = None, []
 
-    def __call__(self, parser: Any, config: Any, values: Any, flag: Any = None) -> None:
+def add_data_flags(parser: ArgumentParser, names: Collection[str]) -> None:
+    """Add ``--data.NAME`` to a parser for some of the arguments of ``DomainPair``.
+
+    Most take their type, default and help from the class. Paths and names are defined in this file.
+    """
+    from_signature = set(names) - _PATH_FLAG_HELP.keys() - _NAME_FLAG_HELP.keys()
+    skipped: set[str | int] = set(DomainPair.setting_names())
+    skipped -= from_signature
+    parser.add_class_arguments(
+        DomainPair, "data", skip=skipped, instantiate=False, fail_untyped=False
+    )
+
+    for name, help_text in _NAME_FLAG_HELP.items():
+        if name in names:
+            parser.add_argument(
+                f"--data.{name}", action=_NameListAction, nargs="+", metavar="NAME", help=help_text
+            )
+
+    for name, help_text in _PATH_FLAG_HELP.items():
+        if name in names:
+            add_flags(parser, {f"data.{name}": Flag(str | None, None, help_text)})
+
+
+def parse_flags(parser: ArgumentParser, args: Sequence[str], defaults: bool = True) -> Namespace:
+    """Parse a command line. Without ``defaults``, the result has only what was given.
+
+    Raises:
+        InputError: If a flag is unknown, or its value is invalid.
+    """
+    try:
+        return parser.parse_args(list(args), defaults=defaults)
+    except argparse.ArgumentError as error:
+        # An unknown flag is reported first, with a hint at what was meant.
+        known_keys = [*parser.get_defaults().keys(), "config"]
+        check_known(keys_of_flags(args), known_keys)
+        raise parser_error(error) from error
+
+
+class _NameListAction(argparse.Action):
+    """An argparse action that stores names exactly as they were typed, so that 01 stays "01".
+
+    The names come as ``--flag A B`` or as ``--flag [A,B]``, and ``--flag null`` clears them. A flag
+    replaces the value from a config. A repeated flag adds to the list, except that a second target
+    or label column is refused.
+    """
+
+    #: The namespace that was last filled. A parser may be used again, with a new namespace.
+    _namespace: argparse.Namespace | None = None
+    #: The names that flags have put into that namespace so far.
+    _names: list[str]
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: str | Sequence[str] | None,
+        flag: str | None = None,
+    ) -> None:
+        assert values is not None
         text = " ".join(values)
         if text == "null":
-            self._typed, config[self.dest] = (config, []), None
+            self._remember(namespace, [])
+            setattr(namespace, self.dest, None)
             return
-        earlier = self._typed[1] if self._typed[0] is config else []
-        is_list = text.startswith("[") and not os.path.exists(text)
-        names = _parse_list(flag, text) if is_list else list(values)
-        takes_one_flag = self.dest in ("data.target", "data.label_column")
-        if takes_one_flag and earlier and names not in ([], earlier):
-            raise InputError(f"{flag} is given twice, as {listing(earlier)} and {text}. Give one.")
+
+        if text.startswith("[") and not os.path.exists(text):
+            names = _parse_name_list(text, flag)
+        else:
+            names = list(values)
+
+        earlier_names = []
+        if namespace is self._namespace:
+            earlier_names = self._names
+        self._refuse_extra_names(names, earlier_names, flag, text)
+        if names != earlier_names:
+            names = earlier_names + names
+        self._remember(namespace, names)
+
+        is_one_path = len(names) == 1 and self.dest in ("data.source", "data.target")
+        if is_one_path:
+            setattr(namespace, self.dest, names[0])
+        else:
+            setattr(namespace, self.dest, names)
+
+    def _remember(self, namespace: argparse.Namespace, names: list[str]) -> None:
+        self._namespace = namespace
+        self._names = names
+
+    def _refuse_extra_names(
+        self, names: list[str], earlier_names: list[str], flag: str | None, text: str
+    ) -> None:
+        """Refuse a second, different flag for the target or label column, and several targets."""
+        may_repeat = self.dest not in ("data.target", "data.label_column")
+        if not may_repeat and earlier_names and names and names != earlier_names:
+            raise InputError(
+                f"{flag} is given twice, as {listing(earlier_names)} and {text}. Give one."
+            )
         if self.dest == "data.target" and len(names) > 1:
             raise InputError(f"A run has one target, and {flag} names {listing(names)}. Give one.")
-        if names != earlier:
-            names = earlier + names
-        self._typed = config, names
-        is_one_path = len(names) == 1 and self.dest in ("data.source", "data.target")
-        config[self.dest] = names[0] if is_one_path else names
 
 
-def _parse_list(flag: str, text: str) -> list[str]:
+def _parse_name_list(text: str, flag: str | None) -> list[str]:
+    """Return the names in a text such as ``[A,B,C]``, which was typed after ``flag``."""
     try:
-        names = yaml.load(text, yaml.BaseLoader)
+        names = yaml.load(text, yaml.BaseLoader)  # This loader leaves every scalar as text.
     except yaml.YAMLError:
         names = None
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):

@@ -1,4 +1,9 @@
-"""The parser of the commands that take a Trainer's and a model's settings. It is LightningCLI's."""
+"""The parser of ``ckb fit``, ``ckb validate`` and ``ckb benchmark``.
+
+These commands take every argument of the model, the data and the Trainer, as flags or from YAML
+configs. The parser is the one that LightningCLI uses. A *shipped* config is one that comes with the
+package, and goes by a name such as ``method/ckb``.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,35 +17,53 @@ from lightning.pytorch.cli import LightningArgumentParser
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.modules import CKBClassifier
 from ckb_lightning.runs import options
+from ckb_lightning.runs.config_files import config_indices, load_config
 from ckb_lightning.runs.options import Flag
+from ckb_lightning.runs.setting_errors import unknown_term_error
 from ckb_lightning.storage.shipped_configs import FOLDER, find_config
 
+#: The flags that ``ckb benchmark`` has besides those of a fit.
 BENCHMARK_FLAGS = {
-    "tasks": Flag([str], None, "Each as SOURCE:TARGET. By default all of a benchmark's."),
-    "methods": Flag([str], ["source_only", "ckb", "ckb_mmd"], "Names or files."),
-    "seeds": Flag([int], [0, 1, 2], "One run for each."),
-    "lambdas": Flag([float], None, "A grid of alignment weights."),
-    "epsilons": Flag([float], None, "A grid of regularisers."),
+    "tasks": Flag(
+        str, None, "Each as SOURCE:TARGET. By default all of a benchmark's.", takes_several=True
+    ),
+    "methods": Flag(str, ["source_only", "ckb", "ckb_mmd"], "Names or files.", takes_several=True),
+    "seeds": Flag(int, [0, 1, 2], "One run for each.", takes_several=True),
+    "lambdas": Flag(float, None, "A grid of alignment weights.", takes_several=True),
+    "epsilons": Flag(float, None, "A grid of regularisers.", takes_several=True),
     "output": Flag(str, "runs/benchmark", "The folder. Run it again to resume or to add runs."),
     "keep_checkpoints": Flag(bool, False, "Of finished runs too."),
 }
-_QUIET_TRAINER = {"num_sanity_val_steps": 0, "enable_model_summary": False, "log_every_n_steps": 10}
+#: The Trainer's two ways to set the length of a run.
+LENGTH_SETTINGS = ("max_epochs", "max_steps")
+#: The Trainer's defaults that differ from Lightning's.
+_TRAINER_DEFAULTS = {
+    "trainer.num_sanity_val_steps": 0,
+    "trainer.enable_model_summary": False,
+    "trainer.log_every_n_steps": 10,
+}
 
 
 @dataclass
-class Parsed:
-    """Settings, with the config files that gave them, and the run lengths that shipped ones set."""
+class ParsedArgs:
+    """A parsed command line.
+
+    Attributes:
+        config: The settings, with the configs and the flags merged from left to right.
+        config_files: The configs that were read, in order.
+        shipped_lengths: Each run length that a shipped config set, such as ``("max_steps", 400)``.
+    """
 
     config: Namespace
-    files: list[Path]
+    config_files: list[Path]
     shipped_lengths: list[tuple[str, int]]
 
 
 def build_parser(command: str) -> LightningArgumentParser:
-    """Return the parser of ``fit``, ``validate`` or ``benchmark``.
+    """Return the parser of ``"fit"``, ``"validate"`` or ``"benchmark"``.
 
-    The model, the data and the Trainer are left for ``Run`` to build, as a checkpoint may supply
-    their settings.
+    The parser does not build the model, the data or the Trainer. That is left to ``Run``, as a
+    checkpoint may supply their settings.
     """
     parser = LightningArgumentParser(
         prog=f"ckb {command}", description="", exit_on_error=False, allow_abbrev=False
@@ -52,28 +75,55 @@ def build_parser(command: str) -> LightningArgumentParser:
         "-c", "--config", action="config", help="A YAML file, or a shipped config's name."
     )
     options.add_flags(parser, options.FIT_FLAGS)
-    for name, kind in (("model", CKBClassifier), ("trainer", Trainer)):
-        parser.add_class_arguments(kind, name, instantiate=False, fail_untyped=False)
-    parser.set_defaults({f"trainer.{name}": value for name, value in _QUIET_TRAINER.items()})
+    parser.add_class_arguments(CKBClassifier, "model", instantiate=False, fail_untyped=False)
+    parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False)
+    parser.set_defaults(_TRAINER_DEFAULTS)
     return parser
 
 
-def parse(parser: LightningArgumentParser, args: Sequence[str], defaults: bool = True) -> Parsed:
-    """Parse flags and configs. Without ``defaults``, the result has only what was given."""
-    args, parsed = list(args), Parsed(Namespace(), [], [])
-    for place in options.config_places(args):
-        prefix = "--config=" if args[place].startswith("--config=") else ""
-        path = find_config(args[place].removeprefix(prefix))
-        settings = options.load_config(path)
-        parsed.files.append(path)
-        if FOLDER in path.parents:
+def parse(
+    parser: LightningArgumentParser, args: Sequence[str], defaults: bool = True
+) -> ParsedArgs:
+    """Parse flags and configs. Without ``defaults``, the result has only what was given.
+
+    Raises:
+        InputError: If a config cannot be read, or a setting is unknown or invalid.
+    """
+    args = list(args)
+    config_files = []
+    shipped_lengths = []
+    for index in config_indices(args):
+        path = find_config(args[index].removeprefix("--config="))
+        settings = load_config(path)
+        config_files.append(path)
+
+        is_shipped = FOLDER in path.parents
+        if is_shipped:
             trainer = settings.get("trainer", {})
-            lengths = trainer.keys() & {"max_epochs", "max_steps"}
-            parsed.shipped_lengths += [(name, trainer[name]) for name in lengths]
-        # As text, because the file may be of an older format, or in another encoding.
-        args[place] = prefix + yaml.safe_dump(settings, sort_keys=False)
-    parsed.config = options.parse_flags(parser, args, defaults)
-    for name, term in (parsed.config.get("model.losses") or {}).items():
-        if term.get("class_path", ".LossTerm").endswith(".LossTerm"):  # The parser made it up.
-            raise options.no_such_term(name)
-    return parsed
+            for name in LENGTH_SETTINGS:
+                if name in trainer:
+                    shipped_lengths.append((name, trainer[name]))
+
+        # The parser gets the content in place of the name, because the file may be of an older
+        # format, or in another encoding.
+        content = yaml.safe_dump(settings, sort_keys=False)
+        if args[index].startswith("--config="):
+            args[index] = f"--config={content}"
+        else:
+            args[index] = content
+
+    config = options.parse_flags(parser, args, defaults)
+    _refuse_invented_terms(config)
+    return ParsedArgs(config, config_files, shipped_lengths)
+
+
+def _refuse_invented_terms(config: Namespace) -> None:
+    """Refuse a flag such as ``--model.losses.NAME.init_args.weight`` if there is no term NAME.
+
+    The parser does not object. It makes up a term with no class, or of the base class ``LossTerm``.
+    """
+    terms = config.get("model.losses") or {}
+    for name, term in terms.items():
+        class_path = term.get("class_path", ".LossTerm")
+        if class_path.endswith(".LossTerm"):
+            raise unknown_term_error(name)

@@ -1,25 +1,36 @@
-"""The precision that a fit gets unless the user names one."""
+"""The floating-point precision that a fit's Trainer gets unless the user names one."""
 
 import subprocess
-from typing import Any
 
 import torch
-from lightning.pytorch.accelerators import CUDAAccelerator
+from lightning.pytorch.accelerators import Accelerator, CUDAAccelerator
+
+#: NVIDIA's GPUs compute in bfloat16 from this compute capability on.
+_MIN_BFLOAT16_CAPABILITY = 8
 
 
-def default_precision(accelerator: Any) -> str:
-    """Mixed precision on a CUDA GPU, and float32 elsewhere."""
+def default_precision(accelerator: str | Accelerator) -> str:
+    """Return Lightning's name for mixed precision on a CUDA GPU, and for float32 elsewhere."""
     if accelerator not in ("auto", "gpu", "cuda") or not CUDAAccelerator.is_available():
         return "32-true"
-    return "bf16-mixed" if _has_bfloat16() else "16-mixed"
+    if _gpu_has_bfloat16():
+        return "bf16-mixed"
+    return "16-mixed"
 
 
-def _has_bfloat16() -> bool:
-    """Asking torch would start CUDA, after which ``ddp_notebook`` could not fork."""
+def _gpu_has_bfloat16() -> bool:
+    """Return whether the GPUs support bfloat16, without starting CUDA.
+
+    Asking torch would start it, after which the strategy ``ddp_notebook`` could not fork. So
+    ``nvidia-smi`` is asked, unless CUDA has started already.
+    """
     if torch.cuda.is_initialized():
         return torch.cuda.is_bf16_supported(including_emulation=False)
+
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
-        return min(map(float, subprocess.check_output(query, text=True).split())) >= 8
+        output = subprocess.check_output(query, text=True)
+        lowest_capability = min(float(capability) for capability in output.split())
     except (OSError, ValueError, subprocess.CalledProcessError):
         return False
+    return lowest_capability >= _MIN_BFLOAT16_CAPABILITY

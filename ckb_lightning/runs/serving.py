@@ -1,4 +1,11 @@
-"""What the commands after a fit do. They take a ``Predictor``, and need no Lightning."""
+"""The work of the commands that come after a fit: predict, test, suggest and monitor.
+
+They apply a ``Predictor``, the trained model, to the target of a ``DomainPair``. Nothing here
+imports Lightning, so that these commands start quickly.
+
+``target_labels`` are true labels for a few of the target's rows, usually in a CSV file that
+``suggest`` wrote and someone filled in. A fit may train on them, or a test may score on them.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -20,18 +27,25 @@ from ckb_lightning.reports.monitor import monitor_data
 from ckb_lightning.reports.monitored_batches import Period
 from ckb_lightning.reports.prediction_file import PredictionFile
 from ckb_lightning.runs.decision_request import DecisionRequest
-from ckb_lightning.runs.options import check_known
-from ckb_lightning.runs.stored_data_settings import remembered_data
+from ckb_lightning.runs.setting_errors import check_known
+from ckb_lightning.runs.stored_data_settings import remembered_data_settings
 from ckb_lightning.storage.files import StrPath, check_not_input, unused_path
 
 
 class WrittenPredictions(NamedTuple):
+    """A CSV file of predictions that has been written.
+
+    Attributes:
+        path: Where the file is.
+        count: The number of rows that it predicts.
+    """
+
     path: Path
-    count: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]  # It hides the method tuple.count.
 
 
 def monitor(
-    model: Any,
+    model: object,
     data: Any,
     *,
     by: str | None = None,
@@ -48,67 +62,75 @@ def monitor(
         model: A checkpoint's path, a ``Predictor``, or a fitted estimator or module.
         data: Anything that a ``PairedDataModule`` takes as a target. Any labels are scored.
         by: A table's column. Each of its values, or each period of its dates, makes a batch.
-        period: By default a month.
+        period: The span of dates in one batch. By default it is a month.
         output: A folder for ``monitor.json`` and ``monitor.html``. By default nothing is written.
-        append: Keep the folder's earlier batches.
-        reading: Arguments of the DataModule, such as ``label_column``. By default the fit's.
+        append: Whether to keep the earlier batches in that folder.
+        reading: Arguments of the ``PairedDataModule`` that say how to read the data, such as
+            ``label_column``. By default they are those of the fit.
+
+    Raises:
+        InputError: If an argument is unknown, or the data does not suit the model.
     """
     check_known(reading, DomainPair.setting_names())
     if isinstance(model, str | os.PathLike):
-        serving = Serving.open(model, reading | {"target": data})
+        serving = Serving.from_checkpoint_file(model, reading | {"target": data})
         serving.predictor.to(device_for("auto"))
     else:
         serving = Serving(as_predictor(model), DomainPair(target=data, **reading))
     return serving.monitor(by, period, output, append)
 
 
-def device_for(accelerator: str) -> torch.device:
-    """Return the device that one of Lightning's names for an accelerator stands for."""
-    usable = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    gpus = [name for name, is_there in usable.items() if is_there]
-    choices = {"auto": [*gpus, "cpu"], "gpu": gpus, "cpu": ["cpu"]} | {
-        name: [name] for name in gpus
-    }
-    if not choices.get(accelerator):
-        raise InputError(f"There is no accelerator '{accelerator}' here. Give auto or cpu.")
-    return torch.device(choices[accelerator][0])
-
-
 @dataclass
 class Serving:
-    """A predictor and the data to apply it to. Each command is a method.
+    """A trained model together with the data to apply it to. Each command is a method.
 
     Attributes:
-        predictor: The model.
-        data: Its target, and any ``target_labels``.
-        decision: What the user asks of the decision rule.
-        inputs: Further files that no output may replace.
-        earlier_labels: The file of labels that the fit was given, if it was for this target.
-        tests_given_labels: Whether the ``target_labels`` were given to test on.
+        predictor: The trained model.
+        data: The target, and any ``target_labels``.
+        decision: The positive class and threshold that the user asks for, if any.
+        protected_files: Files that no output may replace, such as the checkpoint. The files of
+            ``data`` are protected in any case.
+        fit_labels_file: The file of ``target_labels`` that the fit was given, if the fit had this
+            same target.
+        labels_are_for_testing: Whether the user gave the ``target_labels`` with a checkpoint, and
+            so expects a test to score on them.
     """
 
     predictor: Predictor
     data: DomainPair
     decision: DecisionRequest = field(default_factory=DecisionRequest)
-    inputs: Sequence[StrPath | None] = ()
-    earlier_labels: str | None = None
-    tests_given_labels: bool = False
+    protected_files: Sequence[StrPath | None] = ()
+    fit_labels_file: str | None = None
+    labels_are_for_testing: bool = False
 
     @classmethod
-    def open(
-        cls, path: StrPath, given: Mapping[str, Any], backbone: nn.Module | None = None
+    def from_checkpoint_file(
+        cls, path: StrPath, given_data: Mapping[str, Any], backbone: nn.Module | None = None
     ) -> Self:
-        """Load a checkpoint, with its fit's data under the ``given`` settings of the data."""
+        """Load a checkpoint's model, with the data of its fit unless the user gives other data.
+
+        Args:
+            path: The checkpoint.
+            given_data: The user's arguments of ``DomainPair``, which override the fit's. A value
+                of None counts as not given.
+            backbone: The user's own module, if the model was fitted with one.
+        """
         checkpoint = read_checkpoint(path)
-        given = {name: value for name, value in given.items() if value is not None}
-        settings = remembered_data(checkpoint, given)
-        earlier_labels = settings.pop("target_labels", None)
+        given_data = {name: value for name, value in given_data.items() if value is not None}
+        fit_data = remembered_data_settings(checkpoint, given_data)
+
+        # The model has learnt the fit's labels, so they are not passed on as labels to test on.
+        fit_labels_file = fit_data.pop("target_labels", None)
+        if "target" in given_data:
+            fit_labels_file = None
+
+        data_arguments = fit_data | given_data
         return cls(
-            Predictor.from_checkpoint(checkpoint, backbone),
-            DomainPair(**settings | given),
-            inputs=[path, *files_of_fit(checkpoint)],
-            earlier_labels=None if "target" in given else earlier_labels,
-            tests_given_labels="target_labels" in given,
+            predictor=Predictor.from_checkpoint(checkpoint, backbone),
+            data=DomainPair(**data_arguments),
+            protected_files=[path, *data_files_of_fit(checkpoint)],
+            fit_labels_file=fit_labels_file,
+            labels_are_for_testing="target_labels" in given_data,
         )
 
     def predict(
@@ -119,9 +141,19 @@ class Serving:
         interval: float | None = None,
         heat_map_folder: StrPath | None = None,
     ) -> WrittenPredictions:
-        """Write the target's predictions. A table's file is read a piece at a time."""
+        """Write the target's predictions to a CSV file. A table's file is read a piece at a time.
+
+        Args:
+            output: The CSV file. By default it is ``predictions.csv``, or a name that is not taken.
+            probabilities: Whether to add a column for each class.
+            embeddings: Whether to add each row's embedding.
+            interval: In regression, add a range that should cover this fraction of the true values.
+            heat_map_folder: A new folder for a picture of where the model looks in each image.
+        """
         path, radius = self.prepare_predictions(output, interval, heat_map_folder)
         predictor = self.predictor
+
+        # This gathers, over all the pieces, how the columns differ from those of the fit.
         column_check = ColumnCheck(predictor.schema, predictor.reference)
         with PredictionFile(path, predictor, probabilities, embeddings, radius) as file:
             for piece in self.data.pieces():
@@ -130,48 +162,73 @@ class Serving:
                 for inputs in self.data.piece_batches(piece):
                     file.write(predictor.predict_batch(inputs))
         column_check.warn()
+
         self.write_heat_maps(heat_map_folder)
         return WrittenPredictions(path, file.count)
 
     def prepare_predictions(
         self, output: StrPath | None, interval: float | None, heat_map_folder: StrPath | None
     ) -> tuple[Path, list[float] | None]:
-        """Check what ``predict`` is asked for, and return its file and any interval's radius."""
+        """Check the arguments of ``predict``, and make the model ready to predict.
+
+        Returns:
+            The file to write, and with an ``interval``, half its width for each predicted value.
+        """
         if heat_map_folder is not None:
             folder = Path(heat_map_folder).expanduser()
             heat_maps.check_wanted(self.predictor, folder, self.data.target)
         path = Path(output or unused_path(Path("predictions.csv")))
         self._check_output(path)
-        self._begin()
-        return path, None if interval is None else self._radius(interval)
+
+        self._prepare_predictor()
+        if interval is None:
+            return path, None
+        return path, self._interval_radius(interval)
 
     def write_heat_maps(self, folder: StrPath | None) -> None:
+        """Draw where the model looks in each of the target's images, if there is a ``folder``."""
         if folder is not None:
-            target = self.data.domain("test")
+            target = self.data.domain("test")  # The part of the target that is predicted.
             heat_maps.write_heat_maps(self.predictor, target, Path(folder).expanduser())
 
     def test(self, wanted_accuracy: float = 0.9, against: StrPath | None = None) -> dict[str, Any]:
-        """Return the scores on the target's labelled rows, and what they prove."""
+        """Score the model on the target's labelled rows that it was not trained on.
+
+        Args:
+            wanted_accuracy: The accuracy, between 0 and 1, for which to find a confidence above
+                which predictions are proven to have it.
+            against: Another checkpoint to compare the model with. That needs no labels.
+
+        Returns:
+            The scores, and what a random sample proves, by names such as ``test/accuracy``. Any
+            comparison is under ``against``, and stands alone if no rows can give fair scores.
+
+        Raises:
+            InputError: If there is neither a row to score nor a model to compare with.
+        """
         if not 0 < wanted_accuracy < 1:
             raise InputError(f"wanted_accuracy is {wanted_accuracy}. Give a share, such as 0.9.")
-        predictor, data = self.predictor, self.data
+        predictor = self.predictor
+        data = self.data
         predictor.attach(data)
-        if self.tests_given_labels and data.answers() and not data.unseen_answers():
+        if self.labels_are_for_testing and data.answers() and not data.unseen_answers():
             raise InputError(
                 "The model was trained on all of the target_labels, so they cannot test it. "
                 "Label the rows of 'ckb suggest --random true', or leave the file out."
             )
-        self._begin()
+        self._prepare_predictor()
+
         comparison = {}
         if against is not None:
             comparison["against"] = compare_with(predictor, as_predictor(against), data)
-            answers = data.answers()
-            only_disputed = answers and set(answers.chosen.values()) == {"disagreement"}
-            if only_disputed or not len(data.checked().labelled()):
+            if not self._has_rows_to_score():
                 return comparison
-        measured = predictor.tally(data.scorable().labelled()).scores()
-        scores = {f"test/{name}": value for name, value in measured.items()}
-        return scores | guarantees.check(predictor, data, wanted_accuracy) | comparison
+
+        labelled_rows = data.scorable().labelled()
+        scores = predictor.tally(labelled_rows).scores()
+        result = {f"test/{name}": value for name, value in scores.items()}
+        result |= guarantees.check(predictor, data, wanted_accuracy)
+        return result | comparison
 
     def suggest(
         self,
@@ -180,19 +237,30 @@ class Serving:
         random: bool = False,
         against: StrPath | None = None,
     ) -> list[str]:
-        """Return the items to label, and write them to any ``output``."""
+        """Return the names of the target's items that are most worth labelling.
+
+        Args:
+            count: The number of items.
+            output: A CSV file to write them to, for someone to fill in.
+            random: Whether to draw a random sample instead, on which to test the model.
+            against: Another checkpoint. The items are then those that show soonest which of the two
+                models is better.
+        """
         if output is not None:
             self._check_output(output, against)
-        other = None if against is None else as_predictor(against)
-        is_next_round = not random and other is None and self.data.target_labels is None
-        if is_next_round and self.earlier_labels and os.path.isfile(self.earlier_labels):
-            self.data.target_labels = self.earlier_labels  # The new file has those too.
-        items = suggestions.suggest(self.predictor, self.data, count, random, other)
+        other_model = None
+        if against is not None:
+            other_model = as_predictor(against)
+
+        # A further round of labelling builds on the fit's labels, and the new file has those too.
+        is_next_round = not random and other_model is None and self.data.target_labels is None
+        if is_next_round and self.fit_labels_file and os.path.isfile(self.fit_labels_file):
+            self.data.target_labels = self.fit_labels_file
+
+        items = suggestions.suggest(self.predictor, self.data, count, random, other_model)
         if output is not None:
-            chosen = "random" if random or other is not None else "suggested"
-            if other is not None and self.predictor.is_classifier:
-                chosen = "disagreement"
-            suggestions.write_questions(output, items, self.data, chosen)
+            selection = self._selection_name(random, is_comparison=other_model is not None)
+            suggestions.write_questions(output, items, self.data, selection)
         return items
 
     def monitor(
@@ -202,34 +270,94 @@ class Serving:
         output: StrPath | None = None,
         append: bool = False,
     ) -> dict[str, Any]:
-        """Check the target for drift from that of the fit, and return ``monitor.json``."""
-        self._begin()
+        """Check the target for drift from the fit's, and return the content of ``monitor.json``.
+
+        The arguments are those of the function ``monitor`` above.
+        """
+        self._prepare_predictor()
         return monitor_data(self.predictor, self.data, by, period, output, append)
 
-    def _begin(self) -> None:
+    def _prepare_predictor(self) -> None:
+        """Have the data read in the model's form, and give the model any requested threshold."""
         self.predictor.attach(self.data)
         self.decision.apply(self.predictor, self.data)
 
-    def _radius(self, level: float) -> list[float]:
-        self.predictor.check_interval(level)
+    def _interval_radius(self, coverage: float) -> list[float]:
+        """Return half the width of a prediction interval, for each value of a regression.
+
+        It is measured on ``target_labels`` that the model was not trained on, if there are any.
+        Otherwise it comes from the fit's own estimate of its errors.
+        """
+        self.predictor.check_interval(coverage)
         if self.data.unseen_answers() is not None:
-            return guarantees.conformal_radius(self.predictor, self.data, level)
+            return guarantees.conformal_radius(self.predictor, self.data, coverage)
         if self.data.answers() is not None:
             warn("The model was trained on the target_labels, so the ensemble sets the interval.")
-        return self.predictor.radius(level).tolist()
+        return self.predictor.radius(coverage).tolist()
+
+    def _has_rows_to_score(self) -> bool:
+        """Return whether there are labelled rows, other than those on which two models disagree.
+
+        Rows that were chosen for a disagreement can rank the two models, but would bias a score.
+        """
+        target_labels = self.data.answers()
+        if target_labels and set(target_labels.chosen.values()) == {"disagreement"}:
+            return False
+        return len(self.data.checked().labelled()) > 0
+
+    def _selection_name(self, is_random: bool, is_comparison: bool) -> str:
+        """Return the word by which the file of suggestions records how its rows were chosen.
+
+        A later test reads it, to know whether the rows are a random sample.
+        """
+        if is_comparison and self.predictor.is_classifier:
+            return "disagreement"
+        if is_comparison or is_random:
+            return "random"
+        return "suggested"
 
     def _check_output(self, output: StrPath, *further_inputs: StrPath | None) -> None:
-        check_not_input(output, *self.inputs, *further_inputs, *_data_files(self.data.settings))
+        """Raise an ``InputError`` if writing ``output`` would replace one of the inputs."""
+        data_files = _data_files(self.data.settings)
+        check_not_input(output, *self.protected_files, *further_inputs, *data_files)
 
 
-def files_of_fit(checkpoint: Checkpoint) -> list[str]:
+def device_for(accelerator: str) -> torch.device:
+    """Return the device that one of Lightning's names for an accelerator stands for.
+
+    Args:
+        accelerator: ``"auto"``, ``"cpu"``, ``"gpu"``, ``"cuda"`` or ``"mps"``.
+
+    Raises:
+        InputError: If this computer has no such device.
+    """
+    gpus = []
+    if torch.cuda.is_available():
+        gpus.append("cuda")
+    if torch.backends.mps.is_available():
+        gpus.append("mps")
+
+    if gpus and accelerator in ("auto", "gpu"):
+        return torch.device(gpus[0])
+    if accelerator in ("auto", "cpu"):
+        return torch.device("cpu")
+    if accelerator in gpus:
+        return torch.device(accelerator)
+    raise InputError(f"There is no accelerator '{accelerator}' here. Give auto or cpu.")
+
+
+def data_files_of_fit(checkpoint: Checkpoint) -> list[str]:
     """Return the paths of the data that a checkpoint's fit read."""
     return _data_files(data_settings(checkpoint))
 
 
 def _data_files(settings: Mapping[str, Any]) -> list[str]:
+    """Return the paths of the sources, the target and the labels in the data's settings."""
     paths = []
     for name in ("source", "target", "target_labels"):
-        value = settings.get(name) or []
-        paths += value if isinstance(value, list) else [value]
+        value = settings.get(name)
+        if isinstance(value, list):
+            paths.extend(value)
+        elif value:
+            paths.append(value)
     return paths

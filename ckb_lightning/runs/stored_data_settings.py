@@ -1,4 +1,8 @@
-"""The data's settings that a checkpoint or a config remembers, as far as they still hold."""
+"""Deciding which stored settings of the data still hold, once the user has given others.
+
+A checkpoint and a run's ``config.yaml`` both remember the fit's files and how to read them. Some of
+those settings are true of one target only. Nothing here imports Lightning.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,67 +11,88 @@ from typing import Any
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings
-from ckb_lightning.runs.options import load_config
+from ckb_lightning.runs.config_files import load_config
 
 
-def remembered_data(
-    checkpoint: Checkpoint, given: Mapping[str, Any], resuming: bool = False
+def remembered_data_settings(
+    checkpoint: Checkpoint, given: Mapping[str, Any], is_resuming: bool = False
 ) -> dict[str, Any]:
-    """Return the checkpoint's settings of the data, without those that the ``given`` outdate.
+    """Return a checkpoint's settings of the data, without those that the user's have outdated.
+
+    The ``given`` settings themselves are not merged in. ``download`` is always off.
 
     Args:
-        checkpoint: Of a fit.
-        given: The user's own settings of the data.
-        resuming: Whether the fit goes on, and so still reads its source.
+        checkpoint: The checkpoint of a fit.
+        given: The user's own settings of the data, by names such as ``target``.
+        is_resuming: Whether the fit goes on, and so still reads its source.
+
+    Raises:
+        InputError: If the user gave another task than the checkpoint's.
     """
     check_task(checkpoint, given.get("task"))
     settings = data_settings(checkpoint) | {"download": False}
+
     target = given.get("target")
-    if target is None:
-        is_another_target = False
-    else:
-        is_another_target = os.path.abspath(str(target)) != settings.get("target")
-        if settings.get("benchmark") and "benchmark" not in given and not _is_domain_name(target):
-            settings |= dict.fromkeys(("benchmark", "root", "source"))
+    has_new_target = False
+    if target is not None:
+        has_new_target = os.path.abspath(str(target)) != settings.get("target")
+
+        # Under a benchmark, the source and the target are names of its domains. A target that is
+        # a file, or data from Python, has to be read without the benchmark.
+        inherits_benchmark = settings.get("benchmark") and "benchmark" not in given
+        if inherits_benchmark and not _may_be_domain_name(target):
+            settings.update(benchmark=None, root=None, source=None)
 
     outdated = []
-    if is_another_target:
+    if has_new_target:
         outdated += ["target_sheet", "target_image_root"]
-    if is_another_target and not resuming:
-        outdated.append("sheet")
-    if "sheet" in given and not resuming:
-        outdated.append("target_sheet")
+    if not is_resuming:
+        # Only the target is read, so ``sheet`` is the target's. The stored one does not hold for a
+        # new file, and a given one must not be overridden by the stored ``target_sheet``.
+        if has_new_target:
+            outdated.append("sheet")
+        if "sheet" in given:
+            outdated.append("target_sheet")
     return {name: value for name, value in settings.items() if name not in outdated}
 
 
-def labels_are_for_another_target(files: Sequence[Path], typed: Mapping[str, Any]) -> bool:
-    """Return whether configs give ``target_labels`` with a target that a flag has replaced.
+def labels_are_for_another_target(
+    config_files: Sequence[Path], typed_data: Mapping[str, object]
+) -> bool:
+    """Return whether configs give ``target_labels`` for a target that the user has replaced.
 
-    Labels may go by row number, and would then be matched to any other target in silence.
+    Labels may go by row number, and would then be matched to any other target without an error.
 
     Args:
-        files: The configs, in order.
-        typed: The settings of the data that were given beside them.
+        config_files: The configs, in order.
+        typed_data: The data's settings from flags or from Python, by names such as ``target``.
     """
-    if typed.get("target") is None or "target_labels" in typed:
+    if typed_data.get("target") is None or "target_labels" in typed_data:
         return False
-    stored: dict[str, Any] = {}
-    for path in files:
-        stored |= load_config(path).get("data") or {}
-    if not (stored.get("target") and stored.get("target_labels")):
+
+    configured: dict[str, object] = {}
+    for path in config_files:
+        configured |= load_config(path).get("data") or {}
+    if not (configured.get("target") and configured.get("target_labels")):
         return False
-    return os.path.abspath(str(typed["target"])) != os.path.abspath(str(stored["target"]))
+
+    typed_target = os.path.abspath(str(typed_data["target"]))
+    configured_target = os.path.abspath(str(configured["target"]))
+    return typed_target != configured_target
 
 
-def check_task(checkpoint: Checkpoint, task: str | None) -> None:
-    if task not in (None, stored := checkpoint["ckb"]["task"]):
+def check_task(checkpoint: Checkpoint, task_name: str | None) -> None:
+    """Raise an ``InputError`` if the user has named a task, and it is not the checkpoint's."""
+    stored_name = checkpoint["ckb"]["task"]
+    if task_name is not None and task_name != stored_name:
         raise InputError(
-            f"The checkpoint is for {stored}, not {task}. Leave data.task out, and any config that "
-            "sets it, such as regression."
+            f"The checkpoint is for {stored_name}, not {task_name}. Leave data.task out, and any "
+            "config that sets it, such as regression."
         )
 
 
-def _is_domain_name(target: Any) -> bool:
-    """Return whether a target could be the name of a benchmark's domain."""
-    is_text = isinstance(target, str)
-    return is_text and ":" not in target and not os.path.exists(os.path.expanduser(target))
+def _may_be_domain_name(target: object) -> bool:
+    """Return whether a target could be the name of a benchmark's domain, such as ``"webcam"``."""
+    if not isinstance(target, str) or ":" in target:
+        return False
+    return not os.path.exists(os.path.expanduser(target))

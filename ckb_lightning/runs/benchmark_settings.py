@@ -1,0 +1,114 @@
+"""A benchmark's ``settings.json``, which keeps fits with different settings out of one table.
+
+``ckb benchmark`` can be run again on the same output folder, to resume or to add fits. The file
+records the settings that all its fits share, and a later command must give the same ones.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser
+
+from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.runs.parser import BENCHMARK_FLAGS, parse
+from ckb_lightning.runs.results import has_success
+from ckb_lightning.runs.setting_keys import GROUPS
+from ckb_lightning.storage import migrations
+from ckb_lightning.storage.files import write_json
+
+#: These settings may differ between the fits in one table, and are not recorded.
+_UNCHECKED_SETTINGS = {
+    "data.source",
+    "data.target",
+    "data.num_workers",
+    "data.download",
+    "pictures",
+    "trainer.logger",
+    "trainer.log_every_n_steps",
+    "format_version",
+}
+
+
+def shared_settings(parser: LightningArgumentParser, args: Sequence[str]) -> dict[str, Any]:
+    """Return the settings that a benchmark's command line gives to every fit.
+
+    The keys are dotted, as in ``model.lr``, and the values are fit for JSON. Defaults are left out,
+    and so are the benchmark's own flags, such as ``--seeds``.
+    """
+    given = parse(parser, args, defaults=False).config
+    nested = yaml.safe_load(parser.dump(given, skip_validation=True)) or {}
+
+    settings = {}
+    for key, value in nested.items():
+        if key not in BENCHMARK_FLAGS and key not in GROUPS:
+            settings[key] = value
+    for group in GROUPS:
+        for name, value in nested.get(group, {}).items():
+            settings[f"{group}.{name}"] = value
+    return settings
+
+
+def check_and_store_settings(
+    output: Path, shared: Mapping[str, object], parser: LightningArgumentParser
+) -> dict[str, str]:
+    """Check that settings are those of the output folder's earlier fits, and write them there.
+
+    Until a fit has succeeded in the folder, any settings are accepted.
+
+    Args:
+        output: The benchmark's folder.
+        shared: This command's ``shared_settings``.
+        parser: The parser of ``ckb benchmark``.
+
+    Returns:
+        The *former defaults*: settings that the folder's first fits had by default in an older
+        release, and that further fits must therefore be given. Usually there are none.
+
+    Raises:
+        InputError: If the settings differ, or if the file is from a later release.
+    """
+    settings = {key: value for key, value in shared.items() if key not in _UNCHECKED_SETTINGS}
+    path = output / "settings.json"
+
+    former_defaults: dict[str, str] = {}
+    if has_success(output) and path.is_file():
+        former_defaults, stored_settings = _read_settings(path, parser)
+        changed = _changed_keys(former_defaults | stored_settings, former_defaults | settings)
+        if changed:
+            raise InputError(
+                f"{output} holds runs with other settings ({listing(changed)}). Restore them to "
+                "resume, or choose another --output."
+            )
+
+    content = {
+        "format_version": migrations.BENCHMARK_SETTINGS_VERSION,
+        "settings": settings,
+        "defaults": former_defaults,
+    }
+    write_json(path, content)
+    return former_defaults
+
+
+def _read_settings(
+    path: Path, parser: LightningArgumentParser
+) -> tuple[dict[str, str], dict[str, object]]:
+    """Return the former defaults and the shared settings in a ``settings.json`` of any release."""
+    content = json.loads(path.read_text())
+    if content["format_version"] > migrations.BENCHMARK_SETTINGS_VERSION:
+        raise InputError(f"{path} is from a later release. Upgrade ckb-lightning.")
+    former_defaults = migrations.benchmark_defaults(content)
+    # Passing the stored settings through the parser gives them the same form as the new ones.
+    stored_args = migrations.benchmark_flags(content)
+    return former_defaults, shared_settings(parser, stored_args)
+
+
+def _changed_keys(before: dict[str, object], after: dict[str, object]) -> list[str]:
+    """Return the keys of the checked settings that differ. An absent setting counts as None."""
+    changed = []
+    for key in before | after:
+        if key not in _UNCHECKED_SETTINGS and before.get(key) != after.get(key):
+            changed.append(key)
+    return changed

@@ -1,0 +1,58 @@
+"""The ``config.yaml`` that a fit leaves in its folder, from which the fit can be repeated."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch.loggers import Logger
+
+from ckb_lightning.callbacks import tracking
+from ckb_lightning.data.module import PairedDataModule
+from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.prediction.checkpoints import plain_only
+from ckb_lightning.runs.folders import is_first_process
+from ckb_lightning.runs.parser import BENCHMARK_FLAGS
+from ckb_lightning.runs.resolved_settings import ResolvedSettings
+from ckb_lightning.storage import migrations
+from ckb_lightning.storage.files import replacing
+
+
+def describe_run(
+    resolved: ResolvedSettings, model: AdaptationModule, data: PairedDataModule
+) -> dict[str, Any]:
+    """Return the content of a run's ``config.yaml``, as numbers, text, lists and dicts.
+
+    It starts from the parsed configs and flags. The values that the model and the data really have
+    go over those, as they may have come from Python or from a checkpoint.
+    """
+    settings = resolved.config_as_dict()
+    for name in BENCHMARK_FLAGS:
+        settings.pop(name, None)
+    settings["format_version"] = migrations.CONFIG_VERSION
+    settings["ckpt_path"] = None
+
+    settings["data"] |= data.settings
+    _overwrite_section(settings["model"], model.hparams)
+    # Objects such as callbacks cannot be written as YAML, and are left out.
+    trainer_values = plain_only(resolved.python_values_in("trainer"))
+    _overwrite_section(settings["trainer"], trainer_values)
+    return settings
+
+
+def write_and_log(settings: dict[str, Any], folder: Path, loggers: Sequence[Logger]) -> None:
+    """Write a run's settings to ``config.yaml`` in its folder, and send them to any W&B logger."""
+    if is_first_process():
+        with replacing(folder / "config.yaml") as path:
+            path.write_text(yaml.safe_dump(settings, sort_keys=False), "utf-8")
+    for logger in tracking.trackers(loggers):
+        logger.log_hyperparams(settings)
+
+
+def _overwrite_section(section: dict[str, object], values: Mapping[str, object]) -> None:
+    """Replace, in place, those settings of a section for which there are ``values``."""
+    for name in values.keys() & section.keys():
+        # A model records a backbone of the user's own as "custom". A config that names that
+        # backbone's class says more, and is kept.
+        if values[name] != "custom":
+            section[name] = values[name]
