@@ -1,84 +1,146 @@
-"""What ``ckb fit`` says before it trains: what it read and chose, and how long it will take."""
+"""What ``ckb fit`` prints as it starts: what it has read and chosen, and how long it will take."""
 
 import time
-from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.networks.embedding import FrozenBackbone
-from ckb_lightning.readers.overview import lines
+from ckb_lightning.readers.overview import lines as describe_domain
 from ckb_lightning.runs.folders import is_first_process
-from ckb_lightning.runs.one_pass import adapts_once
+from ckb_lightning.runs.one_pass import fits_in_one_pass
 from ckb_lightning.runs.run import Run
 
-#: Steps that are left out of the timing, as the first are slow, and the step that ends it.
-_TIMED = 2, 6
+#: The timing of training starts after this many steps, as the first ones are slow.
+_TIMING_START_STEP = 2
+#: The timing ends after this many steps, and the forecast is printed.
+_TIMING_END_STEP = 6
+#: Self-training makes later steps about this much slower than the timed ones, because after the
+#: warm-up each step also labels its batch.
+_SELF_TRAINING_SLOWDOWN = 2
+#: A frozen backbone is timed on this many blank images for each thread.
+_TIMED_IMAGES_PER_THREAD = 2
+
+#: A duration of up to this many seconds is called "a few seconds".
+_FEW_SECONDS_LIMIT = 30
+#: A longer one of under this many seconds is called "about a minute".
+_ONE_MINUTE_LIMIT = 90
+#: A longer one of under this many seconds is given in minutes, and any other in hours.
+_MINUTES_LIMIT = 7200
 
 
-def print_opening(run: Run) -> None:
-    """Say what was read, and where the model will be fitted."""
+def print_data_summary(run: Run) -> None:
+    """Print what was read of each domain, and on which devices and backbone the fit will run."""
     if not (run.trainer.is_global_zero and is_first_process()):
         return
+
     overview = run.data.overview()
-    roles = [role for role in ("source", "target") if role in overview]
-    text = [line for role in roles for line in lines(role, overview[role])]
-    if (count := run.trainer.world_size) > 1 and adapts_once(run.model):
-        text.append(f"No network trains, so one of the {count} devices is enough")
-    elif count > 1:
-        rows = count * run.data.batch_size
-        text.append(f"Training on {count} devices (--trainer.devices), {rows} rows a domain a step")
-    text += _backbone(run.model, sum(overview[role]["rows"] for role in roles))
-    print(*text, sep="\n", flush=True)
+    lines = []
+    row_count = 0
+    for role in ("source", "target"):
+        if role in overview:
+            lines += describe_domain(role, overview[role])
+            row_count += overview[role]["rows"]
+
+    if run.trainer.world_size > 1:
+        lines.append(_describe_devices(run))
+    lines += _describe_backbone(run.model, row_count)
+    print(*lines, sep="\n", flush=True)
 
 
 class TimeForecast(Callback):
-    """Says after a few steps how long a backbone will take to train."""
+    """A callback that times a few steps, and prints how long the rest of the training will take.
+
+    It prints nothing unless the backbone learns.
+    """
 
     def __init__(self) -> None:
-        self._steps, self._start = 0, 0.0
+        self._steps_seen = 0
+        self._start_time = 0.0
 
-    def on_train_batch_end(self, trainer: Trainer, model: AdaptationModule, *_: Any) -> None:  # type: ignore[override]
-        self._steps += 1
-        first, last = _TIMED
-        if self._steps == first:
-            self._start = time.perf_counter()
-        if self._steps != last or model.has_fixed_backbone or not trainer.is_global_zero:
+    def on_train_batch_end(self, trainer: Trainer, model: AdaptationModule, *_: object) -> None:  # type: ignore[override]
+        self._steps_seen += 1
+        if self._steps_seen == _TIMING_START_STEP:
+            self._start_time = time.perf_counter()
+        if self._steps_seen != _TIMING_END_STEP:
             return
-        pace = (time.perf_counter() - self._start) / (last - first)
-        if model.self_training is not None:  # After the warm-up, each step also labels its batch.
-            pace *= 2
-        left = pace * (model.run_length() - trainer.global_step)
-        print(f"\nTraining will take {_duration(left)}", flush=True)
+        if model.has_fixed_backbone or not trainer.is_global_zero:
+            return
+
+        elapsed = time.perf_counter() - self._start_time
+        seconds_per_step = elapsed / (_TIMING_END_STEP - _TIMING_START_STEP)
+        if model.self_training is not None:
+            seconds_per_step *= _SELF_TRAINING_SLOWDOWN
+        steps_left = model.run_length() - trainer.global_step
+        print(f"\nTraining will take {_format_duration(seconds_per_step * steps_left)}", flush=True)
 
 
-def _backbone(model: AdaptationModule, rows: int) -> list[str]:
-    network, device = model.network, model.device.type
-    if (name := network.backbone.description["name"]) in ("none", "custom"):
+def _describe_devices(run: Run) -> str:
+    """Say how a fit uses its several devices."""
+    device_count = run.trainer.world_size
+    if fits_in_one_pass(run.model):
+        return f"No network trains, so one of the {device_count} devices is enough"
+    rows = device_count * run.data.batch_size
+    return f"Training on {device_count} devices (--trainer.devices), {rows} rows a domain a step"
+
+
+def _describe_backbone(model: AdaptationModule, row_count: int) -> list[str]:
+    """Return lines that say whether a named backbone learns, and where it runs.
+
+    For a large frozen backbone on a CPU, they also say how long ``row_count`` images will take.
+    """
+    network = model.network
+    name = network.backbone.description["name"]
+    if name in ("none", "custom"):
         return []
-    place = "the CPU" if device == "cpu" else "the GPU"
+
+    device = "the CPU" if model.device.type == "cpu" else "the GPU"
     if not network.frozen:
-        return [f"Backbone: {name}, trained on {place} (--model.freeze_backbone)"]
-    said = [f"Backbone: {name}, frozen, on {place} (--model.backbone)"]
-    if (frozen := FrozenBackbone(network)).streamlines and len(model.predictor.schema.shape) == 3:
-        sample = torch.zeros(2 * torch.get_num_threads(), *model.predictor.schema.shape)
-        frozen(sample[:1])
-        start = time.perf_counter()
-        frozen(sample)
-        needed = _duration((time.perf_counter() - start) * rows / len(sample))
-        said.append(
-            f"  Embedding {rows:,} images in {frozen.precision} takes {needed}, or less if they "
-            "are cached. Training then takes about a minute."
+        return [f"Backbone: {name}, trained on {device} (--model.freeze_backbone)"]
+
+    lines = [f"Backbone: {name}, frozen, on {device} (--model.backbone)"]
+    backbone = FrozenBackbone(network)
+    if not backbone.streamlines:  # Only a large backbone on a CPU is streamlined.
+        return lines
+
+    input_shape = model.predictor.schema.shape
+    takes_images = len(input_shape) == 3
+    if takes_images:
+        seconds = _estimate_embedding_seconds(backbone, input_shape, row_count)
+        lines.append(
+            f"  Embedding {row_count:,} images in {backbone.precision} takes "
+            f"{_format_duration(seconds)}, or less if they are cached. Training then takes about a "
+            "minute."
         )
-    return said
+    return lines
 
 
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return "about a minute" if seconds > 30 else "a few seconds"
-    return (
-        f"about {seconds / 60:.0f} minutes"
-        if seconds < 7200
-        else f"about {seconds / 3600:.0f} hours"
-    )
+def _estimate_embedding_seconds(
+    backbone: FrozenBackbone, image_shape: list[int], image_count: int
+) -> float:
+    """Time a backbone on a few blank images, and scale that time up to ``image_count`` images."""
+    sample_size = _TIMED_IMAGES_PER_THREAD * torch.get_num_threads()
+    sample = torch.zeros(sample_size, *image_shape)
+    backbone(sample[:1])  # The first call sets things up, and is not timed.
+
+    start_time = time.perf_counter()
+    backbone(sample)
+    elapsed = time.perf_counter() - start_time
+    return elapsed * image_count / sample_size
+
+
+def _format_duration(seconds: float) -> str:
+    """Return a rough duration in words.
+
+    Example:
+        >>> _format_duration(610)
+        'about 10 minutes'
+    """
+    if seconds <= _FEW_SECONDS_LIMIT:
+        return "a few seconds"
+    if seconds < _ONE_MINUTE_LIMIT:
+        return "about a minute"
+    if seconds < _MINUTES_LIMIT:
+        return f"about {seconds / 60:.0f} minutes"
+    return f"about {seconds / 3600:.0f} hours"

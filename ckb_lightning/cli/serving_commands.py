@@ -1,14 +1,19 @@
-"""The commands that come after a fit. Each makes one call of a ``Serving``, and prints the result.
+"""The commands that come after a fit: ``predict``, ``test``, ``suggest``, ``monitor``, ``export``.
 
-Lightning is imported only to log, and to predict on several devices or in another precision.
+Each loads a checkpoint's trained model, makes one call, and prints the result. All but ``export``
+call a ``Serving``, which is that model together with the data to apply it to.
+
+Lightning is slow to import. So it is imported only inside the functions that need it: to log, and
+to predict on several devices or in another precision.
 """
 
 from pathlib import Path
-from typing import Any
+
+from jsonargparse import Namespace
 
 from ckb_lightning.advice.guarantees import rows_needed
-from ckb_lightning.cli import console, serving_flags
-from ckb_lightning.cli.serving_flags import Settings
+from ckb_lightning.cli import console, result_texts, serving_flags
+from ckb_lightning.cli.serving_flags import CommandSettings
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.export import export
 from ckb_lightning.prediction.predictor import Predictor
@@ -18,14 +23,22 @@ from ckb_lightning.runs.decision_request import DecisionRequest
 from ckb_lightning.runs.serving import Serving, WrittenPredictions, device_for
 from ckb_lightning.storage.files import check_not_input, unused_path
 
+#: The exit status of ``ckb monitor --fail_on_drift`` if a new batch has drifted. It differs from
+#: the 2 of a mistake in the command.
+_DRIFT_STATUS = 3
+#: The values of the flags for devices, nodes and precision with which no Trainer is needed.
+_VALUES_NEEDING_NO_TRAINER = (None, 1, "1", "auto")
+
 
 def run_command(command: str, args: list[str]) -> None:
+    """Run ``ckb COMMAND ARGS`` for one of the commands that come after a fit."""
     settings = serving_flags.parse(command, args)
     has_target = settings.data.get("target") is not None
     if command == "monitor" and not has_target:
         raise InputError("'ckb monitor' needs the new data. Give it as --data.target.")
     if settings.data.get("source") and not has_target:
         raise InputError(f"'ckb {command}' reads the target alone. Give it as --data.target.")
+
     commands = {
         "predict": _predict,
         "test": _test,
@@ -36,101 +49,143 @@ def run_command(command: str, args: list[str]) -> None:
     commands[command](settings)
 
 
-def _open(settings: Settings) -> Serving:
+def _predict(settings: CommandSettings) -> None:
+    """Write the target's predictions to a CSV file."""
     flags = settings.flags
-    decision, device = DecisionRequest.of(vars(flags)), device_for(flags.trainer.accelerator)
-    serving = Serving.open(flags.ckpt_path, settings.data, settings.backbone)
-    serving.predictor.to(device)
-    serving.decision = decision
-    serving.inputs = [*serving.inputs, *settings.files]
-    return serving
-
-
-def _predict(settings: Settings) -> None:
-    flags = settings.flags
-    arguments = flags.output, flags.probabilities, flags.embeddings, flags.interval, flags.heat_maps
-    of_trainer = (flags[name] for name in serving_flags.TRAINER_FLAGS)
-    if all(value in (None, 1, "1", "auto") for value in of_trainer):
-        serving = _open(settings)
-        predictor, written = serving.predictor, serving.predict(*arguments)
-    elif (result := _predict_with_trainer(settings, arguments)) is not None:
-        predictor, written = result
-    else:
+    if _needs_trainer(flags):
+        _predict_with_trainer(settings)
         return
-    print(f"Wrote {written.count:,} predictions to {written.path}")
-    if flags.heat_maps:
-        print(f"Wrote their heat maps to {flags.heat_maps}")
-    if predictor.decision.threshold is not None and predictor.positive is not None:
-        name, threshold = predictor.classes[predictor.positive], predictor.decision.threshold
-        print(f"'{name}' is predicted from a probability of {threshold:.6g}")
+    serving = _load_serving(settings)
+    written = serving.predict(
+        flags.output, flags.probabilities, flags.embeddings, flags.interval, flags.heat_maps
+    )
+    _print_prediction_result(written, serving.predictor, flags.heat_maps)
 
 
-def _predict_with_trainer(
-    settings: Settings, arguments: tuple[Any, ...]
-) -> tuple[Predictor, WrittenPredictions] | None:
-    """Return the model and what it wrote, on the first process alone."""
+def _needs_trainer(flags: Namespace) -> bool:
+    """Return whether the flags ask for particular devices, several nodes, or a precision."""
+    values = [flags[key] for key in serving_flags.TRAINER_FLAGS]
+    return any(value not in _VALUES_NEEDING_NO_TRAINER for value in values)
+
+
+def _predict_with_trainer(settings: CommandSettings) -> None:
+    """Predict through a ``Run``, whose Trainer handles devices and precision."""
     from ckb_lightning.runs.run import from_config
 
     console.quieten_lightning()
     flags = settings.flags
-    if flags.output:
-        check_not_input(flags.output, *settings.files)
+    if flags.output:  # The run is not given the configs, and so cannot protect them itself.
+        check_not_input(flags.output, *settings.config_files)
+
+    model = {}
+    if settings.backbone is not None:
+        model["backbone"] = settings.backbone
+    data = serving_flags.without_nulls(settings.data)
+    # These defaults keep the run from inheriting the devices and the precision of the fit.
+    trainer_defaults = {"devices": 1, "num_nodes": 1, "precision": None}
+    trainer = trainer_defaults | serving_flags.without_nulls(vars(flags.trainer))
+    decision = {name: flags[name] for name in options.DECISION_FLAGS | options.WANTED_RATE_FLAGS}
+
     run = from_config(
-        ckpt_path=flags.ckpt_path,
-        model={} if settings.backbone is None else {"backbone": settings.backbone},
-        data={name: value for name, value in settings.data.items() if value is not None},
-        trainer={"devices": 1, "num_nodes": 1, "precision": None}
-        | {name: value for name, value in vars(flags.trainer).items() if value is not None},
-        **{name: flags[name] for name in (*options.DECISION, *options.WANTED_RATES)},
+        ckpt_path=flags.ckpt_path, model=model, data=data, trainer=trainer, **decision
     )
-    written = run.predict(*arguments)
-    return (run.model.predictor, written) if run.trainer.is_global_zero else None
+    written = run.predict(
+        flags.output, flags.probabilities, flags.embeddings, flags.interval, flags.heat_maps
+    )
+    if run.trainer.is_global_zero:
+        _print_prediction_result(written, run.model.predictor, flags.heat_maps)
 
 
-def _test(settings: Settings) -> None:
-    serving, wanted = _open(settings), settings.flags.wanted_accuracy
-    result = serving.test(wanted, settings.flags.against)
-    if "test/rows" in result:
-        print(console.test_text(result, wanted, rows_needed(wanted), serving.predictor))
+def _print_prediction_result(
+    written: WrittenPredictions, predictor: Predictor, heat_map_folder: str | None
+) -> None:
+    """Print what was written, and the threshold of the positive class if there is one."""
+    print(f"Wrote {written.count:,} predictions to {written.path}")
+    if heat_map_folder:
+        print(f"Wrote their heat maps to {heat_map_folder}")
+
+    threshold = predictor.decision.threshold
+    if threshold is not None and predictor.positive is not None:
+        class_name = predictor.classes[predictor.positive]
+        print(f"'{class_name}' is predicted from a probability of {threshold:.6g}")
+
+
+def _test(settings: CommandSettings) -> None:
+    """Score the model on labelled rows, or compare it with another, and log the scores."""
+    serving = _load_serving(settings)
+    wanted_accuracy = settings.flags.wanted_accuracy
+    result = serving.test(wanted_accuracy, settings.flags.against)
+
+    has_scores = "test/rows" in result
+    if has_scores:
+        min_rows = rows_needed(wanted_accuracy)
+        print(result_texts.format_test_result(result, wanted_accuracy, min_rows, serving.predictor))
     if "against" in result:
         print(*messages.change(result["against"]), sep="\n")
+
     if settings.logger:
-        from ckb_lightning.runs import loggers
+        from ckb_lightning.runs.loggers import build_loggers, log_test
 
-        loggers.log_test(loggers.build_loggers(settings.logger), result)
+        log_test(build_loggers(settings.logger), result)
 
 
-def _suggest(settings: Settings) -> None:
-    flags, serving = settings.flags, _open(settings)
-    output = flags.output or unused_path(Path("check.csv" if flags.random else "suggested.csv"))
+def _suggest(settings: CommandSettings) -> None:
+    """Write a CSV file of target rows for someone to label, and say what to do with it."""
+    flags = settings.flags
+    serving = _load_serving(settings)
+    default_name = "check.csv" if flags.random else "suggested.csv"
+    output = flags.output or unused_path(Path(default_name))
     items = serving.suggest(flags.count, output, flags.random, flags.against)
-    next_commands = "'ckb fit'"
+
     if flags.against:
         next_commands = "'ckb test --against'"
     elif flags.random:
         next_commands = "'ckb test', or else to 'ckb fit',"
-    print(console.suggest_text(len(items), output, next_commands, serving.predictor.schema))
+    else:
+        next_commands = "'ckb fit'"
+    schema = serving.predictor.schema
+    print(result_texts.format_suggest_result(len(items), output, next_commands, schema))
 
 
-def _monitor(settings: Settings) -> None:
+def _monitor(settings: CommandSettings) -> None:
+    """Check new data for drift, write and log the findings, and fail on drift if asked to."""
     flags = settings.flags
     output = Path(flags.output or unused_path(Path("monitor")))
-    result = _open(settings).monitor(flags.by, flags.period, output, flags.append)
-    print(console.monitor_text(result, output))
+    result = _load_serving(settings).monitor(flags.by, flags.period, output, flags.append)
+    print(result_texts.format_monitor_result(result, output))
+
     if settings.logger:
-        from ckb_lightning.runs import loggers
+        from ckb_lightning.runs.loggers import build_loggers, log_monitoring
 
-        built = loggers.build_loggers(settings.logger)
-        loggers.log_monitoring(built, result, output, flags.log_report)
-    if flags.fail_on_drift and any(x["drift"] and x["new"] for x in result["batches"]):
-        raise SystemExit(3)
+        log_monitoring(build_loggers(settings.logger), result, output, flags.log_report)
+
+    # With --append, the result also has the batches of earlier calls, which are not "new".
+    has_new_drift = any(batch["drift"] and batch["new"] for batch in result["batches"])
+    if flags.fail_on_drift and has_new_drift:
+        raise SystemExit(_DRIFT_STATUS)
 
 
-def _export(settings: Settings) -> None:
+def _export(settings: CommandSettings) -> None:
+    """Write the model as ONNX or a torch.export program, by default beside its checkpoint."""
     flags = settings.flags
     output = flags.output or Path(flags.ckpt_path).parent / "export"
-    check_not_input(output, flags.ckpt_path, *settings.files)
+    check_not_input(output, flags.ckpt_path, *settings.config_files)
+
     predictor = Predictor.load(flags.ckpt_path, settings.backbone)
-    DecisionRequest.of(vars(flags)).apply(predictor)
+    decision = DecisionRequest.from_settings(vars(flags))
+    decision.apply(predictor)
     for path in export(predictor, output):
         print(f"Wrote {path}")
+
+
+def _load_serving(settings: CommandSettings) -> Serving:
+    """Load the checkpoint onto the requested device, together with the data to apply it to."""
+    flags = settings.flags
+    decision = DecisionRequest.from_settings(vars(flags))
+    device = device_for(flags.trainer.accelerator)
+
+    serving = Serving.from_checkpoint_file(flags.ckpt_path, settings.data, settings.backbone)
+    serving.predictor.to(device)
+    serving.decision = decision
+    serving.protected_files = [*serving.protected_files, *settings.config_files]
+    return serving

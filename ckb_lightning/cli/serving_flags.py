@@ -1,7 +1,14 @@
-"""The flags of the commands that come after a fit, and what they take from a config."""
+"""The flags of the commands that come after a fit, and what those commands take from a config.
+
+``predict``, ``test``, ``suggest``, ``monitor`` and ``export`` train nothing, so they have small
+parsers that import no Lightning. They still accept a fit's whole ``config.yaml``, and take from it
+only the settings that they have. Flags override configs, whatever their order.
+
+A *key* is a setting's dotted name, such as ``data.target``.
+"""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,167 +20,245 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.reports.monitored_batches import Period
 from ckb_lightning.runs import options
-from ckb_lightning.runs.options import TEXT, Flag
+from ckb_lightning.runs.config_files import load_config
+from ckb_lightning.runs.options import Flag
+from ckb_lightning.runs.setting_errors import check_known, missing_checkpoint_error, parser_error
+from ckb_lightning.runs.setting_keys import GROUPS, keys_of_flags, select_group, setting_of
 from ckb_lightning.runs.stored_data_settings import labels_are_for_another_target
 from ckb_lightning.storage.shipped_configs import find_config
 
-_CSV = Flag(TEXT, None, "The CSV file. By default a new name.")
+_CHECKPOINT_FLAG = Flag(str | None, None, "The model: a fit's last.ckpt.")
+_BACKBONE_FLAG = Flag(nn.Module | None, None, "The class of a custom backbone.")
+_ACCELERATOR_FLAG = Flag(str, "auto", "Where to compute: auto, cpu or gpu.")
+_CSV_OUTPUT_FLAG = Flag(str | None, None, "The CSV file. By default a new name.")
+
 #: Each command's own flags.
-_OWN_FLAGS = {
+_COMMAND_FLAGS = {
     "predict": {
-        "output": _CSV,
-        **options.PROBABILITIES,
+        "output": _CSV_OUTPUT_FLAG,
+        "probabilities": options.PROBABILITIES_FLAG,
         "embeddings": Flag(bool, False, "Add the embeddings."),
         "interval": Flag(float | None, None, "In regression, add a range with this coverage."),
         "heat_maps": Flag(
-            TEXT, None, "A new folder for a picture of where it looks in each image."
+            str | None, None, "A new folder for a picture of where it looks in each image."
         ),
-        **options.DECISION,
-        **options.WANTED_RATES,
+        **options.DECISION_FLAGS,
+        **options.WANTED_RATE_FLAGS,
     },
     "test": {
         "wanted_accuracy": Flag(float, 0.9, "Find the confidence that has it."),
-        "against": Flag(TEXT, None, "Another checkpoint, to learn which of the two is better."),
-        **options.DECISION,
-        **options.WANTED_RATES,
+        "against": Flag(
+            str | None, None, "Another checkpoint, to learn which of the two is better."
+        ),
+        **options.DECISION_FLAGS,
+        **options.WANTED_RATE_FLAGS,
     },
     "suggest": {
         "count": Flag(int, 30, "How many rows."),
-        "output": _CSV,
+        "output": _CSV_OUTPUT_FLAG,
         "random": Flag(bool, False, "Draw a plain sample, to check a model on."),
-        "against": Flag(TEXT, None, "Another checkpoint: draw rows on which the two disagree."),
+        "against": Flag(
+            str | None, None, "Another checkpoint: draw rows on which the two disagree."
+        ),
     },
     "monitor": {
         "by": Flag(
-            TEXT, None, "A table's column. Each value, or each period of dates, is a batch."
+            str | None, None, "A table's column. Each value, or each period of dates, is a batch."
         ),
         "period": Flag(Period | None, None, "Of the dates in --by. By default a month."),
-        "output": Flag(TEXT, None, "The folder for the page and its JSON. By default a new one."),
+        "output": Flag(
+            str | None, None, "The folder for the page and its JSON. By default a new one."
+        ),
         "append": Flag(bool, False, "Keep the folder's earlier batches."),
         "fail_on_drift": Flag(bool, False, "Exit with status 3 if a new batch has drifted."),
-        **options.LOG_REPORT,
-        **options.DECISION,
+        "log_report": options.LOG_REPORT_FLAG,
+        **options.DECISION_FLAGS,
     },
     "export": {
-        "output": Flag(TEXT, None, "A .onnx or .pt2 file, or a folder for both."),
-        **options.DECISION,
+        "output": Flag(str | None, None, "A .onnx or .pt2 file, or a folder for both."),
+        **options.DECISION_FLAGS,
     },
 }
-#: How a new target is read.
-_READING = (
-    *("target", "target_labels", "label_column", "id_column", "exclude_columns", "missing_values"),
-    *("decimal", "dayfirst", "encoding", "delimiter", "header", "sheet", "image_root"),
-    *("first_label", "channels_last"),
-)
-#: Where a fit's own data is now, and which rows of a target to take.
-_OF_THE_FIT = ("target_sheet", "target_image_root", "text_column", "benchmark", "root")
-_DATA_FLAGS = {
-    "predict": (*_READING, *_OF_THE_FIT, "source", "skip_unreadable", "batch_size", "num_workers"),
-    "test": (*_READING, *_OF_THE_FIT, "source", "skip_unreadable"),
-    "suggest": (*_READING, *_OF_THE_FIT, "skip_unreadable", "seed"),
-    "monitor": _READING,
-}
-_ACCELERATOR = {"trainer.accelerator": Flag(str, "auto", "Where to compute: auto, cpu or gpu.")}
-#: With any of these, a Trainer predicts.
+#: The flags of ``ckb predict`` that ask for a Lightning Trainer.
 TRAINER_FLAGS = {
     "trainer.devices": Flag(list[int] | int | str | None, None, "How many to use. By default one."),
     "trainer.num_nodes": Flag(int | None, None, "How many computers share the work."),
     "trainer.precision": Flag(int | str | None, None, "Such as bf16-mixed. By default float32."),
 }
 
+#: The data's settings that name a new target, and say how to read it.
+_NEW_TARGET_SETTINGS = (
+    "target",
+    "target_labels",
+    "label_column",
+    "id_column",
+    "exclude_columns",
+    "missing_values",
+    "decimal",
+    "dayfirst",
+    "encoding",
+    "delimiter",
+    "header",
+    "sheet",
+    "image_root",
+    "first_label",
+    "channels_last",
+)
+#: Those, and the settings that say where the fit's own data is now and which rows to take.
+_ANY_TARGET_SETTINGS = (
+    *_NEW_TARGET_SETTINGS,
+    "target_sheet",
+    "target_image_root",
+    "text_column",
+    "benchmark",
+    "root",
+    "skip_unreadable",
+)
+#: The data's settings that each command has as flags. ``export`` reads no data.
+_DATA_SETTINGS = {
+    "predict": (*_ANY_TARGET_SETTINGS, "source", "batch_size", "num_workers"),
+    "test": (*_ANY_TARGET_SETTINGS, "source"),
+    "suggest": (*_ANY_TARGET_SETTINGS, "seed"),
+    "monitor": _NEW_TARGET_SETTINGS,
+}
+
 
 @dataclass
-class Settings:
-    """A command's settings, from its flags over its configs.
+class CommandSettings:
+    """The settings of one command, from its flags and its configs.
 
     Attributes:
-        flags: Every flag's value, by its name.
-        data: The data's settings that were given.
-        backbone: The user's own, if one was named.
-        logger: A config's ``trainer.logger`` as plain data, if it has one.
-        files: The config files.
+        flags: The value of every flag of the command, with defaults. For the data, use ``data``.
+        data: The data's settings that the user gave, by names such as ``target``. There are no
+            defaults, as the checkpoint supplies the rest.
+        backbone: The user's own backbone, if its class was named.
+        logger: A config's ``trainer.logger`` as YAML gives it, if that describes any loggers.
+        config_files: The configs that were read.
     """
 
     flags: Namespace
     data: dict[str, Any]
     backbone: nn.Module | None
-    logger: Any
-    files: list[Path]
+    logger: dict[str, object] | list[object] | str | None
+    config_files: list[Path]
 
 
-def parse(command: str, args: Sequence[str]) -> Settings:
-    """Return a command's settings. Of a fit's ``config.yaml``, it takes only what it needs."""
+def parse(command: str, args: Sequence[str]) -> CommandSettings:
+    """Return the settings of ``ckb COMMAND ARGS``.
+
+    Raises:
+        InputError: If a setting is unknown, invalid or only for training, or if no checkpoint is
+            named.
+    """
     parser = _build_parser(command)
-    _refuse_flags_of_training(command, args, parser)
+    _refuse_training_flags(command, args, parser)
     typed = options.parse_flags(parser, args, defaults=False)
-    files = [find_config(name) for name in typed.pop("config", None) or ()]
-    stored: dict[str, Any] = {}
-    for path in files:
-        stored |= _flattened(options.load_config(path), command)
-    backbone = stored.get("model.backbone")
-    if not isinstance(backbone, dict):  # The checkpoint has any that goes by a name.
-        stored.pop("model.backbone", None)
+    config_names = typed.pop("config", None) or []
+    config_files = [find_config(name) for name in config_names]
+    configured = _read_configs(config_files, command)
 
-    flags = parser.get_defaults()
-    of_command = {
-        key: x for key, x in stored.items() if key in flags and not key.startswith("data.")
-    }
-    try:
-        flags.update(parser.parse_object(of_command, defaults=False))
-    except argparse.ArgumentError as error:
-        raise options.complaint(error) from error
-    flags.update(typed)
+    flags = _merge_flags(parser, configured, typed)
     if not flags.ckpt_path:
-        raise InputError(
-            f"'ckb {command}' needs a trained model. Add --ckpt_path with a fit's last.ckpt."
-        )
-    data = {key.removeprefix("data."): x for key, x in stored.items() if key.startswith("data.")}
+        raise missing_checkpoint_error(command)
+
+    data = select_group(configured, "data")
     typed_data = vars(typed.get("data", Namespace()))
-    if labels_are_for_another_target(files, typed_data):
+    if labels_are_for_another_target(config_files, typed_data):
         del data["target_labels"]
     data |= typed_data
-    built = parser.instantiate(Namespace({"model": flags.model}))
-    logger = stored.get("trainer.logger")
-    is_described = isinstance(logger, dict | list | str)
-    return Settings(flags, data, built.model.backbone, logger if is_described else None, files)
+
+    backbone = parser.instantiate(Namespace({"model": flags.model})).model.backbone
+    logger = configured.get("trainer.logger")
+    if not isinstance(logger, dict | list | str):  # True and False describe no logger.
+        logger = None
+    return CommandSettings(flags, data, backbone, logger, config_files)
 
 
-def _refuse_flags_of_training(command: str, args: Sequence[str], parser: ArgumentParser) -> None:
-    known = parser.get_defaults()
-    for name in options.flag_names(args):
-        if name.startswith(("model.", "trainer.")) and options.setting_of(name) not in known:
-            raise InputError(
-                f"'ckb {command}' trains nothing, and has no setting '{name}'. Leave it out."
-            )
+def without_nulls(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings whose value is not None."""
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _build_parser(command: str) -> ArgumentParser:
-    parser = ArgumentParser(
-        prog=f"ckb {command}", description="", exit_on_error=False, allow_abbrev=False
+    parser = options.new_parser(command)
+    options.add_flags(parser, {"ckpt_path": _CHECKPOINT_FLAG})
+    options.add_flags(parser, _COMMAND_FLAGS[command])
+    # The parser only collects the names of the configs, as it would refuse most of their settings.
+    parser.add_argument(
+        "-c",
+        "--config",
+        action="append",
+        help="A run's config.yaml, another YAML file, or wandb. Flags go over it.",
     )
-    options.add_flags(parser, {"ckpt_path": Flag(TEXT, None, "The model: a fit's last.ckpt.")})
-    options.add_flags(parser, _OWN_FLAGS[command])
-    purpose = "A run's config.yaml, another YAML file, or wandb. Flags go over it."
-    parser.add_argument("-c", "--config", action="append", help=purpose)
-    purpose = "The class of a custom backbone."
-    options.add_flags(parser, {"model.backbone": Flag(nn.Module | None, None, purpose)})
+    options.add_flags(parser, {"model.backbone": _BACKBONE_FLAG})
     if command != "export":
-        options.add_data_flags(parser, _DATA_FLAGS[command])
-        options.add_flags(parser, _ACCELERATOR)
+        options.add_data_flags(parser, _DATA_SETTINGS[command])
+        options.add_flags(parser, {"trainer.accelerator": _ACCELERATOR_FLAG})
     if command == "predict":
         options.add_flags(parser, TRAINER_FLAGS)
     return parser
 
 
-def _flattened(config: dict[str, Any], command: str) -> dict[str, Any]:
-    """Return a config's settings that are not null, by keys such as ``data.target``."""
-    settings: dict[str, Any] = {}
+def _refuse_training_flags(command: str, args: Sequence[str], parser: ArgumentParser) -> None:
+    """Refuse any flag of the model or the Trainer that the command's parser does not have."""
+    defaults = parser.get_defaults()
+    for key in keys_of_flags(args):
+        if key.startswith(("model.", "trainer.")) and setting_of(key) not in defaults:
+            raise InputError(
+                f"'ckb {command}' trains nothing, and has no setting '{key}'. Leave it out."
+            )
+
+
+def _read_configs(config_files: Sequence[Path], command: str) -> dict[str, Any]:
+    """Return the configs' settings that are not null, by key. Later configs override earlier ones.
+
+    Raises:
+        InputError: If a config has a setting that neither a fit nor this command knows.
+    """
+    data_keys = [f"data.{name}" for name in DomainPair.setting_names()]
+    # Any key within "model" or "trainer" passes, as checking those would need Lightning.
+    known_keys = [*options.FIT_FLAGS, *_COMMAND_FLAGS[command], *data_keys, "model", "trainer"]
+
+    configured: dict[str, Any] = {}
+    for path in config_files:
+        settings = _flatten_groups(load_config(path))
+        check_known(settings, known_keys)
+        configured |= without_nulls(settings)
+
+    # A custom backbone is a dict with a class path. The checkpoint holds any that goes by a name.
+    if not isinstance(configured.get("model.backbone"), dict):
+        configured.pop("model.backbone", None)
+    return configured
+
+
+def _flatten_groups(config: Mapping[str, object]) -> dict[str, object]:
+    """Return a config with its sections ``model``, ``data`` and ``trainer`` as dotted keys."""
+    settings: dict[str, object] = {}
     for key, value in config.items():
-        if key in options.GROUPS and isinstance(value, dict):
-            settings |= {f"{key}.{name}": item for name, item in value.items()}
+        if key in GROUPS and isinstance(value, dict):
+            for name, setting in value.items():
+                settings[f"{key}.{name}"] = setting
         else:
             settings[key] = value
-    of_data = [f"data.{name}" for name in DomainPair.setting_names()]
-    known = [*options.FIT_FLAGS, *_OWN_FLAGS[command], *of_data, "model", "trainer"]
-    options.check_known(settings, known)
-    return {key: value for key, value in settings.items() if value is not None}
+    return settings
+
+
+def _merge_flags(
+    parser: ArgumentParser, configured: Mapping[str, object], typed: Namespace
+) -> Namespace:
+    """Return the value of every flag: as it was typed, or else from a config, or else its default.
+
+    The configs' settings of the data are left out, as are those for which the parser has no flag.
+    """
+    flags = parser.get_defaults()
+    applicable = {}
+    for key, value in configured.items():
+        if key in flags and not key.startswith("data."):
+            applicable[key] = value
+
+    try:
+        flags.update(parser.parse_object(applicable, defaults=False))
+    except argparse.ArgumentError as error:
+        raise parser_error(error) from error
+    flags.update(typed)
+    return flags

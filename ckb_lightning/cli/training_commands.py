@@ -1,6 +1,6 @@
-"""The commands that take a Trainer's settings: ``fit``, ``validate`` and ``benchmark``."""
+"""The commands that need Lightning's Trainer: ``fit``, ``validate`` and ``benchmark``."""
 
-from ckb_lightning.cli import console, data_summary
+from ckb_lightning.cli import console, data_summary, result_texts
 from ckb_lightning.runs import folders
 from ckb_lightning.runs.benchmark import run_benchmark
 from ckb_lightning.runs.run import Run
@@ -8,17 +8,24 @@ from ckb_lightning.runs.settings import resolve
 
 
 def run_command(command: str, args: list[str]) -> Run | None:
+    """Run ``ckb COMMAND ARGS``, and return its ``Run``. A benchmark has many, and returns None."""
     console.quieten_lightning()
     if command == "benchmark":
         run_benchmark(args)
         return None
+
     run = Run(resolve(command, args))
     if command == "validate":
-        run.validate()
-        return run
-    run.on_start = data_summary.print_opening
+        run.validate()  # Lightning prints the scores.
+    else:
+        _fit_and_print(run)
+    return run
+
+
+def _fit_and_print(run: Run) -> None:
+    """Fit a run, and print what it read, how long it will take, and its result."""
+    run.on_start = data_summary.print_data_summary
     run.callbacks.append(data_summary.TimeForecast())
     run.fit()
     if run.trainer.is_global_zero and folders.is_first_process():
-        print(console.summary_text(run.summary, run.folder, run.checkpoints()))
-    return run
+        print(result_texts.format_fit_result(run.summary, run.folder, run.checkpoints()))

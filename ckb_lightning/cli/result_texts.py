@@ -1,0 +1,270 @@
+"""The texts that ``ckb fit``, ``test``, ``monitor`` and ``suggest`` print when they have finished.
+
+The results come as dicts, in the form of their JSON files. In those, a ``verdict`` is a list of
+sentences that judge the result, ``issues`` are warnings with a code each, and ``next_step`` is a
+sentence of advice. Nothing here imports Lightning.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ckb_lightning.core.errors import figure, listing
+from ckb_lightning.core.schema import Schema
+from ckb_lightning.prediction.predictor import Predictor
+
+#: In a list of facts, the labels are padded to this many characters, so that the values line up.
+_LABEL_WIDTH = 29
+#: The monitor's table shows at most this many batches, which are the last ones.
+_MAX_SHOWN_BATCHES = 40
+#: A line of that table names at most this many of the columns that have drifted.
+_MAX_SHOWN_COLUMNS = 3
+#: The instructions for labelling name at most this many classes.
+_MAX_SHOWN_CLASSES = 12
+
+#: The scores that are printed, in this order, each with its label.
+_SCORE_LABELS = {
+    "val/source_accuracy": "source accuracy (held out)",
+    "val/source_mae": "source MAE (held out)",
+    "val/source_auroc": "source AUROC (held out)",
+    "test/accuracy": "target accuracy",
+    "test/commonest_class_accuracy": "always the commonest class",
+    "test/h_score": "target H-score",
+    "test/unknown_recall": "unknown rows found",
+    "test/mean_class_accuracy": "target accuracy, class mean",
+    "test/auroc": "AUROC",
+    "test/average_precision": "average precision",
+    "test/recall": "recall",
+    "test/precision": "precision",
+    "test/false_alarm_rate": "false alarms",
+    "test/mae": "target MAE",
+    "test/r2": "target R²",
+}
+#: These scores are printed as numbers, and all others as percentages.
+_REGRESSION_SCORES = ("val/source_mae", "test/mae", "test/r2")
+
+
+class _Fact(NamedTuple):
+    """One line of a two-column list, such as "target accuracy" and "91.2% on 500 of 500 rows"."""
+
+    label: str
+    value: str
+
+
+# ckb fit
+
+
+def format_fit_result(summary: Mapping[str, Any], folder: Path, checkpoints: Sequence[Path]) -> str:
+    """Return a fit's scores, its files, the verdict, and what to do next.
+
+    Args:
+        summary: The content of the fit's ``summary.json``.
+        folder: The folder in which the fit wrote its files.
+        checkpoints: The checkpoints that it saved.
+    """
+    facts = _fit_facts(summary) + _file_facts(folder, checkpoints)
+
+    lines = [f"\nFinished after {summary['steps']} steps."]
+    lines += _format_facts(facts)
+    lines.append("")
+    lines += _format_advice(summary)
+    # These are the commands, ready to paste, that carry out the next step.
+    for name in ("suggest", "then"):
+        if name in summary["commands"]:
+            lines.append(f"  {summary['commands'][name]}")
+    return "\n".join(lines)
+
+
+def _fit_facts(summary: Mapping[str, Any]) -> list[_Fact]:
+    """Return the estimated and the measured scores of a fit."""
+    facts = []
+    estimate = summary.get("estimate") or {}
+    if "accuracy" in estimate:
+        text = "{accuracy:.0%}, probably {low:.0%} to {high:.0%}".format(**estimate)
+        facts.append(_Fact("estimated target accuracy", text))
+
+    scores = summary["scores"]
+    accuracy_before = scores.get("before/accuracy")
+    has_adapted = summary.get("adaptation") != 0
+    if accuracy_before is not None and has_adapted:
+        facts.append(_Fact("accuracy before adapting", f"{accuracy_before:.1%}"))
+
+    rows = summary["rows"]
+    facts += _score_facts(scores, rows["scored"], rows["target"], rows["held_out"])
+    if "positive_class" in summary:
+        facts.append(_Fact("positive class", summary["positive_class"]))
+    if rows["labelled"]:
+        text = f"{rows['labelled']:,}, which no score counts"
+        facts.append(_Fact("target labels trained on", text))
+    return facts
+
+
+def _file_facts(folder: Path, checkpoints: Sequence[Path]) -> list[_Fact]:
+    """Return the paths of a fit's main files."""
+    facts = [_Fact("checkpoint", str(path)) for path in checkpoints]
+    facts.append(_Fact("predictions", str(folder / "predictions.csv")))
+    report = folder / "report.html"
+    if report.is_file():
+        facts.append(_Fact("report", str(report)))
+    return facts
+
+
+# ckb test
+
+
+def format_test_result(
+    scores: Mapping[str, float], wanted_accuracy: float, rows_needed: int, predictor: Predictor
+) -> str:
+    """Return a test's scores, and what they prove if the rows are a random sample.
+
+    Args:
+        scores: The test's result, by names such as ``test/accuracy``.
+        wanted_accuracy: The accuracy, as a fraction, that the user wants to have proven.
+        rows_needed: The fewest rows that can prove that accuracy, if all of them are right.
+        predictor: The model, whose positive class and threshold are shown if it has them.
+    """
+    facts = _score_facts(scores, int(scores["test/rows"]), int(scores["test/target_rows"]))
+    if predictor.positive is not None:
+        facts.append(_Fact("positive class", predictor.classes[predictor.positive]))
+    threshold = predictor.decision.threshold
+    if threshold is not None:
+        facts.append(_Fact("its threshold", f"{threshold:.6g}"))
+
+    # Only a classifier that was tested on a random sample has an interval.
+    if "test/accuracy_low" not in scores:
+        return "\n".join(_format_facts(facts))
+
+    interval = f"{scores['test/accuracy_low']:.1%} to {scores['test/accuracy_high']:.1%}"
+    facts.insert(1, _Fact("its 95% interval", interval))  # The accuracy is the first fact.
+    lines = _format_facts(facts)
+    lines.append(_format_guarantee(scores, wanted_accuracy, rows_needed))
+    lines.append("All this holds only if the labelled rows are a random sample.")
+    return "\n".join(lines)
+
+
+def _format_guarantee(scores: Mapping[str, float], wanted_accuracy: float, rows_needed: int) -> str:
+    """Say from which confidence the wanted accuracy is proven, or why it is not."""
+    if "test/threshold" in scores:
+        return (
+            f"Predictions with a confidence of {scores['test/threshold']:.6g} or more are at least "
+            f"{wanted_accuracy:.0%} right. That accepts {scores['test/accepted']:.0%} of the "
+            "target."
+        )
+    return (
+        "These rows are too few, or too often wrong, to prove an accuracy of "
+        f"{wanted_accuracy:.0%} above any confidence. That takes {rows_needed} accepted rows if "
+        "all are right: label more, or lower --wanted_accuracy."
+    )
+
+
+# ckb monitor
+
+
+def format_monitor_result(result: Mapping[str, Any], folder: Path) -> str:
+    """Return a table of the last batches, and the advice for the one that most needs attention.
+
+    Args:
+        result: The content of ``monitor.json``.
+        folder: The folder to which that file and its page were written.
+    """
+    batches = result["batches"]
+    lines = [f"{'batch':<20}{'rows':>10}  drift  estimate  by labels  moved"]
+    lines += [_format_batch(batch) for batch in batches[-_MAX_SHOWN_BATCHES:]]
+    lines.append("")
+    lines += result["verdict"]
+
+    urgent_batch = next(batch for batch in batches if batch["name"] == result["attention"])
+    lines.append(f"In {urgent_batch['name']}:")
+    lines += _format_advice(urgent_batch)
+    lines.append(f"Wrote {folder / 'monitor.html'} and {folder / 'monitor.json'}")
+    return "\n".join(lines)
+
+
+def _format_batch(batch: Mapping[str, Any]) -> str:
+    """Return a batch's line in the monitor's table."""
+    drift = "yes" if batch["drift"] else "no"
+    estimated = _format_main_score(batch["estimate"])
+    measured = _format_main_score(batch["scores"])
+    columns = listing(batch["columns"], _MAX_SHOWN_COLUMNS)
+    line = f"{batch['name']:<20}{batch['rows']:>10,}  {drift:<7}{estimated:<10}{measured:<11}"
+    return f"{line}{columns}".rstrip()
+
+
+def _format_main_score(scores: Mapping[str, float] | None) -> str:
+    """Return the accuracy, or a regression's mean absolute error, or nothing without scores."""
+    if not scores:
+        return ""
+    if "accuracy" in scores:
+        return f"{scores['accuracy']:.1%}"
+    return figure(scores["mae"])
+
+
+# ckb suggest
+
+
+def format_suggest_result(count: int, path: Path, next_commands: str, schema: Schema) -> str:
+    """Return the instructions for filling in a file of rows to label.
+
+    Args:
+        count: The number of rows in the file.
+        path: The file.
+        next_commands: The words that name the commands to give it to, such as "'ckb fit'".
+        schema: The model's schema, which has the names of its classes.
+    """
+    choices = ""
+    if schema.task.is_classification:
+        choices = f" with one of {listing(schema.outputs, _MAX_SHOWN_CLASSES)}, or a new class"
+    return (
+        f"Wrote {count:,} rows to {path}. Fill in its column 'label'{choices}, and pass it to "
+        f"{next_commands} as --data.target_labels."
+    )
+
+
+# Parts that several texts share
+
+
+def _score_facts(
+    scores: Mapping[str, float], scored_rows: int, target_rows: int, held_out_rows: int = 0
+) -> list[_Fact]:
+    """Return a fact for each of the ``scores`` that has a label.
+
+    A score whose label begins with a domain also says how many rows it rests on.
+
+    Args:
+        scores: The scores by their logged names, such as ``test/accuracy``.
+        scored_rows: The number of the target's rows that were scored.
+        target_rows: The number of all the target's rows.
+        held_out_rows: The number of the source's rows that were held out and scored.
+    """
+    facts = []
+    for name, label in _SCORE_LABELS.items():
+        value = scores.get(name)
+        if value is None:
+            continue
+        text = _format_score(name, value)
+        if label.startswith("source"):
+            text += f" on {held_out_rows:,} rows"
+        elif label.startswith("target"):
+            text += f" on {scored_rows:,} of {target_rows:,} rows"
+        facts.append(_Fact(label, text))
+    return facts
+
+
+def _format_score(name: str, value: float) -> str:
+    if name in _REGRESSION_SCORES:
+        return figure(value)
+    return f"{value:.1%}"
+
+
+def _format_facts(facts: Sequence[_Fact]) -> list[str]:
+    return [f"  {fact.label:<{_LABEL_WIDTH}}{fact.value}" for fact in facts]
+
+
+def _format_advice(diagnosis: Mapping[str, Any]) -> list[str]:
+    """Return the lines of the verdict, the issues and the next step of a fit or of a batch."""
+    lines = list(diagnosis["verdict"])
+    for issue in diagnosis["issues"]:
+        if issue["code"] != "data_warning":  # Those were printed as the data was read.
+            lines.append(f"warning [{issue['code']}]: {issue['message']}")
+    lines.append(f"Next: {diagnosis['next_step']}")
+    return lines
