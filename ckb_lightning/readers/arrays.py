@@ -1,286 +1,134 @@
-"""Feature files: ``.npz``, ``.npy``, ``.pt`` and ``.mat``. None of them is ever unpickled."""
+"""Turning an array of features, from a file or from Python, into a ``Domain``.
 
-import math
-import re
-from collections.abc import Iterable
+The array's shape and type decide what it holds: images, signals (rows, channels, time), or vectors.
+A dense matrix of vectors gives the same numbers as a table of it would. For speed it goes through
+the reader of tables only where that would change something, as when it has missing cells.
+
+The same code reads a new source, which decides its own encoding (``options.is_learning``), and
+later data, which has to match a model. ``options.fields`` are then set if the model's source went
+through the reader of tables, and ``options.width`` is the width of the model's vectors.
+"""
+
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
+from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, listing, require
+from ckb_lightning.core.errors import InputError, listing
 from ckb_lightning.core.schema import positional_names
-from ckb_lightning.core.spelling import regression_setting, setting
-from ckb_lightning.readers import fields, signals, sparse, suspect_columns, tables
-from ckb_lightning.readers.domain import ArrayRows, Domain, reading
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.readers import fields, signals, suspect_columns, tables
+from ckb_lightning.readers.array_labels import add_labels
+from ckb_lightning.readers.domain import ArrayRows, Domain
+from ckb_lightning.readers.feature_files import FeatureArrays
 from ckb_lightning.readers.images import ByteImageRows
-from ckb_lightning.readers.labels import class_labels, value_labels
 from ckb_lightning.readers.numbers import is_code
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.storage.files import check_archive, check_expanded_size, load_tensors
+from ckb_lightning.readers.sparse import SparseMatrix, SparseRows, validate_sparse
 
-SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".mat")
-
-_KEYS = {
-    "features": ("features", "fts", "feas", "fea", "embeddings", "x", "data", "arr_0"),
-    "labels": ("labels", "label", "y", "targets", "arr_1"),
-    "classes": ("classes",),
-}
-_SIDES = {"source": ("s", "src", "source"), "target": ("t", "tar", "tgt", "target")}
-
-
-def read_array(path: Path, options: ReadOptions) -> Domain:
-    return from_arrays(path, load_arrays(path, options), options)
+#: Bytes with three axes are grey images if both sides have this many pixels, and else signals.
+_MIN_SIDE_WITH_THREE_AXES = 16
+#: Bytes with four axes are images if both sides have this many pixels, which pooled feature maps of
+#: the shape (rows, width, 1, 1) do not.
+_MIN_SIDE_WITH_FOUR_AXES = 2
+#: Values are checked this many rows at a time, so that a mapped file is never copied whole.
+_ROWS_PER_BLOCK = 4096
 
 
-def load_arrays(path: Path, options: ReadOptions) -> dict[str, Any]:
-    suffix = path.suffix.lower()
-    reader = {".npz": _numpy, ".npy": _numpy, ".mat": _matlab}.get(suffix, _torch)
-    with reading(path, f"a {suffix} file"):
-        try:
-            return reader(path, options)
-        except ValueError as error:
-            if not re.search("pickle|Python objects", str(error)):
-                raise
-            raise InputError(
-                f"{path} holds pickled objects, or is not a NumPy file. Pickles are never loaded, "
-                "because they can run code. Save numbers and text only, as in names.astype(str)."
-            ) from error
+def from_arrays(path: Path, arrays: FeatureArrays, options: ReadOptions) -> Domain:
+    """Check features, dense or sparse, and return them as a domain with any labels.
 
+    Args:
+        path: The file that held the arrays, or a name for them in messages.
+        arrays: The features, and any labels and class names. If there are no labels,
+            ``options.label_columns`` may number the columns of a matrix that hold them.
+        options: How to read them.
 
-def from_arrays(path: Path, found: dict[str, Any], options: ReadOptions) -> Domain:
-    """From ``features``, dense or sparse, and any ``labels`` and ``classes``."""
-    features, labels = found["features"], found.get("labels")
-    if are_images(features) and not (options.tensors and features.ndim == 3):
+    Raises:
+        InputError: If the features have an unusable shape, type or value, or if the labels do not
+            fit them.
+    """
+    features = arrays.features
+    labels = arrays.labels
+    # A model that takes no images reads bytes with three axes as signals.
+    keeps_as_signals = options.tensors and features.ndim == 3
+
+    if are_images(features) and not keeps_as_signals:
         domain = Domain(str(path), ByteImageRows(features, options.image_shape))
     else:
-        dense = isinstance(features, np.ndarray)
-        features = _matrix(path, features, options) if dense else sparse.checked(path, features)
-        placed = (
-            options.label_columns and features.ndim == 2 and not _has_no_labels(features, options)
-        )
-        if labels is None and placed:
-            features, labels = _split_columns(path, features, options)
-        if dense:
-            domain = _dense_domain(path, features, options)
-        else:
-            domain = Domain(str(path), sparse.SparseRows(features))
+        features = _validate_features(path, features, options)
+        if labels is None and _has_label_columns(features, options):
+            features, labels = _split_off_labels(path, features, options)
+        domain = _unlabelled_domain(path, features, options)
+
     if labels is not None:
-        add_labels(domain, labels, found.get("classes"), options)
+        add_labels(domain, labels, arrays.classes, options)
     return domain
 
 
-def as_frame(path: Path, features: np.ndarray, options: ReadOptions) -> pd.DataFrame:
-    """Return a matrix as a table, with the names that the model knows its columns by."""
+def are_images(features: np.ndarray | Tensor | SparseMatrix) -> bool:
+    """Return whether an array holds images: it has bytes, and two axes long enough to be sides."""
+    if features.ndim not in (3, 4) or not str(features.dtype).endswith("uint8"):
+        return False
+
+    # The channels may come first or last, so the two longest axes are taken for the sides.
+    shorter_side = sorted(features.shape[1:])[-2]
+    if features.ndim == 3:
+        return shorter_side >= _MIN_SIDE_WITH_THREE_AXES
+    return shorter_side >= _MIN_SIDE_WITH_FOUR_AXES
+
+
+def matrix_as_frame(path: Path, matrix: np.ndarray, options: ReadOptions) -> pd.DataFrame:
+    """Return a matrix as a table, with the names that the model knows its columns by.
+
+    Raises:
+        InputError: If there is a model, and the matrix has another width than its source.
+    """
+    width = matrix.shape[1]
     if options.is_learning:
-        return pd.DataFrame(features, columns=positional_names(features.shape[1]))
-    names = _model_columns(options)
-    if features.shape[1] != len(names):
+        return pd.DataFrame(matrix, columns=positional_names(width))
+
+    names = _expected_columns(options)
+    if width != len(names):
         raise InputError(
-            f"{path} has {features.shape[1]} columns, and the source has {len(names)}. "
+            f"{path} has {width} columns, and the source has {len(names)}. "
             "Pass a DataFrame, so that they can be matched by name."
         )
-    return pd.DataFrame(features, columns=names)
+    return pd.DataFrame(matrix, columns=names)
 
 
-def _model_columns(options: ReadOptions) -> list[str]:
-    """Return the columns that a matrix needs for a model of a table, in order."""
+def _expected_columns(options: ReadOptions) -> list[str]:
+    """Return the names of the columns that a matrix must have for a model of a table, in order.
+
+    If the source was an array too, they include the columns that were dropped from it. If it had
+    named columns, they are only those that the model uses.
+    """
     used = [field.name for field in options.fields]
-    positions = positional_names(len(used) + len(options.unused))
-    source_was_array = set(positions) == {*used, *options.unused}
-    return positions if source_was_array else used
+    by_position = positional_names(len(used) + len(options.unused))
+    source_was_array = set(by_position) == {*used, *options.unused}
+    if source_was_array:
+        return by_position
+    return used
 
 
-def _has_no_labels(features: Any, options: ReadOptions) -> bool:
-    """Return whether a matrix is only as wide as the model's inputs."""
-    return features.shape[1] == _input_width(options)
+# The shape of the features
 
 
-def _input_width(options: ReadOptions) -> int | None:
-    return len(_model_columns(options)) if options.fields else options.width
+def _validate_features(
+    path: Path, features: np.ndarray | SparseMatrix, options: ReadOptions
+) -> np.ndarray | SparseMatrix:
+    """Return the features as vectors (rows, width), or as signals (rows, channels, time)."""
+    if not isinstance(features, np.ndarray):
+        return validate_sparse(path, features)
 
-
-def _dense_domain(path: Path, features: np.ndarray, options: ReadOptions) -> Domain:
-    """Return signals or vectors. A matrix gives the same numbers as a table of it would."""
-    if features.ndim == 2 and _needs_encoding(features, options):
-        frame = as_frame(path, features, options)
-        return tables.from_frame(path, frame, replace(options, labels_elsewhere=True))
-    gaps: dict[str, np.ndarray] = {}
-    if features.ndim == 2 and len(options.fills) == features.shape[1]:
-        features, gaps = _filled(features, options)
-    _check_finite(path, features)
-    return Domain(str(path), ArrayRows(features), gaps=gaps)
-
-
-def _needs_encoding(features: np.ndarray, options: ReadOptions) -> bool:
-    """Return whether a matrix must go through the reader of tables, as that would change it."""
-    if not options.is_learning:
-        return bool(options.fields)
-    if options.raw_arrays:
-        return False
-    lowest, highest = features.min(0).astype(float), features.max(0).astype(float)
-    return bool(
-        np.isnan(lowest).any()
-        or fields.needs_offset(lowest, highest).any()
-        or suspect_columns.has_id_column(features)
-        or (options.missing_values and is_code(features, options.missing_values).any())
-        or options.exclude_columns
-        or options.categorical_columns
-    )
-
-
-def _filled(features: np.ndarray, options: ReadOptions) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Return the matrix with the source's medians in its gaps, and where those are by column."""
-    if not (options.missing_values or np.isnan(features.min())):
-        return features, {}
-    missing = np.isnan(features) | is_code(features, options.missing_values)
-    columns = zip(positional_names(features.shape[1]), missing.T, strict=True)
-    gaps = {name: rows for name, rows in columns if rows.any()}
-    if gaps:
-        options.notes.append(f"missing cells get the source's median: {listing(gaps)}")
-    return np.where(missing, options.fills, features), gaps
-
-
-def are_images(features: Any) -> bool:
-    """Bytes with four axes are, and so are those with three if both sides have 16 pixels."""
-    sides = sorted(features.shape[1:])[-2:]
-    least = {3: 16, 4: 2}.get(features.ndim)
-    return least is not None and str(features.dtype).endswith("uint8") and sides[0] >= least
-
-
-def add_labels(
-    domain: Domain, labels: np.ndarray, classes: np.ndarray | None, options: ReadOptions
-) -> None:
-    if labels.ndim == 2 and len(labels) == 1 != len(domain):
-        labels = labels.T
-    if labels.shape[:1] != (len(domain),):
-        raise InputError(
-            f"{domain.name} has features of shape {(len(domain), *domain.rows.shape)} and labels "
-            f"of shape {labels.shape}. Save one row of each per sample."
-        )
-    if not options.task.is_classification:
-        domain.labels = value_labels(labels, domain.name, options)
-    else:
-        _add_classes(domain, labels, classes, options)
-
-
-def _roles(path: Path, keys: Iterable[Any], options: ReadOptions) -> dict[str, str]:
-    """The file's own key for the features, and for the labels and classes if it has them."""
-    folded = {str(key).lower(): key for key in keys if not str(key).startswith(("__", "#"))}
-    roles = {
-        role: folded[name]
-        for role, names in _KEYS.items()
-        for name in reversed(names)
-        if name in folded
-    }
-    if "features" not in roles:  # The file may hold both domains, as Xs, Ys, Xt and Yt.
-        side = options.side or ("source" if options.is_source else "target")
-        for role in ("features", "labels"):
-            forms = (x for n in _KEYS[role] for end in _SIDES[side] for x in (n + end, end + n))
-            plain = {name.replace("_", ""): key for name, key in folded.items()}
-            if (key := next((plain[form] for form in forms if form in plain), None)) is not None:
-                roles[role] = key
-                options.notes.append(f"the {role} are its '{key}'")
-    if "features" not in roles:
-        raise InputError(
-            f"{path} has no 'features' entry; it has: {listing(folded.values()) or 'nothing'}. "
-            "Save it with the keys 'features' and, optionally, 'labels' and 'classes'."
-        )
-    return roles
-
-
-def _numpy(path: Path, options: ReadOptions) -> dict[str, Any]:
-    check_archive(path)
-    loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(loaded, np.ndarray):
-        return {"features": loaded}
-    with loaded:
-        found = {role: loaded[key] for role, key in _roles(path, loaded.files, options).items()}
-        if {"format", "shape", "data"} <= set(loaded.files):
-            import scipy.sparse
-
-            check_expanded_size(path, 8 * int(loaded["shape"][0]))
-            found["features"] = scipy.sparse.load_npz(path)
-            if hasattr(found["features"], "check_format"):
-                found["features"].check_format()
-    return found
-
-
-def _torch(path: Path, options: ReadOptions) -> dict[str, np.ndarray]:
-    loaded = load_tensors(path)
-    if isinstance(loaded, torch.Tensor):
-        loaded = [loaded]
-    if isinstance(loaded, tuple | list):
-        loaded = dict(zip(_KEYS, loaded, strict=False))
-
-    def array(value: Any) -> np.ndarray:
-        if not isinstance(value, torch.Tensor):
-            return np.asarray(value)
-        check_expanded_size(path, value.numel() * value.element_size())
-        value = value.detach().to_dense()
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-
-    return {role: array(loaded[key]) for role, key in _roles(path, loaded, options).items()}
-
-
-def _matlab(path: Path, options: ReadOptions) -> dict[str, np.ndarray]:
-    import scipy.io
-    import scipy.sparse
-
-    version = scipy.io.matlab.matfile_version(str(path))[0]
-    if version == 2:
-        return _matlab_hdf5(path, options)
-    # Each variable is opened by itself, as SciPy cannot list a file that holds a MATLAB object.
-    if version == 1:
-        with path.open("rb") as file:
-            variables = dict(scipy.io.matlab.varmats_from_mat(file))
-    else:
-        variables = {name: path for name, *_ in scipy.io.whosmat(path)}
-    found = {}
-    for role, key in _roles(path, variables, options).items():
-        check_expanded_size(path, 8 * math.prod(scipy.io.whosmat(variables[key])[0][1]))
-        value = scipy.io.loadmat(variables[key])[key]
-        value = value.toarray() if scipy.sparse.issparse(value) else value
-        if value.dtype == object:  # A cell array of names.
-            value = np.array([cell.item() for cell in value.ravel()])
-        found[role] = value
-    return found
-
-
-def _matlab_hdf5(path: Path, options: ReadOptions) -> dict[str, np.ndarray]:
-    h5py = require("h5py", "formats", "A MATLAB v7.3 file")
-
-    def array(node: Any) -> np.ndarray:
-        if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:
-            raise InputError(f"{path} holds a struct, a sparse matrix or a link. Save full arrays.")
-        check_expanded_size(path, node.nbytes)
-        value = node[()].T  # MATLAB stores columns first.
-        if node.attrs.get("MATLAB_class") == b"char":
-            return np.array(["".join(map(chr, row)) for row in value])
-        if h5py.check_ref_dtype(node.dtype):
-            return np.array([array(node.file[cell]).item() for cell in value.ravel()])
-        return value
-
-    with h5py.File(path, "r") as file:
-        keys = [key for key in file if isinstance(file.get(key, getlink=True), h5py.HardLink)]
-        return {role: array(file[key]) for role, key in _roles(path, keys, options).items()}
-
-
-def _matrix(path: Path, features: np.ndarray, options: ReadOptions) -> np.ndarray:
     if features.ndim == 3 and options.channels_last:
         features = features.transpose(0, 2, 1)
-    one_signal = features.ndim == 3 and features.shape[2] > 1 and not options.vectors
-    line = (
-        features.ndim and features.size and features[0].size == max(features.shape[1:], default=1)
-    )
-    if line and not one_signal:
-        if features.ndim == 3 and features.shape[2] > 1:
-            options.notes.append("one channel is read as a vector (see the signals config)")
-        features = features.reshape(len(features), -1)  # Such as pooled maps, (n, d, 1, 1).
-    if features.ndim not in (2, 3) or not features.size or features.dtype.kind not in "fiub":
+    features = _flatten_vectors(features, options)
+
+    is_numeric = features.dtype.kind in "fiub"
+    if features.ndim not in (2, 3) or not features.size or not is_numeric:
         raise InputError(
             f"{path} has features of shape {features.shape} and type {features.dtype}. Save "
             "numbers of shape (samples, width) or (samples, channels, time), or images as uint8, "
@@ -288,82 +136,163 @@ def _matrix(path: Path, features: np.ndarray, options: ReadOptions) -> np.ndarra
         )
     if features.ndim == 2:
         return features
-    doubtful = features.shape[1] > features.shape[2] and options.channels_last is None
-    if doubtful and options.is_source:
+
+    _check_axis_order(path, features, options)
+    return signals.complete_signals(path, features, options)
+
+
+def _flatten_vectors(features: np.ndarray, options: ReadOptions) -> np.ndarray:
+    """Return the features as (rows, width), if each row has at most one axis longer than 1.
+
+    Pooled feature maps (rows, width, 1, 1) are an example. Signals with one channel are another,
+    but they keep their shape for a model that does not take vectors.
+    """
+    if not features.ndim or not features.size:
+        return features
+    longest_axis = max(features.shape[1:], default=1)
+    if features[0].size != longest_axis:
+        return features
+
+    is_one_channel = features.ndim == 3 and features.shape[2] > 1
+    if is_one_channel:
+        if not options.vectors:
+            return features
+        options.notes.append("one channel is read as a vector (see the signals config)")
+    return features.reshape(len(features), -1)
+
+
+def _check_axis_order(path: Path, features: np.ndarray, options: ReadOptions) -> None:
+    """Refuse a source of signals whose last two axes look swapped, unless a setting settles it."""
+    _, n_channels, n_steps = features.shape
+    if n_channels > n_steps and options.channels_last is None and options.is_source:
         raise InputError(
             f"{path} has the shape {features.shape}, with more channels than steps. If it is "
             f"(rows, time, channels), add {setting('channels_last', True)}, and if not, false. "
-            "Grey images "
-            "need an axis for their one channel."
+            "Grey images need an axis for their one channel."
         )
-    return signals.completed(path, features, options)
 
 
-def _split_columns(
-    path: Path, features: Any, options: ReadOptions
-) -> tuple[Any, np.ndarray | None]:
-    """Take labels out of a bare matrix by column number."""
-    width = _input_width(options)
-    if width and features.shape[1] != width + len(options.label_columns):
-        return features, None
+# Labels among the columns
+
+
+def _has_label_columns(features: np.ndarray | SparseMatrix, options: ReadOptions) -> bool:
+    """Return whether the labels are to be taken from the columns of a matrix.
+
+    A model remembers its source's label columns, but later data may come without them. So where
+    the model's width is known, the matrix must be wider by just those columns.
+    """
+    if not options.label_columns or features.ndim != 2:
+        return False
+
+    input_width = options.width
+    if options.fields:
+        input_width = len(_expected_columns(options))
+    if input_width is None:
+        return True
+    return features.shape[1] == input_width + len(options.label_columns)
+
+
+def _split_off_labels(
+    path: Path, matrix: np.ndarray | SparseMatrix, options: ReadOptions
+) -> tuple[np.ndarray | SparseMatrix, np.ndarray]:
+    """Return the matrix without the columns that ``options.label_columns`` number, and those."""
+    width = matrix.shape[1]
     try:
-        columns = [int(column) for column in options.label_columns]
-        rest, labels = np.delete(np.arange(features.shape[1]), columns), features[:, columns]
-        return features[:, rest], labels if isinstance(labels, np.ndarray) else labels.toarray()
+        label_indices = [int(column) for column in options.label_columns]
+        input_indices = np.delete(np.arange(width), label_indices)
+        labels = matrix[:, label_indices]
+        if not isinstance(labels, np.ndarray):
+            labels = labels.toarray()
+        return matrix[:, input_indices], labels
     except (ValueError, IndexError) as error:
         raise InputError(
-            f"{path} has {features.shape[1]} unnamed columns and no 'labels' entry. Give "
+            f"{path} has {width} unnamed columns and no 'labels' entry. Give "
             f"{setting('label_column')} as a number from 0, or -1 for the last."
         ) from error
 
 
+# The values of the features
+
+
+def _unlabelled_domain(
+    path: Path, features: np.ndarray | SparseMatrix, options: ReadOptions
+) -> Domain:
+    """Return a domain of vectors or signals, in which a matrix has no missing cell left."""
+    if not isinstance(features, np.ndarray):
+        return Domain(str(path), SparseRows(features))
+
+    is_matrix = features.ndim == 2
+    if is_matrix and _needs_table_reader(features, options):
+        frame = matrix_as_frame(path, features, options)
+        return tables.from_frame(path, frame, replace(options, labels_elsewhere=True))
+
+    missing_cells: dict[str, np.ndarray] = {}
+    if is_matrix and len(options.fills) == features.shape[1]:
+        features, missing_cells = _fill_missing_cells(features, options)
+    _check_finite(path, features)
+    return Domain(str(path), ArrayRows(features), gaps=missing_cells)
+
+
+def _needs_table_reader(matrix: np.ndarray, options: ReadOptions) -> bool:
+    """Return whether a matrix must go through the reader of tables, as that would change it.
+
+    Later data does if the model's source did. A new source does if it has missing cells, a column
+    too far from zero for float32, or a column of ids, or if a setting names some of its columns.
+    """
+    if not options.is_learning:
+        return bool(options.fields)
+    if options.raw_arrays:  # The user's own backbone takes the numbers as they are.
+        return False
+
+    lowest = matrix.min(0).astype(float)
+    highest = matrix.max(0).astype(float)
+    if np.isnan(lowest).any() or fields.needs_offset(lowest, highest).any():
+        return True
+    if suspect_columns.has_id_column(matrix):
+        return True
+    if options.missing_values and is_code(matrix, options.missing_values).any():
+        return True
+    return bool(options.exclude_columns or options.categorical_columns)
+
+
+def _fill_missing_cells(
+    matrix: np.ndarray, options: ReadOptions
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Put the source's medians, ``options.fills``, in place of NaN and of codes such as -999.
+
+    Returns:
+        The filled matrix, and for each column that had missing cells a mask (rows,) of them.
+    """
+    # The minimum is NaN if any cell is, and finding it needs no mask of the whole matrix.
+    if not options.missing_values and not np.isnan(matrix.min()):
+        return matrix, {}
+
+    is_missing = np.isnan(matrix) | is_code(matrix, options.missing_values)
+    names = positional_names(matrix.shape[1])
+    missing_cells = {}
+    for name, column_mask in zip(names, is_missing.T, strict=True):
+        if column_mask.any():
+            missing_cells[name] = column_mask
+
+    if missing_cells:
+        options.notes.append(f"missing cells get the source's median: {listing(missing_cells)}")
+    return np.where(is_missing, options.fills, matrix), missing_cells
+
+
 def _check_finite(path: Path, features: np.ndarray) -> None:
-    for start in range(0, len(features), 4096):
-        block = features[start : start + 4096]
+    """Refuse values that are NaN, infinite, or too large for float32. Signals may hold NaN."""
+    for start in range(0, len(features), _ROWS_PER_BLOCK):
+        block = features[start : start + _ROWS_PER_BLOCK]
         block = block.reshape(len(block), -1)
         with np.errstate(over="ignore"):
-            bad = ~np.isfinite(block.astype(np.float32))
-        if features.ndim == 3:  # It marks the end of a signal.
-            bad &= ~np.isnan(block)
-        if bad.any():
-            row, column = np.argwhere(bad)[0]
+            is_invalid = ~np.isfinite(block.astype(np.float32))
+        if features.ndim == 3:  # NaN marks the end of a signal.
+            is_invalid &= ~np.isnan(block)
+
+        if is_invalid.any():
+            row, column = np.argwhere(is_invalid)[0]
             raise InputError(
                 f"{path} holds {block[row, column]} at row {start + row}, column {column} "
                 "(counting from 0). Replace NaN, infinite and huge values, or remove their rows. "
                 "Signals that are filled up with NaN need an axis for their channels."
             )
-
-
-def _add_classes(
-    domain: Domain, labels: np.ndarray, classes: np.ndarray | None, options: ReadOptions
-) -> None:
-    path = Path(domain.name)
-    labels = labels.reshape(len(labels), -1)
-    if labels.shape[1] > 1:
-        if labels.dtype.kind not in "fiub" or not (np.count_nonzero(labels, axis=1) == 1).all():
-            raise InputError(
-                f"{path} has labels of shape {labels.shape}. Multi-label data is not supported: "
-                f"save one class per sample, or use {regression_setting()} to predict several "
-                "numbers."
-            )
-        labels = labels.argmax(1)
-    labels = labels.ravel()
-    if classes is None or labels.dtype.kind in "US":
-        domain.labels = class_labels(labels)
-        return
-    names = class_labels(classes.ravel())
-    low, high, from_one = np.nanmin(labels), np.nanmax(labels), options.first_label
-    if from_one is None or (labels == 0).any() or high == len(names):
-        from_one = int(low >= 1 and (high == len(names) or path.suffix.lower() == ".mat"))
-    if from_one or low >= 1:
-        options.notes.append(
-            f"its labels count the classes from {from_one} ({setting('first_label')})"
-        )
-    indices = np.nan_to_num(labels.astype(float), nan=-1) - from_one
-    if indices.max() >= len(names) or (indices % 1).any() or len(set(names) - {None}) < len(names):
-        raise InputError(
-            f"{path} has labels from {labels.min()} to {labels.max()} and {len(set(names))} "
-            "distinct 'classes'. Each label must be the position of its name in 'classes'."
-        )
-    domain.labels = np.array([*names, None])[np.maximum(indices, -1).astype(int)]
-    domain.classes, domain.first_label = list(names), from_one

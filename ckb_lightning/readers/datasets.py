@@ -1,6 +1,11 @@
-"""A user's own map-style dataset, whose items are ``input`` or ``(input, label)``."""
+"""Reading a user's own map-style dataset, whose samples are ``input`` or ``(input, label)``.
 
-from typing import Any
+A map-style dataset is anything with ``__len__`` and ``__getitem__``, as PyTorch's ``DataLoader``
+takes it. Its labels are all read at the start, and its inputs only when they are fetched.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -10,50 +15,38 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.randomness import seeded
-from ckb_lightning.readers.domain import Domain, Rows
-from ckb_lightning.readers.images import extent_of, known_extents, to_pixels
+from ckb_lightning.core.tasks import UNLABELLED, Task
+from ckb_lightning.readers.domain import WHITE, Domain, Rows
+from ckb_lightning.readers.images import intensity_range_of, stack_intensity_ranges, to_pixels
 from ckb_lightning.readers.labels import class_labels, value_labels
 from ckb_lightning.readers.options import ReadOptions
 
-
-class DatasetRows(Rows):
-    """Tensors pass through as they are. Pillow images are prepared like image files."""
-
-    def __init__(self, dataset: Any, options: ReadOptions) -> None:
-        self.dataset = dataset
-        first = _split(dataset[0])[0]
-        if isinstance(first, Image.Image):
-            self.kind, self.shape = "images", list(options.image_shape)
-        else:
-            self.kind, self.shape = "tensors", list(torch.as_tensor(first).shape)
-        self.in_memory = type(dataset) is TensorDataset
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def take(self, indices: np.ndarray) -> Tensor:
-        if self.in_memory:
-            batch = self.dataset.tensors[0][torch.from_numpy(indices)]
-        else:
-            batch = torch.stack([self._tensor(_split(self.dataset[int(i)])[0]) for i in indices])
-        return batch.float() if batch.is_floating_point() else batch
-
-    def extents(self) -> np.ndarray:
-        if self.kind != "images" or extent_of(_split(self.dataset[0])[0]) is None:
-            return super().extents()
-        return known_extents(extent_of(_split(self.dataset[n])[0]) for n in range(len(self)))
-
-    def _tensor(self, value: Any) -> Tensor:
-        if isinstance(value, Image.Image):
-            return torch.from_numpy(to_pixels(value, self.shape, self.limits)) / 255
-        return torch.as_tensor(value)
+#: An integer beyond this is taken for an id, and not for the index of a class.
+_MAX_CLASS_INDEX = 100_000
 
 
-def read_dataset(dataset: Any, options: ReadOptions) -> Domain:
-    name = f"the {'source' if options.is_source else 'target'} {type(dataset).__name__}"
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not indexable or isinstance(dataset, IterableDataset) or not len(dataset):
+class MapDataset(Protocol):
+    """A dataset that gives its samples by index. A sample is whatever the user's code returns."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+def read_dataset(dataset: object, options: ReadOptions) -> Domain:
+    """Return a map-style dataset as a domain, with its labels if its samples have any.
+
+    A target's samples may carry metadata in the label's place, which is ignored with a note.
+
+    Raises:
+        InputError: If it is not a map-style dataset, if it is empty, if its inputs are not tensors,
+            arrays or Pillow images, or if its labels do not suit the task.
+    """
+    side = "source" if options.is_source else "target"
+    name = f"the {side} {type(dataset).__name__}"
+    if not _is_map_style(dataset) or not len(dataset):
         raise InputError(f"Cannot use {name}. Give a path, or a map-style dataset with items.")
+
     with seeded(0):  # Random transforms must not move the caller's generators.
         try:
             domain = Domain(name, DatasetRows(dataset, options))
@@ -62,80 +55,197 @@ def read_dataset(dataset: Any, options: ReadOptions) -> Domain:
                 f"The items of {name} must be a tensor, an array or a Pillow image, alone or in "
                 "a pair (input, label)."
             ) from error
-        if _split(dataset[0])[1] is None:
+        if _label_at(dataset, 0) is None:
             return domain
-        found = _labels(dataset)
-    if not options.is_source and not _could_be_labels(found, not options.task.is_classification):
+        raw_labels = _all_labels(dataset)
+
+    if not options.is_source and not _could_be_labels(raw_labels, options.task):
         options.notes.append("what comes beside each input is no label, and is ignored")
         return domain
-    labels = np.array(found)
-    if not options.task.is_classification:
-        domain.labels = value_labels(labels, name, options)
-        return domain
-    if labels.size != len(labels):
-        raise InputError(
-            f"The labels of {name} have shape {labels.shape}. Multi-label data is not "
-            "supported: give one class an item."
-        )
-    labels = labels.ravel()
-    if labels.dtype.kind in "iu" and (labels.min() >= 0 or not options.is_source):
-        # Integers are class indices, as everywhere in PyTorch.
-        names = class_labels(_class_names(dataset))
-        if len(names) <= labels.max():
-            names = class_labels(range(labels.max() + 1))
-        domain.labels, domain.classes = np.array([*names, None])[labels.clip(-1)], list(names)
+
+    labels = np.array(raw_labels)
+    if options.task.is_classification:
+        _add_class_labels(domain, dataset, labels, options)
     else:
-        domain.labels = class_labels(labels)
+        domain.labels = value_labels(labels, name, options)
     return domain
 
 
-def _could_be_labels(found: list[Any], regression: bool) -> bool:
-    """A target's items may carry metadata in a label's place."""
-    try:
-        labels = np.array(found)
-    except ValueError:
-        return False
-    if regression:
-        return labels.dtype.kind in "fiub"
-    ids = labels.dtype.kind in "iu" and labels.max() > 100_000
-    return labels.dtype.kind in "fiubUS" and labels.size == len(labels) and not ids
+class DatasetRows(Rows):
+    """The inputs of a user's dataset.
+
+    Tensors and arrays pass through as they are, but that floats become float32. Pillow images are
+    prepared like image files, at ``options.image_shape``. The first sample shows which it has.
+    """
+
+    def __init__(self, dataset: MapDataset, options: ReadOptions) -> None:
+        self.dataset = dataset
+        first_input = _input_at(dataset, 0)
+        if isinstance(first_input, Image.Image):
+            self.kind = "images"
+            self.shape = list(options.image_shape)
+        else:
+            self.kind = "tensors"
+            self.shape = list(torch.as_tensor(first_input).shape)
+        # A subclass of TensorDataset may transform its samples, so only the class itself counts.
+        self.in_memory = type(dataset) is TensorDataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        if type(self.dataset) is TensorDataset:
+            all_inputs = self.dataset.tensors[0]
+            batch = all_inputs[torch.from_numpy(indices)]
+        else:
+            batch = torch.stack([self._tensor_at(int(index)) for index in indices])
+
+        if batch.is_floating_point():
+            return batch.float()
+        return batch
+
+    def extents(self) -> np.ndarray:
+        # The whole dataset is loaded only if its first image has over 8 bits.
+        if self.kind != "images" or intensity_range_of(_input_at(self.dataset, 0)) is None:
+            return super().extents()
+        images = (_input_at(self.dataset, index) for index in range(len(self)))
+        return stack_intensity_ranges(intensity_range_of(image) for image in images)
+
+    def _tensor_at(self, index: int) -> Tensor:
+        sample_input = _input_at(self.dataset, index)
+        if isinstance(sample_input, Image.Image):
+            pixels = to_pixels(sample_input, self.shape, self.limits)
+            return torch.from_numpy(pixels) / WHITE
+        return torch.as_tensor(sample_input)
 
 
-def _split(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, tuple | list) and not isinstance(item[0], int | float):
-        return item[0], item[1] if len(item) > 1 else None
-    return item, None
+def _is_map_style(dataset: object) -> TypeGuard[MapDataset]:
+    is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return is_indexable and not isinstance(dataset, IterableDataset)
 
 
-def _labels(dataset: Any) -> list[Any]:
-    """Every label, without loading the inputs where the dataset allows it."""
+# The parts of one sample
+
+
+def _input_at(dataset: MapDataset, index: int) -> Any:
+    """Load a sample, and return its input."""
+    sample = dataset[index]
+    if _has_parts(sample):
+        return sample[0]
+    return sample
+
+
+def _label_at(dataset: MapDataset, index: int) -> object:
+    """Load a sample, and return what comes after its input, or None if nothing does."""
+    sample = dataset[index]
+    if _has_parts(sample) and len(sample) > 1:
+        return sample[1]
+    return None
+
+
+def _has_parts(sample: object) -> bool:
+    """Return whether a sample is ``(input, ...)``. A sequence of plain numbers is one input."""
+    return isinstance(sample, tuple | list) and not isinstance(sample[0], int | float)
+
+
+# The labels
+
+
+def _all_labels(dataset: Any) -> list[object]:
+    """Return every label as plain Python, without loading the inputs if the dataset allows it."""
     if type(dataset) is TensorDataset:
         return dataset.tensors[1].tolist()
     if type(dataset) is Subset:
-        labels = _labels(dataset.dataset)
-        return [labels[index] for index in dataset.indices]
-    stock = getattr(type(dataset).__getitem__, "__module__", "").startswith("torchvision.")
-    if stock and hasattr(dataset, "targets") and dataset.target_transform is None:
+        parent_labels = _all_labels(dataset.dataset)
+        return [parent_labels[index] for index in dataset.indices]
+
+    # ``targets`` are the labels only as long as torchvision's own code makes the samples.
+    getitem_module = getattr(type(dataset).__getitem__, "__module__", "")
+    is_torchvision = getitem_module.startswith("torchvision.")
+    if is_torchvision and hasattr(dataset, "targets") and dataset.target_transform is None:
         return np.asarray(dataset.targets).tolist()
-    labels = [_split(dataset[index])[1] for index in range(len(dataset))]
-    return [label.tolist() if hasattr(label, "tolist") else label for label in labels]
+
+    labels = [_label_at(dataset, index) for index in range(len(dataset))]
+    return [_as_plain_python(label) for label in labels]
 
 
-def _class_names(dataset: Any) -> Any:
+def _as_plain_python(label: object) -> object:
+    """Return a tensor or an array as a number or a list, and anything else as it is."""
+    if hasattr(label, "tolist"):
+        return label.tolist()
+    return label
+
+
+def _could_be_labels(raw_labels: list[object], task: Task) -> bool:
+    """Return whether what comes beside a target's inputs suits the task, and is not metadata."""
+    try:
+        labels = np.array(raw_labels)
+    except ValueError:  # They differ in shape.
+        return False
+
+    are_numbers = labels.dtype.kind in "fiub"
+    if task.is_classification:
+        are_texts = labels.dtype.kind in "US"
+        are_ids = labels.dtype.kind in "iu" and labels.max() > _MAX_CLASS_INDEX
+        one_per_sample = labels.size == len(labels)
+        return (are_numbers or are_texts) and one_per_sample and not are_ids
+    return are_numbers
+
+
+def _add_class_labels(
+    domain: Domain, dataset: MapDataset, labels: np.ndarray, options: ReadOptions
+) -> None:
+    """Store each sample's class name in the domain.
+
+    Integers are class indices, as everywhere in PyTorch, and a target's negative ones mark
+    unlabelled samples. Any other labels are themselves the names, as are those of a source that has
+    negative ones.
+    """
+    if labels.size != len(labels):
+        raise InputError(
+            f"The labels of {domain.name} have shape {labels.shape}. Multi-label data is not "
+            "supported: give one class an item."
+        )
+    labels = labels.ravel()
+
+    are_integers = labels.dtype.kind in "iu"
+    are_indices = are_integers and (labels.min() >= 0 or not options.is_source)
+    if not are_indices:
+        domain.labels = class_labels(labels)
+        return
+
+    names = class_labels(_declared_class_names(dataset))
+    if len(names) <= labels.max():  # Too few names, so the classes go by their numbers.
+        names = class_labels(range(labels.max() + 1))
+    # The index -1 picks the None after the names.
+    domain.labels = np.array([*names, None])[labels.clip(UNLABELLED)]
+    domain.classes = list(names)
+
+
+def _declared_class_names(dataset: object) -> Iterable[object]:
+    """Return the class names that a dataset declares as torchvision's do, by index, or none."""
     if isinstance(dataset, Subset):
-        return _class_names(dataset.dataset)
+        return _declared_class_names(dataset.dataset)
     if isinstance(dataset, ConcatDataset):
-        first, *rest = (list(_class_names(part)) for part in dataset.datasets)
-        if all(names == first for names in rest):
-            return first
+        names_by_part = [list(_declared_class_names(part)) for part in dataset.datasets]
+        first_names, *other_names = names_by_part
+        if all(names == first_names for names in other_names):
+            return first_names
         warn(
             "The parts of the ConcatDataset name their classes differently, so their labels are "
             "taken as numbers. To match classes by name, pass the parts as a list of sources."
         )
-    if getattr(dataset, "target_transform", None) is not None:
+    if getattr(dataset, "target_transform", None) is not None:  # It may renumber the classes.
         return []
-    places = getattr(dataset, "class_to_idx", None) or {}
-    if places and all(isinstance(place, int) and 0 <= place < 100_000 for place in places.values()):
-        named = {place: name for name, place in reversed(places.items())}
-        return [named.get(place, f"(class {place})") for place in range(max(named) + 1)]
+
+    index_of_class = getattr(dataset, "class_to_idx", None) or {}
+    if index_of_class and all(_is_class_index(index) for index in index_of_class.values()):
+        # Of several names for one index, the first is kept.
+        name_of_index = {index: name for name, index in reversed(index_of_class.items())}
+        n_classes = max(name_of_index) + 1
+        return [name_of_index.get(index, f"(class {index})") for index in range(n_classes)]
     return getattr(dataset, "classes", [])
+
+
+def _is_class_index(value: object) -> bool:
+    return isinstance(value, int) and 0 <= value < _MAX_CLASS_INDEX

@@ -1,4 +1,10 @@
-"""One domain's data in the form that every reader produces."""
+"""The form in which every reader returns its data: a ``Domain``, whose inputs are ``Rows``.
+
+A *domain* is one data set, such as the labelled source or the target to adapt to. A *row* is one
+sample of it, whether that is a line of a table, an image, a signal or a text. An *item* is the name
+that a row has in messages and in the predictions file. The *encoded columns* of a table are the
+numbers that its own columns become, such as one column of 0 and 1 for each category.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -13,114 +19,42 @@ from torch import Tensor
 from ckb_lightning.core.errors import InputError, first_line
 from ckb_lightning.core.schema import Field, Kind
 
-#: The column of a frame that names its rows. It is no input.
+#: The column in which the table readers keep the names of a DataFrame's rows. It is not an input.
 ITEMS = "(item)"
-
-
-@contextmanager
-def reading(path: object, kind: str) -> Iterator[None]:
-    """Turn whatever a library raises for a bad file into an error that names the file."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{path} is damaged or is not {kind} ({first_line(error)}). Save it again."
-        ) from error
-
-
-class Rows(ABC):
-    """Inputs that are fetched a batch at a time."""
-
-    kind: Kind
-    shape: list[int]
-    #: Whether fetching is so cheap that worker processes would only slow it down.
-    in_memory = False
-    #: For images of over 8 bits, a ``Schema.pixel_range`` or its first two values.
-    limits: Sequence[float] | None = None
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def take(self, indices: np.ndarray) -> Tensor:
-        """The rows at one or more indices, stacked."""
-
-    def pixels(self, indices: np.ndarray) -> Tensor | None:
-        """The same as bytes, if they are images and all can be read."""
-        return None
-
-    def extents(self) -> np.ndarray:
-        """The lowest and the highest value of each image that has over 8 bits, as (n, 2)."""
-        return np.empty((0, 2))
-
-    def numbers(self) -> np.ndarray:
-        """All of a table's encoded columns. Other data has none."""
-        return np.empty((len(self), 0))
-
-
-class ArrayRows(Rows):
-    """Vectors (n, d), signals (n, channels, time), or images as bytes (n, channels, height, width).
-
-    If only some rows are ``readable``, the others come as NaN.
-    """
-
-    in_memory = True
-
-    def __init__(self, array: np.ndarray, readable: Sequence[int] | None = None) -> None:
-        self.array = array
-        self.gaps = None
-        if readable is not None and len(readable) < len(array):
-            self.gaps = ~np.isin(np.arange(len(array)), readable)
-        self.kind = "images" if array.ndim == 4 else "signals" if array.ndim == 3 else "vectors"
-        self.shape = list(array.shape[1:])
-
-    def __len__(self) -> int:
-        return len(self.array)
-
-    def take(self, indices: np.ndarray) -> Tensor:
-        # NumPy is slow at widening half precision, and torch lacks some of the other types.
-        quick = self.array.dtype in (np.float16, np.uint8)
-        chosen = np.ascontiguousarray(self.array[indices], dtype=None if quick else np.float32)
-        rows = torch.from_numpy(chosen).float()
-        if self.gaps is not None:
-            rows[self.gaps[indices]] = torch.nan
-        return rows.div_(255) if self.kind == "images" else rows
-
-    def numbers(self) -> np.ndarray:
-        return self.array
-
-    def pixels(self, indices: np.ndarray) -> Tensor | None:
-        whole = self.gaps is None or not self.gaps[indices].any()
-        stored = self.kind == "images" and self.array.dtype == np.uint8
-        return torch.from_numpy(self.array[indices]).contiguous() if whole and stored else None
+#: The value of a white pixel in an image of 8 bits.
+WHITE = 255
 
 
 @dataclass
 class Domain:
-    """Inputs, with whatever labels came with them.
+    """One data set: its inputs, with whatever labels and names came with them.
 
     Attributes:
-        name: How messages refer to it, usually its path.
+        name: How messages refer to the data set. It is usually the path.
         rows: The inputs.
-        items: Each row's name in a predictions file. By default, its number.
-        labels: Class names as an object array (n,) with None for unlabelled rows, or in
-            regression floats (n, k) with NaN for them.
-        classes: The class names, where the input gives them an order.
+        items: Each row's name in a predictions file. With None, rows go by their numbers.
+        labels: In classification, class names as an object array (rows,), with None for an
+            unlabelled row. In regression, floats (rows, outputs), with NaN for one. It is None if
+            the data came with no labels at all.
+        classes: The class names in order, if the data gives them an order.
         label_names: The names of a table's label columns.
         columns: The names of a table's encoded columns.
-        labels_are_folders: Whether the labels are only a guess from subfolder names.
-        fields: As in ``Schema``, and so are ``unused``, ``first_label`` and ``folders``.
-        notes: What was inferred or dropped in reading it, each with its flag.
-        sources: The names of several sources that it joins, and ``origins`` each row's, by number.
-        first_row: For a piece of a file, the number of its first row there.
+        labels_are_folders: Whether the labels are only a guess from the names of subfolders.
+        fields: For each input column of a table, how it becomes numbers.
+        unused: The names of the table's columns that were dropped.
+        first_label: Whether a feature file's labels count its class names from 0 or from 1.
+        folders: For a list of images, the class that it gives to the images of each folder.
+        notes: Sentences for the user on what was inferred or dropped in reading, each with the
+            setting that changes it.
+        sources: If several sources were joined into this domain, their names.
+        origins: If several sources were joined, the index of each row's source, as (rows,).
+        first_row: If this is one piece of a large file, the number of its first row in the file.
         cells: A target's table as the file has it, without its labels and excluded columns.
-        gaps: Where a target's columns are blank, for those that have any such cell.
+        gaps: For each column of a target that has missing cells, a mask (rows,) of those cells.
     """
 
     name: str
-    rows: Rows
+    rows: "Rows"
     items: Sequence[str] | None = None
     labels: np.ndarray | None = None
     classes: list[str] = field(default_factory=list)
@@ -142,4 +76,120 @@ class Domain:
         return len(self.rows)
 
     def item(self, index: int) -> str:
-        return str(self.first_row + index) if self.items is None else self.items[index]
+        """Return the name of the row at ``index``. By default it is its number in the file."""
+        if self.items is None:
+            return str(self.first_row + index)
+        return self.items[index]
+
+
+class Rows(ABC):
+    """A domain's inputs, which are fetched a batch at a time and so need not fit in memory.
+
+    A subclass gives ``kind``, ``shape``, ``__len__`` and ``take``. The other methods apply to some
+    kinds of data only, and by default return nothing.
+    """
+
+    #: What a row is: "images", "vectors", "signals", "texts", or a user's own "tensors".
+    kind: Kind
+    #: The shape of one row, without the axis of the batch.
+    shape: list[int]
+    #: Whether fetching is so cheap that worker processes would only slow it down.
+    in_memory = False
+    #: For images of over 8 bits, the values to read as black and as white. If there is a third
+    #: value, an image on another scale is refused: see ``intensities.to_grey_levels``.
+    limits: Sequence[float] | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, indices: np.ndarray) -> Tensor:
+        """Return the rows at one or more indices, as (indices, *shape). Images lie in [0, 1]."""
+
+    def pixels(self, indices: np.ndarray) -> Tensor | None:
+        """Return the images at the indices as uint8, which is a quarter of the size of floats.
+
+        It is None if the rows are not stored as such images, or if any of them is unreadable.
+        """
+        return None
+
+    def extents(self) -> np.ndarray:
+        """Return the lowest and the highest value of each image of over 8 bits, as (images, 2)."""
+        return np.empty((0, 2))
+
+    def numbers(self) -> np.ndarray:
+        """Return all of a table's encoded columns, as (rows, columns). Other data has none."""
+        return np.empty((len(self), 0))
+
+
+class ArrayRows(Rows):
+    """Inputs that are held in one NumPy array, whose number of axes says what they are.
+
+    Args:
+        array: Vectors (rows, width), signals (rows, channels, time), or images as bytes
+            (rows, channels, height, width).
+        readable: The indices of the rows that could be read. ``take`` gives NaN for the others.
+            By default all are readable.
+    """
+
+    in_memory = True
+
+    def __init__(self, array: np.ndarray, readable: Sequence[int] | None = None) -> None:
+        self.array = array
+        self.shape = list(array.shape[1:])
+        if array.ndim == 4:
+            self.kind = "images"
+        elif array.ndim == 3:
+            self.kind = "signals"
+        else:
+            self.kind = "vectors"
+
+        self._is_unreadable = None
+        if readable is not None and len(readable) < len(array):
+            self._is_unreadable = ~np.isin(np.arange(len(array)), readable)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        # NumPy is slow at widening half precision, so torch converts that and bytes. NumPy converts
+        # the other types, some of which torch lacks.
+        if self.array.dtype in (np.float16, np.uint8):
+            selected = np.ascontiguousarray(self.array[indices])
+        else:
+            selected = np.ascontiguousarray(self.array[indices], dtype=np.float32)
+        batch = torch.from_numpy(selected).float()
+
+        if self._is_unreadable is not None:
+            batch[self._is_unreadable[indices]] = torch.nan
+        if self.kind == "images":
+            batch.div_(WHITE)
+        return batch
+
+    def pixels(self, indices: np.ndarray) -> Tensor | None:
+        if self._is_unreadable is not None and self._is_unreadable[indices].any():
+            return None
+        if self.kind != "images" or self.array.dtype != np.uint8:
+            return None
+        return torch.from_numpy(self.array[indices]).contiguous()
+
+    def numbers(self) -> np.ndarray:
+        return self.array
+
+
+@contextmanager
+def reading(path: object, kind: str) -> Iterator[None]:
+    """Turn whatever a library raises for a bad file into an ``InputError`` that names the file.
+
+    Args:
+        path: The file that is read within the block.
+        kind: What the file should be, such as "a .npz file".
+    """
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{path} is damaged or is not {kind} ({first_line(error)}). Save it again."
+        ) from error

@@ -1,6 +1,12 @@
-"""Folders of images: class folders, flat or nested, with or without a wrapper level."""
+"""Reading a folder of images, whose subfolders may name their classes.
+
+The images may lie directly in the folder, or at any depth below one folder for each class. Above
+the class folders there may be *wrappers*: single folders such as ``images`` in ``root/images/cat``.
+An image's *item* is its path relative to the root, with forward slashes.
+"""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,99 +18,190 @@ from ckb_lightning.readers.images import ImageRows, is_image_name
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import tidy
 
+#: What operating systems and tools leave in folders, in lower case. It is ignored in silence.
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+#: Folders with these names are the splits of a data set, and not its classes.
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+#: The error for a folder without images names this many of its other files.
+_FILES_TO_NAME = 3
 
 
 def read_folder(root: Path, options: ReadOptions) -> Domain:
-    if not options.task.is_classification and options.is_source:
+    """Return the images below a folder, labelled by their class folders if there are any.
+
+    A source that has class folders loses the images outside them, with a warning.
+
+    Raises:
+        InputError: If the folder holds no images, if it is the source of a regression, or if it is
+            a source whose subfolders look like splits or like separate data sets.
+    """
+    if options.is_source and not options.task.is_classification:
         raise InputError(
             f"{root} is a folder, which cannot give values to regress on. Pass a list file or a "
             "CSV of image paths and values."
         )
-    items, skipped = scan(root)
-    if not items:
-        others = f", only other files such as {listing(skipped, 3)}" if skipped else ""
-        raise InputError(f"{root} holds no images{others}. Give a folder of images or a data file.")
-    if skipped:
-        warn(f"Skipped {len(skipped)} file(s) in {root} that are not images: {listing(skipped)}.")
-    parts = [item.split("/") for item in items]
-    level = _class_level(parts)
-    names = {part[level]: tidy(part[level]) for part in parts if len(part) > level + 1}
-    labels = [names[part[level]] if len(part) > level + 1 else None for part in parts]
-    if options.is_source and names:
-        if list(options.label_columns) != ["0"]:
-            _check_one_set(root, parts, level)
-        if loose := [item for item, label in zip(items, labels, strict=True) if label is None]:
-            warn(f"Skipped {len(loose)} image(s) outside {root}'s class folders: {listing(loose)}.")
-            items = [item for item, label in zip(items, labels, strict=True) if label is not None]
-            labels = [label for label in labels if label is not None]
+    items = _find_images(root)
+    split_paths = [item.split("/") for item in items]
+    n_wrappers = _count_wrappers(split_paths)
+    labels = _folder_labels(split_paths, n_wrappers)
+    has_class_folders = any(label is not None for label in labels)
+
+    if options.is_source and has_class_folders:
+        user_confirmed_classes = list(options.label_columns) == ["0"]
+        if not user_confirmed_classes:
+            _check_not_splits(root, split_paths, n_wrappers)
+            _check_not_several_data_sets(root, split_paths, n_wrappers)
+        items, labels = _drop_unlabelled(root, items, labels)
+
     prefix = os.path.join(root, "")
-    return Domain(
-        str(root),
-        ImageRows([prefix + item for item in items], options.image_shape),
-        items,
-        np.array(labels, dtype=object) if names and options.task.is_classification else None,
-        labels_are_folders=True,
+    rows = ImageRows([prefix + item for item in items], options.image_shape)
+    domain = Domain(str(root), rows, items, labels_are_folders=True)
+    if has_class_folders and options.task.is_classification:
+        domain.labels = np.array(labels, dtype=object)
+    return domain
+
+
+def _find_images(root: Path) -> list[str]:
+    """Return the items of the images below ``root`` in sorted order, and warn of other files."""
+    images = []
+    other_files = []
+    for item, entry in _visible_files(str(root), prefix="", ancestors=frozenset()):
+        # A broken link counts as an image, so that it is reported when it is read.
+        if is_image_name(entry.name) and (entry.is_file() or not os.path.exists(entry.path)):
+            images.append(item)
+        else:
+            other_files.append(item)
+
+    if not images:
+        detail = ""
+        if other_files:
+            detail = f", only other files such as {listing(other_files, _FILES_TO_NAME)}"
+        raise InputError(f"{root} holds no images{detail}. Give a folder of images or a data file.")
+    if other_files:
+        warn(
+            f"Skipped {len(other_files)} file(s) in {root} that are not images: "
+            f"{listing(other_files)}."
+        )
+    return images
+
+
+def _visible_files(
+    folder: str, prefix: str, ancestors: frozenset[str]
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Yield the item and the entry of each file below a folder, but for hidden ones and clutter.
+
+    Args:
+        folder: The folder to walk. Links are followed.
+        prefix: Its own path relative to the root, which is empty or ends in a slash.
+        ancestors: The real paths of the folders above it, to which a link must not lead back.
+    """
+    real_path = os.path.realpath(folder)
+    if real_path in ancestors:
+        return
+    with os.scandir(folder) as unsorted_entries:
+        entries = sorted(unsorted_entries, key=lambda entry: entry.name)
+
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
+            continue
+        item = prefix + entry.name
+        if entry.is_dir():
+            yield from _visible_files(entry.path, f"{item}/", ancestors | {real_path})
+        else:
+            yield item, entry
+
+
+# Below, each item is split into its parts: ["images", "cat", "1.jpg"]. The last is the file's name,
+# and the index of any other is that folder's depth.
+
+
+def _count_wrappers(split_paths: list[list[str]]) -> int:
+    """Return how many wrappers lie above the class folders, which is those folders' depth.
+
+    A wrapper is the only folder at its depth, and has images in folders below it.
+    """
+    depth = 0
+    while True:
+        is_only_folder = len(_folders_at(split_paths, depth)) == 1
+        has_subfolders = any(_has_folder_at(parts, depth + 1) for parts in split_paths)
+        if not (is_only_folder and has_subfolders):
+            return depth
+        depth += 1
+
+
+def _folders_at(split_paths: list[list[str]], depth: int) -> set[str]:
+    """Return the names of the folders at a depth, where those directly in the root are at 0."""
+    return {parts[depth] for parts in split_paths if _has_folder_at(parts, depth)}
+
+
+def _has_folder_at(parts: list[str], depth: int) -> bool:
+    return len(parts) > depth + 1
+
+
+def _folder_labels(split_paths: list[list[str]], depth: int) -> list[str | None]:
+    """Return each image's class, which is its folder at ``depth``, or None if it has none."""
+    class_of_folder = {folder: tidy(folder) for folder in _folders_at(split_paths, depth)}
+    labels: list[str | None] = []
+    for parts in split_paths:
+        if _has_folder_at(parts, depth):
+            labels.append(class_of_folder[parts[depth]])
+        else:
+            labels.append(None)
+    return labels
+
+
+def _drop_unlabelled(
+    root: Path, items: list[str], labels: list[str | None]
+) -> tuple[list[str], list[str | None]]:
+    """Return the items and the labels of the images in class folders, and warn of the others."""
+    kept_items = []
+    dropped_items = []
+    for item, label in zip(items, labels, strict=True):
+        if label is None:
+            dropped_items.append(item)
+        else:
+            kept_items.append(item)
+
+    if dropped_items:
+        warn(
+            f"Skipped {len(dropped_items)} image(s) outside {root}'s class folders: "
+            f"{listing(dropped_items)}."
+        )
+    return kept_items, [label for label in labels if label is not None]
+
+
+def _check_not_splits(root: Path, split_paths: list[list[str]], depth: int) -> None:
+    """Refuse supposed class folders that are all named like splits, such as train and test."""
+    folders = sorted(_folders_at(split_paths, depth))
+    if len(folders) < 2 or not all(folder.lower() in _SPLIT_NAMES for folder in folders):
+        return
+
+    training_splits = [folder for folder in folders if "train" in folder.lower()]
+    suggested_split = (training_splits or folders)[0]
+    wrappers = split_paths[-1][:depth]
+    raise InputError(
+        f"{root} holds the splits {listing(folders)}, not classes: give one of them, such as "
+        f"{root.joinpath(*wrappers, suggested_split)}."
     )
 
 
-def scan(root: Path) -> tuple[list[str], list[str]]:
-    """The sorted relative paths of the images below ``root``, and of the other visible files."""
-    images: list[str] = []
-    others: list[str] = []
-
-    def visit(folder: str, prefix: str, ancestors: frozenset[str]) -> None:
-        real = os.path.realpath(folder)
-        if real in ancestors:  # A link back to a parent.
-            return
-        with os.scandir(folder) as found:
-            entries = sorted(found, key=lambda entry: entry.name)
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
-                continue
-            if entry.is_dir():
-                visit(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
-            elif is_image_name(entry.name) and (entry.is_file() or not os.path.exists(entry.path)):
-                images.append(prefix + entry.name)  # A broken link is reported when it is read.
-            else:
-                others.append(prefix + entry.name)
-
-    visit(str(root), "", frozenset())
-    return images, others
-
-
-def _class_level(parts: list[list[str]]) -> int:
-    """How many wrapper folders, such as ``images``, lie above the class folders."""
-    level = 0
-    while True:
-        folders = {part[level] for part in parts if len(part) > level + 1}
-        if len(folders) != 1 or all(len(part) <= level + 2 for part in parts):
-            return level
-        level += 1
-
-
-def _check_one_set(root: Path, parts: list[list[str]], level: int) -> None:
-    """Notice a parent of several splits or domains, whose names would be taken for classes."""
-    top = sorted({part[level] for part in parts if len(part) > level + 1})
-    if len(top) > 1 and {name.lower() for name in top} <= _SPLITS:
-        first = root.joinpath(
-            *parts[-1][:level], min(top, key=lambda name: "train" not in name.lower())
-        )
-        raise InputError(
-            f"{root} holds the splits {listing(top)}, not classes: give one of them, such as "
-            f"{first}."
-        )
-    below: dict[str, set[str]] = {}
-    for part in parts:
-        if len(part) > level + 2:
-            below.setdefault(part[level], set()).add(part[-2])
-    if len(below) < 2 or len(set.intersection(*below.values())) < 2:
+def _check_not_several_data_sets(root: Path, split_paths: list[list[str]], depth: int) -> None:
+    """Refuse supposed class folders that share two or more subfolders, as several domains would."""
+    subfolders_of: dict[str, set[str]] = {}
+    for parts in split_paths:
+        if _has_folder_at(parts, depth + 1):
+            innermost_folder = parts[-2]
+            subfolders_of.setdefault(parts[depth], set()).add(innermost_folder)
+    if len(subfolders_of) < 2:
         return
-    first = root.joinpath(*parts[-1][:level], next(iter(below)))
+    shared_subfolders = set.intersection(*subfolders_of.values())
+    if len(shared_subfolders) < 2:
+        return
+
+    wrappers = split_paths[-1][:depth]
+    example = root.joinpath(*wrappers, next(iter(subfolders_of)))
     raise InputError(
-        f"The folders {listing(below)} of {root} each hold the same subfolders. If they are "
-        f"separate data sets, give one as {setting('source')}, such as {first}, or several as "
-        "[A,B]. If "
-        f"they are the classes, add {setting('label_column', 0)}."
+        f"The folders {listing(subfolders_of)} of {root} each hold the same subfolders. If they "
+        f"are separate data sets, give one as {setting('source')}, such as {example}, or several "
+        f"as [A,B]. If they are the classes, add {setting('label_column', 0)}."
     )

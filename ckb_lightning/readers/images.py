@@ -1,11 +1,17 @@
-"""Decoding image files."""
+"""Images as a domain's inputs, from files or from an array of bytes.
+
+Whatever its origin, an image is prepared by ``to_pixels``: it is turned upright, laid on white and
+squashed to the model's size. A *band* is a channel of the file, such as red or infrared. Images
+with over 8 bits or over three bands are decoded by ``sensor_images.py`` into an array of floats
+(bands, height, width), which stands in for a Pillow image here.
+"""
 
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import BinaryIO, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -13,176 +19,147 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from ckb_lightning.core.errors import InputError, first_line, warn
-from ckb_lightning.readers import intensities
-from ckb_lightning.readers.domain import Rows
+from ckb_lightning.readers import intensities, sensor_images
+from ckb_lightning.readers.domain import WHITE, Rows
 
+#: A Pillow image, or the values (bands, height, width) of one that Pillow cannot hold.
+OpenImage: TypeAlias = Image.Image | np.ndarray
+Result = TypeVar("Result")
+ArrayOrTensor = TypeVar("ArrayOrTensor", np.ndarray, Tensor)
+
+#: An image with more pixels than this is not decoded.
 MAX_PIXELS = 120_000_000
 
-# Raster formats only. Pillow hands some others, such as EPS, to outside programs.
-_FORMATS = {"JPEG", "PNG", "BMP", "DIB", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA"}
-_FORMATS |= {"ICO", "PCX", "QOI", "SGI", "DDS", "PSD"}
-_KNOWN = {ext: name for ext, name in Image.registered_extensions().items() if name in _FORMATS}
-_OPENERS = [name for name in Image.ID if name in _FORMATS]
-SUFFIXES = (*_KNOWN, ".mpo")
+#: Pillow's names for the formats that are read. All are raster formats, because Pillow hands some
+#: others, such as EPS, to outside programs.
+_RASTER_FORMATS = {"JPEG", "PNG", "BMP", "DIB", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM"}
+_RASTER_FORMATS |= {"TGA", "ICO", "PCX", "QOI", "SGI", "DDS", "PSD"}
+# Asking for the extensions makes Pillow load its plugins, which completes ``Image.ID`` below.
+_RASTER_SUFFIXES = [
+    suffix for suffix, name in Image.registered_extensions().items() if name in _RASTER_FORMATS
+]
+_INSTALLED_FORMATS = [name for name in Image.ID if name in _RASTER_FORMATS]
+#: The suffixes of image files. A ".mpo" file is a camera's JPEG with further pictures in it.
+SUFFIXES = (*_RASTER_SUFFIXES, ".mpo")
 
-
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
-
-
-def to_pixels(
-    image: Image.Image | np.ndarray, shape: Sequence[int], limits: Sequence[float] | None = None
-) -> np.ndarray:
-    """An upright picture squashed to ``shape``, as bytes (channels, height, width).
-
-    Values of over 8 bits, and an array of bands, are black to white between the ``limits``.
-    """
-    channels, height, width = shape
-    if isinstance(image, Image.Image) and intensities.is_deep_grey(image):
-        values = intensities.grey_values(image)
-        limits, image = limits or intensities.format_range(image, values), values
-    if isinstance(image, np.ndarray):
-        limits = limits or (0, 255 if np.nanmax(image) <= 255 else 65535)
-        bands: list[Any] = list(map(Image.fromarray, intensities.as_bytes(image, limits)))
-    else:
-        image = ImageOps.exif_transpose(image)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        bands = list(image.convert("RGB").split())
-    bands = [band.resize((width, height), Image.Resampling.BILINEAR) for band in bands]
-    if channels == 1 and len(bands) == 3:
-        bands = [Image.merge("RGB", bands).convert("L")]
-    if len(bands) != channels and (len(bands), channels) != (1, 3):
-        raise ValueError(f"{len(bands)} band(s), where the source's first image has {channels}")
-    return np.array(bands * (channels // len(bands)))
-
-
-def _read(path: str, use: Callable[[Image.Image | np.ndarray], Any]) -> Any:
-    """What ``use`` makes of the image or of its bands, or as text what is wrong with the file."""
-    too_large = f"larger than the limit of {MAX_PIXELS:,} pixels; scale it down"
-    try:
-        # Given a path, Pillow maps some TIFF files, and scrambles those that it has to turn.
-        with open(path, "rb") as file:
-            try:
-                image = Image.open(file, formats=_OPENERS)
-            except UnidentifiedImageError:
-                if not path.lower().endswith((".tif", ".tiff")):
-                    raise
-                return use(intensities.band_values(file, False, MAX_PIXELS))
-            if image.width * image.height > MAX_PIXELS:
-                return too_large
-            if intensities.loses_bands(image):
-                return use(intensities.band_values(file, image.format == "PNG", MAX_PIXELS))
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                warn(
-                    f"Some images in {os.path.dirname(path)} have several pages or frames. Only "
-                    "the first is read: save the others as files of their own, or if they are "
-                    "bands, as the samples of one TIFF page."
-                )
-            return use(image)
-    except Image.DecompressionBombError:
-        return too_large
-    except FileNotFoundError:
-        return "no such file"
-    except UnidentifiedImageError:
-        return "not an image, or damaged"
-    except Exception as error:  # The decoders raise many kinds.
-        return first_line(error)
-
-
-def extent_of(image: Image.Image | np.ndarray) -> tuple[float, float] | None:
-    if isinstance(image, np.ndarray):
-        return intensities.extent(image)
-    deep = intensities.is_deep_grey(image)
-    return intensities.extent(intensities.grey_values(image)) if deep else None
-
-
-def known_extents(found: Iterable[Any]) -> np.ndarray:
-    """Of what ``extent_of`` gave, as (n, 2)."""
-    return np.reshape([x for x in found if isinstance(x, tuple) and np.isfinite(x).all()], (-1, 2))
+#: The numbers of channels of grey, RGB and RGBA images.
+_USUAL_CHANNEL_COUNTS = (1, 3, 4)
+#: A very large JPEG is decoded at a reduced size, but at no less than this multiple of the model's.
+_JPEG_OVERSAMPLING = 2
+#: The number of bands is taken from the first readable file among this many.
+_FILES_PROBED_FOR_BANDS = 8
+#: At most this many threads decode files.
+_MAX_THREADS = 8
+#: The threads are given this many files at a time, which bounds the images that wait in memory.
+_FILES_PER_CHUNK = 64
+#: A pattern for the names of Pillow's modules, such as "PIL.TiffImagePlugin".
+_PILLOW_MODULES = r"PIL\."
 
 
 class ImageRows(Rows):
-    """Image files. An unreadable one becomes a row of NaN, so that it costs no other row."""
+    """Image files, which are decoded whenever they are fetched.
+
+    An unreadable file becomes a row of NaN, so that the other rows of its batch are not lost.
+
+    Args:
+        paths: The path of each row's file.
+        shape: The (channels, height, width) that every image is brought to.
+    """
 
     kind = "images"
 
     def __init__(self, paths: Sequence[str], shape: Sequence[int]) -> None:
-        self.paths, self.shape = paths, list(shape)
+        self.paths = paths
+        self.shape = list(shape)
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    def decode(self, indices: Sequence[int] | np.ndarray) -> Iterator[np.ndarray | str]:
-        """Each file's pixels as bytes, or what is wrong with it."""
-        return self._each(indices, self._pixels)
-
-    def extents(self) -> np.ndarray:
-        return self._extents
-
-    @cached_property
-    def _extents(self) -> np.ndarray:
-        others = [
-            i for i, path in enumerate(self.paths) if not path.lower().endswith((".jpg", ".jpeg"))
-        ]
-        return known_extents(self._each(others, extent_of))
-
-    def bands(self) -> int:
-        """How many the first readable image has. Grey counts as three, as it is made RGB."""
-        counts = self._each(
-            range(min(len(self), 8)), lambda x: len(x) if isinstance(x, np.ndarray) else 3
-        )
-        return next((3 if count == 1 else count for count in counts if isinstance(count, int)), 3)
-
     def take(self, indices: np.ndarray) -> Tensor:
         batch = np.empty((len(indices), *self.shape), dtype=np.float32)
-        for row, pixels in zip(batch, self.decode(indices), strict=True):
-            row[:] = np.nan if isinstance(pixels, str) else pixels
-        return torch.from_numpy(batch).div_(255)
+        for row, pixels_or_error in zip(batch, self.decode(indices), strict=True):
+            if isinstance(pixels_or_error, str):
+                row[:] = np.nan
+            else:
+                row[:] = pixels_or_error
+        return torch.from_numpy(batch).div_(WHITE)
 
     def pixels(self, indices: np.ndarray) -> Tensor | None:
-        found = [image for image in self.decode(indices) if not isinstance(image, str)]
-        whole = len(found) == len(indices)
-        return torch.from_numpy(np.stack(found)).contiguous() if whole else None
+        images = [result for result in self.decode(indices) if not isinstance(result, str)]
+        if len(images) < len(indices):
+            return None
+        return torch.from_numpy(np.stack(images)).contiguous()
+
+    def extents(self) -> np.ndarray:
+        return self._intensity_ranges
+
+    def decode(self, indices: Sequence[int] | np.ndarray) -> Iterator[np.ndarray | str]:
+        """Yield each file's pixels as uint8 of ``shape``, or a text that says what is wrong."""
+        return self._map_files(self._prepare, indices)
 
     def problem(self, index: int) -> str:
-        """The path of an unreadable file, and the cause."""
-        return f"{self.paths[index]} ({next(self.decode([index]))})"
+        """Return the path of an unreadable file with the cause, as in "a.png (no such file)"."""
+        cause = next(self.decode([index]))
+        return f"{self.paths[index]} ({cause})"
 
-    def _pixels(self, image: Image.Image | np.ndarray) -> np.ndarray:
-        if isinstance(image, Image.Image):  # A JPEG that is far too large can skip work.
-            image.draft(None, (2 * max(self.shape[1:]),) * 2)
+    def count_channels(self) -> int:
+        """Return how many channels the first readable image needs. Grey is made RGB, so needs 3."""
+        first_indices = range(min(len(self), _FILES_PROBED_FOR_BANDS))
+        for count_or_error in self._map_files(_count_channels, first_indices):
+            if isinstance(count_or_error, int):
+                return count_or_error
+        return 3
+
+    @cached_property
+    def _intensity_ranges(self) -> np.ndarray:
+        """The result of ``extents``, which is kept because it takes a pass over the files."""
+        indices = []
+        for index, path in enumerate(self.paths):
+            if not path.lower().endswith((".jpg", ".jpeg")):  # A JPEG is read at 8 bits.
+                indices.append(index)
+        return stack_intensity_ranges(self._map_files(intensity_range_of, indices))
+
+    def _prepare(self, image: OpenImage) -> np.ndarray:
+        """Return the pixels of an opened file, at the model's shape."""
+        if isinstance(image, Image.Image):
+            min_side = _JPEG_OVERSAMPLING * max(self.shape[1:])
+            image.draft(None, (min_side, min_side))  # Other formats than JPEG ignore this.
         return to_pixels(image, self.shape, self.limits)
 
-    def _each(
-        self, indices: Sequence[int] | np.ndarray, use: Callable[[Any], Any]
-    ) -> Iterator[Any]:
-        with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
-            for start in range(0, len(indices), 64):
-                paths = [self.paths[index] for index in indices[start : start + 64]]
+    def _map_files(
+        self, function: Callable[[OpenImage], Result], indices: Sequence[int] | np.ndarray
+    ) -> Iterator[Result | str]:
+        """Open files in threads, and yield in order the function's result or an error's text."""
+        n_threads = min(torch.get_num_threads(), _MAX_THREADS)
+        with ThreadPoolExecutor(n_threads) as pool:
+            for start in range(0, len(indices), _FILES_PER_CHUNK):
+                paths = [self.paths[index] for index in indices[start : start + _FILES_PER_CHUNK]]
+                # The filter must end before the yield, or it would apply to the caller too.
                 with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", module=r"PIL\.")
-                    found = list(pool.map(lambda path: _read(path, use), paths))
-                yield from found
-
-
-def channels_first(images: Any) -> Any:
-    """An array or a tensor of images, which may be (n, height, width, channels)."""
-    last = images.shape[3] in (1, 3, 4) and images.shape[1] > 4
-    return images.swapaxes(1, 3).swapaxes(2, 3) if last else images
+                    warnings.filterwarnings("ignore", module=_PILLOW_MODULES)
+                    results = list(pool.map(lambda path: _apply_to_file(function, path), paths))
+                yield from results
 
 
 class ByteImageRows(Rows):
-    """An array of bytes, whose images are prepared like files."""
+    """Images that are held in one uint8 array, and are prepared like image files.
+
+    Args:
+        array: Grey images (rows, height, width), or grey, RGB or RGBA images with their channels
+            first or last.
+        shape: The (channels, height, width) that every image is brought to.
+
+    Raises:
+        InputError: If the images have another number of channels.
+    """
 
     kind = "images"
 
     def __init__(self, array: np.ndarray, shape: Sequence[int]) -> None:
-        self.array = channels_first(array[:, None] if array.ndim == 3 else array)
+        with_channels = array[:, None] if array.ndim == 3 else array
+        self.array = channels_first(with_channels)
         self.shape = list(shape)
-        if self.array.shape[1] not in (1, 3, 4):
+        if self.array.shape[1] not in _USUAL_CHANNEL_COUNTS:
             raise InputError(
                 f"The images have the shape {array.shape}. Give (n, height, width, channels) or "
                 "(n, channels, height, width) of grey, RGB or RGBA. Save other bands as TIFF files."
@@ -192,12 +169,167 @@ class ByteImageRows(Rows):
         return len(self.array)
 
     def take(self, indices: np.ndarray) -> Tensor:
-        return self.pixels(indices) / 255
+        return self.pixels(indices) / WHITE
 
     def pixels(self, indices: np.ndarray) -> Tensor:
+        selected = self.array[indices]
         if list(self.array.shape[1:]) == self.shape:
-            return torch.from_numpy(self.array[indices]).contiguous()
-        images = (x[0] if len(x) == 1 else x.transpose(1, 2, 0) for x in self.array[indices])
-        return torch.from_numpy(
-            np.stack([to_pixels(Image.fromarray(x), self.shape) for x in images])
+            return torch.from_numpy(selected).contiguous()
+        prepared = [to_pixels(_as_pillow_image(image), self.shape) for image in selected]
+        return torch.from_numpy(np.stack(prepared))
+
+
+def is_image_name(name: str) -> bool:
+    """Return whether a file's name or path ends in the suffix of an image, in any letter case."""
+    return name.lower().endswith(SUFFIXES)
+
+
+def channels_first(images: ArrayOrTensor) -> ArrayOrTensor:
+    """Return images as (rows, channels, height, width), if they seem to have their channels last.
+
+    They seem so if the last axis has the length of grey, RGB or RGBA, and the second is longer.
+
+    Example:
+        >>> channels_first(np.zeros((10, 32, 48, 3))).shape
+        (10, 3, 32, 48)
+    """
+    last_could_be_channels = images.shape[3] in _USUAL_CHANNEL_COUNTS
+    if last_could_be_channels and images.shape[1] > max(_USUAL_CHANNEL_COUNTS):
+        return images.swapaxes(1, 3).swapaxes(2, 3)
+    return images
+
+
+# Preparing one image
+
+
+def to_pixels(
+    image: OpenImage, shape: Sequence[int], pixel_range: Sequence[float] | None = None
+) -> np.ndarray:
+    """Return an image upright and squashed to a shape, as uint8 (channels, height, width).
+
+    Args:
+        image: A Pillow image, or an array (bands, height, width).
+        shape: The (channels, height, width) of the result. Colour is made grey for one channel,
+            and a single band is repeated for three.
+        pixel_range: The values to read as black and as white, for an array and for an image of over
+            8 bits. By default they are guessed from this image alone.
+
+    Raises:
+        ValueError: If the image's bands do not fit the number of channels.
+    """
+    n_channels, height, width = shape
+    bands = _split_into_byte_bands(image, pixel_range)
+    bands = [band.resize((width, height), Image.Resampling.BILINEAR) for band in bands]
+
+    if n_channels == 1 and len(bands) == 3:
+        bands = [Image.merge("RGB", bands).convert("L")]
+    elif n_channels == 3 and len(bands) == 1:
+        bands = bands * 3
+    if len(bands) != n_channels:
+        raise ValueError(f"{len(bands)} band(s), where the source's first image has {n_channels}")
+    return np.array(bands)
+
+
+def _split_into_byte_bands(
+    image: OpenImage, pixel_range: Sequence[float] | None
+) -> list[Image.Image]:
+    """Return each band of an image as an upright grey image of 8 bits."""
+    if isinstance(image, np.ndarray):
+        values = image
+        pixel_range = pixel_range or sensor_images.default_range_of_bands(values)
+    elif sensor_images.is_deep_grey(image):
+        values = sensor_images.grey_values(image)
+        pixel_range = pixel_range or sensor_images.default_range_of_grey(image, values)
+    else:
+        return list(_upright_rgb(image).split())
+
+    grey_levels = intensities.to_grey_levels(values, pixel_range)
+    return [Image.fromarray(band) for band in grey_levels]
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    """Return an image in RGB, turned as its EXIF tag says, and white where it was transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.has_transparency_data:
+        background = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(background, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _as_pillow_image(pixels: np.ndarray) -> Image.Image:
+    """Return bytes (channels, height, width) as a grey, RGB or RGBA image."""
+    if len(pixels) == 1:
+        return Image.fromarray(pixels[0])
+    return Image.fromarray(pixels.transpose(1, 2, 0))
+
+
+# Measuring images
+
+
+def intensity_range_of(image: OpenImage) -> tuple[float, float] | None:
+    """Return an image's lowest and highest value, or None if it is an ordinary image of 8 bits."""
+    if isinstance(image, np.ndarray):
+        return intensities.robust_range(image)
+    if sensor_images.is_deep_grey(image):
+        return intensities.robust_range(sensor_images.grey_values(image))
+    return None
+
+
+def stack_intensity_ranges(ranges: Iterable[tuple[float, float] | str | None]) -> np.ndarray:
+    """Return pairs (lowest, highest) as (images, 2), without None, NaN and the texts of errors."""
+    usable = [pair for pair in ranges if isinstance(pair, tuple) and np.isfinite(pair).all()]
+    return np.reshape(usable, (-1, 2))
+
+
+def _count_channels(image: OpenImage) -> int:
+    """Return the number of an image's bands, or 3 for one that is made RGB."""
+    if isinstance(image, np.ndarray) and len(image) != 1:
+        return len(image)
+    return 3
+
+
+# Opening one file
+
+
+def _apply_to_file(function: Callable[[OpenImage], Result], path: str) -> Result | str:
+    """Return the function's result for the image in a file, or a text that says what is wrong.
+
+    Pillow decodes lazily, so a damaged file may fail only within the function.
+    """
+    try:
+        # Given a path, Pillow maps some TIFF files, and scrambles those that it has to turn.
+        with open(path, "rb") as file:
+            return function(_open_image(file, path))
+    except Image.DecompressionBombError:
+        return f"larger than the limit of {MAX_PIXELS:,} pixels; scale it down"
+    except FileNotFoundError:
+        return "no such file"
+    except UnidentifiedImageError:
+        return "not an image, or damaged"
+    except Exception as error:  # The decoders raise many kinds.
+        return first_line(error)
+
+
+def _open_image(file: BinaryIO, path: str) -> OpenImage:
+    """Open an image with Pillow, or decode it as an array where Pillow would lose part of it."""
+    try:
+        image = Image.open(file, formats=_INSTALLED_FORMATS)
+    except UnidentifiedImageError:
+        if not path.lower().endswith((".tif", ".tiff")):
+            raise
+        return sensor_images.read_tiff_bands(file, MAX_PIXELS)
+
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if sensor_images.is_deep_colour_png(image):
+        return sensor_images.read_png_bands(file)
+    if sensor_images.is_tiff_beyond_pillow(image):
+        return sensor_images.read_tiff_bands(file, MAX_PIXELS)
+
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        warn(
+            f"Some images in {os.path.dirname(path)} have several pages or frames. Only "
+            "the first is read: save the others as files of their own, or if they are "
+            "bands, as the samples of one TIFF page."
         )
+    return image

@@ -1,115 +1,109 @@
-"""Images of over 8 bits or over three bands, from microscopes, scanners and satellites."""
+"""Mapping the values of an image of over 8 bits to the 256 grey levels that a network gets.
+
+A *pixel range* is the pair of values that are read as black and as white. A model's range has a
+third value, the *dimmest peak*: an image whose highest value lies below that is far darker than any
+in the fit. This module is the arithmetic. ``pixel_ranges.py`` applies it to whole data sets.
+"""
 
 import math
-import re
 from collections.abc import Sequence
-from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from ckb_lightning.core.errors import InputError, require
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.readers.domain import WHITE
 
-MOST_BANDS = 16
-#: TIFF's tags.
-_BITS, _PHOTOMETRIC, _DESCRIPTION, _SAMPLES, _EXTRA_SAMPLES = 258, 262, 270, 277, 338
+#: A range suits values that fill this fraction of it. Less would leave them too few grey levels.
+MIN_FILLED_FRACTION = 0.25
 
-
-def is_deep_grey(image: Image.Image) -> bool:
-    return image.mode in ("I", "F") or image.mode.startswith("I;16")
-
-
-def grey_values(image: Image.Image) -> np.ndarray:
-    """Those of an image that ``is_deep_grey``, upright, as (1, height, width)."""
-    inverted, bits = _tag(image, _PHOTOMETRIC) == 0, _bits(image)
-    values = np.asarray(ImageOps.exif_transpose(image), dtype=np.float32)[None]
-    return 2**bits - 1 - values if inverted and image.mode != "F" else values
-
-
-def loses_bands(image: Image.Image) -> bool:
-    """Whether Pillow would keep only the top 8 bits of each colour, or drop a band."""
-    if image.format == "PNG":
-        return any(str(tile.args).startswith(("RGB;16", "RGBA;16")) for tile in image.tile)  # type: ignore[attr-defined]
-    deep_colour = _tag(image, _SAMPLES, 1) > 1 and _bits(image) > 8
-    unnamed_band = _tag(image, _EXTRA_SAMPLES) == (0,)
-    text = str(_tag(image, _DESCRIPTION, ""))
-    sizes = re.match(r'{"shape": \[(\d+), (\d+), (\d+)\]', text)  # As tifffile saves any array.
-    paged = (
-        "channels=" in text
-        or "<OME" in text
-        or (sizes and min(map(int, sizes.groups())) <= MOST_BANDS)
-    )
-    paged = bool(paged) and getattr(image, "is_animated", False)
-    return image.format == "TIFF" and (deep_colour or unnamed_band or paged)
+#: Values still fit a range such as 0 to 255 if they pass either end by this fraction of it.
+_OVERSHOOT = 0.01
+#: The values by which an image marks a pixel that has no data.
+_NO_DATA_CODES = (-9999, -32768)
+#: Values of this size or more, of either sign, also mark a pixel that has no data.
+_NO_DATA_MAGNITUDE = 1e30
+#: An image's lowest and highest values are taken at these quantiles, which leaves out hot pixels.
+_RANGE_QUANTILES = (0.0005, 0.9995)
+#: The quantiles of a large image are estimated from about this many of its values.
+_QUANTILE_SAMPLE_SIZE = 2**18
 
 
-def band_values(file: IO[bytes], is_png: bool, most_pixels: int) -> np.ndarray:
-    """All bands but an alpha channel, as (bands, height, width). Of a stack, the first plane."""
-    purpose = "An image of over three bands, or with 16 bits of each colour,"
-    codecs = require("imagecodecs", "formats", purpose)
-    file.seek(0)
-    if is_png:
-        return codecs.png_decode(file.read())[..., :3].transpose(2, 0, 1).astype(np.float32)
-    with require("tifffile", "formats", purpose).TiffFile(file) as tiff:
-        series = tiff.series[0]
-        if series.size > 3 * most_pixels:
-            raise Image.DecompressionBombError
-        named = series.axes
-        if named == "QYX" and min(series.shape) <= MOST_BANDS:  # Its axes were saved with no names.
-            named = "YXS" if series.shape[2] < series.shape[0] else "SYX"
-        first = tuple(slice(None) if axis in "CSYX" else 0 for axis in named)
-        axes = [axis for axis in named if axis in "CSYX"]
-        values = np.moveaxis(series.asarray()[first], (axes.index("Y"), axes.index("X")), (-2, -1))
-        has_alpha = any(series.keyframe.extrasamples[-1:])
-    values = values.reshape(-1, *values.shape[-2:]).astype(np.float32)
-    if len(values) > MOST_BANDS:
-        raise ValueError(f"{len(values)} bands, and the limit is {MOST_BANDS}; save fewer")
-    return values[:-1] if has_alpha else values
+def robust_range(values: np.ndarray) -> tuple[float, float]:
+    """Return an image's lowest and highest value, but for hot pixels and pixels with no data.
 
-
-def extent(values: np.ndarray) -> tuple[float, float]:
-    """The lowest and highest value, but for hot pixels and the codes that mark a gap."""
-    usable = values[(np.abs(values) < 1e30) & ~np.isin(values, (-9999, -32768))]
+    Both are NaN if no pixel has data.
+    """
+    has_data = (np.abs(values) < _NO_DATA_MAGNITUDE) & ~np.isin(values, _NO_DATA_CODES)
+    usable = values[has_data]
     if not usable.size:
         return math.nan, math.nan
-    low, high = np.quantile(usable[:: usable.size // 2**18 | 1], (0.0005, 0.9995))
-    return float(low), float(high)
+
+    stride = usable.size // _QUANTILE_SAMPLE_SIZE
+    if stride % 2 == 0:  # The stride is always odd, and so at least 1.
+        stride += 1
+    lowest, highest = np.quantile(usable[::stride], _RANGE_QUANTILES)
+    return float(lowest), float(highest)
 
 
-def fitted_range(low: float, high: float) -> list[float]:
-    """That of the bit depth which the values suggest, unless they would fill little of it."""
-    top = 1.0 if high <= 1.01 else 2.0 ** math.ceil(math.log2(high + 1)) - 1
-    is_plain = low >= -0.01 * top and (high - low >= top / 4 or high == low)
-    return [0.0, top] if is_plain else [low, max(high, low + 1e-6)]
+def choose_pixel_range(lowest: float, highest: float) -> list[float]:
+    """Return the black and the white for values that lie between ``lowest`` and ``highest``.
+
+    They are those of the bit depth that the values suggest, so that a dark image stays dark. If
+    the values are negative or would fill little of that range, they are the values' own ends.
+
+    Example:
+        >>> choose_pixel_range(100.0, 3000.0)
+        [0.0, 4095.0]
+        >>> choose_pixel_range(2900.0, 3000.0)
+        [2900.0, 3000.0]
+    """
+    if highest <= 1 + _OVERSHOOT:
+        white = 1.0
+    else:
+        bit_depth = math.ceil(math.log2(highest + 1))
+        white = 2.0**bit_depth - 1
+
+    starts_at_zero = lowest >= -_OVERSHOOT * white
+    fills_enough = highest - lowest >= MIN_FILLED_FRACTION * white
+    is_constant = highest == lowest
+    if starts_at_zero and (fills_enough or is_constant):
+        return [0.0, white]
+    return [lowest, max(highest, lowest + 1e-6)]  # The width is divided by, and must not be 0.
 
 
-def format_range(image: Image.Image, values: np.ndarray) -> list[float]:
-    """For an image by itself. Floats and 32 bits have no range, so take the first that fits."""
-    low, high = min(float(np.nanmin(values)), 0), float(np.nanmax(values))
-    tops = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, ())
-    if image.mode != "F" and _bits(image) <= 16:
-        tops = (2 ** _bits(image) - 1,)
-    fits = (top for top in tops if high <= 1.01 * top and low >= -0.01 * top)
-    return [0, top] if (top := next(fits, None)) else [low, high]
+def fits_zero_to(white: float, lowest: float, highest: float) -> bool:
+    """Return whether values from ``lowest`` to ``highest`` lie about between 0 and ``white``."""
+    return highest <= (1 + _OVERSHOOT) * white and lowest >= -_OVERSHOOT * white
 
 
-def as_bytes(values: np.ndarray, limits: Sequence[float]) -> np.ndarray:
-    """A pixel with no value is black. With a model's three ``limits``, another scale is refused."""
-    if len(limits) == 3:
-        (low, high), (black, white, least) = extent(values), limits
-        if high > 2 * white - black or low < 2 * black - white or low < high < least:
-            raise InputError(
-                f"values from {low:g} to {high:g}, where the model reads {black:g} to {white:g}; "
-                "save it on that scale, or fit a new model"
-            )
-    scaled = np.nan_to_num((values - limits[0]) / (limits[1] - limits[0]), posinf=0, neginf=0)
-    return (scaled.clip(0, 1) * 255).round().astype(np.uint8)
+def to_grey_levels(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarray:
+    """Return an image's values as uint8. Those outside the range are clipped, and NaN is black.
+
+    Args:
+        values: The image, of any shape. An infinite value becomes black too.
+        pixel_range: The values of black and of white, and for a model's range the dimmest peak.
+
+    Raises:
+        InputError: If the range is a model's, and the image is plainly on another scale.
+    """
+    if len(pixel_range) == 3:
+        _check_same_scale(values, pixel_range)
+
+    black, white = pixel_range[:2]
+    scaled = np.nan_to_num((values - black) / (white - black), posinf=0, neginf=0)
+    return (scaled.clip(0, 1) * WHITE).round().astype(np.uint8)
 
 
-def _bits(image: Image.Image) -> int:
-    wide = image.mode == "I" and image.format != "PPM"
-    return _tag(image, _BITS, (32 if wide else 16,))[0]
+def _check_same_scale(values: np.ndarray, pixel_range: Sequence[float]) -> None:
+    """Refuse an image that passes the range by more than its width, or that is far too dark."""
+    black, white, dimmest_peak = pixel_range
+    lowest, highest = robust_range(values)
 
-
-def _tag(image: Image.Image, number: int, default: Any = None) -> Any:
-    return getattr(image, "tag_v2", {}).get(number, default)
+    is_far_above = highest > 2 * white - black
+    is_far_below = lowest < 2 * black - white
+    is_too_dark = lowest < highest < dimmest_peak  # An image of one value is let through.
+    if is_far_above or is_far_below or is_too_dark:
+        raise InputError(
+            f"values from {lowest:g} to {highest:g}, where the model reads {black:g} to {white:g}; "
+            "save it on that scale, or fit a new model"
+        )

@@ -1,153 +1,197 @@
-"""Files that list images: ``path label`` lines, or a table of paths and labels."""
+"""Reading a file that lists images, with a line ``path label`` for each.
 
-import functools
+An *entry* is an image's path as the list writes it, which ``listed_paths.py`` finds on this
+computer. The reader of tables calls two functions here for a table with a column of image paths.
+"""
+
 import os
 import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ckb_lightning.core.errors import InputError, warn
-from ckb_lightning.core.spelling import regression_setting, setting
+from ckb_lightning.core.spelling import regression_setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import SUFFIXES, ImageRows
 from ckb_lightning.readers.labels import class_labels, natural_key, value_labels
+from ckb_lightning.readers.listed_paths import folder_key, locate_images
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import read_text
 
-_ENDINGS = "|".join(re.escape(suffix) for suffix in SUFFIXES)
-_LINE = re.compile(rf"""["']?(.+(?:{_ENDINGS}))["']?(?:[\s,;]+(.*))?""", re.IGNORECASE)
-_SEVERAL = re.compile(r"[01](\.0*)?([\s,;]+[01](\.0*)?)+|-?\d+(\s+-?\d+)+")
+#: A pattern for the suffix of any image file, such as ".jpg".
+_IMAGE_SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
+#: Matches an image's path, perhaps in quotes, and then any label: '"my cats/1.jpg", tabby cat'.
+_IMAGE_LINE = re.compile(
+    rf"""["']?(?P<entry>.+(?:{_IMAGE_SUFFIX}))["']?(?:[\s,;]+(?P<label>.*))?""", re.IGNORECASE
+)
+#: Matches what gives one image several classes.
+_MULTI_LABEL = re.compile(
+    r"[01](\.0*)?([\s,;]+[01](\.0*)?)+"  # A 0 or a 1 for each class, as in "0, 1.0, 1".
+    r"|-?\d+(\s+-?\d+)+"  # Several class numbers, as in "3 17".
+)
+
+#: A list is recognised from this many characters at the start of a file.
+_SNIFFED_CHARACTERS = 20_000
+#: An error quotes at most this many characters of a line.
+_QUOTED_CHARACTERS = 80
 
 
-def is_list(text: str) -> bool:
-    """Whether the text starts with ``path label`` lines, with no header above them."""
-    lines = _lines(text[:20_000])
-    return bool(lines) and _LINE.fullmatch(lines[0][1]) is not None
+def is_image_list(text: str) -> bool:
+    """Return whether a text starts with a line ``path label``, with no header above it.
+
+    Example:
+        >>> is_image_list("cats/1.jpg tabby")
+        True
+        >>> is_image_list("path,label\\ncats/1.jpg,tabby")
+        False
+    """
+    lines = _numbered_lines(text[:_SNIFFED_CHARACTERS])
+    if not lines:
+        return False
+    _, first_line = lines[0]
+    return _IMAGE_LINE.fullmatch(first_line) is not None
 
 
-def read_list(path: Path, options: ReadOptions) -> Domain:
-    entries, labels, numbers = [], [], []
-    for number, line in _lines(read_text(path, options.encoding, options.notes)):
-        if not (match := _LINE.fullmatch(line)):
-            raise InputError(
-                f"{path}, line {number}: '{line[:80]}' does not name an image. Write each line "
-                "as an image path, then a space and its label if it has one."
-            )
-        entries.append(match[1])
-        labels.append((match[2] or "").strip("\"'"))
-        numbers.append(number)
+def read_image_list(path: Path, options: ReadOptions) -> Domain:
+    """Return the images that a file lists, with their classes or values if it gives any.
+
+    Raises:
+        InputError: If a line names no image, the images cannot be found, a source's line lacks its
+            label, or the labels do not suit the task.
+    """
+    entries, labels, line_numbers = _parse_lines(path, options)
     domain = listed_images(path, entries, options)
     if not any(labels):
         return domain
     if options.is_source and not all(labels):
+        line_number = line_numbers[labels.index("")]
         raise InputError(
-            f"{path}, line {numbers[labels.index('')]} has no label. Every source image needs "
+            f"{path}, line {line_number} has no label. Every source image needs "
             "one: add it, or remove the line."
         )
-    if not options.task.is_classification:
-        values = [label.split() for label in labels]
-        width = max(map(len, values))
-        padded = np.array([row + [""] * (width - len(row)) for row in values], dtype=object)
-        domain.labels = value_labels(padded, str(path), options, numbers)
-    else:
-        if all(_SEVERAL.fullmatch(label) for label in labels if label):
-            raise InputError(
-                f"{path} gives each image several labels, such as '{max(labels)}'. Multi-label "
-                f"data is not supported: keep one label, or use {regression_setting()} for values."
-            )
+
+    if options.task.is_classification:
+        _check_one_class_each(path, labels)
         domain.labels = class_labels(labels)
         number_by_folders(domain, options)
+    else:
+        domain.labels = value_labels(_split_into_values(labels), str(path), options, line_numbers)
     return domain
 
 
 def listed_images(path: Path, entries: Sequence[str], options: ReadOptions) -> Domain:
-    """The images that ``path`` names, with no labels yet."""
-    paths = _locate(path, [entry.replace("\\", "/") for entry in entries], options)
-    return Domain(str(path), ImageRows(paths, options.image_shape), list(entries))
+    """Return the images that a list or a table names, as a domain with no labels yet.
+
+    Args:
+        path: The file that names them. Relative entries start at its folder, or the one above.
+        entries: The images' paths as the file writes them. They become the names of the rows.
+        options: ``image_root`` may say where the images are on this computer.
+
+    Raises:
+        InputError: If the images cannot be found.
+    """
+    portable_entries = [_with_forward_slashes(entry) for entry in entries]
+    image_paths = locate_images(path, portable_entries, options)
+    return Domain(str(path), ImageRows(image_paths, options.image_shape), list(entries))
 
 
 def number_by_folders(domain: Domain, options: ReadOptions) -> None:
-    """Where each class has a folder of its own, the folders order the classes and match them.
+    """Use the folders of listed images to order their classes, and to match them to the source's.
 
-    A list then trains the same model as the folders that it describes, and two lists may number
-    the same folders differently.
+    This applies only where each class has a folder of its own. A list then trains the same model as
+    the folders that it describes, and two lists may number the same folders differently.
+
+    Args:
+        domain: Listed images with class labels. Its ``classes`` and ``folders`` are set, and its
+            ``labels`` are replaced if the source's list gave the same folders other labels.
+        options: Their ``folders`` hold the source's label for each folder, once there is a model.
     """
     assert domain.labels is not None and domain.items is not None
-    folders = [os.path.dirname(item.replace("\\", "/")) for item in domain.items]
-    pairs = set(zip(folders, domain.labels, strict=True))
-    if None in domain.labels or not len(pairs) == len(set(folders)) == len(set(domain.labels)):
+    image_folders = [os.path.dirname(_with_forward_slashes(item)) for item in domain.items]
+    class_folders = _class_folders(image_folders, domain.labels)
+    if class_folders is None:
         return
-    named = sorted(
-        ((os.path.basename(f), label) for f, label in pairs), key=lambda x: natural_key(x[0])
-    )
-    domain.classes = [label for _, label in named]
-    if len(own := {_plain(folder): label for folder, label in named}) < len(named):
+    domain.classes = [label for _, label in class_folders]
+
+    label_of_folder = {folder_key(name): label for name, label in class_folders}
+    if len(label_of_folder) < len(class_folders):  # Two folders go by one name.
         return
-    domain.folders, known = own, options.folders
-    if own.keys() <= known.keys() and any(known[folder] != own[folder] for folder in own):
+    domain.folders = label_of_folder
+
+    source_label_of_folder = options.folders
+    if not label_of_folder.keys() <= source_label_of_folder.keys():
+        return
+    if any(source_label_of_folder[key] != label for key, label in label_of_folder.items()):
         warn(
             f"{domain.name} numbers its class folders unlike the source. They are matched by name."
         )
-        domain.labels = class_labels(known[_plain(os.path.basename(folder))] for folder in folders)
+        keys = (folder_key(os.path.basename(folder)) for folder in image_folders)
+        domain.labels = class_labels(source_label_of_folder[key] for key in keys)
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name)).casefold()
+def _class_folders(image_folders: list[str], labels: np.ndarray) -> list[tuple[str, str]] | None:
+    """Return each class as (the name of its folder, its label), sorted by the folders' names.
+
+    It is None unless every image has a label, and folders and labels correspond one to one.
+    """
+    pairs = set(zip(image_folders, labels, strict=True))
+    is_one_to_one = len(pairs) == len(set(image_folders)) == len(set(labels))
+    if None in labels or not is_one_to_one:
+        return None
+    class_folders = [(os.path.basename(folder), label) for folder, label in pairs]
+    return sorted(class_folders, key=lambda name_and_label: natural_key(name_and_label[0]))
 
 
-def _lines(text: str) -> list[tuple[int, str]]:
-    lines = enumerate((line.strip() for line in text.split("\n")), 1)
-    return [(n, line) for n, line in lines if line and (line[0] != "#" or _LINE.fullmatch(line))]
+def _parse_lines(path: Path, options: ReadOptions) -> tuple[list[str], list[str], list[int]]:
+    """Return the entry, the label and the line number of each image. A missing label is ""."""
+    text = read_text(path, options.encoding, options.notes)
+    entries = []
+    labels = []
+    line_numbers = []
+    for line_number, line in _numbered_lines(text):
+        match = _IMAGE_LINE.fullmatch(line)
+        if not match:
+            raise InputError(
+                f"{path}, line {line_number}: '{line[:_QUOTED_CHARACTERS]}' does not name an "
+                "image. Write each line as an image path, then a space and its label if it has one."
+            )
+        label = match["label"] or ""
+        entries.append(match["entry"])
+        labels.append(label.strip("\"'"))
+        line_numbers.append(line_number)
+    return entries, labels, line_numbers
 
 
-def _locate(path: Path, entries: list[str], options: ReadOptions) -> list[str]:
-    """Find the folder that the entries start from, dropping the fewest leading folders."""
-    probes, image_root = entries[:: max(len(entries) // 20, 1)], options.image_root
-    starts = [(str(path.parent), 0), (str(path.absolute().parent.parent), 0)]
-    if image_root is not None:
-        root = os.path.abspath(os.path.expanduser(image_root))
-        # An absolute path loses at least its leading slash, so that it lands below the root.
-        drops = range(os.path.isabs(probes[0]), max(entry.count("/") for entry in probes) + 1)
-        # The root may be another domain's folder. Its neighbour is tried before that name is lost.
-        starts[:0] = [(folder, drop) for drop in drops for folder in (root, os.path.dirname(root))]
+def _numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Return the stripped lines with their numbers from 1, without blank lines and comments."""
+    numbered_lines = []
+    for line_number, raw_line in enumerate(text.split("\n"), start=1):
+        line = raw_line.strip()
+        is_comment = line.startswith("#") and not _IMAGE_LINE.fullmatch(line)  # Unlike "#1.jpg".
+        if line and not is_comment:
+            numbered_lines.append((line_number, line))
+    return numbered_lines
 
-    @functools.cache
-    def folder_on_disk(folder: str) -> str:
-        """Real_World may be Real World."""
-        above, name = os.path.split(folder)
-        if os.path.isdir(folder) or not name or not os.path.isdir(above := folder_on_disk(above)):
-            return folder
-        alike = [other for other in os.listdir(above) if _plain(other) == _plain(name)]
-        return os.path.join(above, alike[0] if len(alike) == 1 else name)
 
-    def place(entry: str, root: str, drop: int) -> str:
-        folder, name = os.path.split(os.path.join(root, entry.split("/", drop)[-1]))
-        return _on_disk(os.path.join(folder_on_disk(folder), name))
-
-    def share(start: tuple[str, int]) -> float:
-        """Any majority counts the same, so that one missing file cannot lead to another domain."""
-        return min(
-            sum(os.path.isfile(place(entry, *start)) for entry in probes) / len(probes), 0.51
+def _check_one_class_each(path: Path, labels: list[str]) -> None:
+    """Refuse a list in which every label is several numbers, which would be taken for one name."""
+    if all(_MULTI_LABEL.fullmatch(label) for label in labels if label):
+        raise InputError(
+            f"{path} gives each image several labels, such as '{max(labels)}'. Multi-label "
+            f"data is not supported: keep one label, or use {regression_setting()} for values."
         )
 
-    if share(best := max(starts, key=share)):
-        options.notes.append(
-            f"its first image is {place(entries[0], *best)} ({setting('image_root')})"
-        )
-        return [place(entry, *best) for entry in entries]
-    where = f" below {image_root}" if image_root else ""
-    raise InputError(
-        f"The images that {path} lists were not found{where}; the first is {entries[0]}. Set "
-        f"{setting('image_root')} to the folder that holds them on this computer."
-    )
+
+def _split_into_values(labels: list[str]) -> np.ndarray:
+    """Split a regression's labels at spaces into texts (rows, outputs). Short rows end in ""."""
+    rows = [label.split() for label in labels]
+    n_outputs = max(len(row) for row in rows)
+    for row in rows:
+        row += [""] * (n_outputs - len(row))
+    return np.array(rows, dtype=object)
 
 
-def _on_disk(path: str) -> str:
-    """The spelling of the path's accents that the file system has."""
-    if path.isascii():
-        return path
-    forms = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
-    return next((form for form in forms if os.path.exists(form)), path)
+def _with_forward_slashes(entry: str) -> str:
+    return entry.replace("\\", "/")

@@ -1,47 +1,126 @@
-"""One scale for all the images of a set, where their files do not fix one."""
+"""Choosing one scale for all the images of a data set, where their files do not fix one.
+
+An image of over 8 bits does not say which values are black and white: a 12-bit sensor fills a
+sixteenth of a 16-bit file. So a fit learns a *pixel range* from its images, and the model keeps it
+as ``Schema.pixel_range``. It holds three values: black, white, and the *dimmest peak*. A later
+image whose highest value lies below that peak is taken to be on another scale.
+
+Below, ``image_ranges`` is an array (images, 2) with each image's lowest and highest value.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.intensities import fitted_range
+from ckb_lightning.readers.intensities import MIN_FILLED_FRACTION, choose_pixel_range
+
+#: Images suit a range if they pass either end of it by no more than this fraction of its width.
+_MARGIN = 0.05
+#: A later image may always be this many times darker than the darkest image of the fit.
+_DARKER_THAN_DARKEST = 2
+#: A later image may also always be this many times darker than white.
+_DARKER_THAN_WHITE = 15
 
 
 def learn(domains: Sequence[Domain]) -> list[float]:
-    """``Schema.pixel_range``, for the last of these that has images of over 8 bits.
+    """Return the pixel range for a model, from the images of over 8 bits in some domains.
 
-    They share one, so that a darker domain stays darker, unless the last is from another sensor.
+    The domains share one range, so that a darker domain stays darker. If the last of them does not
+    suit that range, it is taken to come from another sensor, and the range is chosen for it alone.
+
+    Args:
+        domains: The source and then the target. Those with no such images do not count.
+
+    Returns:
+        Black, white and the dimmest peak, or an empty list if no image has over 8 bits.
     """
-    extents = [found for domain in domains if len(found := domain.rows.extents())]
-    if not extents:
+    ranges_by_domain = []
+    for domain in domains:
+        image_ranges = domain.rows.extents()
+        if len(image_ranges):
+            ranges_by_domain.append(image_ranges)
+    if not ranges_by_domain:
         return []
-    shared = fitted_range(*_span(np.concatenate(extents)))
-    low, high = shared if _suits(shared, extents[-1]) else fitted_range(*_span(extents[-1]))
-    kept = [found for found in extents[:-1] if _suits((low, high), found)] + extents[-1:]
-    dimmest = float(np.concatenate(kept)[:, 1].min())
-    return [low, high, low + min((dimmest - low) / 2, (high - low) / 15)]
+
+    *earlier_domains, last_domain = ranges_by_domain
+    pixel_range = _choose_for(np.concatenate(ranges_by_domain))
+    if not _suits(pixel_range, last_domain):
+        pixel_range = _choose_for(last_domain)
+
+    on_same_scale = [ranges for ranges in earlier_domains if _suits(pixel_range, ranges)]
+    on_same_scale.append(last_domain)
+    dimmest_peak = _dimmest_peak(pixel_range, np.concatenate(on_same_scale))
+    return [*pixel_range, dimmest_peak]
 
 
-def apply(domain: Domain, known: list[float] | None, is_source: bool) -> None:
-    """Read its images in the model's ``known`` range. A source from another sensor has its own."""
-    if known is None:
+def apply(domain: Domain, model_range: list[float] | None, is_source: bool) -> None:
+    """Set the range in which a domain's images of over 8 bits are read, and add a note of it.
+
+    That is the model's range as a rule. A source from another sensor gets a range of its own, and
+    so does any domain if the model's fit had no such images.
+
+    Args:
+        domain: It is changed in place.
+        model_range: The model's pixel range. It is empty if the fit had no images of over 8 bits.
+            With None, nothing is set, and each image goes by its own format.
+        is_source: Whether the domain is a source.
+    """
+    if model_range is None:
         return
-    domain.rows.limits = known or None
-    if (is_source or not known) and len(extents := domain.rows.extents()):
-        limits = known[:2] if known and _suits(known, extents) else fitted_range(*_span(extents))
-        domain.rows.limits = limits
-        domain.notes.append("values from {:g} to {:g} are read as black to white".format(*limits))
-    elif known:
-        domain.notes.append("over 8 bits, {:g} to {:g} is read as black to white".format(*known))
+    domain.rows.limits = model_range or None
+
+    if is_source or not model_range:
+        image_ranges = domain.rows.extents()
+        if len(image_ranges):
+            _set_range_by_images(domain, model_range, image_ranges)
+            return
+
+    if model_range:
+        black, white = model_range[:2]
+        domain.notes.append(f"over 8 bits, {black:g} to {white:g} is read as black to white")
 
 
-def _span(extents: np.ndarray) -> tuple[float, float]:
-    return float(extents[:, 0].min()), float(extents[:, 1].max())
+def _set_range_by_images(
+    domain: Domain, model_range: list[float], image_ranges: np.ndarray
+) -> None:
+    """Give a domain the model's black and white if its images suit them, and else its own."""
+    if model_range and _suits(model_range, image_ranges):
+        black, white = model_range[:2]
+    else:
+        black, white = _choose_for(image_ranges)
+    domain.rows.limits = [black, white]  # With no dimmest peak, no image is refused.
+    domain.notes.append(f"values from {black:g} to {white:g} are read as black to white")
 
 
-def _suits(limits: Sequence[float], extents: np.ndarray) -> bool:
-    """Whether the values lie within the limits, and would have a useful number of grey levels."""
-    (low, high), width = _span(extents), limits[1] - limits[0]
-    inside = low >= limits[0] - 0.05 * width and high <= limits[1] + 0.05 * width
-    return inside and high - low > width / 4
+def _choose_for(image_ranges: np.ndarray) -> list[float]:
+    """Return the black and the white that suit some images."""
+    lowest, highest = _overall_range(image_ranges)
+    return choose_pixel_range(lowest, highest)
+
+
+def _suits(pixel_range: Sequence[float], image_ranges: np.ndarray) -> bool:
+    """Return whether images lie within a range, and would get a useful number of grey levels."""
+    black, white = pixel_range[:2]
+    width = white - black
+    lowest, highest = _overall_range(image_ranges)
+
+    is_inside = lowest >= black - _MARGIN * width and highest <= white + _MARGIN * width
+    fills_enough = highest - lowest > MIN_FILLED_FRACTION * width
+    return is_inside and fills_enough
+
+
+def _dimmest_peak(pixel_range: Sequence[float], image_ranges: np.ndarray) -> float:
+    """Return the value that a later image must reach to count as being on the same scale."""
+    black, white = pixel_range
+    peak_of_darkest_image = float(image_ranges[:, 1].min())
+    by_darkest_image = (peak_of_darkest_image - black) / _DARKER_THAN_DARKEST
+    by_width = (white - black) / _DARKER_THAN_WHITE
+    return black + min(by_darkest_image, by_width)
+
+
+def _overall_range(image_ranges: np.ndarray) -> tuple[float, float]:
+    """Return the lowest and the highest value of all the images together."""
+    lowest = float(image_ranges[:, 0].min())
+    highest = float(image_ranges[:, 1].max())
+    return lowest, highest

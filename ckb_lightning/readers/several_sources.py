@@ -1,9 +1,14 @@
-"""Several sources as one domain, whose rows remember where they came from."""
+"""Joining several labelled sources into one ``Domain``, whose rows remember where they came from.
+
+A *source* is one labelled data set: a path, a DataFrame, a dataset or a pair ``(inputs, labels)``.
+All must be encoded alike, so the later ones are read in the form of the first. For a table that
+form is its *fields*, each of which says how one column becomes numbers.
+"""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -22,141 +27,302 @@ from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.sparse import SparseRows
 from ckb_lightning.readers.texts import TextRows
 
-MOST_SOURCES = 64
+Source = TypeVar("Source")
+RowsType = TypeVar("RowsType", bound=Rows)
+
+#: A fit may have at most this many sources.
+MAX_SOURCES = 64
+#: A pair (inputs, labels) in a list is a source if it has this many rows, and else one sample.
+_MIN_ROWS_OF_PAIR = 4
 
 
-class Sources(list[Any]):
-    """A list that is known to hold several sources, whatever their form."""
+class Sources(list[object]):
+    """A list that is known to hold one source in each entry, so that nothing has to be guessed."""
 
 
-def as_sources(data: Any) -> list[Any]:
-    """A list of paths, DataFrames, datasets or pairs is several. Anything else is one."""
+def as_sources(data: object) -> list[Any]:
+    """Return what the user gave as the source, as a list with one entry for each source.
+
+    A list of paths, DataFrames, datasets or pairs ``(inputs, labels)`` is several sources. None is
+    no source. Anything else is one, including a list of samples ``(input, label)``.
+
+    Example:
+        >>> as_sources(["north.csv", "south.csv"])
+        ['north.csv', 'south.csv']
+        >>> as_sources("north.csv")
+        ['north.csv']
+    """
+    if data is None:
+        return []
     if isinstance(data, Sources):
         return data
-    several = isinstance(data, list) and data and all(map(_is_source, data[: MOST_SOURCES + 1]))
-    return data if several else [] if data is None else [data]
-
-
-def _is_source(item: Any) -> bool:
-    """A pair is one if it has a label for each of several rows. Otherwise it is a sample."""
-    if not isinstance(item, tuple) or len(item) != 2:
-        return isinstance(item, str | os.PathLike | pd.DataFrame | Dataset)
-    rows, labels = (np.shape(x)[:1] if not isinstance(x, list) else (len(x),) for x in item)
-    if not rows or rows != labels or rows[0] < 4:
-        return False
-    first = item[0] if hasattr(item[0], "toarray") or np.ndim(item[0]) > 1 else next(iter(item[0]))
-    return isinstance(first, str | os.PathLike) or np.ndim(first) > 0
+    if isinstance(data, list) and data:
+        first_entries = data[: MAX_SOURCES + 1]  # A longer list of sources is refused anyway.
+        if all(_is_source(entry) for entry in first_entries):
+            return data
+    return [data]
 
 
 def read_sources(
-    sources: Sequence[Any], options: ReadOptions, reader: Callable[[Any, ReadOptions], Domain]
+    sources: Sequence[Source],
+    options: ReadOptions,
+    reader: Callable[[Source, ReadOptions], Domain],
 ) -> Domain:
-    """Each is read in the form of the first, unless ``options`` already has a model's."""
-    if len(sources) > MOST_SOURCES:
+    """Read one or more sources in one form, and return them as one domain.
+
+    Args:
+        sources: What ``as_sources`` returned, with at least one entry.
+        options: How to read them. If they hold a model's fields, those give the form. Otherwise the
+            first source does, with the categories of all the others added.
+        reader: The function that reads one source.
+
+    Returns:
+        The one source, or the rows of all in order, with their names and each row's origin.
+
+    Raises:
+        InputError: If there are over ``MAX_SOURCES``, if one is given twice or lacks labels, or if
+            they do not match each other.
+    """
+    if len(sources) > MAX_SOURCES:
         raise InputError(
-            f"The source is a list of {len(sources):,}, and the limit is {MOST_SOURCES} sources. "
+            f"The source is a list of {len(sources):,}, and the limit is {MAX_SOURCES} sources. "
             "Merge some, or for one source of texts or images give a pair (inputs, labels)."
         )
-    parts = [reader(sources[0], options)]
-    if len(sources) > 1 and not options.fields:
-        form = formats.form_of(parts[0], options.task)
-        if any(field.kind != "text" for field in form.fields):
-            others = [field for data in sources[1:] for field in reader(data, options).fields]
-            form.fields, parts = [_widened(field, others) for field in form.fields], []
-        options = replace(options.for_model(form), is_source=True)
-    parts += [reader(data, options) for data in sources[len(parts) :]]
-    for part in parts:
-        formats.check_labelled(part)
-    return parts[0] if len(parts) == 1 else _joined(parts)
+
+    if len(sources) == 1 or options.fields:
+        domains = [reader(source, options) for source in sources]
+    else:
+        domains = _read_in_form_of_first(sources, options, reader)
+
+    for domain in domains:
+        formats.check_labelled(domain)
+    if len(domains) == 1:
+        return domains[0]
+    return _join_domains(domains)
 
 
-def _widened(field: Field, others: Sequence[Field]) -> Field:
-    """With the categories and the missing cells of every source."""
-    same = [x for x in others if (x.name.casefold(), x.kind) == (field.name.casefold(), field.kind)]
-    categories = sorted({name for x in (field, *same) for name in x.categories})
-    return replace(field, categories=categories, flagged=any(x.flagged for x in (field, *same)))
+# Telling a list of sources from a list of samples
 
 
-def _joined(parts: list[Domain]) -> Domain:
-    first, names = parts[0], [part.name for part in parts]
-    if len(set(names)) < len(names):  # Objects from Python have only their type's name.
-        if repeated := [name for name in names if names.count(name) > 1 and os.path.exists(name)]:
-            raise InputError(f"{repeated[0]} is given twice as a source. Leave one out.")
-        names = [f"{name} {number}" for number, name in enumerate(names, 1)]
-    for name, part in zip(names, parts, strict=True):
-        texts = {part.rows.kind == "texts", first.rows.kind == "texts"}
-        labels = {x.labels.shape[1:] for x in (part, first) if x.labels is not None}
-        if part.rows.shape != first.rows.shape or len(texts) > 1 or len(labels) > 1:
+def _is_source(entry: object) -> bool:
+    """Return whether an entry of a list is a whole source, and not one sample."""
+    if not isinstance(entry, tuple) or len(entry) != 2:
+        return isinstance(entry, str | os.PathLike | pd.DataFrame | Dataset)
+
+    inputs, labels = entry
+    n_inputs = _count_rows(inputs)
+    n_labels = _count_rows(labels)
+    if n_inputs != n_labels or n_inputs < _MIN_ROWS_OF_PAIR:
+        return False
+
+    is_sparse = hasattr(inputs, "toarray")
+    if is_sparse or np.ndim(inputs) > 1:
+        return True
+    # Flat inputs are one sample's vector if they hold numbers, and rows if they hold anything more.
+    first_input = next(iter(inputs))
+    return isinstance(first_input, str | os.PathLike) or np.ndim(first_input) > 0
+
+
+def _count_rows(values: Any) -> int:
+    """Return the length of a list or of an array's first axis. A single number or text has 0."""
+    if isinstance(values, list):
+        return len(values)
+    shape = np.shape(values)
+    return shape[0] if shape else 0
+
+
+# Reading the sources alike
+
+
+def _read_in_form_of_first(
+    sources: Sequence[Source],
+    options: ReadOptions,
+    reader: Callable[[Source, ReadOptions], Domain],
+) -> list[Domain]:
+    """Read several sources so that all have the inputs of the first.
+
+    Tables are read twice: once to collect the categories of all, and once to encode them by those.
+    """
+    domains = [reader(sources[0], options)]
+    schema = formats.form_of(domains[0], options.task)
+
+    has_encoded_columns = any(field.kind != "text" for field in schema.fields)
+    if has_encoded_columns:
+        other_fields: list[Field] = []
+        for source in sources[1:]:
+            other_fields += reader(source, options).fields
+        schema.fields = [_merge_field(field, other_fields) for field in schema.fields]
+        domains.clear()  # The first has to be read again too.
+
+    options = replace(options.for_model(schema), is_source=True)
+    unread_sources = sources[len(domains) :]
+    return domains + [reader(source, options) for source in unread_sources]
+
+
+def _merge_field(field: Field, other_fields: Sequence[Field]) -> Field:
+    """Return a column's field with every source's categories, and flagged if any has missing cells.
+
+    A flagged field gets a further encoded column that marks its missing cells.
+    """
+    categories = set(field.categories)
+    flagged = field.flagged
+    for other in other_fields:
+        if other.name.casefold() == field.name.casefold() and other.kind == field.kind:
+            categories.update(other.categories)
+            flagged = flagged or other.flagged
+    return replace(field, categories=sorted(categories), flagged=flagged)
+
+
+# Joining the sources
+
+
+def _join_domains(domains: list[Domain]) -> Domain:
+    """Return the rows of several labelled domains as one, which is otherwise like the first."""
+    first = domains[0]
+    names = _distinct_names(domains)
+    _check_alike(domains, names)
+
+    items = []
+    notes = []
+    for name, domain in zip(names, domains, strict=True):
+        items += [f"{domain.item(row)} of {name}" for row in range(len(domain))]
+        notes += [f"{os.path.basename(name)}: {note}" for note in domain.notes]
+    lengths = [len(domain) for domain in domains]
+
+    joined = replace(
+        first,
+        name=", ".join(names),
+        rows=_join_rows([domain.rows for domain in domains]),
+        items=items,
+        notes=notes,
+        sources=names,
+        origins=np.repeat(np.arange(len(domains)), lengths),
+        gaps={},  # A source's missing cells are marked among its encoded columns.
+    )
+    labels = np.concatenate([_labels_in_order_of(first, domain) for domain in domains])
+    if labels.dtype == object:  # They are class names.
+        joined.labels = class_labels(labels)
+        _check_classes_are_named_alike(joined)
+        joined.classes = _merge_classes(domains, joined.labels)
+    else:
+        joined.labels = labels
+    return joined
+
+
+def _distinct_names(domains: list[Domain]) -> list[str]:
+    """Return the sources' names, numbered if two are the same. A file given twice is refused."""
+    names = [domain.name for domain in domains]
+    if len(set(names)) == len(names):
+        return names
+
+    for name in names:
+        if names.count(name) > 1 and os.path.exists(name):
+            raise InputError(f"{name} is given twice as a source. Leave one out.")
+    # Objects from Python have only their type's name, such as "the source DataFrame".
+    return [f"{name} {number}" for number, name in enumerate(names, start=1)]
+
+
+def _check_alike(domains: list[Domain], names: list[str]) -> None:
+    """Refuse a source whose inputs or labels have another form than those of the first."""
+    first = domains[0]
+    for name, domain in zip(names, domains, strict=True):
+        assert domain.labels is not None and first.labels is not None
+        shapes_differ = domain.rows.shape != first.rows.shape
+        only_one_has_texts = (domain.rows.kind == "texts") != (first.rows.kind == "texts")
+        labels_differ = domain.labels.shape[1:] != first.labels.shape[1:]
+        if shapes_differ or only_one_has_texts or labels_differ:
             raise InputError(
-                f"{name} holds {part.rows.kind} of shape {part.rows.shape}, and {names[0]} holds "
-                f"{first.rows.kind} of shape {first.rows.shape}, or their labels differ in form. "
-                "Prepare every source in the same way."
+                f"{name} holds {domain.rows.kind} of shape {domain.rows.shape}, and {names[0]} "
+                f"holds {first.rows.kind} of shape {first.rows.shape}, or their labels differ in "
+                "form. Prepare every source in the same way."
             )
-    whole = replace(first, name=", ".join(names), rows=_rows([part.rows for part in parts]))
-    pairs = list(zip(names, parts, strict=True))
-    whole.items = [
-        f"{part.item(row)} of {name}" for name, part in pairs for row in range(len(part))
-    ]
-    whole.notes = [f"{os.path.basename(name)}: {note}" for name, x in pairs for note in x.notes]
-    whole.sources = names
-    whole.gaps = {}  # A source's are among its encoded columns.
-    whole.origins = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-    whole.labels = np.concatenate([_labels(part, first) for part in parts])
-    if whole.labels.dtype == object:
-        whole.labels = class_labels(whole.labels)
-        whole.classes = _classes(whole, [name for part in parts for name in part.classes])
-    return whole
 
 
-def _labels(part: Domain, first: Domain) -> np.ndarray:
-    assert part.labels is not None
-    return part.labels if part.labels.ndim == 1 else values_in_order(part, first.label_names)
+def _labels_in_order_of(first: Domain, domain: Domain) -> np.ndarray:
+    """Return a source's labels, with a regression's outputs in the order of the first source's."""
+    assert domain.labels is not None
+    if domain.labels.ndim == 1:  # They are class names.
+        return domain.labels
+    return values_in_order(domain, first.label_names)
 
 
-def _classes(whole: Domain, ordered: list[str]) -> list[str]:
-    """All sources' classes, matched by name. Those that have an order keep it."""
-    assert whole.labels is not None
-    for number, name in enumerate(whole.sources):
-        own, rest = (set(whole.labels[(whole.origins == number) == x]) for x in (True, False))
-        digits = [all(label.isdigit() for label in labels) for labels in (own, rest)]
-        if own.isdisjoint(rest) and digits[0] != digits[1]:
+def _check_classes_are_named_alike(joined: Domain) -> None:
+    """Refuse a source that shares no class with the others, if one side numbers its classes."""
+    assert joined.labels is not None
+    for index, name in enumerate(joined.sources):
+        classes = set(joined.labels[joined.origins == index])
+        other_classes = set(joined.labels[joined.origins != index])
+        only_one_is_numbered = _are_numbers(classes) != _are_numbers(other_classes)
+        if classes.isdisjoint(other_classes) and only_one_is_numbered:
             raise InputError(
-                f"{name} has the classes {listing(sorted(own))}, and the other sources "
-                f"{listing(sorted(rest))}. Classes are matched by name: name them alike."
+                f"{name} has the classes {listing(sorted(classes))}, and the other sources "
+                f"{listing(sorted(other_classes))}. Classes are matched by name: name them alike."
             )
-    names = [*ordered, *sorted(set(whole.labels), key=natural_key)]
-    found = list({class_key(name): name for name in names}.values())
-    return sorted(found, key=natural_key) if all(map(str.isdigit, found)) else found
 
 
-def _rows(parts: list[Any]) -> Rows:
-    kinds = {type(part) for part in parts}
-    if kinds == {ImageRows}:
-        return ImageRows([path for part in parts for path in part.paths], parts[0].shape)
-    if kinds == {TextRows}:
-        return TextRows(
-            [text for part in parts for text in part.texts],
-            np.concatenate([part.columns for part in parts]),
-        )
-    if kinds == {ArrayRows}:
+def _merge_classes(domains: list[Domain], labels: np.ndarray) -> list[str]:
+    """Return the classes of all the sources, each once.
+
+    Those that a source puts in order come first and keep it, and the rest follow in sorted order.
+    Classes that are all numbers are simply sorted.
+    """
+    names = []
+    for domain in domains:
+        names += domain.classes
+    names += sorted(set(labels), key=natural_key)
+
+    # Spellings such as 5 and 5.0 are one class. It keeps its first position and its last spelling.
+    name_of_key = {class_key(name): name for name in names}
+    classes = list(name_of_key.values())
+    if _are_numbers(classes):
+        classes.sort(key=natural_key)
+    return classes
+
+
+def _are_numbers(class_names: Iterable[str]) -> bool:
+    return all(name.isdigit() for name in class_names)
+
+
+def _join_rows(parts: Sequence[Rows]) -> Rows:
+    """Return the inputs of all the sources, as one object of their class where that is possible."""
+    if _are_all(parts, ImageRows):
+        paths = [path for part in parts for path in part.paths]
+        return ImageRows(paths, parts[0].shape)
+    if _are_all(parts, TextRows):
+        texts = [text for part in parts for text in part.texts]
+        return TextRows(texts, np.concatenate([part.columns for part in parts]))
+    if _are_all(parts, ArrayRows):
         return ArrayRows(np.concatenate([part.array for part in parts]))
-    if kinds == {SparseRows}:
+    if _are_all(parts, SparseRows):
         return SparseRows(scipy.sparse.vstack([part.matrix for part in parts]))
     return _ChainedRows(parts)
 
 
+def _are_all(parts: Sequence[Rows], rows_class: type[RowsType]) -> TypeGuard[Sequence[RowsType]]:
+    return all(type(part) is rows_class for part in parts)
+
+
 class _ChainedRows(Rows):
-    def __init__(self, parts: list[Rows]) -> None:
-        self.parts, self.starts = parts, np.cumsum([0, *map(len, parts)])
-        self.kind, self.shape = parts[0].kind, parts[0].shape
+    """Several sources' inputs end to end, which stay where they are, as in a ``ConcatDataset``."""
+
+    def __init__(self, parts: Sequence[Rows]) -> None:
+        self.parts = parts
+        #: The index of each part's first row, and then the number of all the rows.
+        self.starts = np.cumsum([0] + [len(part) for part in parts])
+        self.kind = parts[0].kind
+        self.shape = parts[0].shape
         self.in_memory = all(part.in_memory for part in parts)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def take(self, indices: np.ndarray) -> Tensor:
-        owners = np.searchsorted(self.starts, indices, "right") - 1
-        taken = [
-            self.parts[n].take(indices[owners == n] - self.starts[n]) for n in np.unique(owners)
-        ]
-        return torch.cat(taken)[owners.argsort(kind="stable").argsort()]
+        part_of_row = np.searchsorted(self.starts, indices, "right") - 1
+        batches = []
+        for part in np.unique(part_of_row):
+            indices_in_part = indices[part_of_row == part] - self.starts[part]
+            batches.append(self.parts[part].take(indices_in_part))
+
+        # The batches have the rows sorted by part. The inverse of that order puts them back.
+        order_by_part = part_of_row.argsort(kind="stable")
+        return torch.cat(batches)[order_by_part.argsort()]

@@ -1,8 +1,12 @@
-"""Signals of different lengths, and with drop-outs. NaN marks both."""
+"""Preparing signals that differ in length, or that have drop-outs.
+
+Signals are time series, held as one array (rows, channels, time). NaN marks two things there. NaN
+in every channel up to the end of a row is *padding* after a short signal. Any other NaN is a
+*drop-out*, which is a reading that was lost.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,55 +16,124 @@ from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.storage.files import check_dense_size
 
 
-def stacked(name: Path, signals: Sequence[Any], options: ReadOptions) -> np.ndarray:
-    """A list of (channels, time), or of (time,), as one array with NaN after each one's end."""
-    rows = [np.asarray(signal, np.float32) for signal in signals]
-    rows = [np.atleast_2d(row.T if options.channels_last else row) for row in rows]
-    if len(channels := sorted({len(row) for row in rows})) > 1:
+def stack_signals(name: Path, signals: Sequence[np.ndarray], options: ReadOptions) -> np.ndarray:
+    """Return signals of any lengths as one float32 array, in which short ones are padded with NaN.
+
+    Args:
+        name: How messages refer to the signals.
+        signals: Each is (channels, time) or (time,).
+        options: With ``channels_last``, the signals and the result have time before channels.
+
+    Raises:
+        InputError: If the signals differ in their number of channels, or the result is too large.
+    """
+    rows = []
+    for signal in signals:
+        row = np.asarray(signal, np.float32)
+        if options.channels_last:
+            row = row.T
+        rows.append(np.atleast_2d(row))
+
+    channel_counts = sorted({len(row) for row in rows})
+    if len(channel_counts) > 1:
         raise InputError(
-            f"The signals of {name} have {listing(channels)} channels. Give each as (channels, "
-            "time) with the same channels, or as (time, channels) with "
+            f"The signals of {name} have {listing(channel_counts)} channels. Give each as "
+            "(channels, time) with the same channels, or as (time, channels) with "
             f"{setting('channels_last', True)}."
         )
-    longest = max(row.shape[1] for row in rows)
-    check_dense_size(name, len(rows), channels[0] * longest, "Cut the longest signals into windows")
-    whole = np.full((len(rows), channels[0], longest), np.nan, np.float32)
-    for place, row in zip(whole, rows, strict=True):
-        place[:, : row.shape[1]] = row
-    return whole.transpose(0, 2, 1) if options.channels_last else whole
+    n_channels = channel_counts[0]
+    n_steps = max(row.shape[1] for row in rows)
+    check_dense_size(name, len(rows), n_channels * n_steps, "Cut the longest signals into windows")
+
+    padded = np.full((len(rows), n_channels, n_steps), np.nan, np.float32)
+    for index, row in enumerate(rows):
+        padded[index, :, : row.shape[1]] = row
+    if options.channels_last:
+        return padded.transpose(0, 2, 1)
+    return padded
 
 
-def completed(name: Path, signals: np.ndarray, options: ReadOptions) -> np.ndarray:
-    """Drop-outs are bridged, and a short signal is repeated to the source's length.
+def complete_signals(name: Path, signals: np.ndarray, options: ReadOptions) -> np.ndarray:
+    """Bridge drop-outs with straight lines, and repeat short signals to the source's length.
 
-    Repeating leaves the mean and the peak of a kernel's response about as they were. If some are
-    longer than the source's, the others end in NaN, so that none depends on its company.
+    Repeating leaves the mean and the peak of a convolution's response about as they were, and those
+    are what the backbone pools. A signal longer than the source's is kept whole. The others then
+    end in NaN and are not repeated further, so that no row depends on which others came with it.
+
+    Args:
+        name: How messages refer to the signals.
+        signals: An array (rows, channels, time), with NaN for padding and for drop-outs.
+        options: Once there is a model, ``steps`` is its source's length, and ``signal_mean`` has
+            the source's mean of each channel. Until then, these signals are the source.
+
+    Returns:
+        An array (rows, channels, time). It is ``signals`` itself if there was nothing to do.
+
+    Raises:
+        InputError: If a row holds only NaN.
     """
-    known = len(options.signal_mean) == signals.shape[1]
-    steps, gaps = max(signals.shape[2], options.steps * known), np.isnan(signals)
-    usual = options.steps if known else steps
-    if steps == signals.shape[2] and not gaps.any():
+    n_rows, n_channels, n_steps = signals.shape
+    source_is_known = len(options.signal_mean) == n_channels
+    source_length = options.steps if source_is_known else n_steps
+    is_missing = np.isnan(signals)
+    if n_steps >= source_length and not is_missing.any():
         return signals
-    if (empty := gaps.all((1, 2))).any():
-        raise InputError(f"Row {empty.argmax()} of {name} holds only NaN. Remove it.")
-    lengths = signals.shape[2] - gaps.all(1)[:, ::-1].argmin(1)
-    levels = np.array(options.signal_mean)
-    if not known:
-        levels = np.nansum(signals, (0, 2), dtype=float) / np.maximum((~gaps).sum((0, 2)), 1)
-    whole, broken = np.full((*signals.shape[:2], steps), np.nan, np.float32), 0
+
+    lengths = _lengths_without_padding(name, is_missing)
+    if source_is_known:
+        channel_means = np.array(options.signal_mean)
+    else:
+        channel_means = _channel_means(signals, is_missing)
+
+    completed = np.full((n_rows, n_channels, max(n_steps, source_length)), np.nan, np.float32)
+    n_bridged = 0
     for row, length in enumerate(lengths):
-        signal, missing = signals[row, :, :length].astype(np.float32), gaps[row, :, :length]
-        broken += bool(missing.any())
-        for channel in np.flatnonzero(missing.any(1)):
-            places, values = np.flatnonzero(~missing[channel]), signal[channel]
-            values[:] = (
-                np.interp(range(length), places, values[places]) if len(places) else levels[channel]
-            )
-        whole[row, :, : max(length, usual)] = signal[:, np.arange(max(length, usual)) % length]
-    if short := np.count_nonzero(lengths < usual):
+        signal = signals[row, :, :length].astype(np.float32)
+        is_drop_out = is_missing[row, :, :length]
+        if is_drop_out.any():
+            _bridge_drop_outs(signal, is_drop_out, channel_means)
+            n_bridged += 1
+        new_length = max(length, source_length)
+        repeated_steps = np.arange(new_length) % length
+        completed[row, :, :new_length] = signal[:, repeated_steps]
+
+    n_repeated = np.count_nonzero(lengths < source_length)
+    if n_repeated:
         options.notes.append(
-            f"{short:,} signal(s) of under {usual} steps are repeated to that length"
+            f"{n_repeated:,} signal(s) of under {source_length} steps are repeated to that length"
         )
-    if broken:
-        options.notes.append(f"{broken:,} signal(s) have drop-outs, which are bridged")
-    return whole
+    if n_bridged:
+        options.notes.append(f"{n_bridged:,} signal(s) have drop-outs, which are bridged")
+    return completed
+
+
+def _lengths_without_padding(name: Path, is_missing: np.ndarray) -> np.ndarray:
+    """Return each signal's number of steps up to its last reading, and refuse one that has none."""
+    is_empty_row = is_missing.all((1, 2))
+    if is_empty_row.any():
+        raise InputError(f"Row {is_empty_row.argmax()} of {name} holds only NaN. Remove it.")
+
+    is_empty_step = is_missing.all(1)
+    from_the_end = np.flip(is_empty_step, axis=1)
+    padding_lengths = from_the_end.argmin(1)  # The index of the first step that has a reading.
+    return is_missing.shape[2] - padding_lengths
+
+
+def _channel_means(signals: np.ndarray, is_missing: np.ndarray) -> np.ndarray:
+    """Return the mean of each channel's readings in all the rows, or 0 if it has none."""
+    totals = np.nansum(signals, (0, 2), dtype=float)
+    counts = (~is_missing).sum((0, 2))
+    return totals / np.maximum(counts, 1)
+
+
+def _bridge_drop_outs(
+    signal: np.ndarray, is_drop_out: np.ndarray, channel_means: np.ndarray
+) -> None:
+    """Interpolate one signal (channels, time) in place. A channel with no reading gets its mean."""
+    all_steps = range(signal.shape[1])
+    for channel in np.flatnonzero(is_drop_out.any(1)):
+        known_steps = np.flatnonzero(~is_drop_out[channel])
+        if len(known_steps):
+            signal[channel] = np.interp(all_steps, known_steps, signal[channel, known_steps])
+        else:
+            signal[channel] = channel_means[channel]

@@ -1,4 +1,7 @@
-"""Texts. They travel as bytes, so that only the backbone has to know its tokeniser."""
+"""Texts as a domain's inputs, and a test of whether they are in English.
+
+Texts travel as tensors of bytes, so that only the backbone has to know its tokeniser.
+"""
 
 import re
 from collections.abc import Sequence
@@ -10,42 +13,99 @@ from torch import Tensor
 from ckb_lightning.core.schema import TEXT_BYTES
 from ckb_lightning.readers.domain import Rows
 
+#: Matches a run of letters of any alphabet, such as "café". Digits and underscores end it.
+_WORD = re.compile(r"[^\W\d_]+")
+
+#: The language is judged from at most this many texts, which are evenly spaced.
+_MAX_SAMPLED_TEXTS = 2000
+#: For texts to be English, stop words such as "the" must make up this fraction of all their words.
+_MIN_STOP_WORDS_OVERALL = 0.25
+#: One text is foreign if stop words make up less than this fraction of its words.
+_MIN_STOP_WORDS_IN_TEXT = 0.15
+#: A text of fewer words than this is not judged by its stop words.
+_MIN_WORDS_TO_JUDGE = 12
+#: Texts still count as English with up to this fraction of foreign ones among them.
+_MAX_FOREIGN_TEXTS = 0.03
+
 
 class TextRows(Rows):
-    """Each row is UTF-8, padded with zeros, and then the bytes of a table's other ``columns``."""
+    """Texts, each with any other columns of its table, as rows of bytes.
+
+    A row is the text in UTF-8, cut or padded with zeros to ``TEXT_BYTES``, and then the raw bytes
+    of its float32 columns.
+
+    Args:
+        texts: One text for each row.
+        columns: The table's other columns as numbers, (rows, columns). By default there are none.
+    """
 
     kind = "texts"
 
     def __init__(self, texts: Sequence[str], columns: np.ndarray | None = None) -> None:
+        if columns is None:
+            columns = np.empty((len(texts), 0))
         self.texts = texts
-        self.columns = np.asarray(
-            np.empty((len(texts), 0)) if columns is None else columns, np.float32
-        )
-        self.shape = [TEXT_BYTES + 4 * self.columns.shape[1]]
+        self.columns = np.asarray(columns, np.float32)
+        column_bytes = self.columns.itemsize * self.columns.shape[1]
+        self.shape = [TEXT_BYTES + column_bytes]
 
     def __len__(self) -> int:
         return len(self.texts)
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        rows = []
+        for index in indices:
+            padded_text = self.encoded(index).ljust(TEXT_BYTES, b"\0")
+            rows.append(padded_text + self.columns[index].tobytes())
+        buffer = bytearray(b"".join(rows))
+        return torch.frombuffer(buffer, dtype=torch.uint8).view(-1, *self.shape)
 
     def numbers(self) -> np.ndarray:
         return self.columns
 
     def encoded(self, index: int) -> bytes:
-        return self.texts[index].replace("\0", " ").encode(errors="replace")[:TEXT_BYTES]
-
-    def take(self, indices: np.ndarray) -> Tensor:
-        rows = (
-            self.encoded(i).ljust(TEXT_BYTES, b"\0") + self.columns[i].tobytes() for i in indices
-        )
-        return torch.frombuffer(bytearray(b"".join(rows)), dtype=torch.uint8).view(-1, *self.shape)
+        """Return one text in UTF-8, cut to ``TEXT_BYTES`` and not padded."""
+        text = self.texts[index].replace("\0", " ")  # A zero byte would be taken for padding.
+        return text.encode(errors="replace")[:TEXT_BYTES]
 
 
 def is_english(texts: Sequence[str]) -> bool:
-    """Whether English stop words make up much of the whole, and some of nearly every long text."""
+    """Return whether texts are plainly English, so that an encoder of English alone will do.
+
+    English stop words must make up much of all the words, and hardly any text may look foreign. A
+    text looks foreign if it is long and has few stop words, or if most of its words are not ASCII.
+
+    Example:
+        >>> is_english(["This is one of the best books that I have read."])
+        True
+        >>> is_english(["Das ist eines der besten Bücher, die ich gelesen habe."])
+        False
+    """
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-    sample = [re.findall(r"[^\W\d_]+", text.lower()) for text in texts[:: len(texts) // 2000 + 1]]
-    counts = np.array([(len(x), sum(word in ENGLISH_STOP_WORDS for word in x)) for x in sample])
-    words, common = counts.reshape(-1, 2).T
-    foreign = (words >= 12) & (common < 0.15 * words)
-    foreign |= np.array([2 * sum(not word.isascii() for word in x) > len(x) for x in sample], bool)
-    return bool(common.sum() >= 0.25 * words.sum() and foreign.sum() <= 0.03 * len(sample))
+    stride = len(texts) // _MAX_SAMPLED_TEXTS + 1
+    sample = texts[::stride]
+
+    total_words = 0
+    total_stop_words = 0
+    n_foreign_texts = 0
+    for text in sample:
+        words = _WORD.findall(text.lower())
+        n_stop_words = sum(word in ENGLISH_STOP_WORDS for word in words)
+        total_words += len(words)
+        total_stop_words += n_stop_words
+        if _looks_foreign(words, n_stop_words):
+            n_foreign_texts += 1
+
+    has_enough_stop_words = total_stop_words >= _MIN_STOP_WORDS_OVERALL * total_words
+    has_few_foreign_texts = n_foreign_texts <= _MAX_FOREIGN_TEXTS * len(sample)
+    return has_enough_stop_words and has_few_foreign_texts
+
+
+def _looks_foreign(words: list[str], n_stop_words: int) -> bool:
+    """Return whether one text is long and has few stop words, or has mostly non-ASCII words."""
+    is_long = len(words) >= _MIN_WORDS_TO_JUDGE
+    if is_long and n_stop_words < _MIN_STOP_WORDS_IN_TEXT * len(words):
+        return True
+    n_non_ascii = sum(not word.isascii() for word in words)
+    return n_non_ascii > len(words) / 2

@@ -1,0 +1,118 @@
+"""Labels that come as an array of their own, beside the inputs of a feature file or from Python.
+
+Class labels may be names, numbers, one-hot rows, or indices into a second array of class names. All
+become names, because the source's classes and the target's are matched by name.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.spelling import regression_setting, setting
+from ckb_lightning.core.tasks import UNLABELLED
+from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.labels import class_labels, value_labels
+from ckb_lightning.readers.options import ReadOptions
+
+
+def add_labels(
+    domain: Domain, labels: np.ndarray, classes: np.ndarray | None, options: ReadOptions
+) -> None:
+    """Check an array of labels, and store it in the domain.
+
+    Args:
+        domain: The inputs that the labels belong to. It is changed in place.
+        labels: One row for each row of the domain, or one row vector of the shape (1, rows).
+        classes: The class names that numeric labels index, if there are any.
+        options: Their ``task`` says whether the labels are classes or values.
+
+    Raises:
+        InputError: If there is not one label for each row, or if the labels do not suit the task.
+    """
+    n_rows = len(domain)
+    is_row_vector = labels.ndim == 2 and len(labels) == 1
+    if is_row_vector and n_rows != 1:
+        labels = labels.T
+    if labels.shape[:1] != (n_rows,):
+        raise InputError(
+            f"{domain.name} has features of shape {(n_rows, *domain.rows.shape)} and labels "
+            f"of shape {labels.shape}. Save one row of each per sample."
+        )
+
+    if options.task.is_classification:
+        _add_class_labels(domain, labels, classes, options)
+    else:
+        domain.labels = value_labels(labels, domain.name, options)
+
+
+def _add_class_labels(
+    domain: Domain, labels: np.ndarray, classes: np.ndarray | None, options: ReadOptions
+) -> None:
+    """Store each row's class name: the label itself, or the one of ``classes`` that it indexes."""
+    path = Path(domain.name)
+    labels = _one_label_per_row(path, labels)
+    labels_are_text = labels.dtype.kind in "US"
+    if classes is None or labels_are_text:
+        domain.labels = class_labels(labels)
+        return
+
+    names = class_labels(classes.ravel())
+    first_label = _infer_first_label(path, labels, len(names), options)
+    indices = np.nan_to_num(labels.astype(float), nan=UNLABELLED) - first_label
+
+    indices_are_invalid = indices.max() >= len(names) or (indices % 1).any()
+    names_are_distinct = len(set(names) - {None}) == len(names)
+    if indices_are_invalid or not names_are_distinct:
+        raise InputError(
+            f"{path} has labels from {labels.min()} to {labels.max()} and {len(set(names))} "
+            "distinct 'classes'. Each label must be the position of its name in 'classes'."
+        )
+
+    # A negative index is an unlabelled row. As -1, it picks the None after the names.
+    indices = np.maximum(indices, UNLABELLED).astype(int)
+    domain.labels = np.array([*names, None])[indices]
+    domain.classes = list(names)
+    domain.first_label = first_label
+
+
+def _one_label_per_row(path: Path, labels: np.ndarray) -> np.ndarray:
+    """Return class labels as (rows,). One-hot rows become indices, and other rows are refused."""
+    labels = labels.reshape(len(labels), -1)
+    if labels.shape[1] <= 1:
+        return labels.ravel()
+
+    is_numeric = labels.dtype.kind in "fiub"
+    is_one_hot = is_numeric and (np.count_nonzero(labels, axis=1) == 1).all()
+    if not is_one_hot:
+        raise InputError(
+            f"{path} has labels of shape {labels.shape}. Multi-label data is not supported: "
+            f"save one class per sample, or use {regression_setting()} to predict several "
+            "numbers."
+        )
+    return labels.argmax(1)
+
+
+def _infer_first_label(path: Path, labels: np.ndarray, n_classes: int, options: ReadOptions) -> int:
+    """Return whether the labels count the classes from 0 or from 1, and note a choice for the user.
+
+    The labels settle it if they include 0 or ``n_classes``. Otherwise ``options.first_label`` does,
+    which is the user's setting or the source's way. Failing that, only MATLAB files count from 1.
+    """
+    all_are_positive = np.nanmin(labels) >= 1
+    reaches_class_count = np.nanmax(labels) == n_classes
+    is_matlab = path.suffix.lower() == ".mat"
+    labels_settle_it = (labels == 0).any() or reaches_class_count
+
+    if options.first_label is not None and not labels_settle_it:
+        first_label = options.first_label
+    elif all_are_positive and (reaches_class_count or is_matlab):
+        first_label = 1
+    else:
+        first_label = 0
+
+    if first_label or all_are_positive:
+        options.notes.append(
+            f"its labels count the classes from {first_label} ({setting('first_label')})"
+        )
+    return first_label

@@ -1,0 +1,210 @@
+"""Decoding images of over 8 bits or over three bands, from microscopes, scanners and satellites.
+
+A *band* is a channel of the file, such as red or infrared, and a *deep* image has over 8 bits for
+each value. Pillow keeps all the bits of a deep grey image, but would lose bits or bands of the
+others, so tifffile and imagecodecs decode those. Each becomes float32 (bands, height, width) in the
+file's own units, which ``intensities.py`` then maps to bytes.
+"""
+
+import re
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image, ImageOps
+from PIL.ImageFile import ImageFile
+from PIL.TiffImagePlugin import (
+    BITSPERSAMPLE,
+    EXTRASAMPLES,
+    IMAGEDESCRIPTION,
+    PHOTOMETRIC_INTERPRETATION,
+    SAMPLESPERPIXEL,
+)
+
+from ckb_lightning.core.errors import require
+from ckb_lightning.readers.intensities import fits_zero_to
+
+#: A TIFF file may have at most this many bands.
+MAX_BANDS = 16
+
+#: The largest value of 8 bits.
+_MAX_8_BIT = 255
+#: The largest value of 16 bits.
+_MAX_16_BIT = 65535
+#: Floats ("F") and 32-bit integers ("I") fix no white. These are tried for it, in order.
+_USUAL_WHITES = {"F": (1, _MAX_8_BIT, _MAX_16_BIT), "I": (_MAX_8_BIT, _MAX_16_BIT)}
+
+#: TIFF's photometric interpretation for an image in which 0 is white.
+_WHITE_IS_ZERO = 0
+#: TIFF's extra samples for one further band that is not an alpha channel.
+_ONE_UNSPECIFIED_BAND = (0,)
+#: The axes that are read, in tifffile's letters: channels, samples of a pixel, height and width.
+_KEPT_AXES = "CSYX"
+#: Matches the description that tifffile gives an array of three axes: '{"shape": [5, 64, 64]}'.
+_TIFFFILE_SHAPE = re.compile(r'{"shape": \[(\d+), (\d+), (\d+)\]')
+
+#: How the message about a missing package names these images.
+_NEEDS_EXTRA = "An image of over three bands, or with 16 bits of each colour,"
+
+
+# Deep grey images, which Pillow decodes
+
+
+def is_deep_grey(image: Image.Image) -> bool:
+    """Return whether an image has one band of floats, or of integers of 16 or 32 bits."""
+    return image.mode in ("I", "F") or image.mode.startswith("I;16")
+
+
+def grey_values(image: Image.Image) -> np.ndarray:
+    """Return a deep grey image's values as (1, height, width), upright and with 0 for black."""
+    is_inverted = _tiff_tag(image, PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
+    max_value = 2 ** _bit_depth(image) - 1
+
+    upright = ImageOps.exif_transpose(image)
+    values = np.asarray(upright, dtype=np.float32)[None]
+    if is_inverted and image.mode != "F":
+        return max_value - values
+    return values
+
+
+# Images that Pillow would not decode in full
+
+
+def is_deep_colour_png(image: ImageFile) -> bool:
+    """Return whether an image is a PNG with 16 bits of each colour, of which Pillow keeps 8."""
+    if image.format != "PNG":
+        return False
+    # Only the decoder's arguments show the depth. The image's mode is plain "RGB" or "RGBA".
+    return any(str(tile.args).startswith(("RGB;16", "RGBA;16")) for tile in image.tile)
+
+
+def is_tiff_beyond_pillow(image: ImageFile) -> bool:
+    """Return whether an image is a TIFF of which Pillow would drop bits of colour, or a band."""
+    if image.format != "TIFF":
+        return False
+    has_several_bands = _tiff_tag(image, SAMPLESPERPIXEL, 1) > 1
+    is_deep_colour = has_several_bands and _bit_depth(image) > 8
+    has_further_band = _tiff_tag(image, EXTRASAMPLES) == _ONE_UNSPECIFIED_BAND
+    return is_deep_colour or has_further_band or _has_bands_as_pages(image)
+
+
+def _has_bands_as_pages(image: ImageFile) -> bool:
+    """Return whether a TIFF has several pages, and a description that suggests they are bands."""
+    description = str(_tiff_tag(image, IMAGEDESCRIPTION, ""))
+    is_imagej_or_ome = "channels=" in description or "<OME" in description
+
+    has_short_axis = False
+    shape_match = _TIFFFILE_SHAPE.match(description)
+    if shape_match:
+        shape = [int(length) for length in shape_match.groups()]
+        has_short_axis = min(shape) <= MAX_BANDS
+
+    return (is_imagej_or_ome or has_short_axis) and getattr(image, "is_animated", False)
+
+
+def read_png_bands(file: BinaryIO) -> np.ndarray:
+    """Return the red, green and blue of a deep colour PNG, as (3, height, width)."""
+    imagecodecs = require("imagecodecs", "formats", _NEEDS_EXTRA)
+    file.seek(0)
+    rgb = imagecodecs.png_decode(file.read())[..., :3]
+    return rgb.transpose(2, 0, 1).astype(np.float32)
+
+
+def read_tiff_bands(file: BinaryIO, max_pixels: int) -> np.ndarray:
+    """Return all of a TIFF's bands but an alpha channel, as (bands, height, width).
+
+    Of a stack over depth or time, only the first plane is returned.
+
+    Raises:
+        Image.DecompressionBombError: If it has more values than an RGB image of ``max_pixels``.
+        ValueError: If it has over ``MAX_BANDS`` bands.
+    """
+    require("imagecodecs", "formats", _NEEDS_EXTRA)  # tifffile decompresses with it.
+    file.seek(0)
+    tifffile = require("tifffile", "formats", _NEEDS_EXTRA)
+    with tifffile.TiffFile(file) as tiff:
+        series = tiff.series[0]
+        if series.size > 3 * max_pixels:
+            raise Image.DecompressionBombError
+        axes = _name_axes(series.axes, series.shape)
+        values = _first_plane(series.asarray(), axes)
+        has_alpha = any(series.keyframe.extrasamples[-1:])  # 0 is an extra band of another kind.
+
+    height, width = values.shape[-2:]
+    bands = values.reshape(-1, height, width).astype(np.float32)
+    if len(bands) > MAX_BANDS:
+        raise ValueError(f"{len(bands)} bands, and the limit is {MAX_BANDS}; save fewer")
+    if has_alpha:
+        return bands[:-1]
+    return bands
+
+
+def _name_axes(axes: str, shape: tuple[int, ...]) -> str:
+    """Return tifffile's letters for the axes, with a guess for an array saved without names.
+
+    tifffile calls such axes "QYX". If one is short enough for bands, they are taken to be the
+    shorter of the first and the last axis.
+    """
+    if axes != "QYX" or min(shape) > MAX_BANDS:
+        return axes
+    if shape[2] < shape[0]:
+        return "YXS"
+    return "SYX"
+
+
+def _first_plane(values: np.ndarray, axes: str) -> np.ndarray:
+    """Return the values at index 0 of axes such as depth or time, with height and width last."""
+    selection: list[slice | int] = []
+    remaining_axes = []
+    for axis in axes:
+        if axis in _KEPT_AXES:
+            selection.append(slice(None))
+            remaining_axes.append(axis)
+        else:
+            selection.append(0)
+
+    plane = values[tuple(selection)]
+    height_and_width = (remaining_axes.index("Y"), remaining_axes.index("X"))
+    return np.moveaxis(plane, height_and_width, (-2, -1))
+
+
+# Black and white for one image by itself, where no range was learnt from its data set
+
+
+def default_range_of_grey(image: Image.Image, values: np.ndarray) -> list[float]:
+    """Return the black and the white of a deep grey image, by its format.
+
+    Up to 16 bits, white is the bit depth's largest value. Floats and 32 bits take the first usual
+    white that holds their values. If none does, the range is that of the values, extended to 0.
+    """
+    lowest = min(float(np.nanmin(values)), 0)
+    highest = float(np.nanmax(values))
+
+    whites = _USUAL_WHITES.get(image.mode, ())
+    if image.mode != "F" and _bit_depth(image) <= 16:
+        whites = (2 ** _bit_depth(image) - 1,)
+    for white in whites:
+        if fits_zero_to(white, lowest, highest):
+            return [0, white]
+    return [lowest, highest]
+
+
+def default_range_of_bands(values: np.ndarray) -> list[float]:
+    """Return the black and the white of 8 bits if that holds the values, and else of 16 bits."""
+    if np.nanmax(values) <= _MAX_8_BIT:
+        return [0, _MAX_8_BIT]
+    return [0, _MAX_16_BIT]
+
+
+def _bit_depth(image: Image.Image) -> int:
+    """Return the bits of each value of a deep image, by its TIFF tag or else by its mode."""
+    # Pillow opens a 16-bit PPM file in "I", its mode for 32 bits.
+    has_32_bits = image.mode == "I" and image.format != "PPM"
+    depth_of_mode = 32 if has_32_bits else 16
+    depth_of_each_band = _tiff_tag(image, BITSPERSAMPLE, (depth_of_mode,))
+    return depth_of_each_band[0]
+
+
+def _tiff_tag(image: Image.Image, tag: int, default: object = None) -> Any:
+    """Return a tag's value, or the default if the image lacks the tag or is not a TIFF."""
+    tags = getattr(image, "tag_v2", {})
+    return tags.get(tag, default)
