@@ -1,4 +1,4 @@
-"""The recommended method, with scikit-learn's interface."""
+"""The recommended method of domain adaptation, with scikit-learn's interface."""
 
 from ckb_lightning.estimators.base import AdaptiveEstimator
 from ckb_lightning.estimators.classifier import AdaptiveClassifier

@@ -1,4 +1,12 @@
-"""What both estimators do: hand their arguments to the readers, and the result to a Predictor."""
+"""What the classifier and the regressor share: checking ``X``, running the fit, and scoring rows.
+
+The estimators hold no method of their own. They hand their arguments to the readers that
+``ckb fit`` uses, run the same fit, and keep the resulting ``Predictor``, which is the model that
+predicts. Its ``Schema`` describes its inputs and outputs.
+
+``X`` and ``y`` are the *source*, which has labels. ``X_target`` is the *target*, the data to adapt
+to, which has few labels or none.
+"""
 
 import os
 from collections.abc import Mapping
@@ -25,7 +33,13 @@ from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.data.loaders import Split
 from ckb_lightning.estimators.callers import check_callers
-from ckb_lightning.estimators.data import ArrayPair
+from ckb_lightning.estimators.data import (
+    ArrayPair,
+    Matrix,
+    MatrixLike,
+    TargetLabels,
+    VectorLike,
+)
 from ckb_lightning.labelling import Diagnosis, Learner
 from ckb_lightning.labelling.adaptation import Recipe
 from ckb_lightning.networks import Network, build_backbone
@@ -34,7 +48,7 @@ from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.python_objects import as_array, check_same_index
 
 #: The arguments that say how to read the columns. ``PairedDataModule`` has the same.
-_READING = (
+_READ_SETTINGS = (
     "exclude_columns",
     "categorical_columns",
     "missing_values",
@@ -42,35 +56,54 @@ _READING = (
     "decimal",
     "dayfirst",
 )
+#: A seed that is drawn lies below this, and so fits a signed integer of 32 bits.
+_SEED_LIMIT = 2**31
 
 
 class AdaptiveEstimator(BaseEstimator):
-    """The base of ``AdaptiveClassifier`` and ``AdaptiveRegressor``."""
+    """The base of ``AdaptiveClassifier`` and ``AdaptiveRegressor``, which document the arguments.
 
-    # A Pipeline passes these on without being asked to.
+    A subclass's ``fit`` calls ``_validate_domains``, checks its own kind of labels, and then calls
+    ``_fit_predictor``. Its ``predict`` builds on ``_predict_scores``.
+    """
+
+    # With scikit-learn's metadata routing, a Pipeline passes these on without being asked to.
     __metadata_request__fit: ClassVar = {"X_target": True, "y_target": True, "source_ids": True}
 
     task: ClassVar[Task]
     learners: Mapping[str, Learner] | None
     blend: bool
     steps: int
-    random_state: Any
+    random_state: int | np.random.RandomState | None
+
+    def diagnose(self, X: MatrixLike) -> Diagnosis:
+        """Say whether later rows have drifted from the fit's target, and what scores to expect.
+
+        Args:
+            X: A later batch, of shape (n_samples, n_features). It needs no labels.
+
+        Returns:
+            A ``Diagnosis`` like ``diagnosis_``, for these rows. Its ``issues`` include one with the
+            code ``"drift"`` if they differ from the target.
+
+        Raises:
+            NotFittedError: If the estimator has not been fitted.
+            InputError: If the fit had no target of 20 rows or more to compare with.
+        """
+        check_is_fitted(self)
+        return self.predictor_.diagnose(self._validate_rows(X))
 
     def recipe(self) -> Recipe:
         """Return the method's settings. Unless ``random_state`` is a number, a seed is drawn."""
-        seed = self.random_state
-        if not isinstance(seed, Integral):
-            seed = check_random_state(seed).randint(2**31)
+        if isinstance(self.random_state, Integral):
+            seed = self.random_state
+        else:
+            seed = check_random_state(self.random_state).randint(_SEED_LIMIT)
         return Recipe(self.learners, self.blend, self.steps, int(seed))
 
     def reading(self) -> dict[str, Any]:
-        """Return the arguments that say how to read the columns."""
-        return {name: getattr(self, name) for name in _READING}
-
-    def diagnose(self, X: Any) -> Diagnosis:
-        """Say whether later rows have drifted from the fit's target, and what scores to expect."""
-        check_is_fitted(self)
-        return self.predictor_.diagnose(self._checked_rows(X))
+        """Return the arguments that say how to read the columns, by name."""
+        return {name: getattr(self, name) for name in _READ_SETTINGS}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -78,46 +111,71 @@ class AdaptiveEstimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _fit(
-        self, X: Any, y: Any, X_target: Any, target_labels: dict[int, Any], source_ids: Any
-    ) -> None:
-        """Fit ``predictor_`` to inputs that ``_checked_domains`` has passed."""
-        recipe = self.recipe()
-        reading = self.reading()
-        data = ArrayPair(X, y, X_target, target_labels, source_ids, task=self.task.name, **reading)
-        with plain_float32(recipe.seed):
-            data.read_as(self._extended(data.infer_schema(self.task)))
-            schema = data.add_classes(warm_start=False)
-            data.begin_fit(needs_target=False)
-            backbone = build_backbone(None, pretrained=False)
-            backbone.description["width"] = schema.shape[0]
-            predictor = Predictor(Network.for_embedding(backbone, len(schema.outputs)), schema)
-            predictor.network.adopt(schema)
-            result = adapt_predictor(predictor, data, self._for_schema(recipe, schema))
-            self.diagnosis_ = assess_fit(predictor, data, Training(recipe.steps)).diagnosis
+    # Fitting and predicting
 
+    def _fit_predictor(
+        self,
+        X: Matrix,
+        y: pd.Series | pd.DataFrame,
+        X_target: Matrix | None,
+        target_labels: Mapping[int, object],
+        source_ids: VectorLike | None,
+    ) -> None:
+        """Fit ``predictor_``, and set the fitted attributes that both estimators have.
+
+        Args:
+            X: The source's rows, as ``_validate_domains`` returned them.
+            y: The source's labels.
+            X_target: The target's rows, as ``_validate_domains`` returned them.
+            target_labels: The labels of some target rows, by their positions in ``X_target``.
+            source_ids: With several sources, the name or number of each row's source.
+        """
+        recipe = self.recipe()
+        data = ArrayPair(
+            X, y, X_target, target_labels, source_ids, task=self.task.name, **self.reading()
+        )
+        with plain_float32(recipe.seed):
+            source_schema = data.infer_schema(self.task)
+            data.read_as(self._extend_schema(source_schema))
+            schema = data.add_classes(warm_start=False)  # Those that only ``y_target`` has.
+            data.begin_fit(needs_target=False)
+
+            predictor = _untrained_predictor(schema)
+            result = adapt_predictor(predictor, data, self._extend_recipe(recipe, schema))
+            assessment = assess_fit(predictor, data, Training(recipe.steps))
+
+        self.diagnosis_ = assessment.diagnosis
         self.predictor_ = predictor
         self.adaptation_ = predictor.estimates.adaptation or 0.0
         self.learner_weights_ = result.learner_weights
         self.source_weights_ = predictor.estimates.source_weights
 
-    def _extended(self, schema: Schema) -> Schema:
-        """Return the source's schema with any outputs that this estimator's arguments add."""
+    def _extend_schema(self, schema: Schema) -> Schema:
+        """Return the source's schema with any outputs that a subclass's arguments add."""
         return schema
 
-    def _for_schema(self, recipe: Recipe, schema: Schema) -> Recipe:
-        """Return the recipe with whatever depends on the schema."""
+    def _extend_recipe(self, recipe: Recipe, schema: Schema) -> Recipe:
+        """Return the method's settings with any that a subclass derives from the final schema."""
         return recipe
 
-    def _scores(self, X: Any) -> Tensor:
-        """Return each row's logits or values, in the order of the predictor's outputs."""
+    def _predict_scores(self, X: MatrixLike) -> Tensor:
+        """Return logits or values as float64 (rows, outputs), in the predictor's order."""
         check_is_fitted(self)
-        domain = self.predictor_.read(self._checked_rows(X))
-        batches = self.predictor_.batches_of(Split(domain.rows, np.arange(len(domain))))
-        return torch.cat([batch.scores.cpu() for batch in batches]).double()
+        domain = self.predictor_.read(self._validate_rows(X))
+        all_rows = Split(domain.rows, np.arange(len(domain)))
+        scores = [batch.scores.cpu() for batch in self.predictor_.batches_of(all_rows)]
+        return torch.cat(scores).double()
 
-    def _checked_domains(self, X: Any, y: Any, X_target: Any, y_target: Any) -> tuple[Any, Any]:
-        """Return ``X`` and ``X_target``, after scikit-learn's checks of ``fit``'s arguments."""
+    # Checking the arguments
+
+    def _validate_domains(
+        self,
+        X: MatrixLike,
+        y: VectorLike | None,
+        X_target: MatrixLike | None,
+        y_target: TargetLabels | None,
+    ) -> tuple[Matrix, Matrix | None]:
+        """Check that ``fit``'s arguments go together, and return ``X`` and ``X_target`` checked."""
         if y is None:
             raise InputError("fit requires y to be passed, but the target y is None.")
         if X_target is None and y_target is not None:
@@ -126,45 +184,84 @@ class AdaptiveEstimator(BaseEstimator):
             check_callers(self, X_target, y_target)
         if isinstance(X_target, pd.DataFrame) and not isinstance(X, pd.DataFrame):
             raise InputError("X_target is a DataFrame and X is not. Pass both in the same form.")
-        X = self._checked_rows(X, reset=True)
+
+        X = self._validate_rows(X, reset=True)
         check_consistent_length(X, y)
         check_same_index("X", X, y)
         if X_target is None:
             return X, None
         try:
-            return X, self._checked_rows(X_target)
+            return X, self._validate_rows(X_target)
         except ValueError as error:
             raise InputError(f"X_target does not suit X: {error}") from error
 
-    def _checked_rows(self, X: Any, reset: bool = False) -> Any:
-        """Return a matrix of numbers, or if the fit had one a DataFrame with its own types."""
+    def _validate_rows(self, X: MatrixLike, reset: bool = False) -> Matrix:
+        """Return rows in the form of the source's: a DataFrame, or else a matrix of floats.
+
+        Args:
+            X: The rows to check.
+            reset: Whether they are the source's, whose form and columns are then remembered.
+        """
         if isinstance(X, Tensor):
             X = as_array(X)
         if reset:
-            self._columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
-        if self._columns is None:
-            _refuse_texts(X)
-            accepted = {"accept_sparse": "csr", "dtype": [np.float64, np.float32]}
-            return validate_data(self, X, reset=reset, ensure_all_finite="allow-nan", **accepted)
+            self._frame_columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
+
+        if self._frame_columns is None:
+            return self._validate_matrix(X, reset)
+        return self._validate_frame(X, reset)
+
+    def _validate_matrix(self, X: MatrixLike, reset: bool) -> Matrix:
+        """Return a dense or a sparse matrix of floats, which may hold NaN."""
+        _refuse_paths_and_words(X)
+        return validate_data(
+            self,
+            X,
+            reset=reset,
+            ensure_all_finite="allow-nan",
+            accept_sparse="csr",
+            dtype=[np.float64, np.float32],
+        )
+
+    def _validate_frame(self, X: MatrixLike, reset: bool) -> pd.DataFrame:
+        """Return a DataFrame whose columns keep their types, such as categories and dates.
+
+        A later DataFrame is left to the readers, which match its columns to the source's by name.
+        A later array must have the source's columns in order, and gets their names.
+        """
         if reset:
             validate_data(self, X, skip_check_array=True)
-        if not isinstance(X, pd.DataFrame):
-            X = check_array(X, dtype=None, ensure_all_finite=False)
-            validate_data(self, X, reset=False, skip_check_array=True)
-            X = pd.DataFrame(X, columns=self._columns).infer_objects()
-        if X.empty:
-            raise InputError(f"The DataFrame has the shape {X.shape}. Pass rows and columns.")
-        return X
+
+        if isinstance(X, pd.DataFrame):
+            frame = X
+        else:
+            array = check_array(X, dtype=None, ensure_all_finite=False)
+            validate_data(self, array, reset=False, skip_check_array=True)
+            frame = pd.DataFrame(array, columns=self._frame_columns).infer_objects()
+
+        if frame.empty:
+            raise InputError(f"The DataFrame has the shape {frame.shape}. Pass rows and columns.")
+        return frame
 
 
-def _refuse_texts(X: Any) -> None:
+def _untrained_predictor(schema: Schema) -> Predictor:
+    """Return a predictor whose backbone passes vectors through. The fit gives it its layers."""
+    backbone = build_backbone(None, pretrained=False)
+    backbone.description["width"] = schema.shape[0]
+    network = Network.for_embedding(backbone, len(schema.outputs))
+    predictor = Predictor(network, schema)
+    predictor.network.adopt(schema)
+    return predictor
+
+
+def _refuse_paths_and_words(X: object) -> None:
     """Raise an ``InputError`` that names the remedy, if ``X`` is a path or an array with words."""
     if isinstance(X, str | os.PathLike):
         raise InputError(
             "The estimators take data in memory. Read the file, or give its path to from_config "
             "or to predictor_.predict."
         )
-    if isinstance(X, np.ndarray) and X.dtype.kind in "OU":
+    if isinstance(X, np.ndarray) and X.dtype.kind in "OU":  # Objects or strings.
         try:
             X.astype(float)
         except ValueError as error:

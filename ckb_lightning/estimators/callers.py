@@ -1,13 +1,19 @@
-"""Refusing the ways in which scikit-learn's own tools would spoil ``X_target`` in silence.
+"""Refusing two ways in which scikit-learn's own tools would corrupt ``X_target`` in silence.
 
-They pass on whatever ``fit`` is given, and leave no trace in the data. So the call stack has to
-show whether one of them is at work.
+``X_target`` is the data that an estimator adapts to, and ``y_target`` labels a few of its rows. To
+scikit-learn they are just further arguments of ``fit``, which goes wrong in two cases:
+
+- A ``Pipeline`` transforms ``X`` and not ``X_target``, so their columns no longer match.
+- Cross-validation cuts ``X_target`` into folds if it happens to be as long as ``X``, so the row
+  numbers in ``y_target`` point at other rows.
+
+Neither leaves a trace in the data. So this module searches the call stack for those tools, and
+reads their local variables: a Pipeline's ``self``, and a cross-validation's ``X`` and ``train``.
 """
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from types import FrameType
-from typing import Any
 
 import pandas as pd
 from sklearn.base import BaseEstimator
@@ -16,31 +22,51 @@ from sklearn.pipeline import Pipeline
 from ckb_lightning.core.errors import InputError
 
 
-def check_callers(estimator: BaseEstimator, X_target: Any, y_target: Any) -> None:
-    """Raise an ``InputError`` if a Pipeline or a cross-validation has made a target unusable."""
-    for frame in _callers():
-        package = frame.f_globals.get("__name__", "")
-        if package == "sklearn.pipeline":
+def check_callers(estimator: BaseEstimator, X_target: Sized, y_target: object) -> None:
+    """Refuse a fit whose target a Pipeline or a cross-validation has made unusable.
+
+    The whole stack is searched, so it does not matter how deep below ``fit`` this is called.
+
+    Args:
+        estimator: The estimator that is being fitted.
+        X_target: The target's rows, as ``fit`` received them.
+        y_target: The labels of some of them, as ``fit`` received them.
+
+    Raises:
+        InputError: If a caller has done so. The message says how to call it instead.
+    """
+    for frame in _stack_frames():
+        module = frame.f_globals.get("__name__", "")
+        if module == "sklearn.pipeline":
             _check_pipeline(frame.f_locals.get("self"), estimator)
-        elif package.startswith("sklearn.model_selection") and "X" in frame.f_locals:
-            _check_cross_validation(frame.f_locals["X"], frame.f_locals, X_target, y_target)
+        elif module.startswith("sklearn.model_selection") and "X" in frame.f_locals:
+            whole_X = frame.f_locals["X"]
+            training_indices = frame.f_locals.get("train")
+            _check_cross_validation(whole_X, training_indices, X_target, y_target)
 
 
-def _callers() -> Iterator[FrameType]:
+def _stack_frames() -> Iterator[FrameType]:
+    """Yield the frames of the call stack, from the innermost outwards."""
     frame = inspect.currentframe()
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
-def _check_pipeline(pipeline: Any, estimator: BaseEstimator) -> None:
-    """A Pipeline transforms ``X``, and other arguments only if it is told to."""
-    if not isinstance(pipeline, Pipeline) or "X_target" in (pipeline.transform_input or ()):
+def _check_pipeline(caller: object, estimator: BaseEstimator) -> None:
+    """Refuse a Pipeline that transforms ``X`` for the estimator, and leaves ``X_target`` as it is.
+
+    A Pipeline transforms only those further arguments that its ``transform_input`` names.
+    """
+    if not isinstance(caller, Pipeline):
         return
-    *earlier, last = (step for _, step in pipeline.steps)
-    parts = [last, *last.get_params().values()] if isinstance(last, BaseEstimator) else []
-    ends_in_estimator = any(isinstance(part, type(estimator)) for part in parts)
-    if ends_in_estimator and any(step not in (None, "passthrough") for step in earlier):
+    if "X_target" in (caller.transform_input or ()):
+        return
+
+    *transformers, final_step = [step for _, step in caller.steps]
+    if not _is_or_wraps(final_step, type(estimator)):
+        return
+    if any(step not in (None, "passthrough") for step in transformers):
         raise InputError(
             "The Pipeline transforms X and not X_target, so the two would not match. Give it "
             "transform_input=['X_target'], and fit it within "
@@ -48,14 +74,38 @@ def _check_pipeline(pipeline: Any, estimator: BaseEstimator) -> None:
         )
 
 
+def _is_or_wraps(step: object, estimator_class: type) -> bool:
+    """Return whether a step is of the class, or holds one as a ``GridSearchCV`` would."""
+    if not isinstance(step, BaseEstimator):
+        return False
+    candidates = [step, *step.get_params().values()]
+    return any(isinstance(candidate, estimator_class) for candidate in candidates)
+
+
 def _check_cross_validation(
-    X: Any, variables: Mapping[str, Any], X_target: Any, y_target: Any
+    whole_X: Sized, training_indices: Sized | None, X_target: Sized, y_target: object
 ) -> None:
-    """Cross-validation cuts every argument that is as long as ``X``, but for a dict."""
-    training_rows = variables.get("train")
-    is_cut = training_rows is not None and _length(X_target) == len(training_rows) < _length(X)
-    names_rows = isinstance(y_target, Mapping | pd.Series) and len(y_target) != _length(X_target)
-    if is_cut and names_rows and not isinstance(X_target, pd.DataFrame):
+    """Refuse an ``X_target`` that was cut to a fold, while ``y_target`` still names the old rows.
+
+    Cross-validation cuts every argument that is as long as ``X``, but for a dict. That does no harm
+    if ``y_target`` has an entry for every row and is cut too, or if ``X_target`` is a DataFrame,
+    whose rows keep their index.
+
+    Args:
+        whole_X: The source's rows before they were cut.
+        training_indices: This fold's rows of ``whole_X``, if the caller's frame has them.
+        X_target: The target's rows, as ``fit`` received them.
+        y_target: The labels of some of them, as ``fit`` received them.
+    """
+    was_cut = False
+    if training_indices is not None:
+        was_cut = _count_rows(X_target) == len(training_indices) < _count_rows(whole_X)
+
+    labels_name_rows = False
+    if isinstance(y_target, Mapping | pd.Series):
+        labels_name_rows = len(y_target) != _count_rows(X_target)
+
+    if was_cut and labels_name_rows and not isinstance(X_target, pd.DataFrame):
         raise InputError(
             "Cross-validation has cut X_target, because it is as long as X, so y_target no longer "
             "names the right rows. Give y_target an entry for every row, with None where there is "
@@ -63,5 +113,8 @@ def _check_cross_validation(
         )
 
 
-def _length(rows: Any) -> int:
-    return rows.shape[0] if hasattr(rows, "shape") else len(rows)
+def _count_rows(rows: Sized) -> int:
+    """Return the number of rows, also of a sparse matrix, which refuses ``len``."""
+    if hasattr(rows, "shape"):
+        return rows.shape[0]
+    return len(rows)

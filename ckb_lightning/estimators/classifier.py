@@ -1,4 +1,9 @@
-"""The estimator of classes."""
+"""The classifier with scikit-learn's interface.
+
+The fitted model, ``predictor_``, knows its classes as text and in an order of its own. This module
+translates between those *outputs* and scikit-learn's ``classes_``, which are the user's labels in
+their own type, sorted.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +20,14 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.estimators.base import AdaptiveEstimator
-from ckb_lightning.estimators.data import labels_by_position, refuse_minus_one_as_mark
+from ckb_lightning.estimators.data import (
+    Matrix,
+    MatrixLike,
+    TargetLabels,
+    VectorLike,
+    labels_by_position,
+    refuse_minus_one_as_mark,
+)
 from ckb_lightning.labelling import Learner
 from ckb_lightning.labelling.adaptation import STEPS, Recipe
 from ckb_lightning.labelling.novelty import check_rate
@@ -24,33 +36,63 @@ from ckb_lightning.readers.python_objects import as_array
 
 
 class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
-    """Learns classes from a labelled source, adapted to an unlabelled target.
+    """A classifier that learns from a labelled source, and adapts to an unlabelled target.
 
-    It takes arrays, sparse matrices, and DataFrames with categories, dates and gaps. They are read
-    and checked as a file is, so ``ckb fit`` gives the same model for the same data and seed.
+    It fits two models. The *stack* combines linear models and boosted trees, and does not adapt.
+    Beside it, an *ensemble* of simple learners, which assume different kinds of shift, gives
+    pseudo-labels to the target, and a small network learns those. A prediction is a weighted mean
+    of the two, in which the network counts only as far as the data supports.
+
+    It takes arrays, sparse matrices, and DataFrames with categories, dates and missing values. They
+    are read and checked as a file is, so ``ckb fit`` gives the same model for the same data and
+    seed. To predict numbers, use ``AdaptiveRegressor``.
 
     Args:
-        learners: The ensemble, by name. By default it is ``labelling.default_panel()``.
-        open_set: Add a class for target rows that fit none of the source's.
-        unknown_label: That class. By default it is ``"unknown"`` among names, and -1 among numbers.
-        false_unknown_rate: About what share of the known rows may get that class.
-        blend: Start from the stack, which does not adapt. Without it, the ensemble alone decides.
-        steps: How long each of the small networks trains.
-        random_state: A seed, as elsewhere in scikit-learn.
+        learners: The learners of the ensemble, by name. By default they are
+            ``labelling.default_panel()``.
+        open_set: Whether to add a class for target rows that fit none of the source's classes.
+        unknown_label: The label of the class that ``open_set`` adds. By default it is ``"unknown"``
+            among names, and -1 among numbers.
+        false_unknown_rate: With ``open_set``, about what fraction of the rows of known classes may
+            be called unknown, between 0 and 1.
+        blend: Whether to blend the adapted network with the stack. Without that, the ensemble alone
+            decides.
+        steps: The number of training steps of each of the small networks.
+        random_state: An int for the same model in every fit, a ``RandomState`` to draw a seed from,
+            or None to draw one from NumPy's global generator.
         exclude_columns: Columns to leave out. Those of an array are called "column 0" and so on.
         categorical_columns: Columns of codes, which would otherwise be read as numbers.
         missing_values: Words or codes for a missing number or label, in place of NA and the like.
-        allow_leakage: Train on a column even though it gives the label away.
+        allow_leakage: Whether to train on a column that gives the label away, which is otherwise an
+            error.
         decimal: The decimal mark of numbers that come as text, where they leave it in doubt.
         dayfirst: Whether 1/2/24 is in February, where the other dates leave it in doubt.
 
     Attributes:
-        predictor_: The fitted model, to save, export or monitor.
-        classes_: The labels, sorted, in the order of ``predict_proba``'s columns.
-        adaptation_: The adapted network's share of a prediction. The stack has the rest.
-        diagnosis_: The estimate of the accuracy on the target, what moved, and any issues.
-        learner_weights_: Each learner's share of the pseudo-labels.
-        source_weights_: With several sources, each one's share, in the sorted order of their ids.
+        classes_: The labels, sorted, in the order of ``predict_proba``'s columns. They include any
+            that ``y_target`` or ``open_set`` added.
+        predictor_: The fitted model as a ``Predictor``, to save, export or monitor.
+        diagnosis_: A ``Diagnosis`` with the estimated accuracy on the target, what moved between
+            the domains, and any issues.
+        adaptation_: The adapted network's weight in a prediction, from 0 to 1. The stack has the
+            rest. It is 0 if there was no target to adapt to.
+        learner_weights_: Each learner's weight in the pseudo-labels, by name.
+        source_weights_: With several sources, each one's weight in the pseudo-labels, in the sorted
+            order of their ids.
+        n_features_in_: The number of columns of ``X``.
+        feature_names_in_: The names of the columns, if ``X`` was a DataFrame with text for names.
+
+    Example:
+        >>> import numpy as np
+        >>> from ckb_lightning import AdaptiveClassifier
+        >>> rng = np.random.default_rng(0)
+        >>> centres = np.repeat([[0.0, 0.0], [6.0, 6.0]], 30, axis=0)
+        >>> X = centres + rng.normal(size=(60, 2))
+        >>> y = np.repeat(["low", "high"], 30)
+        >>> X_target = centres + 1 + rng.normal(size=(60, 2))
+        >>> model = AdaptiveClassifier(steps=50, random_state=0).fit(X, y, X_target=X_target)
+        >>> model.predict([[1.0, 1.0], [7.0, 7.0]]).tolist()
+        ['low', 'high']
     """
 
     task = CLASSIFICATION
@@ -87,107 +129,199 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         self.dayfirst = dayfirst
 
     def fit(
-        self, X: Any, y: Any, *, X_target: Any = None, y_target: Any = None, source_ids: Any = None
+        self,
+        X: MatrixLike,
+        y: VectorLike,
+        *,
+        X_target: MatrixLike | None = None,
+        y_target: TargetLabels | None = None,
+        source_ids: VectorLike | None = None,
     ) -> Self:
         """Learn the source, and adapt to the target. With no target, it is an ordinary classifier.
 
         Args:
-            X: The source's rows.
-            y: Their labels.
-            X_target: The target's rows, with the same columns.
-            y_target: Labels of a few of them, to train on. Give a dict or a Series by row, or an
-                entry for every row, with None, NaN or -1 where there is no label.
-            source_ids: With several sources, the name or number of each row's source.
-        """
-        X, X_target = self._checked_domains(X, y, X_target, y_target)
-        labels = column_or_1d(as_array(y) if isinstance(y, Tensor) else y, warn=True)
-        labels = check_array(labels, ensure_2d=False, dtype=None, input_name="y")
-        check_classification_targets(labels)
-        known = np.unique(labels)
+            X: The source's rows, of shape (n_samples, n_features): an array, a tensor, a sparse
+                matrix or a DataFrame. Dense data may have missing values.
+            y: The class of every source row, of shape (n_samples,), as names or numbers.
+            X_target: The target's rows, of shape (n_target_samples, n_features). It may be a
+                DataFrame only if ``X`` is one, and its columns are then matched by name.
+            y_target: The classes of a few target rows, to train on. Give a dict or a Series by row,
+                where a DataFrame's rows go by its index. Or give an entry for every row, with None
+                or NaN where there is no label, or -1 if that is no class of the source.
+            source_ids: With several sources, the name or number of each row's source, of shape
+                (n_samples,).
 
-        given = labels_by_position(y_target, X_target, 1)[0]
-        if -1 not in known.tolist():
-            given = given[given != -1]
-        elif X_target is not None:
-            refuse_minus_one_as_mark(given, X_target.shape[0])
-        unknown_label = self._unknown_label(known, X_target)
+        Returns:
+            The fitted estimator.
+
+        Raises:
+            InputError: If the data or an argument is unusable. The message names the remedy. It is
+                a ``ValueError``, as are the errors of scikit-learn's own checks.
+        """
+        X, X_target = self._validate_domains(X, y, X_target, y_target)
+        labels = _validate_labels(y)
+        source_classes = np.unique(labels)
+        target_labels = _labelled_target_rows(y_target, X_target, source_classes)
+        unknown_label = self._choose_unknown_label(source_classes, X_target)
 
         named_labels = pd.Series(labels, name=getattr(y, "name", None))
-        self._fit(X, named_labels, X_target, given.to_dict(), source_ids)
-        outputs = _typed_outputs(self.predictor_.schema, known, unknown_label)
-        self._order = np.argsort(outputs, kind="stable")
-        self.classes_ = outputs[self._order]
+        self._fit_predictor(X, named_labels, X_target, target_labels, source_ids)
+
+        output_labels = _labels_of_outputs(self.predictor_.schema, source_classes, unknown_label)
+        # For each of ``classes_``, the index of the predictor's output for it.
+        self._output_of_class = np.argsort(output_labels, kind="stable")
+        self.classes_ = output_labels[self._output_of_class]
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """Return each class's probability, (n, classes), for any rows from the target's domain."""
-        return self._scores(X).softmax(1).numpy()[:, self._order]
+    def predict(self, X: MatrixLike) -> np.ndarray:
+        """Return each row's class, in the type that the labels came in.
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return each row's class, in the type that the labels came in."""
-        scores = self._scores(X)
-        outputs = self.predictor_.decode(scores).predictions.numpy()
-        return self.classes_[np.argsort(self._order)[outputs]]
+        Args:
+            X: Any rows from the target's domain, of shape (n_samples, n_features).
 
-    def unknown_score(self, X: Any) -> np.ndarray:
-        """Return how poorly each row fits the known classes. Above 0, it is unknown."""
+        Returns:
+            One of ``classes_`` for each row, of shape (n_samples,).
+        """
+        logits = self._predict_scores(X)
+        predicted_outputs = self.predictor_.decode(logits).predictions.numpy()
+        class_of_output = np.argsort(self._output_of_class)
+        return self.classes_[class_of_output[predicted_outputs]]
+
+    def predict_proba(self, X: MatrixLike) -> np.ndarray:
+        """Return each row's probability of each class.
+
+        Args:
+            X: Any rows from the target's domain, of shape (n_samples, n_features).
+
+        Returns:
+            Probabilities of shape (n_samples, n_classes), in the order of ``classes_``.
+        """
+        probabilities = self._predict_scores(X).softmax(1).numpy()
+        return probabilities[:, self._output_of_class]
+
+    def unknown_score(self, X: MatrixLike) -> np.ndarray:
+        """Return how poorly each row fits the known classes.
+
+        Args:
+            X: Any rows from the target's domain, of shape (n_samples, n_features).
+
+        Returns:
+            The logit of the unknown class less the highest logit of a known one, of shape
+            (n_samples,). Above 0, the row is unknown.
+
+        Raises:
+            InputError: If ``open_set`` is False.
+        """
         if not self.open_set:
             raise InputError("Only a model with open_set=True scores unknown rows. Fit one.")
-        logits = self._scores(X).numpy()
-        unknown = self.predictor_.schema.unknown_index
-        assert unknown is not None
-        return logits[:, unknown] - np.delete(logits, unknown, 1).max(1)
+        logits = self._predict_scores(X).numpy()
+        unknown_index = self.predictor_.schema.unknown_index
+        assert unknown_index is not None
+        known_logits = np.delete(logits, unknown_index, axis=1)
+        return logits[:, unknown_index] - known_logits.max(1)
 
-    def _unknown_label(self, known: np.ndarray, X_target: Any) -> Any:
+    def _choose_unknown_label(self, source_classes: np.ndarray, X_target: Matrix | None) -> object:
+        """Check the arguments of ``open_set``, and return its class's label, or None without it."""
         if not self.open_set:
             return None
         check_rate(self.false_unknown_rate)
         if X_target is None:
             raise InputError("open_set finds unknown rows in a target. Pass X_target.")
+
         label = self.unknown_label
         if label is None:
-            label = -1 if known.dtype.kind in "biuf" else "unknown"
-        if label in known.tolist():
+            classes_are_numbers = source_classes.dtype.kind in "biuf"
+            label = -1 if classes_are_numbers else "unknown"
+        if label in source_classes.tolist():
             raise InputError(f"The source has the class {label!r}. Give another unknown_label.")
-        _check_same_type(label, known)
+        _check_same_type(label, source_classes)
         return label
 
-    def _extended(self, schema: Schema) -> Schema:
+    def _extend_schema(self, schema: Schema) -> Schema:
+        """Return the schema with an output for unknown rows, if ``open_set`` asks for one."""
         if not self.open_set or self.unknown_label is None:
             return schema.extended([], self.open_set)
+
+        # The schema would choose the name itself. So add the user's as an ordinary class, and then
+        # declare that class to be the unknown one.
         (name,) = class_labels([self.unknown_label])
-        return replace(schema.extended([name], False), added=[], unknown=name)
+        with_new_class = schema.extended([name], False)
+        return replace(with_new_class, added=[], unknown=name)
 
-    def _for_schema(self, recipe: Recipe, schema: Schema) -> Recipe:
-        rate = self.false_unknown_rate
-        return replace(recipe, unknown=schema.unknown_index, false_unknown_rate=rate)
-
-
-def _typed_outputs(schema: Schema, known: np.ndarray, unknown_label: Any) -> np.ndarray:
-    """Return the predictor's class names as labels, in the type of the source's if that can be."""
-    names = [class_key(name) for name in class_labels(known)]
-    places = {name: place for place, name in reversed(list(enumerate(names)))}
-    own = known[[places[class_key(name)] for name in schema.outputs if class_key(name) in places]]
-    further = []
-    for name in schema.outputs[len(own) :]:
-        label = unknown_label if name == schema.unknown else _as_label(name, known)
-        _check_same_type(label, known)
-        further.append(label)
-    if not further:
-        return own
-    return np.array(own.tolist() + further, object if known.dtype == object else None)
+    def _extend_recipe(self, recipe: Recipe, schema: Schema) -> Recipe:
+        """Return the method's settings with the output for unknown rows, if there is one."""
+        return replace(
+            recipe, unknown=schema.unknown_index, false_unknown_rate=self.false_unknown_rate
+        )
 
 
-def _as_label(name: str, known: np.ndarray) -> Any:
-    """Return a class that ``y_target`` added as a number, if it and the ``known`` ones are."""
-    if isinstance(known[0], str) or not name.lstrip("-").isdigit():
+def _validate_labels(y: VectorLike) -> np.ndarray:
+    """Return the source's labels as (n_samples,), after scikit-learn's checks for a classifier."""
+    if isinstance(y, Tensor):
+        y = as_array(y)
+    labels = column_or_1d(y, warn=True)
+    labels = check_array(labels, ensure_2d=False, dtype=None, input_name="y")
+    check_classification_targets(labels)
+    return labels
+
+
+def _labelled_target_rows(
+    y_target: TargetLabels | None, X_target: Matrix | None, source_classes: np.ndarray
+) -> dict[int, object]:
+    """Return the class of each labelled target row, by the row's position.
+
+    Unless it is a class, -1 marks an unlabelled row, as in scikit-learn's semi-supervised learning.
+    """
+    label_table = labels_by_position(y_target, X_target, n_outputs=1)
+    labels = label_table[0]
+    if -1 not in source_classes.tolist():
+        labels = labels[labels != -1]
+    elif X_target is not None:
+        refuse_minus_one_as_mark(labels, X_target.shape[0])
+    return labels.to_dict()
+
+
+def _labels_of_outputs(
+    schema: Schema, source_classes: np.ndarray, unknown_label: object
+) -> np.ndarray:
+    """Return the label of each of the predictor's outputs, in the source's type where it can be.
+
+    The source's classes are the first outputs. Any that ``open_set`` or ``y_target`` added follow.
+    """
+    # A key is a class's name in a form that is the same for 5 and for 5.0.
+    class_index_of_key: dict[str, int] = {}
+    for index, name in enumerate(class_labels(source_classes)):
+        class_index_of_key.setdefault(class_key(name), index)
+    output_keys = [class_key(name) for name in schema.outputs]
+    class_indices = [class_index_of_key[key] for key in output_keys if key in class_index_of_key]
+    source_labels = source_classes[class_indices]
+
+    added_labels = []
+    for name in schema.outputs[len(source_labels) :]:
+        label = unknown_label
+        if name != schema.unknown:
+            label = _parse_added_class(name, source_classes)
+        _check_same_type(label, source_classes)
+        added_labels.append(label)
+    if not added_labels:
+        return source_labels
+
+    # NumPy chooses the type anew, as that of the source may be too narrow for an added label.
+    dtype = object if source_classes.dtype == object else None
+    return np.array(source_labels.tolist() + added_labels, dtype)
+
+
+def _parse_added_class(name: str, source_classes: np.ndarray) -> str | int:
+    """Return a class that ``y_target`` added as an int, if it and the source's are numbers."""
+    if isinstance(source_classes[0], str) or not name.lstrip("-").isdigit():
         return name
     return int(name)
 
 
-def _check_same_type(label: Any, known: np.ndarray) -> None:
-    if isinstance(label, str) != isinstance(known[0], str):
+def _check_same_type(label: object, source_classes: np.ndarray) -> None:
+    """Refuse a text among numbers, or a number among texts, as one array cannot keep both."""
+    if isinstance(label, str) != isinstance(source_classes[0], str):
         raise InputError(
-            f"y has labels such as {known.tolist()[0]!r}, and y_target or unknown_label has "
-            f"{label!r}. Give them all as text, or all as numbers."
+            f"y has labels such as {source_classes.tolist()[0]!r}, and y_target or unknown_label "
+            f"has {label!r}. Give them all as text, or all as numbers."
         )

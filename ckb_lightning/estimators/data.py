@@ -1,8 +1,12 @@
-"""The arguments of an estimator's ``fit``, in the forms that the readers take."""
+"""The arguments of an estimator's ``fit``, brought into the forms that the readers take.
 
-from collections.abc import Mapping
+``X`` and ``y`` are the labelled *source*. ``X_target`` is the *target* to adapt to, and
+``y_target`` labels a few of its rows. A ``DomainPair`` reads and holds a source and a target.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,6 +19,16 @@ from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.python_objects import as_array
 from ckb_lightning.readers.several_sources import Sources
+from ckb_lightning.readers.sparse import SparseMatrix
+
+#: Rows (n_samples, n_features), once an estimator has checked them.
+Matrix: TypeAlias = np.ndarray | SparseMatrix | pd.DataFrame
+#: Rows as a user may pass them.
+MatrixLike: TypeAlias = Matrix | Tensor | Sequence[Sequence[object]]
+#: An entry for every row, such as its label. In regression an entry may be several numbers.
+VectorLike: TypeAlias = np.ndarray | Tensor | pd.Series | pd.DataFrame | Sequence[object]
+#: Labels of the target: an entry for every row, or a dict by the row's number or its index.
+TargetLabels: TypeAlias = VectorLike | Mapping[Any, object]
 
 
 class ArrayPair(DomainPair):
@@ -22,93 +36,166 @@ class ArrayPair(DomainPair):
 
     Args:
         X: The source's rows.
-        y: Their labels, as an array, a Series or a DataFrame.
+        y: The source's labels, as a Series of classes or a DataFrame of values.
         X_target: The target's rows, if there are any.
-        target_labels: The labels of some of those, by their positions.
-        source_ids: With several sources, each row's.
+        target_labels: The labels of some target rows, by their positions in ``X_target``.
+        source_ids: With several sources, the name or number of each row's source.
         settings: Further arguments of ``DomainPair``.
     """
 
     def __init__(
         self,
-        X: Any,
-        y: Any,
-        X_target: Any,
-        target_labels: dict[int, Any],
-        source_ids: Any,
+        X: Matrix,
+        y: pd.Series | pd.DataFrame,
+        X_target: Matrix | None,
+        target_labels: Mapping[int, object],
+        source_ids: VectorLike | None,
         **settings: Any,
     ) -> None:
-        X, y, X_target = (_numbered_from_zero(part) for part in (X, y, X_target))
-        sources, self._source_names = Sources([(X, y)]), []
+        # The readers name a DataFrame's rows by its index, and ``target_labels`` go by position.
+        X = _with_default_index(X)
+        y = _with_default_index(y)
+        X_target = _with_default_index(X_target)
+
+        sources = Sources([(X, y)])
+        self._source_names = []
         if source_ids is not None:
-            check_consistent_length(X, source_ids)
-            ids = column_or_1d(source_ids)
-            members = {name: np.flatnonzero(ids == name) for name in np.unique(ids)}
-            sources = Sources((_take(X, rows), _take(y, rows)) for rows in members.values())
-            self._source_names = [f"Source {name}" for name in members]
-        if isinstance(X, pd.DataFrame):  # A file that is scored later has its labels by that name.
-            names = [y.name] if isinstance(y, pd.Series) else list(getattr(y, "columns", ()))
-            if names and all(isinstance(name, str) and name not in X for name in names):
-                settings["label_column"] = names
+            pair_of_id = _split_by_source(X, y, source_ids)
+            sources = Sources(pair_of_id.values())
+            self._source_names = [f"Source {source_id}" for source_id in pair_of_id]
+
+        # The model remembers these names, and finds the labels by them in a file that it scores.
+        label_columns = _label_columns(X, y)
+        if label_columns:
+            settings["label_column"] = label_columns
+
         settings |= {"target_labels": target_labels or None, "val_fraction": 0, "seed": 0}
         super().__init__(sources, X_target, **settings)
 
     def options(self, role: Role) -> ReadOptions:
+        """Return how to read a domain: every column is an input, and none holds texts or paths."""
         options = super().options(role)
         return replace(options, tabular=True, labels_elsewhere=True, target_labels_name="y_target")
 
     def _read(self, role: Role, options: ReadOptions) -> Domain:
+        """Read a domain, and name several sources by the user's ids."""
         domain = super()._read(role, options)
         if domain.sources:
             domain.sources = self._source_names
         return domain
 
 
-def labels_by_position(y_target: Any, X_target: Any, outputs: int) -> pd.DataFrame:
-    """Return the rows of ``y_target`` that hold a label, indexed by their places in ``X_target``.
+def labels_by_position(
+    y_target: TargetLabels | None, X_target: Matrix | None, n_outputs: int
+) -> pd.DataFrame:
+    """Return the rows of ``y_target`` that hold a label, indexed by position in ``X_target``.
 
     Args:
-        y_target: None, a dict or a Series by row, or an entry for every row.
-        X_target: A DataFrame, whose rows go by its index, or a matrix.
-        outputs: How many labels a row has.
+        y_target: None, a dict or a Series by row, or an entry for every row. None and NaN in it
+            mark a row with no label.
+        X_target: A DataFrame, whose rows go by its index, or a matrix, whose rows go by number. It
+            may be None only if ``y_target`` is.
+        n_outputs: How many labels a row has.
+
+    Returns:
+        A table of objects, with the columns 0 to ``n_outputs - 1``.
+
+    Raises:
+        InputError: If ``y_target`` names rows that ``X_target`` lacks, or has more than once.
     """
     if y_target is None:
-        return pd.DataFrame(columns=range(outputs), dtype=object)
-    count = X_target.shape[0]
-    index = X_target.index if isinstance(X_target, pd.DataFrame) else pd.RangeIndex(count)
-    is_indexed = isinstance(y_target, pd.Series | pd.DataFrame)
-    if isinstance(y_target, Mapping):
-        values = np.array(list(y_target.values()), object).reshape(len(y_target), outputs)
-        table = pd.DataFrame(values, list(y_target))
-    elif is_indexed and (isinstance(X_target, pd.DataFrame) or len(y_target) != count):
-        table = pd.DataFrame(y_target).astype(object).set_axis(range(outputs), axis=1)
+        return pd.DataFrame(columns=range(n_outputs), dtype=object)
+
+    assert X_target is not None
+    if isinstance(X_target, pd.DataFrame):
+        target_index = X_target.index
     else:
-        check_consistent_length(X_target, y_target)
-        values = as_array(y_target) if isinstance(y_target, Tensor) else y_target
-        table = pd.DataFrame(np.asarray(values, object).reshape(count, outputs), index)
+        target_index = pd.RangeIndex(X_target.shape[0])
+    labels = _as_label_table(y_target, X_target, target_index, n_outputs)
 
-    if len(table) and not table.index.equals(index):
-        if len(strays := table.index.difference(index)):
-            raise InputError(f"y_target names rows that X_target lacks: {listing(strays)}.")
-        if not (index.is_unique and table.index.is_unique):
-            raise InputError("y_target is matched by index, and an index repeats. Reset it.")
-    return table.reindex(index).reset_index(drop=True).dropna(how="all")
+    if len(labels) and not labels.index.equals(target_index):
+        _check_rows_match(labels.index, target_index)
+    in_target_order = labels.reindex(target_index)
+    return in_target_order.reset_index(drop=True).dropna(how="all")
 
 
-def refuse_minus_one_as_mark(labels: pd.Series, target_rows: int) -> None:
-    """Refuse a ``y_target`` that is mostly -1, where that could be a label or stand for none."""
-    if len(labels) == target_rows and (labels == -1).mean() > 0.5:
+def refuse_minus_one_as_mark(labels: pd.Series, n_target_rows: int) -> None:
+    """Refuse a ``y_target`` that seems to mark its unlabelled rows with -1, which is also a label.
+
+    scikit-learn's semi-supervised estimators mark them so. It seems so here if every row of the
+    target has an entry, and most entries are -1.
+    """
+    has_entry_for_every_row = len(labels) == n_target_rows
+    if has_entry_for_every_row and (labels == -1).mean() > 0.5:
         raise InputError(
             "y_target is mostly -1, which here is also a label. Mark the rows that have none with "
             "None or NaN, or give a dict of the others."
         )
 
 
-def _numbered_from_zero(rows: Any) -> Any:
-    return rows.reset_index(drop=True) if isinstance(rows, pd.Series | pd.DataFrame) else rows
+def _as_label_table(
+    y_target: TargetLabels, X_target: Matrix, target_index: pd.Index, n_outputs: int
+) -> pd.DataFrame:
+    """Return any form of ``y_target`` as a table, whose index names rows of ``target_index``."""
+    if isinstance(y_target, Mapping):
+        values = np.array(list(y_target.values()), object)
+        return pd.DataFrame(values.reshape(len(y_target), n_outputs), index=list(y_target))
+
+    if isinstance(y_target, pd.Series | pd.DataFrame):
+        # Beside a plain matrix, one with an entry for every row goes by position and not by index.
+        goes_by_index = isinstance(X_target, pd.DataFrame) or len(y_target) != len(target_index)
+        if goes_by_index:
+            table = pd.DataFrame(y_target).astype(object)
+            return table.set_axis(range(n_outputs), axis=1)
+
+    check_consistent_length(X_target, y_target)
+    if isinstance(y_target, Tensor):
+        y_target = as_array(y_target)
+    values = np.asarray(y_target, object)
+    return pd.DataFrame(values.reshape(len(target_index), n_outputs), index=target_index)
 
 
-def _take(rows: Any, places: np.ndarray) -> Any:
+def _check_rows_match(label_index: pd.Index, target_index: pd.Index) -> None:
+    """Refuse labels unless each names exactly one row of the target."""
+    unknown_rows = label_index.difference(target_index)
+    if len(unknown_rows):
+        raise InputError(f"y_target names rows that X_target lacks: {listing(unknown_rows)}.")
+    if not (target_index.is_unique and label_index.is_unique):
+        raise InputError("y_target is matched by index, and an index repeats. Reset it.")
+
+
+def _split_by_source(
+    X: Matrix, y: pd.Series | pd.DataFrame, source_ids: VectorLike
+) -> dict[object, tuple[Matrix, Matrix]]:
+    """Return each source's rows and labels, in the sorted order of the ids."""
+    check_consistent_length(X, source_ids)
+    id_of_row = column_or_1d(source_ids)
+    pair_of_id = {}
+    for source_id in np.unique(id_of_row):
+        indices = np.flatnonzero(id_of_row == source_id)
+        pair_of_id[source_id] = (_take_rows(X, indices), _take_rows(y, indices))
+    return pair_of_id
+
+
+def _label_columns(X: Matrix, y: pd.Series | pd.DataFrame) -> list[str]:
+    """Return the names of the labels, if they could stand beside the inputs' names in a table."""
+    if not isinstance(X, pd.DataFrame):
+        return []
+    names = [y.name] if isinstance(y, pd.Series) else list(y.columns)
+    if all(isinstance(name, str) and name not in X for name in names):
+        return names
+    return []
+
+
+def _with_default_index(rows: Matrix | pd.Series | None) -> Matrix | pd.Series | None:
+    """Return a pandas object with its rows numbered from 0, and anything else as it is."""
     if isinstance(rows, pd.Series | pd.DataFrame):
-        return rows.iloc[places].reset_index(drop=True)
-    return rows[places]
+        return rows.reset_index(drop=True)
+    return rows
+
+
+def _take_rows(rows: Matrix | pd.Series, indices: np.ndarray) -> Matrix | pd.Series:
+    """Return the rows at some positions. Those of a pandas object are numbered from 0 again."""
+    if isinstance(rows, pd.Series | pd.DataFrame):
+        return rows.iloc[indices].reset_index(drop=True)
+    return rows[indices]

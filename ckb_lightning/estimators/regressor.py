@@ -1,4 +1,4 @@
-"""The estimator of numbers."""
+"""The regressor with scikit-learn's interface."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -13,28 +13,70 @@ from torch import Tensor
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import REGRESSION
 from ckb_lightning.estimators.base import AdaptiveEstimator
-from ckb_lightning.estimators.data import labels_by_position, refuse_minus_one_as_mark
+from ckb_lightning.estimators.data import (
+    Matrix,
+    MatrixLike,
+    TargetLabels,
+    VectorLike,
+    labels_by_position,
+    refuse_minus_one_as_mark,
+)
 from ckb_lightning.labelling import Learner
 from ckb_lightning.labelling.adaptation import STEPS
 from ckb_lightning.readers.python_objects import as_array
 
 
 class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
-    """Learns one or several numbers from a labelled source, adapted to an unlabelled target.
+    """A regressor that learns from a labelled source, and adapts to an unlabelled target.
 
-    It takes the same inputs as ``AdaptiveClassifier``, and the same arguments on how to read them.
+    It predicts one number or several, and fits two models for that. The *stack* combines linear
+    models and boosted trees, and does not adapt. Beside it, an *ensemble* of simple learners gives
+    pseudo-labels to the target, and a small network learns those. A prediction is a weighted mean
+    of the two, in which the network counts only as far as the data supports.
+
+    It takes arrays, sparse matrices, and DataFrames with categories, dates and missing values. They
+    are read and checked as a file is. To predict classes, use ``AdaptiveClassifier``.
 
     Args:
-        learners: The ensemble, by name. By default it is ``labelling.default_panel(False)``.
-        blend: Start from the stack, which does not adapt. Without it, the ensemble alone decides.
-        steps: How long each of the small networks trains.
-        random_state: A seed, as elsewhere in scikit-learn.
+        learners: The learners of the ensemble, by name. By default they are
+            ``labelling.default_panel(False)``.
+        blend: Whether to blend the adapted network with the stack. Without that, the ensemble alone
+            decides.
+        steps: The number of training steps of each of the small networks.
+        random_state: An int for the same model in every fit, a ``RandomState`` to draw a seed from,
+            or None to draw one from NumPy's global generator.
+        exclude_columns: Columns to leave out. Those of an array are called "column 0" and so on.
+        categorical_columns: Columns of codes, which would otherwise be read as numbers.
+        missing_values: Words or codes for a missing number or label, in place of NA and the like.
+        allow_leakage: Whether to train on a column that gives the label away, which is otherwise an
+            error.
+        decimal: The decimal mark of numbers that come as text, where they leave it in doubt.
+        dayfirst: Whether 1/2/24 is in February, where the other dates leave it in doubt.
 
     Attributes:
-        predictor_: The fitted model, to save, export or monitor.
-        adaptation_: The adapted network's share of a prediction. The stack has the rest.
-        deviation_: Each output's expected root-mean-square error on the target, or None.
-        diagnosis_: What moved, any issues, and the ``expected`` mean absolute error.
+        predictor_: The fitted model as a ``Predictor``, to save, export or monitor.
+        deviation_: Each output's expected root-mean-square error on the target, of shape
+            (n_outputs,) and in the labels' units. It is None if the fit could not estimate it.
+        diagnosis_: A ``Diagnosis`` with what moved between the domains, any issues, and the
+            ``expected`` mean absolute error.
+        adaptation_: The adapted network's weight in a prediction, from 0 to 1. The stack has the
+            rest. It is 0 if there was no target to adapt to.
+        learner_weights_: Each learner's weight in the pseudo-labels, by name.
+        source_weights_: With several sources, each one's weight in the pseudo-labels, in the sorted
+            order of their ids.
+        n_features_in_: The number of columns of ``X``.
+        feature_names_in_: The names of the columns, if ``X`` was a DataFrame with text for names.
+
+    Example:
+        >>> import numpy as np
+        >>> from ckb_lightning import AdaptiveRegressor
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.normal(size=(100, 2))
+        >>> y = 3 * X[:, 0] + rng.normal(size=100)
+        >>> X_target = rng.normal(size=(60, 2))
+        >>> model = AdaptiveRegressor(steps=50, random_state=0).fit(X, y, X_target=X_target)
+        >>> model.predict(X_target).shape
+        (60,)
     """
 
     task = REGRESSION
@@ -65,40 +107,84 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         self.dayfirst = dayfirst
 
     def fit(
-        self, X: Any, y: Any, *, X_target: Any = None, y_target: Any = None, source_ids: Any = None
+        self,
+        X: MatrixLike,
+        y: VectorLike,
+        *,
+        X_target: MatrixLike | None = None,
+        y_target: TargetLabels | None = None,
+        source_ids: VectorLike | None = None,
     ) -> Self:
-        """Learn the source, and adapt to the target.
+        """Learn the source, and adapt to the target. With no target, it is an ordinary regressor.
 
-        The arguments are those of ``AdaptiveClassifier.fit``. In ``y_target``, None or NaN marks a
-        row with no label.
+        Args:
+            X: The source's rows, of shape (n_samples, n_features): an array, a tensor, a sparse
+                matrix or a DataFrame. Dense data may have missing values.
+            y: The values of every source row, of shape (n_samples,) or (n_samples, n_outputs).
+            X_target: The target's rows, of shape (n_target_samples, n_features). It may be a
+                DataFrame only if ``X`` is one, and its columns are then matched by name.
+            y_target: The values of a few target rows, to train on. Give a dict or a Series by row,
+                where a DataFrame's rows go by its index. Or give an entry for every row, with None
+                or NaN where there is no label.
+            source_ids: With several sources, the name or number of each row's source, of shape
+                (n_samples,).
+
+        Returns:
+            The fitted estimator.
+
+        Raises:
+            InputError: If the data or an argument is unusable. The message names the remedy. It is
+                a ``ValueError``, as are the errors of scikit-learn's own checks.
         """
-        X, X_target = self._checked_domains(X, y, X_target, y_target)
-        values = as_array(y) if isinstance(y, Tensor) else y
-        try:
-            values = check_array(values, ensure_2d=False, dtype=np.float64, input_name="y")
-        except ValueError as error:
-            raise InputError(f"{error}. Give numbers as y, or use AdaptiveClassifier.") from error
-        self._label_shape = values.shape[1:]
-        names = None
+        X, X_target = self._validate_domains(X, y, X_target, y_target)
+        values = _validate_labels(y)
+        self._label_shape = values.shape[1:]  # It is empty if ``y`` is flat.
+
+        output_names = None
         if isinstance(y, pd.Series | pd.DataFrame):
-            names = pd.DataFrame(y).columns
-        labels = pd.DataFrame(values.reshape(len(values), -1), columns=names)
+            output_names = pd.DataFrame(y).columns
+        labels = pd.DataFrame(values.reshape(len(values), -1), columns=output_names)
+        target_labels = _labelled_target_rows(y_target, X_target, n_outputs=labels.shape[1])
 
-        given = labels_by_position(y_target, X_target, labels.shape[1])
-        if X_target is not None:
-            refuse_minus_one_as_mark(given[0], X_target.shape[0])
-        target_labels = dict(zip(given.index, given.to_numpy(), strict=True))
-
-        self._fit(X, labels, X_target, target_labels, source_ids)
+        self._fit_predictor(X, labels, X_target, target_labels, source_ids)
         deviation = self.predictor_.estimates.deviation
         self.deviation_ = np.array(deviation) if deviation else None
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Return the values, in the labels' own units and shape."""
-        return self._scores(X).numpy().reshape(-1, *self._label_shape)
+    def predict(self, X: MatrixLike) -> np.ndarray:
+        """Return each row's values, in the units of the labels.
+
+        Args:
+            X: Any rows from the target's domain, of shape (n_samples, n_features).
+
+        Returns:
+            Values of shape (n_samples,) if ``y`` was flat, and else (n_samples, n_outputs).
+        """
+        values = self._predict_scores(X).numpy()
+        return values.reshape(-1, *self._label_shape)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _validate_labels(y: VectorLike) -> np.ndarray:
+    """Return the source's labels as finite float64, in the shape that they came in."""
+    if isinstance(y, Tensor):
+        y = as_array(y)
+    try:
+        return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+    except ValueError as error:
+        raise InputError(f"{error}. Give numbers as y, or use AdaptiveClassifier.") from error
+
+
+def _labelled_target_rows(
+    y_target: TargetLabels | None, X_target: Matrix | None, n_outputs: int
+) -> dict[int, np.ndarray]:
+    """Return the values (n_outputs,) of each labelled target row, by the row's position."""
+    label_table = labels_by_position(y_target, X_target, n_outputs)
+    if X_target is not None:
+        first_output = label_table[0]
+        refuse_minus_one_as_mark(first_output, X_target.shape[0])
+    return dict(zip(label_table.index, label_table.to_numpy(), strict=True))
