@@ -1,7 +1,11 @@
-"""A predictor as the plain function of tensors that an export computes."""
+"""A predictor as the plain function of tensors that an export computes, and the tracing of it.
+
+A ``Predictor`` also reads files and names classes, which no export can do. A ``Program`` keeps only
+the part from tensors to tensors. The ``.pt2`` file is its trace, and ONNX is converted from that.
+"""
 
 import copy
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -12,110 +16,139 @@ from ckb_lightning.prediction.decision import decided
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.numbers import code_numbers
 
-#: So many made-up rows of a table or of vectors check an export, and so many larger inputs.
-TRIAL_VECTORS, _TRIAL_OTHERS = 64, 3
+#: Values or probabilities, or for a classifier with a threshold (probabilities, class indices).
+Outputs: TypeAlias = Tensor | tuple[Tensor, Tensor]
+#: For each input of a program, the axes that may have any length, by their indices.
+DynamicShapes: TypeAlias = tuple[dict[int, "torch.export.Dim"], ...]
+
+#: Older versions of torch need a bound on the size of a batch.
+_MAX_BATCH_SIZE = 2**31
 
 
 class Program(nn.Module):
-    """Gives class probabilities, with the predicted classes if there is a threshold, or values."""
+    """A frozen float32 copy of a predictor's network, from its inputs to its final outputs.
+
+    It gives a regression's values, or class probabilities. A classifier that decides by a threshold
+    also gives the index of each row's class, as that need not be the likeliest.
+
+    Attributes:
+        fills: What stands in for a missing number in each column. It is empty unless the inputs are
+            a file's own numbers.
+        codes: The numbers, such as -999, that mark a missing one as NaN does.
+    """
 
     fills: Tensor
     codes: Tensor
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
-        model = predictor.network if predictor.custom_model is None else predictor.custom_model
-        self.network = copy.deepcopy(model).cpu().float().requires_grad_(False)
-        self.is_classifier = predictor.is_classifier
-        self.positive, self.threshold = predictor.positive, predictor.decision.threshold
-        codes = code_numbers(predictor.schema.reading.get("missing_values"))
-        self.register_buffer("fills", torch.tensor(_fills(predictor.schema), dtype=torch.float32))
-        self.register_buffer("codes", torch.tensor(codes, dtype=torch.float32))
+        network: nn.Module = predictor.network
+        if predictor.custom_model is not None:  # The user's subclass has a ``forward`` of its own.
+            network = predictor.custom_model
+        self.network = copy.deepcopy(network).cpu().float().requires_grad_(False)
+
+        schema = predictor.schema
+        self.task = schema.task
+        self.positive_class = predictor.positive
+        self.threshold = predictor.decision.threshold
+
+        missing_codes = code_numbers(schema.reading.get("missing_values"))
+        self.register_buffer("fills", torch.tensor(fill_values(schema), dtype=torch.float32))
+        self.register_buffer("codes", torch.tensor(missing_codes, dtype=torch.float32))
         self.eval()
 
-    def forward(self, inputs: Tensor) -> Any:
+    def forward(self, inputs: Tensor) -> Outputs:
         if len(self.fills):
-            is_missing = inputs.isnan()
-            for place in range(len(self.codes)):
-                is_missing = is_missing | (inputs == self.codes[place])
-            inputs = torch.where(is_missing, self.fills, inputs)
-        return self._results(inputs)
+            inputs = self._fill_missing(inputs)
+        return self._to_outputs(self.network(inputs))
 
-    def _results(self, inputs: Any) -> Any:
-        scores = self.network(inputs)
-        if not self.is_classifier:
-            return scores
-        probabilities = scores.softmax(1)
+    def _fill_missing(self, inputs: Tensor) -> Tensor:
+        is_missing = inputs.isnan()
+        for index in range(len(self.codes)):
+            is_missing = is_missing | (inputs == self.codes[index])
+        return torch.where(is_missing, self.fills, inputs)
+
+    def _to_outputs(self, scores: Tensor) -> Outputs:
+        """Turn the network's logits or values into the export's outputs."""
+        if self.task.is_classification:
+            return self._classify(scores)
+        return scores
+
+    def _classify(self, logits: Tensor) -> Outputs:
+        probabilities = logits.softmax(1)
         if self.threshold is None:
             return probabilities
-        return probabilities, decided(probabilities, self.positive, self.threshold)
+        classes = decided(probabilities, self.positive_class, self.threshold)
+        return probabilities, classes
 
 
 class TextAndColumnsProgram(Program):
-    """Takes a table's encoded columns beside the tokens of its texts."""
+    """A program with two inputs: the token ids of a table's texts, and its other columns."""
 
-    def forward(self, inputs: Tensor, columns: Tensor) -> Any:  # type: ignore[override]
-        return self._results((inputs, columns))
-
-
-def program_of(predictor: Predictor) -> Program:
-    has_two_inputs = predictor.schema.kind == "texts" and predictor.schema.columns
-    return TextAndColumnsProgram(predictor) if has_two_inputs else Program(predictor)
+    def forward(self, inputs: Tensor, columns: Tensor) -> Outputs:  # type: ignore[override]
+        return self._to_outputs(self.network((inputs, columns)))
 
 
-def trial_inputs(predictor: Predictor) -> tuple[Tensor, ...]:
-    """Return made-up inputs of the program, of about the size of real ones."""
-    schema, facts = predictor.schema, predictor.network.backbone.description
-    generator = torch.Generator().manual_seed(0)
-    if facts.get("takes") == "texts":
-        tokens = facts["padding"] + torch.randint(1, 4, (_TRIAL_OTHERS, 5), generator=generator)
-        columns = torch.randn(_TRIAL_OTHERS, len(schema.columns), generator=generator)
-        return (tokens, columns) if schema.columns else (tokens,)
-    if schema.kind != "vectors":
-        return (torch.rand(_TRIAL_OTHERS, *schema.shape, generator=generator),)
-    return (trial_vectors(schema, TRIAL_VECTORS),)
+def build_program(predictor: Predictor) -> Program:
+    """Return the program of a predictor, which has two inputs for texts with further columns."""
+    if predictor.schema.kind == "texts" and predictor.schema.columns:
+        return TextAndColumnsProgram(predictor)
+    return Program(predictor)
 
 
-def trial_vectors(schema: Schema, count: int) -> Tensor:
-    """Return made-up rows that the schema's scaling turns into standard normal noise."""
-    width = len(schema.columns) or schema.shape[0]
-    noise = torch.randn(count, width, generator=torch.Generator().manual_seed(0))
-    if not schema.own_units:
-        return noise * schema.scale + torch.tensor(_fills(schema) or 0.0)
-    values = noise * torch.tensor(schema.std) + torch.tensor(schema.mean)
-    if not schema.knees:
-        return values
-    knees = torch.tensor(schema.knees)
-    return torch.where(knees > 0, knees * values.abs().expm1(), values)
+def fill_values(schema: Schema) -> list[float]:
+    """Return what stands in for a missing number in each input, which is about the source's median.
+
+    It is empty unless the inputs are a file's own numbers. Where a table has to be encoded first,
+    that step fills its missing cells.
+    """
+    if schema.kind != "vectors" or schema.is_encoded:
+        return []
+    if schema.fields:  # The source was read as a table, and not as a bare array.
+        return [field.fill for field in schema.fields]
+    return schema.fills
 
 
-def free_axes(predictor: Predictor, inputs: tuple[Tensor, ...]) -> tuple[dict[int, Any], ...]:
-    """Return the axes of each input that may have any length."""
-    batch = torch.export.Dim("batch", max=2**31)  # Older torch needs a bound.
-    axes: tuple[dict[int, Any], ...] = tuple({0: batch} for _ in inputs)
-    facts = predictor.network.backbone.description
-    if facts.get("takes") == "texts":
-        axes[0][1] = torch.export.Dim("tokens", max=facts["tokens"])
-    return axes
+def dynamic_shapes(predictor: Predictor, n_inputs: int) -> DynamicShapes:
+    """Return the axes that may have any length: every input's batch, and a text's tokens."""
+    batch = torch.export.Dim("batch", max=_MAX_BATCH_SIZE)
+    shapes = tuple({0: batch} for _ in range(n_inputs))
+
+    backbone = predictor.network.backbone.description
+    if backbone.get("takes") == "texts":
+        axes_of_token_ids = shapes[0]
+        axes_of_token_ids[1] = torch.export.Dim("tokens", max=backbone["tokens"])
+    return shapes
 
 
-def trace(program: Program, inputs: tuple[Tensor, ...], axes: Any) -> torch.export.ExportedProgram:
-    example = tuple(part[:2].clone() for part in inputs)
+def trace(
+    program: Program, inputs: tuple[Tensor, ...], shapes: DynamicShapes
+) -> torch.export.ExportedProgram:
+    """Record a program as a graph with ``torch.export``.
+
+    Args:
+        program: What to record.
+        inputs: Example inputs, of which two rows are used.
+        shapes: The axes of the inputs that may have any length.
+
+    Raises:
+        InputError: If the program cannot be traced, as when a user's ``forward`` branches on data.
+    """
+    example = tuple(tensor[:2].clone() for tensor in inputs)
     try:
-        exported = torch.export.export(program, example, dynamic_shapes=axes, strict=False)
+        exported = torch.export.export(program, example, dynamic_shapes=shapes, strict=False)
     except Exception as error:  # Tracing the user's own code raises many kinds.
         raise InputError(
             f"The model cannot be exported ({first_line(error)}). Its forward must suit "
             "torch.export, with no branch on a tensor's values or on the batch size."
         ) from error
-    for module in exported.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)  # It has this computer's paths.
+    _remove_stack_traces(exported)
     return exported
 
 
-def _fills(schema: Schema) -> list[float]:
-    """Return what stands in for a gap in each input, if the inputs are a file's own numbers."""
-    if schema.kind != "vectors" or schema.is_encoded:
-        return []
-    return [field.fill for field in schema.fields] or schema.fills
+def _remove_stack_traces(exported: torch.export.ExportedProgram) -> None:
+    """Drop each node's stack trace, which would put this computer's paths into the file."""
+    for module in exported.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)

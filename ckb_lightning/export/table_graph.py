@@ -1,130 +1,287 @@
-"""A table's encoding as ONNX nodes, so that an export takes the table's own columns."""
+"""A table's encoding as ONNX nodes, so that an exported model takes the table's own columns.
+
+The network takes one float32 matrix. A ``Field`` says how one column of the user's table becomes
+some of that matrix's columns: a category becomes one-hot, and a date becomes its days and their
+place in the year, the week and the day. ``readers/fields.py`` does that in Python. This module does
+the same with ONNX operators, and each export checks that the two agree.
+
+In an ONNX graph, values are referred to by name. So every ``str`` that the functions here pass to
+one another is the name of a value, and a *block* is a value of the shape (batch, some columns).
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ckb_lightning.core.schema import Field, Schema
+from ckb_lightning.export.description import SECONDS_PER_DAY
 from ckb_lightning.readers.numbers import code_numbers
 
-#: The first version of ONNX's operators that has regular expressions.
+#: The domain of ONNX's standard operators.
+_STANDARD_DOMAIN = ""
+#: The domain of ONNX's operators for classical machine learning, which has ``LabelEncoder``.
+_ML_DOMAIN = "ai.onnx.ml"
+#: The version of that domain that the nodes are written for.
+_ML_OPSET = 2
+#: The first version of ONNX's standard operators that has regular expressions.
 _REGEX_OPSET = 20
 
+#: An input cannot have the name of an output, nor the empty name, which means "absent" in ONNX.
+_RESERVED_NAMES = ("", "probabilities", "predictions", "values")
+#: The length in days of each cycle that a date has a place in.
+_CYCLE_DAYS = {"year": 365.2425, "week": 7.0, "day": 1.0}
+#: The index of a text that is none of a field's categories. Its one-hot row is all zeros.
+_NO_CATEGORY = -1
 
-def take_columns(model: ModelProto, schema: Schema) -> None:
-    """Put an input for each field in the place of the model's one input."""
-    graph, taken = model.graph, model.graph.input.pop()
-    for node in graph.node:  # A column may be called what a value is.
-        node.input[:] = [name and _own(name, graph) for name in node.input]
-        node.output[:] = [name and _own(name, graph) for name in node.output]
-    for value in (*graph.initializer, *graph.value_info):
-        value.name = _own(value.name, graph)
-    nodes, blocks = _Nodes(code_numbers(schema.reading.get("missing_values"))), []
-    for field, name in zip(schema.fields, input_names(schema.fields), strict=True):
-        kind = TensorProto.STRING if field.kind == "category" else TensorProto.DOUBLE
-        graph.input.append(helper.make_tensor_value_info(name, kind, ["batch"]))
-        found = (nodes.category if field.kind == "category" else nodes.scalar)(name, field)
-        blocks += [nodes("Cast", block, to=TensorProto.FLOAT) for block in found]
-    encoded = helper.make_node("Concat", blocks, [_own(taken.name, graph)], axis=1)
-    ordered = [*nodes.made, encoded, *graph.node]
+#: An RE2 pattern for "i" and a combining dot, the two characters that Python lowers "İ" to.
+_LOWERED_DOTTED_I = r"\x{69}\x{307}"
+#: An RE2 pattern that matches those two characters, or "İ" itself.
+_EITHER_DOTTED_I = rf"(?:{_LOWERED_DOTTED_I}|\x{{130}})"
+
+
+def prepend_encoder(model: ModelProto, schema: Schema) -> None:
+    """Replace a model's one input, the encoded matrix, by an input for each of the table's columns.
+
+    Args:
+        model: It is changed in place.
+        schema: The description of the model, with the table's ``fields``.
+    """
+    graph = model.graph
+    matrix_input = graph.input.pop()
+    _prefix_network_names(graph)
+
+    builder = _GraphBuilder()
+    missing_codes = code_numbers(schema.reading.get("missing_values"))
+    float_blocks = []
+    for field in schema.fields:
+        name = _input_name(field)
+        if field.kind == "category":
+            input_type = TensorProto.STRING
+            blocks = [_encode_category(builder, name, field)]
+        else:
+            input_type = TensorProto.DOUBLE
+            blocks = _encode_number_or_date(builder, name, field, missing_codes)
+        graph.input.append(helper.make_tensor_value_info(name, input_type, ["batch"]))
+        float_blocks += [builder.add("Cast", block, to=TensorProto.FLOAT) for block in blocks]
+
+    # The joined blocks get the name by which the network's nodes refer to the old input.
+    matrix_name = _network_name(matrix_input.name, graph)
+    join = helper.make_node("Concat", float_blocks, [matrix_name], axis=1)
+
+    # ONNX needs each node to come after those that it depends on.
+    all_nodes = [*builder.nodes, join, *graph.node]
     del graph.node[:]
-    graph.node.extend(ordered)
-    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
-    if any(node.op_type == "RegexFullMatch" for node in nodes.made):
-        standard = next(opset for opset in model.opset_import if opset.domain == "")
-        standard.version = max(standard.version, _REGEX_OPSET)
+    graph.node.extend(all_nodes)
+    _declare_opsets(model, builder.nodes)
 
 
-def encoder_alone(schema: Schema, like: ModelProto) -> ModelProto:
-    """Return a model that only encodes a table, in the versions of ONNX that another has."""
+def build_encoder_model(schema: Schema, like: ModelProto) -> ModelProto:
+    """Return a model that only encodes a table, so that the encoding can be checked by itself.
+
+    Args:
+        schema: The description of a model, with the table's ``fields``.
+        like: The model whose versions of ONNX and of its operators are to be used.
+    """
     shape: list[str | int] = ["batch", len(schema.columns)]
-    names = "inputs", "values"
-    given, result = (helper.make_tensor_value_info(x, TensorProto.FLOAT, shape) for x in names)
-    identity = helper.make_node("Identity", [given.name], [result.name])
-    graph = helper.make_graph([identity], "encoder", [given], [result])
-    standard = [opset for opset in like.opset_import if opset.domain == ""]
-    model = helper.make_model(graph, ir_version=like.ir_version, opset_imports=standard)
-    take_columns(model, schema)
+    matrix_input = helper.make_tensor_value_info("inputs", TensorProto.FLOAT, shape)
+    output = helper.make_tensor_value_info("values", TensorProto.FLOAT, shape)
+    identity = helper.make_node("Identity", [matrix_input.name], [output.name])
+    graph = helper.make_graph([identity], "encoder", [matrix_input], [output])
+
+    opsets = [opset for opset in like.opset_import if opset.domain == _STANDARD_DOMAIN]
+    model = helper.make_model(graph, ir_version=like.ir_version, opset_imports=opsets)
+    prepend_encoder(model, schema)
     return model
 
 
-def input_names(fields: Sequence[Field]) -> list[str]:
-    """The columns' own names, unless an output has one."""
-    outputs = "", "probabilities", "predictions", "values"
-    return [field.name + " (column)" * (field.name in outputs) for field in fields]
+class _GraphBuilder:
+    """Collects the encoder's nodes in order, and names their outputs."""
+
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+
+    def add(
+        self, operator: str, *operands: str | float | list[int] | np.ndarray, **attributes: Any
+    ) -> str:
+        """Add a node, and return the name of its output.
+
+        Args:
+            operator: An ONNX operator, such as "Sub".
+            operands: The names of values. Numbers and arrays become constants.
+            attributes: The operator's attributes.
+        """
+        input_names = []
+        for operand in operands:
+            if isinstance(operand, str):
+                input_names.append(operand)
+            else:
+                constant = numpy_helper.from_array(np.array(operand))
+                input_names.append(self.add("Constant", value=constant))
+
+        output_name = f"encoder/{len(self.nodes)}"
+        domain = _ML_DOMAIN if operator == "LabelEncoder" else _STANDARD_DOMAIN
+        node = helper.make_node(operator, input_names, [output_name], domain=domain, **attributes)
+        self.nodes.append(node)
+        return output_name
 
 
-def _own(name: str, graph: Any) -> str:
-    return name if any(output.name == name for output in graph.output) else f"network/{name}"
+# Names and versions
 
 
-class _Nodes:
-    """Calling it adds a node, and gives its output's name. Numbers become constants.
+def _input_name(field: Field) -> str:
+    """Return the name of a column's input, which is its own unless that is reserved."""
+    if field.name in _RESERVED_NAMES:
+        return f"{field.name} (column)"
+    return field.name
 
-    Args:
-        missing_codes: The numbers that stand for a missing one.
-    """
 
-    def __init__(self, missing_codes: list[float]) -> None:
-        self.missing_codes = missing_codes
-        self.made: list[Any] = []
+def _prefix_network_names(graph: GraphProto) -> None:
+    """Rename the network's inner values, as a column of the table may have the name of one."""
+    for node in graph.node:
+        node.input[:] = [_network_name(name, graph) for name in node.input]
+        node.output[:] = [_network_name(name, graph) for name in node.output]
+    for value in (*graph.initializer, *graph.value_info):
+        value.name = _network_name(value.name, graph)
 
-    def __call__(self, kind: str, *given: Any, **attributes: Any) -> str:
-        inputs = [
-            x
-            if isinstance(x, str)
-            else self("Constant", value=numpy_helper.from_array(np.array(x)))
-            for x in given
-        ]
-        name, domain = f"encoder/{len(self.made)}", "ai.onnx.ml" * (kind == "LabelEncoder")
-        self.made.append(helper.make_node(kind, inputs, [name], domain=domain, **attributes))
+
+def _network_name(name: str, graph: GraphProto) -> str:
+    """Return a value's new name. The graph's outputs keep theirs, and so does an absent value."""
+    is_output = any(output.name == name for output in graph.output)
+    if is_output or not name:
         return name
+    return f"network/{name}"
 
-    def scalar(self, name: str, field: Field) -> list[str]:
-        column = self("Unsqueeze", name, [1])
-        missing = self("IsNaN", column)
-        for code in self.missing_codes if field.kind == "number" else ():
-            missing = self("Or", missing, self("Equal", column, float(code)))
-        column = self("Div", column, 86400.0) if field.kind == "date" else column
-        value = self("Where", missing, float(field.fill), column)
-        blocks = [self("Sub", value, float(field.offset))]
-        if field.reach is not None:
-            blocks = [self("Min", self("Max", blocks[0], -field.reach), field.reach)]
-        for part in field.parts[1:]:
-            cycle, wave = part.split()
-            days = self("Floor", value) if cycle == "week" else value
-            turns = self("Div", days, {"year": 365.2425, "week": 7.0, "day": 1.0}[cycle])
-            angle = self("Mul", self("Sub", turns, self("Floor", turns)), 2 * math.pi)
-            blocks.append(self(wave.title(), self("Cast", angle, to=TensorProto.FLOAT)))
-        return [*blocks, missing] if field.flagged else blocks
 
-    def category(self, name: str, field: Field) -> list[str]:
-        """A cell is looked up as it stands, and then in lower case."""
-        exact = {category: place for place, category in enumerate(field.categories)}
-        in_lower_case = {name: place for name, place in exact.items() if name == name.lower()}
-        in_ascii = {name: place for name, place in in_lower_case.items() if name.isascii()}
-        # pandas writes the code 3 as 3.0.
-        in_ascii |= {f"{x}.0": place for x, place in in_ascii.items() if x.lstrip("-").isdigit()}
-        lowered = self("StringNormalizer", name, case_change_action="LOWER", locale="C")
-        folded = self._look_up(lowered, in_ascii or in_lower_case or {"": exact.get("", -1)})
-        for category, place in in_lower_case.items():
-            if not category.isascii():  # The runtime lowers only ASCII letters.
-                matches = self("RegexFullMatch", name, pattern=_in_any_case(category))
-                folded = self("Where", matches, place, folded)
-        as_it_stands = self._look_up(name, exact)
-        places = self("Where", self("Less", as_it_stands, 0), folded, as_it_stands)
-        return [self("Equal", self("Unsqueeze", places, [1]), np.arange(len(exact)))]
+def _declare_opsets(model: ModelProto, new_nodes: Sequence[NodeProto]) -> None:
+    """Declare the sets of operators that the encoder's nodes need."""
+    model.opset_import.append(helper.make_opsetid(_ML_DOMAIN, _ML_OPSET))
+    if any(node.op_type == "RegexFullMatch" for node in new_nodes):
+        standard = next(opset for opset in model.opset_import if opset.domain == _STANDARD_DOMAIN)
+        standard.version = max(standard.version, _REGEX_OPSET)
 
-    def _look_up(self, name: str, places: dict[str, int]) -> str:
-        keys, values = list(places), list(places.values())
-        return self("LabelEncoder", name, keys_strings=keys, values_int64s=values, default_int64=-1)
+
+# Numbers and dates
+
+
+def _encode_number_or_date(
+    builder: _GraphBuilder, input_name: str, field: Field, missing_codes: list[float]
+) -> list[str]:
+    """Return the blocks of a column of numbers, or of dates in seconds since 1970.
+
+    They are the value less the field's offset, then any sines and cosines of a date, and then for
+    a flagged field a mark of the missing cells.
+    """
+    column = builder.add("Unsqueeze", input_name, [1])
+    is_missing = builder.add("IsNaN", column)
+    if field.kind == "number":
+        for code in missing_codes:
+            is_code = builder.add("Equal", column, float(code))
+            is_missing = builder.add("Or", is_missing, is_code)
+    if field.kind == "date":
+        column = builder.add("Div", column, SECONDS_PER_DAY)
+
+    filled = builder.add("Where", is_missing, float(field.fill), column)
+    centred = builder.add("Sub", filled, float(field.offset))
+    if field.reach is not None:  # A date's days stop counting far outside the source's period.
+        centred = builder.add("Max", centred, -field.reach)
+        centred = builder.add("Min", centred, field.reach)
+
+    blocks = [centred]
+    for part in field.parts[1:]:  # A date's first part is its days, which are done.
+        blocks.append(_encode_cycle(builder, filled, part))
+    if field.flagged:
+        blocks.append(is_missing)
+    return blocks
+
+
+def _encode_cycle(builder: _GraphBuilder, days: str, part: str) -> str:
+    """Return the block of a part such as "year sin": a wave of the date's place in that cycle."""
+    cycle, wave = part.split()
+    if cycle == "week":  # Only the weekday counts, and not the time of day.
+        days = builder.add("Floor", days)
+    turns = builder.add("Div", days, _CYCLE_DAYS[cycle])
+
+    # Whole turns are removed in double precision, so that the angle is accurate in float32.
+    whole_turns = builder.add("Floor", turns)
+    phase = builder.add("Sub", turns, whole_turns)
+    angle = builder.add("Mul", phase, 2 * math.pi)
+    angle = builder.add("Cast", angle, to=TensorProto.FLOAT)
+    return builder.add(wave.title(), angle)  # The operator "Sin" or "Cos".
+
+
+# Categories
+
+
+def _encode_category(builder: _GraphBuilder, input_name: str, field: Field) -> str:
+    """Return the one-hot block of a column of texts.
+
+    A cell is looked up as it stands, and failing that in lower case.
+    """
+    index_of_category = {category: index for index, category in enumerate(field.categories)}
+    index_in_any_case = _look_up_in_any_case(builder, input_name, index_of_category)
+    exact_index = _look_up(builder, input_name, index_of_category)
+
+    has_no_exact_match = builder.add("Less", exact_index, 0)
+    index = builder.add("Where", has_no_exact_match, index_in_any_case, exact_index)
+    index_column = builder.add("Unsqueeze", index, [1])
+    return builder.add("Equal", index_column, np.arange(len(index_of_category)))
+
+
+def _look_up_in_any_case(
+    builder: _GraphBuilder, input_name: str, index_of_category: Mapping[str, int]
+) -> str:
+    """Return each cell's index among the categories that are in lower case, ignoring its own case.
+
+    The runtime lowers only ASCII letters. So the ASCII categories are looked up in one table, and
+    each of the others is matched by a regular expression.
+    """
+    ascii_categories = {}
+    other_categories = {}
+    for category, index in index_of_category.items():
+        if category != category.lower():
+            continue
+        if category.isascii():
+            ascii_categories[category] = index
+        else:
+            other_categories[category] = index
+
+    table = dict(ascii_categories)
+    for category, index in ascii_categories.items():
+        if category.lstrip("-").isdigit():
+            table[f"{category}.0"] = index  # pandas writes the code 3 as 3.0.
+    if not table:  # The operator needs at least one entry.
+        table = other_categories or {"": _NO_CATEGORY}
+
+    lowered = builder.add("StringNormalizer", input_name, case_change_action="LOWER", locale="C")
+    indices = _look_up(builder, lowered, table)
+    for category, index in other_categories.items():
+        matches = builder.add("RegexFullMatch", input_name, pattern=_in_any_case(category))
+        indices = builder.add("Where", matches, index, indices)
+    return indices
+
+
+def _look_up(builder: _GraphBuilder, texts: str, index_of_text: Mapping[str, int]) -> str:
+    """Return the index of each text by a table, or ``_NO_CATEGORY`` where the table lacks it."""
+    return builder.add(
+        "LabelEncoder",
+        texts,
+        keys_strings=list(index_of_text),
+        values_int64s=list(index_of_text.values()),
+        default_int64=_NO_CATEGORY,
+    )
 
 
 def _in_any_case(category: str) -> str:
-    """Return a pattern in RE2's syntax for the texts that Python lowers to this category."""
+    r"""Return a pattern in RE2's syntax for the texts that Python lowers to this category.
+
+    Every character is written as its code point, so that none has a special meaning.
+
+    Example:
+        >>> print(_in_any_case("né"))
+        (?i)\x{6e}\x{e9}
+    """
     pattern = "".join(f"\\x{{{ord(character):x}}}" for character in category)
-    dotted_i = r"\x{69}\x{307}"  # Python lowers İ to these two characters.
-    return "(?i)" + pattern.replace(dotted_i, rf"(?:{dotted_i}|\x{{130}})")
+    return "(?i)" + pattern.replace(_LOWERED_DOTTED_I, _EITHER_DOTTED_I)

@@ -1,110 +1,108 @@
-"""Comparing an export with its model, before it is written.
+"""Comparing an export with the model that it was made from, before it is written.
 
-A checkpoint holds no row, so the rows are made up: every category in several spellings, gaps, and
-numbers of about the source's size.
+The rows for the comparison are made up, in ``trial_data.py``.
 """
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
-import pandas as pd
-import torch
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, InputWarning, listing, require
-from ckb_lightning.core.schema import Field, Schema
-from ckb_lightning.export.program import TRIAL_VECTORS, trial_vectors
-from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.readers import fields
-from ckb_lightning.readers.numbers import code_numbers
-from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.core.errors import InputError, listing, require
+from ckb_lightning.core.schema import Schema
 
-#: A probability may differ by so much, and a value by this share of the labels' deviation.
-_TOLERANCE = 0.01
-#: Rounding can send a row down another branch of a tree, so this share of the rows may differ.
-_ROUNDED_ROWS = 0.1
+#: What a model returns: one tensor, or several outputs of which the first is the main one.
+ModelOutputs: TypeAlias = Tensor | tuple[Tensor, ...] | list[np.ndarray]
+
+#: A probability may differ by this much, and a value by this fraction of the labels' deviation.
+_OUTPUT_TOLERANCE = 0.01
+#: An output may also differ by this fraction of its own size.
+_OUTPUT_RELATIVE_TOLERANCE = 1e-5
+#: Rounding can send a row down another branch of a tree, so this fraction of the rows may differ.
+_MAX_DIFFERING_ROWS = 0.1
+#: An encoded cell of a table may differ by this much.
+_ENCODING_TOLERANCE = 1e-3
+#: An encoded cell may also differ by this fraction of its own size.
+_ENCODING_RELATIVE_TOLERANCE = 1e-4
+#: The level at which ONNX Runtime logs only errors.
+_LOG_ERRORS_ONLY = 3
 
 
-def check_same_results(predictor: Predictor, expected: Any, exported: Any, kind: str) -> None:
-    """Raise an ``InputError`` if an export's first output is not the model's."""
-    ours, theirs = (_first_output(outputs) for outputs in (expected, exported))
-    allowed = _TOLERANCE * np.array(predictor.schema.label_std or 1) + 1e-5 * np.abs(ours)
-    is_close = (np.abs(ours - theirs) <= allowed) | (np.isnan(ours) & np.isnan(theirs))
-    has_failed = np.isfinite(ours) & ~np.isfinite(theirs)
-    if has_failed.any() or 1 - is_close.all(1).mean() > _ROUNDED_ROWS:
+def check_same_outputs(
+    schema: Schema, model_outputs: ModelOutputs, export_outputs: ModelOutputs, format_name: str
+) -> None:
+    """Refuse an export whose probabilities or values are not those of the model.
+
+    Args:
+        schema: The model's description. A regression's tolerance follows its ``label_std``.
+        model_outputs: What the model gives for some rows.
+        export_outputs: What the export gives for the same rows.
+        format_name: The export's format, for the message.
+
+    Raises:
+        InputError: If too many rows differ, or if only the export gives NaN or infinity anywhere.
+    """
+    expected = _first_output(model_outputs)
+    actual = _first_output(export_outputs)
+    differences = np.abs(expected - actual)
+
+    output_scale = np.array(schema.label_std or 1)
+    tolerance = _OUTPUT_TOLERANCE * output_scale + _OUTPUT_RELATIVE_TOLERANCE * np.abs(expected)
+    both_are_nan = np.isnan(expected) & np.isnan(actual)
+    is_close = (differences <= tolerance) | both_are_nan
+    differing_fraction = 1 - is_close.all(1).mean()
+
+    only_export_failed = np.isfinite(expected) & ~np.isfinite(actual)
+    if only_export_failed.any() or differing_fraction > _MAX_DIFFERING_ROWS:
         raise InputError(
-            f"The {kind} export predicts otherwise than the model, by up to "
-            f"{np.abs(ours - theirs).max():.3g}, so nothing was written. Check that the model's "
+            f"The {format_name} export predicts otherwise than the model, by up to "
+            f"{differences.max():.3g}, so nothing was written. Check that the model's "
             "forward draws no random numbers, or try the other format."
         )
 
 
-def run_onnx(model: bytes | Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    runtime = require("onnxruntime", "export", "Checking an ONNX export")
-    options = runtime.SessionOptions()
-    options.log_severity_level = 3
-    source = model if isinstance(model, bytes) else str(model)
-    session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-    names = [given.name for given in session.get_inputs()]
-    return session.run(None, dict(zip(names, inputs, strict=True)))
+def check_same_encoding(schema: Schema, expected: Tensor, actual: np.ndarray) -> None:
+    """Refuse an ONNX model that turns a table into other numbers than this package does.
 
+    Args:
+        schema: The model's description, whose ``columns`` name the numbers.
+        expected: This package's encoding of some rows, (rows, columns).
+        actual: The ONNX model's encoding of the same rows.
 
-def trial_table(schema: Schema) -> tuple[list[np.ndarray], Tensor]:
-    """Return a made-up table as an ONNX model takes it, and as this package encodes it."""
-    count = max(TRIAL_VECTORS, *(len(_spellings(field)) for field in schema.fields))
-    random = np.random.default_rng(0)
-    missing_values = schema.reading.get("missing_values")
-    numbers = dict(zip(schema.columns, trial_vectors(schema, count).numpy().T, strict=True))
-    given, cells = [], {}
-    for field in schema.fields:
-        if field.kind == "category":
-            column = np.resize(np.array(_spellings(field), object), count)
-            cells[field.name] = pd.Series(column, dtype=object).replace("", None)
-            given.append(column)
-            continue
-        column = field.offset + numbers[field.columns[0]].astype(float)
-        gaps = [np.nan, *code_numbers(missing_values)] if field.kind == "number" else [np.nan]
-        column[random.choice(count, min(len(gaps), count), replace=False)] = gaps[:count]
-        if field.kind == "date":
-            column = np.round(column * 86400)
-            cells[field.name] = pd.Series(pd.to_datetime(column, unit="s"))
-        else:
-            cells[field.name] = pd.Series(column)
-        given.append(column)
-
-    unitless = [replace(field, unit=None) for field in schema.fields]
-    options = ReadOptions(fields=unitless, missing_values=missing_values)
-    with warnings.catch_warnings(action="ignore", category=InputWarning):
-        encoded, _ = fields.encode(Path("the trial table"), pd.DataFrame(cells), options)
-    return given, torch.tensor(encoded, dtype=torch.float32)
-
-
-def check_same_encoding(schema: Schema, expected: Tensor, encoded: np.ndarray) -> None:
-    """Raise an ``InputError`` if an ONNX model encodes a table otherwise than this package."""
-    differs = ~np.isclose(encoded, expected.numpy(), rtol=1e-4, atol=1e-3).all(0)
-    if differs.any():
+    Raises:
+        InputError: If any cell differs. The message names the columns.
+    """
+    is_close = np.isclose(
+        actual, expected.numpy(), rtol=_ENCODING_RELATIVE_TOLERANCE, atol=_ENCODING_TOLERANCE
+    )
+    column_differs = ~is_close.all(0)
+    if column_differs.any():
+        differing_columns = np.array(schema.columns)[column_differs]
         raise InputError(
-            f"ONNX cannot encode {listing(np.array(schema.columns)[differs])} as the model does, "
+            f"ONNX cannot encode {listing(differing_columns)} as the model does, "
             "so nothing was written. Export a .pt2 file, which takes the encoded columns."
         )
 
 
-def _spellings(field: Field) -> list[str]:
-    """Return each category in three cases, a blank, and a category that is new."""
-    names = field.categories
-    return [
-        *names,
-        *(name.upper() for name in names),
-        *(name.title() for name in names),
-        "",
-        "(new)",
-    ]
+def run_onnx(model: bytes | Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Run a serialised ONNX model, or its file, on the CPU. Inputs and outputs are in its order."""
+    onnxruntime = require("onnxruntime", "export", "Checking an ONNX export")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _LOG_ERRORS_ONLY
+    bytes_or_path = model if isinstance(model, bytes) else str(model)
+    session = onnxruntime.InferenceSession(
+        bytes_or_path, options, providers=["CPUExecutionProvider"]
+    )
+
+    names = [model_input.name for model_input in session.get_inputs()]
+    inputs_by_name = dict(zip(names, inputs, strict=True))
+    return session.run(None, inputs_by_name)
 
 
-def _first_output(outputs: Any) -> np.ndarray:
-    first = outputs[0] if isinstance(outputs, list | tuple) else outputs
-    return np.asarray(first, dtype=float)
+def _first_output(outputs: ModelOutputs) -> np.ndarray:
+    """Return a model's probabilities or values as float64 (rows, outputs)."""
+    if isinstance(outputs, list | tuple):
+        return np.asarray(outputs[0], dtype=float)
+    return np.asarray(outputs, dtype=float)

@@ -1,0 +1,152 @@
+"""Made-up inputs, on which an export is traced and then compared with its model.
+
+A checkpoint holds no row of the user's data, so rows are made up from its ``Schema``: numbers of
+about the source's size, missing cells, and every category in several spellings. The seeds are
+fixed, so an export is always checked on the same rows.
+
+For a table, a *field* is one of its own columns with the rule that encodes it, and the schema's
+``columns`` are the numbers that result.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ckb_lightning.core.errors import InputWarning
+from ckb_lightning.core.schema import Field, Schema
+from ckb_lightning.export.description import SECONDS_PER_DAY
+from ckb_lightning.export.program import fill_values
+from ckb_lightning.prediction.predictor import Predictor
+from ckb_lightning.readers import fields
+from ckb_lightning.readers.numbers import code_numbers
+from ckb_lightning.readers.options import ReadOptions
+
+#: The number of made-up vectors, and the least number of rows of a made-up table.
+_N_VECTORS = 64
+#: The number of made-up images, signals or texts, which are larger inputs.
+_N_LARGE_INPUTS = 3
+#: The number of tokens in a made-up text.
+_N_TOKENS = 5
+#: A made-up text draws on this many token ids, which are those that follow the id of the padding.
+_N_TOKEN_IDS = 3
+
+
+def trial_inputs(predictor: Predictor) -> tuple[Tensor, ...]:
+    """Return a batch for a predictor's network: one tensor, or two for texts with columns."""
+    schema = predictor.schema
+    generator = torch.Generator().manual_seed(0)
+
+    backbone = predictor.network.backbone.description
+    if backbone.get("takes") == "texts":
+        shape = (_N_LARGE_INPUTS, _N_TOKENS)
+        tokens = backbone["padding"] + torch.randint(
+            1, _N_TOKEN_IDS + 1, shape, generator=generator
+        )
+        if not schema.columns:
+            return (tokens,)
+        columns = torch.randn(_N_LARGE_INPUTS, len(schema.columns), generator=generator)
+        return tokens, columns
+
+    if schema.kind == "vectors":
+        return (_trial_vectors(schema, _N_VECTORS),)
+    return (torch.rand(_N_LARGE_INPUTS, *schema.shape, generator=generator),)
+
+
+def trial_table(schema: Schema) -> tuple[list[np.ndarray], Tensor]:
+    """Return a made-up table in two forms.
+
+    Returns:
+        One array (rows,) for each field, as an ONNX model takes them. And the same rows as this
+        package encodes them, as float32 (rows, columns).
+    """
+    most_spellings = max(len(_spellings(field)) for field in schema.fields)
+    n_rows = max(_N_VECTORS, most_spellings)
+    vectors = _trial_vectors(schema, n_rows).numpy()
+    values_of_column = dict(zip(schema.columns, vectors.T, strict=True))
+    missing_values = schema.reading.get("missing_values")
+    rng = np.random.default_rng(0)
+
+    onnx_inputs = []
+    cells = {}
+    for field in schema.fields:
+        if field.kind == "category":
+            column = np.resize(np.array(_spellings(field), object), n_rows)
+        else:
+            # A field's first encoded column is the number itself, or the days of a date.
+            column = _trial_numbers(field, values_of_column[field.columns[0]], missing_values, rng)
+        onnx_inputs.append(column)
+        cells[field.name] = _as_table_column(field, column)
+
+    return onnx_inputs, _encode(pd.DataFrame(cells), schema)
+
+
+def _trial_vectors(schema: Schema, n_rows: int) -> Tensor:
+    """Return vectors of about the source's size, by undoing the model's scaling on normal noise."""
+    width = len(schema.columns) or schema.shape[0]
+    noise = torch.randn(n_rows, width, generator=torch.Generator().manual_seed(0))
+    if not schema.own_units:  # All columns share one scale.
+        centre = torch.tensor(fill_values(schema) or 0.0)
+        return noise * schema.scale + centre
+
+    values = noise * torch.tensor(schema.std) + torch.tensor(schema.mean)
+    if not schema.knees:
+        return values
+    # A column with a long tail has a positive entry here, and was standardised as a logarithm.
+    log_scales = torch.tensor(schema.knees)
+    return torch.where(log_scales > 0, log_scales * values.abs().expm1(), values)
+
+
+def _spellings(field: Field) -> list[str]:
+    """Return each of a field's categories in three cases, a blank, and a category that is new."""
+    upper_case = [name.upper() for name in field.categories]
+    title_case = [name.title() for name in field.categories]
+    return [*field.categories, *upper_case, *title_case, "", "(new)"]
+
+
+def _trial_numbers(
+    field: Field,
+    encoded_values: np.ndarray,
+    missing_values: Sequence[str] | None,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Return a column of numbers, or of dates in seconds, with each mark of a missing cell once."""
+    column = field.offset + encoded_values.astype(float)
+    n_rows = len(column)
+
+    missing_marks = [np.nan]
+    if field.kind == "number":
+        missing_marks += code_numbers(missing_values)
+    missing_marks = missing_marks[:n_rows]
+    missing_rows = rng.choice(n_rows, len(missing_marks), replace=False)
+    column[missing_rows] = missing_marks
+
+    if field.kind == "date":
+        return np.round(column * SECONDS_PER_DAY)
+    return column
+
+
+def _as_table_column(field: Field, onnx_input: np.ndarray) -> pd.Series:
+    """Return one input of an ONNX model as the column that a user's DataFrame would have."""
+    if field.kind == "category":
+        return pd.Series(onnx_input, dtype=object).replace("", None)
+    if field.kind == "date":
+        return pd.Series(pd.to_datetime(onnx_input, unit="s"))
+    return pd.Series(onnx_input)
+
+
+def _encode(table: pd.DataFrame, schema: Schema) -> Tensor:
+    """Encode the made-up table with the package's own reader."""
+    # Its cells have no unit such as "%", and its new categories are no cause for a warning.
+    unitless_fields = [replace(field, unit=None) for field in schema.fields]
+    options = ReadOptions(
+        fields=unitless_fields, missing_values=schema.reading.get("missing_values")
+    )
+    with warnings.catch_warnings(action="ignore", category=InputWarning):
+        encoded, _ = fields.encode(Path("the trial table"), table, options)
+    return torch.tensor(encoded, dtype=torch.float32)
