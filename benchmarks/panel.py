@@ -20,8 +20,8 @@ from shift_tasks import load, task_list
 from torch import Tensor
 
 from ckb_lightning.labelling import default_panel, label
-from ckb_lightning.labelling.evidence import Evidence, Weighing
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.labelling.evidence import Evidence, WeightingRule
+from ckb_lightning.storage.files import atomic_write
 
 ASSUMES = {name: learner.assumes for name, learner in default_panel().items()}
 
@@ -40,10 +40,10 @@ class Case:
         """Sets that are made from the same data are left out together."""
         return self.task.split(":")[0].split("_")[0]
 
-    def weights(self, rule: Weighing | None = None, without: Collection[str] = ()) -> dict:
+    def weights(self, rule: WeightingRule | None = None, without: Collection[str] = ()) -> dict:
         return self.evidence.weights({n: a for n, a in ASSUMES.items() if n not in without}, rule)
 
-    def consensus(self, rule: Weighing | None = None, without: Collection[str] = ()) -> Tensor:
+    def consensus(self, rule: WeightingRule | None = None, without: Collection[str] = ()) -> Tensor:
         weights = self.weights(rule, without)
         return torch.stack([w * self.votes[name] for name, w in weights.items()]).sum(0)
 
@@ -56,7 +56,7 @@ def _vote(job: tuple[Path, Path, str, int]) -> Path:
     if not (path := output / f"{task.replace(':', '-')}_{seed}.pt").exists():
         xs, ys, xt, yt = map(torch.from_numpy, load(data, task))
         found = label(xs, ys, xt, seed=seed)
-        with replacing(path) as temporary:
+        with atomic_write(path) as temporary:
             torch.save([task, found.votes, vars(found.evidence), yt], temporary)
     return path
 
@@ -81,7 +81,7 @@ def gather(description: str | None) -> tuple[Path, dict[str, list[Case]]]:
     return options.data, lists
 
 
-def held_out_rules(cases: list[Case]) -> dict[str, Weighing]:
+def held_out_rules(cases: list[Case]) -> dict[str, WeightingRule]:
     """For each family, the best of a grid of rules on all the other families."""
     grid = {
         "unadapted": [(0.1, 0.5), (0.25, 0.25), (0.25, 0.75), (0.5, 0.5), (0.5, 0.9)],
@@ -90,7 +90,7 @@ def held_out_rules(cases: list[Case]) -> dict[str, Weighing]:
         "skew": [0.0, 0.2, 0.5],
     }
     rules = [
-        replace(Weighing(), **dict(zip(grid, values, strict=True)))
+        replace(WeightingRule(), **dict(zip(grid, values, strict=True)))
         for values in itertools.product(*grid.values())  # type: ignore[call-overload]
     ]
     scores = np.array([[case.accuracy(case.consensus(rule)) for rule in rules] for case in cases])
@@ -112,7 +112,7 @@ def main() -> None:
 
     rows = [row("The consensus", Case.consensus)]
     rows.append(row("Weights chosen on other sets", lambda c: c.consensus(chosen[c.family])))
-    rows.append(row("Always trusting", lambda c: c.consensus(Weighing(support=(-2.0, -1.0)))))
+    rows.append(row("Always trusting", lambda c: c.consensus(WeightingRule(support=(-2.0, -1.0)))))
     rows.append(row("Equal weights", lambda c: torch.stack(list(c.votes.values())).mean(0)))
     for name in ASSUMES:
         rows.append(row(f"Without `{name}`", lambda c, n=name: c.consensus(None, [n])))  # type: ignore[misc]

@@ -15,13 +15,19 @@ from shift_tasks import load
 from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import one_hot, pad
 
-from ckb_lightning.labelling import Problem, diagnosis
-from ckb_lightning.labelling.target_labels import correct, most_informative
+from ckb_lightning.labelling import Problem
+from ckb_lightning.labelling.estimate import (
+    Estimate,
+    estimate_accuracy,
+    interval_half_width,
+    margin_logit,
+)
+from ckb_lightning.labelling.target_labels import apply_target_labels, most_informative
 
 
 def fit_line(cases: list[Case]) -> tuple[float, float]:
     """``diagnosis.SLOPE`` and ``diagnosis.INTERCEPT``."""
-    margins = [[diagnosis.margin_logit(case.consensus())] for case in cases]
+    margins = [[margin_logit(case.consensus())] for case in cases]
     right = np.array([case.accuracy(case.consensus()) / 100 for case in cases])
     model = LogisticRegression(C=100)
     model.fit(2 * margins, np.repeat([1, 0], len(cases)), np.append(right, 1 - right))
@@ -30,7 +36,7 @@ def fit_line(cases: list[Case]) -> tuple[float, float]:
 
 def coverage(estimates: list[float], truths: list[float]) -> str:
     found, truth = np.array(estimates), np.array(truths) / 100
-    reach = np.array([diagnosis.half_width(x, 1000) for x in found])
+    reach = np.array([interval_half_width(x, 1000) for x in found])
     low, high = (np.clip(found + side * reach, 0, 1) for side in (-1, 1))
     covered = ((low <= truth) & (truth <= high)).mean()
     return (
@@ -38,13 +44,11 @@ def coverage(estimates: list[float], truths: list[float]) -> str:
     )
 
 
-def judged(case: Case, name: str | None) -> tuple[diagnosis.Estimate, float]:
+def judged(case: Case, name: str | None) -> tuple[Estimate, float]:
     """Of one learner's predictions, or the consensus's, with their true accuracy."""
     unadapted = case.votes["source_only"].argmax(1)
     labels = case.consensus() if name is None else case.votes[name]
-    return diagnosis.estimate_accuracy(
-        case.consensus(), unadapted, labels.argmax(1)
-    ), case.accuracy(labels)
+    return estimate_accuracy(case.consensus(), unadapted, labels.argmax(1)), case.accuracy(labels)
 
 
 def estimates(lists: dict[str, list[Case]]) -> None:
@@ -53,9 +57,7 @@ def estimates(lists: dict[str, list[Case]]) -> None:
     lines = {c.family: fit_line([x for x in every if x.family != c.family]) for c in every}
     rows = defaultdict(list)
     for cases in lists.values():
-        margins = [
-            (diagnosis.margin_logit(case.consensus()), *lines[case.family]) for case in cases
-        ]
+        margins = [(margin_logit(case.consensus()), *lines[case.family]) for case in cases]
         held_out = [expit(slope * margin + intercept) for margin, slope, intercept in margins]
         truths = [case.accuracy(case.consensus()) for case in cases]
         rows["The consensus, with each set left out"].append(coverage(held_out, truths))
@@ -91,7 +93,7 @@ def with_labels(data: Path, case: Case) -> dict[tuple[str, int], float]:
             answers[rows] = one_hot(case.truth[rows], count).float()
             others, labels = answers[:, 0].isnan(), case.consensus()
             if size:
-                labels = correct(problem, votes, case.weights(), answers, True)[0]
+                labels = apply_target_labels(problem, votes, case.weights(), answers, True)[0]
             found[name, size] = float((labels.argmax(1) == case.truth)[others].float().mean())
         # Each domain is centred, and the suggested rows count ten times.
         source, target = (x - x.mean(0) for x in problem.reduced)

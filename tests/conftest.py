@@ -35,7 +35,7 @@ def isolated(tmp_path, monkeypatch):
 def tiny_tables(monkeypatch):
     """Let a table of a few rows keep its categories and medians, which one row may then show."""
     for module in ("core.privacy", "readers.fields"):
-        monkeypatch.setattr(f"ckb_lightning.{module}.FEWEST_SHARING", 1)
+        monkeypatch.setattr(f"ckb_lightning.{module}.MIN_SHARED_ROWS", 1)
 
 
 @pytest.fixture(scope="session")

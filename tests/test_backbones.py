@@ -17,6 +17,7 @@ from ckb_lightning import CKBClassifier, PairedDataModule
 from ckb_lightning.data.cache import Entry, FeatureCache, digest
 from ckb_lightning.export import export
 from ckb_lightning.networks import Backbone, build_backbone, embedding
+from ckb_lightning.networks.folding import fold_batch_norm
 from tests.helpers import assert_same_weights, ckb, column, fit_command, small_model, trainer
 
 
@@ -130,7 +131,7 @@ def test_folding_batch_norm_keeps_the_features(name):
     images = torch.rand(4, 3, 160, 160)
     with torch.no_grad():
         model(images)  # So that the statistics are not the initial ones.
-        folded = embedding.fold_batch_norm(model.eval(), torch.randn(1, 3, 160, 160))
+        folded = fold_batch_norm(model.eval(), torch.randn(1, 3, 160, 160))
         torch.testing.assert_close(folded(images), model(images), atol=1e-4, rtol=1e-4)
     assert any(hasattr(x, "running_mean") for x in folded.modules()) == (name == "shared")
 

@@ -19,7 +19,7 @@ from torch import nn
 from ckb_lightning import CKBClassifier, CKBRegressor, GaussianKernel, InputError, PairedDataModule
 from ckb_lightning.callbacks import LastCheckpoint
 from ckb_lightning.losses import CKBTerm, DANNTerm, LossTerm
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.storage.files import atomic_write
 from tests.helpers import (
     assert_same_weights,
     ckb,
@@ -83,7 +83,7 @@ def test_a_checkpoint_cannot_choose_an_import(vector_run, capsys, monkeypatch):
 
 def test_a_failed_write_keeps_the_old_file():
     Path("file").write_text("old")
-    with pytest.raises(ZeroDivisionError), replacing("file") as temporary:
+    with pytest.raises(ZeroDivisionError), atomic_write("file") as temporary:
         temporary.write_text(f"half {1 / 0}")
     assert [path.read_text() for path in Path().iterdir()] == ["old"]
 

@@ -7,7 +7,7 @@ from sklearn.metrics import accuracy_score
 
 from ckb_lightning import AdaptiveClassifier
 from ckb_lightning.labelling import Problem, default_panel, label, relabel
-from ckb_lightning.labelling.evidence import skew, support
+from ckb_lightning.labelling.evidence import class_skew, cluster_support
 from tests.helpers import clusters
 
 QUICK = default_panel(steps=60)
@@ -22,11 +22,11 @@ def test_support_and_skew_match_their_definitions(seed):
     a, b, c = (vote.argmax(1) for vote in votes.values())
     stability = (np.mean([accuracy_score(*x) for x in ((a, b), (a, c), (b, c))]) - 0.25) / 0.75
     expected = stability * problem.graph.modularity(sum(votes.values())) / 0.75
-    assert support(problem, votes) == pytest.approx(expected)
+    assert cluster_support(problem, votes) == pytest.approx(expected)
     noise = {name: torch.randn(160, 4).softmax(1) for name in "abc"}
-    assert support(problem, noise) < 0.02
+    assert cluster_support(problem, noise) < 0.02
     leaning = {"a": torch.tensor([[0.9, 0.1]]), "b": torch.tensor([[0.7, 0.3]])}
-    assert skew(leaning, torch.tensor([0.4, 0.6])) == pytest.approx(0.5)
+    assert class_skew(leaning, torch.tensor([0.4, 0.6])) == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -24,7 +24,7 @@ from ckb_lightning.evaluation.diagnoses import diagnose_fit
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Reference
 from ckb_lightning.runs.precision import default_precision
-from ckb_lightning.storage.shipped_configs import FOLDER, shipped_names
+from ckb_lightning.storage.shipped_configs import CONFIG_FOLDER, shipped_names
 from tests.helpers import (
     PAPER,
     assert_same_weights,
@@ -367,7 +367,7 @@ def test_compare_on_vectors_a_checkpoint_and_a_backbone(pair, vector_run, images
 
 
 def test_the_sweep_config_names_real_flags_and_a_logged_score(pair):
-    sweep = yaml.safe_load((FOLDER / "sweep.yaml").read_text())
+    sweep = yaml.safe_load((CONFIG_FOLDER / "sweep.yaml").read_text())
     fixed = sweep["command"][sweep["command"].index("fit") + 1 : -1]
     ranges = {name: spec for name, spec in sweep["parameters"].items() if "values" in spec}
     flags = [f"--{name}={spec['values'][0]}" for name, spec in ranges.items()]

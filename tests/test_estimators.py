@@ -94,7 +94,7 @@ def test_a_pipeline_can_transform_the_target_too():
 
 
 def test_domains_larger_than_the_sample(monkeypatch):
-    monkeypatch.setattr(ensemble, "MOST_ROWS", 100)
+    monkeypatch.setattr(ensemble, "SAMPLE_ROWS", 100)
     target, truth = arrays([3000] * 4, 3, offset=4)
     assert quick().fit(*arrays([500] * 4, 0), X_target=target).score(target, truth) > 0.95
 

@@ -10,9 +10,9 @@ from torch.nn.functional import one_hot
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.labelling import Problem, default_panel, label
-from ckb_lightning.labelling.evidence import offset_size, overlap
-from ckb_lightning.labelling.learners import Linear
-from ckb_lightning.labelling.problem import Graph
+from ckb_lightning.labelling.classical_learners import LogisticLearner
+from ckb_lightning.labelling.evidence import mean_offset, neighbour_overlap
+from ckb_lightning.labelling.graph import NeighbourGraph
 from tests.helpers import clusters
 
 QUICK = default_panel(steps=40)
@@ -36,7 +36,7 @@ def test_the_graph_matches_a_dense_adjacency_matrix(seed):
     ranked = similarity - 0.75 * np.sort(similarity)[:, -8:].mean(1)
     edges = (ranked >= np.sort(ranked)[:, [-8]]).astype(float)
     walk = (edges + edges.T) / (edges + edges.T).sum(1, keepdims=True)
-    graph, same = Graph(torch.tensor(points)), np.equal.outer(*[values.argmax(1)] * 2)
+    graph, same = NeighbourGraph(torch.tensor(points)), np.equal.outer(*[values.argmax(1)] * 2)
     np.testing.assert_allclose(graph.mean(torch.tensor(values)), walk @ values)
     expected = (walk * same).sum(1).mean() - same.mean()
     assert graph.modularity(torch.tensor(values)) == pytest.approx(expected)
@@ -44,11 +44,11 @@ def test_the_graph_matches_a_dense_adjacency_matrix(seed):
 
 def test_the_evidence_matches_its_definitions():
     source, near, far = (clusters([99] * 3, seed, offset) for seed, offset in enumerate((0, 0, 3)))
-    assert overlap(problem(source, near)) == pytest.approx(0.5, abs=0.1)
-    assert overlap(problem(source, far)) < 0.02
+    assert neighbour_overlap(problem(source, near)) == pytest.approx(0.5, abs=0.1)
+    assert neighbour_overlap(problem(source, far)) < 0.02
     s, t = source[0].double().numpy(), far[0].double().numpy()
     expected = mahalanobis(s.mean(0), t.mean(0), np.linalg.inv((np.cov(s.T) + np.cov(t.T)) / 2))
-    assert offset_size(problem(source, far)) == pytest.approx(expected, rel=0.01)
+    assert mean_offset(problem(source, far)) == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -65,7 +65,9 @@ def test_each_learner_is_right_where_its_assumption_holds(name):
 
 def test_the_linear_learner_finds_the_shares_of_overlapping_classes():
     pair = clusters([900, 900], 0, spread=4), clusters([1600, 400], 1, spread=4)
-    assert Linear().vote(problem(*pair)).mean(0).tolist() == pytest.approx([0.8, 0.2], abs=0.08)
+    assert LogisticLearner().vote(problem(*pair)).mean(0).tolist() == pytest.approx(
+        [0.8, 0.2], abs=0.08
+    )
 
 
 @pytest.mark.parametrize("counts", [[40] * 10, [60] * 3, [100, 70, 50, 30] + [14] * 6])

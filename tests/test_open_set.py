@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ckb_lightning import AdaptiveClassifier, CKBClassifier, PairedDataModule, from_config
 from ckb_lightning.labelling import Problem
-from ckb_lightning.labelling.novelty import novelty
+from ckb_lightning.labelling.novelty import score_novelty
 from ckb_lightning.losses import MMDTerm
 from tests.helpers import (
     RECOMMENDED,
@@ -43,7 +43,7 @@ def files(names=NAMES):
 )
 def test_only_new_classes_are_strange(counts, seed):
     (xs, ys), (xt, yt) = clusters([50] * 4, seed), clusters(counts, seed + 9, offset=0.5)
-    found = novelty(Problem(xs, one_hot(ys).float(), xt), 0.1).rows
+    found = score_novelty(Problem(xs, one_hot(ys).float(), xt), 0.1).rows
     assert (found == (yt >= 4)).float().mean() > 0.95
 
 

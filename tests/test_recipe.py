@@ -87,7 +87,7 @@ def test_a_tiny_target_is_not_adapted_to():
 
 
 def test_rows_that_the_panel_never_saw_are_labelled_too(monkeypatch):
-    monkeypatch.setattr(ensemble, "MOST_ROWS", 200)
+    monkeypatch.setattr(ensemble, "SAMPLE_ROWS", 200)
     data = module(SOURCE, clusters([300] * 10, 1, offset=3))
     model = fitted(recipe(), data, 100)
     assert accuracy(model, data) > 0.95

@@ -22,9 +22,9 @@ from ckb_lightning import (
     from_config,
 )
 from ckb_lightning.labelling import default_panel, stack_fit
-from ckb_lightning.labelling.blend import offset
-from ckb_lightning.labelling.stack import Trees
+from ckb_lightning.labelling.stack_calibration import logit_offset
 from ckb_lightning.labelling.stack_fit import fit_stack
+from ckb_lightning.labelling.stack_members import Trees
 from tests.helpers import clusters, fitted
 
 
@@ -62,7 +62,7 @@ def test_stored_trees_say_what_lightgbm_says(objective):
             for number, y in enumerate(labels)
         ]
         expected = np.column_stack([one.predict(fresh, raw_score=True) for one in boosters])
-        np.testing.assert_allclose(Trees.of(boosters)(torch.tensor(fresh)), expected, atol=1e-5)
+        np.testing.assert_allclose(Trees.from_lightgbm(boosters)(torch.tensor(fresh)), expected, atol=1e-5)
 
     check()
 
@@ -79,7 +79,7 @@ def test_the_offset_is_the_most_probable_one():
             )
 
         scores = torch.tensor(np.c_[0 * odds, odds]).float()
-        found = offset(scores, torch.eye(2)[truth.astype(int)], True)
+        found = logit_offset(scores, torch.eye(2)[truth.astype(int)], True)
         assert float(found[1] - found[0]) == pytest.approx(minimize_scalar(cost).x, abs=1e-3)
 
     check()
@@ -176,7 +176,7 @@ def test_copies_do_not_make_noise_look_learnable():
     rng = np.random.default_rng(0)
     rows, labels = np.tile(rng.normal(size=(200, 10)), (5, 1)), np.tile(np.arange(200) % 2, 5)
     held_out = fit_stack(torch.tensor(rows).float(), torch.eye(2)[labels], True, 0)[1]
-    assert (held_out.stacked.argmax(1) == held_out.truth.argmax(1)).float().mean() < 0.65
+    assert (held_out.stack_predictions.argmax(1) == held_out.labels.argmax(1)).float().mean() < 0.65
 
     rows[:, 0] *= 100  # Columns in different units are standardised.
     data = PairedDataModule((pd.DataFrame(rows).add_prefix("x"), labels), rows[:50] + 1)

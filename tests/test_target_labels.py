@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 from ckb_lightning import CKBClassifier, CKBRegressor, PairedDataModule, from_config
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.labelling import Problem
-from ckb_lightning.labelling.target_labels import correct, most_informative
+from ckb_lightning.labelling.target_labels import apply_target_labels, most_informative
 from ckb_lightning.losses import LossTerm
 from tests.helpers import (
     RECOMMENDED,
@@ -46,10 +46,12 @@ def test_answers_spread_as_a_gaussian_process_does():
     problem = Problem(SOURCE[0], one_hot(SOURCE[1]).float(), TARGET[0])
     answers, rows = torch.full((200, 2), torch.nan), torch.arange(0, 200, 25)
     answers[rows] = torch.tensor([[0.4, 0.6], [0.55, 0.45]]).repeat_interleave(4, 0)
-    found, *_ = correct(problem, {"even": torch.full((200, 2), 0.5)}, {"even": 1}, answers, True)
+    found, *_ = apply_target_labels(
+        problem, {"even": torch.full((200, 2), 0.5)}, {"even": 1}, answers, True
+    )
     process = GaussianProcessRegressor(RBF(0.6**0.5), alpha=0.3, optimizer=None)
-    expected = 0.5 + process.fit(problem.smoothed[rows], answers[rows] - 0.5).predict(
-        problem.smoothed
+    expected = 0.5 + process.fit(problem.smoothed_target[rows], answers[rows] - 0.5).predict(
+        problem.smoothed_target
     )
     others = answers[:, 0].isnan()
     np.testing.assert_allclose(found[others], expected[others], atol=1e-4)
@@ -59,7 +61,10 @@ def test_answers_favour_the_learner_that_foretold_them():
     problem, truth = Problem(SOURCE[0], one_hot(SOURCE[1]).float(), TARGET[0]), one_hot(TARGET[1])
     answers = torch.where(torch.arange(200)[:, None] % 10 == 0, truth, torch.nan)
     votes = {"wrong": problem.labels, "right": truth.float()}
-    assert correct(problem, votes, {"wrong": 0.8, "right": 0.2}, answers, True)[1]["right"] > 0.95
+    assert (
+        apply_target_labels(problem, votes, {"wrong": 0.8, "right": 0.2}, answers, True)[1]["right"]
+        > 0.95
+    )
 
 
 def test_telling_rows_are_doubtful_and_unlike_each_other_and_the_known():

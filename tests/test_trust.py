@@ -12,7 +12,7 @@ from sklearn.datasets import load_iris, load_wine
 from ckb_lightning import AdaptiveClassifier, CKBClassifier, CKBRegressor, from_config
 from ckb_lightning.advice import accept_above, accuracy_interval
 from ckb_lightning.export import export
-from ckb_lightning.labelling.diagnosis import (
+from ckb_lightning.labelling.estimate import (
     estimate_accuracy,
     expected_accuracy,
     inverse_temperature,

@@ -27,7 +27,12 @@ from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.evaluation.diagnoses import diagnose_fit
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.labelling import Diagnosis, Estimate
-from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, SMALL_TARGET, new_class, unused_sources
+from ckb_lightning.labelling.diagnosis import (
+    MIN_TARGET_ROWS,
+    SMALL_TARGET,
+    new_class_issue,
+    unused_source_issues,
+)
 from ckb_lightning.networks.norms import has_statistics
 from ckb_lightning.prediction.predictor import Predictor
 
@@ -119,7 +124,7 @@ def assess_fit(
     Returns:
         The diagnosis, and the target rows that may belong to a new class.
     """
-    issues = unused_sources(source_weights(predictor, data))
+    issues = unused_source_issues(source_weights(predictor, data))
     novel_rows = np.empty(0, int)
     novel_fraction = 0.0
     if data.target is None:
@@ -149,10 +154,10 @@ def assess_fit(
         novel_rows = find_novel_rows(predictor, sample, data)
         novel_fraction = len(novel_rows) / len(sample.target_rows)
     if novel_fraction:
-        issues.append(new_class(novel_fraction))
+        issues.append(new_class_issue(novel_fraction))
 
     if reference.estimate is not None:
-        reference.estimate = reference.estimate.doubted(novel_fraction)
+        reference.estimate = reference.estimate.allowing_for(novel_fraction)
         if training.is_adapted_by_loss_terms_alone:
             issues += _check_negative_transfer(reference.estimate)
 
@@ -220,7 +225,7 @@ def check_mixed_statistics(
     held_out = data.split("val")
     are_vectors = len(held_out.rows.shape) == 1
     held_out = held_out.sample(_BATCH_NORM_VECTORS if are_vectors else _BATCH_NORM_LARGE_INPUTS)
-    if len(held_out) < FEWEST_ROWS:
+    if len(held_out) < MIN_TARGET_ROWS:
         return []
     inputs, labels = held_out.fetch(np.arange(len(held_out)), seed=0)
 

@@ -11,7 +11,8 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.core.errors import InputError, listing, suggestion
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.readers import dates
 from ckb_lightning.readers.domain import Domain
@@ -78,8 +79,8 @@ class BatchNamer:
         matches = [name for name in table if name.casefold() == self._column.casefold()]
         if not matches:
             raise InputError(
-                f"{piece.name} has no column '{self._column}'{suggestion(self._column, table)} "
-                f"beside its labels. Set --by to one of {listing(table, _MAX_LISTED_COLUMNS)}."
+                f"{piece.name} has no column '{self._column}'{did_you_mean(self._column, table)} "
+                f"beside its labels. Set --by to one of {short_list(table, _MAX_LISTED_COLUMNS)}."
             )
 
         if self._column in matches:

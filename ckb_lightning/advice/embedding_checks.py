@@ -15,14 +15,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.labelling import Estimate, Problem, default_panel, label
-from ckb_lightning.labelling.adaptation import STEPS
-from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, estimate_accuracy
-from ckb_lightning.labelling.novelty import novelty
+from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
+from ckb_lightning.labelling.estimate import estimate_accuracy
+from ckb_lightning.labelling.network_learner import DEFAULT_STEPS
+from ckb_lightning.labelling.novelty import score_novelty
 from ckb_lightning.prediction.predictor import Predictor
 
 #: The sample has at most this many target rows, if they are vectors.
@@ -124,7 +125,7 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
     if not is_unlabelled.any():
         return None
 
-    learners = default_panel(steps=min(steps, STEPS))
+    learners = default_panel(steps=min(steps, DEFAULT_STEPS))
     labelling = label(sample.source, sample.source_labels, sample.target, learners, answers=labels)
 
     # The model's last classes may have no row in the sample, and then the ensemble lacks them.
@@ -132,7 +133,7 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
     consensus = pad(labelling.labels, (0, missing_classes))
     predictions = sample.target_logits.argmax(1)
     return estimate_accuracy(
-        consensus[is_unlabelled], labelling.unadapted[is_unlabelled], predictions[is_unlabelled]
+        consensus[is_unlabelled], labelling.unadapted_classes[is_unlabelled], predictions[is_unlabelled]
     )
 
 
@@ -146,7 +147,7 @@ def find_novel_rows(predictor: Predictor, sample: EmbeddingSample, data: DomainP
     # The search takes each class to be a cluster. That fails if the fit would keep the models that
     # learnt the source alone (its "stack") at full weight even under a large shift.
     stack = predictor.network.calibration.stack
-    are_classes_clusters = stack is None or stack.least_share < 1
+    are_classes_clusters = stack is None or stack.min_blend_weight < 1
     if not are_classes_clusters:
         return no_rows
 
@@ -168,17 +169,17 @@ def _find_distant_group(sample: EmbeddingSample, schema: Schema) -> np.ndarray:
     # Number the classes that occur in the sample from 0, without gaps.
     _, class_indices = sample.source_labels.unique(return_inverse=True)
     has_several_classes = class_indices.any()
-    if min(len(sample.source), len(sample.target)) < FEWEST_ROWS or not has_several_classes:
+    if min(len(sample.source), len(sample.target)) < MIN_TARGET_ROWS or not has_several_classes:
         return no_rows
 
     # A margin is a row's novelty less the threshold, so it is positive for a novel row.
-    with plain_float32(0):
+    with seeded_float32(0):
         problem = Problem.scaled(sample.source, one_hot(class_indices).float(), sample.target)
-        margins = novelty(problem, _FALSE_NOVELTY_RATE).margins
+        margins = score_novelty(problem, _FALSE_NOVELTY_RATE).margins
 
     # A row is explained already if the model gives it a class that was added to the source's.
     predictions = sample.target_logits.argmax(1)
-    has_added_class = torch.isin(predictions, torch.tensor(schema.foreign))
+    has_added_class = torch.isin(predictions, torch.tensor(schema.non_source_outputs))
     margins[has_added_class] = 0
 
     is_clearly_novel = margins > _CLEAR_NOVELTY_MARGIN

@@ -17,8 +17,8 @@ from scipy.stats import beta, binomtest
 from ckb_lightning.advice.suggestions import MAX_CANDIDATES, informative_rows
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.tensors import is_labelled
-from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.split import Split
 from ckb_lightning.prediction.predictor import Predictor
 
 #: The chance that a statement is wrong.

@@ -23,7 +23,7 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.storage.files import atomic_write
 
 #: This many images go through one backward pass.
 _IMAGES_PER_BACKWARD_PASS = 4
@@ -101,7 +101,7 @@ def write_heat_maps(predictor: Predictor, domain: Domain, folder: Path) -> None:
         for row, image, heat_map in zip(readable_rows, images, maps, strict=True):
             stem = Path(domain.item(row)).stem
             safe_stem = re.sub(r"[^\w-]+", "_", stem)[:_MAX_NAME_LENGTH]
-            with replacing(folder / f"{row}_{safe_stem}.png") as path:
+            with atomic_write(folder / f"{row}_{safe_stem}.png") as path:
                 to_picture(image, heat_map).save(path, "PNG")
 
 

@@ -10,7 +10,7 @@ measure a model, or show how common each class is.
 from enum import Enum, auto
 
 from ckb_lightning.labelling import Diagnosis
-from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
+from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 
 #: A score on this many labelled target rows counts as measured, so no further sample is asked for.
 MIN_SCORED_ROWS = 100
@@ -97,7 +97,7 @@ def choose_batch_step(diagnosis: Diagnosis, scored_rows: int) -> BatchStep:
         scored_rows: How many of the batch's rows have a label.
     """
     codes = {issue.code for issue in diagnosis.issues}
-    is_scored = scored_rows >= FEWEST_ROWS
+    is_scored = scored_rows >= MIN_TARGET_ROWS
     has_drifted = diagnosis.shift != "none"
 
     if codes & DAMAGED_COLUMN_ISSUES:

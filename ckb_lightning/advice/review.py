@@ -29,7 +29,7 @@ from ckb_lightning.core.errors import Issue
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.labelling import Diagnosis
-from ckb_lightning.labelling.diagnosis import doubts
+from ckb_lightning.labelling.diagnosis import estimate_issues
 from ckb_lightning.prediction.predictor import Predictor
 
 #: The held-out source is taken to have this many rows where their number is unknown.
@@ -195,7 +195,7 @@ def _diagnose_without_data(predictor: Predictor) -> Diagnosis:
     estimate = predictor.estimates.estimate
     if estimate is None:
         return Diagnosis(None, [])
-    return Diagnosis(estimate, doubts(estimate))
+    return Diagnosis(estimate, estimate_issues(estimate))
 
 
 def _review_data(

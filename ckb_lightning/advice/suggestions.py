@@ -17,12 +17,14 @@ from torch.utils.data import DataLoader
 
 from ckb_lightning.advice.model_comparison import pair_predictions
 from ckb_lightning.core.errors import InputError, warn
-from ckb_lightning.core.randomness import plain_float32
-from ckb_lightning.data.pair import DomainPair, Role
+from ckb_lightning.core.randomness import seeded_float32
+from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.pair_reader import Role
 from ckb_lightning.labelling.target_labels import most_informative
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
 from ckb_lightning.readers.target_labels import check_replaceable, fingerprints, label_headers
-from ckb_lightning.storage.files import StrPath, as_text, csv_writer, replacing
+from ckb_lightning.storage.csv_files import csv_writer, escape_formula
+from ckb_lightning.storage.files import StrPath, atomic_write
 
 #: Informative rows are chosen from a random sample of this size, which also limits their number.
 MAX_CANDIDATES = 1000
@@ -120,7 +122,7 @@ def informative_rows(
     outputs = predictor.outputs_of(replace(target, indices=rows))
     embeddings = outputs.embeddings.nan_to_num()
 
-    with plain_float32(0):
+    with seeded_float32(0):
         probabilities = None
         if _is_uncertainty_informative(predictor):
             probabilities = outputs.scores.nan_to_num().softmax(1)
@@ -155,11 +157,11 @@ def write_questions(path: StrPath, items: Sequence[str], data: DomainPair, chose
     else:
         row_fingerprints = [""] * len(items)
 
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         writer = csv_writer(file)
         writer.writerow(header)
         for item, fingerprint in zip(items, row_fingerprints, strict=True):
-            writer.writerow([as_text(item), *blank_labels, chosen, fingerprint])
+            writer.writerow([escape_formula(item), *blank_labels, chosen, fingerprint])
 
         if is_suggested:
             target_labels = data.answers("target", strict=True)
@@ -177,8 +179,8 @@ def label_file_lines(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
     target = data.domain("target")
     lines = []
     for row, fingerprint in zip(rows, fingerprints(target, rows), strict=True):
-        item = as_text(target.item(row))
-        labels = [as_text(cell) for cell in label_cells(data, row)]
+        item = escape_formula(target.item(row))
+        labels = [escape_formula(cell) for cell in label_cells(data, row)]
         lines.append([item, *labels, "", fingerprint])
     return lines
 

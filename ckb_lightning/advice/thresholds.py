@@ -11,8 +11,8 @@ import numpy as np
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.spelling import setting
-from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.split import Split
 from ckb_lightning.prediction.predictor import Predictor
 
 Rate = Literal["recall", "precision", "false_alarm_rate"]

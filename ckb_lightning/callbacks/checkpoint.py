@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ckb_lightning.storage.files import StrPath, replacing
+from ckb_lightning.storage.files import StrPath, atomic_write
 
 #: Within an epoch, the checkpoint is saved again once it is this many seconds old.
 _SECONDS_BETWEEN_SAVES = 600
@@ -82,7 +82,7 @@ class LastCheckpoint(Checkpoint):
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:
-            with replacing(self.path) as temporary:
+            with atomic_write(self.path) as temporary:
                 trainer.save_checkpoint(temporary, weights_only=False)
                 # A plugin may write in the background, and this waits until it has finished.
                 trainer.strategy.checkpoint_io.teardown()

@@ -16,7 +16,8 @@ from typing import NamedTuple
 
 from ckb_lightning import __version__
 from ckb_lightning.cli.console import concise_warnings
-from ckb_lightning.core.errors import InputError, Stopped, suggestion
+from ckb_lightning.core.errors import InputError, Stopped
+from ckb_lightning.core.phrases import did_you_mean
 from ckb_lightning.core.spelling import settings_as_flags
 from ckb_lightning.storage.shipped_configs import shipped_names
 
@@ -123,7 +124,7 @@ def _run_subcommand(name: str, args: list[str]) -> None:
     """Import a subcommand's module and run it, with messages in the command line's style."""
     if name not in _COMMANDS:
         raise InputError(
-            f"There is no command '{name}'{suggestion(name, _COMMANDS)}. "
+            f"There is no command '{name}'{did_you_mean(name, _COMMANDS)}. "
             f"Start with one of: {', '.join(_COMMANDS)}."
         )
     with concise_warnings(), settings_as_flags():

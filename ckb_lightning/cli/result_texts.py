@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckb_lightning.core.errors import figure, listing
+from ckb_lightning.core.phrases import format_amount, short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.prediction.predictor import Predictor
 
@@ -185,7 +185,7 @@ def _format_batch(batch: Mapping[str, Any]) -> str:
     drift = "yes" if batch["drift"] else "no"
     estimated = _format_main_score(batch["estimate"])
     measured = _format_main_score(batch["scores"])
-    columns = listing(batch["columns"], _MAX_SHOWN_COLUMNS)
+    columns = short_list(batch["columns"], _MAX_SHOWN_COLUMNS)
     line = f"{batch['name']:<20}{batch['rows']:>10,}  {drift:<7}{estimated:<10}{measured:<11}"
     return f"{line}{columns}".rstrip()
 
@@ -196,7 +196,7 @@ def _format_main_score(scores: Mapping[str, float] | None) -> str:
         return ""
     if "accuracy" in scores:
         return f"{scores['accuracy']:.1%}"
-    return figure(scores["mae"])
+    return format_amount(scores["mae"])
 
 
 # ckb suggest
@@ -213,7 +213,7 @@ def format_suggest_result(count: int, path: Path, next_commands: str, schema: Sc
     """
     choices = ""
     if schema.task.is_classification:
-        choices = f" with one of {listing(schema.outputs, _MAX_SHOWN_CLASSES)}, or a new class"
+        choices = f" with one of {short_list(schema.outputs, _MAX_SHOWN_CLASSES)}, or a new class"
     return (
         f"Wrote {count:,} rows to {path}. Fill in its column 'label'{choices}, and pass it to "
         f"{next_commands} as --data.target_labels."
@@ -252,7 +252,7 @@ def _score_facts(
 
 def _format_score(name: str, value: float) -> str:
     if name in _REGRESSION_SCORES:
-        return figure(value)
+        return format_amount(value)
     return f"{value:.1%}"
 
 

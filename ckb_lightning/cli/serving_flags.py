@@ -16,9 +16,9 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 from torch import nn
 
+from ckb_lightning.advice.batch_names import Period
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.reports.monitored_batches import Period
 from ckb_lightning.runs import options
 from ckb_lightning.runs.config_files import load_config
 from ckb_lightning.runs.options import Flag

@@ -10,7 +10,7 @@ predictions        Class probabilities              Values
 dense labels       One-hot or soft rows             Values
 =================  ===============================  ========================
 
-Each has the shape (rows, outputs). Labels as a reader gives them are class indices (rows,) with -1
+Each has the shape (rows, outputs). Plain *labels* are class indices (rows,) with -1
 for an unlabelled row, or values (rows, outputs) with NaN for one.
 """
 
@@ -18,6 +18,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss, one_hot
@@ -216,3 +217,10 @@ def task_of(labels: Tensor) -> Task:
     if labels.is_floating_point():
         return REGRESSION
     return CLASSIFICATION
+
+
+def task_of_raw_labels(labels: np.ndarray) -> Task:
+    """Return the task that a reader's labels imply: class names are (n,), and values (n, k)."""
+    if labels.ndim == 1:
+        return CLASSIFICATION
+    return REGRESSION

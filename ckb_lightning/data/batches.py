@@ -14,9 +14,10 @@ from lightning_utilities.core.apply_func import apply_to_collections
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.tasks import task_of
-from ckb_lightning.core.tensors import Inputs, row_count, select, tensors_in
+from ckb_lightning.core.tensors import Inputs, row_count, select_rows, tensors_in
 
 #: The keys under which a batch that is a dict may hold its inputs.
 _INPUT_KEYS = ("inputs", "input", "image", "images", "img", "pixel_values", "features", "x")
@@ -54,7 +55,7 @@ class Part(NamedTuple):
             is_unlabelled = first_column < 0
         else:
             is_unlabelled = first_column.isnan()
-        return Part(select(self.inputs, is_unlabelled))
+        return Part(select_rows(self.inputs, is_unlabelled))
 
 
 def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part | None]:
@@ -242,7 +243,7 @@ def _unpack_dict(batch: Mapping[Any, object]) -> Part:
         if key != label_key and tensors_in(value):
             candidates[key] = value
     if not candidates:
-        raise InputError(f"A batch has no tensors to take as inputs, only {listing(batch)}.")
+        raise InputError(f"A batch has no tensors to take as inputs, only {short_list(batch)}.")
 
     input_keys = [key for key in candidates if key in _INPUT_KEYS]
     if not input_keys:

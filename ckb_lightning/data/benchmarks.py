@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
 
-from ckb_lightning.core.errors import InputError, listing, suggestion, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.digits import read_digits
 from ckb_lightning.readers.domain import Domain
@@ -130,8 +131,8 @@ def get_benchmark(name: str) -> Benchmark:
     """Return the benchmark of that name, or raise an ``InputError`` that lists the names."""
     if name not in BENCHMARKS:
         raise InputError(
-            f"There is no benchmark '{name}'{suggestion(name, BENCHMARKS)}. "
-            f"Choose from {listing(BENCHMARKS, 10)}."
+            f"There is no benchmark '{name}'{did_you_mean(name, BENCHMARKS)}. "
+            f"Choose from {short_list(BENCHMARKS, 10)}."
         )
     return BENCHMARKS[name]
 
@@ -153,7 +154,7 @@ def domain_name(name: str, domain: str) -> str:
         if _normalise(domain) in (_normalise(candidate), candidate[0]):
             return candidate
     raise InputError(
-        f"{benchmark.title} has no domain '{domain}'. Choose from {listing(benchmark.sizes)}, "
+        f"{benchmark.title} has no domain '{domain}'. Choose from {short_list(benchmark.sizes)}, "
         f"and give the data's folder as {setting('root')}."
     )
 
@@ -218,7 +219,7 @@ def _locate_domain(name: str, root: Path, domain: str) -> Path:
     nearest = [path for path in matches if len(path.parts) == min_depth]
     if len(nearest) > 1:
         raise InputError(
-            f"{listing(nearest)} could each be '{domain}'. Narrow down {setting('root')}."
+            f"{short_list(nearest)} could each be '{domain}'. Narrow down {setting('root')}."
         )
     return nearest[0]
 

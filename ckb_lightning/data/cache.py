@@ -19,7 +19,7 @@ from platformdirs import user_cache_path
 from torch import Tensor
 
 from ckb_lightning.core.errors import InputError, warn
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.storage.files import atomic_write
 
 #: The version of the layout. It is part of the folder's name.
 FORMAT_VERSION = 1
@@ -122,7 +122,7 @@ class FeatureCache:
         digest_dtype = f"S{DIGEST_LENGTH}"
         path = self.folder / f"{uuid.uuid4().hex}.npz"
         try:
-            with replacing(path) as temporary, temporary.open("wb") as file:
+            with atomic_write(path) as temporary, temporary.open("wb") as file:
                 np.savez(
                     file,
                     files=np.array(list(shard), dtype=digest_dtype),

@@ -19,7 +19,7 @@ from ckb_lightning.readers.domain import Domain, Rows
 from ckb_lightning.readers.images import ByteImageRows, ImageRows
 from ckb_lightning.readers.overview import shared_share
 from ckb_lightning.readers.texts import TextRows
-from ckb_lightning.storage import migrations
+from ckb_lightning.storage.checkpoint_migration import is_same_digest
 
 #: Rows are hashed a chunk at a time. A chunk has at most so many rows.
 _MAX_CHUNK_ROWS = 1024
@@ -66,7 +66,7 @@ def check_unchanged(saved: Mapping[str, list[str]], current: Mapping[str, list[s
     for role in saved.keys() & current.keys():
         saved_path, saved_digest = saved[role]
         path, current_digest = current[role]
-        if migrations.same_digest(saved_digest, current_digest):
+        if is_same_digest(saved_digest, current_digest):
             continue
 
         if path and path == saved_path:

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ckb_lightning.core.distributed import rank_and_size
-from ckb_lightning.core.randomness import mix
+from ckb_lightning.core.distributed import rank_and_world_size
+from ckb_lightning.core.randomness import derive_seed
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.samplers import insert_labelled_rows, insert_shared_classes, make_sampler
@@ -71,7 +71,7 @@ class _BatchLoader(Dataset[Any]):
     """
 
     def __init__(self, splits: Iterable[Split], n_workers: int) -> None:
-        self.rank, self.world_size = rank_and_size()
+        self.rank, self.world_size = rank_and_world_size()
         self.has_vectors = all(split.rows.in_memory and _holds_vectors(split) for split in splits)
         self.n_workers = 0 if self.has_vectors else n_workers
         self._key_sampler = _LazySampler()
@@ -167,7 +167,7 @@ class TrainLoader(_BatchLoader):
         self.steps = steps or max(min_rows // batch_size, 1)
 
         self._samplers = [
-            make_sampler(split, global_batch_size, mix(seed, number))
+            make_sampler(split, global_batch_size, derive_seed(seed, number))
             for number, split in enumerate(self.splits)
         ]
         rng = np.random.default_rng(seed)
@@ -190,7 +190,7 @@ class TrainLoader(_BatchLoader):
     def __getitem__(self, key: int | _BatchPlan) -> dict[str, Any]:
         """Load the batch of a step, given its number or its plan."""
         plan = key if isinstance(key, _BatchPlan) else self._plan_batch(key)
-        seeds = [mix(sampler.seed, plan.step, self.rank) for sampler in self._samplers]
+        seeds = [derive_seed(sampler.seed, plan.step, self.rank) for sampler in self._samplers]
         batch = self._load_batch(plan.positions, seeds)
         if plan.pseudo_labels is not None:
             batch["pseudo_labels"] = plan.pseudo_labels

@@ -14,7 +14,7 @@ from lightning import LightningDataModule, Trainer
 from lightning.pytorch.utilities import suggested_max_num_workers
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from ckb_lightning.core.distributed import from_first
+from ckb_lightning.core.distributed import broadcast_from_rank_zero
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.loaders import EvalLoader, TrainLoader
@@ -88,7 +88,7 @@ class PairedDataModule(DomainPair, LightningDataModule):
         trainer = self._running_trainer()
         if trainer is not None:
             # Every process must split and order the rows alike.
-            self.settings["seed"] = from_first(self.settings["seed"])
+            self.settings["seed"] = broadcast_from_rank_zero(self.settings["seed"])
             self._introduce_to_models(trainer, is_fitting)
 
         if is_fitting:

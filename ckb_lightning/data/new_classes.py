@@ -4,7 +4,8 @@ New classes have two origins. A trained model may be fitted again on a new sourc
 classes, and the ``target_labels``, which the user gives for a few target rows, may name some.
 """
 
-from ckb_lightning.core.errors import InputError, listing, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import class_key, natural_key
@@ -57,7 +58,7 @@ def check_no_class_is_forgotten(
     forgotten = [name for name in _learnt_classes(schema) if class_key(name) not in present_keys]
     if forgotten:
         raise InputError(
-            f"The trained model knows {listing(forgotten)}, which the source lacks, and a fit on "
+            f"The trained model knows {short_list(forgotten)}, which the source lacks, and a fit on "
             "it would forget that. Add such rows as a source or as target_labels, or give no "
             "source."
         )
@@ -69,8 +70,8 @@ def _new_classes_of_source(schema: Schema, source: Domain) -> list[str]:
     new_names = [name for name in source_classes if class_key(name) not in known_keys]
     if new_names == source_classes:
         raise InputError(
-            f"The source has the classes {listing(source_classes)}, and the trained model "
-            f"{listing(schema.outputs)}. They are matched by name: name them alike."
+            f"The source has the classes {short_list(source_classes)}, and the trained model "
+            f"{short_list(schema.outputs)}. They are matched by name: name them alike."
         )
     return new_names
 
@@ -95,5 +96,5 @@ def _class_names(source: Domain) -> list[str]:
 def _append_classes(schema: Schema, names: list[str], subject: str) -> Schema:
     """Return the schema with further classes, after a warning that starts with ``subject``."""
     if names:
-        warn(f"{subject} {len(names)} new class(es): {listing(names)}.")
+        warn(f"{subject} {len(names)} new class(es): {short_list(names)}.")
     return schema.extended(names, False)

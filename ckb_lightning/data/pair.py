@@ -25,7 +25,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import nn
 
-from ckb_lightning.core.errors import InputError, noting
+from ckb_lightning.core.errors import InputError, recording_warnings
 from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.tasks import Task, TaskName, task_named
 from ckb_lightning.data.changes import check_distinct, check_unchanged
@@ -192,7 +192,7 @@ class DomainPair(PairSplitter):
             role = "target"
         options = self._options_for_inference(role, task, backbone, classes)
 
-        with noting(self.warnings):
+        with recording_warnings(self.warnings):
             domain = self._read(role, options)
             if classes:
                 schema = replace(formats.form_of(domain, task), outputs=list(classes))
@@ -240,8 +240,8 @@ class DomainPair(PairSplitter):
             trained_on=trained_on or {},
             learnt_source=learnt_source,
         )
-        if schema.form != self._cache.form:
-            self._cache = ReadCache(schema.form)
+        if schema.without_classes != self._cache.form:
+            self._cache = ReadCache(schema.without_classes)
 
     def forget_model(self) -> None:
         """Drop all that depends on one model, but keep the schema and what has been read."""
@@ -264,7 +264,7 @@ class DomainPair(PairSplitter):
         new_source = None
         if warm_start and self.source is not None:
             new_source = self.domain("source")
-        with noting(self.warnings):
+        with recording_warnings(self.warnings):
             options = self._label_file_options()
             schema = add_new_classes(schema, new_source, self.target_labels, options)
         self.read_as(schema, self._view.embedder, self._view.trained_on, self._view.learnt_source)
@@ -285,7 +285,7 @@ class DomainPair(PairSplitter):
         has_two_domains = self.source is not None and expects_target
         # A model with no schema is untrained. Reading both domains then reports a missing one.
         if has_two_domains or self._view.schema is None:
-            with noting(self.warnings):
+            with recording_warnings(self.warnings):
                 check_distinct(self.domain("source"), self.domain("target"), self.settings)
 
         self._view.is_fitting = True

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
-from ckb_lightning.core.errors import InputError, noting, warn
+from ckb_lightning.core.errors import InputError, recording_warnings, warn
 from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.data.benchmarks import read_domain
@@ -91,7 +91,7 @@ class PairReader(ABC):
         if role not in self._cache.domains:
             options = self.options(role).for_model(schema)
             options = replace(options, is_source=role == "source")
-            with noting(self.warnings):
+            with recording_warnings(self.warnings):
                 domain = self._read(role, options)
                 self._conform_to_schema(domain, role)
             self._cache.domains[role] = domain
@@ -209,7 +209,7 @@ class PairReader(ABC):
 
         outliers = wild_rows(domain, self.schema, is_source)
         schema_to_compare = None if is_source else self.schema
-        with noting(self.warnings):
+        with recording_warnings(self.warnings):
             for message in doubts(domain, outliers, schema_to_compare):
                 warn(message)
         return list(outliers)

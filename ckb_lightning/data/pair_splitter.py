@@ -20,7 +20,7 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, noting
+from ckb_lightning.core.errors import InputError, recording_warnings
 from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tensors import is_labelled
@@ -91,7 +91,7 @@ class PairSplitter(PairReader):
                 the model was trained on.
         """
         splits = self._view.splits
-        with noting(self.warnings):
+        with recording_warnings(self.warnings):
             if name == "train" or name == "val":
                 if name not in splits:
                     splits["train"], splits["val"] = self._split_source()
@@ -273,7 +273,7 @@ class PairSplitter(PairReader):
     def _match_target_labels(self, target: Domain, strict: bool) -> Answers | None:
         options = self._label_file_options()
         is_lenient = not strict
-        with noting(self.warnings):
+        with recording_warnings(self.warnings):
             return read_answers(self.target_labels, target, self.schema, options, is_lenient)
 
     def _label_file_options(self) -> ReadOptions:

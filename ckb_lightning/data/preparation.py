@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from ckb_lightning.core.distributed import rank_and_size
-from ckb_lightning.core.errors import InputError, listing, warn
+from ckb_lightning.core.distributed import rank_and_world_size
+from ckb_lightning.core.duplicates import row_keys
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.randomness import seeded
-from ckb_lightning.core.robust import row_keys
 from ckb_lightning.core.schema import Embedder
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.data.cache import Entry, FeatureCache, digest, file_digest
@@ -109,7 +110,7 @@ def _report_unreadable(
     """Warn that some images are skipped, or raise an ``InputError`` if they cannot be."""
     described = [images.problem(index) for index in unreadable[:_MAX_DESCRIBED_IMAGES]]
     only_counted = unreadable[_MAX_DESCRIBED_IMAGES:]
-    examples = listing([*described, *only_counted])
+    examples = short_list([*described, *only_counted])
     problem = f"{len(unreadable)} image(s) of {name} cannot be read: {examples}."
 
     if len(unreadable) == len(images):
@@ -233,6 +234,6 @@ def _compute_entries(
 
 def _progress_bar(description: str, n_rows: int) -> tqdm:
     """Return a progress bar that only the first process shows, and only on a terminal."""
-    rank, _ = rank_and_size()
+    rank, _ = rank_and_world_size()
     disable = None if rank == 0 else True  # With None, tqdm checks for a terminal.
     return tqdm(desc=description, total=n_rows, unit="row", delay=_PROGRESS_DELAY, disable=disable)

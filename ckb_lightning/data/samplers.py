@@ -7,7 +7,7 @@ every device can work them out by itself. A *slot* is one of the ``batch_size`` 
 
 import numpy as np
 
-from ckb_lightning.core.randomness import mix
+from ckb_lightning.core.randomness import derive_seed
 from ckb_lightning.data.split import Split
 
 #: The target's labelled rows take one slot in so many.
@@ -75,7 +75,7 @@ class MultiSourceSampler:
         self._samplers = []
         for source, rows in enumerate(self._rows_by_source):
             n_slots = len(range(source, batch_size, n_sources))
-            self._samplers.append(ShuffleSampler(len(rows), n_slots, mix(seed, source)))
+            self._samplers.append(ShuffleSampler(len(rows), n_slots, derive_seed(seed, source)))
 
     def __call__(self, step: int) -> np.ndarray:
         """Return the positions of that step's batch."""

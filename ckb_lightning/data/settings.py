@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ckb_lightning.core.errors import InputError, suggestion
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import did_you_mean
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.several_sources import as_sources
 
@@ -71,7 +72,7 @@ def reading_options(reading: dict[str, Any]) -> ReadOptions:
     unknown_names = reading.keys() - known_names
     if unknown_names:
         name = min(unknown_names)
-        raise InputError(f"There is no setting '{name}'{suggestion(name, known_names)}.")
+        raise InputError(f"There is no setting '{name}'{did_you_mean(name, known_names)}.")
 
     # ``ReadOptions`` spells this one setting in the plural, and either spelling is accepted.
     settings = {"label_column": reading.get("label_columns")} | reading

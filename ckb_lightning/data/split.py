@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.duplicates import first_copies
 from ckb_lightning.core.randomness import seeded
-from ckb_lightning.core.robust import originals
 from ckb_lightning.core.tasks import task_of
 from ckb_lightning.core.tensors import Inputs, is_labelled
 from ckb_lightning.readers.domain import Rows
@@ -63,7 +63,7 @@ class Split:
             The rows to train on, and the rows that are held out.
         """
         strata = self._strata()
-        first_duplicate = originals(keys)
+        first_duplicate = first_copies(keys)
 
         # Only the first of each set of duplicates is drawn.
         shuffled = np.random.default_rng(seed).permutation(len(self))

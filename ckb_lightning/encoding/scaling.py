@@ -15,9 +15,10 @@ import numpy as np
 import pandas as pd
 import torch
 
+from ckb_lightning.core.long_tails import find_log_scales, signed_log1p
 from ckb_lightning.core.privacy import lone_value_columns
-from ckb_lightning.core.randomness import plain_float32, seeded_torch
-from ckb_lightning.core.robust import log_scales, signed_log1p
+from ckb_lightning.core.randomness import seeded_float32, seeded_torch
+from ckb_lightning.core.tasks import task_of_raw_labels
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.labelling.problem import Problem
 from ckb_lightning.labelling.several_sources import held_out_score
@@ -264,7 +265,7 @@ def _store(schema: Schema, scaling: Scaling) -> None:
 
 def _find_log_scales(rows: np.ndarray) -> list[float]:
     """Return each column's log scale, or an empty list if no column has a long tail."""
-    scales = log_scales(rows)
+    scales = find_log_scales(rows)
     if not scales.any():
         return []
     return scales.tolist()
@@ -272,9 +273,9 @@ def _find_log_scales(rows: np.ndarray) -> list[float]:
 
 def _standardising_helps(rows: np.ndarray, labels: np.ndarray) -> bool:
     """Return whether a simple model predicts held-out rows clearly better from scaled columns."""
-    is_classification = labels.ndim == 1
+    task = task_of_raw_labels(labels)
     dense_labels = _as_dense_labels(labels)
-    if not is_classification:
+    if not task.is_classification:
         dense_labels = dense_labels - dense_labels.mean(0)
     label_tensor = torch.tensor(dense_labels, dtype=torch.float32)
 
@@ -283,9 +284,9 @@ def _standardising_helps(rows: np.ndarray, labels: np.ndarray) -> bool:
         vectors = torch.tensor(inputs)
         problem = Problem.scaled(vectors, label_tensor, vectors)
         with seeded_torch(0):  # Both scores get the same split.
-            return held_out_score(problem, is_classification)
+            return held_out_score(problem, task)
 
-    with plain_float32(0):
+    with seeded_float32(0):
         raw_score = score(rows)
         _, std = mean_and_std(rows)
         standardised_score = score(rows / np.array(std))

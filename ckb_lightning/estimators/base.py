@@ -28,10 +28,10 @@ from torch import Tensor
 
 from ckb_lightning.advice.assessment import Training, assess_fit
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import Task
-from ckb_lightning.data.loaders import Split
+from ckb_lightning.data.split import Split
 from ckb_lightning.estimators.callers import check_callers
 from ckb_lightning.estimators.data import (
     ArrayPair,
@@ -134,7 +134,7 @@ class AdaptiveEstimator(BaseEstimator):
         data = ArrayPair(
             X, y, X_target, target_labels, source_ids, task=self.task.name, **self.reading()
         )
-        with plain_float32(recipe.seed):
+        with seeded_float32(recipe.seed):
             source_schema = data.infer_schema(self.task)
             data.read_as(self._extend_schema(source_schema))
             schema = data.add_classes(warm_start=False)  # Those that only ``y_target`` has.

@@ -29,8 +29,9 @@ from ckb_lightning.estimators.data import (
     refuse_minus_one_as_mark,
 )
 from ckb_lightning.labelling import Learner
-from ckb_lightning.labelling.adaptation import STEPS, Recipe
-from ckb_lightning.labelling.novelty import check_rate
+from ckb_lightning.labelling.adaptation import Recipe
+from ckb_lightning.labelling.network_learner import DEFAULT_STEPS
+from ckb_lightning.labelling.novelty import check_false_unknown_rate
 from ckb_lightning.readers.labels import class_key, class_labels
 from ckb_lightning.readers.python_objects import as_array
 
@@ -105,7 +106,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         unknown_label: Any = None,
         false_unknown_rate: float = 0.1,
         blend: bool = True,
-        steps: int = STEPS,
+        steps: int = DEFAULT_STEPS,
         random_state: Any = None,
         exclude_columns: list[str] | None = None,
         categorical_columns: list[str] | None = None,
@@ -224,7 +225,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         """Check the arguments of ``open_set``, and return its class's label, or None without it."""
         if not self.open_set:
             return None
-        check_rate(self.false_unknown_rate)
+        check_false_unknown_rate(self.false_unknown_rate)
         if X_target is None:
             raise InputError("open_set finds unknown rows in a target. Pass X_target.")
 

@@ -13,8 +13,10 @@ import pandas as pd
 from sklearn.utils.validation import check_consistent_length, column_or_1d
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, listing
-from ckb_lightning.data.pair import DomainPair, Role
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
+from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.pair_reader import Role
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.python_objects import as_array
@@ -159,7 +161,7 @@ def _check_rows_match(label_index: pd.Index, target_index: pd.Index) -> None:
     """Refuse labels unless each names exactly one row of the target."""
     unknown_rows = label_index.difference(target_index)
     if len(unknown_rows):
-        raise InputError(f"y_target names rows that X_target lacks: {listing(unknown_rows)}.")
+        raise InputError(f"y_target names rows that X_target lacks: {short_list(unknown_rows)}.")
     if not (target_index.is_unique and label_index.is_unique):
         raise InputError("y_target is matched by index, and an index repeats. Reset it.")
 

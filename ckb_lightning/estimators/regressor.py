@@ -22,7 +22,7 @@ from ckb_lightning.estimators.data import (
     refuse_minus_one_as_mark,
 )
 from ckb_lightning.labelling import Learner
-from ckb_lightning.labelling.adaptation import STEPS
+from ckb_lightning.labelling.network_learner import DEFAULT_STEPS
 from ckb_lightning.readers.python_objects import as_array
 
 
@@ -86,7 +86,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         learners: Mapping[str, Learner] | None = None,
         *,
         blend: bool = True,
-        steps: int = STEPS,
+        steps: int = DEFAULT_STEPS,
         random_state: Any = None,
         exclude_columns: list[str] | None = None,
         categorical_columns: list[str] | None = None,

@@ -13,13 +13,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckb_lightning.core.errors import Issue, listing
+from ckb_lightning.core.errors import Issue
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.evaluation.drift import Drift, compare, drift_from_source
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling import Diagnosis, Estimate
-from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, doubts, half_width
+from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS, estimate_issues
+from ckb_lightning.labelling.estimate import interval_half_width
 
 #: Drift of this size counts as another domain, in the width of the accuracy's interval.
 _FULL_DRIFT = 0.3
@@ -44,7 +46,7 @@ def diagnose_fit(outcomes: Outcomes, reference: Reference, schema: Schema) -> Di
 
     issues = []
     if estimate is not None:
-        issues = doubts(estimate)
+        issues = estimate_issues(estimate)
     if not issues:
         issues = _collapse_issues(outcomes, schema)
     return _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
@@ -71,9 +73,9 @@ def diagnose_batch(
 
     issues = []
     if estimate is not None:
-        for doubt in doubts(estimate):
+        for doubt in estimate_issues(estimate):
             issues.append(replace(doubt, message=f"The fit found this: {doubt.message}"))
-    if outcomes.rows < FEWEST_ROWS and drift.kind == "none":
+    if outcomes.rows < MIN_TARGET_ROWS and drift.kind == "none":
         message = f"{outcomes.rows} row(s) are too few to show drift. Use larger batches."
         issues.append(Issue("small_batch", message))
 
@@ -110,7 +112,7 @@ def what_moved(found: Diagnosis, then: str, classes: bool) -> list[str]:
         finding = "the inputs have moved"
     line = f"Compared with {then}, {finding}."
     if found.columns:
-        names = listing(f"'{name}'" for name in found.columns)
+        names = short_list(f"'{name}'" for name in found.columns)
         line += f" The columns that moved, with those that matter most first: {names}."
     return [line]
 
@@ -127,14 +129,14 @@ def _batch_estimate(outcomes: Outcomes, reference: Reference, drift: Drift) -> E
 
     # The interval widens for a small batch, and for one that is far from the fit's target.
     drift_strength = min(drift.max_shift / _FULL_DRIFT, 1)
-    margin = half_width(estimate.accuracy, outcomes.rows, drift_strength)
+    margin = interval_half_width(estimate.accuracy, outcomes.rows, drift_strength)
     low = max(estimate.accuracy - margin, 0)
     high = min(estimate.accuracy + margin, 1)
     estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
 
     n_classes = len(outcomes.predicted)
     doubtful_fraction = max(drift.corrupted_fraction(n_classes), drift.exposure)
-    return estimate.doubted(doubtful_fraction)
+    return estimate.allowing_for(doubtful_fraction)
 
 
 def _adjusted_estimate(
@@ -191,7 +193,7 @@ def _expected_class_scores(
     if estimate is None:
         return {}
     scores = outcomes.expected_scores()
-    is_unreliable = is_damaged or estimate.disputed or outcomes.rows < FEWEST_ROWS
+    is_unreliable = is_damaged or estimate.disputed or outcomes.rows < MIN_TARGET_ROWS
     if reference.calibrated and not is_unreliable:
         return scores
     return {name: score for name, score in scores.items() if name == "commonest_class_accuracy"}
@@ -221,7 +223,7 @@ def _missed_error_issues(
     if error is None or expected_error is None:
         return []
     is_far_above = error > _MAX_ERROR_RATIO * expected_error
-    if not is_far_above or outcomes.labelled < FEWEST_ROWS:
+    if not is_far_above or outcomes.labelled < MIN_TARGET_ROWS:
         return []
     message = (
         f"The labels show an error {error / expected_error:.1f} times the estimate. "
@@ -232,14 +234,14 @@ def _missed_error_issues(
 
 def _collapse_issues(outcomes: Outcomes, schema: Schema) -> list[Issue]:
     """Return an issue if nearly the whole target is predicted as one class of the source."""
-    if outcomes.rows < FEWEST_ROWS or not sum(schema.counts):
+    if outcomes.rows < MIN_TARGET_ROWS or not sum(schema.counts):
         return []
     mean_probabilities = outcomes.expected_shares()
     top_class = int(mean_probabilities.argmax())
     source_share = schema.counts[top_class] / sum(schema.counts)
     n_predicted = outcomes.predicted[top_class]
 
-    is_source_class = top_class not in schema.foreign
+    is_source_class = top_class not in schema.non_source_outputs
     is_dominant = n_predicted >= _COLLAPSE_FRACTION * outcomes.rows
     # The probabilities must have moved too, as a rare class may never be the likeliest.
     has_grown = mean_probabilities[top_class] > source_share + _COLLAPSE_GROWTH

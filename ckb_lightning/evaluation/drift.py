@@ -13,7 +13,8 @@ from typing import Literal
 
 import numpy as np
 
-from ckb_lightning.core.errors import Issue, listing
+from ckb_lightning.core.errors import Issue
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.evaluation.changes import ProfileChange
 from ckb_lightning.evaluation.columns import Column
 from ckb_lightning.evaluation.faults import Faults, find_faults
@@ -156,7 +157,7 @@ def _fault_issues(faults: Faults, ranked_inputs: list[int], old_name: str) -> li
         phrases = getattr(faults, code)
         if not phrases:
             continue
-        columns = listing(phrases[index] for index in ranked_inputs if index in phrases)
+        columns = short_list(phrases[index] for index in ranked_inputs if index in phrases)
         issues.append(Issue(code, advice.format(columns=columns, old_name=old_name)))
     return issues
 

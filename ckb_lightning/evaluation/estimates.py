@@ -7,7 +7,7 @@ pseudo-labels, and the *stack*, which did not adapt.
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from ckb_lightning.labelling.diagnosis import Estimate
+from ckb_lightning.labelling.estimate import Estimate
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 
-from ckb_lightning.core.privacy import FEWEST_SHARING
+from ckb_lightning.core.privacy import MIN_SHARED_ROWS
 from ckb_lightning.evaluation.columns import Column
 from ckb_lightning.labelling import Estimate
 
@@ -116,13 +116,13 @@ class Profile:
         The small classes are pooled into one, which is dropped if it is still small. Moments of
         too few values become 0.
         """
-        is_small = self.rows < FEWEST_SHARING
+        is_small = self.rows < MIN_SHARED_ROWS
         class_counts = _pool(self.rows, is_small)
         event_counts = _pool(self.events, is_small)
-        is_kept = class_counts >= FEWEST_SHARING
+        is_kept = class_counts >= MIN_SHARED_ROWS
 
         value_counts = self.moments[:, :1]
-        has_enough_values = value_counts >= FEWEST_SHARING
+        has_enough_values = value_counts >= MIN_SHARED_ROWS
         moments = self.moments * has_enough_values
         return Profile(class_counts[is_kept], event_counts[is_kept], moments)
 

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckb_lightning.core.privacy import FEWEST_SHARING, lone_value_columns
+from ckb_lightning.core.privacy import MIN_SHARED_ROWS, lone_value_columns
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.evaluation.columns import Column, build_columns, input_slices, watched
 from ckb_lightning.evaluation.drift import MAX_TOLERATED_DAMAGE, drift_from_source
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.reference import Profile, Reference
-from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
+from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.readers.domain import Domain
 
 #: A domain's sample of vectors has about this many numbers, within the two limits below.
@@ -195,7 +195,7 @@ def _watch(schema: Schema, sample: Sample) -> _WatchedSample | None:
     """Return what is watched of the rows that gave a prediction, or None if they are too few."""
     is_predicted = sample.scores.isfinite().all(1).numpy()
     rows = sample.rows[is_predicted]
-    if len(rows) < FEWEST_ROWS:
+    if len(rows) < MIN_TARGET_ROWS:
         return None
     scores = sample.scores[is_predicted]
     embeddings = sample.embeddings.numpy()[is_predicted]
@@ -234,7 +234,7 @@ def _class_centres(sample: _WatchedSample | None) -> np.ndarray:
     """Return the mean embedding of each class that has enough rows, or else that of all rows."""
     if sample is None:
         return np.empty(0)
-    has_enough_rows = sample.memberships.sum(0) >= FEWEST_SHARING
+    has_enough_rows = sample.memberships.sum(0) >= MIN_SHARED_ROWS
     if has_enough_rows.any():
         weights = sample.memberships[:, has_enough_rows]
     else:
@@ -259,7 +259,7 @@ def _allow_for_damage(reference: Reference, stack_weight: float, n_classes: int)
     reference.calibrated &= drift.damage <= MAX_TOLERATED_DAMAGE
     # The network has adapted to any damaged columns, and the stack has not.
     corrupted = stack_weight * drift.corrupted_fraction(n_classes)
-    reference.estimate = reference.estimate.doubted(corrupted)
+    reference.estimate = reference.estimate.allowing_for(corrupted)
 
 
 def _mean_confidence(probabilities: np.ndarray, class_weights: list[float] | None) -> float:

@@ -10,7 +10,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.prediction.decision import decided
 from ckb_lightning.prediction.predictor import Predictor

@@ -10,7 +10,8 @@ from typing import TypeAlias
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, listing, require
+from ckb_lightning.core.errors import InputError, import_optional
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 
 #: What a model returns: one tensor, or several outputs of which the first is the main one.
@@ -81,14 +82,14 @@ def check_same_encoding(schema: Schema, expected: Tensor, actual: np.ndarray) ->
     if column_differs.any():
         differing_columns = np.array(schema.columns)[column_differs]
         raise InputError(
-            f"ONNX cannot encode {listing(differing_columns)} as the model does, "
+            f"ONNX cannot encode {short_list(differing_columns)} as the model does, "
             "so nothing was written. Export a .pt2 file, which takes the encoded columns."
         )
 
 
 def run_onnx(model: bytes | Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run a serialised ONNX model, or its file, on the CPU. Inputs and outputs are in its order."""
-    onnxruntime = require("onnxruntime", "export", "Checking an ONNX export")
+    onnxruntime = import_optional("onnxruntime", "export", "Checking an ONNX export")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_ERRORS_ONLY
     bytes_or_path = model if isinstance(model, bytes) else str(model)

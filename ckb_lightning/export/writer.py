@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch.export import ExportedProgram
 
-from ckb_lightning.core.errors import InputError, require
+from ckb_lightning.core.errors import InputError, import_optional
 from ckb_lightning.export.description import describe, first_output_name
 from ckb_lightning.export.program import Program, build_program, dynamic_shapes, trace
 from ckb_lightning.export.trial_data import trial_inputs, trial_table
 from ckb_lightning.export.verification import check_same_encoding, check_same_outputs, run_onnx
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
-from ckb_lightning.storage.files import StrPath, replacing
+from ckb_lightning.storage.files import StrPath, atomic_write
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -64,7 +64,7 @@ def export(model: object, output: StrPath) -> list[Path]:
         raise InputError("A sample has several inputs. Export model.network with torch.export.")
     path_of_format = _model_paths(Path(output).expanduser())
     if ".onnx" in path_of_format:
-        require("onnxscript", "export", "Writing ONNX (a name that ends in .pt2 does not)")
+        import_optional("onnxscript", "export", "Writing ONNX (a name that ends in .pt2 does not)")
 
     model_paths = list(path_of_format.values())
     description_path = model_paths[0].with_suffix(".json")
@@ -75,10 +75,10 @@ def export(model: object, output: StrPath) -> list[Path]:
     weight_paths = _write_models(predictor, path_of_format, description)
     tokenizer_paths = []
     if "tokenizer" in description:
-        with replacing(tokenizer_path) as temporary:
+        with atomic_write(tokenizer_path) as temporary:
             temporary.write_text(predictor.network.backbone.description["tokenizer"], "utf-8")
         tokenizer_paths.append(tokenizer_path)
-    with replacing(description_path) as temporary:
+    with atomic_write(description_path) as temporary:
         temporary.write_text(_as_json(description) + "\n")
     return [*model_paths, description_path, *tokenizer_paths, *weight_paths]
 
@@ -132,7 +132,7 @@ def _write_models(
                 _write_onnx(onnx_path, converted.model_proto, predictor, program)
 
         if ".pt2" in path_of_format:
-            with replacing(path_of_format[".pt2"]) as temporary, temporary.open("wb") as file:
+            with atomic_write(path_of_format[".pt2"]) as temporary, temporary.open("wb") as file:
                 torch.export.save(traced, file, extra_files={_DESCRIPTION_KEY: description_text})
     return weight_paths
 
@@ -185,7 +185,7 @@ def _write_onnx(path: Path, model: "ModelProto", predictor: Predictor, program: 
     content = model.SerializeToString()
     onnx_outputs = run_onnx(content, onnx_inputs)
     check_same_outputs(schema, program(*program_inputs), onnx_outputs, "ONNX")
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(content)
 
 

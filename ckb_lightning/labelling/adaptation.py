@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.tasks import CLASSIFICATION, Task, task_of
 from ckb_lightning.labelling.blend import shift_strength, snap_weight, stack_weight, suitability
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
@@ -162,7 +162,7 @@ def adapt(
     whole_source = _Source(source, labels, source_ids)
     random = np.random.RandomState(recipe.seed)
 
-    with plain_float32(recipe.seed):
+    with seeded_float32(recipe.seed):
         source_rows = choose_source_rows(labels, sample_sizes(n_outputs).source, random)
         source_sample = whole_source.select(source_rows)
         target_sample = sample_target(target, target_labels, task, n_outputs, random)
@@ -234,7 +234,7 @@ def adapt_without_source(
         class_shares = torch.tensor(class_counts) / sum(class_counts)
     pseudo_labels = relabel(target, logits, target_labels, recipe.seed, class_shares).labels
 
-    with plain_float32(recipe.seed):
+    with seeded_float32(recipe.seed):
         student = distil(LabelledRows(target, pseudo_labels), CLASSIFICATION, DEFAULT_STEPS)
         model = Adaptation(student, adapted=True)
         if stack is None:

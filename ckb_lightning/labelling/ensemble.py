@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task, task_of
 from ckb_lightning.labelling.classical_learners import source_squared_error
 from ckb_lightning.labelling.novelty import DEFAULT_FALSE_UNKNOWN_RATE, Novelty, score_novelty
@@ -95,7 +95,7 @@ def label(
         origins = origins.cpu()
 
     voters = _Voters(panel, origins, seed)
-    with plain_float32(seed):
+    with seeded_float32(seed):
         if task.is_classification:
             return _label_classes(
                 source, labels, target, answers, voters, unknown, false_unknown_rate

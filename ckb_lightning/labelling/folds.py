@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.core.robust import originals, row_keys
+from ckb_lightning.core.duplicates import first_copies, row_keys
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling.stack_members import Member
 
@@ -76,7 +76,7 @@ def model_outputs(labels: Tensor, task: Task) -> int:
 
 def _assign_parts(rows: Tensor, strata: np.ndarray, n_parts: int, seed: int) -> np.ndarray:
     """Return each row's part. The distinct rows of each class are dealt out in a random order."""
-    original_of_row = originals(row_keys(rows.numpy()))
+    original_of_row = first_copies(row_keys(rows.numpy()))
     distinct_rows = np.random.default_rng(seed).permutation(np.unique(original_of_row))
     by_stratum = distinct_rows[np.argsort(strata[distinct_rows], kind="stable")]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.labelling.cluster_learners import AlignedDiscriminant, NearestCentroids
 from ckb_lightning.labelling.evidence import (
@@ -60,7 +60,7 @@ def relabel(
         The improved probabilities, with each learner's vote and weight. The vote "source_only" is
         the classifier's own.
     """
-    with plain_float32(seed):
+    with seeded_float32(seed):
         logits = logits.detach().cpu().float()
         n_classes = logits.shape[1]
         equal_shares = torch.full((n_classes,), 1 / n_classes)

@@ -66,21 +66,21 @@ def _best_weight(stack: Stack, rows: Tensor, labels: Tensor, consensus: Tensor) 
     return stack.blend_weight
 
 
-def value_offset(predictions: Tensor, labels: Tensor) -> Tensor:
+def value_offset(scores: Tensor, labels: Tensor) -> Tensor:
     """Return what to add to each predicted value: the median error, shrunk if rows are few."""
-    median_error = (labels - predictions).quantile(0.5, 0)
+    median_error = (labels - scores).quantile(0.5, 0)
     return median_error * len(labels) / (len(labels) + _PRIOR_ROWS)
 
 
-def logit_offset(logits: Tensor, labels: Tensor) -> Tensor:
+def logit_offset(scores: Tensor, labels: Tensor) -> Tensor:
     """Return what to add to each class's logit, so that the class shares suit the one-hot labels.
 
     It is the most probable offset under Student's prior, whose long tails allow that a class is
     sometimes far more common or rare than in the source.
     """
-    offset = torch.zeros(logits.shape[1])
+    offset = torch.zeros(scores.shape[1])
     for _ in range(_NEWTON_STEPS):
-        probabilities = (logits + offset).softmax(1)
+        probabilities = (scores + offset).softmax(1)
         prior_precision = 2 / (1 + offset.square().mean())
 
         gradient = (labels - probabilities).sum(0) - prior_precision * offset

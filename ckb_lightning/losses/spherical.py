@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot, pad
 
 from ckb_lightning import functional
-from ckb_lightning.core.spherical_layer import RADIUS, SphericalLinear
+from ckb_lightning.core.spherical_layer import SPHERE_RADIUS, SphericalLinear
 from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.losses.adversarial import DISCRIMINATOR_WIDTH, DANNTerm
 from ckb_lightning.losses.term import Context, DomainOutput, Labeller, LossTerm, call_frozen
@@ -159,7 +159,7 @@ class _Perceptron(nn.Module):
         with no_autocast(points):
             tangents = self.linear(_to_tangent_plane(points))
             outputs = _to_unit_sphere(tangents)
-            return RADIUS * normalize(outputs.relu())
+            return SPHERE_RADIUS * normalize(outputs.relu())
 
 
 def _to_tangent_plane(points: Tensor) -> Tensor:
@@ -170,12 +170,12 @@ def _to_tangent_plane(points: Tensor) -> Tensor:
     distances_from_axis = points[:, :-1].norm(dim=1, keepdim=True)
     heights = points[:, -1:]
     angles = torch.atan2(distances_from_axis, heights)
-    return RADIUS * angles * normalize(points[:, :-1])
+    return SPHERE_RADIUS * angles * normalize(points[:, :-1])
 
 
 def _to_unit_sphere(tangents: Tensor) -> Tensor:
     """Return the exponential map, which undoes ``_to_tangent_plane``, as unit vectors."""
-    angles = tangents.norm(dim=1, keepdim=True) / RADIUS
+    angles = tangents.norm(dim=1, keepdim=True) / SPHERE_RADIUS
     horizontal = pad(angles.sin() * normalize(tangents), (0, 1))
     vertical = pad(angles.cos(), (tangents.shape[1], 0))
     return horizontal + vertical

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from torchmetrics import Metric
 
-from ckb_lightning.core.distributed import gather_objects, rank_and_size
+from ckb_lightning.core.distributed import gather_objects, rank_and_world_size
 from ckb_lightning.core.errors import warn
 from ckb_lightning.functional import conditional_kernel_bures
 from ckb_lightning.functional._arguments import no_autocast
@@ -171,7 +171,7 @@ class ConditionalKernelBures(Metric):
 
     def _states_of_all_ranks(self) -> list[dict[str, list[Tensor]]]:
         state = {name: getattr(self, name) for name in _STATES}
-        _, n_ranks = rank_and_size()
+        _, n_ranks = rank_and_world_size()
         if not self.across_ranks or n_ranks == 1:
             return [state]
 

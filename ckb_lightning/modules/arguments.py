@@ -12,10 +12,11 @@ from typing import Any, Literal, Self, get_args, get_origin
 
 from torch import nn
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.kernels import Kernel
-from ckb_lightning.labelling.novelty import check_rate
+from ckb_lightning.labelling.novelty import check_false_unknown_rate
 from ckb_lightning.losses import Labeller, LossTerm
 from ckb_lightning.modules.descriptions import describe, rebuild
 from ckb_lightning.modules.tasks import training_task
@@ -144,7 +145,7 @@ def _check_choice(name: str, value: object, annotation: object) -> None:
         return
 
     if value not in choices:
-        raise InputError(f"{name} must be one of {listing(choices)}, got {value!r}.")
+        raise InputError(f"{name} must be one of {short_list(choices)}, got {value!r}.")
 
 
 def _check_sign(name: str, value: float | None) -> None:
@@ -161,7 +162,7 @@ def _check_other_ranges(settings: Mapping[str, Any]) -> None:
     unfreeze = settings["unfreeze"]
     if not 0 <= unfreeze < 1:
         raise InputError(f"unfreeze must be from 0 to below 1, got {unfreeze}.")
-    check_rate(settings["false_unknown_rate"])
+    check_false_unknown_rate(settings["false_unknown_rate"])
 
     # With no bottleneck, the head sits on the backbone, whose width must then be given.
     widths = settings["bottleneck"]

@@ -18,12 +18,13 @@ from lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
 from ckb_lightning.core import run_length
-from ckb_lightning.core.distributed import from_first
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.distributed import broadcast_from_rank_zero
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task
-from ckb_lightning.core.tensors import Inputs, moved_to, select
+from ckb_lightning.core.tensors import Inputs, moved_to, select_rows
 from ckb_lightning.data.batches import Part
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.modules.arguments import ObjectArguments
@@ -136,7 +137,7 @@ class NetworkModule(LightningModule):
         """Return the number of steps that the run is scheduled for."""
         trainer = self._fit_trainer()
         if trainer is None:
-            return run_length.OPEN_ENDED
+            return run_length.OPEN_ENDED_STEPS
         return run_length.run_length(trainer)
 
     def adaptation_starts(self) -> dict[str, int]:
@@ -179,7 +180,7 @@ class NetworkModule(LightningModule):
     def prepare_fit(self) -> None:
         """Give every layer its size, and every rank the same seed."""
         self._check_built()
-        self.seed = from_first(self.seed)
+        self.seed = broadcast_from_rank_zero(self.seed)
         if not self.network.is_lazy:
             return
 
@@ -199,7 +200,7 @@ class NetworkModule(LightningModule):
             raise InputError("The batch's source is None, so it has no loss. Skip such a batch.")
 
         if self.schema is None:
-            first_rows = select(part.inputs, slice(TRIAL_ROWS))
+            first_rows = select_rows(part.inputs, slice(TRIAL_ROWS))
             sample = moved_to(self.network.head.weight, first_rows)
             self._adopt_source_schema(self._infer_schema(part.inputs), sample)
         self._set_sourceless(source is None)
@@ -252,20 +253,20 @@ class NetworkModule(LightningModule):
         """Grow the head for classes that the source lacks, and refuse any other mismatch."""
         current_count = self.network.head.out_features
         needed_count = len(schema.outputs)
-        source_count = needed_count - len(schema.foreign)
+        source_count = needed_count - len(schema.non_source_outputs)
         if source_count <= current_count < needed_count:
             self.network.add_outputs(needed_count)
             self._build_objective()
         elif current_count != needed_count:
             raise InputError(
                 f"The model has {current_count} outputs, but the source has {needed_count}: "
-                f"{listing(schema.outputs)}. Leave the number out, and it comes from the data."
+                f"{short_list(schema.outputs)}. Leave the number out, and it comes from the data."
             )
 
     def _update_loss_context(self, schema: Schema) -> None:
         """Tell the loss terms which outputs the source lacks, and how much each class counts."""
         context = self.objective.context
-        context.foreign = schema.foreign
+        context.foreign = schema.non_source_outputs
         context.unknown = schema.unknown_index if self.hparams["open_set"] else None
         context.class_weights = resolve_class_weights(self.hparams["class_weights"], schema)
 

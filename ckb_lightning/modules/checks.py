@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from ckb_lightning.core.errors import InputError, warn
-from ckb_lightning.core.randomness import mix, seeded_torch
+from ckb_lightning.core.randomness import derive_seed, seeded_torch
 from ckb_lightning.modules.configuration import ConfiguredModule
 from ckb_lightning.modules.tasks import training_task
 from ckb_lightning.networks.norms import has_statistics
@@ -64,7 +64,7 @@ class TrainingChecks(Callback):
         """Seed dropout and augmentation by the step alone, so that a resumed run repeats them."""
         self._step_cleanup.close()
         batch_in_step = batch_idx % trainer.accumulate_grad_batches
-        seed = mix(self.model.seed, trainer.global_step, batch_in_step, trainer.global_rank)
+        seed = derive_seed(self.model.seed, trainer.global_step, batch_in_step, trainer.global_rank)
         self._step_cleanup.enter_context(seeded_torch(seed, pl_module.device))
 
         if _gradient_scaler(trainer) is not None:

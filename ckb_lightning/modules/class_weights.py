@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 
 
@@ -47,6 +48,6 @@ def _weights_by_name(argument: Mapping[object, float], classes: list[str]) -> Te
     if unknown_names or min(weights.values(), default=1) <= 0:
         raise InputError(
             "class_weights needs weights above 0 for classes among "
-            f"{listing(classes)}, got {listing(unknown_names) or argument}."
+            f"{short_list(classes)}, got {short_list(unknown_names) or argument}."
         )
     return torch.tensor([weights.get(name, 1.0) for name in classes])

@@ -16,7 +16,8 @@ import torch
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import task_named
 from ckb_lightning.data.pair import DomainPair
@@ -36,7 +37,11 @@ from ckb_lightning.networks.backbones import missing_backbone
 from ckb_lightning.prediction.checkpoints import Checkpoint, up_to_date
 from ckb_lightning.prediction.predictor import describe_network
 from ckb_lightning.self_training import SelfTraining
-from ckb_lightning.storage import migrations
+from ckb_lightning.storage.checkpoint_migration import (
+    UNNAMED_SUBCLASS,
+    migrate_description,
+    migrate_optimizer,
+)
 
 #: Loading puts the checkpoint's description in this attribute before it calls the constructor. It
 #: cannot be an argument, because a subclass's constructor would not pass it on.
@@ -229,7 +234,7 @@ class ConfiguredModule(NetworkModule):
         self._restore(up_to_date(checkpoint)["ckb"])
         if self.schema is not None:
             self.predictor.remember_fit_data(checkpoint)
-        migrations.optimizer(checkpoint, len(self._head_parameters()))
+        migrate_optimizer(checkpoint, len(self._head_parameters()))
 
         # Lightning has set up the data already, but it must be read by the restored schema.
         data = getattr(self._running_trainer(), "datamodule", None)
@@ -296,7 +301,7 @@ class ConfiguredModule(NetworkModule):
             raise missing_backbone()
 
         subclass = saved.get("custom_forward")
-        needs_forward = subclass not in (None, migrations.UNNAMED_SUBCLASS)
+        needs_forward = subclass not in (None, UNNAMED_SUBCLASS)
         if needs_forward and not self.overrides_forward:
             raise InputError(
                 f"The checkpoint predicts through the forward of {subclass}. Load it with that "
@@ -308,7 +313,7 @@ class ConfiguredModule(NetworkModule):
         # num_classes counts the source's classes, and not "unknown" or any that were added.
         added_count = int(self.hparams["open_set"])
         if schema is not None:
-            added_count = len(schema.foreign)
+            added_count = len(schema.non_source_outputs)
 
         saved_arguments = {
             "num_classes": saved["network"]["outputs"] - added_count,
@@ -324,8 +329,8 @@ def _check_same_outputs(saved: Schema, current: Schema) -> None:
     original_outputs = [name for name in saved.outputs if name not in saved.added]
     if current.outputs not in (saved.outputs, original_outputs):
         raise InputError(
-            f"The checkpoint predicts {listing(saved.outputs)}, but the model has "
-            f"{listing(current.outputs)}. Use the source that it was trained on."
+            f"The checkpoint predicts {short_list(saved.outputs)}, but the model has "
+            f"{short_list(current.outputs)}. Use the source that it was trained on."
         )
 
 
@@ -354,5 +359,5 @@ def _restore_if_wrapped(
         return
 
     saved = json.loads(bytes(json_bytes.tolist()))
-    migrations.description(saved, state, prefix)
+    migrate_description(saved, state, prefix)
     model._restore(saved)

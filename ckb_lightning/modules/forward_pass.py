@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckb_lightning.core.distributed import gather
+from ckb_lightning.core.distributed import gather_rows
 from ckb_lightning.core.tensors import Inputs, row_count
 from ckb_lightning.data import batches
 from ckb_lightning.data.batches import Part
@@ -134,5 +134,5 @@ class ForwardPass:
 
 def _gather_from_devices(output: DomainOutput) -> DomainOutput:
     """Return a domain's output with the rows of every device, in a distributed run."""
-    gathered = {name: gather(rows) for name, rows in vars(output).items() if rows is not None}
+    gathered = {name: gather_rows(rows) for name, rows in vars(output).items() if rows is not None}
     return DomainOutput(**gathered)

@@ -25,7 +25,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from ckb_lightning.core.distributed import gather
+from ckb_lightning.core.distributed import gather_rows
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION
 from ckb_lightning.core.tensors import Inputs, are_images
@@ -208,7 +208,7 @@ class AdaptationModule(InferenceModule):
         stored_labels = batch.get("pseudo_labels")
         if stored_labels is not None:
             classes, weights = stored_labels
-            stored_labels = gather(classes), gather(weights)
+            stored_labels = gather_rows(classes), gather_rows(weights)
         return self.objective.label_target(source, target, stored_labels)
 
     def _source_loss(self, source: DomainOutput) -> Tensor:

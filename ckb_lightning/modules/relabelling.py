@@ -11,8 +11,9 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ckb_lightning.core.distributed import from_first
-from ckb_lightning.data.loaders import Guide, Split, TrainLoader
+from ckb_lightning.core.distributed import broadcast_from_rank_zero
+from ckb_lightning.data.loaders import Guide, TrainLoader
+from ckb_lightning.data.split import Split
 from ckb_lightning.losses import DomainOutput, Labeller
 from ckb_lightning.modules.base import NetworkModule
 
@@ -67,7 +68,7 @@ class Relabelling(Callback):
             return
 
         labels = self._label_target(labeller, loader)
-        self._labels = from_first(labels)  # Every rank goes on with the same labels.
+        self._labels = broadcast_from_rank_zero(labels)  # Every rank goes on with the same labels.
         self._last_labelled_step = trainer.global_step
         self._pass_labels_to_loader(trainer)
 

@@ -20,7 +20,7 @@ from ckb_lightning.modules.descriptions import describe, rebuild
 from ckb_lightning.networks.heads import rebuild_layers
 from ckb_lightning.prediction.checkpoints import Checkpoint, weights_do_not_fit
 from ckb_lightning.self_training import SelfTraining
-from ckb_lightning.storage import migrations
+from ckb_lightning.storage.config_migration import migrate_model_settings
 from ckb_lightning.storage.files import StrPath
 
 ModuleT = TypeVar("ModuleT", bound=ConfiguredModule)
@@ -85,7 +85,7 @@ def with_settings(checkpoint: Checkpoint, hparams_file: StrPath | None = None) -
     if hparams_file is not None:
         file_arguments = _read_hparams_file(str(hparams_file))
         if saved["task"] == CLASSIFICATION.name:
-            migrations.model_settings(file_arguments)
+            migrate_model_settings(file_arguments)
         arguments.update(file_arguments)
     return checkpoint
 

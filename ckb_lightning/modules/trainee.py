@@ -14,14 +14,15 @@ from lightning import Trainer
 from torch import Tensor
 from torch.func import functional_call
 
-from ckb_lightning.core.distributed import from_first
+from ckb_lightning.core.distributed import broadcast_from_rank_zero
 from ckb_lightning.core.randomness import seeded
 from ckb_lightning.core.run_length import step_of
 from ckb_lightning.core.tensors import are_images
 from ckb_lightning.data.batches import Part
 from ckb_lightning.evaluation.estimates import FitEstimates
-from ckb_lightning.labelling.adaptation import STEPS, Recipe
-from ckb_lightning.labelling.diagnosis import inverse_temperature
+from ckb_lightning.labelling.adaptation import Recipe
+from ckb_lightning.labelling.estimate import inverse_temperature
+from ckb_lightning.labelling.network_learner import DEFAULT_STEPS
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.losses import Context
 from ckb_lightning.modules.base import NetworkModule
@@ -97,7 +98,7 @@ class ModuleTrainee(Trainee):
 
     def default_recipe(self, total_steps: int) -> Recipe:
         """Return the teacher's settings. Its networks train for no longer than the run does."""
-        max_steps = STEPS if self.has_fixed_embeddings else _MAX_INTERIM_TEACHER_STEPS
+        max_steps = DEFAULT_STEPS if self.has_fixed_embeddings else _MAX_INTERIM_TEACHER_STEPS
         return Recipe(
             steps=min(total_steps, max_steps),
             seed=self._seed,
@@ -164,7 +165,7 @@ class ModuleTrainee(Trainee):
     def end_run(self, teacher: Teacher | None) -> None:
         """Give the trained network its calibration."""
         calibration = self.model.network.calibration
-        temperature = from_first(self.fit_temperature())
+        temperature = broadcast_from_rank_zero(self.fit_temperature())
         if temperature is not None:
             calibration.temperature = temperature
         if teacher is not None and self._context.sourceless:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tensors import Inputs
 from ckb_lightning.networks.heads import Headless, copied, rebuild_layers

@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.spherical_layer import SphericalLinear
 from ckb_lightning.core.tensors import tensors_in
 
@@ -61,7 +62,7 @@ def find_head(classifier: nn.Module, name: str | None) -> tuple[str, nn.Linear]:
     if name not in linear_layers:
         raise InputError(
             "The classifier must end in an nn.Linear, which head= may name. Its linear layers are: "
-            f"{listing(linear_layers) or 'none'}."
+            f"{short_list(linear_layers) or 'none'}."
         )
     return name, linear_layers[name]
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.core.errors import InputError, require
+from ckb_lightning.core.errors import InputError, import_optional
 from ckb_lightning.networks.texts import TextEncoder, describe_tokenizer
 
 #: The mean and the standard deviation of ImageNet's RGB pixels, which most backbones expect.
@@ -47,7 +47,7 @@ def load_transformer(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, 
         name: The model's repository on the hub, or its folder.
         pretrained: Whether to load its weights.
     """
-    transformers = require("transformers", "huggingface", f"The backbone '{name}'")
+    transformers = import_optional("transformers", "huggingface", f"The backbone '{name}'")
     transformers.logging.disable_progress_bar()
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -71,7 +71,7 @@ def restore_transformer(description: dict[str, Any]) -> nn.Module:
     Raises:
         InputError: If the description is of a model that would fetch another.
     """
-    transformers = require("transformers", "huggingface", "This checkpoint's backbone")
+    transformers = import_optional("transformers", "huggingface", "This checkpoint's backbone")
     settings = _drop_unsafe_settings(description["config"])
     model_type = settings.get("model_type", "")
     if "backbone" in model_type or "timm" in model_type:

@@ -17,9 +17,10 @@ import scipy.sparse
 import torch
 from torch import Tensor, nn
 
-from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.core.tensors import Inputs, are_images, select
+from ckb_lightning.core.tensors import Inputs, are_images, select_rows
 from ckb_lightning.encoding.encoder import Encoder
 from ckb_lightning.labelling.student import Student
 from ckb_lightning.networks.backbones import Backbone
@@ -246,7 +247,7 @@ class Network(nn.Module):
             is_member = source_ids == source
             weights = None if row_weights is None else row_weights[is_member]
             with self.sources.use(self, source):
-                outputs_by_source.append(run(select(inputs, is_member), weights))
+                outputs_by_source.append(run(select_rows(inputs, is_member), weights))
 
         original_order = source_ids.argsort(stable=True).argsort()
         return _join_outputs(outputs_by_source, original_order)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ckb_lightning.core.errors import InputError, suggestion
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import did_you_mean
 
 #: The files of weights that a user may name in place of their folder.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -113,7 +114,7 @@ def _config_from_registry(name: str, arguments: dict[str, Any]) -> _ModelConfig:
     import timm
 
     if ":" in name or not timm.is_model(name):
-        hint = suggestion(name, [*timm.list_models(), "lenet", "alexnet"])
+        hint = did_you_mean(name, [*timm.list_models(), "lenet", "alexnet"])
         raise InputError(
             f"There is no backbone '{name}'{hint}. Use a timm name, a Hugging Face name such as "
             "facebook/dinov2-small, a model's folder, lenet, alexnet, rocket for signals, or none "

@@ -7,9 +7,11 @@ from typing import IO, Any
 
 import torch
 
-from ckb_lightning.core.errors import InputError, first_line
-from ckb_lightning.storage import migrations
-from ckb_lightning.storage.files import StrPath, load_tensors, replacing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
+from ckb_lightning.storage.checkpoint_migration import CHECKPOINT_VERSION, migrate_checkpoint
+from ckb_lightning.storage.files import StrPath, atomic_write
+from ckb_lightning.storage.torch_files import load_tensors
 
 #: A checkpoint's entry "ckb" describes the model, and "state_dict" holds its weights.
 Checkpoint = dict[str, Any]
@@ -28,7 +30,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
     """Replace a file in one step. A full disk raises an ``OSError``, and leaves the old file."""
     content = io.BytesIO()
     torch.save(checkpoint, content)  # Given the file, it would hide the cause of a failure.
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_bytes(content.getbuffer())
 
 
@@ -37,12 +39,12 @@ def up_to_date(checkpoint: Any, name: str = "The file") -> Checkpoint:
     saved = checkpoint.get("ckb") if isinstance(checkpoint, dict) else None
     if not isinstance(saved, dict) or not isinstance(saved.get("format_version"), int):
         raise InputError(f"{name} is not a ckb_lightning checkpoint. Give the last.ckpt of a fit.")
-    if saved["format_version"] > migrations.CHECKPOINT_VERSION:
+    if saved["format_version"] > CHECKPOINT_VERSION:
         raise InputError(
             f"{name} has checkpoint format {saved['format_version']}, and this release reads up "
-            f"to {migrations.CHECKPOINT_VERSION}. Upgrade ckb-lightning."
+            f"to {CHECKPOINT_VERSION}. Upgrade ckb-lightning."
         )
-    migrations.checkpoint(checkpoint)
+    migrate_checkpoint(checkpoint)
     return checkpoint
 
 

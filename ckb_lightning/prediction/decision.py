@@ -25,7 +25,7 @@ class Decision:
     def positive(self, schema: Schema) -> int | None:
         """Return the index of the class to find, if there is one."""
         if self.positive_class is None:
-            return schema.positive
+            return schema.default_positive
         return schema.outputs.index(self.positive_class)
 
     def changed(

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import warn
 from ckb_lightning.core.tensors import is_labelled
-from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.split import Split
 from ckb_lightning.encoding import vectors
 from ckb_lightning.encoding.encoder import Encoder
 from ckb_lightning.encoding.scaling import MOST_COLUMNS
@@ -22,6 +22,7 @@ from ckb_lightning.labelling import adaptation
 from ckb_lightning.labelling.adaptation import Adaptation, Recipe
 from ckb_lightning.labelling.diagnosis import SMALL_TARGET
 from ckb_lightning.labelling.ensemble import sample_sizes
+from ckb_lightning.labelling.samples import choose_source_rows, choose_target_rows, max_source_rows
 from ckb_lightning.labelling.stack_fit import HeldOut
 from ckb_lightning.networks.calibration import Calibration
 from ckb_lightning.prediction.predictor import Predictor
@@ -135,7 +136,7 @@ def _target_sample(data: DomainPair, outputs: int, random: np.random.RandomState
     has_label = np.zeros(len(target), bool)
     if target.labels is not None:
         has_label = is_labelled(target.labels)[target.indices]
-    places = np.sort(adaptation.target_sample(has_label, outputs, random))
+    places = np.sort(choose_target_rows(has_label, outputs, random))
     return replace(target, indices=target.indices[places])
 
 
@@ -144,10 +145,10 @@ def _source_sample(predictor: Predictor, source: Split, random: np.random.Random
     assert source.labels is not None
     width = predictor.embeddings_of(source.sample(2)).shape[1]
     outputs = len(predictor.classes)
-    most = adaptation.most_source_rows(width, outputs)
+    most = max_source_rows(width, outputs)
     if width > MOST_COLUMNS:  # There is then no stack.
         most, _ = sample_sizes(outputs)
-    places = np.sort(adaptation.source_sample(source.labels[source.indices], most, random))
+    places = np.sort(choose_source_rows(source.labels[source.indices], most, random))
     return replace(source, indices=source.indices[places])
 
 
@@ -201,12 +202,12 @@ def _keep_cross_validation(predictor: Predictor, held_out: HeldOut | None) -> No
     """Keep the stack's cross-validated scores, in place of those on held-out rows."""
     if held_out is None:
         return
-    if held_out.classes is None:
-        scores, labels = predictor.in_units(held_out.stacked), predictor.in_units(held_out.truth)
+    if held_out.class_indices is None:
+        scores, labels = predictor.in_units(held_out.stack_predictions), predictor.in_units(held_out.labels)
     else:
-        probabilities = torch.zeros(len(held_out.truth), len(predictor.classes))
-        probabilities[:, held_out.classes] = held_out.stacked
-        scores, labels = probabilities.log(), held_out.classes[held_out.truth.argmax(1)]
+        probabilities = torch.zeros(len(held_out.labels), len(predictor.classes))
+        probabilities[:, held_out.class_indices] = held_out.stack_predictions
+        scores, labels = probabilities.log(), held_out.class_indices[held_out.labels.argmax(1)]
     outcomes = predictor.new_outcomes()
     predictor.count(outcomes, scores, labels)
     predictor.estimates.source_scores = outcomes.scores()

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Field
 from ckb_lightning.prediction.checkpoints import Checkpoint, up_to_date
 from ckb_lightning.readers.labels import class_labels

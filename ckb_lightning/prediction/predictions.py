@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, listing, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.evaluation import columns
 from ckb_lightning.evaluation.drift import compare
 from ckb_lightning.evaluation.reference import Profile, Reference
-from ckb_lightning.labelling.diagnosis import FEWEST_ROWS
+from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows
 
@@ -75,7 +76,7 @@ class ColumnCheck:
 
     def warn(self) -> None:
         new = self._profile
-        if new is None or new.rows.sum() < FEWEST_ROWS / 2:
+        if new is None or new.rows.sum() < MIN_TARGET_ROWS / 2:
             return
         assert self.reference is not None and self.reference.target is not None
         target = self.reference.target
@@ -104,7 +105,7 @@ class Failures:
         """Warn of them, or raise an ``InputError`` if all of several inputs have failed."""
         if not self._count:
             return
-        names = listing(self._names)
+        names = short_list(self._names)
         if self._count > len(self._names):
             names += f" and {self._count - len(self._names)} more"
         if self._count == total > 1:

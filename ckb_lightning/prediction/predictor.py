@@ -16,15 +16,16 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.core.tensors import Inputs, are_images, moved_to
 from ckb_lightning.data.batches import Part
-from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.split import Split
 from ckb_lightning.evaluation import reference_builder
 from ckb_lightning.evaluation.batch_summary import BatchSummary
 from ckb_lightning.evaluation.columns import watched
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Reference
-from ckb_lightning.labelling.diagnosis import FEWEST_ROWS, Diagnosis, radius
+from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS, Diagnosis
+from ckb_lightning.labelling.estimate import interval_radius
 from ckb_lightning.networks.backbones import restore_backbone
 from ckb_lightning.networks.calibration import Calibration
 from ckb_lightning.networks.embedding import FrozenBackbone
@@ -44,7 +45,7 @@ from ckb_lightning.prediction.pickles import read_pickled_estimator
 from ckb_lightning.prediction.predictions import ColumnCheck, Decoded, Failures, Predictions
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.sparse import SparseRows
-from ckb_lightning.storage import migrations
+from ckb_lightning.storage.checkpoint_migration import CHECKPOINT_VERSION
 from ckb_lightning.storage.files import StrPath
 
 #: Rows per batch, for vectors and for anything larger.
@@ -374,7 +375,7 @@ class Predictor(nn.Module):
                 "An interval needs a model from method/recommended, or a random sample of "
                 f"labels as {setting('target_labels')}."
             )
-        return radius(torch.tensor(self.estimates.deviation), level)
+        return interval_radius(torch.tensor(self.estimates.deviation), level)
 
     def check_interval(self, level: float) -> None:
         if self.is_classifier:
@@ -426,7 +427,7 @@ class Predictor(nn.Module):
         if self.reference is None or self.reference.target is None:
             raise InputError(
                 "The model has no target to compare with. Fit it with a target of "
-                f"{FEWEST_ROWS} rows or more, as X_target or in a PairedDataModule."
+                f"{MIN_TARGET_ROWS} rows or more, as X_target or in a PairedDataModule."
             )
         return BatchSummary(self.reference, self.new_outcomes())
 
@@ -501,7 +502,7 @@ class Predictor(nn.Module):
 def describe_network(network: Network, task: Task) -> dict[str, Any]:
     """Return the part of a checkpoint's description that even an untrained network has."""
     return {
-        "format_version": migrations.CHECKPOINT_VERSION,
+        "format_version": CHECKPOINT_VERSION,
         "task": task.name,
         "backbone": network.backbone.description,
         "network": network.architecture(),

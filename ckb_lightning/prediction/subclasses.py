@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tensors import Inputs
 from ckb_lightning.prediction.checkpoints import Checkpoint
-from ckb_lightning.storage import migrations
+from ckb_lightning.storage.checkpoint_migration import UNNAMED_SUBCLASS
 
 
 @runtime_checkable
@@ -41,7 +41,7 @@ def load_custom_model(checkpoint: Checkpoint, backbone: nn.Module | None) -> Cus
         InputError: If the program has not imported that class. A checkpoint never chooses what is
             imported.
     """
-    if checkpoint["ckb"]["custom_forward"] == migrations.UNNAMED_SUBCLASS:
+    if checkpoint["ckb"]["custom_forward"] == UNNAMED_SUBCLASS:
         raise InputError(
             "The checkpoint has layers of a subclass, whose code it does not hold. From Python, "
             "use YourClass.load_from_checkpoint(path).predictor."

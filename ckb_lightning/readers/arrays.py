@@ -16,7 +16,8 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import positional_names
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import fields, signals, suspect_columns, tables
@@ -275,7 +276,7 @@ def _fill_missing_cells(
             missing_cells[name] = column_mask
 
     if missing_cells:
-        options.notes.append(f"missing cells get the source's median: {listing(missing_cells)}")
+        options.notes.append(f"missing cells get the source's median: {short_list(missing_cells)}")
     return np.where(is_missing, options.fills, matrix), missing_cells
 
 

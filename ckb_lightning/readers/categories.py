@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from ckb_lightning.core import privacy
-from ckb_lightning.core.errors import listing, warn
+from ckb_lightning.core.errors import warn
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
 from ckb_lightning.readers.labels import cell_key
 from ckb_lightning.readers.options import ReadOptions
@@ -42,7 +43,7 @@ def learn_category_field(cells: pd.Series, notes: list[str]) -> Field:
         ['blue', 'red']
     """
     counts = _count_categories(cells)
-    min_rows = privacy.FEWEST_SHARING
+    min_rows = privacy.MIN_SHARED_ROWS
     # The blank names nobody, so it may be listed however rare it is.
     is_listable = (counts >= min_rows) | (counts.index == "")
     n_listable = is_listable.sum()
@@ -146,7 +147,7 @@ def _report_unlisted(
     path: Path, field: Field, spellings: np.ndarray, n_rows: int, notes: list[str]
 ) -> None:
     """Warn of the categories that a field does not list, and add a note of them."""
-    names = listing(_quote_category(spelling) for spelling in spellings)
+    names = short_list(_quote_category(spelling) for spelling in spellings)
     lacks = "lacks"
     if field.pooled_share:
         lacks = "lacks or seldom has"

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ckb_lightning.core.errors import InputError, listing, suggestion
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.readers.column_kinds import is_prose
 from ckb_lightning.readers.domain import ITEMS
@@ -137,8 +138,8 @@ def require_columns(
     for name, column in zip(map(tidy, names), _match_columns(frame, names), strict=True):
         if column is None:
             raise InputError(
-                f"{path} has no column '{name}'{suggestion(name, frame)}. Its columns are "
-                f"{listing(frame, _MAX_LISTED_COLUMNS)}. {remedy}."
+                f"{path} has no column '{name}'{did_you_mean(name, frame)}. Its columns are "
+                f"{short_list(frame, _MAX_LISTED_COLUMNS)}. {remedy}."
             )
         columns.append(column)
     return columns
@@ -239,6 +240,6 @@ def _infer_label_column(path: Path, frame: pd.DataFrame, options: ReadOptions) -
     if options.is_source and len(candidates) != 1:
         raise InputError(
             f"Name the column of {path} that holds the labels, with {setting('label_column')}. Its "
-            f"columns are {listing(frame, _MAX_LISTED_COLUMNS)}."
+            f"columns are {short_list(frame, _MAX_LISTED_COLUMNS)}."
         )
     return candidates[:1]

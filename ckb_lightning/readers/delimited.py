@@ -17,7 +17,8 @@ import numpy as np
 import pandas as pd
 from clevercsv import Detector
 
-from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import header
 from ckb_lightning.readers.domain import ITEMS

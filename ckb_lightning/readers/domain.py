@@ -16,8 +16,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, first_line
-from ckb_lightning.core.schema import Field, Kind
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
+from ckb_lightning.core.schema import Field, InputKind
 
 #: The column in which the table readers keep the names of a DataFrame's rows. It is not an input.
 ITEMS = "(item)"
@@ -90,7 +91,7 @@ class Rows(ABC):
     """
 
     #: What a row is: "images", "vectors", "signals", "texts", or a user's own "tensors".
-    kind: Kind
+    kind: InputKind
     #: The shape of one row, without the axis of the batch.
     shape: list[int]
     #: Whether fetching is so cheap that worker processes would only slow it down.

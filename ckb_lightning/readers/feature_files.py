@@ -16,11 +16,13 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import torch
 
-from ckb_lightning.core.errors import InputError, listing, require
+from ckb_lightning.core.errors import InputError, import_optional
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.readers.domain import reading
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.sparse import SparseMatrix
-from ckb_lightning.storage.files import check_archive, check_expanded_size, load_tensors
+from ckb_lightning.storage.size_limits import check_archive_size, check_expanded_size
+from ckb_lightning.storage.torch_files import load_tensors
 
 if TYPE_CHECKING:
     from h5py import File, HLObject
@@ -106,7 +108,7 @@ def side_being_read(options: ReadOptions) -> Literal["source", "target"]:
 
 def _load_numpy(path: Path, options: ReadOptions) -> FeatureArrays:
     """Load a ``.npz`` archive, which may be a sparse matrix, or map a ``.npy`` file into memory."""
-    check_archive(path)
+    check_archive_size(path)
     content = np.load(path, mmap_mode="r", allow_pickle=False)
     if isinstance(content, np.ndarray):
         return FeatureArrays(content)
@@ -191,7 +193,7 @@ def _load_matlab(path: Path, options: ReadOptions) -> FeatureArrays:
 
 def _load_matlab_hdf5(path: Path, options: ReadOptions) -> FeatureArrays:
     """Load a MATLAB v7.3 file. Links, which could lead to other files, are not followed."""
-    h5py = require("h5py", "formats", "A MATLAB v7.3 file")
+    h5py = import_optional("h5py", "formats", "A MATLAB v7.3 file")
 
     def read_variable(node: "HLObject") -> np.ndarray:
         if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:
@@ -236,7 +238,7 @@ def _keys_by_role(path: Path, keys: Iterable[str], options: ReadOptions) -> dict
     if "features" not in keys_by_role:
         keys_by_role |= _keys_of_one_side(keys_by_lower_case, options)
     if "features" not in keys_by_role:
-        present = listing(keys_by_lower_case.values()) or "nothing"
+        present = short_list(keys_by_lower_case.values()) or "nothing"
         raise InputError(
             f"{path} has no 'features' entry; it has: {present}. "
             "Save it with the keys 'features' and, optionally, 'labels' and 'classes'."

@@ -24,15 +24,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.core.errors import listing, warn
-from ckb_lightning.core.privacy import FEWEST_SHARING, shared_median
+from ckb_lightning.core.errors import warn
+from ckb_lightning.core.phrases import short_list
+from ckb_lightning.core.privacy import MIN_SHARED_ROWS, shared_median
 from ckb_lightning.core.schema import Field
 from ckb_lightning.readers import dates
 from ckb_lightning.readers.categories import one_hot_columns
 from ckb_lightning.readers.column_kinds import infer_fields
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.scalar_columns import parse_scalar_columns
-from ckb_lightning.storage.files import check_dense_size
+from ckb_lightning.storage.size_limits import check_dense_size
 
 #: A column gets an offset if its range is under this fraction of its size, as float32 has only
 #: about seven digits.
@@ -177,7 +178,7 @@ def _drop_fields_without_categories(fields: list[Field], notes: list[str]) -> li
     ]
     if dropped:
         notes.append(
-            f"dropped, as no category has {FEWEST_SHARING} rows or more: {listing(dropped)}"
+            f"dropped, as no category has {MIN_SHARED_ROWS} rows or more: {short_list(dropped)}"
         )
     return [field for field in fields if field.name not in dropped]
 
@@ -195,7 +196,7 @@ def _drop_empty_fields(
 
     scalar_fields = _scalar_fields(fields)
     dropped = [scalar_fields[index].name for index in np.flatnonzero(is_empty)]
-    notes.append(f"dropped, as they are empty: {listing(dropped)}")
+    notes.append(f"dropped, as they are empty: {short_list(dropped)}")
     kept_fields = [field for field in fields if field.name not in dropped]
     return kept_fields, scalars[:, ~is_empty]
 
@@ -286,7 +287,7 @@ def _report_gaps(
     for field, count in zip(scalar_fields, gap_counts, strict=True):
         if count:
             descriptions.append(f"{field.name} ({count:,})")
-    notes.append(f"missing cells get the source's median: {listing(descriptions)}")
+    notes.append(f"missing cells get the source's median: {short_list(descriptions)}")
 
 
 def _encode_scalar(field: Field, values: np.ndarray, is_gap: np.ndarray) -> Iterator[np.ndarray]:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ckb_lightning.core.errors import InputError, listing, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows, is_image_name
@@ -75,12 +76,12 @@ def _find_images(root: Path) -> list[str]:
     if not images:
         detail = ""
         if other_files:
-            detail = f", only other files such as {listing(other_files, _FILES_TO_NAME)}"
+            detail = f", only other files such as {short_list(other_files, _FILES_TO_NAME)}"
         raise InputError(f"{root} holds no images{detail}. Give a folder of images or a data file.")
     if other_files:
         warn(
             f"Skipped {len(other_files)} file(s) in {root} that are not images: "
-            f"{listing(other_files)}."
+            f"{short_list(other_files)}."
         )
     return images
 
@@ -165,7 +166,7 @@ def _drop_unlabelled(
     if dropped_items:
         warn(
             f"Skipped {len(dropped_items)} image(s) outside {root}'s class folders: "
-            f"{listing(dropped_items)}."
+            f"{short_list(dropped_items)}."
         )
     return kept_items, [label for label in labels if label is not None]
 
@@ -180,7 +181,7 @@ def _check_not_splits(root: Path, split_paths: list[list[str]], depth: int) -> N
     suggested_split = (training_splits or folders)[0]
     wrappers = split_paths[-1][:depth]
     raise InputError(
-        f"{root} holds the splits {listing(folders)}, not classes: give one of them, such as "
+        f"{root} holds the splits {short_list(folders)}, not classes: give one of them, such as "
         f"{root.joinpath(*wrappers, suggested_split)}."
     )
 
@@ -201,7 +202,7 @@ def _check_not_several_data_sets(root: Path, split_paths: list[list[str]], depth
     wrappers = split_paths[-1][:depth]
     example = root.joinpath(*wrappers, next(iter(subfolders_of)))
     raise InputError(
-        f"The folders {listing(subfolders_of)} of {root} each hold the same subfolders. If they "
+        f"The folders {short_list(subfolders_of)} of {root} each hold the same subfolders. If they "
         f"are separate data sets, give one as {setting('source')}, such as {example}, or several "
         f"as [A,B]. If they are the classes, add {setting('label_column', 0)}."
     )

@@ -13,8 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from ckb_lightning.core.errors import InputError, InputWarning, suggestion
-from ckb_lightning.core.schema import Kind, Schema
+from ckb_lightning.core.errors import InputError, InputWarning
+from ckb_lightning.core.phrases import did_you_mean
+from ckb_lightning.core.schema import InputKind, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.readers import feature_files, libsvm, sheets, suspect_columns, tables
@@ -112,7 +113,7 @@ def existing(data: str | os.PathLike[str]) -> Path:
         siblings = []
         if os.path.isdir(path.parent):
             siblings = os.listdir(path.parent)
-        hint = suggestion(path.name, siblings[:_MAX_SUGGESTION_CANDIDATES])
+        hint = did_you_mean(path.name, siblings[:_MAX_SUGGESTION_CANDIDATES])
         message = f"'{data}' does not exist{hint}. Check the path."
         if "," in str(data):
             message += " Several sources go as [A,B], and a run has one target."
@@ -353,7 +354,7 @@ def check_suits(domain: Domain, schema: Schema, image_size: int | None = None) -
     )
 
 
-def _describe_inputs(kind: Kind, shape: list[int]) -> str:
+def _describe_inputs(kind: InputKind, shape: list[int]) -> str:
     """Return a phrase for a message, such as "vectors of width 6"."""
     if kind == "texts":
         return kind

@@ -18,7 +18,8 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, first_line, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.readers import intensities, sensor_images
 from ckb_lightning.readers.domain import WHITE, Rows
 

@@ -15,7 +15,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, listing, suggestion, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.core.tasks import UNLABELLED
@@ -160,7 +161,7 @@ def _is_stray_code(values: np.ndarray) -> np.ndarray:
 
 def _report_missing_codes(name: str, code: float, rows: np.ndarray, options: ReadOptions) -> None:
     """Refuse a source whose labels include a code for missing, and only note it in a target."""
-    finding = f"the label {code:.0f} of row(s) {listing(rows)} stands for none"
+    finding = f"the label {code:.0f} of row(s) {short_list(rows)} stands for none"
     if options.is_source:
         raise InputError(
             f"In {name}, {finding}. Remove those rows. If it is a true value, add "
@@ -207,7 +208,7 @@ def _refuse_ambiguous_minus_one(source_name: str, labels: np.ndarray) -> None:
     are_zero_or_one = other_classes <= {"0", "1"}
     if are_numbered and not are_zero_or_one:
         raise InputError(
-            f"{source_name} has the label -1 beside {listing(sorted(other_classes))}. If it "
+            f"{source_name} has the label -1 beside {short_list(sorted(other_classes))}. If it "
             "marks rows without a label, remove them from the source. If it is a class, add "
             f"{setting('missing_values', [])}."
         )
@@ -237,7 +238,7 @@ def class_names(source: Domain) -> list[str]:
     if _look_continuous(names, n_present, len(source)):
         raise InputError(
             f"The labels of {source.name} look continuous: they are {n_present:,} different "
-            f"numbers ({listing(names, 3)}). To predict a number, use {regression_setting()}. "
+            f"numbers ({short_list(names, 3)}). To predict a number, use {regression_setting()}. "
             "If they are classes, write them as names, such as c17."
         )
 
@@ -288,7 +289,7 @@ def class_named(name: str, classes: Sequence[str]) -> str:
     key = class_key(name).casefold()
     matches = [candidate for candidate in classes if class_key(candidate).casefold() == key]
     if len(matches) != 1:
-        raise InputError(f"No class is called '{name}'. Choose one of {listing(classes, 12)}.")
+        raise InputError(f"No class is called '{name}'. Choose one of {short_list(classes, 12)}.")
     return matches[0]
 
 
@@ -378,9 +379,11 @@ def _report_unmatched_classes(
     domain: Domain, schema: Schema, names: list[str], has_matches: bool, strict: bool
 ) -> None:
     """Report the classes that a model lacks. ``has_matches`` says whether it has any other."""
-    hints = [f"'{name}'{suggestion(name, schema.outputs)}" for name in names[:_MAX_HINTS]]
+    hints = [f"'{name}'{did_you_mean(name, schema.outputs)}" for name in names[:_MAX_HINTS]]
     if domain.labels_are_folders and not has_matches and not strict:
-        warn(f"No subfolder of {domain.name} names a class, so it is unlabelled: {listing(hints)}.")
+        warn(
+            f"No subfolder of {domain.name} names a class, so it is unlabelled: {short_list(hints)}."
+        )
         return
 
     effect = "Such rows cannot be scored"
@@ -388,7 +391,7 @@ def _report_unmatched_classes(
         effect = "Their rows count as wrong"
     _refuse_or_warn(
         f"{domain.name} has {len(names)} class(es) that the model's source lacks: "
-        f"{listing(hints, 10)}. {effect}. Rename any that are misspelt.",
+        f"{short_list(hints, 10)}. {effect}. Rename any that are misspelt.",
         strict,
     )
 
@@ -427,8 +430,8 @@ def values_in_order(domain: Domain, outputs: Sequence[str]) -> np.ndarray:
         return domain.labels
     if sorted(label_names) != sorted(output_names):
         raise InputError(
-            f"{domain.name} has the labels {listing(domain.label_names)}, and the source has "
-            f"{listing(outputs)}. They are matched by name: name them alike."
+            f"{domain.name} has the labels {short_list(domain.label_names)}, and the source has "
+            f"{short_list(outputs)}. They are matched by name: name them alike."
         )
 
     order = [label_names.index(name) for name in output_names]

@@ -4,7 +4,8 @@ import io
 import re
 from pathlib import Path
 
-from ckb_lightning.core.errors import InputError, first_line, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.readers.feature_files import FeatureArrays
 from ckb_lightning.readers.options import ReadOptions
 

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.sparse.linalg
 
-from ckb_lightning.core.errors import listing
-from ckb_lightning.core.robust import signed_log1p
+from ckb_lightning.core.long_tails import signed_log1p
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
@@ -81,7 +81,7 @@ def doubts(domain: Domain, wild: dict[int, int], schema: Schema | None) -> list[
         if columns:
             messages.append(
                 f"{len(columns)} column(s) vary over five times as much in {domain.name} as in the "
-                f"source, and drown out the rest once they are scaled: {listing(columns)}. Check "
+                f"source, and drown out the rest once they are scaled: {short_list(columns)}. Check "
                 f"their units, or drop them with {setting('exclude_columns')}."
             )
     return messages
@@ -218,7 +218,7 @@ def _describe_outliers(domain: Domain, outliers: dict[int, int]) -> str:
     for row, column in outliers.items():
         cells.append(f"item {domain.item(row)} (column {_column_name(domain, column)})")
     return (
-        f"{len(outliers)} row(s) of {domain.name} have wild values: {listing(cells)}. Items count "
+        f"{len(outliers)} row(s) of {domain.name} have wild values: {short_list(cells)}. Items count "
         "from 0, below any header. They are not trained on, and their predictions and confidence "
         "mean nothing. Check them for a wrong unit or a code for missing."
     )

@@ -10,7 +10,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from ckb_lightning.core.errors import listing
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.texts import TextRows
@@ -79,7 +79,7 @@ def lines(role: str, found: Overview) -> list[str]:
 
     if role == "source":
         for kind, names in found.get("columns", {}).items():
-            details.append(f"{len(names):,} {kind} column(s): {listing(names)}")
+            details.append(f"{len(names):,} {kind} column(s): {short_list(names)}")
 
     if found.get("classes"):
         details.append(_describe_classes(role, found["classes"]))
@@ -117,7 +117,7 @@ def _describe_classes(role: str, class_counts: dict[str, int]) -> str:
     heading = f"{len(class_counts):,} classes"
     if role != "source":
         heading += ", for scores only"
-    counts = listing(f"{name} ({count:,})" for name, count in class_counts.items())
+    counts = short_list(f"{name} ({count:,})" for name, count in class_counts.items())
     return f"{heading}: {counts}"
 
 

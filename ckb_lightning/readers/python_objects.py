@@ -22,7 +22,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
 from ckb_lightning.readers import suspect_columns
 from ckb_lightning.readers.array_labels import add_labels
@@ -315,7 +316,7 @@ def _read_strings(strings: list[str], options: ReadOptions) -> Domain:
         other_columns = [field.name for field in options.fields[1:]]
         if other_columns:
             raise InputError(
-                f"The model also takes the columns {listing(other_columns)}. Pass a DataFrame that "
+                f"The model also takes the columns {short_list(other_columns)}. Pass a DataFrame that "
                 "has them beside the texts."
             )
         return Domain("the list of texts", TextRows(strings), fields=list(options.fields))

@@ -20,7 +20,7 @@ from PIL.TiffImagePlugin import (
     SAMPLESPERPIXEL,
 )
 
-from ckb_lightning.core.errors import require
+from ckb_lightning.core.errors import import_optional
 from ckb_lightning.readers.intensities import fits_zero_to
 
 #: A TIFF file may have at most this many bands.
@@ -103,7 +103,7 @@ def _has_bands_as_pages(image: ImageFile) -> bool:
 
 def read_png_bands(file: BinaryIO) -> np.ndarray:
     """Return the red, green and blue of a deep colour PNG, as (3, height, width)."""
-    imagecodecs = require("imagecodecs", "formats", _NEEDS_EXTRA)
+    imagecodecs = import_optional("imagecodecs", "formats", _NEEDS_EXTRA)
     file.seek(0)
     rgb = imagecodecs.png_decode(file.read())[..., :3]
     return rgb.transpose(2, 0, 1).astype(np.float32)
@@ -118,9 +118,9 @@ def read_tiff_bands(file: BinaryIO, max_pixels: int) -> np.ndarray:
         Image.DecompressionBombError: If it has more values than an RGB image of ``max_pixels``.
         ValueError: If it has over ``MAX_BANDS`` bands.
     """
-    require("imagecodecs", "formats", _NEEDS_EXTRA)  # tifffile decompresses with it.
+    import_optional("imagecodecs", "formats", _NEEDS_EXTRA)  # tifffile decompresses with it.
     file.seek(0)
-    tifffile = require("tifffile", "formats", _NEEDS_EXTRA)
+    tifffile = import_optional("tifffile", "formats", _NEEDS_EXTRA)
     with tifffile.TiffFile(file) as tiff:
         series = tiff.series[0]
         if series.size > 3 * max_pixels:

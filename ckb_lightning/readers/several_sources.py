@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
 from ckb_lightning.readers import formats
 from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
@@ -255,8 +256,8 @@ def _check_classes_are_named_alike(joined: Domain) -> None:
         only_one_is_numbered = _are_numbers(classes) != _are_numbers(other_classes)
         if classes.isdisjoint(other_classes) and only_one_is_numbered:
             raise InputError(
-                f"{name} has the classes {listing(sorted(classes))}, and the other sources "
-                f"{listing(sorted(other_classes))}. Classes are matched by name: name them alike."
+                f"{name} has the classes {short_list(sorted(classes))}, and the other sources "
+                f"{short_list(sorted(other_classes))}. Classes are matched by name: name them alike."
             )
 
 

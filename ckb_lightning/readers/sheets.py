@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.core.errors import InputError, listing, require, suggestion
+from ckb_lightning.core.errors import InputError, import_optional
+from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import header
 from ckb_lightning.readers.domain import ITEMS, reading
 from ckb_lightning.readers.numbers import NUMERIC_KINDS
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import tidy
-from ckb_lightning.storage.files import check_archive, check_expanded_size
+from ckb_lightning.storage.size_limits import check_archive_size, check_expanded_size
 
 if TYPE_CHECKING:
     import pyarrow
@@ -77,8 +78,8 @@ def _load_sheet(
     path: Path, options: ReadOptions, n_rows: int | None
 ) -> tuple[pd.DataFrame, list[_Bounds]]:
     """Return a sheet's grid of cells, and its merged areas if all its rows are read."""
-    require("openpyxl", "formats", "A workbook")
-    check_archive(path)
+    import_optional("openpyxl", "formats", "A workbook")
+    check_archive_size(path)
 
     # Merged cells are known only if the whole workbook is loaded.
     engine_kwargs = {"read_only": n_rows is not None}
@@ -111,8 +112,8 @@ def _choose_sheet(path: Path, file: pd.ExcelFile, requested_sheet: str | None) -
     name = requested_sheet or visible[0]
     if name not in file.sheet_names:
         raise InputError(
-            f"{path} has no sheet '{name}'{suggestion(name, visible)}. Set {setting('sheet')} "
-            f"or {setting('target_sheet')} to one of {listing(visible, 10)}."
+            f"{path} has no sheet '{name}'{did_you_mean(name, visible)}. Set {setting('sheet')} "
+            f"or {setting('target_sheet')} to one of {short_list(visible, 10)}."
         )
     return name
 
@@ -155,7 +156,7 @@ def read_parquet(path: Path, options: ReadOptions) -> pd.DataFrame:
     Raises:
         InputError: If it is damaged, has no rows, or would fill the memory.
     """
-    parquet = require("pyarrow.parquet", "formats", "A Parquet file")
+    parquet = import_optional("pyarrow.parquet", "formats", "A Parquet file")
     with reading(path, "a Parquet table"):
         dataset = parquet.ParquetDataset(path)
         check_expanded_size(path, _expanded_size(dataset))
@@ -167,8 +168,8 @@ def read_parquet(path: Path, options: ReadOptions) -> pd.DataFrame:
 
 def read_parquet_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
     """Yield what ``read_parquet`` returns a piece at a time, with the rows numbered through."""
-    arrow = require("pyarrow", "formats", "A Parquet file")
-    parquet = require("pyarrow.parquet", "formats", "A Parquet file")
+    arrow = import_optional("pyarrow", "formats", "A Parquet file")
+    parquet = import_optional("pyarrow.parquet", "formats", "A Parquet file")
     n_rows_read = 0
     with reading(path, "a Parquet table"):
         dataset = parquet.ParquetDataset(path)

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.storage.files import check_dense_size
+from ckb_lightning.storage.size_limits import check_dense_size
 
 
 def stack_signals(name: Path, signals: Sequence[np.ndarray], options: ReadOptions) -> np.ndarray:
@@ -37,7 +38,7 @@ def stack_signals(name: Path, signals: Sequence[np.ndarray], options: ReadOption
     channel_counts = sorted({len(row) for row in rows})
     if len(channel_counts) > 1:
         raise InputError(
-            f"The signals of {name} have {listing(channel_counts)} channels. Give each as "
+            f"The signals of {name} have {short_list(channel_counts)} channels. Give each as "
             "(channels, time) with the same channels, or as (time, channels) with "
             f"{setting('channels_last', True)}."
         )

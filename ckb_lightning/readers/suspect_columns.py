@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.core.errors import InputError, listing, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field, positional_names
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
@@ -146,7 +147,7 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
     if suspects.perfect_predictors:
         warn(
             f"The label of {domain.name} can be read off from "
-            f"{listing(suspects.perfect_predictors)}. Unless that is also known when you predict, "
+            f"{short_list(suspects.perfect_predictors)}. Unless that is also known when you predict, "
             f"drop it with {setting('exclude_columns')}."
         )
 
@@ -154,7 +155,7 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
 def refuse_leak(domain: Domain, columns: list[str]) -> None:
     """Raise the ``InputError`` that names the columns which leak a source's label."""
     raise InputError(
-        f"The label of {domain.name} can be read off from {listing(columns)}, so a model would "
+        f"The label of {domain.name} can be read off from {short_list(columns)}, so a model would "
         f"learn nothing else. Drop that with {setting('exclude_columns')}. If it is also known "
         f"when you predict, add {setting('allow_leakage', True)}."
     )

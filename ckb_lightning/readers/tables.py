@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.core.errors import InputError, listing, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import dates, sheets
@@ -192,7 +193,7 @@ def _vector_domain(
 
     ids = _unwanted_id_columns(inputs, options, is_beside_text)
     if ids:
-        options.notes.append(f"left out, as they only number the rows: {listing(ids)}")
+        options.notes.append(f"left out, as they only number the rows: {short_list(ids)}")
     fields, matrix = learn_and_encode(path, inputs.drop(columns=ids), options)
 
     if not fields and not is_beside_text:
@@ -218,7 +219,9 @@ def _encode_for_model(path: Path, inputs: pd.DataFrame, options: ReadOptions) ->
 
     new_columns = inputs.columns.difference([*columns, *options.unused], sort=False).tolist()
     if new_columns:
-        warn(f"Ignored column(s) of {path} that the model's source lacks: {listing(new_columns)}.")
+        warn(
+            f"Ignored column(s) of {path} that the model's source lacks: {short_list(new_columns)}."
+        )
 
     model_inputs = inputs[columns].set_axis(field_names, axis=1)
     matrix, gaps = encode(path, model_inputs, options)

@@ -29,7 +29,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, listing, suggestion, warn
+from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.formats import existing
@@ -313,7 +314,7 @@ def _update_items_by_fingerprint(
     lost_lines = stored.index[~is_in_target]
     if len(lost_lines):
         warn(
-            f"{target.name} no longer has what {table_name} labels in row(s) {listing(lost_lines)}."
+            f"{target.name} no longer has what {table_name} labels in row(s) {short_list(lost_lines)}."
         )
     return frame.assign(item=items).drop(lost_lines)
 
@@ -336,14 +337,14 @@ def _indices_for_absent_classes(
         return {}
 
     if schema.unknown:
-        names = listing(sorted(absent_classes))
+        names = short_list(sorted(absent_classes))
         warn(f"In {table_name}, these count as '{schema.unknown}': {names}.")
         return dict.fromkeys(absent_classes, class_indices[schema.unknown])
 
     plausible_classes = new_classes(data, schema, options)
     if plausible_classes:
         warn(
-            f"{table_name} has classes that the model cannot predict: {listing(plausible_classes)}."
+            f"{table_name} has classes that the model cannot predict: {short_list(plausible_classes)}."
         )
     index_after_last = len(class_indices)  # No prediction has it, so such rows count as wrong.
     return dict.fromkeys(plausible_classes, index_after_last)
@@ -411,14 +412,14 @@ def _look_up(
 
     hint = ""
     if not key.isdigit():
-        hint = suggestion(key, list(indices)[:_MAX_HINT_CANDIDATES])
+        hint = did_you_mean(key, list(indices)[:_MAX_HINT_CANDIDATES])
     owner = "the target"
     remedy = f"Correct the {kind}, or leave the label blank."
     if kind == "class":
         owner = "the source"
         remedy += f" For a fit to add it as a class, write 'new:{key}'."
     raise InputError(
-        f"{location}: {owner} has no {kind} '{key}'{hint}. It has {listing(indices)}. {remedy}"
+        f"{location}: {owner} has no {kind} '{key}'{hint}. It has {short_list(indices)}. {remedy}"
     )
 
 

@@ -15,9 +15,10 @@ from pathlib import Path
 
 from bs4 import UnicodeDammit
 
-from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.spelling import setting
-from ckb_lightning.storage import files
+from ckb_lightning.storage.size_limits import MAX_EXPANDED_BYTES, check_expanded_size
 
 #: About how many bytes are in each piece of a file that is read a piece at a time.
 PIECE_BYTES = 2**23
@@ -103,8 +104,8 @@ def _read_bytes(path: Path, max_bytes: int | None) -> bytes:
     with _open_binary(path) as file:
         if isinstance(file, gzip.GzipFile) and not max_bytes:
             # Seeking stops at the end of the data, which measures it without keeping it.
-            expanded_size = file.seek(files.MAX_EXPANDED_BYTES + 1)
-            files.check_expanded_size(path, expanded_size)
+            expanded_size = file.seek(MAX_EXPANDED_BYTES + 1)
+            check_expanded_size(path, expanded_size)
             file.seek(0)
         data = file.read(max_bytes or -1)
 

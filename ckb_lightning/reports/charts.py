@@ -10,7 +10,7 @@ from typing import Literal
 
 from matplotlib.ticker import MaxNLocator
 
-from ckb_lightning.core.errors import figure
+from ckb_lightning.core.phrases import format_amount
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.reports.monitored_batches import BatchEntry
 
@@ -165,7 +165,7 @@ class _Axis:
     def format(self, value: float) -> str:
         if self._shows_fractions:
             return f"{value:.1%}"
-        return figure(value)
+        return format_amount(value)
 
     def labelled_ticks(self) -> list[tuple[float, str]]:
         """Return each tick's position and label. A whole percentage has no decimal."""

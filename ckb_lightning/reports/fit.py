@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ckb_lightning.advice.fit_record import FitRecord, snapshot
 from ckb_lightning.advice.review import review_fit
-from ckb_lightning.core.distributed import rank_and_size
+from ckb_lightning.core.distributed import rank_and_world_size
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports.findings import Findings
@@ -72,7 +72,7 @@ def write_report(
         path = folder / "predictions.csv"
         findings = _write_predictions(path, predictor, data, record, probabilities)
 
-    rank, _ = rank_and_size()
+    rank, _ = rank_and_world_size()
     if rank != 0:
         return None
 

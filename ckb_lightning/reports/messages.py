@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ckb_lightning.advice.model_comparison import ModelComparison
 from ckb_lightning.advice.next_steps import BatchStep, FitStep
-from ckb_lightning.core.errors import figure
+from ckb_lightning.core.phrases import format_amount
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling import Diagnosis, Estimate
 
@@ -95,7 +95,7 @@ def describe_measured_scores(
         return [" ".join(sentences)]
 
     if "mae" in scores:
-        error = figure(scores["mae"])
+        error = format_amount(scores["mae"])
         return [f"By {labelled_rows:,} labels, the mean absolute error is {error}."]
     return []
 
@@ -115,7 +115,7 @@ def describe_estimated_scores(
     if estimate is None:
         if "mae" not in expected:
             return []
-        error = figure(expected["mae"])
+        error = format_amount(expected["mae"])
         return [f"The mean absolute error is estimated at {error}. {_NO_GUARANTEE}"]
 
     opening = "Without those labels, the" if follows_measured_scores else "The"
@@ -212,7 +212,7 @@ def _describe_measured_gain(gain: float, task: Task) -> str:
             return "By the labels, adapting made little difference."
         amount = f"accuracy is {abs(100 * gain):.1f} points"
     else:
-        amount = f"error is {figure(abs(gain))}"
+        amount = f"error is {format_amount(abs(gain))}"
 
     direction = "better" if gain >= 0 else "worse"
     return f"By the labels, the {amount} {direction} than when adapting began."
@@ -270,8 +270,8 @@ def _describe_score_difference(comparison: ModelComparison) -> str:
         )
     return (
         f"By {labelled_rows:,} labels, this model's mean absolute error differs by "
-        f"{figure(difference, '+')}, with a 95% interval from {figure(low, '+')} to "
-        f"{figure(high, '+')}."
+        f"{format_amount(difference, '+')}, with a 95% interval from {format_amount(low, '+')} to "
+        f"{format_amount(high, '+')}."
     )
 
 

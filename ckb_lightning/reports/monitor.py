@@ -13,7 +13,8 @@ from typing import Any, TypedDict, get_args
 
 from ckb_lightning.advice.batch_names import Period, batch_sort_key
 from ckb_lightning.advice.next_steps import DAMAGED_COLUMN_ISSUES
-from ckb_lightning.core.errors import InputError, listing, noting
+from ckb_lightning.core.errors import InputError, recording_warnings
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports import messages
@@ -83,7 +84,7 @@ def monitor_data(
 
     data_name = _name_of(data)
     warnings: list[str] = []
-    with noting(warnings):
+    with recording_warnings(warnings):
         new_batches = make_batch_entries(predictor, data, data_name, by, period)
     batches = _join_batches(earlier_batches, new_batches)
     if by:
@@ -204,7 +205,7 @@ def _verdict(batches: list[BatchEntry]) -> list[str]:
 
     contradicted = [batch["name"] for batch in batches if "estimate_missed" in _issue_codes(batch)]
     if contradicted:
-        lines.append(f"The labels contradict the estimate in {listing(contradicted)}.")
+        lines.append(f"The labels contradict the estimate in {short_list(contradicted)}.")
 
     if not any(batch["estimate"] for batch in batches):
         reason = "the fit had none, or the columns look damaged"

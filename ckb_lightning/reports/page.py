@@ -33,7 +33,7 @@ from ckb_lightning.reports.cards import Card, make_card
 from ckb_lightning.reports.findings import Findings
 from ckb_lightning.reports.rendering import image_uri, render_page, thumbnail_uri
 from ckb_lightning.reports.summary import Summary
-from ckb_lightning.storage.files import as_text
+from ckb_lightning.storage.csv_files import escape_formula
 
 #: The page shows at most this many of the labels that the fit was given, for the user to correct.
 _MAX_EARLIER_LABELS = 200
@@ -149,7 +149,7 @@ def _questions(domain: Domain, rows: Sequence[int], chosen: str, schema: Schema)
         question: Question = {
             **card,
             "storage_key": digest(identity.encode()).hex(),
-            "csv_item": as_text(card["item"]),
+            "csv_item": escape_formula(card["item"]),
             "fingerprint": fingerprint,
             "chosen": chosen,
         }
@@ -211,7 +211,7 @@ def _script_state(data: DomainPair, hidden_rows: Sequence[int]) -> ScriptState:
     """Return the script's data. ``hidden_rows`` have ``target_labels`` but get no question."""
     classes = []
     if data.schema.task.is_classification:
-        classes = [[name, as_text(name)] for name in data.schema.outputs]
+        classes = [[name, escape_formula(name)] for name in data.schema.outputs]
 
     return ScriptState(
         classes=classes,

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ckb_lightning.reports.findings import Findings
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.storage.files import atomic_write
 
 _SOURCE_COLOUR = "#0072b2"
 _TARGET_COLOUR = "#e69f00"
@@ -57,7 +57,7 @@ def save_pictures(findings: Findings, folder: Path) -> dict[str, Path]:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, plot in _choose_plots(findings).items():
             paths[name] = folder / f"{name}.png"
-            with replacing(paths[name]) as temporary:
+            with atomic_write(paths[name]) as temporary:
                 plot(findings).savefig(temporary, format="png", dpi=_DPI)
     return paths
 

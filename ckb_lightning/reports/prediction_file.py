@@ -13,12 +13,13 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.core.distributed import gather_objects, rank_and_size
+from ckb_lightning.core.distributed import gather_objects, rank_and_world_size
 from ckb_lightning.prediction.predictions import Failures
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.target_labels import check_replaceable
-from ckb_lightning.storage.files import StrPath, as_text, csv_writer, replacing
+from ckb_lightning.storage.csv_files import csv_writer, escape_formula
+from ckb_lightning.storage.files import StrPath, atomic_write
 
 
 class PredictionFile:
@@ -73,17 +74,17 @@ class PredictionFile:
         self._write_lines: Callable[[Iterable[list[str]]], object] | None = None
 
     def __enter__(self) -> Self:
-        rank, _ = rank_and_size()
+        rank, _ = rank_and_world_size()
         if rank != 0:
             return self
 
         check_replaceable(self.path)
-        temporary = self._open_files.enter_context(replacing(self.path))
+        temporary = self._open_files.enter_context(atomic_write(self.path))
         file = temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="")
         self._open_files.enter_context(file)
 
         writer = csv_writer(file)
-        writer.writerow([as_text(name) for name in self._header()])
+        writer.writerow([escape_formula(name) for name in self._header()])
         self._write_lines = writer.writerows
         return self
 
@@ -163,7 +164,7 @@ class PredictionFile:
     def _item(self, row: int) -> str:
         if self._piece is None:
             return str(row)
-        return as_text(self._piece.item(row))
+        return escape_formula(self._piece.item(row))
 
     def _cells(self, batch: dict[str, np.ndarray], index: int) -> list[str]:
         """Return the cells that follow the item, for the row at ``index`` in a batch."""
@@ -171,7 +172,7 @@ class PredictionFile:
         if self.predictor.is_classifier:
             class_name = self.predictor.classes[int(prediction)]
             confidence = batch["confidence"][index]
-            cells = [as_text(class_name), f"{confidence:.6g}"]
+            cells = [escape_formula(class_name), f"{confidence:.6g}"]
         else:
             cells = [str(value) for value in prediction]
             for value, radius in zip(prediction, self.radius or (), strict=False):

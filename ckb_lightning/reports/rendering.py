@@ -11,7 +11,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader
 from PIL import Image
 
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.storage.files import atomic_write
 
 #: A thumbnail's longer side has at most this many pixels.
 _THUMBNAIL_SIZE = 224
@@ -25,7 +25,7 @@ def render_page(template_name: str, path: Path, **variables: object) -> None:
     environment = Environment(loader=loader, autoescape=True)
     html = environment.get_template(template_name).render(variables)
 
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_text(html, encoding="utf-8", errors="backslashreplace")
 
 

@@ -26,7 +26,8 @@ from filelock import FileLock, Timeout
 from jsonargparse import Namespace
 from tqdm.auto import tqdm
 
-from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.data.benchmarks import check_present, domain_name, get_benchmark
 from ckb_lightning.runs.benchmark_settings import check_and_store_settings, shared_settings
 from ckb_lightning.runs.config_files import CONFIG_FLAGS, config_indices

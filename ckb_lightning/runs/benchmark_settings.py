@@ -12,11 +12,16 @@ from typing import Any
 import yaml
 from lightning.pytorch.cli import LightningArgumentParser
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.runs.parser import BENCHMARK_FLAGS, parse
 from ckb_lightning.runs.results import has_success
 from ckb_lightning.runs.setting_keys import GROUPS
-from ckb_lightning.storage import migrations
+from ckb_lightning.storage.config_migration import (
+    BENCHMARK_SETTINGS_VERSION,
+    benchmark_defaults,
+    benchmark_flags,
+)
 from ckb_lightning.storage.files import write_json
 
 #: These settings may differ between the fits in one table, and are not recorded.
@@ -79,12 +84,12 @@ def check_and_store_settings(
         changed = _changed_keys(former_defaults | stored_settings, former_defaults | settings)
         if changed:
             raise InputError(
-                f"{output} holds runs with other settings ({listing(changed)}). Restore them to "
+                f"{output} holds runs with other settings ({short_list(changed)}). Restore them to "
                 "resume, or choose another --output."
             )
 
     content = {
-        "format_version": migrations.BENCHMARK_SETTINGS_VERSION,
+        "format_version": BENCHMARK_SETTINGS_VERSION,
         "settings": settings,
         "defaults": former_defaults,
     }
@@ -97,11 +102,11 @@ def _read_settings(
 ) -> tuple[dict[str, str], dict[str, object]]:
     """Return the former defaults and the shared settings in a ``settings.json`` of any release."""
     content = json.loads(path.read_text())
-    if content["format_version"] > migrations.BENCHMARK_SETTINGS_VERSION:
+    if content["format_version"] > BENCHMARK_SETTINGS_VERSION:
         raise InputError(f"{path} is from a later release. Upgrade ckb-lightning.")
-    former_defaults = migrations.benchmark_defaults(content)
+    former_defaults = benchmark_defaults(content)
     # Passing the stored settings through the parser gives them the same form as the new ones.
-    stored_args = migrations.benchmark_flags(content)
+    stored_args = benchmark_flags(content)
     return former_defaults, shared_settings(parser, stored_args)
 
 

@@ -22,9 +22,9 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import TaskName, task_named
 from ckb_lightning.data.changes import content_digest
-from ckb_lightning.data.loaders import Split
 from ckb_lightning.data.pair import DEFAULT_VAL_FRACTION
 from ckb_lightning.data.preparation import Prepared, prepare
+from ckb_lightning.data.split import Split
 from ckb_lightning.networks import Network, build_backbone
 from ckb_lightning.networks.backbones import ENCODERS, check_takes
 from ckb_lightning.networks.embedding import FrozenBackbone
@@ -34,8 +34,9 @@ from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import encode
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.storage import migrations
-from ckb_lightning.storage.files import StrPath, check_dense_size
+from ckb_lightning.storage.checkpoint_migration import is_same_digest
+from ckb_lightning.storage.files import StrPath
+from ckb_lightning.storage.size_limits import check_dense_size
 
 
 @dataclass(frozen=True)
@@ -203,7 +204,7 @@ def _mark_unseen_rows(
     roles_in_fit = []
     for role, stored_digest in fit_data.digests.items():
         with_labels = role == "source"
-        if migrations.same_digest(stored_digest, content_digest(domain, with_labels)):
+        if is_same_digest(stored_digest, content_digest(domain, with_labels)):
             roles_in_fit.append(role)
 
     is_new_data = not roles_in_fit

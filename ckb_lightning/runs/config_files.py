@@ -6,9 +6,10 @@ from typing import Any
 
 import yaml
 
-from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.readers.text_files import read_text
-from ckb_lightning.storage import migrations
+from ckb_lightning.storage.config_migration import CONFIG_VERSION, migrate_config
 
 #: The flags that are followed by the name of a config.
 CONFIG_FLAGS = ("-c", "--config")
@@ -44,11 +45,11 @@ def load_config(path: Path) -> dict[str, Any]:
 
     if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):
         raise InputError(f"{path} must hold sections such as 'model:', 'data:' and 'trainer:'.")
-    known_versions = range(1, migrations.CONFIG_VERSION + 1)
+    known_versions = range(1, CONFIG_VERSION + 1)
     if settings.get("format_version", 1) not in known_versions:
         raise InputError(f"{path} has a config format from a later release. Upgrade ckb-lightning.")
 
-    migrations.config(settings)
+    migrate_config(settings)
     return settings
 
 

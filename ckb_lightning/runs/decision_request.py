@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self, get_args
 
 from ckb_lightning.advice.thresholds import Rate, choose_threshold
-from ckb_lightning.core.distributed import from_first
-from ckb_lightning.core.errors import InputError, noting, warn
+from ckb_lightning.core.distributed import broadcast_from_rank_zero
+from ckb_lightning.core.errors import InputError, recording_warnings, warn
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 
@@ -85,7 +85,9 @@ class DecisionRequest:
             return
         assert self.setting is not None and self.level is not None
         threshold = choose_threshold(predictor, data, _RATE_OF_SETTING[self.setting], self.level)
-        threshold = from_first(threshold)  # Every process takes the first one's threshold.
+        threshold = broadcast_from_rank_zero(
+            threshold
+        )  # Every process takes the first one's threshold.
         predictor.decision = replace(predictor.decision, threshold=threshold)
 
     def apply_after_fit(self, predictor: Predictor, data: DomainPair) -> None:
@@ -93,5 +95,5 @@ class DecisionRequest:
         try:
             self.apply(predictor, data)
         except InputError as error:
-            with noting(data.warnings):  # The fit's report lists those warnings.
+            with recording_warnings(data.warnings):  # The fit's report lists those warnings.
                 warn(f"The model has no threshold, and predicts the likeliest class. {error}")

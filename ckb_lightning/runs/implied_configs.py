@@ -22,7 +22,7 @@ from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.several_sources import as_sources
 from ckb_lightning.readers.texts import is_english
 from ckb_lightning.runs.setting_keys import select_group
-from ckb_lightning.storage.shipped_configs import FOLDER
+from ckb_lightning.storage.shipped_configs import CONFIG_FOLDER
 
 
 def implied_configs(
@@ -61,7 +61,7 @@ def _implied_presets(
     """
     if given.get("init_from"):  # The checkpoint has the model's settings.
         return []
-    if FOLDER / "images.yaml" in config_files:
+    if CONFIG_FOLDER / "images.yaml" in config_files:
         return [_image_training_preset(given)]
     if data["source"] is None or data["benchmark"]:
         return []

@@ -13,16 +13,17 @@ import torch
 from lightning import Trainer
 
 from ckb_lightning.advice.assessment import Training
+from ckb_lightning.advice.fit_record import FitRecord
 from ckb_lightning.callbacks import LastCheckpoint, tracking
-from ckb_lightning.core.errors import listing, warn
-from ckb_lightning.core.run_length import OPEN_ENDED
+from ckb_lightning.core.errors import warn
+from ckb_lightning.core.phrases import short_list
+from ckb_lightning.core.run_length import OPEN_ENDED_STEPS
 from ckb_lightning.data.module import PairedDataModule
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.scores import validation_scores
 from ckb_lightning.modules.trainee import ModuleTrainee
 from ckb_lightning.prediction.checkpoints import Checkpoint, write_checkpoint
 from ckb_lightning.prediction.one_pass_fit import adapt_predictor
-from ckb_lightning.reports.findings import FitRecord
 from ckb_lightning.reports.fit import WrittenReport, as_score_before, score_before_adapting
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
 from ckb_lightning.runs.resumption import SavedRunSettings
@@ -91,7 +92,7 @@ def plan_fit(trainer: Trainer, data: PairedDataModule) -> Plan:
         step_limits.append(trainer.max_epochs * steps_per_epoch)
 
     return Plan(
-        steps=min(step_limits, default=OPEN_ENDED),
+        steps=min(step_limits, default=OPEN_ENDED_STEPS),
         validates=trainer.limit_val_batches != 0,
         device=trainer.strategy.root_device,
     )
@@ -115,7 +116,7 @@ def warn_of_unused_settings(model: AdaptationModule, resolved: ResolvedSettings)
 
     if names:
         warn(
-            f"These settings have no effect: {listing(names, _MAX_LISTED_SETTINGS)}. Where no "
+            f"These settings have no effect: {short_list(names, _MAX_LISTED_SETTINGS)}. Where no "
             "backbone learns, the recommended method trains no network of the model's. To use "
             "them, name another method, such as method/ckb_mmd."
         )

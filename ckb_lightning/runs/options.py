@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from ckb_lightning.core.errors import InputError, listing
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import short_list
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.runs.setting_errors import check_known, parser_error
 from ckb_lightning.runs.setting_keys import keys_of_flags
-from ckb_lightning.storage import migrations
+from ckb_lightning.storage.config_migration import CONFIG_VERSION
 
 
 class Flag(NamedTuple):
@@ -57,7 +58,7 @@ FIT_FLAGS = {
     "init_from": Flag(str | None, None, "A checkpoint whose network a new fit starts from."),
     "pictures": Flag(bool, True, "Draw them after a fit, and write report.html."),
     "save_every_n_steps": Flag(int | None, None, "Besides every epoch."),
-    "format_version": Flag(int, migrations.CONFIG_VERSION, "Of the config."),
+    "format_version": Flag(int, CONFIG_VERSION, "Of the config."),
 }
 
 #: The help of the data's flags that take a path. It is taken as text, so the parser opens none.
@@ -192,10 +193,12 @@ class _NameListAction(argparse.Action):
         may_repeat = self.dest not in ("data.target", "data.label_column")
         if not may_repeat and earlier_names and names and names != earlier_names:
             raise InputError(
-                f"{flag} is given twice, as {listing(earlier_names)} and {text}. Give one."
+                f"{flag} is given twice, as {short_list(earlier_names)} and {text}. Give one."
             )
         if self.dest == "data.target" and len(names) > 1:
-            raise InputError(f"A run has one target, and {flag} names {listing(names)}. Give one.")
+            raise InputError(
+                f"A run has one target, and {flag} names {short_list(names)}. Give one."
+            )
 
 
 def _parse_name_list(text: str, flag: str | None) -> list[str]:

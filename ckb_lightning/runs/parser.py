@@ -20,7 +20,7 @@ from ckb_lightning.runs import options
 from ckb_lightning.runs.config_files import config_indices, load_config
 from ckb_lightning.runs.options import Flag
 from ckb_lightning.runs.setting_errors import unknown_term_error
-from ckb_lightning.storage.shipped_configs import FOLDER, find_config
+from ckb_lightning.storage.shipped_configs import CONFIG_FOLDER, find_config
 
 #: The flags that ``ckb benchmark`` has besides those of a fit.
 BENCHMARK_FLAGS = {
@@ -97,7 +97,7 @@ def parse(
         settings = load_config(path)
         config_files.append(path)
 
-        is_shipped = FOLDER in path.parents
+        is_shipped = CONFIG_FOLDER in path.parents
         if is_shipped:
             trainer = settings.get("trainer", {})
             for name in LENGTH_SETTINGS:

@@ -13,7 +13,8 @@ import pandas as pd
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.runs.published_results import PUBLISHED_TABLES, PublishedTable
-from ckb_lightning.storage.files import as_text, replacing
+from ckb_lightning.storage.csv_files import escape_formula
+from ckb_lightning.storage.files import atomic_write
 
 #: The version of the format of ``result.json`` and ``runs.csv``.
 FORMAT_VERSION = 1
@@ -53,11 +54,11 @@ def write_tables(output: Path, benchmark: str | None) -> str:
         benchmark: The name of one of the paper's benchmarks, to show its published figures too.
     """
     runs = pd.DataFrame(read_results(output))
-    with replacing(output / "runs.csv") as path:
+    with atomic_write(output / "runs.csv") as path:
         runs.map(_escape_formula).to_csv(path, index=False)
 
     table = markdown_table(runs, benchmark)
-    with replacing(output / "table.md") as path:
+    with atomic_write(output / "table.md") as path:
         path.write_text(table, encoding="utf-8")
     return table
 
@@ -119,7 +120,7 @@ def markdown_table(runs: pd.DataFrame, benchmark: str | None = None) -> str:
 def _escape_formula(cell: object) -> object:
     """Mark a cell as text if a spreadsheet would otherwise run it as a formula."""
     if isinstance(cell, str):
-        return as_text(cell)
+        return escape_formula(cell)
     return cell
 
 

@@ -27,14 +27,14 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from ckb_lightning.advice.batch_names import Period
+from ckb_lightning.advice.fit_record import FitRecord, snapshot
 from ckb_lightning.callbacks import FitReport, PredictionWriter, tracking
 from ckb_lightning.core.errors import Stopped
 from ckb_lightning.core.spelling import settings_as_flags
 from ckb_lightning.data.module import PairedDataModule
 from ckb_lightning.prediction.checkpoints import Checkpoint, read_checkpoint
-from ckb_lightning.reports.findings import FitRecord
-from ckb_lightning.reports.fit import snapshot, write_report
-from ckb_lightning.reports.monitored_batches import Period
+from ckb_lightning.reports.fit import write_report
 from ckb_lightning.runs import (
     folders,
     loggers,

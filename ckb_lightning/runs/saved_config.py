@@ -14,8 +14,8 @@ from ckb_lightning.prediction.checkpoints import plain_only
 from ckb_lightning.runs.folders import is_first_process
 from ckb_lightning.runs.parser import BENCHMARK_FLAGS
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
-from ckb_lightning.storage import migrations
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.storage.config_migration import CONFIG_VERSION
+from ckb_lightning.storage.files import atomic_write
 
 
 def describe_run(
@@ -29,7 +29,7 @@ def describe_run(
     settings = resolved.config_as_dict()
     for name in BENCHMARK_FLAGS:
         settings.pop(name, None)
-    settings["format_version"] = migrations.CONFIG_VERSION
+    settings["format_version"] = CONFIG_VERSION
     settings["ckpt_path"] = None
 
     settings["data"] |= data.settings
@@ -43,7 +43,7 @@ def describe_run(
 def write_and_log(settings: dict[str, Any], folder: Path, loggers: Sequence[Logger]) -> None:
     """Write a run's settings to ``config.yaml`` in its folder, and send them to any W&B logger."""
     if is_first_process():
-        with replacing(folder / "config.yaml") as path:
+        with atomic_write(folder / "config.yaml") as path:
             path.write_text(yaml.safe_dump(settings, sort_keys=False), "utf-8")
     for logger in tracking.trackers(loggers):
         logger.log_hyperparams(settings)

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ckb_lightning.advice import guarantees, heat_maps, suggestions
+from ckb_lightning.advice.batch_names import Period
 from ckb_lightning.advice.model_comparison import against as compare_with
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
@@ -24,7 +25,6 @@ from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings, read
 from ckb_lightning.prediction.predictions import ColumnCheck
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
 from ckb_lightning.reports.monitor import monitor_data
-from ckb_lightning.reports.monitored_batches import Period
 from ckb_lightning.reports.prediction_file import PredictionFile
 from ckb_lightning.runs.decision_request import DecisionRequest
 from ckb_lightning.runs.setting_errors import check_known

@@ -6,7 +6,8 @@ A setting's *key* is its dotted name, such as ``model.lr``. Nothing here imports
 import re
 from collections.abc import Collection, Iterable
 
-from ckb_lightning.core.errors import InputError, suggestion
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import did_you_mean
 from ckb_lightning.runs.setting_keys import GROUPS
 
 #: The parser's own error is cut off after this many characters.
@@ -48,7 +49,7 @@ def _hint_for(key: str, known_keys: Collection[str]) -> str:
         if known.endswith(f".{key}"):
             return f" (did you mean '{known}'?)"
 
-    return suggestion(key, known_keys)  # It looks for a similar spelling.
+    return did_you_mean(key, known_keys)  # It looks for a similar spelling.
 
 
 def parser_error(error: Exception) -> InputError:

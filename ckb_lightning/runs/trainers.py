@@ -18,7 +18,8 @@ from lightning.pytorch.plugins import Precision
 
 from ckb_lightning.callbacks import LastCheckpoint, tracking
 from ckb_lightning.callbacks.progress import RunProgress
-from ckb_lightning.core.errors import InputError, first_line
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
 from ckb_lightning.data.module import paired_data
 from ckb_lightning.prediction.predictor import as_predictor
 from ckb_lightning.runs import resumption

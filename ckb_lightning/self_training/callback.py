@@ -20,7 +20,7 @@ import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from ckb_lightning.core.distributed import from_first
+from ckb_lightning.core.distributed import broadcast_from_rank_zero
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.run_length import run_length
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
@@ -28,7 +28,7 @@ from ckb_lightning.data.batches import unpack
 from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
 from ckb_lightning.labelling import Estimate, default_panel
 from ckb_lightning.labelling.adaptation import Recipe
-from ckb_lightning.labelling.learners import Activations, Penalty
+from ckb_lightning.labelling.network_learner import Activations, Penalty
 from ckb_lightning.losses import DomainOutput, LossTerm
 from ckb_lightning.self_training.embedded_samples import embed_domains
 from ckb_lightning.self_training.generic_trainee import GenericTrainee
@@ -351,4 +351,4 @@ def _keep_first_estimate(teacher: Teacher, previous: Teacher | None) -> None:
 
 def _broadcast_from_rank_zero(teacher: Teacher) -> Teacher:
     """Return a copy of the first rank's teacher, so that all ranks learn the same labels."""
-    return Teacher.from_state(from_first(teacher.state()))
+    return Teacher.from_state(broadcast_from_rank_zero(teacher.state()))

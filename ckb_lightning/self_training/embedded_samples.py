@@ -14,7 +14,6 @@ from ckb_lightning.core.randomness import seeded
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.data.batches import Part, class_probabilities
 from ckb_lightning.data.loaders import TrainLoader
-from ckb_lightning.labelling.adaptation import most_source_rows
 from ckb_lightning.labelling.ensemble import sample_sizes
 from ckb_lightning.self_training.teacher import EmbeddedSample
 from ckb_lightning.self_training.trainee import Trainee
@@ -52,14 +51,14 @@ def embed_domains(
 
 def _sample_sizes(trainer: Trainer, trainee: Trainee) -> tuple[int, int]:
     """Return the most rows to take of the source, and of the target."""
-    max_source_rows, max_target_rows = sample_sizes(trainee.output_count)
+    source_size, target_size = sample_sizes(trainee.output_count)
 
     # On fixed vectors, the teacher's model of the source can use more rows than its ensemble.
     loader = trainer.train_dataloader
     if trainee.has_fixed_embeddings and isinstance(loader, TrainLoader) and loader.has_vectors:
         vector_width = loader.splits[0].rows.shape[0]
-        max_source_rows = most_source_rows(vector_width, trainee.output_count)
-    return max_source_rows, max_target_rows
+        source_size = max_source_rows(vector_width, trainee.output_count)
+    return source_size, target_size
 
 
 def _embed_batch(trainee: Trainee, part: Part, is_source: bool) -> EmbeddedSample:

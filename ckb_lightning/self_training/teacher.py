@@ -16,13 +16,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ckb_lightning.core.errors import warn
-from ckb_lightning.core.randomness import plain_float32
+from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task, task_of
 from ckb_lightning.encoding import vectors
 from ckb_lightning.encoding.encoder import Encoder
 from ckb_lightning.encoding.scaling import MOST_COLUMNS
 from ckb_lightning.labelling.adaptation import Recipe, adapt, adapt_without_source
-from ckb_lightning.labelling.diagnosis import SMALL_TARGET, Estimate
+from ckb_lightning.labelling.diagnosis import SMALL_TARGET
+from ckb_lightning.labelling.estimate import Estimate
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.labelling.student import Student
 
@@ -106,7 +107,7 @@ class Teacher:
         assert source.labels is not None
         output_count = target.scores.shape[1]
         teacher = cls(progress, task_of(source.labels))
-        with plain_float32(recipe.seed):
+        with seeded_float32(recipe.seed):
             source_vectors, target_vectors = teacher._fit_encoder(source, target)
 
         is_projected = len(teacher.encoder.projection) > 0
