@@ -14,7 +14,7 @@ from PIL import Image
 from timm.models._hub import save_for_hf
 
 from ckb_lightning import CKBClassifier, PairedDataModule
-from ckb_lightning.data.cache import Entry, FeatureCache, digest
+from ckb_lightning.data.cache import CacheEntry, FeatureCache, digest
 from ckb_lightning.export import export
 from ckb_lightning.networks import Backbone, build_backbone, embedding
 from ckb_lightning.networks.folding import fold_batch_norm
@@ -137,7 +137,7 @@ def test_folding_batch_norm_keeps_the_features(name):
 
 
 def test_precisions_never_mix_and_predict_agrees_with_the_fit(images, monkeypatch, capsys):
-    monkeypatch.setattr(embedding, "_FEWEST_PARAMETERS", 0)
+    monkeypatch.setattr(embedding, "_MIN_PARAMETERS", 0)
     monkeypatch.setattr(embedding, "has_bfloat16", lambda: True)
 
     def fit(*extra):
@@ -159,8 +159,8 @@ def test_images_can_travel_as_bytes(images):
     data = PairedDataModule(images / "source", images / "target", 8, image_size=16)
     for rows in (data.split("train").rows, data.domain("source").rows):
         loader = data.train_dataloader()
-        loader.splits[0].rows, loader.raw = rows, True
-        small, loader.raw = loader[3], False
+        loader.splits[0].rows, loader.keeps_images_as_bytes = rows, True
+        small, loader.keeps_images_as_bytes = loader[3], False
         assert small["source"][0].values.dtype == small["target"].values.dtype == torch.uint8
         torch.testing.assert_close(move_data_to_device(small, torch.device("cpu")), loader[3])
 
@@ -170,10 +170,12 @@ def test_concurrent_runs_share_the_work():
 
     def compute(positions):
         computed.extend(positions)
-        return {i: Entry(np.full(2, i, np.float32), files[i]) for i in positions}
+        return {i: CacheEntry(np.full(2, i, np.float32), files[i]) for i in positions}
 
     with ThreadPoolExecutor(3) as pool:
-        results = list(pool.map(lambda _: FeatureCache({}, "").fill(files, compute), range(3)))
+        results = list(
+            pool.map(lambda _: FeatureCache({}, "").get_or_compute(files, compute), range(3))
+        )
     assert sorted(computed) == list(range(5))
     assert all(result[files[3]].embedding.tolist() == [3, 3] for result in results)
 

@@ -127,7 +127,7 @@ def test_resume_from_any_step_is_exact(images, monkeypatch, accumulate):
 
 def test_a_killed_run_with_workers_resumes_exactly(images):
     """With no images kept in memory, the workers load them."""
-    program = "from ckb_lightning.data import preparation; preparation._KEPT_BYTES = 0\n"
+    program = "from ckb_lightning.data import preparation; preparation._MAX_BYTES_IN_MEMORY = 0\n"
     program += "from ckb_lightning.cli import main; main()"
     extra = *AUGMENTED, "--save_every_n_steps", 1
     args = fit_args(images / "source", images / "target", *extra, "--data.num_workers", 1, steps=40)

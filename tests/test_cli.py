@@ -16,7 +16,7 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from PIL import Image
 
 from ckb_lightning import CKBClassifier, from_config
-from ckb_lightning.advice.assessment import source_decline
+from ckb_lightning.advice.assessment import check_source_decline
 from ckb_lightning.cli.training_commands import run_command
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import CLASSIFICATION
@@ -336,9 +336,9 @@ def test_one_class_is_an_issue_only_where_the_source_has_more(counts, chances, e
 
 def test_a_source_score_that_falls_is_an_issue():
     falls, stays = ({"val/source_accuracy": [[0, 0.9], [1, last]]} for last in (0.7, 0.89))
-    assert "fell from 90.0% to 70.0%" in source_decline(falls, 100)[
+    assert "fell from 90.0% to 70.0%" in check_source_decline(falls, 100)[
         0
-    ].message and not source_decline(stays, 100)
+    ].message and not check_source_decline(stays, 100)
 
 
 def test_compare_on_vectors_a_checkpoint_and_a_backbone(pair, vector_run, images, capsys):

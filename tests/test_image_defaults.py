@@ -22,13 +22,13 @@ from ckb_lightning.advice.heat_maps import heat_maps
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.networks import Backbone, Network, build_backbone
-from ckb_lightning.networks.backbones import ENCODERS
+from ckb_lightning.networks.backbones import DEFAULT_BACKBONES
 from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.runs.settings import resolve
+from ckb_lightning.runs.settings import resolve_run_settings
 from tests.helpers import ckb, fit_command, fitted, refusal, small_model, write_images
 
-DINO, TINY = ENCODERS["images"], {"backbone": "test_vit", "pretrained": False}
+DINO, TINY = DEFAULT_BACKBONES["images"], {"backbone": "test_vit", "pretrained": False}
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,9 @@ DINO, TINY = ENCODERS["images"], {"backbone": "test_vit", "pretrained": False}
 )
 def test_images_get_what_the_machine_can_afford(flags, gpu, expected, images, monkeypatch):
     monkeypatch.setattr(CUDAAccelerator, "is_available", staticmethod(lambda: gpu))
-    model = resolve("fit", [f"--data.source={images / 'source'}", *flags.split()]).config.model
+    model = resolve_run_settings(
+        "fit", [f"--data.source={images / 'source'}", *flags.split()]
+    ).config.model
     assert (model.backbone, model.freeze_backbone, model.unfreeze) == expected
 
 
@@ -97,7 +99,7 @@ def test_no_default_augmentation_can_change_a_label(case):
     )
     run.model.use_data(run.data)
     batch = run.data.train_dataloader()[0]["source"][0]
-    found = run.model.train()._augmented(batch)
+    found = run.model.train()._augment(batch)
     assert (found[..., :10].mean((1, 2, 3)) > found[..., -10:].mean((1, 2, 3)) + 0.3).all()
     assert torch.equal(found, batch) == (case != "classes")
 
@@ -164,7 +166,7 @@ def test_a_transformers_model_gets_what_its_processor_would_give(kind, sizes):
     getattr(transformers, f"{kind}Model")(config).save_pretrained("folder")
     (processor := getattr(transformers, f"{kind}ImageProcessor")()).save_pretrained("folder")
     network, given = Network(build_backbone("folder", pretrained=True), [4], 2).eval(), []
-    network.adopt(Schema(CLASSIFICATION, "images", [3, 64, 64], ["a", "b"]))
+    network.adopt_schema(Schema(CLASSIFICATION, "images", [3, 64, 64], ["a", "b"]))
     network.backbone.module.register_forward_pre_hook(lambda _, x: given.append(x[0]))
     network(torch.tensor([1.0, 0.2, 0]).view(1, 3, 1, 1).expand(1, 3, 64, 64))
     expected = processor(Image.new("RGB", (64, 64), (255, 51, 0)), return_tensors="pt")

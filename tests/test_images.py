@@ -68,7 +68,7 @@ def test_wrapper_and_clutter_are_seen_through():
     with pytest.warns(InputWarning, match=r"Skipped 1 file.*notes.txt"):
         domain = read("amazon", OPTIONS)
     assert list(domain.labels) == ["blue", "blue", "green", "green", "red", "red"]
-    assert domain.item(0) == "images/blue/blue_0.png"
+    assert domain.item_name(0) == "images/blue/blue_0.png"
 
 
 def test_target_classes_match_by_name():

@@ -180,7 +180,7 @@ def test_a_benchmark_takes_one_device_and_drive_letters(capsys):
 
 def test_exports_hold_no_paths_and_split_large_weights(monkeypatch):
     model = fitted(small_model(bottleneck=[200]), PairedDataModule(dataset(60), dataset(50)))
-    monkeypatch.setattr(exporting.writer, "_MOST_ONNX_BYTES", 100)
+    monkeypatch.setattr(exporting.writer, "_MAX_ONNX_BYTES", 100)
     assert Path("out/model.onnx.data") in exporting.export(model, "out")
     found = onnxruntime.InferenceSession("out/model.onnx").run(None, {"inputs": blobs(5)[0]})[0]
     torch.testing.assert_close(torch.tensor(found), model.predict(blobs(5)[0]).probabilities)

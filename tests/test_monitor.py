@@ -17,7 +17,7 @@ from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.evaluation.columns import Column
-from ckb_lightning.evaluation.drift import _ADVICE, compare
+from ckb_lightning.evaluation.drift import _ADVICE, detect_drift
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Profile
 from ckb_lightning.readers import sheets, text_files
@@ -65,9 +65,9 @@ def test_false_alarms_are_rare(size):
 
     def profile(count):
         values = rng.normal(size=(count, 10)), rng.choice(3, count, p=[0.97, 0.029, 0.001])
-        return Profile.of(columns, np.column_stack(values))
+        return Profile.from_values(columns, np.column_stack(values))
 
-    found = [compare(columns, profile(500), profile(size), "").kind for _ in range(100)]
+    found = [detect_drift(columns, profile(500), profile(size), "").kind for _ in range(100)]
     assert found.count("none") >= 96
 
 

@@ -264,7 +264,7 @@ def test_an_export_of_plain_numbers_fills_gaps_as_its_model_does():
 
 
 def test_an_export_that_differs_from_its_model_is_not_written(estimator, monkeypatch):
-    monkeypatch.setattr(table_graph, "_in_any_case", lambda category: "never")
+    monkeypatch.setattr(table_graph, "_case_insensitive_pattern", lambda category: "never")
     with pytest.raises(InputError, match="ONNX cannot encode town="):
         export(estimator, "out")
     assert not Path("out").exists()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from ckb_lightning import CKBClassifier
-from ckb_lightning.advice.thresholds import threshold_for
+from ckb_lightning.advice.thresholds import threshold_for_rate
 from tests.helpers import ckb, column, fit_args, fit_command, refusal, summary
 from tests.test_stack import quick_fit, rare
 
@@ -30,7 +30,7 @@ def test_thresholds_agree_with_scikit_learns_curves(seed, wanted):
         "false_alarm_rate": recalls[alarms <= wanted].max(),
         "precision": reached[precisions >= wanted].max(),
     }.items():
-        flagged = chances >= threshold_for(chances, truth.astype(float), rate, wanted)
+        flagged = chances >= threshold_for_rate(chances, truth.astype(float), rate, wanted)
         assert flagged[truth].mean() == pytest.approx(expected)
 
 

@@ -12,10 +12,10 @@ from torch import nn
 
 from ckb_lightning import CKBClassifier, PairedDataModule, losses
 from ckb_lightning.core.spherical_layer import SphericalLinear
-from ckb_lightning.data.loaders import Guide
+from ckb_lightning.data.loaders import PseudoLabels
 from ckb_lightning.export import export
 from ckb_lightning.losses import Context, DomainOutput
-from ckb_lightning.losses.spherical import _Perceptron
+from ckb_lightning.losses.spherical import _SphericalPerceptron
 from ckb_lightning.modules.descriptions import rebuild
 from ckb_lightning.storage.shipped_configs import find_config
 from tests.helpers import (
@@ -94,7 +94,9 @@ def test_class_aware_batches_pair_the_accepted_rows():
     inputs, labels = clusters([30] * 10, 0)
     target = torch.arange(300.0)[:, None].expand(-1, 24).contiguous()
     loader = PairedDataModule((inputs, labels), target, 24, val_fraction=0).train_dataloader()
-    loader.guide = Guide(labels, (torch.arange(300) % 2 * (labels < 8)).float(), True)
+    loader.pseudo_labels = PseudoLabels(
+        labels, (torch.arange(300) % 2 * (labels < 8)).float(), True
+    )
     for batch in loader:
         (guessed, weights), known = batch["pseudo_labels"], batch["source"][1]
         assert torch.equal(guessed, labels[batch["target"][:, 0].long()]) and weights[1::2].all()
@@ -129,7 +131,7 @@ def test_symnets_gives_each_loss_to_its_own_parameters():
 
 
 def test_the_spherical_layers():
-    head, layer = SphericalLinear(4, 3).double(), _Perceptron(4, 6).double()
+    head, layer = SphericalLinear(4, 3).double(), _SphericalPerceptron(4, 6).double()
     x = torch.randn(4, dtype=torch.float64)
     z = 10 * x / x.norm()
     expected = torch.stack([w @ z / w.norm() for w in head.weight]) + 10 * head.bias.tanh()
@@ -240,7 +242,7 @@ def test_one_pass_for_both_domains_changes_nothing(monkeypatch):
         "target": torch.rand(3, 3, 32, 32),
     }
     expected, sizes = model.compute_loss(batch)[1], []
-    monkeypatch.setattr(model.network, "shares_a_pass", lambda *_: True)
+    monkeypatch.setattr(model.network, "can_embed_together", lambda *_: True)
     model.network.backbone.register_forward_hook(lambda _, given, __: sizes.append(len(given[0])))
     torch.testing.assert_close(model.compute_loss(batch)[1], expected)
     assert sizes == [7]

@@ -28,7 +28,7 @@ from ckb_lightning.data import loaders
 from ckb_lightning.export import export
 from ckb_lightning.runs.decision_request import DecisionRequest
 from ckb_lightning.runs.resumption import SavedRunSettings
-from ckb_lightning.runs.settings import resolve
+from ckb_lightning.runs.settings import resolve_run_settings
 from tests.helpers import (
     PAPER,
     RECOMMENDED,
@@ -119,14 +119,17 @@ def test_the_reference_has_aggregates_of_enough_rows_only():
     ],
 )
 def test_only_a_fit_that_names_no_method_gets_the_recommended_one(pair, args, terms, batch_norm):
-    model = resolve("fit", [*args, "--data.source", pair[0]]).config.model
+    model = resolve_run_settings("fit", [*args, "--data.source", pair[0]]).config.model
     assert (model.losses and set(model.losses), model.batch_norm) == (terms, batch_norm)
     assert (model.self_training is not None) == (not args)
 
 
 def test_images_with_no_other_flag_get_a_frozen_backbone_on_a_cpu(images):
     flags = [f"--data.source={images / 'source'}", "--trainer.accelerator=cpu"]
-    found = [resolve("fit", flags + extra).config.model.freeze_backbone for extra in ([], [*PAPER])]
+    found = [
+        resolve_run_settings("fit", flags + extra).config.model.freeze_backbone
+        for extra in ([], [*PAPER])
+    ]
     assert found == [True, False]
 
 
@@ -141,7 +144,7 @@ def test_labels_follow_their_rows_through_a_sort(capsys):
     assert from_config(ckpt_path=run / "last.ckpt").test()["test/rows"] == 90
     data = PairedDataModule(*files, target_labels="few.csv")
     with pytest.warns(UserWarning, match=r"no longer has what few.csv labels in row\(s\) 2"):
-        found = data.answers()
+        found = data.matched_target_labels()
     assert len(found.rows) == 29
     assert found.labels[found.rows].tolist() == pd.read_csv("t.csv").label[found.rows].tolist()
     save("t.csv", *clusters([30] * 4, 7))
@@ -216,7 +219,7 @@ def test_labels_that_were_all_trained_on_are_no_test(capsys):
 
 
 def test_an_epoch_has_as_many_steps_on_any_number_of_devices(monkeypatch):
-    monkeypatch.setattr(loaders, "rank_and_size", lambda: (0, 4))
+    monkeypatch.setattr(loaders, "rank_and_world_size", lambda: (0, 4))
     assert len(PairedDataModule(SOURCE, TARGET[0], 10).train_dataloader()) == 12
 
 

@@ -21,7 +21,7 @@ from ckb_lightning import (
     PairedDataModule,
     from_config,
 )
-from ckb_lightning.labelling import default_panel, stack_fit
+from ckb_lightning.labelling import default_panel, stack_trees
 from ckb_lightning.labelling.stack_calibration import logit_offset
 from ckb_lightning.labelling.stack_fit import fit_stack
 from ckb_lightning.labelling.stack_members import Trees
@@ -62,7 +62,9 @@ def test_stored_trees_say_what_lightgbm_says(objective):
             for number, y in enumerate(labels)
         ]
         expected = np.column_stack([one.predict(fresh, raw_score=True) for one in boosters])
-        np.testing.assert_allclose(Trees.from_lightgbm(boosters)(torch.tensor(fresh)), expected, atol=1e-5)
+        np.testing.assert_allclose(
+            Trees.from_lightgbm(boosters)(torch.tensor(fresh)), expected, atol=1e-5
+        )
 
     check()
 
@@ -94,7 +96,7 @@ def test_the_trees_use_one_thread_on_macos(platform, threads, monkeypatch):
         return train(settings | {"num_threads": 1}, *args, **options)
 
     monkeypatch.setattr(lightgbm, "train", record)
-    monkeypatch.setattr(stack_fit, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(stack_trees, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     inputs, labels = product(300, 0)
     fit_stack(torch.tensor(inputs), torch.eye(2)[labels], True, 0)

@@ -17,9 +17,9 @@ from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.core.schema import Field
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, task_named
 from ckb_lightning.readers import labels as labelling
-from ckb_lightning.readers.formats import form_of, infer_schema, preset, read
+from ckb_lightning.readers.formats import choose_config, infer_schema, input_schema, read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.outliers import wild_rows
+from ckb_lightning.readers.outliers import find_outliers
 from tests.helpers import column
 
 
@@ -39,7 +39,7 @@ def source(data, **options):
 
 
 def target(data, of, **options):
-    return read(data, ReadOptions(**options).for_model(form_of(of, CLASSIFICATION)))
+    return read(data, ReadOptions(**options).for_model(input_schema(of, CLASSIFICATION)))
 
 
 def first(domain):
@@ -159,7 +159,7 @@ def test_a_folder_of_parquet_parts_is_one_table():
     Path("parts/_SUCCESS").touch()
     assert source("parts").columns == ["x", "year=2023", "year=2024"]
     assert first(source("parts")) == pytest.approx(frame(8).x.tolist())
-    assert preset("parts", ReadOptions()) == "features"
+    assert choose_config("parts", ReadOptions()) == "features"
 
 
 @pytest.mark.usefixtures("tiny_tables")
@@ -275,7 +275,9 @@ def test_minus_one_is_no_class_unless_it_is_said_to_be():
     assert source((inputs, marked), missing_values=[]).labels[3] == "-1"
     assert list(source((inputs, [-1, 1, 1, -1])).labels) == ["-1", "1", "1", "-1"]
     schema = infer_schema(source((inputs, marked % 3)), CLASSIFICATION).extended([], unknown=True)
-    found = labelling.encode(source((inputs, [0, 7, 2, -1]), is_source=False), schema, strict=False)
+    found = labelling.encode_labels(
+        source((inputs, [0, 7, 2, -1]), is_source=False), schema, strict=False
+    )
     assert found.tolist() == [0, schema.unknown_index, 2, labelling.UNLABELLED]
 
 
@@ -327,9 +329,9 @@ def test_a_lone_column_of_free_text_is_read_as_texts():
     table = frame(40, id=range(40), review=texts).drop(columns="x")
     table.to_csv("table.csv", index=False)
     for data in ("table.csv", table):
-        assert preset(data, ReadOptions()) == "texts" and source(data).rows.texts == texts
+        assert choose_config(data, ReadOptions()) == "texts" and source(data).rows.texts == texts
     assert target(pd.Series(["new"]), source(table)).rows.texts == ["new"]
-    assert preset(table.assign(review="New York City"), ReadOptions()) == "features"
+    assert choose_config(table.assign(review="New York City"), ReadOptions()) == "features"
 
 
 def test_an_item_with_a_line_break_stays_one_row():
@@ -354,4 +356,6 @@ def test_categories_with_special_lower_cases_match_themselves():
 def test_heavy_rain_is_not_wild_and_a_code_for_missing_is():
     rain = np.r_[np.zeros(930), np.geomspace(0.01, 0.4, 68), 0.65, 9999]
     domain = source(frame(1000, rain=rain))
-    assert list(wild_rows(domain, form_of(domain, CLASSIFICATION), is_source=True)) == [999]
+    assert list(find_outliers(domain, input_schema(domain, CLASSIFICATION), is_source=True)) == [
+        999
+    ]

@@ -15,7 +15,7 @@ from ckb_lightning import InputError, PairedDataModule
 from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.storage import files
+from ckb_lightning.storage import size_limits
 
 CLEAN = "größe,fixed acid,kind\n1.5,-0.25,rosé\n1200.75,3,red\n0.5,1e-3,rosé\n"
 VALUES = [[1.5, -0.25], [1200.75, 3], [0.5, 1e-3]]
@@ -186,7 +186,7 @@ def test_nothing_is_unpickled():
 
 
 def test_archives_past_the_limit_are_refused(monkeypatch):
-    monkeypatch.setattr(files, "MAX_EXPANDED_BYTES", 10_000)
+    monkeypatch.setattr(size_limits, "MAX_EXPANDED_BYTES", 10_000)
     np.savez_compressed("a.npz", features=np.zeros((1000, 100)))
     scipy.io.savemat("a.mat", {"fts": np.zeros((1000, 100))}, do_compression=True)
     pd.DataFrame({"a": np.zeros(100_000)}).to_parquet("a.parquet")

@@ -155,7 +155,7 @@ def read(text, encoding="utf-8"):
     np.savez("s.npz", features=np.eye(6), labels=["Käfer", "=x", "True", "NA", "7", "b"])
     Path("few.csv").write_bytes(text.encode(encoding))
     data = PairedDataModule("s.npz", "s.npz", target_labels="few.csv")
-    found = data.answers()
+    found = data.matched_target_labels()
     return {row: data.schema.outputs[found.labels[row]] for row in found.rows}
 
 

@@ -14,10 +14,10 @@ from tokenizers import Tokenizer
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule, from_config
 from ckb_lightning.networks import build_backbone
-from ckb_lightning.networks.backbones import ENCODERS
+from ckb_lightning.networks.backbones import DEFAULT_BACKBONES
 from ckb_lightning.networks.texts import TextEncoder
 from ckb_lightning.readers.texts import TextRows
-from ckb_lightning.runs.settings import resolve
+from ckb_lightning.runs.settings import resolve_run_settings
 from tests.helpers import ckb, column, fit_command, fitted, refusal, small_model, summary
 
 WORDS = ["good", "bad", "the", "a", "film", "book", "was"]
@@ -58,7 +58,7 @@ def test_texts_from_fit_to_export(capsys, monkeypatch):
     printed = capsys.readouterr()
     assert "true labels" in printed.out and "longer than 40 tokens" in printed.err
     with monkeypatch.context() as patch:
-        patch.setattr(TextEncoder, "_tokens", lambda *_: pytest.fail("The cache was missed."))
+        patch.setattr(TextEncoder, "_tokenize", lambda *_: pytest.fail("The cache was missed."))
         data = PairedDataModule("s.csv", "t.csv", text_column="text")
         fitted(small_model(backbone="local/bert"), data, 2)
     run = fit_command("s.csv", "t.csv", *flags, "--pictures", "true", steps=60)
@@ -122,8 +122,12 @@ def test_the_default_encoder_knows_the_language_of_both_domains(pair):
     for name, language in zip("st", pair.split(), strict=True):
         texts = [SENTENCES[language].format(number) for number in range(20)]
         pd.DataFrame({"text": texts, "label": ["a", "b"] * 10}).to_csv(f"{name}.csv", index=False)
-    name = resolve("fit", ["--data.source=s.csv", "--data.target=t.csv"]).config.model.backbone
-    assert name == ENCODERS["texts"] if pair == "English English" else "multilingual" in name
+    name = resolve_run_settings(
+        "fit", ["--data.source=s.csv", "--data.target=t.csv"]
+    ).config.model.backbone
+    assert (
+        name == DEFAULT_BACKBONES["texts"] if pair == "English English" else "multilingual" in name
+    )
 
 
 def test_other_columns_are_used_beside_the_texts():

@@ -47,7 +47,7 @@ def test_defaults_are_the_papers():
     model = CKBClassifier(3, "test_resnet", pretrained=False, backbone_lr_scale=0.1)
     names = [type(layer).__name__ for layer in model.network.bottleneck]
     assert names == ["Linear", "BatchNorm1d", "LeakyReLU", "Linear", "BatchNorm1d", "Tanh"]
-    starts = {name: model.objective.start(x, 150) for name, x in model.objective.terms.items()}
+    starts = {name: model.objective.first_step(x, 150) for name, x in model.objective.terms.items()}
     assert starts == {"entropy": 10, "ckb": 5, "label_mmd": 5}
     groups = model.configure_optimizers()["optimizer"].param_groups
     assert [g[k] for g in groups for k in ("lr", "weight_decay")] == pytest.approx(

@@ -33,7 +33,7 @@ from ckb_lightning.labelling.diagnosis import (
     new_class_issue,
     unused_source_issues,
 )
-from ckb_lightning.networks.norms import has_statistics
+from ckb_lightning.networks.norms import has_running_statistics
 from ckb_lightning.prediction.predictor import Predictor
 
 #: At most this many target rows are predicted for a diagnosis, if the caller has predicted none.
@@ -176,7 +176,7 @@ def source_weights(predictor: Predictor, data: DomainPair) -> dict[str, float]:
     if data.source_count < 2:
         return {}
 
-    names = data.domain("source").sources
+    names = data.domain("source").source_names
     weights = predictor.estimates.source_weights
     if not weights:
         weights = [1 / len(names)] * len(names)
@@ -186,7 +186,7 @@ def source_weights(predictor: Predictor, data: DomainPair) -> dict[str, float]:
     return dict(zip(names, weights + missing_weights, strict=False))
 
 
-def source_decline(history: History, held_out_rows: int) -> list[Issue]:
+def check_source_decline(history: History, held_out_rows: int) -> list[Issue]:
     """Return an issue if the score on the held-out source ended clearly worse than its best.
 
     Args:
@@ -232,7 +232,7 @@ def check_mixed_statistics(
     # A copy, because a layer in training mode also updates the statistics that it stores.
     network = copy.deepcopy(predictor.network).eval()
     for layer in network.modules():
-        if has_statistics(layer):
+        if has_running_statistics(layer):
             layer.train()
 
     logits = network(moved_to(network.head.weight, inputs))

@@ -18,7 +18,7 @@ from ckb_lightning.readers import dates
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import class_labels, natural_key
 from ckb_lightning.readers.numbers import is_missing
-from ckb_lightning.readers.text_files import tidy
+from ckb_lightning.readers.text_files import normalise_text
 
 Period = Literal["day", "week", "month", "quarter", "year"]
 
@@ -43,7 +43,7 @@ class BatchNamer:
     """
 
     def __init__(self, column: str, period: Period | None, data: DomainPair) -> None:
-        self._column = tidy(column)
+        self._column = normalise_text(column)
         self._period = period or "month"
         self._is_day_first = _known_day_order(self._column, data)
 
@@ -72,7 +72,7 @@ class BatchNamer:
 
     def _find_column(self, piece: Domain) -> pd.Series:
         """Return the cells to split by. An exact match of the name beats one in another case."""
-        table = piece.cells
+        table = piece.raw_table
         if table is None:
             raise InputError(f"--by splits a table, and {piece.name} is none. Leave it out.")
 
@@ -90,7 +90,7 @@ class BatchNamer:
     def _parse_dates(self, cells: pd.Series, location: str) -> np.ndarray:
         """Return each cell's date in days since 1970. Errors name the column by ``location``."""
         self._is_day_first = dates.day_comes_first(location, cells, self._is_day_first)
-        days = dates.to_days(cells, self._is_day_first, first_year=dates.FIRST_YEAR)
+        days = dates.to_days(cells, self._is_day_first, first_year=dates.FIRST_TWO_DIGIT_YEAR)
 
         is_invalid = np.isnan(days)
         if is_invalid.any():

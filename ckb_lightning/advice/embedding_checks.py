@@ -78,7 +78,7 @@ def sample_embeddings(predictor: Predictor, data: DomainPair) -> EmbeddingSample
     are_vectors = len(source.rows.shape) == 1
     max_target_rows = _SAMPLED_VECTORS if are_vectors else _SAMPLED_LARGE_INPUTS
     source = source.sample(_SOURCE_SAMPLE_FACTOR * max_target_rows)
-    target = data.unlabelled().sample(max_target_rows)
+    target = data.unlabelled_target().sample(max_target_rows)
     if len(source) < 2 or len(target) < 2 or source.labels is None:
         return None
 
@@ -116,7 +116,7 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
     Returns:
         The estimate, or None if every sampled row has a label.
     """
-    target_labels = data.answers("target")
+    target_labels = data.matched_target_labels("target")
     if target_labels is None:
         labels = torch.full((len(sample.target_rows),), UNLABELLED)
     else:
@@ -133,7 +133,9 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
     consensus = pad(labelling.labels, (0, missing_classes))
     predictions = sample.target_logits.argmax(1)
     return estimate_accuracy(
-        consensus[is_unlabelled], labelling.unadapted_classes[is_unlabelled], predictions[is_unlabelled]
+        consensus[is_unlabelled],
+        labelling.unadapted_classes[is_unlabelled],
+        predictions[is_unlabelled],
     )
 
 
@@ -152,7 +154,7 @@ def find_novel_rows(predictor: Predictor, sample: EmbeddingSample, data: DomainP
         return no_rows
 
     novel_rows = _find_distant_group(sample, predictor.schema)
-    target_labels = data.answers("target")
+    target_labels = data.matched_target_labels("target")
     if target_labels is None:
         return novel_rows
 

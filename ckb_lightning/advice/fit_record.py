@@ -41,9 +41,9 @@ class FitRecord:
         training: How the model was trained.
         history: The [step, value] pairs of each logged name. Names start with "train/" for losses,
             "val/" for validation scores, and "before/" for the target's score before adapting.
-        before: A snapshot from before adapting, if one was taken.
-        previous: A model to compare the fitted one with, such as the one that it started from.
-        thorough: Whether the report may pass further rows through the model for extra checks,
+        snapshot_before: A snapshot from before adapting, if one was taken.
+        previous_model: A model to compare the fitted one with, such as the one that it started from.
+        runs_extra_checks: Whether the report may pass further rows through the model for extra checks,
             such as the search for a new class. It is off if the user has turned validation off.
         is_adapted_once: Whether the model was fitted in one pass with no Trainer, so that there
             are no training curves.
@@ -51,13 +51,13 @@ class FitRecord:
 
     training: Training
     history: History = field(default_factory=dict)
-    before: Snapshot | None = None
-    previous: Predictor | None = None
-    thorough: bool = True
+    snapshot_before: Snapshot | None = None
+    previous_model: Predictor | None = None
+    runs_extra_checks: bool = True
     is_adapted_once: bool = False
 
 
-def snapshot(predictor: Predictor, data: DomainPair, of_embeddings: bool = False) -> Snapshot:
+def take_snapshot(predictor: Predictor, data: DomainPair, of_embeddings: bool = False) -> Snapshot:
     """Pass a sample of each domain through a model. Every call takes the same rows.
 
     Args:

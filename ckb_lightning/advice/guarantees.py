@@ -42,7 +42,9 @@ _MIN_SUGGESTED_OVERLAP = 0.7
 _COUNT_DECIMALS = 9
 
 
-def check(predictor: Predictor, data: DomainPair, wanted_accuracy: float) -> dict[str, float]:
+def derive_guarantees(
+    predictor: Predictor, data: DomainPair, wanted_accuracy: float
+) -> dict[str, float]:
     """Return how many labelled rows ``ckb test`` scores, and what they prove.
 
     Args:
@@ -56,7 +58,7 @@ def check(predictor: Predictor, data: DomainPair, wanted_accuracy: float) -> dic
         "test/accuracy_high". If the wanted accuracy is proven, the "test/threshold" on the
         confidence, and the fraction of the target that is "test/accepted".
     """
-    split = data.checked()
+    split = data.scoring_split()
     assert split.labels is not None
     is_scored = is_labelled(split.labels)[split.indices]
 
@@ -159,7 +161,7 @@ def conformal_radius(predictor: Predictor, data: DomainPair, level: float) -> li
     Raises:
         InputError: If the labelled rows are no random sample, or are too few for the level.
     """
-    split = data.checked()
+    split = data.scoring_split()
     assert split.labels is not None
     rows = split.labelled().indices
 
@@ -232,7 +234,7 @@ def _describe_selection_bias(
 
     It also warns of any ``target_labels`` that do not count, because the model was trained on them.
     """
-    target_labels = data.answers()
+    target_labels = data.matched_target_labels()
     if target_labels is None:
         return None
 
@@ -244,9 +246,9 @@ def _describe_selection_bias(
         )
 
     # The file of 'ckb suggest' marks how each row was chosen, but it may have lost that column.
-    suggested_rows = set(target_labels.picked)
+    suggested_rows = set(target_labels.non_random_rows)
     has_unseen_labels = trained_count < len(target_labels.rows)
-    if not target_labels.chosen and has_unseen_labels:
+    if not target_labels.choice_methods and has_unseen_labels:
         suggested_rows = _recognise_suggested_rows(predictor, data, trained_rows, rows)
 
     suggested_count = len(suggested_rows & set(rows))

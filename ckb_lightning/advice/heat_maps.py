@@ -66,7 +66,7 @@ def heat_maps(predictor: Predictor, images: Tensor) -> Tensor:
     return (maps / peaks).cpu()
 
 
-def check_wanted(predictor: Predictor, folder: Path, target: object) -> None:
+def check_heat_map_request(predictor: Predictor, folder: Path, target: object) -> None:
     """Check a request for heat maps, before any work is done.
 
     Args:
@@ -99,7 +99,7 @@ def write_heat_maps(predictor: Predictor, domain: Domain, folder: Path) -> None:
         readable_rows = rows[is_readable.numpy()]
         maps = heat_maps(predictor, images)
         for row, image, heat_map in zip(readable_rows, images, maps, strict=True):
-            stem = Path(domain.item(row)).stem
+            stem = Path(domain.item_name(row)).stem
             safe_stem = re.sub(r"[^\w-]+", "_", stem)[:_MAX_NAME_LENGTH]
             with atomic_write(folder / f"{row}_{safe_stem}.png") as path:
                 to_picture(image, heat_map).save(path, "PNG")

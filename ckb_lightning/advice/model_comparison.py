@@ -67,7 +67,7 @@ class PairedPredictions(NamedTuple):
     is_unseen: np.ndarray
 
 
-def against(predictor: Predictor, other: Predictor, data: DomainPair) -> ModelComparison:
+def compare_models(predictor: Predictor, other: Predictor, data: DomainPair) -> ModelComparison:
     """Count the predictions on which two models differ, and with labels tell which is better.
 
     Two classifiers score the same wherever they agree, so only the other rows need labels.
@@ -194,7 +194,7 @@ def _error_difference(
 
 def _labels_to_compare_by(data: DomainPair) -> Tensor | None:
     """Return the ``target_labels`` unless all were trained on, or else the target's own labels."""
-    target_labels = data.unseen_answers()
+    target_labels = data.unseen_target_labels()
     if target_labels is not None:
         return target_labels.labels
     return data.split("test").labels
@@ -202,10 +202,10 @@ def _labels_to_compare_by(data: DomainPair) -> Tensor | None:
 
 def _suggested_rows(data: DomainPair) -> list[int]:
     """Return the rows that the file of ``target_labels`` marks as suggested for being hard."""
-    target_labels = data.answers()
+    target_labels = data.matched_target_labels()
     if target_labels is None:
         return []
-    return [row for row, reason in target_labels.chosen.items() if reason == "suggested"]
+    return [row for row, reason in target_labels.choice_methods.items() if reason == "suggested"]
 
 
 def _check_comparable(predictor: Predictor, other: Predictor) -> None:

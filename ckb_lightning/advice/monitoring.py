@@ -133,7 +133,7 @@ class _RunningBatch(Generic[RowCopy]):
         if len(self._unusual_rows) == _UNUSUAL_ROWS_PER_BATCH:
             distance_to_beat = self._unusual_rows[-1].distance
 
-        distances = self.summary.reference.strangeness(embeddings)
+        distances = self.summary.reference.distance_to_centres(embeddings)
         furthest = heapq.nlargest(_UNUSUAL_ROWS_PER_BATCH, zip(distances, rows, strict=True))
         for distance, row in furthest:
             if distance > distance_to_beat:
@@ -159,7 +159,7 @@ class _RunningBatch(Generic[RowCopy]):
             outcomes=outcomes,
             diagnosis=diagnosis,
             unusual_rows=[unusual.copy for unusual in self._unusual_rows],
-            next_step=choose_batch_step(diagnosis, outcomes.labelled),
+            next_step=choose_batch_step(diagnosis, outcomes.n_labelled),
         )
 
 

@@ -96,6 +96,6 @@ def most_unusual_rows(predictor: Predictor, data: DomainPair) -> list[int]:
     sample = target.sample(_SEARCHED_VECTORS if are_vectors else _SEARCHED_LARGE_INPUTS)
 
     embeddings = predictor.outputs_of(sample).embeddings.nan_to_num()
-    distances = reference.strangeness(embeddings.numpy())
+    distances = reference.distance_to_centres(embeddings.numpy())
     furthest = np.argsort(-distances)[:_ROWS_PER_GALLERY]
     return sample.indices[furthest].tolist()

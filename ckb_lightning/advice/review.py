@@ -19,11 +19,11 @@ from ckb_lightning.advice.assessment import (
     assess_fit,
     check_constant_predictions,
     check_mixed_statistics,
-    source_decline,
+    check_source_decline,
     source_weights,
 )
 from ckb_lightning.advice.fit_record import FitRecord
-from ckb_lightning.advice.model_comparison import ModelComparison, against
+from ckb_lightning.advice.model_comparison import ModelComparison, compare_models
 from ckb_lightning.advice.next_steps import FitStep, choose_fit_step
 from ckb_lightning.core.errors import Issue
 from ckb_lightning.data.pair import DomainPair
@@ -142,12 +142,12 @@ def review_fit(
         )
     rows = data_review.rows
 
-    decline = source_decline(record.history, rows.held_out or _ASSUMED_HELD_OUT_ROWS)
+    decline = check_source_decline(record.history, rows.held_out or _ASSUMED_HELD_OUT_ROWS)
     diagnosis = replace(diagnosis, issues=diagnosis.issues + decline)
 
     comparison = None
-    if record.previous is not None and data is not None:
-        comparison = against(predictor, record.previous, data)
+    if record.previous_model is not None and data is not None:
+        comparison = compare_models(predictor, record.previous_model, data)
 
     next_step = choose_fit_step(
         diagnosis,
@@ -207,7 +207,7 @@ def _review_data(
     scores: dict[str, float],
 ) -> tuple[Diagnosis, DataReview]:
     """Run every check that needs the fit's data."""
-    assessment = assess_fit(predictor, data, record.training, outcomes, record.thorough)
+    assessment = assess_fit(predictor, data, record.training, outcomes, record.runs_extra_checks)
 
     novel_rows = assessment.novel_rows
     unknown_fraction = None
@@ -229,7 +229,11 @@ def _review_data(
 
     issues = list(assessment.diagnosis.issues)
     source_accuracy = scores.get("val/source_accuracy")
-    if record.thorough and record.training.mixes_statistics and source_accuracy is not None:
+    if (
+        record.runs_extra_checks
+        and record.training.mixes_statistics
+        and source_accuracy is not None
+    ):
         issues += check_mixed_statistics(predictor, data, source_accuracy)
     issues += check_constant_predictions(predictor.schema, predictions)
     issues += [Issue("data_warning", message) for message in data.warnings]
@@ -238,7 +242,7 @@ def _review_data(
 
 def _count_rows(predictor: Predictor, data: DomainPair, predicted_rows: int) -> RowCounts:
     labelled = 0
-    target_labels = data.answers("target")
+    target_labels = data.matched_target_labels("target")
     if target_labels is not None:
         labelled = len(target_labels.rows)
     elif data.source is None:
@@ -266,7 +270,7 @@ def _is_confidence_calibrated(
 
     # Summed over the labelled rows, the confidence is the number that should be right.
     expected_correct = outcomes.labelled_confidence
-    correct = outcomes.measured_classes.right.sum()
-    sampling_noise = outcomes.labelled**0.5
-    tolerance = _CALIBRATION_TOLERANCE * outcomes.labelled + sampling_noise
+    correct = outcomes.measured_classes.correct.sum()
+    sampling_noise = outcomes.n_labelled**0.5
+    tolerance = _CALIBRATION_TOLERANCE * outcomes.n_labelled + sampling_noise
     return bool(abs(expected_correct - correct) <= tolerance)

@@ -80,7 +80,7 @@ def suggest(
         warn(f"Only {len(rows)} row(s) of the target are left to label.")
 
     domain = data.domain(role)
-    return [domain.item(row) for row in rows]
+    return [domain.item_name(row) for row in rows]
 
 
 def random_rows(data: DomainPair, excluded_rows: Collection[int], count: int) -> list[int]:
@@ -107,7 +107,7 @@ def informative_rows(
         count: How many rows to return, at most.
         skipped_rows: Rows to leave out, with no effect on the rows like them.
     """
-    target = data.unlabelled()
+    target = data.unlabelled_target()
     is_labelled = np.isin(target.indices, list(labelled_rows))
     is_skipped = np.isin(target.indices, list(skipped_rows))
     is_candidate = ~is_labelled & ~is_skipped
@@ -130,7 +130,7 @@ def informative_rows(
     return rows[positions.numpy()].tolist()
 
 
-def write_questions(path: StrPath, items: Sequence[str], data: DomainPair, chosen: str) -> None:
+def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chosen: str) -> None:
     """Write a CSV file with a blank label for each item, for the user to fill in.
 
     The file has no predictions, which would sway whoever labels it. Where items are row numbers,
@@ -164,7 +164,7 @@ def write_questions(path: StrPath, items: Sequence[str], data: DomainPair, chose
             writer.writerow([escape_formula(item), *blank_labels, chosen, fingerprint])
 
         if is_suggested:
-            target_labels = data.answers("target", strict=True)
+            target_labels = data.matched_target_labels("target", strict=True)
             if target_labels is not None:
                 writer.writerows(label_file_lines(data, target_labels.rows))
 
@@ -179,7 +179,7 @@ def label_file_lines(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
     target = data.domain("target")
     lines = []
     for row, fingerprint in zip(rows, fingerprints(target, rows), strict=True):
-        item = escape_formula(target.item(row))
+        item = escape_formula(target.item_name(row))
         labels = [escape_formula(cell) for cell in label_cells(data, row)]
         lines.append([item, *labels, "", fingerprint])
     return lines
@@ -187,7 +187,7 @@ def label_file_lines(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
 
 def label_cells(data: DomainPair, row: int) -> list[str]:
     """Return a row's entry in ``target_labels`` as text: a class's name, or each value."""
-    target_labels = data.answers("target")
+    target_labels = data.matched_target_labels("target")
     assert target_labels is not None
     label = target_labels.labels[row]
 
@@ -198,7 +198,7 @@ def label_cells(data: DomainPair, row: int) -> list[str]:
 
 def _labelled_rows(data: DomainPair, role: Role) -> set[int]:
     """Return the rows that have ``target_labels``, or whose labels the model was trained on."""
-    target_labels = data.answers(role)
+    target_labels = data.matched_target_labels(role)
     rows = set(data.trained_rows(role))
     if target_labels is not None:
         rows.update(target_labels.rows)

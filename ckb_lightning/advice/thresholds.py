@@ -52,10 +52,10 @@ def choose_threshold(predictor: Predictor, data: DomainPair, rate: Rate, wanted:
         # move the decisions and not what is likely.
         unweighted = probabilities / (predictor.estimates.class_weights or 1)
         labels = unweighted[:, positive] / unweighted.sum(1)
-    return threshold_for(probabilities[:, positive], labels.astype(float), rate, wanted)
+    return threshold_for_rate(probabilities[:, positive], labels.astype(float), rate, wanted)
 
 
-def threshold_for(
+def threshold_for_rate(
     probabilities: np.ndarray, labels: np.ndarray, rate: Rate, wanted: float
 ) -> float:
     """Return the threshold that reaches a wanted rate on some rows.
@@ -75,7 +75,7 @@ def threshold_for(
     Example:
         >>> probabilities = np.array([0.875, 0.75, 0.5, 0.25])
         >>> labels = np.array([1.0, 0.0, 1.0, 0.0])
-        >>> threshold_for(probabilities, labels, "recall", 1.0)
+        >>> threshold_for_rate(probabilities, labels, "recall", 1.0)
         0.375
     """
     # Each distinct probability is a cut. Negating them sorts the cuts from highest to lowest, so
@@ -102,10 +102,10 @@ def threshold_for(
 
 def _choose_rows(predictor: Predictor, data: DomainPair) -> tuple[Split, bool]:
     """Return the rows to choose a threshold on, and whether they are the source's."""
-    if data.unseen_answers() is not None:
-        return data.checked().labelled(), False
+    if data.unseen_target_labels() is not None:
+        return data.scoring_split().labelled(), False
     if predictor.estimates.has_temperature:
-        return data.unlabelled(), False
+        return data.unlabelled_target(), False
     if data.source is not None and len(data.split("val")):
         return data.split("val"), True
 

@@ -13,7 +13,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 
 from ckb_lightning.advice.assessment import History, Training
-from ckb_lightning.advice.fit_record import FitRecord, Snapshot, snapshot
+from ckb_lightning.advice.fit_record import FitRecord, Snapshot, take_snapshot
 from ckb_lightning.callbacks import tracking
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.module import paired_data
@@ -76,8 +76,8 @@ class FitReport(Callback):
             model.task.require_classes("class probabilities", "Leave that option out.")
 
         data = paired_data(trainer)
-        for logger in tracking.trackers(trainer.loggers):
-            logger.log_hyperparams(tracking.identity(model, data))
+        for logger in tracking.wandb_loggers(trainer.loggers):
+            logger.log_hyperparams(tracking.run_identity(model, data))
         if data is None:
             warn(
                 "With your own loaders, FitReport writes no predictions. For those, add a "
@@ -98,7 +98,7 @@ class FitReport(Callback):
         if any(name.startswith("before/") for name in self._history):
             return
         if self.pictures and self._snapshot_before is None:
-            self._snapshot_before = snapshot(model.predictor, data)
+            self._snapshot_before = take_snapshot(model.predictor, data)
 
         # An untrained network is no baseline.
         is_trained = trainer.global_step > 0 or model.warm_start
@@ -129,9 +129,9 @@ class FitReport(Callback):
         record = FitRecord(
             training=_describe_training(model, trainer),
             history=self._history,
-            before=self._snapshot_before,
-            previous=self.previous,
-            thorough=trainer.enable_validation,
+            snapshot_before=self._snapshot_before,
+            previous_model=self.previous,
+            runs_extra_checks=trainer.enable_validation,
         )
         report = write_report(
             self.folder, model.predictor, data, record, self.pictures, self.probabilities
@@ -140,7 +140,7 @@ class FitReport(Callback):
             return
 
         self.summary = report.summary
-        for logger in tracking.trackers(trainer.loggers):
+        for logger in tracking.wandb_loggers(trainer.loggers):
             tracking.send_fit(logger, report, self.log_report)
 
     def _validate_last_step(self, trainer: Trainer, model: AdaptationModule) -> None:
@@ -190,7 +190,7 @@ def _first_adapting_step(model: AdaptationModule) -> int | None:
     """Return the step at which a model begins to adapt, or None if it never does."""
     if model.warm_start:  # It was trained before this fit, so all of this fit counts as adapting.
         return 0
-    return min(model.adaptation_starts().values(), default=None)
+    return min(model.adaptation_first_steps().values(), default=None)
 
 
 def _describe_training(model: AdaptationModule, trainer: Trainer) -> Training:

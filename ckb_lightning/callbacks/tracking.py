@@ -22,12 +22,12 @@ from ckb_lightning.storage.shipped_configs import method_name
 _MAX_CLASSES = 200
 
 
-def trackers(loggers: Iterable[Logger]) -> list[WandbLogger]:
+def wandb_loggers(loggers: Iterable[Logger]) -> list[WandbLogger]:
     """Return those of the loggers that log to W&B."""
     return [logger for logger in loggers if isinstance(logger, WandbLogger)]
 
 
-def identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, str]:
+def run_identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, str]:
     """Return the names by which runs can be grouped: those of the method and of the two domains.
 
     Args:
@@ -38,7 +38,7 @@ def identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, str]
         The "method", and a "source_name" and a "target_name" for data that was given by path. A
         domain's name is that of its file without suffixes. Several sources are joined by "+".
     """
-    losses = model.plain_settings()["losses"]
+    losses = model.described_settings()["losses"]
     names = {"method": method_name(losses, self_trains=model.self_training is not None)}
     if data is None:
         return names
@@ -55,7 +55,7 @@ def identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, str]
 
 def run_name(model: AdaptationModule, data: DomainPair) -> str:
     """Return a name for a W&B run, such as "ckb: amazon → webcam"."""
-    names = identity(model, data)
+    names = run_identity(model, data)
     source_name = names.get("source_name", "source")
     target_name = names.get("target_name", "target")
     return f"{names['method']}: {source_name} → {target_name}"
@@ -95,7 +95,7 @@ def send_fit(logger: WandbLogger, report: WrittenReport, log_report: bool) -> No
         _send_page(logger, "report", report.page)
 
 
-def send_batches(
+def send_monitoring(
     logger: WandbLogger, monitor_report: Mapping[str, Any], page: Path | None, log_report: bool
 ) -> None:
     """Send what ``ckb monitor`` found: one step of metrics for each batch, and a table of them all.

@@ -93,7 +93,9 @@ def _read_options(data: dict[str, Any], side: Literal["source", "target"]) -> Re
     """Return how to read one of the two files, from the data's settings."""
     size = data["image_size"] or _DEFAULT_IMAGE_SIZE
     # Neither file is read as the source of a fit would be, as neither needs labels.
-    return replace(ReadOptions.of(data, side), is_source=False, image_shape=(3, size, size))
+    return replace(
+        ReadOptions.from_settings(data, side), is_source=False, image_shape=(3, size, size)
+    )
 
 
 def _format_comparison(comparison: FileComparison) -> str:

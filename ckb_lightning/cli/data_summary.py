@@ -7,7 +7,7 @@ from lightning import Callback, Trainer
 
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.networks.embedding import FrozenBackbone
-from ckb_lightning.readers.overview import lines as describe_domain
+from ckb_lightning.readers.overview import format_overview as describe_domain
 from ckb_lightning.runs.folders import is_first_process
 from ckb_lightning.runs.one_pass import fits_in_one_pass
 from ckb_lightning.runs.run import Run
@@ -101,7 +101,7 @@ def _describe_backbone(model: AdaptationModule, row_count: int) -> list[str]:
 
     lines = [f"Backbone: {name}, frozen, on {device} (--model.backbone)"]
     backbone = FrozenBackbone(network)
-    if not backbone.streamlines:  # Only a large backbone on a CPU is streamlined.
+    if not backbone.uses_fast_copy:  # Only a large backbone on a CPU is streamlined.
         return lines
 
     input_shape = model.predictor.schema.shape

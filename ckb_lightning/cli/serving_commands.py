@@ -121,7 +121,7 @@ def _test(settings: CommandSettings) -> None:
         min_rows = rows_needed(wanted_accuracy)
         print(result_texts.format_test_result(result, wanted_accuracy, min_rows, serving.predictor))
     if "against" in result:
-        print(*messages.change(result["against"]), sep="\n")
+        print(*messages.describe_comparison(result["against"]), sep="\n")
 
     if settings.logger:
         from ckb_lightning.runs.loggers import build_loggers, log_test

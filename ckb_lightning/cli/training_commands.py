@@ -4,7 +4,7 @@ from ckb_lightning.cli import console, data_summary, result_texts
 from ckb_lightning.runs import folders
 from ckb_lightning.runs.benchmark import run_benchmark
 from ckb_lightning.runs.run import Run
-from ckb_lightning.runs.settings import resolve
+from ckb_lightning.runs.settings import resolve_run_settings
 
 
 def run_command(command: str, args: list[str]) -> Run | None:
@@ -14,7 +14,7 @@ def run_command(command: str, args: list[str]) -> Run | None:
         run_benchmark(args)
         return None
 
-    run = Run(resolve(command, args))
+    run = Run(resolve_run_settings(command, args))
     if command == "validate":
         run.validate()  # Lightning prints the scores.
     else:

@@ -1,8 +1,8 @@
 """Parses a batch, whether it comes from ``PairedDataModule`` or from the user's own loaders.
 
 Loaders give tensors, tuples or dicts, for one domain or for both. The functions here bring all of
-those to one form for the training and evaluation steps: a ``Part`` for the labelled source, and a
-``Part`` for the target that the model is adapted to.
+those to one form for the training and evaluation steps: a ``DomainBatch`` for the labelled source, and a
+``DomainBatch`` for the target that the model is adapted to.
 """
 
 from collections.abc import Mapping
@@ -27,38 +27,40 @@ _LABEL_KEYS = ("labels", "label", "y", "target", "targets", "class")
 _PROBABILITY_SUM_TOLERANCE = 0.02
 
 
-class Part(NamedTuple):
+class DomainBatch(NamedTuple):
     """The rows of a batch that belong to one domain.
 
     Attributes:
         inputs: A tensor, or a list or dict of tensors if each sample has several inputs.
         labels: A label for each row, or None if the batch has none.
-        origins: If there are several sources, the index of each row's source, (rows,).
+        source_ids: If there are several sources, the index of each row's source, (rows,).
     """
 
     inputs: Inputs
     labels: Any = None
-    origins: Tensor | None = None
+    source_ids: Tensor | None = None
 
     @property
-    def rows(self) -> int:
+    def n_rows(self) -> int:
         """The number of rows."""
         return row_count(self.inputs)
 
-    def unlabelled(self) -> "Part":
+    def unlabelled_rows(self) -> "DomainBatch":
         """Return only the rows that have no label, which a class of -1 or a value of NaN marks."""
         if self.labels is None:
             return self
 
-        first_column = self.labels.reshape(self.rows, -1)[:, 0]
+        first_column = self.labels.reshape(self.n_rows, -1)[:, 0]
         if task_of(first_column).is_classification:
             is_unlabelled = first_column < 0
         else:
             is_unlabelled = first_column.isnan()
-        return Part(select_rows(self.inputs, is_unlabelled))
+        return DomainBatch(select_rows(self.inputs, is_unlabelled))
 
 
-def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part | None]:
+def split_training_batch(
+    batch: Any, has_several_inputs: bool = False
+) -> tuple[DomainBatch | None, DomainBatch | None]:
     """Split a training batch into its source and its target.
 
     Labels that come beside the target's inputs are dropped, so that training cannot see them.
@@ -67,7 +69,7 @@ def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part
     Args:
         batch: ``{"source": (inputs, labels), "target": inputs}``. A fit with no source leaves
             that key out.
-        several: Whether each sample has several inputs. A batch with a source shows that itself.
+        has_several_inputs: Whether each sample has several inputs. A batch with a source shows that itself.
 
     Returns:
         The source's part and the target's. A domain is None if it is absent or its loader has run
@@ -78,16 +80,16 @@ def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part
     """
     keys = _keys_of(batch)
     if keys in ({"target"}, {"target", "target_labels"}):
-        return None, _training_target(batch, several)
+        return None, _training_target(batch, has_several_inputs)
     if not keys >= {"source", "target"}:
         raise _malformed_training_batch()
     if batch["source"] is None:
         return None, None
 
-    source = unpack(batch["source"])
+    source = unpack_batch(batch["source"])
     if source.labels is None:
         raise _malformed_training_batch()
-    source = source._replace(origins=batch.get("source_ids"))
+    source = source._replace(source_ids=batch.get("source_ids"))
     if batch["target"] is None:
         return source, None
 
@@ -95,13 +97,15 @@ def training_parts(batch: Any, several: bool = False) -> tuple[Part | None, Part
     return source, _training_target(batch, has_several_inputs)
 
 
-def by_domain(batch: Any, default: str, several: bool = False) -> dict[str, Part]:
+def split_evaluation_batch(
+    batch: Any, default: str, has_several_inputs: bool = False
+) -> dict[str, DomainBatch]:
     """Split an evaluation batch into a part for each domain that it holds.
 
     Args:
         batch: A dict with the key ``"source"``, ``"target"`` or both, or one domain's batch.
         default: The domain of a batch that names none.
-        several: Whether each sample has several inputs.
+        has_several_inputs: Whether each sample has several inputs.
 
     Returns:
         The parts, under ``"source"`` and ``"target"``. A domain that is absent or None is left out.
@@ -111,39 +115,39 @@ def by_domain(batch: Any, default: str, several: bool = False) -> dict[str, Part
 
     parts = {}
     if batch.get("source") is not None:
-        source = unpack(batch["source"], several)
-        parts["source"] = source._replace(origins=batch.get("source_ids"))
+        source = unpack_batch(batch["source"], has_several_inputs)
+        parts["source"] = source._replace(source_ids=batch.get("source_ids"))
     if batch.get("target") is not None:
-        parts["target"] = unpack(batch["target"], several)
+        parts["target"] = unpack_batch(batch["target"], has_several_inputs)
     return parts
 
 
-def unpack(part: Any, several: bool = False) -> Part:
+def unpack_batch(batch: Any, has_several_inputs: bool = False) -> DomainBatch:
     """Separate the inputs of one domain's batch from its labels.
 
     Args:
-        part: The inputs alone, a sequence that starts with the inputs and the labels, or a dict.
-        several: Whether each sample has several inputs. A sequence of tensors is then the inputs
+        batch: The inputs alone, a sequence that starts with the inputs and the labels, or a dict.
+        has_several_inputs: Whether each sample has several inputs. A sequence of tensors is then the inputs
             alone, and not ``(inputs, labels)``.
 
     Raises:
         InputError: If a dict holds no tensor apart from its labels.
 
     Example:
-        >>> part = unpack({"image": torch.zeros(2, 3), "label": torch.tensor([0, 1])})
+        >>> part = unpack_batch({"image": torch.zeros(2, 3), "label": torch.tensor([0, 1])})
         >>> part.inputs.shape, part.labels
         (torch.Size([2, 3]), tensor([0, 1]))
     """
-    if isinstance(part, Mapping):
-        return _unpack_dict(part)
-    if isinstance(part, Tensor):
-        return Part(part)
-    if several and isinstance(part[0], Tensor):
-        return Part(part)
-    return Part(*part[:2])
+    if isinstance(batch, Mapping):
+        return _unpack_dict(batch)
+    if isinstance(batch, Tensor):
+        return DomainBatch(batch)
+    if has_several_inputs and isinstance(batch[0], Tensor):
+        return DomainBatch(batch)
+    return DomainBatch(*batch[:2])
 
 
-def domain_of(loaders: object, index: int, default: str) -> str:
+def domain_of_loader(loaders: object, index: int, default: str) -> str:
     """Return the domain that one of the Trainer's evaluation loaders stands for.
 
     A loader in a dict goes by its key, if that contains "target" or "source". Otherwise the first
@@ -165,37 +169,37 @@ def domain_of(loaders: object, index: int, default: str) -> str:
     return "target"
 
 
-def class_probabilities(labels: Tensor, classes: int) -> Tensor:
+def class_probabilities(labels: Tensor, n_classes: int) -> Tensor:
     """Return a batch's labels as class probabilities, (rows, classes).
 
     Args:
         labels: A class index for each row, or probabilities (rows, classes).
-        classes: The number of classes.
+        n_classes: The number of classes.
 
     Raises:
         InputError: If the labels are neither.
     """
     has_one_number_a_row = labels.numel() == len(labels)
     if not has_one_number_a_row:
-        _check_probabilities(labels, classes)
+        _check_probabilities(labels, n_classes)
         return labels
 
     has_fractions = labels.is_floating_point() and (labels % 1).any()
     if not has_fractions:
         with suppress(RuntimeError):  # An index is out of range.
-            return one_hot(labels.reshape(-1).long(), classes)
+            return one_hot(labels.reshape(-1).long(), n_classes)
     raise InputError(
-        f"Labels must be class indices from 0 to {classes - 1}. For values, use CKBRegressor, or "
+        f"Labels must be class indices from 0 to {n_classes - 1}. For values, use CKBRegressor, or "
         "SelfTraining(AdaptiveRegressor())."
     )
 
 
-def with_labelled_rows(source: Any, target: Part | None) -> Part:
+def append_labelled_target_rows(source: Any, target: DomainBatch | None) -> DomainBatch:
     """Return the source's rows, followed by those of the target's rows that have a label.
 
     Args:
-        source: The source's ``Part``, with labels (rows, outputs).
-        target: The target's ``Part`` or None. Its labels have NaN in each row that has none.
+        source: The source's ``DomainBatch``, with labels (rows, outputs).
+        target: The target's ``DomainBatch`` or None. Its labels have NaN in each row that has none.
     """
     if target is None or target.labels is None:
         return source
@@ -206,7 +210,7 @@ def with_labelled_rows(source: Any, target: Part | None) -> Part:
         return torch.cat([source_rows, target_rows[is_labelled]])
 
     inputs = apply_to_collections(source.inputs, target.inputs, Tensor, join)
-    return Part(inputs, join(source.labels, target.labels))
+    return DomainBatch(inputs, join(source.labels, target.labels))
 
 
 def _keys_of(batch: object) -> set[str]:
@@ -224,12 +228,12 @@ def _is_keyed_by_domain(batch: object) -> bool:
     return "target" in keys and keys.isdisjoint(_INPUT_KEYS)
 
 
-def _training_target(batch: Mapping[str, Any], has_several_inputs: bool) -> Part:
-    inputs = unpack(batch["target"], has_several_inputs).inputs
-    return Part(inputs, batch.get("target_labels"))
+def _training_target(batch: Mapping[str, Any], has_several_inputs: bool) -> DomainBatch:
+    inputs = unpack_batch(batch["target"], has_several_inputs).inputs
+    return DomainBatch(inputs, batch.get("target_labels"))
 
 
-def _unpack_dict(batch: Mapping[Any, object]) -> Part:
+def _unpack_dict(batch: Mapping[Any, object]) -> DomainBatch:
     """Take the labels by their key, and the inputs from the other entries that hold tensors.
 
     The input is the one entry with a usual key for inputs, or else the only entry. In any other
@@ -249,8 +253,8 @@ def _unpack_dict(batch: Mapping[Any, object]) -> Part:
     if not input_keys:
         input_keys = list(candidates)
     if len(input_keys) == 1:
-        return Part(candidates[input_keys[0]], labels)
-    return Part(candidates, labels)
+        return DomainBatch(candidates[input_keys[0]], labels)
+    return DomainBatch(candidates, labels)
 
 
 def _check_probabilities(labels: Tensor, n_classes: int) -> None:

@@ -107,7 +107,7 @@ def read_domain(
     """
     benchmark = get_benchmark(name)
     domain = domain_name(name, domain)
-    check_present(name, root, domain)
+    check_domain_present(name, root, domain)
     folder = Path(str(root)).expanduser()
     if name == "digits":
         return read_digits(domain, folder, train=not test, download=download)
@@ -159,7 +159,7 @@ def domain_name(name: str, domain: str) -> str:
     )
 
 
-def check_present(name: str, root: str | None, domain: str) -> None:
+def check_domain_present(name: str, root: str | None, domain: str) -> None:
     """Check that a domain of the benchmark ``name`` is in ``root``, without reading it.
 
     The files of the digits are checked only when they are read.

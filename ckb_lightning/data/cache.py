@@ -30,16 +30,16 @@ _ENTRIES_PER_SHARD = 512
 
 
 @dataclass
-class Entry:
+class CacheEntry:
     """What the cache holds for one image or text.
 
     Attributes:
         embedding: The backbone's output, (width,).
-        pixels: The digest of an image's decoded pixels. It is empty for a text.
+        pixel_digest: The digest of an image's decoded pixels. It is empty for a text.
     """
 
     embedding: np.ndarray
-    pixels: bytes
+    pixel_digest: bytes
 
 
 class FeatureCache:
@@ -58,9 +58,9 @@ class FeatureCache:
         backbone_digest = _backbone_digest(state, preprocessing)
         self.folder = Path(root) / f"features-v{FORMAT_VERSION}" / backbone_digest
 
-    def fill(
-        self, keys: Sequence[bytes], compute: Callable[[list[int]], dict[int, Entry]]
-    ) -> dict[bytes, Entry]:
+    def get_or_compute(
+        self, keys: Sequence[bytes], compute: Callable[[list[int]], dict[int, CacheEntry]]
+    ) -> dict[bytes, CacheEntry]:
         """Return the entry of each key, after computing and storing those that are missing.
 
         Args:
@@ -91,9 +91,9 @@ class FeatureCache:
 
     def _add_missing(
         self,
-        entries: dict[bytes, Entry],
+        entries: dict[bytes, CacheEntry],
         keys: Sequence[bytes],
-        compute: Callable[[list[int]], dict[int, Entry]],
+        compute: Callable[[list[int]], dict[int, CacheEntry]],
     ) -> None:
         """Compute and store what ``entries`` lacks, and add it. A repeated key is computed once."""
         position_of_key = {key: position for position, key in enumerate(keys) if key not in entries}
@@ -105,9 +105,9 @@ class FeatureCache:
             self._save_shard(shard)
             entries.update(shard)
 
-    def _load(self, keys: set[bytes]) -> dict[bytes, Entry]:
+    def _load(self, keys: set[bytes]) -> dict[bytes, CacheEntry]:
         """Return the entries that the shards hold for those keys."""
-        entries: dict[bytes, Entry] = {}
+        entries: dict[bytes, CacheEntry] = {}
         for path in sorted(self.folder.glob("*.npz")):
             try:
                 entries |= _load_shard(path, keys)
@@ -115,7 +115,7 @@ class FeatureCache:
                 continue
         return entries
 
-    def _save_shard(self, shard: dict[bytes, Entry]) -> None:
+    def _save_shard(self, shard: dict[bytes, CacheEntry]) -> None:
         if not shard:
             return
 
@@ -126,7 +126,9 @@ class FeatureCache:
                 np.savez(
                     file,
                     files=np.array(list(shard), dtype=digest_dtype),
-                    pixels=np.array([entry.pixels for entry in shard.values()], dtype=digest_dtype),
+                    pixels=np.array(
+                        [entry.pixel_digest for entry in shard.values()], dtype=digest_dtype
+                    ),
                     embeddings=np.stack([entry.embedding for entry in shard.values()]),
                 )
         except (OSError, InputError):
@@ -157,12 +159,12 @@ def _backbone_digest(state: dict[str, Tensor], preprocessing: str) -> str:
     return hasher.hexdigest()[:DIGEST_LENGTH]
 
 
-def _by_key(entries: dict[int, Entry], keys: Sequence[bytes]) -> dict[bytes, Entry]:
+def _by_key(entries: dict[int, CacheEntry], keys: Sequence[bytes]) -> dict[bytes, CacheEntry]:
     """Replace each entry's position by the key at that position."""
     return {keys[position]: entry for position, entry in entries.items()}
 
 
-def _load_shard(path: Path, wanted_keys: set[bytes]) -> dict[bytes, Entry]:
+def _load_shard(path: Path, wanted_keys: set[bytes]) -> dict[bytes, CacheEntry]:
     """Return the wanted entries of one shard. If it has none, its embeddings are not read."""
     with np.load(path, allow_pickle=False) as shard:
         keys = shard["files"].tolist()
@@ -174,5 +176,5 @@ def _load_shard(path: Path, wanted_keys: set[bytes]) -> dict[bytes, Entry]:
     entries = {}
     for key, embedding, pixel_digest in zip(keys, embeddings, pixel_digests, strict=True):
         if key in wanted_keys:
-            entries[key] = Entry(embedding, pixel_digest)
+            entries[key] = CacheEntry(embedding, pixel_digest)
     return entries

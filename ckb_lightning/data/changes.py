@@ -17,7 +17,7 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.data.cache import DIGEST_LENGTH, digest, file_digest
 from ckb_lightning.readers.domain import Domain, Rows
 from ckb_lightning.readers.images import ByteImageRows, ImageRows
-from ckb_lightning.readers.overview import shared_share
+from ckb_lightning.readers.overview import shared_fraction
 from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.storage.checkpoint_migration import is_same_digest
 
@@ -92,8 +92,8 @@ def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) 
         InputError: If the likely cause is that two lists of images were both looked up in the
             source's ``image_root``.
     """
-    shared_fraction = shared_share(source, target)
-    if shared_fraction <= _MAX_SHARED_FRACTION:
+    fraction = shared_fraction(source, target)
+    if fraction <= _MAX_SHARED_FRACTION:
         return
 
     has_one_root = settings["image_root"] and not settings["target_image_root"]
@@ -103,10 +103,10 @@ def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) 
             f"{settings['image_root']}. Give the target's folder as {setting('target_image_root')}."
         )
 
-    if shared_fraction == 1:
+    if fraction == 1:
         warn("The source and the target are the same data. Check both paths.")
     else:
-        warn(f"{shared_fraction:.0%} of the target is the same data. Check both paths.")
+        warn(f"{fraction:.0%} of the target is the same data. Check both paths.")
 
 
 def _are_two_image_lists(source: Domain, target: Domain) -> bool:

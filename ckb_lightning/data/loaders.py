@@ -32,7 +32,7 @@ _MAX_VALUES_PER_BATCH = 2**26
 BatchFormat = Callable[[str, Tensor, Tensor | None], Any]
 
 
-class Guide(NamedTuple):
+class PseudoLabels(NamedTuple):
     """The target's current pseudo-labels, for a ``TrainLoader`` to add to its batches.
 
     Attributes:
@@ -134,8 +134,8 @@ class TrainLoader(_BatchLoader):
 
     Attributes:
         splits: The source, if there is one, and then the target.
-        guide: The target's pseudo-labels, which a callback may set during training.
-        raw: Whether images stay bytes until they are moved to their device.
+        pseudo_labels: The target's pseudo-labels, which a callback may set during training.
+        keeps_images_as_bytes: Whether images stay bytes until they are moved to their device.
         count_finished_steps: Returns the Trainer's count of batches. An epoch goes on from there,
             as that count survives both a resume and a reload of the loader.
     """
@@ -156,8 +156,8 @@ class TrainLoader(_BatchLoader):
 
         self.batch_size = batch_size
         self.seed = seed
-        self.guide: Guide | None = None
-        self.raw = False
+        self.pseudo_labels: PseudoLabels | None = None
+        self.keeps_images_as_bytes = False
         self.count_finished_steps: Callable[[], int] | None = None
         self._next_step = 0
 
@@ -196,17 +196,17 @@ class TrainLoader(_BatchLoader):
             batch["pseudo_labels"] = plan.pseudo_labels
         return batch
 
-    def sample(self, most_source: int, most_target: int) -> Iterator[dict[str, Any]]:
+    def sample(self, max_source_rows: int, max_target_rows: int) -> Iterator[dict[str, Any]]:
         """Yield one pass over a random sample of each domain. Every rank gets the same batches.
 
         Every batch holds rows of each domain, so a domain with very few rows repeats them.
 
         Args:
-            most_source: The maximum number of the source's rows.
-            most_target: The maximum number of the target's random rows. All of its labelled rows
+            max_source_rows: The maximum number of the source's rows.
+            max_target_rows: The maximum number of the target's random rows. All of its labelled rows
                 are included as well.
         """
-        samples = self._draw_samples(most_source, most_target)
+        samples = self._draw_samples(max_source_rows, max_target_rows)
 
         batch_size = self.batch_size
         if _holds_vectors(self.splits[0]):
@@ -235,7 +235,7 @@ class TrainLoader(_BatchLoader):
 
     def _plan_batch(self, step: int) -> _BatchPlan:
         """Choose the rows of a step for all the ranks together, and keep those of this rank."""
-        guide = self.guide
+        guide = self.pseudo_labels
         global_batches = [sampler(step).copy() for sampler in self._samplers]
         if guide is not None and guide.class_aware:
             self._make_class_aware(global_batches, guide, step)
@@ -250,7 +250,7 @@ class TrainLoader(_BatchLoader):
         pseudo_labels = guide.classes[target_positions], guide.weights[target_positions]
         return _BatchPlan(step, positions, pseudo_labels)
 
-    def _make_class_aware(self, batches: list[np.ndarray], guide: Guide, step: int) -> None:
+    def _make_class_aware(self, batches: list[np.ndarray], guide: PseudoLabels, step: int) -> None:
         """Give half of the source's batch and of the target's the same classes, in place."""
         source = self.splits[0]
         assert source.labels is not None
@@ -276,11 +276,11 @@ class TrainLoader(_BatchLoader):
         batch: dict[str, Any] = {}
         if self._has_source:
             source = self.splits[0]
-            batch["source"] = source.fetch(positions[0], seeds[0], self.raw)
+            batch["source"] = source.fetch(positions[0], seeds[0], self.keeps_images_as_bytes)
             batch |= source.source_ids(positions[0])
 
         target = self.splits[-1]
-        inputs, labels = target.fetch(positions[-1], seeds[-1], self.raw)
+        inputs, labels = target.fetch(positions[-1], seeds[-1], self.keeps_images_as_bytes)
         batch["target"] = inputs
         if len(self._labelled_positions):
             batch["target_labels"] = labels
@@ -333,7 +333,7 @@ class EvalLoader(_BatchLoader):
 
         inputs, labels = split.fetch(positions, seed=start)
         batch = self.batch_format(name, inputs, labels)
-        if split.origins is None:
+        if split.source_indices is None:
             return batch
         return batch | split.source_ids(positions)
 

@@ -115,7 +115,7 @@ class PairedDataModule(DomainPair, LightningDataModule):
         trainer = self._running_trainer()
         if trainer is not None and trainer.state.fn == "fit":
             loader.count_finished_steps = partial(_count_finished_batches, trainer)
-            loader.raw = _moves_batches_untouched(trainer)
+            loader.keeps_images_as_bytes = _moves_batches_untouched(trainer)
         return loader
 
     def val_dataloader(self) -> EvalLoader:
@@ -158,7 +158,7 @@ class PairedDataModule(DomainPair, LightningDataModule):
             raise InputError(f"Batch norm needs a batch_size of {min_batch_size} or more to train.")
 
     def _download_digits(self, domain: str, test: bool) -> None:
-        options = self.options("source")
+        options = self.read_options("source")
         read_domain("digits", self.settings["root"], domain, options, download=True, test=test)
 
     def _store_settings(self, settings: dict[str, Any]) -> MutableMapping[str, Any]:

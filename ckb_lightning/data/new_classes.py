@@ -10,7 +10,7 @@ from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import class_key, natural_key
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.target_labels import Answers, new_classes
+from ckb_lightning.readers.target_labels import TargetLabels, find_new_classes
 
 
 def add_new_classes(
@@ -31,13 +31,13 @@ def add_new_classes(
         names = _new_classes_of_source(schema, new_source)
         schema = _append_classes(schema, names, subject="The source adds")
     if target_labels is not None:
-        names = new_classes(target_labels, schema, options)
+        names = find_new_classes(target_labels, schema, options)
         schema = _append_classes(schema, names, subject="The target_labels add")
     return schema
 
 
 def check_no_class_is_forgotten(
-    schema: Schema, new_source: Domain, target_labels: Answers | None
+    schema: Schema, new_source: Domain, target_labels: TargetLabels | None
 ) -> None:
     """Refuse to fit a trained model on data that lacks one of the classes that it has learnt.
 

@@ -39,14 +39,14 @@ from ckb_lightning.data.loaders import (
 from ckb_lightning.data.new_classes import add_new_classes, check_no_class_is_forgotten
 from ckb_lightning.data.pair_reader import ReadCache, Role
 from ckb_lightning.data.pair_splitter import ModelView, PairSplitter
-from ckb_lightning.data.preparation import prepare
+from ckb_lightning.data.preparation import prepare_rows
 from ckb_lightning.data.settings import plain_settings
 from ckb_lightning.data.split import Split
 from ckb_lightning.data.trained_rows import record_rows
 from ckb_lightning.encoding.scaling import learn_scaling
 from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.labels import encode
+from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
 
 #: The fraction of the source that is held out by default, to show any loss of accuracy there.
@@ -62,7 +62,7 @@ _MAX_VALIDATED_TARGET_ROWS = 5000
 class DomainPair(PairSplitter):
     """A labelled source and a target, whose own labels are optional and only ever reported.
 
-    Nothing is read until it is asked for. ``read_as`` gives the pair a trained model's schema, and
+    Nothing is read until it is asked for. ``use_schema`` gives the pair a trained model's schema, and
     ``infer_schema`` learns one from the source.
     """
 
@@ -195,20 +195,20 @@ class DomainPair(PairSplitter):
         with recording_warnings(self.warnings):
             domain = self._read(role, options)
             if classes:
-                schema = replace(formats.form_of(domain, task), outputs=list(classes))
+                schema = replace(formats.input_schema(domain, task), outputs=list(classes))
             else:
                 schema = formats.infer_schema(domain, task)
                 held_out = self._rows_hidden_from_scaling(domain, schema)
                 learn_scaling(schema, domain, held_out, isinstance(backbone, nn.Module))
-            schema.reading = options.remembered()
+            schema.reading = options.remembered_settings()
             if schema.kind == "images":
                 self._learn_pixel_range(schema, domain, role)
 
-        self.read_as(schema)
+        self.use_schema(schema)
         self._cache.domains.setdefault(role, domain)
         return schema
 
-    def read_as(
+    def use_schema(
         self,
         schema: Schema,
         embedder: Embedder | None = None,
@@ -267,10 +267,14 @@ class DomainPair(PairSplitter):
         with recording_warnings(self.warnings):
             options = self._label_file_options()
             schema = add_new_classes(schema, new_source, self.target_labels, options)
-        self.read_as(schema, self._view.embedder, self._view.trained_on, self._view.learnt_source)
+        self.use_schema(
+            schema, self._view.embedder, self._view.trained_on, self._view.learnt_source
+        )
 
         if new_source is not None:
-            check_no_class_is_forgotten(schema, new_source, self.answers("target", strict=True))
+            check_no_class_is_forgotten(
+                schema, new_source, self.matched_target_labels("target", strict=True)
+            )
         return schema
 
     # Beginning and resuming a fit
@@ -290,7 +294,7 @@ class DomainPair(PairSplitter):
 
         self._view.is_fitting = True
         self.labels_in_training = {}
-        target_labels = self.answers("target", strict=True)
+        target_labels = self.matched_target_labels("target", strict=True)
         if target_labels is not None:
             self.labels_in_training = record_rows(self.domain("target"), target_labels.rows)
 
@@ -328,7 +332,7 @@ class DomainPair(PairSplitter):
 
     def test_batches(self) -> EvalLoader:
         """Return the scored part of the target as batches of ``(inputs, labels)``."""
-        split = self.scorable()
+        split = self.require_scoring_split()
         if self.target_labels is not None:  # There is no need to predict the other rows.
             split = split.labelled()
         return self._make_loader({"target": split}, labelled_batch)
@@ -360,7 +364,7 @@ class DomainPair(PairSplitter):
         takes_vectors = backbone in (None, "none")
         is_custom = isinstance(backbone, nn.Module)
         return replace(
-            self.options(role),
+            self.read_options(role),
             task=task,
             image_shape=(3, size, size),
             vectors=takes_vectors,
@@ -375,8 +379,8 @@ class DomainPair(PairSplitter):
         if not has_scaling or self.val_fraction == 0:
             return np.empty(0, int)
 
-        labels = encode(source, schema, strict=True)
-        prepared = prepare(source, skip_unreadable=False)
+        labels = encode_labels(source, schema, strict=True)
+        prepared = prepare_rows(source, skip_unreadable=False)
         _, validation = self._hold_out(source, prepared, labels)
         return validation.indices
 
@@ -384,10 +388,10 @@ class DomainPair(PairSplitter):
         """Set the values that are black and white in images of over 8 bits, from both domains."""
         domains = [domain]
         if role == "source" and self.target is not None:
-            target_options = self.options("target").for_model(schema)
+            target_options = self.read_options("target").for_model(schema)
             domains.append(self._read("target", target_options))
-        schema.pixel_range = pixel_ranges.learn(domains)
-        pixel_ranges.apply(domain, schema.pixel_range, role == "source")
+        schema.pixel_range = pixel_ranges.learn_pixel_range(domains)
+        pixel_ranges.apply_pixel_range(domain, schema.pixel_range, role == "source")
 
     def _make_loader(self, splits: dict[str, Split], batch_format: BatchFormat) -> EvalLoader:
         return EvalLoader(splits, batch_format, self.settings["batch_size"], self._count_workers())

@@ -18,12 +18,12 @@ from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.changes import content_digest
-from ckb_lightning.data.preparation import Prepared, prepare
+from ckb_lightning.data.preparation import PreparedRows, prepare_rows
 from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.outliers import doubts, wild_rows
-from ckb_lightning.readers.overview import overview, shared_share
+from ckb_lightning.readers.outliers import find_outliers, outlier_warnings
+from ckb_lightning.readers.overview import overview, shared_fraction
 from ckb_lightning.readers.several_sources import as_sources, read_sources
 
 #: What a domain is used for. "test" is the part of the target that is scored and predicted. That
@@ -45,7 +45,7 @@ class ReadCache:
 
     form: Schema | None = None
     domains: dict[Role, Domain] = field(default_factory=dict)
-    prepared: dict[tuple[Role, Embedder | None], Prepared] = field(default_factory=dict)
+    prepared: dict[tuple[Role, Embedder | None], PreparedRows] = field(default_factory=dict)
     outliers: dict[Role, list[int]] = field(default_factory=dict)
     digests: dict[Role, str] = field(default_factory=dict)
 
@@ -89,7 +89,7 @@ class PairReader(ABC):
         # This comes first because inferring a schema reads the source and puts it in the cache.
         schema = self.schema
         if role not in self._cache.domains:
-            options = self.options(role).for_model(schema)
+            options = self.read_options(role).for_model(schema)
             options = replace(options, is_source=role == "source")
             with recording_warnings(self.warnings):
                 domain = self._read(role, options)
@@ -107,7 +107,7 @@ class PairReader(ABC):
             by: A column to group the rows by. It is kept among the table's cells, without being an
                 input.
         """
-        options = self.options("target").for_model(self.schema)
+        options = self.read_options("target").for_model(self.schema)
         if by:
             options.unused = [*options.unused, by]
             options.exclude_columns = [
@@ -134,8 +134,8 @@ class PairReader(ABC):
             return {"target": overview(target)}
 
         source = self.domain("source")
-        shared_fraction = shared_share(source, target)
-        return {"source": overview(source), "target": overview(target), "shared": shared_fraction}
+        fraction = shared_fraction(source, target)
+        return {"source": overview(source), "target": overview(target), "shared": fraction}
 
     def digest(self, role: Role) -> str:
         """Return a digest of a domain's content. Only the source's covers the labels too."""
@@ -144,11 +144,11 @@ class PairReader(ABC):
             self._cache.digests[role] = content_digest(domain, with_labels=role == "source")
         return self._cache.digests[role]
 
-    def options(self, role: Role) -> ReadOptions:
+    def read_options(self, role: Role) -> ReadOptions:
         """Return the user's options for reading a domain."""
         if role == "source":
-            return ReadOptions.of(self.settings, "source")
-        return ReadOptions.of(self.settings, "target")
+            return ReadOptions.from_settings(self.settings, "source")
+        return ReadOptions.from_settings(self.settings, "target")
 
     def _resolve_role(self, role: Role) -> Role:
         """Return "target" in place of "test" where they are the same data, to read it only once."""
@@ -184,15 +184,17 @@ class PairReader(ABC):
 
     def _conform_to_schema(self, domain: Domain, role: Role) -> None:
         """Refuse a domain that does not suit the schema, and give its images the schema's range."""
-        formats.check_suits(domain, self.schema, self.settings["image_size"])
-        pixel_ranges.apply(domain, self.schema.pixel_range, role == "source")
+        formats.check_matches_schema(domain, self.schema, self.settings["image_size"])
+        pixel_ranges.apply_pixel_range(domain, self.schema.pixel_range, role == "source")
 
-    def _prepared(self, role: Role, embedder: Embedder | None) -> Prepared:
+    def _prepared(self, role: Role, embedder: Embedder | None) -> PreparedRows:
         """Return a domain's checked rows, or their embeddings if there is an ``embedder``."""
         domain = self.domain(role)
         key = (role, embedder)
         if key not in self._cache.prepared:
-            self._cache.prepared[key] = prepare(domain, self.settings["skip_unreadable"], embedder)
+            self._cache.prepared[key] = prepare_rows(
+                domain, self.settings["skip_unreadable"], embedder
+            )
         return self._cache.prepared[key]
 
     def _outliers(self, role: Role) -> list[int]:
@@ -207,10 +209,10 @@ class PairReader(ABC):
         if len(domain) == 0:
             return []
 
-        outliers = wild_rows(domain, self.schema, is_source)
+        outliers = find_outliers(domain, self.schema, is_source)
         schema_to_compare = None if is_source else self.schema
         with recording_warnings(self.warnings):
-            for message in doubts(domain, outliers, schema_to_compare):
+            for message in outlier_warnings(domain, outliers, schema_to_compare):
                 warn(message)
         return list(outliers)
 

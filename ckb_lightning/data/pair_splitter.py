@@ -25,7 +25,7 @@ from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.pair_reader import PairReader, Role
-from ckb_lightning.data.preparation import Prepared
+from ckb_lightning.data.preparation import PreparedRows
 from ckb_lightning.data.split import Split
 from ckb_lightning.data.trained_rows import (
     find_leaked_rows,
@@ -34,9 +34,9 @@ from ckb_lightning.data.trained_rows import (
     record_rows,
 )
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.labels import encode
+from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.target_labels import Answers, read_answers
+from ckb_lightning.readers.target_labels import TargetLabels, read_target_labels
 
 
 @dataclass
@@ -59,7 +59,7 @@ class ModelView:
     trained_on: Mapping[str, str] = field(default_factory=dict)
     learnt_source: str | None = None
     splits: dict[str, Split] = field(default_factory=dict)
-    target_labels: dict[Role, Answers | None] = field(default_factory=dict)
+    target_labels: dict[Role, TargetLabels | None] = field(default_factory=dict)
 
 
 class PairSplitter(PairReader):
@@ -102,15 +102,15 @@ class PairSplitter(PairReader):
                 splits[role] = self._split_target(role)
             return splits[role]
 
-    def unlabelled(self) -> Split:
+    def unlabelled_target(self) -> Split:
         """Return the target's rows that training sees, with no labels."""
         target = self._drop_outliers(self.split("target"), "target")
         return replace(target, labels=None)
 
     def training_target(self) -> Split:
         """Return the target's rows that training sees, with only the ``target_labels``."""
-        target_labels = self.answers("target")
-        target = self.unlabelled()
+        target_labels = self.matched_target_labels("target")
+        target = self.unlabelled_target()
         if target_labels is None:
             return target
         return replace(target, labels=target_labels.labels)
@@ -134,7 +134,9 @@ class PairSplitter(PairReader):
 
     # The labels that the user gave for a few target rows
 
-    def answers(self, role: Role = "test", strict: bool = False) -> Answers | None:
+    def matched_target_labels(
+        self, role: Role = "test", strict: bool = False
+    ) -> TargetLabels | None:
         """Return the ``target_labels``, matched to the target's rows.
 
         Args:
@@ -152,9 +154,9 @@ class PairSplitter(PairReader):
             self._view.target_labels[role] = matched
         return self._view.target_labels[role]
 
-    def unseen_answers(self) -> Answers | None:
+    def unseen_target_labels(self) -> TargetLabels | None:
         """Return the matched ``target_labels``, or None if the model was trained on them all."""
-        target_labels = self.answers()
+        target_labels = self.matched_target_labels()
         if target_labels is None:
             return None
         if set(target_labels.rows) <= set(self.trained_rows()):
@@ -169,34 +171,36 @@ class PairSplitter(PairReader):
 
     # Rows for scoring
 
-    def checked(self) -> Split:
+    def scoring_split(self) -> Split:
         """Return the scored part of the target, with the labels that a score may count.
 
         Those are the ``target_labels`` that the model was not trained on. If there are no such
         labels, they are the target's own.
         """
-        target_labels = self.unseen_answers()
+        target_labels = self.unseen_target_labels()
         if target_labels is None:
             return self.split("test")
 
         # A file of labels may say how each of its rows was chosen. Beside a random sample, rows
         # that were chosen in another way would bias the score.
         hidden_rows = self.trained_rows()
-        random_rows = {row for row, method in target_labels.chosen.items() if method == "random"}
+        random_rows = {
+            row for row, method in target_labels.choice_methods.items() if method == "random"
+        }
         random_rows -= set(hidden_rows)
         if random_rows:
-            hidden_rows += target_labels.chosen.keys() - random_rows
+            hidden_rows += target_labels.choice_methods.keys() - random_rows
 
         labels = hide_labels(target_labels.labels, hidden_rows)
         return replace(self.split("test"), labels=labels)
 
-    def scorable(self) -> Split:
+    def require_scoring_split(self) -> Split:
         """Return the scored part of the target, after checking that it can be scored.
 
         Raises:
             InputError: If no row has a label that a score may count.
         """
-        split = self.checked()
+        split = self.scoring_split()
         if split.labels is None or not is_labelled(split.labels).any():
             raise InputError(
                 f"{self.domain('test').name} has no labels that the model knows and was not "
@@ -218,11 +222,11 @@ class PairSplitter(PairReader):
             target_labels = self._match_target_labels(piece, strict=False)
 
         if target_labels is None:
-            labels = encode(piece, self.schema, strict=False)
+            labels = encode_labels(piece, self.schema, strict=False)
             hard_rows = []
         else:
             labels = target_labels.labels
-            hard_rows = target_labels.picked
+            hard_rows = target_labels.non_random_rows
         if labels is None:
             return None
 
@@ -232,22 +236,22 @@ class PairSplitter(PairReader):
     def _split_source(self) -> tuple[Split, Split]:
         """Return the source's training rows and its validation rows."""
         source = self.domain("source")
-        labels = encode(source, self.schema, strict=True)
+        labels = encode_labels(source, self.schema, strict=True)
         prepared = self._prepared("source", self._view.embedder)
         train, validation = self._hold_out(source, prepared, labels)
         return self._drop_outliers(train, "source"), self._drop_outliers(validation, "source")
 
     def _hold_out(
-        self, source: Domain, prepared: Prepared, labels: Tensor | None
+        self, source: Domain, prepared: PreparedRows, labels: Tensor | None
     ) -> tuple[Split, Split]:
         """Divide the source's readable rows by ``val_fraction``, with any outliers still in."""
-        readable = Split(prepared.rows, prepared.order, labels, source.origins)
+        readable = Split(prepared.rows, prepared.order, labels, source.source_indices)
         return readable.hold_out(self.val_fraction, self.settings["seed"], prepared.keys)
 
     def _split_target(self, role: Role) -> Split:
         """Return a target's readable rows, with those of its own labels that a score may count."""
         target = self.domain(role)
-        labels = encode(target, self.schema, strict=False)
+        labels = encode_labels(target, self.schema, strict=False)
         prepared = self._prepared(role, self._view.embedder)
         if labels is None:
             return Split(prepared.rows, prepared.order)
@@ -270,12 +274,12 @@ class PairSplitter(PairReader):
         # The ``target_labels`` can only be matched to the whole target.
         return self.target_labels is None and super()._can_stream_target()
 
-    def _match_target_labels(self, target: Domain, strict: bool) -> Answers | None:
+    def _match_target_labels(self, target: Domain, strict: bool) -> TargetLabels | None:
         options = self._label_file_options()
         is_lenient = not strict
         with recording_warnings(self.warnings):
-            return read_answers(self.target_labels, target, self.schema, options, is_lenient)
+            return read_target_labels(self.target_labels, target, self.schema, options, is_lenient)
 
     def _label_file_options(self) -> ReadOptions:
         """Return how to read a file of ``target_labels``, which is as the source was read."""
-        return self.options("source").for_model(self.schema)
+        return self.read_options("source").for_model(self.schema)

@@ -20,13 +20,13 @@ from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.randomness import seeded
 from ckb_lightning.core.schema import Embedder
 from ckb_lightning.core.spelling import setting
-from ckb_lightning.data.cache import Entry, FeatureCache, digest, file_digest
+from ckb_lightning.data.cache import CacheEntry, FeatureCache, digest, file_digest
 from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.texts import TextRows
 
 #: A domain's decoded images stay in memory if they take at most so many bytes.
-_KEPT_BYTES = 2**30
+_MAX_BYTES_IN_MEMORY = 2**30
 #: Image files are decoded and embedded so many at a time.
 _IMAGE_BATCH_SIZE = 16
 #: Texts, signals and other rows are embedded so many at a time.
@@ -38,7 +38,7 @@ _PROGRESS_DELAY = 2
 
 
 @dataclass
-class Prepared:
+class PreparedRows:
     """A domain's rows in the form that is fastest to train on.
 
     Attributes:
@@ -63,26 +63,28 @@ class Prepared:
         return self.order
 
 
-def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = None) -> Prepared:
+def prepare_rows(
+    domain: Domain, skip_unreadable: bool, embedder: Embedder | None = None
+) -> PreparedRows:
     """Check a domain's rows, and embed them if the backbone is frozen.
 
     Args:
         domain: The data as it was read.
         skip_unreadable: Whether damaged or missing images are left out with a warning.
-        frozen: The model's frozen backbone, if it has one. The rows are then its embeddings.
+        embedder: The model's frozen backbone, if it has one. The rows are then its embeddings.
 
     Raises:
         InputError: If an image cannot be read and may not be skipped, or if none can be read.
     """
     rows = domain.rows
     if isinstance(rows, ImageRows):
-        return _prepare_image_files(domain.name, rows, skip_unreadable, frozen)
+        return _prepare_image_files(domain.name, rows, skip_unreadable, embedder)
 
-    if frozen is not None and isinstance(rows, TextRows):
-        rows = ArrayRows(_embed_texts(domain.name, rows, frozen))
-    elif frozen is not None:
-        rows = ArrayRows(_embed_without_cache(domain.name, rows, frozen))
-    return Prepared(rows, np.arange(len(rows)))
+    if embedder is not None and isinstance(rows, TextRows):
+        rows = ArrayRows(_embed_texts(domain.name, rows, embedder))
+    elif embedder is not None:
+        rows = ArrayRows(_embed_without_cache(domain.name, rows, embedder))
+    return PreparedRows(rows, np.arange(len(rows)))
 
 
 # Image files
@@ -90,7 +92,7 @@ def prepare(domain: Domain, skip_unreadable: bool, frozen: Embedder | None = Non
 
 def _prepare_image_files(
     name: str, images: ImageRows, skip_unreadable: bool, embedder: Embedder | None
-) -> Prepared:
+) -> PreparedRows:
     if embedder is None:
         rows, pixel_digests = _decode_images(name, images)
     else:
@@ -101,14 +103,14 @@ def _prepare_image_files(
         _report_unreadable(name, images, unreadable, skip_unreadable)
 
     order = sorted(pixel_digests, key=lambda index: pixel_digests[index])
-    return Prepared(rows, np.array(order), sorted(pixel_digests.values()))
+    return PreparedRows(rows, np.array(order), sorted(pixel_digests.values()))
 
 
 def _report_unreadable(
     name: str, images: ImageRows, unreadable: list[int], skip_unreadable: bool
 ) -> None:
     """Warn that some images are skipped, or raise an ``InputError`` if they cannot be."""
-    described = [images.problem(index) for index in unreadable[:_MAX_DESCRIBED_IMAGES]]
+    described = [images.describe_unreadable(index) for index in unreadable[:_MAX_DESCRIBED_IMAGES]]
     only_counted = unreadable[_MAX_DESCRIBED_IMAGES:]
     examples = short_list([*described, *only_counted])
     problem = f"{len(unreadable)} image(s) of {name} cannot be read: {examples}."
@@ -128,7 +130,7 @@ def _decode_images(name: str, images: ImageRows) -> tuple[Rows, dict[int, bytes]
     """
     shape = (len(images), *images.shape)
     all_pixels = None
-    if math.prod(shape) <= _KEPT_BYTES:
+    if math.prod(shape) <= _MAX_BYTES_IN_MEMORY:
         all_pixels = np.zeros(shape, dtype=np.uint8)
 
     pixel_digests = {}
@@ -156,25 +158,29 @@ def _embed_images(
     """
     keys = [file_digest(path) for path in images.paths]
     weights, preprocessing = embedder.identity(images.shape)
-    if images.limits:  # The values that are black and white in images of over 8 bits.
-        preprocessing += f" {images.limits[:2]}"
+    if images.pixel_range:  # The values that are black and white in images of over 8 bits.
+        preprocessing += f" {images.pixel_range[:2]}"
     cache = FeatureCache(weights, preprocessing)
     with _progress_bar(f"Embedding {name}", len(images)) as progress:
-        entries = cache.fill(keys, partial(_compute_image_entries, images, embedder, progress))
+        entries = cache.get_or_compute(
+            keys, partial(_compute_image_entries, images, embedder, progress)
+        )
 
-    pixel_digests = {index: entries[key].pixels for index, key in enumerate(keys) if key in entries}
+    pixel_digests = {
+        index: entries[key].pixel_digest for index, key in enumerate(keys) if key in entries
+    }
     if not pixel_digests:
         return images, pixel_digests
 
     any_entry = next(iter(entries.values()))
-    blank = Entry(np.full_like(any_entry.embedding, np.nan), pixels=b"")
+    blank = CacheEntry(np.full_like(any_entry.embedding, np.nan), pixel_digest=b"")
     embeddings = np.stack([entries.get(key, blank).embedding for key in keys])
     return ArrayRows(embeddings), pixel_digests
 
 
 def _compute_image_entries(
     images: ImageRows, embedder: Embedder, progress: tqdm, indices: list[int]
-) -> dict[int, Entry]:
+) -> dict[int, CacheEntry]:
     """Decode and embed the images at ``indices``, and leave out those that cannot be read."""
     entries = {}
     for start in range(0, len(indices), _IMAGE_BATCH_SIZE):
@@ -189,7 +195,7 @@ def _compute_image_entries(
         embeddings = embedder(torch.from_numpy(stacked) / 255)
         for index, embedding in zip(readable, embeddings, strict=True):
             pixel_digest = digest(readable[index].tobytes())
-            entries[index] = Entry(embedding.numpy(), pixel_digest)
+            entries[index] = CacheEntry(embedding.numpy(), pixel_digest)
     return entries
 
 
@@ -200,13 +206,13 @@ def _embed_texts(name: str, rows: TextRows, embedder: Embedder) -> np.ndarray:
     """Return the texts' embeddings from the cache on disk, followed by any other columns."""
     texts = TextRows(rows.texts)
     with _progress_bar(f"Embedding {name}", len(texts)) as progress, seeded(0):
-        keys = [digest(texts.encoded(index)) for index in range(len(texts))]
+        keys = [digest(texts.utf8_bytes(index)) for index in range(len(texts))]
         weights, preprocessing = embedder.identity(texts.shape)
         cache = FeatureCache(weights, preprocessing)
-        entries = cache.fill(keys, partial(_compute_entries, texts, embedder, progress))
+        entries = cache.get_or_compute(keys, partial(_compute_entries, texts, embedder, progress))
 
     embeddings = np.stack([entries[key].embedding for key in keys])
-    return np.hstack([embeddings, rows.numbers()])
+    return np.hstack([embeddings, rows.encoded_columns()])
 
 
 def _embed_without_cache(name: str, rows: Rows, embedder: Embedder) -> np.ndarray:
@@ -220,14 +226,14 @@ def _embed_without_cache(name: str, rows: Rows, embedder: Embedder) -> np.ndarra
 
 def _compute_entries(
     rows: Rows, embedder: Embedder, progress: tqdm, indices: list[int]
-) -> dict[int, Entry]:
+) -> dict[int, CacheEntry]:
     """Embed the rows at ``indices``."""
     entries = {}
     boundaries = range(_ROW_BATCH_SIZE, len(indices), _ROW_BATCH_SIZE)
     for batch in np.split(np.array(indices), boundaries):
         embeddings = embedder(rows.take(batch)).numpy()
         for index, embedding in zip(batch.tolist(), embeddings, strict=True):
-            entries[index] = Entry(embedding, pixels=b"")
+            entries[index] = CacheEntry(embedding, pixel_digest=b"")
         progress.update(len(batch))
     return entries
 

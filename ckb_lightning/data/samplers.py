@@ -20,9 +20,9 @@ _MIN_CLASSES_PER_BATCH = 2
 
 def make_sampler(split: Split, batch_size: int, seed: int) -> "ShuffleSampler | MultiSourceSampler":
     """Return the sampler that suits a split, which may join several sources."""
-    if split.origins is None:
+    if split.source_indices is None:
         return ShuffleSampler(len(split), batch_size, seed)
-    return MultiSourceSampler(split.origins[split.indices], batch_size, seed)
+    return MultiSourceSampler(split.source_indices[split.indices], batch_size, seed)
 
 
 class ShuffleSampler:

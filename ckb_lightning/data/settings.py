@@ -59,24 +59,24 @@ def plain_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def reading_options(reading: dict[str, Any]) -> ReadOptions:
+def reading_options(arguments: dict[str, Any]) -> ReadOptions:
     """Return the options for reading data that is to be predicted.
 
     Args:
-        reading: Any of the arguments of ``PairedDataModule`` that say how to read a file.
+        arguments: Any of the arguments of ``PairedDataModule`` that say how to read a file.
 
     Raises:
         InputError: If a name is not one of those.
     """
     known_names = {*ReadOptions.__dataclass_fields__, *_NAME_LIST_SETTINGS, "target_sheet"}
-    unknown_names = reading.keys() - known_names
+    unknown_names = arguments.keys() - known_names
     if unknown_names:
         name = min(unknown_names)
         raise InputError(f"There is no setting '{name}'{did_you_mean(name, known_names)}.")
 
     # ``ReadOptions`` spells this one setting in the plural, and either spelling is accepted.
-    settings = {"label_column": reading.get("label_columns")} | reading
-    return ReadOptions.of(with_names_as_text(settings), "target")
+    settings = {"label_column": arguments.get("label_columns")} | arguments
+    return ReadOptions.from_settings(with_names_as_text(settings), "target")
 
 
 def with_names_as_text(settings: dict[str, Any]) -> dict[str, Any]:
@@ -140,4 +140,6 @@ def _check_settings(settings: dict[str, Any]) -> None:
     if settings["root"] and not settings["benchmark"]:
         raise InputError("root is a benchmark's folder. Name the benchmark, or use image_root.")
 
-    ReadOptions.of(settings, "source")  # Making the options checks the settings for reading.
+    ReadOptions.from_settings(
+        settings, "source"
+    )  # Making the options checks the settings for reading.

@@ -26,21 +26,21 @@ class Split:
         indices: The index in the domain of each of the split's rows.
         labels: The labels of the whole domain, if it has any. They are class indices (rows,) with
             -1 for an unlabelled row, or values (rows, outputs) with NaN for one.
-        origins: If the domain joins several sources, the index of the source of each of its rows.
+        source_indices: If the domain joins several sources, the index of the source of each of its rows.
     """
 
     rows: Rows
     indices: np.ndarray
     labels: Tensor | None = None
-    origins: np.ndarray | None = None
+    source_indices: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def sample(self, most: int) -> "Split":
+    def sample(self, max_rows: int) -> "Split":
         """Return a random subset of at most so many rows, in order. Every call gives the same."""
         shuffled = np.random.default_rng(0).permutation(len(self))
-        return self._select(np.sort(shuffled[:most]))
+        return self._select(np.sort(shuffled[:max_rows]))
 
     def labelled(self) -> "Split":
         """Return the rows that have a label."""
@@ -81,20 +81,20 @@ class Split:
         return self._select(~is_held_out), self._select(is_held_out)
 
     def fetch(
-        self, positions: np.ndarray, seed: int, raw: bool = False
+        self, positions: np.ndarray, seed: int, as_bytes: bool = False
     ) -> tuple[Inputs, Tensor | None]:
         """Load a batch.
 
         Args:
             positions: The batch's positions in this split.
             seed: The seed of any random transforms in a user's own dataset.
-            raw: Whether images come as ``ByteImages`` where they can, in place of floats.
+            as_bytes: Whether images come as ``ByteImages`` where they can, in place of floats.
 
         Returns:
             The inputs, and the labels or None. A regression's labels are float32.
         """
         indices = self.indices[positions]
-        inputs = self._load_inputs(indices, seed, raw)
+        inputs = self._load_inputs(indices, seed, as_bytes)
         if self.labels is None:
             return inputs, None
 
@@ -108,10 +108,10 @@ class Split:
 
         The dict is empty unless there are several sources.
         """
-        if self.origins is None:
+        if self.source_indices is None:
             return {}
         indices = self.indices[positions]
-        return {"source_ids": torch.from_numpy(self.origins[indices])}
+        return {"source_ids": torch.from_numpy(self.source_indices[indices])}
 
     def _select(self, selection: np.ndarray) -> "Split":
         """Return the rows at some positions, or those that a mask marks."""
@@ -125,10 +125,10 @@ class Split:
         else:
             classes = np.zeros(len(self))
 
-        if self.origins is None:
+        if self.source_indices is None:
             return classes
         n_classes = classes.max() + 1
-        return classes + n_classes * self.origins[self.indices]
+        return classes + n_classes * self.source_indices[self.indices]
 
     def _load_inputs(self, indices: np.ndarray, seed: int, as_bytes: bool) -> "Tensor | ByteImages":
         if len(indices) == 0:

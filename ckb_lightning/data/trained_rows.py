@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import warn
 from ckb_lightning.core.tasks import UNLABELLED, task_of
-from ckb_lightning.data.preparation import Prepared
+from ckb_lightning.data.preparation import PreparedRows
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.target_labels import row_digests
 
@@ -33,7 +33,7 @@ def record_rows(domain: Domain, rows: Sequence[int]) -> dict[str, str]:
     digests = _content_digests(domain, rows)
     if _is_recognised_by_content(domain):
         return {digest: digest for digest in digests}
-    names = [domain.item(row) for row in rows]
+    names = [domain.item_name(row) for row in rows]
     return dict(zip(names, digests, strict=True))
 
 
@@ -44,7 +44,7 @@ def find_recorded_rows(domain: Domain, record: Mapping[str, str]) -> list[int]:
 
     candidates = list(range(len(domain)))
     if not _is_recognised_by_content(domain):  # Only the rows with a recorded name are loaded.
-        candidates = [row for row in candidates if domain.item(row) in record]
+        candidates = [row for row in candidates if domain.item_name(row) in record]
 
     recorded_digests = set(record.values())
     digests = _content_digests(domain, candidates)
@@ -52,7 +52,7 @@ def find_recorded_rows(domain: Domain, record: Mapping[str, str]) -> list[int]:
     return [row for row, digest in pairs if digest in recorded_digests]
 
 
-def find_leaked_rows(source: Prepared, target: Prepared, target_name: str) -> list[int]:
+def find_leaked_rows(source: PreparedRows, target: PreparedRows, target_name: str) -> list[int]:
     """Return the indices of the target's rows that are in the source too, and warn of them.
 
     A table of a few categories repeats its rows without any leak. So no row is returned unless
@@ -96,7 +96,7 @@ def _max_chance_overlap(source_keys: pd.Series, n_target_rows: int) -> float:
     return tolerated + _CHANCE_OVERLAP_STANDARD_ERRORS * np.sqrt(variance)
 
 
-def _has_content_keys(prepared: Prepared) -> bool:
+def _has_content_keys(prepared: PreparedRows) -> bool:
     """Return whether the rows' ``keys`` come from their content, and are not mere indices."""
     return bool(prepared.digests) or isinstance(prepared.rows, ArrayRows)
 

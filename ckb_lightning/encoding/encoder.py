@@ -77,7 +77,7 @@ class Encoder(nn.Module):
             values = values @ self.projection
         return values
 
-    def undo(self, values: Tensor) -> Tensor:
+    def inverse_transform(self, values: Tensor) -> Tensor:
         """Return standardised labels in their original units. No other step is undone."""
         if not len(self.mean):
             return values
@@ -105,7 +105,7 @@ class Encoder(nn.Module):
             is_stored = self.persistent and len(buffer) > 0
             self.register_buffer(name, buffer, persistent=is_stored)
 
-    def set_columns(self, schema: Schema, rescales: bool) -> None:
+    def set_from_schema(self, schema: Schema, rescales: bool) -> None:
         """Take on a schema's scaling of vectors, or of the columns beside a text.
 
         Args:

@@ -18,16 +18,16 @@ import torch
 from ckb_lightning.core.long_tails import find_log_scales, signed_log1p
 from ckb_lightning.core.privacy import lone_value_columns
 from ckb_lightning.core.randomness import seeded_float32, seeded_torch
-from ckb_lightning.core.tasks import task_of_raw_labels
 from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import task_of_raw_labels
 from ckb_lightning.labelling.problem import Problem
 from ckb_lightning.labelling.several_sources import held_out_score
 from ckb_lightning.readers import outliers
 from ckb_lightning.readers.domain import ArrayRows, Domain
-from ckb_lightning.readers.fields import column_fills, unscaled
+from ckb_lightning.readers.fields import column_fills, unscaled_column_mask
 
 #: Wider rows are never standardised, and the recommended method projects them first.
-MOST_COLUMNS = 4096
+MAX_UNPROJECTED_WIDTH = 4096
 #: Up to this width, uneven spreads are a sign of different units. Wider rows are mostly a network's
 #: features or word counts, whose spreads are uneven in one unit.
 _MAX_NARROW_WIDTH = 100
@@ -100,7 +100,7 @@ def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray, raw_arra
         _learn_for_signals(schema, source, train_indices)
     elif source.rows.kind == "texts" and source.columns:
         _learn_beside_texts(schema, source, train_indices)
-    elif outliers.in_memory_vectors(source):
+    elif outliers.has_vectors_in_memory(source):
         _learn_for_vectors(schema, source, train_indices, raw_arrays)
 
 
@@ -121,7 +121,7 @@ def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = F
         are_embeddings: Whether the columns are known to be a network's features.
     """
     width = rows.shape[1]
-    if width > MOST_COLUMNS:
+    if width > MAX_UNPROJECTED_WIDTH:
         return False
     spreads = rows.std(0, dtype=float)
     if not spreads.any():
@@ -184,7 +184,7 @@ def _learn_for_signals(schema: Schema, source: Domain, train_indices: np.ndarray
 def _learn_beside_texts(schema: Schema, source: Domain, train_indices: np.ndarray) -> None:
     """Standardise the columns, and boost telling ones so that the text does not drown them."""
     assert source.labels is not None
-    columns = source.rows.numbers()[train_indices]
+    columns = source.rows.encoded_columns()[train_indices]
     schema.own_units = True
     _store(schema, fit_standardisation(columns))
 
@@ -200,7 +200,9 @@ def _learn_for_vectors(
     assert source.labels is not None
     width = source.rows.shape[0]
     is_table = bool(source.columns)
-    may_standardise = source.rows.kind == "vectors" and not raw_arrays and width <= MOST_COLUMNS
+    may_standardise = (
+        source.rows.kind == "vectors" and not raw_arrays and width <= MAX_UNPROJECTED_WIDTH
+    )
 
     # A table with categories, dates or gaps is always standardised, and so is one that goes to the
     # user's own backbone. Plain numbers are judged by their values.
@@ -234,7 +236,7 @@ def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarr
     """Standardise each column, without the rows that are outliers."""
     # The log scales come first, as outliers are judged after the logarithm.
     schema.knees = _find_log_scales(source.rows.take(train_indices).numpy())
-    outlier_indices = list(outliers.wild_rows(source, schema, is_source=True))
+    outlier_indices = list(outliers.find_outliers(source, schema, is_source=True))
 
     inlier_indices = train_indices[~np.isin(train_indices, outlier_indices)]
     inliers = source.rows.take(inlier_indices).numpy()
@@ -243,8 +245,8 @@ def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarr
 
 def _learn_common_scale(schema: Schema, source: Domain) -> None:
     """Store the columns' typical deviation as their scale, unless that size is harmless."""
-    outlier_indices = list(outliers.wild_rows(source, schema, is_source=True))
-    inliers = outliers.sample(source, schema, outlier_indices)
+    outlier_indices = list(outliers.find_outliers(source, schema, is_source=True))
+    inliers = outliers.evenly_spaced_rows(source, schema, outlier_indices)
     mean_variance = inliers.var(0, dtype=np.float64).mean()
     scale = float(np.sqrt(mean_variance))
 
@@ -258,7 +260,7 @@ def _store(schema: Schema, scaling: Scaling) -> None:
     schema.mean = scaling.mean
     schema.std = scaling.std
     if schema.columns:
-        schema.std = np.where(unscaled(schema.fields), 1, scaling.std).tolist()
+        schema.std = np.where(unscaled_column_mask(schema.fields), 1, scaling.std).tolist()
     schema.knees = scaling.knees
     schema.ignored = scaling.ignored
 

@@ -25,7 +25,9 @@ _PENALTY_ROWS = 100
 _MAX_MARKER_OVERLAP = 0.5
 
 
-def scale_if_needed(encoder: Encoder, source: Tensor, labels: Tensor, are_embeddings: bool) -> None:
+def standardise_if_needed(
+    encoder: Encoder, source: Tensor, labels: Tensor, are_embeddings: bool
+) -> None:
     """Have the encoder standardise vectors that no ``Schema`` describes, if their units differ.
 
     Args:
@@ -45,7 +47,7 @@ def scale_if_needed(encoder: Encoder, source: Tensor, labels: Tensor, are_embedd
     encoder.ignore(is_ignored)
 
 
-def project_onto_labels(
+def fit_projection(
     encoder: Encoder, source: np.ndarray | scipy.sparse.csr_matrix, labels: Tensor
 ) -> None:
     """Have the encoder project very wide rows onto a few orthonormal axes.

@@ -101,7 +101,7 @@ class AdaptiveEstimator(BaseEstimator):
             seed = check_random_state(self.random_state).randint(_SEED_LIMIT)
         return Recipe(self.learners, self.blend, self.steps, int(seed))
 
-    def reading(self) -> dict[str, Any]:
+    def read_settings(self) -> dict[str, Any]:
         """Return the arguments that say how to read the columns, by name."""
         return {name: getattr(self, name) for name in _READ_SETTINGS}
 
@@ -132,11 +132,11 @@ class AdaptiveEstimator(BaseEstimator):
         """
         recipe = self.recipe()
         data = ArrayPair(
-            X, y, X_target, target_labels, source_ids, task=self.task.name, **self.reading()
+            X, y, X_target, target_labels, source_ids, task=self.task.name, **self.read_settings()
         )
         with seeded_float32(recipe.seed):
             source_schema = data.infer_schema(self.task)
-            data.read_as(self._extend_schema(source_schema))
+            data.use_schema(self._extend_schema(source_schema))
             schema = data.add_classes(warm_start=False)  # Those that only ``y_target`` has.
             data.begin_fit(needs_target=False)
 
@@ -250,7 +250,7 @@ def _untrained_predictor(schema: Schema) -> Predictor:
     backbone.description["width"] = schema.shape[0]
     network = Network.for_embedding(backbone, len(schema.outputs))
     predictor = Predictor(network, schema)
-    predictor.network.adopt(schema)
+    predictor.network.adopt_schema(schema)
     return predictor
 
 

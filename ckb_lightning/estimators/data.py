@@ -74,16 +74,16 @@ class ArrayPair(DomainPair):
         settings |= {"target_labels": target_labels or None, "val_fraction": 0, "seed": 0}
         super().__init__(sources, X_target, **settings)
 
-    def options(self, role: Role) -> ReadOptions:
+    def read_options(self, role: Role) -> ReadOptions:
         """Return how to read a domain: every column is an input, and none holds texts or paths."""
-        options = super().options(role)
+        options = super().read_options(role)
         return replace(options, tabular=True, labels_elsewhere=True, target_labels_name="y_target")
 
     def _read(self, role: Role, options: ReadOptions) -> Domain:
         """Read a domain, and name several sources by the user's ids."""
         domain = super()._read(role, options)
-        if domain.sources:
-            domain.sources = self._source_names
+        if domain.source_names:
+            domain.source_names = self._source_names
         return domain
 
 

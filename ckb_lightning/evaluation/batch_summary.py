@@ -17,7 +17,7 @@ class BatchSummary:
     """The sums over some new rows, to which more can be added.
 
     For each piece, the caller raises ``rows``, adds the predictions to ``outcomes``, and passes the
-    numbers that are watched for drift to ``watch``.
+    numbers that are watched for drift to ``add_watched_values``.
 
     Attributes:
         reference: The summary of the fit's data, which the rows are compared with.
@@ -30,12 +30,12 @@ class BatchSummary:
         self.reference = reference
         self.outcomes = outcomes
         no_values = np.empty((0, len(reference.columns)))
-        self.profile = Profile.of(reference.columns, no_values)
+        self.profile = Profile.from_values(reference.columns, no_values)
         self.rows = 0
 
-    def watch(self, values: np.ndarray) -> None:
+    def add_watched_values(self, values: np.ndarray) -> None:
         """Add rows to the profile, given a number for each reference column, (n, columns)."""
-        self.profile += Profile.of(self.reference.columns, values)
+        self.profile += Profile.from_values(self.reference.columns, values)
 
     def diagnose(self, skipped_columns: Collection[int] = ()) -> Diagnosis:
         """Return how the rows so far differ from the fit's target, and what accuracy to expect.

@@ -67,7 +67,7 @@ class Column:
         return np.hstack([cells <= self.edges, is_missing])
 
 
-def watched(
+def watched_values(
     schema: Schema, domain: Domain, rows: np.ndarray, embeddings: np.ndarray, scores: np.ndarray
 ) -> np.ndarray:
     """Return every watched number of some rows: the inputs, the projections and the prediction.
@@ -90,10 +90,10 @@ def watched(
     projections = backbone_embeddings @ axes
 
     predictions = scores.argmax(1) if schema.task.is_classification else scores[:, 0]
-    return np.column_stack([inputs(schema, domain, rows), projections, predictions])
+    return np.column_stack([input_values(schema, domain, rows), projections, predictions])
 
 
-def inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
+def input_values(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray:
     """Return the watched inputs of some rows: a number or a category's code, or NaN if missing.
 
     Args:
@@ -171,7 +171,7 @@ def _table_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarra
     """Decode the numbers that the network takes into one value for each column of the table."""
     fields = _watched_fields(schema)
     slices = input_slices(schema)
-    encoded = domain.rows.numbers()[rows]
+    encoded = domain.rows.encoded_columns()[rows]
     values = np.empty((len(rows), len(fields)), order="F")
     for index, table_field in enumerate(fields):
         block = encoded[:, slices[index]]
@@ -181,8 +181,8 @@ def _table_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarra
             values[:, index] = _decode_quantities(table_field, block)
 
         # The reader has filled these gaps in, and kept a record of where they were.
-        if table_field.name in domain.gaps:
-            is_missing = domain.gaps[table_field.name][rows]
+        if table_field.name in domain.missing_cells:
+            is_missing = domain.missing_cells[table_field.name][rows]
             values[is_missing, index] = np.nan
     return values
 
@@ -212,8 +212,8 @@ def _array_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarra
         return np.empty((len(rows), 0))
     values = domain.rows.take(rows).numpy()
     for index, name in enumerate(positional_names(values.shape[1])):
-        if name in domain.gaps:
-            is_missing = domain.gaps[name][rows]
+        if name in domain.missing_cells:
+            is_missing = domain.missing_cells[name][rows]
             values[is_missing, index] = np.nan
     return values
 

@@ -16,7 +16,7 @@ import numpy as np
 from ckb_lightning.core.errors import Issue
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.evaluation.drift import Drift, compare, drift_from_source
+from ckb_lightning.evaluation.drift import Drift, detect_drift, drift_from_source
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling import Diagnosis, Estimate
@@ -68,7 +68,7 @@ def diagnose_batch(
     """
     assert reference.target is not None
     old_name = "the fit's target"
-    drift = compare(reference.columns, reference.target, profile, old_name, skipped_columns)
+    drift = detect_drift(reference.columns, reference.target, profile, old_name, skipped_columns)
     estimate = _batch_estimate(outcomes, reference, drift)
 
     issues = []
@@ -83,12 +83,12 @@ def diagnose_batch(
     if drift.kind != "none":
         prediction_column = reference.columns[-1]
         is_classification = prediction_column.categories > 0
-        (message,) = what_moved(diagnosis, old_name, is_classification)
+        (message,) = describe_drift(diagnosis, old_name, is_classification)
         diagnosis.issues.insert(0, Issue("drift", message))
     return diagnosis
 
 
-def what_moved(found: Diagnosis, then: str, classes: bool) -> list[str]:
+def describe_drift(diagnosis: Diagnosis, old_name: str, is_classification: bool) -> list[str]:
     """Describe the drift in a diagnosis, for the user.
 
     Args:
@@ -99,20 +99,20 @@ def what_moved(found: Diagnosis, then: str, classes: bool) -> list[str]:
     Returns:
         One line of text, or none if no comparison was made.
     """
-    if found.shift is None:
+    if diagnosis.shift is None:
         return []
-    if found.shift == "none":
-        return [f"No clear difference from {then} was found."]
+    if diagnosis.shift == "none":
+        return [f"No clear difference from {old_name} was found."]
 
-    if found.shift == "class_shares":
+    if diagnosis.shift == "class_shares":
         finding = "a change in the classes' shares is enough to explain the difference"
-    elif classes:
+    elif is_classification:
         finding = "the inputs have moved, by more than other class shares would explain"
     else:
         finding = "the inputs have moved"
-    line = f"Compared with {then}, {finding}."
-    if found.columns:
-        names = short_list(f"'{name}'" for name in found.columns)
+    line = f"Compared with {old_name}, {finding}."
+    if diagnosis.columns:
+        names = short_list(f"'{name}'" for name in diagnosis.columns)
         line += f" The columns that moved, with those that matter most first: {names}."
     return [line]
 
@@ -150,7 +150,7 @@ def _adjusted_estimate(
     estimate = reference.estimate
     if estimate is None or not outcomes.rows:
         return None
-    expected_correct = outcomes.expected.right.sum()
+    expected_correct = outcomes.expected.correct.sum()
     accuracy_given_up = (outcomes.confidence - expected_correct) / outcomes.rows
 
     def adjusted(accuracy: float) -> float:
@@ -206,7 +206,7 @@ def _missed_accuracy_issues(
     if estimate is None or accuracy is None:
         return []
     # The labelled rows may differ from all rows by this much, through luck alone.
-    sampling_error = max(1 / outcomes.labelled - 1 / outcomes.rows, 0) ** 0.5
+    sampling_error = max(1 / outcomes.n_labelled - 1 / outcomes.rows, 0) ** 0.5
     if estimate.low - sampling_error <= accuracy <= estimate.high + sampling_error:
         return []
     message = (
@@ -223,7 +223,7 @@ def _missed_error_issues(
     if error is None or expected_error is None:
         return []
     is_far_above = error > _MAX_ERROR_RATIO * expected_error
-    if not is_far_above or outcomes.labelled < MIN_TARGET_ROWS:
+    if not is_far_above or outcomes.n_labelled < MIN_TARGET_ROWS:
         return []
     message = (
         f"The labels show an error {error / expected_error:.1f} times the estimate. "
@@ -236,7 +236,7 @@ def _collapse_issues(outcomes: Outcomes, schema: Schema) -> list[Issue]:
     """Return an issue if nearly the whole target is predicted as one class of the source."""
     if outcomes.rows < MIN_TARGET_ROWS or not sum(schema.counts):
         return []
-    mean_probabilities = outcomes.expected_shares()
+    mean_probabilities = outcomes.mean_probabilities()
     top_class = int(mean_probabilities.argmax())
     source_share = schema.counts[top_class] / sum(schema.counts)
     n_predicted = outcomes.predicted[top_class]

@@ -87,8 +87,12 @@ class Drift:
         return affected * error_rate_of_guessing
 
 
-def compare(
-    columns: Sequence[Column], old: Profile, new: Profile, then: str, skip: Collection[int] = ()
+def detect_drift(
+    columns: Sequence[Column],
+    old: Profile,
+    new: Profile,
+    old_name: str,
+    skipped_columns: Collection[int] = (),
 ) -> Drift:
     """Find how the rows of a new profile differ from those of an old one.
 
@@ -104,7 +108,7 @@ def compare(
     """
     if not (old.n_rows and new.n_rows):
         return Drift()
-    change = ProfileChange(columns, old, new, skip)
+    change = ProfileChange(columns, old, new, skipped_columns)
     if not change.event_changes.any():
         return Drift()
 
@@ -114,7 +118,7 @@ def compare(
     drift = Drift(
         max_shift=float(change.shifts.max()),
         columns={columns[index].name: float(change.shifts[index]) for index in ranked_inputs},
-        issues=_fault_issues(faults, ranked_inputs, then),
+        issues=_fault_issues(faults, ranked_inputs, old_name),
         damage=_total_damage(change, faults, damaged),
     )
 
@@ -132,7 +136,7 @@ def drift_from_source(reference: Reference) -> Drift | None:
         return None
     # The network has learnt the source's rows, so its predictions do not count.
     prediction_column = len(reference.columns) - 1
-    return compare(
+    return detect_drift(
         reference.columns, reference.source, reference.target, "the source", [prediction_column]
     )
 

@@ -50,7 +50,7 @@ class Outcomes:
         self.measured_values = ValueTally(schema.label_mean or [0.0] * n_outputs)
 
     @property
-    def labelled(self) -> int:
+    def n_labelled(self) -> int:
         """The number of rows that have both a prediction and a label."""
         return round(self.measured_classes.rows) + self.measured_values.rows
 
@@ -90,7 +90,7 @@ class Outcomes:
             scores.pop("precision", None)
         return {name: scores[name] for name in _EXPECTED_SCORES if name in scores}
 
-    def expected_shares(self) -> np.ndarray:
+    def mean_probabilities(self) -> np.ndarray:
         """Return each class's mean probability, (classes,)."""
         # The tally's last entry is for classes that the model lacks.
         probability_sums = self.expected.support[:-1]

@@ -60,8 +60,8 @@ class Profile:
     moments: np.ndarray
 
     @classmethod
-    def of(
-        cls, columns: Sequence[Column], values: np.ndarray, classes: np.ndarray | None = None
+    def from_values(
+        cls, columns: Sequence[Column], values: np.ndarray, memberships: np.ndarray | None = None
     ) -> Self:
         """Return the profile of some rows.
 
@@ -70,10 +70,10 @@ class Profile:
             values: Each row's number for each column, (n, columns), with NaN for a missing one.
             memberships: Each row's class probabilities, (n, classes). The default is one class.
         """
-        if classes is None:
+        if memberships is None:
             class_weights = np.ones((1, len(values)), np.float32)
         else:
-            class_weights = classes.T.astype(np.float32)
+            class_weights = memberships.T.astype(np.float32)
         class_counts = class_weights.sum(1, dtype=float)
 
         event_counts = []
@@ -152,7 +152,7 @@ class Reference:
     estimate: Estimate | None = None
     error: float | None = None
 
-    def strangeness(self, embeddings: np.ndarray) -> np.ndarray:
+    def distance_to_centres(self, embeddings: np.ndarray) -> np.ndarray:
         """Return how far each of (n, width) embeddings lies from the nearest class centre, (n,)."""
         rows = torch.from_numpy(embeddings)
         centres = torch.from_numpy(self.centres).to(rows)

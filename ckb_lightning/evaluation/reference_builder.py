@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ckb_lightning.core.privacy import MIN_SHARED_ROWS, lone_value_columns
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.evaluation.columns import Column, build_columns, input_slices, watched
+from ckb_lightning.evaluation.columns import Column, build_columns, input_slices, watched_values
 from ckb_lightning.evaluation.drift import MAX_TOLERATED_DAMAGE, drift_from_source
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.reference import Profile, Reference
@@ -204,7 +204,7 @@ def _watch(schema: Schema, sample: Sample) -> _WatchedSample | None:
         memberships = _class_memberships(sample, is_predicted)
     else:
         memberships = np.ones((len(rows), 1))
-    values = watched(schema, sample.domain, rows, embeddings, scores.numpy())
+    values = watched_values(schema, sample.domain, rows, embeddings, scores.numpy())
     return _WatchedSample(values, embeddings, memberships)
 
 
@@ -220,7 +220,7 @@ def _private_profile(columns: list[Column], sample: _WatchedSample | None) -> Pr
     """Return a sample's profile, without the sums from which a few rows could be read."""
     if sample is None:
         return None
-    profile = Profile.of(columns, sample.values, sample.memberships).without_small_groups()
+    profile = Profile.from_values(columns, sample.values, sample.memberships).without_small_groups()
 
     # If all but a handful of rows share one value, the moments would tell what those few hold.
     for index, values in enumerate(sample.values.T):

@@ -32,7 +32,7 @@ class ClassTally:
         support: How many rows are truly of each class, (n_classes + 1,). The last entry is for
             labels that name a class which the model lacks.
         predicted: How many rows were predicted as each class, in the same shape.
-        right: How many rows were predicted correctly as each class, in the same shape.
+        correct: How many rows were predicted correctly as each class, in the same shape.
         ranking: The rows by their probability of the positive class.
 
     Example:
@@ -50,7 +50,7 @@ class ClassTally:
         self.unknown = unknown
         self.support = np.zeros(n_classes + 1)
         self.predicted = np.zeros(n_classes + 1)
-        self.right = np.zeros(n_classes + 1)
+        self.correct = np.zeros(n_classes + 1)
         self.ranking = Ranking()
 
     @property
@@ -92,23 +92,23 @@ class ClassTally:
         """Add the rows that another tally has counted."""
         self.support += other.support
         self.predicted += other.predicted
-        self.right += other.right
+        self.correct += other.correct
         self.ranking.merge(other.ranking)
 
     def recalls(self) -> np.ndarray:
         """Return each class's recall, or NaN if it has no row."""
-        return self.right / np.where(self.support > 0, self.support, np.nan)
+        return self.correct / np.where(self.support > 0, self.support, np.nan)
 
     def precisions(self) -> np.ndarray:
         """Return each class's precision, or NaN if it was never predicted."""
-        return self.right / np.where(self.predicted > 0, self.predicted, np.nan)
+        return self.correct / np.where(self.predicted > 0, self.predicted, np.nan)
 
     def scores(self) -> dict[str, float]:
         """Return every score that these rows allow, by name. With no rows there is none."""
         if not self.rows:
             return {}
         scores = {
-            "accuracy": self.right.sum() / self.rows,
+            "accuracy": self.correct.sum() / self.rows,
             "mean_class_accuracy": np.nanmean(self.recalls()),
             "commonest_class_accuracy": self.support.max() / self.rows,
         }
@@ -122,7 +122,7 @@ class ClassTally:
         """Count predicted classes, given how far each is correct, from 0 to 1."""
         n_bins = len(self.predicted)
         self.predicted += np.bincount(predictions, minlength=n_bins)
-        self.right += np.bincount(predictions, weights=correctness, minlength=n_bins)
+        self.correct += np.bincount(predictions, weights=correctness, minlength=n_bins)
 
     def _occurs_beside_others(self, index: int) -> bool:
         """Return whether some rows are truly of this class, and some are not."""
@@ -130,7 +130,7 @@ class ClassTally:
 
     def _detection_scores(self, positive: int) -> dict[str, float]:
         """Return the scores for finding one class among the others."""
-        true_positives = self.right[positive]
+        true_positives = self.correct[positive]
         n_flagged = self.predicted[positive]
         n_negatives = np.delete(self.support, positive).sum()
         return {

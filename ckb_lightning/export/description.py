@@ -9,7 +9,7 @@ from dataclasses import asdict
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.readers.dates import PARTS
+from ckb_lightning.readers.dates import DATE_PARTS
 
 #: The version of the description's layout.
 FORMAT_VERSION = 1
@@ -117,10 +117,10 @@ def _table_entries(schema: Schema) -> dict[str, object]:
     entries: dict[str, object] = {"fields": [asdict(field) for field in schema.fields]}
     if schema.kind == "texts" and schema.columns:
         entries["second_preprocessing"] = f"For the second input, {_TABLE_ENCODING}"
-        entries["date_parts"] = PARTS
+        entries["date_parts"] = DATE_PARTS
     elif schema.is_encoded:
         entries["preprocessing"] = f"For the .pt2 program alone, {_TABLE_ENCODING}"
-        entries["date_parts"] = PARTS
+        entries["date_parts"] = DATE_PARTS
         entries["onnx_inputs"] = _ONNX_TABLE_INPUTS
     return entries
 

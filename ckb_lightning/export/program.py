@@ -15,7 +15,7 @@ from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.prediction.decision import decided
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.readers.numbers import code_numbers
+from ckb_lightning.readers.numbers import missing_codes
 
 #: Values or probabilities, or for a classifier with a threshold (probabilities, class indices).
 Outputs: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -53,9 +53,9 @@ class Program(nn.Module):
         self.positive_class = predictor.positive
         self.threshold = predictor.decision.threshold
 
-        missing_codes = code_numbers(schema.reading.get("missing_values"))
+        codes = missing_codes(schema.reading.get("missing_values"))
         self.register_buffer("fills", torch.tensor(fill_values(schema), dtype=torch.float32))
-        self.register_buffer("codes", torch.tensor(missing_codes, dtype=torch.float32))
+        self.register_buffer("codes", torch.tensor(codes, dtype=torch.float32))
         self.eval()
 
     def forward(self, inputs: Tensor) -> Outputs:

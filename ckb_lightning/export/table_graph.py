@@ -18,7 +18,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from ckb_lightning.core.schema import Field, Schema
 from ckb_lightning.export.description import SECONDS_PER_DAY
-from ckb_lightning.readers.numbers import code_numbers
+from ckb_lightning.readers.numbers import missing_codes
 
 #: The domain of ONNX's standard operators.
 _STANDARD_DOMAIN = ""
@@ -54,7 +54,7 @@ def prepend_encoder(model: ModelProto, schema: Schema) -> None:
     _prefix_network_names(graph)
 
     builder = _GraphBuilder()
-    missing_codes = code_numbers(schema.reading.get("missing_values"))
+    codes = missing_codes(schema.reading.get("missing_values"))
     float_blocks = []
     for field in schema.fields:
         name = _input_name(field)
@@ -63,7 +63,7 @@ def prepend_encoder(model: ModelProto, schema: Schema) -> None:
             blocks = [_encode_category(builder, name, field)]
         else:
             input_type = TensorProto.DOUBLE
-            blocks = _encode_number_or_date(builder, name, field, missing_codes)
+            blocks = _encode_number_or_date(builder, name, field, codes)
         graph.input.append(helper.make_tensor_value_info(name, input_type, ["batch"]))
         float_blocks += [builder.add("Cast", block, to=TensorProto.FLOAT) for block in blocks]
 
@@ -167,7 +167,7 @@ def _declare_opsets(model: ModelProto, new_nodes: Sequence[NodeProto]) -> None:
 
 
 def _encode_number_or_date(
-    builder: _GraphBuilder, input_name: str, field: Field, missing_codes: list[float]
+    builder: _GraphBuilder, input_name: str, field: Field, codes: list[float]
 ) -> list[str]:
     """Return the blocks of a column of numbers, or of dates in seconds since 1970.
 
@@ -177,7 +177,7 @@ def _encode_number_or_date(
     column = builder.add("Unsqueeze", input_name, [1])
     is_missing = builder.add("IsNaN", column)
     if field.kind == "number":
-        for code in missing_codes:
+        for code in codes:
             is_code = builder.add("Equal", column, float(code))
             is_missing = builder.add("Or", is_missing, is_code)
     if field.kind == "date":
@@ -258,7 +258,9 @@ def _look_up_in_any_case(
     lowered = builder.add("StringNormalizer", input_name, case_change_action="LOWER", locale="C")
     indices = _look_up(builder, lowered, table)
     for category, index in other_categories.items():
-        matches = builder.add("RegexFullMatch", input_name, pattern=_in_any_case(category))
+        matches = builder.add(
+            "RegexFullMatch", input_name, pattern=_case_insensitive_pattern(category)
+        )
         indices = builder.add("Where", matches, index, indices)
     return indices
 
@@ -274,13 +276,13 @@ def _look_up(builder: _GraphBuilder, texts: str, index_of_text: Mapping[str, int
     )
 
 
-def _in_any_case(category: str) -> str:
+def _case_insensitive_pattern(category: str) -> str:
     r"""Return a pattern in RE2's syntax for the texts that Python lowers to this category.
 
     Every character is written as its code point, so that none has a special meaning.
 
     Example:
-        >>> print(_in_any_case("né"))
+        >>> print(_case_insensitive_pattern("né"))
         (?i)\x{6e}\x{e9}
     """
     pattern = "".join(f"\\x{{{ord(character):x}}}" for character in category)

@@ -24,7 +24,7 @@ from ckb_lightning.export.description import SECONDS_PER_DAY
 from ckb_lightning.export.program import fill_values
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers import fields
-from ckb_lightning.readers.numbers import code_numbers
+from ckb_lightning.readers.numbers import missing_codes
 from ckb_lightning.readers.options import ReadOptions
 
 #: The number of made-up vectors, and the least number of rows of a made-up table.
@@ -121,7 +121,7 @@ def _trial_numbers(
 
     missing_marks = [np.nan]
     if field.kind == "number":
-        missing_marks += code_numbers(missing_values)
+        missing_marks += missing_codes(missing_values)
     missing_marks = missing_marks[:n_rows]
     missing_rows = rng.choice(n_rows, len(missing_marks), replace=False)
     column[missing_rows] = missing_marks
@@ -148,5 +148,5 @@ def _encode(table: pd.DataFrame, schema: Schema) -> Tensor:
         fields=unitless_fields, missing_values=schema.reading.get("missing_values")
     )
     with warnings.catch_warnings(action="ignore", category=InputWarning):
-        encoded, _ = fields.encode(Path("the trial table"), table, options)
+        encoded, _ = fields.encode_table(Path("the trial table"), table, options)
     return torch.tensor(encoded, dtype=torch.float32)

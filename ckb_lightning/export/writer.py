@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from torch.onnx import ONNXProgram
 
 #: Larger weights go into a file of their own, as one ONNX file holds at most 2 GiB.
-_MOST_ONNX_BYTES = 1536 * 2**20
+_MAX_ONNX_BYTES = 1536 * 2**20
 #: The name under which the description is stored inside each exported file.
 _DESCRIPTION_KEY = "ckb"
 #: Every export's description has these keys, by which it is told from a user's own JSON file.
@@ -126,7 +126,7 @@ def _write_models(
             converted = _convert_to_onnx(traced, predictor, len(inputs), "threshold" in description)
             converted.model.metadata_props[_DESCRIPTION_KEY] = description_text
             weight_bytes = sum(tensor.nbytes for tensor in traced.state_dict.values())
-            if weight_bytes > _MOST_ONNX_BYTES:
+            if weight_bytes > _MAX_ONNX_BYTES:
                 weight_paths.append(_write_large_onnx(onnx_path, converted, predictor, program))
             else:
                 _write_onnx(onnx_path, converted.model_proto, predictor, program)

@@ -49,8 +49,8 @@ class SphericalDANNTerm(DANNTerm):
         # A sphere takes one more coordinate than its tangent plane, where the linear layer acts.
         hidden_width = DISCRIMINATOR_WIDTH + 1
         return nn.Sequential(
-            _Perceptron(input_width, hidden_width),
-            _Perceptron(hidden_width, hidden_width),
+            _SphericalPerceptron(input_width, hidden_width),
+            _SphericalPerceptron(hidden_width, hidden_width),
             SphericalLinear(hidden_width, 1),
         )
 
@@ -143,7 +143,7 @@ class RobustLabelTerm(Labeller):
         return (labels * errors).sum() / labels.sum().clamp_min(1e-10)
 
 
-class _Perceptron(nn.Module):
+class _SphericalPerceptron(nn.Module):
     """A linear layer and a ReLU for points on a sphere, whose outputs lie on another sphere.
 
     Each point is unrolled onto the plane that touches its sphere at the north pole, which is on the

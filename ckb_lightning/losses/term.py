@@ -51,7 +51,7 @@ class DomainOutput:
             return self.labels
         return self.labels * self.weights[:, None]
 
-    def only(self, rows: Tensor) -> "DomainOutput":
+    def select_rows(self, rows: Tensor) -> "DomainOutput":
         """Return the rows that a mask or indices pick, without ``answers`` and ``origins``."""
         subset = DomainOutput(self.features[rows], self.scores[rows], self.labels[rows])
         if self.weights is not None:

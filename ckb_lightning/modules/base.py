@@ -25,7 +25,7 @@ from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.core.tensors import Inputs, moved_to, select_rows
-from ckb_lightning.data.batches import Part
+from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.modules.arguments import ObjectArguments
 from ckb_lightning.modules.builders import build_network, build_objective, has_trainable_parameters
@@ -34,7 +34,7 @@ from ckb_lightning.modules.guidance import Guidance
 from ckb_lightning.modules.objective import Objective
 from ckb_lightning.modules.tasks import training_task
 from ckb_lightning.networks import Network
-from ckb_lightning.networks.backbones import check_takes
+from ckb_lightning.networks.backbones import check_input_kind
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.self_training import SelfTraining
 from ckb_lightning.self_training.training_sample import TRIAL_ROWS, first_batch
@@ -54,7 +54,7 @@ class NetworkModule(LightningModule):
         objective: The loss terms, with their weights and first steps. It is built with the network.
         guidance: What a callback changes in a training step. By default that is nothing.
         seed: The seed of every random choice in training.
-        learnt_outputs: How many outputs the weights have been trained for, or 0 if untrained.
+        trained_output_count: How many outputs the weights have been trained for, or 0 if untrained.
         warm_start: Whether the weights were trained in an earlier run than this one.
         embeds_only: Whether to leave the bottleneck out, because no Trainer will train the network.
             Set it before the network is built.
@@ -68,7 +68,7 @@ class NetworkModule(LightningModule):
         super().__init__()
         self.guidance = Guidance()
         self.seed = torch.initial_seed()
-        self.learnt_outputs = 0
+        self.trained_output_count = 0
         self.warm_start = False
         self.embeds_only = False
         self._task = training_task(self.task)
@@ -89,7 +89,7 @@ class NetworkModule(LightningModule):
     def predictor(self) -> Predictor:
         """The trained model, to predict with, save, export or monitor. It shares the network."""
         if self._holder.predictor is None:
-            state = "has not been fitted here" if self.learnt_outputs else "is not trained"
+            state = "has not been fitted here" if self.trained_output_count else "is not trained"
             raise InputError(f"The model {state}. Fit it, or use load_from_checkpoint.")
         return self._holder.predictor
 
@@ -140,12 +140,12 @@ class NetworkModule(LightningModule):
             return run_length.OPEN_ENDED_STEPS
         return run_length.run_length(trainer)
 
-    def adaptation_starts(self) -> dict[str, int]:
+    def adaptation_first_steps(self) -> dict[str, int]:
         """Return the first step of each loss term that uses the target, by the term's name."""
         total_steps = self.run_length()
         first_steps = {}
         for name, term in self.objective.terms.items():
-            first_steps[name] = self.objective.start(term, total_steps)
+            first_steps[name] = self.objective.first_step(term, total_steps)
         return first_steps | self.guidance.first_steps(total_steps)
 
     # Adopting the data
@@ -174,7 +174,7 @@ class NetworkModule(LightningModule):
 
         if fitting:
             self.adopt(data.add_classes(self.warm_start))
-            self.network.sources.keep(self.network, data.source_count)
+            self.network.sources.allocate(self.network, data.source_count)
             self._set_sourceless(data.source is None)
 
     def prepare_fit(self) -> None:
@@ -188,7 +188,7 @@ class NetworkModule(LightningModule):
         if parts is not None:
             self.adopt_batch(*parts)
 
-    def adopt_batch(self, source: Part | None, target: Part | None) -> None:
+    def adopt_batch(self, source: DomainBatch | None, target: DomainBatch | None) -> None:
         """Note whether a training batch has a source, and take a schema from it if there is none.
 
         Raises:
@@ -233,21 +233,21 @@ class NetworkModule(LightningModule):
         backbone = self._objects.backbone
         if schema.kind != "texts":
             input_kind = "signals" if backbone == "rocket" else "images"
-            check_takes(backbone, input_kind, schema)
+            check_input_kind(backbone, input_kind, schema)
 
         if not self._is_built:
             self._build(len(schema.outputs), schema)
         input_kind = self.network.backbone.description.get("takes", "images")
-        check_takes(backbone, input_kind, schema)
+        check_input_kind(backbone, input_kind, schema)
         self.network.backbone.check_built_for(schema)
 
         self._match_outputs(schema)
-        self.network.adopt(schema, sample)
+        self.network.adopt_schema(schema, sample)
 
         # A classifier that was trained elsewhere is tried out now, to fail with a clear message.
         has_trial_inputs = sample is not None or schema.kind != "tensors"
         if self._imported_classes and has_trial_inputs:
-            self.network.try_out(schema, sample)
+            self.network.run_trial_batch(schema, sample)
 
     def _match_outputs(self, schema: Schema) -> None:
         """Grow the head for classes that the source lacks, and refuse any other mismatch."""
@@ -283,13 +283,13 @@ class NetworkModule(LightningModule):
 
     def _check_can_train_without_source(self) -> None:
         unknown_index = self.objective.context.unknown
-        if not self.learnt_outputs:
+        if not self.trained_output_count:
             reason = "The model is not trained"
         elif not self.task.is_classification:
             reason = "A regression has no clusters to go by"
         elif self.self_training is None or self.objective.terms:
             reason = "Only method/recommended adapts without one"
-        elif unknown_index is not None and unknown_index >= self.learnt_outputs:
+        elif unknown_index is not None and unknown_index >= self.trained_output_count:
             reason = "Unknown rows are found by comparing with the source's"
         else:
             return

@@ -11,8 +11,8 @@ from ckb_lightning.losses import Context
 from ckb_lightning.modules.arguments import ObjectArguments, as_widths
 from ckb_lightning.modules.objective import Objective
 from ckb_lightning.networks import Backbone, Network, build_backbone
-from ckb_lightning.networks.embedding import resolved_precision
-from ckb_lightning.networks.heads import of_kind
+from ckb_lightning.networks.embedding import resolve_precision
+from ckb_lightning.networks.heads import convert_head
 
 
 def build_network(
@@ -40,7 +40,7 @@ def build_network(
     is_frozen = settings["freeze_backbone"]
     description["width"] = description["width"] or settings["in_features"]
     if is_frozen and saved_backbone is None:
-        description["precision"] = resolved_precision(settings["embedding_precision"])
+        description["precision"] = resolve_precision(settings["embedding_precision"])
     if settings["unfreeze"] and settings["pretrained"]:
         # Even at a rate of 1e-5, training the early blocks wrecks DINOv2's features.
         backbone.freeze_early_blocks()
@@ -64,7 +64,7 @@ def build_objective(
     """
     uses_target = bool(objects.losses) or objects.self_training is not None
     if uses_target and settings["batch_norm"] == "target":
-        network.keep_statistics_apart()
+        network.enable_domain_specific_batch_norm()
     _convert_head(network, task, objects)
 
     context = Context(
@@ -123,7 +123,7 @@ def _convert_head(network: Network, task: Task, objects: ObjectArguments) -> Non
     for term in objects.losses.values():
         if term.head and task.is_classification:
             description["classifier"] = term.head
-    network.head = of_kind(network.head, description.get("classifier"))
+    network.head = convert_head(network.head, description.get("classifier"))
 
 
 def _is_fine_tuning(
@@ -134,6 +134,8 @@ def _is_fine_tuning(
     Such a run has learning rates of its own, in place of the paper's.
     """
     is_pretrained = isinstance(objects.backbone, str) and settings["pretrained"]
-    self_trains_with_batch_norm = objects.self_training is not None and backbone.is_normed
+    self_trains_with_batch_norm = (
+        objects.self_training is not None and backbone.has_running_statistics
+    )
     is_gentle = self_trains_with_batch_norm or settings["unfreeze"] > 0
     return has_trainable_parameters(backbone) and is_pretrained and is_gentle

@@ -12,7 +12,7 @@ from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.randomness import derive_seed, seeded_torch
 from ckb_lightning.modules.configuration import ConfiguredModule
 from ckb_lightning.modules.tasks import training_task
-from ckb_lightning.networks.norms import has_statistics
+from ckb_lightning.networks.norms import has_running_statistics
 
 
 class TrainingChecks(Callback):
@@ -42,7 +42,7 @@ class TrainingChecks(Callback):
         self._norms_with_activation = {
             name: layer
             for name, layer in self.model.network.named_modules()
-            if has_statistics(layer) and hasattr(layer, "act")
+            if has_running_statistics(layer) and hasattr(layer, "act")
         }
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -86,7 +86,7 @@ class TrainingChecks(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._check_not_every_step_overflowed(trainer)
-        self.model.learnt_outputs = self.model.network.head.out_features
+        self.model.trained_output_count = self.model.network.head.out_features
         self._check_adaptation_has_started(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -122,7 +122,7 @@ class TrainingChecks(Callback):
     def _check_adaptation_will_start(self, trainer: Trainer) -> None:
         """Warn of loss terms that start after the run ends, and refuse a run in which all do."""
         total_steps = self.model.run_length()
-        first_steps = self.model.adaptation_starts()
+        first_steps = self.model.adaptation_first_steps()
         late_terms = [name for name, step in first_steps.items() if step >= total_steps]
         if not late_terms or _is_fast_dev_run(trainer):
             return
@@ -137,7 +137,7 @@ class TrainingChecks(Callback):
 
     def _check_adaptation_has_started(self, trainer: Trainer) -> None:
         """Refuse a run that was stopped while it still trained on the source alone."""
-        first_steps = self.model.adaptation_starts()
+        first_steps = self.model.adaptation_first_steps()
         if not first_steps or _is_fast_dev_run(trainer):
             return
         if trainer.global_step <= min(first_steps.values()):

@@ -33,7 +33,7 @@ from ckb_lightning.modules.arguments import (
 from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.modules.constructor_call import ConstructorCall
 from ckb_lightning.modules.tasks import training_task
-from ckb_lightning.networks.backbones import missing_backbone
+from ckb_lightning.networks.backbones import missing_backbone_error
 from ckb_lightning.prediction.checkpoints import Checkpoint, up_to_date
 from ckb_lightning.prediction.predictor import describe_network
 from ckb_lightning.self_training import SelfTraining
@@ -170,7 +170,7 @@ class ConfiguredModule(NetworkModule):
                 output_count += 1  # The class "unknown".
             self._build(output_count)
 
-    def plain_settings(self) -> dict[str, Any]:
+    def described_settings(self) -> dict[str, Any]:
         """Return this constructor's arguments as they are now, as plain data.
 
         The arguments that a subclass adds are left out.
@@ -203,7 +203,7 @@ class ConfiguredModule(NetworkModule):
 
     def save_into(self, checkpoint: Checkpoint) -> None:
         """Add the model's description and its constructor's arguments to a checkpoint."""
-        settings = self.plain_settings()
+        settings = self.described_settings()
         checkpoint["hyper_parameters"] = self._call.stored_arguments(settings)
         forms = self._call.stored_forms()
 
@@ -254,7 +254,7 @@ class ConfiguredModule(NetworkModule):
         if needs_new_layers:
             self._install_distilled_layers(architecture)
         self.seed = saved["seed"]
-        self.learnt_outputs = architecture["outputs"]
+        self.trained_output_count = architecture["outputs"]
 
         backbone_description = self.network.backbone.description
         if "precision" in backbone_description:  # Cached embeddings must suit the saved weights.
@@ -271,7 +271,7 @@ class ConfiguredModule(NetworkModule):
         """Replace the bottleneck and the head by the small network that a one-pass fit distils."""
         input_width, projection_width = architecture["widths"]
         student = Student(input_width, projection_width, architecture["outputs"])
-        self.network.take_student(student)
+        self.network.load_student(student)
         self._build_objective()
 
     @classmethod
@@ -298,7 +298,7 @@ class ConfiguredModule(NetworkModule):
         """Refuse a checkpoint that needs a backbone or a ``forward`` that this model lacks."""
         needs_backbone = saved["backbone"]["name"] == "custom"
         if needs_backbone and not isinstance(self._objects.backbone, nn.Module):
-            raise missing_backbone()
+            raise missing_backbone_error()
 
         subclass = saved.get("custom_forward")
         needs_forward = subclass not in (None, UNNAMED_SUBCLASS)

@@ -1,6 +1,6 @@
 """The forward pass of a training step, from a batch to the tensors that the loss terms take.
 
-Each domain's rows of a batch come as a ``Part`` (inputs and labels), and leave as a
+Each domain's rows of a batch come as a ``DomainBatch`` (inputs and labels), and leave as a
 ``DomainOutput`` (features, scores and labels). Scores are logits, or standardised values in
 regression. Dense labels have the scores' shape, (rows, outputs), and are one-hot for classes.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 from ckb_lightning.core.distributed import gather_rows
 from ckb_lightning.core.tensors import Inputs, row_count
 from ckb_lightning.data import batches
-from ckb_lightning.data.batches import Part
+from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.functional._arguments import upcast
 from ckb_lightning.losses import DomainOutput
 from ckb_lightning.modules.base import NetworkModule
@@ -39,7 +39,7 @@ class ForwardPass:
 
     def run(self, batch: Mapping[str, Any]) -> tuple[DomainOutput | None, DomainOutput | None]:
         """Return the source's output and the target's, or None for a domain that takes no part."""
-        source, target = batches.training_parts(batch, self.model.takes_several_inputs)
+        source, target = batches.split_training_batch(batch, self.model.takes_several_inputs)
         self.model.adopt_batch(source, target)
         source, target = self._with_dense_labels(source, target)
 
@@ -51,8 +51,8 @@ class ForwardPass:
         return self._run_both_domains(source, target)
 
     def _with_dense_labels(
-        self, source: Part | None, target: Part | None
-    ) -> tuple[Part | None, Part | None]:
+        self, source: DomainBatch | None, target: DomainBatch | None
+    ) -> tuple[DomainBatch | None, DomainBatch | None]:
         """Return both parts with dense labels, in the head's precision but at least float32."""
         network = self.model.network
         dtype = network.head.weight.dtype
@@ -64,16 +64,20 @@ class ForwardPass:
             target = target._replace(labels=upcast(labels.to(dtype)))
         return source, target
 
-    def _run_without_adapting(self, source: Part | None, target: Part | None) -> DomainOutput:
+    def _run_without_adapting(
+        self, source: DomainBatch | None, target: DomainBatch | None
+    ) -> DomainOutput:
         """Run the source together with those rows of the target that have a true label."""
-        labelled = batches.with_labelled_rows(source, target)
+        labelled = batches.append_labelled_target_rows(source, target)
         return self._source_output(labelled, self.augment(labelled.inputs))
 
-    def _run_both_domains(self, source: Part, target: Part) -> tuple[DomainOutput, DomainOutput]:
+    def _run_both_domains(
+        self, source: DomainBatch, target: DomainBatch
+    ) -> tuple[DomainOutput, DomainOutput]:
         """Run both domains, in one call of the backbone where that is faster and safe."""
         network = self.model.network
         source_inputs = self.augment(source.inputs)
-        can_share_a_pass = network.shares_a_pass(source.inputs, target.inputs)
+        can_share_a_pass = network.can_embed_together(source.inputs, target.inputs)
         if can_share_a_pass and not self.model.overrides_forward:
             target_inputs = self.augment(target.inputs)
             source_inputs, target_inputs = network.embed_together(source_inputs, target_inputs)
@@ -86,21 +90,21 @@ class ForwardPass:
         target_output = self._target_output(target, target_inputs)
         return source_output, _gather_from_devices(target_output)
 
-    def _source_output(self, source: Part, augmented_inputs: Inputs) -> DomainOutput:
+    def _source_output(self, source: DomainBatch, augmented_inputs: Inputs) -> DomainOutput:
         """Return the source's features and scores, with its true labels."""
         row_weights = self.model.guidance.batch_norm_weights(source.labels)
         outputs = self.model.network.domain_stages(
             self._run_network,
             augmented_inputs,
             is_source=True,
-            source_ids=source.origins,
+            source_ids=source.source_ids,
             row_weights=row_weights,
         )
         features = outputs.features.to(source.labels.dtype)
         scores = outputs.scores.to(source.labels.dtype)
-        return DomainOutput(features, scores, source.labels, origins=source.origins)
+        return DomainOutput(features, scores, source.labels, origins=source.source_ids)
 
-    def _target_output(self, target: Part, augmented_inputs: Inputs) -> DomainOutput:
+    def _target_output(self, target: DomainBatch, augmented_inputs: Inputs) -> DomainOutput:
         """Return the target's features and scores, with a pseudo-label for each unlabelled row."""
         outputs = self._run_network(augmented_inputs, row_weights=None)
         features = upcast(outputs.features)

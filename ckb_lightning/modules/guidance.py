@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ckb_lightning.data.batches import Part
+from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.losses import DomainOutput
 
 
@@ -42,7 +42,7 @@ class Guidance:
         """Return what to add to the loss, given the target's batch after the forward pass."""
         return []
 
-    def pseudo_labels(self, target: Part) -> Tensor | None:
+    def pseudo_labels(self, target: DomainBatch) -> Tensor | None:
         """Return labels for a target batch, (rows, outputs), or None for the network's own."""
         return None
 

@@ -30,8 +30,10 @@ class InferenceModule(ConfiguredModule):
 
         A batch that names no domain is the source's, unless its loader is the target's.
         """
-        loader_domain = batches.domain_of(self.trainer.val_dataloaders, dataloader_idx, "source")
-        parts = batches.by_domain(batch, loader_domain, self.takes_several_inputs)
+        loader_domain = batches.domain_of_loader(
+            self.trainer.val_dataloaders, dataloader_idx, "source"
+        )
+        parts = batches.split_evaluation_batch(batch, loader_domain, self.takes_several_inputs)
         for domain, part in parts.items():
             if self._epoch_scores is None:
                 self._epoch_scores = ScoreAccumulator(self._predictor_for(part.inputs))
@@ -53,8 +55,10 @@ class InferenceModule(ConfiguredModule):
 
         A batch that names no domain is the target's.
         """
-        loader_domain = batches.domain_of(self.trainer.test_dataloaders, dataloader_idx, "target")
-        parts = batches.by_domain(batch, loader_domain, self.takes_several_inputs)
+        loader_domain = batches.domain_of_loader(
+            self.trainer.test_dataloaders, dataloader_idx, "target"
+        )
+        parts = batches.split_evaluation_batch(batch, loader_domain, self.takes_several_inputs)
         target = parts.get("target")
         if target is None or target.labels is None:
             return
@@ -81,7 +85,7 @@ class InferenceModule(ConfiguredModule):
 
         If the batch holds both domains, only the target is predicted.
         """
-        parts = batches.by_domain(batch, "target", self.takes_several_inputs)
+        parts = batches.split_evaluation_batch(batch, "target", self.takes_several_inputs)
         part = parts.get("target") or parts["source"]
         return self._predictor_for(part.inputs).predict_batch(part.inputs)
 

@@ -130,7 +130,7 @@ class AdaptationModule(InferenceModule):
             The features, scores and labels of the source, and those of the target. The source is
             None if the batch has none, and the target is None if the model does not adapt to it.
         """
-        return ForwardPass(self, self._augmented).run(batch)
+        return ForwardPass(self, self._augment).run(batch)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Return one optimiser. Every parameter outside the backbone has the head's rate."""
@@ -218,7 +218,7 @@ class AdaptationModule(InferenceModule):
         row_weights = self.guidance.loss_weights(source.origins)
         return self._task.weighted_loss(scores, source.labels, class_weights, row_weights)
 
-    def _augmented(self, inputs: Inputs) -> Inputs:
+    def _augment(self, inputs: Inputs) -> Inputs:
         """Return training images with random changes, and any other inputs as they are."""
         if not (self.training and are_images(inputs)):
             return inputs
@@ -274,7 +274,7 @@ class AdaptationModule(InferenceModule):
                 class and these settings.
         """
         checkpoint = read_checkpoint(checkpoint_path)
-        checkpoint = restoration.with_settings(checkpoint, hparams_file)
+        checkpoint = restoration.ensure_module_settings(checkpoint, hparams_file)
         model = restoration.restore_module(cls, checkpoint, settings, strict)
         if isinstance(map_location, str | torch.device):
             return model.to(map_location)
@@ -288,7 +288,7 @@ class AdaptationModule(InferenceModule):
             checkpoint: The contents of a checkpoint file.
             changes: Constructor arguments that replace the saved ones.
         """
-        checkpoint = restoration.with_settings(checkpoint)
+        checkpoint = restoration.ensure_module_settings(checkpoint)
         return restoration.restore_module(cls, checkpoint, changes)
 
     @classmethod

@@ -83,15 +83,15 @@ class Objective(nn.Module):
                 active.append(ActiveTerm(name, weight, term))
         return active
 
-    def start(self, term: LossTerm, total_steps: int) -> int:
-        """Return a term's first step: its own ``start``, or else a multiple of the warm-up."""
+    def first_step(self, term: LossTerm, total_steps: int) -> int:
+        """Return a term's first step: its own ``first_step``, or else a multiple of the warm-up."""
         if term.start is not None:
             return step_of(term.start, total_steps)
         return step_of(self.settings["warmup"], total_steps, term.warmups)
 
     def has_started(self, term: LossTerm, step: int | None) -> bool:
         """Return whether a term has reached its first step. Outside a run, every term has."""
-        return step is None or step >= self.start(term, self.context.steps)
+        return step is None or step >= self.first_step(term, self.context.steps)
 
     @property
     def labeller(self) -> Labeller | None:
@@ -155,7 +155,7 @@ class Objective(nn.Module):
             is_usable &= label_weights > 0
         if is_usable.sum() < 2:
             return target
-        return target.only(is_usable)
+        return target.select_rows(is_usable)
 
     def zero_with_gradients(self) -> Tensor | float:
         """Return a 0 that depends on every term's parameters, or a plain 0 if there are none.

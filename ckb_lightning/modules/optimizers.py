@@ -124,7 +124,7 @@ def _fine_tuning_rates(backbone: Backbone) -> _Rates:
     Behind batch norm, only a step's size relative to the weights matters, and the size of the
     weights varies widely between backbones. So the rate follows it, up to the head's rate.
     """
-    if not backbone.is_normed:
+    if not backbone.has_running_statistics:
         return _FINE_TUNING_RATES
 
     weights = [parameter.detach() for parameter in backbone.parameters() if parameter.ndim > 1]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ckb_lightning.core.distributed import broadcast_from_rank_zero
-from ckb_lightning.data.loaders import Guide, TrainLoader
+from ckb_lightning.data.loaders import PseudoLabels, TrainLoader
 from ckb_lightning.data.split import Split
 from ckb_lightning.losses import DomainOutput, Labeller
 from ckb_lightning.modules.base import NetworkModule
@@ -80,7 +80,7 @@ class Relabelling(Callback):
         if step == self._last_labelled_step:  # With gradient accumulation, batches share a step.
             return False
 
-        steps_since_start = step - self.model.objective.start(labeller, total_steps)
+        steps_since_start = step - self.model.objective.first_step(labeller, total_steps)
         period = max(round(labeller.period * total_steps), 1)
         return steps_since_start >= 0 and steps_since_start % period == 0
 
@@ -114,4 +114,6 @@ class Relabelling(Callback):
         # Some labellers want part of each batch to have the same few classes in both domains.
         labeller = self.model.objective.labeller
         is_class_aware = labeller is not None and labeller.class_aware
-        loader.guide = Guide(self._labels["classes"], self._labels["weights"], is_class_aware)
+        loader.pseudo_labels = PseudoLabels(
+            self._labels["classes"], self._labels["weights"], is_class_aware
+        )

@@ -37,7 +37,7 @@ def restore_module(
 
     Args:
         cls: The module's class.
-        checkpoint: A checkpoint that has been through ``with_settings``.
+        checkpoint: A checkpoint that has been through ``ensure_module_settings``.
         changes: Constructor arguments that replace the saved ones.
         strict: Whether the weights must match exactly. With None, the module decides.
 
@@ -70,7 +70,9 @@ def restore_module(
     return model.eval()
 
 
-def with_settings(checkpoint: Checkpoint, hparams_file: StrPath | None = None) -> Checkpoint:
+def ensure_module_settings(
+    checkpoint: Checkpoint, hparams_file: StrPath | None = None
+) -> Checkpoint:
     """Give a checkpoint a module's settings if it lacks them, as one from ``Predictor.save`` does.
 
     Args:

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from ckb_lightning.core.distributed import gather_objects
 from ckb_lightning.core.errors import warn
-from ckb_lightning.data.batches import Part, by_domain, class_probabilities
+from ckb_lightning.data.batches import DomainBatch, class_probabilities, split_evaluation_batch
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.metrics import BNM, ClassAMI, InformationMaximisation
 from ckb_lightning.networks import Outputs
@@ -30,7 +30,7 @@ def validation_scores(predictor: Predictor, data: DomainPair) -> dict[str, float
     """
     accumulator = ScoreAccumulator(predictor)
     for batch in data.validation_batches():
-        for domain, part in by_domain(batch, "source").items():
+        for domain, part in split_evaluation_batch(batch, "source").items():
             accumulator.add(domain, part)
     return accumulator.validation_scores(data.has_learnt_source)
 
@@ -56,7 +56,7 @@ class ScoreAccumulator:
                 "info_max": InformationMaximisation(class_count).to(device),
             }
 
-    def add(self, domain: str, part: Part) -> None:
+    def add(self, domain: str, part: DomainBatch) -> None:
         """Predict a batch of the "source" or the "target", and count the outcome."""
         outputs = self.predictor.outputs(part, is_source=domain == "source")
         if part.labels is not None:

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from ckb_lightning.data.batches import Part
+from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.losses import DomainOutput
 from ckb_lightning.modules.guidance import Guidance, WeightedLoss
 from ckb_lightning.modules.trainee import ModuleTrainee
-from ckb_lightning.networks.norms import on_source_scale
+from ckb_lightning.networks.norms import rescale_to_source
 from ckb_lightning.self_training.teacher import Teacher
 
 #: The name under which the loss against the pseudo-labels is logged.
@@ -53,7 +53,7 @@ class TeacherGuidance(Guidance):
         value = self.callback.unweighted_loss(target.scores, target.labels)
         return [WeightedLoss(_LOSS_NAME, self.callback.weight, value)]
 
-    def pseudo_labels(self, target: Part) -> Tensor | None:
+    def pseudo_labels(self, target: DomainBatch) -> Tensor | None:
         """Return the teacher's labels for a target batch, (rows, outputs)."""
         if self._teacher is None:
             return None
@@ -78,7 +78,7 @@ class TeacherGuidance(Guidance):
         """
         if self._teacher is None:
             return scores
-        return on_source_scale(scores, self._teacher.value_moments)
+        return rescale_to_source(scores, self._teacher.value_moments)
 
     def temperature(self, weights: Mapping[str, Tensor]) -> float | None:
         """Return the softmax temperature that calibrates the module with these weights.

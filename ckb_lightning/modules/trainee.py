@@ -18,7 +18,7 @@ from ckb_lightning.core.distributed import broadcast_from_rank_zero
 from ckb_lightning.core.randomness import seeded
 from ckb_lightning.core.run_length import step_of
 from ckb_lightning.core.tensors import are_images
-from ckb_lightning.data.batches import Part
+from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.labelling.adaptation import Recipe
 from ckb_lightning.labelling.estimate import inverse_temperature
@@ -55,7 +55,7 @@ class ModuleTrainee(Trainee):
         self.model = model
         self.callback = callback
         self.task = model.task
-        self._calibration_batches: list[Part] = []
+        self._calibration_batches: list[DomainBatch] = []
 
     @property
     def output_count(self) -> int:
@@ -69,16 +69,16 @@ class ModuleTrainee(Trainee):
     def learns_from_scratch(self) -> bool:
         return not self._context.fine_tunes
 
-    def embed(self, part: Part, is_source: bool) -> tuple[Tensor, Tensor]:
+    def embed(self, part: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
         """Return the backbone's embeddings of a batch and the head's scores, in evaluation mode."""
         outputs = self.model.predictor.outputs(part, is_source)
         return outputs.embeddings, outputs.scores
 
-    def target_scores(self, part: Part) -> Tensor:
+    def target_scores(self, part: DomainBatch) -> Tensor:
         """Return the logits or standardised values of a target batch, with gradients."""
         return self.model.network.stages(part.inputs).scores
 
-    def pseudo_labels(self, teacher: Teacher, part: Part) -> Tensor:
+    def pseudo_labels(self, teacher: Teacher, part: DomainBatch) -> Tensor:
         """Return the teacher's labels for a target batch, which it sees without augmentation."""
         embeddings, scores = self.embed(part, is_source=False)
         if teacher.anchor:
@@ -230,17 +230,17 @@ class ModuleTrainee(Trainee):
         )
 
 
-def _sample_unlabelled_target(trainer: Trainer) -> list[Part]:
+def _sample_unlabelled_target(trainer: Trainer) -> list[DomainBatch]:
     """Return batches of random target rows that have no true label, enough to calibrate on."""
     batches = []
     row_count = 0
     for _, target in training_sample(trainer, max_source_rows=1, max_target_rows=_CALIBRATION_ROWS):
         if target is None:
             continue
-        unlabelled = target.unlabelled()
-        if unlabelled.rows:
+        unlabelled = target.unlabelled_rows()
+        if unlabelled.n_rows:
             batches.append(unlabelled)
-        row_count += unlabelled.rows
+        row_count += unlabelled.n_rows
 
         needed_rows = _CALIBRATION_IMAGES if are_images(target.inputs) else _CALIBRATION_ROWS
         if row_count >= needed_rows:

@@ -14,8 +14,14 @@ from torch import Tensor, nn
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.modules.descriptions import describe, rebuild
-from ckb_lightning.modules.restoration import ModuleT, restore_module, with_settings
-from ckb_lightning.networks.heads import Headless, copied, describe_layers, find_head, grown
+from ckb_lightning.modules.restoration import ModuleT, ensure_module_settings, restore_module
+from ckb_lightning.networks.heads import (
+    Headless,
+    copy_module,
+    describe_layers,
+    find_head,
+    grow_head,
+)
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.storage.shipped_configs import find_config
 
@@ -39,7 +45,7 @@ def from_checkpoint(cls: type[ModuleT], checkpoint: Checkpoint, changes: dict[st
     Raises:
         InputError: If a change would alter the shape of the network.
     """
-    checkpoint = with_settings(checkpoint)
+    checkpoint = ensure_module_settings(checkpoint)
     saved = checkpoint["ckb"]
     changes = _with_method(changes)
     _check_architecture_is_kept(saved["settings"], changes)
@@ -87,14 +93,14 @@ def from_classifier(
     model = cls(len(class_names), Headless(classifier, head_name), **settings)
 
     # A checkpoint can describe a sequence of torch's own layers, so the head is made a plain one.
-    plain_head = grown(head, head.out_features)
-    layers = describe_layers(copied(classifier, {id(head): plain_head}))
+    plain_head = grow_head(head, head.out_features)
+    layers = describe_layers(copy_module(classifier, {id(head): plain_head}))
     model.network.backbone.description.update(head=head_name, classes=class_names, layers=layers)
 
     # An open-set model has one more output than the classifier.
-    full_head = grown(head, model.network.head.out_features)
+    full_head = grow_head(head, model.network.head.out_features)
     model.network.head.load_state_dict(full_head.state_dict())
-    model.learnt_outputs = len(class_names)
+    model.trained_output_count = len(class_names)
     model.warm_start = True
     return model.eval()
 

@@ -19,14 +19,14 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tensors import Inputs
-from ckb_lightning.networks.heads import Headless, copied, rebuild_layers
+from ckb_lightning.networks.heads import Headless, copy_module, rebuild_layers
 from ckb_lightning.networks.hugging_face import IMAGENET, load_transformer, restore_transformer
-from ckb_lightning.networks.norms import has_statistics
+from ckb_lightning.networks.norms import has_running_statistics
 from ckb_lightning.networks.signals import RandomKernels
 from ckb_lightning.networks.timm_models import load_timm_model, restore_timm_model, timm_name
 
 #: The backbone that the shipped configs name for each kind of data.
-ENCODERS = {
+DEFAULT_BACKBONES = {
     "images": "vit_small_patch14_dinov2.lvd142m",
     "texts": "intfloat/e5-small-v2",
     "signals": "rocket",
@@ -99,9 +99,9 @@ class Backbone(nn.Module):
         return self.description.get("takes") == "texts"
 
     @property
-    def is_normed(self) -> bool:
+    def has_running_statistics(self) -> bool:
         """Whether it has batch norm, or another layer with running statistics."""
-        return any(has_statistics(layer) for layer in self.modules())
+        return any(has_running_statistics(layer) for layer in self.modules())
 
     def forward(self, inputs: Inputs) -> Tensor:
         if self.takes_texts:
@@ -271,12 +271,12 @@ def build_backbone(
     return Backbone(module, description)
 
 
-def restore_backbone(saved: dict[str, Any], own: nn.Module | None) -> Backbone:
+def restore_backbone(saved: dict[str, Any], custom_module: nn.Module | None) -> Backbone:
     """Rebuild a checkpoint's backbone with no download. The caller then loads its weights.
 
     Args:
         saved: The checkpoint's description of the backbone.
-        own: The user's module, if the backbone was custom. It is not needed if the checkpoint
+        custom_module: The user's module, if the backbone was custom. It is not needed if the checkpoint
             describes its layers, as it does for a sequence of torch's own.
 
     Raises:
@@ -284,18 +284,18 @@ def restore_backbone(saved: dict[str, Any], own: nn.Module | None) -> Backbone:
     """
     name = saved["name"]
     if name != "custom":
-        if own is not None:
+        if custom_module is not None:
             raise InputError(f"The checkpoint's backbone is {name}, and it cannot be changed.")
         return build_backbone(name, pretrained=False, saved=saved)
 
-    if own is not None:
-        return build_backbone(own, pretrained=False, saved=saved)
+    if custom_module is not None:
+        return build_backbone(custom_module, pretrained=False, saved=saved)
     if saved.get("layers"):
         return build_backbone(rebuild_layers(saved["layers"]), pretrained=False, saved=saved)
-    raise missing_backbone()
+    raise missing_backbone_error()
 
 
-def missing_backbone() -> InputError:
+def missing_backbone_error() -> InputError:
     """Return the error for a checkpoint that is opened without its custom backbone."""
     return InputError(
         "This checkpoint has a custom backbone, whose code it does not hold. Pass it again as "
@@ -304,7 +304,7 @@ def missing_backbone() -> InputError:
     )
 
 
-def check_takes(name: object, takes: str, schema: Schema) -> None:
+def check_input_kind(name: object, takes: str, schema: Schema) -> None:
     """Refuse a backbone that does not take the kind of data that the schema describes.
 
     A backbone that has no name is refused only for texts. The tensors of a user's own dataset may
@@ -332,7 +332,7 @@ def check_takes(name: object, takes: str, schema: Schema) -> None:
     if kind in (takes, "tensors"):
         return
     if is_named or kind == "texts":
-        recommended = ENCODERS.get(kind)
+        recommended = DEFAULT_BACKBONES.get(kind)
         raise InputError(
             f"The data are {kind}, which the backbone '{name}' does not take. Pass "
             f"backbone={recommended!r}, or --model.backbone {recommended or 'none'}."
@@ -343,12 +343,12 @@ def _custom_backbone(module: nn.Module, saved: dict[str, Any] | None) -> Backbon
     """Wrap a copy of the user's module."""
     if not saved:
         description = {"name": "custom", "width": None, **_declared_normalisation(module)}
-        return Backbone(copied(module), description)
+        return Backbone(copy_module(module), description)
 
     # The checkpoint was made from a whole classifier, whose head has to come off again.
     if "head" in saved and not isinstance(module, Headless):
         module = Headless(module, saved["head"])
-    return Backbone(copied(module), saved)
+    return Backbone(copy_module(module), saved)
 
 
 def _declared_normalisation(module: nn.Module) -> dict[str, list[float]]:

@@ -22,7 +22,7 @@ _CACHE_KEYS = ("name", "mean", "std", "size")
 #: These keys count only if a backbone has them, so that released caches keep their names.
 _OPTIONAL_CACHE_KEYS = ("bgr", "mean_pooling", "model_args", "pooling", "tokenizer")
 #: A backbone with fewer parameters spends its time on calls, and gains nothing from a fast copy.
-_FEWEST_PARAMETERS = 2_000_000
+_MIN_PARAMETERS = 2_000_000
 #: A batch of so many pixels for each thread keeps its activations in the processor's cache.
 _PIXELS_PER_THREAD = 4 * 224 * 224
 #: A change of weights is noticed from the sum of the first so many values of each parameter.
@@ -43,7 +43,7 @@ class FrozenBackbone:
         weight = self._network.head.weight
         inputs = moved_to(weight, inputs)
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-            if inputs.ndim == 4 and self.streamlines:
+            if inputs.ndim == 4 and self.uses_fast_copy:
                 return self._embed_with_fast_copy(inputs)
             return self._network.backbone_output(inputs).float().cpu()
 
@@ -65,7 +65,7 @@ class FrozenBackbone:
         return backbone.state_dict(), f"{shape} {preprocessing} {backbone}"
 
     @property
-    def streamlines(self) -> bool:
+    def uses_fast_copy(self) -> bool:
         """Whether images go through a fast copy of the backbone."""
         backbone = self._network.backbone
         takes_images = "takes" not in backbone.description
@@ -77,13 +77,13 @@ class FrozenBackbone:
             return False
 
         n_parameters = sum(parameter.numel() for parameter in backbone.parameters())
-        return n_parameters >= _FEWEST_PARAMETERS
+        return n_parameters >= _MIN_PARAMETERS
 
     @property
     def precision(self) -> str:
         """The precision that the backbone computes in here: "bfloat16" or "float32"."""
         wants_bfloat16 = self._network.backbone.description.get("precision") == "bfloat16"
-        if wants_bfloat16 and self.streamlines and has_bfloat16():
+        if wants_bfloat16 and self.uses_fast_copy and has_bfloat16():
             return "bfloat16"
         return "float32"
 
@@ -108,7 +108,7 @@ def has_bfloat16() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def resolved_precision(precision: str) -> str:
+def resolve_precision(precision: str) -> str:
     """Return the precision for embedding, with "auto" replaced by the faster one on this CPU."""
     if precision != "auto":
         return precision

@@ -83,7 +83,7 @@ class Headless(nn.Module):
         self.head_name = head
         _, head_layer = find_head(classifier, head)
         placeholder = _Gap(head_layer.out_features)
-        without_head = copied(classifier, {id(head_layer): placeholder})
+        without_head = copy_module(classifier, {id(head_layer): placeholder})
         self.model = nn.Sequential(without_head)
 
     @property
@@ -129,12 +129,12 @@ class _Gap(nn.Module):
         return features.new_zeros(*features.shape[:-1], self.outputs)
 
 
-def copied(module: _ModuleT, replaced: Mapping[int, nn.Module] | None = None) -> _ModuleT:
+def copy_module(module: _ModuleT, replacements: Mapping[int, nn.Module] | None = None) -> _ModuleT:
     """Return a deep copy of a module, even of one that uses weight norm.
 
     Args:
         module: The module, which is left as it is.
-        replaced: Layers to put into the copy, by the ``id`` of the layers that they replace.
+        replacements: Layers to put into the copy, by the ``id`` of the layers that they replace.
     """
     # ``deepcopy`` takes whatever its memo holds for an object's id to be that object's copy.
     memo: dict[int, object] = {}
@@ -143,8 +143,8 @@ def copied(module: _ModuleT, replaced: Mapping[int, nn.Module] | None = None) ->
             # Weight norm keeps a computed tensor, which ``deepcopy`` refuses.
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
-    if replaced:
-        memo.update(replaced)
+    if replacements:
+        memo.update(replacements)
     return copy.deepcopy(module, memo)
 
 
@@ -152,24 +152,24 @@ def copied(module: _ModuleT, replaced: Mapping[int, nn.Module] | None = None) ->
 
 
 @torch.no_grad()
-def grown(head: nn.Linear, outputs: int) -> nn.Linear:
+def grow_head(head: nn.Linear, n_outputs: int) -> nn.Linear:
     """Return a copy of a head as an ordinary ``nn.Linear`` with so many outputs and a bias.
 
     Each further output starts as the mean of the others, so it is never the largest.
     """
-    head = copied(head)
+    head = copy_module(head)
     head(head.weight.new_zeros(head.in_features))  # Weight norm computes its weight in a call.
     bias = head.bias
     if bias is None:
         bias = head.weight.new_zeros(head.out_features)
 
-    wider = nn.utils.skip_init(nn.Linear, head.in_features, outputs)
-    wider.weight = nn.Parameter(_pad_with_mean(head.weight, outputs))
-    wider.bias = nn.Parameter(_pad_with_mean(bias, outputs))
+    wider = nn.utils.skip_init(nn.Linear, head.in_features, n_outputs)
+    wider.weight = nn.Parameter(_pad_with_mean(head.weight, n_outputs))
+    wider.bias = nn.Parameter(_pad_with_mean(bias, n_outputs))
     return wider
 
 
-def of_kind(head: nn.Linear, kind: str | None) -> nn.Linear:
+def convert_head(head: nn.Linear, kind: str | None) -> nn.Linear:
     """Return a head of the kind that a loss term needs, which shares this head's parameters.
 
     Args:
@@ -220,9 +220,9 @@ def describe_layers(module: nn.Module) -> list[Any] | None:
     return description
 
 
-def rebuild_layers(described: Sequence[Any]) -> nn.Module:
+def rebuild_layers(description: Sequence[Any]) -> nn.Module:
     """Build the module that ``describe_layers`` described, with random weights."""
-    class_name, arguments = described
+    class_name, arguments = description
     if class_name != "Sequential":
         return _TORCH_LAYERS[class_name](**arguments)
 

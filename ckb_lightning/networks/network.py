@@ -32,8 +32,8 @@ from ckb_lightning.networks.bottleneck import (
     distilled_bottleneck,
 )
 from ckb_lightning.networks.calibration import Calibration
-from ckb_lightning.networks.heads import grown, of_kind
-from ckb_lightning.networks.norms import SourceStatistics, has_statistics
+from ckb_lightning.networks.heads import convert_head, grow_head
+from ckb_lightning.networks.norms import SourceStatistics, has_running_statistics
 
 #: The most columns that a network trains on. A first layer for more would take gigabytes.
 _MAX_TRAINED_COLUMNS = 100_000
@@ -106,7 +106,7 @@ class Network(nn.Module):
         self.sources = SourceStatistics([])
         self.target_statistics = False
         if target_statistics:
-            self.keep_statistics_apart()
+            self.enable_domain_specific_batch_norm()
         self.register_state_dict_post_hook(_save_extra_state)
         self.register_load_state_dict_pre_hook(_load_extra_state)
 
@@ -144,7 +144,7 @@ class Network(nn.Module):
         outputs = self.stages(inputs)
         if self._recorded_outputs is not None:
             self._recorded_outputs.append(outputs)
-        return self.labels.undo(outputs.scores)
+        return self.labels.inverse_transform(outputs.scores)
 
     def stages(
         self,
@@ -199,7 +199,7 @@ class Network(nn.Module):
             return self.backbone(inputs)
         return self.backbone(self.inputs(inputs))
 
-    def shares_a_pass(self, first: Inputs, second: Inputs) -> bool:
+    def can_embed_together(self, first: Inputs, second: Inputs) -> bool:
         """Return whether two batches of images may go through the backbone as one.
 
         Only a GPU gains from that, and batch norm must not see both domains at once.
@@ -210,7 +210,7 @@ class Network(nn.Module):
             return False
         if not first.is_cuda or self.backbone.is_custom:
             return False
-        return self.frozen or not self.backbone.is_normed
+        return self.frozen or not self.backbone.has_running_statistics
 
     def embed_together(self, first: Tensor, second: Tensor) -> list[Precomputed]:
         """Embed two batches in one pass through the backbone, and return them apart again."""
@@ -283,7 +283,7 @@ class Network(nn.Module):
 
     # Fitting the layers to the data
 
-    def adopt(self, schema: Schema, sample: Inputs | None = None) -> None:
+    def adopt_schema(self, schema: Schema, sample: Inputs | None = None) -> None:
         """Take on the data's scaling, and settle the backbone's width if it is still unknown.
 
         Args:
@@ -298,7 +298,7 @@ class Network(nn.Module):
         if self.is_lazy:
             self._materialise_bottleneck(schema, sample)
 
-    def try_out(self, schema: Schema, sample: Inputs | None = None) -> None:
+    def run_trial_batch(self, schema: Schema, sample: Inputs | None = None) -> None:
         """Pass a sample, or zeros, through the backbone and the bottleneck's first layer.
 
         That checks that they suit the data, and gives a lazy first layer its width.
@@ -325,10 +325,10 @@ class Network(nn.Module):
     def add_outputs(self, outputs: int) -> None:
         """Grow the head to so many outputs. The new ones never win until they are trained."""
         n_old = self.head.out_features
-        head = grown(self.head, outputs)
+        head = grow_head(self.head, outputs)
         if self.is_distilled:
             head = any_precision_layer(head)
-        self.head = of_kind(head, self.backbone.description.get("classifier"))
+        self.head = convert_head(head, self.backbone.description.get("classifier"))
 
         calibration = self.calibration
         if calibration.stack is not None:
@@ -336,19 +336,19 @@ class Network(nn.Module):
         if calibration.class_offsets is not None:
             calibration.class_offsets += [0.0] * (outputs - n_old)
 
-    def keep_statistics_apart(self) -> None:
+    def enable_domain_specific_batch_norm(self) -> None:
         """Have batch norm keep each source's running statistics apart from the target's."""
         if self.target_statistics:
             return
 
-        norm_names = [name for name, layer in self.named_modules() if has_statistics(layer)]
+        norm_names = [name for name, layer in self.named_modules() if has_running_statistics(layer)]
         if self.frozen:  # The backbone's statistics do not change, so one set is enough.
             norm_names = [name for name in norm_names if not name.startswith("backbone.")]
         self.target_statistics = True
         self.sources = SourceStatistics(norm_names)
-        self.sources.keep(self, 1)
+        self.sources.allocate(self, 1)
 
-    def take_student(self, student: Student) -> None:
+    def load_student(self, student: Student) -> None:
         """Replace the bottleneck and the head with the layers of a distilled network."""
         device = self.head.weight.device
         self._set_student_layers(student)
@@ -371,7 +371,7 @@ class Network(nn.Module):
             self.bottleneck = build_bottleneck(embedding_width, self.widths, self.layer_order)
             self.head = nn.Linear(feature_width, n_outputs)
         # The description names the kind of head, if a loss term needs a special one.
-        self.head = of_kind(self.head, self.backbone.description.get("classifier"))
+        self.head = convert_head(self.head, self.backbone.description.get("classifier"))
 
     def _set_student_layers(self, student: Student) -> None:
         self.bottleneck = distilled_bottleneck(student)
@@ -384,7 +384,7 @@ class Network(nn.Module):
         elif schema.kind == "signals":
             self.inputs.set(mean=schema.mean, std=schema.std, trailing_axes=1)
         else:
-            self.inputs.set_columns(schema, rescales=not self.has_backbone)
+            self.inputs.set_from_schema(schema, rescales=not self.has_backbone)
         self.labels.set(mean=schema.label_mean, std=schema.label_std)
 
     def _can_cache_embeddings(self, schema: Schema) -> bool:
@@ -408,7 +408,7 @@ class Network(nn.Module):
         if description["width"]:
             self.bottleneck[0](self.head.weight.new_zeros(1, description["width"]))
         else:
-            self.try_out(schema, sample)
+            self.run_trial_batch(schema, sample)
             description["width"] = self.bottleneck[0].in_features
 
 

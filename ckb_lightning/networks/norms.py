@@ -49,7 +49,7 @@ class SourceStatistics(nn.Module):
         self.layers = layers
         self.count = 0
 
-    def keep(self, network: nn.Module, count: int) -> None:
+    def allocate(self, network: nn.Module, count: int) -> None:
         """Make room for at least so many sources. A new one starts with the layers' statistics."""
         for source in range(self.count, count):
             for layer, name, copy_name in self._buffer_pairs(network, source):
@@ -59,7 +59,7 @@ class SourceStatistics(nn.Module):
     @contextmanager
     def use(self, network: nn.Module, source: int) -> Iterator[None]:
         """Have the layers read and update that source's statistics within the block."""
-        self.keep(network, source + 1)
+        self.allocate(network, source + 1)
         pairs = self._buffer_pairs(network, source)
         target_buffers = [getattr(pair.layer, pair.name) for pair in pairs]
         for layer, name, copy_name in pairs:
@@ -93,7 +93,7 @@ class SourceStatistics(nn.Module):
 
         first_key = f"{prefix}{self.layers[0]}.running_mean"
         while _source_key(first_key, self.count) in state:
-            self.keep(network, self.count + 1)
+            self.allocate(network, self.count + 1)
         for source in range(self.count):
             self._load_source(state, prefix, source)
 
@@ -117,7 +117,7 @@ class SourceStatistics(nn.Module):
         return pairs
 
 
-def has_statistics(layer: nn.Module) -> bool:
+def has_running_statistics(layer: nn.Module) -> bool:
     """Return whether a layer keeps running statistics, as batch norm does."""
     return isinstance(getattr(layer, "running_mean", None), Tensor)
 
@@ -144,7 +144,7 @@ def weighted_batch_norm(layer: nn.BatchNorm1d, features: Tensor, row_weights: Te
     return torch.addcmul(layer.bias, centred, scale).to(features.dtype)
 
 
-def on_source_scale(values: Tensor, label_moments: list[list[list[float]]]) -> Tensor:
+def rescale_to_source(values: Tensor, label_moments: list[list[list[float]]]) -> Tensor:
     """Give a regression's predictions for source rows the mean and spread of the source's labels.
 
     Batch norm gives the predictions of both domains one mean and spread, which have to be the

@@ -82,7 +82,7 @@ class TextEncoder(nn.Module):
         by_length = texts.count_nonzero(1).argsort()
         groups = []
         for rows in by_length.split(_TEXTS_PER_PASS):
-            token_ids = self._tokens(texts[rows])
+            token_ids = self._tokenize(texts[rows])
             groups.append(self._embed_tokens(token_ids))
         original_order = by_length.argsort()
         return torch.cat(groups)[original_order]
@@ -107,7 +107,7 @@ class TextEncoder(nn.Module):
         # The result is rescaled afterwards, so the sum serves for the mean.
         return (states * is_token[..., None]).sum(1)
 
-    def _tokens(self, text_bytes: Tensor) -> Tensor:
+    def _tokenize(self, text_bytes: Tensor) -> Tensor:
         """Return the padded token ids (rows, tokens) of texts that are given as bytes."""
         texts = []
         for row in text_bytes.cpu().numpy():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.readers.labels import class_named
+from ckb_lightning.readers.labels import resolve_class_name
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Decision:
             raise InputError("A regression has no positive class or threshold. Leave them out.")
         decision = self
         if positive_class is not None:
-            name = class_named(str(positive_class), schema.outputs)
+            name = resolve_class_name(str(positive_class), schema.outputs)
             is_same_class = schema.outputs.index(name) == self.positive(schema)
             decision = Decision(name, self.threshold if is_same_class else None)
         if threshold is None:

@@ -27,8 +27,8 @@ def read_inputs(data: Any, schema: Schema, reading: dict[str, Any]) -> Domain:
         if data.ndim == len(schema.shape):
             data = data[None]
     domain = formats.read(data, reading_options(reading).for_model(schema))
-    formats.check_suits(domain, schema)
-    pixel_ranges.apply(domain, schema.pixel_range, is_source=False)
+    formats.check_matches_schema(domain, schema)
+    pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source=False)
     return domain
 
 

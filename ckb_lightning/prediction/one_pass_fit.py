@@ -16,7 +16,7 @@ from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.split import Split
 from ckb_lightning.encoding import vectors
 from ckb_lightning.encoding.encoder import Encoder
-from ckb_lightning.encoding.scaling import MOST_COLUMNS
+from ckb_lightning.encoding.scaling import MAX_UNPROJECTED_WIDTH
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.labelling import adaptation
 from ckb_lightning.labelling.adaptation import Adaptation, Recipe
@@ -146,7 +146,7 @@ def _source_sample(predictor: Predictor, source: Split, random: np.random.Random
     width = predictor.embeddings_of(source.sample(2)).shape[1]
     outputs = len(predictor.classes)
     most = max_source_rows(width, outputs)
-    if width > MOST_COLUMNS:  # There is then no stack.
+    if width > MAX_UNPROJECTED_WIDTH:  # There is then no stack.
         most, _ = sample_sizes(outputs)
     places = np.sort(choose_source_rows(source.labels[source.indices], most, random))
     return replace(source, indices=source.indices[places])
@@ -155,17 +155,19 @@ def _source_sample(predictor: Predictor, source: Split, random: np.random.Random
 def _learn_encoder(predictor: Predictor, source: Split, labels: Tensor) -> Tensor:
     """Fit the encoder of the network's embeddings to the source, and return them encoded."""
     network, schema = predictor.network, predictor.schema
-    is_wide_and_sparse = isinstance(source.rows, SparseRows) and schema.shape[0] > MOST_COLUMNS
+    is_wide_and_sparse = (
+        isinstance(source.rows, SparseRows) and schema.shape[0] > MAX_UNPROJECTED_WIDTH
+    )
     if is_wide_and_sparse and not network.has_backbone:
         assert isinstance(source.rows, SparseRows)
-        vectors.project_onto_labels(network.vectors, source.rows.matrix[source.indices], labels)
+        vectors.fit_projection(network.vectors, source.rows.matrix[source.indices], labels)
         return predictor.embeddings_of(source)
 
     embeddings = predictor.embeddings_of(source)
-    if embeddings.shape[1] > MOST_COLUMNS:
-        vectors.project_onto_labels(network.vectors, embeddings.numpy(), labels)
+    if embeddings.shape[1] > MAX_UNPROJECTED_WIDTH:
+        vectors.fit_projection(network.vectors, embeddings.numpy(), labels)
     elif network.has_backbone or not schema.own_units:
-        vectors.scale_if_needed(network.vectors, embeddings, labels, network.has_backbone)
+        vectors.standardise_if_needed(network.vectors, embeddings, labels, network.has_backbone)
     encoded = [network.vectors(part.to(network.head.weight)) for part in embeddings.split(512)]
     return torch.cat([part.float().cpu() for part in encoded])
 
@@ -185,7 +187,7 @@ def _standardised_labels(predictor: Predictor, split: Split) -> Tensor | None:
 
 
 def _take_model(predictor: Predictor, model: Adaptation) -> None:
-    predictor.network.take_student(model.student)
+    predictor.network.load_student(model.student)
     predictor.network.calibration = Calibration(model.temperature, model.stack)
     predictor.estimates = FitEstimates(
         estimate=model.estimate,
@@ -203,7 +205,10 @@ def _keep_cross_validation(predictor: Predictor, held_out: HeldOut | None) -> No
     if held_out is None:
         return
     if held_out.class_indices is None:
-        scores, labels = predictor.in_units(held_out.stack_predictions), predictor.in_units(held_out.labels)
+        scores, labels = (
+            predictor.in_units(held_out.stack_predictions),
+            predictor.in_units(held_out.labels),
+        )
     else:
         probabilities = torch.zeros(len(held_out.labels), len(predictor.classes))
         probabilities[:, held_out.class_indices] = held_out.stack_predictions
@@ -211,4 +216,4 @@ def _keep_cross_validation(predictor: Predictor, held_out: HeldOut | None) -> No
     outcomes = predictor.new_outcomes()
     predictor.count(outcomes, scores, labels)
     predictor.estimates.source_scores = outcomes.scores()
-    predictor.estimates.source_rows = outcomes.labelled
+    predictor.estimates.source_rows = outcomes.n_labelled

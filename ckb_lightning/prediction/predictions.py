@@ -10,7 +10,7 @@ from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.evaluation import columns
-from ckb_lightning.evaluation.drift import compare
+from ckb_lightning.evaluation.drift import detect_drift
 from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.readers.domain import Domain
@@ -71,7 +71,7 @@ class ColumnCheck:
         if not self._columns:
             return
         rows = np.arange(0, len(piece), len(piece) // _CHECKED_ROWS + 1)
-        profile = Profile.of(self._columns, columns.inputs(self.schema, piece, rows))
+        profile = Profile.from_values(self._columns, columns.input_values(self.schema, piece, rows))
         self._profile = profile if self._profile is None else self._profile + profile
 
     def warn(self) -> None:
@@ -82,7 +82,7 @@ class ColumnCheck:
         target = self.reference.target
         input_events = target.events[:, : new.events.shape[1]]
         old = Profile(target.rows, input_events, target.moments[..., : len(self._columns)])
-        for issue in compare(self._columns, old, new, "the fit's target").issues:
+        for issue in detect_drift(self._columns, old, new, "the fit's target").issues:
             if issue.code != "new_categories":  # Reading has named them.
                 warn(issue.message)
 
@@ -97,7 +97,9 @@ class Failures:
         self._count = 0
 
     def add(self, piece: Domain, rows: list[int]) -> None:
-        name = piece.rows.problem if isinstance(piece.rows, ImageRows) else piece.item
+        name = (
+            piece.rows.describe_unreadable if isinstance(piece.rows, ImageRows) else piece.item_name
+        )
         self._names += map(name, rows[: self._MOST_NAMED - len(self._names)])
         self._count += len(rows)
 

@@ -15,12 +15,12 @@ from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.core.tensors import Inputs, are_images, moved_to
-from ckb_lightning.data.batches import Part
+from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.split import Split
 from ckb_lightning.evaluation import reference_builder
 from ckb_lightning.evaluation.batch_summary import BatchSummary
-from ckb_lightning.evaluation.columns import watched
+from ckb_lightning.evaluation.columns import watched_values
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Reference
@@ -30,7 +30,7 @@ from ckb_lightning.networks.backbones import restore_backbone
 from ckb_lightning.networks.calibration import Calibration
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.networks.network import Network, Outputs, evaluating
-from ckb_lightning.networks.norms import on_source_scale
+from ckb_lightning.networks.norms import rescale_to_source
 from ckb_lightning.prediction import subclasses
 from ckb_lightning.prediction.checkpoints import (
     Checkpoint,
@@ -139,7 +139,7 @@ class Predictor(nn.Module):
         with seeded_torch(0):  # The weights that are drawn here are replaced at once.
             network = Network(restore_backbone(saved["backbone"], backbone), **saved["network"])
             predictor = cls(network, Schema.from_dict(saved["schema"]))
-            network.adopt(predictor.schema)
+            network.adopt_schema(predictor.schema)
         predictor.restore(saved)
         predictor.remember_fit_data(checkpoint)
         weights = checkpoint["state_dict"]
@@ -217,7 +217,7 @@ class Predictor(nn.Module):
         failures.add(domain, features.isnan().any(1).nonzero()[:, 0].tolist())
         failures.report(domain.name, len(domain))
 
-        items = [domain.item(row) for row in range(len(domain))]
+        items = [domain.item_name(row) for row in range(len(domain))]
         decoded = self.decode(scores)
         result = Predictions(items, *decoded, features)
         if self.is_classifier:
@@ -229,7 +229,7 @@ class Predictor(nn.Module):
 
     def predict_batch(self, inputs: Inputs) -> dict[str, Tensor]:
         """Return a batch's ``predictions`` and ``embeddings``, and for classes probabilities."""
-        outputs = self.outputs(Part(inputs))
+        outputs = self.outputs(DomainBatch(inputs))
         entries = self.decode(outputs.scores)._asdict()
         entries["embeddings"] = outputs.features.float()
         return {name: values for name, values in entries.items() if values is not None}
@@ -244,27 +244,27 @@ class Predictor(nn.Module):
         """Have ``data`` read in the model's form. With ``embeds``, a frozen backbone runs once."""
         takes_embeddings = embeds and self.network.takes_embeddings
         embedder = FrozenBackbone(self.network) if takes_embeddings else None
-        data.read_as(self.schema, embedder, self.trained_on, self.learnt_source)
+        data.use_schema(self.schema, embedder, self.trained_on, self.learnt_source)
 
     @torch.no_grad()
-    def outputs(self, part: Part, is_source: bool = False) -> Outputs:
+    def outputs(self, part: DomainBatch, is_source: bool = False) -> Outputs:
         """Return a batch's outputs in evaluation mode. Values are in the labels' own units.
 
         They are float32 or better. A source's rows are normalised by its own batch statistics.
         """
         network = self.network
-        if not part.rows:
+        if not part.n_rows:
             sizes = (0, network.head.in_features, network.head.out_features)
             return Outputs(*(network.head.weight.new_empty(0, size).float() for size in sizes))
         inputs = moved_to(network.head.weight, part.inputs)
         frozen = FrozenBackbone(network)
-        if network.takes_embeddings and are_images(inputs) and frozen.streamlines:
+        if network.takes_embeddings and are_images(inputs) and frozen.uses_fast_copy:
             inputs = frozen(inputs)  # As in training.
         with evaluating(self):
-            stages = network.domain_stages(self._stages, inputs, is_source, part.origins)
+            stages = network.domain_stages(self._stages, inputs, is_source, part.source_ids)
         embeddings, features, scores = (_at_least_float32(stage) for stage in stages)
         if is_source:
-            scores = on_source_scale(scores, self.estimates.label_moments)
+            scores = rescale_to_source(scores, self.estimates.label_moments)
         return Outputs(embeddings, features, self.in_units(scores))
 
     def in_units(self, scores: Tensor) -> Tensor:
@@ -280,7 +280,9 @@ class Predictor(nn.Module):
         """Yield the ``outputs`` of a split's rows, a batch at a time."""
         for positions in _batch_positions(split):
             source_ids = split.source_ids(positions).get("source_ids")
-            yield self.outputs(Part(self._fetch(split, positions), None, source_ids), is_source)
+            yield self.outputs(
+                DomainBatch(self._fetch(split, positions), None, source_ids), is_source
+            )
 
     def outputs_of(self, split: Split, is_source: bool = False) -> Outputs:
         """Return the ``outputs`` of all of a split's rows, on the CPU."""
@@ -450,7 +452,9 @@ class Predictor(nn.Module):
             part, scores = part[is_predicted], outputs.scores[is_predicted]
             embeddings = outputs.embeddings.numpy()[is_predicted]
             self.count(batch.outcomes, scores, None if labels is None else labels[part])
-            batch.watch(watched(self.schema, domain, part, embeddings, scores.numpy()))
+            batch.add_watched_values(
+                watched_values(self.schema, domain, part, embeddings, scores.numpy())
+            )
             yield part, embeddings
 
     def build_reference(self, data: DomainPair) -> None:
@@ -469,7 +473,7 @@ class Predictor(nn.Module):
             samples = [split.sample(count) for split in splits]
             inputs = [sample.fetch(np.arange(len(sample)), seed=0)[0] for sample in samples]
             importances = reference_builder.permutation_importance(
-                self.schema, inputs, lambda rows: self.outputs(Part(rows)).scores
+                self.schema, inputs, lambda rows: self.outputs(DomainBatch(rows)).scores
             )
         self.reference = reference_builder.build_reference(
             self.schema, target, source, importances, self.estimates

@@ -25,7 +25,7 @@ from ckb_lightning.readers.array_labels import add_labels
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.feature_files import FeatureArrays
 from ckb_lightning.readers.images import ByteImageRows
-from ckb_lightning.readers.numbers import is_code
+from ckb_lightning.readers.numbers import is_missing_code
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.sparse import SparseMatrix, SparseRows, validate_sparse
 
@@ -88,7 +88,7 @@ def matrix_as_frame(path: Path, matrix: np.ndarray, options: ReadOptions) -> pd.
         InputError: If there is a model, and the matrix has another width than its source.
     """
     width = matrix.shape[1]
-    if options.is_learning:
+    if options.learns_encoding:
         return pd.DataFrame(matrix, columns=positional_names(width))
 
     names = _expected_columns(options)
@@ -231,7 +231,7 @@ def _unlabelled_domain(
     if is_matrix and len(options.fills) == features.shape[1]:
         features, missing_cells = _fill_missing_cells(features, options)
     _check_finite(path, features)
-    return Domain(str(path), ArrayRows(features), gaps=missing_cells)
+    return Domain(str(path), ArrayRows(features), missing_cells=missing_cells)
 
 
 def _needs_table_reader(matrix: np.ndarray, options: ReadOptions) -> bool:
@@ -240,7 +240,7 @@ def _needs_table_reader(matrix: np.ndarray, options: ReadOptions) -> bool:
     Later data does if the model's source did. A new source does if it has missing cells, a column
     too far from zero for float32, or a column of ids, or if a setting names some of its columns.
     """
-    if not options.is_learning:
+    if not options.learns_encoding:
         return bool(options.fields)
     if options.raw_arrays:  # The user's own backbone takes the numbers as they are.
         return False
@@ -251,7 +251,7 @@ def _needs_table_reader(matrix: np.ndarray, options: ReadOptions) -> bool:
         return True
     if suspect_columns.has_id_column(matrix):
         return True
-    if options.missing_values and is_code(matrix, options.missing_values).any():
+    if options.missing_values and is_missing_code(matrix, options.missing_values).any():
         return True
     return bool(options.exclude_columns or options.categorical_columns)
 
@@ -268,7 +268,7 @@ def _fill_missing_cells(
     if not options.missing_values and not np.isnan(matrix.min()):
         return matrix, {}
 
-    is_missing = np.isnan(matrix) | is_code(matrix, options.missing_values)
+    is_missing = np.isnan(matrix) | is_missing_code(matrix, options.missing_values)
     names = positional_names(matrix.shape[1])
     missing_cells = {}
     for name, column_mask in zip(names, is_missing.T, strict=True):

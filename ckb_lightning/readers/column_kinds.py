@@ -110,7 +110,7 @@ def _date_field(path: Path, cells: pd.Series, options: ReadOptions) -> Field:
         options.notes.append(f"'{name}' has the {first_part} first ({setting('dayfirst')})")
 
     zone = dates.time_zone(cells.iloc[0])
-    return Field(name, "date", dayfirst=dayfirst, unit=zone, first_year=dates.FIRST_YEAR)
+    return Field(name, "date", dayfirst=dayfirst, unit=zone, first_year=dates.FIRST_TWO_DIGIT_YEAR)
 
 
 def _first_unit(cells: pd.Series) -> str:

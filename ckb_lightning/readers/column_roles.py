@@ -16,12 +16,12 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.readers.column_kinds import is_prose
-from ckb_lightning.readers.domain import ITEMS
+from ckb_lightning.readers.domain import ITEM_COLUMN
 from ckb_lightning.readers.header import DEFAULT_LABEL_COLUMNS, non_numeric_columns
 from ckb_lightning.readers.images import is_image_name
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.suspect_columns import id_columns
-from ckb_lightning.readers.text_files import tidy
+from ckb_lightning.readers.text_files import normalise_text
 
 #: How many of a column's first filled cells must name images for it to be the column of images.
 _IMAGE_SAMPLE_CELLS = 20
@@ -51,7 +51,7 @@ def split_inputs_and_labels(
         raise InputError(
             f"{path} has two columns named '{repeated_names[0]}'. Rename or remove one."
         )
-    frame = frame.drop(columns=ITEMS, errors="ignore")
+    frame = frame.drop(columns=ITEM_COLUMN, errors="ignore")
 
     # Positions count the columns that the user sees, so they are resolved before any is dropped.
     labels_by_position = _label_columns_by_position(frame, options)
@@ -135,7 +135,7 @@ def require_columns(
         remedy = f"Check {setting(setting_name)}"
 
     columns = []
-    for name, column in zip(map(tidy, names), _match_columns(frame, names), strict=True):
+    for name, column in zip(map(normalise_text, names), _match_columns(frame, names), strict=True):
         if column is None:
             raise InputError(
                 f"{path} has no column '{name}'{did_you_mean(name, frame)}. Its columns are "
@@ -153,7 +153,7 @@ def _match_columns(frame: pd.DataFrame, names: Sequence[str]) -> list[str | None
     columns_by_folded_name = {column.casefold(): column for column in sorted(columns)}
 
     matches: list[str | None] = []
-    for name in map(tidy, names):
+    for name in map(normalise_text, names):
         if name in columns:
             matches.append(name)
         else:

@@ -104,17 +104,17 @@ class DatasetRows(Rows):
             return batch.float()
         return batch
 
-    def extents(self) -> np.ndarray:
+    def intensity_ranges(self) -> np.ndarray:
         # The whole dataset is loaded only if its first image has over 8 bits.
         if self.kind != "images" or intensity_range_of(_input_at(self.dataset, 0)) is None:
-            return super().extents()
+            return super().intensity_ranges()
         images = (_input_at(self.dataset, index) for index in range(len(self)))
         return stack_intensity_ranges(intensity_range_of(image) for image in images)
 
     def _tensor_at(self, index: int) -> Tensor:
         sample_input = _input_at(self.dataset, index)
         if isinstance(sample_input, Image.Image):
-            pixels = to_pixels(sample_input, self.shape, self.limits)
+            pixels = to_pixels(sample_input, self.shape, self.pixel_range)
             return torch.from_numpy(pixels) / WHITE
         return torch.as_tensor(sample_input)
 

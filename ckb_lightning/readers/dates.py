@@ -14,7 +14,7 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.spelling import setting
 
 #: The name and the formula of each part of a date. An export's ``model.json`` quotes these.
-PARTS = {
+DATE_PARTS = {
     "days": (
         "days since 1970-01-01 00:00, with fractions, less the field's offset, and "
         "then cut off at plus or minus any 'reach'"
@@ -27,7 +27,7 @@ PARTS = {
     "day cos": "cos(2 pi days)",
 }
 #: A year of two digits is this one or one of the next 99, as it is in Excel.
-FIRST_YEAR = 1930
+FIRST_TWO_DIGIT_YEAR = 1930
 #: The mean length of a year in the Gregorian calendar.
 _DAYS_PER_YEAR = 365.2425
 _DAYS_PER_WEEK = 7
@@ -86,14 +86,14 @@ def looks_like_dates(cells: pd.Series) -> bool:
     return n_dates > len(texts) / 2
 
 
-def day_comes_first(place: str, cells: pd.Series, assumed: bool | None) -> bool | None:
+def day_comes_first(location: str, cells: pd.Series, assumed: bool | None) -> bool | None:
     """Return whether a column writes dates such as 1/2/24 with the day before the month.
 
     A number above 12 proves the order. Without one, the assumed order holds, and without that,
     dates with dots such as 1.2.24 have the day first.
 
     Args:
-        place: How a message names the column, such as "sales.csv, column 'date'".
+        location: How a message names the column, such as "sales.csv, column 'date'".
         cells: The column, without its missing cells.
         assumed: The order that the user or earlier data gave, if any.
 
@@ -113,7 +113,7 @@ def day_comes_first(place: str, cells: pd.Series, assumed: bool | None) -> bool 
     proves_month_first = (second_numbers > _MONTHS_PER_YEAR).any()
     if proves_day_first and proves_month_first:
         raise InputError(
-            f"{place} has dates with the day first, and with the month first. Use one."
+            f"{location} has dates with the day first, and with the month first. Use one."
         )
     if proves_day_first:
         return True
@@ -127,7 +127,7 @@ def day_comes_first(place: str, cells: pd.Series, assumed: bool | None) -> bool 
         return True
     example = distinct_cells[is_ambiguous.idxmax()]
     raise InputError(
-        f"{place}: '{example}' could have the day or the month first. "
+        f"{location}: '{example}' could have the day or the month first. "
         f"Say which with {setting('dayfirst', True)} or {setting('dayfirst', False)}."
     )
 
@@ -177,7 +177,7 @@ def to_days(
 
 
 def date_parts(days: np.ndarray, offset: float, reach: float | None) -> dict[str, np.ndarray]:
-    """Return each of the ``PARTS`` of some dates, by its name.
+    """Return each of the ``DATE_PARTS`` of some dates, by its name.
 
     Args:
         days: The days since 1970-01-01 (rows,).

@@ -21,10 +21,10 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import header
-from ckb_lightning.readers.domain import ITEMS
+from ckb_lightning.readers.domain import ITEM_COLUMN
 from ckb_lightning.readers.numbers import DecimalMark, is_number, proven_decimal_mark
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text_files import read_utf8, read_utf8_pieces, tidy
+from ckb_lightning.readers.text_files import normalise_text, read_utf8, read_utf8_pieces
 
 #: How much of a file is read when only its first rows are wanted.
 _PREVIEW_BYTES = 2**22
@@ -85,7 +85,7 @@ def read_delimited(path: Path, options: ReadOptions, n_rows: int | None) -> pd.D
     Returns:
         The cells, indexed by the row numbers that a spreadsheet would show. Its ``attrs`` hold the
         "delimiter", and the "decimal" mark or None. If rows were dropped within the table, the
-        column ``ITEMS`` gives each row the number that it would have in pandas.
+        column ``ITEM_COLUMN`` gives each row the number that it would have in pandas.
 
     Raises:
         InputError: If the file is not text, or is not a regular table.
@@ -191,7 +191,7 @@ def _is_single_known_column(header_line: str, options: ReadOptions) -> bool:
     """Return whether a whole line is the name of the text column, or of one of a model's."""
     known_names = [field.name.casefold() for field in options.fields]
     known_names.append((options.text_column or "").casefold())
-    return tidy(header_line).casefold() in known_names
+    return normalise_text(header_line).casefold() in known_names
 
 
 def _shorten_long_line(line: str) -> str:
@@ -205,7 +205,7 @@ def _split_lines(lines: list[str], delimiter: str) -> list[list[str]]:
     if delimiter == " ":
         return [line.split() for line in lines]
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
-    return [list(map(tidy, row)) for row in rows]
+    return [list(map(normalise_text, row)) for row in rows]
 
 
 def _names_without_header(
@@ -247,7 +247,7 @@ def _read_table(
     if has_dropped_rows:
         row_numbers = frame.index.to_numpy() - n_earlier_rows
         items = _pandas_row_numbers(row_numbers, data, delimiter) + n_earlier_rows
-        frame = frame.assign(**{ITEMS: items})
+        frame = frame.assign(**{ITEM_COLUMN: items})
 
     if delimiter != ",":
         delimiter_name = _DELIMITER_NAMES.get(delimiter, delimiter)

@@ -21,7 +21,7 @@ from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Field, InputKind
 
 #: The column in which the table readers keep the names of a DataFrame's rows. It is not an input.
-ITEMS = "(item)"
+ITEM_COLUMN = "(item)"
 #: The value of a white pixel in an image of 8 bits.
 WHITE = 255
 
@@ -47,11 +47,11 @@ class Domain:
         folders: For a list of images, the class that it gives to the images of each folder.
         notes: Sentences for the user on what was inferred or dropped in reading, each with the
             setting that changes it.
-        sources: If several sources were joined into this domain, their names.
-        origins: If several sources were joined, the index of each row's source, as (rows,).
+        source_names: If several sources were joined into this domain, their names.
+        source_indices: If several sources were joined, the index of each row's source, as (rows,).
         first_row: If this is one piece of a large file, the number of its first row in the file.
-        cells: A target's table as the file has it, without its labels and excluded columns.
-        gaps: For each column of a target that has missing cells, a mask (rows,) of those cells.
+        raw_table: A target's table as the file has it, without its labels and excluded columns.
+        missing_cells: For each column of a target that has missing cells, a mask (rows,) of those cells.
     """
 
     name: str
@@ -67,16 +67,16 @@ class Domain:
     first_label: int | None = None
     folders: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    sources: list[str] = field(default_factory=list)
-    origins: np.ndarray | None = None
+    source_names: list[str] = field(default_factory=list)
+    source_indices: np.ndarray | None = None
     first_row: int = 0
-    cells: pd.DataFrame | None = None
-    gaps: dict[str, np.ndarray] = field(default_factory=dict)
+    raw_table: pd.DataFrame | None = None
+    missing_cells: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def item(self, index: int) -> str:
+    def item_name(self, index: int) -> str:
         """Return the name of the row at ``index``. By default it is its number in the file."""
         if self.items is None:
             return str(self.first_row + index)
@@ -98,7 +98,7 @@ class Rows(ABC):
     in_memory = False
     #: For images of over 8 bits, the values to read as black and as white. If there is a third
     #: value, an image on another scale is refused: see ``intensities.to_grey_levels``.
-    limits: Sequence[float] | None = None
+    pixel_range: Sequence[float] | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -114,11 +114,11 @@ class Rows(ABC):
         """
         return None
 
-    def extents(self) -> np.ndarray:
+    def intensity_ranges(self) -> np.ndarray:
         """Return the lowest and the highest value of each image of over 8 bits, as (images, 2)."""
         return np.empty((0, 2))
 
-    def numbers(self) -> np.ndarray:
+    def encoded_columns(self) -> np.ndarray:
         """Return all of a table's encoded columns, as (rows, columns). Other data has none."""
         return np.empty((len(self), 0))
 
@@ -174,12 +174,12 @@ class ArrayRows(Rows):
             return None
         return torch.from_numpy(self.array[indices]).contiguous()
 
-    def numbers(self) -> np.ndarray:
+    def encoded_columns(self) -> np.ndarray:
         return self.array
 
 
 @contextmanager
-def reading(path: object, kind: str) -> Iterator[None]:
+def refusing_damaged_file(path: object, kind: str) -> Iterator[None]:
     """Turn whatever a library raises for a bad file into an ``InputError`` that names the file.
 
     Args:

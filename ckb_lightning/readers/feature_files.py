@@ -18,7 +18,7 @@ import torch
 
 from ckb_lightning.core.errors import InputError, import_optional
 from ckb_lightning.core.phrases import short_list
-from ckb_lightning.readers.domain import reading
+from ckb_lightning.readers.domain import refusing_damaged_file
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.sparse import SparseMatrix
 from ckb_lightning.storage.size_limits import check_archive_size, check_expanded_size
@@ -80,7 +80,7 @@ def load_feature_file(path: Path, options: ReadOptions) -> FeatureArrays:
         InputError: If the file is damaged, is too large, holds pickles, or has no features.
     """
     suffix = path.suffix.lower()
-    with reading(path, f"a {suffix} file"):
+    with refusing_damaged_file(path, f"a {suffix} file"):
         try:
             if suffix in (".npz", ".npy"):
                 return _load_numpy(path, options)

@@ -1,7 +1,7 @@
 """Encode a table's columns as the matrix of numbers that a network takes.
 
 A ``Field`` is the recipe for one column. ``learn_and_encode`` learns the fields from a model's
-labelled source, as plain data that a checkpoint can hold, and ``encode`` applies them to any later
+labelled source, as plain data that a checkpoint can hold, and ``encode_table`` applies them to any later
 table. A field gives these encoded columns:
 
 ========  ================================================================
@@ -78,13 +78,13 @@ def learn_and_encode(
     return fields, _build_matrix(path, frame, fields, scalars, options)
 
 
-def encode(
-    name: Path, frame: pd.DataFrame, options: ReadOptions
+def encode_table(
+    path: Path, frame: pd.DataFrame, options: ReadOptions
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Encode a table by the fields that were learnt from the source.
 
     Args:
-        name: The table's file, for messages.
+        path: The table's file, for messages.
         frame: A column for each field, in the same order and under the same name.
         options: How to read the cells. Its ``fields`` are the source's.
 
@@ -96,7 +96,7 @@ def encode(
         InputError: If a cell does not fit its field, or the encoded table would be too large.
     """
     scalar_fields = _scalar_fields(options.fields)
-    scalars = parse_scalar_columns(name, frame, scalar_fields, options)
+    scalars = parse_scalar_columns(path, frame, scalar_fields, options)
 
     gaps = {}
     for field, is_gap in zip(scalar_fields, np.isnan(scalars).T, strict=True):
@@ -107,7 +107,7 @@ def encode(
     # A view would keep the mask of the whole table in memory.
     gaps = {column: is_gap.copy() for column, is_gap in gaps.items() if is_gap.any()}
 
-    return _build_matrix(name, frame, options.fields, scalars, options), gaps
+    return _build_matrix(path, frame, options.fields, scalars, options), gaps
 
 
 def column_names(fields: Sequence[Field]) -> list[str]:
@@ -115,7 +115,7 @@ def column_names(fields: Sequence[Field]) -> list[str]:
     return [name for field in fields for name in field.columns]
 
 
-def unscaled(fields: Sequence[Field]) -> list[bool]:
+def unscaled_column_mask(fields: Sequence[Field]) -> list[bool]:
     """Return whether each encoded column lies within ±1 already, and so is not to be standardised.
 
     That is so for all but a number itself and a date's days. Standardising would blow up the
@@ -224,8 +224,8 @@ def _useful_date_parts(days: np.ndarray) -> list[str]:
     """Return the names of a date's encoded columns. The time of day is left out if none has one."""
     has_times = np.nanmax(days % 1) > 0
     if has_times:
-        return list(dates.PARTS)
-    return [part for part in dates.PARTS if not part.startswith("day ")]
+        return list(dates.DATE_PARTS)
+    return [part for part in dates.DATE_PARTS if not part.startswith("day ")]
 
 
 def _build_matrix(

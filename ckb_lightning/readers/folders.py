@@ -17,7 +17,7 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows, is_image_name
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text_files import tidy
+from ckb_lightning.readers.text_files import normalise_text
 
 #: What operating systems and tools leave in folders, in lower case. It is ignored in silence.
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
@@ -141,7 +141,7 @@ def _has_folder_at(parts: list[str], depth: int) -> bool:
 
 def _folder_labels(split_paths: list[list[str]], depth: int) -> list[str | None]:
     """Return each image's class, which is its folder at ``depth``, or None if it has none."""
-    class_of_folder = {folder: tidy(folder) for folder in _folders_at(split_paths, depth)}
+    class_of_folder = {folder: normalise_text(folder) for folder in _folders_at(split_paths, depth)}
     labels: list[str | None] = []
     for parts in split_paths:
         if _has_folder_at(parts, depth):

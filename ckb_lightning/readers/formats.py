@@ -24,7 +24,7 @@ from ckb_lightning.readers.digits import read_demo
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.folders import read_folder
 from ckb_lightning.readers.images import ImageRows, is_image_name
-from ckb_lightning.readers.labels import class_names, settle_missing_classes
+from ckb_lightning.readers.labels import class_names, unlabel_missing_classes
 from ckb_lightning.readers.lists import is_image_list, read_image_list
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.python_objects import read_object
@@ -34,7 +34,7 @@ from ckb_lightning.readers.text_files import read_text
 FileFormat = Literal["folder", "image", "arrays", "list", "libsvm", "table"]
 
 #: The suffixes of files that are always tables.
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *sheets.PARQUET, *sheets.WORKBOOKS)
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", *sheets.PARQUET_SUFFIXES, *sheets.WORKBOOK_SUFFIXES)
 #: The suffixes of text files whose content says whether they are a list, libsvm's or a table.
 _AMBIGUOUS_SUFFIXES = (".txt", ".lst", ".list", ".dat", ".data", "")
 #: This many bytes of such a file are read to tell which it is.
@@ -61,12 +61,12 @@ def read(data: object, options: ReadOptions) -> Domain:
         InputError: If the data cannot be read, or if a column of a new source gives its label away.
     """
     options = replace(options, notes=[])
-    domain = _read(data, options)
+    domain = _read_by_format(data, options)
     if isinstance(domain.rows, ImageRows) and options.finds_bands:
         domain.rows.shape[0] = domain.rows.count_channels()
 
-    settle_missing_classes(domain, options)
-    if options.is_source and options.is_learning:
+    unlabel_missing_classes(domain, options)
+    if options.is_source and options.learns_encoding:
         suspect_columns.check_leaks(domain, options)
     domain.notes = list(dict.fromkeys(options.notes))  # Each note once, in order.
     return domain
@@ -89,9 +89,9 @@ def read_pieces(data: object, options: ReadOptions) -> Iterator[Domain]:
 
     options = replace(options, notes=[])
     n_rows_read = 0
-    for frame in tables.frames(path, options):
+    for frame in tables.read_frame_pieces(path, options):
         piece = tables.from_frame(path, frame, options)
-        settle_missing_classes(piece, options)
+        unlabel_missing_classes(piece, options)
         piece.first_row = n_rows_read
         n_rows_read += len(piece)
         # If this piece proves whether days or months come first, the later ones follow it.
@@ -99,7 +99,7 @@ def read_pieces(data: object, options: ReadOptions) -> Iterator[Domain]:
         yield piece
 
 
-def existing(data: str | os.PathLike[str]) -> Path:
+def existing_path(data: str | os.PathLike[str]) -> Path:
     """Return the path of a local file or folder, with any ``~`` expanded.
 
     Raises:
@@ -124,16 +124,16 @@ def existing(data: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _read(data: object, options: ReadOptions) -> Domain:
+def _read_by_format(data: object, options: ReadOptions) -> Domain:
     """Hand the data to the reader of its kind."""
     if not isinstance(data, str | os.PathLike):
         return read_object(data, options)
     if str(data).startswith("demo:"):
         return read_demo(str(data))
 
-    path = existing(data)
+    path = existing_path(data)
     try:
-        match _format(path, options):
+        match _detect_format(path, options):
             case "folder":
                 return read_folder(path, options)
             case "image":
@@ -166,13 +166,13 @@ def _table_path(data: object, options: ReadOptions) -> Path | None:
         return None
     if not os.access(Path(data).expanduser(), os.R_OK):
         return None
-    path = existing(data)
-    if _format(path, options) != "table":
+    path = existing_path(data)
+    if _detect_format(path, options) != "table":
         return None
     return path
 
 
-def _format(path: Path, options: ReadOptions) -> FileFormat | None:
+def _detect_format(path: Path, options: ReadOptions) -> FileFormat | None:
     """Return what an existing path holds, by its name or else its content. None is unsupported."""
     if path.is_dir():
         if sheets.is_parquet(path):  # The parts of one table.
@@ -188,7 +188,7 @@ def _format(path: Path, options: ReadOptions) -> FileFormat | None:
     if suffix in libsvm.SUFFIXES:
         return "libsvm"
     if suffix in _AMBIGUOUS_SUFFIXES:
-        return _format_of_text(read_text(path, options.encoding, most=_SNIFFED_BYTES))
+        return _format_of_text(read_text(path, options.encoding, max_bytes=_SNIFFED_BYTES))
     if suffix in _TABLE_SUFFIXES:
         return "table"
     return None
@@ -205,7 +205,7 @@ def _format_of_text(start_of_file: str) -> FileFormat:
 # Choosing a config
 
 
-def preset(data: object, options: ReadOptions) -> str | None:
+def choose_config(data: object, options: ReadOptions) -> str | None:
     """Return the name of the shipped config that suits a source, from a quick look at it.
 
     Args:
@@ -225,13 +225,13 @@ def preset(data: object, options: ReadOptions) -> str | None:
     path = Path(data).expanduser()
     if not path.is_file() and not path.is_dir():  # A demo set, or a mistake that ``read`` reports.
         return "images"
-    match _format(path, options):
+    match _detect_format(path, options):
         case "arrays":
             return _config_for_feature_file(path, options)
         case "libsvm":
             return "features"
         case "table":
-            return tables.preset(path, options)
+            return tables.table_preset(path, options)
     return "images"
 
 
@@ -272,7 +272,7 @@ def infer_schema(source: Domain, task: Task) -> Schema:
     """
     check_labelled(source)
     assert source.labels is not None
-    schema = form_of(source, task)
+    schema = input_schema(source, task)
 
     if task.is_classification:
         schema.outputs = class_names(source)
@@ -284,7 +284,7 @@ def infer_schema(source: Domain, task: Task) -> Schema:
     return schema
 
 
-def form_of(source: Domain, task: Task) -> Schema:
+def input_schema(source: Domain, task: Task) -> Schema:
     """Return a schema with no outputs, which says only how to read other data like this source."""
     return Schema(
         task,
@@ -309,12 +309,12 @@ def check_labelled(source: Domain) -> None:
     if source.labels.dtype == object and None in source.labels:
         first_unlabelled = list(source.labels).index(None)
         raise InputError(
-            f"{source.name}, row {source.item(first_unlabelled)} has no label. Fill it in, or "
+            f"{source.name}, row {source.item_name(first_unlabelled)} has no label. Fill it in, or "
             "remove the row."
         )
 
 
-def check_suits(domain: Domain, schema: Schema, image_size: int | None = None) -> None:
+def check_matches_schema(domain: Domain, schema: Schema, image_size: int | None = None) -> None:
     """Refuse inputs of another kind or width than a model takes.
 
     Only the first axis of a row has to match: the width of vectors, or the number of channels.

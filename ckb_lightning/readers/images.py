@@ -91,14 +91,14 @@ class ImageRows(Rows):
             return None
         return torch.from_numpy(np.stack(images)).contiguous()
 
-    def extents(self) -> np.ndarray:
+    def intensity_ranges(self) -> np.ndarray:
         return self._intensity_ranges
 
     def decode(self, indices: Sequence[int] | np.ndarray) -> Iterator[np.ndarray | str]:
         """Yield each file's pixels as uint8 of ``shape``, or a text that says what is wrong."""
         return self._map_files(self._prepare, indices)
 
-    def problem(self, index: int) -> str:
+    def describe_unreadable(self, index: int) -> str:
         """Return the path of an unreadable file with the cause, as in "a.png (no such file)"."""
         cause = next(self.decode([index]))
         return f"{self.paths[index]} ({cause})"
@@ -125,7 +125,7 @@ class ImageRows(Rows):
         if isinstance(image, Image.Image):
             min_side = _JPEG_OVERSAMPLING * max(self.shape[1:])
             image.draft(None, (min_side, min_side))  # Other formats than JPEG ignore this.
-        return to_pixels(image, self.shape, self.limits)
+        return to_pixels(image, self.shape, self.pixel_range)
 
     def _map_files(
         self, function: Callable[[OpenImage], Result], indices: Sequence[int] | np.ndarray

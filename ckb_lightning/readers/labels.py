@@ -1,7 +1,7 @@
 """Read labels as users write them, check them, and match them to a model's outputs.
 
 A label takes two steps. A reader first gives a ``Domain`` its raw labels: class names from
-``class_labels``, or a regression's numbers from ``value_labels``. Then ``encode`` turns those into
+``class_labels``, or a regression's numbers from ``value_labels``. Then ``encode_labels`` turns those into
 the tensor that a model takes. The *source* is the data that a model learns from, so every row of
 it needs a valid label. The labels of a *target* are only scored, so their faults are forgiven.
 """
@@ -21,9 +21,9 @@ from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.numbers import is_code
+from ckb_lightning.readers.numbers import is_missing_code
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text_files import tidy
+from ckb_lightning.readers.text_files import normalise_text
 
 #: Runs of three to nine nines, from 999 up.
 _NINES = [10**n_digits - 1 for n_digits in range(3, 10)]
@@ -91,7 +91,7 @@ def _to_class_name(value: object) -> str | None:
     if value is None:
         return None
     if not isinstance(value, float | np.floating):
-        return tidy(str(value)) or None
+        return normalise_text(str(value)) or None
     if not np.isfinite(value):
         return None
     if value == int(value):
@@ -139,7 +139,7 @@ def value_labels(
     if options.missing_values is None:
         is_coded = np.column_stack([_is_stray_code(column) for column in numbers.T])
     else:
-        is_coded = is_code(numbers, options.missing_values)
+        is_coded = is_missing_code(numbers, options.missing_values)
     if is_coded.any():
         first_code = numbers[is_coded][0]
         coded_rows = rows[is_coded.any(axis=1)]
@@ -178,7 +178,7 @@ def _to_float(value: Any) -> float:
         return np.nan
 
 
-def settle_missing_classes(domain: Domain, options: ReadOptions) -> None:
+def unlabel_missing_classes(domain: Domain, options: ReadOptions) -> None:
     """Remove, in place, the class labels that are among the user's ``missing_values``.
 
     Labels that come from the names of folders are left alone.
@@ -275,7 +275,7 @@ def _warn_of_case_variants(source_name: str, names: list[str]) -> None:
             )
 
 
-def class_named(name: str, classes: Sequence[str]) -> str:
+def resolve_class_name(name: str, classes: Sequence[str]) -> str:
     """Return the class that a user means by a name, as it is spelt among the ``classes``.
 
     Letter case does not matter, unless it tells two classes apart.
@@ -303,7 +303,7 @@ def class_key(name: str) -> str:
 
 def cell_key(cell: object) -> str:
     """Return the form in which a cell of any type is compared, as a class, a category or an id."""
-    return class_key(tidy(str(cell)))
+    return class_key(normalise_text(str(cell)))
 
 
 def natural_key(name: str) -> list[float | str]:
@@ -323,7 +323,7 @@ def natural_key(name: str) -> list[float | str]:
 # Matching labels to a model's outputs
 
 
-def encode(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
+def encode_labels(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | None:
     """Return a domain's labels as a model takes them, or None if no row can be scored.
 
     Args:
@@ -408,14 +408,14 @@ def _encode_values(domain: Domain, schema: Schema, strict: bool) -> Tensor | Non
         )
         return None
 
-    values = values_in_order(domain, schema.outputs)
+    values = values_in_output_order(domain, schema.outputs)
     is_row_labelled = np.isfinite(values).all(axis=1)
     if not is_row_labelled.any():
         return None
     return torch.tensor(values, dtype=torch.float64)
 
 
-def values_in_order(domain: Domain, outputs: Sequence[str]) -> np.ndarray:
+def values_in_output_order(domain: Domain, outputs: Sequence[str]) -> np.ndarray:
     """Return a regression's labels (rows, outputs), with their columns in the order of ``outputs``.
 
     Names match in any letter case. If none matches, the columns keep their order.

@@ -62,7 +62,7 @@ def read_image_list(path: Path, options: ReadOptions) -> Domain:
             label, or the labels do not suit the task.
     """
     entries, labels, line_numbers = _parse_lines(path, options)
-    domain = listed_images(path, entries, options)
+    domain = images_from_entries(path, entries, options)
     if not any(labels):
         return domain
     if options.is_source and not all(labels):
@@ -75,13 +75,13 @@ def read_image_list(path: Path, options: ReadOptions) -> Domain:
     if options.task.is_classification:
         _check_one_class_each(path, labels)
         domain.labels = class_labels(labels)
-        number_by_folders(domain, options)
+        match_classes_by_folder(domain, options)
     else:
         domain.labels = value_labels(_split_into_values(labels), str(path), options, line_numbers)
     return domain
 
 
-def listed_images(path: Path, entries: Sequence[str], options: ReadOptions) -> Domain:
+def images_from_entries(path: Path, entries: Sequence[str], options: ReadOptions) -> Domain:
     """Return the images that a list or a table names, as a domain with no labels yet.
 
     Args:
@@ -97,7 +97,7 @@ def listed_images(path: Path, entries: Sequence[str], options: ReadOptions) -> D
     return Domain(str(path), ImageRows(image_paths, options.image_shape), list(entries))
 
 
-def number_by_folders(domain: Domain, options: ReadOptions) -> None:
+def match_classes_by_folder(domain: Domain, options: ReadOptions) -> None:
     """Use the folders of listed images to order their classes, and to match them to the source's.
 
     This applies only where each class has a folder of its own. A list then trains the same model as

@@ -126,44 +126,46 @@ def cell_units(cells: pd.Series) -> np.ndarray:
     return np.array([*distinct_units, ""])[cell_indices]
 
 
-def is_missing(cells: pd.Series, words: Sequence[str] | None, labels: bool = False) -> np.ndarray:
+def is_missing(
+    cells: pd.Series, missing_values: Sequence[str] | None, are_labels: bool = False
+) -> np.ndarray:
     """Return whether each cell of a column is blank, or is a word for a missing value.
 
     Args:
         cells: The column.
-        words: The words that stand for a missing value, in any letter case. With None, they are
+        missing_values: The words that stand for a missing value, in any letter case. With None, they are
             the usual ones, such as "NA" and "null".
-        labels: Whether the cells are class labels. "none", "?" and their like are then not among
+        are_labels: Whether the cells are class labels. "none", "?" and their like are then not among
             the usual words, and a float is compared with the words as text. In any other column
             of floats only NaN is missing.
 
     Returns:
         Bools (rows,).
     """
-    if cells.dtype.kind == "f" and not labels:
+    if cells.dtype.kind == "f" and not are_labels:
         return cells.isna().to_numpy()
 
-    if words is None:
-        words = _MISSING_WORDS
-        if not labels:
-            words = _MISSING_WORDS + _MISSING_NUMBERS_AND_DATES
-    missing_texts = {word.lower() for word in ("", *words)}
+    if missing_values is None:
+        missing_values = _MISSING_WORDS
+        if not are_labels:
+            missing_values = _MISSING_WORDS + _MISSING_NUMBERS_AND_DATES
+    missing_texts = {word.lower() for word in ("", *missing_values)}
 
     cell_indices, distinct_cells = pd.factorize(cells)
     distinct_flags = [str(cell).strip().lower() in missing_texts for cell in distinct_cells]
     return np.array([*distinct_flags, True])[cell_indices]
 
 
-def is_code(values: np.ndarray, missing_values: Sequence[str] | None) -> np.ndarray:
+def is_missing_code(values: np.ndarray, missing_values: Sequence[str] | None) -> np.ndarray:
     """Return whether each number is a code, such as -999, that the user named as missing."""
-    return np.isin(values, code_numbers(missing_values))
+    return np.isin(values, missing_codes(missing_values))
 
 
-def code_numbers(missing_values: Sequence[str] | None) -> list[float]:
+def missing_codes(missing_values: Sequence[str] | None) -> list[float]:
     """Return the numbers among the user's words for a missing value.
 
     Example:
-        >>> code_numbers(["NA", "-999"])
+        >>> missing_codes(["NA", "-999"])
         [-999.0]
     """
     values = [_parse_number(word, ".") for word in missing_values or ()]

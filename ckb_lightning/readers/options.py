@@ -133,7 +133,7 @@ class ReadOptions:
             ) from error
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], side: Literal["source", "target"]) -> Self:
+    def from_settings(cls, settings: Mapping[str, Any], side: Literal["source", "target"]) -> Self:
         """Build the options of the source or the target from the user's data settings.
 
         Args:
@@ -157,11 +157,11 @@ class ReadOptions:
         return cls(**arguments, is_source=side == "source", side=side)
 
     @property
-    def is_learning(self) -> bool:
+    def learns_encoding(self) -> bool:
         """Whether the data decides its own encoding, as no model has one for it yet."""
         return self.width is None and not self.fields
 
-    def remembered(self) -> dict[str, Any]:
+    def remembered_settings(self) -> dict[str, Any]:
         """Return the settings that the user gave and that a model stores for later data."""
         values = {name: getattr(self, name) for name in _REMEMBERED_OPTIONS}
         return {name: value for name, value in values.items() if value not in (None, ())}
@@ -173,7 +173,7 @@ class ReadOptions:
             schema: What the model learnt from its source. The settings that it remembers apply
                 wherever these options leave them unset.
         """
-        remembered = schema.reading | self.remembered()
+        remembered = schema.reading | self.remembered_settings()
 
         image_shape = self.image_shape
         if schema.kind == "images":

@@ -45,7 +45,7 @@ _MAX_SAMPLE_CELLS = 2**25
 _CHUNK_CELLS = 2**19
 
 
-def wild_rows(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]:
+def find_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]:
     """Find the rows that lie ten times further from the median than 95% of the rows do.
 
     Args:
@@ -56,28 +56,28 @@ def wild_rows(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]
     Returns:
         The index of each outlier, mapped to that of the column in which it is furthest out.
     """
-    if not in_memory_vectors(domain):
+    if not has_vectors_in_memory(domain):
         return {}
     if isinstance(domain.rows, SparseRows) and not schema.own_units:
         return _sparse_outliers(domain, domain.rows, is_source)
     return _dense_outliers(domain, schema, is_source)
 
 
-def doubts(domain: Domain, wild: dict[int, int], schema: Schema | None) -> list[str]:
+def outlier_warnings(domain: Domain, outliers: dict[int, int], schema: Schema | None) -> list[str]:
     """Return warnings about a domain's outliers, and about columns that scaling would blow up.
 
     Args:
         domain: The data.
-        wild: Each outlier's row, mapped to the column in which it is furthest out.
+        outliers: Each outlier's row, mapped to the column in which it is furthest out.
         schema: For a target, the model's schema, so that each column's spread is compared with the
             source's. For the source itself, None.
     """
     messages = []
-    if wild:
-        messages.append(_describe_outliers(domain, wild))
+    if outliers:
+        messages.append(_describe_outliers(domain, outliers))
 
-    if schema is not None and schema.own_units and in_memory_vectors(domain):
-        columns = _widened_columns(domain, schema, list(wild))
+    if schema is not None and schema.own_units and has_vectors_in_memory(domain):
+        columns = _widened_columns(domain, schema, list(outliers))
         if columns:
             messages.append(
                 f"{len(columns)} column(s) vary over five times as much in {domain.name} as in the "
@@ -87,12 +87,12 @@ def doubts(domain: Domain, wild: dict[int, int], schema: Schema | None) -> list[
     return messages
 
 
-def in_memory_vectors(domain: Domain) -> bool:
+def has_vectors_in_memory(domain: Domain) -> bool:
     """Return whether a domain's rows are vectors, and are all held in memory."""
     return domain.rows.in_memory and len(domain.rows.shape) == 1
 
 
-def sample(domain: Domain, schema: Schema, without: Sequence[int] = ()) -> np.ndarray:
+def evenly_spaced_rows(domain: Domain, schema: Schema, without: Sequence[int] = ()) -> np.ndarray:
     """Return evenly spaced rows of a domain of vectors, from which to estimate its scale.
 
     Args:
@@ -119,7 +119,7 @@ def sample(domain: Domain, schema: Schema, without: Sequence[int] = ()) -> np.nd
 def _dense_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]:
     """Find outliers by each row's Euclidean distance from the columns' medians."""
     log_scales = np.array(schema.knees)
-    sample_rows = signed_log1p(sample(domain, schema), log_scales)
+    sample_rows = signed_log1p(evenly_spaced_rows(domain, schema), log_scales)
     medians = np.median(sample_rows, axis=0)
     scales = None
     if schema.own_units:
@@ -216,7 +216,7 @@ def _upper_quantile(values: np.ndarray) -> np.ndarray:
 def _describe_outliers(domain: Domain, outliers: dict[int, int]) -> str:
     cells = []
     for row, column in outliers.items():
-        cells.append(f"item {domain.item(row)} (column {_column_name(domain, column)})")
+        cells.append(f"item {domain.item_name(row)} (column {_column_name(domain, column)})")
     return (
         f"{len(outliers)} row(s) of {domain.name} have wild values: {short_list(cells)}. Items count "
         "from 0, below any header. They are not trained on, and their predictions and confidence "
@@ -226,7 +226,7 @@ def _describe_outliers(domain: Domain, outliers: dict[int, int]) -> str:
 
 def _widened_columns(target: Domain, schema: Schema, outlier_rows: list[int]) -> list[str]:
     """Return the columns that vary far more in a target than in the source, the worst first."""
-    sample_rows = sample(target, schema, without=outlier_rows)
+    sample_rows = evenly_spaced_rows(target, schema, without=outlier_rows)
     sample_rows = signed_log1p(sample_rows, np.array(schema.knees))
     ratios = sample_rows.std(axis=0, dtype=float) / schema.std
     ratios[schema.ignored] = 0

@@ -58,35 +58,35 @@ def overview(domain: Domain) -> Overview:
         class_counts = Counter(label for label in domain.labels if label is not None)
         summary["classes"] = dict(class_counts.most_common())
 
-    if domain.origins is not None:
-        row_counts = np.bincount(domain.origins).tolist()
-        summary["sources"] = dict(zip(domain.sources, row_counts, strict=True))
+    if domain.source_indices is not None:
+        row_counts = np.bincount(domain.source_indices).tolist()
+        summary["sources"] = dict(zip(domain.source_names, row_counts, strict=True))
 
     summary["notes"] = list(dict.fromkeys(domain.notes))
     return summary
 
 
-def lines(role: str, found: Overview) -> list[str]:
+def format_overview(role: str, summary: Overview) -> list[str]:
     """Format a domain's overview for the console, as a headline and indented details.
 
     Args:
         role: "source" or "target".
-        found: The domain's overview.
+        summary: The domain's overview.
     """
     details = []
-    for source, n_rows in found.get("sources", {}).items():
+    for source, n_rows in summary.get("sources", {}).items():
         details.append(f"{n_rows:,} from {source}")
 
     if role == "source":
-        for kind, names in found.get("columns", {}).items():
+        for kind, names in summary.get("columns", {}).items():
             details.append(f"{len(names):,} {kind} column(s): {short_list(names)}")
 
-    if found.get("classes"):
-        details.append(_describe_classes(role, found["classes"]))
-    details += found["notes"]
+    if summary.get("classes"):
+        details.append(_describe_classes(role, summary["classes"]))
+    details += summary["notes"]
 
     indented_details = [f"  {line}" for line in details]
-    return [_headline(role, found), *indented_details]
+    return [_headline(role, summary), *indented_details]
 
 
 def _headline(role: str, summary: Overview) -> str:
@@ -121,7 +121,7 @@ def _describe_classes(role: str, class_counts: dict[str, int]) -> str:
     return f"{heading}: {counts}"
 
 
-def shared_share(source: Domain, target: Domain) -> float:
+def shared_fraction(source: Domain, target: Domain) -> float:
     """Return the fraction of the target's rows that are also the source's.
 
     Images are compared by their paths, and texts as they are. For other data it is 1 if both

@@ -23,7 +23,7 @@ _DARKER_THAN_DARKEST = 2
 _DARKER_THAN_WHITE = 15
 
 
-def learn(domains: Sequence[Domain]) -> list[float]:
+def learn_pixel_range(domains: Sequence[Domain]) -> list[float]:
     """Return the pixel range for a model, from the images of over 8 bits in some domains.
 
     The domains share one range, so that a darker domain stays darker. If the last of them does not
@@ -37,7 +37,7 @@ def learn(domains: Sequence[Domain]) -> list[float]:
     """
     ranges_by_domain = []
     for domain in domains:
-        image_ranges = domain.rows.extents()
+        image_ranges = domain.rows.intensity_ranges()
         if len(image_ranges):
             ranges_by_domain.append(image_ranges)
     if not ranges_by_domain:
@@ -54,7 +54,7 @@ def learn(domains: Sequence[Domain]) -> list[float]:
     return [*pixel_range, dimmest_peak]
 
 
-def apply(domain: Domain, model_range: list[float] | None, is_source: bool) -> None:
+def apply_pixel_range(domain: Domain, model_range: list[float] | None, is_source: bool) -> None:
     """Set the range in which a domain's images of over 8 bits are read, and add a note of it.
 
     That is the model's range as a rule. A source from another sensor gets a range of its own, and
@@ -68,10 +68,10 @@ def apply(domain: Domain, model_range: list[float] | None, is_source: bool) -> N
     """
     if model_range is None:
         return
-    domain.rows.limits = model_range or None
+    domain.rows.pixel_range = model_range or None
 
     if is_source or not model_range:
-        image_ranges = domain.rows.extents()
+        image_ranges = domain.rows.intensity_ranges()
         if len(image_ranges):
             _set_range_by_images(domain, model_range, image_ranges)
             return
@@ -89,7 +89,7 @@ def _set_range_by_images(
         black, white = model_range[:2]
     else:
         black, white = _choose_for(image_ranges)
-    domain.rows.limits = [black, white]  # With no dimmest peak, no image is refused.
+    domain.rows.pixel_range = [black, white]  # With no dimmest peak, no image is refused.
     domain.notes.append(f"values from {black:g} to {white:g} are read as black to white")
 
 

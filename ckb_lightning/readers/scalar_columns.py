@@ -18,8 +18,8 @@ from ckb_lightning.readers.numbers import (
     MAX_MAGNITUDE,
     NUMERIC_KINDS,
     cell_units,
-    is_code,
     is_missing,
+    is_missing_code,
     refuse_bad_cells,
     to_numbers,
 )
@@ -78,7 +78,9 @@ def _finish_column(
     path: Path, cells: pd.Series, values: np.ndarray, field: Field, options: ReadOptions
 ) -> None:
     """Blank a column's missing ``values``, and parse its dates or apply its unit, all in place."""
-    is_gap = is_code(values, options.missing_values) | is_missing(cells, options.missing_values)
+    is_gap = is_missing_code(values, options.missing_values) | is_missing(
+        cells, options.missing_values
+    )
     values[is_gap] = np.nan
 
     is_present = ~is_gap

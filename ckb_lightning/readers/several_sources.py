@@ -23,7 +23,12 @@ from ckb_lightning.core.schema import Field
 from ckb_lightning.readers import formats
 from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
 from ckb_lightning.readers.images import ImageRows
-from ckb_lightning.readers.labels import class_key, class_labels, natural_key, values_in_order
+from ckb_lightning.readers.labels import (
+    class_key,
+    class_labels,
+    natural_key,
+    values_in_output_order,
+)
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.sparse import SparseRows
 from ckb_lightning.readers.texts import TextRows
@@ -145,7 +150,7 @@ def _read_in_form_of_first(
     Tables are read twice: once to collect the categories of all, and once to encode them by those.
     """
     domains = [reader(sources[0], options)]
-    schema = formats.form_of(domains[0], options.task)
+    schema = formats.input_schema(domains[0], options.task)
 
     has_encoded_columns = any(field.kind != "text" for field in schema.fields)
     if has_encoded_columns:
@@ -186,7 +191,7 @@ def _join_domains(domains: list[Domain]) -> Domain:
     items = []
     notes = []
     for name, domain in zip(names, domains, strict=True):
-        items += [f"{domain.item(row)} of {name}" for row in range(len(domain))]
+        items += [f"{domain.item_name(row)} of {name}" for row in range(len(domain))]
         notes += [f"{os.path.basename(name)}: {note}" for note in domain.notes]
     lengths = [len(domain) for domain in domains]
 
@@ -196,9 +201,9 @@ def _join_domains(domains: list[Domain]) -> Domain:
         rows=_join_rows([domain.rows for domain in domains]),
         items=items,
         notes=notes,
-        sources=names,
-        origins=np.repeat(np.arange(len(domains)), lengths),
-        gaps={},  # A source's missing cells are marked among its encoded columns.
+        source_names=names,
+        source_indices=np.repeat(np.arange(len(domains)), lengths),
+        missing_cells={},  # A source's missing cells are marked among its encoded columns.
     )
     labels = np.concatenate([_labels_in_order_of(first, domain) for domain in domains])
     if labels.dtype == object:  # They are class names.
@@ -244,15 +249,15 @@ def _labels_in_order_of(first: Domain, domain: Domain) -> np.ndarray:
     assert domain.labels is not None
     if domain.labels.ndim == 1:  # They are class names.
         return domain.labels
-    return values_in_order(domain, first.label_names)
+    return values_in_output_order(domain, first.label_names)
 
 
 def _check_classes_are_named_alike(joined: Domain) -> None:
     """Refuse a source that shares no class with the others, if one side numbers its classes."""
     assert joined.labels is not None
-    for index, name in enumerate(joined.sources):
-        classes = set(joined.labels[joined.origins == index])
-        other_classes = set(joined.labels[joined.origins != index])
+    for index, name in enumerate(joined.source_names):
+        classes = set(joined.labels[joined.source_indices == index])
+        other_classes = set(joined.labels[joined.source_indices != index])
         only_one_is_numbered = _are_numbers(classes) != _are_numbers(other_classes)
         if classes.isdisjoint(other_classes) and only_one_is_numbered:
             raise InputError(

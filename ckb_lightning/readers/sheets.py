@@ -1,7 +1,7 @@
 """Read the tables whose cells have types of their own: workbooks, Parquet and DataFrames.
 
 Each becomes a DataFrame with text for its column names, as ``tables.from_frame`` takes it. Where
-the rows are not simply numbered from 0, the further column ``ITEMS`` holds the names by which a
+the rows are not simply numbered from 0, the further column ``ITEM_COLUMN`` holds the names by which a
 file of predictions refers to them.
 """
 
@@ -16,10 +16,10 @@ from ckb_lightning.core.errors import InputError, import_optional
 from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import header
-from ckb_lightning.readers.domain import ITEMS, reading
+from ckb_lightning.readers.domain import ITEM_COLUMN, refusing_damaged_file
 from ckb_lightning.readers.numbers import NUMERIC_KINDS
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.text_files import tidy
+from ckb_lightning.readers.text_files import normalise_text
 from ckb_lightning.storage.size_limits import check_archive_size, check_expanded_size
 
 if TYPE_CHECKING:
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     import pyarrow.parquet
 
 #: The suffixes of Excel workbooks.
-WORKBOOKS = (".xlsx", ".xlsm")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 #: The suffixes of Parquet files.
-PARQUET = (".parquet", ".pq")
+PARQUET_SUFFIXES = (".parquet", ".pq")
 #: About how many cells are in each piece of a Parquet table that is read a piece at a time.
 _PIECE_CELLS = 2**21
 #: The memory that a cell is taken to need once it is read, which is that of a float64.
@@ -70,7 +70,7 @@ def read_workbook(path: Path, options: ReadOptions, n_rows: int | None) -> pd.Da
     has_dropped_rows = frame.index[-1] - n_header_rows > len(frame)
     if has_dropped_rows:
         items = frame.index - frame.index[0]
-        frame = frame.assign(**{ITEMS: items})
+        frame = frame.assign(**{ITEM_COLUMN: items})
     return frame
 
 
@@ -84,7 +84,7 @@ def _load_sheet(
     # Merged cells are known only if the whole workbook is loaded.
     engine_kwargs = {"read_only": n_rows is not None}
     with (
-        reading(path, "a workbook"),
+        refusing_damaged_file(path, "a workbook"),
         pd.ExcelFile(path, engine="openpyxl", engine_kwargs=engine_kwargs) as file,
     ):
         sheet = _choose_sheet(path, file, options.sheet)
@@ -119,7 +119,7 @@ def _choose_sheet(path: Path, file: pd.ExcelFile, requested_sheet: str | None) -
 
 
 def _cells_as_text(cells: np.ndarray | pd.Index) -> list[str]:
-    return [tidy(str(cell)) for cell in cells]
+    return [normalise_text(str(cell)) for cell in cells]
 
 
 def _fill_merged_cells(
@@ -140,14 +140,14 @@ def is_parquet(path: Path) -> bool:
     The parts may lie in subfolders such as ``year=2024``.
     """
     if not path.is_dir():
-        return path.suffix.lower() in PARQUET
+        return path.suffix.lower() in PARQUET_SUFFIXES
 
     for entry in path.iterdir():
         is_hidden = entry.name.startswith((".", "_"))
-        is_part = entry.suffix in PARQUET or "=" in entry.name
+        is_part = entry.suffix in PARQUET_SUFFIXES or "=" in entry.name
         if not is_hidden and not is_part:
             return False
-    return any(entry.suffix in PARQUET for entry in path.rglob("*"))
+    return any(entry.suffix in PARQUET_SUFFIXES for entry in path.rglob("*"))
 
 
 def read_parquet(path: Path, options: ReadOptions) -> pd.DataFrame:
@@ -157,7 +157,7 @@ def read_parquet(path: Path, options: ReadOptions) -> pd.DataFrame:
         InputError: If it is damaged, has no rows, or would fill the memory.
     """
     parquet = import_optional("pyarrow.parquet", "formats", "A Parquet file")
-    with reading(path, "a Parquet table"):
+    with refusing_damaged_file(path, "a Parquet table"):
         dataset = parquet.ParquetDataset(path)
         check_expanded_size(path, _expanded_size(dataset))
         table = dataset.read()
@@ -171,7 +171,7 @@ def read_parquet_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFra
     arrow = import_optional("pyarrow", "formats", "A Parquet file")
     parquet = import_optional("pyarrow.parquet", "formats", "A Parquet file")
     n_rows_read = 0
-    with reading(path, "a Parquet table"):
+    with refusing_damaged_file(path, "a Parquet table"):
         dataset = parquet.ParquetDataset(path)
         for batch in _record_batches(dataset):
             table = arrow.Table.from_batches([batch], dataset.schema)
@@ -204,7 +204,7 @@ def _record_batches(dataset: "pyarrow.parquet.ParquetDataset") -> Iterator["pyar
 
 def _arrow_to_frame(path: Path, table: "pyarrow.Table", options: ReadOptions) -> pd.DataFrame:
     """Convert an Arrow table, with a column for each member of a struct."""
-    with reading(path, "a Parquet table"):
+    with refusing_damaged_file(path, "a Parquet table"):
         frame = table.flatten().to_pandas()
 
     # Arrow restores only the categories that are text.
@@ -228,7 +228,7 @@ def plain_frame(
 
     Returns:
         The table with text for its column names and with its rows numbered from 0. Any other index
-        without repeats becomes the column ``ITEMS``, and so names the rows. A column of lists of
+        without repeats becomes the column ``ITEM_COLUMN``, and so names the rows. A column of lists of
         numbers, such as embeddings, becomes a column for each position in the lists.
 
     Raises:
@@ -246,7 +246,7 @@ def plain_frame(
 
     if index.is_unique and not index.equals(frame.index):
         items = [str(item) for item in index]
-        frame = frame.assign(**{ITEMS: items})
+        frame = frame.assign(**{ITEM_COLUMN: items})
 
     may_hold_lists = any(pd.api.types.is_object_dtype(dtype) for dtype in frame.dtypes)
     if not may_hold_lists:

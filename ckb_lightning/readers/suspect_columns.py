@@ -120,7 +120,7 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
     Raises:
         InputError: If a column leaks the label.
     """
-    values = domain.rows.numbers()
+    values = domain.rows.encoded_columns()
     if domain.labels is None or options.allow_leakage or values.ndim != 2:
         return
     n_rows, n_columns = values.shape

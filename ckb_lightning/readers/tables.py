@@ -27,10 +27,10 @@ from ckb_lightning.readers.column_roles import (
     split_inputs_and_labels,
 )
 from ckb_lightning.readers.delimited import read_delimited, read_delimited_pieces
-from ckb_lightning.readers.domain import ITEMS, ArrayRows, Domain
-from ckb_lightning.readers.fields import column_names, encode, learn_and_encode
+from ckb_lightning.readers.domain import ITEM_COLUMN, ArrayRows, Domain
+from ckb_lightning.readers.fields import column_names, encode_table, learn_and_encode
 from ckb_lightning.readers.labels import cell_key, class_labels, value_labels
-from ckb_lightning.readers.lists import listed_images, number_by_folders
+from ckb_lightning.readers.lists import images_from_entries, match_classes_by_folder
 from ckb_lightning.readers.numbers import (
     cell_units,
     check_numbers,
@@ -40,7 +40,7 @@ from ckb_lightning.readers.numbers import (
 )
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.suspect_columns import id_columns
-from ckb_lightning.readers.text_files import tidy
+from ckb_lightning.readers.text_files import normalise_text
 from ckb_lightning.readers.texts import TextRows
 
 #: How many rows are read for a quick look at what a table holds.
@@ -63,12 +63,12 @@ def read_frame(path: Path, options: ReadOptions, n_rows: int | None = None) -> p
     """
     if sheets.is_parquet(path):
         return sheets.read_parquet(path, options)
-    if path.suffix.lower() in sheets.WORKBOOKS:
+    if path.suffix.lower() in sheets.WORKBOOK_SUFFIXES:
         return sheets.read_workbook(path, options, n_rows)
     return read_delimited(path, options, n_rows)
 
 
-def frames(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
+def read_frame_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
     """Return a table's cells a piece at a time, so that a large file need not fit in memory.
 
     Each piece is like a result of ``read_frame``, with the rows numbered through. A workbook is
@@ -76,7 +76,7 @@ def frames(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
     """
     if sheets.is_parquet(path):
         return sheets.read_parquet_pieces(path, options)
-    if path.suffix.lower() in sheets.WORKBOOKS:
+    if path.suffix.lower() in sheets.WORKBOOK_SUFFIXES:
         return iter([sheets.read_workbook(path, options, n_rows=None)])
     return read_delimited_pieces(path, options)
 
@@ -117,14 +117,16 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
 
     if not options.is_source:
         excluded = find_columns(frame, options.exclude_columns)
-        domain.cells = frame.drop(columns=[*label_columns, *excluded, ITEMS], errors="ignore")
+        domain.raw_table = frame.drop(
+            columns=[*label_columns, *excluded, ITEM_COLUMN], errors="ignore"
+        )
 
     if label_columns:
         domain.label_names = label_columns
         if options.task.is_classification:
             domain.labels = _read_classes(path, frame[label_columns[0]], options)
             if image_column:
-                number_by_folders(domain, options)
+                match_classes_by_folder(domain, options)
         else:
             domain.labels = _read_values(path, frame[label_columns], options)
 
@@ -132,7 +134,7 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     return domain
 
 
-def preset(path: Path, options: ReadOptions) -> str:
+def table_preset(path: Path, options: ReadOptions) -> str:
     """Return the name of the shipped config that suits a table, judging by its first rows."""
     frame = read_frame(path, options, PREVIEW_ROWS)
     inputs, _ = split_inputs_and_labels(path, frame, options)
@@ -143,28 +145,28 @@ def preset(path: Path, options: ReadOptions) -> str:
     return "features"
 
 
-def with_date_order(domain: Domain, field: Field, options: ReadOptions) -> Field:
+def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
     """Return a field with the order of day and month that one piece of a file proves.
 
     The later pieces are read by it, as their own dates may all be ambiguous.
 
     Args:
-        domain: The piece that has just been read.
+        piece: The piece that has just been read.
         field: The field by which it was read. It is returned as it is unless it is a date's.
         options: If these set ``dayfirst``, no order is carried from piece to piece.
 
     Raises:
         InputError: If the piece contradicts the order in which earlier pieces were read.
     """
-    if field.kind != "date" or domain.cells is None or options.dayfirst is not None:
+    if field.kind != "date" or piece.raw_table is None or options.dayfirst is not None:
         return field
 
-    (name,) = require_columns(Path(domain.name), domain.cells, [field.name])
-    dayfirst = dates.day_comes_first(domain.name, domain.cells[name].dropna(), field.dayfirst)
+    (name,) = require_columns(Path(piece.name), piece.raw_table, [field.name])
+    dayfirst = dates.day_comes_first(piece.name, piece.raw_table[name].dropna(), field.dayfirst)
     has_order_changed = field.dayfirst is not None and field.dayfirst != dayfirst
-    if has_order_changed and domain.first_row > 0:
+    if has_order_changed and piece.first_row > 0:
         raise InputError(
-            f"{domain.name}, column '{name}': dates far down the file have day and month in "
+            f"{piece.name}, column '{name}': dates far down the file have day and month in "
             "another order than the rows before them were read in. Say which is right with "
             f"{setting('dayfirst', True)} or {setting('dayfirst', False)}."
         )
@@ -224,13 +226,13 @@ def _encode_for_model(path: Path, inputs: pd.DataFrame, options: ReadOptions) ->
         )
 
     model_inputs = inputs[columns].set_axis(field_names, axis=1)
-    matrix, gaps = encode(path, model_inputs, options)
+    matrix, gaps = encode_table(path, model_inputs, options)
     return Domain(
         str(path),
         ArrayRows(matrix),
         columns=column_names(fields),
         fields=fields,
-        gaps=gaps,
+        missing_cells=gaps,
     )
 
 
@@ -274,7 +276,7 @@ def _text_domain(
     fields = [text_field, *table.fields]
     return replace(
         table,
-        rows=TextRows(texts, table.rows.numbers()),
+        rows=TextRows(texts, table.rows.encoded_columns()),
         fields=fields,
         unused=_columns_without_field(inputs, fields),
     )
@@ -285,7 +287,7 @@ def _read_texts(cells: pd.Series, notes: list[str]) -> list[str]:
     n_missing = cells.isna().sum()
     if n_missing:
         notes.append(f"{n_missing:,} text(s) are empty")
-    return ["" if pd.isna(cell) else tidy(str(cell)) for cell in cells]
+    return ["" if pd.isna(cell) else normalise_text(str(cell)) for cell in cells]
 
 
 def _image_domain(path: Path, cells: pd.Series, options: ReadOptions) -> Domain:
@@ -296,7 +298,7 @@ def _image_domain(path: Path, cells: pd.Series, options: ReadOptions) -> Domain:
 
     image_paths = [str(cell).strip() for cell in cells]
     try:
-        return listed_images(path, image_paths, options)
+        return images_from_entries(path, image_paths, options)
     except InputError as error:
         hint = f"If '{cells.name}' is only an id, drop it with {setting('exclude_columns')}."
         raise InputError(f"{error} {hint}") from error
@@ -307,7 +309,7 @@ def _image_domain(path: Path, cells: pd.Series, options: ReadOptions) -> Domain:
 
 def _read_classes(path: Path, cells: pd.Series, options: ReadOptions) -> np.ndarray:
     """Return a column as class names (rows,). A missing one is None, or in a source an error."""
-    is_unlabelled = is_missing(cells, options.missing_values, labels=True)
+    is_unlabelled = is_missing(cells, options.missing_values, are_labels=True)
     if options.is_source and is_unlabelled.any():
         first = is_unlabelled.argmax()
         message = (
@@ -343,7 +345,7 @@ def _name_rows(domain: Domain, path: Path, frame: pd.DataFrame, options: ReadOpt
     """Set the ``items`` by which predictions refer to a domain's rows.
 
     They come from the user's id column. Without one, images keep their paths, and other rows take
-    the column ``ITEMS``, in which the file's reader has put any index. If that is absent too, they
+    the column ``ITEM_COLUMN``, in which the file's reader has put any index. If that is absent too, they
     go by their numbers.
     """
     id_column = find_id_column(path, frame, options)
@@ -353,8 +355,8 @@ def _name_rows(domain: Domain, path: Path, frame: pd.DataFrame, options: ReadOpt
     elif options.id_column and len(frame):
         warn(f"{path} has no column '{options.id_column}' to name its rows. Check its items.")
 
-    if domain.items is None and ITEMS in frame:
-        domain.items = [str(item) for item in frame[ITEMS]]
+    if domain.items is None and ITEM_COLUMN in frame:
+        domain.items = [str(item) for item in frame[ITEM_COLUMN]]
 
 
 def _read_ids(path: Path, cells: pd.Series) -> list[str]:

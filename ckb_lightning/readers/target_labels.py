@@ -33,7 +33,7 @@ from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.formats import existing
+from ckb_lightning.readers.formats import existing_path
 from ckb_lightning.readers.labels import cell_key
 from ckb_lightning.readers.numbers import check_numbers, to_numbers
 from ckb_lightning.readers.options import ReadOptions
@@ -64,29 +64,29 @@ _NON_DIGIT = re.compile(r"\D")
 
 
 @dataclass
-class Answers:
+class TargetLabels:
     """The labels that a user gave, matched to the rows of a target.
 
     Attributes:
         rows: The indices of the target's rows that have a label, in the order they were given.
         labels: A label for every row of the target, as the model takes them: class indices (rows,)
             with -1 where none was given, or values (rows, outputs) with NaN.
-        chosen: How a row was chosen, such as "suggested" or "random", for those whose file says.
+        choice_methods: How a row was chosen, such as "suggested" or "random", for those whose file says.
     """
 
     rows: list[int]
     labels: Tensor
-    chosen: dict[int, str]
+    choice_methods: dict[int, str]
 
     @property
-    def picked(self) -> list[int]:
+    def non_random_rows(self) -> list[int]:
         """The rows that are known to be no random sample, and so would bias a score."""
-        return [row for row, method in self.chosen.items() if method in _NON_RANDOM_CHOICES]
+        return [row for row, method in self.choice_methods.items() if method in _NON_RANDOM_CHOICES]
 
 
-def read_answers(
+def read_target_labels(
     data: LabelsInput, target: Domain, schema: Schema, options: ReadOptions, lenient: bool = False
-) -> Answers | None:
+) -> TargetLabels | None:
     """Read a user's labels, and match them to a target's rows and a model's outputs.
 
     Args:
@@ -130,7 +130,7 @@ def read_answers(
         labels = labels.double()
 
     line_of_row = _assign_labels(table_name, frame["item"], values, target, labels)
-    return Answers(list(line_of_row), labels, _choice_methods(frame, line_of_row))
+    return TargetLabels(list(line_of_row), labels, _choice_methods(frame, line_of_row))
 
 
 def label_headers(schema: Schema) -> list[str]:
@@ -141,7 +141,7 @@ def label_headers(schema: Schema) -> list[str]:
     return ["label", *(f"label_{name}" for name in further_outputs)]
 
 
-def new_classes(data: LabelsInput, schema: Schema, options: ReadOptions) -> list[str]:
+def find_new_classes(data: LabelsInput, schema: Schema, options: ReadOptions) -> list[str]:
     """Return the classes among a user's labels that the model lacks, and that are no slips.
 
     A class is no slip if two rows have it and it looks like no known name, or if the user wrote
@@ -267,7 +267,7 @@ def _table_from_file(
     file_options = ReadOptions(
         decimal=options.decimal, encoding=options.encoding, label_columns=required_columns
     )
-    frame = read_frame(existing(path), file_options)
+    frame = read_frame(existing_path(path), file_options)
 
     known_columns = [*required_columns, "chosen", "fingerprint"]
     spellings = {name.casefold(): name for name in known_columns}
@@ -341,7 +341,7 @@ def _indices_for_absent_classes(
         warn(f"In {table_name}, these count as '{schema.unknown}': {names}.")
         return dict.fromkeys(absent_classes, class_indices[schema.unknown])
 
-    plausible_classes = new_classes(data, schema, options)
+    plausible_classes = find_new_classes(data, schema, options)
     if plausible_classes:
         warn(
             f"{table_name} has classes that the model cannot predict: {short_list(plausible_classes)}."
@@ -375,7 +375,7 @@ def _assign_labels(
     """
     row_of_item = {}
     for row in range(len(target)):
-        key = _with_forward_slashes(cell_key(target.item(row)))
+        key = _with_forward_slashes(cell_key(target.item_name(row)))
         row_of_item[key] = row
 
     line_of_row: dict[int, Hashable] = {}

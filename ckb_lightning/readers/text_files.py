@@ -30,7 +30,10 @@ _INVISIBLE_CHARACTER = re.compile("[\u200b\ufeff]")
 
 
 def read_text(
-    path: Path, encoding: str | None = None, notes: list[str] | None = None, most: int | None = None
+    path: Path,
+    encoding: str | None = None,
+    notes: list[str] | None = None,
+    max_bytes: int | None = None,
 ) -> str:
     """Return a file's text, with every line ending as a newline.
 
@@ -39,12 +42,12 @@ def read_text(
         encoding: The encoding to try if the file is not UTF-8 or UTF-16. The default is
             Windows-1252.
         notes: A list that gets a line if the file is not UTF-8.
-        most: If it is given, only the whole lines within about so many bytes are read.
+        max_bytes: If it is given, only the whole lines within about so many bytes are read.
 
     Raises:
         InputError: If the file is empty, damaged, too large once expanded, or not text.
     """
-    return read_utf8(path, encoding, notes, most).decode()
+    return read_utf8(path, encoding, notes, max_bytes).decode()
 
 
 def read_utf8(
@@ -73,7 +76,7 @@ def read_utf8_pieces(path: Path, encoding: str | None, notes: list[str]) -> Iter
                 return
 
 
-def tidy(text: str) -> str:
+def normalise_text(text: str) -> str:
     """Return a name or a cell stripped, and with one spelling of its accents and spaces.
 
     macOS and Windows write those differently, so texts that look the same would not be equal.

@@ -55,15 +55,15 @@ class TextRows(Rows):
     def take(self, indices: np.ndarray) -> Tensor:
         rows = []
         for index in indices:
-            padded_text = self.encoded(index).ljust(TEXT_BYTES, b"\0")
+            padded_text = self.utf8_bytes(index).ljust(TEXT_BYTES, b"\0")
             rows.append(padded_text + self.columns[index].tobytes())
         buffer = bytearray(b"".join(rows))
         return torch.frombuffer(buffer, dtype=torch.uint8).view(-1, *self.shape)
 
-    def numbers(self) -> np.ndarray:
+    def encoded_columns(self) -> np.ndarray:
         return self.columns
 
-    def encoded(self, index: int) -> bytes:
+    def utf8_bytes(self, index: int) -> bytes:
         """Return one text in UTF-8, cut to ``TEXT_BYTES`` and not padded."""
         text = self.texts[index].replace("\0", " ")  # A zero byte would be taken for padding.
         return text.encode(errors="replace")[:TEXT_BYTES]

@@ -57,10 +57,10 @@ class Card(TypedDict):
 
 def make_card(domain: Domain, row: int) -> Card:
     """Return the card of a domain's row. A table with a column of texts gets cells and a text."""
-    card = Card(item=domain.item(row))
-    if domain.cells is not None and domain.rows.kind != "images":
+    card = Card(item=domain.item_name(row))
+    if domain.raw_table is not None and domain.rows.kind != "images":
         card["cells"] = _table_cells(domain, row)
-        card["hidden"] = max(domain.cells.shape[1] - _MAX_TABLE_COLUMNS, 0)
+        card["hidden"] = max(domain.raw_table.shape[1] - _MAX_TABLE_COLUMNS, 0)
     if isinstance(domain.rows, TextRows):
         card["text"] = _format_cell(domain.rows.texts[row])
     if "cells" in card or "text" in card:
@@ -79,11 +79,11 @@ def make_card(domain: Domain, row: int) -> Card:
 
 def _table_cells(domain: Domain, row: int) -> list[tuple[str, str]]:
     """Return a row's cells with their columns' names. A column of texts is shown apart."""
-    assert domain.cells is not None
+    assert domain.raw_table is not None
     text_columns = {field.name.casefold() for field in domain.fields if field.kind == "text"}
 
     # A table of one row keeps each column's type, where a Series would give them all the same.
-    one_row = domain.cells.iloc[row : row + 1, :_MAX_TABLE_COLUMNS]
+    one_row = domain.raw_table.iloc[row : row + 1, :_MAX_TABLE_COLUMNS]
     cells = []
     for name, column in one_row.items():
         if name.casefold() not in text_columns:

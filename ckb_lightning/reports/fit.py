@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.advice.fit_record import FitRecord, snapshot
+from ckb_lightning.advice.fit_record import FitRecord, take_snapshot
 from ckb_lightning.advice.review import review_fit
 from ckb_lightning.core.distributed import rank_and_world_size
 from ckb_lightning.data.pair import DomainPair
@@ -89,9 +89,9 @@ def write_report(
     if data is None:
         return WrittenReport(dict(summary), findings, save_pictures(findings, folder), page=None)
 
-    if record.before is not None:
-        findings.snapshots["before"] = record.before
-    findings.snapshots["after"] = snapshot(predictor, data)
+    if record.snapshot_before is not None:
+        findings.snapshots["before"] = record.snapshot_before
+    findings.snapshots["after"] = take_snapshot(predictor, data)
     picture_paths = save_pictures(findings, folder)
 
     page = folder / "report.html"
@@ -113,10 +113,12 @@ def score_before_adapting(predictor: Predictor, data: DomainPair) -> dict[str, f
 
     # The rows pass as the source's, because the target's batch statistics would already adapt.
     scores = predictor.outputs_of(sample, is_source=True).scores
-    return as_score_before(predictor, scores, sample.labels[sample.indices])
+    return score_unadapted_outputs(predictor, scores, sample.labels[sample.indices])
 
 
-def as_score_before(predictor: Predictor, scores: Tensor, labels: Tensor) -> dict[str, float]:
+def score_unadapted_outputs(
+    predictor: Predictor, scores: Tensor, labels: Tensor
+) -> dict[str, float]:
     """Score the outputs of a model that has not adapted, by a predictor's decision rule.
 
     Args:

@@ -232,7 +232,7 @@ def _describe_estimated_gain(estimate: Estimate) -> str:
 # How two models differ
 
 
-def change(comparison: ModelComparison) -> list[str]:
+def describe_comparison(comparison: ModelComparison) -> list[str]:
     """Say how many predictions differ from another model's, and which model is better.
 
     Args:

@@ -81,7 +81,7 @@ def _make_entry(batch: MonitoredBatch[Card], predictor: Predictor) -> BatchEntry
     scores = {name: value for name, value in outcomes.scores().items() if name in _STORED_SCORES}
     mean_predictions = outcomes.predicted / max(outcomes.rows, 1)
 
-    verdict = messages.describe_measured_scores(scores, outcomes.labelled, predictor.rare_class)
+    verdict = messages.describe_measured_scores(scores, outcomes.n_labelled, predictor.rare_class)
     verdict += messages.describe_estimated_scores(
         diagnosis, predictor.rare_class, follows_measured_scores=bool(scores)
     )
@@ -93,7 +93,7 @@ def _make_entry(batch: MonitoredBatch[Card], predictor: Predictor) -> BatchEntry
         shift=diagnosis.shift,
         columns=list(diagnosis.columns),
         estimate=diagnosis.estimates(),
-        labelled=outcomes.labelled,
+        labelled=outcomes.n_labelled,
         scores=scores,
         predicted=dict(zip(predictor.classes, mean_predictions.tolist(), strict=True)),
         unusual=[card["item"] for card in cards],

@@ -105,7 +105,7 @@ def write_page(
     target = data.domain("target")
     test = data.domain("test")
 
-    target_labels = data.answers("target")
+    target_labels = data.matched_target_labels("target")
     labelled_rows = [] if target_labels is None else target_labels.rows
     rows_to_label = choose_rows_to_label(predictor, data, novel_rows)
     earlier = _answered_questions(data, labelled_rows[:_MAX_EARLIER_LABELS])

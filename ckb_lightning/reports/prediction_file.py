@@ -164,7 +164,7 @@ class PredictionFile:
     def _item(self, row: int) -> str:
         if self._piece is None:
             return str(row)
-        return escape_formula(self._piece.item(row))
+        return escape_formula(self._piece.item_name(row))
 
     def _cells(self, batch: dict[str, np.ndarray], index: int) -> list[str]:
         """Return the cells that follow the item, for the row at ``index`` in a batch."""

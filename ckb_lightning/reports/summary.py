@@ -163,7 +163,7 @@ def _data_entries(review: DataReview, data: DomainPair) -> Summary:
     if review.novel_fraction:
         target = data.domain("target")
         named_rows = review.novel_rows[:_MAX_NOVEL_ITEMS].tolist()
-        items = [target.item(row) for row in named_rows]
+        items = [target.item_name(row) for row in named_rows]
         entries["strange"] = NovelRowsEntry(share=review.novel_fraction, items=items)
     if review.unknown_fraction is not None:
         entries["unknown"] = review.unknown_fraction

@@ -13,7 +13,7 @@ import numpy as np
 from ckb_lightning.advice.assessment import Training
 from ckb_lightning.advice.next_steps import MIN_SCORED_ROWS, FitStep
 from ckb_lightning.advice.review import FitReview
-from ckb_lightning.evaluation.diagnoses import what_moved
+from ckb_lightning.evaluation.diagnoses import describe_drift
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports import messages
 from ckb_lightning.reports.findings import Findings
@@ -37,10 +37,10 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
         lines.append(messages.describe_unknown_rows(unknown_class, unknown_rows, total_rows))
 
     lines += _describe_effect_of_adapting(predictor, review, findings)
-    lines += what_moved(review.diagnosis, "the source", predictor.is_classifier)
+    lines += describe_drift(review.diagnosis, "the source", predictor.is_classifier)
 
     if review.comparison is not None:
-        for line in messages.change(review.comparison):
+        for line in messages.describe_comparison(review.comparison):
             lines.append(line.replace("the other", "the earlier"))
     if review.data.source_weights:
         lines.append(messages.describe_source_weights(review.data.source_weights))
@@ -63,7 +63,7 @@ def _describe_quality(predictor: Predictor, review: FitReview, findings: Finding
     """Give the scores by any labels, and then the estimate or why there is none."""
     outcomes = findings.outcomes
     rare_class = predictor.rare_class
-    measured = messages.describe_measured_scores(outcomes.scores(), outcomes.labelled, rare_class)
+    measured = messages.describe_measured_scores(outcomes.scores(), outcomes.n_labelled, rare_class)
     estimated = messages.describe_estimated_scores(
         review.diagnosis, rare_class, follows_measured_scores=bool(measured)
     )
@@ -109,7 +109,7 @@ def _describe_most_grown_class(predictor: Predictor, findings: Findings, labelle
     """Name the class whose share the user's labels raised most, from the source to the target."""
     source_counts = np.array(predictor.schema.counts)
     source_shares = source_counts / source_counts.sum()
-    target_shares = findings.outcomes.expected_shares()
+    target_shares = findings.outcomes.mean_probabilities()
 
     index = int(np.argmax(target_shares - source_shares))
     return messages.describe_class_share_update(

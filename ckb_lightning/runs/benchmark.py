@@ -28,13 +28,13 @@ from tqdm.auto import tqdm
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
-from ckb_lightning.data.benchmarks import check_present, domain_name, get_benchmark
+from ckb_lightning.data.benchmarks import check_domain_present, domain_name, get_benchmark
 from ckb_lightning.runs.benchmark_settings import check_and_store_settings, shared_settings
 from ckb_lightning.runs.config_files import CONFIG_FLAGS, config_indices
 from ckb_lightning.runs.parser import build_parser, parse
 from ckb_lightning.runs.results import FORMAT_VERSION, has_success, read_results, write_tables
 from ckb_lightning.runs.run import Run
-from ckb_lightning.runs.settings import resolve
+from ckb_lightning.runs.settings import resolve_run_settings
 from ckb_lightning.storage.files import write_json
 from ckb_lightning.storage.shipped_configs import find_config
 
@@ -213,7 +213,7 @@ def _resolve_domain_names(
         domains.update(names)
 
     for domain in domains:
-        check_present(benchmark_name, root, domain)
+        check_domain_present(benchmark_name, root, domain)
     return resolved_tasks
 
 
@@ -327,7 +327,7 @@ def _fit_and_score(
     result: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(job)}
     start = time.perf_counter()
     try:
-        scores = Run(resolve("benchmark", fit_args)).fit().summary["scores"]
+        scores = Run(resolve_run_settings("benchmark", fit_args)).fit().summary["scores"]
     except InputError as error:
         return result | {"status": "failed", "error": str(error)}
     except Exception as error:  # One failure must not cost the other jobs.

@@ -23,16 +23,16 @@ from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import TaskName, task_named
 from ckb_lightning.data.changes import content_digest
 from ckb_lightning.data.pair import DEFAULT_VAL_FRACTION
-from ckb_lightning.data.preparation import Prepared, prepare
+from ckb_lightning.data.preparation import PreparedRows, prepare_rows
 from ckb_lightning.data.split import Split
 from ckb_lightning.networks import Network, build_backbone
-from ckb_lightning.networks.backbones import ENCODERS, check_takes
+from ckb_lightning.networks.backbones import DEFAULT_BACKBONES, check_input_kind
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings, read_checkpoint
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.labels import encode
+from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.storage.checkpoint_migration import is_same_digest
 from ckb_lightning.storage.files import StrPath
@@ -151,8 +151,8 @@ def _load_with_checkpoint(
     sides = []
     for domain in domains:
         is_source = domain is domains[0]
-        formats.check_suits(domain, schema, settings.image_size)
-        pixel_ranges.apply(domain, schema.pixel_range, is_source)
+        formats.check_matches_schema(domain, schema, settings.image_size)
+        pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source)
         sides.append(_run_model(predictor, domain, fit_data, settings.skip_unreadable))
     return sides
 
@@ -182,7 +182,7 @@ def _run_model(
     frozen_backbone = None
     if predictor.network.takes_embeddings:
         frozen_backbone = FrozenBackbone(predictor.network)
-    prepared = prepare(domain, skip_unreadable, frozen_backbone)
+    prepared = prepare_rows(domain, skip_unreadable, frozen_backbone)
 
     all_rows = Split(prepared.rows, np.arange(len(domain)))
     embeddings, features, scores = predictor.outputs_of(all_rows)
@@ -195,7 +195,7 @@ def _run_model(
 
 
 def _mark_unseen_rows(
-    domain: Domain, prepared: Prepared, schema: Schema, fit_data: _FitData
+    domain: Domain, prepared: PreparedRows, schema: Schema, fit_data: _FitData
 ) -> Tensor:
     """Return for each row of a domain whether the fit did not learn from it, (rows,).
 
@@ -213,7 +213,7 @@ def _mark_unseen_rows(
     is_unseen = torch.full((len(domain),), is_new_data or is_untouched_target)
 
     if "source" in roles_in_fit:  # Repeat the fit's split, to find the rows that it held out.
-        source = Split(prepared.rows, prepared.order, encode(domain, schema, strict=True))
+        source = Split(prepared.rows, prepared.order, encode_labels(domain, schema, strict=True))
         _, held_out = source.hold_out(fit_data.val_fraction, fit_data.seed, prepared.keys)
         is_unseen[held_out.indices] = True
     return is_unseen
@@ -228,7 +228,7 @@ def _load_with_backbone(
     """Read both sides, and embed them with a pretrained backbone if they have or need one."""
     domains, schema = _read_in_form_of_source(paths, read_options, settings)
 
-    backbone_name = settings.backbone or ENCODERS.get(schema.kind)
+    backbone_name = settings.backbone or DEFAULT_BACKBONES.get(schema.kind)
     if schema.kind == "images" and backbone_name == "none":
         raise InputError("Images are compared through --model.backbone NAME or --ckpt_path.")
     network = None
@@ -253,17 +253,17 @@ def _read_in_form_of_source(
     takes_vectors = settings.backbone != "rocket"
     source_options = replace(source_options, vectors=takes_vectors, finds_bands=True)
     source = formats.read(source_path, source_options)
-    schema = formats.form_of(source, task_named(settings.task))
+    schema = formats.input_schema(source, task_named(settings.task))
 
     target = formats.read(target_path, target_options.for_model(schema))
-    formats.check_suits(target, schema)
+    formats.check_matches_schema(target, schema)
 
     # Images of over 8 bits get one range of values from black to white.
     domains = [source, target]
-    pixel_range = pixel_ranges.learn(domains)
+    pixel_range = pixel_ranges.learn_pixel_range(domains)
     for domain in domains:
         is_source = domain is source
-        pixel_ranges.apply(domain, pixel_range, is_source)
+        pixel_ranges.apply_pixel_range(domain, pixel_range, is_source)
     return domains, schema
 
 
@@ -271,17 +271,17 @@ def _build_frozen_network(backbone_name: str, schema: Schema, domains: list[Doma
     """Return a network around a pretrained backbone, after checking that it suits the data."""
     if schema.kind != "texts":  # This first check comes before any weights are loaded.
         input_kind = "signals" if backbone_name == "rocket" else "images"
-        check_takes(backbone_name, input_kind, schema)
+        check_input_kind(backbone_name, input_kind, schema)
     if schema.kind == "signals":
         _learn_channel_scaling(schema, domains)
 
     shape = schema.shape
     backbone = build_backbone(backbone_name, pretrained=True, size=shape[1:], channels=shape[0])
-    check_takes(backbone_name, backbone.description.get("takes", "images"), schema)
+    check_input_kind(backbone_name, backbone.description.get("takes", "images"), schema)
 
     # Only the backbone is run, so the bottleneck and the head have a token width of 1.
     network = Network(backbone, [1], 1, frozen=True)
-    network.to(_device_name()).adopt(schema)
+    network.to(_device_name()).adopt_schema(schema)
     return network
 
 
@@ -305,7 +305,7 @@ def _feature_matrix(domain: Domain, network: Network | None, skip_unreadable: bo
     frozen_backbone = None
     if network is not None:
         frozen_backbone = FrozenBackbone(network)
-    rows = prepare(domain, skip_unreadable, frozen_backbone).rows
+    rows = prepare_rows(domain, skip_unreadable, frozen_backbone).rows
 
     check_dense_size(domain.name, len(rows), math.prod(rows.shape), "Reduce its width")
     return rows.take(np.arange(len(rows))).flatten(1)

@@ -17,7 +17,7 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.data.settings import plain_settings
-from ckb_lightning.readers.formats import form_of, preset, read
+from ckb_lightning.readers.formats import choose_config, input_schema, read
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.several_sources import as_sources
 from ckb_lightning.readers.texts import is_english
@@ -67,7 +67,7 @@ def _implied_presets(
         return []
 
     sources = as_sources(data["source"])
-    preset_name = preset(sources[0], _read_options(data, "source"))
+    preset_name = choose_config(sources[0], _read_options(data, "source"))
     has_backbone = "model.backbone" in given
 
     if preset_name == "texts":
@@ -105,7 +105,7 @@ def _are_texts_english(data: dict[str, Any]) -> bool:
         domains = [read(source, source_options) for source in as_sources(data["source"])]
         if data["target"] is not None:
             # The target is read in the form of the first source, but for the user's own task.
-            schema = form_of(domains[0], CLASSIFICATION)
+            schema = input_schema(domains[0], CLASSIFICATION)
             target_options = _read_options(data, "target").for_model(schema)
             target_options = replace(target_options, task=source_options.task)
             domains.append(read(data["target"], target_options))
@@ -118,4 +118,4 @@ def _are_texts_english(data: dict[str, Any]) -> bool:
 
 
 def _read_options(data: dict[str, Any], side: Literal["source", "target"]) -> ReadOptions:
-    return ReadOptions.of(plain_settings(data), side)
+    return ReadOptions.from_settings(plain_settings(data), side)

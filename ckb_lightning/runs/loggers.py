@@ -60,8 +60,8 @@ def log_monitoring(
     if output is not None:
         page = Path(output).expanduser() / "monitor.html"
     with ending_wandb(loggers):
-        for logger in tracking.trackers(loggers):
-            tracking.send_batches(logger, result, page, log_report)
+        for logger in tracking.wandb_loggers(loggers):
+            tracking.send_monitoring(logger, result, page, log_report)
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def ending_wandb(loggers: Sequence[Logger]) -> Iterator[None]:
         yield
         exit_code = 0
     finally:
-        if tracking.trackers(loggers):
+        if tracking.wandb_loggers(loggers):
             import wandb
 
             wandb.finish(exit_code=exit_code)

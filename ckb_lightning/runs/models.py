@@ -14,8 +14,8 @@ from torch import nn
 from ckb_lightning.core.tasks import CLASSIFICATION, TaskName
 from ckb_lightning.modules import MODULES, AdaptationModule, warm_start
 from ckb_lightning.modules.descriptions import describe, rebuild
-from ckb_lightning.modules.restoration import with_settings
-from ckb_lightning.networks.embedding import resolved_precision
+from ckb_lightning.modules.restoration import ensure_module_settings
+from ckb_lightning.networks.embedding import resolve_precision
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
@@ -41,18 +41,18 @@ def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> Adapt
         return warm_start.from_checkpoint(model_class, resolved.initial_checkpoint, given)
 
     if resolved.checkpoint is not None:
-        return _restore_model(with_settings(resolved.checkpoint), given)
+        return _restore_model(ensure_module_settings(resolved.checkpoint), given)
 
     if arguments["freeze_backbone"]:
         # "auto" depends on the processor, and config.yaml should repeat the run anywhere.
-        arguments["embedding_precision"] = resolved_precision(arguments["embedding_precision"])
+        arguments["embedding_precision"] = resolve_precision(arguments["embedding_precision"])
     return _new_model(task_name or CLASSIFICATION.name, arguments)
 
 
 def untrained_copy(model: AdaptationModule) -> AdaptationModule:
     """Return a new model with the settings, the seed and the self-training callback of another."""
     # The callback is shared, so it is not rebuilt from its description as the other settings are.
-    arguments = rebuild(model.plain_settings() | {"self_training": None})
+    arguments = rebuild(model.described_settings() | {"self_training": None})
     arguments["self_training"] = model.self_training
     copy = _new_model(model.task.name, arguments)
     copy.seed = model.seed

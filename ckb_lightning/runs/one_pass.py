@@ -24,7 +24,7 @@ from ckb_lightning.modules.scores import validation_scores
 from ckb_lightning.modules.trainee import ModuleTrainee
 from ckb_lightning.prediction.checkpoints import Checkpoint, write_checkpoint
 from ckb_lightning.prediction.one_pass_fit import adapt_predictor
-from ckb_lightning.reports.fit import WrittenReport, as_score_before, score_before_adapting
+from ckb_lightning.reports.fit import WrittenReport, score_before_adapting, score_unadapted_outputs
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
 from ckb_lightning.runs.resumption import SavedRunSettings
 
@@ -166,7 +166,7 @@ def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan
         scores_before = score_before_adapting(predictor, data)
 
     result = adapt_predictor(predictor, data, recipe, model.class_weights)
-    model.learnt_outputs = len(predictor.classes)
+    model.trained_output_count = len(predictor.classes)
     predictor.attach(data)  # This tells the data that no source row was held out.
 
     # For a new model, the baseline is what the method predicted before it adapted.
@@ -174,7 +174,7 @@ def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan
     needs_baseline = plan.validates and not model.warm_start
     if needs_baseline and target_labels is not None and result.unadapted is not None:
         labels = target_labels[result.target_rows]
-        scores_before = as_score_before(predictor, result.unadapted, labels)
+        scores_before = score_unadapted_outputs(predictor, result.unadapted, labels)
 
     return _build_record(model, data, recipe.steps, plan.validates, scores_before)
 
@@ -192,7 +192,7 @@ def _build_record(
         scores |= validation_scores(model.predictor, data)
     history = {name: [[steps, value]] for name, value in scores.items()}
     training = Training(steps, has_source=data.source is not None)
-    return FitRecord(training, history, thorough=validates, is_adapted_once=True)
+    return FitRecord(training, history, runs_extra_checks=validates, is_adapted_once=True)
 
 
 # Resuming from a checkpoint
@@ -209,7 +209,7 @@ def resume_data(model: AdaptationModule, data: PairedDataModule, checkpoint: Che
 def is_finished(checkpoint: Checkpoint, data: PairedDataModule, plan: Plan) -> bool:
     """Return whether a checkpoint's fit took all its steps, and has no new labels to learn."""
     steps_taken = checkpoint.get("global_step", plan.steps)
-    return steps_taken >= plan.steps and data.unseen_answers() is None
+    return steps_taken >= plan.steps and data.unseen_target_labels() is None
 
 
 def record_finished_fit(
@@ -278,8 +278,8 @@ def log_fit(
         logger.log_hyperparams({**model.hparams, **data.hparams})
         logger.log_metrics(report.summary["scores"], record.training.steps)
 
-    for wandb_logger in tracking.trackers(trainer.loggers):
-        wandb_logger.log_hyperparams(tracking.identity(model, data))
+    for wandb_logger in tracking.wandb_loggers(trainer.loggers):
+        wandb_logger.log_hyperparams(tracking.run_identity(model, data))
         tracking.send_fit(wandb_logger, report, log_report)
 
     for logger in trainer.loggers:

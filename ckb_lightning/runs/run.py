@@ -28,7 +28,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from ckb_lightning.advice.batch_names import Period
-from ckb_lightning.advice.fit_record import FitRecord, snapshot
+from ckb_lightning.advice.fit_record import FitRecord, take_snapshot
 from ckb_lightning.callbacks import FitReport, PredictionWriter, tracking
 from ckb_lightning.core.errors import Stopped
 from ckb_lightning.core.spelling import settings_as_flags
@@ -48,7 +48,7 @@ from ckb_lightning.runs.decision_request import DecisionRequest
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
 from ckb_lightning.runs.seeds import draw_seed, seeding
 from ckb_lightning.runs.serving import Serving, WrittenPredictions, data_files_of_fit
-from ckb_lightning.runs.settings import resolve
+from ckb_lightning.runs.settings import resolve_run_settings
 from ckb_lightning.runs.trainers import as_input_errors
 from ckb_lightning.storage.files import StrPath
 
@@ -97,7 +97,7 @@ def from_config(
     args = [f"--config={config}" for config in configs]
     args += [f"--{name}={value}" for name, value in settings.items() if value is not None]
     with settings_as_flags():  # Messages then spell a setting as the command line does.
-        return Run(resolve("fit", args, python_values))
+        return Run(resolve_run_settings("fit", args, python_values))
 
 
 class Run:
@@ -351,9 +351,9 @@ class Run:
         The callback ``report`` never runs here. It supplies the options, and gets the summary.
         """
         predictor = self.model.predictor
-        record.previous = report.previous
+        record.previous_model = report.previous
         if report.pictures and predictor.estimates.adaptation:
-            record.before = snapshot(predictor, self.data, of_embeddings=True)
+            record.snapshot_before = take_snapshot(predictor, self.data, of_embeddings=True)
 
         try:
             written = write_report(
@@ -408,7 +408,7 @@ class Run:
 
     def _loggers_for_last_use(self) -> list[Logger]:
         """Return the Trainer's loggers, and note that the caller will end their W&B runs."""
-        self._finished_loggers += tracking.trackers(self.trainer.loggers)
+        self._finished_loggers += tracking.wandb_loggers(self.trainer.loggers)
         return self.trainer.loggers
 
     @contextmanager

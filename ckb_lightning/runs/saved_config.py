@@ -45,7 +45,7 @@ def write_and_log(settings: dict[str, Any], folder: Path, loggers: Sequence[Logg
     if is_first_process():
         with atomic_write(folder / "config.yaml") as path:
             path.write_text(yaml.safe_dump(settings, sort_keys=False), "utf-8")
-    for logger in tracking.trackers(loggers):
+    for logger in tracking.wandb_loggers(loggers):
         logger.log_hyperparams(settings)
 
 

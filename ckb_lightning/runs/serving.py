@@ -18,7 +18,7 @@ from torch import nn
 
 from ckb_lightning.advice import guarantees, heat_maps, suggestions
 from ckb_lightning.advice.batch_names import Period
-from ckb_lightning.advice.model_comparison import against as compare_with
+from ckb_lightning.advice.model_comparison import compare_models as compare_with
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings, read_checkpoint
@@ -176,7 +176,7 @@ class Serving:
         """
         if heat_map_folder is not None:
             folder = Path(heat_map_folder).expanduser()
-            heat_maps.check_wanted(self.predictor, folder, self.data.target)
+            heat_maps.check_heat_map_request(self.predictor, folder, self.data.target)
         path = Path(output or unused_path(Path("predictions.csv")))
         self._check_output(path)
 
@@ -211,7 +211,11 @@ class Serving:
         predictor = self.predictor
         data = self.data
         predictor.attach(data)
-        if self.labels_are_for_testing and data.answers() and not data.unseen_answers():
+        if (
+            self.labels_are_for_testing
+            and data.matched_target_labels()
+            and not data.unseen_target_labels()
+        ):
             raise InputError(
                 "The model was trained on all of the target_labels, so they cannot test it. "
                 "Label the rows of 'ckb suggest --random true', or leave the file out."
@@ -224,10 +228,10 @@ class Serving:
             if not self._has_rows_to_score():
                 return comparison
 
-        labelled_rows = data.scorable().labelled()
+        labelled_rows = data.require_scoring_split().labelled()
         scores = predictor.tally(labelled_rows).scores()
         result = {f"test/{name}": value for name, value in scores.items()}
-        result |= guarantees.check(predictor, data, wanted_accuracy)
+        result |= guarantees.derive_guarantees(predictor, data, wanted_accuracy)
         return result | comparison
 
     def suggest(
@@ -260,7 +264,7 @@ class Serving:
         items = suggestions.suggest(self.predictor, self.data, count, random, other_model)
         if output is not None:
             selection = self._selection_name(random, is_comparison=other_model is not None)
-            suggestions.write_questions(output, items, self.data, selection)
+            suggestions.write_label_file(output, items, self.data, selection)
         return items
 
     def monitor(
@@ -289,9 +293,9 @@ class Serving:
         Otherwise it comes from the fit's own estimate of its errors.
         """
         self.predictor.check_interval(coverage)
-        if self.data.unseen_answers() is not None:
+        if self.data.unseen_target_labels() is not None:
             return guarantees.conformal_radius(self.predictor, self.data, coverage)
-        if self.data.answers() is not None:
+        if self.data.matched_target_labels() is not None:
             warn("The model was trained on the target_labels, so the ensemble sets the interval.")
         return self.predictor.radius(coverage).tolist()
 
@@ -300,10 +304,10 @@ class Serving:
 
         Rows that were chosen for a disagreement can rank the two models, but would bias a score.
         """
-        target_labels = self.data.answers()
-        if target_labels and set(target_labels.chosen.values()) == {"disagreement"}:
+        target_labels = self.data.matched_target_labels()
+        if target_labels and set(target_labels.choice_methods.values()) == {"disagreement"}:
             return False
-        return len(self.data.checked().labelled()) > 0
+        return len(self.data.scoring_split().labelled()) > 0
 
     def _selection_name(self, is_random: bool, is_comparison: bool) -> str:
         """Return the word by which the file of suggestions records how its rows were chosen.

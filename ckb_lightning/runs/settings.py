@@ -1,4 +1,4 @@
-"""Merging the settings of a run. The command line and ``from_config`` both use ``resolve``.
+"""Merging the settings of a run. The command line and ``from_config`` both use ``resolve_run_settings``.
 
 Each of these overrides those before it:
 
@@ -32,7 +32,7 @@ _DEFAULT_MAX_EPOCHS = 150
 _UNSET_LENGTHS = {"max_epochs": None, "max_steps": -1}
 
 
-def resolve(
+def resolve_run_settings(
     command: str, args: Sequence[str], python_values: Mapping[str, object] | None = None
 ) -> ResolvedSettings:
     """Return the merged settings of ``ckb COMMAND ARGS``.

@@ -61,7 +61,7 @@ def fit_arguments(
     _add_checkpoint_callbacks(arguments, folder, earlier_run, every_n_steps)
 
     callbacks = arguments["callbacks"]
-    wandb_loggers = tracking.trackers(as_list(arguments["logger"]))
+    wandb_loggers = tracking.wandb_loggers(as_list(arguments["logger"]))
     if wandb_loggers and not _has_instance(callbacks, LearningRateMonitor):
         callbacks.append(LearningRateMonitor("step"))
     callbacks.append(SavedRunSettings(arguments, every_n_steps, log_model, request))

@@ -24,7 +24,7 @@ from ckb_lightning.core.distributed import broadcast_from_rank_zero
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.run_length import run_length
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
-from ckb_lightning.data.batches import unpack
+from ckb_lightning.data.batches import unpack_batch
 from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
 from ckb_lightning.labelling import Estimate, default_panel
 from ckb_lightning.labelling.adaptation import Recipe
@@ -126,7 +126,7 @@ class SelfTraining(Callback):
         if self.teacher is None or not self.teacher.can_label:
             return torch.zeros(())
 
-        part = unpack(target)
+        part = unpack_batch(target)
         pseudo_labels = self._trainee.pseudo_labels(self.teacher, part)
         scores = self._trainee.target_scores(part)
         return self.weight * self.unweighted_loss(scores, pseudo_labels)
@@ -288,7 +288,7 @@ def _check_estimator(
 ) -> None:
     if penalties is not None and estimator.learners:
         raise InputError("penalties and the estimator's learners each set the ensemble. Give one.")
-    if any(estimator.reading().values()):
+    if any(estimator.read_settings().values()):
         raise InputError(
             "SelfTraining's estimator is given vectors, and reads no columns. Pass arguments "
             "such as exclude_columns to the PairedDataModule."

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ckb_lightning.core.randomness import seeded
 from ckb_lightning.core.tasks import UNLABELLED
-from ckb_lightning.data.batches import Part, class_probabilities
+from ckb_lightning.data.batches import DomainBatch, class_probabilities
 from ckb_lightning.data.loaders import TrainLoader
 from ckb_lightning.labelling.ensemble import sample_sizes
+from ckb_lightning.labelling.samples import max_source_rows
 from ckb_lightning.self_training.teacher import EmbeddedSample
 from ckb_lightning.self_training.trainee import Trainee
 from ckb_lightning.self_training.training_sample import training_sample
@@ -61,7 +62,7 @@ def _sample_sizes(trainer: Trainer, trainee: Trainee) -> tuple[int, int]:
     return source_size, target_size
 
 
-def _embed_batch(trainee: Trainee, part: Part, is_source: bool) -> EmbeddedSample:
+def _embed_batch(trainee: Trainee, part: DomainBatch, is_source: bool) -> EmbeddedSample:
     """Return those of a batch's rows whose embeddings are finite, on the CPU."""
     embeddings, scores = trainee.embed(part, is_source)
     embeddings = embeddings.float()
@@ -69,7 +70,7 @@ def _embed_batch(trainee: Trainee, part: Part, is_source: bool) -> EmbeddedSampl
     return EmbeddedSample(
         embeddings=embeddings.cpu()[is_finite],
         labels=_select_rows(part.labels, is_finite),
-        source_ids=_select_rows(part.origins, is_finite),
+        source_ids=_select_rows(part.source_ids, is_finite),
         scores=scores.float().cpu()[is_finite],
     )
 

@@ -23,10 +23,10 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.run_length import step_of
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.core.tensors import Inputs
-from ckb_lightning.data.batches import Part
+from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.networks.heads import find_head
 from ckb_lightning.networks.network import evaluating
-from ckb_lightning.networks.norms import has_statistics
+from ckb_lightning.networks.norms import has_running_statistics
 from ckb_lightning.self_training.teacher import Teacher
 from ckb_lightning.self_training.trainee import Trainee
 
@@ -76,10 +76,10 @@ class GenericTrainee(Trainee):
         return step_of(start, total_steps)
 
     @torch.no_grad()
-    def embed(self, part: Part, is_source: bool) -> tuple[Tensor, Tensor]:
+    def embed(self, part: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
         """Return a batch's embeddings and scores, with no dropout and by its own statistics."""
         # Batch norm can take no statistics from a single row.
-        normalisation = _using_batch_statistics(self.module) if part.rows > 1 else nullcontext()
+        normalisation = _using_batch_statistics(self.module) if part.n_rows > 1 else nullcontext()
         with evaluating(self.module), normalisation:
             embeddings = self._fixed_embeddings(part.inputs)
             self._has_fixed_embeddings = embeddings is not None
@@ -87,10 +87,10 @@ class GenericTrainee(Trainee):
                 return self._head_inputs_and_scores(part.inputs)
             return embeddings, self._scores(part.inputs)
 
-    def target_scores(self, part: Part) -> Tensor:
+    def target_scores(self, part: DomainBatch) -> Tensor:
         """Return a target batch's scores as in training, and update the running statistics."""
         self._unfreeze_statistics()
-        if part.rows == 1:  # Batch norm can take no statistics from a single row.
+        if part.n_rows == 1:  # Batch norm can take no statistics from a single row.
             with evaluating(self.module):
                 scores = self._scores(part.inputs)
         else:
@@ -99,7 +99,7 @@ class GenericTrainee(Trainee):
         return scores
 
     @torch.no_grad()
-    def pseudo_labels(self, teacher: Teacher, part: Part) -> Tensor:
+    def pseudo_labels(self, teacher: Teacher, part: DomainBatch) -> Tensor:
         """Return the teacher's labels for a target batch, (rows, outputs).
 
         If the embeddings are learnt, the module's own predictions count in the labels too.
@@ -170,7 +170,7 @@ class GenericTrainee(Trainee):
 
 def _norm_layers(module: nn.Module) -> list[Any]:
     """Return the layers that have running statistics. They need not have a class in common."""
-    return [layer for layer in module.modules() if has_statistics(layer)]
+    return [layer for layer in module.modules() if has_running_statistics(layer)]
 
 
 @contextmanager

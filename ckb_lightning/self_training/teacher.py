@@ -20,7 +20,7 @@ from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task, task_of
 from ckb_lightning.encoding import vectors
 from ckb_lightning.encoding.encoder import Encoder
-from ckb_lightning.encoding.scaling import MOST_COLUMNS
+from ckb_lightning.encoding.scaling import MAX_UNPROJECTED_WIDTH
 from ckb_lightning.labelling.adaptation import Recipe, adapt, adapt_without_source
 from ckb_lightning.labelling.diagnosis import SMALL_TARGET
 from ckb_lightning.labelling.estimate import Estimate
@@ -306,10 +306,10 @@ class Teacher:
         """Fit the ``encoder``, and return the encoded embeddings of the source and the target."""
         assert source.labels is not None
         width = source.embeddings.shape[1]
-        if width > MOST_COLUMNS:
-            vectors.project_onto_labels(self.encoder, source.embeddings.numpy(), source.labels)
+        if width > MAX_UNPROJECTED_WIDTH:
+            vectors.fit_projection(self.encoder, source.embeddings.numpy(), source.labels)
         else:
-            vectors.scale_if_needed(
+            vectors.standardise_if_needed(
                 self.encoder, source.embeddings, source.labels, are_embeddings=True
             )
 

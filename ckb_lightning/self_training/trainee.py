@@ -4,7 +4,7 @@ The callback fits a teacher, a model that turns a module's embeddings into pseud
 target. A trainee is the adapter that gives it those embeddings, and all else that it needs of the
 module. ``GenericTrainee`` suits any LightningModule, and ``ModuleTrainee`` this package's own.
 
-Scores are logits, or in regression values, with the shape (rows, outputs). A ``Part`` is one
+Scores are logits, or in regression values, with the shape (rows, outputs). A ``DomainBatch`` is one
 domain's rows of a batch.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import Task
-from ckb_lightning.data.batches import Part
+from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.labelling.adaptation import Recipe
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.losses import Context
@@ -36,15 +36,15 @@ class Trainee:
         """Whether training leaves the embeddings that the teacher sees as they are."""
         raise NotImplementedError
 
-    def embed(self, part: Part, is_source: bool) -> tuple[Tensor, Tensor]:
+    def embed(self, part: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
         """Return a batch's embeddings and scores, in evaluation mode and with no gradient."""
         raise NotImplementedError
 
-    def target_scores(self, part: Part) -> Tensor:
+    def target_scores(self, part: DomainBatch) -> Tensor:
         """Return the scores of a target batch as in training, with gradients."""
         raise NotImplementedError
 
-    def pseudo_labels(self, teacher: Teacher, part: Part) -> Tensor:
+    def pseudo_labels(self, teacher: Teacher, part: DomainBatch) -> Tensor:
         """Return the teacher's probabilities or values for a target batch, (rows, outputs)."""
         raise NotImplementedError
 

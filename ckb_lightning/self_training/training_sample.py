@@ -20,11 +20,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from ckb_lightning.core.distributed import gather_objects
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.randomness import seeded
-from ckb_lightning.data.batches import Part, training_parts
+from ckb_lightning.data.batches import DomainBatch, split_training_batch
 from ckb_lightning.data.loaders import TrainLoader
 
 #: The source's rows of a batch and the target's. A domain that the batch lacks is None.
-SourceAndTarget = tuple[Part | None, Part | None]
+SourceAndTarget = tuple[DomainBatch | None, DomainBatch | None]
 
 #: The rows of each domain in a batch that is read only to learn the form of the inputs.
 TRIAL_ROWS = 2
@@ -68,7 +68,7 @@ def training_sample(
     source_rows = 0.0
     target_rows = 0.0
     for batch in batches:
-        source, target = training_parts(_prepare_batch(trainer, batch))
+        source, target = split_training_batch(_prepare_batch(trainer, batch))
         yield source, target
 
         source_rows += _rows_towards_limit(source)
@@ -101,11 +101,11 @@ def _prepare_batch(trainer: Trainer, batch: object) -> object:
     return trainer.strategy.batch_to_device(batch)
 
 
-def _rows_towards_limit(part: Part | None) -> float:
+def _rows_towards_limit(part: DomainBatch | None) -> float:
     """Return a part's number of rows. An absent domain counts as having reached any limit."""
     if part is None:
         return math.inf
-    return part.rows
+    return part.n_rows
 
 
 def _sample_user_loaders(
