@@ -1,34 +1,58 @@
 #!/usr/bin/env bash
-# The commands behind docs/paper.md and docs/results.md. Each part resumes if it is run again.
+# Run the `ckb benchmark` commands behind the accuracies in docs/paper.md and docs/results.md.
+#
 # Usage: benchmarks/accuracy.sh PART DATA [OUTPUT]
-# DATA holds office31/, office31-features/{resnet50,dinov2-small}/, digits/ and wine/.
+#
+# DATA holds office31-features/{resnet50,dinov2-small}/, digits/ and wine/. Each part resumes if it
+# is run again.
 set -euo pipefail
-part=$1 data=$2 out=${3:-runs/results}
-here=$(dirname "$0") features=$data/office31-features
 
-office() { ckb benchmark --config benchmark/office31 --config features --data.root "$features/$1" "${@:2}"; }
-whole_source() { ckb benchmark --data.val_fraction 0 "$@"; }
+part=$1
+data=$2
+output=${3:-runs/results}
+here=$(dirname "$0")
+
+# Benchmark on Office-31's features from the backbone that the first argument names.
+on_office31_features() {
+  local backbone=$1
+  shift
+  ckb benchmark --config benchmark/office31 --config features \
+    --data.root "$data/office31-features/$backbone" "$@"
+}
+
+# Benchmark from red wine to white and back, with no source rows held out.
+on_wines() {
+  local red=$data/wine/winequality-red.csv
+  local white=$data/wine/winequality-white.csv
+  ckb benchmark --data.val_fraction 0 --config regression --data.label_column quality \
+    --output "$output/wine" --tasks "$red:$white" "$white:$red" "$@"
+}
 
 case $part in
-  resnet50)
-    office resnet50 --output "$out/resnet50" --methods source_only entropy ckb ckb_mmd bures \
-      kernel_bures mmd classwise_mmd classwise_ot coral dann cdan mcc can symnets rsda rsda_dann \
-      "$here"/methods/*.yaml ;;
-  digits)
-    ckb benchmark --config benchmark/digits --data.root "$data/digits" --output "$out/digits" \
-      --methods source_only ckb ckb_mmd recommended ;;
-  quickstart)
-    ckb benchmark --config quickstart --model.augmentation strong --output "$out/quickstart" \
-      --methods source_only ckb_mmd recommended ;;
-  wine)
-    w=$data/wine/winequality
-    wine=(--config regression --data.label_column quality --output "$out/wine"
-      --tasks "$w-red.csv:$w-white.csv" "$w-white.csv:$w-red.csv")
-    whole_source "${wine[@]}" --methods source_only
-    whole_source "${wine[@]}" --methods ckb --lambdas 0 1
-    python "$here/wine_baselines.py" "$data/wine" ;;
-  choice)
-    office dinov2-small --output "$out/choice" --tasks a:w d:a w:a --methods ckb --seeds 0 \
-      --lambdas 0.1 1 30 --epsilons 0.0001 0.01 1 ;;
-  *) echo "PART is one of: resnet50 digits quickstart wine choice" >&2; exit 2 ;;
+  resnet50) # The paper's methods and their rivals, on ResNet-50's features.
+    on_office31_features resnet50 --output "$output/resnet50" \
+      --methods source_only entropy ckb ckb_mmd bures kernel_bures mmd classwise_mmd classwise_ot \
+      coral dann cdan mcc can symnets rsda rsda_dann "$here"/methods/*.yaml
+    ;;
+  digits) # MNIST and USPS, with networks that learn from scratch.
+    ckb benchmark --config benchmark/digits --data.root "$data/digits" --output "$output/digits" \
+      --methods source_only ckb ckb_mmd recommended
+    ;;
+  quickstart) # The quick start's digits, which need nothing in DATA.
+    ckb benchmark --config quickstart --model.augmentation strong --output "$output/quickstart" \
+      --methods source_only ckb_mmd recommended
+    ;;
+  wine) # Regression, beside baselines that need no network.
+    on_wines --methods source_only
+    on_wines --methods ckb --lambdas 0 1
+    python "$here/wine_baselines.py" "$data/wine"
+    ;;
+  choice) # A grid of λ and ε, to see how well they can be chosen without target labels.
+    on_office31_features dinov2-small --output "$output/choice" --tasks a:w d:a w:a \
+      --methods ckb --seeds 0 --lambdas 0.1 1 30 --epsilons 0.0001 0.01 1
+    ;;
+  *)
+    echo "PART is one of: resnet50 digits quickstart wine choice" >&2
+    exit 2
+    ;;
 esac

@@ -1,153 +1,245 @@
-"""Unknown classes, several sources, and a trained model with no source.
+"""Measure three harder settings: unknown classes, several sources, and no source at all.
 
 Usage: python benchmarks/deployments.py DATA PART [--tasks LIST] [--seeds 0]
-PART is open_set, several or no_source. Run it again to resume.
+
+PART is open_set, where the target has classes that the source lacks; several, where there are
+several sources; or no_source, where a trained model adapts without its source. The tasks are those
+of common/shift_tasks.py. Run the script again to resume.
 """
 
-import json
-import logging
-import os
+import itertools
 import re
 import tempfile
-import warnings
-from argparse import ArgumentParser
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from argparse import ArgumentParser, Namespace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from measuring import print_table
-from shift_tasks import Pair, load_several, task_list
+from common.domains import LabelledDomain, concatenate
+from common.fits import fit_on_one_device
+from common.markdown import print_table
+from common.pool import add_pool_arguments, load_or_measure, run_jobs
+from common.shift_tasks import HARM_POINTS, ArrayDomain, load_sources_and_target, read_task_list
 from sklearn.neighbors import NearestNeighbors
 
-from ckb_lightning import from_config
 from ckb_lightning.runs.run import Run
-from ckb_lightning.storage.files import write_json
 
-RECIPE = "method/recommended"
+RECOMMENDED = "method/recommended"
+SOURCE_ONLY = "method/source_only"
+
+#: The class index that stands for the prediction "unknown".
+UNKNOWN = -1
+#: A baseline calls a row unknown if its novelty is above this quantile of the held-out source's.
+NOVELTY_QUANTILE = 0.9
 
 
-class Task:
-    """Fits with default settings. The target's labels are never passed."""
+@dataclass
+class Experiment:
+    """One task with one seed. Its fits have default settings, and never get the target's labels.
 
-    def __init__(self, data: Path, name: str, seed: int, folder: str) -> None:
-        self.sources, self.inputs, self.truth = load_several(data, name)
-        self.seed, self.folder = seed, folder
+    Attributes:
+        sources: The task's labelled sources.
+        target: The domain to adapt to, and to score on.
+        seed: The seed of every fit.
+        folder: The folder under which the fits write their files.
+    """
 
-    def fit(self, sources: list[Pair], *configs: str, save: bool = False, **flags: Any) -> Run:
-        quiet = {"enable_checkpointing": save, "enable_progress_bar": False, "limit_val_batches": 0}
-        return from_config(
+    sources: list[ArrayDomain]
+    target: ArrayDomain
+    seed: int
+    folder: str
+
+    def fit(self, sources: list[ArrayDomain], *configs: str, **settings: Any) -> Run:
+        """Adapt to the target from the given sources, of which there may be none."""
+        return fit_on_one_device(
             *configs,
+            folder=self.folder,
+            seed=self.seed,
             source=sources or None,
-            target=self.inputs,
-            trainer=quiet | {"default_root_dir": self.folder, "devices": 1},
-            seed_everything=self.seed,
-            pictures=False,
-            **flags,
-        ).fit()
+            target=self.target.inputs,
+            **settings,
+        )
 
-    def predictions(self, run: Run) -> np.ndarray:
-        """With -1 for unknown."""
-        names = run.model.predict(self.inputs).predictions
-        return np.array([-1 if name == "unknown" else int(name) for name in names])
+    def predict(self, run: Run) -> np.ndarray:
+        """Return the class index that a run predicts for each target row, or ``UNKNOWN``."""
+        class_names = run.model.predict(self.target.inputs).predictions
+        return np.array([UNKNOWN if name == "unknown" else int(name) for name in class_names])
 
     def accuracy(self, run: Run) -> float:
-        return 100 * float((self.predictions(run) == self.truth).mean())
-
-
-def open_set(task: Task) -> dict[str, float]:
-    """Ours, and two plain scores with the threshold that a tenth of held-out source rows exceed."""
-    run, (inputs, labels) = task.fit(task.sources, "open_set"), task.sources[0]
-    found, new = task.predictions(run), ~np.isin(task.truth, labels)
-    model = (plain := task.fit(task.sources, "method/source_only")).model
-    seen, held_out = (inputs[plain.data.split(name).indices] for name in ("train", "val"))
-    nearest = NearestNeighbors(n_neighbors=1, metric="cosine").fit(seen - seen.mean(0))
-    rivals = {
-        "neighbour": lambda x: nearest.kneighbors(x - seen.mean(0))[0][:, 0],
-        "logit": lambda x: -model.eval()(torch.tensor(x)).detach().amax(1).numpy(),
-    }
-    decisions = {"": found}
-    for name, score in rivals.items():
-        far = score(task.inputs) > np.quantile(score(held_out), 0.9)
-        decisions[f", {name}"] = np.where(far, -1, task.predictions(plain))
-    scores = {}
-    for name, said in decisions.items():
-        right = np.mean([(said[task.truth == c] == c).mean() for c in set(task.truth[~new])])
-        recall = (said[new] == -1).mean() if new.any() else np.nan
-        scores[f"H-score{name}"] = 2 * right * recall / (right + recall)
-        scores[f"false unknowns{name}"] = np.nan if new.any() else (said == -1).mean()
-    return {name: 100 * float(value) for name, value in scores.items()}
-
-
-def several(task: Task) -> dict[str, float]:
-    alone = [task.accuracy(task.fit([source], RECIPE)) for source in task.sources]
-    merged: Any = tuple(map(np.concatenate, zip(*task.sources, strict=True)))
-    inputs, labels = task.sources[0]
-    shuffled = inputs, np.random.default_rng(0).permutation(labels)
-    ours = task.accuracy(run := task.fit(task.sources, RECIPE))
-    return {
-        "mean single": float(np.mean(alone)),
-        "best single": max(alone),
-        "merged": task.accuracy(task.fit([merged], RECIPE)),
-        "several": ours,
-        "with a shuffled one": task.accuracy(task.fit([*task.sources, shuffled], RECIPE)),
-        "the estimate's error": abs(100 * run.summary["estimate"]["accuracy"] - ours),
-    }
-
-
-def no_source(task: Task) -> dict[str, float]:
-    start = task.fit(task.sources, "method/source_only", save=True)
-    before = task.accuracy(start)
-    after = task.accuracy(task.fit([], init_from=start.folder / "last.ckpt"))
-    return {"source only": before, "adapted": after, "gain": after - before}
-
-
-PARTS = {part.__name__: part for part in (open_set, several, no_source)}
-
-
-def run(job: tuple[Path, Path, str, str, int]) -> dict[str, Any]:
-    data, output, part, name, seed = job
-    if not (path := output / part / f"{re.sub(r'[:/]', '_', name)}_{seed}.json").exists():
-        warnings.simplefilter("ignore")
-        logging.disable(logging.INFO)
-        with tempfile.TemporaryDirectory() as folder:
-            write_json(path, PARTS[part](Task(data, name, seed, folder)))
-    fields = name.split(":")
-    group = ":".join(fields[:1] + fields[3:])
-    return {"task": name, "group": group, "seed": seed, **json.loads(path.read_text())}
-
-
-def report(runs: pd.DataFrame, by_task: bool) -> None:
-    scores = list(runs.columns[3:])
-    table = runs.groupby("task" if by_task else "group", sort=False)[scores].mean()
-    table.loc["mean"] = runs[scores].mean()
-    rows = ([name, *(f"{x:.1f}" if x == x else "" for x in row)] for name, row in table.iterrows())
-    print_table(["%", *scores], rows)
-    if "gain" in runs:
-        gains = runs.groupby("task").gain.mean()
-        print(f"Harmed: {(gains < -2).sum()} of {len(gains)}. Worst change: {gains.min():+.1f}.")
+        """Return a run's accuracy on the target, in %."""
+        is_correct = self.predict(run) == self.target.labels
+        return 100 * float(is_correct.mean())
 
 
 def main() -> None:
+    options = parse_arguments()
+    default_list = "development" if options.part == "no_source" else options.part
+    tasks = read_task_list(options.tasks or default_list)
+    jobs = itertools.product(options.seeds, tasks)
+    results = run_jobs(partial(run_job, options), jobs, options.jobs)
+    print_report(results, options.by_task)
+
+
+def parse_arguments() -> Namespace:
     parser = ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("data", type=Path, help="as for many_shifts.py")
-    add("part", choices=PARTS)
-    add("--tasks", help="by default the part's own list, or for no_source, development")
-    add("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    add("--jobs", type=int, default=os.cpu_count(), help="processes, of one thread each")
-    add("--output", type=Path, default=Path("runs/deployments"))
-    add("--by_task", action="store_true")
-    options = parser.parse_args()
-    names = task_list(options.tasks or options.part.replace("no_source", "development"))
-    where = options.data, options.output, options.part
-    jobs = [(*where, name, seed) for seed in options.seeds for name in names]
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
-        report(pd.DataFrame(pool.map(run, jobs)), options.by_task)
+    parser.add_argument("data", type=Path, help="as for many_shifts.py")
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument(
+        "--tasks", help="by default the part's own list, or for no_source, development"
+    )
+    add_pool_arguments(parser, output="runs/deployments")
+    parser.add_argument("--by_task", action="store_true")
+    return parser.parse_args()
+
+
+def run_job(options: Namespace, job: tuple[int, str]) -> dict[str, object]:
+    """Return the results of one seed on one task, from its file if an earlier run wrote one."""
+    seed, task = job
+    file_stem = re.sub(r"[:/]", "_", task)
+    path = options.output / options.part / f"{file_stem}_{seed}.json"
+    figures = load_or_measure(path, partial(measure, options.data, options.part, task, seed))
+
+    # The report averages the tasks that differ only in their domains.
+    set_name, _source, _target, *variants = task.split(":")
+    group = ":".join([set_name, *variants])
+    return {"task": task, "group": group, "seed": seed, **figures}
+
+
+def measure(data: Path, part: str, task: str, seed: int) -> dict[str, float]:
+    """Return the figures of one part on one task, in %."""
+    sources, target = load_sources_and_target(data, task)
+    with tempfile.TemporaryDirectory() as folder:
+        experiment = Experiment(sources, target, seed, folder)
+        return PARTS[part](experiment)
+
+
+def measure_open_set(experiment: Experiment) -> dict[str, float]:
+    """Score how we detect unknown classes, beside two baselines on a network that does not adapt.
+
+    The baselines give each row a novelty: its distance to the nearest source row, or minus its
+    highest logit. A row is unknown if that exceeds a threshold which the held-out source sets.
+    """
+    source = experiment.sources[0]
+    target = experiment.target
+    is_unknown = ~np.isin(target.labels, source.labels)
+
+    open_set_run = experiment.fit(experiment.sources, "open_set")
+    scores = score_open_set(experiment.predict(open_set_run), target.labels, is_unknown)
+
+    unadapted_run = experiment.fit(experiment.sources, SOURCE_ONLY)
+    train_inputs = source.inputs[unadapted_run.data.split("train").indices]
+    held_out_inputs = source.inputs[unadapted_run.data.split("val").indices]
+    baselines = {
+        "neighbour": partial(distance_to_nearest, train_inputs),
+        "logit": partial(negative_top_logit, unadapted_run),
+    }
+    for baseline, novelty in baselines.items():
+        threshold = np.quantile(novelty(held_out_inputs), NOVELTY_QUANTILE)
+        is_novel = novelty(target.inputs) > threshold
+        predictions = np.where(is_novel, UNKNOWN, experiment.predict(unadapted_run))
+        for name, value in score_open_set(predictions, target.labels, is_unknown).items():
+            scores[f"{name}, {baseline}"] = value
+    return scores
+
+
+def distance_to_nearest(train_inputs: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    """Return each row's cosine distance to its nearest training row, about the training mean."""
+    mean = train_inputs.mean(0)
+    search = NearestNeighbors(n_neighbors=1, metric="cosine").fit(train_inputs - mean)
+    distances, _ = search.kneighbors(inputs - mean)
+    return distances[:, 0]
+
+
+def negative_top_logit(run: Run, inputs: np.ndarray) -> np.ndarray:
+    network = run.model.eval()
+    logits = network(torch.tensor(inputs)).detach()
+    return -logits.amax(1).numpy()
+
+
+def score_open_set(
+    predictions: np.ndarray, labels: np.ndarray, is_unknown: np.ndarray
+) -> dict[str, float]:
+    """Return the H-score if some rows are of unknown classes, or else the rate of false unknowns.
+
+    The H-score is the harmonic mean of the known classes' mean accuracy and the recall of the
+    unknown rows. Both figures are in %, and the one that does not apply is NaN.
+    """
+    is_rejected = predictions == UNKNOWN
+    if not is_unknown.any():
+        return {"H-score": np.nan, "false unknowns": 100 * float(is_rejected.mean())}
+
+    is_correct = predictions == labels
+    known_classes = set(labels[~is_unknown])
+    accuracy = np.mean([is_correct[labels == known].mean() for known in known_classes])
+    recall = is_rejected[is_unknown].mean()
+    h_score = 2 * accuracy * recall / (accuracy + recall)
+    return {"H-score": 100 * float(h_score), "false unknowns": np.nan}
+
+
+def measure_several_sources(experiment: Experiment) -> dict[str, float]:
+    """Compare a list of sources with each alone, with all merged, and with a useless one added."""
+
+    def accuracy_from(sources: list[ArrayDomain]) -> float:
+        return experiment.accuracy(experiment.fit(sources, RECOMMENDED))
+
+    sources = experiment.sources
+    single_accuracies = [accuracy_from([source]) for source in sources]
+
+    run = experiment.fit(sources, RECOMMENDED)
+    accuracy = experiment.accuracy(run)
+    estimated_accuracy = 100 * run.summary["estimate"]["accuracy"]
+
+    shuffled_labels = np.random.default_rng(0).permutation(sources[0].labels)
+    useless_source = LabelledDomain(sources[0].inputs, shuffled_labels)
+    return {
+        "mean single": float(np.mean(single_accuracies)),
+        "best single": max(single_accuracies),
+        "merged": accuracy_from([concatenate(sources)]),
+        "several": accuracy,
+        "with a shuffled one": accuracy_from([*sources, useless_source]),
+        "the estimate's error": abs(estimated_accuracy - accuracy),
+    }
+
+
+def measure_no_source(experiment: Experiment) -> dict[str, float]:
+    """Train on the source alone, and then adapt that checkpoint with only the target at hand."""
+    source_run = experiment.fit(experiment.sources, SOURCE_ONLY, save_checkpoint=True)
+    before = experiment.accuracy(source_run)
+
+    adapted_run = experiment.fit([], init_from=source_run.folder / "last.ckpt")
+    after = experiment.accuracy(adapted_run)
+    return {"source only": before, "adapted": after, "gain": after - before}
+
+
+#: The measurement that each PART on the command line stands for.
+PARTS = {
+    "open_set": measure_open_set,
+    "several": measure_several_sources,
+    "no_source": measure_no_source,
+}
+
+
+def print_report(results: pd.DataFrame, by_task: bool) -> None:
+    """Print the mean figures of each group or task, and how often adapting with no source harms."""
+    score_names = list(results.columns.drop(["task", "group", "seed"]))
+    row_key = "task" if by_task else "group"
+    means = results.groupby(row_key, sort=False)[score_names].mean()
+    means.loc["mean"] = results[score_names].mean()
+
+    rows = []
+    for name, scores in means.iterrows():
+        cells = ["" if np.isnan(score) else f"{score:.1f}" for score in scores]
+        rows.append([name, *cells])
+    print_table(["%", *score_names], rows)
+
+    if "gain" in results:
+        gains = results.groupby("task").gain.mean()
+        n_harmed = (gains < -HARM_POINTS).sum()
+        print(f"Harmed: {n_harmed} of {len(gains)}. Worst change: {gains.min():+.1f}.")
 
 
 if __name__ == "__main__":

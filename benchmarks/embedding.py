@@ -1,7 +1,9 @@
-"""Embedding images with a frozen backbone on a CPU, against a plain float32 timm loop.
+"""Time the embedding of images by a frozen backbone on a CPU, against a float32 timm loop.
 
 Usage: python benchmarks/embedding.py [BACKBONE [SOURCE TARGET]]
-With two folders of classes, it also gives the recipe's accuracy at each precision.
+
+Given two folders of classes, it prints instead the recommended method's accuracy at each precision
+of the embedding.
 """
 
 import logging
@@ -9,61 +11,100 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 import timm
 import torch
-from measuring import median_times, print_table
-from torch.nn.functional import cosine_similarity
+from common.fits import fit_quietly, target_accuracy
+from common.markdown import print_table
+from common.timing import median_times
+from torch import Tensor
+from torch.nn.functional import cosine_similarity, interpolate
 
-from ckb_lightning import CKBClassifier, from_config
+from ckb_lightning import CKBClassifier
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.networks.embedding import FrozenBackbone
+from ckb_lightning.networks.network import Network
 
-PRECISIONS = ("float32", "bfloat16")
+Precision = Literal["float32", "bfloat16"]
+
+#: The precisions in which the package can embed.
+PRECISIONS: tuple[Precision, ...] = ("float32", "bfloat16")
+#: The number of random images that are embedded.
+N_IMAGES = 32
+#: Their side in pixels.
+IMAGE_SIZE = 224
+#: The side of the noise that is enlarged to make them.
+NOISE_SIZE = 28
+#: How many times each way of embedding is timed.
+ROUNDS = 3
+#: The seeds of the fits whose accuracy is printed.
+SEEDS = (0, 1, 2)
+
+
+def main(backbone: str = "resnet50", *folders: str) -> None:
+    logging.disable(logging.INFO)
+    if not folders:
+        print_speed(backbone)
+        return
+
+    source, target = folders
+    rows = (accuracy_row(backbone, precision, source, target) for precision in PRECISIONS)
+    print_table(["accuracy, %", "seed 0", "1", "2"], rows)
 
 
 @torch.no_grad()
-def speed(name: str) -> None:
-    images = torch.nn.functional.interpolate(torch.rand(32, 3, 28, 28), 224, mode="bilinear")
-    plain = timm.create_model(name, pretrained=True, num_classes=0).eval()
-    runs: dict[str, Callable] = {"plain loop": lambda: plain(network.inputs(images))}
-    for precision in PRECISIONS:
-        model = CKBClassifier(2, name, freeze_backbone=True, embedding_precision=precision)  # type: ignore[arg-type]
-        (network := model.network).adopt(Schema(CLASSIFICATION, "images", [3, 224, 224], []))
-        runs[FrozenBackbone(network).precision] = partial(FrozenBackbone(network), images)
-    times, exact = median_times(runs, 3), runs["plain loop"]()
+def print_speed(backbone: str) -> None:
+    """Print the speed at each precision, and how close its features are to those of timm's loop."""
+    noise = torch.rand(N_IMAGES, 3, NOISE_SIZE, NOISE_SIZE)
+    images = interpolate(noise, IMAGE_SIZE, mode="bilinear")
+    timm_model = timm.create_model(backbone, pretrained=True, num_classes=0).eval()
+    networks = [build_frozen_network(backbone, precision) for precision in PRECISIONS]
+
+    def embed_with_timm() -> Tensor:
+        preprocessed = networks[-1].inputs(images)  # The precision does not affect this step.
+        return timm_model(preprocessed)
+
+    embedders: dict[str, Callable[[], Tensor]] = {"plain loop": embed_with_timm}
+    for network in networks:
+        frozen_backbone = FrozenBackbone(network)
+        embedders[frozen_backbone.precision] = partial(frozen_backbone, images)
+    times = median_times(embedders, ROUNDS)
+
+    reference_features = embed_with_timm()
     rows = []
-    for key, seconds in times.items():
-        cosine = cosine_similarity(runs[key](), exact).mean()
-        ratio = times["plain loop"] / seconds
-        rows.append([key, f"{len(images) / seconds:.1f}", f"{ratio:.1f}x", f"{cosine:.4f}"])
-    print_table([name, "images a second", "speed-up", "cosine to the plain loop"], rows)
+    for name, seconds in times.items():
+        cosine = cosine_similarity(embedders[name](), reference_features).mean()
+        speed_up = times["plain loop"] / seconds
+        rows.append([name, f"{N_IMAGES / seconds:.1f}", f"{speed_up:.1f}x", f"{cosine:.4f}"])
+    print_table([backbone, "images a second", "speed-up", "cosine to the plain loop"], rows)
 
 
-def accuracy(name: str, precision: str, seed: int, source: str, target: str) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        run = from_config(
-            *("frozen", "method/recommended"),
-            source=source,
-            target=target,
-            model={"backbone": name, "embedding_precision": precision},
-            trainer={"default_root_dir": folder, "enable_progress_bar": False},
-            seed_everything=seed,
-            pictures=False,
-        )
-        return 100 * run.fit().summary["scores"]["test/accuracy"]
+def build_frozen_network(backbone: str, precision: Precision) -> Network:
+    """Return a network with a frozen backbone, set up for images as a fit would set it up."""
+    model = CKBClassifier(2, backbone, freeze_backbone=True, embedding_precision=precision)
+    schema = Schema(CLASSIFICATION, "images", [3, IMAGE_SIZE, IMAGE_SIZE], [])
+    model.network.adopt(schema)
+    return model.network
 
 
-def main(name: str = "resnet50", *folders: str) -> None:
-    logging.disable(logging.INFO)
-    if not folders:
-        return speed(name)
-    rows = (
-        [precision, *(f"{accuracy(name, precision, seed, *folders):.1f}" for seed in range(3))]
-        for precision in PRECISIONS
-    )
-    print_table(["accuracy, %", "seed 0", "1", "2"], rows)
+def accuracy_row(backbone: str, precision: Precision, source: str, target: str) -> list[str]:
+    """Return the recommended method's target accuracy with each seed, in %."""
+    row: list[str] = [precision]
+    for seed in SEEDS:
+        with tempfile.TemporaryDirectory() as folder:
+            run = fit_quietly(
+                "frozen",
+                "method/recommended",
+                folder=folder,
+                seed=seed,
+                source=source,
+                target=target,
+                model={"backbone": backbone, "embedding_precision": precision},
+            )
+        row.append(f"{target_accuracy(run):.1f}")
+    return row
 
 
 if __name__ == "__main__":

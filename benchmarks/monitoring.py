@@ -1,193 +1,334 @@
-"""Drift alarms, the naming of damaged columns, and the estimate, on raw tables.
+"""Measure drift alarms, the naming of damaged columns, and the accuracy estimate on raw tables.
 
 Usage: python benchmarks/monitoring.py FOLDER [--seeds 0 1 2] [--speed]
-FOLDER is as for tables.py. A fit gets half of a target, and the batches come from the other half,
-or from all of it if that half is too small. Run it again to resume.
+
+FOLDER holds the raw tables, as for tables.py. A fit gets half of a target, and its model then
+monitors three kinds of batch: more of that target, which should raise no alarm; other domains of
+the table, which should; and the target with a damaged column, which should be named. The target's
+batches come from its other half, or from all of it if that half is too small. Run the script again
+to resume.
 """
 
-import json
-import logging
+import itertools
 import os
 import subprocess
-import sys
 import tempfile
 import time
-import warnings
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from measuring import print_table
+from common.domains import LabelledDomain
+from common.fits import fit_quietly, predict_probabilities, predict_values
+from common.markdown import print_table
+from common.pool import add_pool_arguments, load_or_measure, run_jobs
+from common.raw_tables import TableShift, list_shifts, load_shift
+from common.timing import CKB_COMMAND
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
-from tables import index, load
 
-from ckb_lightning import from_config, monitor
-from ckb_lightning.storage.files import write_json
+from ckb_lightning import monitor
+from ckb_lightning.runs.run import Run
 
-_OTHER = "Alarms on 500 rows of another domain"
+#: The sizes, in rows, of the batches from the fit's own target.
+TARGET_BATCH_SIZES = (200, 2000)
+#: The number of batches of each of those sizes.
+N_TARGET_BATCHES = 20
+#: The most rows in a batch that is from another domain, or is damaged.
+DRIFTED_BATCH_SIZE = 500
+#: The number of batches from each other domain.
+N_OTHER_DOMAIN_BATCHES = 5
+#: A numeric column is only damaged if the batch has more distinct values in it than this.
+FEW_DISTINCT_VALUES = 5
+#: A rescaled column is multiplied by one of these, at random.
+RESCALING_FACTORS = (0.001, 2.54, 12)
+#: The folds in which the baseline's trees are calibrated.
+CALIBRATION_FOLDS = 3
+#: The issues whose rate among the fits is reported.
+COUNTED_ISSUES = ("new_class", "other_units", "swapped_columns", "no_signal")
 
+#: The pair of domains on which ``--speed`` fits its model.
+SPEED_SHIFT = TableShift("flights_airport", "EWR", "JFK")
+#: The sizes, in rows, of the files on which it times the commands.
+SPEED_FILE_SIZES = (250_000, 1_000_000)
+#: The rows in each batch of those files.
+SPEED_BATCH_SIZE = 50_000
 
-def fit(xs: pd.DataFrame, ys: np.ndarray, xt: pd.DataFrame, seed: int, folder: str) -> Any:
-    trainer = {"enable_progress_bar": False, "default_root_dir": folder, "devices": 1}
-    settings: dict[str, Any] = {"trainer": trainer, "seed_everything": seed, "pictures": False}
-    data = {"source": (xs, ys), "target": xt}
-    return from_config(*["regression"] * (ys.dtype != bool), data=data, **settings).fit()
-
-
-def damaged(
-    rows: pd.DataFrame, xs: pd.DataFrame, ys: np.ndarray, random: np.random.Generator
-) -> Iterator[tuple[str, str, pd.DataFrame]]:
-    """The two numbers that go most with the source's label, each spoilt in three ways."""
-    numbers = [x for x in xs.select_dtypes("number") if rows[x].nunique() > 5]
-    ranked = xs[numbers].corrwith(pd.Series(ys, xs.index).astype(float), method="spearman").abs()
-    for name in ranked.nlargest(2).index:
-        other = random.choice([x for x in numbers if x != name])
-        yield "rescaled", name, rows.assign(**{name: rows[name] * random.choice([0.001, 2.54, 12])})
-        yield "blanked", name, rows.assign(**{name: np.nan})
-        yield "swapped", name, rows.rename(columns={name: other, other: name})
-
-
-def mean_confidence_error(
-    xs: pd.DataFrame, ys: np.ndarray, xt: pd.DataFrame, yt: np.ndarray
-) -> float:
-    """NannyML's method: that of boosted trees that are calibrated on the source."""
-    codes = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=np.nan)
-    words = list(xs.select_dtypes(exclude="number"))
-    trees = HistGradientBoostingClassifier(random_state=0, early_stopping=True)
-    model = make_pipeline(
-        make_column_transformer((codes, words), remainder="passthrough"),
-        CalibratedClassifierCV(trees, method="isotonic", cv=3),
-    ).fit(xs, ys)
-    return abs(model.predict_proba(xt).max(1).mean() - model.score(xt, yt))
+TableDomain = LabelledDomain[pd.DataFrame]
 
 
-def measure(folder: Path, name: str, pair: str, seed: int) -> dict[str, float]:
-    xs, ys, xt, yt = load(folder, name, pair)
-    random = np.random.default_rng(seed)
-    seen, fresh = np.array_split(random.permutation(len(xt)), 2)
-    with tempfile.TemporaryDirectory() as root:
-        run = fit(xs, ys, xt.iloc[seen].reset_index(drop=True), seed, root)
+class Batch(NamedTuple):
+    """Some rows to monitor.
 
-    def draw(rows: pd.DataFrame, size: int) -> pd.DataFrame:
-        return rows.sample(min(size, len(rows)), random_state=random)
+    Attributes:
+        figure: The name of the reported rate that this batch counts in.
+        rows: The batch's rows. Those from another domain also have a column ``label``.
+        damaged_column: The column that the monitor should name, if one was damaged.
+    """
 
-    batches = []
-    for size in (size for size in (200, 2000) if size <= len(xt)):
-        pool = xt.iloc[fresh] if len(fresh) >= size else xt
-        batches += [
-            (f"Alarms on {size:,} rows of the target", "", draw(pool, size)) for _ in range(20)
-        ]
-    domains = set(index(folder).pairs[name].replace(";", ">").split(">"))
-    for domain in sorted(domains - {pair.split(">")[1]}):
-        rows, labels = load(folder, name, f"{pair.split('>')[0]}>{domain}")[2:]
-        batches += [(_OTHER, "", draw(rows.assign(label=labels), 500)) for _ in range(5)]
-    spoilt = damaged(draw(xt.iloc[fresh], 500), xs, ys, random)
-    batches += [(f"A {how} column is named first or second", *rest) for how, *rest in spoilt]  # type: ignore[misc]
-    table = pd.concat([x.assign(batch=n) for n, (*_, x) in enumerate(batches)], ignore_index=True)
-    found = monitor(run.model, table, by="batch", label_column="label")["batches"]
-    hits = [
-        column in x["columns"][:2] if column else x["drift"]
-        for (_, column, _), x in zip(batches, found, strict=True)
+    figure: str
+    rows: pd.DataFrame
+    damaged_column: str | None = None
+
+
+def main() -> None:
+    options = parse_arguments()
+    if options.speed:
+        print_command_speed(options.folder)
+        return
+
+    jobs = itertools.product(options.seeds, list_shifts(options.folder))
+    results = run_jobs(partial(run_job, options), jobs, options.jobs)
+    rows = []
+    for figure, values in results.items():
+        rows.append([figure, f"{100 * values.mean():.1f}", values.count()])
+    print_table(["", "%", "Fits"], rows)
+
+
+def parse_arguments() -> Namespace:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    add_pool_arguments(parser, output="runs/monitoring")
+    parser.add_argument("--speed", action="store_true", help="time a million rows instead")
+    return parser.parse_args()
+
+
+def run_job(options: Namespace, job: tuple[int, TableShift]) -> dict[str, float]:
+    """Return the figures of one seed on one shift, from its file if an earlier run wrote one."""
+    seed, shift = job
+    path = options.output / f"{shift.file_stem}_{seed}.json"
+    return load_or_measure(path, partial(measure, options.folder, shift, seed))
+
+
+def measure(folder: Path, shift: TableShift, seed: int) -> dict[str, float]:
+    """Fit on half of a target, monitor batches with that model, and return fractions by name."""
+    source, target = load_shift(folder, shift)
+    rng = np.random.default_rng(seed)
+    fitted_rows, unseen_rows = np.array_split(rng.permutation(target.n_rows), 2)
+    fitted_target = LabelledDomain(target.inputs.iloc[fitted_rows], target.labels[fitted_rows])
+    unseen_inputs = target.inputs.iloc[unseen_rows]
+
+    with tempfile.TemporaryDirectory() as run_folder:
+        run = fit(source, fitted_target.inputs.reset_index(drop=True), seed, run_folder)
+
+    batches = [
+        *target_batches(unseen_inputs, target.inputs, rng),
+        *other_domain_batches(folder, shift, rng),
+        *damaged_batches(unseen_inputs, source, rng),
     ]
-    result = pd.Series(hits, dtype=float).groupby([kind for kind, *_ in batches]).mean().to_dict()
-    if ys.dtype == bool:
-        estimate, said = run.summary["estimate"], run.model.predict(xt.iloc[seen]).probabilities
-        truth = float(np.mean(said.argmax(1).numpy() == yt[seen]))
-        later = pd.DataFrame(
-            [x["estimate"] | {"truth": x["scores"]["accuracy"]} for x in found if x["scores"]]
-        )
-        result |= {
-            "In another domain, the estimate's error": (later.accuracy - later.truth).abs().mean(),
-            "There, the interval covers the truth": later.truth.between(
-                later.low, later.high
-            ).mean(),
-            "The estimate's error": abs(estimate["accuracy"] - truth),
-            "That of calibrated trees": mean_confidence_error(xs, ys, xt.iloc[seen], yt[seen]),
-            "The interval covers the truth": float(estimate["low"] <= truth <= estimate["high"]),
-            "The interval's width": estimate["high"] - estimate["low"],
-        }
+    reports = monitor_batches(run, batches)
+
+    figures = detection_rates(batches, reports)
+    if source.is_classification:
+        figures |= score_batch_estimates(reports)
+        figures |= score_accuracy_estimate(run, source, fitted_target)
     else:
-        errors = run.model.predict(xt.iloc[seen]).predictions.numpy()[:, 0] - yt[seen]
-        ratio = (
-            run.summary["estimated_mae"] / np.abs(errors).mean()
-            if run.summary["estimated_mae"]
-            else np.nan
-        )
-        result["In regression, the estimate's relative error"] = abs(ratio - 1)
-    codes = {issue["code"] for issue in run.summary["issues"]}
-    return result | {
-        f"A fit says {x}": float(x in codes)
-        for x in ("new_class", "other_units", "swapped_columns", "no_signal")
+        figures |= score_error_estimate(run, fitted_target)
+
+    issue_codes = {issue["code"] for issue in run.summary["issues"]}
+    for code in COUNTED_ISSUES:
+        figures[f"A fit says {code}"] = float(code in issue_codes)
+    return figures
+
+
+def fit(source: TableDomain, target: pd.DataFrame, seed: int, folder: str) -> Run:
+    """Fit with default settings on one device, and leave a checkpoint under ``folder``."""
+    configs = [] if source.is_classification else ["regression"]
+    return fit_quietly(
+        *configs, folder=folder, seed=seed, trainer={"devices": 1}, source=source, target=target
+    )
+
+
+# The batches
+
+
+def target_batches(
+    unseen_inputs: pd.DataFrame, all_inputs: pd.DataFrame, rng: np.random.Generator
+) -> Iterator[Batch]:
+    """Yield batches of the fit's own target, on which any alarm is false."""
+    for size in TARGET_BATCH_SIZES:
+        if size > len(all_inputs):
+            continue
+        candidates = unseen_inputs if len(unseen_inputs) >= size else all_inputs
+        for _ in range(N_TARGET_BATCHES):
+            rows = sample_rows(candidates, size, rng)
+            yield Batch(f"Alarms on {size:,} rows of the target", rows)
+
+
+def other_domain_batches(
+    folder: Path, shift: TableShift, rng: np.random.Generator
+) -> Iterator[Batch]:
+    """Yield labelled batches of each domain in the table's pairs, except the fit's target."""
+    domain_names = set()
+    for listed in list_shifts(folder):
+        if listed.table == shift.table:
+            domain_names |= {listed.source, listed.target}
+
+    for name in sorted(domain_names - {shift.target}):
+        domain = load_shift(folder, shift._replace(target=name)).target
+        labelled = domain.inputs.assign(label=domain.labels)
+        for _ in range(N_OTHER_DOMAIN_BATCHES):
+            rows = sample_rows(labelled, DRIFTED_BATCH_SIZE, rng)
+            yield Batch(f"Alarms on {DRIFTED_BATCH_SIZE} rows of another domain", rows)
+
+
+def damaged_batches(
+    unseen_inputs: pd.DataFrame, source: TableDomain, rng: np.random.Generator
+) -> Iterator[Batch]:
+    """Yield copies of one batch of the target, with a column rescaled, blanked or swapped.
+
+    The damaged columns are the two numeric ones that correlate most with the source's label.
+    """
+    rows = sample_rows(unseen_inputs, DRIFTED_BATCH_SIZE, rng)
+    numeric_columns = source.inputs.select_dtypes("number").columns
+    candidates = [name for name in numeric_columns if rows[name].nunique() > FEW_DISTINCT_VALUES]
+    labels = pd.Series(source.labels, source.inputs.index).astype(float)
+    correlations = source.inputs[candidates].corrwith(labels, method="spearman").abs()
+
+    for column in correlations.nlargest(2).index:
+        partner = rng.choice([name for name in candidates if name != column])
+        factor = rng.choice(RESCALING_FACTORS)
+        damaged_copies = {
+            "rescaled": rows.assign(**{column: rows[column] * factor}),
+            "blanked": rows.assign(**{column: np.nan}),
+            "swapped": rows.rename(columns={column: partner, partner: column}),
+        }
+        for damage, damaged_rows in damaged_copies.items():
+            yield Batch(f"A {damage} column is named first or second", damaged_rows, column)
+
+
+def sample_rows(table: pd.DataFrame, max_rows: int, rng: np.random.Generator) -> pd.DataFrame:
+    return table.sample(min(max_rows, len(table)), random_state=rng)
+
+
+def monitor_batches(run: Run, batches: list[Batch]) -> list[dict[str, Any]]:
+    """Return the report that ``ckb monitor`` gives on each batch, in order."""
+    numbered = [batch.rows.assign(batch=number) for number, batch in enumerate(batches)]
+    table = pd.concat(numbered, ignore_index=True)
+    return monitor(run.model, table, by="batch", label_column="label")["batches"]
+
+
+# The figures
+
+
+def detection_rates(batches: list[Batch], reports: list[dict[str, Any]]) -> dict[str, float]:
+    """Return how often each kind of batch raised an alarm, or had its damaged column named."""
+    detections = []
+    for batch, report in zip(batches, reports, strict=True):
+        if batch.damaged_column:
+            detections.append(batch.damaged_column in report["columns"][:2])
+        else:
+            detections.append(report["drift"])
+
+    figures = [batch.figure for batch in batches]
+    return pd.Series(detections, dtype=float).groupby(figures).mean().to_dict()
+
+
+def score_batch_estimates(reports: list[dict[str, Any]]) -> dict[str, float]:
+    """Score the monitor's estimates of accuracy on the batches that have labels."""
+    labelled = [report for report in reports if report["scores"]]
+    estimates = pd.DataFrame([report["estimate"] for report in labelled])
+    accuracies = pd.Series([report["scores"]["accuracy"] for report in labelled])
+
+    errors = (estimates.accuracy - accuracies).abs()
+    is_covered = accuracies.between(estimates.low, estimates.high)
+    return {
+        "In another domain, the estimate's error": errors.mean(),
+        "There, the interval covers the truth": is_covered.mean(),
     }
 
 
-def cached(job: tuple[Any, str, str, int]) -> dict[str, Any]:
-    options, name, pair, seed = job
-    if not (path := options.output / f"{name}_{pair.replace('>', '-')}_{seed}.json").exists():
-        warnings.simplefilter("ignore")
-        logging.disable(logging.INFO)
-        write_json(path, measure(options.folder, name, pair, seed))
-    return json.loads(path.read_text())
+def score_accuracy_estimate(run: Run, source: TableDomain, target: TableDomain) -> dict[str, float]:
+    """Score the estimate that a fit made of its accuracy on the target that it adapted to."""
+    probabilities = predict_probabilities(run, target.inputs)
+    is_correct = probabilities.argmax(1).numpy() == target.labels
+    accuracy = float(is_correct.mean())
+
+    estimate = run.summary["estimate"]
+    is_covered = estimate["low"] <= accuracy <= estimate["high"]
+    return {
+        "The estimate's error": abs(estimate["accuracy"] - accuracy),
+        "That of calibrated trees": calibrated_trees_error(source, target),
+        "The interval covers the truth": float(is_covered),
+        "The interval's width": estimate["high"] - estimate["low"],
+    }
 
 
-def speed(folder: Path) -> None:
-    """Of whole commands, each in a process of its own."""
-    xs, ys, xt, _ = load(folder, "flights_airport", "EWR>JFK")
+def calibrated_trees_error(source: TableDomain, target: TableDomain) -> float:
+    """Return the error of NannyML's way to estimate accuracy, as a baseline for ours.
+
+    Its estimate is the mean confidence of boosted trees that are calibrated on the source.
+    """
+    text_columns = list(source.inputs.select_dtypes(exclude="number"))
+    encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=np.nan)
+    trees = HistGradientBoostingClassifier(random_state=0, early_stopping=True)
+    model = make_pipeline(
+        make_column_transformer((encoder, text_columns), remainder="passthrough"),
+        CalibratedClassifierCV(trees, method="isotonic", cv=CALIBRATION_FOLDS),
+    )
+    model.fit(source.inputs, source.labels)
+
+    mean_confidence = model.predict_proba(target.inputs).max(1).mean()
+    accuracy = model.score(target.inputs, target.labels)
+    return abs(mean_confidence - accuracy)
+
+
+def score_error_estimate(run: Run, target: TableDomain) -> dict[str, float]:
+    """Score a regression's estimate of its mean absolute error. With none, the figure is NaN."""
+    predictions = predict_values(run, target.inputs)
+    mae = np.abs(predictions - target.labels).mean()
+
+    estimated_mae = run.summary["estimated_mae"]
+    relative_error = np.nan
+    if estimated_mae:
+        relative_error = abs(estimated_mae / mae - 1)
+    return {"In regression, the estimate's relative error": relative_error}
+
+
+# The speed of the commands
+
+
+def print_command_speed(folder: Path) -> None:
+    """Print the time and memory of ``ckb predict`` and ``ckb monitor`` on large files."""
+    source, target = load_shift(folder, SPEED_SHIFT)
+    batch = target.inputs.sample(SPEED_BATCH_SIZE, replace=True, random_state=0)
+    command_flags = {"predict": [], "monitor": ["--by", "batch"]}
+
     rows = []
-    with tempfile.TemporaryDirectory() as root:
-        checkpoint = fit(xs, ys, xt, 0, root).folder / "last.ckpt"
-        for count in (250_000, 1_000_000):
-            part = xt.sample(50_000, replace=True, random_state=0)
-            for number in range(count // len(part)):
-                part.assign(batch=number).to_csv(
-                    f"{root}/{count}.csv", mode="a", index=False, header=not number
-                )
-            for command, *flags in (["predict"], ["monitor", "--by", "batch"]):
-                flags += ["--ckpt_path", str(checkpoint), "--data.target", f"{root}/{count}.csv"]
-                args = [sys.executable, "-m", "ckb_lightning", command, *flags]
-                start = time.perf_counter()
-                process = subprocess.Popen(args, cwd=root, stdout=subprocess.DEVNULL)
-                peak = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
+    with tempfile.TemporaryDirectory() as run_folder:
+        checkpoint = fit(source, target.inputs, seed=0, folder=run_folder).folder / "last.ckpt"
+        for n_rows in SPEED_FILE_SIZES:
+            path = f"{run_folder}/{n_rows}.csv"
+            write_repeated_batch(batch, n_rows // SPEED_BATCH_SIZE, path)
+            file_flags = ["--ckpt_path", str(checkpoint), "--data.target", path]
+            for command, flags in command_flags.items():
+                seconds, gibibytes = time_command([command, *flags, *file_flags], run_folder)
                 rows.append(
-                    [
-                        f"`ckb {command}`",
-                        f"{count:,}",
-                        f"{time.perf_counter() - start:.0f}",
-                        f"{peak:.2f}",
-                    ]
+                    [f"`ckb {command}`", f"{n_rows:,}", f"{seconds:.0f}", f"{gibibytes:.2f}"]
                 )
     print_table(["Command", "Rows", "Seconds", "Peak GiB"], rows)
 
 
-def main() -> None:
-    parser = ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("folder", type=Path)
-    add("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    add("--jobs", type=int, default=os.cpu_count(), help="processes, of one thread each")
-    add("--output", type=Path, default=Path("runs/monitoring"))
-    add("--speed", action="store_true", help="time a million rows instead")
-    options = parser.parse_args()
-    if options.speed:
-        return speed(options.folder)
-    pairs = list(index(options.folder).pairs.str.split(";").explode().items())
-    jobs = [(options, name, pair, seed) for seed in options.seeds for name, pair in pairs]
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
-        runs = pd.DataFrame(pool.map(cached, jobs))
-    print_table(
-        ["", "%", "Fits"],
-        ([name, f"{100 * x.mean():.1f}", str(x.count())] for name, x in runs.items()),
-    )
+def write_repeated_batch(batch: pd.DataFrame, n_copies: int, path: str) -> None:
+    """Write a CSV file with copies of one batch, which a column ``batch`` numbers."""
+    for number in range(n_copies):
+        batch.assign(batch=number).to_csv(path, mode="a", index=False, header=number == 0)
+
+
+def time_command(arguments: list[str], folder: str) -> tuple[float, float]:
+    """Run ``ckb`` in a folder, and return its seconds and its peak memory in GiB."""
+    start = time.perf_counter()
+    process = subprocess.Popen([*CKB_COMMAND, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
+    _pid, _status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - start
+    return seconds, usage.ru_maxrss / 2**20
 
 
 if __name__ == "__main__":

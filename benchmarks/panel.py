@@ -1,124 +1,109 @@
-"""The panel's consensus with no fit: what each learner adds, and how much its numbers were tuned.
+"""Measure what each learner adds to the ensemble, and how much its weights owe to tuning.
 
 Usage: python benchmarks/panel.py DATA [--tasks development other] [--seeds 0]
-The votes are kept in --output, so a second run only repeats the analysis.
+
+The recommended method labels a target with an ensemble of learners, called the panel. Each learner
+votes with class probabilities, a rule weighs the votes, and their weighted sum is the consensus.
+This script scores the consensus itself, with no fit after it, under other rules and with learners
+left out. The votes are kept in --output, so a second run only repeats the analysis.
 """
 
 import itertools
-import os
-from argparse import ArgumentParser
-from collections.abc import Callable, Collection
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
-from multiprocessing import get_context
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
-from measuring import print_table
-from shift_tasks import load, task_list
+from common.markdown import print_table
+from common.shift_tasks import HARM_POINTS
+from common.votes import LEARNER_ASSUMPTIONS, Case, load_cases, parse_arguments
 from torch import Tensor
 
-from ckb_lightning.labelling import default_panel, label
-from ckb_lightning.labelling.evidence import Evidence, Weighing
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.labelling.evidence import Weighing
 
-ASSUMES = {name: learner.assumes for name, learner in default_panel().items()}
+#: A range of ``Weighing.support`` below any that occurs, so adapting is always trusted.
+ALWAYS_TRUSTING = (-2.0, -1.0)
+#: A range of ``Weighing.modularity_gap`` above any that occurs, so no class is taken to be absent.
+NEVER_ABSENT = (8.0, 9.0)
 
+#: The values of ``Weighing.unadapted`` to try: the weight of the learners that do not adapt.
+UNADAPTED_GRID = [(0.1, 0.5), (0.25, 0.25), (0.25, 0.75), (0.5, 0.5), (0.5, 0.9)]
+#: The values of ``Weighing.support`` to try: the range over which adapting comes to be trusted.
+SUPPORT_GRID = [ALWAYS_TRUSTING, (0.0, 0.1), (0.05, 0.12), (0.1, 0.3)]
+#: The values of ``Weighing.modularity_gap`` to try: the range over which classes count as absent.
+MODULARITY_GAP_GRID = [(0.0, 0.03), (0.025, 0.06), (0.05, 0.1), NEVER_ABSENT]
+#: The values of ``Weighing.skew`` to try: how much more support skewed class shares ask for.
+SKEW_GRID = [0.0, 0.2, 0.5]
 
-@dataclass
-class Case:
-    """One task's votes with one seed."""
-
-    task: str
-    votes: dict[str, Tensor]
-    evidence: Evidence
-    truth: Tensor
-
-    @property
-    def family(self) -> str:
-        """Sets that are made from the same data are left out together."""
-        return self.task.split(":")[0].split("_")[0]
-
-    def weights(self, rule: Weighing | None = None, without: Collection[str] = ()) -> dict:
-        return self.evidence.weights({n: a for n, a in ASSUMES.items() if n not in without}, rule)
-
-    def consensus(self, rule: Weighing | None = None, without: Collection[str] = ()) -> Tensor:
-        weights = self.weights(rule, without)
-        return torch.stack([w * self.votes[name] for name, w in weights.items()]).sum(0)
-
-    def accuracy(self, labels: Tensor) -> float:
-        return 100 * float((labels.argmax(1) == self.truth).float().mean())
-
-
-def _vote(job: tuple[Path, Path, str, int]) -> Path:
-    data, output, task, seed = job
-    if not (path := output / f"{task.replace(':', '-')}_{seed}.pt").exists():
-        xs, ys, xt, yt = map(torch.from_numpy, load(data, task))
-        found = label(xs, ys, xt, seed=seed)
-        with replacing(path) as temporary:
-            torch.save([task, found.votes, vars(found.evidence), yt], temporary)
-    return path
-
-
-def gather(description: str | None) -> tuple[Path, dict[str, list[Case]]]:
-    """The data's folder, and the cases of each task list that the command line names."""
-    parser = ArgumentParser(description=description)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--tasks", nargs="+", default=["development", "other"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--output", type=Path, default=Path("runs/panel"))
-    options, lists = parser.parse_args(), {}
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
-        for name in options.tasks:
-            jobs = itertools.product(
-                [options.data], [options.output], task_list(name), options.seeds
-            )
-            saved = map(torch.load, pool.map(_vote, jobs))
-            lists[name] = [Case(t, v, Evidence(**e), y) for t, v, e, y in saved]
-    return options.data, lists
-
-
-def held_out_rules(cases: list[Case]) -> dict[str, Weighing]:
-    """For each family, the best of a grid of rules on all the other families."""
-    grid = {
-        "unadapted": [(0.1, 0.5), (0.25, 0.25), (0.25, 0.75), (0.5, 0.5), (0.5, 0.9)],
-        "support": [(-2.0, -1.0), (0.0, 0.1), (0.05, 0.12), (0.1, 0.3)],
-        "modularity_gap": [(0.0, 0.03), (0.025, 0.06), (0.05, 0.1), (8.0, 9.0)],
-        "skew": [0.0, 0.2, 0.5],
-    }
-    rules = [
-        replace(Weighing(), **dict(zip(grid, values, strict=True)))
-        for values in itertools.product(*grid.values())  # type: ignore[call-overload]
-    ]
-    scores = np.array([[case.accuracy(case.consensus(rule)) for rule in rules] for case in cases])
-    families = np.array([case.family for case in cases])
-    return {name: rules[scores[families != name].mean(0).argmax()] for name in set(families)}
+#: A way to combine a case's votes into class probabilities, (target rows, classes).
+Combiner = Callable[[Case], Tensor]
 
 
 def main() -> None:
-    _, lists = gather(__doc__)
-    chosen = held_out_rules([case for cases in lists.values() for case in cases])
+    cases_by_list = load_cases(parse_arguments(__doc__))
+    all_cases = list(itertools.chain.from_iterable(cases_by_list.values()))
+    combiners = build_combiners(choose_held_out_rules(all_cases))
 
-    def row(name: str, labels: Callable[[Case], Tensor]) -> list[str]:
-        cells = [name]
-        for cases in lists.values():
-            found = np.array([case.accuracy(labels(case)) for case in cases])
-            change = found - [case.accuracy(case.votes["source_only"]) for case in cases]
-            cells.append(f"{found.mean():.1f} ({(change < -2).sum()}, {change.min():+.0f})")
-        return cells
+    rows = []
+    for name, combine in combiners.items():
+        cells = [summarise(cases, combine) for cases in cases_by_list.values()]
+        rows.append([name, *cells])
+    print_table(["Accuracy, % (harmed, worst)", *cases_by_list], rows)
 
-    rows = [row("The consensus", Case.consensus)]
-    rows.append(row("Weights chosen on other sets", lambda c: c.consensus(chosen[c.family])))
-    rows.append(row("Always trusting", lambda c: c.consensus(Weighing(support=(-2.0, -1.0)))))
-    rows.append(row("Equal weights", lambda c: torch.stack(list(c.votes.values())).mean(0)))
-    for name in ASSUMES:
-        rows.append(row(f"Without `{name}`", lambda c, n=name: c.consensus(None, [n])))  # type: ignore[misc]
-    for name in ASSUMES:
-        rows.append(row(f"`{name}` alone", lambda c, n=name: c.votes[n]))  # type: ignore[misc]
-    print_table(["Accuracy, % (harmed, worst)", *lists], rows)
+
+def choose_held_out_rules(cases: list[Case]) -> dict[str, Weighing]:
+    """Return, for each family of data sets, the grid's best rule on all the other families."""
+    grid = itertools.product(UNADAPTED_GRID, SUPPORT_GRID, MODULARITY_GAP_GRID, SKEW_GRID)
+    rules = [
+        Weighing(unadapted=unadapted, support=support, modularity_gap=modularity_gap, skew=skew)
+        for unadapted, support, modularity_gap, skew in grid
+    ]
+    accuracies = np.empty((len(cases), len(rules)))
+    for index, case in enumerate(cases):
+        accuracies[index] = [case.accuracy(case.consensus(rule)) for rule in rules]
+
+    families = np.array([case.family for case in cases])
+    best_rules = {}
+    for family in set(families):
+        mean_accuracies = accuracies[families != family].mean(0)
+        best_rules[family] = rules[mean_accuracies.argmax()]
+    return best_rules
+
+
+def build_combiners(held_out_rules: dict[str, Weighing]) -> dict[str, Combiner]:
+    """Return each way to combine the votes, by the name of its row in the table."""
+    combiners: dict[str, Combiner] = {
+        "The consensus": Case.consensus,
+        "Weights chosen on other sets": lambda case: case.consensus(held_out_rules[case.family]),
+        "Always trusting": partial(Case.consensus, rule=Weighing(support=ALWAYS_TRUSTING)),
+        "Equal weights": mean_vote,
+    }
+    for learner in LEARNER_ASSUMPTIONS:
+        combiners[f"Without `{learner}`"] = partial(Case.consensus, without=[learner])
+    for learner in LEARNER_ASSUMPTIONS:
+        combiners[f"`{learner}` alone"] = partial(single_vote, learner=learner)
+    return combiners
+
+
+def mean_vote(case: Case) -> Tensor:
+    votes = list(case.votes.values())
+    return torch.stack(votes).mean(0)
+
+
+def single_vote(case: Case, learner: str) -> Tensor:
+    return case.votes[learner]
+
+
+def summarise(cases: list[Case], combine: Combiner) -> str:
+    """Return a cell with the mean accuracy, the number of harmed cases, and the worst change.
+
+    A change is in points, against the learner ``source_only``, which does not adapt.
+    """
+    accuracies = np.array([case.accuracy(combine(case)) for case in cases])
+    unadapted = np.array([case.accuracy(case.votes["source_only"]) for case in cases])
+    changes = accuracies - unadapted
+    n_harmed = (changes < -HARM_POINTS).sum()
+    return f"{accuracies.mean():.1f} ({n_harmed}, {changes.min():+.0f})"
 
 
 if __name__ == "__main__":

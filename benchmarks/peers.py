@@ -1,129 +1,105 @@
-"""pytorch-adapt and skada on Office-31 features, with our network, optimiser and schedule.
+"""Score the deep methods of pytorch-adapt and skada on Office-31's features.
 
-Install them for this script only:
+Usage: python benchmarks/peers.py FEATURES [METHOD WEIGHT]...
+
+FEATURES holds amazon.npz, dslr.npz and webcam.npz. A METHOD is LIBRARY:NAME, such as skada:mcc, and
+its WEIGHT is the factor on its adaptation loss. Each is scored on all six tasks. With no method,
+the script searches methods and weights on two tasks. All get our network, optimiser and schedule.
+
+Install the libraries for this script only:
     pip install --no-deps pytorch-adapt==0.0.83 pytorch-metric-learning==1.6.3 \
         skada==0.6.0 skorch tabulate
-Usage: python benchmarks/peers.py FEATURES [METHOD WEIGHT]...
-With no method, it searches methods and weights on two tasks.
 """
 
 import sys
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 from itertools import permutations
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from measuring import print_table
-from torch import Tensor, nn
+from common.markdown import print_table
+from common.peer_libraries import TrainingData, train_with_pytorch_adapt, train_with_skada
 
-STEPS, BATCH = 400, 128
-Fit = Callable[[Tensor, Tensor, Tensor, str, float, int], nn.Module]
+#: The optimiser steps of each fit.
+STEPS = 400
+#: The function that trains with each library, by the first part of a method's name.
+TRAINERS = {"pytorch-adapt": train_with_pytorch_adapt, "skada": train_with_skada}
 
+#: The methods that the search tries.
+SEARCH_METHODS = ("pytorch-adapt:mcc", "pytorch-adapt:bnm", "skada:mcc", "skada:dan", "skada:jdot")
+#: The weights that the search tries for each method.
+SEARCH_WEIGHTS = (0.3, 1, 3)
+#: The pairs of source and target that the search uses, as our own baselines' search did.
+SEARCH_TASKS = (("amazon", "webcam"), ("dslr", "amazon"))
 
-def network(width: int) -> nn.Sequential:
-    body = nn.Sequential(nn.Linear(width, 256), nn.BatchNorm1d(256), nn.Tanh())
-    return nn.Sequential(body, nn.Linear(256, 31))
-
-
-def rate(step: int, steps: int) -> float:
-    return 1e-3 * min(1, 2 * (1 - step / steps))
-
-
-def pytorch_adapt(
-    x: Tensor, y: Tensor, t: Tensor, name: str, weight: float, steps: int
-) -> nn.Module:
-    from pytorch_adapt import hooks, layers, weighters
-
-    model = network(x.shape[1])
-    optimizer = torch.optim.Adam(model.parameters(), weight_decay=0.01, fused=True)
-    term = hooks.MCCHook(layers.MCCLoss(T=2.5)) if name == "mcc" else hooks.BNMHook()
-    phases = [
-        hooks.ClassifierHook(
-            [optimizer], weighters.SumWeighter(weights={f"{name}_loss": w}), post=[term]
-        )
-        for w in (0, weight)
-    ]
-    for step in range(steps):
-        optimizer.param_groups[0]["lr"] = rate(step, steps)
-        i, j = torch.randperm(len(x))[:BATCH], torch.randperm(len(t))[:BATCH]
-        batch = {"src_imgs": x[i], "src_labels": y[i], "target_imgs": t[j]}
-        phases[step >= steps // 5]({"G": model[0], "C": model[1], **batch})
-    return model
+#: Every pair of source and target, on which a chosen method is scored.
+ALL_TASKS = tuple(permutations(("amazon", "dslr", "webcam"), 2))
+#: The seeds over which a chosen method is averaged.
+SEEDS = (0, 1, 2)
 
 
-def skada(x: Tensor, y: Tensor, t: Tensor, name: str, weight: float, steps: int) -> nn.Module:
-    from skada import deep
-    from skorch.callbacks import Callback
+def main(features: str, *choices: str) -> None:
+    folder = Path(features)
+    if not choices:
+        header = [f"weight {weight}" for weight in SEARCH_WEIGHTS]
+        print_table(["method", *header], (search_row(folder, name) for name in SEARCH_METHODS))
+        return
 
-    class Schedule(Callback):
-        step = 0
-
-        def on_batch_begin(self, net: Any, **_: Any) -> None:
-            if self.step == steps:
-                raise KeyboardInterrupt  # How skorch is told to stop.
-            net.criterion_.reg = weight * (self.step >= steps // 5)
-            net.optimizer_.param_groups[0]["lr"] = rate(self.step, steps)
-            self.step += 1
-
-    class Module(nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.body, self.head = network(x.shape[1])
-
-        def forward(self, inputs: Tensor, sample_weight: Any = None) -> Tensor:
-            return self.head(self.body(inputs))
-
-    model = Module()
-    method = {"mcc": partial(deep.MCC, T=2.5), "dan": deep.DAN, "jdot": deep.DeepJDOT}[name]
-    options: dict[str, Any] = {
-        "optimizer": partial(torch.optim.Adam, weight_decay=0.01, fused=True)
-    }
-    options |= {"batch_size": BATCH, "max_epochs": steps, "train_split": None, "verbose": 0}
-    labels = np.concatenate([y, np.full(len(t), -1)])
-    domains = np.concatenate([np.ones(len(x), int), np.full(len(t), -2)])
-    net = method(model, layer_name="body", callbacks=[Schedule()], **options)
-    net.fit(torch.cat([x, t]).numpy(), labels, sample_domain=domains)
-    return model
+    methods = choices[0::2]
+    weights = map(float, choices[1::2])
+    chosen = zip(methods, weights, strict=True)
+    rows = (all_tasks_row(folder, method, weight) for method, weight in chosen)
+    print_table(["method", "six tasks"], rows)
 
 
-def accuracy(folder: Path, task: tuple[str, ...], method: str, weight: float, seed: int) -> float:
-    library, name = method.split(":")
-    fit: Fit = {"pytorch-adapt": pytorch_adapt, "skada": skada}[library]
-    source, target = (np.load(folder / f"{domain}.npz") for domain in task)
-    x, t = (torch.tensor(data["features"]).float() for data in (source, target))
+def search_row(folder: Path, method: str) -> list[str]:
+    """Return a method's accuracy at each weight of the search, with seed 0."""
+    row = [method]
+    for weight in SEARCH_WEIGHTS:
+        accuracy = mean_accuracy(folder, SEARCH_TASKS, method, weight, seed=0)
+        row.append(f"{accuracy:.1f}")
+    return row
+
+
+def all_tasks_row(folder: Path, method: str, weight: float) -> list[str]:
+    """Return a method's accuracy on all the tasks, as a mean and a deviation over the seeds."""
+    accuracies = [mean_accuracy(folder, ALL_TASKS, method, weight, seed) for seed in SEEDS]
+    mean = np.mean(accuracies)
+    deviation = np.std(accuracies, ddof=1)
+    return [f"{method}, weight {weight:g}", f"{mean:.1f} ± {deviation:.1f}"]
+
+
+def mean_accuracy(
+    folder: Path, tasks: Sequence[tuple[str, ...]], method: str, weight: float, seed: int
+) -> float:
+    accuracies = [task_accuracy(folder, task, method, weight, seed) for task in tasks]
+    return float(np.mean(accuracies))
+
+
+def task_accuracy(
+    folder: Path, task: tuple[str, ...], method: str, weight: float, seed: int
+) -> float:
+    """Train a method on one pair of source and target, and return its target accuracy in %."""
+    library, loss_name = method.split(":")
+    train = TRAINERS[library]
+
+    source_name, target_name = task
+    source = np.load(folder / f"{source_name}.npz")
+    target = np.load(folder / f"{target_name}.npz")
+    data = TrainingData(
+        source_features=torch.tensor(source["features"]).float(),
+        source_labels=torch.tensor(source["labels"]),
+        target_features=torch.tensor(target["features"]).float(),
+    )
+
     torch.manual_seed(seed)
     np.random.seed(seed)
-    model = fit(x, torch.tensor(source["labels"]), t, name, weight, STEPS).eval()
-    return 100 * float((model(t).argmax(1).numpy() == target["labels"]).mean())
+    network = train(data, loss_name, weight, STEPS).eval()
 
-
-def search(folder: Path) -> None:
-    methods = ["pytorch-adapt:mcc", "pytorch-adapt:bnm", "skada:mcc", "skada:dan", "skada:jdot"]
-    tasks, weights = [("amazon", "webcam"), ("dslr", "amazon")], (0.3, 1, 3)
-
-    def mean(method: str, weight: float) -> str:
-        return f"{np.mean([accuracy(folder, task, method, weight, 0) for task in tasks]):.1f}"
-
-    rows = ([method, *(mean(method, weight) for weight in weights)] for method in methods)
-    print_table(["method", *(f"weight {weight}" for weight in weights)], rows)
-
-
-def final(folder: Path, method: str, weight: float) -> list[str]:
-    tasks = list(permutations(("amazon", "dslr", "webcam"), 2))
-    means = [
-        np.mean([accuracy(folder, t, method, weight, seed) for t in tasks]) for seed in range(3)
-    ]
-    return [f"{method}, weight {weight:g}", f"{np.mean(means):.1f} ± {np.std(means, ddof=1):.1f}"]
-
-
-def main(folder: str, *choices: str) -> None:
-    if not choices:
-        return search(Path(folder))
-    pairs = zip(choices[::2], map(float, choices[1::2]), strict=True)
-    print_table(["method", "six tasks"], (final(Path(folder), *pair) for pair in pairs))
+    predictions = network(data.target_features).argmax(1).numpy()
+    is_correct = predictions == target["labels"]
+    return 100 * float(is_correct.mean())
 
 
 if __name__ == "__main__":

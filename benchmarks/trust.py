@@ -1,119 +1,267 @@
-"""The estimate, the warning of harm, and what a few labels add, from the panel's votes.
+"""Measure the estimate of accuracy, the warning of harm, and what a few target labels add.
 
 Usage: python benchmarks/trust.py DATA [--tasks development other] [--seeds 0]
+
+The recommended method labels a target with an ensemble of learners. Each learner votes with class
+probabilities, and their weighted sum is the consensus. With no labels, the package estimates an
+accuracy from the consensus's margin: the mean lead of a row's first class over its second. This
+script works on the votes that panel.py also uses, and keeps them in the same --output.
 """
 
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from measuring import print_table
-from panel import Case, gather
+from common.markdown import print_table
+from common.shift_tasks import HARM_POINTS, load_task
+from common.votes import Case, load_cases, parse_arguments
 from scipy.special import expit
-from shift_tasks import load
 from sklearn.linear_model import LogisticRegression
+from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from ckb_lightning.labelling import Problem, diagnosis
+from ckb_lightning.labelling import Problem
+from ckb_lightning.labelling.diagnosis import Estimate, estimate_accuracy, half_width, margin_logit
 from ckb_lightning.labelling.target_labels import correct, most_informative
 
+#: The inverse strength of regularisation in the fit of the accuracy's line.
+LINE_C = 100
+#: Every interval is as wide as it would be for a target of this many rows.
+INTERVAL_ROWS = 1000
 
-def fit_line(cases: list[Case]) -> tuple[float, float]:
-    """``diagnosis.SLOPE`` and ``diagnosis.INTERCEPT``."""
-    margins = [[diagnosis.margin_logit(case.consensus())] for case in cases]
-    right = np.array([case.accuracy(case.consensus()) / 100 for case in cases])
-    model = LogisticRegression(C=100)
-    model.fit(2 * margins, np.repeat([1, 0], len(cases)), np.append(right, 1 - right))
-    return model.coef_.item(), model.intercept_.item()
-
-
-def coverage(estimates: list[float], truths: list[float]) -> str:
-    found, truth = np.array(estimates), np.array(truths) / 100
-    reach = np.array([diagnosis.half_width(x, 1000) for x in found])
-    low, high = (np.clip(found + side * reach, 0, 1) for side in (-1, 1))
-    covered = ((low <= truth) & (truth <= high)).mean()
-    return (
-        f"{100 * np.abs(found - truth).mean():.1f}, {covered:.0%}, {100 * (high - low).mean():.0f}"
-    )
+#: The numbers of target labels to give.
+LABEL_BUDGETS = (0, 10, 30, 100)
+#: The rows to label are suggested from a random sample of at most this many.
+MAX_CANDIDATE_ROWS = 1000
+#: In the baseline, a labelled target row counts as this many source rows.
+TARGET_ROW_WEIGHT = 10
+#: The most iterations that the baseline's logistic regression takes.
+LOGISTIC_ITERATIONS = 1000
 
 
-def judged(case: Case, name: str | None) -> tuple[diagnosis.Estimate, float]:
-    """Of one learner's predictions, or the consensus's, with their true accuracy."""
-    unadapted = case.votes["source_only"].argmax(1)
-    labels = case.consensus() if name is None else case.votes[name]
-    return diagnosis.estimate_accuracy(
-        case.consensus(), unadapted, labels.argmax(1)
-    ), case.accuracy(labels)
+class AccuracyLine(NamedTuple):
+    """The logit of the accuracy, as a line in the logit of the consensus's margin.
 
+    The package keeps the line that this script prints in ``labelling/diagnosis.py``.
+    """
 
-def estimates(lists: dict[str, list[Case]]) -> None:
-    every = list({case.task: case for cases in lists.values() for case in cases}.values())
-    print("Slope and intercept on all tasks: {:.2f}, {:.2f}\n".format(*fit_line(every)))
-    lines = {c.family: fit_line([x for x in every if x.family != c.family]) for c in every}
-    rows = defaultdict(list)
-    for cases in lists.values():
-        margins = [
-            (diagnosis.margin_logit(case.consensus()), *lines[case.family]) for case in cases
-        ]
-        held_out = [expit(slope * margin + intercept) for margin, slope, intercept in margins]
-        truths = [case.accuracy(case.consensus()) for case in cases]
-        rows["The consensus, with each set left out"].append(coverage(held_out, truths))
-        for name in ("source_only", "ckb", "mcc"):
-            found = [judged(case, name) for case in cases]
-            rows[f"`{name}`"].append(
-                coverage([x.accuracy for x, _ in found], [y for _, y in found])
-            )
-    print_table(["Error, coverage, width", *lists], ([name, *row] for name, row in rows.items()))
-    table = []
-    for learner in (None, "ckb", "mcc"):
-        warned = np.array([judged(case, learner)[0].suggests_negative_transfer for case in every])
-        harmed = np.array([judged(c, learner)[1] < judged(c, "source_only")[1] - 2 for c in every])
-        counts = warned.sum(), (warned & harmed).sum(), (harmed & ~warned).sum()
-        table.append([f"`{learner or 'recommended'}`", *map(str, counts)])
-    print_table([f"Of {len(every)} tasks", "warned", "rightly", "missed"], table)
+    slope: float
+    intercept: float
 
-
-def with_labels(data: Path, case: Case) -> dict[tuple[str, int], float]:
-    """The accuracy on the other rows. A target gives at most half of its rows."""
-    xs, ys, xt, _ = map(torch.from_numpy, load(data, case.task))
-    torch.manual_seed(0)
-    problem, count = Problem(xs, one_hot(ys).float(), xt), int(max(ys.max(), case.truth.max())) + 1
-    votes = {name: pad(vote, (0, count - vote.shape[1])) for name, vote in case.votes.items()}
-    shuffled = torch.randperm(len(xt))
-    pool = shuffled[:1000]
-    suggested = pool[most_informative(xt[pool], case.consensus()[pool], 0, 100)]
-    found = {}
-    for size in (0, 10, 30, 100):
-        for name, order in (("Random", shuffled), ("Suggested", suggested)):
-            rows = order[: min(size, len(xt) // 2)]
-            answers = torch.full((len(xt), count), torch.nan)
-            answers[rows] = one_hot(case.truth[rows], count).float()
-            others, labels = answers[:, 0].isnan(), case.consensus()
-            if size:
-                labels = correct(problem, votes, case.weights(), answers, True)[0]
-            found[name, size] = float((labels.argmax(1) == case.truth)[others].float().mean())
-        # Each domain is centred, and the suggested rows count ten times.
-        source, target = (x - x.mean(0) for x in problem.reduced)
-        inputs = torch.cat([source, target[rows]]) / source.std()
-        weights = [1] * len(xs) + [10] * len(rows)
-        model = LogisticRegression(max_iter=1000).fit(
-            inputs, torch.cat([ys, case.truth[rows]]), weights
-        )
-        score = model.score(target[others] / source.std(), case.truth[others])
-        found["Logistic regression, on the suggested", size] = score
-    return found
+    def estimate(self, case: Case) -> float:
+        """Return the accuracy that the line expects of a case's consensus, from 0 to 1."""
+        return expit(self.slope * margin_logit(case.consensus()) + self.intercept)
 
 
 def main() -> None:
-    data, lists = gather(__doc__)
-    estimates(lists)
-    for name, cases in lists.items():
-        results = [with_labels(data, case) for case in cases]
-        rows = defaultdict(list)
-        for key in results[0]:
-            rows[key[0]].append(f"{100 * np.mean([result[key] for result in results]):.1f}")
-        print_table([f"Labels, {name}", "0", "10", "30", "100"], ([k, *v] for k, v in rows.items()))
+    options = parse_arguments(__doc__)
+    cases_by_list = load_cases(options)
+    distinct_cases = one_case_per_task(cases_by_list)
+
+    line = fit_accuracy_line(distinct_cases)
+    print(f"Slope and intercept on all tasks: {line.slope:.2f}, {line.intercept:.2f}\n")
+    print_estimates(cases_by_list, distinct_cases)
+    print_warnings(distinct_cases)
+    for list_name, cases in cases_by_list.items():
+        print_gain_from_labels(options.data, list_name, cases)
+
+
+def one_case_per_task(cases_by_list: dict[str, list[Case]]) -> list[Case]:
+    """Return the last case of each task, so that none counts twice for its lists or its seeds."""
+    cases_by_task = {}
+    for cases in cases_by_list.values():
+        for case in cases:
+            cases_by_task[case.task] = case
+    return list(cases_by_task.values())
+
+
+# The estimate and the warning
+
+
+def fit_accuracy_line(cases: list[Case]) -> AccuracyLine:
+    """Fit the line by logistic regression of the consensus's accuracy on its margin's logit."""
+    margins = [[margin_logit(case.consensus())] for case in cases]
+    accuracies = np.array([case.accuracy(case.consensus()) / 100 for case in cases])
+
+    # scikit-learn takes no fractional labels. So each case enters twice, as right and as wrong,
+    # weighted by its accuracy and by its error rate.
+    outcomes = np.repeat([1, 0], len(cases))
+    weights = np.append(accuracies, 1 - accuracies)
+    model = LogisticRegression(C=LINE_C).fit(margins + margins, outcomes, sample_weight=weights)
+    return AccuracyLine(model.coef_.item(), model.intercept_.item())
+
+
+def print_estimates(cases_by_list: dict[str, list[Case]], distinct_cases: list[Case]) -> None:
+    """Print how well the accuracy of the consensus, and of three single learners, is estimated.
+
+    The consensus is estimated by a line that was fitted without the case's family of data sets.
+    The learners are estimated as the package does it, with its own line.
+    """
+    held_out_lines = {}
+    for family in {case.family for case in distinct_cases}:
+        other_cases = [case for case in distinct_cases if case.family != family]
+        held_out_lines[family] = fit_accuracy_line(other_cases)
+
+    cells_by_row = defaultdict(list)
+    for cases in cases_by_list.values():
+        estimates = [held_out_lines[case.family].estimate(case) for case in cases]
+        accuracies = [case.accuracy(case.consensus()) for case in cases]
+        cell = summarise_estimates(estimates, accuracies)
+        cells_by_row["The consensus, with each set left out"].append(cell)
+
+        for learner in ("source_only", "ckb", "mcc"):
+            estimates = [estimate_for(case, case.votes[learner]).accuracy for case in cases]
+            accuracies = [case.accuracy(case.votes[learner]) for case in cases]
+            cells_by_row[f"`{learner}`"].append(summarise_estimates(estimates, accuracies))
+
+    rows = [[name, *cells] for name, cells in cells_by_row.items()]
+    print_table(["Error, coverage, width", *cases_by_list], rows)
+
+
+def summarise_estimates(estimates: list[float], accuracy_percentages: list[float]) -> str:
+    """Return a cell with the estimates' mean error, and their intervals' coverage and mean width.
+
+    The estimates run from 0 to 1. The error and the width are shown in points.
+    """
+    centres = np.array(estimates)
+    accuracies = np.array(accuracy_percentages) / 100
+    half_widths = np.array([half_width(centre, INTERVAL_ROWS) for centre in centres])
+    low = np.clip(centres - half_widths, 0, 1)
+    high = np.clip(centres + half_widths, 0, 1)
+
+    error = np.abs(centres - accuracies).mean()
+    is_covered = (low <= accuracies) & (accuracies <= high)
+    width = (high - low).mean()
+    return f"{100 * error:.1f}, {is_covered.mean():.0%}, {100 * width:.0f}"
+
+
+def print_warnings(cases: list[Case]) -> None:
+    """Print how often the package warns of negative transfer, is right to, and misses one."""
+    rows = []
+    for method in ("recommended", "ckb", "mcc"):
+        is_warned = np.zeros(len(cases), dtype=bool)
+        is_harmed = np.zeros(len(cases), dtype=bool)
+        for index, case in enumerate(cases):
+            probabilities = case.consensus() if method == "recommended" else case.votes[method]
+            unadapted_accuracy = case.accuracy(case.votes["source_only"])
+            is_warned[index] = estimate_for(case, probabilities).suggests_negative_transfer
+            is_harmed[index] = case.accuracy(probabilities) < unadapted_accuracy - HARM_POINTS
+
+        n_rightly = (is_warned & is_harmed).sum()
+        n_missed = (is_harmed & ~is_warned).sum()
+        rows.append([f"`{method}`", is_warned.sum(), n_rightly, n_missed])
+    print_table([f"Of {len(cases)} tasks", "warned", "rightly", "missed"], rows)
+
+
+def estimate_for(case: Case, probabilities: Tensor) -> Estimate:
+    """Return the package's estimate of how accurate some predictions of a case's target are."""
+    unadapted_classes = case.votes["source_only"].argmax(1)
+    return estimate_accuracy(case.consensus(), unadapted_classes, probabilities.argmax(1))
+
+
+# A few target labels
+
+
+def print_gain_from_labels(data: Path, list_name: str, cases: list[Case]) -> None:
+    """Print the mean accuracy of each way to use target labels, for each number of them."""
+    results = [accuracies_with_labels(data, case) for case in cases]
+    rows = []
+    for method in results[0]:
+        cells = []
+        for budget in LABEL_BUDGETS:
+            mean_accuracy = np.mean([result[method][budget] for result in results])
+            cells.append(f"{100 * mean_accuracy:.1f}")
+        rows.append([method, *cells])
+    print_table([f"Labels, {list_name}", *map(str, LABEL_BUDGETS)], rows)
+
+
+def accuracies_with_labels(data: Path, case: Case) -> dict[str, dict[int, float]]:
+    """Return the accuracy on the unlabelled rows, from 0 to 1, by method and number of labels.
+
+    The ensemble gets the labels of random rows or of those that it suggests, and logistic
+    regression gets those of the suggested rows. A target gives at most half of its rows.
+    """
+    source, target = load_task(data, case.task)
+    source_labels = torch.from_numpy(source.labels)
+    target_inputs = torch.from_numpy(target.inputs)
+    torch.manual_seed(0)
+    problem = Problem(
+        torch.from_numpy(source.inputs), one_hot(source_labels).float(), target_inputs
+    )
+
+    random_order = torch.randperm(target.n_rows)
+    candidates = random_order[:MAX_CANDIDATE_ROWS]
+    ranking = most_informative(
+        target_inputs[candidates], case.consensus()[candidates], 0, max(LABEL_BUDGETS)
+    )
+    suggested_order = candidates[ranking]
+
+    accuracies: dict[str, dict[int, float]] = defaultdict(dict)
+    for budget in LABEL_BUDGETS:
+        n_labels = min(budget, target.n_rows // 2)
+        random_rows = random_order[:n_labels]
+        suggested_rows = suggested_order[:n_labels]
+        accuracies["Random"][budget] = ensemble_accuracy(case, problem, random_rows)
+        accuracies["Suggested"][budget] = ensemble_accuracy(case, problem, suggested_rows)
+        accuracies["Logistic regression, on the suggested"][budget] = logistic_accuracy(
+            case, problem, source_labels, suggested_rows
+        )
+    return accuracies
+
+
+def ensemble_accuracy(case: Case, problem: Problem, labelled_rows: Tensor) -> float:
+    """Return the consensus's accuracy on the other rows, once some rows' labels correct it."""
+    if len(labelled_rows):
+        probabilities = corrected_consensus(case, problem, labelled_rows)
+    else:
+        probabilities = case.consensus()
+
+    is_correct = probabilities.argmax(1) == case.target_labels
+    is_scored = unlabelled_mask(case, labelled_rows)
+    return float(is_correct[is_scored].float().mean())
+
+
+def corrected_consensus(case: Case, problem: Problem, labelled_rows: Tensor) -> Tensor:
+    """Return the class probabilities that the package gives when it knows some rows' labels."""
+    # The target may have classes past the source's last, for which no learner has a column.
+    n_source_classes = problem.labels.shape[1]
+    n_classes = max(n_source_classes, int(case.target_labels.max()) + 1)
+    votes = {name: pad(vote, (0, n_classes - vote.shape[1])) for name, vote in case.votes.items()}
+
+    given_labels = torch.full((len(case.target_labels), n_classes), torch.nan)
+    given_labels[labelled_rows] = one_hot(case.target_labels[labelled_rows], n_classes).float()
+    probabilities, _, _ = correct(problem, votes, case.weights(), given_labels, True)
+    return probabilities
+
+
+def logistic_accuracy(
+    case: Case, problem: Problem, source_labels: Tensor, labelled_rows: Tensor
+) -> float:
+    """Return the accuracy of logistic regression on the source and the labelled target rows.
+
+    It sees the features as the ensemble reduces them, with each domain centred on its own mean.
+    """
+    source, target = problem.reduced
+    source = source - source.mean(0)
+    target = target - target.mean(0)
+    scale = source.std()
+
+    inputs = torch.cat([source, target[labelled_rows]]) / scale
+    labels = torch.cat([source_labels, case.target_labels[labelled_rows]])
+    weights = [1] * len(source_labels) + [TARGET_ROW_WEIGHT] * len(labelled_rows)
+    model = LogisticRegression(max_iter=LOGISTIC_ITERATIONS)
+    model.fit(inputs, labels, sample_weight=weights)
+
+    is_scored = unlabelled_mask(case, labelled_rows)
+    return model.score(target[is_scored] / scale, case.target_labels[is_scored])
+
+
+def unlabelled_mask(case: Case, labelled_rows: Tensor) -> Tensor:
+    is_unlabelled = torch.ones(len(case.target_labels), dtype=torch.bool)
+    is_unlabelled[labelled_rows] = False
+    return is_unlabelled
 
 
 if __name__ == "__main__":
