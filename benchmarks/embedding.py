@@ -85,7 +85,7 @@ def build_frozen_network(backbone: str, precision: Precision) -> Network:
     """Return a network with a frozen backbone, set up for images as a fit would set it up."""
     model = CKBClassifier(2, backbone, freeze_backbone=True, embedding_precision=precision)
     schema = Schema(CLASSIFICATION, "images", [3, IMAGE_SIZE, IMAGE_SIZE], [])
-    model.network.adopt(schema)
+    model.network.adopt_schema(schema)
     return model.network
 
 

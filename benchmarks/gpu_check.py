@@ -132,7 +132,7 @@ def check_loss(device: str) -> Iterator[Check]:
 
 
 def check_fits(device: str, folder: str) -> Iterator[Check]:
-    """Check the recommended method's accuracy in each precision, and a resume and an export."""
+    """Check the accuracy of the paper's method in each precision, and a resume and an export."""
     source, target, labels = draw_shifted_classes()
 
     def fit(precision: str, **settings: Any) -> Run:
@@ -145,7 +145,7 @@ def check_fits(device: str, folder: str) -> Iterator[Check]:
             "callbacks": [checkpoint],
         }
         return fit_quietly(
-            "method/recommended",
+            "method/ckb_mmd",
             folder=folder,
             seed=None,
             trainer=trainer,

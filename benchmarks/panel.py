@@ -19,20 +19,25 @@ from common.shift_tasks import HARM_POINTS
 from common.votes import LEARNER_ASSUMPTIONS, Case, load_cases, parse_arguments
 from torch import Tensor
 
-from ckb_lightning.labelling.evidence import Weighing
+from ckb_lightning.labelling.evidence import WeightingRule
+from ckb_lightning.labelling.ramp import Ramp
 
-#: A range of ``Weighing.support`` below any that occurs, so adapting is always trusted.
-ALWAYS_TRUSTING = (-2.0, -1.0)
-#: A range of ``Weighing.modularity_gap`` above any that occurs, so no class is taken to be absent.
-NEVER_ABSENT = (8.0, 9.0)
+#: A range of ``WeightingRule.support`` below any that occurs, so adapting is always trusted.
+ALWAYS_TRUSTING = Ramp(-2.0, -1.0)
+#: A range of ``WeightingRule.modularity_gap`` above any that occurs, so no class is taken to be
+#: absent.
+NEVER_ABSENT = Ramp(8.0, 9.0)
 
-#: The values of ``Weighing.unadapted`` to try: the weight of the learners that do not adapt.
+#: The values of ``WeightingRule.unadapted`` to try: the weight of the learners that do not adapt.
 UNADAPTED_GRID = [(0.1, 0.5), (0.25, 0.25), (0.25, 0.75), (0.5, 0.5), (0.5, 0.9)]
-#: The values of ``Weighing.support`` to try: the range over which adapting comes to be trusted.
-SUPPORT_GRID = [ALWAYS_TRUSTING, (0.0, 0.1), (0.05, 0.12), (0.1, 0.3)]
-#: The values of ``Weighing.modularity_gap`` to try: the range over which classes count as absent.
-MODULARITY_GAP_GRID = [(0.0, 0.03), (0.025, 0.06), (0.05, 0.1), NEVER_ABSENT]
-#: The values of ``Weighing.skew`` to try: how much more support skewed class shares ask for.
+#: The values of ``WeightingRule.support`` to try: the range over which adapting comes to be
+#: trusted.
+SUPPORT_GRID = [ALWAYS_TRUSTING, Ramp(0.0, 0.1), Ramp(0.05, 0.12), Ramp(0.1, 0.3)]
+#: The values of ``WeightingRule.modularity_gap`` to try: the range over which classes count as
+#: absent.
+MODULARITY_GAP_GRID = [Ramp(0.0, 0.03), Ramp(0.025, 0.06), Ramp(0.05, 0.1), NEVER_ABSENT]
+#: The values of ``WeightingRule.skew_penalty`` to try: how much more support skewed class shares
+#: ask for.
 SKEW_GRID = [0.0, 0.2, 0.5]
 
 #: A way to combine a case's votes into class probabilities, (target rows, classes).
@@ -51,11 +56,13 @@ def main() -> None:
     print_table(["Accuracy, % (harmed, worst)", *cases_by_list], rows)
 
 
-def choose_held_out_rules(cases: list[Case]) -> dict[str, Weighing]:
+def choose_held_out_rules(cases: list[Case]) -> dict[str, WeightingRule]:
     """Return, for each family of data sets, the grid's best rule on all the other families."""
     grid = itertools.product(UNADAPTED_GRID, SUPPORT_GRID, MODULARITY_GAP_GRID, SKEW_GRID)
     rules = [
-        Weighing(unadapted=unadapted, support=support, modularity_gap=modularity_gap, skew=skew)
+        WeightingRule(
+            unadapted=unadapted, support=support, modularity_gap=modularity_gap, skew_penalty=skew
+        )
         for unadapted, support, modularity_gap, skew in grid
     ]
     accuracies = np.empty((len(cases), len(rules)))
@@ -70,12 +77,12 @@ def choose_held_out_rules(cases: list[Case]) -> dict[str, Weighing]:
     return best_rules
 
 
-def build_combiners(held_out_rules: dict[str, Weighing]) -> dict[str, Combiner]:
+def build_combiners(held_out_rules: dict[str, WeightingRule]) -> dict[str, Combiner]:
     """Return each way to combine the votes, by the name of its row in the table."""
     combiners: dict[str, Combiner] = {
         "The consensus": Case.consensus,
         "Weights chosen on other sets": lambda case: case.consensus(held_out_rules[case.family]),
-        "Always trusting": partial(Case.consensus, rule=Weighing(support=ALWAYS_TRUSTING)),
+        "Always trusting": partial(Case.consensus, rule=WeightingRule(support=ALWAYS_TRUSTING)),
         "Equal weights": mean_vote,
     }
     for learner in LEARNER_ASSUMPTIONS:

@@ -89,7 +89,11 @@ def parse_arguments() -> Namespace:
         "--peers", action="store_true", help="also skada's adapters: pip install skada==0.6.0"
     )
     parser.add_argument(
-        "--pull", nargs="+", type=float, default=[stack_fit.PULL], help="of the stack's weights"
+        "--pull",
+        nargs="+",
+        type=float,
+        default=[stack_fit.EQUAL_WEIGHT_PRIOR],
+        help="of the stack's weights",
     )
     add_pool_arguments(parser, output="runs/tables")
     parser.add_argument("--by_task", action="store_true", help="also print each pair")
@@ -110,7 +114,7 @@ def measure(options: Namespace, job: Job) -> dict[str, float]:
     The target rows whose labels we are given count in nobody's scores.
     """
     # The pull is not a setting of a fit, so this process changes the package's constant.
-    stack_fit.PULL = job.pull
+    stack_fit.EQUAL_WEIGHT_PRIOR = job.pull
 
     source, target = load_shift(options.folder, job.shift)
     shuffled_rows = np.random.default_rng(job.seed).permutation(target.n_rows)

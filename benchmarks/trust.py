@@ -22,9 +22,15 @@ from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.labelling import Problem
-from ckb_lightning.labelling.diagnosis import Estimate, estimate_accuracy, half_width, margin_logit
-from ckb_lightning.labelling.target_labels import correct, most_informative
+from ckb_lightning.labelling.estimate import (
+    Estimate,
+    estimate_accuracy,
+    interval_half_width,
+    margin_logit,
+)
+from ckb_lightning.labelling.target_labels import apply_target_labels, most_informative
 
 #: The inverse strength of regularisation in the fit of the accuracy's line.
 LINE_C = 100
@@ -127,7 +133,7 @@ def summarise_estimates(estimates: list[float], accuracy_percentages: list[float
     """
     centres = np.array(estimates)
     accuracies = np.array(accuracy_percentages) / 100
-    half_widths = np.array([half_width(centre, INTERVAL_ROWS) for centre in centres])
+    half_widths = np.array([interval_half_width(centre, INTERVAL_ROWS) for centre in centres])
     low = np.clip(centres - half_widths, 0, 1)
     high = np.clip(centres + half_widths, 0, 1)
 
@@ -232,7 +238,9 @@ def corrected_consensus(case: Case, problem: Problem, labelled_rows: Tensor) -> 
 
     given_labels = torch.full((len(case.target_labels), n_classes), torch.nan)
     given_labels[labelled_rows] = one_hot(case.target_labels[labelled_rows], n_classes).float()
-    probabilities, _, _ = correct(problem, votes, case.weights(), given_labels, True)
+    probabilities, _, _ = apply_target_labels(
+        problem, votes, case.weights(), given_labels, CLASSIFICATION
+    )
     return probabilities
 
 

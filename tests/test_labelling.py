@@ -37,7 +37,7 @@ def test_the_graph_matches_a_dense_adjacency_matrix(seed):
     edges = (ranked >= np.sort(ranked)[:, [-8]]).astype(float)
     walk = (edges + edges.T) / (edges + edges.T).sum(1, keepdims=True)
     graph, same = NeighbourGraph(torch.tensor(points)), np.equal.outer(*[values.argmax(1)] * 2)
-    np.testing.assert_allclose(graph.mean(torch.tensor(values)), walk @ values)
+    np.testing.assert_allclose(graph.neighbour_mean(torch.tensor(values)), walk @ values)
     expected = (walk * same).sum(1).mean() - same.mean()
     assert graph.modularity(torch.tensor(values)) == pytest.approx(expected)
 

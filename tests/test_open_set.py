@@ -43,7 +43,7 @@ def files(names=NAMES):
 )
 def test_only_new_classes_are_strange(counts, seed):
     (xs, ys), (xt, yt) = clusters([50] * 4, seed), clusters(counts, seed + 9, offset=0.5)
-    found = score_novelty(Problem(xs, one_hot(ys).float(), xt), 0.1).rows
+    found = score_novelty(Problem(xs, one_hot(ys).float(), xt), 0.1).is_novel
     assert (found == (yt >= 4)).float().mean() > 0.95
 
 

@@ -21,6 +21,7 @@ from ckb_lightning import (
     PairedDataModule,
     from_config,
 )
+from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.labelling import default_panel, stack_trees
 from ckb_lightning.labelling.stack_calibration import logit_offset
 from ckb_lightning.labelling.stack_fit import fit_stack
@@ -81,7 +82,7 @@ def test_the_offset_is_the_most_probable_one():
             )
 
         scores = torch.tensor(np.c_[0 * odds, odds]).float()
-        found = logit_offset(scores, torch.eye(2)[truth.astype(int)], True)
+        found = logit_offset(scores, torch.eye(2)[truth.astype(int)])
         assert float(found[1] - found[0]) == pytest.approx(minimize_scalar(cost).x, abs=1e-3)
 
     check()
@@ -99,7 +100,7 @@ def test_the_trees_use_one_thread_on_macos(platform, threads, monkeypatch):
     monkeypatch.setattr(stack_trees, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     inputs, labels = product(300, 0)
-    fit_stack(torch.tensor(inputs), torch.eye(2)[labels], True, 0)
+    fit_stack(torch.tensor(inputs), torch.eye(2)[labels], CLASSIFICATION, 0)
     assert used == {threads}
 
 
@@ -177,7 +178,7 @@ def test_leaving_out_networks_that_could_have_no_say_changes_no_result():
 def test_copies_do_not_make_noise_look_learnable():
     rng = np.random.default_rng(0)
     rows, labels = np.tile(rng.normal(size=(200, 10)), (5, 1)), np.tile(np.arange(200) % 2, 5)
-    held_out = fit_stack(torch.tensor(rows).float(), torch.eye(2)[labels], True, 0)[1]
+    held_out = fit_stack(torch.tensor(rows).float(), torch.eye(2)[labels], CLASSIFICATION, 0)[1]
     assert (held_out.stack_predictions.argmax(1) == held_out.labels.argmax(1)).float().mean() < 0.65
 
     rows[:, 0] *= 100  # Columns in different units are standardised.

@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 
 from ckb_lightning import CKBClassifier, CKBRegressor, PairedDataModule, from_config
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.labelling import Problem
 from ckb_lightning.labelling.target_labels import apply_target_labels, most_informative
 from ckb_lightning.losses import LossTerm
@@ -62,7 +63,9 @@ def test_answers_favour_the_learner_that_foretold_them():
     answers = torch.where(torch.arange(200)[:, None] % 10 == 0, truth, torch.nan)
     votes = {"wrong": problem.labels, "right": truth.float()}
     assert (
-        apply_target_labels(problem, votes, {"wrong": 0.8, "right": 0.2}, answers, True)[1]["right"]
+        apply_target_labels(problem, votes, {"wrong": 0.8, "right": 0.2}, answers, CLASSIFICATION)[
+            1
+        ]["right"]
         > 0.95
     )
 

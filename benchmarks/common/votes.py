@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.labelling import default_panel, label
-from ckb_lightning.labelling.evidence import Evidence, Weighing
-from ckb_lightning.storage.files import replacing
+from ckb_lightning.labelling.evidence import DEFAULT_RULE, Evidence, WeightingRule
+from ckb_lightning.storage.files import atomic_write
 from common.pool import add_pool_arguments, process_pool
 from common.shift_tasks import load_task, read_task_list
 
@@ -52,7 +52,7 @@ class Case:
         return set_name.split("_")[0]
 
     def weights(
-        self, rule: Weighing | None = None, without: Collection[str] = ()
+        self, rule: WeightingRule = DEFAULT_RULE, without: Collection[str] = ()
     ) -> dict[str, float]:
         """Return each learner's weight under a rule, which by default is the package's.
 
@@ -63,9 +63,11 @@ class Case:
             for name, assumption in LEARNER_ASSUMPTIONS.items()
             if name not in without
         }
-        return self.evidence.weights(assumptions, rule)
+        return self.evidence.learner_weights(assumptions, rule)
 
-    def consensus(self, rule: Weighing | None = None, without: Collection[str] = ()) -> Tensor:
+    def consensus(
+        self, rule: WeightingRule = DEFAULT_RULE, without: Collection[str] = ()
+    ) -> Tensor:
         """Return the sum of the votes under those ``weights``, (target rows, classes)."""
         weights = self.weights(rule, without)
         weighted_votes = [weight * self.votes[name] for name, weight in weights.items()]
@@ -116,7 +118,7 @@ def _cache_votes(data: Path, output: Path, job: tuple[str, int]) -> Path:
         seed=seed,
     )
     target_labels = torch.from_numpy(target.labels)
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         torch.save([task, labelling.votes, vars(labelling.evidence), target_labels], temporary)
     return path
 

@@ -42,9 +42,11 @@ class FitRecord:
         history: The [step, value] pairs of each logged name. Names start with "train/" for losses,
             "val/" for validation scores, and "before/" for the target's score before adapting.
         snapshot_before: A snapshot from before adapting, if one was taken.
-        previous_model: A model to compare the fitted one with, such as the one that it started from.
-        runs_extra_checks: Whether the report may pass further rows through the model for extra checks,
-            such as the search for a new class. It is off if the user has turned validation off.
+        previous_model: A model to compare the fitted one with, such as the one that it started
+            from.
+        runs_extra_checks: Whether the report may pass further rows through the model for extra
+            checks, such as the search for a new class. It is off if the user has turned validation
+            off.
         is_adapted_once: Whether the model was fitted in one pass with no Trainer, so that there
             are no training curves.
     """

@@ -26,7 +26,8 @@ class Field:
     Attributes:
         name: The column's header.
         kind: What its cells hold.
-        fill: The number that stands in for a missing number or date. It is near the source's median.
+        fill: The number that stands in for a missing number or date. It is near the source's
+            median.
         flagged: Whether a further encoded column says that the cell was missing.
         offset: A number that is subtracted first, where float32 would lose the column's changes.
         categories: The categories that get a one-hot column. They are in lower case, unless case

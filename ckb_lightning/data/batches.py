@@ -1,8 +1,8 @@
 """Parses a batch, whether it comes from ``PairedDataModule`` or from the user's own loaders.
 
 Loaders give tensors, tuples or dicts, for one domain or for both. The functions here bring all of
-those to one form for the training and evaluation steps: a ``DomainBatch`` for the labelled source, and a
-``DomainBatch`` for the target that the model is adapted to.
+those to one form for the training and evaluation steps: a ``DomainBatch`` for the labelled source,
+and a ``DomainBatch`` for the target that the model is adapted to.
 """
 
 from collections.abc import Mapping
@@ -69,7 +69,8 @@ def split_training_batch(
     Args:
         batch: ``{"source": (inputs, labels), "target": inputs}``. A fit with no source leaves
             that key out.
-        has_several_inputs: Whether each sample has several inputs. A batch with a source shows that itself.
+        has_several_inputs: Whether each sample has several inputs. A batch with a source shows that
+            itself.
 
     Returns:
         The source's part and the target's. A domain is None if it is absent or its loader has run
@@ -127,8 +128,8 @@ def unpack_batch(batch: Any, has_several_inputs: bool = False) -> DomainBatch:
 
     Args:
         batch: The inputs alone, a sequence that starts with the inputs and the labels, or a dict.
-        has_several_inputs: Whether each sample has several inputs. A sequence of tensors is then the inputs
-            alone, and not ``(inputs, labels)``.
+        has_several_inputs: Whether each sample has several inputs. A sequence of tensors is then
+            the inputs alone, and not ``(inputs, labels)``.
 
     Raises:
         InputError: If a dict holds no tensor apart from its labels.

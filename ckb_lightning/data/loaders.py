@@ -203,8 +203,8 @@ class TrainLoader(_BatchLoader):
 
         Args:
             max_source_rows: The maximum number of the source's rows.
-            max_target_rows: The maximum number of the target's random rows. All of its labelled rows
-                are included as well.
+            max_target_rows: The maximum number of the target's random rows. All of its labelled
+                rows are included as well.
         """
         samples = self._draw_samples(max_source_rows, max_target_rows)
 

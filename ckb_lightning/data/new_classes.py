@@ -58,8 +58,8 @@ def check_no_class_is_forgotten(
     forgotten = [name for name in _learnt_classes(schema) if class_key(name) not in present_keys]
     if forgotten:
         raise InputError(
-            f"The trained model knows {short_list(forgotten)}, which the source lacks, and a fit on "
-            "it would forget that. Add such rows as a source or as target_labels, or give no "
+            f"The trained model knows {short_list(forgotten)}, which the source lacks, and a fit "
+            "on it would forget that. Add such rows as a source or as target_labels, or give no "
             "source."
         )
 

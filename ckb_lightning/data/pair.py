@@ -62,8 +62,8 @@ _MAX_VALIDATED_TARGET_ROWS = 5000
 class DomainPair(PairSplitter):
     """A labelled source and a target, whose own labels are optional and only ever reported.
 
-    Nothing is read until it is asked for. ``use_schema`` gives the pair a trained model's schema, and
-    ``infer_schema`` learns one from the source.
+    Nothing is read until it is asked for. ``use_schema`` gives the pair a trained model's schema,
+    and ``infer_schema`` learns one from the source.
     """
 
     def __init__(

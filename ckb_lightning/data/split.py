@@ -26,7 +26,8 @@ class Split:
         indices: The index in the domain of each of the split's rows.
         labels: The labels of the whole domain, if it has any. They are class indices (rows,) with
             -1 for an unlabelled row, or values (rows, outputs) with NaN for one.
-        source_indices: If the domain joins several sources, the index of the source of each of its rows.
+        source_indices: If the domain joins several sources, the index of the source of each of its
+            rows.
     """
 
     rows: Rows

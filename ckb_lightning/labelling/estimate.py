@@ -2,8 +2,8 @@
 
 The ensemble's *consensus* is the weighted mean of its learners' class probabilities. The more the
 learners agree, the larger is the lead of each row's first class, and on other shifts that lead has
-predicted the accuracy. So the estimate is experience, and no guarantee. ``benchmarks/trust.py`` fits
-the line between the two, and measures how often the intervals hold.
+predicted the accuracy. So the estimate is experience, and no guarantee. ``benchmarks/trust.py``
+fits the line between the two, and measures how often the intervals hold.
 """
 
 import math

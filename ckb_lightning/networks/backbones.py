@@ -276,8 +276,8 @@ def restore_backbone(saved: dict[str, Any], custom_module: nn.Module | None) -> 
 
     Args:
         saved: The checkpoint's description of the backbone.
-        custom_module: The user's module, if the backbone was custom. It is not needed if the checkpoint
-            describes its layers, as it does for a sequence of torch's own.
+        custom_module: The user's module, if the backbone was custom. It is not needed if the
+            checkpoint describes its layers, as it does for a sequence of torch's own.
 
     Raises:
         InputError: If a module is given for a named backbone, or is missing for a custom one.

@@ -51,7 +51,8 @@ class Domain:
         source_indices: If several sources were joined, the index of each row's source, as (rows,).
         first_row: If this is one piece of a large file, the number of its first row in the file.
         raw_table: A target's table as the file has it, without its labels and excluded columns.
-        missing_cells: For each column of a target that has missing cells, a mask (rows,) of those cells.
+        missing_cells: For each column of a target that has missing cells, a mask (rows,) of those
+            cells.
     """
 
     name: str

@@ -1,8 +1,8 @@
 """Encode a table's columns as the matrix of numbers that a network takes.
 
 A ``Field`` is the recipe for one column. ``learn_and_encode`` learns the fields from a model's
-labelled source, as plain data that a checkpoint can hold, and ``encode_table`` applies them to any later
-table. A field gives these encoded columns:
+labelled source, as plain data that a checkpoint can hold, and ``encode_table`` applies them to any
+later table. A field gives these encoded columns:
 
 ========  ================================================================
 Kind      Encoded columns

@@ -1,9 +1,10 @@
 """Read labels as users write them, check them, and match them to a model's outputs.
 
 A label takes two steps. A reader first gives a ``Domain`` its raw labels: class names from
-``class_labels``, or a regression's numbers from ``value_labels``. Then ``encode_labels`` turns those into
-the tensor that a model takes. The *source* is the data that a model learns from, so every row of
-it needs a valid label. The labels of a *target* are only scored, so their faults are forgiven.
+``class_labels``, or a regression's numbers from ``value_labels``. Then ``encode_labels`` turns
+those into the tensor that a model takes. The *source* is the data that a model learns from, so
+every row of it needs a valid label. The labels of a *target* are only scored, so their faults are
+forgiven.
 """
 
 import re
@@ -382,7 +383,8 @@ def _report_unmatched_classes(
     hints = [f"'{name}'{did_you_mean(name, schema.outputs)}" for name in names[:_MAX_HINTS]]
     if domain.labels_are_folders and not has_matches and not strict:
         warn(
-            f"No subfolder of {domain.name} names a class, so it is unlabelled: {short_list(hints)}."
+            f"No subfolder of {domain.name} names a class, so it is unlabelled: "
+            f"{short_list(hints)}."
         )
         return
 

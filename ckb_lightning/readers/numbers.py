@@ -133,11 +133,11 @@ def is_missing(
 
     Args:
         cells: The column.
-        missing_values: The words that stand for a missing value, in any letter case. With None, they are
-            the usual ones, such as "NA" and "null".
-        are_labels: Whether the cells are class labels. "none", "?" and their like are then not among
-            the usual words, and a float is compared with the words as text. In any other column
-            of floats only NaN is missing.
+        missing_values: The words that stand for a missing value, in any letter case. With None,
+            they are the usual ones, such as "NA" and "null".
+        are_labels: Whether the cells are class labels. "none", "?" and their like are then not
+            among the usual words, and a float is compared with the words as text. In any other
+            column of floats only NaN is missing.
 
     Returns:
         Bools (rows,).

@@ -218,8 +218,8 @@ def _describe_outliers(domain: Domain, outliers: dict[int, int]) -> str:
     for row, column in outliers.items():
         cells.append(f"item {domain.item_name(row)} (column {_column_name(domain, column)})")
     return (
-        f"{len(outliers)} row(s) of {domain.name} have wild values: {short_list(cells)}. Items count "
-        "from 0, below any header. They are not trained on, and their predictions and confidence "
+        f"{len(outliers)} row(s) of {domain.name} have wild values: {short_list(cells)}. Items "
+        "count from 0, below any header. They are not trained on, and their predictions and confidence "
         "mean nothing. Check them for a wrong unit or a code for missing."
     )
 

@@ -316,8 +316,8 @@ def _read_strings(strings: list[str], options: ReadOptions) -> Domain:
         other_columns = [field.name for field in options.fields[1:]]
         if other_columns:
             raise InputError(
-                f"The model also takes the columns {short_list(other_columns)}. Pass a DataFrame that "
-                "has them beside the texts."
+                f"The model also takes the columns {short_list(other_columns)}. Pass a DataFrame "
+                "that has them beside the texts."
             )
         return Domain("the list of texts", TextRows(strings), fields=list(options.fields))
 

@@ -262,7 +262,8 @@ def _check_classes_are_named_alike(joined: Domain) -> None:
         if classes.isdisjoint(other_classes) and only_one_is_numbered:
             raise InputError(
                 f"{name} has the classes {short_list(sorted(classes))}, and the other sources "
-                f"{short_list(sorted(other_classes))}. Classes are matched by name: name them alike."
+                f"{short_list(sorted(other_classes))}. Classes are matched by name: "
+                "name them alike."
             )
 
 

@@ -1,8 +1,8 @@
 """Read the tables whose cells have types of their own: workbooks, Parquet and DataFrames.
 
 Each becomes a DataFrame with text for its column names, as ``tables.from_frame`` takes it. Where
-the rows are not simply numbered from 0, the further column ``ITEM_COLUMN`` holds the names by which a
-file of predictions refers to them.
+the rows are not simply numbered from 0, the further column ``ITEM_COLUMN`` holds the names by which
+a file of predictions refers to them.
 """
 
 from collections.abc import Iterator
@@ -228,8 +228,8 @@ def plain_frame(
 
     Returns:
         The table with text for its column names and with its rows numbered from 0. Any other index
-        without repeats becomes the column ``ITEM_COLUMN``, and so names the rows. A column of lists of
-        numbers, such as embeddings, becomes a column for each position in the lists.
+        without repeats becomes the column ``ITEM_COLUMN``, and so names the rows. A column of lists
+        of numbers, such as embeddings, becomes a column for each position in the lists.
 
     Raises:
         InputError: If the lists in a column differ in length.

@@ -147,8 +147,8 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
     if suspects.perfect_predictors:
         warn(
             f"The label of {domain.name} can be read off from "
-            f"{short_list(suspects.perfect_predictors)}. Unless that is also known when you predict, "
-            f"drop it with {setting('exclude_columns')}."
+            f"{short_list(suspects.perfect_predictors)}. Unless that is also known when you "
+            f"predict, drop it with {setting('exclude_columns')}."
         )
 
 

@@ -345,8 +345,8 @@ def _name_rows(domain: Domain, path: Path, frame: pd.DataFrame, options: ReadOpt
     """Set the ``items`` by which predictions refer to a domain's rows.
 
     They come from the user's id column. Without one, images keep their paths, and other rows take
-    the column ``ITEM_COLUMN``, in which the file's reader has put any index. If that is absent too, they
-    go by their numbers.
+    the column ``ITEM_COLUMN``, in which the file's reader has put any index. If that is absent too,
+    they go by their numbers.
     """
     id_column = find_id_column(path, frame, options)
     if id_column is not None:

@@ -71,7 +71,8 @@ class TargetLabels:
         rows: The indices of the target's rows that have a label, in the order they were given.
         labels: A label for every row of the target, as the model takes them: class indices (rows,)
             with -1 where none was given, or values (rows, outputs) with NaN.
-        choice_methods: How a row was chosen, such as "suggested" or "random", for those whose file says.
+        choice_methods: How a row was chosen, such as "suggested" or "random", for those whose file
+            says.
     """
 
     rows: list[int]
@@ -314,7 +315,8 @@ def _update_items_by_fingerprint(
     lost_lines = stored.index[~is_in_target]
     if len(lost_lines):
         warn(
-            f"{target.name} no longer has what {table_name} labels in row(s) {short_list(lost_lines)}."
+            f"{target.name} no longer has what {table_name} labels in row(s) "
+            f"{short_list(lost_lines)}."
         )
     return frame.assign(item=items).drop(lost_lines)
 
@@ -344,7 +346,8 @@ def _indices_for_absent_classes(
     plausible_classes = find_new_classes(data, schema, options)
     if plausible_classes:
         warn(
-            f"{table_name} has classes that the model cannot predict: {short_list(plausible_classes)}."
+            f"{table_name} has classes that the model cannot predict: "
+            f"{short_list(plausible_classes)}."
         )
     index_after_last = len(class_indices)  # No prediction has it, so such rows count as wrong.
     return dict.fromkeys(plausible_classes, index_after_last)

@@ -1,4 +1,4 @@
-"""Merging the settings of a run. The command line and ``from_config`` both use ``resolve_run_settings``.
+"""Merging the settings of a run, for the command line and for ``from_config`` alike.
 
 Each of these overrides those before it:
 
