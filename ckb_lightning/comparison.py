@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.defaults import DEFAULT_EPSILON
 from ckb_lightning.functional import mmd
 from ckb_lightning.functional._arguments import as_features, as_label_matrices
 from ckb_lightning.functional._grams import bures_from_gram, mmd_from_gram
@@ -46,7 +47,7 @@ def compare(
     source_labels: Tensor | None = None,
     target_labels: Tensor | None = None,
     *,
-    epsilon: float = 1e-2,
+    epsilon: float = DEFAULT_EPSILON,
     permutations: int = 199,
     test_size: int = 300,
     seed: int = 0,

@@ -39,6 +39,9 @@ INTRODUCTION = """These are the public names. Most programs need only the first 
 | Adapt your own module | [SelfTraining](#selftraining), [CKBLoss](#ckbloss) |
 | Write a method | [LossTerm](#lossterm), [Labeller](#labeller), [Learner](#learner) |"""  # noqa: E501
 
+#: A docstring's section, such as "Args:", with the indented lines below it.
+SECTION = re.compile(r"(Args|Attributes|Raises|Returns|Yields):\n((?: {4}.*\n?)+)")
+
 
 def signature(value: Any) -> str:
     try:
@@ -50,14 +53,22 @@ def signature(value: Any) -> str:
 
 
 def markdown(docstring: str) -> str:
-    """Sections of named entries become lists. Examples and formulas stay indented, as code."""
+    """Convert a Google-style docstring. Examples and formulas stay indented, as code."""
+    text = SECTION.sub(section_as_markdown, docstring)
+    text = text.replace("``", "`").replace("::\n", ":\n")
+    return text.replace("Example:\n", "Example:\n\n")
 
-    def entries(section: re.Match[str]) -> str:
-        joined = re.sub(r"\n {8}", " ", section[1])
-        return re.sub(r"^ {4}(\w+):", r"- `\1`:", joined, flags=re.MULTILINE)
 
-    text = re.sub(r"(?:Args|Attributes|Raises):\n((?: {4}.*\n?)+)", entries, docstring)
-    return text.replace("``", "`").replace("Example:\n", "Example:\n\n").replace("::\n", ":\n")
+def section_as_markdown(section: re.Match[str]) -> str:
+    """Turn arguments and attributes into a list, and what is returned or raised into sentences."""
+    title, body = section.groups()
+    if title in ("Returns", "Yields"):
+        return f"**{title}:** {' '.join(body.split())}\n"
+
+    entries = re.sub(r"\n {8}", " ", body)
+    if title == "Raises":
+        return re.sub(r"^ {4}(\w+):", r"**Raises** `\1`:", entries, flags=re.MULTILINE)
+    return re.sub(r"^ {4}(\*{0,2}\w+):", r"- `\1`:", entries, flags=re.MULTILINE)
 
 
 def entry(name: str, value: Any, level: str) -> Iterator[str]:

@@ -17,9 +17,10 @@ from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.core.schema import Field
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, task_named
 from ckb_lightning.readers import labels as labelling
-from ckb_lightning.readers.formats import choose_config, infer_schema, input_schema, read
+from ckb_lightning.readers.formats import choose_config, read
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.outliers import find_outliers
+from ckb_lightning.readers.schemas import infer_schema, input_schema
 from tests.helpers import column
 
 

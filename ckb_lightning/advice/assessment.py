@@ -223,7 +223,7 @@ def check_mixed_statistics(
         source_accuracy: Its accuracy on the held-out source with the stored statistics.
     """
     held_out = data.split("val")
-    are_vectors = len(held_out.rows.shape) == 1
+    are_vectors = held_out.rows.are_vectors
     held_out = held_out.sample(_BATCH_NORM_VECTORS if are_vectors else _BATCH_NORM_LARGE_INPUTS)
     if len(held_out) < MIN_TARGET_ROWS:
         return []

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from ckb_lightning.core.defaults import DEFAULT_FALSE_UNKNOWN_RATE
 from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import UNLABELLED
@@ -35,8 +36,6 @@ _SOURCE_SAMPLE_FACTOR = 2
 #: Embeddings that are wider than this are replaced by the bottleneck's features.
 _MAX_EMBEDDING_WIDTH = 4096
 
-#: The threshold of novelty is set so that about this fraction of the known rows exceed it.
-_FALSE_NOVELTY_RATE = 0.1
 #: A row is clearly novel this far above the threshold. Known rows that are only hard to classify
 #: lie just above it.
 _CLEAR_NOVELTY_MARGIN = 0.6
@@ -75,7 +74,7 @@ def sample_embeddings(predictor: Predictor, data: DomainPair) -> EmbeddingSample
         return None
 
     source = data.split("train")
-    are_vectors = len(source.rows.shape) == 1
+    are_vectors = source.rows.are_vectors
     max_target_rows = _SAMPLED_VECTORS if are_vectors else _SAMPLED_LARGE_INPUTS
     source = source.sample(_SOURCE_SAMPLE_FACTOR * max_target_rows)
     target = data.unlabelled_target().sample(max_target_rows)
@@ -177,7 +176,7 @@ def _find_distant_group(sample: EmbeddingSample, schema: Schema) -> np.ndarray:
     # A margin is a row's novelty less the threshold, so it is positive for a novel row.
     with seeded_float32(0):
         problem = Problem.scaled(sample.source, one_hot(class_indices).float(), sample.target)
-        margins = score_novelty(problem, _FALSE_NOVELTY_RATE).margins
+        margins = score_novelty(problem, DEFAULT_FALSE_UNKNOWN_RATE).margins
 
     # A row is explained already if the model gives it a class that was added to the source's.
     predictions = sample.target_logits.argmax(1)

@@ -86,10 +86,8 @@ def take_snapshot(predictor: Predictor, data: DomainPair, of_embeddings: bool = 
         is_target.append(np.full(len(sample), not is_source))
         if is_source and sample.labels is not None:
             labels.append(sample.labels[sample.indices])
-        elif predictor.is_classifier:
-            labels.append(outputs.scores.argmax(1))
         else:
-            labels.append(outputs.scores)
+            labels.append(predictor.schema.task.to_labels(outputs.scores))
 
     return Snapshot(
         features=torch.cat(features).float().numpy(),

@@ -9,14 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ckb_lightning.advice.suggestions import informative_rows, random_rows
+from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 
 #: The kinds of data whose most unusual rows are shown. A table has its moved columns shown instead.
 KINDS_WITH_UNUSUAL_ROWS = ("images", "texts", "signals")
 
-#: The page suggests this many rows to label.
-_SUGGESTED_ROWS = 30
 #: Its random sample has at most this many rows.
 _RANDOM_ROWS = 50
 #: The random sample also takes at most one in this many of the target's rows.
@@ -69,7 +68,7 @@ def choose_rows_to_label(
     novel = novel[::stride]
     taken_rows.update(novel)
 
-    suggested = informative_rows(predictor, data, trained_rows, _SUGGESTED_ROWS, taken_rows)
+    suggested = informative_rows(predictor, data, trained_rows, DEFAULT_SUGGESTED_ROWS, taken_rows)
     return RowsToLabel(suggested, novel, random)
 
 
@@ -92,7 +91,7 @@ def most_unusual_rows(predictor: Predictor, data: DomainPair) -> list[int]:
         return []
 
     target = data.split("target")
-    are_vectors = len(target.rows.shape) == 1
+    are_vectors = target.rows.are_vectors
     sample = target.sample(_SEARCHED_VECTORS if are_vectors else _SEARCHED_LARGE_INPUTS)
 
     embeddings = predictor.outputs_of(sample).embeddings.nan_to_num()

@@ -26,6 +26,7 @@ from ckb_lightning.advice.fit_record import FitRecord
 from ckb_lightning.advice.model_comparison import ModelComparison, compare_models
 from ckb_lightning.advice.next_steps import FitStep, choose_fit_step
 from ckb_lightning.core.errors import Issue
+from ckb_lightning.core.tasks import Task
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.labelling import Diagnosis
@@ -131,7 +132,7 @@ def review_fit(
     Returns:
         All that the report says about the fit.
     """
-    scores = _final_scores(record.history, outcomes)
+    scores = _final_scores(record.history, outcomes, predictor.schema.task)
 
     if data is None:
         diagnosis = _diagnose_without_data(predictor)
@@ -166,7 +167,7 @@ def review_fit(
     )
 
 
-def _final_scores(history: History, outcomes: Outcomes) -> dict[str, float]:
+def _final_scores(history: History, outcomes: Outcomes, task: Task) -> dict[str, float]:
     """Return the last validation scores, and the target's scores after and before adapting."""
     scores = {}
     for name, points in history.items():
@@ -182,11 +183,10 @@ def _final_scores(history: History, outcomes: Outcomes) -> dict[str, float]:
             _, first_value = points[0]
             scores[name] = first_value
 
-    # The gain is positive if adapting helped: if the accuracy rose, or the error fell.
-    if "before/accuracy" in scores and "test/accuracy" in scores:
-        scores["test/gain"] = scores["test/accuracy"] - scores["before/accuracy"]
-    if "before/mae" in scores and "test/mae" in scores:
-        scores["test/gain"] = -(scores["test/mae"] - scores["before/mae"])
+    before = scores.get(f"before/{task.score_name}")
+    after = scores.get(f"test/{task.score_name}")
+    if before is not None and after is not None:
+        scores["test/gain"] = task.improvement(before, after)
     return scores
 
 

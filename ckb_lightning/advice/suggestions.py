@@ -1,30 +1,27 @@
-"""Which target rows are worth labelling, and the CSV file in which the user labels them.
+"""Which target rows are worth labelling.
 
 *Informative* rows are those whose labels should improve the model most. A *random* sample is for
-measuring the model. The filled-in file comes back to a fit or a test as ``target_labels``.
+measuring the model. Their labels come back to a fit or a test as ``target_labels``.
 
 An *item* is a row's name in files, such as an image's path or a row number. The domain "target"
 holds the rows that a fit adapts to, and "test" those that it predicts and scores. They are the same
 rows, unless a benchmark has a separate test set.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from torch.utils.data import DataLoader
 
 from ckb_lightning.advice.model_comparison import pair_predictions
+from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.pair_reader import Role
 from ckb_lightning.labelling.target_labels import most_informative
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
-from ckb_lightning.readers.target_labels import check_replaceable, fingerprints, label_headers
-from ckb_lightning.storage.csv_files import csv_writer, escape_formula
-from ckb_lightning.storage.files import StrPath, atomic_write
 
 #: Informative rows are chosen from a random sample of this size, which also limits their number.
 MAX_CANDIDATES = 1000
@@ -33,7 +30,7 @@ MAX_CANDIDATES = 1000
 def suggest(
     model: object,
     data: DomainPair | DataLoader[object],
-    count: int = 30,
+    count: int = DEFAULT_SUGGESTED_ROWS,
     random: bool = False,
     against: object = None,
 ) -> list[str]:
@@ -128,72 +125,6 @@ def informative_rows(
             probabilities = outputs.scores.nan_to_num().softmax(1)
         positions = most_informative(embeddings, probabilities, len(labelled), count)
     return rows[positions.numpy()].tolist()
-
-
-def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chosen: str) -> None:
-    """Write a CSV file with a blank label for each item, for the user to fill in.
-
-    The file has no predictions, which would sway whoever labels it. Where items are row numbers,
-    each gets a fingerprint of its content, by which its label finds it even after a sort.
-
-    Args:
-        path: The file to write.
-        items: The names of the rows to label.
-        data: The target that they are from.
-        chosen: How they were chosen: "suggested", "random" or "disagreement". Suggested rows are
-            followed by the labels given so far, so that the next fit needs only this file.
-
-    Raises:
-        InputError: If the path holds labels or other data, which would be lost.
-    """
-    check_replaceable(Path(path))
-    header = label_file_header(data)
-    blank_labels = [""] * len(label_headers(data.schema))
-
-    is_suggested = chosen == "suggested"
-    domain = data.domain("target" if is_suggested else "test")
-    if domain.items is None:
-        row_fingerprints = fingerprints(domain, [int(item) for item in items])
-    else:
-        row_fingerprints = [""] * len(items)
-
-    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        writer = csv_writer(file)
-        writer.writerow(header)
-        for item, fingerprint in zip(items, row_fingerprints, strict=True):
-            writer.writerow([escape_formula(item), *blank_labels, chosen, fingerprint])
-
-        if is_suggested:
-            target_labels = data.matched_target_labels("target", strict=True)
-            if target_labels is not None:
-                writer.writerows(label_file_lines(data, target_labels.rows))
-
-
-def label_file_header(data: DomainPair) -> list[str]:
-    """Return the column names of a file of labels. A regression has a label for each output."""
-    return ["item", *label_headers(data.schema), "chosen", "fingerprint"]
-
-
-def label_file_lines(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
-    """Return the cells that a file of labels has for some rows that have ``target_labels``."""
-    target = data.domain("target")
-    lines = []
-    for row, fingerprint in zip(rows, fingerprints(target, rows), strict=True):
-        item = escape_formula(target.item_name(row))
-        labels = [escape_formula(cell) for cell in label_cells(data, row)]
-        lines.append([item, *labels, "", fingerprint])
-    return lines
-
-
-def label_cells(data: DomainPair, row: int) -> list[str]:
-    """Return a row's entry in ``target_labels`` as text: a class's name, or each value."""
-    target_labels = data.matched_target_labels("target")
-    assert target_labels is not None
-    label = target_labels.labels[row]
-
-    if data.schema.task.is_classification:
-        return [data.schema.outputs[int(label)]]
-    return [str(np.float32(value)) for value in label.tolist()]
 
 
 def _labelled_rows(data: DomainPair, role: Role) -> set[int]:

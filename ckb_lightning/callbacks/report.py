@@ -13,6 +13,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 
 from ckb_lightning.advice.assessment import History, Training
+from ckb_lightning.advice.baseline import score_before_adapting
 from ckb_lightning.advice.fit_record import FitRecord, Snapshot, take_snapshot
 from ckb_lightning.callbacks import tracking
 from ckb_lightning.core.errors import InputError, warn
@@ -20,7 +21,7 @@ from ckb_lightning.data.module import paired_data
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.scores import validation_scores
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.reports.fit import score_before_adapting, write_report
+from ckb_lightning.reports.fit import write_report
 from ckb_lightning.storage.files import StrPath
 
 #: In a long run, the history keeps about this many points of each loss.

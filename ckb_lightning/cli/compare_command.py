@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from jsonargparse import Namespace
 
+from ckb_lightning.core.defaults import DEFAULT_EPSILON, DEFAULT_IMAGE_SIZE
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.settings import with_names_as_text
@@ -22,13 +23,11 @@ from ckb_lightning.storage.files import check_not_input, write_json
 
 #: The version of the format of the JSON file that ``--output`` names.
 _FORMAT_VERSION = 1
-#: Images are squashed to a square with sides of this many pixels, as they are for a fit.
-_DEFAULT_IMAGE_SIZE = 224
 
 _FLAGS = {
     "ckpt_path": Flag(str | None, None, "Compare this checkpoint's features."),
     "model.backbone": Flag(str | None, None, "Compare this backbone's features."),
-    "epsilon": Flag(float, 1e-2, "CKB's regulariser."),
+    "epsilon": Flag(float, DEFAULT_EPSILON, "CKB's regulariser."),
     "permutations": Flag(int, 199, "For the p-values."),
     "test_size": Flag(int, 300, "Samples a side in the tests."),
     "seed": Flag(int, 0, "Of the samples and the permutations."),
@@ -91,7 +90,7 @@ def _check_flags(flags: Namespace, data: Mapping[str, Any]) -> None:
 
 def _read_options(data: dict[str, Any], side: Literal["source", "target"]) -> ReadOptions:
     """Return how to read one of the two files, from the data's settings."""
-    size = data["image_size"] or _DEFAULT_IMAGE_SIZE
+    size = data["image_size"] or DEFAULT_IMAGE_SIZE
     # Neither file is read as the source of a fit would be, as neither needs labels.
     return replace(
         ReadOptions.from_settings(data, side), is_source=False, image_shape=(3, size, size)

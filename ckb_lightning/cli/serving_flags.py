@@ -17,6 +17,7 @@ from jsonargparse import ArgumentParser, Namespace
 from torch import nn
 
 from ckb_lightning.advice.batch_names import Period
+from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_ACCURACY
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.runs import options
@@ -46,7 +47,7 @@ _COMMAND_FLAGS = {
         **options.WANTED_RATE_FLAGS,
     },
     "test": {
-        "wanted_accuracy": Flag(float, 0.9, "Find the confidence that has it."),
+        "wanted_accuracy": Flag(float, DEFAULT_WANTED_ACCURACY, "Find the confidence that has it."),
         "against": Flag(
             str | None, None, "Another checkpoint, to learn which of the two is better."
         ),
@@ -54,7 +55,7 @@ _COMMAND_FLAGS = {
         **options.WANTED_RATE_FLAGS,
     },
     "suggest": {
-        "count": Flag(int, 30, "How many rows."),
+        "count": Flag(int, DEFAULT_SUGGESTED_ROWS, "How many rows."),
         "output": _CSV_OUTPUT_FLAG,
         "random": Flag(bool, False, "Draw a plain sample, to check a model on."),
         "against": Flag(

@@ -39,11 +39,13 @@ class Task(ABC):
         name: How settings and stored files spell the task.
         is_classification: Whether the labels are classes.
         score_name: The main measure of a model's quality.
+        missing_label: What stands in the labels of a row that has none.
     """
 
     name: ClassVar[TaskName]
     is_classification: ClassVar[bool]
     score_name: ClassVar[str]
+    missing_label: ClassVar[float]
 
     def __str__(self) -> str:
         return self.name
@@ -68,6 +70,10 @@ class Task(ABC):
     @abstractmethod
     def to_scores(self, predictions: Tensor) -> Tensor:
         """Turn probabilities or values into scores."""
+
+    @abstractmethod
+    def to_labels(self, scores: Tensor) -> Tensor:
+        """Return the labels that the scores predict: class indices, or the values themselves."""
 
     @abstractmethod
     def hard_labels(self, scores: Tensor) -> Tensor:
@@ -108,6 +114,10 @@ class Task(ABC):
     def disagreement(self, first: Tensor, second: Tensor) -> float:
         """Return how far two sets of predictions differ. Against dense labels, it is the error."""
 
+    @abstractmethod
+    def improvement(self, before: float, after: float) -> float:
+        """Return the change in the main score, with a sign that is positive if it got better."""
+
 
 class Classification(Task):
     """Each row has one class."""
@@ -115,12 +125,16 @@ class Classification(Task):
     name = "classification"
     is_classification = True
     score_name = "accuracy"
+    missing_label = UNLABELLED
 
     def to_predictions(self, scores: Tensor) -> Tensor:
         return scores.softmax(-1)
 
     def to_scores(self, predictions: Tensor) -> Tensor:
         return predictions.clamp_min(1e-9).log()
+
+    def to_labels(self, scores: Tensor) -> Tensor:
+        return scores.argmax(1)
 
     def hard_labels(self, scores: Tensor) -> Tensor:
         classes = scores.argmax(1)
@@ -155,6 +169,9 @@ class Classification(Task):
         differs = first.argmax(1) != second.argmax(1)
         return float(differs.float().mean())
 
+    def improvement(self, before: float, after: float) -> float:
+        return after - before
+
 
 class Regression(Task):
     """Each row has one number, or several."""
@@ -162,12 +179,16 @@ class Regression(Task):
     name = "regression"
     is_classification = False
     score_name = "mae"
+    missing_label = torch.nan
 
     def to_predictions(self, scores: Tensor) -> Tensor:
         return scores
 
     def to_scores(self, predictions: Tensor) -> Tensor:
         return predictions
+
+    def to_labels(self, scores: Tensor) -> Tensor:
+        return scores
 
     def hard_labels(self, scores: Tensor) -> Tensor:
         return scores
@@ -199,6 +220,9 @@ class Regression(Task):
     def disagreement(self, first: Tensor, second: Tensor) -> float:
         """Return the mean absolute difference."""
         return float((first - second).abs().float().mean())
+
+    def improvement(self, before: float, after: float) -> float:
+        return -(after - before)
 
 
 CLASSIFICATION = Classification()

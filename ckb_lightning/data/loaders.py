@@ -369,7 +369,7 @@ def _evaluation_batch_size(splits: list[Split], batch_size: int) -> int:
 
 
 def _holds_vectors(split: Split) -> bool:
-    return len(split.rows.shape) == 1
+    return split.rows.are_vectors
 
 
 def _labelled_positions(split: Split) -> np.ndarray:

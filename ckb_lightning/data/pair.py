@@ -25,6 +25,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import nn
 
+from ckb_lightning.core.defaults import DEFAULT_IMAGE_SIZE
 from ckb_lightning.core.errors import InputError, recording_warnings
 from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.tasks import Task, TaskName, task_named
@@ -44,15 +45,14 @@ from ckb_lightning.data.settings import plain_settings
 from ckb_lightning.data.split import Split
 from ckb_lightning.data.trained_rows import record_rows
 from ckb_lightning.encoding.scaling import learn_scaling
-from ckb_lightning.readers import formats, pixel_ranges
+from ckb_lightning.readers import pixel_ranges
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.schemas import infer_schema, input_schema
 
 #: The fraction of the source that is held out by default, to show any loss of accuracy there.
 DEFAULT_VAL_FRACTION = 0.1
-#: The side of the square that images are resized to by default, in pixels.
-_DEFAULT_IMAGE_SIZE = 224
 #: The default side for a LeNet, which takes no other.
 _LENET_IMAGE_SIZE = 28
 #: Validation looks at a fixed sample of at most so many of the target's rows.
@@ -195,9 +195,9 @@ class DomainPair(PairSplitter):
         with recording_warnings(self.warnings):
             domain = self._read(role, options)
             if classes:
-                schema = replace(formats.input_schema(domain, task), outputs=list(classes))
+                schema = replace(input_schema(domain, task), outputs=list(classes))
             else:
-                schema = formats.infer_schema(domain, task)
+                schema = infer_schema(domain, task)
                 held_out = self._rows_hidden_from_scaling(domain, schema)
                 learn_scaling(schema, domain, held_out, isinstance(backbone, nn.Module))
             schema.reading = options.remembered_settings()
@@ -359,7 +359,7 @@ class DomainPair(PairSplitter):
         self, role: Role, task: Task, backbone: str | nn.Module | None, classes: Sequence[str]
     ) -> ReadOptions:
         """Return how to read the first domain, when only the backbone says what the model takes."""
-        default_size = _LENET_IMAGE_SIZE if backbone == "lenet" else _DEFAULT_IMAGE_SIZE
+        default_size = _LENET_IMAGE_SIZE if backbone == "lenet" else DEFAULT_IMAGE_SIZE
         size = self.settings["image_size"] or default_size
         takes_vectors = backbone in (None, "none")
         is_custom = isinstance(backbone, nn.Module)

@@ -24,6 +24,7 @@ from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.outliers import find_outliers, outlier_warnings
 from ckb_lightning.readers.overview import overview, shared_fraction
+from ckb_lightning.readers.schemas import check_matches_schema
 from ckb_lightning.readers.several_sources import as_sources, read_sources
 
 #: What a domain is used for. "test" is the part of the target that is scored and predicted. That
@@ -184,7 +185,7 @@ class PairReader(ABC):
 
     def _conform_to_schema(self, domain: Domain, role: Role) -> None:
         """Refuse a domain that does not suit the schema, and give its images the schema's range."""
-        formats.check_matches_schema(domain, self.schema, self.settings["image_size"])
+        check_matches_schema(domain, self.schema, self.settings["image_size"])
         pixel_ranges.apply_pixel_range(domain, self.schema.pixel_range, role == "source")
 
     def _prepared(self, role: Role, embedder: Embedder | None) -> PreparedRows:

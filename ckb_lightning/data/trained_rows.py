@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.errors import warn
-from ckb_lightning.core.tasks import UNLABELLED, task_of
+from ckb_lightning.core.tasks import task_of
 from ckb_lightning.data.preparation import PreparedRows
 from ckb_lightning.readers.domain import ArrayRows, Domain
-from ckb_lightning.readers.target_labels import row_digests
+from ckb_lightning.readers.fingerprints import row_digests
 
 #: The domains may share this multiple of the rows that are expected to coincide by chance.
 _CHANCE_OVERLAP_FACTOR = 1.5
@@ -77,9 +77,7 @@ def find_leaked_rows(source: PreparedRows, target: PreparedRows, target_name: st
 def hide_labels(labels: Tensor, rows: Sequence[int]) -> Tensor:
     """Return a copy of the labels in which those rows are unlabelled."""
     indices = torch.tensor(rows, dtype=torch.long)
-    if task_of(labels).is_classification:
-        return labels.index_fill(0, indices, UNLABELLED)
-    return labels.index_fill(0, indices, torch.nan)
+    return labels.index_fill(0, indices, task_of(labels).missing_label)
 
 
 def _max_chance_overlap(source_keys: pd.Series, n_target_rows: int) -> float:

@@ -315,7 +315,7 @@ def _z_scores(values: np.ndarray) -> np.ndarray:
 
 def _as_dense_labels(labels: np.ndarray) -> np.ndarray:
     """Return classes (n,) as one-hot columns, and values (n, k) as they are."""
-    if labels.ndim == 1:
+    if task_of_raw_labels(labels).is_classification:
         return pd.get_dummies(labels).to_numpy(float)
     return labels
 

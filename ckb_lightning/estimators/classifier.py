@@ -16,6 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 from torch import Tensor
 
+from ckb_lightning.core.defaults import DEFAULT_FALSE_UNKNOWN_RATE
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import CLASSIFICATION
@@ -104,7 +105,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         *,
         open_set: bool = False,
         unknown_label: Any = None,
-        false_unknown_rate: float = 0.1,
+        false_unknown_rate: float = DEFAULT_FALSE_UNKNOWN_RATE,
         blend: bool = True,
         steps: int = DEFAULT_STEPS,
         random_state: Any = None,

@@ -16,6 +16,7 @@ import numpy as np
 from ckb_lightning.core.errors import Issue
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.tasks import Task
 from ckb_lightning.evaluation.drift import Drift, detect_drift, drift_from_source
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Profile, Reference
@@ -81,20 +82,18 @@ def diagnose_batch(
 
     diagnosis = _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
     if drift.kind != "none":
-        prediction_column = reference.columns[-1]
-        is_classification = prediction_column.categories > 0
-        (message,) = describe_drift(diagnosis, old_name, is_classification)
+        (message,) = describe_drift(diagnosis, old_name, outcomes.task)
         diagnosis.issues.insert(0, Issue("drift", message))
     return diagnosis
 
 
-def describe_drift(diagnosis: Diagnosis, old_name: str, is_classification: bool) -> list[str]:
+def describe_drift(diagnosis: Diagnosis, old_name: str, task: Task) -> list[str]:
     """Describe the drift in a diagnosis, for the user.
 
     Args:
         diagnosis: The diagnosis of a fit or of a batch.
         old_name: What the rows were compared with, such as "the source".
-        is_classification: Whether the model predicts classes.
+        task: Whether the model predicts classes or values.
 
     Returns:
         One line of text, or none if no comparison was made.
@@ -106,7 +105,7 @@ def describe_drift(diagnosis: Diagnosis, old_name: str, is_classification: bool)
 
     if diagnosis.shift == "class_shares":
         finding = "a change in the classes' shares is enough to explain the difference"
-    elif is_classification:
+    elif task.is_classification:
         finding = "the inputs have moved, by more than other class shares would explain"
     else:
         finding = "the inputs have moved"

@@ -40,6 +40,7 @@ class Outcomes:
         self, schema: Schema, positive: int | None = None, class_weights: list[float] | None = None
     ) -> None:
         n_outputs = len(schema.outputs)
+        self.task = schema.task
         self.class_weights = class_weights
         self.rows = 0
         self.predicted = np.zeros(n_outputs)

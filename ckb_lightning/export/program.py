@@ -116,7 +116,7 @@ def dynamic_shapes(predictor: Predictor, n_inputs: int) -> DynamicShapes:
     shapes = tuple({0: batch} for _ in range(n_inputs))
 
     backbone = predictor.network.backbone.description
-    if backbone.get("takes") == "texts":
+    if predictor.network.backbone.takes_texts:
         axes_of_token_ids = shapes[0]
         axes_of_token_ids[1] = torch.export.Dim("tokens", max=backbone["tokens"])
     return shapes

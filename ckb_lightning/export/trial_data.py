@@ -43,7 +43,7 @@ def trial_inputs(predictor: Predictor) -> tuple[Tensor, ...]:
     generator = torch.Generator().manual_seed(0)
 
     backbone = predictor.network.backbone.description
-    if backbone.get("takes") == "texts":
+    if predictor.network.backbone.takes_texts:
         shape = (_N_LARGE_INPUTS, _N_TOKENS)
         tokens = backbone["padding"] + torch.randint(
             1, _N_TOKEN_IDS + 1, shape, generator=generator

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 from torch.nn.functional import one_hot
 
+from ckb_lightning.core.defaults import DEFAULT_EPSILON
 from ckb_lightning.functional._polar import Solver, polar_factor
 from ckb_lightning.kernels import GaussianKernel, Kernel, gaussian_gram, is_single_gaussian
 
@@ -45,7 +46,7 @@ def bures_from_gram(
     gram: Tensor,
     n_source: int,
     label_gram: Tensor | None = None,
-    epsilon: float = 1e-2,
+    epsilon: float = DEFAULT_EPSILON,
     solver: Solver = "exact",
 ) -> Tensor:
     """Return CKB² if the labels' Gram matrix is given, and otherwise kernel Bures².

@@ -13,6 +13,7 @@ import math
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.defaults import DEFAULT_EPSILON
 from ckb_lightning.functional._arguments import (
     as_features,
     as_label_matrices,
@@ -37,7 +38,7 @@ def conditional_kernel_bures(
     source_labels: Tensor,
     target_labels: Tensor,
     *,
-    epsilon: float = 1e-2,
+    epsilon: float = DEFAULT_EPSILON,
     feature_kernel: Kernel | None = None,
     label_kernel: Kernel | None = None,
     solver: Solver = "exact",

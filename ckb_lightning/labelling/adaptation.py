@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ckb_lightning.core.defaults import DEFAULT_FALSE_UNKNOWN_RATE
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.tasks import CLASSIFICATION, Task, task_of
@@ -31,7 +32,6 @@ from ckb_lightning.labelling.estimate import (
     inverse_temperature,
 )
 from ckb_lightning.labelling.network_learner import DEFAULT_STEPS
-from ckb_lightning.labelling.novelty import DEFAULT_FALSE_UNKNOWN_RATE
 from ckb_lightning.labelling.panel import MANY_CLASSES, default_panel, without_networks
 from ckb_lightning.labelling.problem import Learner
 from ckb_lightning.labelling.samples import (

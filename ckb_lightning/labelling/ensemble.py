@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.defaults import DEFAULT_FALSE_UNKNOWN_RATE
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.randomness import seeded_float32
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task, task_of
 from ckb_lightning.labelling.classical_learners import source_squared_error
-from ckb_lightning.labelling.novelty import DEFAULT_FALSE_UNKNOWN_RATE, Novelty, score_novelty
+from ckb_lightning.labelling.novelty import Novelty, score_novelty
 from ckb_lightning.labelling.panel import default_panel
 from ckb_lightning.labelling.problem import Learner, Problem
 from ckb_lightning.labelling.several_sources import vote_by_source

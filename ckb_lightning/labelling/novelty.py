@@ -15,9 +15,6 @@ from ckb_lightning.labelling.graph import NeighbourGraph
 from ckb_lightning.labelling.problem import STRONG_WHITENING, Problem
 from ckb_lightning.labelling.subspaces import class_moments, discriminant_projection
 
-#: By default, about this fraction of the rows of known classes may be called unknown.
-DEFAULT_FALSE_UNKNOWN_RATE = 0.1
-
 #: How far the directions that do not separate the source's classes are shrunk, from 0 to 1.
 _FOCUS = 0.8
 #: The softmax temperature of the transport, in units of a cosine.

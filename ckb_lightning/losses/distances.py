@@ -7,6 +7,7 @@ scalar. Add it, with a weight, to the loss on the source's labels.
 from torch import Tensor, nn
 
 from ckb_lightning import functional
+from ckb_lightning.core.defaults import DEFAULT_EPSILON
 from ckb_lightning.kernels import Kernel
 
 
@@ -35,7 +36,7 @@ class CKBLoss(nn.Module):
 
     def __init__(
         self,
-        epsilon: float = 1e-2,
+        epsilon: float = DEFAULT_EPSILON,
         feature_kernel: Kernel | None = None,
         label_kernel: Kernel | None = None,
         solver: functional.Solver = "exact",

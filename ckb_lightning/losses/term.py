@@ -13,6 +13,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from ckb_lightning.core.defaults import DEFAULT_EPSILON
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
 from ckb_lightning.kernels import Kernel
@@ -87,7 +88,7 @@ class Context:
     width: int
     outputs: int
     classification: bool
-    epsilon: float = 1e-2
+    epsilon: float = DEFAULT_EPSILON
     feature_kernel: Kernel | None = None
     label_kernel: Kernel | None = None
     progress: float = 0.0

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 from torchmetrics import Metric
 
+from ckb_lightning.core.defaults import DEFAULT_EPSILON
 from ckb_lightning.core.distributed import gather_objects, rank_and_world_size
 from ckb_lightning.core.errors import warn
 from ckb_lightning.functional import conditional_kernel_bures
@@ -72,7 +73,7 @@ class ConditionalKernelBures(Metric):
     def __init__(
         self,
         num_classes: int | None = None,
-        epsilon: float = 1e-2,
+        epsilon: float = DEFAULT_EPSILON,
         landmarks: int = 2048,
         **kwargs: Any,
     ) -> None:

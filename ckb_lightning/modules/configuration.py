@@ -16,6 +16,7 @@ import torch
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor, nn
 
+from ckb_lightning.core.defaults import DEFAULT_EPSILON, DEFAULT_FALSE_UNKNOWN_RATE
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
@@ -66,7 +67,7 @@ class ConfiguredModule(NetworkModule):
         batch_norm: Literal["mixed", "target"] = "target",
         losses: dict[str, LossTerm] | None = None,
         alignment_weight: float = 1.0,
-        epsilon: float = 1e-2,
+        epsilon: float = DEFAULT_EPSILON,
         feature_kernel: Kernel | None = None,
         label_kernel: Kernel | None = None,
         hard_labels: bool = False,
@@ -83,7 +84,7 @@ class ConfiguredModule(NetworkModule):
         embedding_precision: Literal["auto", "float32", "bfloat16"] = "auto",
         open_set: bool = False,
         unfreeze: float = 0.0,
-        false_unknown_rate: float = 0.1,
+        false_unknown_rate: float = DEFAULT_FALSE_UNKNOWN_RATE,
         self_training: SelfTraining | None = None,
     ) -> None:
         """Set up a model. By default its objective, layers and optimiser are the paper's.

@@ -17,7 +17,7 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.modules.configuration import LOADING_ATTRIBUTE, ConfiguredModule
 from ckb_lightning.modules.descriptions import describe, rebuild
-from ckb_lightning.networks.heads import rebuild_layers
+from ckb_lightning.networks.layer_descriptions import rebuild_layers
 from ckb_lightning.prediction.checkpoints import Checkpoint, weights_do_not_fit
 from ckb_lightning.self_training import SelfTraining
 from ckb_lightning.storage.config_migration import migrate_model_settings

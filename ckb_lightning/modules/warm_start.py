@@ -15,13 +15,8 @@ from torch import Tensor, nn
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.modules.descriptions import describe, rebuild
 from ckb_lightning.modules.restoration import ModuleT, ensure_module_settings, restore_module
-from ckb_lightning.networks.heads import (
-    Headless,
-    copy_module,
-    describe_layers,
-    find_head,
-    grow_head,
-)
+from ckb_lightning.networks.heads import Headless, copy_module, find_head, grow_head
+from ckb_lightning.networks.layer_descriptions import describe_layers
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.storage.shipped_configs import find_config
 

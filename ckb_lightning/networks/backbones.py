@@ -19,8 +19,9 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tensors import Inputs
-from ckb_lightning.networks.heads import Headless, copy_module, rebuild_layers
+from ckb_lightning.networks.heads import Headless, copy_module
 from ckb_lightning.networks.hugging_face import IMAGENET, load_transformer, restore_transformer
+from ckb_lightning.networks.layer_descriptions import rebuild_layers
 from ckb_lightning.networks.norms import has_running_statistics
 from ckb_lightning.networks.signals import RandomKernels
 from ckb_lightning.networks.timm_models import load_timm_model, restore_timm_model, timm_name

@@ -1,17 +1,12 @@
 """Tools for taking a classifier apart at its *head*, the linear layer that gives the logits.
 
 They let a user's own trained classifier be adapted. All that comes before its head becomes the
-backbone, and the head is copied, and grown if there are new classes. If the classifier is a plain
-sequence of torch's layers, it is also described as data, so that its checkpoint opens without the
-user's code.
+backbone, and the head is copied, and grown if there are new classes.
 """
 
 import copy
-import inspect
-import json
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,16 +17,6 @@ from ckb_lightning.core.spherical_layer import SphericalLinear
 from ckb_lightning.core.tensors import tensors_in
 
 _ModuleT = TypeVar("_ModuleT", bound=nn.Module)
-
-#: The classes in ``torch.nn`` by name. A description of layers can build nothing else.
-_TORCH_LAYERS = {
-    name: member
-    for name, member in vars(nn).items()
-    if isinstance(member, type) and issubclass(member, nn.Module)
-}
-_TORCH_LAYER_NAMES = {layer_class: name for name, layer_class in _TORCH_LAYERS.items()}
-#: The arguments of a layer's constructor that its description leaves out.
-_UNDESCRIBED_ARGUMENTS = ("args", "kwargs", "device", "dtype")
 
 
 # Taking the head off
@@ -193,63 +178,3 @@ def _pad_with_mean(values: Tensor, length: int) -> Tensor:
 
 
 # Layers as plain data
-
-
-def describe_layers(module: nn.Module) -> list[Any] | None:
-    """Return plain data that rebuilds a module, or None if it holds code that is not torch's.
-
-    A layer is described as ``[class name, arguments]``. The arguments of a ``Sequential`` are the
-    descriptions of its layers, by name. The weights are no part of it.
-
-    Example:
-        >>> describe_layers(nn.Sequential(nn.ReLU()))
-        ['Sequential', {'0': ['ReLU', {'inplace': False}]}]
-    """
-    try:
-        description = _describe_layer(module)
-        with torch.device("meta"):
-            rebuilt = rebuild_layers(description)
-    except (TypeError, AttributeError, KeyError):
-        return None
-
-    # A layer's attributes need not match its arguments, so the description is checked.
-    if repr(rebuilt) != repr(module):
-        return None
-    if rebuilt.state_dict().keys() != module.state_dict().keys():
-        return None
-    return description
-
-
-def rebuild_layers(description: Sequence[Any]) -> nn.Module:
-    """Build the module that ``describe_layers`` described, with random weights."""
-    class_name, arguments = description
-    if class_name != "Sequential":
-        return _TORCH_LAYERS[class_name](**arguments)
-
-    layers = OrderedDict[str, nn.Module]()
-    for name, layer_description in arguments.items():
-        layers[name] = rebuild_layers(layer_description)
-    return nn.Sequential(layers)
-
-
-def _describe_layer(layer: nn.Module) -> list[Any]:
-    """Describe a layer by reading each argument of its constructor from its attributes.
-
-    Raises:
-        KeyError: If the layer's class is not one of torch's.
-        AttributeError: If the layer does not keep one of its arguments.
-        TypeError: If an argument is not plain data.
-    """
-    class_name = _TORCH_LAYER_NAMES[type(layer)]
-    if class_name == "Sequential":
-        children = {name: _describe_layer(child) for name, child in layer.named_children()}
-        return [class_name, children]
-
-    arguments = {}
-    for name in inspect.signature(type(layer)).parameters:
-        if name == "bias":  # The argument is a bool, but the attribute is the parameter.
-            arguments[name] = layer.bias is not None
-        elif name not in _UNDESCRIBED_ARGUMENTS:
-            arguments[name] = getattr(layer, name)
-    json.dumps(arguments)  # This is only to raise the TypeError.
-    return [class_name, arguments]

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ckb_lightning.core.defaults import DEFAULT_IMAGE_SIZE
 from ckb_lightning.core.errors import InputError, import_optional
 from ckb_lightning.networks.texts import TextEncoder, describe_tokenizer
 
@@ -23,8 +24,6 @@ from ckb_lightning.networks.texts import TextEncoder, describe_tokenizer
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 #: Every model is made with these options.
 _MODEL_OPTIONS = {"trust_remote_code": False, "dtype": torch.float32}
-#: The side of the trial image, for a model whose configuration gives none.
-_DEFAULT_IMAGE_SIZE = 224
 #: A description's mean and standard deviation are rounded to so many decimals.
 _NORMALISATION_DECIMALS = 9
 #: A saved configuration could name code to load through a key that contains one of these.
@@ -147,7 +146,7 @@ def _wrap_image_model(
     description: dict[str, Any] = {}
     if mean_pooling:
         description["mean_pooling"] = True
-    image_size = getattr(config, "image_size", _DEFAULT_IMAGE_SIZE)
+    image_size = getattr(config, "image_size", DEFAULT_IMAGE_SIZE)
     description["width"] = _measure_width(module, image_size)
     description["config"] = json.loads(config.to_json_string(use_diff=False))
     description |= _describe_normalisation(processor)

@@ -14,6 +14,7 @@ from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain, Rows
 from ckb_lightning.readers.images import channels_first
 from ckb_lightning.readers.python_objects import as_array
+from ckb_lightning.readers.schemas import check_matches_schema
 
 
 def read_inputs(data: Any, schema: Schema, reading: dict[str, Any]) -> Domain:
@@ -27,7 +28,7 @@ def read_inputs(data: Any, schema: Schema, reading: dict[str, Any]) -> Domain:
         if data.ndim == len(schema.shape):
             data = data[None]
     domain = formats.read(data, reading_options(reading).for_model(schema))
-    formats.check_matches_schema(domain, schema)
+    check_matches_schema(domain, schema)
     pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source=False)
     return domain
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Field, InputKind
+from ckb_lightning.core.tasks import task_of_raw_labels
 
 #: The column in which the table readers keep the names of a DataFrame's rows. It is not an input.
 ITEM_COLUMN = "(item)"
@@ -77,6 +78,11 @@ class Domain:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def has_class_labels(self) -> bool:
+        """Whether it has labels, and they are class names and not values."""
+        return self.labels is not None and task_of_raw_labels(self.labels).is_classification
+
     def item_name(self, index: int) -> str:
         """Return the name of the row at ``index``. By default it is its number in the file."""
         if self.items is None:
@@ -114,6 +120,11 @@ class Rows(ABC):
         It is None if the rows are not stored as such images, or if any of them is unreadable.
         """
         return None
+
+    @property
+    def are_vectors(self) -> bool:
+        """Whether each input has one axis, as a table's row has."""
+        return len(self.shape) == 1
 
     def intensity_ranges(self) -> np.ndarray:
         """Return the lowest and the highest value of each image of over 8 bits, as (images, 2)."""

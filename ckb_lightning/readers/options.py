@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from ckb_lightning.core.defaults import DEFAULT_IMAGE_SIZE
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Field, Schema
 from ckb_lightning.core.tasks import CLASSIFICATION, Task, task_named
@@ -109,7 +110,7 @@ class ReadOptions:
     tensors: bool = False
     raw_arrays: bool = False
     finds_bands: bool = False
-    image_shape: Sequence[int] = (3, 224, 224)
+    image_shape: Sequence[int] = (3, DEFAULT_IMAGE_SIZE, DEFAULT_IMAGE_SIZE)
     width: int | None = None
     steps: int = 0
     signal_mean: Sequence[float] = ()

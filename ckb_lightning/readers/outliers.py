@@ -81,15 +81,15 @@ def outlier_warnings(domain: Domain, outliers: dict[int, int], schema: Schema | 
         if columns:
             messages.append(
                 f"{len(columns)} column(s) vary over five times as much in {domain.name} as in the "
-                f"source, and drown out the rest once they are scaled: {short_list(columns)}. Check "
-                f"their units, or drop them with {setting('exclude_columns')}."
+                f"source, and drown out the rest once they are scaled: {short_list(columns)}. "
+                f"Check their units, or drop them with {setting('exclude_columns')}."
             )
     return messages
 
 
 def has_vectors_in_memory(domain: Domain) -> bool:
     """Return whether a domain's rows are vectors, and are all held in memory."""
-    return domain.rows.in_memory and len(domain.rows.shape) == 1
+    return domain.rows.in_memory and domain.rows.are_vectors
 
 
 def evenly_spaced_rows(domain: Domain, schema: Schema, without: Sequence[int] = ()) -> np.ndarray:
@@ -198,9 +198,9 @@ def _flag_outliers(domain: Domain, distances: np.ndarray, is_source: bool) -> np
         return np.zeros(len(distances), dtype=bool)
     is_outlier = distances > _OUTLIER_FACTOR * bulk_distance
 
-    # A rare class may rightly lie far out. Class names are objects, and other labels are floats.
+    # A rare class may rightly lie far out.
     labels = domain.labels
-    if is_source and labels is not None and labels.dtype == object:
+    if is_source and labels is not None and domain.has_class_labels:
         for name in set(labels[is_outlier]):
             is_member = labels == name
             is_class_mostly_far = is_outlier[is_member].mean() > 0.5
@@ -219,8 +219,8 @@ def _describe_outliers(domain: Domain, outliers: dict[int, int]) -> str:
         cells.append(f"item {domain.item_name(row)} (column {_column_name(domain, column)})")
     return (
         f"{len(outliers)} row(s) of {domain.name} have wild values: {short_list(cells)}. Items "
-        "count from 0, below any header. They are not trained on, and their predictions and confidence "
-        "mean nothing. Check them for a wrong unit or a code for missing."
+        "count from 0, below any header. They are not trained on, and their predictions and "
+        "confidence mean nothing. Check them for a wrong unit or a code for missing."
     )
 
 

@@ -53,8 +53,7 @@ def overview(domain: Domain) -> Overview:
         names_by_kind = summary.setdefault("columns", {})
         names_by_kind.setdefault(field.kind, []).append(field.name)
 
-    # Class names are objects, and a regression's labels are floats.
-    if domain.labels is not None and domain.labels.dtype == object:
+    if domain.labels is not None and domain.has_class_labels:
         class_counts = Counter(label for label in domain.labels if label is not None)
         summary["classes"] = dict(class_counts.most_common())
 

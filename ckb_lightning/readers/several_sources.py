@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
-from ckb_lightning.readers import formats
+from ckb_lightning.core.tasks import task_of_raw_labels
 from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.labels import (
@@ -30,6 +30,7 @@ from ckb_lightning.readers.labels import (
     values_in_output_order,
 )
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.schemas import check_labelled, input_schema
 from ckb_lightning.readers.sparse import SparseRows
 from ckb_lightning.readers.texts import TextRows
 
@@ -101,7 +102,7 @@ def read_sources(
         domains = _read_in_form_of_first(sources, options, reader)
 
     for domain in domains:
-        formats.check_labelled(domain)
+        check_labelled(domain)
     if len(domains) == 1:
         return domains[0]
     return _join_domains(domains)
@@ -150,7 +151,7 @@ def _read_in_form_of_first(
     Tables are read twice: once to collect the categories of all, and once to encode them by those.
     """
     domains = [reader(sources[0], options)]
-    schema = formats.input_schema(domains[0], options.task)
+    schema = input_schema(domains[0], options.task)
 
     has_encoded_columns = any(field.kind != "text" for field in schema.fields)
     if has_encoded_columns:
@@ -206,7 +207,7 @@ def _join_domains(domains: list[Domain]) -> Domain:
         missing_cells={},  # A source's missing cells are marked among its encoded columns.
     )
     labels = np.concatenate([_labels_in_order_of(first, domain) for domain in domains])
-    if labels.dtype == object:  # They are class names.
+    if task_of_raw_labels(labels).is_classification:
         joined.labels = class_labels(labels)
         _check_classes_are_named_alike(joined)
         joined.classes = _merge_classes(domains, joined.labels)
@@ -247,7 +248,7 @@ def _check_alike(domains: list[Domain], names: list[str]) -> None:
 def _labels_in_order_of(first: Domain, domain: Domain) -> np.ndarray:
     """Return a source's labels, with a regression's outputs in the order of the first source's."""
     assert domain.labels is not None
-    if domain.labels.ndim == 1:  # They are class names.
+    if domain.has_class_labels:
         return domain.labels
     return values_in_output_order(domain, first.label_names)
 

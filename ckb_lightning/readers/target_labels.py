@@ -15,10 +15,9 @@ A *row* here is one of the target. A *line* is one of the table of labels, and g
 number in the file or by its key in the dict.
 """
 
-import hashlib
 import os
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -33,6 +32,7 @@ from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.fingerprints import fingerprints
 from ckb_lightning.readers.formats import existing_path
 from ckb_lightning.readers.labels import cell_key
 from ckb_lightning.readers.numbers import check_numbers, to_numbers
@@ -50,12 +50,6 @@ _MIN_NEW_CLASS_ROWS = 2
 _SLIP_SIMILARITY = 0.75
 #: How many known names are searched for the one that an unknown name may have meant.
 _MAX_HINT_CANDIDATES = 5000
-#: How many rows are fetched at a time to be digested.
-_DIGEST_BATCH_ROWS = 256
-#: How many hexadecimal digits of a row's SHA-256 are in its digest.
-_DIGEST_DIGITS = 32
-#: How many of those digits are in its fingerprint.
-_FINGERPRINT_DIGITS = 12
 
 #: The mark by which a user insists that a label is a new class: "new:" in "new:pallet".
 _NEW_CLASS_PREFIX = re.compile(r"^\s*new:", re.IGNORECASE)
@@ -170,35 +164,6 @@ def find_new_classes(data: LabelsInput, schema: Schema, options: ReadOptions) ->
         if is_marked_new or (is_repeated and not _resembles_any(name, known_classes)):
             added_classes.append(name)
     return added_classes
-
-
-def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
-    """Return a digest of the content of each of some rows, which are given by their indices.
-
-    A digest is the start of a SHA-256 in hexadecimal, which is encoded as hexadecimal once more.
-    Checkpoints store it in that form.
-    """
-    digests = []
-    for start in range(0, len(rows), _DIGEST_BATCH_ROWS):
-        indices = np.array(rows[start : start + _DIGEST_BATCH_ROWS])
-        for row in domain.rows.take(indices).numpy():
-            digits = hashlib.sha256(row.tobytes()).hexdigest()[:_DIGEST_DIGITS]
-            digests.append(digits.encode().hex())
-    return digests
-
-
-def fingerprints(domain: Domain, rows: Sequence[int]) -> list[str]:
-    """Return a short digest of each of some rows, for a table of rows to label.
-
-    A row's number alone would name another row once the data is sorted. The fingerprints are ""
-    if the rows have names of their own, or are neither texts nor held in memory.
-    """
-    has_fixed_content = domain.rows.in_memory or domain.rows.kind == "texts"
-    if domain.items is not None or not has_fixed_content:
-        return [""] * len(rows)
-
-    digits_of_rows = (bytes.fromhex(digest).decode() for digest in row_digests(domain, rows))
-    return [f"r{digits[:_FINGERPRINT_DIGITS]}" for digits in digits_of_rows]
 
 
 def check_replaceable(output: Path) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ckb_lightning.advice.heat_maps import to_picture
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.texts import TextRows
+from ckb_lightning.reports.heat_map_files import to_picture
 from ckb_lightning.reports.rendering import thumbnail_uri
 
 #: A card shows at most this many columns of a table.

@@ -1,15 +1,13 @@
 """The files that a fit ends with: its predictions, summary, pictures and page.
 
 The callback ``FitReport`` calls ``write_report`` under a Trainer, and ``Run`` calls it for a fit
-that has no training loop. Both also get from here the score before adapting, which the report
-compares the final one with.
+that has no training loop.
 """
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from ckb_lightning.advice.fit_record import FitRecord, take_snapshot
 from ckb_lightning.advice.review import review_fit
@@ -20,9 +18,6 @@ from ckb_lightning.reports.findings import Findings
 from ckb_lightning.reports.prediction_file import PredictionFile
 from ckb_lightning.reports.summary import make_summary
 from ckb_lightning.storage.files import write_json
-
-#: At most this many labelled rows of the target score a model before it adapts.
-_MAX_ROWS_SCORED_BEFORE = 2000
 
 
 class WrittenReport(NamedTuple):
@@ -97,46 +92,6 @@ def write_report(
     page = folder / "report.html"
     write_page(page, predictor, data, summary, picture_paths, findings, review.data.novel_rows)
     return WrittenReport(dict(summary), findings, picture_paths, page)
-
-
-def score_before_adapting(predictor: Predictor, data: DomainPair) -> dict[str, float]:
-    """Score a model that has not adapted yet on a sample of the target's own labels.
-
-    The score is only ever reported, and steers nothing.
-
-    Returns:
-        The score as "before/accuracy" or "before/mae", or nothing if the target has no labels.
-    """
-    sample = data.split("test").labelled().sample(_MAX_ROWS_SCORED_BEFORE)
-    if sample.labels is None or not len(sample):
-        return {}
-
-    # The rows pass as the source's, because the target's batch statistics would already adapt.
-    scores = predictor.outputs_of(sample, is_source=True).scores
-    return score_unadapted_outputs(predictor, scores, sample.labels[sample.indices])
-
-
-def score_unadapted_outputs(
-    predictor: Predictor, scores: Tensor, labels: Tensor
-) -> dict[str, float]:
-    """Score the outputs of a model that has not adapted, by a predictor's decision rule.
-
-    Args:
-        predictor: The model whose rule turns the outputs into predictions.
-        scores: Logits or values, (rows, outputs).
-        labels: Class indices (rows,) or values (rows, outputs), with -1 or NaN for none.
-
-    Returns:
-        The score as "before/accuracy" or "before/mae", or nothing if no row has a label.
-    """
-    outcomes = predictor.new_outcomes()
-    predictor.count(outcomes, scores, labels)
-    measured = outcomes.scores()
-
-    score_name = predictor.schema.task.score_name
-    if score_name not in measured:
-        return {}
-    return {f"before/{score_name}": measured[score_name]}
 
 
 def _write_predictions(

@@ -15,22 +15,23 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from ckb_lightning.advice.heat_maps import heat_maps, to_picture
+from ckb_lightning.advice.heat_maps import heat_maps
 from ckb_lightning.advice.notable_rows import (
     choose_rows_to_label,
     least_confident_rows,
     most_unusual_rows,
 )
-from ckb_lightning.advice.suggestions import label_cells, label_file_header, label_file_lines
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.data.cache import digest
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.target_labels import fingerprints, row_digests
+from ckb_lightning.readers.fingerprints import fingerprints, row_digests
 from ckb_lightning.reports.cards import Card, make_card
 from ckb_lightning.reports.findings import Findings
+from ckb_lightning.reports.heat_map_files import to_picture
+from ckb_lightning.reports.label_file import label_cells, label_file_header, label_file_lines
 from ckb_lightning.reports.rendering import image_uri, render_page, thumbnail_uri
 from ckb_lightning.reports.summary import Summary
 from ckb_lightning.storage.csv_files import escape_formula

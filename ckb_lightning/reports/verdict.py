@@ -37,7 +37,7 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
         lines.append(messages.describe_unknown_rows(unknown_class, unknown_rows, total_rows))
 
     lines += _describe_effect_of_adapting(predictor, review, findings)
-    lines += describe_drift(review.diagnosis, "the source", predictor.is_classifier)
+    lines += describe_drift(review.diagnosis, "the source", predictor.schema.task)
 
     if review.comparison is not None:
         for line in messages.describe_comparison(review.comparison):

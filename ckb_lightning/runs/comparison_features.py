@@ -34,6 +34,7 @@ from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.schemas import check_matches_schema, input_schema
 from ckb_lightning.storage.checkpoint_migration import is_same_digest
 from ckb_lightning.storage.files import StrPath
 from ckb_lightning.storage.size_limits import check_dense_size
@@ -151,7 +152,7 @@ def _load_with_checkpoint(
     sides = []
     for domain in domains:
         is_source = domain is domains[0]
-        formats.check_matches_schema(domain, schema, settings.image_size)
+        check_matches_schema(domain, schema, settings.image_size)
         pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source)
         sides.append(_run_model(predictor, domain, fit_data, settings.skip_unreadable))
     return sides
@@ -186,9 +187,7 @@ def _run_model(
 
     all_rows = Split(prepared.rows, np.arange(len(domain)))
     embeddings, features, scores = predictor.outputs_of(all_rows)
-    labels = scores
-    if predictor.schema.task.is_classification:
-        labels = scores.argmax(1)
+    labels = predictor.schema.task.to_labels(scores)
 
     is_unseen = _mark_unseen_rows(domain, prepared, predictor.schema, fit_data)
     return Side(domain, features, ModelOutputs(embeddings, labels, is_unseen))
@@ -253,10 +252,10 @@ def _read_in_form_of_source(
     takes_vectors = settings.backbone != "rocket"
     source_options = replace(source_options, vectors=takes_vectors, finds_bands=True)
     source = formats.read(source_path, source_options)
-    schema = formats.input_schema(source, task_named(settings.task))
+    schema = input_schema(source, task_named(settings.task))
 
     target = formats.read(target_path, target_options.for_model(schema))
-    formats.check_matches_schema(target, schema)
+    check_matches_schema(target, schema)
 
     # Images of over 8 bits get one range of values from black to white.
     domains = [source, target]

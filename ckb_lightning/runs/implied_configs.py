@@ -17,8 +17,9 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.data.settings import plain_settings
-from ckb_lightning.readers.formats import choose_config, input_schema, read
+from ckb_lightning.readers.formats import choose_config, read
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.schemas import input_schema
 from ckb_lightning.readers.several_sources import as_sources
 from ckb_lightning.readers.texts import is_english
 from ckb_lightning.runs.setting_keys import select_group

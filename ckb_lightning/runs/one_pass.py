@@ -13,6 +13,7 @@ import torch
 from lightning import Trainer
 
 from ckb_lightning.advice.assessment import Training
+from ckb_lightning.advice.baseline import score_before_adapting, score_unadapted_outputs
 from ckb_lightning.advice.fit_record import FitRecord
 from ckb_lightning.callbacks import LastCheckpoint, tracking
 from ckb_lightning.core.errors import warn
@@ -24,7 +25,7 @@ from ckb_lightning.modules.scores import validation_scores
 from ckb_lightning.modules.trainee import ModuleTrainee
 from ckb_lightning.prediction.checkpoints import Checkpoint, write_checkpoint
 from ckb_lightning.prediction.one_pass_fit import adapt_predictor
-from ckb_lightning.reports.fit import WrittenReport, score_before_adapting, score_unadapted_outputs
+from ckb_lightning.reports.fit import WrittenReport
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
 from ckb_lightning.runs.resumption import SavedRunSettings
 

@@ -30,6 +30,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from ckb_lightning.advice.batch_names import Period
 from ckb_lightning.advice.fit_record import FitRecord, take_snapshot
 from ckb_lightning.callbacks import FitReport, PredictionWriter, tracking
+from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_ACCURACY
 from ckb_lightning.core.errors import Stopped
 from ckb_lightning.core.spelling import settings_as_flags
 from ckb_lightning.data.module import PairedDataModule
@@ -169,7 +170,7 @@ class Run:
             return self.trainer.validate(self.model, self.data)[0]
 
     def test(
-        self, wanted_accuracy: float = 0.9, against: StrPath | None = None
+        self, wanted_accuracy: float = DEFAULT_WANTED_ACCURACY, against: StrPath | None = None
     ) -> Mapping[str, Any]:
         """Score the model on the target's labelled rows.
 
@@ -210,7 +211,7 @@ class Run:
 
     def suggest(
         self,
-        count: int = 30,
+        count: int = DEFAULT_SUGGESTED_ROWS,
         output: StrPath | None = None,
         random: bool = False,
         against: StrPath | None = None,

@@ -16,14 +16,17 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import nn
 
-from ckb_lightning.advice import guarantees, heat_maps, suggestions
+from ckb_lightning.advice import guarantees, suggestions
 from ckb_lightning.advice.batch_names import Period
 from ckb_lightning.advice.model_comparison import compare_models as compare_with
+from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_ACCURACY
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings, read_checkpoint
 from ckb_lightning.prediction.predictions import ColumnCheck
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
+from ckb_lightning.reports.heat_map_files import check_heat_map_request, write_heat_maps
+from ckb_lightning.reports.label_file import write_label_file
 from ckb_lightning.reports.monitor import monitor_data
 from ckb_lightning.reports.prediction_file import PredictionFile
 from ckb_lightning.runs.decision_request import DecisionRequest
@@ -176,7 +179,7 @@ class Serving:
         """
         if heat_map_folder is not None:
             folder = Path(heat_map_folder).expanduser()
-            heat_maps.check_heat_map_request(self.predictor, folder, self.data.target)
+            check_heat_map_request(self.predictor, folder, self.data.target)
         path = Path(output or unused_path(Path("predictions.csv")))
         self._check_output(path)
 
@@ -189,9 +192,11 @@ class Serving:
         """Draw where the model looks in each of the target's images, if there is a ``folder``."""
         if folder is not None:
             target = self.data.domain("test")  # The part of the target that is predicted.
-            heat_maps.write_heat_maps(self.predictor, target, Path(folder).expanduser())
+            write_heat_maps(self.predictor, target, Path(folder).expanduser())
 
-    def test(self, wanted_accuracy: float = 0.9, against: StrPath | None = None) -> dict[str, Any]:
+    def test(
+        self, wanted_accuracy: float = DEFAULT_WANTED_ACCURACY, against: StrPath | None = None
+    ) -> dict[str, Any]:
         """Score the model on the target's labelled rows that it was not trained on.
 
         Args:
@@ -236,7 +241,7 @@ class Serving:
 
     def suggest(
         self,
-        count: int = 30,
+        count: int = DEFAULT_SUGGESTED_ROWS,
         output: StrPath | None = None,
         random: bool = False,
         against: StrPath | None = None,
@@ -264,7 +269,7 @@ class Serving:
         items = suggestions.suggest(self.predictor, self.data, count, random, other_model)
         if output is not None:
             selection = self._selection_name(random, is_comparison=other_model is not None)
-            suggestions.write_label_file(output, items, self.data, selection)
+            write_label_file(output, items, self.data, selection)
         return items
 
     def monitor(

@@ -1,0 +1,49 @@
+"""The score of a model before it adapts, which a fit's report compares the final score with."""
+
+from torch import Tensor
+
+from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.prediction.predictor import Predictor
+
+#: At most this many labelled rows of the target score a model before it adapts.
+_MAX_ROWS_SCORED_BEFORE = 2000
+
+
+def score_before_adapting(predictor: Predictor, data: DomainPair) -> dict[str, float]:
+    """Score a model that has not adapted yet on a sample of the target's own labels.
+
+    The score is only ever reported, and steers nothing.
+
+    Returns:
+        The score as "before/accuracy" or "before/mae", or nothing if the target has no labels.
+    """
+    sample = data.split("test").labelled().sample(_MAX_ROWS_SCORED_BEFORE)
+    if sample.labels is None or not len(sample):
+        return {}
+
+    # The rows pass as the source's, because the target's batch statistics would already adapt.
+    scores = predictor.outputs_of(sample, is_source=True).scores
+    return score_unadapted_outputs(predictor, scores, sample.labels[sample.indices])
+
+
+def score_unadapted_outputs(
+    predictor: Predictor, scores: Tensor, labels: Tensor
+) -> dict[str, float]:
+    """Score the outputs of a model that has not adapted, by a predictor's decision rule.
+
+    Args:
+        predictor: The model whose rule turns the outputs into predictions.
+        scores: Logits or values, (rows, outputs).
+        labels: Class indices (rows,) or values (rows, outputs), with -1 or NaN for none.
+
+    Returns:
+        The score as "before/accuracy" or "before/mae", or nothing if no row has a label.
+    """
+    outcomes = predictor.new_outcomes()
+    predictor.count(outcomes, scores, labels)
+    measured = outcomes.scores()
+
+    score_name = predictor.schema.task.score_name
+    if score_name not in measured:
+        return {}
+    return {f"before/{score_name}": measured[score_name]}

@@ -1,0 +1,48 @@
+"""Hashes of a row's content, by which the row is recognised after its file has been reordered.
+
+A *digest* is the full hash, which checkpoints store. A *fingerprint* is its short form, for a
+column of the file that a user labels.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from ckb_lightning.readers.domain import Domain
+
+#: How many rows are fetched at a time to be digested.
+_DIGEST_BATCH_ROWS = 256
+#: How many hexadecimal digits of a row's SHA-256 are in its digest.
+_DIGEST_DIGITS = 32
+#: How many of those digits are in its fingerprint.
+_FINGERPRINT_DIGITS = 12
+
+
+def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
+    """Return a digest of the content of each of some rows, which are given by their indices.
+
+    A digest is the start of a SHA-256 in hexadecimal, which is encoded as hexadecimal once more.
+    Checkpoints store it in that form.
+    """
+    digests = []
+    for start in range(0, len(rows), _DIGEST_BATCH_ROWS):
+        indices = np.array(rows[start : start + _DIGEST_BATCH_ROWS])
+        for row in domain.rows.take(indices).numpy():
+            digits = hashlib.sha256(row.tobytes()).hexdigest()[:_DIGEST_DIGITS]
+            digests.append(digits.encode().hex())
+    return digests
+
+
+def fingerprints(domain: Domain, rows: Sequence[int]) -> list[str]:
+    """Return a short digest of each of some rows, for a table of rows to label.
+
+    A row's number alone would name another row once the data is sorted. The fingerprints are ""
+    if the rows have names of their own, or are neither texts nor held in memory.
+    """
+    has_fixed_content = domain.rows.in_memory or domain.rows.kind == "texts"
+    if domain.items is not None or not has_fixed_content:
+        return [""] * len(rows)
+
+    digits_of_rows = (bytes.fromhex(digest).decode() for digest in row_digests(domain, rows))
+    return [f"r{digits[:_FINGERPRINT_DIGITS]}" for digits in digits_of_rows]

@@ -1,0 +1,115 @@
+"""Learning a ``Schema`` from the source, and checking that later data matches it.
+
+A ``Schema`` is the stored description of what a model takes and gives. A ``Domain`` is one data set
+as a reader returns it: its rows, their names and any labels.
+"""
+
+from collections import Counter
+
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.schema import InputKind, Schema
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.core.tasks import Task
+from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.labels import class_names
+
+
+def infer_schema(source: Domain, task: Task) -> Schema:
+    """Return the schema of a model of this source: its inputs, and its classes or outputs.
+
+    The scaling of the inputs is not yet in it.
+
+    Raises:
+        InputError: If any row of the source lacks its label.
+    """
+    check_labelled(source)
+    assert source.labels is not None
+    schema = input_schema(source, task)
+
+    if task.is_classification:
+        schema.outputs = class_names(source)
+        rows_per_class = Counter(source.labels)
+        schema.counts = [rows_per_class[name] for name in schema.outputs]
+    else:
+        n_outputs = source.labels.shape[1]
+        schema.outputs = source.label_names or [str(index) for index in range(n_outputs)]
+    return schema
+
+
+def input_schema(source: Domain, task: Task) -> Schema:
+    """Return a schema with no outputs, which says only how to read other data like this source."""
+    return Schema(
+        task,
+        source.rows.kind,
+        source.rows.shape,
+        outputs=[],
+        columns=source.columns,
+        fields=source.fields,
+        unused=source.unused,
+        first_label=source.first_label,
+        folders=source.folders,
+    )
+
+
+def check_labelled(source: Domain) -> None:
+    """Raise an ``InputError`` if a source has no labels, or if one of its rows has no class."""
+    if source.labels is None:
+        raise InputError(
+            f"No labels were found in {source.name}, and a source needs them. Give a folder with "
+            f"one subfolder per class, a file with 'labels', or {setting('label_column')}."
+        )
+    if source.has_class_labels and None in source.labels:
+        first_unlabelled = list(source.labels).index(None)
+        raise InputError(
+            f"{source.name}, row {source.item_name(first_unlabelled)} has no label. Fill it in, or "
+            "remove the row."
+        )
+
+
+def check_matches_schema(domain: Domain, schema: Schema, image_size: int | None = None) -> None:
+    """Refuse inputs of another kind or width than a model takes.
+
+    Only the first axis of a row has to match: the width of vectors, or the number of channels.
+
+    Args:
+        domain: The data for the model.
+        schema: What the model takes.
+        image_size: The side that the user asked images to have, if any.
+
+    Raises:
+        InputError: If the inputs or ``image_size`` do not suit the model.
+    """
+    rows = domain.rows
+    if image_size and schema.kind == "images" and image_size != schema.shape[-1]:
+        raise InputError(
+            f"image_size is {image_size}, but the model or the source has images of size "
+            f"{schema.shape[-1]}. Leave image_size out."
+        )
+    if rows.kind == "images" and schema.kind == "tensors":
+        raise InputError(
+            f"{domain.name} holds images, but the source is a dataset of tensors, whose "
+            "preprocessing is unknown. Pass tensors that are prepared in the same way."
+        )
+
+    same_number_of_axes = len(rows.shape) == len(schema.shape)
+    same_first_axis = rows.shape[:1] == schema.shape[:1]
+    both_or_neither_are_texts = (rows.kind == "texts") == (schema.kind == "texts")
+    if same_number_of_axes and same_first_axis and both_or_neither_are_texts:
+        return
+
+    remedy = "Prepare both domains in the same way"
+    if schema.kind == "signals" and rows.shape[-1] == schema.shape[0]:
+        remedy += ", or set channels_last"
+    raise InputError(
+        f"{domain.name} holds {_describe_inputs(rows.kind, rows.shape)}, but the source has "
+        f"{_describe_inputs(schema.kind, schema.shape)}. {remedy}."
+    )
+
+
+def _describe_inputs(kind: InputKind, shape: list[int]) -> str:
+    """Return a phrase for a message, such as "vectors of width 6"."""
+    if kind == "texts":
+        return kind
+    if len(shape) == 1:
+        return f"vectors of width {shape[0]}"
+    return f"{kind} of shape {shape}"
