@@ -1,1 +1,10 @@
-"""The ``Predictor`` that every fit ends in. Nothing here needs Lightning."""
+"""The ``Predictor``, which is the model that every fit ends in. Nothing here imports Lightning.
+
+Start at ``predictor.py``. The other files each do one of its jobs, or make one:
+
+- ``inputs``, ``batching`` and ``forward_pass`` take a user's data to the network's scores.
+- ``decision`` and ``predictions`` turn scores into the result that the user gets.
+- ``summaries`` sums up data by the model's outputs, so that drift can be found.
+- ``checkpoints``, ``subclasses`` and ``pickles`` read and write stored models.
+- ``one_pass_fit`` fits a ``Predictor`` by the recommended method, with no Trainer.
+"""

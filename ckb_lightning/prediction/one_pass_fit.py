@@ -1,6 +1,12 @@
-"""The recommended method where no backbone learns: embed both domains, and adapt once.
+"""Fitting a ``Predictor`` by the recommended method, where no backbone learns.
 
-The estimators and ``ckb fit`` both come here, and so give the same model.
+Such a fit needs no Trainer: it embeds both domains, and adapts once. The estimators and ``ckb fit``
+both come here, and so give the same model.
+
+The method itself is ``labelling.adaptation.adapt``, which works on tensors. It has an ensemble of
+*learners* give the target pseudo-labels, distils a small network from those, the *student*, and
+blends that with the *stack*, a model of the source that does not adapt. This file chooses and
+encodes the rows for it, and installs the result in the predictor.
 """
 
 from dataclasses import replace
@@ -11,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.errors import warn
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.split import Split
@@ -25,17 +32,21 @@ from ckb_lightning.labelling.ensemble import sample_sizes
 from ckb_lightning.labelling.samples import choose_source_rows, choose_target_rows, max_source_rows
 from ckb_lightning.labelling.stack_fit import HeldOut
 from ckb_lightning.networks.calibration import Calibration
+from ckb_lightning.networks.network import Network
+from ckb_lightning.prediction.batching import VECTORS_PER_BATCH, embed_split
+from ckb_lightning.prediction.forward_pass import to_label_units
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.sparse import SparseRows
 
 
 class FitResult(NamedTuple):
-    """What a fit knows beside its model.
+    """What a fit has found that its predictor does not keep.
 
     Attributes:
-        learner_weights: Each learner's share of the pseudo-labels.
-        target_rows: The rows of the target that were adapted to.
-        unadapted: Their logits or values by a model that did not adapt, if there was one.
+        learner_weights: Each learner's weight in the pseudo-labels, by name.
+        target_rows: The indices in the target of the rows that were adapted to, (m,).
+        unadapted: Those rows' logits or values by a model that did not adapt, (m, outputs), if
+            there was such a model.
     """
 
     learner_weights: dict[str, float]
@@ -48,19 +59,27 @@ def adapt_predictor(
 ) -> FitResult:
     """Give a predictor new layers above its fixed backbone, by the recommended method.
 
+    With no target, it only learns the source. With no source, it improves a trained classifier by
+    the target's own clusters. It warns if the target is too small to adapt to.
+
     Args:
-        predictor: It is changed in place. If ``data`` has no source, it must be trained already.
-        data: Attached to the predictor, and with its fit begun.
+        predictor: The model, which is changed in place. If ``data`` has no source, it must be
+            trained already.
+        data: The two domains. They must be attached to the predictor, with their fit begun.
         recipe: The method's settings.
-        class_weights: How much each class counts in a decision.
+        class_weights: How much each class counts in a decision. By default all count equally.
+
+    Returns:
+        The learners' weights, and the predictions from before adapting, for the fit's report.
     """
     random = np.random.RandomState(recipe.seed)
-    target = _target_sample(data, len(predictor.classes), random)
+    target = _sample_target(data, len(predictor.classes), random)
     if data.source is None:
         assert target is not None
         result = _adapt_without_source(predictor, target, recipe)
     else:
         result = _adapt_with_source(predictor, data, target, recipe, random)
+
     if class_weights is not None:
         predictor.network.calibration.class_offsets = np.log(class_weights).tolist()
         predictor.estimates.class_weights = class_weights
@@ -68,6 +87,7 @@ def adapt_predictor(
     predictor.reference = None
     if target is None:
         return result
+
     if predictor.estimates.adaptation is None:
         warn(SMALL_TARGET.message)
     predictor.trained_on |= data.labels_in_training
@@ -82,137 +102,172 @@ def _adapt_with_source(
     recipe: Recipe,
     random: np.random.RandomState,
 ) -> FitResult:
+    """Learn the source from scratch, and adapt to the sample of the target if there is one."""
     network = predictor.network
+    schema = predictor.schema
+
+    # Encode the source. An earlier fit's encoder of the embeddings is dropped first.
     network.vectors = Encoder(persistent=True).to(network.head.weight.device)
-    source = _source_sample(predictor, data.split("train"), random)
-    labels = _standardised_labels(predictor, source)
-    assert labels is not None
-    source_vectors = _learn_encoder(predictor, source, labels)
-    target_vectors, target_labels = source_vectors[:0], None
+    source = _sample_source(predictor, data.split("train"), random)
+    source_labels = _standardised_labels(source, schema)
+    assert source_labels is not None
+    source_vectors = _fit_encoder(network, schema, source, source_labels)
+
+    # Encode the target in the same way. An absent one has no rows.
+    target_vectors = source_vectors[:0]
+    target_labels = None
     if target is not None:
-        target_vectors = predictor.embeddings_of(target)
-        target_labels = _standardised_labels(predictor, target)
+        target_vectors = embed_split(network, target)
+        target_labels = _standardised_labels(target, schema)
     vectors.ignore_domain_markers(network.vectors, source_vectors, target_vectors)
 
-    model, rows, unadapted = adaptation.adapt(
+    if len(network.vectors.projection):  # Projected vectors get no stack.
+        recipe = replace(recipe, blend=False)
+    source_ids = source.source_ids(np.arange(len(source))).get("source_ids")
+    model, adapted_positions, unadapted_scores = adaptation.adapt(
         source_vectors,
-        labels,
+        source_labels,
         target_vectors,
         len(predictor.classes),
-        replace(recipe, blend=recipe.blend and not len(network.vectors.projection)),
+        recipe,
         target_labels,
-        source.source_ids(np.arange(len(source))).get("source_ids"),
+        source_ids,
     )
-    _take_model(predictor, model)
+    _install_model(predictor, model)
+
+    # If no row of the source was held out, only cross-validation can score the model on it.
     predictor.learnt_source = None
     if not len(data.split("val")):
         predictor.learnt_source = data.digest("source")
-        _keep_cross_validation(predictor, model.held_out)
-    if target is None or unadapted is None:
-        return FitResult(model.learner_weights, rows[:0], None)
-    return FitResult(model.learner_weights, target.indices[rows], predictor.in_units(unadapted))
+        if model.held_out is not None:
+            _record_cross_validation(predictor, model.held_out)
+
+    if target is None or unadapted_scores is None:
+        return FitResult(model.learner_weights, adapted_positions[:0], None)
+    target_rows = target.indices[adapted_positions]
+    return FitResult(model.learner_weights, target_rows, to_label_units(unadapted_scores, schema))
 
 
 def _adapt_without_source(predictor: Predictor, target: Split, recipe: Recipe) -> FitResult:
+    """Improve a trained classifier by the target's clusters, if there are enough rows to do so."""
     calibration = predictor.network.calibration
-    calibration.class_offsets = None
+    calibration.class_offsets = None  # An earlier fit's class weights must not tilt the logits.
     embeddings, _, logits = predictor.outputs_of(target)
-    labels = _standardised_labels(predictor, target)
-    counts = predictor.schema.counts
+    target_labels = _standardised_labels(target, predictor.schema)
+
     model = adaptation.adapt_without_source(
-        embeddings, logits, recipe, labels, counts, calibration.stack
+        embeddings, logits, recipe, target_labels, predictor.schema.counts, calibration.stack
     )
     predictor.estimates = FitEstimates()
     if model is not None:
-        _take_model(predictor, model)
+        _install_model(predictor, model)
     return FitResult({}, target.indices, logits)
 
 
-def _target_sample(data: DomainPair, outputs: int, random: np.random.RandomState) -> Split | None:
+def _sample_target(data: DomainPair, n_outputs: int, random: np.random.RandomState) -> Split | None:
     """Return no more of the target than the method can use, with its labelled rows among them."""
     if data.target is None:
         return None
+
     target = data.training_target()
     has_label = np.zeros(len(target), bool)
     if target.labels is not None:
         has_label = is_labelled(target.labels)[target.indices]
-    places = np.sort(choose_target_rows(has_label, outputs, random))
-    return replace(target, indices=target.indices[places])
+
+    positions = np.sort(choose_target_rows(has_label, n_outputs, random))
+    return replace(target, indices=target.indices[positions])
 
 
-def _source_sample(predictor: Predictor, source: Split, random: np.random.RandomState) -> Split:
+def _sample_source(predictor: Predictor, source: Split, random: np.random.RandomState) -> Split:
     """Return no more of the source than the method can use, with a row of every class."""
     assert source.labels is not None
-    width = predictor.embeddings_of(source.sample(2)).shape[1]
-    outputs = len(predictor.classes)
-    most = max_source_rows(width, outputs)
-    if width > MAX_UNPROJECTED_WIDTH:  # There is then no stack.
-        most, _ = sample_sizes(outputs)
-    places = np.sort(choose_source_rows(source.labels[source.indices], most, random))
-    return replace(source, indices=source.indices[places])
+    n_outputs = len(predictor.classes)
+    width = embed_split(predictor.network, source.sample(2)).shape[1]
+    if width > MAX_UNPROJECTED_WIDTH:  # There is then no stack, so only the ensemble needs rows.
+        max_rows = sample_sizes(n_outputs).source
+    else:
+        max_rows = max_source_rows(width, n_outputs)
+
+    labels = source.labels[source.indices]
+    positions = np.sort(choose_source_rows(labels, max_rows, random))
+    return replace(source, indices=source.indices[positions])
 
 
-def _learn_encoder(predictor: Predictor, source: Split, labels: Tensor) -> Tensor:
-    """Fit the encoder of the network's embeddings to the source, and return them encoded."""
-    network, schema = predictor.network, predictor.schema
-    is_wide_and_sparse = (
-        isinstance(source.rows, SparseRows) and schema.shape[0] > MAX_UNPROJECTED_WIDTH
-    )
-    if is_wide_and_sparse and not network.has_backbone:
-        assert isinstance(source.rows, SparseRows)
-        vectors.fit_projection(network.vectors, source.rows.matrix[source.indices], labels)
-        return predictor.embeddings_of(source)
-
-    embeddings = predictor.embeddings_of(source)
-    if embeddings.shape[1] > MAX_UNPROJECTED_WIDTH:
-        vectors.fit_projection(network.vectors, embeddings.numpy(), labels)
-    elif network.has_backbone or not schema.own_units:
-        vectors.standardise_if_needed(network.vectors, embeddings, labels, network.has_backbone)
-    encoded = [network.vectors(part.to(network.head.weight)) for part in embeddings.split(512)]
-    return torch.cat([part.float().cpu() for part in encoded])
-
-
-def _standardised_labels(predictor: Predictor, split: Split) -> Tensor | None:
-    """Return a split's class indices, or its values as the network's head gives them."""
+def _standardised_labels(split: Split, schema: Schema) -> Tensor | None:
+    """Return a split's class indices, or its values on the scale of the network's head."""
     if split.labels is None:
         return None
-    labels, schema = split.labels[split.indices], predictor.schema
-    if predictor.is_classifier:
+
+    labels = split.labels[split.indices]
+    if schema.task.is_classification:
         return labels
-    if schema.label_mean:  # In double precision, which keeps a large offset.
-        labels = (labels - labels.new_tensor(schema.label_mean)) / labels.new_tensor(
-            schema.label_std
-        )
+
+    if schema.label_mean:
+        # This is done in double precision, so that a large mean costs no digits.
+        mean = labels.new_tensor(schema.label_mean)
+        std = labels.new_tensor(schema.label_std)
+        labels = (labels - mean) / std
     return labels.float()
 
 
-def _take_model(predictor: Predictor, model: Adaptation) -> None:
+def _fit_encoder(network: Network, schema: Schema, source: Split, labels: Tensor) -> Tensor:
+    """Fit ``network.vectors`` to the source's embeddings, and return them encoded, (n, width).
+
+    That encoder projects very wide embeddings. It may standardise narrower ones, unless they are
+    the input columns themselves and the schema has done so already.
+    """
+    encoder = network.vectors
+    if isinstance(source.rows, SparseRows):
+        is_wide = schema.shape[0] > MAX_UNPROJECTED_WIDTH
+        if is_wide and not network.has_backbone:
+            # The projection is fitted to the sparse matrix, so that it is never made dense.
+            vectors.fit_projection(encoder, source.rows.matrix[source.indices], labels)
+            return embed_split(network, source)
+
+    embeddings = embed_split(network, source)
+    if embeddings.shape[1] > MAX_UNPROJECTED_WIDTH:
+        vectors.fit_projection(encoder, embeddings.numpy(), labels)
+    elif network.has_backbone or not schema.own_units:
+        vectors.standardise_if_needed(encoder, embeddings, labels, network.has_backbone)
+
+    encoded_batches = []
+    for batch in embeddings.split(VECTORS_PER_BATCH):
+        encoded = encoder(batch.to(network.head.weight))
+        encoded_batches.append(encoded.float().cpu())
+    return torch.cat(encoded_batches)
+
+
+def _install_model(predictor: Predictor, model: Adaptation) -> None:
+    """Give the predictor the adapted model's layers, its calibration and its estimates."""
     predictor.network.load_student(model.student)
     predictor.network.calibration = Calibration(model.temperature, model.stack)
-    predictor.estimates = FitEstimates(
+
+    estimates = FitEstimates(
         estimate=model.estimate,
         has_temperature=model.estimate is not None,
-        adaptation=model.student_weight if model.adapted else None,
         source_weights=model.source_weights,
     )
-    if model.deviation is not None:
+    if model.adapted:
+        estimates.adaptation = model.student_weight
+    if model.deviation is not None:  # It is of standardised labels, and is kept in their own units.
         label_std = np.array(predictor.schema.label_std or 1)
-        predictor.estimates.deviation = (model.deviation.numpy() * label_std).tolist()
+        estimates.deviation = (model.deviation.numpy() * label_std).tolist()
+    predictor.estimates = estimates
 
 
-def _keep_cross_validation(predictor: Predictor, held_out: HeldOut | None) -> None:
-    """Keep the stack's cross-validated scores, in place of those on held-out rows."""
-    if held_out is None:
-        return
-    if held_out.class_indices is None:
-        scores, labels = (
-            predictor.in_units(held_out.stack_predictions),
-            predictor.in_units(held_out.labels),
-        )
-    else:
+def _record_cross_validation(predictor: Predictor, held_out: HeldOut) -> None:
+    """Keep the stack's cross-validated accuracy or error as the predictor's score on the source."""
+    schema = predictor.schema
+    if held_out.class_indices is not None:
+        # The stack has columns only for the classes that it saw. The others get a probability of 0.
         probabilities = torch.zeros(len(held_out.labels), len(predictor.classes))
         probabilities[:, held_out.class_indices] = held_out.stack_predictions
-        scores, labels = probabilities.log(), held_out.class_indices[held_out.labels.argmax(1)]
+        scores = probabilities.log()
+        labels = held_out.class_indices[held_out.labels.argmax(1)]
+    else:
+        scores = to_label_units(held_out.stack_predictions, schema)
+        labels = to_label_units(held_out.labels, schema)
+
     outcomes = predictor.new_outcomes()
     predictor.count(outcomes, scores, labels)
     predictor.estimates.source_scores = outcomes.scores()

@@ -1,7 +1,8 @@
 """Turning an estimator that release 0.3.0 pickled into a checkpoint.
 
-A pickle names classes by their places, and those of that release have moved or gone. So each is
-unpickled as a plain record of its attributes.
+A pickle names each class by its module, and that release's classes have moved or gone. So each of
+its objects is unpickled as a *record*, which has the object's attributes and none of its methods.
+The module and attribute names in this file are those of 0.3.0, and must not follow later renames.
 """
 
 import sys
@@ -23,32 +24,53 @@ from ckb_lightning.prediction.checkpoints import Checkpoint, up_to_date
 from ckb_lightning.readers.labels import class_labels
 from ckb_lightning.storage.files import StrPath
 
-#: The modules whose classes a fitted estimator of that release could hold.
-_MODULES = (
-    *("estimators", "encoding", "errors", "schema", "monitoring.columns", "monitoring.reference"),
-    *("labelling.clusters", "labelling.diagnosis", "labelling.learners", "labelling.stack"),
+#: The modules of that release whose classes a fitted estimator could hold.
+_OLD_MODULES = (
+    "estimators",
+    "encoding",
+    "errors",
+    "schema",
+    "monitoring.columns",
+    "monitoring.reference",
+    "labelling.clusters",
+    "labelling.diagnosis",
+    "labelling.learners",
+    "labelling.stack",
     "labelling.student",
 )
+#: The checkpoint format that this file writes. The usual migration takes it on from there.
+_FORMAT_VERSION = 4
+#: The name in that format of each layer of the old estimator's network.
+_LAYER_NAMES = {"project": "bottleneck.0", "hidden": "bottleneck.1", "head": "head"}
 
 
 class _Record:
-    """An unpickled object of ours, with its attributes and none of its methods."""
+    """An unpickled object of release 0.3.0, with its attributes and none of its methods."""
 
     def __getattr__(self, name: str) -> Any:
+        """Fail as usual. This is defined so that a type checker lets any attribute be read."""
         raise AttributeError(name)
 
 
 def read_pickled_estimator(path: StrPath) -> Checkpoint:
-    """Return the checkpoint of an estimator that ``pickle`` or ``joblib`` wrote with 0.3.0."""
+    """Return the checkpoint of an estimator that ``pickle`` or ``joblib`` wrote with 0.3.0.
+
+    Unpickling can run any code, so the file must be one that the user trusts.
+
+    Raises:
+        InputError: If the file cannot be unpickled, or holds anything but such an estimator.
+    """
     try:
         with _classes_as_records():
             estimator = joblib.load(Path(path).expanduser())
-    except Exception as error:  # Unpickling raises many kinds.
+    except Exception as error:  # Unpickling raises many kinds of error.
         raise InputError(
             f"{path} is no pickle of an estimator of release 0.3.0 ({first_line(error)}). Open a "
             "checkpoint with Predictor.load, and a later release's pickle with pickle or joblib."
         ) from error
-    if not (isinstance(estimator, _Record) and hasattr(estimator, "encoder_")):
+
+    is_fitted_estimator = isinstance(estimator, _Record) and hasattr(estimator, "encoder_")
+    if not is_fitted_estimator:
         raise InputError(
             f"{path} holds a {type(estimator).__name__}, and not a fitted estimator of release "
             "0.3.0. If the estimator is inside it, pickle that alone, with release 0.3.0."
@@ -58,36 +80,42 @@ def read_pickled_estimator(path: StrPath) -> Checkpoint:
 
 @contextmanager
 def _classes_as_records() -> Iterator[None]:
-    """Have every class of the ``_MODULES`` be found as a ``_Record`` within the block."""
+    """Replace the old modules, within the block, by stand-ins whose every class is a record."""
+    module_names = [f"ckb_lightning.{name}" for name in _OLD_MODULES]
+    real_modules = {name: sys.modules[name] for name in module_names if name in sys.modules}
+    for name in module_names:
+        stand_in = ModuleType(name)
+        vars(stand_in)["__getattr__"] = _record_class
+        sys.modules[name] = stand_in
 
-    def record_class(name: str) -> type:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return type(name, (_Record,), {})
-
-    names = [f"ckb_lightning.{name}" for name in _MODULES]
-    imported = {name: sys.modules[name] for name in names if name in sys.modules}
-    for name in names:
-        sys.modules[name] = ModuleType(name)
-        vars(sys.modules[name])["__getattr__"] = record_class
     try:
         yield
     finally:
-        for name in names:
+        for name in module_names:
             del sys.modules[name]
-        sys.modules.update(imported)
+        sys.modules.update(real_modules)
+
+
+def _record_class(name: str) -> type:
+    """Return a new kind of record, for any name but a module's own, such as ``__path__``."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return type(name, (_Record,), {})
+
+
+# The checkpoint's description of the model
 
 
 def _description(estimator: _Record) -> dict[str, Any]:
+    """Return the checkpoint's entry "ckb". An estimator is a distilled network with no backbone."""
     schema = _schema(estimator)
-    axes, width = _layers(estimator)["project"].weight.shape
-    deviation = estimator.deviation_
+    projected_width, input_width = _layers(estimator)["project"].weight.shape
     return {
-        "format_version": 4,
+        "format_version": _FORMAT_VERSION,
         "task": schema["task"],
         "backbone": {"name": "none", "width": schema["shape"][0]},
         "network": {
-            "widths": [width, axes],
+            "widths": [input_width, projected_width],
             "outputs": len(schema["outputs"]),
             "layer_order": "distilled",
             "frozen": True,
@@ -98,90 +126,145 @@ def _description(estimator: _Record) -> dict[str, Any]:
         "temperature": getattr(estimator, "temperature_", 1.0),
         "class_offsets": None,
         "decision": {},
-        "estimates": {
-            "estimate": _plain(estimator._estimate),
-            "has_temperature": estimator._estimate is not None,
-            "deviation": [] if deviation is None else deviation.tolist(),
-            "adaptation": estimator.adaptation_ if estimator.learner_weights_ else None,
-            "source_weights": estimator.source_weights_,
-        },
+        "estimates": _estimates(estimator),
         "reference": _reference(estimator),
         "trained_on": {},
     }
 
 
 def _schema(estimator: _Record) -> dict[str, Any]:
+    """Return what the estimator takes and gives, as the stored form of a ``Schema``."""
+    inputs = _input_schema(estimator)
+    if hasattr(estimator, "classes_"):
+        return inputs | _classifier_schema(estimator)
+    return inputs | _regressor_schema(estimator)
+
+
+def _input_schema(estimator: _Record) -> dict[str, Any]:
+    """Return the schema's entries on the inputs. Only a table has fields and named columns."""
     encoder = estimator.encoder_
-    fields = _plain(encoder.fields)
-    columns = [name for field in fields for name in Field(**field).columns]
+    fields = _to_plain_data(encoder.fields)
+    columns = []
+    for field in fields:
+        columns.extend(Field(**field).columns)
+
     width = len(columns) or estimator.n_features_in_
     schema = {"kind": "vectors", "shape": [width], "columns": columns, "fields": fields}
     if not fields and encoder.projection is None:
         schema["fills"] = np.broadcast_to(encoder.fill, width).tolist()
-    if not hasattr(estimator, "classes_"):
-        means = np.atleast_1d(estimator._centre).tolist()
-        outputs = [str(number) for number in range(len(means))]
-        scaling = {"label_mean": means, "label_std": [1.0] * len(means)}
-        return schema | {"task": "regression", "outputs": outputs} | scaling
-    outputs = class_labels(estimator.classes_).tolist()
-    schema |= {"task": "classification", "outputs": outputs}
-    if hasattr(estimator, "_schema"):
-        schema["counts"] = estimator._schema.counts
-    for place in estimator._unknown_place:
-        schema["unknown"] = outputs[place]
     return schema
 
 
+def _classifier_schema(estimator: _Record) -> dict[str, Any]:
+    """Return the schema's entries on the classes."""
+    class_names = class_labels(estimator.classes_).tolist()
+    schema = {"task": "classification", "outputs": class_names}
+    if hasattr(estimator, "_schema"):
+        schema["counts"] = estimator._schema.counts
+    for index in estimator._unknown_place:  # It holds the unknown class's index, if there is one.
+        schema["unknown"] = class_names[index]
+    return schema
+
+
+def _regressor_schema(estimator: _Record) -> dict[str, Any]:
+    """Return the schema's entries on the values, which that release centred and did not scale."""
+    means = np.atleast_1d(estimator._centre).tolist()
+    n_outputs = len(means)
+    return {
+        "task": "regression",
+        "outputs": [str(index) for index in range(n_outputs)],
+        "label_mean": means,
+        "label_std": [1.0] * n_outputs,
+    }
+
+
+def _estimates(estimator: _Record) -> dict[str, Any]:
+    """Return what the fit found about its own quality, as the stored form of ``FitEstimates``."""
+    deviation = []
+    if estimator.deviation_ is not None:
+        deviation = estimator.deviation_.tolist()
+
+    adaptation = None
+    if estimator.learner_weights_:  # With no learners, the fit did not adapt.
+        adaptation = estimator.adaptation_
+
+    return {
+        "estimate": _to_plain_data(estimator._estimate),
+        "has_temperature": estimator._estimate is not None,
+        "deviation": deviation,
+        "adaptation": adaptation,
+        "source_weights": estimator.source_weights_,
+    }
+
+
 def _reference(estimator: _Record) -> dict[str, Any] | None:
-    reference = _plain(estimator.reference_)
+    """Return the summary of the fit's data, if any, as the stored form of a ``Reference``."""
+    reference = _to_plain_data(estimator.reference_)
     if reference is None:
         return None
+
     del reference["class_weights"]
-    if hasattr(estimator, "_centre"):  # It watched its predictions less the labels' mean.
-        predicted, mean = reference["columns"][-1], float(np.ravel(estimator._centre)[0])
-        predicted["edges"] = [edge + mean for edge in predicted["edges"]]
+    if hasattr(estimator, "_centre"):
+        # That release binned a regression's predictions less the labels' mean, so add it back.
+        label_mean = float(np.ravel(estimator._centre)[0])
+        prediction_column = reference["columns"][-1]
+        prediction_column["edges"] = [edge + label_mean for edge in prediction_column["edges"]]
     return reference
 
 
-def _layers(estimator: _Record) -> dict[str, Any]:
-    return vars(estimator.network_)["_modules"]
+def _to_plain_data(value: object) -> Any:
+    """Turn records into dicts, arrays into tensors and NumPy's scalars into Python's, in depth."""
+    if isinstance(value, _Record):
+        return {name: _to_plain_data(item) for name, item in vars(value).items()}
+    if isinstance(value, list):
+        return [_to_plain_data(item) for item in value]
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    return value
+
+
+# The checkpoint's weights
 
 
 def _weights(estimator: _Record) -> dict[str, Tensor]:
+    """Return the checkpoint's "state_dict": the layers, the encoder and any stack."""
     weights: dict[str, Tensor] = {}
-    places = {"project": "bottleneck.0", "hidden": "bottleneck.1", "head": "head"}
-    for name, layer in _layers(estimator).items():
-        weights |= layer.float().state_dict(prefix=f"{places[name]}.")
-    weights |= {f"vectors.{name}": x for name, x in _encoder_state(estimator.encoder_).items()}
+    for old_name, layer in _layers(estimator).items():
+        weights |= layer.float().state_dict(prefix=f"{_LAYER_NAMES[old_name]}.")
+
+    weights |= _prefixed("vectors.", _encoder_weights(estimator.encoder_))
     if estimator.stack_ is not None:
-        weights |= {f"stack.{name}": x for name, x in _stack_state(estimator.stack_).items()}
-    return {f"network.{name}": tensor for name, tensor in weights.items()}
+        weights |= _prefixed("stack.", _stack_weights(estimator.stack_))
+    return _prefixed("network.", weights)
 
 
-def _encoder_state(encoder: _Record) -> dict[str, Tensor]:
-    """A column with an infinite scale was one to ignore."""
-    state = {"knees": torch.tensor(encoder.knees, dtype=torch.float32)}
-    if np.ndim(encoder.scale):
+def _layers(estimator: _Record) -> dict[str, Any]:
+    """Return the network's layers by name. They are torch's own classes, and so not records."""
+    return vars(estimator.network_)["_modules"]
+
+
+def _encoder_weights(encoder: _Record) -> dict[str, Tensor]:
+    """Return the buffers of today's ``Encoder``, without those of the steps that it skips."""
+    buffers = {"knees": torch.tensor(encoder.knees, dtype=torch.float32)}
+    if np.ndim(encoder.scale):  # Each column has a scale of its own.
+        # That release ignored a column by giving it an infinite scale.
         scale = torch.tensor(encoder.scale, dtype=torch.float32)
-        state |= {"std": scale.nan_to_num(posinf=1), "ignored": scale.isinf()}
+        buffers["std"] = scale.nan_to_num(posinf=1)
+        buffers["ignored"] = scale.isinf()
     if encoder.projection is not None:
-        state["projection"] = torch.tensor(encoder.projection, dtype=torch.float32)
-    return {name: tensor for name, tensor in state.items() if len(tensor)}
+        buffers["projection"] = torch.tensor(encoder.projection, dtype=torch.float32)
+    return {name: tensor for name, tensor in buffers.items() if len(tensor)}
 
 
-def _stack_state(stack: _Record) -> dict[str, Tensor]:
-    entries = {name: value for name, value in vars(stack).items() if name != "members"}
-    for number, member in enumerate(stack.members):
-        entries |= {f"{number}.{name}": value for name, value in vars(member).items()}
-    return {name: torch.from_numpy(np.array(value)) for name, value in entries.items()}
+def _stack_weights(stack: _Record) -> dict[str, Tensor]:
+    """Return the tensors of the stack, which is the model that did not adapt, and its members."""
+    attributes = {name: value for name, value in vars(stack).items() if name != "members"}
+    for index, member in enumerate(stack.members):
+        attributes |= _prefixed(f"{index}.", vars(member))
+    return {name: torch.from_numpy(np.array(value)) for name, value in attributes.items()}
 
 
-def _plain(value: Any) -> Any:
-    """Return records as dicts and arrays as tensors, at any depth."""
-    if isinstance(value, _Record):
-        return {name: _plain(item) for name, item in vars(value).items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, np.ndarray):
-        return torch.tensor(value)
-    return value.item() if isinstance(value, np.generic) else value
+def _prefixed(prefix: str, entries: dict[str, Any]) -> dict[str, Any]:
+    return {prefix + name: value for name, value in entries.items()}

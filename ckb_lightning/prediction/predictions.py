@@ -1,7 +1,11 @@
-"""The result of predicting, and the checks that go with it."""
+"""The result of ``Predictor.predict``, and the two warnings that come with predicting.
+
+One is of input columns that look damaged, and the other of inputs that gave no prediction. A large
+file is predicted a *piece* at a time, so each has a class that collects over the pieces.
+"""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -9,33 +13,44 @@ from torch import Tensor
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.evaluation import columns
+from ckb_lightning.evaluation.columns import Column, input_values
 from ckb_lightning.evaluation.drift import detect_drift
 from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
+from ckb_lightning.prediction.decision import Decoded
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows
 
-#: So many rows of each piece of the data are searched for damaged columns.
-_CHECKED_ROWS = 2000
+#: At most so many rows of each piece, evenly spaced, are searched for damaged columns.
+_MAX_CHECKED_ROWS = 2000
+#: With fewer rows than this in all, no column is called damaged.
+_MIN_CHECKED_ROWS = MIN_TARGET_ROWS / 2
+#: A message names at most so many of the inputs that gave no prediction.
+_MAX_NAMED_FAILURES = 5
 
 
 @dataclass
 class Predictions:
-    """One row per input, in input order. An unreadable image has None and NaN in its row.
+    """The result of ``predict``, with one row for each input, in input order.
+
+    An input that gave no prediction, such as an unreadable image, has None and NaN in its row.
 
     Attributes:
-        items: Each input's path, or its row number from 0.
-        predictions: A list of labels as the source wrote them. In regression, a tensor (n, k).
-        confidence: The predicted class's probability, (n,). None in regression.
-        probabilities: (n, classes), in the order of ``model.classes``. None in regression.
-        embeddings: The bottleneck's features, (n, width).
-        low: In regression, if an interval was asked for, its lower end, (n, k).
-        high: Its upper end.
+        items: Each input's path, or its row number from 0, as text.
+        predictions: A list of the predicted class names, as the source wrote them. In regression,
+            a tensor of values in the labels' own units, (n, outputs).
+        confidence: The predicted class's probability, (n,). It is None in regression.
+        probabilities: Every class's probability, (n, classes), in the order of the model's
+            ``classes``. It is None in regression.
+        embeddings: The features that the model's last layer takes, which its bottleneck gives,
+            (n, width).
+        low: The lower end of each value's interval, (n, outputs), if a regression was asked for an
+            ``interval``.
+        high: The upper end of each value's interval, (n, outputs), if there is one.
     """
 
     items: list[str]
-    predictions: Any
+    predictions: Any  # A list or a tensor. A union would make every caller test which.
     confidence: Tensor | None
     probabilities: Tensor | None
     embeddings: Tensor
@@ -43,73 +58,145 @@ class Predictions:
     high: Tensor | None = None
 
 
-class Decoded(NamedTuple):
-    """A batch's predictions as tensors.
+def build_predictions(
+    domain: Domain, schema: Schema, decoded: Decoded, features: Tensor, radius: Tensor | None
+) -> Predictions:
+    """Put a data set's predictions in the form that users get, with names in place of indices.
 
-    Attributes:
-        predictions: Class indices (n,) with -1 for none, or values (n, outputs).
-        confidence: The predicted class's probability, (n,). None in regression.
-        probabilities: (n, classes). None in regression.
+    Args:
+        domain: The data that was predicted.
+        schema: The model's task and class names.
+        decoded: The class indices or values of all the rows.
+        features: The bottleneck's output for them, (n, width).
+        radius: Half the width of each output's interval, if one is wanted.
     """
+    result = Predictions(
+        items=[domain.item_name(row) for row in range(len(domain))],
+        predictions=decoded.predictions,
+        confidence=decoded.confidence,
+        probabilities=decoded.probabilities,
+        embeddings=features,
+    )
+    if schema.task.is_classification:
+        names = [*schema.outputs, None]  # A row with no prediction has the index -1.
+        result.predictions = [names[index] for index in decoded.predictions.tolist()]
+    if radius is not None:
+        result.low = decoded.predictions - radius
+        result.high = decoded.predictions + radius
+    return result
 
-    predictions: Tensor
-    confidence: Tensor | None = None
-    probabilities: Tensor | None = None
+
+def warn_of_damaged_columns(domain: Domain, schema: Schema, reference: Reference | None) -> None:
+    """Run a ``ColumnCheck`` on data that comes in one piece."""
+    column_check = ColumnCheck(schema, reference)
+    column_check.add(domain)
+    column_check.warn()
+
+
+def report_failures(domain: Domain, features: Tensor) -> None:
+    """Report the rows whose features (n, width) hold NaN as ``Failures``, for data in one piece."""
+    has_failed = features.isnan().any(1)
+    failed_rows = has_failed.nonzero()[:, 0].tolist()
+
+    failures = Failures()
+    failures.add(domain, failed_rows)
+    failures.report(domain.name, len(domain))
 
 
 class ColumnCheck:
-    """Warns of the columns that look damaged, in data that may come a piece at a time."""
+    """Warns of the input columns of new data that look damaged beside the fit's target.
+
+    Call ``add`` for each piece of the data, and then ``warn``. Only a ``Profile`` is kept, which is
+    counts and sums over the rows.
+
+    Args:
+        schema: The model's description of its input columns.
+        reference: The summary of the fit's data. If it has no target, nothing is checked.
+    """
 
     def __init__(self, schema: Schema, reference: Reference | None) -> None:
-        self.schema, self.reference = schema, reference
-        self._columns = []
+        self.schema = schema
+        self.reference = reference
+        self._profile: Profile | None = None
+        self._columns: list[Column] = []
         if reference is not None and reference.target is not None:
             self._columns = [column for column in reference.columns if column.role == "input"]
-        self._profile: Profile | None = None
 
     def add(self, piece: Domain) -> None:
+        """Count an evenly spaced sample of a piece's rows."""
         if not self._columns:
             return
-        rows = np.arange(0, len(piece), len(piece) // _CHECKED_ROWS + 1)
-        profile = Profile.from_values(self._columns, columns.input_values(self.schema, piece, rows))
-        self._profile = profile if self._profile is None else self._profile + profile
+
+        stride = len(piece) // _MAX_CHECKED_ROWS + 1
+        rows = np.arange(0, len(piece), stride)
+        profile = Profile.from_values(self._columns, input_values(self.schema, piece, rows))
+        if self._profile is None:
+            self._profile = profile
+        else:
+            self._profile = self._profile + profile
 
     def warn(self) -> None:
-        new = self._profile
-        if new is None or new.rows.sum() < MIN_TARGET_ROWS / 2:
+        """Give a warning for each issue that the test for drift finds in the rows so far."""
+        profile = self._profile
+        if profile is None or profile.rows.sum() < _MIN_CHECKED_ROWS:
             return
+
+        target_profile = self._target_input_profile(n_events=profile.events.shape[1])
+        drift = detect_drift(self._columns, target_profile, profile, "the fit's target")
+        for issue in drift.issues:
+            if issue.code != "new_categories":  # The reader has warned of those already.
+                warn(issue.message)
+
+    def _target_input_profile(self, n_events: int) -> Profile:
+        """Return the profile of the fit's target, cut down to the input columns, which are first.
+
+        Its other columns watch the embeddings and the predictions.
+        """
         assert self.reference is not None and self.reference.target is not None
         target = self.reference.target
-        input_events = target.events[:, : new.events.shape[1]]
-        old = Profile(target.rows, input_events, target.moments[..., : len(self._columns)])
-        for issue in detect_drift(self._columns, old, new, "the fit's target").issues:
-            if issue.code != "new_categories":  # Reading has named them.
-                warn(issue.message)
+        events = target.events[:, :n_events]
+        moments = target.moments[..., : len(self._columns)]
+        return Profile(target.rows, events, moments)
 
 
 class Failures:
-    """The inputs that gave no prediction, in data that may come a piece at a time."""
+    """Counts the inputs that gave no prediction, and keeps the names of the first few.
 
-    _MOST_NAMED = 5
+    Call ``add`` for each piece of the data, and then ``report``.
+    """
 
     def __init__(self) -> None:
         self._names: list[str] = []
         self._count = 0
 
     def add(self, piece: Domain, rows: list[int]) -> None:
-        name = (
-            piece.rows.describe_unreadable if isinstance(piece.rows, ImageRows) else piece.item_name
-        )
-        self._names += map(name, rows[: self._MOST_NAMED - len(self._names)])
+        """Note that the rows at these indices of a piece have failed."""
         self._count += len(rows)
+        n_names_wanted = _MAX_NAMED_FAILURES - len(self._names)
+        for row in rows[:n_names_wanted]:
+            if isinstance(piece.rows, ImageRows):
+                self._names.append(piece.rows.describe_unreadable(row))
+            else:
+                self._names.append(piece.item_name(row))
 
     def report(self, data_name: str, total: int) -> None:
-        """Warn of them, or raise an ``InputError`` if all of several inputs have failed."""
+        """Warn of the failed inputs, if there are any.
+
+        Args:
+            data_name: How a message refers to the data.
+            total: How many inputs the data has in all.
+
+        Raises:
+            InputError: If there are several inputs, and all have failed.
+        """
         if not self._count:
             return
+
         names = short_list(self._names)
-        if self._count > len(self._names):
-            names += f" and {self._count - len(self._names)} more"
-        if self._count == total > 1:
+        n_unnamed = self._count - len(self._names)
+        if n_unnamed > 0:
+            names += f" and {n_unnamed} more"
+
+        if total > 1 and self._count == total:
             raise InputError(f"No input of {data_name} gave a prediction: {names}. Check them.")
         warn(f"{self._count} input(s) gave no prediction, and their rows are empty: {names}.")

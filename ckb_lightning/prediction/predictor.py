@@ -1,4 +1,14 @@
-"""The model that every fit ends in, and that every later step takes."""
+"""The ``Predictor``: the model that every fit ends in, and that every later step takes.
+
+Users need only the first group of its methods. The others serve the package's training loop,
+reports and commands, which work with these terms:
+
+- *Embeddings*, *features* and *scores* are the outputs of the network's backbone, bottleneck and
+  head. Scores are logits, or in regression values.
+- A ``Domain`` is a data set that has been read, and a ``Split`` is a selection of its rows.
+- A *tally*, of the class ``Outcomes``, holds the sums from which accuracy and the like follow.
+- The *reference* sums up the fit's data. A *summary* of later data is compared with it for drift.
+"""
 
 import os
 from collections.abc import Iterator
@@ -14,13 +24,11 @@ from ckb_lightning.core.randomness import seeded_torch
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task
-from ckb_lightning.core.tensors import Inputs, are_images, moved_to
+from ckb_lightning.core.tensors import Inputs
 from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.split import Split
-from ckb_lightning.evaluation import reference_builder
 from ckb_lightning.evaluation.batch_summary import BatchSummary
-from ckb_lightning.evaluation.columns import watched_values
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Reference
@@ -31,401 +39,385 @@ from ckb_lightning.networks.calibration import Calibration
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.networks.network import Network, Outputs, evaluating
 from ckb_lightning.networks.norms import rescale_to_source
-from ckb_lightning.prediction import subclasses
-from ckb_lightning.prediction.checkpoints import (
-    Checkpoint,
-    data_settings,
-    read_checkpoint,
-    weights_do_not_fit,
-    write_checkpoint,
-)
-from ckb_lightning.prediction.decision import Decision, decided
+from ckb_lightning.prediction import batching, checkpoints, forward_pass, subclasses, summaries
+from ckb_lightning.prediction.checkpoints import Checkpoint
+from ckb_lightning.prediction.decision import Decision, Decoded, decode_logits
 from ckb_lightning.prediction.inputs import read_inputs
 from ckb_lightning.prediction.pickles import read_pickled_estimator
-from ckb_lightning.prediction.predictions import ColumnCheck, Decoded, Failures, Predictions
+from ckb_lightning.prediction.predictions import (
+    Predictions,
+    build_predictions,
+    report_failures,
+    warn_of_damaged_columns,
+)
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.sparse import SparseRows
 from ckb_lightning.storage.checkpoint_migration import CHECKPOINT_VERSION
 from ckb_lightning.storage.files import StrPath
 
-#: Rows per batch, for vectors and for anything larger.
-_VECTORS_PER_BATCH, _OTHERS_PER_BATCH = 512, 32
-#: Rows whose outputs are held at a time while new data is summed up, likewise.
-_VECTORS_HELD, _OTHERS_HELD = 8192, 256
-#: Beside a mean of so many deviations, float32 keeps under four digits of a label's changes.
-_LARGE_OFFSET = 1000
+#: Reports call the positive class rare if it has under this fraction of the source's rows.
+_RARE_CLASS_FRACTION = 0.25
 
 
 class Predictor(nn.Module):
-    """A fitted model, with all that it takes to read new data, predict it and judge it.
+    """A fitted model that reads new data, predicts it, and says whether it has drifted.
 
-    The estimators have one as ``predictor_``, and ``CKBClassifier`` and ``CKBRegressor`` as
-    ``predictor``. Calling it on a batch gives logits, or in regression values.
+    Every fit ends in one, so you do not construct it yourself. The estimators have it as
+    ``predictor_``, ``CKBClassifier`` and ``CKBRegressor`` have it as ``predictor``, and
+    ``Predictor.load`` opens a stored one. Loading and using it does not import Lightning.
+
+    It is a plain ``nn.Module``: move it to a GPU with ``to``, and call it on a batch of tensors to
+    get logits, or in regression values. For files, tables and texts, use ``predict``.
 
     Attributes:
-        network: The encoder, backbone, bottleneck and head, and their calibration.
-        schema: The classes, the columns and their scaling.
-        decision: The rule that turns probabilities into a class.
-        estimates: What the fit said of this model.
-        reference: Aggregates of the fit's data, which later data is compared with.
-        trained_on: Digests of the target rows whose labels it was trained on.
+        network: The layers: the scaling of the inputs, the backbone, the bottleneck, the head and
+            the calibration of its scores.
+        schema: What the model takes and gives: the task, the classes, and the columns with their
+            scaling.
+        decision: The rule that turns probabilities into a class, which ``decide_by`` sets.
+        estimates: What the fit found about the model's quality, such as its estimated accuracy on
+            the target.
+        reference: Counts and sums over the fit's data, which ``diagnose`` compares later data
+            with. It is None until the end of a fit that has a target.
+        trained_on: The digests of the target rows whose labels the model has learnt. No score
+            counts those rows.
 
     Example:
+        >>> import numpy as np
         >>> from ckb_lightning import AdaptiveClassifier
         >>> rows = np.array([[0.0], [0.1], [5.0], [5.1]] * 5)
         >>> labels = ["low", "low", "high", "high"] * 5
         >>> predictor = AdaptiveClassifier(steps=50).fit(rows, labels).predictor_
-        >>> predictor.predict(np.array([[4.9]])).predictions
-        ['high']
+        >>> predictor.classes
+        ['high', 'low']
+        >>> result = predictor.predict(np.array([[4.9], [0.2]]))
+        >>> result.predictions
+        ['high', 'low']
+        >>> result.probabilities.shape
+        torch.Size([2, 2])
     """
 
     def __init__(self, network: Network, schema: Schema) -> None:
         super().__init__()
-        self.network, self.schema = network, schema
+        self.network = network
+        self.schema = schema
         self.decision = Decision()
         self.estimates = FitEstimates()
         self.reference: Reference | None = None
         self.trained_on: dict[str, str] = {}
-        #: The digest of a source that it learnt whole, and of which no row can validate it.
+        #: The digest of the source, if the model learnt all its rows and none can validate it.
         self.learnt_source: str | None = None
-        #: The subclass of a LightningModule whose ``forward`` gives the scores, if there is one.
+        #: The user's LightningModule, if it overrides ``forward``. The scores then come from it.
         self.custom_model: nn.Module | None = None
-        #: The settings and the state of the fit's data, from which a reference can be built late.
-        self._fit_data: tuple[dict[str, Any], dict[str, Any]] | None = None
+        #: How to read the fit's data again, for a checkpoint that was saved without a reference.
+        self._fit_data: summaries.FitData | None = None
 
-    # Saving and loading
+    # What users call
+
+    def predict(self, data: object, interval: float | None = None, **reading: Any) -> Predictions:
+        """Predict new data, with the preprocessing that the model was trained with.
+
+        It warns of columns that look damaged beside the fit's target, and of inputs that give no
+        prediction, such as unreadable images.
+
+        Args:
+            data: Any path that ``PairedDataModule`` takes, an image's path or a list of them, a
+                DataFrame, a list of texts, a dataset, or a tensor or array. Images are
+                (n, channels, height, width) of any size, as uint8 or as floats in [0, 1]. A tensor
+                or array of one input alone counts as a batch of one.
+            interval: In regression, the fraction of true values that should lie between the
+                result's ``low`` and ``high``, such as 0.9. By default there is no interval.
+            reading: Arguments of ``PairedDataModule`` on how to read files. By default they are
+                those of the fit.
+
+        Returns:
+            A ``Predictions`` with one row for each input, in input order and on the CPU. Classes
+            are always names, so the label 1 is predicted as ``"1"``.
+
+        Raises:
+            InputError: If the data cannot be read or does not suit the model, if none of several
+                inputs gives a prediction, or if the model cannot give the ``interval``.
+        """
+        radius = None
+        if interval is not None:
+            radius = self.radius(interval)
+
+        domain = self.read(data, **reading)
+        warn_of_damaged_columns(domain, self.schema, self.reference)
+
+        all_rows = Split(domain.rows, np.arange(len(domain)))
+        features, scores = batching.join_features_and_scores(self.batches_of(all_rows))
+        report_failures(domain, features)
+        return build_predictions(domain, self.schema, self.decode(scores), features, radius)
+
+    def diagnose(self, data: object, **reading: Any) -> Diagnosis:
+        """Say whether new data has drifted from the fit's target, and what scores to expect on it.
+
+        Args:
+            data: Anything that ``predict`` takes. Any labels in it are not used.
+            reading: Arguments of ``PairedDataModule`` on how to read files. By default they are
+                those of the fit.
+
+        Returns:
+            A ``Diagnosis`` with the kind of ``shift``, the ``columns`` that moved, any ``issues``,
+            and where there can be one an ``estimate`` of the accuracy.
+
+        Raises:
+            InputError: If the fit had no target of 20 rows or more to compare with, or if the data
+                cannot be read or does not suit the model.
+
+        Example:
+            >>> import numpy as np
+            >>> from ckb_lightning import AdaptiveClassifier
+            >>> source, target = np.random.default_rng(0).normal(size=(2, 100, 3))
+            >>> model = AdaptiveClassifier(steps=50).fit(source, source[:, 0] > 0, X_target=target)
+            >>> model.predictor_.diagnose(target).shift
+            'none'
+            >>> model.predictor_.diagnose(target + 5).shift
+            'inputs'
+        """
+        summary = self.new_summary()
+        domain = self.read(data, **reading)
+        for _ in self.summarise_in_parts(summary, domain, np.arange(len(domain))):
+            pass  # Each turn adds a part of the rows to the summary.
+        return summary.diagnose()
+
+    def decide_by(self, positive_class: object = None, threshold: float | None = None) -> None:
+        """Set the class to find, and the probability from which it is predicted.
+
+        A row that falls short of the threshold gets the likeliest of the other classes. With no
+        threshold, every row gets its likeliest class. Both settings are saved and exported, and
+        neither changes the probabilities.
+
+        Args:
+            positive_class: The name of the class to find. With None, it stays as it is. Of two
+                classes, the default is one that has under 40% of the source, or else the second.
+            threshold: A probability above 0 and below 1. With None, it stays as it is, unless the
+                positive class changes, which drops it.
+
+        Raises:
+            InputError: If the model is a regression, if no class has that name, or if the
+                threshold is no probability or has no positive class to apply to.
+        """
+        self.decision = self.decision.updated(self.schema, positive_class, threshold)
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names in the order of the probabilities, or a regression's output names."""
+        return self.schema.outputs
+
+    def save(self, path: StrPath) -> None:
+        """Write the model to a checkpoint, which this and every later release can ``load``.
+
+        The file holds the weights, the preprocessing, the decision rule and the reference, but no
+        row of the data. The commands ``predict``, ``test``, ``suggest``, ``monitor`` and ``export``
+        take it as their ``--ckpt_path``.
+
+        Args:
+            path: Where to write, such as "model.ckpt". An existing file is replaced in one step.
+
+        Raises:
+            InputError: If the path is no plain file, or its folder cannot be written to.
+            OSError: If the disk is full. Any existing file is then left as it was.
+        """
+        checkpoints.write_checkpoint(self.to_checkpoint(), path)
 
     @classmethod
     def load(cls, path: StrPath | IO[bytes], backbone: nn.Module | None = None) -> "Predictor":
-        """Open the checkpoint of any fit, of any release. Nothing is downloaded or unpickled.
+        """Open a file that ``save`` wrote, or the checkpoint of any fit of any release.
+
+        The file is read as plain data and tensors, so it runs no code, and no backbone is
+        downloaded. If the model is a subclass that overrides ``forward``, import that class first.
 
         Args:
-            path: A path, an fsspec URL or an open file.
-            backbone: Your own module, if the model was fitted with one.
+            path: A path, an fsspec URL or an open binary file.
+            backbone: Your own backbone, if the model was fitted with one.
+
+        Returns:
+            The predictor, in evaluation mode.
 
         Raises:
-            InputError: If the file is no checkpoint of this package, or needs code that is absent.
+            InputError: If the file is no checkpoint of a trained model of this package, is from a
+                release with a later format, or needs code that is absent.
         """
-        return cls.from_checkpoint(read_checkpoint(path), backbone)
+        return cls.from_checkpoint(checkpoints.read_checkpoint(path), backbone)
 
     @classmethod
     def load_pickled_estimator(cls, path: StrPath) -> "Predictor":
         """Open an estimator that release 0.3.0 wrote with ``pickle`` or ``joblib``.
 
-        Unpickling can run any code, so open only a file that you trust. Then ``save`` the result.
+        Unpickling can run any code, so open only a file that you trust. Then ``save`` the result,
+        and use ``load`` from there on.
+
+        Args:
+            path: The pickle of a fitted ``AdaptiveClassifier`` or ``AdaptiveRegressor`` alone.
+
+        Returns:
+            The estimator's predictor, in evaluation mode.
+
+        Raises:
+            InputError: If the file holds anything else, or cannot be unpickled.
         """
         return cls.from_checkpoint(read_pickled_estimator(path))
 
-    def save(self, path: StrPath) -> None:
-        """Write a checkpoint that this and every later release opens. It holds none of the rows."""
-        write_checkpoint(self.to_checkpoint(), path)
-
-    def to_checkpoint(self) -> Checkpoint:
-        if isinstance(self.custom_model, subclasses.CustomModel):
-            return self.custom_model.to_checkpoint()
-        weights = self.network.state_dict(prefix="network.")
-        return {"ckb": self.description(), "state_dict": {k: x.cpu() for k, x in weights.items()}}
-
-    @classmethod
-    def from_checkpoint(
-        cls, checkpoint: Checkpoint, backbone: nn.Module | None = None
-    ) -> "Predictor":
-        saved = checkpoint["ckb"]
-        if saved["schema"] is None:
-            raise InputError("The checkpoint's model is not trained. Give the last.ckpt of a fit.")
-        if saved["custom_forward"]:
-            model: Any = subclasses.load_custom_model(checkpoint, backbone)
-            return model.predictor
-        with seeded_torch(0):  # The weights that are drawn here are replaced at once.
-            network = Network(restore_backbone(saved["backbone"], backbone), **saved["network"])
-            predictor = cls(network, Schema.from_dict(saved["schema"]))
-            network.adopt_schema(predictor.schema)
-        predictor.restore(saved)
-        predictor.remember_fit_data(checkpoint)
-        weights = checkpoint["state_dict"]
-        weights = {name: x for name, x in weights.items() if name.startswith("network.")}
-        try:
-            predictor.load_state_dict(weights)
-        except RuntimeError as error:
-            raise weights_do_not_fit(error) from error
-        return predictor.eval()
-
-    def description(self) -> dict[str, Any]:
-        """Return all but the weights as plain data, which is a checkpoint's entry "ckb"."""
-        calibration, custom_model = self.network.calibration, self.custom_model
-        return describe_network(self.network, self.schema.task) | {
-            "schema": self.schema.to_dict(),
-            "custom_forward": custom_model and subclasses.class_path(custom_model),
-            "temperature": calibration.temperature,
-            "class_offsets": calibration.class_offsets,
-            "decision": asdict(self.decision),
-            "estimates": self.estimates.state(),
-            "reference": self.reference and self.reference.state(),
-            "trained_on": self.trained_on,
-            "learnt_source": self.learnt_source,
-        }
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        """Take on what a ``description`` says of the fit."""
-        self.network.calibration.temperature = saved["temperature"]
-        self.network.calibration.class_offsets = saved["class_offsets"]
-        self.decision = Decision(**saved["decision"])
-        self.estimates = FitEstimates.from_state(saved["estimates"])
-        self.reference = saved["reference"] and Reference.from_state(saved["reference"])
-        self.trained_on = dict(saved["trained_on"])
-        self.learnt_source = saved.get("learnt_source")
-
-    def remember_fit_data(self, checkpoint: Checkpoint) -> None:
-        if settings := data_settings(checkpoint):
-            self._fit_data = settings, checkpoint.get("PairedDataModule", {})
-
-    def forget_fit(self) -> None:
-        """Drop all that held for the weights as they were, before they are trained further."""
-        self.network.calibration = Calibration()
-        self.estimates = FitEstimates()
-        self.reference, self._fit_data = None, None
-
-    # Predicting
-
     def forward(self, inputs: Inputs) -> Tensor:
-        with evaluating(self):  # It shares its network with any module that is still training.
+        """Return a batch's logits, or its values in the labels' own units, (n, outputs)."""
+        with evaluating(self):  # The network is shared with any module that is still training.
             if self.custom_model is not None:
                 return self.custom_model.forward(inputs)
             return self.network(inputs)
 
-    def predict(self, data: Any, interval: float | None = None, **reading: Any) -> Predictions:
-        """Predict in one call, with the preprocessing that the model was trained with.
+    # From data to scores
 
-        Args:
-            data: Any path that ``PairedDataModule`` takes, an image's path or a list of them, a
-                DataFrame, a list of texts, a dataset, or a tensor or array. Images are
-                (n, channels, height, width) of any size, as uint8 or as floats in [0, 1].
-            interval: In regression, the share of true values that ``low`` to ``high`` should hold.
-            reading: Arguments of ``PairedDataModule`` on how to read files. By default they are
-                those of the fit.
-        """
-        reach = None if interval is None else self.radius(interval)
-        domain = self.read(data, **reading)
-        column_check = ColumnCheck(self.schema, self.reference)
-        column_check.add(domain)
-        column_check.warn()
-
-        batches = self.batches_of(Split(domain.rows, np.arange(len(domain))))
-        parts = [(batch.features.float().cpu(), batch.scores.cpu()) for batch in batches]
-        features, scores = (torch.cat(column) for column in zip(*parts, strict=True))
-        failures = Failures()
-        failures.add(domain, features.isnan().any(1).nonzero()[:, 0].tolist())
-        failures.report(domain.name, len(domain))
-
-        items = [domain.item_name(row) for row in range(len(domain))]
-        decoded = self.decode(scores)
-        result = Predictions(items, *decoded, features)
-        if self.is_classifier:
-            names = [*self.schema.outputs, None]
-            result.predictions = [names[index] for index in decoded.predictions.tolist()]
-        if reach is not None:
-            result.low, result.high = decoded.predictions - reach, decoded.predictions + reach
-        return result
-
-    def predict_batch(self, inputs: Inputs) -> dict[str, Tensor]:
-        """Return a batch's ``predictions`` and ``embeddings``, and for classes probabilities."""
-        outputs = self.outputs(DomainBatch(inputs))
-        entries = self.decode(outputs.scores)._asdict()
-        entries["embeddings"] = outputs.features.float()
-        return {name: values for name, values in entries.items() if values is not None}
-
-    def read(self, data: Any, **reading: Any) -> Domain:
-        """Read data in the model's form. The arguments are those of ``predict``."""
+    def read(self, data: object, **reading: Any) -> Domain:
+        """Read data in the form that the model takes. The arguments are those of ``predict``."""
         if not self.schema.shape:
             raise InputError("A sample has several inputs. Use predict_step, or Trainer.predict.")
         return read_inputs(data, self.schema, reading)
 
     def attach(self, data: DomainPair, embeds: bool = True) -> None:
-        """Have ``data`` read in the model's form. With ``embeds``, a frozen backbone runs once."""
-        takes_embeddings = embeds and self.network.takes_embeddings
-        embedder = FrozenBackbone(self.network) if takes_embeddings else None
+        """Make a source and a target give their rows in the form that this model takes.
+
+        Args:
+            data: The two domains, which are changed in place.
+            embeds: Whether a frozen backbone runs over each domain once, so that its embeddings
+                stand in for the inputs.
+        """
+        embedder = None
+        if embeds and self.network.takes_embeddings:
+            embedder = FrozenBackbone(self.network)
         data.use_schema(self.schema, embedder, self.trained_on, self.learnt_source)
 
     @torch.no_grad()
-    def outputs(self, part: DomainBatch, is_source: bool = False) -> Outputs:
-        """Return a batch's outputs in evaluation mode. Values are in the labels' own units.
+    def outputs(self, batch: DomainBatch, is_source: bool = False) -> Outputs:
+        """Return the embeddings, features and scores of a batch, in evaluation mode.
 
-        They are float32 or better. A source's rows are normalised by its own batch statistics.
+        Args:
+            batch: Rows of one domain, on any device. It may be empty.
+            is_source: Whether they are the source's, so that batch norm uses its statistics.
+
+        Returns:
+            Tensors (n, width) of float32 or float64. Values are in the labels' own units.
         """
-        network = self.network
-        if not part.n_rows:
-            sizes = (0, network.head.in_features, network.head.out_features)
-            return Outputs(*(network.head.weight.new_empty(0, size).float() for size in sizes))
-        inputs = moved_to(network.head.weight, part.inputs)
-        frozen = FrozenBackbone(network)
-        if network.takes_embeddings and are_images(inputs) and frozen.uses_fast_copy:
-            inputs = frozen(inputs)  # As in training.
+        if not batch.n_rows:
+            return forward_pass.empty_outputs(self.network)
+
+        inputs = forward_pass.prepare_inputs(self.network, batch.inputs)
         with evaluating(self):
-            stages = network.domain_stages(self._stages, inputs, is_source, part.source_ids)
-        embeddings, features, scores = (_at_least_float32(stage) for stage in stages)
+            embeddings, features, scores = forward_pass.run_network(
+                self.network, self.custom_model, inputs, is_source, batch.source_ids
+            )
         if is_source:
             scores = rescale_to_source(scores, self.estimates.label_moments)
-        return Outputs(embeddings, features, self.in_units(scores))
-
-    def in_units(self, scores: Tensor) -> Tensor:
-        """Return a regression's standardised values in the labels' own units. Logits stay."""
-        if not self.schema.label_mean:
-            return scores
-        if self._score_type == torch.float64:
-            scores = scores.cpu().double()  # Apple's GPUs lack that type.
-        std, mean = self.schema.label_std, self.schema.label_mean
-        return scores * scores.new_tensor(std) + scores.new_tensor(mean)
+        return Outputs(embeddings, features, forward_pass.to_label_units(scores, self.schema))
 
     def batches_of(self, split: Split, is_source: bool = False) -> Iterator[Outputs]:
-        """Yield the ``outputs`` of a split's rows, a batch at a time."""
-        for positions in _batch_positions(split):
-            source_ids = split.source_ids(positions).get("source_ids")
-            yield self.outputs(
-                DomainBatch(self._fetch(split, positions), None, source_ids), is_source
-            )
+        """Yield the ``outputs`` of a split's rows, a batch at a time and in order."""
+        for positions in batching.batch_positions(split):
+            yield self.outputs(batching.load_batch(self.network, split, positions), is_source)
 
     def outputs_of(self, split: Split, is_source: bool = False) -> Outputs:
-        """Return the ``outputs`` of all of a split's rows, on the CPU."""
+        """Return the ``outputs`` of all of a split's rows together, on the CPU."""
         batches = self.batches_of(split, is_source)
-        parts = [
-            (embeddings.float().cpu(), features.float().cpu(), scores.cpu().to(self._score_type))
-            for embeddings, features, scores in batches
-        ]
-        return Outputs(*(torch.cat(stage) for stage in zip(*parts, strict=True)))
+        return batching.join_outputs(batches, forward_pass.score_dtype(self.schema))
 
-    @torch.no_grad()
-    def embeddings_of(self, split: Split) -> Tensor:
-        """Return the vectors that the bottleneck takes for a split's rows, as CPU float32."""
-        network, parts = self.network, []
-        with evaluating(network):
-            for positions in _batch_positions(split):
-                inputs = moved_to(network.head.weight, self._fetch(split, positions))
-                parts.append(network.embed(inputs).float().cpu())
-        return torch.cat(parts)
+    # From scores to predictions
+
+    def predict_batch(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Predict one batch that is already in the form that the model takes.
+
+        Returns:
+            The ``predictions``, which are class indices or values, and the bottleneck's features as
+            ``embeddings``. A classifier adds ``confidence`` and ``probabilities``.
+        """
+        outputs = self.outputs(DomainBatch(inputs))
+        entries = self.decode(outputs.scores)._asdict()
+        entries["embeddings"] = outputs.features.float()
+        return {name: values for name, values in entries.items() if values is not None}
 
     def decode(self, scores: Tensor) -> Decoded:
-        """Turn the scores of ``outputs`` into predictions, by the decision rule."""
-        scores = scores.to(self._score_type)
-        if not self.is_classifier:
-            return Decoded(scores)
-        probabilities = scores.softmax(1)
-        classes = decided(probabilities, self.positive, self.decision.threshold)
-        confidence = probabilities.gather(1, classes[:, None])[:, 0]
-        return Decoded(torch.where(confidence.isnan(), -1, classes), confidence, probabilities)
-
-    @property
-    def _score_type(self) -> torch.dtype:
-        """The type of the scores. It is float64 for labels such as seconds since 1970."""
-        moments = zip(self.schema.label_mean, self.schema.label_std, strict=True)
-        is_far_out = any(abs(mean) > _LARGE_OFFSET * std for mean, std in moments)
-        return torch.float64 if is_far_out else torch.float32
-
-    def _fetch(self, split: Split, positions: np.ndarray) -> Inputs:
-        is_projected = len(self.network.vectors.projection) and not self.network.has_backbone
-        if is_projected and isinstance(split.rows, SparseRows) and len(positions):
-            return self.network.embed_sparse(split.rows.matrix[split.indices[positions]])
-        inputs, _ = split.fetch(positions, seed=0)
-        return inputs
-
-    def _stages(self, inputs: Inputs, _: Tensor | None) -> Outputs:
-        network = self.network
-        if self.custom_model is not None:
-            return network.stages_through(self.custom_model.forward, inputs)
-        if not (network.is_distilled and network.head.weight.is_cpu):
-            return network.stages(inputs)
-        # In double precision, a row's prediction does not depend on the rest of its batch.
-        with torch.autocast("cpu", enabled=False):
-            return network.stages(inputs, precision=torch.float64)
-
-    # Classes, thresholds and intervals
+        """Turn logits into classes by the decision rule. A regression's values stay as they are."""
+        scores = scores.to(forward_pass.score_dtype(self.schema))
+        if self.is_classifier:
+            return decode_logits(scores, self.positive, self.decision.threshold)
+        return Decoded(scores)
 
     @property
     def is_classifier(self) -> bool:
         return self.schema.task.is_classification
 
     @property
-    def classes(self) -> list[str]:
-        """The class names in the order of the probabilities, or a regression's outputs."""
-        return self.schema.outputs
-
-    @property
     def positive(self) -> int | None:
-        """The index of the class to find, if there is one."""
-        return self.decision.positive(self.schema)
+        """The index of the positive class, which is the class to find, if there is one."""
+        return self.decision.positive_index(self.schema)
 
     @property
     def rare_class(self) -> str | None:
-        """The name of the class to find, if it is under a quarter of the source."""
-        counts, positive = self.schema.counts, self.positive
-        if positive is None or not counts or 4 * counts[positive] >= sum(counts):
+        """The name of the positive class, if it is under a quarter of the source."""
+        class_counts = self.schema.counts
+        positive = self.positive
+        if positive is None or not class_counts:
+            return None
+        if class_counts[positive] >= _RARE_CLASS_FRACTION * sum(class_counts):
             return None
         return self.classes[positive]
 
-    def decide_by(self, positive_class: Any = None, threshold: float | None = None) -> None:
-        """Name the class to find, and the probability from which it is predicted.
+    def radius(self, coverage: float) -> Tensor:
+        """Return half the width of a regression's prediction interval, for each output.
 
-        Both are saved and exported. Of two classes, the default is one that has under 40% of the
-        source, or else the second.
+        Args:
+            coverage: The fraction of the true values that the interval should hold.
+
+        Raises:
+            InputError: If ``check_interval`` fails, or the fit gave no estimate of its errors.
         """
-        self.decision = self.decision.changed(self.schema, positive_class, threshold)
-
-    def radius(self, level: float) -> Tensor:
-        """Return half the width of an interval that should hold ``level`` of the true values."""
-        self.check_interval(level)
+        self.check_interval(coverage)
         if not self.estimates.deviation:
             raise InputError(
                 "An interval needs a model from method/recommended, or a random sample of "
                 f"labels as {setting('target_labels')}."
             )
-        return interval_radius(torch.tensor(self.estimates.deviation), level)
+        return interval_radius(torch.tensor(self.estimates.deviation), coverage)
 
-    def check_interval(self, level: float) -> None:
+    def check_interval(self, coverage: float) -> None:
+        """Refuse an interval for a classifier, or one whose coverage is not between 0 and 1."""
         if self.is_classifier:
             raise InputError("Only a regression has intervals. For classes, use the confidence.")
-        if not 0 < level < 1:
-            raise InputError(f"interval is {level}. Give a share between 0 and 1, such as 0.9.")
+        if not 0 < coverage < 1:
+            raise InputError(f"interval is {coverage}. Give a share between 0 and 1, such as 0.9.")
 
-    # Judging data
-
-    def diagnose(self, data: Any, **reading: Any) -> Diagnosis:
-        """Say whether later rows have drifted from the fit's target, and what scores to expect.
-
-        The arguments are those of ``predict``. Any labels in the data are not used.
-
-        Raises:
-            InputError: If the fit had no target of 20 rows or more to compare with.
-        """
-        summary = self.new_summary()
-        domain = self.read(data, **reading)
-        for _ in self.summarise_in_parts(summary, domain, np.arange(len(domain))):
-            pass
-        return summary.diagnose()
+    # Tallies and summaries
 
     def new_outcomes(self) -> Outcomes:
         """Return an empty tally of this model's predictions."""
         return Outcomes(self.schema, self.positive, self.estimates.class_weights)
 
     def count(self, outcomes: Outcomes, scores: Tensor, labels: Tensor | None = None) -> None:
-        """Add the predictions for some scores to a tally, with their labels if there are any."""
-        decoded = self.decode(scores.cpu())
-        probabilities = None if decoded.probabilities is None else decoded.probabilities.numpy()
-        if labels is not None and labels.is_floating_point():
-            labels = labels.cpu().double()  # NumPy has no bfloat16.
-        truth = None if labels is None else labels.cpu().numpy()
-        outcomes.add(decoded.predictions.numpy(), probabilities, truth)
+        """Add the predictions for some scores to a tally, with their true labels if any."""
+        summaries.add_to_tally(outcomes, self.decode(scores.cpu()), labels)
 
     def tally(self, split: Split) -> Outcomes:
-        """Return the tally of a split's predictions, against any labels that it has."""
+        """Predict a split, and return the tally of its predictions against any labels it has."""
         outcomes = self.new_outcomes()
-        for positions, batch in zip(_batch_positions(split), self.batches_of(split), strict=True):
-            labels = None if split.labels is None else split.labels[split.indices[positions]]
-            self.count(outcomes, batch.scores, labels)
+        batches = zip(self.batches_of(split), batching.batch_labels(split), strict=True)
+        for outputs, labels in batches:
+            self.count(outcomes, outputs.scores, labels)
         return outcomes
 
+    def build_reference(self, data: DomainPair) -> None:
+        """Set the ``reference`` from a sample of the fit's data, which must have a target."""
+        self.reference = summaries.build_reference(self, data)
+
     def new_summary(self) -> BatchSummary:
-        """Return an empty summary of later rows, to compare with the fit's target."""
+        """Return an empty summary of later rows, to compare with the fit's target.
+
+        A checkpoint from before its fit's end has no reference. One is then built from the fit's
+        own files.
+
+        Raises:
+            InputError: If the fit's target was absent or too small, or those files fail.
+        """
         if self.reference is None and self._fit_data is not None:
-            self._rebuild_reference(*self._fit_data)
+            self.reference = summaries.rebuild_reference(self, self._fit_data)
         if self.reference is None or self.reference.target is None:
             raise InputError(
                 "The model has no target to compare with. Fit it with a target of "
@@ -434,91 +426,120 @@ class Predictor(nn.Module):
         return BatchSummary(self.reference, self.new_outcomes())
 
     def summarise_in_parts(
-        self, batch: BatchSummary, domain: Domain, rows: np.ndarray, labels: Tensor | None = None
+        self, summary: BatchSummary, domain: Domain, rows: np.ndarray, labels: Tensor | None = None
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Predict some rows of a domain, and add them to a summary a part at a time.
+        """Predict some rows, and add them to a summary a part at a time as the caller iterates.
+
+        Args:
+            summary: A result of ``new_summary``, which is changed in place.
+            domain: The data that the rows belong to.
+            rows: The indices in the domain of the rows to add.
+            labels: The true labels of the whole domain, if it has any.
 
         Yields:
-            The rows of each part that gave a prediction, and their embeddings.
+            The indices of each part's rows that gave a prediction, and their embeddings.
         """
-        are_vectors = len(domain.rows.shape) == 1 and domain.rows.in_memory
-        size = _VECTORS_HELD if are_vectors else _OTHERS_HELD
-        batch.rows += len(rows)
-        for part in np.array_split(rows, len(rows) // size + 1):
-            outputs = self.outputs_of(Split(domain.rows, part))
-            is_predicted = outputs.scores.isfinite().all(1).numpy()
-            if not is_predicted.any():
-                continue
-            part, scores = part[is_predicted], outputs.scores[is_predicted]
-            embeddings = outputs.embeddings.numpy()[is_predicted]
-            self.count(batch.outcomes, scores, None if labels is None else labels[part])
-            batch.add_watched_values(
-                watched_values(self.schema, domain, part, embeddings, scores.numpy())
-            )
-            yield part, embeddings
+        yield from summaries.summarise_in_parts(self, summary, domain, rows, labels)
 
-    def build_reference(self, data: DomainPair) -> None:
-        """Sum up the fit's data, so that later data can be compared with it."""
-        target_split = data.split("target")
-        size = reference_builder.sample_size(target_split.rows.shape)
-        splits = [target_split]
-        target = self._sample(data.domain("target"), target_split.sample(size), is_source=False)
-        source = None
-        if data.source is not None:
-            splits.append(data.split("train"))
-            source = self._sample(data.domain("source"), splits[-1].sample(size), is_source=True)
+    # The contents of a checkpoint
 
-        importances = []
-        if count := reference_builder.rows_to_shuffle(self.schema):
-            samples = [split.sample(count) for split in splits]
-            inputs = [sample.fetch(np.arange(len(sample)), seed=0)[0] for sample in samples]
-            importances = reference_builder.permutation_importance(
-                self.schema, inputs, lambda rows: self.outputs(DomainBatch(rows)).scores
-            )
-        self.reference = reference_builder.build_reference(
-            self.schema, target, source, importances, self.estimates
-        )
+    def to_checkpoint(self) -> Checkpoint:
+        """Return what ``save`` writes: the model's ``description``, and its weights on the CPU."""
+        if isinstance(self.custom_model, subclasses.CustomModel):
+            return self.custom_model.to_checkpoint()
+        weights = checkpoints.network_weights(self.network)
+        return {"ckb": self.description(), "state_dict": weights}
 
-    def _sample(self, domain: Domain, split: Split, is_source: bool) -> reference_builder.Sample:
-        outputs = self.outputs_of(split, is_source)
-        labels = split.labels[split.indices] if is_source and split.labels is not None else None
-        return reference_builder.Sample(
-            domain, split.indices, outputs.embeddings, outputs.scores, labels
-        )
+    @classmethod
+    def from_checkpoint(
+        cls, checkpoint: Checkpoint, backbone: nn.Module | None = None
+    ) -> "Predictor":
+        """Do what ``load`` does, for a checkpoint that has been read and migrated already."""
+        saved = checkpoint["ckb"]
+        if saved["schema"] is None:
+            raise InputError("The checkpoint's model is not trained. Give the last.ckpt of a fit.")
+        if saved["custom_forward"]:
+            predictor = subclasses.load_custom_model(checkpoint, backbone).predictor
+            assert isinstance(predictor, Predictor)
+            return predictor
 
-    def _rebuild_reference(self, settings: dict[str, Any], state: dict[str, Any]) -> None:
-        """Build the reference of a checkpoint from before a fit's end, from that fit's files."""
-        settings = settings | {"download": False, "target_labels": None}
-        try:
-            data = DomainPair(**settings)
-            self.attach(data)
-            if data.source is not None:
-                data.domain("source")
-            data.resume(state or {"seed": data.settings["seed"]})
-            self.build_reference(data)
-        except InputError as error:
-            raise InputError(
-                "The checkpoint holds no summary of its data, and the fit's own files cannot give "
-                f"one ({error}) Use the last.ckpt of a finished fit, or fit again with --init_from."
-            ) from error
+        # New layers draw weights, which are replaced at once. The caller's random state is kept.
+        with seeded_torch(0):
+            network = Network(restore_backbone(saved["backbone"], backbone), **saved["network"])
+            predictor = cls(network, Schema.from_dict(saved["schema"]))
+            network.adopt_schema(predictor.schema)
+
+        predictor.restore(saved)
+        predictor.remember_fit_data(checkpoint)
+        checkpoints.load_network_weights(predictor, checkpoint)
+        return predictor.eval()
+
+    def description(self) -> dict[str, Any]:
+        """Return all but the weights as plain data, which is a checkpoint's entry "ckb"."""
+        custom_class = None
+        if self.custom_model is not None:
+            custom_class = subclasses.class_path(self.custom_model)
+
+        reference_state = None
+        if self.reference is not None:
+            reference_state = self.reference.state()
+
+        return describe_network(self.network, self.schema.task) | {
+            "schema": self.schema.to_dict(),
+            "custom_forward": custom_class,
+            "temperature": self.network.calibration.temperature,
+            "class_offsets": self.network.calibration.class_offsets,
+            "decision": asdict(self.decision),
+            "estimates": self.estimates.state(),
+            "reference": reference_state,
+            "trained_on": self.trained_on,
+            "learnt_source": self.learnt_source,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Take on the fit's results from a ``description``. The layers and the schema stay."""
+        self.network.calibration.temperature = saved["temperature"]
+        self.network.calibration.class_offsets = saved["class_offsets"]
+        self.decision = Decision(**saved["decision"])
+        self.estimates = FitEstimates.from_state(saved["estimates"])
+        self.trained_on = dict(saved["trained_on"])
+        self.learnt_source = saved.get("learnt_source")
+
+        self.reference = None
+        if saved["reference"]:
+            self.reference = Reference.from_state(saved["reference"])
+
+    def remember_fit_data(self, checkpoint: Checkpoint) -> None:
+        """Note how a checkpoint's fit read its data, in case ``new_summary`` needs it again."""
+        settings = checkpoints.data_settings(checkpoint)
+        if settings:
+            state = checkpoint.get("PairedDataModule", {})
+            self._fit_data = summaries.FitData(settings, state)
+
+    def forget_fit(self) -> None:
+        """Drop the calibration, estimates and reference, which further training makes stale."""
+        self.network.calibration = Calibration()
+        self.estimates = FitEstimates()
+        self.reference = None
+        self._fit_data = None
 
 
-def describe_network(network: Network, task: Task) -> dict[str, Any]:
-    """Return the part of a checkpoint's description that even an untrained network has."""
-    return {
-        "format_version": CHECKPOINT_VERSION,
-        "task": task.name,
-        "backbone": network.backbone.description,
-        "network": network.architecture(),
-        "schema": None,
-    }
+def as_predictor(model: object) -> Predictor:
+    """Return the ``Predictor`` behind whatever a user passes as a model.
 
+    Args:
+        model: A ``Predictor``, a checkpoint's path, a fitted estimator, or a trained
+            ``CKBClassifier`` or ``CKBRegressor``.
 
-def as_predictor(model: Any) -> Predictor:
-    """Return the ``Predictor`` of an estimator, a LightningModule of ours or a checkpoint."""
+    Raises:
+        InputError: If it is none of those.
+    """
     if isinstance(model, str | os.PathLike):
         return Predictor.load(model)
-    for candidate in (model, getattr(model, "predictor_", None), getattr(model, "predictor", None)):
+
+    of_estimator = getattr(model, "predictor_", None)
+    of_module = getattr(model, "predictor", None)
+    for candidate in (model, of_estimator, of_module):
         if isinstance(candidate, Predictor):
             return candidate
     raise InputError(
@@ -527,10 +548,12 @@ def as_predictor(model: Any) -> Predictor:
     )
 
 
-def _batch_positions(split: Split) -> list[np.ndarray]:
-    size = _VECTORS_PER_BATCH if len(split.rows.shape) == 1 else _OTHERS_PER_BATCH
-    return np.split(np.arange(len(split)), range(size, len(split), size))
-
-
-def _at_least_float32(values: Tensor) -> Tensor:
-    return values if values.dtype == torch.float64 else values.float()
+def describe_network(network: Network, task: Task) -> dict[str, Any]:
+    """Return the part of a checkpoint's entry "ckb" that even an untrained network has."""
+    return {
+        "format_version": CHECKPOINT_VERSION,
+        "task": task.name,
+        "backbone": network.backbone.description,
+        "network": network.architecture(),
+        "schema": None,
+    }
