@@ -1,7 +1,8 @@
 """Labels that come as an array of their own, beside the inputs of a feature file or from Python.
 
 Class labels may be names, numbers, one-hot rows, or indices into a second array of class names. All
-become names, because the source's classes and the target's are matched by name.
+become names, because the classes of the labelled source and of later data are matched by name. A
+*feature file* holds arrays, as a ``.npz`` or a ``.mat`` file does.
 """
 
 from pathlib import Path
@@ -13,6 +14,7 @@ from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import class_labels, value_labels
+from ckb_lightning.readers.numbers import NUMERIC_KINDS
 from ckb_lightning.readers.options import ReadOptions
 
 
@@ -24,7 +26,8 @@ def add_labels(
     Args:
         domain: The inputs that the labels belong to. It is changed in place.
         labels: One row for each row of the domain, or one row vector of the shape (1, rows).
-        classes: The class names that numeric labels index, if there are any.
+        classes: The class names that numeric labels index. With None, or if the labels are text,
+            each label is itself the name of its class.
         options: Their ``task`` says whether the labels are classes or values.
 
     Raises:
@@ -62,7 +65,7 @@ def _add_class_labels(
     indices = np.nan_to_num(labels.astype(float), nan=UNLABELLED) - first_label
 
     indices_are_invalid = indices.max() >= len(names) or (indices % 1).any()
-    names_are_distinct = len(set(names) - {None}) == len(names)
+    names_are_distinct = len(set(names) - {None}) == len(names)  # A blank name has become None.
     if indices_are_invalid or not names_are_distinct:
         raise InputError(
             f"{path} has labels from {labels.min()} to {labels.max()} and {len(set(names))} "
@@ -82,7 +85,7 @@ def _one_label_per_row(path: Path, labels: np.ndarray) -> np.ndarray:
     if labels.shape[1] <= 1:
         return labels.ravel()
 
-    is_numeric = labels.dtype.kind in "fiub"
+    is_numeric = labels.dtype.kind in NUMERIC_KINDS
     is_one_hot = is_numeric and (np.count_nonzero(labels, axis=1) == 1).all()
     if not is_one_hot:
         raise InputError(
@@ -94,10 +97,11 @@ def _one_label_per_row(path: Path, labels: np.ndarray) -> np.ndarray:
 
 
 def _infer_first_label(path: Path, labels: np.ndarray, n_classes: int, options: ReadOptions) -> int:
-    """Return whether the labels count the classes from 0 or from 1, and note a choice for the user.
+    """Return the label of the first class, 0 or 1. Note it for the user unless it is plainly 0.
 
     The labels settle it if they include 0 or ``n_classes``. Otherwise ``options.first_label`` does,
-    which is the user's setting or the source's way. Failing that, only MATLAB files count from 1.
+    which is the user's setting or else how the source counted. If that is None, only MATLAB files
+    count from 1.
     """
     all_are_positive = np.nanmin(labels) >= 1
     reaches_class_count = np.nanmax(labels) == n_classes

@@ -2,11 +2,13 @@
 
 The array's shape and type decide what it holds: images, signals (rows, channels, time), or vectors.
 A dense matrix of vectors gives the same numbers as a table of it would. For speed it goes through
-the reader of tables only where that would change something, as when it has missing cells.
+the reader of tables (``tables.from_frame``) only where that would change something, as when it has
+missing cells.
 
-The same code reads a new source, which decides its own encoding (``options.is_learning``), and
-later data, which has to match a model. ``options.fields`` are then set if the model's source went
-through the reader of tables, and ``options.width`` is the width of the model's vectors.
+The same code reads a new *source*, the labelled data that decides how columns become numbers
+(``options.learns_encoding``), and later data, which has to match a model. ``options.width`` is then
+the width of the model's vectors. ``options.fields`` hold the recipe for each column if the model's
+source went through the reader of tables, and are otherwise empty.
 """
 
 from dataclasses import replace
@@ -25,14 +27,15 @@ from ckb_lightning.readers.array_labels import add_labels
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.feature_files import FeatureArrays
 from ckb_lightning.readers.images import ByteImageRows
-from ckb_lightning.readers.numbers import is_missing_code
+from ckb_lightning.readers.numbers import NUMERIC_KINDS, is_missing_code
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.sparse import SparseMatrix, SparseRows, validate_sparse
 
-#: Bytes with three axes are grey images if both sides have this many pixels, and else signals.
+#: Bytes with three axes are grey images if both sides have at least this many pixels, and else
+#: signals.
 _MIN_SIDE_WITH_THREE_AXES = 16
-#: Bytes with four axes are images if both sides have this many pixels, which pooled feature maps of
-#: the shape (rows, width, 1, 1) do not.
+#: Bytes with four axes are images if both sides have at least this many pixels, which pooled
+#: feature maps of the shape (rows, width, 1, 1) do not.
 _MIN_SIDE_WITH_FOUR_AXES = 2
 #: Values are checked this many rows at a time, so that a mapped file is never copied whole.
 _ROWS_PER_BLOCK = 4096
@@ -53,7 +56,8 @@ def from_arrays(path: Path, arrays: FeatureArrays, options: ReadOptions) -> Doma
     """
     features = arrays.features
     labels = arrays.labels
-    # A model that takes no images reads bytes with three axes as signals.
+    # ``options.tensors`` says that the model takes no images. Bytes with three axes are then
+    # signals, however long their sides are.
     keeps_as_signals = options.tensors and features.ndim == 3
 
     if are_images(features) and not keeps_as_signals:
@@ -103,8 +107,9 @@ def matrix_as_frame(path: Path, matrix: np.ndarray, options: ReadOptions) -> pd.
 def _expected_columns(options: ReadOptions) -> list[str]:
     """Return the names of the columns that a matrix must have for a model of a table, in order.
 
-    If the source was an array too, they include the columns that were dropped from it. If it had
-    named columns, they are only those that the model uses.
+    If the source was an array too, its columns were named "column 0" and so on, and the result
+    includes those that were dropped from it (``options.unused``). If it had names of its own, the
+    result has only the columns that the model uses.
     """
     used = [field.name for field in options.fields]
     by_position = positional_names(len(used) + len(options.unused))
@@ -128,7 +133,7 @@ def _validate_features(
         features = features.transpose(0, 2, 1)
     features = _flatten_vectors(features, options)
 
-    is_numeric = features.dtype.kind in "fiub"
+    is_numeric = features.dtype.kind in NUMERIC_KINDS
     if features.ndim not in (2, 3) or not features.size or not is_numeric:
         raise InputError(
             f"{path} has features of shape {features.shape} and type {features.dtype}. Save "
@@ -143,15 +148,17 @@ def _validate_features(
 
 
 def _flatten_vectors(features: np.ndarray, options: ReadOptions) -> np.ndarray:
-    """Return the features as (rows, width), if each row has at most one axis longer than 1.
+    """Return the features as (rows, width) if each row has at most one axis longer than 1.
 
     Pooled feature maps (rows, width, 1, 1) are an example. Signals with one channel are another,
-    but they keep their shape for a model that does not take vectors.
+    but they keep their shape for a model that does not take vectors. Any other array is returned as
+    it is, for the caller to check.
     """
     if not features.ndim or not features.size:
         return features
     longest_axis = max(features.shape[1:], default=1)
-    if features[0].size != longest_axis:
+    has_several_long_axes = features[0].size != longest_axis
+    if has_several_long_axes:
         return features
 
     is_one_channel = features.ndim == 3 and features.shape[2] > 1
@@ -196,7 +203,7 @@ def _has_label_columns(features: np.ndarray | SparseMatrix, options: ReadOptions
 def _split_off_labels(
     path: Path, matrix: np.ndarray | SparseMatrix, options: ReadOptions
 ) -> tuple[np.ndarray | SparseMatrix, np.ndarray]:
-    """Return the matrix without the columns that ``options.label_columns`` number, and those."""
+    """Split a matrix into its inputs and its labels, by the positions in ``label_columns``."""
     width = matrix.shape[1]
     try:
         label_indices = [int(column) for column in options.label_columns]
@@ -218,7 +225,7 @@ def _split_off_labels(
 def _unlabelled_domain(
     path: Path, features: np.ndarray | SparseMatrix, options: ReadOptions
 ) -> Domain:
-    """Return a domain of vectors or signals, in which a matrix has no missing cell left."""
+    """Return vectors or signals as a domain. A matrix's missing cells are filled, or refused."""
     if not isinstance(features, np.ndarray):
         return Domain(str(path), SparseRows(features))
 
@@ -227,6 +234,8 @@ def _unlabelled_domain(
         frame = matrix_as_frame(path, features, options)
         return tables.from_frame(path, frame, replace(options, labels_elsewhere=True))
 
+    # The fills are the source's medians. They are empty if there is no model yet, or if the model
+    # takes arrays as they are, and ``_check_finite`` then refuses any NaN.
     missing_cells: dict[str, np.ndarray] = {}
     if is_matrix and len(options.fills) == features.shape[1]:
         features, missing_cells = _fill_missing_cells(features, options)
@@ -245,7 +254,7 @@ def _needs_table_reader(matrix: np.ndarray, options: ReadOptions) -> bool:
     if options.raw_arrays:  # The user's own backbone takes the numbers as they are.
         return False
 
-    lowest = matrix.min(0).astype(float)
+    lowest = matrix.min(0).astype(float)  # It is NaN for a column with a missing cell.
     highest = matrix.max(0).astype(float)
     if np.isnan(lowest).any() or fields.needs_offset(lowest, highest).any():
         return True

@@ -1,8 +1,10 @@
 """Learn the categories of a table's column from the source, and encode a column as one-hot rows.
 
-The column's ``Field`` lists only the common categories, because it is stored in files that users
+The *source* is the labelled table that a model learns from, and a ``Field`` is the recipe for one
+of its columns. A field lists only the common categories, because it is stored in files that users
 share, and a rare one could name a person. The others are *pooled*: like a category that the source
-lacks, they get a row of zeros. A missing cell is a category of its own, "".
+lacks, they get a row of zeros. A missing cell is a category of its own, "". A *spelling* is a
+cell's text, tidied by ``cell_key``, which strips it and writes 5.0 as 5 but keeps its letter case.
 """
 
 from collections.abc import Iterator
@@ -20,7 +22,7 @@ from ckb_lightning.readers.options import ReadOptions
 
 #: The most categories of a column that get a one-hot column each.
 MAX_CATEGORIES = 100
-#: One of the spellings of a word, such as "AA" beside "Aa", is common if it has so many rows.
+#: One of the spellings of a word, such as "AA" beside "Aa", is common from this many rows.
 _COMMON_SPELLING_ROWS = 5
 #: A common spelling also has at least this fraction of all the word's rows.
 _COMMON_SPELLING_FRACTION = 0.05
@@ -66,7 +68,7 @@ def learn_category_field(cells: pd.Series, notes: list[str]) -> Field:
 def one_hot_columns(
     path: Path, cells: pd.Series, field: Field, options: ReadOptions
 ) -> Iterator[np.ndarray]:
-    """Yield for each of a field's categories whether each cell has it.
+    """Yield a mask (rows,) for each of a field's categories, of the cells that have it.
 
     Args:
         path: The table's file, for messages.
@@ -135,9 +137,9 @@ def _match_categories(spellings: np.ndarray, categories: list[str]) -> np.ndarra
 
 
 def _is_surprising(unlisted_fraction: float, field: Field) -> bool:
-    """Return whether so many rows without a listed category are worth a warning."""
-    # A column with one category taught nothing, and only names the domain. One with the most that
-    # can be listed may have had more in the source.
+    """Return whether far more rows have no listed category than were pooled in the source."""
+    # A column with one category in the source taught the model nothing, and only names the data
+    # set. A column with ``MAX_CATEGORIES`` may have had more than it lists. Neither gets a warning.
     if not 1 < len(field.categories) < MAX_CATEGORIES:
         return False
     return unlisted_fraction > _UNLISTED_WARNING_FACTOR * field.pooled_share

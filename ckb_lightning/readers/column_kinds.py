@@ -1,7 +1,11 @@
 """Decide what each column of a source table holds: numbers, dates, categories or nothing usable.
 
-The answer for a column is a ``Field``, the recipe by which it is encoded. This is the first step of
+The *source* is the labelled table that a model learns from. The answer for each of its columns is a
+``Field``, the recipe by which the column is encoded. This is the first step of
 ``fields.learn_and_encode``, which goes on to learn the statistics of the numbers and dates.
+
+A *slip* is a typing mistake. A column of numbers with a few slips still counts as numbers, so that
+``scalar_columns.py`` refuses those cells by their rows, and the column does not become categories.
 """
 
 import re
@@ -20,23 +24,23 @@ from ckb_lightning.readers.options import ReadOptions
 
 #: About how many of a column's distinct cells are parsed to tell whether it holds numbers.
 _NUMERIC_SAMPLE_CELLS = 2000
-#: A column may be one of levels, such as 1, 2-10 and 11-100, if it has at most so many values.
+#: A column may be one of levels, such as 1, 2-10 and 11-100, if it has at most this many values.
 _MAX_LEVELS = 20
-#: A value that is no number counts as a level, and not as a typing slip, from so many rows.
+#: A value that is no number counts as a level, and not as a typing slip, from this many rows.
 _MIN_LEVEL_ROWS = 3
-#: So many different words among numbers may always be typing slips.
+#: Up to this many different words among numbers may be typing slips, however short the column is.
 _MAX_SLIPS = 10
-#: A long column may have more: one different word for so many cells.
+#: A long column may have more slips: its number of cells divided by this.
 _CELLS_PER_SLIP = 10
 
-#: So many different texts may be categories, even if they differ in most rows of a short table.
+#: Up to this many different texts may be categories, even if most rows of a short table differ.
 _FEW_CATEGORIES = 20
-#: A column is no use if its commonest categories hold a smaller fraction of the rows.
+#: A column is dropped if its ``MAX_CATEGORIES`` commonest values hold under this fraction of rows.
 _MIN_COVERED_FRACTION = 0.05
 
 #: How many of a column's first cells decide whether it is prose.
 _PROSE_SAMPLE_CELLS = 50
-#: A cell of prose has so many breaks between words, and so has three words.
+#: A cell of prose has at least this many breaks between words, which makes three words.
 _MIN_WORD_BREAKS = 2
 
 #: A code of capitals and digits, as among medical diagnoses: "V57" or "E909.1".
@@ -46,7 +50,7 @@ _WORD_BREAK = re.compile(r"\s+|[\u0e00-\ud7ff]")
 
 
 def infer_fields(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[Field]:
-    """Return a field for each column, but for those of ids or free text, which get a warning.
+    """Return a field for each usable column. Columns of ids or free text get only a warning.
 
     Args:
         path: The table's file, for messages.
@@ -59,6 +63,7 @@ def infer_fields(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[
         if name.casefold() in declared_categorical:
             fields.append(learn_category_field(frame[name], options.notes))
         elif dtype.kind in NUMERIC_KINDS:
+            # The unit "" records that the numbers have no sign such as $ or % beside them.
             fields.append(Field(name, "number", unit=""))
         elif field := _infer_field_from_cells(path, frame[name], options):
             fields.append(field)
@@ -81,7 +86,7 @@ def is_prose(cells: pd.Series) -> bool:
 
 
 def _infer_field_from_cells(path: Path, cells: pd.Series, options: ReadOptions) -> Field | None:
-    """Return the field of a column whose dtype is not numeric. An id or free text has none."""
+    """Return the field of a column whose dtype is not numeric, or None for ids or free text."""
     name = str(cells.name)
     is_typed_as_category = isinstance(cells.dtype, pd.CategoricalDtype)
     if not is_typed_as_category:
@@ -93,7 +98,7 @@ def _infer_field_from_cells(path: Path, cells: pd.Series, options: ReadOptions) 
 
     if _has_too_many_values(cells):
         message = f"'{name}' in {path} has too many different texts, like an id, and is dropped."
-        if not options.tabular:
+        if not options.tabular:  # Otherwise the caller takes no texts, and the hint is no use.
             message += f" To learn from the texts, name it with {setting('text_column')}."
         warn(message)
         options.notes.append(f"'{name}' is dropped as an id or free text")
@@ -105,7 +110,7 @@ def _date_field(path: Path, cells: pd.Series, options: ReadOptions) -> Field:
     """Return the field of a column of dates. Its unit is the time zone of the first of them."""
     name = str(cells.name)
     dayfirst = dates.day_comes_first(f"{path}, column '{name}'", cells, options.dayfirst)
-    if dayfirst is not None:
+    if dayfirst is not None:  # With None, the dates read the same in either order.
         first_part = "day" if dayfirst else "month"
         options.notes.append(f"'{name}' has the {first_part} first ({setting('dayfirst')})")
 

@@ -2,8 +2,11 @@
 
 The user's settings decide first. For a table that is read for an existing model, the ``fields`` of
 the options come next: they are the input columns that the model learnt from its source. The rest is
-inferred from names and cells. A column that a setting names must be in a source, but later data may
-lack it.
+inferred from names and cells. A column that a setting names must be in a *source*, the labelled
+data that a model learns from. Later data, such as the *target* to predict, may lack it.
+
+A *saved index* is the nameless first column that ``DataFrame.to_csv`` writes. ``ITEM_COLUMN`` is
+not the user's: the file's reader adds it to hold the names of the rows.
 """
 
 import re
@@ -75,8 +78,10 @@ def find_id_column(path: Path, frame: pd.DataFrame, options: ReadOptions) -> str
 
 
 def find_image_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
-    """Return the first column of image paths, unless the inputs are known to be no images."""
-    if options.width or options.fields or options.text_column:
+    """Return the name of the first column of image paths, or None if there is none to use."""
+    # Only a model of vectors has a width, and only one of a table or of texts has fields.
+    takes_no_images = options.width or options.fields or options.text_column
+    if takes_no_images:
         return None
     for name in non_numeric_columns(frame):
         sample = frame[name].dropna()[:_IMAGE_SAMPLE_CELLS]
@@ -90,7 +95,7 @@ def find_text_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
     """Return the name of the column of free text to learn from, if there is one.
 
     It is the one that the user named or the model learnt. Failing that, it is the only input column
-    beside any ids, if that holds prose.
+    beside any numeric ids, if that holds prose and the user named no ``categorical_columns``.
     """
     if options.text_column:
         return options.text_column
@@ -171,7 +176,10 @@ def _columns_named_by(
 
 
 def _unused_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
-    """Return the excluded columns, and those that name the rows unless the model takes them."""
+    """Return the columns to drop: the excluded ones, any saved index and the user's id column.
+
+    The last two are kept if an existing model has them as inputs.
+    """
     excluded = _columns_named_by("exclude_columns", options.exclude_columns, path, frame, options)
 
     naming_columns = [name for name in frame if _SAVED_INDEX.fullmatch(name)]
@@ -204,6 +212,7 @@ def _label_columns_by_position(frame: pd.DataFrame, options: ReadOptions) -> lis
     other_roles |= {name.casefold() for name in options.exclude_columns}
     if any(name.casefold() in other_roles for name in label_columns):
         return []
+    # Several columns of classes are left for ``_label_columns_by_name`` to refuse.
     if options.task.is_classification and len(label_columns) > 1:
         return []
     return label_columns
@@ -221,13 +230,16 @@ def _label_columns_by_name(path: Path, frame: pd.DataFrame, options: ReadOptions
         )
 
     columns = _columns_named_by("label_column", names, path, frame, options)
-    if len(columns) < len(names):  # A target with only some of the labels counts as unlabelled.
+    if len(columns) < len(names):  # A target that lacks any of them counts as unlabelled.
         return []
     return columns
 
 
 def _infer_label_column(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
-    """Return the column with a name such as "label", or the only one beside image paths, if any."""
+    """Return a list of the one column named like "label", or else the only one beside image paths.
+
+    A source must have exactly one such column. Other data gets the first, or an empty list.
+    """
     model_inputs = {field.name for field in options.fields}
     usual_columns = find_columns(frame, DEFAULT_LABEL_COLUMNS)
     candidates = [name for name in usual_columns if name not in model_inputs]

@@ -1,7 +1,9 @@
 """Reading a user's own map-style dataset, whose samples are ``input`` or ``(input, label)``.
 
 A map-style dataset is anything with ``__len__`` and ``__getitem__``, as PyTorch's ``DataLoader``
-takes it. Its labels are all read at the start, and its inputs only when they are fetched.
+takes it. Its labels are all read at the start, and its inputs only when they are fetched. It is
+either the *source*, whose labels are trained on, or the *target*, whose own labels only score the
+model and may be absent.
 """
 
 from collections.abc import Iterable
@@ -19,6 +21,7 @@ from ckb_lightning.core.tasks import UNLABELLED, Task
 from ckb_lightning.readers.domain import WHITE, Domain, Rows
 from ckb_lightning.readers.images import intensity_range_of, stack_intensity_ranges, to_pixels
 from ckb_lightning.readers.labels import class_labels, value_labels
+from ckb_lightning.readers.numbers import NUMERIC_KINDS
 from ckb_lightning.readers.options import ReadOptions
 
 #: An integer beyond this is taken for an id, and not for the index of a class.
@@ -74,8 +77,9 @@ def read_dataset(dataset: object, options: ReadOptions) -> Domain:
 class DatasetRows(Rows):
     """The inputs of a user's dataset.
 
-    Tensors and arrays pass through as they are, but that floats become float32. Pillow images are
-    prepared like image files, at ``options.image_shape``. The first sample shows which it has.
+    Tensors and arrays pass through as they are, except that floats become float32. Pillow images
+    are prepared like image files, at ``options.image_shape``. The first sample shows which the
+    dataset has. The public methods override those of ``Rows``.
     """
 
     def __init__(self, dataset: MapDataset, options: ReadOptions) -> None:
@@ -94,6 +98,7 @@ class DatasetRows(Rows):
         return len(self.dataset)
 
     def take(self, indices: np.ndarray) -> Tensor:
+        """Load the inputs at the indices as one batch. Pillow images lie in [0, 1]."""
         if type(self.dataset) is TensorDataset:
             all_inputs = self.dataset.tensors[0]
             batch = all_inputs[torch.from_numpy(indices)]
@@ -105,7 +110,11 @@ class DatasetRows(Rows):
         return batch
 
     def intensity_ranges(self) -> np.ndarray:
-        # The whole dataset is loaded only if its first image has over 8 bits.
+        """Return the lowest and the highest value of each image of over 8 bits, as (images, 2).
+
+        The whole dataset is loaded only if its first input is such an image. Otherwise the base
+        class gives an empty array.
+        """
         if self.kind != "images" or intensity_range_of(_input_at(self.dataset, 0)) is None:
             return super().intensity_ranges()
         images = (_input_at(self.dataset, index) for index in range(len(self)))
@@ -114,6 +123,8 @@ class DatasetRows(Rows):
     def _tensor_at(self, index: int) -> Tensor:
         sample_input = _input_at(self.dataset, index)
         if isinstance(sample_input, Image.Image):
+            # The inherited ``pixel_range`` is None, unless ``pixel_ranges.py`` has set the values
+            # that are black and white in images of over 8 bits.
             pixels = to_pixels(sample_input, self.shape, self.pixel_range)
             return torch.from_numpy(pixels) / WHITE
         return torch.as_tensor(sample_input)
@@ -183,7 +194,7 @@ def _could_be_labels(raw_labels: list[object], task: Task) -> bool:
     except ValueError:  # They differ in shape.
         return False
 
-    are_numbers = labels.dtype.kind in "fiub"
+    are_numbers = labels.dtype.kind in NUMERIC_KINDS
     if task.is_classification:
         are_texts = labels.dtype.kind in "US"
         are_ids = labels.dtype.kind in "iu" and labels.max() > _MAX_CLASS_INDEX
@@ -198,8 +209,8 @@ def _add_class_labels(
     """Store each sample's class name in the domain.
 
     Integers are class indices, as everywhere in PyTorch, and a target's negative ones mark
-    unlabelled samples. Any other labels are themselves the names, as are those of a source that has
-    negative ones.
+    unlabelled samples. Any other labels are themselves the names. So are a source's integers if
+    some are negative, as with -1 and 1, because a source has no unlabelled samples.
     """
     if labels.size != len(labels):
         raise InputError(
@@ -217,13 +228,16 @@ def _add_class_labels(
     names = class_labels(_declared_class_names(dataset))
     if len(names) <= labels.max():  # Too few names, so the classes go by their numbers.
         names = class_labels(range(labels.max() + 1))
-    # The index -1 picks the None after the names.
+    # Every negative label is clipped to -1, which picks the None after the names.
     domain.labels = np.array([*names, None])[labels.clip(UNLABELLED)]
     domain.classes = list(names)
 
 
 def _declared_class_names(dataset: object) -> Iterable[object]:
-    """Return the class names that a dataset declares as torchvision's do, by index, or none."""
+    """Return a dataset's class names in the order of their indices, or an empty list.
+
+    They come from ``class_to_idx`` or else from ``classes``, as torchvision's datasets have them.
+    """
     if isinstance(dataset, Subset):
         return _declared_class_names(dataset.dataset)
     if isinstance(dataset, ConcatDataset):

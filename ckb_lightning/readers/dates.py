@@ -2,7 +2,9 @@
 
 A date is first parsed into the days since 1970-01-01, with the time of day as a fraction. The
 network then gets its *parts*: the days elapsed, and the sine and the cosine of the position in the
-year, the week and the day.
+year, the week and the day. The *offset* and the *reach* of the days elapsed are learnt from the
+labelled table in ``fields.py``, and ``date_parts`` says what they do. Beside a time, an offset is
+that from UTC, such as +01:00.
 """
 
 import re
@@ -98,7 +100,8 @@ def day_comes_first(location: str, cells: pd.Series, assumed: bool | None) -> bo
         assumed: The order that the user or earlier data gave, if any.
 
     Returns:
-        The order, or None if none is assumed and the cells read the same either way.
+        True for the day first, and False for the month first. It is None if no order is assumed and
+        the cells read the same either way, as 2024-01-31 and 1/1/24 do.
 
     Raises:
         InputError: If the column has both orders, or if the order matters and nothing settles it.
@@ -125,6 +128,7 @@ def day_comes_first(location: str, cells: pd.Series, assumed: bool | None) -> bo
         return assumed
     if (matches["separator"] == ".").all():
         return True
+    # ``matches`` kept the positions of ``distinct_cells`` as its index.
     example = distinct_cells[is_ambiguous.idxmax()]
     raise InputError(
         f"{location}: '{example}' could have the day or the month first. "
@@ -181,8 +185,9 @@ def date_parts(days: np.ndarray, offset: float, reach: float | None) -> dict[str
 
     Args:
         days: The days since 1970-01-01 (rows,).
-        offset: The day from which the part "days" counts.
-        reach: How many days from the offset that count stops, or None if it never does.
+        offset: The day from which the part "days" counts. It is about the median training date.
+        reach: The part "days" is clipped to plus or minus this, so that a network does not follow
+            a trend for ever. With None, it is not clipped.
     """
     limit = np.inf if reach is None else reach
     parts = {"days": (days - offset).clip(-limit, limit)}
@@ -218,6 +223,7 @@ def _normalise_date(
     else:
         text = _LEADING_DAY_AND_MONTH.sub(r"\g<first>/\g<second>/", text)
 
+    # A zone's name is always dropped. Its offset is kept only for pandas to convert to UTC.
     if utc:
         text = _CLOCK_AND_ZONE.sub(r"\g<clock> \g<offset>", text)
     else:

@@ -1,7 +1,11 @@
 """Read delimited text, such as a CSV or TSV file or the output of ``np.savetxt``, as a DataFrame.
 
 The first lines give the file's *layout*: its delimiter, its header and its decimal mark. CleverCSV
-finds the delimiter, and pandas then reads all the cells. What the cells mean is left to ``tables``.
+finds the delimiter, and pandas then reads all the cells. What the cells mean is left to
+``tables.py``.
+
+Rows are numbered in two ways. Messages use a spreadsheet's numbers, which count every line from 1.
+A row's *item*, its name in a file of predictions, is the number that ``pd.read_csv`` would give it.
 """
 
 import csv
@@ -34,13 +38,13 @@ _LAYOUT_BYTES = 2**20
 _MAX_CELL_CHARACTERS = 2**24
 #: How many of each row's first cells are searched for the decimal mark.
 _DECIMAL_SAMPLE_COLUMNS = 50
-#: A table with so many columns is parsed in one go, and then has its columns joined in memory.
+#: From this many columns, a table is parsed in one go, and then has its columns joined in memory.
 _WIDE_TABLE_COLUMNS = 500
 #: A line of this length or more is shortened before CleverCSV looks for the delimiter.
 _LONG_LINE_CHARACTERS = 5000
 #: How much of such a line is kept.
 _SHORTENED_LINE_CHARACTERS = 500
-#: A column is taken for prose if its median cell has so many spaces.
+#: A column is taken for prose if its median cell has at least this many spaces.
 _MIN_PROSE_SPACES = 2
 #: What a note to the user calls each delimiter.
 _DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces"}
@@ -60,7 +64,7 @@ class _Layout:
     Attributes:
         delimiter: The character between cells. A space stands for any run of white space.
         has_space_after_delimiter: Whether cells are set apart as in "a, b".
-        decimal: The decimal mark, if the user named it or the first rows prove it.
+        decimal: The decimal mark, if the user named it or the first rows prove it. Otherwise None.
         n_header_rows: The rows above the data: any comments, title and header.
         names: The names of the columns, with "" for a column that has none.
         sample_rows: The first rows of data, split into cells.
@@ -111,6 +115,7 @@ def read_delimited_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataF
         if n_rows_read == 0:
             header_lines = b"".join(islice(io.BytesIO(piece), layout.n_header_rows))
             options = replace(options, delimiter=layout.delimiter, decimal=layout.decimal)
+        # The last row's number also counts the rows that were dropped, which ``len`` would not.
         n_rows_read = int(frame.index[-1]) - layout.n_header_rows
         yield frame
 
@@ -173,7 +178,8 @@ def _detect_delimiter(lines: list[str], options: ReadOptions) -> str:
     if not lines or _is_single_known_column(lines[0], options):
         return ","
 
-    # The first line may be a header of words, which would hide the spaces between numbers below it.
+    # Lines of bare numbers are split at spaces, or are one column. The first line is left out of
+    # that test, as it may be a header of words.
     data_lines = lines[1:] or lines
     if all(_LINE_OF_NUMBERS.fullmatch(line) for line in data_lines):
         if " " in lines[-1].strip():
@@ -188,7 +194,10 @@ def _detect_delimiter(lines: list[str], options: ReadOptions) -> str:
 
 
 def _is_single_known_column(header_line: str, options: ReadOptions) -> bool:
-    """Return whether a whole line is the name of the text column, or of one of a model's."""
+    """Return whether a whole line names the text column, or one of a model's input columns.
+
+    The table then has only that column, whatever delimiters its cells seem to hold.
+    """
     known_names = [field.name.casefold() for field in options.fields]
     known_names.append((options.text_column or "").casefold())
     return normalise_text(header_line).casefold() in known_names
@@ -243,6 +252,7 @@ def _read_table(
     if b'"' in data:
         _refuse_stray_quotes(path, frame, delimiter)
 
+    # ``apply_header`` drops empty rows. A row's position is then no longer its item.
     has_dropped_rows = frame.index[-1] - n_rows_above > len(frame)
     if has_dropped_rows:
         row_numbers = frame.index.to_numpy() - n_earlier_rows
@@ -259,8 +269,8 @@ def _read_table(
 def _blank_out_comments(data: bytes, layout: _Layout, notes: list[str]) -> bytes:
     """Make each comment a blank line, so that the other rows keep their numbers.
 
-    A line that starts with # is data if it has a cell for each column, unless the table has
-    several columns and the first holds numbers.
+    A comment is a lone "#", or a line that starts with "# " or "##". Such a line is kept as data if
+    it has a cell for each column, unless the table has several columns and the first holds numbers.
     """
     n_columns = len(layout.names)
     first_cells = [row[0] for row in layout.sample_rows if row]
@@ -288,10 +298,12 @@ def _parse_cells(
     if separator == " ":
         separator = r"\s+"
 
+    # If the comma is both the mark and the delimiter, the cells stay text and need no mark here.
     decimal = "."
     if layout.decimal == "," and layout.delimiter != ",":
         decimal = ","
 
+    # The dtype ``object`` keeps cells as text: in every column, or only in those of the dict.
     dtype: type | dict[int, type] = object
     if _can_pandas_parse_numbers(data, layout):
         dtype = dict.fromkeys(_verbatim_columns(layout.names, options), object)
@@ -319,8 +331,9 @@ def _parse_cells(
 def _can_pandas_parse_numbers(data: bytes, layout: _Layout) -> bool:
     """Return whether pandas can be trusted with the numbers, or every cell has to stay text.
 
-    With decimal commas, 1.234 is over a thousand. So the cells stay text if the file may have
-    those and its mark is not known yet, or if the mark is also the delimiter.
+    With decimal commas, 1.234 is over a thousand. So the cells stay text, for ``numbers.py`` to
+    parse, if the mark is also the delimiter, or if it is not known yet and may be the comma. That
+    is so in a file split at semicolons, and in one that has commas but is not split at them.
     """
     if layout.decimal is not None:
         return layout.decimal != layout.delimiter
@@ -360,7 +373,8 @@ def _read_csv(path: Path, data: bytes, in_chunks: bool, **settings: object) -> p
     Reading in chunks is twice as fast. If the chunks disagree on a column's dtype, the data is read
     again in one go.
     """
-    # pandas reads a file faster than it does bytes.
+    # pandas reads a file faster than it does bytes, so it gets the path if ``data`` is the file's
+    # whole content unchanged. Cutting it short or removing its comments changes its length.
     is_as_on_disk = len(data) == path.stat().st_size and path.suffix == ".csv" and data.isascii()
     file = path if is_as_on_disk else io.BytesIO(data)
     try:

@@ -3,7 +3,8 @@
 A *domain* is one data set, such as the labelled source or the target to adapt to. A *row* is one
 sample of it, whether that is a line of a table, an image, a signal or a text. An *item* is the name
 that a row has in messages and in the predictions file. The *encoded columns* of a table are the
-numbers that its own columns become, such as one column of 0 and 1 for each category.
+numbers that its own columns become, such as one column of 0 and 1 for each category. A *feature
+file* holds arrays, as a ``.npz`` file does, and a *list* is a text file of images' paths.
 """
 
 from abc import ABC, abstractmethod
@@ -37,23 +38,26 @@ class Domain:
         items: Each row's name in a predictions file. With None, rows go by their numbers.
         labels: In classification, class names as an object array (rows,), with None for an
             unlabelled row. In regression, floats (rows, outputs), with NaN for one. It is None if
-            the data came with no labels at all.
-        classes: The class names in order, if the data gives them an order.
+            the data came with no labels at all. In a target these are its own labels, which only
+            score the model. The ``target_labels`` that are trained on are never held here.
+        classes: The class names in order, if the data gives them an order. Otherwise it is empty.
         label_names: The names of a table's label columns.
         columns: The names of a table's encoded columns.
         labels_are_folders: Whether the labels are only a guess from the names of subfolders.
         fields: For each input column of a table, how it becomes numbers.
         unused: The names of the table's columns that were dropped.
-        first_label: Whether a feature file's labels count its class names from 0 or from 1.
+        first_label: 0 or 1, the label of the first class, if a feature file's labels index its
+            class names. Otherwise it is None.
         folders: For a list of images, the class that it gives to the images of each folder.
         notes: Sentences for the user on what was inferred or dropped in reading, each with the
             setting that changes it.
         source_names: If several sources were joined into this domain, their names.
         source_indices: If several sources were joined, the index of each row's source, as (rows,).
         first_row: If this is one piece of a large file, the number of its first row in the file.
-        raw_table: A target's table as the file has it, without its labels and excluded columns.
-        missing_cells: For each column of a target that has missing cells, a mask (rows,) of those
-            cells.
+        raw_table: A target's table as the file has it, without its own labels and the excluded
+            columns. It is None for a source, and for data that is no table.
+        missing_cells: For each column with missing cells, a mask (rows,) of them. It is filled only
+            in data that is read for an existing model, such as a target.
     """
 
     name: str
@@ -80,7 +84,7 @@ class Domain:
 
     @property
     def has_class_labels(self) -> bool:
-        """Whether it has labels, and they are class names and not values."""
+        """Whether it has labels, and they are class names (rows,) and not a regression's values."""
         return self.labels is not None and task_of_raw_labels(self.labels).is_classification
 
     def item_name(self, index: int) -> str:
@@ -94,7 +98,7 @@ class Rows(ABC):
     """A domain's inputs, which are fetched a batch at a time and so need not fit in memory.
 
     A subclass gives ``kind``, ``shape``, ``__len__`` and ``take``. The other methods apply to some
-    kinds of data only, and by default return nothing.
+    kinds of data only, and by default return None or an empty array.
     """
 
     #: What a row is: "images", "vectors", "signals", "texts", or a user's own "tensors".
@@ -104,7 +108,8 @@ class Rows(ABC):
     #: Whether fetching is so cheap that worker processes would only slow it down.
     in_memory = False
     #: For images of over 8 bits, the values to read as black and as white. If there is a third
-    #: value, an image on another scale is refused: see ``intensities.to_grey_levels``.
+    #: value, an image on another scale is refused: see ``intensities.to_grey_levels``. With None,
+    #: each image goes by its own format. ``pixel_ranges.apply_pixel_range`` sets it.
     pixel_range: Sequence[float] | None = None
 
     @abstractmethod
@@ -123,7 +128,7 @@ class Rows(ABC):
 
     @property
     def are_vectors(self) -> bool:
-        """Whether each input has one axis, as a table's row has."""
+        """Whether each input has one axis, as a table's row has. A text's bytes have one too."""
         return len(self.shape) == 1
 
     def intensity_ranges(self) -> np.ndarray:
@@ -131,7 +136,7 @@ class Rows(ABC):
         return np.empty((0, 2))
 
     def encoded_columns(self) -> np.ndarray:
-        """Return all of a table's encoded columns, as (rows, columns). Other data has none."""
+        """Return all of a table's encoded columns, as (rows, columns). The default has none."""
         return np.empty((len(self), 0))
 
 
@@ -187,6 +192,7 @@ class ArrayRows(Rows):
         return torch.from_numpy(self.array[indices]).contiguous()
 
     def encoded_columns(self) -> np.ndarray:
+        """Return the array itself, not a copy. For signals and images it has over two axes."""
         return self.array
 
 

@@ -4,6 +4,8 @@ Such a file holds up to three arrays, each with a *role*: "features", "labels", 
 are the names that the labels index. This module finds and loads them, and ``arrays.py`` checks them
 and makes a ``Domain``. Nothing is ever unpickled, and an array that would fill the memory is
 refused before it is expanded.
+
+One file may hold both *domains*, or *sides*: the labelled source, and the target to predict.
 """
 
 import math
@@ -27,10 +29,12 @@ from ckb_lightning.storage.torch_files import load_tensors
 if TYPE_CHECKING:
     from h5py import File, HLObject
 
+#: The suffixes of feature files.
 SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".mat")
 
 #: The keys, in lower case, that a file may use for each role. The first that it has is taken.
-#: "arr_0" and "arr_1" are what ``np.savez`` calls arrays that were given no names.
+#: "arr_0" and "arr_1" are what ``np.savez`` calls arrays that were given no names. The roles are
+#: the fields of ``FeatureArrays``, in the order that a tuple in a PyTorch file has them.
 _ROLE_KEYS = {
     "features": ("features", "fts", "feas", "fea", "embeddings", "x", "data", "arr_0"),
     "labels": ("labels", "label", "y", "targets", "arr_1"),
@@ -97,7 +101,10 @@ def load_feature_file(path: Path, options: ReadOptions) -> FeatureArrays:
 
 
 def side_being_read(options: ReadOptions) -> Literal["source", "target"]:
-    """Return which of the two domains the options are for."""
+    """Return which of the two domains the options are for.
+
+    ``side`` comes first, as ``is_source`` is also False for a source whose labels are not needed.
+    """
     if options.side:
         return options.side
     return "source" if options.is_source else "target"
@@ -116,6 +123,8 @@ def _load_numpy(path: Path, options: ReadOptions) -> FeatureArrays:
     with content as archive:
         keys = _keys_by_role(path, archive.files, options)
         arrays = {role: archive[key] for role, key in keys.items()}
+        # A sparse matrix has the key "data", which was just taken for the features. It holds only
+        # the stored values, so the whole matrix replaces it.
         if _SPARSE_KEYS.issubset(archive.files):
             n_rows = int(archive["shape"][0])
             arrays["features"] = _load_sparse(path, n_rows)
@@ -171,7 +180,8 @@ def _load_matlab(path: Path, options: ReadOptions) -> FeatureArrays:
     if version == _MATLAB_HDF5:
         return _load_matlab_hdf5(path, options)
 
-    # Each variable is opened by itself, as SciPy cannot list a file that holds a MATLAB object.
+    # SciPy cannot list a file that holds a MATLAB object. So from v5 on, each variable is split off
+    # as a file in memory, and is opened by itself.
     if version == _MATLAB_V5:
         with path.open("rb") as file:
             file_of_variable = dict(scipy.io.matlab.varmats_from_mat(file))
@@ -180,7 +190,7 @@ def _load_matlab(path: Path, options: ReadOptions) -> FeatureArrays:
 
     arrays = {}
     for role, key in _keys_by_role(path, file_of_variable, options).items():
-        _, shape, _ = scipy.io.whosmat(file_of_variable[key])[0]
+        _name, shape, _matlab_class = scipy.io.whosmat(file_of_variable[key])[0]
         check_expanded_size(path, _BYTES_PER_NUMBER * math.prod(shape))
         array = scipy.io.loadmat(file_of_variable[key])[key]
         if scipy.sparse.issparse(array):

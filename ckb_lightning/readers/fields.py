@@ -14,7 +14,8 @@ category  A one-hot column for each common category
 
 Numbers and dates are *scalar* fields, as each of their cells is first parsed into one float. A
 *gap* is a missing cell. A scalar field fills its gaps with about the source's median, and if the
-source had any, it gets a further column that flags them.
+source had any, it gets a further column that flags them. Its *offset* is subtracted from its
+values. It is about the median for a date or for a number that float32 would blur, and otherwise 0.
 """
 
 import math
@@ -35,17 +36,17 @@ from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.scalar_columns import parse_scalar_columns
 from ckb_lightning.storage.size_limits import check_dense_size
 
-#: A column gets an offset if its range is under this fraction of its size, as float32 has only
+#: A column gets an offset if its range is under this fraction of its magnitude, as float32 has only
 #: about seven digits.
 _MAX_RELATIVE_RANGE = 1e-4
-#: A column whose range is no more than this fraction of its size gets no offset.
+#: A column whose range is no more than this fraction of its magnitude gets no offset.
 _MIN_RELATIVE_RANGE = 1e-13
-#: A column whose range is no more than this gets no offset, whatever its size.
+#: A column whose range is no more than this gets no offset, whatever its magnitude.
 _MIN_RANGE = 1e-6
-#: The median of a column without gaps is taken from at most so many evenly spaced rows.
+#: The median of a column without gaps is taken from at most this many evenly spaced rows.
 _MEDIAN_SAMPLE_ROWS = 20_000
-#: A date's days stop counting at this multiple of the source's period from its median date. A
-#: network would otherwise follow a trend for ever.
+#: A date's days are clipped at this many periods from the source's median date, where a period runs
+#: from its first date to its last. A network would otherwise follow a trend for ever.
 _REACH_IN_PERIODS = 1.5
 #: A column with no value at all gets a warning if the table has more rows than this.
 _MAX_ROWS_EMPTY_BY_CHANCE = 20
@@ -62,7 +63,8 @@ def learn_and_encode(
         options: How to read the cells. Columns that are dropped are named in its ``notes``.
 
     Returns:
-        The fields, and the encoded table (rows, encoded columns).
+        The fields, and the encoded table (rows, encoded columns). With no usable column, there are
+        no fields and the table has a width of 0.
 
     Raises:
         InputError: If a cell does not fit its column, or the encoded table would be too large.
@@ -131,7 +133,7 @@ def unscaled_column_mask(fields: Sequence[Field]) -> list[bool]:
 
 
 def needs_offset(lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
-    """Return whether each column varies so little for its size that float32 would lose the changes.
+    """Return whether each column lies so far from 0 that float32 would lose its changes.
 
     Args:
         lowest: Each column's minimum (columns,).
@@ -141,10 +143,10 @@ def needs_offset(lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
         >>> needs_offset(np.array([0.0, 1e9]), np.array([60.0, 1e9 + 60])).tolist()
         [False, True]
     """
-    size = np.abs(lowest)
+    magnitude = np.abs(lowest)
     value_range = highest - lowest
-    varies = value_range > np.maximum(_MIN_RELATIVE_RANGE * size, _MIN_RANGE)
-    is_narrow = value_range < _MAX_RELATIVE_RANGE * size
+    varies = value_range > np.maximum(_MIN_RELATIVE_RANGE * magnitude, _MIN_RANGE)
+    is_narrow = value_range < _MAX_RELATIVE_RANGE * magnitude
     return varies & is_narrow
 
 
@@ -167,15 +169,15 @@ def column_fills(values: np.ndarray) -> list[float]:
 
 
 def _scalar_fields(fields: Sequence[Field]) -> list[Field]:
-    """Return the fields of numbers and dates."""
+    """Return the fields of numbers and dates. ``tables.py`` never passes a text's field here."""
     return [field for field in fields if field.kind != "category"]
 
 
 def _drop_fields_without_categories(fields: list[Field], notes: list[str]) -> list[Field]:
     """Leave out the categorical fields in which no category but the blank is common enough."""
-    dropped = [
-        field.name for field in fields if field.kind == "category" and not any(field.categories)
-    ]
+    category_fields = [field for field in fields if field.kind == "category"]
+    # The blank is "", which ``any`` takes for false.
+    dropped = [field.name for field in category_fields if not any(field.categories)]
     if dropped:
         notes.append(
             f"dropped, as no category has {MIN_SHARED_ROWS} rows or more: {short_list(dropped)}"
@@ -203,7 +205,7 @@ def _drop_empty_fields(
 
 def _fit_scalar_fields(scalar_fields: list[Field], scalars: np.ndarray) -> None:
     """Complete each field, in place, with what its column of the source's ``scalars`` shows."""
-    has_gaps = np.isnan(scalars.max(axis=0))
+    has_gaps = np.isnan(scalars.max(axis=0))  # A column's maximum is NaN if any of its cells is.
     lowest = np.nanmin(scalars, axis=0)
     highest = np.nanmax(scalars, axis=0)
     is_offset_needed = needs_offset(lowest, highest)
@@ -221,7 +223,10 @@ def _fit_scalar_fields(scalar_fields: list[Field], scalars: np.ndarray) -> None:
 
 
 def _useful_date_parts(days: np.ndarray) -> list[str]:
-    """Return the names of a date's encoded columns. The time of day is left out if none has one."""
+    """Return the names of a date's encoded columns.
+
+    "day sin" and "day cos" encode the time of day, and are left out if no date has one.
+    """
     has_times = np.nanmax(days % 1) > 0
     if has_times:
         return list(dates.DATE_PARTS)

@@ -1,7 +1,8 @@
 """Hashes of a row's content, by which the row is recognised after its file has been reordered.
 
-A *digest* is the full hash, which checkpoints store. A *fingerprint* is its short form, for a
-column of the file that a user labels.
+A *digest* is the long form, which a checkpoint stores for the target rows whose labels it was
+trained on. A *fingerprint* is the short form, for a column of the file that a user labels. Both
+hash a row as the model takes it, so they change if the encoding of a table's columns does.
 """
 
 import hashlib
@@ -23,7 +24,7 @@ def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
     """Return a digest of the content of each of some rows, which are given by their indices.
 
     A digest is the start of a SHA-256 in hexadecimal, which is encoded as hexadecimal once more.
-    Checkpoints store it in that form.
+    The second encoding adds nothing, but stored checkpoints hold that form, so it has to stay.
     """
     digests = []
     for start in range(0, len(rows), _DIGEST_BATCH_ROWS):
@@ -37,12 +38,17 @@ def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
 def fingerprints(domain: Domain, rows: Sequence[int]) -> list[str]:
     """Return a short digest of each of some rows, for a table of rows to label.
 
-    A row's number alone would name another row once the data is sorted. The fingerprints are ""
-    if the rows have names of their own, or are neither texts nor held in memory.
+    A row's number alone would name another row once the data is sorted. A fingerprint is "r" and
+    the first digits of the row's SHA-256.
+
+    The fingerprints are "" if the rows have names of their own (``domain.items``), which survive a
+    sort. They are also "" for rows that are neither texts nor held in memory, as a user's dataset
+    may transform its rows at random.
     """
     has_fixed_content = domain.rows.in_memory or domain.rows.kind == "texts"
     if domain.items is not None or not has_fixed_content:
         return [""] * len(rows)
 
+    # This undoes the second encoding of ``row_digests``.
     digits_of_rows = (bytes.fromhex(digest).decode() for digest in row_digests(domain, rows))
     return [f"r{digits[:_FINGERPRINT_DIGITS]}" for digits in digits_of_rows]

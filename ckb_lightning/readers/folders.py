@@ -3,6 +3,9 @@
 The images may lie directly in the folder, or at any depth below one folder for each class. Above
 the class folders there may be *wrappers*: single folders such as ``images`` in ``root/images/cat``.
 An image's *item* is its path relative to the root, with forward slashes.
+
+The folder is the *source*, whose labels are trained on, or other data such as the *target* to
+predict. A target's subfolders may name no classes, so its domain is marked ``labels_are_folders``.
 """
 
 import os
@@ -23,6 +26,9 @@ from ckb_lightning.readers.text_files import normalise_text
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 #: Folders with these names are the splits of a data set, and not its classes.
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+#: A folder has no columns, so ``label_column=0`` has another meaning for it. The user says by it
+#: that the top folders are the classes, even if they look like splits or like separate data sets.
+_TOP_FOLDERS_ARE_CLASSES = ["0"]
 #: The error for a folder without images names this many of its other files.
 _FILES_TO_NAME = 3
 
@@ -34,7 +40,8 @@ def read_folder(root: Path, options: ReadOptions) -> Domain:
 
     Raises:
         InputError: If the folder holds no images, if it is the source of a regression, or if it is
-            a source whose subfolders look like splits or like separate data sets.
+            a source whose subfolders look like splits or like separate data sets. The setting
+            ``label_column=0`` turns the last two checks off.
     """
     if options.is_source and not options.task.is_classification:
         raise InputError(
@@ -48,13 +55,13 @@ def read_folder(root: Path, options: ReadOptions) -> Domain:
     has_class_folders = any(label is not None for label in labels)
 
     if options.is_source and has_class_folders:
-        user_confirmed_classes = list(options.label_columns) == ["0"]
+        user_confirmed_classes = list(options.label_columns) == _TOP_FOLDERS_ARE_CLASSES
         if not user_confirmed_classes:
             _check_not_splits(root, split_paths, n_wrappers)
             _check_not_several_data_sets(root, split_paths, n_wrappers)
         items, labels = _drop_unlabelled(root, items, labels)
 
-    prefix = os.path.join(root, "")
+    prefix = os.path.join(root, "")  # The root, with a separator at its end.
     rows = ImageRows([prefix + item for item in items], options.image_shape)
     domain = Domain(str(root), rows, items, labels_are_folders=True)
     if has_class_folders and options.task.is_classification:
@@ -89,7 +96,7 @@ def _find_images(root: Path) -> list[str]:
 def _visible_files(
     folder: str, prefix: str, ancestors: frozenset[str]
 ) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Yield the item and the entry of each file below a folder, but for hidden ones and clutter.
+    """Yield the item and the entry of each file below a folder, except hidden ones and clutter.
 
     Args:
         folder: The folder to walk. Links are followed.
@@ -187,7 +194,10 @@ def _check_not_splits(root: Path, split_paths: list[list[str]], depth: int) -> N
 
 
 def _check_not_several_data_sets(root: Path, split_paths: list[list[str]], depth: int) -> None:
-    """Refuse supposed class folders that share two or more subfolders, as several domains would."""
+    """Refuse supposed class folders that share two or more subfolders, as several data sets would.
+
+    With ``amazon/{cat,dog}`` and ``webcam/{cat,dog}``, the classes are probably cat and dog.
+    """
     subfolders_of: dict[str, set[str]] = {}
     for parts in split_paths:
         if _has_folder_at(parts, depth + 1):

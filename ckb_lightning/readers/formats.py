@@ -1,7 +1,9 @@
 """The way in to the readers: recognising the kind of an input, and handing it to its reader.
 
 ``read`` turns a path or a Python object into a ``Domain``, which holds one data set's inputs and
-raw labels.
+raw labels. The data set is the labelled *source*, or later data such as the *target* to predict.
+``choose_config`` takes a quick look at a source, to choose among the *shipped configs*: the files
+of default settings that come with the package, one for each kind of input.
 """
 
 import os
@@ -25,7 +27,8 @@ from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.python_objects import read_object
 from ckb_lightning.readers.text_files import read_text
 
-#: What a path may hold. A "folder" and a "list" are of images, and "arrays" is a feature file.
+#: What a path may hold. A "folder" holds images, and a "list" is a text file of their paths.
+#: "arrays" is a feature file, such as a ``.npz``.
 FileFormat = Literal["folder", "image", "arrays", "list", "libsvm", "table"]
 
 #: The suffixes of files that are always tables.
@@ -55,13 +58,15 @@ def read(data: object, options: ReadOptions) -> Domain:
     Raises:
         InputError: If the data cannot be read, or if a column of a new source gives its label away.
     """
-    options = replace(options, notes=[])
+    options = replace(options, notes=[])  # The readers add their notes to this new list.
     domain = _read_by_format(data, options)
+    # A new model takes as many channels as its image files have, which may be more than RGB.
     if isinstance(domain.rows, ImageRows) and options.finds_bands:
         domain.rows.shape[0] = domain.rows.count_channels()
 
-    unlabel_missing_classes(domain, options)
-    if options.is_source and options.learns_encoding:
+    unlabel_missing_classes(domain, options)  # Labels among the ``missing_values`` become None.
+    is_new_source = options.is_source and options.learns_encoding
+    if is_new_source:
         suspect_columns.check_leaks(domain, options)
     domain.notes = list(dict.fromkeys(options.notes))  # Each note once, in order.
     return domain
@@ -71,8 +76,9 @@ def read_pieces(data: object, options: ReadOptions) -> Iterator[Domain]:
     """Read a table's file a piece at a time, so that memory does not grow with its rows.
 
     Args:
-        data: Anything that ``read`` takes. All but a table's file comes as one piece.
-        options: How to read it, with the encoding of a model's columns.
+        data: Anything that ``read`` takes. Only a table's file comes in more than one piece.
+        options: How to read it, from ``ReadOptions.for_model``. Their ``fields`` say how each of a
+            model's columns becomes numbers, so that all the pieces are encoded alike.
 
     Yields:
         Each piece as a domain, whose ``first_row`` says where it lies in the file.
@@ -148,6 +154,8 @@ def _read_by_format(data: object, options: ReadOptions) -> Domain:
         raise InputError(
             f"Cannot read {error.filename or path}: {error.strerror}. Check its permissions."
         ) from error
+
+    # No case matched, as the format is None.
     raise InputError(
         f"{path} is not a kind of file that can be read. Unpack an archive, or save an old "
         "workbook as .xlsx. Inputs are folders of images, and .txt, .csv, .tsv, .gz, .xlsx, "
@@ -210,7 +218,8 @@ def choose_config(data: object, options: ReadOptions) -> str | None:
     Returns:
         "images", "features", "signals" or "texts". It is None for tensors of an unusual shape.
     """
-    # It is the source's side of the data, but its labels are not checked yet.
+    # ``side`` takes the source from a file that holds both domains. Without ``is_source``, missing
+    # labels are no error yet.
     options = replace(options, is_source=False, side="source", notes=[])
     if options.text_column:
         return "texts"
@@ -227,7 +236,7 @@ def choose_config(data: object, options: ReadOptions) -> str | None:
             return "features"
         case "table":
             return tables.table_preset(path, options)
-    return "images"
+    return "images"  # A folder, an image or a list, or a format that ``read`` refuses.
 
 
 def _config_for_object(data: object, options: ReadOptions) -> str | None:
@@ -252,6 +261,3 @@ def _config_for_feature_file(path: Path, options: ReadOptions) -> str:
     if features.ndim == 3 and min(features.shape[1:]) > 1:
         return "signals"
     return "features"
-
-
-# Learning a schema from the source, and holding other data to it

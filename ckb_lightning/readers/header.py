@@ -3,6 +3,9 @@
 A CSV file or a sheet may have a title above its table, empty rows and columns round it, or no
 header at all. The readers of both pass their first rows to ``find_header``, and then all the cells
 below the header to ``apply_header``.
+
+If the table is read for an existing model, ``options.fields`` name the input columns of that
+model's *source*, the labelled table that it learnt from. Otherwise they are empty.
 """
 
 import re
@@ -21,7 +24,7 @@ from ckb_lightning.readers.options import ReadOptions
 DEFAULT_LABEL_COLUMNS = ("label", "labels", "class")
 #: How many rows are searched for the header.
 SAMPLE_ROWS = 50
-#: One of the default names for the labels marks the header only in so many of the first rows.
+#: The number of a table's first rows in which one of ``DEFAULT_LABEL_COLUMNS`` marks the header.
 _LABEL_SEARCH_ROWS = 4
 #: The words that start a last row which sums up the others, and so is no data.
 _SUMMARY_WORDS = ("total", "totals", "grand total", "sum", "average", "mean")
@@ -39,7 +42,8 @@ def find_header(path: Path, rows: list[list[str]], options: ReadOptions) -> tupl
     Args:
         path: The table's file, for messages.
         rows: The first rows of the grid, with "" for an empty cell.
-        options: Any ``header`` setting, and the columns that the user or a model expects.
+        options: The columns that the user or a model expects, and the setting ``header``. False
+            says that there is no header, True that there is one, and None leaves it to be inferred.
 
     Returns:
         The index in ``rows`` of the first row of data, and the names of the columns. The names
@@ -68,7 +72,7 @@ def find_header(path: Path, rows: list[list[str]], options: ReadOptions) -> tupl
 def default_names(n_columns: int, options: ReadOptions) -> list[str]:
     """Return names for a table with no header, and note that it has none.
 
-    They are those of the model's source if that has as many columns, or else "column 1" and so on.
+    They are those of a model's input columns if it has as many, or else "column 1" and so on.
     """
     options.notes.append(f"no header ({setting('header')})")
     if len(options.fields) == n_columns:
@@ -81,7 +85,8 @@ def apply_header(path: Path, cells: pd.DataFrame, names: list[str]) -> pd.DataFr
 
     Args:
         path: The table's file, for messages.
-        cells: The cells below the header, with columns numbered from 0. They may be changed.
+        cells: The cells below the header, with columns numbered from 0, and indexed by the row
+            numbers that messages quote. They may be changed in place.
         names: The header's cells, with "" for a column that has no name.
 
     Raises:
@@ -107,7 +112,10 @@ def non_numeric_columns(frame: pd.DataFrame) -> list:
 
 
 def _table_row_indices(path: Path, rows: list[list[str]]) -> list[int]:
-    """Return the rows that have over half as many filled cells as is usual, which a title lacks."""
+    """Return the indices of the rows that belong to the table, and are no title or padding.
+
+    Those have over half as many filled cells as the commonest count among the rows.
+    """
     filled_counts = [len(row) - row.count("") for row in rows]
     if not any(filled_counts):
         raise InputError(f"{path} has no rows. Export it again with its data.")
@@ -150,7 +158,11 @@ def _source_had_no_header(options: ReadOptions) -> bool:
 
 
 def _looks_like_data(row: list[str], rows_below: list[list[str]]) -> bool:
-    """Return whether a row is mostly numbers, names an image, or has a word that recurs below."""
+    """Return whether a row is data, and no header.
+
+    It is data if at least half of its filled cells are numbers, if a cell names an image, or if one
+    of its words recurs lower in the same column, as a category does and a column's name does not.
+    """
     numbers = [cell for cell in row if is_number(cell)]
     words = {column: cell for column, cell in enumerate(row) if cell and not is_number(cell)}
 
@@ -196,7 +208,8 @@ def _name_columns(path: Path, cells: pd.DataFrame, names: list[str]) -> None:
         if first_filled_row is None:
             del cells[column]
         elif column == 0:
-            # This is a saved index, and gets the name that pandas would give it.
+            # This is the index that ``DataFrame.to_csv`` saves. It gets the name that pandas would
+            # give it, by which ``column_roles.py`` knows to drop it.
             name_of_column[column] = "Unnamed: 0"
         else:
             raise InputError(

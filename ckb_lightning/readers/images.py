@@ -3,7 +3,11 @@
 Whatever its origin, an image is prepared by ``to_pixels``: it is turned upright, laid on white and
 squashed to the model's size. A *band* is a channel of the file, such as red or infrared. Images
 with over 8 bits or over three bands are decoded by ``sensor_images.py`` into an array of floats
-(bands, height, width), which stands in for a Pillow image here.
+(bands, height, width), which stands in for a Pillow image here. A *pixel range* holds the values
+of such an image that are read as black and as white.
+
+The two classes implement ``Rows``, from which loaders fetch a batch by its indices: ``take`` gives
+floats in [0, 1], and ``pixels`` gives uint8.
 """
 
 import os
@@ -60,7 +64,9 @@ _PILLOW_MODULES = r"PIL\."
 class ImageRows(Rows):
     """Image files, which are decoded whenever they are fetched.
 
-    An unreadable file becomes a row of NaN, so that the other rows of its batch are not lost.
+    In ``take``, an unreadable file becomes a row of NaN, so that the other rows of its batch are
+    not lost. Bytes cannot hold NaN, so ``pixels`` returns None for such a batch. The inherited
+    ``pixel_range`` is None until ``pixel_ranges.apply_pixel_range`` sets it.
 
     Args:
         paths: The path of each row's file.
@@ -92,6 +98,7 @@ class ImageRows(Rows):
         return torch.from_numpy(np.stack(images)).contiguous()
 
     def intensity_ranges(self) -> np.ndarray:
+        """Return the lowest and the highest value of each image of over 8 bits, as (images, 2)."""
         return self._intensity_ranges
 
     def decode(self, indices: Sequence[int] | np.ndarray) -> Iterator[np.ndarray | str]:
@@ -104,7 +111,10 @@ class ImageRows(Rows):
         return f"{self.paths[index]} ({cause})"
 
     def count_channels(self) -> int:
-        """Return how many channels the first readable image needs. Grey is made RGB, so needs 3."""
+        """Return how many channels the first readable image needs.
+
+        It is 3 for a grey image, which is made RGB, and if none of the first files can be read.
+        """
         first_indices = range(min(len(self), _FILES_PROBED_FOR_BANDS))
         for count_or_error in self._map_files(_count_channels, first_indices):
             if isinstance(count_or_error, int):
@@ -113,7 +123,7 @@ class ImageRows(Rows):
 
     @cached_property
     def _intensity_ranges(self) -> np.ndarray:
-        """The result of ``extents``, which is kept because it takes a pass over the files."""
+        """The result of ``intensity_ranges``, which is kept as it takes a pass over the files."""
         indices = []
         for index, path in enumerate(self.paths):
             if not path.lower().endswith((".jpg", ".jpeg")):  # A JPEG is read at 8 bits.
@@ -213,10 +223,12 @@ def to_pixels(
         shape: The (channels, height, width) of the result. Colour is made grey for one channel,
             and a single band is repeated for three.
         pixel_range: The values to read as black and as white, for an array and for an image of over
-            8 bits. By default they are guessed from this image alone.
+            8 bits. With None, they are guessed from this image alone. A model's range has a third
+            value, and an image on another scale is then refused.
 
     Raises:
         ValueError: If the image's bands do not fit the number of channels.
+        InputError: If the image is far outside a model's ``pixel_range``.
     """
     n_channels, height, width = shape
     bands = _split_into_byte_bands(image, pixel_range)
@@ -327,6 +339,7 @@ def _open_image(file: BinaryIO, path: str) -> OpenImage:
     if sensor_images.is_tiff_beyond_pillow(image):
         return sensor_images.read_tiff_bands(file, MAX_PIXELS)
 
+    # An MPO file is a camera's JPEG. Its further pictures are not worth a warning.
     if image.format != "MPO" and getattr(image, "is_animated", False):
         warn(
             f"Some images in {os.path.dirname(path)} have several pages or frames. Only "

@@ -2,7 +2,8 @@
 
 A *pixel range* is the pair of values that are read as black and as white. A model's range has a
 third value, the *dimmest peak*: an image whose highest value lies below that is far darker than any
-in the fit. This module is the arithmetic. ``pixel_ranges.py`` applies it to whole data sets.
+that the model was trained on. A *hot pixel* is a sensor's fault, with a value far beyond the rest.
+This module is the arithmetic. ``pixel_ranges.py`` applies it to whole data sets.
 """
 
 import math
@@ -29,7 +30,7 @@ _QUANTILE_SAMPLE_SIZE = 2**18
 
 
 def robust_range(values: np.ndarray) -> tuple[float, float]:
-    """Return an image's lowest and highest value, but for hot pixels and pixels with no data.
+    """Return an image's lowest and highest value, ignoring hot pixels and pixels with no data.
 
     Both are NaN if no pixel has data.
     """
@@ -57,7 +58,7 @@ def choose_pixel_range(lowest: float, highest: float) -> list[float]:
         >>> choose_pixel_range(2900.0, 3000.0)
         [2900.0, 3000.0]
     """
-    if highest <= 1 + _OVERSHOOT:
+    if highest <= 1 + _OVERSHOOT:  # These are floats from 0 to 1.
         white = 1.0
     else:
         bit_depth = math.ceil(math.log2(highest + 1))
@@ -86,7 +87,8 @@ def to_grey_levels(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarr
     Raises:
         InputError: If the range is a model's, and the image is plainly on another scale.
     """
-    if len(pixel_range) == 3:
+    has_dimmest_peak = len(pixel_range) == 3
+    if has_dimmest_peak:
         _check_same_scale(values, pixel_range)
 
     black, white = pixel_range[:2]
@@ -95,7 +97,7 @@ def to_grey_levels(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarr
 
 
 def _check_same_scale(values: np.ndarray, pixel_range: Sequence[float]) -> None:
-    """Refuse an image that passes the range by more than its width, or that is far too dark."""
+    """Refuse an image that is far too dark, or that overshoots by more than the range's width."""
     black, white, dimmest_peak = pixel_range
     lowest, highest = robust_range(values)
 

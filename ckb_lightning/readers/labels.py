@@ -3,8 +3,9 @@
 A label takes two steps. A reader first gives a ``Domain`` its raw labels: class names from
 ``class_labels``, or a regression's numbers from ``value_labels``. Then ``encode_labels`` turns
 those into the tensor that a model takes. The *source* is the data that a model learns from, so
-every row of it needs a valid label. The labels of a *target* are only scored, so their faults are
-forgiven.
+every row of it needs a valid label. A *target* is the data to predict. Its own labels, which its
+file may happen to hold, only score the model, so their faults are forgiven. The ``target_labels``
+that a user gives for training are read in ``target_labels.py``.
 """
 
 import re
@@ -30,13 +31,13 @@ from ckb_lightning.readers.text_files import normalise_text
 _NINES = [10**n_digits - 1 for n_digits in range(3, 10)]
 #: The codes that people write for a value that they do not have.
 _USUAL_MISSING_CODES = [-99, *_NINES, *(-code for code in _NINES)]
-#: A usual code is judged to be far from the other labels only if there are so many of those.
+#: The fewest other labels against which a usual code is judged to lie far out.
 _MIN_OTHER_LABELS = 10
-#: So many different numbers are always accepted as classes.
+#: Up to this many different numbers are always accepted as classes.
 _MAX_UNQUESTIONED_CLASSES = 20
-#: More whole numbers than that look continuous if they have fewer rows each than this.
+#: Beyond that, consecutive whole numbers look continuous if they have fewer rows each than this.
 _MIN_ROWS_PER_CLASS = 2
-#: The rows that each needs if the whole numbers are not consecutive.
+#: Whole numbers that are not consecutive look continuous if they have fewer rows each than this.
 _MIN_ROWS_PER_SCATTERED_CLASS = 4
 #: How many unknown classes get a hint at the name that was meant.
 _MAX_HINTS = 20
@@ -106,7 +107,8 @@ def value_labels(
     """Return a regression's labels as floats.
 
     A label is missing if it is no finite number, or is a code such as -999. The codes are the
-    user's ``missing_values``, or else the usual ones where they lie far from all the other labels.
+    user's ``missing_values``, so that an empty list means none. If that setting is None, they are
+    the usual ones, where those lie far from all the other labels.
 
     Args:
         values: Numbers or texts, (rows,) or (rows, outputs).
@@ -115,7 +117,7 @@ def value_labels(
         row_numbers: The number that messages give each row. By default, rows count from 0.
 
     Returns:
-        Floats (rows, outputs), with NaN where a target's label is missing.
+        Floats (rows, outputs), with NaN where a target's own label is missing.
 
     Raises:
         InputError: If a source's label is missing.
@@ -150,7 +152,10 @@ def value_labels(
 
 
 def _is_stray_code(values: np.ndarray) -> np.ndarray:
-    """Return whether each value is a code such as -999, further from the others than they span."""
+    """Return whether each value is a code such as -999 that lies far from the other values.
+
+    It must lie outside their range by more than the width of that range.
+    """
     is_usual_code = np.isin(values, _USUAL_MISSING_CODES)
     others = values[~is_usual_code & np.isfinite(values)]
     if len(others) < _MIN_OTHER_LABELS:
@@ -180,13 +185,14 @@ def _to_float(value: Any) -> float:
 
 
 def unlabel_missing_classes(domain: Domain, options: ReadOptions) -> None:
-    """Remove, in place, the class labels that are among the user's ``missing_values``.
+    """Replace by None, in place, the class labels that are among the user's ``missing_values``.
 
     Labels that come from the names of folders are left alone.
 
     Raises:
-        InputError: If the user named none, and a source has the label -1 beside classes such as 0,
-            1 and 2. It may then mark rows without a label. Beside only 0 and 1, it is a class.
+        InputError: If ``missing_values`` is None, and a source has the label -1 beside classes such
+            as 0, 1 and 2. It may then mark rows without a label. Beside only 0 and 1, it is a
+            class.
     """
     has_written_classes = options.task.is_classification and not domain.labels_are_folders
     if domain.labels is None or not has_written_classes:
@@ -226,6 +232,7 @@ def class_names(source: Domain) -> list[str]:
     Raises:
         InputError: If there is only one class, or the labels look like those of a regression.
     """
+    # ``schemas.check_labelled`` has already refused a source with any unlabelled row.
     assert source.labels is not None
     present_classes = set(source.labels)
     if len(present_classes) < 2:
@@ -331,9 +338,10 @@ def encode_labels(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | N
         domain: The data, with its raw labels.
         schema: The model's task and the names of its outputs.
         strict: Whether labels that do not fit the model are an error, as they are in a source.
-            Otherwise they get a warning, so that a target's labels cannot stop a run. A class that
-            the model lacks then counts as its output "unknown", if it has one. If not, it gets the
-            index after the last class, which no prediction has.
+            Otherwise they get a warning, so that a target's own labels cannot stop a run. A class
+            that the model lacks then counts as its output "unknown", which some models have for
+            rows that fit no class. Without that output, it gets the index after the last class,
+            which no prediction has.
 
     Returns:
         Class indices (rows,) with -1 for an unlabelled row, or float64 values (rows, outputs) with
@@ -351,6 +359,7 @@ def encode_labels(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | N
 
 
 def _encode_classes(domain: Domain, schema: Schema, strict: bool) -> Tensor | None:
+    """Return each row's class index, or None if the model has none of the domain's classes."""
     assert domain.labels is not None
     index_of_key = {class_key(name): index for index, name in enumerate(schema.outputs)}
 
@@ -399,6 +408,7 @@ def _report_unmatched_classes(
 
 
 def _encode_values(domain: Domain, schema: Schema, strict: bool) -> Tensor | None:
+    """Return a regression's labels, or None if their width is wrong or no row has all of them."""
     assert domain.labels is not None
     n_labels = domain.labels.shape[1]
     n_outputs = len(schema.outputs)

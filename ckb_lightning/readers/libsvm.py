@@ -9,6 +9,7 @@ from ckb_lightning.core.phrases import first_line
 from ckb_lightning.readers.feature_files import FeatureArrays
 from ckb_lightning.readers.options import ReadOptions
 
+#: The suffixes of files that are always in this format.
 SUFFIXES = (".libsvm", ".svm", ".svmlight")
 
 #: Matches a whole line of the format, such as "-1 qid:7 3:0.5 12:1e-3 # a comment".
@@ -47,7 +48,8 @@ def parse_libsvm(path: Path, text: str, options: ReadOptions) -> FeatureArrays:
     Args:
         path: The file, for messages.
         text: Its content.
-        options: If they hold a model's ``width``, the features are cut or padded to it.
+        options: Their ``width`` is that of an existing model's inputs, to which the features are
+            cut or padded. With None, the file's highest index decides the width.
 
     Raises:
         InputError: If the text is not in the format, or if a row has several labels.

@@ -1,9 +1,13 @@
 """Finding the images that a list names, although the list may come from another computer.
 
-An *entry* is an image's path as the list writes it, with forward slashes. It may be relative to the
-list's folder or to the one above. It may also start with folders that this computer lacks, as in
-``/data/office/amazon/1.jpg``, and the user then names the local ``office`` as ``image_root``. Each
-way of reading the entries is tried on a sample of them, and the best is used for all.
+A *list* is a text file or a table of images' paths. An *entry* is one such path as the list writes
+it, with forward slashes. It may be relative to the list's folder or to the one above. It may also
+start with folders that this computer lacks, as in ``/data/office/amazon/1.jpg``, and the user then
+names the local ``office`` as ``image_root``. Each way of reading the entries, or *anchor*, is tried
+on a sample of them, and the best is used for all.
+
+A *domain* is one data set. Related ones often lie side by side, as ``office/amazon`` and
+``office/webcam`` do, and have files of the same names.
 """
 
 import os
@@ -21,8 +25,8 @@ _WORD_SEPARATOR = re.compile(r"[\s_-]")
 
 #: About this many evenly spaced entries are looked for, to judge a way of reading them.
 _SAMPLED_ENTRIES = 20
-#: Finding more than this fraction of the sample is no better. Any majority counts the same, so that
-#: one missing file cannot lead to another domain's folder, which may have files of the same names.
+#: An anchor's score is the fraction of the sample that it finds, capped at this. Every majority
+#: then scores the same, so one missing file cannot make another domain's folder win.
 _MAJORITY = 0.51
 
 
@@ -95,6 +99,7 @@ def _candidate_anchors(list_path: Path, sample: list[str], image_root: str | Non
             # its parent is tried before the entry loses the name of its own domain.
             anchors.append(_Anchor(os.path.dirname(root), n_dropped))
 
+    # The list's folder, and then the one above it. An absolute entry stays as it is under these.
     anchors.append(_Anchor(str(list_path.parent), 0))
     anchors.append(_Anchor(str(list_path.absolute().parent.parent), 0))
     return anchors

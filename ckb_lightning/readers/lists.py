@@ -1,7 +1,11 @@
 """Reading a file that lists images, with a line ``path label`` for each.
 
 An *entry* is an image's path as the list writes it, which ``listed_paths.py`` finds on this
-computer. The reader of tables calls two functions here for a table with a column of image paths.
+computer. For a table with a column of image paths, ``tables.py`` calls ``images_from_entries`` and
+``match_classes_by_folder``.
+
+The *source* is the data that a model learns from, so each of its lines needs a label. In other
+data, such as the target to predict, labels are optional and only score the model.
 """
 
 import os
@@ -100,13 +104,15 @@ def images_from_entries(path: Path, entries: Sequence[str], options: ReadOptions
 def match_classes_by_folder(domain: Domain, options: ReadOptions) -> None:
     """Use the folders of listed images to order their classes, and to match them to the source's.
 
-    This applies only where each class has a folder of its own. A list then trains the same model as
-    the folders that it describes, and two lists may number the same folders differently.
+    This applies only where each class has a folder of its own. The classes are put in the order of
+    their folders, so that a list trains the same model as the folders themselves would. And if the
+    source's list says ``cat/1.jpg 0`` but this one says ``cat/9.jpg 1``, the source's label wins.
 
     Args:
         domain: Listed images with class labels. Its ``classes`` and ``folders`` are set, and its
             ``labels`` are replaced if the source's list gave the same folders other labels.
-        options: Their ``folders`` hold the source's label for each folder, once there is a model.
+        options: Their ``folders`` hold the source's label for each folder, by its ``folder_key``.
+            They are empty while the source itself is read.
     """
     assert domain.labels is not None and domain.items is not None
     image_folders = [os.path.dirname(_with_forward_slashes(item)) for item in domain.items]
@@ -121,7 +127,8 @@ def match_classes_by_folder(domain: Domain, options: ReadOptions) -> None:
     domain.folders = label_of_folder
 
     source_label_of_folder = options.folders
-    if not label_of_folder.keys() <= source_label_of_folder.keys():
+    source_has_every_folder = label_of_folder.keys() <= source_label_of_folder.keys()
+    if not source_has_every_folder:
         return
     if any(source_label_of_folder[key] != label for key, label in label_of_folder.items()):
         warn(

@@ -32,7 +32,8 @@ NUMERIC_KINDS = "fiub"
 
 #: The words that stand for a missing cell by default, in any letter case.
 _MISSING_WORDS = ("na", "n/a", "#n/a", "nan", "null", "<na>")
-#: Among numbers and dates these are missing too, but among labels they may be classes.
+#: Among numbers and dates these are missing too. Among class labels they are not, as a class may be
+#: called "none".
 _MISSING_NUMBERS_AND_DATES = (
     "none",
     "nat",
@@ -43,6 +44,7 @@ _MISSING_NUMBERS_AND_DATES = (
     "9999-12-31",
     "9999-12-31 00:00:00",
 )
+#: The number that each word for a bool is read as.
 _BOOLEAN_DIGITS = {"true": "1", "false": "0"}
 
 #: A currency or per cent sign, with any space beside it: "$" in "$5", or " %" in "50 %".
@@ -78,7 +80,8 @@ def to_numbers(
 
     Args:
         path: The table's file, for messages.
-        frame: The cells. Its ``attrs`` may hold the "decimal" mark that the file's reader found.
+        frame: The cells. Its ``attrs`` may hold the "decimal" mark and the "delimiter" that
+            ``delimited.py`` found in the file.
         decimal: The decimal mark that the user named. With None, it is inferred.
         notes: A list that gets a line if decimal commas are inferred.
 
@@ -134,10 +137,11 @@ def is_missing(
     Args:
         cells: The column.
         missing_values: The words that stand for a missing value, in any letter case. With None,
-            they are the usual ones, such as "NA" and "null".
+            they are the usual ones, such as "NA" and "null". Any list replaces those, so with an
+            empty one only blank cells are missing.
         are_labels: Whether the cells are class labels. "none", "?" and their like are then not
             among the usual words, and a float is compared with the words as text. In any other
-            column of floats only NaN is missing.
+            column of floats only NaN is missing, and codes are left to ``is_missing_code``.
 
     Returns:
         Bools (rows,).
@@ -248,8 +252,8 @@ def _infer_decimal_mark(path: Path, frame: pd.DataFrame) -> DecimalMark:
     if mark:
         return mark
 
-    # "1,234" is always in doubt. "1.234" is only in a file that is split at semicolons, as files
-    # with decimal commas usually are.
+    # "1,234" is always in doubt. "1.234" is in doubt only if the file is split at semicolons, as
+    # files with decimal commas usually are.
     ambiguous_number = _GROUPED_BY_COMMAS
     if frame.attrs.get("delimiter") == ";":
         ambiguous_number = _GROUPED_BY_EITHER
@@ -279,7 +283,10 @@ def _parse_number(cell: object, decimal_mark: DecimalMark) -> float:
 
 
 def _normalise_number(cell: str) -> str:
-    """Remove a number's unit and the spaces between its thousands, and put any minus in front."""
+    """Remove a number's unit and the spaces between its thousands, and put any minus in front.
+
+    "true" and "false" become "1" and "0".
+    """
     text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
     text = _UNIT.sub("", text, count=1)
 

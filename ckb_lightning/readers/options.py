@@ -2,7 +2,9 @@
 
 A model's labelled *source* is read first, by the user's settings alone, and decides how its columns
 are encoded. Any later data, such as the *target* to adapt to, must come out in the same form, so it
-is read by options that ``for_model`` has completed from the model's ``Schema``.
+is read by options that ``for_model`` has completed from the model's ``Schema``, the stored record
+of what it takes and gives. A *feature file* holds arrays, as a ``.npz`` file does. A *backbone* is
+the part of a network that turns an input into a vector.
 """
 
 import codecs
@@ -40,7 +42,8 @@ class ReadOptions:
     """How to read one domain, which is a source or a target.
 
     The attributes up to ``image_root`` are the user's settings, and most of them are inferred from
-    the data if they are None. The rest are set by the package.
+    the data if they are None. The rest are set by the package. Those from ``width`` to ``folders``
+    come from a model, and are None, 0 or empty until ``for_model`` fills in those that apply.
 
     Attributes:
         label_columns: The names of a table's label columns, or their positions, such as "-1".
@@ -51,33 +54,39 @@ class ReadOptions:
         allow_leakage: Whether to accept a column that gives the label away.
         decimal: The mark before a number's fraction.
         missing_values: The words and numbers that stand for a missing value, such as "-999".
-        encoding: The encoding of a text file that is not UTF-8 or UTF-16.
+            With None, they are the usual ones, such as "NA". With an empty list, there are none.
+        encoding: The character set of a text file that is not UTF-8 or UTF-16.
         delimiter: The character between cells, or "tab" or "space".
         header: Whether a table has a row that names its columns.
         dayfirst: Whether 1/2/24 is 1 February, and not 2 January.
-        sheet: The name of the sheet to read from a workbook.
+        sheet: The name of the sheet to read from a workbook. With None, it is the first visible.
         first_label: Whether a feature file's labels number its classes from 0 or from 1.
         channels_last: Whether signals are (rows, time, channels), and not (rows, channels, time).
         image_root: The folder in which to look for the images that a list or a table names.
         is_source: Whether the data is read as a source, in which every row needs a label.
-        side: Which domain to take from a file that holds both.
+        side: Which domain this is, for messages and for a file that holds both. It stays "source"
+            if a source is read without ``is_source``. With None, ``is_source`` decides.
         task: Whether the labels are classes, or numbers to predict.
         labels_elsewhere: Whether the labels come beside the table, and not in a column of it.
-        target_labels_name: What messages call the argument that gives labels of target rows.
+        target_labels_name: What messages call the argument that gives the true labels of a few
+            target rows to train on. The estimators call it "y_target".
         tabular: Whether every column of a table is a value, and never a text or an image's path.
-        vectors: Whether the model takes vectors.
-        tensors: Whether an array of images passes through as it is.
+        vectors: Whether the model takes vectors, so that a signal of one channel is read as one.
+        tensors: Whether the model takes something other than prepared images. An array of bytes
+            that looks like images is then not resized, unless it has four axes and is in a file.
         raw_arrays: Whether an array reaches the user's own backbone with no encoding.
-        finds_bands: Whether image files decide the channels of ``image_shape``.
+        finds_bands: Whether the number of bands (channels) in the image files replaces the first
+            entry of ``image_shape``.
         image_shape: The (channels, height, width) that images are brought to.
-        width: The length of the model's input vectors, once it is known.
-        steps: The length of the model's signals, once it is known.
+        width: The length of the model's input vectors. It is None if the model takes no vectors.
+        steps: The length of the model's signals. It is 0 if the model takes no signals.
         signal_mean: The mean of each channel of the source's signals.
-        fields: How each column of the source's table is encoded, once that has been learnt.
-        fills: For vectors that are no table, what stands in for a gap in each column.
+        fields: How each column of the source's table becomes numbers.
+        fills: For vectors that are no table, what stands in for a missing cell in each column.
         unused: The source's columns that were dropped, which later data may have without a warning.
         folders: The class that the source's list of images gives to each folder.
         notes: The lines to which readers add what they inferred or dropped, for the user to check.
+            A copy by ``dataclasses.replace`` shares this list, so its notes reach the caller too.
 
     Raises:
         InputError: If the delimiter is not one character, or the encoding does not exist.
@@ -143,13 +152,15 @@ class ReadOptions:
             side: The domain that is to be read.
 
         Example:
-            >>> ReadOptions.of({"sheet": "2023", "target_sheet": "2024"}, "target").sheet
+            >>> settings = {"sheet": "2023", "target_sheet": "2024"}
+            >>> ReadOptions.from_settings(settings, "target").sheet
             '2024'
         """
         values = {name: value for name, value in settings.items() if value is not None}
         if side == "target":
             for name in _TARGET_OVERRIDES:
                 values[name] = values.get(f"target_{name}", values.get(name))
+        # The setting's name is singular, but the data module has made its value a list.
         values["label_columns"] = values.get("label_column", ())
         values["task"] = task_named(values.get("task"))
 
@@ -159,7 +170,7 @@ class ReadOptions:
 
     @property
     def learns_encoding(self) -> bool:
-        """Whether the data decides its own encoding, as no model has one for it yet."""
+        """Whether the data decides how its own columns become numbers, as no model has said how."""
         return self.width is None and not self.fields
 
     def remembered_settings(self) -> dict[str, Any]:
@@ -169,6 +180,8 @@ class ReadOptions:
 
     def for_model(self, schema: Schema) -> Self:
         """Return a copy that reads more data in the form that a model takes.
+
+        The copy is not ``is_source``. A caller that reads another source has to set that again.
 
         Args:
             schema: What the model learnt from its source. The settings that it remembers apply
@@ -180,6 +193,7 @@ class ReadOptions:
         if schema.kind == "images":
             image_shape = schema.shape
 
+        # A text has one axis too, as it travels as a row of bytes.
         takes_vectors = len(schema.shape) == 1 and schema.kind != "texts"
         width = None
         if takes_vectors:

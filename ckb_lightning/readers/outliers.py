@@ -6,7 +6,8 @@ of training. A long tail, a rare category or a rare class makes none.
 Distances follow the way that the model scales its inputs, which its ``Schema`` gives. Columns with
 a long tail (``schema.knees``) are on a logarithmic scale. If the columns are in different units
 (``schema.own_units``) each is divided by its own spread, and otherwise they keep their relative
-sizes, as pixels do.
+sizes, as pixels do. The *source* is the labelled data that those scales were learnt from, and a
+*target* is any data to predict.
 """
 
 import math
@@ -28,11 +29,12 @@ _OUTLIER_FACTOR = 10
 _UPPER_QUANTILE = 0.95
 #: The bulk of a column starts at this quantile.
 _LOWER_QUANTILE = 0.05
-#: A column that mostly has one value is scaled by its other values, if it has so many.
+#: A column that mostly has one value is scaled by its other values, if it has this many.
 _MIN_OTHER_VALUES = 10
 #: The least that a column is divided by. A column that is constant in the sample gets this.
 _MIN_SCALE = 1e-30
-#: A target's column gets a warning if it varies over so many times as much as the source's.
+#: A target's column gets a warning if its deviation is over this multiple of the source's. The
+#: warning spells the number out.
 _MAX_SPREAD_RATIO = 5
 
 #: The most rows in a sample, if each column is scaled by itself.
@@ -58,6 +60,7 @@ def find_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int, 
     """
     if not has_vectors_in_memory(domain):
         return {}
+    # Columns that need no scaling are measured without making the matrix dense.
     if isinstance(domain.rows, SparseRows) and not schema.own_units:
         return _sparse_outliers(domain, domain.rows, is_source)
     return _dense_outliers(domain, schema, is_source)
@@ -163,8 +166,9 @@ def _column_scales(
 ) -> np.ndarray:
     """Return a spread for each column that a few outliers do not inflate.
 
-    It is the width of the column's middle 90%. Where that is 0, the source's standard deviation
-    stands in for it in a target, and the column's whole range does otherwise.
+    It is the width of the column's middle 90%. Where that is 0, a target takes the source's
+    standard deviation. A source takes the column's whole range, as does a target whose schema has
+    no deviations.
     """
     if not is_source and len(schema.std):
         fallback_scales = np.array(schema.std)
@@ -186,7 +190,8 @@ def _column_scales(
             scales[column] = max(scales[column], _upper_quantile(other_deviations))
 
     if is_source:
-        # A column looks constant if the sample missed the few rows that use it. Ignore it.
+        # A column looks constant if the sample missed the few rows that use it. Those rows are no
+        # outliers, and dividing by infinity leaves the column out of every distance.
         scales[scales == _MIN_SCALE] = np.inf
     return scales
 
@@ -194,11 +199,11 @@ def _column_scales(
 def _flag_outliers(domain: Domain, distances: np.ndarray, is_source: bool) -> np.ndarray:
     """Return whether each row is an outlier, given its distance from the median."""
     bulk_distance = _upper_quantile(distances)
-    if bulk_distance == 0:
+    if bulk_distance == 0:  # Nearly all rows are equal, so any other row would count as an outlier.
         return np.zeros(len(distances), dtype=bool)
     is_outlier = distances > _OUTLIER_FACTOR * bulk_distance
 
-    # A rare class may rightly lie far out.
+    # A rare class may rightly lie far out, so a source keeps a class of which most rows do.
     labels = domain.labels
     if is_source and labels is not None and domain.has_class_labels:
         for name in set(labels[is_outlier]):
@@ -210,6 +215,7 @@ def _flag_outliers(domain: Domain, distances: np.ndarray, is_source: bool) -> np
 
 
 def _upper_quantile(values: np.ndarray) -> np.ndarray:
+    """Return where the bulk of each column ends. It is never interpolated towards an outlier."""
     return np.quantile(values, _UPPER_QUANTILE, axis=0, method="lower")
 
 
@@ -229,7 +235,7 @@ def _widened_columns(target: Domain, schema: Schema, outlier_rows: list[int]) ->
     sample_rows = evenly_spaced_rows(target, schema, without=outlier_rows)
     sample_rows = signed_log1p(sample_rows, np.array(schema.knees))
     ratios = sample_rows.std(axis=0, dtype=float) / schema.std
-    ratios[schema.ignored] = 0
+    ratios[schema.ignored] = 0  # The network reads these columns as 0, whatever they hold.
 
     worst_first = np.argsort(-ratios)
     widened = [column for column in worst_first if ratios[column] > _MAX_SPREAD_RATIO]

@@ -1,7 +1,7 @@
 """Summarise the data that was read, so that the user can check it.
 
-A fit prints the overview of its source and of its target before it trains, and stores both in
-``summary.json``.
+A *domain* is one data set: the labelled *source*, or the *target* to predict. A fit prints the
+overview of each before it trains, and stores both in ``summary.json``.
 """
 
 import os
@@ -28,7 +28,8 @@ class Overview(TypedDict, total=False):
         kind: What a row is: "vectors", "images", "signals", "texts" or "tensors".
         shape: The shape of one row, unless it is a text.
         columns: The names of a table's columns, under their kinds, such as "number" or "date".
-        classes: The number of rows in each class, with the commonest first.
+        classes: The number of rows in each class, with the commonest first. In a target they count
+            its own labels, which only score the model.
         sources: The number of rows from each source, if several were joined.
         notes: What was inferred or dropped in reading it.
     """
@@ -98,7 +99,7 @@ def _headline(role: str, summary: Overview) -> str:
 
 def _describe_rows(summary: Overview) -> str:
     """Return what a domain's rows are, in the plural."""
-    if "columns" in summary:
+    if "columns" in summary:  # A table, even if one of its columns is a text.
         return "rows"
 
     kind = summary["kind"]

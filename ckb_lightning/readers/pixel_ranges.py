@@ -5,7 +5,8 @@ sixteenth of a 16-bit file. So a fit learns a *pixel range* from its images, and
 as ``Schema.pixel_range``. It holds three values: black, white, and the *dimmest peak*. A later
 image whose highest value lies below that peak is taken to be on another scale.
 
-Below, ``image_ranges`` is an array (images, 2) with each image's lowest and highest value.
+A *domain* is one data set: the labelled *source*, or the *target* to predict. Below,
+``image_ranges`` is an array (images, 2) with each image's lowest and highest value.
 """
 
 from collections.abc import Sequence
@@ -17,9 +18,9 @@ from ckb_lightning.readers.intensities import MIN_FILLED_FRACTION, choose_pixel_
 
 #: Images suit a range if they pass either end of it by no more than this fraction of its width.
 _MARGIN = 0.05
-#: A later image may always be this many times darker than the darkest image of the fit.
+#: A later image is accepted if it is at most this many times darker than the fit's darkest image.
 _DARKER_THAN_DARKEST = 2
-#: A later image may also always be this many times darker than white.
+#: It is also accepted if it is at most this many times darker than white.
 _DARKER_THAN_WHITE = 15
 
 
@@ -28,6 +29,7 @@ def learn_pixel_range(domains: Sequence[Domain]) -> list[float]:
 
     The domains share one range, so that a darker domain stays darker. If the last of them does not
     suit that range, it is taken to come from another sensor, and the range is chosen for it alone.
+    The last is the target, whose kind of image the model is to predict.
 
     Args:
         domains: The source and then the target. Those with no such images do not count.
@@ -43,13 +45,13 @@ def learn_pixel_range(domains: Sequence[Domain]) -> list[float]:
     if not ranges_by_domain:
         return []
 
-    *earlier_domains, last_domain = ranges_by_domain
+    *earlier_ranges, last_ranges = ranges_by_domain
     pixel_range = _choose_for(np.concatenate(ranges_by_domain))
-    if not _suits(pixel_range, last_domain):
-        pixel_range = _choose_for(last_domain)
+    if not _suits(pixel_range, last_ranges):
+        pixel_range = _choose_for(last_ranges)
 
-    on_same_scale = [ranges for ranges in earlier_domains if _suits(pixel_range, ranges)]
-    on_same_scale.append(last_domain)
+    on_same_scale = [ranges for ranges in earlier_ranges if _suits(pixel_range, ranges)]
+    on_same_scale.append(last_ranges)
     dimmest_peak = _dimmest_peak(pixel_range, np.concatenate(on_same_scale))
     return [*pixel_range, dimmest_peak]
 
@@ -70,7 +72,8 @@ def apply_pixel_range(domain: Domain, model_range: list[float] | None, is_source
         return
     domain.rows.pixel_range = model_range or None
 
-    if is_source or not model_range:
+    may_need_own_range = is_source or not model_range
+    if may_need_own_range:
         image_ranges = domain.rows.intensity_ranges()
         if len(image_ranges):
             _set_range_by_images(domain, model_range, image_ranges)

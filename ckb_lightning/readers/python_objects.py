@@ -4,8 +4,9 @@ The *inputs* may be an array, a tensor, a sparse matrix, a table in any of sever
 of image paths, texts or signals. They come alone or in a pair ``(inputs, labels)``. This module
 tells those forms apart, and hands each to the reader that a file of the same data would get.
 
-``options.fields`` describe the columns of a model's source. They are empty while there is no model,
-and if its source was neither a table nor texts.
+``options.fields`` describe the columns of a model's *source*, the labelled data that it learnt
+from. They are empty while there is no model, and if its source was neither a table nor texts. A
+model of vectors sets ``options.width``, and one of signals, or time series, sets ``options.steps``.
 """
 
 import os
@@ -57,12 +58,14 @@ def read_object(data: object, options: ReadOptions) -> Domain:
     data = _in_standard_form(data, options)
     inputs, labels = _split_pair(data, options)
     has_labels = labels is not None
+    # The readers take a file's path for their messages, so this name stands in for one.
     name = Path(f"the {side_being_read(options)} {type(inputs).__name__}")
     check_same_index(name, inputs, labels)
 
     if _are_signals(inputs, options):
         inputs = stack_signals(name, [as_array(signal) for signal in inputs], options)
-        # They are known to be signals, and the order of their axes is no longer in doubt.
+        # Keep ``from_arrays`` from reading one channel as a vector, and from asking for the order
+        # of the axes, which it does only if ``channels_last`` is None.
         options = replace(options, vectors=False, channels_last=bool(options.channels_last))
     if _are_byte_images(inputs, options) or _is_feature_tensor(inputs):
         inputs = as_array(inputs)
@@ -79,6 +82,7 @@ def read_object(data: object, options: ReadOptions) -> Domain:
     else:
         return read_dataset(data, options)
 
+    # A pair with no rows and no labels stays unlabelled.
     if labels is not None and (len(domain) or len(labels)):
         _add_given_labels(domain, frame, labels, options)
     return domain
@@ -100,7 +104,7 @@ def as_array(values: object) -> np.ndarray:
 
 
 def check_same_index(name: object, inputs: object, labels: object) -> None:
-    """Refuse pandas inputs and labels whose indices would match them otherwise than their order.
+    """Refuse pandas inputs and labels if matching them by index and by position might differ.
 
     Labels are always matched by position. The indices may differ only if one is the default
     0, 1, 2, ... and the other has other numbers, as it then cannot be meant to match them.
@@ -134,7 +138,11 @@ def _is_default_index(index: pd.Index) -> bool:
 
 
 def _in_standard_form(data: object, options: ReadOptions) -> object:
-    """Rewrite three forms of data that the later steps would not recognise."""
+    """Rewrite three forms of data that the later steps would not recognise.
+
+    In a pair, a list of equally long lists becomes an array. A list of samples ``(signal, label)``
+    becomes a pair ``(signals, labels)``. One Pillow image becomes a list of one.
+    """
     if _is_tuple_of_two(data) and _is_matrix_of_lists(data[0]):
         rows, labels = data
         return np.array(rows), labels
@@ -178,6 +186,7 @@ def _are_inputs_and_labels(first: object, second: Any, is_tuple: bool) -> bool:
 
     if getattr(first, "ndim", 0) < 2:
         return False
+    # A list of two matrices is two samples, so only a tuple may have labels with two axes.
     if is_tuple:
         return np.ndim(second) <= 2
     return np.ndim(second) == 1
@@ -217,8 +226,8 @@ def _are_strings(data: object) -> TypeGuard[Collection[str | os.PathLike[str]]]:
 def _are_signals(data: object, options: ReadOptions) -> TypeGuard[Collection[np.ndarray | Tensor]]:
     """Return whether the data is a list of signals, each (channels, time) or (time,).
 
-    A list of such arrays is one if they differ in shape, or if the model takes signals. It never is
-    for a model that takes vectors or a table.
+    Such arrays count as signals if they differ in shape, or if the model takes signals. They never
+    do for a model that takes vectors or a table.
     """
     if not isinstance(data, list | np.ndarray):
         return False
@@ -235,7 +244,8 @@ def _are_signals(data: object, options: ReadOptions) -> TypeGuard[Collection[np.
 
 def _are_byte_images(inputs: object, options: ReadOptions) -> bool:
     """Return whether the inputs are uint8 images that are to be prepared like image files."""
-    return isinstance(inputs, np.ndarray | Tensor) and are_images(inputs) and not options.tensors
+    takes_images = not options.tensors
+    return isinstance(inputs, np.ndarray | Tensor) and are_images(inputs) and takes_images
 
 
 def _is_feature_tensor(inputs: object) -> bool:
@@ -283,7 +293,10 @@ def _dict_as_frame(name: Path, inputs: Mapping[object, object]) -> pd.DataFrame:
 
 
 def _series_as_frame(series: pd.Series, first_field: Field) -> pd.DataFrame:
-    """Return a Series as a table. It is the column of texts that a model takes, or else one row."""
+    """Return a Series as a table. It is the column of texts that a model takes, or else one row.
+
+    A model of texts has the text as its first field. A row has that field's name in its index.
+    """
     is_column_of_texts = first_field.kind == "text" and first_field.name not in series.index
     if is_column_of_texts:
         return series.to_frame(first_field.name)
@@ -310,7 +323,11 @@ def _read_feature_array(
 
 
 def _read_strings(strings: list[str], options: ReadOptions) -> Domain:
-    """Read strings as texts or as image paths, by what the model takes or how a source's look."""
+    """Read strings as texts or as image paths.
+
+    They are texts for a model of texts, whose first field is the text. In a source they are also
+    texts unless the first of them are all named like images. In every other case they are paths.
+    """
     model_takes_texts = bool(options.fields) and options.fields[0].kind == "text"
     if model_takes_texts:
         other_columns = [field.name for field in options.fields[1:]]

@@ -1,8 +1,10 @@
 """Parse a table's columns of numbers and dates into floats, and refuse cells that do not fit.
 
-Each column comes with its ``Field``, which says what the model's source had there: numbers or
-dates, and their ``unit``, which is a currency or per cent sign or a time zone. A column has to keep
-that unit in every table. ``fields`` then fills the gaps and encodes the floats.
+Each column comes with its ``Field``, which says what the model's labelled *source* had there:
+numbers or dates, and their ``unit``. That is a currency or per cent sign, a time zone, or "" if the
+source had none. A column has to keep that unit in every table. With a unit of None, signs and zones
+are ignored. A missing cell, or *gap*, becomes NaN. ``fields.py`` then fills the gaps and encodes
+the floats.
 """
 
 from collections.abc import Sequence
@@ -48,7 +50,8 @@ def parse_scalar_columns(
         frame = frame[[field.name for field in fields]]
     values = _parse_number_columns(path, frame, fields, options)
 
-    # A NaN or a huge value shows in a column's sum of squares, so one quick pass clears the rest.
+    # A NaN or a huge value shows in a column's sum of squares. A numeric column without either
+    # needs no further work, unless it holds per cents or the user named ``missing_values``.
     sums_of_squares = np.einsum("ij,ij->j", values, values)
     is_all_usable = sums_of_squares < MAX_MAGNITUDE**2
 
@@ -77,10 +80,13 @@ def _parse_number_columns(
 def _finish_column(
     path: Path, cells: pd.Series, values: np.ndarray, field: Field, options: ReadOptions
 ) -> None:
-    """Blank a column's missing ``values``, and parse its dates or apply its unit, all in place."""
-    is_gap = is_missing_code(values, options.missing_values) | is_missing(
-        cells, options.missing_values
-    )
+    """Set a column's gaps to NaN, parse its dates or apply its unit, and refuse any bad cell.
+
+    ``values`` is a view of the caller's matrix, which is changed in place.
+    """
+    is_coded = is_missing_code(values, options.missing_values)  # A number such as -999.
+    is_blank_or_missing_word = is_missing(cells, options.missing_values)
+    is_gap = is_coded | is_blank_or_missing_word
     values[is_gap] = np.nan
 
     is_present = ~is_gap
@@ -101,6 +107,7 @@ def _finish_column(
 
 def _parse_dates(path: Path, cells: pd.Series, field: Field, options: ReadOptions) -> np.ndarray:
     """Return dates as the days since 1970-01-01, with NaN for a cell that is no date."""
+    # The user's setting comes before the source's order. The cells overrule both if they prove one.
     assumed_order = options.dayfirst
     if assumed_order is None:
         assumed_order = field.dayfirst
@@ -131,7 +138,7 @@ def _apply_unit(
     units = cell_units(cells)
     has_unit = units != ""
     unit = field.unit
-    if not unit and has_unit.any():
+    if not unit and has_unit.any():  # The source had no sign, so this column's first is the unit.
         unit = units[has_unit][0]
 
     remedy = "Write the column in one unit, in every domain."
@@ -146,7 +153,8 @@ def _apply_unit(
         fault = "lacks the % sign of the source's cells"
         refuse_bad_cells(path, cells, ~has_unit, fault, remedy)
 
-    # The source's numbers are judged alike, by their median, which is the field's fill.
+    # A source without the sign is judged alike, by its median, which is the field's ``fill``. Only
+    # later data has ``options.fields``. While the source is read, the fill is not learnt yet.
     source_had_no_sign = bool(options.fields) and not field.unit
     if source_had_no_sign and abs(field.fill) > 1:
         fault = "has a % sign, and the source's cells have none"

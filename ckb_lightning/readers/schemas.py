@@ -1,7 +1,8 @@
 """Learning a ``Schema`` from the source, and checking that later data matches it.
 
 A ``Schema`` is the stored description of what a model takes and gives. A ``Domain`` is one data set
-as a reader returns it: its rows, their names and any labels.
+as a reader returns it: its rows, their names and any labels. The *source* is the labelled domain
+that the model learns from.
 """
 
 from collections import Counter
@@ -17,7 +18,7 @@ from ckb_lightning.readers.labels import class_names
 def infer_schema(source: Domain, task: Task) -> Schema:
     """Return the schema of a model of this source: its inputs, and its classes or outputs.
 
-    The scaling of the inputs is not yet in it.
+    The scaling of the inputs is not yet in it. ``encoding/scaling.py`` adds that.
 
     Raises:
         InputError: If any row of the source lacks its label.
@@ -52,7 +53,10 @@ def input_schema(source: Domain, task: Task) -> Schema:
 
 
 def check_labelled(source: Domain) -> None:
-    """Raise an ``InputError`` if a source has no labels, or if one of its rows has no class."""
+    """Raise an ``InputError`` if a source has no labels, or if one of its rows has no class.
+
+    A regression's missing values need no check here, as ``labels.value_labels`` has refused them.
+    """
     if source.labels is None:
         raise InputError(
             f"No labels were found in {source.name}, and a source needs them. Give a folder with "
@@ -69,12 +73,13 @@ def check_labelled(source: Domain) -> None:
 def check_matches_schema(domain: Domain, schema: Schema, image_size: int | None = None) -> None:
     """Refuse inputs of another kind or width than a model takes.
 
-    Only the first axis of a row has to match: the width of vectors, or the number of channels.
+    A row must have as many axes as the model's, but only the length of the first has to match: the
+    width of vectors, or the number of channels.
 
     Args:
         domain: The data for the model.
         schema: What the model takes.
-        image_size: The side that the user asked images to have, if any.
+        image_size: The side in pixels that the user asked images to have, or None.
 
     Raises:
         InputError: If the inputs or ``image_size`` do not suit the model.
@@ -93,11 +98,13 @@ def check_matches_schema(domain: Domain, schema: Schema, image_size: int | None 
 
     same_number_of_axes = len(rows.shape) == len(schema.shape)
     same_first_axis = rows.shape[:1] == schema.shape[:1]
+    # A text travels as a row of bytes, so its shape alone does not tell it from a vector.
     both_or_neither_are_texts = (rows.kind == "texts") == (schema.kind == "texts")
     if same_number_of_axes and same_first_axis and both_or_neither_are_texts:
         return
 
     remedy = "Prepare both domains in the same way"
+    # If the last axis has the model's number of channels, time and channels may be swapped.
     if schema.kind == "signals" and rows.shape[-1] == schema.shape[0]:
         remedy += ", or set channels_last"
     raise InputError(

@@ -88,7 +88,11 @@ def is_tiff_beyond_pillow(image: ImageFile) -> bool:
 
 
 def _has_bands_as_pages(image: ImageFile) -> bool:
-    """Return whether a TIFF has several pages, and a description that suggests they are bands."""
+    """Return whether a TIFF has several pages, and a description that suggests they are bands.
+
+    That is one from the microscopy formats ImageJ or OME, or one from tifffile that has an axis
+    short enough for bands. Pillow calls a file with several pages "animated".
+    """
     description = str(_tiff_tag(image, IMAGEDESCRIPTION, ""))
     is_imagej_or_ome = "channels=" in description or "<OME" in description
 
@@ -110,7 +114,7 @@ def read_png_bands(file: BinaryIO) -> np.ndarray:
 
 
 def read_tiff_bands(file: BinaryIO, max_pixels: int) -> np.ndarray:
-    """Return all of a TIFF's bands but an alpha channel, as (bands, height, width).
+    """Return all of a TIFF's bands except an alpha channel, as (bands, height, width).
 
     Of a stack over depth or time, only the first plane is returned.
 
@@ -127,7 +131,9 @@ def read_tiff_bands(file: BinaryIO, max_pixels: int) -> np.ndarray:
             raise Image.DecompressionBombError
         axes = _name_axes(series.axes, series.shape)
         values = _first_plane(series.asarray(), axes)
-        has_alpha = any(series.keyframe.extrasamples[-1:])  # 0 is an extra band of another kind.
+        # TIFF gives each extra band a code: 1 or 2 for alpha, and 0 for any other. The slice holds
+        # the last band's code, or is empty.
+        has_alpha = any(series.keyframe.extrasamples[-1:])
 
     height, width = values.shape[-2:]
     bands = values.reshape(-1, height, width).astype(np.float32)
@@ -142,7 +148,7 @@ def _name_axes(axes: str, shape: tuple[int, ...]) -> str:
     """Return tifffile's letters for the axes, with a guess for an array saved without names.
 
     tifffile calls such axes "QYX". If one is short enough for bands, they are taken to be the
-    shorter of the first and the last axis.
+    shorter of the first and the last axis. That axis becomes "S", beside height "Y" and width "X".
     """
     if axes != "QYX" or min(shape) > MAX_BANDS:
         return axes

@@ -1,6 +1,7 @@
 """Joining several labelled sources into one ``Domain``, whose rows remember where they came from.
 
 A *source* is one labelled data set: a path, a DataFrame, a dataset or a pair ``(inputs, labels)``.
+A ``Domain`` is a data set once it has been read: its inputs, which are ``Rows``, and its labels.
 All must be encoded alike, so the later ones are read in the form of the first. For a table that
 form is its *fields*, each of which says how one column becomes numbers.
 """
@@ -39,7 +40,7 @@ RowsType = TypeVar("RowsType", bound=Rows)
 
 #: A fit may have at most this many sources.
 MAX_SOURCES = 64
-#: A pair (inputs, labels) in a list is a source if it has this many rows, and else one sample.
+#: A pair (inputs, labels) in a list is a source from this many rows, and else one sample.
 _MIN_ROWS_OF_PAIR = 4
 
 
@@ -48,7 +49,7 @@ class Sources(list[object]):
 
 
 def as_sources(data: object) -> list[Any]:
-    """Return what the user gave as the source, as a list with one entry for each source.
+    """Return the user's argument ``source`` as a list with one entry for each source.
 
     A list of paths, DataFrames, datasets or pairs ``(inputs, labels)`` is several sources. None is
     no source. Anything else is one, including a list of samples ``(input, label)``.
@@ -84,7 +85,8 @@ def read_sources(
         reader: The function that reads one source.
 
     Returns:
-        The one source, or the rows of all in order, with their names and each row's origin.
+        The one source, or the rows of all in order, with ``source_names`` and ``source_indices``
+        to say where each row came from.
 
     Raises:
         InputError: If there are over ``MAX_SOURCES``, if one is given twice or lacks labels, or if
@@ -154,13 +156,14 @@ def _read_in_form_of_first(
     schema = input_schema(domains[0], options.task)
 
     has_encoded_columns = any(field.kind != "text" for field in schema.fields)
-    if has_encoded_columns:
+    if has_encoded_columns:  # Otherwise there is nothing to merge, and one reading is enough.
         other_fields: list[Field] = []
         for source in sources[1:]:
             other_fields += reader(source, options).fields
         schema.fields = [_merge_field(field, other_fields) for field in schema.fields]
         domains.clear()  # The first has to be read again too.
 
+    # ``for_model`` gives options for unlabelled data, but these sources still need their labels.
     options = replace(options.for_model(schema), is_source=True)
     unread_sources = sources[len(domains) :]
     return domains + [reader(source, options) for source in unread_sources]
@@ -254,7 +257,10 @@ def _labels_in_order_of(first: Domain, domain: Domain) -> np.ndarray:
 
 
 def _check_classes_are_named_alike(joined: Domain) -> None:
-    """Refuse a source that shares no class with the others, if one side numbers its classes."""
+    """Refuse a source that shares no class with the others, if only one side numbers its classes.
+
+    One side then probably writes 0 and 1 for the classes that the other calls cat and dog.
+    """
     assert joined.labels is not None
     for index, name in enumerate(joined.source_names):
         classes = set(joined.labels[joined.source_indices == index])
@@ -311,7 +317,11 @@ def _are_all(parts: Sequence[Rows], rows_class: type[RowsType]) -> TypeGuard[Seq
 
 
 class _ChainedRows(Rows):
-    """Several sources' inputs end to end, which stay where they are, as in a ``ConcatDataset``."""
+    """Several sources' inputs end to end, which stay where they are, as in a ``ConcatDataset``.
+
+    Of the methods of ``Rows``, only ``take`` is passed on to the parts. The rest keep their empty
+    defaults, and a ``pixel_range`` that is set here does not reach the parts.
+    """
 
     def __init__(self, parts: Sequence[Rows]) -> None:
         self.parts = parts

@@ -2,7 +2,7 @@
 
 Each becomes a DataFrame with text for its column names, as ``tables.from_frame`` takes it. Where
 the rows are not simply numbered from 0, the further column ``ITEM_COLUMN`` holds the names by which
-a file of predictions refers to them.
+a file of predictions refers to them. Such a name is called an *item*.
 """
 
 from collections.abc import Iterator
@@ -45,7 +45,8 @@ def read_workbook(path: Path, options: ReadOptions, n_rows: int | None) -> pd.Da
     Args:
         path: The workbook.
         options: How to read it. Its ``sheet`` is by default the first that is visible.
-        n_rows: At least so many of the first rows are read. With None, all are.
+        n_rows: At least this many of the first rows are read, and merged cells are not filled in.
+            With None, all are read.
 
     Returns:
         The cells, indexed by their row numbers in the sheet.
@@ -89,6 +90,7 @@ def _load_sheet(
     ):
         sheet = _choose_sheet(path, file, options.sheet)
         n_sheets = len(file.sheet_names)
+        # The further rows leave room for a title and the header.
         max_rows = n_rows + header.SAMPLE_ROWS if n_rows else None
         cells = pd.read_excel(
             file, sheet, header=None, dtype=object, na_filter=False, nrows=max_rows
@@ -130,6 +132,8 @@ def _fill_merged_cells(
     for left, top, _, bottom in merged_areas:
         is_within_data = n_header_rows < top <= n_rows and left <= n_columns
         if is_within_data:
+            # The bounds count from 1, so ``top - 1`` is the cell with the value, and the slice
+            # holds the cells below it.
             column = left - 1
             cells.iloc[top:bottom, column] = cells.iloc[top - 1, column]
 
@@ -207,7 +211,8 @@ def _arrow_to_frame(path: Path, table: "pyarrow.Table", options: ReadOptions) ->
     with refusing_damaged_file(path, "a Parquet table"):
         frame = table.flatten().to_pandas()
 
-    # Arrow restores only the categories that are text.
+    # Arrow restores pandas' categorical dtype only for text. Categories that are numbers need it
+    # too, or they would be read as amounts.
     pandas_metadata = table.schema.pandas_metadata or {}
     for column in pandas_metadata.get("columns", []):
         name = column["name"]
@@ -248,6 +253,7 @@ def plain_frame(
         items = [str(item) for item in index]
         frame = frame.assign(**{ITEM_COLUMN: items})
 
+    # Only a column of Python objects can hold lists.
     may_hold_lists = any(pd.api.types.is_object_dtype(dtype) for dtype in frame.dtypes)
     if not may_hold_lists:
         return frame

@@ -2,7 +2,8 @@
 
 Signals are time series, held as one array (rows, channels, time). NaN marks two things there. NaN
 in every channel up to the end of a row is *padding* after a short signal. Any other NaN is a
-*drop-out*, which is a reading that was lost.
+*drop-out*, which is a reading that was lost. The *source* is the labelled data that a model learns
+from, and its longest signal sets the length that shorter ones are brought to.
 """
 
 from collections.abc import Sequence
@@ -58,14 +59,16 @@ def complete_signals(name: Path, signals: np.ndarray, options: ReadOptions) -> n
     """Bridge drop-outs with straight lines, and repeat short signals to the source's length.
 
     Repeating leaves the mean and the peak of a convolution's response about as they were, and those
-    are what the backbone pools. A signal longer than the source's is kept whole. The others then
-    end in NaN and are not repeated further, so that no row depends on which others came with it.
+    are the features that the default network for signals takes. A signal longer than the source's
+    is kept whole, and widens the array. The others then end in NaN and are not repeated further, so
+    that no row depends on which others came with it.
 
     Args:
         name: How messages refer to the signals.
         signals: An array (rows, channels, time), with NaN for padding and for drop-outs.
         options: Once there is a model, ``steps`` is its source's length, and ``signal_mean`` has
-            the source's mean of each channel. Until then, these signals are the source.
+            the source's mean of each channel. If that does not have a mean for each channel here,
+            as before there is a model, these signals' own length and means are used.
 
     Returns:
         An array (rows, channels, time). It is ``signals`` itself if there was nothing to do.

@@ -1,4 +1,4 @@
-"""SciPy's sparse matrices as a domain's inputs. Only a batch at a time is made dense."""
+"""SciPy's sparse matrices as a data set's inputs. Only a batch at a time is made dense."""
 
 from typing import TypeAlias
 
@@ -19,6 +19,8 @@ MAX_COLUMNS = 2**22
 
 class SparseRows(Rows):
     """Vectors that are held in a sparse matrix.
+
+    This implements ``Rows``, the inputs of one data set, from which loaders ``take`` dense batches.
 
     Attributes:
         matrix: All the vectors, (rows, width), as float32 in compressed sparse row (CSR) form.

@@ -3,6 +3,11 @@
 A *leak* restates the label, as a code for the class does, so a model would learn nothing else. It
 is an error. A *perfect predictor* determines the label too, but may be an honest measurement, so it
 only gets a warning.
+
+The *source* is the labelled data that a model learns from. Leaks are sought in its *encoded
+columns*, the numbers that its own columns become. A ``Field`` describes one of its own columns. A
+category has a one-hot column for each value. A number or a date has its value first, and if it is
+``flagged``, a last column that marks its missing cells.
 """
 
 import re
@@ -27,14 +32,15 @@ _MAX_SEARCHED_COLUMNS = 500
 #: How many random rows are searched for leaks.
 _SAMPLE_ROWS = 2000
 
-#: Classes are searched only if so many rows lie outside the commonest.
+#: Classes are searched only if at least this many rows lie outside the commonest.
 _MIN_MINORITY_ROWS = 10
-#: Classes are searched only if they have so many rows on average.
+#: Classes are searched only if they have at least this many rows on average.
 _MIN_ROWS_PER_CLASS = 5
-#: Categories can leak only if they have so many rows on average. Single rows always have one class.
+#: Categories count as a leak only if they have at least this many rows on average. A category of
+#: one row would always seem to decide the class.
 _MIN_ROWS_PER_CATEGORY = 5
 
-#: A regression is searched only with so many rows for each column, as few rows fit any formula.
+#: A regression is searched only from this many rows for each column, as few rows fit any formula.
 _MIN_ROWS_PER_COLUMN = 3
 #: The least-squares fit takes singular values below this fraction of the largest for 0.
 _SINGULAR_VALUE_CUTOFF = 1e-6
@@ -92,7 +98,8 @@ def _is_row_counter(values: np.ndarray) -> np.ndarray:
 
     Integers do if they rise in every row. Floats do if they are whole, and rise in equal steps.
     """
-    # The first rows rule out nearly every column, and quickly. Each later test takes those left.
+    # The first rows rule out nearly every column, and quickly. Each later test takes only the
+    # columns that are still True, and ``mask[mask] = result`` writes its answers back to them.
     is_counter = _rises_in_every_row(values[:_MIN_ROWS])
     is_counter[is_counter] = _rises_in_every_row(values[:, is_counter])
 
@@ -120,6 +127,8 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
     Raises:
         InputError: If a column leaks the label.
     """
+    # An array of signals or images has over two axes here. Sparse data and image files have no
+    # columns.
     values = domain.rows.encoded_columns()
     if domain.labels is None or options.allow_leakage or values.ndim != 2:
         return
@@ -162,7 +171,7 @@ def refuse_leak(domain: Domain, columns: list[str]) -> None:
 
 
 def _suspects_for_classes(fields: list[Field], sample: np.ndarray, labels: np.ndarray) -> _Suspects:
-    """Find the columns that are codes for the class, and those in which each has its own range.
+    """Find the columns that are codes for the class, and those that separate the classes.
 
     Args:
         fields: The table's columns, each of which may have several encoded columns.
@@ -217,12 +226,13 @@ def _separates_classes(column: np.ndarray, classes: np.ndarray, n_classes: int) 
     n_changes = np.count_nonzero(np.diff(sorted_classes))
     if n_changes != n_classes - 1:
         return False
-    # Rows with equal values keep their order, which might be by class.
+    # Rows with equal values keep their order, which might be by class. So check also that no value
+    # lies in two classes.
     return _determines_class(column, classes, max_values=len(column))
 
 
 def _determines_class(column: np.ndarray, classes: np.ndarray, max_values: float) -> bool:
-    """Return whether a column has at most so many values, each of them in only one class."""
+    """Return whether a column has at most ``max_values`` values, each in only one class."""
     n_values = len(set(column))
     if n_values > max_values:
         return False

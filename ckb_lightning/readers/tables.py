@@ -3,7 +3,9 @@
 ``read_frame`` loads a file's cells into a DataFrame, whatever its format. ``from_frame`` then tells
 the inputs from the labels and ids, and reads each. A model's labelled *source* decides how its
 columns are encoded, which is recorded as a ``Field`` for each. Any later table, such as a *target*,
-gets those in ``options.fields``, and is encoded by them.
+gets those in ``options.fields``, and is encoded by them. A target's label columns hold its own
+labels, which are optional and only score the model. Readers add a line to ``options.notes`` for
+whatever they infer or drop, and the user is shown those lines.
 """
 
 from collections.abc import Iterator
@@ -53,7 +55,7 @@ def read_frame(path: Path, options: ReadOptions, n_rows: int | None = None) -> p
     Args:
         path: The file, or a folder of Parquet parts.
         options: How to read it. Whatever is inferred is added to its ``notes``.
-        n_rows: If it is given, the reader may stop after so many rows.
+        n_rows: If it is given, the reader may stop after this many rows.
 
     Returns:
         The cells under their column names, indexed by the row numbers that messages quote.
@@ -106,7 +108,7 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     inputs, label_columns = split_inputs_and_labels(path, frame, options)
 
     image_column = None
-    if options.tabular:
+    if options.tabular:  # The caller takes every column as a value, as the estimators do.
         domain = _vector_domain(path, inputs, options)
     elif image_column := find_image_column(inputs, options):
         domain = _image_domain(path, inputs[image_column], options)
@@ -115,6 +117,7 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     else:
         domain = _vector_domain(path, inputs, options)
 
+    # Reports show a target's cells as they were written, and ``with_date_order`` reads them.
     if not options.is_source:
         excluded = find_columns(frame, options.exclude_columns)
         domain.raw_table = frame.drop(
@@ -135,7 +138,10 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
 
 
 def table_preset(path: Path, options: ReadOptions) -> str:
-    """Return the name of the shipped config that suits a table, judging by its first rows."""
+    """Return the name of the packaged config that suits a table, judging by its first rows.
+
+    It is "images", "texts", or "features" for any other table.
+    """
     frame = read_frame(path, options, PREVIEW_ROWS)
     inputs, _ = split_inputs_and_labels(path, frame, options)
     if find_image_column(inputs, options):
@@ -164,6 +170,7 @@ def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
     (name,) = require_columns(Path(piece.name), piece.raw_table, [field.name])
     dayfirst = dates.day_comes_first(piece.name, piece.raw_table[name].dropna(), field.dayfirst)
     has_order_changed = field.dayfirst is not None and field.dayfirst != dayfirst
+    # The first piece may differ from the source, as no rows have been read in the other order.
     if has_order_changed and piece.first_row > 0:
         raise InputError(
             f"{piece.name}, column '{name}': dates far down the file have day and month in "
@@ -188,7 +195,8 @@ def _vector_domain(
 ) -> Domain:
     """Encode the input columns as vectors, by a model's fields or by fields learnt from them.
 
-    Columns that lie beside a column of text may all turn out to be unusable.
+    A source with no usable column is refused, unless ``is_beside_text`` says that the table also
+    has a column of text to learn from.
     """
     if options.fields:
         return _encode_for_model(path, inputs, options)
@@ -239,7 +247,10 @@ def _encode_for_model(path: Path, inputs: pd.DataFrame, options: ReadOptions) ->
 def _unwanted_id_columns(
     inputs: pd.DataFrame, options: ReadOptions, is_beside_text: bool
 ) -> list[str]:
-    """Return the columns that look like ids and that no setting names, unless no input is left."""
+    """Return the columns to drop because they look like ids, and no setting names them.
+
+    If dropping them would leave the model with no input at all, none is returned.
+    """
     named_columns = options.named_columns()
     ids = [name for name in id_columns(inputs) if name.casefold() not in named_columns]
     if len(ids) == inputs.shape[1] and not is_beside_text:
@@ -362,7 +373,7 @@ def _name_rows(domain: Domain, path: Path, frame: pd.DataFrame, options: ReadOpt
 def _read_ids(path: Path, cells: pd.Series) -> list[str]:
     """Return a column as ids, and refuse one that is blank or repeated."""
     remedy = f"Give each row an id of its own, or leave out {setting('id_column')}."
-    is_blank = is_missing(cells, [])
+    is_blank = is_missing(cells, missing_values=[])  # A word such as "NA" is a valid id.
     refuse_bad_cells(path, cells, is_blank, "is no id", remedy)
 
     ids = pd.Index([cell_key(cell) for cell in cells])

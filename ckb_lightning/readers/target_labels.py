@@ -1,8 +1,9 @@
 """Read the ``target_labels``: the true labels that a user gives for a few rows of the target.
 
-The target is the otherwise unlabelled data that a model adapts to. The labels come as a dict by
-item, or as a table that people have edited in a spreadsheet. ``ckb suggest`` writes such a table
-with the labels left blank. Its columns are:
+The target is the data that a model adapts to. A fit trains on these labels, unlike the target's own
+labels, which its file may hold and which only score the model. They come as a dict by item, or as a
+table that people have edited in a spreadsheet. ``ckb suggest`` writes such a table with the labels
+left blank. Its columns are:
 
 ===========  ================================================================================
 item         The row's name in a file of predictions: its id, its image's path or its number.
@@ -12,7 +13,8 @@ fingerprint  Optional. A digest by which the row is found even after the target 
 ===========  ================================================================================
 
 A *row* here is one of the target. A *line* is one of the table of labels, and goes by its row
-number in the file or by its key in the dict.
+number in the file or by its key in the dict. A *slip* is a mistyped class name. Some models have
+an output "unknown" for rows that fit no class, whose name is ``schema.unknown``.
 """
 
 import os
@@ -42,9 +44,10 @@ from ckb_lightning.readers.tables import PREVIEW_ROWS, read_frame
 #: The path of a table of labels, or the labels themselves by item.
 LabelsInput: TypeAlias = str | os.PathLike[str] | Mapping[Hashable, object] | pd.Series
 
-#: The entries of the column "chosen" which say that a row was picked for being hard.
+#: The entries of the column "chosen" which say that a row was picked for being hard: the model
+#: suggested it, or two models disagreed on it.
 _NON_RANDOM_CHOICES = ("suggested", "disagreement")
-#: A class that the model lacks needs so many rows, so that a typing slip makes no class.
+#: A class that the model lacks needs at least this many rows, so that a slip makes no class.
 _MIN_NEW_CLASS_ROWS = 2
 #: A name this similar to a known class, by ``difflib``'s ratio, is taken for a slip.
 _SLIP_SIMILARITY = 0.75
@@ -65,8 +68,8 @@ class TargetLabels:
         rows: The indices of the target's rows that have a label, in the order they were given.
         labels: A label for every row of the target, as the model takes them: class indices (rows,)
             with -1 where none was given, or values (rows, outputs) with NaN.
-        choice_methods: How a row was chosen, such as "suggested" or "random", for those whose file
-            says.
+        choice_methods: For the index of each row that has an entry in the column "chosen", that
+            entry, such as "suggested" or "random".
     """
 
     rows: list[int]
@@ -91,7 +94,8 @@ def read_target_labels(
         options: The decimal mark and the encoding of a file.
         lenient: Whether to accept classes that the model lacks, with a warning. They count as its
             output "unknown" if it has one. Otherwise those that are unlikely to be slips get the
-            index after the last class, so that their rows count as wrong.
+            index after the last class, so that their rows count as wrong. A fit is not lenient: it
+            first adds the classes from ``find_new_classes`` to the schema.
 
     Returns:
         The labels, or None with a warning if they are all blank.
@@ -111,6 +115,7 @@ def read_target_labels(
     if "fingerprint" in frame:
         frame = _update_items_by_fingerprint(table_name, frame, target)
 
+    # Every row starts unlabelled, and ``_assign_labels`` fills in those that were given.
     labels = schema.task.no_labels(len(target), len(label_columns))
     if schema.task.is_classification:
         cells = frame["label"].map(_strip_new_prefix)
@@ -122,7 +127,7 @@ def read_target_labels(
         values = _parse_classes(table_name, cells, class_indices)
     else:
         values = _parse_values(table_name, frame[label_columns], options)
-        labels = labels.double()
+        labels = labels.double()  # Keep the precision of the parsed values.
 
     line_of_row = _assign_labels(table_name, frame["item"], values, target, labels)
     return TargetLabels(list(line_of_row), labels, _choice_methods(frame, line_of_row))
@@ -139,8 +144,8 @@ def label_headers(schema: Schema) -> list[str]:
 def find_new_classes(data: LabelsInput, schema: Schema, options: ReadOptions) -> list[str]:
     """Return the classes among a user's labels that the model lacks, and that are no slips.
 
-    A class is no slip if two rows have it and it looks like no known name, or if the user wrote
-    ``new:`` before it.
+    A class is no slip if two or more lines have it and it looks like no known name, or if the user
+    wrote ``new:`` before it.
 
     Args:
         data: The path of a table of labels, or the labels by item.
@@ -177,6 +182,7 @@ def check_replaceable(output: Path) -> None:
     if not path.is_file() or path.stat().st_size == 0:
         return
 
+    # These names are given as label columns only so that they mark the header's row.
     options = ReadOptions(label_columns=["item", "label"])
     preview = read_frame(path, options, PREVIEW_ROWS)
     columns = {name.casefold(): name for name in preview}
@@ -250,9 +256,9 @@ def _table_from_file(
 def _update_items_by_fingerprint(
     table_name: str, frame: pd.DataFrame, target: Domain
 ) -> pd.DataFrame:
-    """Give each label the number that its row has now, in case the target was sorted or edited.
+    """Return the table with each item as the number that its row has now, after any sort or edit.
 
-    A label whose row is gone is dropped with a warning.
+    A label whose row is gone is dropped with a warning, and one with no fingerprint keeps its item.
     """
     stored = frame["fingerprint"].dropna().map(cell_key)
     if stored.empty:
@@ -261,6 +267,7 @@ def _update_items_by_fingerprint(
     fingerprint_of_row = dict(enumerate(fingerprints(target, range(len(target)))))
     row_of_fingerprint = {fingerprint: row for row, fingerprint in fingerprint_of_row.items()}
     is_in_target = stored.isin(row_of_fingerprint)
+    # Only a target whose rows go by their numbers has fingerprints, and its ``items`` are None.
     if target.items is not None or not is_in_target.any():
         raise InputError(
             f"No fingerprint in {table_name} is that of a row of {target.name}, so the file is "
@@ -394,8 +401,8 @@ def _look_up(
 def _spellings(key: str) -> list[str]:
     """Return the names that a cell may stand for, after its trip through a spreadsheet.
 
-    Our files put an apostrophe before a name that looks like a formula, and spreadsheets write TRUE
-    for True.
+    The files that this package writes have an apostrophe before a name that looks like a formula,
+    and spreadsheets write TRUE for True.
     """
     spellings = [key, key.removeprefix("'")]
     if key.lower() in ("true", "false"):

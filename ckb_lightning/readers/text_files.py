@@ -41,8 +41,8 @@ def read_text(
         path: The file, which may end in ``.gz``.
         encoding: The encoding to try if the file is not UTF-8 or UTF-16. The default is
             Windows-1252.
-        notes: A list that gets a line if the file is not UTF-8.
-        max_bytes: If it is given, only the whole lines within about so many bytes are read.
+        notes: A list of lines for the user, which gets one if the file is not UTF-8.
+        max_bytes: Only the whole lines within about this many bytes are read. With None, all are.
 
     Raises:
         InputError: If the file is empty, damaged, too large once expanded, or not text.
@@ -112,13 +112,13 @@ def _read_bytes(path: Path, max_bytes: int | None) -> bytes:
             file.seek(0)
         data = file.read(max_bytes or -1)
 
-    if len(data) == max_bytes:
+    if len(data) == max_bytes:  # The file may go on, so the last line may be cut.
         return _drop_partial_line(data)
     return data
 
 
 def _drop_partial_line(data: bytes) -> bytes:
-    """Cut the start of a file after its last newline, so that no character is split."""
+    """Return a file's first bytes up to their last newline, so that no character is split."""
     last_newline = data.rfind(b"\n")
     if last_newline < 0:
         return data
@@ -136,7 +136,7 @@ def _read_piece(file: io.BufferedIOBase) -> bytes:
 
 
 def _extend_to_closing_quote(piece: bytes, file: io.BufferedIOBase) -> bytes:
-    """Add lines from the file for as long as a piece ends inside a quoted cell."""
+    """Add lines from the file until a piece has an even number of quotes, and so no open cell."""
     parts = [piece]
     n_quotes = piece.count(b'"')
     while n_quotes % 2 == 1 and len(parts) < _MAX_QUOTED_LINES:

@@ -1,6 +1,7 @@
-"""Texts as a domain's inputs, and a test of whether they are in English.
+"""Texts as a data set's inputs, and a test of whether they are in English.
 
-Texts travel as tensors of bytes, so that only the backbone has to know its tokeniser.
+Texts travel as tensors of bytes, so that only the *backbone*, the pretrained network that embeds
+them, has to know its tokeniser.
 """
 
 import re
@@ -32,7 +33,7 @@ class TextRows(Rows):
     """Texts, each with any other columns of its table, as rows of bytes.
 
     A row is the text in UTF-8, cut or padded with zeros to ``TEXT_BYTES``, and then the raw bytes
-    of its float32 columns.
+    of its float32 columns. This implements ``Rows``, from which loaders ``take`` a batch as uint8.
 
     Args:
         texts: One text for each row.
@@ -61,6 +62,7 @@ class TextRows(Rows):
         return torch.frombuffer(buffer, dtype=torch.uint8).view(-1, *self.shape)
 
     def encoded_columns(self) -> np.ndarray:
+        """Return the table's other columns as numbers, (rows, columns), without the texts."""
         return self.columns
 
     def utf8_bytes(self, index: int) -> bytes:
