@@ -1,6 +1,6 @@
 """Every exchange between the processes of a distributed run, which are called ranks.
 
-With a single process, each function returns at once with what it was given.
+With a single process, nothing is exchanged. With several, every rank must make the same calls.
 """
 
 from typing import TypeVar
@@ -45,12 +45,12 @@ def gather_objects(local_object: T) -> list[T]:
     if world_size == 1:
         return [local_object]
 
-    objects = [local_object] * world_size
+    objects = [local_object] * world_size  # These are placeholders, which the call overwrites.
     with torch.inference_mode(False):
         dist.all_gather_object(objects, local_object)
     return objects
 
 
 def broadcast_from_rank_zero(local_object: T) -> T:
-    """Return the first rank's object on every rank. All the ranks must call it."""
+    """Return the first rank's object on every rank."""
     return gather_objects(local_object)[0]

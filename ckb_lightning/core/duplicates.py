@@ -8,7 +8,7 @@ import pandas as pd
 
 #: Equal rows that fill more than this fraction of a table are a common case, and not copies.
 _COMMON_FRACTION = 0.02
-#: Keys are computed for so many cells at a time, which bounds the memory.
+#: Keys are computed for this many cells at a time, which bounds the memory.
 _CELLS_PER_CHUNK = 2**22
 
 
@@ -23,7 +23,8 @@ def row_keys(rows: np.ndarray) -> np.ndarray:
 def first_copies(keys: np.ndarray) -> np.ndarray:
     """Return for each row the index of the first row with its key.
 
-    Where very many rows have one key, each of them stands alone and gets its own index.
+    If more than two rows, and over 2% of all, have one key, they are a common case and not copies.
+    Each of them then gets its own index.
 
     Example:
         >>> first_copies(np.array([7.0, 3.0, 7.0, 5.0])).tolist()

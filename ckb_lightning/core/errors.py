@@ -50,7 +50,7 @@ _RECORDED_WARNINGS: ContextVar[list[str] | None] = ContextVar("recorded_warnings
 
 
 def warn(message: str) -> None:
-    """Raise an ``InputWarning``, and record its message if ``recording_warnings`` is active."""
+    """Issue an ``InputWarning``, and record its message if ``recording_warnings`` is active."""
     recorded = _RECORDED_WARNINGS.get()
     if recorded is not None and message not in recorded:
         recorded.append(message)
@@ -61,7 +61,7 @@ def warn(message: str) -> None:
 def recording_warnings(messages: list[str]) -> Iterator[None]:
     """Append each distinct message that ``warn`` is given within the block to ``messages``.
 
-    The warnings are still raised. That is how they also reach a run's report.
+    The warnings are still issued. The list lets a run's report repeat them.
     """
     token = _RECORDED_WARNINGS.set(messages)
     try:

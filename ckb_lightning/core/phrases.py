@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 #: How alike two names must be, by difflib's ratio, for one to be suggested in place of the other.
 _MIN_SIMILARITY = 0.65
-#: Another library's error is quoted up to so many characters.
+#: Another library's error is quoted up to this many characters.
 _MAX_QUOTED_CHARACTERS = 200
 
 
@@ -24,7 +24,7 @@ def short_list(names: Iterable[object], limit: int = 5) -> str:
 
 
 def format_amount(value: float, sign: str = "") -> str:
-    """Return a number in the labels' units, with four digits or, from 1,000 on, as a whole number.
+    """Format a number with four significant digits or, from 1,000 on, as a whole number.
 
     With ``sign="+"``, a positive number gets its sign too.
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-#: A category, a value or an aggregate is stored only if at least so many rows stand behind it.
+#: A category, a value or an aggregate is stored only if at least this many rows stand behind it.
 MIN_SHARED_ROWS = 5
-#: Any number that is not round keeps a grid's points off the values that people record.
+#: A grid's points are shifted by this fraction of its step. Any number that is not round would do,
+#: as it keeps them off the values that people record.
 _GRID_OFFSET = 3**-0.5
 
 
@@ -42,6 +43,7 @@ def lone_value_columns(rows: np.ndarray) -> np.ndarray:
     The mean and the deviation of such a column would tell what those few rows hold.
     """
     exceptions = (rows != np.median(rows, axis=0)).sum(axis=0)
+    # In a tiny table, the exceptions must also be fewer than half of the rows.
     enough_exceptions = min(MIN_SHARED_ROWS, len(rows) / 2)
     return (exceptions > 0) & (exceptions < enough_exceptions)
 
@@ -59,6 +61,8 @@ def _shared_value_near(sorted_values: np.ndarray, rank: int) -> float:
         return float(shared[distances.argmin()])
 
     # An exact average could be solved for one of its terms, so take a point of a coarse grid.
+    # Its step is a power of 2, and at most half of the neighbours' range. That range is not 0, as
+    # equal neighbours would have been a shared value.
     lowest = neighbours[0]
     highest = neighbours[-1]
     grid_step = 2 ** np.floor(np.log2((highest - lowest) / 2))

@@ -20,7 +20,7 @@ def derive_seed(*numbers: int) -> int:
 
 @contextmanager
 def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's generators for the CPU and ``device`` within the block."""
+    """Seed torch's generator for the CPU within the block, and that of any CUDA ``device``."""
     generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])

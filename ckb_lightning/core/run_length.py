@@ -4,14 +4,14 @@ import math
 
 from lightning import Trainer
 
-#: A run with no set length is scheduled as if it had so many steps.
+#: A run with no set length is scheduled as if it had this many steps.
 OPEN_ENDED_STEPS = 3000
 
 
 def run_length(trainer: Trainer) -> int:
     """Return the number of optimiser steps that a Trainer's fit is scheduled for."""
     steps = trainer.estimated_stepping_batches
-    if 0 < steps < math.inf:
+    if 0 < steps < math.inf:  # Lightning gives -1 or infinity if the run has no set length.
         return int(steps)
     return OPEN_ENDED_STEPS
 
@@ -22,7 +22,8 @@ def step_of(time: float, run_steps: int, multiple: int = 1) -> int:
     Args:
         time: A fraction of the run if it is below 1, and otherwise a number of steps.
         run_steps: The length of the run.
-        multiple: The point is at so many times ``time``, for something that recurs.
+        multiple: A factor on ``time``, such as 2 for twice a warm-up. Whether ``time`` is a
+            fraction is decided before it applies.
 
     Example:
         >>> step_of(0.2, 1000), step_of(50, 1000), step_of(0.2, 1000, multiple=3)

@@ -15,7 +15,7 @@ InputKind = Literal["images", "vectors", "tensors", "signals", "texts"]
 
 #: The bytes of a text that are kept, which is far more than an encoder reads.
 TEXT_BYTES = 8192
-#: Of two classes, one with under this fraction of the source is taken to be the one to find.
+#: Of two classes, one with under this fraction of the source is by default the positive one.
 _RARE_CLASS_SHARE = 0.4
 
 
@@ -33,12 +33,14 @@ class Field:
         categories: The categories that get a one-hot column. They are in lower case, unless case
             tells some apart. "" is a missing cell.
         parts: The numbers that a date is encoded as, such as its weekday.
-        dayfirst: Whether the source has the day first, in dates such as 1/2/24.
-        unit: The sign beside the source's numbers, the zone of its dates, or "" for none. 50% is
-            then 0.5, and "UTC" converts offsets. With None, signs and zones are ignored.
+        dayfirst: Whether the source has the day first, in dates such as 1/2/24. It is None if the
+            source's dates read the same either way.
+        unit: For numbers, the sign beside the source's, such as "%", under which 50% is read as
+            0.5. For dates, the source's time zone, where "UTC" converts any offsets. It is "" if
+            the source has neither. With None, signs and zones are ignored.
         first_year: The earliest year that two digits can stand for. With None, it is 50 years ago.
-        reach: A date's count of days is cut off so far from the offset, as a network would
-            otherwise follow a trend for ever.
+        reach: A date's count of days is cut off at this distance from the offset, as a network
+            would otherwise follow a trend for ever. With None it is not cut off.
         pooled_share: The fraction of the source's rows whose category is too rare to be listed.
     """
 
@@ -90,7 +92,7 @@ class Schema:
         fields: How each of a table's own columns is encoded.
         unused: The source's columns that were dropped.
         reading: The ``ReadOptions`` that the source was read with, and that hold for later data.
-        fills: For vectors that are no table, what stands in for a gap in each column.
+        fills: For vectors that do not come from a table, what stands in for a gap in each column.
         pixel_range: The values that are black and white in images of over 8 bits, and a third
             that a plausible image reaches. It is empty if the fit had no such images. With None,
             each image goes by its format.
@@ -106,11 +108,12 @@ class Schema:
 
         label_mean: In regression, each label's mean in the source.
         label_std: In regression, each label's standard deviation in the source.
-        counts: The source's rows in each class.
-        first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
-        folders: The class that the source's list gives the images of each folder.
-        added: The classes that ``target_labels`` or a later source gave. They follow the first
-            source's.
+        counts: The number of source rows in each class. It is empty in regression, or if not known.
+        first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1. It is
+            None if the source has no such labels.
+        folders: If the source is a list of images, the class that it gives to each folder's images.
+        added: The classes that the first source lacks, and that came from a later source or from
+            the user's ``target_labels``. In ``outputs`` they follow the first source's.
         unknown: The name of the output for rows that fit no class, if there is one.
     """
 
@@ -159,7 +162,10 @@ class Schema:
 
     @property
     def default_positive(self) -> int | None:
-        """The index of the class to find, if there are two: a rare one, or else the second."""
+        """The index of the positive class: the first if it is rare, and otherwise the second.
+
+        It is None unless there are exactly two classes.
+        """
         if not self.task.is_classification or len(self.outputs) != 2:
             return None
         counts = self.counts or [0, 0]
@@ -226,11 +232,15 @@ def _free_name_for_unknown(class_names: list[str]) -> str:
 class Embedder(Protocol):
     """Turns images, texts or signals into vectors, in a way that never changes.
 
-    A frozen backbone is one. The data needs only this much of it, to embed each input once.
+    A frozen backbone is one. The package ``data`` needs only this much of it, to embed each input
+    once.
     """
 
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
-        """Return its weights and a description of its preprocessing, which name its cache."""
+        """Return its weights, and a description of how it prepares inputs of this shape.
+
+        Together they name the cache of its vectors.
+        """
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Return the vectors of a batch, (rows, width)."""

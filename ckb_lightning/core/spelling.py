@@ -18,7 +18,7 @@ def settings_as_flags() -> Iterator[None]:
 
 
 def setting(name: str, value: bool | int | list[str] | None = None) -> str:
-    """Return a data setting, with any value, as the user would type it.
+    """Return a data setting as the user would type it. With no value, that is its name alone.
 
     Example:
         >>> setting("dayfirst", True)

@@ -1,6 +1,7 @@
-"""The last layer of the spherical classifier of Gu, Sun and Xu (CVPR 2020), which RSDA uses.
+"""The last layer of the spherical classifier of Gu, Sun and Xu (CVPR 2020).
 
-Both the networks and the losses need it, and neither package imports the other.
+Their method is Robust Spherical Domain Adaptation (RSDA). Both ``networks`` and ``losses`` need the
+layer, and neither package imports the other.
 """
 
 from torch import Tensor, nn

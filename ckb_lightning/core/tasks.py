@@ -85,7 +85,7 @@ class Task(ABC):
 
     @abstractmethod
     def no_labels(self, rows: int, outputs: int) -> Tensor:
-        """Return the labels of so many unlabelled rows."""
+        """Return plain labels that mark every row as unlabelled."""
 
     @abstractmethod
     def is_labelled(self, labels: Tensor) -> Tensor:
@@ -141,7 +141,7 @@ class Classification(Task):
         return one_hot(classes, scores.shape[1]).to(scores)
 
     def dense_labels(self, labels: Tensor, outputs: int) -> Tensor:
-        one_hot_rows = torch.eye(outputs)[labels]
+        one_hot_rows = torch.eye(outputs)[labels]  # A -1 picks the last row, and is masked below.
         return one_hot_rows.where(labels[:, None] >= 0, torch.nan)
 
     def no_labels(self, rows: int, outputs: int) -> Tensor:
@@ -230,7 +230,7 @@ REGRESSION = Regression()
 
 
 def task_named(name: str | None) -> Task:
-    """Return the task that a setting or a stored file names. With no name it is classification."""
+    """Return the task of that name. None, like any unknown name, gives classification."""
     if name == REGRESSION.name:
         return REGRESSION
     return CLASSIFICATION
