@@ -4,6 +4,10 @@ Checkpoints of version 1 are from release 0.1.0, of version 2 from 0.2.0, and of
 0.3.0. Beside Lightning's own entries, a checkpoint has the entry "ckb". That is called its
 *description* here: it has the format's version, the model's settings, its schema, and whatever else
 is not a weight.
+
+The default method is *self-training*: a *teacher* gives the target pseudo-labels, which the network
+learns. The *stack* is a model of the source alone, whose predictions are blended with the
+network's.
 """
 
 from typing import Any
@@ -12,7 +16,8 @@ from ckb_lightning.storage.config_migration import migrate_model_settings, renam
 
 CHECKPOINT_VERSION = 4
 
-#: What a checkpoint's "custom_forward" says if it has a subclass's layers, and names no class.
+#: A checkpoint's "custom_forward" names the user's subclass that predicting needs, or is None. It
+#: has this value if an older checkpoint holds a subclass's layers, as those did not name the class.
 UNNAMED_SUBCLASS = "?"
 
 #: A part of a checkpoint, whose keys depend on its version.
@@ -95,7 +100,7 @@ def migrate_description(description: Stored, weights: Stored, prefix: str) -> St
     Args:
         description: That description.
         weights: The ``state_dict`` that goes with it.
-        prefix: What the names of the model's weights start with.
+        prefix: What the names of the model's weights start with. It is "" for a whole checkpoint.
 
     Returns:
         The state of self-training's teacher, if the description held one. It is taken out.
@@ -107,9 +112,11 @@ def migrate_description(description: Stored, weights: Stored, prefix: str) -> St
 
     schema = description["schema"]
     if schema:
+        # Older schemas do not say whether each column has its own unit. A table's are taken to.
         schema["own_units"] = bool(schema["columns"])
 
     teacher = description.pop("teacher")
+    # "share" is the stack's weight in the blend. It is absent if the model has no stack.
     stack_weight = float(weights.get(f"{prefix}network.stack.share", 0))
     estimates = _estimates_of_teacher(teacher, schema or {}, stack_weight)
     reference = description.setdefault("reference", None)
@@ -133,7 +140,8 @@ def migrate_description(description: Stored, weights: Stored, prefix: str) -> St
 def migrate_optimizer(checkpoint: Stored, n_head_parameters: int) -> None:
     """Add a subclass's own layers to the optimiser of version 1, which left them out.
 
-    This step comes last, as only the rebuilt model knows how many parameters its head has.
+    This step comes last, as only the rebuilt model knows how many parameters its head has. It acts
+    only on a checkpoint that ``_settings_to_version_3`` has marked.
     """
     if not checkpoint.pop("ckb_optimizer_is_partial", False):
         return
@@ -153,14 +161,15 @@ def _settings_to_version_3(checkpoint: Stored) -> None:
     """Keep the model's settings apart from the hyperparameters, which may be a subclass's."""
     description = checkpoint["ckb"]
     hyperparameters = checkpoint["hyper_parameters"]
-    if "settings" not in description:
+    if "settings" not in description:  # It is of version 1.
         names = _SETTINGS_OF_VERSION_1 & hyperparameters.keys()
         description["settings"] = {name: hyperparameters.pop(name) for name in names}
         checkpoint["ckb_optimizer_is_partial"] = True
     description["settings"] = _SETTINGS_SINCE_VERSION_3 | description["settings"]
 
-    # "forms" says how each of a subclass's arguments was stored. If the subclass called
-    # save_hyperparameters(config), the hyperparameters are the content of that one argument.
+    # "forms" says how each of a subclass's arguments was stored, and "withheld" means not at all.
+    # If the subclass called save_hyperparameters(config), the hyperparameters are the content of
+    # that one argument.
     forms = description.setdefault("forms", {})
     config_argument = checkpoint.get("hparams_name")
     if forms.get(config_argument) == "withheld":
@@ -193,14 +202,20 @@ def _description_to_version_3(description: Stored, weights: Stored, prefix: str)
 
 
 def _is_self_training_memory(state: object) -> bool:
-    """Return whether a loss term's state is that of self-training, which held rows of data."""
+    """Return whether a loss term's state is that of self-training, which was then a loss term.
+
+    That state is empty, or has one of two keys. It could hold rows of data.
+    """
     if not isinstance(state, dict):
         return False
     return not state or "voted_at" in state or "written" in state
 
 
 def _teacher_of_memory(memory: Stored, task_name: str) -> Stored | None:
-    """Return what the last vote found. It has no network, so a run that goes on fits a new one."""
+    """Return a teacher's state from self-training's last pseudo-labels, or None if it had none.
+
+    This teacher has no network, so a run that goes on fits a new one.
+    """
     vote = memory.get("verdict")
     if not vote:
         return None
@@ -221,7 +236,7 @@ def _teacher_of_memory(memory: Stored, task_name: str) -> Stored | None:
 
 
 def _estimates_of_teacher(teacher: Stored | None, schema: Stored, stack_weight: float) -> Stored:
-    """Return the ``FitEstimates`` that a teacher of version 3 stood for."""
+    """Return what a teacher of version 3 knew about the fit, as the fields of ``FitEstimates``."""
     if teacher is None or not teacher["target_moments"]:
         return {}
 
@@ -234,7 +249,7 @@ def _estimates_of_teacher(teacher: Stored | None, schema: Stored, stack_weight: 
         "estimate": teacher["estimate"],
         "has_temperature": bool(teacher["estimate"]),
         "deviation": deviation,
-        "adaptation": 1 - stack_weight,
+        "adaptation": 1 - stack_weight,  # The network's weight in the blend.
         "source_weights": teacher["source_weights"],
     }
     is_regression = not teacher["classes"]
@@ -265,6 +280,7 @@ def _settings_to_version_4(checkpoint: Stored) -> None:
 
 
 def _reading_options(data_settings: Stored) -> Stored:
+    """Return the DataModule's settings for reading files that were set, by their new names."""
     options = {}
     for setting, option in _READING_OPTIONS.items():
         if data_settings.get(setting) is not None:

@@ -1,8 +1,9 @@
 """Every step from older settings to today's: a config file's, a model's and a benchmark's.
 
-Up to release 0.3.0, self-training was spelt as a loss term, ``NeighbourTerm``. Any CKB and MCC
-terms beside it were not added to the loss, but each trained one learner of its ensemble. Today it
-is the model's argument ``self_training``, and those terms are its ``penalties``.
+The default method is *self-training*, in which an ensemble of simple learners gives the target
+pseudo-labels. Up to release 0.3.0, it was spelt as a loss term, ``NeighbourTerm``. Any ``CKBTerm``
+or ``MCCTerm`` beside it was not added to the loss, but trained one learner of that ensemble. Today
+it is the model's argument ``self_training``, and those terms are its ``penalties``.
 """
 
 import ast
@@ -57,7 +58,7 @@ def migrate_model_settings(settings: Settings) -> None:
     settings["losses"] = losses
     self_training_terms = [losses.pop(name) for name in self_training_names]
     arguments = _init_args(self_training_terms[0])
-    if arguments.get("weight") == 0:
+    if arguments.get("weight") == 0:  # It was switched off, so the other terms stay losses.
         return
 
     penalty_names = [name for name in losses if _class_name(losses[name]) in _DEFAULT_PENALTIES]
@@ -94,7 +95,8 @@ def _init_args(term: _Term) -> Settings:
 def _is_self_training(name: str, losses: dict[str, _Term]) -> bool:
     """Return whether the term of that name stood for self-training.
 
-    A user's subclass, which added a learner, is known by the three names of the method's terms.
+    A user's subclass of ``NeighbourTerm`` has another class name. It is recognised if the terms
+    have exactly the three names that the shipped config gave them.
     """
     if _class_name(losses[name]) == "NeighbourTerm":
         return True
@@ -110,7 +112,8 @@ def _are_default_penalties(terms: list[_Term], settings: Settings) -> bool:
             return False
     for term in terms:
         defaults = _DEFAULT_PENALTIES[_class_name(term)]
-        if not _init_args(term).items() <= defaults.items():
+        has_only_defaults = _init_args(term).items() <= defaults.items()
+        if not has_only_defaults:
             return False
     return True
 
@@ -149,7 +152,10 @@ def _flag_text(value: object) -> str:
 
 
 def benchmark_defaults(stored: Settings) -> dict[str, str]:
-    """Return the settings that a benchmark's runs had by default, and that they no longer have."""
+    """Return the defaults that a stored benchmark's runs had, where today's differ.
+
+    From version 3 on, its ``settings.json`` carries them forward itself.
+    """
     if stored["format_version"] < 3:
         return {"model.batch_norm": "mixed"}
     return stored["defaults"]

@@ -36,7 +36,8 @@ def csv_writer(file: TextIO) -> CsvWriter:
     """Return a CSV writer whose rows end in a line feed.
 
     ``csv.writer`` quotes only the characters of its own line ending. Told to use a line feed, it
-    would leave a cell with a carriage return unquoted. So it keeps both, and one is then cut off.
+    would leave a cell with a carriage return unquoted. So it is left to write CR LF, and
+    ``_WithLineFeeds`` cuts off the CR.
     """
     return csv.writer(_WithLineFeeds(file))
 

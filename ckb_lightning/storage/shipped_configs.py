@@ -46,6 +46,7 @@ def find_config(name: str) -> Path:
     if bare_name in known_names:
         return CONFIG_FOLDER / f"{bare_name}.yaml"
 
+    # The user may have left out the folder, as in "ckb" for "method/ckb".
     in_subfolder = [known for known in known_names if known.endswith(f"/{bare_name}")]
     if in_subfolder:
         hint = f" (did you mean '{in_subfolder[0]}'?)"
@@ -59,8 +60,14 @@ def find_config(name: str) -> Path:
 def method_name(losses: _LossTerms, self_trains: bool) -> str:
     """Return a name for a model's method, to label its run with.
 
-    It is that of the shipped method with the same classes of terms. If there is none, it is the
-    terms' own names joined by "+".
+    Args:
+        losses: The model's loss terms, by name.
+        self_trains: Whether the model has ``self_training``, which is the recommended method.
+
+    Returns:
+        With self-training, "recommended" and the names of any terms, joined by "+". With neither,
+        "source_only". Otherwise it is the name of the first config in ``method/`` that has the same
+        classes of terms, or else the terms' own names joined by "+".
     """
     if self_trains:
         return "+".join(["recommended", *losses])

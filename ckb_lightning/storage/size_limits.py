@@ -18,9 +18,9 @@ def check_expanded_size(path: object, expanded_bytes: int, stored_bytes: int = 0
     """Refuse a compressed file that expands past the limit. One that is as large on disk passes.
 
     Args:
-        path: The file, or with ``stored_bytes`` any name for it.
+        path: The file's path. If ``stored_bytes`` is given, it is only a name for the message.
         expanded_bytes: Its size once it is loaded.
-        stored_bytes: Its size as it is stored. By default that is looked up.
+        stored_bytes: Its size as it is stored. With 0, that is looked up at ``path``.
     """
     stored_bytes = stored_bytes or os.path.getsize(str(path))
     if expanded_bytes > max(MAX_EXPANDED_BYTES, stored_bytes):
@@ -40,7 +40,8 @@ def check_archive_size(file: Path | IO[bytes]) -> None:
     if isinstance(file, Path):
         check_expanded_size(file, expanded_bytes)
     else:
-        check_expanded_size("The file", expanded_bytes, file.seek(0, os.SEEK_END))
+        stored_bytes = file.seek(0, os.SEEK_END)  # The caller has to rewind the file.
+        check_expanded_size("The file", expanded_bytes, stored_bytes)
 
 
 def check_dense_size(name: object, rows: int, columns: int, remedy: str) -> None:

@@ -29,11 +29,11 @@ def load_tensors(file: Path | IO[bytes], name: str | None = None) -> Any:
         check_archive_size(file)
         _verify_checksums(file)
         if not isinstance(file, Path):
-            file.seek(0)
+            file.seek(0)  # Both checks have moved its position.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             return torch.load(file, map_location="cpu", weights_only=True)
-    except InputError:
+    except InputError:  # The size check's own message must not be caught below.
         raise
     except pickle.UnpicklingError as error:
         raise InputError(
@@ -66,5 +66,5 @@ def _verify_checksums(file: Path | IO[bytes]) -> None:
     with zipfile.ZipFile(file) as archive:
         # A file may be saved without checksums, and they are then all 0.
         has_checksums = any(member.CRC for member in archive.infolist())
-        if has_checksums and archive.testzip():
+        if has_checksums and archive.testzip():  # That names the first corrupt member, if any.
             raise zipfile.BadZipFile("a checksum fails")
