@@ -125,7 +125,10 @@ def compare(
 def _ckb(
     source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor, epsilon: float
 ) -> float:
-    """Return CKB² by way of the metric, which unlike the function takes any number of samples."""
+    """Return CKB² by way of the torchmetrics class, which takes any number of samples.
+
+    The value is exact for a few thousand samples, and an estimate beyond that.
+    """
     metric = ConditionalKernelBures(epsilon=epsilon, sync_on_compute=False)
     metric.update(source, target, source_labels, target_labels)
     return float(metric.compute())
@@ -134,8 +137,9 @@ def _ckb(
 class _PermutationTests:
     """Permutation tests on two samples, which share one Gram matrix of all their rows.
 
-    The first ``n_source`` rows of that matrix count as the source. So reordering its rows and
-    columns deals the samples to the domains anew, with no kernel to compute again.
+    The first ``n_source`` rows of that matrix count as the source, in all the ``..._from_gram``
+    functions. So reordering its rows and columns deals the samples to the domains anew, with no
+    kernel to compute again.
     """
 
     def __init__(
@@ -196,7 +200,11 @@ def _shuffle_within_groups(groups: Tensor, generator: torch.Generator) -> Tensor
 
 
 def _label_groups(labels: Tensor, are_continuous: bool) -> Tensor:
-    """Return a group for each row of ``labels``: its distinct label, or else its cluster."""
+    """Return a group for each row of ``labels``, within which rows may swap.
+
+    Each distinct label is a group. Continuous labels with too many distinct values would leave
+    nothing to swap, so they are clustered instead.
+    """
     distinct_labels, groups = labels.unique(dim=0, return_inverse=True)
     max_groups = max(len(labels) // _ROWS_PER_GROUP, 1)
     if not are_continuous or len(distinct_labels) <= max_groups:

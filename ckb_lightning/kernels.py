@@ -66,7 +66,7 @@ class GaussianKernel(Kernel):
     Args:
         bandwidth: A positive number, or a rule that takes it from the samples. ``"pooled"`` is
             the mean squared distance over both samples together. ``"per_block"`` takes that mean
-            within the source, within the target and between them, as the CKB paper's authors do;
+            within the source, within the target and between them, as Luo and Ren (CVPR 2021) do;
             a distance can then fall below zero.
 
     Raises:
@@ -112,6 +112,7 @@ def is_single_gaussian(kernel: Kernel) -> TypeGuard[GaussianKernel]:
 
     A subclass does not count, as it may compute something else.
     """
+    # A Gaussian is positive definite unless each block has a bandwidth of its own.
     return type(kernel) is GaussianKernel and kernel.positive_definite
 
 
@@ -173,7 +174,10 @@ def _mean_cross_distance(points: Tensor, n_source: int) -> Tensor:
 
 
 def _differentiable_gram(points: Tensor, bandwidth: Tensor | float | None = None) -> Tensor:
-    """Return the Gaussian Gram matrix of ``points``, with a gradient if they require one."""
+    """Return the Gaussian Gram matrix of ``points``, with a gradient if they require one.
+
+    With no ``bandwidth``, it is their mean squared distance.
+    """
     if points.requires_grad:
         return _GaussianGram.apply(points, bandwidth)
     gram, _ = gaussian_gram(points - points[0], bandwidth)
