@@ -1,8 +1,9 @@
 """Squared distances between two samples, as differentiable functions of torch tensors.
 
 ``conditional_kernel_bures`` (CKB) is the distance that this package is named after. The others are
-its special cases and its rivals, and two measures of how undecided predictions are. The distances
-compute in at least float32 with autocast off, and return float64 only for float64 input.
+its special cases, other distances between domains, and two measures of how undecided predictions
+are. The distances compute in at least float32 with autocast off, and return float64 only for
+float64 input.
 """
 
 from ckb_lightning.functional._polar import Solver as Solver

@@ -1,8 +1,8 @@
 """The fast path of the Conditional Kernel Bures distance, for a Gaussian kernel on the features.
 
-The general path, ``_grams.bures_from_gram``, writes the squared distance as ⟨A, K⟩: the pooled Gram
-matrix K of both domains, weighted entry by entry with coefficients A that are constant in the
-gradient. For a Gaussian kernel with half the bandwidth h, the gradient then has a closed form::
+The general path, ``_grams.bures_from_gram``, writes the squared distance as ⟨A, K⟩: the Gram matrix
+K of both domains' rows together, weighted entry by entry with coefficients A that are constant in
+the gradient. For a Gaussian kernel with half the bandwidth h, the gradient then has a closed form::
 
     coupling = A ∘ K / h
     gradient of point i = 2 Σ_j coupling_ij (x_j - x_i)
@@ -35,11 +35,13 @@ def gaussian_bures(
         source: The source's features, (n, d).
         target: The target's features, (m, d).
         bandwidth: The kernel's bandwidth. With None it is the mean squared distance.
-        whitenings: The source's and the target's matrices that condition on the labels.
+        whitenings: The source's and the target's matrices that centre a domain's rows, and discount
+            what their labels explain.
         solver: How the nuclear norm is found.
     """
     n_source = len(source)
     with torch.no_grad():
+        # A shift changes no distance, and ``gaussian_gram`` is precise only near the origin.
         points = torch.cat([source, target]).sub_(source[0])
 
         # One buffer holds K, then A ∘ K, and at last the coupling.
@@ -78,6 +80,6 @@ class _PrecomputedDistance(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         coupling, points = ctx.saved_tensors
         with no_autocast(grad):
-            scaled_coupling = coupling * (grad + grad)
+            scaled_coupling = coupling * (grad + grad)  # That is the formula's factor 2.
             source_rows, target_rows = scaled_coupling.split_with_sizes(ctx.domain_sizes)
             return source_rows.mm(points), target_rows.mm(points), None, None, None

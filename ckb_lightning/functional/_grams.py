@@ -1,4 +1,4 @@
-"""The kernel distances as functions of a pooled Gram matrix, for ``distances`` to call.
+"""The kernel distances as functions of a pooled Gram matrix, for ``distances.py`` to call.
 
 The pooled Gram matrix K holds the kernel's value for every pair of the n source and m target rows,
 with the source first. Its blocks are K_ss, K_tt and the cross block K_ts, (m, n).
@@ -253,7 +253,8 @@ def _dense_whitenings(
         target_matrix = _whitening_matrix(label_gram[n_source:, n_source:], epsilon)
         return [Dense(source_matrix), Dense(target_matrix)]
 
-    # View the two blocks as one batch, as small batches spend their time on calls.
+    # Blocks of one size are viewed as a batch of two, without a copy. That halves the calls to
+    # torch, which take most of the time when the matrices are small.
     row_stride = 2 * n_source
     block_stride = row_stride * n_source + n_source
     blocks = label_gram.contiguous().as_strided(

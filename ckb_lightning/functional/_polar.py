@@ -22,7 +22,8 @@ _SQUARED_NOISE_LEVEL = 1e-12
 _MIN_SINGULAR_VALUE = 1e-6
 #: The iteration has enough steps to bring those singular values this close to 1.
 _TOLERANCE = 1e-8
-#: No step is tuned for a singular value below this, or it would fold the largest down to nearly 0.
+#: No step's scale is chosen for a singular value below this. Such a scale would map the largest
+#: singular value to nearly 0.
 _MIN_TUNED_VALUE = 0.05
 
 
@@ -42,7 +43,8 @@ def polar_factor(matrix: Tensor, solver: Solver = "exact") -> Tensor:
     if n_rows < n_columns:  # Mᵀ M is the smaller product only for a tall matrix.
         return polar_factor(matrix.T, solver).T
 
-    # Decompositions raise on NaN. It still reaches the loss through the Gram matrix.
+    # Decompositions raise on NaN. The caller multiplies the factor by the values that it came from,
+    # so a NaN still reaches the loss.
     matrix = matrix.nan_to_num(0, 0, 0)
     if solver == "iterative":
         return _polar_by_newton_schulz(matrix)

@@ -1,11 +1,16 @@
-"""The three Bures distances, and the maximum mean discrepancy (MMD).
+"""The Bures distance, its kernel and conditional kernel (CKB) forms, and the MMD.
 
-They follow Luo and Ren, "Conditional Bures Metric for Domain Adaptation", CVPR 2021. In the
-formulas, K is a Gram matrix, H the centring matrix, and ‖·‖_* the sum of the singular values.
+They follow Luo and Ren, "Conditional Bures Metric for Domain Adaptation", CVPR 2021. MMD is the
+maximum mean discrepancy. The default kernel is a Gaussian with a *pooled* bandwidth, which is the
+mean squared distance over both samples together.
 
 Each function takes (n, d) source and (m, d) target features and returns a squared distance as a
 scalar tensor. It computes in at least float32 with autocast off. Non-finite input gives NaN and
 does not raise, so that a gradient scaler can skip the batch. Only first derivatives are defined.
+
+Rounding can take a distance just below zero. ``lift_to_zero`` raises it to 0, and keeps its
+gradient. That is skipped for a kernel that is not positive definite, whose distances can truly be
+negative.
 """
 
 import math
@@ -48,7 +53,7 @@ def conditional_kernel_bures(
     CKB is the Bures distance between the two domains' covariance operators of features given
     labels. So it compares how the features vary within the classes. With K_X and K_Y the Gram
     matrices of features and labels, H the centring matrix, G = H K H, C Cᵀ = εn (G_Y + εn I)⁻¹
-    and ‖·‖_* the nuclear norm::
+    and ‖·‖_* the nuclear norm, or the sum of the singular values::
 
         ε tr[G_Xˢ (εn I + G_Yˢ)⁻¹] + ε tr[G_Xᵗ (εm I + G_Yᵗ)⁻¹] - 2/√(nm) ‖(H C_t)ᵀ K_Xᵗˢ (H C_s)‖_*
 
@@ -62,8 +67,9 @@ def conditional_kernel_bures(
             continuous values. No gradient flows to labels.
         target_labels: The target's m labels in any of those forms, usually a model's predictions.
         epsilon: The regulariser ε. Larger values condition less on the labels.
-        feature_kernel: The kernel on features. By default a Gaussian with a pooled bandwidth.
-        label_kernel: The kernel on labels. By default a Gaussian with a pooled bandwidth.
+        feature_kernel: The kernel on features. By default it is a Gaussian with a pooled bandwidth,
+            which is the mean squared distance over both samples together.
+        label_kernel: The kernel on labels, with the same default.
         solver: How the nuclear norm is found. ``"exact"`` decomposes a matrix, and
             ``"iterative"`` uses matrix products alone, so a GPU never waits for the host.
 
@@ -98,6 +104,8 @@ def conditional_kernel_bures(
         )
 
         if is_single_gaussian(feature_kernel):
+            # The fast path gives the same value. A Gaussian with one bandwidth has a gradient in
+            # closed form, so it keeps only one square matrix. It also floors the result at 0.
             whitenings = label_whitening(labels, label_kernel, epsilon)
             bandwidth = feature_kernel.fixed_bandwidth
             distance = gaussian_bures(source_rows, target_rows, bandwidth, whitenings, solver)
@@ -113,8 +121,8 @@ def conditional_kernel_bures(
 def kernel_bures(source: Tensor, target: Tensor, *, kernel: Kernel | None = None) -> Tensor:
     """Return the squared Bures distance between covariance operators in a kernel's space.
 
-    This is CKB without the labels (Luo and Ren, 2021, Eq. 7). With K the Gram matrix, H the
-    centring matrix, G = H K H and ‖·‖_* the nuclear norm::
+    This is CKB without the labels (Luo and Ren, 2021, Eq. 7). In the notation of
+    ``conditional_kernel_bures``, with G and K those of the features::
 
         tr[G_s]/n + tr[G_t]/m - 2/√(nm) ‖H K_ts H‖_*
 
@@ -178,8 +186,8 @@ def bures(source: Tensor, target: Tensor) -> Tensor:
         source_factor = _covariance_factor(source_rows)
         target_factor = _covariance_factor(target_rows)
 
-        # The last trace is the nuclear norm of the factors' product. That norm's gradient is the
-        # polar factor, so the factor itself can be held constant.
+        # The last trace is the nuclear norm of the factors' product, M = U S Vᵀ. Its *polar factor*
+        # P = U Vᵀ gives that norm as ⟨P, M⟩, and is also its gradient. So P can be held constant.
         cross = target_factor @ source_factor.T
         nuclear_norm = (polar_factor(cross.detach()) * cross).sum()
         traces = source_factor.square().sum() + target_factor.square().sum()
@@ -232,5 +240,6 @@ def _covariance_factor(points: Tensor) -> Tensor:
     if n_rows <= width:
         return factor
     # An orthonormal basis of the columns shortens them to d entries, and keeps their products.
+    # It is a constant in the gradient, and NaN reaches the result through ``factor`` alone.
     basis = torch.linalg.qr(factor.detach().nan_to_num(0, 0, 0)).Q
     return basis.T @ factor

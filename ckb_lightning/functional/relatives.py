@@ -2,7 +2,8 @@
 
 Like the functions of ``distances``, each returns a differentiable scalar, and computes in at least
 float32 with autocast off. MMD is the maximum mean discrepancy: the distance between two samples'
-means in a kernel's space.
+means in a kernel's space. The default kernel is a Gaussian with a *pooled* bandwidth, which is the
+mean squared distance over both samples together.
 """
 
 import math
@@ -30,7 +31,7 @@ _SINKHORN_ITERATIONS = 100
 def label_mmd(
     source_labels: Tensor, target_labels: Tensor, *, kernel: Kernel | None = None
 ) -> Tensor:
-    """Return the squared MMD between two domains' labels, which is the CKB paper's MMD term.
+    """Return the squared MMD between two domains' labels, as in Luo and Ren (CVPR 2021).
 
     The gradient reaches float labels, so it pulls predictions towards the source's class shares.
 
@@ -131,14 +132,14 @@ def classwise_mmd(
             source_labels.detach(), target_labels.detach(), source_rows, target_rows
         )
 
-        # Column c of the weights takes the target's mean of class c from the source's.
+        # Column c of the weights subtracts the target's mean of class c from the source's.
         source_weights = source_labels / source_labels.sum(0).clamp_min(1e-12)
         target_weights = -target_labels / target_labels.sum(0).clamp_min(1e-12)
         signed_weights = torch.cat([source_weights, target_weights])
         gram = kernel(source_rows, target_rows)
         class_distances = ((gram @ signed_weights) * signed_weights).sum(0)
         if kernel.positive_definite:
-            class_distances = lift_to_zero(class_distances)
+            class_distances = lift_to_zero(class_distances)  # Only rounding makes them negative.
 
         class_weights = torch.minimum(source_labels.mean(0), target_labels.mean(0))
         distance = class_distances @ class_weights / class_weights.sum().clamp_min(1e-12)
@@ -192,7 +193,7 @@ def _covariance(centred_rows: Tensor) -> Tensor:
 
 
 def _relative_costs(source: Tensor, target: Tensor) -> Tensor:
-    """Return the squared distances from source to target, (n, m), over their pooled mean."""
+    """Return the squared distances from source to target, (n, m), over the mean of all pairs."""
     n_source = len(source)
     points = centred(torch.cat([source, target]))
     squared_norms = points.square().sum(1)
@@ -201,6 +202,7 @@ def _relative_costs(source: Tensor, target: Tensor) -> Tensor:
         + squared_norms[n_source:]
         - 2 * points[:n_source] @ points[n_source:].T
     )
+    # For centred points, the mean squared distance is twice the mean squared norm.
     mean_squared_distance = 2 * squared_norms.detach().mean()
     return squared_distances / mean_squared_distance.clamp_min(1e-30)
 
@@ -219,7 +221,7 @@ def _class_plans(cost: Tensor, is_same_class: Tensor) -> Tensor:
     affinity = torch.exp(-cost / _SINKHORN_REGULARISATION)
 
     # A row's mass is one over the size of its class in its own domain. Any row of that class in
-    # the other domain has just so many links. With no such partner, the mass is 0.
+    # the other domain has exactly that many links. With no such partner, the mass is 0.
     links = is_same_class.double()
     source_mass = (links / links.sum(0).clamp_min(1)).amax(1)
     target_mass = (links / links.sum(1, keepdim=True).clamp_min(1)).amax(0)
