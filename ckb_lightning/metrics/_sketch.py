@@ -1,9 +1,10 @@
 """A summary of two labelled samples, of fixed size, from which their CKB distance is estimated.
 
-CKB is the Bures distance between two domains' covariances of features given labels, in the space of
-a Gaussian kernel. That space has no finite coordinates. Nyström's method gives it some, by
-projecting every row on the span of a few fixed rows, the *landmarks*. The covariances of those
-coordinates follow from sums, which take the same memory for any number of rows.
+Conditional Kernel Bures (CKB) is the Bures distance between two domains' covariances of features
+given labels, in the space of a Gaussian kernel. That space has no finite coordinates. Nyström's
+method gives it some, by projecting every row on the span of a few fixed rows, the *landmarks*. The
+covariances of those coordinates follow from sums, which take the same memory for any number of
+rows.
 
 What the projection misses of a row is its *residual*. Some further rows, the *probes*, are kept to
 estimate how much the residuals add to the distance.
@@ -54,7 +55,7 @@ class FeatureMap(NamedTuple):
         """Return the map onto ``landmarks``, with a bandwidth that suits the whole ``sample``."""
         centre = sample.mean(0)
         total_variance = (sample - centre).square().sum(1).mean()
-        bandwidth = 2 * total_variance.clamp_min(1e-30)
+        bandwidth = 2 * total_variance.clamp_min(1e-30)  # That is the mean squared distance.
 
         gram = _gaussian_kernel(landmarks.double(), landmarks.double(), centre, bandwidth)
         eigenvalues, eigenvectors = torch.linalg.eigh(gram)
@@ -88,8 +89,8 @@ class Sketch:
     Attributes:
         feature_map: Gives the coordinates of features.
         label_map: Gives the coordinates of labels.
-        source_probes: The features of some source rows that are no landmarks.
-        target_probes: The features of some target rows that are no landmarks.
+        source_probes: The features of some source rows that are not landmarks.
+        target_probes: The features of some target rows that are not landmarks.
         landmark_counts: How many of the features' landmarks came from each domain, (2,).
         moments: For each domain, the sum of z zᵀ over its rows, where z is
             [1, feature coordinates, label coordinates]. So [0, 0] counts the rows, and the first
@@ -175,7 +176,7 @@ class Sketch:
             self.label_moments += torch.cat([centred_labels.sum(0), sum_of_squares[None]])
 
     def merge(self, other: "Sketch") -> None:
-        """Add another process's sketch, projected on this one's landmarks."""
+        """Add another sketch to this one in place, projected on this one's landmarks."""
         change_of_basis = torch.block_diag(
             self.moments.new_ones(1, 1),
             self.feature_map.change_of_basis(other.feature_map),
@@ -185,7 +186,7 @@ class Sketch:
         self.label_moments += other.label_moments.to(change_of_basis)
 
     def label_bandwidth_ratio(self) -> float:
-        """Return the labels' bandwidth over all rows, relative to the one that the first gave."""
+        """Return the labels' bandwidth over all rows, relative to the one that ``start`` found."""
         means = self.label_moments / self._row_counts().sum()
         mean_label = means[:-1]
         mean_squared_norm = means[-1]

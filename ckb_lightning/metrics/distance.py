@@ -1,7 +1,10 @@
 """The Conditional Kernel Bures distance (CKB) between whole data sets, as a torchmetrics metric.
 
 Rows first wait in a buffer. While they are few, ``compute`` gives their exact distance. Once they
-are many, they are moved into a ``Sketch``: sums of fixed size, from which it is estimated.
+are many, they are moved into a ``Sketch``: sums of fixed size, from which it is estimated. The
+sketch projects each row on a few fixed ones, the *landmarks*.
+
+``update``, ``forward``, ``compute`` and ``merge_state`` override those of ``torchmetrics.Metric``.
 """
 
 import math
@@ -24,15 +27,19 @@ _BUFFERS = ("source", "source_labels", "target", "target_labels")
 _STATES = (*_BUFFERS, "sketch")
 #: The fewest landmarks that can be asked for.
 _MIN_LANDMARKS = 8
-#: The most landmarks. Twice as many rows are then still within the exact distance's limit.
+#: The most landmarks. Up to twice as many rows get the exact distance, and that function takes at
+#: most 10,000 rows of a domain.
 _MAX_LANDMARKS = 5000
-#: The first rows count as typical while the labels' bandwidth over all rows, relative to theirs,
-#: stays between these two.
+#: The sketch takes the labels' bandwidth from its first rows. Those count as typical while the
+#: bandwidth over all rows, divided by theirs, stays between these two.
 _TYPICAL_BANDWIDTH_RATIOS = (0.8, 1.25)
 
 
 class ConditionalKernelBures(Metric):
-    """The squared CKB distance, with pooled Gaussian kernels, over everything seen so far.
+    """The squared Conditional Kernel Bures distance (CKB) over everything seen so far.
+
+    The kernels on features and on labels are Gaussian. Each one's bandwidth is the mean squared
+    distance over both domains together.
 
     The value is exact until both domains together hold more than twice ``landmarks`` samples. From
     then on, samples are projected onto that many landmarks (Nyström's method), in linear time and
@@ -155,8 +162,11 @@ class ConditionalKernelBures(Metric):
         other_sketch = state["sketch"]
         if other_sketch and self.sketch:
             with no_autocast(self.sketch[0]):
-                Sketch.from_tensors(self.sketch).merge(Sketch.from_tensors(other_sketch))
+                # A ``Sketch`` shares the tensors that it is made from, so this changes the state.
+                sketch = Sketch.from_tensors(self.sketch)
+                sketch.merge(Sketch.from_tensors(other_sketch))
         elif other_sketch:
+            # Later rows are added in place, and must not reach the other instance's sketch.
             self.sketch = [tensor.clone() for tensor in other_sketch]
         self._computed = None  # torchmetrics caches the last result here.
 
@@ -171,6 +181,7 @@ class ConditionalKernelBures(Metric):
             warn("The first samples' labels are not typical of the rest. Shuffle the data.")
 
     def _states_of_all_ranks(self) -> list[dict[str, list[Tensor]]]:
+        """Return every process's state, or only this one's if ``sync_on_compute`` was False."""
         state = {name: getattr(self, name) for name in _STATES}
         _, n_ranks = rank_and_world_size()
         if not self.across_ranks or n_ranks == 1:
@@ -200,7 +211,7 @@ class ConditionalKernelBures(Metric):
         )
 
     def _flush(self, if_more_than: int = 0) -> None:
-        """Move the buffered rows into the sketch, if there are more than so many."""
+        """Move the buffered rows into the sketch, if there are more than ``if_more_than``."""
         n_source = sum(map(len, self.source))
         n_target = sum(map(len, self.target))
         if n_source + n_target <= if_more_than:
@@ -245,7 +256,7 @@ class ConditionalKernelBures(Metric):
 
     def _label_width(self, buffered: dict[int, LabelledRows]) -> int:
         """Return how many columns class indices get as one-hot rows."""
-        if self.sketch:
+        if self.sketch:  # Its first rows have fixed the width.
             return Sketch.from_tensors(self.sketch).label_map.landmarks.shape[1]
         widths = [_implied_width(rows.labels) for rows in buffered.values()]
         return self.num_classes or max(widths)
@@ -273,6 +284,7 @@ def _as_state(metric_or_state: dict[str, Any] | Metric) -> dict[str, Any]:
 
 
 def _detached_copy(batch: Tensor) -> Tensor:
+    """Return a copy to buffer, which later changes to the caller's tensor cannot reach."""
     if batch.is_mps:  # Apple's GPUs have no float64, which the sketch needs.
         return batch.detach().to("cpu", copy=True)
     return batch.detach().to(batch.device, copy=True)

@@ -1,6 +1,8 @@
 """Scores of a classifier's predictions that need no labels, as torchmetrics.
 
 They serve to compare runs on a target that has no labels. Each is at most 1, and higher is better.
+As in any ``torchmetrics.Metric``, ``update`` adds a batch, and ``compute`` scores all the rows so
+far.
 """
 
 import math
@@ -88,7 +90,8 @@ class InformationMaximisation(Metric):
     is_differentiable = False
     full_state_update = False
 
-    #: The sum of each class's probabilities.
+    #: The sum of each class's probabilities over the rows. Divided by ``count``, it gives the
+    #: shares.
     shares: Tensor
     #: The sum of the rows' entropies.
     entropy: Tensor
