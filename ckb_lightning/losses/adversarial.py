@@ -2,7 +2,11 @@
 
 The discriminator is a small network that learns to tell source rows from target rows. Its gradient
 is reversed on the way back to the features, so they learn to make the domains look alike. In the
-docstrings, *progress* is the fraction of the run that has passed.
+docstrings, *progress* is the fraction of the run that has passed. The factor ``context.ramp`` is
+tanh(5 progress).
+
+Each class is a ``LossTerm``. The model calls its ``setup`` once the sizes are known, and its
+``forward`` on a batch of each domain in every training step.
 """
 
 import math
@@ -28,11 +32,11 @@ class DANNTerm(LossTerm):
     reversed. The value is the discriminator's binary cross-entropy, with the source as class 1 and
     both domains weighted equally. It is log 2 if the discriminator only guesses.
 
-    The term starts at the first step. In place of a warm-up, the reversed gradient ramps up by
-    tanh(5 progress).
+    By default the term starts at the first step. In place of a warm-up, the reversed gradient ramps
+    up by tanh(5 progress).
     """
 
-    warmups = 0
+    warmups = 0  # The default start, as a multiple of the model's warm-up.
 
     def setup(self, context: Context) -> None:
         super().setup(context)
@@ -84,7 +88,7 @@ class CDANTerm(DANNTerm):
     needs_classes = True
 
     def setup(self, context: Context) -> None:
-        # The discriminator's width depends on this, so it has to come first.
+        # ``DANNTerm.setup`` builds the discriminator, whose width depends on this.
         self.uses_projections = context.width * context.outputs > _MAX_OUTER_PRODUCT_SIZE
         super().setup(context)
         if self.uses_projections:

@@ -1,9 +1,14 @@
 """Terms that pull the two domains together, each by one distance from ``functional``.
 
-A term gets the network's features, scores and labels for a batch of each domain. The target's
-labels are pseudo-labels, which by default are the model's own predictions. Kernels and ε are
-settings of the model, and reach the terms through their ``context``. Every term takes a
-``weight``, which is its factor in the objective, and a ``start``, which is when it begins.
+A term gets the network's features, scores and labels for a batch of each domain. For the target,
+those labels are pseudo-labels, which by default are the model's own predictions. Kernels and ε are
+settings of the model, and reach the terms through their ``context``. Every term takes a ``weight``,
+which is its factor in the objective, and a ``start``, which is when it begins. With ``start=None``
+it waits for the model's ``warmup``, in which the model trains on the source alone.
+
+Two flags of ``LossTerm`` are set here. ``needs_classes`` leaves a term out of a regression.
+``conditional`` says that it reads the pseudo-labels, and so is not given rows whose pseudo-label
+another term has rejected.
 """
 
 from torch import Tensor
@@ -51,8 +56,9 @@ class CKBTerm(LossTerm):
 class LabelMMDTerm(LossTerm):
     """The squared maximum mean discrepancy between source labels and target predictions.
 
-    This is the CKB paper's MMD term. It pulls the target's predictions towards the source's class
-    shares, so it assumes that those shares have not shifted. It uses the model's ``label_kernel``.
+    This is the MMD term of Luo and Ren (CVPR 2021). It pulls the target's predictions towards the
+    source's class shares, so it assumes that those shares have not shifted. It uses the model's
+    ``label_kernel``.
     """
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:

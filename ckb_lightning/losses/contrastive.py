@@ -2,7 +2,11 @@
 
 CAN labels the target by clustering it. Its loss then pulls each class together across the two
 domains, and pushes different classes apart. It measures both by the maximum mean discrepancy (MMD),
-which is the distance between two samples' means in a kernel's space.
+which is the distance between two samples' means in a kernel's space. "The paper" in this file is
+CAN's.
+
+The term is a ``Labeller``: the model calls its ``assign`` from time to time to give the target
+pseudo-labels, and its ``forward`` on a batch of each domain in every training step.
 """
 
 import torch
@@ -32,14 +36,15 @@ class CANTerm(Labeller):
     Args:
         weight: The term's factor in the objective, the paper's β. With 0, the term only labels the
             target for other terms.
-        start: When the term begins: a share of the run if below 1, otherwise a step.
+        start: When the term begins: a share of the run if below 1, otherwise a step. By default it
+            follows the model's ``warmup``, in which the model trains on the source alone.
         period: How often the target is clustered again, as a share of the run.
         distance: The paper's D₀. A row is left out unless (1 - cosine) / 2 to its centre is below
             this. The default turns that filter off.
         fewest: The paper's N₀. A class is left out unless it keeps more rows than this.
     """
 
-    class_aware = True
+    class_aware = True  # The loader gives half of each batch the same few classes in both domains.
 
     def __init__(
         self,
@@ -63,7 +68,7 @@ class CANTerm(Labeller):
         return labels * has_enough_rows
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        pseudo_labels = target.trusted_labels
+        pseudo_labels = target.trusted_labels  # The rows that ``assign`` left out are zeros.
         with no_autocast(source.features):
             feature_discrepancy = _contrastive_discrepancy(
                 source.features, target.features, source.labels, pseudo_labels
@@ -109,14 +114,14 @@ def _spherical_k_means(
 
 
 def _contrastive_discrepancy(
-    source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
+    source: Tensor, target: Tensor, source_labels: Tensor, pseudo_labels: Tensor
 ) -> Tensor:
     """Return the mean MMD² within classes minus that between them (the paper's Eq. 5).
 
     Only the classes that both domains have in this batch count.
     """
-    mmds = _mmds_between_classes(source, target, source_labels, target_labels)
-    is_shared = (source_labels.any(0) & target_labels.any(0)).to(mmds)
+    mmds = _mmds_between_classes(source, target, source_labels, pseudo_labels)
+    is_shared = (source_labels.any(0) & pseudo_labels.any(0)).to(mmds)
     within_classes = is_shared @ mmds.diagonal()
     between_classes = is_shared @ mmds @ is_shared - within_classes
 
@@ -126,7 +131,7 @@ def _contrastive_discrepancy(
 
 
 def _mmds_between_classes(
-    source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
+    source: Tensor, target: Tensor, source_labels: Tensor, pseudo_labels: Tensor
 ) -> Tensor:
     """Return the MMD² between each source class and each target class, (classes, classes)."""
     gram = _multi_bandwidth_gram(torch.cat([source, target]))
@@ -134,7 +139,7 @@ def _mmds_between_classes(
     # Each column averages the rows of one class in one domain, with the source's classes first.
     # So ``products`` holds the inner products of all those means in the kernel's space.
     source_weights = normalize(source_labels, p=1, dim=0)
-    target_weights = normalize(target_labels, p=1, dim=0)
+    target_weights = normalize(pseudo_labels, p=1, dim=0)
     weights = torch.block_diag(source_weights, target_weights)
     products = weights.T @ gram @ weights
 

@@ -1,7 +1,8 @@
 """The distances of ``functional`` as ``nn.Module`` losses, for any PyTorch loop.
 
 Each loss holds the settings of its function, has no parameters, and returns a squared distance as a
-scalar. Add it, with a weight, to the loss on the source's labels.
+scalar. Add it, with a weight, to the loss on the source's labels. A *pooled* bandwidth, which the
+default kernel has, is the mean squared distance over both samples together.
 """
 
 from torch import Tensor, nn

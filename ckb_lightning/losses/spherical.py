@@ -1,9 +1,14 @@
 """The terms of Robust Spherical Domain Adaptation, RSDA (Gu, Sun and Xu, CVPR 2020).
 
 RSDA keeps the features on a sphere, so that only their directions count. It aligns the domains
-with ``SphericalDANNTerm`` and optionally ``MSTNTerm``, trains on the target's own predicted classes
+with ``SphericalDANNTerm`` and optionally ``MSTNTerm``, trains on pseudo-labels of the target
 with ``RobustLabelTerm``, and makes them surer with ``FeatureEntropyTerm``. In the docstrings,
-*progress* is the fraction of the run that has passed.
+*progress* is the fraction of the run that has passed, and ``context.ramp`` is tanh(5 progress).
+
+Each term is a ``LossTerm``. The model calls its ``setup`` once the sizes are known, and its
+``forward`` on a batch of each domain in every training step. Unless it says otherwise, a term first
+waits for the model's ``warmup``, in which the model trains on the source alone. The model's
+``alignment_weight`` does not apply to a term with ``aligns = False``.
 """
 
 import math
@@ -39,13 +44,14 @@ class SphericalDANNTerm(DANNTerm):
     """Domain-adversarial training on a sphere, as in RSDA (Gu, Sun and Xu, 2020).
 
     This is ``DANNTerm`` with a discriminator whose layers map spheres to spheres. It also makes
-    the model's classifier a spherical one.
+    the model's classifier a spherical one. By default it starts at the first step.
     """
 
     needs_classes = True
     head = "spherical"
 
     def _build_discriminator(self, input_width: int) -> nn.Sequential:
+        """Return the network that ``DANNTerm.setup`` installs, with spherical layers."""
         # A sphere takes one more coordinate than its tangent plane, where the linear layer acts.
         hidden_width = DISCRIMINATOR_WIDTH + 1
         return nn.Sequential(
@@ -60,11 +66,11 @@ class MSTNTerm(LossTerm):
 
     The value is the sum of the cosine distances between each class's centroids in the two domains,
     times tanh(5 progress). Target rows count for their predicted class. The centroids are moving
-    averages, which keep 0.7 of their last value. The term starts at the first step.
+    averages, which keep 0.7 of their last value. By default the term starts at the first step.
     """
 
     needs_classes = True
-    warmups = 0
+    warmups = 0  # The default start, as a multiple of the model's warm-up.
 
     def setup(self, context: Context) -> None:
         super().setup(context)
@@ -84,6 +90,7 @@ class MSTNTerm(LossTerm):
             finite_centroids = centroids.detach().where(centroids.isfinite(), self.centroids)
             self.centroids.copy_(finite_centroids)
 
+        # The product is over the two domains, so each class gets the cosine of its two centroids.
         cosines = normalize(centroids, dim=2).prod(0).sum(1)
         is_seen_in_both = centroids.any(2).all(0)
         return self.context.ramp * ((1 - cosines) * is_seen_in_both).sum()
@@ -117,13 +124,18 @@ class RobustLabelTerm(Labeller):
 
     Args:
         weight: The term's factor in the objective. With 0, it only labels.
-        start: When the term begins: a share of the run if below 1, otherwise a step.
+        start: When the term begins: a share of the run if below 1, otherwise a step. By default it
+            follows the model's ``warmup``.
         period: How often the target is labelled again, as a share of the run.
     """
 
     aligns = False
 
     def assign(self, source: DomainOutput, target: DomainOutput) -> Tensor:
+        """Return one-hot pseudo-labels times their weights, with zeros for the rejected rows.
+
+        This is the hook of ``Labeller``, which the model calls once in each ``period``.
+        """
         points = normalize(target.features)
         n_classes = target.scores.shape[1]
         labels = one_hot(target.scores.argmax(1), n_classes).to(points)
@@ -138,7 +150,7 @@ class RobustLabelTerm(Labeller):
         return posteriors * is_accepted
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        labels = target.trusted_labels
+        labels = target.trusted_labels  # The pseudo-labels times their weights, from ``assign``.
         errors = 1 - target.scores.softmax(1)
         return (labels * errors).sum() / labels.sum().clamp_min(1e-10)
 

@@ -3,6 +3,9 @@
 SymNets has two classifiers on the same features, one for each domain. One softmax over both their
 outputs gives *joint* probabilities of (domain, class). Summed over the classes, those act as a
 domain discriminator, and summed over the domains as a classifier.
+
+The term is a ``LossTerm``. The model calls its ``setup`` once the sizes are known, and its
+``forward`` on a batch of each domain in every training step.
 """
 
 import torch
@@ -25,12 +28,13 @@ class SymNetsTerm(LossTerm):
     predictions. The two losses on the target's features ramp up by tanh(5 progress), where
     progress is the fraction of the run that has passed.
 
-    The term takes the place of the model's own loss on the source, and starts at the first step.
+    The term takes the place of the model's own loss on the source, and by default starts at the
+    first step.
     """
 
     needs_classes = True
-    supervises = True
-    warmups = 0
+    supervises = True  # The model leaves out its own loss on the source.
+    warmups = 0  # The default start, as a multiple of the model's warm-up.
 
     def setup(self, context: Context) -> None:
         super().setup(context)

@@ -3,7 +3,7 @@
 An adaptation method is a set of named terms. In each training step, the model runs a batch of the
 labelled source and one of the unlabelled target through its network, gives every term both
 ``DomainOutput``s, and adds the weighted values to its loss. A *pseudo-label* is the label that a
-target row is assumed to have.
+target row is assumed to have. *Target labels* are the few true ones that the user may give.
 """
 
 import math
@@ -27,15 +27,16 @@ class DomainOutput:
     """One domain's batch after the forward pass, gathered from every device.
 
     Attributes:
-        features: The bottleneck's output, (n, width).
+        features: What the model's last layer is given, (n, width). It is the bottleneck's output.
         scores: Logits, or standardised predictions in regression, (n, outputs).
         labels: Floats, (n, outputs), with no gradient. For the source they are the true labels,
-            one-hot for classes. For the target they are pseudo-labels: those of
-            ``SelfTraining`` if it runs, and otherwise the model's own predictions.
-        answers: The target's true labels, (n, outputs), if the user gave some, with NaN in the
-            other rows. They stand in ``labels`` too.
+            one-hot for classes. For the target they are pseudo-labels: those of a ``Labeller`` or
+            of ``SelfTraining`` if one runs, and otherwise the model's own predictions.
+        answers: The target labels that the user gave, (n, outputs), with NaN in the other rows.
+            They replace those rows' pseudo-labels in ``labels`` too. It is None if there are none.
         origins: With several sources, the index of the source that each row came from, (n,).
-        weights: Under a ``Labeller``, how far each target row's label is trusted, from 0 to 1.
+        weights: Under a ``Labeller``, how far each target row's label is trusted, from 0 to 1. It
+            is None otherwise.
     """
 
     features: Tensor
@@ -70,15 +71,17 @@ class Context:
         width: The number of features in a row.
         outputs: The number of classes, or of predicted values.
         classification: Whether the labels are classes.
-        epsilon: The regulariser ε of the CKB distance.
-        feature_kernel: The model's kernel on features. None is a Gaussian with a pooled bandwidth.
-        label_kernel: The model's kernel on labels. None is a Gaussian with a pooled bandwidth.
+        epsilon: The regulariser ε of the Conditional Kernel Bures distance.
+        feature_kernel: The model's kernel on features. None is a Gaussian whose bandwidth is the
+            mean squared distance over both batches together.
+        label_kernel: The model's kernel on labels. None is that Gaussian too.
         progress: The fraction of the run that has passed, from 0 to 1.
         fixed_embeddings: Whether the backbone has nothing to train.
         steps: The length of the run, in training steps.
-        fine_tunes: Whether a pretrained backbone is unfrozen, or is self-trained with batch norm.
+        fine_tunes: Whether a pretrained backbone gets the gentler learning rates for fine-tuning.
+            It does if it is unfrozen during the run, or has batch norm and is self-trained.
         class_weights: The weight that the user gave each class, (outputs,), if any.
-        foreign: The indices of the outputs that are no class of the source.
+        foreign: The indices of the outputs for classes that the source lacks.
         unknown: The index of the output for rows that fit no class, if there is one. It is among
             the ``foreign`` ones.
         sourceless: Whether there is no source. Terms then get the target in its place.
@@ -118,7 +121,7 @@ class Context:
 
 
 class LossTerm(nn.Module):
-    """The base class of terms, which turn a batch into a scalar with no memory of earlier batches.
+    """The base class of terms, each of which turns a batch of both domains into a scalar.
 
     A subclass implements ``forward``, and creates any parameters in ``setup``. Keep each
     constructor argument in an attribute of the same name, so that a checkpoint can rebuild it.
@@ -141,15 +144,15 @@ class LossTerm(nn.Module):
     #: Whether the term aligns the domains, so that the model's ``alignment_weight`` (λ₂)
     #: multiplies its weight.
     aligns: ClassVar[bool] = True
-    #: Whether the term has no meaning in regression.
+    #: Whether the term has no meaning in regression, so that a regression leaves it out.
     needs_classes: ClassVar[bool] = False
     #: The default start, as a multiple of the model's ``warmup``.
     warmups: ClassVar[int] = 1
-    #: Whether it reads the target's labels, and so should not get rows that a ``Labeller`` rejects.
+    #: Whether it reads the pseudo-labels, and so should not get rows that a ``Labeller`` rejects.
     conditional: ClassVar[bool] = False
     #: Whether it includes the loss on the source's labels, which the model then leaves out.
     supervises: ClassVar[bool] = False
-    #: The kind of last layer that the model must have, if it is not a plain linear one.
+    #: The kind of last layer that the model must have, such as "spherical". With None, any will do.
     head: ClassVar[str | None] = None
 
     context: Context
@@ -182,7 +185,8 @@ class Labeller(LossTerm):
 
     Args:
         weight: The term's factor in the objective. With 0, it only labels.
-        start: When the term begins: a share of the run if below 1, otherwise a step.
+        start: When the term begins: a share of the run if below 1, otherwise a step. By default it
+            follows the model's ``warmup``. Until then, it does not label either.
         period: How often the target is labelled again, as a share of the run.
 
     Raises:

@@ -1,6 +1,8 @@
 """Terms that make a classifier's predictions on the unlabelled target more decided.
 
-They look at the target alone, so the model's ``alignment_weight`` does not apply to them.
+They look at the target alone, so the model's ``alignment_weight`` does not apply to them, which is
+what ``aligns = False`` says. The model's ``warmup`` is the first part of the run, in which it
+trains on the source alone.
 """
 
 from torch import Tensor
@@ -15,7 +17,7 @@ class EntropyTerm(LossTerm):
     Args:
         weight: The term's factor in the objective.
         start: When the term begins: a share of the run if below 1, otherwise a step. By default
-            it waits for twice the model's ``warmup``, as in the CKB paper.
+            it waits for twice the model's ``warmup``, as in Luo and Ren (CVPR 2021).
     """
 
     aligns = False
