@@ -1,11 +1,12 @@
 """The recommended method, as functions of tensors. Nothing here needs Lightning.
 
-Start at ``adaptation.py``, which puts these parts together:
+It is the package's default method, and is not that of the CKB paper. Start at ``adaptation.py``,
+which puts these parts together:
 
 - The model that does not adapt: ``stack``, fitted by ``stack_fit``.
-- The ensemble that labels the target: ``ensemble``, with the learners of ``panel``, weighted by
-  ``evidence``.
-- The network that is distilled from those labels: ``student``.
+- The simple learners that give the target pseudo-labels together: ``ensemble``. They are listed in
+  ``panel``, and weighted by ``evidence``.
+- The network that is distilled from those pseudo-labels: ``student``.
 - How far to trust it: ``blend`` gives its weight, and ``estimate`` the expected accuracy.
 """
 

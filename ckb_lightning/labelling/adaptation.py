@@ -1,12 +1,15 @@
 """The recommended method, from both domains' vectors to a model of the target.
 
 1. A *stack* of boosted trees and linear models learns the source. It does not adapt.
-2. An *ensemble* of simple learners gives a sample of the target soft pseudo-labels, which are its
-   *consensus*.
-3. A small network, the *student*, is distilled from those, so that it can predict any row.
+2. An *ensemble* of simple learners gives a sample of the target soft pseudo-labels. Each learner
+   casts a *vote*, and the weighted mean of the votes is the *consensus*.
+3. A small network, the *student*, is distilled from the consensus, so that it can predict any row.
 
 A prediction is a *blend* of the stack's and the student's. The student's weight grows with the
 evidence of a shift that the ensemble's learners can mend.
+
+*Target labels* are the few true labels of the target that the user may give. All three steps use
+them.
 """
 
 from collections.abc import Mapping
@@ -47,9 +50,10 @@ from ckb_lightning.labelling.stack_fit import HeldOut, fit_stack
 from ckb_lightning.labelling.student import LabelledRows, Student, distil
 from ckb_lightning.labelling.votes import Labelling
 
-#: Past so many outputs, the student trains for longer in proportion.
-_OUTPUTS_PER_RUN = 250
-#: The disagreement between the stack and the ensemble that stands for a large shift.
+#: With more outputs than this, the student's steps grow in proportion to the outputs.
+_OUTPUTS_PER_DEFAULT_RUN = 250
+#: The disagreement between the stack and the ensemble that stands for a large shift, where the
+#: stack's ``min_blend_weight`` is set. For classes it is a fraction of the rows.
 _LARGE_DISAGREEMENT = 0.3
 
 
@@ -84,14 +88,16 @@ class Adaptation:
 
     Attributes:
         student: The network that was distilled from the pseudo-labels.
-        stack: The model that does not adapt, if it keeps a weight in the blend.
+        stack: The model that does not adapt. It is None if none was fitted, or its weight is 0.
         temperature: The student's logits are divided by it before they are blended.
         adapted: Whether the target had enough rows to adapt to.
-        estimate: The estimated accuracy on the target, where there can be one.
+        estimate: The estimated accuracy on the target's unlabelled rows. It is None in regression,
+            with an unknown class, with no source, with no such rows, and if nothing adapted.
         deviation: In regression, the expected size of each output's error, (outputs,).
         learner_weights: Each learner's weight in the pseudo-labels.
         source_weights: With several sources, each one's weight in them.
-        held_out: The stack's cross-validated predictions of the source.
+        held_out: The stack's cross-validated predictions of the source, if a stack was fitted. They
+            are kept even if it got the weight 0.
     """
 
     student: Student
@@ -106,7 +112,7 @@ class Adaptation:
 
     @property
     def student_weight(self) -> float:
-        """The adapted network's weight in a prediction, from 0 to 1."""
+        """The student's weight in a prediction, from 0 to 1. It is 0 if nothing adapted."""
         if self.stack is not None:
             return 1 - self.stack.blend_weight
         return float(self.adapted)
@@ -118,7 +124,8 @@ class AdaptResult(NamedTuple):
     Attributes:
         model: The adapted model.
         target_rows: The indices of the target's rows that were adapted to.
-        unadapted: Their logits or values by a model that did not adapt, if there is a target.
+        unadapted: Their logits or values by a model that did not adapt. It is None if the target is
+            empty, or there is no such model.
     """
 
     model: Adaptation
@@ -175,7 +182,8 @@ def adapt(
             recipe = replace(recipe, learners=without_networks(default_panel(), CLASSIFICATION))
         ensemble = _run_ensemble(source_sample, target_sample, n_outputs, recipe)
 
-        # If it rejected one of several sources, the stack must not learn that source either.
+        # ``usage`` is each source's weight in the consensus. If the ensemble gave one of several
+        # sources none, the stack is fitted again without that source.
         if ensemble is not None and source_ids is not None and not all(ensemble.usage):
             is_used = torch.tensor(ensemble.usage)[source_ids] > 0
             used_source = whole_source.select(is_used)
@@ -213,7 +221,7 @@ def adapt_without_source(
     class_counts: list[int] | None = None,
     stack: Stack | None = None,
 ) -> Adaptation | None:
-    """Improve a trained classifier by the target's own clusters.
+    """Improve a trained classifier by the target's clusters, and distil the result into a student.
 
     Args:
         target: The classifier's embeddings of a sample of the target, (m, width).
@@ -221,7 +229,8 @@ def adapt_without_source(
         recipe: The settings, of which only the seed is used.
         target_labels: True class indices of some rows, and -1 for the others.
         class_counts: The rows of each class in the classifier's source, if they are known.
-        stack: The classifier's own stack. It keeps the weight that it would under a large shift.
+        stack: The classifier's own stack, if it has one. A copy joins the new model, with the
+            weight that it would have under a large shift.
 
     Returns:
         The adapted model, or None if the target has too few distinct rows.
@@ -265,7 +274,8 @@ def _fit_stack(
         rows = choose_source_rows(source.labels, max_rows, np.random.RandomState(recipe.seed))
         source = source.select(np.sort(rows))
 
-    # The target's first labels are kept back to calibrate the stack. It learns any further ones.
+    # The first target labels are kept back for ``_weigh_stack`` to calibrate the stack with. It
+    # learns any further ones.
     vectors = source.vectors
     labels = task.dense_labels(source.labels, n_outputs)
     if len(target.known_labels) > CALIBRATION_ROWS:
@@ -282,10 +292,13 @@ def _fit_stack(
 def _fit_stack_to_classes(
     vectors: Tensor, labels: Tensor, class_indices: Tensor, seed: int
 ) -> tuple[Stack, HeldOut] | None:
-    """Fit a stack to the rows of some classes. It has an output for every column of ``labels``."""
-    own_labels = labels[:, class_indices]
-    rows = own_labels.any(1)
-    fitted = fit_stack(vectors[rows], own_labels[rows], CLASSIFICATION, seed)
+    """Fit a stack to the source's classes, and give it an output for every column of ``labels``.
+
+    A row whose target label names a class outside ``class_indices`` is left out.
+    """
+    source_class_labels = labels[:, class_indices]
+    rows = source_class_labels.any(1)
+    fitted = fit_stack(vectors[rows], source_class_labels[rows], CLASSIFICATION, seed)
     if fitted is None:
         return None
 
@@ -302,14 +315,18 @@ def _networks_are_needless(
     That is so for most rare outcomes. The ensemble's networks, which take most of a fit's time,
     would then change neither a prediction nor the estimate.
     """
+    # The shortcut is only for the default learners, and for a stack of classes. In regression there
+    # are no ``class_indices``.
     if recipe.learners is not None or held_out is None or held_out.class_indices is None:
         return False
 
-    # The ensemble has a further say in each of these cases.
+    # In these cases the ensemble does more than vote: it weighs the sources, takes in the target
+    # labels, or finds the rows of no class.
     has_several_sources = source.ids is not None and bool(source.ids.any())
     if has_several_sources or target.is_labelled.any() or recipe.unknown is not None:
         return False
 
+    # The student's weight is at most this, even if the stack and the consensus never agree.
     best_case = suitability(held_out, CLASSIFICATION, disagreement=1.0)
     return snap_weight(best_case) == 0
 
@@ -317,7 +334,7 @@ def _networks_are_needless(
 def _run_ensemble(
     source: _Source, target: TargetSample, n_outputs: int, recipe: Recipe
 ) -> Labelling | None:
-    """Return the ensemble's labels of the target, or None if a domain has too few rows."""
+    """Return the ensemble's pseudo-labels, or None if a domain has too few rows."""
     if len(target.vectors) < MIN_TARGET_ROWS or len(source.vectors) < 2:
         return None
 
@@ -334,7 +351,7 @@ def _run_ensemble(
         false_unknown_rate=recipe.false_unknown_rate,
     )
 
-    # The ensemble knows nothing of any last classes that no row has.
+    # The ensemble's columns end at the highest class that it was shown. Any later ones get 0.
     padding = (0, n_outputs - ensemble.labels.shape[1])
     ensemble.labels = pad(ensemble.labels, padding)
     if ensemble.leave_one_out_predictions is not None:
@@ -345,7 +362,10 @@ def _run_ensemble(
 def _unadapted_scores(
     stack: Stack | None, ensemble: Labelling | None, target: TargetSample, task: Task
 ) -> Tensor | None:
-    """Return the target's logits or values by the stack, or else by the learner ``source_only``."""
+    """Return the target's logits or values by a model that did not adapt, if there is one.
+
+    That is the stack, or else the ensemble's learner ``source_only``.
+    """
     if stack is not None and len(target.vectors):
         return stack(target.vectors)
     if ensemble is not None and "source_only" in ensemble.votes:
@@ -356,8 +376,10 @@ def _unadapted_scores(
 def _weigh_stack(
     stack: Stack, held_out: HeldOut, ensemble: Labelling | None, shift: float, target: TargetSample
 ) -> None:
-    """Set the stack's weight in the blend, and calibrate it on any labels of the target."""
-    stack.min_blend_weight = stack_weight(held_out, stack.task, 1.0, _LARGE_DISAGREEMENT)
+    """Set the stack's weight in the blend, and calibrate it on any target labels, in place."""
+    stack.min_blend_weight = stack_weight(
+        held_out, stack.task, shift=1.0, disagreement=_LARGE_DISAGREEMENT
+    )
 
     consensus = None
     if ensemble is not None:
@@ -365,6 +387,7 @@ def _weigh_stack(
         disagreement = stack.task.disagreement(stack_alone, ensemble.labels)
         stack.blend_weight = stack_weight(held_out, stack.task, shift, disagreement)
         if ensemble.leave_one_out_predictions is not None:
+            # There is one for each row with a target label, in the order of ``known_labels``.
             consensus = ensemble.leave_one_out_predictions[:CALIBRATION_ROWS]
 
     if len(target.known_labels):
@@ -387,10 +410,13 @@ def _distil_student(
     n_outputs: int,
     recipe: Recipe,
 ) -> Student:
-    """Fit the student to the pseudo-labels, or with none to the true labels of both domains."""
+    """Fit the student to the pseudo-labels, with the source beside them at a small weight.
+
+    With no ensemble, it learns the source and any target labels instead.
+    """
     task = task_of(source.labels)
     source_rows = LabelledRows(source.vectors, task.dense_labels(source.labels, n_outputs))
-    steps = max(recipe.steps, recipe.steps * n_outputs // _OUTPUTS_PER_RUN)
+    steps = max(recipe.steps, recipe.steps * n_outputs // _OUTPUTS_PER_DEFAULT_RUN)
 
     if ensemble is None:
         vectors = torch.cat([source_rows.vectors, target.labelled_vectors])
@@ -407,7 +433,7 @@ def _distil_student(
 def _expected_deviation(
     ensemble: Labelling, stack: Stack | None, held_out: HeldOut | None
 ) -> Tensor | None:
-    """In regression, return the mean of the ensemble's and the stack's errors, by their weights."""
+    """In regression, return the blend of the ensemble's and the stack's errors. Otherwise None."""
     if ensemble.deviation is None or stack is None or held_out is None:
         return ensemble.deviation
     stack_errors = held_out.stack_predictions - held_out.labels
@@ -423,26 +449,31 @@ def _can_estimate_accuracy(task: Task, target: TargetSample, recipe: Recipe) -> 
 def _estimate_and_calibrate(
     model: Adaptation, ensemble: Labelling, stack: Stack | None, shift: float, target: TargetSample
 ) -> None:
-    """Set the model's estimate for the unlabelled rows, and give the student that confidence."""
+    """Set the model's estimate for the unlabelled rows, and the student's temperature.
+
+    The temperature makes the student's mean confidence equal to its estimated accuracy. A
+    *disputed* row is one whose class depends on whether the class shares changed or the whole
+    target moved. Such rows lower the estimate.
+    """
     is_unlabelled = ~target.is_labelled
     consensus = ensemble.labels[is_unlabelled]
     unadapted_classes = ensemble.unadapted_classes[is_unlabelled]
 
-    def disputed_fraction(probabilities: Tensor, adaptation: float) -> float:
-        if target.is_labelled.any():  # True labels have settled the dispute.
+    def disputed_fraction(probabilities: Tensor, max_consensus_weight: float) -> float:
+        if target.is_labelled.any():  # Target labels have settled the dispute.
             return 0.0
-        return ensemble.disputed_fraction(probabilities.argmax(1), adaptation)
+        return ensemble.disputed_fraction(probabilities.argmax(1), max_consensus_weight)
 
-    disputed = disputed_fraction(ensemble.labels, 1.0)
+    disputed = disputed_fraction(ensemble.labels, max_consensus_weight=1.0)
     model.estimate = estimate_accuracy(consensus, unadapted_classes, disputed=disputed)
     student_accuracy = model.estimate.accuracy
 
     if stack is not None and model.held_out is not None:
         stack_probabilities = stack(target.vectors).softmax(1)
         blended = ensemble.labels.lerp(stack_probabilities, stack.blend_weight)
-        possible_adaptation = 1.0
+        max_consensus_weight = 1.0
         if stack.blend_weight:
-            possible_adaptation = shift * (1 - stack.min_blend_weight)
+            max_consensus_weight = shift * (1 - stack.min_blend_weight)
 
         model.estimate = estimate_blend_accuracy(
             estimate_accuracy(consensus, unadapted_classes),
@@ -450,8 +481,10 @@ def _estimate_and_calibrate(
             stack.blend_weight,
             model.held_out,
             shift,
-            disputed_fraction(blended, possible_adaptation),
+            disputed_fraction(blended, max_consensus_weight),
         )
+        # The blend's estimate is the student's too, if the student predicts alone or if the inputs
+        # say nothing of the label.
         if not stack.blend_weight or model.estimate.guessing:
             student_accuracy = model.estimate.accuracy
 

@@ -21,34 +21,39 @@ from ckb_lightning.labelling.evidence import Evidence, offset_axes
 from ckb_lightning.labelling.ramp import Ramp
 from ckb_lightning.labelling.stack_fit import HeldOut
 
-#: The domains' means count as equal at p = 1e-2, and as different at p = 1e-4.
+# A ``Ramp(start, end)`` is a soft threshold: 0 up to ``start``, rising to 1 at ``end``.
+
+#: The range of -log10(p) over which the domains' means come to count as different: from p = 1e-2 to
+#: p = 1e-4.
 _MEAN_TEST_DIGITS = Ramp(2, 4)
-#: The domains count as separate below this overlap of nearest neighbours, and as mixed above it.
-#: Two samples of one distribution have 0.5.
+#: The overlap is how often a target row's nearest neighbour is in the source. The domains count as
+#: separate below this range, and as mixed above it. Two samples of one distribution have 0.5.
 _NEIGHBOUR_OVERLAP = Ramp(0.3, 0.4)
 
-#: What a linear model loses against the stack, over the most that adapting could gain. At the upper
-#: end, the ensemble would likely lose more by its simplicity than it gains by adapting.
+#: What a linear model loses against the stack, divided by the most that adapting could gain. At the
+#: upper end, the ensemble would likely lose more by its simplicity than it gains by adapting.
 _COST_OVER_GAIN = Ramp(0.3, 0.7)
-#: The stack may be right on so many more held-out rows than a linear model by luck alone.
-_LUCKY_ROWS = 2
+#: The stack's lead over a linear model is first reduced by this many held-out rows.
+_IGNORED_LEAD_ROWS = 2
 #: For classes, the possible gain counts as at least this fraction of the rows.
 _MIN_GAIN = 1e-3
 #: In regression the ensemble has boosted trees too, so it bears only this part of that loss.
 _LINEAR_PART_OF_ENSEMBLE = 0.5
-#: In regression, the two models' disagreement over the stack's own error. A small one is noise.
+#: In regression, the two models' disagreement divided by the stack's error. A small one is noise.
 _DISAGREEMENT_OVER_ERROR = Ramp(0, 0.7)
 
-#: The ``_prior_sensitivity`` over which an outcome comes to count as rare and hard to predict.
+#: The range of ``_prior_sensitivity`` in which an outcome comes to count as rare and hard to
+#: predict.
 _PRIOR_SENSITIVITY = Ramp(0.35, 0.55)
 #: With fewer held-out rows, the stack leans on the class shares for want of rows alone.
 _FEW_ROWS = 500
-#: The classes of so small a source count as even if the rarest has this fraction of an equal share.
+#: Such a source goes by the size of its rarest class, as a fraction of an equal share. Its classes
+#: count as uneven below this range, and as even above it.
 _RAREST_CLASS_SIZE = Ramp(0.35, 0.45)
-#: The stack's mean recall over which the classes come to count as separate clusters.
+#: The range of the stack's mean recall in which the classes come to count as separate clusters.
 _SEPARATE_RECALL = Ramp(0.85, 0.95)
 
-#: A model with a weight below this is dropped, so that only one has to be kept and run.
+#: A weight this close to 0 or 1 is rounded to it. A stack with the weight 0 need not be kept.
 _NEGLIGIBLE_WEIGHT = 0.05
 
 
@@ -114,7 +119,8 @@ def suitability(held_out: HeldOut, task: Task, disagreement: float) -> float:
 
 
 def _suitability_for_classes(held_out: HeldOut, disagreement: float) -> float:
-    cost = _cost_of_linearity(held_out, CLASSIFICATION) - _LUCKY_ROWS / len(held_out.labels)
+    ignored_lead = _IGNORED_LEAD_ROWS / len(held_out.labels)
+    cost = _cost_of_linearity(held_out, CLASSIFICATION) - ignored_lead
     strong_enough = 1 - _COST_OVER_GAIN(cost / max(disagreement, _MIN_GAIN))
     return strong_enough * _class_evenness(held_out) * _class_separation(held_out)
 
@@ -153,12 +159,14 @@ def _class_evenness(held_out: HeldOut) -> float:
 def _prior_sensitivity(held_out: HeldOut) -> float:
     """Return how much the stack's predicted classes rest on the source's class shares.
 
-    It is the fraction of the predictions that would change under equal shares, over the fraction of
-    the rows outside the commonest class. More classes allow more changes, so it is scaled to two.
+    It is the fraction of the predictions that would change under equal shares, divided by the
+    fraction of the rows outside the commonest class. A further division by √(classes / 2) lowers it
+    where there are more than two classes.
     """
     n_rows, n_classes = held_out.labels.shape
     counts = held_out.labels.sum(0)
 
+    # Dividing by the counts takes the class shares out. Here and below, the 1 prevents a 0.
     under_equal_shares = held_out.stack_predictions / (counts + 1)
     changed = CLASSIFICATION.disagreement(under_equal_shares, held_out.stack_predictions)
     outside_commonest = 1 - (counts.max() - 1) / n_rows
@@ -175,5 +183,5 @@ def _class_separation(held_out: HeldOut) -> float:
     recalls = (predicted * held_out.labels).sum(0) / held_out.labels.sum(0)
 
     overlap = 1 - _SEPARATE_RECALL(float(recalls.nanmean()))
-    ambiguity = 2 / n_classes**2
+    ambiguity = 2 / n_classes**2  # It is 0.5 for two classes, and soon near 0 for more.
     return 1 - ambiguity * overlap

@@ -1,5 +1,9 @@
 """The learners that fit one classical model to the source, and apply it to the target.
 
+A *learner* is one member of the ensemble that gives the target pseudo-labels. Its ``vote`` returns
+class probabilities or values for the target's rows, and ``assumes`` says what it takes the shift to
+be. ``problem.reduced`` is both domains on their leading principal axes.
+
 scikit-learn is imported within each function, as predicting with a saved model does without it.
 """
 
@@ -12,13 +16,13 @@ from torch.nn.functional import normalize
 from ckb_lightning.labelling.problem import Assumption, Problem
 from ckb_lightning.labelling.subspaces import class_moments, discriminant_projection, joint_pca
 
-#: The principal axes that the logistic regression works on.
+#: The number of principal axes that the logistic regression works on.
 _LOGISTIC_AXES = 128
 #: Its inverse regularisation strength, for inputs that are unit vectors.
 _LOGISTIC_C = 10
 #: The steps of expectation-maximisation that estimate the target's class shares.
 _EM_STEPS = 50
-#: The ridge on the linear discriminant's covariance, in mean variances.
+#: The ridge on the linear discriminant's covariance, as a multiple of the mean variance.
 _DISCRIMINANT_RIDGE = 0.5
 #: The penalties among which a ridge regression chooses: half decades from 0.001 to 1,000.
 _RIDGE_PENALTIES = [10 ** (power / 2) for power in range(-6, 7)]
@@ -36,7 +40,7 @@ class LogisticLearner:
     def vote(self, problem: Problem) -> Tensor:
         from sklearn.linear_model import LogisticRegression
 
-        source, target = problem.power_normalised
+        source, target = problem.power_normalised  # Each cell's signed square root.
         centre = source.mean(0)
         source = normalize(source - centre)
         target = normalize(target - centre)
@@ -62,6 +66,7 @@ class DiscriminantLearner:
     def vote(self, problem: Problem) -> Tensor:
         source, target = problem.reduced
         means, covariance = class_moments(source, problem.labels)
+        # With a focus of 0, the projection only whitens the spread within the classes.
         whitening = discriminant_projection(covariance, means, focus=0, ridge=_DISCRIMINANT_RIDGE)
         distances = torch.cdist(target @ whitening, means @ whitening)
         log_posteriors = problem.class_shares.log() - distances.square() / 2
@@ -70,7 +75,7 @@ class DiscriminantLearner:
 
 @dataclass
 class BoostingLearner:
-    """Gradient-boosted trees for values. They stay within the range of the source's labels."""
+    """Gradient-boosted trees for values. Unlike a linear model, they do not extrapolate."""
 
     assumes: Assumption = "no shift"
 

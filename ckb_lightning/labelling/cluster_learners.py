@@ -1,8 +1,12 @@
 """Two learners that take each class to be a cluster of the target.
 
-Both self-train. They start from the source's class means, label the target, smooth those labels
-over each row's nearest neighbours, move the means towards the target's own, and repeat. The
-constants in this file were tuned together, on the shifts of ``docs/results.md``.
+A *learner* is one member of the ensemble that gives the target pseudo-labels, which its ``vote``
+returns as class probabilities, (m, classes).
+
+Both learners here self-train. They start from the source's class means, label the target, smooth
+those pseudo-labels over each row's nearest neighbours, move the means towards the target's, and
+repeat. The constants are empirical. ``docs/results.md`` lists the shifts that the method was
+developed on.
 """
 
 from dataclasses import dataclass
@@ -23,12 +27,12 @@ from ckb_lightning.labelling.subspaces import (
     whitening_matrix,
 )
 
-#: How many times a learner refits itself to its own labels.
+#: How many times a learner refits itself to its pseudo-labels.
 _ROUNDS = 10
 
 # The constants of AlignedDiscriminant.
 
-#: The principal axes that it works on.
+#: The number of principal axes that it works on.
 _DISCRIMINANT_AXES = 128
 #: This fraction of the mean deviation is added to each column's, so that a flat one stays small.
 _DEVIATION_FLOOR = 0.1
@@ -47,21 +51,23 @@ _TWO_CLASS_TEMPERATURE = 0.3
 _DENOISING = 0.35
 #: How far it shrinks the directions that do not separate the classes, from 0 to 1.
 _CENTROID_FOCUS = 0.9
-#: The ridge on the covariance within classes, in mean variances.
+#: The ridge on the covariance within classes, as a multiple of the mean variance.
 _CENTROID_RIDGE = 2
 #: In a centroid, the source's mean counts as this fraction of an average target class's rows.
 _SOURCE_CENTROID_WEIGHT = 0.6
 #: The softmax temperature of a row's cosines to the centroids.
 _CENTROID_TEMPERATURE = 0.045
-#: Labels are raised to this power before they weigh the centroids, so that sure rows count most.
+#: Pseudo-labels are raised to this power before they weigh the centroids, so that sure rows count
+#: most.
 _SHARPENING = 3
 #: The steps of Sinkhorn's algorithm in each round.
 _SINKHORN_STEPS = 10
 #: Each step keeps this much of the class biases. With 1, the class shares would be forced equal.
 _SINKHORN_STRENGTH = 0.85
-#: A class that falls short of its share in the source is penalised by this power of the ratio.
+#: If a class is rarer in the target than in the source, its probability is multiplied by this power
+#: of the ratio of the two shares.
 _SHORTFALL_POWER = 4
-#: It is added to each class's share, so that the penalty of an empty class is finite.
+#: This is added to each class's share, so that the penalty of an empty class is finite.
 _SHARE_FLOOR = 1e-4
 
 
@@ -72,6 +78,7 @@ class AlignedDiscriminant:
     Attributes:
         matches: What is aligned besides the mean: each column's deviation, or the whole
             covariance. The latter is CORAL (Sun, Feng and Saenko, 2016).
+        assumes: What it takes the shift to be. The evidence for that sets its weight.
     """
 
     matches: Literal["columns", "covariance"]
@@ -86,7 +93,7 @@ class AlignedDiscriminant:
         source_weight = _SOURCE_MEAN_WEIGHT * len(target) / n_classes
         labels = target.new_zeros(len(target), n_classes)
 
-        # The first round goes by the source alone, and the target's labels count more in each.
+        # The first round goes by the source alone, and the pseudo-labels count more in each.
         for confidence in torch.linspace(0, 1, _ROUNDS).tolist():
             target_means, target_covariance = class_moments(target, labels)
             target_weights = confidence * labels.sum(0)[:, None]
@@ -101,7 +108,7 @@ class AlignedDiscriminant:
 
     def _align(self, problem: Problem) -> Domains:
         """Centre each domain on its own mean, and standardise or whiten it by its own moments."""
-        source, target = problem.power_normalised
+        source, target = problem.power_normalised  # Each cell's signed square root.
         source = source - source.mean(0)
         target = target - target.mean(0)
         if self.matches == "columns":
@@ -116,11 +123,13 @@ class AlignedDiscriminant:
 
 
 def _standardise(rows: Tensor) -> Tensor:
+    """Divide each column of centred rows by about its deviation."""
     deviations = rows.std(0)
     return rows / (deviations + _DEVIATION_FLOOR * deviations.mean() + 1e-12)
 
 
 def _whiten(rows: Tensor) -> Tensor:
+    """Whiten centred rows by their own covariance, and return them as unit vectors."""
     covariance = rows.T @ rows / len(rows)
     return normalize(rows @ whitening_matrix(covariance))
 
@@ -153,7 +162,7 @@ class NearestCentroids:
     shares does not explain.
 
     Attributes:
-        assumes: With ``"shift"``, the labels are pulled towards equal class shares. With
+        assumes: With ``"shift"``, the pseudo-labels are pulled towards equal class shares. With
             ``"absent classes"`` they are not, and in further rounds a class that falls short of
             its share in the source fades out.
     """
@@ -161,6 +170,7 @@ class NearestCentroids:
     assumes: Assumption = "shift"
 
     def vote(self, problem: Problem) -> Tensor:
+        # Both domains are on shared principal axes, about the source's mean.
         source, target = problem.directions.weakly_whitened()
         target = target.lerp(problem.graph.neighbour_mean(target), _DENOISING)
         target_mean = target.mean(0)
@@ -173,8 +183,9 @@ class NearestCentroids:
             rounds = _ROUNDS
             expected_mean = source_means.mean(0)
         else:
-            rounds = 2 * _ROUNDS
-            # Until there are labels, any offset along the class means may be due to the shares.
+            rounds = 2 * _ROUNDS  # Classes fade out only in the second half.
+            # Until there are pseudo-labels, any offset along the class means may be due to the
+            # shares.
             span = row_span(source_means)
             expected_mean = target_mean @ span @ span.T
 
@@ -204,14 +215,14 @@ def _leave_one_out_logits(
 
     Args:
         rows: The target's unit vectors, (m, width).
-        memberships: Their current soft labels, (m, classes).
+        memberships: Their current pseudo-labels, which are all 0 in the first round, (m, classes).
         source_means: The source's class means, (classes, width).
         source_covariance: The source's covariance within classes, (width, width).
     """
     n_classes = len(source_means)
     target_means, target_covariance = class_moments(rows, memberships)
     shares = memberships.mean(0)
-    step = shares / (shares + 1 / n_classes)
+    step = shares / (shares + 1 / n_classes)  # A class of average size moves halfway.
     means = source_means.lerp(target_means, step[:, None])
 
     covariance = source_covariance + target_covariance

@@ -18,18 +18,19 @@ SMALL_TARGET = Issue(
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What a fit says of its target, or ``monitor`` of a batch.
+    """What a fit found out about its target, or what ``monitor`` found out about a batch.
 
     Attributes:
         estimate: The estimated accuracy. It is None with no target, in regression, and with unknown
             classes.
         issues: What the user should know. It is empty if nothing was noticed.
-        shift: What has changed since the source: ``"none"``, ``"class_shares"`` or ``"inputs"``. A
-            fit on under 20 rows has None.
-        columns: How far each column that moved did so, with those that matter most first.
-        expected: Other scores to expect, where they can be told: ``commonest_class_accuracy``;
-            of two classes, the positive one's ``auroc``, ``recall`` and ``precision``; and in
-            regression the fit's ``mae``, which does not follow drift.
+        shift: What has changed since the source: ``"none"``, ``"class_shares"`` or ``"inputs"``. It
+            is None after a fit whose target had under 20 rows.
+        columns: The columns that moved, by name, and how far. Those that matter most come first.
+        expected: Other scores to expect, where they can be estimated. ``commonest_class_accuracy``
+            is that of always predicting the commonest class. With two classes, there are the
+            positive class's ``auroc``, ``recall`` and ``precision``. In regression there is the
+            fit's ``mae``, which does not follow drift.
     """
 
     estimate: Estimate | None
@@ -50,7 +51,11 @@ class Diagnosis:
 
 
 def estimate_issues(estimate: Estimate) -> list[Issue]:
-    """Return the issue, if there is one, that makes the predictions behind an estimate doubtful."""
+    """Return the issue, if there is one, that makes the predictions behind an estimate doubtful.
+
+    Either the model is only guessing, or some rows are *disputed*: their class depends on whether
+    the class shares changed or the whole target moved.
+    """
     if estimate.guessing:
         message = (
             "On held-out rows of the source, the model does no better than guessing. The inputs "

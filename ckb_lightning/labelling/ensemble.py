@@ -1,8 +1,9 @@
 """The entry point of the ensemble, which gives a target soft pseudo-labels.
 
-Several simple learners each label the target. Their labels are called *votes*, and the weighted
-mean of the votes is the *consensus*. Around that, this file sets aside the rows that fit no class
-of the source, and corrects the consensus by any true labels of the target.
+Several simple *learners*, which together are a *panel*, each give the target pseudo-labels. Those
+are their *votes*, and the weighted mean of the votes is the *consensus*. Around that, this file
+sets aside the *novel* rows, which fit no class of the source. It also corrects the consensus by any
+*target labels*: the few true labels of the target that the user gave.
 """
 
 from collections.abc import Mapping
@@ -23,12 +24,13 @@ from ckb_lightning.labelling.several_sources import vote_by_source
 from ckb_lightning.labelling.target_labels import apply_target_labels
 from ckb_lightning.labelling.votes import Labelling, take_votes
 
-#: A fit gives the ensemble so many rows of the target, and twice as many of the source. Time and
+#: A fit gives the ensemble this many rows of the target, and twice as many of the source. Time and
 #: memory grow with its square.
 SAMPLE_ROWS = 4096
-#: With very many classes the samples grow, so that each class has about so many target rows.
+#: With very many classes the samples grow, so that each class has about this many target rows, up
+#: to twice ``SAMPLE_ROWS`` in all.
 _TARGET_ROWS_PER_CLASS = 8
-#: A class then has about so many rows of the source.
+#: A class then has about this many rows of the source.
 _SOURCE_ROWS_PER_CLASS = 16
 
 
@@ -40,7 +42,7 @@ class SampleSizes(NamedTuple):
 
 
 def sample_sizes(n_outputs: int) -> SampleSizes:
-    """Return the sizes of the ensemble's samples, for so many classes or values."""
+    """Return the sizes of the ensemble's samples, given the number of classes or values."""
     source = max(2 * SAMPLE_ROWS, _SOURCE_ROWS_PER_CLASS * n_outputs)
     target = max(SAMPLE_ROWS, _TARGET_ROWS_PER_CLASS * n_outputs)
     return SampleSizes(source, min(target, 2 * SAMPLE_ROWS))
@@ -124,7 +126,7 @@ def _check_inputs(source: Tensor, labels: Tensor, target: Tensor) -> None:
 
 
 class _Voters(NamedTuple):
-    """The learners, with their seed and, for several sources, the source of each source row."""
+    """The learners and their seed. ``source_ids`` is None or all 0 if there is only one source."""
 
     panel: Mapping[str, Learner]
     source_ids: Tensor | None
@@ -145,7 +147,7 @@ def _label_classes(
     unknown: int | None,
     false_unknown_rate: float,
 ) -> Labelling:
-    """Do the work of ``label`` for classes."""
+    """Do the work of ``label`` for classes. The learners see one-hot labels."""
     if target_labels is None:
         target_labels = CLASSIFICATION.no_labels(len(target), 1)
     n_classes = max(int(labels.max()), int(target_labels.max()), unknown or 0) + 1
@@ -156,9 +158,10 @@ def _label_classes(
     if novel_rows is None:
         labelling = voters.vote(problem, CLASSIFICATION)
     else:
-        # Rows of other classes would pull the source's classes towards them, so they sit out.
+        # Novel rows would pull the source's classes towards them, so the learners do not see them.
         known_rows = problem.target[~novel_rows.novelty.is_novel]
-        labelling = voters.vote(Problem(problem.source, problem.labels, known_rows), CLASSIFICATION)
+        known_problem = Problem(problem.source, problem.labels, known_rows)
+        labelling = voters.vote(known_problem, CLASSIFICATION)
         labelling.labels = novel_rows.complete(labelling.labels)
         for name, vote in labelling.votes.items():
             labelling.votes[name] = novel_rows.complete(vote)
@@ -201,19 +204,22 @@ def _find_novel_rows(
         return None
 
     margins, probabilities = score_novelty(problem.without_empty_classes(), false_unknown_rate)
+    # A row whose target label is a class of the source is never novel.
     is_labelled_as_known = (target_labels - new_labels).any(1)
     identity = torch.eye(len(is_source_class))
     novelty = Novelty(
         margins=margins.masked_fill(is_labelled_as_known, -torch.inf),
-        probabilities=probabilities @ identity[is_source_class],
+        probabilities=probabilities @ identity[is_source_class],  # The other classes get 0.
     )
 
     if unknown is not None:
         return _NovelRows(novelty, identity[unknown])
-    is_given = new_labels[novelty.is_novel].sum(0).sign()
-    if not is_given.any():
+
+    # The new classes that some novel row is labelled with get equal shares.
+    is_named = new_labels[novelty.is_novel].sum(0).sign()
+    if not is_named.any():
         return None
-    return _NovelRows(novelty, is_given / is_given.sum())
+    return _NovelRows(novelty, is_named / is_named.sum())
 
 
 def _label_values(
@@ -232,6 +238,7 @@ def _label_values(
         _correct(labelling, problem, target_labels, REGRESSION)
 
     # The expected error has two parts: that on the source, and the learners' disagreement.
+    # Of several sources, only those with a weight in the consensus (their ``usage``) count.
     if voters.source_ids is not None and labelling.usage:
         is_used = torch.tensor(labelling.usage)[voters.source_ids] > 0
         problem = problem.with_source_rows(is_used)
@@ -249,7 +256,7 @@ def _variance_of_votes(labelling: Labelling) -> Tensor:
 
 
 def _correct(labelling: Labelling, problem: Problem, target_labels: Tensor, task: Task) -> None:
-    """Correct a labelling in place by the target's true labels, which are NaN where unknown."""
+    """Correct a labelling in place by the target labels, which are NaN in the other rows."""
     if not target_labels.isfinite().any():
         return
     target_labels = target_labels.float().reshape(labelling.labels.shape)

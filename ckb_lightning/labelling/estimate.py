@@ -1,9 +1,13 @@
 """Estimating a model's accuracy on a target that has no labels.
 
 The ensemble's *consensus* is the weighted mean of its learners' class probabilities. The more the
-learners agree, the larger is the lead of each row's first class, and on other shifts that lead has
-predicted the accuracy. So the estimate is experience, and no guarantee. ``benchmarks/trust.py``
-fits the line between the two, and measures how often the intervals hold.
+learners agree, the larger is the *margin*, or the lead of a row's likeliest class over its second.
+On other shifts the mean margin has predicted the accuracy. So the estimate is experience, and no
+guarantee. ``benchmarks/trust.py`` fits the line between the two, and measures how often the
+intervals hold.
+
+A fitted model is a *blend* of that ensemble with the *stack*: boosted trees and linear models that
+learn only the source. ``estimate_blend_accuracy`` allows for both.
 """
 
 import math
@@ -26,8 +30,10 @@ ACCURACY_INTERCEPT = 0.82
 _MIN_HALF_WIDTH = 0.04
 #: Under a shift it reaches further, by this fraction of the estimated error rate.
 _SHIFT_HALF_WIDTH = 0.6
-#: That further reach stays within these two limits.
-_MIN_SHIFT_HALF_WIDTH, _MAX_SHIFT_HALF_WIDTH = 0.08, 0.22
+#: That further reach is at least this.
+_MIN_SHIFT_HALF_WIDTH = 0.08
+#: That further reach is at most this.
+_MAX_SHIFT_HALF_WIDTH = 0.22
 
 #: Adapting may have done harm only if it changed more than this fraction of the predictions.
 _MANY_CHANGES = 0.05
@@ -37,9 +43,9 @@ _SIGNAL_Z_SCORE = 2.5
 #: widened by this factor.
 _INTERVAL_WIDENING = 1.4
 
-#: The first step of the search for a temperature, in doublings. All its steps add up to 3.
+#: The first step of the search for a temperature, in doublings. All its steps add up to nearly 3.
 _FIRST_TEMPERATURE_STEP = 1.5
-#: The steps of that search, each of which is half the last.
+#: The number of steps in that search, each of which is half the last.
 _TEMPERATURE_STEPS = 10
 
 
@@ -153,6 +159,7 @@ def estimate_blend_accuracy(
 
     ensemble_weight = 1 - stack_weight
     ensemble_accuracy = min(ensemble_estimate.accuracy, ceiling)
+    # The stack is calibrated, so its mean confidence is its expected accuracy.
     stack_accuracy = float(stack_probabilities.amax(1).mean())
     accuracy = stack_weight * stack_accuracy + ensemble_weight * ensemble_accuracy
 
@@ -161,6 +168,7 @@ def estimate_blend_accuracy(
         accuracy = min(accuracy, commonest_share)
         disputed = 0.0
 
+    # The estimate rests on both samples, so the smaller one sets its sampling error.
     n_rows = min(len(stack_probabilities), len(held_out.labels))
     estimate = Estimate.around(
         accuracy,
@@ -204,8 +212,8 @@ def interval_half_width(accuracy: float, n_rows: int, shift: float = 1.0) -> flo
         n_rows: How many rows the estimate rests on.
         shift: How clearly the domains differ, from 0 to 1.
     """
-    variance = max(accuracy * (1 - accuracy), 1 / n_rows)
-    sampling_error = 2 * math.sqrt(variance / n_rows)
+    variance = max(accuracy * (1 - accuracy), 1 / n_rows)  # Even an accuracy of 1 has an error.
+    sampling_error = 2 * math.sqrt(variance / n_rows)  # Two standard errors.
 
     shift_error = _SHIFT_HALF_WIDTH * (1 - accuracy)
     shift_error = min(max(shift_error, _MIN_SHIFT_HALF_WIDTH), _MAX_SHIFT_HALF_WIDTH)

@@ -4,6 +4,10 @@ Each learner gives the target soft pseudo-labels, which are its *vote*, and says
 "no shift", "shift", "absent classes" or, in regression, "offset". The target has no labels to judge
 the votes by. So this file measures how well the data bear out each assumption, and the learners
 that make an assumption share its weight.
+
+The learners that assume "shift" are called the *adapting* ones. Three default learners are known
+here by name: "source_only" is a network that does not adapt, "equal_shares" pulls its vote towards
+equal class shares, and "absent_classes" is the same learner without that pull.
 """
 
 from collections.abc import Mapping
@@ -23,14 +27,14 @@ from ckb_lightning.labelling.subspaces import joint_pca
 #: Each learner's class probabilities or values for the target, (m, k), by the learner's name.
 Votes = Mapping[str, Tensor]
 
-#: Stability above this level counts as modularity, since the graph is poor if most columns are
-#: noise.
+#: In ``cluster_support``, stability beyond this level can stand in for modularity, since the graph
+#: of neighbours is poor if most columns are noise.
 _STRONG_STABILITY = 0.5
-#: The offset between the domains is measured on at most so many principal axes.
+#: The offset between the domains is measured on at most this many principal axes.
 _MAX_OFFSET_AXES = 32
-#: It takes so many rows for each axis to estimate the covariance on those axes.
+#: Fewer axes are used if the two domains do not have this many rows for each.
 _ROWS_PER_OFFSET_AXIS = 4
-#: The ridge that keeps that covariance invertible, in mean variances.
+#: The ridge that keeps that covariance invertible, as a multiple of the mean variance.
 _OFFSET_RIDGE = 1e-4
 
 
@@ -38,16 +42,21 @@ _OFFSET_RIDGE = 1e-4
 class WeightingRule:
     """The tuned numbers that turn evidence into weights. ``benchmarks/panel.py`` varies them.
 
+    A ``Ramp`` is a soft threshold: it rises from 0 to 1 over a range of one of the measures in
+    ``Evidence``.
+
     Attributes:
         unadapted: The weight of "no shift" for a target that lies apart from the source, and for
             one that lies among it.
-        overlap: The overlap over which the weight moves from the first of those to the second.
-        support: The support over which the adapting learners come to be trusted.
+        overlap: The range of overlap in which the weight moves from the first of those to the
+            second.
+        support: The range of support in which the adapting learners come to be trusted.
         skew_penalty: How much more support they need at a skew of 1.
         untrusted_weight: The fraction of their weight that they keep with no trust at all.
-        modularity_gap: The gap over which "absent classes" takes weight from "shift".
+        modularity_gap: The range of that gap in which "absent classes" takes weight from "shift".
         max_absent: The largest fraction of their joint weight that it takes.
-        offset: In regression, the offset over which "offset" takes all the weight.
+        offset: In regression, the range of the offset in which "offset" comes to take all the
+            weight.
         unadapted_in_regression: The fraction of the remaining weight that "no shift" has there.
         adapted_in_regression: The fraction that "shift" has.
     """
@@ -74,7 +83,7 @@ class Evidence:
     Attributes:
         offset: The Mahalanobis distance between the domains' means.
         overlap: How often a target row's nearest neighbour is in the source, from 0 to about 0.5.
-            It is None where it is not measured, as in regression.
+            It is None where it is not measured: in regression, with one class, and with no source.
         skew: How far the learners that do not adapt lean towards one class, from 0 to 1.
         support: How clearly the adapting learners found classes in the target, from 0 to 1.
         modularity_gap: How much better the target's clusters are followed if classes may be absent.
@@ -122,7 +131,7 @@ class Evidence:
         self, assumptions: Mapping[str, Assumption], rule: WeightingRule = DEFAULT_RULE
     ) -> dict[str, float]:
         """Return each learner's weight, given what each assumes. The weights sum to 1."""
-        if self.overlap is None:
+        if self.overlap is None:  # ``gather`` measures it for classes only.
             assumption_weights = self._regression_weights(rule)
             source_only_bonus = 0.0
         else:
@@ -132,7 +141,7 @@ class Evidence:
         weights = {}
         for name, assumption in assumptions.items():
             equal_part = assumption_weights.get(assumption, 0) / all_assumptions.count(assumption)
-            weights[name] = equal_part + 1e-9
+            weights[name] = equal_part + 1e-9  # The total is then never 0.
         if "source_only" in weights:
             weights["source_only"] += source_only_bonus
 
@@ -150,11 +159,13 @@ class Evidence:
         trust = self.trust(rule)
         adapted = 1 - unadapted * (1 - trust * self.skew**2)
 
+        # What the adapting learners lose for want of trust goes to those that assume no shift.
         withheld = adapted * (1 - rule.untrusted_weight) * (1 - trust)
         adapted -= withheld
         absent = adapted * rule.max_absent * rule.modularity_gap(self.modularity_gap)
 
-        # With equal weights, a sure and wrong "linear" would always outvote "source_only".
+        # A third of it goes to "source_only" alone. With equal weights, a sure and wrong logistic
+        # regression (the learner "linear") would always outvote it.
         source_only_bonus = withheld / 3
         weights: dict[Assumption, float] = {
             "no shift": 1 - adapted - source_only_bonus,
@@ -196,7 +207,7 @@ def cluster_support(problem: Problem, votes: Votes) -> float:
 
     Real clusters are stable, so that different learners agree on them (Lange et al., 2004). They
     are also modular in the graph of nearest neighbours. The result is the product of the two, each
-    scaled from 0 for chance to 1.
+    scaled from 0 for chance to 1. It is 1 if there are fewer than two votes to compare.
     """
     if len(votes) < 2:
         return 1.0
@@ -216,7 +227,8 @@ def modularity_gap(problem: Problem, votes: Votes) -> float:
     """Return the modularity of the vote "absent_classes", less that of the vote "equal_shares".
 
     A pull towards equal shares mends mistakes by relabelling whole clusters. But if a class is
-    absent it has to cut clusters, and that lowers the modularity.
+    absent it has to cut clusters, and that lowers the modularity. The gap is 0 if either vote is
+    missing.
     """
     if "absent_classes" not in votes or "equal_shares" not in votes:
         return 0
@@ -231,7 +243,7 @@ def neighbour_overlap(problem: Problem) -> float:
     It is corrected for the domains' sizes. So it is a half if they have one distribution, and near
     0 if they lie apart.
     """
-    source, target = problem.whitened
+    source, target = problem.whitened  # Unit vectors, so their products are cosines.
     nearest_in_target = (target @ target.T).fill_diagonal_(BELOW_ANY_COSINE).amax(1)
     nearest_in_source = (target @ source.T).amax(1)
     fraction = float((nearest_in_source >= nearest_in_target).float().mean())
@@ -255,5 +267,5 @@ def mean_offset(problem: Problem) -> float:
 
 
 def offset_axes(n_rows: int) -> int:
-    """Return on how many axes ``mean_offset`` measures, for so many rows in both domains."""
+    """Return on how many axes ``mean_offset`` measures, given both domains' total of rows."""
     return max(min(_MAX_OFFSET_AXES, n_rows // _ROWS_PER_OFFSET_AXIS), 1)

@@ -1,4 +1,8 @@
-"""The cross-validation that stops, weighs and calibrates the members of the stack."""
+"""The cross-validation that stops, weighs and calibrates the members of the stack.
+
+The *stack* is the model of the source that does not adapt. It is a weighted mean of its *members*,
+which are linear models and boosted trees.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,15 +14,16 @@ from ckb_lightning.core.duplicates import first_copies, row_keys
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling.stack_members import Member
 
-#: The source is cut into so many parts, and each fold holds out one.
+#: The source is cut into this many parts, and each fold holds out one.
 _PARTS = 4
-#: A large source is cut into parts of about so many rows instead, and only one is held out.
-_MAX_PART_ROWS = 10_000
-#: Folds are added until so many predictions are held out, counting each output of a row.
+#: A source that fills more parts of this many rows is cut into those instead, and gets only one
+#: fold. That is so from 50,000 rows on, and ``stack_trees`` relies on it.
+_LARGE_PART_ROWS = 10_000
+#: Folds are added until this many predictions are held out, counting each output of a row.
 _ENOUGH_PREDICTIONS = 3000
-#: With two classes, they are also added until so many rows of the rarer class are held out.
+#: With two classes, they are also added until this many rows of the rarer class are held out.
 _ENOUGH_RARE_ROWS = 200
-#: The part of a row that is never held out.
+#: The part number that is given to a row which is never held out.
 _ALWAYS_TRAINED = -1
 
 
@@ -45,7 +50,8 @@ class Candidate(NamedTuple):
 def make_folds(rows: Tensor, labels: Tensor, task: Task, seed: int) -> list[Fold]:
     """Return stratified folds, and no more of them than it takes to judge a model.
 
-    Copies of a row are held out together, and one row of each class is never held out.
+    Copies of a row are held out together, and one row of each class is never held out, so that
+    every fold trains on every class.
 
     Args:
         rows: The source's vectors, (n, width).
@@ -53,7 +59,7 @@ def make_folds(rows: Tensor, labels: Tensor, task: Task, seed: int) -> list[Fold
         task: Which of the two those are.
         seed: The seed of the shuffle.
     """
-    n_parts = max(_PARTS, len(rows) // _MAX_PART_ROWS)
+    n_parts = max(_PARTS, len(rows) // _LARGE_PART_ROWS)
     part_of_row = _assign_parts(rows, task.strata(labels).numpy(), n_parts, seed)
 
     max_folds = _PARTS if n_parts == _PARTS else 1
@@ -75,7 +81,10 @@ def model_outputs(labels: Tensor, task: Task) -> int:
 
 
 def _assign_parts(rows: Tensor, strata: np.ndarray, n_parts: int, seed: int) -> np.ndarray:
-    """Return each row's part. The distinct rows of each class are dealt out in a random order."""
+    """Return each row's part. The distinct rows of each class are dealt out in a random order.
+
+    A row's *original* is the first row that is equal to it. Every copy gets its original's part.
+    """
     original_of_row = first_copies(row_keys(rows.numpy()))
     distinct_rows = np.random.default_rng(seed).permutation(np.unique(original_of_row))
     by_stratum = distinct_rows[np.argsort(strata[distinct_rows], kind="stable")]
@@ -91,7 +100,7 @@ def _fraction_to_hold_out(labels: Tensor, task: Task) -> float:
     """Return the fraction of the rows that gives enough to judge by. It may be above 1."""
     n_outputs = model_outputs(labels, task)
     fraction = _ENOUGH_PREDICTIONS / n_outputs / len(labels)
-    if task.is_classification and n_outputs == 1:
+    if task.is_classification and n_outputs == 1:  # There are two classes.
         rare_rows = max(int(labels.sum(0).min()), 1)
         return max(fraction, _ENOUGH_RARE_ROWS / rare_rows)
     return fraction

@@ -6,12 +6,13 @@ from torch.nn.functional import embedding_bag
 
 #: How many neighbours each point chooses.
 _NEIGHBOURS = 8
-#: A point loses this fraction of its mean similarity to its own neighbours, as seen from others.
-#: Otherwise a hub, which is near to everything, would be everyone's neighbour.
+#: A point's *hubness* is its mean similarity to its own neighbours. This fraction of it is taken
+#: off the point's similarity to all others. Otherwise a hub, which is near to everything, would be
+#: everyone's neighbour.
 _HUB_PENALTY = 0.75
 #: In label propagation, the neighbours have this weight beside a point's own starting value.
 _NEIGHBOUR_WEIGHT = 0.7
-#: The steps of label propagation. What is then left of the start's error is 0.7⁸, or 6%.
+#: The number of steps of label propagation. They leave 0.7⁸, or 6%, of the way to its fixed point.
 _PROPAGATION_STEPS = 8
 #: A similarity that is below every cosine, so that a point is never its own neighbour.
 BELOW_ANY_COSINE = -9
@@ -34,7 +35,8 @@ class NeighbourGraph:
         choosers = nodes.repeat_interleave(count)
         chosen = similarity.topk(count).indices.flatten()
 
-        # Every edge is listed in both directions, and the list is sorted by the node it leaves.
+        # Every edge is listed in both directions, and the list is sorted by the node it leaves. So
+        # each node's edges are one run, which is what ``embedding_bag`` averages over.
         starts, order = torch.cat([choosers, chosen]).sort(stable=True)
         self._edge_ends = torch.cat([chosen, choosers])[order]
         self._first_edges = torch.searchsorted(starts, nodes)

@@ -1,7 +1,8 @@
 """The learner that trains a small network on the source, with or without an adaptation loss.
 
-The network and its optimiser are those of the ``features`` config, which is the paper's recipe for
-feature vectors.
+A *learner* is one member of the ensemble that gives the target pseudo-labels, which its ``vote``
+returns. The width, batch size, learning rate and warm-up below are those of the shipped config
+``features``.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,7 @@ _HIDDEN_WIDTH = 256
 _BATCH_SIZE = 128
 _LEARNING_RATE = 1e-3
 _WEIGHT_DECAY = 0.01
-#: The penalty starts after one of so many equal parts of the run, as it needs pseudo-labels.
+#: The first of this many equal parts of the run is a warm-up, in which there is no penalty.
 _WARMUP_PARTS = 5
 
 
@@ -31,7 +32,8 @@ class Activations(NamedTuple):
     Attributes:
         features: The hidden layer's outputs, (rows, width).
         scores: Logits or values, (rows, outputs).
-        labels: The source's one-hot labels or values. For the target they are the predictions.
+        labels: The source's one-hot labels or values. For the target they are pseudo-labels in that
+            form, which are the network's own predictions.
     """
 
     features: Tensor
@@ -59,13 +61,16 @@ class NetworkLearner:
 
     @property
     def assumes(self) -> Assumption:
+        """What the learner takes the shift to be. The evidence for that sets its weight."""
         if self.penalty is None:
             return "no shift"
         return "shift"
 
     def vote(self, problem: Problem) -> Tensor:
-        source, target = problem.reduced
+        """Train a network, and return its class probabilities or values for the target."""
+        source, target = problem.reduced  # Both domains, on their leading principal axes.
         network = self._train(source, problem.labels, target)
+        # In training mode, batch norm takes its statistics from the rows that it is given.
         network.train(self._uses_target_statistics(problem))
         return self.task.to_predictions(network(target).detach())
 

@@ -1,7 +1,11 @@
 """Finding the target rows that fit no class of the source, which are called *novel* here.
 
 The method is semi-relaxed optimal transport. Each class of the source sends one unit of mass to
-the target rows that are most like its own, and a row that receives little belongs to no class.
+the target rows that are most like its own, and a row that receives little belongs to no class. A
+row that does fit a class is *known*, and a row's *margin* is its novelty score less the threshold.
+
+``problem.graph`` joins each target row to its nearest neighbours, and its ``propagate`` smooths
+values over them.
 """
 
 from typing import NamedTuple
@@ -19,37 +23,40 @@ from ckb_lightning.labelling.subspaces import class_moments, discriminant_projec
 _FOCUS = 0.8
 #: The softmax temperature of the transport, in units of a cosine.
 _TEMPERATURE = 0.1
-#: It is added to a row's mass, which is 1 on average, so that no row's logarithm dominates.
+#: This is added to a row's mass, which is 1 on average, so that no row's logarithm dominates.
 _MASS_FLOOR = 0.1
 #: A target's known rows score this much above the source's. It was set on closed-set targets.
 _KNOWN_ROW_ALLOWANCE = 0.19
-#: So many rows of the source set the threshold.
+#: At most this many rows of the source set the threshold.
 _CALIBRATION_ROWS = 2048
-#: No row counts as novel if fewer than so many would be left to adapt to.
+#: No row counts as novel if fewer than this many would be left to adapt to.
 _MIN_KNOWN_ROWS = 10
 
-#: So far above the threshold, the odds of being novel are 4. The odds grow with the square of the
-#: margin and not exponentially, as a network learns such long tails more easily.
+#: At this margin, the odds of being novel are 4. They grow with the square of the margin and not
+#: exponentially, as a network learns such long tails more easily.
 _SOFTNESS = 0.15
-#: Larger margins raise the odds no further. A row with a true label has an infinite one.
+#: A margin beyond this, of either sign, changes the odds no further. It can be -inf, which the
+#: caller gives to a row that the user labelled with a class of the source.
 _MAX_MARGIN = 10
 
-#: The target counts as one class if this fraction of it is nearest to the same class mean.
+#: The target counts as one class if over this fraction of it is nearest to the same class mean.
 _ONE_CLASS_FRACTION = 0.9
-#: There, a distance from the source that is twice the threshold gives this margin.
+#: In such a target, a row's margin is capped by its distance from the source. The cap is 0 at the
+#: distance that is usual within the source, and this much at twice that distance.
 _DISTANCE_MARGIN = 10
 
-#: Rows of up to so many columns are also judged by plain distances.
+#: Rows of up to this many columns are also judged by plain distances.
 _FEW_COLUMNS = 100
-#: So many source rows show the usual distance to a nearest neighbour.
+#: This many source rows show the usual distance to a nearest neighbour.
 _DISTANCE_ROWS = 1000
 #: The usual distance is this quantile of theirs.
 _USUAL_QUANTILE = 0.9
-#: A target row is far if the source is more than so many usual distances away.
+#: A target row is far if the source is more than this many usual distances away.
 _FAR = 2
-#: The far rows are a group of their own if their fraction lies between these two. Fewer are
-#: outliers, and more mean that the whole target has moved.
-_MIN_GROUP, _MAX_GROUP = 0.05, 0.6
+#: The far rows count as a group of their own only if they are over this fraction of the target.
+_MIN_GROUP_FRACTION = 0.05
+#: They must also be under this fraction of it.
+_MAX_GROUP_FRACTION = 0.6
 #: Of the other rows, more than this fraction must lie within the usual distance of the source.
 _MIN_AMONG_SOURCE = 0.75
 
@@ -67,7 +74,7 @@ class Novelty(NamedTuple):
 
     @property
     def is_novel(self) -> Tensor:
-        """Whether each row is novel. None is if that would leave too few rows to adapt to."""
+        """Whether each row is novel. No row is, if that would leave too few rows to adapt to."""
         leaves_enough = (self.margins <= 0).sum() >= _MIN_KNOWN_ROWS
         return (self.margins > 0) & leaves_enough
 
@@ -78,6 +85,7 @@ class Novelty(NamedTuple):
             probabilities: Each row's probabilities, which are 0 for the new classes, (m, k).
             new_class_shares: How the new classes divide their probability, (k,).
         """
+        # The odds are against the likeliest of the source's classes. They are 1 at the threshold.
         distance = self.margins.abs().clamp_max(_MAX_MARGIN)
         odds = (1 + distance / _SOFTNESS) ** (2 * self.margins.sign())
         new_mass = probabilities.amax(1) * odds
@@ -117,14 +125,14 @@ def score_novelty(problem: Problem, false_unknown_rate: float) -> Novelty:
     # Centring a target of one class leaves only noise. There, rows among the source's are known.
     nearest_classes = torch.cdist(target, means).argmin(1)
     if nearest_classes.bincount().max() > _ONE_CLASS_FRACTION * len(target):
-        usual_distance = _neighbour_distances(source[sample], source).quantile(
-            1 - false_unknown_rate
-        )
+        source_distances = _neighbour_distances(source[sample], source)
+        usual_distance = source_distances.quantile(1 - false_unknown_rate)
         distances = torch.cdist(target, source).amin(1, keepdim=True)
         distances = problem.graph.propagate(distances)[:, 0]
         excess = distances / usual_distance.clamp_min(1e-9) - 1
         margins = margins.minimum(_DISTANCE_MARGIN * excess)
 
+    # The rows of a far group are novel, whatever the transport found.
     is_in_far_group = _far_group(problem.source, problem.target)
     margins = margins.where(~is_in_far_group, margins.clamp_min(1))
     return Novelty(margins, probabilities)
@@ -138,10 +146,12 @@ def _cosines(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
     """
     rough_cosines = normalize(source) @ normalize(target - target.mean(0)).T
     balancing_weights = _received_mass(rough_cosines, labels).sum(1)
+    # Those weights are 1 on average. The plain mean has the weight 1 in every row.
     target_centre = ((balancing_weights + 1) @ target) / (2 * len(target))
 
-    # The source's own mean is already 0.
-    source_centre = normalize(labels.T, p=1).mean(0) @ source / 2
+    # ``Problem.directions`` has put the source's plain mean at 0, so halfway is a division by 2.
+    balanced_source_mean = normalize(labels.T, p=1).mean(0) @ source
+    source_centre = balanced_source_mean / 2
     return normalize(source - source_centre) @ normalize(target - target_centre).T
 
 
@@ -178,9 +188,10 @@ def _backward_scores(
     """Return the novelty scores of a sample of source rows, with the target's classes sending."""
     n_classes = target_probabilities.shape[1]
     pseudo_labels = torch.eye(n_classes)[target_probabilities.argmax(1)]
-    pseudo_labels = pseudo_labels[:, pseudo_labels.any(0)]
+    pseudo_labels = pseudo_labels[:, pseudo_labels.any(0)]  # A class with no row cannot send.
     mass = _received_mass(cosines[sample].T, pseudo_labels)
 
+    # The source's graph is whitened as the target's is, so that their scores are comparable.
     source, _, spread = problem.directions
     graph = NeighbourGraph(normalize(source[sample] / spread**STRONG_WHITENING))
     return _novelty_scores(mass, graph)
@@ -200,10 +211,11 @@ def _far_group(source: Tensor, target: Tensor) -> Tensor:
     if source.shape[1] > _FEW_COLUMNS:
         return torch.zeros(len(target), dtype=torch.bool)
 
-    usual_distance = _neighbour_distances(source[:_DISTANCE_ROWS], source).quantile(_USUAL_QUANTILE)
+    source_distances = _neighbour_distances(source[:_DISTANCE_ROWS], source)
+    usual_distance = source_distances.quantile(_USUAL_QUANTILE)
     distances = torch.cdist(target, source).amin(1) / usual_distance
     is_far = distances > _FAR
 
-    is_group = _MIN_GROUP < is_far.float().mean() < _MAX_GROUP
+    is_group = _MIN_GROUP_FRACTION < is_far.float().mean() < _MAX_GROUP_FRACTION
     rest_is_near = (distances[~is_far] <= 1).float().mean() > _MIN_AMONG_SOURCE
     return is_far & bool(is_group and rest_is_near and usual_distance > 0)

@@ -1,6 +1,8 @@
 """Which learners make up the ensemble. A *panel* is a dict of learners by name.
 
-To ship a learner, write its class beside the others and name it in ``default_panel``.
+A *learner* is a simple model that gives the target pseudo-labels, and the ensemble takes their
+weighted mean. To ship a learner, write its class beside the others and name it in
+``default_panel``.
 """
 
 from collections.abc import Mapping
@@ -22,8 +24,9 @@ from ckb_lightning.labelling.network_learner import (
 )
 from ckb_lightning.labelling.problem import Learner
 
-#: Past so many classes, the default steps do not train a network, and too few rows show each
-#: class's share. The networks, the logistic regression and the stack are then left out.
+#: With more classes than this, the default steps do not train a network, and too few rows show each
+#: class's share. The networks and the logistic regression are then left out, and so is the stack,
+#: the model of the source that the ensemble is otherwise blended with.
 MANY_CLASSES = 100
 
 
@@ -37,7 +40,8 @@ def default_panel(
     Args:
         classes: Whether the labels are classes, and not values.
         penalties: Adaptation losses by name, each of which trains a network of its own. By default
-            they are CKB, and for classes also MCC.
+            they are the Conditional Kernel Bures distance (CKB), and for classes also minimum class
+            confusion (MCC).
         steps: How many steps each network trains.
 
     Example:
@@ -72,10 +76,10 @@ def _networks(task: Task, penalties: Mapping[str, Penalty], steps: int) -> dict[
 
 
 def without_networks(panel: Mapping[str, Learner], task: Task) -> dict[str, Learner]:
-    """Return the quick learners of a panel.
+    """Return the quick learners of a panel, which are those that train no network.
 
     For classes, a linear discriminant takes the place of the ``source_only`` network. A regression
-    panel that has only networks is returned whole.
+    panel that has only networks is returned whole, as it would otherwise be empty.
     """
     quick_learners = _without_type(panel, NetworkLearner)
     if task.is_classification:

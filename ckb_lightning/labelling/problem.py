@@ -1,6 +1,7 @@
 """The interface of the ensemble's learners.
 
-A ``Learner`` is given a ``Problem``, which holds a labelled source and an unlabelled target. It
+The *ensemble* labels a target by a weighted mean of several simple models, its learners. A
+``Learner`` is given a ``Problem``, which holds a labelled source and an unlabelled target. It
 returns its *vote*: soft pseudo-labels for the target. The ``Problem`` also caches the transformed
 views of the data that several learners need.
 """
@@ -20,12 +21,12 @@ from ckb_lightning.labelling.subspaces import class_means, joint_pca, principal_
 #: in regression displaced by a constant.
 Assumption = Literal["no shift", "shift", "absent classes", "offset"]
 
-#: Wider vectors are reduced to so many principal axes, which bounds the learners' time.
+#: Wider vectors are reduced to this many principal axes, which bounds the learners' time.
 MAX_AXES = 256
-#: Dividing each axis by its spread to the power 1 would whiten it. This power whitens a little,
-#: and suits class centres.
+#: Dividing each axis by its spread to the power 1 would whiten it. This power whitens a little, and
+#: is used where rows are compared with class centres.
 WEAK_WHITENING = 0.25
-#: This power whitens nearly all the way, and keeps the fine structure that finds neighbours.
+#: This power whitens nearly all the way, and is used where nearest neighbours are looked for.
 STRONG_WHITENING = 0.85
 #: No axis counts as narrower than this fraction of the widest, or whitening would magnify noise.
 _MIN_RELATIVE_SPREAD = 0.01
@@ -77,8 +78,8 @@ class Problem:
 
     Attributes:
         source: The source's vectors, (n, width).
-        labels: The source's labels, (n, k). They are one-hot classes, each of which has a row, or
-            standardised values.
+        labels: The source's labels, (n, k). They are one-hot classes or standardised values. By the
+            time that a learner votes, every class has a row.
         target: The target's vectors, (m, width).
     """
 
@@ -130,7 +131,7 @@ class Problem:
             return float((rows @ axes).var(0).sum())
 
         of_all_classes = variance(source)
-        of_one_class = variance(source - self.labels @ means)
+        of_one_class = variance(source - self.labels @ means)  # Each row less its class's mean.
         return variance(target) < (of_all_classes + of_one_class) / 2
 
     @cached_property
@@ -159,7 +160,7 @@ class Problem:
 
     @cached_property
     def whitened(self) -> Domains:
-        """Unit vectors about the target's mean, in which nearest neighbours are looked for."""
+        """Strongly whitened unit vectors about the target's mean, to find neighbours in."""
         source, target, spread = self.directions
         centre = target.mean(0)
         scale = spread**STRONG_WHITENING

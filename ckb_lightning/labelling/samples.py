@@ -1,4 +1,9 @@
-"""Which rows of each domain the recommended method works on, if it cannot take them all."""
+"""Which rows of each domain the recommended method works on, if it cannot take them all.
+
+Its *ensemble*, which gives the target pseudo-labels, takes a few thousand rows of each domain. Its
+*stack*, of boosted trees and linear models, takes many more of the source. *Target labels* are the
+few true labels of the target that the user may give.
+"""
 
 from typing import NamedTuple
 
@@ -10,7 +15,7 @@ from ckb_lightning.core.tasks import Task, task_of
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.labelling.ensemble import sample_sizes
 
-#: The stack is fitted to at most so many cells of the source, which is 256 MiB of float32.
+#: The stack is fitted to at most this many cells of the source, which is 256 MiB of float32.
 _MAX_STACK_CELLS = 2**26
 
 
@@ -20,7 +25,7 @@ class TargetSample(NamedTuple):
     Attributes:
         rows: Their indices in the whole target.
         vectors: Their vectors, (m, width).
-        labels: Class indices with -1 for none, or values with NaN for none.
+        labels: Their target labels: class indices with -1 for none, or values with NaN for none.
         is_labelled: Whether each row has a label.
         known_labels: The labelled rows' one-hot classes or values, (labelled, outputs).
     """
@@ -44,7 +49,7 @@ def sample_target(
 
     Args:
         target: The whole target's vectors, (m, width).
-        labels: True labels of some of its rows, with -1 or NaN for the others.
+        labels: Its target labels, with -1 or NaN for the other rows, or None if there are none.
         task: Whether those are classes or values.
         n_outputs: The number of classes or of values.
         random: The source of the random order.
@@ -55,7 +60,7 @@ def sample_target(
     rows = choose_target_rows(is_labelled(labels), n_outputs, random)
     if len(rows):
         _, distinct = np.unique(target[rows].numpy(), axis=0, return_index=True)
-        rows = rows[np.sort(distinct)]
+        rows = rows[np.sort(distinct)]  # The first copy stays, so a labelled one is never lost.
 
     labels = labels[rows]
     has_label = torch.from_numpy(is_labelled(labels))
@@ -75,7 +80,10 @@ def choose_target_rows(
 
 
 def choose_source_rows(labels: Tensor, max_rows: int, random: np.random.RandomState) -> np.ndarray:
-    """Return the indices of ``max_rows`` rows in random order, and one of any class left out."""
+    """Return the indices of up to ``max_rows`` rows, in a random order.
+
+    One more row is added for each class that the sample would otherwise miss.
+    """
     order = random.permutation(len(labels))
     is_kept = np.arange(len(order)) < max_rows
     if task_of(labels).is_classification:

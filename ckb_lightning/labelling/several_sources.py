@@ -1,5 +1,8 @@
 """Labelling a target from several sources.
 
+The *ensemble* is a *panel* of simple learners. Each gives the target pseudo-labels, which are its
+*vote*, and their weighted mean is the *consensus*.
+
 Half of each pseudo-label comes from the ensemble run on all the sources pooled. The other half
 comes from the ensemble run on each source alone, weighted by how near that source is to the target.
 
@@ -20,15 +23,16 @@ from ckb_lightning.labelling.problem import Learner, Problem
 from ckb_lightning.labelling.ramp import Ramp
 from ckb_lightning.labelling.votes import Labelling, take_votes
 
-#: A source's reliability, as a function of its score over that of the best source.
+#: A source's reliability rises from 0 to 1 over this range of its score, as a fraction of the best
+#: source's.
 _RELIABILITY = Ramp(0.25, 0.5)
 #: Only a source above this reliability joins the pool.
 _MIN_POOLED_RELIABILITY = 0.5
-#: A source with fewer rows cannot be split in two to score it, and is taken to be reliable.
+#: A source with fewer rows gets no held-out score, and its labels are taken to be learnable.
 _MIN_ROWS_TO_SCORE = 20
-#: A source is near if its rows are often among so many nearest neighbours of a target row.
+#: A source is near if its rows are often among this many nearest neighbours of a target row.
 _NEIGHBOURS = 5
-#: It is added to each source's nearness, so that the weights never all vanish.
+#: This is added to each source's nearness, so that the weights never all vanish.
 _NEARNESS_FLOOR = 1e-3
 
 
@@ -40,7 +44,7 @@ def vote_by_source(
     Args:
         problem: The target, and the rows of all the sources together.
         source_ids: The source of each of those rows, numbered from 0.
-        panel: The learners, by name. A source alone gets only the quick ones.
+        panel: The learners, by name. A source alone gets only those that train no network.
         task: Whether the labels are classes or values.
         seed: The seed of the learners' random choices.
 
@@ -58,7 +62,7 @@ def vote_by_source(
     # The first test: can a source's labels be learnt from its own rows?
     learnability = _reliabilities([held_out_score(source, task) for source in sources])
     learnability[sizes < 2] = 0
-    if not _is_pooled(learnability).any():
+    if not _is_pooled(learnability).any():  # The pool must not be empty.
         learnability = torch.ones_like(learnability)
     pooled = vote_pooled(learnability)
 
@@ -67,7 +71,7 @@ def vote_by_source(
     source_votes = {}
     agreements = []
     for number, source in enumerate(sources):
-        vote = pooled.labels
+        vote = pooled.labels  # For an unlearnable source it is a placeholder, with the weight 0.
         agreement = 0.0
         if learnability[number]:
             vote = _vote_alone(source, pooled.labels, quick_panel, task, seed)
@@ -79,7 +83,7 @@ def vote_by_source(
     if not _is_pooled(reliability).any():
         reliability = learnability
     if not torch.equal(_is_pooled(reliability), _is_pooled(learnability)):
-        pooled = vote_pooled(reliability)
+        pooled = vote_pooled(reliability)  # The second test took a source out of the pool.
 
     weights_alone = reliability * (_nearness(problem, source_ids) + _NEARNESS_FLOOR) ** 2
     pooled_rows = sizes.where(_is_pooled(reliability), 0)
@@ -127,9 +131,9 @@ def _vote_alone(
     vote = pooled_labels.clone()
     if rows.sum() > 1:
         problem = Problem(source.source, source.labels, source.target[rows])
-        own_labels = take_votes(problem, panel, task, seed).labels
+        consensus = take_votes(problem, panel, task, seed).labels
         probability_of_its_classes = pooled_labels[rows][:, has_class].sum(1, keepdim=True)
-        redistributed = own_labels * probability_of_its_classes
+        redistributed = consensus * probability_of_its_classes
         vote[rows] = torch.where(has_class, redistributed, pooled_labels[rows])
     return vote
 
@@ -143,6 +147,7 @@ def held_out_score(problem: Problem, task: Task) -> float | None:
     if len(problem.source) < _MIN_ROWS_TO_SCORE or not problem.labels.std(0).any():
         return None
     training, held_out = torch.randperm(len(problem.source)).chunk(2)
+    # The held-out half takes the target's place.
     halves = Problem(problem.source[training], problem.labels[training], problem.source[held_out])
 
     if task.is_classification:
@@ -153,7 +158,10 @@ def held_out_score(problem: Problem, task: Task) -> float | None:
 
 
 def _reliabilities(scores: Sequence[float | None]) -> Tensor:
-    """Turn the sources' scores into reliabilities. A source with no score counts as reliable."""
+    """Turn the sources' scores into reliabilities.
+
+    A source with no score counts as reliable, and so do all if none has a positive score.
+    """
     best = max((score for score in scores if score is not None), default=0)
     reliabilities = []
     for score in scores:
@@ -173,7 +181,7 @@ def _correlation(first: Tensor, second: Tensor) -> float:
 
 def _nearness(problem: Problem, source_ids: Tensor) -> Tensor:
     """Return how often a row of each source is a near neighbour of the target. They sum to 1."""
-    source, target = problem.whitened
+    source, target = problem.whitened  # Unit vectors, so their products are cosines.
     sizes = source_ids.bincount()
     neighbours = (target @ source.T).topk(min(_NEIGHBOURS, len(source))).indices
     hits = source_ids[neighbours].flatten().bincount(minlength=len(sizes))

@@ -1,7 +1,9 @@
 """Labelling a target when the source is gone, and only a trained classifier is left.
 
-The target stands in for the source, with the classifier's predictions as its labels. The learners
-that follow clusters then correct those labels, as far as the evidence supports them.
+The target stands in for the source, with the classifier's predictions as its labels. Some simple
+*learners*, which take each class to be a cluster, then correct those labels. Each learner's
+probabilities are its *vote*. The result is a weighted mean of the votes and the classifier's
+predictions, in which the learners count as far as the evidence supports them.
 """
 
 import torch
@@ -32,7 +34,8 @@ _SHIFT_LEARNERS: dict[str, Learner] = {
 #: The most weight that all the learners get beside the classifier. It is fixed, as the overlap of
 #: the domains cannot be measured without the source.
 _MAX_LEARNER_WEIGHT = 0.5
-#: The fraction of that weight which "absent_classes" has without any evidence for it.
+#: The learner "absent_classes" lets classes fade out of the target. It has this fraction of that
+#: weight even with no evidence that any is absent.
 _MIN_ABSENT = 0.35
 #: Learners that all start from one model's labels agree more readily, so they need more support.
 _RULE = WeightingRule(support=Ramp(0.05, 0.15), skew_penalty=0.6)
@@ -71,18 +74,19 @@ def relabel(
         # If classes are absent, the classifier's predictions are the best start as they stand.
         probabilities = logits.softmax(1)
         problem = Problem.scaled(target, _as_labels(probabilities, target_labels), target)
-        problem.class_shares = equal_shares
+        problem.class_shares = equal_shares  # This overrides a cached property.
         votes = {"source_only": probabilities}
         votes["absent_classes"] = NearestCentroids("absent classes").vote(problem)
 
-        # If the classes have moved, that move is first taken out of the logits.
+        # If the classes have moved, that move is first taken out of the logits. The problem is
+        # reused, as the views that it has cached do not depend on the labels.
         problem.labels = _as_labels(_standardise(logits).softmax(1), target_labels)
         shift_votes = {name: learner.vote(problem) for name, learner in _SHIFT_LEARNERS.items()}
         votes |= shift_votes
 
         source_shares = equal_shares if shares is None else shares
         evidence = Evidence(
-            offset=0.0,
+            offset=0.0,  # There is no source to measure it against.
             skew=class_skew({"source_only": probabilities}, source_shares),
             support=cluster_support(problem, shift_votes),
             modularity_gap=modularity_gap(problem, votes),
@@ -100,7 +104,7 @@ def relabel(
 
 
 def _as_labels(probabilities: Tensor, target_labels: Tensor | None) -> Tensor:
-    """Sharpen probabilities into soft labels, and put in the true labels that are not NaN."""
+    """Sharpen probabilities into soft labels, and put in any target labels that are not NaN."""
     labels = normalize(probabilities.square() + 1e-9, p=1)
     if target_labels is None:
         return labels

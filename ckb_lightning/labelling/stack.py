@@ -1,7 +1,8 @@
 """The *stack*: the model of the source that does not adapt.
 
-It is a weighted mean of boosted trees and linear models (Wolpert, 1992). A fitted model's
-prediction is a *blend* of the stack's and that of a network which has adapted to the target.
+It is a weighted mean of its *members*, which are boosted trees and linear models (Wolpert, 1992). A
+fitted model's prediction is a *blend* of the stack's and that of a network which has adapted to the
+target.
 """
 
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from torch import Tensor
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
 from ckb_lightning.labelling.stack_members import LinearModel, Member, Trees, member_predictions
 
-#: Probabilities are raised to this before their logarithm is taken.
+#: Smaller probabilities are clamped to this before their logarithm is taken.
 MIN_PROBABILITY = 1e-7
 #: The logit of a class that the stack never learnt.
 _UNLEARNT_LOGIT = -1e4
@@ -40,9 +41,12 @@ class Stack:
         member_weights: Their weights, which sum to 1.
         task: Whether they predict classes or values.
         output_map: A matrix that turns the mean's logarithm, or its values, into the outputs of the
-            whole model. It holds the temperature or the labels' scale, and places the classes.
-        offset: What is then added to each output.
-        input_scale: What each input column is first divided by. It is 1 in a newly fitted stack.
+            whole model. It holds the inverse temperature or the labels' scale, and puts each class
+            that the members learnt in its column.
+        offset: What is then added to each output. For a class that the members never learnt, it is
+            hugely negative.
+        input_scale: What each input column is first divided by. It is 1, except in some stacks that
+            earlier releases stored.
         blend_weight: The stack's weight beside the network that has adapted, from 0 to 1.
         min_blend_weight: The weight that it would keep under a large shift.
     """
@@ -102,7 +106,8 @@ class Stack:
 
     @property
     def is_unlearnt(self) -> Tensor:
-        """Whether each output is a class that the stack never learnt."""
+        """Whether each output is a class that the stack never learnt. It is for classes only."""
+        # Calibration moves the offsets a little, so they are not compared exactly.
         return self.offset < _UNLEARNT_LOGIT / 2
 
     def expand_classes(self, indices: Tensor | slice, n_classes: int) -> Self:
@@ -129,13 +134,13 @@ class Stack:
             owner, _, name = key.rpartition(".")
             entries_by_owner.setdefault(owner, {})[name] = _from_tensor(tensor)
 
-        own_entries = entries_by_owner.pop("")
+        own_entries = entries_by_owner.pop("")  # The stack's own names have no dot.
         task = CLASSIFICATION if own_entries["classes"] else REGRESSION
         attributes = {name: own_entries[stored] for name, stored in _STORED_NAMES.items()}
 
         members: list[Member] = []
         for entries in entries_by_owner.values():
-            if "roots" in entries:
+            if "roots" in entries:  # Only trees have that field.
                 members.append(Trees(**entries))
             else:
                 members.append(LinearModel(**entries))

@@ -1,7 +1,10 @@
 """Correcting the stack, which has learnt only the source, by a few true labels of the target.
 
+The *stack* is a weighted mean of boosted trees and linear models. A prediction blends it with the
+*consensus* of an ensemble that has adapted to the target.
+
 A few labels cannot teach a model anew, but they do show how common each class is, or how far the
-values are off. They also show whether the ensemble, which has adapted, deserves more weight.
+values are off. They also show whether the consensus deserves more weight.
 """
 
 import torch
@@ -10,14 +13,14 @@ from torch import Tensor
 from ckb_lightning.labelling.blend import snap_weight
 from ckb_lightning.labelling.stack import Stack
 
-#: So many labels of the target calibrate the stack. It is trained on any further ones.
+#: Up to this many target labels calibrate the stack. It is trained on any further ones.
 CALIBRATION_ROWS = 200
 
-#: The stack's weight may be lowered to any multiple of one of so many equal parts of it.
+#: The weights that are tried for the stack go from 0 to its present one in this many equal steps.
 _WEIGHT_STEPS = 4
-#: It is lowered only if that gains this much in the labels' log-likelihood.
+#: Its weight is lowered only if that gains this much in the labels' log-likelihood.
 _CLEAR_GAIN = 4
-#: The offset of values is shrunk towards 0, as if so many further rows had no error.
+#: The offset of values is shrunk towards 0, as if this many further rows had no error.
 _PRIOR_ROWS = 3
 #: The steps of Newton's method that find the offsets of logits.
 _NEWTON_STEPS = 30
@@ -36,6 +39,7 @@ def calibrate_on_target_labels(
             Without them, the stack's weight stays as it is.
     """
     if stack.task.is_classification:
+        # An offset cannot mend a class that the stack never learnt, so its rows are left out.
         is_usable = ~labels[:, stack.is_unlearnt].any(1)
         fit_offset = logit_offset
     else:
@@ -75,7 +79,7 @@ def value_offset(scores: Tensor, labels: Tensor) -> Tensor:
 def logit_offset(scores: Tensor, labels: Tensor) -> Tensor:
     """Return what to add to each class's logit, so that the class shares suit the one-hot labels.
 
-    It is the most probable offset under Student's prior, whose long tails allow that a class is
+    It is the most probable offset under a Student's t prior, whose long tails allow that a class is
     sometimes far more common or rare than in the source.
     """
     offset = torch.zeros(scores.shape[1])
@@ -86,5 +90,6 @@ def logit_offset(scores: Tensor, labels: Tensor) -> Tensor:
         gradient = (labels - probabilities).sum(0) - prior_precision * offset
         curvature = (probabilities.sum(0) + prior_precision).diag()
         curvature = curvature - probabilities.T @ probabilities
-        offset += torch.linalg.solve(curvature, gradient).clamp(-1, 1)
+        newton_step = torch.linalg.solve(curvature, gradient)
+        offset += newton_step.clamp(-1, 1)
     return offset

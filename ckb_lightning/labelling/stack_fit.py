@@ -1,7 +1,7 @@
 """Fitting the *stack*: the weighted mean of linear models and boosted trees that learns the source.
 
-Each member is cross-validated. The predictions of the held-out rows then set the members' weights
-and, for classes, a temperature that calibrates the probabilities.
+Each of those models, a *member*, is cross-validated. The predictions of the held-out rows then set
+the members' weights and, for classes, a temperature that calibrates the probabilities.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from ckb_lightning.labelling.stack import MIN_PROBABILITY, Stack
 from ckb_lightning.labelling.stack_linear import fit_linear_members
 from ckb_lightning.labelling.stack_trees import fit_tree_members
 
-#: The members' weights are drawn towards equal ones, as if by so many rows.
+#: The members' weights are drawn towards equal ones, as if by this many rows.
 #: ``benchmarks/tables.py`` varies it.
 EQUAL_WEIGHT_PRIOR = 10.0
 #: A member with no more than this weight is dropped, as it would cost time and change little.
@@ -29,16 +29,17 @@ _MIN_HELD_OUT_ROWS = 20
 _MIN_ROWS_FOR_TREES = 100
 #: Trees are too slow if the outputs times the informative cells of a row are more than this.
 _MAX_TREE_WORK = 1500
-#: So many rows show how many informative cells a row has.
+#: About this many rows are sampled to count how many informative cells a row has.
 _WORK_SAMPLE_ROWS = 500
-#: Trees are not needed if a linear model's loss is under this fraction of the class shares' loss.
+#: Trees are not needed if a linear model's loss is under this fraction of the loss of always
+#: predicting the class shares.
 _SOLVED_LOSS_FRACTION = 0.1
 #: If one kind of trees earns less than this weight beside the linear model, no other is tried.
 _MIN_TREE_WEIGHT = 0.1
 
 #: Each doubling or halving of the temperature has to gain this much in the log-likelihood.
 _TEMPERATURE_PENALTY = 25
-#: The temperature may double or halve at most so many times.
+#: The temperature may double or halve at most this many times.
 _MAX_TEMPERATURE_DOUBLINGS = 2
 
 
@@ -50,8 +51,8 @@ class HeldOut:
         labels: The held-out rows' one-hot classes, or their values.
         stack_predictions: The stack's probabilities or values for them.
         linear_predictions: Those of its best linear model alone.
-        class_indices: The classes of the whole model that the columns stand for. It is None in
-            regression.
+        class_indices: The classes of the whole model that the columns stand for. The caller of
+            ``fit_stack`` sets it for classes, and it stays None in regression.
     """
 
     labels: Tensor
@@ -77,12 +78,12 @@ def fit_stack(rows: Tensor, labels: Tensor, task: Task, seed: int) -> tuple[Stac
         return None
     held_out_rows = np.concatenate([fold.held_out for fold in folds])
 
-    mean, deviation = task.label_scale(labels)
+    mean, deviation = task.label_scale(labels)  # For classes they are 0 and 1.
     scaled_labels = (labels - mean) / deviation
     held_out_labels = scaled_labels[held_out_rows]
 
     candidates = fit_linear_members(rows, scaled_labels, task, folds)
-    linear_predictions = candidates[-1].predictions
+    linear_predictions = candidates[-1].predictions  # The best linear model comes last.
     is_solved = _is_solved(linear_predictions, held_out_labels, labels, task)
     if not is_solved and _can_afford_trees(rows, model_outputs(labels, task)):
         candidates += _useful_trees(rows, scaled_labels, task, folds, seed, linear_predictions)
@@ -119,7 +120,8 @@ def _is_solved(
 def _can_afford_trees(rows: Tensor, n_outputs: int) -> bool:
     """Return whether there are enough rows for trees, and few enough columns to be quick.
 
-    A cell that has its column's median, as most in a one-hot column do, costs LightGBM nothing.
+    The work counts only *informative* cells, which differ from their column's median. So a one-hot
+    column counts little.
     """
     sample = rows[:: len(rows) // _WORK_SAMPLE_ROWS + 1]
     is_informative = sample != sample.median(0).values
@@ -135,7 +137,7 @@ def _useful_trees(
     seed: int,
     linear_predictions: Tensor,
 ) -> list[Candidate]:
-    """Fit the kinds of trees in turn, up to the first that adds little to the linear model."""
+    """Fit the kinds of trees in turn, and stop after one that adds little to the linear model."""
     held_out_labels = torch.cat([labels[fold.held_out] for fold in folds])
     candidates = []
     for trees in fit_tree_members(rows, labels, task, folds, seed):

@@ -1,4 +1,8 @@
-"""Fitting the linear members of the stack: logistic regression for classes, ridge for values."""
+"""Fitting the linear members of the stack: logistic regression for classes, ridge for values.
+
+The *stack* is the model of the source that does not adapt. It is a weighted mean of its *members*,
+which are linear models and boosted trees.
+"""
 
 from collections.abc import Iterator
 
@@ -17,11 +21,12 @@ from ckb_lightning.labelling.subspaces import principal_axes
 _INVERSE_PENALTIES = (0.01, 0.1, 1, 10, 100)
 #: A weaker penalty is taken only if it gains this much in the held-out log-likelihood.
 _MIN_GAIN = 1
-#: So many rows are enough to fit a linear model. A larger source is thinned evenly.
+#: A linear model is fitted to at most about this many rows. A larger source is thinned evenly.
 _MAX_TRAINING_ROWS = 50_000
-#: So many rows are enough to find the columns' centre, spread and principal axes.
+#: The columns' centre, spread and principal axes come from at most this many rows.
 _MAX_SCALING_ROWS = 4000
-#: A wide model with more coefficients than this is fitted on principal axes, which is quicker.
+#: A model with more coefficients than this, and over ``MAX_AXES`` columns, is fitted on that many
+#: principal axes, which is quicker.
 _MAX_COEFFICIENTS = 2000
 
 
@@ -38,10 +43,12 @@ def fit_linear_members(
 
     Returns:
         The model with the best penalty, last. Before it is the one with ten times that penalty, if
-        there is one. Both are refitted to all the rows.
+        there is one. Both are refitted to all the rows, and come with the predictions that the
+        folds' models made.
     """
     fitter = _LinearFitter(rows, labels, task)
     held_out_labels = torch.cat([labels[fold.held_out] for fold in folds])
+    # The paths are generators, so the penalties after the break are never fitted.
     paths = [fitter.regularisation_path(fold.training) for fold in folds]
 
     accepted_predictions: list[Tensor] = []
@@ -71,13 +78,15 @@ class _LinearFitter:
 
         sample = rows[:: len(rows) // _MAX_SCALING_ROWS + 1]
         self.centre = sample.mean(0)
-        self.spread = float(sample.std(0).max()) or 1.0
+        self.spread = float(sample.std(0).max()) or 1.0  # It is 1 if every column is constant.
 
         width = rows.shape[1]
         self.axes: Tensor | None = None
         if width > MAX_AXES and width * labels.shape[1] > _MAX_COEFFICIENTS:
             self.axes, _ = principal_axes(sample - self.centre, MAX_AXES)
 
+        # Thin a large source, but keep each class's first row. The folds never hold that row out,
+        # so every fit sees every class.
         stride = len(rows) // _MAX_TRAINING_ROWS + 1
         self.is_usable = np.arange(len(rows)) % stride == 0
         if task.is_classification:

@@ -1,7 +1,9 @@
 """The two kinds of model in the stack, boosted trees and a linear model, as plain tensors.
 
-They are fitted with LightGBM and scikit-learn. In this form a checkpoint can hold them without a
-pickle, and they export to ONNX with the rest of the network. Their fields' names are stored.
+The *stack* is the model of the source that does not adapt, and is a weighted mean of these
+*members*. They are fitted with LightGBM and scikit-learn. In this form a checkpoint can hold them
+without a pickle, and they export to ONNX with the rest of the network. Checkpoints store the fields
+by name, so those must not be renamed.
 """
 
 from collections.abc import Sequence
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
 
 #: A leaf's threshold. No row is above it, so every row stays at the leaf.
 _NEVER_EXCEEDED = torch.finfo(torch.float32).max
-#: A linear model's inputs are cut off at so many deviations, so that it extrapolates no further.
+#: A linear model's inputs are cut off at this many times its ``spread``, so that it extrapolates no
+#: further.
 _MAX_DEVIATIONS = 5
 
 #: A node of a tree, with all below it, as LightGBM's ``dump_model`` describes it.
@@ -50,13 +53,14 @@ class Trees:
 
     @classmethod
     def from_lightgbm(cls, boosters: Sequence["Booster"]) -> Self:
-        """Convert one LightGBM model, or one for each output. The inputs must have had no gaps."""
+        """Convert one LightGBM model, or one for each output. Their inputs must have had no NaN."""
         nodes = _root_nodes(boosters)
         depths = [0] * len(nodes)
         n_outputs = sum(booster.num_model_per_iteration() for booster in boosters)
         roots = torch.arange(len(nodes)).view(-1, n_outputs)
 
         # A breadth-first walk: each node's children are appended to the list that is being read.
+        # A row of the table is (column, threshold, left child, value).
         table = []
         for index, node in enumerate(nodes):
             if "leaf_value" in node:
@@ -116,7 +120,7 @@ class LinearModel:
         centre: What is subtracted from each column, (width,).
         weight: The coefficients, (width, outputs).
         bias: The intercepts, (outputs,).
-        spread: The one deviation by which all the columns are divided.
+        spread: What all the columns are divided by, which is the widest one's deviation.
     """
 
     centre: Tensor

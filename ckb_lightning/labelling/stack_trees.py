@@ -1,5 +1,8 @@
 """Fitting the stack's gradient-boosted trees with LightGBM.
 
+The *stack* is the model of the source that does not adapt. It is a weighted mean of its *members*,
+which are linear models and up to three kinds of boosted trees.
+
 LightGBM is imported within the functions, as predicting with a saved model does without it.
 """
 
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 #: LightGBM's parameters, by name.
 Parameters = dict[str, Any]
 
-#: The three kinds of trees, which err differently and so average well.
+#: The three kinds of trees, in the order in which they are tried.
 _DEEP: Parameters = {"learning_rate": 0.1, "max_depth": 10}
 _SHALLOW: Parameters = {"learning_rate": 0.06, "max_depth": 4, "feature_fraction": 0.5}
 _EXTREMELY_RANDOMISED: Parameters = {
@@ -31,26 +34,30 @@ _EXTREMELY_RANDOMISED: Parameters = {
     "extra_trees": True,
 }
 
-#: The most rounds of boosting. A round has a tree for each output, so many outputs get fewer.
+#: The most rounds of boosting. A round has a tree for each output, so more outputs get fewer
+#: rounds.
 _MAX_ROUNDS = 400
-#: Each further group of so many outputs divides those rounds once more: by 2, by 3 and so on.
+#: Those rounds are divided by 2 from this many outputs on, by 3 from twice as many, and so on.
 _OUTPUTS_PER_GROUP = 5
-#: Boosting stops after so many rounds in which the held-out rows did not improve.
+#: Boosting stops after this many rounds in which the held-out rows did not improve.
 _PATIENCE = 20
 #: The final model has more rows than a fold, and gets this many times the folds' best rounds.
 _REFIT_FACTOR = 1.1
 
-#: To bound the time, a source of more rows gets only deep trees, in few and large steps.
+#: To bound the time, a source of more rows gets only deep trees, in few and large steps. LightGBM
+#: also finds its histograms' bins from this many rows.
 _MANY_ROWS = 50_000
 _DEEP_FOR_MANY_ROWS: Parameters = _DEEP | {"learning_rate": 0.15}
 _MAX_ROUNDS_FOR_MANY_ROWS = 150
 
-#: To bound the time, a round looks at about so many columns, counted once for each of its trees.
+#: To bound the time, a round looks at about this many columns, counted once for each of its trees.
 _MAX_COLUMNS_PER_ROUND = 200
 #: Each tree still sees at least this fraction of the columns.
 _MIN_FEATURE_FRACTION = 0.2
-#: The bins of each column's histogram, within that many columns and beyond.
-_FINE_BINS, _COARSE_BINS = 127, 31
+#: The number of bins in each column's histogram, if a round can look at all the columns.
+_FINE_BINS = 127
+#: The number of bins otherwise.
+_COARSE_BINS = 31
 
 
 def fit_tree_members(
@@ -64,6 +71,9 @@ def fit_tree_members(
         task: Which of the two those are.
         folds: The cross-validation's folds, which decide when boosting stops.
         seed: LightGBM's seed.
+
+    Yields:
+        The trees, with their cross-validated predictions for the folds' held-out rows.
     """
     import lightgbm
 
@@ -83,6 +93,7 @@ def fit_tree_members(
 
     for kind in kinds:
         parameters = shared | kind
+        # A kind may look at fewer columns than the time allows, but not at more.
         parameters["feature_fraction"] = min(
             parameters["feature_fraction"], shared["feature_fraction"]
         )
@@ -92,7 +103,9 @@ def fit_tree_members(
         for dataset in datasets:
             fold_boosters, best_round = _cross_validate(parameters, dataset, max_rounds, folds)
             held_out_scores.append(_held_out_scores(fold_boosters, rows, folds))
-            if has_many_rows:  # The one fold's model has seen nearly all the rows.
+            if has_many_rows:
+                # ``make_folds`` gives a source of this size a single fold, which trains on four
+                # fifths of the rows or more. Its model is kept, which saves a refit.
                 boosters.append(fold_boosters[0])
             else:
                 rounds = int(_REFIT_FACTOR * best_round) + 1
@@ -112,7 +125,7 @@ def _labels_by_model(labels: Tensor, task: Task) -> list[Tensor]:
 def _shared_parameters(width: int, n_outputs: int, task: Task, seed: int) -> Parameters:
     """Return the parameters that all kinds of trees have. Wide rows get coarser, quicker trees."""
     columns_per_round = width
-    if n_outputs > 2:
+    if n_outputs > 2:  # Two classes need only one tree in a round.
         columns_per_round *= n_outputs
     is_wide = columns_per_round > _MAX_COLUMNS_PER_ROUND
     affordable_fraction = _MAX_COLUMNS_PER_ROUND / columns_per_round

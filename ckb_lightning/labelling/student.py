@@ -1,7 +1,8 @@
 """Distillation: a small network, the *student*, that learns the ensemble's pseudo-labels.
 
-The ensemble labels only the sample of the target that it was given. The student extends those
-labels to any row, and is what a checkpoint keeps.
+The *ensemble* is a set of simple learners that label the target together. It labels only the sample
+that it was given. The student extends those pseudo-labels to any row, and is what a checkpoint
+keeps.
 """
 
 from collections.abc import Mapping
@@ -77,9 +78,10 @@ def distil(
         The frozen student. In regression it gives values in the labels' own units.
     """
     student = _new_student(rows, source)
-    mean, deviation = task.label_scale(rows.labels, correction=0)
+    mean, deviation = task.label_scale(rows.labels, correction=0)  # For classes, 0 and 1.
 
     def prepare(part: LabelledRows) -> LabelledRows:
+        """Standardise the labels, and project the vectors once, as the projection never learns."""
         return LabelledRows(student.project(part.vectors), (part.labels - mean) / deviation)
 
     weighted_parts = [(prepare(rows), 1.0)]

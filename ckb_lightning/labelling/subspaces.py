@@ -1,10 +1,10 @@
-"""The linear algebra that the learners share: principal axes and linear discriminants."""
+"""Principal axes and linear discriminants, which the simple models that label a target share."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-#: A singular value below this fraction of the largest counts as 0, as it is float32's rounding.
+#: A singular value below this fraction of the largest is taken for rounding error, and counts as 0.
 _RANK_TOLERANCE = 1e-4
 
 
@@ -51,7 +51,9 @@ def class_moments(rows: Tensor, memberships: Tensor) -> tuple[Tensor, Tensor]:
 
     Args:
         rows: Vectors, (n, width).
-        memberships: Their soft or one-hot labels, (n, classes). A row of zeros is left out.
+        memberships: Their soft or one-hot labels, (n, classes). A row of zeros adds nothing to the
+            sums, but the covariance is still divided by all n rows. So if all are zeros, both
+            results are 0.
 
     Returns:
         The means, (classes, width), and the covariance, (width, width).
@@ -74,14 +76,16 @@ def discriminant_projection(
         covariance: The covariance within the classes, (width, width).
         means: The class means, (classes, width).
         focus: From 0, which keeps those directions, to 1, which removes them.
-        ridge: So many times the mean variance is first added to the covariance's diagonal.
+        ridge: The multiple of the mean variance that is first added to the covariance's diagonal.
     """
     identity = torch.eye(len(covariance))
     shrinkage = ridge * covariance.diagonal().mean() + 1e-5
     factor = torch.linalg.cholesky(covariance + shrinkage * identity)
     whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T
 
-    if len(means) > len(covariance):  # So many means differ in every direction.
+    # With more classes than dimensions, the means generally span the whole space. No direction is
+    # then left to shrink.
+    if len(means) > len(covariance):
         return whitening
 
     span = row_span((means - means.mean(0)) @ whitening)

@@ -1,8 +1,8 @@
 """Making the most of a few true labels of the target: which rows to ask for, and how to use them.
 
 The ensemble's *consensus* is the weighted mean of its learners' pseudo-labels, or *votes*. Both
-functions here model the consensus's error as a Gaussian process over the target's rows: rows err
-alike if they lie close together and the learners say the same of them.
+public functions here model the consensus's error as a Gaussian process over the target's rows: rows
+err alike if they lie close together and the learners say the same of them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from ckb_lightning.labelling.problem import Problem
 
 #: The variance of a class label's noise, relative to the variance of the process.
 _CLASS_NOISE = 0.3
-#: The same for a value, which is the noisier.
+#: The same for a value in regression, which is noisier.
 _VALUE_NOISE = 2.0
 #: The kernel's bandwidth for the cosine between two rows.
 _ROW_BANDWIDTH = 0.6
@@ -26,9 +26,9 @@ _VOTE_BANDWIDTH = 0.4
 
 #: The labels' log-likelihood is tempered by this factor before it changes a learner's weight.
 _LIKELIHOOD_WEIGHT = 0.2
-#: It is added to each learner's weight, so that the labels can bring back one that had none.
+#: This is added to each learner's weight, so that the labels can bring back one that had none.
 _WEIGHT_FLOOR = 0.03
-#: It is added to the probability of each true label, so that one sure mistake is not fatal.
+#: This is added to the probability of each true label, so that one sure mistake is not fatal.
 _PROBABILITY_FLOOR = 0.1
 #: Even a sure prediction has this prior variance, so that asking about it is worth something.
 _MIN_UNCERTAINTY = 0.01
@@ -64,7 +64,7 @@ def apply_target_labels(
         weights: Each learner's weight so far.
         target_labels: One-hot labels or values, (m, k), with NaN in the unlabelled rows.
         task: Whether those are classes or values.
-        trust: How far the evidence bore out the adapting learners, from 0 to 1.
+        trust: How far the evidence bore out the learners that assume a shift, from 0 to 1.
     """
     labelled_rows = target_labels.isfinite().all(1).nonzero()[:, 0]
     labels = target_labels[labelled_rows]
@@ -75,7 +75,8 @@ def apply_target_labels(
     new_weights = _posterior_weights(prior_weights, log_likelihoods, trust)
     consensus = torch.einsum("l,lmk->mk", new_weights, stacked_votes)
 
-    # Gaussian process regression on the errors in the labelled rows.
+    # Gaussian process regression on the errors in the labelled rows. ``smoothed_target`` is the
+    # target's rows as unit vectors, each drawn towards its neighbours.
     if task.is_classification:
         kernel = _kernel(problem.smoothed_target, list(stacked_votes), labelled_rows)
         noise = _CLASS_NOISE
@@ -134,6 +135,7 @@ def most_informative(
     Returns:
         The chosen rows' indices, best first.
     """
+    # Only the target's side of a ``Problem`` is needed, so the rows also stand in for its source.
     no_labels = embeddings[:, :0]
     points = Problem(embeddings, no_labels, embeddings).smoothed_target
     all_rows = torch.arange(len(points))
@@ -148,18 +150,19 @@ def most_informative(
         covariance = _kernel(points, [], all_rows)
         noise = torch.full((len(points),), _VALUE_NOISE)
 
+    # The labelled rows take the first turns. After them, the choice is greedy.
     chosen: list[int] = []
     for turn in range(min(n_labelled + count, len(points))):
         if turn < n_labelled:
             row = turn
         else:
             variance_removed = covariance.square().sum(0) / (covariance.diagonal() + noise)
-            variance_removed[chosen] = -1
+            variance_removed[chosen] = -1  # No row is chosen twice.
             row = int(variance_removed.argmax())
         chosen.append(row)
 
         # Condition the process on that row's label, whatever it turns out to be.
-        with_row = covariance[row].clone()
+        with_row = covariance[row].clone()  # The next line overwrites that row.
         covariance.addr_(with_row, -with_row / (with_row[row] + noise[row]))
     return torch.tensor(chosen[n_labelled:], dtype=torch.long)
 
@@ -169,7 +172,8 @@ def _kernel(points: Tensor, votes: Sequence[Tensor], columns: Tensor) -> Tensor:
 
     Args:
         points: The rows as unit vectors, (m, width).
-        votes: Any learners' class probabilities for them, (m, k) each.
+        votes: Learners' class probabilities for them, (m, k) each. With none, only the points
+            count.
         columns: The indices of the rows to compare with.
     """
     exponent = (points @ points[columns].T - 1) / _ROW_BANDWIDTH

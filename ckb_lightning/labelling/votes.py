@@ -1,4 +1,8 @@
-"""One round of voting: each learner labels the target, and their weighted mean is the consensus."""
+"""One round of voting: each learner labels the target, and their weighted mean is the consensus.
+
+A *learner* is a simple model that gives the target soft pseudo-labels, which are its *vote*. The
+*ensemble* is all of them together, and a *panel* is a dict of them by name.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,8 +31,9 @@ class Labelling:
         weights: Each learner's weight in the consensus. They sum to 1.
         evidence: The measures of the shift that the weights rest on.
         deviation: In regression, the expected size of each output's error, (k,).
-        usage: With several sources, each one's weight in the consensus.
-        leave_one_out_predictions: For each row with a true label, the consensus without that label.
+        usage: With several sources, each one's weight in the consensus. With one, it is empty.
+        leave_one_out_predictions: For each row that was given a true label, the consensus without
+            that label. It is None if no row was.
     """
 
     labels: Tensor
@@ -49,7 +54,7 @@ class Labelling:
 
     @property
     def unadapted_classes(self) -> Tensor:
-        """The classes that ``source_only`` predicts, or without that learner the consensus."""
+        """The classes by ``source_only``, which does not adapt, or else by the consensus."""
         return self.votes.get("source_only", self.labels).argmax(1)
 
     def disputed_fraction(self, predicted_classes: Tensor, adaptation: float = 1.0) -> float:
@@ -68,10 +73,12 @@ class Labelling:
         rival_classes = self.votes.get("columns", self.labels).argmax(1)
 
         # There is no doubt if the model trusts the adapting learners fully, or has no use for them.
+        # The doubt is whole where both ``distrust`` and ``adaptation`` reach a half.
         distrust = 1 - adaptation * self.evidence.trust()
         doubt = min(2 * distrust, 2 * adaptation, 1)
         disputed = doubt * float((rival_classes != predicted_classes).float().mean())
 
+        # The class shares must differ too. A row that moves changes two counts, hence the half.
         n_classes = self.labels.shape[1]
         rival_counts = rival_classes.bincount(minlength=n_classes)
         predicted_counts = predicted_classes.bincount(minlength=n_classes)
@@ -98,7 +105,7 @@ def take_votes(problem: Problem, panel: Mapping[str, Learner], task: Task, seed:
         to_all_outputs = to_all_outputs[problem.labels.any(0)]
         problem = problem.without_empty_classes()
         n_classes = len(to_all_outputs)
-        if n_classes == 1:
+        if n_classes == 1:  # There is nothing to vote on.
             vote = to_all_outputs.repeat(len(problem.target), 1)
             return Labelling.from_votes({"only_class": vote}, {"only_class": 1.0}, Evidence(0.0))
         if n_classes > MANY_CLASSES:
