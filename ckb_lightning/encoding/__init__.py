@@ -1,7 +1,10 @@
 """The scaling of a model's inputs: learnt once from the source, stored, and applied to any row.
 
-``scaling`` learns it for the inputs, ``vectors`` learns a further one for the recommended method,
-and ``encoder.Encoder`` applies either. This file only deals with old pickles.
+``scaling`` learns it for the inputs, and ``vectors`` learns a further one for the vectors that the
+target is pseudo-labelled from. ``encoder.Encoder`` applies either.
+
+The code in this file only refuses pickles of release 0.3.0, which look for a class ``Encoder``
+here.
 """
 
 from typing import NoReturn

@@ -1,7 +1,8 @@
 """The layer that applies a learnt scaling to a batch, in a network and in an export.
 
-The scaling itself is learnt elsewhere in this package. That of a model's inputs and labels is
-stored in the model's ``Schema``, its plain description of what it takes and gives.
+``scaling.py`` learns the scaling of a model's inputs and labels, and stores it in the model's
+``Schema``, the plain description of what it takes and gives. ``vectors.py`` learns a further one
+for the backbone's output. No schema holds that one, so its encoder is *persistent*.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,8 +25,8 @@ class Encoder(nn.Module):
     and projects. A step whose buffer is empty is skipped, so a new ``Encoder`` is the identity.
 
     Args:
-        persistent: Whether the buffers belong to the ``state_dict``. Otherwise a ``Schema`` keeps
-            their values.
+        persistent: Whether the buffers that are not empty belong to the ``state_dict``. Otherwise
+            a ``Schema`` keeps their values.
 
     Attributes:
         mean: What is subtracted from each column.
@@ -64,7 +65,7 @@ class Encoder(nn.Module):
         return encoder
 
     def forward(self, values: Tensor) -> Tensor:
-        """Return a batch with every step applied for which there are values."""
+        """Return the scaled batch."""
         if len(self.knees):
             values = self._log_skewed_columns(values)
         if len(self.mean):
@@ -78,7 +79,7 @@ class Encoder(nn.Module):
         return values
 
     def inverse_transform(self, values: Tensor) -> Tensor:
-        """Return standardised labels in their original units. No other step is undone."""
+        """Undo the standardisation, which is the only step that a regression's labels get."""
         if not len(self.mean):
             return values
         return values * self.std + self.mean
@@ -92,7 +93,7 @@ class Encoder(nn.Module):
         """Replace some of the buffers. An empty value turns its step off.
 
         Args:
-            trailing_axes: How many axes follow the one that is scaled: 2 for images.
+            trailing_axes: How many axes follow the one that is scaled: 2 for images, 1 for signals.
             entries: The new values, by the buffers' names.
         """
         for name, values in entries.items():
@@ -106,7 +107,9 @@ class Encoder(nn.Module):
             self.register_buffer(name, buffer, persistent=is_stored)
 
     def set_from_schema(self, schema: Schema, rescales: bool) -> None:
-        """Take on a schema's scaling of vectors, or of the columns beside a text.
+        """Take on a schema's scaling of vectors, or of the table columns that come with a text.
+
+        Columns are standardised one by one only if each has a unit of its own (``own_units``).
 
         Args:
             schema: The model's schema, with its scaling learnt.
@@ -122,6 +125,7 @@ class Encoder(nn.Module):
 
         self.set(ignored=[])
         if schema.ignored:
+            # An array has no named columns, and the shape of a text counts its bytes too.
             n_columns = len(schema.columns) or schema.shape[0]
             self.ignore(np.isin(np.arange(n_columns), schema.ignored))
 
@@ -139,6 +143,6 @@ class Encoder(nn.Module):
 
 
 def _make_room(encoder: Encoder, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """Give the buffers the stored shapes, as ``load_state_dict`` only copies into them."""
+    """Give the buffers the stored shapes, before ``load_state_dict`` copies into them."""
     stored = {name: state.get(prefix + name, torch.empty(0)) for name in _BUFFERS}
     encoder.set(trailing_axes=0, **stored)

@@ -1,5 +1,8 @@
 """Learning how to scale the source's columns and labels, and storing that in the model's schema.
 
+The *source* is the labelled data, and the *schema* describes what the model takes and gives. An
+*outlier* is a row that lies far from nearly all the others, as one with a code of -9999 does.
+
 The main decision is whether vectors have *own units*, which means that each column has a unit of
 its own, as in a table. Such columns are standardised one by one. Columns that share one unit, such
 as pixels or a network's features, keep their relative sizes, and at most get one common scale.
@@ -26,20 +29,22 @@ from ckb_lightning.readers import outliers
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.fields import column_fills, unscaled_column_mask
 
-#: Wider rows are never standardised, and the recommended method projects them first.
+#: Wider rows are never standardised, and are projected onto fewer axes before pseudo-labelling.
 MAX_UNPROJECTED_WIDTH = 4096
 #: Up to this width, uneven spreads are a sign of different units. Wider rows are mostly a network's
 #: features or word counts, whose spreads are uneven in one unit.
 _MAX_NARROW_WIDTH = 100
 #: Spreads are uneven if the largest is more than this many times the median one.
 _UNEVEN_SPREAD_RATIO = 3
-#: A mean of so many typical spreads leaves bfloat16 about two bits for a column's changes.
+#: A column is far from zero if its mean exceeds this many typical spreads. That leaves bfloat16
+#: about two bits for the column's changes, so the columns are standardised.
 _FAR_FROM_ZERO = 50
 #: Standardising helps clearly only if it removes this fraction of the held-out error.
 _MIN_RELATIVE_GAIN = 0.15
 #: Standardising also has to raise the held-out score by this much.
 _MIN_ABSOLUTE_GAIN = 0.02
-#: Batch norm undoes any common scale in this range, where its epsilon and float16 do no harm.
+#: A common scale in this range is left as it is. Batch norm undoes it, with no harm from its own
+#: epsilon or from float16.
 _HARMLESS_SCALES = (0.25, 64)
 #: A column beside a text is scaled up by 1 plus this many times its correlation with the label.
 _BOOST_BESIDE_TEXT = 8
@@ -52,7 +57,7 @@ _MAX_DECIDING_ROWS = 2000
 _MAX_SIGNALS = 2000
 #: At most this many cells give the means and deviations of vectors.
 _MAX_CELLS = 2**25
-#: At most this many rows give the values that stand in for gaps.
+#: At most this many rows give the *fills*, which are the values that stand in for missing cells.
 _MAX_FILL_ROWS = 20_000
 
 #: A column may be constant but for rounding if its range is within this fraction of its mean.
@@ -80,15 +85,17 @@ class Scaling:
 
 
 def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray, raw_arrays: bool) -> None:
-    """Fill in the schema's scaling, from the source's rows that are neither held out nor outliers.
+    """Fill in the schema's scaling from the source.
+
+    No column's mean or deviation counts the held-out rows, or the outliers among vectors.
 
     Signals, vectors in memory and the columns beside a text get a scaling, and so do the labels of
     a regression. Other inputs, such as images, get none here.
 
     Args:
         schema: The source's schema, so far without a scaling. It is changed in place.
-        source: The labelled domain.
-        held_out: The indices of the rows to learn nothing from.
+        source: The labelled data. Its ``columns`` are empty unless it is a table.
+        held_out: The indices of the validation rows.
         raw_arrays: Whether arrays go to the user's own backbone, which expects them as they are.
     """
     assert source.labels is not None
@@ -118,7 +125,8 @@ def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = F
     Args:
         rows: A sample of the source, (n, width).
         labels: The sample's classes (n,), or values (n, k).
-        are_embeddings: Whether the columns are known to be a network's features.
+        are_embeddings: Whether the columns are known to be a network's features. Only
+            cross-validation decides then.
     """
     width = rows.shape[1]
     if width > MAX_UNPROJECTED_WIDTH:
@@ -142,11 +150,11 @@ def fit_standardisation(rows: np.ndarray, knees: list[float] | None = None) -> S
     """Return the scaling that gives each column of ``rows`` the mean 0 and the deviation 1.
 
     A column with one value in all but a handful of rows is ignored instead, as its mean and
-    deviation would tell what those few rows hold.
+    deviation would tell anyone who has the checkpoint what those few rows hold.
 
     Args:
         rows: The numbers to learn from, (n, width).
-        knees: Each column's log scale, as in ``Scaling``. By default they are found from ``rows``.
+        knees: Each column's log scale, as in ``Scaling``. With None, they are found from ``rows``.
     """
     if knees is None:
         knees = _find_log_scales(rows)
@@ -182,7 +190,11 @@ def _learn_for_signals(schema: Schema, source: Domain, train_indices: np.ndarray
 
 
 def _learn_beside_texts(schema: Schema, source: Domain, train_indices: np.ndarray) -> None:
-    """Standardise the columns, and boost telling ones so that the text does not drown them."""
+    """Standardise the table columns that come with a text.
+
+    Those that correlate with the label are then enlarged, so that the text's wide embedding does
+    not drown them.
+    """
     assert source.labels is not None
     columns = source.rows.encoded_columns()[train_indices]
     schema.own_units = True
@@ -212,7 +224,7 @@ def _learn_for_vectors(
         sample = deciding_sample(train_indices)
         schema.own_units = has_own_units(source.rows.take(sample).numpy(), source.labels[sample])
 
-    # A table's fields have fills already. An array needs them for the gaps of later data.
+    # The reader has given a table its fills. An array needs them for the gaps of later data.
     if isinstance(source.rows, ArrayRows) and not is_table and not raw_arrays:
         sample = _evenly_spaced(np.arange(len(source)), _MAX_FILL_ROWS)
         schema.fills = column_fills(source.rows.array[sample])
@@ -225,16 +237,17 @@ def _learn_for_vectors(
 
     _learn_common_scale(schema, source)
     if may_standardise and width <= _MAX_NARROW_WIDTH:
+        # As in ``fit_standardisation``, ignore a column with one value in all but a few rows.
         is_lone_value = lone_value_columns(source.rows.take(train_indices).numpy())
         schema.ignored = np.flatnonzero(is_lone_value).tolist()
-    if is_table:  # Users who feed their own module read a table's scaling from these two.
+    if is_table:  # The model uses ``scale``, but users who feed their own module read these two.
         schema.mean = [0.0] * width
         schema.std = [schema.scale] * width
 
 
 def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarray) -> None:
     """Standardise each column, without the rows that are outliers."""
-    # The log scales come first, as outliers are judged after the logarithm.
+    # ``find_outliers`` reads the log scales from the schema, to judge rows after the logarithm.
     schema.knees = _find_log_scales(source.rows.take(train_indices).numpy())
     outlier_indices = list(outliers.find_outliers(source, schema, is_source=True))
 
@@ -256,7 +269,11 @@ def _learn_common_scale(schema: Schema, source: Domain) -> None:
 
 
 def _store(schema: Schema, scaling: Scaling) -> None:
-    """Put a scaling into the schema. One-hot columns and the like keep their size."""
+    """Put a scaling into the schema.
+
+    A table's columns that lie within ±1 already are not divided, as that would blow up the one-hot
+    column of a rare category.
+    """
     schema.mean = scaling.mean
     schema.std = scaling.std
     if schema.columns:
@@ -274,7 +291,7 @@ def _find_log_scales(rows: np.ndarray) -> list[float]:
 
 
 def _standardising_helps(rows: np.ndarray, labels: np.ndarray) -> bool:
-    """Return whether a simple model predicts held-out rows clearly better from scaled columns."""
+    """Return whether a linear model of half the rows predicts the rest clearly better if scaled."""
     task = task_of_raw_labels(labels)
     dense_labels = _as_dense_labels(labels)
     if not task.is_classification:
@@ -282,8 +299,9 @@ def _standardising_helps(rows: np.ndarray, labels: np.ndarray) -> bool:
     label_tensor = torch.tensor(dense_labels, dtype=torch.float32)
 
     def score(inputs: np.ndarray) -> float | None:
-        """Return the correlation of held-out predictions and labels, if it can be told."""
+        """Return the held-out correlation, or None if the rows are few or the labels all equal."""
         vectors = torch.tensor(inputs)
+        # A ``Problem`` needs a target, which ``held_out_score`` does not look at.
         problem = Problem.scaled(vectors, label_tensor, vectors)
         with seeded_torch(0):  # Both scores get the same split.
             return held_out_score(problem, task)

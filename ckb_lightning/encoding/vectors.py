@@ -1,7 +1,10 @@
-"""The encoding that the recommended method learns for its vectors, before it adapts them.
+"""The encoding of the vectors from which simple models pseudo-label the target.
 
-Those vectors are a table's numbers, or the embeddings that a backbone gives. Each function here
-learns one step, and sets it in an ``Encoder``, the layer that applies it to any later row.
+The vectors are a table's numbers, or the embeddings that a backbone gives. The *source* is the
+labelled data, and the *target* is the data to predict. Each public function here learns one step,
+and sets it in an ``Encoder``, the layer that applies it to any later row.
+
+A caller projects very wide vectors or else standardises them, and then ignores domain markers.
 """
 
 import numpy as np
@@ -19,7 +22,7 @@ from ckb_lightning.encoding.scaling import deciding_sample, fit_standardisation,
 _PRINCIPAL_AXES = 128
 #: The randomised SVD that finds those axes makes this many power iterations.
 _POWER_ITERATIONS = 2
-#: The ridge penalty is the mean squared norm of this many rows.
+#: The ridge penalty is the mean squared norm of this many of the first rows.
 _PENALTY_ROWS = 100
 #: A column marks the domain only if less than this fraction of the target has the source's value.
 _MAX_MARKER_OVERLAP = 0.5
@@ -28,7 +31,7 @@ _MAX_MARKER_OVERLAP = 0.5
 def standardise_if_needed(
     encoder: Encoder, source: Tensor, labels: Tensor, are_embeddings: bool
 ) -> None:
-    """Have the encoder standardise vectors that no ``Schema`` describes, if their units differ.
+    """Have the encoder standardise each column, if the columns seem to have different units.
 
     Args:
         encoder: The layer to change, which is so far the identity.
@@ -73,12 +76,13 @@ def ignore_domain_markers(encoder: Encoder, source: Tensor, target: Tensor) -> N
     """Zero the columns that only say which domain a row is from, such as a site or a year.
 
     Such a column has one value in the source, and mostly another in the target. Projected vectors
-    are left alone.
+    are left alone, as the encoder zeroes columns before it projects, and not after.
 
     Args:
         encoder: The layer that gave the vectors. It will zero those columns in later rows.
         source: The source's encoded vectors, (n, width), which are changed in place.
-        target: The target's encoded vectors, (m, width), which are changed in place.
+        target: The target's encoded vectors, (m, width), which are changed in place. With no
+            target, m is 0.
     """
     if len(encoder.projection) or not len(target):
         return
@@ -100,6 +104,6 @@ def _ridge_directions(source: np.ndarray | scipy.sparse.csr_matrix, labels: Tens
 
     first_rows = source[:_PENALTY_ROWS]
     squared_norms = (first_rows @ first_rows.T).diagonal()
-    penalty = float(squared_norms.mean()) or 1.0
+    penalty = float(squared_norms.mean()) or 1.0  # Those rows may be all zeros.
     ridge = Ridge(penalty).fit(source, labels.numpy())
     return np.atleast_2d(ridge.coef_)
