@@ -1,6 +1,9 @@
 """A batch of new rows for a deployed model, kept as the sums that its diagnosis needs.
 
 A batch here is a unit of monitoring, such as a file or a month. It can be added a piece at a time.
+It is compared with the *fit's target*, which is the data that the model was adapted to. The numbers
+of a row that are *watched* for drift are its inputs, projections of its embedding, and its
+prediction.
 """
 
 from collections.abc import Collection
@@ -16,13 +19,13 @@ from ckb_lightning.labelling.diagnosis import Diagnosis
 class BatchSummary:
     """The sums over some new rows, to which more can be added.
 
-    For each piece, the caller raises ``rows``, adds the predictions to ``outcomes``, and passes the
-    numbers that are watched for drift to ``add_watched_values``.
+    For each piece, the caller adds its length to ``rows``, adds its predictions to ``outcomes``,
+    and passes its watched numbers to ``add_watched_values``.
 
     Attributes:
         reference: The summary of the fit's data, which the rows are compared with.
         outcomes: The counts of the predictions, and their scores against any labels.
-        profile: The counts over the watched numbers of the rows that gave a prediction.
+        profile: How the watched numbers are distributed, over the rows that gave a prediction.
         rows: How many rows there are, with or without a prediction.
     """
 

@@ -3,6 +3,9 @@
 An *event* is a yes-or-no question about one column of a row, such as "at most the median". A
 ``Profile`` counts the events over some rows, and an event's *frequency* is the fraction of the rows
 that have it. A column's *shift* is the largest significant change in any of its frequencies.
+
+A column is an input, a projection of the row's embedding, or the prediction. *Class shares* are how
+common each class is: if only they change, the rows of each class still look as they did.
 """
 
 from collections.abc import Collection, Sequence
@@ -35,9 +38,9 @@ class ProfileChange:
 
     Args:
         columns: The columns whose events both profiles count.
-        old: The profile of the earlier rows. It must not be empty.
+        old: The profile of the earlier rows, which are counted by class. It must not be empty.
         new: The profile of the later rows. It must not be empty.
-        skipped_columns: The indices of the columns that are not compared.
+        skipped_columns: The indices of the columns that are not compared. Their shift is 0.
 
     Attributes:
         old_frequencies: Each event's frequency in the old rows, (events,).
@@ -81,12 +84,18 @@ class ProfileChange:
         return self._offsets[column_index + 1] - 1
 
     def unlisted_event(self, column_index: int) -> int:
-        """Return the index of the event that an input has a category which the source lacks."""
+        """Return the index of the event that an input's category is one that the model lacks.
+
+        Only a column of categories has that event, just before the one for a missing value.
+        """
         return self.missing_event(column_index) - 1
 
     def is_explained_by_class_shares(self) -> bool:
-        """Return whether the old classes, mixed in other shares, give the new frequencies."""
-        class_counts = self.old.rows
+        """Return whether the old classes, mixed in other shares, give the new frequencies.
+
+        It is False with only one class, as in regression, or with too few events to fit the shares.
+        """
+        class_counts = self.old.rows  # (classes,)
         max_classes = self._is_compared.sum() / _MIN_EVENTS_PER_CLASS
         if not 1 < len(class_counts) <= max_classes:
             return False
@@ -100,7 +109,8 @@ class ProfileChange:
         n_mixed = 1 / (shares**2 / class_counts).sum()
         n_new = self.new.n_rows
 
-        # Few rows prove no single event wrong, so the mixture must also explain most of the change.
+        # With few rows, no single event can differ significantly from the mixture. So the mixture
+        # also has to explain most of the total change.
         old_frequencies = old_counts.sum(0) / self.old.n_rows
         total_change = np.square(new_frequencies - old_frequencies).sum()
         unexplained = np.square(new_frequencies - mixed_frequencies).sum()

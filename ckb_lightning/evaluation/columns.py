@@ -8,6 +8,10 @@ Each watched number is a ``Column``. They come in three roles, always in this or
 
 An *event* is a yes-or-no question about one such number: is it at most some quantile, is it some
 category, or is it missing? Drift shows as a change in how often the events occur.
+
+The model's ``Schema`` describes a table twice. Its ``fields`` are the columns as the file has them.
+Its ``columns`` are the *encoded* numbers that the network takes, such as one for each category.
+Both are empty for other data.
 """
 
 from collections.abc import Sequence
@@ -22,7 +26,7 @@ from ckb_lightning.core.schema import Field, Schema, positional_names
 from ckb_lightning.readers.domain import Domain
 
 #: The quantiles that become a column's edges. The least and the greatest value are left out, as
-#: each would be one row's.
+#: each would give one row's value away to anyone who has the checkpoint.
 _QUANTILE_LEVELS = (0.02, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.98)
 #: An array of up to this many numbers a row is watched column by column, like a table.
 _MAX_ARRAY_COLUMNS = 100
@@ -38,11 +42,11 @@ class Column:
         name: The name of a table's column, or a phrase for another ``role``.
         role: Where the number comes from.
         categories: How many category codes the number can be, or 0 if it is a quantity. An input's
-            last code is for any category that the source lacks.
+            last code is for any category that the training data lacked, or had too few rows of.
         edges: A quantity's thresholds, in rising order. Each has the event "at most this". A date
-            has only the earliest, as it always moves on.
+            has only the earliest, as later dates are to be expected and are no drift.
         importance: How far predictions change when the column is shuffled, as a fraction of the
-            total over all columns.
+            total over all input columns. It is 0 for the other roles.
     """
 
     name: str
@@ -83,7 +87,7 @@ def watched_values(
         A number for each row and ``Column``, (n, columns). The prediction is the likeliest class,
         or a regression's first value.
     """
-    # A table's own columns come last in an embedding, and are watched as inputs.
+    # An embedding ends with a table's encoded columns, which are watched as inputs instead.
     backbone_width = embeddings.shape[1] - len(schema.columns)
     backbone_embeddings = embeddings[:, :backbone_width]
     axes = _random_axes(backbone_embeddings.shape[1], _n_projections(schema))
@@ -114,8 +118,9 @@ def build_columns(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]
 
     Args:
         schema: The model's description of its inputs and outputs.
-        samples: The watched numbers of some rows of each domain, each (n, columns). The quantiles
-            of every sample become edges.
+        samples: The watched numbers of some rows of the source and of the target, each
+            (n, columns). The quantiles of every sample become edges, after ``shared_quantiles`` has
+            moved them off any single row's value.
     """
     columns = _columns_without_edges(schema)
     date_names = {entry.name for entry in schema.fields if entry.kind == "date"}
@@ -150,6 +155,7 @@ def input_slices(schema: Schema) -> list[slice]:
 
 
 def _columns_without_edges(schema: Schema) -> list[Column]:
+    """Return the columns in the order of ``watched_values``."""
     columns = []
     for table_field in _watched_fields(schema):
         column = Column(table_field.name, "input")
@@ -188,7 +194,10 @@ def _table_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarra
 
 
 def _decode_categories(table_field: Field, one_hot: np.ndarray) -> np.ndarray:
-    """Return the code of each one-hot row, or NaN for a blank. A row of zeros gets a last code."""
+    """Return the code of each one-hot row, or NaN for a blank, which is the category "".
+
+    A row of zeros is a category that the field does not list, and gets the code after the last.
+    """
     unlisted_code = one_hot.shape[1]
     codes = np.where(one_hot.any(1), one_hot.argmax(1), unlisted_code).astype(float)
     if "" in table_field.categories:
@@ -198,7 +207,11 @@ def _decode_categories(table_field: Field, one_hot: np.ndarray) -> np.ndarray:
 
 
 def _decode_quantities(table_field: Field, block: np.ndarray) -> np.ndarray:
-    """Return a number or a date's first part, or NaN where the block's last column flags a gap."""
+    """Return a number, or the first of the numbers that encode a date, from its encoded columns.
+
+    The reader has subtracted the field's ``offset``, which is added back. A ``flagged`` field has a
+    last encoded column that marks the missing cells, which become NaN.
+    """
     # Whether a file's numbers stay in float64 depends on its other columns, so all are rounded.
     quantities = block[:, 0].astype(np.float32).astype(float) + table_field.offset
     if table_field.flagged:
@@ -240,5 +253,8 @@ def _n_projections(schema: Schema) -> int:
 
 @cache
 def _random_axes(width: int, n_axes: int) -> np.ndarray:
-    """Return fixed random axes, (width, n_axes). Fitted ones would make all later rows differ."""
+    """Return fixed random axes, (width, n_axes).
+
+    Along axes that were fitted to some rows, any later rows would seem to differ from those.
+    """
     return np.random.RandomState(0).standard_normal((width, n_axes)).astype(np.float32)

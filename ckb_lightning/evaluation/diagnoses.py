@@ -1,11 +1,12 @@
 """Turning a model's predictions and its checkpoint's ``Reference`` into a ``Diagnosis``.
 
 A diagnosis tells the user what accuracy to expect, what has moved, and which issues need a look.
-There are two kinds: that of a fit compares its target with its source, and that of a later batch
-compares the batch with the fit's target.
+There are two kinds. That of a fit compares its *target*, the data to predict, with its labelled
+*source*. That of a later batch compares the batch with the fit's target.
 
 ``Outcomes`` are the sums over the predictions. The ``Reference`` is the summary of the fit's data,
-with its estimated accuracy. A column is *damaged* if it seems to have a fault, such as other units.
+with an ``Estimate`` of its accuracy that was made without labels. A column is *damaged* if it seems
+to have a fault, such as other units. *Labels* here are true ones that the model was not trained on.
 """
 
 from collections.abc import Collection
@@ -24,11 +25,12 @@ from ckb_lightning.labelling import Diagnosis, Estimate
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS, estimate_issues
 from ckb_lightning.labelling.estimate import interval_half_width
 
-#: Drift of this size counts as another domain, in the width of the accuracy's interval.
+#: Once a column's distribution has moved this far, on a scale from 0 to 1, the accuracy's interval
+#: is as wide as for a wholly different domain.
 _FULL_DRIFT = 0.3
 #: A regression's estimate has missed if the labels show more than this many times its error.
 _MAX_ERROR_RATIO = 2
-#: Predictions have collapsed only if at least this fraction of them are of one class.
+#: Predictions count as collapsed only if one class has at least this fraction of them.
 _COLLAPSE_FRACTION = 0.9
 #: That class's mean probability also has to exceed its share of the source by this much.
 _COLLAPSE_GROWTH = 0.25
@@ -48,7 +50,7 @@ def diagnose_fit(outcomes: Outcomes, reference: Reference, schema: Schema) -> Di
     issues = []
     if estimate is not None:
         issues = estimate_issues(estimate)
-    if not issues:
+    if not issues:  # The estimate's own doubts take the place of this more general one.
         issues = _collapse_issues(outcomes, schema)
     return _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
 
@@ -63,7 +65,7 @@ def diagnose_batch(
 
     Args:
         outcomes: The sums over the predictions for the batch, and over any labels.
-        profile: The batch's counts for the reference's columns.
+        profile: The distribution of each of the reference's columns in the batch.
         reference: The summary of the fit's data. It must have a profile of the target.
         skipped_columns: The indices of the reference's columns that are not compared.
     """
@@ -91,7 +93,8 @@ def describe_drift(diagnosis: Diagnosis, old_name: str, task: Task) -> list[str]
     """Describe the drift in a diagnosis, for the user.
 
     Args:
-        diagnosis: The diagnosis of a fit or of a batch.
+        diagnosis: The diagnosis of a fit or of a batch. Its ``shift`` is the kind of drift: "none",
+            "class_shares" or "inputs", or None if there was nothing to compare.
         old_name: What the rows were compared with, such as "the source".
         task: Whether the model predicts classes or values.
 
@@ -133,6 +136,7 @@ def _batch_estimate(outcomes: Outcomes, reference: Reference, drift: Drift) -> E
     high = min(estimate.accuracy + margin, 1)
     estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
 
+    # The estimate is lowered for predictions that damaged or moved inputs may have made wrong.
     n_classes = len(outcomes.predicted)
     doubtful_fraction = max(drift.corrupted_fraction(n_classes), drift.exposure)
     return estimate.allowing_for(doubtful_fraction)
@@ -149,6 +153,7 @@ def _adjusted_estimate(
     estimate = reference.estimate
     if estimate is None or not outcomes.rows:
         return None
+    # Both are sums of probabilities: of the predicted classes, and of the likeliest ones.
     expected_correct = outcomes.expected.correct.sum()
     accuracy_given_up = (outcomes.confidence - expected_correct) / outcomes.rows
 
@@ -170,7 +175,10 @@ def _assemble_diagnosis(
     drift: Drift | None,
     issues: list[Issue],
 ) -> Diagnosis:
-    """Add the scores to expect, and an issue if any labels contradict the estimates."""
+    """Return the diagnosis, with the scores to expect and an issue if labels contradict those.
+
+    ``drift`` is None for a fit that lacks a profile of its source or of its target.
+    """
     is_damaged = drift is not None and drift.is_damaged
     expected = _expected_class_scores(outcomes, reference, estimate, is_damaged)
     if reference.error is not None and not is_damaged:
@@ -188,7 +196,10 @@ def _assemble_diagnosis(
 def _expected_class_scores(
     outcomes: Outcomes, reference: Reference, estimate: Estimate | None, is_damaged: bool
 ) -> dict[str, float]:
-    """Return the scores that the probabilities foretell, or just a baseline if they may mislead."""
+    """Return the scores that the probabilities foretell, or just a baseline if they may mislead.
+
+    An estimate is ``disputed`` if some predictions depend on a guess at how the target has moved.
+    """
     if estimate is None:
         return {}
     scores = outcomes.expected_scores()
@@ -204,7 +215,8 @@ def _missed_accuracy_issues(
     """Return an issue if the accuracy that labels show lies outside the estimate's interval."""
     if estimate is None or accuracy is None:
         return []
-    # The labelled rows may differ from all rows by this much, through luck alone.
+    # By luck alone, the labelled rows may differ this much from all rows. It is two standard errors
+    # of a sample without replacement, at an accuracy of a half.
     sampling_error = max(1 / outcomes.n_labelled - 1 / outcomes.rows, 0) ** 0.5
     if estimate.low - sampling_error <= accuracy <= estimate.high + sampling_error:
         return []
@@ -233,6 +245,7 @@ def _missed_error_issues(
 
 def _collapse_issues(outcomes: Outcomes, schema: Schema) -> list[Issue]:
     """Return an issue if nearly the whole target is predicted as one class of the source."""
+    # ``counts`` has the source's rows in each class, and is empty in regression.
     if outcomes.rows < MIN_TARGET_ROWS or not sum(schema.counts):
         return []
     mean_probabilities = outcomes.mean_probabilities()
@@ -240,7 +253,7 @@ def _collapse_issues(outcomes: Outcomes, schema: Schema) -> list[Issue]:
     source_share = schema.counts[top_class] / sum(schema.counts)
     n_predicted = outcomes.predicted[top_class]
 
-    is_source_class = top_class not in schema.non_source_outputs
+    is_source_class = top_class not in schema.non_source_outputs  # Not "unknown", or added later.
     is_dominant = n_predicted >= _COLLAPSE_FRACTION * outcomes.rows
     # The probabilities must have moved too, as a rare class may never be the likeliest.
     has_grown = mean_probabilities[top_class] > source_share + _COLLAPSE_GROWTH

@@ -5,6 +5,9 @@ column, in each of its categories, or blank. A column's *shift* is the largest s
 any such fraction of the rows, from 0 to 1. A column is *damaged* if a grave fault in the data, such
 as other units, seems to be the cause. Its *importance* is its share of the model's reliance on the
 input columns.
+
+Beside the inputs, the columns include *projections* of a row's embedding on fixed random axes, and
+last of all the model's prediction. Neither has an importance.
 """
 
 from collections.abc import Collection, Sequence
@@ -22,9 +25,9 @@ from ckb_lightning.evaluation.reference import Profile, Reference
 
 #: Above this ``Drift.damage``, a model's probabilities no longer tell what to expect.
 MAX_TOLERATED_DAMAGE = 0.05
-#: Damage may corrupt this many times its own fraction of the predictions.
+#: The fraction of the predictions that may be corrupted is this many times ``Drift.damage``.
 _CORRUPTION_PER_DAMAGE = 2
-#: A damaged column ranks as if it were this many times as important. It has lost what it says,
+#: A damaged column ranks as if it were this many times as important. It has lost its meaning,
 #: however much of its spread is left.
 _DAMAGED_RANK_FACTOR = 3
 #: A column in other units does this many times the damage, as values far outside their range can
@@ -53,8 +56,8 @@ class Drift:
     """How some new rows differ from earlier ones. The defaults mean that nothing has moved.
 
     Attributes:
-        kind: ``"class_shares"`` if another mix of the same classes explains all that moved, and
-            ``"inputs"`` if the classes themselves look different.
+        kind: ``"none"`` if nothing moved, ``"class_shares"`` if another mix of the same classes
+            explains all that moved and no column has a fault, and otherwise ``"inputs"``.
         max_shift: The largest shift of any column, from 0 to 1.
         columns: The shift of each input column that moved, by name, with those that matter most
             first.
@@ -131,10 +134,14 @@ def detect_drift(
 
 
 def drift_from_source(reference: Reference) -> Drift | None:
-    """Return how a fit's target differs from its source, or None if either has no profile."""
+    """Return how a fit's target, the data to predict, differs from its labelled source.
+
+    It is None if the checkpoint's ``reference`` lacks either profile, because the fit had no source
+    or a domain had too few rows.
+    """
     if reference.source is None or reference.target is None:
         return None
-    # The network has learnt the source's rows, so its predictions do not count.
+    # The model was trained on the source's rows, so its predictions for them are not comparable.
     prediction_column = len(reference.columns) - 1
     return detect_drift(
         reference.columns, reference.source, reference.target, "the source", [prediction_column]
@@ -158,7 +165,7 @@ def _fault_issues(faults: Faults, ranked_inputs: list[int], old_name: str) -> li
     """Return an issue for each kind of fault that occurs. It lists the columns by their rank."""
     issues = []
     for code, advice in _ADVICE.items():
-        phrases = getattr(faults, code)
+        phrases = getattr(faults, code)  # A phrase for each column with that fault, by its index.
         if not phrases:
             continue
         columns = short_list(phrases[index] for index in ranked_inputs if index in phrases)

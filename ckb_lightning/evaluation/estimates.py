@@ -1,7 +1,9 @@
 """What a fit has found about the quality of its own model, which the checkpoint keeps.
 
-The recommended method blends two models: a network that adapted to the target by learning from
-pseudo-labels, and the *stack*, which did not adapt.
+The *source* is the labelled data, and the *target* is the data to predict. The recommended method
+blends two models: a network that adapts by learning pseudo-labels of the target, and the *stack*,
+which is boosted trees and linear models that learn only the source. In *self-training*, a network
+learns such pseudo-labels within a Trainer, and then predicts alone.
 """
 
 from dataclasses import asdict, dataclass, field
@@ -12,21 +14,23 @@ from ckb_lightning.labelling.estimate import Estimate
 
 @dataclass
 class FitEstimates:
-    """What the recommended method learnt about its result. Other methods leave most of it empty.
+    """What a fit with pseudo-labels learnt about its result. Other fits leave most of it empty.
 
     Attributes:
-        estimate: The estimated accuracy on the target, before it allows for damaged columns.
+        estimate: The estimated accuracy on the target, before it allows for columns that seem to
+            have a fault. It is None if there is none, as in regression.
         has_temperature: Whether the model's confidence was scaled to match that estimate.
-        class_weights: The weight that the user gave each class. The probabilities include them.
+        class_weights: The weight that the user gave each class, or None if all count alike. The
+            model's probabilities include them, and so are not calibrated.
         deviation: In regression, the expected standard deviation of each output's error, in that
             output's units.
-        adaptation: The adapted network's weight in a prediction, from 0 to 1. It is None if the
-            recommended method did not run, or had too few rows to adapt to.
+        adaptation: The adapted network's weight in a prediction, from 0 to 1. It is 1 after
+            self-training. It is None if the fit used neither method, or had too few target rows.
         source_weights: With several sources, each one's weight in the pseudo-labels.
-        source_scores: The cross-validated scores on the source, by name.
+        source_scores: The stack's cross-validated scores on the source, by name.
         source_rows: How many rows of the source those scores count.
-        label_moments: After a regression has self-trained, the mean and the deviation of the
-            source's standardised labels, and then those of the target's pseudo-labels.
+        label_moments: After a regression has self-trained, ``[[mean, std], [mean, std]]`` of the
+            source's standardised labels and of the target's pseudo-labels, each by output.
     """
 
     estimate: Estimate | None = None
@@ -46,7 +50,7 @@ class FitEstimates:
 
     @property
     def stack_weight(self) -> float:
-        """The weight in a prediction of the model that did not adapt, or 0 if there is no blend."""
+        """The stack's weight in a blended prediction, or 0 if ``adaptation`` is None."""
         if self.adaptation is None:
             return 0.0
         return 1 - self.adaptation

@@ -3,6 +3,11 @@
 There are four faults: a column in other units, columns that swapped names, more blank cells, and
 categories that the model never learnt. A column's *shift* is the largest significant change in the
 fraction of rows that are below one of its quantiles, in one of its categories, or blank.
+
+The rules read a ``ProfileChange``, which compares the counts and sums of some ``old`` rows with
+those of some ``new`` ones. An *event* is one of those conditions, and ``event_changes`` holds the
+significant change in each one's frequency, or 0. A column's ``edges`` are its distinct quantiles,
+and a column of categories has none. An ``index`` is always that of a column.
 """
 
 from dataclasses import dataclass, field
@@ -13,7 +18,7 @@ from ckb_lightning.evaluation.changes import ProfileChange
 from ckb_lightning.evaluation.columns import Column
 from ckb_lightning.evaluation.reference import Profile
 
-#: More blanks or new categories count as damage above this shift. Some are usual in another domain.
+#: More blanks or new categories are grave only above this shift. Some are usual in another domain.
 _MAX_USUAL_SHIFT = 0.5
 
 #: Only a column whose shift is above this can have been swapped.
@@ -103,13 +108,14 @@ def _zero_fraction(profile: Profile, index: int) -> float:
     n_known = profile.value_moments.counts[index]
     if not n_known:
         return 0.0
-    n_nonzero = profile.log_moments.counts[index]
+    n_nonzero = profile.log_moments.counts[index]  # Only these values have a logarithm.
     return 1 - n_nonzero / n_known
 
 
 def _describe_new_categories(change: ProfileChange, index: int) -> str | None:
-    """Say how many rows have a category that the source lacks, if that has risen."""
-    # One code is for unlisted categories. With one category beside it, a column names the domain.
+    """Say how many rows have a category that the model never learnt, if that has risen."""
+    # A quantity has 0 codes. Otherwise one code is for all the categories that were never learnt.
+    # A column that had only one category just names the domain, so a new one there is no fault.
     n_listed = change.columns[index].categories - 1
     if n_listed <= 1:
         return None
@@ -132,12 +138,12 @@ def _describe_other_units(change: ProfileChange, index: int) -> str | None:
 
 
 def _unit_factor(old: Profile, new: Profile, index: int) -> float | None:
-    """Return the ratio of a column's geometric means, if its own spread makes that unlikely."""
+    """Return a column's new geometric mean over its old, or None if its spread can explain that."""
     old_log_mean, old_log_std = old.log_moments.of_column(index).mean_and_std()
     new_log_mean, _ = new.log_moments.of_column(index).mean_and_std()
     log_factor = new_log_mean - old_log_mean
 
-    # One value for each domain is a marker, such as a site's number, and has no unit.
+    # A column that had only one value marks the domain, as a site's number does, and has no unit.
     is_varied = old_log_std > _MAX_CONSTANT_LOG_STD
     threshold = np.clip(
         _UNIT_DEVIATIONS * old_log_std, np.log(_MIN_UNIT_FACTOR), np.log(_MAX_NATURAL_FACTOR)

@@ -2,6 +2,8 @@
 
 They give two kinds of score. A *measured* score compares predictions with labels. An *expected*
 score needs no labels: it is what the model would get if its own probabilities were right.
+
+The labels are always true ones, and never pseudo-labels. ``tally.py`` does the counting.
 """
 
 import numpy as np
@@ -20,9 +22,9 @@ class Outcomes:
 
     Args:
         schema: The model's description of its classes or values.
-        positive: The index of the class to find, if there is one.
-        class_weights: The weights that the model's probabilities include, one for each class.
-            They are divided out again before the probabilities are counted.
+        positive: The index of the class to find, for scores such as recall, or None.
+        class_weights: The weights that the model's probabilities include, one for each class, or
+            None. They are divided out again before the probabilities are counted.
 
     Attributes:
         rows: How many rows have a prediction.
@@ -53,7 +55,7 @@ class Outcomes:
     @property
     def n_labelled(self) -> int:
         """The number of rows that have both a prediction and a label."""
-        return round(self.measured_classes.rows) + self.measured_values.rows
+        return round(self.measured_classes.rows) + self.measured_values.rows  # One of them is 0.
 
     def add(
         self, predictions: np.ndarray, probabilities: np.ndarray | None, labels: np.ndarray | None
@@ -64,6 +66,7 @@ class Outcomes:
             predictions: The predicted class indices (n,), or values (n, outputs).
             probabilities: The class probabilities (n, classes), or None in regression.
             labels: The true class indices or values, if any, with -1 or NaN for an unlabelled row.
+                An index beyond the last class names a class that the model lacks.
         """
         if probabilities is not None:
             self._add_classes(predictions, probabilities, labels)
@@ -87,13 +90,14 @@ class Outcomes:
     def expected_scores(self) -> dict[str, float]:
         """Return the scores beside the accuracy that calibrated probabilities would give."""
         scores = self.expected.scores()
-        if not scores.get("recall"):  # No row is flagged, so there is no precision to expect.
+        # If no row is predicted as the positive class, there is no precision to expect.
+        if not scores.get("recall"):
             scores.pop("precision", None)
         return {name: scores[name] for name in _EXPECTED_SCORES if name in scores}
 
     def mean_probabilities(self) -> np.ndarray:
         """Return each class's mean probability, (classes,)."""
-        # The tally's last entry is for classes that the model lacks.
+        # This tally's support is the sum of the probabilities. Its last entry is no real class.
         probability_sums = self.expected.support[:-1]
         return probability_sums / max(self.rows, 1)
 

@@ -1,7 +1,8 @@
 """What a checkpoint keeps of its fit's data, so that later data can be compared with it.
 
-The checkpoint holds aggregates, and never a row. A ``Column`` is one watched number of a row, such
-as an input or the prediction. Its *events* are yes-or-no questions, such as "at most the median".
+That data is a labelled *source* and a *target* to predict. Users share checkpoints, so they hold
+aggregates, and never a row. A ``Column`` is one watched number of a row, such as an input or the
+prediction. Its *events* are yes-or-no questions, such as "at most the median".
 """
 
 from collections.abc import Sequence
@@ -47,12 +48,12 @@ class Profile:
     """Counts and sums over some rows. The profiles of two parts add up to that of the whole.
 
     Attributes:
-        rows: How many rows each class has, (classes,). The rows of a regression, and those of a
-            new batch, count as one class.
+        rows: How many rows each class has, (classes,). A row with no label counts in each class by
+            its probability. The rows of a regression, and those of a new batch, are one class.
         events: How many rows of each class have each event, (classes, events). The events of all
             columns lie side by side.
-        moments: The ``Moments`` of each column's values, and then those of the logarithms of their
-            sizes, (2, 3, columns).
+        moments: The ``Moments`` of each column's values, and then those of log |value|,
+            (2, 3, columns).
     """
 
     rows: np.ndarray
@@ -71,14 +72,14 @@ class Profile:
             memberships: Each row's class probabilities, (n, classes). The default is one class.
         """
         if memberships is None:
-            class_weights = np.ones((1, len(values)), np.float32)
+            weights_by_class = np.ones((1, len(values)), np.float32)
         else:
-            class_weights = memberships.T.astype(np.float32)
-        class_counts = class_weights.sum(1, dtype=float)
+            weights_by_class = memberships.T.astype(np.float32)
+        class_counts = weights_by_class.sum(1, dtype=float)
 
         event_counts = []
         for index, column in enumerate(columns):
-            event_counts.append(class_weights @ column.events(values[:, index]))
+            event_counts.append(weights_by_class @ column.events(values[:, index]))
 
         # A zero has no logarithm, and counts as missing there.
         log_sizes = np.full(values.shape, np.nan)
@@ -114,7 +115,7 @@ class Profile:
         """Return a copy with no sum over so few rows that it would give their values away.
 
         The small classes are pooled into one, which is dropped if it is still small. Moments of
-        too few values become 0.
+        too few values become 0. The classes then no longer match the model's by index.
         """
         is_small = self.rows < MIN_SHARED_ROWS
         class_counts = _pool(self.rows, is_small)
@@ -134,10 +135,12 @@ class Reference:
     Attributes:
         columns: The numbers of a row that are watched.
         target: The profile of the target, by predicted class. It is None if the rows are too few.
-        source: The profile of the source, by true class, if the fit had a source.
+        source: The profile of the source, by true class. It is None if the fit had no source, or
+            the rows are too few.
         centres: The mean embedding of each class of the source, or else of the target,
-            (centres, width).
-        confidence: The mean probability of the likeliest class, over the target.
+            (centres, width). It is empty if neither has a profile.
+        confidence: The mean probability of the likeliest class, over the target. It is 0 in
+            regression, or if the target has no profile.
         calibrated: Whether the model's probabilities can be read as chances of being right.
         estimate: The estimated accuracy of the likeliest class on the target, if there is one.
         error: In regression, the expected mean absolute error on the target, if there is one.

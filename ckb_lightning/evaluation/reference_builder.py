@@ -2,7 +2,9 @@
 
 The reference is the summary of a fit's data that its checkpoint keeps, and that later data is
 compared with. It counts events on each row's *watched* numbers: its input columns, some projections
-of its embedding, and its prediction. Nothing in it may give a single row away.
+of its embedding, and its prediction. An *event* is a yes-or-no question, such as "at most the
+median", and a ``Profile`` holds the counts. Users share checkpoints, so nothing in it may give a
+single row away. The two *domains* are the labelled source and the target to predict.
 """
 
 import math
@@ -24,9 +26,9 @@ from ckb_lightning.readers.domain import Domain
 
 #: A domain's sample of vectors has about this many numbers, within the two limits below.
 _SAMPLE_CELLS = 2**23
-#: The fewest rows that are asked of a domain, and the number for inputs with several axes.
+#: A domain is asked for at least this many rows, and for just this many images or signals.
 _MIN_SAMPLE_ROWS = 500
-#: The most rows that are asked of a domain.
+#: A domain is asked for at most this many rows.
 _MAX_SAMPLE_ROWS = 5000
 
 #: Permutation importance predicts about this many rows of a domain, over all columns together.
@@ -50,7 +52,7 @@ class Sample(NamedTuple):
         rows: The rows' indices in the domain, (n,).
         embeddings: The model's embeddings of the rows, (n, width).
         scores: The model's logits or values, (n, outputs).
-        labels: The true labels, if the domain is the source.
+        labels: The source's labels. They are None for the target, even if it has its own.
     """
 
     domain: Domain
@@ -88,7 +90,7 @@ def build_reference(
         schema: The model's description of its inputs and outputs.
         target: A sample of the target.
         source: A sample of the source, if the fit had one.
-        importances: What ``permutation_importance`` gives for the input columns. It may be empty.
+        importances: What ``permutation_importance`` gives for the input columns, if there are any.
         estimates: What the fit found about its own quality.
     """
     watched_target = _watch(schema, target)
@@ -110,6 +112,7 @@ def build_reference(
     )
     _allow_for_damage(reference, estimates.stack_weight, len(schema.outputs))
     if schema.task.is_classification and watched_target is not None:
+        # The target's sample has no labels, so its memberships are the predicted probabilities.
         reference.confidence = _mean_confidence(watched_target.memberships, estimates.class_weights)
     if estimates.deviation:
         reference.error = _MEAN_NORMAL_ERROR * float(np.mean(estimates.deviation))
@@ -151,7 +154,8 @@ def permutation_importance(
     """
     column_slices = input_slices(schema)
     n_columns = len(column_slices)
-    if not samples[0].is_floating_point():  # They are the bytes of texts.
+    # Rows with a text are bytes, in which the slices do not find the columns. All then count alike.
+    if not samples[0].is_floating_point():
         return [1 / n_columns] * n_columns
 
     def predict(copies: Tensor) -> Tensor:
@@ -161,7 +165,7 @@ def permutation_importance(
 
     importances = torch.zeros(n_columns)
     for rows in samples:
-        changes = _changes_when_shuffled(rows, column_slices, predict) + 1e-9
+        changes = _changes_when_shuffled(rows, column_slices, predict) + 1e-9  # Never a sum of 0.
         importances = importances.maximum(changes / changes.sum())
     return (importances / importances.sum()).tolist()
 
@@ -170,7 +174,8 @@ def _changes_when_shuffled(
     rows: Tensor, column_slices: list[slice], predict: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Return the mean absolute change in the predictions that shuffling each column causes."""
-    baseline = predict(rows.repeat(1, 1, 1))
+    baseline = predict(rows.repeat(1, 1, 1))  # One copy, with nothing shuffled.
+    # This is never 0, as ``rows_to_shuffle`` asks for fewer rows than a batch holds.
     columns_per_batch = _SHUFFLED_BATCH_ROWS // len(rows)
 
     changes = []
@@ -231,7 +236,7 @@ def _private_profile(columns: list[Column], sample: _WatchedSample | None) -> Pr
 
 
 def _class_centres(sample: _WatchedSample | None) -> np.ndarray:
-    """Return the mean embedding of each class that has enough rows, or else that of all rows."""
+    """Return the mean embedding of each class with enough rows to hide one, or else that of all."""
     if sample is None:
         return np.empty(0)
     has_enough_rows = sample.memberships.sum(0) >= MIN_SHARED_ROWS
@@ -248,7 +253,8 @@ def _allow_for_damage(reference: Reference, stack_weight: float, n_classes: int)
 
     Args:
         reference: The reference, whose estimate and ``calibrated`` are changed in place.
-        stack_weight: The weight in a prediction of the *stack*, the model that did not adapt.
+        stack_weight: The weight in a prediction of the *stack*, the trees and linear models that
+            learnt only the source. The rest is that of a network that adapted to the target.
         n_classes: The number of the model's classes.
     """
     if reference.estimate is None:
@@ -259,7 +265,7 @@ def _allow_for_damage(reference: Reference, stack_weight: float, n_classes: int)
     reference.calibrated &= drift.damage <= MAX_TOLERATED_DAMAGE
     # The network has adapted to any damaged columns, and the stack has not.
     corrupted = stack_weight * drift.corrupted_fraction(n_classes)
-    reference.estimate = reference.estimate.allowing_for(corrupted)
+    reference.estimate = reference.estimate.allowing_for(corrupted)  # It gives a lower estimate.
 
 
 def _mean_confidence(probabilities: np.ndarray, class_weights: list[float] | None) -> float:

@@ -25,7 +25,7 @@ class ClassTally:
 
     Args:
         n_classes: The number of the model's classes.
-        positive: The index of the class to find, if there is one.
+        positive: The index of the class to find, for scores such as recall and AUROC, or None.
         unknown: The index of the class for rows that fit no other, if there is one.
 
     Attributes:
@@ -33,7 +33,7 @@ class ClassTally:
             labels that name a class which the model lacks.
         predicted: How many rows were predicted as each class, in the same shape.
         correct: How many rows were predicted correctly as each class, in the same shape.
-        ranking: The rows by their probability of the positive class.
+        ranking: The rows by their probability of the positive class. It stays empty with none.
 
     Example:
         >>> tally = ClassTally(n_classes=2)
@@ -64,7 +64,8 @@ class ClassTally:
         Args:
             predictions: The predicted class indices, (n,).
             probabilities: The predicted probabilities, (n, n_classes).
-            labels: The true class indices, (n,). None may be negative.
+            labels: The true class indices, (n,). The caller has to leave out unlabelled rows, whose
+                index is -1. An index of ``n_classes`` or more is a class that the model lacks.
         """
         n_bins = len(self.support)
         self.support += np.bincount(labels.clip(max=n_bins - 1), minlength=n_bins)
@@ -142,7 +143,7 @@ class ClassTally:
         }
 
     def _open_set_scores(self, unknown: int) -> dict[str, float]:
-        """Return the unknown class's recall, and its harmonic mean with that of the others."""
+        """Return the unknown class's recall, and its harmonic mean with the others' mean recall."""
         recalls = self.recalls()
         unknown_recall = recalls[unknown]
         known_recall = np.nanmean(np.delete(recalls, unknown))
@@ -167,7 +168,7 @@ class Ranking:
     counts: np.ndarray = field(default_factory=lambda: np.empty((2, 0)))
 
     def add(self, probabilities: np.ndarray, is_positive: np.ndarray) -> None:
-        """Count n rows, given their predicted probabilities and how far each is truly positive."""
+        """Count n rows. ``is_positive`` is 0 or 1 by a label, or else a probability, (n,)."""
         logits = logit(probabilities.astype(float)).clip(-_MAX_LOGIT, _MAX_LOGIT)
         levels = np.round(logits * _STEPS_PER_LOGIT)
         counts = np.stack([1 - is_positive, is_positive])
