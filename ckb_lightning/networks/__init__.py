@@ -1,7 +1,7 @@
 """The network as a plain ``nn.Module``, which runs and exports without Lightning.
 
-Start at ``network.py``, which chains a backbone, a bottleneck and a head. ``backbones.py`` builds
-the first of those.
+Start at ``network.py``, which chains a backbone, a bottleneck and a head. The *backbone* is the
+feature extractor, the *head* is the last linear layer, and the *bottleneck* lies between them.
 """
 
 from ckb_lightning.networks.backbones import Backbone, build_backbone

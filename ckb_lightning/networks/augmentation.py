@@ -80,7 +80,7 @@ def _random_blur(images: Tensor) -> Tensor:
 
 
 def _random_gamma(images: Tensor) -> Tensor:
-    """Change each image's gamma within its own range, which also suits normalised tensors."""
+    """Apply a random gamma between each image's darkest and brightest value, whatever they are."""
     image_axes = (1, 2, 3)
     darkest = images.amin(image_axes, keepdim=True)
     brightest = images.amax(image_axes, keepdim=True)

@@ -3,6 +3,9 @@
 ``build_backbone`` makes one from a name, a folder or the user's own module. Every kind is wrapped
 in a ``Backbone``, beside a *description*: the plain data that a checkpoint keeps in order to
 rebuild it without a download.
+
+A *custom* backbone is the user's own module. *Bands* are the channels of an image that is neither
+grey nor RGB, such as a satellite's. A ``Schema`` describes the data that a model takes.
 """
 
 import inspect
@@ -26,13 +29,15 @@ from ckb_lightning.networks.norms import has_running_statistics
 from ckb_lightning.networks.signals import RandomKernels
 from ckb_lightning.networks.timm_models import load_timm_model, restore_timm_model, timm_name
 
-#: The backbone that the shipped configs name for each kind of data.
+#: The backbone that the shipped configs name for each kind of data. "rocket" is a fixed set of
+#: random convolutions.
 DEFAULT_BACKBONES = {
     "images": "vit_small_patch14_dinov2.lvd142m",
     "texts": "intfloat/e5-small-v2",
     "signals": "rocket",
 }
-#: These families of timm take a GPU's faster memory layout. Some others need the usual one.
+#: On a GPU, these classes of timm get images in the faster channels-last memory layout. Some other
+#: classes need the usual layout.
 _CHANNELS_LAST_FAMILIES = {
     "ResNet",
     "ResNetV2",
@@ -70,7 +75,7 @@ class Backbone(nn.Module):
 
             - ``name``: What the user called it, "custom" for their own module, or "none".
             - ``width``: The length of an embedding, or None while that is unknown.
-            - ``takes``: "texts" or "signals". Without it, the backbone takes images.
+            - ``takes``: "texts" or "signals". Without it, a named backbone takes images.
             - ``mean``, ``std``: The normalisation of the pixels that it expects.
             - ``size``: The (height, width) of its images, if it takes only one size.
             - ``bgr``: Whether it expects the colours in reverse order.
@@ -78,6 +83,8 @@ class Backbone(nn.Module):
               three of them get an embedding, and ``width`` counts them all.
             - ``columns``: The number of a table's columns beside a text. ``width`` counts them.
             - ``architecture`` or ``config``: What rebuilds a model of timm or of transformers.
+            - ``head``: If the module is a user's trained classifier, the name of the last layer
+              that was taken off it. ``layers`` rebuilds it, if it has only torch's own layers.
     """
 
     def __init__(self, module: nn.Module, description: dict[str, Any]) -> None:
@@ -114,7 +121,11 @@ class Backbone(nn.Module):
         return self._embed_tensor(inputs)
 
     def pixel_normalisation(self, n_channels: int) -> tuple[list[float], list[float]]:
-        """Return the mean and the standard deviation by which to normalise an image's channels."""
+        """Return the mean and the standard deviation by which to normalise an image's channels.
+
+        Both are empty if the backbone expects no normalisation.
+        """
+        # A custom module gets grey images with one channel, which its values for RGB do not fit.
         if n_channels == 1 and self.is_custom:
             return [0.5], [0.5]
 
@@ -136,7 +147,9 @@ class Backbone(nn.Module):
         blocks[-n_trained:].requires_grad_(True)
 
     def check_built_for(self, schema: Schema) -> None:
-        """Refuse data that has bands, or columns beside texts, which the ``width`` leaves out.
+        """Refuse data with bands, or with columns beside texts, if it was not built for them.
+
+        Both make the embeddings wider than the ``width`` that the next layer was made for.
 
         Raises:
             InputError: If the backbone was built before such data was seen.
@@ -158,6 +171,7 @@ class Backbone(nn.Module):
         try:
             return self.module(inputs).flatten(1)
         except (AssertionError, RuntimeError) as error:
+            # A named model's complaint about a size is put down to the size of the images.
             if self.is_custom or "size" not in first_line(error):
                 raise
             raise InputError(
@@ -172,7 +186,7 @@ class Backbone(nn.Module):
             inputs = interpolate(inputs, size, mode="bilinear")
 
         if inputs.ndim == 4 and not self.is_custom:
-            needs_rgb = self.description["name"] not in ("none", "lenet")
+            needs_rgb = self.description["name"] not in ("none", "lenet")  # LeNet works in grey.
             if needs_rgb and inputs.shape[1] == 1:
                 inputs = inputs.expand(-1, _RGB_CHANNELS, -1, -1)
             if inputs.is_cuda and type(self.module).__name__ in _CHANNELS_LAST_FAMILIES:
@@ -202,7 +216,7 @@ class Backbone(nn.Module):
             )
 
         user_module = self.module
-        if isinstance(user_module, Headless):
+        if isinstance(user_module, Headless):  # This wrapper passes any arguments on.
             user_module = user_module.classifier
         parameter_names = inspect.signature(user_module.forward).parameters.keys()
 
@@ -229,7 +243,7 @@ def build_backbone(
         backbone: The name or the folder of a timm or Hugging Face model; "lenet", "alexnet" or
             "rocket"; the user's own module, which is copied; or None or "none" for vectors.
         pretrained: Whether a named model starts from its published weights.
-        size: The (height, width) of the images.
+        size: The (height, width) of the images, or None for other data or if it is unknown.
         saved: A checkpoint's description of the backbone. It takes the place of the other
             keyword arguments, and nothing is downloaded.
         channels: The number of channels of the images or the signals.
@@ -308,8 +322,8 @@ def missing_backbone_error() -> InputError:
 def check_input_kind(name: object, takes: str, schema: Schema) -> None:
     """Refuse a backbone that does not take the kind of data that the schema describes.
 
-    A backbone that has no name is refused only for texts. The tensors of a user's own dataset may
-    be of any kind.
+    A custom backbone, or none at all, is refused only for texts. Data of the kind "tensors" comes
+    from a user's own dataset, and may be anything, so it passes.
 
     Args:
         name: The backbone as the user gave it.
@@ -341,7 +355,7 @@ def check_input_kind(name: object, takes: str, schema: Schema) -> None:
 
 
 def _custom_backbone(module: nn.Module, saved: dict[str, Any] | None) -> Backbone:
-    """Wrap a copy of the user's module."""
+    """Wrap a copy of the user's module. ``saved`` is a checkpoint's description of it, if any."""
     if not saved:
         description = {"name": "custom", "width": None, **_declared_normalisation(module)}
         return Backbone(copy_module(module), description)
@@ -364,6 +378,7 @@ def _declared_normalisation(module: nn.Module) -> dict[str, list[float]]:
 
 
 def _signal_backbone(n_channels: int | None, saved: dict[str, Any] | None) -> Backbone:
+    """Build the backbone "rocket", or rebuild it from a checkpoint's description."""
     if saved:
         n_channels = saved.get("channels", n_channels)
     if n_channels is None:
@@ -422,7 +437,7 @@ def _restore_module(name: str, saved: dict[str, Any]) -> nn.Module:
 
 
 def _is_multiband(n_channels: int) -> bool:
-    """Return whether an image with so many channels is neither grey nor RGB."""
+    """Return whether an image with this many channels is neither grey nor RGB."""
     return n_channels not in (1, _RGB_CHANNELS)
 
 

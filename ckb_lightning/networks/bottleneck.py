@@ -1,8 +1,11 @@
 """The bottleneck, which is the few layers between a network's backbone and its head.
 
-Its output is the *features* that the losses align across the domains. It is either the CKB paper's
-stack of projections with batch norm, or the layers of a *distilled* network: a small one that was
-trained separately to imitate the predictions of an ensemble.
+The backbone is the feature extractor, and the head is the last linear layer. The bottleneck's
+output is the *features*, which the losses align across the domains. There are two kinds:
+
+- That of the paper (Luo and Ren, CVPR 2021) is a series of projections with batch norm.
+- A *distilled* one is taken from a ``Student``: a small network that was trained separately to
+  imitate the predictions of an ensemble.
 """
 
 from collections.abc import Sequence
@@ -52,7 +55,11 @@ def build_bottleneck(
 
 
 def distilled_bottleneck(student: Student) -> nn.Sequential:
-    """Return a distilled network's layers before its head. They share its parameters."""
+    """Return a student's layers before its head. They share its parameters.
+
+    A finished student is frozen. Its hidden layer is unfrozen here, in the student too, and its
+    projection stays fixed.
+    """
     projection = any_precision_layer(student.project)
     hidden = any_precision_layer(student.hidden).requires_grad_()
     return nn.Sequential(projection, hidden, nn.ReLU())
@@ -66,7 +73,8 @@ def apply_bottleneck(
     Args:
         bottleneck: The layers.
         embeddings: Their input, (rows, width).
-        row_weights: In training, how much each row counts in the statistics of batch norm.
+        row_weights: In training, how much each row counts in the statistics of batch norm, (rows,).
+            With None, all count alike.
     """
     features = embeddings
     for layer in bottleneck:
@@ -78,14 +86,22 @@ def apply_bottleneck(
 
 
 def any_precision_layer(layer: nn.Linear) -> nn.Linear:
-    """Return a layer that shares this one's parameters, and computes in its input's precision."""
+    """Return a layer that shares this one's parameters, and computes in its input's precision.
+
+    That lets a distilled network predict in float64, where a row's result does not depend on the
+    rest of its batch.
+    """
     return _AnyPrecisionLinear(layer)
 
 
 class _AnyPrecisionLinear(nn.Linear):
-    """The class is private because the command line's help lists public modules as backbones."""
+    """A linear layer that casts its parameters to its input's dtype.
+
+    The class is private because the command line's help lists public modules as backbones.
+    """
 
     def __init__(self, layer: nn.Linear) -> None:
+        # On the meta device, no weights are allocated or drawn.
         super().__init__(layer.in_features, layer.out_features, device="meta")
         self.weight = layer.weight
         self.bias = layer.bias

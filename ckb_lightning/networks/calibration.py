@@ -1,7 +1,8 @@
 """The last step of a trained network, which turns its head's scores into the reported ones.
 
-*Scores* are logits, or in regression values. The *stack* is a model that was fitted to the same
-embeddings without adapting to the target, and whose predictions may be blended in.
+The *head* is the network's last linear layer, and *scores* are logits, or in regression values. The
+*stack* is boosted trees and linear models that learnt the labelled source from the same embeddings,
+without adapting to the target. To *blend* it in is to take a weighted mean of both predictions.
 """
 
 from dataclasses import dataclass
@@ -17,8 +18,8 @@ class Calibration:
 
     Attributes:
         temperature: The number that the logits are first divided by.
-        stack: The model that did not adapt, which is then blended in.
-        class_offsets: What is last added to each class's logit, to make some classes count more.
+        stack: The stack, which is then blended in by a weight that it holds itself, or None.
+        class_offsets: What is last added to each class's logit to make some count more, or None.
     """
 
     temperature: float = 1.0
@@ -49,7 +50,8 @@ class Calibration:
     def load_stack(self, state: dict[str, Tensor], prefix: str) -> None:
         """Rebuild the stack from a network's ``state_dict``, and remove its tensors from there.
 
-        If the state holds no stack, any present one is dropped.
+        The stack is no ``nn.Module``, so the network's own hooks call this and ``save_stack``. If
+        the state holds no stack, any present one is dropped.
         """
         stack_prefix = f"{prefix}stack."
         tensors = {}

@@ -1,8 +1,9 @@
 """Embeds inputs with a frozen backbone, and does so quickly on a CPU.
 
-A frozen backbone never changes, so the data package runs it once over each domain and caches the
-embeddings. On a CPU, a large image backbone is run as a *fast copy*. That has its batch norm folded
-into its convolutions and its channels last, and may compute in bfloat16.
+The *backbone* is a network's feature extractor, and its *description* is a dict of plain facts
+about it. A frozen one never changes, so the data package runs it once over each domain and caches
+the embeddings. On a CPU, a large image backbone is run as a *fast copy*. That has its batch norm
+folded into its convolutions and its channels last, and may compute in bfloat16.
 """
 
 from dataclasses import dataclass
@@ -19,28 +20,29 @@ from ckb_lightning.networks.network import Network
 
 #: The keys of a backbone's description that are always part of its cache's name.
 _CACHE_KEYS = ("name", "mean", "std", "size")
-#: These keys count only if a backbone has them, so that released caches keep their names.
+#: These keys count only if a backbone has them, so that earlier releases' caches keep their names.
 _OPTIONAL_CACHE_KEYS = ("bgr", "mean_pooling", "model_args", "pooling", "tokenizer")
 #: A backbone with fewer parameters spends its time on calls, and gains nothing from a fast copy.
 _MIN_PARAMETERS = 2_000_000
-#: A batch of so many pixels for each thread keeps its activations in the processor's cache.
+#: A batch of this many pixels for each thread keeps its activations in the processor's cache.
 _PIXELS_PER_THREAD = 4 * 224 * 224
-#: A change of weights is noticed from the sum of the first so many values of each parameter.
+#: A change of weights is noticed from the sum of this many of each parameter's first values.
 _CHECKSUM_VALUES = 64
 
 
 @dataclass(frozen=True)
 class FrozenBackbone:
-    """A network's frozen backbone, as the ``Embedder`` that the data package knows it by.
+    """A network's frozen backbone, in the form of the data package's ``Embedder`` protocol.
 
-    Two of them are equal if they are of the same network.
+    Two of them are equal if they are of the same network, so that one can be the key under which
+    the data keeps its embeddings.
     """
 
     _network: Network
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """Return a batch's embeddings, as float32 (rows, width) on the CPU."""
-        weight = self._network.head.weight
+        weight = self._network.head.weight  # It gives the network's device and dtype.
         inputs = moved_to(weight, inputs)
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
             if inputs.ndim == 4 and self.uses_fast_copy:
@@ -68,7 +70,7 @@ class FrozenBackbone:
     def uses_fast_copy(self) -> bool:
         """Whether images go through a fast copy of the backbone."""
         backbone = self._network.backbone
-        takes_images = "takes" not in backbone.description
+        takes_images = "takes" not in backbone.description  # Only texts and signals set that key.
         if backbone.is_custom or not takes_images:
             return False
 
@@ -88,7 +90,7 @@ class FrozenBackbone:
         return "float32"
 
     def _embed_with_fast_copy(self, images: Tensor) -> Tensor:
-        normalised = self._network.inputs(images)
+        normalised = self._network.inputs(images)  # ``inputs`` is the layer that scales them.
         dtype = getattr(torch, self.precision)
         fast_copy = _get_fast_copy(self._network, normalised.shape[1:], dtype)
 

@@ -48,7 +48,7 @@ def _trace_convolutions(
     Returns:
         The convolution before each such batch norm, and the model's output.
     """
-    from timm.layers import BatchNormAct2d
+    from timm.layers import BatchNormAct2d  # A batch norm with an activation as its ``act``.
 
     convolution_before = {}
     last_convolution = None
@@ -60,6 +60,7 @@ def _trace_convolutions(
         last_output = output
 
     def on_norm(norm: nn.BatchNorm2d, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        # With no running statistics, batch norm is no fixed scale and shift.
         if last_convolution is None or norm.running_mean is None:
             return
         if inputs[0] is last_output:

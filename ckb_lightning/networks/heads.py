@@ -1,7 +1,7 @@
 """Tools for taking a classifier apart at its *head*, the linear layer that gives the logits.
 
 They let a user's own trained classifier be adapted. All that comes before its head becomes the
-backbone, and the head is copied, and grown if there are new classes.
+*backbone*, or feature extractor. The head is copied, and grown if there are new classes.
 """
 
 import copy
@@ -92,6 +92,7 @@ class Headless(nn.Module):
             outputs = tensors_in(self.classifier(*inputs, **named_inputs))
 
         ran_once_on_vectors = len(caught) == 1 and caught[0].ndim == 2
+        # Some output of the classifier has to be as wide as the head was.
         reaches_output = any(output.shape[1:] == (placeholder.outputs,) for output in outputs)
         if not (ran_once_on_vectors and reaches_output):
             raise InputError(
@@ -138,7 +139,7 @@ def copy_module(module: _ModuleT, replacements: Mapping[int, nn.Module] | None =
 
 @torch.no_grad()
 def grow_head(head: nn.Linear, n_outputs: int) -> nn.Linear:
-    """Return a copy of a head as an ordinary ``nn.Linear`` with so many outputs and a bias.
+    """Return a copy of a head as an ordinary ``nn.Linear`` with ``n_outputs`` outputs and a bias.
 
     Each further output starts as the mean of the others, so it is never the largest.
     """
@@ -159,7 +160,8 @@ def convert_head(head: nn.Linear, kind: str | None) -> nn.Linear:
 
     Args:
         head: The present head.
-        kind: "spherical" for a ``SphericalLinear``, or None to leave the head as it is.
+        kind: "spherical" for a ``SphericalLinear``, which normalises its inputs and its weights, or
+            None to leave the head as it is.
     """
     if kind is None or isinstance(head, SphericalLinear):
         return head
@@ -175,6 +177,3 @@ def _pad_with_mean(values: Tensor, length: int) -> Tensor:
     mean = values.mean(0, keepdim=True)
     padding = mean.repeat_interleave(length - len(values), 0)
     return torch.cat([values, padding])
-
-
-# Layers as plain data

@@ -1,8 +1,8 @@
 """Image and text backbones from Hugging Face transformers: from the hub, a folder or a checkpoint.
 
-A loaded model comes with its *description*, which is the plain data that rebuilds it from a
-checkpoint without a download. ``Backbone`` lists the keys. No code is ever run that comes with a
-model or that a checkpoint names.
+A *backbone* is a feature extractor. A loaded one comes with its *description*, which is the plain
+data that rebuilds it from a checkpoint without a download. ``backbones.Backbone`` lists the keys.
+No code is ever run that comes with a model or that a checkpoint names.
 """
 
 import inspect
@@ -24,7 +24,7 @@ from ckb_lightning.networks.texts import TextEncoder, describe_tokenizer
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 #: Every model is made with these options.
 _MODEL_OPTIONS = {"trust_remote_code": False, "dtype": torch.float32}
-#: A description's mean and standard deviation are rounded to so many decimals.
+#: A description's mean and standard deviation are rounded to this many decimals.
 _NORMALISATION_DECIMALS = 9
 #: A saved configuration could name code to load through a key that contains one of these.
 _UNSAFE_KEY_PARTS = (
@@ -98,7 +98,7 @@ class _Transformer(nn.Module):
 
     def __init__(self, model: nn.Module, mean_pooling: bool = False) -> None:
         super().__init__()
-        self.model = model.train()
+        self.model = model.train()  # ``from_pretrained`` gives it in evaluation mode.
 
         self.forward_options = {}
         if "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
@@ -129,6 +129,7 @@ class _Transformer(nn.Module):
 def _wrap_text_model(
     transformers: ModuleType, name: str, model: nn.Module, config: Any
 ) -> tuple[nn.Module, dict[str, Any]]:
+    """Return a text model joined with its tokeniser, and its description."""
     description = describe_tokenizer(transformers, name, config)
     description["takes"] = "texts"
     description["width"] = config.hidden_size
@@ -139,6 +140,7 @@ def _wrap_text_model(
 def _wrap_image_model(
     transformers: ModuleType, name: str, model: nn.Module, config: Any
 ) -> tuple[nn.Module, dict[str, Any]]:
+    """Return an image model that gives one vector for each image, and its description."""
     processor = _read_image_processor(transformers, name)
     mean_pooling = bool(getattr(config, "use_mean_pooling", False))
     module = _Transformer(model, mean_pooling)
@@ -172,7 +174,11 @@ def _read_image_processor(transformers: ModuleType, name: str) -> dict[str, Any]
 
 
 def _describe_normalisation(processor: dict[str, Any]) -> dict[str, list[float] | bool]:
-    """Return the one mean and std that do to pixels in [0, 1] what an image processor would do."""
+    """Return the one mean and std that do to pixels in [0, 1] what an image processor would do.
+
+    The result also has ``bgr`` if the processor reverses the channels. Such a processor normalises
+    only if its settings say so, and any other does by default.
+    """
     reverses_channels = bool(processor.get("do_flip_channel_order"))
     mean = np.zeros(3)
     std = np.ones(3)
@@ -181,7 +187,7 @@ def _describe_normalisation(processor: dict[str, Any]) -> dict[str, list[float] 
         std *= processor.get("image_std", IMAGENET["std"])
     if processor.get("rescale_offset"):  # The processor subtracts 1 after rescaling.
         mean += 1
-    if processor.get("include_top"):  # EfficientNet divides twice.
+    if processor.get("include_top"):  # EfficientNet's processor divides by the std twice.
         std *= std
 
     # The processor starts from pixels of 0 to 255, so this is its value for a white one.

@@ -32,9 +32,9 @@ def describe_layers(module: nn.Module) -> list[Any] | None:
     """
     try:
         description = _describe_layer(module)
-        with torch.device("meta"):
+        with torch.device("meta"):  # No weights are allocated or drawn.
             rebuilt = rebuild_layers(description)
-    except (TypeError, AttributeError, KeyError):
+    except (TypeError, AttributeError, KeyError):  # ``_describe_layer`` says what each means.
         return None
 
     # A layer's attributes need not match its arguments, so the description is checked.

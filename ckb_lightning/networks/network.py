@@ -2,11 +2,14 @@
 
     inputs -> scaling -> backbone -> embeddings -> bottleneck -> features -> head -> scores
 
-*Scores* are logits, or in regression values. In evaluation, a calibration follows the head.
+*Scores* are logits, or in regression values. In evaluation, a calibration follows the head. It may
+blend in the *stack*: trees and linear models that learnt only the *source*, the labelled data. The
+*target* is the data that the network is adapted to.
 
-The bottleneck and the head are either trained in place, as in the CKB paper, or taken from a
-``Student``: a small network that was *distilled* from an ensemble's predictions. A ``Schema``
-describes the data, with the statistics by which its inputs and labels are scaled.
+The bottleneck and the head are either trained in place, as in Luo and Ren (CVPR 2021), or taken
+from a ``Student``: a small network that was *distilled* from an ensemble's predictions. A
+``Schema`` describes the data, with the statistics by which its inputs and labels are scaled. A
+backbone's ``description`` is a dict of plain facts about it, whose keys ``Backbone`` lists.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -61,13 +64,16 @@ class Network(nn.Module):
         widths: The output width of each of the bottleneck's layers. For a distilled network, they
             are the input and the output width of its projection.
         outputs: The number of classes, or of predicted values.
-        layer_order: The kind of bottleneck.
-        frozen: Whether the backbone keeps its weights and its running statistics.
+        layer_order: Whether the bottleneck has batch norm before or after each activation, or is
+            "distilled" and has none.
+        frozen: Whether the backbone keeps its weights and its running statistics. One for texts or
+            signals always does.
         target_statistics: Whether batch norm keeps each domain's running statistics apart.
 
     Attributes:
         inputs: The encoder that scales the inputs for the backbone.
-        vectors: The encoder of the backbone's output, which only a distilled network uses.
+        vectors: The encoder of the backbone's output. Unless the network is distilled, it is the
+            identity.
         labels: The encoder that standardises a regression's labels.
         sources: Each source's batch-norm statistics. The layers themselves hold the target's.
         calibration: The steps that follow the head in evaluation.
@@ -91,19 +97,19 @@ class Network(nn.Module):
         self.layer_order = layer_order
         self.takes_embeddings = False
         self.calibration = Calibration()
-        self._recorded_outputs: list[Outputs] | None = None
+        self._recorded_outputs: list[Outputs] | None = None  # A list during ``stages_through``.
 
         self.inputs = Encoder()
         self.vectors = Encoder(persistent=True)
         self.labels = Encoder()
         self.backbone = backbone
         takes_texts_or_signals = "takes" in backbone.description
-        self.frozen = frozen or takes_texts_or_signals  # Only image backbones are trained.
+        self.frozen = frozen or takes_texts_or_signals
         if self.frozen:
             backbone.requires_grad_(False)
         self._build_bottleneck_and_head(outputs)
 
-        self.sources = SourceStatistics([])
+        self.sources = SourceStatistics([])  # With no layers, it does nothing.
         self.target_statistics = False
         if target_statistics:
             self.enable_domain_specific_batch_norm()
@@ -157,7 +163,8 @@ class Network(nn.Module):
         Args:
             inputs: A batch.
             row_weights: In training, how much each row counts in the bottleneck's batch norm.
-            precision: For a distilled network, the dtype of all that follows the backbone.
+            precision: For a distilled network, the dtype of all that follows the backbone. With
+                None, the embeddings keep theirs.
         """
         embeddings = self.embed(inputs)
         if precision is not None:
@@ -187,7 +194,8 @@ class Network(nn.Module):
 
     def embed_sparse(self, rows: scipy.sparse.csr_matrix) -> Precomputed:
         """Return the embeddings of very wide, sparse rows without making the rows dense."""
-        # All their columns have one scale, so the projection can come before the scaling.
+        # Such rows have no backbone, and ``inputs`` at most divides them all by one number. So the
+        # projection can come before the scaling.
         projected = self.vectors.project_sparse(rows)
         return Precomputed(self.inputs(projected))
 
@@ -195,7 +203,7 @@ class Network(nn.Module):
         """Scale the inputs and run the backbone. This is what a cache of embeddings holds."""
         if self.frozen and self.backbone.training:
             self.backbone.eval()  # Its batch-norm statistics must not move either.
-        if self.backbone.takes_texts:
+        if self.backbone.takes_texts:  # They are bytes. ``embed`` scales any columns beside them.
             return self.backbone(inputs)
         return self.backbone(self.inputs(inputs))
 
@@ -235,7 +243,7 @@ class Network(nn.Module):
             source_ids: If there are several sources, the index of each row's source.
             row_weights: In training, how much each row counts in the bottleneck's batch norm.
         """
-        if not is_source:
+        if not is_source:  # The layers hold the target's statistics, unless ``use`` swaps them.
             return run(inputs, row_weights)
         if source_ids is None or not self.sources.layers:
             with self.sources.use(self, 0):
@@ -249,13 +257,15 @@ class Network(nn.Module):
             with self.sources.use(self, source):
                 outputs_by_source.append(run(select_rows(inputs, is_member), weights))
 
+        # The outputs are sorted by source. The second ``argsort`` inverts that permutation.
         original_order = source_ids.argsort(stable=True).argsort()
         return _join_outputs(outputs_by_source, original_order)
 
     def stages_through(self, forward: Callable[[Inputs], Tensor], inputs: Inputs) -> Outputs:
         """Return the output of each stage, with the scores of a ``forward`` around this network.
 
-        That lets a user's subclass change the inputs or the scores in its own ``forward``.
+        That lets a user's subclass of the LightningModule change the inputs or the scores in its
+        own ``forward``. A regression's scores are standardised again, as ``stages`` gives them.
 
         Raises:
             InputError: If ``forward`` does not call this network.
@@ -309,6 +319,7 @@ class Network(nn.Module):
         if sample is None:
             sample = self.head.weight.new_zeros(2, *schema.shape)
 
+        # A lazy layer that got its weights in inference mode could not be trained.
         with torch.inference_mode(False), torch.no_grad(), evaluating(self.backbone):
             try:
                 embeddings = self.vectors(self.backbone(sample))
@@ -323,7 +334,7 @@ class Network(nn.Module):
                 ) from error
 
     def add_outputs(self, outputs: int) -> None:
-        """Grow the head to so many outputs. The new ones never win until they are trained."""
+        """Grow the head to ``outputs`` in all. No new class is predicted until it is trained."""
         n_old = self.head.out_features
         head = grow_head(self.head, outputs)
         if self.is_distilled:
@@ -370,7 +381,7 @@ class Network(nn.Module):
             feature_width = self.widths[-1] if self.widths else embedding_width
             self.bottleneck = build_bottleneck(embedding_width, self.widths, self.layer_order)
             self.head = nn.Linear(feature_width, n_outputs)
-        # The description names the kind of head, if a loss term needs a special one.
+        # The key "classifier" names the kind of head, if a loss term needs a special one.
         self.head = convert_head(self.head, self.backbone.description.get("classifier"))
 
     def _set_student_layers(self, student: Student) -> None:
@@ -378,6 +389,7 @@ class Network(nn.Module):
         self.head = any_precision_layer(student.head).requires_grad_()
 
     def _set_scaling(self, schema: Schema) -> None:
+        """Scale images as the backbone expects, and all else by the source's statistics."""
         if schema.kind == "images":
             mean, std = self.backbone.pixel_normalisation(n_channels=schema.shape[0])
             self.inputs.set(mean=mean, std=std, trailing_axes=2)
@@ -388,6 +400,10 @@ class Network(nn.Module):
         self.labels.set(mean=schema.label_mean, std=schema.label_std)
 
     def _can_cache_embeddings(self, schema: Schema) -> bool:
+        """Return whether there is a frozen backbone, and its inputs are no vectors of floats.
+
+        ``embed`` takes any such vectors for embeddings from the cache.
+        """
         if not (self.frozen and self.has_backbone):
             return False
         if schema.kind in ("images", "signals", "texts"):
@@ -405,7 +421,7 @@ class Network(nn.Module):
             )
 
         description = self.backbone.description
-        if description["width"]:
+        if description["width"]:  # It was filled in after the bottleneck was built.
             self.bottleneck[0](self.head.weight.new_zeros(1, description["width"]))
         else:
             self.run_trial_batch(schema, sample)

@@ -3,6 +3,9 @@
 In domain-specific batch norm (Chang et al., 2019) the domains share each layer's weights, but each
 has running statistics of its own. ``SourceStatistics`` adds that to any network. This file also has
 a batch norm whose rows have weights, and a correction of a regression's values for the source.
+
+A *source* is labelled data, and there may be several, numbered from 0. The *target* is the data
+that the network is adapted to.
 """
 
 from collections.abc import Iterator
@@ -16,9 +19,9 @@ from torch import Tensor, nn
 _SAVED_BUFFERS = ("running_mean", "running_var")
 #: The buffers of a norm layer that each source has a copy of.
 _ALL_BUFFERS = (*_SAVED_BUFFERS, "num_batches_tracked")
-#: A regression's values for the source are narrowed by no more than this factor.
+#: The spread of a regression's values for the source is multiplied by at least this.
 _MIN_GAIN = 0.5
-#: A regression's values for the source are widened by no more than this factor.
+#: That spread is multiplied by at most this.
 _MAX_GAIN = 2
 
 
@@ -50,7 +53,7 @@ class SourceStatistics(nn.Module):
         self.count = 0
 
     def allocate(self, network: nn.Module, count: int) -> None:
-        """Make room for at least so many sources. A new one starts with the layers' statistics."""
+        """Make room for at least ``count`` sources. A new one copies the layers' statistics."""
         for source in range(self.count, count):
             for layer, name, copy_name in self._buffer_pairs(network, source):
                 self.register_buffer(copy_name, getattr(layer, name).clone(), persistent=False)
@@ -71,7 +74,11 @@ class SourceStatistics(nn.Module):
                 setattr(pair.layer, pair.name, target_buffer)
 
     def copy_to_target(self, network: nn.Module) -> None:
-        """Overwrite the target's statistics with those of the first source."""
+        """Overwrite the target's statistics with those of the first source.
+
+        This is for a target that is too small to adapt to, whose rows are then predicted as the
+        source's would be.
+        """
         for layer, name, copy_name in self._buffer_pairs(network, source=0):
             getattr(layer, name).copy_(getattr(self, copy_name))
 
@@ -91,6 +98,7 @@ class SourceStatistics(nn.Module):
         if not self.layers:
             return
 
+        # The state may have more sources than there is room for so far.
         first_key = f"{prefix}{self.layers[0]}.running_mean"
         while _source_key(first_key, self.count) in state:
             self.allocate(network, self.count + 1)
@@ -101,6 +109,7 @@ class SourceStatistics(nn.Module):
         for layer_index, layer_name in enumerate(self.layers):
             for name in _ALL_BUFFERS:
                 layer_key = f"{prefix}{layer_name}.{name}"
+                # ``num_batches_tracked`` is not saved for a source, so it is always the layer's.
                 value = state.pop(_source_key(layer_key, source), state.get(layer_key))
                 if value is not None:
                     getattr(self, _copy_name(name, layer_index, source)).copy_(value)
@@ -147,13 +156,15 @@ def weighted_batch_norm(layer: nn.BatchNorm1d, features: Tensor, row_weights: Te
 def rescale_to_source(values: Tensor, label_moments: list[list[list[float]]]) -> Tensor:
     """Give a regression's predictions for source rows the mean and spread of the source's labels.
 
-    Batch norm gives the predictions of both domains one mean and spread, which have to be the
-    target's. The source's labels may have others.
+    Batch norm gives the predictions of both domains one mean and spread. Those are trained to match
+    the target's *pseudo-labels*, which are predictions that stand in for its unknown labels. The
+    source's labels may have another mean and spread.
 
     Args:
         values: Standardised predictions, (rows, outputs).
-        label_moments: ``[[source mean, source std], [target mean, target std]]`` of the labels,
-            each with a number for each output. If it is empty, the values stay as they are.
+        label_moments: ``[[mean, std], [mean, std]]`` of the source's labels and of the target's
+            pseudo-labels, each with a number for each output. It is empty unless a regression has
+            trained on pseudo-labels, and the values then stay as they are.
     """
     if not label_moments:
         return values

@@ -1,4 +1,4 @@
-"""The backbone "rocket", a fixed random transform of signals in the manner of ROCKET.
+"""The feature extractor "rocket", a fixed random transform of signals in the manner of ROCKET.
 
 It convolves each signal with many random kernels and pools the responses over time. Nothing in it
 is trained.
@@ -29,7 +29,7 @@ class RandomKernels(nn.Module):
         n_channels: The number of channels of the signals.
 
     Attributes:
-        width: The length of an embedding.
+        width: The length of an embedding, which has a mean and a peak for each kernel.
         kernels: The weights, (dilations, kernels, channels, taps). They are the same in every run.
         biases: The bias of each kernel, (dilations, kernels).
     """
@@ -47,7 +47,11 @@ class RandomKernels(nn.Module):
         self.register_buffer("biases", _BIAS_STD * biases)
 
     def forward(self, signals: Tensor) -> Tensor:
-        """Map (rows, channels, time) to (rows, width). A shorter signal is filled up with NaN."""
+        """Map (rows, channels, time) to (rows, width).
+
+        A signal that is shorter than the batch comes padded with NaN at its end, in every channel.
+        The padding counts in neither the mean nor the peak.
+        """
         is_present = ~signals[:, :1].isnan()  # (rows, 1, time)
         lengths = is_present.sum(2, keepdim=True).clamp(min=1)
 

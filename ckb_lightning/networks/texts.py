@@ -1,4 +1,4 @@
-"""The backbone for texts: a Hugging Face encoder together with its tokeniser.
+"""The backbone, or feature extractor, for texts: a Hugging Face encoder with its tokeniser.
 
 The tokeniser and its settings are kept as plain data in the backbone's *description*, so that a
 checkpoint rebuilds them without a download.
@@ -21,11 +21,11 @@ from ckb_lightning.core.schema import TEXT_BYTES
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
-#: A text is cut at so many tokens, as the cost of attention grows with the square of the length.
+#: A text is cut at this many tokens, as the cost of attention grows with the square of the length.
 _MAX_TOKENS = 512
-#: So many of an encoder's position embeddings are taken to be unavailable for tokens.
+#: The number of an encoder's position embeddings that are taken to be unavailable for tokens.
 _RESERVED_POSITIONS = 2
-#: Texts go through the encoder so many at a time.
+#: The number of texts that go through the encoder at a time.
 _TEXTS_PER_PASS = 8
 #: If a larger fraction of a batch's tokens is unknown, the language is taken to be the cause.
 _MAX_UNKNOWN_TOKEN_FRACTION = 0.2
@@ -52,7 +52,7 @@ class TextEncoder(nn.Module):
 
         super().__init__()
         self.model = model
-        self.padding = description["padding"]
+        self.padding = description["padding"]  # The id of the padding token.
         self.max_tokens = description["tokens"]
         self.tokenizer = Tokenizer.from_str(description["tokenizer"])
         self.pooling = description.get("pooling", "mean")
@@ -62,8 +62,8 @@ class TextEncoder(nn.Module):
 
         Args:
             inputs: Token ids (rows, tokens), a pair of those and the columns, or a uint8 tensor
-                from ``TextRows``. Each row of that holds ``TEXT_BYTES`` bytes of UTF-8 that are
-                padded with zeros, and then the bytes of the columns as float32.
+                as the package's readers give it. Each row of that holds ``TEXT_BYTES`` bytes of
+                UTF-8 that are padded with zeros, and then the bytes of the columns as float32.
         """
         if not isinstance(inputs, Tensor):
             token_ids, columns = inputs[0], inputs[1]
@@ -185,7 +185,7 @@ def _declared_max_tokens(transformers: ModuleType, name: str, config: Any) -> in
 
 
 def _declared_prompt(transformers: ModuleType, name: str) -> str | None:
-    """Return the text that the model expects before each input, if there is one."""
+    """Return the text that the model expects before each input, or None if there is none."""
     settings = _read_model_file(transformers, name, "config_sentence_transformers.json")
     prompts = settings.get("prompts") or {}
     default_name = settings.get("default_prompt_name")
@@ -218,9 +218,9 @@ def _prepend_prompt(tokenizer: "Tokenizer", prompt: str) -> None:
 
 
 def _read_model_file(transformers: ModuleType, name: str, file_name: str) -> dict[str, Any]:
-    """Return the content of one of a model's JSON files, or nothing if it has no such file."""
+    """Return the content of one of a model's JSON files, or {} if it has no such file."""
     try:
         path = Path(transformers.utils.cached_file(name, file_name))
         return json.loads(path.read_text("utf-8"))
-    except (OSError, TypeError):
+    except (OSError, TypeError):  # ``cached_file`` raises, or gives None, which ``Path`` refuses.
         return {}

@@ -1,7 +1,7 @@
 """Image backbones from timm: by name, from the Hugging Face hub, from a folder or a checkpoint.
 
-A loaded model comes with its *description*, which is the plain data that rebuilds it from a
-checkpoint without a download. ``Backbone`` lists the keys.
+A *backbone* is a feature extractor. A loaded one comes with its *description*, which is the plain
+data that rebuilds it from a checkpoint without a download. ``backbones.Backbone`` lists the keys.
 """
 
 import json
@@ -71,7 +71,8 @@ def load_timm_model(
     Args:
         name: The result of ``timm_name``.
         pretrained: Whether to load its weights.
-        size: The images' (height, width), for which a model of one fixed size is built.
+        size: The images' (height, width), for which a model of one fixed size is built. With None,
+            it keeps its published size.
 
     Raises:
         InputError: If timm has no such model.
@@ -110,7 +111,10 @@ def _config_from_folder(folder: Path) -> _ModelConfig:
 
 
 def _config_from_registry(name: str, arguments: dict[str, Any]) -> _ModelConfig:
-    """Return the configuration of one of timm's own models. A name with an origin is refused."""
+    """Return the configuration of one of timm's own models.
+
+    A name with an origin, such as "hf-hub:", is refused, so a checkpoint cannot cause a download.
+    """
     import timm
 
     if ":" in name or not timm.is_model(name):
@@ -127,6 +131,7 @@ def _config_from_registry(name: str, arguments: dict[str, Any]) -> _ModelConfig:
 def _create_model(
     name: str, config: _ModelConfig, pretrained: bool, size: Sequence[int] | None
 ) -> tuple[nn.Module, dict[str, Any]]:
+    """Return the model with no classifier, as ``num_classes=0`` asks, and its description."""
     import timm
 
     arguments = {
@@ -143,6 +148,7 @@ def _create_model(
     pretrained_config = model.pretrained_cfg
     description = {
         "architecture": pretrained_config["architecture"],
+        # A few models keep a layer of their head, whose output is not ``num_features`` wide.
         "width": getattr(model, "head_hidden_size", model.num_features),
         "mean": list(pretrained_config["mean"]),
         "std": list(pretrained_config["std"]),
