@@ -32,7 +32,9 @@ class DomainBatch(NamedTuple):
 
     Attributes:
         inputs: A tensor, or a list or dict of tensors if each sample has several inputs.
-        labels: A label for each row, or None if the batch has none.
+        labels: A label for each row, or None if the batch has none. A target's are the *target
+            labels* in training, which the user gave for a few rows to learn from. In evaluation
+            they are labels that only score the model.
         source_ids: If there are several sources, the index of each row's source, (rows,).
     """
 
@@ -46,7 +48,7 @@ class DomainBatch(NamedTuple):
         return row_count(self.inputs)
 
     def unlabelled_rows(self) -> "DomainBatch":
-        """Return only the rows that have no label, which a class of -1 or a value of NaN marks."""
+        """Return the inputs of the rows with no label, which a class of -1 or a NaN marks."""
         if self.labels is None:
             return self
 
@@ -63,12 +65,12 @@ def split_training_batch(
 ) -> tuple[DomainBatch | None, DomainBatch | None]:
     """Split a training batch into its source and its target.
 
-    Labels that come beside the target's inputs are dropped, so that training cannot see them.
-    The target's part gets only the labels under the batch's key ``"target_labels"``.
+    The target's own labels, which may come beside its inputs, are dropped so that training cannot
+    see them. The target's part gets only the labels under the batch's key ``"target_labels"``.
 
     Args:
         batch: ``{"source": (inputs, labels), "target": inputs}``. A fit with no source leaves
-            that key out.
+            ``"source"`` out. A loader that has run out gives None in place of its part.
         has_several_inputs: Whether each sample has several inputs. A batch with a source shows that
             itself.
 
@@ -199,8 +201,9 @@ def append_labelled_target_rows(source: Any, target: DomainBatch | None) -> Doma
     """Return the source's rows, followed by those of the target's rows that have a label.
 
     Args:
-        source: The source's ``DomainBatch``, with labels (rows, outputs).
-        target: The target's ``DomainBatch`` or None. Its labels have NaN in each row that has none.
+        source: The source's ``DomainBatch``, with class probabilities or values (rows, outputs).
+        target: The target's ``DomainBatch`` or None. Its labels are the target labels in the same
+            form, with NaN in each row that has none.
     """
     if target is None or target.labels is None:
         return source
@@ -259,6 +262,7 @@ def _unpack_dict(batch: Mapping[Any, object]) -> DomainBatch:
 
 
 def _check_probabilities(labels: Tensor, n_classes: int) -> None:
+    """Refuse labels unless each row has a number for each class, and sums to 1 or to NaN."""
     if labels.shape[1:] == (n_classes,):
         distances_from_one = (labels.sum(1) - 1).abs()
         if not (distances_from_one > _PROBABILITY_SUM_TOLERANCE).any():

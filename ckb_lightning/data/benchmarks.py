@@ -1,8 +1,11 @@
-"""The standard benchmarks of domain adaptation that the CKB paper uses, and how to read them.
+"""The benchmarks of domain adaptation that Luo and Ren (CVPR 2021) use, and how to read them.
 
-A user names a benchmark, two of its domains, and the folder that it was downloaded to, which is its
-*root*. Downloads differ in layout and spelling, so this file searches the root for each domain. It
-then checks the numbers of classes and of samples, so that results compare with published ones.
+A benchmark has several *domains*, which are data sets with the same classes. A user names a
+benchmark, two of its domains, and the folder that it was downloaded to, which is its *root*.
+Downloads differ in layout and spelling, so this file searches the root for each domain. It then
+checks the numbers of classes and of samples, so that results compare with published ones.
+
+In messages, ``setting`` spells a name as the user would type it: as an argument or as a flag.
 """
 
 import re
@@ -43,7 +46,7 @@ class Benchmark:
 
     @property
     def tasks(self) -> list[tuple[str, str]]:
-        """Every ordered pair (source, target) of two different domains."""
+        """The transfer tasks: every ordered pair (source, target) of two different domains."""
         return list(permutations(self.sizes, 2))
 
 
@@ -96,7 +99,7 @@ def read_domain(
 
     Args:
         name: The benchmark, as a key of ``BENCHMARKS``.
-        root: The folder that holds the benchmark.
+        root: The folder that holds the benchmark. None is refused, with advice on where to get it.
         domain: The domain's name, or its first letter.
         options: How to read the domain's files.
         download: Whether torchvision may fetch the digits.
@@ -215,7 +218,7 @@ def _locate_domain(name: str, root: Path, domain: str) -> Path:
     elif name == "office31":
         matches = _prefer_original_office31(matches)
 
-    min_depth = len(matches[0].parts)
+    min_depth = len(matches[0].parts)  # ``_walk`` yields the nearest first.
     nearest = [path for path in matches if len(path.parts) == min_depth]
     if len(nearest) > 1:
         raise InputError(
@@ -229,7 +232,7 @@ def _holds_domain(path: Path, domain: str) -> bool:
     name = _normalise(domain)
     spellings = {name, f"{name}10", f"{name}256"}  # As in caltech10 and caltech256.
     if path.suffix.lower() in _FEATURE_SUFFIXES:
-        # The domain's name ends at the first underscore, except for the one in real_world.
+        # A file's name starts with its domain, up to the first underscore that is not real_world's.
         prefix = re.split(r"_(?!world)", path.stem, flags=re.IGNORECASE)[0]
         return _normalise(prefix) in spellings
     return _normalise(path.name) in spellings and path.is_dir()

@@ -1,8 +1,10 @@
 """Keeps a frozen backbone's embeddings on disk, so that each image or text is embedded once.
 
-Each combination of weights and preprocessing has a folder. It holds ``.npz`` files, the *shards*,
-which map a key to an embedding. The key is the digest of an image file's bytes, or of a text, so
-it survives moving and renaming. A shard is written whole or not at all.
+A *backbone* is a feature extractor. Each combination of its weights and preprocessing has a folder.
+That holds ``.npz`` files, the *shards*, which map a key to an embedding. The key is the digest of
+an image file's bytes, or of a text, so it survives moving and renaming. A shard is written whole or
+not at all, and has three arrays: the keys as ``files``, ``embeddings``, and ``pixels`` for each
+entry's ``pixel_digest``.
 """
 
 import hashlib
@@ -23,9 +25,9 @@ from ckb_lightning.storage.files import atomic_write
 
 #: The version of the layout. It is part of the folder's name.
 FORMAT_VERSION = 1
-#: A digest is the first so many hexadecimal digits of a SHA-256.
+#: The number of a SHA-256's hexadecimal digits that a digest keeps.
 DIGEST_LENGTH = 32
-#: A shard is written after every so many new embeddings.
+#: A shard is written each time that this many new embeddings are ready.
 _ENTRIES_PER_SHARD = 512
 
 
@@ -35,7 +37,8 @@ class CacheEntry:
 
     Attributes:
         embedding: The backbone's output, (width,).
-        pixel_digest: The digest of an image's decoded pixels. It is empty for a text.
+        pixel_digest: The digest of an image's decoded pixels, by which callers order images and
+            find duplicates without decoding them again. It is empty for any other input.
     """
 
     embedding: np.ndarray
@@ -151,6 +154,7 @@ def file_digest(path: str) -> bytes:
 
 
 def _backbone_digest(state: dict[str, Tensor], preprocessing: str) -> str:
+    """Return the name of a backbone's folder: a digest of its weights and its preprocessing."""
     hasher = hashlib.sha256(preprocessing.encode())
     for name, tensor in state.items():
         values = tensor.detach().cpu().reshape(-1)

@@ -1,7 +1,8 @@
 """Checks on the content of the data that a fit is given.
 
 They catch two mistakes: resuming a run on data that has changed since its checkpoint was saved,
-and giving the same data as both the source and the target.
+and giving the same data as both the labelled source and the target to predict. A *domain* is either
+of those two.
 """
 
 import hashlib
@@ -21,9 +22,9 @@ from ckb_lightning.readers.overview import shared_fraction
 from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.storage.checkpoint_migration import is_same_digest
 
-#: Rows are hashed a chunk at a time. A chunk has at most so many rows.
+#: Rows are hashed a chunk at a time. A chunk has at most this many rows.
 _MAX_CHUNK_ROWS = 1024
-#: A chunk also has at most so many values, unless a single row has more.
+#: A chunk also has at most this many values, unless a single row has more.
 _MAX_CHUNK_VALUES = 2**24
 #: The domains count as the same data if more than this fraction of the target is in the source.
 _MAX_SHARED_FRACTION = 0.5
@@ -49,6 +50,8 @@ def content_digest(domain: Domain, with_labels: bool) -> str:
 
     if not isinstance(rows, ImageRows) or len(rows.paths) == 0:
         return main_digest
+    # Older checkpoints have only the first part, so ``is_same_digest`` accepts a prefix. Sorting
+    # keeps the names of the files out of it.
     file_digests = sorted(file_digest(path) for path in rows.paths)
     return main_digest + digest(b"".join(file_digests)).decode()
 
@@ -57,7 +60,8 @@ def check_unchanged(saved: Mapping[str, list[str]], current: Mapping[str, list[s
     """Refuse to resume a run on other data than it was trained on. The data may have moved.
 
     Args:
-        saved: The checkpoint's ``[path, digest]`` for ``"source"`` and for ``"target"``.
+        saved: The checkpoint's ``[path, digest]`` for ``"source"`` and for ``"target"``. The path
+            is "" for data in memory. A domain that either mapping lacks is not compared.
         current: The ``[path, digest]`` of each domain that the run has been given.
 
     Raises:
@@ -83,10 +87,14 @@ def check_unchanged(saved: Mapping[str, list[str]], current: Mapping[str, list[s
 def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) -> None:
     """Warn if most of the target is also in the source.
 
+    Image files are compared by their paths, and texts one by one. Other data counts only if the
+    two domains look like the same array.
+
     Args:
         source: The labelled domain.
         target: The domain to adapt to.
-        settings: The arguments of ``DomainPair``, of which the two image roots matter.
+        settings: The user's data settings. ``image_root`` is the folder in which a list file's
+            images are looked up, and ``target_image_root`` replaces it for the target.
 
     Raises:
         InputError: If the likely cause is that two lists of images were both looked up in the
@@ -110,6 +118,7 @@ def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) 
 
 
 def _are_two_image_lists(source: Domain, target: Domain) -> bool:
+    """Return whether the domains are two different lists of images, and not folders of classes."""
     if source.labels_are_folders or target.labels_are_folders:
         return False
     return source.name != target.name and source.rows.kind == "images"

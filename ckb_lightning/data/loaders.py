@@ -3,8 +3,11 @@
 They are not ``DataLoader`` objects, so Lightning injects no distributed sampler. Its samplers would
 pad the evaluation sets, and give both domains the same indices.
 
-A loader reads from a ``Split``, which is a selection of a domain's rows. A row's *position* is its
-number within the split. A *rank* is one process of a distributed run.
+The two *domains* are the labelled source and the target to predict. A loader reads from a
+``Split``, which is a selection of a domain's rows. A row's *position* is its number within the
+split, and ``split.indices`` maps that to the domain's rows and labels. A *rank* is one process of a
+distributed run. A *labelled* row of the target is one of the few that the user gave a label to
+train on.
 """
 
 import math
@@ -23,9 +26,9 @@ from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.samplers import insert_labelled_rows, insert_shared_classes, make_sampler
 from ckb_lightning.data.split import Split
 
-#: Vectors are small, so outside a training step they come in batches of at least so many.
+#: Vectors are small, so outside a training step they come in batches of at least this many.
 _VECTORS_PER_BATCH = 512
-#: An evaluation batch of vectors is not enlarged beyond so many values in all.
+#: An evaluation batch of vectors is not enlarged beyond this many values in all.
 _MAX_VALUES_PER_BATCH = 2**26
 
 #: Makes an evaluation batch from the name of a split, its inputs and its labels.
@@ -33,7 +36,7 @@ BatchFormat = Callable[[str, Tensor, Tensor | None], Any]
 
 
 class PseudoLabels(NamedTuple):
-    """The target's current pseudo-labels, for a ``TrainLoader`` to add to its batches.
+    """The classes that the model now guesses for the target, for a ``TrainLoader``'s batches.
 
     Attributes:
         classes: The class that is guessed for each position in the target's split, (rows,).
@@ -51,8 +54,8 @@ class _BatchPlan(NamedTuple):
 
     Attributes:
         step: The number of the training step.
-        positions: This rank's rows of each split.
-        pseudo_labels: The classes and the weights of the target's rows, if there are any.
+        positions: This rank's rows of the source, if there is one, and then of the target.
+        pseudo_labels: The classes and the weights of those target rows, or None until they are set.
     """
 
     step: int
@@ -72,7 +75,7 @@ class _BatchLoader(Dataset[Any]):
 
     def __init__(self, splits: Iterable[Split], n_workers: int) -> None:
         self.rank, self.world_size = rank_and_world_size()
-        self.has_vectors = all(split.rows.in_memory and _holds_vectors(split) for split in splits)
+        self.has_vectors = all(split.rows.in_memory and split.rows.are_vectors for split in splits)
         self.n_workers = 0 if self.has_vectors else n_workers
         self._key_sampler = _LazySampler()
         self._worker_pool: DataLoader[Any] | None = None
@@ -86,7 +89,7 @@ class _BatchLoader(Dataset[Any]):
         if self._worker_pool is None:
             self._worker_pool = DataLoader(
                 self,
-                batch_size=None,
+                batch_size=None,  # Each item is a batch already.
                 sampler=self._key_sampler,
                 num_workers=self.n_workers,
                 persistent_workers=True,
@@ -126,18 +129,19 @@ class TrainLoader(_BatchLoader):
 
     Args:
         source: The source's training rows, or None.
-        target: The target's rows, with only those labels that training may see.
+        target: The target's rows, with the user's ``target_labels`` if any, and never its own.
         batch_size: The number of rows of each domain on each device.
         steps: The number of batches in an epoch. With None, it ends with the shorter domain.
         seed: The seed of the order of the rows, and of a dataset's random transforms.
-        n_workers: The number of processes that load batches.
+        n_workers: The number of processes that load batches. With 0, the main process does.
 
     Attributes:
         splits: The source, if there is one, and then the target.
         pseudo_labels: The target's pseudo-labels, which a callback may set during training.
         keeps_images_as_bytes: Whether images stay bytes until they are moved to their device.
         count_finished_steps: Returns the Trainer's count of batches. An epoch goes on from there,
-            as that count survives both a resume and a reload of the loader.
+            as that count survives both a resume and a reload of the loader. With None, the loader
+            counts for itself.
     """
 
     def __init__(
@@ -199,7 +203,8 @@ class TrainLoader(_BatchLoader):
     def sample(self, max_source_rows: int, max_target_rows: int) -> Iterator[dict[str, Any]]:
         """Yield one pass over a random sample of each domain. Every rank gets the same batches.
 
-        Every batch holds rows of each domain, so a domain with very few rows repeats them.
+        Self-training makes its pseudo-labels from this sample. Every batch holds rows of each
+        domain, so a domain with very few rows repeats them.
 
         Args:
             max_source_rows: The maximum number of the source's rows.
@@ -209,7 +214,7 @@ class TrainLoader(_BatchLoader):
         samples = self._draw_samples(max_source_rows, max_target_rows)
 
         batch_size = self.batch_size
-        if _holds_vectors(self.splits[0]):
+        if self.splits[0].rows.are_vectors:
             batch_size = max(batch_size, _VECTORS_PER_BATCH)
         max_rows = max(len(sample) for sample in samples)
         n_batches = math.ceil(max_rows / batch_size)
@@ -231,31 +236,36 @@ class TrainLoader(_BatchLoader):
         """Do nothing, as the Trainer's count of batches is all the state that there is."""
 
     def __getstate__(self) -> dict[str, object]:
+        """Also leave out the counter of steps, which holds the Trainer."""
         return {**super().__getstate__(), "count_finished_steps": None}
 
     def _plan_batch(self, step: int) -> _BatchPlan:
         """Choose the rows of a step for all the ranks together, and keep those of this rank."""
-        guide = self.pseudo_labels
+        pseudo_labels = self.pseudo_labels
+        # A sampler returns a view of its own order, and the next steps write into the batches.
         global_batches = [sampler(step).copy() for sampler in self._samplers]
-        if guide is not None and guide.class_aware:
-            self._make_class_aware(global_batches, guide, step)
+        if pseudo_labels is not None and pseudo_labels.class_aware:
+            self._make_class_aware(global_batches, pseudo_labels, step)
         insert_labelled_rows(global_batches[-1], self._labelled_positions, step)
 
         start = self.rank * self.batch_size
         positions = [batch[start : start + self.batch_size] for batch in global_batches]
-        if guide is None:
+        if pseudo_labels is None:
             return _BatchPlan(step, positions, pseudo_labels=None)
 
         target_positions = positions[-1]
-        pseudo_labels = guide.classes[target_positions], guide.weights[target_positions]
-        return _BatchPlan(step, positions, pseudo_labels)
+        classes = pseudo_labels.classes[target_positions]
+        weights = pseudo_labels.weights[target_positions]
+        return _BatchPlan(step, positions, (classes, weights))
 
-    def _make_class_aware(self, batches: list[np.ndarray], guide: PseudoLabels, step: int) -> None:
+    def _make_class_aware(
+        self, batches: list[np.ndarray], pseudo_labels: PseudoLabels, step: int
+    ) -> None:
         """Give half of the source's batch and of the target's the same classes, in place."""
         source = self.splits[0]
         assert source.labels is not None
         source_classes = source.labels.numpy()[source.indices]
-        target_classes = guide.classes.where(guide.weights > 0, UNLABELLED).numpy()
+        target_classes = pseudo_labels.classes.where(pseudo_labels.weights > 0, UNLABELLED).numpy()
         rng = np.random.default_rng([self.seed, step])
         insert_shared_classes(batches, source_classes, target_classes, rng)
 
@@ -277,7 +287,7 @@ class TrainLoader(_BatchLoader):
         if self._has_source:
             source = self.splits[0]
             batch["source"] = source.fetch(positions[0], seeds[0], self.keeps_images_as_bytes)
-            batch |= source.source_ids(positions[0])
+            batch |= source.source_ids(positions[0])  # It adds nothing if there is one source.
 
         target = self.splits[-1]
         inputs, labels = target.fetch(positions[-1], seeds[-1], self.keeps_images_as_bytes)
@@ -335,6 +345,7 @@ class EvalLoader(_BatchLoader):
         batch = self.batch_format(name, inputs, labels)
         if split.source_indices is None:
             return batch
+        # Only a source has these, and it comes only in the dicts of ``validation_batch``.
         return batch | split.source_ids(positions)
 
 
@@ -361,15 +372,11 @@ def prediction_batch(name: str, inputs: Tensor, labels: Tensor | None) -> Tensor
 
 def _evaluation_batch_size(splits: list[Split], batch_size: int) -> int:
     """Return ``batch_size``, or more if the rows are vectors that are narrow enough."""
-    if not all(_holds_vectors(split) for split in splits):
+    if not all(split.rows.are_vectors for split in splits):
         return batch_size
     width = max(split.rows.shape[0] for split in splits)
     vectors_that_fit = min(_VECTORS_PER_BATCH, _MAX_VALUES_PER_BATCH // width)
     return max(batch_size, vectors_that_fit)
-
-
-def _holds_vectors(split: Split) -> bool:
-    return split.rows.are_vectors
 
 
 def _labelled_positions(split: Split) -> np.ndarray:

@@ -3,6 +3,12 @@
 ``DomainPair`` reads, splits and batches the two domains without Lightning. This file adds what
 depends on a Trainer: introducing the data to the model, choosing the number of loading processes,
 and saving the data's state in checkpoints.
+
+The *source* is the labelled data, and the *target* is the data that a model is adapted to. A
+*schema* records what a model takes and gives: its columns, their scaling and its classes.
+
+The public methods are Lightning's hooks. The constructor, ``settings``, and every method that is
+called but not defined here come from ``DomainPair``.
 """
 
 import sys
@@ -21,9 +27,9 @@ from ckb_lightning.data.loaders import EvalLoader, TrainLoader
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.readers.several_sources import as_sources
 
-#: The number of loading processes stops here, unless the user sets it.
+#: The largest number of loading processes, unless the user sets the number.
 _MAX_DEFAULT_WORKERS = 8
-#: Batch norm needs so many rows of each source in a batch to estimate a variance.
+#: Batch norm needs this many rows of each source in a batch to estimate a variance.
 _MIN_ROWS_PER_SOURCE = 2
 #: Under these precisions, Lightning does not convert a batch before it moves it to the device.
 _PRECISIONS_THAT_KEEP_INPUTS = ("32-true", "16-mixed", "bf16-mixed")
@@ -40,7 +46,8 @@ class UsesData(Protocol):
 class PairedDataModule(DomainPair, LightningDataModule):
     """A DataModule that pairs a labelled source with the target that a model is adapted to.
 
-    The target needs no labels. Any that it has are used to report scores, and never to train.
+    The target needs no labels. Any that its data holds only score the model. A fit trains on just
+    those that are given separately, as ``target_labels``.
 
     Training batches are ``{"source": (inputs, labels), "target": inputs}``. A validation batch
     holds one of those keys, with the target's labels beside its inputs if it has any. Test
@@ -79,10 +86,15 @@ class PairedDataModule(DomainPair, LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Introduce the data to the Trainer's models, and check it if a fit is starting.
 
+        Args:
+            stage: Lightning's name for what is starting. None, as in a user's own call, is a fit.
+
         Raises:
             InputError: If the batches are too small to train on.
         """
         is_fitting = stage in (None, "fit")
+        # This drops the splits and all else that was made for an earlier model. The schema stays
+        # until a model brings its own, so that the data need not be read again.
         self.forget_model()
 
         trainer = self._running_trainer()
@@ -93,13 +105,19 @@ class PairedDataModule(DomainPair, LightningDataModule):
 
         if is_fitting:
             self._check_batch_size()
+            # This reads both domains, warns if they are the same data, and notes in
+            # ``labels_in_training`` the target rows that have ``target_labels``.
             self.begin_fit()
 
     def teardown(self, stage: str) -> None:
-        """Forget which of the target's labels the fit was training on."""
+        """Forget which target rows had their labels trained on, so that no score counted them.
+
+        Those rows have ``target_labels``, or are in the source too. The model keeps its own record.
+        """
         self.labels_in_training = {}
 
     def train_dataloader(self) -> TrainLoader:
+        """Return batches of the source's training rows, if there is a source, and of the target."""
         source = None
         if self.source is not None:
             source = self.split("train")
@@ -134,7 +152,7 @@ class PairedDataModule(DomainPair, LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume a fit on the same data. Testing and predicting are free to use other data."""
         if self.trainer is None or self.trainer.state.fn == "fit":
-            self.resume(state_dict)
+            self.resume(state_dict)  # It takes the saved seed, and refuses data that has changed.
 
     def _running_trainer(self) -> Trainer | None:
         """Return the Trainer that is using the data at this moment, if there is one."""
@@ -162,14 +180,20 @@ class PairedDataModule(DomainPair, LightningDataModule):
         read_domain("digits", self.settings["root"], domain, options, download=True, test=test)
 
     def _store_settings(self, settings: dict[str, Any]) -> MutableMapping[str, Any]:
-        """Keep the settings in ``hparams``, which checkpoints and loggers read."""
+        """Keep the settings in ``hparams``, which checkpoints and loggers read.
+
+        This overrides a hook of ``DomainPair``, whose constructor makes the result ``settings``.
+        """
         # Lightning compares the arguments with each other, which arrays do not allow.
         self.save_hyperparameters(dict(settings), ignore=["source", "target", "target_labels"])
         self.hparams.update(settings)
         return self.hparams
 
     def _count_workers(self) -> int:
-        """Return the number of loading processes. By default only images for a GPU get any."""
+        """Return the number of loading processes. By default only images for a GPU get any.
+
+        This overrides a hook of ``DomainPair``, which calls it for the evaluation loaders.
+        """
         if self.settings["num_workers"] is not None:
             return self.settings["num_workers"]
 

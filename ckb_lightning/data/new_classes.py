@@ -1,7 +1,10 @@
 """Adds classes to a model's schema, which is the record of its inputs and outputs.
 
-New classes have two origins. A trained model may be fitted again on a new source that has further
-classes, and the ``target_labels``, which the user gives for a few target rows, may name some.
+New classes have two origins. A trained model may be fitted again on a new *source*, or labelled
+data set, that has further classes. The ``target_labels``, which the user gives for a few rows of
+the data to predict, may also name some.
+
+Classes are matched by the ``class_key`` of their names, which two spellings of one class share.
 """
 
 from ckb_lightning.core.errors import InputError, warn
@@ -51,7 +54,7 @@ def check_no_class_is_forgotten(
     """
     present = _class_names(new_source)
     if target_labels is not None:
-        class_indices = target_labels.labels[target_labels.rows]
+        class_indices = target_labels.labels[target_labels.rows]  # Only those rows have a label.
         present += [schema.outputs[index] for index in class_indices]
     present_keys = {class_key(name) for name in present}
 
@@ -65,6 +68,7 @@ def check_no_class_is_forgotten(
 
 
 def _new_classes_of_source(schema: Schema, source: Domain) -> list[str]:
+    """Return the source's classes that the schema lacks. If it lacks all, that is an error."""
     known_keys = {class_key(name) for name in schema.outputs}
     source_classes = _class_names(source)
     new_names = [name for name in source_classes if class_key(name) not in known_keys]
@@ -78,7 +82,8 @@ def _new_classes_of_source(schema: Schema, source: Domain) -> list[str]:
 
 def _learnt_classes(schema: Schema) -> list[str]:
     """Return the classes that had rows in training. The output for unknown rows is not one."""
-    # A schema that has no counts is taken to have had rows of every class.
+    # ``counts`` has the first source's rows in each class. With none, every class is taken to have
+    # had some. A class that was ``added`` later had rows too, though its count is 0.
     counts = schema.counts or [1] * len(schema.outputs)
     learnt = []
     for name, count in zip(schema.outputs, counts, strict=True):
@@ -97,4 +102,4 @@ def _append_classes(schema: Schema, names: list[str], subject: str) -> Schema:
     """Return the schema with further classes, after a warning that starts with ``subject``."""
     if names:
         warn(f"{subject} {len(names)} new class(es): {short_list(names)}.")
-    return schema.extended(names, False)
+    return schema.extended(names, unknown=False)

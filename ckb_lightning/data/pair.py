@@ -7,13 +7,15 @@ untrained model learns one from the source, and from then on all data is read by
 ``DomainPair`` is built in three layers:
 
 - ``PairReader`` reads each domain when it is first needed (``domain``, ``pieces``, ``digest``), and
-  keeps it in ``_cache``.
+  keeps it in ``_cache``. It also finds the *outliers*, which are rows with extreme values.
 - ``PairSplitter`` chooses the rows and labels for training and for scoring (``split`` and others).
-  It keeps all that depends on the model in ``_view``.
+  It keeps all that depends on the model in ``_view``. A ``Split`` is a selection of rows.
 - This file takes the user's arguments, agrees on a schema with a model, and makes the batches for
   evaluation.
 
-A domain's *role* is "source", "target" or "test", which is the part of the target that is scored.
+A domain's *role* is "source", "target" or "test". The last is the part of the target that is scored
+and predicted, which is all of it except in the benchmark of digits. The *target's own labels* come
+with its data and only score the model. The ``target_labels`` are given separately, and trained on.
 """
 
 import inspect
@@ -53,9 +55,9 @@ from ckb_lightning.readers.schemas import infer_schema, input_schema
 
 #: The fraction of the source that is held out by default, to show any loss of accuracy there.
 DEFAULT_VAL_FRACTION = 0.1
-#: The default side for a LeNet, which takes no other.
+#: The default side of the images, in pixels, for a LeNet, which takes no other.
 _LENET_IMAGE_SIZE = 28
-#: Validation looks at a fixed sample of at most so many of the target's rows.
+#: Validation looks at a fixed sample of at most this many of the target's rows.
 _MAX_VALIDATED_TARGET_ROWS = 5000
 
 
@@ -158,7 +160,7 @@ class DomainPair(PairSplitter):
             download: Whether torchvision may fetch MNIST and USPS into ``root``.
         """
         arguments = dict(locals())
-        del arguments["self"], arguments["__class__"]
+        del arguments["self"], arguments["__class__"]  # The use of ``super()`` adds the second.
         super().__init__(source, target, target_labels, DEFAULT_VAL_FRACTION)
         self.settings = self._store_settings(plain_settings(arguments))
 
@@ -183,28 +185,31 @@ class DomainPair(PairSplitter):
 
         Args:
             task: Classification or regression.
-            backbone: The model's backbone or its name. It decides how images and arrays are read.
+            backbone: The model's feature extractor or its name, or None if it takes vectors. It
+                decides how images and arrays are read.
             classes: The class names of a classifier that was trained elsewhere. Its inputs are not
-                scaled, and if there is no source their form is taken from the target.
+                scaled, and if there is no source their form is taken from the target. They are
+                empty for any other model, which takes its classes from the source.
         """
         role: Role = "source"
         if self.source is None and classes:
             role = "target"
-        options = self._options_for_inference(role, task, backbone, classes)
+        options = self._options_before_schema(role, task, backbone, classes)
 
         with recording_warnings(self.warnings):
             domain = self._read(role, options)
             if classes:
                 schema = replace(input_schema(domain, task), outputs=list(classes))
             else:
-                schema = infer_schema(domain, task)
+                schema = infer_schema(domain, task)  # The readers' function, not this method.
                 held_out = self._rows_hidden_from_scaling(domain, schema)
-                learn_scaling(schema, domain, held_out, isinstance(backbone, nn.Module))
+                learn_scaling(schema, domain, held_out, raw_arrays=isinstance(backbone, nn.Module))
             schema.reading = options.remembered_settings()
             if schema.kind == "images":
                 self._learn_pixel_range(schema, domain, role)
 
         self.use_schema(schema)
+        # This saves reading it again. It comes last, as ``use_schema`` may empty the cache.
         self._cache.domains.setdefault(role, domain)
         return schema
 
@@ -240,11 +245,15 @@ class DomainPair(PairSplitter):
             trained_on=trained_on or {},
             learnt_source=learnt_source,
         )
+        # What has been read stays valid as long as only the classes differ.
         if schema.without_classes != self._cache.form:
             self._cache = ReadCache(schema.without_classes)
 
     def forget_model(self) -> None:
-        """Drop all that depends on one model, but keep the schema and what has been read."""
+        """Drop all that depends on one model, such as the splits and the rows that it has learnt.
+
+        The schema and what has been read by it stay, until ``use_schema`` is given another.
+        """
         self._view = ModelView(self._view.schema)
         self.labels_in_training = {}
 
@@ -280,7 +289,9 @@ class DomainPair(PairSplitter):
     # Beginning and resuming a fit
 
     def begin_fit(self, needs_target: bool = True) -> None:
-        """Check that the domains differ, and record the target rows whose labels will be learnt.
+        """Check that the domains differ, and record the rows that have ``target_labels``.
+
+        The record is ``labels_in_training``. It keeps those rows out of every score.
 
         Args:
             needs_target: Whether a source with no target is an error.
@@ -299,7 +310,10 @@ class DomainPair(PairSplitter):
             self.labels_in_training = record_rows(self.domain("target"), target_labels.rows)
 
     def fit_state(self) -> dict[str, Any]:
-        """Return what a checkpoint keeps: the seed, and each read domain's path and digest."""
+        """Return what a checkpoint keeps: the seed, and each read domain's path and digest.
+
+        The path is "" for data in memory.
+        """
         contents = {}
         for role in ("source", "target"):
             if role in self._cache.domains:
@@ -315,7 +329,7 @@ class DomainPair(PairSplitter):
         """
         self.settings["seed"] = state["seed"]
         self._view.splits = {}  # They depend on the seed.
-        self.domain("target")  # Only the domains that have been read are compared.
+        self.domain("target")  # This reads it, as ``fit_state`` has only what has been read.
         check_unchanged(state.get("contents", {}), self.fit_state()["contents"])
 
     # Batches for evaluation. In a distributed run, each process gets its own part of them.
@@ -325,13 +339,17 @@ class DomainPair(PairSplitter):
         splits = {}
         if self.source is not None:
             splits["source"] = self.split("val")
-        if self.target is not None or self.source is None:
+        if self.target is not None or self.source is None:  # With neither, this reports the lack.
             target = self._drop_outliers(self.split("target"), "target")
             splits["target"] = target.sample(_MAX_VALIDATED_TARGET_ROWS)
         return self._make_loader(splits, validation_batch)
 
     def test_batches(self) -> EvalLoader:
-        """Return the scored part of the target as batches of ``(inputs, labels)``."""
+        """Return the scored part of the target as batches of ``(inputs, labels)``.
+
+        The labels are the ``target_labels`` that the model was not trained on, or else the target's
+        own. Having neither is an ``InputError``.
+        """
         split = self.require_scoring_split()
         if self.target_labels is not None:  # There is no need to predict the other rows.
             split = split.labelled()
@@ -345,7 +363,7 @@ class DomainPair(PairSplitter):
         if prepared is not None:  # The rows have already been decoded or embedded.
             rows = prepared.rows
 
-        self._outliers("target")  # They are predicted like any row, but with a warning.
+        self._outliers("target")  # This only warns of them. They are predicted like any row.
         split = Split(rows, np.arange(len(domain)))
         return self._make_loader({"target": split}, prediction_batch)
 
@@ -355,7 +373,7 @@ class DomainPair(PairSplitter):
         split = Split(piece.rows, np.arange(len(piece)))
         return self._make_loader({"target": split}, prediction_batch)
 
-    def _options_for_inference(
+    def _options_before_schema(
         self, role: Role, task: Task, backbone: str | nn.Module | None, classes: Sequence[str]
     ) -> ReadOptions:
         """Return how to read the first domain, when only the backbone says what the model takes."""
@@ -374,7 +392,10 @@ class DomainPair(PairSplitter):
         )
 
     def _rows_hidden_from_scaling(self, source: Domain, schema: Schema) -> np.ndarray:
-        """Return the indices of the validation rows, which the scaling must not learn from."""
+        """Return the indices of the validation rows, which the scaling must not learn from.
+
+        Images and bare texts learn no scaling, so they are spared the split.
+        """
         has_scaling = source.rows.kind in ("vectors", "signals") or source.columns
         if not has_scaling or self.val_fraction == 0:
             return np.empty(0, int)
@@ -397,9 +418,9 @@ class DomainPair(PairSplitter):
         return EvalLoader(splits, batch_format, self.settings["batch_size"], self._count_workers())
 
     def _count_workers(self) -> int:
-        """Return the number of loading processes. The DataModule chooses it by the device."""
+        """Return the number of loading processes. ``PairedDataModule`` overrides this."""
         return self.settings["num_workers"] or 0
 
     def _store_settings(self, settings: dict[str, Any]) -> MutableMapping[str, Any]:
-        """Return the mapping that holds the settings. The DataModule uses its ``hparams``."""
+        """Return the mapping that holds the settings. ``PairedDataModule`` overrides this."""
         return settings

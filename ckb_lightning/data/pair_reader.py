@@ -3,8 +3,10 @@
 This is the lowest of the three layers of ``DomainPair``. ``PairSplitter`` builds on it to divide
 the rows, and ``DomainPair`` to agree with a model and to make batches.
 
+The *source* is the labelled data, the *target* is the data to predict, and a *domain* is either.
 A ``Schema`` is a model's record of its inputs and outputs: columns, image size, classes and so on.
-Every domain is read in the form that the schema asks for.
+Every domain is read in the form that the schema asks for. An ``Embedder`` is a model's frozen
+feature extractor, whose embeddings can be computed once and stand in for the inputs.
 """
 
 from abc import ABC, abstractmethod
@@ -37,9 +39,10 @@ class ReadCache:
     """Everything that has been read in one form. A schema of another form needs a new cache.
 
     Attributes:
-        form: The part of the schema that decides how files are read.
+        form: The schema without its classes, which decides how files are read. It is None until
+            there is a schema.
         domains: Each domain as it was read.
-        prepared: Each domain's checked rows, or their embeddings by a frozen backbone.
+        prepared: Each domain's checked rows under the embedder None, or else their embeddings.
         outliers: The indices of each domain's rows that have extreme values.
         digests: The digest of each domain's content.
     """
@@ -58,13 +61,14 @@ class PairReader(ABC):
         source: The labelled data as the user gave it, a list of several sources, or None.
         target: The data to adapt to as the user gave it, or None.
         settings: The arguments of ``DomainPair`` as plain data.
-        warnings: The text of each warning that has been given about the data.
+        warnings: The text of each warning that has been given about the data, for a run's report.
+            ``recording_warnings`` collects them, and still lets them through.
     """
 
     settings: MutableMapping[str, Any]
 
     def __init__(self, source: Any, target: Any) -> None:
-        super().__init__()
+        super().__init__()  # In ``PairedDataModule``, the next base is Lightning's.
         self.source = source
         self.target = target
         self.warnings: list[str] = []
@@ -91,6 +95,7 @@ class PairReader(ABC):
         schema = self.schema
         if role not in self._cache.domains:
             options = self.read_options(role).for_model(schema)
+            # ``for_model`` has set this to False, but every row of a source needs a label.
             options = replace(options, is_source=role == "source")
             with recording_warnings(self.warnings):
                 domain = self._read(role, options)
@@ -101,12 +106,12 @@ class PairReader(ABC):
     def pieces(self, by: str | None = None) -> Iterator[Domain]:
         """Yield the scored part of the target in pieces, none of which is kept.
 
-        A table's file is streamed. Other data comes as one piece, and so does a target with
-        ``target_labels``.
+        A table's file is streamed. Other data comes as one piece, and so does any target that
+        ``_can_stream_target`` rules out.
 
         Args:
-            by: A column to group the rows by. It is kept among the table's cells, without being an
-                input.
+            by: A column that the caller will group the rows by. Each piece's ``raw_table`` keeps
+                it, even if the model does not take it or the user excluded it.
         """
         options = self.read_options("target").for_model(self.schema)
         if by:
@@ -139,7 +144,10 @@ class PairReader(ABC):
         return {"source": overview(source), "target": overview(target), "shared": fraction}
 
     def digest(self, role: Role) -> str:
-        """Return a digest of a domain's content. Only the source's covers the labels too."""
+        """Return a digest of a domain's content.
+
+        Only the source's covers the labels too, as the target's own labels are never trained on.
+        """
         if role not in self._cache.digests:
             domain = self.domain(role)
             self._cache.digests[role] = content_digest(domain, with_labels=role == "source")
@@ -159,7 +167,10 @@ class PairReader(ABC):
         return role
 
     def _can_stream_target(self) -> bool:
-        """Return whether the target may be read a piece at a time."""
+        """Return whether the target may be read a piece at a time.
+
+        ``PairSplitter`` overrides this, to rule out a target that is given with ``target_labels``.
+        """
         return self.target is not None and not self.settings["benchmark"]
 
     def _read(self, role: Role, options: ReadOptions) -> Domain:
@@ -184,7 +195,10 @@ class PairReader(ABC):
         )
 
     def _conform_to_schema(self, domain: Domain, role: Role) -> None:
-        """Refuse a domain that does not suit the schema, and give its images the schema's range."""
+        """Refuse a domain that does not suit the schema, and else set its pixel range in place.
+
+        That range says which values are black and white in images of over 8 bits.
+        """
         check_matches_schema(domain, self.schema, self.settings["image_size"])
         pixel_ranges.apply_pixel_range(domain, self.schema.pixel_range, role == "source")
 
@@ -211,6 +225,7 @@ class PairReader(ABC):
             return []
 
         outliers = find_outliers(domain, self.schema, is_source)
+        # A target's columns are also compared with the source's spreads, which the schema holds.
         schema_to_compare = None if is_source else self.schema
         with recording_warnings(self.warnings):
             for message in outlier_warnings(domain, outliers, schema_to_compare):

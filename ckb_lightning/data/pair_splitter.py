@@ -1,16 +1,19 @@
 """Decides which rows and labels training may see, and which of them a score may count.
 
 This is the middle of the three layers of ``DomainPair``. It gets each domain from ``PairReader``,
-whose ``domain``, ``_prepared`` and ``_outliers`` read on demand and keep the result. It gives back
-a ``Split``, which is a selection of a domain's rows with their labels.
+whose ``domain``, ``_prepared`` and ``_outliers`` read on demand and keep the result. *Prepared*
+rows have been checked, and their ``order`` lists the readable ones. *Outliers* are rows with
+extreme values. This layer gives back a ``Split``, a selection of a domain's rows with their labels.
 
-A target can have two kinds of labels, which must not be confused:
+The *source* is the labelled data, and the *target* is the data to predict. A target can have two
+kinds of labels, which must not be confused:
 
 - Its *own labels* come with its data, such as a table's label column. Training never sees them.
 - The ``target_labels`` are given separately, for a few rows. A fit trains on them.
 
-No score counts a row whose label the model was trained on. The role ``"test"`` is the part of the
-target that is scored, which is all of it except in the benchmark of digits.
+No score counts a row whose label the model was trained on. Such rows are recognised by a digest of
+their content, and their labels are *hidden*, which makes them -1 or NaN. The role ``"test"`` is the
+part of the target that is scored, which is all of it except in the benchmark of digits.
 """
 
 from collections.abc import Mapping
@@ -50,7 +53,8 @@ class ModelView:
         trained_on: The digests of the target rows whose labels it learnt in earlier fits.
         learnt_source: The digest of a source of which it has learnt every row.
         splits: The splits that have been made, by name.
-        target_labels: The ``target_labels``, matched to the rows of each role.
+        target_labels: The ``target_labels``, matched to the rows of each role. None means that all
+            were blank.
     """
 
     schema: Schema | None = None
@@ -68,7 +72,8 @@ class PairSplitter(PairReader):
     Attributes:
         target_labels: The labels of a few target rows as the user gave them, or None.
         default_val_fraction: The fraction of the source to hold out if the user sets none.
-        labels_in_training: During a fit, the digests of the target rows whose labels it learns.
+        labels_in_training: During a fit, the digests of the target rows whose labels it learns,
+            because they have ``target_labels`` or are in the source too.
     """
 
     def __init__(
@@ -97,7 +102,7 @@ class PairSplitter(PairReader):
                     splits["train"], splits["val"] = self._split_source()
                 return splits[name]
 
-            role = self._resolve_role(name)
+            role = self._resolve_role(name)  # "test" becomes "target" if they are the same data.
             if role not in splits:
                 splits[role] = self._split_target(role)
             return splits[role]
@@ -155,7 +160,7 @@ class PairSplitter(PairReader):
         return self._view.target_labels[role]
 
     def unseen_target_labels(self) -> TargetLabels | None:
-        """Return the matched ``target_labels``, or None if the model was trained on them all."""
+        """Return all the matched ``target_labels`` if any was not trained on, and else None."""
         target_labels = self.matched_target_labels()
         if target_labels is None:
             return None
@@ -215,7 +220,8 @@ class PairSplitter(PairReader):
         """Return the labels that a score may count in a piece of a streamed target.
 
         Those are the ``target_labels`` if there are any, and else the piece's own labels, or None.
-        Rows that the model was trained on, or that were picked for being hard, are unlabelled.
+        Labels are hidden for the rows that the model was trained on, and for those that the file of
+        labels says were picked for being hard, which would bias the score.
         """
         target_labels = None
         if self.target_labels is not None:
@@ -249,7 +255,10 @@ class PairSplitter(PairReader):
         return readable.hold_out(self.val_fraction, self.settings["seed"], prepared.keys)
 
     def _split_target(self, role: Role) -> Split:
-        """Return a target's readable rows, with those of its own labels that a score may count."""
+        """Return a target's readable rows, with those of its own labels that a score may count.
+
+        During a fit, this also adds the rows that are in the source to ``labels_in_training``.
+        """
         target = self.domain(role)
         labels = encode_labels(target, self.schema, strict=False)
         prepared = self._prepared(role, self._view.embedder)
@@ -271,7 +280,7 @@ class PairSplitter(PairReader):
         return replace(split, indices=split.indices[~is_outlier])
 
     def _can_stream_target(self) -> bool:
-        # The ``target_labels`` can only be matched to the whole target.
+        """Extend ``PairReader``'s rule: ``target_labels`` can only be matched to a whole target."""
         return self.target_labels is None and super()._can_stream_target()
 
     def _match_target_labels(self, target: Domain, strict: bool) -> TargetLabels | None:

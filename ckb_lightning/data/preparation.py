@@ -1,8 +1,8 @@
-"""The one pass over a domain that comes before training.
+"""The one pass over a *domain*, or data set, that comes before training.
 
 It finds the images that cannot be read, and brings the rows to the form that is fastest to train
-on. If the model's backbone is frozen, that is its embeddings. Otherwise small sets of images are
-kept decoded in memory.
+on. If the model's *backbone*, or feature extractor, is frozen, that form is its embeddings, and the
+backbone is passed as an ``Embedder``. Otherwise small sets of images are kept decoded in memory.
 """
 
 import math
@@ -25,15 +25,15 @@ from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
 from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.texts import TextRows
 
-#: A domain's decoded images stay in memory if they take at most so many bytes.
+#: A domain's decoded images stay in memory if they take at most this many bytes.
 _MAX_BYTES_IN_MEMORY = 2**30
-#: Image files are decoded and embedded so many at a time.
+#: The number of image files that are decoded and embedded at a time.
 _IMAGE_BATCH_SIZE = 16
-#: Texts, signals and other rows are embedded so many at a time.
+#: The number of texts, signals or other rows that are embedded at a time.
 _ROW_BATCH_SIZE = 128
-#: A message describes so many unreadable images, which is as many as ``listing`` shows.
+#: The number of unreadable images that a message describes. ``short_list`` shows just as many.
 _MAX_DESCRIBED_IMAGES = 5
-#: A progress bar appears once a pass has taken so many seconds.
+#: A progress bar appears once a pass has taken this many seconds.
 _PROGRESS_DELAY = 2
 
 
@@ -44,9 +44,9 @@ class PreparedRows:
     Attributes:
         rows: Every row of the domain, readable or not, at its original index.
         order: The indices of the readable rows. Image files are ordered by a digest of their
-            pixels. Training then depends on neither file names nor folders, which in a target
-            would reveal its labels.
-        digests: For image files, the digest of the pixels of each row in ``order``.
+            pixels. Training then depends on neither file names nor folders, which in the data to
+            predict would reveal its own labels. Any other rows are all readable, and in order.
+        digests: For image files, the digest of the pixels of each row in ``order``, or else None.
     """
 
     rows: Rows
@@ -55,7 +55,10 @@ class PreparedRows:
 
     @cached_property
     def keys(self) -> np.ndarray:
-        """A key for each row in ``order``, which is equal for rows that are known duplicates."""
+        """A key for each row in ``order``, which is equal for rows that are known duplicates.
+
+        Rows that are neither image files nor an array just get their indices, and so all differ.
+        """
         if self.digests is not None:
             return np.array(self.digests, object)
         if isinstance(self.rows, ArrayRows):
@@ -111,7 +114,7 @@ def _report_unreadable(
 ) -> None:
     """Warn that some images are skipped, or raise an ``InputError`` if they cannot be."""
     described = [images.describe_unreadable(index) for index in unreadable[:_MAX_DESCRIBED_IMAGES]]
-    only_counted = unreadable[_MAX_DESCRIBED_IMAGES:]
+    only_counted = unreadable[_MAX_DESCRIBED_IMAGES:]  # They become "and 3 more".
     examples = short_list([*described, *only_counted])
     problem = f"{len(unreadable)} image(s) of {name} cannot be read: {examples}."
 
@@ -169,7 +172,7 @@ def _embed_images(
     pixel_digests = {
         index: entries[key].pixel_digest for index, key in enumerate(keys) if key in entries
     }
-    if not pixel_digests:
+    if not pixel_digests:  # No image is readable, which the caller reports.
         return images, pixel_digests
 
     any_entry = next(iter(entries.values()))
@@ -186,6 +189,7 @@ def _compute_image_entries(
     for start in range(0, len(indices), _IMAGE_BATCH_SIZE):
         batch = indices[start : start + _IMAGE_BATCH_SIZE]
         decoded = zip(batch, images.decode(batch), strict=True)
+        # An unreadable image gives the reason in place of its pixels.
         readable = {index: pixels for index, pixels in decoded if not isinstance(pixels, str)}
         progress.update(len(batch))
         if not readable:
@@ -204,7 +208,7 @@ def _compute_image_entries(
 
 def _embed_texts(name: str, rows: TextRows, embedder: Embedder) -> np.ndarray:
     """Return the texts' embeddings from the cache on disk, followed by any other columns."""
-    texts = TextRows(rows.texts)
+    texts = TextRows(rows.texts)  # Without the columns, so that an entry depends on its text alone.
     with _progress_bar(f"Embedding {name}", len(texts)) as progress, seeded(0):
         keys = [digest(texts.utf8_bytes(index)) for index in range(len(texts))]
         weights, preprocessing = embedder.identity(texts.shape)

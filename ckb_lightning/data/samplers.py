@@ -3,6 +3,9 @@
 A sampler maps the number of a training step to *positions*, which count the rows of a split from 0.
 The result depends only on the seed and the step, so a resumed run repeats the same batches, and
 every device can work them out by itself. A *slot* is one of the ``batch_size`` entries of a batch.
+
+A ``Split`` is a selection of the rows of one *domain*: the labelled source, or the target to
+predict. The target's *labelled* rows are the few that the user gave ``target_labels`` for.
 """
 
 import numpy as np
@@ -10,11 +13,12 @@ import numpy as np
 from ckb_lightning.core.randomness import derive_seed
 from ckb_lightning.data.split import Split
 
-#: The target's labelled rows take one slot in so many.
+#: The target's labelled rows take slots this far apart. As it is even, they never overwrite the odd
+#: slots of class-aware sampling.
 _LABELLED_SLOT_STRIDE = 8
-#: Class-aware sampling takes as many classes as can each have so many slots.
+#: Class-aware sampling takes as many classes as can each have this many slots.
 _SLOTS_PER_CLASS = 3
-#: Class-aware sampling takes at least so many classes, even if each then has fewer slots.
+#: Class-aware sampling takes at least this many classes, even if each then has fewer slots.
 _MIN_CLASSES_PER_BATCH = 2
 
 
@@ -120,13 +124,15 @@ def insert_shared_classes(
     Args:
         batches: The positions of the source's batch, and those of the target's.
         source_classes: The class of each of the source's rows.
-        target_classes: The pseudo-label of each of the target's rows, or -1 for none.
+        target_classes: The class that the model guesses for each of the target's rows, or -1 for
+            none. No source row has -1, so it is never a shared class.
         rng: Draws the classes, and then their rows.
     """
     slots = np.arange(1, len(batches[0]), 2)
     max_classes = max(len(slots) // _SLOTS_PER_CLASS, _MIN_CLASSES_PER_BATCH)
     shared_classes = np.intersect1d(source_classes, target_classes)
     chosen_classes = rng.permutation(shared_classes)[:max_classes]
+    # If no class is shared, the loops below change nothing.
     slots_by_class = np.array_split(slots, max(len(chosen_classes), 1))
 
     for batch, row_classes in zip(batches, (source_classes, target_classes), strict=True):

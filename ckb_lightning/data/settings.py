@@ -1,7 +1,11 @@
 """Checks the arguments of ``DomainPair``, and turns them into plain data.
 
+``DomainPair`` holds the two *domains*, a labelled source and a target to predict, and is the base
+of ``PairedDataModule``. Its constructor documents each argument.
+
 The result is called the *settings*. It holds only text, numbers, lists and None, so that a
 checkpoint or a logger can store it. A path is kept, but data that is given as an object is not.
+``ReadOptions`` are those of the settings that say how to read one domain's files.
 """
 
 import os
@@ -94,7 +98,7 @@ def with_names_as_text(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _source_setting(source: object, benchmark: str | None) -> str | list[str | None] | None:
-    """Return the name of the source, a list for several, or None if any of them is in memory."""
+    """Return the source's name, a list for several, or None if it is absent or any is in memory."""
     names = [_domain_setting(data, benchmark) for data in as_sources(source)]
     if not names or None in names:
         return None
@@ -140,6 +144,5 @@ def _check_settings(settings: dict[str, Any]) -> None:
     if settings["root"] and not settings["benchmark"]:
         raise InputError("root is a benchmark's folder. Name the benchmark, or use image_root.")
 
-    ReadOptions.from_settings(
-        settings, "source"
-    )  # Making the options checks the settings for reading.
+    # The options are made only because their constructor checks the delimiter and the encoding.
+    ReadOptions.from_settings(settings, "source")

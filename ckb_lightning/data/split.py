@@ -1,5 +1,6 @@
 """A selection of a domain's rows, such as the source's training rows or its validation rows.
 
+A *domain* is one data set: the labelled source, which may join several, or the target to predict.
 Two ways to number a row are kept apart here and in the loaders. Its *index* counts within the whole
 domain, and its *position* counts within a split.
 """
@@ -24,8 +25,8 @@ class Split:
     Attributes:
         rows: The inputs of the whole domain.
         indices: The index in the domain of each of the split's rows.
-        labels: The labels of the whole domain, if it has any. They are class indices (rows,) with
-            -1 for an unlabelled row, or values (rows, outputs) with NaN for one.
+        labels: The labels of the whole domain, by index, or None. They are class indices (rows,)
+            with -1 for an unlabelled row, or values (rows, outputs) with NaN for one.
         source_indices: If the domain joins several sources, the index of the source of each of its
             rows.
     """
@@ -39,7 +40,7 @@ class Split:
         return len(self.indices)
 
     def sample(self, max_rows: int) -> "Split":
-        """Return a random subset of at most so many rows, in order. Every call gives the same."""
+        """Return a random subset of at most ``max_rows``, in order. Every call gives the same."""
         shuffled = np.random.default_rng(0).permutation(len(self))
         return self._select(np.sort(shuffled[:max_rows]))
 
@@ -53,7 +54,8 @@ class Split:
         """Divide the rows into a training split and a validation split.
 
         The division is stratified by class and by source, and every stratum keeps a row for
-        training. Duplicate rows stay on one side, so that validation sees no training row.
+        training. Duplicate rows stay on one side, so that validation sees no training row. Rows
+        that are equal to very many others are a common case, and do not count as duplicates.
 
         Args:
             fraction: The fraction of each stratum to hold out.
@@ -64,7 +66,7 @@ class Split:
             The rows to train on, and the rows that are held out.
         """
         strata = self._strata()
-        first_duplicate = first_copies(keys)
+        first_duplicate = first_copies(keys)  # For a row with no earlier copy, its own position.
 
         # Only the first of each set of duplicates is drawn.
         shuffled = np.random.default_rng(seed).permutation(len(self))
@@ -140,7 +142,7 @@ class Split:
                 return ByteImages(pixels)
         if self.rows.in_memory:
             return self.rows.take(indices)
-        with seeded(seed):
+        with seeded(seed):  # A user's own dataset may transform its rows at random.
             return self.rows.take(indices)
 
 

@@ -1,8 +1,9 @@
 """Recognises the target rows whose labels a model was trained on, so that no score counts them.
 
-Training sees a target row's label if the user gives it in ``target_labels``, or if the row is in
-the source too. The model then keeps a digest of the row. That finds it again in later data, even
-after the rows have been sorted or others have been added.
+The *target* is the data to predict. Training sees a target row's label if the user gives it in
+``target_labels``, or if the row has *leaked*, which means that it is in the labelled source too.
+The model then keeps a digest of the row. That finds it again in later data, even after the rows
+have been sorted or others have been added.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ from ckb_lightning.readers.fingerprints import row_digests
 
 #: The domains may share this multiple of the rows that are expected to coincide by chance.
 _CHANCE_OVERLAP_FACTOR = 1.5
-#: Beyond that, they may share so many standard errors more.
+#: Beyond that, they may share this many standard errors more.
 _CHANCE_OVERLAP_STANDARD_ERRORS = 3
 
 
@@ -56,7 +57,8 @@ def find_leaked_rows(source: PreparedRows, target: PreparedRows, target_name: st
     """Return the indices of the target's rows that are in the source too, and warn of them.
 
     A table of a few categories repeats its rows without any leak. So no row is returned unless
-    the domains share more than chance would give.
+    the domains share more than chance would give. Each domain's ``keys`` are equal for equal rows,
+    and belong to the indices in its ``order``.
     """
     if not (_has_content_keys(source) and _has_content_keys(target)):
         return []
@@ -75,7 +77,7 @@ def find_leaked_rows(source: PreparedRows, target: PreparedRows, target_name: st
 
 
 def hide_labels(labels: Tensor, rows: Sequence[int]) -> Tensor:
-    """Return a copy of the labels in which those rows are unlabelled."""
+    """Return a copy of the labels in which those rows are unlabelled, as -1 or NaN."""
     indices = torch.tensor(rows, dtype=torch.long)
     return labels.index_fill(0, indices, task_of(labels).missing_label)
 
@@ -87,9 +89,10 @@ def _max_chance_overlap(source_keys: pd.Series, n_target_rows: int) -> float:
     (Good, 1953). So the fraction that occur more often estimates how often it is in the source.
     """
     expected = source_keys.duplicated(keep=False).mean()
-    halfway_to_all = (1 + expected) / 2
+    halfway_to_all = (1 + expected) / 2  # This cap keeps the tolerated fraction from passing 1.
     tolerated = min(_CHANCE_OVERLAP_FACTOR * expected, halfway_to_all)
 
+    # One term is for the estimate from the source, which counts double, and one for the target.
     variance = expected * (1 - expected) * (2 / len(source_keys) + 1 / n_target_rows)
     return tolerated + _CHANCE_OVERLAP_STANDARD_ERRORS * np.sqrt(variance)
 
@@ -100,10 +103,13 @@ def _has_content_keys(prepared: PreparedRows) -> bool:
 
 
 def _is_recognised_by_content(domain: Domain) -> bool:
+    """Return whether every row can be hashed without loading files or running a user's dataset."""
     return domain.rows.in_memory or domain.rows.kind == "texts"
 
 
 def _content_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
+    """Return a digest for each of those rows."""
+    # Of the data that has to be loaded, image files have ``items``, which are their names.
     is_custom_dataset = domain.items is None and not _is_recognised_by_content(domain)
     if is_custom_dataset:
         # It may transform its rows at random, so only its length can stand for them.
