@@ -1,12 +1,16 @@
 """The ``SelfTraining`` callback, which fits a teacher during a run and trains a module on it.
 
 The module first learns the labelled source alone. The callback then embeds a sample of both domains
-and fits the *teacher* to it: the package's recommended method, in which an ensemble of simple
-learners labels the target. From then on, the module also learns the teacher's pseudo-labels for
-each target batch.
+and fits the *teacher* to it by the package's recommended method. In that method an ensemble of
+simple models, the *learners*, labels the target. Its labels may be blended with those of the
+*stack*, a model of the source that does not adapt. From then on, the module also learns the
+teacher's predictions for each target batch, which are the *pseudo-labels*.
 
 The callback reaches the module only through a *trainee*, an adapter that gives the module's
-embeddings and scores. A *recipe* is the settings that a teacher is fitted with.
+embeddings and scores (logits or values). The embeddings are *fixed* if training cannot change them.
+A *recipe* is the settings that a teacher is fitted with. A *penalty* is a loss term that trains one
+of the learners, such as CKB (the conditional kernel Bures distance) or MCC (minimum class
+confusion).
 """
 
 import copy
@@ -35,11 +39,11 @@ from ckb_lightning.self_training.generic_trainee import GenericTrainee
 from ckb_lightning.self_training.teacher import Teacher
 from ckb_lightning.self_training.trainee import Trainee
 
-#: On fixed embeddings, the pseudo-labels count so many times as much as the source's labels, so
-#: that the network follows them.
+#: The weight of the pseudo-labels on fixed embeddings, where the source's labels have 1. It is
+#: large so that the network follows them.
 _FIXED_EMBEDDINGS_WEIGHT = 4.0
-#: For a network that learns from scratch, the loss starts at this fraction of its weight and rises.
-#: Otherwise the network would learn the first teacher's mistakes.
+#: If the trainee ``ramps_up_loss``, the loss starts at this fraction of its weight. A network that
+#: learns from scratch would otherwise learn the first teacher's mistakes.
 _RAMP_START = 0.1
 #: That fraction rises to 1 with this power of the run's progress.
 _RAMP_POWER = 3
@@ -96,10 +100,10 @@ class SelfTraining(Callback):
         self.embed = embed
         self.forward = forward
         self.penalties = penalties
-        self.teacher: Teacher | None = None
-        self._trainee: Trainee | None = None
+        self.teacher: Teacher | None = None  # It is None until the warm-up ends.
+        self._trainee: Trainee | None = None  # It is None until Lightning calls ``setup``.
         self._progress = 0.0  # The fraction of the run that has passed.
-        self._is_loss_used = False
+        self._is_loss_used = False  # Whether the module adds our loss to its own.
 
     @property
     def estimate(self) -> Estimate | None:
@@ -126,15 +130,15 @@ class SelfTraining(Callback):
         if self.teacher is None or not self.teacher.can_label:
             return torch.zeros(())
 
-        part = unpack_batch(target)
-        pseudo_labels = self._trainee.pseudo_labels(self.teacher, part)
-        scores = self._trainee.target_scores(part)
+        batch = unpack_batch(target)
+        pseudo_labels = self._trainee.pseudo_labels(self.teacher, batch)
+        scores = self._trainee.target_scores(batch)
         return self.weight * self.unweighted_loss(scores, pseudo_labels)
 
     def unweighted_loss(self, scores: Tensor, pseudo_labels: Tensor) -> Tensor:
         """Return the soft cross-entropy or the squared error, without the user's ``weight``.
 
-        It is scaled by how far the teacher can be trusted.
+        It is scaled up on fixed embeddings, and phased in over the run if the trainee asks for it.
 
         Args:
             scores: The module's logits or values for a target batch, (rows, outputs).
@@ -145,13 +149,13 @@ class SelfTraining(Callback):
         loss = trainee.task.loss(scores, pseudo_labels.to(scores))
         if trainee.has_fixed_embeddings:
             return _FIXED_EMBEDDINGS_WEIGHT * loss
-        if trainee.learns_from_scratch:
+        if trainee.ramps_up_loss:
             ramp = _RAMP_START + (1 - _RAMP_START) * self._progress**_RAMP_POWER
             return ramp * loss
         return loss
 
     def recipe(self, trainee: Trainee, total_steps: int, output_count: int) -> Recipe:
-        """Return the settings to fit a teacher with: the trainee's defaults, under the user's.
+        """Return the settings to fit a teacher with. The user's override the trainee's defaults.
 
         Args:
             trainee: The adapter of the module that is taught.
@@ -170,10 +174,13 @@ class SelfTraining(Callback):
             recipe = replace(recipe, learners=learners)
         return recipe
 
-    # Lightning's hooks
+    # The hooks of Lightning's Callback, which the Trainer calls
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Find the module to teach, which may be one of this package inside the user's own."""
+        """Choose the trainee: that of a module of this package, or else a generic one.
+
+        Such a module may lie inside the user's own. It then counts only if it holds this callback.
+        """
         for module in pl_module.modules():
             if not isinstance(module, SelfTrainingHost):
                 continue
@@ -186,7 +193,7 @@ class SelfTraining(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._trainee is not None
         is_resumed = trainer.global_step > 0
-        if not is_resumed:
+        if not is_resumed:  # This callback may still hold the teacher of an earlier fit.
             self.teacher = None
         self._trainee.begin_run(trainer)
 
@@ -232,8 +239,8 @@ class SelfTraining(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         teacher_state = state_dict["teacher"]
         self.teacher = Teacher.from_state(teacher_state) if teacher_state else None
-        self._is_loss_used = True
-        if self._trainee is not None and "fixed" in state_dict:
+        self._is_loss_used = True  # A resumed run may have no step left in which to call ``loss``.
+        if self._trainee is not None and "fixed" in state_dict:  # Older checkpoints lack that key.
             self._trainee.resume(state_dict["fixed"])
 
     @property
@@ -253,15 +260,15 @@ class SelfTraining(Callback):
         source, target = embed_domains(trainer, trainee, sampling_seed)
         recipe = self.recipe(trainee, total_steps, output_count=target.scores.shape[1])
 
-        if source is None:
+        if source is None:  # A trained classifier is being adapted without its source.
             class_counts, stack = trainee.source_knowledge()
             return Teacher.fit_without_source(target, recipe, self._progress, class_counts, stack)
 
         if not trainee.has_fixed_embeddings:
-            # Only on fixed embeddings are the labels blended with a model that does not adapt.
+            # Only on fixed embeddings does the teacher have a stack to blend with.
             recipe = replace(recipe, blend=False)
         teacher = Teacher.fit(source, target, recipe, self._progress)
-        teacher.anchor = trainee.anchor()
+        teacher.anchor = trainee.anchor()  # Any backbone weights that it goes on embedding with.
         return teacher
 
 
@@ -286,6 +293,7 @@ def _check_not_negative(name: str, value: float) -> None:
 def _check_estimator(
     estimator: AdaptiveClassifier | AdaptiveRegressor, penalties: dict[str, LossTerm] | None
 ) -> None:
+    """Refuse an estimator that has learners beside ``penalties``, or settings for a table."""
     if penalties is not None and estimator.learners:
         raise InputError("penalties and the estimator's learners each set the ensemble. Give one.")
     if any(estimator.read_settings().values()):
@@ -299,13 +307,16 @@ def _with_estimator_settings(
     recipe: Recipe, estimator: AdaptiveClassifier | AdaptiveRegressor, output_count: int
 ) -> Recipe:
     """Return a recipe in which the arguments of the user's estimator replace the defaults."""
-    chosen = estimator.recipe()
-    recipe = replace(recipe, learners=chosen.learners, blend=chosen.blend, steps=chosen.steps)
+    user_recipe = estimator.recipe()
+    recipe = replace(
+        recipe, learners=user_recipe.learners, blend=user_recipe.blend, steps=user_recipe.steps
+    )
     if estimator.random_state is not None:
-        recipe = replace(recipe, seed=chosen.seed)
+        recipe = replace(recipe, seed=user_recipe.seed)
 
     if isinstance(estimator, AdaptiveClassifier) and estimator.open_set:
-        # The label of unknown rows is the index of one of the module's outputs, or else the last.
+        # Rows that fit no class get one of the module's outputs. By default it is the last, and
+        # the modulo turns a negative index into a positive one.
         unknown_label = -1 if estimator.unknown_label is None else estimator.unknown_label
         recipe = replace(
             recipe,
@@ -323,7 +334,7 @@ def _as_penalties(
     A term with the weight 0 is left out, and in regression so is one that needs classes.
     """
     penalties: dict[str, Penalty] = {}
-    for name, term in copy.deepcopy(terms).items():
+    for name, term in copy.deepcopy(terms).items():  # ``setup`` would change the user's terms.
         term.setup(trainee.loss_context(output_count))
         if list(term.parameters()):
             raise InputError(f"The penalty '{name}' has parameters. Put it under losses.")
@@ -335,13 +346,15 @@ def _as_penalties(
 
 
 def _weighted_term(term: LossTerm, source: Activations, target: Activations) -> Tensor:
+    """Return a term's weighted value. ``Activations`` are a ``DomainOutput``'s first fields."""
     return term.weight * term(DomainOutput(*source), DomainOutput(*target))
 
 
 def _keep_first_estimate(teacher: Teacher, previous: Teacher | None) -> None:
-    """Give a new teacher the previous one's estimate of the accuracy, with the higher upper end.
+    """Replace a new teacher's estimate of the accuracy by the previous teacher's, in place.
 
-    A backbone that learns grows sure of its mistakes too, so a later estimate is too hopeful.
+    A backbone that learns grows sure of its mistakes too, so a later estimate is too hopeful. Only
+    the upper end of the estimate's interval may therefore rise.
     """
     if previous is None or previous.estimate is None or teacher.estimate is None:
         return

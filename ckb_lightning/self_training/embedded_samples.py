@@ -1,7 +1,9 @@
 """The samples that a teacher is fitted on: random rows of each domain, as a module embeds them.
 
 The teacher is the model that gives the target its pseudo-labels. The trainee is the adapter through
-which self-training reaches the module that learns them.
+which self-training reaches the module that learns them. Scores are that module's logits or values.
+
+The only labels in the target's sample are ``target_labels``, which the user gave to be trained on.
 """
 
 from typing import Any
@@ -35,11 +37,11 @@ def embed_domains(
         The source's sample, or None if the batches have no source, and the target's sample. Both
         are on the CPU, and lack the rows whose embeddings are not finite.
     """
-    max_source_rows, max_target_rows = _sample_sizes(trainer, trainee)
+    source_size, target_size = _sample_sizes(trainer, trainee)
     source_batches = []
     target_batches = []
     with seeded(seed):
-        for source, target in training_sample(trainer, max_source_rows, max_target_rows):
+        for source, target in training_sample(trainer, source_size, target_size):
             if source is not None:
                 source_batches.append(_embed_batch(trainee, source, is_source=True))
             if target is not None:
@@ -51,34 +53,36 @@ def embed_domains(
 
 
 def _sample_sizes(trainer: Trainer, trainee: Trainee) -> tuple[int, int]:
-    """Return the most rows to take of the source, and of the target."""
+    """Return the maximum number of rows to take of the source, and that of the target."""
+    # These are the sizes that the teacher's ensemble, which labels the target, can take.
     source_size, target_size = sample_sizes(trainee.output_count)
 
-    # On fixed vectors, the teacher's model of the source can use more rows than its ensemble.
+    # On fixed embeddings the teacher also fits a model of the source alone, which can use more
+    # rows. It gets them if the data is vectors in memory.
     loader = trainer.train_dataloader
     if trainee.has_fixed_embeddings and isinstance(loader, TrainLoader) and loader.has_vectors:
-        vector_width = loader.splits[0].rows.shape[0]
+        (vector_width,) = loader.splits[0].rows.shape  # That is the shape of one row.
         source_size = max_source_rows(vector_width, trainee.output_count)
     return source_size, target_size
 
 
-def _embed_batch(trainee: Trainee, part: DomainBatch, is_source: bool) -> EmbeddedSample:
+def _embed_batch(trainee: Trainee, batch: DomainBatch, is_source: bool) -> EmbeddedSample:
     """Return those of a batch's rows whose embeddings are finite, on the CPU."""
-    embeddings, scores = trainee.embed(part, is_source)
+    embeddings, scores = trainee.embed(batch, is_source)
     embeddings = embeddings.float()
     is_finite = embeddings.isfinite().all(1).cpu()
     return EmbeddedSample(
         embeddings=embeddings.cpu()[is_finite],
-        labels=_select_rows(part.labels, is_finite),
-        source_ids=_select_rows(part.source_ids, is_finite),
+        labels=_select_rows(batch.labels, is_finite),
+        source_ids=_select_rows(batch.source_ids, is_finite),
         scores=scores.float().cpu()[is_finite],
     )
 
 
-def _select_rows(tensor: Tensor | None, rows: Tensor) -> Tensor | None:
+def _select_rows(tensor: Tensor | None, mask: Tensor) -> Tensor | None:
     if tensor is None:
         return None
-    return tensor.cpu()[rows]
+    return tensor.cpu()[mask]
 
 
 def _join(batches: list[EmbeddedSample], trainee: Trainee) -> EmbeddedSample:
@@ -104,7 +108,10 @@ def _concatenate(tensors: tuple[Any, ...]) -> Tensor | None:
 
 
 def _class_indices(labels: Tensor, class_count: int) -> Tensor:
-    """Check labels that are class indices or probabilities, and return them as indices, (rows,)."""
+    """Check labels that are class indices or probabilities, and return them as indices, (rows,).
+
+    A negative label marks an unlabelled row. It passes the check as class 0, and is returned as -1.
+    """
     first_column = labels.reshape(len(labels), -1)[:, 0]
     is_unlabelled = first_column < 0
     probabilities = class_probabilities(labels.float().clamp_min(0), class_count)

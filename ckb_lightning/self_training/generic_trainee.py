@@ -7,7 +7,8 @@ user's own module, the embeddings are the first of these that applies:
 2. the inputs themselves, if they are vectors;
 3. the inputs of the module's last ``nn.Linear``.
 
-The first two are fixed. The third changes as the module learns.
+The first two are fixed. The third changes as the module learns. Scores are the module's logits, or
+in regression its values.
 """
 
 from collections.abc import Callable, Iterator
@@ -40,6 +41,10 @@ class GenericTrainee(Trainee):
     Once adapting has begun, the module's batch norm keeps the target's running statistics (AdaBN).
     For that, its momentum is 0 throughout a step, except while the target passes through.
 
+    The public methods override those of ``Trainee``, and ``SelfTraining`` calls them. In a step it
+    calls ``begin_step``, then ``pseudo_labels`` and ``target_scores`` for its loss, and then
+    ``end_step``. It calls ``embed`` to fit a teacher, and ``resume`` on loading a checkpoint.
+
     Args:
         module: The user's module.
         task: Classification or regression.
@@ -70,51 +75,58 @@ class GenericTrainee(Trainee):
         self._has_fixed_embeddings = has_fixed_embeddings
 
     def first_step(self, start: float | None, total_steps: int) -> int:
-        """Return the step at which adapting begins: at ``start``, or else after the warm-up."""
+        """Return the step at which adapting begins.
+
+        ``start`` is a fraction of the run if below 1, otherwise a step, or None for the default.
+        """
         if start is None:
             start = _DEFAULT_WARMUP
         return step_of(start, total_steps)
 
     @torch.no_grad()
-    def embed(self, part: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
-        """Return a batch's embeddings and scores, with no dropout and by its own statistics."""
+    def embed(self, batch: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
+        """Return a batch's embeddings and scores, with no dropout.
+
+        Batch norm uses the batch's own statistics. That suits either domain, so ``is_source`` is
+        not needed.
+        """
         # Batch norm can take no statistics from a single row.
-        normalisation = _using_batch_statistics(self.module) if part.n_rows > 1 else nullcontext()
+        normalisation = _using_batch_statistics(self.module) if batch.n_rows > 1 else nullcontext()
         with evaluating(self.module), normalisation:
-            embeddings = self._fixed_embeddings(part.inputs)
+            embeddings = self._fixed_embeddings(batch.inputs)
             self._has_fixed_embeddings = embeddings is not None
             if embeddings is None:
-                return self._head_inputs_and_scores(part.inputs)
-            return embeddings, self._scores(part.inputs)
+                return self._head_inputs_and_scores(batch.inputs)
+            return embeddings, self._scores(batch.inputs)
 
-    def target_scores(self, part: DomainBatch) -> Tensor:
+    def target_scores(self, batch: DomainBatch) -> Tensor:
         """Return a target batch's scores as in training, and update the running statistics."""
         self._unfreeze_statistics()
-        if part.n_rows == 1:  # Batch norm can take no statistics from a single row.
+        if batch.n_rows == 1:  # Batch norm can take no statistics from a single row.
             with evaluating(self.module):
-                scores = self._scores(part.inputs)
+                scores = self._scores(batch.inputs)
         else:
-            scores = self._scores(part.inputs)
+            scores = self._scores(batch.inputs)
         self._freeze_statistics()
         return scores
 
     @torch.no_grad()
-    def pseudo_labels(self, teacher: Teacher, part: DomainBatch) -> Tensor:
+    def pseudo_labels(self, teacher: Teacher, batch: DomainBatch) -> Tensor:
         """Return the teacher's labels for a target batch, (rows, outputs).
 
         If the embeddings are learnt, the module's own predictions count in the labels too.
         """
-        embeddings = self._fixed_embeddings(part.inputs)
+        embeddings = self._fixed_embeddings(batch.inputs)
         self._has_fixed_embeddings = embeddings is not None
         if embeddings is not None:
             return teacher.predict(embeddings)
 
-        embeddings, scores = self.embed(part, is_source=False)
+        embeddings, scores = self.embed(batch, is_source=False)
         return teacher.predict(embeddings, trainee_logits=scores)
 
     def begin_step(self, teacher: Teacher) -> None:
         """Keep the source's batch out of the running statistics."""
-        if teacher.adapts:
+        if teacher.adapts:  # It does not if the target was too small.
             self._original_momenta = {layer: layer.momentum for layer in _norm_layers(self.module)}
             self._freeze_statistics()
 
@@ -146,14 +158,14 @@ class GenericTrainee(Trainee):
         def record_input(_head: nn.Module, arguments: tuple[Tensor, ...]) -> None:
             head_inputs.append(arguments[0])
 
-        _, head = find_head(self.module, None)
+        _, head = find_head(self.module, None)  # With no name, it finds the last nn.Linear.
         with head.register_forward_pre_hook(record_input):
             scores = self._scores(inputs)
         if not head_inputs:
             raise InputError(
                 "The module's last nn.Linear is not used. Give SelfTraining an embed=."
             )
-        return head_inputs[-1].flatten(1), scores
+        return head_inputs[-1].flatten(1), scores  # The layer may have run more than once.
 
     def _scores(self, inputs: Inputs) -> Tensor:
         """Return the module's logits or values as float32, (rows, outputs)."""

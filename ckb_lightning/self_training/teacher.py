@@ -1,11 +1,12 @@
 """The teacher of self-training: the model that gives a training network its pseudo-labels.
 
 It is the package's recommended method, ``adapt``, run on a sample of that network's embeddings. In
-that method an ensemble of simple learners labels the target's sample, and a small network, the
-*student*, is distilled from those labels so that it can label any row. Its scores may be blended
-with those of the *stack*, a model of the source that does not adapt.
+that method an ensemble of simple models labels the target's sample, and a small network, the
+*student*, is distilled from those labels so that it can label any row. Its scores (logits or
+values) may be blended with those of the *stack*, a model of the source that does not adapt.
 
-The network that is taught is called the trainee. Nothing here needs a Trainer.
+The network that is taught is called the *trainee*. The ``SelfTraining`` callback fits the teacher,
+but nothing here needs a Trainer.
 """
 
 from dataclasses import asdict, dataclass, field, replace
@@ -29,15 +30,15 @@ from ckb_lightning.labelling.student import Student
 
 #: A backbone that learns outgrows its teacher, which is replaced after this fraction of the run.
 _REFIT_PERIOD = 0.2
-#: No teacher falls due later in the run than this, as it would have too few steps to teach in.
+#: No refit is due after this fraction of the run, as its teacher would have too few steps left.
 _LAST_REFIT = 0.9
 #: Keeps a rounding error in the run's progress from delaying a refit by a step.
 _PROGRESS_TOLERANCE = 1e-9
-#: The weight of the trainee's own probabilities in a pseudo-label, where they count at all.
+#: The weight of the trainee's own probabilities in a pseudo-label, if its logits are given.
 _TRAINEE_WEIGHT = 0.5
-#: The least that a source row counts in batch statistics, however rare its class is in the target.
+#: A source row's minimum weight in batch statistics, however rare its class is in the target.
 _MIN_ROW_WEIGHT = 0.02
-#: The most that a source row counts in batch statistics, however common its class is in the target.
+#: A source row's maximum weight in batch statistics, however common its class is in the target.
 _MAX_ROW_WEIGHT = 10
 
 
@@ -47,8 +48,10 @@ class EmbeddedSample(NamedTuple):
     Attributes:
         embeddings: The trainee's vector for each row, (rows, width).
         labels: Class indices (rows,) or values (rows, outputs), with -1 or NaN for an unlabelled
-            row. It is None if the domain has no labels.
+            row. For the target they are the ``target_labels`` that the user gave to be trained on,
+            or None if there are none. Values are on the scale that the trainee trains on.
         source_ids: With several sources, the one that each row comes from, numbered from 0.
+            Otherwise it is None.
         scores: The trainee's logits or values, (rows, outputs).
     """
 
@@ -69,15 +72,16 @@ class Teacher:
         task: Classification or regression.
         encoder: Scales or projects the embeddings for the student and the stack.
         student: The network that was distilled from the ensemble's pseudo-labels.
-        stack: The model that does not adapt, if it has any weight in the labels.
+        stack: The model that does not adapt, or None if it has no weight in the pseudo-labels.
         estimate: The estimated accuracy of the pseudo-labels, where there can be one.
-        deviation: In regression, the expected size of each output's error.
-        source_weights: With several sources, how far the labels rely on each. They sum to 1.
+        deviation: In regression, the expected size of each output's error. For classes it is empty.
+        source_weights: With several sources, how far the pseudo-labels rely on each. They sum to 1.
+            With one source the list is empty.
         source_moments: The mean and the standard deviation of the source's labels, by output. The
             mean of one-hot labels is the class proportions.
         target_moments: The mean and the standard deviation of the target's pseudo-labels.
-        anchor: A copy of the backbone's weights from when the teacher was fitted. If there is one,
-            the teacher's embeddings keep coming from it while the backbone itself learns.
+        anchor: A copy of the backbone's weights from when the teacher was fitted, or an empty dict.
+            The trainee uses such a copy to embed rows for the teacher, while the backbone learns.
     """
 
     progress: float
@@ -122,7 +126,7 @@ class Teacher:
             target.labels,
             source.source_ids,
         ).model
-        if not model.adapted:
+        if not model.adapted:  # The target has too few rows.
             warn(SMALL_TARGET.message)
             return teacher
 
@@ -157,18 +161,18 @@ class Teacher:
             recipe: The method's settings.
             progress: The fraction of the run that has passed.
             class_counts: The rows of each class in the classifier's source, or empty if unknown.
-            stack: The classifier's own stack, if it has one.
+            stack: The classifier's own stack, or None if it has none.
         """
         model = adapt_without_source(
             target.embeddings, target.scores, recipe, target.labels, class_counts, stack
         )
-        if model is None:
+        if model is None:  # The target has too few rows.
             warn(SMALL_TARGET.message)
             return cls(progress)
 
         teacher = cls(progress, student=model.student, stack=model.stack)
         teacher.target_moments = _mean_and_std(teacher.predict(target.embeddings))
-        teacher.source_moments = teacher.target_moments
+        teacher.source_moments = teacher.target_moments  # There are no source labels to measure.
         return teacher
 
     @property
@@ -178,7 +182,10 @@ class Teacher:
 
     @property
     def can_label(self) -> bool:
-        """Whether ``predict`` works. A teacher from an older checkpoint may adapt and yet not."""
+        """Whether ``predict`` works, which needs a student.
+
+        This differs from ``adapts`` only for an older checkpoint's teacher, which may lack one.
+        """
         return self.student is not None
 
     @property
@@ -197,7 +204,7 @@ class Teacher:
         """
         if not self.adapts:  # The target would be too small again.
             return False
-        if not self.can_label:
+        if not self.can_label:  # It came from an older checkpoint.
             return True
         if has_fixed_embeddings or self.anchor:  # A new teacher would see the same embeddings.
             return False
@@ -218,7 +225,8 @@ class Teacher:
             embeddings: The trainee's vector for each row, (rows, width).
             trainee_logits: The trainee's own logits, (rows, classes). If they are given, their
                 probabilities make up half of each label. A regression ignores them.
-            class_weights: How much each class counts in the user's decisions, (classes,).
+            class_weights: The user's weight for each class, (classes,), which multiplies its
+                probability. With None, all classes count the same.
         """
         predictions = self.task.to_predictions(self._scores(embeddings))
         if self.task.is_classification:
@@ -228,7 +236,8 @@ class Teacher:
     def label_shift_weights(self, source_labels: Tensor) -> Tensor:
         """Return row weights that give a source batch the target's class proportions, (rows,).
 
-        Without them, batch norm would hide a change in those proportions.
+        They are for batch norm's statistics. Batch norm centres each domain by itself, and would
+        otherwise hide a change in those proportions.
 
         Args:
             source_labels: The batch's one-hot labels, (rows, classes).
@@ -248,13 +257,13 @@ class Teacher:
             source_ids: Each row's source, numbered from 0, (rows,).
 
         Returns:
-            Weights that average about 1, (rows,), or None if the teacher weighs no sources.
+            Weights that average about 1, (rows,), or None if there are no ``source_weights``.
         """
         source_count = len(self.source_weights)
         if not source_count:
             return None
 
-        # The last entry is for any source that the teacher's sample lacked.
+        # The added 0 is the weight of any later source, which the teacher's sample lacked.
         weights = _new_tensor_like(source_ids.float(), [*self.source_weights, 0])
         return source_count * weights[source_ids.clamp_max(source_count)]
 
@@ -306,14 +315,15 @@ class Teacher:
         """Fit the ``encoder``, and return the encoded embeddings of the source and the target."""
         assert source.labels is not None
         width = source.embeddings.shape[1]
-        if width > MAX_UNPROJECTED_WIDTH:
+        if width > MAX_UNPROJECTED_WIDTH:  # Very wide rows are projected onto a few axes.
             vectors.fit_projection(self.encoder, source.embeddings.numpy(), source.labels)
         else:
             vectors.standardise_if_needed(
                 self.encoder, source.embeddings, source.labels, are_embeddings=True
             )
 
-        # Columns that only tell the domains apart are zeroed in place, and so in copies.
+        # ignore_domain_markers zeroes, in place, the columns that only tell the domains apart. It
+        # gets copies, because an encoder with nothing to do returns the samples' own tensors.
         source_vectors = self.encoder(source.embeddings).clone()
         target_vectors = self.encoder(target.embeddings).clone()
         vectors.ignore_domain_markers(self.encoder, source_vectors, target_vectors)
@@ -336,7 +346,10 @@ class Teacher:
 def _adjust_probabilities(
     probabilities: Tensor, trainee_logits: Tensor | None, class_weights: Tensor | None
 ) -> Tensor:
-    """Weigh the teacher's probabilities by class, and then average them with the trainee's."""
+    """Weigh the teacher's probabilities by class, and then average them with the trainee's.
+
+    Either step is skipped if its argument is None.
+    """
     if class_weights is not None:
         weighted = probabilities * class_weights.to(probabilities)
         probabilities = normalize(weighted, p=1)

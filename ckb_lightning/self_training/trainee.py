@@ -23,6 +23,8 @@ from ckb_lightning.self_training.teacher import Teacher
 class Trainee:
     """A module as self-training sees it. The defaults suit a module of which nothing is known.
 
+    The callback calls every method here, and a subclass overrides them.
+
     Attributes:
         task: Classification or regression.
     """
@@ -36,15 +38,15 @@ class Trainee:
         """Whether training leaves the embeddings that the teacher sees as they are."""
         raise NotImplementedError
 
-    def embed(self, part: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
+    def embed(self, batch: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
         """Return a batch's embeddings and scores, in evaluation mode and with no gradient."""
         raise NotImplementedError
 
-    def target_scores(self, part: DomainBatch) -> Tensor:
+    def target_scores(self, batch: DomainBatch) -> Tensor:
         """Return the scores of a target batch as in training, with gradients."""
         raise NotImplementedError
 
-    def pseudo_labels(self, teacher: Teacher, part: DomainBatch) -> Tensor:
+    def pseudo_labels(self, teacher: Teacher, batch: DomainBatch) -> Tensor:
         """Return the teacher's probabilities or values for a target batch, (rows, outputs)."""
         raise NotImplementedError
 
@@ -52,12 +54,13 @@ class Trainee:
         """Return the step at which adapting begins.
 
         Args:
-            start: The user's choice, as a fraction of the run or a step, or None for the default.
+            start: The user's choice, as a fraction of the run if below 1 and otherwise a step. With
+                None, the trainee chooses.
             total_steps: The number of steps in the run.
         """
         raise NotImplementedError
 
-    # What a trainee may know better
+    # Defaults that a trainee may override
 
     @property
     def output_count(self) -> int:
@@ -65,8 +68,11 @@ class Trainee:
         return 1
 
     @property
-    def learns_from_scratch(self) -> bool:
-        """Whether the embeddings start out poor, and the first teacher with them."""
+    def ramps_up_loss(self) -> bool:
+        """Whether to phase the pseudo-labels' loss in, as the first teacher may be a poor one.
+
+        That is so for a network that learns from scratch. On fixed embeddings this is ignored.
+        """
         return False
 
     def default_recipe(self, total_steps: int) -> Recipe:
@@ -74,19 +80,22 @@ class Trainee:
         return Recipe()
 
     def loss_context(self, output_count: int) -> Context:
-        """Return the shared settings of the loss terms that train the teacher's networks."""
+        """Return the shared settings of the loss terms that train the teacher's networks.
+
+        The features' width is left at 0. It sizes a term's parameters, and these terms have none.
+        """
         return Context(width=0, outputs=output_count, classification=self.task.is_classification)
 
     def standardise(self, values: Tensor) -> Tensor:
-        """Return a regression's labels on the scale of the scores."""
+        """Return a regression's labels on the scale of the scores in training."""
         return values
 
     def source_knowledge(self) -> tuple[list[int], Stack | None]:
         """Return what a trained module keeps of its source, to adapt it without that source.
 
         Returns:
-            The source's rows in each class, and the module's stack if it has one. A stack is a
-            model of the source that does not adapt.
+            The number of the source's rows in each class, and the module's stack or None. A stack
+            is a model of the source that does not adapt.
 
         Raises:
             InputError: If the module cannot be adapted without a source.
@@ -94,13 +103,16 @@ class Trainee:
         raise InputError("The batches have no 'source'. With none, use from_classifier.")
 
     def anchor(self) -> dict[str, Tensor]:
-        """Return backbone weights that a new teacher keeps embedding with, or an empty dict."""
+        """Return a copy of the backbone's weights with which to embed all rows for a new teacher.
+
+        With an empty dict, the teacher gets the embeddings of the module as it learns.
+        """
         return {}
 
-    # Hooks
+    # Hooks, which the callback calls from Lightning's
 
     def resume(self, has_fixed_embeddings: bool) -> None:
-        """Take back what a resumed run had found out about the embeddings."""
+        """Restore the value of ``has_fixed_embeddings`` that a checkpoint saved."""
 
     def begin_run(self, trainer: Trainer) -> None:
         """Prepare for the first step of a run, whether it is new or resumed."""
@@ -109,7 +121,7 @@ class Trainee:
         """Prepare for a step. This is called only once there is a teacher."""
 
     def end_step(self, teacher: Teacher | None) -> None:
-        """Finish a step. This is called after an error too."""
+        """Finish a step, even one that failed. The teacher is None during the warm-up."""
 
     def end_run(self, teacher: Teacher | None) -> None:
-        """Finish the run, after its last step."""
+        """Finish the run. The teacher is None only if a ``fast_dev_run`` ended in the warm-up."""

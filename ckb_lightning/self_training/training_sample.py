@@ -1,8 +1,9 @@
 """A pass over a random sample of the training data, apart from the Trainer's own passes.
 
-Self-training reads such a sample to fit its teacher, and the module reads one batch to size its
-layers. Neither may disturb the Trainer's loaders. The ``TrainLoader`` of a ``PairedDataModule`` can
-sample itself. For a user's own loaders, second loaders are made over the same datasets.
+Self-training reads such a sample to fit its teacher, the model that gives the target its
+pseudo-labels. Our LightningModule also reads one batch to size its layers. Neither may disturb the
+Trainer's loaders. The ``TrainLoader`` of a ``PairedDataModule`` can sample itself. For a user's own
+loaders, second loaders are made over the same datasets.
 """
 
 import copy
@@ -26,10 +27,13 @@ from ckb_lightning.data.loaders import TrainLoader
 #: The source's rows of a batch and the target's. A domain that the batch lacks is None.
 SourceAndTarget = tuple[DomainBatch | None, DomainBatch | None]
 
-#: The rows of each domain in a batch that is read only to learn the form of the inputs.
+#: The number of rows of each domain in a batch that is read only to learn the form of the inputs.
 TRIAL_ROWS = 2
-#: At most so many batches of indices are read from a user's sampler, in case it never ends.
+#: At most this many batches of indices are read from a user's sampler, in case it never ends.
 _MAX_SAMPLER_BATCHES = 100_000
+#: A pass may read this multiple of the target's limit. A ``TrainLoader`` adds the rows that have
+#: ``target_labels`` to its random ones, and the teacher takes up to the limit of either kind.
+_TARGET_LIMIT_FACTOR = 2
 
 
 class _RowSample(NamedTuple):
@@ -48,8 +52,9 @@ def training_sample(
 ) -> Iterator[SourceAndTarget]:
     """Yield batches of random training rows, prepared as for a step. Every rank must take part.
 
-    The limits are approximate. A loader that cannot be sampled by index is read from its start,
-    until the source has reached its limit and the target twice its own.
+    The limits are approximate. With any loader, the pass ends when the batches run out, or once the
+    source has reached its limit and the target twice its own. A loader that cannot be sampled by
+    index is read from its start, and only that rule cuts it short.
 
     Args:
         trainer: The Trainer whose training data is sampled.
@@ -73,17 +78,19 @@ def training_sample(
 
         source_rows += _rows_towards_limit(source)
         target_rows += _rows_towards_limit(target)
-        if source_rows >= max_source_rows and target_rows >= 2 * max_target_rows:
+        has_enough_source = source_rows >= max_source_rows
+        has_enough_target = target_rows >= _TARGET_LIMIT_FACTOR * max_target_rows
+        if has_enough_source and has_enough_target:
             return
 
 
 def first_batch(trainer: Trainer) -> SourceAndTarget | None:
     """Return a small training batch before the fit has begun.
 
-    It is None if the loaders can be read only once, or if their batches have a form of their own.
+    It is None if the loaders are empty, can be read only once, or give batches of an unknown form.
     """
     with seeded(0):
-        trainer.fit_loop.setup_data()
+        trainer.fit_loop.setup_data()  # The Trainer has not asked for its loaders yet.
         try:
             return next(training_sample(trainer, TRIAL_ROWS, TRIAL_ROWS), None)
         except InputError:
@@ -92,6 +99,7 @@ def first_batch(trainer: Trainer) -> SourceAndTarget | None:
 
 def _prepare_batch(trainer: Trainer, batch: object) -> object:
     """Convert a batch's precision and move it to the device, with the hooks that a step gets."""
+    # As in Lightning, the DataModule's hook takes precedence over the module's.
     hook_owner = trainer.datamodule  # type: ignore[attr-defined]
     if not is_overridden("on_before_batch_transfer", hook_owner):
         hook_owner = trainer.lightning_module
@@ -101,11 +109,11 @@ def _prepare_batch(trainer: Trainer, batch: object) -> object:
     return trainer.strategy.batch_to_device(batch)
 
 
-def _rows_towards_limit(part: DomainBatch | None) -> float:
-    """Return a part's number of rows. An absent domain counts as having reached any limit."""
-    if part is None:
+def _rows_towards_limit(batch: DomainBatch | None) -> float:
+    """Return a domain's number of rows in a batch. An absent domain has reached any limit."""
+    if batch is None:
         return math.inf
-    return part.n_rows
+    return batch.n_rows
 
 
 def _sample_user_loaders(
@@ -123,13 +131,14 @@ def _sample_user_loaders(
         max_rows = max_source_rows if name.startswith("source") else max_target_rows
         samples.append(_sample_rows(loader, max_rows))
 
+    # Assigning to ``flattened`` swaps the loaders in ``combined``, and keeps their nesting.
     batch_counts = [sample.batch_count for sample in samples if sample is not None]
     batch_count = max(batch_counts, default=0)
     combined.flattened = [
         _second_loader(loader, sample, batch_count)
         for loader, sample in zip(combined.flattened, samples, strict=True)
     ]
-    return (batch for batch, _, _ in combined)
+    return (batch for batch, _batch_index, _loader_index in combined)
 
 
 def _loader_names(loaders: object, loader_count: int) -> list[str]:
@@ -153,6 +162,7 @@ def _sample_rows(loader: object, max_rows: int) -> _RowSample | None:
 
     all_batches = chain.from_iterable(gather_objects(local_batches))
     visited_rows = np.unique(list(chain.from_iterable(all_batches)))
+    # The seed is fixed, so every rank draws the same rows.
     shuffled_rows = np.random.default_rng(0).permutation(visited_rows)
     return _RowSample(shuffled_rows[:max_rows], batch_size)
 
