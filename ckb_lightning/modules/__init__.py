@@ -1,6 +1,7 @@
-"""The paper's LightningModule: a network, trained on a weighted sum of loss terms.
+"""The package's LightningModule: a network, trained on a weighted sum of loss terms.
 
-Start with ``compute_loss`` in ``module.py``, which is the paper's objective.
+Start with ``compute_loss`` in ``module.py``. By default it is the objective of *the paper*: Luo and
+Ren, "Conditional Bures Metric for Domain Adaptation" (CVPR 2021).
 """
 
 from ckb_lightning.modules.module import AdaptationModule, CKBClassifier, CKBRegressor

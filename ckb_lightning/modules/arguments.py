@@ -1,7 +1,12 @@
 """The checks and the defaults of a model's constructor arguments.
 
 The arguments with their defaults filled in are the model's "settings". Its "method" is the part of
-them that decides how it adapts: the loss terms, and the self-training callback.
+them that decides how it adapts: the loss terms, and the ``SelfTraining`` callback. That callback
+gives the target its pseudo-labels, and so does a loss term that is a ``Labeller``. With
+``open_set``, target rows that fit none of the source's classes get the class "unknown".
+
+To "describe" a setting is to turn it into plain data for a checkpoint, and to "rebuild" it is the
+reverse. The arguments themselves are documented in ``configuration.py``.
 """
 
 import inspect
@@ -63,7 +68,8 @@ def resolve_settings(
     settings = dict(given)
     if saved:
         for name, saved_value in saved["settings"].items():
-            if name in settings and settings[name] is parameters[name].default:
+            is_left_at_default = name in settings and settings[name] is parameters[name].default
+            if is_left_at_default:
                 settings[name] = rebuild(saved_value)
 
     _check_output_count(settings["num_classes"], task)
@@ -103,7 +109,10 @@ def check_method(losses: object, self_training: object, open_set: bool) -> None:
 
 
 def describe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a model's settings as plain data. A backbone that is a module becomes "custom"."""
+    """Return a model's settings as plain data.
+
+    A backbone that is a module becomes "custom", and None becomes "none".
+    """
     backbone = settings["backbone"]
     if backbone is None:
         backbone = "none"
@@ -120,13 +129,14 @@ def as_widths(bottleneck: Sequence[int] | int) -> list[int]:
 
 
 def _default_losses(task: Task, self_training: object) -> dict[str, LossTerm]:
-    """Return the paper's loss terms, or none for a model that self-trains."""
+    """Return the task's default terms, which include CKB, or none for a model that self-trains."""
     if self_training:
         return {}
     return training_task(task).default_losses()
 
 
 def _check_output_count(count: int | None, task: Task) -> None:
+    """Refuse too few classes or values. With None, the number will come from the data."""
     training = training_task(task)
     if count is not None and count < training.min_outputs:
         raise InputError(
@@ -159,6 +169,7 @@ def _check_sign(name: str, value: float | None) -> None:
 
 
 def _check_other_ranges(settings: Mapping[str, Any]) -> None:
+    """Refuse an ``unfreeze``, ``false_unknown_rate`` or ``bottleneck`` that is out of range."""
     unfreeze = settings["unfreeze"]
     if not 0 <= unfreeze < 1:
         raise InputError(f"unfreeze must be from 0 to below 1, got {unfreeze}.")

@@ -5,6 +5,12 @@ A model may be made before it knows its classes or the width of its inputs. It l
 To "adopt" a schema is to build or adjust the network for it. The schema comes from a
 ``PairedDataModule``, from a checkpoint, or from the first batch of the user's own loaders.
 
+A model may have more outputs than its source has classes. The user's ``target_labels``, true labels
+for a few target rows, can add classes, and ``open_set`` adds "unknown" for rows that fit none. An
+"imported" classifier is one that was trained elsewhere, and wrapped by ``from_classifier``. A
+"lazy" layer has yet to learn the width of its input. The ``Predictor`` is the network together with
+its schema, and predicts without Lightning.
+
 Subclasses add the constructor's arguments and checkpoints (``configuration.py``), validation and
 prediction (``inference.py``), and training (``module.py``).
 """
@@ -52,7 +58,7 @@ class NetworkModule(LightningModule):
         task: Classification or regression.
         network: The backbone, bottleneck and head. It exists once the number of outputs is known.
         objective: The loss terms, with their weights and first steps. It is built with the network.
-        guidance: What a callback changes in a training step. By default that is nothing.
+        guidance: What ``SelfTraining`` changes in a training step. By default that is nothing.
         seed: The seed of every random choice in training.
         trained_output_count: How many outputs the weights have been trained for, or 0 if untrained.
         warm_start: Whether the weights were trained in an earlier run than this one.
@@ -71,7 +77,7 @@ class NetworkModule(LightningModule):
         self.trained_output_count = 0
         self.warm_start = False
         self.embeds_only = False
-        self._task = training_task(self.task)
+        self._training_task = training_task(self.task)  # The task's losses and messages.
         self._objects = objects
         self._holder = _PredictorHolder()
 
@@ -131,17 +137,18 @@ class NetworkModule(LightningModule):
         backbone = self._objects.backbone
         if isinstance(backbone, nn.Module) and not has_trainable_parameters(backbone):
             return True
+        # Vectors have no backbone, and "rocket", the one for signals, has fixed random kernels.
         return self.hparams["freeze_backbone"] or backbone in (None, "none", "rocket")
 
     def run_length(self) -> int:
-        """Return the number of steps that the run is scheduled for."""
+        """Return the number of steps that the run is scheduled for, or a default outside a fit."""
         trainer = self._fit_trainer()
         if trainer is None:
             return run_length.OPEN_ENDED_STEPS
         return run_length.run_length(trainer)
 
     def adaptation_first_steps(self) -> dict[str, int]:
-        """Return the first step of each loss term that uses the target, by the term's name."""
+        """Return the first step of each loss term, and that of any self-training, by name."""
         total_steps = self.run_length()
         first_steps = {}
         for name, term in self.objective.terms.items():
@@ -164,29 +171,34 @@ class NetworkModule(LightningModule):
         if self.schema is None and can_infer_schema:
             schema = data.infer_schema(self.task, self._objects.backbone, self._imported_classes)
             self._adopt_source_schema(schema)
-        if self.schema is None:
+        if self.schema is None:  # There is neither a source nor a trained model to go by.
             return
 
-        # A module that wraps this one may want the images, and not their cached embeddings.
+        # With ``embeds``, the data yields a frozen backbone's cached embeddings in place of images.
+        # A module that wraps this one may want the images themselves.
         trainer = self._running_trainer()
         is_wrapped = trainer is not None and trainer.lightning_module is not self
         self.predictor.attach(data, embeds=not is_wrapped)
 
         if fitting:
-            self.adopt(data.add_classes(self.warm_start))
+            extended_schema = data.add_classes(self.warm_start)
+            self.adopt(extended_schema)
             self.network.sources.allocate(self.network, data.source_count)
             self._set_sourceless(data.source is None)
 
     def prepare_fit(self) -> None:
-        """Give every layer its size, and every rank the same seed."""
+        """Give every layer its size, and every rank the same seed.
+
+        The callback ``TrainingChecks`` calls this before the optimiser is made.
+        """
         self._check_built()
         self.seed = broadcast_from_rank_zero(self.seed)
         if not self.network.is_lazy:
             return
 
-        parts = first_batch(self.trainer)
-        if parts is not None:
-            self.adopt_batch(*parts)
+        source_and_target = first_batch(self.trainer)
+        if source_and_target is not None:
+            self.adopt_batch(*source_and_target)
 
     def adopt_batch(self, source: DomainBatch | None, target: DomainBatch | None) -> None:
         """Note whether a training batch has a source, and take a schema from it if there is none.
@@ -195,14 +207,14 @@ class NetworkModule(LightningModule):
             InputError: If the batch has neither domain, or lacks a source that the model needs.
         """
         self._check_built()
-        part = source or target
-        if part is None:
+        batch = source or target
+        if batch is None:
             raise InputError("The batch's source is None, so it has no loss. Skip such a batch.")
 
         if self.schema is None:
-            first_rows = select_rows(part.inputs, slice(TRIAL_ROWS))
+            first_rows = select_rows(batch.inputs, slice(TRIAL_ROWS))
             sample = moved_to(self.network.head.weight, first_rows)
-            self._adopt_source_schema(self._infer_schema(part.inputs), sample)
+            self._adopt_source_schema(self._infer_schema(batch.inputs), sample)
         self._set_sourceless(source is None)
 
     def adopt(self, schema: Schema, sample: Inputs | None = None) -> None:
@@ -215,7 +227,7 @@ class NetworkModule(LightningModule):
         Raises:
             InputError: If the backbone or the number of outputs does not suit the data.
         """
-        self._fit_network_to(schema, sample)
+        self._shape_network_for(schema, sample)
         if self._holder.predictor is None:
             self._holder.predictor = self._new_predictor(schema)
         self.predictor.schema = schema
@@ -225,9 +237,11 @@ class NetworkModule(LightningModule):
         """Adopt a source's schema, completed by the model's other classes and ``unknown``."""
         if self.task.is_classification and self._is_built:
             schema = _with_all_class_indices(schema, self._known_output_count)
-        self.adopt(schema.extended([], self.hparams["open_set"]), sample)
+        schema = schema.extended([], self.hparams["open_set"])  # It adds only "unknown", if any.
+        self.adopt(schema, sample)
 
-    def _fit_network_to(self, schema: Schema, sample: Inputs | None) -> None:
+    def _shape_network_for(self, schema: Schema, sample: Inputs | None) -> None:
+        """Build the network if need be, check that it suits a schema, and give it the scaling."""
         # The backbone's name is checked before anything is built. That is impossible for texts,
         # because only a backbone's own files say whether it reads them.
         backbone = self._objects.backbone
@@ -244,7 +258,8 @@ class NetworkModule(LightningModule):
         self._match_outputs(schema)
         self.network.adopt_schema(schema, sample)
 
-        # A classifier that was trained elsewhere is tried out now, to fail with a clear message.
+        # An imported classifier is tried out now, to fail with a clear message. That takes a sample
+        # if the kind is "tensors", as a user's own dataset may yield anything.
         has_trial_inputs = sample is not None or schema.kind != "tensors"
         if self._imported_classes and has_trial_inputs:
             self.network.run_trial_batch(schema, sample)
@@ -253,8 +268,8 @@ class NetworkModule(LightningModule):
         """Grow the head for classes that the source lacks, and refuse any other mismatch."""
         current_count = self.network.head.out_features
         needed_count = len(schema.outputs)
-        source_count = needed_count - len(schema.non_source_outputs)
-        if source_count <= current_count < needed_count:
+        source_class_count = needed_count - len(schema.non_source_outputs)
+        if source_class_count <= current_count < needed_count:
             self.network.add_outputs(needed_count)
             self._build_objective()
         elif current_count != needed_count:
@@ -277,11 +292,16 @@ class NetworkModule(LightningModule):
         return Schema(self.task, "tensors", batch_shape[1:], names)
 
     def _set_sourceless(self, is_sourceless: bool) -> None:
+        """Record whether the fit lacks a source, and refuse that if the model needs one."""
         if is_sourceless and not self.objective.context.sourceless:
             self._check_can_train_without_source()
         self.objective.context.sourceless = is_sourceless
 
     def _check_can_train_without_source(self) -> None:
+        """Refuse all but a trained classifier that adapts by self-training alone.
+
+        If it has the class "unknown", it must have been trained with that class already.
+        """
         unknown_index = self.objective.context.unknown
         if not self.trained_output_count:
             reason = "The model is not trained"
@@ -323,7 +343,7 @@ class NetworkModule(LightningModule):
 
     def _check_built(self) -> None:
         if not self._is_built:
-            argument = self._task.output_count_argument
+            argument = self._training_task.output_count_argument
             raise InputError(f"Pass {argument} to the model, or fit it on a PairedDataModule.")
 
     @property
@@ -336,13 +356,17 @@ class NetworkModule(LightningModule):
 
     @property
     def _imported_classes(self) -> list[str]:
-        """The classes of a classifier that was trained elsewhere, and otherwise an empty list."""
+        """The classes of an imported classifier. For any other model the list is empty."""
         if not self._is_built:
             return []
         return self.network.backbone.description.get("classes", [])
 
     def _head_parameters(self) -> list[nn.Parameter]:
-        """Return the parameters that train outside the backbone, in an order that never changes."""
+        """Return the parameters that train outside the backbone, in an order that never changes.
+
+        A saved optimiser knows them only by position. ``self`` comes last, and adds the layers of a
+        user's subclass.
+        """
         parameters: list[nn.Parameter] = []
         for module in (self.network.bottleneck, self.network.head, self.objective, self):
             parameters.extend(module.parameters())
@@ -364,7 +388,7 @@ class NetworkModule(LightningModule):
 
     def _new_predictor(self, schema: Schema) -> Predictor:
         predictor = Predictor(self.network, schema)
-        if self.overrides_forward:
+        if self.overrides_forward:  # Predictions must then go through that ``forward``.
             predictor.custom_model = self
         return predictor
 
@@ -373,6 +397,7 @@ class NetworkModule(LightningModule):
         if self._fit_trainer() is not None and self._is_built and self.network.is_lazy:
             self.prepare_fit()
 
+        # The rest is what ``deepcopy`` does by default.
         copy = type(self).__new__(type(self))
         memo[id(self)] = copy
         copy.__setstate__(deepcopy(self.__getstate__(), memo))

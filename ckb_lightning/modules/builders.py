@@ -1,4 +1,10 @@
-"""Functions that turn a module's settings into its network and its loss terms."""
+"""Functions that turn a module's settings into its network and its loss terms.
+
+The network is a backbone that embeds the inputs, a bottleneck of dense layers, and a linear head. A
+backbone's ``description`` is the plain data from which a checkpoint rebuilds it. The setting
+``unfreeze`` is the fraction of the run for which the backbone is held fixed before it learns, and 0
+turns that off. With self-training, a second model gives the target its pseudo-labels.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,18 +37,21 @@ def build_network(
         settings: The module's ``hparams``.
         output_count: The number of classes, or of predicted values.
         schema: The description of the data, if it is known. It gives the shape of an input.
-        saved_backbone: A checkpoint's description of the backbone. With it, nothing is downloaded.
+        saved_backbone: A checkpoint's description of the backbone, or None for a new one. With it,
+            nothing is downloaded.
         embeds_only: Whether to put placeholders above the backbone, as no Trainer will train them.
     """
     backbone = _backbone_for_data(backbone_argument, settings["pretrained"], schema, saved_backbone)
 
     description = backbone.description
     is_frozen = settings["freeze_backbone"]
+    # If neither gives the embeddings' width, it stays None until the network sees data.
     description["width"] = description["width"] or settings["in_features"]
-    if is_frozen and saved_backbone is None:
+    if is_frozen and saved_backbone is None:  # A saved backbone keeps the precision that it had.
         description["precision"] = resolve_precision(settings["embedding_precision"])
     if settings["unfreeze"] and settings["pretrained"]:
-        # Even at a rate of 1e-5, training the early blocks wrecks DINOv2's features.
+        # Only the last third of a timm vision transformer is ever unfrozen: even at a rate of 1e-5,
+        # training the early blocks wrecks DINOv2's features. Other backbones are left as they are.
         backbone.freeze_early_blocks()
 
     if embeds_only:
@@ -64,6 +73,7 @@ def build_objective(
     """
     uses_target = bool(objects.losses) or objects.self_training is not None
     if uses_target and settings["batch_norm"] == "target":
+        # Each domain gets its own running statistics, so that predictions can use the target's.
         network.enable_domain_specific_batch_norm()
     _convert_head(network, task, objects)
 
@@ -75,11 +85,11 @@ def build_objective(
         feature_kernel=objects.feature_kernel,
         label_kernel=objects.label_kernel,
         fixed_embeddings=not has_trainable_parameters(network.backbone),
-        fine_tunes=_is_fine_tuning(network.backbone, objects, settings),
+        fine_tunes=_uses_fine_tuning_rates(network.backbone, objects, settings),
         head=network.head,
     )
     objective = Objective(objects.losses, context, settings)
-    return objective.to(network.head.weight)
+    return objective.to(network.head.weight)  # It takes the network's device and dtype.
 
 
 def has_trainable_parameters(module: nn.Module) -> bool:
@@ -95,14 +105,14 @@ def _backbone_for_data(
     """Build the backbone with what the schema says of the inputs, if there is a schema."""
     image_size = None
     channel_count = None
-    text_column_count = 0
+    extra_column_count = 0
     if schema is not None:
         if len(schema.shape) == 3:  # Images are (channels, height, width).
             image_size = schema.shape[1:]
         if len(schema.shape) > 1:  # Signals have their channels first too.
             channel_count = schema.shape[0]
-        if schema.kind == "texts":  # A table may have other columns beside its text.
-            text_column_count = len(schema.columns)
+        if schema.kind == "texts":  # A table's other columns are appended to its text's embedding.
+            extra_column_count = len(schema.columns)
 
     return build_backbone(
         backbone_argument,
@@ -110,14 +120,15 @@ def _backbone_for_data(
         size=image_size,
         saved=saved_backbone,
         channels=channel_count,
-        columns=text_column_count,
+        columns=extra_column_count,
     )
 
 
 def _convert_head(network: Network, task: Task, objects: ObjectArguments) -> None:
     """Give the network the special kind of last layer that a loss term asks for, if any does.
 
-    The kind is recorded with the backbone. It outlasts the term, because the weights suit it.
+    The kind is recorded in the backbone's description. A model that is loaded without that term
+    therefore keeps the layer, for which its weights were trained.
     """
     description = network.backbone.description
     for term in objects.losses.values():
@@ -126,16 +137,19 @@ def _convert_head(network: Network, task: Task, objects: ObjectArguments) -> Non
     network.head = convert_head(network.head, description.get("classifier"))
 
 
-def _is_fine_tuning(
+def _uses_fine_tuning_rates(
     backbone: Backbone, objects: ObjectArguments, settings: Mapping[str, Any]
 ) -> bool:
-    """Return whether a pretrained backbone is unfrozen mid-run, or self-trains with batch norm.
+    """Return whether Adam's default rates are this package's own for fine-tuning.
 
-    Such a run has learning rates of its own, in place of the paper's.
+    That is so for a named, pretrained backbone that learns, if it is unfrozen mid-run or
+    self-trains with batch norm. Any other run has the rates of the CKB paper (Luo and Ren, 2021),
+    even if it trains a pretrained backbone.
     """
     is_pretrained = isinstance(objects.backbone, str) and settings["pretrained"]
-    self_trains_with_batch_norm = (
-        objects.self_training is not None and backbone.has_running_statistics
-    )
-    is_gentle = self_trains_with_batch_norm or settings["unfreeze"] > 0
-    return has_trainable_parameters(backbone) and is_pretrained and is_gentle
+    if not (is_pretrained and has_trainable_parameters(backbone)):
+        return False
+
+    is_unfrozen_mid_run = settings["unfreeze"] > 0
+    self_trains = objects.self_training is not None
+    return is_unfrozen_mid_run or (self_trains and backbone.has_running_statistics)

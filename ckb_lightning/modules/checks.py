@@ -1,4 +1,8 @@
-"""The callback that every fit has: it makes steps repeatable, and turns failures into errors."""
+"""The callback that every fit has: it makes steps repeatable, and turns failures into errors.
+
+A model trains on the source alone during a *warm-up*. *Adaptation* starts with the first loss term,
+or self-training, that uses the target. The module's ``configure_callbacks`` adds this callback.
+"""
 
 from contextlib import ExitStack
 from typing import Any
@@ -27,15 +31,16 @@ class TrainingChecks(Callback):
 
     def __init__(self, model: ConfiguredModule) -> None:
         self.model = model
-        self._step_cleanup = ExitStack()
-        self._norms_with_activation: dict[str, nn.Module] = {}
+        self._step_cleanup = ExitStack()  # It undoes, after a step, what was set up for that step.
+        self._norms_with_activation: dict[str, nn.Module] = {}  # timm's own layers, by name.
+        # The step and the gradient scaler's scale at which this run began, or was resumed.
         self._first_step = 0
         self._first_loss_scale = 1.0
 
     # Lightning's hooks, in the order of a fit
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Size the model's layers, and note timm's norm layers before Lightning replaces any."""
+        """Size the model's layers, and note timm's norms before ``sync_batchnorm`` swaps them."""
         if stage != "fit":
             return
         self.model.prepare_fit()
@@ -67,7 +72,7 @@ class TrainingChecks(Callback):
         seed = derive_seed(self.model.seed, trainer.global_step, batch_in_step, trainer.global_rank)
         self._step_cleanup.enter_context(seeded_torch(seed, pl_module.device))
 
-        if _gradient_scaler(trainer) is not None:
+        if _gradient_scaler(trainer) is not None:  # In float16, a batch may overflow.
             backups = _back_up_running_statistics(self.model)
             self._step_cleanup.callback(_undo_non_finite_statistics, backups)
 
@@ -86,6 +91,7 @@ class TrainingChecks(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._check_not_every_step_overflowed(trainer)
+        # A count above 0 marks the model as trained.
         self.model.trained_output_count = self.model.network.head.out_features
         self._check_adaptation_has_started(trainer)
 
@@ -99,7 +105,11 @@ class TrainingChecks(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Add the model's description, in case a subclass overrides the hook that would."""
+        """Add the model's description and settings, if a subclass overrides the hook that would.
+
+        In our module, ``on_save_checkpoint`` is a second name of ``save_into``. A module that
+        another wraps is described among its own weights instead.
+        """
         model_class = type(self.model)
         overrides_hook = model_class.on_save_checkpoint is not model_class.save_into
         if pl_module is self.model and overrides_hook:
@@ -108,7 +118,7 @@ class TrainingChecks(Callback):
     # The checks
 
     def _check_no_target_score_is_monitored(self, trainer: Trainer) -> None:
-        """Refuse a callback or a scheduler that would steer the run by the target's labels."""
+        """Refuse a callback or a scheduler that would steer the run by the target's own labels."""
         watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
         for watcher in watchers:
             monitored = str(getattr(watcher, "monitor", None))
@@ -172,7 +182,7 @@ class TrainingChecks(Callback):
         """
         network = self.model.network
         for name, original in self._norms_with_activation.items():
-            if network.get_submodule(name) is not original:
+            if network.get_submodule(name) is not original:  # Lightning has replaced it.
                 from timm.layers import convert_sync_batchnorm
 
                 network.set_submodule(name, convert_sync_batchnorm(original))

@@ -16,8 +16,9 @@ def resolve_class_weights(argument: object, schema: Schema) -> Tensor | None:
     The weights are scaled so that the source's rows have a mean weight of 1.
 
     Args:
-        argument: None, "balanced", or a dict of weights by class name.
-        schema: The description of the data, with the class names and the source's rows in each.
+        argument: None, a dict of weights by class name, or "balanced" to give every class of the
+            source the same total weight.
+        schema: The description of the data, with the class names and how many source rows each has.
 
     Raises:
         InputError: If the task is a regression, or the argument does not suit the classes.
@@ -30,6 +31,7 @@ def resolve_class_weights(argument: object, schema: Schema) -> Tensor | None:
     row_counts = schema.counts or [1] * len(schema.outputs)
     counts = torch.tensor(row_counts, dtype=torch.float32)
     if argument == "balanced" and schema.counts:
+        # A class that the source lacks is weighted as one of the mean size.
         nonzero_counts = counts.where(counts > 0, counts.mean())
         weights = 1 / nonzero_counts
     elif isinstance(argument, dict):

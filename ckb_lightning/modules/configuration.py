@@ -3,7 +3,17 @@
 Beside the weights, a checkpoint holds a "description" of the model under the key "ckb". That is
 plain data: the task, the backbone, the network's architecture, the schema of the data (its classes,
 shape and scaling) and the constructor's arguments. It is enough to build the same network again,
-with no download and no pickle.
+with no download and no pickle. Below, it is called ``saved``.
+
+The constructor's documentation uses these terms:
+
+- *The paper* is Luo and Ren, "Conditional Bures Metric for Domain Adaptation" (CVPR 2021). CKB is
+  its conditional kernel Bures distance.
+- The *recommended method* is self-training, in which a second model labels the target.
+- A *pooled* bandwidth is the mean squared distance between the rows of both domains together.
+
+From ``NetworkModule`` come ``_build``, which makes the network and its loss terms, ``adopt``, which
+adjusts them to a schema, and ``_objects``, the arguments that ``hparams`` can only describe.
 """
 
 import inspect
@@ -147,6 +157,7 @@ class ConfiguredModule(NetworkModule):
             self_training: The callback of the recommended method. With it, there are by default no
                 ``losses``.
         """
+        # This must come first, while the only locals are the arguments and two of Python's own.
         given = dict(locals())
         del given["self"], given["__class__"]
         saved = vars(self).pop(LOADING_ATTRIBUTE, None)
@@ -170,6 +181,7 @@ class ConfiguredModule(NetworkModule):
             if open_set:
                 output_count += 1  # The class "unknown".
             self._build(output_count)
+        # Otherwise the network is built when the data shows the number of outputs.
 
     def described_settings(self) -> dict[str, Any]:
         """Return this constructor's arguments as they are now, as plain data.
@@ -187,6 +199,8 @@ class ConfiguredModule(NetworkModule):
         check_method(self._objects.losses, callback, self.hparams["open_set"])
 
         if self._is_built:
+            # Self-training changes the terms' shared context, so it is made again. Whether the fit
+            # lacks a source is carried over, and ``adopt`` puts back what the schema had added.
             is_sourceless = self.objective.context.sourceless
             self._build_objective()
             self.objective.context.sourceless = is_sourceless
@@ -206,18 +220,20 @@ class ConfiguredModule(NetworkModule):
         """Add the model's description and its constructor's arguments to a checkpoint."""
         settings = self.described_settings()
         checkpoint["hyper_parameters"] = self._call.stored_arguments(settings)
-        forms = self._call.stored_forms()
+        forms = self._call.stored_forms()  # How each of a subclass's arguments is stored.
 
-        # Averaged weights come from a wrapped copy, whose description knows nothing of the run.
+        # Weight averaging saves the weights of a copy that it wraps, so they hold a description
+        # too. That one knows nothing of the run, and is dropped.
         weights = checkpoint["state_dict"]
         weights.pop(_DESCRIPTION_KEY, None)
         checkpoint["ckb"] = self._description() | {"settings": settings, "forms": forms}
 
+        # Under self-training, the softmax temperature is fitted to the very weights that are saved.
         temperature = self.guidance.temperature(weights)
         if temperature is not None:
             checkpoint["ckb"]["temperature"] = temperature
 
-    # The hook has a second name, so that it can still be called if a subclass overrides it.
+    # Lightning's hook. If a subclass overrides it, ``TrainingChecks`` calls ``save_into`` instead.
     on_save_checkpoint = save_into
 
     def _description(self) -> dict[str, Any]:
@@ -231,7 +247,10 @@ class ConfiguredModule(NetworkModule):
     # Restoring
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Get ready for a checkpoint's weights, and bring an older checkpoint up to date."""
+        """Get ready for a checkpoint's weights, and bring an older one up to date in place.
+
+        Lightning calls this hook when it resumes a fit, and so does ``restore_module``.
+        """
         self._restore(up_to_date(checkpoint)["ckb"])
         if self.schema is not None:
             self.predictor.remember_fit_data(checkpoint)
@@ -260,16 +279,20 @@ class ConfiguredModule(NetworkModule):
         backbone_description = self.network.backbone.description
         if "precision" in backbone_description:  # Cached embeddings must suit the saved weights.
             backbone_description["precision"] = saved["backbone"].get("precision")
-        if schema is None:
+        if schema is None:  # The model was saved before it had seen any data.
             return
 
         if needs_new_layers or schema != self.schema:
             backbone_description["width"] = saved["backbone"]["width"]
             self.adopt(schema)
-        self.predictor.restore(saved)
+        self.predictor.restore(saved)  # It takes on the calibration and the fit's estimates.
 
     def _install_distilled_layers(self, architecture: dict[str, Any]) -> None:
-        """Replace the bottleneck and the head by the small network that a one-pass fit distils."""
+        """Replace the bottleneck and the head by an untrained ``Student`` of the saved size.
+
+        Where no backbone learns, the recommended method has no training loop. It labels the target
+        once, and distils those labels into such a small network.
+        """
         input_width, projection_width = architecture["widths"]
         student = Student(input_width, projection_width, architecture["outputs"])
         self.network.load_student(student)
@@ -301,6 +324,8 @@ class ConfiguredModule(NetworkModule):
         if needs_backbone and not isinstance(self._objects.backbone, nn.Module):
             raise missing_backbone_error()
 
+        # This is the name of a subclass with its own forward, or None if there was none. An older
+        # checkpoint may show only that it has some subclass's layers, and is let through.
         subclass = saved.get("custom_forward")
         needs_forward = subclass not in (None, UNNAMED_SUBCLASS)
         if needs_forward and not self.overrides_forward:
@@ -346,6 +371,7 @@ def _describe_if_wrapped(
     if not (is_wrapped and model._is_built):
         return
 
+    # The reference, a summary of the fit's data for detecting drift, is left out.
     description = model._description() | {"reference": None}
     json_bytes = bytearray(json.dumps(description).encode())
     state[prefix + _DESCRIPTION_KEY] = torch.frombuffer(json_bytes, dtype=torch.uint8).clone()

@@ -48,7 +48,8 @@ class ConstructorCall:
         self._stored: dict[str, _StoredArgument] = {}
 
         for name, value in outermost_arguments.items():
-            if name in base_arguments and value is base_arguments[name]:
+            is_passed_on = name in base_arguments and value is base_arguments[name]
+            if is_passed_on:
                 self._passed_on_names.append(name)
                 continue
             self._stored[name] = _store(value)
@@ -63,7 +64,7 @@ class ConstructorCall:
                 argument that was passed on.
         """
         arguments = {name: settings[name] for name in self._passed_on_names if name in settings}
-        if arguments.get("backbone") == "custom":
+        if arguments.get("backbone") == "custom":  # That stands for a module of the user's own.
             del arguments["backbone"]  # A stock LightningCLI then takes it from the flags.
         for name in self.subclass_arguments:
             arguments[name] = self._stored[name].value
@@ -93,7 +94,7 @@ def _store(value: object) -> _StoredArgument:
 def _is_plain(value: Any) -> bool:
     """Return whether a value can be loaded without unpickling. A subclass of a plain type can't."""
     if type(value) is dict:
-        return all(map(_is_plain, value.items()))
+        return all(map(_is_plain, value.items()))  # Each item is a tuple of a key and a value.
     if type(value) in (list, tuple, set):
         return all(map(_is_plain, value))
     return value is None or type(value) in (bool, int, float, str, torch.Tensor, torch.dtype)

@@ -76,7 +76,8 @@ def _constructor_arguments(instance: object) -> dict[str, object]:
 
     arguments = {name: getattr(instance, name) for name in names}
     if isinstance(instance, AdaptiveEstimator):
-        # The learners, and a random state that is not a seed, may be any objects.
+        # This is SelfTraining's estimator. Its learners (the models in its ensemble), and a random
+        # state that is not a seed, may be any objects. So they are not saved.
         arguments["learners"] = None
         if not isinstance(instance.random_state, Integral):
             arguments["random_state"] = None
@@ -106,6 +107,7 @@ def _class_path(cls: type) -> str:
 
 
 def _find_imported_class(class_path: str) -> type:
+    """Return the describable class with this dotted name, among those that exist already."""
     classes_by_path = {}
     for base in _DESCRIBABLE_CLASSES:
         for cls in _class_and_subclasses(base):
@@ -121,6 +123,7 @@ def _find_imported_class(class_path: str) -> type:
 
 
 def _class_and_subclasses(cls: type) -> Iterator[type]:
+    """Yield a class, and its subclasses at any depth."""
     yield cls
     subclasses: list[type] = cls.__subclasses__()
     for subclass in subclasses:

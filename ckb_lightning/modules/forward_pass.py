@@ -3,6 +3,10 @@
 Each domain's rows of a batch come as a ``DomainBatch`` (inputs and labels), and leave as a
 ``DomainOutput`` (features, scores and labels). Scores are logits, or standardised values in
 regression. Dense labels have the scores' shape, (rows, outputs), and are one-hot for classes.
+
+A target batch's only labels are *target labels*, true ones that the user gave for a few rows. The
+other rows get *pseudo-labels*. Under self-training those come from the teacher, a second model that
+the module reaches through its ``guidance``. Otherwise they are the network's own predictions.
 """
 
 from collections.abc import Callable, Mapping
@@ -40,12 +44,14 @@ class ForwardPass:
     def run(self, batch: Mapping[str, Any]) -> tuple[DomainOutput | None, DomainOutput | None]:
         """Return the source's output and the target's, or None for a domain that takes no part."""
         source, target = batches.split_training_batch(batch, self.model.takes_several_inputs)
+        # This sizes the network on a first batch, and refuses a batch that has neither domain.
         self.model.adopt_batch(source, target)
         source, target = self._with_dense_labels(source, target)
 
-        if target is None or (source is not None and not self.model.adapts):
+        trains_on_labels_alone = source is not None and not self.model.adapts
+        if target is None or trains_on_labels_alone:
             return self._run_without_adapting(source, target), None
-        if source is None:
+        if source is None:  # A trained model is adapting without its source.
             target_output = self._target_output(target, self.augment(target.inputs))
             return None, _gather_from_devices(target_output)
         return self._run_both_domains(source, target)
@@ -53,7 +59,10 @@ class ForwardPass:
     def _with_dense_labels(
         self, source: DomainBatch | None, target: DomainBatch | None
     ) -> tuple[DomainBatch | None, DomainBatch | None]:
-        """Return both parts with dense labels, in the head's precision but at least float32."""
+        """Return both batches with dense labels, in the head's precision but at least float32.
+
+        A target row that has no target label gets a row of NaN.
+        """
         network = self.model.network
         dtype = network.head.weight.dtype
         if source is not None:
@@ -67,7 +76,7 @@ class ForwardPass:
     def _run_without_adapting(
         self, source: DomainBatch | None, target: DomainBatch | None
     ) -> DomainOutput:
-        """Run the source together with those rows of the target that have a true label."""
+        """Run the source together with those rows of the target that have a target label."""
         labelled = batches.append_labelled_target_rows(source, target)
         return self._source_output(labelled, self.augment(labelled.inputs))
 
@@ -80,6 +89,7 @@ class ForwardPass:
         can_share_a_pass = network.can_embed_together(source.inputs, target.inputs)
         if can_share_a_pass and not self.model.overrides_forward:
             target_inputs = self.augment(target.inputs)
+            # The results stand in for the inputs, and the network then skips its backbone.
             source_inputs, target_inputs = network.embed_together(source_inputs, target_inputs)
             source_output = self._source_output(source, source_inputs)
         else:
@@ -93,6 +103,7 @@ class ForwardPass:
     def _source_output(self, source: DomainBatch, augmented_inputs: Inputs) -> DomainOutput:
         """Return the source's features and scores, with its true labels."""
         row_weights = self.model.guidance.batch_norm_weights(source.labels)
+        # domain_stages calls _run_network, with batch norm on the source's own running statistics.
         outputs = self.model.network.domain_stages(
             self._run_network,
             augmented_inputs,
@@ -106,6 +117,7 @@ class ForwardPass:
 
     def _target_output(self, target: DomainBatch, augmented_inputs: Inputs) -> DomainOutput:
         """Return the target's features and scores, with a pseudo-label for each unlabelled row."""
+        # The norm layers themselves hold the target's running statistics, so none are swapped in.
         outputs = self._run_network(augmented_inputs, row_weights=None)
         features = upcast(outputs.features)
         scores = upcast(outputs.scores)
@@ -115,15 +127,17 @@ class ForwardPass:
             labels = self.task.pseudo_labels(scores.detach(), self.model.hparams["hard_labels"])
         labels = labels.to(scores)
 
-        true_labels = target.labels
-        if true_labels is not None:
-            labels = torch.where(true_labels.isnan(), labels, true_labels)
-        return DomainOutput(features, scores, labels, answers=true_labels)
+        target_labels = target.labels
+        if target_labels is not None:
+            labels = torch.where(target_labels.isnan(), labels, target_labels)
+        return DomainOutput(features, scores, labels, answers=target_labels)
 
     def _run_network(self, inputs: Inputs, row_weights: Tensor | None) -> Outputs:
         """Return the embeddings, features and scores of some inputs.
 
-        If a subclass of the module overrides ``forward``, the scores are that method's result.
+        ``row_weights`` are each row's weight in batch norm's statistics, or None for equal ones. If
+        a subclass of the module overrides ``forward``, the scores are that method's result, and the
+        weights are not used.
         """
         model = self.model
         mode: AbstractContextManager[None] = nullcontext()

@@ -1,7 +1,8 @@
 """The points in a training step at which a callback can change what the module does.
 
-The module asks its ``guidance`` at each of these points. The base class here changes nothing, which
-is how the paper's method trains. Under self-training, ``TeacherGuidance`` takes its place.
+The module asks its ``guidance`` at each of these points. The base class here changes nothing, and
+serves every method that has only loss terms. Under the ``SelfTraining`` callback, in which a second
+model gives the target its pseudo-labels, the subclass ``TeacherGuidance`` takes its place.
 """
 
 from collections.abc import Mapping
@@ -43,7 +44,7 @@ class Guidance:
         return []
 
     def pseudo_labels(self, target: DomainBatch) -> Tensor | None:
-        """Return labels for a target batch, (rows, outputs), or None for the network's own."""
+        """Return a target batch's pseudo-labels, (rows, outputs), or None for the network's own."""
         return None
 
     def batch_norm_weights(self, source_labels: Tensor) -> Tensor | None:
@@ -55,6 +56,7 @@ class Guidance:
 
         Args:
             source_ids: With several sources, the one that each row comes from, numbered from 0.
+                With one source it is None.
         """
         return None
 
@@ -63,5 +65,8 @@ class Guidance:
         return scores
 
     def temperature(self, weights: Mapping[str, Tensor]) -> float | None:
-        """Return the softmax temperature to save with these weights, or None for the module's."""
+        """Return the softmax temperature for a checkpoint, or None to save the module's own.
+
+        ``weights`` is the ``state_dict`` that is being saved.
+        """
         return None

@@ -1,7 +1,11 @@
 """The module's validation, test and prediction steps.
 
 Each step hands its batch to the module's ``Predictor``, the object that also predicts outside a
-Trainer. ``module.py`` adds the training step.
+Trainer. The inherited ``_predictor_for`` returns it, or before any fit a temporary one.
+``module.py`` adds the training step.
+
+The target's labels here are its own, which only score the model. *Label-free* scores judge the
+target's predictions without them, and ``val/score`` combines those with the source's accuracy.
 """
 
 from typing import Any
@@ -20,24 +24,25 @@ _PROGRESS_BAR_SCORES = ("val/score", "val/source_accuracy", "val/source_mae")
 
 
 class InferenceModule(ConfiguredModule):
-    """Validates, tests and predicts."""
+    """Validates, tests and predicts. The Trainer calls the ``*_step`` and ``on_*`` hooks."""
 
-    #: The scores of the validation or test epoch that is under way.
+    #: The scores of the validation or test epoch that is under way. It is None between epochs.
     _epoch_scores: ScoreAccumulator | None = None
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Add a batch of either domain, or of both, to the epoch's scores.
 
-        A batch that names no domain is the source's, unless its loader is the target's.
+        A batch that names no domain goes by its loader's key, if that says "source" or "target".
+        Otherwise the first loader is the source's, and any later one the target's.
         """
         loader_domain = batches.domain_of_loader(
             self.trainer.val_dataloaders, dataloader_idx, "source"
         )
-        parts = batches.split_evaluation_batch(batch, loader_domain, self.takes_several_inputs)
-        for domain, part in parts.items():
+        by_domain = batches.split_evaluation_batch(batch, loader_domain, self.takes_several_inputs)
+        for domain, domain_batch in by_domain.items():
             if self._epoch_scores is None:
-                self._epoch_scores = ScoreAccumulator(self._predictor_for(part.inputs))
-            self._epoch_scores.add(domain, part)
+                self._epoch_scores = ScoreAccumulator(self._predictor_for(domain_batch.inputs))
+            self._epoch_scores.add(domain, domain_batch)
 
     def on_validation_epoch_end(self) -> None:
         """Log the epoch's scores under ``val/``."""
@@ -46,6 +51,7 @@ class InferenceModule(ConfiguredModule):
             return
 
         data = paired_data(self.trainer)
+        # If the model has learnt every source row, the fit's cross-validation scores the source.
         has_learnt_source = data is not None and data.has_learnt_source
         for name, value in epoch_scores.validation_scores(has_learnt_source).items():
             self.log(name, value, prog_bar=name in _PROGRESS_BAR_SCORES, sync_dist=True)
@@ -53,13 +59,14 @@ class InferenceModule(ConfiguredModule):
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Add a labelled batch of the target to the epoch's scores.
 
-        A batch that names no domain is the target's.
+        A batch that names no domain is the target's, unless its loader's key says "source". Any
+        other batch is skipped.
         """
         loader_domain = batches.domain_of_loader(
             self.trainer.test_dataloaders, dataloader_idx, "target"
         )
-        parts = batches.split_evaluation_batch(batch, loader_domain, self.takes_several_inputs)
-        target = parts.get("target")
+        by_domain = batches.split_evaluation_batch(batch, loader_domain, self.takes_several_inputs)
+        target = by_domain.get("target")
         if target is None or target.labels is None:
             return
 
@@ -85,9 +92,9 @@ class InferenceModule(ConfiguredModule):
 
         If the batch holds both domains, only the target is predicted.
         """
-        parts = batches.split_evaluation_batch(batch, "target", self.takes_several_inputs)
-        part = parts.get("target") or parts["source"]
-        return self._predictor_for(part.inputs).predict_batch(part.inputs)
+        by_domain = batches.split_evaluation_batch(batch, "target", self.takes_several_inputs)
+        domain_batch = by_domain.get("target") or by_domain["source"]
+        return self._predictor_for(domain_batch.inputs).predict_batch(domain_batch.inputs)
 
     def predict(self, data: object, interval: float | None = None, **reading: Any) -> Predictions:
         """Predict in one call, with the preprocessing that the model was trained with.

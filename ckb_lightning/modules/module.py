@@ -1,17 +1,21 @@
 """``CKBClassifier`` and ``CKBRegressor``, the LightningModules that train the paper's method.
 
-A network learns from a labelled source domain and an unlabelled target domain. ``compute_loss`` is
-the paper's objective, and by default it is::
+The paper is Luo and Ren, "Conditional Bures Metric for Domain Adaptation" (CVPR 2021). A network
+learns from a labelled source domain and an unlabelled target domain. ``compute_loss`` is the
+objective, and by default it is the paper's::
 
     cross-entropy + 0.05 entropy + λ₂ (CKB² + label MMD²)
 
 The cross-entropy is taken on the source, and the entropy on the target. CKB, the conditional kernel
-Bures distance, compares the domains' features given their labels. The label MMD compares the
-labels themselves. The target has pseudo-labels in place of true ones.
+Bures distance, compares the domains' features given their labels. The label MMD (maximum mean
+discrepancy) compares the labels themselves, and λ₂ is the argument ``alignment_weight``. The target
+has predictions, its *pseudo-labels*, in place of true labels. The user may give true *target
+labels* for a few of its rows, and those are trained on.
 
 Two attributes of the module decide what is added to the supervised loss. ``objective`` holds the
 loss terms with their weights. ``guidance`` lets the ``SelfTraining`` callback take part in a step,
-and changes nothing without that callback.
+and changes nothing without that callback. Self-training is the *recommended method*, in which a
+second model, the *teacher*, gives the pseudo-labels.
 
 The constructor is in ``configuration.py``, the building of the network in ``base.py``, the forward
 pass in ``forward_pass.py``, and validation and prediction in ``inference.py``.
@@ -35,8 +39,8 @@ from ckb_lightning.modules.checks import TrainingChecks
 from ckb_lightning.modules.forward_pass import ForwardPass
 from ckb_lightning.modules.handover import HandOver
 from ckb_lightning.modules.inference import InferenceModule
+from ckb_lightning.modules.labeller_callback import Relabelling
 from ckb_lightning.modules.optimizers import build_optimizer
-from ckb_lightning.modules.relabelling import Relabelling
 from ckb_lightning.modules.teacher_guidance import TeacherGuidance
 from ckb_lightning.modules.trainee import ModuleTrainee
 from ckb_lightning.networks.augmentation import augment
@@ -49,8 +53,9 @@ class AdaptationModule(InferenceModule):
     """The training and the loading that ``CKBClassifier`` and ``CKBRegressor`` have in common.
 
     From its parents it has the ``network``, the ``objective`` and the ``guidance``. It also has
-    ``_task``, with the supervised losses of classification or of regression, and ``_objects``, with
-    the constructor arguments that ``hparams`` can only describe, such as the backbone.
+    ``_training_task``, with the supervised losses of classification or of regression, and
+    ``_objects``, with the constructor arguments that ``hparams`` can only describe, such as the
+    backbone.
     """
 
     def training_step(self, batch: Mapping[str, Any], batch_idx: int) -> Tensor | None:
@@ -100,13 +105,18 @@ class AdaptationModule(InferenceModule):
             active_terms = self.objective.active_terms(step, steps)
             target = self._apply_labeller(source, target, batch, step)
 
-        # Cross-entropy on the true labels, or in regression the squared error.
+        # Cross-entropy on the true labels, or in regression the squared error. Some terms include
+        # the source's part of it, which must not count twice.
         losses = {}
-        is_supervised_by_a_term = any(term.supervises for _, _, term in active_terms)
+        is_supervised_by_a_term = any(active.term.supervises for active in active_terms)
         if source is not None and not is_supervised_by_a_term:
             losses["supervised"] = self._source_loss(source)
-        if target is not None and target.answers is not None:  # Some target rows have true labels.
-            losses["target_supervised"] = self._task.partial_loss(target.scores, target.answers)
+        if target is not None and target.answers is not None:
+            target_labels = target.answers  # The rows that have none are NaN.
+            target_loss = self._training_task.partial_loss(target.scores, target_labels)
+            losses["target_supervised"] = target_loss
+
+        # The sum starts from a 0 that gives every term's parameters a gradient, as DDP needs.
         loss: Any = sum(losses.values(), self.objective.zero_with_gradients())
         if target is None:
             return loss, losses
@@ -149,17 +159,20 @@ class AdaptationModule(InferenceModule):
 
         A module that wraps or subclasses this one must include them among its own.
         """
-        callbacks: list[Callback] = [TrainingChecks(self)]
+        callbacks: list[Callback] = [TrainingChecks(self)]  # It seeds steps, and spots failures.
         if self.self_training is not None:
             callbacks.append(self.self_training)
         if any(isinstance(term, Labeller) for term in self._objects.losses.values()):
             callbacks.append(Relabelling(self))
-        callbacks.append(HandOver(self))
+        callbacks.append(HandOver(self))  # It completes the predictor, and so must come last.
         return callbacks
 
     def attach_self_training(self, callback: SelfTraining) -> ModuleTrainee:
-        """Let a callback guide the training steps, and return its view of this module."""
-        if callback is not self.self_training:
+        """Let a callback guide the training steps, and return its view of this module.
+
+        ``SelfTraining.setup`` calls this.
+        """
+        if callback is not self.self_training:  # It was given to the Trainer, and not to the model.
             self._set_self_training(callback)
         trainee = ModuleTrainee(self, callback)
         self.guidance = TeacherGuidance(trainee)
@@ -168,6 +181,7 @@ class AdaptationModule(InferenceModule):
     # The parts of a training step
 
     def _has_nothing_to_learn(self, batch: object) -> bool:
+        """Return whether the source has run out, or there is none and the model does not adapt."""
         if isinstance(batch, Mapping) and "source" in batch and batch["source"] is None:
             return True  # A CombinedLoader has run out of labelled rows.
         return self.objective.context.sourceless and not self.adapts
@@ -177,7 +191,7 @@ class AdaptationModule(InferenceModule):
         if (step is None) != (steps is None):
             raise InputError("compute_loss takes step and steps together. Give both, or neither.")
 
-        is_callback_attached = self.guidance.uses_target
+        is_callback_attached = self.guidance.uses_target  # Only a TeacherGuidance says True.
         if self.self_training is not None and self.training and not is_callback_attached:
             raise InputError(
                 "The recommended method is a callback, which this run lacks. Train under a "
@@ -204,7 +218,8 @@ class AdaptationModule(InferenceModule):
         if labeller is None or not self.objective.has_started(labeller, step):
             return target
 
-        # Our own loader hands out the labels that were assigned to the whole target at once.
+        # Our own loader hands out the pseudo-labels that ``Relabelling`` gave the whole target.
+        # They are gathered from every device, as the target's rows have been.
         stored_labels = batch.get("pseudo_labels")
         if stored_labels is not None:
             classes, weights = stored_labels
@@ -215,8 +230,9 @@ class AdaptationModule(InferenceModule):
         """Return the cross-entropy or the squared error on the source's labels."""
         scores = self.guidance.source_scores(source.scores)
         class_weights = self.objective.context.class_weights
-        row_weights = self.guidance.loss_weights(source.origins)
-        return self._task.weighted_loss(scores, source.labels, class_weights, row_weights)
+        source_ids = source.origins  # With several sources, the one that each row comes from.
+        row_weights = self.guidance.loss_weights(source_ids)
+        return self._training_task.weighted_loss(scores, source.labels, class_weights, row_weights)
 
     def _augment(self, inputs: Inputs) -> Inputs:
         """Return training images with random changes, and any other inputs as they are."""
@@ -226,8 +242,8 @@ class AdaptationModule(InferenceModule):
         # A change could alter a regression's value, and a user's own tensors may be anything.
         is_safe = self.task.is_classification and self.predictor.schema.kind == "images"
         should_flip = self.hparams["flip"]
-        if should_flip is None:
-            is_lenet = self._objects.backbone == "lenet"
+        if should_flip is None:  # The default is the paper's, and is off under self-training.
+            is_lenet = self._objects.backbone == "lenet"  # The paper's backbone for digits.
             should_flip = is_safe and not is_lenet and self.self_training is None
         strength = self.hparams["augmentation"]
         is_strong = strength == "strong" or (strength == "auto" and is_safe)

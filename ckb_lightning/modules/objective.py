@@ -2,6 +2,10 @@
 
 Each term maps the source's and the target's batch, after the forward pass, to a scalar. A
 ``Labeller`` is a term that also assigns the target's pseudo-labels, for itself and for the others.
+By default the terms start after the *warm-up*, in which the model trains on the source alone.
+
+A model may have classes that its source lacks: those of the *target labels*, true labels that the
+user gave for a few target rows, and the class "unknown". The context calls them *foreign*.
 """
 
 import copy
@@ -84,13 +88,19 @@ class Objective(nn.Module):
         return active
 
     def first_step(self, term: LossTerm, total_steps: int) -> int:
-        """Return a term's first step: its own ``first_step``, or else a multiple of the warm-up."""
+        """Return a term's first step: its own ``start``, or else its multiple of the warm-up.
+
+        ``start`` and ``warmup`` are each a fraction of the run if below 1, and otherwise a step.
+        """
         if term.start is not None:
             return step_of(term.start, total_steps)
         return step_of(self.settings["warmup"], total_steps, term.warmups)
 
     def has_started(self, term: LossTerm, step: int | None) -> bool:
-        """Return whether a term has reached its first step. Outside a run, every term has."""
+        """Return whether a term has reached its first step. If ``step`` is None, every term has.
+
+        The run's length is the one that ``active_terms`` was last given.
+        """
         return step is None or step >= self.first_step(term, self.context.steps)
 
     @property
@@ -109,8 +119,8 @@ class Objective(nn.Module):
     ) -> DomainOutput:
         """Return the target's batch with the labeller's labels, and a weight for each row.
 
-        A true label takes precedence. A row that the labeller rejects keeps the label that it had,
-        and has the weight 0.
+        A target label takes precedence, and has the weight 1. A row that the labeller rejects keeps
+        the pseudo-label that it had, and has the weight 0.
 
         Args:
             source: The source's batch after the forward pass.
@@ -128,9 +138,9 @@ class Objective(nn.Module):
             stored_weights = stored_weights[:, None].to(weighted_one_hot)
             weighted_one_hot.scatter_(1, classes[:, None], stored_weights)
 
-        true_labels = target.answers  # The unlabelled rows are NaN.
-        if true_labels is not None:
-            weighted_one_hot = weighted_one_hot.where(true_labels.isnan(), true_labels)
+        target_labels = target.answers  # The rows that have none are NaN.
+        if target_labels is not None:
+            weighted_one_hot = weighted_one_hot.where(target_labels.isnan(), target_labels)
 
         weights = weighted_one_hot.sum(1)
         is_accepted = weights[:, None] > 0
@@ -140,11 +150,14 @@ class Objective(nn.Module):
     def usable_rows(self, term: LossTerm, target: DomainOutput) -> DomainOutput:
         """Return the target's batch without the rows that a term has nothing to align with.
 
-        Those are the rows of classes that the source lacks and, for a term that reads the labels,
-        the rows that a labeller has rejected. If fewer than two would remain, all are kept.
+        A term that aligns the domains loses the rows of foreign classes. Under a labeller, a term
+        that reads the pseudo-labels loses those rows and the rejected ones. If fewer than two rows
+        would remain, all are kept.
         """
-        foreign_outputs = self.context.foreign  # The classes that the source lacks.
-        label_weights = target.weights if term.conditional else None
+        foreign_outputs = self.context.foreign
+        label_weights = None
+        if term.conditional:  # It reads the pseudo-labels.
+            label_weights = target.weights  # They are None unless a labeller has set them.
         drops_foreign_rows = term.aligns and bool(foreign_outputs)
         if label_weights is None and not drops_foreign_rows:
             return target
@@ -165,12 +178,13 @@ class Objective(nn.Module):
         return sum(0 * parameter.sum() for parameter in self.parameters())
 
     def _weight_of(self, term: LossTerm) -> float:
-        """Return a term's own weight, times λ₂ if the term aligns the domains."""
+        """Return a term's own weight, times ``alignment_weight`` if the term aligns the domains."""
         if term.aligns:
             return term.weight * self.settings["alignment_weight"]
         return term.weight
 
     def _update_context(self, step: int | None, total_steps: int | None) -> None:
+        """Update the context that all terms share. Outside a run, the run counts as finished."""
         context = self.context
         context.epsilon = self.settings["epsilon"]
         context.steps = total_steps or 1

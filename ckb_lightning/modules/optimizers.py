@@ -1,7 +1,9 @@
 """The module's optimiser: the paper's two set-ups, the rates for fine-tuning, and the schedules.
 
-There are two parameter groups, the backbone and the "head", which here is every other layer. Each
-group's learning rate is a multiple of one base rate.
+The paper is Luo and Ren's on the conditional Bures metric (CVPR 2021). There are two parameter
+groups, the backbone and the "head", which here is every other layer. Each group's learning rate is
+a multiple of one base rate. The setting ``unfreeze`` is the fraction of the run for which the
+backbone's rate is held at 0. If it is 0 itself, the backbone learns from the start.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -47,7 +49,7 @@ _SGD_MOMENTUM = 0.9
 _FINE_TUNING_RATES = _Rates(
     lr=1e-3, backbone_lr_scale=0.01, head_lr_scale=1, weight_decay=0, schedule="constant"
 )
-#: With batch norm, the backbone's multiple of the rate is so many times the size of its weights.
+#: With batch norm, ``backbone_lr_scale`` is this number times the typical size of the weights.
 _LR_SCALE_PER_WEIGHT_SIZE = 4
 #: The weight decay for fine-tuning a backbone that has batch norm.
 _BATCH_NORM_WEIGHT_DECAY = 1e-4
@@ -74,9 +76,11 @@ def build_optimizer(
         backbone: The feature extractor, whose parameters are the first group.
         head_parameters: All other parameters, which are the second.
         settings: The module's constructor arguments, by name.
-        run_length: Returns the number of steps in the run. It is not called before the first step.
+        run_length: Returns the number of steps in the run. The schedules do not call it for step 0,
+            which is computed while the optimiser is still being set up.
         trainer: The Trainer that is fitting, if there is one.
-        fine_tunes: Whether Adam gets the rates for fine-tuning, in place of the paper's.
+        fine_tunes: Whether Adam gets the rates for fine-tuning, in place of the paper's. That is so
+            for a pretrained backbone that is unfrozen mid-run, or self-trains with batch norm.
     """
     rates = _choose_rates(backbone, settings, fine_tunes)
     groups = _parameter_groups(backbone, head_parameters, rates)
@@ -112,6 +116,7 @@ def _choose_rates(backbone: Backbone, settings: Mapping[str, Any], fine_tunes: b
     given = {name: settings[name] for name in names if settings[name] is not None}
     rates = replace(defaults, **given)
 
+    # A backbone with no pretrained weights, as LeNet always is, learns as fast as the head.
     starts_from_random_weights = settings["backbone"] == "lenet" or not settings["pretrained"]
     if starts_from_random_weights and "backbone_lr_scale" not in given:
         return replace(rates, backbone_lr_scale=rates.head_lr_scale)
@@ -127,6 +132,7 @@ def _fine_tuning_rates(backbone: Backbone) -> _Rates:
     if not backbone.has_running_statistics:
         return _FINE_TUNING_RATES
 
+    # Biases and the norm layers' own parameters have one axis, and are left out.
     weights = [parameter.detach() for parameter in backbone.parameters() if parameter.ndim > 1]
     root_mean_squares = torch.stack([weight.square().mean().sqrt() for weight in weights])
     typical_size = float(root_mean_squares.median())

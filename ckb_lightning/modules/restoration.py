@@ -3,7 +3,11 @@
 Three entries of a checkpoint matter here. "state_dict" holds the weights. "hyper_parameters" holds
 the arguments of the outermost constructor, which may be a user's subclass's. "ckb" describes the
 model as plain data, and is called ``saved`` below. Its "settings" are the arguments of this
-package's own constructor, and its "forms" say how each of a subclass's arguments was stored.
+package's own constructor, and its "forms" say how each of a subclass's arguments was stored:
+"plain", as the text of a "path", "described" by a class's name and arguments, or "withheld".
+
+A *distilled* network is the small one that the recommended method, self-training, leaves in place
+of the bottleneck and the head if no backbone learns.
 """
 
 import inspect
@@ -50,11 +54,12 @@ def restore_module(
     saved = checkpoint["ckb"]
     cls.check_task(saved)
     if "losses" in changes and "self_training" in _parameter_names(cls):
-        # New losses name a whole method, so the saved self-training does not carry over.
+        # New losses replace the whole way of adapting, so the saved self-training is turned off.
         changes = {"self_training": None} | changes
 
     arguments = _saved_arguments(cls, checkpoint, changes) | changes
     model = _construct(cls, arguments, saved)
+    # These are the hooks that Lightning calls before it loads weights.
     model.configure_model()
     model.on_load_checkpoint(checkpoint)
 
@@ -86,6 +91,7 @@ def ensure_module_settings(
 
     if hparams_file is not None:
         file_arguments = _read_hparams_file(str(hparams_file))
+        # The migration renames num_outputs, which is a regressor's argument to this day.
         if saved["task"] == CLASSIFICATION.name:
             migrate_model_settings(file_arguments)
         arguments.update(file_arguments)
@@ -113,6 +119,7 @@ def _saved_arguments(cls: type, checkpoint: Checkpoint, changes: dict[str, Any])
     stored = _stored_arguments(cls, checkpoint)
     arguments = {}
     for name in _parameter_names(cls) - changes.keys():
+        # "forms" lists neither this package's own arguments nor a subclass's plain ones.
         default_form = "described" if name in saved["settings"] else "plain"
         form = saved["forms"].get(name, default_form)
         if form == "withheld":
@@ -136,7 +143,7 @@ def _stored_arguments(cls: type, checkpoint: Checkpoint) -> dict[str, Any]:
     named_parameters = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
     stored = {name: value for name, value in saved["settings"].items() if name in named_parameters}
     stored.update(checkpoint["hyper_parameters"])
-    if saved["backbone"]["name"] == "custom":  # That is no name to build a backbone by.
+    if saved["backbone"]["name"] == "custom":  # It stands for the user's module, and builds none.
         stored.pop("backbone", None)
     return stored
 
@@ -186,7 +193,7 @@ def _infer_settings(saved: dict[str, Any]) -> dict[str, Any]:
     network = saved["network"]
     settings["backbone"] = saved["backbone"]["name"]
     settings["freeze_backbone"] = network["frozen"]
-    if network["layer_order"] == "distilled":  # Only the recommended method distils a network.
+    if network["layer_order"] == "distilled":
         settings["losses"] = {}
         settings["self_training"] = describe(SelfTraining())
         settings["bottleneck"] = [_PLACEHOLDER_BOTTLENECK_WIDTH]

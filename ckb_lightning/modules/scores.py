@@ -1,9 +1,12 @@
 """The scores of a validation or a test, accumulated batch by batch.
 
-A domain that has labels gets the usual scores, such as the accuracy. A classifier's target also
-gets three label-free scores, which judge the predictions by their form alone: the batch nuclear
-norm (BNM), the information maximisation, and the adjusted mutual information between the predicted
-classes and clusters of the features (class AMI).
+A domain that has labels of its own gets the usual scores, such as the accuracy. A classifier's
+target also gets three label-free scores, which judge the predictions by their form alone: the batch
+nuclear norm (BNM), the information maximisation, and the adjusted mutual information between the
+predicted classes and clusters of the features (class AMI).
+
+A ``Predictor`` is the trained model, and its *outcomes* are a running tally of its predictions
+against labels. ``outputs.scores`` are its logits or values, and no measure of quality.
 """
 
 from torch import Tensor
@@ -30,8 +33,10 @@ def validation_scores(predictor: Predictor, data: DomainPair) -> dict[str, float
     """
     accumulator = ScoreAccumulator(predictor)
     for batch in data.validation_batches():
-        for domain, part in split_evaluation_batch(batch, "source").items():
-            accumulator.add(domain, part)
+        # A batch that does not name its domain is taken to be the source's.
+        by_domain = split_evaluation_batch(batch, default="source")
+        for domain, domain_batch in by_domain.items():
+            accumulator.add(domain, domain_batch)
     return accumulator.validation_scores(data.has_learnt_source)
 
 
@@ -56,11 +61,11 @@ class ScoreAccumulator:
                 "info_max": InformationMaximisation(class_count).to(device),
             }
 
-    def add(self, domain: str, part: DomainBatch) -> None:
+    def add(self, domain: str, domain_batch: DomainBatch) -> None:
         """Predict a batch of the "source" or the "target", and count the outcome."""
-        outputs = self.predictor.outputs(part, is_source=domain == "source")
-        if part.labels is not None:
-            labels = self._hard_labels(part.labels)
+        outputs = self.predictor.outputs(domain_batch, is_source=domain == "source")
+        if domain_batch.labels is not None:
+            labels = self._hard_labels(domain_batch.labels)
             self.predictor.count(self._outcomes[domain], outputs.scores, labels)
         elif domain == "source":
             warn(
@@ -93,7 +98,7 @@ class ScoreAccumulator:
         scores = {f"source_{name}": value for name, value in source_scores.items()}
         scores |= {f"target_{name}": value for name, value in target_scores.items()}
         for name, metric in self._label_free_metrics.items():
-            if metric.update_called:
+            if metric.update_called:  # It was not if no batch of the target came.
                 scores[name] = float(metric.compute())
         if "bnm" in scores:
             scores["score"] = _selection_score(scores)
@@ -107,7 +112,9 @@ class ScoreAccumulator:
         return labels
 
     def _update_label_free_metrics(self, outputs: Outputs) -> None:
-        # The calibration's temperature is undone, to judge the probabilities as in training.
+        # The logits were divided by a temperature to calibrate them. That is undone, so that these
+        # scores judge the network's own confidence. The rest of a calibration stays in them: class
+        # offsets, and a blend with a model that did not adapt.
         temperature = self.predictor.network.calibration.temperature
         probabilities = (outputs.scores * temperature).softmax(1)
         self._label_free_metrics["bnm"].update(probabilities)
@@ -116,10 +123,10 @@ class ScoreAccumulator:
 
 
 def _selection_score(scores: dict[str, float]) -> float:
-    """Return one score to choose a checkpoint or settings by, which needs no target labels.
+    """Return one score to choose a checkpoint or settings by, which uses no label of the target.
 
     It is the product of BNM, class AMI and the source's accuracy. Each factor is near 0 for one
-    kind of failure.
+    kind of failure. The accuracy is left out if the source was not scored.
     """
     cluster_agreement = max(scores["class_ami"], 0)
     return scores["bnm"] * cluster_agreement * scores.get("source_accuracy", 1)

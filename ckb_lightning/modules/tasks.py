@@ -2,7 +2,11 @@
 
 This adds to the ``Task`` of ``core/tasks.py``, and uses its words. Scores are logits or values, and
 dense labels are one-hot rows, probabilities or values. Both have the shape (rows, outputs). Partial
-labels are the target's true labels, which only some of its rows have.
+labels are the ``target_labels``, true labels that the user gave for only some of the target's rows.
+The other rows have -1 for a class, or NaN for values.
+
+The default loss terms are CKB (the conditional kernel Bures distance between the domains) and, for
+classes, the entropy of the target's predictions and the MMD between the domains' labels.
 """
 
 from abc import ABC, abstractmethod
@@ -26,7 +30,7 @@ class TrainingTask(ABC):
         module_name: The name of the LightningModule's class for this task.
         output_count_argument: That class's argument for the number of outputs.
         min_outputs: The smallest number of outputs that a model can have.
-        score_to_monitor: A validation score that does not use the target's labels.
+        score_to_monitor: A validation score that does not use the target's own labels.
     """
 
     task: ClassVar[Task]
@@ -112,7 +116,7 @@ class ClassificationTraining(TrainingTask):
         return cross_entropy(scores, labels, class_weights)
 
     def partial_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
-        return self.task.loss(scores, labels.nan_to_num())
+        return self.task.loss(scores, labels.nan_to_num())  # A row of zeros has no cross-entropy.
 
 
 class RegressionTraining(TrainingTask):
@@ -129,7 +133,7 @@ class RegressionTraining(TrainingTask):
 
     def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
         values = labels.reshape(len(labels), network.head.out_features)
-        standardise = network.labels
+        standardise = network.labels  # That is the layer that scales the labels.
         return standardise(values)
 
     def dense_partial_labels(self, labels: Tensor, network: Network) -> Tensor:
@@ -148,6 +152,7 @@ class RegressionTraining(TrainingTask):
         return (row_weights[:, None] * squared_errors).mean()
 
     def partial_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
+        # An unlabelled row takes its own prediction as its label, and so has no error.
         filled_labels = torch.where(labels.isnan(), scores.detach(), labels)
         return self.task.loss(scores, filled_labels)
 

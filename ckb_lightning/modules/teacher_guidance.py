@@ -2,7 +2,8 @@
 
 After a warm-up, the ``SelfTraining`` callback fits a teacher, a second model that gives the target
 its pseudo-labels. The module asks its ``Guidance`` at several points of each step, and the class
-here answers from that teacher. Until there is one, its answers change nothing.
+here answers from that teacher. Until there is one, it returns None, an empty list or its own input,
+which leave the step as it is. ``temperature`` alone is called when a checkpoint is saved.
 """
 
 import copy
@@ -24,6 +25,8 @@ _LOSS_NAME = "self_training"
 class TeacherGuidance(Guidance):
     """Gives a module's training step the pseudo-labels, weights and loss of self-training.
 
+    Every public method overrides one of ``Guidance``.
+
     Args:
         trainee: The link between the module and its ``SelfTraining`` callback.
     """
@@ -34,6 +37,7 @@ class TeacherGuidance(Guidance):
 
     @property
     def uses_target(self) -> bool:
+        """Whether the target goes through the network even with no loss term. It always does."""
         return True
 
     @property
@@ -54,19 +58,25 @@ class TeacherGuidance(Guidance):
         return [WeightedLoss(_LOSS_NAME, self.callback.weight, value)]
 
     def pseudo_labels(self, target: DomainBatch) -> Tensor | None:
-        """Return the teacher's labels for a target batch, (rows, outputs)."""
+        """Return the teacher's pseudo-labels for a target batch, (rows, outputs)."""
         if self._teacher is None:
             return None
         return self.trainee.pseudo_labels(self._teacher, target)
 
     def batch_norm_weights(self, source_labels: Tensor) -> Tensor | None:
-        """Return row weights that give the source's batch the target's class proportions."""
+        """Return row weights that give the source's batch statistics the target's mix of classes.
+
+        A regression has no classes, and gets None.
+        """
         if self._teacher is None or not self.trainee.task.is_classification:
             return None
         return self._teacher.label_shift_weights(source_labels)
 
     def loss_weights(self, source_ids: Tensor | None) -> Tensor | None:
-        """Return row weights by how far the teacher relies on each of several sources."""
+        """Return the source rows' loss weights, by how far the teacher relies on each source.
+
+        With only one source, ``source_ids`` and the result are None.
+        """
         if self._teacher is None or source_ids is None:
             return None
         return self._teacher.source_row_weights(source_ids)
@@ -78,12 +88,14 @@ class TeacherGuidance(Guidance):
         """
         if self._teacher is None:
             return scores
+        # For classes there are no moments, and rescale_to_source then changes nothing.
         return rescale_to_source(scores, self._teacher.value_moments)
 
     def temperature(self, weights: Mapping[str, Tensor]) -> float | None:
         """Return the softmax temperature that calibrates the module with these weights.
 
-        They differ from the module's current weights if a callback averages them.
+        They differ from the module's current weights if a callback averages them, so they are
+        loaded for the moment. The result is None if the module cannot be calibrated.
         """
         if not self.trainee.can_calibrate:
             return None

@@ -4,6 +4,11 @@ The callback fits a teacher, a second model that turns the backbone's embeddings
 for the target. It reaches the module that learns them only through a ``Trainee``. The one here also
 passes the teacher's estimate of the accuracy on to the module's predictor, and calibrates the
 module's confidence to match it.
+
+The *predictor* is the module's network with what a fit found out about it, and predicts without
+Lightning. The embeddings are *fixed* if the backbone has nothing to learn. A *sourceless* run
+adapts a trained classifier without its source. The *stack* is a model of the source that does not
+adapt, and that such a classifier may have come with.
 """
 
 import copy
@@ -32,8 +37,8 @@ from ckb_lightning.self_training.teacher import Teacher
 from ckb_lightning.self_training.trainee import Trainee
 from ckb_lightning.self_training.training_sample import TRIAL_ROWS, training_sample
 
-#: The most steps for each of a teacher's small networks while the backbone learns, and so the
-#: teacher may be fitted again.
+#: The maximum number of steps for each of a teacher's small networks if the backbone learns. Such a
+#: teacher may be replaced several times in a run.
 _MAX_INTERIM_TEACHER_STEPS = 150
 #: The number of target rows that the softmax temperature is fitted on.
 _CALIBRATION_ROWS = 2048
@@ -45,6 +50,9 @@ _SEED_LIMIT = 2**32
 
 class ModuleTrainee(Trainee):
     """Joins a ``CKBClassifier`` or ``CKBRegressor`` to the callback that self-trains it.
+
+    The public methods override those of ``Trainee``, except for ``can_calibrate`` and
+    ``fit_temperature``. The callback calls them, and so does the module's ``TeacherGuidance``.
 
     Args:
         model: The module that learns the pseudo-labels.
@@ -66,30 +74,39 @@ class ModuleTrainee(Trainee):
         return self._context.fixed_embeddings
 
     @property
-    def learns_from_scratch(self) -> bool:
+    def ramps_up_loss(self) -> bool:
+        """Whether to phase in the loss against the pseudo-labels, if the backbone learns.
+
+        The loss has its full weight at once only for a pretrained backbone that is unfrozen mid-run
+        or has batch norm. Any other is treated as if it learnt from scratch.
+        """
         return not self._context.fine_tunes
 
-    def embed(self, part: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
+    def embed(self, batch: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
         """Return the backbone's embeddings of a batch and the head's scores, in evaluation mode."""
-        outputs = self.model.predictor.outputs(part, is_source)
+        outputs = self.model.predictor.outputs(batch, is_source)
         return outputs.embeddings, outputs.scores
 
-    def target_scores(self, part: DomainBatch) -> Tensor:
+    def target_scores(self, batch: DomainBatch) -> Tensor:
         """Return the logits or standardised values of a target batch, with gradients."""
-        return self.model.network.stages(part.inputs).scores
+        return self.model.network.stages(batch.inputs).scores
 
-    def pseudo_labels(self, teacher: Teacher, part: DomainBatch) -> Tensor:
-        """Return the teacher's labels for a target batch, which it sees without augmentation."""
-        embeddings, scores = self.embed(part, is_source=False)
+    def pseudo_labels(self, teacher: Teacher, batch: DomainBatch) -> Tensor:
+        """Return the teacher's pseudo-labels for a target batch, which it sees unaugmented."""
+        embeddings, scores = self.embed(batch, is_source=False)
         if teacher.anchor:
-            embeddings = self._anchored_embeddings(teacher, part.inputs)
+            embeddings = self._anchored_embeddings(teacher, batch.inputs)
 
         # The network's own predictions count only if its backbone learns.
         trainee_logits = None if self.has_fixed_embeddings else scores
         return teacher.predict(embeddings, trainee_logits, self._context.class_weights)
 
     def first_step(self, start: float | None, total_steps: int) -> int:
-        """Return the step at which adapting begins: at ``start``, or else after the warm-up."""
+        """Return the step at which adapting begins.
+
+        ``start`` is a fraction of the run if below 1, otherwise a step, or None for the module's
+        ``warmup``.
+        """
         if self._context.sourceless:  # There is nothing to warm up on.
             return 0
         if start is None:
@@ -107,19 +124,19 @@ class ModuleTrainee(Trainee):
         )
 
     def loss_context(self, output_count: int) -> Context:
-        """Return the settings that the module's own loss terms share, such as ε and the kernels."""
+        """Return the settings that the module's own loss terms share, such as the kernels."""
         return self._context
 
     def standardise(self, values: Tensor) -> Tensor:
         """Return a regression's labels on the scale of the scores, as float32 on the CPU."""
+        # The layer that scales the labels is copied, as moving a module changes it in place.
         label_encoder = copy.deepcopy(self.model.network.labels).cpu().float()
         return label_encoder(values)
 
     def source_knowledge(self) -> tuple[list[int], Stack | None]:
         """Return the class counts of the source that the model learnt, and its stack if any.
 
-        The stack is a model of the source that does not adapt. It reads the embeddings, and so is
-        of no use once they change.
+        The stack reads the embeddings, and so is left out if they are going to change.
         """
         class_counts = self.model.predictor.schema.counts
         if not self.has_fixed_embeddings:
@@ -130,7 +147,7 @@ class ModuleTrainee(Trainee):
         """Return a copy of the backbone's changing tensors, if the run unfreezes the backbone.
 
         The teacher goes on embedding with that copy. A teacher that followed the changing features
-        of a fine-tuning could collapse to one class.
+        of a fine-tuning could collapse to one class. For any other run the dict is empty.
         """
         if self.has_fixed_embeddings or not self.model.hparams["unfreeze"]:
             return {}
@@ -145,7 +162,10 @@ class ModuleTrainee(Trainee):
         return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
     def begin_run(self, trainer: Trainer) -> None:
-        """Show the module a batch, and set aside the target rows that will calibrate it."""
+        """Show the module a batch, and set aside the target rows that will calibrate it.
+
+        From that batch the module learns the form of its inputs, and whether the run has a source.
+        """
         with seeded(self._seed):
             source, target = next(training_sample(trainer, TRIAL_ROWS, TRIAL_ROWS))
             self.model.adopt_batch(source, target)
@@ -153,12 +173,12 @@ class ModuleTrainee(Trainee):
 
     def end_step(self, teacher: Teacher | None) -> None:
         """Keep the predictor true to the teacher, as a checkpoint may be saved after any step."""
-        if teacher is None:
+        if teacher is None:  # The warm-up has not ended.
             return
         if teacher.adapts:
             self.model.predictor.estimates = self._estimates(teacher)
         else:
-            # The target is too small to adapt to, so predictions use the source's statistics.
+            # The target is too small to adapt to, so batch norm gets the source's statistics.
             network = self.model.network
             network.sources.copy_to_target(network)
 
@@ -169,7 +189,8 @@ class ModuleTrainee(Trainee):
         if temperature is not None:
             calibration.temperature = temperature
         if teacher is not None and self._context.sourceless:
-            # Only the stack that the model came with still knows what the source taught it.
+            # The teacher holds any stack that the model came with. It is put back, because nothing
+            # else still knows what the source taught.
             calibration.stack = teacher.stack
         self._calibration_batches = []
 
@@ -184,7 +205,10 @@ class ModuleTrainee(Trainee):
         return self._context.class_weights is None
 
     def fit_temperature(self) -> float | None:
-        """Return the temperature at which the mean confidence is the estimated accuracy, if any."""
+        """Return the softmax temperature at which the mean confidence is the estimated accuracy.
+
+        It is None unless the module ``can_calibrate``.
+        """
         estimate = self.callback.estimate
         if estimate is None or not self.can_calibrate:
             return None
@@ -210,13 +234,13 @@ class ModuleTrainee(Trainee):
         with evaluating(network.backbone):
             scaled_inputs = network.inputs(inputs)
             backbone_output = functional_call(network.backbone, teacher.anchor, (scaled_inputs,))
-        return network.vectors(backbone_output)
+        return network.vectors(backbone_output)  # That layer scales the embeddings, if need be.
 
     def _estimates(self, teacher: Teacher) -> FitEstimates:
         """Return what the teacher knows of the model's quality, for the predictor to report."""
         deviation_in_label_units = []
-        if teacher.deviation:
-            label_std = self.model.predictor.schema.label_std or 1
+        if teacher.deviation:  # Only a regression has one: each output's expected error.
+            label_std = self.model.predictor.schema.label_std or 1  # It is empty if unscaled.
             deviation_in_label_units = np.multiply(teacher.deviation, label_std).tolist()
 
         return FitEstimates(
@@ -231,7 +255,10 @@ class ModuleTrainee(Trainee):
 
 
 def _sample_unlabelled_target(trainer: Trainer) -> list[DomainBatch]:
-    """Return batches of random target rows that have no true label, enough to calibrate on."""
+    """Return batches of random target rows that have no ``target_labels``, enough to calibrate on.
+
+    No source rows are needed, so the sample has as few as it can.
+    """
     batches = []
     row_count = 0
     for _, target in training_sample(trainer, max_source_rows=1, max_target_rows=_CALIBRATION_ROWS):

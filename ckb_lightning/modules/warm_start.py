@@ -2,6 +2,9 @@
 
 A model's "method" is how it adapts: its loss terms and its self-training. These models take the
 method of the shipped config ``method/recommended``, unless the user gives ``losses``.
+
+A checkpoint's entry "ckb", called ``saved`` below, describes its model as plain data. With the
+setting ``open_set``, a model has a further class, "unknown", for rows that fit no other.
 """
 
 import re
@@ -22,7 +25,12 @@ from ckb_lightning.storage.shipped_configs import find_config
 
 #: The optimiser's defaults for a classifier that was trained elsewhere. Its head keeps its scale,
 #: so there is no weight decay.
-_GENTLE_RATES = {"lr": 1e-3, "head_lr_scale": 1.0, "backbone_lr_scale": 0.1, "weight_decay": 0.0}
+_IMPORTED_CLASSIFIER_RATES = {
+    "lr": 1e-3,
+    "head_lr_scale": 1.0,
+    "backbone_lr_scale": 0.1,
+    "weight_decay": 0.0,
+}
 #: The arguments that decide the shape of the weights, which a new run cannot change.
 _ARCHITECTURE_ARGUMENTS = ("bottleneck", "layer_order", "in_features")
 #: Matches the names of the batch-norm statistics that are kept for each source.
@@ -30,7 +38,7 @@ _SOURCE_STATISTICS = re.compile(r"running_\w+_source(_\d+)?$")
 
 
 def from_checkpoint(cls: type[ModuleT], checkpoint: Checkpoint, changes: dict[str, Any]) -> ModuleT:
-    """Return a model with a checkpoint's network and classes, and no findings of its earlier run.
+    """Return a model with a checkpoint's network and classes, but not its run's estimates.
 
     Args:
         cls: The module's class.
@@ -82,14 +90,17 @@ def from_classifier(
     class_names = _class_names(classes, head, head_name)
 
     settings = _recommended_settings()
-    settings.update(_GENTLE_RATES)
+    settings.update(_IMPORTED_CLASSIFIER_RATES)
     settings.update(bottleneck=[], in_features=head.in_features)
     settings.update(_with_method(changes))
-    model = cls(len(class_names), Headless(classifier, head_name), **settings)
+    backbone = Headless(classifier, head_name)  # It gives the features that the head would get.
+    model = cls(len(class_names), backbone, **settings)
 
-    # A checkpoint can describe a sequence of torch's own layers, so the head is made a plain one.
+    # A checkpoint can rebuild a sequence of torch's own layers from their description. So the head
+    # is described as an ordinary nn.Linear, which grow_head returns even if it adds no output.
     plain_head = grow_head(head, head.out_features)
-    layers = describe_layers(copy_module(classifier, {id(head): plain_head}))
+    plain_classifier = copy_module(classifier, replacements={id(head): plain_head})
+    layers = describe_layers(plain_classifier)
     model.network.backbone.description.update(head=head_name, classes=class_names, layers=layers)
 
     # An open-set model has one more output than the classifier.
@@ -111,7 +122,11 @@ def _check_architecture_is_kept(saved_settings: dict[str, Any], changes: dict[st
 
 
 def _description_for_new_run(saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint's description without what held only for the earlier target."""
+    """Return a checkpoint's description without what held only for the earlier target.
+
+    That is the calibration (the temperature and the class offsets), the estimates of its accuracy,
+    the reference that later data is compared with, and the positive class's threshold.
+    """
     description: dict[str, Any] = saved | {
         "temperature": 1.0,
         "class_offsets": None,
@@ -121,7 +136,7 @@ def _description_for_new_run(saved: dict[str, Any], changes: dict[str, Any]) -> 
         "decision": saved.get("decision", {}) | {"threshold": None},
     }
     precision = changes.get("embedding_precision", "auto")
-    if precision != "auto":
+    if precision != "auto":  # With "auto", a frozen backbone keeps the precision that it had.
         description["backbone"] = saved["backbone"] | {"precision": precision}
     return description
 

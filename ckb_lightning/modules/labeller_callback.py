@@ -1,7 +1,9 @@
 """The callback that labels the whole target from time to time, for a model with a ``Labeller``.
 
-A ``Labeller`` is a loss term that also assigns the target's pseudo-labels, as those of CAN and RSDA
-do. It gives each row a class, and a weight from 0 to 1 for how far that class is trusted.
+A ``Labeller`` is a loss term that also assigns the target's pseudo-labels, as in the methods CAN
+(contrastive adaptation network) and RSDA (robust spherical domain adaptation). It gives each row a
+class, and a weight from 0 to 1 for how far that class is trusted. Its ``period`` is the fraction of
+the run between two labellings.
 """
 
 from typing import Any
@@ -17,7 +19,7 @@ from ckb_lightning.data.split import Split
 from ckb_lightning.losses import DomainOutput, Labeller
 from ckb_lightning.modules.base import NetworkModule
 
-#: The labeller sees the whole target, but a sample of at most so many rows of the source.
+#: The labeller sees the whole target, but a sample of at most this many rows of the source.
 _MAX_SOURCE_ROWS = 5000
 
 
@@ -25,7 +27,8 @@ class Relabelling(Callback):
     """Labels the whole target at intervals, and has the loader hand the labels out with each batch.
 
     That needs the ``TrainLoader`` of a ``PairedDataModule``. With any other loader this callback
-    does nothing, and the training step labels each batch by itself.
+    does nothing, and the training step labels each batch by itself. Its public methods are
+    Lightning's hooks, and its state in a checkpoint is the latest pseudo-labels.
 
     Args:
         model: The module whose loss terms include a ``Labeller``.
@@ -44,7 +47,9 @@ class Relabelling(Callback):
         self._last_labelled_step = None
 
         self._pass_labels_to_loader(trainer)
-        if not self._labels:
+        if (
+            not self._labels
+        ):  # The labeller may start at this very step, before any batch has ended.
             self._relabel_if_due(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -86,12 +91,14 @@ class Relabelling(Callback):
 
     def _label_target(self, labeller: Labeller, loader: TrainLoader) -> dict[str, Tensor]:
         """Return the class and the weight that the labeller gives each row of the target."""
+        # The first split is the source, because a model with loss terms cannot train without one.
         source_split = loader.splits[0].sample(_MAX_SOURCE_ROWS)
         target_split = loader.splits[-1]
         source_features, source_logits = self._features_and_logits(source_split, is_source=True)
         target_features, target_logits = self._features_and_logits(target_split, is_source=False)
 
         assert source_split.labels is not None
+        # A split keeps the labels of its whole domain, and ``indices`` picks its own rows.
         source_classes = source_split.labels[source_split.indices]
         source_labels = one_hot(source_classes, source_logits.shape[1]).float()
         with torch.autocast("cpu", enabled=False):
