@@ -9,6 +9,9 @@ and optionally a point in a grid of hyperparameters. The output folder looks lik
 
 A job that has succeeded is skipped. So the same command resumes a benchmark, and several processes
 can share one output folder.
+
+The setting ``data.benchmark`` names a standard data set such as Office-31, whose domains go by
+names and whose tasks are known. A *method* is a config that says how to adapt.
 """
 
 import itertools
@@ -50,7 +53,7 @@ _DEFAULT_JOB_FLAGS = (
 _ONE_DEVICE_PATTERN = r"1|\[\d+\]|\d+,"
 #: One side of ``SOURCE:TARGET``. A colon may also follow the word demo, or a drive as in C:/data.
 _DOMAIN_PATTERN = r"(?:demo:|[A-Za-z]:(?=[\\/]))?[^:]+"
-#: Each part of the path of a job's folder is cut to its last this many characters.
+#: The maximum length of each name in the path of a job's folder. A longer one loses its start.
 _MAX_FOLDER_NAME_LENGTH = 200
 
 
@@ -63,7 +66,7 @@ class Job:
         target: The target's path, or the name of a benchmark's domain.
         method: The name of a shipped method, such as ``"ckb"``, or the path of a config.
         alignment_weight: The weight λ of the alignment loss, or None to leave it as configured.
-        epsilon: CKB's regulariser ε, or None to leave it as configured.
+        epsilon: The CKB distance's regulariser ε, or None to leave it as configured.
         seed: The fit's seed.
     """
 
@@ -109,7 +112,7 @@ def run_benchmark(args: Sequence[str]) -> None:
         progress.set_description(f"{Path(job.source).stem} → {Path(job.target).stem}, {job.method}")
         folder = job.folder(output)
         result = _run_job_if_needed(job, folder, args, config, former_defaults)
-        if result is None:
+        if result is None:  # The job has succeeded before, or another process is running it.
             continue
         if result["status"] != "ok":
             failure_count += 1
@@ -154,6 +157,7 @@ def _list_jobs(config: Namespace, shared: Mapping[str, Any]) -> list[Job]:
     for method in config.methods:
         _method_config(method)  # An unknown method is refused before any job runs.
 
+    # With no grid, a single None leaves the setting as it is configured.
     weights = config.lambdas or [None]
     epsilons = config.epsilons or [None]
     grid = itertools.product(config.seeds, config.methods, weights, epsilons)
@@ -282,7 +286,7 @@ def _job_settings(job: Job, folder: Path, config: Namespace) -> dict[str, object
     if checkpoints and not read_results(folder):
         settings["ckpt_path"] = checkpoints[-1]
 
-    if "WandbLogger" in str(config.trainer.logger):
+    if "WandbLogger" in str(config.trainer.logger):  # Name and group the job in Weights & Biases.
         task = f"{Path(job.source).stem}-{Path(job.target).stem}"
         settings["trainer.logger.init_args.name"] = f"{task} {job.method} {folder.name}"
         settings["trainer.logger.dict_kwargs.group"] = Path(config.output).resolve().name
@@ -314,7 +318,8 @@ def _fit_args(
     fit_args += [f"--config={name}" for name in user_configs]
     fit_args.append(f"--config={_method_config(method)}")
     fit_args += user_flags
-    # A repeated source would add to the user's, and a second target would be refused.
+    # null clears the user's source and target. Otherwise the job's source would be added to the
+    # user's, and its target would be refused as a second one.
     fit_args += ["--data.source=null", "--data.target=null"]
     fit_args += [f"--{key}={value}" for key, value in job_settings.items() if value is not None]
     return fit_args
@@ -327,7 +332,8 @@ def _fit_and_score(
     result: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(job)}
     start = time.perf_counter()
     try:
-        scores = Run(resolve_run_settings("benchmark", fit_args)).fit().summary["scores"]
+        settings = resolve_run_settings("benchmark", fit_args)
+        scores = Run(settings).fit().summary["scores"]
     except InputError as error:
         return result | {"status": "failed", "error": str(error)}
     except Exception as error:  # One failure must not cost the other jobs.

@@ -50,7 +50,7 @@ def shared_settings(parser: LightningArgumentParser, args: Sequence[str]) -> dic
     for key, value in nested.items():
         if key not in BENCHMARK_FLAGS and key not in GROUPS:
             settings[key] = value
-    for group in GROUPS:
+    for group in GROUPS:  # They are "model", "data" and "trainer".
         for name, value in nested.get(group, {}).items():
             settings[f"{group}.{name}"] = value
     return settings
@@ -81,6 +81,7 @@ def check_and_store_settings(
     former_defaults: dict[str, str] = {}
     if has_success(output) and path.is_file():
         former_defaults, stored_settings = _read_settings(path, parser)
+        # Both sides get the former defaults, so that to give one as a flag is no change.
         changed = _changed_keys(former_defaults | stored_settings, former_defaults | settings)
         if changed:
             raise InputError(

@@ -7,7 +7,7 @@ The features of the two *sides*, the source and the target, come from one of the
 - The rows themselves, if they are vectors or a table.
 
 A ``Domain`` is one data set as it was read. A ``Schema`` is the form of a model's inputs and
-outputs, in which any further data has to be read.
+outputs, in which any further data has to be read. A ``Predictor`` is a trained model.
 """
 
 import math
@@ -81,7 +81,7 @@ class Side:
     Attributes:
         domain: The data set as it was read, with any labels of its own.
         features: The features of all its rows, (rows, width).
-        model_outputs: The model's further outputs, if the features come from a checkpoint.
+        model_outputs: The model's further outputs, or None if no checkpoint gave the features.
     """
 
     domain: Domain
@@ -153,6 +153,7 @@ def _load_with_checkpoint(
     for domain in domains:
         is_source = domain is domains[0]
         check_matches_schema(domain, schema, settings.image_size)
+        # Images of over 8 bits get the fit's range of values from black to white, in place.
         pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source)
         sides.append(_run_model(predictor, domain, fit_data, settings.skip_unreadable))
     return sides
@@ -167,7 +168,7 @@ def _describe_fit_data(checkpoint: Checkpoint, predictor: Predictor) -> _FitData
     val_fraction = fit_settings.get("val_fraction")
     if val_fraction is None:
         val_fraction = DEFAULT_VAL_FRACTION
-    if predictor.learnt_source:  # This is the digest of a source of which nothing was held out.
+    if predictor.learnt_source:  # It is the source's digest if no row was held out, or else None.
         digests["source"] = predictor.learnt_source
         val_fraction = 0
 
@@ -181,7 +182,7 @@ def _run_model(
 ) -> Side:
     """Pass every row of one side through a checkpoint's model."""
     frozen_backbone = None
-    if predictor.network.takes_embeddings:
+    if predictor.network.takes_embeddings:  # The backbone is frozen, and its output can be cached.
         frozen_backbone = FrozenBackbone(predictor.network)
     prepared = prepare_rows(domain, skip_unreadable, frozen_backbone)
 
@@ -202,7 +203,7 @@ def _mark_unseen_rows(
     """
     roles_in_fit = []
     for role, stored_digest in fit_data.digests.items():
-        with_labels = role == "source"
+        with_labels = role == "source"  # Only the source's stored digest covers its labels.
         if is_same_digest(stored_digest, content_digest(domain, with_labels)):
             roles_in_fit.append(role)
 
@@ -212,7 +213,9 @@ def _mark_unseen_rows(
     is_unseen = torch.full((len(domain),), is_new_data or is_untouched_target)
 
     if "source" in roles_in_fit:  # Repeat the fit's split, to find the rows that it held out.
-        source = Split(prepared.rows, prepared.order, encode_labels(domain, schema, strict=True))
+        labels = encode_labels(domain, schema, strict=True)
+        source = Split(prepared.rows, prepared.order, labels)
+        # ``order`` lists the readable rows, and ``keys`` tells which of them are duplicates.
         _, held_out = source.hold_out(fit_data.val_fraction, fit_data.seed, prepared.keys)
         is_unseen[held_out.indices] = True
     return is_unseen
@@ -227,6 +230,7 @@ def _load_with_backbone(
     """Read both sides, and embed them with a pretrained backbone if they have or need one."""
     domains, schema = _read_in_form_of_source(paths, read_options, settings)
 
+    # Vectors have no default backbone, and the user's "none" asks for the rows themselves.
     backbone_name = settings.backbone or DEFAULT_BACKBONES.get(schema.kind)
     if schema.kind == "images" and backbone_name == "none":
         raise InputError("Images are compared through --model.backbone NAME or --ckpt_path.")
@@ -236,7 +240,7 @@ def _load_with_backbone(
 
     features = [_feature_matrix(domain, network, settings.skip_unreadable) for domain in domains]
     is_table = bool(domains[0].columns)
-    if is_table:
+    if is_table:  # Its columns may have different units.
         features = _standardise_together(features)
     return [Side(domain, matrix) for domain, matrix in zip(domains, features, strict=True)]
 
@@ -248,7 +252,8 @@ def _read_in_form_of_source(
     source_path, target_path = paths
     source_options, target_options = read_options
 
-    # The backbone "rocket" takes signals. Under any other, arrays are read as vectors.
+    # The backbone "rocket" takes signals. Under any other, arrays are read as vectors. With
+    # ``finds_bands``, image files decide their own number of channels.
     takes_vectors = settings.backbone != "rocket"
     source_options = replace(source_options, vectors=takes_vectors, finds_bands=True)
     source = formats.read(source_path, source_options)
@@ -268,7 +273,9 @@ def _read_in_form_of_source(
 
 def _build_frozen_network(backbone_name: str, schema: Schema, domains: list[Domain]) -> Network:
     """Return a network around a pretrained backbone, after checking that it suits the data."""
-    if schema.kind != "texts":  # This first check comes before any weights are loaded.
+    # The name is checked before any weights are loaded. That is impossible for texts, because only
+    # a backbone's own files say whether it reads them.
+    if schema.kind != "texts":
         input_kind = "signals" if backbone_name == "rocket" else "images"
         check_input_kind(backbone_name, input_kind, schema)
     if schema.kind == "signals":
@@ -279,8 +286,9 @@ def _build_frozen_network(backbone_name: str, schema: Schema, domains: list[Doma
     check_input_kind(backbone_name, backbone.description.get("takes", "images"), schema)
 
     # Only the backbone is run, so the bottleneck and the head have a token width of 1.
-    network = Network(backbone, [1], 1, frozen=True)
-    network.to(_device_name()).adopt_schema(schema)
+    network = Network(backbone, widths=[1], outputs=1, frozen=True)
+    network.to(_device_name())
+    network.adopt_schema(schema)  # It takes on the scaling of the inputs.
     return network
 
 
@@ -295,7 +303,7 @@ def _time_steps(domain: Domain) -> Tensor:
     """Return the steps of all of a domain's signals as (steps, channels), without missing ones."""
     signals = domain.rows.take(np.arange(len(domain)))  # (rows, channels, time)
     steps = signals.transpose(1, 2).flatten(0, 1)
-    is_missing = steps[:, 0].isnan()
+    is_missing = steps[:, 0].isnan()  # A signal that is shorter than the rest is padded with NaN.
     return steps[~is_missing]
 
 
@@ -311,7 +319,10 @@ def _feature_matrix(domain: Domain, network: Network | None, skip_unreadable: bo
 
 
 def _standardise_together(features: list[Tensor]) -> list[Tensor]:
-    """Standardise each column over both sides together, so that the p-values stay exact."""
+    """Standardise each column over both sides together.
+
+    The result does not depend on which side a row is in, so a permutation test stays exact.
+    """
     pooled = torch.cat(features)
     mean = pooled.mean(0)
     deviation = pooled.std(0).clamp_min(1e-12)

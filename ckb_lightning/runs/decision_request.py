@@ -27,8 +27,9 @@ class DecisionRequest:
 
     Attributes:
         positive_class: The name of the class to find, if one was given.
-        setting: Which of the ``THRESHOLD_SETTINGS`` was given, if any.
-        level: The value of that setting, between 0 and 1: a threshold, or a wanted rate.
+        setting: Which of the ``THRESHOLD_SETTINGS`` was given, or None if none was.
+        level: The value of that setting, between 0 and 1: a threshold, or a wanted rate. It is None
+            if ``setting`` is.
     """
 
     positive_class: str | None = None
@@ -73,9 +74,10 @@ class DecisionRequest:
         Raises:
             InputError: If the request does not suit the model, or no threshold gives the rate.
         """
-        if self == DecisionRequest():
+        if self == DecisionRequest():  # Nothing is requested.
             return
-        # A wanted rate stands in for the threshold here, so that it passes the same checks.
+        # A wanted rate stands in for the threshold here, so that it passes the same checks. That
+        # stand-in is removed below.
         predictor.decide_by(self.positive_class, self.level)
         if not self.wanted_rate:
             return
@@ -85,9 +87,8 @@ class DecisionRequest:
             return
         assert self.setting is not None and self.level is not None
         threshold = choose_threshold(predictor, data, _RATE_OF_SETTING[self.setting], self.level)
-        threshold = broadcast_from_rank_zero(
-            threshold
-        )  # Every process takes the first one's threshold.
+        # Every process takes the first one's threshold.
+        threshold = broadcast_from_rank_zero(threshold)
         predictor.decision = replace(predictor.decision, threshold=threshold)
 
     def apply_after_fit(self, predictor: Predictor, data: DomainPair) -> None:

@@ -1,8 +1,11 @@
 """The work of ``ckb compare``: how far apart two data sets are, starting from their files.
 
 Each of the two *sides*, the source and the target, is turned into features. ``compare`` then gives
-three distances, each with the p-value of a permutation test: MMD, kernel Bures, and the Conditional
-Kernel Bures distance (CKB). CKB is conditioned on labels, and is left out if there are none.
+three distances, each with the p-value of a permutation test: the maximum mean discrepancy (MMD),
+kernel Bures, and the Conditional Kernel Bures distance (CKB). CKB is conditioned on the files' own
+labels, or else on a checkpoint's predictions. It is left out if there are neither.
+
+Every list of paths, sides, features, labels or masks here has the source first, then the target.
 """
 
 from collections.abc import Sequence
@@ -17,6 +20,7 @@ from ckb_lightning.comparison import compare
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.core.tensors import is_labelled
+from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import class_key
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.runs.comparison_features import FeatureSettings, Side, load_sides
@@ -35,7 +39,7 @@ class ComparisonSettings:
     Attributes:
         epsilon: CKB's regulariser ε.
         permutations: The number of permutations in each test.
-        test_size: The most rows of each side that a test uses.
+        test_size: The maximum number of rows of each side that a test uses.
         seed: The seed of the sampled rows and of the permutations.
     """
 
@@ -147,11 +151,12 @@ def _compare_rows(
     masks: list[Tensor],
     settings: ComparisonSettings,
 ) -> dict[str, Distance]:
-    """Compare the rows that the ``masks`` select. Each list has the source, then the target."""
-    samples = _select_rows(features, masks)
+    """Compare the rows that the ``masks`` select. With no ``labels``, CKB is left out."""
+    # ``compare`` takes both sides' features, and then both sides' labels.
+    arguments = _select_rows(features, masks)
     if labels is not None:
-        samples += _select_rows(labels, masks)
-    results = compare(*samples, **asdict(settings))
+        arguments += _select_rows(labels, masks)
+    results = compare(*arguments, **asdict(settings))
     return {name: Distance(result.value, result.p_value) for name, result in results.items()}
 
 
@@ -164,9 +169,9 @@ def _count_rows(masks: list[Tensor]) -> list[int]:
 
 
 def _choose_labels(sides: list[Side]) -> tuple[list[Tensor] | None, LabelKind | None]:
-    """Return both sides' labels and their kind: the files' own, or else the predicted ones."""
+    """Return both sides' labels and their kind: the files' own, the predicted ones, or None."""
     source, target = sides
-    true_labels = _encode_labels(source.domain.labels, target.domain.labels)
+    true_labels = _encode_labels(source.domain, target.domain)
     if true_labels is not None:
         return true_labels, "true"
     if source.model_outputs is not None and target.model_outputs is not None:
@@ -174,20 +179,25 @@ def _choose_labels(sides: list[Side]) -> tuple[list[Tensor] | None, LabelKind | 
     return None, None
 
 
-def _encode_labels(source: np.ndarray | None, target: np.ndarray | None) -> list[Tensor] | None:
+def _encode_labels(source: Domain, target: Domain) -> list[Tensor] | None:
     """Return the labels from both files as tensors, or None if they cannot be compared.
 
-    A file's labels are class names in an array of objects, or the numbers of a regression.
+    A file's labels are class names (rows,), or a regression's values (rows, outputs).
     """
-    if source is None or target is None or source.shape[1:] != target.shape[1:]:
+    if source.labels is None or target.labels is None:
         return None
-    if source.dtype == object:
-        return _encode_classes(source, target)
-    return [torch.tensor(values, dtype=torch.float32) for values in (source, target)]
+    if source.labels.shape[1:] != target.labels.shape[1:]:  # Their tasks or their outputs differ.
+        return None
+    if source.has_class_labels:
+        return _encode_classes(source.labels, target.labels)
+    return [torch.tensor(values, dtype=torch.float32) for values in (source.labels, target.labels)]
 
 
 def _encode_classes(source: np.ndarray, target: np.ndarray) -> list[Tensor] | None:
-    """Return both sides' class indices, matched by name, or None if they share no class."""
+    """Return both sides' class indices, matched by name, or None if they share no class.
+
+    A row with no label gets -1.
+    """
     source_keys = _class_keys(source)
     target_keys = _class_keys(target)
     shared_keys = set(source_keys) & set(target_keys)

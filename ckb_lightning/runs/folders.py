@@ -13,7 +13,8 @@ from lightning.pytorch.utilities import rank_zero_only
 from ckb_lightning.core.errors import InputError
 
 _RUN_FOLDER_NAME = re.compile(r"version_(\d+)")
-#: The files that a fit writes before its first step. They hold no result.
+#: The files that a fit writes before its first step. They hold no result: ``slurm_job`` only marks
+#: the folder with the cluster's job.
 _SETTINGS_FILES = ("config.yaml", "hparams.yaml", "slurm_job")
 
 
@@ -61,6 +62,7 @@ def remove_unused_folder(folder: Path) -> None:
 
 def is_first_process() -> bool:
     """Return whether this is a run's first process, even before Lightning has connected them."""
+    # Until then, the first process on every node may have the rank 0, so the node counts too.
     rank = rank_zero_only.rank  # type: ignore[attr-defined]
     return rank == 0 and os.environ.get("NODE_RANK", "0") == "0"
 

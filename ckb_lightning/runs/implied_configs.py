@@ -1,8 +1,9 @@
 """Choosing the shipped configs that a new fit uses without being asked.
 
-There are two kinds. A *preset* suits one kind of data: ``features``, ``signals``, ``texts`` or
-``images``. The *method*, ``method/recommended``, says how to adapt. They go beneath the user's own
-settings, which override them.
+A shipped config is a YAML file that comes with the package. There are two kinds. A *preset* suits
+one kind of data: ``features``, ``signals``, ``texts`` or ``images``. The presets ``multilingual``,
+``frozen`` and ``fine_tune`` add to the last two. The *method*, ``method/recommended``, says how to
+adapt. The user's own settings override them all.
 """
 
 import warnings
@@ -38,8 +39,9 @@ def implied_configs(
     """
     data = vars(defaults.data) | select_group(given, "data")
 
-    # A method is named by its loss terms. A benchmark of the paper's keeps the model's own default
-    # method, unless the model has to find unknown classes.
+    # To give loss terms is to choose a method. A standard benchmark, such as Office-31, keeps the
+    # model's default, which is the method of the CKB paper. The exception is ``open_set``, as only
+    # the recommended method can find rows of unknown classes.
     keeps_paper_method = data["benchmark"] and not given.get("model.open_set")
     has_method = bool("model.losses" in given or keeps_paper_method)
 
@@ -62,23 +64,23 @@ def _implied_presets(
     """
     if given.get("init_from"):  # The checkpoint has the model's settings.
         return []
-    if CONFIG_FOLDER / "images.yaml" in config_files:
+    if CONFIG_FOLDER / "images.yaml" in config_files:  # It does not say how the backbone trains.
         return [_image_training_preset(given)]
-    if data["source"] is None or data["benchmark"]:
+    if data["source"] is None or data["benchmark"]:  # There is no path to look at.
         return []
 
     sources = as_sources(data["source"])
     preset_name = choose_config(sources[0], _read_options(data, "source"))
-    has_backbone = "model.backbone" in given
+    is_backbone_given = "model.backbone" in given
 
     if preset_name == "texts":
-        if has_backbone or _are_texts_english(data):
+        if is_backbone_given or _are_texts_english(data):
             return ["texts"]
-        return ["texts", "multilingual"]
-    if has_backbone or not preset_name:
+        return ["texts", "multilingual"]  # That one swaps in a backbone for many languages.
+    if is_backbone_given or not preset_name:
         return []
     if preset_name == "images":
-        if has_method:
+        if has_method:  # The model then keeps its own defaults, which are for images.
             return []
         return [_image_training_preset(given), "images"]
     return [preset_name]
@@ -105,14 +107,15 @@ def _are_texts_english(data: dict[str, Any]) -> bool:
     with warnings.catch_warnings(action="ignore", category=InputWarning):
         domains = [read(source, source_options) for source in as_sources(data["source"])]
         if data["target"] is not None:
-            # The target is read in the form of the first source, but for the user's own task.
+            # The target is read in the form of the first source. The schema's task is only a
+            # placeholder, which the user's own then replaces.
             schema = input_schema(domains[0], CLASSIFICATION)
             target_options = _read_options(data, "target").for_model(schema)
             target_options = replace(target_options, task=source_options.task)
             domains.append(read(data["target"], target_options))
 
     for domain in domains:
-        texts = getattr(domain.rows, "texts", ())
+        texts = getattr(domain.rows, "texts", ())  # Rows of any other kind have none.
         if not is_english(texts):
             return False
     return True

@@ -1,10 +1,12 @@
 """The settings that a run takes over from a checkpoint, wherever the user gave none.
 
-This file covers the data, the Trainer, the seed and the threshold. The model's own settings are
-restored with the model. Each function changes the run's merged settings in place.
+This file covers the data, the Trainer, the seed and any *wanted rate*, such as a recall for which a
+fit chooses its threshold. The model's own settings are restored with the model. Each function
+changes the run's merged settings in place.
 
-Whatever is taken from a checkpoint passes through ``plain_only``, which keeps numbers, text and
-lists of those. Anything else could name a class for the parser to import.
+A checkpoint keeps the Trainer's settings under ``ckb_trainer``, and the wanted rate under
+``ckb_wanted``. Those pass through ``plain_only``, which keeps numbers, text and lists of those.
+Anything else could name a class for the parser to import. ``data_settings`` does the same itself.
 """
 
 from collections.abc import Mapping
@@ -59,7 +61,9 @@ def inherit_for_new_fit(resolved: ResolvedSettings, initial_checkpoint: Checkpoi
         if name in vars(config.data) and name not in not_inherited:
             config.data[name] = value
 
-    if resolved.names_given_in("trainer").isdisjoint([*LENGTH_SETTINGS, "max_time"]):
+    given_trainer_names = resolved.names_given_in("trainer")
+    is_length_given = not given_trainer_names.isdisjoint([*LENGTH_SETTINGS, "max_time"])
+    if not is_length_given:
         stored_trainer = initial_checkpoint.get("ckb_trainer", {"max_steps": _FALLBACK_MAX_STEPS})
         for name, value in plain_only(stored_trainer).items():
             if name in LENGTH_SETTINGS:
@@ -100,7 +104,7 @@ def _inherit_seed(
 ) -> None:
     """Give a resumed fit the checkpoint's seed, and refuse another for the run or for its data."""
     config = resolved.config
-    run_seed = checkpoint["ckb"].get("seed", 0) % SEED_LIMIT
+    run_seed = checkpoint["ckb"].get("seed", 0) % SEED_LIMIT  # torch's own seeds may be larger.
     stored_seeds = {"seed_everything": run_seed, "data.seed": stored_data.get("seed")}
     for key, stored_seed in stored_seeds.items():
         # True and False are no seeds, and isinstance would count them as integers.

@@ -1,6 +1,7 @@
 """Building a run's loggers from settings, sending results to them, and ending their W&B runs.
 
-``tracking.trackers`` picks the Weights & Biases (W&B) loggers out of a list of loggers.
+W&B is Weights & Biases. In a parsed ``trainer.logger``, each logger is still a ``class_path`` with
+arguments, and its ``dict_kwargs`` are those that ``WandbLogger`` passes on to ``wandb.init``.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -53,7 +54,7 @@ def log_monitoring(
     Args:
         loggers: Loggers of any kind. Only those of W&B are used.
         result: The content of ``monitor.json``.
-        output: The folder that holds ``monitor.html``, if that page was written.
+        output: The folder that holds ``monitor.html``, or None if that page was not written.
         log_report: Whether to send the page too. It shows rows of the data.
     """
     page = None
@@ -104,7 +105,10 @@ def wandb_configs(logger_setting: object) -> list[Namespace]:
 
 
 def as_list(setting: object) -> list[Any]:
-    """Return as a list a Trainer's setting that may be None or False, one object, or several."""
+    """Return as a list a Trainer's setting that may be None or False, one object, or several.
+
+    None and False give an empty list. True counts as one object.
+    """
     if isinstance(setting, list | tuple):
         return list(setting)
     if setting:

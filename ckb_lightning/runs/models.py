@@ -5,6 +5,9 @@ A model comes about in one of three ways:
 - It is new.
 - With ``init_from``, it starts a new fit from a checkpoint's weights. Its settings may change.
 - With ``ckpt_path``, it is a checkpoint's own model, to resume or to use. Its settings may not.
+
+A checkpoint's entry "ckb" describes its model as plain data. ``describe`` turns a setting into such
+data, and ``rebuild`` turns it back.
 """
 
 from typing import Any
@@ -36,7 +39,7 @@ def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> Adapt
     given = {name: arguments[name] for name in resolved.names_given_in("model")}
 
     if resolved.initial_checkpoint is not None:
-        given.pop("num_classes", None)
+        given.pop("num_classes", None)  # The checkpoint and the data decide the classes.
         model_class = MODULES[resolved.initial_checkpoint["ckb"]["task"]]
         return warm_start.from_checkpoint(model_class, resolved.initial_checkpoint, given)
 
@@ -74,17 +77,20 @@ def initial_predictor(resolved: ResolvedSettings) -> Predictor | None:
 
 
 def _new_model(task_name: TaskName, arguments: dict[str, Any]) -> AdaptationModule:
-    # This one is passed by position, as a regressor has another name for it.
+    # The settings always call it num_classes, and a regressor num_outputs. So it goes by position.
     output_count = arguments.pop("num_classes")
     return MODULES[task_name](output_count, **arguments)
 
 
 def _restore_model(checkpoint: Checkpoint, given: dict[str, Any]) -> AdaptationModule:
-    """Return a checkpoint's model, after checking that the ``given`` arguments agree with it."""
+    """Return a checkpoint's model, after checking that the ``given`` arguments agree with it.
+
+    Only a module of the user's own is passed on, since the checkpoint cannot rebuild it.
+    """
     stored_settings = _stored_settings(checkpoint)
     custom_modules = {}
     for name, value in sorted(given.items()):
-        if value is None and name in ("losses", "num_classes"):  # None leaves these open.
+        if value is None and name in ("losses", "num_classes"):  # It asks for no change.
             continue
         if isinstance(value, nn.Module):
             custom_modules[name] = value

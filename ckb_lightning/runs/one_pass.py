@@ -1,8 +1,11 @@
 """The steps of a one-pass fit, which has no training loop. ``Run`` calls them in turn.
 
-The default ("recommended") method labels the target with an ensemble of learners that work on
+The default ("recommended") method labels the target with an ensemble of simple models that work on
 vectors. If no backbone learns, those vectors never change, so the method is called once on the
 whole data. No callback runs in such a fit, so this file also saves the checkpoint and logs.
+
+The model's ``SelfTraining`` callback here only marks that method, and holds its settings. The
+method changes the model's ``predictor``, which is its network with what the fit found out.
 """
 
 from collections.abc import Iterator
@@ -54,8 +57,8 @@ _TRAINING_SETTINGS = {
     "model.schedule",
     "save_every_n_steps",
 }
-#: These settings are for loss terms, and reach the ensemble only through ``SelfTraining``'s
-#: ``penalties``.
+#: These settings are for loss terms. They matter only if the user gives ``SelfTraining`` some as
+#: ``penalties``, which train the small networks of the ensemble.
 _LOSS_TERM_SETTINGS = {"model.epsilon", "model.feature_kernel", "model.label_kernel"}
 
 
@@ -85,7 +88,7 @@ def fits_in_one_pass(model: AdaptationModule) -> bool:
 
 def plan_fit(trainer: Trainer, data: PairedDataModule) -> Plan:
     """Return the plan of a fit. If it has limits in both steps and epochs, the shorter counts."""
-    step_limits = []
+    step_limits = []  # To Lightning, -1 or None is no limit.
     if trainer.max_steps >= 0:
         step_limits.append(trainer.max_steps)
     if trainer.max_epochs is not None and trainer.max_epochs >= 0:
@@ -110,7 +113,7 @@ def warn_of_unused_settings(model: AdaptationModule, resolved: ResolvedSettings)
     # Only flags and Python arguments count. The shipped configs set many of these themselves.
     names = sorted(ineffective & resolved.typed_keys)
 
-    if self_training.weight != 1 or self_training.start is not None:
+    if self_training.weight != 1 or self_training.start is not None:  # They are not the defaults.
         names.append("the weight and the start of SelfTraining")
     if resolved.python_values.get("trainer.callbacks") or resolved.config.trainer.callbacks:
         names.append("trainer.callbacks")
@@ -139,13 +142,13 @@ def prepare_model_and_data(
 ) -> None:
     """Read the data and build the model's backbone for it, as a Trainer's setup would.
 
-    A model that ``is_fitted`` already is kept as it is.
+    A model that ``is_fitted`` already gets no new outputs for classes that the data adds.
     """
     data.prepare_data()
-    data.forget_model()
+    data.forget_model()  # The data drops what it has prepared for any earlier model.
     model.embeds_only = True  # The network needs no bottleneck, as no Trainer will train it.
     model.use_data(data, fitting=not is_fitted)
-    data.begin_fit()
+    data.begin_fit()  # It records the target rows whose ``target_labels`` will be trained on.
     model.to(device).eval()
 
 
@@ -167,14 +170,15 @@ def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan
         scores_before = score_before_adapting(predictor, data)
 
     result = adapt_predictor(predictor, data, recipe, model.class_weights)
-    model.trained_output_count = len(predictor.classes)
-    predictor.attach(data)  # This tells the data that no source row was held out.
+    model.trained_output_count = len(predictor.classes)  # This marks the model as trained.
+    predictor.attach(data)  # This tells the data whether the model has learnt every source row.
 
-    # For a new model, the baseline is what the method predicted before it adapted.
-    target_labels = data.split("target").labels
+    # For a new model, the baseline is what the method predicted before it adapted. The target's own
+    # labels score that, if it has any. ``unadapted`` covers only the sample in ``target_rows``.
+    scoring_labels = data.split("target").labels
     needs_baseline = plan.validates and not model.warm_start
-    if needs_baseline and target_labels is not None and result.unadapted is not None:
-        labels = target_labels[result.target_rows]
+    if needs_baseline and scoring_labels is not None and result.unadapted is not None:
+        labels = scoring_labels[result.target_rows]
         scores_before = score_unadapted_outputs(predictor, result.unadapted, labels)
 
     return _build_record(model, data, recipe.steps, plan.validates, scores_before)
@@ -208,7 +212,8 @@ def resume_data(model: AdaptationModule, data: PairedDataModule, checkpoint: Che
 
 
 def is_finished(checkpoint: Checkpoint, data: PairedDataModule, plan: Plan) -> bool:
-    """Return whether a checkpoint's fit took all its steps, and has no new labels to learn."""
+    """Return whether a checkpoint's fit took all its steps, and learnt all ``target_labels``."""
+    # A checkpoint that records no step counts as complete.
     steps_taken = checkpoint.get("global_step", plan.steps)
     return steps_taken >= plan.steps and data.unseen_target_labels() is None
 
@@ -217,7 +222,7 @@ def record_finished_fit(
     model: AdaptationModule, data: PairedDataModule, plan: Plan, checkpoint: Checkpoint
 ) -> FitRecord:
     """Return what to report of a checkpoint's finished model, without running the method again."""
-    model.predictor.build_reference(data)
+    model.predictor.build_reference(data)  # That is the summary by which drift is detected later.
     scores_before = _stored_scores_before(checkpoint)
     return _build_record(model, data, plan.steps, plan.validates, scores_before)
 
@@ -273,7 +278,7 @@ def log_fit(
 ) -> None:
     """Send a fit's settings and scores to the Trainer's loggers, and close them.
 
-    W&B also gets the report's findings, and with ``log_report`` its page.
+    Weights & Biases also gets the report's findings, and with ``log_report`` its page.
     """
     for logger in trainer.loggers:
         logger.log_hyperparams({**model.hparams, **data.hparams})

@@ -36,10 +36,12 @@ class Flag(NamedTuple):
     takes_several: bool = False
 
 
+#: With these, a classifier predicts one class wherever its probability reaches a threshold.
 DECISION_FLAGS = {
     "positive_class": Flag(str | None, None, "The class to find. Of two, a rare one by default."),
     "threshold": Flag(float | None, None, "The probability from which it is predicted."),
 }
+#: Each of these has that threshold chosen, so that the class is found at a given rate.
 WANTED_RATE_FLAGS = {
     f"wanted_{rate}": Flag(float | None, None, "Set the threshold so as to get this.")
     for rate in ("recall", "precision", "false_alarm_rate")
@@ -61,7 +63,7 @@ FIT_FLAGS = {
     "format_version": Flag(int, CONFIG_VERSION, "Of the config."),
 }
 
-#: The help of the data's flags that take a path. It is taken as text, so the parser opens none.
+#: The help of the data's flags that take a path. Their type is text, so the parser opens no file.
 _PATH_FLAG_HELP = {
     "target_labels": "A CSV file of item,label for some target rows: to fit on, or to test on.",
     "image_root": "The folder that holds the images of a list file on this computer.",
@@ -101,7 +103,8 @@ def add_flags(parser: ArgumentParser, flags: Mapping[str, Flag]) -> None:
 def add_data_flags(parser: ArgumentParser, names: Collection[str]) -> None:
     """Add ``--data.NAME`` to a parser for some of the arguments of ``DomainPair``.
 
-    Most take their type, default and help from the class. Paths and names are defined in this file.
+    That class holds a run's source and target. Most of the flags take their type, default and help
+    from it. Those for paths and names are defined in this file.
     """
     from_signature = set(names) - _PATH_FLAG_HELP.keys() - _NAME_FLAG_HELP.keys()
     skipped: set[str | int] = set(DomainPair.setting_names())
@@ -163,7 +166,7 @@ class _NameListAction(argparse.Action):
             setattr(namespace, self.dest, None)
             return
 
-        if text.startswith("[") and not os.path.exists(text):
+        if text.startswith("[") and not os.path.exists(text):  # A path may begin with a bracket.
             names = _parse_name_list(text, flag)
         else:
             names = list(values)
@@ -172,7 +175,7 @@ class _NameListAction(argparse.Action):
         if namespace is self._namespace:
             earlier_names = self._names
         self._refuse_extra_names(names, earlier_names, flag, text)
-        if names != earlier_names:
+        if names != earlier_names:  # The same flag, given twice, counts once.
             names = earlier_names + names
         self._remember(namespace, names)
 

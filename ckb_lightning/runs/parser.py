@@ -75,6 +75,7 @@ def build_parser(command: str) -> LightningArgumentParser:
         "-c", "--config", action="config", help="A YAML file, or a shipped config's name."
     )
     options.add_flags(parser, options.FIT_FLAGS)
+    # A regressor takes the same arguments, so the classifier's flags serve both.
     parser.add_class_arguments(CKBClassifier, "model", instantiate=False, fail_untyped=False)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False)
     parser.set_defaults(_TRAINER_DEFAULTS)
@@ -97,6 +98,7 @@ def parse(
         settings = load_config(path)
         config_files.append(path)
 
+        # A shipped length will give way to the user's, even to one in the other unit.
         is_shipped = CONFIG_FOLDER in path.parents
         if is_shipped:
             trainer = settings.get("trainer", {})

@@ -10,7 +10,10 @@ _MIN_BFLOAT16_CAPABILITY = 8
 
 
 def default_precision(accelerator: str | Accelerator) -> str:
-    """Return Lightning's name for mixed precision on a CUDA GPU, and for float32 elsewhere."""
+    """Return Lightning's name for mixed precision on a CUDA GPU, and for float32 elsewhere.
+
+    The mixed precision is bfloat16 if the GPUs have it, and otherwise float16.
+    """
     if accelerator not in ("auto", "gpu", "cuda") or not CUDAAccelerator.is_available():
         return "32-true"
     if _gpu_has_bfloat16():
@@ -22,7 +25,7 @@ def _gpu_has_bfloat16() -> bool:
     """Return whether the GPUs support bfloat16, without starting CUDA.
 
     Asking torch would start it, after which the strategy ``ddp_notebook`` could not fork. So
-    ``nvidia-smi`` is asked, unless CUDA has started already.
+    ``nvidia-smi`` is asked, unless CUDA has started already. If that fails, the answer is no.
     """
     if torch.cuda.is_initialized():
         return torch.cuda.is_bf16_supported(including_emulation=False)

@@ -12,7 +12,8 @@ class PublishedTable(NamedTuple):
 
     Attributes:
         columns: The name of each task as "source → target", or "mean" for the mean of all tasks.
-        accuracies: Each method's accuracy in %, with one figure for each column.
+        accuracies: Each method's accuracy in %, with one figure for each column. A method goes by
+            the name of its config in ``configs/method``.
     """
 
     columns: list[str]

@@ -1,7 +1,8 @@
 """A run's settings once they are merged, with a record of which of them the user chose.
 
-``settings.resolve`` makes them, and ``Run`` builds the model, the data and the Trainer from them.
-Those three are the *groups* of settings. A *key* is a setting's dotted name, such as ``model.lr``.
+``resolve_run_settings`` makes them, and ``Run`` builds the model, the data and the Trainer from
+them. Those three are the *groups* of settings. A *key* is a setting's dotted name, such as
+``model.lr``.
 """
 
 from dataclasses import dataclass
@@ -30,8 +31,10 @@ class ResolvedSettings:
         given_keys: The keys that the user gave in any way: in a config, as a flag or from Python.
         typed_keys: The keys that the user gave as a flag or from Python, and not just in a config.
         config_files: The configs that the user named.
-        checkpoint: The content of ``ckpt_path``: a fit to resume, or a model to use.
-        initial_checkpoint: The content of ``init_from``: the weights that a new fit starts from.
+        checkpoint: The content of ``ckpt_path``, which is a fit to resume or a model to use. It is
+            None without that setting.
+        initial_checkpoint: The content of ``init_from``, whose weights a new fit starts from. It is
+            None without that setting, and whenever there is a ``checkpoint``.
         parser: The parser that made ``config``, and that can build the classes which it names.
     """
 

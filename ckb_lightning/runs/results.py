@@ -3,6 +3,9 @@
 Each fit of a benchmark leaves a ``result.json`` with its source, target, method, grid point, seed,
 status and scores. The CSV file has a row for each. The table has a row for each method and grid
 point, and a column for each *task*, which here is a pair of a source and a target.
+
+``val/score`` is the *label-free* score, which judges a classifier without the target's own labels.
+The *published* figures are those of the CKB paper (Luo and Ren, 2021).
 """
 
 import json
@@ -38,7 +41,7 @@ class _Metric(NamedTuple):
     decimals: int
 
 
-#: The table shows the first of these that any run has. Only the last needs no target labels.
+#: The table shows the first of these that any run has. All but the last need the target's labels.
 _METRICS = (
     _Metric("test/accuracy", "Target accuracy in %", scale=100, decimals=1),
     _Metric("test/mae", "Target mean absolute error", scale=1, decimals=3),
@@ -51,7 +54,7 @@ def write_tables(output: Path, benchmark: str | None) -> str:
 
     Args:
         output: The benchmark's folder.
-        benchmark: The name of one of the paper's benchmarks, to show its published figures too.
+        benchmark: The name of a benchmark whose published figures to show too, or None.
     """
     runs = pd.DataFrame(read_results(output))
     with atomic_write(output / "runs.csv") as path:
@@ -91,7 +94,7 @@ def markdown_table(runs: pd.DataFrame, benchmark: str | None = None) -> str:
 
     Args:
         runs: A row for each fit, with the entries of its ``result.json`` as columns.
-        benchmark: The name of one of the paper's benchmarks, to show its published figures too.
+        benchmark: The name of a benchmark whose published figures to show too, or None.
     """
     metrics = [metric for metric in _METRICS if metric.key in runs]
     if not metrics:
@@ -137,7 +140,7 @@ def _row_name(run: pd.Series) -> str:
     """Return the table's row for a run: its method and any grid point, as in "ckb, λ 0.1"."""
     parts = [Path(run["method"]).stem]
     for name, symbol in _GRID_SYMBOLS.items():
-        if pd.notna(run[name]):
+        if pd.notna(run[name]):  # It is missing if the benchmark has no grid for it.
             parts.append(f"{symbol} {run[name]:g}")
     return ", ".join(parts)
 
@@ -146,7 +149,7 @@ def _measured_rows(runs: pd.DataFrame, columns: list[str], decimals: int) -> dic
     """Return the cells of each row of our own results, by the row's name.
 
     A method with several grid points gets a further row. For each task and seed, that row takes the
-    run with the best ``val/score``, which is a choice that needs no target labels.
+    run with the best ``val/score``, so that the target's own labels have no say in the choice.
     """
     rows = {}
     for name, row_runs in runs.groupby("row"):

@@ -3,7 +3,7 @@
 Lightning saves the weights and the progress. The callback ``SavedRunSettings`` adds three entries:
 
 - ``ckb_trainer``: the Trainer's settings that shape the run.
-- ``ckb_run``: how the run saves checkpoints, and which W&B run it logs to.
+- ``ckb_run``: how the run saves checkpoints, and which Weights & Biases (W&B) run it logs to.
 - ``ckb_wanted``: any rate, such as a recall, for which the fit is to choose a threshold.
 
 The functions here rebuild the callbacks and the logger from ``ckb_run``, and find the checkpoint of
@@ -66,7 +66,7 @@ class SavedRun(TypedDict, total=False):
     """A checkpoint's entry ``ckb_run``.
 
     Attributes:
-        save_every_n_steps: How often ``last.ckpt`` is saved besides every epoch.
+        save_every_n_steps: How often ``last.ckpt`` is saved besides every epoch, or None for never.
         best: The arguments of each ``ModelCheckpoint`` that monitors a score.
         wandb: The W&B run, if the fit logged to one.
     """
@@ -81,9 +81,10 @@ class SavedRunSettings(Callback):
 
     Args:
         settings: The Trainer's arguments. Only the ``SAVED_TRAINER_SETTINGS`` are kept.
-        every_n_steps: How often ``last.ckpt`` is saved besides every epoch.
+        every_n_steps: How often ``last.ckpt`` is saved besides every epoch, or None for never.
         log_model: Whether the W&B logger uploads checkpoints.
-        request: What the user asks of the decision rule. Only a wanted rate is kept.
+        request: The user's positive class and threshold. Only a wanted rate is kept here, as the
+            model saves the rest itself.
     """
 
     def __init__(
@@ -101,6 +102,7 @@ class SavedRunSettings(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Add the three entries. The Trainer calls this, and so does a fit that has no loop."""
         run: SavedRun = {
             "save_every_n_steps": self.every_n_steps,
             "best": _describe_best_checkpoint_callbacks(trainer),
@@ -148,7 +150,7 @@ def rebuild_best_checkpoint_callbacks(earlier_run: SavedRun, folder: Path) -> li
     """Return the ``ModelCheckpoint`` callbacks of an earlier run, for the run that resumes it.
 
     Each goes on writing where it did only if the earlier run's folder lies beside the new
-    ``folder``. Otherwise its ``dirpath`` is left unset.
+    ``folder``. Otherwise its ``dirpath`` is left unset, and the caller points it into ``folder``.
     """
     callbacks: list[Callback] = []
     for saved in earlier_run.get("best", []):

@@ -5,11 +5,14 @@ two ways:
 
 - By *training*, which is Lightning's usual loop over batches.
 - In *one pass*, if the method is the default ("recommended") one and no backbone has anything to
-  learn. The method is then called once on the whole data. A Trainer is still made, but only to say
-  where to compute and to log.
+  learn. That method labels the target with an ensemble of simple models, and is then called once on
+  the whole data. A Trainer is still made, but only to say where to compute and to log.
 
 Either way ends in a ``Predictor``, the trained model without Lightning. ``test``, ``predict``,
 ``suggest`` and ``monitor`` hand it to a ``Serving``, which does their work.
+
+``target_labels`` are true labels that the user gives for a few target rows. A classifier's
+*decision rule* is its positive class and that class's threshold. W&B is Weights & Biases.
 """
 
 import signal
@@ -121,7 +124,7 @@ class Run:
     def __init__(self, settings: ResolvedSettings) -> None:
         self._resolved = settings
         self._config = settings.config
-        if self._config.seed_everything is True:
+        if self._config.seed_everything is True:  # It is a seed, True to draw one, or False.
             self._config.seed_everything = draw_seed()
         self._decision = DecisionRequest.from_settings(vars(self._config))
 
@@ -161,7 +164,8 @@ class Run:
 
         with settings_as_flags(), self._handling_failed_fit():
             self.summary = self._fit_in_folder(resume_path)
-        self._decision = DecisionRequest()  # The fitted model holds the decision rule.
+        # The fitted model holds the decision rule, so later commands must not apply it again.
+        self._decision = DecisionRequest()
         return self
 
     def validate(self) -> Mapping[str, float]:
@@ -253,6 +257,7 @@ class Run:
                 return serving.predict(output, probabilities, embeddings, interval, heat_maps)
 
             # Several devices, or another precision than float32, need Lightning's loop.
+            # The radius is half the width of each value's interval, or None with no ``interval``.
             path, radius = serving.prepare_predictions(output, interval, heat_maps)
             writer = PredictionWriter(path, probabilities, embeddings, radius)
             arguments = self._scoring_arguments()
@@ -275,6 +280,7 @@ class Run:
     def _fit_in_folder(self, resume_path: str | None) -> dict[str, Any]:
         """Make the Trainer, fit in whichever way suits the model, and return the fit's summary."""
         checkpoint = self._resolved.checkpoint
+        # A job that SLURM has requeued goes on from its own latest checkpoint.
         requeued_path = resumption.track_slurm_job(self.folder, self.settings)
         if requeued_path is not None:
             resume_path = str(requeued_path)
@@ -282,7 +288,7 @@ class Run:
 
         config = self._config
         report = FitReport(self.folder, config.pictures, config.probabilities, config.log_report)
-        report.previous = models.initial_predictor(self._resolved)
+        report.previous = models.initial_predictor(self._resolved)  # The model of ``init_from``.
 
         arguments = self._fit_arguments(checkpoint, report)
         with self._using_new_trainer(arguments), seeding(config.seed_everything):
@@ -298,7 +304,8 @@ class Run:
         if not (resume_path and folders.is_url(resume_path)):
             self.trainer.fit(self.model, self.data, ckpt_path=resume_path, weights_only=True)
             return
-        # Lightning would look for a URL in a cache, by the file's name alone.
+        # Lightning would look a URL up in a cache by its file name alone, and might find another
+        # run's. So it gets a local copy.
         with tempfile.TemporaryDirectory() as folder:
             local_path = f"{folder}/last.ckpt"
             torch.save(checkpoint, local_path)
@@ -331,7 +338,8 @@ class Run:
         one_pass.resume_data(self.model, self.data, checkpoint)
         if not one_pass.is_finished(checkpoint, self.data, plan):
             if self.data.source is not None and not self.model.network.has_backbone:
-                # An untrained model also learns the table's encoding anew.
+                # The inputs are vectors or a table. A trained model would keep its encoding of the
+                # columns, and an untrained one learns it from the source again.
                 self.model = models.untrained_copy(self.model)
             return self._adapt(plan)
 
@@ -341,7 +349,7 @@ class Run:
 
     def _on_one_pass_start(self) -> None:
         """Check the settings and call ``on_start``, as callbacks do for a fit that trains."""
-        self._decision.apply(self.model.predictor)
+        self._decision.apply(self.model.predictor)  # With no data, a wanted rate is only checked.
         if self._config.probabilities:
             self.model.task.require_classes("class probabilities", "Leave that option out.")
         self.on_start(self)
@@ -353,6 +361,8 @@ class Run:
         """
         predictor = self.model.predictor
         record.previous_model = report.previous
+        # ``adaptation`` is the adapted network's weight in a prediction. If it is 0, or None for a
+        # target too small to adapt to, there is no before and after to draw.
         if report.pictures and predictor.estimates.adaptation:
             record.snapshot_before = take_snapshot(predictor, self.data, of_embeddings=True)
 
@@ -432,14 +442,14 @@ class Run:
         with settings_as_flags():
             with as_input_errors():
                 self.trainer = Trainer(**self._scoring_arguments())
-            self.model.use_data(self.data)
+            self.model.use_data(self.data)  # The data is then read in the model's form.
             self.model.to(self.trainer.strategy.root_device)
 
             resolved = self._resolved
             fit_files = data_files_of_fit(resolved.checkpoint or {})
             serving = Serving(self.model.predictor, self.data, self._decision)
             serving.protected_files = [self._config.ckpt_path, *resolved.config_files, *fit_files]
-            if "data.target" not in resolved.given_keys:
+            if "data.target" not in resolved.given_keys:  # The target is still the fit's.
                 serving.fit_labels_file = self.data.settings["target_labels"]
             if resolved.checkpoint and "data.target_labels" in resolved.given_keys:
                 serving.labels_are_for_testing = True
@@ -454,6 +464,6 @@ def _build_data(settings: ResolvedSettings) -> PairedDataModule:
     """Return a run's DataModule. It takes the run's seed, unless it has one of its own."""
     arguments = settings.instantiate_arguments("data")
     run_seed = settings.config.seed_everything
-    if arguments["seed"] is None and run_seed is not False:
+    if arguments["seed"] is None and run_seed is not False:  # False seeds nothing, but 0 is a seed.
         arguments["seed"] = run_seed
     return PairedDataModule(**arguments)

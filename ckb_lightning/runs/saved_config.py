@@ -27,10 +27,10 @@ def describe_run(
     go over those, as they may have come from Python or from a checkpoint.
     """
     settings = resolved.config_as_dict()
-    for name in BENCHMARK_FLAGS:
+    for name in BENCHMARK_FLAGS:  # A benchmark's fit has them, but ``ckb fit`` would refuse them.
         settings.pop(name, None)
     settings["format_version"] = CONFIG_VERSION
-    settings["ckpt_path"] = None
+    settings["ckpt_path"] = None  # The config repeats the fit from its start.
 
     settings["data"] |= data.settings
     _overwrite_section(settings["model"], model.hparams)
@@ -41,7 +41,7 @@ def describe_run(
 
 
 def write_and_log(settings: dict[str, Any], folder: Path, loggers: Sequence[Logger]) -> None:
-    """Write a run's settings to ``config.yaml`` in its folder, and send them to any W&B logger."""
+    """Write a run's settings to ``config.yaml``, and send them to any Weights & Biases logger."""
     if is_first_process():
         with atomic_write(folder / "config.yaml") as path:
             path.write_text(yaml.safe_dump(settings, sort_keys=False), "utf-8")

@@ -1,10 +1,12 @@
 """The work of the commands that come after a fit: predict, test, suggest and monitor.
 
-They apply a ``Predictor``, the trained model, to the target of a ``DomainPair``. Nothing here
-imports Lightning, so that these commands start quickly.
+They apply a ``Predictor``, the trained model, to the target of a ``DomainPair``, which reads the
+data. Nothing here imports Lightning, so that these commands start quickly.
 
 ``target_labels`` are true labels for a few of the target's rows, usually in a CSV file that
 ``suggest`` wrote and someone filled in. A fit may train on them, or a test may score on them.
+Without any that the model has not seen, a test scores on the labels in the target's own file. An
+*item* is a row's name in files, such as an image's path or a row number.
 """
 
 import os
@@ -18,7 +20,7 @@ from torch import nn
 
 from ckb_lightning.advice import guarantees, suggestions
 from ckb_lightning.advice.batch_names import Period
-from ckb_lightning.advice.model_comparison import compare_models as compare_with
+from ckb_lightning.advice.model_comparison import compare_models
 from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_ACCURACY
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
@@ -122,9 +124,9 @@ class Serving:
         given_data = {name: value for name, value in given_data.items() if value is not None}
         fit_data = remembered_data_settings(checkpoint, given_data)
 
-        # The model has learnt the fit's labels, so they are not passed on as labels to test on.
+        # The model has learnt the fit's target_labels, so they are not passed on to be tested on.
         fit_labels_file = fit_data.pop("target_labels", None)
-        if "target" in given_data:
+        if "target" in given_data:  # They may not be this target's.
             fit_labels_file = None
 
         data_arguments = fit_data | given_data
@@ -175,7 +177,8 @@ class Serving:
         """Check the arguments of ``predict``, and make the model ready to predict.
 
         Returns:
-            The file to write, and with an ``interval``, half its width for each predicted value.
+            The file to write, and half the ``interval``'s width for each predicted value. With no
+            ``interval``, the second is None.
         """
         if heat_map_folder is not None:
             folder = Path(heat_map_folder).expanduser()
@@ -191,7 +194,8 @@ class Serving:
     def write_heat_maps(self, folder: StrPath | None) -> None:
         """Draw where the model looks in each of the target's images, if there is a ``folder``."""
         if folder is not None:
-            target = self.data.domain("test")  # The part of the target that is predicted.
+            # "test" is the target's own test part if a benchmark has one, and otherwise all of it.
+            target = self.data.domain("test")
             write_heat_maps(self.predictor, target, Path(folder).expanduser())
 
     def test(
@@ -215,12 +219,9 @@ class Serving:
             raise InputError(f"wanted_accuracy is {wanted_accuracy}. Give a share, such as 0.9.")
         predictor = self.predictor
         data = self.data
-        predictor.attach(data)
-        if (
-            self.labels_are_for_testing
-            and data.matched_target_labels()
-            and not data.unseen_target_labels()
-        ):
+        predictor.attach(data)  # This tells the data which target rows the model was trained on.
+        expects_test_on_labels = self.labels_are_for_testing and data.matched_target_labels()
+        if expects_test_on_labels and not data.unseen_target_labels():
             raise InputError(
                 "The model was trained on all of the target_labels, so they cannot test it. "
                 "Label the rows of 'ckb suggest --random true', or leave the file out."
@@ -229,7 +230,7 @@ class Serving:
 
         comparison = {}
         if against is not None:
-            comparison["against"] = compare_with(predictor, as_predictor(against), data)
+            comparison["against"] = compare_models(predictor, as_predictor(against), data)
             if not self._has_rows_to_score():
                 return comparison
 
@@ -261,7 +262,7 @@ class Serving:
         if against is not None:
             other_model = as_predictor(against)
 
-        # A further round of labelling builds on the fit's labels, and the new file has those too.
+        # A further round of labelling builds on the fit's target_labels, which the new file keeps.
         is_next_round = not random and other_model is None and self.data.target_labels is None
         if is_next_round and self.fit_labels_file and os.path.isfile(self.fit_labels_file):
             self.data.target_labels = self.fit_labels_file
@@ -294,8 +295,9 @@ class Serving:
     def _interval_radius(self, coverage: float) -> list[float]:
         """Return half the width of a prediction interval, for each value of a regression.
 
-        It is measured on ``target_labels`` that the model was not trained on, if there are any.
-        Otherwise it comes from the fit's own estimate of its errors.
+        The interval should hold the fraction ``coverage`` of the true values. It is measured on
+        ``target_labels`` that the model was not trained on, if there are any. Otherwise it comes
+        from the errors that the fit's ensemble of simple models led it to expect.
         """
         self.predictor.check_interval(coverage)
         if self.data.unseen_target_labels() is not None:
@@ -317,7 +319,8 @@ class Serving:
     def _selection_name(self, is_random: bool, is_comparison: bool) -> str:
         """Return the word by which the file of suggestions records how its rows were chosen.
 
-        A later test reads it, to know whether the rows are a random sample.
+        A later test reads it, to know whether the rows are a random sample. Two regressions are
+        compared on random rows, as they have no classes on which to disagree.
         """
         if is_comparison and self.predictor.is_classifier:
             return "disagreement"

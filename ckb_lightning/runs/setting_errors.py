@@ -29,7 +29,7 @@ def check_known(keys: Iterable[str], known_keys: Collection[str]) -> None:
         InputError: For the first unknown key, with a hint at what was meant.
     """
     for key in keys:
-        if key in GROUPS:
+        if key in GROUPS:  # It is "model", "data" or "trainer" as a whole.
             continue
         if any(key == known or key.startswith(f"{known}.") for known in known_keys):
             continue

@@ -3,12 +3,13 @@
 Each of these overrides those before it:
 
 1. The defaults.
-2. The *implied* configs: the shipped ones that suit the data, and the default method.
+2. The *implied* configs: those shipped with the package that suit the data, and the default method.
 3. What a checkpoint remembers, with ``ckpt_path`` or ``init_from``.
 4. The user's configs and flags, from left to right.
 5. Values that were passed from Python.
 
-A *key* is a setting's dotted name, such as ``model.lr``.
+``ckpt_path`` is a checkpoint to resume or to use, and ``init_from`` one whose weights a new fit
+starts from. A *key* is a setting's dotted name, such as ``model.lr``.
 """
 
 from collections.abc import Mapping, Sequence
@@ -54,6 +55,8 @@ def resolve_run_settings(
     # exit, so it waits for the second.
     user_args = [arg for arg in args if not arg.startswith("--print_config")]
     user_parsed = parse(parser, user_args, defaults=False)
+    # A key within a setting, such as model.losses.ckb, counts as that setting. So only the values
+    # of simple settings can be read from ``given``.
     given = {setting_of(key): value for key, value in user_parsed.config.items()}
     given |= python_values
 
@@ -79,7 +82,7 @@ def resolve_run_settings(
     # The second parse puts the defaults and the implied configs beneath the user's settings.
     parsed = parse(parser, [*implied_args, *args])
     parsed.config.ckpt_path = checkpoint_path
-    if not 0 <= parsed.config.seed_everything < SEED_LIMIT:
+    if not 0 <= parsed.config.seed_everything < SEED_LIMIT:  # True and False pass as 1 and 0.
         raise InputError(
             f"seed_everything must be from 0 to {SEED_LIMIT - 1}. Choose another seed."
         )
@@ -132,12 +135,16 @@ def _read_initial_checkpoint(given: Mapping[str, Any]) -> Checkpoint | None:
     """Return the checkpoint that ``init_from`` names, if the user gave one."""
     path = given.get("init_from")
     if not path:
-        return path  # An empty path does not count as none. It fails when the model is built.
+        return path  # It is None, or an empty text that is refused when the model is built.
     return read_checkpoint(path)
 
 
 def _drop_labels_of_another_target(resolved: ResolvedSettings) -> None:
-    """Unset a config's ``target_labels`` if the user has replaced that config's target."""
+    """Unset a config's ``target_labels`` if the user has replaced that config's target.
+
+    They are true labels for a few target rows, and would be matched to the wrong rows of another.
+    """
+    # "Typed" settings came as flags or from Python, and not from a config.
     data = vars(resolved.config.data) | resolved.python_values_in("data")
     typed_data = {}
     for name, value in data.items():
@@ -160,7 +167,8 @@ def _settle_run_length(resolved: ResolvedSettings, shipped_lengths: list[tuple[s
     """Let a shipped config's length give way to one of the other kind, or set the default length.
 
     A Trainer stops at the first of its limits. So a shipped ``max_steps`` would otherwise cut short
-    the user's ``max_epochs``, and the other way round.
+    the user's ``max_epochs``, and the other way round. ``shipped_lengths`` has each limit that a
+    shipped config set, such as ``("max_steps", 400)``.
     """
     trainer = resolved.config.trainer
     lengths = {}

@@ -1,7 +1,9 @@
 """Deciding which stored settings of the data still hold, once the user has given others.
 
 A checkpoint and a run's ``config.yaml`` both remember the fit's files and how to read them. Some of
-those settings are true of one target only. Nothing here imports Lightning.
+those settings are true of one target only: ``target_labels`` (true labels for a few of its rows),
+``target_sheet`` (its sheet in a workbook) and ``target_image_root`` (the folder of its images).
+Nothing here imports Lightning.
 """
 
 import os
@@ -37,8 +39,8 @@ def remembered_data_settings(
     if target is not None:
         has_new_target = os.path.abspath(str(target)) != settings.get("target")
 
-        # Under a benchmark, the source and the target are names of its domains. A target that is
-        # a file, or data from Python, has to be read without the benchmark.
+        # Under a benchmark such as Office-31, the source and the target are names of its domains.
+        # A target that is a file, or data from Python, has to be read without the benchmark.
         inherits_benchmark = settings.get("benchmark") and "benchmark" not in given
         if inherits_benchmark and not _may_be_domain_name(target):
             settings.update(benchmark=None, root=None, source=None)
@@ -93,6 +95,6 @@ def check_task(checkpoint: Checkpoint, task_name: str | None) -> None:
 
 def _may_be_domain_name(target: object) -> bool:
     """Return whether a target could be the name of a benchmark's domain, such as ``"webcam"``."""
-    if not isinstance(target, str) or ":" in target:
+    if not isinstance(target, str) or ":" in target:  # A colon marks a name such as demo:mnist.
         return False
     return not os.path.exists(os.path.expanduser(target))

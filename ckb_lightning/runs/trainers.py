@@ -2,6 +2,8 @@
 
 A fit's Trainer gets the user's arguments, and beyond those a logger, checkpoints, a progress bar
 and a precision. The Trainer of any other command saves nothing.
+
+W&B is Weights & Biases. The helpers named ``_add_*`` change the dict of arguments in place.
 """
 
 import os
@@ -48,8 +50,9 @@ def fit_arguments(
         folder: The folder in which the fit writes its files.
         run_name: The name of the W&B run, unless the user has named it.
         earlier_run: What a checkpoint remembers of the run that this one resumes, or an empty dict.
-        request: What the user asks of the decision rule: a positive class, and a threshold.
-        further_callbacks: Callbacks that come after those that may change the model.
+        request: The class that the user wants to find, and its threshold or a rate to set it by.
+        further_callbacks: Callbacks that must see the final model, such as the report's. They come
+            after the user's own and after ``SelectThreshold``.
     """
     _complete_wandb_configs(resolved, folder, run_name, earlier_run)
     log_model = _log_model_setting(resolved, earlier_run)
@@ -67,7 +70,8 @@ def fit_arguments(
     callbacks.append(SavedRunSettings(arguments, every_n_steps, log_model, request))
     callbacks.append(SelectThreshold(request))
     callbacks.extend(further_callbacks)
-    if arguments["enable_progress_bar"] is not False and not _has_instance(callbacks, ProgressBar):
+    wants_progress_bar = arguments["enable_progress_bar"] is not False  # The default is None.
+    if wants_progress_bar and not _has_instance(callbacks, ProgressBar):
         callbacks.append(RunProgress())
 
     has_precision_plugin = _has_instance(as_list(arguments["plugins"]), Precision)
@@ -135,11 +139,11 @@ class SelectThreshold(Callback):
         self.request = request
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self.request.apply(as_predictor(module))
+        self.request.apply(as_predictor(module))  # With no data, a wanted rate is only checked.
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         data = paired_data(trainer)
-        if data is None:
+        if data is None:  # The fit has no PairedDataModule to choose a threshold on.
             return
         module = module.to(trainer.strategy.root_device)  # Lightning has moved it to the CPU.
         self.request.apply_after_fit(as_predictor(module), data)
@@ -147,7 +151,7 @@ class SelectThreshold(Callback):
 
 def _user_arguments(resolved: ResolvedSettings) -> dict[str, Any]:
     """Return the Trainer's arguments as the user gave them, with the callbacks in a new list."""
-    keep_console_private(resolved.config.trainer.logger)
+    keep_console_private(resolved.config.trainer.logger)  # W&B must not upload what is printed.
     with as_input_errors():
         arguments = resolved.instantiate_arguments("trainer")
     arguments["callbacks"] = as_list(arguments["callbacks"])
