@@ -68,7 +68,7 @@ _HELP_WIDTH = 88
 
 
 def program() -> None:
-    """Run ``main`` as a process of its own, which is free to tune the garbage collector."""
+    """Run ``main`` as the installed command, which owns its process and may tune the collector."""
     # torch's imports make a million objects that live to the end. Searching them for garbage, as
     # they load and again at exit, takes a fifth of a short command's time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
@@ -127,6 +127,7 @@ def _run_subcommand(name: str, args: list[str]) -> None:
             f"There is no command '{name}'{did_you_mean(name, _COMMANDS)}. "
             f"Start with one of: {', '.join(_COMMANDS)}."
         )
+    # Each warning is then one line, and messages spell a setting as its flag.
     with concise_warnings(), settings_as_flags():
         module = import_module(f"ckb_lightning.cli.{_COMMANDS[name].module}")
         module.run_command(name, args)
@@ -140,6 +141,7 @@ def _resume_advice(stop: Stopped) -> str:
 
 
 def _help_text() -> str:
+    """Return what ``ckb --help`` prints, with the names of the configs that the package ships."""
     import textwrap
 
     commands = "\n".join(f"  {name:<11}{command.help}" for name, command in _COMMANDS.items())

@@ -1,6 +1,8 @@
 """The command ``ckb compare``, which measures how far apart two data sets are.
 
-This file parses and checks the flags, and prints the result. ``compare_files`` does the work.
+This file parses and checks the flags, and prints the result. ``compare_files`` does the work. The
+distances are the maximum mean discrepancy (MMD), kernel Bures, and Conditional Kernel Bures (CKB),
+which also needs labels. Each comes with the p-value of a permutation test.
 """
 
 import math
@@ -45,7 +47,8 @@ _TRAINING_DATA_SETTINGS = {
     "root",
     "download",
 }
-_DISTANCE_LABELS = {"mmd": "MMD²", "kernel_bures": "kernel Bures²", "ckb": "CKB²"}
+#: How the printed table names each distance.
+_DISTANCE_TITLES = {"mmd": "MMD²", "kernel_bures": "kernel Bures²", "ckb": "CKB²"}
 
 
 def run_command(command: str, args: list[str]) -> None:
@@ -54,7 +57,7 @@ def run_command(command: str, args: list[str]) -> None:
     options.add_flags(parser, _FLAGS)
     options.add_data_flags(parser, set(DomainPair.setting_names()) - _TRAINING_DATA_SETTINGS)
     flags = options.parse_flags(parser, args)
-    data = with_names_as_text(vars(flags.data))
+    data = with_names_as_text(vars(flags.data))  # A column or a sheet may be named by a number.
     _check_flags(flags, data)
 
     paths = [data["source"], data["target"]]
@@ -77,14 +80,14 @@ def run_command(command: str, args: list[str]) -> None:
 
 def _check_flags(flags: Namespace, data: Mapping[str, Any]) -> None:
     """Raise an ``InputError`` for flags that are missing, out of range, or in conflict."""
-    has_one_source = isinstance(data["source"], str)
+    has_one_source = isinstance(data["source"], str)  # Several would be a list.
     if not (has_one_source and data["target"]):
         raise InputError("'ckb compare' needs one --data.source and one --data.target.")
     if flags.ckpt_path and flags.model.backbone:
         raise InputError("Features come from --model.backbone or from --ckpt_path. Give one.")
     if not 0 < flags.epsilon < math.inf or flags.permutations < 2 or flags.test_size < 2:
         raise InputError("--epsilon must be above 0, and --permutations and --test_size 2 or more.")
-    if flags.output:
+    if flags.output:  # It must not replace any of the inputs.
         check_not_input(flags.output, data["source"], data["target"], flags.ckpt_path)
 
 
@@ -104,12 +107,12 @@ def _format_comparison(comparison: FileComparison) -> str:
         f"{'':<15}{'distance':>10}{'p-value':>10}",
     ]
     for name, distance in comparison.distances.items():
-        line = f"{_DISTANCE_LABELS[name]:<15}{distance.value:>10.4f}"
-        if distance.p_value:
+        line = f"{_DISTANCE_TITLES[name]:<15}{distance.value:>10.4f}"
+        if distance.p_value:  # It is None if there was no test, and is never 0.
             line += f"{distance.p_value:>10.3f}"
         lines.append(line)
 
-    if comparison.distances["mmd"].p_value is None:
+    if comparison.distances["mmd"].p_value is None:  # MMD is always tested if any distance is.
         lines.append(
             "There are no p-values, as the checkpoint learnt from all the rows of one side."
         )

@@ -1,4 +1,8 @@
-"""What ``ckb fit`` prints as it starts: what it has read and chosen, and how long it will take."""
+"""What ``ckb fit`` prints as it starts: what it has read and chosen, and how long it will take.
+
+A ``Run`` holds the fit's model, data and Trainer. Its backbone is *frozen* if it learns nothing.
+The default method then fits in *one pass*, with no training loop.
+"""
 
 import time
 
@@ -7,7 +11,7 @@ from lightning import Callback, Trainer
 
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.networks.embedding import FrozenBackbone
-from ckb_lightning.readers.overview import format_overview as describe_domain
+from ckb_lightning.readers.overview import format_overview
 from ckb_lightning.runs.folders import is_first_process
 from ckb_lightning.runs.one_pass import fits_in_one_pass
 from ckb_lightning.runs.run import Run
@@ -16,8 +20,8 @@ from ckb_lightning.runs.run import Run
 _TIMING_START_STEP = 2
 #: The timing ends after this many steps, and the forecast is printed.
 _TIMING_END_STEP = 6
-#: Self-training makes later steps about this much slower than the timed ones, because after the
-#: warm-up each step also labels its batch.
+#: With self-training, later steps take about this many times as long as the timed ones, because
+#: after the warm-up each step also computes its batch's pseudo-labels.
 _SELF_TRAINING_SLOWDOWN = 2
 #: A frozen backbone is timed on this many blank images for each thread.
 _TIMED_IMAGES_PER_THREAD = 2
@@ -32,6 +36,8 @@ _MINUTES_LIMIT = 7200
 
 def print_data_summary(run: Run) -> None:
     """Print what was read of each domain, and on which devices and backbone the fit will run."""
+    # Of several processes, only the first prints. The second test serves a fit in one pass, whose
+    # Trainer never connects them.
     if not (run.trainer.is_global_zero and is_first_process()):
         return
 
@@ -40,7 +46,7 @@ def print_data_summary(run: Run) -> None:
     row_count = 0
     for role in ("source", "target"):
         if role in overview:
-            lines += describe_domain(role, overview[role])
+            lines += format_overview(role, overview[role])
             row_count += overview[role]["rows"]
 
     if run.trainer.world_size > 1:
@@ -92,7 +98,7 @@ def _describe_backbone(model: AdaptationModule, row_count: int) -> list[str]:
     """
     network = model.network
     name = network.backbone.description["name"]
-    if name in ("none", "custom"):
+    if name in ("none", "custom"):  # There is no backbone, or it is the user's own module.
         return []
 
     device = "the CPU" if model.device.type == "cpu" else "the GPU"
@@ -101,11 +107,11 @@ def _describe_backbone(model: AdaptationModule, row_count: int) -> list[str]:
 
     lines = [f"Backbone: {name}, frozen, on {device} (--model.backbone)"]
     backbone = FrozenBackbone(network)
-    if not backbone.uses_fast_copy:  # Only a large backbone on a CPU is streamlined.
+    if not backbone.uses_fast_copy:  # Only a large backbone on a CPU has such an optimised copy.
         return lines
 
     input_shape = model.predictor.schema.shape
-    takes_images = len(input_shape) == 3
+    takes_images = len(input_shape) == 3  # (channels, height, width)
     if takes_images:
         seconds = _estimate_embedding_seconds(backbone, input_shape, row_count)
         lines.append(

@@ -2,7 +2,9 @@
 
 The results come as dicts, in the form of their JSON files. In those, a ``verdict`` is a list of
 sentences that judge the result, ``issues`` are warnings with a code each, and ``next_step`` is a
-sentence of advice. Nothing here imports Lightning.
+sentence of advice. A printed score's name begins with ``val/`` for held-out source rows, ``test/``
+for the target's labelled rows, and ``before/`` for the target before adapting. An ``estimate`` is a
+score that was not measured on the target's own labels. Nothing here imports Lightning.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,8 +15,8 @@ from ckb_lightning.core.phrases import format_amount, short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.prediction.predictor import Predictor
 
-#: In a list of facts, the labels are padded to this many characters, so that the values line up.
-_LABEL_WIDTH = 29
+#: In a list of facts, the titles are padded to this many characters, so that the values line up.
+_TITLE_WIDTH = 29
 #: The monitor's table shows at most this many batches, which are the last ones.
 _MAX_SHOWN_BATCHES = 40
 #: A line of that table names at most this many of the columns that have drifted.
@@ -22,8 +24,9 @@ _MAX_SHOWN_COLUMNS = 3
 #: The instructions for labelling name at most this many classes.
 _MAX_SHOWN_CLASSES = 12
 
-#: The scores that are printed, in this order, each with its label.
-_SCORE_LABELS = {
+#: The scores that are printed, in this order, each with its title. The H-score is the harmonic mean
+#: of the accuracy on known classes and the fraction of the unknown rows that are found.
+_SCORE_TITLES = {
     "val/source_accuracy": "source accuracy (held out)",
     "val/source_mae": "source MAE (held out)",
     "val/source_auroc": "source AUROC (held out)",
@@ -47,7 +50,7 @@ _REGRESSION_SCORES = ("val/source_mae", "test/mae", "test/r2")
 class _Fact(NamedTuple):
     """One line of a two-column list, such as "target accuracy" and "91.2% on 500 of 500 rows"."""
 
-    label: str
+    title: str
     value: str
 
 
@@ -68,7 +71,8 @@ def format_fit_result(summary: Mapping[str, Any], folder: Path, checkpoints: Seq
     lines += _format_facts(facts)
     lines.append("")
     lines += _format_advice(summary)
-    # These are the commands, ready to paste, that carry out the next step.
+    # If the next step needs labels, "suggest" is the command that writes a file of rows to label,
+    # and "then" is the one that uses that file.
     for name in ("suggest", "then"):
         if name in summary["commands"]:
             lines.append(f"  {summary['commands'][name]}")
@@ -85,6 +89,8 @@ def _fit_facts(summary: Mapping[str, Any]) -> list[_Fact]:
 
     scores = summary["scores"]
     accuracy_before = scores.get("before/accuracy")
+    # "adaptation" is the adapted network's weight in a prediction. The entry is absent unless the
+    # recommended method ran on a large enough target, and only a 0 counts as not adapted.
     has_adapted = summary.get("adaptation") != 0
     if accuracy_before is not None and has_adapted:
         facts.append(_Fact("accuracy before adapting", f"{accuracy_before:.1%}"))
@@ -93,7 +99,7 @@ def _fit_facts(summary: Mapping[str, Any]) -> list[_Fact]:
     facts += _score_facts(scores, rows["scored"], rows["target"], rows["held_out"])
     if "positive_class" in summary:
         facts.append(_Fact("positive class", summary["positive_class"]))
-    if rows["labelled"]:
+    if rows["labelled"]:  # It counts the rows for which the user gave ``target_labels``.
         text = f"{rows['labelled']:,}, which no score counts"
         facts.append(_Fact("target labels trained on", text))
     return facts
@@ -124,7 +130,7 @@ def format_test_result(
         predictor: The model, whose positive class and threshold are shown if it has them.
     """
     facts = _score_facts(scores, int(scores["test/rows"]), int(scores["test/target_rows"]))
-    if predictor.positive is not None:
+    if predictor.positive is not None:  # It is the index of the class that the user wants to find.
         facts.append(_Fact("positive class", predictor.classes[predictor.positive]))
     threshold = predictor.decision.threshold
     if threshold is not None:
@@ -162,6 +168,8 @@ def _format_guarantee(scores: Mapping[str, float], wanted_accuracy: float, rows_
 
 def format_monitor_result(result: Mapping[str, Any], folder: Path) -> str:
     """Return a table of the last batches, and the advice for the one that most needs attention.
+
+    A batch is a group of the new data's rows, such as one month's.
 
     Args:
         result: The content of ``monitor.json``.
@@ -226,9 +234,9 @@ def format_suggest_result(count: int, path: Path, next_commands: str, schema: Sc
 def _score_facts(
     scores: Mapping[str, float], scored_rows: int, target_rows: int, held_out_rows: int = 0
 ) -> list[_Fact]:
-    """Return a fact for each of the ``scores`` that has a label.
+    """Return a fact for each of the ``scores`` that has a title.
 
-    A score whose label begins with a domain also says how many rows it rests on.
+    A score whose title begins with a domain also says how many rows it rests on.
 
     Args:
         scores: The scores by their logged names, such as ``test/accuracy``.
@@ -237,16 +245,16 @@ def _score_facts(
         held_out_rows: The number of the source's rows that were held out and scored.
     """
     facts = []
-    for name, label in _SCORE_LABELS.items():
+    for name, title in _SCORE_TITLES.items():
         value = scores.get(name)
         if value is None:
             continue
         text = _format_score(name, value)
-        if label.startswith("source"):
+        if title.startswith("source"):
             text += f" on {held_out_rows:,} rows"
-        elif label.startswith("target"):
+        elif title.startswith("target"):
             text += f" on {scored_rows:,} of {target_rows:,} rows"
-        facts.append(_Fact(label, text))
+        facts.append(_Fact(title, text))
     return facts
 
 
@@ -257,7 +265,7 @@ def _format_score(name: str, value: float) -> str:
 
 
 def _format_facts(facts: Sequence[_Fact]) -> list[str]:
-    return [f"  {fact.label:<{_LABEL_WIDTH}}{fact.value}" for fact in facts]
+    return [f"  {fact.title:<{_TITLE_WIDTH}}{fact.value}" for fact in facts]
 
 
 def _format_advice(diagnosis: Mapping[str, Any]) -> list[str]:

@@ -26,7 +26,7 @@ from ckb_lightning.storage.files import check_not_input, unused_path
 #: The exit status of ``ckb monitor --fail_on_drift`` if a new batch has drifted. It differs from
 #: the 2 of a mistake in the command.
 _DRIFT_STATUS = 3
-#: The values of the flags for devices, nodes and precision with which no Trainer is needed.
+#: No Trainer is needed while each flag for devices, nodes and precision has one of these values.
 _VALUES_NEEDING_NO_TRAINER = (None, 1, "1", "auto")
 
 
@@ -74,7 +74,7 @@ def _predict_with_trainer(settings: CommandSettings) -> None:
 
     console.quieten_lightning()
     flags = settings.flags
-    if flags.output:  # The run is not given the configs, and so cannot protect them itself.
+    if flags.output:  # It must not replace a config, and the run is not told of those.
         check_not_input(flags.output, *settings.config_files)
 
     model = {}
@@ -116,9 +116,9 @@ def _test(settings: CommandSettings) -> None:
     wanted_accuracy = settings.flags.wanted_accuracy
     result = serving.test(wanted_accuracy, settings.flags.against)
 
-    has_scores = "test/rows" in result
+    has_scores = "test/rows" in result  # With --against, there may be only the comparison.
     if has_scores:
-        min_rows = rows_needed(wanted_accuracy)
+        min_rows = rows_needed(wanted_accuracy)  # The fewest that can prove that accuracy.
         print(result_texts.format_test_result(result, wanted_accuracy, min_rows, serving.predictor))
     if "against" in result:
         print(*messages.describe_comparison(result["against"]), sep="\n")
@@ -133,6 +133,7 @@ def _suggest(settings: CommandSettings) -> None:
     """Write a CSV file of target rows for someone to label, and say what to do with it."""
     flags = settings.flags
     serving = _load_serving(settings)
+    # A random sample is for checking the model, and suggested rows are for training it.
     default_name = "check.csv" if flags.random else "suggested.csv"
     output = flags.output or unused_path(Path(default_name))
     items = serving.suggest(flags.count, output, flags.random, flags.against)
@@ -173,7 +174,7 @@ def _export(settings: CommandSettings) -> None:
 
     predictor = Predictor.load(flags.ckpt_path, settings.backbone)
     decision = DecisionRequest.from_settings(vars(flags))
-    decision.apply(predictor)
+    decision.apply(predictor)  # It sets any positive class and threshold that were given.
     for path in export(predictor, output):
         print(f"Wrote {path}")
 
@@ -187,5 +188,6 @@ def _load_serving(settings: CommandSettings) -> Serving:
     serving = Serving.from_checkpoint_file(flags.ckpt_path, settings.data, settings.backbone)
     serving.predictor.to(device)
     serving.decision = decision
+    # No output may replace these files.
     serving.protected_files = [*serving.protected_files, *settings.config_files]
     return serving

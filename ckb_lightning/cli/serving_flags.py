@@ -4,7 +4,8 @@
 parsers that import no Lightning. They still accept a fit's whole ``config.yaml``, and take from it
 only the settings that they have. Flags override configs, whatever their order.
 
-A *key* is a setting's dotted name, such as ``data.target``.
+A *key* is a setting's dotted name, such as ``data.target``. A setting is *typed* if it came as a
+flag, and *configured* if it came from a config.
 """
 
 import argparse
@@ -105,7 +106,7 @@ _NEW_TARGET_SETTINGS = (
     "first_label",
     "channels_last",
 )
-#: Those, and the settings that say where the fit's own data is now and which rows to take.
+#: Those, and the further settings of a command that can also read the fit's own target.
 _ANY_TARGET_SETTINGS = (
     *_NEW_TARGET_SETTINGS,
     "target_sheet",
@@ -132,8 +133,8 @@ class CommandSettings:
         flags: The value of every flag of the command, with defaults. For the data, use ``data``.
         data: The data's settings that the user gave, by names such as ``target``. There are no
             defaults, as the checkpoint supplies the rest.
-        backbone: The user's own backbone, if its class was named.
-        logger: A config's ``trainer.logger`` as YAML gives it, if that describes any loggers.
+        backbone: The user's own backbone if its class was named, and otherwise None.
+        logger: A config's ``trainer.logger`` as YAML gives it, or None if that describes no logger.
         config_files: The configs that were read.
     """
 
@@ -164,11 +165,13 @@ def parse(command: str, args: Sequence[str]) -> CommandSettings:
 
     data = select_group(configured, "data")
     typed_data = vars(typed.get("data", Namespace()))
+    # A config's target_labels are for that config's target, and do not go with a typed one.
     if labels_are_for_another_target(config_files, typed_data):
         del data["target_labels"]
     data |= typed_data
 
-    backbone = parser.instantiate(Namespace({"model": flags.model})).model.backbone
+    instantiated = parser.instantiate(Namespace({"model": flags.model}))
+    backbone = instantiated.model.backbone
     logger = configured.get("trainer.logger")
     if not isinstance(logger, dict | list | str):  # True and False describe no logger.
         logger = None
@@ -226,7 +229,8 @@ def _read_configs(config_files: Sequence[Path], command: str) -> dict[str, Any]:
         check_known(settings, known_keys)
         configured |= without_nulls(settings)
 
-    # A custom backbone is a dict with a class path. The checkpoint holds any that goes by a name.
+    # Only a custom backbone is kept, which is a dict with a class path. The checkpoint can rebuild
+    # one that goes by a name.
     if not isinstance(configured.get("model.backbone"), dict):
         configured.pop("model.backbone", None)
     return configured

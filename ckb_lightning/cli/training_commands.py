@@ -1,4 +1,7 @@
-"""The commands that need Lightning's Trainer: ``fit``, ``validate`` and ``benchmark``."""
+"""The commands that need Lightning's Trainer: ``fit``, ``validate`` and ``benchmark``.
+
+A ``Run`` is a model, its data and a Trainer, all made from the command line's settings.
+"""
 
 from ckb_lightning.cli import console, data_summary, result_texts
 from ckb_lightning.runs import folders
@@ -27,5 +30,7 @@ def _fit_and_print(run: Run) -> None:
     run.on_start = data_summary.print_data_summary
     run.callbacks.append(data_summary.TimeForecast())
     run.fit()
+    # Of several processes, only the first prints. The second test serves a fit with no training
+    # loop, whose Trainer never connects them.
     if run.trainer.is_global_zero and folders.is_first_process():
         print(result_texts.format_fit_result(run.summary, run.folder, run.checkpoints()))
