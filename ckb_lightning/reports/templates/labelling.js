@@ -1,143 +1,409 @@
-// An answer is a list with a text for each field, UNSURE, or [] for none.
+// The script of report.html, with which the user labels rows and downloads the labels as CSV.
+//
+// A "card" is an element of the class "question". It shows one row of the target, and has one text
+// field for a class, or in regression one for each value. Its data attributes are:
+//
+//   key      The name under which the browser stores its answer.
+//   earlier  The answer, as JSON, that stands until the user gives one.
+//   cell     The row's name, as the CSV file spells it.
+//   chosen   How the row was chosen, for the CSV file.
+//   mark     The row's fingerprint, for the CSV file.
+//   offered  Set by this script: the text that was last refused.
+//
+// An "answer" is a list with a label for each field, or UNSURE, or [] for none. A "label" is a
+// number as text, the name of one of the model's classes, or a new name after NEW_CLASS_PREFIX.
+// Each <section> of cards has its own count of labels and its own download.
+
+// The answer of a user who cannot tell. It is left out of the download.
+const UNSURE = "unsure";
+// This prefix tells the next fit that a name is meant as a new class, and is no typing slip.
+const NEW_CLASS_PREFIX = "new:";
+// A plain number, such as 1250.5 or -1e3.
+const NUMBER_PATTERN = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
+// With more classes than this, a card has no button for each.
+const MAX_CLASS_BUTTONS = 12;
+// The keys 1 to 9 choose the first classes.
+const HOTKEY_COUNT = 9;
+
+// The page's data, which is ScriptState in reports/page.py. "classes" has pairs of a class's name
+// and its spelling in a CSV file, and is empty in regression. "headers" has the file's column
+// names, and "rest" its lines for the earlier labels that have no card.
 const state = JSON.parse(document.getElementById("state").textContent);
-const cards = [...document.querySelectorAll(".question")];
-const classes = new Map(state.classes);
-const UNSURE = "unsure", NEW = "new:", NUMBER = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
-// With classes that are named by numbers, a digit is the start of a name.
-const hotkeys = state.classes.length > 0 && !state.classes.some(([name]) => /^\d/.test(name));
-const fields = card => [...card.querySelectorAll("input")];
-const unsaved = new Map();
+const csvSpellingOfClass = new Map(state.classes);
+const modelClasses = state.classes.map(([name]) => name);
+const isClassification = modelClasses.length > 0;
+// With classes that are named by numbers, a digit is the start of a name and so no hotkey.
+const hasHotkeys = isClassification && !modelClasses.some(name => /^\d/.test(name));
 
-// Storage is read afresh each time, as another tab may have written to it.
-function answer(card) {
-  let text = unsaved.get(card);
-  try { text ??= localStorage.getItem(`ckb ${card.dataset.key}`); } catch {}
-  return JSON.parse(text ?? card.dataset.earlier);
+const allCards = cardsIn(document);
+// The answers that the browser's storage refused, as JSON by card. They last until the page closes.
+const unstoredAnswers = new Map();
+
+for (const card of allCards) {
+  addChoiceButtons(card);
+  addListeners(card);
+}
+// The event "storage" says that another tab has saved an answer.
+window.addEventListener("storage", showAllAnswers);
+showAllAnswers();
+for (const button of document.querySelectorAll(".bar button")) {
+  button.addEventListener("click", () => downloadLabels(button));
 }
 
-function save(card, value) {
-  try { localStorage.setItem(`ckb ${card.dataset.key}`, JSON.stringify(value)); }
-  catch { unsaved.set(card, JSON.stringify(value)); }
-  show(card);
-  count();
+// Setting a card up
+
+/** Give a card a button for each class, if there are few, and one for "Cannot tell". */
+function addChoiceButtons(card) {
+  if (modelClasses.length <= MAX_CLASS_BUTTONS) {
+    for (const [index, name] of modelClasses.entries()) {
+      let caption = name;
+      if (hasHotkeys && index < HOTKEY_COUNT) {
+        caption = `${name} (${index + 1})`;
+      }
+      addChoiceButton(card, caption, [name]);
+    }
+  }
+  addChoiceButton(card, "Cannot tell (?)", UNSURE);
 }
 
-const isLabelled = card => answer(card) !== UNSURE && answer(card).length > 0;
-const bare = label => classes.has(label) ? label : label.replace(NEW, "");
-const added = () => classes.size ? cards.filter(isLabelled).map(card => answer(card)[0]).filter(label => !classes.has(label)) : [];
-const labels = () => [...new Set([...classes.keys(), ...added()])];
-
-function show(card) {
-  const value = answer(card), known = isLabelled(card);
-  fields(card).forEach((field, n) => field.value = known ? bare(value[n]) : "");
-  const isNew = known && classes.size && !classes.has(value[0]);
-  say(card, known ? `Saved${isNew ? " as a new class" : ""}: ${value.map(bare).join(", ")}` : value === UNSURE ? "Cannot tell" : "", false);
-  card.classList.toggle("done", known || value === UNSURE);
+function addChoiceButton(card, caption, answer) {
+  const button = document.createElement("button");
+  button.textContent = caption;
+  // Neither Tab nor a click gives it the focus, which stays with the fields.
+  button.tabIndex = -1;
+  button.addEventListener("mousedown", event => event.preventDefault());
+  button.addEventListener("click", () => saveAndMoveOn(card, answer));
+  card.querySelector(".choices").append(button);
 }
 
-function say(card, text, refused) {
+function addListeners(card) {
+  for (const field of fieldsOf(card)) {
+    field.addEventListener("focus", () => field.select());
+  }
+  card.addEventListener("focusout", event => onFocusOut(card, event));
+  card.addEventListener("input", event => onInput(card, event));
+  card.addEventListener("keydown", event => onKeyDown(card, event));
+}
+
+// Responding to the user
+
+/** Save what is typed once the focus leaves the card's fields. */
+function onFocusOut(card, event) {
+  const fields = fieldsOf(card);
+  const hasLeftFields = fields.includes(event.target) && !fields.includes(event.relatedTarget);
+  if (hasLeftFields) {
+    saveTypedAnswer(card, { confirmsNewClass: false });
+  }
+}
+
+/** Save a class without waiting for Enter, if it was picked from the list or typed as digits. */
+function onInput(card, event) {
+  const text = event.target.value;
+  if (!isModelClass(text)) {
+    return;
+  }
+
+  // Browsers report a pick from the <datalist> in one of these two ways.
+  const isPicked = !event.inputType || event.inputType === "insertReplacementText";
+  // The class "1" has to wait if the user may be typing "12".
+  const completions = allClassLabels().filter(label => displayName(label).startsWith(text));
+  const isFinishedNumber = /^\d+$/.test(text) && completions.length === 1;
+  if (isPicked || isFinishedNumber) {
+    saveAndMoveOn(card, [text]);
+  }
+}
+
+/** Handle a class's hotkey, "?", Delete and Enter. Any other key is left to the browser. */
+function onKeyDown(card, event) {
+  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) {
+    return;
+  }
+
+  // A field's whole text is selected when it gets the focus. Once some of it is not, the user is
+  // typing, and a key that would edit the text keeps that meaning.
+  const field = event.target;
+  const isInField = fieldsOf(card).includes(field);
+  const isTyping = isInField && field.selectionEnd - field.selectionStart < field.value.length;
+  const hasTextToDelete = isTyping && field.selectionStart < field.value.length;
+  const hotkeyClass = classOfHotkey(event.key);
+
+  if (hotkeyClass !== undefined && !isTyping) {
+    saveAndMoveOn(card, [hotkeyClass]);
+  } else if (event.key === "?" && !isTyping) {
+    saveAndMoveOn(card, UNSURE);
+  } else if (event.key === "Delete" && !hasTextToDelete) {
+    saveAnswer(card, []);
+  } else if (event.key === "Enter" && isInField) {
+    onEnter(card, field);
+  } else {
+    return;
+  }
+  event.preventDefault();
+}
+
+/** Return the name of the class that a key chooses, or undefined if it chooses none. */
+function classOfHotkey(key) {
+  if (!hasHotkeys || !/^[1-9]$/.test(key)) {
+    return undefined;
+  }
+  return modelClasses[Number(key) - 1];
+}
+
+/** Go to the card's next field. From its last, save what is typed and go to the next card. */
+function onEnter(card, field) {
+  const fields = fieldsOf(card);
+  const nextField = fields[fields.indexOf(field) + 1];
+  if (nextField) {
+    nextField.focus();
+    return;
+  }
+
+  // Enter on a name that has just been refused adds it as a new class.
+  const confirmsNewClass = card.dataset.offered === field.value.trim();
+  const isAccepted = saveTypedAnswer(card, { confirmsNewClass });
+  if (isAccepted) {
+    focusNextCard(card);
+  }
+}
+
+function saveAndMoveOn(card, answer) {
+  saveAnswer(card, answer);
+  focusNextCard(card);
+}
+
+/** Focus the section's next card, or after its last one the button that downloads them. */
+function focusNextCard(card) {
+  const section = card.closest("section");
+  const cards = cardsIn(section);
+  const nextCard = cards[cards.indexOf(card) + 1];
+  if (nextCard) {
+    fieldsOf(nextCard)[0].focus();
+  } else {
+    section.querySelector(".bar button").focus();
+  }
+}
+
+// Checking what is typed
+
+/** Save what a card's fields hold, or say why not. Return false if it was refused. */
+function saveTypedAnswer(card, { confirmsNewClass }) {
+  const texts = fieldsOf(card).map(field => field.value.trim());
+
+  // Blank fields clear a label. They leave UNSURE as it is, whose fields are always blank.
+  if (texts.every(text => text === "")) {
+    if (isLabelled(card)) {
+      saveAnswer(card, []);
+    } else {
+      showAnswer(card);
+    }
+    return true;
+  }
+
+  if (isClassification) {
+    return saveTypedClass(card, texts[0], confirmsNewClass);
+  }
+  return saveTypedValues(card, texts);
+}
+
+/** Save the class that a text names in any letter case. A new name has to be confirmed first. */
+function saveTypedClass(card, text, confirmsNewClass) {
+  const name = displayName(text);
+  const matches = allClassLabels().filter(
+    label => displayName(label).toLowerCase() === name.toLowerCase(),
+  );
+  if (matches.length === 0 && !confirmsNewClass) {
+    refuse(card, `No class is called "${name}". Press Enter to add it as a new class.`);
+    return false;
+  }
+
+  const exactMatch = matches.find(label => displayName(label) === name);
+  const label = exactMatch ?? matches[0] ?? NEW_CLASS_PREFIX + name;
+  saveAnswer(card, [label]);
+  return true;
+}
+
+/** Save a regression's values as they were typed, if each is a finite number. */
+function saveTypedValues(card, texts) {
+  const areNumbers = texts.every(text => NUMBER_PATTERN.test(text) && isFinite(text));
+  if (!areNumbers) {
+    refuse(card, "Write a plain number in each field, such as 1250.5, with no commas or units.");
+    return false;
+  }
+
+  saveAnswer(card, texts);
+  return true;
+}
+
+/** Clear a card's answer and say why, but leave the typed texts for the user to correct. */
+function refuse(card, reason) {
+  const fields = fieldsOf(card);
+  const typedTexts = fields.map(field => field.value);
+
+  saveAnswer(card, []); // This also blanks the fields.
+  for (const [index, field] of fields.entries()) {
+    field.value = typedTexts[index];
+  }
+
+  showStatus(card, `Not saved. ${reason}`, { isRefused: true });
+  card.dataset.offered = typedTexts[0].trim();
+}
+
+// Keeping answers
+
+/** Return a card's answer. Storage is read each time, as another tab may have written to it. */
+function answerOf(card) {
+  let json = unstoredAnswers.get(card);
+  try {
+    json ??= localStorage.getItem(storageKey(card));
+  } catch {
+    // The browser allows no storage, so it holds no answer.
+  }
+  return JSON.parse(json ?? card.dataset.earlier);
+}
+
+/** Store a card's answer, and bring the card and the counts up to date. */
+function saveAnswer(card, answer) {
+  const json = JSON.stringify(answer);
+  try {
+    localStorage.setItem(storageKey(card), json);
+  } catch {
+    unstoredAnswers.set(card, json);
+  }
+  showAnswer(card);
+  showProgress();
+}
+
+function storageKey(card) {
+  return `ckb ${card.dataset.key}`;
+}
+
+function isLabelled(card) {
+  const answer = answerOf(card);
+  return answer !== UNSURE && answer.length > 0;
+}
+
+// Classes
+
+function isModelClass(label) {
+  return csvSpellingOfClass.has(label);
+}
+
+/** Return the labels of the model's classes, and then of any new ones among the answers. */
+function allClassLabels() {
+  if (!isClassification) {
+    return [];
+  }
+  const answeredLabels = allCards.filter(isLabelled).map(card => answerOf(card)[0]);
+  return [...new Set([...modelClasses, ...answeredLabels])];
+}
+
+/** Return a label as the page shows it, which for a new class is without its prefix. */
+function displayName(label) {
+  if (isModelClass(label)) {
+    return label;
+  }
+  return label.replace(NEW_CLASS_PREFIX, "");
+}
+
+// Showing answers
+
+/** Show every stored answer. A card whose text was refused keeps that text. */
+function showAllAnswers() {
+  for (const card of allCards) {
+    if (!card.classList.contains("refused")) {
+      showAnswer(card);
+    }
+  }
+  showProgress();
+}
+
+/** Put a card's stored answer in its fields and its status line. */
+function showAnswer(card) {
+  const answer = answerOf(card);
+  const hasLabel = isLabelled(card);
+  for (const [index, field] of fieldsOf(card).entries()) {
+    field.value = hasLabel ? displayName(answer[index]) : "";
+  }
+
+  showStatus(card, describeAnswer(answer), { isRefused: false });
+  card.classList.toggle("done", hasLabel || answer === UNSURE);
+}
+
+function describeAnswer(answer) {
+  if (answer === UNSURE) {
+    return "Cannot tell";
+  }
+  if (answer.length === 0) {
+    return "";
+  }
+
+  const names = answer.map(displayName).join(", ");
+  if (isClassification && !isModelClass(answer[0])) {
+    return `Saved as a new class: ${names}`;
+  }
+  return `Saved: ${names}`;
+}
+
+/** Set a card's status line. That ends any offer to add a refused name as a class. */
+function showStatus(card, text, { isRefused }) {
   card.querySelector(".status").textContent = text;
-  card.classList.toggle("refused", refused);
+  card.classList.toggle("refused", isRefused);
   delete card.dataset.offered;
 }
 
-function count() {
-  const risk = unsaved.size ? " This browser cannot keep them: download before you leave." : "";
+/** Update each section's count of labels, and the list of classes that the fields suggest. */
+function showProgress() {
+  let warning = "";
+  if (unstoredAnswers.size > 0) {
+    warning = " This browser cannot keep them: download before you leave.";
+  }
+
   for (const section of document.querySelectorAll("section")) {
-    const own = [...section.querySelectorAll(".question")];
-    section.querySelector(".progress").textContent = `${own.filter(isLabelled).length} of ${own.length} labelled.${risk}`;
+    const cards = cardsIn(section);
+    const labelledCount = cards.filter(isLabelled).length;
+    const progress = `${labelledCount} of ${cards.length} labelled.${warning}`;
+    section.querySelector(".progress").textContent = progress;
   }
-  document.getElementById("classes").replaceChildren(...labels().map(label => new Option(bare(label))));
+
+  const options = allClassLabels().map(label => new Option(displayName(label)));
+  document.getElementById("classes").replaceChildren(...options);
 }
 
-function moveOn(card) {
-  const section = card.closest("section"), own = [...section.querySelectorAll(".question")];
-  const next = own[own.indexOf(card) + 1];
-  (next ? fields(next)[0] : section.querySelector(".bar button")).focus();
-}
+// Downloading
 
-function choose(card, value) {
-  save(card, value);
-  moveOn(card);
-}
+/** Have the browser save the labels of a button's section as a CSV file. */
+function downloadLabels(button) {
+  // The earlier labels go in the file for the next fit, and not in that of the random sample.
+  const earlierLines = button.id === "download" ? state.rest : [];
+  const labelledCards = cardsIn(button.closest("section")).filter(isLabelled);
+  const lines = [state.headers, ...earlierLines, ...labelledCards.map(csvCells)];
+  const text = lines.map(formatCsvLine).join("");
 
-// Saves what is typed, or says why not. A name that is no class has to be confirmed.
-function commit(card, confirmed) {
-  const typed = fields(card).map(field => field.value.trim());
-  if (typed.every(text => !text)) {
-    if (isLabelled(card)) save(card, []); else show(card);
-    return true;
-  }
-  let value = typed, problem = "";
-  if (classes.size) {
-    typed[0] = bare(typed[0]);
-    const alike = labels().filter(label => bare(label).toLowerCase() === typed[0].toLowerCase());
-    value = [alike.find(label => bare(label) === typed[0]) ?? alike[0] ?? NEW + typed[0]];
-    if (!alike.length && !confirmed) problem = `No class is called "${typed[0]}". Press Enter to add it as a new class.`;
-  } else if (!typed.every(text => NUMBER.test(text) && isFinite(text))) {
-    problem = "Write a plain number in each field, such as 1250.5, with no commas or units.";
-  }
-  if (!problem) {
-    save(card, value);
-    return true;
-  }
-  const kept = fields(card).map(field => field.value);
-  save(card, []);
-  fields(card).forEach((field, n) => field.value = kept[n]);
-  say(card, `Not saved. ${problem}`, true);
-  card.dataset.offered = kept[0].trim();
-  return false;
-}
-
-for (const card of cards) {
-  const own = fields(card), named = state.classes.length <= 12 ? state.classes : [];
-  const choices = named.map(([name], n) => [hotkeys && n < 9 ? `${name} (${n + 1})` : name, [name]]);
-  for (const [text, value] of [...choices, ["Cannot tell (?)", UNSURE]]) {
-    const button = Object.assign(document.createElement("button"), { textContent: text, tabIndex: -1 });
-    button.addEventListener("mousedown", event => event.preventDefault());
-    button.addEventListener("click", () => choose(card, value));
-    card.querySelector(".choices").append(button);
-  }
-  for (const field of own) field.addEventListener("focus", () => field.select());
-  card.addEventListener("focusout", event => own.includes(event.target) && !own.includes(event.relatedTarget) && commit(card, false));
-  card.addEventListener("input", event => {
-    const text = event.target.value, longer = labels().filter(label => bare(label).startsWith(text));
-    const picked = !event.inputType || event.inputType === "insertReplacementText";
-    if (classes.has(text) && (picked || (/^\d+$/.test(text) && longer.length === 1))) choose(card, [text]);
-  });
-  card.addEventListener("keydown", event => {
-    if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-    const field = own.includes(event.target) ? event.target : null;
-    const typing = field && field.selectionEnd - field.selectionStart < field.value.length;
-    const numbered = hotkeys && /^[1-9]$/.test(event.key) && state.classes[event.key - 1];
-    if (numbered && !typing) choose(card, [numbered[0]]);
-    else if (event.key === "?" && !typing) choose(card, UNSURE);
-    else if (event.key === "Delete" && !(typing && field.selectionStart < field.value.length)) save(card, []);
-    else if (event.key !== "Enter" || !field) return;
-    else if (own[own.indexOf(field) + 1]) own[own.indexOf(field) + 1].focus();
-    else if (commit(card, card.dataset.offered === field.value.trim())) moveOn(card);
-    event.preventDefault();
-  });
-}
-
-function refresh() {
-  cards.filter(card => !card.classList.contains("refused")).forEach(show);
-  count();
-}
-window.addEventListener("storage", refresh);
-refresh();
-
-for (const button of document.querySelectorAll(".bar button")) button.addEventListener("click", () => {
-  const own = [...button.closest("section").querySelectorAll(".question")].filter(isLabelled);
-  const rows = [
-    state.headers,
-    ...(button.id === "download" ? state.rest : []),
-    ...own.map(card => [card.dataset.cell, ...answer(card).map(label => classes.get(label) ?? label), card.dataset.chosen, card.dataset.mark]),
-  ];
-  const quote = cell => `"${String(cell).replaceAll('"', '""')}"`;
-  const text = rows.map(row => row.map(quote).join(",") + "\r\n").join("");
+  // The byte order mark tells a spreadsheet that the file is UTF-8.
+  const file = new Blob(["\ufeff", text], { type: "text/csv" });
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob(["\ufeff", text], { type: "text/csv" }));
+  link.href = URL.createObjectURL(file);
   link.download = button.dataset.file;
   link.click();
-});
+}
+
+/** Return the cells of a labelled card's line, in the order of state.headers. */
+function csvCells(card) {
+  const labels = answerOf(card).map(label => csvSpellingOfClass.get(label) ?? label);
+  return [card.dataset.cell, ...labels, card.dataset.chosen, card.dataset.mark];
+}
+
+function formatCsvLine(cells) {
+  const quotedCells = cells.map(cell => `"${String(cell).replaceAll('"', '""')}"`);
+  return quotedCells.join(",") + "\r\n";
+}
+
+// Finding elements
+
+function cardsIn(element) {
+  return [...element.querySelectorAll(".question")];
+}
+
+function fieldsOf(card) {
+  return [...card.querySelectorAll("input")];
+}
