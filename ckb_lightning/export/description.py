@@ -1,7 +1,9 @@
 """The JSON description of an export: what it takes, what it gives, and how to prepare inputs.
 
-It lets someone use the exported model without this package. For a table, a *field* is one of the
-table's own columns with the rule that encodes it, and the *columns* are the numbers that result.
+It lets someone use the exported model without this package. An export is an ONNX model, or a
+``.pt2`` program of ``torch.export``. The facts come from the ``Schema``, which is the model's
+record of its inputs and outputs. For a table, a *field* is one of the table's own columns with the
+rule that encodes it, and the *columns* are the numbers that result.
 """
 
 from dataclasses import asdict
@@ -85,13 +87,15 @@ def describe(predictor: Predictor, tokenizer_name: str) -> dict[str, object]:
         "preprocessing": _PREPROCESSING[schema.kind],
     }
 
-    if schema.unknown:
+    if schema.unknown:  # The name of the output for rows that fit no class.
         description["unknown"] = schema.unknown
     if schema.pixel_range:
-        description["pixel_range"] = schema.pixel_range[:2]  # The values of black and of white.
+        # Images of over 8 bits have such a range. It starts with the values of black and of white.
+        description["pixel_range"] = schema.pixel_range[:2]
     missing_values = schema.reading.get("missing_values")
     if missing_values is not None:
         description["missing_values"] = missing_values
+    # The positive class is the one to find. It is predicted from the threshold's probability on.
     if predictor.decision.threshold is not None and predictor.positive is not None:
         description["positive_class"] = schema.outputs[predictor.positive]
         description["threshold"] = predictor.decision.threshold
@@ -115,10 +119,10 @@ def _table_entries(schema: Schema) -> dict[str, object]:
         return {}
 
     entries: dict[str, object] = {"fields": [asdict(field) for field in schema.fields]}
-    if schema.kind == "texts" and schema.columns:
+    if schema.kind == "texts" and schema.columns:  # A table has further columns beside its texts.
         entries["second_preprocessing"] = f"For the second input, {_TABLE_ENCODING}"
         entries["date_parts"] = DATE_PARTS
-    elif schema.is_encoded:
+    elif schema.is_encoded:  # The table has categories, dates, flags or offsets.
         entries["preprocessing"] = f"For the .pt2 program alone, {_TABLE_ENCODING}"
         entries["date_parts"] = DATE_PARTS
         entries["onnx_inputs"] = _ONNX_TABLE_INPUTS

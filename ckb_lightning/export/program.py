@@ -1,7 +1,8 @@
 """A predictor as the plain function of tensors that an export computes, and the tracing of it.
 
-A ``Predictor`` also reads files and names classes, which no export can do. A ``Program`` keeps only
-the part from tensors to tensors. The ``.pt2`` file is its trace, and ONNX is converted from that.
+A ``Predictor`` is a fitted model, and its ``Schema`` records its inputs and outputs. A predictor
+also reads files and names classes, which no export can do. A ``Program`` keeps only the part from
+tensors to tensors. The ``.pt2`` file is its trace, and ONNX is converted from that.
 """
 
 import copy
@@ -29,7 +30,8 @@ _MAX_BATCH_SIZE = 2**31
 class Program(nn.Module):
     """A frozen float32 copy of a predictor's network, from its inputs to its final outputs.
 
-    It gives a regression's values, or class probabilities. A classifier that decides by a threshold
+    It gives class probabilities, or a regression's values. A classifier may have a threshold, and
+    then predicts its positive class wherever that class's probability reaches it. Such a classifier
     also gives the index of each row's class, as that need not be the likeliest.
 
     Attributes:
@@ -100,8 +102,9 @@ def build_program(predictor: Predictor) -> Program:
 def fill_values(schema: Schema) -> list[float]:
     """Return what stands in for a missing number in each input, which is about the source's median.
 
-    It is empty unless the inputs are a file's own numbers. Where a table has to be encoded first,
-    that step fills its missing cells.
+    The source is the labelled training data. The result is empty unless the inputs are a file's own
+    numbers. Where a table's categories or dates have to be encoded first, that step fills its
+    missing cells.
     """
     if schema.kind != "vectors" or schema.is_encoded:
         return []
@@ -129,7 +132,8 @@ def trace(
 
     Args:
         program: What to record.
-        inputs: Example inputs, of which two rows are used.
+        inputs: Example inputs. Two rows are used, as ``torch.export`` would take a batch size of 1
+            to be fixed.
         shapes: The axes of the inputs that may have any length.
 
     Raises:

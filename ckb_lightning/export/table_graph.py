@@ -1,9 +1,9 @@
 """A table's encoding as ONNX nodes, so that an exported model takes the table's own columns.
 
 The network takes one float32 matrix. A ``Field`` says how one column of the user's table becomes
-some of that matrix's columns: a category becomes one-hot, and a date becomes its days and their
-place in the year, the week and the day. ``readers/fields.py`` does that in Python. This module does
-the same with ONNX operators, and each export checks that the two agree.
+some of that matrix's columns: a category becomes one-hot, and a date becomes its days since 1970
+and their phase in the year, the week and the day. ``readers/fields.py`` does that in Python. This
+module does the same with ONNX operators, and each export checks that the two agree.
 
 In an ONNX graph, values are referred to by name. So every ``str`` that the functions here pass to
 one another is the name of a value, and a *block* is a value of the shape (batch, some columns).
@@ -31,7 +31,7 @@ _REGEX_OPSET = 20
 
 #: An input cannot have the name of an output, nor the empty name, which means "absent" in ONNX.
 _RESERVED_NAMES = ("", "probabilities", "predictions", "values")
-#: The length in days of each cycle that a date has a place in.
+#: The length in days of each cycle that a date has a phase in.
 _CYCLE_DAYS = {"year": 365.2425, "week": 7.0, "day": 1.0}
 #: The index of a text that is none of a field's categories. Its one-hot row is all zeros.
 _NO_CATEGORY = -1
@@ -46,7 +46,7 @@ def prepend_encoder(model: ModelProto, schema: Schema) -> None:
     """Replace a model's one input, the encoded matrix, by an input for each of the table's columns.
 
     Args:
-        model: It is changed in place.
+        model: An ONNX model with exactly one input. It is changed in place.
         schema: The description of the model, with the table's ``fields``.
     """
     graph = model.graph
@@ -171,8 +171,9 @@ def _encode_number_or_date(
 ) -> list[str]:
     """Return the blocks of a column of numbers, or of dates in seconds since 1970.
 
-    They are the value less the field's offset, then any sines and cosines of a date, and then for
-    a flagged field a mark of the missing cells.
+    The first block is the value less the field's ``offset``, with its ``fill`` for a missing cell.
+    Any sines and cosines of a date follow. A ``flagged`` field ends with a block that marks the
+    missing cells. The ``codes`` are numbers, such as -999, that mean "missing" as NaN does.
     """
     column = builder.add("Unsqueeze", input_name, [1])
     is_missing = builder.add("IsNaN", column)
@@ -185,7 +186,8 @@ def _encode_number_or_date(
 
     filled = builder.add("Where", is_missing, float(field.fill), column)
     centred = builder.add("Sub", filled, float(field.offset))
-    if field.reach is not None:  # A date's days stop counting far outside the source's period.
+    if field.reach is not None:
+        # A date's days are cut off this far from the offset, so that no trend goes on for ever.
         centred = builder.add("Max", centred, -field.reach)
         centred = builder.add("Min", centred, field.reach)
 
@@ -198,7 +200,7 @@ def _encode_number_or_date(
 
 
 def _encode_cycle(builder: _GraphBuilder, days: str, part: str) -> str:
-    """Return the block of a part such as "year sin": a wave of the date's place in that cycle."""
+    """Return the block of a part such as "year sin": a wave of the date's phase in that cycle."""
     cycle, wave = part.split()
     if cycle == "week":  # Only the weekday counts, and not the time of day.
         days = builder.add("Floor", days)
@@ -252,7 +254,7 @@ def _look_up_in_any_case(
     for category, index in ascii_categories.items():
         if category.lstrip("-").isdigit():
             table[f"{category}.0"] = index  # pandas writes the code 3 as 3.0.
-    if not table:  # The operator needs at least one entry.
+    if not table:  # LabelEncoder needs at least one entry, and neither of these changes the result.
         table = other_categories or {"": _NO_CATEGORY}
 
     lowered = builder.add("StringNormalizer", input_name, case_change_action="LOWER", locale="C")

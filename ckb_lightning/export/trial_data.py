@@ -1,7 +1,8 @@
 """Made-up inputs, on which an export is traced and then compared with its model.
 
-A checkpoint holds no row of the user's data, so rows are made up from its ``Schema``: numbers of
-about the source's size, missing cells, and every category in several spellings. The seeds are
+A checkpoint holds no row of the user's data, so rows are made up from its ``Schema``, which is the
+model's record of its inputs and outputs. They have numbers of about the size of those in the source
+(the labelled training data), missing cells, and every category in several spellings. The seeds are
 fixed, so an export is always checked on the same rows.
 
 For a table, a *field* is one of its own columns with the rule that encodes it, and the schema's
@@ -45,9 +46,8 @@ def trial_inputs(predictor: Predictor) -> tuple[Tensor, ...]:
     backbone = predictor.network.backbone.description
     if predictor.network.backbone.takes_texts:
         shape = (_N_LARGE_INPUTS, _N_TOKENS)
-        tokens = backbone["padding"] + torch.randint(
-            1, _N_TOKEN_IDS + 1, shape, generator=generator
-        )
+        id_offsets = torch.randint(1, _N_TOKEN_IDS + 1, shape, generator=generator)
+        tokens = backbone["padding"] + id_offsets
         if not schema.columns:
             return (tokens,)
         columns = torch.randn(_N_LARGE_INPUTS, len(schema.columns), generator=generator)
@@ -65,21 +65,23 @@ def trial_table(schema: Schema) -> tuple[list[np.ndarray], Tensor]:
         One array (rows,) for each field, as an ONNX model takes them. And the same rows as this
         package encodes them, as float32 (rows, columns).
     """
-    most_spellings = max(len(_spellings(field)) for field in schema.fields)
-    n_rows = max(_N_VECTORS, most_spellings)
+    max_spellings = max(len(_spellings(field)) for field in schema.fields)
+    n_rows = max(_N_VECTORS, max_spellings)
     vectors = _trial_vectors(schema, n_rows).numpy()
     values_of_column = dict(zip(schema.columns, vectors.T, strict=True))
-    missing_values = schema.reading.get("missing_values")
+    missing_values = schema.reading.get("missing_values")  # The user's own marks, or None.
     rng = np.random.default_rng(0)
 
     onnx_inputs = []
     cells = {}
     for field in schema.fields:
         if field.kind == "category":
-            column = np.resize(np.array(_spellings(field), object), n_rows)
+            spellings = np.array(_spellings(field), object)
+            column = np.resize(spellings, n_rows)  # This repeats them.
         else:
             # A field's first encoded column is the number itself, or the days of a date.
-            column = _trial_numbers(field, values_of_column[field.columns[0]], missing_values, rng)
+            encoded_values = values_of_column[field.columns[0]]
+            column = _trial_numbers(field, encoded_values, missing_values, rng)
         onnx_inputs.append(column)
         cells[field.name] = _as_table_column(field, column)
 
@@ -90,7 +92,8 @@ def _trial_vectors(schema: Schema, n_rows: int) -> Tensor:
     """Return vectors of about the source's size, by undoing the model's scaling on normal noise."""
     width = len(schema.columns) or schema.shape[0]
     noise = torch.randn(n_rows, width, generator=torch.Generator().manual_seed(0))
-    if not schema.own_units:  # All columns share one scale.
+    if not schema.own_units:
+        # All columns share one scale. Their fills, if they have any, are about their medians.
         centre = torch.tensor(fill_values(schema) or 0.0)
         return noise * schema.scale + centre
 

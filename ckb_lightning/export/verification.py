@@ -1,6 +1,8 @@
 """Comparing an export with the model that it was made from, before it is written.
 
-The rows for the comparison are made up, in ``trial_data.py``.
+The rows for the comparison are made up, in ``trial_data.py``. A ``Schema`` is the model's record of
+its inputs and outputs. To *encode* a table is to turn its cells, such as categories and dates, into
+the numbers that the network takes.
 """
 
 from collections.abc import Sequence
@@ -21,8 +23,9 @@ ModelOutputs: TypeAlias = Tensor | tuple[Tensor, ...] | list[np.ndarray]
 _OUTPUT_TOLERANCE = 0.01
 #: An output may also differ by this fraction of its own size.
 _OUTPUT_RELATIVE_TOLERANCE = 1e-5
-#: Rounding can send a row down another branch of a tree, so this fraction of the rows may differ.
-_MAX_DIFFERING_ROWS = 0.1
+#: A model may include boosted trees, in which rounding can send a row down another branch. So this
+#: fraction of the rows may differ.
+_MAX_DIFFERING_FRACTION = 0.1
 #: An encoded cell of a table may differ by this much.
 _ENCODING_TOLERANCE = 1e-3
 #: An encoded cell may also differ by this fraction of its own size.
@@ -49,14 +52,14 @@ def check_same_outputs(
     actual = _first_output(export_outputs)
     differences = np.abs(expected - actual)
 
-    output_scale = np.array(schema.label_std or 1)
+    output_scale = np.array(schema.label_std or 1)  # A classifier's ``label_std`` is empty.
     tolerance = _OUTPUT_TOLERANCE * output_scale + _OUTPUT_RELATIVE_TOLERANCE * np.abs(expected)
     both_are_nan = np.isnan(expected) & np.isnan(actual)
     is_close = (differences <= tolerance) | both_are_nan
     differing_fraction = 1 - is_close.all(1).mean()
 
     only_export_failed = np.isfinite(expected) & ~np.isfinite(actual)
-    if only_export_failed.any() or differing_fraction > _MAX_DIFFERING_ROWS:
+    if only_export_failed.any() or differing_fraction > _MAX_DIFFERING_FRACTION:
         raise InputError(
             f"The {format_name} export predicts otherwise than the model, by up to "
             f"{differences.max():.3g}, so nothing was written. Check that the model's "

@@ -3,6 +3,9 @@
 The model is first reduced to a ``Program``, a plain function of tensors. Its trace is the ``.pt2``
 file, and is converted for the ``.onnx`` file. Each is run beside the program on made-up rows before
 it is written.
+
+A ``Predictor`` is a fitted model, and its ``Schema`` records its inputs and outputs. To *encode* a
+table is to turn its cells, such as categories and dates, into the numbers that the network takes.
 """
 
 import contextlib
@@ -60,7 +63,7 @@ def export(model: object, output: StrPath) -> list[Path]:
             or if the description would replace a file of your own. Nothing is then written.
     """
     predictor = as_predictor(model)
-    if not predictor.schema.shape:
+    if not predictor.schema.shape:  # It is empty if a sample is a list or a dict of tensors.
         raise InputError("A sample has several inputs. Export model.network with torch.export.")
     path_of_format = _model_paths(Path(output).expanduser())
     if ".onnx" in path_of_format:
@@ -74,7 +77,7 @@ def export(model: object, output: StrPath) -> list[Path]:
 
     weight_paths = _write_models(predictor, path_of_format, description)
     tokenizer_paths = []
-    if "tokenizer" in description:
+    if "tokenizer" in description:  # Only a model of texts has one.
         with atomic_write(tokenizer_path) as temporary:
             temporary.write_text(predictor.network.backbone.description["tokenizer"], "utf-8")
         tokenizer_paths.append(tokenizer_path)
@@ -123,7 +126,8 @@ def _write_models(
         # ONNX goes first, so that nothing has been written if its own check fails.
         if ".onnx" in path_of_format:
             onnx_path = path_of_format[".onnx"]
-            converted = _convert_to_onnx(traced, predictor, len(inputs), "threshold" in description)
+            has_threshold = "threshold" in description
+            converted = _convert_to_onnx(traced, predictor, len(inputs), has_threshold)
             converted.model.metadata_props[_DESCRIPTION_KEY] = description_text
             weight_bytes = sum(tensor.nbytes for tensor in traced.state_dict.values())
             if weight_bytes > _MAX_ONNX_BYTES:
@@ -170,6 +174,7 @@ def _write_onnx(path: Path, model: "ModelProto", predictor: Predictor, program: 
     from ckb_lightning.export import table_graph
 
     schema = predictor.schema
+    # The columns beside a table's texts are left for the user to encode, as the description says.
     if schema.is_encoded and schema.kind == "vectors":
         table_graph.prepend_encoder(model, schema)
         onnx_inputs, encoded = trial_table(schema)
