@@ -4,8 +4,9 @@ A ``Diagnosis`` holds the estimated accuracy on the target, how the target diffe
 and a list of ``Issue`` objects, which are warnings with a stable code. ``assess_fit`` makes it, for
 the estimators and for a fit's report. The report adds the issues of the ``check_*`` functions.
 
-The *recommended method* is the package's default: an ensemble labels the target, and estimates its
-own accuracy. Other methods, such as CKB, add terms to a network's loss and make no estimate.
+The *recommended method* is the package's default: an ensemble of simple learners labels the target,
+and estimates its own accuracy. Other methods, such as the conditional kernel Bures distance (CKB),
+add terms to a network's loss and make no estimate. The split "val" is the source's held-out rows.
 """
 
 import copy
@@ -129,6 +130,7 @@ def assess_fit(
     novel_fraction = 0.0
     if data.target is None:
         return Assessment(Diagnosis(None, issues), novel_rows)
+    # The recommended method records its network's weight here, unless the target was too small.
     if training.uses_recommended_method and predictor.estimates.adaptation is None:
         return Assessment(Diagnosis(None, [*issues, SMALL_TARGET]), novel_rows)
 
@@ -157,6 +159,7 @@ def assess_fit(
         issues.append(new_class_issue(novel_fraction))
 
     if reference.estimate is not None:
+        # This lowers the estimate, as the predictions of the novel rows may all be wrong.
         reference.estimate = reference.estimate.allowing_for(novel_fraction)
         if training.is_adapted_by_loss_terms_alone:
             issues += _check_negative_transfer(reference.estimate)
@@ -235,7 +238,8 @@ def check_mixed_statistics(
         if has_running_statistics(layer):
             layer.train()
 
-    logits = network(moved_to(network.head.weight, inputs))
+    inputs = moved_to(network.head.weight, inputs)  # They go to the network's device.
+    logits = network(inputs)
     is_correct = logits.argmax(1).cpu() == labels
     training_accuracy = float(is_correct.float().mean())
     if training_accuracy <= source_accuracy + _MAX_BATCH_NORM_COST:

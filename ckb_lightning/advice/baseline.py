@@ -1,4 +1,8 @@
-"""The score of a model before it adapts, which a fit's report compares the final score with."""
+"""The score of a model before it adapts, which a fit's report compares the final score with.
+
+It goes by the target's *own labels*, which its file happens to hold and no fit trains on. The split
+"test" is the part of the target that is scored.
+"""
 
 from torch import Tensor
 
@@ -15,7 +19,8 @@ def score_before_adapting(predictor: Predictor, data: DomainPair) -> dict[str, f
     The score is only ever reported, and steers nothing.
 
     Returns:
-        The score as "before/accuracy" or "before/mae", or nothing if the target has no labels.
+        The score as "before/accuracy" or "before/mae", or an empty dict if the target has no
+        labels.
     """
     sample = data.split("test").labelled().sample(_MAX_ROWS_SCORED_BEFORE)
     if sample.labels is None or not len(sample):
@@ -37,9 +42,9 @@ def score_unadapted_outputs(
         labels: Class indices (rows,) or values (rows, outputs), with -1 or NaN for none.
 
     Returns:
-        The score as "before/accuracy" or "before/mae", or nothing if no row has a label.
+        The score as "before/accuracy" or "before/mae", or an empty dict if no row has a label.
     """
-    outcomes = predictor.new_outcomes()
+    outcomes = predictor.new_outcomes()  # An empty tally, which ``count`` adds the rows to.
     predictor.count(outcomes, scores, labels)
     measured = outcomes.scores()
 

@@ -2,7 +2,7 @@
 
 Each row gets the name of its batch. That is the row's cell in the column or, if the column holds
 dates, the period that the date falls in, such as "2024-03". A large file is read a piece at a time,
-and each piece is a ``Domain`` whose ``cells`` are the table as the file has it.
+and each piece is a ``Domain`` whose ``raw_table`` is the table as the file has it.
 """
 
 from collections.abc import Sequence
@@ -47,6 +47,7 @@ class BatchNamer:
         self._period = period or "month"
         self._is_day_first = _known_day_order(self._column, data)
 
+        #: Whether the column holds dates. It is None until a piece has a cell that is not blank.
         self._holds_dates: bool | None = None
         if period:
             self._holds_dates = True
@@ -55,7 +56,7 @@ class BatchNamer:
         """Return the name of each row's batch, as an array of strings (rows,).
 
         Raises:
-            InputError: If the piece is no table, lacks the column, or has a date that is none.
+            InputError: If the piece is no table, lacks the column, or has an invalid date.
         """
         cells = self._find_column(piece)
         filled_cells = cells[~is_missing(cells, None)]
@@ -63,7 +64,8 @@ class BatchNamer:
             self._holds_dates = dates.looks_like_dates(filled_cells)
 
         if not self._holds_dates:
-            return pd.Series(class_labels(cells)).fillna(_BLANK).to_numpy(object)
+            texts = pd.Series(class_labels(cells))  # Each cell as a name, or None if it is blank.
+            return texts.fillna(_BLANK).to_numpy(object)
 
         location = f"{piece.name}, column '{cells.name}'"
         days = self._parse_dates(filled_cells, location)
@@ -108,7 +110,10 @@ def batch_sort_key(name: str) -> tuple[bool, Sequence[object]]:
 
 
 def _known_day_order(column: str, data: DomainPair) -> bool | None:
-    """Return whether the day comes first in a column, by the user's setting or else the source."""
+    """Return whether the day comes first in a column's dates, or None if that is not known yet.
+
+    The user's setting decides, or else the column of the same name that the model was trained on.
+    """
     if data.settings["dayfirst"] is not None:
         return data.settings["dayfirst"]
 

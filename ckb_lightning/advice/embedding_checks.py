@@ -4,8 +4,10 @@ One estimates the accuracy of a method that made no estimate of its own. The oth
 rows: a group of target rows that fit no class of the source, and may be a new class. ``assess_fit``
 draws one sample for both.
 
-An *embedding* is the backbone's output for a row. ``target_labels`` are the true labels that the
-user may have given for a few target rows.
+An *embedding* is the backbone's output for a row, which the *bottleneck* reduces to fewer features
+for the head. The *ensemble* is a set of simple learners that label the target, and its *consensus*
+is the weighted mean of their probabilities. ``target_labels`` are the true labels that the user may
+have given for a few target rows, to train on.
 """
 
 from typing import NamedTuple
@@ -29,15 +31,15 @@ from ckb_lightning.prediction.predictor import Predictor
 
 #: The sample has at most this many target rows, if they are vectors.
 _SAMPLED_VECTORS = 2000
-#: It has at most this many, if they are larger inputs such as images.
+#: The sample has at most this many target rows, if they are larger inputs such as images.
 _SAMPLED_LARGE_INPUTS = 800
 #: The sample's limit for source rows is this multiple of its limit for target rows.
 _SOURCE_SAMPLE_FACTOR = 2
 #: Embeddings that are wider than this are replaced by the bottleneck's features.
 _MAX_EMBEDDING_WIDTH = 4096
 
-#: A row is clearly novel this far above the threshold. Known rows that are only hard to classify
-#: lie just above it.
+#: A row is clearly novel if its novelty score is this far above the threshold for being novel.
+#: Known rows that are only hard to classify lie just above that threshold.
 _CLEAR_NOVELTY_MARGIN = 0.6
 #: Clearly novel rows count as a group if they are more than this fraction of the target.
 _MIN_GROUP_FRACTION = 0.05
@@ -105,7 +107,7 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
     """Estimate a model's accuracy on the target by how far a new ensemble agrees with it.
 
     The ensemble is the default method's. It learns from the sample and any ``target_labels``, and
-    only the rows without a label are judged.
+    only the other rows are judged.
 
     Args:
         sample: The embeddings of both domains, with the model's logits.
@@ -113,7 +115,7 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
         steps: How long the model trained. The ensemble's networks train no longer.
 
     Returns:
-        The estimate, or None if every sampled row has a label.
+        The estimate, or None if every sampled row has one of the ``target_labels``.
     """
     target_labels = data.matched_target_labels("target")
     if target_labels is None:
@@ -145,8 +147,8 @@ def find_novel_rows(predictor: Predictor, sample: EmbeddingSample, data: DomainP
     """
     no_rows = sample.target_rows[:0]
 
-    # The search takes each class to be a cluster. That fails if the fit would keep the models that
-    # learnt the source alone (its "stack") at full weight even under a large shift.
+    # The search takes each class to be a cluster. That fails if the fit would keep its "stack", the
+    # models that learnt the source alone, at the full weight of 1 even under a large shift.
     stack = predictor.network.calibration.stack
     are_classes_clusters = stack is None or stack.min_blend_weight < 1
     if not are_classes_clusters:

@@ -22,7 +22,8 @@ class Snapshot(NamedTuple):
     """How a model sees a sample of both domains at one moment. The report draws it.
 
     Attributes:
-        features: The model's representation of each row, (rows, width).
+        features: The model's representation of each row, (rows, width). By default it is the output
+            of the bottleneck, which lies between the backbone and the head.
         labels: The true labels of the source's rows and the predicted ones of the target's, as
             floats. They are class indices (rows,), or values (rows, outputs).
         is_target: Whether each row is from the target, (rows,).
@@ -40,7 +41,8 @@ class FitRecord:
     Attributes:
         training: How the model was trained.
         history: The [step, value] pairs of each logged name. Names start with "train/" for losses,
-            "val/" for validation scores, and "before/" for the target's score before adapting.
+            "val/" for validation scores, and "before/" for the score by the target's own labels
+            before adapting.
         snapshot_before: A snapshot from before adapting, if one was taken.
         previous_model: A model to compare the fitted one with, such as the one that it started
             from.
@@ -65,14 +67,14 @@ def take_snapshot(predictor: Predictor, data: DomainPair, of_embeddings: bool = 
     Args:
         predictor: The model as it stands.
         data: The target, and the source if there is one.
-        of_embeddings: Keep the bottleneck's inputs, in place of its outputs.
+        of_embeddings: Whether to keep the backbone's outputs, in place of the bottleneck's.
 
     Returns:
         The rows of the source, followed by those of the target.
     """
     splits = {"target": data.split("target")}
     if data.source is not None:
-        splits = {"source": data.split("train"), **splits}
+        splits = {"source": data.split("train"), **splits}  # The source's training rows.
 
     features = []
     labels = []

@@ -4,9 +4,12 @@ For a classifier, that is an interval for its accuracy and a confidence above wh
 can be accepted. Each holds with a chance of 95%. For a regression, it is the width of a prediction
 interval. ``ckb test`` and ``ckb predict --interval`` get their figures here.
 
+The labels come from ``data.scoring_split()``. They are the ``target_labels``, which the user gives
+for some target rows, less any that the model was trained on. Failing those, they are the labels
+that the target's file happens to hold. The domain "test" is the part of the target that is scored.
+
 None of this holds for rows that were chosen for being hard, such as those that ``ckb suggest``
-lists, so the functions that take a model first check how the ``target_labels`` were chosen. Those
-are the true labels that the user gives for some target rows.
+lists, so the functions that take a model first check how the ``target_labels`` were chosen.
 """
 
 import math
@@ -49,7 +52,8 @@ def derive_guarantees(
 
     Args:
         predictor: The model to test.
-        data: A target with labels that the model was not trained on.
+        data: A target with labels that the model was not trained on. The caller has checked that
+            there are some.
         wanted_accuracy: The accuracy that accepted predictions should have, as a fraction.
 
     Returns:
@@ -220,7 +224,7 @@ def _prove_accuracy(
 
 def _warn_if_estimate_is_too_high(predictor: Predictor, highest_accuracy: float) -> None:
     """Warn if the interval that the fit estimated lies wholly above the measured one."""
-    if predictor.reference is None:
+    if predictor.reference is None:  # This summary of the fit's data holds its final estimate.
         return
     estimate = predictor.reference.estimate
     if estimate is not None and highest_accuracy < estimate.low:
@@ -265,7 +269,8 @@ def _recognise_suggested_rows(
 ) -> set[int]:
     """Make the model's suggestions again, and return those among ``rows`` if most of them match."""
     candidate_count = min(MAX_CANDIDATES, len(data.domain("test")))
-    if not _MIN_RECOGNISED_ROWS <= len(rows) <= _MAX_RECOGNISED_FRACTION * candidate_count:
+    max_rows = _MAX_RECOGNISED_FRACTION * candidate_count
+    if not _MIN_RECOGNISED_ROWS <= len(rows) <= max_rows:
         return set()
 
     suggested_again = informative_rows(predictor, data, trained_rows, len(rows))

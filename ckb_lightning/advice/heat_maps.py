@@ -4,6 +4,9 @@ The method is HiResCAM (Draelos and Carin, 2020). It takes the backbone's last l
 still has positions in the image, multiplies that output by the gradient of the model's score, and
 sums over the channels. The layer is found by trial, so that convolutional networks and vision
 transformers both work.
+
+A predictor's network runs in three stages: ``embed`` is the backbone with its preprocessing, the
+``bottleneck`` reduces its output, and the ``head`` gives the logits or values.
 """
 
 import math
@@ -38,9 +41,12 @@ def heat_maps(predictor: Predictor, images: Tensor) -> Tensor:
     """
     network = predictor.network
     with torch.inference_mode(False), torch.enable_grad(), evaluating(predictor):
-        # The images require a gradient so that even a frozen backbone's layers get one.
+        # The images require a gradient so that even a frozen backbone's layers get one. A copy
+        # leaves the caller's tensor as it is, and can have a gradient even if that tensor was made
+        # in inference mode.
         images = images.to(network.head.weight).clone().requires_grad_()
 
+        # Any one score of one image will do for finding the layer.
         first_output = images.new_zeros(1, dtype=torch.long)
         trial_score = partial(_explained_scores, predictor, images[:1], first_output)
         layer = _last_spatial_layer(network.backbone, trial_score)
@@ -57,14 +63,15 @@ def heat_maps(predictor: Predictor, images: Tensor) -> Tensor:
 def _contributions(predictor: Predictor, layer: nn.Module, images: Tensor) -> Tensor:
     """Return what each of a layer's positions adds to each image's score, (images, side, side)."""
     if predictor.is_classifier:
-        output_indices = predictor.predict_batch(images)["predictions"].clone()
+        output_indices = predictor.predict_batch(images)["predictions"]
     else:
         output_indices = images.new_zeros(len(images), dtype=torch.long)
 
     score = partial(_explained_scores, predictor, images, output_indices)
     grids = _sum_to_grid(_gradient_times_activation(layer, score))
 
-    # An image with many bands passes through the backbone as several groups of bands.
+    # An image with many channels, such as a satellite's bands, passes through the backbone as
+    # several groups of them. The grids then come group by group, with every image in each.
     grids_by_group = grids.unflatten(0, (-1, len(images)))
     return grids_by_group.sum(0)
 
@@ -105,11 +112,16 @@ def _last_spatial_layer(backbone: nn.Module, score: Callable[[], Tensor]) -> nn.
     spatial_outputs: list[tuple[nn.Module, Tensor]] = []
 
     def keep_if_spatial(layer: nn.Module, _inputs: object, output: object) -> None:
-        if isinstance(output, Tensor) and output.requires_grad and _sum_to_grid(output).numel():
+        if not isinstance(output, Tensor) or not output.requires_grad:
+            return
+        has_positions = _sum_to_grid(output).numel() > 0
+        if has_positions:
             spatial_outputs.append((layer, output))
 
     with ExitStack() as hooks:
         for layer in backbone.modules():
+            # Layers of these kinds also occur within attention, where a shape can be mistaken for a
+            # grid of positions. Attention's weights, for one, are (images, heads, tokens, tokens).
             may_be_within_attention = isinstance(layer, nn.Dropout | nn.Linear | nn.Identity)
             if not may_be_within_attention:
                 hooks.enter_context(layer.register_forward_hook(keep_if_spatial))

@@ -1,8 +1,12 @@
 """Two models on one target: where they disagree, and which of them is better.
 
-``ckb test --against`` and ``ckb suggest --against`` end here, and so does the report of a fit that
-started from an earlier model. Throughout, ``predictor`` is the model in question and ``other`` is
-the one that it is compared with.
+``ckb test --against`` and ``ckb suggest --against`` use this module, and so does the report of a
+fit that started from an earlier model. Throughout, ``predictor`` is the model in question and
+``other`` is the one that it is compared with.
+
+Two kinds of labels can decide: the ``target_labels`` that the user gives for a few rows, or else
+the target's *own labels*, which its file happens to hold. The split "test" is the part of the
+target that is scored.
 """
 
 from typing import Literal, NamedTuple, NotRequired, TypedDict
@@ -131,7 +135,7 @@ def pair_predictions(predictor: Predictor, other: Predictor, data: DomainPair) -
     # Each model reads the target in its own way, as their columns or backbones may differ.
     other_data = _copy_target(data)
     other.to(predictor.network.head.weight.device)
-    other.attach(other_data)
+    other.attach(other_data)  # Attached data is read in that model's form.
 
     rows, predictions = _predict_target(predictor, data)
     other_rows, other_predictions = _predict_target(other, other_data)
@@ -205,7 +209,8 @@ def _suggested_rows(data: DomainPair) -> list[int]:
     target_labels = data.matched_target_labels()
     if target_labels is None:
         return []
-    return [row for row, reason in target_labels.choice_methods.items() if reason == "suggested"]
+    # Rows that are marked "disagreement" do count: they are a random sample for this comparison.
+    return [row for row, method in target_labels.choice_methods.items() if method == "suggested"]
 
 
 def _check_comparable(predictor: Predictor, other: Predictor) -> None:
@@ -239,6 +244,7 @@ def _output_names(predictor: Predictor) -> list[str]:
 
 def _copy_target(data: DomainPair) -> DomainPair:
     """Return a pair that has the same target and settings, and has read nothing yet."""
+    # A DataModule's settings are its ``hparams``, to which Lightning may add private entries.
     settings = {name: value for name, value in data.settings.items() if not name.startswith("_")}
     settings.update(source=None, target=data.target, target_labels=None)
     return DomainPair(**settings)

@@ -2,8 +2,9 @@
 
 A *batch* here is a part of the data that gets a diagnosis of its own: one value or period of the
 column ``--by``, or else all of it. A *piece* is as much of a file as is read at a time, and may
-have rows of many batches. Only running sums are kept of the rows, so memory does not grow with
-them. ``reports.monitor`` writes the result.
+have rows of many batches. Only running sums are kept of the rows, in a ``BatchSummary`` for each
+batch, so memory does not grow with them. The summary's *reference* holds aggregates of the fit's
+source and target, to compare with. ``reports.monitor`` writes the result.
 """
 
 import heapq
@@ -87,6 +88,7 @@ def monitor_batches(
 
     batches: dict[str, _RunningBatch[RowCopy]] = {}
     for piece in data.pieces(by):
+        # These are any ``target_labels``, or else the labels in the file, or None. They only score.
         labels = data.scorable_labels(piece)
         rows_by_batch = _group_rows(_name_rows(piece, namer, data_name))
         if len(batches.keys() | rows_by_batch.keys()) > _MAX_BATCHES:
@@ -129,7 +131,7 @@ class _RunningBatch(Generic[RowCopy]):
 
     def keep_unusual_rows(self, piece: Domain, rows: np.ndarray, embeddings: np.ndarray) -> None:
         """Copy those of a piece's ``rows`` that lie further from the source than the ones kept."""
-        distance_to_beat = -1.0
+        distance_to_beat = -1.0  # Any row beats this, while there is room for more.
         if len(self._unusual_rows) == _UNUSUAL_ROWS_PER_BATCH:
             distance_to_beat = self._unusual_rows[-1].distance
 
@@ -145,7 +147,8 @@ class _RunningBatch(Generic[RowCopy]):
 
     def diagnose(self, name: str, by: str | None) -> MonitoredBatch[RowCopy]:
         """Compare the finished batch with the fit's target, in every column but ``by``."""
-        # Within a batch, the column that defines it has nearly one value, which is no drift.
+        # Within a batch, the column that defines it has nearly one value, which is no drift. The
+        # table's own columns are those of the reference that have the role "input".
         skipped_columns = []
         for index, column in enumerate(self.summary.reference.columns):
             if column.role == "input" and column.name.casefold() == str(by).casefold():

@@ -1,7 +1,9 @@
 """The rules that choose what the user should do next, after a fit and after a monitored batch.
 
-They read a ``Diagnosis``: its estimate of the accuracy, its kind of shift, and the codes of its
-issues, which ``docs/issues.md`` explains. ``reports.messages`` has the sentence for each step.
+They read a ``Diagnosis``: its estimate of the accuracy, the codes of its issues, which
+``docs/issues.md`` explains, and its kind of shift. That is "none", "class_shares" if other shares
+of the classes would explain it, or else "inputs". ``reports.messages`` has the sentence for each
+step.
 
 *Suggested* rows are those whose labels should improve a model most. Only a *random* sample can
 measure a model, or show how common each class is.
@@ -21,7 +23,8 @@ _GOOD_ACCURACY = 0.9
 DAMAGED_COLUMN_ISSUES = {"other_units", "swapped_columns", "new_gaps", "new_categories"}
 #: The kinds of damage that should be mended before anything else is done about a fit.
 _MISREAD_COLUMN_ISSUES = {"other_units", "swapped_columns"}
-#: The issues that leave two explanations open, between which a few labels decide.
+#: The issues that leave two explanations open, between which a few labels decide. "one_class" says
+#: that the predictions have collapsed onto one class.
 _AMBIGUITY_ISSUES = {"ambiguous_shift", "one_class"}
 #: The issues that cast doubt on a model, however good its estimate is.
 _DOUBT_ISSUES = {"estimate_missed", "negative_transfer", "new_class"}
@@ -60,9 +63,10 @@ def choose_fit_step(
 
     Args:
         diagnosis: The fit's estimate and issues.
-        measured_accuracy: The accuracy by the target's labels, or 0 if there is none.
-        scored_rows: How many labelled target rows scored the model.
-        labelled_rows: How many labelled target rows the model was trained on.
+        measured_accuracy: The accuracy by the labels that the target's file holds, which are never
+            trained on. It is 0 without such labels, and in regression.
+        scored_rows: How many of those labels scored the model.
+        labelled_rows: How many ``target_labels`` the user gave for the model to train on.
         is_unadapted_classifier: Whether the fit chose not to adapt a classifier. Such a model uses
             labels to set how common each class is, and so needs a random sample.
     """
@@ -94,7 +98,7 @@ def choose_batch_step(diagnosis: Diagnosis, scored_rows: int) -> BatchStep:
 
     Args:
         diagnosis: The batch's drift and issues.
-        scored_rows: How many of the batch's rows have a label.
+        scored_rows: How many of the batch's rows have a label that scores the model.
     """
     codes = {issue.code for issue in diagnosis.issues}
     is_scored = scored_rows >= MIN_TARGET_ROWS

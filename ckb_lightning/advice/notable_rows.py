@@ -16,7 +16,7 @@ from ckb_lightning.prediction.predictor import Predictor
 #: The kinds of data whose most unusual rows are shown. A table has its moved columns shown instead.
 KINDS_WITH_UNUSUAL_ROWS = ("images", "texts", "signals")
 
-#: Its random sample has at most this many rows.
+#: The page's random sample has at most this many rows.
 _RANDOM_ROWS = 50
 #: The random sample also takes at most one in this many of the target's rows.
 _TARGET_ROWS_PER_RANDOM_ROW = 3
@@ -56,7 +56,8 @@ def choose_rows_to_label(
     test = data.domain("test")
     trained_rows = data.trained_rows("target")
 
-    # The random rows come first, as they would be no random sample without the hard ones.
+    # The random rows are drawn first. Drawn from what the other lists leave, they would lack the
+    # hard rows and be no random sample.
     random_count = min(_RANDOM_ROWS, len(test) // _TARGET_ROWS_PER_RANDOM_ROW)
     random = random_rows(data, data.trained_rows("test"), random_count)
     taken_rows = set(trained_rows)
@@ -64,7 +65,7 @@ def choose_rows_to_label(
         taken_rows.update(random)
 
     novel = [row for row in novel_rows.tolist() if row not in taken_rows]
-    stride = len(novel) // _ROWS_PER_GALLERY + 1
+    stride = len(novel) // _ROWS_PER_GALLERY + 1  # Evenly spaced, they fit into one gallery.
     novel = novel[::stride]
     taken_rows.update(novel)
 
@@ -76,7 +77,7 @@ def least_confident_rows(confidence: np.ndarray) -> list[int]:
     """Return the indices of the lowest confidences. NaN marks a failed row, which is left out."""
     predicted_count = np.isfinite(confidence).sum()
     count = min(_ROWS_PER_GALLERY, predicted_count)
-    return np.argsort(confidence)[:count].tolist()
+    return np.argsort(confidence)[:count].tolist()  # NaN sorts last.
 
 
 def most_unusual_rows(predictor: Predictor, data: DomainPair) -> list[int]:
@@ -84,7 +85,7 @@ def most_unusual_rows(predictor: Predictor, data: DomainPair) -> list[int]:
 
     The result is empty if there was no source, or if the rows are no images, texts or signals.
     """
-    reference = predictor.reference
+    reference = predictor.reference  # Aggregates of the fit's data, such as its classes' centres.
     if reference is None or reference.source is None:
         return []
     if data.schema.kind not in KINDS_WITH_UNUSUAL_ROWS:

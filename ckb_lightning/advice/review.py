@@ -7,6 +7,11 @@ turns it into ``summary.json`` and sentences.
 
 A *diagnosis* is an estimate of the accuracy with a list of issues, each of which has a code. The
 *outcomes* are running sums over a model's predictions, and over any labels that score them.
+
+The target can have two kinds of labels. The user gives ``target_labels`` for a few rows, and the
+fit trains on them. The target's *own labels* are those that its file happens to hold, and only
+score the model. The domain "target" holds the rows that the fit adapts to, and "test" those that it
+predicts and scores. They are the same rows, unless a benchmark has a separate test set.
 """
 
 from dataclasses import dataclass, field, replace
@@ -53,8 +58,9 @@ class RowCounts:
 
     Attributes:
         target: The target rows that were predicted.
-        scored: The target rows whose labels score the model, and were not trained on.
-        labelled: The target rows whose labels were trained on.
+        scored: The target rows whose own labels score the model. None of them was trained on.
+        labelled: The target rows that have ``target_labels``, which were trained on. A fit with
+            neither those nor a source counts the rows that the model learnt in earlier fits.
         held_out: The source rows that were held out, or scored by cross-validation.
     """
 
@@ -92,8 +98,9 @@ class FitReview:
     """The result of ``review_fit``.
 
     Attributes:
-        scores: The final scores by name: "val/" on the held-out source, "test/" by the target's
-            labels, and "before/" by those labels before adapting.
+        scores: The final scores by name: "val/" on the held-out source, "test/" by the target's own
+            labels, and "before/" by those labels before adapting. With both of the last two,
+            "test/gain" is the improvement.
         diagnosis: The estimated accuracy, the shift between the domains, and every issue.
         data: What the fit's data shows.
         comparison: How the model differs from the previous one, if there is one.
@@ -118,8 +125,8 @@ def review_fit(
 ) -> FitReview:
     """Judge a finished fit.
 
-    Given data, this also stores the final estimate of the accuracy in ``predictor.reference``,
-    where monitoring looks for it.
+    Given data, this also stores the final estimate of the accuracy in ``predictor.reference``, the
+    summary of the fit's data that monitoring compares later data with.
 
     Args:
         predictor: The model that has just been fitted.
@@ -150,12 +157,15 @@ def review_fit(
     if record.previous_model is not None and data is not None:
         comparison = compare_models(predictor, record.previous_model, data)
 
+    # This is the adapted network's weight in a prediction. It is 0 if the fit chose not to adapt,
+    # and None if the fit made no such choice.
+    adapted_weight = predictor.estimates.adaptation
     next_step = choose_fit_step(
         diagnosis,
         measured_accuracy=scores.get("test/accuracy", 0),
         scored_rows=rows.scored,
         labelled_rows=rows.labelled,
-        is_unadapted_classifier=predictor.is_classifier and predictor.estimates.adaptation == 0,
+        is_unadapted_classifier=predictor.is_classifier and adapted_weight == 0,
     )
     return FitReview(
         scores=scores,
@@ -211,7 +221,7 @@ def _review_data(
 
     novel_rows = assessment.novel_rows
     unknown_fraction = None
-    if predictor.schema.unknown_index is not None:
+    if predictor.schema.unknown_index is not None:  # The model has an output for unknown rows.
         novel_rows = np.flatnonzero(predictions == predictor.schema.unknown_index)
         unknown_fraction = len(novel_rows) / len(predictions)
         if data.domain("test") is not data.domain("target"):
@@ -229,11 +239,8 @@ def _review_data(
 
     issues = list(assessment.diagnosis.issues)
     source_accuracy = scores.get("val/source_accuracy")
-    if (
-        record.runs_extra_checks
-        and record.training.mixes_statistics
-        and source_accuracy is not None
-    ):
+    checks_batch_norm = record.runs_extra_checks and record.training.mixes_statistics
+    if checks_batch_norm and source_accuracy is not None:
         issues += check_mixed_statistics(predictor, data, source_accuracy)
     issues += check_constant_predictions(predictor.schema, predictions)
     issues += [Issue("data_warning", message) for message in data.warnings]
@@ -271,6 +278,6 @@ def _is_confidence_calibrated(
     # Summed over the labelled rows, the confidence is the number that should be right.
     expected_correct = outcomes.labelled_confidence
     correct = outcomes.measured_classes.correct.sum()
-    sampling_noise = outcomes.n_labelled**0.5
+    sampling_noise = outcomes.n_labelled**0.5  # At least two standard deviations of that number.
     tolerance = _CALIBRATION_TOLERANCE * outcomes.n_labelled + sampling_noise
     return bool(abs(expected_correct - correct) <= tolerance)

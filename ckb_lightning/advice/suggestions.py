@@ -62,12 +62,12 @@ def suggest(
     predictor = as_predictor(model)
     if isinstance(data, DataLoader):
         data = DomainPair(target=data.dataset)
-    predictor.attach(data)
+    predictor.attach(data)  # From here on, the data is read in the model's form.
 
     role: Role = "test" if is_random else "target"
     excluded_rows = _labelled_rows(data, role)
     if against is not None:
-        excluded_rows |= _undecisive_rows(predictor, as_predictor(against), data)
+        excluded_rows |= _indecisive_rows(predictor, as_predictor(against), data)
 
     if is_random:
         rows = random_rows(data, excluded_rows, count)
@@ -82,6 +82,7 @@ def suggest(
 
 def random_rows(data: DomainPair, excluded_rows: Collection[int], count: int) -> list[int]:
     """Return up to ``count`` rows of the domain "test", in a random order that the seed fixes."""
+    # The 1 makes this another stream than the one that the seed alone starts.
     generator = np.random.default_rng([data.settings["seed"], 1])
     rows = generator.permutation(data.split("test").indices)
     is_excluded = np.isin(rows, list(excluded_rows))
@@ -136,7 +137,7 @@ def _labelled_rows(data: DomainPair, role: Role) -> set[int]:
     return rows
 
 
-def _undecisive_rows(predictor: Predictor, other: Predictor, data: DomainPair) -> set[int]:
+def _indecisive_rows(predictor: Predictor, other: Predictor, data: DomainPair) -> set[int]:
     """Return the rows whose labels cannot show which of two models is better.
 
     Those are the rows that either was trained on, and any on which two classifiers agree.
@@ -145,10 +146,10 @@ def _undecisive_rows(predictor: Predictor, other: Predictor, data: DomainPair) -
     if not pair.is_different.any():
         raise InputError("The two models agree on every row, so no label can tell them apart.")
 
-    is_undecisive = ~pair.is_unseen
+    is_indecisive = ~pair.is_unseen  # "Unseen" rows are those that neither model was trained on.
     if predictor.is_classifier:
-        is_undecisive |= ~pair.is_different
-    return set(pair.rows[is_undecisive].tolist())
+        is_indecisive |= ~pair.is_different
+    return set(pair.rows[is_indecisive].tolist())
 
 
 def _is_uncertainty_informative(predictor: Predictor) -> bool:

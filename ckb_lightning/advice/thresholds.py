@@ -2,7 +2,7 @@
 
 A classifier with a threshold predicts its *positive* class, the one that the user wants to find,
 wherever that class's probability reaches the threshold. The flags ``--wanted_recall``,
-``--wanted_precision`` and ``--wanted_false_alarm_rate`` end here.
+``--wanted_precision`` and ``--wanted_false_alarm_rate`` are served here.
 """
 
 from typing import Literal
@@ -41,6 +41,7 @@ def choose_threshold(predictor: Predictor, data: DomainPair, rate: Rate, wanted:
     """
     split, is_source = _choose_rows(predictor, data)
     split = split.sample(_MAX_ROWS)
+    # The model needs ``is_source``, as it may keep each domain's batch statistics apart.
     logits = predictor.outputs_of(split, is_source).scores
     probabilities = logits.softmax(1).numpy()
     positive = predictor.positive
@@ -104,9 +105,9 @@ def _choose_rows(predictor: Predictor, data: DomainPair) -> tuple[Split, bool]:
     """Return the rows to choose a threshold on, and whether they are the source's."""
     if data.unseen_target_labels() is not None:
         return data.scoring_split().labelled(), False
-    if predictor.estimates.has_temperature:
+    if predictor.estimates.has_temperature:  # The fit has calibrated the probabilities.
         return data.unlabelled_target(), False
-    if data.source is not None and len(data.split("val")):
+    if data.source is not None and len(data.split("val")):  # The source's held-out rows.
         return data.split("val"), True
 
     raise InputError(
