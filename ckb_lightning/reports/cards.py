@@ -31,8 +31,8 @@ _MAX_SIGNAL_POINTS = 150
 class Card(TypedDict):
     """One row as a page shows it. The kind of data decides which keys it has.
 
-    The browser stores the user's labels under a digest of a card. A change to the keys, or to their
-    order, would part those labels from their rows.
+    ``page.py`` has the browser store the labels that the user types under a digest of the card. A
+    change to the keys, or to their order, would part those labels from their rows.
 
     Attributes:
         item: The row's name, such as an image's path or a row number.
@@ -58,6 +58,7 @@ class Card(TypedDict):
 def make_card(domain: Domain, row: int) -> Card:
     """Return the card of a domain's row. A table with a column of texts gets cells and a text."""
     card = Card(item=domain.item_name(row))
+    # ``raw_table`` is the table as its file has it. If it lists images, the image is shown instead.
     if domain.raw_table is not None and domain.rows.kind != "images":
         card["cells"] = _table_cells(domain, row)
         card["hidden"] = max(domain.raw_table.shape[1] - _MAX_TABLE_COLUMNS, 0)
@@ -99,8 +100,9 @@ def _numbered_cells(values: Tensor) -> list[tuple[str, str]]:
 
 def _signal_lines(signal: Tensor) -> list[str]:
     """Return the points "x,y x,y ..." of each channel of a signal (channels, time)."""
-    is_recorded = ~signal[0].isnan()
-    signal = signal[:, is_recorded]
+    # A signal that is shorter than the others is padded at its end, with NaN in every channel.
+    is_padding = signal[0].isnan()
+    signal = signal[:, ~is_padding]
     stride = math.ceil(signal.shape[1] / _MAX_SIGNAL_POINTS)
     signal = signal[:_MAX_SIGNAL_CHANNELS, ::stride]
 

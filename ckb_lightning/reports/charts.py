@@ -1,7 +1,8 @@
 """The charts of ``monitor.html``, each of which follows one quantity from batch to batch.
 
-The template draws them as SVG, and this module works out where. A vertical *position* is in percent
-of the chart's height, from 0 at the top to 100 at the bottom.
+A *batch* is a part of the monitored data, such as one month. The template draws the charts as SVG,
+and this module works out where their marks go. A vertical *position* is in percent of the chart's
+height, from 0 at the top to 100 at the bottom.
 """
 
 from collections.abc import Sequence
@@ -119,9 +120,9 @@ def _lay_out(
     batch_names: list[str],
     batch_values: list[dict[Mark, float]],
     task: Task,
-    model_suffix: str = "",
+    model_value_suffix: str = "",
 ) -> Chart:
-    """Put each batch's values on one axis. ``model_suffix`` follows the model's value in text."""
+    """Put each batch's values on one axis. The suffix, such as " estimated", is for the texts."""
     all_values: list[float] = []
     for values in batch_values:
         all_values.extend(values.values())
@@ -131,7 +132,7 @@ def _lay_out(
     for name, values in zip(batch_names, batch_values, strict=True):
         phrases = []
         if "by_model" in values:
-            phrases.append(axis.format(values["by_model"]) + model_suffix)
+            phrases.append(axis.format(values["by_model"]) + model_value_suffix)
         if "by_labels" in values:
             phrases.append(axis.format(values["by_labels"]) + " by labels")
         text = ", ".join(phrases)

@@ -1,7 +1,7 @@
 """The raw material of a fit's report: its predictions, and the labels to compare them with.
 
 ``fit.write_report`` gathers it while it writes ``predictions.csv``. The pictures, the page and the
-metrics for W&B are drawn from it.
+metrics for Weights & Biases are drawn from it.
 """
 
 from dataclasses import dataclass, field
@@ -18,7 +18,8 @@ class Findings:
     """What a finished fit shows.
 
     Predictions and labels are class indices (rows,) with -1 for none, or in regression values
-    (rows, outputs). With the user's own loaders nothing is predicted, and the defaults stay.
+    (rows, outputs) with NaN for none. With the user's own loaders nothing is predicted, and the
+    defaults stay.
 
     Attributes:
         schema: The model's task, and the names of its classes or outputs.
@@ -27,7 +28,8 @@ class Findings:
         predictions: The prediction of each target row.
         confidence: The probability of each target row's predicted class. A regression has none.
         source_labels: The labels of the source's training rows.
-        target_labels: The label of each target row, if the target came with labels.
+        own_target_labels: The label that the target's file holds for each row, or None if it has no
+            labels. They only score the model, so a row that was trained on has none here.
         snapshots: A sample of both domains as the model sees it "after" adapting, and perhaps
             "before". They are taken only if pictures are drawn.
     """
@@ -38,5 +40,5 @@ class Findings:
     predictions: np.ndarray = field(default_factory=lambda: np.empty(0))
     confidence: np.ndarray | None = None
     source_labels: np.ndarray = field(default_factory=lambda: np.empty(0))
-    target_labels: np.ndarray | None = None
+    own_target_labels: np.ndarray | None = None
     snapshots: dict[str, Snapshot] = field(default_factory=dict)

@@ -47,7 +47,7 @@ def write_report(
     """Write ``predictions.csv``, ``summary.json``, the PNG pictures and ``report.html``.
 
     Every process of a distributed fit must call this, because they share the predicting. On the
-    first, it also gives the predictor its final estimate of the accuracy.
+    first process, ``review_fit`` also stores the final estimate of the accuracy in the predictor.
 
     Args:
         folder: Where to write.
@@ -97,10 +97,14 @@ def write_report(
 def _write_predictions(
     path: Path, predictor: Predictor, data: DomainPair, record: FitRecord, probabilities: bool
 ) -> Findings:
-    """Predict the whole target into a CSV file, and return the predictions with the labels."""
+    """Predict the whole target into a CSV file, and return the predictions with the labels.
+
+    The domain "test" is the target, unless a benchmark has a separate test set. Its labels are the
+    target's own, which its file happens to hold and which only score the model.
+    """
     outcomes = predictor.new_outcomes()
     labels = data.split("test").labels
-    target_labels = None if labels is None else labels.numpy()
+    own_labels = None if labels is None else labels.numpy()
 
     predictions = []
     confidences = []
@@ -110,9 +114,10 @@ def _write_predictions(
             first_row = file.count
             batch = file.write(predictor.predict_batch(inputs))
 
+            # The batches have every row in order, and ``write`` joins those of all the processes.
             batch_labels = None
-            if target_labels is not None:
-                batch_labels = target_labels[first_row : file.count]
+            if own_labels is not None:
+                batch_labels = own_labels[first_row : file.count]
             outcomes.add(batch["predictions"], batch.get("probabilities"), batch_labels)
 
             predictions.append(batch["predictions"])
@@ -126,7 +131,7 @@ def _write_predictions(
         predictions=np.concatenate(predictions),
         confidence=np.concatenate(confidences) if confidences else None,
         source_labels=_source_labels(predictor, data),
-        target_labels=target_labels,
+        own_target_labels=own_labels,
     )
 
 
@@ -141,4 +146,6 @@ def _source_labels(predictor: Predictor, data: DomainPair) -> np.ndarray:
             return source.labels.numpy()[source.indices]
 
     class_counts = predictor.schema.counts
-    return np.repeat(np.arange(len(class_counts)), class_counts or 0)
+    if not class_counts:  # The model is a regression, or was trained elsewhere.
+        return np.empty(0, int)
+    return np.repeat(np.arange(len(class_counts)), class_counts)

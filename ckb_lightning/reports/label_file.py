@@ -2,6 +2,10 @@
 
 The filled-in file is then given to a fit or a test as ``target_labels``. The report's page offers
 the same file for download.
+
+An *item* is a row's name, such as an image's path or a row number. The domain "target" holds the
+rows that a fit adapts to, and "test" those that it scores. They are the same rows, unless a
+benchmark has a separate test set.
 """
 
 from collections.abc import Sequence
@@ -26,8 +30,9 @@ def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chos
         path: The file to write.
         items: The names of the rows to label.
         data: The target that they are from.
-        chosen: How they were chosen: "suggested", "random" or "disagreement". Suggested rows are
-            followed by the labels given so far, so that the next fit needs only this file.
+        chosen: How they were chosen: "suggested" to train on, "random" to score the model, or
+            "disagreement" to compare two models. Suggested rows are followed by the labels given so
+            far, so that the next fit needs only this file.
 
     Raises:
         InputError: If the path holds labels or other data, which would be lost.
@@ -38,7 +43,7 @@ def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chos
 
     is_suggested = chosen == "suggested"
     domain = data.domain("target" if is_suggested else "test")
-    if domain.items is None:
+    if domain.items is None:  # The rows have no names, and go by their numbers.
         row_fingerprints = fingerprints(domain, [int(item) for item in items])
     else:
         row_fingerprints = [""] * len(items)
@@ -50,6 +55,7 @@ def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chos
             writer.writerow([escape_formula(item), *blank_labels, chosen, fingerprint])
 
         if is_suggested:
+            # With ``strict``, a class that the model lacks is an error and is not passed over.
             target_labels = data.matched_target_labels("target", strict=True)
             if target_labels is not None:
                 writer.writerows(label_file_lines(data, target_labels.rows))
@@ -67,7 +73,7 @@ def label_file_lines(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
     for row, fingerprint in zip(rows, fingerprints(target, rows), strict=True):
         item = escape_formula(target.item_name(row))
         labels = [escape_formula(cell) for cell in label_cells(data, row)]
-        lines.append([item, *labels, "", fingerprint])
+        lines.append([item, *labels, "", fingerprint])  # The column "chosen" stays blank.
     return lines
 
 
@@ -79,4 +85,5 @@ def label_cells(data: DomainPair, row: int) -> list[str]:
 
     if data.schema.task.is_classification:
         return [data.schema.outputs[int(label)]]
+    # As a float32, 0.1 is written "0.1" and not "0.10000000149011612".
     return [str(np.float32(value)) for value in label.tolist()]

@@ -3,8 +3,9 @@
 The console, the JSON files and the pages all show the same sentences. A function that returns a
 list gives one line for each entry, and none if it has nothing to say.
 
-A *measured* score comes from true labels, and an *estimated* one from the model alone. The *rare
-class* is the class that the user wants to find, if it is uncommon in the source.
+A *measured* score comes from true labels, and an *estimated* one from the model alone. Those labels
+only score the model, unless a function says that they are ``target_labels``, which a fit trains on.
+The *rare class* is the class that the user wants to find, if it is under a quarter of the source.
 """
 
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from ckb_lightning.advice.model_comparison import ModelComparison
 from ckb_lightning.advice.next_steps import BatchStep, FitStep
+from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS
 from ckb_lightning.core.phrases import format_amount
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling import Diagnosis, Estimate
@@ -26,6 +28,7 @@ _MIN_GAIN_PER_CHANGE = 0.15
 _NO_GUARANTEE = "It is no guarantee: no method can see a change in what the labels mean."
 _REFIT_COMMAND = "ckb fit --init_from CHECKPOINT --data.source SOURCE --data.target THESE_ROWS"
 
+#: The target's own labels are those that its file happens to hold.
 UNUSED_LABELS = (
     "The target's own labels only score the model. For it to learn them, make those rows a source."
 )
@@ -37,7 +40,9 @@ FIT_STEP_SENTENCES = {
         "Check the columns that are named above. If they are wrong, mend them and fit again."
     ),
     FitStep.SETTLE_AMBIGUITY: "Label 10 suggested rows, and fit again with them.",
-    FitStep.FIT_ON_SUGGESTED_ROWS: "Label the 30 suggested rows, and fit again with them.",
+    FitStep.FIT_ON_SUGGESTED_ROWS: (
+        f"Label the {DEFAULT_SUGGESTED_ROWS} suggested rows, and fit again with them."
+    ),
     FitStep.FIT_ON_RANDOM_SAMPLE: (
         "Label a random sample, and fit again with it, to learn how common each class is."
     ),
@@ -106,7 +111,8 @@ def describe_estimated_scores(
     """Say what scores the model expects of itself.
 
     Args:
-        diagnosis: It holds the estimate of the accuracy, and the other scores to expect.
+        diagnosis: The ``estimate`` of the accuracy, if there is one, and the other ``expected``
+            scores. A regression has only an expected error.
         rare_class: The name of the class to find, if it is rare.
         follows_measured_scores: Whether the line before this one gives the scores by labels.
     """
@@ -152,6 +158,7 @@ def _describe_rare_class(
     if rare_class is None or "auroc" not in scores:
         return []
 
+    # A recall of 0, or no precision, is taken to mean that no row was predicted as the class.
     if scores["recall"] and "precision" in scores:
         rates = f", a recall of {scores['recall']:.0%} and a precision of {scores['precision']:.0%}"
     else:
@@ -173,7 +180,8 @@ def describe_adaptation(
     Args:
         estimate: The model's estimate of its accuracy, and of what adapting changed.
         adapted_weight: The adapted network's weight in a prediction, from 0 to 1. The rest comes
-            from models that learnt the source alone. It is None if the method blends nothing.
+            from models that learnt the source alone. It is None if the default method, which blends
+            the two, did not run or had too few rows to adapt to.
         measured_gain: How much the accuracy rose or the error fell, if labels show it.
         task: The model's task.
     """
@@ -198,7 +206,7 @@ def describe_adaptation(
 def describe_class_share_update(
     labelled_rows: int, class_name: str, target_share: float, source_share: float
 ) -> str:
-    """Say how the user's labels moved a class's share, in a model that did not otherwise adapt."""
+    """Say how ``target_labels`` moved a class's share, in a model that did not otherwise adapt."""
     return (
         f"The model goes by the source and your {labelled_rows:,} labels, which set how common "
         f"each class is. It expects '{class_name}' in {target_share:.0%} of the target, against "
@@ -234,6 +242,8 @@ def _describe_estimated_gain(estimate: Estimate) -> str:
 
 def describe_comparison(comparison: ModelComparison) -> list[str]:
     """Say how many predictions differ from another model's, and which model is better.
+
+    ``verdict.make_verdict`` replaces the words "the other" in these lines by "the earlier".
 
     Args:
         comparison: The result of comparing the two models in ``advice.model_comparison``.

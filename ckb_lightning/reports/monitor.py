@@ -1,8 +1,9 @@
 """The files of ``ckb monitor``: ``monitor.json``, and the page ``monitor.html``.
 
 New data is split into *batches*, and each is compared with the target that the model was adapted
-to. A batch has *drifted* if it clearly differs from that target. This module checks the request,
-joins the batches to those of earlier calls, sums them up, and writes both files.
+to. A batch has *drifted* if it clearly differs from that target. Its *estimate* holds the scores
+that the model expects there, and its *scores* are measured by any labels. This module checks the
+request, joins the batches to those of earlier calls, sums them up, and writes both files.
 """
 
 import itertools
@@ -76,7 +77,7 @@ def monitor_data(
     _check_split(by, period)
     predictor.new_summary()  # This raises at once if the model has no target to compare with.
     folder = _output_folder(output)
-    predictor.attach(data)
+    predictor.attach(data)  # From here on, the data is read in the model's form.
 
     earlier_batches = []
     if folder is not None:
@@ -145,6 +146,7 @@ def _read_history(path: Path, append: bool, outputs: list[str]) -> list[BatchEnt
         stored: MonitorReport = json.loads(path.read_text("utf-8"))
         is_readable = stored["format_version"] <= MONITOR_VERSION
         has_same_outputs = stored["outputs"] == outputs
+        # A batch is "new" if the last call added it.
         is_from_one_call = all(batch["new"] for batch in stored["batches"])
     except (ValueError, KeyError, TypeError):
         is_readable = False
@@ -208,6 +210,7 @@ def _verdict(batches: list[BatchEntry]) -> list[str]:
         lines.append(f"The labels contradict the estimate in {short_list(contradicted)}.")
 
     if not any(batch["estimate"] for batch in batches):
+        # The diagnosis withholds a regression's estimated error if columns look damaged.
         reason = "the fit had none, or the columns look damaged"
         lines.append(messages.describe_missing_estimate(reason))
     return lines
@@ -226,7 +229,7 @@ def _urgency(batch: BatchEntry) -> tuple[bool, bool, bool, float]:
     has_damaged_columns = bool(codes & DAMAGED_COLUMN_ISSUES)
 
     scores = batch["scores"] or batch["estimate"] or {}
-    accuracy = scores.get("accuracy", 1)
+    accuracy = scores.get("accuracy", 1)  # A batch that has no accuracy ranks as a perfect one.
     return is_estimate_contradicted, has_damaged_columns, batch["drift"], -accuracy
 
 

@@ -25,11 +25,13 @@ class BatchEntry(TypedDict):
         name: The batch's value or period, or the name of the data if it was not split.
         rows: How many rows it has.
         drift: Whether it clearly differs from the target that the model was adapted to.
-        shift: The kind of difference: "none", "class_shares" or "inputs".
+        shift: The kind of difference: "none", "class_shares" if other shares of the classes would
+            explain it, or "inputs".
         columns: The columns that moved, with those that matter most to the predictions first.
         estimate: The scores to expect, with the accuracy's interval from "low" to "high". It is
             None if there is no estimate.
-        labelled: How many rows have a label.
+        labelled: How many rows have a label that scores the model. That is one of the
+            ``target_labels`` if any were given, and else one that the data's file holds.
         scores: The scores by those labels.
         predicted: Each class's share of the predictions, or the mean of each predicted value.
         unusual: The names of the images, texts or signals that are most unlike the source.
@@ -79,6 +81,7 @@ def _make_entry(batch: MonitoredBatch[Card], predictor: Predictor) -> BatchEntry
     cards = batch.unusual_rows
 
     scores = {name: value for name, value in outcomes.scores().items() if name in _STORED_SCORES}
+    # ``predicted`` counts the rows of each class, or sums each of a regression's values.
     mean_predictions = outcomes.predicted / max(outcomes.rows, 1)
 
     verdict = messages.describe_measured_scores(scores, outcomes.n_labelled, predictor.rare_class)

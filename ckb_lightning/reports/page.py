@@ -2,7 +2,8 @@
 
 This module gathers the variables of ``templates/report.html``. A *card* shows one row of the
 target, and a *question* is a card with a field for its label. The page's script keeps the answers
-in the browser, and offers them as a CSV file for the next fit's ``target_labels``.
+in the browser, and offers them as a CSV file for the next fit's ``target_labels``, which are the
+target labels that a fit trains on. *Earlier* labels are those that this fit was given.
 
 The domain "target" holds the rows that the fit adapted to, and "test" those that it predicted. They
 are the same rows, unless a benchmark has a separate test set.
@@ -55,8 +56,10 @@ class Question(Card):
         storage_key: The name under which the browser keeps the answer. It is a digest of the row
             and of the model's classes, so a later report of the same row finds the answer again.
         csv_item: The row's name, as the downloaded CSV file spells it.
-        fingerprint: A short digest by which a label finds its row after a sort. It may be empty.
-        chosen: How the row was chosen: "suggested", "random", or "" if it had a label already.
+        fingerprint: A short digest by which a label finds its row after a sort. It is "" if the
+            rows have names of their own, or are neither texts nor held in memory.
+        chosen: How the row was chosen: "random", "suggested" if it was picked for being hard or for
+            fitting no class, or "" if it had a label already.
         answer: The label that the row had already: a class's name, or each of its values.
     """
 
@@ -108,6 +111,7 @@ def write_page(
 
     target_labels = data.matched_target_labels("target")
     labelled_rows = [] if target_labels is None else target_labels.rows
+
     rows_to_label = choose_rows_to_label(predictor, data, novel_rows)
     earlier = _answered_questions(data, labelled_rows[:_MAX_EARLIER_LABELS])
     suggested = _questions(target, rows_to_label.suggested, "suggested", schema)
@@ -189,7 +193,7 @@ def _add_heat_maps(
     if not rows or domain.rows.kind != "images":
         return
 
-    images = domain.rows.take(np.array(rows)).nan_to_num()
+    images = domain.rows.take(np.array(rows)).nan_to_num()  # An unreadable image comes as NaN.
     try:
         maps = heat_maps(predictor, images)
     except InputError:

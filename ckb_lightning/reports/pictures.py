@@ -1,7 +1,8 @@
-"""The PNG pictures of a finished fit, which its page embeds and W&B receives.
+"""The PNG pictures of a finished fit, which its page embeds and Weights & Biases receives.
 
-Each ``_plot_*`` function turns the fit's ``Findings`` into one figure. None uses pyplot, so the
-user's own figures are left alone.
+They are drawn from the fit's ``Findings``: its logged history, its predictions of the target, any
+labels that the target's file holds, and *snapshots*, which are the model's features of a sample of
+both domains. No picture uses pyplot, so the user's own figures are left alone.
 """
 
 import warnings
@@ -64,7 +65,8 @@ def save_pictures(findings: Findings, folder: Path) -> dict[str, Path]:
 
 def _choose_plots(findings: Findings) -> dict[str, Callable[[Findings], Figure]]:
     plots: dict[str, Callable[[Findings], Figure]] = {}
-    if not findings.record.is_adapted_once:  # Otherwise there was no training loop.
+    has_training_loop = not findings.record.is_adapted_once
+    if has_training_loop:
         plots["curves"] = _plot_curves
     if not findings.snapshots:  # The user's own loaders fed the fit, and nothing was predicted.
         return plots
@@ -72,7 +74,7 @@ def _choose_plots(findings: Findings) -> dict[str, Callable[[Findings], Figure]]
     plots["domains"] = _plot_domains
     if findings.schema.task.is_classification:
         plots["class_shares"] = _plot_class_shares
-        if findings.target_labels is not None:
+        if findings.own_target_labels is not None:
             plots["confusion"] = _plot_confusion
     else:
         plots["predicted_values"] = _plot_predicted_values
@@ -85,7 +87,7 @@ def _plot_curves(findings: Findings) -> Figure:
     loss_axes, score_axes = figure.subplots(1, 2)
 
     for name, points in findings.record.history.items():
-        if "mean_class" in name:
+        if "mean_class" in name:  # The accuracy that is averaged over the classes gets no curve.
             continue
         if name.startswith("train/"):
             steps, values = np.array(points).T
@@ -93,7 +95,8 @@ def _plot_curves(findings: Findings) -> Figure:
         elif name.startswith("val/"):
             steps, values = np.array(points).T
             label = name.removeprefix("val/")
-            linestyle = "--" if "target_" in name else "-"
+            is_score_on_target = "target_" in name
+            linestyle = "--" if is_score_on_target else "-"
             score_axes.plot(steps, values, label=label, marker=".", linestyle=linestyle)
 
     loss_axes.set(title="Loss terms, unweighted", xlabel="step")
@@ -178,10 +181,10 @@ def _plot_class_shares(findings: Findings) -> Figure:
 
 def _plot_confusion(findings: Findings) -> Figure:
     """Plot the confusion matrix of a labelled target, in percent of each true class."""
-    assert findings.target_labels is not None
+    assert findings.own_target_labels is not None
     class_names = findings.schema.outputs
     class_count = len(class_names)
-    counts = _confusion_counts(findings.target_labels, findings.predictions, class_count)
+    counts = _confusion_counts(findings.own_target_labels, findings.predictions, class_count)
     percentages = 100 * counts / counts.sum(1, keepdims=True).clip(1)
 
     side = min(max(5, 0.2 * class_count + 2), 14)
@@ -203,13 +206,14 @@ def _plot_predicted_values(findings: Findings) -> Figure:
     name = findings.schema.outputs[0]
     predictions = findings.predictions[:, 0]
 
-    if findings.target_labels is None:
+    if findings.own_target_labels is None:
         figure = Figure(figsize=(5.5, 4.2), layout="constrained")
         histogram_axes = figure.subplots()
     else:
         figure = Figure(figsize=(10, 4.2), layout="constrained")
         histogram_axes, scatter_axes = figure.subplots(1, 2)
-        _plot_against_labels(scatter_axes, predictions, findings.target_labels[:, 0], name)
+        labels = findings.own_target_labels[:, 0]
+        _plot_against_labels(scatter_axes, predictions, labels, name)
 
     histogram_axes.hist(
         [findings.source_labels[:, 0], predictions[np.isfinite(predictions)]],
@@ -285,13 +289,18 @@ def _in_two_dimensions(features: np.ndarray) -> np.ndarray:
 
     features = np.nan_to_num(features)
     row_count, width = features.shape
-    if row_count < _MIN_TSNE_ROWS or width < 2 or not np.ptp(features, axis=0).any():
-        with_zero_column = np.pad(features, ((0, 0), (0, 1)))
+    is_too_small = row_count < _MIN_TSNE_ROWS or width < 2
+    if is_too_small or _are_rows_equal(features):
+        with_zero_column = np.pad(features, ((0, 0), (0, 1)))  # A single feature needs a second.
         return with_zero_column[:, :2]
 
     perplexity = min(_MAX_PERPLEXITY, row_count / _ROWS_PER_PERPLEXITY)
     tsne = TSNE(perplexity=perplexity, max_iter=_TSNE_ITERATIONS, angle=_TSNE_ANGLE, random_state=0)
     return tsne.fit_transform(features)
+
+
+def _are_rows_equal(features: np.ndarray) -> bool:
+    return not np.ptp(features, axis=0).any()
 
 
 def _class_shares(labels: np.ndarray, class_count: int) -> np.ndarray:

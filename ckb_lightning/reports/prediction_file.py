@@ -35,7 +35,8 @@ class PredictionFile:
         path: The file to write.
         predictor: The model whose predictions it takes.
         probabilities: Whether to add a column for each class.
-        embeddings: Whether to add a column for each of the bottleneck's features.
+        embeddings: Whether to add a column for each feature of the bottleneck, which is the layer
+            before the head.
         radius: In regression, half the width of each output's interval. It adds the columns
             ``low`` and ``high``.
 
@@ -110,7 +111,9 @@ class PredictionFile:
         """Add one batch from each process to the file.
 
         Args:
-            outputs: This process's result of ``Predictor.predict_batch``.
+            outputs: This process's result of ``Predictor.predict_batch``. It has "predictions", the
+                bottleneck's features as "embeddings", and for classes "confidence" and
+                "probabilities".
 
         Returns:
             The same entries for the rows of all the processes together.
@@ -150,6 +153,7 @@ class PredictionFile:
     def _lines(self, batch: dict[str, np.ndarray]) -> Iterator[list[str]]:
         """Yield the cells of each row of a batch, and note the rows that gave no prediction."""
         first_row = self.count - self._rows_before_piece
+        # A row that could not be read comes as NaN, which passes through the network.
         failed_flags = np.isnan(batch["embeddings"]).any(1).tolist()
 
         for index, has_failed in enumerate(failed_flags):
@@ -175,8 +179,9 @@ class PredictionFile:
             cells = [escape_formula(class_name), f"{confidence:.6g}"]
         else:
             cells = [str(value) for value in prediction]
-            for value, radius in zip(prediction, self.radius or (), strict=False):
-                cells += [str(value - radius), str(value + radius)]
+            if self.radius:
+                for value, radius in zip(prediction, self.radius, strict=False):
+                    cells += [str(value - radius), str(value + radius)]
 
         if self.probabilities:
             cells += _format_numbers(batch["probabilities"][index])

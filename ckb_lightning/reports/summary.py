@@ -1,7 +1,11 @@
-"""The content of a fit's ``summary.json``, which the console, the page and W&B also show.
+"""The content of a fit's ``summary.json``, which the console and the page also show.
 
 ``advice.review`` judges the fit. This module lays that review out as plain data, and adds its
 sentences and the commands to run next.
+
+The target can have two kinds of labels. The user gives ``target_labels`` for a few rows, and the
+fit trains on them. The target's *own labels* are those that its file happens to hold, and only
+score the model.
 """
 
 import shlex
@@ -13,6 +17,7 @@ from typing import Any, TypedDict
 from ckb_lightning.advice.model_comparison import ModelComparison
 from ckb_lightning.advice.next_steps import FitStep
 from ckb_lightning.advice.review import DataReview, FitReview
+from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS
 from ckb_lightning.core.errors import Issue
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.networks.embedding import FrozenBackbone
@@ -30,7 +35,7 @@ _MAX_NOVEL_ITEMS = 200
 #: sentences in ``messages.FIT_STEP_SENTENCES`` quote the first two.
 _ROWS_TO_LABEL = {
     FitStep.SETTLE_AMBIGUITY: 10,
-    FitStep.FIT_ON_SUGGESTED_ROWS: 30,
+    FitStep.FIT_ON_SUGGESTED_ROWS: DEFAULT_SUGGESTED_ROWS,
     FitStep.FIT_ON_RANDOM_SAMPLE: 100,
     FitStep.TEST_ON_RANDOM_SAMPLE: 100,
 }
@@ -68,22 +73,25 @@ class Summary(TypedDict, total=False):
     Attributes:
         format_version: The version of this format.
         steps: The number of training steps.
-        scores: The final scores: "val/" on the held-out source, "test/" by the target's labels,
+        scores: The final scores: "val/" on the held-out source, "test/" by the target's own labels,
             and "before/" by those labels before adapting.
-        rows: How many rows the "target" has, how many of them were "scored" and "labelled" for
-            training, and how many of the source were "held_out".
+        rows: How many rows the "target" has, how many of them were "scored" by their own labels or
+            "labelled" by ``target_labels``, and how many of the source were "held_out".
         data: What was read of each domain, and what was inferred about it.
         strange: The target rows that fit no class of the source, if they form a group.
         unknown: The fraction of the target that is predicted as unknown, if the model can do so.
         sources: How much each source counted, if there are several.
         previous: How the model differs from the one that it started from.
-        adaptation: The adapted network's weight in each prediction, from 0 to 1.
+        adaptation: The adapted network's weight in each prediction, from 0 to 1. Models that learnt
+            the source alone have the rest. It is left out if the default method did not run, or had
+            too few rows to adapt to.
         embedding_precision: The precision in which a frozen backbone ran.
         positive_class: The class that the user wants to find.
         threshold: The probability from which that class is predicted, or None for the likeliest.
-        estimate: A classifier's estimated scores, with the accuracy's "low" and "high" ends.
+        estimate: A classifier's estimated scores, with the accuracy's "low" and "high" ends, or
+            None if there is no estimate.
         confidence_is_calibrated: Whether a confidence can be read as the chance of being right.
-        estimated_mae: A regression's estimated mean absolute error.
+        estimated_mae: A regression's estimated mean absolute error, or None if there is none.
         changed: The fraction of the predictions that adapting changed.
         estimated_gain: How much accuracy adapting is estimated to have gained.
         shift: How the target differs from the source.
@@ -176,7 +184,7 @@ def _model_entries(predictor: Predictor) -> Summary:
     entries = Summary()
     if predictor.estimates.adaptation is not None:
         entries["adaptation"] = predictor.estimates.adaptation
-    if predictor.network.takes_embeddings:
+    if predictor.network.takes_embeddings:  # A frozen backbone embedded the rows beforehand.
         entries["embedding_precision"] = FrozenBackbone(predictor.network).precision
     if predictor.positive is not None:
         entries["positive_class"] = predictor.classes[predictor.positive]

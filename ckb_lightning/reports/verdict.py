@@ -5,7 +5,11 @@ domains. This module chooses and orders them from the fit's review, and ``messag
 
 The *recommended method* is the package's default. It blends an adapted network with models that
 learnt the source alone, and ``estimates.adaptation`` is the adapted network's weight. That is 0 if
-it chose not to adapt, and None if it did not run.
+it chose not to adapt. It is None if the method did not run, or if the target had too few rows.
+
+The review counts two kinds of labelled target rows. ``rows.labelled`` have ``target_labels``, which
+the user gave for the fit to train on. ``rows.scored`` have the target's own labels, which its file
+happens to hold and which only score the model.
 """
 
 import numpy as np
@@ -30,7 +34,7 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
     lines = _describe_quality(predictor, review, findings)
 
     unknown_fraction = review.data.unknown_fraction
-    if unknown_fraction is not None:
+    if unknown_fraction is not None:  # The model has an output for rows that fit no class.
         total_rows = review.data.rows.target
         unknown_rows = round(unknown_fraction * total_rows)
         unknown_class = str(predictor.schema.unknown)
@@ -40,6 +44,8 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
     lines += describe_drift(review.diagnosis, "the source", predictor.schema.task)
 
     if review.comparison is not None:
+        # The lines are worded for any two models, and the first speaks of "the other model's"
+        # predictions. Here that model is the one that the fit started from.
         for line in messages.describe_comparison(review.comparison):
             lines.append(line.replace("the other", "the earlier"))
     if review.data.source_weights:
@@ -52,7 +58,7 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
     if predictor.is_classifier:
         lines.append(messages.describe_calibration(review.is_confidence_calibrated))
 
-    # A user whose target has many labels would wonder why the next step asks for some.
+    # A user whose target has many labels of its own would wonder why the next step asks for some.
     refitting_steps = (FitStep.FIT_ON_SUGGESTED_ROWS, FitStep.FIT_ON_RANDOM_SAMPLE)
     if review.next_step in refitting_steps and review.data.rows.scored >= MIN_SCORED_ROWS:
         lines.append(messages.UNUSED_LABELS)
@@ -60,7 +66,7 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
 
 
 def _describe_quality(predictor: Predictor, review: FitReview, findings: Findings) -> list[str]:
-    """Give the scores by any labels, and then the estimate or why there is none."""
+    """Give the scores by the target's own labels, and then the estimate or why there is none."""
     outcomes = findings.outcomes
     rare_class = predictor.rare_class
     measured = messages.describe_measured_scores(outcomes.scores(), outcomes.n_labelled, rare_class)
@@ -75,11 +81,14 @@ def _describe_quality(predictor: Predictor, review: FitReview, findings: Finding
 
 
 def _reason_for_missing_estimate(predictor: Predictor, training: Training) -> str:
-    if predictor.schema.unknown is not None:
+    """Return the likely reason why the diagnosis has no estimate, to follow "because"."""
+    if predictor.schema.unknown is not None:  # ``open_set`` added an output for unknown rows.
         return "with open_set nothing shows how many of the unknown rows were missed"
     if not training.has_source:
         return "with no source there are no labelled rows to check the model on"
     if training.uses_recommended_method:
+        # Which of the two it was is not recorded. The diagnosis withholds a regression's estimated
+        # error if columns look damaged, as by a change of units.
         return "the target has too few rows without a label, or its columns look damaged"
     return "only method/recommended always gives one"
 
@@ -91,7 +100,10 @@ def _describe_effect_of_adapting(
     adapted_weight = predictor.estimates.adaptation
     labelled_rows = review.data.rows.labelled
     is_unadapted_classifier = predictor.is_classifier and adapted_weight == 0
-    if is_unadapted_classifier and labelled_rows and sum(predictor.schema.counts):
+    # ``counts`` has the source's rows in each class. A model that was trained elsewhere has none.
+    knows_source_shares = sum(predictor.schema.counts) > 0
+    if is_unadapted_classifier and labelled_rows and knows_source_shares:
+        # Such a model uses the ``target_labels`` to set how common each class is.
         return [_describe_most_grown_class(predictor, findings, labelled_rows)]
 
     training = findings.record.training
@@ -100,13 +112,13 @@ def _describe_effect_of_adapting(
         return []
 
     estimate = review.diagnosis.estimate
-    measured_gain = review.scores.get("test/gain")
+    measured_gain = review.scores.get("test/gain")  # It is by the target's own labels, if any.
     task = predictor.schema.task
     return [messages.describe_adaptation(estimate, adapted_weight, measured_gain, task)]
 
 
 def _describe_most_grown_class(predictor: Predictor, findings: Findings, labelled_rows: int) -> str:
-    """Name the class whose share the user's labels raised most, from the source to the target."""
+    """Name the class whose share the ``target_labels`` raised most above the source's."""
     source_counts = np.array(predictor.schema.counts)
     source_shares = source_counts / source_counts.sum()
     target_shares = findings.outcomes.mean_probabilities()
