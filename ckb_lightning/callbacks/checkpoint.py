@@ -1,4 +1,9 @@
-"""The callback that keeps a run's ``last.ckpt`` up to date, so that a killed run can resume."""
+"""The callback that keeps a run's ``last.ckpt`` up to date, so that a killed run can resume.
+
+Its ``on_*`` methods are hooks of Lightning's ``Callback``, which the Trainer calls. The base class
+``Checkpoint`` only marks it as one that saves: the Trainer then runs it after the other callbacks,
+and adds no ``ModelCheckpoint`` of its own.
+"""
 
 import time
 from pathlib import Path
@@ -36,7 +41,8 @@ class LastCheckpoint(Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:  # type: ignore[override]
         batches_in_epoch = trainer.fit_loop.epoch_loop.batch_progress.current.ready
         is_accumulating_gradients = batches_in_epoch % trainer.accumulate_grad_batches != 0
-        # After the last batch, the end of the epoch saves anyway.
+        # A checkpoint would lack the gradients accumulated so far. After the last batch, the end of
+        # the epoch saves anyway.
         if is_accumulating_gradients or trainer.is_last_batch:
             return
 
@@ -60,7 +66,7 @@ class LastCheckpoint(Checkpoint):
                 self._save(trainer)
 
     def offer_to_loggers(self, trainer: Trainer) -> None:
-        """Have W&B upload the file, if its logger was made with ``log_model``."""
+        """Have Weights & Biases upload the file, if its logger was made with ``log_model``."""
         # A logger takes a checkpoint only as the attribute of a ModelCheckpoint.
         self._offered_checkpoint = ModelCheckpoint()
         self._offered_checkpoint.last_model_path = str(self.path)

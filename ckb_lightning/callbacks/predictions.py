@@ -1,6 +1,7 @@
 """The callback that writes the results of ``trainer.predict`` to a CSV file.
 
-It opens, feeds and closes a ``PredictionFile``, which decides the file's columns.
+It opens, feeds and closes a ``PredictionFile``, which decides the file's columns. Its ``on_*``
+methods are hooks of Lightning's ``Callback``, which the Trainer calls.
 """
 
 from contextlib import ExitStack
@@ -61,9 +62,10 @@ class PredictionWriter(Callback):
         if data is None:
             return
 
-        predicted_domain = data.domain("test")
+        predicted_domain = data.domain("test")  # The target, or a benchmark's separate test set.
         file.name_rows_by(predicted_domain)
         if trainer.is_global_zero:
+            # The reference holds aggregates of the fit's data, to compare these columns with.
             column_check = ColumnCheck(predictor.schema, predictor.reference)
             column_check.add(predicted_domain)
             column_check.warn()
@@ -75,6 +77,7 @@ class PredictionWriter(Callback):
         self.count = self._file.count
 
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
+        """Close the file, which only now appears under its name."""
         self._open_files.close()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
@@ -87,4 +90,4 @@ def _find_predictor(module: LightningModule) -> Predictor:
     for submodule in module.modules():
         if hasattr(submodule, "predictor"):
             return as_predictor(submodule)
-    return as_predictor(module)
+    return as_predictor(module)  # This raises the error that says what the module should be.

@@ -9,14 +9,18 @@ from tqdm.auto import tqdm
 
 #: On a terminal, the bar is redrawn at most once in this many seconds.
 _TERMINAL_REFRESH_SECONDS = 0.2
-#: The same interval where the output goes to a file or a pipe.
+#: In a file or a pipe, the bar is redrawn at most once in this many seconds.
 _FILE_REFRESH_SECONDS = 10
 #: The loss and the scores beside the bar are updated once in this many steps.
 _STEPS_BETWEEN_METRICS = 10
 
 
 class RunProgress(ProgressBar):
-    """One bar that counts the steps of a whole run, where Lightning's count those of an epoch."""
+    """One bar that counts the steps of a whole run, where Lightning's count those of an epoch.
+
+    Every method overrides one of Lightning's ``ProgressBar``. The Trainer calls the ``on_*`` hooks,
+    and the base class calls ``disable`` on every process but the first.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -3,6 +3,10 @@
 While the model trains, it keeps a history of the logged losses and scores. At the step at which
 adapting begins, it also scores the model and takes a *snapshot*, which is a sample of both domains'
 features. The report compares the final model with those. ``reports.fit`` writes the files.
+
+The ``on_*`` methods, ``state_dict`` and ``load_state_dict`` are hooks of Lightning's ``Callback``,
+which the Trainer calls. ``paired_data`` gives the Trainer's source and target, or None if the
+user's own loaders feed it. W&B is Weights & Biases.
 """
 
 from collections.abc import Mapping
@@ -64,7 +68,7 @@ class FitReport(Callback):
         self._snapshot_before: Snapshot | None = None
 
     def state_dict(self) -> dict[str, History]:
-        """Return the history alone. The snapshot is left out, as a checkpoint may hold no row."""
+        """Return the history alone. The snapshot is left out, as a checkpoint must hold no row."""
         return {"history": self._history}
 
     def load_state_dict(self, state_dict: dict[str, History]) -> None:
@@ -101,7 +105,7 @@ class FitReport(Callback):
         if self.pictures and self._snapshot_before is None:
             self._snapshot_before = take_snapshot(model.predictor, data)
 
-        # An untrained network is no baseline.
+        # An untrained network is no baseline. A "warm start" begins with a trained one.
         is_trained = trainer.global_step > 0 or model.warm_start
         if is_trained and trainer.enable_validation:
             self._record(trainer, score_before_adapting(model.predictor, data))
@@ -147,11 +151,9 @@ class FitReport(Callback):
     def _validate_last_step(self, trainer: Trainer, model: AdaptationModule) -> None:
         """Validate the final weights, if the run stopped within an epoch and so has not."""
         data = paired_data(trainer)
-        if (
-            data is None
-            or not trainer.enable_validation
-            or self._has_validated(trainer.global_step)
-        ):
+        if data is None or not trainer.enable_validation:
+            return
+        if self._has_validated(trainer.global_step):
             return
 
         scores = validation_scores(model.predictor, data)
@@ -195,9 +197,11 @@ def _first_adapting_step(model: AdaptationModule) -> int | None:
 
 
 def _describe_training(model: AdaptationModule, trainer: Trainer) -> Training:
+    """Return how a module was trained. Its objective holds the loss terms that adapt it."""
     context = model.objective.context
     return Training(
         steps=trainer.global_step,
+        # Under a Trainer, the package's default method runs as the callback ``SelfTraining``.
         uses_recommended_method=model.self_training is not None,
         has_loss_terms=bool(model.objective.terms),
         has_fixed_embeddings=context.fixed_embeddings,

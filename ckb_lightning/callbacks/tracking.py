@@ -18,7 +18,7 @@ from ckb_lightning.reports.fit import WrittenReport
 from ckb_lightning.reports.monitored_batches import BatchEntry
 from ckb_lightning.storage.shipped_configs import method_name
 
-#: Only the first this many classes get metrics of their own.
+#: At most this many classes get metrics of their own, counting from the first.
 _MAX_CLASSES = 200
 
 
@@ -44,7 +44,7 @@ def run_identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, 
         return names
 
     for role in ("source", "target"):
-        paths = data.settings[role]
+        paths = data.settings[role]  # The settings hold no data that was given in memory.
         if not paths:
             continue
         if not isinstance(paths, list):
@@ -81,7 +81,7 @@ def send_fit(logger: WandbLogger, report: WrittenReport, log_report: bool) -> No
     run.summary.update({"verdict": summary["verdict"], "next_step": summary["next_step"]})
     run.summary["issues"] = [issue["code"] for issue in summary["issues"]]
 
-    if summary.get("estimate"):
+    if summary.get("estimate"):  # A regression lacks the key, and with no estimate it is None.
         estimate = summary["estimate"] | {"gain": summary["estimated_gain"]}
         logger.log_metrics(_with_prefix("estimate/", estimate))
 
@@ -135,7 +135,10 @@ def _batch_metrics(batch: BatchEntry) -> dict[str, float]:
 
 
 def _per_class_metrics(findings: Findings) -> dict[str, float]:
-    """Return each class's share of the predictions, and with labels its recall and precision."""
+    """Return each class's share of the predictions, and its recall and precision.
+
+    The last two go by the labels in the target's file. They are NaN and left out where undefined.
+    """
     outcomes = findings.outcomes
     values_by_metric = {
         "share": outcomes.predicted / max(outcomes.rows, 1),
