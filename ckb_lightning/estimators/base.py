@@ -1,11 +1,12 @@
 """What the classifier and the regressor share: checking ``X``, running the fit, and scoring rows.
 
-The estimators hold no method of their own. They hand their arguments to the readers that
+The estimators do not implement the method themselves. They hand their arguments to the readers that
 ``ckb fit`` uses, run the same fit, and keep the resulting ``Predictor``, which is the model that
-predicts. Its ``Schema`` describes its inputs and outputs.
+predicts. Its ``Schema`` describes its inputs and outputs. A ``Recipe`` holds the method's settings,
+such as the *learners*, which are the simple models that give pseudo-labels to the target.
 
 ``X`` and ``y`` are the *source*, which has labels. ``X_target`` is the *target*, the data to adapt
-to, which has few labels or none.
+to. ``y_target`` may label a few of its rows, and is trained on.
 """
 
 import os
@@ -37,7 +38,7 @@ from ckb_lightning.estimators.data import (
     ArrayPair,
     Matrix,
     MatrixLike,
-    TargetLabels,
+    TargetLabelsLike,
     VectorLike,
 )
 from ckb_lightning.labelling import Diagnosis, Learner
@@ -106,6 +107,7 @@ class AdaptiveEstimator(BaseEstimator):
         return {name: getattr(self, name) for name in _READ_SETTINGS}
 
     def __sklearn_tags__(self) -> Tags:
+        """Tell scikit-learn's checks and meta-estimators that ``X`` may be sparse, or hold NaN."""
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = True
@@ -138,14 +140,16 @@ class AdaptiveEstimator(BaseEstimator):
             source_schema = data.infer_schema(self.task)
             data.use_schema(self._extend_schema(source_schema))
             schema = data.add_classes(warm_start=False)  # Those that only ``y_target`` has.
-            data.begin_fit(needs_target=False)
+            data.begin_fit(needs_target=False)  # It checks that the two domains differ.
 
             predictor = _untrained_predictor(schema)
-            result = adapt_predictor(predictor, data, self._extend_recipe(recipe, schema))
+            recipe = self._extend_recipe(recipe, schema)
+            result = adapt_predictor(predictor, data, recipe)  # It fits the predictor in place.
             assessment = assess_fit(predictor, data, Training(recipe.steps))
 
         self.diagnosis_ = assessment.diagnosis
         self.predictor_ = predictor
+        # The adapted network's weight is None with no target, or with too few rows to adapt to.
         self.adaptation_ = predictor.estimates.adaptation or 0.0
         self.learner_weights_ = result.learner_weights
         self.source_weights_ = predictor.estimates.source_weights
@@ -173,7 +177,7 @@ class AdaptiveEstimator(BaseEstimator):
         X: MatrixLike,
         y: VectorLike | None,
         X_target: MatrixLike | None,
-        y_target: TargetLabels | None,
+        y_target: TargetLabelsLike | None,
     ) -> tuple[Matrix, Matrix | None]:
         """Check that ``fit``'s arguments go together, and return ``X`` and ``X_target`` checked."""
         if y is None:
@@ -205,6 +209,7 @@ class AdaptiveEstimator(BaseEstimator):
         if isinstance(X, Tensor):
             X = as_array(X)
         if reset:
+            # None stands for a source that is a matrix.
             self._frame_columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
 
         if self._frame_columns is None:
@@ -229,7 +234,7 @@ class AdaptiveEstimator(BaseEstimator):
         A later DataFrame is left to the readers, which match its columns to the source's by name.
         A later array must have the source's columns in order, and gets their names.
         """
-        if reset:
+        if reset:  # This only sets ``n_features_in_`` and ``feature_names_in_``.
             validate_data(self, X, skip_check_array=True)
 
         if isinstance(X, pd.DataFrame):

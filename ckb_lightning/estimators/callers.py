@@ -99,8 +99,10 @@ def _check_cross_validation(
     """
     was_cut = False
     if training_indices is not None:
-        was_cut = _count_rows(X_target) == len(training_indices) < _count_rows(whole_X)
+        n_fold_rows = len(training_indices)
+        was_cut = _count_rows(X_target) == n_fold_rows and n_fold_rows < _count_rows(whole_X)
 
+    # A dict or a Series of another length than the cut ``X_target`` cannot have been cut with it.
     labels_name_rows = False
     if isinstance(y_target, Mapping | pd.Series):
         labels_name_rows = len(y_target) != _count_rows(X_target)

@@ -2,7 +2,12 @@
 
 The fitted model, ``predictor_``, knows its classes as text and in an order of its own. This module
 translates between those *outputs* and scikit-learn's ``classes_``, which are the user's labels in
-their own type, sorted.
+their own type, sorted. Its ``Schema`` names the outputs, and a ``Recipe`` holds the method's
+settings.
+
+The base class ``AdaptiveEstimator`` checks the rows in ``_validate_domains``, and gives logits in
+``_predict_scores``. Its ``_fit_predictor`` runs the fit, calls the overrides ``_extend_schema`` and
+``_extend_recipe`` on the way, and sets most fitted attributes.
 """
 
 from collections.abc import Mapping
@@ -24,7 +29,7 @@ from ckb_lightning.estimators.base import AdaptiveEstimator
 from ckb_lightning.estimators.data import (
     Matrix,
     MatrixLike,
-    TargetLabels,
+    TargetLabelsLike,
     VectorLike,
     labels_by_position,
     refuse_minus_one_as_mark,
@@ -77,7 +82,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         diagnosis_: A ``Diagnosis`` with the estimated accuracy on the target, what moved between
             the domains, and any issues.
         adaptation_: The adapted network's weight in a prediction, from 0 to 1. The stack has the
-            rest. It is 0 if there was no target to adapt to.
+            rest. It is 0 if the fit chose not to adapt, or had too few target rows or none.
         learner_weights_: Each learner's weight in the pseudo-labels, by name.
         source_weights_: With several sources, each one's weight in the pseudo-labels, in the sorted
             order of their ids.
@@ -136,7 +141,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         y: VectorLike,
         *,
         X_target: MatrixLike | None = None,
-        y_target: TargetLabels | None = None,
+        y_target: TargetLabelsLike | None = None,
         source_ids: VectorLike | None = None,
     ) -> Self:
         """Learn the source, and adapt to the target. With no target, it is an ordinary classifier.
@@ -185,6 +190,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
             One of ``classes_`` for each row, of shape (n_samples,).
         """
         logits = self._predict_scores(X)
+        # ``decode`` takes the likeliest output, unless the predictor has been given a threshold.
         predicted_outputs = self.predictor_.decode(logits).predictions.numpy()
         class_of_output = np.argsort(self._output_of_class)
         return self.classes_[class_of_output[predicted_outputs]]
@@ -242,12 +248,12 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
     def _extend_schema(self, schema: Schema) -> Schema:
         """Return the schema with an output for unknown rows, if ``open_set`` asks for one."""
         if not self.open_set or self.unknown_label is None:
-            return schema.extended([], self.open_set)
+            return schema.extended(added=[], unknown=self.open_set)
 
         # The schema would choose the name itself. So add the user's as an ordinary class, and then
         # declare that class to be the unknown one.
-        (name,) = class_labels([self.unknown_label])
-        with_new_class = schema.extended([name], False)
+        (name,) = class_labels([self.unknown_label])  # The label as text.
+        with_new_class = schema.extended(added=[name], unknown=False)
         return replace(with_new_class, added=[], unknown=name)
 
     def _extend_recipe(self, recipe: Recipe, schema: Schema) -> Recipe:
@@ -268,7 +274,7 @@ def _validate_labels(y: VectorLike) -> np.ndarray:
 
 
 def _labelled_target_rows(
-    y_target: TargetLabels | None, X_target: Matrix | None, source_classes: np.ndarray
+    y_target: TargetLabelsLike | None, X_target: Matrix | None, source_classes: np.ndarray
 ) -> dict[int, object]:
     """Return the class of each labelled target row, by the row's position.
 

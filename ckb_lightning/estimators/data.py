@@ -1,7 +1,8 @@
 """The arguments of an estimator's ``fit``, brought into the forms that the readers take.
 
 ``X`` and ``y`` are the labelled *source*. ``X_target`` is the *target* to adapt to, and
-``y_target`` labels a few of its rows. A ``DomainPair`` reads and holds a source and a target.
+``y_target`` labels a few of its rows. A ``DomainPair`` reads and holds a source and a target, and
+its *readers* turn a table or an array into a ``Domain``.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,8 +30,8 @@ Matrix: TypeAlias = np.ndarray | SparseMatrix | pd.DataFrame
 MatrixLike: TypeAlias = Matrix | Tensor | Sequence[Sequence[object]]
 #: An entry for every row, such as its label. In regression an entry may be several numbers.
 VectorLike: TypeAlias = np.ndarray | Tensor | pd.Series | pd.DataFrame | Sequence[object]
-#: Labels of the target: an entry for every row, or a dict by the row's number or its index.
-TargetLabels: TypeAlias = VectorLike | Mapping[Any, object]
+#: The forms of ``y_target``: an entry for every row, or a dict by the row's number or its index.
+TargetLabelsLike: TypeAlias = VectorLike | Mapping[Any, object]
 
 
 class ArrayPair(DomainPair):
@@ -42,7 +43,8 @@ class ArrayPair(DomainPair):
         X_target: The target's rows, if there are any.
         target_labels: The labels of some target rows, by their positions in ``X_target``.
         source_ids: With several sources, the name or number of each row's source.
-        settings: Further arguments of ``DomainPair``.
+        settings: Further arguments of ``DomainPair``, whose ``read_options`` and ``_read`` this
+            class overrides. The pair calls those when a domain is first needed.
     """
 
     def __init__(
@@ -82,13 +84,13 @@ class ArrayPair(DomainPair):
     def _read(self, role: Role, options: ReadOptions) -> Domain:
         """Read a domain, and name several sources by the user's ids."""
         domain = super()._read(role, options)
-        if domain.source_names:
+        if domain.source_names:  # It is empty unless the domain joins several sources.
             domain.source_names = self._source_names
         return domain
 
 
 def labels_by_position(
-    y_target: TargetLabels | None, X_target: Matrix | None, n_outputs: int
+    y_target: TargetLabelsLike | None, X_target: Matrix | None, n_outputs: int
 ) -> pd.DataFrame:
     """Return the rows of ``y_target`` that hold a label, indexed by position in ``X_target``.
 
@@ -115,6 +117,7 @@ def labels_by_position(
         target_index = pd.RangeIndex(X_target.shape[0])
     labels = _as_label_table(y_target, X_target, target_index, n_outputs)
 
+    # Labels with the target's very index line up as they are, even if that index repeats.
     if len(labels) and not labels.index.equals(target_index):
         _check_rows_match(labels.index, target_index)
     in_target_order = labels.reindex(target_index)
@@ -136,7 +139,7 @@ def refuse_minus_one_as_mark(labels: pd.Series, n_target_rows: int) -> None:
 
 
 def _as_label_table(
-    y_target: TargetLabels, X_target: Matrix, target_index: pd.Index, n_outputs: int
+    y_target: TargetLabelsLike, X_target: Matrix, target_index: pd.Index, n_outputs: int
 ) -> pd.DataFrame:
     """Return any form of ``y_target`` as a table, whose index names rows of ``target_index``."""
     if isinstance(y_target, Mapping):

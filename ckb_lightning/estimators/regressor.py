@@ -1,4 +1,9 @@
-"""The regressor with scikit-learn's interface."""
+"""The regressor with scikit-learn's interface.
+
+This module checks and shapes the labels. The base class ``AdaptiveEstimator`` does the rest: it
+checks the rows in ``_validate_domains``, sets most fitted attributes in ``_fit_predictor``, and
+runs the model in ``_predict_scores``.
+"""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -16,7 +21,7 @@ from ckb_lightning.estimators.base import AdaptiveEstimator
 from ckb_lightning.estimators.data import (
     Matrix,
     MatrixLike,
-    TargetLabels,
+    TargetLabelsLike,
     VectorLike,
     labels_by_position,
     refuse_minus_one_as_mark,
@@ -60,7 +65,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         diagnosis_: A ``Diagnosis`` with what moved between the domains, any issues, and the
             ``expected`` mean absolute error.
         adaptation_: The adapted network's weight in a prediction, from 0 to 1. The stack has the
-            rest. It is 0 if there was no target to adapt to.
+            rest. It is 0 if the fit chose not to adapt, or had too few target rows or none.
         learner_weights_: Each learner's weight in the pseudo-labels, by name.
         source_weights_: With several sources, each one's weight in the pseudo-labels, in the sorted
             order of their ids.
@@ -112,7 +117,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         y: VectorLike,
         *,
         X_target: MatrixLike | None = None,
-        y_target: TargetLabels | None = None,
+        y_target: TargetLabelsLike | None = None,
         source_ids: VectorLike | None = None,
     ) -> Self:
         """Learn the source, and adapt to the target. With no target, it is an ordinary regressor.
@@ -147,7 +152,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         target_labels = _labelled_target_rows(y_target, X_target, n_outputs=labels.shape[1])
 
         self._fit_predictor(X, labels, X_target, target_labels, source_ids)
-        deviation = self.predictor_.estimates.deviation
+        deviation = self.predictor_.estimates.deviation  # A list, which is empty if there is none.
         self.deviation_ = np.array(deviation) if deviation else None
         return self
 
@@ -180,7 +185,7 @@ def _validate_labels(y: VectorLike) -> np.ndarray:
 
 
 def _labelled_target_rows(
-    y_target: TargetLabels | None, X_target: Matrix | None, n_outputs: int
+    y_target: TargetLabelsLike | None, X_target: Matrix | None, n_outputs: int
 ) -> dict[int, np.ndarray]:
     """Return the values (n_outputs,) of each labelled target row, by the row's position."""
     label_table = labels_by_position(y_target, X_target, n_outputs)
