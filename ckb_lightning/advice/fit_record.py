@@ -49,7 +49,7 @@ class FitRecord:
         runs_extra_checks: Whether the report may pass further rows through the model for extra
             checks, such as the search for a new class. It is off if the user has turned validation
             off.
-        is_adapted_once: Whether the model was fitted in one pass with no Trainer, so that there
+        is_one_pass: Whether the model was fitted in one pass with no Trainer, so that there
             are no training curves.
     """
 
@@ -58,7 +58,7 @@ class FitRecord:
     snapshot_before: Snapshot | None = None
     previous_model: Predictor | None = None
     runs_extra_checks: bool = True
-    is_adapted_once: bool = False
+    is_one_pass: bool = False
 
 
 def take_snapshot(predictor: Predictor, data: DomainPair, of_embeddings: bool = False) -> Snapshot:

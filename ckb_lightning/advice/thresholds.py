@@ -44,7 +44,7 @@ def choose_threshold(predictor: Predictor, data: DomainPair, rate: Rate, wanted:
     # The model needs ``is_source``, as it may keep each domain's batch statistics apart.
     logits = predictor.outputs_of(split, is_source).scores
     probabilities = logits.softmax(1).numpy()
-    positive = predictor.positive
+    positive = predictor.positive_index
 
     if split.labels is not None:
         labels = split.labels[split.indices].numpy() == positive

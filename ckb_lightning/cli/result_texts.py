@@ -130,8 +130,10 @@ def format_test_result(
         predictor: The model, whose positive class and threshold are shown if it has them.
     """
     facts = _score_facts(scores, int(scores["test/rows"]), int(scores["test/target_rows"]))
-    if predictor.positive is not None:  # It is the index of the class that the user wants to find.
-        facts.append(_Fact("positive class", predictor.classes[predictor.positive]))
+    if (
+        predictor.positive_index is not None
+    ):  # It is the index of the class that the user wants to find.
+        facts.append(_Fact("positive class", predictor.classes[predictor.positive_index]))
     threshold = predictor.decision.threshold
     if threshold is not None:
         facts.append(_Fact("its threshold", f"{threshold:.6g}"))

@@ -105,8 +105,8 @@ def _print_prediction_result(
         print(f"Wrote their heat maps to {heat_map_folder}")
 
     threshold = predictor.decision.threshold
-    if threshold is not None and predictor.positive is not None:
-        class_name = predictor.classes[predictor.positive]
+    if threshold is not None and predictor.positive_index is not None:
+        class_name = predictor.classes[predictor.positive_index]
         print(f"'{class_name}' is predicted from a probability of {threshold:.6g}")
 
 

@@ -17,6 +17,8 @@ InputKind = Literal["images", "vectors", "tensors", "signals", "texts"]
 TEXT_BYTES = 8192
 #: Of two classes, one with under this fraction of the source is by default the positive one.
 _RARE_CLASS_SHARE = 0.4
+#: The name under which checkpoints store ``Schema.log_scales``.
+_STORED_LOG_SCALES = "knees"
 
 
 @dataclass
@@ -97,8 +99,8 @@ class Schema:
             that a plausible image reaches. It is empty if the fit had no such images. With None,
             each image goes by its format.
 
-        knees: For each column with a long tail, the size from which it is read as a logarithm, and
-            0 for the others. It is empty if there is no such column.
+        log_scales: For each column with a long tail, the size from which it is read as a logarithm,
+            and 0 for the others. It is empty if there is no such column.
         mean: Each column's or channel's mean in the source, after any logarithm.
         std: The standard deviations that go with those means.
         own_units: Whether the columns have different units, and are each standardised.
@@ -131,7 +133,7 @@ class Schema:
     pixel_range: list[float] | None = None
 
     # How the network scales those numbers.
-    knees: list[float] = field(default_factory=list)
+    log_scales: list[float] = field(default_factory=list)
     mean: list[float] = field(default_factory=list)
     std: list[float] = field(default_factory=list)
     own_units: bool = False
@@ -209,7 +211,10 @@ class Schema:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the schema as the plain data that a checkpoint holds."""
-        return asdict(self) | {"task": self.task.name}
+        stored = asdict(self)
+        stored["task"] = self.task.name
+        stored[_STORED_LOG_SCALES] = stored.pop("log_scales")
+        return stored
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
@@ -217,6 +222,7 @@ class Schema:
         arguments = dict(stored)
         arguments["task"] = task_named(stored["task"])
         arguments["fields"] = [Field(**entry) for entry in stored.get("fields", [])]
+        arguments["log_scales"] = arguments.pop(_STORED_LOG_SCALES, [])
         return cls(**arguments)
 
 

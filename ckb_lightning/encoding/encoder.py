@@ -15,7 +15,14 @@ from torch import Tensor, nn
 
 from ckb_lightning.core.schema import Schema
 
-_BUFFERS = ("mean", "std", "knees", "ignored", "projection")
+#: The name under which checkpoints store each of an encoder's buffers.
+_STORED_NAMES = {
+    "mean": "mean",
+    "std": "std",
+    "log_scales": "knees",
+    "ignored": "ignored",
+    "projection": "projection",
+}
 
 
 class Encoder(nn.Module):
@@ -31,7 +38,7 @@ class Encoder(nn.Module):
     Attributes:
         mean: What is subtracted from each column.
         std: What each column is then divided by.
-        knees: Each column's log scale s, by which x becomes sign(x) log(1 + |x| / s). A column
+        log_scales: Each column's log scale s, by which x becomes sign(x) log(1 + |x| / s). A column
             with 0 stays linear.
         ignored: Whether each column becomes 0.
         projection: The matrix that narrows very wide rows, (width, axes).
@@ -45,14 +52,13 @@ class Encoder(nn.Module):
 
     mean: Tensor
     std: Tensor
-    knees: Tensor
     ignored: Tensor
     projection: Tensor
 
     def __init__(self, persistent: bool = False) -> None:
         super().__init__()
         self.persistent = persistent
-        for name in _BUFFERS:
+        for name in _STORED_NAMES.values():
             self.register_buffer(name, torch.empty(0), persistent=False)
         if persistent:
             self.register_load_state_dict_pre_hook(_make_room)
@@ -64,9 +70,13 @@ class Encoder(nn.Module):
         encoder.load_state_dict(state)
         return encoder
 
+    @property
+    def log_scales(self) -> Tensor:
+        return self.get_buffer(_STORED_NAMES["log_scales"])
+
     def forward(self, values: Tensor) -> Tensor:
         """Return the scaled batch."""
-        if len(self.knees):
+        if len(self.log_scales):
             values = self._log_skewed_columns(values)
         if len(self.mean):
             values = values - self.mean
@@ -104,7 +114,7 @@ class Encoder(nn.Module):
             broadcast_shape = buffer.shape + (1,) * trailing_axes
             buffer = buffer.reshape(broadcast_shape)
             is_stored = self.persistent and len(buffer) > 0
-            self.register_buffer(name, buffer, persistent=is_stored)
+            self.register_buffer(_STORED_NAMES[name], buffer, persistent=is_stored)
 
     def set_from_schema(self, schema: Schema, rescales: bool) -> None:
         """Take on a schema's scaling of vectors, or of the table columns that come with a text.
@@ -117,11 +127,11 @@ class Encoder(nn.Module):
                 are divided by the schema's ``scale`` to bring them to a moderate size.
         """
         if schema.own_units:
-            self.set(mean=schema.mean, std=schema.std, knees=schema.knees)
+            self.set(mean=schema.mean, std=schema.std, log_scales=schema.log_scales)
         elif rescales and schema.scale != 1:
-            self.set(mean=[], std=[schema.scale], knees=[])
+            self.set(mean=[], std=[schema.scale], log_scales=[])
         else:
-            self.set(mean=[], std=[], knees=[])
+            self.set(mean=[], std=[], log_scales=[])
 
         self.set(ignored=[])
         if schema.ignored:
@@ -136,13 +146,13 @@ class Encoder(nn.Module):
         self.set(ignored=columns)
 
     def _log_skewed_columns(self, values: Tensor) -> Tensor:
-        is_skewed = self.knees > 0
-        relative_size = values.abs() / self.knees.where(is_skewed, 1)
+        is_skewed = self.log_scales > 0
+        relative_size = values.abs() / self.log_scales.where(is_skewed, 1)
         logarithms = values.sign() * relative_size.log1p()
         return torch.where(is_skewed, logarithms, values)
 
 
 def _make_room(encoder: Encoder, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Give the buffers the stored shapes, before ``load_state_dict`` copies into them."""
-    stored = {name: state.get(prefix + name, torch.empty(0)) for name in _BUFFERS}
-    encoder.set(trailing_axes=0, **stored)
+    for name, stored_name in _STORED_NAMES.items():
+        encoder.set(0, **{name: state.get(prefix + stored_name, torch.empty(0))})

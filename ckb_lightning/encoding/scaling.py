@@ -73,14 +73,14 @@ class Scaling:
     Attributes:
         mean: Each column's mean, after any logarithm.
         std: What each column is then divided by.
-        knees: Each column's log scale s, by which x becomes sign(x) log(1 + |x| / s). A column
+        log_scales: Each column's log scale s, by which x becomes sign(x) log(1 + |x| / s). A column
             with 0 stays linear, and the list is empty if they all do.
         ignored: The indices of the columns that become 0.
     """
 
     mean: list[float] = field(default_factory=list)
     std: list[float] = field(default_factory=list)
-    knees: list[float] = field(default_factory=list)
+    log_scales: list[float] = field(default_factory=list)
     ignored: list[int] = field(default_factory=list)
 
 
@@ -146,7 +146,7 @@ def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = F
     return _standardising_helps(rows, labels)
 
 
-def fit_standardisation(rows: np.ndarray, knees: list[float] | None = None) -> Scaling:
+def fit_standardisation(rows: np.ndarray, log_scales: list[float] | None = None) -> Scaling:
     """Return the scaling that gives each column of ``rows`` the mean 0 and the deviation 1.
 
     A column with one value in all but a handful of rows is ignored instead, as its mean and
@@ -154,18 +154,19 @@ def fit_standardisation(rows: np.ndarray, knees: list[float] | None = None) -> S
 
     Args:
         rows: The numbers to learn from, (n, width).
-        knees: Each column's log scale, as in ``Scaling``. With None, they are found from ``rows``.
+        log_scales: Each column's log scale, as in ``Scaling``. With None, they are found from
+            ``rows``.
     """
-    if knees is None:
-        knees = _find_log_scales(rows)
-    rows = signed_log1p(rows, np.array(knees))
+    if log_scales is None:
+        log_scales = _find_log_scales(rows)
+    rows = signed_log1p(rows, np.array(log_scales))
     mean, std = mean_and_std(rows)
 
     ignored = np.flatnonzero(lone_value_columns(rows)).tolist()
     for column in ignored:
         mean[column] = 0.0
         std[column] = 1.0
-    return Scaling(mean, std, knees, ignored)
+    return Scaling(mean, std, log_scales, ignored)
 
 
 def mean_and_std(values: np.ndarray) -> tuple[list[float], list[float]]:
@@ -200,7 +201,7 @@ def _learn_beside_texts(schema: Schema, source: Domain, train_indices: np.ndarra
     schema.own_units = True
     _store(schema, fit_standardisation(columns))
 
-    columns = signed_log1p(columns, np.array(schema.knees))
+    columns = signed_log1p(columns, np.array(schema.log_scales))
     boosts = 1 + _BOOST_BESIDE_TEXT * _label_correlations(columns, source.labels[train_indices])
     schema.std = (schema.std / boosts).tolist()
 
@@ -248,12 +249,12 @@ def _learn_for_vectors(
 def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarray) -> None:
     """Standardise each column, without the rows that are outliers."""
     # ``find_outliers`` reads the log scales from the schema, to judge rows after the logarithm.
-    schema.knees = _find_log_scales(source.rows.take(train_indices).numpy())
+    schema.log_scales = _find_log_scales(source.rows.take(train_indices).numpy())
     outlier_indices = list(outliers.find_outliers(source, schema, is_source=True))
 
     inlier_indices = train_indices[~np.isin(train_indices, outlier_indices)]
     inliers = source.rows.take(inlier_indices).numpy()
-    _store(schema, fit_standardisation(inliers, schema.knees))
+    _store(schema, fit_standardisation(inliers, schema.log_scales))
 
 
 def _learn_common_scale(schema: Schema, source: Domain) -> None:
@@ -278,7 +279,7 @@ def _store(schema: Schema, scaling: Scaling) -> None:
     schema.std = scaling.std
     if schema.columns:
         schema.std = np.where(unscaled_column_mask(schema.fields), 1, scaling.std).tolist()
-    schema.knees = scaling.knees
+    schema.log_scales = scaling.log_scales
     schema.ignored = scaling.ignored
 
 

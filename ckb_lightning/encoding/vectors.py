@@ -45,7 +45,7 @@ def standardise_if_needed(
         return
 
     scaling = fit_standardisation(rows)
-    encoder.set(mean=scaling.mean, std=scaling.std, knees=scaling.knees)
+    encoder.set(mean=scaling.mean, std=scaling.std, log_scales=scaling.log_scales)
     is_ignored = np.isin(np.arange(rows.shape[1]), scaling.ignored)
     encoder.ignore(is_ignored)
 

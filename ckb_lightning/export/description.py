@@ -96,8 +96,8 @@ def describe(predictor: Predictor, tokenizer_name: str) -> dict[str, object]:
     if missing_values is not None:
         description["missing_values"] = missing_values
     # The positive class is the one to find. It is predicted from the threshold's probability on.
-    if predictor.decision.threshold is not None and predictor.positive is not None:
-        description["positive_class"] = schema.outputs[predictor.positive]
+    if predictor.decision.threshold is not None and predictor.positive_index is not None:
+        description["positive_class"] = schema.outputs[predictor.positive_index]
         description["threshold"] = predictor.decision.threshold
 
     # Tables and texts replace some of the general entries above.

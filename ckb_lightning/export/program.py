@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.prediction.decision import decided
+from ckb_lightning.prediction.decision import choose_classes
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.numbers import missing_codes
 
@@ -52,7 +52,7 @@ class Program(nn.Module):
 
         schema = predictor.schema
         self.task = schema.task
-        self.positive_class = predictor.positive
+        self.positive_class = predictor.positive_index
         self.threshold = predictor.decision.threshold
 
         codes = missing_codes(schema.reading.get("missing_values"))
@@ -81,7 +81,7 @@ class Program(nn.Module):
         probabilities = logits.softmax(1)
         if self.threshold is None:
             return probabilities
-        classes = decided(probabilities, self.positive_class, self.threshold)
+        classes = choose_classes(probabilities, self.positive_class, self.threshold)
         return probabilities, classes
 
 

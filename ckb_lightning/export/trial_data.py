@@ -98,10 +98,10 @@ def _trial_vectors(schema: Schema, n_rows: int) -> Tensor:
         return noise * schema.scale + centre
 
     values = noise * torch.tensor(schema.std) + torch.tensor(schema.mean)
-    if not schema.knees:
+    if not schema.log_scales:
         return values
     # A column with a long tail has a positive entry here, and was standardised as a logarithm.
-    log_scales = torch.tensor(schema.knees)
+    log_scales = torch.tensor(schema.log_scales)
     return torch.where(log_scales > 0, log_scales * values.abs().expm1(), values)
 
 

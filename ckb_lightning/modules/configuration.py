@@ -45,7 +45,7 @@ from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.modules.constructor_call import ConstructorCall
 from ckb_lightning.modules.tasks import training_task
 from ckb_lightning.networks.backbones import missing_backbone_error
-from ckb_lightning.prediction.checkpoints import Checkpoint, up_to_date
+from ckb_lightning.prediction.checkpoints import Checkpoint, check_and_migrate
 from ckb_lightning.prediction.predictor import describe_network
 from ckb_lightning.self_training import SelfTraining
 from ckb_lightning.storage.checkpoint_migration import (
@@ -251,7 +251,7 @@ class ConfiguredModule(NetworkModule):
 
         Lightning calls this hook when it resumes a fit, and so does ``restore_module``.
         """
-        self._restore(up_to_date(checkpoint)["ckb"])
+        self._restore(check_and_migrate(checkpoint)["ckb"])
         if self.schema is not None:
             self.predictor.remember_fit_data(checkpoint)
         migrate_optimizer(checkpoint, len(self._head_parameters()))

@@ -22,7 +22,7 @@ from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.modules.configuration import LOADING_ATTRIBUTE, ConfiguredModule
 from ckb_lightning.modules.descriptions import describe, rebuild
 from ckb_lightning.networks.layer_descriptions import rebuild_layers
-from ckb_lightning.prediction.checkpoints import Checkpoint, weights_do_not_fit
+from ckb_lightning.prediction.checkpoints import Checkpoint, weight_mismatch_error
 from ckb_lightning.self_training import SelfTraining
 from ckb_lightning.storage.config_migration import migrate_model_settings
 from ckb_lightning.storage.files import StrPath
@@ -71,7 +71,7 @@ def restore_module(
     try:
         model.load_state_dict(weights, strict=strict)
     except RuntimeError as error:
-        raise weights_do_not_fit(error) from error
+        raise weight_mismatch_error(error) from error
     return model.eval()
 
 

@@ -37,14 +37,14 @@ def read_checkpoint(source: StrPath | IO[bytes]) -> Checkpoint:
     """
     if not isinstance(source, str | os.PathLike):
         contents = load_tensors(io.BytesIO(source.read()), "The file")
-        return up_to_date(contents)
+        return check_and_migrate(contents)
 
     name = os.fspath(source)
     if "://" in name:
         contents = load_tensors(_download(name), name)
     else:
         contents = load_tensors(Path(name).expanduser(), name)
-    return up_to_date(contents, name)
+    return check_and_migrate(contents, name)
 
 
 def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
@@ -61,7 +61,7 @@ def write_checkpoint(checkpoint: Checkpoint, path: StrPath) -> None:
         temporary_path.write_bytes(buffer.getbuffer())
 
 
-def up_to_date(checkpoint: object, name: str = "The file") -> Checkpoint:
+def check_and_migrate(checkpoint: object, name: str = "The file") -> Checkpoint:
     """Check that a file's contents are a checkpoint of ours, and migrate it to today's format.
 
     Args:
@@ -103,10 +103,10 @@ def load_network_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
-        raise weights_do_not_fit(error) from error
+        raise weight_mismatch_error(error) from error
 
 
-def weights_do_not_fit(error: RuntimeError) -> InputError:
+def weight_mismatch_error(error: RuntimeError) -> InputError:
     """Return the error to show to the user for a failure of ``load_state_dict``."""
     # The first line of torch's message is a heading, and the mismatches follow it.
     _, _, mismatches = str(error).partition("\n")

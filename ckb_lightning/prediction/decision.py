@@ -90,16 +90,16 @@ class Decoded(NamedTuple):
 def decode_logits(logits: Tensor, positive: int | None, threshold: float | None) -> Decoded:
     """Return the classes that the rule picks for logits (n, classes), with their probabilities.
 
-    A row of NaN gets ``NO_PREDICTION``. The other arguments are those of ``decided``.
+    A row of NaN gets ``NO_PREDICTION``. The other arguments are those of ``choose_classes``.
     """
     probabilities = logits.softmax(1)
-    classes = decided(probabilities, positive, threshold)
+    classes = choose_classes(probabilities, positive, threshold)
     confidence = probabilities.gather(1, classes[:, None])[:, 0]
     classes = torch.where(confidence.isnan(), NO_PREDICTION, classes)
     return Decoded(classes, confidence, probabilities)
 
 
-def decided(probabilities: Tensor, positive: int | None, threshold: float | None) -> Tensor:
+def choose_classes(probabilities: Tensor, positive: int | None, threshold: float | None) -> Tensor:
     """Return the positive class where it reaches the threshold, and else the likeliest other.
 
     Args:
@@ -113,7 +113,7 @@ def decided(probabilities: Tensor, positive: int | None, threshold: float | None
 
     Example:
         >>> probabilities = torch.tensor([[0.7, 0.3], [0.9, 0.1]])
-        >>> decided(probabilities, positive=1, threshold=0.2).tolist()
+        >>> choose_classes(probabilities, positive=1, threshold=0.2).tolist()
         [1, 0]
     """
     if threshold is None or positive is None:

@@ -20,7 +20,7 @@ from torch import Tensor
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.schema import Field
-from ckb_lightning.prediction.checkpoints import Checkpoint, up_to_date
+from ckb_lightning.prediction.checkpoints import Checkpoint, check_and_migrate
 from ckb_lightning.readers.labels import class_labels
 from ckb_lightning.storage.files import StrPath
 
@@ -75,7 +75,7 @@ def read_pickled_estimator(path: StrPath) -> Checkpoint:
             f"{path} holds a {type(estimator).__name__}, and not a fitted estimator of release "
             "0.3.0. If the estimator is inside it, pickle that alone, with release 0.3.0."
         )
-    return up_to_date({"ckb": _description(estimator), "state_dict": _weights(estimator)})
+    return check_and_migrate({"ckb": _description(estimator), "state_dict": _weights(estimator)})
 
 
 @contextmanager

@@ -338,7 +338,7 @@ class Predictor(nn.Module):
         """Turn logits into classes by the decision rule. A regression's values stay as they are."""
         scores = scores.to(forward_pass.score_dtype(self.schema))
         if self.is_classifier:
-            return decode_logits(scores, self.positive, self.decision.threshold)
+            return decode_logits(scores, self.positive_index, self.decision.threshold)
         return Decoded(scores)
 
     @property
@@ -346,7 +346,7 @@ class Predictor(nn.Module):
         return self.schema.task.is_classification
 
     @property
-    def positive(self) -> int | None:
+    def positive_index(self) -> int | None:
         """The index of the positive class, which is the class to find, if there is one."""
         return self.decision.positive_index(self.schema)
 
@@ -354,7 +354,7 @@ class Predictor(nn.Module):
     def rare_class(self) -> str | None:
         """The name of the positive class, if it is under a quarter of the source."""
         class_counts = self.schema.counts
-        positive = self.positive
+        positive = self.positive_index
         if positive is None or not class_counts:
             return None
         if class_counts[positive] >= _RARE_CLASS_FRACTION * sum(class_counts):
@@ -389,7 +389,7 @@ class Predictor(nn.Module):
 
     def new_outcomes(self) -> Outcomes:
         """Return an empty tally of this model's predictions."""
-        return Outcomes(self.schema, self.positive, self.estimates.class_weights)
+        return Outcomes(self.schema, self.positive_index, self.estimates.class_weights)
 
     def count(self, outcomes: Outcomes, scores: Tensor, labels: Tensor | None = None) -> None:
         """Add the predictions for some scores to a tally, with their true labels if any."""

@@ -235,7 +235,7 @@ def choose_config(data: object, options: ReadOptions) -> str | None:
         case "libsvm":
             return "features"
         case "table":
-            return tables.table_preset(path, options)
+            return tables.config_for_table(path, options)
     return "images"  # A folder, an image or a list, or a format that ``read`` refuses.
 
 

@@ -4,10 +4,10 @@ A wrong unit or a code such as -9999 makes such a row. Messages call it *wild*, 
 of training. A long tail, a rare category or a rare class makes none.
 
 Distances follow the way that the model scales its inputs, which its ``Schema`` gives. Columns with
-a long tail (``schema.knees``) are on a logarithmic scale. If the columns are in different units
-(``schema.own_units``) each is divided by its own spread, and otherwise they keep their relative
-sizes, as pixels do. The *source* is the labelled data that those scales were learnt from, and a
-*target* is any data to predict.
+a long tail (``schema.log_scales``) are on a logarithmic scale. If the columns are in different
+units (``schema.own_units``) each is divided by its own spread, and otherwise they keep their
+relative sizes, as pixels do. The *source* is the labelled data that those scales were learnt from,
+and a *target* is any data to predict.
 """
 
 import math
@@ -121,7 +121,7 @@ def evenly_spaced_rows(domain: Domain, schema: Schema, without: Sequence[int] = 
 
 def _dense_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]:
     """Find outliers by each row's Euclidean distance from the columns' medians."""
-    log_scales = np.array(schema.knees)
+    log_scales = np.array(schema.log_scales)
     sample_rows = signed_log1p(evenly_spaced_rows(domain, schema), log_scales)
     medians = np.median(sample_rows, axis=0)
     scales = None
@@ -233,7 +233,7 @@ def _describe_outliers(domain: Domain, outliers: dict[int, int]) -> str:
 def _widened_columns(target: Domain, schema: Schema, outlier_rows: list[int]) -> list[str]:
     """Return the columns that vary far more in a target than in the source, the worst first."""
     sample_rows = evenly_spaced_rows(target, schema, without=outlier_rows)
-    sample_rows = signed_log1p(sample_rows, np.array(schema.knees))
+    sample_rows = signed_log1p(sample_rows, np.array(schema.log_scales))
     ratios = sample_rows.std(axis=0, dtype=float) / schema.std
     ratios[schema.ignored] = 0  # The network reads these columns as 0, whatever they hold.
 

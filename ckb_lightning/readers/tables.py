@@ -137,7 +137,7 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     return domain
 
 
-def table_preset(path: Path, options: ReadOptions) -> str:
+def config_for_table(path: Path, options: ReadOptions) -> str:
     """Return the name of the packaged config that suits a table, judging by its first rows.
 
     It is "images", "texts", or "features" for any other table.

@@ -252,7 +252,7 @@ def _write_page(
     batches_with_cards: list[BatchEntry],
 ) -> None:
     # The page follows the predictions of the class to find, or else of the first output.
-    charted_output = predictor.classes[predictor.positive or 0]
+    charted_output = predictor.classes[predictor.positive_index or 0]
     render_page(
         "monitor.html",
         path,

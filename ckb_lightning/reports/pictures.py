@@ -65,7 +65,7 @@ def save_pictures(findings: Findings, folder: Path) -> dict[str, Path]:
 
 def _choose_plots(findings: Findings) -> dict[str, Callable[[Findings], Figure]]:
     plots: dict[str, Callable[[Findings], Figure]] = {}
-    has_training_loop = not findings.record.is_adapted_once
+    has_training_loop = not findings.record.is_one_pass
     if has_training_loop:
         plots["curves"] = _plot_curves
     if not findings.snapshots:  # The user's own loaders fed the fit, and nothing was predicted.

@@ -186,8 +186,8 @@ def _model_entries(predictor: Predictor) -> Summary:
         entries["adaptation"] = predictor.estimates.adaptation
     if predictor.network.takes_embeddings:  # A frozen backbone embedded the rows beforehand.
         entries["embedding_precision"] = FrozenBackbone(predictor.network).precision
-    if predictor.positive is not None:
-        entries["positive_class"] = predictor.classes[predictor.positive]
+    if predictor.positive_index is not None:
+        entries["positive_class"] = predictor.classes[predictor.positive_index]
         entries["threshold"] = predictor.decision.threshold
     return entries
 

@@ -52,8 +52,8 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
         lines.append(messages.describe_source_weights(review.data.source_weights))
 
     threshold = predictor.decision.threshold
-    if predictor.positive is not None and threshold is not None:
-        positive_class = predictor.classes[predictor.positive]
+    if predictor.positive_index is not None and threshold is not None:
+        positive_class = predictor.classes[predictor.positive_index]
         lines.append(messages.describe_threshold(positive_class, threshold))
     if predictor.is_classifier:
         lines.append(messages.describe_calibration(review.is_confidence_calibrated))

@@ -197,7 +197,7 @@ def _build_record(
         scores |= validation_scores(model.predictor, data)
     history = {name: [[steps, value]] for name, value in scores.items()}
     training = Training(steps, has_source=data.source is not None)
-    return FitRecord(training, history, runs_extra_checks=validates, is_adapted_once=True)
+    return FitRecord(training, history, runs_extra_checks=validates, is_one_pass=True)
 
 
 # Resuming from a checkpoint
