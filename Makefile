@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo docs test test-oldest lint
+.PHONY: demo docs test test-quick test-oldest lint
 
 demo: $(VENV)/.demo
 	$(BIN)/ckb fit --config quickstart
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# All but the tests of accuracy and the other slow ones.
+test-quick: $(VENV)/.test
+	$(BIN)/pytest -n 2 --dist worksteal -m "not accuracy and not slow"
 
 # In an environment of its own, with each lower bound of pyproject.toml as an exact version.
 test-oldest: .venv-oldest/constraints.txt

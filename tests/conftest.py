@@ -1,17 +1,26 @@
+"""Settings and fixtures that every test shares."""
+
 import gc
 import os
 
 import numpy as np
 import pytest
+import threadpoolctl
 import torch
 from hypothesis import settings
 
+from tests import shortcuts
 from tests.helpers import PAPER, blobs, fit_command, write_images
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
-torch.set_num_threads(1)
 gc.set_threshold(100_000)  # With torch loaded, frequent collections take much of the time.
+
+# On such small data, further threads only wait for each other.
+torch.set_num_threads(1)
+threadpoolctl.threadpool_limits(1)
+
+# Libraries that load later read these, as do pytest's workers and any other child process.
 os.environ |= {
     "OMP_NUM_THREADS": "1",
     "WANDB_MODE": "offline",
@@ -21,9 +30,28 @@ os.environ |= {
 }
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_repeated_work():
+    """Cache what is slow to build and the same for every test."""
+    with pytest.MonkeyPatch.context() as patch:
+        shortcuts.avoid_repeated_work(patch)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def short_training(request, monkeypatch):
+    """Shorten the training, unless the test is marked ``accuracy`` or ``full_training``.
+
+    A fixture of a module or of the session is built before this one, and so trains in full.
+    """
+    markers = {marker.name for marker in request.node.iter_markers()}
+    if not markers & {"accuracy", "full_training"}:
+        shortcuts.shorten_training(monkeypatch)
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has its own working folder, caches and seed."""
+    """Give each test its own working folder, caches and seed."""
     monkeypatch.chdir(tmp_path)
     for name in ("CKB_CACHE_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / ".cache"))
@@ -40,18 +68,18 @@ def tiny_tables(monkeypatch):
 
 @pytest.fixture(scope="session")
 def vectors(tmp_path_factory):
-    """``source.npz`` and a shifted ``target.npz``, with three named classes."""
+    """Return a folder with ``source.npz`` and a shifted ``target.npz``, of three named classes."""
     folder = tmp_path_factory.mktemp("vectors")
+    classes = np.array(["ant", "bee", "cat"])
     for name, count, shift in (("source", 150, 0.0), ("target", 101, 1.5)):
         features, labels = blobs(count, shift)
-        classes = np.array(["ant", "bee", "cat"])
         np.savez(folder / name, features=features, labels=labels, classes=classes)
     return folder
 
 
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
-    """Class folders ``source`` and ``target``, of 24 and 18 images."""
+    """Return a folder with the class folders ``source`` and ``target``, of 24 and 18 images."""
     folder = tmp_path_factory.mktemp("images")
     write_images(folder / "source", per_class=8)
     write_images(folder / "target", per_class=6, seed=1)
@@ -60,11 +88,13 @@ def images(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vector_run(vectors, tmp_path_factory):
+    """Return the folder of a run of the paper's method on ``vectors``. Tests only read it."""
     root = tmp_path_factory.mktemp("vector_run")
     return fit_command(vectors / "source.npz", vectors / "target.npz", *PAPER, root=root, steps=40)
 
 
 @pytest.fixture(scope="session")
 def image_run(images, tmp_path_factory):
+    """Return the folder of a run of the paper's method on ``images``. Tests only read it."""
     root = tmp_path_factory.mktemp("image_run")
     return fit_command(images / "source", images / "target", *PAPER, root=root, steps=30)

@@ -2,8 +2,6 @@
 
 import csv
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import lightning
@@ -86,11 +84,6 @@ def accuracy(model, data):
 
 def ckb(*args):
     main([str(arg) for arg in args])
-
-
-def ckb_process(*args, **options):
-    command = [sys.executable, "-m", "ckb_lightning", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=280, **options)
 
 
 def fit_args(source, target, *extra, root="runs", steps=6):

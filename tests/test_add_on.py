@@ -52,6 +52,7 @@ def right(model, inputs=TARGET[0]):
     return float((model(inputs).argmax(1) == TARGET[1]).float().mean())
 
 
+@pytest.mark.accuracy
 def test_the_adapted_weights_load_into_the_users_own_class():
     trainer(100).fit(plain := Mine(), DataLoader(TensorDataset(*SOURCE), 64, shuffle=True))
     adapt = SelfTraining(AdaptiveClassifier(steps=60, random_state=0))

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -18,6 +17,7 @@ from torch import nn
 
 from ckb_lightning import CKBClassifier, CKBRegressor, GaussianKernel, InputError, PairedDataModule
 from ckb_lightning.callbacks import LastCheckpoint
+from ckb_lightning.data import preparation
 from ckb_lightning.losses import CKBTerm, DANNTerm, LossTerm
 from ckb_lightning.storage.files import replacing
 from tests.helpers import (
@@ -31,6 +31,7 @@ from tests.helpers import (
     small_model,
     trainer,
 )
+from tests.processes import ckb_in_child_process, wait_for_file
 
 
 class Shrink(LossTerm):
@@ -125,18 +126,18 @@ def test_resume_from_any_step_is_exact(images, monkeypatch, accumulate):
         assert_same_weights(Path(f"r{step}/version_0"), whole)
 
 
+def keep_no_images_in_memory():
+    """Make the DataLoader's workers load every image from its file."""
+    preparation._KEPT_BYTES = 0
+
+
 def test_a_killed_run_with_workers_resumes_exactly(images):
-    """With no images kept in memory, the workers load them."""
-    program = "from ckb_lightning.data import prepare; prepare._KEPT_BYTES = 0\n"
-    program += "from ckb_lightning.cli import main; main()"
     extra = *AUGMENTED, "--save_every_n_steps", 1
     args = fit_args(images / "source", images / "target", *extra, "--data.num_workers", 1, steps=40)
-    command = [sys.executable, "-c", program, *map(str, args)]
-    with subprocess.Popen(command, start_new_session=True) as process:
-        while process.poll() is None and not Path("runs/version_0/last.ckpt").exists():
-            time.sleep(0.01)
+    with ckb_in_child_process(*args, prepare=keep_no_images_in_memory) as child:
+        wait_for_file("runs/version_0/last.ckpt", child)
         time.sleep(0.3)
-        os.killpg(process.pid, signal.SIGKILL)
+        os.killpg(child.pid, signal.SIGKILL)
     assert torch.load("runs/version_0/last.ckpt")["global_step"] < 40
     ckb(
         "fit",

@@ -30,6 +30,7 @@ def test_support_and_skew_match_their_definitions(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.accuracy
 def test_a_target_of_one_class_is_not_cut_into_pieces(seed):
     """It has also moved far along columns that say nothing of the class."""
     (source, labels), (target, _) = clusters([40] * 8, seed, spread=2), clusters([120], 9, spread=2)
@@ -59,6 +60,7 @@ def moved_along_the_classes(gap, shift):
 
 
 @pytest.mark.parametrize(("gap", "least"), [(3, 0.98), (1.5, 0.85)])
+@pytest.mark.accuracy
 def test_an_offset_along_the_classes_is_mended_if_the_target_is_spread_like_them(gap, least):
     source, labels, target = moved_along_the_classes(gap, 2.5)
     model = AdaptiveClassifier(steps=100, random_state=0).fit(source, labels, X_target=target)
@@ -66,6 +68,7 @@ def test_an_offset_along_the_classes_is_mended_if_the_target_is_spread_like_them
     assert "ambiguous_shift" not in [issue.code for issue in model.diagnosis_.issues]
 
 
+@pytest.mark.accuracy
 def test_an_ambiguous_shift_is_named_and_ten_labels_settle_it():
     source, labels, target = moved_along_the_classes(1, 5)
     target /= 2  # A sensor with less contrast, so that it is spread like one class.

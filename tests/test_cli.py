@@ -30,7 +30,6 @@ from tests.helpers import (
     assert_same_weights,
     blobs,
     ckb,
-    ckb_process,
     column,
     dataset,
     fit_args,
@@ -40,6 +39,7 @@ from tests.helpers import (
     summary,
     weights,
 )
+from tests.processes import ckb_in_fresh_process
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def pair(vectors):
     [((), [], "val/score"), (PAPER, ["curves"], "train/ckb")],
 )
 def test_a_fit_is_quiet_and_leaves_its_files(pair, method, extra_pictures, logged):
-    result = ckb_process(*fit_args(*pair, *method, "--pictures", "true", steps=40))
+    result = ckb_in_fresh_process(*fit_args(*pair, *method, "--pictures", "true", steps=40))
     assert (result.returncode, result.stderr) == (0, "")
     assert "runs/version_0/last.ckpt" in result.stdout and "target accuracy" in result.stdout
     run = Path("runs/version_0")
@@ -70,7 +70,7 @@ def test_a_fit_is_quiet_and_leaves_its_files(pair, method, extra_pictures, logge
 
 def test_a_checkpoint_alone_predicts_in_a_new_process(image_run):
     shutil.copy(image_run / "last.ckpt", "moved.ckpt")
-    result = ckb_process("predict", "--ckpt_path", "moved.ckpt", "--output", "again.csv")
+    result = ckb_in_fresh_process("predict", "--ckpt_path", "moved.ckpt", "--output", "again.csv")
     assert (result.returncode, result.stderr) == (0, "")
     assert rows("again.csv") == rows(image_run / "predictions.csv")
 
@@ -249,6 +249,7 @@ def fit_shifted(tmp_path_factory):
 @pytest.mark.parametrize(
     "name", [name for name in GENERAL if name not in (*OTHER_INPUTS, "method/source_only")]
 )
+@pytest.mark.accuracy
 def test_shipped_configs_adapt(name, fit_shifted):
     run, task = fit_shifted(name), ("--config", name) * (name == "regression")
     now, plain = (summary(x)["scores"] for x in (run, fit_shifted("method/source_only", *task)))
@@ -281,6 +282,7 @@ def test_configs_stack(pair):
     assert (program.trainer.max_steps, program.trainer.global_step) == (-1, 6)
 
 
+@pytest.mark.accuracy
 def test_quick_start_gains_on_the_target():
     def accuracy(*configs):
         run = from_config("quickstart", *configs, trainer={"max_steps": 200}, pictures=False)

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tests import distributed_job
-from tests.helpers import ROOT, ckb, ckb_process, column, fit_args, rows
+from tests.helpers import ROOT, ckb, column, fit_args, rows
+from tests.processes import ckb_in_fresh_process
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -38,7 +39,7 @@ def test_two_processes_match_one():
 def test_the_command_line_on_two_devices(images):
     extra = "--config", "method/recommended", "--trainer.devices", 2, "--pictures", "true"
     args = fit_args(images / "source", images / "target", *extra)
-    result = ckb_process(*args, env=os.environ | LOOPBACK)
+    result = ckb_in_fresh_process(*args, env=os.environ | LOOPBACK)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Finished") == 1 and os.listdir("runs") == ["version_0"]
     assert "Training on 2 devices" in result.stdout

@@ -8,7 +8,14 @@ import pytest
 from mkdocs.commands.build import build
 from mkdocs.config import load_config
 
-from tests.examples import check_output, examples, run_examples, shows_output, write_inputs
+from tests.examples import (
+    check_output,
+    examples,
+    page_parameter,
+    run_examples,
+    shows_output,
+    write_inputs,
+)
 from tests.helpers import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,7 +31,9 @@ def first_table(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", [x for x in PAGES if examples(x) and x != FIRST], ids=lambda x: x.name
+    "page",
+    [page_parameter(page) for page in PAGES if examples(page) and page != FIRST],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, vectors, images, monkeypatch, request):
     if shows_output(page):

@@ -79,6 +79,7 @@ def test_a_table_with_categories_and_gaps_is_matched_by_name():
         model.predict(table[["size"]])
 
 
+@pytest.mark.accuracy
 def test_with_no_target_it_copes_with_columns_in_other_units():
     inputs, new, labels, truth = train_test_split(*load_wine(return_X_y=True), random_state=0)
     assert AdaptiveClassifier(random_state=0).fit(inputs, labels).score(new, truth) > 0.95
@@ -138,6 +139,7 @@ def test_a_tiny_target_is_not_adapted_to():
     assert model.score(X, Y) > 0.95
 
 
+@pytest.mark.accuracy
 def test_a_regression_takes_out_an_instruments_offset_and_keeps_its_units():
     rng = np.random.default_rng(0)
     causes = rng.normal(size=(3, 200, 3))
@@ -148,6 +150,7 @@ def test_a_regression_takes_out_an_instruments_offset_and_keeps_its_units():
     assert model.score(inputs[2], values[2]) > 0.9 and model.deviation_.shape == (2,)
 
 
+@pytest.mark.accuracy
 def test_a_weak_signal_in_very_wide_sparse_rows_is_kept():
     rng, labels = np.random.default_rng(0), np.arange(1200) % 2
     rates = np.full((2, 20_000), 0.002)
@@ -158,6 +161,7 @@ def test_a_weak_signal_in_very_wide_sparse_rows_is_kept():
     assert model.score(inputs[600:], labels[600:]) > plain - 0.03 > 0.6
 
 
+@pytest.mark.accuracy
 def test_hundreds_of_classes_keep_the_learners_accuracy():
     rng, labels = np.random.default_rng(0), np.arange(3000) % 300
     source, target = rng.normal(size=(300, 64))[labels] + rng.normal(size=(2, 3000, 64))

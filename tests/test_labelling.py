@@ -52,6 +52,7 @@ def test_the_evidence_matches_its_definitions():
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.accuracy
 def test_each_learner_is_right_where_its_assumption_holds(name):
     counts, offset = {
         "no shift": ([30] * 10, 0),
@@ -69,12 +70,14 @@ def test_the_linear_learner_finds_the_shares_of_overlapping_classes():
 
 
 @pytest.mark.parametrize("counts", [[40] * 10, [60] * 3, [100, 70, 50, 30] + [14] * 6])
+@pytest.mark.accuracy
 def test_the_consensus_holds_under_an_offset_and_label_shift(counts):
     target = clusters(counts, 9, offset=1)
     found = label(*clusters([50] * 10, 0), target[0], QUICK)
     assert right(found.labels, target) > 0.97 and sum(found.weights.values()) == pytest.approx(1)
 
 
+@pytest.mark.full_training
 def test_a_vote_depends_on_neither_the_scale_nor_the_other_learners():
     (inputs, labels), (target, _) = clusters([30] * 3, 0, spread=2), clusters([30] * 3, 1, 1, 2)
     whole = label(inputs, labels, target, QUICK)
@@ -119,6 +122,7 @@ def test_degenerate_data_gives_probabilities(seed):
 
 
 @pytest.mark.parametrize("moved", ["an instrument", "the inputs"])
+@pytest.mark.accuracy
 def test_regression_takes_out_only_an_offset_that_the_inputs_cannot_explain(moved):
     causes, mixing = torch.randn(2, 200, 3), torch.randn(3, 12)
     causes[1] += moved == "the inputs"

@@ -1,6 +1,7 @@
 """Imports run one way, and what is optional stays optional."""
 
 import ast
+import functools
 import graphlib
 import re
 import subprocess
@@ -19,15 +20,18 @@ ARCHITECTURE = (ROOT / "CONTRIBUTING.md").read_text("utf-8").partition("| Packag
 LAYERS = re.findall(r"^\| `(\w+)` \|", ARCHITECTURE.partition("###")[0], re.M)
 
 
+@functools.cache
 def imports_of(module):
-    """The modules that one imports, also within a function or for annotations alone."""
+    """Return the modules that one imports, also within a function or for annotations alone."""
+    imported = set()
     for node in ast.walk(ast.parse(FILES[module].read_text("utf-8"))):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            imported.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 submodule = f"{node.module}.{alias.name}"
-                yield submodule if submodule in FILES else node.module
+                imported.add(submodule if submodule in FILES else node.module)
+    return imported
 
 
 def height(module):
@@ -39,13 +43,13 @@ MODULES = FILES.keys() - {"ckb_lightning", "ckb_lightning.__main__"}
 
 
 def test_no_import_is_circular():
-    graph = {module: set(imports_of(module)) & MODULES for module in MODULES}
+    graph = {module: imports_of(module) & MODULES for module in MODULES}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES
 
 
 def test_a_package_imports_only_those_below_it():
     for module in MODULES:
-        for used in set(imports_of(module)) & MODULES:
+        for used in imports_of(module) & MODULES:
             assert height(used) <= height(module), f"{module} imports {used}"
 
 

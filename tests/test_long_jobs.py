@@ -5,9 +5,6 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
-import sys
-import time
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,7 +23,6 @@ from tests.helpers import (
     assert_same_weights,
     blobs,
     ckb,
-    ckb_process,
     dataset,
     fit_args,
     fit_command,
@@ -35,6 +31,7 @@ from tests.helpers import (
     save,
     small_model,
 )
+from tests.processes import ckb_in_child_process, wait_for_file
 
 
 @pytest.fixture
@@ -44,31 +41,32 @@ def pair():
 
 def test_sigterm_saves_and_says_how_to_go_on(pair):
     extra = *PAPER, "--data.steps_per_epoch", 1000, "--trainer.log_every_n_steps", 1
-    command = [sys.executable, "-m", "ckb_lightning", *map(str, fit_args(*pair, *extra, steps=300))]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while process.poll() is None and not Path("runs/version_0/metrics.csv").exists():
-            time.sleep(0.01)
-        process.send_signal(signal.SIGTERM)
-        message = process.communicate()[1]
-    assert process.returncode == 143 and "ckb fit --ckpt_path runs/version_0/last.ckpt" in message
+    with ckb_in_child_process(*fit_args(*pair, *extra, steps=300)) as child:
+        wait_for_file("runs/version_0/metrics.csv", child)
+        os.kill(child.pid, signal.SIGTERM)
+    message = Path("stderr.txt").read_text()
+    assert child.exitcode == 143 and "ckb fit --ckpt_path runs/version_0/last.ckpt" in message
     assert 0 < torch.load("runs/version_0/last.ckpt")["global_step"] < 300
     ckb("fit", "--ckpt_path", "runs/version_0/last.ckpt", "--pictures", "false")
     assert_same_weights(Path("runs/version_1"), fit_command(*pair, *extra, root="all", steps=300))
+
+
+def limit_file_size():
+    """Make any write past 9,000 bytes of a file fail, as on a full disk."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
 
 
 @pytest.mark.parametrize("method", [(), PAPER])
 def test_a_full_disk_is_a_plain_error_on_any_stream(method):
     inputs, labels = blobs(90)
     pair = 2 * [save("кот.npz", inputs, labels)]
-    result = ckb_process(
-        *fit_args(*pair, *method),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)),
-        env=os.environ | {"PYTHONIOENCODING": "cp1252", "PYTHONDONTWRITEBYTECODE": "1"},
-    )
-    assert (
-        result.returncode == 2 and "no room" in result.stderr and "Traceback" not in result.stderr
-    )
-    assert "Source: 90" in result.stdout and not list(Path().rglob("*.part"))
+    args = fit_args(*pair, *method)
+    with ckb_in_child_process(*args, prepare=limit_file_size, encoding="cp1252") as child:
+        child.join()
+    printed = Path("stdout.txt").read_text("cp1252")
+    message = Path("stderr.txt").read_text("cp1252")
+    assert child.exitcode == 2 and "no room" in message and "Traceback" not in message
+    assert "Source: 90" in printed and not list(Path().rglob("*.part"))
 
 
 def test_a_checkpoint_with_zeroed_bytes_is_refused(vector_run, capsys):
@@ -180,7 +178,7 @@ def test_a_benchmark_takes_one_device_and_drive_letters(capsys):
 
 def test_exports_hold_no_paths_and_split_large_weights(monkeypatch):
     model = fitted(small_model(bottleneck=[200]), PairedDataModule(dataset(60), dataset(50)))
-    monkeypatch.setattr(exporting.writing, "_MOST_ONNX_BYTES", 100)
+    monkeypatch.setattr(exporting.writer, "_MOST_ONNX_BYTES", 100)
     assert Path("out/model.onnx.data") in exporting.export(model, "out")
     found = onnxruntime.InferenceSession("out/model.onnx").run(None, {"inputs": blobs(5)[0]})[0]
     torch.testing.assert_close(torch.tensor(found), model.predict(blobs(5)[0]).probabilities)

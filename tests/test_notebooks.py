@@ -1,13 +1,38 @@
+"""The notebooks run, meet their own assertions, and draw."""
+
+import io
+
+import matplotlib
+import matplotlib.pyplot as plt
 import nbformat
 import pytest
-from nbclient import NotebookClient
 
+from tests.examples import restored_lightning_log_level
 from tests.helpers import ROOT
+
+
+def rendered_figures():
+    """Return each open figure as the bytes of a PNG file, and close it, as Jupyter does."""
+    pictures = []
+    for number in plt.get_fignums():
+        picture = io.BytesIO()
+        plt.figure(number).savefig(picture, format="png")
+        pictures.append(picture.getvalue())
+    plt.close("all")
+    return pictures
 
 
 @pytest.mark.parametrize("name", ["1_adapt", "2_distance", "3_your_project"])
 def test_notebook_runs_and_draws(name):
+    """The cells are plain Python, so they run here, without the start-up of a kernel."""
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=280).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
+    matplotlib.use("agg")
+    plt.close("all")
+    namespace = {"__name__": "notebook"}
+    pictures = []
+    with restored_lightning_log_level():
+        for cell in notebook.cells:
+            if cell.cell_type == "code":
+                exec(cell.source, namespace)
+                pictures += rendered_figures()
+    assert any(picture.startswith(b"\x89PNG") for picture in pictures)

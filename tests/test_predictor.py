@@ -203,6 +203,7 @@ def test_self_training_is_the_same_as_an_argument_and_as_a_trainers_callback():
     assert as_argument.self_training.estimate.accuracy > 0.5
 
 
+@pytest.mark.full_training
 def test_a_default_fit_is_validated_by_cross_validation_and_never_on_rows_it_learnt():
     random = np.random.default_rng(0)
     np.savez("noise.npz", features=random.normal(size=(200, 40)), labels=random.integers(0, 2, 200))

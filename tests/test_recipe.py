@@ -45,6 +45,7 @@ def module(source, target):
 
 @pytest.mark.parametrize("classes", [2, 3, 10])
 @pytest.mark.parametrize("distance", [0.5, 1, 2])
+@pytest.mark.accuracy
 def test_an_offset_towards_one_class_is_not_label_shift(classes, distance):
     source, (inputs, labels) = clusters([70] * classes, 0), clusters([60] * classes, 1)
     towards = source[0][source[1] == 0].mean(0) - source[0][source[1] == 1].mean(0)
@@ -64,6 +65,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.accuracy
 def test_against_source_only(case):
     source, target, gain = CASES[case]
     data = module(source, target)
@@ -71,6 +73,7 @@ def test_against_source_only(case):
     assert accuracy(adapted, data) >= accuracy(plain, data) + gain
 
 
+@pytest.mark.accuracy
 def test_weak_signal_in_very_wide_rows_is_kept():
     centres, labels = torch.randn(5, 8000), torch.arange(600) % 5
     source, target = centres[labels] + 12 * torch.randn(2, 600, 8000)
@@ -86,6 +89,7 @@ def test_a_tiny_target_is_not_adapted_to():
         assert accuracy(fitted(recipe(), data, 100), data) == 1
 
 
+@pytest.mark.accuracy
 def test_rows_that_the_panel_never_saw_are_labelled_too(monkeypatch):
     monkeypatch.setattr(ensemble, "MOST_ROWS", 200)
     data = module(SOURCE, clusters([300] * 10, 1, offset=3))
@@ -116,6 +120,7 @@ def test_resume_around_the_votes_is_exact(make):
         assert_same_weights(run(path=f"step={step}.ckpt"), whole)
 
 
+@pytest.mark.accuracy
 def test_regression_keeps_a_mean_that_moved_with_the_inputs():
     source, target = torch.randn(300, 4), torch.randn(300, 4) + 0.7
     data = module((source, source.sum(1)), (target, target.sum(1)))

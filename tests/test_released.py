@@ -16,9 +16,11 @@ from torch import nn
 from ckb_lightning import CKBClassifier, PairedDataModule, SelfTraining, from_config, monitor
 from ckb_lightning.data import pair
 from ckb_lightning.networks import Backbone
-from tests.helpers import ckb, column, rows, trainer
+from tests.helpers import ROOT, ckb, column, rows, trainer
 
-RELEASED = Path(__file__).parent / "released"
+pytestmark = pytest.mark.full_training
+
+RELEASED = ROOT / "tests/released"
 DATA = {
     "recommended": ("source.npz", "target.npz"),
     "regression": ("source.csv", "target.csv"),

@@ -3,7 +3,6 @@
 import ast
 import inspect
 import json
-import logging
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from importlib import import_module
@@ -14,7 +13,13 @@ import matplotlib
 import pytest
 
 from tests import surface
-from tests.examples import examples, run_examples, write_inputs
+from tests.examples import (
+    examples,
+    page_parameter,
+    restored_lightning_log_level,
+    run_examples,
+    write_inputs,
+)
 from tests.helpers import ROOT
 
 RELEASED = ROOT / "tests/released"
@@ -138,18 +143,19 @@ def test_each_break_has_its_step_in_the_changelog(declared):
     assert declared.step in (ROOT / "CHANGELOG.md").read_text("utf-8")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parts[-3]}-{page.name}")
+@pytest.mark.parametrize(
+    "page", list(map(page_parameter, PAGES)), ids=lambda page: f"{page.parts[-3]}-{page.name}"
+)
 def test_examples_still_run(page, vectors, images, monkeypatch):
     matplotlib.use("agg")
-    logger = logging.getLogger("lightning.pytorch")
-    monkeypatch.setattr(logger, "level", logger.level)
     write_inputs(vectors, images)
     text = page.read_text("utf-8")
     for declared in BREAKS:
         for old, new in declared.edits.items():
             text = text.replace(old, new)
     (upgraded := Path("upgraded.md")).write_text(text, "utf-8")
-    assert run_examples(upgraded, monkeypatch)
+    with restored_lightning_log_level():
+        assert run_examples(upgraded, monkeypatch)
 
 
 @pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])

@@ -16,24 +16,33 @@ pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chro
 HOSTILE = "<img src=x onerror=document.title=1>"
 
 
-@pytest.fixture
-def page():
+@pytest.fixture(scope="module")
+def browser():
+    """Return a headless Chromium."""
     with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        page, seen = browser.new_context().new_page(), []
-        page.on("pageerror", lambda error: seen.append(error))
-        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or seen.append(r.url))
-        yield page
-        browser.close()
-    assert not seen
+        chromium = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture
+def page(browser):
+    """Return a tab with empty storage. A script's error or a request to a server fails the test."""
+    problems = []
+
+    def note_remote_request(request):
+        if not request.url.startswith(("file:", "data:")):
+            problems.append(request.url)
+
+    with browser.new_context() as context:
+        tab = context.new_page()
+        tab.on("pageerror", lambda error: problems.append(error))
+        tab.on("request", note_remote_request)
+        yield tab
+    assert not problems
 
 
 QUICK = "--pictures", "true", "--config", "method/source_only", "--trainer.limit_val_batches", 0
-
-
-@pytest.fixture(autouse=True)
-def plain_pictures(monkeypatch):
-    monkeypatch.setattr("ckb_lightning.reports.pictures._in_two_dimensions", lambda x: x[:, :2])
 
 
 def download(page, button="#download"):

@@ -62,9 +62,11 @@ def quiet_run(*configs, trainer=(), **settings):
 
 def holds_a_row(path, *domains):
     stored = torch.cat([x.flatten().float() for x in tensors_in(torch.load(path))])
-    return any(torch.isin(rows, stored).all(1).any() for rows in domains)
+    is_stored = np.isin(torch.cat(domains), stored)
+    return is_stored.all(1).any()
 
 
+@pytest.mark.full_training
 def test_no_checkpoint_holds_a_row(pair):
     saver = ModelCheckpoint("all", "{step}", save_top_k=-1, every_n_train_steps=1)
     data = {"source": pair[0], "target": pair[1], "target_labels": {0: 0, 40: 1}}

@@ -49,6 +49,7 @@ def quick_fit(source, target, *configs, **settings):
 
 
 @pytest.mark.parametrize("objective", ["binary", "multiclass", "regression"])
+@pytest.mark.full_training
 def test_stored_trees_say_what_lightgbm_says(objective):
     @given(st.integers(0, 999))
     def check(seed):
@@ -101,6 +102,7 @@ def test_the_trees_use_one_thread_on_macos(platform, threads, monkeypatch):
     assert used == {threads}
 
 
+@pytest.mark.accuracy
 def test_an_interaction_is_learnt_as_well_as_by_boosted_trees_and_delivered():
     source, (inputs, labels) = product(12_000, 0), product(500, 1)
     peer = HistGradientBoostingClassifier(random_state=0).fit(*source).score(inputs, labels)
@@ -122,6 +124,7 @@ def test_an_interaction_is_learnt_as_well_as_by_boosted_trees_and_delivered():
     assert fitted(paper, PairedDataModule(source, inputs)).network.calibration.stack is None
 
 
+@pytest.mark.accuracy
 def test_values_that_depend_on_an_interaction_are_learnt_for_each_output():
     (source, _), (target, _) = product(2000, 0), product(300, 1)
 
@@ -136,6 +139,7 @@ def test_values_that_depend_on_an_interaction_are_learnt_for_each_output():
     assert (errors < 0.25 * values(target).std(0)).all()
 
 
+@pytest.mark.accuracy
 def test_a_rare_outcome_has_its_true_chances_and_labels_move_only_their_level():
     (source, labels, source_chances), (target, truth, chances) = rare(3000, 0), rare(1500, 1)
     model = AdaptiveClassifier(steps=20, random_state=0)
@@ -153,12 +157,14 @@ def test_a_rare_outcome_has_its_true_chances_and_labels_move_only_their_level():
 
 
 @pytest.mark.parametrize(("moved", "expected"), [(0, 0), (4, 1)])
+@pytest.mark.accuracy
 def test_it_adapts_only_to_a_shift(moved, expected):
     source, (target, labels) = clusters([60] * 4, 0), clusters([50] * 4, 1, offset=moved)
     model = AdaptiveClassifier(steps=40, random_state=0).fit(*source, X_target=target)
     assert model.adaptation_ == expected and model.score(target, labels) > 0.95
 
 
+@pytest.mark.full_training
 def test_leaving_out_networks_that_could_have_no_say_changes_no_result():
     (source, labels, _), (target, _, _) = rare(1500, 0), rare(500, 1)
     quick, whole = (
@@ -172,6 +178,7 @@ def test_leaving_out_networks_that_could_have_no_say_changes_no_result():
     assert quick.diagnosis_ == whole.diagnosis_
 
 
+@pytest.mark.full_training
 def test_copies_do_not_make_noise_look_learnable():
     rng = np.random.default_rng(0)
     rows, labels = np.tile(rng.normal(size=(200, 10)), (5, 1)), np.tile(np.arange(200) % 2, 5)
@@ -185,6 +192,7 @@ def test_copies_do_not_make_noise_look_learnable():
     np.testing.assert_allclose(data.schema.mean, rows[seen].mean(0), atol=1e-5)
 
 
+@pytest.mark.accuracy
 def test_long_tails_and_rare_categories_are_kept_and_learnt():
     def table(count, seed):
         rng = np.random.default_rng(seed)
@@ -210,6 +218,7 @@ def test_a_column_that_only_names_the_domain_changes_nothing():
 
 
 @pytest.mark.parametrize("opens", [False, True])
+@pytest.mark.accuracy
 def test_a_class_that_the_source_lacks_does_not_cost_the_trees(opens):
     rng = np.random.default_rng(0)
     source, target = rng.normal(size=(2, 1500, 6))

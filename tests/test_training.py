@@ -62,6 +62,7 @@ def test_defaults_are_the_papers():
 
 
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
+@pytest.mark.accuracy
 def test_adaptation_beats_source_only(method):
     shift = torch.tensor([6.0, 0, 0, 0, 0, 0]).numpy()
     data = PairedDataModule(dataset(300), dataset(210, shift), 32)
@@ -155,7 +156,7 @@ def test_compiled_module_trains_alike():
     plain = fitted(
         small_model(num_classes=3, in_features=6, warmup=0, optimizer="sgd"), paired(), 2
     )
-    fitted(torch.compile(compiled, backend="aot_eager"), paired(), 2)
+    fitted(torch.compile(compiled, backend="eager"), paired(), 2)
     assert_same_weights(compiled, plain, 1e-5)
 
 

@@ -44,6 +44,7 @@ def test_judging_counts_changes_and_marks_down_other_predictions():
 
 
 @pytest.mark.parametrize("spread", [1, 4])
+@pytest.mark.accuracy
 def test_confidence_is_the_chance_of_being_right_in_every_output(spread):
     source, target, new = (clusters([150] * 4, n, 0.5 * (n > 0), spread) for n in range(3))
     flags = *RECIPE, "--data.batch_size", 64
@@ -61,6 +62,7 @@ def test_confidence_is_the_chance_of_being_right_in_every_output(spread):
     np.testing.assert_allclose(program(target[0]).amax(1), confidence, atol=1e-4)
 
 
+@pytest.mark.accuracy
 def test_another_method_gets_an_estimate_and_owns_up_to_its_confidence(capsys):
     source, target = clusters([60] * 10, 0), clusters([60] * 3, 1)
     flags = "--config", "method/ckb_mmd", "--model.alignment_weight", 30
@@ -79,6 +81,7 @@ def test_a_backbone_that_another_method_adapted_gives_no_estimate(image_run):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.accuracy
 def test_the_estimate_on_noise_is_chance(seed):
     source, target = np.random.default_rng(seed).normal(size=(2, 200, 100))
     model = AdaptiveClassifier(steps=60, random_state=0)
@@ -146,6 +149,7 @@ def test_a_threshold_rarely_promises_too_much(worst, useful):
     assert (len(given) > 270) == useful
 
 
+@pytest.mark.accuracy
 def test_a_regression_gets_intervals_that_cover(capsys, vector_run):
     inputs = torch.randn(2, 400, 4)
     values = 50 + 10 * (inputs.sum(2) + torch.randn(2, 400))
