@@ -9,8 +9,10 @@ import threadpoolctl
 import torch
 from hypothesis import settings
 
+from ckb_lightning import AdaptiveClassifier
 from tests import shortcuts
-from tests.helpers import PAPER, blobs, fit_command, write_images
+from tests.helpers import PAPER, blobs, fit_command, save, write_images
+from tests.samples import SOURCE, TARGET, town_table
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -98,3 +100,33 @@ def image_run(images, tmp_path_factory):
     """Return the folder of a run of the paper's method on ``images``. Tests only read it."""
     root = tmp_path_factory.mktemp("image_run")
     return fit_command(images / "source", images / "target", *PAPER, root=root, steps=30)
+
+
+@pytest.fixture
+def vector_files(vectors):
+    return vectors / "source.npz", vectors / "target.npz"
+
+
+@pytest.fixture
+def blob_files():
+    return save("s.npz", *blobs(90)), save("t.npz", *blobs(80, 1))
+
+
+@pytest.fixture(scope="module")
+def town_estimator():
+    return AdaptiveClassifier(steps=30, random_state=0).fit(
+        *town_table(150), X_target=town_table(90, 1)[0]
+    )
+
+
+@pytest.fixture
+def serving_flags(town_estimator):
+    town_estimator.predictor_.save("model.ckpt")
+    rows, labels = town_table(120, 1)
+    rows.assign(kind=labels).to_csv("new.csv", index=False)
+    return "--ckpt_path", "model.ckpt", "--data.target", "new.csv"
+
+
+@pytest.fixture
+def cluster_files():
+    return save("s.npz", *SOURCE), save("t.npz", *TARGET)

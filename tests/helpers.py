@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from ckb_lightning import CKBClassifier, SelfTraining
+from ckb_lightning import CKBClassifier, SelfTraining, from_config
 from ckb_lightning.cli import main
 
 ROOT = Path(__file__).parents[1]
+RELEASED = ROOT / "tests/released"
 PAPER = "--config", "method/ckb_mmd"
 RECOMMENDED = {"losses": {}, "self_training": SelfTraining()}
 TINY_IMAGES = [
@@ -144,3 +145,19 @@ def weights(source):
 
 def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=tolerance)
+
+
+def quiet_run(*configs, trainer=(), **settings):
+    trainer = {"max_steps": 10, "enable_progress_bar": False, "accelerator": "cpu"} | dict(trainer)
+    return from_config(*configs, trainer=trainer, **{"pictures": False} | settings)
+
+
+def quick_fit(source, target, *configs, **settings):
+    quiet = {"max_steps": 20, "enable_progress_bar": False} | settings.pop("trainer", {})
+    return from_config(
+        *configs, source=source, target=target, trainer=quiet, pictures=False, **settings
+    ).fit()
+
+
+def confidences(path):
+    return np.array(column(path, "confidence"), float)

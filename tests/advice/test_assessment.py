@@ -1,0 +1,53 @@
+"""What a fit concludes about its own model, without the target's labels."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_iris, load_wine
+
+from ckb_lightning import AdaptiveClassifier, from_config
+from ckb_lightning.advice.assessment import source_decline
+from tests.helpers import clusters, fit_command, save, summary
+
+
+def test_a_source_score_that_falls_is_an_issue():
+    falls, stays = ({"val/source_accuracy": [[0, 0.9], [1, last]]} for last in (0.7, 0.89))
+    assert "fell from 90.0% to 70.0%" in source_decline(falls, 100)[
+        0
+    ].message and not source_decline(stays, 100)
+
+
+@pytest.mark.accuracy
+def test_another_method_gets_an_estimate_and_owns_up_to_its_confidence(capsys):
+    source, target = clusters([60] * 10, 0), clusters([60] * 3, 1)
+    flags = "--config", "method/ckb_mmd", "--model.alignment_weight", 30
+    found = summary(fit_command(save("s.npz", *source), save("t.npz", *target), *flags, steps=150))
+    assert found["estimate"]["low"] <= found["scores"]["test/accuracy"] <= found["estimate"]["high"]
+    printed = capsys.readouterr().out
+    assert found["changed"] == pytest.approx(1 - found["scores"]["test/accuracy"], abs=0.02)
+    assert not found["confidence_is_calibrated"]
+    assert "may have done harm" in printed and "not calibrated" in printed
+
+
+def test_a_backbone_that_another_method_adapted_gives_no_estimate(image_run):
+    assert (
+        summary(image_run)["estimate"] is None and "no estimate" in summary(image_run)["verdict"][1]
+    )
+
+
+@pytest.mark.parametrize("load", [load_iris, load_wine])
+@pytest.mark.parametrize("lacks_one", [True, False])
+def test_a_new_class_in_a_narrow_table_is_noticed(load, lacks_one):
+    rows, labels = load(return_X_y=True, as_frame=True)
+    rows = rows.iloc[:, [0, 6, 9, 12]] if load is load_wine else rows
+    source = (rows.index % 2 == 0) & (labels >= lacks_one)
+    pair, target = (rows[source], labels[source]), rows[1::2]
+    run = from_config(source=pair, target=target, trainer={"max_steps": 30}, pictures=False).fit()
+    model = AdaptiveClassifier(steps=30, random_state=0).fit(*pair, X_target=target)
+    for issues in (run.summary["issues"], map(vars, model.diagnosis_.issues)):
+        assert ("new_class" in [issue["code"] for issue in issues]) == lacks_one
+    if lacks_one:
+        run = from_config(
+            "open_set", source=pair, target=target, trainer={"max_steps": 100}, pictures=False
+        )
+        said = np.array(run.fit().model.predict(target).predictions)
+        assert ((said == "unknown") == (labels[1::2] == 0)).mean() > 0.8

@@ -1,0 +1,79 @@
+"""The manual's examples give what it shows, its site builds, and its reference is up to date."""
+
+import re
+import runpy
+import shutil
+
+import pytest
+from mkdocs.commands.build import build
+from mkdocs.config import load_config
+
+from ckb_lightning.evaluation.drift import _ADVICE
+from tests.examples import (
+    check_output,
+    examples,
+    page_parameter,
+    run_examples,
+    shows_output,
+    write_inputs,
+)
+from tests.helpers import ROOT
+
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+FIRST = ROOT / "docs/start-table.md"
+
+
+@pytest.fixture(scope="module")
+def first_table(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("first_table"))
+        assert run_examples(FIRST, patch)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page_parameter(page) for page in PAGES if examples(page) and page != FIRST],
+    ids=lambda page: page.name,
+)
+def test_examples_run(page, vectors, images, monkeypatch, request):
+    if shows_output(page):
+        shutil.copytree(request.getfixturevalue("first_table"), ".", dirs_exist_ok=True)
+    else:
+        write_inputs(vectors, images)
+    assert run_examples(page, monkeypatch)
+
+
+def test_other_output_than_a_page_shows_is_noticed():
+    check_output("accuracy   80%, ... on 1,000 rows\n...", "  accuracy 78%, or so, on 1,024 rows")
+    for printed in (
+        "accuracy 70% on 1,000 rows",
+        "accuracy 80% on 500 rows",
+        "error 80% on 1,000 rows",
+    ):
+        with pytest.raises(AssertionError):
+            check_output("accuracy 80% on 1,000 rows", printed)
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    written = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
+    assert written == (ROOT / "docs/api.md").read_text("utf-8"), "Run 'make docs'."
+
+
+def test_the_site_builds_with_no_broken_link(tmp_path):
+    build(load_config(str(ROOT / ".mkdocs.yml"), site_dir=str(tmp_path / "site")))
+    assert "ambiguous_shift" in (tmp_path / "site/search/search_index.json").read_text()
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
+def test_links_outside_the_site_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+def test_every_issue_code_has_a_section_in_the_manual():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "ckb_lightning").rglob("*.py"))
+    used = {*re.findall(r'Issue\(\s*"(\w+)"', source), *_ADVICE}
+    assert used == set(
+        re.findall(r"^### `(\w+)`", (ROOT / "docs/issues.md").read_text("utf-8"), re.M)
+    )

@@ -1,0 +1,243 @@
+"""``ckb monitor``, what a fit says has moved, and one model against another."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import binomtest
+
+from ckb_lightning import CKBClassifier, from_config, monitor
+from ckb_lightning.core.errors import InputWarning
+from ckb_lightning.readers import sheets, text_files
+from tests.helpers import ckb, fit_command, refusal, rows, summary, write_images
+
+
+def table(count, seed, share=0.5):
+    rng = np.random.default_rng(seed)
+    ill = rng.random(count) < share
+    days = pd.Timestamp("2020-01-01") + pd.to_timedelta(90 * seed + rng.integers(0, 90, count), "D")
+    return pd.DataFrame(
+        {
+            "idle": rng.normal(50, 5, count).round(3),
+            "grams": (1000 + 400 * ill + rng.normal(0, 150, count)).round(2),
+            "celsius": (20 + 3 * ill + rng.normal(0, 3, count)).round(2),
+            "city": rng.choice(["Oslo", "Köln", 'a "b",\nc'], count),
+            "day": days,
+            "label": np.where(ill, "ill", "well"),
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("monitored")
+    for name, seed in (("s", 0), ("t", 1)):
+        table(1000, seed).to_csv(folder / f"{name}.csv", index=False)
+    return fit_command(folder / "s.csv", folder / "t.csv", root=folder, steps=30)
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return CKBClassifier.load_from_checkpoint(run / "last.ckpt")
+
+
+def codes(found):
+    return [issue["code"] for issue in found["issues"]]
+
+
+def test_later_rows_from_the_same_place_have_not_drifted(run, model):
+    assert summary(run)["shift"] == {"kind": "none", "columns": {}} and not codes(summary(run))
+    found = monitor(model, new := table(3000, 2), by="day")["batches"]
+    counts = new.day.dt.strftime("%Y-%m").value_counts().sort_index()
+    assert {x["name"]: x["rows"] for x in found} == counts.to_dict()
+    for batch in found:
+        assert not batch["drift"] and not batch["columns"]
+        assert batch["estimate"]["low"] < batch["scores"]["accuracy"] < batch["estimate"]["high"]
+    later = monitor(model, table(500, 40))["batches"][0]  # Ten years on, the date sways nothing.
+    assert later["scores"]["accuracy"] > 0.88
+    # The column that makes the batches is no drift.
+    assert not any(x["drift"] for x in monitor(model, new, by="city")["batches"])
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "first"),
+    [
+        (lambda x: x.assign(grams=x.grams / 1000, idle=x.idle + 9), "other_units", "grams"),
+        (lambda x: x.assign(celsius=x.celsius + 273.15), "other_units", "celsius"),
+        (lambda x: x.assign(grams=np.nan), "new_gaps", "grams"),
+        (lambda x: x.assign(city=x.city.replace("Oslo", "Rome")), "new_categories", "city"),
+        (lambda x: x.assign(grams=x.idle, idle=x.grams), "swapped_columns", "grams"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::ckb_lightning.core.errors.InputWarning")
+def test_a_damaged_column_is_named(model, change, code, first):
+    (batch,) = monitor(model, change(table(300, 3)))["batches"]
+    assert batch["drift"] and batch["columns"][0] == first and codes(batch)[:2] == ["drift", code]
+    assert first in batch["issues"][1]["message"]
+    assert batch["estimate"]["low"] <= batch["scores"]["accuracy"]
+
+
+def test_class_shares_are_told_from_moved_classes(model):
+    skewed, moved = table(1000, 4, share=0.9), table(1000, 4)
+    moved["celsius"] += 3
+    found = [monitor(model, x)["batches"][0] for x in (skewed, moved)]
+    assert [x["shift"] for x in found] == ["class_shares", "inputs"]
+
+
+def test_the_batch_that_needs_attention_need_not_be_the_last(model):
+    flipped = table(300, 4).assign(site="a", label=lambda x: x.label[::-1].to_numpy())
+    found = monitor(model, pd.concat([flipped, table(300, 5).assign(site="b")]), by="site")
+    assert found["attention"] == "a" and "contradict the estimate in a" in found["verdict"][1]
+    assert monitor(model, flipped.assign(day=pd.Timestamp(0)).drop(columns="site"))["batches"][0][
+        "columns"
+    ] == ["day"]
+
+
+def test_predicting_names_a_column_in_other_units(run, model, capsys):
+    new = table(100, 5).assign(grams=lambda x: x.grams / 1000)
+    with pytest.warns(InputWarning, match="other units.*'grams'"):
+        model.predict(new)
+    new.to_csv("new.csv", index=False)
+    ckb("predict", "--ckpt_path", run / "last.ckpt", "--data.target", "new.csv")
+    assert "'grams' (about 1/" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["csv", "csv.gz", "european", "utf-16", "parquet"])
+def test_a_file_in_pieces_gives_what_the_whole_does(model, monkeypatch, form):
+    new = table(400, 6).assign(idle=lambda x: x.idle.mask(x.index % 7 == 0))
+    expected = monitor(model, new, by="day", period="quarter")["batches"]
+    monkeypatch.setattr(text_files, "PIECE_BYTES", 4000)
+    monkeypatch.setattr(sheets, "_PIECE_CELLS", 600)
+    saving = {"european": {"sep": ";", "decimal": ",", "encoding": "cp1252"}}
+    saving["utf-16"] = {"sep": "\t", "encoding": "utf-16"}
+    name = "new.csv" if form in saving else f"new.{form}"
+    new.to_parquet(name) if form == "parquet" else new.to_csv(name, **saving.get(form, {}))
+    found = monitor(model, name, by="day", period="quarter")["batches"]
+    for first, second in zip(found, expected, strict=True):
+        assert first["scores"] == pytest.approx(second["scores"])
+        assert [first[x] for x in ("name", "rows", "columns")] == [
+            second[x] for x in ("name", "rows", "columns")
+        ]
+
+
+def test_a_bad_cell_in_a_later_piece_is_named_by_its_row(model, monkeypatch):
+    monkeypatch.setattr(text_files, "PIECE_BYTES", 4000)
+    new = table(400, 6).assign(city="Oslo").astype({"grams": object})
+    new.loc[350, "grams"] = "heavy"
+    new.to_csv("new.csv", index=False)
+    with pytest.raises(ValueError, match="row 352, column 'grams'"):
+        monitor(model, "new.csv")
+
+
+def test_the_command_writes_its_files_and_can_fail_on_drift(run, capsys):
+    table(200, 7).to_csv("june.csv", index=False)
+    table(200, 8).assign(celsius=lambda x: x.celsius + 5).to_csv("july.csv", index=False)
+    args = (
+        "monitor",
+        "--ckpt_path",
+        run / "last.ckpt",
+        "--output",
+        "m",
+        "--append",
+        "--fail_on_drift",
+    )
+    with pytest.raises(SystemExit, match="3"):
+        ckb(*args, "--data.target", "july.csv")
+    ckb(*args, "--data.target", "june.csv")
+    found = json.loads(Path("m/monitor.json").read_text())["batches"]
+    assert [(x["name"], x["drift"], x["columns"]) for x in found] == [
+        ("july.csv", True, ["celsius"]),
+        ("june.csv", False, []),
+    ]
+    table(150, 9).to_csv("june.csv", index=False)
+    for _ in range(2):
+        ckb(*args, "--data.target", "june.csv")
+    found = json.loads(Path("m/monitor.json").read_text())["batches"]
+    assert [x["name"] for x in found] == ["july.csv", "june.csv", "june.csv (2)"]
+    assert "Add --append" in refusal(capsys, *args[:5], "--data.target", "june.csv")
+    assert "july.csv" in Path("m/monitor.html").read_text()
+    assert "--data.target" in refusal(capsys, *args)
+    assert "did you mean 'day'" in refusal(
+        capsys, *args, "--data.target", "june.csv", "--by", "days"
+    )
+    assert "not a date" in refusal(
+        capsys, *args, "--data.target", "june.csv", "--by", "city", "--period", "day"
+    )
+
+
+def test_a_checkpoint_with_no_reference_uses_the_fits_files(run, capsys):
+    stored = torch.load(run / "last.ckpt")
+    stored["ckb"]["reference"] = None
+    torch.save(stored, "early.ckpt")
+    new = table(200, 9)
+    assert monitor("early.ckpt", new)["batches"] == monitor(run / "last.ckpt", new)["batches"]
+    new.to_csv("new.csv", index=False)
+    stored["datamodule_hyper_parameters"]["target"] = "new.csv"
+    torch.save(stored, "early.ckpt")
+    args = "monitor", "--ckpt_path", "early.ckpt", "--data.target", "new.csv"
+    assert "holds no summary" in refusal(capsys, *args)
+
+
+def test_images_that_are_unlike_the_source_are_shown(tmp_path):
+    for name, seed in (("s", 0), ("t", 1), ("same", 2), ("new", 3)):
+        write_images(tmp_path / name, 15, seed)
+    for path in (tmp_path / "new").glob("*/*_1*.png"):
+        Image.new("RGB", (20, 20), "white").save(path)
+    flags = "--config", "method/source_only", "--trainer.limit_val_batches", 0
+    path = fit_command("s", "t", *flags, steps=20) / "last.ckpt"
+    same, new = (monitor(path, name, output="m")["batches"][0] for name in ("same", "new"))
+    assert not same["drift"] and new["drift"] and same["labelled"] == 45
+    assert all("_1" in item for item in new["unusual"])
+    assert Path("m/monitor.html").read_text().count("data:image/jpeg") == 6
+
+
+def test_a_regression_is_monitored():
+    source, target, new = (table(300, n).drop(columns=["label", "day"]) for n in range(3))
+    data = {"source": source, "target": target, "label_column": "grams"}
+    run = from_config("regression", data=data, trainer={"max_steps": 20}, pictures=False).fit()
+    (batch,) = monitor(run.folder / "last.ckpt", new, output="m")["batches"]
+    error = np.abs(
+        run.model.predict(new, label_columns=["grams"]).predictions.numpy()[:, 0] - new.grams
+    ).mean()
+    assert batch["scores"] == {"mae": pytest.approx(error)} and not batch["drift"]
+    assert 0.7 < batch["estimate"]["mae"] / error < 1.3
+    (wrong,) = monitor(run.folder / "last.ckpt", new.assign(grams=3 * new.grams))["batches"]
+    assert codes(wrong) == ["estimate_missed"]
+
+
+def test_a_refitted_model_is_compared_with_the_old_one(run, model, capsys):
+    source, new = (table(600, n).assign(grams=lambda x: x.grams + 400) for n in (10, 11))
+    source.to_csv("s.csv", index=False)
+    new.to_csv("t.csv", index=False)
+    new.drop(columns="label").to_csv("bare.csv", index=False)
+    second = fit_command("s.csv", "t.csv", "--init_from", run / "last.ckpt", steps=30)
+    ours = pd.read_csv(second / "predictions.csv").prediction
+    theirs = np.array(model.predict(new).predictions)
+    wins, changed = ((ours == new.label) & (ours != theirs)).sum(), (ours != theirs).sum()
+    ends = (2 * np.array(binomtest(wins, changed).proportion_ci()) - 1) * changed / 600
+    found = summary(second)["previous"]
+    assert found["changed"] == changed and [found["low"], found["high"]] == pytest.approx(ends)
+    assert found["difference"] == pytest.approx(
+        np.mean(ours == new.label) - np.mean(theirs == new.label)
+    )
+
+    both = (
+        "--ckpt_path",
+        second / "last.ckpt",
+        "--against",
+        run / "last.ckpt",
+        "--data.target",
+        "bare.csv",
+    )
+    ckb("test", *both)
+    assert f"{changed} of 600 predictions differ" in capsys.readouterr().out
+    ckb("suggest", *both, "--output", "ask.csv")
+    asked = [int(row["item"]) for row in rows("ask.csv")]
+    assert len(asked) == 30 and (ours != theirs)[asked].all()
+    pd.read_csv("ask.csv").assign(label=new.label[asked].to_numpy()).to_csv("ask.csv", index=False)
+    ckb("test", *both, "--data.target_labels", "ask.csv")
+    assert "This model is better" in capsys.readouterr().out

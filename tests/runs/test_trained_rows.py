@@ -1,0 +1,82 @@
+"""Target labels stay with their rows, and no score counts a row that was trained on."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ckb_lightning import PairedDataModule, Predictor, from_config
+from tests.helpers import PAPER, blobs, ckb, clusters, fit_args, fit_command, refusal, save, summary
+from tests.samples import SOURCE, TARGET
+
+
+@pytest.fixture
+def labelled_run():
+    """A run that was given the labels of its target's first nine rows. ``other.npz`` is new."""
+    for name, (features, labels) in {
+        "s": blobs(150),
+        "t": blobs(90, 1),
+        "other": blobs(61),
+    }.items():
+        order = slice(None, None, -1 if name == "other" else 1)
+        np.savez(name, features=features[order], labels=labels[order])
+    pd.DataFrame({"item": range(9), "label": blobs(90)[1][:9]}).to_csv("few.csv", index=False)
+    return fit_command("s.npz", "t.npz", "--data.target_labels", "few.csv")
+
+
+def test_a_configs_labels_are_not_matched_to_another_target(labelled_run, capsys):
+    flags = "--config", labelled_run / "config.yaml", "--data.target", "other.npz"
+    ckb("test", "--ckpt_path", labelled_run / "last.ckpt", *flags)
+    assert "on 61 of 61 rows" in capsys.readouterr().out
+    ckb("fit", *flags)
+    assert "for another target" in capsys.readouterr().err
+    assert not Predictor.load("runs/version_1/last.ckpt").trained_on
+
+
+def test_a_model_that_starts_from_another_is_not_scored_on_what_that_learnt(labelled_run):
+    run = from_config(init_from=labelled_run / "last.ckpt", target="t.npz", pictures=False)
+    assert run.fit().summary["rows"]["scored"] == 81
+
+
+def test_a_model_that_starts_from_another_is_not_validated_on_a_source_that_that_learnt(
+    labelled_run,
+):
+    start = "--init_from", labelled_run / "last.ckpt", "--config", "method/ckb"
+    for source, is_validated in (("s.npz", False), ("other.npz", True)):
+        ckb("fit", *start, "--data.source", source, "--data.target", "t.npz", "--pictures=false")
+        scores = summary(max(Path("runs").iterdir()))["scores"]
+        assert ("val/source_accuracy" in scores) == is_validated
+
+
+def test_a_finished_run_that_is_resumed_with_new_labels_learns_them(labelled_run):
+    answers = dict(enumerate(blobs(90)[1][:20]))
+    run = from_config(ckpt_path=labelled_run / "last.ckpt", data={"target_labels": answers})
+    assert len(run.fit().model.predictor.trained_on) == 20
+
+
+def test_labels_follow_their_rows_through_a_sort(capsys):
+    files = save("s.csv", *SOURCE), save("t.csv", *TARGET)
+    ckb("suggest", "--ckpt_path", fit_command(*files, *PAPER) / "last.ckpt", "--output", "few.csv")
+    few = pd.read_csv("few.csv")
+    few.assign(label=TARGET[1][few.item].numpy()).to_csv("few.csv", index=False)
+    run = fit_command(*files, *PAPER, "--data.target_labels", "few.csv")
+    table = pd.read_csv("t.csv", float_precision="round_trip")
+    table.drop(few.item[0]).sort_values("x3").to_csv("t.csv", index=False)
+    assert from_config(ckpt_path=run / "last.ckpt").test()["test/rows"] == 90
+    data = PairedDataModule(*files, target_labels="few.csv")
+    with pytest.warns(UserWarning, match=r"no longer has what few.csv labels in row\(s\) 2"):
+        found = data.answers()
+    assert len(found.rows) == 29
+    assert found.labels[found.rows].tolist() == pd.read_csv("t.csv").label[found.rows].tolist()
+    save("t.csv", *clusters([30] * 4, 7))
+    assert "another target" in refusal(capsys, *fit_args(*files, "--data.target_labels", "few.csv"))
+
+
+def test_labels_that_were_all_trained_on_are_no_test(capsys):
+    np.save("bare.npy", TARGET[0])
+    Path("few.csv").write_text("item,label\n0,0\n40,1\n")
+    labels = "--data.target_labels", "few.csv"
+    for target in ("bare.npy", save("t.npz", *TARGET)):
+        run = fit_command(save("s.npz", *SOURCE), target, *PAPER, *labels)
+        assert "trained on" in refusal(capsys, "test", "--ckpt_path", run / "last.ckpt", *labels)

@@ -1,0 +1,85 @@
+"""What a run sends to Weights & Biases, which is offline here."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import wandb
+from lightning.pytorch.loggers import WandbLogger
+
+from tests.helpers import PAPER, ckb, fit_command, quiet_run, summary
+
+
+def test_two_wandb_runs_from_one_folder(images, monkeypatch):
+    seen, finish = [], wandb.Run.finish
+
+    def record(run, **options):
+        seen.append((run.id, dict(run.config), dict(run.summary)))
+        finish(run, **options)
+
+    monkeypatch.setattr(wandb.Run, "finish", record)
+    Path("config.yaml").write_text("mine")
+    for pictures in ("true", "false"):
+        extra = "--config", "wandb", "--pictures", pictures, "--trainer.log_every_n_steps", 1
+        fit_command(images / "source", images / "target", *extra)
+    (first, config, logged), (second, _, _) = seen
+    assert first != second and Path("config.yaml").read_text() == "mine"
+    assert config["trainer"]["max_steps"] == 6 and config["seed_everything"] == 0
+    assert {"train/supervised", "val/score", "test/accuracy", "pictures/domains"} <= logged.keys()
+    assert "report" not in logged
+
+
+def test_a_resume_keeps_its_wandb_run_and_its_settings(blob_files, monkeypatch):
+    seen, stored, finish, log = [], [], wandb.Run.finish, wandb.Run.log_artifact
+    monkeypatch.setattr(
+        wandb.Run, "finish", lambda r, **k: (seen.append((r.id, dict(r.summary))), finish(r, **k))
+    )
+    flags = (
+        "--config",
+        "wandb",
+        "--trainer.logger.init_args.log_model",
+        "true",
+        "--config",
+        "select",
+    )
+    run = fit_command(*blob_files, *PAPER, *flags, "--save_every_n_steps", 2)
+    monkeypatch.setattr(
+        wandb.Run, "log_artifact", lambda *a, **k: stored.append(x := log(*a, **k)) or x
+    )
+    ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 9, "--log_report")
+    (first, _), (second, logged) = seen
+    assert first == second and {"estimate/accuracy", "report", "verdict"} <= logged.keys()
+    assert any(x.type == "model" and "model.ckpt" in x.manifest.entries for x in stored)
+    kept = torch.load("runs/version_1/last.ckpt")["ckb_run"]
+    assert (kept["save_every_n_steps"], kept["best"][0]["monitor"]) == (2, "val/score")
+
+
+def test_wandb_runs_can_be_compared(cluster_files, monkeypatch):
+    seen, finish = [], wandb.Run.finish
+
+    def record(run, **options):
+        seen.append((run.name, dict(run.config), dict(run.summary)))
+        finish(run, **options)
+
+    monkeypatch.setattr(wandb.Run, "finish", record)
+    scores = summary(fit_command(*cluster_files, "--config", "wandb", steps=20))["scores"]
+    fit_command(*cluster_files, "--config", "wandb", "--config", "method/mcc", steps=50)
+    (name, config, logged), other = seen
+    assert (name, config["method"]) == ("recommended: s → t", "recommended")
+    assert (other[0], other[1]["method"]) == ("mcc: s → t", "mcc")
+    assert logged["test/gain"] == pytest.approx(scores["test/accuracy"] - scores["before/accuracy"])
+    recalls = [logged[f"class_recall/{number}"] for number in range(4)]
+    assert np.mean(recalls) == pytest.approx(scores["test/mean_class_accuracy"])
+    assert "estimate/gain" in logged and {"lr-Adam/head", "estimate/gain"} <= other[2].keys()
+    assert [key for key in logged if key.endswith("source_accuracy")] == ["val/source_accuracy"]
+
+
+def test_a_wandb_logger_of_the_users_own_is_remembered_and_outlives_the_fit(cluster_files):
+    logger = WandbLogger(project="mine", mode="offline")
+    run = quiet_run(
+        "method/ckb", source=cluster_files[0], target=cluster_files[1], trainer={"logger": logger}
+    ).fit()
+    assert run.predict().count == 120 and run.validate() and run.test()
+    kept = torch.load(run.folder / "last.ckpt")["ckb_run"]["wandb"]
+    assert (kept["project"], kept["id"], kept["offline"]) == ("mine", logger.version, True)
