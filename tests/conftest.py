@@ -10,6 +10,7 @@ import torch
 from hypothesis import settings
 
 from ckb_lightning import AdaptiveClassifier
+from ckb_lightning.networks import Backbone
 from tests import shortcuts
 from tests.helpers import PAPER, blobs, fit_command, save, write_images
 from tests.samples import SOURCE, TARGET, town_table
@@ -68,6 +69,20 @@ def tiny_tables(monkeypatch):
         monkeypatch.setattr(f"ckb_lightning.{module}.FEWEST_SHARING", 1)
 
 
+@pytest.fixture
+def embedded(monkeypatch):
+    """Return a list that gets the size of every batch that any backbone embeds."""
+    sizes = []
+    forward = Backbone.forward
+
+    def counting_forward(backbone, inputs):
+        sizes.append(len(inputs))
+        return forward(backbone, inputs)
+
+    monkeypatch.setattr(Backbone, "forward", counting_forward)
+    return sizes
+
+
 @pytest.fixture(scope="session")
 def vectors(tmp_path_factory):
     """Return a folder with ``source.npz`` and a shifted ``target.npz``, of three named classes."""
@@ -104,23 +119,27 @@ def image_run(images, tmp_path_factory):
 
 @pytest.fixture
 def vector_files(vectors):
+    """Return the paths of the source and the target in ``vectors``."""
     return vectors / "source.npz", vectors / "target.npz"
 
 
 @pytest.fixture
 def blob_files():
+    """Write a source and a shifted target of ``blobs``, and return the files' names."""
     return save("s.npz", *blobs(90)), save("t.npz", *blobs(80, 1))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def town_estimator():
-    return AdaptiveClassifier(steps=30, random_state=0).fit(
-        *town_table(150), X_target=town_table(90, 1)[0]
-    )
+    """Return an ``AdaptiveClassifier`` that is fitted to ``town_table``. Tests only read it."""
+    source, labels = town_table(150)
+    target, _ = town_table(90, 1)
+    return AdaptiveClassifier(steps=30, random_state=0).fit(source, labels, X_target=target)
 
 
 @pytest.fixture
 def serving_flags(town_estimator):
+    """Write ``town_estimator`` and a labelled ``new.csv``, and return the flags that name both."""
     town_estimator.predictor_.save("model.ckpt")
     rows, labels = town_table(120, 1)
     rows.assign(kind=labels).to_csv("new.csv", index=False)
@@ -129,4 +148,5 @@ def serving_flags(town_estimator):
 
 @pytest.fixture
 def cluster_files():
+    """Write ``SOURCE`` and ``TARGET`` of ``samples.py``, and return the files' names."""
     return save("s.npz", *SOURCE), save("t.npz", *TARGET)

@@ -20,7 +20,7 @@ RUNS = {"recommended": [], "rsda": ["--config", "method/rsda"]}
 
 
 def pin_examples(folder):
-    """A page that continues from the first table gets that page's first steps before its own."""
+    """Store each page's examples, after the steps of ``start-table.md`` if it continues those."""
     first = examples(ROOT / "docs/start-table.md")
     folder.mkdir()
     for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))):
@@ -32,10 +32,12 @@ def pin_examples(folder):
 
 
 def relative(text):
+    """Return a text without the working folder in its paths."""
     return text.replace(f"{Path.cwd()}/", "")
 
 
 def pin_formats(folder):
+    """Fit each of ``RUNS`` to a small table, and store a file of every format in ``folder``."""
     for name, count, shift in (("source", 150, 0.0), ("target", 120, 1.0), ("later", 90, 4.0)):
         features, labels = blobs(count, shift)
         table = pd.DataFrame(features.round(3)).add_prefix("x").assign(label=labels)
@@ -50,15 +52,8 @@ def pin_formats(folder):
             "source.csv", "target.csv", *flags, "--trainer.callbacks+", saving, steps=40
         )
         ckb("export", "--ckpt_path", run / "last.ckpt", "--output", run / "model.onnx")
-        ckb(
-            "monitor",
-            "--ckpt_path",
-            run / "last.ckpt",
-            "--data.target",
-            "later.csv",
-            "--output",
-            run,
-        )
+        later = "--data.target", "later.csv"
+        ckb("monitor", "--ckpt_path", run / "last.ckpt", *later, "--output", run)
         (folder / name).mkdir()
         kept = "last.ckpt checkpoints/middle.ckpt predictions.csv model.onnx model.json"
         for file in kept.split():
@@ -71,7 +66,8 @@ def pin_formats(folder):
 
 
 if __name__ == "__main__":
-    (release := ROOT / "tests/released" / __version__).mkdir()
+    release = ROOT / "tests/released" / __version__
+    release.mkdir()
     (release / "surface.json").write_text(json.dumps(surface.surface(), indent=0) + "\n")
     pin_examples(release / "examples")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

@@ -53,6 +53,7 @@ def wait_for_file(path, child):
 
 
 def _run_child(args, prepare, encoding):
+    """Run ``ckb`` as the child of ``ckb_in_child_process``."""
     os.setsid()
     # The streams stay open until the child ends, so that they get any traceback.
     sys.stdout = open("stdout.txt", "w", encoding=encoding)  # noqa: SIM115

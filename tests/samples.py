@@ -10,6 +10,7 @@ TOWNS = ["Ростов-на-Дону", "İzmir", "None", "NA"]
 
 
 def town_table(rows, shift=0.0):
+    """Return a table of ``blobs`` with a column of awkwardly spelt towns, and its labels."""
     features, labels = blobs(rows, shift)
     frame = pd.DataFrame(features.astype(float).round(3), columns=list("abcdef"))
     towns = np.where(labels == 0, TOWNS[0], np.resize(TOWNS[1:] * 2 + TOWNS[:1], rows))
@@ -17,7 +18,7 @@ def town_table(rows, shift=0.0):
 
 
 def shop_table(count, seed=0):
-    """The label depends on a category, on the weekday and on a missing cell."""
+    """Return a table whose label depends on a category, on the weekday and on a missing cell."""
     rng = np.random.default_rng(seed)
     table = pd.DataFrame(
         {
@@ -32,12 +33,13 @@ def shop_table(count, seed=0):
     return table.assign(label=np.where(score > 1, "yes", "no"))
 
 
-SOURCE, TARGET = clusters([40] * 4, 0), clusters([30] * 4, 1, offset=1)
+SOURCE = clusters([40] * 4, 0)
+TARGET = clusters([30] * 4, 1, offset=1)
 
 
 def rare_outcome(count, seed):
-    """About 8% are positive. The third result is each row's true chance."""
+    """Return a table, labels of which about 8% are true, and each row's true probability."""
     rng = np.random.default_rng(seed)
     inputs = pd.DataFrame(rng.normal(size=(count, 6))).add_prefix("x")
-    chances = expit(inputs.iloc[:, :3].sum(axis=1).to_numpy() * 0.7 - 3)
-    return inputs, rng.random(count) < chances, chances
+    probabilities = expit(inputs.iloc[:, :3].sum(axis=1).to_numpy() * 0.7 - 3)
+    return inputs, rng.random(count) < probabilities, probabilities

@@ -12,29 +12,33 @@ COMMANDS += ("monitor",)
 
 
 def printed(*args):
+    """Return what a ``ckb`` command prints."""
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         main(args)
     return text.getvalue()
 
 
 def flags(command, *extra):
+    """Return the flags in a command's help."""
     lines = re.findall(r"^  (-.*?)(?:  |$)", printed(command, *extra, "--help"), re.MULTILINE)
     return sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w.]*", " ".join(lines))))
 
 
 def configs():
+    """Return the names of the configs in ``ckb --help``."""
     return printed("--help").split("earlier ones:")[1].split("Run '")[0].replace(",", " ").split()
 
 
 def reference():
-    """The signature of each name in the API reference, or None if it has none."""
-    found = {}
+    """Return the signature of each name in the API reference, or None if it has none."""
+    signatures = {}
     for section in (ROOT / "docs/api.md").read_text("utf-8").split("\n## ")[1:]:
         for name, signature in re.findall(r"^###+ (.*)\n\n(?:`\1(\(.*\))`)?", section, re.M):
-            found[f"{section.split()[0]}:{name}"] = signature or None
-    return found
+            signatures[f"{section.split()[0]}:{name}"] = signature or None
+    return signatures
 
 
 def surface():
+    """Return the flags, configs and signatures that a release stores in ``surface.json``."""
     commands = {command: flags(command) for command in COMMANDS}
     return {"flags": commands, "configs": configs(), "reference": reference()}

@@ -16,8 +16,9 @@ from tests.helpers import ckb, fit_command, fitted, refusal, small_model
 
 
 def spots(count):
-    """The class is the colour of a spot in one of the four quarters."""
-    pixels, places = np.full((count, 32, 32, 3), 60, np.uint8), np.arange(count) // 2 % 4
+    """Return images, their classes and the quarter with a spot in the class's colour."""
+    pixels = np.full((count, 32, 32, 3), 60, np.uint8)
+    places = np.arange(count) // 2 % 4
     for number, (image, place) in enumerate(zip(pixels, places, strict=True)):
         row, column = 16 * np.array(divmod(place, 2))
         image[row : row + 16, column : column + 16, number % 2] = 255
@@ -41,6 +42,7 @@ def test_a_heat_map_points_at_what_decides(kind):
 
 
 def as_files(pixels):
+    """Save each image as a PNG file, and return the files' names."""
     for number, image in enumerate(pixels):
         Image.fromarray(image).save(f"{number}.png")
     return [f"{number}.png" for number in range(len(pixels))]

@@ -19,17 +19,17 @@ from tests.processes import ckb_in_fresh_process
 def test_a_fit_is_quiet_and_leaves_its_files(vector_files, method, extra_pictures, logged):
     result = ckb_in_fresh_process(*fit_args(*vector_files, *method, "--pictures", "true", steps=40))
     assert (result.returncode, result.stderr) == (0, "")
-    assert "runs/version_0/last.ckpt" in result.stdout and "target accuracy" in result.stdout
+    assert "runs/version_0/last.ckpt" in result.stdout
+    assert "target accuracy" in result.stdout
     run = Path("runs/version_0")
     for name in ("domains", "class_shares", "confusion", *extra_pictures):
         assert np.array(Image.open(run / f"{name}.png")).std() > 10
-    found = rows(run / "predictions.csv")
-    assert list(found[0]) == ["item", "prediction", "confidence"]
-    assert [row["item"] for row in found] == [str(number) for number in range(101)]
-    right = (
-        np.array(column(run / "predictions.csv")) == np.array(["ant", "bee", "cat"])[blobs(101)[1]]
-    )
-    assert summary(run)["scores"]["test/accuracy"] == pytest.approx(right.mean())
+    written = rows(run / "predictions.csv")
+    assert list(written[0]) == ["item", "prediction", "confidence"]
+    assert [row["item"] for row in written] == [str(number) for number in range(101)]
+    true_labels = np.array(["ant", "bee", "cat"])[blobs(101)[1]]
+    is_correct = true_labels == column(run / "predictions.csv")
+    assert summary(run)["scores"]["test/accuracy"] == pytest.approx(is_correct.mean())
     assert {logged, "val/score"} <= rows(run / "metrics.csv")[0].keys()
 
 

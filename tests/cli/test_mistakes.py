@@ -34,7 +34,8 @@ from tests.helpers import refusal
 )
 def test_mistakes_get_a_short_message(capsys, args, message):
     text = refusal(capsys, *args)
-    assert message in text and len(text) < 600
+    assert message in text
+    assert len(text) < 600
     assert not list(Path().glob("runs/*"))
 
 

@@ -15,10 +15,14 @@ from tests.samples import TARGET
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("normed", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
 def test_a_weight_normalised_classifier_adapts_and_opens_at_the_command_line(cluster_files, normed):
-    own = nn.Sequential(nn.Linear(24, 8), nn.BatchNorm1d(8), nn.ReLU(), normed(nn.Linear(8, 4)))
-    expected, model = own.eval()(TARGET[0]), CKBClassifier.from_classifier(own)
+    classifier = nn.Sequential(
+        nn.Linear(24, 8), nn.BatchNorm1d(8), nn.ReLU(), normed(nn.Linear(8, 4))
+    )
+    expected = classifier.eval()(TARGET[0])
+    model = CKBClassifier.from_classifier(classifier)
     torch.testing.assert_close(model(TARGET[0]), expected)
-    (runner := trainer(5)).fit(model, PairedDataModule(target=cluster_files[1]))
+    runner = trainer(5)
+    runner.fit(model, PairedDataModule(target=cluster_files[1]))
     runner.save_checkpoint("own.ckpt")
     ckb("predict", "--ckpt_path", "own.ckpt")
     ckb("export", "--ckpt_path", "own.ckpt", "--output", "own.pt2")
@@ -27,9 +31,9 @@ def test_a_weight_normalised_classifier_adapts_and_opens_at_the_command_line(clu
 
 
 def test_the_command_line_takes_a_custom_backbone_by_its_class(cluster_files):
-    (runner := trainer(5)).fit(
-        model := small_model(backbone=nn.Linear(24, 8)), PairedDataModule(*cluster_files)
-    )
+    runner = trainer(5)
+    model = small_model(backbone=nn.Linear(24, 8))
+    runner.fit(model, PairedDataModule(*cluster_files))
     runner.save_checkpoint("own.ckpt")
     backbone = {
         "class_path": "torch.nn.Linear",

@@ -35,7 +35,8 @@ def test_a_checkpoint_alone_gives_the_fits_scores(vector_run, command, name):
 
 
 def test_predict_never_writes_over_its_input(vector_run, image_run, images, vector_files, capsys):
-    path, config = vector_run / "last.ckpt", vector_run / "config.yaml"
+    path = vector_run / "last.ckpt"
+    config = vector_run / "config.yaml"
     shutil.copy(vector_files[1], "new.npz")
     for output in (path, config, *vector_files, "new.npz"):
         args = "--ckpt_path", path, "--config", config, "--data.target", "new.npz"
@@ -55,9 +56,10 @@ def test_extra_columns_and_formulas():
     run = fit_command("data.npz", "data.npz", *PAPER, steps=30)
     extras = "--probabilities", "true", "--embeddings", "true"
     ckb("predict", "--ckpt_path", run / "last.ckpt", "--output", "out/p.csv", *extras)
-    found = rows("out/p.csv")
-    assert [row["prediction"] for row in found[:3]] == ["'=1+1", "-1", "'@x"]
-    assert found[1]["probability_-1"] == found[1]["confidence"] and len(found[0]) == 3 + 3 + 16
+    written = rows("out/p.csv")
+    assert [row["prediction"] for row in written[:3]] == ["'=1+1", "-1", "'@x"]
+    assert written[1]["probability_-1"] == written[1]["confidence"]
+    assert len(written[0]) == 3 + 3 + 16
 
 
 def test_predict_keeps_the_rows_beside_a_bad_image(image_run, images, capsys):
@@ -138,10 +140,10 @@ def test_an_output_replaces_only_a_file_of_its_own_kind(serving_flags, capsys, c
 def test_predicts_memory_does_not_grow_with_the_rows(serving_flags, monkeypatch):
     monkeypatch.setattr(text_files, "PIECE_BYTES", 2**15)
     peaks = []
-    for rows in (2_000, 20_000):
-        town_table(rows, 1)[0].to_csv("new.csv", index=False)
+    for count in (2_000, 20_000):
+        town_table(count, 1)[0].to_csv("new.csv", index=False)
         tracemalloc.start()
-        ckb("predict", *serving_flags, "--output", f"{rows}.csv")
+        ckb("predict", *serving_flags, "--output", f"{count}.csv")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]

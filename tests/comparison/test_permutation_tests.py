@@ -8,6 +8,7 @@ from ckb_lightning.functional import conditional_kernel_bures, kernel_bures, mmd
 
 
 def classes(shares, spread=1.0, count=30):
+    """Return points and labels of three Gaussian classes, drawn with the given shares."""
     labels = torch.multinomial(torch.tensor(shares), count, replacement=True)
     return 4 * torch.eye(3)[labels] + spread * torch.randn(count, 3), labels
 
@@ -15,18 +16,20 @@ def classes(shares, spread=1.0, count=30):
 def test_label_shift_alone_is_no_conditional_shift():
     alarms = {"mmd": 0, "ckb": 0}
     for seed in range(100):
-        (s, ys), (t, yt) = classes([0.7, 0.2, 0.1]), classes([0.1, 0.2, 0.7])
+        s, ys = classes([0.7, 0.2, 0.1])
+        t, yt = classes([0.1, 0.2, 0.7])
         results = compare(s, t, ys, yt, permutations=19, seed=seed)
         for name in alarms:
             alarms[name] += results[name].p_value <= 0.05
-    assert 1 <= alarms["ckb"] <= 11 and alarms["mmd"] > 90
+    assert 1 <= alarms["ckb"] <= 11
+    assert alarms["mmd"] > 90
 
 
 def test_compare_finds_a_conditional_shift():
-    (s, ys), (t, yt) = classes([1.0] * 3), classes([1.0] * 3, spread=3)
+    s, ys = classes([1.0] * 3)
+    t, yt = classes([1.0] * 3, spread=3)
     results = compare(s, t, ys, yt, permutations=49)
     assert results["ckb"].p_value == 1 / 50
     expected = mmd(s, t), kernel_bures(s, t), conditional_kernel_bures(s, t, ys, yt)
-    assert [result.value for result in results.values()] == pytest.approx(
-        [*map(float, expected)], rel=1e-4
-    )
+    values = [result.value for result in results.values()]
+    assert values == pytest.approx([*map(float, expected)], rel=1e-4)

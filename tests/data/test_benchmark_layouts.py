@@ -15,13 +15,14 @@ from tests.helpers import TINY_IMAGES, ckb, refusal, rows, write_images
 
 
 def folders(count, *domains):
+    """Write each domain below ``data``, as ``count`` class folders of one image."""
     for seed, domain in enumerate(domains):
-        write_images(
-            Path("data", domain), 1, seed, classes=[f"class_{n}" for n in range(count)], size=8
-        )
+        classes = [f"class_{number}" for number in range(count)]
+        write_images(Path("data", domain), 1, seed, classes=classes, size=8)
 
 
 def imageclef(pattern):
+    """Write two domains as ImageCLEF has them, with list files that are named by ``pattern``."""
     for name in "ci":
         write_images(Path("data"), 12, ord(name), classes=[name], size=8)
         for path in Path("data", name).iterdir():
@@ -32,11 +33,11 @@ def imageclef(pattern):
 
 
 def surf():
+    """Write two domains of Office-Caltech as MATLAB files of features."""
     Path("data").mkdir()
     for name in ("Caltech10_SURF_L10", "webcam_decaf"):
-        scipy.io.savemat(
-            f"data/{name}.mat", {"fts": len(name) * np.eye(10), "labels": np.arange(1, 11)}
-        )
+        arrays = {"fts": len(name) * np.eye(10), "labels": np.arange(1, 11)}
+        scipy.io.savemat(f"data/{name}.mat", arrays)
 
 
 LAYOUTS = [
@@ -66,7 +67,8 @@ def test_configs_run_on_real_layouts(name, source, target, classes, make):
     tiny = ["--config", "features", "--trainer.max_steps", "3"] if make is surf else TINY_IMAGES
     with pytest.warns(InputWarning, match="will not compare with published"):
         program = run_command("fit", [*args, *tiny])
-    assert len(program.model.classes) == classes and "test/accuracy" in program.summary["scores"]
+    assert len(program.model.classes) == classes
+    assert "test/accuracy" in program.summary["scores"]
 
 
 def test_digits_train_on_training_sets_and_score_the_test_set():

@@ -8,23 +8,21 @@ import numpy as np
 from PIL import Image
 
 from ckb_lightning.data.cache import Entry, FeatureCache, digest
-from ckb_lightning.networks import Backbone, embedding
+from ckb_lightning.networks import embedding
 from tests.helpers import assert_same_weights, ckb, column, fit_command
 
 
-def test_a_frozen_backbone_embeds_each_image_once(images, monkeypatch):
-    embedded, forward = [], Backbone.forward
-    monkeypatch.setattr(Backbone, "forward", lambda s, x: embedded.append(len(x)) or forward(s, x))
+def test_a_frozen_backbone_embeds_each_image_once(images, embedded):
     shutil.copytree(images / "target", "target")
 
     def fit(*extra):
         embedded.clear()
-        run = fit_command(
-            images / "source", "target", "--config", "frozen", "--trainer.max_steps", 20, *extra
-        )
+        flags = "--config", "frozen", "--trainer.max_steps", 20, *extra
+        run = fit_command(images / "source", "target", *flags)
         return run, sum(embedded)
 
-    (first, cold), (second, warm) = fit(), fit()
+    first, cold = fit()
+    second, warm = fit()
     assert (cold, warm) == (42, 0)
     assert_same_weights(first, second)
     ckb("predict", "--ckpt_path", second / "last.ckpt")
@@ -57,7 +55,8 @@ def test_precisions_never_mix_and_predict_agrees_with_the_fit(images, monkeypatc
 
 
 def test_concurrent_runs_share_the_work():
-    files, computed = [digest(bytes([number])) for number in range(5)], []
+    files = [digest(bytes([number])) for number in range(5)]
+    computed = []
 
     def compute(positions):
         computed.extend(positions)

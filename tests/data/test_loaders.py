@@ -18,7 +18,8 @@ def test_images_can_travel_as_bytes(images):
     data = PairedDataModule(images / "source", images / "target", 8, image_size=16)
     for rows in (data.split("train").rows, data.domain("source").rows):
         loader = data.train_dataloader()
-        loader.splits[0].rows, loader.raw = rows, True
+        loader.splits[0].rows = rows
+        loader.raw = True
         small, loader.raw = loader[3], False
         assert small["source"][0].values.dtype == small["target"].values.dtype == torch.uint8
         torch.testing.assert_close(move_data_to_device(small, torch.device("cpu")), loader[3])
@@ -30,8 +31,10 @@ def test_class_aware_batches_pair_the_accepted_rows():
     loader = PairedDataModule((inputs, labels), target, 24, val_fraction=0).train_dataloader()
     loader.guide = Guide(labels, (torch.arange(300) % 2 * (labels < 8)).float(), True)
     for batch in loader:
-        (guessed, weights), known = batch["pseudo_labels"], batch["source"][1]
-        assert torch.equal(guessed, labels[batch["target"][:, 0].long()]) and weights[1::2].all()
+        guessed, weights = batch["pseudo_labels"]
+        known = batch["source"][1]
+        assert torch.equal(guessed, labels[batch["target"][:, 0].long()])
+        assert weights[1::2].all()
         assert torch.equal(guessed[1::2], known[1::2])
         assert known[1::2].unique(return_counts=True)[1].tolist() == [3] * 4
 
@@ -48,13 +51,14 @@ def test_loader_covers_each_domain_in_its_own_order():
     first, second = ([batch["source"][0] for batch in loader] for _ in range(2))
     held = next(iter(data.val_dataloader()))["source"]
     assert torch.cat([*first, held[0]]).flatten().sort().values.tolist() == list(range(40))
-    assert held[1].bincount().tolist() == [4, 4] and not torch.equal(first[0], second[0])
+    assert held[1].bincount().tolist() == [4, 4]
+    assert not torch.equal(first[0], second[0])
     batch = next(iter(PairedDataModule(rows, rows, 8, val_fraction=0).train_dataloader()))
     assert not torch.equal(batch["source"][0], batch["target"])
 
 
 class Noisy(torch.utils.data.Dataset):
-    """Draws from every generator, as random transforms do."""
+    """A data set that draws from every random generator, as random transforms do."""
 
     def __len__(self):
         return 40

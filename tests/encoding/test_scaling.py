@@ -15,8 +15,7 @@ def test_rounding_is_not_scaled_up():
 
 def test_a_column_that_scaling_blows_up_and_a_target_that_is_the_source():
     with pytest.warns(InputWarning, match="over five times as much.*größe"):
-        PairedDataModule(
-            shop_table(99), shop_table(99).eval("größe = größe * 50")
-        ).train_dataloader()
+        stretched = shop_table(99).eval("größe = größe * 50")
+        PairedDataModule(shop_table(99), stretched).train_dataloader()
     with pytest.warns(InputWarning, match="are the same data"):
         PairedDataModule(shop_table(30), shop_table(30)).setup("fit")

@@ -11,15 +11,16 @@ from ckb_lightning.evaluation.reference import Reference
 
 
 @pytest.mark.parametrize(
-    ("counts", "chances", "expected"),
+    ("counts", "probabilities", "expected"),
     [
         ([50, 50], [0.02, 0.98], ["one_class"]),
         ([8, 92], [0.02, 0.98], []),
         ([50, 50], [0.3, 0.7], []),
     ],
 )
-def test_one_class_is_an_issue_only_where_the_source_has_more(counts, chances, expected):
+def test_one_class_is_an_issue_only_where_the_source_has_more(counts, probabilities, expected):
     schema = Schema(CLASSIFICATION, "vectors", [2], ["a", "b"], counts=counts)
-    (outcomes := Outcomes(schema)).add(np.ones(100), np.tile(chances, (100, 1)), None)
-    found = diagnose_fit(outcomes, Reference([], None, None, np.empty(0)), schema)
-    assert [issue.code for issue in found.issues] == expected
+    outcomes = Outcomes(schema)
+    outcomes.add(np.ones(100), np.tile(probabilities, (100, 1)), None)
+    diagnosis = diagnose_fit(outcomes, Reference([], None, None, np.empty(0)), schema)
+    assert [issue.code for issue in diagnosis.issues] == expected

@@ -18,5 +18,5 @@ def test_false_alarms_are_rare(size):
         values = rng.normal(size=(count, 10)), rng.choice(3, count, p=[0.97, 0.029, 0.001])
         return Profile.of(columns, np.column_stack(values))
 
-    found = [compare(columns, profile(500), profile(size), "").kind for _ in range(100)]
-    assert found.count("none") >= 96
+    kinds = [compare(columns, profile(500), profile(size), "").kind for _ in range(100)]
+    assert kinds.count("none") >= 96

@@ -23,11 +23,11 @@ def test_exports_reproduce_the_predictions(image_run, images):
     session = onnxruntime.InferenceSession("out/model.onnx")
     program = torch.export.load("out/model.pt2").module()
     for count in (1, 18):
-        for found in (
+        for exported in (
             session.run(None, {"inputs": inputs[:count]})[0],
             program(torch.tensor(inputs[:count])),
         ):
-            np.testing.assert_allclose(found, expected.probabilities[:count], atol=1e-5)
+            np.testing.assert_allclose(exported, expected.probabilities[:count], atol=1e-5)
     description = json.loads(session.get_modelmeta().custom_metadata_map["ckb"])
     assert description == json.loads(Path("out/model.json").read_text())
     assert description["classes"] == ["blue", "green", "red"]
@@ -36,18 +36,17 @@ def test_exports_reproduce_the_predictions(image_run, images):
 def test_regression_export_takes_raw_columns():
     values = np.random.default_rng(0).normal(500, 100, (60, 4))
     np.savetxt("table.csv", values, delimiter=",", header="a,b,y,z", comments="")
-    run = fit_command(
-        "table.csv", "table.csv", "--config", "regression", "--data.label_column", "[y,z]"
-    )
+    flags = "--config", "regression", "--data.label_column", "[y,z]"
+    run = fit_command("table.csv", "table.csv", *flags)
     ckb("export", "--ckpt_path", run / "last.ckpt", "--output", "model.onnx")
-    found = onnxruntime.InferenceSession("model.onnx").run(
-        None, {"inputs": values[:, :2].astype("f")}
-    )
+    session = onnxruntime.InferenceSession("model.onnx")
+    outputs = session.run(None, {"inputs": values[:, :2].astype("float32")})
     written = [column(run / "predictions.csv", name) for name in ("prediction", "prediction_z")]
-    np.testing.assert_allclose(found[0].T, np.array(written, float), rtol=1e-5)
+    np.testing.assert_allclose(outputs[0].T, np.array(written, float), rtol=1e-5)
 
 
 def run_onnx(path, rows):
+    """Return the probabilities that an ONNX file gives for the rows of a ``town_table``."""
     inputs = {
         name: cells.to_numpy(str if name == "town" else float) for name, cells in rows.items()
     }
@@ -59,15 +58,15 @@ def test_an_estimators_export_knows_its_categories_in_any_case(town_estimator):
     rows = town_table(120, 1)[0]
     for towns in (rows.town, rows.town.str.upper(), rows.town.map(str.swapcase)):
         expected = town_estimator.predictor_.predict(rows.assign(town=towns)).probabilities
-        np.testing.assert_allclose(
-            run_onnx("model.onnx", rows.assign(town=towns)), expected, atol=1e-4
-        )
+        exported = run_onnx("model.onnx", rows.assign(town=towns))
+        np.testing.assert_allclose(exported, expected, atol=1e-4)
 
 
 def test_an_export_of_plain_numbers_fills_gaps_as_its_model_does():
     features = blobs(150)[0]
     model = AdaptiveRegressor(steps=30, random_state=0, missing_values=[-999])
     model.fit(features, np.abs(features).sum(1))
-    features[::2, 0], features[::3, 1] = np.nan, -999
+    features[::2, 0] = np.nan
+    features[::3, 1] = -999
     program = torch.export.load(export(model, "model.pt2")[0]).module()
     np.testing.assert_allclose(program(torch.tensor(features))[:, 0], model.predict(features), 1e-4)

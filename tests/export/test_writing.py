@@ -19,12 +19,11 @@ def test_exports_hold_no_paths_and_split_large_weights(monkeypatch):
     model = fitted(small_model(bottleneck=[200]), PairedDataModule(dataset(60), dataset(50)))
     monkeypatch.setattr(exporting.writer, "_MOST_ONNX_BYTES", 100)
     assert Path("out/model.onnx.data") in exporting.export(model, "out")
-    found = onnxruntime.InferenceSession("out/model.onnx").run(None, {"inputs": blobs(5)[0]})[0]
-    torch.testing.assert_close(torch.tensor(found), model.predict(blobs(5)[0]).probabilities)
+    exported = onnxruntime.InferenceSession("out/model.onnx").run(None, {"inputs": blobs(5)[0]})[0]
+    torch.testing.assert_close(torch.tensor(exported), model.predict(blobs(5)[0]).probabilities)
     with zipfile.ZipFile("out/model.pt2") as archive:
-        assert not any(
-            b".py" in archive.read(name) for name in archive.namelist() if "json" in name
-        )
+        descriptions = [archive.read(name) for name in archive.namelist() if "json" in name]
+        assert not any(b".py" in content for content in descriptions)
 
 
 def test_an_export_that_differs_from_its_model_is_not_written(town_estimator, monkeypatch):
@@ -39,9 +38,8 @@ def test_an_export_of_a_random_forward_is_refused():
         def forward(self, inputs):
             return super().forward(inputs + 5 * torch.randn_like(inputs))
 
-    model = fitted(
-        small_model(backbone=Noisy(6, 6)), PairedDataModule(dataset(96), dataset(81), 16)
-    )
+    data = PairedDataModule(dataset(96), dataset(81), 16)
+    model = fitted(small_model(backbone=Noisy(6, 6)), data)
     with pytest.raises(InputError, match="predicts otherwise"):
         export(model, "model.pt2")
 
@@ -58,4 +56,5 @@ def test_an_export_has_a_subclasss_forward_and_spares_the_users_json():
     Path("mine.json").write_text("{}")
     with pytest.raises(InputError, match=r"would replace mine\.json"):
         export(model, "mine.pt2")
-    assert Path("mine.json").read_text() == "{}" and not Path("mine.pt2").exists()
+    assert Path("mine.json").read_text() == "{}"
+    assert not Path("mine.pt2").exists()

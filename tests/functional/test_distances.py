@@ -46,60 +46,62 @@ sizes = st.integers(1, 12)
 def test_reference_values(case):
     s, t, ys, yt = (torch.tensor(case[key], dtype=torch.float64) for key in KEYS)
     on_x, on_y = (GaussianKernel(case[f"{k}_bandwidth"] or "pooled") for k in ("feature", "label"))
-    found = {
+    values = {
         "conditional_kernel_bures": CKBLoss(case["epsilon"], on_x, on_y)(s, t, ys, yt),
         "kernel_bures": kernel_bures(s, t, kernel=on_x),
         "bures": bures(s, t),
         "mmd": mmd(s, t, kernel=on_x),
         "label_mmd": label_mmd(ys, yt, kernel=on_y),
     }
-    assert {k: float(v) for k, v in found.items()} == pytest.approx(case["expected"], abs=1e-6)
+    assert {k: float(v) for k, v in values.items()} == pytest.approx(case["expected"], abs=1e-6)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "authors_code" in case])
 def test_per_block_matches_the_authors(case):
     s, t, ys, yt = (torch.tensor(case[key], dtype=torch.float64) for key in KEYS)
     kernel = GaussianKernel("per_block")
-    found = {
+    values = {
         "conditional_kernel_bures": float(CKBLoss(case["epsilon"], kernel, kernel)(s, t, ys, yt)),
         "label_mmd": float(label_mmd(ys, yt, kernel=kernel)),
     }
-    assert found == pytest.approx(case["authors_code"], abs=2e-4)
+    assert values == pytest.approx(case["authors_code"], abs=2e-4)
 
 
 @given(
     st.integers(0, 999), st.integers(2, 12), st.integers(2, 12), st.sampled_from([1e-4, 0.01, 1])
 )
 def test_ckb_matches_the_operator_definition(seed, n, m, epsilon):
-    (s, ys), (t, yt) = random_batch(seed, n), random_batch(seed + 1, m)
+    s, ys = random_batch(seed, n)
+    t, yt = random_batch(seed + 1, m)
     expected = operator_form.distances(s.numpy(), t.numpy(), ys.numpy(), yt.numpy(), epsilon)
-    found = conditional_kernel_bures(s, t, ys, yt, epsilon=epsilon)
-    assert float(found) == pytest.approx(expected["conditional_kernel_bures"], abs=1e-6)
+    value = conditional_kernel_bures(s, t, ys, yt, epsilon=epsilon)
+    assert float(value) == pytest.approx(expected["conditional_kernel_bures"], abs=1e-6)
 
 
 @pytest.mark.parametrize("soft", [False, True])
 @given(st.integers(0, 999), st.integers(1, 9), st.sampled_from([1e-4, 0.01, 1]), st.booleans())
 def test_the_low_rank_form_for_hard_labels_matches(soft, seed, classes, epsilon, pooled):
-    (s, ys), (t, yt) = random_batch(seed, 100, 32, classes), random_batch(seed + 1, 97, 32, classes)
+    s, ys = random_batch(seed, 100, 32, classes)
+    t, yt = random_batch(seed + 1, 97, 32, classes)
     ys, hard = (torch.eye(classes).double()[y] for y in (ys.argmax(1), yt.argmax(1) // 2))
     yt = yt if soft else hard
     kernel = GaussianKernel() if pooled else FIXED
     forms = [isinstance(x, LowRank) for x in label_whitening([ys, yt], kernel, epsilon)]
     assert forms == [True, not soft or classes == 1]
     loss = CKBLoss(epsilon, label_kernel=kernel)
-    found = value_and_gradient(loss, s, t, ys, yt)
+    low_rank = value_and_gradient(loss, s, t, ys, yt)
     dense = value_and_gradient(loss, s, t, ys + 1, yt + 1)  # The same distances, but not one-hot.
-    torch.testing.assert_close(found, dense, atol=1e-6, rtol=0)
-    assert (
-        relative_error(value_and_gradient(loss, s.float(), t.float(), ys, yt)[1], dense[1]) < 0.01
-    )
+    torch.testing.assert_close(low_rank, dense, atol=1e-6, rtol=0)
+    _, float32_gradient = value_and_gradient(loss, s.float(), t.float(), ys, yt)
+    assert relative_error(float32_gradient, dense[1]) < 0.01
     if pooled and classes > 1:
         expected = operator_form.distances(s.numpy(), t.numpy(), ys.numpy(), yt.numpy(), epsilon)
-        assert float(found[0]) == pytest.approx(expected["conditional_kernel_bures"], abs=1e-6)
+        assert float(low_rank[0]) == pytest.approx(expected["conditional_kernel_bures"], abs=1e-6)
 
 
 def test_bures_matches_pot_and_the_linear_kernel():
-    s, t = random_batch(0, 40, 5)[0], 2 * random_batch(1, 30, 5)[0] + 1
+    s = random_batch(0, 40, 5)[0]
+    t = 2 * random_batch(1, 30, 5)[0] + 1
     covariances = [x.T.cov(correction=0).numpy() for x in (s, t)]
     zero = torch.zeros(5, dtype=torch.float64).numpy()
     expected = ot.gaussian.bures_wasserstein_distance(zero, zero, *covariances) ** 2
@@ -108,9 +110,12 @@ def test_bures_matches_pot_and_the_linear_kernel():
 
 
 def test_forms_of_labels_agree():
-    (s, _), (t, soft) = random_batch(0, 9), random_batch(1, 7)
-    ys, yt = torch.arange(9) % 3, torch.arange(7) % 2
-    hot_s, hot_t = torch.eye(3)[ys], torch.eye(3)[yt]
+    s, _ = random_batch(0, 9)
+    t, soft = random_batch(1, 7)
+    ys = torch.arange(9) % 3
+    yt = torch.arange(7) % 2
+    hot_s = torch.eye(3)[ys]
+    hot_t = torch.eye(3)[yt]
     ckb = CKBLoss()
     torch.testing.assert_close(ckb(s, t, ys, yt), ckb(s, t, hot_s, hot_t))
     torch.testing.assert_close(ckb(s, t, ys, soft), ckb(s, t, hot_s, soft))
@@ -120,7 +125,8 @@ def test_forms_of_labels_agree():
 @pytest.mark.parametrize("name", AT_FIXED_BANDWIDTH)
 class TestProperties:
     def test_gradcheck(self, name):
-        (s, ys), (t, yt) = random_batch(0, 7), random_batch(1, 5)
+        s, ys = random_batch(0, 7)
+        t, yt = random_batch(1, 5)
         inputs = s.requires_grad_(), t.requires_grad_()
         assert torch.autograd.gradcheck(lambda *x: AT_FIXED_BANDWIDTH[name](*x, ys, yt), inputs)
 
@@ -143,10 +149,8 @@ class TestNumerics:
         "fault", ["one class", "collapsed", "constant", "duplicates", "single"]
     )
     def test_degenerate_batches_stay_finite(self, name, fault):
-        (s, ys), (t, yt) = (
-            random_batch(0, 8, dtype=torch.float32),
-            random_batch(1, 8, dtype=torch.float32),
-        )
+        s, ys = random_batch(0, 8, dtype=torch.float32)
+        t, yt = random_batch(1, 8, dtype=torch.float32)
         first = torch.eye(3)[[0] * 8]
         batch = {
             "one class": (s, t, first, first),
@@ -156,10 +160,12 @@ class TestNumerics:
             "single": (s[:1], t[:1], ys[:1], yt[:1]),
         }[fault]
         value, gradient = value_and_gradient(DEFAULT[name], *batch)
-        assert value.isfinite() and gradient.abs().max() < 100
+        assert value.isfinite()
+        assert gradient.abs().max() < 100
 
     def test_float32_offset_and_autocast_keep_the_gradient(self, name):
-        (s, ys), (t, yt) = random_batch(0, 40, 64, 8), random_batch(1, 33, 64, 8)
+        s, ys = random_batch(0, 40, 64, 8)
+        t, yt = random_batch(1, 33, 64, 8)
         exact = value_and_gradient(DEFAULT[name], s, t, ys, yt)[1]
         single = s.float(), t.float(), ys.float(), yt.float()
         moved = value_and_gradient(DEFAULT[name], single[0] + 100, single[1] + 100, *single[2:])[1]
@@ -167,13 +173,12 @@ class TestNumerics:
             value = DEFAULT[name](single[0].requires_grad_(), single[1].requires_grad_(), ys, yt)
         mixed = torch.cat(torch.autograd.grad(value, single[:2]))
         assert value.dtype == torch.float32
-        assert relative_error(moved, exact) < 0.01 and relative_error(mixed, exact) < 0.01
+        assert relative_error(moved, exact) < 0.01
+        assert relative_error(mixed, exact) < 0.01
 
     def test_nan_passes_through_without_raising(self, name):
-        (s, ys), (t, yt) = (
-            random_batch(0, 8, dtype=torch.float32),
-            random_batch(1, 8, dtype=torch.float32),
-        )
+        s, ys = random_batch(0, 8, dtype=torch.float32)
+        t, yt = random_batch(1, 8, dtype=torch.float32)
         t[0, 0] = yt[0, 0] = torch.nan
         assert value_and_gradient(DEFAULT[name], s, t, ys, yt)[0].isnan()
 
@@ -183,10 +188,12 @@ class TestNumerics:
 
 
 def test_iterative_solver_matches_the_exact_one():
-    (s, ys), (t, yt) = random_batch(0, 128, 64, 31), random_batch(1, 100, 64, 31)
+    s, ys = random_batch(0, 128, 64, 31)
+    t, yt = random_batch(1, 100, 64, 31)
     exact = value_and_gradient(CKBLoss(), s, t, ys, yt)
-    found = value_and_gradient(DEFAULT["iterative"], s.float(), t.float(), ys, yt)
-    assert relative_error(found[0], exact[0]) < 1e-4 and relative_error(found[1], exact[1]) < 1e-3
+    iterative = value_and_gradient(DEFAULT["iterative"], s.float(), t.float(), ys, yt)
+    assert relative_error(iterative[0], exact[0]) < 1e-4
+    assert relative_error(iterative[1], exact[1]) < 1e-3
 
 
 def test_iterative_solver_never_reads_a_value_on_the_host():
@@ -198,10 +205,8 @@ def test_iterative_solver_never_reads_a_value_on_the_host():
 
 
 def test_compiled_loss_matches():
-    (s, ys), (t, yt) = (
-        random_batch(0, 12, dtype=torch.float32),
-        random_batch(1, 9, dtype=torch.float32),
-    )
+    s, ys = random_batch(0, 12, dtype=torch.float32)
+    t, yt = random_batch(1, 9, dtype=torch.float32)
     compiled = torch.compile(CKBLoss(), backend="aot_eager", fullgraph=True)
     expected = value_and_gradient(CKBLoss(), s, t, ys, yt)
     torch.testing.assert_close(value_and_gradient(compiled, s, t, ys, yt), expected)

@@ -13,7 +13,9 @@ from ckb_lightning import GaussianKernel, functional
 
 @pytest.fixture
 def pair():
-    s, t = torch.randn(12, 4, dtype=torch.float64), torch.randn(10, 4, dtype=torch.float64) + 1
+    """Return both domains' features, then their labels. The target lacks the last class."""
+    s = torch.randn(12, 4, dtype=torch.float64)
+    t = torch.randn(10, 4, dtype=torch.float64) + 1
     return s, t, torch.arange(12) % 3, torch.arange(10) % 2
 
 
@@ -29,8 +31,8 @@ def test_classwise_mmd_matches_scikit_learn(pair):
     for a, b in ((s[ys == c], t[yt == c]) for c in (0, 1)):  # The target lacks class 2.
         means = [rbf_kernel(x, y, gamma=1 / 5).mean() for x, y in ((a, a), (b, b), (a, b))]
         values.append(means[0] + means[1] - 2 * means[2])
-    found = functional.classwise_mmd(*pair, kernel=GaussianKernel(5.0))
-    assert float(found) == pytest.approx(np.mean(values))
+    value = functional.classwise_mmd(*pair, kernel=GaussianKernel(5.0))
+    assert float(value) == pytest.approx(np.mean(values))
 
 
 def test_classwise_ot_matches_pot(pair):
@@ -56,5 +58,7 @@ def test_entropy_and_class_confusion_match_their_definitions(pair):
 @pytest.mark.parametrize("seed", range(10))
 def test_classwise_mmd_is_never_negative(seed):
     torch.manual_seed(seed)
-    x, y, order = torch.randn(30, 4), torch.arange(30) % 3, torch.randperm(30)
+    x = torch.randn(30, 4)
+    y = torch.arange(30) % 3
+    order = torch.randperm(30)
     assert 0 <= functional.classwise_mmd(x, x[order], y, y[order]) < 1e-5

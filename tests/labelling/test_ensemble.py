@@ -19,24 +19,28 @@ QUICK = default_panel(steps=40)
 
 
 def problem(source, target):
+    """Return the learners' ``Problem`` for two pairs of inputs and labels."""
     return Problem(source[0], one_hot(source[1]).float(), target[0])
 
 
-def right(probabilities, target):
+def accuracy_of(probabilities, target):
+    """Return the accuracy of probabilities, by a target's pair of inputs and labels."""
     return float((probabilities.argmax(1) == target[1]).float().mean())
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_graph_matches_a_dense_adjacency_matrix(seed):
     rng = np.random.default_rng(seed)
-    points, values = rng.normal(size=(40, 5)), rng.dirichlet(np.ones(4), 40)
+    points = rng.normal(size=(40, 5))
+    values = rng.dirichlet(np.ones(4), 40)
     points /= np.linalg.norm(points, axis=1, keepdims=True)
     similarity = points @ points.T
     np.fill_diagonal(similarity, -99)
     ranked = similarity - 0.75 * np.sort(similarity)[:, -8:].mean(1)
     edges = (ranked >= np.sort(ranked)[:, [-8]]).astype(float)
     walk = (edges + edges.T) / (edges + edges.T).sum(1, keepdims=True)
-    graph, same = Graph(torch.tensor(points)), np.equal.outer(*[values.argmax(1)] * 2)
+    graph = Graph(torch.tensor(points))
+    same = np.equal.outer(*[values.argmax(1)] * 2)
     np.testing.assert_allclose(graph.mean(torch.tensor(values)), walk @ values)
     expected = (walk * same).sum(1).mean() - same.mean()
     assert graph.modularity(torch.tensor(values)) == pytest.approx(expected)
@@ -46,7 +50,8 @@ def test_the_evidence_matches_its_definitions():
     source, near, far = (clusters([99] * 3, seed, offset) for seed, offset in enumerate((0, 0, 3)))
     assert overlap(problem(source, near)) == pytest.approx(0.5, abs=0.1)
     assert overlap(problem(source, far)) < 0.02
-    s, t = source[0].double().numpy(), far[0].double().numpy()
+    s = source[0].double().numpy()
+    t = far[0].double().numpy()
     expected = mahalanobis(s.mean(0), t.mean(0), np.linalg.inv((np.cov(s.T) + np.cov(t.T)) / 2))
     assert offset_size(problem(source, far)) == pytest.approx(expected, rel=0.01)
 
@@ -61,7 +66,8 @@ def test_each_learner_is_right_where_its_assumption_holds(name):
     }[QUICK[name].assumes]
     target = clusters(counts, 1, offset)
     vote = QUICK[name].vote(problem(clusters([40] * 10, 0), target))
-    assert right(vote, target) > 0.95 and (vote.sum(1) - 1).abs().max() < 1e-4
+    assert accuracy_of(vote, target) > 0.95
+    assert (vote.sum(1) - 1).abs().max() < 1e-4
 
 
 def test_the_linear_learner_finds_the_shares_of_overlapping_classes():
@@ -73,27 +79,31 @@ def test_the_linear_learner_finds_the_shares_of_overlapping_classes():
 @pytest.mark.accuracy
 def test_the_consensus_holds_under_an_offset_and_label_shift(counts):
     target = clusters(counts, 9, offset=1)
-    found = label(*clusters([50] * 10, 0), target[0], QUICK)
-    assert right(found.labels, target) > 0.97 and sum(found.weights.values()) == pytest.approx(1)
+    labelling = label(*clusters([50] * 10, 0), target[0], QUICK)
+    assert accuracy_of(labelling.labels, target) > 0.97
+    assert sum(labelling.weights.values()) == pytest.approx(1)
 
 
 @pytest.mark.full_training
 def test_a_vote_depends_on_neither_the_scale_nor_the_other_learners():
-    (inputs, labels), (target, _) = clusters([30] * 3, 0, spread=2), clusters([30] * 3, 1, 1, 2)
-    whole = label(inputs, labels, target, QUICK)
+    inputs, labels = clusters([30] * 3, 0, spread=2)
+    target, _ = clusters([30] * 3, 1, 1, 2)
+    unscaled = label(inputs, labels, target, QUICK)
     scaled = label(inputs / 2**20, labels, target / 2**20, QUICK)
-    torch.testing.assert_close(scaled.labels, whole.labels)
+    torch.testing.assert_close(scaled.labels, unscaled.labels)
     alone = label(inputs, labels, target, {"ckb": QUICK["ckb"]})
-    assert torch.equal(alone.votes["ckb"], whole.votes["ckb"])
-    assert not torch.allclose(whole.votes["ckb"], whole.votes["mcc"], atol=0.01)
+    assert torch.equal(alone.votes["ckb"], unscaled.votes["ckb"])
+    assert not torch.allclose(unscaled.votes["ckb"], unscaled.votes["mcc"], atol=0.01)
 
 
 def test_hundreds_of_classes_get_learners_that_need_no_training():
-    centres, labels = torch.randn(300, 64), torch.arange(1500) % 300
+    centres = torch.randn(300, 64)
+    labels = torch.arange(1500) % 300
     source, target = centres[labels] + torch.randn(2, 1500, 64)
-    found = label(source, labels, target + 0.3 * torch.randn(64))
-    assert "ckb" not in found.votes and found.labels.amax(1).mean() > 0.7
-    assert right(found.labels, (target, labels)) > 0.95
+    labelling = label(source, labels, target + 0.3 * torch.randn(64))
+    assert "ckb" not in labelling.votes
+    assert labelling.labels.amax(1).mean() > 0.7
+    assert accuracy_of(labelling.labels, (target, labels)) > 0.95
 
 
 def test_a_learner_is_one_class():
@@ -104,9 +114,10 @@ def test_a_learner_is_one_class():
         def vote(self, problem):
             return problem.labels[torch.cdist(problem.target, problem.source).argmin(1)]
 
-    (inputs, labels), target = clusters([20] * 3, 0), clusters([20] * 3, 1)
-    found = label(inputs, 2 * labels, target[0], {"nearest": Nearest()})
-    assert torch.equal(found.labels.argmax(1), 2 * target[1])
+    inputs, labels = clusters([20] * 3, 0)
+    target = clusters([20] * 3, 1)
+    labelling = label(inputs, 2 * labels, target[0], {"nearest": Nearest()})
+    assert torch.equal(labelling.labels.argmax(1), 2 * target[1])
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -115,22 +126,27 @@ def test_degenerate_data_gives_probabilities(seed):
     rng = np.random.default_rng(seed)
     sources, targets = (int(rng.choice([2, 9, 150])) for _ in range(2))
     width, count, distinct = (int(rng.choice(x)) for x in ([1, 2, 300], [2, 5, 40], [1, 3, 500]))
-    pool = torch.randn(distinct, width) * (seed % 8 > 0)
+    pool = torch.randn(distinct, width)
+    if seed % 8 == 0:
+        pool.zero_()
     source, target = (pool[torch.randint(distinct, (size,))] for size in (sources, targets))
-    found = label(source, torch.randint(count, (sources,)), target, default_panel(steps=3)).labels
-    assert (found >= 0).all() and (found.sum(1) - 1).abs().max() < 1e-3
+    labels = torch.randint(count, (sources,))
+    probabilities = label(source, labels, target, default_panel(steps=3)).labels
+    assert (probabilities >= 0).all()
+    assert (probabilities.sum(1) - 1).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("moved", ["an instrument", "the inputs"])
 @pytest.mark.accuracy
 def test_regression_takes_out_only_an_offset_that_the_inputs_cannot_explain(moved):
-    causes, mixing = torch.randn(2, 200, 3), torch.randn(3, 12)
+    causes = torch.randn(2, 200, 3)
+    mixing = torch.randn(3, 12)
     causes[1] += moved == "the inputs"
     source, target = causes @ mixing + 0.02 * torch.randn(2, 200, 12)
     target += (moved == "an instrument") * 3 * torch.randn(12)
-    found = label(source, causes[0].sum(1), target, default_panel(False, steps=100))
-    assert (found.labels[:, 0] - causes[1].sum(1)).abs().mean() < 1  # Centring would cost 3.
-    assert (found.weights["centred"] > 0.9) == (moved == "an instrument")
+    labelling = label(source, causes[0].sum(1), target, default_panel(False, steps=100))
+    assert (labelling.labels[:, 0] - causes[1].sum(1)).abs().mean() < 1  # Centring would cost 3.
+    assert (labelling.weights["centred"] > 0.9) == (moved == "an instrument")
 
 
 @pytest.mark.parametrize(

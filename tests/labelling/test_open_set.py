@@ -33,7 +33,9 @@ RECIPE = "--config", "method/recommended"
 
 
 def files(names=NAMES):
-    (xs, ys), (xt, yt) = clusters([40] * 3, 0), clusters([30] * 5, 1, offset=0.3)
+    """Write a source of three classes and a target of five, and return the files' names."""
+    xs, ys = clusters([40] * 3, 0)
+    xt, yt = clusters([30] * 5, 1, offset=0.3)
     return save("s.npz", xs, names[ys]), save("t.npz", xt, names[yt])
 
 
@@ -42,18 +44,21 @@ def files(names=NAMES):
     "counts", [[40] * 6, [40] * 4 + [15], [20] * 4 + [150], [40] * 4, [150, 10, 10], [100]]
 )
 def test_only_new_classes_are_strange(counts, seed):
-    (xs, ys), (xt, yt) = clusters([50] * 4, seed), clusters(counts, seed + 9, offset=0.5)
-    found = novelty(Problem(xs, one_hot(ys).float(), xt), 0.1).rows
-    assert (found == (yt >= 4)).float().mean() > 0.95
+    xs, ys = clusters([50] * 4, seed)
+    xt, yt = clusters(counts, seed + 9, offset=0.5)
+    is_novel = novelty(Problem(xs, one_hot(ys).float(), xt), 0.1).rows
+    assert (is_novel == (yt >= 4)).float().mean() > 0.95
 
 
 def test_unknown_rows_from_fit_to_export():
     run = fit_command(*files(), "--config", "open_set", "--pictures", "true", steps=100)
     expected = [*np.repeat(NAMES[:3], 30), *["unknown"] * 60]
     assert column(run / "predictions.csv") == expected
-    found = summary(run)
-    assert found["scores"]["test/h_score"] == 1 and found["unknown"] == pytest.approx(0.4)
-    assert found["estimate"] is None and "with open_set" in found["verdict"][1]
+    run_summary = summary(run)
+    assert run_summary["scores"]["test/h_score"] == 1
+    assert run_summary["unknown"] == pytest.approx(0.4)
+    assert run_summary["estimate"] is None
+    assert "with open_set" in run_summary["verdict"][1]
     assert 'id="strange"' in (run / "report.html").read_text()
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
     assert model.predict("t.npz").predictions == expected
@@ -71,8 +76,9 @@ def test_unknown_rows_from_fit_to_export():
 def test_a_source_class_named_unknown_keeps_its_name():
     names = np.array(["ant", "unknown", "cat", "dog", "eel"])
     run = fit_command(*files(names), "--config", "open_set", steps=100)
-    found = column(run / "predictions.csv")
-    assert set(found[30:60]) == {"unknown"} and set(found[90:]) == {"unknown (no source class)"}
+    predictions = column(run / "predictions.csv")
+    assert set(predictions[30:60]) == {"unknown"}
+    assert set(predictions[90:]) == {"unknown (no source class)"}
 
 
 def test_a_group_is_reported_and_can_be_named(capsys):
@@ -83,10 +89,12 @@ def test_a_group_is_reported_and_can_be_named(capsys):
     with open("labels.csv", "w") as file:
         file.write("item,label\n90,dog\n91,dog\n120,new:eel\n")
     run = fit_command(source, target, *RECIPE, "--data.target_labels", "labels.csv", steps=100)
-    assert summary(run)["scores"]["test/accuracy"] > 0.95 and "strange" not in summary(run)
+    assert summary(run)["scores"]["test/accuracy"] > 0.95
+    assert "strange" not in summary(run)
     fresh = small_model(**RECOMMENDED, batch_norm="target")
     scores = trainer().test(fresh, PairedDataModule(source, target), run / "last.ckpt", False)
-    assert scores[0]["test/accuracy"] > 0.95 and fresh.classes == list(NAMES)
+    assert scores[0]["test/accuracy"] > 0.95
+    assert fresh.classes == list(NAMES)
     for slips in ("90,dog\n", "0,cats\n1,cats\n"):
         with open("labels.csv", "w") as file:
             file.write(f"item,label\n{slips}")
@@ -102,10 +110,10 @@ def test_unknown_rows_stay_out_of_the_alignment_with_own_loaders():
             sizes.append(len(target.features))
             return super().forward(source, target)
 
-    (xs, ys), (xt, yt) = clusters([40] * 3, 0), clusters([30] * 5, 1)
-    model = small_model(
-        num_classes=3, open_set=True, **RECOMMENDED | {"losses": {"mmd": Counting()}}
-    )
+    xs, ys = clusters([40] * 3, 0)
+    xt, yt = clusters([30] * 5, 1)
+    method = RECOMMENDED | {"losses": {"mmd": Counting()}}
+    model = small_model(num_classes=3, open_set=True, **method)
     loaders = {"source": DataLoader(TensorDataset(xs, ys), 120), "target": DataLoader(xt, 150)}
     fitted(model, loaders, 60)
     assert set(sizes) == {90}
@@ -119,14 +127,17 @@ def test_what_cannot_find_unknown_rows_is_refused(capsys):
 
 
 def test_the_rate_of_false_unknowns_is_the_users_and_the_score_ranks_the_rows():
-    (xs, ys), (xt, yt) = clusters([60] * 4, 0, spread=1.2), clusters([60] * 6, 1, 1, spread=1.2)
-    new, shares = yt.numpy() >= 4, []
+    xs, ys = clusters([60] * 4, 0, spread=1.2)
+    xt, yt = clusters([60] * 6, 1, 1, spread=1.2)
+    new = yt.numpy() >= 4
+    shares = []
     for rate in (0.02, 0.5):
         model = AdaptiveClassifier(
             open_set=True, false_unknown_rate=rate, steps=100, random_state=0
         )
-        found = model.fit(xs, ys, X_target=xt).predict(xt) == -1
-        assert np.array_equal(found, model.unknown_score(xt) > 0)
-        assert roc_auc_score(new, model.unknown_score(xt)) > 0.85 and found[~new].mean() < 2 * rate
-        shares.append(found[new].mean())
+        is_unknown = model.fit(xs, ys, X_target=xt).predict(xt) == -1
+        assert np.array_equal(is_unknown, model.unknown_score(xt) > 0)
+        assert roc_auc_score(new, model.unknown_score(xt)) > 0.85
+        assert is_unknown[~new].mean() < 2 * rate
+        shares.append(is_unknown[new].mean())
     assert shares[1] > max(shares[0], 0.7)

@@ -20,16 +20,21 @@ def test_sources_may_lack_classes_and_a_shuffled_one_is_not_used(capsys):
     inputs, labels = clusters([25] * 4, 3, 0.5)
     args = "--config", "method/recommended", "--data.source", "c.npz", "--pictures", "true"
     run = fit_command("[a.npz,b.npz]", save("t.npz", inputs, NAMES[labels]), *args, steps=80)
-    found = summary(run)
-    assert found["scores"]["test/accuracy"] > 0.95 and found["estimate"]["accuracy"] > 0.7
-    a, b, c = found["sources"].values()
-    assert c == 0 and a + b == pytest.approx(1) and min(a, b) > 0.2
-    assert "c.npz 0%" in capsys.readouterr().out and "c.npz was not used" in str(found["issues"])
+    run_summary = summary(run)
+    assert run_summary["scores"]["test/accuracy"] > 0.95
+    assert run_summary["estimate"]["accuracy"] > 0.7
+    a, b, c = run_summary["sources"].values()
+    assert c == 0
+    assert a + b == pytest.approx(1)
+    assert min(a, b) > 0.2
+    assert "c.npz 0%" in capsys.readouterr().out
+    assert "c.npz was not used" in str(run_summary["issues"])
     ckb("validate", "--ckpt_path", run / "last.ckpt")
 
     run = fit_command("[a.npz,b.npz,c.npz]", "t.npz", *PAPER, steps=40)
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
-    state, first = model.state_dict(), model.network.bottleneck[0]
+    state = model.state_dict()
+    first = model.network.bottleneck[0]
     for name, suffix in (("a", "source"), ("b", "source_2"), ("c", "source_3")):
         mean = first(torch.from_numpy(np.load(f"{name}.npz")["features"])).mean(0)
         others = [v for k, v in state.items() if "running_mean_source" in k]
@@ -44,9 +49,11 @@ def test_a_source_whose_labels_mean_otherwise_is_outvoted(classes):
     parts = [clusters([30] * 4, seed, 0.1 * seed) for seed in range(4)]
     parts[1] = parts[1][0], 3 - parts[1][1]
     inputs, labels = map(torch.cat, zip(*parts[:3], strict=True))
-    panel, origins = default_panel(classes, steps=30), torch.arange(3).repeat_interleave(120)
-    found = label(
-        inputs, labels if classes else labels.float(), parts[3][0], panel, origins=origins
-    )
-    guesses = found.labels.argmax(1) if classes else found.labels[:, 0].round()
-    assert found.usage[1] == 0 and (guesses == parts[3][1]).float().mean() > 0.9
+    panel = default_panel(classes, steps=30)
+    origins = torch.arange(3).repeat_interleave(120)
+    if not classes:
+        labels = labels.float()
+    labelling = label(inputs, labels, parts[3][0], panel, origins=origins)
+    predictions = labelling.labels.argmax(1) if classes else labelling.labels[:, 0].round()
+    assert labelling.usage[1] == 0
+    assert (predictions == parts[3][1]).float().mean() > 0.9

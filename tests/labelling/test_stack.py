@@ -24,6 +24,7 @@ from tests.samples import rare_outcome
 
 
 def xor_data(count, seed):
+    """Return inputs, and labels that say whether the first two columns have the same sign."""
     inputs = np.random.default_rng(seed).normal(size=(count, 4)).astype("float32")
     return inputs, (inputs[:, 0] * inputs[:, 1] > 0).astype(int)
 
@@ -52,23 +53,26 @@ def test_the_offset_is_the_most_probable_one():
     @given(st.integers(0, 999))
     def check(seed):
         rng = np.random.default_rng(seed)
-        odds, truth = 3 * rng.normal(size=40), rng.random(40) < rng.random()
+        odds = 3 * rng.normal(size=40)
+        true_labels = rng.random(40) < rng.random()
 
         def cost(x):
-            return np.logaddexp(0, np.where(truth, -1, 1) * (odds + x)).sum() + 2 * np.log1p(
-                x**2 / 4
-            )
+            signs = np.where(true_labels, -1, 1)
+            negative_log_likelihood = np.logaddexp(0, signs * (odds + x)).sum()
+            negative_log_prior = 2 * np.log1p(x**2 / 4)
+            return negative_log_likelihood + negative_log_prior
 
         scores = torch.tensor(np.c_[0 * odds, odds]).float()
-        found = offset(scores, torch.eye(2)[truth.astype(int)], True)
-        assert float(found[1] - found[0]) == pytest.approx(minimize_scalar(cost).x, abs=1e-3)
+        offsets = offset(scores, torch.eye(2)[true_labels.astype(int)], True)
+        assert float(offsets[1] - offsets[0]) == pytest.approx(minimize_scalar(cost).x, abs=1e-3)
 
     check()
 
 
 @pytest.mark.parametrize(("platform", "threads"), [("darwin", 1), ("linux", 3)])
 def test_the_trees_use_one_thread_on_macos(platform, threads, monkeypatch):
-    used, train = set(), lightgbm.train
+    used = set()
+    train = lightgbm.train
 
     def record(settings, *args, **options):
         used.add(settings["num_threads"])
@@ -84,7 +88,8 @@ def test_the_trees_use_one_thread_on_macos(platform, threads, monkeypatch):
 
 @pytest.mark.accuracy
 def test_an_interaction_is_learnt_as_well_as_by_boosted_trees_and_delivered():
-    source, (inputs, labels) = xor_data(12_000, 0), xor_data(500, 1)
+    source = xor_data(12_000, 0)
+    inputs, labels = xor_data(500, 1)
     peer = HistGradientBoostingClassifier(random_state=0).fit(*source).score(inputs, labels)
     run = quick_fit(source, (inputs + np.float32([0, 0, 1, 0]), labels))
     assert run.summary["scores"]["test/accuracy"] > peer - 0.02 > 0.9
@@ -96,9 +101,8 @@ def test_an_interaction_is_learnt_as_well_as_by_boosted_trees_and_delivered():
     torch.testing.assert_close(loaded(torch.tensor(inputs)).softmax(1), expected)
 
     # With no source it keeps what it knew, and the paper's objective starts without it.
-    again = fitted(
-        CKBClassifier.start_from(run.folder / "last.ckpt"), PairedDataModule(None, inputs)
-    )
+    again = CKBClassifier.start_from(run.folder / "last.ckpt")
+    fitted(again, PairedDataModule(None, inputs))
     assert (again.predict(inputs).probabilities.argmax(1).numpy() == labels).mean() > 0.9
     paper = CKBClassifier.start_from(run.folder / "last.ckpt", losses={})
     assert fitted(paper, PairedDataModule(source, inputs)).network.calibration.stack is None
@@ -106,14 +110,16 @@ def test_an_interaction_is_learnt_as_well_as_by_boosted_trees_and_delivered():
 
 @pytest.mark.accuracy
 def test_values_that_depend_on_an_interaction_are_learnt_for_each_output():
-    (source, _), (target, _) = xor_data(2000, 0), xor_data(300, 1)
+    source, _ = xor_data(2000, 0)
+    target, _ = xor_data(300, 1)
 
     def values(rows):
         return np.c_[rows[:, 0] * rows[:, 1], 1000 + 50 * np.abs(rows[:, 2])]
 
     model = AdaptiveRegressor(steps=20, random_state=0).fit(source, values(source), X_target=target)
     errors = np.abs(model.predict(target) - values(target)).mean(0)
-    assert model.adaptation_ == 0 and (errors < 0.25 * values(target).std(0)).all()
+    assert model.adaptation_ == 0
+    assert (errors < 0.25 * values(target).std(0)).all()
     run = quick_fit((source, values(source)), target, "regression")
     errors = np.abs(run.model.predict(target).predictions.numpy() - values(target)).mean(0)
     assert (errors < 0.25 * values(target).std(0)).all()
@@ -121,57 +127,59 @@ def test_values_that_depend_on_an_interaction_are_learnt_for_each_output():
 
 @pytest.mark.accuracy
 def test_a_rare_outcome_has_its_true_chances_and_labels_move_only_their_level():
-    (source, labels, source_chances), (target, truth, chances) = (
-        rare_outcome(3000, 0),
-        rare_outcome(1500, 1),
-    )
+    source, labels, source_probabilities = rare_outcome(3000, 0)
+    target, true_labels, probabilities = rare_outcome(1500, 1)
     model = AdaptiveClassifier(steps=20, random_state=0)
-    found = model.fit(source, labels, X_target=target).predict_proba(target)[:, 1]
-    luck = labels.mean() - source_chances.mean()  # No model can know this part.
-    assert abs(found.mean() - luck - chances.mean()) < 0.005
-    assert log_loss(truth, found) < 1.03 * log_loss(truth, chances)
-    assert model.diagnosis_.estimate.accuracy == pytest.approx(1 - truth.mean(), abs=0.02)
+    predicted = model.fit(source, labels, X_target=target).predict_proba(target)[:, 1]
+    luck = labels.mean() - source_probabilities.mean()  # No model can know this part.
+    assert abs(predicted.mean() - luck - probabilities.mean()) < 0.005
+    assert log_loss(true_labels, predicted) < 1.03 * log_loss(true_labels, probabilities)
+    assert model.diagnosis_.estimate.accuracy == pytest.approx(1 - true_labels.mean(), abs=0.02)
 
-    commoner = np.random.default_rng(2).random(1500) < expit(np.log(chances / (1 - chances)) + 1.5)
+    log_odds = np.log(probabilities / (1 - probabilities))
+    commoner = np.random.default_rng(2).random(1500) < expit(log_odds + 1.5)
     model.fit(source, labels, X_target=target, y_target=dict(enumerate(commoner[:150])))
     moved = model.predict_proba(target)[:, 1]
-    assert abs(moved.mean() - commoner.mean()) < 0.05 < abs(found.mean() - commoner.mean())
-    assert roc_auc_score(commoner, moved) >= roc_auc_score(commoner, found) - 1e-6
+    assert abs(moved.mean() - commoner.mean()) < 0.05 < abs(predicted.mean() - commoner.mean())
+    assert roc_auc_score(commoner, moved) >= roc_auc_score(commoner, predicted) - 1e-6
 
 
 @pytest.mark.parametrize(("moved", "expected"), [(0, 0), (4, 1)])
 @pytest.mark.accuracy
 def test_it_adapts_only_to_a_shift(moved, expected):
-    source, (target, labels) = clusters([60] * 4, 0), clusters([50] * 4, 1, offset=moved)
+    source = clusters([60] * 4, 0)
+    target, labels = clusters([50] * 4, 1, offset=moved)
     model = AdaptiveClassifier(steps=40, random_state=0).fit(*source, X_target=target)
-    assert model.adaptation_ == expected and model.score(target, labels) > 0.95
+    assert model.adaptation_ == expected
+    assert model.score(target, labels) > 0.95
 
 
 @pytest.mark.full_training
 def test_leaving_out_networks_that_could_have_no_say_changes_no_result():
-    (source, labels, _), (target, _, _) = rare_outcome(1500, 0), rare_outcome(500, 1)
-    quick, whole = (
-        AdaptiveClassifier(learners, steps=20, random_state=0).fit(
-            source, labels, X_target=target + 1
-        )
-        for learners in (None, default_panel(steps=20))
-    )
-    assert "ckb" in whole.learner_weights_.keys() - quick.learner_weights_.keys()
-    np.testing.assert_array_equal(quick.predict_proba(target), whole.predict_proba(target))
-    assert quick.diagnosis_ == whole.diagnosis_
+    source, labels, _ = rare_outcome(1500, 0)
+    target, _, _ = rare_outcome(500, 1)
+    quick = AdaptiveClassifier(steps=20, random_state=0)
+    full = AdaptiveClassifier(default_panel(steps=20), steps=20, random_state=0)
+    for model in (quick, full):
+        model.fit(source, labels, X_target=target + 1)
+    assert "ckb" in full.learner_weights_.keys() - quick.learner_weights_.keys()
+    np.testing.assert_array_equal(quick.predict_proba(target), full.predict_proba(target))
+    assert quick.diagnosis_ == full.diagnosis_
 
 
 @pytest.mark.full_training
 def test_copies_do_not_make_noise_look_learnable():
     rng = np.random.default_rng(0)
-    rows, labels = np.tile(rng.normal(size=(200, 10)), (5, 1)), np.tile(np.arange(200) % 2, 5)
+    rows = np.tile(rng.normal(size=(200, 10)), (5, 1))
+    labels = np.tile(np.arange(200) % 2, 5)
     held_out = fit_stack(torch.tensor(rows).float(), torch.eye(2)[labels], True, 0)[1]
     assert (held_out.stacked.argmax(1) == held_out.truth.argmax(1)).float().mean() < 0.65
 
     rows[:, 0] *= 100  # Columns in different units are standardised.
     data = PairedDataModule((pd.DataFrame(rows).add_prefix("x"), labels), rows[:50] + 1)
     seen, unseen = (data.split(name).indices for name in ("train", "val"))
-    assert len(unseen) == 100 and not set(seen % 200) & set(unseen % 200)
+    assert len(unseen) == 100
+    assert not set(seen % 200) & set(unseen % 200)
     np.testing.assert_allclose(data.schema.mean, rows[seen].mean(0), atol=1e-5)
 
 
@@ -179,36 +187,43 @@ def test_copies_do_not_make_noise_look_learnable():
 def test_long_tails_and_rare_categories_are_kept_and_learnt():
     def table(count, seed):
         rng = np.random.default_rng(seed)
-        logs = rng.normal(size=(count, 3)) + 3 * np.eye(3)[labels := np.arange(count) % 3]
+        labels = np.arange(count) % 3
+        logs = rng.normal(size=(count, 3)) + 3 * np.eye(3)[labels]
         shops = np.where(np.arange(count) == 1, "rare", "usual")
         return pd.DataFrame(np.exp(2 * logs)).add_prefix("x").assign(shop=shops), labels
 
     run = quick_fit(table(4500, 0), table(300, 1), "method/source_only", trainer={"max_steps": 60})
     assert len(run.data.split("train")) + len(run.data.split("val")) == 4500
-    assert run.summary["scores"]["test/accuracy"] > 0.93 and not run.data.warnings
+    assert run.summary["scores"]["test/accuracy"] > 0.93
+    assert not run.data.warnings
 
 
 def test_a_column_that_only_names_the_domain_changes_nothing():
-    (source, _), (target, _) = xor_data(90, 0), xor_data(60, 1)
-    source, target = pd.DataFrame(source).add_prefix("x"), pd.DataFrame(target + 1).add_prefix("x")
+    source, _ = xor_data(90, 0)
+    target, _ = xor_data(60, 1)
+    source = pd.DataFrame(source).add_prefix("x")
+    target = pd.DataFrame(target + 1).add_prefix("x")
     model = AdaptiveRegressor(steps=40, random_state=0, allow_leakage=True)
-    home, away = {"site": "coast", "year": 2023.0}, {"site": "inland", "year": 2024.0}
-    found = [
+    home = {"site": "coast", "year": 2023.0}
+    away = {"site": "inland", "year": 2024.0}
+    predictions = [
         model.fit(source.assign(**home), 3 * source.x0, X_target=rows).predict(rows)
         for rows in (target.assign(**home), target.assign(**away))
     ]
-    np.testing.assert_allclose(*found, atol=0.05)
+    np.testing.assert_allclose(*predictions, atol=0.05)
 
 
-@pytest.mark.parametrize("opens", [False, True])
+@pytest.mark.parametrize("open_set", [False, True])
 @pytest.mark.accuracy
-def test_a_class_that_the_source_lacks_does_not_cost_the_trees(opens):
+def test_a_class_that_the_source_lacks_does_not_cost_the_trees(open_set):
     rng = np.random.default_rng(0)
     source, target = rng.normal(size=(2, 1500, 6))
-    known, truth = (1 * (x[:, 0] * x[:, 1] * x[:, 2] > 0) for x in (source, target))
-    model = AdaptiveClassifier(open_set=opens, steps=60, random_state=0)
-    model.fit(source, known, X_target=target, y_target=None if opens else {0: "new:2"})
-    found = model.predict(target)
-    kept = np.isin(found, [0, 1])
-    assert len(model.classes_) == 3 and kept.mean() > 0.7 and (found == truth)[kept].mean() > 0.75
+    known, true_labels = (1 * (x[:, 0] * x[:, 1] * x[:, 2] > 0) for x in (source, target))
+    model = AdaptiveClassifier(open_set=open_set, steps=60, random_state=0)
+    model.fit(source, known, X_target=target, y_target=None if open_set else {0: "new:2"})
+    predictions = model.predict(target)
+    kept = np.isin(predictions, [0, 1])
+    assert len(model.classes_) == 3
+    assert kept.mean() > 0.7
+    assert (predictions == true_labels)[kept].mean() > 0.75
     np.testing.assert_allclose(model.predict_proba(target).sum(1), 1)

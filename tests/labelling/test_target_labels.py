@@ -37,30 +37,34 @@ SOURCE = clusters([50] * 4, 0)
 TARGET = clusters([50] * 4, 1)[0], torch.tensor([1, 0, 2, 3])[SOURCE[1]]
 
 
-def answer(path, truth):
+def answer(path, label_of):
+    """Fill in the labels of a file from ``ckb suggest``, and return its items."""
     table = pd.read_csv(path)
-    table.assign(label=[truth(item) for item in table.item]).to_csv(path, index=False)
+    table.assign(label=[label_of(item) for item in table.item]).to_csv(path, index=False)
     return list(table.item)
 
 
 def test_answers_spread_as_a_gaussian_process_does():
     problem = Problem(SOURCE[0], one_hot(SOURCE[1]).float(), TARGET[0])
-    answers, rows = torch.full((200, 2), torch.nan), torch.arange(0, 200, 25)
-    answers[rows] = torch.tensor([[0.4, 0.6], [0.55, 0.45]]).repeat_interleave(4, 0)
-    found, *_ = correct(problem, {"even": torch.full((200, 2), 0.5)}, {"even": 1}, answers, True)
+    target_labels = torch.full((200, 2), torch.nan)
+    rows = torch.arange(0, 200, 25)
+    target_labels[rows] = torch.tensor([[0.4, 0.6], [0.55, 0.45]]).repeat_interleave(4, 0)
+    votes = {"even": torch.full((200, 2), 0.5)}
+    corrected, *_ = correct(problem, votes, {"even": 1}, target_labels, True)
     process = GaussianProcessRegressor(RBF(0.6**0.5), alpha=0.3, optimizer=None)
-    expected = 0.5 + process.fit(problem.smoothed[rows], answers[rows] - 0.5).predict(
-        problem.smoothed
-    )
-    others = answers[:, 0].isnan()
-    np.testing.assert_allclose(found[others], expected[others], atol=1e-4)
+    process.fit(problem.smoothed[rows], target_labels[rows] - 0.5)
+    expected = 0.5 + process.predict(problem.smoothed)
+    others = target_labels[:, 0].isnan()
+    np.testing.assert_allclose(corrected[others], expected[others], atol=1e-4)
 
 
 def test_answers_favour_the_learner_that_foretold_them():
-    problem, truth = Problem(SOURCE[0], one_hot(SOURCE[1]).float(), TARGET[0]), one_hot(TARGET[1])
-    answers = torch.where(torch.arange(200)[:, None] % 10 == 0, truth, torch.nan)
-    votes = {"wrong": problem.labels, "right": truth.float()}
-    assert correct(problem, votes, {"wrong": 0.8, "right": 0.2}, answers, True)[1]["right"] > 0.95
+    problem = Problem(SOURCE[0], one_hot(SOURCE[1]).float(), TARGET[0])
+    true_labels = one_hot(TARGET[1])
+    target_labels = torch.where(torch.arange(200)[:, None] % 10 == 0, true_labels, torch.nan)
+    votes = {"wrong": problem.labels, "right": true_labels.float()}
+    _, weights, *_ = correct(problem, votes, {"wrong": 0.8, "right": 0.2}, target_labels, True)
+    assert weights["right"] > 0.95
 
 
 def test_telling_rows_are_doubtful_and_unlike_each_other_and_the_known():
@@ -76,9 +80,8 @@ def test_the_whole_loop(capsys):
     first = fit_command(*files, *recipe, steps=100)
     ckb("suggest", "--ckpt_path", first / "last.ckpt", "--count", 12, "--output", "few.csv")
     asked = answer("few.csv", lambda item: int(TARGET[1][item]))
-    assert "would be lost" in refusal(
-        capsys, "suggest", "--ckpt_path", first / "last.ckpt", "--output", "few.csv"
-    )
+    message = refusal(capsys, "suggest", "--ckpt_path", first / "last.ckpt", "--output", "few.csv")
+    assert "would be lost" in message
     pd.read_csv("few.csv")[["item", "label"]].to_csv("bare.csv", index=False)
     for name in ("few.csv", "bare.csv"):
         ckb("test", "--ckpt_path", first / "last.ckpt", "--data.target_labels", name)
@@ -99,13 +102,18 @@ def test_the_whole_loop(capsys):
     capsys.readouterr()
     ckb("test", *saved, "--data.target_labels", "both.csv", "--wanted_accuracy", 0.8)
     printed = capsys.readouterr()
-    assert "on 80 of 200 rows" in printed.out and "accepts 100% of the target" in printed.out
-    assert "trained on 12" in printed.err and "no random sample" not in printed.err
+    assert "on 80 of 200 rows" in printed.out
+    assert "accepts 100% of the target" in printed.out
+    assert "trained on 12" in printed.err
+    assert "no random sample" not in printed.err
     other = from_config(target=save("new.csv", *clusters([9] * 4, 5)), ckpt_path=saved[1])
-    assert other.test()["test/rows"] == 36 and len(other.suggest(36)) == 36
+    assert other.test()["test/rows"] == 36
+    assert len(other.suggest(36)) == 36
 
 
 class Watch(LossTerm):
+    """A loss term of zero, which keeps the target's labels of the last batch in ``seen``."""
+
     def forward(self, source, target):
         self.seen = target.labels.argmax(1), target.answers
         return 0 * target.scores.sum()
@@ -113,18 +121,17 @@ class Watch(LossTerm):
 
 @pytest.mark.parametrize("losses", [{}, {"watch": Watch()}], ids=["source only", "any term"])
 def test_every_method_trains_on_the_labels_and_on_no_others(losses):
-    def run(own):
+    def run(hidden_labels):
         given = {row: int(TARGET[1][row]) for row in (0, 1, 2)}
-        data = PairedDataModule(
-            *(TensorDataset(*x) for x in (SOURCE, (TARGET[0] + 2, own))), 24, target_labels=given
-        )
+        target = TensorDataset(TARGET[0] + 2, hidden_labels)
+        data = PairedDataModule(TensorDataset(*SOURCE), target, 24, target_labels=given)
         return fitted(small_model(losses=losses), data, 300)
 
     model = run(TARGET[1])
     assert model.eval()(TARGET[0][:3] + 2).argmax(1).tolist() == [1, 1, 1]
     assert_same_weights(model, run(TARGET[1].flip(0)))
-    for labels, answers in (term.seen for term in model.objective.terms.values()):
-        assert labels[::8].tolist() == answers[::8].argmax(1).tolist() == [1, 1, 1]
+    for labels, target_labels in (term.seen for term in model.objective.terms.values()):
+        assert labels[::8].tolist() == target_labels[::8].argmax(1).tolist() == [1, 1, 1]
 
 
 def test_labels_mend_a_regression():

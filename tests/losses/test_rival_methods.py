@@ -35,15 +35,18 @@ METHODS = ["can", "symnets", "rsda", "rsda_dann"]
 
 
 def terms(name):
+    """Return the loss terms of a shipped method, by name."""
     return rebuild(yaml.safe_load(find_config(f"method/{name}").read_text())["model"])["losses"]
 
 
 def ready(term, head=None, progress=0.1):
+    """Return a term in float64, set up for four features and three classes."""
     term.setup(Context(4, 3, True, progress=progress, head=head))
     return term.double()
 
 
 def domains(head=None):
+    """Return a random source's and target's outputs. The target lacks the last class."""
     head = head or nn.Linear(4, 3).double()
     features = [torch.randn(n, 4, dtype=torch.float64, requires_grad=True) for n in (9, 8)]
     labels = torch.eye(3).double()[torch.arange(9) % 3], torch.eye(3).double()[torch.arange(8) % 2]
@@ -85,55 +88,62 @@ def test_spherical_k_means_and_its_filters():
     source = at([0.0, 90, 200], torch.eye(3))
     # The row at 50° starts nearer to class 1, and its neighbours draw it over.
     target = at([30.0, 35, 40, 45, 50, 120, 125, 130, 135, 165, 230])
-    found = losses.CANTerm(distance=0.04, fewest=1).assign(source, target)
-    assert found.tolist() == [[1, 0, 0]] * 5 + [[0, 1, 0]] * 4 + [[0, 0, 0]] * 2
+    assigned = losses.CANTerm(distance=0.04, fewest=1).assign(source, target)
+    assert assigned.tolist() == [[1, 0, 0]] * 5 + [[0, 1, 0]] * 4 + [[0, 0, 0]] * 2
 
 
 def test_symnets_gives_each_loss_to_its_own_parameters():
     head = nn.Linear(4, 3).double()
-    term, (source, target) = ready(losses.SymNetsTerm(), head), domains(head)
-    y, rows = source.labels.argmax(1), range(9)
-    (vs, vt), (us, ut) = (
-        (term.source_head(x.features), head(x.features)) for x in (source, target)
-    )
-    p, q = torch.cat([vs, vt], 1).softmax(1), torch.cat([us, ut], 1).softmax(1)
+    term = ready(losses.SymNetsTerm(), head)
+    source, target = domains(head)
+    y = source.labels.argmax(1)
+    rows = range(9)
+    vs, vt = term.source_head(source.features), head(source.features)
+    us, ut = term.source_head(target.features), head(target.features)
+    p = torch.cat([vs, vt], 1).softmax(1)
+    q = torch.cat([us, ut], 1).softmax(1)
     classifiers = -sum(v.softmax(1)[rows, y].log().mean() for v in (vs, vt))
     classifiers = classifiers - q[:, 3:].sum(1).log().mean() - p[:, :3].sum(1).log().mean()
     category = -(p[rows, y].log().mean() + p[rows, y + 3].log().mean()) / 2
     confusion = -(q[:, 3:].sum(1).log().mean() + q[:, :3].sum(1).log().mean()) / 2
     both = q[:, :3] + q[:, 3:]
-    features = category + (2 / (1 + math.exp(-1)) - 1) * (
-        confusion - (both * both.log()).sum(1).mean()
-    )
+    entropy = -(both * both.log()).sum(1).mean()
+    ramp = 2 / (1 + math.exp(-1)) - 1
+    features = category + ramp * (confusion + entropy)
     value = term(source, target)
     for expected, leaves in (
         (classifiers, (head.weight, term.source_head.weight)),
         (features, (source.features, target.features)),
     ):
-        torch.testing.assert_close(
-            *(torch.autograd.grad(x, leaves, retain_graph=True) for x in (value, expected))
-        )
+        gradients = torch.autograd.grad(value, leaves, retain_graph=True)
+        expected_gradients = torch.autograd.grad(expected, leaves, retain_graph=True)
+        torch.testing.assert_close(gradients, expected_gradients)
 
 
 def test_the_spherical_layers():
-    head, layer = SphericalLinear(4, 3).double(), _Perceptron(4, 6).double()
+    head = SphericalLinear(4, 3).double()
+    layer = _Perceptron(4, 6).double()
     x = torch.randn(4, dtype=torch.float64)
     z = 10 * x / x.norm()
     expected = torch.stack([w @ z / w.norm() for w in head.weight]) + 10 * head.bias.tanh()
     torch.testing.assert_close(head(x), expected)
-    angle, pole = (z[-1] / 10).acos(), 10 * torch.eye(4).double()[-1]
+    angle = (z[-1] / 10).acos()
+    pole = 10 * torch.eye(4).double()[-1]
     v = layer.linear((angle / angle.sin() * (z - angle.cos() * pole))[:-1])
-    angle, pole = v.norm() / 10, 10 * torch.eye(6).double()[-1]
+    angle = v.norm() / 10
+    pole = 10 * torch.eye(6).double()[-1]
     moved = (angle.cos() * pole + angle.sin() / angle * torch.cat([v, v.new_zeros(1)])).relu()
     torch.testing.assert_close(layer(x[None])[0], 10 * moved / moved.norm())
 
 
 def test_mstn_moves_its_centroids_only_in_training():
-    term, kept = ready(losses.MSTNTerm(), progress=1), np.zeros((2, 3, 4))
+    term = ready(losses.MSTNTerm(), progress=1)
+    kept = np.zeros((2, 3, 4))
     for _ in range(2):
         pair = domains()
         for side, k in itertools.product(range(2), range(3)):
-            x, y = pair[side].features.detach(), (pair[0].labels, pair[1].scores)[side].argmax(1)
+            x = pair[side].features.detach()
+            y = (pair[0].labels, pair[1].scores)[side].argmax(1)
             mean = (x / x.norm(dim=1, keepdim=True))[y == k].mean(0).nan_to_num()
             kept[side, k] = 0.7 * kept[side, k] + 0.3 * mean.numpy()
         pairs = [(a, b) for a, b in zip(*kept, strict=True) if a.any() and b.any()]
@@ -149,15 +159,18 @@ def test_the_gaussian_uniform_weights_and_their_loss():
     unit = points.numpy() / np.linalg.norm(points, axis=1, keepdims=True)
     d = 1 - unit @ unit.mean(0) / np.linalg.norm(unit.mean(0))
     d = np.concatenate([d - d.min(), d.min() - d])
-    d, (share, sigma, delta) = d / d.std(), (0.1, 1, 2.5)
+    d = d / d.std()
+    share, sigma, delta = (0.1, 1, 2.5)
     for _ in range(50):
-        right = share * norm.pdf(d, 0, sigma)
-        gamma = right / (right + (1 - share) / (2 * delta))
-        share, sigma = min(gamma.mean(), 0.5), np.sqrt(np.average(d**2, weights=gamma) + 1e-3)
+        is_correct = share * norm.pdf(d, 0, sigma)
+        gamma = is_correct / (is_correct + (1 - share) / (2 * delta))
+        share = min(gamma.mean(), 0.5)
+        sigma = np.sqrt(np.average(d**2, weights=gamma) + 1e-3)
         delta = np.sqrt(3 * np.average(d**2, weights=1 - gamma))
-    found = losses.RobustLabelTerm().assign(None, target)
-    np.testing.assert_allclose(found[:, 0], np.where(gamma < 0.5, 0, gamma)[:60], atol=1e-6)
-    assert found[:45, 0].min() > 0.5 > found[45:, 0].mean() and not found[:, 1:].any()
+    assigned = losses.RobustLabelTerm().assign(None, target)
+    np.testing.assert_allclose(assigned[:, 0], np.where(gamma < 0.5, 0, gamma)[:60], atol=1e-6)
+    assert assigned[:45, 0].min() > 0.5 > assigned[45:, 0].mean()
+    assert not assigned[:, 1:].any()
 
     source, target = domains()
     target.weights = torch.rand(8, dtype=torch.float64)
@@ -169,24 +182,28 @@ def test_the_gaussian_uniform_weights_and_their_loss():
 @pytest.mark.parametrize("name", METHODS)
 def test_each_trains_with_any_loaders_and_is_saved(name):
     data = PairedDataModule(dataset(120), dataset(90, 3.0), 16)
-    (runner := trainer(40)).fit(model := small_model(losses=terms(name)), data)
+    runner = trainer(40)
+    model = small_model(losses=terms(name))
+    runner.fit(model, data)
     assert accuracy(model, data) > 0.9
     runner.save_checkpoint("model.ckpt")
-    loaded, rows = CKBClassifier.load_from_checkpoint("model.ckpt"), torch.randn(5, 6)
+    loaded = CKBClassifier.load_from_checkpoint("model.ckpt")
+    rows = torch.randn(5, 6)
     torch.testing.assert_close(loaded(rows), model.eval()(rows))
-    own = {
+    loaders = {
         n: torch.utils.data.DataLoader(dataset(96, x), 32)
         for n, x in (("source", 0), ("target", 3))
     }
-    model = fitted(small_model(num_classes=3, losses=terms(name)), own, 40, precision="bf16-mixed")
+    model = small_model(num_classes=3, losses=terms(name))
+    fitted(model, loaders, 40, precision="bf16-mixed")
     assert accuracy(model, data) > 0.9
 
 
 def test_a_spherical_head_is_exported():
-    model = fitted(
-        small_model(losses=terms("rsda")), PairedDataModule(dataset(60), dataset(50), 16)
-    )
-    program, rows = torch.export.load(export(model, "model.pt2")[0]).module(), torch.randn(5, 6)
+    model = small_model(losses=terms("rsda"))
+    fitted(model, PairedDataModule(dataset(60), dataset(50), 16))
+    program = torch.export.load(export(model, "model.pt2")[0]).module()
+    rows = torch.randn(5, 6)
     assert isinstance(model.network.head, SphericalLinear)
     torch.testing.assert_close(program(rows), model.predict(rows).probabilities)
 
@@ -195,26 +212,23 @@ def test_a_spherical_head_is_exported():
 def test_a_resume_keeps_the_pseudo_labels(name):
     files = [save(f"{n}.npz", *clusters([20] * 4, n, n, 2)) for n in range(2)]
     saving = "{class_path: ModelCheckpoint, init_args: {every_n_train_steps: 27, filename: middle}}"
-    flags = (
-        "--config",
-        f"method/{name}",
-        "--trainer.callbacks+",
-        saving,
-        "--trainer.limit_val_batches",
-        0,
-    )
-    whole = fit_command(*files, *flags, steps=40)
-    ckb(*fit_args(*files, "--ckpt_path", whole / "checkpoints/middle.ckpt", root="again", steps=40))
-    assert_same_weights(whole, next(whole.parents[1].glob("again/*")))
+    flags = "--config", f"method/{name}", "--trainer.limit_val_batches", 0
+    flags += "--trainer.callbacks+", saving
+    uninterrupted = fit_command(*files, *flags, steps=40)
+    middle = uninterrupted / "checkpoints/middle.ckpt"
+    ckb(*fit_args(*files, "--ckpt_path", middle, root="again", steps=40))
+    assert_same_weights(uninterrupted, next(uninterrupted.parents[1].glob("again/*")))
 
 
 def test_ckb_takes_a_labellers_labels_and_leaves_out_its_rejects():
     model = small_model(num_classes=3, losses={"ckb": losses.CKBTerm(), "can": losses.CANTerm(0)})
-    source, target, labels = torch.randn(12, 6), torch.randn(12, 6), torch.arange(12) % 3
+    source = torch.randn(12, 6)
+    target = torch.randn(12, 6)
+    labels = torch.arange(12) % 3
     kept = torch.arange(12) >= 3
     batch = {"source": (source, labels), "target": target, "pseudo_labels": (labels, kept.float())}
-    found, (known, new) = model.compute_loss(batch)[1], model.outputs(batch)
+    values = model.compute_loss(batch)[1]
+    known, new = model.outputs(batch)
     expected = losses.CKBLoss()(known.features, new.features[kept], labels, labels[kept])
-    assert list(found) == ["supervised", "ckb"] and found["ckb"].item() == pytest.approx(
-        expected.item()
-    )
+    assert list(values) == ["supervised", "ckb"]
+    assert values["ckb"].item() == pytest.approx(expected.item())

@@ -11,14 +11,16 @@ from ckb_lightning.functional import conditional_kernel_bures
 
 @pytest.fixture
 def digits():
-    """Real digits, and others with less contrast."""
+    """Return real digits, others with less contrast, and the labels of each."""
     data = load_digits()
     order = torch.randperm(len(data.data))
-    x, y = torch.tensor(data.data).float()[order], torch.tensor(data.target)[order]
+    x = torch.tensor(data.data).float()[order]
+    y = torch.tensor(data.target)[order]
     return x[:900], 0.6 * x[900:] + 1, y[:900], y[900:]
 
 
 def streamed(metric, parts, size=100):
+    """Update a metric with tensors in batches of ``size`` rows, and return it."""
     for batch in zip(*(part.split(size) for part in parts), strict=True):
         metric.update(*batch)
     return metric
@@ -39,9 +41,8 @@ def test_approximation_is_close_and_holds_few_rows(digits, soft):
         yt = (4 * torch.eye(10)[yt] + torch.randn(len(yt), 10)).softmax(1)
     metric = streamed(ConditionalKernelBures(landmarks=384), (s, t, ys, yt))
     assert sum(map(len, metric.source + metric.target)) <= 384
-    assert metric.compute() == pytest.approx(
-        float(conditional_kernel_bures(s, t, ys, yt)), rel=0.05
-    )
+    exact = float(conditional_kernel_bures(s, t, ys, yt))
+    assert metric.compute() == pytest.approx(exact, rel=0.05)
 
 
 def test_sketches_merge(digits):
@@ -61,13 +62,13 @@ def test_sorted_data_is_noticed(digits):
 @pytest.mark.parametrize("landmarks", [64, 2048])
 def test_the_distance_is_ordinary_metric_state_and_ignores_autocast(landmarks):
     batch = torch.randn(300, 5), torch.randn(300, 5), *[torch.arange(300) % 3] * 2
-    plain, cast, restored = (ConditionalKernelBures(landmarks=landmarks) for _ in range(3))
-    plain.update(*batch)
+    metric, cast, restored = (ConditionalKernelBures(landmarks=landmarks) for _ in range(3))
+    metric.update(*batch)
     with torch.autocast("cpu", torch.bfloat16):
         cast.update(*batch)
-        assert cast.compute() == plain.compute()
-    plain.persistent(True)
-    restored.load_state_dict(plain.state_dict())
-    assert restored.compute() == plain.compute()
-    plain.reset()
-    assert not any(plain.metric_state.values())
+        assert cast.compute() == metric.compute()
+    metric.persistent(True)
+    restored.load_state_dict(metric.state_dict())
+    assert restored.compute() == metric.compute()
+    metric.reset()
+    assert not any(metric.metric_state.values())

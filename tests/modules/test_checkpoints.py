@@ -13,11 +13,14 @@ from tests.helpers import dataset, refusal, small_model, trainer
 
 
 class Shrink(LossTerm):
+    """A loss term that the package does not ship."""
+
     def forward(self, source, target):
         return target.features.square().mean()
 
 
 def saved(model):
+    """Train a model for three steps, and return the path of its checkpoint."""
     runner = trainer(3)
     runner.fit(model, PairedDataModule(dataset(60), dataset(40), 16))
     runner.save_checkpoint("model.ckpt")

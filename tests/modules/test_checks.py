@@ -32,30 +32,24 @@ def test_float16_that_skips_every_step_is_an_error_and_sgd_is_not_fused():
 
 
 def test_synchronised_batch_norm_keeps_activations_and_both_statistics():
-    model, images = (
-        CKBClassifier(3, "test_efficientnet", pretrained=False),
-        torch.rand(2, 3, 32, 32),
-    )
-    plain, sync, (upkeep, _) = (
-        copy.deepcopy(model.eval()),
-        TorchSyncBatchNorm(),
-        model.configure_callbacks(),
-    )
+    model = CKBClassifier(3, "test_efficientnet", pretrained=False)
+    images = torch.rand(2, 3, 32, 32)
+    original = copy.deepcopy(model.eval())
+    sync = TorchSyncBatchNorm()
+    checks, _ = model.configure_callbacks()
     runner = SimpleNamespace(callbacks=[], lr_scheduler_configs=[], global_step=1)
-    upkeep.setup(runner, model, "fit")
-    upkeep.on_fit_start(runner, sync.apply(model))  # In the order that Lightning has on GPUs.
+    checks.setup(runner, model, "fit")
+    checks.on_fit_start(runner, sync.apply(model))  # In the order that Lightning has on GPUs.
     assert isinstance(model.network.backbone.module.bn1, torch.nn.SyncBatchNorm)
-    torch.testing.assert_close(model.eval()(images), plain(images), rtol=1e-4, atol=0)
-    upkeep.on_fit_end(runner, sync.revert(model))
-    torch.testing.assert_close(model.eval()(images), plain(images), rtol=1e-4, atol=0)
+    torch.testing.assert_close(model.eval()(images), original(images), rtol=1e-4, atol=0)
+    checks.on_fit_end(runner, sync.revert(model))
+    torch.testing.assert_close(model.eval()(images), original(images), rtol=1e-4, atol=0)
     assert "network.backbone.module.bn1.running_var_source" in model.state_dict()
 
 
 def test_a_run_that_cannot_do_what_was_asked_is_an_error(cluster_files, capsys):
-    other, resume = (
-        save("other.npz", *clusters([30] * 4, 9)),
-        fit_command(*cluster_files, *PAPER) / "last.ckpt",
-    )
+    other = save("other.npz", *clusters([30] * 4, 9))
+    resume = fit_command(*cluster_files, *PAPER) / "last.ckpt"
     for args, message in (
         (
             fit_args(*cluster_files, *PAPER, "--trainer.limit_train_batches", 0),

@@ -9,7 +9,6 @@ from timm.models._hub import save_for_hf
 from torch.utils.data import TensorDataset
 
 from ckb_lightning import PairedDataModule, from_config
-from ckb_lightning.networks import Backbone
 from tests.helpers import fitted, small_model
 
 TINY = {"backbone": "test_vit", "pretrained": False}
@@ -32,12 +31,14 @@ def test_the_backbone_waits_for_the_head_and_its_teacher(images):
         trainer={"max_steps": 10, "accelerator": "cpu", "callbacks": [Watch()]},
         pictures=False,
     )
-    first, images = run.model.network.backbone.module.pos_embed.clone(), torch.rand(2, 3, 160, 160)
+    first = run.model.network.backbone.module.pos_embed.clone()
+    images = torch.rand(2, 3, 160, 160)
     run.model.use_data(run.data)
     before = run.model.eval().network.embed(images)
     model = run.fit().model.eval()
     assert (taught.index(True), moved.index(True)) == (2, 3)
-    anchor, network = model.self_training.teacher.anchor, model.network
+    anchor = model.self_training.teacher.anchor
+    network = model.network
     anchored = torch.func.functional_call(network.backbone, anchor, (network.inputs(images),))
     torch.testing.assert_close(anchored, before)
     assert not torch.allclose(model.network.embed(images), before, atol=1e-3)
@@ -51,9 +52,12 @@ def test_no_default_augmentation_can_change_a_label(case):
     pixels = np.zeros((16, 28, 28, 1), np.uint8)
     pixels[:, :, :14] = 200
     inputs = torch.tensor(pixels).permute(0, 3, 1, 2) / 255 if case == "tensors" else pixels
+    configs = {
+        "values": ["regression", "method/recommended"],
+        "paper's values": ["regression", "method/ckb"],
+    }
     run = from_config(
-        *["regression"] * ("values" in case),
-        "method/ckb" if "paper" in case else "method/recommended",
+        *configs.get(case, ["method/recommended"]),
         source=(inputs, np.arange(16) % 2),
         target=inputs,
         model=TINY | {"warmup": 1},
@@ -61,14 +65,12 @@ def test_no_default_augmentation_can_change_a_label(case):
     )
     run.model.use_data(run.data)
     batch = run.data.train_dataloader()[0]["source"][0]
-    found = run.model.train()._augmented(batch)
-    assert (found[..., :10].mean((1, 2, 3)) > found[..., -10:].mean((1, 2, 3)) + 0.3).all()
-    assert torch.equal(found, batch) == (case != "classes")
+    augmented = run.model.train()._augmented(batch)
+    assert (augmented[..., :10].mean((1, 2, 3)) > augmented[..., -10:].mean((1, 2, 3)) + 0.3).all()
+    assert torch.equal(augmented, batch) == (case != "classes")
 
 
-def test_a_frozen_backbone_embeds_a_dataset_once(monkeypatch):
-    embedded, forward = [], Backbone.forward
-    monkeypatch.setattr(Backbone, "forward", lambda s, x: embedded.append(len(x)) or forward(s, x))
+def test_a_frozen_backbone_embeds_a_dataset_once(embedded):
     sets = (TensorDataset(torch.rand(20, 3, 32, 32), torch.arange(20) % 2) for _ in "st")
     fitted(small_model(**TINY, freeze_backbone=True), PairedDataModule(*sets, 8), 10)
     assert sum(embedded) == 40
@@ -79,9 +81,7 @@ def test_only_a_pretrained_transformers_last_blocks_learn_and_slowly(method, ima
     save_for_hf(timm.create_model("test_vit"), "vit", safe_serialization=True)
     model = {"backbone": "vit", "freeze_backbone": False, "num_classes": 3}
     model = from_config("images", f"method/{method}", source=images / "source", model=model).model
-    blocks, groups = (
-        model.network.backbone.module.blocks,
-        model.configure_optimizers()["optimizer"].param_groups,
-    )
+    blocks = model.network.backbone.module.blocks
+    groups = model.configure_optimizers()["optimizer"].param_groups
     assert set(groups[0]["params"]) == set(blocks[4:].parameters())
     assert (groups[0]["initial_lr"], groups[0]["weight_decay"]) == (pytest.approx(1e-5), 0)

@@ -33,37 +33,43 @@ from tests.helpers import (
     trainer,
 )
 
-SOURCE, TARGET = dataset(96), dataset(81, 1.5)
+SOURCE = dataset(96)
+TARGET = dataset(81, 1.5)
 X, Y = TARGET.tensors
 BATCH = {"source": SOURCE[:32], "target": X[:32]}
 WRONG = TensorDataset(X, (Y + 1) % 3)
 
 
 def paired():
+    """Return ``SOURCE`` and ``TARGET`` in our DataModule."""
     return PairedDataModule(SOURCE, TARGET, 16)
 
 
 def loaders(source=SOURCE, target=TARGET):
+    """Return two domains in plain DataLoaders."""
     return {"source": DataLoader(source, 16), "target": DataLoader(target, 16)}
 
 
 def saved(model, *data, steps=10, **settings):
+    """Train a model, by default on ``paired()``, and return the path of its checkpoint."""
     runner = trainer(steps, **settings)
     runner.fit(model, *(data or [paired()]))
     runner.save_checkpoint("model.ckpt")
     return "model.ckpt"
 
 
-def right(model, inputs=X):
+def accuracy_of(model, inputs=X):
+    """Return a model's accuracy on ``TARGET``, whose inputs may come in another form."""
     return float((model.eval()(inputs).argmax(1) == Y).float().mean())
 
 
 class Tempered(CKBClassifier):
-    """Has an argument and a layer of its own, and overrides a hook without calling ours."""
+    """A subclass with its own argument and layer, which overrides a hook without calling ours."""
 
     def __init__(self, temperature=1.0, **settings):
         super().__init__(**settings)
-        self.temperature, self.extra = temperature, nn.Linear(6, 1)
+        self.temperature = temperature
+        self.extra = nn.Linear(6, 1)
 
     def compute_loss(self, batch):
         loss, terms = super().compute_loss(batch)
@@ -75,12 +81,16 @@ class Tempered(CKBClassifier):
 
 
 class Fixed(CKBClassifier):
+    """A subclass whose constructor takes none of our arguments."""
+
     def __init__(self, width=8):
         super().__init__(backbone=None, bottleneck=[width], lr=0.01)
         self.save_hyperparameters()
 
 
 class Wrapper(LightningModule):
+    """Another project's module, which holds ours and calls its ``compute_loss``."""
+
     def __init__(self):
         super().__init__()
         self.inner = small_model(num_classes=3, in_features=6)
@@ -101,12 +111,12 @@ def test_a_subclass_keeps_its_argument_and_trains_its_layer():
     model = small_model(Tempered, temperature=3.0, schedule="decay")
     before = model.extra.weight.clone()
     loaded = Tempered.load_from_checkpoint(saved(model, steps=30))
-    assert loaded.temperature == 3 and loaded.objective.context.width == 16
-    assert (model.objective.context.steps, "train/own" in model.trainer.callback_metrics) == (
-        30,
-        True,
-    )
-    assert (loaded.extra.weight - before).abs().max() > 0.05 and right(loaded) > 0.9
+    assert loaded.temperature == 3
+    assert loaded.objective.context.width == 16
+    assert model.objective.context.steps == 30
+    assert "train/own" in model.trainer.callback_metrics
+    assert (loaded.extra.weight - before).abs().max() > 0.05
+    assert accuracy_of(loaded) > 0.9
 
 
 def test_a_subclass_forward_is_trained_and_predicts():
@@ -119,21 +129,23 @@ def test_a_subclass_forward_is_trained_and_predicts():
             return self.mix(super().forward(inputs))
 
     model = fitted(small_model(Mixed), paired(), 40)
-    assert right(model) > 0.9
+    assert accuracy_of(model) > 0.9
     torch.testing.assert_close(model.predict(X).probabilities, model(X).softmax(1))
 
 
 def test_a_subclass_that_fixes_our_arguments_loads():
-    loaded = Fixed.load_from_checkpoint(saved(model := Fixed(5)))
+    model = Fixed(5)
+    loaded = Fixed.load_from_checkpoint(saved(model))
     assert loaded.hparams.width == loaded.network.head.in_features == 5
     assert_same_weights(loaded, model)
 
 
 def test_a_wrapper_trains_saves_and_loads():
-    path = saved(model := Wrapper(), loaders(), steps=30)
+    model = Wrapper()
+    path = saved(model, loaders(), steps=30)
     assert {"supervised", "ckb"} <= model.trainer.callback_metrics.keys()
     torch.testing.assert_close(Wrapper.load_from_checkpoint(path).eval()(X), model.eval()(X))
-    assert right(model) > 0.9
+    assert accuracy_of(model) > 0.9
 
 
 def test_compute_loss_needs_no_trainer():
@@ -160,26 +172,31 @@ def test_the_tuner_works_with_another_datamodule():
         def train_dataloader(self):
             return loaders()
 
-    model, runner = small_model(num_classes=3, lr=0.123), trainer(5)
-    found = Tuner(runner).lr_find(model, datamodule=Own(), num_training=30).suggestion()
+    model = small_model(num_classes=3, lr=0.123)
+    runner = trainer(5)
+    suggested_lr = Tuner(runner).lr_find(model, datamodule=Own(), num_training=30).suggestion()
     runner.fit(model, Own())
-    assert runner.optimizers[0].param_groups[-1]["lr"] == pytest.approx(1.5 * found)
+    assert runner.optimizers[0].param_groups[-1]["lr"] == pytest.approx(1.5 * suggested_lr)
 
 
 @pytest.mark.parametrize("batch_norm", ["mixed", "target"])
 def test_an_exponential_average_is_what_the_checkpoint_holds(batch_norm):
-    average, model = EMAWeightAveraging(decay=0.7), small_model(batch_norm=batch_norm)
+    average = EMAWeightAveraging(decay=0.7)
+    model = small_model(batch_norm=batch_norm)
     loaded = CKBClassifier.load_from_checkpoint(saved(model, steps=40, callbacks=[average]))
-    plain = fitted(small_model(batch_norm=batch_norm), paired(), 40)
+    unaveraged = fitted(small_model(batch_norm=batch_norm), paired(), 40)
     assert_same_weights(loaded, average._average_model.module)
-    assert right(loaded) > 0.9 and not torch.equal(loaded(X), plain.eval()(X))
+    assert accuracy_of(loaded) > 0.9
+    assert not torch.equal(loaded(X), unaveraged.eval()(X))
 
 
 @pytest.mark.parametrize("batch_norm", ["mixed", "target"])
 def test_stochastic_weight_averaging(batch_norm):
-    average, model = StochasticWeightAveraging(0.01, 2), small_model(batch_norm=batch_norm)
+    average = StochasticWeightAveraging(0.01, 2)
+    model = small_model(batch_norm=batch_norm)
     fitted(model, paired(), -1, max_epochs=6, callbacks=[average])
-    assert average.n_averaged == 5 and right(model) > 0.9
+    assert average.n_averaged == 5
+    assert accuracy_of(model) > 0.9
     assert torch.equal(model.network.head.weight, average._average_model.network.head.weight)
 
 
@@ -193,15 +210,17 @@ def test_synchronised_batch_norm_keeps_both_domains_statistics():
 
 def test_checkpoint_callbacks_with_background_saving():
     best = ModelCheckpoint(".", monitor="val/score", mode="max")
-    callbacks, plugins = [best, LastCheckpoint("last.ckpt")], [AsyncCheckpointIO()]
+    callbacks = [best, LastCheckpoint("last.ckpt")]
+    plugins = [AsyncCheckpointIO()]
     settings = {"callbacks": callbacks, "plugins": plugins, "enable_checkpointing": True}
     model = fitted(small_model(), paired(), 20, **settings)
     assert_same_weights(CKBClassifier.load_from_checkpoint("last.ckpt"), model)
-    assert right(CKBClassifier.load_from_checkpoint(best.best_model_path)) > 0.9
+    assert accuracy_of(CKBClassifier.load_from_checkpoint(best.best_model_path)) > 0.9
 
 
 def test_loading_takes_what_lightning_takes():
-    content = Path(saved(model := small_model())).read_bytes()
+    model = small_model()
+    content = Path(saved(model)).read_bytes()
     with fsspec.open("memory://model.ckpt", "wb") as file:
         file.write(content)
     for source in (io.BytesIO(content), "memory://model.ckpt"):
@@ -212,7 +231,8 @@ def test_loading_takes_what_lightning_takes():
 
 
 def test_a_changed_hyperparameter_takes_effect():
-    changed, direct = small_model(), small_model(epsilon=0.5)
+    changed = small_model()
+    direct = small_model(epsilon=0.5)
     changed.hparams.epsilon = 0.5
     for model in (changed, direct):
         torch.manual_seed(0)
@@ -240,14 +260,15 @@ def test_a_frozen_batch_norm_stays_frozen():
 @pytest.mark.parametrize("method", [{"losses": {"ckb": CKBTerm()}}, RECOMMENDED])
 def test_every_combined_loader_trains_though_a_last_batch_has_one_row(mode, method):
     model = small_model(num_classes=3, **method)
-    assert right(fitted(model, CombinedLoader(loaders(), mode), 40)) > 0.9
+    assert accuracy_of(fitted(model, CombinedLoader(loaders(), mode), 40)) > 0.9
 
 
 @pytest.mark.parametrize(
     "mode", [None, "list", "min_size", "max_size_cycle", "max_size", "sequential"]
 )
 def test_target_labels_stay_out_of_the_source_score(mode):
-    model, both = fitted(small_model(), paired(), 30), loaders(target=WRONG)
+    model = fitted(small_model(), paired(), 30)
+    both = loaders(target=WRONG)
     given = {None: both, "list": list(both.values())}.get(mode) or CombinedLoader(both, mode)
     scores = trainer().validate(model, given, verbose=False)[0]
     assert scores["val/source_accuracy"] > 0.9 > 0.1 > scores["val/target_accuracy"]
@@ -255,12 +276,13 @@ def test_target_labels_stay_out_of_the_source_score(mode):
 
 
 def test_dict_batches():
-    source, target = (
-        StackDataset(image=d.tensors[0], label=d.tensors[1]) for d in (SOURCE, TARGET)
-    )
-    model, runner = small_model(num_classes=3), trainer(30)
+    source = StackDataset(image=SOURCE.tensors[0], label=SOURCE.tensors[1])
+    target = StackDataset(image=X, label=Y)
+    model = small_model(num_classes=3)
+    runner = trainer(30)
     runner.fit(model, loaders(source, target), loaders(source, target))
-    assert runner.callback_metrics["val/source_accuracy"] > 0.9 and right(model) > 0.9
+    assert runner.callback_metrics["val/source_accuracy"] > 0.9
+    assert accuracy_of(model) > 0.9
 
 
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
@@ -274,17 +296,18 @@ def test_a_backbone_with_two_inputs(method):
 
     model = small_model(num_classes=3, backbone=Two(), **method)
     path = saved(model, loaders(halves(SOURCE), halves(TARGET)), steps=30)
-    assert (
-        right(CKBClassifier.load_from_checkpoint(path, backbone=Two()), (X[:, :2], X[:, 2:])) > 0.9
-    )
+    loaded = CKBClassifier.load_from_checkpoint(path, backbone=Two())
+    assert accuracy_of(loaded, (X[:, :2], X[:, 2:])) > 0.9
 
 
 def test_our_callbacks_with_own_loaders():
-    model, report = small_model(num_classes=3), FitReport("run")
+    model = small_model(num_classes=3)
+    report = FitReport("run")
     runner = trainer(30, callbacks=[report, PredictionWriter("out.csv")])
     with pytest.warns(InputWarning, match="writes no predictions"):
         runner.fit(model, loaders(), loaders())
-    assert report.summary["scores"]["val/source_accuracy"] > 0.9 and Path("run/curves.png").exists()
+    assert report.summary["scores"]["val/source_accuracy"] > 0.9
+    assert Path("run/curves.png").exists()
     runner.predict(model, DataLoader(TARGET, batch_size=16))
     assert list(map(int, column("out.csv"))) == model.eval()(X).argmax(1).tolist()
 

@@ -25,14 +25,18 @@ from tests.samples import SOURCE, TARGET
 
 
 def paired(source=120, target=90, **settings):
+    """Return a DataModule with so many rows of ``blobs`` in the source and in a shifted target."""
     return PairedDataModule(dataset(source), dataset(target, 3.0), 16, **settings)
 
 
 def test_step_is_the_papers_objective():
-    model, batch = small_model(num_classes=3, warmup=0), next(iter(paired().train_dataloader()))
+    model = small_model(num_classes=3, warmup=0)
+    batch = next(iter(paired().train_dataloader()))
     loss = model.training_step(batch, 0)
-    (inputs, labels), stages = batch["source"], model.network.stages
-    s, t = stages(inputs), stages(batch["target"])
+    inputs, labels = batch["source"]
+    stages = model.network.stages
+    s = stages(inputs)
+    t = stages(batch["target"])
     p = t.scores.softmax(1)
     expected = cross_entropy(s.scores, labels) + 0.05 * entropy(t.scores) + label_mmd(labels, p)
     expected += conditional_kernel_bures(s.features, t.features, labels, p.detach())
@@ -48,14 +52,11 @@ def test_defaults_are_the_papers():
     starts = {name: model.objective.start(x, 150) for name, x in model.objective.terms.items()}
     assert starts == {"entropy": 10, "ckb": 5, "label_mmd": 5}
     groups = model.configure_optimizers()["optimizer"].param_groups
-    assert [g[k] for g in groups for k in ("lr", "weight_decay")] == pytest.approx(
-        [2e-5, 0.01, 3e-4, 0.01]
-    )
+    assert [group["lr"] for group in groups] == pytest.approx([2e-5, 3e-4])
+    assert [group["weight_decay"] for group in groups] == pytest.approx([0.01, 0.01])
     sgd = CKBClassifier(3, nn.Linear(2, 2), optimizer="sgd").configure_optimizers()
-    assert [(g["lr"], g["nesterov"]) for g in sgd["optimizer"].param_groups] == [
-        (1e-3, 1),
-        (1e-2, 1),
-    ]
+    groups = sgd["optimizer"].param_groups
+    assert [(group["lr"], group["nesterov"]) for group in groups] == [(1e-3, 1), (1e-2, 1)]
     assert sgd["lr_scheduler"]["scheduler"].lr_lambdas[0](1000) == 2**-0.75
 
 
@@ -97,7 +98,8 @@ def test_stock_callbacks_take_label_free_scores_only():
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
 def test_domains_smaller_than_the_batch(source, target, method):
     model = fitted(small_model(**method), paired(source, target, val_fraction=0), 6)
-    assert model.global_step == 6 and model.predict(torch.ones(6)).confidence.isfinite().all()
+    assert model.global_step == 6
+    assert model.predict(torch.ones(6)).confidence.isfinite().all()
 
 
 def test_a_run_that_ends_before_adaptation_is_refused():
@@ -121,7 +123,8 @@ def test_a_gradient_scaler_skips_a_non_finite_batch(method):
     scaler = torch.amp.GradScaler("cpu", init_scale=64)
     plugin = MixedPrecision("16-mixed", "cpu", scaler)
     model = fitted(small_model(**method), paired(), 40, plugins=plugin, callbacks=[Spoil()])
-    assert scaler.get_scale() == 32 and accuracy(model, paired()) > 0.9
+    assert scaler.get_scale() == 32
+    assert accuracy(model, paired()) > 0.9
 
 
 def test_divergence_is_an_error():
@@ -139,11 +142,10 @@ def test_frozen_backbone_keeps_weights_and_statistics():
 
 def test_compiled_module_trains_alike():
     compiled = small_model(num_classes=3, in_features=6, warmup=0, optimizer="sgd")
-    plain = fitted(
-        small_model(num_classes=3, in_features=6, warmup=0, optimizer="sgd"), paired(), 2
-    )
+    eager = small_model(num_classes=3, in_features=6, warmup=0, optimizer="sgd")
+    fitted(eager, paired(), 2)
     fitted(torch.compile(compiled, backend="eager"), paired(), 2)
-    assert_same_weights(compiled, plain, 1e-5)
+    assert_same_weights(compiled, eager, 1e-5)
 
 
 def test_regression_with_several_outputs_keeps_its_units():
@@ -153,7 +155,8 @@ def test_regression_with_several_outputs_keeps_its_units():
     model = fitted(small_model(CKBRegressor), data, 120)
     scores = trainer().test(model, data, verbose=False)[0]
     error = (model.predict(x[300:]).predictions - y[300:]).abs().mean()
-    assert scores["test/r2"] > 0.9 and scores["test/mae"] == pytest.approx(float(error), rel=1e-3)
+    assert scores["test/r2"] > 0.9
+    assert scores["test/mae"] == pytest.approx(float(error), rel=1e-3)
     with pytest.raises(InputError, match="need classes"):
         CKBRegressor(1, None, losses={"mcc": MCCTerm()})
 
@@ -170,7 +173,8 @@ class TestForeignProject:
 
             test_dataloader = predict_dataloader = val_dataloader
 
-        runner, model = trainer(30), small_model(num_classes=3, backbone=nn.Linear(6, 9))
+        runner = trainer(30)
+        model = small_model(num_classes=3, backbone=nn.Linear(6, 9))
         runner.fit(model, Data())
         assert runner.callback_metrics["val/source_accuracy"] > 0.9
         assert {"train/ckb", "train/label_mmd", "train/entropy"} <= runner.callback_metrics.keys()
@@ -182,10 +186,13 @@ class TestForeignProject:
     class Theirs(lightning.LightningModule):
         def __init__(self, loss=None):
             super().__init__()
-            self.body, self.head, self.loss = nn.Linear(6, 8), nn.Linear(8, 3), loss
+            self.body = nn.Linear(6, 8)
+            self.head = nn.Linear(8, 3)
+            self.loss = loss
 
         def training_step(self, batch, index):
-            (inputs, labels), target = batch["source"], self.body(batch["target"])
+            inputs, labels = batch["source"]
+            target = self.body(batch["target"])
             source = self.body(inputs)
             self.distance = CKBLoss()(source, target, labels, self.head(target).softmax(1))
             return cross_entropy(self.head(source), labels) + (self.loss or 0) * self.distance
@@ -219,7 +226,8 @@ def test_one_pass_for_both_domains_changes_nothing(monkeypatch):
         "source": (torch.rand(4, 3, 32, 32), torch.arange(4) % 3),
         "target": torch.rand(3, 3, 32, 32),
     }
-    expected, sizes = model.compute_loss(batch)[1], []
+    expected = model.compute_loss(batch)[1]
+    sizes = []
     monkeypatch.setattr(model.network, "shares_a_pass", lambda *_: True)
     model.network.backbone.register_forward_hook(lambda _, given, __: sizes.append(len(given[0])))
     torch.testing.assert_close(model.compute_loss(batch)[1], expected)

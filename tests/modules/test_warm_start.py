@@ -25,17 +25,20 @@ from tests.helpers import (
 )
 
 QUIET = "--trainer.accelerator", "cpu", "--trainer.enable_progress_bar", "false"
-SOURCE, TARGET = clusters([40] * 4, 0, spread=1), clusters([40] * 4, 1, offset=4, spread=1)
+SOURCE = clusters([40] * 4, 0, spread=1)
+TARGET = clusters([40] * 4, 1, offset=4, spread=1)
 
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
+    """Return the folder of a run that learnt ``SOURCE`` and did not adapt to ``TARGET``."""
     folder = tmp_path_factory.mktemp("start")
     files = save(f"{folder}/s.npz", *SOURCE), save(f"{folder}/t.npz", *TARGET)
     return fit_command(*files, "--config", "method/source_only", root=folder, steps=100)
 
 
 def begin(checkpoint, target, *extra, root):
+    """Run ``ckb fit --init_from`` a checkpoint, and return the new run's folder."""
     args = "--init_from", checkpoint, "--data.target", target, "--trainer.default_root_dir", root
     ckb("fit", *args, "--pictures", "false", *QUIET, *extra)
     return ROOT.cwd() / root / "version_0"
@@ -43,23 +46,22 @@ def begin(checkpoint, target, *extra, root):
 
 def test_without_the_source(start):
     stored = (start / "last.ckpt").read_bytes()
-    target, every = start.parent / "t.npz", ("--save_every_n_steps", 10)
+    target = start.parent / "t.npz"
+    every = ("--save_every_n_steps", 10)
     run = begin(start / "last.ckpt", target, "--pictures", "true", *every, root="a")
-    found, before = summary(run), summary(start)["scores"]["test/accuracy"]
-    assert found["scores"]["before/accuracy"] == before < 0.6
-    assert found["scores"]["test/accuracy"] > 0.85 and found["steps"] == 100
-    assert found["estimate"] is None and "with no source" in found["verdict"][1]
-    assert (start / "last.ckpt").read_bytes() == stored and (run / "report.html").is_file()
+    run_summary = summary(run)
+    before = summary(start)["scores"]["test/accuracy"]
+    assert run_summary["scores"]["before/accuracy"] == before < 0.6
+    assert run_summary["scores"]["test/accuracy"] > 0.85
+    assert run_summary["steps"] == 100
+    assert run_summary["estimate"] is None
+    assert "with no source" in run_summary["verdict"][1]
+    assert (start / "last.ckpt").read_bytes() == stored
+    assert (run / "report.html").is_file()
     blind = begin(start / "last.ckpt", save("blind.npz", TARGET[0], TARGET[1].flip(0)), root="b")
     assert_same_weights(run, blind)
-    ckb(
-        "fit",
-        "--config",
-        run / "config.yaml",
-        "--trainer.default_root_dir",
-        "c",
-        "--pictures=false",
-    )
+    config = "--config", run / "config.yaml"
+    ckb("fit", *config, "--trainer.default_root_dir", "c", "--pictures=false")
     assert_same_weights(run, run.parents[1] / "c/version_0")
     ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 102, "--pictures=false")
     assert summary(run.parent / "version_1")["scores"]["test/accuracy"] > 0.85
@@ -87,7 +89,8 @@ def test_released_checkpoints_can_be_started_from(name, target):
     folder = ROOT / "tests/released/0.1.0"
     run = begin(folder / name / "last.ckpt", folder / target, root="a")
     now, then = (np.array(column(x / "predictions.csv")) for x in (run, folder / name))
-    assert (now == then).mean() > 0.9 and summary(run)["steps"] > 0
+    assert (now == then).mean() > 0.9
+    assert summary(run)["steps"] > 0
 
 
 def test_a_target_that_is_too_small_leaves_the_model_as_it_was(start):
@@ -112,10 +115,12 @@ def test_what_needs_a_source_says_why(start, capsys):
 
 
 def test_a_new_source_may_add_classes_but_none_is_forgotten(start, capsys):
-    checkpoint, target = start / "last.ckpt", save("t.npz", *clusters([30] * 5, 2, offset=0.5))
+    checkpoint = start / "last.ckpt"
+    target = save("t.npz", *clusters([30] * 5, 2, offset=0.5))
     more, fewer = (save(f"{n}.npz", *clusters([30] * n, 3)) for n in (5, 3))
-    found = summary(begin(checkpoint, target, "--data.source", more, root="a"))["scores"]
-    assert found["test/accuracy"] > 0.95 and found["before/accuracy"] == pytest.approx(0.8)
+    scores = summary(begin(checkpoint, target, "--data.source", more, root="a"))["scores"]
+    assert scores["test/accuracy"] > 0.95
+    assert scores["before/accuracy"] == pytest.approx(0.8)
     args = "fit", "--init_from", checkpoint, "--data.target", target, "--data.source", fewer
     assert "knows 3, which the source lacks" in refusal(capsys, *args)
 
@@ -124,22 +129,26 @@ def test_mistakes_with_an_own_classifier_are_explained():
     class Backwards(Own):
         def __init__(self):
             nn.Module.__init__(self)
-            self.last, self.body = nn.Linear(32, 4), nn.Linear(24, 32)
+            self.last = nn.Linear(32, 4)
+            self.body = nn.Linear(24, 32)
 
-    for own, data, cause in (
+    for classifier, data, cause in (
         (Backwards(), (None, TARGET[0]), "'body' is no head"),
         (Own(), (None, TARGET[0][:, :5]), r"trial batch of shape \[5\]"),
         (Own(), ((SOURCE[0], SOURCE[1] + 7), TARGET[0]), "matched by name"),
         (Own().state_dict(), (), "Pass the nn.Module"),
     ):
         with pytest.raises(InputError, match=cause):
-            fitted(CKBClassifier.from_classifier(own), PairedDataModule(*data))
+            fitted(CKBClassifier.from_classifier(classifier), PairedDataModule(*data))
 
 
 class Own(nn.Module):
+    """A user's classifier, whose last layer is not called ``head``."""
+
     def __init__(self):
         super().__init__()
-        self.body, self.last = nn.Sequential(nn.Linear(24, 32), nn.ReLU()), nn.Linear(32, 4)
+        self.body = nn.Sequential(nn.Linear(24, 32), nn.ReLU())
+        self.last = nn.Linear(32, 4)
 
     def forward(self, inputs):
         return self.last(self.body(inputs)).log_softmax(1)
@@ -147,25 +156,27 @@ class Own(nn.Module):
 
 @pytest.mark.parametrize("loaders", [False, True])
 def test_an_own_classifier_keeps_its_head_and_its_class_order(loaders):
-    own, names, (inputs, truth) = Own(), ["z", "b", "y", "a"], TARGET
-    optimizer = torch.optim.Adam(own.parameters(), 0.003)
+    classifier = Own()
+    names = ["z", "b", "y", "a"]
+    inputs, true_labels = TARGET
+    optimizer = torch.optim.Adam(classifier.parameters(), 0.003)
     for _ in range(60):
         optimizer.zero_grad()
-        nn.functional.nll_loss(own(SOURCE[0]), SOURCE[1]).backward()
+        nn.functional.nll_loss(classifier(SOURCE[0]), SOURCE[1]).backward()
         optimizer.step()
-    before = own(inputs).detach()
-    model = CKBClassifier.from_classifier(own, names, lr=0.01)
+    before = classifier(inputs).detach()
+    model = CKBClassifier.from_classifier(classifier, names, lr=0.01)
     torch.testing.assert_close(model.predict(inputs).probabilities, before.exp())
     data = PairedDataModule(target=inputs, batch_size=80)
-    (run := trainer(100)).fit(model, {"target": DataLoader(inputs, 80, True)} if loaders else data)
+    run = trainer(100)
+    run.fit(model, {"target": DataLoader(inputs, 80, True)} if loaders else data)
     run.save_checkpoint("own.ckpt")
     model = CKBClassifier.load_from_checkpoint("own.ckpt", backbone=Own())
-    right = np.array(names)[truth] == model.predict(inputs).predictions
-    assert (
-        model.classes == names and right.mean() > 0.95 > (before.argmax(1) == truth).float().mean()
-    )
-    assert torch.equal(own(inputs), before)
+    is_correct = np.array(names)[true_labels] == model.predict(inputs).predictions
+    assert model.classes == names
+    assert is_correct.mean() > 0.95 > (before.argmax(1) == true_labels).float().mean()
+    assert torch.equal(classifier(inputs), before)
     program = torch.export.load(export(model, "own.pt2")[0]).module()
     torch.testing.assert_close(program(inputs), model.predict(inputs).probabilities)
     with pytest.raises(InputError, match="a name for each"):
-        CKBClassifier.from_classifier(own, names[:3])
+        CKBClassifier.from_classifier(classifier, names[:3])

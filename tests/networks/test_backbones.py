@@ -20,6 +20,7 @@ from tests.helpers import small_model, trainer
 
 @pytest.fixture
 def tiny_dinov2():
+    """Save a tiny untrained DINOv2 with its own normalisation, and return its folder."""
     config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
     transformers.Dinov2Model(config).save_pretrained("models/dino")
     Path("models/dino/preprocessor_config.json").write_text('{"image_mean": [0.1, 0.2, 0.3]}')
@@ -29,17 +30,15 @@ def tiny_dinov2():
 @pytest.mark.parametrize("name", ["test_vit", "mobilenetv3_small_050", "lenet", "huggingface"])
 def test_backbones_train_and_reload_without_their_origin(name, images, request):
     hub = name == "huggingface"
-    model = small_model(
-        backbone=request.getfixturevalue("tiny_dinov2") if hub else name, pretrained=hub
-    )
+    backbone = request.getfixturevalue("tiny_dinov2") if hub else name
+    model = small_model(backbone=backbone, pretrained=hub)
     runner = trainer(2)
     runner.fit(model, PairedDataModule(images / "source", images / "target", 4, image_size=32))
     runner.save_checkpoint("model.ckpt")
     shutil.rmtree("models", ignore_errors=True)
     loaded = CKBClassifier.load_from_checkpoint("model.ckpt")
-    torch.testing.assert_close(
-        *(m.predict(images / "target").probabilities for m in (model, loaded))
-    )
+    expected = model.predict(images / "target").probabilities
+    torch.testing.assert_close(loaded.predict(images / "target").probabilities, expected)
     if hub:
         assert loaded.network.inputs.mean.flatten().tolist() == pytest.approx([0.1, 0.2, 0.3])
         program = torch.export.load(export(loaded, "model.pt2")[0]).module()
@@ -48,6 +47,7 @@ def test_backbones_train_and_reload_without_their_origin(name, images, request):
 
 
 def local_timm():
+    """Save a timm model with an unusual argument in ``models``, and return it as timm loads it."""
     arguments = {"act_layer": "silu"}
     save_for_hf(
         timm.create_model("test_resnet", **arguments),
@@ -60,7 +60,8 @@ def local_timm():
 
 @pytest.mark.parametrize("name", ["models", "local-dir:models", "./models/model.safetensors"])
 def test_local_timm_weights_keep_their_arguments(name):
-    original, images = local_timm(), torch.rand(2, 3, 32, 32)
+    original = local_timm()
+    images = torch.rand(2, 3, 32, 32)
     first = build_backbone(name, pretrained=True)
     shutil.rmtree("models")
     again = build_backbone(name, pretrained=True, saved=first.description)
@@ -83,8 +84,10 @@ TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "im
 )
 def test_each_transformer_is_pooled_as_it_was_trained(kind, sizes, pool):
     config = transformers.AutoConfig.for_model(kind, **sizes)
-    (model := transformers.AutoModel.from_config(config).eval()).save_pretrained("folder")
-    backbone, images = build_backbone("folder", pretrained=True).eval(), torch.rand(2, 3, 32, 32)
+    model = transformers.AutoModel.from_config(config).eval()
+    model.save_pretrained("folder")
+    backbone = build_backbone("folder", pretrained=True).eval()
+    images = torch.rand(2, 3, 32, 32)
     again = build_backbone("folder", pretrained=True, saved=backbone.description).eval()
     again.load_state_dict(backbone.state_dict())
     expected = pool(model(images)) if pool else backbone(images)
@@ -96,7 +99,8 @@ def test_each_transformer_is_pooled_as_it_was_trained(kind, sizes, pool):
 def test_folding_batch_norm_keeps_the_features(name):
     class Shared(torch.nn.Sequential):
         def forward(self, images):
-            return self[1](found := self[0](images)) + found
+            features = self[0](images)
+            return self[1](features) + features
 
     layers = torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)
     model = Shared(*layers) if name == "shared" else timm.create_model(name, num_classes=0)
@@ -131,8 +135,10 @@ def test_a_timm_classifier_keeps_its_normalisation():
 def test_a_transformers_model_gets_what_its_processor_would_give(kind, sizes):
     config = getattr(transformers, f"{kind}Config")(image_size=64, **sizes)
     getattr(transformers, f"{kind}Model")(config).save_pretrained("folder")
-    (processor := getattr(transformers, f"{kind}ImageProcessor")()).save_pretrained("folder")
-    network, given = Network(build_backbone("folder", pretrained=True), [4], 2).eval(), []
+    processor = getattr(transformers, f"{kind}ImageProcessor")()
+    processor.save_pretrained("folder")
+    network = Network(build_backbone("folder", pretrained=True), [4], 2).eval()
+    given = []
     network.adopt(Schema(CLASSIFICATION, "images", [3, 64, 64], ["a", "b"]))
     network.backbone.module.register_forward_pre_hook(lambda _, x: given.append(x[0]))
     network(torch.tensor([1.0, 0.2, 0]).view(1, 3, 1, 1).expand(1, 3, 64, 64))
@@ -145,7 +151,8 @@ def test_weights_load_under_the_names_of_an_earlier_transformers():
 
     config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
     transformers.Dinov2Model(config).save_pretrained("dino")  # It writes the first names.
-    first, images = build_backbone("dino", pretrained=True).eval(), torch.rand(1, 3, 28, 28)
+    first = build_backbone("dino", pretrained=True).eval()
+    images = torch.rand(1, 3, 28, 28)
     again = build_backbone("dino", pretrained=True, saved=first.description).eval()
     stored = load_file("dino/model.safetensors")
     again.load_state_dict({f"module.model.{name}": x for name, x in stored.items()})

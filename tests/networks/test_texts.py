@@ -24,6 +24,7 @@ WORDS = ["good", "bad", "the", "a", "film", "book", "was"]
 
 
 def reviews(name, noun):
+    """Write a table of reviews whose class is their last word, and return the texts."""
     rng = np.random.default_rng(0)
     texts = [
         f'{" ".join(rng.choice(WORDS[2:4], n % 5))} "{noun}",\nwas {WORDS[n % 2]}'
@@ -35,13 +36,15 @@ def reviews(name, noun):
 
 
 def local_encoder():
+    """Save a tiny untrained BERT with its tokeniser in ``local/bert``, and return the model."""
     vocabulary = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *WORDS])}
     transformers.BertTokenizer(vocab=vocabulary).save_pretrained("local/bert")
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.BertConfig(
         vocab_size=12, max_position_embeddings=42, intermediate_size=8, **sizes
     )
-    (encoder := transformers.BertModel(config).eval()).save_pretrained("local/bert")
+    encoder = transformers.BertModel(config).eval()
+    encoder.save_pretrained("local/bert")
     return encoder
 
 
@@ -52,33 +55,31 @@ def test_texts_from_fit_to_export(capsys, monkeypatch):
     flags = "--data.text_column", "text", "--model.backbone", "local/bert"
     ckb("compare", "--data.source", "s.csv", "--data.target", "t.csv", *flags, "--permutations", 9)
     printed = capsys.readouterr()
-    assert "true labels" in printed.out and "longer than 40 tokens" in printed.err
+    assert "true labels" in printed.out
+    assert "longer than 40 tokens" in printed.err
     with monkeypatch.context() as patch:
         patch.setattr(TextEncoder, "_tokens", lambda *_: pytest.fail("The cache was missed."))
         data = PairedDataModule("s.csv", "t.csv", text_column="text")
         fitted(small_model(backbone="local/bert"), data, 2)
     run = fit_command("s.csv", "t.csv", *flags, "--pictures", "true", steps=60)
-    assert (
-        summary(run)["scores"]["test/accuracy"] > 0.9
-        and "was bad" in (run / "report.html").read_text()
-    )
+    assert summary(run)["scores"]["test/accuracy"] > 0.9
+    assert "was bad" in (run / "report.html").read_text()
 
     shutil.rmtree("local")
     Path("s.csv").unlink()
-    expected, model = (
-        confidences(run / "predictions.csv"),
-        CKBClassifier.load_from_checkpoint(run / "last.ckpt"),
-    )
+    expected = confidences(run / "predictions.csv")
+    model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
     np.testing.assert_allclose(model.predict(texts).confidence, expected, atol=1e-4)
     ckb("export", "--ckpt_path", run / "last.ckpt", "--output", "out")
-    about = json.loads(Path("out/model.json").read_text())
-    tokenizer = Tokenizer.from_file(f"out/{about['tokenizer']}")
-    tokenizer.enable_padding(pad_id=about["padding"])
+    description = json.loads(Path("out/model.json").read_text())
+    tokenizer = Tokenizer.from_file(f"out/{description['tokenizer']}")
+    tokenizer.enable_padding(pad_id=description["padding"])
     ids = np.array([text.ids for text in tokenizer.encode_batch(texts)])
-    found = onnxruntime.InferenceSession("out/model.onnx").run(None, {"inputs": ids})[0]
-    np.testing.assert_allclose(found.max(1), expected, atol=1e-4)
-    plain = encoder(torch.tensor(ids[1:2][:, ids[1] > 0])).last_hidden_state.mean(1)
-    assert torch.cosine_similarity(plain, model.network.embed(torch.tensor(ids[1:2]))) > 0.9999
+    exported = onnxruntime.InferenceSession("out/model.onnx").run(None, {"inputs": ids})[0]
+    np.testing.assert_allclose(exported.max(1), expected, atol=1e-4)
+    mean_pooled = encoder(torch.tensor(ids[1:2][:, ids[1] > 0])).last_hidden_state.mean(1)
+    embedding = model.network.embed(torch.tensor(ids[1:2]))
+    assert torch.cosine_similarity(mean_pooled, embedding) > 0.9999
 
 
 @pytest.mark.parametrize("mode", ["cls_token", "max_tokens", "lasttoken"])
@@ -93,8 +94,8 @@ def test_an_encoder_keeps_its_own_pooling_prompt_and_length(mode):
         Path(f"local/bert/{name}.json").write_text(json.dumps(content))
     backbone = build_backbone("local/bert", pretrained=True).eval()
     with pytest.warns(UserWarning, match="longer than 6 tokens"):
-        found = backbone(TextRows(["good", "a film was bad"]).take(np.arange(2)))
-    for row, ids in zip(found, ([2, 6, 4, 3], [2, 6, 7, 8, 10, 3]), strict=True):
+        embeddings = backbone(TextRows(["good", "a film was bad"]).take(np.arange(2)))
+    for row, ids in zip(embeddings, ([2, 6, 4, 3], [2, 6, 7, 8, 10, 3]), strict=True):
         states = encoder(torch.tensor([ids])).last_hidden_state[0]
         pooled = {"cls_token": states[0], "max_tokens": states.amax(0), "lasttoken": states[-1]}
         assert torch.cosine_similarity(row, pooled[mode], 0) > 0.9999
@@ -125,24 +126,21 @@ def test_the_default_encoder_knows_the_language_of_both_domains(pair):
 def test_other_columns_are_used_beside_the_texts():
     local_encoder()
     rng = np.random.default_rng(0)
-    source, target = (
-        pd.DataFrame(
-            {"price": rng.normal(5000, 900, 120), "text": "the film", "shop": ["a", "b"] * 60}
-        )
-        for _ in "st"
-    )
+    constant = {"text": "the film", "shop": ["a", "b"] * 60}
+    source = pd.DataFrame({"price": rng.normal(5000, 900, 120), **constant})
+    target = pd.DataFrame({"price": rng.normal(5000, 900, 120), **constant})
     for frame in (source, target):
         frame["label"] = np.where(frame.price + 900 * (frame.shop == "a") > 5450, "dear", "cheap")
     data = PairedDataModule(source, target, 32, text_column="text")
     fitted(small_model(backbone="local/bert"), data, 60).trainer.save_checkpoint("m.ckpt")
-    found = CKBClassifier.load_from_checkpoint("m.ckpt").predict(target)
-    assert (found.predictions == target.label).mean() > 0.9
+    result = CKBClassifier.load_from_checkpoint("m.ckpt").predict(target)
+    assert (result.predictions == target.label).mean() > 0.9
     ckb("export", "--ckpt_path", "m.ckpt", "--output", "m.onnx")
     assert json.loads(Path("m.json").read_text())["columns"] == ["price", "shop=a", "shop=b"]
     columns = np.float32([target.price, target.shop == "a", target.shop == "b"]).T
     feed = {"inputs": np.tile([2, 6, 8, 3], (120, 1)), "columns": columns}
     exported = onnxruntime.InferenceSession("m.onnx").run(None, feed)[0]
-    np.testing.assert_allclose(exported, found.probabilities, atol=1e-4)
+    np.testing.assert_allclose(exported, result.probabilities, atol=1e-4)
     source["stars"] = np.where(source.label == "dear", 1, 5)
     with pytest.raises(InputError, match="read off from stars"):
         PairedDataModule(source, target, text_column="text").setup("fit")

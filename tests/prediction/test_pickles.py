@@ -19,8 +19,8 @@ def test_an_estimator_that_release_0_3_pickled_opens_and_is_saved():
     rows = pd.read_csv(folder / "target.csv").drop(columns="label")
     Predictor.load_pickled_estimator(folder / "estimators/table.pkl").save("table.ckpt")
     classifier = Predictor.load("table.ckpt")
-    found = classifier.predict(rows.assign(site=2)).probabilities[:20]
-    np.testing.assert_allclose(found, expected["table.pkl"], atol=1e-5)
+    probabilities = classifier.predict(rows.assign(site=2)).probabilities[:20]
+    np.testing.assert_allclose(probabilities, expected["table.pkl"], atol=1e-5)
     assert classifier.classes == ["ant", "bee", "cat"]
     assert classifier.diagnose(rows.assign(site=2)).shift == "none"
 

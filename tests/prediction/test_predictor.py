@@ -16,46 +16,49 @@ def test_a_saved_estimator_is_plain_data_and_predicts_the_same(town_estimator, s
     rows = town_table(120, 1)[0]
     assert torch.load("model.ckpt", weights_only=True).keys() == {"ckb", "state_dict"}
     for model in (Predictor.load("model.ckpt"), CKBClassifier.load_from_checkpoint("model.ckpt")):
-        found = model.predict("new.csv").probabilities
-        np.testing.assert_allclose(found, town_estimator.predict_proba(rows), atol=1e-6)
+        probabilities = model.predict("new.csv").probabilities
+        np.testing.assert_allclose(probabilities, town_estimator.predict_proba(rows), atol=1e-6)
 
 
 def test_a_loaded_predictor_diagnoses_later_rows(town_estimator, serving_flags):
-    predictor, rows = Predictor.load("model.ckpt"), town_table(120, 1)[0]
+    predictor = Predictor.load("model.ckpt")
+    rows = town_table(120, 1)[0]
     assert predictor.diagnose(rows) == town_estimator.diagnose(rows)
-    assert [predictor.diagnose(rows.assign(a=rows.a + x)).shift for x in (0, 9)] == [
-        "none",
-        "inputs",
-    ]
+    assert predictor.diagnose(rows).shift == "none"
+    assert predictor.diagnose(rows.assign(a=rows.a + 9)).shift == "inputs"
     assert monitor(town_estimator, rows.assign(a=rows.a + 9))["batches"][0]["drift"]
 
 
 class Doubled(CKBClassifier):
+    """A subclass whose ``forward`` doubles the logits and reverses their order."""
+
     def forward(self, inputs):
         return 2 * super().forward(inputs).flip(1)
 
 
 def test_it_honours_a_subclasss_forward():
-    runner, inputs = trainer(20), dataset(40).tensors[0]
-    runner.fit(model := small_model(Doubled), PairedDataModule(dataset(96), dataset(81, 1.5), 16))
+    runner = trainer(20)
+    inputs = dataset(40).tensors[0]
+    model = small_model(Doubled)
+    runner.fit(model, PairedDataModule(dataset(96), dataset(81, 1.5), 16))
     runner.save_checkpoint("trainer.ckpt")
     model.predictor.save("predictor.ckpt")
     for path in ("trainer.ckpt", "predictor.ckpt"):
-        found = Predictor.load(path).predict(inputs).probabilities
-        torch.testing.assert_close(found, model.eval()(inputs).softmax(1))
+        probabilities = Predictor.load(path).predict(inputs).probabilities
+        torch.testing.assert_close(probabilities, model.eval()(inputs).softmax(1))
         with pytest.raises(InputError, match="Load it with that class"):
             CKBClassifier.load_from_checkpoint(path)
 
 
 def test_it_takes_the_users_own_backbone_again():
     data = PairedDataModule(dataset(96), dataset(81, 1.5), 16)
-    model, inputs = fitted(small_model(backbone=nn.Linear(6, 5)), data), dataset(40).tensors[0]
+    model = fitted(small_model(backbone=nn.Linear(6, 5)), data)
+    inputs = dataset(40).tensors[0]
     model.predictor.save("model.ckpt")
     with pytest.raises(InputError, match="Pass it again"):
         Predictor.load("model.ckpt")
-    torch.testing.assert_close(
-        Predictor.load("model.ckpt", nn.Linear(6, 5))(inputs), model.eval()(inputs)
-    )
+    loaded = Predictor.load("model.ckpt", nn.Linear(6, 5))
+    torch.testing.assert_close(loaded(inputs), model.eval()(inputs))
 
 
 def test_values_with_a_large_offset_keep_their_digits_in_every_output(capsys):
@@ -68,7 +71,8 @@ def test_values_with_a_large_offset_keep_their_digits_in_every_output(capsys):
     returned = Predictor.load(run / "last.ckpt").predict("t.npz").predictions[:, 0].numpy()
     errors = [np.abs(values - seconds[150:]).mean() for values in (written, returned)]
     scores = summary(run)["scores"]
-    assert errors == pytest.approx([scores["test/mae"]] * 2) and errors[0] < 3
+    assert errors == pytest.approx([scores["test/mae"]] * 2)
+    assert errors[0] < 3
     assert scores["val/source_r2"] > 0.9
 
 

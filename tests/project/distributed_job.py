@@ -13,24 +13,29 @@ from tests.helpers import RECOMMENDED, dataset, small_model, trainer
 
 
 class Seen(Callback):
+    """A callback that keeps the last batch of the target."""
+
     def on_train_batch_start(self, trainer, model, batch, index):
         self.last = batch["target"]
 
 
 def main(size):
+    """Train as one of ``size`` processes, and save the results as ``SIZE_RANK.pt``."""
     losses = {"ckb": CKBTerm(), "mmd": LabelMMDTerm(), "mcc": MCCTerm(), "dann": DANNTerm(start=3)}
     model = small_model(num_classes=3, in_features=6, losses=losses, optimizer="sgd")
     model.network.bottleneck[1] = nn.Identity()
     # 1,100 rows make three evaluation batches, which two ranks cannot share evenly.
     data = PairedDataModule(dataset(130), dataset(1100, 3.0), 32 // size)
-    seen, writer = Seen(), PredictionWriter(f"predictions{size}.csv")
+    seen = Seen()
+    writer = PredictionWriter(f"predictions{size}.csv")
     strategy = "ddp" if size > 1 else "auto"
     runner = trainer(8, devices=size, strategy=strategy, callbacks=[seen, writer])
     runner.fit(model, data)
     scores = runner.validate(model, data, verbose=False)[0]
     scores |= runner.test(model, data, verbose=False)[0]
     runner.predict(model, data, return_predictions=False)
-    (s, ys), (t, yt) = dataset(601).tensors, dataset(500, 1.0).tensors
+    s, ys = dataset(601).tensors
+    t, yt = dataset(500, 1.0).tensors
     for name, landmarks in (("exact", 2048), ("sketched", 200)):
         metric = ConditionalKernelBures(landmarks=landmarks)
         metric.update(*(part[runner.global_rank :: size] for part in (s, 2 * t, ys, yt)))
@@ -38,8 +43,8 @@ def main(size):
     recipe = small_model(num_classes=3, in_features=6, **RECOMMENDED, optimizer="sgd")
     recipe.network.bottleneck[1] = nn.Identity()
     few = {row: row % 3 for row in range(7)}
-    answered = PairedDataModule(dataset(90), dataset(60, 1.0), 32 // size, target_labels=few)
-    trainer(20, devices=size, strategy=strategy).fit(recipe, answered)
+    with_labels = PairedDataModule(dataset(90), dataset(60, 1.0), 32 // size, target_labels=few)
+    trainer(20, devices=size, strategy=strategy).fit(recipe, with_labels)
     later = small_model(num_classes=3, in_features=6, **RECOMMENDED, optimizer="sgd")
     later.network.bottleneck[1] = nn.Identity()
     for sources, target in (([dataset(60), dataset(45, 0.5)], 1.0), (None, 1.5)):

@@ -28,7 +28,8 @@ def test_two_processes_match_one():
     for name in ("recipe", "several sources, then none"):
         torch.testing.assert_close(first[name], one[name], rtol=0, atol=1e-3)
     both = torch.cat([first["batch"], second["batch"]])
-    assert torch.equal(both, one["batch"]) and len(both.unique(dim=0)) == 32
+    assert torch.equal(both, one["batch"])
+    assert len(both.unique(dim=0)) == 32
     assert first["scores"] == second["scores"]
     assert first["scores"].pop("sketched") == pytest.approx(one["scores"]["exact"], rel=0.05)
     del one["scores"]["sketched"]
@@ -41,7 +42,8 @@ def test_the_command_line_on_two_devices(images):
     args = fit_args(images / "source", images / "target", *extra)
     result = ckb_in_fresh_process(*args, env=os.environ | LOOPBACK)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Finished") == 1 and os.listdir("runs") == ["version_0"]
+    assert result.stdout.count("Finished") == 1
+    assert os.listdir("runs") == ["version_0"]
     assert "Training on 2 devices" in result.stdout
     ckb("predict", "--ckpt_path", "runs/version_0/last.ckpt")
     assert rows("predictions.csv") == rows(Path("runs/version_0/predictions.csv"))

@@ -25,8 +25,10 @@ FIRST = ROOT / "docs/start-table.md"
 
 @pytest.fixture(scope="module")
 def first_table(tmp_path_factory):
+    """Run and check ``start-table.md``, and return the folder that other pages continue from."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder := tmp_path_factory.mktemp("first_table"))
+        folder = tmp_path_factory.mktemp("first_table")
+        patch.chdir(folder)
         assert run_examples(FIRST, patch)
     return folder
 
@@ -74,6 +76,5 @@ def test_links_outside_the_site_lead_somewhere(page):
 def test_every_issue_code_has_a_section_in_the_manual():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "ckb_lightning").rglob("*.py"))
     used = {*re.findall(r'Issue\(\s*"(\w+)"', source), *_ADVICE}
-    assert used == set(
-        re.findall(r"^### `(\w+)`", (ROOT / "docs/issues.md").read_text("utf-8"), re.M)
-    )
+    page = (ROOT / "docs/issues.md").read_text("utf-8")
+    assert used == set(re.findall(r"^### `(\w+)`", page, re.M))

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 def batch():
-    (s, ys), (t, yt) = random_batch(0, 128, 512, 31), random_batch(1, 128, 512, 31)
+    """Return the same batch in float64 on the CPU, and in float32 on the GPU."""
+    s, ys = random_batch(0, 128, 512, 31)
+    t, yt = random_batch(1, 128, 512, 31)
     return (s, t, ys, yt), [x.float().cuda() for x in (s, t, ys, yt)]
 
 
@@ -29,7 +31,7 @@ def test_reduced_precision_leaves_the_loss_accurate(solver, mode, monkeypatch):
     pairs = zip(
         value_and_gradient(loss, *on_gpu), value_and_gradient(CKBLoss(), *exact), strict=True
     )
-    assert all(relative_error(found.cpu(), expected) < 1e-3 for found, expected in pairs)
+    assert all(relative_error(measured.cpu(), expected) < 1e-3 for measured, expected in pairs)
 
 
 def test_iterative_solver_does_not_wait_for_the_host():
@@ -45,7 +47,8 @@ def test_iterative_solver_does_not_wait_for_the_host():
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
 def test_mixed_precision_trains(precision, method):
-    model, data = small_model(**method), PairedDataModule(dataset(120), dataset(90, 3.0), 16)
+    model = small_model(**method)
+    data = PairedDataModule(dataset(120), dataset(90, 3.0), 16)
     runner = trainer(60, accelerator="cuda", devices=1, precision=precision)
     runner.fit(model, data)
     assert runner.test(model, data, verbose=False)[0]["test/accuracy"] > 0.9

@@ -27,15 +27,18 @@ QUIET = {"pictures": False, "trainer": {"max_steps": STEPS, "limit_val_batches":
 
 
 def quick(cls=AdaptiveClassifier, **settings):
+    """Return a seeded estimator that trains for as long as the fits of ``fit_files``."""
     return cls(steps=STEPS, random_state=0, **settings)
 
 
 def numbers(rows, shift=0.0):
+    """Return a table of six columns of numbers, and its labels."""
     features, labels = blobs(rows, shift)
     return pd.DataFrame(features.astype(float).round(4), columns=list("abcdef")), labels
 
 
 def mixed(rows, shift=0.0):
+    """Return a table with a category, a date and gaps, and its labels."""
     table, labels = numbers(rows, shift)
     days = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(rows) * 7 % 300, "D")
     table = table.assign(town=np.resize(["Köln", "Oslo", "Lima", "Oslo"], rows), day=days)
@@ -43,21 +46,25 @@ def mixed(rows, shift=0.0):
 
 
 def own_units(rows, shift=0.0):
+    """Return a table whose columns have very different scales, and its labels."""
     table, labels = numbers(rows, shift)
     return table.assign(a=1000 * table.a, b=table.b / 100), labels
 
 
 def seconds(rows, shift=0.0):
+    """Return a table with a column of seconds since 1970, and its labels."""
     table, labels = numbers(rows, shift)
     return table.assign(a=1.7e9 + (10 * table.a).round()), labels
 
 
 def gaps(rows, shift=0.0):
+    """Return a table of numbers with gaps in one column, and its labels."""
     table, labels = numbers(rows, shift)
     return table.assign(c=table.c.mask(table.index % 7 == 0)), labels
 
 
 def fit_files(source, labels, target, *flags):
+    """Write two tables as CSV files, run ``ckb fit`` on them, and return the predictor."""
     source.assign(label=labels).to_csv("source.csv", index=False)
     target.to_csv("target.csv", index=False)
     files = "--data.source", "source.csv", "--data.target", "target.csv"
@@ -66,7 +73,9 @@ def fit_files(source, labels, target, *flags):
 
 
 def assert_same_model(first, second, first_rows, second_rows):
-    ours, theirs = first.predict(first_rows), second.predict(second_rows)
+    """Assert that two models predict the same, each from its own form of the same rows."""
+    ours = first.predict(first_rows)
+    theirs = second.predict(second_rows)
     assert ours.predictions == theirs.predictions
     torch.testing.assert_close(ours.probabilities, theirs.probabilities, rtol=0, atol=1e-6)
     torch.testing.assert_close(ours.embeddings, theirs.embeddings, rtol=0, atol=1e-5)
@@ -74,7 +83,8 @@ def assert_same_model(first, second, first_rows, second_rows):
 
 @pytest.mark.parametrize("table", [numbers, mixed, own_units, seconds, gaps])
 def test_every_door_gives_the_same_model(table):
-    (source, labels), (target, _) = table(150), table(101, 1.5)
+    source, labels = table(150)
+    target, _ = table(101, 1.5)
     from_files = fit_files(source, labels, target)
     estimator = quick().fit(source, labels, X_target=target)
     assert_same_model(from_files, estimator.predictor_, "target.csv", target)
@@ -86,7 +96,8 @@ def test_every_door_gives_the_same_model(table):
 
 
 def test_a_regression_is_the_same_through_both_doors():
-    (source, _), (target, _) = mixed(150), mixed(101, 1.5)
+    source, _ = mixed(150)
+    target, _ = mixed(101, 1.5)
     values = (5e4 + 100 * source.b + 30 * source.c.abs()).round(2)
     from_files = fit_files(source, values, target, "--config", "regression")
     expected = quick(AdaptiveRegressor).fit(source, values, X_target=target).predict(target)
@@ -94,26 +105,34 @@ def test_a_regression_is_the_same_through_both_doors():
 
 
 def test_target_labels_and_several_sources_are_the_same_through_both_doors():
-    (first, labels), (second, more), (target, truth) = numbers(90), numbers(60, 1), numbers(80, 2)
-    answers = dict(enumerate(truth[:6].tolist()))
-    data = {"source": [(first, labels), (second, more)], "target": target, "target_labels": answers}
+    first, labels = numbers(90)
+    second, more = numbers(60, 1)
+    target, true_labels = numbers(80, 2)
+    target_labels = dict(enumerate(true_labels[:6].tolist()))
+    data = {
+        "source": [(first, labels), (second, more)],
+        "target": target,
+        "target_labels": target_labels,
+    }
     run = from_config(data=data, **QUIET).fit()
     estimator = quick().fit(
         pd.concat([first, second]),
         np.concatenate([labels, more]),
         X_target=target,
-        y_target=answers,
+        y_target=target_labels,
         source_ids=np.repeat(["first", "second"], [90, 60]),
     )
     assert_same_model(run.model, estimator.predictor_, target, target)
 
 
 def test_the_fit_and_the_estimator_give_the_same_diagnosis():
-    (source, labels), (target, _) = mixed(150), mixed(101, 1.5)
+    source, labels = mixed(150)
+    target, _ = mixed(101, 1.5)
     run = from_config(
         source=(source, labels), target=target, trainer={"max_steps": STEPS}, pictures=False
     )
-    summary, diagnosis = run.fit().summary, quick().fit(source, labels, X_target=target).diagnosis_
+    summary = run.fit().summary
+    diagnosis = quick().fit(source, labels, X_target=target).diagnosis_
     assert summary["estimate"] == pytest.approx(diagnosis.estimates())
     assert summary["shift"] == {"kind": diagnosis.shift, "columns": diagnosis.columns}
 
@@ -127,21 +146,26 @@ def test_seconds_since_1970_keep_their_signal_in_an_array():
 
 
 def test_a_gap_in_an_array_gets_the_median_though_the_source_had_none():
-    (source, labels), (new, _) = numbers(150), numbers(30)
-    source, new = source.to_numpy() + 100, new.to_numpy() + 100
-    model, filled = quick().fit(source, labels), new.copy()
-    new[:, 3], filled[:, 3] = np.nan, np.median(source[:, 3])
+    source, labels = numbers(150)
+    new, _ = numbers(30)
+    source = source.to_numpy() + 100
+    new = new.to_numpy() + 100
+    model = quick().fit(source, labels)
+    filled = new.copy()
+    new[:, 3] = np.nan
+    filled[:, 3] = np.median(source[:, 3])
     np.testing.assert_allclose(model.predict_proba(new), model.predict_proba(filled), atol=0.01)
 
 
 @pytest.mark.parametrize("form", [pd.DataFrame.copy, pd.DataFrame.to_numpy])
 def test_a_running_id_in_a_sorted_source_is_left_out(form):
-    (source, labels), (target, truth) = numbers(150), numbers(90)
+    source, labels = numbers(150)
+    target, true_labels = numbers(90)
     order = np.argsort(labels, kind="stable")
     source = source.iloc[order].reset_index(drop=True).assign(row=range(150))
     model = quick().fit(form(source), labels[order])
     assert len(model.predictor_.schema.fields) == 6
-    assert model.score(form(target.assign(row=range(150, 240))), truth) > 0.95
+    assert model.score(form(target.assign(row=range(150, 240))), true_labels) > 0.95
 
 
 @pytest.mark.parametrize("form", [pd.DataFrame.copy, pd.DataFrame.to_numpy])
@@ -193,7 +217,8 @@ def test_tensors_in_bfloat16_or_with_gradients_are_taken():
 
 
 def test_codes_for_a_gap_are_remembered_by_every_door():
-    (source, labels), (target, _) = numbers(150), numbers(101)
+    source, labels = numbers(150)
+    target, _ = numbers(101)
     for table in (source, target):
         table.loc[::5, "a"] = -999
     predictor = fit_files(source, labels, target, "--data.missing_values", "[-999]")
@@ -208,7 +233,8 @@ def test_codes_for_a_gap_are_remembered_by_every_door():
 
 @pytest.mark.parametrize("routing", [False, True])
 def test_a_pipeline_that_would_leave_the_target_unscaled_is_refused(routing):
-    (source, labels), (target, _) = blobs(90), blobs(60, 1.0)
+    source, labels = blobs(90)
+    target, _ = blobs(60, 1.0)
     name = "X_target" if routing else "adaptiveclassifier__X_target"
     with (
         sklearn.config_context(enable_metadata_routing=routing),
@@ -218,11 +244,12 @@ def test_a_pipeline_that_would_leave_the_target_unscaled_is_refused(routing):
 
 
 def test_cross_validation_never_moves_the_targets_labels_to_other_rows():
-    (source, labels), (target, truth) = blobs(90), blobs(90, 1.0)
+    source, labels = blobs(90)
+    target, true_labels = blobs(90, 1.0)
     settings = {"cv": 2, "error_score": "raise"}
-    by_row = {"X_target": target, "y_target": dict(enumerate(truth[:6]))}
+    by_row = {"X_target": target, "y_target": dict(enumerate(true_labels[:6]))}
     with pytest.raises(InputError, match="has cut X_target"):
         cross_validate(quick(), source, labels, params=by_row, **settings)
-    aligned = by_row | {"y_target": np.where(np.arange(90) % 10 == 0, truth, -1)}
+    aligned = by_row | {"y_target": np.where(np.arange(90) % 10 == 0, true_labels, -1)}
     scores = cross_validate(quick(), source, labels, params=aligned, **settings)["test_score"]
     assert scores.min() > 0.9

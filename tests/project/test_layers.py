@@ -37,7 +37,7 @@ def imports_of(module):
 
 
 def height(module):
-    """The place of a module's package in the table of layers."""
+    """Return the index of a module's package in the table of layers."""
     return LAYERS.index(module.split(".")[1])
 
 

@@ -20,19 +20,24 @@ PLANTED = (48213.75, 91377.25, 73519.5)
 
 
 def people(rows, payout):
+    """Return a table of patients, in which one row has a payout."""
     features, labels = blobs(rows)
     table = pd.DataFrame(features.round(3), columns=list("abcdef")).assign(label=labels)
     table["employer"] = np.resize(["acme", "globex", "initech", "acme"], rows)
     table["patient"] = [f"Canary {number // 3}" for number in range(rows)]
     table["ssn"] = [f"SSN-{rows}-{number:05d}" for number in range(rows)]
-    table["payout"], table["bonus"] = 0.0, np.nan
+    table["payout"] = 0.0
+    table["bonus"] = np.nan
     table.loc[9, "payout"] = payout
     return table
 
 
 def fit(*flags):
-    source, target = people(150, PLANTED[0]), people(120, PLANTED[1])
-    source.loc[7, "employer"], source.loc[11, "bonus"] = "Zebediah Canary", PLANTED[2]
+    """Fit tables that hold the ``PLANTED`` values and rare names, and return the run's folder."""
+    source = people(150, PLANTED[0])
+    target = people(120, PLANTED[1])
+    source.loc[7, "employer"] = "Zebediah Canary"
+    source.loc[11, "bonus"] = PLANTED[2]
     source.to_csv("source.csv", index=False)
     target.to_csv("target.csv", index=False)
     files = "--data.source", "source.csv", "--data.target", "target.csv"
@@ -41,6 +46,7 @@ def fit(*flags):
 
 
 def leaves(value):
+    """Return every key and scalar in nested dicts, lists and tensors."""
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, torch.Tensor):
@@ -51,6 +57,7 @@ def leaves(value):
 
 
 def bytes_below(folder):
+    """Return the joined contents of every file below a folder."""
     return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
 
 
@@ -59,9 +66,9 @@ def test_checkpoints_and_exports_hold_no_cell_of_a_few_rows(method):
     checkpoint = fit(*method, "--pictures=false") / "last.ckpt"
     ckb("export", "--ckpt_path", checkpoint, "--output", "model.pt2")
     for content in (torch.load(checkpoint), json.loads(Path("model.json").read_text())):
-        found = leaves(content)
-        assert "globex" in found
-        assert not [x for x in found if "canary" in str(x).lower() or x in PLANTED]
+        stored = leaves(content)
+        assert "globex" in stored
+        assert not [x for x in stored if "canary" in str(x).lower() or x in PLANTED]
 
 
 @pytest.mark.parametrize("log_report", [False, True])
@@ -71,12 +78,14 @@ def test_rows_reach_wandb_only_with_their_own_switch(log_report):
     ckb("monitor", "--ckpt_path", run / "last.ckpt", "--config", "wandb", *flags)
     wandb.teardown()
     sent = bytes_below(run / "wandb"), bytes_below("wandb")
-    assert b"val/score" in sent[0] and b"drift" in sent[1]
+    assert b"val/score" in sent[0]
+    assert b"drift" in sent[1]
     assert [bool(re.search(rb"[Cc]anary \d", part)) for part in sent] == [log_report] * 2
     assert b"SSN-" not in bytes_below("runs") + bytes_below("monitor") + sent[1]
 
 
 def holds_a_row(path, *domains):
+    """Return whether a checkpoint's tensors contain all the values of any row of the domains."""
     stored = torch.cat([x.flatten().float() for x in tensors_in(torch.load(path))])
     is_stored = np.isin(torch.cat(domains), stored)
     return is_stored.all(1).any()
@@ -96,14 +105,11 @@ def test_no_checkpoint_holds_a_row(cluster_files):
 
 
 def test_an_old_checkpoint_loses_its_rows_when_it_is_resumed():
-    old, folder = (
-        ROOT / "tests/released/0.2.0/regression/middle.ckpt",
-        ROOT / "tests/released/0.1.0",
-    )
+    old = ROOT / "tests/released/0.2.0/regression/middle.ckpt"
+    folder = ROOT / "tests/released/0.1.0"
     data = {"source": folder / "source.csv", "target": folder / "target.csv"}
-    new = torch.load(
-        from_config(ckpt_path=old, data=data, pictures=False).fit().folder / "last.ckpt"
-    )
+    run = from_config(ckpt_path=old, data=data, pictures=False).fit()
+    new = torch.load(run.folder / "last.ckpt")
     assert any("_extra_state" in key for key in torch.load(old)["state_dict"])
     assert all(key.startswith("network.") for key in new["state_dict"])
     assert all("before" not in state for state in new["callbacks"].values())
@@ -112,15 +118,16 @@ def test_an_old_checkpoint_loses_its_rows_when_it_is_resumed():
 def test_the_reference_has_aggregates_of_enough_rows_only():
     inputs, labels = clusters([200, 200, 3], 0)
     data = PairedDataModule((inputs, labels), TARGET[0], val_fraction=0)
-    (runner := trainer(3)).fit(small_model(), data)
+    runner = trainer(3)
+    runner.fit(small_model(), data)
     runner.save_checkpoint("model.ckpt")
     predictor = CKBClassifier.load_from_checkpoint("model.ckpt").predictor
-    found, embeddings = predictor.reference, predictor.network.embed(inputs[:400])
-    assert found.source.rows.tolist() == [200, 200] and found.target.rows.sum() == pytest.approx(
-        120
-    )
-    edges = found.columns[0].edges
+    reference = predictor.reference
+    embeddings = predictor.network.embed(inputs[:400])
+    assert reference.source.rows.tolist() == [200, 200]
+    assert reference.target.rows.sum() == pytest.approx(120)
+    edges = reference.columns[0].edges
     below = (inputs[200:400, :1].numpy() <= edges).sum(0)
-    assert found.source.events[1, : len(edges)].tolist() == below.tolist()
+    assert reference.source.events[1, : len(edges)].tolist() == below.tolist()
     assert not np.isin(edges, inputs[:, 0].double()).any()
-    np.testing.assert_allclose(found.centres, embeddings.view(2, 200, -1).mean(1), atol=1e-5)
+    np.testing.assert_allclose(reference.centres, embeddings.view(2, 200, -1).mean(1), atol=1e-5)

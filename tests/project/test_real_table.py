@@ -13,10 +13,10 @@ from tests.helpers import ckb, column, fit_command, summary
 from tests.samples import shop_table
 
 
-def by_the_description(about, table):
-    """``model.json``'s recipe, written again from its words."""
+def by_the_description(description, table):
+    """Encode a table as ``model.json`` says to, without using the package."""
     columns = []
-    for field in about["fields"]:
+    for field in description["fields"]:
         cells = table[field["name"]]
         if field["kind"] == "category":
             columns += [cells.fillna("").str.lower() == name for name in field["categories"]]
@@ -38,19 +38,17 @@ def by_the_description(about, table):
 
 def test_a_real_table_from_fit_to_export(capsys):
     shop_table(400).to_csv("s.csv", index=False)
-    (target := shop_table(200, 1)).loc[:2, "town"] = "Oslo"
+    target = shop_table(200, 1)
+    target.loc[:2, "town"] = "Oslo"
     target.to_csv("t.csv", index=False)
-    run, printed = (
-        fit_command("s.csv", "t.csv", "--config", "method/source_only", steps=400),
-        capsys.readouterr(),
-    )
+    run = fit_command("s.csv", "t.csv", "--config", "method/source_only", steps=400)
+    printed = capsys.readouterr()
     assert summary(run)["scores"]["test/accuracy"] > 0.9
-    assert "1 date column(s): day" in printed.out and "source lacks: 'Oslo'" in printed.err
+    assert "1 date column(s): day" in printed.out
+    assert "source lacks: 'Oslo'" in printed.err
     read_in = summary(run)["data"]["source"]
-    assert (
-        read_in["classes"] == dict(shop_table(400).label.value_counts())
-        and "größe" in read_in["notes"][0]
-    )
+    assert read_in["classes"] == dict(shop_table(400).label.value_counts())
+    assert "größe" in read_in["notes"][0]
     Path("s.csv").unlink()
     ckb("predict", "--ckpt_path", run / "last.ckpt")
     ckb("export", "--ckpt_path", run / "last.ckpt", "--output", "out")
@@ -58,12 +56,12 @@ def test_a_real_table_from_fit_to_export(capsys):
     feed = {name: target[name].to_numpy(float) for name in ("größe", "member", "serial")}
     feed["town"] = target.town.to_numpy(object)
     feed["day"] = (target.day - pd.Timestamp(0)).dt.total_seconds().to_numpy()
-    found = onnxruntime.InferenceSession("out/model.onnx").run(None, feed)[0]
+    exported = onnxruntime.InferenceSession("out/model.onnx").run(None, feed)[0]
     program = torch.export.load("out/model.pt2").module()
     expected = np.array(column(run / "predictions.csv", "confidence"), float)
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
     for confidence in (
-        found.max(1),
+        exported.max(1),
         program(torch.tensor(inputs)).amax(1),
         model.predict(target).confidence,
         pd.read_csv("predictions.csv").confidence,

@@ -31,17 +31,20 @@ DATA = {
 
 @pytest.fixture(autouse=True)
 def stored(isolated):
+    """Copy the files of the first release, and of the first format, into the working folder."""
     shutil.copytree(RELEASED / "0.1.0", ".", dirs_exist_ok=True)
     shutil.copytree(RELEASED / "format_1", "format_1")
 
 
 def fit(name, *args):
+    """Run ``ckb fit`` on the data of a stored run, and return the new run's folder."""
     data = "--data.source", DATA[name][0], "--data.target", DATA[name][1]
     ckb("fit", *args, *data, "--pictures", "false", "--trainer.default_root_dir", "runs")
     return Path("runs/version_0")
 
 
 def assert_same_predictions(now, then, tolerance):
+    """Assert that two CSV files are equal, with their numbers within ``tolerance``."""
     pd.testing.assert_frame_equal(pd.read_csv(now), pd.read_csv(then), atol=tolerance, rtol=0)
 
 
@@ -52,12 +55,12 @@ def test_checkpoints_predict_the_same(name):
 
 
 def assert_same_result(run, name):
-    """The recipe is free to improve, so it need only be as often right as the release was."""
+    """Assert that a run predicts as a stored one did, or for the recommended method as well."""
     if name != "recommended":
         return assert_same_predictions(run / "predictions.csv", f"{name}/predictions.csv", 0.02)
     target = np.load("target.npz")
-    truth = target["classes"][target["labels"]]
-    now, then = ((truth == column(Path(x, "predictions.csv"))).mean() for x in (run, name))
+    true_labels = target["classes"][target["labels"]]
+    now, then = ((true_labels == column(Path(x, "predictions.csv"))).mean() for x in (run, name))
     assert now >= then > 0.9
 
 
@@ -97,8 +100,8 @@ def test_a_custom_backbone_keeps_both_domains_statistics():
     backbone = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5))
     model = CKBClassifier.load_from_checkpoint("custom/last.ckpt", backbone=backbone)
     expected = json.loads(Path("custom/expected.json").read_text())
-    found = model.predict("target.npz").confidence.tolist()
-    assert found == pytest.approx(expected["confidence"], abs=1e-5)
+    confidence = model.predict("target.npz").confidence.tolist()
+    assert confidence == pytest.approx(expected["confidence"], abs=1e-5)
     scores = trainer().validate(model, PairedDataModule(*DATA["recommended"], 16), verbose=False)
     kept = {name: scores[0][name] for name in expected["scores"]}
     assert kept == pytest.approx(expected["scores"], abs=1e-4)
@@ -114,9 +117,9 @@ def test_the_feature_cache_is_still_found(monkeypatch):
 
 def test_the_export_agrees_with_the_checkpoint():
     inputs = pd.read_csv("target.csv").drop(columns="yield").to_numpy("float32")
-    found = onnxruntime.InferenceSession("regression/model.onnx").run(None, {"inputs": inputs})
+    outputs = onnxruntime.InferenceSession("regression/model.onnx").run(None, {"inputs": inputs})
     ckb("predict", "--ckpt_path", "regression/last.ckpt", "--data.target", "target.csv")
-    np.testing.assert_allclose(found[0][:, 0], np.array(column("predictions.csv"), float), 1e-5)
+    np.testing.assert_allclose(outputs[0][:, 0], np.array(column("predictions.csv"), float), 1e-5)
 
 
 def test_a_benchmark_folder_keeps_its_runs_and_takes_more():
@@ -137,7 +140,8 @@ def test_a_benchmark_folder_keeps_its_runs_and_takes_more():
 def test_a_run_with_several_sources_and_unknown_rows_opens(start):
     """From its config, from its middle, or only to predict."""
     shutil.copytree(RELEASED / "0.2.0", "later")
-    then, target = Path("later/open_set"), ("--data.target", "later/target.csv")
+    then = Path("later/open_set")
+    target = ("--data.target", "later/target.csv")
     if start == "last.ckpt":
         ckb("predict", "--ckpt_path", then / start, *target)
         return assert_same_predictions("predictions.csv", then / "predictions.csv", 1e-4)
@@ -152,10 +156,11 @@ def test_a_run_with_several_sources_and_unknown_rows_opens(start):
 def test_the_recommended_method_keeps_what_it_found(name, suffix, start):
     """Its estimate, its intervals, and the rows whose labels it was trained on."""
     then = RELEASED / "0.2.0" / name
-    expected, truth = json.loads((then / "expected.json").read_text()), np.load("target.npz")
+    expected = json.loads((then / "expected.json").read_text())
+    target = np.load("target.npz")
     data = {"source": f"source.{suffix}", "target": f"target.{suffix}"}
     if name == "labelled":
-        data["target_labels"] = dict(enumerate(truth["classes"][truth["labels"][:6]]))
+        data["target_labels"] = dict(enumerate(target["classes"][target["labels"][:6]]))
     run = from_config(ckpt_path=then / f"{start}.ckpt", data=data, pictures=False).fit()
     assert run.summary["rows"] == expected["rows"]
     for score in {"test/accuracy", "test/mae"} & expected["scores"].keys():
@@ -167,12 +172,16 @@ def test_the_recommended_method_keeps_what_it_found(name, suffix, start):
 
 
 class Subclass(CKBClassifier):
+    """The user's subclass that ``0.2.0/own/subclass.ckpt`` was saved from."""
+
     def __init__(self, width, notes=Path("notes.txt"), **settings):
         super().__init__(backbone=None, bottleneck=[width], **settings)
         self.notes = notes
 
 
 class Wrapper(LightningModule):
+    """The user's module that ``0.2.0/own/wrapper.ckpt`` was saved from."""
+
     def __init__(self):
         super().__init__()
         settings = {"batch_norm": "target", "self_training": SelfTraining()}
@@ -183,12 +192,15 @@ class Wrapper(LightningModule):
 
 
 def test_checkpoints_of_the_users_own_classes_open():
-    then, inputs = RELEASED / "0.2.0/own", torch.tensor(np.load("target.npz")["features"][:3])
-    own = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
+    then = RELEASED / "0.2.0/own"
+    inputs = torch.tensor(np.load("target.npz")["features"][:3])
+    backbone = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3))
     models = {
         "subclass": Subclass.load_from_checkpoint(then / "subclass.ckpt"),
         "wrapper": Wrapper.load_from_checkpoint(then / "wrapper.ckpt"),
-        "classifier": CKBClassifier.load_from_checkpoint(then / "classifier.ckpt", backbone=own),
+        "classifier": CKBClassifier.load_from_checkpoint(
+            then / "classifier.ckpt", backbone=backbone
+        ),
     }
     for name, expected in json.loads((then / "expected.json").read_text()).items():
         torch.testing.assert_close(models[name].eval()(inputs.float()), torch.tensor(expected))
@@ -198,13 +210,16 @@ def test_checkpoints_of_the_users_own_classes_open():
 @pytest.mark.parametrize("name", ["recommended", "rsda"])
 def test_a_table_with_categories_dates_and_gaps_opens_and_is_monitored(name):
     shutil.copytree(RELEASED / "0.3.0", "third")
-    then, data = Path("third", name), ("--data.target", "third/target.csv")
+    then = Path("third", name)
+    data = ("--data.target", "third/target.csv")
     ckb("predict", "--ckpt_path", then / "last.ckpt", *data)
     assert_same_predictions("predictions.csv", then / "predictions.csv", 1e-4)
     (old,) = json.loads((then / "monitor.json").read_text())["batches"]
-    found = monitor(then / "last.ckpt", pd.read_csv("third/later.csv"), output=then, append=True)
-    assert found["batches"][0] == old | {"new": False}
-    assert [found["batches"][1][x] for x in ("drift", "columns")] == [True, old["columns"]]
+    monitored = monitor(
+        then / "last.ckpt", pd.read_csv("third/later.csv"), output=then, append=True
+    )
+    assert monitored["batches"][0] == old | {"new": False}
+    assert [monitored["batches"][1][x] for x in ("drift", "columns")] == [True, old["columns"]]
     start = "--config", then / "config.yaml", "--ckpt_path", then / "middle.ckpt"
     ckb(
         "fit", *start, *data, "--data.source", "third/source.csv", "--trainer.default_root_dir=runs"

@@ -131,6 +131,7 @@ GONE_FLAGS = [pattern for declared in BREAKS for pattern in declared.flags]
 
 
 def code_of(page):
+    """Return the set of a page's ``sh`` and ``python`` blocks."""
     return {block for block in examples(page) if block[0] != "output"}
 
 
@@ -154,7 +155,8 @@ def test_examples_still_run(page, vectors, images, monkeypatch):
     for declared in BREAKS:
         for old, new in declared.edits.items():
             text = text.replace(old, new)
-    (upgraded := Path("upgraded.md")).write_text(text, "utf-8")
+    upgraded = Path("upgraded.md")
+    upgraded.write_text(text, "utf-8")
     with restored_lightning_log_level():
         assert run_examples(upgraded, monkeypatch)
 

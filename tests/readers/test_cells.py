@@ -67,9 +67,8 @@ def test_dates(cells, options, expected):
     ],
 )
 def test_a_field_without_a_unit_ignores_signs_zones_and_case(field, cells, expected):
-    assert (
-        first_column(read_source(write_column(cells), fields=[field], is_source=False)) == expected
-    )
+    domain = read_source(write_column(cells), fields=[field], is_source=False)
+    assert first_column(domain) == expected
 
 
 @pytest.mark.parametrize(

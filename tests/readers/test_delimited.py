@@ -42,6 +42,7 @@ OPTIONS = ReadOptions(label_columns=["kind"])
 
 
 def table(text, name="table.csv"):
+    """Write a text to a file, and return the file's name."""
     Path(name).write_text(text)
     return name
 
@@ -59,7 +60,8 @@ def test_spreadsheet_forms_give_the_same_table(form):
 def test_parquet_gives_the_same_table():
     pd.read_csv(table(CLEAN)).set_axis([5, 3, 9]).to_parquet("table.parquet")
     domain = read("table.parquet", OPTIONS)
-    assert domain.rows.array.tolist() == VALUES and list(domain.labels) == ["rosé", "red", "rosé"]
+    assert domain.rows.array.tolist() == VALUES
+    assert list(domain.labels) == ["rosé", "red", "rosé"]
 
 
 @pytest.mark.parametrize(
@@ -95,14 +97,13 @@ def test_columns_match_by_name_and_scaling_comes_from_the_source():
     source = table("id,a,b,y\nA1,1,500,10\nA2,3,500,2\n", "s.csv")
     target = table("B,note,a,y\n7,hello,6,2.0\n", "t.csv")
     data = PairedDataModule(source, target, label_column="y", exclude_columns="id")
-    assert (data.schema.mean, data.schema.std, data.schema.outputs) == (
-        [2, 500],
-        [1, 1],
-        ["2", "10"],
-    )
+    assert data.schema.mean == [2, 500]
+    assert data.schema.std == [1, 1]
+    assert data.schema.outputs == ["2", "10"]
     with pytest.warns(InputWarning, match="source lacks: note"):
         inputs, labels = next(iter(data.test_dataloader()))
-    assert inputs.tolist() == [[6, 7]] and labels.tolist() == [0]
+    assert inputs.tolist() == [[6, 7]]
+    assert labels.tolist() == [0]
     with pytest.raises(InputError, match="has no column 'b'"):
         PairedDataModule(
             source, table("a,c\n1,2\n"), label_column="y", exclude_columns="id"

@@ -16,12 +16,15 @@ from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.storage import files
 
-X, Y = np.arange(12.0).reshape(4, 3), np.array([1, 5, 5, 1])
+X = np.arange(12.0).reshape(4, 3)
+Y = np.array([1, 5, 5, 1])
 
 
 def matlab_73(path):
+    """Write ``X`` and ``Y`` as MATLAB 7.3 does: transposed, in HDF5 behind a header."""
     with h5py.File(path, "w", userblock_size=512) as file:
-        file["feas"], file["labels"] = X.T, Y[None].astype(float)
+        file["feas"] = X.T
+        file["labels"] = Y[None].astype(float)
     with open(path, "r+b") as file:
         file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
 
@@ -48,10 +51,8 @@ def test_feature_files(name):
 
 def test_target_with_its_own_class_order(vectors):
     np.savez("t.npz", features=np.ones((2, 6)), labels=[0, 1], classes=["cat", "ant"])
-    assert PairedDataModule(vectors / "source.npz", "t.npz").split("target").labels.tolist() == [
-        2,
-        0,
-    ]
+    data = PairedDataModule(vectors / "source.npz", "t.npz")
+    assert data.split("target").labels.tolist() == [2, 0]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_bad_feature_files(vectors, content, message):
 
 
 class Marker:
-    """Unpickling it makes a folder."""
+    """An object that makes a folder if it is unpickled."""
 
     def __reduce__(self):
         return os.mkdir, ("unpickled",)

@@ -25,10 +25,12 @@ RAMP = np.add.outer(np.arange(16) * 12, np.arange(16) * 4).astype(np.uint8)
 
 
 def pixels(path):
+    """Return an image file's pixels as the package reads them, from 0 to 255."""
     return 255 * read(path, OPTIONS).rows.take(np.arange(1))[0].numpy()
 
 
 def turned():
+    """Return ``RAMP`` on its side, and the options that save it with an EXIF tag that says so."""
     exif = Image.Exif()
     exif[274] = 6
     return Image.fromarray(np.rot90(RAMP)), {"exif": exif}
@@ -110,9 +112,9 @@ def test_unreadable_images_stop_training_or_are_skipped(images, image_run):
         PairedDataModule(images / "source", "t", image_size=8).train_dataloader()
     run = fit_command(images / "source", "t", "--data.skip_unreadable", "true", *PAPER, steps=30)
     assert_same_weights(run, image_run)
-    found = {row["item"]: row["prediction"] for row in rows(run / "predictions.csv")}
-    assert found.pop("red/cut.jpg") == ""
-    assert list(found.values()) == column(image_run / "predictions.csv")
+    predictions = {row["item"]: row["prediction"] for row in rows(run / "predictions.csv")}
+    assert predictions.pop("red/cut.jpg") == ""
+    assert list(predictions.values()) == column(image_run / "predictions.csv")
 
 
 @pytest.mark.parametrize("side", [11_500, 60_000])
@@ -167,6 +169,7 @@ def test_list_problems_are_explained(images):
 
 
 def listed(name, prefix, folder, numbers=(0, 1, 2)):
+    """Write a list file of a folder's images with numbers for classes, and return its name."""
     paths = sorted(Path(folder).rglob("*.png"))
     labels = dict(zip(("blue", "green", "red"), numbers, strict=True))
     lines = (
@@ -202,7 +205,8 @@ def test_lists_that_number_their_folders_differently(images):
 def test_a_list_of_paths_with_labels(images):
     paths = sorted((images / "source").rglob("*.png"))
     data = PairedDataModule((paths, [path.parent.name for path in paths]), paths[:5], image_size=8)
-    assert data.schema.outputs == ["blue", "green", "red"] and len(data.split("target")) == 5
+    assert data.schema.outputs == ["blue", "green", "red"]
+    assert len(data.split("target")) == 5
 
 
 def test_a_flat_split_is_no_class():
@@ -215,21 +219,21 @@ def test_a_flat_split_is_no_class():
 def test_a_turned_tiff_and_further_pages():
     pixels = np.arange(24, dtype="uint8").reshape(4, 6) * 10
     Image.fromarray(pixels).save("turned.tif", tiffinfo={274: 6})
-    found = read("turned.tif", ReadOptions(image_shape=(1, 6, 4))).rows.take(np.arange(1))
-    np.testing.assert_allclose(255 * found[0, 0], np.rot90(pixels, -1), atol=0.01)
+    loaded = read("turned.tif", ReadOptions(image_shape=(1, 6, 4))).rows.take(np.arange(1))
+    np.testing.assert_allclose(255 * loaded[0, 0], np.rot90(pixels, -1), atol=0.01)
     Image.fromarray(pixels).save("two.tif", save_all=True, append_images=[Image.fromarray(pixels)])
     with pytest.warns(InputWarning, match="several pages"):
         read("two.tif", ReadOptions()).rows.take(np.arange(1))
 
 
 def test_a_cut_download_is_named_and_fetched_again(monkeypatch):
-    whole = bz2.compress(("1 " + " ".join(f"{n}:0" for n in range(1, 257)) + "\n").encode())
-    Path("usps.bz2").write_bytes(whole[:30])
+    content = bz2.compress(("1 " + " ".join(f"{n}:0" for n in range(1, 257)) + "\n").encode())
+    Path("usps.bz2").write_bytes(content[:30])
     with pytest.raises(InputError, match=r"usps.bz2 is cut short"):
         read_digits("usps", Path(), train=True, download=False)
     monkeypatch.setattr(
         "torchvision.datasets.usps.download_url",
-        lambda *_, **__: Path("usps.bz2").write_bytes(whole),
+        lambda *_, **__: Path("usps.bz2").write_bytes(content),
     )
     assert len(read_digits("usps", Path(), train=True, download=True)) == 1
 

@@ -24,35 +24,29 @@ def test_a_code_for_missing_is_no_regression_label(missing_values):
 
 
 def test_minus_one_is_no_class_unless_it_is_said_to_be():
-    inputs, marked = np.eye(4), np.array([0, 1, 2, -1])
+    inputs = np.eye(4)
+    marked = np.array([0, 1, 2, -1])
     with pytest.raises(InputError, match=r"label -1 beside 0, 1, 2.*missing_values"):
         read_source((inputs, marked))
     assert read_source((inputs, marked), missing_values=[]).labels[3] == "-1"
     assert list(read_source((inputs, [-1, 1, 1, -1])).labels) == ["-1", "1", "1", "-1"]
-    schema = infer_schema(read_source((inputs, marked % 3)), CLASSIFICATION).extended(
-        [], unknown=True
-    )
-    found = labelling.encode(
-        read_source((inputs, [0, 7, 2, -1]), is_source=False), schema, strict=False
-    )
-    assert found.tolist() == [0, schema.unknown_index, 2, labelling.UNLABELLED]
+    schema = infer_schema(read_source((inputs, marked % 3)), CLASSIFICATION)
+    schema = schema.extended([], unknown=True)
+    target = read_source((inputs, [0, 7, 2, -1]), is_source=False)
+    encoded = labelling.encode(target, schema, strict=False)
+    assert encoded.tolist() == [0, schema.unknown_index, 2, labelling.UNLABELLED]
 
 
 def test_labels_that_all_differ_ask_for_regression():
     with pytest.raises(InputError, match="AdaptiveRegressor or CKBRegressor"):
         infer_schema(read_source(small_table().assign(label=np.arange(60))), CLASSIFICATION)
-    assert (
-        len(
-            infer_schema(
-                read_source(small_table(90).assign(label=np.arange(90) % 30)), CLASSIFICATION
-            ).outputs
-        )
-        == 30
-    )
+    thrice_each = read_source(small_table(90).assign(label=np.arange(90) % 30))
+    assert len(infer_schema(thrice_each, CLASSIFICATION).outputs) == 30
 
 
 def test_a_pair_needs_the_same_index():
-    inputs, labels = small_table()[["x"]].sort_values("x"), small_table().label
+    inputs = small_table()[["x"]].sort_values("x")
+    labels = small_table().label
     with pytest.raises(InputError, match=r"labels.loc\[inputs.index\]"):
         read_source((inputs, labels))
     domain = read_source((inputs, labels.loc[inputs.index]))
@@ -63,7 +57,8 @@ def test_a_pair_needs_the_same_index():
 
 def test_regression_outputs_are_matched_by_name():
     outputs = pd.DataFrame({"width": [1.0, 2] * 2, "height": [30.0, 40] * 2})
-    usual, other = (np.eye(4), outputs), (np.eye(4), outputs[["height", "width"]])
+    usual = (np.eye(4), outputs)
+    other = (np.eye(4), outputs[["height", "width"]])
     data = PairedDataModule([usual, other], other, task="regression")
     assert data.schema.outputs == ["width", "height"]
     assert data.domain("source").labels.tolist() == [[1, 30], [2, 40]] * 4

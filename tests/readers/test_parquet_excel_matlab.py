@@ -34,12 +34,8 @@ def test_parquet_keeps_its_types_and_its_index():
     )
     assert domain.items == ["9", "3", "5", "7"]
     learnt = [Field("customer", "number")]
-    assert first_column(read_source("table.parquet", fields=learnt, is_source=False)) == [
-        9,
-        3,
-        5,
-        7,
-    ]
+    target = read_source("table.parquet", fields=learnt, is_source=False)
+    assert first_column(target) == [9, 3, 5, 7]
 
 
 @pytest.mark.usefixtures("tiny_tables")
@@ -61,8 +57,8 @@ def test_a_workbook_keeps_its_numbers_and_merged_cells_and_skips_hidden_sheets()
     book.active = 1
     book.save("book.xlsx")
     for decimal in (None, ","):
-        found = read_source("book.xlsx", decimal=decimal).rows.array
-        assert found.tolist() == [[1.125, 0.5, 1], [2.5, 1.5, 1]]
+        values = read_source("book.xlsx", decimal=decimal).rows.array
+        assert values.tolist() == [[1.125, 0.5, 1], [2.5, 1.5, 1]]
 
 
 def test_a_matlab_object_is_passed_over():

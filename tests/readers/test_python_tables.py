@@ -13,7 +13,8 @@ from tests.readers.helpers import read_source, read_target, small_table
 
 @pytest.mark.usefixtures("tiny_tables")
 def test_rows_of_a_table_in_every_form():
-    known, row = read_source(small_table(6, town=list("uvw") * 2)), {"x": 1.5, "town": "v"}
+    known = read_source(small_table(6, town=list("uvw") * 2))
+    row = {"x": 1.5, "town": "v"}
     for data in (row, [row], pd.Series(row), {"x": [1.5], "town": ["v"]}):
         assert read_target(data, known).rows.array.tolist() == [[0, 1, 0, 1.5]]
     assert read_target(pd.DataFrame([row] * 2, ["p", "q"]), known).items == ["p", "q"]
@@ -29,7 +30,8 @@ def test_a_lone_column_of_free_text_is_read_as_texts():
     table = small_table(40, id=range(40), review=texts).drop(columns="x")
     table.to_csv("table.csv", index=False)
     for data in ("table.csv", table):
-        assert preset(data, ReadOptions()) == "texts" and read_source(data).rows.texts == texts
+        assert preset(data, ReadOptions()) == "texts"
+        assert read_source(data).rows.texts == texts
     assert read_target(pd.Series(["new"]), read_source(table)).rows.texts == ["new"]
     assert preset(table.assign(review="New York City"), ReadOptions()) == "features"
 

@@ -20,11 +20,12 @@ RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 
 
 def save_grey(path, values):
+    """Save an array as an image with one band."""
     Image.fromarray(values).save(path)
 
 
 def folder(name, make, suffix="tif", save=save_grey, count=4):
-    """The class "dim" has half of the brightness."""
+    """Write the classes "full" and "dim", which is half as bright, and return the folder's name."""
     for number in range(count):
         path = Path(name, ("full", "dim")[number % 2], f"{number}.{suffix}")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,14 +34,17 @@ def folder(name, make, suffix="tif", save=save_grey, count=4):
 
 
 def bits(depth):
+    """Return a function that turns values from 0 to 1 into integers of ``depth`` bits."""
     return lambda x: (x * (2**depth - 1)).round().astype("uint8" if depth == 8 else "uint16")
 
 
 def seen(data, role="target"):
+    """Return a domain's first four images, as a model gets them."""
     return data.domain(role).rows.take(np.arange(4)).numpy()
 
 
 def colour(x):
+    """Return an image as three equal bands of 12 bits."""
     return np.dstack([bits(12)(x)] * 3)
 
 
@@ -59,10 +63,10 @@ SETS = {
 
 @pytest.mark.parametrize("name", SETS)
 def test_a_set_has_one_scale_that_keeps_its_grey_levels(name):
-    found = seen(PairedDataModule(*(folder(x, *SETS[name]) for x in "st"), image_size=16))
-    plain = seen(PairedDataModule(*(folder(x, bits(8)) for x in "ab"), image_size=16))
-    assert found.max() > 0.6
-    np.testing.assert_allclose(found / found.max(), plain, atol=0.01)
+    pixels = seen(PairedDataModule(*(folder(x, *SETS[name]) for x in "st"), image_size=16))
+    eight_bit = seen(PairedDataModule(*(folder(x, bits(8)) for x in "ab"), image_size=16))
+    assert pixels.max() > 0.6
+    np.testing.assert_allclose(pixels / pixels.max(), eight_bit, atol=0.01)
 
 
 @pytest.mark.parametrize("depths", [(8, 12), (12, 8), (16, 12), (10, 16)])
@@ -72,7 +76,8 @@ def test_a_new_sensor_has_its_own_scale(depths):
 
 
 def test_a_darker_target_stays_darker_and_one_image_is_read_as_its_set():
-    folder("s", bits(12)), folder("t", lambda x: bits(12)(0.4 * x))
+    folder("s", bits(12))
+    folder("t", lambda x: bits(12)(0.4 * x))
     data = PairedDataModule("s", "t", 4, image_size=16)
     model = fitted(small_model(backbone="lenet"), data, 2)
     assert seen(data).max() == pytest.approx(0.4, abs=0.01)
@@ -84,18 +89,20 @@ def test_a_darker_target_stays_darker_and_one_image_is_read_as_its_set():
         model.predict(folder("other", bits(16)))
     folder("weak", lambda x: bits(7)(x))
     with pytest.warns(UserWarning, match="2 input.*gave no prediction"):
-        found = model.predict(["t/dim/1.tif", "other/full/0.tif", "weak/full/0.tif"])
-    assert found.predictions[1:] == [None, None]
+        result = model.predict(["t/dim/1.tif", "other/full/0.tif", "weak/full/0.tif"])
+    assert result.predictions[1:] == [None, None]
     torch.testing.assert_close(model.predict(Image.open("t/dim/1.tif")).embeddings[0], alone)
 
 
 def test_gaps_and_a_hot_pixel_do_not_set_the_scale():
-    def spoilt(x):
+    def corrupted(x):
         x = np.float32(x.repeat(8, 0).repeat(8, 1))
-        x[0, :20], x[1, :20], x[2, 0] = -9999, np.nan, 60_000
+        x[0, :20] = -9999
+        x[1, :20] = np.nan
+        x[2, 0] = 60_000
         return x
 
-    assert PairedDataModule(*(folder(x, spoilt) for x in "st")).schema.pixel_range[:2] == [0, 1]
+    assert PairedDataModule(*(folder(x, corrupted) for x in "st")).schema.pixel_range[:2] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -128,15 +135,15 @@ LAYOUTS = {
 
 
 def four_bands(x):
-    """Only the last tells the classes apart."""
+    """Return four bands of 12 bits, of which only the last shows the image."""
     return bits(12)(np.stack([RAMP, RAMP.T, 1 - RAMP, x]))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_band_is_read(layout):
-    data = PairedDataModule(
-        *(folder(x, four_bands, save=LAYOUTS[layout]) for x in "st"), image_size=16
-    )
+    source = folder("s", four_bands, save=LAYOUTS[layout])
+    target = folder("t", four_bands, save=LAYOUTS[layout])
+    data = PairedDataModule(source, target, image_size=16)
     np.testing.assert_allclose(seen(data)[0], four_bands(np.roll(RAMP, 1) / 2) / 4095, atol=0.005)
 
 
@@ -145,10 +152,10 @@ def test_a_fourth_band_reaches_the_predictions_and_the_export():
     data = PairedDataModule(*sets, 16, image_size=32)
     settings = {"backbone": "test_vit", "pretrained": False}
     model = fitted(small_model(**settings, freeze_backbone=True), data, 30)
-    found = model.predict("t")
-    assert found.predictions == [item.split("/")[0] for item in found.items]
+    result = model.predict("t")
+    assert result.predictions == [item.split("/")[0] for item in result.items]
     program = torch.export.load(export(model, "m.pt2")[0]).module()
-    torch.testing.assert_close(program(torch.tensor(seen(data))), found.probabilities[:4])
+    torch.testing.assert_close(program(torch.tensor(seen(data))), result.probabilities[:4])
     with pytest.raises(InputError, match="built before it saw the data's bands"):
         fitted(small_model(**settings, num_classes=2), data)
     with pytest.raises(InputError, match=r"1 band.*first image has 4"):
@@ -158,7 +165,8 @@ def test_a_fourth_band_reaches_the_predictions_and_the_export():
 @pytest.mark.parametrize("form", ["first", "last", "tensor", "file"])
 def test_an_array_of_bytes_is_read_like_its_files(form, images):
     paths = sorted((images / "source").rglob("*.png"))
-    last, labels = np.stack([Image.open(x) for x in paths]), [x.parent.name for x in paths]
+    last = np.stack([Image.open(x) for x in paths])
+    labels = [x.parent.name for x in paths]
     first = last.transpose(0, 3, 1, 2)
     np.savez("s.npz", x=last, y=labels)
     given = {"first": first, "last": last, "tensor": torch.tensor(first)}
@@ -170,9 +178,11 @@ def test_an_array_of_bytes_is_read_like_its_files(form, images):
 
 
 def test_grey_bytes_are_images_and_floats_with_channels_last_are_explained():
-    grey, labels = np.uint8(255 * np.stack([RAMP, RAMP.T] * 4)), np.arange(8) % 2
+    grey = np.uint8(255 * np.stack([RAMP, RAMP.T] * 4))
+    labels = np.arange(8) % 2
     model = fitted(small_model(backbone="lenet"), PairedDataModule((grey, labels), grey, 8), 20)
-    assert model.schema.kind == "images" and model.predict(grey).predictions == ["0", "1"] * 4
+    assert model.schema.kind == "images"
+    assert model.predict(grey).predictions == ["0", "1"] * 4
     floats = np.zeros((8, 32, 32, 3), "float32")
     with pytest.raises(InputError, match="as uint8"):
         fitted(small_model(backbone="test_vit"), PairedDataModule((floats, labels), floats, 8))

@@ -17,23 +17,25 @@ from tests.readers.helpers import NOISE, read_source, read_target, small_table, 
 
 def test_a_column_of_very_many_rare_levels_is_dropped():
     with pytest.warns(InputWarning, match="'shop'.*too many different texts"):
-        assert read_source(
-            small_table(12_000, shop=[f"s{n // 3}" for n in range(12_000)])
-        ).columns == ["x"]
+        shops = [f"s{row // 3}" for row in range(12_000)]
+        assert read_source(small_table(12_000, shop=shops)).columns == ["x"]
 
 
 def test_ids_and_a_saved_index_are_left_out_and_other_whole_numbers_are_not():
     shuffled = np.random.default_rng(0).permutation(60)
     small_table(instant=np.arange(60) * 3, user_id=shuffled, index=shuffled * 7).to_csv("table.csv")
     for data in ("table.csv", pd.read_csv("table.csv")):
-        assert (domain := read_source(data)).columns == ["index", "x"] and domain.items is None
+        domain = read_source(data)
+        assert domain.columns == ["index", "x"]
+        assert domain.items is None
         with warnings.catch_warnings(action="error"):
             assert len(read_target(data, domain)) == 60
 
 
 def test_the_id_column_names_the_rows():
     domain = read_source(write_column(["007", "8", "a\nb"]), id_column="V")
-    assert domain.items == ["007", "8", "a\nb"] and domain.columns == ["x"]
+    assert domain.items == ["007", "8", "a\nb"]
+    assert domain.columns == ["x"]
     assert read_target(write_column([5, 4]), domain, id_column="v").items == ["5", "4"]
     for cells, message in (([1, 2, 1], "row 4.*earlier row"), ([1, None], "row 3.*is missing")):
         with pytest.raises(InputError, match=message):
@@ -54,17 +56,11 @@ def test_the_id_column_names_the_rows():
     ],
 )
 def test_a_leak_is_refused_unless_it_is_allowed(table, regression):
+    task = task_named("regression" if regression else None)
     for data in (table, (table.drop(columns="label"), table.label.to_numpy())):
         with pytest.raises(InputError, match=r"from leak.*allow_leakage=True"):
-            read_source(data, task=task_named("regression" if regression else None))
-        assert (
-            read_source(
-                data, task=task_named("regression" if regression else None), allow_leakage=True
-            )
-            .fields[0]
-            .name
-            == "leak"
-        )
+            read_source(data, task=task)
+        assert read_source(data, task=task, allow_leakage=True).fields[0].name == "leak"
 
 
 def test_a_column_that_only_predicts_well_is_no_leak():

@@ -34,15 +34,18 @@ SPELLINGS = {
 def test_each_spelling_gives_the_same_rows(name):
     @given(st.integers(0, 999), st.integers(12, 60))
     def check(seed, count):
-        SPELLINGS[name](table := shop_table(count, seed), name)
-        found, clean = (read(data, ReadOptions()) for data in (name, table))
-        assert found.columns == clean.columns and list(found.labels) == list(table.label)
-        np.testing.assert_allclose(all_rows(found), all_rows(clean), atol=1e-6)
+        table = shop_table(count, seed)
+        SPELLINGS[name](table, name)
+        domain, clean = (read(data, ReadOptions()) for data in (name, table))
+        assert domain.columns == clean.columns
+        assert list(domain.labels) == list(table.label)
+        np.testing.assert_allclose(all_rows(domain), all_rows(clean), atol=1e-6)
 
     check()
 
 
 def table(text, name="table.csv", encoding="utf-8", **options):
+    """Write a text to a file, and return it read as a source."""
     Path(name).write_bytes(text.encode(encoding))
     return PairedDataModule(name, name, **options).domain("source")
 
@@ -68,7 +71,8 @@ def table(text, name="table.csv", encoding="utf-8", **options):
 @pytest.mark.usefixtures("tiny_tables")
 def test_ordinary_files(text, options, rows, labels):
     domain = table(text, "table.txt", **options)
-    assert all_rows(domain).tolist() == rows and list(domain.labels) == list(labels)
+    assert all_rows(domain).tolist() == rows
+    assert list(domain.labels) == list(labels)
 
 
 @pytest.mark.parametrize(
@@ -87,8 +91,8 @@ def test_a_date_is_read_by_its_own_clock(cell):
 
 def test_a_lone_column_of_texts_keeps_every_row():
     Path("a.csv").write_text("text\n#fail\nnice; good\n# ok\n")
-    found = read("a.csv", ReadOptions(is_source=False, text_column="text"))
-    assert found.rows.texts == ["#fail", "nice; good", "# ok"]
+    domain = read("a.csv", ReadOptions(is_source=False, text_column="text"))
+    assert domain.rows.texts == ["#fail", "nice; good", "# ok"]
 
 
 @pytest.mark.usefixtures("tiny_tables")

@@ -10,11 +10,12 @@ from ckb_lightning.core.errors import InputError
 
 
 def read(text, encoding="utf-8"):
+    """Read a text as a file of target labels, and return the class of each labelled row."""
     np.savez("s.npz", features=np.eye(6), labels=["Käfer", "=x", "True", "NA", "7", "b"])
     Path("few.csv").write_bytes(text.encode(encoding))
     data = PairedDataModule("s.npz", "s.npz", target_labels="few.csv")
-    found = data.answers()
-    return {row: data.schema.outputs[found.labels[row]] for row in found.rows}
+    target_labels = data.answers()
+    return {row: data.schema.outputs[target_labels.labels[row]] for row in target_labels.rows}
 
 
 @pytest.mark.parametrize(

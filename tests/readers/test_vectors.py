@@ -17,10 +17,12 @@ from ckb_lightning.readers.options import ReadOptions
 from tests.helpers import blobs
 from tests.readers.helpers import all_rows
 
-(X, Y), T = blobs(60), blobs(45, 1)[0] * [1, 1, 1, 1, 1, 0]
+X, Y = blobs(60)
+T = blobs(45, 1)[0] * [1, 1, 1, 1, 1, 0]
 
 
 def libsvm():
+    """Write both domains as LIBSVM files, and return their names and the options to read them."""
     dump_svmlight_file(X, Y, "s.libsvm")
     dump_svmlight_file(T, np.zeros(45), "t.txt")
     Path("t.txt.gz").write_bytes(gzip.compress(Path("t.txt").read_bytes()))
@@ -28,17 +30,20 @@ def libsvm():
 
 
 def sparse_files():
+    """Write both domains as sparse matrices, and return their names and the options."""
     scipy.sparse.save_npz("s.npz", scipy.sparse.coo_array(np.c_[X, Y]))
     scipy.sparse.save_npz("t.npz", scipy.sparse.csc_array(T))
     return "s.npz", "t.npz", {"label_column": -1}
 
 
 def one_matlab_file():
+    """Write both domains into one MATLAB file, and return its name twice and the options."""
     scipy.io.savemat("both.mat", {"Xs": X, "Ys": Y, "Xt": T})
     return "both.mat", "both.mat", {}
 
 
 def savetxt():
+    """Write both domains as NumPy's text files, and return their names and the options."""
     np.savetxt("s.txt", np.c_[Y, X])
     np.savetxt("t.txt", T)
     return "s.txt", "t.txt", {"label_column": 0}

@@ -48,18 +48,25 @@ QUICK = "--pictures", "true", "--config", "method/source_only", "--trainer.limit
 
 
 def download(page, button="#download"):
+    """Click a button, and return the CSV file that it downloads, with every cell as text."""
     with page.expect_download() as event:
         page.click(button)
-    event.value.save_as(name := event.value.suggested_filename)
+    name = event.value.suggested_filename
+    event.value.save_as(name)
     return pd.read_csv(name, dtype=str, keep_default_na=False)
 
 
 def press(page, *keys):
+    """Press the keys Enter, Delete and Tab by name, and type any other text."""
     for key in keys:
-        page.keyboard.press(key) if key in ("Enter", "Delete", "Tab") else page.keyboard.type(key)
+        if key in ("Enter", "Delete", "Tab"):
+            page.keyboard.press(key)
+        else:
+            page.keyboard.type(key)
 
 
 def animals(name, seed):
+    """Write a table with awkward names and values, and return its name. Seed 0 is the source."""
     rng = np.random.default_rng(seed)
     frame = pd.DataFrame({"</script>": rng.normal(size=90), "city": rng.choice(["a", "b"], 90)})
     frame = frame.assign(price=1648161.43 + seed, gap=np.nan if seed else rng.normal(size=90))
@@ -76,7 +83,8 @@ def test_labelling_images_by_mouse_and_keyboard(page, tmp_path):
     page.goto((run / "report.html").as_uri())
     assert page.locator(".big").inner_text() == f"{summary(run)['scores']['test/accuracy']:.1%}"
     assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
-    assert page.title() == "Adapting to target" and HOSTILE in page.inner_text("body")
+    assert page.title() == "Adapting to target"
+    assert HOSTILE in page.inner_text("body")
     assert page.locator("#unusual + .cards img").count() == 12
     page.get_by_role("button", name="plain (3)").first.click()
     press(page, "1", "Enter", "?", "2")
@@ -98,18 +106,13 @@ def test_a_table_is_shown_and_labelled_as_it_is(page, capsys):
     page.goto((run / "report.html").as_uri())
     first = page.locator(".question").first
     cells = first.locator("td").all_inner_texts()
-    assert cells[0] == "</script>" and cells[2:] == [
-        "city",
-        "Rome",
-        "price",
-        "1648162.43",
-        "gap",
-        "",
-    ]
+    assert cells[0] == "</script>"
+    assert cells[2:] == ["city", "Rome", "price", "1648162.43", "gap", ""]
     assert "has a category that the source lacks" in page.inner_text("body")
     first.locator("input").focus()
     press(page, "deer", "Enter")
-    assert "No class is called" in first.inner_text() and download(page).empty
+    assert "No class is called" in first.inner_text()
+    assert download(page).empty
     first.locator("input").focus()
     press(page, "Enter", "DEER", "Enter", "Cow", "Tab")
     other = page.context.new_page()
@@ -157,4 +160,5 @@ def test_both_pages_fit_a_phone(page):
         page.goto(path.as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         assert page.evaluate("[...document.images].every(x => x.width == x.naturalWidth)")
-    assert HOSTILE in page.inner_text("table") and page.locator("circle").count() >= 6
+    assert HOSTILE in page.inner_text("table")
+    assert page.locator("circle").count() >= 6

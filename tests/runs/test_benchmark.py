@@ -45,9 +45,8 @@ def test_an_interrupted_run_continues_and_wandb_groups_runs(vectors, monkeypatch
     for expected in ([], ["ok"]):
         with pytest.raises(SystemExit) if not expected else contextlib.nullcontext():
             ckb(*args, "--config", "wandb", "--output", "study")
-        assert [
-            json.loads(p.read_text())["status"] for p in Path().rglob("result.json")
-        ] == expected
+        results = [json.loads(path.read_text()) for path in Path().rglob("result.json")]
+        assert [result["status"] for result in results] == expected
     assert groups == ["study", "study"]
 
 

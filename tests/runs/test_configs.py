@@ -18,32 +18,22 @@ def test_saved_config_repeats_a_run_and_keeps_the_checkpoint_flag(vector_run):
     assert_same_weights(Path("again/version_1"), vector_run)
     ckb("predict", "--ckpt_path", vector_run / "last.ckpt", *config)
     ckb("predict", "--ckpt_path", vector_run / "last.ckpt")
-    assert (
-        rows("predictions.csv") == rows("predictions_1.csv") == rows(vector_run / "predictions.csv")
-    )
+    expected = rows(vector_run / "predictions.csv")
+    assert rows("predictions.csv") == rows("predictions_1.csv") == expected
 
 
 def test_a_config_from_python_gives_the_command_lines_model(vector_files):
     data = "--data.source", vector_files[0], "--data.target", vector_files[1]
-    ckb(
-        "fit",
-        "--config",
-        "method/recommended",
-        *data,
-        "--trainer.max_steps",
-        12,
-        "--pictures=false",
-    )
+    short = "--trainer.max_steps", 12, "--pictures=false"
+    ckb("fit", "--config", "method/recommended", *data, *short)
     settings = {"trainer": {"max_steps": 12}, "pictures": False}
-    run = from_config(
-        "method/recommended", source=vector_files[0], target=vector_files[1], **settings
-    )
+    source, target = vector_files
+    run = from_config("method/recommended", source=source, target=target, **settings)
     torch.rand(3)
     assert run.fit().summary | {"commands": 0} == summary(Path("runs/version_0")) | {"commands": 0}
     assert_same_weights(run.model, Path("runs/version_0"))
-    assert (run.folder / "config.yaml").read_text() == Path(
-        "runs/version_0/config.yaml"
-    ).read_text()
+    config = Path("runs/version_0/config.yaml").read_text()
+    assert (run.folder / "config.yaml").read_text() == config
     assert run.test()["test/accuracy"] == pytest.approx(run.summary["scores"]["test/accuracy"])
     objects = from_config("method/recommended", source=dataset(50), target=dataset(40), **settings)
     assert objects.model.hparams == run.model.hparams

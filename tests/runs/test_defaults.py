@@ -16,7 +16,8 @@ def test_precision_follows_the_device(monkeypatch):
     monkeypatch.setattr(CUDAAccelerator, "is_available", lambda: True)
     for capabilities, expected in (("8.6\n9.0", "bf16-mixed"), ("8.6\n7.5", "16-mixed")):
         monkeypatch.setattr(subprocess, "check_output", lambda *_, text, x=capabilities: x)
-        assert default_precision("auto") == expected and not torch.cuda.is_initialized()
+        assert default_precision("auto") == expected
+        assert not torch.cuda.is_initialized()
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     for supported, expected in ((True, "bf16-mixed"), (False, "16-mixed")):
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda answer=supported, **_: answer)
@@ -66,5 +67,7 @@ def test_only_a_fit_that_names_no_method_gets_the_recommended_one(
 
 def test_images_with_no_other_flag_get_a_frozen_backbone_on_a_cpu(images):
     flags = [f"--data.source={images / 'source'}", "--trainer.accelerator=cpu"]
-    found = [resolve("fit", flags + extra).config.model.freeze_backbone for extra in ([], [*PAPER])]
-    assert found == [True, False]
+    is_frozen = [
+        resolve("fit", flags + extra).config.model.freeze_backbone for extra in ([], [*PAPER])
+    ]
+    assert is_frozen == [True, False]

@@ -19,12 +19,12 @@ def test_sigterm_saves_and_says_how_to_go_on(blob_files):
         wait_for_file("runs/version_0/metrics.csv", child)
         os.kill(child.pid, signal.SIGTERM)
     message = Path("stderr.txt").read_text()
-    assert child.exitcode == 143 and "ckb fit --ckpt_path runs/version_0/last.ckpt" in message
+    assert child.exitcode == 143
+    assert "ckb fit --ckpt_path runs/version_0/last.ckpt" in message
     assert 0 < torch.load("runs/version_0/last.ckpt")["global_step"] < 300
     ckb("fit", "--ckpt_path", "runs/version_0/last.ckpt", "--pictures", "false")
-    assert_same_weights(
-        Path("runs/version_1"), fit_command(*blob_files, *extra, root="all", steps=300)
-    )
+    uninterrupted = fit_command(*blob_files, *extra, root="all", steps=300)
+    assert_same_weights(Path("runs/version_1"), uninterrupted)
 
 
 def limit_file_size():
@@ -41,17 +41,18 @@ def test_a_full_disk_is_a_plain_error_on_any_stream(method):
         child.join()
     printed = Path("stdout.txt").read_text("cp1252")
     message = Path("stderr.txt").read_text("cp1252")
-    assert child.exitcode == 2 and "no room" in message and "Traceback" not in message
-    assert "Source: 90" in printed and not list(Path().rglob("*.part"))
+    assert child.exitcode == 2
+    assert "no room" in message
+    assert "Traceback" not in message
+    assert "Source: 90" in printed
+    assert not list(Path().rglob("*.part"))
 
 
 def test_a_requeued_job_goes_on(blob_files, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
-    whole, steps, original = (
-        fit_command(*blob_files, *PAPER, root="whole", steps=9),
-        [],
-        CKBClassifier.training_step,
-    )
+    uninterrupted = fit_command(*blob_files, *PAPER, root="whole", steps=9)
+    steps = []
+    original = CKBClassifier.training_step
 
     def step(model, *batch):
         steps.append(model.global_step)
@@ -65,12 +66,14 @@ def test_a_requeued_job_goes_on(blob_files, monkeypatch):
         fit_command(*blob_files, *PAPER, "--save_every_n_steps", 2, steps=9)
     signal.signal(signal.SIGINT, handler)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert_same_weights(fit_command(*blob_files, *PAPER, "--save_every_n_steps", 2, steps=9), whole)
+    requeued = fit_command(*blob_files, *PAPER, "--save_every_n_steps", 2, steps=9)
+    assert_same_weights(requeued, uninterrupted)
     assert steps == [0, 1, 2, 3, 4, 5, 6, 6, 7, 8]
 
 
 def test_ctrl_c_exits_with_130_and_says_how_to_go_on(cluster_files, capsys, monkeypatch):
-    original, handler = CKBClassifier.training_step, signal.getsignal(signal.SIGINT)
+    original = CKBClassifier.training_step
+    handler = signal.getsignal(signal.SIGINT)
 
     def step(model, *batch):
         if model.global_step == 3:
@@ -81,4 +84,5 @@ def test_ctrl_c_exits_with_130_and_says_how_to_go_on(cluster_files, capsys, monk
     with pytest.raises(SystemExit) as stop:
         fit_command(*cluster_files, *PAPER, "--save_every_n_steps", 2)
     signal.signal(signal.SIGINT, handler)
-    assert stop.value.code == 130 and "--ckpt_path runs/version_0/last" in capsys.readouterr().err
+    assert stop.value.code == 130
+    assert "--ckpt_path runs/version_0/last" in capsys.readouterr().err

@@ -17,6 +17,7 @@ from tests.helpers import ckb, fit_command, refusal, rows, summary, write_images
 
 
 def table(count, seed, share=0.5):
+    """Return rows of which about ``share`` are "ill". Each seed has the next 90 days."""
     rng = np.random.default_rng(seed)
     ill = rng.random(count) < share
     days = pd.Timestamp("2020-01-01") + pd.to_timedelta(90 * seed + rng.integers(0, 90, count), "D")
@@ -34,6 +35,7 @@ def table(count, seed, share=0.5):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
+    """Return the folder of a default fit to two tables that do not differ."""
     folder = tmp_path_factory.mktemp("monitored")
     for name, seed in (("s", 0), ("t", 1)):
         table(1000, seed).to_csv(folder / f"{name}.csv", index=False)
@@ -42,20 +44,25 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(run):
+    """Return the model of ``run``."""
     return CKBClassifier.load_from_checkpoint(run / "last.ckpt")
 
 
-def codes(found):
-    return [issue["code"] for issue in found["issues"]]
+def codes(report):
+    """Return the code of each issue in a summary or a monitored batch."""
+    return [issue["code"] for issue in report["issues"]]
 
 
 def test_later_rows_from_the_same_place_have_not_drifted(run, model):
-    assert summary(run)["shift"] == {"kind": "none", "columns": {}} and not codes(summary(run))
-    found = monitor(model, new := table(3000, 2), by="day")["batches"]
+    assert summary(run)["shift"] == {"kind": "none", "columns": {}}
+    assert not codes(summary(run))
+    new = table(3000, 2)
+    batches = monitor(model, new, by="day")["batches"]
     counts = new.day.dt.strftime("%Y-%m").value_counts().sort_index()
-    assert {x["name"]: x["rows"] for x in found} == counts.to_dict()
-    for batch in found:
-        assert not batch["drift"] and not batch["columns"]
+    assert {x["name"]: x["rows"] for x in batches} == counts.to_dict()
+    for batch in batches:
+        assert not batch["drift"]
+        assert not batch["columns"]
         assert batch["estimate"]["low"] < batch["scores"]["accuracy"] < batch["estimate"]["high"]
     later = monitor(model, table(500, 40))["batches"][0]  # Ten years on, the date sways nothing.
     assert later["scores"]["accuracy"] > 0.88
@@ -76,25 +83,28 @@ def test_later_rows_from_the_same_place_have_not_drifted(run, model):
 @pytest.mark.filterwarnings("ignore::ckb_lightning.core.errors.InputWarning")
 def test_a_damaged_column_is_named(model, change, code, first):
     (batch,) = monitor(model, change(table(300, 3)))["batches"]
-    assert batch["drift"] and batch["columns"][0] == first and codes(batch)[:2] == ["drift", code]
+    assert batch["drift"]
+    assert batch["columns"][0] == first
+    assert codes(batch)[:2] == ["drift", code]
     assert first in batch["issues"][1]["message"]
     assert batch["estimate"]["low"] <= batch["scores"]["accuracy"]
 
 
 def test_class_shares_are_told_from_moved_classes(model):
-    skewed, moved = table(1000, 4, share=0.9), table(1000, 4)
+    skewed = table(1000, 4, share=0.9)
+    moved = table(1000, 4)
     moved["celsius"] += 3
-    found = [monitor(model, x)["batches"][0] for x in (skewed, moved)]
-    assert [x["shift"] for x in found] == ["class_shares", "inputs"]
+    batches = [monitor(model, x)["batches"][0] for x in (skewed, moved)]
+    assert [x["shift"] for x in batches] == ["class_shares", "inputs"]
 
 
 def test_the_batch_that_needs_attention_need_not_be_the_last(model):
     flipped = table(300, 4).assign(site="a", label=lambda x: x.label[::-1].to_numpy())
-    found = monitor(model, pd.concat([flipped, table(300, 5).assign(site="b")]), by="site")
-    assert found["attention"] == "a" and "contradict the estimate in a" in found["verdict"][1]
-    assert monitor(model, flipped.assign(day=pd.Timestamp(0)).drop(columns="site"))["batches"][0][
-        "columns"
-    ] == ["day"]
+    report = monitor(model, pd.concat([flipped, table(300, 5).assign(site="b")]), by="site")
+    assert report["attention"] == "a"
+    assert "contradict the estimate in a" in report["verdict"][1]
+    long_ago = flipped.assign(day=pd.Timestamp(0)).drop(columns="site")
+    assert monitor(model, long_ago)["batches"][0]["columns"] == ["day"]
 
 
 def test_predicting_names_a_column_in_other_units(run, model, capsys):
@@ -115,13 +125,15 @@ def test_a_file_in_pieces_gives_what_the_whole_does(model, monkeypatch, form):
     saving = {"european": {"sep": ";", "decimal": ",", "encoding": "cp1252"}}
     saving["utf-16"] = {"sep": "\t", "encoding": "utf-16"}
     name = "new.csv" if form in saving else f"new.{form}"
-    new.to_parquet(name) if form == "parquet" else new.to_csv(name, **saving.get(form, {}))
-    found = monitor(model, name, by="day", period="quarter")["batches"]
-    for first, second in zip(found, expected, strict=True):
+    if form == "parquet":
+        new.to_parquet(name)
+    else:
+        new.to_csv(name, **saving.get(form, {}))
+    batches = monitor(model, name, by="day", period="quarter")["batches"]
+    for first, second in zip(batches, expected, strict=True):
         assert first["scores"] == pytest.approx(second["scores"])
-        assert [first[x] for x in ("name", "rows", "columns")] == [
-            second[x] for x in ("name", "rows", "columns")
-        ]
+        for key in ("name", "rows", "columns"):
+            assert first[key] == second[key]
 
 
 def test_a_bad_cell_in_a_later_piece_is_named_by_its_row(model, monkeypatch):
@@ -136,37 +148,27 @@ def test_a_bad_cell_in_a_later_piece_is_named_by_its_row(model, monkeypatch):
 def test_the_command_writes_its_files_and_can_fail_on_drift(run, capsys):
     table(200, 7).to_csv("june.csv", index=False)
     table(200, 8).assign(celsius=lambda x: x.celsius + 5).to_csv("july.csv", index=False)
-    args = (
-        "monitor",
-        "--ckpt_path",
-        run / "last.ckpt",
-        "--output",
-        "m",
-        "--append",
-        "--fail_on_drift",
-    )
+    args = "monitor", "--ckpt_path", run / "last.ckpt", "--output", "m"
+    args += "--append", "--fail_on_drift"
     with pytest.raises(SystemExit, match="3"):
         ckb(*args, "--data.target", "july.csv")
     ckb(*args, "--data.target", "june.csv")
-    found = json.loads(Path("m/monitor.json").read_text())["batches"]
-    assert [(x["name"], x["drift"], x["columns"]) for x in found] == [
+    batches = json.loads(Path("m/monitor.json").read_text())["batches"]
+    assert [(x["name"], x["drift"], x["columns"]) for x in batches] == [
         ("july.csv", True, ["celsius"]),
         ("june.csv", False, []),
     ]
     table(150, 9).to_csv("june.csv", index=False)
     for _ in range(2):
         ckb(*args, "--data.target", "june.csv")
-    found = json.loads(Path("m/monitor.json").read_text())["batches"]
-    assert [x["name"] for x in found] == ["july.csv", "june.csv", "june.csv (2)"]
+    batches = json.loads(Path("m/monitor.json").read_text())["batches"]
+    assert [x["name"] for x in batches] == ["july.csv", "june.csv", "june.csv (2)"]
     assert "Add --append" in refusal(capsys, *args[:5], "--data.target", "june.csv")
     assert "july.csv" in Path("m/monitor.html").read_text()
     assert "--data.target" in refusal(capsys, *args)
-    assert "did you mean 'day'" in refusal(
-        capsys, *args, "--data.target", "june.csv", "--by", "days"
-    )
-    assert "not a date" in refusal(
-        capsys, *args, "--data.target", "june.csv", "--by", "city", "--period", "day"
-    )
+    args += "--data.target", "june.csv"
+    assert "did you mean 'day'" in refusal(capsys, *args, "--by", "days")
+    assert "not a date" in refusal(capsys, *args, "--by", "city", "--period", "day")
 
 
 def test_a_checkpoint_with_no_reference_uses_the_fits_files(run, capsys):
@@ -190,7 +192,9 @@ def test_images_that_are_unlike_the_source_are_shown(tmp_path):
     flags = "--config", "method/source_only", "--trainer.limit_val_batches", 0
     path = fit_command("s", "t", *flags, steps=20) / "last.ckpt"
     same, new = (monitor(path, name, output="m")["batches"][0] for name in ("same", "new"))
-    assert not same["drift"] and new["drift"] and same["labelled"] == 45
+    assert not same["drift"]
+    assert new["drift"]
+    assert same["labelled"] == 45
     assert all("_1" in item for item in new["unusual"])
     assert Path("m/monitor.html").read_text().count("data:image/jpeg") == 6
 
@@ -200,10 +204,10 @@ def test_a_regression_is_monitored():
     data = {"source": source, "target": target, "label_column": "grams"}
     run = from_config("regression", data=data, trainer={"max_steps": 20}, pictures=False).fit()
     (batch,) = monitor(run.folder / "last.ckpt", new, output="m")["batches"]
-    error = np.abs(
-        run.model.predict(new, label_columns=["grams"]).predictions.numpy()[:, 0] - new.grams
-    ).mean()
-    assert batch["scores"] == {"mae": pytest.approx(error)} and not batch["drift"]
+    predictions = run.model.predict(new, label_columns=["grams"]).predictions
+    error = np.abs(predictions.numpy()[:, 0] - new.grams).mean()
+    assert batch["scores"] == {"mae": pytest.approx(error)}
+    assert not batch["drift"]
     assert 0.7 < batch["estimate"]["mae"] / error < 1.3
     (wrong,) = monitor(run.folder / "last.ckpt", new.assign(grams=3 * new.grams))["batches"]
     assert codes(wrong) == ["estimate_missed"]
@@ -217,27 +221,23 @@ def test_a_refitted_model_is_compared_with_the_old_one(run, model, capsys):
     second = fit_command("s.csv", "t.csv", "--init_from", run / "last.ckpt", steps=30)
     ours = pd.read_csv(second / "predictions.csv").prediction
     theirs = np.array(model.predict(new).predictions)
-    wins, changed = ((ours == new.label) & (ours != theirs)).sum(), (ours != theirs).sum()
+    wins = ((ours == new.label) & (ours != theirs)).sum()
+    changed = (ours != theirs).sum()
     ends = (2 * np.array(binomtest(wins, changed).proportion_ci()) - 1) * changed / 600
-    found = summary(second)["previous"]
-    assert found["changed"] == changed and [found["low"], found["high"]] == pytest.approx(ends)
-    assert found["difference"] == pytest.approx(
-        np.mean(ours == new.label) - np.mean(theirs == new.label)
-    )
+    comparison = summary(second)["previous"]
+    assert comparison["changed"] == changed
+    assert [comparison["low"], comparison["high"]] == pytest.approx(ends)
+    gain = np.mean(ours == new.label) - np.mean(theirs == new.label)
+    assert comparison["difference"] == pytest.approx(gain)
 
-    both = (
-        "--ckpt_path",
-        second / "last.ckpt",
-        "--against",
-        run / "last.ckpt",
-        "--data.target",
-        "bare.csv",
-    )
+    both = "--ckpt_path", second / "last.ckpt", "--against", run / "last.ckpt"
+    both += "--data.target", "bare.csv"
     ckb("test", *both)
     assert f"{changed} of 600 predictions differ" in capsys.readouterr().out
     ckb("suggest", *both, "--output", "ask.csv")
     asked = [int(row["item"]) for row in rows("ask.csv")]
-    assert len(asked) == 30 and (ours != theirs)[asked].all()
+    assert len(asked) == 30
+    assert (ours != theirs)[asked].all()
     pd.read_csv("ask.csv").assign(label=new.label[asked].to_numpy()).to_csv("ask.csv", index=False)
     ckb("test", *both, "--data.target_labels", "ask.csv")
     assert "This model is better" in capsys.readouterr().out

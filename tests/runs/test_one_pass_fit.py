@@ -14,12 +14,14 @@ def test_a_default_fit_is_validated_by_cross_validation_and_never_on_rows_it_lea
     np.savez("noise.npz", features=random.normal(size=(200, 40)), labels=random.integers(0, 2, 200))
     np.save("target.npy", random.normal(size=(50, 40)))
     run = fit_command("noise.npz", "target.npy", steps=200)
-    found = summary(run)
-    assert found["rows"]["held_out"] > 150 and found["scores"]["val/source_accuracy"] < 0.65
+    run_summary = summary(run)
+    assert run_summary["rows"]["held_out"] > 150
+    assert run_summary["scores"]["val/source_accuracy"] < 0.65
     model = CKBClassifier.load_from_checkpoint(run / "last.ckpt")
     data = PairedDataModule("noise.npz", "target.npy", val_fraction=0.5)
     scores = trainer().validate(model, data, verbose=False)[0]
-    assert scores["val/source_accuracy"] == pytest.approx(found["scores"]["val/source_accuracy"])
+    cross_validated = run_summary["scores"]["val/source_accuracy"]
+    assert scores["val/source_accuracy"] == pytest.approx(cross_validated)
 
 
 def test_a_setting_that_the_default_fit_cannot_use_is_named(vectors):

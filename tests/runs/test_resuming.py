@@ -33,14 +33,8 @@ from tests.helpers import (
 )
 from tests.processes import ckb_in_child_process, wait_for_file
 
-AUGMENTED = (
-    "--config",
-    "method/recommended",
-    "--data.steps_per_epoch",
-    4,
-    "--model.schedule",
-    "decay",
-)
+AUGMENTED = "--config=method/recommended", "--data.steps_per_epoch=4", "--model.schedule=decay"
+PLAIN_ON_CPU = "--pictures", "false", "--trainer.accelerator", "cpu"
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -53,21 +47,12 @@ def test_resume_from_any_step_is_exact(images, monkeypatch, accumulate):
 
     monkeypatch.setattr(LastCheckpoint, "_save", keep_each)
     extra = *AUGMENTED, "--save_every_n_steps", 1, "--trainer.accumulate_grad_batches", accumulate
-    whole = fit_command(images / "source", images / "target", *extra, steps=10)
+    uninterrupted = fit_command(images / "source", images / "target", *extra, steps=10)
     monkeypatch.setattr(LastCheckpoint, "_save", save)
     for step in (1, 4, 7, 10):
-        ckb(
-            "fit",
-            "--ckpt_path",
-            f"step{step}.ckpt",
-            "--trainer.default_root_dir",
-            f"r{step}",
-            "--pictures",
-            "false",
-            "--trainer.accelerator",
-            "cpu",
-        )
-        assert_same_weights(Path(f"r{step}/version_0"), whole)
+        root = "--trainer.default_root_dir", f"r{step}"
+        ckb("fit", "--ckpt_path", f"step{step}.ckpt", *root, *PLAIN_ON_CPU)
+        assert_same_weights(Path(f"r{step}/version_0"), uninterrupted)
 
 
 def keep_no_images_in_memory():
@@ -83,17 +68,11 @@ def test_a_killed_run_with_workers_resumes_exactly(images):
         time.sleep(0.3)
         os.killpg(child.pid, signal.SIGKILL)
     assert torch.load("runs/version_0/last.ckpt")["global_step"] < 40
-    ckb(
-        "fit",
-        "--ckpt_path",
-        "runs/version_0/last.ckpt",
-        "--pictures",
-        "false",
-        "--trainer.accelerator",
-        "cpu",
+    ckb("fit", "--ckpt_path", "runs/version_0/last.ckpt", *PLAIN_ON_CPU)
+    uninterrupted = fit_command(
+        images / "source", images / "target", *extra, root="whole", steps=40
     )
-    whole = fit_command(images / "source", images / "target", *extra, root="whole", steps=40)
-    assert_same_weights(Path("runs/version_1"), whole)
+    assert_same_weights(Path("runs/version_1"), uninterrupted)
 
 
 def test_resuming_shows_progress_and_keeps_its_seed(vector_run, capsys):
@@ -122,14 +101,15 @@ def test_a_resume_refuses_changed_data_and_allows_moved_data(blob_files, capsys)
 
 def test_a_run_in_epochs_ends_the_same_after_a_resume_or_with_reloaded_loaders(cluster_files):
     def run(*callbacks, path=None, **settings):
-        model, data = small_model(), PairedDataModule(*cluster_files, 16, steps_per_epoch=4)
+        model = small_model()
+        data = PairedDataModule(*cluster_files, 16, steps_per_epoch=4)
         settings |= {"callbacks": list(callbacks), "enable_checkpointing": bool(callbacks)}
         trainer(-1, max_epochs=3, **settings).fit(model, data, ckpt_path=path)
         return model
 
-    whole = run(ModelCheckpoint(".", "{epoch}", save_top_k=-1))
-    assert_same_weights(whole, run(path="epoch=0.ckpt"))
-    assert_same_weights(whole, run(reload_dataloaders_every_n_epochs=1))
+    uninterrupted = run(ModelCheckpoint(".", "{epoch}", save_top_k=-1))
+    assert_same_weights(uninterrupted, run(path="epoch=0.ckpt"))
+    assert_same_weights(uninterrupted, run(reload_dataloaders_every_n_epochs=1))
 
 
 def test_a_finished_run_resumes_to_the_same_summary_from_any_url(
@@ -148,14 +128,11 @@ def test_a_finished_run_resumes_to_the_same_summary_from_any_url(
             url = f"http://127.0.0.1:{server.server_port}/{run.folder}/last.ckpt"
             again = quiet_run(ckpt_path=url).fit()
             assert_same_weights(again.model, run.model)
-            assert again.summary | {"data": 0, "commands": 0} == run.summary | {
-                "data": 0,
-                "commands": 0,
-            }
+            ignored = {"data": None, "commands": None}
+            assert again.summary | ignored == run.summary | ignored
         server.shutdown()
 
 
 def test_a_list_of_devices_is_kept_for_a_resume():
-    assert SavedRunSettings({"devices": [2]}, None, False, DecisionRequest()).settings[
-        "devices"
-    ] == [2]
+    saved = SavedRunSettings({"devices": [2]}, None, False, DecisionRequest())
+    assert saved.settings["devices"] == [2]

@@ -9,37 +9,26 @@ import yaml
 
 from ckb_lightning import from_config
 from ckb_lightning.storage.shipped_configs import FOLDER, shipped_names
-from tests.helpers import PAPER, blobs, fit_command, rows, summary, weights
+from tests.helpers import PAPER, blobs, fit_command, rows, save, summary, weights
 
-OTHER_INPUTS = (
-    "images",
-    "multilingual",
-    "quickstart",
-    "frozen",
-    "signals",
-    "texts",
-)  # Each has a test of its own.
-
-
+#: Each of these configs has a test of its own.
+OTHER_INPUTS = "images", "multilingual", "quickstart", "frozen", "signals", "texts"
 GENERAL = [name for name in shipped_names() if not name.startswith(("benchmark/", "wandb"))]
 
 
 @pytest.fixture(scope="module")
 def fit_shifted(tmp_path_factory):
-    """Fits a config to a target in which one class has moved onto another."""
+    """Return a cached function that fits a config to a target with one class moved onto another."""
     folder = tmp_path_factory.mktemp("shifted")
     for name, count, shift in (("source", 150, 0), ("target", 120, np.array([5, -5, 0, 0, 0, 0]))):
-        np.savez(
-            folder / name, **dict(zip(("features", "labels"), blobs(count, shift), strict=True))
-        )
+        save(f"{folder}/{name}.npz", *blobs(count, shift))
 
     @functools.cache
     def fit(name, *flags):
         short = "--model.bottleneck", 16, "--data.batch_size", 16, "--trainer.max_steps", 30
         vector_files = folder / "source.npz", folder / "target.npz"
-        return fit_command(
-            *vector_files, "--config", name, *short, "--model.lr", 0.01, *flags, root=folder
-        )
+        flags = "--config", name, *short, "--model.lr", 0.01, *flags
+        return fit_command(*vector_files, *flags, root=folder)
 
     return fit
 
@@ -49,17 +38,19 @@ def fit_shifted(tmp_path_factory):
 )
 @pytest.mark.accuracy
 def test_shipped_configs_adapt(name, fit_shifted):
-    run, task = fit_shifted(name), ("--config", name) * (name == "regression")
-    now, plain = (summary(x)["scores"] for x in (run, fit_shifted("method/source_only", *task)))
+    run = fit_shifted(name)
+    task = ("--config", "regression") if name == "regression" else ()
+    scores = summary(run)["scores"]
+    baseline = summary(fit_shifted("method/source_only", *task))["scores"]
     if name == "regression":
-        assert now["test/mae"] < 0.9 * plain["test/mae"]
+        assert scores["test/mae"] < 0.9 * baseline["test/mae"]
     else:
-        assert now["test/accuracy"] > plain["test/accuracy"] + 0.15
+        assert scores["test/accuracy"] > baseline["test/accuracy"] + 0.15
     if name.startswith("method/") and name != "method/recommended":
         terms = yaml.safe_load((run / "config.yaml").read_text())["model"]["losses"]
         logged = {key[6:] for key in rows(run / "metrics.csv")[0] if key.startswith("train/")}
-        own = set() if "symnets" in terms else {"supervised"}  # That term includes it.
-        assert logged == {"loss", *own, *terms}
+        built_in = set() if "symnets" in terms else {"supervised"}  # That term includes it.
+        assert logged == {"loss", *built_in, *terms}
         # Batch norm alone gains much of that, so the terms must also be seen to pull.
         off = fit_shifted(name, *(f"--model.losses.{term}.init_args.weight=0" for term in terms))
         assert not torch.equal(*(weights(x)["network.bottleneck.0.weight"] for x in (run, off)))

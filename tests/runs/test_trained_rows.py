@@ -13,7 +13,7 @@ from tests.samples import SOURCE, TARGET
 
 @pytest.fixture
 def labelled_run():
-    """A run that was given the labels of its target's first nine rows. ``other.npz`` is new."""
+    """Return a run that had the labels of its target's first nine rows. ``other.npz`` is new."""
     for name, (features, labels) in {
         "s": blobs(150),
         "t": blobs(90, 1),
@@ -50,8 +50,8 @@ def test_a_model_that_starts_from_another_is_not_validated_on_a_source_that_that
 
 
 def test_a_finished_run_that_is_resumed_with_new_labels_learns_them(labelled_run):
-    answers = dict(enumerate(blobs(90)[1][:20]))
-    run = from_config(ckpt_path=labelled_run / "last.ckpt", data={"target_labels": answers})
+    target_labels = dict(enumerate(blobs(90)[1][:20]))
+    run = from_config(ckpt_path=labelled_run / "last.ckpt", data={"target_labels": target_labels})
     assert len(run.fit().model.predictor.trained_on) == 20
 
 
@@ -66,9 +66,10 @@ def test_labels_follow_their_rows_through_a_sort(capsys):
     assert from_config(ckpt_path=run / "last.ckpt").test()["test/rows"] == 90
     data = PairedDataModule(*files, target_labels="few.csv")
     with pytest.warns(UserWarning, match=r"no longer has what few.csv labels in row\(s\) 2"):
-        found = data.answers()
-    assert len(found.rows) == 29
-    assert found.labels[found.rows].tolist() == pd.read_csv("t.csv").label[found.rows].tolist()
+        target_labels = data.answers()
+    assert len(target_labels.rows) == 29
+    expected = pd.read_csv("t.csv").label[target_labels.rows]
+    assert target_labels.labels[target_labels.rows].tolist() == expected.tolist()
     save("t.csv", *clusters([30] * 4, 7))
     assert "another target" in refusal(capsys, *fit_args(*files, "--data.target_labels", "few.csv"))
 

@@ -24,32 +24,38 @@ def test_two_wandb_runs_from_one_folder(images, monkeypatch):
         extra = "--config", "wandb", "--pictures", pictures, "--trainer.log_every_n_steps", 1
         fit_command(images / "source", images / "target", *extra)
     (first, config, logged), (second, _, _) = seen
-    assert first != second and Path("config.yaml").read_text() == "mine"
-    assert config["trainer"]["max_steps"] == 6 and config["seed_everything"] == 0
+    assert first != second
+    assert Path("config.yaml").read_text() == "mine"
+    assert config["trainer"]["max_steps"] == 6
+    assert config["seed_everything"] == 0
     assert {"train/supervised", "val/score", "test/accuracy", "pictures/domains"} <= logged.keys()
     assert "report" not in logged
 
 
 def test_a_resume_keeps_its_wandb_run_and_its_settings(blob_files, monkeypatch):
-    seen, stored, finish, log = [], [], wandb.Run.finish, wandb.Run.log_artifact
-    monkeypatch.setattr(
-        wandb.Run, "finish", lambda r, **k: (seen.append((r.id, dict(r.summary))), finish(r, **k))
-    )
-    flags = (
-        "--config",
-        "wandb",
-        "--trainer.logger.init_args.log_model",
-        "true",
-        "--config",
-        "select",
-    )
+    seen = []
+    stored = []
+    finish = wandb.Run.finish
+    log = wandb.Run.log_artifact
+
+    def record_run(run, **options):
+        seen.append((run.id, dict(run.summary)))
+        finish(run, **options)
+
+    def record_artifact(*args, **options):
+        artifact = log(*args, **options)
+        stored.append(artifact)
+        return artifact
+
+    monkeypatch.setattr(wandb.Run, "finish", record_run)
+    flags = "--config", "wandb", "--trainer.logger.init_args.log_model", "true"
+    flags += "--config", "select"
     run = fit_command(*blob_files, *PAPER, *flags, "--save_every_n_steps", 2)
-    monkeypatch.setattr(
-        wandb.Run, "log_artifact", lambda *a, **k: stored.append(x := log(*a, **k)) or x
-    )
+    monkeypatch.setattr(wandb.Run, "log_artifact", record_artifact)
     ckb("fit", "--ckpt_path", run / "last.ckpt", "--trainer.max_steps", 9, "--log_report")
     (first, _), (second, logged) = seen
-    assert first == second and {"estimate/accuracy", "report", "verdict"} <= logged.keys()
+    assert first == second
+    assert {"estimate/accuracy", "report", "verdict"} <= logged.keys()
     assert any(x.type == "model" and "model.ckpt" in x.manifest.entries for x in stored)
     kept = torch.load("runs/version_1/last.ckpt")["ckb_run"]
     assert (kept["save_every_n_steps"], kept["best"][0]["monitor"]) == (2, "val/score")
@@ -71,15 +77,17 @@ def test_wandb_runs_can_be_compared(cluster_files, monkeypatch):
     assert logged["test/gain"] == pytest.approx(scores["test/accuracy"] - scores["before/accuracy"])
     recalls = [logged[f"class_recall/{number}"] for number in range(4)]
     assert np.mean(recalls) == pytest.approx(scores["test/mean_class_accuracy"])
-    assert "estimate/gain" in logged and {"lr-Adam/head", "estimate/gain"} <= other[2].keys()
+    assert "estimate/gain" in logged
+    assert {"lr-Adam/head", "estimate/gain"} <= other[2].keys()
     assert [key for key in logged if key.endswith("source_accuracy")] == ["val/source_accuracy"]
 
 
 def test_a_wandb_logger_of_the_users_own_is_remembered_and_outlives_the_fit(cluster_files):
     logger = WandbLogger(project="mine", mode="offline")
-    run = quiet_run(
-        "method/ckb", source=cluster_files[0], target=cluster_files[1], trainer={"logger": logger}
-    ).fit()
-    assert run.predict().count == 120 and run.validate() and run.test()
+    source, target = cluster_files
+    run = quiet_run("method/ckb", source=source, target=target, trainer={"logger": logger}).fit()
+    assert run.predict().count == 120
+    assert run.validate()
+    assert run.test()
     kept = torch.load(run.folder / "last.ckpt")["ckb_run"]["wandb"]
     assert (kept["project"], kept["id"], kept["offline"]) == ("mine", logger.version, True)

@@ -48,7 +48,8 @@ def test_whatever_is_saved_is_calibrated():
     saver = ModelCheckpoint(
         ".", "{step}", save_top_k=-1, every_n_train_steps=30, save_weights_only=True
     )
-    source, (target, _) = clusters([100] * 4, 0, spread=3), clusters([100] * 4, 1, 0.5, 3)
+    source = clusters([100] * 4, 0, spread=3)
+    target, _ = clusters([100] * 4, 1, 0.5, 3)
     model = small_model(**RECOMMENDED)
     callbacks = {"callbacks": [saver, EMAWeightAveraging(decay=0.9)], "enable_checkpointing": True}
     fitted(model, PairedDataModule(source, target, 64), 100, **callbacks)
@@ -98,9 +99,8 @@ def test_a_wrapper_self_trains_with_our_callbacks_and_is_told_if_it_lacks_them(f
             fitted(Wrapper(), data, 40, limit_val_batches=0)
         return
     model = fitted(Wrapper(), data, 40, limit_val_batches=0).inner
-    assert model.self_training.estimate and model.predict(TARGET[0]).predictions == list(
-        map(str, TARGET[1].tolist())
-    )
+    assert model.self_training.estimate
+    assert model.predict(TARGET[0]).predictions == list(map(str, TARGET[1].tolist()))
 
 
 def test_each_source_has_its_turn_and_a_resume_is_exact():
@@ -110,12 +110,12 @@ def test_each_source_has_its_turn_and_a_resume_is_exact():
         data = PairedDataModule(sources, clusters([10] * 3, 1)[0], 9, steps_per_epoch=5)
         return small_model(**RECOMMENDED, batch_norm="target", open_set=True), data
 
-    whole, data = parts()
+    uninterrupted, data = parts()
     batch = data.train_dataloader()[7]
     assert batch["source_ids"].tolist() == [0, 1] * 4 + [0]
     assert (torch.cdist(batch["source"][0][::2], sources[0][0]).amin(1) < 0.01).all()
     saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=5, save_top_k=-1)
-    fitted(whole, data, 20, callbacks=[saver], enable_checkpointing=True)
+    fitted(uninterrupted, data, 20, callbacks=[saver], enable_checkpointing=True)
     resumed, data = parts()
     trainer(20).fit(resumed, data, ckpt_path="saved/step=5.ckpt")
-    assert_same_weights(whole, resumed)
+    assert_same_weights(uninterrupted, resumed)

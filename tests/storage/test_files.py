@@ -18,8 +18,7 @@ def test_a_failed_write_keeps_the_old_file():
 
 def test_a_checkpoint_with_zeroed_bytes_is_refused(vector_run, capsys):
     content = (vector_run / "last.ckpt").read_bytes()
-    weights = (
-        torch.load(vector_run / "last.ckpt")["state_dict"]["network.head.weight"].numpy().tobytes()
-    )
+    state = torch.load(vector_run / "last.ckpt")["state_dict"]
+    weights = state["network.head.weight"].numpy().tobytes()
     Path("bad.ckpt").write_bytes(content.replace(weights, bytes(len(weights))))
     assert "checksum" in refusal(capsys, "predict", "--ckpt_path", "bad.ckpt")

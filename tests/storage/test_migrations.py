@@ -14,6 +14,7 @@ from tests.helpers import RELEASED
 
 
 def term(name, **arguments):
+    """Return a loss term as a config file names it."""
     return {"class_path": f"ckb_lightning.losses.{name}", "init_args": arguments}
 
 
@@ -26,6 +27,8 @@ SELF_TRAINING = {
 
 @pytest.fixture
 def model_of(vectors):
+    """Return a function that builds the model of a config in format 1."""
+
     def build(**settings):
         Path("old.yaml").write_text(yaml.safe_dump({"format_version": 1, "model": settings}))
         return from_config("old.yaml", source=vectors / "source.npz").model
@@ -35,7 +38,8 @@ def model_of(vectors):
 
 def test_the_three_terms_of_the_recommended_method_become_self_training(model_of):
     model = model_of(losses=SELF_TRAINING)
-    assert model.hparams.losses == {} and model.self_training.penalties is None
+    assert model.hparams.losses == {}
+    assert model.self_training.penalties is None
 
 
 def test_a_changed_member_of_the_ensemble_becomes_a_penalty(model_of):
@@ -48,7 +52,8 @@ def test_a_changed_member_of_the_ensemble_becomes_a_penalty(model_of):
 def test_another_term_beside_self_training_stays_in_the_loss(model_of):
     model = model_of(losses=SELF_TRAINING | {"entropy": term("EntropyTerm")}, num_outputs=3)
     assert [type(x) for x in model.objective.terms.values()] == [EntropyTerm]
-    assert model.self_training is not None and model.hparams.num_classes == 3
+    assert model.self_training is not None
+    assert model.hparams.num_classes == 3
 
 
 def test_terms_without_the_switch_do_not_self_train(model_of):
@@ -57,7 +62,8 @@ def test_terms_without_the_switch_do_not_self_train(model_of):
 
 def test_a_users_own_term_may_be_called_neighbours(model_of):
     model = model_of(losses={"neighbours": term("EntropyTerm")})
-    assert model.self_training is None and list(model.hparams.losses) == ["neighbours"]
+    assert model.self_training is None
+    assert list(model.hparams.losses) == ["neighbours"]
 
 
 def test_a_stock_cli_opens_an_old_checkpoint_after_the_changelogs_step():
