@@ -26,6 +26,9 @@ threadpoolctl.threadpool_limits(1)
 # Libraries that load later read these, as do pytest's workers and any other child process.
 os.environ |= {
     "OMP_NUM_THREADS": "1",
+    # Otherwise glibc returns each large tensor's memory to the system, and faults it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(2**28),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
     "WANDB_MODE": "offline",
     "WANDB_SILENT": "true",
     "WANDB_ERROR_REPORTING": "false",

@@ -97,6 +97,16 @@ def check_output(shown, printed):
         assert is_printed, f"{line}\n{printed}"
 
 
+def shorten_trainers(patch):
+    """Make every ``lightning.Trainer`` that an example builds take ten steps, on one device."""
+    trainer_class = lightning.Trainer
+
+    def short_trainer(**settings):
+        return trainer_class(**settings | {"max_steps": 10, "devices": 1})
+
+    patch.setattr(lightning, "Trainer", short_trainer)
+
+
 @contextlib.contextmanager
 def restored_lightning_log_level():
     """Undo any change that an example makes to the level of Lightning's logger."""
@@ -130,16 +140,12 @@ def _as_float(number):
 
 def _run_python(code, namespace, monkeypatch):
     """Run a ``python`` block, in which a ``Trainer`` and ``from_config`` take only a few steps."""
-    trainer_class = lightning.Trainer
-
-    def short_trainer(**settings):
-        return trainer_class(**settings | {"max_steps": 10, "devices": 1})
 
     def short_run(*configs, **settings):
         return from_config(*configs, **settings | {"trainer": {"max_steps": SHORT_STEPS}})
 
     with monkeypatch.context() as patch:
-        patch.setattr(lightning, "Trainer", short_trainer)
+        shorten_trainers(patch)
         patch.setattr("ckb_lightning.from_config", short_run)
         exec(code, namespace)
 

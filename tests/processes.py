@@ -1,4 +1,4 @@
-"""Runs ``ckb`` in another process, for the tests of signals, limits and start-up."""
+"""Other processes, for the tests of signals, limits, several devices and start-up."""
 
 import contextlib
 import multiprocessing
@@ -25,8 +25,21 @@ def ckb_in_fresh_process(*args, **options):
 
 
 @contextlib.contextmanager
+def child_process(function, *args):
+    """Call a module-level function in a child process, and wait for it on leaving the block."""
+    context = multiprocessing.get_context("fork" if _CAN_FORK else "spawn")
+    child = context.Process(target=function, args=args)
+    child.start()
+    try:
+        yield child
+        child.join(TIMEOUT)
+    finally:
+        child.kill()
+        child.join()
+
+
 def ckb_in_child_process(*args, prepare=None, encoding="utf-8"):
-    """Start ``ckb`` in a child that leads its own process group, and wait for it on leaving.
+    """Return a ``child_process`` that runs ``ckb``, and leads a process group of its own.
 
     The child prints to ``stdout.txt`` and ``stderr.txt`` in the working folder.
 
@@ -35,15 +48,7 @@ def ckb_in_child_process(*args, prepare=None, encoding="utf-8"):
         prepare: A module-level function that the child calls first.
         encoding: The encoding of the child's two streams.
     """
-    context = multiprocessing.get_context("fork" if _CAN_FORK else "spawn")
-    child = context.Process(target=_run_child, args=(args, prepare, encoding))
-    child.start()
-    try:
-        yield child
-        child.join(TIMEOUT)
-    finally:
-        child.kill()
-        child.join()
+    return child_process(_run_child, args, prepare, encoding)
 
 
 def wait_for_file(path, child):

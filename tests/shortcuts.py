@@ -7,17 +7,20 @@ test that is marked ``accuracy`` or ``full_training`` goes without it.
 import copy
 import dataclasses
 import functools
+import inspect
 
 import lightgbm
 import mlxtend.data
+import pytest
 import sklearn.manifold
 import torch
+import torch.fx.config
 
 from ckb_lightning.labelling import default_panel
 from ckb_lightning.runs import settings
 
 #: The most steps that each of the ensemble's networks trains for.
-MAX_NETWORK_STEPS = 20
+MAX_NETWORK_STEPS = 40
 #: A few shallow trees that learn fast. The time of an export grows with their depth.
 SMALL_TREES = {"max_depth": 3, "learning_rate": 0.4}
 MAX_BOOSTING_ROUNDS = 15
@@ -42,16 +45,31 @@ def avoid_repeated_work(patch):
 
     def export_with_cached_table(*args, **options):
         cache_operator_table()
-        return export_onnx(*args, **options)
+        with pytest.MonkeyPatch.context() as during:
+            # The package deletes the stack traces of ONNX's nodes anyway. Old torch has no switch.
+            during.setattr(torch.fx.config, "do_not_emit_stack_traces", True, raising=False)
+            return export_onnx(*args, **options)
 
     patch.setattr(torch.onnx, "export", export_with_cached_table)
 
 
 def shorten_training(patch):
-    """Train the ensemble's networks and the boosted trees briefly, and leave out t-SNE."""
+    """Make the ensemble and the boosted trees small and brief, and leave out t-SNE."""
+    _drop_adapting_networks(patch)
     _shorten_networks(patch)
     _shorten_boosting(patch)
     patch.setattr(sklearn.manifold.TSNE, "fit_transform", lambda _, features: features[:, :2])
+
+
+def _drop_adapting_networks(patch):
+    """Make ``penalties={}`` the default of ``default_panel``, wherever that has been imported.
+
+    The networks with a penalty take most of an ensemble's time. The other learners still adapt.
+    """
+    parameters = inspect.signature(default_panel).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    defaults["penalties"] = {}
+    patch.setattr(default_panel, "__defaults__", tuple(defaults.values()))
 
 
 def _shorten_networks(patch):

@@ -63,6 +63,7 @@ def test_labels_come_back_in_their_own_type(labels):
     assert (predictions == labels).mean() > 0.95
 
 
+@pytest.mark.full_training
 def test_a_seed_repeats_a_fit_and_leaves_the_global_generators_alone():
     states = torch.get_rng_state(), np.random.get_state()[1].copy()
     first, second = (quick(steps=5).fit(X, Y, X_target=TARGET).predict_proba(NEW) for _ in range(2))

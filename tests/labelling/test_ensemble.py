@@ -96,6 +96,7 @@ def test_a_vote_depends_on_neither_the_scale_nor_the_other_learners():
     assert not torch.allclose(unscaled.votes["ckb"], unscaled.votes["mcc"], atol=0.01)
 
 
+@pytest.mark.full_training
 def test_hundreds_of_classes_get_learners_that_need_no_training():
     centres = torch.randn(300, 64)
     labels = torch.arange(1500) % 300
@@ -121,6 +122,7 @@ def test_a_learner_is_one_class():
 
 
 @pytest.mark.parametrize("seed", range(16))
+@pytest.mark.full_training
 def test_degenerate_data_gives_probabilities(seed):
     torch.manual_seed(seed)
     rng = np.random.default_rng(seed)

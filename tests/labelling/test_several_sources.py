@@ -45,6 +45,7 @@ def test_sources_may_lack_classes_and_a_shuffled_one_is_not_used(capsys):
 
 
 @pytest.mark.parametrize("classes", [True, False])
+@pytest.mark.accuracy
 def test_a_source_whose_labels_mean_otherwise_is_outvoted(classes):
     parts = [clusters([30] * 4, seed, 0.1 * seed) for seed in range(4)]
     parts[1] = parts[1][0], 3 - parts[1][1]

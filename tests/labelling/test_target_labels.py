@@ -125,7 +125,7 @@ def test_every_method_trains_on_the_labels_and_on_no_others(losses):
         given = {row: int(TARGET[1][row]) for row in (0, 1, 2)}
         target = TensorDataset(TARGET[0] + 2, hidden_labels)
         data = PairedDataModule(TensorDataset(*SOURCE), target, 24, target_labels=given)
-        return fitted(small_model(losses=losses), data, 300)
+        return fitted(small_model(losses=losses), data, 120)
 
     model = run(TARGET[1])
     assert model.eval()(TARGET[0][:3] + 2).argmax(1).tolist() == [1, 1, 1]

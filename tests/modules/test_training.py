@@ -71,6 +71,7 @@ def test_adaptation_beats_source_only(method):
 
 
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
+@pytest.mark.full_training
 def test_target_labels_leave_the_weights_bit_identical(method):
     inputs, labels = dataset(90, 1.0).tensors
     models = [
@@ -108,12 +109,14 @@ def test_a_run_that_ends_before_adaptation_is_refused():
 
 
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
+@pytest.mark.full_training
 def test_bf16_trains(method):
     model = fitted(small_model(**method), paired(), 40, precision="bf16-mixed")
     assert accuracy(model, paired()) > 0.9
 
 
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
+@pytest.mark.full_training
 def test_a_gradient_scaler_skips_a_non_finite_batch(method):
     class Spoil(lightning.Callback):
         def on_train_batch_start(self, trainer, model, batch, index):

@@ -1,6 +1,5 @@
 """Run by ``test_distributed`` as one process and as two. It saves what each rank saw."""
 
-import os
 
 import torch
 from lightning import Callback
@@ -58,7 +57,3 @@ def main(size):
         "batch": seen.last,
     }
     torch.save(result, f"{size}_{runner.global_rank}.pt")
-
-
-if __name__ == "__main__":
-    main(int(os.environ["WORLD_SIZE"]))

@@ -1,28 +1,52 @@
 """Two processes on gloo over loopback."""
 
 import os
-import subprocess
+import socket
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.helpers import ROOT, ckb, column, fit_args, rows
-from tests.processes import ckb_in_fresh_process
+from tests.helpers import ckb, column, fit_args, rows
+from tests.processes import child_process, ckb_in_fresh_process
 from tests.project import distributed_job
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
+def free_port():
+    """Return a port on the loopback interface that nothing listens on."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_as_rank(rank, port):
+    """Run the job as one of two processes, in the environment that ``torchrun`` would give it."""
+    os.environ |= LOOPBACK | {
+        "TORCHELASTIC_RUN_ID": "test",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "GROUP_RANK": "0",
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+    }
+    distributed_job.main(2)
+
+
+@pytest.mark.full_training  # A child that cannot be forked would train in full in any case.
 def test_two_processes_match_one():
     distributed_job.main(1)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)}
-    subprocess.run(
-        [*launch, "-m", "tests.project.distributed_job"], env=environment, check=True, timeout=280
-    )
+    port = free_port()
+    with (
+        child_process(run_as_rank, 0, port) as rank_0,
+        child_process(run_as_rank, 1, port) as rank_1,
+    ):
+        pass
+    assert (rank_0.exitcode, rank_1.exitcode) == (0, 0)
     one, first, second = (torch.load(f"{name}.pt") for name in ("1_0", "2_0", "2_1"))
     torch.testing.assert_close(first["weights"], one["weights"], rtol=0, atol=2e-5)
     for name in ("recipe", "several sources, then none"):

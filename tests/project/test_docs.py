@@ -57,6 +57,7 @@ def test_other_output_than_a_page_shows_is_noticed():
             check_output("accuracy 80% on 1,000 rows", printed)
 
 
+@pytest.mark.full_training
 def test_the_api_reference_is_that_of_the_docstrings():
     written = runpy.run_path(str(ROOT / "docs/make_api.py"))["reference"]()
     assert written == (ROOT / "docs/api.md").read_text("utf-8"), "Run 'make docs'."

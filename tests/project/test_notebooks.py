@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import nbformat
 import pytest
 
-from tests.examples import restored_lightning_log_level
+from tests.examples import restored_lightning_log_level, shorten_trainers
 from tests.helpers import ROOT
 
 
@@ -23,9 +23,10 @@ def rendered_figures():
 
 
 @pytest.mark.parametrize("name", ["1_adapt", "2_distance", "3_your_project"])
-def test_notebook_runs_and_draws(name):
+def test_notebook_runs_and_draws(name, monkeypatch):
     """The cells are plain Python, so they run here, without the start-up of a kernel."""
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    shorten_trainers(monkeypatch)
     matplotlib.use("agg")
     plt.close("all")
     namespace = {"__name__": "notebook"}

@@ -15,15 +15,15 @@ from tests.processes import ckb_in_child_process, wait_for_file
 
 def test_sigterm_saves_and_says_how_to_go_on(blob_files):
     extra = *PAPER, "--data.steps_per_epoch", 1000, "--trainer.log_every_n_steps", 1
-    with ckb_in_child_process(*fit_args(*blob_files, *extra, steps=300)) as child:
+    with ckb_in_child_process(*fit_args(*blob_files, *extra, steps=200)) as child:
         wait_for_file("runs/version_0/metrics.csv", child)
         os.kill(child.pid, signal.SIGTERM)
     message = Path("stderr.txt").read_text()
     assert child.exitcode == 143
     assert "ckb fit --ckpt_path runs/version_0/last.ckpt" in message
-    assert 0 < torch.load("runs/version_0/last.ckpt")["global_step"] < 300
+    assert 0 < torch.load("runs/version_0/last.ckpt")["global_step"] < 200
     ckb("fit", "--ckpt_path", "runs/version_0/last.ckpt", "--pictures", "false")
-    uninterrupted = fit_command(*blob_files, *extra, root="all", steps=300)
+    uninterrupted = fit_command(*blob_files, *extra, root="all", steps=200)
     assert_same_weights(Path("runs/version_1"), uninterrupted)
 
 

@@ -60,17 +60,18 @@ def keep_no_images_in_memory():
     preparation._KEPT_BYTES = 0
 
 
+@pytest.mark.full_training
 def test_a_killed_run_with_workers_resumes_exactly(images):
     extra = *AUGMENTED, "--save_every_n_steps", 1
-    args = fit_args(images / "source", images / "target", *extra, "--data.num_workers", 1, steps=40)
+    args = fit_args(images / "source", images / "target", *extra, "--data.num_workers", 1, steps=20)
     with ckb_in_child_process(*args, prepare=keep_no_images_in_memory) as child:
         wait_for_file("runs/version_0/last.ckpt", child)
-        time.sleep(0.3)
+        time.sleep(0.15)
         os.killpg(child.pid, signal.SIGKILL)
-    assert torch.load("runs/version_0/last.ckpt")["global_step"] < 40
+    assert torch.load("runs/version_0/last.ckpt")["global_step"] < 20
     ckb("fit", "--ckpt_path", "runs/version_0/last.ckpt", *PLAIN_ON_CPU)
     uninterrupted = fit_command(
-        images / "source", images / "target", *extra, root="whole", steps=40
+        images / "source", images / "target", *extra, root="whole", steps=20
     )
     assert_same_weights(Path("runs/version_1"), uninterrupted)
 

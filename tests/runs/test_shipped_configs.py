@@ -14,6 +14,17 @@ from tests.helpers import PAPER, blobs, fit_command, rows, save, summary, weight
 #: Each of these configs has a test of its own.
 OTHER_INPUTS = "images", "multilingual", "quickstart", "frozen", "signals", "texts"
 GENERAL = [name for name in shipped_names() if not name.startswith(("benchmark/", "wandb"))]
+ADAPTING = [name for name in GENERAL if name not in (*OTHER_INPUTS, "method/source_only")]
+
+
+def config_parameter(name):
+    """Return a config's name as a parameter, marked ``accuracy`` if the ensemble may predict.
+
+    Beside another method, the ensemble only makes the estimate, which is not checked here.
+    """
+    if name.startswith("method/") and name != "method/recommended":
+        return name
+    return pytest.param(name, marks=pytest.mark.accuracy)
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +44,7 @@ def fit_shifted(tmp_path_factory):
     return fit
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in GENERAL if name not in (*OTHER_INPUTS, "method/source_only")]
-)
-@pytest.mark.accuracy
+@pytest.mark.parametrize("name", [config_parameter(name) for name in ADAPTING])
 def test_shipped_configs_adapt(name, fit_shifted):
     run = fit_shifted(name)
     task = ("--config", "regression") if name == "regression" else ()
@@ -61,10 +69,9 @@ def test_select_keeps_the_best_epoch(vector_files):
     assert (run / "checkpoints/best.ckpt").is_file()
 
 
-@pytest.mark.accuracy
 def test_quick_start_gains_on_the_target():
     def accuracy(*configs):
-        run = from_config("quickstart", *configs, trainer={"max_steps": 200}, pictures=False)
+        run = from_config("quickstart", *configs, trainer={"max_steps": 100}, pictures=False)
         return run.fit().summary["scores"]["test/accuracy"]
 
     assert accuracy("method/ckb_mmd") > accuracy("method/source_only") + 0.05
