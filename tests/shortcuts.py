@@ -16,11 +16,15 @@ import sklearn.manifold
 import torch
 import torch.fx.config
 
-from ckb_lightning.labelling import default_panel
+from ckb_lightning.labelling import adaptation, default_panel, ensemble
 from ckb_lightning.runs import settings
 
 #: The most steps that each of the ensemble's networks trains for.
 MAX_NETWORK_STEPS = 40
+#: The most steps that the network which is distilled from the ensemble trains for.
+MAX_STUDENT_STEPS = 100
+#: The most rows of each domain that the ensemble sees.
+MAX_ENSEMBLE_ROWS = 1000
 #: A few shallow trees that learn fast. The time of an export grows with their depth.
 SMALL_TREES = {"max_depth": 3, "learning_rate": 0.4}
 MAX_BOOSTING_ROUNDS = 15
@@ -54,10 +58,12 @@ def avoid_repeated_work(patch):
 
 
 def shorten_training(patch):
-    """Make the ensemble and the boosted trees small and brief, and leave out t-SNE."""
+    """Make the ensemble, its student and the boosted trees small, and leave out t-SNE."""
     _drop_adapting_networks(patch)
     _shorten_networks(patch)
+    _shorten_student(patch)
     _shorten_boosting(patch)
+    patch.setattr(ensemble, "MOST_ROWS", MAX_ENSEMBLE_ROWS)
     patch.setattr(sklearn.manifold.TSNE, "fit_transform", lambda _, features: features[:, :2])
 
 
@@ -81,6 +87,17 @@ def _shorten_networks(patch):
         return vote(dataclasses.replace(network, steps=steps), problem)
 
     patch.setattr(network_class, "vote", short_vote)
+
+
+def _shorten_student(patch):
+    distil = adaptation.distil
+
+    def short_distil(*args, **options):
+        call = inspect.signature(distil).bind(*args, **options)
+        call.arguments["steps"] = min(call.arguments["steps"], MAX_STUDENT_STEPS)
+        return distil(*call.args, **call.kwargs)
+
+    patch.setattr(adaptation, "distil", short_distil)
 
 
 def _shorten_boosting(patch):
