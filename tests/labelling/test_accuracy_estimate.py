@@ -42,7 +42,7 @@ def test_judging_counts_changes_and_marks_down_other_predictions():
 def test_confidence_is_the_chance_of_being_right_in_every_output(spread):
     source, target, new = (clusters([150] * 4, n, 0.5 * (n > 0), spread) for n in range(3))
     flags = *RECIPE, "--data.batch_size", 64
-    run = fit_command(save("s.npz", *source), save("t.npz", *target), *flags, steps=200)
+    run = fit_command(save("s.npz", *source), save("t.npz", *target), *flags, steps=100)
     run_summary = summary(run)
     accuracy = summary(run)["scores"]["test/accuracy"]
     assert run_summary["estimate"]["low"] <= accuracy <= run_summary["estimate"]["high"]

@@ -219,7 +219,7 @@ def test_a_class_that_the_source_lacks_does_not_cost_the_trees(open_set):
     rng = np.random.default_rng(0)
     source, target = rng.normal(size=(2, 1500, 6))
     known, true_labels = (1 * (x[:, 0] * x[:, 1] * x[:, 2] > 0) for x in (source, target))
-    model = AdaptiveClassifier(open_set=open_set, steps=60, random_state=0)
+    model = AdaptiveClassifier(open_set=open_set, steps=30, random_state=0)
     model.fit(source, known, X_target=target, y_target=None if open_set else {0: "new:2"})
     predictions = model.predict(target)
     kept = np.isin(predictions, [0, 1])

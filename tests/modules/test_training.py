@@ -66,7 +66,7 @@ def test_adaptation_beats_source_only(method):
     shift = torch.tensor([6.0, 0, 0, 0, 0, 0]).numpy()
     data = PairedDataModule(dataset(300), dataset(210, shift), 32)
     methods = {"losses": {}}, method
-    scores = [accuracy(fitted(small_model(**x), data, 100), data) for x in methods]
+    scores = [accuracy(fitted(small_model(**x), data, 60), data) for x in methods]
     assert scores[1] > scores[0] + 0.3
 
 

@@ -69,9 +69,10 @@ def test_select_keeps_the_best_epoch(vector_files):
     assert (run / "checkpoints/best.ckpt").is_file()
 
 
+@pytest.mark.accuracy
 def test_quick_start_gains_on_the_target():
     def accuracy(*configs):
-        run = from_config("quickstart", *configs, trainer={"max_steps": 100}, pictures=False)
+        run = from_config("quickstart", *configs, trainer={"max_steps": 200}, pictures=False)
         return run.fit().summary["scores"]["test/accuracy"]
 
     assert accuracy("method/ckb_mmd") > accuracy("method/source_only") + 0.05

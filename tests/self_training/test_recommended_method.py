@@ -54,7 +54,7 @@ def test_an_offset_towards_one_class_is_not_label_shift(classes, distance):
     inputs, labels = clusters([60] * classes, 1)
     towards = source[0][source[1] == 0].mean(0) - source[0][source[1] == 1].mean(0)
     data = module(source, (inputs + distance * towards, labels))
-    assert accuracy(fitted(recipe(), data, 80), data) > 0.9
+    assert accuracy(fitted(recipe(), data, 40), data) > 0.9
 
 
 CASES = {
@@ -73,8 +73,8 @@ CASES = {
 def test_against_source_only(case):
     source, target, gain = CASES[case]
     data = module(source, target)
-    adapted = fitted(recipe(), data, 200)
-    source_only = fitted(small_model(losses={}), data, 200)
+    adapted = fitted(recipe(), data, 100)
+    source_only = fitted(small_model(losses={}), data, 100)
     assert accuracy(adapted, data) >= accuracy(source_only, data) + gain
 
 
@@ -132,7 +132,7 @@ def test_regression_keeps_a_mean_that_moved_with_the_inputs():
     source = torch.randn(300, 4)
     target = torch.randn(300, 4) + 0.7
     data = module((source, source.sum(1)), (target, target.sum(1)))
-    model = fitted(recipe(cls=CKBRegressor), data, 200)
+    model = fitted(recipe(cls=CKBRegressor), data, 100)
     assert (model.eval()(target)[:, 0] - target.sum(1)).abs().mean() < 0.8  # Centring costs 2.8.
 
 
