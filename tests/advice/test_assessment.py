@@ -32,11 +32,13 @@ def test_another_method_gets_an_estimate_and_owns_up_to_its_confidence(capsys):
     assert "not calibrated" in printed
 
 
+@pytest.mark.slow
 def test_a_backbone_that_another_method_adapted_gives_no_estimate(image_run):
     assert summary(image_run)["estimate"] is None
     assert "no estimate" in summary(image_run)["verdict"][1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", [load_iris, load_wine])
 @pytest.mark.parametrize("lacks_one", [True, False])
 def test_a_new_class_in_a_narrow_table_is_noticed(load, lacks_one):

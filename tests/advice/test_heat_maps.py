@@ -25,6 +25,7 @@ def spots(count):
     return pixels, np.arange(count) % 2, places
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["convolutions", "tokens"])
 def test_a_heat_map_points_at_what_decides(kind):
     backbone = {
@@ -48,6 +49,7 @@ def as_files(pixels):
     return [f"{number}.png" for number in range(len(pixels))]
 
 
+@pytest.mark.slow
 def test_heat_maps_in_the_report_and_from_predict(images, vector_run, capsys):
     flags = "--config", "images", "--config", "method/ckb", "--data.image_size", 64
     run = fit_command(images / "source", images / "target", *flags, "--pictures", "true")

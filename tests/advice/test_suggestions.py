@@ -2,10 +2,12 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from tests.helpers import ckb, clusters, fit_command, save, summary
 
 
+@pytest.mark.slow
 def test_a_second_round_of_suggestions_keeps_the_first_rounds_labels():
     inputs, true_labels = clusters([40] * 3, 1, 1)
     source = save("s.npz", *clusters([40] * 3, 0))

@@ -45,6 +45,7 @@ def write_tables():
     return pd.read_csv("t.csv")
 
 
+@pytest.mark.slow
 def test_a_wanted_recall_reaches_the_summary_predictions_and_exports(capsys):
     target = write_tables()
     run = fit_command("s.csv", "t.csv", "--wanted_recall", 0.8, "--probabilities", "true")

@@ -9,6 +9,7 @@ import pytest
 from tests.helpers import blobs, ckb
 
 
+@pytest.mark.slow
 def test_compare_on_vectors_a_checkpoint_and_a_backbone(vector_files, vector_run, images, capsys):
     np.save("bare.npy", blobs(80, 1.5)[0])
     quick = "--permutations", 19, "--output", "out.json"

@@ -12,6 +12,7 @@ from tests.helpers import PAPER, blobs, column, fit_args, fit_command, rows, sum
 from tests.processes import ckb_in_fresh_process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "extra_pictures", "logged"),
     [((), [], "val/score"), (PAPER, ["curves"], "train/ckb")],

@@ -39,6 +39,7 @@ def test_mistakes_get_a_short_message(capsys, args, message):
     assert not list(Path().glob("runs/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

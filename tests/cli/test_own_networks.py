@@ -12,6 +12,7 @@ from tests.helpers import ckb, column, small_model, trainer
 from tests.samples import TARGET
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("normed", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
 def test_a_weight_normalised_classifier_adapts_and_opens_at_the_command_line(cluster_files, normed):

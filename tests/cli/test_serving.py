@@ -18,6 +18,7 @@ from tests.processes import ckb_in_fresh_process
 from tests.samples import town_table
 
 
+@pytest.mark.slow
 def test_a_checkpoint_alone_predicts_in_a_new_process(image_run):
     shutil.copy(image_run / "last.ckpt", "moved.ckpt")
     result = ckb_in_fresh_process("predict", "--ckpt_path", "moved.ckpt", "--output", "again.csv")
@@ -34,6 +35,7 @@ def test_a_checkpoint_alone_gives_the_fits_scores(vector_run, command, name):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_predict_never_writes_over_its_input(vector_run, image_run, images, vector_files, capsys):
     path = vector_run / "last.ckpt"
     config = vector_run / "config.yaml"
@@ -62,6 +64,7 @@ def test_extra_columns_and_formulas():
     assert len(written[0]) == 3 + 3 + 16
 
 
+@pytest.mark.slow
 def test_predict_keeps_the_rows_beside_a_bad_image(image_run, images, capsys):
     shutil.copytree(images / "target", "new")
     Path("new/=bad.jpg").write_text("not an image")
@@ -85,6 +88,7 @@ def test_every_later_command_takes_a_saved_estimator(town_estimator, serving_fla
     assert summary(Path("runs/version_0"))["scores"]["test/accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_serving_imports_no_lightning(serving_flags, vector_run):
     program = f"""
 import sys
@@ -137,6 +141,7 @@ def test_an_output_replaces_only_a_file_of_its_own_kind(serving_flags, capsys, c
         ckb(command, *serving_flags, "--output", "out.csv")
 
 
+@pytest.mark.slow
 def test_predicts_memory_does_not_grow_with_the_rows(serving_flags, monkeypatch):
     monkeypatch.setattr(text_files, "PIECE_BYTES", 2**15)
     peaks = []

@@ -13,6 +13,7 @@ def classes(shares, spread=1.0, count=30):
     return 4 * torch.eye(3)[labels] + spread * torch.randn(count, 3), labels
 
 
+@pytest.mark.slow
 def test_label_shift_alone_is_no_conditional_shift():
     alarms = {"mmd": 0, "ckb": 0}
     for seed in range(100):

@@ -59,6 +59,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "source", "target", "classes", "make"), LAYOUTS)
 def test_configs_run_on_real_layouts(name, source, target, classes, make):
     make()

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from ckb_lightning.data.cache import Entry, FeatureCache, digest
@@ -12,6 +13,7 @@ from ckb_lightning.networks import embedding
 from tests.helpers import assert_same_weights, ckb, column, fit_command
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_embeds_each_image_once(images, embedded):
     shutil.copytree(images / "target", "target")
 
@@ -35,6 +37,7 @@ def test_a_frozen_backbone_embeds_each_image_once(images, embedded):
     assert fit()[1] == 42
 
 
+@pytest.mark.slow
 def test_precisions_never_mix_and_predict_agrees_with_the_fit(images, monkeypatch, capsys):
     monkeypatch.setattr(embedding, "_FEWEST_PARAMETERS", 0)
     monkeypatch.setattr(embedding, "has_bfloat16", lambda: True)

@@ -40,6 +40,7 @@ def quick(cls=AdaptiveClassifier, **settings):
     return cls(**{"steps": 60, "random_state": 0} | settings)
 
 
+@pytest.mark.slow
 @parametrize_with_checks([quick(steps=30), quick(AdaptiveRegressor, steps=30)])
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
@@ -63,6 +64,7 @@ def test_labels_come_back_in_their_own_type(labels):
     assert (predictions == labels).mean() > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.full_training
 def test_a_seed_repeats_a_fit_and_leaves_the_global_generators_alone():
     states = torch.get_rng_state(), np.random.get_state()[1].copy()
@@ -99,6 +101,7 @@ def test_a_pipeline_can_transform_the_target_too():
         forgetful.fit(pd.DataFrame(X), Y, adaptiveclassifier__X_target=pd.DataFrame(TARGET))
 
 
+@pytest.mark.slow
 def test_domains_larger_than_the_sample(monkeypatch):
     monkeypatch.setattr(ensemble, "MOST_ROWS", 100)
     target, true_labels = arrays([3000] * 4, 3, offset=4)
@@ -133,6 +136,7 @@ def test_unknown_rows_get_a_class_of_their_own(names, unknown):
     assert model.diagnosis_.estimate is None
 
 
+@pytest.mark.slow
 def test_a_source_with_shuffled_labels_is_left_out_and_named():
     other = arrays([40] * 4, 5, offset=1)[0]
     noise = np.random.default_rng(0).permutation(Y)
@@ -239,6 +243,7 @@ def houses(seed, rows=600):
     return frame, frame.area + 5 * (frame.roof == "flat") + random.normal(0, 5, rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [AdaptiveClassifier, AdaptiveRegressor])
 def test_the_diagnosis_names_what_moved_in_the_fit_and_in_later_rows(cls):
     source, price = houses(0)
@@ -266,6 +271,7 @@ def test_the_diagnosis_names_what_moved_in_the_fit_and_in_later_rows(cls):
         assert diagnosis.estimate.accuracy < model.diagnosis_.estimate.accuracy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("copies", [1, 20])
 def test_arrays_of_any_width_are_diagnosed(form, copies):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 from PIL import Image
 
@@ -12,6 +13,8 @@ from ckb_lightning import AdaptiveRegressor, CKBClassifier
 from ckb_lightning.export import export
 from tests.helpers import blobs, ckb, column, fit_command
 from tests.samples import town_table
+
+pytestmark = pytest.mark.slow
 
 
 def test_exports_reproduce_the_predictions(image_run, images):

@@ -15,6 +15,7 @@ from tests.helpers import blobs, dataset, fitted, small_model
 from tests.samples import SOURCE, TARGET
 
 
+@pytest.mark.slow
 def test_exports_hold_no_paths_and_split_large_weights(monkeypatch):
     model = fitted(small_model(bottleneck=[200]), PairedDataModule(dataset(60), dataset(50)))
     monkeypatch.setattr(exporting.writer, "_MOST_ONNX_BYTES", 100)
@@ -44,6 +45,7 @@ def test_an_export_of_a_random_forward_is_refused():
         export(model, "model.pt2")
 
 
+@pytest.mark.slow
 def test_an_export_has_a_subclasss_forward_and_spares_the_users_json():
     class Reversed(CKBClassifier):
         def forward(self, inputs):

@@ -204,6 +204,7 @@ def test_iterative_solver_never_reads_a_value_on_the_host():
     assert bures_from_gram(gram, 8, kernel(ys, ys), solver="iterative").requires_grad
 
 
+@pytest.mark.slow
 def test_compiled_loss_matches():
     s, ys = random_batch(0, 12, dtype=torch.float32)
     t, yt = random_batch(1, 9, dtype=torch.float32)

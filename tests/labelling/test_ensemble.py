@@ -84,6 +84,7 @@ def test_the_consensus_holds_under_an_offset_and_label_shift(counts):
     assert sum(labelling.weights.values()) == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.full_training
 def test_a_vote_depends_on_neither_the_scale_nor_the_other_learners():
     inputs, labels = clusters([30] * 3, 0, spread=2)
@@ -96,6 +97,7 @@ def test_a_vote_depends_on_neither_the_scale_nor_the_other_learners():
     assert not torch.allclose(unscaled.votes["ckb"], unscaled.votes["mcc"], atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.full_training
 def test_hundreds_of_classes_get_learners_that_need_no_training():
     centres = torch.randn(300, 64)

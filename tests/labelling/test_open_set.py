@@ -50,6 +50,7 @@ def test_only_new_classes_are_strange(counts, seed):
     assert (is_novel == (yt >= 4)).float().mean() > 0.95
 
 
+@pytest.mark.slow
 def test_unknown_rows_from_fit_to_export():
     run = fit_command(*files(), "--config", "open_set", "--pictures", "true", steps=100)
     expected = [*np.repeat(NAMES[:3], 30), *["unknown"] * 60]
@@ -81,6 +82,7 @@ def test_a_source_class_named_unknown_keeps_its_name():
     assert set(predictions[90:]) == {"unknown (no source class)"}
 
 
+@pytest.mark.slow
 def test_a_group_is_reported_and_can_be_named(capsys):
     source, target = files()
     first = summary(fit_command(source, target, *RECIPE, steps=30))
@@ -102,6 +104,7 @@ def test_a_group_is_reported_and_can_be_named(capsys):
         assert "write 'new:" in refusal(capsys, *args)
 
 
+@pytest.mark.slow
 def test_unknown_rows_stay_out_of_the_alignment_with_own_loaders():
     sizes = []
 
@@ -126,6 +129,7 @@ def test_what_cannot_find_unknown_rows_is_refused(capsys):
         assert cause in refusal(capsys, *args)
 
 
+@pytest.mark.slow
 def test_the_rate_of_false_unknowns_is_the_users_and_the_score_ranks_the_rows():
     xs, ys = clusters([60] * 4, 0, spread=1.2)
     xt, yt = clusters([60] * 6, 1, 1, spread=1.2)

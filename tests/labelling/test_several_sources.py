@@ -11,6 +11,7 @@ from tests.helpers import PAPER, ckb, clusters, fit_args, fit_command, refusal, 
 NAMES = np.array(["ant", "bee", "cat", "dog"])
 
 
+@pytest.mark.slow
 def test_sources_may_lack_classes_and_a_shuffled_one_is_not_used(capsys):
     for name, counts, offset in (("a", [30, 30, 30, 0], -1), ("b", [0, 30, 30, 30], 2)):
         inputs, labels = clusters(counts, ord(name), offset)

@@ -154,6 +154,7 @@ def test_it_adapts_only_to_a_shift(moved, expected):
     assert model.score(target, labels) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.full_training
 def test_leaving_out_networks_that_could_have_no_say_changes_no_result():
     source, labels, _ = rare_outcome(1500, 0)

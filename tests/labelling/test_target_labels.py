@@ -74,6 +74,7 @@ def test_telling_rows_are_doubtful_and_unlike_each_other_and_the_known():
     assert sorted(groups[most_informative(inputs, sure, 5, 3)].tolist()) == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_the_whole_loop(capsys):
     files = save("s.csv", *SOURCE), save("t.csv", *TARGET)
     recipe = "--config", "method/recommended", "--data.batch_size", 64
@@ -119,6 +120,7 @@ class Watch(LossTerm):
         return 0 * target.scores.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("losses", [{}, {"watch": Watch()}], ids=["source only", "any term"])
 def test_every_method_trains_on_the_labels_and_on_no_others(losses):
     def run(hidden_labels):
@@ -134,6 +136,7 @@ def test_every_method_trains_on_the_labels_and_on_no_others(losses):
         assert labels[::8].tolist() == target_labels[::8].argmax(1).tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_labels_mend_a_regression():
     inputs = torch.randn(2, 300, 4)
     values = inputs.sum(2) + torch.tensor([[0], [3]])

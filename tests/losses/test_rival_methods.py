@@ -179,6 +179,7 @@ def test_the_gaussian_uniform_weights_and_their_loss():
     torch.testing.assert_close(losses.RobustLabelTerm()(source, target), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_each_trains_with_any_loaders_and_is_saved(name):
     data = PairedDataModule(dataset(120), dataset(90, 3.0), 16)
@@ -208,6 +209,7 @@ def test_a_spherical_head_is_exported():
     torch.testing.assert_close(program(rows), model.predict(rows).probabilities)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["can", "rsda"])
 def test_a_resume_keeps_the_pseudo_labels(name):
     files = [save(f"{n}.npz", *clusters([20] * 4, n, n, 2)) for n in range(2)]

@@ -50,6 +50,7 @@ def test_loading_refuses_what_it_cannot_honour():
         CKBClassifier.load_from_checkpoint(path)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_cannot_choose_an_import(vector_run, capsys, monkeypatch):
     Path("planted.py").write_text("class Term: pass")
     monkeypatch.syspath_prepend(".")

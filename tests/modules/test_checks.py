@@ -47,6 +47,7 @@ def test_synchronised_batch_norm_keeps_activations_and_both_statistics():
     assert "network.backbone.module.bn1.running_var_source" in model.state_dict()
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_do_what_was_asked_is_an_error(cluster_files, capsys):
     other = save("other.npz", *clusters([30] * 4, 9))
     resume = fit_command(*cluster_files, *PAPER) / "last.ckpt"

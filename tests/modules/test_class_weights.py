@@ -7,6 +7,7 @@ from ckb_lightning import InputError, PairedDataModule, from_config
 from tests.helpers import blobs, fitted, small_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["source_only", "recommended"])
 def test_class_weights_find_more_of_a_rare_class(method):
     labels = 1 * (np.arange(1200) % 12 == 0)

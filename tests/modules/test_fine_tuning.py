@@ -14,6 +14,7 @@ from tests.helpers import fitted, small_model
 TINY = {"backbone": "test_vit", "pretrained": False}
 
 
+@pytest.mark.slow
 def test_the_backbone_waits_for_the_head_and_its_teacher(images):
     moved, taught = [], []
 

@@ -156,6 +156,7 @@ def test_compute_loss_needs_no_trainer():
     assert list(model.compute_loss(BATCH, step=0, steps=100)[1]) == ["supervised"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [CKBClassifier, Tempered])
 def test_a_stock_command_line_fits_and_validates(cls, vectors):
     args = [f"--data.{name}={vectors / name}.npz" for name in ("source", "target")]
@@ -179,6 +180,7 @@ def test_the_tuner_works_with_another_datamodule():
     assert runner.optimizers[0].param_groups[-1]["lr"] == pytest.approx(1.5 * suggested_lr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_norm", ["mixed", "target"])
 def test_an_exponential_average_is_what_the_checkpoint_holds(batch_norm):
     average = EMAWeightAveraging(decay=0.7)

@@ -70,6 +70,7 @@ def test_adaptation_beats_source_only(method):
     assert scores[1] > scores[0] + 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
 @pytest.mark.full_training
 def test_target_labels_leave_the_weights_bit_identical(method):
@@ -108,6 +109,7 @@ def test_a_run_that_ends_before_adaptation_is_refused():
         fitted(small_model(warmup=50), paired(), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
 @pytest.mark.full_training
 def test_bf16_trains(method):
@@ -115,6 +117,7 @@ def test_bf16_trains(method):
     assert accuracy(model, paired()) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [{}, RECOMMENDED])
 @pytest.mark.full_training
 def test_a_gradient_scaler_skips_a_non_finite_batch(method):
@@ -143,6 +146,7 @@ def test_frozen_backbone_keeps_weights_and_statistics():
     torch.testing.assert_close(model.network.backbone.module.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_compiled_module_trains_alike():
     compiled = small_model(num_classes=3, in_features=6, warmup=0, optimizer="sgd")
     eager = small_model(num_classes=3, in_features=6, warmup=0, optimizer="sgd")
@@ -151,6 +155,7 @@ def test_compiled_module_trains_alike():
     assert_same_weights(compiled, eager, 1e-5)
 
 
+@pytest.mark.slow
 def test_regression_with_several_outputs_keeps_its_units():
     x = torch.randn(400, 4)
     y = torch.stack([1000 + 50 * x[:, 0], x[:, 1] - x[:, 2]], 1)

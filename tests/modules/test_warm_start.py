@@ -44,6 +44,7 @@ def begin(checkpoint, target, *extra, root):
     return ROOT.cwd() / root / "version_0"
 
 
+@pytest.mark.slow
 def test_without_the_source(start):
     stored = (start / "last.ckpt").read_bytes()
     target = start.parent / "t.npz"
@@ -67,6 +68,7 @@ def test_without_the_source(start):
     assert summary(run.parent / "version_1")["scores"]["test/accuracy"] > 0.85
 
 
+@pytest.mark.slow
 def test_it_combines_with_sources_unknown_classes_and_labels(start):
     other = save("other.npz", *clusters([30] * 4, 5, offset=1))
     target = save("new.npz", *clusters([30] * 6, 2, offset=0.5))
@@ -154,6 +156,7 @@ class Own(nn.Module):
         return self.last(self.body(inputs)).log_softmax(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loaders", [False, True])
 def test_an_own_classifier_keeps_its_head_and_its_class_order(loaders):
     classifier = Own()

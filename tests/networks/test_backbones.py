@@ -27,6 +27,7 @@ def tiny_dinov2():
     return "models/dino"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["test_vit", "mobilenetv3_small_050", "lenet", "huggingface"])
 def test_backbones_train_and_reload_without_their_origin(name, images, request):
     hub = name == "huggingface"

@@ -22,6 +22,7 @@ def waves(name, channels=2, gain=1.0, last=False):
     return signals
 
 
+@pytest.mark.slow
 def test_signals_from_fit_to_export(capsys):
     waves("s.npz")
     signals = waves("tt.npz", gain=2)
@@ -51,6 +52,7 @@ def test_a_custom_backbone_gets_signals_in_their_own_shape(channels):
     assert len(model.predict(signals).items) == 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["list", "pairs", "padded"])
 def test_signals_of_different_lengths_and_with_drop_outs(form):
     signals = waves("s.npz")

@@ -48,6 +48,7 @@ def local_encoder():
     return encoder
 
 
+@pytest.mark.slow
 def test_texts_from_fit_to_export(capsys, monkeypatch):
     encoder = local_encoder()
     reviews("s.csv", "film")
@@ -123,6 +124,7 @@ def test_the_default_encoder_knows_the_language_of_both_domains(pair):
     assert name == ENCODERS["texts"] if pair == "English English" else "multilingual" in name
 
 
+@pytest.mark.slow
 def test_other_columns_are_used_beside_the_texts():
     local_encoder()
     rng = np.random.default_rng(0)

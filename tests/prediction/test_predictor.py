@@ -76,6 +76,7 @@ def test_values_with_a_large_offset_keep_their_digits_in_every_output(capsys):
     assert scores["val/source_r2"] > 0.9
 
 
+@pytest.mark.slow
 def test_python_predicts_on_paths_and_tensors(image_run, images):
     model = CKBClassifier.load_from_checkpoint(image_run / "last.ckpt")
     paths = sorted((images / "target").rglob("*.png"))

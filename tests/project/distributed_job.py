@@ -1,6 +1,5 @@
 """Run by ``test_distributed`` as one process and as two. It saves what each rank saw."""
 
-
 import torch
 from lightning import Callback
 from torch import nn

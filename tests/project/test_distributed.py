@@ -37,6 +37,7 @@ def run_as_rank(rank, port):
     distributed_job.main(2)
 
 
+@pytest.mark.slow
 @pytest.mark.full_training  # A child that cannot be forked would train in full in any case.
 def test_two_processes_match_one():
     distributed_job.main(1)
@@ -61,6 +62,7 @@ def test_two_processes_match_one():
     assert column("predictions2.csv") == column("predictions1.csv")
 
 
+@pytest.mark.slow
 def test_the_command_line_on_two_devices(images):
     extra = "--config", "method/recommended", "--trainer.devices", 2, "--pictures", "true"
     args = fit_args(images / "source", images / "target", *extra)

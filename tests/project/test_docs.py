@@ -33,6 +33,7 @@ def first_table(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page_parameter(page) for page in PAGES if examples(page) and page != FIRST],

@@ -81,6 +81,7 @@ def assert_same_model(first, second, first_rows, second_rows):
     torch.testing.assert_close(ours.embeddings, theirs.embeddings, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", [numbers, mixed, own_units, seconds, gaps])
 def test_every_door_gives_the_same_model(table):
     source, labels = table(150)
@@ -104,6 +105,7 @@ def test_a_regression_is_the_same_through_both_doors():
     np.testing.assert_allclose(from_files.predict(target).predictions[:, 0], expected, rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_target_labels_and_several_sources_are_the_same_through_both_doors():
     first, labels = numbers(90)
     second, more = numbers(60, 1)
@@ -125,6 +127,7 @@ def test_target_labels_and_several_sources_are_the_same_through_both_doors():
     assert_same_model(run.model, estimator.predictor_, target, target)
 
 
+@pytest.mark.slow
 def test_the_fit_and_the_estimator_give_the_same_diagnosis():
     source, labels = mixed(150)
     target, _ = mixed(101, 1.5)
@@ -216,6 +219,7 @@ def test_tensors_in_bfloat16_or_with_gradients_are_taken():
     assert model.score(features.clone().requires_grad_(), labels) > 0.95
 
 
+@pytest.mark.slow
 def test_codes_for_a_gap_are_remembered_by_every_door():
     source, labels = numbers(150)
     target, _ = numbers(101)

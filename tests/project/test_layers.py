@@ -61,6 +61,7 @@ def test_what_lies_below_self_training_imports_no_lightning():
     assert users == {"ckb_lightning.data.module", "ckb_lightning.core.run_length"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "absent"),
     [

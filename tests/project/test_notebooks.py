@@ -22,6 +22,7 @@ def rendered_figures():
     return pictures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["1_adapt", "2_distance", "3_your_project"])
 def test_notebook_runs_and_draws(name, monkeypatch):
     """The cells are plain Python, so they run here, without the start-up of a kernel."""

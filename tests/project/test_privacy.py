@@ -61,6 +61,7 @@ def bytes_below(folder):
     return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [(), PAPER])
 def test_checkpoints_and_exports_hold_no_cell_of_a_few_rows(method):
     checkpoint = fit(*method, "--pictures=false") / "last.ckpt"
@@ -71,6 +72,7 @@ def test_checkpoints_and_exports_hold_no_cell_of_a_few_rows(method):
         assert not [x for x in stored if "canary" in str(x).lower() or x in PLANTED]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log_report", [False, True])
 def test_rows_reach_wandb_only_with_their_own_switch(log_report):
     wandb.teardown()  # A service that an earlier test started would write into that test's folder.
@@ -92,6 +94,7 @@ def holds_a_row(path, *domains):
     return is_stored.all(1).any()
 
 
+@pytest.mark.slow
 @pytest.mark.full_training
 def test_no_checkpoint_holds_a_row(cluster_files):
     saver = ModelCheckpoint("all", "{step}", save_top_k=-1, every_n_train_steps=1)

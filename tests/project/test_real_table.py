@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pandas as pd
+import pytest
 import torch
 
 from ckb_lightning import CKBClassifier
@@ -36,6 +37,7 @@ def by_the_description(description, table):
     return np.stack(columns, 1).astype("float32")
 
 
+@pytest.mark.slow
 def test_a_real_table_from_fit_to_export(capsys):
     shop_table(400).to_csv("s.csv", index=False)
     target = shop_table(200, 1)
@@ -69,6 +71,7 @@ def test_a_real_table_from_fit_to_export(capsys):
         np.testing.assert_allclose(confidence, expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_real_table_resumes_and_takes_target_labels(capsys):
     for name, seed in (("s.csv", 0), ("t.csv", 1)):
         shop_table(80, seed).assign(note=[f"n{row}" for row in range(80)]).to_csv(name, index=False)

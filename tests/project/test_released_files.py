@@ -64,6 +64,7 @@ def assert_same_result(run, name):
     assert now >= then > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["recommended", "regression"])
 def test_an_interrupted_run_ends_as_the_release_did(name):
     assert_same_result(fit(name, "--ckpt_path", f"{name}/middle.ckpt"), name)
@@ -88,6 +89,7 @@ def test_a_finished_run_goes_on_from_its_weights_and_its_optimiser(name):
     assert 0 < moved.abs().max() < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["recommended", "regression", "lenet"])
 def test_a_saved_config_repeats_its_run(name, monkeypatch):
     """But for the scaling, which those releases learnt from the held-out rows too."""
@@ -122,6 +124,7 @@ def test_the_export_agrees_with_the_checkpoint():
     np.testing.assert_allclose(outputs[0][:, 0], np.array(column("predictions.csv"), float), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_benchmark_folder_keeps_its_runs_and_takes_more():
     before = rows("benchmark/runs.csv")
     ckb(
@@ -136,6 +139,7 @@ def test_a_benchmark_folder_keeps_its_runs_and_takes_more():
     assert [{key: row[key] for key in before[0]} for row in after if row["seed"] == "0"] == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [None, "middle.ckpt", "last.ckpt"])
 def test_a_run_with_several_sources_and_unknown_rows_opens(start):
     """From its config, from its middle, or only to predict."""
@@ -207,6 +211,7 @@ def test_checkpoints_of_the_users_own_classes_open():
     assert (models["subclass"].notes, models["subclass"].hparams.lr) == (Path("mine.txt"), 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["recommended", "rsda"])
 def test_a_table_with_categories_dates_and_gaps_opens_and_is_monitored(name):
     shutil.copytree(RELEASED / "0.3.0", "third")

@@ -145,6 +145,7 @@ def test_each_break_has_its_step_in_the_changelog(declared):
     assert declared.step in (ROOT / "CHANGELOG.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", list(map(page_parameter, PAGES)), ids=lambda page: f"{page.parts[-3]}-{page.name}"
 )

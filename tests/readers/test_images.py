@@ -104,6 +104,7 @@ def test_bad_sources_are_explained(folders, message, images):
         PairedDataModule("s", images / "target").setup("fit")
 
 
+@pytest.mark.slow
 def test_unreadable_images_stop_training_or_are_skipped(images, image_run):
     shutil.copytree(images / "target", "t")
     Image.effect_noise((64, 64), 50).save("t/red/cut.jpg")
@@ -127,6 +128,7 @@ def test_huge_image_is_refused_from_its_header(side):
     assert "120,000,000 pixels" in read("huge.png", OPTIONS).rows.problem(0)
 
 
+@pytest.mark.slow
 def test_lists_and_a_flat_target_train_the_same_model_as_folders(images, image_run):
     numbers = {"red": 1, "blue": 7, "green": 3}
     paths = sorted((images / "source").rglob("*.png"), reverse=True)

@@ -147,6 +147,7 @@ def test_every_band_is_read(layout):
     np.testing.assert_allclose(seen(data)[0], four_bands(np.roll(RAMP, 1) / 2) / 4095, atol=0.005)
 
 
+@pytest.mark.slow
 def test_a_fourth_band_reaches_the_predictions_and_the_export():
     sets = (folder(x, four_bands, save=LAYOUTS["planar"], count=24) for x in "st")
     data = PairedDataModule(*sets, 16, image_size=32)
@@ -177,6 +178,7 @@ def test_an_array_of_bytes_is_read_like_its_files(form, images):
     torch.testing.assert_close(model.predict(last).probabilities, expected, atol=0.01, rtol=0)
 
 
+@pytest.mark.slow
 def test_grey_bytes_are_images_and_floats_with_channels_last_are_explained():
     grey = np.uint8(255 * np.stack([RAMP, RAMP.T] * 4))
     labels = np.arange(8) % 2

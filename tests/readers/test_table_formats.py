@@ -30,6 +30,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_each_spelling_gives_the_same_rows(name):
     @given(st.integers(0, 999), st.integers(12, 60))

@@ -75,6 +75,7 @@ def animals(name, seed):
     return name
 
 
+@pytest.mark.slow
 def test_labelling_images_by_mouse_and_keyboard(page, tmp_path):
     folders = tmp_path / "source", tmp_path / "target"
     for seed, folder in enumerate(folders):
@@ -101,6 +102,7 @@ def test_labelling_images_by_mouse_and_keyboard(page, tmp_path):
     assert list(download(page).label) == [HOSTILE, '\'=a,"b"']
 
 
+@pytest.mark.slow
 def test_a_table_is_shown_and_labelled_as_it_is(page, capsys):
     run = fit_command(animals("s.csv", 0), animals("t.csv", 1), *QUICK)
     page.goto((run / "report.html").as_uri())
@@ -130,6 +132,7 @@ def test_a_table_is_shown_and_labelled_as_it_is(page, capsys):
     assert download(page).empty
 
 
+@pytest.mark.slow
 def test_a_digit_that_is_a_class_saves_and_moves_on(page):
     run = fit_command(*(save(f"{n}.npz", *clusters([20] * 3, n)) for n in range(2)), *QUICK)
     page.goto((run / "report.html").as_uri())
@@ -138,6 +141,7 @@ def test_a_digit_that_is_a_class_saves_and_moves_on(page):
     assert list(download(page).label) == ["2", "0"]
 
 
+@pytest.mark.slow
 def test_a_value_is_saved_as_typed_or_refused(page):
     files = [save(f"{n}.csv", torch.randn(60, 3), torch.randn(60)) for n in range(2)]
     page.goto((fit_command(*files, "--config", "regression", *QUICK) / "report.html").as_uri())
@@ -151,6 +155,7 @@ def test_a_value_is_saved_as_typed_or_refused(page):
     assert list(download(page).label) == ["2.5"]
 
 
+@pytest.mark.slow
 def test_both_pages_fit_a_phone(page):
     run = fit_command(animals("s.csv", 0), animals("t.csv", 1), *QUICK)
     pd.read_csv("s.csv").assign(site=[HOSTILE, "b", "c"] * 30).to_csv("new.csv", index=False)

@@ -15,6 +15,7 @@ from ckb_lightning.runs.results import markdown_table
 from tests.helpers import blobs, ckb, refusal, rows
 
 
+@pytest.mark.slow
 def test_benchmark_survives_a_failure_and_resumes(vectors, capsys):
     shutil.copy(vectors / "source.npz", "a.npz")
     shutil.copy(vectors / "target.npz", "b.npz")
@@ -30,6 +31,7 @@ def test_benchmark_survives_a_failure_and_resumes(vectors, capsys):
     assert "other settings (model.lr)" in refusal(capsys, *args, "--model.lr", 0.1)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_continues_and_wandb_groups_runs(vectors, monkeypatch):
     groups, finish = [], wandb.Run.finish
 

@@ -11,6 +11,7 @@ from ckb_lightning.cli.training_commands import run_command
 from tests.helpers import assert_same_weights, ckb, dataset, fit_command, rows, summary
 
 
+@pytest.mark.slow
 def test_saved_config_repeats_a_run_and_keeps_the_checkpoint_flag(vector_run):
     config = "--config", vector_run / "config.yaml"
     for _ in range(2):
@@ -22,6 +23,7 @@ def test_saved_config_repeats_a_run_and_keeps_the_checkpoint_flag(vector_run):
     assert rows("predictions.csv") == rows("predictions_1.csv") == expected
 
 
+@pytest.mark.slow
 def test_a_config_from_python_gives_the_command_lines_model(vector_files):
     data = "--data.source", vector_files[0], "--data.target", vector_files[1]
     short = "--trainer.max_steps", 12, "--pictures=false"

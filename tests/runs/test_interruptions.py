@@ -13,6 +13,7 @@ from tests.helpers import PAPER, assert_same_weights, blobs, ckb, fit_args, fit_
 from tests.processes import ckb_in_child_process, wait_for_file
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_says_how_to_go_on(blob_files):
     extra = *PAPER, "--data.steps_per_epoch", 1000, "--trainer.log_every_n_steps", 1
     with ckb_in_child_process(*fit_args(*blob_files, *extra, steps=200)) as child:
@@ -48,6 +49,7 @@ def test_a_full_disk_is_a_plain_error_on_any_stream(method):
     assert not list(Path().rglob("*.part"))
 
 
+@pytest.mark.slow
 def test_a_requeued_job_goes_on(blob_files, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "77")
     uninterrupted = fit_command(*blob_files, *PAPER, root="whole", steps=9)

@@ -53,6 +53,7 @@ def codes(report):
     return [issue["code"] for issue in report["issues"]]
 
 
+@pytest.mark.slow
 def test_later_rows_from_the_same_place_have_not_drifted(run, model):
     assert summary(run)["shift"] == {"kind": "none", "columns": {}}
     assert not codes(summary(run))
@@ -184,6 +185,7 @@ def test_a_checkpoint_with_no_reference_uses_the_fits_files(run, capsys):
     assert "holds no summary" in refusal(capsys, *args)
 
 
+@pytest.mark.slow
 def test_images_that_are_unlike_the_source_are_shown(tmp_path):
     for name, seed in (("s", 0), ("t", 1), ("same", 2), ("new", 3)):
         write_images(tmp_path / name, 15, seed)
@@ -213,6 +215,7 @@ def test_a_regression_is_monitored():
     assert codes(wrong) == ["estimate_missed"]
 
 
+@pytest.mark.slow
 def test_a_refitted_model_is_compared_with_the_old_one(run, model, capsys):
     source, new = (table(600, n).assign(grams=lambda x: x.grams + 400) for n in (10, 11))
     source.to_csv("s.csv", index=False)

@@ -8,6 +8,7 @@ from ckb_lightning.core.errors import InputWarning
 from tests.helpers import fit_command, summary, trainer
 
 
+@pytest.mark.slow
 @pytest.mark.full_training
 def test_a_default_fit_is_validated_by_cross_validation_and_never_on_rows_it_learnt():
     random = np.random.default_rng(0)

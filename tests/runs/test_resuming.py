@@ -37,6 +37,7 @@ AUGMENTED = "--config=method/recommended", "--data.steps_per_epoch=4", "--model.
 PLAIN_ON_CPU = "--pictures", "false", "--trainer.accelerator", "cpu"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_resume_from_any_step_is_exact(images, monkeypatch, accumulate):
     save = LastCheckpoint._save
@@ -60,6 +61,7 @@ def keep_no_images_in_memory():
     preparation._KEPT_BYTES = 0
 
 
+@pytest.mark.slow
 @pytest.mark.full_training
 def test_a_killed_run_with_workers_resumes_exactly(images):
     extra = *AUGMENTED, "--save_every_n_steps", 1
@@ -83,6 +85,7 @@ def test_resuming_shows_progress_and_keeps_its_seed(vector_run, capsys):
     assert "45/45" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_resume_notices_another_image_of_the_same_size(images, capsys):
     shutil.copytree(images / "target", "t")
     Image.new("RGB", (8, 8), "red").save("t/red/plain.bmp")
@@ -91,6 +94,7 @@ def test_a_resume_notices_another_image_of_the_same_size(images, capsys):
     assert "has changed" in refusal(capsys, "fit", "--ckpt_path", run / "last.ckpt")
 
 
+@pytest.mark.slow
 def test_a_resume_refuses_changed_data_and_allows_moved_data(blob_files, capsys):
     resume = "fit", "--ckpt_path", fit_command(*blob_files) / "last.ckpt", "--pictures", "false"
     shutil.move("t.npz", "moved.npz")
@@ -100,6 +104,7 @@ def test_a_resume_refuses_changed_data_and_allows_moved_data(blob_files, capsys)
     assert "not the one" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_in_epochs_ends_the_same_after_a_resume_or_with_reloaded_loaders(cluster_files):
     def run(*callbacks, path=None, **settings):
         model = small_model()
@@ -113,6 +118,7 @@ def test_a_run_in_epochs_ends_the_same_after_a_resume_or_with_reloaded_loaders(c
     assert_same_weights(uninterrupted, run(reload_dataloaders_every_n_epochs=1))
 
 
+@pytest.mark.slow
 def test_a_finished_run_resumes_to_the_same_summary_from_any_url(
     cluster_files, tmp_path, monkeypatch
 ):

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
@@ -20,6 +21,7 @@ def test_every_rank_has_the_first_ones_drawn_seed(cluster_files, monkeypatch):
     assert seeds[0] == seeds[1] == int(os.environ["PL_GLOBAL_SEED"]) != 0
 
 
+@pytest.mark.slow
 def test_a_fit_takes_a_precision_plugin_and_leaves_the_seed_and_the_backbone_alone():
     backbone = nn.Sequential(nn.Linear(24, 8), nn.BatchNorm1d(8))
     before = {name: value.clone() for name, value in backbone.state_dict().items()}

@@ -44,6 +44,7 @@ def fit_shifted(tmp_path_factory):
     return fit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [config_parameter(name) for name in ADAPTING])
 def test_shipped_configs_adapt(name, fit_shifted):
     run = fit_shifted(name)

@@ -10,6 +10,8 @@ from ckb_lightning import PairedDataModule, Predictor, from_config
 from tests.helpers import PAPER, blobs, ckb, clusters, fit_args, fit_command, refusal, save, summary
 from tests.samples import SOURCE, TARGET
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def labelled_run():

@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import WandbLogger
 from tests.helpers import PAPER, ckb, fit_command, quiet_run, summary
 
 
+@pytest.mark.slow
 def test_two_wandb_runs_from_one_folder(images, monkeypatch):
     seen, finish = [], wandb.Run.finish
 
@@ -32,6 +33,7 @@ def test_two_wandb_runs_from_one_folder(images, monkeypatch):
     assert "report" not in logged
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_its_wandb_run_and_its_settings(blob_files, monkeypatch):
     seen = []
     stored = []
@@ -61,6 +63,7 @@ def test_a_resume_keeps_its_wandb_run_and_its_settings(blob_files, monkeypatch):
     assert (kept["save_every_n_steps"], kept["best"][0]["monitor"]) == (2, "val/score")
 
 
+@pytest.mark.slow
 def test_wandb_runs_can_be_compared(cluster_files, monkeypatch):
     seen, finish = [], wandb.Run.finish
 

@@ -26,6 +26,7 @@ from tests.helpers import (
 from tests.samples import SOURCE, TARGET
 
 
+@pytest.mark.slow
 def test_self_training_is_the_same_as_an_argument_and_as_a_trainers_callback():
     def fit(model, **settings):
         return fitted(model, PairedDataModule(dataset(96), dataset(81, 1.5), 16), 15, **settings)
@@ -44,6 +45,7 @@ def test_an_argument_that_self_trainings_estimator_would_ignore_is_refused(argum
         small_model(self_training=SelfTraining(AdaptiveClassifier(**arguments)))
 
 
+@pytest.mark.slow
 def test_whatever_is_saved_is_calibrated():
     saver = ModelCheckpoint(
         ".", "{step}", save_top_k=-1, every_n_train_steps=30, save_weights_only=True
@@ -103,6 +105,7 @@ def test_a_wrapper_self_trains_with_our_callbacks_and_is_told_if_it_lacks_them(f
     assert model.predict(TARGET[0]).predictions == list(map(str, TARGET[1].tolist()))
 
 
+@pytest.mark.slow
 def test_each_source_has_its_turn_and_a_resume_is_exact():
     sources = [clusters([count] * 3, count, count / 20) for count in (10, 40)]
 

@@ -73,11 +73,13 @@ def test_the_adapted_weights_load_into_the_users_own_class():
     assert adapt.estimate.high > 0.95
 
 
+@pytest.mark.slow
 def test_other_inputs_are_embedded_by_the_module_itself():
     target = clusters([48] * 4, 1, offset=1.5)[0].view(-1, 4, 6)
     assert accuracy_of(adapted((SOURCE[0].view(-1, 4, 6), SOURCE[1]), target), target) > 0.95
 
 
+@pytest.mark.slow
 def test_a_single_logit_and_a_regression():
     architecture = 1, binary_cross_entropy_with_logits
     model = adapted((SOURCE[0], (SOURCE[1] > 1).float()), TARGET[0], architecture=architecture)
@@ -90,6 +92,7 @@ def test_a_single_logit_and_a_regression():
         adapted((SOURCE[0], values), TARGET[0], architecture=(1, mse_loss))
 
 
+@pytest.mark.slow
 def test_rows_that_the_sampler_holds_out_stay_unseen():
     kept = torch.arange(256) % 2 == 0
     corrupted = torch.where(kept, SOURCE[1], 3 - SOURCE[1])
@@ -124,6 +127,7 @@ def test_a_forgotten_line_is_an_error():
         trainer(3, callbacks=[SelfTraining(start=9)]).fit(Forgetful(), loaders)
 
 
+@pytest.mark.slow
 def test_a_modules_own_features_are_embedded_by_each_domains_statistics():
     """By the source's, a change of contrast would saturate them before the estimator saw them."""
     source = SOURCE[0].view(-1, 4, 6)

@@ -103,6 +103,7 @@ def test_rows_that_the_panel_never_saw_are_labelled_too(monkeypatch):
     assert accuracy(model, data) > 0.95
 
 
+@pytest.mark.slow
 def test_own_loaders_and_a_second_target():
     model = recipe(num_classes=10)
     for offset in (3, -3):
@@ -113,6 +114,7 @@ def test_own_loaders_and_a_second_target():
         assert (model.eval()(inputs).argmax(1) == labels).float().mean() > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [recipe, learning])
 def test_resume_around_the_votes_is_exact(make):
     def run(*callbacks, path=None):
@@ -136,6 +138,7 @@ def test_regression_keeps_a_mean_that_moved_with_the_inputs():
     assert (model.eval()(target)[:, 0] - target.sum(1)).abs().mean() < 0.8  # Centring costs 2.8.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["recommended", "ckb_mmd", "source_only"])
 @pytest.mark.parametrize(("suffix", "named"), [(".npz", "7"), (".csv", "x7")])
 def test_wild_values_are_named_and_spare_the_other_rows(method, suffix, named, capsys):
@@ -160,6 +163,7 @@ def test_the_features_scale_does_not_matter(scale):
     assert summary(run)["scores"]["test/accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_no_default_mixes_the_statistics_of_domains_that_lie_far_apart(capsys):
     source = clusters([100] * 4, 0)
     target = clusters([40] * 4, 1, offset=12)

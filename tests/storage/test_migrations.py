@@ -66,6 +66,7 @@ def test_a_users_own_term_may_be_called_neighbours(model_of):
     assert list(model.hparams.losses) == ["neighbours"]
 
 
+@pytest.mark.slow
 def test_a_stock_cli_opens_an_old_checkpoint_after_the_changelogs_step():
     folder = RELEASED / "0.3.0"
     torch.save(read_checkpoint(folder / "rsda/last.ckpt"), "new.ckpt")
