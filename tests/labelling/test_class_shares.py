@@ -75,7 +75,7 @@ def test_an_offset_along_the_classes_is_mended_if_the_target_is_spread_like_them
 def test_an_ambiguous_shift_is_named_and_ten_labels_settle_it():
     source, labels, target = moved_along_the_classes(1, 5)
     target /= 2  # A sensor with less contrast, so that it is spread like one class.
-    model = AdaptiveClassifier(steps=50, random_state=0).fit(source, labels, X_target=target)
+    model = AdaptiveClassifier(steps=100, random_state=0).fit(source, labels, X_target=target)
     assert [issue.code for issue in model.diagnosis_.issues] == ["ambiguous_shift"]
     assert model.diagnosis_.estimate.low < model.score(target, labels) < 0.6
     model.fit(source, labels, X_target=target, y_target=dict(enumerate(labels[:10])))

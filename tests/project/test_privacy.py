@@ -75,7 +75,7 @@ def test_checkpoints_and_exports_hold_no_cell_of_a_few_rows(method):
 @pytest.mark.slow
 @pytest.mark.parametrize("log_report", [False, True])
 def test_rows_reach_wandb_only_with_their_own_switch(log_report):
-    wandb.teardown()  # A service that an earlier test started would write into that test's folder.
+    wandb.teardown()  # With the service of an earlier test, the run's log may not be written.
     run = fit("--config", "wandb", "--log_report", log_report)
     flags = "--data.target", "target.csv", "--by", "patient", "--log_report", log_report
     ckb("monitor", "--ckpt_path", run / "last.ckpt", "--config", "wandb", *flags)

@@ -73,8 +73,10 @@ CASES = {
 def test_against_source_only(case):
     source, target, gain = CASES[case]
     data = module(source, target)
-    adapted = fitted(recipe(), data, 100)
-    source_only = fitted(small_model(losses={}), data, 100)
+    classes_overlap = case in ("no shift", "shifted shares")
+    steps = 200 if classes_overlap else 100
+    adapted = fitted(recipe(), data, steps)
+    source_only = fitted(small_model(losses={}), data, steps)
     assert accuracy(adapted, data) >= accuracy(source_only, data) + gain
 
 
