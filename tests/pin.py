@@ -55,8 +55,10 @@ def pin_formats(folder):
         later = "--data.target", "later.csv"
         ckb("monitor", "--ckpt_path", run / "last.ckpt", *later, "--output", run)
         (folder / name).mkdir()
-        kept = "last.ckpt checkpoints/middle.ckpt predictions.csv model.onnx model.json"
-        for file in kept.split():
+        kept = ["last.ckpt", "predictions.csv", "model.onnx", "model.json"]
+        if name != "recommended":  # On a table, that method adapts in one pass, with no middle.
+            kept.append("checkpoints/middle.ckpt")
+        for file in kept:
             shutil.copy(run / file, folder / name)
         for path in (folder / name).glob("*.ckpt"):
             torch.save(apply_to_collection(torch.load(path), str, relative), path)
