@@ -40,7 +40,7 @@ def test_a_target_of_one_class_is_not_cut_into_pieces(seed):
     source = torch.cat([source, 0.02 * torch.randn(320, 2)], 1)
     target = torch.cat([target, 0.02 * torch.randn(120, 2) + 2], 1)
     labelling = label(source, labels, target, QUICK, seed)
-    assert (labelling.labels.argmax(1) == 0).sum() >= (labelling.unadapted == 0).sum() > 70
+    assert (labelling.labels.argmax(1) == 0).sum() >= (labelling.unadapted_classes == 0).sum() > 70
     assert (labelling.votes["columns"].argmax(1) == 0).float().mean() < 0.5
 
 

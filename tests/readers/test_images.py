@@ -125,7 +125,7 @@ def test_huge_image_is_refused_from_its_header(side):
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     Path("huge.png").write_bytes(data)
-    assert "120,000,000 pixels" in read("huge.png", OPTIONS).rows.problem(0)
+    assert "120,000,000 pixels" in read("huge.png", OPTIONS).rows.describe_unreadable(0)
 
 
 @pytest.mark.slow
