@@ -144,7 +144,9 @@ def pair_predictions(predictor: Predictor, other: Predictor, data: DomainPair) -
     other_predictions = other_predictions[other_positions]
 
     if predictor.is_classifier:
-        other_predictions = _class_translation(predictor, other)[other_predictions]
+        translated = _class_translation(predictor, other)[other_predictions]
+        has_prediction = other_predictions >= 0  # A row that a model fails on has -1.
+        other_predictions = np.where(has_prediction, translated, other_predictions)
         is_different = predictions != other_predictions
     else:
         tolerance = _VALUE_TOLERANCE * np.array(predictor.schema.label_std or 1)

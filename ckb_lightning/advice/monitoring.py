@@ -25,6 +25,7 @@ from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.labelling import Diagnosis
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.text_files import normalise_text
 
 #: Data that would split into more batches than this is refused.
 _MAX_BATCHES = 1000
@@ -150,9 +151,11 @@ class _RunningBatch(Generic[RowCopy]):
         # Within a batch, the column that defines it has nearly one value, which is no drift. The
         # table's own columns are those of the reference that have the role "input".
         skipped_columns = []
-        for index, column in enumerate(self.summary.reference.columns):
-            if column.role == "input" and column.name.casefold() == str(by).casefold():
-                skipped_columns.append(index)
+        if by is not None:
+            skipped_name = normalise_text(by).casefold()
+            for index, column in enumerate(self.summary.reference.columns):
+                if column.role == "input" and column.name.casefold() == skipped_name:
+                    skipped_columns.append(index)
 
         diagnosis = self.summary.diagnose(skipped_columns)
         outcomes = self.summary.outcomes

@@ -125,7 +125,7 @@ def _is_source(entry: object) -> bool:
         return False
 
     is_sparse = hasattr(inputs, "toarray")
-    if is_sparse or np.ndim(inputs) > 1:
+    if is_sparse or getattr(inputs, "ndim", 1) > 1:
         return True
     # Flat inputs are one sample's vector if they hold numbers, and rows if they hold anything more.
     first_input = next(iter(inputs))
@@ -319,8 +319,7 @@ def _are_all(parts: Sequence[Rows], rows_class: type[RowsType]) -> TypeGuard[Seq
 class _ChainedRows(Rows):
     """Several sources' inputs end to end, which stay where they are, as in a ``ConcatDataset``.
 
-    Of the methods of ``Rows``, only ``take`` is passed on to the parts. The rest keep their empty
-    defaults, and a ``pixel_range`` that is set here does not reach the parts.
+    It overrides the methods of ``Rows`` that images need, and passes each on to the parts.
     """
 
     def __init__(self, parts: Sequence[Rows]) -> None:
@@ -335,6 +334,9 @@ class _ChainedRows(Rows):
         return int(self.starts[-1])
 
     def take(self, indices: np.ndarray) -> Tensor:
+        for rows in self.parts:
+            rows.pixel_range = self.pixel_range
+
         part_of_row = np.searchsorted(self.starts, indices, "right") - 1
         batches = []
         for part in np.unique(part_of_row):
@@ -344,3 +346,6 @@ class _ChainedRows(Rows):
         # The batches have the rows sorted by part. The inverse of that order puts them back.
         order_by_part = part_of_row.argsort(kind="stable")
         return torch.cat(batches)[order_by_part.argsort()]
+
+    def intensity_ranges(self) -> np.ndarray:
+        return np.concatenate([rows.intensity_ranges() for rows in self.parts])

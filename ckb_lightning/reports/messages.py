@@ -158,8 +158,8 @@ def _describe_rare_class(
     if rare_class is None or "auroc" not in scores:
         return []
 
-    # A recall of 0, or no precision, is taken to mean that no row was predicted as the class.
-    if scores["recall"] and "precision" in scores:
+    is_ever_predicted = scores["recall"] > 0 or scores.get("false_alarm_rate", 0) > 0
+    if is_ever_predicted and "precision" in scores:
         rates = f", a recall of {scores['recall']:.0%} and a precision of {scores['precision']:.0%}"
     else:
         rates = " and no row predicted as it"
@@ -240,13 +240,12 @@ def _describe_estimated_gain(estimate: Estimate) -> str:
 # How two models differ
 
 
-def describe_comparison(comparison: ModelComparison) -> list[str]:
+def describe_comparison(comparison: ModelComparison, other: str = "other") -> list[str]:
     """Say how many predictions differ from another model's, and which model is better.
-
-    ``verdict.make_verdict`` replaces the words "the other" in these lines by "the earlier".
 
     Args:
         comparison: The result of comparing the two models in ``advice.model_comparison``.
+        other: The adjective for the second model, as in "the earlier model".
 
     Returns:
         A line with the count. If any prediction differs, a second line says what labels show, or
@@ -254,10 +253,12 @@ def describe_comparison(comparison: ModelComparison) -> list[str]:
     """
     changed_rows = comparison["changed"]
     total_rows = comparison["rows"]
-    lines = [f"{changed_rows:,} of {total_rows:,} predictions differ from the other model's."]
+    lines = [f"{changed_rows:,} of {total_rows:,} predictions differ from the {other} model's."]
 
     if "difference" in comparison:
-        lines.append(f"{_describe_score_difference(comparison)} {_name_better_model(comparison)}")
+        lines.append(
+            f"{_describe_score_difference(comparison)} {_name_better_model(comparison, other)}"
+        )
     elif changed_rows:
         lines.append(
             "To learn which is better, label the rows of 'ckb suggest --against', and pass them "
@@ -285,7 +286,7 @@ def _describe_score_difference(comparison: ModelComparison) -> str:
     )
 
 
-def _name_better_model(comparison: ModelComparison) -> str:
+def _name_better_model(comparison: ModelComparison, other: str) -> str:
     """Name the better model, if the whole interval of the difference lies on one side of 0."""
     is_score_higher = comparison["low"] > 0
     is_score_lower = comparison["high"] < 0
@@ -295,7 +296,7 @@ def _name_better_model(comparison: ModelComparison) -> str:
     is_better = is_score_higher if comparison["score"] == "accuracy" else is_score_lower
     if is_better:
         return "This model is better."
-    return "The other is better."
+    return f"The {other} is better."
 
 
 # What else the user should know of a model

@@ -44,10 +44,8 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
     lines += describe_drift(review.diagnosis, "the source", predictor.schema.task)
 
     if review.comparison is not None:
-        # The lines are worded for any two models, and the first speaks of "the other model's"
-        # predictions. Here that model is the one that the fit started from.
-        for line in messages.describe_comparison(review.comparison):
-            lines.append(line.replace("the other", "the earlier"))
+        # The second model is the one that the fit started from.
+        lines += messages.describe_comparison(review.comparison, other="earlier")
     if review.data.source_weights:
         lines.append(messages.describe_source_weights(review.data.source_weights))
 

@@ -134,8 +134,10 @@ def _checkpoint_flag(args: Sequence[str]) -> str | None:
 def _read_initial_checkpoint(given: Mapping[str, Any]) -> Checkpoint | None:
     """Return the checkpoint that ``init_from`` names, if the user gave one."""
     path = given.get("init_from")
+    if path is None:
+        return None
     if not path:
-        return path  # It is None, or an empty text that is refused when the model is built.
+        raise InputError("init_from is empty. Give a checkpoint's path, or leave it out.")
     return read_checkpoint(path)
 
 

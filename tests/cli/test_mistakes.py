@@ -51,3 +51,8 @@ def test_mistakes_get_a_short_message(capsys, args, message):
 )
 def test_flags_that_conflict_with_a_checkpoint_are_refused(image_run, capsys, flags, message):
     assert message in refusal(capsys, "validate", "--ckpt_path", image_run / "last.ckpt", *flags)
+
+
+def test_an_empty_init_from_is_named(capsys, vector_files):
+    _, target = vector_files
+    assert "init_from is empty" in refusal(capsys, "fit", "--init_from=", "--data.target", target)

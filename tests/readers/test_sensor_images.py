@@ -9,6 +9,7 @@ import pytest
 import tifffile
 import torch
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 from ckb_lightning import CKBClassifier, InputError, PairedDataModule
 from ckb_lightning.export import export
@@ -188,3 +189,14 @@ def test_grey_bytes_are_images_and_floats_with_channels_last_are_explained():
     floats = np.zeros((8, 32, 32, 3), "float32")
     with pytest.raises(InputError, match="as uint8"):
         fitted(small_model(backbone="test_vit"), PairedDataModule((floats, labels), floats, 8))
+
+
+def test_several_datasets_share_the_pixel_range_as_folders_do():
+    def dataset(name):
+        return ImageFolder(folder(name, bits(12)), loader=Image.open)
+
+    target = folder("t", bits(12))
+    from_datasets = PairedDataModule([dataset("a"), dataset("b")], target, image_size=16)
+    from_folders = PairedDataModule(["a", "b"], target, image_size=16)
+    assert seen(from_folders, "source").max() == 1
+    np.testing.assert_array_equal(seen(from_datasets, "source"), seen(from_folders, "source"))

@@ -48,3 +48,9 @@ def test_every_kind_of_input_can_be_listed(tmp_path, images):
     assert PairedDataModule(both).schema.outputs == ["blue", "green", "red"]
     with pytest.raises(InputError, match="Prepare every source"):
         PairedDataModule([(x, y), (x[:, :5], y)]).setup()
+
+
+def test_sources_may_hold_signals_of_different_lengths():
+    signals = [np.ones((2, length)) for length in range(20, 28)]
+    source = (signals, np.arange(8) % 2)
+    assert len(as_sources([source, source])) == 2

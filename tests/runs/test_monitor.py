@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from scipy.stats import binomtest
 
-from ckb_lightning import CKBClassifier, from_config, monitor
+from ckb_lightning import AdaptiveClassifier, CKBClassifier, from_config, monitor
 from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.readers import sheets, text_files
 from tests.helpers import ckb, fit_command, refusal, rows, summary, write_images
@@ -244,3 +244,14 @@ def test_a_refitted_model_is_compared_with_the_old_one(run, model, capsys):
     pd.read_csv("ask.csv").assign(label=new.label[asked].to_numpy()).to_csv("ask.csv", index=False)
     ckb("test", *both, "--data.target_labels", "ask.csv")
     assert "This model is better" in capsys.readouterr().out
+
+
+def test_a_column_called_none_is_watched_like_any_other():
+    source, target, later = (table(400, 0).rename(columns={"idle": "None"}) for _ in range(3))
+    inputs = ["None", "grams"]
+    estimator = AdaptiveClassifier(random_state=0)
+    estimator.fit(source[inputs], source.label, X_target=target[inputs])
+
+    later["None"] += 100
+    (batch,) = monitor(estimator, later[inputs])["batches"]
+    assert "None" in batch["columns"]
