@@ -14,7 +14,7 @@ from torch import Tensor
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling.folds import Candidate, Fold
 from ckb_lightning.labelling.problem import MAX_AXES
-from ckb_lightning.labelling.stack_members import LinearModel, member_predictions, scale_inputs
+from ckb_lightning.labelling.stack_members import LinearModel, member_predictions, scale_and_clip
 from ckb_lightning.labelling.subspaces import principal_axes
 
 #: The inverse penalties that are tried, from the strongest penalty on.
@@ -99,7 +99,7 @@ class _LinearFitter:
     def regularisation_path(self, indices: np.ndarray) -> Iterator[LinearModel]:
         """Yield a model of those rows for each penalty. Each is fitted when it is asked for."""
         indices = indices[self.is_usable[indices]]
-        inputs = scale_inputs(self.rows[indices], self.centre, self.spread)
+        inputs = scale_and_clip(self.rows[indices], self.centre, self.spread)
         if self.axes is not None:
             inputs = inputs @ self.axes
         inputs = inputs.double()

@@ -130,11 +130,11 @@ class LinearModel:
 
     def __call__(self, rows: Tensor) -> Tensor:
         """Return logits or values, (rows, outputs)."""
-        scaled = scale_inputs(rows, self.centre.to(rows), self.spread)
+        scaled = scale_and_clip(rows, self.centre.to(rows), self.spread)
         return scaled @ self.weight.to(rows) + self.bias.to(rows)
 
 
-def scale_inputs(rows: Tensor, centre: Tensor, spread: float) -> Tensor:
+def scale_and_clip(rows: Tensor, centre: Tensor, spread: float) -> Tensor:
     """Return the rows as a ``LinearModel`` sees them: centred, scaled and cut off."""
     return ((rows - centre) / spread).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
 

@@ -290,7 +290,7 @@ class AdaptationModule(InferenceModule):
                 class and these settings.
         """
         checkpoint = read_checkpoint(checkpoint_path)
-        checkpoint = restoration.ensure_module_settings(checkpoint, hparams_file)
+        checkpoint = restoration.add_missing_module_settings(checkpoint, hparams_file)
         model = restoration.restore_module(cls, checkpoint, settings, strict)
         if isinstance(map_location, str | torch.device):
             return model.to(map_location)
@@ -304,7 +304,7 @@ class AdaptationModule(InferenceModule):
             checkpoint: The contents of a checkpoint file.
             changes: Constructor arguments that replace the saved ones.
         """
-        checkpoint = restoration.ensure_module_settings(checkpoint)
+        checkpoint = restoration.add_missing_module_settings(checkpoint)
         return restoration.restore_module(cls, checkpoint, changes)
 
     @classmethod

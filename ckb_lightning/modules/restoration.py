@@ -41,7 +41,7 @@ def restore_module(
 
     Args:
         cls: The module's class.
-        checkpoint: A checkpoint that has been through ``ensure_module_settings``.
+        checkpoint: A checkpoint that has been through ``add_missing_module_settings``.
         changes: Constructor arguments that replace the saved ones.
         strict: Whether the weights must match exactly. With None, the module decides.
 
@@ -75,7 +75,7 @@ def restore_module(
     return model.eval()
 
 
-def ensure_module_settings(
+def add_missing_module_settings(
     checkpoint: Checkpoint, hparams_file: StrPath | None = None
 ) -> Checkpoint:
     """Give a checkpoint a module's settings if it lacks them, as one from ``Predictor.save`` does.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.modules.descriptions import describe, rebuild
-from ckb_lightning.modules.restoration import ModuleT, ensure_module_settings, restore_module
+from ckb_lightning.modules.restoration import ModuleT, add_missing_module_settings, restore_module
 from ckb_lightning.networks.heads import Headless, copy_module, find_head, grow_head
 from ckb_lightning.networks.layer_descriptions import describe_layers
 from ckb_lightning.prediction.checkpoints import Checkpoint
@@ -48,7 +48,7 @@ def from_checkpoint(cls: type[ModuleT], checkpoint: Checkpoint, changes: dict[st
     Raises:
         InputError: If a change would alter the shape of the network.
     """
-    checkpoint = ensure_module_settings(checkpoint)
+    checkpoint = add_missing_module_settings(checkpoint)
     saved = checkpoint["ckb"]
     changes = _with_method(changes)
     _check_architecture_is_kept(saved["settings"], changes)

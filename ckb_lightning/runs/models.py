@@ -17,7 +17,7 @@ from torch import nn
 from ckb_lightning.core.tasks import CLASSIFICATION, TaskName
 from ckb_lightning.modules import MODULES, AdaptationModule, warm_start
 from ckb_lightning.modules.descriptions import describe, rebuild
-from ckb_lightning.modules.restoration import ensure_module_settings
+from ckb_lightning.modules.restoration import add_missing_module_settings
 from ckb_lightning.networks.embedding import resolve_precision
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.prediction.predictor import Predictor
@@ -44,7 +44,7 @@ def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> Adapt
         return warm_start.from_checkpoint(model_class, resolved.initial_checkpoint, given)
 
     if resolved.checkpoint is not None:
-        return _restore_model(ensure_module_settings(resolved.checkpoint), given)
+        return _restore_model(add_missing_module_settings(resolved.checkpoint), given)
 
     if arguments["freeze_backbone"]:
         # "auto" depends on the processor, and config.yaml should repeat the run anywhere.
