@@ -4,8 +4,8 @@
 DEFAULT_EPSILON = 1e-2
 #: Images are resized to a square of this side, which ImageNet backbones are trained on.
 DEFAULT_IMAGE_SIZE = 224
-#: If a model may call rows "unknown", about this fraction of the rows that do belong to one of the
-#: source's classes may be called so.
+#: A model may have an output "unknown", for rows that fit no class. About this fraction of the rows
+#: that do belong to a class of the source may get it by mistake.
 DEFAULT_FALSE_UNKNOWN_RATE = 0.1
 #: How many rows are suggested for labelling.
 DEFAULT_SUGGESTED_ROWS = 30

@@ -13,7 +13,10 @@ _CELLS_PER_CHUNK = 2**22
 
 
 def row_keys(rows: np.ndarray) -> np.ndarray:
-    """Return a number for each row, which only its copies share. It is a random weighted sum."""
+    """Return a random weighted sum of each row, which in practice only its copies share.
+
+    The exception is that all rows with a NaN get the key NaN, and so count as equal.
+    """
     flat_rows = rows.reshape(len(rows), -1)
     weights = np.random.default_rng(0).random(flat_rows.shape[1])
     chunks = np.array_split(flat_rows, flat_rows.size // _CELLS_PER_CHUNK + 1)

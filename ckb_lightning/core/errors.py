@@ -24,7 +24,7 @@ class Stopped(SystemExit):
 
     Attributes:
         cause: The signal.
-        checkpoint: The file from which the fit can go on, if it has been written.
+        checkpoint: The file from which the fit can go on. It may not exist yet.
     """
 
     def __init__(self, cause: signal.Signals, checkpoint: Path) -> None:
@@ -76,7 +76,7 @@ def import_optional(module: str, extra: str, purpose: str) -> ModuleType:
     Args:
         module: The module's full name.
         extra: The extra of this package that installs it.
-        purpose: What it is needed for, as the subject of a sentence.
+        purpose: What needs it, as the first words of the message "... needs <package>".
 
     Raises:
         InputError: If it is not installed. The message gives the command that installs it.

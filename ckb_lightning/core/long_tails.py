@@ -31,7 +31,8 @@ def _log_scale(column: np.ndarray) -> float:
     if not is_amount:
         return 0.0
 
-    # The scale is stored in checkpoints, so it must not be any single row's value.
+    # The scale is stored in checkpoints, so it must not be any single row's value. Where few rows
+    # share a quantile, ``shared_quantiles`` gives a number close to it instead.
     small, lower_quartile, median, upper_quartile, large = shared_quantiles(positive, _QUANTILES)
     interquartile_range = upper_quartile - lower_quartile
     if interquartile_range > 0 and large - median > _LONG_TAIL * interquartile_range:
@@ -40,7 +41,7 @@ def _log_scale(column: np.ndarray) -> float:
 
 
 def signed_log1p(rows: np.ndarray, log_scales: np.ndarray) -> np.ndarray:
-    """Return the rows with the logarithm taken in each column that has a log scale."""
+    """Return the rows with the logarithm taken in each column whose log scale is not 0."""
     columns = np.flatnonzero(log_scales)
     if not len(columns):
         return rows

@@ -10,7 +10,7 @@ _MAX_QUOTED_CHARACTERS = 200
 
 
 def short_list(names: Iterable[object], limit: int = 5) -> str:
-    """Return the first few names, and a count of the rest.
+    """Return one string with the first few names, and a count of the rest.
 
     Example:
         >>> short_list(["ant", "bee", "cat", "dog"], limit=2)

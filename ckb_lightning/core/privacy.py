@@ -38,9 +38,10 @@ def shared_median(values: np.ndarray) -> float:
 
 
 def lone_value_columns(rows: np.ndarray) -> np.ndarray:
-    """Return whether each column of ``rows`` has one value in all but a handful of them.
+    """Return whether each column has one value in all but a handful of the ``rows``.
 
-    The mean and the deviation of such a column would tell what those few rows hold.
+    The mean and the deviation of such a column would tell what those few rows hold, so callers do
+    not store them. A constant column does not count.
     """
     exceptions = (rows != np.median(rows, axis=0)).sum(axis=0)
     # In a tiny table, the exceptions must also be fewer than half of the rows.
@@ -61,8 +62,8 @@ def _shared_value_near(sorted_values: np.ndarray, rank: int) -> float:
         return float(shared[distances.argmin()])
 
     # An exact average could be solved for one of its terms, so take a point of a coarse grid.
-    # Its step is a power of 2, and at most half of the neighbours' range. That range is not 0, as
-    # equal neighbours would have been a shared value.
+    # The grid's step is a power of 2, and at most half of the neighbours' range. The range is not
+    # 0, as equal neighbours would have been a shared value.
     lowest = neighbours[0]
     highest = neighbours[-1]
     grid_step = 2 ** np.floor(np.log2((highest - lowest) / 2))

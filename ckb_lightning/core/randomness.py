@@ -20,7 +20,7 @@ def derive_seed(*numbers: int) -> int:
 
 @contextmanager
 def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's generator for the CPU within the block, and that of any CUDA ``device``."""
+    """Within the block, seed torch's CPU generator, and that of ``device`` if it is a CUDA GPU."""
     generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])

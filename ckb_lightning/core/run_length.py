@@ -22,8 +22,8 @@ def step_of(time: float, run_steps: int, multiple: int = 1) -> int:
     Args:
         time: A fraction of the run if it is below 1, and otherwise a number of steps.
         run_steps: The length of the run.
-        multiple: A factor on ``time``, such as 2 for twice a warm-up. Whether ``time`` is a
-            fraction is decided before it applies.
+        multiple: A factor on ``time``, such as 2 for twice a warm-up. A fraction stays a fraction,
+            even if the factor takes it to 1 or more.
 
     Example:
         >>> step_of(0.2, 1000), step_of(50, 1000), step_of(0.2, 1000, multiple=3)

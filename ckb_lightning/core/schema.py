@@ -31,17 +31,18 @@ class Field:
         fill: The number that stands in for a missing number or date. It is near the source's
             median.
         flagged: Whether a further encoded column says that the cell was missing.
-        offset: A number that is subtracted first, where float32 would lose the column's changes.
+        offset: A number that is subtracted first, if the column's values are so large that float32
+            would lose their differences.
         categories: The categories that get a one-hot column. They are in lower case, unless case
             tells some apart. "" is a missing cell.
         parts: The numbers that a date is encoded as, such as its weekday.
         dayfirst: Whether the source has the day first, in dates such as 1/2/24. It is None if the
             source's dates read the same either way.
-        unit: For numbers, the sign beside the source's, such as "%", under which 50% is read as
-            0.5. For dates, the source's time zone, where "UTC" converts any offsets. It is "" if
-            the source has neither. With None, signs and zones are ignored.
+        unit: For numbers, the sign that the source writes beside them, such as "%", with which 50%
+            is read as 0.5. For dates, the source's time zone, where "UTC" converts any offsets. It
+            is "" if the source has no sign or zone. With None, signs and zones are ignored.
         first_year: The earliest year that two digits can stand for. With None, it is 50 years ago.
-        reach: A date's count of days is cut off at this distance from the offset, as a network
+        reach: A date's count of days is cut off at this distance from ``offset``, as a network
             would otherwise follow a trend for ever. With None it is not cut off.
         pooled_share: The fraction of the source's rows whose category is too rare to be listed.
     """
@@ -93,26 +94,28 @@ class Schema:
         columns: The names of a table's encoded columns, in the order that the network takes them.
         fields: How each of a table's own columns is encoded.
         unused: The source's columns that were dropped.
-        reading: The ``ReadOptions`` that the source was read with, and that hold for later data.
+        reading: The options that the source was read with, such as its delimiter, by their names in
+            ``ReadOptions``. They hold for later data too.
         fills: For vectors that do not come from a table, what stands in for a gap in each column.
-        pixel_range: The values that are black and white in images of over 8 bits, and a third
-            that a plausible image reaches. It is empty if the fit had no such images. With None,
-            each image goes by its format.
+        pixel_range: Three values for images of over 8 bits: black, white, and a level that a later
+            image's brightest pixels must reach, or it is refused as being on another scale. It is
+            empty if the fit had no such images. With None, each image goes by its format.
 
         log_scales: For each column with a long tail, the size from which it is read as a logarithm,
             and 0 for the others. It is empty if there is no such column.
         mean: Each column's or channel's mean in the source, after any logarithm.
-        std: The standard deviations that go with those means.
+        std: Each column's or channel's standard deviation in the source, after any logarithm.
         own_units: Whether the columns have different units, and are each standardised.
         scale: The typical deviation of vectors that are not standardised, if it is far from 1.
             With no backbone, the network divides them by it.
-        ignored: The indices of the columns that the network reads as 0.
+        ignored: The indices of the columns that the network reads as 0. They have one value in all
+            but a few source rows, which their statistics would give away.
 
         label_mean: In regression, each label's mean in the source.
         label_std: In regression, each label's standard deviation in the source.
         counts: The number of source rows in each class. It is empty in regression, or if not known.
-        first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1. It is
-            None if the source has no such labels.
+        first_label: Whether the labels in a file of vectors count its list ``classes`` from 0 or
+            from 1. It is None if the source has no such labels.
         folders: If the source is a list of images, the class that it gives to each folder's images.
         added: The classes that the first source lacks, and that came from a later source or from
             the user's ``target_labels``. In ``outputs`` they follow the first source's.
@@ -166,7 +169,7 @@ class Schema:
     def default_positive(self) -> int | None:
         """The index of the positive class: the first if it is rare, and otherwise the second.
 
-        It is None unless there are exactly two classes.
+        It is None unless there are exactly two classes. With no ``counts``, neither is rare.
         """
         if not self.task.is_classification or len(self.outputs) != 2:
             return None
@@ -182,14 +185,14 @@ class Schema:
 
     @property
     def without_classes(self) -> "Schema":
-        """A copy with no outputs. Two schemas that agree in it read a file's inputs alike."""
+        """A copy with no outputs. If two schemas' copies are equal, they read inputs alike."""
         return replace(self, outputs=[], counts=[], added=[], unknown=None)
 
     def extended(self, added: list[str], unknown: bool) -> "Schema":
         """Return a copy with further classes.
 
         Args:
-            added: The names of the classes to add.
+            added: The names of the classes to add. They come last, after any new "unknown".
             unknown: Whether to add an output for rows that fit no class, if there is none yet.
         """
         unknown_name = self.unknown
@@ -249,7 +252,7 @@ class Embedder(Protocol):
         """
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        """Return the vectors of a batch, (rows, width)."""
+        """Return a batch's vectors, its *embeddings*, (rows, width)."""
 
 
 def positional_names(width: int) -> list[str]:

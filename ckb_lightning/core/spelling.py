@@ -18,7 +18,7 @@ def settings_as_flags() -> Iterator[None]:
 
 
 def setting(name: str, value: bool | int | list[str] | None = None) -> str:
-    """Return a data setting as the user would type it. With no value, that is its name alone.
+    """Return a data setting as the user would type it, or only its name if ``value`` is None.
 
     Example:
         >>> setting("dayfirst", True)

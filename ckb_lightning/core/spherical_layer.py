@@ -12,7 +12,7 @@ SPHERE_RADIUS = 10.0
 
 
 class SphericalLinear(nn.Linear):
-    """A linear layer whose inputs lie on a sphere, and whose weight vectors have unit length.
+    """A linear layer that scales its inputs onto a sphere, and its weight vectors to unit length.
 
     Its logits are wᵀz + b, where ‖z‖ is the radius, ‖w‖ = 1, and b is within ± the radius.
     """

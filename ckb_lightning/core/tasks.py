@@ -81,7 +81,7 @@ class Task(ABC):
 
     @abstractmethod
     def dense_labels(self, labels: Tensor, outputs: int) -> Tensor:
-        """Return labels as (rows, outputs), with a row of NaN for each that is unlabelled."""
+        """Return plain labels as (rows, outputs), with NaN in each unlabelled row."""
 
     @abstractmethod
     def no_labels(self, rows: int, outputs: int) -> Tensor:
@@ -244,7 +244,7 @@ def task_of(labels: Tensor) -> Task:
 
 
 def task_of_raw_labels(labels: np.ndarray) -> Task:
-    """Return the task that a reader's labels imply: class names are (n,), and values (n, k)."""
+    """Return the task of labels as read from a file: class names are (n,), and values (n, k)."""
     if labels.ndim == 1:
         return CLASSIFICATION
     return REGRESSION

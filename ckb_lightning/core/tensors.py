@@ -54,5 +54,9 @@ def are_images(inputs: Inputs) -> bool:
 
 
 def is_labelled(labels: Tensor) -> np.ndarray:
-    """Return whether each row has a label, given class indices (n,) or values (n, outputs)."""
-    return task_of(labels).is_labelled(labels).numpy()
+    """Return whether each row has a label.
+
+    Labels are class indices (n,) with -1 for none, or values (n, outputs) with NaN for none.
+    """
+    task = task_of(labels)  # Integers mean classification, and floats regression.
+    return task.is_labelled(labels).numpy()
