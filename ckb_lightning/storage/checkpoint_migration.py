@@ -7,7 +7,8 @@ is not a weight.
 
 The default method is *self-training*: a *teacher* gives the target pseudo-labels, which the network
 learns. The *stack* is a model of the source alone, whose predictions are blended with the
-network's.
+network's. The *schema* says what the model takes and gives, and the *reference* holds aggregates of
+the fit's data, which later data is compared with.
 """
 
 from typing import Any
@@ -16,8 +17,8 @@ from ckb_lightning.storage.config_migration import migrate_model_settings, renam
 
 CHECKPOINT_VERSION = 4
 
-#: A checkpoint's "custom_forward" names the user's subclass that predicting needs, or is None. It
-#: has this value if an older checkpoint holds a subclass's layers, as those did not name the class.
+#: A checkpoint's "custom_forward" names the user's subclass that predicting needs, or is None.
+#: Older checkpoints did not name the class, so one that holds a subclass's layers gets this value.
 UNNAMED_SUBCLASS = "?"
 
 #: A part of a checkpoint, whose keys depend on its version.
@@ -89,6 +90,7 @@ def migrate_checkpoint(checkpoint: Stored) -> None:
     if teacher is not None:
         checkpoint.setdefault("callbacks", {})["SelfTraining"] = {"teacher": teacher}
 
+    # A weight under any other name belongs to a layer that a subclass added.
     our_prefixes = ("network.", "objective.")
     if not all(name.startswith(our_prefixes) for name in checkpoint["state_dict"]):
         description["custom_forward"] = UNNAMED_SUBCLASS
@@ -98,12 +100,12 @@ def migrate_description(description: Stored, weights: Stored, prefix: str) -> St
     """Bring a description up to date. It is a checkpoint's, or that of a model inside another.
 
     Args:
-        description: That description.
-        weights: The ``state_dict`` that goes with it.
+        description: The description, which is changed in place.
+        weights: The model's ``state_dict``. The state of self-training's old loss term is removed.
         prefix: What the names of the model's weights start with. It is "" for a whole checkpoint.
 
     Returns:
-        The state of self-training's teacher, if the description held one. It is taken out.
+        The state of self-training's teacher, which is taken out of the description, or None.
     """
     if description["format_version"] == CHECKPOINT_VERSION:
         return None
@@ -153,7 +155,10 @@ def migrate_optimizer(checkpoint: Stored, n_head_parameters: int) -> None:
 
 
 def is_same_digest(stored: str, current: str) -> bool:
-    """Compare two digests of a domain. Up to version 2, those of image files were shorter."""
+    """Return whether two hashes of a domain's content match.
+
+    Up to version 2, those of image files were shorter, so the stored one may be only a prefix.
+    """
     return current.startswith(stored)
 
 
@@ -192,8 +197,9 @@ def _description_to_version_3(description: Stored, weights: Stored, prefix: str)
             for name, mean in zip(schema["columns"], schema["mean"], strict=True)
         ]
 
+    # These are the hashes of the target rows whose labels the model has learnt.
     description["trained_on"] = description.pop("answered", {})
-    description["temperature"] = 1.0  # The head's own weights were scaled.
+    description["temperature"] = 1.0  # Calibration used to scale the head's own weights instead.
     description["teacher"] = None
     for key in list(weights):
         is_of_term = key.startswith(f"{prefix}objective.terms.") and key.endswith("._extra_state")
@@ -204,7 +210,7 @@ def _description_to_version_3(description: Stored, weights: Stored, prefix: str)
 def _is_self_training_memory(state: object) -> bool:
     """Return whether a loss term's state is that of self-training, which was then a loss term.
 
-    That state is empty, or has one of two keys. It could hold rows of data.
+    That state is empty, or has one of two keys. It could hold rows of data, so it is not kept.
     """
     if not isinstance(state, dict):
         return False
@@ -236,8 +242,11 @@ def _teacher_of_memory(memory: Stored, task_name: str) -> Stored | None:
 
 
 def _estimates_of_teacher(teacher: Stored | None, schema: Stored, stack_weight: float) -> Stored:
-    """Return what a teacher of version 3 knew about the fit, as the fields of ``FitEstimates``."""
-    if teacher is None or not teacher["target_moments"]:
+    """Return what a teacher of version 3 knew about the fit, as the fields of ``FitEstimates``.
+
+    That class now holds such results, like the estimated accuracy, apart from the teacher.
+    """
+    if teacher is None or not teacher["target_moments"]:  # There were no pseudo-labels.
         return {}
 
     # The teacher's errors were in standardised units, and the estimates are in the labels' own.
@@ -269,13 +278,13 @@ def _settings_to_version_4(checkpoint: Stored) -> None:
         frozen=settings["freeze_backbone"],
         target_statistics=settings["batch_norm"] == "target" and bool(settings["losses"]),
     )
-    if settings["class_weights"]:
+    if settings["class_weights"]:  # Weighted probabilities are not calibrated.
         description["estimates"]["has_temperature"] = False
     if description["schema"]:
         data_settings = checkpoint.get("datamodule_hyper_parameters", {})
         description["schema"]["reading"] = _reading_options(data_settings)
 
-    migrate_model_settings(settings)
+    migrate_model_settings(settings)  # In place, it moves self-training out of the "losses".
     _hyperparameters_to_version_4(checkpoint["hyper_parameters"], description)
 
 
@@ -298,4 +307,4 @@ def _hyperparameters_to_version_4(hyperparameters: Stored, description: Stored) 
     if description["task"] == "regression":
         hyperparameters.pop("num_classes", None)
     elif "num_outputs" not in forms:
-        rename_num_outputs(hyperparameters)
+        rename_num_outputs(hyperparameters)  # It becomes "num_classes".

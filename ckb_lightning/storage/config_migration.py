@@ -24,7 +24,7 @@ _DEFAULT_PENALTIES: dict[str, Settings] = {
     "CKBTerm": {"weight": 1.0, "start": None, "solver": "exact"},
     "MCCTerm": {"weight": 1.0, "start": None, "temperature": 2.5},
 }
-#: The model's settings that those terms depended on, with their defaults.
+#: The model's settings that ``_DEFAULT_PENALTIES`` depended on, with their defaults.
 _DEFAULT_TERM_SETTINGS = {
     "alignment_weight": 1,
     "epsilon": 0.01,
@@ -42,8 +42,8 @@ def migrate_config(config: Settings) -> None:
 def migrate_model_settings(settings: Settings) -> None:
     """Bring a model's arguments up to date, in place.
 
-    In older settings, ``losses`` alone named the whole method. So if it holds no self-training,
-    that is switched off.
+    In older settings, ``losses`` alone named the whole method. So if they are given and have no
+    term for self-training, ``self_training`` is set to None.
     """
     rename_num_outputs(settings)
     if not isinstance(settings.get("losses"), dict) or "self_training" in settings:
@@ -58,7 +58,7 @@ def migrate_model_settings(settings: Settings) -> None:
     settings["losses"] = losses
     self_training_terms = [losses.pop(name) for name in self_training_names]
     arguments = _init_args(self_training_terms[0])
-    if arguments.get("weight") == 0:  # It was switched off, so the other terms stay losses.
+    if arguments.get("weight") == 0:  # Self-training was off, so the other terms stay losses.
         return
 
     penalty_names = [name for name in losses if _class_name(losses[name]) in _DEFAULT_PENALTIES]
@@ -119,7 +119,7 @@ def _are_default_penalties(terms: list[_Term], settings: Settings) -> bool:
 
 
 def _as_penalty(term: _Term, settings: Settings) -> Settings:
-    """Return a term as a penalty. CKB's own weight takes in the model's ``alignment_weight``."""
+    """Return a term as a penalty. CKB's weight is multiplied by the ``alignment_weight``."""
     class_name = _class_name(term)
     arguments = _init_args(term)
     if class_name == "CKBTerm":
@@ -154,7 +154,7 @@ def _flag_text(value: object) -> str:
 def benchmark_defaults(stored: Settings) -> dict[str, str]:
     """Return the defaults that a stored benchmark's runs had, where today's differ.
 
-    From version 3 on, its ``settings.json`` carries them forward itself.
+    Further runs of that benchmark keep them. From version 3 on, ``settings.json`` lists them.
     """
     if stored["format_version"] < 3:
         return {"model.batch_norm": "mixed"}

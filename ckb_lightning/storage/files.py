@@ -51,8 +51,8 @@ def write_json(path: StrPath, content: object) -> None:
 def check_not_input(output: StrPath, *inputs: StrPath | None) -> None:
     """Refuse an output file that is one of a command's inputs, under any name.
 
-    An input that is None or empty is skipped. An existing image is refused too, as it may belong to
-    an input that is a folder or a list.
+    An input that is None or empty is skipped. An output that is an existing image is refused too,
+    as it may belong to an input that is a folder or a list of images.
     """
     output_path = Path(output).expanduser()
     if not output_path.is_file():

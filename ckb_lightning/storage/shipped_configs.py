@@ -14,7 +14,7 @@ _LossTerms = Mapping[str, Mapping[str, Any]]
 
 
 def _find_folder() -> Path:
-    """Return the configs' folder. A wheel holds it inside the package, and a checkout beside it."""
+    """Return the configs' folder: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     if (package / "configs").is_dir():
         return package / "configs"
@@ -51,7 +51,7 @@ def find_config(name: str) -> Path:
     if in_subfolder:
         hint = f" (did you mean '{in_subfolder[0]}'?)"
     else:
-        hint = did_you_mean(bare_name, known_names)
+        hint = did_you_mean(bare_name, known_names)  # It is "" if no name is similar.
     raise InputError(
         f"There is no config file or name '{name}'{hint}. 'ckb --help' lists the names."
     )

@@ -10,7 +10,7 @@ from ckb_lightning.core.errors import InputError
 _GIB = 2**30
 _FLOAT32_BYTES = 4
 
-#: No compressed or sparse input may expand to more than this.
+#: A compressed or sparse input may not expand to more than this, unless it is as large on disk.
 MAX_EXPANDED_BYTES = 8 * _GIB
 
 
@@ -18,9 +18,9 @@ def check_expanded_size(path: object, expanded_bytes: int, stored_bytes: int = 0
     """Refuse a compressed file that expands past the limit. One that is as large on disk passes.
 
     Args:
-        path: The file's path. If ``stored_bytes`` is given, it is only a name for the message.
-        expanded_bytes: Its size once it is loaded.
-        stored_bytes: Its size as it is stored. With 0, that is looked up at ``path``.
+        path: The file's path. If ``stored_bytes`` is given, any name for the message will do.
+        expanded_bytes: The file's size once it is loaded.
+        stored_bytes: The file's size as it is stored. With 0, that is looked up at ``path``.
     """
     stored_bytes = stored_bytes or os.path.getsize(str(path))
     if expanded_bytes > max(MAX_EXPANDED_BYTES, stored_bytes):
@@ -41,7 +41,9 @@ def check_archive_size(file: Path | IO[bytes]) -> None:
         check_expanded_size(file, expanded_bytes)
     else:
         stored_bytes = file.seek(0, os.SEEK_END)  # The caller has to rewind the file.
-        check_expanded_size("The file", expanded_bytes, stored_bytes)
+        check_expanded_size(
+            path="The file", expanded_bytes=expanded_bytes, stored_bytes=stored_bytes
+        )
 
 
 def check_dense_size(name: object, rows: int, columns: int, remedy: str) -> None:

@@ -18,7 +18,7 @@ def load_tensors(file: Path | IO[bytes], name: str | None = None) -> Any:
 
     Args:
         file: Its path, or the open file.
-        name: What messages call it. By default that is its path.
+        name: What the messages about its content call it. By default that is its path.
 
     Raises:
         InputError: If it is missing, damaged, too large, or holds other objects.
@@ -26,7 +26,7 @@ def load_tensors(file: Path | IO[bytes], name: str | None = None) -> Any:
     if isinstance(file, Path):
         _check_is_file(file)
     try:
-        check_archive_size(file)
+        check_archive_size(file)  # It refuses a small zip file that would fill the memory.
         _verify_checksums(file)
         if not isinstance(file, Path):
             file.seek(0)  # Both checks have moved its position.
