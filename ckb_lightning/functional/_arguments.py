@@ -33,7 +33,7 @@ def as_features(source: Tensor, target: Tensor, *, double: bool = False) -> tupl
     """Check two samples, and return them in the precision to compute in.
 
     That is float64 if either sample is, or if torch is set to round float32 products. Otherwise
-    it is float32.
+    it is float32. Samples on an Apple GPU are moved to the CPU.
 
     Args:
         source: The source's features, (n, d).
@@ -74,6 +74,8 @@ def as_label_matrices(
     source_labels: Tensor, target_labels: Tensor, source: Tensor, target: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return both domains' labels as float matrices of one width. Class indices become one-hot.
+
+    If both domains have indices, only the classes that occur get a column.
 
     Args:
         source_labels: Class indices (n,), or floats (n, k) or (n,).
@@ -134,7 +136,7 @@ def _is_either_double(source: Tensor, target: Tensor) -> bool:
 def _has_reduced_matmul(is_cuda: bool) -> bool:
     """Return whether the caller lets float32 products run in TF32 or bfloat16.
 
-    The switch is global and theirs, so the distances move to float64 and leave it alone.
+    That setting is global and the caller's, so the distances leave it alone and use float64.
     """
     if hasattr(torch.backends, "fp32_precision"):
         backend = torch.backends.cuda if is_cuda else torch.backends.mkldnn

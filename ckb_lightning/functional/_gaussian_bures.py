@@ -37,14 +37,15 @@ def gaussian_bures(
         bandwidth: The kernel's bandwidth. With None it is the mean squared distance.
         whitenings: The source's and the target's matrices that centre a domain's rows, and discount
             what their labels explain.
-        solver: How the nuclear norm is found.
+        solver: How the distance's nuclear norm, a sum of singular values, is found.
     """
     n_source = len(source)
     with torch.no_grad():
         # A shift changes no distance, and ``gaussian_gram`` is precise only near the origin.
         points = torch.cat([source, target]).sub_(source[0])
 
-        # One buffer holds K, then A ∘ K, and at last the coupling.
+        # One buffer holds K, then A ∘ K, and at last the coupling. ``multiply_by_coefficients``
+        # finds A from the whitenings and K's target-by-source block, and multiplies in place.
         matrix, half_bandwidth = gaussian_gram(points, bandwidth)
         multiply_by_coefficients(matrix, matrix[n_source:, :n_source], whitenings, solver)
         row_sums = matrix.sum(1)

@@ -1,4 +1,7 @@
-"""The kernel distances as functions of a pooled Gram matrix, for ``distances.py`` to call.
+"""The kernel distances as functions of a pooled Gram matrix.
+
+``distances.py`` and ``comparison.py`` call them. ``_gaussian_bures.py`` is CKB's fast path for a
+Gaussian kernel, and is built from ``label_whitening`` and ``multiply_by_coefficients``.
 
 The pooled Gram matrix K holds the kernel's value for every pair of the n source and m target rows,
 with the source first. Its blocks are K_ss, K_tt and the cross block K_ts, (m, n).
@@ -29,7 +32,7 @@ from ckb_lightning.kernels import GaussianKernel, Kernel, gaussian_gram, is_sing
 
 #: The low-rank whitening pays off only if both domains have at least this many rows.
 _LOW_RANK_MIN_ROWS = 96
-#: The low-rank whitening also needs at least this many rows for each class.
+#: The low-rank whitening also needs both domains to have this many rows for each class on average.
 _LOW_RANK_MIN_ROWS_PER_CLASS = 4
 
 
@@ -74,8 +77,9 @@ def multiply_by_coefficients(
 ) -> None:
     """Multiply ``matrix`` in place, entry by entry, by the A for which the distance is ⟨A, K⟩.
 
-    The nuclear norm of W_t K_ts W_sᵀ is its inner product with its polar factor P. So the distance
-    is a weighted sum of the entries of K, with the symmetric coefficients::
+    The *polar factor* P of a matrix with the SVD U S Vᵀ is U Vᵀ. The nuclear norm of W_t K_ts W_sᵀ
+    is its inner product with its P. So the distance is a weighted sum of the entries of K, with the
+    symmetric coefficients::
 
         A = |  W_sᵀ W_s     -W_sᵀ Pᵀ W_t |
             | -W_tᵀ P W_s    W_tᵀ W_t    |
@@ -87,7 +91,7 @@ def multiply_by_coefficients(
         matrix: A symmetric matrix, (n + m, n + m). Ones become A, and K becomes A ∘ K.
         cross_gram: The block K_ts, (m, n). It may be a view of ``matrix``.
         whitenings: The source's W_s and the target's W_t.
-        solver: How the polar factor is found.
+        solver: How the polar factor is found: by a decomposition, or by matrix products alone.
     """
     source_whitening, target_whitening = whitenings
     polar = polar_factor(_multiply_both_sides(cross_gram, whitenings), solver)
@@ -198,7 +202,7 @@ def label_whitening(labels: Sequence[Tensor], kernel: Kernel, epsilon: float) ->
     source_labels, target_labels = labels
     if is_single_gaussian(kernel) and _suits_low_rank(source_labels, target_labels):
         return _low_rank_whitenings(source_labels, target_labels, kernel, epsilon)
-    label_gram = kernel(source_labels, target_labels)
+    label_gram = kernel(source_labels, target_labels)  # A kernel returns the pooled matrix.
     return _dense_whitenings(label_gram, len(source_labels), len(target_labels), epsilon)
 
 
@@ -225,7 +229,7 @@ def _low_rank_whitenings(
     """Return the low-rank whitening of one-hot source labels, and the target's in either form."""
     bandwidth = kernel.fixed_bandwidth
     if bandwidth is None:
-        # The mean squared distance between rows is twice their total variance.
+        # The kernel then takes the mean squared distance between rows, twice their total variance.
         variances = torch.cat([source_labels, target_labels]).var(0, correction=0)
         bandwidth = max(2 * float(variances.sum()), 1e-30)
     # One-hot rows of different classes lie at a squared distance of 2.
@@ -234,6 +238,7 @@ def _low_rank_whitenings(
     source_whitening = LowRank.from_one_hot(source_labels, contrast, epsilon)
     if _is_one_hot(target_labels):
         return [source_whitening, LowRank.from_one_hot(target_labels, contrast, epsilon)]
+    # A shift changes no distance, and ``gaussian_gram`` is precise only near the origin.
     target_gram, _ = gaussian_gram(target_labels - target_labels[0], bandwidth)
     return [source_whitening, Dense(_whitening_matrix(target_gram, epsilon))]
 

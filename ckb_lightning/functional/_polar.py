@@ -18,12 +18,12 @@ Solver = Literal["exact", "iterative"]
 _SINGULAR_VALUE_CUTOFF = 1e-14
 #: In float32, a squared singular value below this fraction of the largest is rounding noise.
 _SQUARED_NOISE_LEVEL = 1e-12
-#: The iteration converges for singular values down to this fraction of the Frobenius norm.
+#: The iterative solver converges for singular values down to this fraction of the Frobenius norm.
 _MIN_SINGULAR_VALUE = 1e-6
-#: The iteration has enough steps to bring those singular values this close to 1.
+#: The iterative solver has enough steps to bring ``_MIN_SINGULAR_VALUE`` this close to 1.
 _TOLERANCE = 1e-8
-#: No step's scale is chosen for a singular value below this. Such a scale would map the largest
-#: singular value to nearly 0.
+#: No step of the iterative solver is tuned for a singular value below this. Such a step would map
+#: the largest singular value to nearly 0.
 _MIN_TUNED_VALUE = 0.05
 
 

@@ -8,6 +8,10 @@ Each function takes (n, d) source and (m, d) target features and returns a squar
 scalar tensor. It computes in at least float32 with autocast off. Non-finite input gives NaN and
 does not raise, so that a gradient scaler can skip the batch. Only first derivatives are defined.
 
+``as_features`` checks both samples and converts them to float32 or float64, and ``check_size``
+refuses over 10,000 rows. ``as_result`` returns the value on the caller's device, and in float64
+only if the input was. A kernel gives one Gram matrix of both samples, with the source first.
+
 Rounding can take a distance just below zero. ``lift_to_zero`` raises it to 0, and keeps its
 gradient. That is skipped for a kernel that is not positive definite, whose distances can truly be
 negative.
@@ -99,6 +103,7 @@ def conditional_kernel_bures(
     with no_autocast(source):
         source_rows, target_rows = as_features(source, target, double=needs_float64)
         check_size(source_rows, target_rows)
+        # Both domains' labels become float matrices of one width, with class indices as one-hot.
         labels = as_label_matrices(
             source_labels.detach(), target_labels.detach(), source_rows, target_rows
         )
@@ -106,6 +111,7 @@ def conditional_kernel_bures(
         if is_single_gaussian(feature_kernel):
             # The fast path gives the same value. A Gaussian with one bandwidth has a gradient in
             # closed form, so it keeps only one square matrix. It also floors the result at 0.
+            # A domain's *whitening* stands for the formula's (H C)ᵀ / √n.
             whitenings = label_whitening(labels, label_kernel, epsilon)
             bandwidth = feature_kernel.fixed_bandwidth
             distance = gaussian_bures(source_rows, target_rows, bandwidth, whitenings, solver)
@@ -150,7 +156,7 @@ def kernel_bures(source: Tensor, target: Tensor, *, kernel: Kernel | None = None
         check_size(source_rows, target_rows)
 
         gram = kernel(source_rows, target_rows)
-        distance = bures_from_gram(gram, len(source_rows))
+        distance = bures_from_gram(gram, n_source=len(source_rows))
         if kernel.positive_definite:
             distance = lift_to_zero(distance)
         return as_result(distance, source, target)
@@ -227,7 +233,7 @@ def mmd(source: Tensor, target: Tensor, *, kernel: Kernel | None = None) -> Tens
         check_size(source_rows, target_rows)
 
         gram = kernel(source_rows, target_rows)
-        distance = mmd_from_gram(gram, len(source_rows))
+        distance = mmd_from_gram(gram, n_source=len(source_rows))
         if kernel.positive_definite:
             distance = lift_to_zero(distance)
         return as_result(distance, source, target)

@@ -4,6 +4,11 @@ Like the functions of ``distances``, each returns a differentiable scalar, and c
 float32 with autocast off. MMD is the maximum mean discrepancy: the distance between two samples'
 means in a kernel's space. The default kernel is a Gaussian with a *pooled* bandwidth, which is the
 mean squared distance over both samples together.
+
+``as_features`` checks both samples and converts them to float32 or float64, and ``check_size``
+refuses over 10,000 rows. ``as_label_matrices`` makes class indices one-hot, and gives labels the
+features' dtype. ``as_result`` returns the value on the caller's device, and in float64 only if the
+input was.
 """
 
 import math
@@ -136,10 +141,11 @@ def classwise_mmd(
         source_weights = source_labels / source_labels.sum(0).clamp_min(1e-12)
         target_weights = -target_labels / target_labels.sum(0).clamp_min(1e-12)
         signed_weights = torch.cat([source_weights, target_weights])
-        gram = kernel(source_rows, target_rows)
+        gram = kernel(source_rows, target_rows)  # It is (n + m, n + m), with the source first.
         class_distances = ((gram @ signed_weights) * signed_weights).sum(0)
         if kernel.positive_definite:
-            class_distances = lift_to_zero(class_distances)  # Only rounding makes them negative.
+            # Only rounding makes them negative. This raises them to 0, and keeps their gradient.
+            class_distances = lift_to_zero(class_distances)
 
         class_weights = torch.minimum(source_labels.mean(0), target_labels.mean(0))
         distance = class_distances @ class_weights / class_weights.sum().clamp_min(1e-12)
@@ -193,9 +199,12 @@ def _covariance(centred_rows: Tensor) -> Tensor:
 
 
 def _relative_costs(source: Tensor, target: Tensor) -> Tensor:
-    """Return the squared distances from source to target, (n, m), over the mean of all pairs."""
+    """Return the squared distances from source to target, (n, m), in units of their pooled mean.
+
+    That mean is over all pairs of rows, both within the domains and between them.
+    """
     n_source = len(source)
-    points = centred(torch.cat([source, target]))
+    points = centred(torch.cat([source, target]))  # Their mean is subtracted.
     squared_norms = points.square().sum(1)
     squared_distances = (
         squared_norms[:n_source, None]
@@ -220,8 +229,8 @@ def _class_plans(cost: Tensor, is_same_class: Tensor) -> Tensor:
         cost = cost - cost.amin(axis, keepdim=True).nan_to_num(0, 0, 0)
     affinity = torch.exp(-cost / _SINKHORN_REGULARISATION)
 
-    # A row's mass is one over the size of its class in its own domain. Any row of that class in
-    # the other domain has exactly that many links. With no such partner, the mass is 0.
+    # A row's mass is one over the size of its class in its own domain. That size is the number of
+    # links of any partner in the other domain. With no partner, the mass is 0.
     links = is_same_class.double()
     source_mass = (links / links.sum(0).clamp_min(1)).amax(1)
     target_mass = (links / links.sum(1, keepdim=True).clamp_min(1)).amax(0)

@@ -23,7 +23,7 @@ def entropy(logits: Tensor) -> Tensor:
         0.6931
     """
     _check_logits(logits)
-    log_probabilities = upcast(logits).log_softmax(1)
+    log_probabilities = upcast(logits).log_softmax(1)  # ``upcast`` gives at least float32.
     return _row_entropies(log_probabilities).mean()
 
 
