@@ -19,9 +19,9 @@ from torch import Tensor
 
 #: Directions of the landmarks' Gram matrix with an eigenvalue up to this get no coordinate.
 _MIN_EIGENVALUE = 1e-4
-#: The features have this many landmarks for each one that the labels have.
+#: The labels get one landmark for this many of the features' landmarks.
 _LANDMARKS_PER_LABEL_LANDMARK = 4
-#: The features have this many landmarks for each probe of a domain.
+#: A domain gets up to one probe for this many of the features' landmarks.
 _LANDMARKS_PER_PROBE = 2
 #: Rows are projected this many at a time, which bounds the memory.
 _CHUNK_ROWS = 4096
@@ -199,8 +199,8 @@ class Sketch:
         For covariances F_s F_sᵀ and F_t F_tᵀ, the squared Bures distance is the sum of their
         traces, minus twice their *fidelity*, which is the nuclear norm of F_sᵀ F_t.
         """
-        source_factor, source_residual = self._conditional_covariance(0, epsilon)
-        target_factor, target_residual = self._conditional_covariance(1, epsilon)
+        source_factor, source_residual = self._conditional_covariance(domain=0, epsilon=epsilon)
+        target_factor, target_residual = self._conditional_covariance(domain=1, epsilon=epsilon)
 
         cross = source_factor.T @ target_factor
         singular_values = torch.linalg.eigvalsh(cross.T @ cross).clamp_min(0).sqrt()
@@ -249,10 +249,10 @@ class Sketch:
         return eigenvectors * eigenvalues.clamp_min(0).sqrt(), residual
 
     def _residual_overlap(self) -> float:
-        """Estimate the fidelity of the two domains' residuals, from 0 to 1 of the most possible.
+        """Estimate the *overlap*: the residuals' fidelity, as a fraction of the most possible.
 
-        The overlap is measured on the probes, and extrapolated to all rows. Its odds grow as the
-        root of the sample size, as they do for the nuclear norm of a random matrix.
+        It is measured on the probes, and extrapolated to all rows. Its odds grow as the root of the
+        sample size, as they do for the nuclear norm of a random matrix. With no probes it is 0.
         """
         n_probes = min(len(self.source_probes), len(self.target_probes))
         if not n_probes:

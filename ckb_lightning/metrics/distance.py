@@ -27,11 +27,11 @@ _BUFFERS = ("source", "source_labels", "target", "target_labels")
 _STATES = (*_BUFFERS, "sketch")
 #: The fewest landmarks that can be asked for.
 _MIN_LANDMARKS = 8
-#: The most landmarks. Up to twice as many rows get the exact distance, and that function takes at
-#: most 10,000 rows of a domain.
+#: The most landmarks that can be asked for. Up to twice as many rows as landmarks get the exact
+#: distance, and ``conditional_kernel_bures`` takes at most 10,000 rows of a domain.
 _MAX_LANDMARKS = 5000
-#: The sketch takes the labels' bandwidth from its first rows. Those count as typical while the
-#: bandwidth over all rows, divided by theirs, stays between these two.
+#: The sketch takes the labels' bandwidth from its first rows. Those rows count as typical while the
+#: bandwidth over all rows, divided by the first rows' bandwidth, stays in this range.
 _TYPICAL_BANDWIDTH_RATIOS = (0.8, 1.25)
 
 
@@ -44,6 +44,7 @@ class ConditionalKernelBures(Metric):
     The value is exact until both domains together hold more than twice ``landmarks`` samples. From
     then on, samples are projected onto that many landmarks (Nyström's method), in linear time and
     constant memory. Landmarks and bandwidths come from the first samples, so feed shuffled data.
+    All samples are kept until both domains have some.
 
     ``update`` takes the four tensors of ``functional.conditional_kernel_bures``.
 
@@ -130,7 +131,7 @@ class ConditionalKernelBures(Metric):
     def forward(
         self, source: Tensor, target: Tensor, source_labels: Tensor, target_labels: Tensor
     ) -> Tensor:
-        """Add a batch as ``update`` does, and return the exact distance of that batch alone."""
+        """Add a batch that has rows of both domains, and return its own exact distance."""
         self.update(source, target, source_labels, target_labels)
         with torch.no_grad():
             return conditional_kernel_bures(
@@ -193,7 +194,7 @@ class ConditionalKernelBures(Metric):
         return gather_objects(state_on_cpu)
 
     def _distance(self) -> Tensor:
-        """Return the distance of this instance's own rows, which is exact if they are few."""
+        """Return the distance of the rows that this instance holds. It is exact if they are few."""
         if self.sketch:
             self._flush()
         else:
@@ -211,7 +212,10 @@ class ConditionalKernelBures(Metric):
         )
 
     def _flush(self, if_more_than: int = 0) -> None:
-        """Move the buffered rows into the sketch, if there are more than ``if_more_than``."""
+        """Move the buffered rows into the sketch, if there are more than ``if_more_than``.
+
+        The first such move starts the sketch, and waits for rows of both domains.
+        """
         n_source = sum(map(len, self.source))
         n_target = sum(map(len, self.target))
         if n_source + n_target <= if_more_than:
@@ -228,7 +232,10 @@ class ConditionalKernelBures(Metric):
             if self.sketch:
                 sketch = Sketch.from_tensors(self.sketch)
             else:
-                sketch = Sketch.start(buffered[0], buffered[1], self.landmarks)
+                # This picks the landmarks among the rows, but does not add the rows yet.
+                sketch = Sketch.start(
+                    source=buffered[0], target=buffered[1], n_landmarks=self.landmarks
+                )
             for domain, rows in buffered.items():
                 sketch.add(domain, rows)
 
@@ -256,7 +263,7 @@ class ConditionalKernelBures(Metric):
 
     def _label_width(self, buffered: dict[int, LabelledRows]) -> int:
         """Return how many columns class indices get as one-hot rows."""
-        if self.sketch:  # Its first rows have fixed the width.
+        if self.sketch:  # The labels that it keeps as landmarks have fixed the width.
             return Sketch.from_tensors(self.sketch).label_map.landmarks.shape[1]
         widths = [_implied_width(rows.labels) for rows in buffered.values()]
         return self.num_classes or max(widths)

@@ -17,7 +17,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 #: ``ClassAMI`` stops k-means after this many iterations.
 _MAX_K_MEANS_ITERATIONS = 30
-#: ``ClassAMI`` sorts its rows by this many columns: the prediction, and the first features.
+#: ``ClassAMI`` sorts its rows by their first few columns: the prediction, and two features.
 _SORT_COLUMNS = 3
 
 
@@ -90,8 +90,7 @@ class InformationMaximisation(Metric):
     is_differentiable = False
     full_state_update = False
 
-    #: The sum of each class's probabilities over the rows. Divided by ``count``, it gives the
-    #: shares.
+    #: The sum of each class's probabilities over the rows. It is not yet divided by ``count``.
     shares: Tensor
     #: The sum of the rows' entropies.
     entropy: Tensor
@@ -159,7 +158,7 @@ class ClassAMI(Metric):
         from sklearn.metrics import adjusted_mutual_info_score
 
         rows = dim_zero_cat(self.rows).nan_to_num().cpu().numpy()
-        # Sorting gives the same clusters, however the processes shared the rows.
+        # k-means depends on the rows' order, which would otherwise vary with the processes.
         rows = rows[np.lexsort(rows.T[:_SORT_COLUMNS])]
         predictions = rows[:, 0]
         features = rows[:, 1:]
