@@ -6,7 +6,8 @@ docstrings, *progress* is the fraction of the run that has passed. The factor ``
 tanh(5 progress).
 
 Each class is a ``LossTerm``. The model calls its ``setup`` once the sizes are known, and its
-``forward`` on a batch of each domain in every training step.
+``forward`` on a batch of each domain in every training step. In a batch, the ``features`` are what
+the model's last layer takes, and the ``scores`` are the logits or values that it gives.
 """
 
 import math
@@ -85,7 +86,7 @@ class CDANTerm(DANNTerm):
     1 + exp(-entropy), so sure predictions count more.
     """
 
-    needs_classes = True
+    needs_classes = True  # A regression leaves the term out.
 
     def setup(self, context: Context) -> None:
         # ``DANNTerm.setup`` builds the discriminator, whose width depends on this.

@@ -7,8 +7,8 @@ which is its factor in the objective, and a ``start``, which is when it begins. 
 it waits for the model's ``warmup``, in which the model trains on the source alone.
 
 Two flags of ``LossTerm`` are set here. ``needs_classes`` leaves a term out of a regression.
-``conditional`` says that it reads the pseudo-labels, and so is not given rows whose pseudo-label
-another term has rejected.
+``conditional`` says that it reads the pseudo-labels. The model then withholds the rows whose
+pseudo-label another term has rejected, unless fewer than two would remain.
 """
 
 from torch import Tensor
@@ -62,6 +62,7 @@ class LabelMMDTerm(LossTerm):
     """
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
+        # These are probabilities or values. Unlike ``target.labels``, they have a gradient.
         predictions = self.context.task.to_predictions(target.scores)
         return functional.mmd(source.labels, predictions, kernel=self.context.label_kernel)
 

@@ -31,7 +31,8 @@ class CANTerm(Labeller):
     Spherical k-means labels the target, starting from the source's class centres. The discrepancy
     is the mean MMD² between a class in the source and the same class in the target, minus the mean
     between different classes. The value is the discrepancy of the features plus that of the class
-    probabilities. Half of each batch has the same few classes in both domains.
+    probabilities. With a ``PairedDataModule``, half of each batch has the same few classes in both
+    domains.
 
     Args:
         weight: The term's factor in the objective, the paper's β. With 0, the term only labels the
@@ -153,7 +154,7 @@ def _mmds_between_classes(
 
 def _multi_bandwidth_gram(points: Tensor) -> Tensor:
     """Return the sum of the points' Gaussian Gram matrices, one for each of ``_BANDWIDTHS``."""
-    points = centred(points)
+    points = centred(points)  # Subtracting the mean changes no distance, and saves precision.
     squared_norms = points.square().sum(1)
     squared_distances = squared_norms[:, None] + squared_norms - 2 * points @ points.T
     squared_distances = squared_distances.clamp_min(0)

@@ -8,7 +8,8 @@ with ``RobustLabelTerm``, and makes them surer with ``FeatureEntropyTerm``. In t
 Each term is a ``LossTerm``. The model calls its ``setup`` once the sizes are known, and its
 ``forward`` on a batch of each domain in every training step. Unless it says otherwise, a term first
 waits for the model's ``warmup``, in which the model trains on the source alone. The model's
-``alignment_weight`` does not apply to a term with ``aligns = False``.
+``alignment_weight`` does not apply to a term with ``aligns = False``, and a regression leaves out
+one with ``needs_classes = True``.
 """
 
 import math
@@ -25,14 +26,14 @@ from ckb_lightning.losses.term import Context, DomainOutput, Labeller, LossTerm,
 
 #: The weight of a class centroid's last value in its moving average.
 _CENTROID_MOMENTUM = 0.7
-#: The weight of the batch in that average. It is spelt out, as 1 - 0.7 rounds to another float.
+#: The batch's weight in a centroid's moving average. In floats, 1 - 0.7 would not be exactly this.
 _CENTROID_UPDATE = 0.3
 #: A pseudo-label that is less likely than this to be right is rejected.
 _MIN_POSTERIOR = 0.5
 #: The mixture of right and wrong pseudo-labels is fitted by this many steps of EM.
 _EM_STEPS = 50
-#: The mixture starts as the authors' does: the Gaussian's weight and variance, and the uniform's
-#: half-width.
+#: That fit takes right pseudo-labels to follow a Gaussian, and wrong ones a uniform distribution.
+#: It starts from the authors' Gaussian weight, Gaussian variance and uniform half-width.
 _INITIAL_MIXTURE = (0.1, 1.0, 2.5)
 #: The Gaussian's weight in the mixture is at most this, as in the authors' code.
 _MAX_GAUSSIAN_WEIGHT = 0.5
@@ -48,7 +49,7 @@ class SphericalDANNTerm(DANNTerm):
     """
 
     needs_classes = True
-    head = "spherical"
+    head = "spherical"  # The model builds its last layer as a ``SphericalLinear``.
 
     def _build_discriminator(self, input_width: int) -> nn.Sequential:
         """Return the network that ``DANNTerm.setup`` installs, with spherical layers."""
@@ -57,7 +58,7 @@ class SphericalDANNTerm(DANNTerm):
         return nn.Sequential(
             _SphericalPerceptron(input_width, hidden_width),
             _SphericalPerceptron(hidden_width, hidden_width),
-            SphericalLinear(hidden_width, 1),
+            SphericalLinear(hidden_width, 1),  # It normalises its inputs and its weights.
         )
 
 
@@ -108,6 +109,7 @@ class FeatureEntropyTerm(LossTerm):
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         assert self.context.head is not None
+        # The gradient reaches the features, and not the head's weights.
         logits = call_frozen(self.context.head, target.features)
         return self.context.ramp * functional.entropy(logits)
 
@@ -119,8 +121,8 @@ class RobustLabelTerm(Labeller):
     weighted by its probability of being right. A row's pseudo-label is its predicted class.
 
     A row's cosine distance from its class's centre is taken to be half-normal if its label is
-    right, and uniform if not. EM fits that mixture to each class. Rows whose probability is under a
-    half are rejected.
+    right, and uniform if not. Expectation-maximisation (EM) fits that mixture to each class. A
+    label that is less likely right than wrong is rejected.
 
     Args:
         weight: The term's factor in the objective. With 0, it only labels.
@@ -134,7 +136,8 @@ class RobustLabelTerm(Labeller):
     def assign(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         """Return one-hot pseudo-labels times their weights, with zeros for the rejected rows.
 
-        This is the hook of ``Labeller``, which the model calls once in each ``period``.
+        This is the hook of ``Labeller``. The model calls it on the whole target once in each
+        ``period`` or, without a ``PairedDataModule``, on each batch.
         """
         points = normalize(target.features)
         n_classes = target.scores.shape[1]

@@ -32,7 +32,7 @@ class SymNetsTerm(LossTerm):
     first step.
     """
 
-    needs_classes = True
+    needs_classes = True  # A regression leaves the term out.
     supervises = True  # The model leaves out its own loss on the source.
     warmups = 0  # The default start, as a multiple of the model's warm-up.
 
@@ -43,12 +43,13 @@ class SymNetsTerm(LossTerm):
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         assert self.context.head is not None
         heads = [self.source_head, self.context.head]
-        labels = source.labels
+        labels = source.labels  # They are one-hot rows.
         if self.context.class_weights is not None:
             labels = labels * self.context.class_weights.to(labels)
 
         # The classifiers and the features have opposed losses. Each loss holds the other side
         # constant, so one backward pass gives every parameter the gradient of its own loss.
+        # ``call_frozen`` applies a head with a gradient for the features, and none for its weights.
         classifier_loss = _classifier_loss(heads, source.features, target.features, labels)
         source_logits = [call_frozen(head, source.features) for head in heads]
         source_joint = _joint_log_probabilities(source_logits, like=labels)

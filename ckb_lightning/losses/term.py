@@ -33,7 +33,7 @@ class DomainOutput:
             one-hot for classes. For the target they are pseudo-labels: those of a ``Labeller`` or
             of ``SelfTraining`` if one runs, and otherwise the model's own predictions.
         answers: The target labels that the user gave, (n, outputs), with NaN in the other rows.
-            They replace those rows' pseudo-labels in ``labels`` too. It is None if there are none.
+            In ``labels`` they replace the pseudo-labels. It is None if there are none.
         origins: With several sources, the index of the source that each row came from, (n,).
         weights: Under a ``Labeller``, how far each target row's label is trusted, from 0 to 1. It
             is None otherwise.
@@ -76,7 +76,8 @@ class Context:
             mean squared distance over both batches together.
         label_kernel: The model's kernel on labels. None is that Gaussian too.
         progress: The fraction of the run that has passed, from 0 to 1.
-        fixed_embeddings: Whether the backbone has nothing to train.
+        fixed_embeddings: Whether the backbone has nothing to train, so that its outputs, the
+            *embeddings*, never change. The bottleneck turns those into the features.
         steps: The length of the run, in training steps.
         fine_tunes: Whether a pretrained backbone gets the gentler learning rates for fine-tuning.
             It does if it is unfrozen during the run, or has batch norm and is self-trained.
@@ -142,7 +143,7 @@ class LossTerm(nn.Module):
     """
 
     #: Whether the term aligns the domains, so that the model's ``alignment_weight`` (λ₂)
-    #: multiplies its weight.
+    #: multiplies its weight. It should then not get target rows of classes that the source lacks.
     aligns: ClassVar[bool] = True
     #: Whether the term has no meaning in regression, so that a regression leaves it out.
     needs_classes: ClassVar[bool] = False
@@ -159,8 +160,8 @@ class LossTerm(nn.Module):
 
     def __init__(self, weight: float = 1.0, start: float | None = None) -> None:
         super().__init__()
-        _check_not_negative("weight", weight)
-        _check_not_negative("start", start or 0)
+        _check_not_negative(name="weight", value=weight)
+        _check_not_negative(name="start", value=start or 0)
         self.weight = weight
         self.start = start
 
@@ -194,7 +195,8 @@ class Labeller(LossTerm):
     """
 
     needs_classes = True
-    #: Whether half of each batch should have the same few classes in both domains.
+    #: Whether half of each batch should have the same few classes in both domains. Only the loaders
+    #: of a ``PairedDataModule`` arrange that.
     class_aware: ClassVar[bool] = False
 
     def __init__(

@@ -1,8 +1,8 @@
 """Terms that make a classifier's predictions on the unlabelled target more decided.
 
 They look at the target alone, so the model's ``alignment_weight`` does not apply to them, which is
-what ``aligns = False`` says. The model's ``warmup`` is the first part of the run, in which it
-trains on the source alone.
+what ``aligns = False`` says. With ``needs_classes = True``, a regression leaves them out. The
+model's ``warmup`` is the first part of the run, in which it trains on the source alone.
 """
 
 from torch import Tensor
@@ -22,7 +22,7 @@ class EntropyTerm(LossTerm):
 
     aligns = False
     needs_classes = True
-    warmups = 2
+    warmups = 2  # The default start, as a multiple of the model's warm-up.
 
     def __init__(self, weight: float = 0.05, start: float | None = None) -> None:
         super().__init__(weight, start)
