@@ -9,7 +9,9 @@ A prediction is a *blend* of the stack's and the student's. The student's weight
 evidence of a shift that the ensemble's learners can mend.
 
 *Target labels* are the few true labels of the target that the user may give. All three steps use
-them.
+them. A ``TargetSample`` is the distinct target rows that are adapted to, with the labelled ones
+first. Its ``known_labels`` are their one-hot classes or values. The ensemble returns a
+``Labelling``, whose ``labels`` are the consensus.
 """
 
 from collections.abc import Mapping
@@ -52,8 +54,9 @@ from ckb_lightning.labelling.votes import Labelling
 
 #: With more outputs than this, the student's steps grow in proportion to the outputs.
 _OUTPUTS_PER_DEFAULT_RUN = 250
-#: The disagreement between the stack and the ensemble that stands for a large shift, where the
-#: stack's ``min_blend_weight`` is set. For classes it is a fraction of the rows.
+#: A stack's ``min_blend_weight`` is the weight that it would keep under a large shift. A shift
+#: counts as large if the stack and the ensemble disagree this much. For classes, the disagreement
+#: is a fraction of the rows.
 _LARGE_DISAGREEMENT = 0.3
 
 
@@ -67,7 +70,7 @@ class Recipe:
         steps: How many steps each of the small networks trains.
         seed: The seed of every random choice.
         unknown: The index of the output for target rows that fit no class, if there is one.
-        false_unknown_rate: About what fraction of the known rows may get that class.
+        false_unknown_rate: About what fraction of the rows that do fit a class may get that output.
     """
 
     learners: Mapping[str, Learner] | None = None
@@ -90,12 +93,12 @@ class Adaptation:
         student: The network that was distilled from the pseudo-labels.
         stack: The model that does not adapt. It is None if none was fitted, or its weight is 0.
         temperature: The student's logits are divided by it before they are blended.
-        adapted: Whether the target had enough rows to adapt to.
+        adapted: Whether there were enough rows to adapt.
         estimate: The estimated accuracy on the target's unlabelled rows. It is None in regression,
             with an unknown class, with no source, with no such rows, and if nothing adapted.
         deviation: In regression, the expected size of each output's error, (outputs,).
         learner_weights: Each learner's weight in the pseudo-labels.
-        source_weights: With several sources, each one's weight in them.
+        source_weights: With several sources, each one's weight in the pseudo-labels.
         held_out: The stack's cross-validated predictions of the source, if a stack was fitted. They
             are kept even if it got the weight 0.
     """
@@ -112,7 +115,10 @@ class Adaptation:
 
     @property
     def student_weight(self) -> float:
-        """The student's weight in a prediction, from 0 to 1. It is 0 if nothing adapted."""
+        """How far the model adapted, from 0 to 1, which is the student's weight in a prediction.
+
+        It is 0 if nothing adapted, even where there is no stack and the student predicts alone.
+        """
         if self.stack is not None:
             return 1 - self.stack.blend_weight
         return float(self.adapted)
@@ -165,11 +171,12 @@ def adapt(
         target_labels: True labels of some target rows, with -1 or NaN for the others.
         source_ids: With several sources, the source of each source row, numbered from 0.
     """
-    task = task_of(labels)
+    task = task_of(labels)  # Integers mean classification, and floats regression.
     whole_source = _Source(source, labels, source_ids)
     random = np.random.RandomState(recipe.seed)
 
     with seeded_float32(recipe.seed):
+        # The ensemble and the student get a few thousand random rows, with every class among them.
         source_rows = choose_source_rows(labels, sample_sizes(n_outputs).source, random)
         source_sample = whole_source.select(source_rows)
         target_sample = sample_target(target, target_labels, task, n_outputs, random)
@@ -189,9 +196,11 @@ def adapt(
             used_source = whole_source.select(is_used)
             stack, held_out = _fit_stack(used_source, target_sample, n_outputs, recipe)
 
-        # The stack yields to the ensemble as far as the evidence goes.
+        # This comes first, as ``_weigh_stack`` changes the stack by any target labels.
         unadapted = _unadapted_scores(stack, ensemble, target_sample, task)
-        shift = 0.0
+
+        # The stack yields to the ensemble as far as the evidence goes.
+        shift = 0.0  # How clearly the domains differ, from 0 to 1.
         if ensemble is not None:
             shift = shift_strength(ensemble.evidence, source_sample.vectors, target_sample.vectors)
         if stack is not None and held_out is not None:
@@ -224,8 +233,8 @@ def adapt_without_source(
     """Improve a trained classifier by the target's clusters, and distil the result into a student.
 
     Args:
-        target: The classifier's embeddings of a sample of the target, (m, width).
-        logits: Its logits for them, (m, classes).
+        target: The output of the classifier's backbone for a sample of the target, (m, width).
+        logits: The classifier's logits for those rows, (m, classes).
         recipe: The settings, of which only the seed is used.
         target_labels: True class indices of some rows, and -1 for the others.
         class_counts: The rows of each class in the classifier's source, if they are known.
@@ -253,6 +262,7 @@ def adapt_without_source(
         if target_labels is not None:
             is_labelled = target_labels >= 0
             known_labels = CLASSIFICATION.dense_labels(target_labels[is_labelled], logits.shape[1])
+            # This shifts the stack's logits in place, to suit the labels' class shares.
             calibrate_on_target_labels(stack, target[is_labelled], known_labels)
         if stack.blend_weight:
             model.stack = stack
@@ -286,7 +296,7 @@ def _fit_stack(
         fitted = _fit_stack_to_classes(vectors, labels, source.labels.unique(), recipe.seed)
     else:
         fitted = fit_stack(vectors, labels, task, recipe.seed)
-    return fitted or (None, None)
+    return fitted or (None, None)  # ``fit_stack`` gives None if too few rows can be held out.
 
 
 def _fit_stack_to_classes(
@@ -327,6 +337,7 @@ def _networks_are_needless(
         return False
 
     # The student's weight is at most this, even if the stack and the consensus never agree.
+    # ``snap_weight`` rounds a weight below 0.05 to 0.
     best_case = suitability(held_out, CLASSIFICATION, disagreement=1.0)
     return snap_weight(best_case) == 0
 
@@ -343,7 +354,7 @@ def _run_ensemble(
         source.vectors,
         source.labels,
         target.vectors,
-        recipe.learners or default_panel(task.is_classification, steps=recipe.steps),
+        recipe.learners or default_panel(classes=task.is_classification, steps=recipe.steps),
         seed=recipe.seed,
         answers=target.labels,
         origins=source.ids,
@@ -383,16 +394,19 @@ def _weigh_stack(
 
     consensus = None
     if ensemble is not None:
-        stack_alone = _blended_predictions(stack, ensemble, target)  # Its weight is still 1.
+        # The stack's weight is still 1, so the blend is the stack's own predictions.
+        stack_alone = _blended_predictions(stack, ensemble, target)
         disagreement = stack.task.disagreement(stack_alone, ensemble.labels)
         stack.blend_weight = stack_weight(held_out, stack.task, shift, disagreement)
         if ensemble.leave_one_out_predictions is not None:
-            # There is one for each row with a target label, in the order of ``known_labels``.
+            # Each row with a target label has a consensus that was made without that label. They
+            # are in the order of ``known_labels``.
             consensus = ensemble.leave_one_out_predictions[:CALIBRATION_ROWS]
 
     if len(target.known_labels):
         vectors = target.labelled_vectors[:CALIBRATION_ROWS]
         labels = target.known_labels[:CALIBRATION_ROWS]
+        # This shifts the stack's outputs, and lowers its weight if the labels favour the consensus.
         calibrate_on_target_labels(stack, vectors, labels, consensus)
 
 
@@ -433,7 +447,7 @@ def _distil_student(
 def _expected_deviation(
     ensemble: Labelling, stack: Stack | None, held_out: HeldOut | None
 ) -> Tensor | None:
-    """In regression, return the blend of the ensemble's and the stack's errors. Otherwise None."""
+    """Return the blend of the ensemble's and any stack's expected errors, or None for classes."""
     if ensemble.deviation is None or stack is None or held_out is None:
         return ensemble.deviation
     stack_errors = held_out.stack_predictions - held_out.labels
@@ -457,7 +471,7 @@ def _estimate_and_calibrate(
     """
     is_unlabelled = ~target.is_labelled
     consensus = ensemble.labels[is_unlabelled]
-    unadapted_classes = ensemble.unadapted_classes[is_unlabelled]
+    unadapted_classes = ensemble.unadapted_classes[is_unlabelled]  # By the learner "source_only".
 
     def disputed_fraction(probabilities: Tensor, max_consensus_weight: float) -> float:
         if target.is_labelled.any():  # Target labels have settled the dispute.
@@ -471,6 +485,7 @@ def _estimate_and_calibrate(
     if stack is not None and model.held_out is not None:
         stack_probabilities = stack(target.vectors).softmax(1)
         blended = ensemble.labels.lerp(stack_probabilities, stack.blend_weight)
+        # This is the weight that the consensus would get if it disagreed strongly with the stack.
         max_consensus_weight = 1.0
         if stack.blend_weight:
             max_consensus_weight = shift * (1 - stack.min_blend_weight)
@@ -490,4 +505,4 @@ def _estimate_and_calibrate(
 
     if student_accuracy:
         logits = model.student(target.vectors[is_unlabelled])
-        model.temperature = 1 / inverse_temperature(logits, student_accuracy)
+        model.temperature = 1 / inverse_temperature(logits, confidence=student_accuracy)

@@ -8,6 +8,10 @@ the source. The *ensemble* of simpler learners adapts to the target, and its pse
 
 So it has a say only if the domains clearly differ, and if the source is of a kind that its learners
 handle well. ``docs/method.md`` gives the reasons under "How far it adapts".
+
+A task's ``disagreement`` is the fraction of rows whose likeliest classes differ, or the mean
+absolute difference of values. Against the held-out labels, which are one-hot for classes, it is the
+error.
 """
 
 import math
@@ -37,18 +41,20 @@ _COST_OVER_GAIN = Ramp(0.3, 0.7)
 _IGNORED_LEAD_ROWS = 2
 #: For classes, the possible gain counts as at least this fraction of the rows.
 _MIN_GAIN = 1e-3
-#: In regression the ensemble has boosted trees too, so it bears only this part of that loss.
+#: In regression the ensemble has boosted trees too, so it bears only this part of what a linear
+#: model loses against the stack.
 _LINEAR_PART_OF_ENSEMBLE = 0.5
-#: In regression, the two models' disagreement divided by the stack's error. A small one is noise.
+#: In regression, the range of the stack's disagreement with the ensemble, divided by the stack's
+#: error, in which the disagreement comes to count as more than noise.
 _DISAGREEMENT_OVER_ERROR = Ramp(0, 0.7)
 
 #: The range of ``_prior_sensitivity`` in which an outcome comes to count as rare and hard to
 #: predict.
 _PRIOR_SENSITIVITY = Ramp(0.35, 0.55)
-#: With fewer held-out rows, the stack leans on the class shares for want of rows alone.
+#: With fewer held-out rows than this, the stack leans on the class shares for want of rows alone.
 _FEW_ROWS = 500
-#: Such a source goes by the size of its rarest class, as a fraction of an equal share. Its classes
-#: count as uneven below this range, and as even above it.
+#: A source with few held-out rows also counts as even if its rarest class is large enough. This is
+#: the range of that class's size, as a fraction of an equal share, in which it comes to do so.
 _RAREST_CLASS_SIZE = Ramp(0.35, 0.45)
 #: The range of the stack's mean recall in which the classes come to count as separate clusters.
 _SEPARATE_RECALL = Ramp(0.85, 0.95)
@@ -91,7 +97,7 @@ def shift_strength(evidence: Evidence, source: Tensor, target: Tensor) -> float:
         target: The target's vectors, (m, width).
     """
     means_differ = _MEAN_TEST_DIGITS(_mean_difference_digits(evidence.offset, source, target))
-    if evidence.overlap is None:
+    if evidence.overlap is None:  # It is not measured in regression, or with one class.
         return means_differ
     rows_are_separate = 1 - _NEIGHBOUR_OVERLAP(evidence.overlap)
     return max(means_differ, rows_are_separate)
@@ -103,6 +109,7 @@ def _mean_difference_digits(offset: float, source: Tensor, target: Tensor) -> fl
     It is Hotelling's test, with the chi-squared approximation.
     """
     statistic = offset**2 / (1 / len(source) + 1 / len(target))
+    # The offset was measured on a few principal axes, whose number ``offset_axes`` gives.
     degrees_of_freedom = min(offset_axes(len(source) + len(target)), source.shape[1])
     return -chi2.logsf(statistic, degrees_of_freedom) / math.log(10)
 
@@ -144,7 +151,8 @@ def _cost_of_linearity(held_out: HeldOut, task: Task) -> float:
 def _class_evenness(held_out: HeldOut) -> float:
     """Return 0 if an outcome is rare and hard to predict, and 1 if the class shares matter little.
 
-    The adapting learners pull towards equal shares, so they would take such a rarity for a shift.
+    The ensemble's learners that adapt pull towards equal shares, so they would take such a rarity
+    for a shift.
     """
     evenness = 1 - _PRIOR_SENSITIVITY(_prior_sensitivity(held_out))
 

@@ -2,7 +2,8 @@
 
 A *learner* is one member of the ensemble that gives the target pseudo-labels. Its ``vote`` returns
 class probabilities or values for the target's rows, and ``assumes`` says what it takes the shift to
-be. ``problem.reduced`` is both domains on their leading principal axes.
+be. ``problem.reduced`` is both domains about their joint mean, cut to 256 principal axes if they
+are wider. ``problem.labels`` and ``problem.class_shares`` are the source's. Classes are one-hot.
 
 scikit-learn is imported within each function, as predicting with a saved model does without it.
 """
@@ -16,9 +17,9 @@ from torch.nn.functional import normalize
 from ckb_lightning.labelling.problem import Assumption, Problem
 from ckb_lightning.labelling.subspaces import class_moments, discriminant_projection, joint_pca
 
-#: The number of principal axes that the logistic regression works on.
+#: The logistic regression works on at most this many principal axes.
 _LOGISTIC_AXES = 128
-#: Its inverse regularisation strength, for inputs that are unit vectors.
+#: The logistic regression's inverse regularisation strength, for inputs that are unit vectors.
 _LOGISTIC_C = 10
 #: The steps of expectation-maximisation that estimate the target's class shares.
 _EM_STEPS = 50
@@ -65,7 +66,7 @@ class DiscriminantLearner:
 
     def vote(self, problem: Problem) -> Tensor:
         source, target = problem.reduced
-        means, covariance = class_moments(source, problem.labels)
+        means, covariance = class_moments(source, problem.labels)  # It is within the classes.
         # With a focus of 0, the projection only whitens the spread within the classes.
         whitening = discriminant_projection(covariance, means, focus=0, ridge=_DISCRIMINANT_RIDGE)
         distances = torch.cdist(target @ whitening, means @ whitening)

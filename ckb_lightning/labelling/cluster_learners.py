@@ -7,6 +7,10 @@ Both learners here self-train. They start from the source's class means, label t
 those pseudo-labels over each row's nearest neighbours, move the means towards the target's, and
 repeat. The constants are empirical. ``docs/results.md`` lists the shifts that the method was
 developed on.
+
+A graph's ``propagate`` does that smoothing. ``class_moments`` gives the class means and the
+covariance within classes, which are 0 if the labels are. ``discriminant_projection`` whitens that
+covariance, and shrinks the directions in which the class means do not differ.
 """
 
 from dataclasses import dataclass
@@ -27,18 +31,18 @@ from ckb_lightning.labelling.subspaces import (
     whitening_matrix,
 )
 
-#: How many times a learner refits itself to its pseudo-labels.
+#: How many times a learner labels the target. One that lets classes be absent takes twice as many.
 _ROUNDS = 10
 
 # The constants of AlignedDiscriminant.
 
-#: The number of principal axes that it works on.
+#: The discriminant works on at most this many principal axes.
 _DISCRIMINANT_AXES = 128
-#: This fraction of the mean deviation is added to each column's, so that a flat one stays small.
+#: This fraction of the mean deviation is added to each column's, so that a flat column stays small.
 _DEVIATION_FLOOR = 0.1
 #: The source's mean of a class counts as this fraction of an average target class's rows.
 _SOURCE_MEAN_WEIGHT = 0.2
-#: How far it shrinks the directions that do not separate the classes, from 0 to 1.
+#: How far the directions that do not separate the classes are shrunk, from 0 to 1.
 _DISCRIMINANT_FOCUS = 0.8
 #: The softmax temperature of a row's cosines to the class means.
 _COSINE_TEMPERATURE = 0.06
@@ -49,7 +53,7 @@ _TWO_CLASS_TEMPERATURE = 0.3
 
 #: Each target row first moves this far towards the mean of its neighbours, which removes noise.
 _DENOISING = 0.35
-#: How far it shrinks the directions that do not separate the classes, from 0 to 1.
+#: How far the directions that do not separate the classes are shrunk, from 0 to 1.
 _CENTROID_FOCUS = 0.9
 #: The ridge on the covariance within classes, as a multiple of the mean variance.
 _CENTROID_RIDGE = 2
@@ -60,9 +64,9 @@ _CENTROID_TEMPERATURE = 0.045
 #: Pseudo-labels are raised to this power before they weigh the centroids, so that sure rows count
 #: most.
 _SHARPENING = 3
-#: The steps of Sinkhorn's algorithm in each round.
+#: The steps of Sinkhorn's algorithm in each round. It biases the classes towards equal shares.
 _SINKHORN_STEPS = 10
-#: Each step keeps this much of the class biases. With 1, the class shares would be forced equal.
+#: Each Sinkhorn step keeps this much of the biases. With 1, the class shares would be forced equal.
 _SINKHORN_STRENGTH = 0.85
 #: If a class is rarer in the target than in the source, its probability is multiplied by this power
 #: of the ratio of the two shares.
@@ -129,7 +133,7 @@ def _standardise(rows: Tensor) -> Tensor:
 
 
 def _whiten(rows: Tensor) -> Tensor:
-    """Whiten centred rows by their own covariance, and return them as unit vectors."""
+    """Whiten centred rows by their own covariance plus a ridge, and return them as unit vectors."""
     covariance = rows.T @ rows / len(rows)
     return normalize(rows @ whitening_matrix(covariance))
 
@@ -186,7 +190,7 @@ class NearestCentroids:
             rounds = 2 * _ROUNDS  # Classes fade out only in the second half.
             # Until there are pseudo-labels, any offset along the class means may be due to the
             # shares.
-            span = row_span(source_means)
+            span = row_span(source_means)  # An orthonormal basis, as columns.
             expected_mean = target_mean @ span @ span.T
 
         n_classes = problem.labels.shape[1]
@@ -198,7 +202,7 @@ class NearestCentroids:
             if wants_equal_shares:
                 biases = _balancing_biases(logits, biases)
             elif round_number >= _ROUNDS:
-                logits += _shortfall_penalties(memberships, problem.class_shares)
+                logits += _shortfall_penalties(memberships, source_shares=problem.class_shares)
 
             labels = problem.graph.propagate((logits + biases).softmax(1))
             memberships = normalize(labels**_SHARPENING, p=1)

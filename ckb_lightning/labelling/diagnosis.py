@@ -25,7 +25,7 @@ class Diagnosis:
             classes.
         issues: What the user should know. It is empty if nothing was noticed.
         shift: What has changed since the source: ``"none"``, ``"class_shares"`` or ``"inputs"``. It
-            is None after a fit whose target had under 20 rows.
+            is None after a fit whose target had under 20 distinct rows.
         columns: The columns that moved, by name, and how far. Those that matter most come first.
         expected: Other scores to expect, where they can be estimated. ``commonest_class_accuracy``
             is that of always predicting the commonest class. With two classes, there are the
@@ -51,7 +51,7 @@ class Diagnosis:
 
 
 def estimate_issues(estimate: Estimate) -> list[Issue]:
-    """Return the issue, if there is one, that makes the predictions behind an estimate doubtful.
+    """Return a list of at most one issue, which makes the predictions of an estimate doubtful.
 
     Either the model is only guessing, or some rows are *disputed*: their class depends on whether
     the class shares changed or the whole target moved.

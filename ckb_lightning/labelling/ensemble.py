@@ -4,6 +4,9 @@ Several simple *learners*, which together are a *panel*, each give the target ps
 are their *votes*, and the weighted mean of the votes is the *consensus*. Around that, this file
 sets aside the *novel* rows, which fit no class of the source. It also corrects the consensus by any
 *target labels*: the few true labels of the target that the user gave.
+
+The learners get the data as a ``Problem``. ``Problem.scaled`` makes one in float32 on the CPU, with
+both domains divided by the source's typical deviation.
 """
 
 from collections.abc import Mapping
@@ -24,13 +27,13 @@ from ckb_lightning.labelling.several_sources import vote_by_source
 from ckb_lightning.labelling.target_labels import apply_target_labels
 from ckb_lightning.labelling.votes import Labelling, take_votes
 
-#: A fit gives the ensemble this many rows of the target, and twice as many of the source. Time and
-#: memory grow with its square.
+#: A fit gives the ensemble up to this many rows of the target, and twice as many of the source.
+#: Time and memory grow with the square of the rows.
 SAMPLE_ROWS = 4096
 #: With very many classes the samples grow, so that each class has about this many target rows, up
 #: to twice ``SAMPLE_ROWS`` in all.
 _TARGET_ROWS_PER_CLASS = 8
-#: A class then has about this many rows of the source.
+#: With very many classes, the source's sample grows to about this many rows for each.
 _SOURCE_ROWS_PER_CLASS = 16
 
 
@@ -67,11 +70,11 @@ def label(
         target: The target's vectors, (m, width). The limit is 16,384 rows.
         panel: The learners, by name. By default they are those of ``default_panel``.
         seed: The seed of the learners' random choices.
-        answers: True labels of some target rows, in the form of ``labels``. The rest are -1 or NaN.
-            They may name classes that the source lacks.
+        answers: The target labels: true labels of some target rows, in the form of ``labels``. The
+            rest are -1 or NaN. They may name classes that the source lacks.
         origins: With several sources, the source of each row of ``source``, numbered from 0.
         unknown: The index of a further class, for the rows that fit none of the source's.
-        false_unknown_rate: About what fraction of the known rows may get that class.
+        false_unknown_rate: About what fraction of the rows that do fit one may count as novel.
 
     Returns:
         The consensus, with each learner's vote and weight.
@@ -88,17 +91,17 @@ def label(
         torch.Size([60, 3])
     """
     _check_inputs(source, labels, target)
-    task = task_of(labels)
+    task = task_of(labels)  # Integers mean classification, and floats regression.
     labels = labels.cpu()
     if panel is None:
-        panel = default_panel(task.is_classification)
+        panel = default_panel(classes=task.is_classification)
     if answers is not None:
         answers = answers.cpu()
     if origins is not None:
         origins = origins.cpu()
 
     voters = _Voters(panel, origins, seed)
-    with seeded_float32(seed):
+    with seeded_float32(seed):  # It also turns off autocast and inference mode.
         if task.is_classification:
             return _label_classes(
                 source, labels, target, answers, voters, unknown, false_unknown_rate
@@ -126,13 +129,17 @@ def _check_inputs(source: Tensor, labels: Tensor, target: Tensor) -> None:
 
 
 class _Voters(NamedTuple):
-    """The learners and their seed. ``source_ids`` is None or all 0 if there is only one source."""
+    """The learners, their seed, and the source that each source row comes from.
+
+    ``source_ids`` is None or all 0 if there is only one source.
+    """
 
     panel: Mapping[str, Learner]
     source_ids: Tensor | None
     seed: int
 
     def vote(self, problem: Problem, task: Task) -> Labelling:
+        """Run the learners, and weigh their votes. Several sources also each vote alone."""
         if self.source_ids is not None and self.source_ids.any():
             return vote_by_source(problem, self.source_ids, self.panel, task, self.seed)
         return take_votes(problem, self.panel, task, self.seed)
@@ -149,9 +156,9 @@ def _label_classes(
 ) -> Labelling:
     """Do the work of ``label`` for classes. The learners see one-hot labels."""
     if target_labels is None:
-        target_labels = CLASSIFICATION.no_labels(len(target), 1)
+        target_labels = CLASSIFICATION.no_labels(len(target), outputs=1)  # Every row gets -1.
     n_classes = max(int(labels.max()), int(target_labels.max()), unknown or 0) + 1
-    target_labels = CLASSIFICATION.dense_labels(target_labels, n_classes)
+    target_labels = CLASSIFICATION.dense_labels(target_labels, n_classes)  # One-hot, or NaN for -1.
     problem = Problem.scaled(source, torch.eye(n_classes)[labels], target)
 
     novel_rows = _find_novel_rows(problem, target_labels, unknown, false_unknown_rate)
@@ -184,6 +191,8 @@ class _NovelRows(NamedTuple):
     def complete(self, known_probabilities: Tensor) -> Tensor:
         """Extend the probabilities of the rows that are not novel to the whole target."""
         is_known = ~self.novelty.is_novel
+        # The novel rows keep the probabilities that the search for them gave. Then every row gets
+        # a probability of the new classes, which is the largest in the novel ones.
         probabilities = self.novelty.probabilities.index_put((is_known,), known_probabilities)
         return self.novelty.add_new_classes(probabilities, self.new_class_shares)
 
@@ -191,10 +200,10 @@ class _NovelRows(NamedTuple):
 def _find_novel_rows(
     problem: Problem, target_labels: Tensor, unknown: int | None, false_unknown_rate: float
 ) -> _NovelRows | None:
-    """Look for novel rows, if there is a class to give them. Otherwise return None.
+    """Look for novel rows. Return None if they could get no class, or the source has only one.
 
-    That class is ``unknown``. Without it, it is any class that the source lacks and that some novel
-    row is labelled with. The ``target_labels`` are one-hot, with NaN for unlabelled rows.
+    They get the class ``unknown``, or else any class that the source lacks and that some novel row
+    is labelled with. The ``target_labels`` are one-hot, with NaN for unlabelled rows.
     """
     is_source_class = problem.labels.any(0)
     target_labels = target_labels.nan_to_num()
@@ -203,6 +212,7 @@ def _find_novel_rows(
     if not has_class_to_give or is_source_class.sum() < 2:
         return None
 
+    # A row's margin is positive if it is novel. The probabilities are of the source's classes.
     margins, probabilities = score_novelty(problem.without_empty_classes(), false_unknown_rate)
     # A row whose target label is a class of the source is never novel.
     is_labelled_as_known = (target_labels - new_labels).any(1)
@@ -237,7 +247,8 @@ def _label_values(
     if target_labels is not None:
         _correct(labelling, problem, target_labels, REGRESSION)
 
-    # The expected error has two parts: that on the source, and the learners' disagreement.
+    # The expected error has two parts: a ridge regression's leave-one-out error on the source, and
+    # the learners' disagreement.
     # Of several sources, only those with a weight in the consensus (their ``usage``) count.
     if voters.source_ids is not None and labelling.usage:
         is_used = torch.tensor(labelling.usage)[voters.source_ids] > 0
@@ -256,11 +267,14 @@ def _variance_of_votes(labelling: Labelling) -> Tensor:
 
 
 def _correct(labelling: Labelling, problem: Problem, target_labels: Tensor, task: Task) -> None:
-    """Correct a labelling in place by the target labels, which are NaN in the other rows."""
+    """Correct a labelling in place by the target labels, which are NaN in the other rows.
+
+    The learners are weighed anew, and the errors that remain are corrected in similar rows too.
+    """
     if not target_labels.isfinite().any():
         return
     target_labels = target_labels.float().reshape(labelling.labels.shape)
-    trust = labelling.evidence.trust()
+    trust = labelling.evidence.trust()  # How far the data bore out the learners that adapt.
     correction = apply_target_labels(
         problem, labelling.votes, labelling.weights, target_labels, task, trust
     )

@@ -23,16 +23,16 @@ from ckb_lightning.labelling.stack_fit import HeldOut
 
 #: The slope of the fitted line from the logit of the consensus's margin to that of the accuracy.
 ACCURACY_SLOPE = 1.4
-#: The intercept of that line.
+#: The intercept of the line whose slope is ``ACCURACY_SLOPE``.
 ACCURACY_INTERCEPT = 0.82
 
 #: The estimate's own error reaches this far to each side, even with no shift.
 _MIN_HALF_WIDTH = 0.04
-#: Under a shift it reaches further, by this fraction of the estimated error rate.
+#: Under a shift the estimate's error reaches further, by this fraction of the estimated error rate.
 _SHIFT_HALF_WIDTH = 0.6
-#: That further reach is at least this.
+#: A clear shift adds at least this much to the reach of the estimate's error.
 _MIN_SHIFT_HALF_WIDTH = 0.08
-#: That further reach is at most this.
+#: A shift adds at most this much to the reach of the estimate's error.
 _MAX_SHIFT_HALF_WIDTH = 0.22
 
 #: Adapting may have done harm only if it changed more than this fraction of the predictions.
@@ -45,7 +45,7 @@ _INTERVAL_WIDENING = 1.4
 
 #: The first step of the search for a temperature, in doublings. All its steps add up to nearly 3.
 _FIRST_TEMPERATURE_STEP = 1.5
-#: The number of steps in that search, each of which is half the last.
+#: The number of steps in the search for a temperature, each of which is half the last.
 _TEMPERATURE_STEPS = 10
 
 
@@ -94,7 +94,7 @@ class Estimate:
 
     @property
     def suggests_negative_transfer(self) -> bool:
-        """Whether many predictions changed, and the ensemble finds them worse than before."""
+        """Whether adapting changed many predictions, and is estimated to have lost accuracy."""
         return self.changed > _MANY_CHANGES and self.gain < 0
 
 
@@ -116,7 +116,7 @@ def estimate_accuracy(
         predicted_classes = consensus.argmax(1)
 
     # The consensus is calibrated, so that its mean confidence is its expected accuracy.
-    logits = CLASSIFICATION.to_scores(consensus)
+    logits = CLASSIFICATION.to_scores(consensus)  # They are the probabilities' logarithms.
     factor = inverse_temperature(logits, expected_accuracy(consensus))
     calibrated = (factor * logits).softmax(1)
 
@@ -154,6 +154,7 @@ def estimate_blend_accuracy(
     # Learners find clusters in noise too. So the ensemble is taken to beat the commonest class by
     # at most twice as much as the stack does on the source.
     commonest_share = float(held_out.labels.mean(0).max())
+    # The held-out labels are one-hot, so the disagreement with them is the error rate.
     source_accuracy = 1 - CLASSIFICATION.disagreement(held_out.stack_predictions, held_out.labels)
     ceiling = max(2 * source_accuracy - commonest_share, source_accuracy)
 

@@ -2,12 +2,18 @@
 
 Each learner gives the target soft pseudo-labels, which are its *vote*, and says what it assumes:
 "no shift", "shift", "absent classes" or, in regression, "offset". The target has no labels to judge
-the votes by. So this file measures how well the data bear out each assumption, and the learners
-that make an assumption share its weight.
+the votes by. So there are two steps:
+
+1. ``Evidence.gather`` takes five measures of the data and the votes, by the functions below it.
+2. ``Evidence.learner_weights`` turns those into a weight for each assumption, by the thresholds of
+   a ``WeightingRule``. The learners that make an assumption share its weight.
 
 The learners that assume "shift" are called the *adapting* ones. Three default learners are known
 here by name: "source_only" is a network that does not adapt, "equal_shares" pulls its vote towards
 equal class shares, and "absent_classes" is the same learner without that pull.
+
+``problem.graph`` joins each target row to its nearest neighbours. A vote's *modularity* is the
+fraction of a row's neighbours that get the row's own class, less what chance would give.
 """
 
 from collections.abc import Mapping
@@ -27,14 +33,15 @@ from ckb_lightning.labelling.subspaces import joint_pca
 #: Each learner's class probabilities or values for the target, (m, k), by the learner's name.
 Votes = Mapping[str, Tensor]
 
-#: In ``cluster_support``, stability beyond this level can stand in for modularity, since the graph
-#: of neighbours is poor if most columns are noise.
+#: In ``cluster_support``, the learners' agreement beyond this level can stand in for modularity,
+#: since the graph of neighbours is poor if most columns are noise.
 _STRONG_STABILITY = 0.5
 #: The offset between the domains is measured on at most this many principal axes.
 _MAX_OFFSET_AXES = 32
-#: Fewer axes are used if the two domains do not have this many rows for each.
+#: ``mean_offset`` uses fewer axes unless both domains together have this many rows for each axis.
 _ROWS_PER_OFFSET_AXIS = 4
-#: The ridge that keeps that covariance invertible, as a multiple of the mean variance.
+#: ``mean_offset`` adds this multiple of the mean variance to the diagonal of the covariance within
+#: the domains, to keep it invertible.
 _OFFSET_RIDGE = 1e-4
 
 
@@ -42,23 +49,24 @@ _OFFSET_RIDGE = 1e-4
 class WeightingRule:
     """The tuned numbers that turn evidence into weights. ``benchmarks/panel.py`` varies them.
 
-    A ``Ramp`` is a soft threshold: it rises from 0 to 1 over a range of one of the measures in
-    ``Evidence``.
+    A ``Ramp(start, end)`` is a soft threshold. Called with a measure from ``Evidence``, it gives 0
+    up to ``start``, and rises to 1 at ``end``.
 
     Attributes:
         unadapted: The weight of "no shift" for a target that lies apart from the source, and for
             one that lies among it.
-        overlap: The range of overlap in which the weight moves from the first of those to the
-            second.
+        overlap: The range of overlap in which the target goes from lying apart to lying among.
         support: The range of support in which the adapting learners come to be trusted.
-        skew_penalty: How much more support they need at a skew of 1.
-        untrusted_weight: The fraction of their weight that they keep with no trust at all.
-        modularity_gap: The range of that gap in which "absent classes" takes weight from "shift".
-        max_absent: The largest fraction of their joint weight that it takes.
+        skew_penalty: How much more support the adapting learners need at a skew of 1.
+        untrusted_weight: The fraction of their weight that adapting learners keep with no trust.
+        modularity_gap: The range of the modularity gap in which "absent classes" comes to take
+            weight from "shift".
+        max_absent: The largest fraction of the weight of "shift" that "absent classes" takes.
         offset: In regression, the range of the offset in which "offset" comes to take all the
             weight.
-        unadapted_in_regression: The fraction of the remaining weight that "no shift" has there.
-        adapted_in_regression: The fraction that "shift" has.
+        unadapted_in_regression: In regression, the fraction that "no shift" has of the weight that
+            "offset" leaves.
+        adapted_in_regression: In regression, the fraction that "shift" has of that weight.
     """
 
     unadapted: tuple[float, float] = (0.25, 0.75)
@@ -78,15 +86,17 @@ DEFAULT_RULE = WeightingRule()
 
 @dataclass
 class Evidence:
-    """What the data say about the shift. The functions of this file define each measure.
+    """What the data say about the shift. In regression, only the offset is measured.
 
     Attributes:
         offset: The Mahalanobis distance between the domains' means.
-        overlap: How often a target row's nearest neighbour is in the source, from 0 to about 0.5.
-            It is None where it is not measured: in regression, with one class, and with no source.
+        overlap: How often a target row's nearest neighbour is in the source, from 0 to 1. It is 0.5
+            if the domains have one distribution. It is None in regression, with one class, and with
+            no source.
         skew: How far the learners that do not adapt lean towards one class, from 0 to 1.
         support: How clearly the adapting learners found classes in the target, from 0 to 1.
-        modularity_gap: How much better the target's clusters are followed if classes may be absent.
+        modularity_gap: How much better a vote follows the target's clusters if it lets classes be
+            absent than if it pulls towards equal shares.
     """
 
     offset: float
@@ -106,10 +116,11 @@ class Evidence:
         def votes_assuming(assumption: Assumption) -> Votes:
             return {name: vote for name, vote in votes.items() if assumptions[name] == assumption}
 
-        skew = class_skew(votes_assuming("no shift"), problem.class_shares)
+        skew = class_skew(votes_assuming("no shift"), source_shares=problem.class_shares)
         support = cluster_support(problem, votes_assuming("shift"))
         if not problem.target_looks_like_one_class:
-            # The target is spread like all the classes, so a skew shows that it has moved.
+            # The target is spread as widely as all the source's classes together. So a skew does
+            # not mean that one class has taken over, but that the target has moved.
             support = max(support, skew)
 
         return cls(
@@ -123,7 +134,8 @@ class Evidence:
     def trust(self, rule: WeightingRule = DEFAULT_RULE) -> float:
         """Return how far to trust the adapting learners.
 
-        It is 0 if perhaps only the class shares have changed, and 1 if the classes have moved.
+        It is 0 if perhaps only the class shares have changed, and 1 if the classes have moved. A
+        skew counts against it, as the target may really be mostly of one class.
         """
         return rule.support(self.support - rule.skew_penalty * self.skew)
 
@@ -152,20 +164,25 @@ class Evidence:
         self, overlap: float, rule: WeightingRule
     ) -> tuple[dict[Assumption, float], float]:
         """Return each assumption's weight, and a further weight for the learner ``source_only``."""
+        # The more the target lies among the source, the more weight "no shift" starts with.
         when_apart, when_among = rule.unadapted
         unadapted = when_apart + (when_among - when_apart) * rule.overlap(overlap)
 
-        # Where the adapting learners are trusted, a skew is the other learners' mistake.
+        # The adapting learners get the rest. Where they are trusted, a skew is a mistake of the
+        # learners that assume no shift, which lose weight for it.
         trust = self.trust(rule)
         adapted = 1 - unadapted * (1 - trust * self.skew**2)
 
         # What the adapting learners lose for want of trust goes to those that assume no shift.
         withheld = adapted * (1 - rule.untrusted_weight) * (1 - trust)
         adapted -= withheld
+
+        # If classes seem to be absent, that assumption takes part of the adapting learners' weight.
         absent = adapted * rule.max_absent * rule.modularity_gap(self.modularity_gap)
 
-        # A third of it goes to "source_only" alone. With equal weights, a sure and wrong logistic
-        # regression (the learner "linear") would always outvote it.
+        # A third of the withheld weight goes to "source_only" alone. The other default learner that
+        # assumes no shift is a logistic regression, which at an equal weight would outvote
+        # "source_only" whenever it is sure and wrong.
         source_only_bonus = withheld / 3
         weights: dict[Assumption, float] = {
             "no shift": 1 - adapted - source_only_bonus,
@@ -192,11 +209,12 @@ def class_skew(votes: Votes, source_shares: Tensor) -> float:
     """Return how far all of the votes have moved from the source's class shares towards one class.
 
     At 1, either the whole target is of that class, or it has moved as a whole in that direction.
+    With no votes it is 0.
     """
     if not votes:
         return 0.0
     predicted_shares = torch.stack([vote.mean(0) for vote in votes.values()])
-    agreed_shares = predicted_shares.amin(0)
+    agreed_shares = predicted_shares.amin(0)  # Every vote gives each class at least this share.
     room_to_grow = (1 - source_shares).clamp_min(1e-6)
     growth = (agreed_shares - source_shares) / room_to_grow
     return float(growth.max().clamp(0, 1))
@@ -205,9 +223,10 @@ def class_skew(votes: Votes, source_shares: Tensor) -> float:
 def cluster_support(problem: Problem, votes: Votes) -> float:
     """Return how clearly some votes found classes in the target, and did not only cut it up.
 
-    Real clusters are stable, so that different learners agree on them (Lange et al., 2004). They
-    are also modular in the graph of nearest neighbours. The result is the product of the two, each
-    scaled from 0 for chance to 1. It is 1 if there are fewer than two votes to compare.
+    Real clusters are *stable*: different learners agree on them (Lange et al., 2004). They also
+    have a high modularity. The result is stability times modularity, each scaled from 0 for chance
+    to 1, though a strong stability can make up for a low modularity. It is 1 if there are fewer
+    than two votes to compare.
     """
     if len(votes) < 2:
         return 1.0
@@ -240,10 +259,11 @@ def modularity_gap(problem: Problem, votes: Votes) -> float:
 def neighbour_overlap(problem: Problem) -> float:
     """Return how often a target row's nearest neighbour is in the source, and not in the target.
 
-    It is corrected for the domains' sizes. So it is a half if they have one distribution, and near
-    0 if they lie apart.
+    It is corrected for the domains' sizes. So it is a half if they have one distribution, near 0 if
+    they lie apart, and up to 1 if the target copies rows of the source.
     """
     source, target = problem.whitened  # Unit vectors, so their products are cosines.
+    # The diagonal is masked, so that a row is not its own neighbour.
     nearest_in_target = (target @ target.T).fill_diagonal_(BELOW_ANY_COSINE).amax(1)
     nearest_in_source = (target @ source.T).amax(1)
     fraction = float((nearest_in_source >= nearest_in_target).float().mean())
@@ -253,6 +273,7 @@ def neighbour_overlap(problem: Problem) -> float:
 def mean_offset(problem: Problem) -> float:
     """Return the Mahalanobis distance between the domains' means, on a few principal axes."""
     max_axes = offset_axes(len(problem.source) + len(problem.target))
+    # ``reduced`` is both domains on up to 256 axes. This keeps the leading ``max_axes`` of them.
     source, target = joint_pca(*problem.reduced, max_axes)
     source = source.double()
     target = target.double()

@@ -16,12 +16,12 @@ from ckb_lightning.labelling.stack_members import Member
 
 #: The source is cut into this many parts, and each fold holds out one.
 _PARTS = 4
-#: A source that fills more parts of this many rows is cut into those instead, and gets only one
-#: fold. That is so from 50,000 rows on, and ``stack_trees`` relies on it.
+#: From 50,000 rows on, a source is instead cut into parts of about this many rows, and gets only
+#: one fold. ``stack_trees`` relies on that, and keeps the fold's model without a refit.
 _LARGE_PART_ROWS = 10_000
 #: Folds are added until this many predictions are held out, counting each output of a row.
 _ENOUGH_PREDICTIONS = 3000
-#: With two classes, they are also added until this many rows of the rarer class are held out.
+#: With two classes, folds are also added until this many rows of the rarer class are held out.
 _ENOUGH_RARE_ROWS = 200
 #: The part number that is given to a row which is never held out.
 _ALWAYS_TRAINED = -1
@@ -50,8 +50,9 @@ class Candidate(NamedTuple):
 def make_folds(rows: Tensor, labels: Tensor, task: Task, seed: int) -> list[Fold]:
     """Return stratified folds, and no more of them than it takes to judge a model.
 
-    Copies of a row are held out together, and one row of each class is never held out, so that
-    every fold trains on every class.
+    Copies of a row are held out together, unless they are so many that they count as a common case.
+    The first row of each class is never held out, so that every fold trains on every class. In
+    regression, all rows count as one class.
 
     Args:
         rows: The source's vectors, (n, width).
@@ -85,6 +86,7 @@ def _assign_parts(rows: Tensor, strata: np.ndarray, n_parts: int, seed: int) -> 
 
     A row's *original* is the first row that is equal to it. Every copy gets its original's part.
     """
+    # If over two rows and over 2% of all are equal, ``first_copies`` makes each its own original.
     original_of_row = first_copies(row_keys(rows.numpy()))
     distinct_rows = np.random.default_rng(seed).permutation(np.unique(original_of_row))
     by_stratum = distinct_rows[np.argsort(strata[distinct_rows], kind="stable")]

@@ -6,9 +6,9 @@ from torch.nn.functional import embedding_bag
 
 #: How many neighbours each point chooses.
 _NEIGHBOURS = 8
-#: A point's *hubness* is its mean similarity to its own neighbours. This fraction of it is taken
-#: off the point's similarity to all others. Otherwise a hub, which is near to everything, would be
-#: everyone's neighbour.
+#: A point's *hubness* is its mean similarity to its own neighbours. When others choose neighbours,
+#: this fraction of its hubness counts against the point. Otherwise a hub, which is near to
+#: everything, would be everyone's neighbour.
 _HUB_PENALTY = 0.75
 #: In label propagation, the neighbours have this weight beside a point's own starting value.
 _NEIGHBOUR_WEIGHT = 0.7

@@ -68,7 +68,7 @@ class NetworkLearner:
 
     def vote(self, problem: Problem) -> Tensor:
         """Train a network, and return its class probabilities or values for the target."""
-        source, target = problem.reduced  # Both domains, on their leading principal axes.
+        source, target = problem.reduced  # Both are centred, and cut to 256 axes if they are wider.
         network = self._train(source, problem.labels, target)
         # In training mode, batch norm takes its statistics from the rows that it is given.
         network.train(self._uses_target_statistics(problem))
@@ -106,7 +106,7 @@ class NetworkLearner:
                 rows = _random_batch(len(target))
                 features = body(target[rows])
                 scores = head(features)
-                pseudo_labels = self.task.hard_labels(scores.detach())
+                pseudo_labels = self.task.hard_labels(scores.detach())  # One-hot, or the values.
                 target_batch = Activations(features, scores, pseudo_labels)
                 loss = loss + self.penalty(source_batch, target_batch)
 

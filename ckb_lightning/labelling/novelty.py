@@ -25,7 +25,8 @@ _FOCUS = 0.8
 _TEMPERATURE = 0.1
 #: This is added to a row's mass, which is 1 on average, so that no row's logarithm dominates.
 _MASS_FLOOR = 0.1
-#: A target's known rows score this much above the source's. It was set on closed-set targets.
+#: A target's known rows score this much above the source's rows, so the threshold is raised by it.
+#: It was set on targets that have no novel rows.
 _KNOWN_ROW_ALLOWANCE = 0.19
 #: At most this many rows of the source set the threshold.
 _CALIBRATION_ROWS = 2048
@@ -41,23 +42,23 @@ _MAX_MARGIN = 10
 
 #: The target counts as one class if over this fraction of it is nearest to the same class mean.
 _ONE_CLASS_FRACTION = 0.9
-#: In such a target, a row's margin is capped by its distance from the source. The cap is 0 at the
-#: distance that is usual within the source, and this much at twice that distance.
+#: In a target of one class, a row's margin is capped by its distance from the source. The cap is 0
+#: at the distance that is usual within the source, and this much at twice that distance.
 _DISTANCE_MARGIN = 10
 
-#: Rows of up to this many columns are also judged by plain distances.
+#: Rows of up to this many columns are also judged by plain distances, in ``_far_group``.
 _FEW_COLUMNS = 100
 #: This many source rows show the usual distance to a nearest neighbour.
 _DISTANCE_ROWS = 1000
-#: The usual distance is this quantile of theirs.
+#: The usual distance is this quantile of the source rows' distances to their nearest neighbours.
 _USUAL_QUANTILE = 0.9
 #: A target row is far if the source is more than this many usual distances away.
 _FAR = 2
 #: The far rows count as a group of their own only if they are over this fraction of the target.
 _MIN_GROUP_FRACTION = 0.05
-#: They must also be under this fraction of it.
+#: The far rows must also be under this fraction of the target.
 _MAX_GROUP_FRACTION = 0.6
-#: Of the other rows, more than this fraction must lie within the usual distance of the source.
+#: Of the rows that are not far, over this fraction must be within the source's usual distance.
 _MIN_AMONG_SOURCE = 0.75
 
 
@@ -79,7 +80,9 @@ class Novelty(NamedTuple):
         return (self.margins > 0) & leaves_enough
 
     def add_new_classes(self, probabilities: Tensor, new_class_shares: Tensor) -> Tensor:
-        """Give the new classes a probability, which wins in the rows above the threshold.
+        """Give the classes that the source lacks a probability in every row.
+
+        Together they beat the likeliest of the source's classes wherever the margin is positive.
 
         Args:
             probabilities: Each row's probabilities, which are 0 for the new classes, (m, k).
@@ -109,6 +112,8 @@ def score_novelty(problem: Problem, false_unknown_rate: float) -> Novelty:
         problem: Both domains. Every class must have a source row.
         false_unknown_rate: About what fraction of the known rows may exceed the threshold.
     """
+    # Both domains' directions are on shared principal axes, about the source's mean. The projection
+    # whitens the covariance within classes, and shrinks what does not separate the class means.
     source, target = problem.directions.weakly_whitened()
     means, covariance = class_moments(source, problem.labels)
     projection = discriminant_projection(covariance, means, _FOCUS)
@@ -192,7 +197,7 @@ def _backward_scores(
     mass = _received_mass(cosines[sample].T, pseudo_labels)
 
     # The source's graph is whitened as the target's is, so that their scores are comparable.
-    source, _, spread = problem.directions
+    source, _, spread = problem.directions  # ``spread`` is each axis's relative singular value.
     graph = NeighbourGraph(normalize(source[sample] / spread**STRONG_WHITENING))
     return _novelty_scores(mass, graph)
 

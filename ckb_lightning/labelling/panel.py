@@ -3,6 +3,10 @@
 A *learner* is a simple model that gives the target pseudo-labels, and the ensemble takes their
 weighted mean. To ship a learner, write its class beside the others and name it in
 ``default_panel``.
+
+"source_only", "linear" and "boosting" do not adapt. "columns" and "covariance" align the domains'
+moments and then cluster the target. "equal_shares" and "absent_classes" cluster it with and without
+a pull towards equal class shares. "centred" is a ridge regression that takes out an offset.
 """
 
 from collections.abc import Mapping
@@ -35,7 +39,7 @@ def default_panel(
     penalties: Mapping[str, Penalty] | None = None,
     steps: int = DEFAULT_STEPS,
 ) -> dict[str, Learner]:
-    """Return the learners of ``method/recommended``, by name.
+    """Return the learners of the config ``method/recommended``, by name.
 
     Args:
         classes: Whether the labels are classes, and not values.
@@ -53,10 +57,10 @@ def default_panel(
             penalties = {"ckb": ckb_penalty, "mcc": mcc_penalty}
         return _networks(CLASSIFICATION, penalties, steps) | {
             "linear": LogisticLearner(),
-            "columns": AlignedDiscriminant("columns"),
-            "covariance": AlignedDiscriminant("covariance"),
-            "equal_shares": NearestCentroids("shift"),
-            "absent_classes": NearestCentroids("absent classes"),
+            "columns": AlignedDiscriminant(matches="columns"),
+            "covariance": AlignedDiscriminant(matches="covariance"),
+            "equal_shares": NearestCentroids(assumes="shift"),
+            "absent_classes": NearestCentroids(assumes="absent classes"),
         }
 
     if penalties is None:
@@ -69,7 +73,8 @@ def default_panel(
 
 def _networks(task: Task, penalties: Mapping[str, Penalty], steps: int) -> dict[str, Learner]:
     """Return one network that does not adapt, and one for each penalty."""
-    networks: dict[str, Learner] = {"source_only": NetworkLearner(None, steps, task)}
+    source_only = NetworkLearner(penalty=None, steps=steps, task=task)
+    networks: dict[str, Learner] = {"source_only": source_only}
     for name, penalty in penalties.items():
         networks[name] = NetworkLearner(penalty, steps, task)
     return networks

@@ -26,7 +26,8 @@ MAX_AXES = 256
 #: Dividing each axis by its spread to the power 1 would whiten it. This power whitens a little, and
 #: is used where rows are compared with class centres.
 WEAK_WHITENING = 0.25
-#: This power whitens nearly all the way, and is used where nearest neighbours are looked for.
+#: Dividing each axis by its spread to this power whitens it nearly all the way. That is done where
+#: nearest neighbours are looked for.
 STRONG_WHITENING = 0.85
 #: No axis counts as narrower than this fraction of the widest, or whitening would magnify noise.
 _MIN_RELATIVE_SPREAD = 0.01
@@ -78,8 +79,9 @@ class Problem:
 
     Attributes:
         source: The source's vectors, (n, width).
-        labels: The source's labels, (n, k). They are one-hot classes or standardised values. By the
-            time that a learner votes, every class has a row.
+        labels: The source's labels, (n, k). They are one-hot classes or standardised values. The
+            ensemble drops any class that has no row before its learners vote. With no source, the
+            target stands in for it, and the labels are a classifier's soft predictions.
         target: The target's vectors, (m, width).
     """
 
@@ -114,7 +116,7 @@ class Problem:
 
     @cached_property
     def reduced(self) -> Domains:
-        """Both domains about their joint mean, on at most ``MAX_AXES`` principal axes."""
+        """Both domains about their joint mean, and on ``MAX_AXES`` principal axes if wider."""
         return Domains(*joint_pca(self.source, self.target, MAX_AXES))
 
     @cached_property
@@ -124,7 +126,7 @@ class Problem:
         The spread is measured along the directions in which the source's class means differ.
         """
         source, target = self.reduced
-        means = class_means(source, self.labels)
+        means = class_means(source, self.labels)  # They are (k, width).
         axes = (means - means.mean(0)).T
 
         def variance(rows: Tensor) -> float:
@@ -176,7 +178,7 @@ class Problem:
         """The target's directions, each drawn towards its neighbours', as unit vectors."""
         _, target, spread = self.directions
         centred = (target - target.mean(0)) / spread**WEAK_WHITENING
-        return normalize(self.graph.propagate(centred))
+        return normalize(self.graph.propagate(centred))  # ``propagate`` smooths over neighbours.
 
 
 def _signed_root(rows: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ def sample_target(
         random: The source of the random order.
     """
     if labels is None:
-        labels = task.no_labels(len(target), n_outputs)
+        labels = task.no_labels(len(target), n_outputs)  # Every row gets -1 or NaN.
 
     rows = choose_target_rows(is_labelled(labels), n_outputs, random)
     if len(rows):
@@ -71,7 +71,10 @@ def sample_target(
 def choose_target_rows(
     has_label: np.ndarray, n_outputs: int, random: np.random.RandomState
 ) -> np.ndarray:
-    """Return the indices of a sample of the labelled rows, and then of one of the others."""
+    """Return the indices of a sample of the labelled rows, and then a sample of the unlabelled.
+
+    Each of the two has up to the ensemble's limit for a target, which is a few thousand rows.
+    """
     max_rows = sample_sizes(n_outputs).target
     order = random.permutation(len(has_label))
     labelled = order[has_label[order]]
@@ -86,7 +89,7 @@ def choose_source_rows(labels: Tensor, max_rows: int, random: np.random.RandomSt
     """
     order = random.permutation(len(labels))
     is_kept = np.arange(len(order)) < max_rows
-    if task_of(labels).is_classification:
+    if task_of(labels).is_classification:  # The labels are integers.
         _, first_of_each_class = np.unique(labels.numpy()[order], return_index=True)
         is_kept[first_of_each_class] = True
     return order[is_kept]
@@ -98,5 +101,5 @@ def max_stack_rows(width: int, n_outputs: int) -> int:
 
 
 def max_source_rows(width: int, n_outputs: int) -> int:
-    """Return how many of the source's rows the whole method can make use of."""
+    """Return how many of the source's rows the method can use, so that callers load no more."""
     return max(sample_sizes(n_outputs).source, max_stack_rows(width, n_outputs))

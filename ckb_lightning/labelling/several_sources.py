@@ -7,7 +7,12 @@ Half of each pseudo-label comes from the ensemble run on all the sources pooled.
 comes from the ensemble run on each source alone, weighted by how near that source is to the target.
 
 A source has a *reliability* from 0 to 1. It falls if the source's own labels cannot be learnt, or
-if they contradict those of the other sources.
+if they contradict those of the other sources. An unreliable source is left out of the pool, and
+counts less alone.
+
+A ``Problem`` holds a ``source``'s vectors, their ``labels``, which are one-hot for classes, and the
+``target``'s vectors. ``take_votes`` runs the ensemble on one, and the ``labels`` of its result are
+the consensus.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +29,7 @@ from ckb_lightning.labelling.ramp import Ramp
 from ckb_lightning.labelling.votes import Labelling, take_votes
 
 #: A source's reliability rises from 0 to 1 over this range of its score, as a fraction of the best
-#: source's.
+#: source's score.
 _RELIABILITY = Ramp(0.25, 0.5)
 #: Only a source above this reliability joins the pool.
 _MIN_POOLED_RELIABILITY = 0.5
@@ -53,15 +58,15 @@ def vote_by_source(
         source's total weight.
     """
     sizes = source_ids.bincount()
-    sources = [problem.with_source_rows(source_ids == number) for number in range(len(sizes))]
+    problems = [problem.with_source_rows(source_ids == number) for number in range(len(sizes))]
 
     def vote_pooled(reliability: Tensor) -> Labelling:
         rows = _is_pooled(reliability)[source_ids]
         return take_votes(problem.with_source_rows(rows), panel, task, seed)
 
     # The first test: can a source's labels be learnt from its own rows?
-    learnability = _reliabilities([held_out_score(source, task) for source in sources])
-    learnability[sizes < 2] = 0
+    learnability = _reliabilities([held_out_score(alone, task) for alone in problems])
+    learnability[sizes < 2] = 0  # The learners need two rows.
     if not _is_pooled(learnability).any():  # The pool must not be empty.
         learnability = torch.ones_like(learnability)
     pooled = vote_pooled(learnability)
@@ -70,17 +75,17 @@ def vote_by_source(
     quick_panel = without_networks(panel, task)
     source_votes = {}
     agreements = []
-    for number, source in enumerate(sources):
+    for number, alone in enumerate(problems):
         vote = pooled.labels  # For an unlearnable source it is a placeholder, with the weight 0.
         agreement = 0.0
         if learnability[number]:
-            vote = _vote_alone(source, pooled.labels, quick_panel, task, seed)
+            vote = _vote_alone(alone, pooled.labels, quick_panel, task, seed)
             agreement = _correlation(vote, pooled.labels)
         source_votes[f"source_{number}"] = vote
         agreements.append(agreement)
 
     reliability = learnability * _reliabilities(agreements)
-    if not _is_pooled(reliability).any():
+    if not _is_pooled(reliability).any():  # The second test must not empty the pool either.
         reliability = learnability
     if not torch.equal(_is_pooled(reliability), _is_pooled(learnability)):
         pooled = vote_pooled(reliability)  # The second test took a source out of the pool.
@@ -102,7 +107,7 @@ def _combine(
     Args:
         pooled: The ensemble's result on the pooled sources.
         source_votes: Each source's own consensus.
-        weights_alone: The relative weights of those, (sources,).
+        weights_alone: The relative weights of the ``source_votes``, (sources,).
         pooled_rows: How many rows each source has in the pool, (sources,).
     """
     weights_alone = weights_alone / weights_alone.sum() / 2
@@ -116,22 +121,22 @@ def _combine(
 
 
 def _vote_alone(
-    source: Problem, pooled_labels: Tensor, panel: Mapping[str, Learner], task: Task, seed: int
+    problem: Problem, pooled_labels: Tensor, panel: Mapping[str, Learner], task: Task, seed: int
 ) -> Tensor:
-    """Return the consensus from one source alone.
+    """Return the consensus of a ``problem`` that has the rows of only one source.
 
     The source may lack classes. It then labels only the rows that the pool gives one of its
     classes, and only redistributes the probability that the pool gives to its classes.
     """
     if not task.is_classification:
-        return take_votes(source, panel, task, seed).labels
+        return take_votes(problem, panel, task, seed).labels
 
-    has_class = source.labels.any(0)
+    has_class = problem.labels.any(0)
     rows = has_class[pooled_labels.argmax(1)]
     vote = pooled_labels.clone()
-    if rows.sum() > 1:
-        problem = Problem(source.source, source.labels, source.target[rows])
-        consensus = take_votes(problem, panel, task, seed).labels
+    if rows.sum() > 1:  # The learners need two rows.
+        within_its_classes = Problem(problem.source, problem.labels, problem.target[rows])
+        consensus = take_votes(within_its_classes, panel, task, seed).labels
         probability_of_its_classes = pooled_labels[rows][:, has_class].sum(1, keepdim=True)
         redistributed = consensus * probability_of_its_classes
         vote[rows] = torch.where(has_class, redistributed, pooled_labels[rows])
@@ -142,7 +147,7 @@ def held_out_score(problem: Problem, task: Task) -> float | None:
     """Return how well a linear model of a random half of the source predicts the other half.
 
     The score is the correlation of the predictions with the labels. It is None if the source is too
-    small to tell, or if all its labels are equal.
+    small to tell, or if all its labels are equal. The problem's target is not used.
     """
     if len(problem.source) < _MIN_ROWS_TO_SCORE or not problem.labels.std(0).any():
         return None
@@ -180,7 +185,7 @@ def _correlation(first: Tensor, second: Tensor) -> float:
 
 
 def _nearness(problem: Problem, source_ids: Tensor) -> Tensor:
-    """Return how often a row of each source is a near neighbour of the target. They sum to 1."""
+    """Return how often each source's average row is near a target row, scaled to sum to 1."""
     source, target = problem.whitened  # Unit vectors, so their products are cosines.
     sizes = source_ids.bincount()
     neighbours = (target @ source.T).topk(min(_NEIGHBOURS, len(source))).indices

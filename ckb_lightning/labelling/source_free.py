@@ -4,6 +4,10 @@ The target stands in for the source, with the classifier's predictions as its la
 *learners*, which take each class to be a cluster, then correct those labels. Each learner's
 probabilities are its *vote*. The result is a weighted mean of the votes and the classifier's
 predictions, in which the learners count as far as the evidence supports them.
+
+There are three measures of evidence. The *support* is how clearly the learners find clusters. The
+*skew* is how far the classifier leans towards one class, and lowers the trust that support earns.
+The *modularity gap* is how much better the clusters are followed if classes may be absent.
 """
 
 import torch
@@ -27,17 +31,18 @@ from ckb_lightning.labelling.votes import Labelling
 
 #: The learners that assume that the classes have moved.
 _SHIFT_LEARNERS: dict[str, Learner] = {
-    "columns": AlignedDiscriminant("columns"),
-    "covariance": AlignedDiscriminant("covariance"),
-    "equal_shares": NearestCentroids("shift"),
+    "columns": AlignedDiscriminant(matches="columns"),
+    "covariance": AlignedDiscriminant(matches="covariance"),
+    "equal_shares": NearestCentroids(assumes="shift"),
 }
 #: The most weight that all the learners get beside the classifier. It is fixed, as the overlap of
 #: the domains cannot be measured without the source.
 _MAX_LEARNER_WEIGHT = 0.5
-#: The learner "absent_classes" lets classes fade out of the target. It has this fraction of that
-#: weight even with no evidence that any is absent.
+#: The learner "absent_classes" lets classes fade out of the target. It has this fraction of all the
+#: learners' weight even with no evidence that a class is absent.
 _MIN_ABSENT = 0.35
-#: Learners that all start from one model's labels agree more readily, so they need more support.
+#: The thresholds that turn evidence into weights. Learners that all start from one model's labels
+#: agree more readily, so they need more support than they do with a source.
 _RULE = WeightingRule(support=Ramp(0.05, 0.15), skew_penalty=0.6)
 #: The deviation that each class's logits are given when they are standardised.
 _LOGIT_DEVIATION = 2
@@ -53,7 +58,7 @@ def relabel(
     """Improve a classifier's predictions by the target's own clusters, without the source.
 
     Args:
-        target: The classifier's embeddings of the target's rows, (m, width).
+        target: The target's embeddings, which are the classifier's backbone's output, (m, width).
         logits: The classifier's logits for them, (m, k).
         answers: True class indices of some rows, and -1 for the rest.
         seed: The seed of the learners' random choices.
@@ -74,9 +79,10 @@ def relabel(
         # If classes are absent, the classifier's predictions are the best start as they stand.
         probabilities = logits.softmax(1)
         problem = Problem.scaled(target, _as_labels(probabilities, target_labels), target)
-        problem.class_shares = equal_shares  # This overrides a cached property.
+        # The learners take these for the source's shares, in place of the predicted ones.
+        problem.class_shares = equal_shares
         votes = {"source_only": probabilities}
-        votes["absent_classes"] = NearestCentroids("absent classes").vote(problem)
+        votes["absent_classes"] = NearestCentroids(assumes="absent classes").vote(problem)
 
         # If the classes have moved, that move is first taken out of the logits. The problem is
         # reused, as the views that it has cached do not depend on the labels.
@@ -94,6 +100,7 @@ def relabel(
         labelling = Labelling.from_votes(votes, _learner_weights(evidence), evidence)
 
         if target_labels is not None:
+            # The true labels reweigh the votes, and correct the rows that are like theirs.
             trust = evidence.trust(_RULE)
             correction = apply_target_labels(
                 problem, votes, labelling.weights, target_labels, CLASSIFICATION, trust
@@ -114,7 +121,7 @@ def _as_labels(probabilities: Tensor, target_labels: Tensor | None) -> Tensor:
 def _standardise(logits: Tensor) -> Tensor:
     """Give every class's logits the same mean and deviation over the rows.
 
-    A shift moves a class's logit by much the same amount in every row, and narrows them all.
+    A shift moves a class's logit by much the same amount in every row, and narrows its range.
     """
     centred = logits - logits.mean(1, keepdim=True)
     standardised = (centred - centred.mean(0)) / centred.std(0).clamp_min(1e-6)
@@ -124,7 +131,7 @@ def _standardise(logits: Tensor) -> Tensor:
 def _learner_weights(evidence: Evidence) -> dict[str, float]:
     """Return the weight of each vote. What the learners do not earn stays with the classifier."""
     learner_weight = _MAX_LEARNER_WEIGHT * evidence.trust(_RULE)
-    absence = _RULE.modularity_gap(evidence.modularity_gap)
+    absence = _RULE.modularity_gap(evidence.modularity_gap)  # A soft threshold, from 0 to 1.
     absent = _MIN_ABSENT + (_RULE.max_absent - _MIN_ABSENT) * absence
 
     weights = {"source_only": 1 - learner_weight, "absent_classes": learner_weight * absent}

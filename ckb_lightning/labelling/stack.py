@@ -20,7 +20,7 @@ MIN_PROBABILITY = 1e-7
 #: The logit of a class that the stack never learnt.
 _UNLEARNT_LOGIT = -1e4
 
-#: The names under which a checkpoint stores a stack's attributes.
+#: Each attribute of a stack, with the name under which a checkpoint stores it.
 _STORED_NAMES = {
     "member_weights": "weights",
     "output_map": "outputs",
@@ -40,15 +40,18 @@ class Stack:
         members: The models.
         member_weights: Their weights, which sum to 1.
         task: Whether they predict classes or values.
-        output_map: A matrix that turns the mean's logarithm, or its values, into the outputs of the
-            whole model. It holds the inverse temperature or the labels' scale, and puts each class
-            that the members learnt in its column.
+        output_map: A matrix that turns the members' mean, or for classes its logarithm, into the
+            outputs of the whole model. It holds the inverse temperature or the labels' scale, and
+            puts each class that the members learnt in its column.
         offset: What is then added to each output. For a class that the members never learnt, it is
             hugely negative.
         input_scale: What each input column is first divided by. It is 1, except in some stacks that
             earlier releases stored.
         blend_weight: The stack's weight beside the network that has adapted, from 0 to 1.
-        min_blend_weight: The weight that it would keep under a large shift.
+        min_blend_weight: The weight that the stack would keep under a large shift. Predicting does
+            not use it. ``adaptation.py`` makes it the ``blend_weight`` when a model later adapts
+            with no source, and uses it in the estimate of accuracy. The search for new classes in
+            ``advice`` takes 1 to mean that the classes are not clusters.
     """
 
     members: list[Member]
@@ -63,6 +66,7 @@ class Stack:
     def __call__(self, rows: Tensor) -> Tensor:
         """Return the stack's own logits or values for vectors (n, width)."""
         rows = rows / self.input_scale.to(rows)
+        # A member gives logits, which become probabilities here, or values.
         predictions = [member_predictions(member(rows), self.task) for member in self.members]
         scores = (torch.stack(predictions, 2) * self.member_weights.to(rows)).sum(2)
         if self.task.is_classification:
@@ -111,7 +115,10 @@ class Stack:
         return self.offset < _UNLEARNT_LOGIT / 2
 
     def expand_classes(self, indices: Tensor | slice, n_classes: int) -> Self:
-        """Return a copy with ``n_classes`` outputs, of which its own are at ``indices``."""
+        """Return a copy with ``n_classes`` outputs, for a model with classes that the stack lacks.
+
+        The stack's present outputs go to ``indices``, and the others count as never learnt.
+        """
         placement = torch.eye(n_classes, dtype=torch.float32)[indices]
         is_new = 1 - placement.sum(0)
         offset = self.offset @ placement + _UNLEARNT_LOGIT * is_new

@@ -13,12 +13,13 @@ from torch import Tensor
 from ckb_lightning.labelling.blend import snap_weight
 from ckb_lightning.labelling.stack import Stack
 
-#: Up to this many target labels calibrate the stack. It is trained on any further ones.
+#: A fit with a source calibrates the stack on up to this many target labels, and trains the stack
+#: on any further ones.
 CALIBRATION_ROWS = 200
 
 #: The weights that are tried for the stack go from 0 to its present one in this many equal steps.
 _WEIGHT_STEPS = 4
-#: Its weight is lowered only if that gains this much in the labels' log-likelihood.
+#: The stack's weight is lowered only if that gains this much in the labels' log-likelihood.
 _CLEAR_GAIN = 4
 #: The offset of values is shrunk towards 0, as if this many further rows had no error.
 _PRIOR_ROWS = 3
@@ -30,6 +31,8 @@ def calibrate_on_target_labels(
     stack: Stack, rows: Tensor, labels: Tensor, consensus: Tensor | None = None
 ) -> None:
     """Fit the stack's offset to true labels, and lower its weight if they favour the ensemble.
+
+    The *offset* is what the stack adds to each of its logits or values.
 
     Args:
         stack: The stack, which is changed in place.
@@ -50,7 +53,8 @@ def calibrate_on_target_labels(
 
     rows = rows[is_usable]
     labels = labels[is_usable]
-    stack.offset = stack.offset + fit_offset(stack(rows), labels)
+    scores = stack(rows)  # Its own logits or values, with the present offset and no blending.
+    stack.offset = stack.offset + fit_offset(scores, labels)
     if consensus is not None:
         stack.blend_weight = _best_weight(stack, rows, labels, consensus[is_usable])
 
@@ -66,7 +70,7 @@ def _best_weight(stack: Stack, rows: Tensor, labels: Tensor, consensus: Tensor) 
     weights = [stack.blend_weight * step / _WEIGHT_STEPS for step in range(_WEIGHT_STEPS + 1)]
     best = min(weights, key=loss)
     if loss(best) < loss(stack.blend_weight) - _CLEAR_GAIN:
-        return snap_weight(best)
+        return snap_weight(best)  # A weight within 0.05 of 0 or 1 is rounded to it.
     return stack.blend_weight
 
 

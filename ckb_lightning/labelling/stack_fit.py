@@ -1,7 +1,8 @@
 """Fitting the *stack*: the weighted mean of linear models and boosted trees that learns the source.
 
 Each of those models, a *member*, is cross-validated. The predictions of the held-out rows then set
-the members' weights and, for classes, a temperature that calibrates the probabilities.
+the members' weights and, for classes, a temperature that calibrates the probabilities. A
+``Candidate`` is a model that may become a member, together with those predictions.
 """
 
 from dataclasses import dataclass
@@ -73,6 +74,7 @@ def fit_stack(rows: Tensor, labels: Tensor, task: Task, seed: int) -> tuple[Stac
     Returns:
         The stack and its cross-validated predictions, or None if the source is too small.
     """
+    # There are only as many folds as it takes to judge a model, so not every row is held out.
     folds = make_folds(rows, labels, task, seed)
     if sum(len(fold.held_out) for fold in folds) < _MIN_HELD_OUT_ROWS:
         return None
@@ -85,7 +87,8 @@ def fit_stack(rows: Tensor, labels: Tensor, task: Task, seed: int) -> tuple[Stac
     candidates = fit_linear_members(rows, scaled_labels, task, folds)
     linear_predictions = candidates[-1].predictions  # The best linear model comes last.
     is_solved = _is_solved(linear_predictions, held_out_labels, labels, task)
-    if not is_solved and _can_afford_trees(rows, model_outputs(labels, task)):
+    n_outputs = model_outputs(labels, task)  # Two classes count as one output.
+    if not is_solved and _can_afford_trees(rows, n_outputs):
         candidates += _useful_trees(rows, scaled_labels, task, folds, seed, linear_predictions)
 
     candidates, weights = _select_members(candidates, held_out_labels, task)
@@ -102,6 +105,7 @@ def fit_stack(rows: Tensor, labels: Tensor, task: Task, seed: int) -> tuple[Stac
         output_scale = deviation
 
     members = [candidate.model for candidate in candidates]
+    # The stack multiplies its logits or values by ``output_map``, and then adds the ``offset``.
     stack = Stack(members, weights, task, output_map=output_scale.diag(), offset=mean)
     return stack, HeldOut(labels[held_out_rows], predictions, linear_predictions)
 
@@ -140,6 +144,7 @@ def _useful_trees(
     """Fit the kinds of trees in turn, and stop after one that adds little to the linear model."""
     held_out_labels = torch.cat([labels[fold.held_out] for fold in folds])
     candidates = []
+    # This is a generator, so the kinds after the break are never fitted.
     for trees in fit_tree_members(rows, labels, task, folds, seed):
         candidates.append(trees)
         pair = [linear_predictions, trees.predictions]

@@ -17,7 +17,7 @@ from ckb_lightning.labelling.problem import MAX_AXES
 from ckb_lightning.labelling.stack_members import LinearModel, member_predictions, scale_and_clip
 from ckb_lightning.labelling.subspaces import principal_axes
 
-#: The inverse penalties that are tried, from the strongest penalty on.
+#: The inverse L2 penalties that are tried, from the strongest penalty on.
 _INVERSE_PENALTIES = (0.01, 0.1, 1, 10, 100)
 #: A weaker penalty is taken only if it gains this much in the held-out log-likelihood.
 _MIN_GAIN = 1
@@ -25,8 +25,8 @@ _MIN_GAIN = 1
 _MAX_TRAINING_ROWS = 50_000
 #: The columns' centre, spread and principal axes come from at most this many rows.
 _MAX_SCALING_ROWS = 4000
-#: A model with more coefficients than this, and over ``MAX_AXES`` columns, is fitted on that many
-#: principal axes, which is quicker.
+#: If the columns times the outputs are more than this, and there are over ``MAX_AXES`` columns,
+#: a model is fitted on ``MAX_AXES`` principal axes, which is quicker.
 _MAX_COEFFICIENTS = 2000
 
 
@@ -39,7 +39,7 @@ def fit_linear_members(
         rows: The source's vectors, (n, width).
         labels: Their one-hot classes or standardised values, (n, outputs).
         task: Which of the two those are.
-        folds: The cross-validation's folds.
+        folds: For each fold, the indices of its ``training`` rows and of its ``held_out`` ones.
 
     Returns:
         The model with the best penalty, last. Before it is the one with ten times that penalty, if
@@ -57,6 +57,8 @@ def fit_linear_members(
         scores = [
             model(rows[fold.held_out]) for model, fold in zip(fold_models, folds, strict=True)
         ]
+        # Logits become probabilities, and values stay. A model of two classes gives only one logit,
+        # which becomes two probabilities.
         predictions = member_predictions(torch.cat(scores), task)
         loss = task.negative_log_likelihood(predictions, held_out_labels)
         if loss > last_loss - _MIN_GAIN:
@@ -99,6 +101,7 @@ class _LinearFitter:
     def regularisation_path(self, indices: np.ndarray) -> Iterator[LinearModel]:
         """Yield a model of those rows for each penalty. Each is fitted when it is asked for."""
         indices = indices[self.is_usable[indices]]
+        # This cuts cells off at five times the spread, as a ``LinearModel`` does when it predicts.
         inputs = scale_and_clip(self.rows[indices], self.centre, self.spread)
         if self.axes is not None:
             inputs = inputs @ self.axes

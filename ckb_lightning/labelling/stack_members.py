@@ -100,7 +100,7 @@ class Trees:
 
 
 def _root_nodes(boosters: Sequence["Booster"]) -> list[_DumpedNode]:
-    """Return all the trees, round by round. A model that stopped early is padded with zeros."""
+    """Return all the trees, round by round. A model with fewer rounds gets trees that add 0."""
     trees_by_booster = []
     for booster in boosters:
         trees = booster.dump_model()["tree_info"]
@@ -149,4 +149,4 @@ def member_predictions(scores: Tensor, task: Task) -> Tensor:
     """
     if task.is_classification and scores.shape[1] == 1:
         return torch.cat([-scores, scores], 1).sigmoid()
-    return task.to_predictions(scores)
+    return task.to_predictions(scores)  # That is a softmax for classes. Values stay as they are.

@@ -37,15 +37,15 @@ _EXTREMELY_RANDOMISED: Parameters = {
 #: The most rounds of boosting. A round has a tree for each output, so more outputs get fewer
 #: rounds.
 _MAX_ROUNDS = 400
-#: Those rounds are divided by 2 from this many outputs on, by 3 from twice as many, and so on.
+#: ``_MAX_ROUNDS`` is divided by 2 from this many outputs on, by 3 from twice as many, and so on.
 _OUTPUTS_PER_GROUP = 5
 #: Boosting stops after this many rounds in which the held-out rows did not improve.
 _PATIENCE = 20
 #: The final model has more rows than a fold, and gets this many times the folds' best rounds.
 _REFIT_FACTOR = 1.1
 
-#: To bound the time, a source of more rows gets only deep trees, in few and large steps. LightGBM
-#: also finds its histograms' bins from this many rows.
+#: To bound the time, a source of more rows than this gets only deep trees, in few and large steps.
+#: LightGBM also finds its histograms' bins from this many rows.
 _MANY_ROWS = 50_000
 _DEEP_FOR_MANY_ROWS: Parameters = _DEEP | {"learning_rate": 0.15}
 _MAX_ROUNDS_FOR_MANY_ROWS = 150
@@ -56,7 +56,7 @@ _MAX_COLUMNS_PER_ROUND = 200
 _MIN_FEATURE_FRACTION = 0.2
 #: The number of bins in each column's histogram, if a round can look at all the columns.
 _FINE_BINS = 127
-#: The number of bins otherwise.
+#: The number of bins in each column's histogram, if a round cannot look at all the columns.
 _COARSE_BINS = 31
 
 
@@ -111,7 +111,9 @@ def fit_tree_members(
                 rounds = int(_REFIT_FACTOR * best_round) + 1
                 boosters.append(lightgbm.train(parameters, dataset, rounds))
 
+        # Logits become probabilities, and values stay. Two classes have only one logit.
         predictions = member_predictions(torch.cat(held_out_scores, 1), task)
+        # ``Trees`` holds the models as plain tensors, so that predicting needs no LightGBM.
         yield Candidate(Trees.from_lightgbm(boosters), predictions)
 
 

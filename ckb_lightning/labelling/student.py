@@ -72,7 +72,7 @@ def distil(
         rows: What it has to learn, which is usually the target with its pseudo-labels.
         task: Whether the labels are class probabilities or values.
         steps: How many batches it trains on.
-        source: Further rows that it learns with a small weight.
+        source: The source's rows, if it should learn them too with a small weight.
 
     Returns:
         The frozen student. In regression it gives values in the labels' own units.
@@ -90,6 +90,7 @@ def distil(
 
     optimizer = torch.optim.AdamW(student.parameters(), fused=True)
     for step in range(steps):
+        # The factor is 1 for half of the steps, and then falls linearly to 0.
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * decay_factor(step, steps)
         optimizer.zero_grad()
         for part, weight in weighted_parts:

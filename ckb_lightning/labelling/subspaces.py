@@ -24,7 +24,7 @@ def principal_axes(rows: Tensor, max_axes: int) -> tuple[Tensor, Tensor]:
 def joint_pca(source: Tensor, target: Tensor, max_axes: int) -> tuple[Tensor, Tensor]:
     """Centre both domains on their joint mean, and keep at most ``max_axes`` principal axes.
 
-    Rows that are no wider than that are only centred.
+    Rows of at most ``max_axes`` columns are only centred.
     """
     both = torch.cat([source, target])
     both -= both.mean(0)
@@ -75,7 +75,7 @@ def discriminant_projection(
     Args:
         covariance: The covariance within the classes, (width, width).
         means: The class means, (classes, width).
-        focus: From 0, which keeps those directions, to 1, which removes them.
+        focus: How far it shrinks them. 0 keeps those directions, and 1 removes them.
         ridge: The multiple of the mean variance that is first added to the covariance's diagonal.
     """
     identity = torch.eye(len(covariance))

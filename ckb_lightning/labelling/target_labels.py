@@ -2,7 +2,8 @@
 
 The ensemble's *consensus* is the weighted mean of its learners' pseudo-labels, or *votes*. Both
 public functions here model the consensus's error as a Gaussian process over the target's rows: rows
-err alike if they lie close together and the learners say the same of them.
+err alike if they lie close together and, for classes, get like probabilities. The *adapting*
+learners are those that take the classes to have moved.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,11 +18,11 @@ from ckb_lightning.labelling.problem import Problem
 
 #: The variance of a class label's noise, relative to the variance of the process.
 _CLASS_NOISE = 0.3
-#: The same for a value in regression, which is noisier.
+#: The variance of a regression label's noise, relative to the variance of the process.
 _VALUE_NOISE = 2.0
 #: The kernel's bandwidth for the cosine between two rows.
 _ROW_BANDWIDTH = 0.6
-#: Its bandwidth for the mean Bhattacharyya coefficient between two rows' votes.
+#: The kernel's bandwidth for the mean Bhattacharyya coefficient between two rows' votes.
 _VOTE_BANDWIDTH = 0.4
 
 #: The labels' log-likelihood is tempered by this factor before it changes a learner's weight.
@@ -64,7 +65,8 @@ def apply_target_labels(
         weights: Each learner's weight so far.
         target_labels: One-hot labels or values, (m, k), with NaN in the unlabelled rows.
         task: Whether those are classes or values.
-        trust: How far the evidence bore out the learners that assume a shift, from 0 to 1.
+        trust: How far the evidence bore out the adapting learners, from 0 to 1. The lower it is,
+            the more the labels count in the new weights.
     """
     labelled_rows = target_labels.isfinite().all(1).nonzero()[:, 0]
     labels = target_labels[labelled_rows]
@@ -82,7 +84,7 @@ def apply_target_labels(
         noise = _CLASS_NOISE
     else:
         # The constant lets all the values be off by the same amount.
-        kernel = _kernel(problem.smoothed_target, [], labelled_rows) + 1
+        kernel = _kernel(problem.smoothed_target, votes=[], columns=labelled_rows) + 1
         noise = _VALUE_NOISE
     covariance = kernel[labelled_rows] + noise * torch.eye(len(labelled_rows))
     precision = covariance.inverse()
@@ -127,15 +129,17 @@ def most_informative(
     They are uncertain, typical of many others, and unlike each other and the rows labelled so far.
 
     Args:
-        embeddings: The candidates' vectors, (m, width), with any labelled rows first.
-        probabilities: A model's class probabilities for them, (m, k), or None in regression.
+        embeddings: The backbone's output for each row, (m, width), with any labelled rows first.
+        probabilities: A model's class probabilities for them, (m, k). With None, as in regression,
+            all rows count as equally uncertain.
         n_labelled: How many of the first rows have a label already.
-        count: How many rows to choose.
+        count: How many rows to choose, if there are enough without a label.
 
     Returns:
         The chosen rows' indices, best first.
     """
-    # Only the target's side of a ``Problem`` is needed, so the rows also stand in for its source.
+    # ``smoothed_target`` is the rows as unit vectors, each drawn towards its neighbours. Only the
+    # target's side of a ``Problem`` is needed, so the rows also stand in for its source.
     no_labels = embeddings[:, :0]
     points = Problem(embeddings, no_labels, embeddings).smoothed_target
     all_rows = torch.arange(len(points))
@@ -147,7 +151,7 @@ def most_informative(
         covariance *= torch.outer(uncertainty, uncertainty).sqrt()
         noise = _CLASS_NOISE * uncertainty
     else:
-        covariance = _kernel(points, [], all_rows)
+        covariance = _kernel(points, votes=[], columns=all_rows)
         noise = torch.full((len(points),), _VALUE_NOISE)
 
     # The labelled rows take the first turns. After them, the choice is greedy.

@@ -1,7 +1,9 @@
 """One round of voting: each learner labels the target, and their weighted mean is the consensus.
 
 A *learner* is a simple model that gives the target soft pseudo-labels, which are its *vote*. The
-*ensemble* is all of them together, and a *panel* is a dict of them by name.
+*ensemble* is all of them together, and a *panel* is a dict of them by name. Each learner says what
+it ``assumes`` of the target, such as "shift" or "no shift", and the ``Evidence`` for that sets its
+weight. Those that assume a shift are the *adapting* learners.
 """
 
 from collections.abc import Mapping
@@ -26,7 +28,8 @@ class Labelling:
     """The ensemble's pseudo-labels for a target, and how they came about.
 
     Attributes:
-        labels: The consensus for each target row: class probabilities or values, (m, k).
+        labels: The consensus for each target row: class probabilities or values, (m, k). It is the
+            votes' weighted mean, unless true labels of the target have corrected it.
         votes: Each learner's own probabilities or values, by its name.
         weights: Each learner's weight in the consensus. They sum to 1.
         evidence: The measures of the shift that the weights rest on.
@@ -54,15 +57,16 @@ class Labelling:
 
     @property
     def unadapted_classes(self) -> Tensor:
-        """The classes by ``source_only``, which does not adapt, or else by the consensus."""
+        """The classes by the learner "source_only", which does not adapt, or else the consensus."""
         return self.votes.get("source_only", self.labels).argmax(1)
 
     def disputed_fraction(self, predicted_classes: Tensor, adaptation: float = 1.0) -> float:
         """Return the fraction of predictions that depend on what kind of shift this is.
 
         Either the class shares changed, or the whole target moved, and the data cannot always
-        tell which. The learner "columns" takes out any offset, so it shows what the second would
-        give. The result is 0 unless the two differ on far more rows than learners usually do.
+        tell which. The learner "columns" takes out any offset, so its classes are those under a
+        move. The result is 0 unless they differ from the ``predicted_classes`` on more rows than
+        learners usually do.
 
         Args:
             predicted_classes: A model's classes for the target's rows, (m,).
@@ -94,8 +98,7 @@ def take_votes(problem: Problem, panel: Mapping[str, Learner], task: Task, seed:
     """Have each learner of a panel label the target, and weigh the votes by the evidence.
 
     The learners see only the classes that have source rows. The other classes get a probability
-    of 0.
-
+    of 0. This reseeds torch's global generator.
     Raises:
         InputError: If a learner names an assumption that does not exist.
     """
@@ -107,9 +110,10 @@ def take_votes(problem: Problem, panel: Mapping[str, Learner], task: Task, seed:
         n_classes = len(to_all_outputs)
         if n_classes == 1:  # There is nothing to vote on.
             vote = to_all_outputs.repeat(len(problem.target), 1)
-            return Labelling.from_votes({"only_class": vote}, {"only_class": 1.0}, Evidence(0.0))
+            no_evidence = Evidence(offset=0.0)
+            return Labelling.from_votes({"only_class": vote}, {"only_class": 1.0}, no_evidence)
         if n_classes > MANY_CLASSES:
-            panel = for_many_classes(panel)
+            panel = for_many_classes(panel)  # The networks and the logistic regression drop out.
 
     _check_assumptions(panel)
     votes = {}
