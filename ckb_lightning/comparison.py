@@ -55,10 +55,12 @@ def compare(
     """Measure the distances between two samples, and test each of them for a shift.
 
     The distances are the maximum mean discrepancy (MMD), kernel Bures, and Conditional Kernel
-    Bures (CKB). Their values use every sample, or for MMD up to 5,000 a domain.
+    Bures (CKB). Their values use every sample, or for MMD up to 5,000 a domain. The tests compute
+    a distance for every permutation, so they use a smaller random sample, of ``test_size``.
 
     CKB's test swaps samples only within a class, so different class shares alone are no shift.
-    Continuous labels are grouped by k-means for this, which is approximate.
+    If the source's labels are floats, k-means groups the labels for this, which is approximate.
+    Otherwise only samples with equal labels swap, so give the target class indices too.
 
     Args:
         source: The source's features, (n, d).
@@ -89,6 +91,7 @@ def compare(
         raise ValueError(
             f"Need permutations ≥ 1 and test_size ≥ 2, got {permutations}, {test_size}."
         )
+    # This checks the shapes, and converts both samples to float32 or both to float64.
     source, target = as_features(source.cpu(), target.cpu())
 
     # After a shuffle, the first rows of a domain are a random sample of it.
@@ -105,11 +108,13 @@ def compare(
 
     # Equal labels condition on nothing, which turns CKB into kernel Bures.
     distance = _ckb(source, target, torch.zeros(len(source)), torch.zeros(len(target)), epsilon)
+    # Given no labels, ``bures_from_gram`` is kernel Bures too.
     results["kernel_bures"] = Comparison(distance, tests.unconditional_p_value(bures_from_gram))
 
     if source_labels is None or target_labels is None:
         return results
     are_continuous = source_labels.is_floating_point()
+    # Class indices become one-hot rows. The features only give the row counts and the dtype.
     source_labels, target_labels = as_label_matrices(source_labels, target_labels, source, target)
     source_labels = source_labels[source_order]
     target_labels = target_labels[target_order]
@@ -146,7 +151,7 @@ class _PermutationTests:
         self, source: Tensor, target: Tensor, permutations: int, generator: torch.Generator
     ) -> None:
         self.kernel = GaussianKernel()
-        self.gram = self.kernel(source, target)
+        self.gram = self.kernel(source, target)  # It is (n + m, n + m), with the source first.
         self.n_source = len(source)
         self.permutations = permutations
         self.generator = generator

@@ -37,7 +37,7 @@ class Kernel(ABC):
 
     @property
     def positive_definite(self) -> bool:
-        """Whether the matrix comes from one kernel, so that distances cannot be negative."""
+        """Whether all blocks come from one kernel, so only rounding makes a distance negative."""
         return True
 
 
@@ -108,7 +108,7 @@ class GaussianKernel(Kernel):
 
 
 def is_single_gaussian(kernel: Kernel) -> TypeGuard[GaussianKernel]:
-    """Return whether the kernel is a Gaussian with one bandwidth, for which shortcuts exist.
+    """Return whether the kernel is a Gaussian with one bandwidth, for which CKB has a fast path.
 
     A subclass does not count, as it may compute something else.
     """
@@ -180,7 +180,7 @@ def _differentiable_gram(points: Tensor, bandwidth: Tensor | float | None = None
     """
     if points.requires_grad:
         return _GaussianGram.apply(points, bandwidth)
-    gram, _ = gaussian_gram(points - points[0], bandwidth)
+    gram, _ = gaussian_gram(points - points[0], bandwidth)  # It is precise only near the origin.
     return gram
 
 
@@ -195,7 +195,7 @@ class _GaussianGram(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, points: Tensor, bandwidth: Tensor | float | None) -> Tensor:
-        points = points - points[0]
+        points = points - points[0]  # ``gaussian_gram`` is precise only near the origin.
         gram, half_bandwidth = gaussian_gram(points, bandwidth)
         ctx.half_bandwidth = half_bandwidth
         ctx.save_for_backward(gram, points)
