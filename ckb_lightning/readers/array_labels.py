@@ -2,7 +2,8 @@
 
 Class labels may be names, numbers, one-hot rows, or indices into a second array of class names. All
 become names, because the classes of the labelled source and of later data are matched by name. A
-*feature file* holds arrays, as a ``.npz`` or a ``.mat`` file does.
+*feature file* holds arrays, as a ``.npz`` or a ``.mat`` file does. The *source* is the labelled
+data that a model learns from, and a ``Domain`` is one data set as a reader returns it.
 """
 
 from pathlib import Path
@@ -46,6 +47,7 @@ def add_labels(
     if options.task.is_classification:
         _add_class_labels(domain, labels, classes, options)
     else:
+        # A value that is missing, or is a code such as -999, is refused in a source and else NaN.
         domain.labels = value_labels(labels, domain.name, options)
 
 
@@ -57,7 +59,7 @@ def _add_class_labels(
     labels = _one_label_per_row(path, labels)
     labels_are_text = labels.dtype.kind in "US"
     if classes is None or labels_are_text:
-        domain.labels = class_labels(labels)
+        domain.labels = class_labels(labels)  # Each becomes text, or None if it is blank or NaN.
         return
 
     names = class_labels(classes.ravel())
@@ -72,11 +74,11 @@ def _add_class_labels(
             "distinct 'classes'. Each label must be the position of its name in 'classes'."
         )
 
-    # A negative index is an unlabelled row. As -1, it picks the None after the names.
+    # A negative index is an unlabelled row. As ``UNLABELLED``, -1, it picks the None at the end.
     indices = np.maximum(indices, UNLABELLED).astype(int)
     domain.labels = np.array([*names, None])[indices]
     domain.classes = list(names)
-    domain.first_label = first_label
+    domain.first_label = first_label  # The model keeps this, to count later data's labels alike.
 
 
 def _one_label_per_row(path: Path, labels: np.ndarray) -> np.ndarray:
@@ -100,8 +102,8 @@ def _infer_first_label(path: Path, labels: np.ndarray, n_classes: int, options: 
     """Return the label of the first class, 0 or 1. Note it for the user unless it is plainly 0.
 
     The labels settle it if they include 0 or ``n_classes``. Otherwise ``options.first_label`` does,
-    which is the user's setting or else how the source counted. If that is None, only MATLAB files
-    count from 1.
+    which is the user's setting or else how the source counted. If that option is None, the count
+    starts at 1 only in a MATLAB file whose labels are all positive.
     """
     all_are_positive = np.nanmin(labels) >= 1
     reaches_class_count = np.nanmax(labels) == n_classes

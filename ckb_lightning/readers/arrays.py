@@ -1,9 +1,9 @@
 """Turning an array of features, from a file or from Python, into a ``Domain``.
 
-The array's shape and type decide what it holds: images, signals (rows, channels, time), or vectors.
-A dense matrix of vectors gives the same numbers as a table of it would. For speed it goes through
-the reader of tables (``tables.from_frame``) only where that would change something, as when it has
-missing cells.
+*Features* here are the user's inputs, as in scikit-learn. The array's shape and type decide what it
+holds: images, signals (rows, channels, time), or vectors. A dense matrix of vectors is treated like
+a table, unless it is for the user's own backbone. For speed it goes through the reader of tables
+(``tables.from_frame``) only where that would change something, as when it has missing cells.
 
 The same code reads a new *source*, the labelled data that decides how columns become numbers
 (``options.learns_encoding``), and later data, which has to match a model. ``options.width`` is then
@@ -61,6 +61,7 @@ def from_arrays(path: Path, arrays: FeatureArrays, options: ReadOptions) -> Doma
     keeps_as_signals = options.tensors and features.ndim == 3
 
     if are_images(features) and not keeps_as_signals:
+        # The images are resized to ``image_shape`` as they are fetched.
         domain = Domain(str(path), ByteImageRows(features, options.image_shape))
     else:
         features = _validate_features(path, features, options)
@@ -69,6 +70,7 @@ def from_arrays(path: Path, arrays: FeatureArrays, options: ReadOptions) -> Doma
         domain = _unlabelled_domain(path, features, options)
 
     if labels is not None:
+        # This checks the labels, and stores them in the domain.
         add_labels(domain, labels, arrays.classes, options)
     return domain
 
@@ -127,7 +129,7 @@ def _validate_features(
 ) -> np.ndarray | SparseMatrix:
     """Return the features as vectors (rows, width), or as signals (rows, channels, time)."""
     if not isinstance(features, np.ndarray):
-        return validate_sparse(path, features)
+        return validate_sparse(path, features)  # The result is in CSR form.
 
     if features.ndim == 3 and options.channels_last:
         features = features.transpose(0, 2, 1)
@@ -144,6 +146,7 @@ def _validate_features(
         return features
 
     _check_axis_order(path, features, options)
+    # This interpolates lost readings, and repeats short signals to the source's length.
     return signals.complete_signals(path, features, options)
 
 
@@ -151,8 +154,8 @@ def _flatten_vectors(features: np.ndarray, options: ReadOptions) -> np.ndarray:
     """Return the features as (rows, width) if each row has at most one axis longer than 1.
 
     Pooled feature maps (rows, width, 1, 1) are an example. Signals with one channel are another,
-    but they keep their shape for a model that does not take vectors. Any other array is returned as
-    it is, for the caller to check.
+    but they keep their shape unless the model takes vectors (``options.vectors``). Any other array
+    is returned as it is, for the caller to check.
     """
     if not features.ndim or not features.size:
         return features
@@ -170,7 +173,7 @@ def _flatten_vectors(features: np.ndarray, options: ReadOptions) -> np.ndarray:
 
 
 def _check_axis_order(path: Path, features: np.ndarray, options: ReadOptions) -> None:
-    """Refuse a source of signals whose last two axes look swapped, unless a setting settles it."""
+    """Refuse a source of signals whose axes look swapped, unless ``channels_last`` is not None."""
     _, n_channels, n_steps = features.shape
     if n_channels > n_steps and options.channels_last is None and options.is_source:
         raise InputError(
@@ -232,10 +235,11 @@ def _unlabelled_domain(
     is_matrix = features.ndim == 2
     if is_matrix and _needs_table_reader(features, options):
         frame = matrix_as_frame(path, features, options)
+        # Any labels were split off already, so the reader must not look for a column of them.
         return tables.from_frame(path, frame, replace(options, labels_elsewhere=True))
 
-    # The fills are the source's medians. They are empty if there is no model yet, or if the model
-    # takes arrays as they are, and ``_check_finite`` then refuses any NaN.
+    # The fills are about the source's medians. They are empty if there is no model yet, or if the
+    # user's own backbone takes arrays as they are, and ``_check_finite`` then refuses any NaN.
     missing_cells: dict[str, np.ndarray] = {}
     if is_matrix and len(options.fills) == features.shape[1]:
         features, missing_cells = _fill_missing_cells(features, options)
@@ -247,7 +251,8 @@ def _needs_table_reader(matrix: np.ndarray, options: ReadOptions) -> bool:
     """Return whether a matrix must go through the reader of tables, as that would change it.
 
     Later data does if the model's source did. A new source does if it has missing cells, a column
-    too far from zero for float32, or a column of ids, or if a setting names some of its columns.
+    too far from zero for float32, or a column that counts its rows, or if a setting excludes
+    columns or declares them categorical. A new source for the user's own backbone never does.
     """
     if not options.learns_encoding:
         return bool(options.fields)
@@ -269,6 +274,8 @@ def _fill_missing_cells(
     matrix: np.ndarray, options: ReadOptions
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """Put the source's medians, ``options.fills``, in place of NaN and of codes such as -999.
+
+    The codes are the numbers among the user's ``missing_values``.
 
     Returns:
         The filled matrix, and for each column that had missing cells a mask (rows,) of them.

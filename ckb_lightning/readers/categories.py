@@ -3,8 +3,9 @@
 The *source* is the labelled table that a model learns from, and a ``Field`` is the recipe for one
 of its columns. A field lists only the common categories, because it is stored in files that users
 share, and a rare one could name a person. The others are *pooled*: like a category that the source
-lacks, they get a row of zeros. A missing cell is a category of its own, "". A *spelling* is a
-cell's text, tidied by ``cell_key``, which strips it and writes 5.0 as 5 but keeps its letter case.
+lacks, they get a row of zeros, and the field's ``pooled_share`` is their fraction of the source's
+rows. A missing cell is a category of its own, the *blank* "". A *spelling* is a cell's text, tidied
+by ``cell_key``, which strips it and writes 5.0 as 5 but keeps its letter case.
 """
 
 from collections.abc import Iterator
@@ -22,9 +23,9 @@ from ckb_lightning.readers.options import ReadOptions
 
 #: The most categories of a column that get a one-hot column each.
 MAX_CATEGORIES = 100
-#: One of the spellings of a word, such as "AA" beside "Aa", is common from this many rows.
+#: Of spellings that differ only in case, such as "AA" and "Aa", a common one needs this many rows.
 _COMMON_SPELLING_ROWS = 5
-#: A common spelling also has at least this fraction of all the word's rows.
+#: A common spelling also needs this fraction of the rows that have its word in any letter case.
 _COMMON_SPELLING_FRACTION = 0.05
 #: Rows of no listed category get a warning above this multiple of their fraction in the source.
 _UNLISTED_WARNING_FACTOR = 2
@@ -45,7 +46,7 @@ def learn_category_field(cells: pd.Series, notes: list[str]) -> Field:
         ['blue', 'red']
     """
     counts = _count_categories(cells)
-    min_rows = privacy.MIN_SHARED_ROWS
+    min_rows = privacy.MIN_SHARED_ROWS  # The fewest rows behind anything that a model stores.
     # The blank names nobody, so it may be listed however rare it is.
     is_listable = (counts >= min_rows) | (counts.index == "")
     n_listable = is_listable.sum()
@@ -59,7 +60,7 @@ def learn_category_field(cells: pd.Series, notes: list[str]) -> Field:
     pooled_fraction = float(1 - listed_counts.sum() / len(cells))
     return Field(
         str(cells.name),
-        "category",
+        kind="category",
         categories=sorted(listed_counts.index),
         pooled_share=pooled_fraction,
     )
@@ -74,8 +75,8 @@ def one_hot_columns(
         path: The table's file, for messages.
         cells: The column.
         field: The categories that were learnt from the source.
-        options: If these have ``fields``, the table is not the source, and it gets a warning if
-            unusually many of its cells have no listed category.
+        options: If these have ``fields``, the table is not the one that the categories were learnt
+            from, and it gets a warning if unusually many of its cells have no listed category.
     """
     codes, spellings = _factorize(cells)
     category_of_spelling = _match_categories(spellings, field.categories)

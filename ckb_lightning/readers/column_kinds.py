@@ -5,7 +5,7 @@ The *source* is the labelled table that a model learns from. The answer for each
 ``fields.learn_and_encode``, which goes on to learn the statistics of the numbers and dates.
 
 A *slip* is a typing mistake. A column of numbers with a few slips still counts as numbers, so that
-``scalar_columns.py`` refuses those cells by their rows, and the column does not become categories.
+the parser refuses those cells with their row numbers, and the column does not become categories.
 """
 
 import re
@@ -30,7 +30,7 @@ _MAX_LEVELS = 20
 _MIN_LEVEL_ROWS = 3
 #: Up to this many different words among numbers may be typing slips, however short the column is.
 _MAX_SLIPS = 10
-#: A long column may have more slips: its number of cells divided by this.
+#: A long column may have more than ``_MAX_SLIPS`` slips: one for every this many cells.
 _CELLS_PER_SLIP = 10
 
 #: Up to this many different texts may be categories, even if most rows of a short table differ.
@@ -50,21 +50,22 @@ _WORD_BREAK = re.compile(r"\s+|[\u0e00-\ud7ff]")
 
 
 def infer_fields(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[Field]:
-    """Return a field for each usable column. Columns of ids or free text get only a warning.
+    """Return a field for each usable column. Texts that mostly differ get a warning and no field.
 
     Args:
         path: The table's file, for messages.
-        frame: The source's input columns.
+        frame: The source's input columns. Numeric ids are for the caller to drop.
         options: How to read the cells. Whatever is inferred is added to its ``notes``.
     """
     declared_categorical = {name.casefold() for name in options.categorical_columns}
     fields = []
     for name, dtype in frame.dtypes.items():
         if name.casefold() in declared_categorical:
+            # The field lists only the common categories, and may list none.
             fields.append(learn_category_field(frame[name], options.notes))
         elif dtype.kind in NUMERIC_KINDS:
             # The unit "" records that the numbers have no sign such as $ or % beside them.
-            fields.append(Field(name, "number", unit=""))
+            fields.append(Field(name, kind="number", unit=""))
         elif field := _infer_field_from_cells(path, frame[name], options):
             fields.append(field)
     return fields
@@ -90,15 +91,16 @@ def _infer_field_from_cells(path: Path, cells: pd.Series, options: ReadOptions) 
     name = str(cells.name)
     is_typed_as_category = isinstance(cells.dtype, pd.CategoricalDtype)
     if not is_typed_as_category:
+        # Words such as "NA" count as missing too.
         present_cells = cells[~is_missing(cells, options.missing_values)]
         if dates.looks_like_dates(present_cells):
             return _date_field(path, present_cells, options)
         if _looks_like_numbers(present_cells):
-            return Field(name, "number", unit=_first_unit(present_cells))
+            return Field(name, kind="number", unit=_first_unit(present_cells))
 
     if _has_too_many_values(cells):
         message = f"'{name}' in {path} has too many different texts, like an id, and is dropped."
-        if not options.tabular:  # Otherwise the caller takes no texts, and the hint is no use.
+        if not options.tabular:  # The estimators set ``tabular``, and cannot learn from texts.
             message += f" To learn from the texts, name it with {setting('text_column')}."
         warn(message)
         options.notes.append(f"'{name}' is dropped as an id or free text")
@@ -107,15 +109,19 @@ def _infer_field_from_cells(path: Path, cells: pd.Series, options: ReadOptions) 
 
 
 def _date_field(path: Path, cells: pd.Series, options: ReadOptions) -> Field:
-    """Return the field of a column of dates. Its unit is the time zone of the first of them."""
+    """Return the field of a column of dates. Its unit is the time zone of the first date."""
     name = str(cells.name)
+    # The cells overrule the setting. This raises if the order matters and neither settles it.
     dayfirst = dates.day_comes_first(f"{path}, column '{name}'", cells, options.dayfirst)
     if dayfirst is not None:  # With None, the dates read the same in either order.
         first_part = "day" if dayfirst else "month"
         options.notes.append(f"'{name}' has the {first_part} first ({setting('dayfirst')})")
 
-    zone = dates.time_zone(cells.iloc[0])
-    return Field(name, "date", dayfirst=dayfirst, unit=zone, first_year=dates.FIRST_TWO_DIGIT_YEAR)
+    zone = dates.time_zone(cells.iloc[0])  # It is "" for none, and "UTC" for any offset.
+    # ``first_year`` fixes the century of a year of two digits, for later tables too.
+    return Field(
+        name, kind="date", dayfirst=dayfirst, unit=zone, first_year=dates.FIRST_TWO_DIGIT_YEAR
+    )
 
 
 def _first_unit(cells: pd.Series) -> str:
@@ -129,8 +135,9 @@ def _first_unit(cells: pd.Series) -> str:
 def _looks_like_numbers(cells: pd.Series) -> bool:
     """Return whether at least half of some cells are numbers, and any others look like slips.
 
-    Those others are called words here. They are no slips if they show that the column holds levels
-    such as 1 and 2-10, codes such as 250 and V57, or ids.
+    A cell that ``is_number`` rejects is called a word here, and "$1,200" or "5%" is not one. The
+    words are no slips if they show that the column holds levels such as 1 and 2-10, codes such as
+    250 and V57, or ids.
     """
     value_counts = cells.value_counts()
     step = max(len(value_counts) // _NUMERIC_SAMPLE_CELLS, 1)

@@ -1,12 +1,12 @@
 """Decide which of a table's columns are its labels, its ids, its image paths, its text or inputs.
 
 The user's settings decide first. For a table that is read for an existing model, the ``fields`` of
-the options come next: they are the input columns that the model learnt from its source. The rest is
+the options come next: they are the input columns that the model was trained on. The rest is
 inferred from names and cells. A column that a setting names must be in a *source*, the labelled
 data that a model learns from. Later data, such as the *target* to predict, may lack it.
 
 A *saved index* is the nameless first column that ``DataFrame.to_csv`` writes. ``ITEM_COLUMN`` is
-not the user's: the file's reader adds it to hold the names of the rows.
+not the user's: the file's reader may add it to hold the names of the rows.
 """
 
 import re
@@ -43,7 +43,8 @@ def split_inputs_and_labels(
     """Return a table's possible input columns, and the names of its label columns.
 
     The inputs are what is left without the labels, the excluded columns, the user's id column and
-    any saved index. The list of names is empty if the table has no labels.
+    any saved index, though the last two stay if an existing model takes them. The list of names is
+    empty if the table has no labels, or if they come beside it (``options.labels_elsewhere``).
 
     Raises:
         InputError: If two columns have one name, or a source lacks its labels or a column that a
@@ -107,6 +108,7 @@ def find_text_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
     if len(candidates) != 1 or options.categorical_columns:
         return None
     n_other_columns = frame.shape[1] - 1
+    # ``id_columns`` infers numeric ids, from their names or from their counting up.
     is_only_input = n_other_columns == len(id_columns(frame))
     if is_only_input and is_prose(frame[candidates[0]]):
         return candidates[0]
@@ -151,7 +153,10 @@ def require_columns(
 
 
 def _match_columns(frame: pd.DataFrame, names: Sequence[str]) -> list[str | None]:
-    """Return for each name the column that has it exactly, or else in any case, or else None."""
+    """Return for each name the column that has it exactly, or else in any case, or else None.
+
+    The names are first stripped and given one spelling of accents, as the table's own have been.
+    """
     if not names:
         return []
     columns = set(frame.columns.tolist())
@@ -178,7 +183,7 @@ def _columns_named_by(
 def _unused_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
     """Return the columns to drop: the excluded ones, any saved index and the user's id column.
 
-    The last two are kept if an existing model has them as inputs.
+    A saved index and the id column are kept if an existing model has them as inputs.
     """
     excluded = _columns_named_by("exclude_columns", options.exclude_columns, path, frame, options)
 
@@ -238,7 +243,8 @@ def _label_columns_by_name(path: Path, frame: pd.DataFrame, options: ReadOptions
 def _infer_label_column(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
     """Return a list of the one column named like "label", or else the only one beside image paths.
 
-    A source must have exactly one such column. Other data gets the first, or an empty list.
+    The usual names are "label", "labels" and "class". A source must have exactly one candidate.
+    Other data gets the first candidate, or an empty list.
     """
     model_inputs = {field.name for field in options.fields}
     usual_columns = find_columns(frame, DEFAULT_LABEL_COLUMNS)

@@ -1,9 +1,9 @@
 """Reading a user's own map-style dataset, whose samples are ``input`` or ``(input, label)``.
 
 A map-style dataset is anything with ``__len__`` and ``__getitem__``, as PyTorch's ``DataLoader``
-takes it. Its labels are all read at the start, and its inputs only when they are fetched. It is
-either the *source*, whose labels are trained on, or the *target*, whose own labels only score the
-model and may be absent.
+takes it. Its labels are all read at the start, which may take a pass over the samples. Its inputs
+are not kept, but are loaded whenever they are fetched. It is either the *source*, whose labels are
+trained on, or the *target*, whose own labels only score the model and may be absent.
 """
 
 from collections.abc import Iterable
@@ -24,7 +24,8 @@ from ckb_lightning.readers.labels import class_labels, value_labels
 from ckb_lightning.readers.numbers import NUMERIC_KINDS
 from ckb_lightning.readers.options import ReadOptions
 
-#: An integer beyond this is taken for an id, and not for the index of a class.
+#: In a target's labels or in ``class_to_idx``, an integer beyond this is taken for an id, and not
+#: for the index of a class.
 _MAX_CLASS_INDEX = 100_000
 
 
@@ -50,7 +51,8 @@ def read_dataset(dataset: object, options: ReadOptions) -> Domain:
     if not _is_map_style(dataset) or not len(dataset):
         raise InputError(f"Cannot use {name}. Give a path, or a map-style dataset with items.")
 
-    with seeded(0):  # Random transforms must not move the caller's generators.
+    # ``seeded`` restores the caller's random generators, which random transforms would move.
+    with seeded(0):
         try:
             domain = Domain(name, DatasetRows(dataset, options))
         except (TypeError, RuntimeError, KeyError) as error:
@@ -70,6 +72,7 @@ def read_dataset(dataset: object, options: ReadOptions) -> Domain:
     if options.task.is_classification:
         _add_class_labels(domain, dataset, labels, options)
     else:
+        # A value that is missing, or is a code such as -999, is refused in a source and else NaN.
         domain.labels = value_labels(labels, name, options)
     return domain
 
@@ -78,8 +81,8 @@ class DatasetRows(Rows):
     """The inputs of a user's dataset.
 
     Tensors and arrays pass through as they are, except that floats become float32. Pillow images
-    are prepared like image files, at ``options.image_shape``. The first sample shows which the
-    dataset has. The public methods override those of ``Rows``.
+    are prepared like image files: turned upright and resized to ``options.image_shape``. The first
+    sample shows which the dataset has. This implements ``Rows``, from which loaders take batches.
     """
 
     def __init__(self, dataset: MapDataset, options: ReadOptions) -> None:
@@ -91,7 +94,8 @@ class DatasetRows(Rows):
         else:
             self.kind = "tensors"
             self.shape = list(torch.as_tensor(first_input).shape)
-        # A subclass of TensorDataset may transform its samples, so only the class itself counts.
+        # Rows in memory are taken to be cheap to fetch, and the same at each fetch. A subclass of
+        # TensorDataset may transform its samples, so only the class itself counts.
         self.in_memory = type(dataset) is TensorDataset
 
     def __len__(self) -> int:
@@ -112,8 +116,9 @@ class DatasetRows(Rows):
     def intensity_ranges(self) -> np.ndarray:
         """Return the lowest and the highest value of each image of over 8 bits, as (images, 2).
 
-        The whole dataset is loaded only if its first input is such an image. Otherwise the base
-        class gives an empty array.
+        A fit chooses from these which values are black and white. The whole dataset is loaded only
+        if its first input has over 8 bits, as ``intensity_range_of`` is None for any other image.
+        Otherwise the base class gives an empty array.
         """
         if self.kind != "images" or intensity_range_of(_input_at(self.dataset, 0)) is None:
             return super().intensity_ranges()
@@ -126,7 +131,7 @@ class DatasetRows(Rows):
             # The inherited ``pixel_range`` is None, unless ``pixel_ranges.py`` has set the values
             # that are black and white in images of over 8 bits.
             pixels = to_pixels(sample_input, self.shape, self.pixel_range)
-            return torch.from_numpy(pixels) / WHITE
+            return torch.from_numpy(pixels) / WHITE  # From uint8 to floats in [0, 1].
         return torch.as_tensor(sample_input)
 
 
@@ -222,13 +227,13 @@ def _add_class_labels(
     are_integers = labels.dtype.kind in "iu"
     are_indices = are_integers and (labels.min() >= 0 or not options.is_source)
     if not are_indices:
-        domain.labels = class_labels(labels)
+        domain.labels = class_labels(labels)  # Each becomes text, or None if it is blank or NaN.
         return
 
     names = class_labels(_declared_class_names(dataset))
     if len(names) <= labels.max():  # Too few names, so the classes go by their numbers.
         names = class_labels(range(labels.max() + 1))
-    # Every negative label is clipped to -1, which picks the None after the names.
+    # Every negative label is clipped to ``UNLABELLED``, -1, which picks the None after the names.
     domain.labels = np.array([*names, None])[labels.clip(UNLABELLED)]
     domain.classes = list(names)
 

@@ -2,9 +2,9 @@
 
 A date is first parsed into the days since 1970-01-01, with the time of day as a fraction. The
 network then gets its *parts*: the days elapsed, and the sine and the cosine of the position in the
-year, the week and the day. The *offset* and the *reach* of the days elapsed are learnt from the
-labelled table in ``fields.py``, and ``date_parts`` says what they do. Beside a time, an offset is
-that from UTC, such as +01:00.
+year, the week and the day. The days elapsed count from an *offset*, and are clipped at a *reach*.
+The caller learns both from the training table. Beside a time of day, "offset" has its other sense:
+the difference from UTC, such as +01:00.
 """
 
 import re
@@ -28,7 +28,8 @@ DATE_PARTS = {
     "day sin": "sin(2 pi days)",
     "day cos": "cos(2 pi days)",
 }
-#: A year of two digits is this one or one of the next 99, as it is in Excel.
+#: A year of two digits is this one or one of the next 99, as it is in Excel. A new model stores
+#: this year, and passes it to ``to_days`` as ``first_year``.
 FIRST_TWO_DIGIT_YEAR = 1930
 #: The mean length of a year in the Gregorian calendar.
 _DAYS_PER_YEAR = 365.2425
@@ -36,7 +37,7 @@ _DAYS_PER_WEEK = 7
 _MONTHS_PER_YEAR = 12
 #: How many of a column's first cells decide whether it holds dates.
 _SAMPLE_CELLS = 200
-#: The names of zones that say which instant is meant, as an offset does.
+#: The names of zones that say which instant is meant, as an offset from UTC does.
 _UTC_NAMES = ("Z", "UTC", "GMT")
 
 #: A month's name, whole or shortened: "Jan", "Sept." or "January".
@@ -91,7 +92,7 @@ def looks_like_dates(cells: pd.Series) -> bool:
 def day_comes_first(location: str, cells: pd.Series, assumed: bool | None) -> bool | None:
     """Return whether a column writes dates such as 1/2/24 with the day before the month.
 
-    A number above 12 proves the order. Without one, the assumed order holds, and without that,
+    A number above 12 proves the order. Without one, the assumed order holds. If none is assumed,
     dates with dots such as 1.2.24 have the day first.
 
     Args:
@@ -223,7 +224,7 @@ def _normalise_date(
     else:
         text = _LEADING_DAY_AND_MONTH.sub(r"\g<first>/\g<second>/", text)
 
-    # A zone's name is always dropped. Its offset is kept only for pandas to convert to UTC.
+    # A zone's name is always dropped. An offset is kept only if pandas is to convert it to UTC.
     if utc:
         text = _CLOCK_AND_ZONE.sub(r"\g<clock> \g<offset>", text)
     else:

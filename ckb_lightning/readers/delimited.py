@@ -42,7 +42,7 @@ _DECIMAL_SAMPLE_COLUMNS = 50
 _WIDE_TABLE_COLUMNS = 500
 #: A line of this length or more is shortened before CleverCSV looks for the delimiter.
 _LONG_LINE_CHARACTERS = 5000
-#: How much of such a line is kept.
+#: How much of a long line is kept for CleverCSV.
 _SHORTENED_LINE_CHARACTERS = 500
 #: A column is taken for prose if its median cell has at least this many spaces.
 _MIN_PROSE_SPACES = 2
@@ -84,17 +84,18 @@ def read_delimited(path: Path, options: ReadOptions, n_rows: int | None) -> pd.D
     Args:
         path: The file, which may end in ``.gz``.
         options: How to read it. Whatever is inferred is added to its ``notes``.
-        n_rows: How many rows to read, or None for all.
+        n_rows: The most rows to read from the file's first ``_PREVIEW_BYTES``, or None for all.
 
     Returns:
         The cells, indexed by the row numbers that a spreadsheet would show. Its ``attrs`` hold the
-        "delimiter", and the "decimal" mark or None. If rows were dropped within the table, the
-        column ``ITEM_COLUMN`` gives each row the number that it would have in pandas.
+        "delimiter", and the "decimal" mark or None, by which cells are later parsed as numbers. If
+        empty rows were dropped above the last row, the column ``ITEM_COLUMN`` holds the items.
 
     Raises:
         InputError: If the file is not text, or is not a regular table.
     """
     max_bytes = _PREVIEW_BYTES if n_rows else None
+    # Whatever the file's encoding and line endings, this gives UTF-8 with plain newlines.
     data = read_utf8(path, options.encoding, options.notes, max_bytes)
     layout = _find_layout(path, data, options)
     return _read_table(path, data, layout, options, n_rows)
@@ -103,7 +104,8 @@ def read_delimited(path: Path, options: ReadOptions, n_rows: int | None) -> pd.D
 def read_delimited_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
     """Yield what ``read_delimited`` returns a piece at a time, with the rows numbered through.
 
-    Each later piece is read with the first one's header, delimiter and decimal mark.
+    Each later piece is read with the first one's header and delimiter, and with its decimal mark if
+    it had one. No piece ends within a quoted cell, unless the quote seems to be a stray one.
     """
     header_lines = b""
     n_rows_read = 0
@@ -130,11 +132,13 @@ def _find_layout(path: Path, data: bytes, options: ReadOptions) -> _Layout:
     # An empty row stands in for each comment, so that the indices are those of the file's rows.
     rows: list[list[str]] = [[] for _ in comments]
     rows += _split_lines(lines, delimiter)
+    # This passes over any title. It gives no names if the table has no header.
     n_header_rows, names = header.find_header(path, rows, options)
     sample_rows = rows[n_header_rows:]
     if not names:
         names = _names_without_header(comments, delimiter, len(sample_rows[0]), options)
 
+    # A cell such as "1,5" proves a decimal mark, and "1,234" does not.
     sample_cells = chain.from_iterable(row[:_DECIMAL_SAMPLE_COLUMNS] for row in sample_rows)
     return _Layout(
         delimiter=delimiter,
@@ -226,6 +230,7 @@ def _names_without_header(
         names = _split_lines([last_comment], delimiter)[0]
         if len(names) == n_columns and options.header is not False:
             return names
+    # These are a model's input columns if it has as many, and else "column 1" and so on.
     return header.default_names(n_columns, options)
 
 
@@ -248,11 +253,12 @@ def _read_table(
 
     n_rows_above = layout.n_header_rows + n_earlier_rows
     frame.index += n_rows_above + 1  # A spreadsheet counts from 1.
+    # This names the columns, drops empty rows, and refuses a last row of totals.
     frame = header.apply_header(path, frame, layout.names)
     if b'"' in data:
         _refuse_stray_quotes(path, frame, delimiter)
 
-    # ``apply_header`` drops empty rows. A row's position is then no longer its item.
+    # Once an empty row is dropped, a row's position may no longer be its item.
     has_dropped_rows = frame.index[-1] - n_rows_above > len(frame)
     if has_dropped_rows:
         row_numbers = frame.index.to_numpy() - n_earlier_rows
@@ -298,7 +304,7 @@ def _parse_cells(
     if separator == " ":
         separator = r"\s+"
 
-    # If the comma is both the mark and the delimiter, the cells stay text and need no mark here.
+    # If the comma is both the decimal mark and the delimiter, the cells stay text and need no mark.
     decimal = "."
     if layout.decimal == "," and layout.delimiter != ",":
         decimal = ","
@@ -332,8 +338,8 @@ def _can_pandas_parse_numbers(data: bytes, layout: _Layout) -> bool:
     """Return whether pandas can be trusted with the numbers, or every cell has to stay text.
 
     With decimal commas, 1.234 is over a thousand. So the cells stay text, for ``numbers.py`` to
-    parse, if the mark is also the delimiter, or if it is not known yet and may be the comma. That
-    is so in a file split at semicolons, and in one that has commas but is not split at them.
+    parse, if the mark is also the delimiter, or if it is not known yet and may be the comma. It may
+    be the comma in a file split at semicolons, and in one that has commas but is not split at them.
     """
     if layout.decimal is not None:
         return layout.decimal != layout.delimiter

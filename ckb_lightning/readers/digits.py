@@ -2,7 +2,7 @@
 
 The two demo sets of the README's quick start ship inside mlxtend and scikit-learn. MNIST and USPS,
 which torchvision downloads, are the digits benchmark of the paper that this package implements
-(Luo and Ren, CVPR 2021).
+(Luo and Ren, CVPR 2021). Each is returned as a ``Domain``: one data set's inputs and labels.
 """
 
 import bz2
@@ -34,7 +34,7 @@ def read_demo(name: str) -> Domain:
         InputError: If the name is another, or if "demo:mnist" lacks the package that ships it.
     """
     if name == "demo:mnist":
-        mlxtend_data = import_optional("mlxtend.data", "demo", "The quick start")
+        mlxtend_data = import_optional("mlxtend.data", extra="demo", purpose="The quick start")
         flat_pixels, labels = mlxtend_data.mnist_data()
         pixels = flat_pixels.reshape(-1, _MNIST_SIDE, _MNIST_SIDE)
         return _digits_domain(name, pixels, labels)
@@ -43,7 +43,7 @@ def read_demo(name: str) -> Domain:
         from sklearn.datasets import load_digits
 
         digits = load_digits()
-        pixels = digits.images * WHITE / _UCI_WHITE
+        pixels = digits.images * WHITE / _UCI_WHITE  # From 0 to 255, like MNIST's.
         return _digits_domain(name, pixels, digits.target)
 
     raise InputError(f"There is no '{name}'. The demo sets are demo:mnist and demo:uci.")
@@ -73,7 +73,7 @@ def read_digits(name: str, root: Path, *, train: bool, download: bool) -> Domain
 
     dataset_class = {"mnist": MNIST, "usps": USPS}[name]
     try:
-        dataset = dataset_class(str(root), train, download=download)
+        dataset = dataset_class(str(root), train=train, download=download)
     except (RuntimeError, OSError, EOFError) as error:
         remedy = f"Add {setting('download', True)} to fetch it"
         if download:
@@ -90,7 +90,8 @@ def _digits_domain(name: str, pixels: np.ndarray, labels: np.ndarray) -> Domain:
     images = torch.as_tensor(pixels)[:, None]
     if images.shape[-1] != _MNIST_SIDE:
         images = interpolate(images.float(), (_MNIST_SIDE, _MNIST_SIDE), mode="bilinear").round()
-    rows = ArrayRows(images.byte().numpy())
+    rows = ArrayRows(images.byte().numpy())  # It scales the bytes to [0, 1] as they are fetched.
+    # A domain's classes are names, so ``class_labels`` turns the digit 3 into "3".
     return Domain(name, rows, labels=class_labels(labels.tolist()))
 
 

@@ -43,21 +43,25 @@ class Domain:
         classes: The class names in order, if the data gives them an order. Otherwise it is empty.
         label_names: The names of a table's label columns.
         columns: The names of a table's encoded columns.
-        labels_are_folders: Whether the labels are only a guess from the names of subfolders.
+        labels_are_folders: Whether the data is a folder of images, so that any labels are only a
+            guess from the names of its subfolders.
         fields: For each input column of a table, how it becomes numbers.
-        unused: The names of the table's columns that were dropped.
+        unused: The names of the table's columns that were found unusable or are ids. Later data may
+            have them without a warning.
         first_label: 0 or 1, the label of the first class, if a feature file's labels index its
             class names. Otherwise it is None.
-        folders: For a list of images, the class that it gives to the images of each folder.
-        notes: Sentences for the user on what was inferred or dropped in reading, each with the
-            setting that changes it.
+        folders: For a list of images with one folder for each class, the class of each folder. A
+            later list that numbers its classes differently is matched by these.
+        notes: Lines for the user on what was inferred or dropped in reading, with any setting that
+            changes it.
         source_names: If several sources were joined into this domain, their names.
         source_indices: If several sources were joined, the index of each row's source, as (rows,).
         first_row: If this is one piece of a large file, the number of its first row in the file.
         raw_table: A target's table as the file has it, without its own labels and the excluded
-            columns. It is None for a source, and for data that is no table.
+            columns. Reports show its cells. It is None for a source, and for data that is no table.
         missing_cells: For each column with missing cells, a mask (rows,) of them. It is filled only
-            in data that is read for an existing model, such as a target.
+            in data that is read for an existing model, such as a target. The inputs have their
+            missing cells filled in, so the checks for drift need these masks.
     """
 
     name: str
@@ -105,11 +109,12 @@ class Rows(ABC):
     kind: InputKind
     #: The shape of one row, without the axis of the batch.
     shape: list[int]
-    #: Whether fetching is so cheap that worker processes would only slow it down.
+    #: Whether the rows are held ready in memory. They are then the same at each fetch, and so cheap
+    #: to fetch that worker processes would only slow it down.
     in_memory = False
     #: For images of over 8 bits, the values to read as black and as white. If there is a third
-    #: value, an image on another scale is refused: see ``intensities.to_grey_levels``. With None,
-    #: each image goes by its own format. ``pixel_ranges.apply_pixel_range`` sets it.
+    #: value, an image is refused if it stays below that value or lies far outside the range. With
+    #: None, each image goes by its own format. ``pixel_ranges.apply_pixel_range`` sets it.
     pixel_range: Sequence[float] | None = None
 
     @abstractmethod
@@ -132,7 +137,10 @@ class Rows(ABC):
         return len(self.shape) == 1
 
     def intensity_ranges(self) -> np.ndarray:
-        """Return the lowest and the highest value of each image of over 8 bits, as (images, 2)."""
+        """Return the lowest and the highest value of each image of over 8 bits, as (images, 2).
+
+        The ``pixel_range`` is chosen from these.
+        """
         return np.empty((0, 2))
 
     def encoded_columns(self) -> np.ndarray:
@@ -146,8 +154,8 @@ class ArrayRows(Rows):
     Args:
         array: Vectors (rows, width), signals (rows, channels, time), or images as bytes
             (rows, channels, height, width).
-        readable: The indices of the rows that could be read. ``take`` gives NaN for the others.
-            By default all are readable.
+        readable: For an array of decoded image files, the indices of those that could be read.
+            ``take`` gives NaN for the others. By default all are readable.
     """
 
     in_memory = True
@@ -170,8 +178,8 @@ class ArrayRows(Rows):
         return len(self.array)
 
     def take(self, indices: np.ndarray) -> Tensor:
-        # NumPy is slow at widening half precision, so torch converts that and bytes. NumPy converts
-        # the other types, some of which torch lacks.
+        # NumPy is slow at widening half precision, so torch converts float16 and bytes. NumPy
+        # converts the other types, some of which torch lacks.
         if self.array.dtype in (np.float16, np.uint8):
             selected = np.ascontiguousarray(self.array[indices])
         else:

@@ -1,9 +1,10 @@
 """Loading feature files: NumPy's ``.npz`` and ``.npy``, PyTorch's ``.pt`` and MATLAB's ``.mat``.
 
 Such a file holds up to three arrays, each with a *role*: "features", "labels", or "classes", which
-are the names that the labels index. This module finds and loads them, and ``arrays.py`` checks them
-and makes a ``Domain``. Nothing is ever unpickled, and an array that would fill the memory is
-refused before it is expanded.
+are the names that the labels index. *Features* here are the user's inputs, as in scikit-learn. This
+module finds and loads the arrays, and ``arrays.py`` checks them and makes a ``Domain``. No pickled
+object that could run code is loaded. The ``check_*_size`` functions refuse an array that would
+expand beyond both 8 GiB and the size of its file.
 
 One file may hold both *domains*, or *sides*: the labelled source, and the target to predict.
 """
@@ -84,7 +85,8 @@ def load_feature_file(path: Path, options: ReadOptions) -> FeatureArrays:
         InputError: If the file is damaged, is too large, holds pickles, or has no features.
     """
     suffix = path.suffix.lower()
-    with refusing_damaged_file(path, f"a {suffix} file"):
+    # Any other error within this block becomes an ``InputError`` that calls the file damaged.
+    with refusing_damaged_file(path, kind=f"a {suffix} file"):
         try:
             if suffix in (".npz", ".npy"):
                 return _load_numpy(path, options)
@@ -123,8 +125,8 @@ def _load_numpy(path: Path, options: ReadOptions) -> FeatureArrays:
     with content as archive:
         keys = _keys_by_role(path, archive.files, options)
         arrays = {role: archive[key] for role, key in keys.items()}
-        # A sparse matrix has the key "data", which was just taken for the features. It holds only
-        # the stored values, so the whole matrix replaces it.
+        # A sparse matrix has the key "data", which was just taken for the features. That entry
+        # holds only the stored values, so the whole matrix replaces it.
         if _SPARSE_KEYS.issubset(archive.files):
             n_rows = int(archive["shape"][0])
             arrays["features"] = _load_sparse(path, n_rows)
@@ -135,7 +137,7 @@ def _load_sparse(path: Path, n_rows: int) -> SparseMatrix:
     """Load a matrix that ``scipy.sparse.save_npz`` wrote, and have SciPy check its structure."""
     import scipy.sparse
 
-    # Stored by rows, the matrix takes one number for each row, however empty that is.
+    # Stored by rows, the matrix takes one number for each row, however empty the row is.
     check_expanded_size(path, _BYTES_PER_NUMBER * n_rows)
     matrix = scipy.sparse.load_npz(path)
     if hasattr(matrix, "check_format"):
@@ -145,7 +147,7 @@ def _load_sparse(path: Path, n_rows: int) -> SparseMatrix:
 
 def _load_torch(path: Path, options: ReadOptions) -> FeatureArrays:
     """Load a tensor, a dict, or a sequence in the order (features, labels, classes)."""
-    content = load_tensors(path)
+    content = load_tensors(path)  # This is ``torch.load`` with ``weights_only``, onto the CPU.
     if isinstance(content, torch.Tensor):
         content = [content]
     if isinstance(content, tuple | list):
@@ -203,7 +205,7 @@ def _load_matlab(path: Path, options: ReadOptions) -> FeatureArrays:
 
 def _load_matlab_hdf5(path: Path, options: ReadOptions) -> FeatureArrays:
     """Load a MATLAB v7.3 file. Links, which could lead to other files, are not followed."""
-    h5py = import_optional("h5py", "formats", "A MATLAB v7.3 file")
+    h5py = import_optional("h5py", extra="formats", purpose="A MATLAB v7.3 file")
 
     def read_variable(node: "HLObject") -> np.ndarray:
         if not isinstance(node, h5py.Dataset) or node.external or node.is_virtual:

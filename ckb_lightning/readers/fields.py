@@ -15,7 +15,8 @@ category  A one-hot column for each common category
 Numbers and dates are *scalar* fields, as each of their cells is first parsed into one float. A
 *gap* is a missing cell. A scalar field fills its gaps with about the source's median, and if the
 source had any, it gets a further column that flags them. Its *offset* is subtracted from its
-values. It is about the median for a date or for a number that float32 would blur, and otherwise 0.
+values. The offset is about the median for a date or for a number that float32 would blur, and
+otherwise 0.
 """
 
 import math
@@ -39,7 +40,8 @@ from ckb_lightning.storage.size_limits import check_dense_size
 #: A column gets an offset if its range is under this fraction of its magnitude, as float32 has only
 #: about seven digits.
 _MAX_RELATIVE_RANGE = 1e-4
-#: A column whose range is no more than this fraction of its magnitude gets no offset.
+#: A column whose range is no more than this fraction of its magnitude counts as constant, and gets
+#: no offset.
 _MIN_RELATIVE_RANGE = 1e-13
 #: A column whose range is no more than this gets no offset, whatever its magnitude.
 _MIN_RANGE = 1e-6
@@ -69,8 +71,10 @@ def learn_and_encode(
     Raises:
         InputError: If a cell does not fit its column, or the encoded table would be too large.
     """
+    # This decides each column's kind, and learns its categories. Ids and free text get no field.
     fields = infer_fields(path, frame, options)
     fields = _drop_fields_without_categories(fields, options.notes)
+    # Floats (rows, scalar fields), with NaN for a gap and with a date as the days since 1970.
     scalars = parse_scalar_columns(path, frame, _scalar_fields(fields), options)
     fields, scalars = _drop_empty_fields(fields, scalars, options.notes)
     if not fields:
@@ -92,7 +96,7 @@ def encode_table(
 
     Returns:
         The encoded table (rows, encoded columns), and for each column that has gaps, whether each
-        row has one (rows,).
+        row has one (rows,). The checks for drift need those masks, as the table's gaps are filled.
 
     Raises:
         InputError: If a cell does not fit its field, or the encoded table would be too large.
@@ -120,7 +124,7 @@ def column_names(fields: Sequence[Field]) -> list[str]:
 def unscaled_column_mask(fields: Sequence[Field]) -> list[bool]:
     """Return whether each encoded column lies within ±1 already, and so is not to be standardised.
 
-    That is so for all but a number itself and a date's days. Standardising would blow up the
+    Every column does, except a number itself and a date's days. Standardising would blow up the
     one-hot column of a rare category.
     """
     flags = []
@@ -154,7 +158,7 @@ def column_fills(values: np.ndarray) -> list[float]:
     """Return what stands in for a gap in each column.
 
     It is about the column's median, but is never a value that only a few rows have, as it is stored
-    in files that users share.
+    in files that users share. It is 0 for a column with fewer than ``MIN_SHARED_ROWS`` values.
 
     Args:
         values: Numbers (rows, columns), with NaN for a gap.
@@ -174,7 +178,10 @@ def _scalar_fields(fields: Sequence[Field]) -> list[Field]:
 
 
 def _drop_fields_without_categories(fields: list[Field], notes: list[str]) -> list[Field]:
-    """Leave out the categorical fields in which no category but the blank is common enough."""
+    """Leave out the categorical fields that list no category but the blank, which stands for a gap.
+
+    For privacy, a field lists only the categories that ``MIN_SHARED_ROWS`` rows or more have.
+    """
     category_fields = [field for field in fields if field.kind == "category"]
     # The blank is "", which ``any`` takes for false.
     dropped = [field.name for field in category_fields if not any(field.categories)]
@@ -263,13 +270,14 @@ def _build_matrix(
     def encoded_columns() -> Iterator[np.ndarray]:
         for field in fields:
             if field.kind == "category":
+                # A category that the field does not list is 0 in every column.
                 yield from one_hot_columns(path, frame[field.name], field, options)
             else:
                 index = scalar_indices[field.name]
                 yield from _encode_scalar(field, scalars[:, index], is_gap[:, index])
 
     n_columns = len(column_names(fields))
-    check_dense_size(path, len(frame), n_columns, "Drop columns of many categories")
+    check_dense_size(path, len(frame), n_columns, remedy="Drop columns of many categories")
     matrix = np.empty((len(frame), n_columns), np.float32)
     for index, column in enumerate(encoded_columns()):
         matrix[:, index] = column
@@ -298,6 +306,7 @@ def _report_gaps(
 def _encode_scalar(field: Field, values: np.ndarray, is_gap: np.ndarray) -> Iterator[np.ndarray]:
     """Yield the encoded columns of a number or a date, whose gaps have been filled."""
     if field.kind == "date":
+        # This subtracts the offset from the days, and clips them at the reach.
         parts = dates.date_parts(values, field.offset, field.reach)
         for name in field.parts:
             yield parts[name]

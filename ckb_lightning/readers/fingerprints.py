@@ -1,8 +1,9 @@
 """Hashes of a row's content, by which the row is recognised after its file has been reordered.
 
 A *digest* is the long form, which a checkpoint stores for the target rows whose labels it was
-trained on. A *fingerprint* is the short form, for a column of the file that a user labels. Both
-hash a row as the model takes it, so they change if the encoding of a table's columns does.
+trained on, so that those rows can be told from unseen ones later. A *fingerprint* is the short
+form, for a column of the file that a user labels. Both hash a row as the model takes it, so they
+change if the encoding of a table's columns does. A ``Domain`` is one data set.
 """
 
 import hashlib
@@ -36,7 +37,7 @@ def row_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
 
 
 def fingerprints(domain: Domain, rows: Sequence[int]) -> list[str]:
-    """Return a short digest of each of some rows, for a table of rows to label.
+    """Return the fingerprint of each of some rows, for a table of rows to label.
 
     A row's number alone would name another row once the data is sorted. A fingerprint is "r" and
     the first digits of the row's SHA-256.

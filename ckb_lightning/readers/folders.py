@@ -5,7 +5,8 @@ the class folders there may be *wrappers*: single folders such as ``images`` in 
 An image's *item* is its path relative to the root, with forward slashes.
 
 The folder is the *source*, whose labels are trained on, or other data such as the *target* to
-predict. A target's subfolders may name no classes, so its domain is marked ``labels_are_folders``.
+predict. A target's subfolders may name no classes, so the domain is marked ``labels_are_folders``.
+If the model knows none of those names, the target then counts as unlabelled.
 """
 
 import os
@@ -26,8 +27,8 @@ from ckb_lightning.readers.text_files import normalise_text
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 #: Folders with these names are the splits of a data set, and not its classes.
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
-#: A folder has no columns, so ``label_column=0`` has another meaning for it. The user says by it
-#: that the top folders are the classes, even if they look like splits or like separate data sets.
+#: A folder has no columns, so the setting ``label_column=0`` says instead that the top folders are
+#: the classes, even if they look like splits or like separate data sets.
 _TOP_FOLDERS_ARE_CLASSES = ["0"]
 #: The error for a folder without images names this many of its other files.
 _FILES_TO_NAME = 3
@@ -62,8 +63,9 @@ def read_folder(root: Path, options: ReadOptions) -> Domain:
         items, labels = _drop_unlabelled(root, items, labels)
 
     prefix = os.path.join(root, "")  # The root, with a separator at its end.
+    # No file is opened here. Each is decoded and resized when it is fetched.
     rows = ImageRows([prefix + item for item in items], options.image_shape)
-    domain = Domain(str(root), rows, items, labels_are_folders=True)
+    domain = Domain(str(root), rows, items=items, labels_are_folders=True)
     if has_class_folders and options.task.is_classification:
         domain.labels = np.array(labels, dtype=object)
     return domain
@@ -148,6 +150,7 @@ def _has_folder_at(parts: list[str], depth: int) -> bool:
 
 def _folder_labels(split_paths: list[list[str]], depth: int) -> list[str | None]:
     """Return each image's class, which is its folder at ``depth``, or None if it has none."""
+    # macOS and Windows encode accents differently, so the names are brought to one spelling.
     class_of_folder = {folder: normalise_text(folder) for folder in _folders_at(split_paths, depth)}
     labels: list[str | None] = []
     for parts in split_paths:

@@ -60,12 +60,14 @@ def read(data: object, options: ReadOptions) -> Domain:
     """
     options = replace(options, notes=[])  # The readers add their notes to this new list.
     domain = _read_by_format(data, options)
-    # A new model takes as many channels as its image files have, which may be more than RGB.
+    # ``finds_bands`` is set for a new model. It takes as many channels as its first readable image
+    # file has, which may be more than RGB.
     if isinstance(domain.rows, ImageRows) and options.finds_bands:
         domain.rows.shape[0] = domain.rows.count_channels()
 
-    unlabel_missing_classes(domain, options)  # Labels among the ``missing_values`` become None.
-    is_new_source = options.is_source and options.learns_encoding
+    # Labels among the ``missing_values`` become None, and a source's doubtful -1 is refused.
+    unlabel_missing_classes(domain, options)
+    is_new_source = options.is_source and options.learns_encoding  # There is no model yet.
     if is_new_source:
         suspect_columns.check_leaks(domain, options)
     domain.notes = list(dict.fromkeys(options.notes))  # Each note once, in order.
@@ -76,7 +78,7 @@ def read_pieces(data: object, options: ReadOptions) -> Iterator[Domain]:
     """Read a table's file a piece at a time, so that memory does not grow with its rows.
 
     Args:
-        data: Anything that ``read`` takes. Only a table's file comes in more than one piece.
+        data: Anything that ``read`` takes. Only delimited text and Parquet come in several pieces.
         options: How to read it, from ``ReadOptions.for_model``. Their ``fields`` say how each of a
             model's columns becomes numbers, so that all the pieces are encoded alike.
 
@@ -164,7 +166,7 @@ def _read_by_format(data: object, options: ReadOptions) -> Domain:
 
 
 def _table_path(data: object, options: ReadOptions) -> Path | None:
-    """Return the data's path if it is that of a table that can be read, and else None."""
+    """Return the data's path if it is a readable table's. With None, ``read`` reports any fault."""
     if not isinstance(data, str | os.PathLike):
         return None
     if not os.access(Path(data).expanduser(), os.R_OK):
@@ -216,7 +218,8 @@ def choose_config(data: object, options: ReadOptions) -> str | None:
         options: How to read it. They are not changed.
 
     Returns:
-        "images", "features", "signals" or "texts". It is None for tensors of an unusual shape.
+        "images", "signals", "texts", or "features" for tables and other vectors. It is None for
+        tensors of an unusual shape.
     """
     # ``side`` takes the source from a file that holds both domains. Without ``is_source``, missing
     # labels are no error yet.
@@ -240,6 +243,7 @@ def choose_config(data: object, options: ReadOptions) -> str | None:
 
 
 def _config_for_object(data: object, options: ReadOptions) -> str | None:
+    """Read an object from Python, and choose by the kind or the shape of one of its rows."""
     # Any warnings are given when the data is read for the fit.
     with warnings.catch_warnings(action="ignore", category=InputWarning):
         rows = read_object(data, options).rows
@@ -248,14 +252,14 @@ def _config_for_object(data: object, options: ReadOptions) -> str | None:
         return rows.kind
     if rows.are_vectors:
         return "features"
-    if len(rows.shape) == 3:
+    if len(rows.shape) == 3:  # (channels, height, width)
         return "images"
     return None
 
 
 def _config_for_feature_file(path: Path, options: ReadOptions) -> str:
     features = feature_files.load_feature_file(path, options).features
-    if are_images(features):
+    if are_images(features):  # Only an array of uint8 can be.
         return "images"
     # With only one channel or one step, the rows are read as vectors.
     if features.ndim == 3 and min(features.shape[1:]) > 1:

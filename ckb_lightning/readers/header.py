@@ -20,7 +20,7 @@ from ckb_lightning.readers.images import is_image_name
 from ckb_lightning.readers.numbers import NUMERIC_KINDS, is_number
 from ckb_lightning.readers.options import ReadOptions
 
-#: The names by which the column of labels is found, if the user names none.
+#: The names by which the column of labels is found, if the user names no label column.
 DEFAULT_LABEL_COLUMNS = ("label", "labels", "class")
 #: How many rows are searched for the header.
 SAMPLE_ROWS = 50
@@ -72,7 +72,8 @@ def find_header(path: Path, rows: list[list[str]], options: ReadOptions) -> tupl
 def default_names(n_columns: int, options: ReadOptions) -> list[str]:
     """Return names for a table with no header, and note that it has none.
 
-    They are those of a model's input columns if it has as many, or else "column 1" and so on.
+    They are the names of a model's input columns if it has ``n_columns`` of them, or else
+    "column 1" and so on.
     """
     options.notes.append(f"no header ({setting('header')})")
     if len(options.fields) == n_columns:
@@ -114,7 +115,7 @@ def non_numeric_columns(frame: pd.DataFrame) -> list:
 def _table_row_indices(path: Path, rows: list[list[str]]) -> list[int]:
     """Return the indices of the rows that belong to the table, and are no title or padding.
 
-    Those have over half as many filled cells as the commonest count among the rows.
+    A row of the table has over half as many filled cells as the commonest count among the rows.
     """
     filled_counts = [len(row) - row.count("") for row in rows]
     if not any(filled_counts):
@@ -128,8 +129,8 @@ def _index_of_expected_header(
 ) -> int | None:
     """Return the first of the ``table_rows`` that has most of the expected names, if any has.
 
-    Those are the columns of the model's source, or else the label columns that the user named.
-    With neither, any one of the default names for the labels will do.
+    The expected names are the model's input columns, or else the label columns that the user named.
+    With neither, any one of ``DEFAULT_LABEL_COLUMNS`` will do, in the table's first few rows.
     """
     names = [field.name for field in options.fields] or options.label_columns
     if not names:
@@ -162,6 +163,7 @@ def _looks_like_data(row: list[str], rows_below: list[list[str]]) -> bool:
 
     It is data if at least half of its filled cells are numbers, if a cell names an image, or if one
     of its words recurs lower in the same column, as a category does and a column's name does not.
+    The numbers 0, 1, 2 and so on, in that order, do not count as a sign of data.
     """
     numbers = [cell for cell in row if is_number(cell)]
     words = {column: cell for column, cell in enumerate(row) if cell and not is_number(cell)}
@@ -200,7 +202,7 @@ def _refuse_summary_row(path: Path, cells: pd.DataFrame) -> None:
 
 
 def _name_columns(path: Path, cells: pd.DataFrame, names: list[str]) -> None:
-    """Replace the columns' numbers by names, and delete empty columns that have none, in place."""
+    """Replace the columns' numbers by names, in place. Delete empty columns that have no name."""
     name_of_column = {column: name for column, name in enumerate(names) if name}
     unnamed_columns = cells.columns.difference(list(name_of_column))
     for column in unnamed_columns:

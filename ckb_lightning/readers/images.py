@@ -1,10 +1,11 @@
 """Images as a domain's inputs, from files or from an array of bytes.
 
-Whatever its origin, an image is prepared by ``to_pixels``: it is turned upright, laid on white and
-squashed to the model's size. A *band* is a channel of the file, such as red or infrared. Images
-with over 8 bits or over three bands are decoded by ``sensor_images.py`` into an array of floats
-(bands, height, width), which stands in for a Pillow image here. A *pixel range* holds the values
-of such an image that are read as black and as white.
+An image is prepared by ``to_pixels``: it is turned upright, laid on white if it is transparent, and
+squashed to the model's size. A *band* is a channel of the file, such as red or infrared, and a
+*deep* image has over 8 bits for each value. Where Pillow would lose bits or bands,
+``sensor_images.py`` decodes the file into an array of floats (bands, height, width), which stands
+in for a Pillow image here. A *pixel range* holds the values of such an array, or of a deep grey
+image, that are read as black and as white.
 
 The two classes implement ``Rows``, from which loaders fetch a batch by its indices: ``take`` gives
 floats in [0, 1], and ``pixels`` gives uint8.
@@ -49,7 +50,7 @@ SUFFIXES = (*_RASTER_SUFFIXES, ".mpo")
 
 #: The numbers of channels of grey, RGB and RGBA images.
 _USUAL_CHANNEL_COUNTS = (1, 3, 4)
-#: A very large JPEG is decoded at a reduced size, but at no less than this multiple of the model's.
+#: A very large JPEG is decoded at a reduced size, of at least this multiple of the model's size.
 _JPEG_OVERSAMPLING = 2
 #: The number of bands is taken from the first readable file among this many.
 _FILES_PROBED_FOR_BANDS = 8
@@ -98,7 +99,10 @@ class ImageRows(Rows):
         return torch.from_numpy(np.stack(images)).contiguous()
 
     def intensity_ranges(self) -> np.ndarray:
-        """Return the lowest and the highest value of each image of over 8 bits, as (images, 2)."""
+        """Return the lowest and the highest value of each deep image, as (images, 2).
+
+        A fit chooses the pixel range from these.
+        """
         return self._intensity_ranges
 
     def decode(self, indices: Sequence[int] | np.ndarray) -> Iterator[np.ndarray | str]:
@@ -111,7 +115,7 @@ class ImageRows(Rows):
         return f"{self.paths[index]} ({cause})"
 
     def count_channels(self) -> int:
-        """Return how many channels the first readable image needs.
+        """Return how many channels the first readable image needs, which a new model then takes.
 
         It is 3 for a grey image, which is made RGB, and if none of the first files can be read.
         """
@@ -224,7 +228,7 @@ def to_pixels(
             and a single band is repeated for three.
         pixel_range: The values to read as black and as white, for an array and for an image of over
             8 bits. With None, they are guessed from this image alone. A model's range has a third
-            value, and an image on another scale is then refused.
+            value, and an image is refused if it stays below that or lies far outside the range.
 
     Raises:
         ValueError: If the image's bands do not fit the number of channels.
@@ -246,7 +250,7 @@ def to_pixels(
 def _split_into_byte_bands(
     image: OpenImage, pixel_range: Sequence[float] | None
 ) -> list[Image.Image]:
-    """Return each band of an image as an upright grey image of 8 bits."""
+    """Return each band of an image as a grey image of 8 bits. A Pillow image is turned upright."""
     if isinstance(image, np.ndarray):
         values = image
         pixel_range = pixel_range or sensor_images.default_range_of_bands(values)
@@ -256,7 +260,7 @@ def _split_into_byte_bands(
     else:
         return list(_upright_rgb(image).split())
 
-    grey_levels = intensities.to_grey_levels(values, pixel_range)
+    grey_levels = intensities.to_grey_levels(values, pixel_range)  # This clips to the range.
     return [Image.fromarray(band) for band in grey_levels]
 
 
@@ -280,7 +284,10 @@ def _as_pillow_image(pixels: np.ndarray) -> Image.Image:
 
 
 def intensity_range_of(image: OpenImage) -> tuple[float, float] | None:
-    """Return an image's lowest and highest value, or None if it is an ordinary image of 8 bits."""
+    """Return an image's lowest and highest value, or None if it is an ordinary image of 8 bits.
+
+    The few most extreme pixels are ignored, as are codes for no data. With no data, both are NaN.
+    """
     if isinstance(image, np.ndarray):
         return intensities.robust_range(image)
     if sensor_images.is_deep_grey(image):
@@ -310,7 +317,8 @@ def _apply_to_file(function: Callable[[OpenImage], Result], path: str) -> Result
     Pillow decodes lazily, so a damaged file may fail only within the function.
     """
     try:
-        # Given a path, Pillow maps some TIFF files, and scrambles those that it has to turn.
+        # Pillow gets an open file. Given a path, it maps some TIFF files into memory, and then
+        # scrambles those that it has to turn upright.
         with open(path, "rb") as file:
             return function(_open_image(file, path))
     except Image.DecompressionBombError:

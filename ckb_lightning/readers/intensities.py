@@ -14,14 +14,14 @@ import numpy as np
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.readers.domain import WHITE
 
-#: A range suits values that fill this fraction of it. Less would leave them too few grey levels.
+#: Values must span this fraction of a pixel range, or it would leave them too few grey levels.
 MIN_FILLED_FRACTION = 0.25
 
 #: Values still fit a range such as 0 to 255 if they pass either end by this fraction of it.
 _OVERSHOOT = 0.01
 #: The values by which an image marks a pixel that has no data.
 _NO_DATA_CODES = (-9999, -32768)
-#: Values of this size or more, of either sign, also mark a pixel that has no data.
+#: Values of this size or more, of either sign, mark a pixel that has no data.
 _NO_DATA_MAGNITUDE = 1e30
 #: An image's lowest and highest values are taken at these quantiles, which leaves out hot pixels.
 _RANGE_QUANTILES = (0.0005, 0.9995)
@@ -50,7 +50,8 @@ def choose_pixel_range(lowest: float, highest: float) -> list[float]:
     """Return the black and the white for values that lie between ``lowest`` and ``highest``.
 
     They are those of the bit depth that the values suggest, so that a dark image stays dark. If
-    the values are negative or would fill little of that range, they are the values' own ends.
+    the values are clearly negative or would fill little of that depth's range, black and white are
+    ``lowest`` and ``highest``. An image of one value that is not negative keeps the depth's range.
 
     Example:
         >>> choose_pixel_range(100.0, 3000.0)
@@ -93,7 +94,7 @@ def to_grey_levels(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarr
 
     black, white = pixel_range[:2]
     scaled = np.nan_to_num((values - black) / (white - black), posinf=0, neginf=0)
-    return (scaled.clip(0, 1) * WHITE).round().astype(np.uint8)
+    return (scaled.clip(0, 1) * WHITE).round().astype(np.uint8)  # ``WHITE`` is 255.
 
 
 def _check_same_scale(values: np.ndarray, pixel_range: Sequence[float]) -> None:
@@ -105,6 +106,7 @@ def _check_same_scale(values: np.ndarray, pixel_range: Sequence[float]) -> None:
     is_far_below = lowest < 2 * black - white
     is_too_dark = lowest < highest < dimmest_peak  # An image of one value is let through.
     if is_far_above or is_far_below or is_too_dark:
+        # The message is a fragment, as the reader of image files quotes it after the file's path.
         raise InputError(
             f"values from {lowest:g} to {highest:g}, where the model reads {black:g} to {white:g}; "
             "save it on that scale, or fit a new model"

@@ -4,8 +4,8 @@ A label takes two steps. A reader first gives a ``Domain`` its raw labels: class
 ``class_labels``, or a regression's numbers from ``value_labels``. Then ``encode_labels`` turns
 those into the tensor that a model takes. The *source* is the data that a model learns from, so
 every row of it needs a valid label. A *target* is the data to predict. Its own labels, which its
-file may happen to hold, only score the model, so their faults are forgiven. The ``target_labels``
-that a user gives for training are read in ``target_labels.py``.
+file may happen to hold, only score the model, so most of their faults are forgiven. The
+``target_labels`` that a user gives for training are read in ``target_labels.py``.
 """
 
 import re
@@ -35,11 +35,11 @@ _USUAL_MISSING_CODES = [-99, *_NINES, *(-code for code in _NINES)]
 _MIN_OTHER_LABELS = 10
 #: Up to this many different numbers are always accepted as classes.
 _MAX_UNQUESTIONED_CLASSES = 20
-#: Beyond that, consecutive whole numbers look continuous if they have fewer rows each than this.
+#: Many consecutive whole numbers look continuous if they average fewer rows each than this.
 _MIN_ROWS_PER_CLASS = 2
-#: Whole numbers that are not consecutive look continuous if they have fewer rows each than this.
+#: Many whole numbers with gaps between them look continuous if they average fewer rows than this.
 _MIN_ROWS_PER_SCATTERED_CLASS = 4
-#: How many unknown classes get a hint at the name that was meant.
+#: How many of the classes that a model lacks get a hint at the name that was meant.
 _MAX_HINTS = 20
 #: The width to which the numbers within names are padded, so that they sort by value.
 _SORT_DIGITS = 20
@@ -93,7 +93,7 @@ def _to_class_name(value: object) -> str | None:
     if value is None:
         return None
     if not isinstance(value, float | np.floating):
-        return normalise_text(str(value)) or None
+        return normalise_text(str(value)) or None  # Stripped, and with one spelling of accents.
     if not np.isfinite(value):
         return None
     if value == int(value):
@@ -107,8 +107,8 @@ def value_labels(
     """Return a regression's labels as floats.
 
     A label is missing if it is no finite number, or is a code such as -999. The codes are the
-    user's ``missing_values``, so that an empty list means none. If that setting is None, they are
-    the usual ones, where those lie far from all the other labels.
+    user's ``missing_values``, so that an empty list means none. If that setting is None, a usual
+    code counts only where it lies far from all the other labels.
 
     Args:
         values: Numbers or texts, (rows,) or (rows, outputs).
@@ -191,7 +191,7 @@ def unlabel_missing_classes(domain: Domain, options: ReadOptions) -> None:
 
     Raises:
         InputError: If ``missing_values`` is None, and a source has the label -1 beside classes such
-            as 0, 1 and 2. It may then mark rows without a label. Beside only 0 and 1, it is a
+            as 0, 1 and 2. The -1 may then mark rows without a label. Beside only 0 and 1, it is a
             class.
     """
     has_written_classes = options.task.is_classification and not domain.labels_are_folders
@@ -206,6 +206,7 @@ def unlabel_missing_classes(domain: Domain, options: ReadOptions) -> None:
 
 
 def _refuse_ambiguous_minus_one(source_name: str, labels: np.ndarray) -> None:
+    """Refuse the label -1 beside numbered classes, unless those are only 0 and 1."""
     classes = {class_key(name) for name in pd.unique(labels) if name}
     if "-1" not in classes:
         return
@@ -227,7 +228,8 @@ def _refuse_ambiguous_minus_one(source_name: str, labels: np.ndarray) -> None:
 def class_names(source: Domain) -> list[str]:
     """Return a labelled source's classes, in the order that a model's outputs will have.
 
-    That is the order that the data gives them, if any, or else the order of ``natural_key``.
+    That is the order of ``source.classes``, if the data gave one, or else that of ``natural_key``.
+    ``source.classes`` may include classes that have no rows.
 
     Raises:
         InputError: If there is only one class, or the labels look like those of a regression.
@@ -246,8 +248,8 @@ def class_names(source: Domain) -> list[str]:
     if _look_continuous(names, n_present, len(source)):
         raise InputError(
             f"The labels of {source.name} look continuous: they are {n_present:,} different "
-            f"numbers ({short_list(names, 3)}). To predict a number, use {regression_setting()}. "
-            "If they are classes, write them as names, such as c17."
+            f"numbers ({short_list(names, limit=3)}). To predict a number, use "
+            f"{regression_setting()}. If they are classes, write them as names, such as c17."
         )
 
     _warn_of_case_variants(source.name, names)
@@ -297,7 +299,9 @@ def resolve_class_name(name: str, classes: Sequence[str]) -> str:
     key = class_key(name).casefold()
     matches = [candidate for candidate in classes if class_key(candidate).casefold() == key]
     if len(matches) != 1:
-        raise InputError(f"No class is called '{name}'. Choose one of {short_list(classes, 12)}.")
+        raise InputError(
+            f"No class is called '{name}'. Choose one of {short_list(classes, limit=12)}."
+        )
     return matches[0]
 
 
@@ -339,9 +343,9 @@ def encode_labels(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | N
         schema: The model's task and the names of its outputs.
         strict: Whether labels that do not fit the model are an error, as they are in a source.
             Otherwise they get a warning, so that a target's own labels cannot stop a run. A class
-            that the model lacks then counts as its output "unknown", which some models have for
-            rows that fit no class. Without that output, it gets the index after the last class,
-            which no prediction has.
+            that the model lacks then counts, with no warning, as the output "unknown" that some
+            models have for rows that fit no class. Without that output, the class gets the index
+            after the last, which no prediction has.
 
     Returns:
         Class indices (rows,) with -1 for an unlabelled row, or float64 values (rows, outputs) with
@@ -373,6 +377,7 @@ def _encode_classes(domain: Domain, schema: Schema, strict: bool) -> Tensor | No
             unmatched_names.append(name)
     has_matches = bool(index_of_name)
 
+    # ``unknown_index`` is that of the output for rows that fit no class, if the model has one.
     if schema.unknown_index is not None and has_matches and not strict:
         index_of_name |= dict.fromkeys(unmatched_names, schema.unknown_index)
     elif unmatched_names:
@@ -388,7 +393,7 @@ def _encode_classes(domain: Domain, schema: Schema, strict: bool) -> Tensor | No
 def _report_unmatched_classes(
     domain: Domain, schema: Schema, names: list[str], has_matches: bool, strict: bool
 ) -> None:
-    """Report the classes that a model lacks. ``has_matches`` says whether it has any other."""
+    """Report the classes that a model lacks. ``has_matches`` says that it knows some others."""
     hints = [f"'{name}'{did_you_mean(name, schema.outputs)}" for name in names[:_MAX_HINTS]]
     if domain.labels_are_folders and not has_matches and not strict:
         warn(
@@ -402,7 +407,7 @@ def _report_unmatched_classes(
         effect = "Their rows count as wrong"
     _refuse_or_warn(
         f"{domain.name} has {len(names)} class(es) that the model's source lacks: "
-        f"{short_list(hints, 10)}. {effect}. Rename any that are misspelt.",
+        f"{short_list(hints, limit=10)}. {effect}. Rename any that are misspelt.",
         strict,
     )
 
@@ -430,7 +435,8 @@ def _encode_values(domain: Domain, schema: Schema, strict: bool) -> Tensor | Non
 def values_in_output_order(domain: Domain, outputs: Sequence[str]) -> np.ndarray:
     """Return a regression's labels (rows, outputs), with their columns in the order of ``outputs``.
 
-    Names match in any letter case. If none matches, the columns keep their order.
+    The ``label_names`` match the outputs in any letter case. If none matches, as for an array
+    whose columns have no names, the columns keep their order.
 
     Raises:
         InputError: If only some of the names match.

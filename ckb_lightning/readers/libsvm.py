@@ -41,15 +41,15 @@ def is_libsvm(text: str) -> bool:
 
 
 def parse_libsvm(path: Path, text: str, options: ReadOptions) -> FeatureArrays:
-    """Return the sparse features and the labels of a libsvm file.
+    """Return a libsvm file's inputs as a sparse matrix, and its labels as floats.
 
     An index is its column's number from 0, so a file that counts from 1 has one empty column.
 
     Args:
         path: The file, for messages.
         text: Its content.
-        options: Their ``width`` is that of an existing model's inputs, to which the features are
-            cut or padded. With None, the file's highest index decides the width.
+        options: Their ``width`` is the number of an existing model's input columns, to which the
+            matrix is cut or padded with zeros. If it is None, the file's highest index decides.
 
     Raises:
         InputError: If the text is not in the format, or if a row has several labels.

@@ -25,8 +25,8 @@ _WORD_SEPARATOR = re.compile(r"[\s_-]")
 
 #: About this many evenly spaced entries are looked for, to judge a way of reading them.
 _SAMPLED_ENTRIES = 20
-#: An anchor's score is the fraction of the sample that it finds, capped at this. Every majority
-#: then scores the same, so one missing file cannot make another domain's folder win.
+#: An anchor's score is the fraction of the sampled entries that it finds, capped at this. Every
+#: majority then scores the same, so one missing file cannot make another domain's folder win.
 _MAJORITY = 0.51
 
 
@@ -39,6 +39,8 @@ class _Anchor(NamedTuple):
 
 def locate_images(list_path: Path, entries: list[str], options: ReadOptions) -> list[str]:
     """Return the path on this computer of each entry, and note the first for the user.
+
+    Only a sample is looked for, so some of the paths may not exist.
 
     Args:
         list_path: The file that holds the entries.
@@ -96,7 +98,7 @@ def _candidate_anchors(list_path: Path, sample: list[str], image_root: str | Non
         for n_dropped in range(min_dropped, max_dropped + 1):
             anchors.append(_Anchor(root, n_dropped))
             # The root may be another domain's folder, such as office/webcam for amazon/1.jpg. So
-            # its parent is tried before the entry loses the name of its own domain.
+            # the root's parent is tried before the entry loses the name of its own domain.
             anchors.append(_Anchor(os.path.dirname(root), n_dropped))
 
     # The list's folder, and then the one above it. An absolute entry stays as it is under these.

@@ -5,7 +5,8 @@ computer. For a table with a column of image paths, ``tables.py`` calls ``images
 ``match_classes_by_folder``.
 
 The *source* is the data that a model learns from, so each of its lines needs a label. In other
-data, such as the target to predict, labels are optional and only score the model.
+data, such as the target to predict, labels are optional and only score the model. A ``Domain`` is
+one data set as a reader returns it, and its ``items`` are the names of its rows.
 """
 
 import os
@@ -67,7 +68,7 @@ def read_image_list(path: Path, options: ReadOptions) -> Domain:
     """
     entries, labels, line_numbers = _parse_lines(path, options)
     domain = images_from_entries(path, entries, options)
-    if not any(labels):
+    if not any(labels):  # A source with no labels at all is refused later, by ``check_labelled``.
         return domain
     if options.is_source and not all(labels):
         line_number = line_numbers[labels.index("")]
@@ -78,10 +79,13 @@ def read_image_list(path: Path, options: ReadOptions) -> Domain:
 
     if options.task.is_classification:
         _check_one_class_each(path, labels)
-        domain.labels = class_labels(labels)
+        domain.labels = class_labels(labels)  # A "" becomes None.
         match_classes_by_folder(domain, options)
     else:
-        domain.labels = value_labels(_split_into_values(labels), str(path), options, line_numbers)
+        # A value that is missing, or is a code such as -999, is refused in a source and else NaN.
+        domain.labels = value_labels(
+            _split_into_values(labels), str(path), options, row_numbers=line_numbers
+        )
     return domain
 
 
@@ -94,11 +98,11 @@ def images_from_entries(path: Path, entries: Sequence[str], options: ReadOptions
         options: ``image_root`` may say where the images are on this computer.
 
     Raises:
-        InputError: If the images cannot be found.
+        InputError: If none of a sample of the images can be found. Single files may be missing.
     """
     portable_entries = [_with_forward_slashes(entry) for entry in entries]
     image_paths = locate_images(path, portable_entries, options)
-    return Domain(str(path), ImageRows(image_paths, options.image_shape), list(entries))
+    return Domain(str(path), ImageRows(image_paths, options.image_shape), items=list(entries))
 
 
 def match_classes_by_folder(domain: Domain, options: ReadOptions) -> None:
@@ -111,8 +115,9 @@ def match_classes_by_folder(domain: Domain, options: ReadOptions) -> None:
     Args:
         domain: Listed images with class labels. Its ``classes`` and ``folders`` are set, and its
             ``labels`` are replaced if the source's list gave the same folders other labels.
-        options: Their ``folders`` hold the source's label for each folder, by its ``folder_key``.
-            They are empty while the source itself is read.
+        options: Their ``folders`` hold the source's label for each folder, by its ``folder_key``:
+            its name without regard to letter case and separators. They are empty while the source
+            itself is read.
     """
     assert domain.labels is not None and domain.items is not None
     image_folders = [os.path.dirname(_with_forward_slashes(item)) for item in domain.items]
@@ -148,6 +153,7 @@ def _class_folders(image_folders: list[str], labels: np.ndarray) -> list[tuple[s
     if None in labels or not is_one_to_one:
         return None
     class_folders = [(os.path.basename(folder), label) for folder, label in pairs]
+    # "a2" comes before "a10", as it does among the classes of a folder of images.
     return sorted(class_folders, key=lambda name_and_label: natural_key(name_and_label[0]))
 
 

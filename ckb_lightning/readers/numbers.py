@@ -32,8 +32,8 @@ NUMERIC_KINDS = "fiub"
 
 #: The words that stand for a missing cell by default, in any letter case.
 _MISSING_WORDS = ("na", "n/a", "#n/a", "nan", "null", "<na>")
-#: Among numbers and dates these are missing too. Among class labels they are not, as a class may be
-#: called "none".
+#: The words that stand for a missing number or date, beside ``_MISSING_WORDS``. They do not apply
+#: to class labels, as a class may be called "none".
 _MISSING_NUMBERS_AND_DATES = (
     "none",
     "nat",
@@ -76,14 +76,15 @@ def to_numbers(
 ) -> np.ndarray:
     """Parse every cell of a table as a number.
 
-    Units are passed over, so "50%" is 50. True and false are 1 and 0, and a duration is in seconds.
+    Units are passed over, so "50%" is 50, and codes stay as they are. True and false are 1 and 0,
+    and a duration is in seconds.
 
     Args:
         path: The table's file, for messages.
         frame: The cells. Its ``attrs`` may hold the "decimal" mark and the "delimiter" that
             ``delimited.py`` found in the file.
         decimal: The decimal mark that the user named. With None, it is inferred.
-        notes: A list that gets a line if decimal commas are inferred.
+        notes: A list of lines for the user, which gets one if decimal commas are inferred.
 
     Returns:
         A new array of float64 (rows, columns), with NaN for each cell that is not a number.
@@ -172,7 +173,7 @@ def missing_codes(missing_values: Sequence[str] | None) -> list[float]:
         >>> missing_codes(["NA", "-999"])
         [-999.0]
     """
-    values = [_parse_number(word, ".") for word in missing_values or ()]
+    values = [_parse_number(word, decimal_mark=".") for word in missing_values or ()]
     return [value for value in values if not np.isnan(value)]
 
 
@@ -188,7 +189,9 @@ def check_numbers(path: Path, frame: pd.DataFrame, numbers: np.ndarray, remedy: 
     is_usable = np.abs(numbers) < MAX_MAGNITUDE  # NaN compares as false.
     for index in range(numbers.shape[1]):
         cells = frame.iloc[:, index]
-        refuse_bad_cells(path, cells, ~is_usable[:, index], "is not a usable number", remedy)
+        refuse_bad_cells(
+            path, cells, ~is_usable[:, index], fault="is not a usable number", remedy=remedy
+        )
 
 
 def refuse_bad_cells(
@@ -220,7 +223,7 @@ def refuse_bad_cells(
 
 
 def proven_decimal_mark(cells: Iterable[object]) -> DecimalMark | None:
-    """Return the decimal mark that more cells prove, or None if no cell proves either.
+    """Return the decimal mark that the greater number of cells prove, or None if none proves one.
 
     A cell proves a mark if it is a number with that mark and not with the other. "1,5" proves the
     comma, but "1,234" proves nothing. The point wins a tie.

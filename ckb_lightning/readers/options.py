@@ -54,7 +54,7 @@ class ReadOptions:
         allow_leakage: Whether to accept a column that gives the label away.
         decimal: The mark before a number's fraction.
         missing_values: The words and numbers that stand for a missing value, such as "-999".
-            With None, they are the usual ones, such as "NA". With an empty list, there are none.
+            With None, they are the usual ones, such as "NA". With an empty list, only a blank is.
         encoding: The character set of a text file that is not UTF-8 or UTF-16.
         delimiter: The character between cells, or "tab" or "space".
         header: Whether a table has a row that names its columns.
@@ -65,26 +65,30 @@ class ReadOptions:
         image_root: The folder in which to look for the images that a list or a table names.
         is_source: Whether the data is read as a source, in which every row needs a label.
         side: Which domain this is, for messages and for a file that holds both. It stays "source"
-            if a source is read without ``is_source``. With None, ``is_source`` decides.
+            if a source is read without ``is_source``, as for a quick look that needs no labels.
+            With None, ``is_source`` decides.
         task: Whether the labels are classes, or numbers to predict.
         labels_elsewhere: Whether the labels come beside the table, and not in a column of it.
         target_labels_name: What messages call the argument that gives the true labels of a few
             target rows to train on. The estimators call it "y_target".
-        tabular: Whether every column of a table is a value, and never a text or an image's path.
+        tabular: Whether no column of a table is read as free text or as images' paths. The
+            estimators set it.
         vectors: Whether the model takes vectors, so that a signal of one channel is read as one.
-        tensors: Whether the model takes something other than prepared images. An array of bytes
-            that looks like images is then not resized, unless it has four axes and is in a file.
+        tensors: Whether the model takes vectors, signals or any other tensors, and not images that
+            the package resizes. An array of bytes that looks like images is then not resized,
+            unless it has four axes and is in a file.
         raw_arrays: Whether an array reaches the user's own backbone with no encoding.
         finds_bands: Whether the number of bands (channels) in the image files replaces the first
-            entry of ``image_shape``.
+            entry of ``image_shape``, as it does for a new model.
         image_shape: The (channels, height, width) that images are brought to.
         width: The length of the model's input vectors. It is None if the model takes no vectors.
         steps: The length of the model's signals. It is 0 if the model takes no signals.
-        signal_mean: The mean of each channel of the source's signals.
+        signal_mean: The mean of each channel of the source's signals, which fills a lost channel.
         fields: How each column of the source's table becomes numbers.
         fills: For vectors that are no table, what stands in for a missing cell in each column.
         unused: The source's columns that were dropped, which later data may have without a warning.
-        folders: The class that the source's list of images gives to each folder.
+        folders: The class that the source's list of images gives to each folder, by which a later
+            list that numbers its classes differently is matched.
         notes: The lines to which readers add what they inferred or dropped, for the user to check.
             A copy by ``dataclasses.replace`` shares this list, so its notes reach the caller too.
 
@@ -162,7 +166,7 @@ class ReadOptions:
                 values[name] = values.get(f"target_{name}", values.get(name))
         # The setting's name is singular, but the data module has made its value a list.
         values["label_columns"] = values.get("label_column", ())
-        values["task"] = task_named(values.get("task"))
+        values["task"] = task_named(values.get("task"))  # None gives classification.
 
         option_names = cls.__dataclass_fields__
         arguments = {name: value for name, value in values.items() if name in option_names}
@@ -187,6 +191,7 @@ class ReadOptions:
             schema: What the model learnt from its source. The settings that it remembers apply
                 wherever these options leave them unset.
         """
+        # ``schema.reading`` holds the ``remembered_settings`` that the source was read with.
         remembered = schema.reading | self.remembered_settings()
 
         image_shape = self.image_shape

@@ -1,13 +1,13 @@
 """Find outliers: rows so far from the others that one would upset a whole batch's statistics.
 
 A wrong unit or a code such as -9999 makes such a row. Messages call it *wild*, and it is left out
-of training. A long tail, a rare category or a rare class makes none.
+of training. The search is built to spare a long tail, a rare category and a source's rare class.
 
 Distances follow the way that the model scales its inputs, which its ``Schema`` gives. Columns with
-a long tail (``schema.log_scales``) are on a logarithmic scale. If the columns are in different
-units (``schema.own_units``) each is divided by its own spread, and otherwise they keep their
-relative sizes, as pixels do. The *source* is the labelled data that those scales were learnt from,
-and a *target* is any data to predict.
+a long tail (``schema.log_scales``) are on a logarithmic scale, and ``signed_log1p`` changes only
+those. If the columns are in different units (``schema.own_units``) each is divided by its own
+spread, and otherwise they keep their relative sizes, as pixels do. The *source* is the labelled
+data that those scales were learnt from, and a *target* is any data to predict.
 """
 
 import math
@@ -27,21 +27,21 @@ from ckb_lightning.readers.sparse import SparseRows
 _OUTLIER_FACTOR = 10
 #: The bulk of some values ends at this quantile. Outliers in over 5% of the rows go unnoticed.
 _UPPER_QUANTILE = 0.95
-#: The bulk of a column starts at this quantile.
+#: The bulk of a column starts at this quantile, and ends at ``_UPPER_QUANTILE``.
 _LOWER_QUANTILE = 0.05
-#: A column that mostly has one value is scaled by its other values, if it has this many.
+#: A column that mostly has one value is scaled by its other cells, if it has this many of those.
 _MIN_OTHER_VALUES = 10
 #: The least that a column is divided by. A column that is constant in the sample gets this.
 _MIN_SCALE = 1e-30
 #: A target's column gets a warning if its deviation is over this multiple of the source's. The
-#: warning spells the number out.
+#: warning says "five", and has to change with this.
 _MAX_SPREAD_RATIO = 5
 
-#: The most rows in a sample, if each column is scaled by itself.
+#: The most rows that medians and spreads are estimated from, if each column is scaled by itself.
 _SAMPLE_ROWS_FOR_OWN_UNITS = 2000
-#: The most rows in a sample, if the columns keep their relative sizes.
+#: The most rows that medians are estimated from, if the columns keep their relative sizes.
 _SAMPLE_ROWS_FOR_SHARED_UNIT = 200
-#: The most numbers in a sample, which bounds its memory if the rows are very wide.
+#: The most numbers in a sample of rows, which bounds its memory if the rows are very wide.
 _MAX_SAMPLE_CELLS = 2**25
 #: About how many numbers are measured at a time.
 _CHUNK_CELLS = 2**19
@@ -56,7 +56,7 @@ def find_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int, 
         is_source: Whether the data is the model's labelled source, and not a target.
 
     Returns:
-        The index of each outlier, mapped to that of the column in which it is furthest out.
+        The index of each outlier, mapped to the index of the column in which it is furthest out.
     """
     if not has_vectors_in_memory(domain):
         return {}
@@ -168,7 +168,7 @@ def _column_scales(
 
     It is the width of the column's middle 90%. Where that is 0, a target takes the source's
     standard deviation. A source takes the column's whole range, as does a target whose schema has
-    no deviations.
+    no deviations. A source's deviations are learnt only after this search, without its outliers.
     """
     if not is_source and len(schema.std):
         fallback_scales = np.array(schema.std)
@@ -181,7 +181,7 @@ def _column_scales(
     scales = np.maximum(scales, _MIN_SCALE)
 
     # A column may mostly have one value, as rainfall is mostly 0. Its other values are no outliers,
-    # so the scale has to cover them.
+    # so the scale has to cover them if there are enough to judge by.
     is_mostly_median = (sample_rows == medians).mean(axis=0) > 0.5
     for column in np.flatnonzero(is_mostly_median):
         deviations = np.abs(sample_rows[:, column] - medians[column])

@@ -50,7 +50,7 @@ def overview(domain: Domain) -> Overview:
     if domain.rows.kind != "texts":
         summary["shape"] = list(domain.rows.shape)
 
-    for field in domain.fields:
+    for field in domain.fields:  # Each describes one input column of a table.
         names_by_kind = summary.setdefault("columns", {})
         names_by_kind.setdefault(field.kind, []).append(field.name)
 
@@ -62,7 +62,7 @@ def overview(domain: Domain) -> Overview:
         row_counts = np.bincount(domain.source_indices).tolist()
         summary["sources"] = dict(zip(domain.source_names, row_counts, strict=True))
 
-    summary["notes"] = list(dict.fromkeys(domain.notes))
+    summary["notes"] = list(dict.fromkeys(domain.notes))  # Each note once, in order.
     return summary
 
 
@@ -77,7 +77,7 @@ def format_overview(role: str, summary: Overview) -> list[str]:
     for source, n_rows in summary.get("sources", {}).items():
         details.append(f"{n_rows:,} from {source}")
 
-    if role == "source":
+    if role == "source":  # A target is read with the same columns.
         for kind, names in summary.get("columns", {}).items():
             details.append(f"{len(names):,} {kind} column(s): {short_list(names)}")
 
@@ -124,8 +124,9 @@ def _describe_classes(role: str, class_counts: dict[str, int]) -> str:
 def shared_fraction(source: Domain, target: Domain) -> float:
     """Return the fraction of the target's rows that are also the source's.
 
-    Images are compared by their paths, and texts as they are. For other data it is 1 if both
-    domains look like the same array, and otherwise 0.
+    A large fraction suggests that the user gave the same data twice, which a fit warns of. Image
+    files are compared by their paths, and texts as they are. For other data the fraction is 1 if
+    both domains look like the same array, and otherwise 0.
     """
     if isinstance(source.rows, ImageRows) and isinstance(target.rows, ImageRows):
         source_paths = {os.path.abspath(path) for path in source.rows.paths}

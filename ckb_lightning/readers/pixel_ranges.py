@@ -3,10 +3,11 @@
 An image of over 8 bits does not say which values are black and white: a 12-bit sensor fills a
 sixteenth of a 16-bit file. So a fit learns a *pixel range* from its images, and the model keeps it
 as ``Schema.pixel_range``. It holds three values: black, white, and the *dimmest peak*. A later
-image whose highest value lies below that peak is taken to be on another scale.
+image whose highest value lies below that peak is taken to be on another scale, and is refused.
 
 A *domain* is one data set: the labelled *source*, or the *target* to predict. Below,
-``image_ranges`` is an array (images, 2) with each image's lowest and highest value.
+``image_ranges`` is an array (images, 2) with the lowest and the highest value of each image of over
+8 bits, leaving out its few most extreme pixels.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from ckb_lightning.readers.intensities import MIN_FILLED_FRACTION, choose_pixel_
 _MARGIN = 0.05
 #: A later image is accepted if it is at most this many times darker than the fit's darkest image.
 _DARKER_THAN_DARKEST = 2
-#: It is also accepted if it is at most this many times darker than white.
+#: A later image is accepted too if it is at most this many times darker than white.
 _DARKER_THAN_WHITE = 15
 
 
@@ -29,7 +30,7 @@ def learn_pixel_range(domains: Sequence[Domain]) -> list[float]:
 
     The domains share one range, so that a darker domain stays darker. If the last of them does not
     suit that range, it is taken to come from another sensor, and the range is chosen for it alone.
-    The last is the target, whose kind of image the model is to predict.
+    The last has the final say as it is the target, whose kind of image the model is to predict.
 
     Args:
         domains: The source and then the target. Those with no such images do not count.
@@ -60,7 +61,8 @@ def apply_pixel_range(domain: Domain, model_range: list[float] | None, is_source
     """Set the range in which a domain's images of over 8 bits are read, and add a note of it.
 
     That is the model's range as a rule. A source from another sensor gets a range of its own, and
-    so does any domain if the model's fit had no such images.
+    so does any domain if the model's fit had no images of over 8 bits. The rows apply the range as
+    they are fetched, and clip the values outside it.
 
     Args:
         domain: It is changed in place.
@@ -97,7 +99,10 @@ def _set_range_by_images(
 
 
 def _choose_for(image_ranges: np.ndarray) -> list[float]:
-    """Return the black and the white that suit some images."""
+    """Return the black and the white of the bit depth that some images' values suggest.
+
+    If the values are negative or would fill little of that range, their own ends are returned.
+    """
     lowest, highest = _overall_range(image_ranges)
     return choose_pixel_range(lowest, highest)
 

@@ -7,6 +7,7 @@ tells those forms apart, and hands each to the reader that a file of the same da
 ``options.fields`` describe the columns of a model's *source*, the labelled data that it learnt
 from. They are empty while there is no model, and if its source was neither a table nor texts. A
 model of vectors sets ``options.width``, and one of signals, or time series, sets ``options.steps``.
+*Features* here are the user's inputs, and a *feature file* holds arrays, as a ``.npz`` file does.
 """
 
 import os
@@ -63,6 +64,7 @@ def read_object(data: object, options: ReadOptions) -> Domain:
     check_same_index(name, inputs, labels)
 
     if _are_signals(inputs, options):
+        # The result is one array, in which short signals are padded with NaN.
         inputs = stack_signals(name, [as_array(signal) for signal in inputs], options)
         # Keep ``from_arrays`` from reading one channel as a vector, and from asking for the order
         # of the axes, which it does only if ``channels_last`` is None.
@@ -82,7 +84,7 @@ def read_object(data: object, options: ReadOptions) -> Domain:
     else:
         return read_dataset(data, options)
 
-    # A pair with no rows and no labels stays unlabelled.
+    # A pair of empty inputs and empty labels stays unlabelled.
     if labels is not None and (len(domain) or len(labels)):
         _add_given_labels(domain, frame, labels, options)
     return domain
@@ -107,7 +109,7 @@ def check_same_index(name: object, inputs: object, labels: object) -> None:
     """Refuse pandas inputs and labels if matching them by index and by position might differ.
 
     Labels are always matched by position. The indices may differ only if one is the default
-    0, 1, 2, ... and the other has other numbers, as it then cannot be meant to match them.
+    0, 1, 2, ... and the labels lack some of the inputs' keys, so that no match by index is meant.
 
     Args:
         name: How the message refers to the inputs.
@@ -244,7 +246,7 @@ def _are_signals(data: object, options: ReadOptions) -> TypeGuard[Collection[np.
 
 def _are_byte_images(inputs: object, options: ReadOptions) -> bool:
     """Return whether the inputs are uint8 images that are to be prepared like image files."""
-    takes_images = not options.tensors
+    takes_images = not options.tensors  # ``tensors`` is set for a model of any other inputs.
     return isinstance(inputs, np.ndarray | Tensor) and are_images(inputs) and takes_images
 
 
@@ -277,6 +279,7 @@ def _as_frame(name: Path, inputs: object, options: ReadOptions) -> pd.DataFrame 
     if isinstance(inputs, pd.Series):
         return _series_as_frame(inputs, options.fields[0])
     if isinstance(inputs, np.ndarray) and inputs.ndim == 2:
+        # The columns get the model's names by position, and another width is refused.
         return matrix_as_frame(name, inputs, options)
     return None
 
@@ -310,6 +313,7 @@ def _read_frame(name: Path, frame: pd.DataFrame, has_labels: bool, options: Read
     """Read a table. If its labels came beside it, none of its columns is taken for them."""
     labels_elsewhere = options.labels_elsewhere or has_labels
     table_options = replace(options, labels_elsewhere=labels_elsewhere)
+    # ``plain_frame`` makes the column names text, and keeps any index as the names of the rows.
     return from_frame(name, plain_frame(name, frame, options), table_options)
 
 
@@ -326,7 +330,7 @@ def _read_strings(strings: list[str], options: ReadOptions) -> Domain:
     """Read strings as texts or as image paths.
 
     They are texts for a model of texts, whose first field is the text. In a source they are also
-    texts unless the first of them are all named like images. In every other case they are paths.
+    texts unless the first few are all named like images. In every other case they are paths.
     """
     model_takes_texts = bool(options.fields) and options.fields[0].kind == "text"
     if model_takes_texts:
@@ -340,15 +344,17 @@ def _read_strings(strings: list[str], options: ReadOptions) -> Domain:
 
     first_strings = strings[:_SNIFFED_STRINGS]
     if options.side == "source" and not all(is_image_name(string) for string in first_strings):
-        return Domain("the list of texts", TextRows(strings), fields=[Field("text", "text")])
-    return Domain("the list of images", ImageRows(strings, options.image_shape), strings)
+        return Domain(
+            "the list of texts", TextRows(strings), fields=[Field(name="text", kind="text")]
+        )
+    return Domain("the list of images", ImageRows(strings, options.image_shape), items=strings)
 
 
 def _add_given_labels(
     domain: Domain, frame: pd.DataFrame | None, labels: object, options: ReadOptions
 ) -> None:
     """Store the labels of a pair in the domain. ``frame`` holds its inputs, if they are a table."""
-    add_labels(domain, as_array(labels), None, options)
+    add_labels(domain, as_array(labels), classes=None, options=options)
 
     is_regression = not options.task.is_classification
     if is_regression and isinstance(labels, pd.DataFrame):

@@ -2,9 +2,9 @@
 
 Each column comes with its ``Field``, which says what the model's labelled *source* had there:
 numbers or dates, and their ``unit``. That is a currency or per cent sign, a time zone, or "" if the
-source had none. A column has to keep that unit in every table. With a unit of None, signs and zones
-are ignored. A missing cell, or *gap*, becomes NaN. ``fields.py`` then fills the gaps and encodes
-the floats.
+source had none. A cell in another unit is refused, though a number may leave out its sign. With a
+unit of None, signs and zones are ignored. A missing cell, or *gap*, becomes NaN. ``fields.py`` then
+fills the gaps and encodes the floats.
 """
 
 from collections.abc import Sequence
@@ -52,6 +52,7 @@ def parse_scalar_columns(
 
     # A NaN or a huge value shows in a column's sum of squares. A numeric column without either
     # needs no further work, unless it holds per cents or the user named ``missing_values``.
+    # ``MAX_MAGNITUDE`` is the largest float32.
     sums_of_squares = np.einsum("ij,ij->j", values, values)
     is_all_usable = sums_of_squares < MAX_MAGNITUDE**2
 
@@ -66,7 +67,10 @@ def parse_scalar_columns(
 def _parse_number_columns(
     path: Path, frame: pd.DataFrame, fields: Sequence[Field], options: ReadOptions
 ) -> np.ndarray:
-    """Return floats (rows, fields) in which the numbers are parsed, and the dates are all NaN."""
+    """Return floats (rows, fields) in which the numbers are parsed, and the dates are all NaN.
+
+    A cell that is no number is NaN too. Signs are passed over, so 50% is still 50.
+    """
     is_number = np.array([field.kind == "number" for field in fields], dtype=bool)
     if is_number.all():
         return to_numbers(path, frame, options.decimal, options.notes)
@@ -102,7 +106,9 @@ def _finish_column(
         f"Correct it or leave it blank, or name the column in {setting('categorical_columns')} "
         f"or {setting('exclude_columns')}."
     )
-    refuse_bad_cells(path, cells, is_present & ~is_usable, f"is not a usable {field.kind}", remedy)
+    refuse_bad_cells(
+        path, cells, is_present & ~is_usable, fault=f"is not a usable {field.kind}", remedy=remedy
+    )
 
 
 def _parse_dates(path: Path, cells: pd.Series, field: Field, options: ReadOptions) -> np.ndarray:
@@ -112,6 +118,7 @@ def _parse_dates(path: Path, cells: pd.Series, field: Field, options: ReadOption
     if assumed_order is None:
         assumed_order = field.dayfirst
     dayfirst = dates.day_comes_first(f"{path}, column '{field.name}'", cells, assumed_order)
+    # ``first_year`` fixes the century of a year of two digits.
     days = dates.to_days(cells, dayfirst, utc=field.unit == "UTC", first_year=field.first_year)
 
     if field.unit is not None:
@@ -120,7 +127,10 @@ def _parse_dates(path: Path, cells: pd.Series, field: Field, options: ReadOption
 
 
 def _check_time_zones(path: Path, cells: pd.Series, days: np.ndarray, source_zone: str) -> None:
-    """Refuse a date that is in another zone than the source's, for which "" means none."""
+    """Refuse a date that is in another zone than the source's, for which "" means none.
+
+    Every date with an offset such as +01:00 has the zone "UTC", and EST and EDT are one zone.
+    """
     codes, distinct_cells = pd.factorize(cells)
     distinct_zones = [dates.time_zone(cell) for cell in distinct_cells]
     zones = np.array(distinct_zones, dtype=str)[codes]
@@ -143,18 +153,20 @@ def _apply_unit(
 
     remedy = "Write the column in one unit, in every domain."
     has_other_unit = has_unit & (units != unit)
-    refuse_bad_cells(path, cells, has_other_unit, f"is in another unit than {unit}", remedy)
+    refuse_bad_cells(
+        path, cells, has_other_unit, fault=f"is in another unit than {unit}", remedy=remedy
+    )
     if unit != "%":
         return values
 
-    # Numbers without the sign are taken for fractions, which they cannot be if they are above 1.
+    # Numbers without the % sign are taken for fractions, which is implausible if most are above 1.
     bare_values = values[~has_unit & ~np.isnan(values)]
     if len(bare_values) and np.median(np.abs(bare_values)) > 1:
         fault = "lacks the % sign of the source's cells"
         refuse_bad_cells(path, cells, ~has_unit, fault, remedy)
 
-    # A source without the sign is judged alike, by its median, which is the field's ``fill``. Only
-    # later data has ``options.fields``. While the source is read, the fill is not learnt yet.
+    # If the source had no % sign, its numbers must be fractions too, judging by their median, which
+    # is the field's ``fill``. Only later data has ``options.fields``, and with them a learnt fill.
     source_had_no_sign = bool(options.fields) and not field.unit
     if source_had_no_sign and abs(field.fill) > 1:
         fault = "has a % sign, and the source's cells have none"

@@ -21,14 +21,16 @@ def infer_schema(source: Domain, task: Task) -> Schema:
     The scaling of the inputs is not yet in it. ``encoding/scaling.py`` adds that.
 
     Raises:
-        InputError: If any row of the source lacks its label.
+        InputError: If any row of the source lacks its label, if it has only one class, or if its
+            classes look like the values of a regression.
     """
     check_labelled(source)
     assert source.labels is not None
     schema = input_schema(source, task)
 
     if task.is_classification:
-        schema.outputs = class_names(source)
+        schema.outputs = class_names(source)  # In the data's own order, or else sorted.
+        # A class that the data only declares has a count of 0.
         rows_per_class = Counter(source.labels)
         schema.counts = [rows_per_class[name] for name in schema.outputs]
     else:
@@ -44,11 +46,11 @@ def input_schema(source: Domain, task: Task) -> Schema:
         source.rows.kind,
         source.rows.shape,
         outputs=[],
-        columns=source.columns,
-        fields=source.fields,
-        unused=source.unused,
-        first_label=source.first_label,
-        folders=source.folders,
+        columns=source.columns,  # The names of the numbers that a table is encoded as.
+        fields=source.fields,  # How each of a table's own columns becomes numbers.
+        unused=source.unused,  # The table's columns that were dropped.
+        first_label=source.first_label,  # Whether an array's labels count from 0 or from 1.
+        folders=source.folders,  # The class that a list of images gives to each folder.
     )
 
 
@@ -73,8 +75,8 @@ def check_labelled(source: Domain) -> None:
 def check_matches_schema(domain: Domain, schema: Schema, image_size: int | None = None) -> None:
     """Refuse inputs of another kind or width than a model takes.
 
-    A row must have as many axes as the model's, but only the length of the first has to match: the
-    width of vectors, or the number of channels.
+    A row must have as many axes as the model's input, but only the length of the first axis has to
+    match: the width of vectors, or the number of channels.
 
     Args:
         domain: The data for the model.

@@ -30,19 +30,20 @@ MAX_BANDS = 16
 _MAX_8_BIT = 255
 #: The largest value of 16 bits.
 _MAX_16_BIT = 65535
-#: Floats ("F") and 32-bit integers ("I") fix no white. These are tried for it, in order.
+#: The values that are tried for white, in order, in Pillow's modes whose format does not fix one:
+#: floats ("F") and 32-bit integers ("I").
 _USUAL_WHITES = {"F": (1, _MAX_8_BIT, _MAX_16_BIT), "I": (_MAX_8_BIT, _MAX_16_BIT)}
 
 #: TIFF's photometric interpretation for an image in which 0 is white.
 _WHITE_IS_ZERO = 0
-#: TIFF's extra samples for one further band that is not an alpha channel.
+#: The value of TIFF's tag ExtraSamples if there is one further band, which is no alpha channel.
 _ONE_UNSPECIFIED_BAND = (0,)
 #: The axes that are read, in tifffile's letters: channels, samples of a pixel, height and width.
 _KEPT_AXES = "CSYX"
 #: Matches the description that tifffile gives an array of three axes: '{"shape": [5, 64, 64]}'.
 _TIFFFILE_SHAPE = re.compile(r'{"shape": \[(\d+), (\d+), (\d+)\]')
 
-#: How the message about a missing package names these images.
+#: What needs an optional package, as the subject of the error that says how to install it.
 _NEEDS_EXTRA = "An image of over three bands, or with 16 bits of each colour,"
 
 
@@ -81,7 +82,7 @@ def is_tiff_beyond_pillow(image: ImageFile) -> bool:
     """Return whether an image is a TIFF of which Pillow would drop bits of colour, or a band."""
     if image.format != "TIFF":
         return False
-    has_several_bands = _tiff_tag(image, SAMPLESPERPIXEL, 1) > 1
+    has_several_bands = _tiff_tag(image, SAMPLESPERPIXEL, default=1) > 1
     is_deep_colour = has_several_bands and _bit_depth(image) > 8
     has_further_band = _tiff_tag(image, EXTRASAMPLES) == _ONE_UNSPECIFIED_BAND
     return is_deep_colour or has_further_band or _has_bands_as_pages(image)
@@ -90,10 +91,10 @@ def is_tiff_beyond_pillow(image: ImageFile) -> bool:
 def _has_bands_as_pages(image: ImageFile) -> bool:
     """Return whether a TIFF has several pages, and a description that suggests they are bands.
 
-    That is one from the microscopy formats ImageJ or OME, or one from tifffile that has an axis
-    short enough for bands. Pillow calls a file with several pages "animated".
+    Such a description comes from the microscopy formats ImageJ or OME, or from tifffile with an
+    axis short enough for bands. Pillow calls a file with several pages "animated".
     """
-    description = str(_tiff_tag(image, IMAGEDESCRIPTION, ""))
+    description = str(_tiff_tag(image, IMAGEDESCRIPTION, default=""))
     is_imagej_or_ome = "channels=" in description or "<OME" in description
 
     has_short_axis = False
@@ -107,7 +108,7 @@ def _has_bands_as_pages(image: ImageFile) -> bool:
 
 def read_png_bands(file: BinaryIO) -> np.ndarray:
     """Return the red, green and blue of a deep colour PNG, as (3, height, width)."""
-    imagecodecs = import_optional("imagecodecs", "formats", _NEEDS_EXTRA)
+    imagecodecs = import_optional("imagecodecs", extra="formats", purpose=_NEEDS_EXTRA)
     file.seek(0)
     rgb = imagecodecs.png_decode(file.read())[..., :3]
     return rgb.transpose(2, 0, 1).astype(np.float32)
@@ -122,9 +123,10 @@ def read_tiff_bands(file: BinaryIO, max_pixels: int) -> np.ndarray:
         Image.DecompressionBombError: If it has more values than an RGB image of ``max_pixels``.
         ValueError: If it has over ``MAX_BANDS`` bands.
     """
-    import_optional("imagecodecs", "formats", _NEEDS_EXTRA)  # tifffile decompresses with it.
+    # tifffile decompresses with imagecodecs.
+    import_optional("imagecodecs", extra="formats", purpose=_NEEDS_EXTRA)
     file.seek(0)
-    tifffile = import_optional("tifffile", "formats", _NEEDS_EXTRA)
+    tifffile = import_optional("tifffile", extra="formats", purpose=_NEEDS_EXTRA)
     with tifffile.TiffFile(file) as tiff:
         series = tiff.series[0]
         if series.size > 3 * max_pixels:
@@ -147,8 +149,8 @@ def read_tiff_bands(file: BinaryIO, max_pixels: int) -> np.ndarray:
 def _name_axes(axes: str, shape: tuple[int, ...]) -> str:
     """Return tifffile's letters for the axes, with a guess for an array saved without names.
 
-    tifffile calls such axes "QYX". If one is short enough for bands, they are taken to be the
-    shorter of the first and the last axis. That axis becomes "S", beside height "Y" and width "X".
+    tifffile calls unnamed axes "QYX". If any axis is short enough, the bands are taken to lie along
+    the shorter of the first and the last. That axis becomes "S", beside height "Y" and width "X".
     """
     if axes != "QYX" or min(shape) > MAX_BANDS:
         return axes
@@ -180,7 +182,8 @@ def default_range_of_grey(image: Image.Image, values: np.ndarray) -> list[float]
     """Return the black and the white of a deep grey image, by its format.
 
     Up to 16 bits, white is the bit depth's largest value. Floats and 32 bits take the first usual
-    white that holds their values. If none does, the range is that of the values, extended to 0.
+    white that holds their values. If the values do not lie between about 0 and any such white, the
+    range runs from the lowest value, or from 0 if that is lower, to the highest.
     """
     lowest = min(float(np.nanmin(values)), 0)
     highest = float(np.nanmax(values))
@@ -206,7 +209,7 @@ def _bit_depth(image: Image.Image) -> int:
     # Pillow opens a 16-bit PPM file in "I", its mode for 32 bits.
     has_32_bits = image.mode == "I" and image.format != "PPM"
     depth_of_mode = 32 if has_32_bits else 16
-    depth_of_each_band = _tiff_tag(image, BITSPERSAMPLE, (depth_of_mode,))
+    depth_of_each_band = _tiff_tag(image, BITSPERSAMPLE, default=(depth_of_mode,))
     return depth_of_each_band[0]
 
 

@@ -2,8 +2,8 @@
 
 A *source* is one labelled data set: a path, a DataFrame, a dataset or a pair ``(inputs, labels)``.
 A ``Domain`` is a data set once it has been read: its inputs, which are ``Rows``, and its labels.
-All must be encoded alike, so the later ones are read in the form of the first. For a table that
-form is its *fields*, each of which says how one column becomes numbers.
+All sources must be encoded alike, so the later ones are read in the form of the first. For a table
+that form is its *fields*, each of which says how one column becomes numbers.
 """
 
 import os
@@ -45,7 +45,10 @@ _MIN_ROWS_OF_PAIR = 4
 
 
 class Sources(list[object]):
-    """A list that is known to hold one source in each entry, so that nothing has to be guessed."""
+    """A list that is known to hold one source in each entry, so that nothing has to be guessed.
+
+    The estimators pass their pairs ``(X, y)`` in one.
+    """
 
 
 def as_sources(data: object) -> list[Any]:
@@ -153,6 +156,7 @@ def _read_in_form_of_first(
     Tables are read twice: once to collect the categories of all, and once to encode them by those.
     """
     domains = [reader(sources[0], options)]
+    # The schema records the first source's form, and ``for_model`` turns it into options below.
     schema = input_schema(domains[0], options.task)
 
     has_encoded_columns = any(field.kind != "text" for field in schema.fields)
@@ -210,8 +214,8 @@ def _join_domains(domains: list[Domain]) -> Domain:
         missing_cells={},  # A source's missing cells are marked among its encoded columns.
     )
     labels = np.concatenate([_labels_in_order_of(first, domain) for domain in domains])
-    if task_of_raw_labels(labels).is_classification:
-        joined.labels = class_labels(labels)
+    if task_of_raw_labels(labels).is_classification:  # Class names have one axis, and values two.
+        joined.labels = class_labels(labels)  # One source's "5" and another's "5.0" become one.
         _check_classes_are_named_alike(joined)
         joined.classes = _merge_classes(domains, joined.labels)
     else:
@@ -253,13 +257,14 @@ def _labels_in_order_of(first: Domain, domain: Domain) -> np.ndarray:
     assert domain.labels is not None
     if domain.has_class_labels:
         return domain.labels
+    # The outputs are matched by name. If no name matches, they keep their order.
     return values_in_output_order(domain, first.label_names)
 
 
 def _check_classes_are_named_alike(joined: Domain) -> None:
-    """Refuse a source that shares no class with the others, if only one side numbers its classes.
+    """Refuse a source that shares no class with the rest, if it or they alone number their classes.
 
-    One side then probably writes 0 and 1 for the classes that the other calls cat and dog.
+    One of the two then probably writes 0 and 1 for the classes that the other calls cat and dog.
     """
     assert joined.labels is not None
     for index, name in enumerate(joined.source_names):
@@ -277,8 +282,8 @@ def _check_classes_are_named_alike(joined: Domain) -> None:
 def _merge_classes(domains: list[Domain], labels: np.ndarray) -> list[str]:
     """Return the classes of all the sources, each once.
 
-    Those that a source puts in order come first and keep it, and the rest follow in sorted order.
-    Classes that are all numbers are simply sorted.
+    Classes that a source lists in its own order (``Domain.classes``) come first, in that order. The
+    rest follow, sorted with "a2" before "a10". Classes that are all numbers are simply sorted.
     """
     names = []
     for domain in domains:
@@ -319,7 +324,7 @@ def _are_all(parts: Sequence[Rows], rows_class: type[RowsType]) -> TypeGuard[Seq
 class _ChainedRows(Rows):
     """Several sources' inputs end to end, which stay where they are, as in a ``ConcatDataset``.
 
-    It overrides the methods of ``Rows`` that images need, and passes each on to the parts.
+    It serves for sources whose ``Rows`` cannot be merged, such as users' own datasets.
     """
 
     def __init__(self, parts: Sequence[Rows]) -> None:
@@ -334,10 +339,11 @@ class _ChainedRows(Rows):
         return int(self.starts[-1])
 
     def take(self, indices: np.ndarray) -> Tensor:
+        # The values of black and white, for images of over 8 bits, are set only on this object.
         for rows in self.parts:
             rows.pixel_range = self.pixel_range
 
-        part_of_row = np.searchsorted(self.starts, indices, "right") - 1
+        part_of_row = np.searchsorted(self.starts, indices, side="right") - 1
         batches = []
         for part in np.unique(part_of_row):
             indices_in_part = indices[part_of_row == part] - self.starts[part]
@@ -348,4 +354,5 @@ class _ChainedRows(Rows):
         return torch.cat(batches)[order_by_part.argsort()]
 
     def intensity_ranges(self) -> np.ndarray:
+        """Return the lowest and the highest value of each image of over 8 bits, as (images, 2)."""
         return np.concatenate([rows.intensity_ranges() for rows in self.parts])

@@ -45,11 +45,11 @@ def read_workbook(path: Path, options: ReadOptions, n_rows: int | None) -> pd.Da
     Args:
         path: The workbook.
         options: How to read it. Its ``sheet`` is by default the first that is visible.
-        n_rows: At least this many of the first rows are read, and merged cells are not filled in.
-            With None, all are read.
+        n_rows: For a quick look, the least number of first rows to read. Merged cells are then not
+            filled in. With None, all rows are read.
 
     Returns:
-        The cells, indexed by their row numbers in the sheet.
+        The cells, indexed by their row numbers in the sheet, without any empty rows.
 
     Raises:
         InputError: If the workbook is damaged, or the sheet is absent or holds no table.
@@ -58,16 +58,19 @@ def read_workbook(path: Path, options: ReadOptions, n_rows: int | None) -> pd.Da
 
     first_rows = cells[: header.SAMPLE_ROWS].to_numpy()
     sample = [_cells_as_text(row) for row in first_rows]
+    # ``n_header_rows`` includes any title above the table. There are no names without a header.
     n_header_rows, names = header.find_header(path, sample, options)
     if not names:
+        # These are a model's input columns if it has as many, and else "column 1" and so on.
         names = header.default_names(cells.shape[1], options)
     _fill_merged_cells(cells, merged_areas, n_header_rows)
 
     cells.index += 1  # A spreadsheet counts from 1.
+    # This names the columns, drops empty rows, and refuses a last row of totals.
     frame = header.apply_header(path, cells.iloc[n_header_rows:].copy(), names)
     frame = frame.infer_objects()
 
-    # An empty row is dropped but keeps its number, as it does in pandas.
+    # The items still count the dropped rows, so that they are the numbers that pandas would give.
     has_dropped_rows = frame.index[-1] - n_header_rows > len(frame)
     if has_dropped_rows:
         items = frame.index - frame.index[0]
@@ -79,13 +82,13 @@ def _load_sheet(
     path: Path, options: ReadOptions, n_rows: int | None
 ) -> tuple[pd.DataFrame, list[_Bounds]]:
     """Return a sheet's grid of cells, and its merged areas if all its rows are read."""
-    import_optional("openpyxl", "formats", "A workbook")
-    check_archive_size(path)
+    import_optional("openpyxl", extra="formats", purpose="A workbook")
+    check_archive_size(path)  # A workbook is a zip file, which might expand to fill the memory.
 
     # Merged cells are known only if the whole workbook is loaded.
     engine_kwargs = {"read_only": n_rows is not None}
     with (
-        refusing_damaged_file(path, "a workbook"),
+        refusing_damaged_file(path, kind="a workbook"),
         pd.ExcelFile(path, engine="openpyxl", engine_kwargs=engine_kwargs) as file,
     ):
         sheet = _choose_sheet(path, file, options.sheet)
@@ -115,19 +118,20 @@ def _choose_sheet(path: Path, file: pd.ExcelFile, requested_sheet: str | None) -
     if name not in file.sheet_names:
         raise InputError(
             f"{path} has no sheet '{name}'{did_you_mean(name, visible)}. Set {setting('sheet')} "
-            f"or {setting('target_sheet')} to one of {short_list(visible, 10)}."
+            f"or {setting('target_sheet')} to one of {short_list(visible, limit=10)}."
         )
     return name
 
 
 def _cells_as_text(cells: np.ndarray | pd.Index) -> list[str]:
+    """Return cells as stripped texts, with one spelling of their accents and spaces."""
     return [normalise_text(str(cell)) for cell in cells]
 
 
 def _fill_merged_cells(
     cells: pd.DataFrame, merged_areas: list[_Bounds], n_header_rows: int
 ) -> None:
-    """Copy each cell that is merged down several rows of data into all of them, in place."""
+    """Copy each cell that is merged down several rows of data into all those rows, in place."""
     n_rows, n_columns = cells.shape
     for left, top, _, bottom in merged_areas:
         is_within_data = n_header_rows < top <= n_rows and left <= n_columns
@@ -160,8 +164,8 @@ def read_parquet(path: Path, options: ReadOptions) -> pd.DataFrame:
     Raises:
         InputError: If it is damaged, has no rows, or would fill the memory.
     """
-    parquet = import_optional("pyarrow.parquet", "formats", "A Parquet file")
-    with refusing_damaged_file(path, "a Parquet table"):
+    parquet = import_optional("pyarrow.parquet", extra="formats", purpose="A Parquet file")
+    with refusing_damaged_file(path, kind="a Parquet table"):
         dataset = parquet.ParquetDataset(path)
         check_expanded_size(path, _expanded_size(dataset))
         table = dataset.read()
@@ -172,10 +176,10 @@ def read_parquet(path: Path, options: ReadOptions) -> pd.DataFrame:
 
 def read_parquet_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame]:
     """Yield what ``read_parquet`` returns a piece at a time, with the rows numbered through."""
-    arrow = import_optional("pyarrow", "formats", "A Parquet file")
-    parquet = import_optional("pyarrow.parquet", "formats", "A Parquet file")
+    arrow = import_optional("pyarrow", extra="formats", purpose="A Parquet file")
+    parquet = import_optional("pyarrow.parquet", extra="formats", purpose="A Parquet file")
     n_rows_read = 0
-    with refusing_damaged_file(path, "a Parquet table"):
+    with refusing_damaged_file(path, kind="a Parquet table"):
         dataset = parquet.ParquetDataset(path)
         for batch in _record_batches(dataset):
             table = arrow.Table.from_batches([batch], dataset.schema)
@@ -208,11 +212,11 @@ def _record_batches(dataset: "pyarrow.parquet.ParquetDataset") -> Iterator["pyar
 
 def _arrow_to_frame(path: Path, table: "pyarrow.Table", options: ReadOptions) -> pd.DataFrame:
     """Convert an Arrow table, with a column for each member of a struct."""
-    with refusing_damaged_file(path, "a Parquet table"):
+    with refusing_damaged_file(path, kind="a Parquet table"):
         frame = table.flatten().to_pandas()
 
-    # Arrow restores pandas' categorical dtype only for text. Categories that are numbers need it
-    # too, or they would be read as amounts.
+    # Arrow restores pandas' categorical dtype only for text. Categories that are numbers need that
+    # dtype too, or they would be read as amounts.
     pandas_metadata = table.schema.pandas_metadata or {}
     for column in pandas_metadata.get("columns", []):
         name = column["name"]
@@ -229,7 +233,7 @@ def plain_frame(
     Args:
         name: How messages refer to the table, usually its path.
         frame: The table, which is not changed.
-        options: If these name a level of the index as a column, it becomes that column.
+        options: A level of the index becomes a column if a setting or a model's input has its name.
 
     Returns:
         The table with text for its column names and with its rows numbered from 0. Any other index

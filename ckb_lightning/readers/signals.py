@@ -45,7 +45,9 @@ def stack_signals(name: Path, signals: Sequence[np.ndarray], options: ReadOption
         )
     n_channels = channel_counts[0]
     n_steps = max(row.shape[1] for row in rows)
-    check_dense_size(name, len(rows), n_channels * n_steps, "Cut the longest signals into windows")
+    check_dense_size(
+        name, len(rows), n_channels * n_steps, remedy="Cut the longest signals into windows"
+    )
 
     padded = np.full((len(rows), n_channels, n_steps), np.nan, np.float32)
     for index, row in enumerate(rows):
@@ -58,17 +60,18 @@ def stack_signals(name: Path, signals: Sequence[np.ndarray], options: ReadOption
 def complete_signals(name: Path, signals: np.ndarray, options: ReadOptions) -> np.ndarray:
     """Bridge drop-outs with straight lines, and repeat short signals to the source's length.
 
-    Repeating leaves the mean and the peak of a convolution's response about as they were, and those
-    are the features that the default network for signals takes. A signal longer than the source's
-    is kept whole, and widens the array. The others then end in NaN and are not repeated further, so
-    that no row depends on which others came with it.
+    The default backbone for signals embeds them by the mean and the peak of each convolution's
+    response, and repeating leaves both about as they were. A signal longer than the source's is
+    kept whole, and widens the array. The shorter ones then end in NaN and are not repeated further,
+    so that no row depends on which others came with it.
 
     Args:
         name: How messages refer to the signals.
         signals: An array (rows, channels, time), with NaN for padding and for drop-outs.
         options: Once there is a model, ``steps`` is its source's length, and ``signal_mean`` has
-            the source's mean of each channel. If that does not have a mean for each channel here,
-            as before there is a model, these signals' own length and means are used.
+            the source's mean of each channel, which fills a channel that has no reading. Unless it
+            has one mean for each channel here, these signals' own length and means are used, as
+            they are before there is a model.
 
     Returns:
         An array (rows, channels, time). It is ``signals`` itself if there was nothing to do.

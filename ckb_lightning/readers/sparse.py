@@ -45,7 +45,7 @@ def validate_sparse(name: object, matrix: SparseMatrix) -> SparseMatrix:
 
     Args:
         name: How messages refer to the matrix.
-        matrix: The features, (rows, width).
+        matrix: The inputs, (rows, width).
 
     Raises:
         InputError: If it is wider than ``MAX_COLUMNS``, or if a value is not finite in float32.

@@ -23,18 +23,19 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.options import ReadOptions
 
-#: With fewer rows, a pattern may be chance.
+#: The fewest rows in which a leak or a row counter is sought. With fewer, a pattern may be chance.
 _MIN_ROWS = 30
-#: The names that pandas gives to an index that is made a column. These need no minimum of rows.
+#: The names that pandas gives to an index that is made a column. Such a column may count the rows
+#: of a table that is shorter than ``_MIN_ROWS``.
 _PANDAS_INDEX_NAMES = ("index", "level_0")
-#: A table with more encoded columns is not searched for leaks.
+#: A table with more encoded columns than this is not searched for leaks.
 _MAX_SEARCHED_COLUMNS = 500
 #: How many random rows are searched for leaks.
 _SAMPLE_ROWS = 2000
 
-#: Classes are searched only if at least this many rows lie outside the commonest.
+#: Leaks of a class are sought only if at least this many rows lie outside the commonest class.
 _MIN_MINORITY_ROWS = 10
-#: Classes are searched only if they have at least this many rows on average.
+#: Leaks of a class are sought only if the classes have at least this many rows on average.
 _MIN_ROWS_PER_CLASS = 5
 #: Categories count as a leak only if they have at least this many rows on average. A category of
 #: one row would always seem to decide the class.
@@ -42,13 +43,14 @@ _MIN_ROWS_PER_CATEGORY = 5
 
 #: A regression is searched only from this many rows for each column, as few rows fit any formula.
 _MIN_ROWS_PER_COLUMN = 3
-#: The least-squares fit takes singular values below this fraction of the largest for 0.
+#: A regression's *formula* is the least-squares fit of its label by the encoded columns. That fit
+#: takes singular values below this fraction of the largest for 0.
 _SINGULAR_VALUE_CUTOFF = 1e-6
 #: A column is a term of the formula if its standardised weight is larger than this.
 _MIN_TERM_WEIGHT = 0.02
 #: A formula is exact if it leaves less than this fraction of the label's variance unexplained.
 _MAX_UNEXPLAINED_VARIANCE = 1e-4
-#: A formula with more terms is not reported.
+#: A formula with more terms than this is not reported.
 _MAX_TERMS = 3
 #: A formula is a sum if each weight, in the columns' own units, is this close to 1 or -1.
 _SUM_WEIGHT_TOLERANCE = 0.01
@@ -66,7 +68,10 @@ class _Suspects:
 
 
 def id_columns(frame: pd.DataFrame) -> list[str]:
-    """Return the columns of whole numbers that all differ, and count up or are named as ids."""
+    """Return the columns of whole numbers that all differ, and count up or are named as ids.
+
+    A column of texts is never among them.
+    """
     names = []
     for name, dtype in frame.dtypes.items():
         holds_numbers = dtype.kind in "fiu"
@@ -127,8 +132,8 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
     Raises:
         InputError: If a column leaks the label.
     """
-    # An array of signals or images has over two axes here. Sparse data and image files have no
-    # columns.
+    # An array of signals or images has over two axes here. Sparse data, image files and users' own
+    # datasets give an array with no columns.
     values = domain.rows.encoded_columns()
     if domain.labels is None or options.allow_leakage or values.ndim != 2:
         return
@@ -139,8 +144,8 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
     fields = domain.fields
     column_names = domain.columns
     if not fields:  # An array is searched as a table of plain numbers.
-        column_names = positional_names(n_columns)
-        fields = [Field(name, "number") for name in column_names]
+        column_names = positional_names(n_columns)  # "column 0" and so on.
+        fields = [Field(name, kind="number") for name in column_names]
 
     generator = np.random.default_rng(0)
     rows = generator.choice(n_rows, min(n_rows, _SAMPLE_ROWS), replace=False)
@@ -188,7 +193,7 @@ def _suspects_for_classes(fields: list[Field], sample: np.ndarray, labels: np.nd
 
     start = 0
     for table_field in fields:
-        n_encoded = len(table_field.columns)
+        n_encoded = len(table_field.columns)  # ``columns`` names the field's encoded columns.
         if n_encoded == 0:  # A text has no encoded columns.
             continue
         encoded = sample[:, start : start + n_encoded]

@@ -86,8 +86,9 @@ def read_frame_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataFrame
 def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     """Turn a table's cells into a domain, with its inputs, labels and the names of its rows.
 
-    The inputs are images if a column holds their paths, texts if one holds free text, and otherwise
-    vectors of the encoded columns.
+    The inputs are images if a column holds their paths, and the other input columns are then
+    ignored. They are texts if a column is named or was learnt as the text, or if the only input is
+    prose. Otherwise, and always with ``options.tabular``, they are vectors of the encoded columns.
 
     Args:
         path: How messages refer to the table. The paths of images start from its folder.
@@ -105,6 +106,8 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     """
     if len(frame) == 0:
         frame = _empty_model_inputs(path, options)
+    # The inputs also lose the excluded columns, the user's id column and any index that pandas
+    # saved.
     inputs, label_columns = split_inputs_and_labels(path, frame, options)
 
     image_column = None
@@ -129,6 +132,8 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
         if options.task.is_classification:
             domain.labels = _read_classes(path, frame[label_columns[0]], options)
             if image_column:
+                # If each class has its own folder, this orders the classes by folder, and relabels
+                # a target that numbers its folders unlike the source.
                 match_classes_by_folder(domain, options)
         else:
             domain.labels = _read_values(path, frame[label_columns], options)
@@ -138,11 +143,12 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
 
 
 def config_for_table(path: Path, options: ReadOptions) -> str:
-    """Return the name of the packaged config that suits a table, judging by its first rows.
+    """Return the name of the shipped config that suits a table, judging by its first rows.
 
-    It is "images", "texts", or "features" for any other table.
+    A shipped config is a file of default settings that comes with the package. The name is
+    "images", "texts", or "features" for any other table.
     """
-    frame = read_frame(path, options, PREVIEW_ROWS)
+    frame = read_frame(path, options, n_rows=PREVIEW_ROWS)
     inputs, _ = split_inputs_and_labels(path, frame, options)
     if find_image_column(inputs, options):
         return "images"
@@ -157,8 +163,8 @@ def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
     The later pieces are read by it, as their own dates may all be ambiguous.
 
     Args:
-        piece: The piece that has just been read.
-        field: The field by which it was read. It is returned as it is unless it is a date's.
+        piece: The piece that has just been read. Its ``first_row`` is 0 if it starts the file.
+        field: The field by which it was read. Only a date's field is changed.
         options: If these set ``dayfirst``, no order is carried from piece to piece.
 
     Raises:
@@ -168,6 +174,7 @@ def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
         return field
 
     (name,) = require_columns(Path(piece.name), piece.raw_table, [field.name])
+    # A number above 12 proves the order. Without one, any order that the field has stands.
     dayfirst = dates.day_comes_first(piece.name, piece.raw_table[name].dropna(), field.dayfirst)
     has_order_changed = field.dayfirst is not None and field.dayfirst != dayfirst
     # The first piece may differ from the source, as no rows have been read in the other order.
@@ -204,6 +211,7 @@ def _vector_domain(
     ids = _unwanted_id_columns(inputs, options, is_beside_text)
     if ids:
         options.notes.append(f"left out, as they only number the rows: {short_list(ids)}")
+    # A column that is empty, or has only rare texts, gets no field.
     fields, matrix = learn_and_encode(path, inputs.drop(columns=ids), options)
 
     if not fields and not is_beside_text:
@@ -225,6 +233,7 @@ def _encode_for_model(path: Path, inputs: pd.DataFrame, options: ReadOptions) ->
     """Encode the columns that a model takes, in its order, and warn of any that are new."""
     fields = list(options.fields)
     field_names = [field.name for field in fields]
+    # These are the table's own spellings of the names, which may differ in letter case.
     columns = require_columns(path, inputs, field_names)
 
     new_columns = inputs.columns.difference([*columns, *options.unused], sort=False).tolist()
@@ -234,13 +243,13 @@ def _encode_for_model(path: Path, inputs: pd.DataFrame, options: ReadOptions) ->
         )
 
     model_inputs = inputs[columns].set_axis(field_names, axis=1)
-    matrix, gaps = encode_table(path, model_inputs, options)
+    matrix, missing_cells = encode_table(path, model_inputs, options)
     return Domain(
         str(path),
         ArrayRows(matrix),
         columns=column_names(fields),
         fields=fields,
-        missing_cells=gaps,
+        missing_cells=missing_cells,
     )
 
 
@@ -266,9 +275,9 @@ def _text_domain(
     path: Path, inputs: pd.DataFrame, text_column: str, options: ReadOptions
 ) -> Domain:
     """Read one column as texts, and encode any other input columns as numbers beside them."""
-    (name,) = require_columns(path, inputs, [text_column], "text_column")
+    (name,) = require_columns(path, inputs, [text_column], setting_name="text_column")
     texts = _read_texts(inputs[name], options.notes)
-    text_field = Field(name, "text")
+    text_field = Field(name, kind="text")
 
     other_inputs = inputs.drop(columns=name)
     other_fields = options.fields[1:]  # A model's first field is that of the text.
@@ -341,12 +350,15 @@ def _read_values(path: Path, label_cells: pd.DataFrame, options: ReadOptions) ->
     """Return regression labels (rows, outputs). A missing one is NaN, or in a source an error."""
     values = to_numbers(path, label_cells, options.decimal)
     if options.is_source:
-        check_numbers(path, label_cells, values, "Fill it in, or remove the row.")
+        check_numbers(path, label_cells, values, remedy="Fill it in, or remove the row.")
         for _, cells in label_cells.items():
             units = cell_units(cells)
             fault = "has another unit than the first label"
-            refuse_bad_cells(path, cells, units != units[0], fault, "Write them all in one unit.")
-    return value_labels(values, str(path), options, label_cells.index)
+            refuse_bad_cells(
+                path, cells, units != units[0], fault, remedy="Write them all in one unit."
+            )
+    # This also treats a code such as -999 as missing.
+    return value_labels(values, str(path), options, row_numbers=label_cells.index)
 
 
 # The names of rows
@@ -356,13 +368,13 @@ def _name_rows(domain: Domain, path: Path, frame: pd.DataFrame, options: ReadOpt
     """Set the ``items`` by which predictions refer to a domain's rows.
 
     They come from the user's id column. Without one, images keep their paths, and other rows take
-    the column ``ITEM_COLUMN``, in which the file's reader has put any index. If that is absent too,
-    they go by their numbers.
+    the column ``ITEM_COLUMN``, in which the file's reader has put any index. If that column is
+    absent too, the rows go by their numbers.
     """
     id_column = find_id_column(path, frame, options)
     if id_column is not None:
         domain.items = _read_ids(path, frame[id_column])
-        domain.unused = [*domain.unused, id_column]
+        domain.unused = [*domain.unused, id_column]  # Later tables may have it without a warning.
     elif options.id_column and len(frame):
         warn(f"{path} has no column '{options.id_column}' to name its rows. Check its items.")
 
@@ -374,8 +386,10 @@ def _read_ids(path: Path, cells: pd.Series) -> list[str]:
     """Return a column as ids, and refuse one that is blank or repeated."""
     remedy = f"Give each row an id of its own, or leave out {setting('id_column')}."
     is_blank = is_missing(cells, missing_values=[])  # A word such as "NA" is a valid id.
-    refuse_bad_cells(path, cells, is_blank, "is no id", remedy)
+    refuse_bad_cells(path, cells, is_blank, fault="is no id", remedy=remedy)
 
-    ids = pd.Index([cell_key(cell) for cell in cells])
-    refuse_bad_cells(path, cells, ids.duplicated(), "is the id of an earlier row too", remedy)
+    ids = pd.Index([cell_key(cell) for cell in cells])  # Stripped text, with 5.0 written as 5.
+    refuse_bad_cells(
+        path, cells, ids.duplicated(), fault="is the id of an earlier row too", remedy=remedy
+    )
     return ids.tolist()

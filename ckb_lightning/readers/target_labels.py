@@ -9,12 +9,13 @@ left blank. Its columns are:
 item         The row's name in a file of predictions: its id, its image's path or its number.
 label        Its class or value. A regression's further outputs are in ``label_<name>``.
 chosen       Optional. How the row was chosen, such as "suggested" or "random".
-fingerprint  Optional. A digest by which the row is found even after the target is sorted.
+fingerprint  Optional. A hash by which the row is found even after the target is sorted.
 ===========  ================================================================================
 
 A *row* here is one of the target. A *line* is one of the table of labels, and goes by its row
 number in the file or by its key in the dict. A *slip* is a mistyped class name. Some models have
-an output "unknown" for rows that fit no class, whose name is ``schema.unknown``.
+an output "unknown" for rows that fit no class, whose name is ``schema.unknown``. Items and classes
+are compared by ``cell_key``, which strips a cell and writes 5.0 as 5 but keeps its letter case.
 """
 
 import os
@@ -47,7 +48,8 @@ LabelsInput: TypeAlias = str | os.PathLike[str] | Mapping[Hashable, object] | pd
 #: The entries of the column "chosen" which say that a row was picked for being hard: the model
 #: suggested it, or two models disagreed on it.
 _NON_RANDOM_CHOICES = ("suggested", "disagreement")
-#: A class that the model lacks needs at least this many rows, so that a slip makes no class.
+#: A class that the model lacks needs this many rows or the mark ``new:``, so that a slip makes no
+#: class.
 _MIN_NEW_CLASS_ROWS = 2
 #: A name this similar to a known class, by ``difflib``'s ratio, is taken for a slip.
 _SLIP_SIMILARITY = 0.75
@@ -91,7 +93,7 @@ def read_target_labels(
         data: The path of a table of labels, or the labels by item.
         target: The data whose rows they label.
         schema: The model's task and the names of its outputs.
-        options: The decimal mark and the encoding of a file.
+        options: The decimal mark and the encoding of a file, and what messages call a dict.
         lenient: Whether to accept classes that the model lacks, with a warning. They count as its
             output "unknown" if it has one. Otherwise those that are unlikely to be slips get the
             index after the last class, so that their rows count as wrong. A fit is not lenient: it
@@ -172,7 +174,7 @@ def find_new_classes(data: LabelsInput, schema: Schema, options: ReadOptions) ->
 
 
 def check_replaceable(output: Path) -> None:
-    """Check that nothing of the user's is lost if a table is written to a path.
+    """Check that nothing of the user's is lost if predictions or rows to label go to a path.
 
     Raises:
         InputError: If the file there has labels filled in, or is any other table than one of
@@ -184,7 +186,7 @@ def check_replaceable(output: Path) -> None:
 
     # These names are given as label columns only so that they mark the header's row.
     options = ReadOptions(label_columns=["item", "label"])
-    preview = read_frame(path, options, PREVIEW_ROWS)
+    preview = read_frame(path, options, n_rows=PREVIEW_ROWS)
     columns = {name.casefold(): name for name in preview}
     if "label" in columns:
         labels = read_frame(path, options)[columns["label"]]
@@ -239,6 +241,7 @@ def _table_from_file(
     file_options = ReadOptions(
         decimal=options.decimal, encoding=options.encoding, label_columns=required_columns
     )
+    # ``existing_path`` refuses a file that is absent. The index holds the file's row numbers.
     frame = read_frame(existing_path(path), file_options)
 
     known_columns = [*required_columns, "chosen", "fingerprint"]
@@ -267,7 +270,7 @@ def _update_items_by_fingerprint(
     fingerprint_of_row = dict(enumerate(fingerprints(target, range(len(target)))))
     row_of_fingerprint = {fingerprint: row for row, fingerprint in fingerprint_of_row.items()}
     is_in_target = stored.isin(row_of_fingerprint)
-    # Only a target whose rows go by their numbers has fingerprints, and its ``items`` are None.
+    # A target whose rows have names of their own (``items``) has no fingerprints.
     if target.items is not None or not is_in_target.any():
         raise InputError(
             f"No fingerprint in {table_name} is that of a row of {target.name}, so the file is "
@@ -275,7 +278,7 @@ def _update_items_by_fingerprint(
             "the right rows, delete its column 'fingerprint'."
         )
 
-    # Equal rows share a fingerprint, so an item that still fits its own is left alone.
+    # Equal rows share a fingerprint, so an item whose row still has that fingerprint is left alone.
     items = frame["item"].astype(object).map(cell_key)
     has_moved = []
     for item, fingerprint in zip(items[stored.index], stored, strict=True):
@@ -303,7 +306,8 @@ def _indices_for_absent_classes(
 ) -> dict[str, int]:
     """Return an index for the classes in ``cells`` that the model lacks, and warn of them.
 
-    Likely slips get none, and so are refused later, unless the model has an output "unknown".
+    If the model has an output "unknown", they all get its index. Otherwise likely slips get no
+    index, and so are refused later.
     """
     keys = {cell_key(cell) for cell in cells}
     absent_classes = [key for key in keys if class_indices.keys().isdisjoint(_spellings(key))]
@@ -329,14 +333,14 @@ def _parse_classes(table_name: str, cells: pd.Series, class_indices: dict[str, i
     """Return the class index of each label (lines,), or refuse a class that has none."""
     indices = []
     for line, cell in cells.items():
-        indices.append(_look_up(f"{table_name}, row {line}", cell, class_indices, "class"))
+        indices.append(_look_up(f"{table_name}, row {line}", cell, class_indices, kind="class"))
     return np.array(indices)
 
 
 def _parse_values(table_name: str, cells: pd.DataFrame, options: ReadOptions) -> np.ndarray:
     """Return a regression's labels (lines, outputs), or refuse a cell that is no number."""
-    values = to_numbers(Path(table_name), cells, options.decimal)
-    check_numbers(Path(table_name), cells, values, "Correct it, or leave it blank.")
+    values = to_numbers(Path(table_name), cells, options.decimal)  # A bad cell becomes NaN.
+    check_numbers(Path(table_name), cells, values, remedy="Correct it, or leave it blank.")
     return values
 
 
@@ -357,7 +361,7 @@ def _assign_labels(
     given_labels = torch.tensor(values).to(labels)
     for (line, item), label in zip(items.items(), given_labels, strict=True):
         location = f"{table_name}, row {line}"
-        row = _look_up(location, _with_forward_slashes(str(item)), row_of_item, "item")
+        row = _look_up(location, _with_forward_slashes(str(item)), row_of_item, kind="item")
         first_line = line_of_row.setdefault(row, line)
         if first_line != line and not torch.equal(labels[row], label):
             raise InputError(

@@ -1,7 +1,7 @@
 """Read a text file, whatever its encoding and line endings, and whether or not it is gzipped.
 
-UTF-8 and UTF-16 are recognised. Any other file is taken to be in the encoding that the user names,
-or else in Windows-1252. The readers of tables and of image lists start from here.
+UTF-8 is recognised, and UTF-16 by its byte order mark. Any other file is tried in the encoding that
+the user names, or else in Windows-1252. The readers of tables and of image lists start from here.
 """
 
 import gzip
@@ -55,14 +55,17 @@ def read_utf8(
 ) -> bytes:
     """Return what ``read_text`` does, but encoded as UTF-8.
 
-    A large table of numbers is in that form already, and so is never copied.
+    A file of ASCII with plain newlines, as a large table of numbers often is, is not copied.
     """
     data = _read_bytes(path, max_bytes)
     return _to_utf8(path, data, encoding, notes)
 
 
 def read_utf8_pieces(path: Path, encoding: str | None, notes: list[str]) -> Iterator[bytes]:
-    """Yield a file's text as UTF-8, in pieces of whole lines that do not end within quotes."""
+    """Yield a file's text as UTF-8, in pieces of whole lines.
+
+    A piece does not end within quotes, unless the quote stays open for ``_MAX_QUOTED_LINES``.
+    """
     with _open_binary(path) as file:
         piece = _read_piece(file)
         if b"\0" in piece:  # Zero bytes are a sign of UTF-16, which is read as one piece.
@@ -79,7 +82,7 @@ def read_utf8_pieces(path: Path, encoding: str | None, notes: list[str]) -> Iter
 def normalise_text(text: str) -> str:
     """Return a name or a cell stripped, and with one spelling of its accents and spaces.
 
-    macOS and Windows write those differently, so texts that look the same would not be equal.
+    macOS and Windows encode accents differently, so texts that look the same would not be equal.
     """
     if text.isascii():
         return text.strip()
@@ -108,7 +111,7 @@ def _read_bytes(path: Path, max_bytes: int | None) -> bytes:
         if isinstance(file, gzip.GzipFile) and not max_bytes:
             # Seeking stops at the end of the data, which measures it without keeping it.
             expanded_size = file.seek(MAX_EXPANDED_BYTES + 1)
-            check_expanded_size(path, expanded_size)
+            check_expanded_size(path, expanded_size)  # This raises past ``MAX_EXPANDED_BYTES``.
             file.seek(0)
         data = file.read(max_bytes or -1)
 

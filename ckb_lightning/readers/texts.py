@@ -33,7 +33,8 @@ class TextRows(Rows):
     """Texts, each with any other columns of its table, as rows of bytes.
 
     A row is the text in UTF-8, cut or padded with zeros to ``TEXT_BYTES``, and then the raw bytes
-    of its float32 columns. This implements ``Rows``, from which loaders ``take`` a batch as uint8.
+    of its float32 columns. ``TEXT_BYTES`` is far more than a backbone reads. This implements
+    ``Rows``, from which loaders ``take`` a batch as uint8.
 
     Args:
         texts: One text for each row.
@@ -72,7 +73,7 @@ class TextRows(Rows):
 
 
 def is_english(texts: Sequence[str]) -> bool:
-    """Return whether texts are plainly English, so that an encoder of English alone will do.
+    """Return whether texts are plainly English, so that a backbone for English alone will do.
 
     English stop words must make up much of all the words, and hardly any text may look foreign. A
     text looks foreign if it is long and has few stop words, or if most of its words are not ASCII.
