@@ -2,7 +2,8 @@
 
 ``scaling.py`` learns the scaling of a model's inputs and labels, and stores it in the model's
 ``Schema``, the plain description of what it takes and gives. ``vectors.py`` learns a further one
-for the backbone's output. No schema holds that one, so its encoder is *persistent*.
+for the *embeddings*, which are the backbone's output. No schema holds the embeddings' scaling, so
+its encoder is *persistent*: it keeps the scaling in its own ``state_dict``.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,7 +41,8 @@ class Encoder(nn.Module):
         std: What each column is then divided by.
         log_scales: Each column's log scale s, by which x becomes sign(x) log(1 + |x| / s). A column
             with 0 stays linear.
-        ignored: Whether each column becomes 0.
+        ignored: Whether each column becomes 0, because it only marks the domain, or because its
+            statistics would give a few rows away.
         projection: The matrix that narrows very wide rows, (width, axes).
 
     Example:
@@ -95,7 +97,7 @@ class Encoder(nn.Module):
         return values * self.std + self.mean
 
     def project_sparse(self, rows: scipy.sparse.csr_matrix) -> Tensor:
-        """Apply the projection alone, to rows that are too wide to be made dense first."""
+        """Apply only the projection, which must be set, to rows too wide to be made dense first."""
         projected = rows @ self.projection.cpu().numpy()
         return torch.from_numpy(projected).to(self.projection)
 
@@ -104,7 +106,7 @@ class Encoder(nn.Module):
 
         Args:
             trailing_axes: How many axes follow the one that is scaled: 2 for images, 1 for signals.
-            entries: The new values, by the buffers' names.
+            entries: The new values, by the names of the class's attributes.
         """
         for name, values in entries.items():
             dtype = torch.bool if name == "ignored" else torch.get_default_dtype()
@@ -124,7 +126,8 @@ class Encoder(nn.Module):
         Args:
             schema: The model's schema, with its scaling learnt.
             rescales: Whether vectors whose columns share one unit, and so are not standardised,
-                are divided by the schema's ``scale`` to bring them to a moderate size.
+                are divided by the schema's ``scale``. That is their typical deviation, or 1 if
+                their size is moderate already.
         """
         if schema.own_units:
             self.set(mean=schema.mean, std=schema.std, log_scales=schema.log_scales)
@@ -134,8 +137,9 @@ class Encoder(nn.Module):
             self.set(mean=[], std=[], log_scales=[])
 
         self.set(ignored=[])
-        if schema.ignored:
-            # An array has no named columns, and the shape of a text counts its bytes too.
+        if schema.ignored:  # These are indices, and the buffer is a mask.
+            # A table goes by its ``columns``, as ``shape`` would count the bytes of a text too. An
+            # array has no ``columns``.
             n_columns = len(schema.columns) or schema.shape[0]
             self.ignore(np.isin(np.arange(n_columns), schema.ignored))
 
@@ -155,4 +159,4 @@ class Encoder(nn.Module):
 def _make_room(encoder: Encoder, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Give the buffers the stored shapes, before ``load_state_dict`` copies into them."""
     for name, stored_name in _STORED_NAMES.items():
-        encoder.set(0, **{name: state.get(prefix + stored_name, torch.empty(0))})
+        encoder.set(trailing_axes=0, **{name: state.get(prefix + stored_name, torch.empty(0))})

@@ -5,10 +5,10 @@ The *source* is the labelled data, and the *schema* describes what the model tak
 
 The main decision is whether vectors have *own units*, which means that each column has a unit of
 its own, as in a table. Such columns are standardised one by one. Columns that share one unit, such
-as pixels or a network's features, keep their relative sizes, and at most get one common scale.
+as pixels or a network's embeddings, keep their relative sizes, and at most get one common scale.
 
-The result depends on the numbers alone. A file, a DataFrame and an array of the same numbers get
-the same scaling.
+A file, a DataFrame and an array of the same plain numbers get the same scaling, unless they go to
+the user's own *backbone*, or feature extractor.
 """
 
 import math
@@ -29,10 +29,11 @@ from ckb_lightning.readers import outliers
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.fields import column_fills, unscaled_column_mask
 
-#: Wider rows are never standardised, and are projected onto fewer axes before pseudo-labelling.
+#: Rows of plain numbers that are wider than this are not standardised. Any vectors that are wider
+#: are projected onto fewer axes before pseudo-labelling.
 MAX_UNPROJECTED_WIDTH = 4096
 #: Up to this width, uneven spreads are a sign of different units. Wider rows are mostly a network's
-#: features or word counts, whose spreads are uneven in one unit.
+#: embeddings or word counts, whose spreads are uneven in one unit.
 _MAX_NARROW_WIDTH = 100
 #: Spreads are uneven if the largest is more than this many times the median one.
 _UNEVEN_SPREAD_RATIO = 3
@@ -41,14 +42,14 @@ _UNEVEN_SPREAD_RATIO = 3
 _FAR_FROM_ZERO = 50
 #: Standardising helps clearly only if it removes this fraction of the held-out error.
 _MIN_RELATIVE_GAIN = 0.15
-#: Standardising also has to raise the held-out score by this much.
+#: Standardising helps clearly only if it also raises the held-out score by this much.
 _MIN_ABSOLUTE_GAIN = 0.02
-#: A common scale in this range is left as it is. Batch norm undoes it, with no harm from its own
-#: epsilon or from float16.
+#: Vectors whose typical deviation is in this range are not rescaled. Batch norm copes with such a
+#: size, with no harm from its own epsilon or from float16.
 _HARMLESS_SCALES = (0.25, 64)
 #: A column beside a text is scaled up by 1 plus this many times its correlation with the label.
 _BOOST_BESIDE_TEXT = 8
-#: A correlation of up to this many standard errors is put down to chance.
+#: A column's correlation with the label is put down to chance up to this many standard errors.
 _CHANCE_STANDARD_ERRORS = 3
 
 #: At most this many rows decide whether to standardise.
@@ -62,7 +63,7 @@ _MAX_FILL_ROWS = 20_000
 
 #: A column may be constant but for rounding if its range is within this fraction of its mean.
 _ROUNDING_RANGE = 1e-6
-#: Such a column counts as constant if it has at most this many distinct values.
+#: A column within ``_ROUNDING_RANGE`` is constant if it has at most this many distinct values.
 _MAX_ROUNDED_VALUES = 4
 
 
@@ -87,7 +88,8 @@ class Scaling:
 def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray, raw_arrays: bool) -> None:
     """Fill in the schema's scaling from the source.
 
-    No column's mean or deviation counts the held-out rows, or the outliers among vectors.
+    Standardisation learns from neither the held-out rows nor the outliers among vectors. The common
+    scale and the fills do count the held-out rows.
 
     Signals, vectors in memory and the columns beside a text get a scaling, and so do the labels of
     a regression. Other inputs, such as images, get none here.
@@ -119,13 +121,13 @@ def deciding_sample(indices: np.ndarray) -> np.ndarray:
 def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = False) -> bool:
     """Return whether plain columns of numbers should be standardised one by one.
 
-    That suits a table, and harms pixels, spectra and a network's features, which share one unit.
+    That suits a table, and harms pixels, spectra and a network's embeddings, which share one unit.
     Where the sizes of the columns do not settle it, cross-validation on the source does.
 
     Args:
         rows: A sample of the source, (n, width).
         labels: The sample's classes (n,), or values (n, k).
-        are_embeddings: Whether the columns are known to be a network's features. Only
+        are_embeddings: Whether the columns are known to be a network's embeddings. Only
             cross-validation decides then.
     """
     width = rows.shape[1]
@@ -159,7 +161,7 @@ def fit_standardisation(rows: np.ndarray, log_scales: list[float] | None = None)
     """
     if log_scales is None:
         log_scales = _find_log_scales(rows)
-    rows = signed_log1p(rows, np.array(log_scales))
+    rows = signed_log1p(rows, np.array(log_scales))  # Columns with no log scale stay as they are.
     mean, std = mean_and_std(rows)
 
     ignored = np.flatnonzero(lone_value_columns(rows)).tolist()
@@ -197,7 +199,7 @@ def _learn_beside_texts(schema: Schema, source: Domain, train_indices: np.ndarra
     not drown them.
     """
     assert source.labels is not None
-    columns = source.rows.encoded_columns()[train_indices]
+    columns = source.rows.encoded_columns()[train_indices]  # They are numbers, without the text.
     schema.own_units = True
     _store(schema, fit_standardisation(columns))
 
@@ -217,15 +219,16 @@ def _learn_for_vectors(
         source.rows.kind == "vectors" and not raw_arrays and width <= MAX_UNPROJECTED_WIDTH
     )
 
-    # A table with categories, dates or gaps is always standardised, and so is one that goes to the
-    # user's own backbone. Plain numbers are judged by their values.
+    # A table that ``is_encoded``, as one with categories, dates or gaps is, has own units. So has
+    # one that goes to the user's own backbone. Plain numbers are judged by their values.
     if schema.is_encoded or (is_table and raw_arrays):
         schema.own_units = True
     elif may_standardise:
         sample = deciding_sample(train_indices)
         schema.own_units = has_own_units(source.rows.take(sample).numpy(), source.labels[sample])
 
-    # The reader has given a table its fills. An array needs them for the gaps of later data.
+    # The reader has given a table its fills. A dense array needs them for the gaps of later data.
+    # Each fill is about its column's median.
     if isinstance(source.rows, ArrayRows) and not is_table and not raw_arrays:
         sample = _evenly_spaced(np.arange(len(source)), _MAX_FILL_ROWS)
         schema.fills = column_fills(source.rows.array[sample])
@@ -241,14 +244,16 @@ def _learn_for_vectors(
         # As in ``fit_standardisation``, ignore a column with one value in all but a few rows.
         is_lone_value = lone_value_columns(source.rows.take(train_indices).numpy())
         schema.ignored = np.flatnonzero(is_lone_value).tolist()
-    if is_table:  # The model uses ``scale``, but users who feed their own module read these two.
+    # The model uses ``scale``, but users who feed their own module read ``mean`` and ``std``.
+    if is_table:
         schema.mean = [0.0] * width
         schema.std = [schema.scale] * width
 
 
 def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarray) -> None:
     """Standardise each column, without the rows that are outliers."""
-    # ``find_outliers`` reads the log scales from the schema, to judge rows after the logarithm.
+    # ``find_outliers`` reads the log scales from the schema, to judge rows after the logarithm. It
+    # returns a dict whose keys are the outliers' indices.
     schema.log_scales = _find_log_scales(source.rows.take(train_indices).numpy())
     outlier_indices = list(outliers.find_outliers(source, schema, is_source=True))
 
@@ -260,7 +265,7 @@ def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarr
 def _learn_common_scale(schema: Schema, source: Domain) -> None:
     """Store the columns' typical deviation as their scale, unless that size is harmless."""
     outlier_indices = list(outliers.find_outliers(source, schema, is_source=True))
-    inliers = outliers.evenly_spaced_rows(source, schema, outlier_indices)
+    inliers = outliers.evenly_spaced_rows(source, schema, without=outlier_indices)
     mean_variance = inliers.var(0, dtype=np.float64).mean()
     scale = float(np.sqrt(mean_variance))
 
@@ -272,8 +277,8 @@ def _learn_common_scale(schema: Schema, source: Domain) -> None:
 def _store(schema: Schema, scaling: Scaling) -> None:
     """Put a scaling into the schema.
 
-    A table's columns that lie within ±1 already are not divided, as that would blow up the one-hot
-    column of a rare category.
+    Of a table's columns, only numbers and dates' counts of days are divided by their deviation. The
+    others lie within ±1 already, and dividing would blow up the one-hot column of a rare category.
     """
     schema.mean = scaling.mean
     schema.std = scaling.std
@@ -293,7 +298,7 @@ def _find_log_scales(rows: np.ndarray) -> list[float]:
 
 def _standardising_helps(rows: np.ndarray, labels: np.ndarray) -> bool:
     """Return whether a linear model of half the rows predicts the rest clearly better if scaled."""
-    task = task_of_raw_labels(labels)
+    task = task_of_raw_labels(labels)  # It goes by shape: (n,) are classes, and (n, k) are values.
     dense_labels = _as_dense_labels(labels)
     if not task.is_classification:
         dense_labels = dense_labels - dense_labels.mean(0)
@@ -302,12 +307,13 @@ def _standardising_helps(rows: np.ndarray, labels: np.ndarray) -> bool:
     def score(inputs: np.ndarray) -> float | None:
         """Return the held-out correlation, or None if the rows are few or the labels all equal."""
         vectors = torch.tensor(inputs)
-        # A ``Problem`` needs a target, which ``held_out_score`` does not look at.
-        problem = Problem.scaled(vectors, label_tensor, vectors)
+        # ``scaled`` divides all columns by one number, so their relative sizes stay. It needs a
+        # target, which ``held_out_score`` does not look at.
+        problem = Problem.scaled(source=vectors, labels=label_tensor, target=vectors)
         with seeded_torch(0):  # Both scores get the same split.
             return held_out_score(problem, task)
 
-    with seeded_float32(0):
+    with seeded_float32(0):  # It also undoes any Trainer's precision and inference mode.
         raw_score = score(rows)
         _, std = mean_and_std(rows)
         standardised_score = score(rows / np.array(std))

@@ -4,7 +4,8 @@ The vectors are a table's numbers, or the embeddings that a backbone gives. The 
 labelled data, and the *target* is the data to predict. Each public function here learns one step,
 and sets it in an ``Encoder``, the layer that applies it to any later row.
 
-A caller projects very wide vectors or else standardises them, and then ignores domain markers.
+A caller projects very wide vectors or else standardises them if needed, and then ignores the
+columns that only mark the domain.
 """
 
 import numpy as np
@@ -20,7 +21,7 @@ from ckb_lightning.encoding.scaling import deciding_sample, fit_standardisation,
 
 #: Very wide rows keep this many principal axes, beside the directions of the labels.
 _PRINCIPAL_AXES = 128
-#: The randomised SVD that finds those axes makes this many power iterations.
+#: The randomised SVD that finds the principal axes makes this many power iterations.
 _POWER_ITERATIONS = 2
 #: The ridge penalty is the mean squared norm of this many of the first rows.
 _PENALTY_ROWS = 100
@@ -37,13 +38,16 @@ def standardise_if_needed(
         encoder: The layer to change, which is so far the identity.
         source: The source's vectors, (n, width).
         labels: The source's class indices (n,), or values (n, k).
-        are_embeddings: Whether the vectors are known to be a network's features.
+        are_embeddings: Whether the vectors are known to be a backbone's output. Then only a
+            held-out score decides, and not the sizes of the columns.
     """
     rows = source.numpy()
-    sample = deciding_sample(np.arange(len(rows)))
+    sample = deciding_sample(np.arange(len(rows)))  # The indices of a fixed random sample.
     if not has_own_units(rows[sample], labels.numpy()[sample], are_embeddings):
         return
 
+    # This also finds columns with a long tail, to be read as logarithms. It ignores those with one
+    # value in all but a few rows, as their statistics would give those rows away.
     scaling = fit_standardisation(rows)
     encoder.set(mean=scaling.mean, std=scaling.std, log_scales=scaling.log_scales)
     is_ignored = np.isin(np.arange(rows.shape[1]), scaling.ignored)
@@ -98,7 +102,7 @@ def ignore_domain_markers(encoder: Encoder, source: Tensor, target: Tensor) -> N
 
 def _ridge_directions(source: np.ndarray | scipy.sparse.csr_matrix, labels: Tensor) -> np.ndarray:
     """Return a ridge regression's coefficients for each class or value, (outputs, width)."""
-    if task_of(labels).is_classification:
+    if task_of(labels).is_classification:  # It goes by dtype: integers are classes.
         _, classes = labels.unique(return_inverse=True)
         labels = torch.nn.functional.one_hot(classes)
 
