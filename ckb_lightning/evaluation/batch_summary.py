@@ -17,13 +17,14 @@ from ckb_lightning.labelling.diagnosis import Diagnosis
 
 
 class BatchSummary:
-    """The sums over some new rows, to which more can be added.
+    """The sums over some new rows, to which more rows can be added.
 
     For each piece, the caller adds its length to ``rows``, adds its predictions to ``outcomes``,
     and passes its watched numbers to ``add_watched_values``.
 
     Attributes:
-        reference: The summary of the fit's data, which the rows are compared with.
+        reference: The summary of the fit's data, which the rows are compared with. It has one of
+            its ``columns`` for each watched number.
         outcomes: The counts of the predictions, and their scores against any labels.
         profile: How the watched numbers are distributed, over the rows that gave a prediction.
         rows: How many rows there are, with or without a prediction.
@@ -37,13 +38,16 @@ class BatchSummary:
         self.rows = 0
 
     def add_watched_values(self, values: np.ndarray) -> None:
-        """Add rows to the profile, given a number for each reference column, (n, columns)."""
+        """Add the watched numbers of n rows to the profile, given as (n, columns)."""
         self.profile += Profile.from_values(self.reference.columns, values)
 
     def diagnose(self, skipped_columns: Collection[int] = ()) -> Diagnosis:
         """Return how the rows so far differ from the fit's target, and what accuracy to expect.
 
+        The reference must have a profile of the target, which it lacks if that had too few rows.
+
         Args:
-            skipped_columns: The indices of the reference's columns that may differ without drift.
+            skipped_columns: The indices of the reference's columns that are not compared, such as
+                the month by which the rows were grouped into batches.
         """
         return diagnose_batch(self.outcomes, self.profile, self.reference, skipped_columns)

@@ -17,19 +17,20 @@ from scipy.stats import norm
 from ckb_lightning.evaluation.columns import Column
 from ckb_lightning.evaluation.reference import Profile
 
-#: The chance of any false alarm in a batch. All its events share it.
+#: The chance of any false alarm in one comparison. It is divided among all the events.
 _FALSE_ALARM_RATE = 0.02
-#: Many rows prove any small change. So a frequency also has to move by this many of its event's
-#: standard deviations, which is Cohen's "small" effect.
+#: With many rows, even a tiny change is beyond chance. So a frequency also has to move by this many
+#: of its event's standard deviations, which is Cohen's "small" effect.
 _MIN_EFFECT_SIZE = 0.2
-#: For the same reason, a frequency has to move by this fraction of all rows.
+#: A frequency has to move by more than this fraction of all rows, however many rows there are.
 _MIN_CHANGE = 0.03
 
 #: Class shares are fitted only if there are at least this many events for each class.
 _MIN_EVENTS_PER_CLASS = 4
 #: The weight of the equation that makes the fitted class shares add up to 1.
 _SUM_TO_ONE_WEIGHT = 100
-#: Beyond chance, the fitted shares may leave this fraction of the squared change unexplained.
+#: The fitted shares may leave this fraction of the frequencies' squared change unexplained, on top
+#: of what chance would leave.
 _MAX_UNEXPLAINED = 0.1
 
 
@@ -38,7 +39,8 @@ class ProfileChange:
 
     Args:
         columns: The columns whose events both profiles count.
-        old: The profile of the earlier rows, which are counted by class. It must not be empty.
+        old: The profile of the earlier rows, which are counted by class. It must not be empty, and
+            nor may any of its classes.
         new: The profile of the later rows. It must not be empty.
         skipped_columns: The indices of the columns that are not compared. Their shift is 0.
 
@@ -95,17 +97,17 @@ class ProfileChange:
 
         It is False with only one class, as in regression, or with too few events to fit the shares.
         """
-        class_counts = self.old.rows  # (classes,)
+        class_counts = self.old.rows  # The number of old rows in each class, (classes,).
         max_classes = self._is_compared.sum() / _MIN_EVENTS_PER_CLASS
         if not 1 < len(class_counts) <= max_classes:
             return False
 
-        old_counts = self.old.events[:, self._is_compared]
+        old_counts = self.old.events[:, self._is_compared]  # (classes, compared events)
         class_frequencies = old_counts / class_counts[:, None]
         new_frequencies = self.new_frequencies[self._is_compared]
         shares = _best_class_shares(class_frequencies, new_frequencies)
         mixed_frequencies = shares @ class_frequencies
-        # The mixture is as uncertain as a plain sample of this many rows would be.
+        # The mixture is as uncertain as a plain sample of ``n_mixed`` rows would be.
         n_mixed = 1 / (shares**2 / class_counts).sum()
         n_new = self.new.n_rows
 

@@ -3,11 +3,12 @@
 Each watched number is a ``Column``. They come in three roles, always in this order:
 
 1. *Inputs* are the columns of a table as its file has them, or those of a narrow array.
-2. *Projections* of the row's embedding on fixed random axes, for anything but a plain table.
+2. *Projections* of the row's embedding on fixed random axes, for anything but a table without text.
 3. The model's *prediction*.
 
 An *event* is a yes-or-no question about one such number: is it at most some quantile, is it some
-category, or is it missing? Drift shows as a change in how often the events occur.
+category, or is it missing? Drift shows as a change in how often the events occur. A *quantity* is a
+number that is no category's code, and an *embedding* is the output of the model's backbone.
 
 The model's ``Schema`` describes a table twice. Its ``fields`` are the columns as the file has them.
 Its ``columns`` are the *encoded* numbers that the network takes, such as one for each category.
@@ -39,7 +40,7 @@ class Column:
     """One number of each row, and the events on it that are counted.
 
     Attributes:
-        name: The name of a table's column, or a phrase for another ``role``.
+        name: The name of a table's column, or else one such as "column 3" or "axis 3".
         role: Where the number comes from.
         categories: How many category codes the number can be, or 0 if it is a quantity. An input's
             last code is for any category that the training data lacked, or had too few rows of.
@@ -87,7 +88,8 @@ def watched_values(
         A number for each row and ``Column``, (n, columns). The prediction is the likeliest class,
         or a regression's first value.
     """
-    # An embedding ends with a table's encoded columns, which are watched as inputs instead.
+    # A text's embedding is followed by its table's encoded columns, which are watched as inputs
+    # instead. For a table without text there are no axes, so nothing is projected.
     backbone_width = embeddings.shape[1] - len(schema.columns)
     backbone_embeddings = embeddings[:, :backbone_width]
     axes = _random_axes(backbone_embeddings.shape[1], _n_projections(schema))
@@ -120,7 +122,7 @@ def build_columns(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]
         schema: The model's description of its inputs and outputs.
         samples: The watched numbers of some rows of the source and of the target, each
             (n, columns). The quantiles of every sample become edges, after ``shared_quantiles`` has
-            moved them off any single row's value.
+            moved them off any single row's value. A sample with very few known values gives none.
     """
     columns = _columns_without_edges(schema)
     date_names = {entry.name for entry in schema.fields if entry.kind == "date"}
@@ -158,16 +160,16 @@ def _columns_without_edges(schema: Schema) -> list[Column]:
     """Return the columns in the order of ``watched_values``."""
     columns = []
     for table_field in _watched_fields(schema):
-        column = Column(table_field.name, "input")
+        column = Column(table_field.name, role="input")
         if table_field.categories:
             column.categories = len(table_field.categories) + 1  # One more is for any other.
         columns.append(column)
     for name in positional_names(_n_array_columns(schema)):
-        columns.append(Column(name, "input"))
+        columns.append(Column(name, role="input"))
     for axis in range(_n_projections(schema)):
-        columns.append(Column(f"axis {axis}", "projection"))
+        columns.append(Column(f"axis {axis}", role="projection"))
 
-    prediction = Column("prediction", "prediction")
+    prediction = Column(name="prediction", role="prediction")
     if schema.task.is_classification:
         prediction.categories = len(schema.outputs)
     return [*columns, prediction]
@@ -186,7 +188,8 @@ def _table_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarra
         else:
             values[:, index] = _decode_quantities(table_field, block)
 
-        # The reader has filled these gaps in, and kept a record of where they were.
+        # The reader has filled the gaps in. ``missing_cells`` says where they were, though only in
+        # data that was read for an existing model, such as a target.
         if table_field.name in domain.missing_cells:
             is_missing = domain.missing_cells[table_field.name][rows]
             values[is_missing, index] = np.nan
@@ -223,7 +226,7 @@ def _array_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarra
     """Return the rows of a narrow array with its gaps as NaN, and no columns for other data."""
     if not _n_array_columns(schema):
         return np.empty((len(rows), 0))
-    values = domain.rows.take(rows).numpy()
+    values = domain.rows.take(rows).numpy()  # A copy, in which the reader has filled the gaps in.
     for index, name in enumerate(positional_names(values.shape[1])):
         if name in domain.missing_cells:
             is_missing = domain.missing_cells[name][rows]
@@ -255,6 +258,6 @@ def _n_projections(schema: Schema) -> int:
 def _random_axes(width: int, n_axes: int) -> np.ndarray:
     """Return fixed random axes, (width, n_axes).
 
-    Along axes that were fitted to some rows, any later rows would seem to differ from those.
+    If the axes were fitted to a fit's rows, any later rows would seem to differ along them.
     """
     return np.random.RandomState(0).standard_normal((width, n_axes)).astype(np.float32)

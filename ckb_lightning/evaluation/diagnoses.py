@@ -6,7 +6,8 @@ There are two kinds. That of a fit compares its *target*, the data to predict, w
 
 ``Outcomes`` are the sums over the predictions. The ``Reference`` is the summary of the fit's data,
 with an ``Estimate`` of its accuracy that was made without labels. A column is *damaged* if it seems
-to have a fault, such as other units. *Labels* here are true ones that the model was not trained on.
+to have a grave fault, such as other units. *Labels* here are true ones that the model was not
+trained on. Fewer than ``MIN_TARGET_ROWS`` rows are too few to conclude much from.
 """
 
 from collections.abc import Collection
@@ -32,7 +33,7 @@ _FULL_DRIFT = 0.3
 _MAX_ERROR_RATIO = 2
 #: Predictions count as collapsed only if one class has at least this fraction of them.
 _COLLAPSE_FRACTION = 0.9
-#: That class's mean probability also has to exceed its share of the source by this much.
+#: In a collapse, the class's mean probability also exceeds its share of the source by this much.
 _COLLAPSE_GROWTH = 0.25
 
 
@@ -44,13 +45,13 @@ def diagnose_fit(outcomes: Outcomes, reference: Reference, schema: Schema) -> Di
         reference: The summary of the fit's data.
         schema: The model's description of its classes, with their counts in the source.
     """
-    drift = drift_from_source(reference)
+    drift = drift_from_source(reference)  # It is None if the reference lacks either domain.
     estimate = _adjusted_estimate(outcomes, reference, confidence_gain=0.0)
 
     issues = []
     if estimate is not None:
-        issues = estimate_issues(estimate)
-    if not issues:  # The estimate's own doubts take the place of this more general one.
+        issues = estimate_issues(estimate)  # The model only guesses, or the shift is ambiguous.
+    if not issues:  # Either of those says more than the general issue of a collapse would.
         issues = _collapse_issues(outcomes, schema)
     return _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
 
@@ -76,16 +77,16 @@ def diagnose_batch(
 
     issues = []
     if estimate is not None:
-        for doubt in estimate_issues(estimate):
+        for doubt in estimate_issues(estimate):  # These are about the fit, and not the batch.
             issues.append(replace(doubt, message=f"The fit found this: {doubt.message}"))
     if outcomes.rows < MIN_TARGET_ROWS and drift.kind == "none":
         message = f"{outcomes.rows} row(s) are too few to show drift. Use larger batches."
-        issues.append(Issue("small_batch", message))
+        issues.append(Issue(code="small_batch", message=message))
 
     diagnosis = _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
     if drift.kind != "none":
         (message,) = describe_drift(diagnosis, old_name, outcomes.task)
-        diagnosis.issues.insert(0, Issue("drift", message))
+        diagnosis.issues.insert(0, Issue(code="drift", message=message))
     return diagnosis
 
 
@@ -121,6 +122,8 @@ def describe_drift(diagnosis: Diagnosis, old_name: str, task: Task) -> list[str]
 
 def _batch_estimate(outcomes: Outcomes, reference: Reference, drift: Drift) -> Estimate | None:
     """Return the accuracy to expect on a new batch, given its confidence and its drift."""
+    # Confidence is the likeliest class's probability. The outcomes hold its sum over the batch, and
+    # the reference its mean over the fit's target.
     mean_confidence = outcomes.confidence / max(outcomes.rows, 1)
     confidence_gain = mean_confidence - reference.confidence
     if drift.is_damaged:  # Damage can make a model surer, so only a loss of confidence counts.
@@ -131,12 +134,13 @@ def _batch_estimate(outcomes: Outcomes, reference: Reference, drift: Drift) -> E
 
     # The interval widens for a small batch, and for one that is far from the fit's target.
     drift_strength = min(drift.max_shift / _FULL_DRIFT, 1)
-    margin = interval_half_width(estimate.accuracy, outcomes.rows, drift_strength)
+    margin = interval_half_width(estimate.accuracy, outcomes.rows, shift=drift_strength)
     low = max(estimate.accuracy - margin, 0)
     high = min(estimate.accuracy + margin, 1)
     estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
 
-    # The estimate is lowered for predictions that damaged or moved inputs may have made wrong.
+    # ``allowing_for`` lowers the estimate, for predictions that damaged or moved inputs may have
+    # made wrong. The ``exposure`` is how far the inputs have moved as a whole, from 0 to 1.
     n_classes = len(outcomes.predicted)
     doubtful_fraction = max(drift.corrupted_fraction(n_classes), drift.exposure)
     return estimate.allowing_for(doubtful_fraction)
@@ -145,7 +149,9 @@ def _batch_estimate(outcomes: Outcomes, reference: Reference, drift: Drift) -> E
 def _adjusted_estimate(
     outcomes: Outcomes, reference: Reference, confidence_gain: float
 ) -> Estimate | None:
-    """Return the fit's estimate, moved by as much as the mean confidence (Guillory et al., 2021).
+    """Return the fit's estimate, raised by ``confidence_gain`` (Guillory et al., 2021).
+
+    The gain is the rows' mean confidence less that of the fit's target, and may be negative.
 
     Class weights or a threshold can pick a class other than the likeliest. That gives up some
     accuracy, which is taken off. The result is None if there is no estimate, or no row.
@@ -153,7 +159,8 @@ def _adjusted_estimate(
     estimate = reference.estimate
     if estimate is None or not outcomes.rows:
         return None
-    # Both are sums of probabilities: of the predicted classes, and of the likeliest ones.
+    # ``expected_correct`` sums the predicted classes' probabilities, and ``confidence`` sums those
+    # of the likeliest classes.
     expected_correct = outcomes.expected.correct.sum()
     accuracy_given_up = (outcomes.confidence - expected_correct) / outcomes.rows
 
@@ -181,16 +188,18 @@ def _assemble_diagnosis(
     """
     is_damaged = drift is not None and drift.is_damaged
     expected = _expected_class_scores(outcomes, reference, estimate, is_damaged)
-    if reference.error is not None and not is_damaged:
+    if reference.error is not None and not is_damaged:  # Only a regression has an expected error.
         expected["mae"] = reference.error
 
-    measured = outcomes.scores()
+    measured = outcomes.scores()  # It is empty with no labels.
     accuracy_issues = _missed_accuracy_issues(outcomes, measured.get("accuracy"), estimate)
     error_issues = _missed_error_issues(outcomes, measured.get("mae"), expected.get("mae"))
     issues = error_issues + accuracy_issues + issues
     if drift is None:
         return Diagnosis(estimate, issues, expected=expected)
-    return Diagnosis(estimate, drift.issues + issues, drift.kind, drift.columns, expected)
+    return Diagnosis(
+        estimate, drift.issues + issues, shift=drift.kind, columns=drift.columns, expected=expected
+    )
 
 
 def _expected_class_scores(
@@ -198,7 +207,8 @@ def _expected_class_scores(
 ) -> dict[str, float]:
     """Return the scores that the probabilities foretell, or just a baseline if they may mislead.
 
-    An estimate is ``disputed`` if some predictions depend on a guess at how the target has moved.
+    The baseline is the accuracy of always predicting the commonest class. An estimate is
+    ``disputed`` if some predictions depend on a guess at how the target has moved.
     """
     if estimate is None:
         return {}
@@ -224,7 +234,7 @@ def _missed_accuracy_issues(
         f"The labels show an accuracy of {accuracy:.1%}, and the estimate was "
         f"{estimate.accuracy:.0%}. Go by the labels, and do not rely on the confidence."
     )
-    return [Issue("estimate_missed", message)]
+    return [Issue(code="estimate_missed", message=message)]
 
 
 def _missed_error_issues(
@@ -240,7 +250,7 @@ def _missed_error_issues(
         f"The labels show an error {error / expected_error:.1f} times the estimate. "
         "Go by the labels, and do not rely on the intervals."
     )
-    return [Issue("estimate_missed", message)]
+    return [Issue(code="estimate_missed", message=message)]
 
 
 def _collapse_issues(outcomes: Outcomes, schema: Schema) -> list[Issue]:
@@ -264,4 +274,4 @@ def _collapse_issues(outcomes: Outcomes, schema: Schema) -> list[Issue]:
         f"'{schema.outputs[top_class]}', which is {source_share:.0%} of the source. Either "
         "that is true, or the model has failed. A few labels will show which."
     )
-    return [Issue("one_class", message)]
+    return [Issue(code="one_class", message=message)]

@@ -3,8 +3,8 @@
 Both sets of rows come as a ``Profile``, which counts how many rows are below each quantile of a
 column, in each of its categories, or blank. A column's *shift* is the largest significant change in
 any such fraction of the rows, from 0 to 1. A column is *damaged* if a grave fault in the data, such
-as other units, seems to be the cause. Its *importance* is its share of the model's reliance on the
-input columns.
+as other units, seems to be the cause. A column's *importance* is how much of the model's reliance
+on the input columns falls to it. The importances sum to 1.
 
 Beside the inputs, the columns include *projections* of a row's embedding on fixed random axes, and
 last of all the model's prediction. Neither has an importance.
@@ -62,7 +62,8 @@ class Drift:
         columns: The shift of each input column that moved, by name, with those that matter most
             first.
         issues: A message for each kind of fault that some columns seem to have.
-        damage: The sum of the damaged columns' shifts, weighted by importance, from 0 to 1.
+        damage: The sum of the damaged columns' shifts, weighted by importance, and capped at 1. A
+            column in other units counts several times.
         exposure: How far the model's inputs have moved as a whole: the mean shift of the columns
             by importance, or that of the embedding's projections if it is larger. It is 0 if class
             shares explain the drift.
@@ -112,10 +113,12 @@ def detect_drift(
     if not (old.n_rows and new.n_rows):
         return Drift()
     change = ProfileChange(columns, old, new, skipped_columns)
-    if not change.event_changes.any():
+    if not change.event_changes.any():  # It holds only significant changes, and 0 for the others.
         return Drift()
 
     faults = find_faults(change)
+    # Other units and swapped names always count as damage. Blanks and new categories count only if
+    # the column's shift is large.
     damaged = faults.damaged_columns(change.shifts)
     ranked_inputs = _rank_moved_inputs(change, damaged)
     drift = Drift(
@@ -144,12 +147,16 @@ def drift_from_source(reference: Reference) -> Drift | None:
     # The model was trained on the source's rows, so its predictions for them are not comparable.
     prediction_column = len(reference.columns) - 1
     return detect_drift(
-        reference.columns, reference.source, reference.target, "the source", [prediction_column]
+        reference.columns,
+        old=reference.source,
+        new=reference.target,
+        old_name="the source",
+        skipped_columns=[prediction_column],
     )
 
 
 def _rank_moved_inputs(change: ProfileChange, damaged: set[int]) -> list[int]:
-    """Return the input columns that moved, by shift times importance, with the largest first."""
+    """Return the moved inputs' indices, by falling shift times importance. Damage ranks higher."""
 
     def priority(index: int) -> tuple[float, float]:
         importance = change.columns[index].importance
@@ -174,7 +181,7 @@ def _fault_issues(faults: Faults, ranked_inputs: list[int], old_name: str) -> li
 
 
 def _total_damage(change: ProfileChange, faults: Faults, damaged: set[int]) -> float:
-    """Return the sum of shift times importance over the damaged columns, up to 1."""
+    """Return ``Drift.damage``, given the indices of the damaged columns."""
     damages = []
     for index in damaged:
         damage = float(change.shifts[index]) * change.columns[index].importance

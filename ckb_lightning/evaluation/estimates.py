@@ -19,7 +19,8 @@ class FitEstimates:
     Attributes:
         estimate: The estimated accuracy on the target, before it allows for columns that seem to
             have a fault. It is None if there is none, as in regression.
-        has_temperature: Whether the model's confidence was scaled to match that estimate.
+        has_temperature: Whether the logits were scaled so that the model's mean confidence matches
+            the estimated accuracy.
         class_weights: The weight that the user gave each class, or None if all count alike. The
             model's probabilities include them, and so are not calibrated.
         deviation: In regression, the expected standard deviation of each output's error, in that
@@ -28,9 +29,10 @@ class FitEstimates:
             self-training. It is None if the fit used neither method, or had too few target rows.
         source_weights: With several sources, each one's weight in the pseudo-labels.
         source_scores: The stack's cross-validated scores on the source, by name.
-        source_rows: How many rows of the source those scores count.
+        source_rows: How many rows of the source the ``source_scores`` count.
         label_moments: After a regression has self-trained, ``[[mean, std], [mean, std]]`` of the
-            source's standardised labels and of the target's pseudo-labels, each by output.
+            source's standardised labels and of the target's pseudo-labels, each by output. The
+            network predicts on the target's scale, so source rows are rescaled by these moments.
     """
 
     estimate: Estimate | None = None

@@ -7,7 +7,8 @@ fraction of rows that are below one of its quantiles, in one of its categories, 
 The rules read a ``ProfileChange``, which compares the counts and sums of some ``old`` rows with
 those of some ``new`` ones. An *event* is one of those conditions, and ``event_changes`` holds the
 significant change in each one's frequency, or 0. A column's ``edges`` are its distinct quantiles,
-and a column of categories has none. An ``index`` is always that of a column.
+and a column of categories has none. A *quantity* is a column of numbers, and not of categories. An
+``index`` is always that of a column.
 """
 
 from dataclasses import dataclass, field
@@ -18,14 +19,15 @@ from ckb_lightning.evaluation.changes import ProfileChange
 from ckb_lightning.evaluation.columns import Column
 from ckb_lightning.evaluation.reference import Profile
 
-#: More blanks or new categories are grave only above this shift. Some are usual in another domain.
+#: Some more blanks or new categories are usual in another domain. They are a grave fault only in a
+#: column whose shift is above this.
 _MAX_USUAL_SHIFT = 0.5
 
 #: Only a column whose shift is above this can have been swapped.
 _MIN_SWAP_SHIFT = 0.3
 #: A column looks like another if its mean is within this many of the other's deviations.
 _SWAP_TOLERANCE = 0.1
-#: That tolerance is widened by this many standard errors of the new rows' mean.
+#: ``_SWAP_TOLERANCE`` is widened by this many standard errors of the new rows' mean.
 _SWAP_STANDARD_ERRORS = 3
 
 #: Zeros are taken for blanks only in a column with at least this many distinct quantiles.
@@ -39,9 +41,9 @@ _MIN_NEW_ZEROS = 0.8
 _MIN_EDGES_FOR_UNITS = 2
 #: Other units move the mean logarithm of a column by more than this many of its deviations.
 _UNIT_DEVIATIONS = 3
-#: A factor up to this is never put down to units, however narrow the column's spread.
+#: A change in size by a factor up to this is not put down to units, however narrow the spread.
 _MIN_UNIT_FACTOR = 2
-#: A factor above this is always put down to units, however wide the column's spread.
+#: A change in size by a factor above this is too large for a column's spread to explain.
 _MAX_NATURAL_FACTOR = 8
 #: A column whose logarithms have at most this deviation counts as having one value.
 _MAX_CONSTANT_LOG_STD = 1e-4
@@ -49,7 +51,7 @@ _MAX_CONSTANT_LOG_STD = 1e-4
 
 @dataclass
 class Faults:
-    """The columns that have each fault, as phrases for a message by the column's index.
+    """The columns that have each fault. A field maps a column's index to a phrase for a message.
 
     The fields are named as the issue codes that report them. No column has more than one fault.
     """
@@ -88,7 +90,7 @@ def find_faults(change: ProfileChange) -> Faults:
 
 def _describe_new_gaps(change: ProfileChange, index: int) -> str | None:
     """Say how much of a column is blank, if that has risen. Some programs write 0 for a blank."""
-    missing = change.missing_event(index)
+    missing = change.missing_event(index)  # The index of the event that the column is blank.
     if change.event_changes[missing] > 0:
         old_frequency = change.old_frequencies[missing]
         new_frequency = change.new_frequencies[missing]
@@ -114,12 +116,13 @@ def _zero_fraction(profile: Profile, index: int) -> float:
 
 def _describe_new_categories(change: ProfileChange, index: int) -> str | None:
     """Say how many rows have a category that the model never learnt, if that has risen."""
-    # A quantity has 0 codes. Otherwise one code is for all the categories that were never learnt.
-    # A column that had only one category just names the domain, so a new one there is no fault.
+    # ``categories`` is 0 for a quantity. Otherwise it counts the *listed* categories, which the
+    # model learnt, and one more for all the rest. A column with only one listed category just names
+    # the domain, so a new category there is no fault.
     n_listed = change.columns[index].categories - 1
     if n_listed <= 1:
         return None
-    unlisted = change.unlisted_event(index)
+    unlisted = change.unlisted_event(index)  # The index of the event for any other category.
     if change.event_changes[unlisted] > 0:
         return f"{change.new_frequencies[unlisted]:.0%} of rows"
     return None
@@ -139,6 +142,7 @@ def _describe_other_units(change: ProfileChange, index: int) -> str | None:
 
 def _unit_factor(old: Profile, new: Profile, index: int) -> float | None:
     """Return a column's new geometric mean over its old, or None if its spread can explain that."""
+    # The ``log_moments`` are those of log |value|. With no such values they give NaN, and so None.
     old_log_mean, old_log_std = old.log_moments.of_column(index).mean_and_std()
     new_log_mean, _ = new.log_moments.of_column(index).mean_and_std()
     log_factor = new_log_mean - old_log_mean

@@ -22,9 +22,9 @@ class Outcomes:
 
     Args:
         schema: The model's description of its classes or values.
-        positive: The index of the class to find, for scores such as recall, or None.
+        positive: The index of the class to find. With None, there is no recall, precision or AUROC.
         class_weights: The weights that the model's probabilities include, one for each class, or
-            None. They are divided out again before the probabilities are counted.
+            None. They are divided out again, so that the probabilities can be read as chances.
 
     Attributes:
         rows: How many rows have a prediction.
@@ -49,8 +49,10 @@ class Outcomes:
         self.confidence = 0.0
         self.labelled_confidence = 0.0
         self.expected = ClassTally(n_outputs, positive)
-        self.measured_classes = ClassTally(n_outputs, positive, schema.unknown_index)
-        self.measured_values = ValueTally(schema.label_mean or [0.0] * n_outputs)
+        # ``unknown_index`` is that of the output for rows that fit no class, or None.
+        self.measured_classes = ClassTally(n_outputs, positive, unknown=schema.unknown_index)
+        # Labels are summed about the source's mean, for precision. A classifier has no such mean.
+        self.measured_values = ValueTally(centre=schema.label_mean or [0.0] * n_outputs)
 
     @property
     def n_labelled(self) -> int:
@@ -88,7 +90,10 @@ class Outcomes:
         return self.measured_classes.scores() | self.measured_values.scores()
 
     def expected_scores(self) -> dict[str, float]:
-        """Return the scores beside the accuracy that calibrated probabilities would give."""
+        """Return the scores that calibrated probabilities would give, except for the accuracy.
+
+        The fit makes its own estimate of the accuracy.
+        """
         scores = self.expected.scores()
         # If no row is predicted as the positive class, there is no precision to expect.
         if not scores.get("recall"):
@@ -97,7 +102,8 @@ class Outcomes:
 
     def mean_probabilities(self) -> np.ndarray:
         """Return each class's mean probability, (classes,)."""
-        # This tally's support is the sum of the probabilities. Its last entry is no real class.
+        # This tally's ``support`` is the sum of each class's probabilities. Its last entry is for
+        # classes that the model lacks, and stays 0.
         probability_sums = self.expected.support[:-1]
         return probability_sums / max(self.rows, 1)
 

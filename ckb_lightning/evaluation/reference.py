@@ -2,7 +2,8 @@
 
 That data is a labelled *source* and a *target* to predict. Users share checkpoints, so they hold
 aggregates, and never a row. A ``Column`` is one watched number of a row, such as an input or the
-prediction. Its *events* are yes-or-no questions, such as "at most the median".
+prediction. Its *events* are yes-or-no questions, such as "at most the median". An *embedding* is
+the output of the model's backbone.
 """
 
 from collections.abc import Sequence
@@ -53,7 +54,7 @@ class Profile:
         events: How many rows of each class have each event, (classes, events). The events of all
             columns lie side by side.
         moments: The ``Moments`` of each column's values, and then those of log |value|,
-            (2, 3, columns).
+            (2, 3, columns). A change of units shows in the logarithms.
     """
 
     rows: np.ndarray
@@ -115,7 +116,7 @@ class Profile:
         """Return a copy with no sum over so few rows that it would give their values away.
 
         The small classes are pooled into one, which is dropped if it is still small. Moments of
-        too few values become 0. The classes then no longer match the model's by index.
+        too few values become 0. After pooling, the classes no longer match the model's by index.
         """
         is_small = self.rows < MIN_SHARED_ROWS
         class_counts = _pool(self.rows, is_small)
@@ -137,8 +138,9 @@ class Reference:
         target: The profile of the target, by predicted class. It is None if the rows are too few.
         source: The profile of the source, by true class. It is None if the fit had no source, or
             the rows are too few.
-        centres: The mean embedding of each class of the source, or else of the target,
-            (centres, width). It is empty if neither has a profile.
+        centres: The mean embeddings of the source's classes, or else of the target's, (centres,
+            width). Small classes have none, and if all are small there is one for all the rows. It
+            is empty if neither domain has a profile.
         confidence: The mean probability of the likeliest class, over the target. It is 0 in
             regression, or if the target has no profile.
         calibrated: Whether the model's probabilities can be read as chances of being right.
@@ -156,7 +158,10 @@ class Reference:
     error: float | None = None
 
     def distance_to_centres(self, embeddings: np.ndarray) -> np.ndarray:
-        """Return how far each of (n, width) embeddings lies from the nearest class centre, (n,)."""
+        """Return how far each of (n, width) embeddings lies from the nearest class centre, (n,).
+
+        Reports show the furthest rows as the most unusual. There has to be at least one centre.
+        """
         rows = torch.from_numpy(embeddings)
         centres = torch.from_numpy(self.centres).to(rows)
         return torch.cdist(rows, centres).amin(1).numpy()

@@ -24,9 +24,9 @@ from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.readers.domain import Domain
 
-#: A domain's sample of vectors has about this many numbers, within the two limits below.
+#: A domain's sample of vectors has about this many numbers, within the limits on its rows.
 _SAMPLE_CELLS = 2**23
-#: A domain is asked for at least this many rows, and for just this many images or signals.
+#: A domain is asked for at least this many rows, and for no more if they are images or signals.
 _MIN_SAMPLE_ROWS = 500
 #: A domain is asked for at most this many rows.
 _MAX_SAMPLE_ROWS = 5000
@@ -84,21 +84,23 @@ def build_reference(
     importances: list[float],
     estimates: FitEstimates,
 ) -> Reference:
-    """Sum up a sample of each domain. One with too few rows to keep them private is left out.
+    """Sum up a sample of each domain. A sample with too few rows to keep them private is left out.
 
     Args:
         schema: The model's description of its inputs and outputs.
         target: A sample of the target.
         source: A sample of the source, if the fit had one.
         importances: What ``permutation_importance`` gives for the input columns, if there are any.
-        estimates: What the fit found about its own quality.
+        estimates: What the fit found about its own quality. Only a regression has a ``deviation``,
+            which is the expected standard deviation of each output's error.
     """
     watched_target = _watch(schema, target)
     watched_source = None if source is None else _watch(schema, source)
     samples = [sample for sample in (watched_target, watched_source) if sample is not None]
 
-    # The input columns come first, and only they have an importance.
+    # The samples' quantiles define the columns' events.
     columns = build_columns(schema, [sample.values for sample in samples])
+    # The input columns come first, and only they have an importance.
     for column, importance in zip(columns, importances, strict=False):
         column.importance = importance
 
@@ -152,14 +154,14 @@ def permutation_importance(
     Returns:
         A fraction for each input column. They sum to 1.
     """
-    column_slices = input_slices(schema)
+    column_slices = input_slices(schema)  # A column may span several numbers, as a category does.
     n_columns = len(column_slices)
     # Rows with a text are bytes, in which the slices do not find the columns. All then count alike.
     if not samples[0].is_floating_point():
         return [1 / n_columns] * n_columns
 
     def predict(copies: Tensor) -> Tensor:
-        """Return the predictions for (copies, n, width) inputs, as (copies, n, outputs)."""
+        """Map (copies, n, width) inputs to probabilities or values, (copies, n, outputs)."""
         scores = score(copies.flatten(0, 1)).unflatten(0, (len(copies), -1))
         return schema.task.to_predictions(scores)
 
@@ -175,7 +177,7 @@ def _changes_when_shuffled(
 ) -> Tensor:
     """Return the mean absolute change in the predictions that shuffling each column causes."""
     baseline = predict(rows.repeat(1, 1, 1))  # One copy, with nothing shuffled.
-    # This is never 0, as ``rows_to_shuffle`` asks for fewer rows than a batch holds.
+    # The quotient is never 0, as ``rows_to_shuffle`` asks for fewer rows than a batch holds.
     columns_per_batch = _SHUFFLED_BATCH_ROWS // len(rows)
 
     changes = []
@@ -236,7 +238,10 @@ def _private_profile(columns: list[Column], sample: _WatchedSample | None) -> Pr
 
 
 def _class_centres(sample: _WatchedSample | None) -> np.ndarray:
-    """Return the mean embedding of each class with enough rows to hide one, or else that of all."""
+    """Return the mean embedding of each class that is large enough to give no single row away.
+
+    If no class is that large, the one centre is the mean of all the rows.
+    """
     if sample is None:
         return np.empty(0)
     has_enough_rows = sample.memberships.sum(0) >= MIN_SHARED_ROWS
@@ -260,10 +265,11 @@ def _allow_for_damage(reference: Reference, stack_weight: float, n_classes: int)
     if reference.estimate is None:
         return
     drift = drift_from_source(reference)
-    if drift is None:
+    if drift is None:  # The reference lacks the profile of a domain.
         return
+    # The ``damage`` runs from 0 to 1, and weighs each damaged column's change by its importance.
     reference.calibrated &= drift.damage <= MAX_TOLERATED_DAMAGE
-    # The network has adapted to any damaged columns, and the stack has not.
+    # The network has adapted to any damaged columns, so only the stack's part may be made wrong.
     corrupted = stack_weight * drift.corrupted_fraction(n_classes)
     reference.estimate = reference.estimate.allowing_for(corrupted)  # It gives a lower estimate.
 

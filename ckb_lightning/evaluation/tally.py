@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import logit
 
-#: The positive class's logits are ranked in steps of one over this, which bounds the memory.
+#: For ranking, a logit is rounded to this many steps for each unit, which bounds the memory.
 _STEPS_PER_LOGIT = 1024
 #: Logits beyond this size, on either side, are ranked as ties.
 _MAX_LOGIT = 16
@@ -33,7 +33,8 @@ class ClassTally:
             labels that name a class which the model lacks.
         predicted: How many rows were predicted as each class, in the same shape.
         correct: How many rows were predicted correctly as each class, in the same shape.
-        ranking: The rows by their probability of the positive class. It stays empty with none.
+        ranking: The rows by their probability of the positive class. It stays empty if ``positive``
+            is None.
 
     Example:
         >>> tally = ClassTally(n_classes=2)
@@ -97,11 +98,11 @@ class ClassTally:
         self.ranking.merge(other.ranking)
 
     def recalls(self) -> np.ndarray:
-        """Return each class's recall, or NaN if it has no row."""
+        """Return each class's recall, or NaN if it has no row, in the shape of ``support``."""
         return self.correct / np.where(self.support > 0, self.support, np.nan)
 
     def precisions(self) -> np.ndarray:
-        """Return each class's precision, or NaN if it was never predicted."""
+        """Return each class's precision, or NaN if never predicted, in the shape of ``support``."""
         return self.correct / np.where(self.predicted > 0, self.predicted, np.nan)
 
     def scores(self) -> dict[str, float]:
@@ -130,7 +131,7 @@ class ClassTally:
         return bool(self.support[index] > 0 and np.count_nonzero(self.support) > 1)
 
     def _detection_scores(self, positive: int) -> dict[str, float]:
-        """Return the scores for finding one class among the others."""
+        """Return the scores for finding one class. Its precision is 0 if it is never predicted."""
         true_positives = self.correct[positive]
         n_flagged = self.predicted[positive]
         n_negatives = np.delete(self.support, positive).sum()
@@ -143,7 +144,10 @@ class ClassTally:
         }
 
     def _open_set_scores(self, unknown: int) -> dict[str, float]:
-        """Return the unknown class's recall, and its harmonic mean with the others' mean recall."""
+        """Return the unknown class's recall, and the H-score.
+
+        The H-score is the harmonic mean of that recall and the other classes' mean recall.
+        """
         recalls = self.recalls()
         unknown_recall = recalls[unknown]
         known_recall = np.nanmean(np.delete(recalls, unknown))
