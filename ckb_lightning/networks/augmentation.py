@@ -12,7 +12,7 @@ from torch.nn.functional import affine_grid, grid_sample, pad
 
 #: The largest rotation, in radians.
 _MAX_ROTATION = math.radians(15)
-#: The largest logarithm of the zoom, which scales an image by up to 35%.
+#: The largest logarithm of the zoom. An image grows or shrinks by a factor of up to 1.35.
 _MAX_LOG_ZOOM = 0.3
 #: The largest logarithm of the factor by which one axis is stretched and the other squeezed.
 _MAX_LOG_STRETCH = 0.1
@@ -32,8 +32,8 @@ def augment(images: Tensor, strong: bool, flip: bool) -> Tensor:
 
     Args:
         images: Floats in any range, (rows, channels, height, width).
-        strong: Whether to warp them, blur them and change their gamma.
-        flip: Whether to mirror each one with a probability of a half.
+        strong: Whether to warp the images, blur them and change their gamma.
+        flip: Whether to mirror each image from left to right, with a probability of a half.
     """
     if flip:
         is_mirrored = _uniform_per_image(images) > 0

@@ -2,7 +2,7 @@
 
 ``build_backbone`` makes one from a name, a folder or the user's own module. Every kind is wrapped
 in a ``Backbone``, beside a *description*: the plain data that a checkpoint keeps in order to
-rebuild it without a download.
+rebuild it without a download. A custom backbone's code is no part of its description.
 
 A *custom* backbone is the user's own module. *Bands* are the channels of an image that is neither
 grey nor RGB, such as a satellite's. A ``Schema`` describes the data that a model takes.
@@ -52,8 +52,8 @@ _RGB_CHANNELS = 3
 #: Images are taken to have their channels last if the first axis is longer than this, and the last
 #: axis is not.
 _MAX_PLAUSIBLE_CHANNELS = 16
-#: Fine-tuning trains only the last blocks of a vision transformer: their total, divided by this.
-#: Training every block of DINOv2 collapsed it to one class.
+#: Fine-tuning trains only a vision transformer's last blocks, as many as it has in all divided by
+#: this number. Training every block of DINOv2 collapsed it to one class.
 _TRAINED_BLOCKS_DIVISOR = 3
 #: The width of LeNet's output.
 _LENET_WIDTH = 500
@@ -77,14 +77,17 @@ class Backbone(nn.Module):
             - ``width``: The length of an embedding, or None while that is unknown.
             - ``takes``: "texts" or "signals". Without it, a named backbone takes images.
             - ``mean``, ``std``: The normalisation of the pixels that it expects.
-            - ``size``: The (height, width) of its images, if it takes only one size.
+            - ``size``: The (height, width) that images are resized to, if it takes only one size.
             - ``bgr``: Whether it expects the colours in reverse order.
             - ``bands``: The number of channels, for images that are neither grey nor RGB. Each
               three of them get an embedding, and ``width`` counts them all.
             - ``columns``: The number of a table's columns beside a text. ``width`` counts them.
             - ``architecture`` or ``config``: What rebuilds a model of timm or of transformers.
             - ``head``: If the module is a user's trained classifier, the name of the last layer
-              that was taken off it. ``layers`` rebuilds it, if it has only torch's own layers.
+              that was taken off it. ``layers`` rebuilds the classifier, if it has only torch's own
+              layers.
+            - ``precision``, ``classifier``: Other code keeps here the precision that a frozen
+              backbone embeds in, and the special kind of head that a loss needs.
     """
 
     def __init__(self, module: nn.Module, description: dict[str, Any]) -> None:
@@ -125,7 +128,7 @@ class Backbone(nn.Module):
 
         Both are empty if the backbone expects no normalisation.
         """
-        # A custom module gets grey images with one channel, which its values for RGB do not fit.
+        # A custom module gets grey images with one channel, which a mean and std for RGB misfit.
         if n_channels == 1 and self.is_custom:
             return [0.5], [0.5]
 
@@ -147,7 +150,7 @@ class Backbone(nn.Module):
         blocks[-n_trained:].requires_grad_(True)
 
     def check_built_for(self, schema: Schema) -> None:
-        """Refuse data with bands, or with columns beside texts, if it was not built for them.
+        """Refuse data with bands or with columns beside texts, if a named backbone lacks those.
 
         Both make the embeddings wider than the ``width`` that the next layer was made for.
 
@@ -216,7 +219,8 @@ class Backbone(nn.Module):
             )
 
         user_module = self.module
-        if isinstance(user_module, Headless):  # This wrapper passes any arguments on.
+        # ``Headless`` wraps a classifier without its last layer, and passes any arguments on.
+        if isinstance(user_module, Headless):
             user_module = user_module.classifier
         parameter_names = inspect.signature(user_module.forward).parameters.keys()
 
@@ -280,6 +284,7 @@ def build_backbone(
     if columns:
         description["columns"] = columns
         description["width"] += columns
+    # Signals have channels too, but only images have a ``size``.
     if size and channels is not None and _is_multiband(channels) and description["width"]:
         description["bands"] = channels
         description["width"] *= math.ceil(channels / _RGB_CHANNELS)
@@ -323,11 +328,12 @@ def check_input_kind(name: object, takes: str, schema: Schema) -> None:
     """Refuse a backbone that does not take the kind of data that the schema describes.
 
     A custom backbone, or none at all, is refused only for texts. Data of the kind "tensors" comes
-    from a user's own dataset, and may be anything, so it passes.
+    from a user's own dataset, and may be anything. So it passes, unless it has one axis and counts
+    as vectors, or looks like images with their channels last.
 
     Args:
         name: The backbone as the user gave it.
-        takes: The kind of input that it takes: "images", "texts" or "signals".
+        takes: The kind of input that the backbone takes: "images", "texts" or "signals".
         schema: The form of the data.
 
     Raises:
@@ -362,7 +368,7 @@ def _custom_backbone(module: nn.Module, saved: dict[str, Any] | None) -> Backbon
 
     # The checkpoint was made from a whole classifier, whose head has to come off again.
     if "head" in saved and not isinstance(module, Headless):
-        module = Headless(module, saved["head"])
+        module = Headless(module, head=saved["head"])
     return Backbone(copy_module(module), saved)
 
 
@@ -405,7 +411,7 @@ def _load_module(
     if name == "alexnet":
         return _load_alexnet(pretrained)
 
-    name_in_timm = timm_name(name)
+    name_in_timm = timm_name(name)  # It is None for a model of Hugging Face transformers.
     if name_in_timm is not None:
         return load_timm_model(name_in_timm, pretrained, size)
 
@@ -431,7 +437,7 @@ def _restore_module(name: str, saved: dict[str, Any]) -> nn.Module:
     if name in ("lenet", "alexnet"):
         module, _ = _load_module(name, pretrained=False, size=None)
         return module
-    if "config" in saved:
+    if "config" in saved:  # Only a model of transformers has this key.
         return restore_transformer(saved)
     return restore_timm_model(saved)
 

@@ -1,11 +1,13 @@
 """The bottleneck, which is the few layers between a network's backbone and its head.
 
-The backbone is the feature extractor, and the head is the last linear layer. The bottleneck's
-output is the *features*, which the losses align across the domains. There are two kinds:
+The bottleneck takes the *embeddings*, which are the output of the backbone, or feature extractor.
+It gives the *features*, which the losses align across the domains, and which the head, or last
+linear layer, takes. There are two kinds of bottleneck:
 
 - That of the paper (Luo and Ren, CVPR 2021) is a series of projections with batch norm.
 - A *distilled* one is taken from a ``Student``: a small network that was trained separately to
-  imitate the predictions of an ensemble.
+  imitate the predictions of an ensemble. A student's layers are ``project``, ``hidden`` (which a
+  ReLU follows) and ``head``.
 """
 
 from collections.abc import Sequence
@@ -17,7 +19,8 @@ from torch.nn.functional import linear
 from ckb_lightning.labelling.student import Student
 from ckb_lightning.networks.norms import weighted_batch_norm
 
-#: Whether batch norm comes before or after each activation. A distilled network has none.
+#: Whether batch norm comes before or after each activation. "distilled" stands for a bottleneck
+#: from ``distilled_bottleneck``, which has no batch norm.
 LayerOrder = Literal["norm_first", "activation_first", "distilled"]
 
 #: The negative slope of the LeakyReLU in the paper's bottleneck.
@@ -33,8 +36,8 @@ def build_bottleneck(
 
     Args:
         embedding_width: The width of the backbone's output. With None, the first call settles it.
-        widths: The width of each stage's output.
-        layer_order: Whether batch norm comes before or after each activation.
+        widths: The width of each stage's output. With no stages, the features are the embeddings.
+        layer_order: "norm_first" or "activation_first".
     """
     layers: list[nn.Module] = []
     input_width = embedding_width
@@ -55,10 +58,10 @@ def build_bottleneck(
 
 
 def distilled_bottleneck(student: Student) -> nn.Sequential:
-    """Return a student's layers before its head. They share its parameters.
+    """Return a student's layers before its head, sharing their parameters with the student.
 
-    A finished student is frozen. Its hidden layer is unfrozen here, in the student too, and its
-    projection stays fixed.
+    A finished student is frozen. Its hidden layer is unfrozen here, in the student too, so that a
+    later fit can train it. Its projection stays fixed.
     """
     projection = any_precision_layer(student.project)
     hidden = any_precision_layer(student.hidden).requires_grad_()
@@ -72,13 +75,14 @@ def apply_bottleneck(
 
     Args:
         bottleneck: The layers.
-        embeddings: Their input, (rows, width).
+        embeddings: The backbone's output, (rows, width).
         row_weights: In training, how much each row counts in the statistics of batch norm, (rows,).
-            With None, all count alike.
+            They give a source batch the target's mix of classes. With None, all rows count alike.
     """
     features = embeddings
     for layer in bottleneck:
         if row_weights is not None and isinstance(layer, nn.BatchNorm1d) and layer.training:
+            # Like the layer's own call, this updates its running statistics.
             features = weighted_batch_norm(layer, features, row_weights)
         else:
             features = layer(features)
@@ -88,8 +92,9 @@ def apply_bottleneck(
 def any_precision_layer(layer: nn.Linear) -> nn.Linear:
     """Return a layer that shares this one's parameters, and computes in its input's precision.
 
-    That lets a distilled network predict in float64, where a row's result does not depend on the
-    rest of its batch.
+    That lets a distilled network predict in float64. A matrix product is rounded differently for
+    batches of different sizes. In float32 that can show in a row's prediction, and in float64 it is
+    far too small to.
     """
     return _AnyPrecisionLinear(layer)
 

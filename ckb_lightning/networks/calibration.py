@@ -18,8 +18,9 @@ class Calibration:
 
     Attributes:
         temperature: The number that the logits are first divided by.
-        stack: The stack, which is then blended in by a weight that it holds itself, or None.
-        class_offsets: What is last added to each class's logit to make some count more, or None.
+        stack: The stack, which is then blended in by its own ``blend_weight``, or None.
+        class_offsets: The logarithms of the user's class weights, or None. They are added to the
+            logits last, which makes some classes count more.
     """
 
     temperature: float = 1.0
@@ -35,6 +36,7 @@ class Calibration:
         """
         scores = scores / self.temperature
         if self.stack is not None:
+            # For classes, this averages probabilities, and returns their logarithms as the logits.
             scores = self.stack.blend(embeddings, scores)
         if self.class_offsets is not None:
             scores = scores + scores.new_tensor(self.class_offsets)
@@ -51,7 +53,7 @@ class Calibration:
         """Rebuild the stack from a network's ``state_dict``, and remove its tensors from there.
 
         The stack is no ``nn.Module``, so the network's own hooks call this and ``save_stack``. If
-        the state holds no stack, any present one is dropped.
+        the state holds no stack, ``stack`` becomes None.
         """
         stack_prefix = f"{prefix}stack."
         tensors = {}

@@ -2,8 +2,9 @@
 
 The *backbone* is a network's feature extractor, and its *description* is a dict of plain facts
 about it. A frozen one never changes, so the data package runs it once over each domain and caches
-the embeddings. On a CPU, a large image backbone is run as a *fast copy*. That has its batch norm
-folded into its convolutions and its channels last, and may compute in bfloat16.
+its output, the *embeddings*. On a CPU, a large image backbone is run as a *fast copy*, unless it is
+the user's own module. Where it can, the copy has its batch norm folded into its convolutions and
+its channels last. It may also compute in bfloat16.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,8 @@ from ckb_lightning.networks.network import Network
 
 #: The keys of a backbone's description that are always part of its cache's name.
 _CACHE_KEYS = ("name", "mean", "std", "size")
-#: These keys count only if a backbone has them, so that earlier releases' caches keep their names.
+#: These keys are part of a cache's name only if the description has them, so that earlier releases'
+#: caches keep their names.
 _OPTIONAL_CACHE_KEYS = ("bgr", "mean_pooling", "model_args", "pooling", "tokenizer")
 #: A backbone with fewer parameters spends its time on calls, and gains nothing from a fast copy.
 _MIN_PARAMETERS = 2_000_000
@@ -34,8 +36,8 @@ _CHECKSUM_VALUES = 64
 class FrozenBackbone:
     """A network's frozen backbone, in the form of the data package's ``Embedder`` protocol.
 
-    Two of them are equal if they are of the same network, so that one can be the key under which
-    the data keeps its embeddings.
+    Two instances are equal if they wrap the same network, so that an instance can be the key under
+    which the data keeps its embeddings.
     """
 
     _network: Network
@@ -43,10 +45,11 @@ class FrozenBackbone:
     def __call__(self, inputs: Tensor) -> Tensor:
         """Return a batch's embeddings, as float32 (rows, width) on the CPU."""
         weight = self._network.head.weight  # It gives the network's device and dtype.
-        inputs = moved_to(weight, inputs)
+        inputs = moved_to(weight, inputs)  # Only floats are cast, so a text's bytes stay bytes.
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
             if inputs.ndim == 4 and self.uses_fast_copy:
                 return self._embed_with_fast_copy(inputs)
+            # This scales the inputs, and then runs the backbone.
             return self._network.backbone_output(inputs).float().cpu()
 
     def identity(self, shape: list[int]) -> tuple[dict[str, Tensor], str]:
@@ -84,6 +87,7 @@ class FrozenBackbone:
     @property
     def precision(self) -> str:
         """The precision that the backbone computes in here: "bfloat16" or "float32"."""
+        # When the model is built, the description gets the result of ``resolve_precision``.
         wants_bfloat16 = self._network.backbone.description.get("precision") == "bfloat16"
         if wants_bfloat16 and self.uses_fast_copy and has_bfloat16():
             return "bfloat16"
@@ -126,7 +130,7 @@ class _FastCopy(NamedTuple):
         module: The copy.
         layout: The memory format in which it takes images.
         dtype: The precision of its weights.
-        checksums: The sums that the original's parameters had when the copy was made.
+        checksums: The ``_checksums`` of the original backbone when the copy was made.
     """
 
     module: nn.Module
@@ -148,7 +152,8 @@ def _get_fast_copy(network: Network, image_shape: torch.Size, dtype: torch.dtype
 
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(1, *image_shape, generator=generator)
-    module = fold_batch_norm(network.backbone, noise).to(dtype)
+    # This returns a copy. It is left unfolded if folding would change its output for the noise.
+    module = fold_batch_norm(network.backbone, sample=noise).to(dtype)
     layout = _set_fastest_layout(module, noise, dtype)
 
     _FAST_COPIES[network] = _FastCopy(module, layout, dtype, checksums)
@@ -169,6 +174,7 @@ def _set_fastest_layout(
 
 
 def _checksums(module: nn.Module) -> list[float]:
+    """Return the sum of each parameter's first values, as a cheap sign of changed weights."""
     checksums = []
     for parameter in module.parameters():
         first_values = parameter.detach().flatten()[:_CHECKSUM_VALUES]

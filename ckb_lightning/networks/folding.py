@@ -14,10 +14,10 @@ _RELATIVE_TOLERANCE = 1e-4
 
 
 def fold_batch_norm(model: nn.Module, sample: Tensor) -> nn.Module:
-    """Return a copy for evaluation, with each batch norm merged into the convolution that feeds it.
+    """Return a copy for evaluation, with each batch norm that follows a convolution folded into it.
 
-    If merging changes the result, as where another layer also reads a convolution's output, the
-    copy has nothing merged.
+    If folding changes the result, as where another layer also reads a convolution's output, the
+    copy has nothing folded.
 
     Args:
         model: The module to copy. It is left as it is.

@@ -1,7 +1,8 @@
 """Tools for taking a classifier apart at its *head*, the linear layer that gives the logits.
 
 They let a user's own trained classifier be adapted. All that comes before its head becomes the
-*backbone*, or feature extractor. The head is copied, and grown if there are new classes.
+*backbone*, or feature extractor, whose output is called *embeddings*. The head is copied, and grown
+if there are new classes.
 """
 
 import copy
@@ -53,10 +54,10 @@ def find_head(classifier: nn.Module, name: str | None) -> tuple[str, nn.Linear]:
 
 
 class Headless(nn.Module):
-    """A copy of a classifier whose output is the features that its head would be given.
+    """A copy of a classifier that returns its embeddings, which are what its head would be given.
 
     The classifier's own ``forward`` runs unchanged, with a placeholder where the head was. A hook
-    on the placeholder catches the features.
+    on the placeholder catches the embeddings.
 
     Args:
         classifier: The user's module, which is left as it is.
@@ -68,7 +69,7 @@ class Headless(nn.Module):
         self.head_name = head
         _, head_layer = find_head(classifier, head)
         placeholder = _Gap(head_layer.out_features)
-        without_head = copy_module(classifier, {id(head_layer): placeholder})
+        without_head = copy_module(classifier, replacements={id(head_layer): placeholder})
         self.model = nn.Sequential(without_head)
 
     @property
@@ -77,18 +78,19 @@ class Headless(nn.Module):
         return self.model[0]
 
     def forward(self, *inputs: object, **named_inputs: object) -> Tensor:
-        """Return the features, (rows, width).
+        """Return the embeddings, (rows, width).
 
         Raises:
             InputError: If the layer that was taken off does not act as a head.
         """
         caught: list[Tensor] = []
 
-        def catch_features(layer: nn.Module, layer_inputs: tuple[Tensor, ...]) -> None:
+        def catch_embeddings(layer: nn.Module, layer_inputs: tuple[Tensor, ...]) -> None:
             caught.append(layer_inputs[0])
 
         placeholder = self.classifier.get_submodule(self.head_name)
-        with placeholder.register_forward_pre_hook(catch_features):
+        with placeholder.register_forward_pre_hook(catch_embeddings):
+            # The classifier may return a tensor, a tuple or a dict. This lists all their tensors.
             outputs = tensors_in(self.classifier(*inputs, **named_inputs))
 
         ran_once_on_vectors = len(caught) == 1 and caught[0].ndim == 2
@@ -111,8 +113,8 @@ class _Gap(nn.Module):
         super().__init__()
         self.outputs = outputs
 
-    def forward(self, features: Tensor) -> Tensor:
-        return features.new_zeros(*features.shape[:-1], self.outputs)
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return embeddings.new_zeros(*embeddings.shape[:-1], self.outputs)
 
 
 def copy_module(module: _ModuleT, replacements: Mapping[int, nn.Module] | None = None) -> _ModuleT:
@@ -141,7 +143,7 @@ def copy_module(module: _ModuleT, replacements: Mapping[int, nn.Module] | None =
 def grow_head(head: nn.Linear, n_outputs: int) -> nn.Linear:
     """Return a copy of a head as an ordinary ``nn.Linear`` with ``n_outputs`` outputs and a bias.
 
-    Each further output starts as the mean of the others, so it is never the largest.
+    Each further output starts as the mean of the old ones, so it changes no predicted class.
     """
     head = copy_module(head)
     head(head.weight.new_zeros(head.in_features))  # Weight norm computes its weight in a call.

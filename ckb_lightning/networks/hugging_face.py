@@ -22,11 +22,11 @@ from ckb_lightning.networks.texts import TextEncoder, describe_tokenizer
 
 #: The mean and the standard deviation of ImageNet's RGB pixels, which most backbones expect.
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
-#: Every model is made with these options.
+#: The options with which ``AutoModel`` makes a model.
 _MODEL_OPTIONS = {"trust_remote_code": False, "dtype": torch.float32}
 #: A description's mean and standard deviation are rounded to this many decimals.
 _NORMALISATION_DECIMALS = 9
-#: A saved configuration could name code to load through a key that contains one of these.
+#: A key of a saved configuration could name code to load if it contains one of these words.
 _UNSAFE_KEY_PARTS = (
     "auto_map",
     "implementation",
@@ -46,7 +46,9 @@ def load_transformer(name: str, pretrained: bool) -> tuple[nn.Module, dict[str, 
         name: The model's repository on the hub, or its folder.
         pretrained: Whether to load its weights.
     """
-    transformers = import_optional("transformers", "huggingface", f"The backbone '{name}'")
+    transformers = import_optional(
+        "transformers", extra="huggingface", purpose=f"The backbone '{name}'"
+    )
     transformers.logging.disable_progress_bar()
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -70,7 +72,9 @@ def restore_transformer(description: dict[str, Any]) -> nn.Module:
     Raises:
         InputError: If the description is of a model that would fetch another.
     """
-    transformers = import_optional("transformers", "huggingface", "This checkpoint's backbone")
+    transformers = import_optional(
+        "transformers", extra="huggingface", purpose="This checkpoint's backbone"
+    )
     settings = _drop_unsafe_settings(description["config"])
     model_type = settings.get("model_type", "")
     if "backbone" in model_type or "timm" in model_type:
@@ -82,18 +86,18 @@ def restore_transformer(description: dict[str, Any]) -> nn.Module:
 
     if description.get("takes") == "texts":
         return TextEncoder(model, description)
-    return _Transformer(model, description.get("mean_pooling", False))
+    return _Transformer(model, mean_pooling=description.get("mean_pooling", False))
 
 
 class _Transformer(nn.Module):
-    """Makes an image model give one vector for each image.
+    """Makes an image model give one vector for each image, which is its *embedding*.
 
-    The vector is the model's class token, or else its pooled output, or else the mean of its last
-    states. The name of this class is part of the key of cached embeddings.
+    The embedding is the model's class token, or else its pooled output, or else the mean of its
+    last states. The name of this class is part of the key of cached embeddings.
 
     Args:
         model: A transformers model that takes ``pixel_values``.
-        mean_pooling: Whether the model is meant to be pooled, even if it has a class token.
+        mean_pooling: Whether the model is meant to be pooled, so that any class token is not used.
     """
 
     def __init__(self, model: nn.Module, mean_pooling: bool = False) -> None:
@@ -107,7 +111,8 @@ class _Transformer(nn.Module):
         has_class_token = any("cls_token" in name for name, _ in model.named_parameters())
         self.uses_class_token = has_class_token and not mean_pooling
 
-        # These take no part in the output, and DDP refuses parameters that get no gradient.
+        # A mask token or an unused pooler takes no part in the output, and distributed training
+        # refuses parameters that get no gradient.
         for name, parameter in model.named_parameters():
             is_unused_pooler = self.uses_class_token and name.startswith("pooler.")
             if is_unused_pooler or "mask_token" in name:
@@ -130,6 +135,7 @@ def _wrap_text_model(
     transformers: ModuleType, name: str, model: nn.Module, config: Any
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Return a text model joined with its tokeniser, and its description."""
+    # This loads the tokeniser, and returns it as plain data. It refuses a model that is no encoder.
     description = describe_tokenizer(transformers, name, config)
     description["takes"] = "texts"
     description["width"] = config.hidden_size
@@ -176,8 +182,8 @@ def _read_image_processor(transformers: ModuleType, name: str) -> dict[str, Any]
 def _describe_normalisation(processor: dict[str, Any]) -> dict[str, list[float] | bool]:
     """Return the one mean and std that do to pixels in [0, 1] what an image processor would do.
 
-    The result also has ``bgr`` if the processor reverses the channels. Such a processor normalises
-    only if its settings say so, and any other does by default.
+    The result also has ``bgr`` if the processor reverses the channels. If the settings do not say
+    whether to normalise, a processor that reverses the channels does not, and any other does.
     """
     reverses_channels = bool(processor.get("do_flip_channel_order"))
     mean = np.zeros(3)
@@ -217,6 +223,7 @@ def _update_weight_names(model: Any, state: dict[str, Tensor], prefix: str, *_: 
     if not weights or weights.keys() == model.state_dict().keys():
         return
 
+    # With None for a name, the weights come from ``state_dict``, and nothing is fetched.
     renamed_model, report = type(model).from_pretrained(
         None, config=model.config, state_dict=dict(weights), output_loading_info=True
     )

@@ -21,7 +21,9 @@ _UNDESCRIBED_ARGUMENTS = ("args", "kwargs", "device", "dtype")
 
 
 def describe_layers(module: nn.Module) -> list[Any] | None:
-    """Return plain data that rebuilds a module, or None if it holds code that is not torch's.
+    """Return plain data that rebuilds a module, or None if no such data would rebuild it exactly.
+
+    It is None for any module that holds code that is not torch's.
 
     A layer is described as ``[class name, arguments]``. The arguments of a ``Sequential`` are the
     descriptions of its layers, by name. The weights are no part of it.

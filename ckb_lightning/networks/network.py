@@ -61,23 +61,25 @@ class Network(nn.Module):
 
     Args:
         backbone: The feature extractor.
-        widths: The output width of each of the bottleneck's layers. For a distilled network, they
-            are the input and the output width of its projection.
+        widths: The output width of each of the bottleneck's layers, of which there may be none. For
+            a distilled network, they are the input and the output width of its first layer.
         outputs: The number of classes, or of predicted values.
         layer_order: Whether the bottleneck has batch norm before or after each activation, or is
             "distilled" and has none.
-        frozen: Whether the backbone keeps its weights and its running statistics. One for texts or
-            signals always does.
+        frozen: Whether the backbone keeps its weights and its running statistics. A backbone for
+            texts or signals always does.
         target_statistics: Whether batch norm keeps each domain's running statistics apart.
 
     Attributes:
-        inputs: The encoder that scales the inputs for the backbone.
-        vectors: The encoder of the backbone's output. Unless the network is distilled, it is the
-            identity.
-        labels: The encoder that standardises a regression's labels.
-        sources: Each source's batch-norm statistics. The layers themselves hold the target's.
+        inputs: The ``Encoder``, or fixed scaling layer, of the inputs.
+        vectors: The encoder that scales or projects the backbone's output, as the student's inputs
+            were. Unless the network is distilled, it is the identity.
+        labels: The encoder that standardises a regression's labels. For classes it is the identity.
+        sources: With ``target_statistics``, each source's batch-norm statistics. The layers
+            themselves hold the target's.
         calibration: The steps that follow the head in evaluation.
-        takes_embeddings: Whether the backbone's cached output may stand in for an input.
+        takes_embeddings: Whether a batch of float vectors is taken to be the backbone's cached
+            output. ``adopt_schema`` sets it.
     """
 
     bottleneck: nn.Sequential
@@ -109,7 +111,7 @@ class Network(nn.Module):
             backbone.requires_grad_(False)
         self._build_bottleneck_and_head(outputs)
 
-        self.sources = SourceStatistics([])  # With no layers, it does nothing.
+        self.sources = SourceStatistics(layers=[])  # With no layers, it does nothing.
         self.target_statistics = False
         if target_statistics:
             self.enable_domain_specific_batch_norm()
@@ -118,11 +120,11 @@ class Network(nn.Module):
 
     @classmethod
     def for_embedding(cls, backbone: Backbone, outputs: int) -> Self:
-        """Return a frozen backbone under placeholder layers, to be replaced by a ``Student``."""
-        return cls(backbone, [1, 1], outputs, "distilled", frozen=True)
+        """Return a network that only embeds, until ``load_student`` replaces its other layers."""
+        return cls(backbone, widths=[1, 1], outputs=outputs, layer_order="distilled", frozen=True)
 
     def architecture(self) -> dict[str, Any]:
-        """Return the constructor's arguments, except for the backbone, as plain data."""
+        """Return the constructor's arguments but the backbone, as plain data for a checkpoint."""
         return {
             "widths": self.widths,
             "outputs": self.head.out_features,
@@ -162,7 +164,8 @@ class Network(nn.Module):
 
         Args:
             inputs: A batch.
-            row_weights: In training, how much each row counts in the bottleneck's batch norm.
+            row_weights: In training, how much each row counts in the bottleneck's batch norm. They
+                give a source batch the target's mix of classes.
             precision: For a distilled network, the dtype of all that follows the backbone. With
                 None, the embeddings keep theirs.
         """
@@ -176,7 +179,7 @@ class Network(nn.Module):
         return Outputs(embeddings, features, scores)
 
     def embed(self, inputs: Inputs) -> Tensor:
-        """Return the embeddings that the bottleneck takes, (rows, width)."""
+        """Return the embeddings, (rows, width): the backbone's output, after ``vectors``."""
         if isinstance(inputs, Precomputed):
             return inputs.embeddings
 
@@ -208,9 +211,10 @@ class Network(nn.Module):
         return self.backbone(self.inputs(inputs))
 
     def can_embed_together(self, first: Inputs, second: Inputs) -> bool:
-        """Return whether two batches of images may go through the backbone as one.
+        """Return whether a batch of each domain's images may go through the backbone as one.
 
-        Only a GPU gains from that, and batch norm must not see both domains at once.
+        Only a GPU gains from that, and batch norm in training must not see both domains at once. A
+        user's own backbone always gets them apart.
         """
         if not (are_images(first) and are_images(second)):
             return False
@@ -246,7 +250,7 @@ class Network(nn.Module):
         if not is_source:  # The layers hold the target's statistics, unless ``use`` swaps them.
             return run(inputs, row_weights)
         if source_ids is None or not self.sources.layers:
-            with self.sources.use(self, 0):
+            with self.sources.use(self, source=0):
                 return run(inputs, row_weights)
 
         source_ids = source_ids.to(self.head.weight.device)
@@ -283,7 +287,7 @@ class Network(nn.Module):
 
     @contextmanager
     def uncalibrated(self) -> Iterator[None]:
-        """Give the head's own scores within the block, as in training."""
+        """Give the head's own scores within the block, so that a temperature can be fitted."""
         calibration = self.calibration
         self.calibration = Calibration()
         try:
@@ -336,14 +340,16 @@ class Network(nn.Module):
     def add_outputs(self, outputs: int) -> None:
         """Grow the head to ``outputs`` in all. No new class is predicted until it is trained."""
         n_old = self.head.out_features
-        head = grow_head(self.head, outputs)
+        head = grow_head(self.head, outputs)  # It is a plain ``nn.Linear``, whatever the head was.
         if self.is_distilled:
             head = any_precision_layer(head)
         self.head = convert_head(head, self.backbone.description.get("classifier"))
 
         calibration = self.calibration
         if calibration.stack is not None:
-            calibration.stack = calibration.stack.expand_classes(slice(n_old), outputs)
+            calibration.stack = calibration.stack.expand_classes(
+                indices=slice(n_old), n_classes=outputs
+            )
         if calibration.class_offsets is not None:
             calibration.class_offsets += [0.0] * (outputs - n_old)
 
@@ -357,7 +363,7 @@ class Network(nn.Module):
             norm_names = [name for name in norm_names if not name.startswith("backbone.")]
         self.target_statistics = True
         self.sources = SourceStatistics(norm_names)
-        self.sources.allocate(self, 1)
+        self.sources.allocate(self, count=1)
 
     def load_student(self, student: Student) -> None:
         """Replace the bottleneck and the head with the layers of a distilled network."""
@@ -366,9 +372,9 @@ class Network(nn.Module):
         self.layer_order = "distilled"
         self.widths = [student.project.in_features, student.project.out_features]
 
-        # The new layers have no batch norm, and their head is an ordinary one.
+        # The new layers have no batch norm, and no special kind of head for "classifier" to name.
         self.target_statistics = False
-        self.sources = SourceStatistics([])
+        self.sources = SourceStatistics(layers=[])
         self.backbone.description.pop("classifier", None)
         self.to(device)
 
@@ -385,6 +391,7 @@ class Network(nn.Module):
         self.head = convert_head(self.head, self.backbone.description.get("classifier"))
 
     def _set_student_layers(self, student: Student) -> None:
+        """Share the student's parameters, in layers that can also compute in float64."""
         self.bottleneck = distilled_bottleneck(student)
         self.head = any_precision_layer(student.head).requires_grad_()
 
@@ -395,14 +402,14 @@ class Network(nn.Module):
             self.inputs.set(mean=mean, std=std, trailing_axes=2)
         elif schema.kind == "signals":
             self.inputs.set(mean=schema.mean, std=schema.std, trailing_axes=1)
-        else:
+        else:  # Columns that share one unit are brought to a moderate size only with no backbone.
             self.inputs.set_from_schema(schema, rescales=not self.has_backbone)
         self.labels.set(mean=schema.label_mean, std=schema.label_std)
 
     def _can_cache_embeddings(self, schema: Schema) -> bool:
         """Return whether there is a frozen backbone, and its inputs are no vectors of floats.
 
-        ``embed`` takes any such vectors for embeddings from the cache.
+        ``embed`` could not tell such inputs from cached embeddings.
         """
         if not (self.frozen and self.has_backbone):
             return False
@@ -421,7 +428,7 @@ class Network(nn.Module):
             )
 
         description = self.backbone.description
-        if description["width"]:  # It was filled in after the bottleneck was built.
+        if description["width"]:  # A checkpoint gave the width after the bottleneck was built.
             self.bottleneck[0](self.head.weight.new_zeros(1, description["width"]))
         else:
             self.run_trial_batch(schema, sample)

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 _SAVED_BUFFERS = ("running_mean", "running_var")
 #: The buffers of a norm layer that each source has a copy of.
 _ALL_BUFFERS = (*_SAVED_BUFFERS, "num_batches_tracked")
-#: The spread of a regression's values for the source is multiplied by at least this.
+#: ``rescale_to_source`` multiplies the spread of the predictions by at least this.
 _MIN_GAIN = 0.5
-#: That spread is multiplied by at most this.
+#: ``rescale_to_source`` multiplies the spread of the predictions by at most this.
 _MAX_GAIN = 2
 
 
@@ -41,7 +41,7 @@ class SourceStatistics(nn.Module):
     ``running_mean_source``, then ``running_mean_source_2`` and so on.
 
     Args:
-        layers: The names of the norm layers in the network. With none, every method does nothing.
+        layers: The names of the norm layers in the network. With none, the network is unaffected.
 
     Attributes:
         count: The number of sources that have statistics.
@@ -134,6 +134,8 @@ def has_running_statistics(layer: nn.Module) -> bool:
 def weighted_batch_norm(layer: nn.BatchNorm1d, features: Tensor, row_weights: Tensor) -> Tensor:
     """Apply batch norm as in training, with each row counting in the statistics by its weight.
 
+    The weights serve to give a source batch's statistics the target's mix of classes.
+
     Args:
         layer: The layer, whose running statistics are updated.
         features: Its input, (rows, width).
@@ -156,9 +158,10 @@ def weighted_batch_norm(layer: nn.BatchNorm1d, features: Tensor, row_weights: Te
 def rescale_to_source(values: Tensor, label_moments: list[list[list[float]]]) -> Tensor:
     """Give a regression's predictions for source rows the mean and spread of the source's labels.
 
-    Batch norm gives the predictions of both domains one mean and spread. Those are trained to match
-    the target's *pseudo-labels*, which are predictions that stand in for its unknown labels. The
-    source's labels may have another mean and spread.
+    Batch norm gives the predictions of both domains one mean and spread. The network is trained to
+    match those of the target's *pseudo-labels*, which are predictions that stand in for its unknown
+    labels. The source's labels may have another mean and spread. The correction of the spread is
+    limited by ``_MIN_GAIN`` and ``_MAX_GAIN``.
 
     Args:
         values: Standardised predictions, (rows, outputs).

@@ -47,7 +47,7 @@ class RandomKernels(nn.Module):
         self.register_buffer("biases", _BIAS_STD * biases)
 
     def forward(self, signals: Tensor) -> Tensor:
-        """Map (rows, channels, time) to (rows, width).
+        """Map (rows, channels, time) to (rows, width), as log(1 + x) of each mean and peak.
 
         A signal that is shorter than the batch comes padded with NaN at its end, in every channel.
         The padding counts in neither the mean nor the peak.
@@ -55,21 +55,21 @@ class RandomKernels(nn.Module):
         is_present = ~signals[:, :1].isnan()  # (rows, 1, time)
         lengths = is_present.sum(2, keepdim=True).clamp(min=1)
 
-        # The convolutions must see no NaN, so each signal holds its last value from there on.
+        # The convolutions must see no NaN, so a signal's last value takes the place of its padding.
         times = torch.arange(signals.shape[2], device=signals.device)
         times = times.minimum(lengths - 1)
         signals = signals.gather(2, times.expand_as(signals))
 
-        features = []
+        poolings = []
         for index, dilation in enumerate(_DILATIONS):
             margin = dilation * (_KERNEL_LENGTH // 2)
             padded = pad(signals, (margin, margin), mode="replicate")
             responses = conv1d(padded, self.kernels[index], self.biases[index], dilation=dilation)
             responses = responses.relu()
             responses = responses * is_present
-            features.append(responses.sum(2) / lengths[..., 0])
-            features.append(responses.amax(2))
-        return torch.cat(features, 1).log1p()
+            poolings.append(responses.sum(2) / lengths[..., 0])
+            poolings.append(responses.amax(2))
+        return torch.cat(poolings, 1).log1p()
 
 
 def _draw_kernels(n_channels: int, generator: torch.Generator) -> Tensor:

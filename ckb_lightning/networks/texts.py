@@ -23,11 +23,11 @@ if TYPE_CHECKING:
 
 #: A text is cut at this many tokens, as the cost of attention grows with the square of the length.
 _MAX_TOKENS = 512
-#: The number of an encoder's position embeddings that are taken to be unavailable for tokens.
+#: This many of an encoder's positions are taken to be unavailable for tokens, as in RoBERTa.
 _RESERVED_POSITIONS = 2
 #: The number of texts that go through the encoder at a time.
 _TEXTS_PER_PASS = 8
-#: If a larger fraction of a batch's tokens is unknown, the language is taken to be the cause.
+#: If more than this fraction of a pass's tokens is unknown, there is a warning about the language.
 _MAX_UNKNOWN_TOKEN_FRACTION = 0.2
 #: The poolings other than the mean, each with its flag in a sentence-transformers configuration.
 _POOLING_FLAGS = {
@@ -44,7 +44,7 @@ class TextEncoder(nn.Module):
 
     Args:
         model: A transformers model that takes ``input_ids``.
-        description: The result of ``describe_tokenizer``.
+        description: The backbone's description, with the entries from ``describe_tokenizer``.
     """
 
     def __init__(self, model: nn.Module, description: dict[str, Any]) -> None:
@@ -62,8 +62,8 @@ class TextEncoder(nn.Module):
 
         Args:
             inputs: Token ids (rows, tokens), a pair of those and the columns, or a uint8 tensor
-                as the package's readers give it. Each row of that holds ``TEXT_BYTES`` bytes of
-                UTF-8 that are padded with zeros, and then the bytes of the columns as float32.
+                as the package's readers give it. A row of uint8 holds ``TEXT_BYTES`` bytes of UTF-8
+                that are padded with zeros, and then the bytes of the columns as float32.
         """
         if not isinstance(inputs, Tensor):
             token_ids, columns = inputs[0], inputs[1]
@@ -134,11 +134,11 @@ class TextEncoder(nn.Module):
 def describe_tokenizer(transformers: ModuleType, name: str, config: Any) -> dict[str, Any]:
     """Return a text model's tokeniser as plain data.
 
-    It follows the length, the prompt and the pooling that the model declares for
+    The result follows the length, the prompt and the pooling that the model declares for
     sentence-transformers.
 
     Args:
-        transformers: That package, which is optional and so is imported by the caller.
+        transformers: The package of that name, which is optional and so is imported by the caller.
         name: The model's repository on the hub, or its folder.
         config: The model's configuration.
 
@@ -199,7 +199,10 @@ def _declared_prompt(transformers: ModuleType, name: str) -> str | None:
 
 
 def _declared_pooling(transformers: ModuleType, name: str) -> str | None:
-    """Return the model's pooling, or None for the mean. Of several, the last one counts."""
+    """Return the model's pooling, or None for the mean.
+
+    If the model declares several, the last of them in ``_POOLING_FLAGS`` counts.
+    """
     settings = _read_model_file(transformers, name, "1_Pooling/config.json")
     for pooling, flag in reversed(_POOLING_FLAGS.items()):
         if settings.get(flag) or settings.get("pooling_mode") == pooling:

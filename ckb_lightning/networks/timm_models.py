@@ -16,10 +16,10 @@ from ckb_lightning.core.phrases import did_you_mean
 
 #: The files of weights that a user may name in place of their folder.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-#: A name with a slash is a transformers model, unless it starts with one of these.
+#: A hub's name with a slash is of a transformers model, unless it starts with one of these.
 _TIMM_PREFIXES = ("timm/", "hf-hub:", "local-dir:")
-#: A stored model's arguments that start like this are dropped. They would choose the weights or
-#: the head, which is decided here.
+#: A stored model's arguments are dropped if they start with one of these. They would choose the
+#: weights or the head, which ``_create_model`` decides itself.
 _LOADING_ARGUMENTS = ("pretrained", "checkpoint", "cache", "num_classes")
 
 
@@ -37,7 +37,7 @@ def timm_name(name: str) -> str | None:
         name: A model's name, its repository on the hub, its folder, or its file of weights.
 
     Raises:
-        InputError: If it is a file that does not say which model it is for.
+        InputError: If ``name`` is a file that does not say which model it is for.
 
     Example:
         >>> timm_name("timm/resnet18"), timm_name("facebook/dinov2-small")
@@ -118,7 +118,7 @@ def _config_from_registry(name: str, arguments: dict[str, Any]) -> _ModelConfig:
     import timm
 
     if ":" in name or not timm.is_model(name):
-        hint = did_you_mean(name, [*timm.list_models(), "lenet", "alexnet"])
+        hint = did_you_mean(name, [*timm.list_models(), "lenet", "alexnet"])  # It may be "".
         raise InputError(
             f"There is no backbone '{name}'{hint}. Use a timm name, a Hugging Face name such as "
             "facebook/dinov2-small, a model's folder, lenet, alexnet, rocket for signals, or none "
