@@ -21,7 +21,7 @@ from ckb_lightning.core.tensors import Inputs, row_count, select_rows, tensors_i
 
 #: The keys under which a batch that is a dict may hold its inputs.
 _INPUT_KEYS = ("inputs", "input", "image", "images", "img", "pixel_values", "features", "x")
-#: The keys under which it may hold its labels, in order of preference.
+#: The keys under which a batch that is a dict may hold its labels, in order of preference.
 _LABEL_KEYS = ("labels", "label", "y", "target", "targets", "class")
 #: How far the class probabilities of a soft label may be from summing to 1.
 _PROBABILITY_SUM_TOLERANCE = 0.02
@@ -48,11 +48,12 @@ class DomainBatch(NamedTuple):
         return row_count(self.inputs)
 
     def unlabelled_rows(self) -> "DomainBatch":
-        """Return the inputs of the rows with no label, which a class of -1 or a NaN marks."""
+        """Return the rows with no label, which -1 marks in integer labels, and NaN in floats."""
         if self.labels is None:
             return self
 
         first_column = self.labels.reshape(self.n_rows, -1)[:, 0]
+        # ``task_of`` goes by dtype, so class probabilities take the second branch, as values do.
         if task_of(first_column).is_classification:
             is_unlabelled = first_column < 0
         else:
@@ -71,8 +72,8 @@ def split_training_batch(
     Args:
         batch: ``{"source": (inputs, labels), "target": inputs}``. A fit with no source leaves
             ``"source"`` out. A loader that has run out gives None in place of its part.
-        has_several_inputs: Whether each sample has several inputs. A batch with a source shows that
-            itself.
+        has_several_inputs: Whether each sample has several inputs. It is read only if the batch has
+            no source, as the source's inputs show it otherwise.
 
     Returns:
         The source's part and the target's. A domain is None if it is absent or its loader has run
@@ -173,7 +174,7 @@ def domain_of_loader(loaders: object, index: int, default: str) -> str:
 
 
 def class_probabilities(labels: Tensor, n_classes: int) -> Tensor:
-    """Return a batch's labels as class probabilities, (rows, classes).
+    """Return a batch's labels as class probabilities, (rows, classes). Indices become one-hot.
 
     Args:
         labels: A class index for each row, or probabilities (rows, classes).
@@ -200,8 +201,12 @@ def class_probabilities(labels: Tensor, n_classes: int) -> Tensor:
 def append_labelled_target_rows(source: Any, target: DomainBatch | None) -> DomainBatch:
     """Return the source's rows, followed by those of the target's rows that have a label.
 
+    A step that does not adapt trains on these rows as one batch. If the target has labels, the
+    result has no ``source_ids``.
+
     Args:
-        source: The source's ``DomainBatch``, with class probabilities or values (rows, outputs).
+        source: The source's ``DomainBatch``, with class probabilities or values (rows, outputs). It
+            is never None, and is typed ``Any`` only because the caller's variable is optional.
         target: The target's ``DomainBatch`` or None. Its labels are the target labels in the same
             form, with NaN in each row that has none.
     """
@@ -213,7 +218,8 @@ def append_labelled_target_rows(source: Any, target: DomainBatch | None) -> Doma
     def join(source_rows: Tensor, target_rows: Tensor) -> Tensor:
         return torch.cat([source_rows, target_rows[is_labelled]])
 
-    inputs = apply_to_collections(source.inputs, target.inputs, Tensor, join)
+    # If a sample has several inputs, this joins each of the source's tensors with the target's.
+    inputs = apply_to_collections(source.inputs, target.inputs, dtype=Tensor, function=join)
     return DomainBatch(inputs, join(source.labels, target.labels))
 
 
@@ -233,6 +239,7 @@ def _is_keyed_by_domain(batch: object) -> bool:
 
 
 def _training_target(batch: Mapping[str, Any], has_several_inputs: bool) -> DomainBatch:
+    """Return the target's inputs with any ``"target_labels"``, and without its own labels."""
     inputs = unpack_batch(batch["target"], has_several_inputs).inputs
     return DomainBatch(inputs, batch.get("target_labels"))
 
@@ -241,7 +248,7 @@ def _unpack_dict(batch: Mapping[Any, object]) -> DomainBatch:
     """Take the labels by their key, and the inputs from the other entries that hold tensors.
 
     The input is the one entry with a usual key for inputs, or else the only entry. In any other
-    case the inputs are a dict of all of them.
+    case the inputs are a dict of all the entries that hold tensors, except for the labels.
     """
     label_key = next((key for key in _LABEL_KEYS if key in batch), None)
     labels = batch.get(label_key)
@@ -262,7 +269,10 @@ def _unpack_dict(batch: Mapping[Any, object]) -> DomainBatch:
 
 
 def _check_probabilities(labels: Tensor, n_classes: int) -> None:
-    """Refuse labels unless each row has a number for each class, and sums to 1 or to NaN."""
+    """Refuse labels unless each row has a number for each class, and sums to 1 or to NaN.
+
+    NaN marks a target row that has no label.
+    """
     if labels.shape[1:] == (n_classes,):
         distances_from_one = (labels.sum(1) - 1).abs()
         if not (distances_from_one > _PROBABILITY_SUM_TOLERANCE).any():

@@ -3,7 +3,8 @@
 A benchmark has several *domains*, which are data sets with the same classes. A user names a
 benchmark, two of its domains, and the folder that it was downloaded to, which is its *root*.
 Downloads differ in layout and spelling, so this file searches the root for each domain. It then
-checks the numbers of classes and of samples, so that results compare with published ones.
+checks the numbers of classes and of samples, so that results compare with published ones. The
+digits get neither step, as torchvision finds and reads them.
 
 In messages, ``setting`` spells a name as the user would type it: as an argument or as a flag.
 """
@@ -22,7 +23,7 @@ from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.formats import read
 from ckb_lightning.readers.options import ReadOptions
 
-#: The files that may hold a domain as extracted features, in place of a folder of images.
+#: The suffixes of *feature files*, which hold a domain as vectors in place of a folder of images.
 _FEATURE_SUFFIXES = (".npz", ".mat", ".pt")
 #: A domain is looked for up to three levels below the root, nearest first.
 _SEARCH_PATTERNS = ("*", "*/*", "*/*/*")
@@ -98,7 +99,7 @@ def read_domain(
     """Read one domain of a benchmark, and warn if it has an unexpected number of samples.
 
     Args:
-        name: The benchmark, as a key of ``BENCHMARKS``.
+        name: The benchmark, as a key of ``BENCHMARKS``. The samples of "digits" are not counted.
         root: The folder that holds the benchmark. None is refused, with advice on where to get it.
         domain: The domain's name, or its first letter.
         options: How to read the domain's files.
@@ -116,7 +117,7 @@ def read_domain(
         return read_digits(domain, folder, train=not test, download=download)
 
     path = _locate_domain(name, folder, domain)
-    data = read(path, options)
+    data = read(path, options)  # It infers the format. Subfolders of images give their classes.
 
     # Where the folders do not give the classes, a list of the images may.
     lacks_classes = data.labels is None or (name == "imageclef" and _count_classes(data) < 2)
@@ -135,7 +136,7 @@ def get_benchmark(name: str) -> Benchmark:
     if name not in BENCHMARKS:
         raise InputError(
             f"There is no benchmark '{name}'{did_you_mean(name, BENCHMARKS)}. "
-            f"Choose from {short_list(BENCHMARKS, 10)}."
+            f"Choose from {short_list(BENCHMARKS, limit=10)}."
         )
     return BENCHMARKS[name]
 

@@ -1,10 +1,13 @@
 """Keeps a frozen backbone's embeddings on disk, so that each image or text is embedded once.
 
-A *backbone* is a feature extractor. Each combination of its weights and preprocessing has a folder.
-That holds ``.npz`` files, the *shards*, which map a key to an embedding. The key is the digest of
-an image file's bytes, or of a text, so it survives moving and renaming. A shard is written whole or
-not at all, and has three arrays: the keys as ``files``, ``embeddings``, and ``pixels`` for each
-entry's ``pixel_digest``.
+A *backbone* is a feature extractor, and an *embedding* is its output for one input. The cache's own
+names and messages call embeddings "features".
+
+Each combination of a backbone's weights and preprocessing has a folder. The folder holds ``.npz``
+files, the *shards*, which map a key to an embedding. The key is the digest of an image file's
+bytes, or of a text, so it survives moving and renaming. A shard is written whole or not at all, and
+has three arrays: the keys as ``files``, ``embeddings``, and ``pixels`` for each entry's
+``pixel_digest``.
 """
 
 import hashlib
@@ -27,7 +30,7 @@ from ckb_lightning.storage.files import atomic_write
 FORMAT_VERSION = 1
 #: The number of a SHA-256's hexadecimal digits that a digest keeps.
 DIGEST_LENGTH = 32
-#: A shard is written each time that this many new embeddings are ready.
+#: New embeddings are computed and written up to this many at a time, as one shard.
 _ENTRIES_PER_SHARD = 512
 
 
@@ -69,7 +72,7 @@ class FeatureCache:
         Args:
             keys: The digest of each image file or text.
             compute: Takes some positions in ``keys``, and returns their entries by position.
-                It leaves out any that cannot be read, and the result then lacks them too.
+                It leaves out any image that cannot be read, and the result then lacks that key.
         """
         entries = self._load(set(keys))
         if all(key in entries for key in keys):
@@ -134,7 +137,7 @@ class FeatureCache:
                     ),
                     embeddings=np.stack([entry.embedding for entry in shard.values()]),
                 )
-        except (OSError, InputError):
+        except (OSError, InputError):  # ``atomic_write`` raises the second for a read-only folder.
             warn(f"Cannot cache features in {self.folder}. Free some space or set CKB_CACHE_DIR.")
 
 

@@ -2,7 +2,7 @@
 
 They catch two mistakes: resuming a run on data that has changed since its checkpoint was saved,
 and giving the same data as both the labelled source and the target to predict. A *domain* is either
-of those two.
+the source or the target.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ from ckb_lightning.storage.checkpoint_migration import is_same_digest
 
 #: Rows are hashed a chunk at a time. A chunk has at most this many rows.
 _MAX_CHUNK_ROWS = 1024
-#: A chunk also has at most this many values, unless a single row has more.
+#: A chunk of rows to hash has at most this many values, unless a single row has more.
 _MAX_CHUNK_VALUES = 2**24
 #: The domains count as the same data if more than this fraction of the target is in the source.
 _MAX_SHARED_FRACTION = 0.5
@@ -34,7 +34,8 @@ def content_digest(domain: Domain, with_labels: bool) -> str:
     """Return a digest of a domain's content, which does not depend on where it is stored.
 
     It covers the values in memory, or the sizes and bytes of image files. Of a user's own dataset,
-    only the length counts. Checkpoints store the digest, so its recipe must not change.
+    only the length and any labels count, unless it is a plain ``TensorDataset``, which is in
+    memory. Checkpoints store the digest, so its recipe must not change.
 
     Args:
         domain: The data.
@@ -50,14 +51,14 @@ def content_digest(domain: Domain, with_labels: bool) -> str:
 
     if not isinstance(rows, ImageRows) or len(rows.paths) == 0:
         return main_digest
-    # Older checkpoints have only the first part, so ``is_same_digest`` accepts a prefix. Sorting
-    # keeps the names of the files out of it.
+    # Image files add a second digest, of their bytes. Older checkpoints have only ``main_digest``,
+    # so ``is_same_digest`` accepts a prefix. Sorting keeps the files' names and order out of it.
     file_digests = sorted(file_digest(path) for path in rows.paths)
     return main_digest + digest(b"".join(file_digests)).decode()
 
 
 def check_unchanged(saved: Mapping[str, list[str]], current: Mapping[str, list[str]]) -> None:
-    """Refuse to resume a run on other data than it was trained on. The data may have moved.
+    """Refuse to resume a run on other data than it was trained on. Its path may have changed.
 
     Args:
         saved: The checkpoint's ``[path, digest]`` for ``"source"`` and for ``"target"``. The path
@@ -118,20 +119,20 @@ def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) 
 
 
 def _are_two_image_lists(source: Domain, target: Domain) -> bool:
-    """Return whether the domains are two different lists of images, and not folders of classes."""
+    """Return whether the domains are images under two names, and neither has folders as classes."""
     if source.labels_are_folders or target.labels_are_folders:
         return False
     return source.name != target.name and source.rows.kind == "images"
 
 
 def _content_chunks(rows: Rows) -> Iterator[bytes]:
-    """Yield the bytes that stand for the rows in a digest. A user's own dataset yields none."""
-    if isinstance(rows, ImageRows):
+    """Yield the bytes that stand for the rows in a digest. A dataset not in memory has none."""
+    if isinstance(rows, ImageRows):  # Image files.
         sizes = sorted(_file_size(path) for path in rows.paths)
         yield repr(sizes).encode()
-    elif isinstance(rows, TextRows):
+    elif isinstance(rows, TextRows):  # Texts, with any other columns of their table.
         yield repr(list(rows.texts)).encode() + rows.columns.tobytes()
-    elif isinstance(rows, ByteImageRows):
+    elif isinstance(rows, ByteImageRows):  # An array of images, before it is resized.
         yield rows.array.tobytes()
     elif rows.in_memory:
         rows_that_fit = max(_MAX_CHUNK_VALUES // math.prod(rows.shape), 1)

@@ -7,7 +7,7 @@ The two *domains* are the labelled source and the target to predict. A loader re
 ``Split``, which is a selection of a domain's rows. A row's *position* is its number within the
 split, and ``split.indices`` maps that to the domain's rows and labels. A *rank* is one process of a
 distributed run. A *labelled* row of the target is one of the few that the user gave a label to
-train on.
+train on. Rows ``are_vectors`` if each has one axis, as a table's row or a text's bytes have.
 """
 
 import math
@@ -26,7 +26,7 @@ from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.samplers import insert_labelled_rows, insert_shared_classes, make_sampler
 from ckb_lightning.data.split import Split
 
-#: Vectors are small, so outside a training step they come in batches of at least this many.
+#: Vectors are small, so outside a training step their batches are enlarged to this many rows.
 _VECTORS_PER_BATCH = 512
 #: An evaluation batch of vectors is not enlarged beyond this many values in all.
 _MAX_VALUES_PER_BATCH = 2**26
@@ -116,29 +116,32 @@ class _LazySampler:
 
 
 class TrainLoader(_BatchLoader):
-    """Yields the training batches of both domains. Each is a function of the seed and the step.
+    """Yields the training batches of both domains.
 
-    A batch is a dict with these keys:
+    A batch depends only on the seed, the step and any pseudo-labels. It is a dict with these keys:
 
     - ``"source"``: ``(inputs, labels)``, unless the fit has no source.
     - ``"source_ids"``: The index of each row's source, if there are several.
     - ``"target"``: The inputs.
     - ``"target_labels"``: The labels that the user gave for a few of the target's rows, if there
-      are any. Those rows take turns in every eighth slot of the batch.
+      are any. Those rows take turns in every eighth slot of the batch. Unlabelled rows have -1 or
+      NaN.
     - ``"pseudo_labels"``: The ``(classes, weights)`` of the target's rows, once they are set.
 
     Args:
         source: The source's training rows, or None.
         target: The target's rows, with the user's ``target_labels`` if any, and never its own.
         batch_size: The number of rows of each domain on each device.
-        steps: The number of batches in an epoch. With None, it ends with the shorter domain.
+        steps: The number of batches in an epoch. With None, it is as many as the shorter domain
+            fills on one device.
         seed: The seed of the order of the rows, and of a dataset's random transforms.
         n_workers: The number of processes that load batches. With 0, the main process does.
 
     Attributes:
         splits: The source, if there is one, and then the target.
         pseudo_labels: The target's pseudo-labels, which a callback may set during training.
-        keeps_images_as_bytes: Whether images stay bytes until they are moved to their device.
+        keeps_images_as_bytes: Whether images stay bytes until they are moved to their device, which
+            is quicker. The DataModule sets it, and ``count_finished_steps`` too.
         count_finished_steps: Returns the Trainer's count of batches. An epoch goes on from there,
             as that count survives both a resume and a reload of the loader. With None, the loader
             counts for itself.
@@ -170,6 +173,7 @@ class TrainLoader(_BatchLoader):
         min_rows = min(len(split) for split in self.splits)
         self.steps = steps or max(min_rows // batch_size, 1)
 
+        # A sampler maps the number of a step to the positions of that step's batch, for all ranks.
         self._samplers = [
             make_sampler(split, global_batch_size, derive_seed(seed, number))
             for number, split in enumerate(self.splits)
@@ -246,6 +250,7 @@ class TrainLoader(_BatchLoader):
         global_batches = [sampler(step).copy() for sampler in self._samplers]
         if pseudo_labels is not None and pseudo_labels.class_aware:
             self._make_class_aware(global_batches, pseudo_labels, step)
+        # This overwrites some slots of the target's batch, in place.
         insert_labelled_rows(global_batches[-1], self._labelled_positions, step)
 
         start = self.rank * self.batch_size
@@ -256,7 +261,7 @@ class TrainLoader(_BatchLoader):
         target_positions = positions[-1]
         classes = pseudo_labels.classes[target_positions]
         weights = pseudo_labels.weights[target_positions]
-        return _BatchPlan(step, positions, (classes, weights))
+        return _BatchPlan(step, positions, pseudo_labels=(classes, weights))
 
     def _make_class_aware(
         self, batches: list[np.ndarray], pseudo_labels: PseudoLabels, step: int
@@ -282,15 +287,17 @@ class TrainLoader(_BatchLoader):
         return samples
 
     def _load_batch(self, positions: list[np.ndarray], seeds: list[int]) -> dict[str, Any]:
-        """Load a batch, given the positions and a seed for each split."""
+        """Load a batch, given each split's positions, and a seed for its random transforms."""
         batch: dict[str, Any] = {}
         if self._has_source:
             source = self.splits[0]
-            batch["source"] = source.fetch(positions[0], seeds[0], self.keeps_images_as_bytes)
+            batch["source"] = source.fetch(
+                positions[0], seeds[0], as_bytes=self.keeps_images_as_bytes
+            )
             batch |= source.source_ids(positions[0])  # It adds nothing if there is one source.
 
         target = self.splits[-1]
-        inputs, labels = target.fetch(positions[-1], seeds[-1], self.keeps_images_as_bytes)
+        inputs, labels = target.fetch(positions[-1], seeds[-1], as_bytes=self.keeps_images_as_bytes)
         batch["target"] = inputs
         if len(self._labelled_positions):
             batch["target_labels"] = labels
@@ -304,7 +311,8 @@ class TrainLoader(_BatchLoader):
 class EvalLoader(_BatchLoader):
     """Yields each row of some splits once, in order.
 
-    Ranks take the batches in turn. They all get the same number, so the last may be empty.
+    Ranks take the batches in turn. Every rank gets the same number of batches, so a rank's last
+    batch of a split may be empty.
 
     Args:
         splits: The splits, by name. A batch holds rows of only one.
@@ -345,7 +353,8 @@ class EvalLoader(_BatchLoader):
         batch = self.batch_format(name, inputs, labels)
         if split.source_indices is None:
             return batch
-        # Only a source has these, and it comes only in the dicts of ``validation_batch``.
+        # Only a source that joins several has ``source_indices``. A source is only ever formatted
+        # by ``validation_batch``, so the batch is a dict.
         return batch | split.source_ids(positions)
 
 

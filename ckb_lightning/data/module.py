@@ -72,11 +72,11 @@ class PairedDataModule(DomainPair, LightningDataModule):
         self.settings["batch_size"] = value
 
     def prepare_data(self) -> None:
-        """Download the benchmark of digits if that was asked for. Only one process calls this."""
+        """Download the benchmark of digits if asked to. One process a machine calls this."""
         if not self.settings["download"] or self.settings["benchmark"] != "digits":
             return
 
-        for source in as_sources(self.source):
+        for source in as_sources(self.source):  # A list of any number of sources, such as "mnist".
             if source is not None:
                 self._download_digits(str(source), test=False)
         if self.target is not None:
@@ -110,9 +110,10 @@ class PairedDataModule(DomainPair, LightningDataModule):
             self.begin_fit()
 
     def teardown(self, stage: str) -> None:
-        """Forget which target rows had their labels trained on, so that no score counted them.
+        """Forget the fit's record of the target rows whose labels it trained on.
 
-        Those rows have ``target_labels``, or are in the source too. The model keeps its own record.
+        Those rows have ``target_labels``, or are in the source too. The record kept them out of the
+        fit's scores, and the model now has its own copy.
         """
         self.labels_in_training = {}
 
@@ -123,7 +124,7 @@ class PairedDataModule(DomainPair, LightningDataModule):
             source = self.split("train")
         loader = TrainLoader(
             source,
-            self.training_target(),
+            self.training_target(),  # It has the ``target_labels``, and never the target's own.
             batch_size=self.settings["batch_size"],
             steps=self.settings["steps_per_epoch"],
             seed=self.settings["seed"],
@@ -176,8 +177,16 @@ class PairedDataModule(DomainPair, LightningDataModule):
             raise InputError(f"Batch norm needs a batch_size of {min_batch_size} or more to train.")
 
     def _download_digits(self, domain: str, test: bool) -> None:
-        options = self.read_options("source")
-        read_domain("digits", self.settings["root"], domain, options, download=True, test=test)
+        """Have torchvision fetch one split of "mnist" or "usps", by reading it."""
+        options = self.read_options(role="source")
+        read_domain(
+            name="digits",
+            root=self.settings["root"],
+            domain=domain,
+            options=options,
+            download=True,
+            test=test,
+        )
 
     def _store_settings(self, settings: dict[str, Any]) -> MutableMapping[str, Any]:
         """Keep the settings in ``hparams``, which checkpoints and loggers read.
@@ -224,7 +233,7 @@ def _count_finished_batches(trainer: Trainer) -> int:
 def _moves_batches_untouched(trainer: Trainer) -> bool:
     """Return whether a batch goes to a GPU before any hook or precision plugin looks at it.
 
-    Only then can images travel as bytes, since that code would expect tensors of floats.
+    Only then can images travel as bytes, since a hook or a plugin would expect tensors of floats.
     """
     if trainer.strategy.root_device.type == "cpu":
         return False

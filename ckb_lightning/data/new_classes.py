@@ -2,9 +2,9 @@
 
 New classes have two origins. A trained model may be fitted again on a new *source*, or labelled
 data set, that has further classes. The ``target_labels``, which the user gives for a few rows of
-the data to predict, may also name some.
+the data to predict, may also name new classes.
 
-Classes are matched by the ``class_key`` of their names, which two spellings of one class share.
+A source's classes are matched by the ``class_key`` of their names, which makes 5 and 5.0 one class.
 """
 
 from ckb_lightning.core.errors import InputError, warn
@@ -34,6 +34,8 @@ def add_new_classes(
         names = _new_classes_of_source(schema, new_source)
         schema = _append_classes(schema, names, subject="The source adds")
     if target_labels is not None:
+        # This passes over a name that may be a typing slip: one that is given only once, or that
+        # resembles a known class. The user can write "new:" before it.
         names = find_new_classes(target_labels, schema, options)
         schema = _append_classes(schema, names, subject="The target_labels add")
     return schema
@@ -68,7 +70,7 @@ def check_no_class_is_forgotten(
 
 
 def _new_classes_of_source(schema: Schema, source: Domain) -> list[str]:
-    """Return the source's classes that the schema lacks. If it lacks all, that is an error."""
+    """Return the source's classes that the schema lacks, or raise if the schema lacks them all."""
     known_keys = {class_key(name) for name in schema.outputs}
     source_classes = _class_names(source)
     new_names = [name for name in source_classes if class_key(name) not in known_keys]
@@ -82,8 +84,8 @@ def _new_classes_of_source(schema: Schema, source: Domain) -> list[str]:
 
 def _learnt_classes(schema: Schema) -> list[str]:
     """Return the classes that had rows in training. The output for unknown rows is not one."""
-    # ``counts`` has the first source's rows in each class. With none, every class is taken to have
-    # had some. A class that was ``added`` later had rows too, though its count is 0.
+    # ``counts`` has the first source's rows in each class. If it is empty, every class is taken to
+    # have had rows. A class that was ``added`` later had rows too, though its count is 0.
     counts = schema.counts or [1] * len(schema.outputs)
     learnt = []
     for name, count in zip(schema.outputs, counts, strict=True):
@@ -94,6 +96,7 @@ def _learnt_classes(schema: Schema) -> list[str]:
 
 
 def _class_names(source: Domain) -> list[str]:
+    """Return the source's distinct class names, with "a2" before "a10"."""
     assert source.labels is not None
     return sorted(set(source.labels), key=natural_key)
 
@@ -102,4 +105,4 @@ def _append_classes(schema: Schema, names: list[str], subject: str) -> Schema:
     """Return the schema with further classes, after a warning that starts with ``subject``."""
     if names:
         warn(f"{subject} {len(names)} new class(es): {short_list(names)}.")
-    return schema.extended(names, unknown=False)
+    return schema.extended(names, unknown=False)  # A copy, with no new output for unknown rows.

@@ -16,6 +16,8 @@ untrained model learns one from the source, and from then on all data is read by
 A domain's *role* is "source", "target" or "test". The last is the part of the target that is scored
 and predicted, which is all of it except in the benchmark of digits. The *target's own labels* come
 with its data and only score the model. The ``target_labels`` are given separately, and trained on.
+
+Within ``recording_warnings``, a warning is still issued, and is also kept for the run's report.
 """
 
 import inspect
@@ -162,6 +164,7 @@ class DomainPair(PairSplitter):
         arguments = dict(locals())
         del arguments["self"], arguments["__class__"]  # The use of ``super()`` adds the second.
         super().__init__(source, target, target_labels, DEFAULT_VAL_FRACTION)
+        # In the settings, paths are absolute, data in memory is None, and the seed is filled in.
         self.settings = self._store_settings(plain_settings(arguments))
 
     @staticmethod
@@ -173,7 +176,10 @@ class DomainPair(PairSplitter):
 
     @property
     def schema(self) -> Schema:
-        """The classes and the form of the inputs: a trained model's, or else the source's."""
+        """The classes and the form of the inputs: a trained model's, or else the source's.
+
+        With no schema so far, this reads the source, as classes unless the user set a ``task``.
+        """
         if self._view.schema is not None:
             return self._view.schema
         return self.infer_schema(task_named(self.settings["task"]))
@@ -188,8 +194,8 @@ class DomainPair(PairSplitter):
             backbone: The model's feature extractor or its name, or None if it takes vectors. It
                 decides how images and arrays are read.
             classes: The class names of a classifier that was trained elsewhere. Its inputs are not
-                scaled, and if there is no source their form is taken from the target. They are
-                empty for any other model, which takes its classes from the source.
+                scaled, and if there is no source their form is taken from the target. Any other
+                model gives no names, and takes its classes from the source.
         """
         role: Role = "source"
         if self.source is None and classes:
@@ -203,13 +209,15 @@ class DomainPair(PairSplitter):
             else:
                 schema = infer_schema(domain, task)  # The readers' function, not this method.
                 held_out = self._rows_hidden_from_scaling(domain, schema)
+                # This writes the scaling into the schema.
                 learn_scaling(schema, domain, held_out, raw_arrays=isinstance(backbone, nn.Module))
+            # Later data is read with the same label column, delimiter and so on.
             schema.reading = options.remembered_settings()
             if schema.kind == "images":
                 self._learn_pixel_range(schema, domain, role)
 
         self.use_schema(schema)
-        # This saves reading it again. It comes last, as ``use_schema`` may empty the cache.
+        # This saves reading the domain again. It comes last, as ``use_schema`` may empty the cache.
         self._cache.domains.setdefault(role, domain)
         return schema
 
@@ -225,8 +233,8 @@ class DomainPair(PairSplitter):
         Args:
             schema: The model's schema.
             embedder: The model's frozen backbone, if it takes embeddings in place of the inputs.
-            trained_on: The digests of the target rows whose labels the model has learnt. No score
-                counts those rows.
+            trained_on: The ``record_rows`` of the target rows whose labels the model has learnt. No
+                score counts those rows.
             learnt_source: The digest of a source of which the model has learnt every row. No part
                 of that source is held out.
 
@@ -282,16 +290,17 @@ class DomainPair(PairSplitter):
 
         if new_source is not None:
             check_no_class_is_forgotten(
-                schema, new_source, self.matched_target_labels("target", strict=True)
+                schema, new_source, self.matched_target_labels(role="target", strict=True)
             )
         return schema
 
     # Beginning and resuming a fit
 
     def begin_fit(self, needs_target: bool = True) -> None:
-        """Check that the domains differ, and record the rows that have ``target_labels``.
+        """Warn if the domains are the same data, and record the rows that have ``target_labels``.
 
-        The record is ``labels_in_training``. It keeps those rows out of every score.
+        The record is ``labels_in_training``, which holds the rows' digests. It keeps those rows out
+        of every score.
 
         Args:
             needs_target: Whether a source with no target is an error.
@@ -305,7 +314,8 @@ class DomainPair(PairSplitter):
 
         self._view.is_fitting = True
         self.labels_in_training = {}
-        target_labels = self.matched_target_labels("target", strict=True)
+        # With ``strict``, a label of a class that the model lacks is an error.
+        target_labels = self.matched_target_labels(role="target", strict=True)
         if target_labels is not None:
             self.labels_in_training = record_rows(self.domain("target"), target_labels.rows)
 
@@ -340,7 +350,7 @@ class DomainPair(PairSplitter):
         if self.source is not None:
             splits["source"] = self.split("val")
         if self.target is not None or self.source is None:  # With neither, this reports the lack.
-            target = self._drop_outliers(self.split("target"), "target")
+            target = self._drop_outliers(self.split("target"), role="target")
             splits["target"] = target.sample(_MAX_VALIDATED_TARGET_ROWS)
         return self._make_loader(splits, validation_batch)
 
@@ -359,11 +369,12 @@ class DomainPair(PairSplitter):
         """Return the inputs of every row of the target's scored part, readable or not, in order."""
         domain = self.domain("test")
         rows = domain.rows
+        # ``_resolve_role`` turns "test" into "target" where they are the same data.
         prepared = self._cache.prepared.get((self._resolve_role("test"), self._view.embedder))
         if prepared is not None:  # The rows have already been decoded or embedded.
             rows = prepared.rows
 
-        self._outliers("target")  # This only warns of them. They are predicted like any row.
+        self._outliers("target")  # This is only to warn of outliers, which are still predicted.
         split = Split(rows, np.arange(len(domain)))
         return self._make_loader({"target": split}, prediction_batch)
 
@@ -385,21 +396,23 @@ class DomainPair(PairSplitter):
             self.read_options(role),
             task=task,
             image_shape=(3, size, size),
-            vectors=takes_vectors,
+            vectors=takes_vectors,  # A signal of one channel is then read as a vector.
+            # A model that takes no prepared images does not have arrays of bytes resized.
             tensors=takes_vectors or is_custom or backbone == "rocket",
-            raw_arrays=is_custom,
-            finds_bands=not classes,
+            raw_arrays=is_custom,  # The user's own backbone gets an array with no encoding.
+            finds_bands=not classes,  # A new model takes as many channels as the image files have.
         )
 
     def _rows_hidden_from_scaling(self, source: Domain, schema: Schema) -> np.ndarray:
         """Return the indices of the validation rows, which the scaling must not learn from.
 
-        Images and bare texts learn no scaling, so they are spared the split.
+        Images and texts with no other columns get no scaling, so the source is not split for them.
         """
         has_scaling = source.rows.kind in ("vectors", "signals") or source.columns
         if not has_scaling or self.val_fraction == 0:
             return np.empty(0, int)
 
+        # ``split`` needs the finished schema, so the rows are divided here in the same way.
         labels = encode_labels(source, schema, strict=True)
         prepared = prepare_rows(source, skip_unreadable=False)
         _, validation = self._hold_out(source, prepared, labels)
@@ -412,7 +425,8 @@ class DomainPair(PairSplitter):
             target_options = self.read_options("target").for_model(schema)
             domains.append(self._read("target", target_options))
         schema.pixel_range = pixel_ranges.learn_pixel_range(domains)
-        pixel_ranges.apply_pixel_range(domain, schema.pixel_range, role == "source")
+        # This changes the domain in place. The target is read again later, and gets the range then.
+        pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source=role == "source")
 
     def _make_loader(self, splits: dict[str, Split], batch_format: BatchFormat) -> EvalLoader:
         return EvalLoader(splits, batch_format, self.settings["batch_size"], self._count_workers())

@@ -6,7 +6,8 @@ the rows, and ``DomainPair`` to agree with a model and to make batches.
 The *source* is the labelled data, the *target* is the data to predict, and a *domain* is either.
 A ``Schema`` is a model's record of its inputs and outputs: columns, image size, classes and so on.
 Every domain is read in the form that the schema asks for. An ``Embedder`` is a model's frozen
-feature extractor, whose embeddings can be computed once and stand in for the inputs.
+feature extractor, whose embeddings can be computed once and stand in for the inputs. *Outliers* are
+rows with extreme values, and are looked for only among vectors in memory.
 """
 
 from abc import ABC, abstractmethod
@@ -42,7 +43,8 @@ class ReadCache:
         form: The schema without its classes, which decides how files are read. It is None until
             there is a schema.
         domains: Each domain as it was read.
-        prepared: Each domain's checked rows under the embedder None, or else their embeddings.
+        prepared: Each domain's embeddings, by role and embedder. Under the embedder None are the
+            rows themselves, with any image files checked for being readable.
         outliers: The indices of each domain's rows that have extreme values.
         digests: The digest of each domain's content.
     """
@@ -91,11 +93,12 @@ class PairReader(ABC):
             InputError: If it was not given, cannot be read, or does not suit the schema.
         """
         role = self._resolve_role(role)
-        # This comes first because inferring a schema reads the source and puts it in the cache.
+        # The schema comes first, as inferring one reads the source and puts it in the cache.
         schema = self.schema
         if role not in self._cache.domains:
             options = self.read_options(role).for_model(schema)
-            # ``for_model`` has set this to False, but every row of a source needs a label.
+            # ``for_model`` adds the schema's form of the inputs, and turns ``is_source`` off. A
+            # source needs it on, so that a row without a label is refused.
             options = replace(options, is_source=role == "source")
             with recording_warnings(self.warnings):
                 domain = self._read(role, options)
@@ -114,7 +117,7 @@ class PairReader(ABC):
                 it, even if the model does not take it or the user excluded it.
         """
         options = self.read_options("target").for_model(self.schema)
-        if by:
+        if by:  # An ``unused`` column is no input, and gets no warning. An excluded one is dropped.
             options.unused = [*options.unused, by]
             options.exclude_columns = [
                 name for name in options.exclude_columns if name.casefold() != by.casefold()
@@ -125,7 +128,7 @@ class PairReader(ABC):
         else:
             pieces = iter([self._read("test", options)])
         for piece in pieces:
-            self._conform_to_schema(piece, "target")
+            self._conform_to_schema(piece, role="target")
             yield piece
 
     def overview(self) -> dict[str, Any]:
@@ -137,7 +140,7 @@ class PairReader(ABC):
         """
         target = self.domain("target")
         if self.source is None:
-            return {"target": overview(target)}
+            return {"target": overview(target)}  # The readers' function, not this method.
 
         source = self.domain("source")
         fraction = shared_fraction(source, target)
@@ -154,10 +157,10 @@ class PairReader(ABC):
         return self._cache.digests[role]
 
     def read_options(self, role: Role) -> ReadOptions:
-        """Return the user's options for reading a domain."""
+        """Return the user's options for a domain. A target may have its own sheet or image root."""
         if role == "source":
-            return ReadOptions.from_settings(self.settings, "source")
-        return ReadOptions.from_settings(self.settings, "target")
+            return ReadOptions.from_settings(self.settings, side="source")
+        return ReadOptions.from_settings(self.settings, side="target")
 
     def _resolve_role(self, role: Role) -> Role:
         """Return "target" in place of "test" where they are the same data, to read it only once."""
@@ -176,9 +179,9 @@ class PairReader(ABC):
     def _read(self, role: Role, options: ReadOptions) -> Domain:
         """Read a domain, bypassing the cache. Several sources are joined into one domain."""
         if role == "source":
-            _check_given(self.source, "source")
+            _check_given(self.source, name="source")
             return read_sources(as_sources(self.source), options, partial(self._read_one, role))
-        _check_given(self.target, "target")
+        _check_given(self.target, name="target")
         return self._read_one(role, self.target, options)
 
     def _read_one(self, role: Role, data: object, options: ReadOptions) -> Domain:
@@ -197,10 +200,10 @@ class PairReader(ABC):
     def _conform_to_schema(self, domain: Domain, role: Role) -> None:
         """Refuse a domain that does not suit the schema, and else set its pixel range in place.
 
-        That range says which values are black and white in images of over 8 bits.
+        The pixel range says which values are black and white in images of over 8 bits.
         """
         check_matches_schema(domain, self.schema, self.settings["image_size"])
-        pixel_ranges.apply_pixel_range(domain, self.schema.pixel_range, role == "source")
+        pixel_ranges.apply_pixel_range(domain, self.schema.pixel_range, is_source=role == "source")
 
     def _prepared(self, role: Role, embedder: Embedder | None) -> PreparedRows:
         """Return a domain's checked rows, or their embeddings if there is an ``embedder``."""
@@ -224,6 +227,7 @@ class PairReader(ABC):
         if len(domain) == 0:
             return []
 
+        # This maps each outlier's index to the column in which it is furthest out.
         outliers = find_outliers(domain, self.schema, is_source)
         # A target's columns are also compared with the source's spreads, which the schema holds.
         schema_to_compare = None if is_source else self.schema

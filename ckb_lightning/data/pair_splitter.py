@@ -11,9 +11,11 @@ kinds of labels, which must not be confused:
 - Its *own labels* come with its data, such as a table's label column. Training never sees them.
 - The ``target_labels`` are given separately, for a few rows. A fit trains on them.
 
-No score counts a row whose label the model was trained on. Such rows are recognised by a digest of
-their content, and their labels are *hidden*, which makes them -1 or NaN. The role ``"test"`` is the
-part of the target that is scored, which is all of it except in the benchmark of digits.
+No score counts a row whose label the model is known to have trained on. Such rows are recognised by
+a digest, and their labels are *hidden*, which sets the labels to -1 or NaN. The role ``"test"`` is
+the part of the target that is scored, which is all of it except in the benchmark of digits.
+
+Within ``recording_warnings``, a warning is still issued, and is also kept for the run's report.
 """
 
 from collections.abc import Mapping
@@ -50,11 +52,11 @@ class ModelView:
         schema: The model's record of its inputs and outputs, once there is one.
         is_fitting: Whether a fit has begun.
         embedder: The model's frozen backbone, if it takes embeddings in place of the inputs.
-        trained_on: The digests of the target rows whose labels it learnt in earlier fits.
-        learnt_source: The digest of a source of which it has learnt every row.
+        trained_on: The digests of the target rows whose labels the model learnt in earlier fits.
+        learnt_source: The digest of a source of which the model has learnt every row.
         splits: The splits that have been made, by name.
-        target_labels: The ``target_labels``, matched to the rows of each role. None means that all
-            were blank.
+        target_labels: The ``target_labels``, matched to the rows of each role. None means that
+            every label was blank.
     """
 
     schema: Schema | None = None
@@ -92,8 +94,8 @@ class PairSplitter(PairReader):
 
         Args:
             name: ``"train"`` and ``"val"`` are the source's two parts, without its outliers.
-                ``"target"`` and ``"test"`` have the target's own labels, except for the rows that
-                the model was trained on.
+                ``"target"`` and ``"test"`` keep their outliers. They have the target's own labels,
+                which are hidden in the rows that the model was trained on.
         """
         splits = self._view.splits
         with recording_warnings(self.warnings):
@@ -109,12 +111,12 @@ class PairSplitter(PairReader):
 
     def unlabelled_target(self) -> Split:
         """Return the target's rows that training sees, with no labels."""
-        target = self._drop_outliers(self.split("target"), "target")
+        target = self._drop_outliers(self.split("target"), role="target")
         return replace(target, labels=None)
 
     def training_target(self) -> Split:
         """Return the target's rows that training sees, with only the ``target_labels``."""
-        target_labels = self.matched_target_labels("target")
+        target_labels = self.matched_target_labels(role="target")
         target = self.unlabelled_target()
         if target_labels is None:
             return target
@@ -150,7 +152,8 @@ class PairSplitter(PairReader):
                 call always reads the labels again.
 
         Returns:
-            The labelled rows and their labels, or None if none were given or all are blank.
+            The indices of the labelled ``rows``, with ``labels`` for the whole target, in which the
+            other rows have -1 or NaN. It is None if no labels were given, or all are blank.
         """
         if self.target_labels is None:
             return None
@@ -160,7 +163,10 @@ class PairSplitter(PairReader):
         return self._view.target_labels[role]
 
     def unseen_target_labels(self) -> TargetLabels | None:
-        """Return all the matched ``target_labels`` if any was not trained on, and else None."""
+        """Return the matched ``target_labels`` if some can test the model, and else None.
+
+        A label can test the model if it was not trained on. The result holds the others too.
+        """
         target_labels = self.matched_target_labels()
         if target_labels is None:
             return None
@@ -186,8 +192,8 @@ class PairSplitter(PairReader):
         if target_labels is None:
             return self.split("test")
 
-        # A file of labels may say how each of its rows was chosen. Beside a random sample, rows
-        # that were chosen in another way would bias the score.
+        # A file of labels may say how each of its rows was chosen. If some were drawn at random and
+        # not trained on, those chosen in another way are hidden, as they would bias the score.
         hidden_rows = self.trained_rows()
         random_rows = {
             row for row, method in target_labels.choice_methods.items() if method == "random"
@@ -196,7 +202,7 @@ class PairSplitter(PairReader):
         if random_rows:
             hidden_rows += target_labels.choice_methods.keys() - random_rows
 
-        labels = hide_labels(target_labels.labels, hidden_rows)
+        labels = hide_labels(target_labels.labels, hidden_rows)  # It returns a copy.
         return replace(self.split("test"), labels=labels)
 
     def require_scoring_split(self) -> Split:
@@ -217,9 +223,11 @@ class PairSplitter(PairReader):
         return split
 
     def scorable_labels(self, piece: Domain) -> Tensor | None:
-        """Return the labels that a score may count in a piece of a streamed target.
+        """Return the labels that a score may count in one of the target's ``pieces``.
 
-        Those are the ``target_labels`` if there are any, and else the piece's own labels, or None.
+        Those are the ``target_labels`` if there are any, in which case the piece is the whole
+        target. Otherwise they are the piece's own labels, or None.
+
         Labels are hidden for the rows that the model was trained on, and for those that the file of
         labels says were picked for being hard, which would bias the score.
         """
@@ -245,28 +253,35 @@ class PairSplitter(PairReader):
         labels = encode_labels(source, self.schema, strict=True)
         prepared = self._prepared("source", self._view.embedder)
         train, validation = self._hold_out(source, prepared, labels)
-        return self._drop_outliers(train, "source"), self._drop_outliers(validation, "source")
+        train = self._drop_outliers(train, role="source")
+        return train, self._drop_outliers(validation, role="source")
 
     def _hold_out(
         self, source: Domain, prepared: PreparedRows, labels: Tensor | None
     ) -> tuple[Split, Split]:
-        """Divide the source's readable rows by ``val_fraction``, with any outliers still in."""
+        """Divide the source's readable rows by ``val_fraction``, with any outliers still in.
+
+        The division is stratified, and the ``keys`` let it keep duplicate rows together.
+        """
         readable = Split(prepared.rows, prepared.order, labels, source.source_indices)
         return readable.hold_out(self.val_fraction, self.settings["seed"], prepared.keys)
 
     def _split_target(self, role: Role) -> Split:
         """Return a target's readable rows, with those of its own labels that a score may count.
 
-        During a fit, this also adds the rows that are in the source to ``labels_in_training``.
+        During a fit on a target that has its own labels, this also adds the rows that are in the
+        source to ``labels_in_training``.
         """
         target = self.domain(role)
+        # Without ``strict``, labels that do not fit the model get a warning, and not an error.
         labels = encode_labels(target, self.schema, strict=False)
         prepared = self._prepared(role, self._view.embedder)
         if labels is None:
             return Split(prepared.rows, prepared.order)
 
         if self._view.is_fitting and self.source is not None:
-            # A fit learns the label of any target row that is in the source too.
+            # A fit learns the label of any target row that is in the source too. Such rows are
+            # found, with a warning, only if the domains share more of them than chance would give.
             source = self._prepared("source", self._view.embedder)
             leaked_rows = find_leaked_rows(source, prepared, target.name)
             self.labels_in_training |= record_rows(target, leaked_rows)
@@ -284,10 +299,12 @@ class PairSplitter(PairReader):
         return self.target_labels is None and super()._can_stream_target()
 
     def _match_target_labels(self, target: Domain, strict: bool) -> TargetLabels | None:
+        """Read the ``target_labels``, and find the row of ``target`` that each belongs to."""
         options = self._label_file_options()
-        is_lenient = not strict
         with recording_warnings(self.warnings):
-            return read_target_labels(self.target_labels, target, self.schema, options, is_lenient)
+            return read_target_labels(
+                self.target_labels, target, self.schema, options, lenient=not strict
+            )
 
     def _label_file_options(self) -> ReadOptions:
         """Return how to read a file of ``target_labels``, which is as the source was read."""

@@ -3,6 +3,9 @@
 It finds the images that cannot be read, and brings the rows to the form that is fastest to train
 on. If the model's *backbone*, or feature extractor, is frozen, that form is its embeddings, and the
 backbone is passed as an ``Embedder``. Otherwise small sets of images are kept decoded in memory.
+
+``ImageRows`` are image files, ``TextRows`` are texts with any other columns of their table, and
+``ArrayRows`` are one array in memory.
 """
 
 import math
@@ -31,7 +34,8 @@ _MAX_BYTES_IN_MEMORY = 2**30
 _IMAGE_BATCH_SIZE = 16
 #: The number of texts, signals or other rows that are embedded at a time.
 _ROW_BATCH_SIZE = 128
-#: The number of unreadable images that a message describes. ``short_list`` shows just as many.
+#: The number of unreadable images that a message describes. It must equal ``short_list``'s default
+#: limit, beyond which entries are only counted.
 _MAX_DESCRIBED_IMAGES = 5
 #: A progress bar appears once a pass has taken this many seconds.
 _PROGRESS_DELAY = 2
@@ -57,12 +61,14 @@ class PreparedRows:
     def keys(self) -> np.ndarray:
         """A key for each row in ``order``, which is equal for rows that are known duplicates.
 
-        Rows that are neither image files nor an array just get their indices, and so all differ.
+        The keys keep duplicates on one side of a split, and find target rows that are in the source
+        too. Rows that are neither image files nor ``ArrayRows`` just get their indices, and so all
+        differ.
         """
         if self.digests is not None:
             return np.array(self.digests, object)
         if isinstance(self.rows, ArrayRows):
-            return row_keys(self.rows.array)
+            return row_keys(self.rows.array)  # A fixed random weighted sum of each row.
         return self.order
 
 
@@ -121,7 +127,9 @@ def _report_unreadable(
     if len(unreadable) == len(images):
         raise InputError(f"{problem} None is left: check the files.")
     if not skip_unreadable:
-        raise InputError(f"{problem} Replace them, or add {setting('skip_unreadable', True)}.")
+        raise InputError(
+            f"{problem} Replace them, or add {setting('skip_unreadable', value=True)}."
+        )
     warn(f"{problem} They are skipped.")
 
 
@@ -148,6 +156,7 @@ def _decode_images(name: str, images: ImageRows) -> tuple[Rows, dict[int, bytes]
 
     if all_pixels is None:
         return images, pixel_digests
+    # A row that is not among the ``readable`` ones is fetched as NaN.
     return ArrayRows(all_pixels, readable=list(pixel_digests)), pixel_digests
 
 
@@ -159,9 +168,10 @@ def _embed_images(
     Returns:
         The embeddings, and the digest of the pixels of each readable image by its index.
     """
-    keys = [file_digest(path) for path in images.paths]
+    keys = [file_digest(path) for path in images.paths]  # A missing file gives b"", and no error.
+    # The cache is named by all that the embeddings depend on.
     weights, preprocessing = embedder.identity(images.shape)
-    if images.pixel_range:  # The values that are black and white in images of over 8 bits.
+    if images.pixel_range:  # It starts with the values of black and white in images of over 8 bits.
         preprocessing += f" {images.pixel_range[:2]}"
     cache = FeatureCache(weights, preprocessing)
     with _progress_bar(f"Embedding {name}", len(images)) as progress:
@@ -220,7 +230,7 @@ def _embed_texts(name: str, rows: TextRows, embedder: Embedder) -> np.ndarray:
 
 
 def _embed_without_cache(name: str, rows: Rows, embedder: Embedder) -> np.ndarray:
-    """Return the embeddings of signals, arrays or a user's own dataset."""
+    """Return the embeddings of signals, arrays or a user's own dataset, which are not cached."""
     indices = list(range(len(rows)))
     # The seed fixes a dataset's random transforms.
     with _progress_bar(f"Embedding {name}", len(rows)) as progress, seeded(0):

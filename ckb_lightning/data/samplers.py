@@ -3,6 +3,7 @@
 A sampler maps the number of a training step to *positions*, which count the rows of a split from 0.
 The result depends only on the seed and the step, so a resumed run repeats the same batches, and
 every device can work them out by itself. A *slot* is one of the ``batch_size`` entries of a batch.
+*Class-aware sampling* then gives every second slot the same class in both domains' batches.
 
 A ``Split`` is a selection of the rows of one *domain*: the labelled source, or the target to
 predict. The target's *labelled* rows are the few that the user gave ``target_labels`` for.
@@ -13,12 +14,13 @@ import numpy as np
 from ckb_lightning.core.randomness import derive_seed
 from ckb_lightning.data.split import Split
 
-#: The target's labelled rows take slots this far apart. As it is even, they never overwrite the odd
-#: slots of class-aware sampling.
+#: The target's labelled rows take slots this far apart. The stride is even, so those rows never
+#: overwrite the odd slots of class-aware sampling.
 _LABELLED_SLOT_STRIDE = 8
 #: Class-aware sampling takes as many classes as can each have this many slots.
 _SLOTS_PER_CLASS = 3
-#: Class-aware sampling takes at least this many classes, even if each then has fewer slots.
+#: Class-aware sampling takes at least this many classes if the domains share that many, even if
+#: each class then has fewer slots.
 _MIN_CLASSES_PER_BATCH = 2
 
 
@@ -26,6 +28,7 @@ def make_sampler(split: Split, batch_size: int, seed: int) -> "ShuffleSampler | 
     """Return the sampler that suits a split, which may join several sources."""
     if split.source_indices is None:
         return ShuffleSampler(len(split), batch_size, seed)
+    # ``source_indices`` has the source of every row of the domain, and ``indices`` picks the split.
     return MultiSourceSampler(split.source_indices[split.indices], batch_size, seed)
 
 

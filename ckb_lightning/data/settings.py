@@ -36,8 +36,9 @@ _MINIMUM_VALUES = {
 def plain_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments of ``DomainPair`` as checked, plain data.
 
-    Paths become absolute, and data in memory becomes None. With no seed, the one that Lightning's
-    ``seed_everything`` set is taken, or else 0.
+    Paths become absolute, and data in memory becomes None. The name of a benchmark's domain or of a
+    demo set stays as it is. With no seed, the one that Lightning's ``seed_everything`` set is
+    taken, or else 0.
 
     Args:
         arguments: Every argument of the constructor, by name.
@@ -70,7 +71,7 @@ def reading_options(arguments: dict[str, Any]) -> ReadOptions:
         arguments: Any of the arguments of ``PairedDataModule`` that say how to read a file.
 
     Raises:
-        InputError: If a name is not one of those.
+        InputError: If an argument's name is no setting for reading.
     """
     known_names = {*ReadOptions.__dataclass_fields__, *_NAME_LIST_SETTINGS, "target_sheet"}
     unknown_names = arguments.keys() - known_names
@@ -80,7 +81,7 @@ def reading_options(arguments: dict[str, Any]) -> ReadOptions:
 
     # ``ReadOptions`` spells this one setting in the plural, and either spelling is accepted.
     settings = {"label_column": arguments.get("label_columns")} | arguments
-    return ReadOptions.from_settings(with_names_as_text(settings), "target")
+    return ReadOptions.from_settings(with_names_as_text(settings), side="target")
 
 
 def with_names_as_text(settings: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +99,10 @@ def with_names_as_text(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _source_setting(source: object, benchmark: str | None) -> str | list[str | None] | None:
-    """Return the source's name, a list for several, or None if it is absent or any is in memory."""
+    """Return the source's path or name, or a list of those if there are several sources.
+
+    It is None if there is no source, or if any source is in memory.
+    """
     names = [_domain_setting(data, benchmark) for data in as_sources(source)]
     if not names or None in names:
         return None
@@ -145,4 +149,4 @@ def _check_settings(settings: dict[str, Any]) -> None:
         raise InputError("root is a benchmark's folder. Name the benchmark, or use image_root.")
 
     # The options are made only because their constructor checks the delimiter and the encoding.
-    ReadOptions.from_settings(settings, "source")
+    ReadOptions.from_settings(settings, side="source")

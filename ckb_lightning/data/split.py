@@ -54,11 +54,18 @@ class Split:
         """Divide the rows into a training split and a validation split.
 
         The division is stratified by class and by source, and every stratum keeps a row for
-        training. Duplicate rows stay on one side, so that validation sees no training row. Rows
-        that are equal to very many others are a common case, and do not count as duplicates.
+        training. The split must have labels.
+
+        Duplicate rows stay on one side, so that validation sees no training row. There are two
+        exceptions:
+
+        - A duplicate stays in training if its stratum would otherwise have no row there. That can
+          happen only if equal rows differ in their class or their source.
+        - If more than two rows, and over 2% of all, have one key, they are an ordinary common value
+          and not duplicates. Each of them is drawn by itself.
 
         Args:
-            fraction: The fraction of each stratum to hold out.
+            fraction: The fraction of each stratum to hold out. A set of duplicates counts once.
             seed: The seed of the random choice.
             keys: A key for each position, which is equal for rows that are duplicates.
 
@@ -66,7 +73,8 @@ class Split:
             The rows to train on, and the rows that are held out.
         """
         strata = self._strata()
-        first_duplicate = first_copies(keys)  # For a row with no earlier copy, its own position.
+        # The position of the first row with each row's key. A row with a common value gets its own.
+        first_duplicate = first_copies(keys)
 
         # Only the first of each set of duplicates is drawn.
         shuffled = np.random.default_rng(seed).permutation(len(self))
@@ -77,7 +85,7 @@ class Split:
             n_held_out = min(round(fraction * len(members)), len(members) - 1)
             is_drawn[members[:n_held_out]] = True
 
-        # The other duplicates follow it, unless that leaves their stratum with no training row.
+        # Later duplicates follow the first, unless that leaves their stratum with no training row.
         is_held_out = is_drawn[first_duplicate]
         training_strata = strata[~is_held_out]
         is_held_out &= np.isin(strata, training_strata)
@@ -102,7 +110,7 @@ class Split:
             return inputs, None
 
         labels = self.labels[torch.from_numpy(indices)]
-        if task_of(labels).is_classification:
+        if task_of(labels).is_classification:  # It goes by dtype: integers are classes.
             return inputs, labels
         return inputs, labels.float()
 
@@ -121,7 +129,10 @@ class Split:
         return replace(self, indices=self.indices[selection])
 
     def _strata(self) -> np.ndarray:
-        """Return a number for each position, which rows of one class and one source share."""
+        """Return a number for each position, which rows of one class and one source share.
+
+        In regression, all rows count as one class.
+        """
         assert self.labels is not None
         if task_of(self.labels).is_classification:
             classes = self.labels.numpy()[self.indices]
@@ -137,7 +148,7 @@ class Split:
         if len(indices) == 0:
             return torch.empty(0, *self.rows.shape)
         if as_bytes:
-            pixels = self.rows.pixels(indices)
+            pixels = self.rows.pixels(indices)  # It is None unless all are readable uint8 images.
             if pixels is not None:
                 return ByteImages(pixels)
         if self.rows.in_memory:

@@ -2,8 +2,11 @@
 
 The *target* is the data to predict. Training sees a target row's label if the user gives it in
 ``target_labels``, or if the row has *leaked*, which means that it is in the labelled source too.
-The model then keeps a digest of the row. That finds it again in later data, even after the rows
-have been sorted or others have been added.
+The model then keeps a digest of the row, which finds the row again in later data. A table's row, a
+vector, a signal or a text is found even after the rows have been sorted or others have been added.
+An image file also has to keep its name. A row of a user's own dataset, or of an array of images
+with no names, is known only by its number and the data's length. A plain ``TensorDataset`` does not
+count as a user's own dataset here, as its rows are ``in_memory``.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,15 +24,15 @@ from ckb_lightning.readers.fingerprints import row_digests
 
 #: The domains may share this multiple of the rows that are expected to coincide by chance.
 _CHANCE_OVERLAP_FACTOR = 1.5
-#: Beyond that, they may share this many standard errors more.
+#: The fraction of rows that the domains may share is also raised by this many standard errors.
 _CHANCE_OVERLAP_STANDARD_ERRORS = 3
 
 
 def record_rows(domain: Domain, rows: Sequence[int]) -> dict[str, str]:
     """Return the record by which ``find_recorded_rows`` recognises some rows later.
 
-    The values are the rows' digests. An image file or a row of a user's own dataset has its name
-    as the key. Any other row has its digest as the key too.
+    The values are the rows' digests. An image or a row of a user's own dataset has its name as the
+    key, which by default is its number. Any other row has its digest as the key too.
     """
     digests = _content_digests(domain, rows)
     if _is_recognised_by_content(domain):
@@ -57,8 +60,9 @@ def find_leaked_rows(source: PreparedRows, target: PreparedRows, target_name: st
     """Return the indices of the target's rows that are in the source too, and warn of them.
 
     A table of a few categories repeats its rows without any leak. So no row is returned unless
-    the domains share more than chance would give. Each domain's ``keys`` are equal for equal rows,
-    and belong to the indices in its ``order``.
+    the domains share more than chance would give. Only image files, vectors, signals and embeddings
+    are compared. Each domain's ``keys`` are equal for equal rows, and belong to the indices in its
+    ``order``.
     """
     if not (_has_content_keys(source) and _has_content_keys(target)):
         return []
@@ -77,7 +81,7 @@ def find_leaked_rows(source: PreparedRows, target: PreparedRows, target_name: st
 
 
 def hide_labels(labels: Tensor, rows: Sequence[int]) -> Tensor:
-    """Return a copy of the labels in which those rows are unlabelled, as -1 or NaN."""
+    """Return a copy of the labels with those rows unlabelled: -1 in integers, NaN in floats."""
     indices = torch.tensor(rows, dtype=torch.long)
     return labels.index_fill(0, indices, task_of(labels).missing_label)
 
@@ -99,6 +103,7 @@ def _max_chance_overlap(source_keys: pd.Series, n_target_rows: int) -> float:
 
 def _has_content_keys(prepared: PreparedRows) -> bool:
     """Return whether the rows' ``keys`` come from their content, and are not mere indices."""
+    # Only image files have ``digests``, which are those of their pixels.
     return bool(prepared.digests) or isinstance(prepared.rows, ArrayRows)
 
 
@@ -109,7 +114,8 @@ def _is_recognised_by_content(domain: Domain) -> bool:
 
 def _content_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
     """Return a digest for each of those rows."""
-    # Of the data that has to be loaded, image files have ``items``, which are their names.
+    # ``items`` are the rows' names, which image files have. An array of images with no names is not
+    # ``in_memory`` either, and so is treated like a user's own dataset.
     is_custom_dataset = domain.items is None and not _is_recognised_by_content(domain)
     if is_custom_dataset:
         # It may transform its rows at random, so only its length can stand for them.
