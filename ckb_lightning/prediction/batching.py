@@ -2,6 +2,9 @@
 
 A ``Split`` is a selection of a data set's rows. A row's *position* counts within the split, and its
 *index* within the whole data set.
+
+A network has three stages. Its backbone gives *embeddings*, its bottleneck turns those into
+*features*, and its head gives *scores*, which are logits or a regression's values.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,7 +19,7 @@ from ckb_lightning.data.split import Split
 from ckb_lightning.networks.network import Network, Outputs, evaluating
 from ckb_lightning.readers.sparse import SparseRows
 
-#: The rows in a batch of vectors.
+#: The rows in a batch of *vectors*, which are inputs with one axis, such as a table's rows.
 VECTORS_PER_BATCH = 512
 #: The rows in a batch of larger inputs, such as images.
 _LARGE_INPUTS_PER_BATCH = 32
@@ -32,13 +35,17 @@ def batch_positions(split: Split) -> list[np.ndarray]:
 
 def load_batch(network: Network, split: Split, positions: np.ndarray) -> DomainBatch:
     """Return the rows at some positions as a batch for the network, without their labels."""
+    # This says which of several labelled sources each row is from. It is None for any other data.
     source_ids = split.source_ids(positions).get("source_ids")
     inputs = _load_inputs(network, split, positions)
-    return DomainBatch(inputs, None, source_ids)
+    return DomainBatch(inputs, labels=None, source_ids=source_ids)
 
 
 def batch_labels(split: Split) -> Iterator[Tensor | None]:
-    """Yield the labels of each batch in their full precision, or None if the split has none."""
+    """Yield the labels of each batch, or None for each if the split has none.
+
+    ``Split.fetch`` would round a regression's labels to float32. These keep their full precision.
+    """
     for positions in batch_positions(split):
         if split.labels is None:
             yield None
@@ -48,10 +55,11 @@ def batch_labels(split: Split) -> Iterator[Tensor | None]:
 
 @torch.no_grad()
 def embed_split(network: Network, split: Split) -> Tensor:
-    """Return the vectors that the network's bottleneck takes, as (n, width) float32 on the CPU."""
+    """Return the embeddings as the bottleneck takes them, as (n, width) float32 on the CPU."""
     embeddings = []
-    with evaluating(network):
+    with evaluating(network):  # Each layer gets its own mode back afterwards.
         for positions in batch_positions(split):
+            # The inputs go to the weight's device, and floats also take its dtype.
             inputs = moved_to(network.head.weight, _load_inputs(network, split, positions))
             embeddings.append(network.embed(inputs).float().cpu())
     return torch.cat(embeddings)
@@ -70,7 +78,7 @@ def join_outputs(batches: Iterable[Outputs], score_dtype: torch.dtype) -> Output
 
 
 def join_features_and_scores(batches: Iterable[Outputs]) -> tuple[Tensor, Tensor]:
-    """Concatenate the float32 features and the scores on the CPU, and hold no embeddings."""
+    """Concatenate the float32 features and the scores on the CPU. To save memory, drop the rest."""
     features = []
     scores = []
     for batch in batches:
@@ -80,11 +88,17 @@ def join_features_and_scores(batches: Iterable[Outputs]) -> tuple[Tensor, Tensor
 
 
 def _load_inputs(network: Network, split: Split, positions: np.ndarray) -> Inputs:
-    """Load some rows. Sparse rows that the network projects are embedded, and never made dense."""
+    """Load some rows as the network's inputs.
+
+    A network may project very wide rows onto fewer axes. Sparse rows are then projected here, so
+    that they are never made dense, and come in a wrapper that the network takes as embeddings.
+    """
+    # ``network.vectors`` is the layer after the backbone. An empty ``projection`` means none.
     projects_inputs = len(network.vectors.projection) > 0 and not network.has_backbone
     if projects_inputs and isinstance(split.rows, SparseRows) and len(positions):
         indices = split.indices[positions]
         return network.embed_sparse(split.rows.matrix[indices])
 
-    inputs, _ = split.fetch(positions, seed=0)
+    # The seed fixes any random transforms in a user's own dataset.
+    inputs, _labels = split.fetch(positions, seed=0)
     return inputs

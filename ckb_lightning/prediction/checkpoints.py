@@ -36,7 +36,7 @@ def read_checkpoint(source: StrPath | IO[bytes]) -> Checkpoint:
         InputError: If it cannot be read, is no checkpoint of this package, or has a later format.
     """
     if not isinstance(source, str | os.PathLike):
-        contents = load_tensors(io.BytesIO(source.read()), "The file")
+        contents = load_tensors(io.BytesIO(source.read()), name="The file")
         return check_and_migrate(contents)
 
     name = os.fspath(source)
@@ -79,7 +79,7 @@ def check_and_migrate(checkpoint: object, name: str = "The file") -> Checkpoint:
             f"{name} has checkpoint format {version}, and this release reads up "
             f"to {CHECKPOINT_VERSION}. Upgrade ckb-lightning."
         )
-    migrate_checkpoint(checkpoint)
+    migrate_checkpoint(checkpoint)  # It works in place.
     return checkpoint
 
 
@@ -90,7 +90,9 @@ def network_weights(network: nn.Module) -> dict[str, Tensor]:
 
 
 def load_network_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Load the weights of a model's attribute ``network``, and ignore the checkpoint's others.
+    """Load the weights of a model's attribute ``network``. The model must have no other weights.
+
+    A Trainer's checkpoint may have others, such as those of loss terms. They are ignored.
 
     Raises:
         InputError: If the weights do not fit the network.
@@ -110,7 +112,7 @@ def weight_mismatch_error(error: RuntimeError) -> InputError:
     """Return the error to show to the user for a failure of ``load_state_dict``."""
     # The first line of torch's message is a heading, and the mismatches follow it.
     _, _, mismatches = str(error).partition("\n")
-    first_mismatch = first_line(RuntimeError(mismatches))
+    first_mismatch = first_line(RuntimeError(mismatches))  # It takes an exception, and gives text.
     return InputError(
         f"The checkpoint's weights do not fit the model ({first_mismatch}). Load it with the class "
         "that saved it, with its layers made in __init__ or configure_model, and do not change "
@@ -119,7 +121,11 @@ def weight_mismatch_error(error: RuntimeError) -> InputError:
 
 
 def data_settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the plain arguments of the fit's ``PairedDataModule``. A checkpoint may have none."""
+    """Return the plain arguments of the fit's ``PairedDataModule``, such as the data's paths.
+
+    The result is empty if the checkpoint has none, as in a file that ``Predictor.save`` wrote.
+    Names that start with "_" are Lightning's own entries, and are left out.
+    """
     settings = plain_only(checkpoint.get("datamodule_hyper_parameters", {}))
     return {name: value for name, value in settings.items() if not name.startswith("_")}
 

@@ -2,6 +2,8 @@
 
 By default it picks the likeliest class. A user who looks for one class, such as fraud, can name it
 as the *positive class*, and set the probability from which it is predicted.
+
+A ``Schema`` records what a model takes and gives. Its ``outputs`` are the class names, in order.
 """
 
 from dataclasses import dataclass
@@ -31,7 +33,11 @@ class Decision:
     threshold: float | None = None
 
     def positive_index(self, schema: Schema) -> int | None:
-        """Return the index of the positive class. Only a model of two classes has a default."""
+        """Return the index of the positive class, or None if there is none.
+
+        Only a model of two classes has a default. That is the first class if it was rare in the
+        training data, and otherwise the second.
+        """
         if self.positive_class is None:
             return schema.default_positive
         return schema.outputs.index(self.positive_class)
@@ -43,14 +49,15 @@ class Decision:
 
         Args:
             schema: The model's task and classes.
-            positive_class: The class's name, or None to keep it. A change drops the old threshold.
-            threshold: A probability above 0 and below 1, or None to keep it.
+            positive_class: The class's name, or None to keep the present class. A change drops the
+                old threshold, which was chosen for the old class.
+            threshold: A probability above 0 and below 1, or None to keep the present threshold.
 
         Raises:
             InputError: If the task is regression, if no class has that name, or if the threshold
                 is no probability or has no positive class to apply to.
         """
-        schema.task.require_classes("positive class or threshold", "Leave them out.")
+        schema.task.require_classes(lacks="positive class or threshold", remedy="Leave them out.")
         decision = self
         if positive_class is not None:
             decision = decision._with_positive_class(schema, positive_class)
@@ -59,6 +66,7 @@ class Decision:
         return decision
 
     def _with_positive_class(self, schema: Schema, positive_class: object) -> "Decision":
+        # This gives the model's own spelling of a name such as "FRAUD" or "1.0", or raises.
         name = resolve_class_name(str(positive_class), schema.outputs)
         if schema.outputs.index(name) == self.positive_index(schema):
             return Decision(name, self.threshold)

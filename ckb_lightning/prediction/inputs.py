@@ -2,6 +2,10 @@
 
 Most data goes to the ``readers`` package, as the fit's data did. This file itself handles a bare
 tensor or array for a model of images, or of the tensors that a user's own dataset yields.
+
+The result is a ``Domain``: a data set with a name for messages, and ``Rows`` from which batches are
+taken. The *source* is the labelled data that the model learnt. The model's ``Schema`` has the
+``kind`` of its inputs, and the ``shape`` of one input.
 """
 
 from typing import Any
@@ -24,7 +28,8 @@ from ckb_lightning.readers.schemas import check_matches_schema
 _NUMERIC_KINDS = "fiub"
 #: The channels of a grey and of a colour image. A model of either takes both.
 _GREY_OR_COLOUR = (1, 3)
-#: The channels of an RGBA image. A longer axis is taken for a side, unless the model has so many.
+#: The channels of an RGBA image. A longer axis is taken for the image's height or width, unless the
+#: model takes at least as many channels as the axis is long.
 _RGBA_CHANNELS = 4
 #: A float pixel may lie this far from 0.5, which is the range [0, 1] with a margin of 0.01.
 _MAX_DISTANCE_FROM_MID_GREY = 0.51
@@ -48,9 +53,10 @@ def read_inputs(data: object, schema: Schema, reading: dict[str, Any]) -> Domain
             return _read_tensor(data, schema)
         data = _with_batch_axis(as_array(data), schema.shape)
 
-    options = reading_options(reading).for_model(schema)
+    options = reading_options(reading).for_model(schema)  # The fit's settings fill in the rest.
     domain = formats.read(data, options)
     check_matches_schema(domain, schema)
+    # This tells the domain, in place, which values are black and white in images of over 8 bits.
     pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source=False)
     return domain
 
@@ -60,14 +66,14 @@ def _read_tensor(data: object, schema: Schema) -> Domain:
     if not isinstance(data, Tensor):
         data = torch.tensor(data)
     if schema.kind == "images":
-        return Domain("the tensor", _ImageTensorRows(data, schema))
-    return Domain("the tensor", _TensorRows(data, schema))
+        return Domain(name="the tensor", rows=_ImageTensorRows(data, schema))
+    return Domain(name="the tensor", rows=_TensorRows(data, schema))
 
 
 class _TensorRows(Rows):
     """A batch of the tensors that a user's own dataset would yield."""
 
-    in_memory = True
+    in_memory = True  # It tells a loader that worker processes would only slow it down.
 
     def __init__(self, inputs: Tensor, schema: Schema) -> None:
         self.kind = schema.kind
@@ -135,7 +141,7 @@ def _as_image_batch(inputs: Tensor, image_shape: list[int]) -> Tensor:
     batch = _with_batch_axis(inputs, image_shape)
     if batch.ndim != 4:
         return batch  # ``_check_batch`` refuses it.
-    return channels_first(batch)
+    return channels_first(batch)  # It guesses from the shape whether the channels are last.
 
 
 def _as_float_pixels(images: Tensor) -> Tensor:

@@ -7,6 +7,12 @@ The method itself is ``labelling.adaptation.adapt``, which works on tensors. It 
 *learners* give the target pseudo-labels, distils a small network from those, the *student*, and
 blends that with the *stack*, a model of the source that does not adapt. This file chooses and
 encodes the rows for it, and installs the result in the predictor.
+
+The *source* is the labelled data, and the *target* the data to predict. *Embeddings* are the
+backbone's output, or with no backbone the scaled inputs. To *encode* them is to pass them through
+the layer ``network.vectors``, which may standardise them or project them onto fewer axes. The
+results are the *vectors* that the method learns from. A ``Split`` is a selection of a domain's
+rows: "train" is the part of the source to learn, and "val" the part that is held out.
 """
 
 from dataclasses import replace
@@ -43,8 +49,10 @@ class FitResult(NamedTuple):
     """What a fit has found that its predictor does not keep.
 
     Attributes:
-        learner_weights: Each learner's weight in the pseudo-labels, by name.
-        target_rows: The indices in the target of the rows that were adapted to, (m,).
+        learner_weights: Each learner's weight in the pseudo-labels, by name. It is empty if the fit
+            had no source, or too few target rows.
+        target_rows: The indices in the target of the rows that were adapted to, (m,). It is empty
+            if ``unadapted`` is None.
         unadapted: Those rows' logits or values by a model that did not adapt, (m, outputs), if
             there was such a model.
     """
@@ -65,7 +73,8 @@ def adapt_predictor(
     Args:
         predictor: The model, which is changed in place. If ``data`` has no source, it must be
             trained already.
-        data: The two domains. They must be attached to the predictor, with their fit begun.
+        data: The two domains. The caller has called ``predictor.attach(data)``, so that they are
+            read in the model's form, and then ``data.begin_fit()``.
         recipe: The method's settings.
         class_weights: How much each class counts in a decision. By default all count equally.
 
@@ -81,15 +90,17 @@ def adapt_predictor(
         result = _adapt_with_source(predictor, data, target, recipe, random)
 
     if class_weights is not None:
+        # The offsets are added to the logits, which multiplies each probability by its weight.
         predictor.network.calibration.class_offsets = np.log(class_weights).tolist()
         predictor.estimates.class_weights = class_weights
     predictor.eval()
-    predictor.reference = None
+    predictor.reference = None  # This summary of an earlier fit's data is now stale.
     if target is None:
         return result
 
-    if predictor.estimates.adaptation is None:
+    if predictor.estimates.adaptation is None:  # The student has a weight only if it has adapted.
         warn(SMALL_TARGET.message)
+    # The model keeps digests of the target rows whose labels it learnt, so no score counts them.
     predictor.trained_on |= data.labels_in_training
     predictor.build_reference(data)
     return result
@@ -107,6 +118,7 @@ def _adapt_with_source(
     schema = predictor.schema
 
     # Encode the source. An earlier fit's encoder of the embeddings is dropped first.
+    # A new encoder is the identity, and a persistent one is saved with the weights.
     network.vectors = Encoder(persistent=True).to(network.head.weight.device)
     source = _sample_source(predictor, data.split("train"), random)
     source_labels = _standardised_labels(source, schema)
@@ -119,31 +131,35 @@ def _adapt_with_source(
     if target is not None:
         target_vectors = embed_split(network, target)
         target_labels = _standardised_labels(target, schema)
+
+    # This zeroes any column that only tells the domains apart, in the encoder and in both tensors.
     vectors.ignore_domain_markers(network.vectors, source_vectors, target_vectors)
 
     if len(network.vectors.projection):  # Projected vectors get no stack.
         recipe = replace(recipe, blend=False)
+    # This says which of several sources each row is from. It is None if there is only one.
     source_ids = source.source_ids(np.arange(len(source))).get("source_ids")
     model, adapted_positions, unadapted_scores = adaptation.adapt(
         source_vectors,
         source_labels,
         target_vectors,
-        len(predictor.classes),
-        recipe,
-        target_labels,
-        source_ids,
+        n_outputs=len(predictor.classes),
+        recipe=recipe,
+        target_labels=target_labels,
+        source_ids=source_ids,
     )
     _install_model(predictor, model)
 
     # If no row of the source was held out, only cross-validation can score the model on it.
+    # The digest keeps a later validation from holding out rows that the model has learnt.
     predictor.learnt_source = None
     if not len(data.split("val")):
         predictor.learnt_source = data.digest("source")
-        if model.held_out is not None:
+        if model.held_out is not None:  # These are the stack's cross-validated predictions.
             _record_cross_validation(predictor, model.held_out)
 
     if target is None or unadapted_scores is None:
-        return FitResult(model.learner_weights, adapted_positions[:0], None)
+        return FitResult(model.learner_weights, adapted_positions[:0], unadapted=None)
     target_rows = target.indices[adapted_positions]
     return FitResult(model.learner_weights, target_rows, to_label_units(unadapted_scores, schema))
 
@@ -152,23 +168,32 @@ def _adapt_without_source(predictor: Predictor, target: Split, recipe: Recipe) -
     """Improve a trained classifier by the target's clusters, if there are enough rows to do so."""
     calibration = predictor.network.calibration
     calibration.class_offsets = None  # An earlier fit's class weights must not tilt the logits.
-    embeddings, _, logits = predictor.outputs_of(target)
+    embeddings, _features, logits = predictor.outputs_of(target)
     target_labels = _standardised_labels(target, predictor.schema)
 
     model = adaptation.adapt_without_source(
-        embeddings, logits, recipe, target_labels, predictor.schema.counts, calibration.stack
+        embeddings,
+        logits,
+        recipe,
+        target_labels,
+        class_counts=predictor.schema.counts,
+        stack=calibration.stack,
     )
     predictor.estimates = FitEstimates()
-    if model is not None:
+    if model is not None:  # It is None if the target has too few distinct rows.
         _install_model(predictor, model)
-    return FitResult({}, target.indices, logits)
+    return FitResult(learner_weights={}, target_rows=target.indices, unadapted=logits)
 
 
 def _sample_target(data: DomainPair, n_outputs: int, random: np.random.RandomState) -> Split | None:
-    """Return no more of the target than the method can use, with its labelled rows among them."""
+    """Return no more of the target than the method can use, or None if there is no target.
+
+    The labelled and the unlabelled rows are sampled apart, so that a few labels are never lost.
+    """
     if data.target is None:
         return None
 
+    # It has no outliers, and only the labels that the user gave to train on as ``target_labels``.
     target = data.training_target()
     has_label = np.zeros(len(target), bool)
     if target.labels is not None:
@@ -182,6 +207,7 @@ def _sample_source(predictor: Predictor, source: Split, random: np.random.Random
     """Return no more of the source than the method can use, with a row of every class."""
     assert source.labels is not None
     n_outputs = len(predictor.classes)
+    # Two rows are embedded only to learn the width.
     width = embed_split(predictor.network, source.sample(2)).shape[1]
     if width > MAX_UNPROJECTED_WIDTH:  # There is then no stack, so only the ensemble needs rows.
         max_rows = sample_sizes(n_outputs).source
@@ -213,8 +239,9 @@ def _standardised_labels(split: Split, schema: Schema) -> Tensor | None:
 def _fit_encoder(network: Network, schema: Schema, source: Split, labels: Tensor) -> Tensor:
     """Fit ``network.vectors`` to the source's embeddings, and return them encoded, (n, width).
 
-    That encoder projects very wide embeddings. It may standardise narrower ones, unless they are
-    the input columns themselves and the schema has done so already.
+    The encoder is changed in place. It projects very wide embeddings. It may standardise narrower
+    ones, unless they are the input columns themselves and the network has standardised those
+    already, as it does if ``schema.own_units`` is set.
     """
     encoder = network.vectors
     if isinstance(source.rows, SparseRows):
@@ -228,7 +255,9 @@ def _fit_encoder(network: Network, schema: Schema, source: Split, labels: Tensor
     if embeddings.shape[1] > MAX_UNPROJECTED_WIDTH:
         vectors.fit_projection(encoder, embeddings.numpy(), labels)
     elif network.has_backbone or not schema.own_units:
-        vectors.standardise_if_needed(encoder, embeddings, labels, network.has_backbone)
+        vectors.standardise_if_needed(
+            encoder, embeddings, labels, are_embeddings=network.has_backbone
+        )
 
     encoded_batches = []
     for batch in embeddings.split(VECTORS_PER_BATCH):
@@ -239,17 +268,19 @@ def _fit_encoder(network: Network, schema: Schema, source: Split, labels: Tensor
 
 def _install_model(predictor: Predictor, model: Adaptation) -> None:
     """Give the predictor the adapted model's layers, its calibration and its estimates."""
-    predictor.network.load_student(model.student)
+    predictor.network.load_student(model.student)  # It replaces the bottleneck and the head.
+    # The calibration divides the student's logits by the temperature, and blends in any stack.
     predictor.network.calibration = Calibration(model.temperature, model.stack)
 
     estimates = FitEstimates(
         estimate=model.estimate,
-        has_temperature=model.estimate is not None,
+        has_temperature=model.estimate is not None,  # The temperature is fitted to the estimate.
         source_weights=model.source_weights,
     )
-    if model.adapted:
+    if model.adapted:  # It is False if the target was absent or too small.
         estimates.adaptation = model.student_weight
-    if model.deviation is not None:  # It is of standardised labels, and is kept in their own units.
+    if model.deviation is not None:
+        # A regression's expected error comes standardised, and is kept in the labels' own units.
         label_std = np.array(predictor.schema.label_std or 1)
         estimates.deviation = (model.deviation.numpy() * label_std).tolist()
     predictor.estimates = estimates
@@ -258,17 +289,17 @@ def _install_model(predictor: Predictor, model: Adaptation) -> None:
 def _record_cross_validation(predictor: Predictor, held_out: HeldOut) -> None:
     """Keep the stack's cross-validated accuracy or error as the predictor's score on the source."""
     schema = predictor.schema
-    if held_out.class_indices is not None:
+    if held_out.class_indices is not None:  # It is None in regression.
         # The stack has columns only for the classes that it saw. The others get a probability of 0.
         probabilities = torch.zeros(len(held_out.labels), len(predictor.classes))
         probabilities[:, held_out.class_indices] = held_out.stack_predictions
         scores = probabilities.log()
-        labels = held_out.class_indices[held_out.labels.argmax(1)]
+        labels = held_out.class_indices[held_out.labels.argmax(1)]  # They were one-hot.
     else:
         scores = to_label_units(held_out.stack_predictions, schema)
         labels = to_label_units(held_out.labels, schema)
 
-    outcomes = predictor.new_outcomes()
+    outcomes = predictor.new_outcomes()  # An empty tally, which ``count`` adds the rows to.
     predictor.count(outcomes, scores, labels)
     predictor.estimates.source_scores = outcomes.scores()
     predictor.estimates.source_rows = outcomes.n_labelled

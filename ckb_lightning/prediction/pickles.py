@@ -3,6 +3,10 @@
 A pickle names each class by its module, and that release's classes have moved or gone. So each of
 its objects is unpickled as a *record*, which has the object's attributes and none of its methods.
 The module and attribute names in this file are those of 0.3.0, and must not follow later renames.
+
+That estimator's *encoder* scaled or projected the inputs, and its *network* was a small one that
+had adapted to the target. Any *stack* held boosted trees and linear models that did not adapt, and
+was blended with the network. A *field* says how one column of a table becomes numbers.
 """
 
 import sys
@@ -38,9 +42,9 @@ _OLD_MODULES = (
     "labelling.stack",
     "labelling.student",
 )
-#: The checkpoint format that this file writes. The usual migration takes it on from there.
+#: The checkpoint format that this file writes. ``check_and_migrate`` brings it up to date.
 _FORMAT_VERSION = 4
-#: The name in that format of each layer of the old estimator's network.
+#: For each layer of the old estimator's network, its name in the checkpoint.
 _LAYER_NAMES = {"project": "bottleneck.0", "hidden": "bottleneck.1", "head": "head"}
 
 
@@ -107,7 +111,10 @@ def _record_class(name: str) -> type:
 
 
 def _description(estimator: _Record) -> dict[str, Any]:
-    """Return the checkpoint's entry "ckb". An estimator is a distilled network with no backbone."""
+    """Return the checkpoint's entry "ckb", with the keys of ``Predictor.description``.
+
+    An estimator has no backbone. Its layers have the order "distilled", with no batch norm.
+    """
     schema = _schema(estimator)
     projected_width, input_width = _layers(estimator)["project"].weight.shape
     return {
@@ -146,22 +153,24 @@ def _input_schema(estimator: _Record) -> dict[str, Any]:
     fields = _to_plain_data(encoder.fields)
     columns = []
     for field in fields:
-        columns.extend(Field(**field).columns)
+        columns.extend(Field(**field).columns)  # The names of the numbers that it becomes.
 
     width = len(columns) or estimator.n_features_in_
     schema = {"kind": "vectors", "shape": [width], "columns": columns, "fields": fields}
     if not fields and encoder.projection is None:
+        # A fill stands in for a missing number. A table's fields hold their own.
         schema["fills"] = np.broadcast_to(encoder.fill, width).tolist()
     return schema
 
 
 def _classifier_schema(estimator: _Record) -> dict[str, Any]:
     """Return the schema's entries on the classes."""
-    class_names = class_labels(estimator.classes_).tolist()
+    class_names = class_labels(estimator.classes_).tolist()  # As text, so 2.0 becomes "2".
     schema = {"task": "classification", "outputs": class_names}
     if hasattr(estimator, "_schema"):
-        schema["counts"] = estimator._schema.counts
-    for index in estimator._unknown_place:  # It holds the unknown class's index, if there is one.
+        schema["counts"] = estimator._schema.counts  # The training rows of each class.
+    # This is empty, or holds the index of the output for rows that fit no class.
+    for index in estimator._unknown_place:
         schema["unknown"] = class_names[index]
     return schema
 
@@ -180,12 +189,12 @@ def _regressor_schema(estimator: _Record) -> dict[str, Any]:
 
 def _estimates(estimator: _Record) -> dict[str, Any]:
     """Return what the fit found about its own quality, as the stored form of ``FitEstimates``."""
-    deviation = []
+    deviation = []  # A regression's expected error in each output.
     if estimator.deviation_ is not None:
         deviation = estimator.deviation_.tolist()
 
-    adaptation = None
-    if estimator.learner_weights_:  # With no learners, the fit did not adapt.
+    adaptation = None  # The network's weight in the blend with the stack.
+    if estimator.learner_weights_:  # If no learner labelled the target, the fit did not adapt.
         adaptation = estimator.adaptation_
 
     return {
@@ -203,8 +212,8 @@ def _reference(estimator: _Record) -> dict[str, Any] | None:
     if reference is None:
         return None
 
-    del reference["class_weights"]
-    if hasattr(estimator, "_centre"):
+    del reference["class_weights"]  # Today's ``Reference`` has no such attribute.
+    if hasattr(estimator, "_centre"):  # Only a regressor has it.
         # That release binned a regression's predictions less the labels' mean, so add it back.
         label_mean = float(np.ravel(estimator._centre)[0])
         prediction_column = reference["columns"][-1]
@@ -247,6 +256,7 @@ def _layers(estimator: _Record) -> dict[str, Any]:
 
 def _encoder_weights(encoder: _Record) -> dict[str, Tensor]:
     """Return the buffers of today's ``Encoder``, without those of the steps that it skips."""
+    # "knees" is the stored name of each column's log scale, which tames a long tail.
     buffers = {"knees": torch.tensor(encoder.knees, dtype=torch.float32)}
     if np.ndim(encoder.scale):  # Each column has a scale of its own.
         # That release ignored a column by giving it an infinite scale.
@@ -259,7 +269,7 @@ def _encoder_weights(encoder: _Record) -> dict[str, Tensor]:
 
 
 def _stack_weights(stack: _Record) -> dict[str, Tensor]:
-    """Return the tensors of the stack, which is the model that did not adapt, and its members."""
+    """Return the tensors of the stack. Those of each model within it start with its number."""
     attributes = {name: value for name, value in vars(stack).items() if name != "members"}
     for index, member in enumerate(stack.members):
         attributes |= _prefixed(f"{index}.", vars(member))

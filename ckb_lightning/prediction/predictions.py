@@ -1,7 +1,11 @@
 """The result of ``Predictor.predict``, and the two warnings that come with predicting.
 
 One is of input columns that look damaged, and the other of inputs that gave no prediction. A large
-file is predicted a *piece* at a time, so each has a class that collects over the pieces.
+file is predicted a *piece* at a time, so each warning has a class that collects over the pieces.
+
+A ``Domain`` is a data set that has been read, or one piece of it. The *source* is the labelled data
+that the model learnt, and the *fit's target* is the data that it was adapted to. A column looks
+*damaged* if, beside that target, it seems to have other units, new gaps or another column's values.
 """
 
 from dataclasses import dataclass
@@ -36,14 +40,14 @@ class Predictions:
     An input that gave no prediction, such as an unreadable image, has None and NaN in its row.
 
     Attributes:
-        items: Each input's path, or its row number from 0, as text.
+        items: Each input's name, such as its path, or else its row number from 0, as text.
         predictions: A list of the predicted class names, as the source wrote them. In regression,
             a tensor of values in the labels' own units, (n, outputs).
         confidence: The predicted class's probability, (n,). It is None in regression.
         probabilities: Every class's probability, (n, classes), in the order of the model's
             ``classes``. It is None in regression.
-        embeddings: The features that the model's last layer takes, which its bottleneck gives,
-            (n, width).
+        embeddings: The features that the model's last layer takes, (n, width). Despite the name,
+            they are the output of its bottleneck, and not of its backbone.
         low: The lower end of each value's interval, (n, outputs), if a regression was asked for an
             ``interval``.
         high: The upper end of each value's interval, (n, outputs), if there is one.
@@ -95,6 +99,7 @@ def warn_of_damaged_columns(domain: Domain, schema: Schema, reference: Reference
 
 def report_failures(domain: Domain, features: Tensor) -> None:
     """Report the rows whose features (n, width) hold NaN as ``Failures``, for data in one piece."""
+    # A row that could not be read comes as NaN, which passes through the network.
     has_failed = features.isnan().any(1)
     failed_rows = has_failed.nonzero()[:, 0].tolist()
 
@@ -107,11 +112,13 @@ class ColumnCheck:
     """Warns of the input columns of new data that look damaged beside the fit's target.
 
     Call ``add`` for each piece of the data, and then ``warn``. Only a ``Profile`` is kept, which is
-    counts and sums over the rows.
+    counts and sums over the rows. It counts *events*, such as "this column is missing" or "this
+    column is at most its median", and sums each column's values as its *moments*.
 
     Args:
         schema: The model's description of its input columns.
-        reference: The summary of the fit's data. If it has no target, nothing is checked.
+        reference: The summary of the fit's data. Nothing is checked if it is None, if the fit's
+            target was too small to be summed up, or if the inputs have no columns, as with images.
     """
 
     def __init__(self, schema: Schema, reference: Reference | None) -> None:
@@ -138,11 +145,12 @@ class ColumnCheck:
     def warn(self) -> None:
         """Give a warning for each issue that the test for drift finds in the rows so far."""
         profile = self._profile
+        # ``rows`` has a count for each class, and new data is all one class.
         if profile is None or profile.rows.sum() < _MIN_CHECKED_ROWS:
             return
 
         target_profile = self._target_input_profile(n_events=profile.events.shape[1])
-        drift = detect_drift(self._columns, target_profile, profile, "the fit's target")
+        drift = detect_drift(self._columns, target_profile, profile, old_name="the fit's target")
         for issue in drift.issues:
             if issue.code != "new_categories":  # The reader has warned of those already.
                 warn(issue.message)
@@ -150,7 +158,8 @@ class ColumnCheck:
     def _target_input_profile(self, n_events: int) -> Profile:
         """Return the profile of the fit's target, cut down to the input columns, which are first.
 
-        Its other columns watch the embeddings and the predictions.
+        The profile's other columns watch the model's embeddings and predictions. The input columns
+        have the first ``n_events`` events.
         """
         assert self.reference is not None and self.reference.target is not None
         target = self.reference.target
@@ -175,7 +184,7 @@ class Failures:
         n_names_wanted = _MAX_NAMED_FAILURES - len(self._names)
         for row in rows[:n_names_wanted]:
             if isinstance(piece.rows, ImageRows):
-                self._names.append(piece.rows.describe_unreadable(row))
+                self._names.append(piece.rows.describe_unreadable(row))  # Its path and the cause.
             else:
                 self._names.append(piece.item_name(row))
 

@@ -3,6 +3,8 @@
 Users need only the first group of its methods. The others serve the package's training loop,
 reports and commands, which work with these terms:
 
+- The *source* is the labelled data that the model learnt, and the *target* is the data that it was
+  adapted to. A ``DomainPair`` holds both.
 - *Embeddings*, *features* and *scores* are the outputs of the network's backbone, bottleneck and
   head. Scores are logits, or in regression values.
 - A ``Domain`` is a data set that has been read, and a ``Split`` is a selection of its rows.
@@ -78,8 +80,8 @@ class Predictor(nn.Module):
             the target.
         reference: Counts and sums over the fit's data, which ``diagnose`` compares later data
             with. It is None until the end of a fit that has a target.
-        trained_on: The digests of the target rows whose labels the model has learnt. No score
-            counts those rows.
+        trained_on: The digests of the target rows whose labels the model has learnt, each under
+            the row's name or under itself. No measure of the model's quality counts those rows.
 
     Example:
         >>> import numpy as np
@@ -104,7 +106,8 @@ class Predictor(nn.Module):
         self.estimates = FitEstimates()
         self.reference: Reference | None = None
         self.trained_on: dict[str, str] = {}
-        #: The digest of the source, if the model learnt all its rows and none can validate it.
+        #: The digest of the source, if the fit held none of its rows out, and else None. A later
+        #: validation then holds none out either, as the model may have learnt any of them.
         self.learnt_source: str | None = None
         #: The user's LightningModule, if it overrides ``forward``. The scores then come from it.
         self.custom_model: nn.Module | None = None
@@ -146,7 +149,7 @@ class Predictor(nn.Module):
 
         all_rows = Split(domain.rows, np.arange(len(domain)))
         features, scores = batching.join_features_and_scores(self.batches_of(all_rows))
-        report_failures(domain, features)
+        report_failures(domain, features)  # It warns, or raises if all of several inputs failed.
         return build_predictions(domain, self.schema, self.decode(scores), features, radius)
 
     def diagnose(self, data: object, **reading: Any) -> Diagnosis:
@@ -159,7 +162,8 @@ class Predictor(nn.Module):
 
         Returns:
             A ``Diagnosis`` with the kind of ``shift``, the ``columns`` that moved, any ``issues``,
-            and where there can be one an ``estimate`` of the accuracy.
+            and where there can be one an ``estimate`` of the accuracy. The shift is "none",
+            "class_shares" if other shares of the classes would explain it, or "inputs".
 
         Raises:
             InputError: If the fit had no target of 20 rows or more to compare with, or if the data
@@ -270,7 +274,7 @@ class Predictor(nn.Module):
 
     def read(self, data: object, **reading: Any) -> Domain:
         """Read data in the form that the model takes. The arguments are those of ``predict``."""
-        if not self.schema.shape:
+        if not self.schema.shape:  # It is empty if a sample is a list or a dict of tensors.
             raise InputError("A sample has several inputs. Use predict_step, or Trainer.predict.")
         return read_inputs(data, self.schema, reading)
 
@@ -280,10 +284,10 @@ class Predictor(nn.Module):
         Args:
             data: The two domains, which are changed in place.
             embeds: Whether a frozen backbone runs over each domain once, so that its embeddings
-                stand in for the inputs.
+                stand in for the inputs. Turn it off if the caller needs the inputs themselves.
         """
         embedder = None
-        if embeds and self.network.takes_embeddings:
+        if embeds and self.network.takes_embeddings:  # Only a frozen backbone can run beforehand.
             embedder = FrozenBackbone(self.network)
         data.use_schema(self.schema, embedder, self.trained_on, self.learnt_source)
 
@@ -293,7 +297,8 @@ class Predictor(nn.Module):
 
         Args:
             batch: Rows of one domain, on any device. It may be empty.
-            is_source: Whether they are the source's, so that batch norm uses its statistics.
+            is_source: Whether they are the source's. Batch norm may keep statistics for each
+                domain, and then uses the source's in place of the target's.
 
         Returns:
             Tensors (n, width) of float32 or float64. Values are in the labels' own units.
@@ -307,6 +312,9 @@ class Predictor(nn.Module):
                 self.network, self.custom_model, inputs, is_source, batch.source_ids
             )
         if is_source:
+            # A regression that trained on its own predictions for the target gives their mean and
+            # spread. This restores the source's. Any other model has no ``label_moments``, and its
+            # scores stay as they are.
             scores = rescale_to_source(scores, self.estimates.label_moments)
         return Outputs(embeddings, features, forward_pass.to_label_units(scores, self.schema))
 
@@ -327,7 +335,8 @@ class Predictor(nn.Module):
 
         Returns:
             The ``predictions``, which are class indices or values, and the bottleneck's features as
-            ``embeddings``. A classifier adds ``confidence`` and ``probabilities``.
+            ``embeddings``. A classifier adds ``confidence`` and ``probabilities``. A row that gave
+            no prediction has NaN, and the class index -1.
         """
         outputs = self.outputs(DomainBatch(inputs))
         entries = self.decode(outputs.scores)._asdict()
@@ -353,7 +362,7 @@ class Predictor(nn.Module):
     @property
     def rare_class(self) -> str | None:
         """The name of the positive class, if it is under a quarter of the source."""
-        class_counts = self.schema.counts
+        class_counts = self.schema.counts  # It is empty if the source's counts are not known.
         positive = self.positive_index
         if positive is None or not class_counts:
             return None
@@ -371,11 +380,12 @@ class Predictor(nn.Module):
             InputError: If ``check_interval`` fails, or the fit gave no estimate of its errors.
         """
         self.check_interval(coverage)
-        if not self.estimates.deviation:
+        if not self.estimates.deviation:  # The expected error of each output, if it was estimated.
             raise InputError(
                 "An interval needs a model from method/recommended, or a random sample of "
                 f"labels as {setting('target_labels')}."
             )
+        # This takes the errors to be normal, and widens the result by a fixed factor.
         return interval_radius(torch.tensor(self.estimates.deviation), coverage)
 
     def check_interval(self, coverage: float) -> None:
@@ -410,11 +420,12 @@ class Predictor(nn.Module):
     def new_summary(self) -> BatchSummary:
         """Return an empty summary of later rows, to compare with the fit's target.
 
-        A checkpoint from before its fit's end has no reference. One is then built from the fit's
-        own files.
+        A checkpoint from before its fit's end has no reference. If it names the fit's files, one
+        is built from those, and is kept.
 
         Raises:
-            InputError: If the fit's target was absent or too small, or those files fail.
+            InputError: If the fit's target was absent or too small, or its files cannot be read
+                or have changed.
         """
         if self.reference is None and self._fit_data is not None:
             self.reference = summaries.rebuild_reference(self, self._fit_data)
@@ -446,6 +457,7 @@ class Predictor(nn.Module):
     def to_checkpoint(self) -> Checkpoint:
         """Return what ``save`` writes: the model's ``description``, and its weights on the CPU."""
         if isinstance(self.custom_model, subclasses.CustomModel):
+            # The user's module has to be rebuilt on loading, so it saves itself.
             return self.custom_model.to_checkpoint()
         weights = checkpoints.network_weights(self.network)
         return {"ckb": self.description(), "state_dict": weights}
@@ -458,16 +470,16 @@ class Predictor(nn.Module):
         saved = checkpoint["ckb"]
         if saved["schema"] is None:
             raise InputError("The checkpoint's model is not trained. Give the last.ckpt of a fit.")
-        if saved["custom_forward"]:
+        if saved["custom_forward"]:  # The model is a user's subclass, whose code is needed.
             predictor = subclasses.load_custom_model(checkpoint, backbone).predictor
             assert isinstance(predictor, Predictor)
             return predictor
 
         # New layers draw weights, which are replaced at once. The caller's random state is kept.
-        with seeded_torch(0):
+        with seeded_torch(seed=0):
             network = Network(restore_backbone(saved["backbone"], backbone), **saved["network"])
             predictor = cls(network, Schema.from_dict(saved["schema"]))
-            network.adopt_schema(predictor.schema)
+            network.adopt_schema(predictor.schema)  # It sets the scaling of inputs and labels.
 
         predictor.restore(saved)
         predictor.remember_fit_data(checkpoint)
@@ -513,7 +525,7 @@ class Predictor(nn.Module):
         """Note how a checkpoint's fit read its data, in case ``new_summary`` needs it again."""
         settings = checkpoints.data_settings(checkpoint)
         if settings:
-            state = checkpoint.get("PairedDataModule", {})
+            state = checkpoint.get("PairedDataModule", {})  # Lightning stores its state there.
             self._fit_data = summaries.FitData(settings, state)
 
     def forget_fit(self) -> None:
@@ -549,7 +561,10 @@ def as_predictor(model: object) -> Predictor:
 
 
 def describe_network(network: Network, task: Task) -> dict[str, Any]:
-    """Return the part of a checkpoint's entry "ckb" that even an untrained network has."""
+    """Return the part of a checkpoint's entry "ckb" that even an untrained network has.
+
+    A LightningModule that has seen no data saves this alone. The schema None marks it as untrained.
+    """
     return {
         "format_version": CHECKPOINT_VERSION,
         "task": task.name,

@@ -48,7 +48,7 @@ def load_custom_model(checkpoint: Checkpoint, backbone: nn.Module | None) -> Cus
         InputError: If the checkpoint does not name the class, or the program has not imported it.
     """
     saved_path = checkpoint["ckb"]["custom_forward"]
-    if saved_path == UNNAMED_SUBCLASS:
+    if saved_path == UNNAMED_SUBCLASS:  # An older release did not store the class's name.
         raise InputError(
             "The checkpoint has layers of a subclass, whose code it does not hold. From Python, "
             "use YourClass.load_from_checkpoint(path).predictor."
@@ -56,6 +56,7 @@ def load_custom_model(checkpoint: Checkpoint, backbone: nn.Module | None) -> Cus
 
     module_name, _, class_name = saved_path.partition(":")
     model_class = _find_imported(module_name, class_name)
+    # ``issubclass`` refuses a protocol that has a property, so ``isinstance`` tests the class.
     if not (isinstance(model_class, type) and isinstance(model_class, CustomModel)):
         short_name = class_name.rpartition(".")[2]
         raise InputError(

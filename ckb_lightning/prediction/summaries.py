@@ -4,6 +4,11 @@ The fit's own data becomes the ``Reference``, which the checkpoint keeps. Later 
 ``BatchSummary``, which is compared with it. Both count each row's *watched* numbers: its input
 columns, some projections of its embedding, and its prediction. The ``evaluation`` package does the
 arithmetic and needs no model, so this file supplies it with the model's outputs.
+
+The *source* is the fit's labelled data, of which the split "train" was learnt, and the *target* is
+the data that it adapted to. A ``Domain`` is either data set, and a ``Split`` is a selection of its
+rows. *Embeddings* are the backbone's output. A *tally*, of the class ``Outcomes``, holds the sums
+from which accuracy and the like follow.
 """
 
 from collections.abc import Iterator
@@ -30,7 +35,7 @@ from ckb_lightning.readers.domain import Domain
 #: The most rows whose outputs are held at a time while later data is summed up, if the inputs are
 #: vectors in memory.
 _VECTORS_PER_PART = 8192
-#: The same limit for all other inputs.
+#: The most rows whose outputs are held at a time, for all other inputs, such as images.
 _OTHER_INPUTS_PER_PART = 256
 
 
@@ -47,7 +52,7 @@ class FittedModel(Protocol):
         """Return the embeddings, features and scores of a batch. Scores are logits or values."""
 
     def outputs_of(self, split: Split, is_source: bool = False) -> Outputs:
-        """Return those outputs for all of a split's rows, on the CPU."""
+        """Return the ``outputs`` of all of a split's rows, on the CPU."""
 
     def decode(self, scores: Tensor) -> Decoded:
         """Turn scores into predicted classes or values."""
@@ -94,12 +99,14 @@ def rebuild_reference(model: FittedModel, fit_data: FitData) -> Reference:
     Raises:
         InputError: If the files cannot be read, or have changed since the checkpoint was saved.
     """
+    # A checkpoint must not cause a download, and a reference needs no labels of the target.
     settings: dict[str, Any] = fit_data.settings | {"download": False, "target_labels": None}
     try:
         data = DomainPair(**settings)
         model.attach(data)
         if data.source is not None:
             data.domain("source")  # ``resume`` looks for changes only in what has been read.
+        # This takes on the fit's seed, and raises if the data has changed.
         data.resume(fit_data.state or {"seed": data.settings["seed"]})
         return build_reference(model, data)
     except InputError as error:
@@ -131,7 +138,7 @@ def summarise_in_parts(
     are_vectors_in_memory = domain.rows.are_vectors and domain.rows.in_memory
     max_rows = _VECTORS_PER_PART if are_vectors_in_memory else _OTHER_INPUTS_PER_PART
     n_parts = len(rows) // max_rows + 1
-    summary.rows += len(rows)
+    summary.rows += len(rows)  # Only this count includes the rows that give no prediction.
 
     for part in np.array_split(rows, n_parts):
         outputs = model.outputs_of(Split(domain.rows, part))
@@ -181,8 +188,11 @@ def _predict_sample(
 
 
 def _column_importances(model: FittedModel, splits: list[Split]) -> list[float]:
-    """Return the permutation importance of each input column. Images and the like have none."""
-    n_rows = reference_builder.rows_to_shuffle(model.schema)
+    """Return the permutation importance of each input column. Images and the like have none.
+
+    A diagnosis ranks the columns that have drifted by it, with those that matter most first.
+    """
+    n_rows = reference_builder.rows_to_shuffle(model.schema)  # It is 0 if there are no columns.
     if not n_rows:
         return []
 
