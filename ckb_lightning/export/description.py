@@ -3,7 +3,8 @@
 It lets someone use the exported model without this package. An export is an ONNX model, or a
 ``.pt2`` program of ``torch.export``. The facts come from the ``Schema``, which is the model's
 record of its inputs and outputs. For a table, a *field* is one of the table's own columns with the
-rule that encodes it, and the *columns* are the numbers that result.
+rule that encodes it, and the *columns* are the numbers that result. The schema's ``outputs`` are
+the names of the classes or of the predicted values.
 """
 
 from dataclasses import asdict
@@ -92,7 +93,7 @@ def describe(predictor: Predictor, tokenizer_name: str) -> dict[str, object]:
     if schema.pixel_range:
         # Images of over 8 bits have such a range. It starts with the values of black and of white.
         description["pixel_range"] = schema.pixel_range[:2]
-    missing_values = schema.reading.get("missing_values")
+    missing_values = schema.reading.get("missing_values")  # The user's own marks, such as "-999".
     if missing_values is not None:
         description["missing_values"] = missing_values
     # The positive class is the one to find. It is predicted from the threshold's probability on.
@@ -131,14 +132,14 @@ def _table_entries(schema: Schema) -> dict[str, object]:
 
 def _text_entries(predictor: Predictor, tokenizer_name: str) -> dict[str, object]:
     """Return the inputs of a model of texts: token ids, and any other columns of their table."""
-    backbone = predictor.network.backbone.description
+    backbone = predictor.network.backbone.description  # A dict of plain data.
     if backbone.get("takes") != "texts":
         return {}
 
     entries: dict[str, object] = {
         "input": _describe_input("inputs", "int64", ["batch", "tokens"]),
         "tokenizer": tokenizer_name,
-        "padding": backbone["padding"],
+        "padding": backbone["padding"],  # The id of the token that pads a text.
     }
     n_columns = len(predictor.schema.columns)
     if n_columns:

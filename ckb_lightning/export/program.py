@@ -36,7 +36,7 @@ class Program(nn.Module):
 
     Attributes:
         fills: What stands in for a missing number in each column. It is empty unless the inputs are
-            a file's own numbers.
+            vectors that need no encoding, as ``fill_values`` explains.
         codes: The numbers, such as -999, that mark a missing one as NaN does.
     """
 
@@ -55,6 +55,7 @@ class Program(nn.Module):
         self.positive_class = predictor.positive_index
         self.threshold = predictor.decision.threshold
 
+        # Of the user's marks for a missing cell, this keeps those that are numbers.
         codes = missing_codes(schema.reading.get("missing_values"))
         self.register_buffer("fills", torch.tensor(fill_values(schema), dtype=torch.float32))
         self.register_buffer("codes", torch.tensor(codes, dtype=torch.float32))
@@ -102,9 +103,9 @@ def build_program(predictor: Predictor) -> Program:
 def fill_values(schema: Schema) -> list[float]:
     """Return what stands in for a missing number in each input, which is about the source's median.
 
-    The source is the labelled training data. The result is empty unless the inputs are a file's own
-    numbers. Where a table's categories or dates have to be encoded first, that step fills its
-    missing cells.
+    The source is the labelled training data. The result is empty unless the inputs are vectors that
+    the network takes as the file has them. A table ``is_encoded`` if it has categories, dates,
+    offsets or flags for missing cells, and the step that encodes those also fills its gaps.
     """
     if schema.kind != "vectors" or schema.is_encoded:
         return []
@@ -121,6 +122,7 @@ def dynamic_shapes(predictor: Predictor, n_inputs: int) -> DynamicShapes:
     backbone = predictor.network.backbone.description
     if predictor.network.backbone.takes_texts:
         axes_of_token_ids = shapes[0]
+        # The backbone's entry "tokens" is the greatest length of a text.
         axes_of_token_ids[1] = torch.export.Dim("tokens", max=backbone["tokens"])
     return shapes
 

@@ -3,7 +3,7 @@
 The network takes one float32 matrix. A ``Field`` says how one column of the user's table becomes
 some of that matrix's columns: a category becomes one-hot, and a date becomes its days since 1970
 and their phase in the year, the week and the day. ``readers/fields.py`` does that in Python. This
-module does the same with ONNX operators, and each export checks that the two agree.
+module does the same with ONNX operators, and an export that uses it checks that the two agree.
 
 In an ONNX graph, values are referred to by name. So every ``str`` that the functions here pass to
 one another is the name of a value, and a *block* is a value of the shape (batch, some columns).
@@ -24,7 +24,7 @@ from ckb_lightning.readers.numbers import missing_codes
 _STANDARD_DOMAIN = ""
 #: The domain of ONNX's operators for classical machine learning, which has ``LabelEncoder``.
 _ML_DOMAIN = "ai.onnx.ml"
-#: The version of that domain that the nodes are written for.
+#: The version of "ai.onnx.ml" that the nodes are written for.
 _ML_OPSET = 2
 #: The first version of ONNX's standard operators that has regular expressions.
 _REGEX_OPSET = 20
@@ -38,7 +38,7 @@ _NO_CATEGORY = -1
 
 #: An RE2 pattern for "i" and a combining dot, the two characters that Python lowers "İ" to.
 _LOWERED_DOTTED_I = r"\x{69}\x{307}"
-#: An RE2 pattern that matches those two characters, or "İ" itself.
+#: An RE2 pattern that matches "i" with a combining dot, or "İ" itself.
 _EITHER_DOTTED_I = rf"(?:{_LOWERED_DOTTED_I}|\x{{130}})"
 
 
@@ -54,6 +54,7 @@ def prepend_encoder(model: ModelProto, schema: Schema) -> None:
     _prefix_network_names(graph)
 
     builder = _GraphBuilder()
+    # Of the user's marks for a missing cell, this keeps those that are numbers, such as -999.
     codes = missing_codes(schema.reading.get("missing_values"))
     float_blocks = []
     for field in schema.fields:
@@ -172,6 +173,7 @@ def _encode_number_or_date(
     """Return the blocks of a column of numbers, or of dates in seconds since 1970.
 
     The first block is the value less the field's ``offset``, with its ``fill`` for a missing cell.
+    The offset is taken off in double precision, where float32 would lose the column's changes.
     Any sines and cosines of a date follow. A ``flagged`` field ends with a block that marks the
     missing cells. The ``codes`` are numbers, such as -999, that mean "missing" as NaN does.
     """
@@ -220,7 +222,8 @@ def _encode_cycle(builder: _GraphBuilder, days: str, part: str) -> str:
 def _encode_category(builder: _GraphBuilder, input_name: str, field: Field) -> str:
     """Return the one-hot block of a column of texts.
 
-    A cell is looked up as it stands, and failing that in lower case.
+    A cell is looked up as it stands, and failing that in lower case. A field lists its categories
+    in lower case unless case tells some apart, and "" is the category of a missing cell.
     """
     index_of_category = {category: index for index, category in enumerate(field.categories)}
     index_in_any_case = _look_up_in_any_case(builder, input_name, index_of_category)

@@ -34,7 +34,7 @@ _N_VECTORS = 64
 _N_LARGE_INPUTS = 3
 #: The number of tokens in a made-up text.
 _N_TOKENS = 5
-#: A made-up text draws on this many token ids, which are those that follow the id of the padding.
+#: A made-up text draws on this many token ids. They follow the padding's id, so none is padding.
 _N_TOKEN_IDS = 3
 
 
@@ -93,7 +93,8 @@ def _trial_vectors(schema: Schema, n_rows: int) -> Tensor:
     width = len(schema.columns) or schema.shape[0]
     noise = torch.randn(n_rows, width, generator=torch.Generator().manual_seed(0))
     if not schema.own_units:
-        # All columns share one scale. Their fills, if they have any, are about their medians.
+        # The columns are not standardised each, but share one scale. A column's fill, which stands
+        # in for a missing number, is about its median.
         centre = torch.tensor(fill_values(schema) or 0.0)
         return noise * schema.scale + centre
 
@@ -119,12 +120,13 @@ def _trial_numbers(
     rng: np.random.Generator,
 ) -> np.ndarray:
     """Return a column of numbers, or of dates in seconds, with each mark of a missing cell once."""
+    # Encoding subtracts the offset, so it is added back here.
     column = field.offset + encoded_values.astype(float)
     n_rows = len(column)
 
     missing_marks = [np.nan]
     if field.kind == "number":
-        missing_marks += missing_codes(missing_values)
+        missing_marks += missing_codes(missing_values)  # The marks that are numbers, such as -999.
     missing_marks = missing_marks[:n_rows]
     missing_rows = rng.choice(n_rows, len(missing_marks), replace=False)
     column[missing_rows] = missing_marks
@@ -151,5 +153,6 @@ def _encode(table: pd.DataFrame, schema: Schema) -> Tensor:
         fields=unitless_fields, missing_values=schema.reading.get("missing_values")
     )
     with warnings.catch_warnings(action="ignore", category=InputWarning):
-        encoded, _ = fields.encode_table(Path("the trial table"), table, options)
+        name_in_messages = Path("the trial table")
+        encoded, _missing_cells = fields.encode_table(name_in_messages, table, options)
     return torch.tensor(encoded, dtype=torch.float32)

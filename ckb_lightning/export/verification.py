@@ -24,7 +24,7 @@ _OUTPUT_TOLERANCE = 0.01
 #: An output may also differ by this fraction of its own size.
 _OUTPUT_RELATIVE_TOLERANCE = 1e-5
 #: A model may include boosted trees, in which rounding can send a row down another branch. So this
-#: fraction of the rows may differ.
+#: fraction of the rows may differ by more than the tolerances for an output.
 _MAX_DIFFERING_FRACTION = 0.1
 #: An encoded cell of a table may differ by this much.
 _ENCODING_TOLERANCE = 1e-3
@@ -37,7 +37,7 @@ _LOG_ERRORS_ONLY = 3
 def check_same_outputs(
     schema: Schema, model_outputs: ModelOutputs, export_outputs: ModelOutputs, format_name: str
 ) -> None:
-    """Refuse an export whose probabilities or values are not those of the model.
+    """Refuse an export whose probabilities or values are not close to those of the model.
 
     Args:
         schema: The model's description. A regression's tolerance follows its ``label_std``.
@@ -92,7 +92,7 @@ def check_same_encoding(schema: Schema, expected: Tensor, actual: np.ndarray) ->
 
 def run_onnx(model: bytes | Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run a serialised ONNX model, or its file, on the CPU. Inputs and outputs are in its order."""
-    onnxruntime = import_optional("onnxruntime", "export", "Checking an ONNX export")
+    onnxruntime = import_optional("onnxruntime", extra="export", purpose="Checking an ONNX export")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_ERRORS_ONLY
     bytes_or_path = model if isinstance(model, bytes) else str(model)

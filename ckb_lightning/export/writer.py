@@ -45,9 +45,9 @@ def export(model: object, output: StrPath) -> list[Path]:
 
     The export takes any batch size, and gives class probabilities, or in regression values. With a
     threshold, a second output has the predicted classes' indices. The ONNX model of a table with
-    categories, dates or missing cells has an input for each of its columns. A JSON description,
-    with the class names and the preprocessing, goes beside each file and inside it, under the name
-    "ckb".
+    categories, dates or missing cells has an input for each of its columns, unless the table has a
+    column of texts. A JSON description, with the class names and the preprocessing, goes beside
+    each file and inside it, under the name "ckb".
 
     Args:
         model: A ``Predictor``, a checkpoint's path, or a fitted estimator or module.
@@ -67,7 +67,10 @@ def export(model: object, output: StrPath) -> list[Path]:
         raise InputError("A sample has several inputs. Export model.network with torch.export.")
     path_of_format = _model_paths(Path(output).expanduser())
     if ".onnx" in path_of_format:
-        import_optional("onnxscript", "export", "Writing ONNX (a name that ends in .pt2 does not)")
+        # This raises now, before any work, if the extra is not installed.
+        import_optional(
+            "onnxscript", extra="export", purpose="Writing ONNX (a name that ends in .pt2 does not)"
+        )
 
     model_paths = list(path_of_format.values())
     description_path = model_paths[0].with_suffix(".json")
@@ -79,6 +82,7 @@ def export(model: object, output: StrPath) -> list[Path]:
     tokenizer_paths = []
     if "tokenizer" in description:  # Only a model of texts has one.
         with atomic_write(tokenizer_path) as temporary:
+            # The backbone's description holds the whole tokenizer, as the text of its JSON file.
             temporary.write_text(predictor.network.backbone.description["tokenizer"], "utf-8")
         tokenizer_paths.append(tokenizer_path)
     with atomic_write(description_path) as temporary:
@@ -121,7 +125,9 @@ def _write_models(
     weight_paths = []
     with _silenced_exporters():
         traced = trace(program, inputs, dynamic_shapes(predictor, len(inputs)))
-        check_same_outputs(predictor.schema, program(*inputs), traced.module()(*inputs), "torch")
+        check_same_outputs(
+            predictor.schema, program(*inputs), traced.module()(*inputs), format_name="torch"
+        )
 
         # ONNX goes first, so that nothing has been written if its own check fails.
         if ".onnx" in path_of_format:
@@ -176,10 +182,11 @@ def _write_onnx(path: Path, model: "ModelProto", predictor: Predictor, program: 
     schema = predictor.schema
     # The columns beside a table's texts are left for the user to encode, as the description says.
     if schema.is_encoded and schema.kind == "vectors":
-        table_graph.prepend_encoder(model, schema)
+        table_graph.prepend_encoder(model, schema)  # It changes the model in place.
         onnx_inputs, encoded = trial_table(schema)
         program_inputs: tuple[torch.Tensor, ...] = (encoded,)
 
+        # The encoding is first checked alone, so that an error can name the columns that differ.
         encoder = table_graph.build_encoder_model(schema, like=model)
         (encoded_by_onnx,) = run_onnx(encoder.SerializeToString(), onnx_inputs)
         check_same_encoding(schema, encoded, encoded_by_onnx)
@@ -189,7 +196,7 @@ def _write_onnx(path: Path, model: "ModelProto", predictor: Predictor, program: 
 
     content = model.SerializeToString()
     onnx_outputs = run_onnx(content, onnx_inputs)
-    check_same_outputs(schema, program(*program_inputs), onnx_outputs, "ONNX")
+    check_same_outputs(schema, program(*program_inputs), onnx_outputs, format_name="ONNX")
     with atomic_write(path) as temporary:
         temporary.write_bytes(content)
 
@@ -200,7 +207,7 @@ def _write_large_onnx(
     """Check and write an ONNX model with its weights in a second file, and return that file.
 
     Such a model can only be run from disk. So both files are written to a temporary folder, and
-    are moved into place once they have passed the check.
+    are moved into place once they have passed the check. It gets no nodes that encode a table.
     """
     inputs = trial_inputs(predictor)
     weights_path = path.with_name(f"{path.name}.data")
@@ -209,7 +216,7 @@ def _write_large_onnx(
         temporary_path = Path(folder, path.name)
         converted.save(temporary_path, external_data=True)
         onnx_outputs = run_onnx(temporary_path, [tensor.numpy() for tensor in inputs])
-        check_same_outputs(predictor.schema, program(*inputs), onnx_outputs, "ONNX")
+        check_same_outputs(predictor.schema, program(*inputs), onnx_outputs, format_name="ONNX")
 
         Path(folder, weights_path.name).replace(weights_path)
         temporary_path.replace(path)
