@@ -42,19 +42,21 @@ _MAX_TALLIED_ROWS = 20_000
 
 #: The source's accuracy has fallen only if it ends more than this far below its best.
 _MIN_ACCURACY_DROP = 0.05
-#: The fall must also exceed this factor divided by the square root of the number of held-out rows.
+#: To stand out from sampling noise, a fall in accuracy must also exceed this factor divided by the
+#: square root of the number of held-out rows.
 _ACCURACY_NOISE_FACTOR = 0.7
 #: The source's error has risen if it ends above this multiple of its best.
 _MAX_ERROR_RATIO = 1.25
 
 #: The check of batch norm takes one batch of this many held-out rows, if they are vectors.
 _BATCH_NORM_VECTORS = 512
-#: The size of that batch for larger inputs, such as images.
+#: The check of batch norm takes one batch of this many rows, if they are larger, such as images.
 _BATCH_NORM_LARGE_INPUTS = 64
 #: Mixed batch statistics are reported if they cost the source more than this much accuracy.
 _MAX_BATCH_NORM_COST = 0.15
 
-#: Predicted values count as constant if they vary less than this fraction of the source's labels.
+#: Predicted values count as constant if their standard deviation is under this fraction of that of
+#: the source's labels.
 _MIN_RELATIVE_SPREAD = 0.05
 
 #: The values that a fit logged: for each name, such as "val/source_accuracy", [step, value] pairs.
@@ -112,7 +114,8 @@ def assess_fit(
     """Diagnose a predictor on the data of its fit.
 
     This also completes ``predictor.reference``, the summary of the fit's data that monitoring
-    compares later data with. It is built if it is missing, and takes on the final estimate.
+    compares later data with. It is built if it is missing, and takes on the final estimate. Neither
+    happens if there is no target, or if the recommended method found the target too small.
 
     Args:
         predictor: The model that has just been fitted.
@@ -129,10 +132,11 @@ def assess_fit(
     novel_rows = np.empty(0, int)
     novel_fraction = 0.0
     if data.target is None:
-        return Assessment(Diagnosis(None, issues), novel_rows)
-    # The recommended method records its network's weight here, unless the target was too small.
+        return Assessment(Diagnosis(estimate=None, issues=issues), novel_rows)
+    # ``adaptation`` is the adapted network's weight in a prediction. The recommended method leaves
+    # it None only if the target was too small.
     if training.uses_recommended_method and predictor.estimates.adaptation is None:
-        return Assessment(Diagnosis(None, [*issues, SMALL_TARGET]), novel_rows)
+        return Assessment(Diagnosis(estimate=None, issues=[*issues, SMALL_TARGET]), novel_rows)
 
     if predictor.reference is None:
         predictor.build_reference(data)
@@ -143,7 +147,7 @@ def assess_fit(
     is_closed_set_classifier = predictor.is_classifier and predictor.schema.unknown is None
     sample = None
     if runs_extra_checks and is_closed_set_classifier:
-        sample = sample_embeddings(predictor, data)
+        sample = sample_embeddings(predictor, data)  # It is None with no source or too few rows.
 
     if sample is not None and not training.uses_recommended_method:
         if training.has_loss_terms and not training.has_fixed_embeddings:
@@ -159,13 +163,14 @@ def assess_fit(
         issues.append(new_class_issue(novel_fraction))
 
     if reference.estimate is not None:
-        # This lowers the estimate, as the predictions of the novel rows may all be wrong.
+        # Any novel rows lower the estimate, as their predictions may all be wrong.
         reference.estimate = reference.estimate.allowing_for(novel_fraction)
         if training.is_adapted_by_loss_terms_alone:
             issues += _check_negative_transfer(reference.estimate)
 
     if outcomes is None:
         outcomes = predictor.tally(data.split("target").sample(_MAX_TALLIED_ROWS))
+    # This compares the two domains, and looks for doubts such as a collapse onto one class.
     diagnosis = diagnose_fit(outcomes, reference, predictor.schema)
     diagnosis = replace(diagnosis, issues=diagnosis.issues + issues)
     return Assessment(diagnosis, novel_rows, novel_fraction)
@@ -208,7 +213,7 @@ def check_source_decline(history: History, held_out_rows: int) -> list[Issue]:
         return []
 
     remedy = "Lower --model.alignment_weight, and compare with method/source_only."
-    return [Issue("source_score_fell", f"The source's {change}. {remedy}")]
+    return [Issue(code="source_score_fell", message=f"The source's {change}. {remedy}")]
 
 
 @torch.no_grad()
@@ -228,7 +233,7 @@ def check_mixed_statistics(
     held_out = data.split("val")
     are_vectors = held_out.rows.are_vectors
     held_out = held_out.sample(_BATCH_NORM_VECTORS if are_vectors else _BATCH_NORM_LARGE_INPUTS)
-    if len(held_out) < MIN_TARGET_ROWS:
+    if len(held_out) < MIN_TARGET_ROWS:  # The target's minimum serves for the source here.
         return []
     inputs, labels = held_out.fetch(np.arange(len(held_out)), seed=0)
 
@@ -250,7 +255,7 @@ def check_mixed_statistics(
         "in the checkpoint, whose batch statistics mix two domains that lie far apart. The target "
         "suffers too. Use --model.batch_norm target, or method/recommended."
     )
-    return [Issue("mixed_batch_statistics", message)]
+    return [Issue(code="mixed_batch_statistics", message=message)]
 
 
 def check_constant_predictions(schema: Schema, predictions: np.ndarray) -> list[Issue]:
@@ -272,11 +277,12 @@ def check_constant_predictions(schema: Schema, predictions: np.ndarray) -> list[
     message = (
         "The target's predictions are nearly constant. A few labels will show if that is right."
     )
-    return [Issue("constant_predictions", message)]
+    return [Issue(code="constant_predictions", message=message)]
 
 
 def _check_negative_transfer(estimate: Estimate) -> list[Issue]:
     """Return an issue if the ensemble finds that adapting made the predictions worse."""
+    # That takes both many changed predictions and an estimated gain below 0.
     if not estimate.suggests_negative_transfer:
         return []
 
@@ -284,7 +290,7 @@ def _check_negative_transfer(estimate: Estimate) -> list[Issue]:
         f"Adapting may have done harm: it changed {estimate.changed:.0%} of the predictions, "
         "and other methods find the changes to be for the worse. Try method/recommended."
     )
-    return [Issue("negative_transfer", message)]
+    return [Issue(code="negative_transfer", message=message)]
 
 
 def _has_accuracy_fallen(accuracies: list[float], held_out_rows: int) -> bool:

@@ -1,7 +1,8 @@
 """The score of a model before it adapts, which a fit's report compares the final score with.
 
 It goes by the target's *own labels*, which its file happens to hold and no fit trains on. The split
-"test" is the part of the target that is scored.
+"test" is the part of the target that is scored. It hides the label of any row that the model has
+learnt in another way.
 """
 
 from torch import Tensor
@@ -36,6 +37,8 @@ def score_unadapted_outputs(
 ) -> dict[str, float]:
     """Score the outputs of a model that has not adapted, by a predictor's decision rule.
 
+    A fit with no training loop calls this afterwards, with outputs that it kept on the way.
+
     Args:
         predictor: The model whose rule turns the outputs into predictions.
         scores: Logits or values, (rows, outputs).
@@ -46,9 +49,9 @@ def score_unadapted_outputs(
     """
     outcomes = predictor.new_outcomes()  # An empty tally, which ``count`` adds the rows to.
     predictor.count(outcomes, scores, labels)
-    measured = outcomes.scores()
+    measured = outcomes.scores()  # Measures of quality by name, and not logits.
 
-    score_name = predictor.schema.task.score_name
+    score_name = predictor.schema.task.score_name  # It is "accuracy" or "mae".
     if score_name not in measured:
         return {}
     return {f"before/{score_name}": measured[score_name]}

@@ -26,7 +26,7 @@ Period = Literal["day", "week", "month", "quarter", "year"]
 _BLANK = "(blank)"
 #: The ``strftime`` format that names each period. A date has no such format for its quarter.
 _PERIOD_FORMATS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m", "year": "%Y"}
-#: The error for a missing column lists at most this many of those that there are.
+#: The error for a missing column lists at most this many of the table's columns.
 _MAX_LISTED_COLUMNS = 15
 
 
@@ -38,12 +38,14 @@ class BatchNamer:
 
     Args:
         column: The column to split by, in any letter case.
-        period: The length of a batch. With None it is a month, if the cells look like dates.
-        data: The new data, attached to a model. It may know the order of day and month already.
+        period: The length of a batch. Giving one declares that the cells are dates. With None it
+            is a month, if the cells look like dates.
+        data: The new data, which is read by a model's schema. Its settings or that schema may give
+            the order of day and month.
     """
 
     def __init__(self, column: str, period: Period | None, data: DomainPair) -> None:
-        self._column = normalise_text(column)
+        self._column = normalise_text(column)  # Stripped, and with accents spelt as in headers.
         self._period = period or "month"
         self._is_day_first = _known_day_order(self._column, data)
 
@@ -56,10 +58,12 @@ class BatchNamer:
         """Return the name of each row's batch, as an array of strings (rows,).
 
         Raises:
-            InputError: If the piece is no table, lacks the column, or has an invalid date.
+            InputError: If the piece is no table, lacks the column, or has an invalid or an
+                ambiguous date.
         """
         cells = self._find_column(piece)
-        filled_cells = cells[~is_missing(cells, None)]
+        # With None, the usual words such as "NA" count as missing, as blank cells do.
+        filled_cells = cells[~is_missing(cells, missing_values=None)]
         if self._holds_dates is None and len(filled_cells):
             self._holds_dates = dates.looks_like_dates(filled_cells)
 
@@ -91,6 +95,7 @@ class BatchNamer:
 
     def _parse_dates(self, cells: pd.Series, location: str) -> np.ndarray:
         """Return each cell's date in days since 1970. Errors name the column by ``location``."""
+        # A number above 12 settles the order. This raises if the order matters and is unknown.
         self._is_day_first = dates.day_comes_first(location, cells, self._is_day_first)
         days = dates.to_days(cells, self._is_day_first, first_year=dates.FIRST_TWO_DIGIT_YEAR)
 

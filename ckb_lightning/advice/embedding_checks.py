@@ -39,7 +39,7 @@ _SOURCE_SAMPLE_FACTOR = 2
 _MAX_EMBEDDING_WIDTH = 4096
 
 #: A row is clearly novel if its novelty score is this far above the threshold for being novel.
-#: Known rows that are only hard to classify lie just above that threshold.
+#: Rows of known classes that are merely hard to classify exceed the threshold by less.
 _CLEAR_NOVELTY_MARGIN = 0.6
 #: Clearly novel rows count as a group if they are more than this fraction of the target.
 _MIN_GROUP_FRACTION = 0.05
@@ -51,7 +51,8 @@ class EmbeddingSample(NamedTuple):
     """The embeddings of n source rows and m target rows.
 
     Attributes:
-        source: The source's embeddings, (n, width).
+        source: The source's embeddings, (n, width). Features stand in for very wide embeddings, in
+            both domains.
         source_labels: The source's class indices, (n,).
         target: The target's embeddings, (m, width).
         target_logits: The model's logits for the target, (m, classes).
@@ -75,10 +76,11 @@ def sample_embeddings(predictor: Predictor, data: DomainPair) -> EmbeddingSample
     if data.source is None:
         return None
 
-    source = data.split("train")
+    source = data.split("train")  # The source's rows that were not held out.
     are_vectors = source.rows.are_vectors
     max_target_rows = _SAMPLED_VECTORS if are_vectors else _SAMPLED_LARGE_INPUTS
     source = source.sample(_SOURCE_SAMPLE_FACTOR * max_target_rows)
+    # This is the whole target but for its outliers, with any labels hidden.
     target = data.unlabelled_target().sample(max_target_rows)
     if len(source) < 2 or len(target) < 2 or source.labels is None:
         return None
@@ -117,7 +119,7 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
     Returns:
         The estimate, or None if every sampled row has one of the ``target_labels``.
     """
-    target_labels = data.matched_target_labels("target")
+    target_labels = data.matched_target_labels(role="target")
     if target_labels is None:
         labels = torch.full((len(sample.target_rows),), UNLABELLED)
     else:
@@ -129,6 +131,7 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
     learners = default_panel(steps=min(steps, DEFAULT_STEPS))
     labelling = label(sample.source, sample.source_labels, sample.target, learners, answers=labels)
 
+    # ``labelling.labels`` is the consensus, (m, classes).
     # The model's last classes may have no row in the sample, and then the ensemble lacks them.
     missing_classes = sample.target_logits.shape[1] - labelling.labels.shape[1]
     consensus = pad(labelling.labels, (0, missing_classes))
@@ -147,15 +150,15 @@ def find_novel_rows(predictor: Predictor, sample: EmbeddingSample, data: DomainP
     """
     no_rows = sample.target_rows[:0]
 
-    # The search takes each class to be a cluster. That fails if the fit would keep its "stack", the
-    # models that learnt the source alone, at the full weight of 1 even under a large shift.
+    # The search takes each class to be a cluster. A fit that finds otherwise gives its "stack", the
+    # models that learnt the source alone, the full weight of 1 even under a large shift.
     stack = predictor.network.calibration.stack
     are_classes_clusters = stack is None or stack.min_blend_weight < 1
     if not are_classes_clusters:
         return no_rows
 
     novel_rows = _find_distant_group(sample, predictor.schema)
-    target_labels = data.matched_target_labels("target")
+    target_labels = data.matched_target_labels(role="target")
     if target_labels is None:
         return novel_rows
 
@@ -176,11 +179,13 @@ def _find_distant_group(sample: EmbeddingSample, schema: Schema) -> np.ndarray:
         return no_rows
 
     # A margin is a row's novelty less the threshold, so it is positive for a novel row.
-    with seeded_float32(0):
+    # The threshold is set so that about the given fraction of the known rows exceeds it.
+    with seeded_float32(seed=0):
         problem = Problem.scaled(sample.source, one_hot(class_indices).float(), sample.target)
         margins = score_novelty(problem, DEFAULT_FALSE_UNKNOWN_RATE).margins
 
-    # A row is explained already if the model gives it a class that was added to the source's.
+    # A row is explained already if the model gives it a class that the first source lacks, such as
+    # one that came from the ``target_labels``.
     predictions = sample.target_logits.argmax(1)
     has_added_class = torch.isin(predictions, torch.tensor(schema.non_source_outputs))
     margins[has_added_class] = 0

@@ -67,7 +67,9 @@ def take_snapshot(predictor: Predictor, data: DomainPair, of_embeddings: bool = 
     Args:
         predictor: The model as it stands.
         data: The target, and the source if there is one.
-        of_embeddings: Whether to keep the backbone's outputs, in place of the bottleneck's.
+        of_embeddings: Whether to keep the backbone's embeddings, in place of the bottleneck's
+            features. A fit in one pass leaves its backbone as it was, so the embeddings show how
+            the domains lay before adapting.
 
     Returns:
         The rows of the source, followed by those of the target.

@@ -6,7 +6,8 @@ interval. ``ckb test`` and ``ckb predict --interval`` get their figures here.
 
 The labels come from ``data.scoring_split()``. They are the ``target_labels``, which the user gives
 for some target rows, less any that the model was trained on. Failing those, they are the labels
-that the target's file happens to hold. The domain "test" is the part of the target that is scored.
+that the target's file happens to hold. If a file of ``target_labels`` marks some rows as random,
+rows with any other mark are left out. The domain "test" is the part of the target that is scored.
 
 None of this holds for rows that were chosen for being hard, such as those that ``ckb suggest``
 lists, so the functions that take a model first check how the ``target_labels`` were chosen.
@@ -28,7 +29,7 @@ from ckb_lightning.prediction.predictor import Predictor
 _RISK = 0.05
 #: One threshold is tried for each of these fractions of the target, which it would accept.
 _ACCEPTED_FRACTIONS = (1.0, 0.8, 0.6, 0.4, 0.2)
-#: The thresholds split the risk equally, so that it holds for whichever of them is returned.
+#: The thresholds split the risk equally, so that the 95% holds for whichever one is returned.
 _RISK_PER_THRESHOLD = _RISK / len(_ACCEPTED_FRACTIONS)
 #: At most this many unlabelled rows are predicted, to find the quantiles of the confidence.
 _MAX_UNLABELLED_ROWS = 5000
@@ -36,9 +37,10 @@ _MAX_UNLABELLED_ROWS = 5000
 #: A file of labels that does not say how its rows were chosen is compared with the model's
 #: suggestions, if it has at least this many rows.
 _MIN_RECOGNISED_ROWS = 3
-#: Such a file is not compared if it has more than this fraction of the candidates for suggesting.
+#: A file is not compared with the suggestions if it has more rows than this fraction of the
+#: candidates that suggestions are chosen from.
 _MAX_RECOGNISED_FRACTION = 0.25
-#: Its rows count as suggested if more than this fraction of them would be suggested again.
+#: A file's rows count as suggested if more than this fraction of them would be suggested again.
 _MIN_SUGGESTED_OVERLAP = 0.7
 
 #: A count is rounded to this many decimals first, so that a float's error cannot raise its ceiling.
@@ -142,7 +144,7 @@ def accept_above(
 def rows_needed(wanted_accuracy: float) -> int:
     """Return the fewest accepted rows with which ``accept_above`` can prove an accuracy.
 
-    That takes every one of them to be right.
+    So few suffice only if every one of them is right.
 
     Example:
         >>> rows_needed(0.9)
@@ -250,6 +252,7 @@ def _describe_selection_bias(
         )
 
     # The file of 'ckb suggest' marks how each row was chosen, but it may have lost that column.
+    # ``choice_methods`` is then empty. The marks "suggested" and "disagreement" are not random.
     suggested_rows = set(target_labels.non_random_rows)
     has_unseen_labels = trained_count < len(target_labels.rows)
     if not target_labels.choice_methods and has_unseen_labels:

@@ -63,7 +63,7 @@ def heat_maps(predictor: Predictor, images: Tensor) -> Tensor:
 def _contributions(predictor: Predictor, layer: nn.Module, images: Tensor) -> Tensor:
     """Return what each of a layer's positions adds to each image's score, (images, side, side)."""
     if predictor.is_classifier:
-        output_indices = predictor.predict_batch(images)["predictions"]
+        output_indices = predictor.predict_batch(images)["predictions"]  # Class indices.
     else:
         output_indices = images.new_zeros(len(images), dtype=torch.long)
 
@@ -78,7 +78,8 @@ def _contributions(predictor: Predictor, layer: nn.Module, images: Tensor) -> Te
 
 def _explained_scores(predictor: Predictor, images: Tensor, output_indices: Tensor) -> Tensor:
     """Return one output of the network for each image, (images,). A map explains this number."""
-    # Any boosted trees in the model are left out, because they have no gradient.
+    # Any boosted trees in the model are left out, because they have no gradient. A user's own
+    # ``forward`` around the network is not run either.
     network = predictor.network
     scores = network.head(network.bottleneck(network.embed(images)))
     if predictor.is_classifier:

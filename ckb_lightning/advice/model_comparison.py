@@ -21,7 +21,8 @@ from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.labels import class_key
 
-#: Two values differ if they are further apart than this fraction of the labels' deviation.
+#: Two predicted values differ if they are further apart than this fraction of the standard
+#: deviation of the source's labels.
 _VALUE_TOLERANCE = 0.1
 #: The index of a class that only the other model has. It equals no prediction, and no label.
 _UNSHARED_CLASS = -2
@@ -41,7 +42,7 @@ class ModelComparison(TypedDict):
         labelled: How many labelled rows the comparison rests on.
         difference: The model's score less the other's. An accuracy is a fraction.
         low: The lower end of the difference's 95% interval.
-        high: The upper end of that interval.
+        high: The upper end of the difference's 95% interval.
     """
 
     rows: int
@@ -74,15 +75,18 @@ class PairedPredictions(NamedTuple):
 def compare_models(predictor: Predictor, other: Predictor, data: DomainPair) -> ModelComparison:
     """Count the predictions on which two models differ, and with labels tell which is better.
 
-    Two classifiers score the same wherever they agree, so only the other rows need labels.
+    Two classifiers score the same wherever they agree, so only the rows on which they disagree
+    need labels.
 
     Args:
-        predictor: The model in question, which ``data`` is attached to.
-        other: The model to compare it with.
+        predictor: The model in question. ``predictor.attach(data)`` must have been called, so that
+            the data is read in its form.
+        other: The model to compare it with. It is moved to the first one's device.
         data: The target, with labels of its own or ``target_labels`` if there are any.
 
     Returns:
-        The counts, and the difference in the score if at least two labelled rows bear on it.
+        The counts. The difference in the score is there too if the models disagree anywhere, and
+        at least two labelled rows bear on it.
 
     Raises:
         InputError: If the models do not predict the same thing.
@@ -153,6 +157,7 @@ def pair_predictions(predictor: Predictor, other: Predictor, data: DomainPair) -
         distances = np.abs(predictions - other_predictions)
         is_different = (distances > tolerance).any(1)
 
+    # Each ``DomainPair`` knows the rows whose labels its own attached model has learnt.
     trained_rows = [*data.trained_rows(), *other_data.trained_rows()]
     is_unseen = ~np.isin(rows, trained_rows)
     return PairedPredictions(rows, predictions, other_predictions, is_different, is_unseen)
@@ -199,7 +204,10 @@ def _error_difference(
 
 
 def _labels_to_compare_by(data: DomainPair) -> Tensor | None:
-    """Return the ``target_labels`` unless all were trained on, or else the target's own labels."""
+    """Return the ``target_labels`` unless all were trained on, or else the target's own labels.
+
+    Either has an entry for every row, with -1 or NaN for no label. With neither, it is None.
+    """
     target_labels = data.unseen_target_labels()
     if target_labels is not None:
         return target_labels.labels
@@ -245,7 +253,7 @@ def _output_names(predictor: Predictor) -> list[str]:
 
 
 def _copy_target(data: DomainPair) -> DomainPair:
-    """Return a pair that has the same target and settings, and has read nothing yet."""
+    """Return a ``DomainPair`` with the same target and settings, for a second model to read."""
     # A DataModule's settings are its ``hparams``, to which Lightning may add private entries.
     settings = {name: value for name, value in data.settings.items() if not name.startswith("_")}
     settings.update(source=None, target=data.target, target_labels=None)

@@ -2,9 +2,9 @@
 
 A *batch* here is a part of the data that gets a diagnosis of its own: one value or period of the
 column ``--by``, or else all of it. A *piece* is as much of a file as is read at a time, and may
-have rows of many batches. Only running sums are kept of the rows, in a ``BatchSummary`` for each
-batch, so memory does not grow with them. The summary's *reference* holds aggregates of the fit's
-source and target, to compare with. ``reports.monitor`` writes the result.
+have rows of many batches. Each batch keeps only a few unusual rows and a ``BatchSummary`` of
+running sums, so memory does not grow with the rows. The summary's *reference* holds aggregates of
+the fit's source and target, to compare with. ``reports.monitor`` writes the result.
 """
 
 import heapq
@@ -45,7 +45,8 @@ class MonitoredBatch(Generic[RowCopy]):
         rows: How many rows it has, with any that gave no prediction.
         outcomes: The sums over its predictions, and over any labels that score them.
         diagnosis: Its drift, its estimated scores and its issues.
-        unusual_rows: Copies of the rows that are most unlike the source, the furthest first.
+        unusual_rows: Copies of the rows that are most unlike the source, the furthest first. Only
+            images, texts and signals have any.
         next_step: What the user should do about it.
     """
 
@@ -69,7 +70,8 @@ def monitor_batches(
 
     Args:
         predictor: A model that holds a summary of its fit's target.
-        data: The new data as a target, attached to that model.
+        data: The new data as a target. ``predictor.attach(data)`` must have been called, so that
+            it is read in the model's form.
         data_name: What messages call the data. Without ``by``, it names the only batch.
         by: The column of a table to split by.
         period: The length of a batch, if that column holds dates. By default it is a month.
@@ -88,7 +90,7 @@ def monitor_batches(
     keeps_unusual_rows = predictor.schema.kind in KINDS_WITH_UNUSUAL_ROWS
 
     batches: dict[str, _RunningBatch[RowCopy]] = {}
-    for piece in data.pieces(by):
+    for piece in data.pieces(by):  # Each keeps the column ``by``, even if the model ignores it.
         # These are any ``target_labels``, or else the labels in the file, or None. They only score.
         labels = data.scorable_labels(piece)
         rows_by_batch = _group_rows(_name_rows(piece, namer, data_name))
@@ -116,7 +118,10 @@ def monitor_batches(
 
 @dataclass(frozen=True)
 class _UnusualRow(Generic[RowCopy]):
-    """A copy of a row, with its embedding's distance from the nearest class of the source."""
+    """A copy of a row, with its embedding's distance from the nearest class of the source.
+
+    If the fit had no source, the classes that it predicted in its target stand in.
+    """
 
     distance: float
     copy: RowCopy

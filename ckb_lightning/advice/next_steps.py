@@ -16,7 +16,8 @@ from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 
 #: A score on this many labelled target rows counts as measured, so no further sample is asked for.
 MIN_SCORED_ROWS = 100
-#: A model whose measured or estimated accuracy is above this is not sent back for more labels.
+#: A measured or estimated accuracy above this is good enough to need no labels to train on, unless
+#: an issue casts doubt on it.
 _GOOD_ACCURACY = 0.9
 
 #: The issues that say that a column of a table may be damaged.
@@ -26,7 +27,8 @@ _MISREAD_COLUMN_ISSUES = {"other_units", "swapped_columns"}
 #: The issues that leave two explanations open, between which a few labels decide. "one_class" says
 #: that the predictions have collapsed onto one class.
 _AMBIGUITY_ISSUES = {"ambiguous_shift", "one_class"}
-#: The issues that cast doubt on a model, however good its estimate is.
+#: The issues that cast doubt on a model, however good its estimate is. "estimate_missed" says that
+#: true labels contradict the estimate, and "negative_transfer" that adapting may have done harm.
 _DOUBT_ISSUES = {"estimate_missed", "negative_transfer", "new_class"}
 
 
@@ -101,7 +103,7 @@ def choose_batch_step(diagnosis: Diagnosis, scored_rows: int) -> BatchStep:
         scored_rows: How many of the batch's rows have a label that scores the model.
     """
     codes = {issue.code for issue in diagnosis.issues}
-    is_scored = scored_rows >= MIN_TARGET_ROWS
+    is_scored = scored_rows >= MIN_TARGET_ROWS  # That is also the fewest rows that a fit adapts to.
     has_drifted = diagnosis.shift != "none"
 
     if codes & DAMAGED_COLUMN_ISSUES:

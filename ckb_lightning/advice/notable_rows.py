@@ -2,6 +2,10 @@
 
 The domain "target" holds the rows that a fit adapts to, and "test" those that it predicts and
 scores. They are the same rows, unless a benchmark has a separate test set.
+
+*Novel* rows were found to fit no class of the source. *Unusual* rows are simply those whose
+embeddings, the backbone's outputs, lie furthest from its classes. *Doubtful* rows are those with
+the lowest confidence.
 """
 
 from typing import NamedTuple
@@ -25,12 +29,12 @@ _ROWS_PER_GALLERY = 12
 
 #: Unusual rows are searched for in a sample of this many rows, if they are held as vectors.
 _SEARCHED_VECTORS = 5000
-#: The size of that sample for larger inputs, which have to pass through the backbone.
+#: The search takes this many rows if they are larger inputs, which must pass through the backbone.
 _SEARCHED_LARGE_INPUTS = 300
 
 
 class RowsToLabel(NamedTuple):
-    """Three lists of row indices that the user can label. No row is in two of them.
+    """Three lists of row indices that the user can label. No row of a domain is in two of them.
 
     Attributes:
         suggested: The rows of the domain "target" whose labels should improve the model most.
@@ -54,14 +58,14 @@ def choose_rows_to_label(
         novel_rows: The indices of the target rows that fit no class of the source.
     """
     test = data.domain("test")
-    trained_rows = data.trained_rows("target")
+    trained_rows = data.trained_rows(role="target")
 
     # The random rows are drawn first. Drawn from what the other lists leave, they would lack the
     # hard rows and be no random sample.
     random_count = min(_RANDOM_ROWS, len(test) // _TARGET_ROWS_PER_RANDOM_ROW)
-    random = random_rows(data, data.trained_rows("test"), random_count)
+    random = random_rows(data, data.trained_rows(role="test"), random_count)
     taken_rows = set(trained_rows)
-    if test is data.domain("target"):
+    if test is data.domain("target"):  # Otherwise the random indices are of another data set.
         taken_rows.update(random)
 
     novel = [row for row in novel_rows.tolist() if row not in taken_rows]
@@ -69,7 +73,13 @@ def choose_rows_to_label(
     novel = novel[::stride]
     taken_rows.update(novel)
 
-    suggested = informative_rows(predictor, data, trained_rows, DEFAULT_SUGGESTED_ROWS, taken_rows)
+    suggested = informative_rows(
+        predictor,
+        data,
+        labelled_rows=trained_rows,
+        count=DEFAULT_SUGGESTED_ROWS,
+        skipped_rows=taken_rows,
+    )
     return RowsToLabel(suggested, novel, random)
 
 
@@ -83,7 +93,8 @@ def least_confident_rows(confidence: np.ndarray) -> list[int]:
 def most_unusual_rows(predictor: Predictor, data: DomainPair) -> list[int]:
     """Return the sampled target rows whose embeddings lie furthest from every class of the source.
 
-    The result is empty if there was no source, or if the rows are no images, texts or signals.
+    The result is empty if the source was absent or too small to be summed up, or if the rows are
+    no images, texts or signals.
     """
     reference = predictor.reference  # Aggregates of the fit's data, such as its classes' centres.
     if reference is None or reference.source is None:

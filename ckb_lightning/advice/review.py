@@ -98,9 +98,9 @@ class FitReview:
     """The result of ``review_fit``.
 
     Attributes:
-        scores: The final scores by name: "val/" on the held-out source, "test/" by the target's own
-            labels, and "before/" by those labels before adapting. With both of the last two,
-            "test/gain" is the improvement.
+        scores: The final scores by name: "val/" from the last validation, as on the held-out
+            source, "test/" by the target's own labels, and "before/" by those labels before
+            adapting. "test/gain" is the improvement from "before/" to "test/", if both are there.
         diagnosis: The estimated accuracy, the shift between the domains, and every issue.
         data: What the fit's data shows.
         comparison: How the model differs from the previous one, if there is one.
@@ -125,8 +125,8 @@ def review_fit(
 ) -> FitReview:
     """Judge a finished fit.
 
-    Given data, this also stores the final estimate of the accuracy in ``predictor.reference``, the
-    summary of the fit's data that monitoring compares later data with.
+    Given data with enough target rows, this also stores the final estimate of the accuracy in
+    ``predictor.reference``, the summary of the fit's data that monitoring compares later data with.
 
     Args:
         predictor: The model that has just been fitted.
@@ -196,7 +196,7 @@ def _final_scores(history: History, outcomes: Outcomes, task: Task) -> dict[str,
     before = scores.get(f"before/{task.score_name}")
     after = scores.get(f"test/{task.score_name}")
     if before is not None and after is not None:
-        scores["test/gain"] = task.improvement(before, after)
+        scores["test/gain"] = task.improvement(before, after)  # It is positive if an error fell.
     return scores
 
 
@@ -204,7 +204,7 @@ def _diagnose_without_data(predictor: Predictor) -> Diagnosis:
     """Return any estimate that the method made while it trained, with the issues it implies."""
     estimate = predictor.estimates.estimate
     if estimate is None:
-        return Diagnosis(None, [])
+        return Diagnosis(estimate=None, issues=[])
     return Diagnosis(estimate, estimate_issues(estimate))
 
 
@@ -239,21 +239,23 @@ def _review_data(
 
     issues = list(assessment.diagnosis.issues)
     source_accuracy = scores.get("val/source_accuracy")
+    # ``mixes_statistics`` means that batch norm stores one average over both domains.
     checks_batch_norm = record.runs_extra_checks and record.training.mixes_statistics
     if checks_batch_norm and source_accuracy is not None:
         issues += check_mixed_statistics(predictor, data, source_accuracy)
     issues += check_constant_predictions(predictor.schema, predictions)
-    issues += [Issue("data_warning", message) for message in data.warnings]
+    # The data has kept every warning that reading it gave.
+    issues += [Issue(code="data_warning", message=message) for message in data.warnings]
     return replace(assessment.diagnosis, issues=issues), data_review
 
 
 def _count_rows(predictor: Predictor, data: DomainPair, predicted_rows: int) -> RowCounts:
     labelled = 0
-    target_labels = data.matched_target_labels("target")
+    target_labels = data.matched_target_labels(role="target")
     if target_labels is not None:
         labelled = len(target_labels.rows)
     elif data.source is None:
-        labelled = len(data.trained_rows("target"))
+        labelled = len(data.trained_rows(role="target"))
 
     held_out = 0
     if data.source is not None:
@@ -268,6 +270,7 @@ def _is_confidence_calibrated(
     predictor: Predictor, diagnosis: Diagnosis, outcomes: Outcomes
 ) -> bool:
     """Return whether the method calibrated the confidence, and nothing since contradicts it."""
+    # ``is_calibrated`` is False if the fit set no temperature, or if class weights tilt the result.
     if not predictor.is_classifier or not predictor.estimates.is_calibrated:
         return False
 
@@ -278,6 +281,6 @@ def _is_confidence_calibrated(
     # Summed over the labelled rows, the confidence is the number that should be right.
     expected_correct = outcomes.labelled_confidence
     correct = outcomes.measured_classes.correct.sum()
-    sampling_noise = outcomes.n_labelled**0.5  # At least two standard deviations of that number.
+    sampling_noise = outcomes.n_labelled**0.5  # At least two deviations of the number right.
     tolerance = _CALIBRATION_TOLERANCE * outcomes.n_labelled + sampling_noise
     return bool(abs(expected_correct - correct) <= tolerance)

@@ -23,7 +23,7 @@ from ckb_lightning.data.pair_reader import Role
 from ckb_lightning.labelling.target_labels import most_informative
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
 
-#: Informative rows are chosen from a random sample of this size, which also limits their number.
+#: Informative rows are chosen from a random sample of this size, so no more can be asked for.
 MAX_CANDIDATES = 1000
 
 
@@ -36,8 +36,9 @@ def suggest(
 ) -> list[str]:
     """Return the target's items that are most worth labelling, best first.
 
-    They are uncertain, typical of many other rows, and unlike each other. Rows that have a label
-    already are skipped.
+    They are uncertain, typical of many other rows, and unlike each other. Rows that have
+    ``target_labels``, or whose labels the model has learnt, are skipped. Labels that the target's
+    file happens to hold are ignored.
 
     Args:
         model: A ``Predictor``, a checkpoint's path, or a fitted estimator or module.
@@ -100,12 +101,12 @@ def informative_rows(
 
     Args:
         predictor: The model to improve.
-        data: The target, which is attached to that model.
+        data: The target. ``predictor.attach(data)`` must have been called.
         labelled_rows: Rows whose labels are known. The result avoids them, and rows like them.
         count: How many rows to return, at most.
         skipped_rows: Rows to leave out, with no effect on the rows like them.
     """
-    target = data.unlabelled_target()
+    target = data.unlabelled_target()  # All its rows but the outliers, with any labels hidden.
     is_labelled = np.isin(target.indices, list(labelled_rows))
     is_skipped = np.isin(target.indices, list(skipped_rows))
     is_candidate = ~is_labelled & ~is_skipped
@@ -120,11 +121,13 @@ def informative_rows(
     outputs = predictor.outputs_of(replace(target, indices=rows))
     embeddings = outputs.embeddings.nan_to_num()
 
-    with seeded_float32(0):
-        probabilities = None
+    with seeded_float32(seed=0):
+        probabilities = None  # Without them, rows are chosen for being typical and diverse alone.
         if _is_uncertainty_informative(predictor):
             probabilities = outputs.scores.nan_to_num().softmax(1)
-        positions = most_informative(embeddings, probabilities, len(labelled), count)
+        positions = most_informative(
+            embeddings, probabilities, n_labelled=len(labelled), count=count
+        )
     return rows[positions.numpy()].tolist()
 
 

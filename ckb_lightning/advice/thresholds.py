@@ -46,7 +46,7 @@ def choose_threshold(predictor: Predictor, data: DomainPair, rate: Rate, wanted:
     probabilities = logits.softmax(1).numpy()
     positive = predictor.positive_index
 
-    if split.labels is not None:
+    if split.labels is not None:  # They are None only if the choice goes by the probabilities.
         labels = split.labels[split.indices].numpy() == positive
     else:
         # The probabilities stand in for labels. Class weights are taken out of them, since those
@@ -103,10 +103,10 @@ def threshold_for_rate(
 
 def _choose_rows(predictor: Predictor, data: DomainPair) -> tuple[Split, bool]:
     """Return the rows to choose a threshold on, and whether they are the source's."""
-    if data.unseen_target_labels() is not None:
-        return data.scoring_split().labelled(), False
+    if data.unseen_target_labels() is not None:  # Some ``target_labels`` were not trained on.
+        return data.scoring_split().labelled(), False  # The rows that have those labels.
     if predictor.estimates.has_temperature:  # The fit has calibrated the probabilities.
-        return data.unlabelled_target(), False
+        return data.unlabelled_target(), False  # All but its outliers, with any labels hidden.
     if data.source is not None and len(data.split("val")):  # The source's held-out rows.
         return data.split("val"), True
 
