@@ -18,13 +18,13 @@ from ckb_lightning.reports.rendering import thumbnail_uri
 
 #: A card shows at most this many columns of a table.
 _MAX_TABLE_COLUMNS = 1000
-#: It shows at most this many values of a row that has no column names.
+#: A card shows at most this many values of a row that has no column names.
 _MAX_UNNAMED_VALUES = 8
-#: It shows at most this many characters of a text or a cell.
+#: A card shows at most this many characters of a text or a cell.
 _MAX_TEXT_LENGTH = 3000
-#: It plots at most this many channels of a signal.
+#: A card plots at most this many channels of a signal.
 _MAX_SIGNAL_CHANNELS = 9
-#: It plots at most this many points of each channel.
+#: A card plots at most this many points of each channel of a signal.
 _MAX_SIGNAL_POINTS = 150
 
 
@@ -81,6 +81,7 @@ def make_card(domain: Domain, row: int) -> Card:
 def _table_cells(domain: Domain, row: int) -> list[tuple[str, str]]:
     """Return a row's cells with their columns' names. A column of texts is shown apart."""
     assert domain.raw_table is not None
+    # A domain's ``fields`` describe the columns that the model takes.
     text_columns = {field.name.casefold() for field in domain.fields if field.kind == "text"}
 
     # A table of one row keeps each column's type, where a Series would give them all the same.

@@ -31,7 +31,7 @@ _SCORE_LEGEND = "Blue dots are estimates, and rings are by the labels."
 
 #: The axis of a chart of fractions reaches at least this far beyond its values.
 _FRACTION_MARGIN = 0.005
-#: For a regression, that margin is this fraction of the highest value.
+#: The axis of a regression's chart reaches beyond its values by this fraction of the highest.
 _RELATIVE_MARGIN = 0.01
 #: The ticks divide an axis into at most this many intervals.
 _MAX_TICK_INTERVALS = 4
@@ -84,19 +84,22 @@ def make_charts(batches: Sequence[BatchEntry], output_name: str, task: Task) -> 
     for score_name, title in _SCORE_TITLES.items():
         values = [_score_values(batch, score_name) for batch in batches]
         if any(values):
-            charts.append(_lay_out(title, _SCORE_LEGEND, names, values, task, " estimated"))
+            charts.append(
+                _lay_out(title, _SCORE_LEGEND, names, values, task, model_value_suffix=" estimated")
+            )
 
     if task.is_classification:
         title = f"Predicted as '{output_name}'"
     else:
         title = f"Mean predicted {output_name}"
     values = [_predicted_values(batch, output_name) for batch in batches]
-    charts.append(_lay_out(title, "", names, values, task))
+    charts.append(_lay_out(title, legend="", batch_names=names, batch_values=values, task=task))
     return charts
 
 
 def _score_values(batch: BatchEntry, score_name: str) -> dict[Mark, float]:
     """Return whichever marks a batch has for a score. Only the accuracy has an interval."""
+    # "estimate" has what the model expects of itself, or None. "scores" are measured by labels.
     estimate = batch["estimate"] or {}
     values: dict[Mark, float | None] = {
         "by_model": estimate.get(score_name),
@@ -166,7 +169,7 @@ class _Axis:
     def format(self, value: float) -> str:
         if self._shows_fractions:
             return f"{value:.1%}"
-        return format_amount(value)
+        return format_amount(value)  # Four significant digits, or a whole number from 1,000 on.
 
     def labelled_ticks(self) -> list[tuple[float, str]]:
         """Return each tick's position and label. A whole percentage has no decimal."""

@@ -1,7 +1,7 @@
 """The raw material of a fit's report: its predictions, and the labels to compare them with.
 
-``fit.write_report`` gathers it while it writes ``predictions.csv``. The pictures, the page and the
-metrics for Weights & Biases are drawn from it.
+``fit.write_report`` gathers the ``Findings`` while it writes ``predictions.csv``. The pictures, the
+page and the metrics for Weights & Biases are drawn from them.
 """
 
 from dataclasses import dataclass, field
@@ -27,7 +27,8 @@ class Findings:
         outcomes: The sums over the target's predictions, and over any labels that score them.
         predictions: The prediction of each target row.
         confidence: The probability of each target row's predicted class. A regression has none.
-        source_labels: The labels of the source's training rows.
+        source_labels: The labels of the source's training rows. With no source, they are made up
+            from the class counts that the model recalls, if it has any.
         own_target_labels: The label that the target's file holds for each row, or None if it has no
             labels. They only score the model, so a row that was trained on has none here.
         snapshots: A sample of both domains as the model sees it "after" adapting, and perhaps

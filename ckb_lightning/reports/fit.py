@@ -62,7 +62,7 @@ def write_report(
         What was written, or None on any process but the first.
     """
     if data is None:
-        findings = Findings(predictor.schema, record, predictor.new_outcomes())
+        findings = Findings(predictor.schema, record, outcomes=predictor.new_outcomes())
     else:
         path = folder / "predictions.csv"
         findings = _write_predictions(path, predictor, data, record, probabilities)
@@ -84,6 +84,7 @@ def write_report(
     if data is None:
         return WrittenReport(dict(summary), findings, save_pictures(findings, folder), page=None)
 
+    # A snapshot is the model's features of a sample of both domains, for one of the pictures.
     if record.snapshot_before is not None:
         findings.snapshots["before"] = record.snapshot_before
     findings.snapshots["after"] = take_snapshot(predictor, data)
@@ -102,8 +103,8 @@ def _write_predictions(
     The domain "test" is the target, unless a benchmark has a separate test set. Its labels are the
     target's own, which its file happens to hold and which only score the model.
     """
-    outcomes = predictor.new_outcomes()
-    labels = data.split("test").labels
+    outcomes = predictor.new_outcomes()  # An empty tally, from which the scores will follow.
+    labels = data.split("test").labels  # Every row has an entry, which is -1 or NaN for no label.
     own_labels = None if labels is None else labels.numpy()
 
     predictions = []

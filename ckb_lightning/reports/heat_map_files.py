@@ -16,7 +16,7 @@ from ckb_lightning.storage.files import atomic_write
 
 #: At most this many images are read at a time, while their heat maps are written.
 _IMAGES_PER_READ = 64
-#: A heat map's file name keeps at most this many characters of the image's.
+#: A heat map's file name keeps at most this many characters of the image's file name.
 _MAX_NAME_LENGTH = 50
 #: The weight of the heat map's colours in a picture. The grey image has the rest.
 _HEAT_OPACITY = 0.5
@@ -28,7 +28,8 @@ def check_heat_map_request(predictor: Predictor, folder: Path, target: object) -
     Args:
         predictor: The model to explain.
         folder: Where the pictures would go.
-        target: The images as the user gave them, which may be the path of a folder.
+        target: The images as the user gave them, which may be the path of a folder. Pictures
+            within that folder would later be read as further images.
 
     Raises:
         InputError: If the model takes no images, if the folder holds anything that a picture could
@@ -43,7 +44,7 @@ def check_heat_map_request(predictor: Predictor, folder: Path, target: object) -
 
 
 def write_heat_maps(predictor: Predictor, domain: Domain, folder: Path) -> None:
-    """Write a PNG file for each readable image, named by its row from 0 and by its own file."""
+    """Write a PNG file for each readable image, with a name such as "0_cat.png" for row 0."""
     read_count = math.ceil(len(domain) / _IMAGES_PER_READ)
     for rows in np.array_split(np.arange(len(domain)), read_count):
         images = domain.rows.take(rows)

@@ -24,7 +24,8 @@ def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chos
     """Write a CSV file with a blank label for each item, for the user to fill in.
 
     The file has no predictions, which would sway whoever labels it. Where items are row numbers,
-    each gets a fingerprint of its content, by which its label finds it even after a sort.
+    each gets a fingerprint of its content, by which its label finds it even after a sort. The
+    fingerprint is blank for the rows of a user's own dataset, which may be transformed at random.
 
     Args:
         path: The file to write.
@@ -39,7 +40,7 @@ def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chos
     """
     check_replaceable(Path(path))
     header = label_file_header(data)
-    blank_labels = [""] * len(label_headers(data.schema))
+    blank_labels = [""] * len(label_headers(data.schema))  # One, or one for each value.
 
     is_suggested = chosen == "suggested"
     domain = data.domain("target" if is_suggested else "test")
@@ -52,11 +53,12 @@ def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chos
         writer = csv_writer(file)
         writer.writerow(header)
         for item, fingerprint in zip(items, row_fingerprints, strict=True):
+            # An apostrophe goes before any text that a spreadsheet would run as a formula.
             writer.writerow([escape_formula(item), *blank_labels, chosen, fingerprint])
 
         if is_suggested:
             # With ``strict``, a class that the model lacks is an error and is not passed over.
-            target_labels = data.matched_target_labels("target", strict=True)
+            target_labels = data.matched_target_labels(role="target", strict=True)
             if target_labels is not None:
                 writer.writerows(label_file_lines(data, target_labels.rows))
 
@@ -79,7 +81,7 @@ def label_file_lines(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
 
 def label_cells(data: DomainPair, row: int) -> list[str]:
     """Return a row's entry in ``target_labels`` as text: a class's name, or each value."""
-    target_labels = data.matched_target_labels("target")
+    target_labels = data.matched_target_labels(role="target")
     assert target_labels is not None
     label = target_labels.labels[row]
 

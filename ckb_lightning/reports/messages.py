@@ -20,15 +20,17 @@ from ckb_lightning.labelling import Diagnosis, Estimate
 
 #: A fraction below this is not worth quoting, as a change in predictions or in accuracy.
 _NEGLIGIBLE_FRACTION = 0.005
-#: Without labels, adapting "made little difference" if it changed fewer predictions than this.
+#: Without labels, adapting "made little difference" if it changed under this fraction of the rows.
 _MIN_CHANGED_FRACTION = 0.02
-#: It "probably helped" if its estimated gain is at least this much of the fraction that it changed.
+#: Adapting "probably helped" if its estimated gain in accuracy is at least this multiple of the
+#: fraction of the predictions that it changed.
 _MIN_GAIN_PER_CHANGE = 0.15
 
 _NO_GUARANTEE = "It is no guarantee: no method can see a change in what the labels mean."
 _REFIT_COMMAND = "ckb fit --init_from CHECKPOINT --data.source SOURCE --data.target THESE_ROWS"
 
-#: The target's own labels are those that its file happens to hold.
+#: The verdict adds this if it asks for labels although the target has many of its *own*, which are
+#: those that its file happens to hold.
 UNUSED_LABELS = (
     "The target's own labels only score the model. For it to learn them, make those rows a source."
 )
@@ -96,7 +98,10 @@ def describe_measured_scores(
             "Always answering the commonest class would get "
             f"{scores['commonest_class_accuracy']:.1%}."
         )
-        sentences = [overall, *_describe_rare_class(scores, rare_class, "the model has")]
+        sentences = [
+            overall,
+            *_describe_rare_class(scores, rare_class, verb_phrase="the model has"),
+        ]
         return [" ".join(sentences)]
 
     if "mae" in scores:
@@ -135,7 +140,7 @@ def describe_estimated_scores(
     if baseline and not follows_measured_scores and not estimate.disputed:
         sentences.append(f"Always answering the commonest class would get about {baseline:.0%}.")
 
-    sentences += _describe_rare_class(expected, rare_class, "expect")
+    sentences += _describe_rare_class(expected, rare_class, verb_phrase="expect")
     sentences.append(_NO_GUARANTEE)
     return [" ".join(sentences)]
 
@@ -155,6 +160,7 @@ def _describe_rare_class(
     scores: Mapping[str, float], rare_class: str | None, verb_phrase: str
 ) -> list[str]:
     """Say how well a rare class is found. The verb phrase is "the model has" or "expect"."""
+    # Labels give no AUROC unless they have both the rare class and another.
     if rare_class is None or "auroc" not in scores:
         return []
 
@@ -230,7 +236,8 @@ def _describe_estimated_gain(estimate: Estimate) -> str:
     if estimate.changed < _MIN_CHANGED_FRACTION:
         return "Adapting made little difference."
 
-    # The estimate means little if the shift has two explanations, or the model only guesses.
+    # The estimate means little if it is "disputed", as the shift has two explanations, or if the
+    # model is "guessing", and predicts the held-out source no better than chance.
     is_gain_small = estimate.gain < _MIN_GAIN_PER_CHANGE * estimate.changed
     if is_gain_small or estimate.disputed or estimate.guessing:
         return "It is not clear that adapting helped."
@@ -255,7 +262,7 @@ def describe_comparison(comparison: ModelComparison, other: str = "other") -> li
     total_rows = comparison["rows"]
     lines = [f"{changed_rows:,} of {total_rows:,} predictions differ from the {other} model's."]
 
-    if "difference" in comparison:
+    if "difference" in comparison:  # It is there only if labels could score the two models.
         lines.append(
             f"{_describe_score_difference(comparison)} {_name_better_model(comparison, other)}"
         )
@@ -281,8 +288,8 @@ def _describe_score_difference(comparison: ModelComparison) -> str:
         )
     return (
         f"By {labelled_rows:,} labels, this model's mean absolute error differs by "
-        f"{format_amount(difference, '+')}, with a 95% interval from {format_amount(low, '+')} to "
-        f"{format_amount(high, '+')}."
+        f"{format_amount(difference, sign='+')}, with a 95% interval from "
+        f"{format_amount(low, sign='+')} to {format_amount(high, sign='+')}."
     )
 
 

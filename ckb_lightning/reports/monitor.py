@@ -85,7 +85,7 @@ def monitor_data(
 
     data_name = _name_of(data)
     warnings: list[str] = []
-    with recording_warnings(warnings):
+    with recording_warnings(warnings):  # They are still shown, and are also added to the list.
         new_batches = make_batch_entries(predictor, data, data_name, by, period)
     batches = _join_batches(earlier_batches, new_batches)
     if by:
@@ -100,6 +100,7 @@ def monitor_data(
         batches=[_without_cards(batch) for batch in batches],
     )
     if folder is not None:
+        # This raises if the file to write is the monitored data itself.
         check_not_input(folder / "monitor.json", data.settings["target"])
         write_json(folder / "monitor.json", report)
         _write_page(folder / "monitor.html", predictor, data_name, report, batches)
@@ -137,7 +138,7 @@ def _read_history(path: Path, append: bool, outputs: list[str]) -> list[BatchEnt
     """Return the batches to keep from an existing ``monitor.json``.
 
     Without ``append`` there are none. The file of a single call may then be replaced, but a
-    history that several calls have built up never is.
+    history that still holds an earlier call's batches never is.
     """
     if not path.exists():
         return []
@@ -205,6 +206,7 @@ def _verdict(batches: list[BatchEntry]) -> list[str]:
     drifted_count = sum(batch["drift"] for batch in batches)
     lines = [f"{drifted_count} of {len(batches)} batch(es) have drifted."]
 
+    # The issue "estimate_missed" says that the scores by labels contradict the estimate.
     contradicted = [batch["name"] for batch in batches if "estimate_missed" in _issue_codes(batch)]
     if contradicted:
         lines.append(f"The labels contradict the estimate in {short_list(contradicted)}.")
@@ -254,8 +256,8 @@ def _write_page(
     # The page follows the predictions of the class to find, or else of the first output.
     charted_output = predictor.classes[predictor.positive_index or 0]
     render_page(
-        "monitor.html",
-        path,
+        template_name="monitor.html",
+        path=path,
         name=data_name,
         verdict=report["verdict"],
         attention=report["attention"],

@@ -32,7 +32,7 @@ class BatchEntry(TypedDict):
             None if there is no estimate.
         labelled: How many rows have a label that scores the model. That is one of the
             ``target_labels`` if any were given, and else one that the data's file holds.
-        scores: The scores by those labels.
+        scores: The scores by the labels that ``labelled`` counts. It is empty if there are none.
         predicted: Each class's share of the predictions, or the mean of each predicted value.
         unusual: The names of the images, texts or signals that are most unlike the source.
         issues: What the user should know about the batch.
@@ -66,10 +66,11 @@ def make_batch_entries(
 
     Args:
         predictor: A model that was fitted with a target.
-        data: The new data as a target, attached to that model.
+        data: The new data as a target. ``predictor.attach(data)`` must have been called, so that
+            it is read in the model's form.
         data_name: What messages call the data. Without ``by``, it names the only batch.
         by: The column of a table to split by.
-        period: The length of a batch, if that column holds dates.
+        period: The length of a batch, if that column holds dates. By default it is a month.
     """
     batches = monitor_batches(predictor, data, data_name, by, period, copy_row=make_card)
     return [_make_entry(batch, predictor) for batch in batches]
@@ -84,6 +85,7 @@ def _make_entry(batch: MonitoredBatch[Card], predictor: Predictor) -> BatchEntry
     # ``predicted`` counts the rows of each class, or sums each of a regression's values.
     mean_predictions = outcomes.predicted / max(outcomes.rows, 1)
 
+    # ``rare_class`` is the name of the class to find if it is rare, and else None.
     verdict = messages.describe_measured_scores(scores, outcomes.n_labelled, predictor.rare_class)
     verdict += messages.describe_estimated_scores(
         diagnosis, predictor.rare_class, follows_measured_scores=bool(scores)

@@ -5,6 +5,10 @@ target, and a *question* is a card with a field for its label. The page's script
 in the browser, and offers them as a CSV file for the next fit's ``target_labels``, which are the
 target labels that a fit trains on. *Earlier* labels are those that this fit was given.
 
+*Suggested* rows are those whose labels should improve the model most, and *novel* rows fit no class
+of the source. *Doubtful* rows have the lowest confidence, and *unusual* ones lie furthest from the
+source's classes.
+
 The domain "target" holds the rows that the fit adapted to, and "test" those that it predicted. They
 are the same rows, unless a benchmark has a separate test set.
 """
@@ -55,7 +59,8 @@ class Question(Card):
     Attributes:
         storage_key: The name under which the browser keeps the answer. It is a digest of the row
             and of the model's classes, so a later report of the same row finds the answer again.
-        csv_item: The row's name, as the downloaded CSV file spells it.
+        csv_item: The row's name, as the downloaded CSV file spells it. An apostrophe goes before
+            a name that a spreadsheet would run as a formula.
         fingerprint: A short digest by which a label finds its row after a sort. It is "" if the
             rows have names of their own, or are neither texts nor held in memory.
         chosen: How the row was chosen: "random", "suggested" if it was picked for being hard or for
@@ -109,12 +114,12 @@ def write_page(
     target = data.domain("target")
     test = data.domain("test")
 
-    target_labels = data.matched_target_labels("target")
+    target_labels = data.matched_target_labels(role="target")
     labelled_rows = [] if target_labels is None else target_labels.rows
 
     rows_to_label = choose_rows_to_label(predictor, data, novel_rows)
     earlier = _answered_questions(data, labelled_rows[:_MAX_EARLIER_LABELS])
-    suggested = _questions(target, rows_to_label.suggested, "suggested", schema)
+    suggested = _questions(target, rows_to_label.suggested, chosen="suggested", schema=schema)
 
     if schema.task.is_classification:
         value_names = []
@@ -126,15 +131,15 @@ def write_page(
         _add_heat_maps(suggested, predictor, target, rows_to_label.suggested)
 
     render_page(
-        "report.html",
-        path,
+        template_name="report.html",
+        path=path,
         summary=summary,
         name=Path(target.name).name,
         value_names=value_names,
         pictures=_embed_pictures(pictures),
         suggested=suggested,
-        novel=_questions(target, rows_to_label.novel, "suggested", schema),
-        random=_questions(test, rows_to_label.random, "random", schema),
+        novel=_questions(target, rows_to_label.novel, chosen="suggested", schema=schema),
+        random=_questions(test, rows_to_label.random, chosen="random", schema=schema),
         earlier=earlier,
         doubtful=doubtful,
         unusual=[make_card(target, row) for row in most_unusual_rows(predictor, data)],
@@ -164,7 +169,7 @@ def _questions(domain: Domain, rows: Sequence[int], chosen: str, schema: Schema)
 
 def _answered_questions(data: DomainPair, rows: Sequence[int]) -> list[Question]:
     """Return questions for rows that have ``target_labels``, with those labels filled in."""
-    questions = _questions(data.domain("target"), rows, "", data.schema)
+    questions = _questions(data.domain("target"), rows, chosen="", schema=data.schema)
     for question, row in zip(questions, rows, strict=True):
         question["answer"] = label_cells(data, row)
     return questions
@@ -208,7 +213,7 @@ def _embed_pictures(paths: Mapping[str, Path]) -> dict[str, str]:
     uris = {}
     for name, title in _PICTURE_TITLES.items():
         if name in paths:
-            uris[title] = image_uri(paths[name].read_bytes(), "png")
+            uris[title] = image_uri(paths[name].read_bytes(), image_format="png")
     return uris
 
 

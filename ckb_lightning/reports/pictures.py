@@ -2,7 +2,8 @@
 
 They are drawn from the fit's ``Findings``: its logged history, its predictions of the target, any
 labels that the target's file holds, and *snapshots*, which are the model's features of a sample of
-both domains. No picture uses pyplot, so the user's own figures are left alone.
+both domains. After a fit with no training loop, the snapshot "before" has the backbone's embeddings
+instead. No picture uses pyplot, so the user's own figures are left alone.
 """
 
 import warnings
@@ -111,8 +112,8 @@ def _plot_curves(findings: Findings) -> Figure:
 def _plot_domains(findings: Findings) -> Figure:
     """Plot the model's features of both domains by t-SNE.
 
-    There is a column for each snapshot, "before" and "after" adapting. The top row is coloured by
-    domain, and the bottom row by label.
+    There is a column for the snapshot "after" adapting, and one for any from "before". The top row
+    is coloured by domain, and the bottom row by label.
     """
     snapshots = findings.snapshots
     figure = Figure(figsize=(4.6 * len(snapshots) + 1.6, 8.4), layout="constrained")
@@ -311,7 +312,10 @@ def _class_shares(labels: np.ndarray, class_count: int) -> np.ndarray:
 
 
 def _confusion_counts(labels: np.ndarray, predictions: np.ndarray, class_count: int) -> np.ndarray:
-    """Count the rows by true and predicted class, if both are among the model's classes."""
+    """Count the rows by true and predicted class, if both are among the model's classes.
+
+    The index -1 means no label or no prediction, and one beyond the last is a class that it lacks.
+    """
     is_counted = (labels >= 0) & (labels < class_count) & (predictions >= 0)
     counts = np.zeros((class_count, class_count))
     np.add.at(counts, (labels[is_counted], predictions[is_counted].astype(int)), 1)

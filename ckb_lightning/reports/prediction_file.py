@@ -2,6 +2,8 @@
 
 It has a line for each input row, in order. The first column is the row's *item*: its name, such as
 an image's path or a row number. The prediction follows, and then any optional columns.
+
+``escape_formula`` puts an apostrophe before any text that a spreadsheet would run as a formula.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +28,8 @@ class PredictionFile:
     """A context manager that streams batches of predictions into a CSV file.
 
     The file appears only once the block ends without an error. A row that gave no prediction, such
-    as an unreadable image, gets blank cells and is reported at the end.
+    as an unreadable image, gets blank cells. If ``name_rows_by`` was called, a warning names such
+    rows at the end.
 
     In a distributed run, every process must call ``write`` for each turn of the loader. Their
     batches are joined in the order of the ranks, and the first process writes them.
@@ -35,8 +38,8 @@ class PredictionFile:
         path: The file to write.
         predictor: The model whose predictions it takes.
         probabilities: Whether to add a column for each class.
-        embeddings: Whether to add a column for each feature of the bottleneck, which is the layer
-            before the head.
+        embeddings: Whether to add a column for each feature that the model's last layer takes.
+            Despite the name, those are the output of its bottleneck, and not of its backbone.
         radius: In regression, half the width of each output's interval. It adds the columns
             ``low`` and ``high``.
 
@@ -45,7 +48,7 @@ class PredictionFile:
 
     Raises:
         InputError: If probabilities are asked of a regression or, on entering, if the path holds
-            labels or other data that would be lost.
+            labels or other data that would be lost. On leaving, if all of several rows have failed.
     """
 
     def __init__(
@@ -57,7 +60,9 @@ class PredictionFile:
         radius: list[float] | None = None,
     ) -> None:
         if probabilities:
-            predictor.schema.task.require_classes("class probabilities", "Leave that option out.")
+            predictor.schema.task.require_classes(
+                lacks="class probabilities", remedy="Leave that option out."
+            )
 
         self.path = Path(path)
         self.predictor = predictor
@@ -66,7 +71,7 @@ class PredictionFile:
         self.radius = radius
         self.count = 0
 
-        #: The data that names the next rows, and how many rows were written before it.
+        #: The data that names the next rows. With None, they go by their numbers.
         self._piece: Domain | None = None
         self._rows_before_piece = 0
         self._failures = Failures()
@@ -130,7 +135,7 @@ class PredictionFile:
         return batch
 
     def _header(self) -> list[str]:
-        names = self.predictor.classes
+        names = self.predictor.classes  # In regression, these are the names of the outputs.
         # A regression's further outputs add their names to their columns. The first does not.
         suffixes = [""] + [f"_{name}" for name in names[1:]]
 

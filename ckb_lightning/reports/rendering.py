@@ -34,7 +34,7 @@ def thumbnail_uri(image: Image.Image) -> str:
     image.thumbnail((_THUMBNAIL_SIZE, _THUMBNAIL_SIZE))
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=_THUMBNAIL_QUALITY)
-    return image_uri(buffer.getvalue(), "jpeg")
+    return image_uri(buffer.getvalue(), image_format="jpeg")
 
 
 def image_uri(content: bytes, image_format: str) -> str:

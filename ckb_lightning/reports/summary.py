@@ -32,7 +32,7 @@ SUMMARY_VERSION = 1
 #: The summary names at most this many of the rows that fit no class.
 _MAX_NOVEL_ITEMS = 200
 #: How many rows the command 'ckb suggest' should list, for each next step that needs labels. The
-#: sentences in ``messages.FIT_STEP_SENTENCES`` quote the first two.
+#: sentences in ``messages.FIT_STEP_SENTENCES`` quote the first two counts.
 _ROWS_TO_LABEL = {
     FitStep.SETTLE_AMBIGUITY: 10,
     FitStep.FIT_ON_SUGGESTED_ROWS: DEFAULT_SUGGESTED_ROWS,
@@ -73,8 +73,8 @@ class Summary(TypedDict, total=False):
     Attributes:
         format_version: The version of this format.
         steps: The number of training steps.
-        scores: The final scores: "val/" on the held-out source, "test/" by the target's own labels,
-            and "before/" by those labels before adapting.
+        scores: The final scores: "val/" from the last validation, as on the held-out source,
+            "test/" by the target's own labels, and "before/" by those labels before adapting.
         rows: How many rows the "target" has, how many of them were "scored" by their own labels or
             "labelled" by ``target_labels``, and how many of the source were "held_out".
         data: What was read of each domain, and what was inferred about it.
@@ -87,7 +87,8 @@ class Summary(TypedDict, total=False):
             too few rows to adapt to.
         embedding_precision: The precision in which a frozen backbone ran.
         positive_class: The class that the user wants to find.
-        threshold: The probability from which that class is predicted, or None for the likeliest.
+        threshold: The probability from which the positive class is predicted. With None, the
+            likeliest class is.
         estimate: A classifier's estimated scores, with the accuracy's "low" and "high" ends, or
             None if there is no estimate.
         confidence_is_calibrated: Whether a confidence can be read as the chance of being right.
@@ -98,7 +99,7 @@ class Summary(TypedDict, total=False):
         issues: What the fit noticed.
         verdict: The results in sentences.
         next_step: A sentence that says what to do next.
-        commands: Shell commands for that.
+        commands: Shell commands for the next step.
     """
 
     format_version: int
@@ -168,7 +169,7 @@ def issue_entries(issues: Iterable[Issue]) -> list[IssueEntry]:
 def _data_entries(review: DataReview, data: DomainPair) -> Summary:
     entries = Summary(rows=asdict(review.rows), data=review.overview)
 
-    if review.novel_fraction:
+    if review.novel_fraction:  # It is 0 unless a group of rows fits no class of the source.
         target = data.domain("target")
         named_rows = review.novel_rows[:_MAX_NOVEL_ITEMS].tolist()
         items = [target.item_name(row) for row in named_rows]
@@ -204,7 +205,7 @@ def _diagnosis_entries(predictor: Predictor, review: FitReview) -> Summary:
     if diagnosis.estimate is not None:
         entries["changed"] = diagnosis.estimate.changed
         entries["estimated_gain"] = diagnosis.estimate.gain
-    if diagnosis.shift is not None:
+    if diagnosis.shift is not None:  # It is None if the domains could not be compared.
         entries["shift"] = ShiftEntry(kind=diagnosis.shift, columns=diagnosis.columns)
     entries["issues"] = issue_entries(diagnosis.issues)
     return entries

@@ -41,7 +41,8 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
         lines.append(messages.describe_unknown_rows(unknown_class, unknown_rows, total_rows))
 
     lines += _describe_effect_of_adapting(predictor, review, findings)
-    lines += describe_drift(review.diagnosis, "the source", predictor.schema.task)
+    # This is one line on how the target differs from the source, or none if they were not compared.
+    lines += describe_drift(review.diagnosis, old_name="the source", task=predictor.schema.task)
 
     if review.comparison is not None:
         # The second model is the one that the fit started from.
@@ -66,7 +67,7 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
 def _describe_quality(predictor: Predictor, review: FitReview, findings: Findings) -> list[str]:
     """Give the scores by the target's own labels, and then the estimate or why there is none."""
     outcomes = findings.outcomes
-    rare_class = predictor.rare_class
+    rare_class = predictor.rare_class  # The name of the class to find if it is rare, or None.
     measured = messages.describe_measured_scores(outcomes.scores(), outcomes.n_labelled, rare_class)
     estimated = messages.describe_estimated_scores(
         review.diagnosis, rare_class, follows_measured_scores=bool(measured)
@@ -85,8 +86,8 @@ def _reason_for_missing_estimate(predictor: Predictor, training: Training) -> st
     if not training.has_source:
         return "with no source there are no labelled rows to check the model on"
     if training.uses_recommended_method:
-        # Which of the two it was is not recorded. The diagnosis withholds a regression's estimated
-        # error if columns look damaged, as by a change of units.
+        # The sentence names two causes, as nothing records which applied. The diagnosis withholds a
+        # regression's estimated error if columns look damaged, as by a change of units.
         return "the target has too few rows without a label, or its columns look damaged"
     return "only method/recommended always gives one"
 
