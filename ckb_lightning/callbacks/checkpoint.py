@@ -18,12 +18,15 @@ from ckb_lightning.storage.files import StrPath, atomic_write
 
 #: Within an epoch, the checkpoint is saved again once it is this many seconds old.
 _SECONDS_BETWEEN_SAVES = 600
-#: Its age is checked once in this many steps. Each check is an exchange between the processes.
+#: The checkpoint's age is checked only once in this many steps, as each check is an exchange
+#: between the processes.
 _STEPS_BETWEEN_CLOCK_CHECKS = 100
 
 
 class LastCheckpoint(Checkpoint):
-    """Save one checkpoint after each epoch, every ten minutes within one, and on SIGTERM.
+    """Save one checkpoint after each epoch, about every ten minutes within one, and on SIGTERM.
+
+    It is saved once more when the fit ends.
 
     The file is replaced in one step, so it is never half written. Lightning's own saving copies
     from the temporary folder, which a kill can interrupt.
@@ -66,7 +69,10 @@ class LastCheckpoint(Checkpoint):
                 self._save(trainer)
 
     def offer_to_loggers(self, trainer: Trainer) -> None:
-        """Have Weights & Biases upload the file, if its logger was made with ``log_model``."""
+        """Have Weights & Biases upload the file, if its logger was made with ``log_model``.
+
+        A fit that has no training loop, and so runs no hook, calls this itself.
+        """
         # A logger takes a checkpoint only as the attribute of a ModelCheckpoint.
         self._offered_checkpoint = ModelCheckpoint()
         self._offered_checkpoint.last_model_path = str(self.path)

@@ -1,7 +1,7 @@
 """The callback that writes the results of ``trainer.predict`` to a CSV file.
 
-It opens, feeds and closes a ``PredictionFile``, which decides the file's columns. Its ``on_*``
-methods are hooks of Lightning's ``Callback``, which the Trainer calls.
+The callback opens, feeds and closes a ``PredictionFile``, which decides the file's columns. Its
+``on_*`` methods are hooks of Lightning's ``Callback``, which the Trainer calls.
 """
 
 from contextlib import ExitStack
@@ -28,7 +28,8 @@ class PredictionWriter(Callback):
     Args:
         path: The CSV file. It appears once it is complete.
         probabilities: Whether to add a column for each class.
-        embeddings: Whether to add a column for each of the bottleneck's features.
+        embeddings: Whether to add a column for each feature that the model's last layer takes.
+            Despite the name, those are the output of its bottleneck, and not of its backbone.
         radius: In regression, half the width of each output's interval, in the labels' units. It
             adds the columns ``low`` and ``high``.
     """
@@ -73,11 +74,11 @@ class PredictionWriter(Callback):
     def on_predict_batch_end(  # type: ignore[override]
         self, trainer: Trainer, module: LightningModule, outputs: dict[str, Tensor], *_: object
     ) -> None:
-        self._file.write(outputs)
+        self._file.write(outputs)  # It gathers every process's batch, and only the first writes.
         self.count = self._file.count
 
     def on_predict_end(self, trainer: Trainer, module: LightningModule) -> None:
-        """Close the file, which only now appears under its name."""
+        """Close the file, which only now appears under its name, and report any failed rows."""
         self._open_files.close()
 
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:

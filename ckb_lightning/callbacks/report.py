@@ -2,7 +2,8 @@
 
 While the model trains, it keeps a history of the logged losses and scores. At the step at which
 adapting begins, it also scores the model and takes a *snapshot*, which is a sample of both domains'
-features. The report compares the final model with those. ``reports.fit`` writes the files.
+features. The report compares the final model with that score and that snapshot. ``reports.fit``
+writes the files.
 
 The ``on_*`` methods, ``state_dict`` and ``load_state_dict`` are hooks of Lightning's ``Callback``,
 which the Trainer calls. ``paired_data`` gives the Trainer's source and target, or None if the
@@ -78,7 +79,7 @@ class FitReport(Callback):
         """Refuse now what would fail at the end, and tell W&B what the run is."""
         model = _as_adaptation_module(module)
         if self.probabilities:
-            model.task.require_classes("class probabilities", "Leave that option out.")
+            model.task.require_classes(lacks="class probabilities", remedy="Leave that option out.")
 
         data = paired_data(trainer)
         for logger in tracking.wandb_loggers(trainer.loggers):
@@ -108,6 +109,7 @@ class FitReport(Callback):
         # An untrained network is no baseline. A "warm start" begins with a trained one.
         is_trained = trainer.global_step > 0 or model.warm_start
         if is_trained and trainer.enable_validation:
+            # This is a score named "before/...", or nothing if the target's file has no labels.
             self._record(trainer, score_before_adapting(model.predictor, data))
 
     def on_train_batch_end(  # type: ignore[override]
@@ -115,14 +117,14 @@ class FitReport(Callback):
     ) -> None:
         """Record the losses at some of the steps at which Lightning logs them."""
         steps_per_log = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
-        total_steps = _as_adaptation_module(module).run_length()
+        total_steps = _as_adaptation_module(module).run_length()  # The steps that are planned.
         logs_per_point = max(total_steps // (_CURVE_POINTS * steps_per_log), 1)
         if trainer.global_step % (steps_per_log * logs_per_point) == 0:
-            self._record_logged(trainer, "train/")
+            self._record_logged(trainer, prefix="train/")
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._record_logged(trainer, "val/")
+            self._record_logged(trainer, prefix="val/")
 
     def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
         """Write the report, and send it to W&B."""
@@ -138,6 +140,7 @@ class FitReport(Callback):
             previous_model=self.previous,
             runs_extra_checks=trainer.enable_validation,
         )
+        # Every process has to call this, as they share the predicting.
         report = write_report(
             self.folder, model.predictor, data, record, self.pictures, self.probabilities
         )
@@ -149,7 +152,7 @@ class FitReport(Callback):
             tracking.send_fit(logger, report, self.log_report)
 
     def _validate_last_step(self, trainer: Trainer, model: AdaptationModule) -> None:
-        """Validate the final weights, if the run stopped within an epoch and so has not."""
+        """Validate the final weights, unless Lightning has. A run may stop within an epoch."""
         data = paired_data(trainer)
         if data is None or not trainer.enable_validation:
             return
@@ -193,6 +196,7 @@ def _first_adapting_step(model: AdaptationModule) -> int | None:
     """Return the step at which a model begins to adapt, or None if it never does."""
     if model.warm_start:  # It was trained before this fit, so all of this fit counts as adapting.
         return 0
+    # Each loss term has a first step of its own, and so has any self-training.
     return min(model.adaptation_first_steps().values(), default=None)
 
 
@@ -205,6 +209,7 @@ def _describe_training(model: AdaptationModule, trainer: Trainer) -> Training:
         uses_recommended_method=model.self_training is not None,
         has_loss_terms=bool(model.objective.terms),
         has_fixed_embeddings=context.fixed_embeddings,
+        # Batch norm can mix the domains only if the model ``adapts``, and so sees the target.
         mixes_statistics=model.hparams["batch_norm"] == "mixed" and model.adapts,
         has_source=not context.sourceless,
     )

@@ -1,7 +1,10 @@
 """What is sent to Weights & Biases (W&B), so that runs can be compared there.
 
-By default that is settings, scores and charts. Whatever may show a row of the user's data, or quote
-a cell, is sent only with ``log_report``.
+By default that is settings, scores and charts, which name the classes and the columns. Whatever may
+show a row of the user's data, or quote any other cell, is sent only with ``log_report``.
+
+A fit's *verdict* is its results in sentences. Its *estimate* is the accuracy that the model expects
+of itself without labels, and the *gain* is how much of that adapting is thought to have added.
 """
 
 from collections.abc import Iterable, Mapping
@@ -38,13 +41,14 @@ def run_identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, 
         The "method", and a "source_name" and a "target_name" for data that was given by path. A
         domain's name is that of its file without suffixes. Several sources are joined by "+".
     """
-    losses = model.described_settings()["losses"]
+    losses = model.described_settings()["losses"]  # The loss terms, as plain data.
+    # The name is such as "ckb", "source_only", or "recommended" for a model that self-trains.
     names = {"method": method_name(losses, self_trains=model.self_training is not None)}
     if data is None:
         return names
 
     for role in ("source", "target"):
-        paths = data.settings[role]  # The settings hold no data that was given in memory.
+        paths = data.settings[role]  # It is None if the domain is absent, or was given in memory.
         if not paths:
             continue
         if not isinstance(paths, list):
@@ -137,9 +141,9 @@ def _batch_metrics(batch: BatchEntry) -> dict[str, float]:
 def _per_class_metrics(findings: Findings) -> dict[str, float]:
     """Return each class's share of the predictions, and its recall and precision.
 
-    The last two go by the labels in the target's file. They are NaN and left out where undefined.
+    Recall and precision go by the labels in the target's file, and are left out where undefined.
     """
-    outcomes = findings.outcomes
+    outcomes = findings.outcomes  # Sums over the rows. ``predicted`` has a count for each class.
     values_by_metric = {
         "share": outcomes.predicted / max(outcomes.rows, 1),
         "recall": outcomes.measured_classes.recalls(),
