@@ -57,7 +57,7 @@ _READ_SETTINGS = (
     "decimal",
     "dayfirst",
 )
-#: A seed that is drawn lies below this, and so fits a signed integer of 32 bits.
+#: The bound on a seed that is drawn, so that the seed fits a signed integer of 32 bits.
 _SEED_LIMIT = 2**31
 
 
@@ -95,12 +95,15 @@ class AdaptiveEstimator(BaseEstimator):
         return self.predictor_.diagnose(self._validate_rows(X))
 
     def recipe(self) -> Recipe:
-        """Return the method's settings. Unless ``random_state`` is a number, a seed is drawn."""
+        """Return the method's settings. Unless ``random_state`` is a number, a seed is drawn.
+
+        ``SelfTraining``, which takes an estimator for its settings alone, calls this too.
+        """
         if isinstance(self.random_state, Integral):
             seed = self.random_state
         else:
             seed = check_random_state(self.random_state).randint(_SEED_LIMIT)
-        return Recipe(self.learners, self.blend, self.steps, int(seed))
+        return Recipe(learners=self.learners, blend=self.blend, steps=self.steps, seed=int(seed))
 
     def read_settings(self) -> dict[str, Any]:
         """Return the arguments that say how to read the columns, by name."""
@@ -136,20 +139,24 @@ class AdaptiveEstimator(BaseEstimator):
         data = ArrayPair(
             X, y, X_target, target_labels, source_ids, task=self.task.name, **self.read_settings()
         )
-        with seeded_float32(recipe.seed):
+        with seeded_float32(recipe.seed):  # It seeds torch, and makes float32 the default dtype.
             source_schema = data.infer_schema(self.task)
             data.use_schema(self._extend_schema(source_schema))
-            schema = data.add_classes(warm_start=False)  # Those that only ``y_target`` has.
-            data.begin_fit(needs_target=False)  # It checks that the two domains differ.
+            schema = data.add_classes(warm_start=False)  # It adds those only in ``y_target``.
+            # This checks that any target differs from the source, and notes the rows of
+            # ``y_target``, so that no score counts them.
+            data.begin_fit(needs_target=False)
 
             predictor = _untrained_predictor(schema)
             recipe = self._extend_recipe(recipe, schema)
             result = adapt_predictor(predictor, data, recipe)  # It fits the predictor in place.
-            assessment = assess_fit(predictor, data, Training(recipe.steps))
+            # This diagnoses the fit, and completes the summary that ``diagnose`` compares with.
+            assessment = assess_fit(predictor, data, Training(steps=recipe.steps))
 
         self.diagnosis_ = assessment.diagnosis
         self.predictor_ = predictor
-        # The adapted network's weight is None with no target, or with too few rows to adapt to.
+        # ``adaptation`` is the weight that the adapted part of the model has in a prediction. It is
+        # None with no target, or with too few rows to adapt to.
         self.adaptation_ = predictor.estimates.adaptation or 0.0
         self.learner_weights_ = result.learner_weights
         self.source_weights_ = predictor.estimates.source_weights
@@ -165,8 +172,8 @@ class AdaptiveEstimator(BaseEstimator):
     def _predict_scores(self, X: MatrixLike) -> Tensor:
         """Return logits or values as float64 (rows, outputs), in the predictor's order."""
         check_is_fitted(self)
-        domain = self.predictor_.read(self._validate_rows(X))
-        all_rows = Split(domain.rows, np.arange(len(domain)))
+        domain = self.predictor_.read(self._validate_rows(X))  # It encodes them as in the fit.
+        all_rows = Split(domain.rows, indices=np.arange(len(domain)))
         scores = [batch.scores.cpu() for batch in self.predictor_.batches_of(all_rows)]
         return torch.cat(scores).double()
 
@@ -180,18 +187,20 @@ class AdaptiveEstimator(BaseEstimator):
         y_target: TargetLabelsLike | None,
     ) -> tuple[Matrix, Matrix | None]:
         """Check that ``fit``'s arguments go together, and return ``X`` and ``X_target`` checked."""
-        if y is None:
+        if y is None:  # scikit-learn's checks expect these words, in which "target" means ``y``.
             raise InputError("fit requires y to be passed, but the target y is None.")
         if X_target is None and y_target is not None:
             raise InputError("y_target labels rows of X_target. Pass that too.")
         if X_target is not None:
+            # It refuses a Pipeline or a cross-validation that calls ``fit`` with a spoilt target.
             check_callers(self, X_target, y_target)
         if isinstance(X_target, pd.DataFrame) and not isinstance(X, pd.DataFrame):
             raise InputError("X_target is a DataFrame and X is not. Pass both in the same form.")
 
         X = self._validate_rows(X, reset=True)
         check_consistent_length(X, y)
-        check_same_index("X", X, y)
+        # Labels go by position, so pandas indices that suggest another pairing are refused.
+        check_same_index(name="X", inputs=X, labels=y)
         if X_target is None:
             return X, None
         try:
@@ -213,8 +222,8 @@ class AdaptiveEstimator(BaseEstimator):
             self._frame_columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
 
         if self._frame_columns is None:
-            return self._validate_matrix(X, reset)
-        return self._validate_frame(X, reset)
+            return self._validate_matrix(X, reset=reset)
+        return self._validate_frame(X, reset=reset)
 
     def _validate_matrix(self, X: MatrixLike, reset: bool) -> Matrix:
         """Return a dense or a sparse matrix of floats, which may hold NaN."""
@@ -250,12 +259,15 @@ class AdaptiveEstimator(BaseEstimator):
 
 
 def _untrained_predictor(schema: Schema) -> Predictor:
-    """Return a predictor whose backbone passes vectors through. The fit gives it its layers."""
-    backbone = build_backbone(None, pretrained=False)
-    backbone.description["width"] = schema.shape[0]
-    network = Network.for_embedding(backbone, len(schema.outputs))
+    """Return the empty predictor that ``adapt_predictor`` needs, and fills with trained layers.
+
+    The rows are vectors already, so its backbone passes them through.
+    """
+    backbone = build_backbone(backbone=None, pretrained=False)
+    backbone.description["width"] = schema.shape[0]  # The length of an encoded row.
+    network = Network.for_embedding(backbone, len(schema.outputs))  # Its layers are placeholders.
     predictor = Predictor(network, schema)
-    predictor.network.adopt_schema(schema)
+    predictor.network.adopt_schema(schema)  # The network takes on the columns' scaling.
     return predictor
 
 

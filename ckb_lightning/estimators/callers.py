@@ -33,7 +33,7 @@ def check_callers(estimator: BaseEstimator, X_target: Sized, y_target: object) -
         y_target: The labels of some of them, as ``fit`` received them.
 
     Raises:
-        InputError: If a caller has done so. The message says how to call it instead.
+        InputError: If the target is unusable. The message says how to call the tool instead.
     """
     for frame in _stack_frames():
         module = frame.f_globals.get("__name__", "")
@@ -75,7 +75,7 @@ def _check_pipeline(caller: object, estimator: BaseEstimator) -> None:
 
 
 def _is_or_wraps(step: object, estimator_class: type) -> bool:
-    """Return whether a step is of the class, or holds one as a ``GridSearchCV`` would."""
+    """Return whether a step is such an estimator, or holds one as a ``GridSearchCV`` would."""
     if not isinstance(step, BaseEstimator):
         return False
     candidates = [step, *step.get_params().values()]
@@ -87,7 +87,7 @@ def _check_cross_validation(
 ) -> None:
     """Refuse an ``X_target`` that was cut to a fold, while ``y_target`` still names the old rows.
 
-    Cross-validation cuts every argument that is as long as ``X``, but for a dict. That does no harm
+    Cross-validation cuts every argument that is as long as ``X``, except a dict. That does no harm
     if ``y_target`` has an entry for every row and is cut too, or if ``X_target`` is a DataFrame,
     whose rows keep their index.
 
@@ -97,6 +97,7 @@ def _check_cross_validation(
         X_target: The target's rows, as ``fit`` received them.
         y_target: The labels of some of them, as ``fit`` received them.
     """
+    # The cut cannot be seen, so it is inferred from ``X_target`` being just as long as the fold.
     was_cut = False
     if training_indices is not None:
         n_fold_rows = len(training_indices)

@@ -45,10 +45,11 @@ from ckb_lightning.readers.python_objects import as_array
 class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
     """A classifier that learns from a labelled source, and adapts to an unlabelled target.
 
-    It fits two models. The *stack* combines linear models and boosted trees, and does not adapt.
-    Beside it, an *ensemble* of simple learners, which assume different kinds of shift, gives
-    pseudo-labels to the target, and a small network learns those. A prediction is a weighted mean
-    of the two, in which the network counts only as far as the data supports.
+    The *stack* combines linear models and boosted trees, and does not adapt. Beside it, an
+    *ensemble* of simple models, the *learners*, gives pseudo-labels to the target, and a small
+    network learns those. A prediction is a weighted mean of the stack's and that adapted network's,
+    in which the network counts only as far as the data supports. Some data, such as very wide rows,
+    gets no stack.
 
     It takes arrays, sparse matrices, and DataFrames with categories, dates and missing values. They
     are read and checked as a file is, so ``ckb fit`` gives the same model for the same data and
@@ -62,9 +63,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
             among names, and -1 among numbers.
         false_unknown_rate: With ``open_set``, about what fraction of the rows of known classes may
             be called unknown, between 0 and 1.
-        blend: Whether to blend the adapted network with the stack. Without that, the ensemble alone
-            decides.
-        steps: The number of training steps of each of the small networks.
+        blend: Whether to blend the adapted network with the stack. Otherwise no stack is fitted.
+        steps: The number of training steps of each small network. Some learners are such networks.
         random_state: An int for the same model in every fit, a ``RandomState`` to draw a seed from,
             or None to draw one from NumPy's global generator.
         exclude_columns: Columns to leave out. Those of an array are called "column 0" and so on.
@@ -144,7 +144,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         y_target: TargetLabelsLike | None = None,
         source_ids: VectorLike | None = None,
     ) -> Self:
-        """Learn the source, and adapt to the target. With no target, it is an ordinary classifier.
+        """Learn the source, and adapt to the target if there is one. ``open_set`` needs a target.
 
         Args:
             X: The source's rows, of shape (n_samples, n_features): an array, a tensor, a sparse
@@ -192,7 +192,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         logits = self._predict_scores(X)
         # ``decode`` takes the likeliest output, unless the predictor has been given a threshold.
         predicted_outputs = self.predictor_.decode(logits).predictions.numpy()
-        class_of_output = np.argsort(self._output_of_class)
+        class_of_output = np.argsort(self._output_of_class)  # The inverse permutation.
         return self.classes_[class_of_output[predicted_outputs]]
 
     def predict_proba(self, X: MatrixLike) -> np.ndarray:
@@ -250,8 +250,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         if not self.open_set or self.unknown_label is None:
             return schema.extended(added=[], unknown=self.open_set)
 
-        # The schema would choose the name itself. So add the user's as an ordinary class, and then
-        # declare that class to be the unknown one.
+        # With ``unknown=True`` the schema would name the output itself. So the user's label is
+        # added as an ordinary class, and then moved from the ``added`` classes to ``unknown``.
         (name,) = class_labels([self.unknown_label])  # The label as text.
         with_new_class = schema.extended(added=[name], unknown=False)
         return replace(with_new_class, added=[], unknown=name)
@@ -284,7 +284,7 @@ def _labelled_target_rows(
     labels = label_table[0]
     if -1 not in source_classes.tolist():
         labels = labels[labels != -1]
-    elif X_target is not None:
+    elif X_target is not None:  # Here -1 is a class, and it may have been meant as the mark.
         refuse_minus_one_as_mark(labels, X_target.shape[0])
     return labels.to_dict()
 
@@ -296,7 +296,8 @@ def _labels_of_outputs(
 
     The source's classes are the first outputs. Any that ``open_set`` or ``y_target`` added follow.
     """
-    # A key is a class's name in a form that is the same for 5 and for 5.0.
+    # ``class_labels`` turns labels into names, as the predictor has them. ``class_key`` turns a
+    # name into a form that is the same for "5" and for "5.0".
     class_index_of_key: dict[str, int] = {}
     for index, name in enumerate(class_labels(source_classes)):
         class_index_of_key.setdefault(class_key(name), index)
@@ -320,7 +321,10 @@ def _labels_of_outputs(
 
 
 def _parse_added_class(name: str, source_classes: np.ndarray) -> str | int:
-    """Return a class that ``y_target`` added as an int, if it and the source's are numbers."""
+    """Return the name of a class that ``y_target`` added, as an int if the labels are numbers.
+
+    A name that is no whole number stays text.
+    """
     if isinstance(source_classes[0], str) or not name.lstrip("-").isdigit():
         return name
     return int(name)

@@ -2,7 +2,7 @@
 
 ``X`` and ``y`` are the labelled *source*. ``X_target`` is the *target* to adapt to, and
 ``y_target`` labels a few of its rows. A ``DomainPair`` reads and holds a source and a target, and
-its *readers* turn a table or an array into a ``Domain``.
+its *readers* turn a table or an array into a ``Domain``. A *role* is "source" or "target".
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ TargetLabelsLike: TypeAlias = VectorLike | Mapping[Any, object]
 
 
 class ArrayPair(DomainPair):
-    """A source and a target from scikit-learn's ``X`` and ``y``. No row is held out.
+    """A source and a target from scikit-learn's ``X`` and ``y``, with no validation split.
 
     Args:
         X: The source's rows.
@@ -61,7 +61,7 @@ class ArrayPair(DomainPair):
         y = _with_default_index(y)
         X_target = _with_default_index(X_target)
 
-        sources = Sources([(X, y)])
+        sources = Sources([(X, y)])  # It holds the rows and the labels of each source.
         self._source_names = []
         if source_ids is not None:
             pair_of_id = _split_by_source(X, y, source_ids)
@@ -77,7 +77,12 @@ class ArrayPair(DomainPair):
         super().__init__(sources, X_target, **settings)
 
     def read_options(self, role: Role) -> ReadOptions:
-        """Return how to read a domain: every column is an input, and none holds texts or paths."""
+        """Return the user's options for reading a domain, with those that suit ``X`` and ``y``.
+
+        No column is taken for free text or image paths (``tabular``), or for the labels
+        (``labels_elsewhere``). The readers still drop columns, such as the ``exclude_columns``.
+        Their messages call the target's labels "y_target".
+        """
         options = super().read_options(role)
         return replace(options, tabular=True, labels_elsewhere=True, target_labels_name="y_target")
 
@@ -105,7 +110,8 @@ def labels_by_position(
         A table of objects, with the columns 0 to ``n_outputs - 1``.
 
     Raises:
-        InputError: If ``y_target`` names rows that ``X_target`` lacks, or has more than once.
+        InputError: If ``y_target`` names rows that ``X_target`` lacks, or must be matched by an
+            index that repeats.
     """
     if y_target is None:
         return pd.DataFrame(columns=range(n_outputs), dtype=object)
@@ -125,10 +131,15 @@ def labels_by_position(
 
 
 def refuse_minus_one_as_mark(labels: pd.Series, n_target_rows: int) -> None:
-    """Refuse a ``y_target`` that seems to mark its unlabelled rows with -1, which is also a label.
+    """Refuse a ``y_target`` that has a label for every target row, and mostly the label -1.
 
-    scikit-learn's semi-supervised estimators mark them so. It seems so here if every row of the
-    target has an entry, and most entries are -1.
+    The user then probably meant -1 as "unlabelled", as in scikit-learn's semi-supervised learning.
+    Call this only where -1 would be trained on as a true label. The regressor always calls it, and
+    the classifier does if the source has the class -1.
+
+    Args:
+        labels: A column of ``labels_by_position``, which has left out the rows of None or NaN.
+        n_target_rows: The number of rows of ``X_target``.
     """
     has_entry_for_every_row = len(labels) == n_target_rows
     if has_entry_for_every_row and (labels == -1).mean() > 0.5:
@@ -147,7 +158,7 @@ def _as_label_table(
         return pd.DataFrame(values.reshape(len(y_target), n_outputs), index=list(y_target))
 
     if isinstance(y_target, pd.Series | pd.DataFrame):
-        # Beside a plain matrix, one with an entry for every row goes by position and not by index.
+        # If ``X_target`` is a plain matrix, labels for all of its rows go by position instead.
         goes_by_index = isinstance(X_target, pd.DataFrame) or len(y_target) != len(target_index)
         if goes_by_index:
             table = pd.DataFrame(y_target).astype(object)
@@ -183,7 +194,7 @@ def _split_by_source(
 
 
 def _label_columns(X: Matrix, y: pd.Series | pd.DataFrame) -> list[str]:
-    """Return the names of the labels, if they could stand beside the inputs' names in a table."""
+    """Return the names in ``y`` if they could be further columns of ``X``, and otherwise none."""
     if not isinstance(X, pd.DataFrame):
         return []
     names = [y.name] if isinstance(y, pd.Series) else list(y.columns)

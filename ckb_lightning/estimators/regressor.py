@@ -34,20 +34,20 @@ from ckb_lightning.readers.python_objects import as_array
 class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
     """A regressor that learns from a labelled source, and adapts to an unlabelled target.
 
-    It predicts one number or several, and fits two models for that. The *stack* combines linear
-    models and boosted trees, and does not adapt. Beside it, an *ensemble* of simple learners gives
-    pseudo-labels to the target, and a small network learns those. A prediction is a weighted mean
-    of the two, in which the network counts only as far as the data supports.
+    It predicts one number or several. The *stack* combines linear models and boosted trees, and
+    does not adapt. Beside it, an *ensemble* of simple models, the *learners*, gives pseudo-labels
+    to the target, and a small network learns those. A prediction is a weighted mean of the stack's
+    and that adapted network's, in which the network counts only as far as the data supports. Some
+    data, such as very wide rows, gets no stack.
 
     It takes arrays, sparse matrices, and DataFrames with categories, dates and missing values. They
     are read and checked as a file is. To predict classes, use ``AdaptiveClassifier``.
 
     Args:
         learners: The learners of the ensemble, by name. By default they are
-            ``labelling.default_panel(False)``.
-        blend: Whether to blend the adapted network with the stack. Without that, the ensemble alone
-            decides.
-        steps: The number of training steps of each of the small networks.
+            ``labelling.default_panel(classes=False)``.
+        blend: Whether to blend the adapted network with the stack. Otherwise no stack is fitted.
+        steps: The number of training steps of each small network. Some learners are such networks.
         random_state: An int for the same model in every fit, a ``RandomState`` to draw a seed from,
             or None to draw one from NumPy's global generator.
         exclude_columns: Columns to leave out. Those of an array are called "column 0" and so on.
@@ -130,7 +130,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
                 DataFrame only if ``X`` is one, and its columns are then matched by name.
             y_target: The values of a few target rows, to train on. Give a dict or a Series by row,
                 where a DataFrame's rows go by its index. Or give an entry for every row, with None
-                or NaN where there is no label.
+                or NaN where there is no label. Here -1 is a value, and marks no row as unlabelled.
             source_ids: With several sources, the name or number of each row's source, of shape
                 (n_samples,).
 
@@ -169,6 +169,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         return values.reshape(-1, *self._label_shape)
 
     def __sklearn_tags__(self) -> Tags:
+        """Tell scikit-learn that ``y``, which it calls the target, may have several columns."""
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
@@ -188,8 +189,10 @@ def _labelled_target_rows(
     y_target: TargetLabelsLike | None, X_target: Matrix | None, n_outputs: int
 ) -> dict[int, np.ndarray]:
     """Return the values (n_outputs,) of each labelled target row, by the row's position."""
-    label_table = labels_by_position(y_target, X_target, n_outputs)
+    label_table = labels_by_position(y_target, X_target, n_outputs)  # It drops unlabelled rows.
     if X_target is not None:
+        # scikit-learn's users may mark unlabelled rows with -1, which would be learnt as a value.
+        # A label for every row, with mostly -1, is therefore refused.
         first_output = label_table[0]
         refuse_minus_one_as_mark(first_output, X_target.shape[0])
     return dict(zip(label_table.index, label_table.to_numpy(), strict=True))
