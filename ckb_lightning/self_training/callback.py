@@ -4,7 +4,8 @@ The module first learns the labelled source alone. The callback then embeds a sa
 and fits the *teacher* to it by the package's recommended method. In that method an ensemble of
 simple models, the *learners*, labels the target. Its labels may be blended with those of the
 *stack*, a model of the source that does not adapt. From then on, the module also learns the
-teacher's predictions for each target batch, which are the *pseudo-labels*.
+teacher's predictions for each target batch, which are the *pseudo-labels*. If the target has too
+few rows to adapt to, the teacher warns and cannot label, and the module goes on without them.
 
 The callback reaches the module only through a *trainee*, an adapter that gives the module's
 embeddings and scores (logits or values). The embeddings are *fixed* if training cannot change them.
@@ -39,13 +40,13 @@ from ckb_lightning.self_training.generic_trainee import GenericTrainee
 from ckb_lightning.self_training.teacher import Teacher
 from ckb_lightning.self_training.trainee import Trainee
 
-#: The weight of the pseudo-labels on fixed embeddings, where the source's labels have 1. It is
-#: large so that the network follows them.
+#: The weight of the pseudo-labels' loss on fixed embeddings, where the source's loss has 1. It is
+#: large so that the module follows the teacher.
 _FIXED_EMBEDDINGS_WEIGHT = 4.0
 #: If the trainee ``ramps_up_loss``, the loss starts at this fraction of its weight. A network that
 #: learns from scratch would otherwise learn the first teacher's mistakes.
 _RAMP_START = 0.1
-#: That fraction rises to 1 with this power of the run's progress.
+#: A loss that ramps up rises to its full weight with this power of the run's progress.
 _RAMP_POWER = 3
 
 
@@ -63,13 +64,14 @@ class SelfTraining(Callback):
     Args:
         estimator: An estimator whose arguments are the teacher's settings, by default those of
             ``AdaptiveClassifier()``. For regression in your own module, pass
-            ``AdaptiveRegressor()``. A checkpoint does not keep its ``learners``.
+            ``AdaptiveRegressor()``. It is never fitted itself, and a checkpoint does not keep its
+            ``learners``.
         start: When adapting begins: a fraction of the run if below 1, otherwise a step. By default
             it is 0.2, or the ``warmup`` of a ``CKBClassifier`` or ``CKBRegressor``.
         weight: A factor on the loss against the pseudo-labels.
         embed: A function that makes a vector of each input for the teacher, as a frozen backbone
             would. By default vectors are taken as they are, and other inputs as your last
-            ``nn.Linear`` gets them. In that case the teacher is fitted again as your module learns.
+            ``nn.Linear`` gets them. Those change as your module learns, so the teacher is refitted.
         forward: A function that gives the logits or values of some inputs. By default it is your
             module's own ``forward``.
         penalties: Loss terms by name, each of which trains one network of the teacher's ensemble.
@@ -107,7 +109,10 @@ class SelfTraining(Callback):
 
     @property
     def estimate(self) -> Estimate | None:
-        """The estimated accuracy of the pseudo-labels on the target, once adapting has begun."""
+        """The estimated accuracy of the pseudo-labels on the target, if there is an estimate.
+
+        It is None during the warm-up, and for a run that cannot have one, such as a regression.
+        """
         if self.teacher is None:
             return None
         return self.teacher.estimate
@@ -119,7 +124,8 @@ class SelfTraining(Callback):
             target: The batch's entry ``"target"``. Any labels in it are ignored.
 
         Returns:
-            A scalar that includes ``weight``. It is 0 until adapting begins.
+            A scalar that includes ``weight``. It is 0 during the warm-up, and stays 0 if the target
+            has too few rows to adapt to.
 
         Raises:
             InputError: If this callback has not been given to the Trainer.
@@ -127,10 +133,11 @@ class SelfTraining(Callback):
         if self._trainee is None:
             raise InputError("Pass this SelfTraining to the Trainer too, as callbacks=[...].")
         self._is_loss_used = True
+        # A teacher cannot label if the target was too small, or if an old checkpoint lacks a part.
         if self.teacher is None or not self.teacher.can_label:
             return torch.zeros(())
 
-        batch = unpack_batch(target)
+        batch = unpack_batch(target)  # It separates the inputs from any labels.
         pseudo_labels = self._trainee.pseudo_labels(self.teacher, batch)
         scores = self._trainee.target_scores(batch)
         return self.weight * self.unweighted_loss(scores, pseudo_labels)
@@ -138,7 +145,8 @@ class SelfTraining(Callback):
     def unweighted_loss(self, scores: Tensor, pseudo_labels: Tensor) -> Tensor:
         """Return the soft cross-entropy or the squared error, without the user's ``weight``.
 
-        It is scaled up on fixed embeddings, and phased in over the run if the trainee asks for it.
+        It is scaled up on fixed embeddings. On others it is phased in over the run, if the trainee
+        asks for that. A module of this package calls this from its own step, and not ``loss``.
 
         Args:
             scores: The module's logits or values for a target batch, (rows, outputs).
@@ -170,7 +178,10 @@ class SelfTraining(Callback):
             recipe = _with_estimator_settings(recipe, self.estimator, output_count)
         if self.penalties is not None:
             penalties = _as_penalties(self.penalties, trainee, output_count)
-            learners = default_panel(trainee.task.is_classification, penalties, recipe.steps)
+            # These are the default learners, with one small network for each penalty.
+            learners = default_panel(
+                classes=trainee.task.is_classification, penalties=penalties, steps=recipe.steps
+            )
             recipe = replace(recipe, learners=learners)
         return recipe
 
@@ -207,6 +218,7 @@ class SelfTraining(Callback):
             return
 
         teacher = self.teacher
+        # A teacher goes stale at intervals if the embeddings that it sees are changing.
         if teacher is None or teacher.is_stale(self._progress, trainee.has_fixed_embeddings):
             new_teacher = self._fit_teacher(trainer, trainee, total_steps)
             _keep_first_estimate(new_teacher, teacher)
@@ -221,7 +233,7 @@ class SelfTraining(Callback):
         self._end_step()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Refuse a run in which nothing adapted, and otherwise let the trainee finish."""
+        """Refuse a run that never used the loss or left the warm-up, or let the trainee finish."""
         assert self._trainee is not None
         if not self._is_loss_used:
             raise InputError(
@@ -233,6 +245,7 @@ class SelfTraining(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         teacher_state = None if self.teacher is None else self.teacher.state()
+        # A generic trainee finds this out only from a batch, and a resumed run needs it earlier.
         has_fixed_embeddings = self._trainee is None or self._trainee.has_fixed_embeddings
         return {"teacher": teacher_state, "fixed": has_fixed_embeddings}
 
@@ -256,6 +269,7 @@ class SelfTraining(Callback):
 
     def _fit_teacher(self, trainer: Trainer, trainee: Trainee, total_steps: int) -> Teacher:
         """Embed a sample of the training data with the module as it is now, and fit a teacher."""
+        # The full recipe needs the number of outputs, which only the embedded sample shows.
         sampling_seed = trainee.default_recipe(total_steps).seed
         source, target = embed_domains(trainer, trainee, sampling_seed)
         recipe = self.recipe(trainee, total_steps, output_count=target.scores.shape[1])
@@ -268,7 +282,9 @@ class SelfTraining(Callback):
             # Only on fixed embeddings does the teacher have a stack to blend with.
             recipe = replace(recipe, blend=False)
         teacher = Teacher.fit(source, target, recipe, self._progress)
-        teacher.anchor = trainee.anchor()  # Any backbone weights that it goes on embedding with.
+        # The anchor is a copy of the backbone's weights, or empty. With a copy, the teacher goes on
+        # seeing today's embeddings while the backbone learns.
+        teacher.anchor = trainee.anchor()
         return teacher
 
 
@@ -296,7 +312,7 @@ def _check_estimator(
     """Refuse an estimator that has learners beside ``penalties``, or settings for a table."""
     if penalties is not None and estimator.learners:
         raise InputError("penalties and the estimator's learners each set the ensemble. Give one.")
-    if any(estimator.read_settings().values()):
+    if any(estimator.read_settings().values()):  # Each is None or False unless the user set it.
         raise InputError(
             "SelfTraining's estimator is given vectors, and reads no columns. Pass arguments "
             "such as exclude_columns to the PairedDataModule."
@@ -311,12 +327,12 @@ def _with_estimator_settings(
     recipe = replace(
         recipe, learners=user_recipe.learners, blend=user_recipe.blend, steps=user_recipe.steps
     )
-    if estimator.random_state is not None:
+    if estimator.random_state is not None:  # Otherwise ``user_recipe`` has drawn a random seed.
         recipe = replace(recipe, seed=user_recipe.seed)
 
     if isinstance(estimator, AdaptiveClassifier) and estimator.open_set:
-        # Rows that fit no class get one of the module's outputs. By default it is the last, and
-        # the modulo turns a negative index into a positive one.
+        # Here ``unknown_label`` is the index of the module's output for rows that fit no class. By
+        # default it is the last, and the modulo turns a negative index into a positive one.
         unknown_label = -1 if estimator.unknown_label is None else estimator.unknown_label
         recipe = replace(
             recipe,
@@ -336,7 +352,7 @@ def _as_penalties(
     penalties: dict[str, Penalty] = {}
     for name, term in copy.deepcopy(terms).items():  # ``setup`` would change the user's terms.
         term.setup(trainee.loss_context(output_count))
-        if list(term.parameters()):
+        if list(term.parameters()):  # A penalty is a plain function, so nothing would train them.
             raise InputError(f"The penalty '{name}' has parameters. Put it under losses.")
 
         suits_task = trainee.task.is_classification or not term.needs_classes
@@ -354,7 +370,8 @@ def _keep_first_estimate(teacher: Teacher, previous: Teacher | None) -> None:
     """Replace a new teacher's estimate of the accuracy by the previous teacher's, in place.
 
     A backbone that learns grows sure of its mistakes too, so a later estimate is too hopeful. Only
-    the upper end of the estimate's interval may therefore rise.
+    the upper end of the estimate's interval may therefore rise. As every teacher inherits the
+    estimate in turn, it is the first teacher's that lasts.
     """
     if previous is None or previous.estimate is None or teacher.estimate is None:
         return

@@ -3,7 +3,8 @@
 The teacher is the model that gives the target its pseudo-labels. The trainee is the adapter through
 which self-training reaches the module that learns them. Scores are that module's logits or values.
 
-The only labels in the target's sample are ``target_labels``, which the user gave to be trained on.
+The embeddings are *fixed* if training cannot change them. The only labels in the target's sample
+are ``target_labels``, which the user gave to be trained on.
 """
 
 from typing import Any
@@ -58,10 +59,10 @@ def _sample_sizes(trainer: Trainer, trainee: Trainee) -> tuple[int, int]:
     source_size, target_size = sample_sizes(trainee.output_count)
 
     # On fixed embeddings the teacher also fits a model of the source alone, which can use more
-    # rows. It gets them if the data is vectors in memory.
+    # rows. It gets them if the data is vectors in a ``TrainLoader``, a PairedDataModule's loader.
     loader = trainer.train_dataloader
     if trainee.has_fixed_embeddings and isinstance(loader, TrainLoader) and loader.has_vectors:
-        (vector_width,) = loader.splits[0].rows.shape  # That is the shape of one row.
+        (vector_width,) = loader.splits[0].rows.shape  # The shape of one row of the first domain.
         source_size = max_source_rows(vector_width, trainee.output_count)
     return source_size, target_size
 
@@ -86,7 +87,7 @@ def _select_rows(tensor: Tensor | None, mask: Tensor) -> Tensor | None:
 
 
 def _join(batches: list[EmbeddedSample], trainee: Trainee) -> EmbeddedSample:
-    """Return the batches as one sample, labelled by class indices or by standardised values."""
+    """Return the batches as one sample, with any labels as class indices or as scaled values."""
     tensors_by_field = zip(*batches, strict=True)
     sample = EmbeddedSample._make(map(_concatenate, tensors_by_field))
     if sample.labels is None:
@@ -96,7 +97,7 @@ def _join(batches: list[EmbeddedSample], trainee: Trainee) -> EmbeddedSample:
         labels = _class_indices(sample.labels, class_count=sample.scores.shape[1])
     else:
         values = sample.labels.reshape(len(sample.labels), -1).float()
-        labels = trainee.standardise(values)
+        labels = trainee.standardise(values)  # A trainee that scales no labels leaves them.
     return sample._replace(labels=labels)
 
 
@@ -114,5 +115,6 @@ def _class_indices(labels: Tensor, class_count: int) -> Tensor:
     """
     first_column = labels.reshape(len(labels), -1)[:, 0]
     is_unlabelled = first_column < 0
+    # This call makes indices one-hot, and raises an ``InputError`` for labels of neither form.
     probabilities = class_probabilities(labels.float().clamp_min(0), class_count)
     return probabilities.argmax(1).masked_fill(is_unlabelled, UNLABELLED)

@@ -64,7 +64,8 @@ class GenericTrainee(Trainee):
         self._embed = embed
         self._forward = forward or module
         self._has_fixed_embeddings = True  # Until the first batch shows otherwise.
-        # During a step, each norm layer with the momentum that the user gave it.
+        # During an adapting step, each norm layer with the momentum that the user gave it. At other
+        # times it is empty, so that freezing and unfreezing the statistics do nothing.
         self._original_momenta: dict[Any, float | None] = {}
 
     @property
@@ -81,17 +82,18 @@ class GenericTrainee(Trainee):
         """
         if start is None:
             start = _DEFAULT_WARMUP
-        return step_of(start, total_steps)
+        return step_of(start, run_steps=total_steps)
 
     @torch.no_grad()
     def embed(self, batch: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
         """Return a batch's embeddings and scores, with no dropout.
 
         Batch norm uses the batch's own statistics. That suits either domain, so ``is_source`` is
-        not needed.
+        not needed. The batch also settles ``has_fixed_embeddings``.
         """
-        # Batch norm can take no statistics from a single row.
+        # Batch norm can take no statistics from a single row, and then uses its running ones.
         normalisation = _using_batch_statistics(self.module) if batch.n_rows > 1 else nullcontext()
+        # ``evaluating`` sets evaluation mode, and afterwards restores each layer's own mode.
         with evaluating(self.module), normalisation:
             embeddings = self._fixed_embeddings(batch.inputs)
             self._has_fixed_embeddings = embeddings is not None
@@ -114,7 +116,7 @@ class GenericTrainee(Trainee):
     def pseudo_labels(self, teacher: Teacher, batch: DomainBatch) -> Tensor:
         """Return the teacher's labels for a target batch, (rows, outputs).
 
-        If the embeddings are learnt, the module's own predictions count in the labels too.
+        If the embeddings are not fixed, a classifier's own probabilities are averaged in.
         """
         embeddings = self._fixed_embeddings(batch.inputs)
         self._has_fixed_embeddings = embeddings is not None
@@ -158,7 +160,8 @@ class GenericTrainee(Trainee):
         def record_input(_head: nn.Module, arguments: tuple[Tensor, ...]) -> None:
             head_inputs.append(arguments[0])
 
-        _, head = find_head(self.module, None)  # With no name, it finds the last nn.Linear.
+        # With no name, it finds the last nn.Linear to be registered, and raises if there is none.
+        _, head = find_head(self.module, name=None)
         with head.register_forward_pre_hook(record_input):
             scores = self._scores(inputs)
         if not head_inputs:
@@ -189,7 +192,7 @@ def _norm_layers(module: nn.Module) -> list[Any]:
 def _using_batch_statistics(module: nn.Module) -> Iterator[None]:
     """Have batch norm use each batch's statistics within the block, and keep nothing of them.
 
-    The layers are left in training mode, so use this within ``evaluating``, which restores that.
+    The layers are left in training mode, so use this within ``evaluating``, which restores modes.
     """
     layers = [layer for layer in _norm_layers(module) if layer.track_running_stats]
     for layer in layers:

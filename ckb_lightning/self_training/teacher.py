@@ -6,7 +6,7 @@ that method an ensemble of simple models labels the target's sample, and a small
 values) may be blended with those of the *stack*, a model of the source that does not adapt.
 
 The network that is taught is called the *trainee*. The ``SelfTraining`` callback fits the teacher,
-but nothing here needs a Trainer.
+but nothing here needs a Trainer. *Moments* are a mean and a standard deviation for each output.
 """
 
 from dataclasses import asdict, dataclass, field, replace
@@ -30,7 +30,7 @@ from ckb_lightning.labelling.student import Student
 
 #: A backbone that learns outgrows its teacher, which is replaced after this fraction of the run.
 _REFIT_PERIOD = 0.2
-#: No refit is due after this fraction of the run, as its teacher would have too few steps left.
+#: No refit is due after this fraction of the run, as the new teacher would have few steps to teach.
 _LAST_REFIT = 0.9
 #: Keeps a rounding error in the run's progress from delaying a refit by a step.
 _PROGRESS_TOLERANCE = 1e-9
@@ -110,12 +110,12 @@ class Teacher:
         """
         assert source.labels is not None
         output_count = target.scores.shape[1]
-        teacher = cls(progress, task_of(source.labels))
-        with seeded_float32(recipe.seed):
+        teacher = cls(progress, task_of(source.labels))  # Labels that are floats mean regression.
+        with seeded_float32(recipe.seed):  # It also turns off a Trainer's autocast on the CPU.
             source_vectors, target_vectors = teacher._fit_encoder(source, target)
 
         is_projected = len(teacher.encoder.projection) > 0
-        if is_projected:  # The stack is fitted only on the embeddings' own columns.
+        if is_projected:  # The stack needs the embeddings' own columns, so it is left out.
             recipe = replace(recipe, blend=False)
         model = adapt(
             source_vectors,
@@ -190,7 +190,10 @@ class Teacher:
 
     @property
     def value_moments(self) -> list[list[list[float]]]:
-        """In regression, the source's moments and then the target's. For classes it is empty."""
+        """In regression, the source's moments and then the target's. For classes it is empty.
+
+        With them, the trainee rescales its values for source rows to the source's labels.
+        """
         if self.task.is_classification:
             return []
         return [self.source_moments, self.target_moments]
@@ -204,7 +207,7 @@ class Teacher:
         """
         if not self.adapts:  # The target would be too small again.
             return False
-        if not self.can_label:  # It came from an older checkpoint.
+        if not self.can_label:  # It came from an older checkpoint, which kept no student.
             return True
         if has_fixed_embeddings or self.anchor:  # A new teacher would see the same embeddings.
             return False
@@ -223,11 +226,12 @@ class Teacher:
 
         Args:
             embeddings: The trainee's vector for each row, (rows, width).
-            trainee_logits: The trainee's own logits, (rows, classes). If they are given, their
-                probabilities make up half of each label. A regression ignores them.
+            trainee_logits: The trainee's own logits, (rows, classes), or None. Their probabilities
+                are averaged with the teacher's, and then sharpened. A regression ignores them.
             class_weights: The user's weight for each class, (classes,), which multiplies its
                 probability. With None, all classes count the same.
         """
+        # ``to_predictions`` is a softmax for classes, and leaves a regression's values alone.
         predictions = self.task.to_predictions(self._scores(embeddings))
         if self.task.is_classification:
             return _adjust_probabilities(predictions, trainee_logits, class_weights)
@@ -237,7 +241,7 @@ class Teacher:
         """Return row weights that give a source batch the target's class proportions, (rows,).
 
         They are for batch norm's statistics. Batch norm centres each domain by itself, and would
-        otherwise hide a change in those proportions.
+        otherwise hide a change in those proportions. The teacher must be one that ``adapts``.
 
         Args:
             source_labels: The batch's one-hot labels, (rows, classes).
@@ -271,9 +275,9 @@ class Teacher:
         """Return the teacher as plain data and CPU tensors, for a checkpoint or another rank."""
         state: dict[str, Any] = {
             "progress": self.progress,
-            "classes": self.task.is_classification,
+            "classes": self.task.is_classification,  # A bool, and not the classes' names.
             "encoder": _to_cpu(self.encoder.state_dict()),
-            "network": None,
+            "network": None,  # This key is the student's.
             "stack": None,
             "estimate": None,
             "deviation": self.deviation,
@@ -317,7 +321,7 @@ class Teacher:
         width = source.embeddings.shape[1]
         if width > MAX_UNPROJECTED_WIDTH:  # Very wide rows are projected onto a few axes.
             vectors.fit_projection(self.encoder, source.embeddings.numpy(), source.labels)
-        else:
+        else:  # The encoder is set to standardise only columns that seem to differ in their units.
             vectors.standardise_if_needed(
                 self.encoder, source.embeddings, source.labels, are_embeddings=True
             )
@@ -346,9 +350,9 @@ class Teacher:
 def _adjust_probabilities(
     probabilities: Tensor, trainee_logits: Tensor | None, class_weights: Tensor | None
 ) -> Tensor:
-    """Weigh the teacher's probabilities by class, and then average them with the trainee's.
+    """Weigh the teacher's probabilities by class, then average them with the trainee's and sharpen.
 
-    Either step is skipped if its argument is None.
+    The weighing is skipped with no ``class_weights``, and the rest with no ``trainee_logits``.
     """
     if class_weights is not None:
         weighted = probabilities * class_weights.to(probabilities)

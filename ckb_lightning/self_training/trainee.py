@@ -5,7 +5,8 @@ target. A trainee is the adapter that gives it those embeddings, and all else th
 module. ``GenericTrainee`` suits any LightningModule, and ``ModuleTrainee`` this package's own.
 
 Scores are logits, or in regression values, with the shape (rows, outputs). A ``DomainBatch`` is one
-domain's rows of a batch.
+domain's rows of a batch. The *warm-up* is the part of the run before the first teacher, in which
+the module learns the source alone.
 """
 
 from lightning import Trainer
@@ -23,7 +24,7 @@ from ckb_lightning.self_training.teacher import Teacher
 class Trainee:
     """A module as self-training sees it. The defaults suit a module of which nothing is known.
 
-    The callback calls every method here, and a subclass overrides them.
+    The callback calls these methods, itself or through its helpers.
 
     Attributes:
         task: Classification or regression.
@@ -39,7 +40,10 @@ class Trainee:
         raise NotImplementedError
 
     def embed(self, batch: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
-        """Return a batch's embeddings and scores, in evaluation mode and with no gradient."""
+        """Return a batch's embeddings and scores, with no dropout and no gradient.
+
+        ``is_source`` is for a module whose batch norm keeps statistics for each domain.
+        """
         raise NotImplementedError
 
     def target_scores(self, batch: DomainBatch) -> Tensor:
@@ -71,7 +75,7 @@ class Trainee:
     def ramps_up_loss(self) -> bool:
         """Whether to phase the pseudo-labels' loss in, as the first teacher may be a poor one.
 
-        That is so for a network that learns from scratch. On fixed embeddings this is ignored.
+        A network that learns from scratch needs that. On fixed embeddings this property is ignored.
         """
         return False
 
@@ -80,9 +84,9 @@ class Trainee:
         return Recipe()
 
     def loss_context(self, output_count: int) -> Context:
-        """Return the shared settings of the loss terms that train the teacher's networks.
+        """Return the shared settings of the user's ``penalties``, which train the teacher.
 
-        The features' width is left at 0. It sizes a term's parameters, and these terms have none.
+        The features' width is left at 0. It sizes a term's parameters, and penalties have none.
         """
         return Context(width=0, outputs=output_count, classification=self.task.is_classification)
 
@@ -105,7 +109,8 @@ class Trainee:
     def anchor(self) -> dict[str, Tensor]:
         """Return a copy of the backbone's weights with which to embed all rows for a new teacher.
 
-        With an empty dict, the teacher gets the embeddings of the module as it learns.
+        The copy keeps the teacher's inputs as they were at its fit, so it needs no refit. With an
+        empty dict, the teacher gets the embeddings of the module as it learns.
         """
         return {}
 
@@ -118,7 +123,7 @@ class Trainee:
         """Prepare for the first step of a run, whether it is new or resumed."""
 
     def begin_step(self, teacher: Teacher) -> None:
-        """Prepare for a step. This is called only once there is a teacher."""
+        """Prepare for a step after the warm-up, even if the target was too small to adapt to."""
 
     def end_step(self, teacher: Teacher | None) -> None:
         """Finish a step, even one that failed. The teacher is None during the warm-up."""

@@ -31,8 +31,8 @@ SourceAndTarget = tuple[DomainBatch | None, DomainBatch | None]
 TRIAL_ROWS = 2
 #: At most this many batches of indices are read from a user's sampler, in case it never ends.
 _MAX_SAMPLER_BATCHES = 100_000
-#: A pass may read this multiple of the target's limit. A ``TrainLoader`` adds the rows that have
-#: ``target_labels`` to its random ones, and the teacher takes up to the limit of either kind.
+#: A pass may read this multiple of ``max_target_rows``. A ``TrainLoader`` adds the rows that the
+#: user labelled to its random ones, and the teacher takes up to ``max_target_rows`` of either kind.
 _TARGET_LIMIT_FACTOR = 2
 
 
@@ -73,6 +73,7 @@ def training_sample(
     source_rows = 0.0
     target_rows = 0.0
     for batch in batches:
+        # Splitting drops the target's own labels, and keeps only those given to be trained on.
         source, target = split_training_batch(_prepare_batch(trainer, batch))
         yield source, target
 
@@ -89,7 +90,7 @@ def first_batch(trainer: Trainer) -> SourceAndTarget | None:
 
     It is None if the loaders are empty, can be read only once, or give batches of an unknown form.
     """
-    with seeded(0):
+    with seeded(seed=0):  # It puts the global random state back afterwards.
         trainer.fit_loop.setup_data()  # The Trainer has not asked for its loaders yet.
         try:
             return next(training_sample(trainer, TRIAL_ROWS, TRIAL_ROWS), None)
@@ -105,7 +106,8 @@ def _prepare_batch(trainer: Trainer, batch: object) -> object:
         hook_owner = trainer.lightning_module
 
     batch = trainer.precision_plugin.convert_input(batch)
-    batch = hook_owner.on_before_batch_transfer(batch, 0)
+    dataloader_index = 0
+    batch = hook_owner.on_before_batch_transfer(batch, dataloader_index)
     return trainer.strategy.batch_to_device(batch)
 
 
@@ -121,10 +123,10 @@ def _sample_user_loaders(
 ) -> Iterator[Any]:
     """Return batches over a sample of each of the user's loaders, in the form that they give.
 
-    Every loader's sample is cut into the same number of batches, so that none has to start again
-    and repeat its rows.
+    The loaders that can be sampled by index get the same number of batches, so that none of them
+    has to start again and repeat its rows.
     """
-    combined = CombinedLoader(loaders, "max_size_cycle")
+    combined = CombinedLoader(loaders, mode="max_size_cycle")
     names = _loader_names(loaders, len(combined.flattened))
     samples = []
     for name, loader in zip(names, combined.flattened, strict=True):
@@ -160,7 +162,7 @@ def _sample_rows(loader: object, max_rows: int) -> _RowSample | None:
     local_batches = [list(batch) for batch in islice(sampler, _MAX_SAMPLER_BATCHES)]
     batch_size = max(map(len, local_batches), default=1)
 
-    all_batches = chain.from_iterable(gather_objects(local_batches))
+    all_batches = chain.from_iterable(gather_objects(local_batches))  # Those of every rank.
     visited_rows = np.unique(list(chain.from_iterable(all_batches)))
     # The seed is fixed, so every rank draws the same rows.
     shuffled_rows = np.random.default_rng(0).permutation(visited_rows)
@@ -175,7 +177,7 @@ def _second_loader(
     Args:
         loader: The user's loader. If it is no ``DataLoader``, it is returned itself.
         sample: The rows to load, or None to load all in order.
-        batch_count: The number of batches to cut those rows into.
+        batch_count: The number of batches to cut the sample into.
     """
     if isinstance(loader, Iterator):
         raise InputError(
