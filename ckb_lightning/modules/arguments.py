@@ -35,7 +35,10 @@ _NOT_NEGATIVE = ("alignment_weight", "warmup", "backbone_lr_scale", "weight_deca
 
 @dataclass
 class ObjectArguments:
-    """The constructor arguments that may be objects. ``hparams`` holds only their descriptions."""
+    """The constructor arguments that may be objects.
+
+    They are kept apart because the model's ``hparams`` holds only their descriptions.
+    """
 
     backbone: str | nn.Module | None
     losses: Mapping[str, LossTerm]
@@ -82,7 +85,8 @@ def resolve_settings(
         _check_sign(name, value)
     _check_other_ranges(settings)
     if settings["open_set"]:
-        task.require_classes("classes, known or unknown", "Leave open_set out.")
+        # In a regression this raises "A regression has no <lacks>. <remedy>".
+        task.require_classes(lacks="classes, known or unknown", remedy="Leave open_set out.")
     check_method(settings["losses"], settings["self_training"], settings["open_set"])
     return settings
 
@@ -111,7 +115,7 @@ def check_method(losses: object, self_training: object, open_set: bool) -> None:
 def describe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return a model's settings as plain data.
 
-    A backbone that is a module becomes "custom", and None becomes "none".
+    A backbone that is a module becomes "custom", and a backbone of None becomes "none".
     """
     backbone = settings["backbone"]
     if backbone is None:
@@ -129,7 +133,7 @@ def as_widths(bottleneck: Sequence[int] | int) -> list[int]:
 
 
 def _default_losses(task: Task, self_training: object) -> dict[str, LossTerm]:
-    """Return the task's default terms, which include CKB, or none for a model that self-trains."""
+    """Return the task's default loss terms, or none for a model that self-trains."""
     if self_training:
         return {}
     return training_task(task).default_losses()
@@ -137,7 +141,7 @@ def _default_losses(task: Task, self_training: object) -> dict[str, LossTerm]:
 
 def _check_output_count(count: int | None, task: Task) -> None:
     """Refuse too few classes or values. With None, the number will come from the data."""
-    training = training_task(task)
+    training = training_task(task)  # It has the task's minimum, and the argument's name for users.
     if count is not None and count < training.min_outputs:
         raise InputError(
             f"{training.output_count_argument} must be {training.min_outputs} or more, got {count}."
@@ -175,7 +179,7 @@ def _check_other_ranges(settings: Mapping[str, Any]) -> None:
         raise InputError(f"unfreeze must be from 0 to below 1, got {unfreeze}.")
     check_false_unknown_rate(settings["false_unknown_rate"])
 
-    # With no bottleneck, the head sits on the backbone, whose width must then be given.
+    # With no bottleneck, the head sits on the backbone, whose width must be ``in_features``.
     widths = settings["bottleneck"]
     narrowest = min(widths, default=settings["in_features"] or 0)
     if narrowest < 1:

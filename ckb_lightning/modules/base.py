@@ -9,7 +9,8 @@ A model may have more outputs than its source has classes. The user's ``target_l
 for a few target rows, can add classes, and ``open_set`` adds "unknown" for rows that fit none. An
 "imported" classifier is one that was trained elsewhere, and wrapped by ``from_classifier``. A
 "lazy" layer has yet to learn the width of its input. The ``Predictor`` is the network together with
-its schema, and predicts without Lightning.
+its schema, and predicts without Lightning. The objective's ``context`` holds the settings that all
+loss terms share.
 
 Subclasses add the constructor's arguments and checkpoints (``configuration.py``), validation and
 prediction (``inference.py``), and training (``module.py``).
@@ -62,8 +63,8 @@ class NetworkModule(LightningModule):
         seed: The seed of every random choice in training.
         trained_output_count: How many outputs the weights have been trained for, or 0 if untrained.
         warm_start: Whether the weights were trained in an earlier run than this one.
-        embeds_only: Whether to leave the bottleneck out, because no Trainer will train the network.
-            Set it before the network is built.
+        embeds_only: Whether to build mere placeholders above the backbone, for a fit that has no
+            Trainer and replaces them. Set it before the network is built.
     """
 
     task: ClassVar[Task]
@@ -119,7 +120,10 @@ class NetworkModule(LightningModule):
 
     @property
     def adapts(self) -> bool:
-        """Whether the unlabelled target goes through the network in training."""
+        """Whether the unlabelled target goes through the network in training.
+
+        Self-training stops that, even for the loss terms, if it finds the target too small.
+        """
         uses_target = bool(self.objective.terms) or self.guidance.uses_target
         return uses_target and not self.guidance.stops_adapting
 
@@ -152,7 +156,7 @@ class NetworkModule(LightningModule):
         total_steps = self.run_length()
         first_steps = {}
         for name, term in self.objective.terms.items():
-            first_steps[name] = self.objective.first_step(term, total_steps)
+            first_steps[name] = self.objective.first_step(term, total_steps=total_steps)
         return first_steps | self.guidance.first_steps(total_steps)
 
     # Adopting the data
@@ -160,7 +164,8 @@ class NetworkModule(LightningModule):
     def use_data(self, data: DomainPair, fitting: bool = False) -> None:
         """Agree with the data on a schema. A ``PairedDataModule`` calls this as it is set up.
 
-        A model with no schema learns one from the source. The data is then read by the model's.
+        A model with no schema learns one from the source, or if it is an imported classifier with
+        no source, from the target. The data is then read by the model's schema.
 
         Args:
             data: The source and the target.
@@ -174,22 +179,25 @@ class NetworkModule(LightningModule):
         if self.schema is None:  # There is neither a source nor a trained model to go by.
             return
 
-        # With ``embeds``, the data yields a frozen backbone's cached embeddings in place of images.
-        # A module that wraps this one may want the images themselves.
+        # ``attach`` has the data read by the model's schema. With ``embeds``, the data also yields
+        # a frozen backbone's cached embeddings in place of images. A module that wraps this one may
+        # want the images themselves.
         trainer = self._running_trainer()
         is_wrapped = trainer is not None and trainer.lightning_module is not self
         self.predictor.attach(data, embeds=not is_wrapped)
 
         if fitting:
-            extended_schema = data.add_classes(self.warm_start)
+            # New classes come from the ``target_labels``, and in a warm start from the source too.
+            extended_schema = data.add_classes(warm_start=self.warm_start)
             self.adopt(extended_schema)
             self.network.sources.allocate(self.network, data.source_count)
             self._set_sourceless(data.source is None)
 
     def prepare_fit(self) -> None:
-        """Give every layer its size, and every rank the same seed.
+        """Give every rank the same seed, and size any lazy layer from a training batch.
 
-        The callback ``TrainingChecks`` calls this before the optimiser is made.
+        The callback ``TrainingChecks`` calls this before the optimiser is made. If the loaders
+        cannot spare a batch, the layer stays lazy until the first step.
         """
         self._check_built()
         self.seed = broadcast_from_rank_zero(self.seed)
@@ -201,7 +209,7 @@ class NetworkModule(LightningModule):
             self.adopt_batch(*source_and_target)
 
     def adopt_batch(self, source: DomainBatch | None, target: DomainBatch | None) -> None:
-        """Note whether a training batch has a source, and take a schema from it if there is none.
+        """Note whether a training batch has a source. A model with no schema infers one from it.
 
         Raises:
             InputError: If the batch has neither domain, or lacks a source that the model needs.
@@ -213,7 +221,7 @@ class NetworkModule(LightningModule):
 
         if self.schema is None:
             first_rows = select_rows(batch.inputs, slice(TRIAL_ROWS))
-            sample = moved_to(self.network.head.weight, first_rows)
+            sample = moved_to(self.network.head.weight, first_rows)  # To its device and dtype.
             self._adopt_source_schema(self._infer_schema(batch.inputs), sample)
         self._set_sourceless(source is None)
 
@@ -237,13 +245,14 @@ class NetworkModule(LightningModule):
         """Adopt a source's schema, completed by the model's other classes and ``unknown``."""
         if self.task.is_classification and self._is_built:
             schema = _with_all_class_indices(schema, self._known_output_count)
-        schema = schema.extended([], self.hparams["open_set"])  # It adds only "unknown", if any.
+        schema = schema.extended(added=[], unknown=self.hparams["open_set"])
         self.adopt(schema, sample)
 
     def _shape_network_for(self, schema: Schema, sample: Inputs | None) -> None:
         """Build the network if need be, check that it suits a schema, and give it the scaling."""
         # The backbone's name is checked before anything is built. That is impossible for texts,
-        # because only a backbone's own files say whether it reads them.
+        # because only a backbone's own files say whether it reads them. So the check is repeated
+        # on the built backbone, whose description has "takes" unless it is for images.
         backbone = self._objects.backbone
         if schema.kind != "texts":
             input_kind = "signals" if backbone == "rocket" else "images"
@@ -253,10 +262,11 @@ class NetworkModule(LightningModule):
             self._build(len(schema.outputs), schema)
         input_kind = self.network.backbone.description.get("takes", "images")
         check_input_kind(backbone, input_kind, schema)
+        # This refuses extra image bands or table columns that the backbone was built without.
         self.network.backbone.check_built_for(schema)
 
         self._match_outputs(schema)
-        self.network.adopt_schema(schema, sample)
+        self.network.adopt_schema(schema, sample)  # It sets the scaling, and sizes a lazy layer.
 
         # An imported classifier is tried out now, to fail with a clear message. That takes a sample
         # if the kind is "tensors", as a user's own dataset may yield anything.
@@ -271,7 +281,7 @@ class NetworkModule(LightningModule):
         source_class_count = needed_count - len(schema.non_source_outputs)
         if source_class_count <= current_count < needed_count:
             self.network.add_outputs(needed_count)
-            self._build_objective()
+            self._build_objective()  # The terms were set up for the old head.
         elif current_count != needed_count:
             raise InputError(
                 f"The model has {current_count} outputs, but the source has {needed_count}: "
@@ -289,7 +299,7 @@ class NetworkModule(LightningModule):
         """Return what a batch of inputs shows of the data, when no DataModule describes it."""
         batch_shape = list(getattr(inputs, "shape", ()))  # Several inputs have no one shape.
         names = self._imported_classes or _index_names(self._known_output_count)
-        return Schema(self.task, "tensors", batch_shape[1:], names)
+        return Schema(self.task, kind="tensors", shape=batch_shape[1:], outputs=names)
 
     def _set_sourceless(self, is_sourceless: bool) -> None:
         """Record whether the fit lacks a source, and refuse that if the model needs one."""
@@ -313,6 +323,7 @@ class NetworkModule(LightningModule):
             reason = "Unknown rows are found by comparing with the source's"
         else:
             return
+        # ``setting`` spells the name as the user would type it: as an argument, or as a flag.
         raise InputError(f"There is no source. {reason}. Give {setting('source')}.")
 
     # The network and its predictor
@@ -383,7 +394,7 @@ class NetworkModule(LightningModule):
         self._check_built()
         if self._holder.predictor is not None:
             return self._holder.predictor
-        schema = self._infer_schema(inputs).extended([], self.hparams["open_set"])
+        schema = self._infer_schema(inputs).extended(added=[], unknown=self.hparams["open_set"])
         return self._new_predictor(schema)
 
     def _new_predictor(self, schema: Schema) -> Predictor:
@@ -422,7 +433,7 @@ class NetworkModule(LightningModule):
 
 
 class _PredictorHolder:
-    """Keeps the predictor from being registered as a submodule, as it has the same network."""
+    """Keeps the predictor from being a submodule, which would save the shared network twice."""
 
     predictor: Predictor | None = None
 
@@ -430,7 +441,8 @@ class _PredictorHolder:
 def _with_all_class_indices(schema: Schema, class_count: int) -> Schema:
     """Complete a source whose classes are 0, 1, 2 and so on, but stop short of ``class_count``.
 
-    A schema with any other class names is returned as it is.
+    The user may have set ``num_classes`` above the number of classes that the source shows. A
+    schema with any other class names is returned as it is.
     """
     all_names = _index_names(class_count)
     seen_count = len(schema.outputs)

@@ -1,9 +1,10 @@
 """Functions that turn a module's settings into its network and its loss terms.
 
-The network is a backbone that embeds the inputs, a bottleneck of dense layers, and a linear head. A
-backbone's ``description`` is the plain data from which a checkpoint rebuilds it. The setting
-``unfreeze`` is the fraction of the run for which the backbone is held fixed before it learns, and 0
-turns that off. With self-training, a second model gives the target its pseudo-labels.
+The network is a backbone that turns inputs into *embeddings*, a bottleneck of dense layers that
+turns those into *features*, and a linear head. A backbone's ``description`` is the plain data from
+which a checkpoint rebuilds it. The setting ``unfreeze`` is the fraction of the run for which the
+backbone is held fixed before it learns, and 0 turns that off. With self-training, a second model
+gives the target its pseudo-labels.
 """
 
 from collections.abc import Mapping
@@ -39,7 +40,8 @@ def build_network(
         schema: The description of the data, if it is known. It gives the shape of an input.
         saved_backbone: A checkpoint's description of the backbone, or None for a new one. With it,
             nothing is downloaded.
-        embeds_only: Whether to put placeholders above the backbone, as no Trainer will train them.
+        embeds_only: Whether to freeze the backbone and put mere placeholders above it. That is for
+            a fit with no Trainer, which replaces them by a small network of its own.
     """
     backbone = _backbone_for_data(backbone_argument, settings["pretrained"], schema, saved_backbone)
 
@@ -48,10 +50,11 @@ def build_network(
     # If neither gives the embeddings' width, it stays None until the network sees data.
     description["width"] = description["width"] or settings["in_features"]
     if is_frozen and saved_backbone is None:  # A saved backbone keeps the precision that it had.
+        # "auto" becomes "bfloat16" if this CPU has it, and otherwise "float32".
         description["precision"] = resolve_precision(settings["embedding_precision"])
     if settings["unfreeze"] and settings["pretrained"]:
         # Only the last third of a timm vision transformer is ever unfrozen: even at a rate of 1e-5,
-        # training the early blocks wrecks DINOv2's features. Other backbones are left as they are.
+        # training the early blocks wrecks DINOv2's embeddings. Other backbones stay as they are.
         backbone.freeze_early_blocks()
 
     if embeds_only:
@@ -77,7 +80,7 @@ def build_objective(
         network.enable_domain_specific_batch_norm()
     _convert_head(network, task, objects)
 
-    context = Context(
+    context = Context(  # All loss terms share it.
         width=network.head.in_features,
         outputs=network.head.out_features,
         classification=task.is_classification,
@@ -132,9 +135,10 @@ def _convert_head(network: Network, task: Task, objects: ObjectArguments) -> Non
     """
     description = network.backbone.description
     for term in objects.losses.values():
-        if term.head and task.is_classification:
+        if term.head and task.is_classification:  # ``head`` is a kind's name, such as "spherical".
             description["classifier"] = term.head
-    network.head = convert_head(network.head, description.get("classifier"))
+    # The new layer shares the old one's weights. With no kind, the head stays as it is.
+    network.head = convert_head(network.head, kind=description.get("classifier"))
 
 
 def _uses_fine_tuning_rates(
@@ -144,7 +148,8 @@ def _uses_fine_tuning_rates(
 
     That is so for a named, pretrained backbone that learns, if it is unfrozen mid-run or
     self-trains with batch norm. Any other run has the rates of the CKB paper (Luo and Ren, 2021),
-    even if it trains a pretrained backbone.
+    even if it trains a pretrained backbone. Self-training also goes by this: if it is True, the
+    pseudo-labels have their full weight from the start.
     """
     is_pretrained = isinstance(objects.backbone, str) and settings["pretrained"]
     if not (is_pretrained and has_trainable_parameters(backbone)):

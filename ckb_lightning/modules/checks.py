@@ -32,7 +32,8 @@ class TrainingChecks(Callback):
     def __init__(self, model: ConfiguredModule) -> None:
         self.model = model
         self._step_cleanup = ExitStack()  # It undoes, after a step, what was set up for that step.
-        self._norms_with_activation: dict[str, nn.Module] = {}  # timm's own layers, by name.
+        # timm's norm layers that have an activation built in, as their ``act``, by name.
+        self._norms_with_activation: dict[str, nn.Module] = {}
         # The step and the gradient scaler's scale at which this run began, or was resumed.
         self._first_step = 0
         self._first_loss_scale = 1.0
@@ -66,10 +67,14 @@ class TrainingChecks(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        """Seed dropout and augmentation by the step alone, so that a resumed run repeats them."""
+        """Seed dropout and augmentation afresh for each batch, so that a resumed run repeats them.
+
+        In float16, also back up batch norm's statistics. Both last until the batch ends.
+        """
         self._step_cleanup.close()
         batch_in_step = batch_idx % trainer.accumulate_grad_batches
         seed = derive_seed(self.model.seed, trainer.global_step, batch_in_step, trainer.global_rank)
+        # Leaving ``seeded_torch`` puts back the random state that torch had before.
         self._step_cleanup.enter_context(seeded_torch(seed, pl_module.device))
 
         if _gradient_scaler(trainer) is not None:  # In float16, a batch may overflow.
@@ -83,6 +88,7 @@ class TrainingChecks(Callback):
         self._step_cleanup.close()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Refuse a run that has diverged. Only the head's weights are looked at."""
         if not self.model.network.head.weight.isfinite().all():
             raise InputError(
                 f"Training diverged: the weights are not finite after step {trainer.global_step}. "
@@ -105,10 +111,11 @@ class TrainingChecks(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Add the model's description and settings, if a subclass overrides the hook that would.
+        """Call the model's ``save_into``, if a subclass has overridden the hook that would.
 
-        In our module, ``on_save_checkpoint`` is a second name of ``save_into``. A module that
-        another wraps is described among its own weights instead.
+        ``save_into`` adds the plain data from which loading rebuilds the model, and the model's own
+        ``on_save_checkpoint`` is a second name for it. A model inside a user's module is skipped,
+        because a hook on its ``state_dict`` stores that data there, as one more tensor.
         """
         model_class = type(self.model)
         overrides_hook = model_class.on_save_checkpoint is not model_class.save_into
@@ -118,12 +125,15 @@ class TrainingChecks(Callback):
     # The checks
 
     def _check_no_target_score_is_monitored(self, trainer: Trainer) -> None:
-        """Refuse a callback or a scheduler that would steer the run by the target's own labels."""
+        """Refuse a callback or a scheduler that would steer the run by the target's own labels.
+
+        Those are the labels that the target's data happens to hold. They give ``val/target_*``.
+        """
         watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
         for watcher in watchers:
             monitored = str(getattr(watcher, "monitor", None))
             if monitored.startswith("val/target_"):
-                alternative = training_task(self.model.task).score_to_monitor
+                alternative = training_task(self.model.task).score_to_monitor  # Its logged name.
                 raise InputError(
                     f"{monitored} is monitored, and it uses the target's labels. They are only "
                     f"reported, and never stop a run or choose a checkpoint. Monitor {alternative}."
@@ -176,9 +186,10 @@ class TrainingChecks(Callback):
     # Synchronised batch norm
 
     def _keep_activations_in_synchronised_norms(self) -> None:
-        """Use timm's synchronised batch norm where Lightning has put torch's in a layer of timm's.
+        """Swap in timm's synchronised batch norm wherever Lightning replaced a timm norm layer.
 
-        timm builds an activation into its norm layers, and torch's replacement drops it.
+        timm builds an activation into its norm layers. With ``sync_batchnorm``, Lightning replaces
+        them by torch's ``SyncBatchNorm``, which drops that activation.
         """
         network = self.model.network
         for name, original in self._norms_with_activation.items():

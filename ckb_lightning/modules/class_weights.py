@@ -25,13 +25,15 @@ def resolve_class_weights(argument: object, schema: Schema) -> Tensor | None:
     """
     if argument is None:
         return None
-    schema.task.require_classes("classes", "Leave class_weights out.")
+    # In a regression this raises "A regression has no <lacks>. <remedy>".
+    schema.task.require_classes(lacks="classes", remedy="Leave class_weights out.")
 
-    # Only a PairedDataModule counts the rows. Without it, all classes are taken as equally large.
+    # ``counts`` is empty unless a PairedDataModule counted the rows. If empty, a dict is scaled as
+    # if all classes were equally large, and "balanced" is refused.
     row_counts = schema.counts or [1] * len(schema.outputs)
     counts = torch.tensor(row_counts, dtype=torch.float32)
     if argument == "balanced" and schema.counts:
-        # A class that the source lacks is weighted as one of the mean size.
+        # An output that the source lacks, such as "unknown", is weighted as a class of mean size.
         nonzero_counts = counts.where(counts > 0, counts.mean())
         weights = 1 / nonzero_counts
     elif isinstance(argument, dict):
@@ -46,10 +48,10 @@ def resolve_class_weights(argument: object, schema: Schema) -> Tensor | None:
 def _weights_by_name(argument: Mapping[object, float], classes: list[str]) -> Tensor:
     """Return the user's weights in the order of the classes, with 1 for a class not named."""
     weights = {str(name): float(weight) for name, weight in argument.items()}
-    unknown_names = weights.keys() - set(classes)
-    if unknown_names or min(weights.values(), default=1) <= 0:
+    stray_names = weights.keys() - set(classes)
+    if stray_names or min(weights.values(), default=1) <= 0:
         raise InputError(
             "class_weights needs weights above 0 for classes among "
-            f"{short_list(classes)}, got {short_list(unknown_names) or argument}."
+            f"{short_list(classes)}, got {short_list(stray_names) or argument}."
         )
     return torch.tensor([weights.get(name, 1.0) for name in classes])

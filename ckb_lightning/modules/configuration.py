@@ -11,6 +11,7 @@ The constructor's documentation uses these terms:
   its conditional kernel Bures distance.
 - The *recommended method* is self-training, in which a second model labels the target.
 - A *pooled* bandwidth is the mean squared distance between the rows of both domains together.
+- The backbone gives *embeddings*. The bottleneck turns those into *features*, which the head takes.
 
 From ``NetworkModule`` come ``_build``, which makes the network and its loss terms, ``adopt``, which
 adjusts them to a schema, and ``_objects``, the arguments that ``hparams`` can only describe.
@@ -101,7 +102,7 @@ class ConfiguredModule(NetworkModule):
 
         Args:
             num_classes: The number of classes. By default it comes from a ``PairedDataModule``.
-            backbone: The feature extractor: a timm name, a Hugging Face name, ``"lenet"``,
+            backbone: What embeds the inputs: a timm name, a Hugging Face name, ``"lenet"``,
                 ``"alexnet"``, an ``nn.Module``, ``"rocket"`` for signals, or None for vectors.
                 Your own module is copied, and the copy that trains is ``network.backbone.module``.
             pretrained: Start a named backbone from its published weights.
@@ -109,14 +110,14 @@ class ConfiguredModule(NetworkModule):
                 embedded once, and cached.
             in_features: The width of the input vectors, or of a custom backbone's output. By
                 default it comes from the first batch.
-            bottleneck: The width of each layer between the backbone and the head. The loss terms
-                see the output of the last.
+            bottleneck: The width of each layer between the backbone and the head. The last one's
+                output is the features, which the loss terms see.
             layer_order: Whether the bottleneck has batch norm before each activation, as in the
                 paper, or after it, as in the authors' code.
             batch_norm: The statistics that predictions use: the target's, or a running mix of both
                 domains' as in the authors' code. Training is the same with either.
-            losses: The terms that are added to the supervised loss, by name. An empty dict
-                trains on the source only.
+            losses: The terms that are added to the supervised loss, by name. With an empty dict and
+                no ``self_training``, nothing adapts.
             alignment_weight: λ₂, a factor on the weight of every term that aligns the domains.
             epsilon: CKB's regulariser ε.
             feature_kernel: The kernel on the features. By default it is Gaussian, with a bandwidth
@@ -161,14 +162,17 @@ class ConfiguredModule(NetworkModule):
         given = dict(locals())
         del given["self"], given["__class__"]
         saved = vars(self).pop(LOADING_ATTRIBUTE, None)
-        settings = resolve_settings(given, self.task, ConfiguredModule, saved)
+        # This checks the arguments. Any that were left at their defaults take the saved values.
+        settings = resolve_settings(given, self.task, constructor=ConfiguredModule, saved=saved)
         super().__init__(ObjectArguments.from_settings(settings))
 
         # Loading repeats the call of the outermost constructor, which may be a subclass's.
         frame = inspect.currentframe()
         assert frame is not None
         constructor_calls = collect_init_args(frame, [], classes=(ConfiguredModule,))
-        self._call = ConstructorCall(constructor_calls[-1], given)
+        self._call = ConstructorCall(
+            outermost_arguments=constructor_calls[-1], base_arguments=given
+        )
         self.save_hyperparameters(self._call.subclass_arguments | describe_settings(settings))
 
         self.register_state_dict_post_hook(_describe_if_wrapped)
@@ -196,7 +200,8 @@ class ConfiguredModule(NetworkModule):
         """Go on as if a callback that came with the Trainer had been given to the constructor."""
         self._objects.self_training = callback
         self.hparams.update(describe_settings(vars(self._objects)))
-        check_method(self._objects.losses, callback, self.hparams["open_set"])
+        # This refuses a callback that does not go with the loss terms, as the constructor would.
+        check_method(self._objects.losses, callback, open_set=self.hparams["open_set"])
 
         if self._is_built:
             # Self-training changes the terms' shared context, so it is made again. Whether the fit
@@ -222,8 +227,8 @@ class ConfiguredModule(NetworkModule):
         checkpoint["hyper_parameters"] = self._call.stored_arguments(settings)
         forms = self._call.stored_forms()  # How each of a subclass's arguments is stored.
 
-        # Weight averaging saves the weights of a copy that it wraps, so they hold a description
-        # too. That one knows nothing of the run, and is dropped.
+        # Weight averaging saves the weights of a wrapped copy, to which ``_describe_if_wrapped``
+        # has added a description. The copy knows nothing of the run, so its description is dropped.
         weights = checkpoint["state_dict"]
         weights.pop(_DESCRIPTION_KEY, None)
         checkpoint["ckb"] = self._description() | {"settings": settings, "forms": forms}
@@ -238,7 +243,7 @@ class ConfiguredModule(NetworkModule):
 
     def _description(self) -> dict[str, Any]:
         """Return all but the weights and the constructor's arguments, as plain data."""
-        if self.schema is None:
+        if self.schema is None:  # The model has seen no data, and so has no predictor.
             description = describe_network(self.network, self.task)
         else:
             description = self.predictor.description()
@@ -249,12 +254,13 @@ class ConfiguredModule(NetworkModule):
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Get ready for a checkpoint's weights, and bring an older one up to date in place.
 
-        Lightning calls this hook when it resumes a fit, and so does ``restore_module``.
+        Lightning calls this hook when it resumes a fit, and so does our ``load_from_checkpoint``.
         """
         self._restore(check_and_migrate(checkpoint)["ckb"])
         if self.schema is not None:
-            self.predictor.remember_fit_data(checkpoint)
-        migrate_optimizer(checkpoint, len(self._head_parameters()))
+            self.predictor.remember_fit_data(checkpoint)  # It notes how that fit read its data.
+        # The oldest checkpoints left a subclass's layers out of the optimiser. This adds them.
+        migrate_optimizer(checkpoint, n_head_parameters=len(self._head_parameters()))
 
         # Lightning has set up the data already, but it must be read by the restored schema.
         data = getattr(self._running_trainer(), "datamodule", None)
@@ -269,6 +275,7 @@ class ConfiguredModule(NetworkModule):
         architecture = saved["network"]
         if not self._is_built:
             self._build(architecture["outputs"], saved_backbone=saved["backbone"])
+        # A distilled network has the layers of a ``Student``, which ``_build`` does not make.
         is_distilled = architecture.get("layer_order") == "distilled"
         needs_new_layers = is_distilled and self.network.widths != architecture["widths"]
         if needs_new_layers:
@@ -324,8 +331,9 @@ class ConfiguredModule(NetworkModule):
         if needs_backbone and not isinstance(self._objects.backbone, nn.Module):
             raise missing_backbone_error()
 
-        # This is the name of a subclass with its own forward, or None if there was none. An older
-        # checkpoint may show only that it has some subclass's layers, and is let through.
+        # This is the name of a subclass with its own forward, or None if there was none. It is
+        # ``UNNAMED_SUBCLASS`` for an older checkpoint that shows only some subclass's layers, and
+        # such a checkpoint is let through.
         subclass = saved.get("custom_forward")
         needs_forward = subclass not in (None, UNNAMED_SUBCLASS)
         if needs_forward and not self.overrides_forward:
@@ -386,5 +394,5 @@ def _restore_if_wrapped(
         return
 
     saved = json.loads(bytes(json_bytes.tolist()))
-    migrate_description(saved, state, prefix)
+    migrate_description(saved, state, prefix)  # It brings an older one up to date, in place.
     model._restore(saved)

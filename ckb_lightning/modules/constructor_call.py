@@ -31,13 +31,15 @@ class _StoredArgument(NamedTuple):
 class ConstructorCall:
     """The arguments of a model's outermost constructor, which may be a subclass's.
 
+    An argument is *passed on* if this package's constructor got the same object by the same name.
+
     Args:
         outermost_arguments: What the outermost constructor was called with, by name.
         base_arguments: What this package's constructor was called with in turn.
 
     Attributes:
-        subclass_arguments: The arguments that were not passed on to this package's constructor as
-            they were, by name. Those that a checkpoint cannot hold are left out.
+        subclass_arguments: The arguments that were not passed on, by name. The withheld ones are
+            left out.
     """
 
     def __init__(
@@ -82,13 +84,13 @@ class ConstructorCall:
 def _store(value: object) -> _StoredArgument:
     """Return a value as a checkpoint holds it, in the first form that suits it."""
     if _is_plain(value):
-        return _StoredArgument(value, "plain")
+        return _StoredArgument(value, form="plain")
     if isinstance(value, PurePath):
-        return _StoredArgument(str(value), "path")
+        return _StoredArgument(str(value), form="path")
     try:
-        return _StoredArgument(describe(value), "described")
-    except InputError:
-        return _StoredArgument(None, "withheld")
+        return _StoredArgument(describe(value), form="described")
+    except InputError:  # ``describe`` takes only a few classes, such as loss terms and kernels.
+        return _StoredArgument(value=None, form="withheld")
 
 
 def _is_plain(value: Any) -> bool:

@@ -65,7 +65,10 @@ def rebuild(description: object) -> Any:
 
 
 def _constructor_arguments(instance: object) -> dict[str, object]:
-    """Read the arguments that an object was made with from its attributes of the same names."""
+    """Read the arguments that an object was made with from its attributes of the same names.
+
+    For an estimator, those that a checkpoint may be unable to hold become None.
+    """
     names = _parameter_names(type(instance))
     for name in names:
         if not hasattr(instance, name):
@@ -76,8 +79,8 @@ def _constructor_arguments(instance: object) -> dict[str, object]:
 
     arguments = {name: getattr(instance, name) for name in names}
     if isinstance(instance, AdaptiveEstimator):
-        # This is SelfTraining's estimator. Its learners (the models in its ensemble), and a random
-        # state that is not a seed, may be any objects. So they are not saved.
+        # An estimator occurs as an argument of SelfTraining. Its learners (the models in its
+        # ensemble), and a random state that is not a seed, may be any objects.
         arguments["learners"] = None
         if not isinstance(instance.random_state, Integral):
             arguments["random_state"] = None

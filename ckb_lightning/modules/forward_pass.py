@@ -1,7 +1,8 @@
 """The forward pass of a training step, from a batch to the tensors that the loss terms take.
 
 Each domain's rows of a batch come as a ``DomainBatch`` (inputs and labels), and leave as a
-``DomainOutput`` (features, scores and labels). Scores are logits, or standardised values in
+``DomainOutput`` (features, scores and labels). The backbone gives *embeddings*, the bottleneck
+turns those into *features*, and the head gives *scores*: logits, or standardised values in
 regression. Dense labels have the scores' shape, (rows, outputs), and are one-hot for classes.
 
 A target batch's only labels are *target labels*, true ones that the user gave for a few rows. The
@@ -39,15 +40,17 @@ class ForwardPass:
     def __init__(self, model: NetworkModule, augment: Callable[[Inputs], Inputs]) -> None:
         self.model = model
         self.augment = augment
-        self.task = training_task(model.task)
+        self.task = training_task(model.task)  # It makes the dense labels and the pseudo-labels.
 
     def run(self, batch: Mapping[str, Any]) -> tuple[DomainOutput | None, DomainOutput | None]:
         """Return the source's output and the target's, or None for a domain that takes no part."""
+        # Splitting drops the labels that came with the target's inputs, to hide them from training.
         source, target = batches.split_training_batch(batch, self.model.takes_several_inputs)
         # This sizes the network on a first batch, and refuses a batch that has neither domain.
         self.model.adopt_batch(source, target)
         source, target = self._with_dense_labels(source, target)
 
+        # A model does not adapt if it has no method for that, or self-training found too few rows.
         trains_on_labels_alone = source is not None and not self.model.adapts
         if target is None or trains_on_labels_alone:
             return self._run_without_adapting(source, target), None
@@ -76,7 +79,7 @@ class ForwardPass:
     def _run_without_adapting(
         self, source: DomainBatch | None, target: DomainBatch | None
     ) -> DomainOutput:
-        """Run the source together with those rows of the target that have a target label."""
+        """Run the source, with any target rows that have a target label as more source rows."""
         labelled = batches.append_labelled_target_rows(source, target)
         return self._source_output(labelled, self.augment(labelled.inputs))
 
@@ -86,10 +89,12 @@ class ForwardPass:
         """Run both domains, in one call of the backbone where that is faster and safe."""
         network = self.model.network
         source_inputs = self.augment(source.inputs)
+        # This holds for images of one size on a GPU, unless the backbone is the user's own, or its
+        # batch norm would mix the domains.
         can_share_a_pass = network.can_embed_together(source.inputs, target.inputs)
         if can_share_a_pass and not self.model.overrides_forward:
             target_inputs = self.augment(target.inputs)
-            # The results stand in for the inputs, and the network then skips its backbone.
+            # The embeddings stand in for the inputs, and the network then skips its backbone.
             source_inputs, target_inputs = network.embed_together(source_inputs, target_inputs)
             source_output = self._source_output(source, source_inputs)
         else:
@@ -102,8 +107,10 @@ class ForwardPass:
 
     def _source_output(self, source: DomainBatch, augmented_inputs: Inputs) -> DomainOutput:
         """Return the source's features and scores, with its true labels."""
+        # Self-training weighs the rows, so that batch norm sees the target's mix of classes.
         row_weights = self.model.guidance.batch_norm_weights(source.labels)
-        # domain_stages calls _run_network, with batch norm on the source's own running statistics.
+        # ``domain_stages`` calls ``_run_network``. If the network keeps running statistics for each
+        # source, it swaps those in, and runs each source's rows by themselves.
         outputs = self.model.network.domain_stages(
             self._run_network,
             augmented_inputs,
@@ -119,12 +126,13 @@ class ForwardPass:
         """Return the target's features and scores, with a pseudo-label for each unlabelled row."""
         # The norm layers themselves hold the target's running statistics, so none are swapped in.
         outputs = self._run_network(augmented_inputs, row_weights=None)
-        features = upcast(outputs.features)
+        features = upcast(outputs.features)  # To float32, unless they are float64.
         scores = upcast(outputs.scores)
 
         labels = self.model.guidance.pseudo_labels(target)
         if labels is None:  # There is no teacher, so the network labels the rows itself.
-            labels = self.task.pseudo_labels(scores.detach(), self.model.hparams["hard_labels"])
+            is_hard = self.model.hparams["hard_labels"]  # One-hot rows in place of probabilities.
+            labels = self.task.pseudo_labels(scores.detach(), hard=is_hard)
         labels = labels.to(scores)
 
         target_labels = target.labels
@@ -151,6 +159,9 @@ class ForwardPass:
 
 
 def _gather_from_devices(output: DomainOutput) -> DomainOutput:
-    """Return a domain's output with the rows of every device, in a distributed run."""
+    """Return a domain's output with the rows of every device, in a distributed run.
+
+    The loss terms then compare whole batches. Gradients flow only through this device's rows.
+    """
     gathered = {name: gather_rows(rows) for name, rows in vars(output).items() if rows is not None}
     return DomainOutput(**gathered)

@@ -1,8 +1,8 @@
 """The points in a training step at which a callback can change what the module does.
 
 The module asks its ``guidance`` at each of these points. The base class here changes nothing, and
-serves every method that has only loss terms. Under the ``SelfTraining`` callback, in which a second
-model gives the target its pseudo-labels, the subclass ``TeacherGuidance`` takes its place.
+serves a module that adapts by loss terms alone. Under the ``SelfTraining`` callback, in which a
+second model gives the target its pseudo-labels, the subclass ``TeacherGuidance`` takes its place.
 """
 
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class Guidance:
 
     @property
     def stops_adapting(self) -> bool:
-        """Whether the target must stay out of the network, even if there are loss terms."""
+        """Whether the target has proved too small to adapt to, even by the loss terms."""
         return False
 
     def first_steps(self, total_steps: int) -> dict[str, int]:
@@ -48,11 +48,16 @@ class Guidance:
         return None
 
     def batch_norm_weights(self, source_labels: Tensor) -> Tensor | None:
-        """Return how much each source row counts in batch statistics, or None for equally."""
+        """Return how much each source row counts in batch statistics, or None for equally.
+
+        Self-training uses this to give the source's batch the target's mix of classes.
+        """
         return None
 
     def loss_weights(self, source_ids: Tensor | None) -> Tensor | None:
         """Return how much each source row counts in the supervised loss, or None for equally.
+
+        Self-training uses this to favour those of several sources that its pseudo-labels rely on.
 
         Args:
             source_ids: With several sources, the one that each row comes from, numbered from 0.
@@ -61,12 +66,15 @@ class Guidance:
         return None
 
     def source_scores(self, scores: Tensor) -> Tensor:
-        """Return the source's logits or values as the supervised loss should see them."""
+        """Return the source's logits or values as the supervised loss should see them.
+
+        Self-training rescales a regression's values to the mean and spread of the source's labels.
+        """
         return scores
 
     def temperature(self, weights: Mapping[str, Tensor]) -> float | None:
         """Return the softmax temperature for a checkpoint, or None to save the module's own.
 
-        ``weights`` is the ``state_dict`` that is being saved.
+        This alone is asked outside a step. ``weights`` is the ``state_dict`` that is being saved.
         """
         return None

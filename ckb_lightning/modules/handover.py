@@ -16,8 +16,8 @@ from ckb_lightning.modules.base import NetworkModule
 class HandOver(Callback):
     """Clears what an earlier fit left in the predictor, and completes it when this fit ends.
 
-    It must come after every callback that changes the model. Its public methods are Lightning's
-    hooks.
+    It must come after every callback that changes the model, as the reference sums up the final
+    predictions. Its public methods are Lightning's hooks.
 
     Args:
         model: The module whose predictor it looks after.
@@ -30,7 +30,8 @@ class HandOver(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Record which target rows have their labels trained on, so that no score counts them.
 
-        A resumed run also clears the predictor at once.
+        A resumed run also clears the predictor at once. Its checkpoint may hold a calibration that
+        the interrupted run did not train with.
         """
         self._has_cleared = False
         is_resumed = trainer.global_step > 0
@@ -38,13 +39,14 @@ class HandOver(Callback):
             self._clear_earlier_fit()
 
         data = paired_data(trainer)  # It is None with the user's own loaders.
-        if data is not None:
+        if data is not None:  # Both sides are dicts that identify rows by digests.
             self.model.predictor.trained_on |= data.labels_in_training
 
     def on_before_backward(self, *_: Any, **__: Any) -> None:
         """Clear the predictor just before the weights first change.
 
-        Until then a trained model keeps its calibration, as a new run may rely on its predictions.
+        Until then a trained model keeps its calibration, as a new run with no source takes its
+        first pseudo-labels from the model's predictions.
         """
         if not self._has_cleared:
             self._clear_earlier_fit()
@@ -56,7 +58,10 @@ class HandOver(Callback):
             self.model.predictor.build_reference(data)
 
     def _clear_earlier_fit(self) -> None:
-        """Drop the calibration, the estimates and the reference. Note this fit's class weights."""
+        """Drop the calibration, the estimates and the reference, and note this fit's class weights.
+
+        The predictor needs those weights because its probabilities will include them.
+        """
         if self.model.schema is None:  # The model has seen no data, and has no predictor yet.
             return
         predictor = self.model.predictor

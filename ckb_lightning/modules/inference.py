@@ -5,7 +5,8 @@ Trainer. The inherited ``_predictor_for`` returns it, or before any fit a tempor
 ``module.py`` adds the training step.
 
 The target's labels here are its own, which only score the model. *Label-free* scores judge the
-target's predictions without them, and ``val/score`` combines those with the source's accuracy.
+target's predictions without them, and ``val/score`` combines some of those with the source's
+accuracy. A regression has neither.
 """
 
 from typing import Any
@@ -36,7 +37,7 @@ class InferenceModule(ConfiguredModule):
         Otherwise the first loader is the source's, and any later one the target's.
         """
         loader_domain = batches.domain_of_loader(
-            self.trainer.val_dataloaders, dataloader_idx, "source"
+            self.trainer.val_dataloaders, dataloader_idx, default="source"
         )
         by_domain = batches.split_evaluation_batch(batch, loader_domain, self.takes_several_inputs)
         for domain, domain_batch in by_domain.items():
@@ -50,8 +51,9 @@ class InferenceModule(ConfiguredModule):
         if epoch_scores is None or self.trainer.sanity_checking:
             return
 
-        data = paired_data(self.trainer)
-        # If the model has learnt every source row, the fit's cross-validation scores the source.
+        data = paired_data(self.trainer)  # It is None with the user's own loaders.
+        # A model that has learnt every source row cannot be validated on any. The source's scores
+        # are then those that its fit found by cross-validation.
         has_learnt_source = data is not None and data.has_learnt_source
         for name, value in epoch_scores.validation_scores(has_learnt_source).items():
             self.log(name, value, prog_bar=name in _PROGRESS_BAR_SCORES, sync_dist=True)
@@ -59,11 +61,11 @@ class InferenceModule(ConfiguredModule):
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Add a labelled batch of the target to the epoch's scores.
 
-        A batch that names no domain is the target's, unless its loader's key says "source". Any
-        other batch is skipped.
+        A batch that names no domain is the target's, unless its loader's key says "source". The
+        source's batches, and those with no labels, are skipped.
         """
         loader_domain = batches.domain_of_loader(
-            self.trainer.test_dataloaders, dataloader_idx, "target"
+            self.trainer.test_dataloaders, dataloader_idx, default="target"
         )
         by_domain = batches.split_evaluation_batch(batch, loader_domain, self.takes_several_inputs)
         target = by_domain.get("target")
@@ -90,9 +92,12 @@ class InferenceModule(ConfiguredModule):
     ) -> dict[str, Tensor]:
         """Return a batch's ``predictions`` and ``embeddings``, and for classes its probabilities.
 
-        If the batch holds both domains, only the target is predicted.
+        The entry ``embeddings`` holds the bottleneck's features. If the batch holds both domains,
+        only the target is predicted.
         """
-        by_domain = batches.split_evaluation_batch(batch, "target", self.takes_several_inputs)
+        by_domain = batches.split_evaluation_batch(
+            batch, default="target", has_several_inputs=self.takes_several_inputs
+        )
         domain_batch = by_domain.get("target") or by_domain["source"]
         return self._predictor_for(domain_batch.inputs).predict_batch(domain_batch.inputs)
 
@@ -111,14 +116,16 @@ class InferenceModule(ConfiguredModule):
         """
         is_batch_of_rows = len(getattr(data, "shape", ())) > 1
         if self._imported_classes and is_batch_of_rows:
-            # A classifier that was trained elsewhere can predict before any fit here.
+            # Only a classifier that was trained elsewhere has ``_imported_classes``. It can predict
+            # arrays before any fit here.
             return self._predictor_for(data).predict(data, interval, **reading)
         return self.predictor.predict(data, interval, **reading)
 
     def decide_by(self, positive_class: object = None, threshold: float | None = None) -> None:
         """Name the class to find, and the probability from which it is predicted.
 
-        The arguments are those of ``Predictor.decide_by``.
+        A row that falls short of the threshold gets the likeliest of the other classes. An argument
+        of None keeps its setting, except that a new ``positive_class`` drops the old threshold.
         """
         self.predictor.decide_by(positive_class, threshold)
 

@@ -3,7 +3,8 @@
 A ``Labeller`` is a loss term that also assigns the target's pseudo-labels, as in the methods CAN
 (contrastive adaptation network) and RSDA (robust spherical domain adaptation). It gives each row a
 class, and a weight from 0 to 1 for how far that class is trusted. Its ``period`` is the fraction of
-the run between two labellings.
+the run between two labellings. It works on *features*, which are the inputs of the network's head.
+A ``Split`` is a selection of one domain's rows.
 """
 
 from typing import Any
@@ -47,9 +48,8 @@ class Relabelling(Callback):
         self._last_labelled_step = None
 
         self._pass_labels_to_loader(trainer)
-        if (
-            not self._labels
-        ):  # The labeller may start at this very step, before any batch has ended.
+        # The labeller may start at this very step, before any batch has ended.
+        if not self._labels:
             self._relabel_if_due(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -104,16 +104,19 @@ class Relabelling(Callback):
         with torch.autocast("cpu", enabled=False):
             source = DomainOutput(source_features, source_logits, source_labels)
             target = DomainOutput(target_features, target_logits, target_logits.softmax(1))
+            # Each row of the result has its weight in its class's column, and 0 in the others.
             weighted_one_hot = labeller.assign(source, target)
 
         weights, classes = weighted_one_hot.max(1)
         return {"classes": classes, "weights": weights.nan_to_num()}
 
     def _features_and_logits(self, split: Split, is_source: bool) -> tuple[Tensor, Tensor]:
-        outputs = self.model.predictor.outputs_of(split, is_source)
+        """Run a split in evaluation mode with its domain's batch norm, and return CPU tensors."""
+        outputs = self.model.predictor.outputs_of(split, is_source=is_source)
         return outputs.features, outputs.scores
 
     def _pass_labels_to_loader(self, trainer: Trainer) -> None:
+        """Have the loader add each target row's class and weight to its batches from now on."""
         loader = trainer.train_dataloader
         if not self._labels or not isinstance(loader, TrainLoader):
             return
@@ -122,5 +125,5 @@ class Relabelling(Callback):
         labeller = self.model.objective.labeller
         is_class_aware = labeller is not None and labeller.class_aware
         loader.pseudo_labels = PseudoLabels(
-            self._labels["classes"], self._labels["weights"], is_class_aware
+            self._labels["classes"], self._labels["weights"], class_aware=is_class_aware
         )

@@ -7,10 +7,10 @@ objective, and by default it is the paper's::
     cross-entropy + 0.05 entropy + λ₂ (CKB² + label MMD²)
 
 The cross-entropy is taken on the source, and the entropy on the target. CKB, the conditional kernel
-Bures distance, compares the domains' features given their labels. The label MMD (maximum mean
-discrepancy) compares the labels themselves, and λ₂ is the argument ``alignment_weight``. The target
-has predictions, its *pseudo-labels*, in place of true labels. The user may give true *target
-labels* for a few of its rows, and those are trained on.
+Bures distance, compares the domains' *features* (the head's inputs) given their labels. The label
+MMD (maximum mean discrepancy) compares the labels themselves, and λ₂ is the argument
+``alignment_weight``. The target has predictions, its *pseudo-labels*, in place of true labels. The
+user may give true *target labels* for a few of its rows, and those are trained on.
 
 Two attributes of the module decide what is added to the supervised loss. ``objective`` holds the
 loss terms with their weights. ``guidance`` lets the ``SelfTraining`` callback take part in a step,
@@ -102,6 +102,7 @@ class AdaptationModule(InferenceModule):
 
         active_terms = []
         if source is not None and target is not None:
+            # These have started and have a weight. The call also updates the terms' progress.
             active_terms = self.objective.active_terms(step, steps)
             target = self._apply_labeller(source, target, batch, step)
 
@@ -112,17 +113,18 @@ class AdaptationModule(InferenceModule):
         if source is not None and not is_supervised_by_a_term:
             losses["supervised"] = self._source_loss(source)
         if target is not None and target.answers is not None:
-            target_labels = target.answers  # The rows that have none are NaN.
+            target_labels = target.answers  # The rows that the user did not label are NaN.
             target_loss = self._training_task.partial_loss(target.scores, target_labels)
             losses["target_supervised"] = target_loss
 
         # The sum starts from a 0 that gives every term's parameters a gradient, as DDP needs.
         loss: Any = sum(losses.values(), self.objective.zero_with_gradients())
-        if target is None:
+        if target is None:  # Nothing adapts. Any target labels have joined the source's rows.
             return loss, losses
 
         # + 0.05 entropy + λ₂ CKB² + λ₂ label MMD², or whichever terms the user chose.
         for name, weight, term in active_terms:
+            # A term may have to do without rows of classes that the source lacks, or rejected ones.
             target_rows = self.objective.usable_rows(term, target)
             losses[name] = term(source, target_rows)
             loss = loss + weight * losses[name]
@@ -139,6 +141,7 @@ class AdaptationModule(InferenceModule):
         Returns:
             The features, scores and labels of the source, and those of the target. The source is
             None if the batch has none, and the target is None if the model does not adapt to it.
+            In a distributed run, an adapting model gets the rows of every device.
         """
         return ForwardPass(self, self._augment).run(batch)
 
@@ -149,9 +152,9 @@ class AdaptationModule(InferenceModule):
             self.network.backbone,
             self._head_parameters(),
             settings,
-            self.run_length,
-            self._fit_trainer(),
-            self.objective.context.fine_tunes,
+            run_length=self.run_length,
+            trainer=self._fit_trainer(),
+            fine_tunes=self.objective.context.fine_tunes,
         )
 
     def configure_callbacks(self) -> list[Callback]:
@@ -163,6 +166,7 @@ class AdaptationModule(InferenceModule):
         if self.self_training is not None:
             callbacks.append(self.self_training)
         if any(isinstance(term, Labeller) for term in self._objects.losses.values()):
+            # A Labeller is a term that assigns pseudo-labels. This runs it on the whole target.
             callbacks.append(Relabelling(self))
         callbacks.append(HandOver(self))  # It completes the predictor, and so must come last.
         return callbacks
@@ -181,7 +185,10 @@ class AdaptationModule(InferenceModule):
     # The parts of a training step
 
     def _has_nothing_to_learn(self, batch: object) -> bool:
-        """Return whether the source has run out, or there is none and the model does not adapt."""
+        """Return whether the source has run out, or there is none and the model does not adapt.
+
+        The second case arises when self-training finds the target too small to adapt to.
+        """
         if isinstance(batch, Mapping) and "source" in batch and batch["source"] is None:
             return True  # A CombinedLoader has run out of labelled rows.
         return self.objective.context.sourceless and not self.adapts
@@ -228,6 +235,7 @@ class AdaptationModule(InferenceModule):
 
     def _source_loss(self, source: DomainOutput) -> Tensor:
         """Return the cross-entropy or the squared error on the source's labels."""
+        # Self-training rescales a regression's scores, and weighs the rows of several sources.
         scores = self.guidance.source_scores(source.scores)
         class_weights = self.objective.context.class_weights
         source_ids = source.origins  # With several sources, the one that each row comes from.
@@ -239,7 +247,8 @@ class AdaptationModule(InferenceModule):
         if not (self.training and are_images(inputs)):
             return inputs
 
-        # A change could alter a regression's value, and a user's own tensors may be anything.
+        # A change could alter a regression's value, and a user's own tensors may be anything. The
+        # kind is "images" only if the package has recognised the data as such.
         is_safe = self.task.is_classification and self.predictor.schema.kind == "images"
         should_flip = self.hparams["flip"]
         if should_flip is None:  # The default is the paper's, and is off under self-training.
@@ -247,7 +256,8 @@ class AdaptationModule(InferenceModule):
             should_flip = is_safe and not is_lenet and self.self_training is None
         strength = self.hparams["augmentation"]
         is_strong = strength == "strong" or (strength == "auto" and is_safe)
-        return augment(inputs, is_strong, should_flip)
+        # A strong augmentation warps and blurs the images, and changes their gamma.
+        return augment(inputs, strong=is_strong, flip=should_flip)
 
     def _log_losses(self, loss: Tensor, losses: dict[str, Tensor], batch_idx: int) -> None:
         trainer = self._fit_trainer()
@@ -276,7 +286,8 @@ class AdaptationModule(InferenceModule):
 
         Args:
             checkpoint_path: A path, an fsspec URL or an open file.
-            map_location: The device to put the model on.
+            map_location: The device to put the model on. Lightning's other forms, such as a dict,
+                are ignored.
             hparams_file: A YAML or CSV file of constructor arguments that replace the saved ones.
             strict: Whether the weights must match the model exactly. By default they must.
             weights_only: Ignored, and accepted as in Lightning. Loading is always weights-only.
@@ -289,7 +300,8 @@ class AdaptationModule(InferenceModule):
             InputError: If the file is not a checkpoint of this package, or does not suit this
                 class and these settings.
         """
-        checkpoint = read_checkpoint(checkpoint_path)
+        checkpoint = read_checkpoint(checkpoint_path)  # It brings an older format up to date.
+        # A file from ``Predictor.save`` has no module's settings, so they are inferred.
         checkpoint = restoration.add_missing_module_settings(checkpoint, hparams_file)
         model = restoration.restore_module(cls, checkpoint, settings, strict)
         if isinstance(map_location, str | torch.device):
@@ -301,7 +313,7 @@ class AdaptationModule(InferenceModule):
         """Return the model of a checkpoint that has been read already, in evaluation mode.
 
         Args:
-            checkpoint: The contents of a checkpoint file.
+            checkpoint: The contents of a checkpoint file. Missing settings are added in place.
             changes: Constructor arguments that replace the saved ones.
         """
         checkpoint = restoration.add_missing_module_settings(checkpoint)

@@ -5,7 +5,8 @@ Each term maps the source's and the target's batch, after the forward pass, to a
 By default the terms start after the *warm-up*, in which the model trains on the source alone.
 
 A model may have classes that its source lacks: those of the *target labels*, true labels that the
-user gave for a few target rows, and the class "unknown". The context calls them *foreign*.
+user gave for a few target rows, and the class "unknown". The ``Context``, which holds the settings
+that all terms share, calls those classes *foreign*.
 """
 
 import copy
@@ -23,7 +24,7 @@ from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.losses import Context, DomainOutput, Labeller, LossTerm
 
 #: A target row is aligned only if its label gives less than this probability to the classes that
-#: the source lacks. Otherwise it has nothing to be aligned with.
+#: the source lacks. Any other row has no source rows to be aligned with.
 _MAX_FOREIGN_PROBABILITY = 0.5
 
 
@@ -94,7 +95,7 @@ class Objective(nn.Module):
         """
         if term.start is not None:
             return step_of(term.start, total_steps)
-        return step_of(self.settings["warmup"], total_steps, term.warmups)
+        return step_of(self.settings["warmup"], total_steps, multiple=term.warmups)
 
     def has_started(self, term: LossTerm, step: int | None) -> bool:
         """Return whether a term has reached its first step. If ``step`` is None, every term has.
@@ -131,6 +132,7 @@ class Objective(nn.Module):
         assert self.labeller is not None
         if stored_labels is None:
             with torch.no_grad(), no_autocast(target.features):
+                # Each row has its weight in its class's column. A rejected row is all 0.
                 weighted_one_hot = self.labeller.assign(source, target)
         else:
             classes, stored_weights = stored_labels
@@ -138,7 +140,7 @@ class Objective(nn.Module):
             stored_weights = stored_weights[:, None].to(weighted_one_hot)
             weighted_one_hot.scatter_(1, classes[:, None], stored_weights)
 
-        target_labels = target.answers  # The rows that have none are NaN.
+        target_labels = target.answers  # The rows that the user did not label are NaN.
         if target_labels is not None:
             weighted_one_hot = weighted_one_hot.where(target_labels.isnan(), target_labels)
 
@@ -151,8 +153,8 @@ class Objective(nn.Module):
         """Return the target's batch without the rows that a term has nothing to align with.
 
         A term that aligns the domains loses the rows of foreign classes. Under a labeller, a term
-        that reads the pseudo-labels loses those rows and the rejected ones. If fewer than two rows
-        would remain, all are kept.
+        that reads the pseudo-labels loses both the foreign rows and the rejected ones. If fewer
+        than two rows would remain, all are kept.
         """
         foreign_outputs = self.context.foreign
         label_weights = None

@@ -49,14 +49,15 @@ _SGD_MOMENTUM = 0.9
 _FINE_TUNING_RATES = _Rates(
     lr=1e-3, backbone_lr_scale=0.01, head_lr_scale=1, weight_decay=0, schedule="constant"
 )
-#: With batch norm, ``backbone_lr_scale`` is this number times the typical size of the weights.
+#: To fine-tune a backbone that has batch norm, ``backbone_lr_scale`` is this number times the
+#: typical size of the backbone's weights, and at most 1.
 _LR_SCALE_PER_WEIGHT_SIZE = 4
 #: The weight decay for fine-tuning a backbone that has batch norm.
 _BATCH_NORM_WEIGHT_DECAY = 1e-4
 
 #: The γ of the "inverse" schedule, (1 + γ step)^-p, which the paper's set-up for SGD has.
 _INVERSE_GAMMA = 0.001
-#: The power p of that schedule.
+#: The power p of the "inverse" schedule, (1 + γ step)^-p.
 _INVERSE_POWER = 0.75
 #: The fraction of the run over which an unfrozen backbone's rate rises from 0.
 _UNFREEZE_RAMP = 0.05
@@ -73,8 +74,8 @@ def build_optimizer(
     """Return the optimiser and any scheduler, in the form that ``configure_optimizers`` returns.
 
     Args:
-        backbone: The feature extractor, whose parameters are the first group.
-        head_parameters: All other parameters, which are the second.
+        backbone: The layers that embed the inputs, whose parameters are the first group.
+        head_parameters: All other parameters, which are the second group.
         settings: The module's constructor arguments, by name.
         run_length: Returns the number of steps in the run. The schedules do not call it for step 0,
             which is computed while the optimiser is still being set up.
@@ -106,7 +107,7 @@ def build_optimizer(
 
 
 def _choose_rates(backbone: Backbone, settings: Mapping[str, Any], fine_tunes: bool) -> _Rates:
-    """Return the default rates for this kind of run, with the user's own in place of any."""
+    """Return the default rates for this kind of run, overridden by any that the user set."""
     if fine_tunes and settings["optimizer"] == "adam":
         defaults = _fine_tuning_rates(backbone)
     else:
@@ -127,9 +128,9 @@ def _fine_tuning_rates(backbone: Backbone) -> _Rates:
     """Return Adam's default rates for fine-tuning a pretrained backbone.
 
     Behind batch norm, only a step's size relative to the weights matters, and the size of the
-    weights varies widely between backbones. So the rate follows it, up to the head's rate.
+    weights varies widely between backbones. So the rate follows that size, up to the head's rate.
     """
-    if not backbone.has_running_statistics:
+    if not backbone.has_running_statistics:  # It has no batch norm.
         return _FINE_TUNING_RATES
 
     # Biases and the norm layers' own parameters have one axis, and are left out.

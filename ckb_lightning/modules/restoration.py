@@ -52,7 +52,7 @@ def restore_module(
         InputError: If the checkpoint does not suit the class or the changes.
     """
     saved = checkpoint["ckb"]
-    cls.check_task(saved)
+    cls.check_task(saved)  # It refuses a regression's checkpoint for a classifier, and the reverse.
     if "losses" in changes and "self_training" in _parameter_names(cls):
         # New losses replace the whole way of adapting, so the saved self-training is turned off.
         changes = {"self_training": None} | changes
@@ -71,7 +71,7 @@ def restore_module(
     try:
         model.load_state_dict(weights, strict=strict)
     except RuntimeError as error:
-        raise weight_mismatch_error(error) from error
+        raise weight_mismatch_error(error) from error  # An InputError that names the mismatch.
     return model.eval()
 
 
@@ -91,7 +91,8 @@ def add_missing_module_settings(
 
     if hparams_file is not None:
         file_arguments = _read_hparams_file(str(hparams_file))
-        # The migration renames num_outputs, which is a regressor's argument to this day.
+        # The file may be an older release's, so it is brought up to date in place. A regressor's is
+        # not, because the migration renames ``num_outputs``, which a regressor still takes.
         if saved["task"] == CLASSIFICATION.name:
             migrate_model_settings(file_arguments)
         arguments.update(file_arguments)
@@ -102,7 +103,7 @@ def _construct(cls: type[ModuleT], arguments: dict[str, Any], saved: dict[str, A
     """Call the constructor so that it builds the saved network, and downloads nothing.
 
     A subclass's constructor would not pass the description on, so it is put on the instance first.
-    Its settings fill in whatever the call leaves out.
+    This package's constructor takes it from there, and fills in the settings that the call lacks.
     """
     other_settings = {
         name: value for name, value in saved["settings"].items() if name not in arguments
@@ -130,7 +131,8 @@ def _saved_arguments(cls: type, checkpoint: Checkpoint, changes: dict[str, Any])
         if name in stored:
             arguments[name] = _from_stored_form(stored[name], form)
 
-    # A user's own classifier is described too, if it is a sequence of torch's own layers.
+    # A user's own classifier need not be passed again if it is a sequence of torch's own layers, as
+    # "layers" then describes them.
     layers = saved["backbone"].get("layers")
     if layers and "backbone" not in changes:
         arguments["backbone"] = rebuild_layers(layers)
@@ -179,14 +181,20 @@ def _parameter_names(cls: type) -> set[str]:
 def _with_fresh_loss_terms(
     weights: dict[str, Tensor], model: ConfiguredModule
 ) -> dict[str, Tensor]:
-    """Return the weights with the model's untrained loss terms in place of the saved terms."""
+    """Return the weights with the model's untrained loss terms in place of the saved terms.
+
+    Some terms have parameters, and the saved ones would not match the terms that the user chose.
+    """
     prefix = "objective."
     kept = {name: tensor for name, tensor in weights.items() if not name.startswith(prefix)}
     return kept | model.objective.state_dict(prefix=prefix)
 
 
 def _infer_settings(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings of a module that would have the network that a predictor saved."""
+    """Return the settings of a module that would have the network that a ``Predictor`` saved.
+
+    A ``Predictor`` is a trained network without Lightning, and so knows no training settings.
+    """
     parameters = inspect.signature(ConfiguredModule).parameters
     settings = describe({name: parameter.default for name, parameter in parameters.items()})
 

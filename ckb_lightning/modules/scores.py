@@ -3,7 +3,7 @@
 A domain that has labels of its own gets the usual scores, such as the accuracy. A classifier's
 target also gets three label-free scores, which judge the predictions by their form alone: the batch
 nuclear norm (BNM), the information maximisation, and the adjusted mutual information between the
-predicted classes and clusters of the features (class AMI).
+predicted classes and clusters of the features (class AMI). The features are the head's inputs.
 
 A ``Predictor`` is the trained model, and its *outcomes* are a running tally of its predictions
 against labels. ``outputs.scores`` are its logits or values, and no measure of quality.
@@ -63,7 +63,8 @@ class ScoreAccumulator:
 
     def add(self, domain: str, domain_batch: DomainBatch) -> None:
         """Predict a batch of the "source" or the "target", and count the outcome."""
-        outputs = self.predictor.outputs(domain_batch, is_source=domain == "source")
+        is_source = domain == "source"  # Batch norm may have statistics for each domain.
+        outputs = self.predictor.outputs(domain_batch, is_source=is_source)
         if domain_batch.labels is not None:
             labels = self._hard_labels(domain_batch.labels)
             self.predictor.count(self._outcomes[domain], outputs.scores, labels)
@@ -87,8 +88,8 @@ class ScoreAccumulator:
         """Return every score, by the name that it is logged under.
 
         Args:
-            has_learnt_source: Whether no row of the source was held out from this model. The scores
-                of the fit's cross-validation then stand in for the source's.
+            has_learnt_source: Whether no row of the source was held out from this model. The
+                source's scores are then those that the fit found by cross-validation.
         """
         source_scores = self.domain_scores("source")
         if has_learnt_source:
@@ -107,14 +108,14 @@ class ScoreAccumulator:
     def _hard_labels(self, labels: Tensor) -> Tensor:
         """Return class probabilities as class indices, and any other labels as they are."""
         are_probabilities = self.predictor.is_classifier and labels.numel() != len(labels)
-        if are_probabilities:
+        if are_probabilities:  # ``class_probabilities`` only checks them, and raises if need be.
             return class_probabilities(labels, len(self.predictor.classes)).argmax(1)
         return labels
 
     def _update_label_free_metrics(self, outputs: Outputs) -> None:
         # The logits were divided by a temperature to calibrate them. That is undone, so that these
-        # scores judge the network's own confidence. The rest of a calibration stays in them: class
-        # offsets, and a blend with a model that did not adapt.
+        # scores judge the network's own confidence. The rest of a calibration stays in the logits:
+        # class offsets, and a blend with a model that did not adapt.
         temperature = self.predictor.network.calibration.temperature
         probabilities = (outputs.scores * temperature).softmax(1)
         self._label_free_metrics["bnm"].update(probabilities)

@@ -40,7 +40,10 @@ class TrainingTask(ABC):
     score_to_monitor: ClassVar[str]
 
     def pseudo_labels(self, scores: Tensor, hard: bool) -> Tensor:
-        """Return the scores' predictions as dense labels. Hard ones are one-hot for classes."""
+        """Return the scores' predictions as dense labels.
+
+        For classes they are probabilities, or one-hot rows if ``hard``. Values stay as they are.
+        """
         if hard:
             return self.task.hard_labels(scores)
         return self.task.to_predictions(scores)
@@ -95,10 +98,11 @@ class ClassificationTraining(TrainingTask):
         return {"entropy": EntropyTerm(), "ckb": CKBTerm(), "label_mmd": LabelMMDTerm()}
 
     def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
-        return class_probabilities(labels, network.head.out_features)
+        # Indices become one-hot, probabilities pass, and other labels raise an ``InputError``.
+        return class_probabilities(labels, n_classes=network.head.out_features)
 
     def dense_partial_labels(self, labels: Tensor, network: Network) -> Tensor:
-        one_hot_rows = self.dense_labels(labels.clamp_min(0), network)
+        one_hot_rows = self.dense_labels(labels.clamp_min(0), network)  # -1 would be refused.
         is_unlabelled = labels.reshape(-1, 1) < 0
         return torch.where(is_unlabelled, torch.nan, one_hot_rows)
 
@@ -120,7 +124,7 @@ class ClassificationTraining(TrainingTask):
 
 
 class RegressionTraining(TrainingTask):
-    """A batch's labels are values, which are standardised, and the loss is the squared error."""
+    """A batch's labels are values, and the loss is the squared error. Class weights are ignored."""
 
     task = REGRESSION
     module_name = "CKBRegressor"
@@ -133,7 +137,8 @@ class RegressionTraining(TrainingTask):
 
     def dense_labels(self, labels: Tensor, network: Network) -> Tensor:
         values = labels.reshape(len(labels), network.head.out_features)
-        standardise = network.labels  # That is the layer that scales the labels.
+        # This layer scales the labels. With the user's own loaders it leaves them as they are.
+        standardise = network.labels
         return standardise(values)
 
     def dense_partial_labels(self, labels: Tensor, network: Network) -> Tensor:

@@ -2,8 +2,9 @@
 
 After a warm-up, the ``SelfTraining`` callback fits a teacher, a second model that gives the target
 its pseudo-labels. The module asks its ``Guidance`` at several points of each step, and the class
-here answers from that teacher. Until there is one, it returns None, an empty list or its own input,
-which leave the step as it is. ``temperature`` alone is called when a checkpoint is saved.
+here answers from that teacher. Until there is one that can label, the answers are None, an empty
+list or the input itself, which leave the step as it is. ``temperature`` is no part of a step, and
+is called when a checkpoint is saved.
 """
 
 import copy
@@ -37,7 +38,10 @@ class TeacherGuidance(Guidance):
 
     @property
     def uses_target(self) -> bool:
-        """Whether the target goes through the network even with no loss term. It always does."""
+        """Whether self-training needs the target even with no loss term. It does.
+
+        ``stops_adapting`` overrules this.
+        """
         return True
 
     @property
@@ -51,7 +55,10 @@ class TeacherGuidance(Guidance):
         return {_LOSS_NAME: self.trainee.first_step(self.callback.start, total_steps)}
 
     def extra_losses(self, target: DomainOutput) -> list[WeightedLoss]:
-        """Return the loss of the target's scores against their pseudo-labels."""
+        """Return the loss of the target's scores against its pseudo-labels.
+
+        ``target.labels`` holds the result of ``pseudo_labels``, and any true labels the user gave.
+        """
         if self._teacher is None:
             return []
         value = self.callback.unweighted_loss(target.scores, target.labels)
@@ -66,7 +73,8 @@ class TeacherGuidance(Guidance):
     def batch_norm_weights(self, source_labels: Tensor) -> Tensor | None:
         """Return row weights that give the source's batch statistics the target's mix of classes.
 
-        A regression has no classes, and gets None.
+        Batch norm centres each domain by itself, and would otherwise hide a change in that mix. A
+        regression has no classes, and gets None.
         """
         if self._teacher is None or not self.trainee.task.is_classification:
             return None
@@ -88,14 +96,16 @@ class TeacherGuidance(Guidance):
         """
         if self._teacher is None:
             return scores
-        # For classes there are no moments, and rescale_to_source then changes nothing.
+        # The moments are the mean and the standard deviation of each domain's labels. For classes
+        # the list is empty, and ``rescale_to_source`` then changes nothing.
         return rescale_to_source(scores, self._teacher.value_moments)
 
     def temperature(self, weights: Mapping[str, Tensor]) -> float | None:
         """Return the softmax temperature that calibrates the module with these weights.
 
         They differ from the module's current weights if a callback averages them, so they are
-        loaded for the moment. The result is None if the module cannot be calibrated.
+        loaded for the moment. The result is None if the module cannot be calibrated, as when it has
+        class weights, or the teacher has no estimate of the accuracy to calibrate to.
         """
         if not self.trainee.can_calibrate:
             return None
@@ -110,7 +120,10 @@ class TeacherGuidance(Guidance):
 
     @property
     def _teacher(self) -> Teacher | None:
-        """The teacher, once there is one that can give labels."""
+        """The teacher, or None during the warm-up or if it cannot give labels.
+
+        It cannot if the target was too small, or if an older checkpoint lacks part of it.
+        """
         teacher = self.callback.teacher
         if teacher is None or not teacher.can_label:
             return None

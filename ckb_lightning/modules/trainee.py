@@ -8,7 +8,8 @@ module's confidence to match it.
 The *predictor* is the module's network with what a fit found out about it, and predicts without
 Lightning. The embeddings are *fixed* if the backbone has nothing to learn. A *sourceless* run
 adapts a trained classifier without its source. The *stack* is a model of the source that does not
-adapt, and that such a classifier may have come with.
+adapt, and that such a classifier may have come with. The *context* holds the settings that the
+module's loss terms share. Scores are logits, or in regression values.
 """
 
 import copy
@@ -42,7 +43,7 @@ from ckb_lightning.self_training.training_sample import TRIAL_ROWS, training_sam
 _MAX_INTERIM_TEACHER_STEPS = 150
 #: The number of target rows that the softmax temperature is fitted on.
 _CALIBRATION_ROWS = 2048
-#: The number of rows that it is fitted on if they are images.
+#: The number of target rows that the softmax temperature is fitted on, if they are images.
 _CALIBRATION_IMAGES = 256
 #: NumPy takes only seeds below this, and torch's may be larger.
 _SEED_LIMIT = 2**32
@@ -78,13 +79,17 @@ class ModuleTrainee(Trainee):
         """Whether to phase in the loss against the pseudo-labels, if the backbone learns.
 
         The loss has its full weight at once only for a pretrained backbone that is unfrozen mid-run
-        or has batch norm. Any other is treated as if it learnt from scratch.
+        or has batch norm. Any other is treated as if it learnt from scratch, and so would take on
+        the first teacher's mistakes.
         """
         return not self._context.fine_tunes
 
     def embed(self, batch: DomainBatch, is_source: bool) -> tuple[Tensor, Tensor]:
-        """Return the backbone's embeddings of a batch and the head's scores, in evaluation mode."""
-        outputs = self.model.predictor.outputs(batch, is_source)
+        """Return the backbone's embeddings of a batch and the head's scores, in evaluation mode.
+
+        Unlike ``target_scores``, the scores are calibrated, and values are in the labels' units.
+        """
+        outputs = self.model.predictor.outputs(batch, is_source=is_source)
         return outputs.embeddings, outputs.scores
 
     def target_scores(self, batch: DomainBatch) -> Tensor:
@@ -94,10 +99,10 @@ class ModuleTrainee(Trainee):
     def pseudo_labels(self, teacher: Teacher, batch: DomainBatch) -> Tensor:
         """Return the teacher's pseudo-labels for a target batch, which it sees unaugmented."""
         embeddings, scores = self.embed(batch, is_source=False)
-        if teacher.anchor:
+        if teacher.anchor:  # It holds what ``anchor`` returned when the teacher was fitted.
             embeddings = self._anchored_embeddings(teacher, batch.inputs)
 
-        # The network's own predictions count only if its backbone learns.
+        # If the backbone learns, the teacher averages a classifier's probabilities with its own.
         trainee_logits = None if self.has_fixed_embeddings else scores
         return teacher.predict(embeddings, trainee_logits, self._context.class_weights)
 
@@ -114,12 +119,12 @@ class ModuleTrainee(Trainee):
         return step_of(start, total_steps)
 
     def default_recipe(self, total_steps: int) -> Recipe:
-        """Return the teacher's settings. Its networks train for no longer than the run does."""
+        """Return the teacher's settings. Its small networks train for no longer than the run."""
         max_steps = DEFAULT_STEPS if self.has_fixed_embeddings else _MAX_INTERIM_TEACHER_STEPS
         return Recipe(
             steps=min(total_steps, max_steps),
             seed=self._seed,
-            unknown=self._context.unknown,
+            unknown=self._context.unknown,  # The output for rows that fit no class, or None.
             false_unknown_rate=self.model.hparams["false_unknown_rate"],
         )
 
@@ -146,8 +151,8 @@ class ModuleTrainee(Trainee):
     def anchor(self) -> dict[str, Tensor]:
         """Return a copy of the backbone's changing tensors, if the run unfreezes the backbone.
 
-        The teacher goes on embedding with that copy. A teacher that followed the changing features
-        of a fine-tuning could collapse to one class. For any other run the dict is empty.
+        The teacher's rows go on being embedded with that copy. A teacher that followed the changing
+        embeddings of a fine-tuning could collapse to one class. For other runs the dict is empty.
         """
         if self.has_fixed_embeddings or not self.model.hparams["unfreeze"]:
             return {}
@@ -178,7 +183,8 @@ class ModuleTrainee(Trainee):
         if teacher.adapts:
             self.model.predictor.estimates = self._estimates(teacher)
         else:
-            # The target is too small to adapt to, so batch norm gets the source's statistics.
+            # The target is too small to adapt to, so batch norm's statistics for it are overwritten
+            # with the first source's.
             network = self.model.network
             network.sources.copy_to_target(network)
 
@@ -189,8 +195,8 @@ class ModuleTrainee(Trainee):
         if temperature is not None:
             calibration.temperature = temperature
         if teacher is not None and self._context.sourceless:
-            # The teacher holds any stack that the model came with. It is put back, because nothing
-            # else still knows what the source taught.
+            # Training dropped any stack that the model came with, and the teacher kept it. It is
+            # put back, because nothing else still knows what the source taught.
             calibration.stack = teacher.stack
         self._calibration_batches = []
 
@@ -216,7 +222,8 @@ class ModuleTrainee(Trainee):
         predictor = self.model.predictor
         with self.model.network.uncalibrated():
             logits = [predictor.outputs(batch).scores for batch in self._calibration_batches]
-        return 1 / inverse_temperature(torch.cat(logits), estimate.accuracy)
+        # The search is bounded, so the temperature lies between 1/8 and 8.
+        return 1 / inverse_temperature(torch.cat(logits), confidence=estimate.accuracy)
 
     @property
     def _context(self) -> Context:
@@ -232,7 +239,7 @@ class ModuleTrainee(Trainee):
         network = self.model.network
         teacher.anchor = {name: tensor.to(inputs.device) for name, tensor in teacher.anchor.items()}
         with evaluating(network.backbone):
-            scaled_inputs = network.inputs(inputs)
+            scaled_inputs = network.inputs(inputs)  # ``inputs`` is the layer that scales them.
             backbone_output = functional_call(network.backbone, teacher.anchor, (scaled_inputs,))
         return network.vectors(backbone_output)  # That layer scales the embeddings, if need be.
 
@@ -250,14 +257,15 @@ class ModuleTrainee(Trainee):
             deviation=deviation_in_label_units,
             adaptation=1.0,  # The adapted network makes the whole of each prediction.
             source_weights=teacher.source_weights,
-            label_moments=teacher.value_moments,
+            label_moments=teacher.value_moments,  # They rescale a regression's source predictions.
         )
 
 
 def _sample_unlabelled_target(trainer: Trainer) -> list[DomainBatch]:
     """Return batches of random target rows that have no ``target_labels``, enough to calibrate on.
 
-    No source rows are needed, so the sample has as few as it can.
+    ``target_labels`` are true labels that the user gave to be trained on. No source rows are
+    needed, so the sample has as few as it can.
     """
     batches = []
     row_count = 0

@@ -23,8 +23,8 @@ from ckb_lightning.networks.layer_descriptions import describe_layers
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.storage.shipped_configs import find_config
 
-#: The optimiser's defaults for a classifier that was trained elsewhere. Its head keeps its scale,
-#: so there is no weight decay.
+#: The optimiser's defaults for a classifier that was trained elsewhere. There is no weight decay,
+#: so that the trained head keeps its scale.
 _IMPORTED_CLASSIFIER_RATES = {
     "lr": 1e-3,
     "head_lr_scale": 1.0,
@@ -48,6 +48,7 @@ def from_checkpoint(cls: type[ModuleT], checkpoint: Checkpoint, changes: dict[st
     Raises:
         InputError: If a change would alter the shape of the network.
     """
+    # A file from ``Predictor.save`` has no module's settings, so they are inferred, in place.
     checkpoint = add_missing_module_settings(checkpoint)
     saved = checkpoint["ckb"]
     changes = _with_method(changes)
@@ -62,8 +63,9 @@ def from_checkpoint(cls: type[ModuleT], checkpoint: Checkpoint, changes: dict[st
     model = restore_module(cls, starting_point, changes)
 
     if model.schema is not None:  # The new run may be the first with the class "unknown".
-        model.adopt(model.schema.extended([], model.hparams["open_set"]))
-    model.warm_start = True
+        schema = model.schema.extended(added=[], unknown=model.hparams["open_set"])
+        model.adopt(schema)  # It grows the head if the schema has gained that class.
+    model.warm_start = True  # It lets the next fit's source add classes to the trained ones.
     return model
 
 
@@ -93,20 +95,20 @@ def from_classifier(
     settings.update(_IMPORTED_CLASSIFIER_RATES)
     settings.update(bottleneck=[], in_features=head.in_features)
     settings.update(_with_method(changes))
-    backbone = Headless(classifier, head_name)  # It gives the features that the head would get.
+    backbone = Headless(classifier, head_name)  # A copy that returns what the head would be given.
     model = cls(len(class_names), backbone, **settings)
 
     # A checkpoint can rebuild a sequence of torch's own layers from their description. So the head
     # is described as an ordinary nn.Linear, which grow_head returns even if it adds no output.
     plain_head = grow_head(head, head.out_features)
     plain_classifier = copy_module(classifier, replacements={id(head): plain_head})
-    layers = describe_layers(plain_classifier)
+    layers = describe_layers(plain_classifier)  # It is None if the classifier has other layers.
     model.network.backbone.description.update(head=head_name, classes=class_names, layers=layers)
 
-    # An open-set model has one more output than the classifier.
+    # An open-set model has one more output than the classifier, which starts as the others' mean.
     full_head = grow_head(head, model.network.head.out_features)
     model.network.head.load_state_dict(full_head.state_dict())
-    model.trained_output_count = len(class_names)
+    model.trained_output_count = len(class_names)  # A count above 0 marks the model as trained.
     model.warm_start = True
     return model.eval()
 
@@ -116,7 +118,7 @@ def _check_architecture_is_kept(saved_settings: dict[str, Any], changes: dict[st
         if name not in changes:
             continue
         stored = saved_settings[name]
-        given = describe(changes[name])
+        given = describe(changes[name])  # As plain data, like the stored value.
         if stored not in (given, [given]):  # A bottleneck of one layer may be given as a number.
             raise InputError(f"The checkpoint's {name} is {stored}, and it cannot be changed.")
 
@@ -125,7 +127,8 @@ def _description_for_new_run(saved: dict[str, Any], changes: dict[str, Any]) -> 
     """Return a checkpoint's description without what held only for the earlier target.
 
     That is the calibration (the temperature and the class offsets), the estimates of its accuracy,
-    the reference that later data is compared with, and the positive class's threshold.
+    the reference that later data is compared with, and the positive class's threshold. The new run
+    also gets a seed of its own, and any ``embedding_precision`` that the user asks for.
     """
     description: dict[str, Any] = saved | {
         "temperature": 1.0,
@@ -181,4 +184,4 @@ def _with_method(changes: dict[str, Any]) -> dict[str, Any]:
 def _recommended_settings() -> dict[str, Any]:
     """Return the model's arguments in the shipped config ``method/recommended``."""
     config = yaml.safe_load(find_config("method/recommended").read_text())
-    return rebuild(config["model"])
+    return rebuild(config["model"])  # It turns the description of ``SelfTraining`` into an object.
