@@ -98,12 +98,13 @@ def run_benchmark(args: Sequence[str]) -> None:
     """
     parser = build_parser("benchmark")
     config = parse(parser, args).config
-    shared = shared_settings(parser, args)
+    shared = shared_settings(parser, args)  # Only what the user gave, by dotted keys.
     _refuse_unsupported_settings(args, shared)
 
     output = Path(config.output).expanduser()
     benchmark_name = shared.get("data.benchmark")
     jobs = _list_jobs(config, shared)
+    # If an older release began this folder, further jobs must keep that release's defaults.
     former_defaults = check_and_store_settings(output, shared, parser)
 
     failure_count = 0
@@ -117,9 +118,10 @@ def run_benchmark(args: Sequence[str]) -> None:
         if result["status"] != "ok":
             failure_count += 1
             progress.write(f"warning: {folder} failed: {result['error']}", file=sys.stderr)
-        write_tables(output, benchmark_name)
+        write_tables(output, benchmark_name)  # The files then show every result so far.
 
-    print(write_tables(output, benchmark_name))
+    table = write_tables(output, benchmark_name)
+    print(table)
     print(f"Wrote {output / 'runs.csv'} and {output / 'table.md'}")
     if failure_count:
         raise InputError(f"{failure_count} of {len(jobs)} runs failed. Run again to retry those.")
@@ -208,7 +210,7 @@ def _split_task(task: str) -> list[str]:
 def _resolve_domain_names(
     tasks: list[list[str]], benchmark_name: str, root: str | None
 ) -> list[list[str]]:
-    """Return the tasks with a benchmark's own names for its domains, and check that they exist."""
+    """Spell out the tasks' domains, as "amazon" for "A", and check that ``root`` holds them."""
     resolved_tasks = []
     domains = set()
     for task in tasks:
@@ -259,7 +261,7 @@ def _run_job_if_needed(
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / "lock", timeout=0):
-            if has_success(folder):
+            if has_success(folder):  # Its result.json has the status "ok".
                 return None
             job_settings = _job_settings(job, folder, config)
             fit_args = _fit_args(args, job.method, job_settings, former_defaults)
@@ -304,13 +306,13 @@ def _fit_args(
 
     The method's config goes after the user's configs, and before the user's flags.
     """
-    indices_of_configs = config_indices(args)
+    indices_of_configs = config_indices(args)  # Of each NAME after -c, and of each --config=NAME.
     user_configs = []
     user_flags = []
     for index, arg in enumerate(args):
         if index in indices_of_configs:
             user_configs.append(arg.removeprefix("--config="))
-        elif arg not in CONFIG_FLAGS:
+        elif arg not in CONFIG_FLAGS:  # The bare -c or --config before a name is dropped.
             user_flags.append(arg)
 
     fit_args = list(_DEFAULT_JOB_FLAGS)
@@ -332,11 +334,13 @@ def _fit_and_score(
     result: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(job)}
     start = time.perf_counter()
     try:
+        # The parser is the benchmark's, as ``fit_args`` still has flags such as --seeds.
         settings = resolve_run_settings("benchmark", fit_args)
         scores = Run(settings).fit().summary["scores"]
     except InputError as error:
         return result | {"status": "failed", "error": str(error)}
     except Exception as error:  # One failure must not cost the other jobs.
+        # ``first_line`` returns text, so ``repr`` only quotes it, and adds no exception's name.
         return result | {"status": "failed", "error": repr(first_line(error))}
 
     if not keep_checkpoints:

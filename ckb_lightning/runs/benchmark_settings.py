@@ -41,7 +41,7 @@ def shared_settings(parser: LightningArgumentParser, args: Sequence[str]) -> dic
     """Return the settings that a benchmark's command line gives to every fit.
 
     The keys are dotted, as in ``model.lr``, and the values are fit for JSON. Defaults are left out,
-    and so are the benchmark's own flags, such as ``--seeds``.
+    and so are the benchmark's own flags, such as ``--seeds``. What the user's configs set is kept.
     """
     given = parse(parser, args, defaults=False).config
     nested = yaml.safe_load(parser.dump(given, skip_validation=True)) or {}
@@ -106,7 +106,7 @@ def _read_settings(
     if content["format_version"] > BENCHMARK_SETTINGS_VERSION:
         raise InputError(f"{path} is from a later release. Upgrade ckb-lightning.")
     former_defaults = benchmark_defaults(content)
-    # Passing the stored settings through the parser gives them the same form as the new ones.
+    # The stored settings become today's flags, so that the parser gives them the new ones' form.
     stored_args = benchmark_flags(content)
     return former_defaults, shared_settings(parser, stored_args)
 

@@ -2,9 +2,11 @@
 
 The features of the two *sides*, the source and the target, come from one of these:
 
-- The model in a checkpoint, which also predicts labels.
-- A pretrained backbone. Images, texts and signals each have a default one.
-- The rows themselves, if they are vectors or a table.
+- The model in a checkpoint, which also predicts labels. Its backbone gives *embeddings*, and its
+  bottleneck turns those into the features.
+- A pretrained backbone, whose embeddings serve as the features. Images, texts and signals each have
+  a default one.
+- The rows themselves, if they are vectors or a table, or signals under the backbone "none".
 
 A ``Domain`` is one data set as it was read. A ``Schema`` is the form of a model's inputs and
 outputs, in which any further data has to be read. A ``Predictor`` is a trained model.
@@ -64,9 +66,10 @@ class ModelOutputs:
     """What a checkpoint's model adds to the features of one side.
 
     Attributes:
-        embeddings: The backbone's output, (rows, width), before the layers that give the features.
+        embeddings: The backbone's output, (rows, width), on which the p-values are computed.
         labels: The predicted class indices (rows,), or the predicted values (rows, outputs).
-        is_unseen: True for each row that the fit did not learn from, (rows,).
+        is_unseen: True for each row that may count in a p-value, (rows,). Those are new data, the
+            source's held-out rows, and the fit's target if the backbone learnt nothing.
     """
 
     embeddings: Tensor
@@ -153,7 +156,8 @@ def _load_with_checkpoint(
     for domain in domains:
         is_source = domain is domains[0]
         check_matches_schema(domain, schema, settings.image_size)
-        # Images of over 8 bits get the fit's range of values from black to white, in place.
+        # Images of over 8 bits get the fit's range of values from black to white, in place. A
+        # source from another sensor gets its own, as does either side if the fit had no range.
         pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source)
         sides.append(_run_model(predictor, domain, fit_data, settings.skip_unreadable))
     return sides
@@ -161,6 +165,7 @@ def _load_with_checkpoint(
 
 def _describe_fit_data(checkpoint: Checkpoint, predictor: Predictor) -> _FitData:
     """Return what a checkpoint records of the data that its fit learnt from."""
+    # "contents" has a path and a digest for each domain. ``Predictor.save`` does not write it.
     contents = checkpoint.get("PairedDataModule", {}).get("contents", {})
     digests = {role: digest for role, (_path, digest) in contents.items()}
 
@@ -184,8 +189,10 @@ def _run_model(
     frozen_backbone = None
     if predictor.network.takes_embeddings:  # The backbone is frozen, and its output can be cached.
         frozen_backbone = FrozenBackbone(predictor.network)
+    # This refuses unreadable images unless they may be skipped, and runs any frozen backbone.
     prepared = prepare_rows(domain, skip_unreadable, frozen_backbone)
 
+    # A model may keep batch statistics for each domain. Both sides go through the target's.
     all_rows = Split(prepared.rows, np.arange(len(domain)))
     embeddings, features, scores = predictor.outputs_of(all_rows)
     labels = predictor.schema.task.to_labels(scores)
@@ -197,7 +204,7 @@ def _run_model(
 def _mark_unseen_rows(
     domain: Domain, prepared: PreparedRows, schema: Schema, fit_data: _FitData
 ) -> Tensor:
-    """Return for each row of a domain whether the fit did not learn from it, (rows,).
+    """Return for each row of a domain whether its embedding owes nothing to the fit, (rows,).
 
     Either side may be the fit's source, its target, or new data, so it is recognised by content.
     """
@@ -213,7 +220,7 @@ def _mark_unseen_rows(
     is_unseen = torch.full((len(domain),), is_new_data or is_untouched_target)
 
     if "source" in roles_in_fit:  # Repeat the fit's split, to find the rows that it held out.
-        labels = encode_labels(domain, schema, strict=True)
+        labels = encode_labels(domain, schema, strict=True)  # The split is stratified by class.
         source = Split(prepared.rows, prepared.order, labels)
         # ``order`` lists the readable rows, and ``keys`` tells which of them are duplicates.
         _, held_out = source.hold_out(fit_data.val_fraction, fit_data.seed, prepared.keys)
@@ -252,8 +259,8 @@ def _read_in_form_of_source(
     source_path, target_path = paths
     source_options, target_options = read_options
 
-    # The backbone "rocket" takes signals. Under any other, arrays are read as vectors. With
-    # ``finds_bands``, image files decide their own number of channels.
+    # The backbone "rocket" takes signals. Unless it is named, a signal of one channel is read as a
+    # vector. With ``finds_bands``, image files decide their own number of channels.
     takes_vectors = settings.backbone != "rocket"
     source_options = replace(source_options, vectors=takes_vectors, finds_bands=True)
     source = formats.read(source_path, source_options)
@@ -262,7 +269,8 @@ def _read_in_form_of_source(
     target = formats.read(target_path, target_options.for_model(schema))
     check_matches_schema(target, schema)
 
-    # Images of over 8 bits get one range of values from black to white.
+    # Images of over 8 bits get a range of values from black to white, in place. Both sides share
+    # it, unless they seem to come from different sensors.
     domains = [source, target]
     pixel_range = pixel_ranges.learn_pixel_range(domains)
     for domain in domains:
@@ -283,7 +291,8 @@ def _build_frozen_network(backbone_name: str, schema: Schema, domains: list[Doma
 
     shape = schema.shape
     backbone = build_backbone(backbone_name, pretrained=True, size=shape[1:], channels=shape[0])
-    check_input_kind(backbone_name, backbone.description.get("takes", "images"), schema)
+    input_kind = backbone.description.get("takes", "images")  # Only texts and signals set the key.
+    check_input_kind(backbone_name, input_kind, schema)
 
     # Only the backbone is run, so the bottleneck and the head have a token width of 1.
     network = Network(backbone, widths=[1], outputs=1, frozen=True)
@@ -312,9 +321,10 @@ def _feature_matrix(domain: Domain, network: Network | None, skip_unreadable: bo
     frozen_backbone = None
     if network is not None:
         frozen_backbone = FrozenBackbone(network)
-    rows = prepare_rows(domain, skip_unreadable, frozen_backbone).rows
+    rows = prepare_rows(domain, skip_unreadable, frozen_backbone).rows  # It runs the backbone.
 
-    check_dense_size(domain.name, len(rows), math.prod(rows.shape), "Reduce its width")
+    # This refuses a matrix that would take too much memory. ``rows.shape`` is that of one row.
+    check_dense_size(domain.name, len(rows), math.prod(rows.shape), remedy="Reduce its width")
     return rows.take(np.arange(len(rows))).flatten(1)
 
 

@@ -49,7 +49,7 @@ def load_config(path: Path) -> dict[str, Any]:
     if settings.get("format_version", 1) not in known_versions:
         raise InputError(f"{path} has a config format from a later release. Upgrade ckb-lightning.")
 
-    migrate_config(settings)
+    migrate_config(settings)  # In place.
     return settings
 
 

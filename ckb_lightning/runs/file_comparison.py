@@ -5,6 +5,11 @@ three distances, each with the p-value of a permutation test: the maximum mean d
 kernel Bures, and the Conditional Kernel Bures distance (CKB). CKB is conditioned on the files' own
 labels, or else on a checkpoint's predictions. It is left out if there are neither.
 
+With a checkpoint, a distance and its p-value rest on different vectors and rows. The distance is
+between the model's *features*, which its head takes, over all usable rows. But a network treats the
+rows that it was trained on differently, and a test would take that for a shift. So the tests use
+the backbone's output, the *embeddings*, and only of rows whose embeddings owe nothing to the fit.
+
 Every list of paths, sides, features, labels or masks here has the source first, then the target.
 """
 
@@ -104,6 +109,7 @@ def compare_files(
     features = [side.features for side in sides]
     usable = [side.features.isfinite().all(1) for side in sides]
     if labels is not None:
+        # A row with no label has the class -1, or a value that is NaN.
         for index, side_labels in enumerate(labels):
             usable[index] &= torch.from_numpy(is_labelled(side_labels))
     source_rows, target_rows = _count_rows(usable)
@@ -111,7 +117,7 @@ def compare_files(
         raise InputError("Each side needs two or more usable samples. Check the files.")
 
     if feature_settings.ckpt_path:
-        # A checkpoint's p-values are found separately, so the tests here are as short as can be.
+        # ``compare`` always tests. These p-values are replaced below, so one permutation will do.
         distances = _compare_rows(features, labels, usable, replace(settings, permutations=1))
         p_values = _p_values_on_unseen_rows(sides, labels, usable, settings)
         for name, distance in distances.items():
@@ -127,10 +133,10 @@ def _p_values_on_unseen_rows(
     usable: list[Tensor],
     settings: ComparisonSettings,
 ) -> dict[str, float | None]:
-    """Test for a shift in a checkpoint's embeddings, on rows that its network did not learn from.
+    """Return each distance's p-value, from the embeddings of the rows that are ``is_unseen``.
 
-    Rows that it learnt from would make the tests find a shift even if there is none. The result is
-    empty if either side has too few other rows.
+    Those rows are new data, the source's held-out rows, and the fit's target if the backbone learnt
+    nothing. The result is empty if either side has too few of them.
     """
     embeddings = []
     testable = []
@@ -146,14 +152,14 @@ def _p_values_on_unseen_rows(
 
 
 def _compare_rows(
-    features: list[Tensor],
+    vectors: list[Tensor],
     labels: list[Tensor] | None,
     masks: list[Tensor],
     settings: ComparisonSettings,
 ) -> dict[str, Distance]:
     """Compare the rows that the ``masks`` select. With no ``labels``, CKB is left out."""
-    # ``compare`` takes both sides' features, and then both sides' labels.
-    arguments = _select_rows(features, masks)
+    # ``compare`` takes both sides' vectors, and then both sides' labels.
+    arguments = _select_rows(vectors, masks)
     if labels is not None:
         arguments += _select_rows(labels, masks)
     results = compare(*arguments, **asdict(settings))
@@ -174,6 +180,7 @@ def _choose_labels(sides: list[Side]) -> tuple[list[Tensor] | None, LabelKind | 
     true_labels = _encode_labels(source.domain, target.domain)
     if true_labels is not None:
         return true_labels, "true"
+    # Only a checkpoint gives ``model_outputs``. Its predictions then label both sides.
     if source.model_outputs is not None and target.model_outputs is not None:
         return [source.model_outputs.labels, target.model_outputs.labels], "predicted"
     return None, None

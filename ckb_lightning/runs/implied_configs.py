@@ -1,9 +1,9 @@
 """Choosing the shipped configs that a new fit uses without being asked.
 
 A shipped config is a YAML file that comes with the package. There are two kinds. A *preset* suits
-one kind of data: ``features``, ``signals``, ``texts`` or ``images``. The presets ``multilingual``,
-``frozen`` and ``fine_tune`` add to the last two. The *method*, ``method/recommended``, says how to
-adapt. The user's own settings override them all.
+one kind of data: ``features``, ``signals``, ``texts`` or ``images``. The preset ``multilingual``
+adds to ``texts``, and ``frozen`` or ``fine_tune`` adds to ``images``. The *method*,
+``method/recommended``, says how to adapt. The user's own settings override them all.
 """
 
 import warnings
@@ -66,17 +66,18 @@ def _implied_presets(
         return []
     if CONFIG_FOLDER / "images.yaml" in config_files:  # It does not say how the backbone trains.
         return [_image_training_preset(given)]
-    if data["source"] is None or data["benchmark"]:  # There is no path to look at.
+    if data["source"] is None or data["benchmark"]:  # A benchmark's source is a name, not a path.
         return []
 
     sources = as_sources(data["source"])
+    # This takes a quick look at the first source. It gives None for tensors of an unusual shape.
     preset_name = choose_config(sources[0], _read_options(data, "source"))
     is_backbone_given = "model.backbone" in given
 
     if preset_name == "texts":
         if is_backbone_given or _are_texts_english(data):
             return ["texts"]
-        return ["texts", "multilingual"]  # That one swaps in a backbone for many languages.
+        return ["texts", "multilingual"]  # The second swaps in a backbone for many languages.
     if is_backbone_given or not preset_name:
         return []
     if preset_name == "images":
@@ -122,4 +123,5 @@ def _are_texts_english(data: dict[str, Any]) -> bool:
 
 
 def _read_options(data: dict[str, Any], side: Literal["source", "target"]) -> ReadOptions:
+    # ``plain_settings`` makes paths absolute, and raises an InputError for an invalid setting.
     return ReadOptions.from_settings(plain_settings(data), side)

@@ -6,7 +6,8 @@ changes the run's merged settings in place.
 
 A checkpoint keeps the Trainer's settings under ``ckb_trainer``, and the wanted rate under
 ``ckb_wanted``. Those pass through ``plain_only``, which keeps numbers, text and lists of those.
-Anything else could name a class for the parser to import. ``data_settings`` does the same itself.
+Anything else could name a class for the parser to import. ``data_settings``, which returns the
+data's stored settings, filters them likewise.
 """
 
 from collections.abc import Mapping
@@ -86,6 +87,7 @@ def inherit_from_checkpoint(
     config = resolved.config
     given_data = {name: config.data[name] for name in resolved.names_given_in("data")}
     given_data |= resolved.python_values_in("data")
+    # It leaves out what ``given_data`` has outdated, such as the sheet of a replaced target.
     stored_data = remembered_data_settings(checkpoint, given_data, is_resuming)
 
     if is_resuming:
@@ -116,7 +118,7 @@ def _inherit_seed(
 
 def _inherit_wanted_rate(config: Namespace, checkpoint: Checkpoint) -> None:
     """Restore a setting such as ``wanted_recall``, unless the user has decided the threshold."""
-    if all(config[name] is None for name in THRESHOLD_SETTINGS):
+    if all(config[name] is None for name in THRESHOLD_SETTINGS):  # The threshold and wanted rates.
         wanted_rate = plain_only(checkpoint.get("ckb_wanted", {}))
         config.update(Namespace(wanted_rate))
 

@@ -6,6 +6,9 @@ A model comes about in one of three ways:
 - With ``init_from``, it starts a new fit from a checkpoint's weights. Its settings may change.
 - With ``ckpt_path``, it is a checkpoint's own model, to resume or to use. Its settings may not.
 
+``resolved.initial_checkpoint`` holds the file of ``init_from``, and ``resolved.checkpoint`` that of
+``ckpt_path``.
+
 A checkpoint's entry "ckb" describes its model as plain data. ``describe`` turns a setting into such
 data, and ``rebuild`` turns it back.
 """
@@ -41,19 +44,27 @@ def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> Adapt
     if resolved.initial_checkpoint is not None:
         given.pop("num_classes", None)  # The checkpoint and the data decide the classes.
         model_class = MODULES[resolved.initial_checkpoint["ckb"]["task"]]
-        return warm_start.from_checkpoint(model_class, resolved.initial_checkpoint, given)
+        return warm_start.from_checkpoint(model_class, resolved.initial_checkpoint, changes=given)
 
     if resolved.checkpoint is not None:
-        return _restore_model(add_missing_module_settings(resolved.checkpoint), given)
+        # A checkpoint from ``Predictor.save`` has no module's settings to check ``given`` against.
+        # This call infers them from its network, and adds them to the checkpoint in place.
+        checkpoint = add_missing_module_settings(resolved.checkpoint)
+        return _restore_model(checkpoint, given)
 
     if arguments["freeze_backbone"]:
-        # "auto" depends on the processor, and config.yaml should repeat the run anywhere.
+        # "auto" becomes bfloat16 or float32, whichever is faster on this CPU. config.yaml then
+        # records the choice, so that it repeats the run anywhere.
         arguments["embedding_precision"] = resolve_precision(arguments["embedding_precision"])
     return _new_model(task_name or CLASSIFICATION.name, arguments)
 
 
 def untrained_copy(model: AdaptationModule) -> AdaptationModule:
-    """Return a new model with the settings, the seed and the self-training callback of another."""
+    """Return a new model with the settings, the seed and the self-training callback of another.
+
+    ``Run`` needs it to resume a fit on vectors or a table that has no training loop, and so starts
+    afresh. The trained model would keep its encoding of the columns, which the copy learns again.
+    """
     # The callback is shared, so it is not rebuilt from its description as the other settings are.
     arguments = rebuild(model.described_settings() | {"self_training": None})
     arguments["self_training"] = model.self_training
@@ -63,7 +74,7 @@ def untrained_copy(model: AdaptationModule) -> AdaptationModule:
 
 
 def initial_predictor(resolved: ResolvedSettings) -> Predictor | None:
-    """Return the model of ``init_from`` as it was, so that the report can compare the new one.
+    """Return the model of ``init_from`` as it was, for the report to compare the new model with.
 
     There is none without ``init_from``, or if its model has no schema, having never seen data.
     """
@@ -77,7 +88,8 @@ def initial_predictor(resolved: ResolvedSettings) -> Predictor | None:
 
 
 def _new_model(task_name: TaskName, arguments: dict[str, Any]) -> AdaptationModule:
-    # The settings always call it num_classes, and a regressor num_outputs. So it goes by position.
+    # The settings call the number of outputs num_classes, but a regressor's constructor calls it
+    # num_outputs. So it is passed by position.
     output_count = arguments.pop("num_classes")
     return MODULES[task_name](output_count, **arguments)
 
@@ -90,7 +102,7 @@ def _restore_model(checkpoint: Checkpoint, given: dict[str, Any]) -> AdaptationM
     stored_settings = _stored_settings(checkpoint)
     custom_modules = {}
     for name, value in sorted(given.items()):
-        if value is None and name in ("losses", "num_classes"):  # It asks for no change.
+        if value is None and name in ("losses", "num_classes"):  # None asks for no change there.
             continue
         if isinstance(value, nn.Module):
             custom_modules[name] = value
@@ -102,7 +114,7 @@ def _restore_model(checkpoint: Checkpoint, given: dict[str, Any]) -> AdaptationM
             raise changed_setting_error(f"model.{name}", description, stored)
 
     model_class = MODULES[checkpoint["ckb"]["task"]]
-    return model_class.from_checkpoint(checkpoint, custom_modules)
+    return model_class.from_checkpoint(checkpoint, changes=custom_modules)
 
 
 def _stored_settings(checkpoint: Checkpoint) -> dict[str, object]:

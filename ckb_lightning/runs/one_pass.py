@@ -3,6 +3,7 @@
 The default ("recommended") method labels the target with an ensemble of simple models that work on
 vectors. If no backbone learns, those vectors never change, so the method is called once on the
 whole data. No callback runs in such a fit, so this file also saves the checkpoint and logs.
+``target_labels`` are true labels that the user gives for a few target rows, to be trained on.
 
 The model's ``SelfTraining`` callback here only marks that method, and holds its settings. The
 method changes the model's ``predictor``, which is its network with what the fit found out.
@@ -33,9 +34,9 @@ from ckb_lightning.runs.resolved_settings import ResolvedSettings
 from ckb_lightning.runs.resumption import SavedRunSettings
 
 #: An epoch counts as this many steps, unless the data's settings say otherwise. The shipped configs
-#: for fixed vectors have the same number.
+#: for fixed vectors set the same ``steps_per_epoch``.
 _DEFAULT_STEPS_PER_EPOCH = 100
-#: The warning about unused settings names at most this many.
+#: The most settings that the warning about unused ones names.
 _MAX_LISTED_SETTINGS = 20
 
 #: These settings shape only a network that trains.
@@ -78,7 +79,10 @@ class Plan:
 
 
 def fits_in_one_pass(model: AdaptationModule) -> bool:
-    """Return whether a model's method is the recommended one alone, on vectors that are fixed."""
+    """Return whether a model's method is the recommended one alone, on vectors that are fixed.
+
+    A user's subclass with a ``forward`` of its own always goes through the training loop.
+    """
     is_recommended = model.self_training is not None and not model.hparams["losses"]
     return is_recommended and model.has_fixed_backbone and not model.overrides_forward
 
@@ -128,7 +132,10 @@ def warn_of_unused_settings(model: AdaptationModule, resolved: ResolvedSettings)
 
 @contextmanager
 def holding_out_nothing(data: PairedDataModule) -> Iterator[None]:
-    """Hold out no source rows by default within the block, as the method cross-validates."""
+    """Hold out no source rows within the block, as the method cross-validates.
+
+    Only the default changes, so a ``val_fraction`` that the user gave still holds rows out.
+    """
     usual_fraction = data.default_val_fraction
     data.default_val_fraction = 0.0
     try:
@@ -148,7 +155,8 @@ def prepare_model_and_data(
     data.forget_model()  # The data drops what it has prepared for any earlier model.
     model.embeds_only = True  # The network needs no bottleneck, as no Trainer will train it.
     model.use_data(data, fitting=not is_fitted)
-    data.begin_fit()  # It records the target rows whose ``target_labels`` will be trained on.
+    # This checks that the domains differ, and keeps the rows with ``target_labels`` out of scores.
+    data.begin_fit()
     model.to(device).eval()
 
 
@@ -160,6 +168,8 @@ def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan
     predictor = model.predictor
     self_training = model.self_training
     assert self_training is not None
+    # The recipe is the method's settings: the model's defaults, which the trainee supplies,
+    # overridden by those of the callback.
     trainee = ModuleTrainee(model, self_training)
     recipe = self_training.recipe(trainee, plan.steps, len(predictor.classes))
 
@@ -169,12 +179,14 @@ def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan
     if plan.validates and model.warm_start:
         scores_before = score_before_adapting(predictor, data)
 
+    # This gives the predictor new layers above its backbone, in place.
     result = adapt_predictor(predictor, data, recipe, model.class_weights)
     model.trained_output_count = len(predictor.classes)  # This marks the model as trained.
     predictor.attach(data)  # This tells the data whether the model has learnt every source row.
 
     # For a new model, the baseline is what the method predicted before it adapted. The target's own
-    # labels score that, if it has any. ``unadapted`` covers only the sample in ``target_rows``.
+    # labels score those predictions, if it has any. ``unadapted`` holds them for the sample in
+    # ``target_rows`` alone, and is None if the method fitted no model that does not adapt.
     scoring_labels = data.split("target").labels
     needs_baseline = plan.validates and not model.warm_start
     if needs_baseline and scoring_labels is not None and result.unadapted is not None:
@@ -207,7 +219,8 @@ def resume_data(model: AdaptationModule, data: PairedDataModule, checkpoint: Che
     """Read the data as a checkpoint's fit did, and refuse it if it has changed since."""
     model.use_data(data)
     if data.source is not None:
-        data.domain("source")  # Only a domain that has been read is checked.
+        data.domain("source")  # This reads it, as ``resume`` checks only what has been read.
+    # The state is the fit's seed and a digest of each domain. With none stored, nothing can differ.
     data.resume(checkpoint.get("PairedDataModule") or data.fit_state())
 
 
@@ -215,6 +228,7 @@ def is_finished(checkpoint: Checkpoint, data: PairedDataModule, plan: Plan) -> b
     """Return whether a checkpoint's fit took all its steps, and learnt all ``target_labels``."""
     # A checkpoint that records no step counts as complete.
     steps_taken = checkpoint.get("global_step", plan.steps)
+    # ``unseen_target_labels`` is None if none were given, or if the model was trained on them all.
     return steps_taken >= plan.steps and data.unseen_target_labels() is None
 
 
@@ -222,7 +236,8 @@ def record_finished_fit(
     model: AdaptationModule, data: PairedDataModule, plan: Plan, checkpoint: Checkpoint
 ) -> FitRecord:
     """Return what to report of a checkpoint's finished model, without running the method again."""
-    model.predictor.build_reference(data)  # That is the summary by which drift is detected later.
+    # The predictor keeps this summary of the data, by which drift is detected later.
+    model.predictor.build_reference(data)
     scores_before = _stored_scores_before(checkpoint)
     return _build_record(model, data, plan.steps, plan.validates, scores_before)
 
@@ -248,7 +263,7 @@ def save_last_checkpoint(
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, LastCheckpoint):
             write_checkpoint(_build_checkpoint(trainer, model, data, record, steps), callback.path)
-            callback.offer_to_loggers(trainer)
+            callback.offer_to_loggers(trainer)  # Weights & Biases uploads it under ``log_model``.
 
 
 def _build_checkpoint(
@@ -263,7 +278,7 @@ def _build_checkpoint(
         "callbacks": {"FitReport": {"history": record.history}},
     }
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, SavedRunSettings):
+        if isinstance(callback, SavedRunSettings):  # It adds the settings that a resumed fit needs.
             callback.on_save_checkpoint(trainer, model, checkpoint)
     return checkpoint
 
@@ -285,7 +300,8 @@ def log_fit(
         logger.log_metrics(report.summary["scores"], record.training.steps)
 
     for wandb_logger in tracking.wandb_loggers(trainer.loggers):
-        wandb_logger.log_hyperparams(tracking.run_identity(model, data))
+        names = tracking.run_identity(model, data)  # Of the method and domains, to group runs by.
+        wandb_logger.log_hyperparams(names)
         tracking.send_fit(wandb_logger, report, log_report)
 
     for logger in trainer.loggers:

@@ -41,7 +41,7 @@ DECISION_FLAGS = {
     "positive_class": Flag(str | None, None, "The class to find. Of two, a rare one by default."),
     "threshold": Flag(float | None, None, "The probability from which it is predicted."),
 }
-#: Each of these has that threshold chosen, so that the class is found at a given rate.
+#: With one of these, the positive class's threshold is chosen so as to reach a given rate.
 WANTED_RATE_FLAGS = {
     f"wanted_{rate}": Flag(float | None, None, "Set the threshold so as to get this.")
     for rate in ("recall", "precision", "false_alarm_rate")
@@ -133,7 +133,7 @@ def parse_flags(parser: ArgumentParser, args: Sequence[str], defaults: bool = Tr
     try:
         return parser.parse_args(list(args), defaults=defaults)
     except argparse.ArgumentError as error:
-        # An unknown flag is reported first, with a hint at what was meant.
+        # If a flag is unknown, ``check_known`` raises its own error, with a hint at what was meant.
         known_keys = [*parser.get_defaults().keys(), "config"]
         check_known(keys_of_flags(args), known_keys)
         raise parser_error(error) from error
@@ -143,13 +143,14 @@ class _NameListAction(argparse.Action):
     """An argparse action that stores names exactly as they were typed, so that 01 stays "01".
 
     The names come as ``--flag A B`` or as ``--flag [A,B]``, and ``--flag null`` clears them. A flag
-    replaces the value from a config. A repeated flag adds to the list, except that a second target
-    or label column is refused.
+    replaces the value from a config. A repeated flag adds to the list, except that a second,
+    different flag for the target or the label column is refused. A single source or target is
+    stored as a string, and anything else as a list.
     """
 
     #: The namespace that was last filled. A parser may be used again, with a new namespace.
     _namespace: argparse.Namespace | None = None
-    #: The names that flags have put into that namespace so far.
+    #: The names that flags have put into ``_namespace`` so far.
     _names: list[str]
 
     def __call__(

@@ -94,11 +94,12 @@ def parse(
     config_files = []
     shipped_lengths = []
     for index in config_indices(args):
-        path = find_config(args[index].removeprefix("--config="))
-        settings = load_config(path)
+        path = find_config(args[index].removeprefix("--config="))  # A file, or a shipped name.
+        settings = load_config(path)  # It migrates an older format.
         config_files.append(path)
 
-        # A shipped length will give way to the user's, even to one in the other unit.
+        # Shipped lengths are noted, so that the caller can drop a shipped max_steps for the user's
+        # max_epochs, or the other way round.
         is_shipped = CONFIG_FOLDER in path.parents
         if is_shipped:
             trainer = settings.get("trainer", {})

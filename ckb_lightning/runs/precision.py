@@ -25,7 +25,7 @@ def _gpu_has_bfloat16() -> bool:
     """Return whether the GPUs support bfloat16, without starting CUDA.
 
     Asking torch would start it, after which the strategy ``ddp_notebook`` could not fork. So
-    ``nvidia-smi`` is asked, unless CUDA has started already. If that fails, the answer is no.
+    ``nvidia-smi`` is asked, unless CUDA has started already. If it gives no answer, this is False.
     """
     if torch.cuda.is_initialized():
         return torch.cuda.is_bf16_supported(including_emulation=False)

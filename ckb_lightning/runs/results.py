@@ -128,7 +128,7 @@ def _escape_formula(cell: object) -> object:
 
 
 def _task_names(runs: pd.DataFrame) -> pd.Series:
-    """Return "source → target" for each run, by the files' stems unless two of those are alike."""
+    """Return "source → target" for each run, by stems, or by whole paths if two stems are equal."""
     paths = {*runs["source"], *runs["target"]}
     names = {path: Path(path).stem for path in paths}
     if len(set(names.values())) < len(paths):

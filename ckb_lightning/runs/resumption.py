@@ -94,6 +94,7 @@ class SavedRunSettings(Callback):
         log_model: LogModel,
         request: DecisionRequest,
     ) -> None:
+        # ``plain_only`` keeps None, numbers, text, and lists of text and integers.
         self.settings = plain_only({name: settings.get(name) for name in SAVED_TRAINER_SETTINGS})
         self.every_n_steps = every_n_steps
         self.log_model = log_model
@@ -114,7 +115,7 @@ class SavedRunSettings(Callback):
 
         checkpoint["ckb_trainer"] = self.settings
         checkpoint["ckb_run"] = run
-        checkpoint["ckb_wanted"] = self.request.wanted_rate
+        checkpoint["ckb_wanted"] = self.request.wanted_rate  # Such as {"wanted_recall": 0.9}, or {}
 
     def _describe_wandb_run(self, logger: WandbLogger) -> SavedWandbRun:
         # The run is asked, and not the logger, as a sweep may have given it another project.

@@ -128,12 +128,13 @@ class Run:
             self._config.seed_everything = draw_seed()
         self._decision = DecisionRequest.from_settings(vars(self._config))
 
+        # A constructor's ValueError or TypeError becomes an InputError about the settings.
         with as_input_errors(), seeding(self._config.seed_everything):
             self.data = _build_data(settings)
             self.model = models.build_model(settings, self.data.settings["task"])
 
-        # Target labels that a checkpoint remembers are only for resuming its fit, so they are set
-        # aside until ``fit`` is called.
+        # A checkpoint's model has learnt the target labels that it remembers, so they must not be
+        # tested on. They are set aside until ``fit`` is called.
         self._target_labels_for_fit = self.data.target_labels
         if settings.checkpoint and "data.target_labels" not in settings.given_keys:
             self.data.target_labels = None
@@ -246,7 +247,7 @@ class Run:
             output: The CSV file. By default it is ``predictions.csv``, or a name that is not taken.
             probabilities: Whether to add a column for each class. By default the run's setting of
                 that name decides.
-            embeddings: Whether to add each row's embedding.
+            embeddings: Whether to add each row's features, which the model's last layer takes.
             interval: In regression, add a range that should cover this fraction of the true values.
             heat_maps: A new folder, which gets a picture of where the model looks in each image.
         """
@@ -258,6 +259,7 @@ class Run:
 
             # Several devices, or another precision than float32, need Lightning's loop.
             # The radius is half the width of each value's interval, or None with no ``interval``.
+            # The call also checks the arguments, and sets any requested threshold.
             path, radius = serving.prepare_predictions(output, interval, heat_maps)
             writer = PredictionWriter(path, probabilities, embeddings, radius)
             arguments = self._scoring_arguments()
@@ -280,7 +282,8 @@ class Run:
     def _fit_in_folder(self, resume_path: str | None) -> dict[str, Any]:
         """Make the Trainer, fit in whichever way suits the model, and return the fit's summary."""
         checkpoint = self._resolved.checkpoint
-        # A job that SLURM has requeued goes on from its own latest checkpoint.
+        # This marks the folder with any SLURM job. If the job was requeued, its training goes on
+        # from its own latest checkpoint. A fit in one pass goes by ``ckpt_path`` alone.
         requeued_path = resumption.track_slurm_job(self.folder, self.settings)
         if requeued_path is not None:
             resume_path = str(requeued_path)
@@ -288,7 +291,8 @@ class Run:
 
         config = self._config
         report = FitReport(self.folder, config.pictures, config.probabilities, config.log_report)
-        report.previous = models.initial_predictor(self._resolved)  # The model of ``init_from``.
+        # The report compares the fitted model with that of any ``init_from``.
+        report.previous = models.initial_predictor(self._resolved)
 
         arguments = self._fit_arguments(checkpoint, report)
         with self._using_new_trainer(arguments), seeding(config.seed_everything):
@@ -322,12 +326,14 @@ class Run:
         else:
             record = self._resume_one_pass(checkpoint, plan)
 
+        # This sets the requested decision rule, and only warns if it cannot.
         self._decision.apply_after_fit(self.model.predictor, self.data)
         if folders.is_first_process():
             self._write_one_pass_results(record, report, plan.steps)
 
     def _adapt(self, plan: one_pass.Plan) -> FitRecord:
         """Run the recommended method once, and return what to report of it."""
+        # The method cross-validates, so by default it needs no held-out source rows.
         with one_pass.holding_out_nothing(self.data):
             one_pass.prepare_model_and_data(self.model, self.data, plan.device)
             self._on_one_pass_start()
@@ -335,7 +341,8 @@ class Run:
 
     def _resume_one_pass(self, checkpoint: Checkpoint, plan: one_pass.Plan) -> FitRecord:
         """Report on a checkpoint's model if it is finished, and otherwise run the method afresh."""
-        one_pass.resume_data(self.model, self.data, checkpoint)
+        one_pass.resume_data(self.model, self.data, checkpoint)  # It refuses data that has changed.
+        # A fit is unfinished if it took fewer steps than the plan, or there are new target labels.
         if not one_pass.is_finished(checkpoint, self.data, plan):
             if self.data.source is not None and not self.model.network.has_backbone:
                 # The inputs are vectors or a table. A trained model would keep its encoding of the
@@ -350,8 +357,10 @@ class Run:
     def _on_one_pass_start(self) -> None:
         """Check the settings and call ``on_start``, as callbacks do for a fit that trains."""
         self._decision.apply(self.model.predictor)  # With no data, a wanted rate is only checked.
-        if self._config.probabilities:
-            self.model.task.require_classes("class probabilities", "Leave that option out.")
+        if self._config.probabilities:  # A regression is refused.
+            self.model.task.require_classes(
+                lacks="class probabilities", remedy="Leave that option out."
+            )
         self.on_start(self)
 
     def _write_one_pass_results(self, record: FitRecord, report: FitReport, steps: int) -> None:
@@ -362,7 +371,8 @@ class Run:
         predictor = self.model.predictor
         record.previous_model = report.previous
         # ``adaptation`` is the adapted network's weight in a prediction. If it is 0, or None for a
-        # target too small to adapt to, there is no before and after to draw.
+        # target too small to adapt to, there is no before and after to draw. The backbone has not
+        # changed, so its embeddings still show the domains as they were before adapting.
         if report.pictures and predictor.estimates.adaptation:
             record.snapshot_before = take_snapshot(predictor, self.data, of_embeddings=True)
 
@@ -374,7 +384,7 @@ class Run:
             # The report comes first, as it completes the model's estimate of its own accuracy. But
             # a failure of the report must not lose the fit.
             one_pass.save_last_checkpoint(self.trainer, self.model, self.data, record, steps)
-        assert written is not None
+        assert written is not None  # It is None on any process but the first.
         report.summary = written.summary
 
         one_pass.log_fit(self.trainer, self.model, self.data, record, written, report.log_report)
@@ -448,10 +458,13 @@ class Run:
             resolved = self._resolved
             fit_files = data_files_of_fit(resolved.checkpoint or {})
             serving = Serving(self.model.predictor, self.data, self._decision)
+            # No output may replace these files.
             serving.protected_files = [self._config.ckpt_path, *resolved.config_files, *fit_files]
             if "data.target" not in resolved.given_keys:  # The target is still the fit's.
+                # ``suggest`` then builds on the labels that the fit was given.
                 serving.fit_labels_file = self.data.settings["target_labels"]
             if resolved.checkpoint and "data.target_labels" in resolved.given_keys:
+                # ``test`` then refuses the labels if the model was trained on all of them.
                 serving.labels_are_for_testing = True
             yield serving
 

@@ -32,9 +32,9 @@ def describe_run(
     settings["format_version"] = CONFIG_VERSION
     settings["ckpt_path"] = None  # The config repeats the fit from its start.
 
-    settings["data"] |= data.settings
+    settings["data"] |= data.settings  # Its paths are absolute, and data in memory is None.
     _overwrite_section(settings["model"], model.hparams)
-    # Objects such as callbacks cannot be written as YAML, and are left out.
+    # ``plain_only`` leaves out objects such as callbacks, which cannot be written as YAML.
     trainer_values = plain_only(resolved.python_values_in("trainer"))
     _overwrite_section(settings["trainer"], trainer_values)
     return settings

@@ -17,6 +17,7 @@ def draw_seed() -> int:
     others. A process that was started in another way may get 0, and a fit then takes the seed of
     the first rank.
     """
+    # ``is_first_process`` goes by the global rank and the node, so the local rank is checked too.
     if is_first_process() and os.environ.get("LOCAL_RANK", "0") == "0":
         seed = int.from_bytes(os.urandom(4))
         os.environ["PL_GLOBAL_SEED"] = str(seed)

@@ -122,11 +122,12 @@ class Serving:
         """
         checkpoint = read_checkpoint(path)
         given_data = {name: value for name, value in given_data.items() if value is not None}
+        # It leaves out what ``given_data`` has outdated, such as the sheet of a replaced target.
         fit_data = remembered_data_settings(checkpoint, given_data)
 
         # The model has learnt the fit's target_labels, so they are not passed on to be tested on.
         fit_labels_file = fit_data.pop("target_labels", None)
-        if "target" in given_data:  # They may not be this target's.
+        if "target" in given_data:  # The fit's labels may be for other rows.
             fit_labels_file = None
 
         data_arguments = fit_data | given_data
@@ -146,24 +147,27 @@ class Serving:
         interval: float | None = None,
         heat_map_folder: StrPath | None = None,
     ) -> WrittenPredictions:
-        """Write the target's predictions to a CSV file. A table's file is read a piece at a time.
+        """Write the target's predictions to a CSV file.
+
+        A table's file is read a piece at a time, unless there are ``target_labels`` to match to it.
 
         Args:
             output: The CSV file. By default it is ``predictions.csv``, or a name that is not taken.
             probabilities: Whether to add a column for each class.
-            embeddings: Whether to add each row's embedding.
+            embeddings: Whether to add each row's features, which the model's last layer takes.
             interval: In regression, add a range that should cover this fraction of the true values.
             heat_map_folder: A new folder for a picture of where the model looks in each image.
         """
         path, radius = self.prepare_predictions(output, interval, heat_map_folder)
         predictor = self.predictor
 
-        # This gathers, over all the pieces, how the columns differ from those of the fit.
+        # This gathers, over all the pieces, how the columns differ from those of the fit. The
+        # ``reference`` is the fit's summary of its data.
         column_check = ColumnCheck(predictor.schema, predictor.reference)
         with PredictionFile(path, predictor, probabilities, embeddings, radius) as file:
             for piece in self.data.pieces():
                 column_check.add(piece)
-                file.name_rows_by(piece)
+                file.name_rows_by(piece)  # The next rows are written under this piece's items.
                 for inputs in self.data.piece_batches(piece):
                     file.write(predictor.predict_batch(inputs))
         column_check.warn()
@@ -220,6 +224,8 @@ class Serving:
         predictor = self.predictor
         data = self.data
         predictor.attach(data)  # This tells the data which target rows the model was trained on.
+        # ``matched_target_labels`` is None if none were given or all are blank, and
+        # ``unseen_target_labels`` is None too if the model was trained on all of them.
         expects_test_on_labels = self.labels_are_for_testing and data.matched_target_labels()
         if expects_test_on_labels and not data.unseen_target_labels():
             raise InputError(
@@ -237,6 +243,7 @@ class Serving:
         labelled_rows = data.require_scoring_split().labelled()
         scores = predictor.tally(labelled_rows).scores()
         result = {f"test/{name}": value for name, value in scores.items()}
+        # This adds the counts of rows, and what they prove. It warns if they are no random sample.
         result |= guarantees.derive_guarantees(predictor, data, wanted_accuracy)
         return result | comparison
 
@@ -312,6 +319,7 @@ class Serving:
         Rows that were chosen for a disagreement can rank the two models, but would bias a score.
         """
         target_labels = self.data.matched_target_labels()
+        # ``choice_methods`` has, by row, the word that ``_selection_name`` put in the file.
         if target_labels and set(target_labels.choice_methods.values()) == {"disagreement"}:
             return False
         return len(self.data.scoring_split().labelled()) > 0

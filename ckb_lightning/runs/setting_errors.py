@@ -57,7 +57,7 @@ def parser_error(error: Exception) -> InputError:
     text = re.sub(r"\s+", " ", str(error))
     text = text.replace("Parser key ", "")
 
-    # This is how the parser reports --model.losses.NAME.init_args.X for a term that has no X.
+    # This is how the parser reports --model.losses.NAME.init_args.X if it finds no argument X.
     term_match = re.search(r"NestedArg\(key='(\w+)\.init_args", text)
     if term_match:
         return unknown_term_error(term_match[1])
@@ -67,7 +67,10 @@ def parser_error(error: Exception) -> InputError:
 
 
 def unknown_term_error(term_name: str) -> InputError:
-    """Return the error for a flag that sets an argument of a loss term that the method lacks."""
+    """Return the error for a flag ``--model.losses.NAME.init_args.X`` that has nothing to set.
+
+    Either the method has no loss term NAME, or that term has no argument X.
+    """
     return InputError(
         f"There is no loss term '{term_name}' with that setting. Check its name, and put this flag "
         "after a --config method/NAME that has it."

@@ -4,6 +4,7 @@ Each of these overrides those before it:
 
 1. The defaults.
 2. The *implied* configs: those shipped with the package that suit the data, and the default method.
+   A run with ``ckpt_path`` has none.
 3. What a checkpoint remembers, with ``ckpt_path`` or ``init_from``.
 4. The user's configs and flags, from left to right.
 5. Values that were passed from Python.
@@ -39,7 +40,7 @@ def resolve_run_settings(
     """Return the merged settings of ``ckb COMMAND ARGS``.
 
     Args:
-        command: ``"fit"``, ``"validate"`` or ``"benchmark"``.
+        command: ``"fit"``, ``"benchmark"``, or ``"validate"``, which needs a checkpoint.
         args: The flags and configs, as on the command line.
         python_values: Further settings by key, which may be objects. They override all others.
 
@@ -74,6 +75,7 @@ def resolve_run_settings(
             )
     elif is_fit:
         initial_checkpoint = _read_initial_checkpoint(given)
+        # This looks into the source's file, to see what kind of data it holds.
         implied = implied_configs(given, parser.get_defaults(), user_parsed.config_files)
         implied_args = [f"--config={name}" for name in implied]
     else:
@@ -98,6 +100,7 @@ def resolve_run_settings(
         initial_checkpoint=initial_checkpoint,
         parser=parser,
     )
+    # Each of these steps changes ``resolved`` in place.
     _drop_labels_of_another_target(resolved)
     if initial_checkpoint:
         inherit_for_new_fit(resolved, initial_checkpoint)
@@ -119,7 +122,7 @@ def _complete_python_values(python_values: Mapping[str, object]) -> dict[str, ob
 
 
 def _checkpoint_flag(args: Sequence[str]) -> str | None:
-    """Return a path that the flag ``--ckpt_path`` gives, in either of its forms, if it has one."""
+    """Return a path from ``--ckpt_path PATH`` or ``--ckpt_path=PATH``, or None if all are null."""
     paths = [value for flag, value in pairwise(args) if flag == "--ckpt_path"]
     for arg in args:
         if arg.startswith("--ckpt_path="):
@@ -145,6 +148,7 @@ def _drop_labels_of_another_target(resolved: ResolvedSettings) -> None:
     """Unset a config's ``target_labels`` if the user has replaced that config's target.
 
     They are true labels for a few target rows, and would be matched to the wrong rows of another.
+    Labels that come as a flag or from Python are kept.
     """
     # "Typed" settings came as flags or from Python, and not from a config.
     data = vars(resolved.config.data) | resolved.python_values_in("data")

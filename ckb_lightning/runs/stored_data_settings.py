@@ -32,6 +32,7 @@ def remembered_data_settings(
         InputError: If the user gave another task than the checkpoint's.
     """
     check_task(checkpoint, given.get("task"))
+    # The stored paths are absolute, and data that was given in memory is stored as None.
     settings = data_settings(checkpoint) | {"download": False}
 
     target = given.get("target")

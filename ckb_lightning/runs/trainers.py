@@ -66,7 +66,8 @@ def fit_arguments(
     callbacks = arguments["callbacks"]
     wandb_loggers = tracking.wandb_loggers(as_list(arguments["logger"]))
     if wandb_loggers and not _has_instance(callbacks, LearningRateMonitor):
-        callbacks.append(LearningRateMonitor("step"))
+        callbacks.append(LearningRateMonitor(logging_interval="step"))
+    # This callback writes into each checkpoint what a resumed fit reads back as ``earlier_run``.
     callbacks.append(SavedRunSettings(arguments, every_n_steps, log_model, request))
     callbacks.append(SelectThreshold(request))
     callbacks.extend(further_callbacks)
@@ -76,6 +77,7 @@ def fit_arguments(
 
     has_precision_plugin = _has_instance(as_list(arguments["plugins"]), Precision)
     if not has_precision_plugin and not arguments["precision"]:
+        # The default is mixed precision on a CUDA GPU, and float32 elsewhere.
         arguments["precision"] = default_precision(arguments["accelerator"])
     return arguments
 
@@ -146,12 +148,13 @@ class SelectThreshold(Callback):
         if data is None:  # The fit has no PairedDataModule to choose a threshold on.
             return
         module = module.to(trainer.strategy.root_device)  # Lightning has moved it to the CPU.
-        self.request.apply_after_fit(as_predictor(module), data)
+        self.request.apply_after_fit(as_predictor(module), data)  # If it fails, it only warns.
 
 
 def _user_arguments(resolved: ResolvedSettings) -> dict[str, Any]:
     """Return the Trainer's arguments as the user gave them, with the callbacks in a new list."""
-    keep_console_private(resolved.config.trainer.logger)  # W&B must not upload what is printed.
+    # This changes the config in place, so that W&B does not upload what is printed.
+    keep_console_private(resolved.config.trainer.logger)
     with as_input_errors():
         arguments = resolved.instantiate_arguments("trainer")
     arguments["callbacks"] = as_list(arguments["callbacks"])
@@ -192,7 +195,7 @@ def _add_default_logger(arguments: dict[str, Any], folder: Path, earlier_run: Sa
     if arguments["logger"] is None and earlier_wandb:
         arguments["logger"] = resumption.rebuild_wandb_logger(earlier_wandb, folder)
     elif arguments["logger"] in (None, True):
-        arguments["logger"] = CSVLogger(folder, name="", version="")
+        arguments["logger"] = CSVLogger(folder, name="", version="")  # It makes no subfolder.
 
 
 def _add_checkpoint_callbacks(
@@ -200,7 +203,8 @@ def _add_checkpoint_callbacks(
 ) -> None:
     """Add the callback that saves ``last.ckpt``, and have any ``ModelCheckpoint`` write nearby.
 
-    An earlier run's ``ModelCheckpoint`` callbacks come back, unless the user has given one.
+    A ``ModelCheckpoint`` that has a ``dirpath`` keeps it. An earlier run's come back, unless the
+    user has given one. With ``enable_checkpointing`` off, there is no ``last.ckpt``.
     """
     callbacks = arguments["callbacks"]
     if not _has_instance(callbacks, ModelCheckpoint):
