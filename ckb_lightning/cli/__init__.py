@@ -105,6 +105,7 @@ def main(args: Sequence[str] | None = None) -> None:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(_ERROR_STATUS) from None
     except Stopped as stop:  # A signal has ended a fit. This is a SystemExit with its own status.
+        # ``cause`` is the signal, and ``checkpoint`` is where the fit saves, if it got that far.
         print(f"\nStopped by {stop.cause.name}. {_resume_advice(stop)}", file=sys.stderr)
         raise
     except OSError as error:

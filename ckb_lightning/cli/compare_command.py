@@ -94,7 +94,7 @@ def _check_flags(flags: Namespace, data: Mapping[str, Any]) -> None:
 def _read_options(data: dict[str, Any], side: Literal["source", "target"]) -> ReadOptions:
     """Return how to read one of the two files, from the data's settings."""
     size = data["image_size"] or DEFAULT_IMAGE_SIZE
-    # Neither file is read as the source of a fit would be, as neither needs labels.
+    # With ``is_source``, every row would need a label. Here neither file needs any.
     return replace(
         ReadOptions.from_settings(data, side), is_source=False, image_shape=(3, size, size)
     )
@@ -112,11 +112,13 @@ def _format_comparison(comparison: FileComparison) -> str:
             line += f"{distance.p_value:>10.3f}"
         lines.append(line)
 
-    if comparison.distances["mmd"].p_value is None:  # MMD is always tested if any distance is.
+    # With a checkpoint, only rows that it did not learn from are tested, and a side may have too
+    # few. MMD is always tested if any distance is.
+    if comparison.distances["mmd"].p_value is None:
         lines.append(
             "There are no p-values, as the checkpoint learnt from all the rows of one side."
         )
-    if comparison.label_kind is None:
+    if comparison.label_kind is None:  # Otherwise it is "true" or "predicted".
         lines.append(
             "CKB needs labels of the same classes on both sides, or --ckpt_path to predict them."
         )

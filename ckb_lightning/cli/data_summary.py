@@ -18,7 +18,7 @@ from ckb_lightning.runs.run import Run
 
 #: The timing of training starts after this many steps, as the first ones are slow.
 _TIMING_START_STEP = 2
-#: The timing ends after this many steps, and the forecast is printed.
+#: The timing ends after this step of the training, and the forecast is printed.
 _TIMING_END_STEP = 6
 #: With self-training, later steps take about this many times as long as the timed ones, because
 #: after the warm-up each step also computes its batch's pseudo-labels.
@@ -28,16 +28,16 @@ _TIMED_IMAGES_PER_THREAD = 2
 
 #: A duration of up to this many seconds is called "a few seconds".
 _FEW_SECONDS_LIMIT = 30
-#: A longer one of under this many seconds is called "about a minute".
+#: A duration between ``_FEW_SECONDS_LIMIT`` and this many seconds is called "about a minute".
 _ONE_MINUTE_LIMIT = 90
-#: A longer one of under this many seconds is given in minutes, and any other in hours.
+#: A duration of at least this many seconds is given in hours, and no longer in minutes.
 _MINUTES_LIMIT = 7200
 
 
 def print_data_summary(run: Run) -> None:
     """Print what was read of each domain, and on which devices and backbone the fit will run."""
-    # Of several processes, only the first prints. The second test serves a fit in one pass, whose
-    # Trainer never connects them.
+    # Of several processes, only the first prints. ``is_first_process`` serves a fit in one pass,
+    # whose Trainer never connects the processes.
     if not (run.trainer.is_global_zero and is_first_process()):
         return
 
@@ -45,7 +45,7 @@ def print_data_summary(run: Run) -> None:
     lines = []
     row_count = 0
     for role in ("source", "target"):
-        if role in overview:
+        if role in overview:  # A fit that starts from a trained model may have no source.
             lines += format_overview(role, overview[role])
             row_count += overview[role]["rows"]
 

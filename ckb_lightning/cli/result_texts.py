@@ -19,7 +19,7 @@ from ckb_lightning.prediction.predictor import Predictor
 _TITLE_WIDTH = 29
 #: The monitor's table shows at most this many batches, which are the last ones.
 _MAX_SHOWN_BATCHES = 40
-#: A line of that table names at most this many of the columns that have drifted.
+#: A line of the monitor's table names at most this many of the columns that have drifted.
 _MAX_SHOWN_COLUMNS = 3
 #: The instructions for labelling name at most this many classes.
 _MAX_SHOWN_CLASSES = 12
@@ -130,9 +130,7 @@ def format_test_result(
         predictor: The model, whose positive class and threshold are shown if it has them.
     """
     facts = _score_facts(scores, int(scores["test/rows"]), int(scores["test/target_rows"]))
-    if (
-        predictor.positive_index is not None
-    ):  # It is the index of the class that the user wants to find.
+    if predictor.positive_index is not None:  # The positive class is the one to find.
         facts.append(_Fact("positive class", predictor.classes[predictor.positive_index]))
     threshold = predictor.decision.threshold
     if threshold is not None:
@@ -152,6 +150,7 @@ def format_test_result(
 
 def _format_guarantee(scores: Mapping[str, float], wanted_accuracy: float, rows_needed: int) -> str:
     """Say from which confidence the wanted accuracy is proven, or why it is not."""
+    # This threshold is on the confidence. It is not the positive class's, which the predictor has.
     if "test/threshold" in scores:
         return (
             f"Predictions with a confidence of {scores['test/threshold']:.6g} or more are at least "
@@ -183,6 +182,7 @@ def format_monitor_result(result: Mapping[str, Any], folder: Path) -> str:
     lines.append("")
     lines += result["verdict"]
 
+    # "attention" is the name of the batch, among this call's, that most needs it.
     urgent_batch = next(batch for batch in batches if batch["name"] == result["attention"])
     lines.append(f"In {urgent_batch['name']}:")
     lines += _format_advice(urgent_batch)
@@ -194,8 +194,8 @@ def _format_batch(batch: Mapping[str, Any]) -> str:
     """Return a batch's line in the monitor's table."""
     drift = "yes" if batch["drift"] else "no"
     estimated = _format_main_score(batch["estimate"])
-    measured = _format_main_score(batch["scores"])
-    columns = short_list(batch["columns"], _MAX_SHOWN_COLUMNS)
+    measured = _format_main_score(batch["scores"])  # They are empty if the batch has no labels.
+    columns = short_list(batch["columns"], _MAX_SHOWN_COLUMNS)  # The most important come first.
     line = f"{batch['name']:<20}{batch['rows']:>10,}  {drift:<7}{estimated:<10}{measured:<11}"
     return f"{line}{columns}".rstrip()
 
@@ -262,7 +262,7 @@ def _score_facts(
 
 def _format_score(name: str, value: float) -> str:
     if name in _REGRESSION_SCORES:
-        return format_amount(value)
+        return format_amount(value)  # Four significant digits, or a whole number from 1,000 on.
     return f"{value:.1%}"
 
 

@@ -33,6 +33,7 @@ _VALUES_NEEDING_NO_TRAINER = (None, 1, "1", "auto")
 def run_command(command: str, args: list[str]) -> None:
     """Run ``ckb COMMAND ARGS`` for one of the commands that come after a fit."""
     settings = serving_flags.parse(command, args)
+    # ``settings.data`` has only what the user gave. With no target, the fit's own is read.
     has_target = settings.data.get("target") is not None
     if command == "monitor" and not has_target:
         raise InputError("'ckb monitor' needs the new data. Give it as --data.target.")
@@ -63,7 +64,7 @@ def _predict(settings: CommandSettings) -> None:
 
 
 def _needs_trainer(flags: Namespace) -> bool:
-    """Return whether the flags ask for particular devices, several nodes, or a precision."""
+    """Return whether the flags ask for several or named devices, several nodes, or a precision."""
     values = [flags[key] for key in serving_flags.TRAINER_FLAGS]
     return any(value not in _VALUES_NEEDING_NO_TRAINER for value in values)
 
@@ -135,7 +136,7 @@ def _suggest(settings: CommandSettings) -> None:
     serving = _load_serving(settings)
     # A random sample is for checking the model, and suggested rows are for training it.
     default_name = "check.csv" if flags.random else "suggested.csv"
-    output = flags.output or unused_path(Path(default_name))
+    output = flags.output or unused_path(Path(default_name))  # It numbers a name that is taken.
     items = serving.suggest(flags.count, output, flags.random, flags.against)
 
     if flags.against:
@@ -175,7 +176,7 @@ def _export(settings: CommandSettings) -> None:
     predictor = Predictor.load(flags.ckpt_path, settings.backbone)
     decision = DecisionRequest.from_settings(vars(flags))
     decision.apply(predictor)  # It sets any positive class and threshold that were given.
-    for path in export(predictor, output):
+    for path in export(predictor, output):  # A folder gets both formats.
         print(f"Wrote {path}")
 
 
@@ -187,7 +188,7 @@ def _load_serving(settings: CommandSettings) -> Serving:
 
     serving = Serving.from_checkpoint_file(flags.ckpt_path, settings.data, settings.backbone)
     serving.predictor.to(device)
-    serving.decision = decision
+    serving.decision = decision  # It is the positive class and threshold that the flags ask for.
     # No output may replace these files.
     serving.protected_files = [*serving.protected_files, *settings.config_files]
     return serving

@@ -106,7 +106,7 @@ _NEW_TARGET_SETTINGS = (
     "first_label",
     "channels_last",
 )
-#: Those, and the further settings of a command that can also read the fit's own target.
+#: The data's settings of a command that can read a new target or the fit's own.
 _ANY_TARGET_SETTINGS = (
     *_NEW_TARGET_SETTINGS,
     "target_sheet",
@@ -165,11 +165,12 @@ def parse(command: str, args: Sequence[str]) -> CommandSettings:
 
     data = select_group(configured, "data")
     typed_data = vars(typed.get("data", Namespace()))
-    # A config's target_labels are for that config's target, and do not go with a typed one.
+    # A config's target_labels are for that config's target, and are dropped if another is typed.
     if labels_are_for_another_target(config_files, typed_data):
         del data["target_labels"]
     data |= typed_data
 
+    # This builds the user's own backbone, if its class was named.
     instantiated = parser.instantiate(Namespace({"model": flags.model}))
     backbone = instantiated.model.backbone
     logger = configured.get("trainer.logger")
@@ -207,6 +208,7 @@ def _refuse_training_flags(command: str, args: Sequence[str], parser: ArgumentPa
     """Refuse any flag of the model or the Trainer that the command's parser does not have."""
     defaults = parser.get_defaults()
     for key in keys_of_flags(args):
+        # ``setting_of`` keeps a key's first two parts, so model.backbone.init_args.X passes.
         if key.startswith(("model.", "trainer.")) and setting_of(key) not in defaults:
             raise InputError(
                 f"'ckb {command}' trains nothing, and has no setting '{key}'. Leave it out."

@@ -27,10 +27,10 @@ def run_command(command: str, args: list[str]) -> Run | None:
 
 def _fit_and_print(run: Run) -> None:
     """Fit a run, and print what it read, how long it will take, and its result."""
-    run.on_start = data_summary.print_data_summary
+    run.on_start = data_summary.print_data_summary  # The run calls it once the data has been read.
     run.callbacks.append(data_summary.TimeForecast())
     run.fit()
-    # Of several processes, only the first prints. The second test serves a fit with no training
-    # loop, whose Trainer never connects them.
+    # Of several processes, only the first prints. ``is_first_process`` serves a fit with no
+    # training loop, whose Trainer never connects the processes.
     if run.trainer.is_global_zero and folders.is_first_process():
         print(result_texts.format_fit_result(run.summary, run.folder, run.checkpoints()))
