@@ -28,6 +28,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from ckb_lightning.runs.run import Run
 
+#: The shipped configs of the default method, and of the one that does not adapt.
 RECOMMENDED = "method/recommended"
 SOURCE_ONLY = "method/source_only"
 
@@ -39,7 +40,7 @@ NOVELTY_QUANTILE = 0.9
 
 @dataclass
 class Experiment:
-    """One task with one seed. Its fits have default settings, and never get the target's labels.
+    """One task with one seed. Its fits never get the target's labels.
 
     Attributes:
         sources: The task's labelled sources.
@@ -54,7 +55,7 @@ class Experiment:
     folder: str
 
     def fit(self, sources: list[ArrayDomain], *configs: str, **settings: Any) -> Run:
-        """Adapt to the target from the given sources, of which there may be none."""
+        """Fit to the target and the given sources, if any, with shipped ``configs`` by name."""
         return fit_on_one_device(
             *configs,
             folder=self.folder,
@@ -127,6 +128,7 @@ def measure_open_set(experiment: Experiment) -> dict[str, float]:
     target = experiment.target
     is_unknown = ~np.isin(target.labels, source.labels)
 
+    # The shipped config "open_set" lets the recommended method predict "unknown".
     open_set_run = experiment.fit(experiment.sources, "open_set")
     scores = score_open_set(experiment.predict(open_set_run), target.labels, is_unknown)
 
@@ -155,6 +157,7 @@ def distance_to_nearest(train_inputs: np.ndarray, inputs: np.ndarray) -> np.ndar
 
 
 def negative_top_logit(run: Run, inputs: np.ndarray) -> np.ndarray:
+    """Return minus each row's highest logit, which is large where the model is unsure."""
     network = run.model.eval()
     logits = network(torch.tensor(inputs)).detach()
     return -logits.amax(1).numpy()
@@ -191,7 +194,7 @@ def measure_several_sources(experiment: Experiment) -> dict[str, float]:
 
     run = experiment.fit(sources, RECOMMENDED)
     accuracy = experiment.accuracy(run)
-    estimated_accuracy = 100 * run.summary["estimate"]["accuracy"]
+    estimated_accuracy = 100 * run.summary["estimate"]["accuracy"]  # The fit's own, with no labels.
 
     shuffled_labels = np.random.default_rng(0).permutation(sources[0].labels)
     useless_source = LabelledDomain(sources[0].inputs, shuffled_labels)
@@ -236,7 +239,7 @@ def print_report(results: pd.DataFrame, by_task: bool) -> None:
         rows.append([name, *cells])
     print_table(["%", *score_names], rows)
 
-    if "gain" in results:
+    if "gain" in results:  # Only no_source measures it.
         gains = results.groupby("task").gain.mean()
         n_harmed = (gains < -HARM_POINTS).sum()
         print(f"Harmed: {n_harmed} of {len(gains)}. Worst change: {gains.min():+.1f}.")

@@ -30,7 +30,7 @@ EQUAL_SHARES = (1, 1, 1)
 
 #: The samples a domain in each row of the table of convergence.
 SAMPLE_SIZES = (16, 64, 256, 1024)
-#: The draws over which each of those rows is averaged.
+#: The draws over which each row of the table of convergence is averaged.
 N_DRAWS = 20
 #: The regularisation ε is this factor times n^-¼, for n samples a domain.
 EPSILON_FACTOR = 0.1
@@ -46,7 +46,8 @@ SIGNIFICANCE = 0.05
 
 #: The most samples a domain on which the approximation is compared with the exact value.
 MAX_EXACT_SAMPLES = 2000
-#: The numbers of landmarks to try. The last is the metric's default.
+#: The numbers of landmarks to try, which are samples by which the metric approximates the kernel.
+#: The last is the metric's default.
 LANDMARK_COUNTS = (256, 1024, 2048)
 
 
@@ -94,7 +95,10 @@ def alarm_rows() -> Iterator[list[str]]:
 
 
 def alarm_rates(spread: float, shares: tuple[float, ...]) -> list[str]:
-    """Return how often each test of ``ckb compare`` tells such a target from a standard source."""
+    """Return how often MMD, kernel Bures and CKB each tell a target from the source.
+
+    ``spread`` and ``shares`` are the target's. The source has a spread of 1, and equal shares.
+    """
     alarms = []
     for seed in range(N_SIMULATIONS):
         source = draw_gaussian_classes(SIMULATION_SIZE, spread=1)

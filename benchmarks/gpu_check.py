@@ -30,9 +30,9 @@ from ckb_lightning.runs.run import Run
 SOLVERS: tuple[Solver, ...] = ("exact", "iterative")
 #: The samples a domain on which the loss is checked.
 LOSS_BATCH_SIZE = 128
-#: The width of their features.
+#: The width of the features on which the loss is checked.
 LOSS_WIDTH = 512
-#: The number of their classes.
+#: The number of classes with which the loss is checked.
 LOSS_CLASSES = 31
 #: The rounds for which the loss is timed.
 LOSS_ROUNDS = 20
@@ -136,7 +136,9 @@ def check_fits(device: str, folder: str) -> Iterator[Check]:
     source, target, labels = draw_shifted_classes()
 
     def fit(precision: str, **settings: Any) -> Run:
-        checkpoint = ModelCheckpoint(folder, precision, every_n_train_steps=CHECKPOINT_STEP)
+        checkpoint = ModelCheckpoint(
+            dirpath=folder, filename=precision, every_n_train_steps=CHECKPOINT_STEP
+        )
         trainer = {
             "accelerator": device,
             "devices": 1,
@@ -145,7 +147,7 @@ def check_fits(device: str, folder: str) -> Iterator[Check]:
             "callbacks": [checkpoint],
         }
         return fit_quietly(
-            "method/ckb_mmd",
+            "method/ckb_mmd",  # The shipped config of the paper's method.
             folder=folder,
             seed=None,
             trainer=trainer,
@@ -169,7 +171,7 @@ def check_fits(device: str, folder: str) -> Iterator[Check]:
     resumed = predict_probabilities(resumed_run, target)
     yield compare_probabilities("A resumed run", resumed, expected)
 
-    exported_path = export(original_run.model, f"{folder}/model.pt2")[0]
+    exported_path = export(original_run.model, f"{folder}/model.pt2")[0]  # It lists what it wrote.
     exported_model = torch.export.load(exported_path).module()
     yield compare_probabilities("The export", exported_model(target), expected)
 
@@ -212,6 +214,7 @@ def train_with_trainer(
 ) -> list[float]:
     """Train under Lightning from 8-bit pixels, and return the time at which each step ended."""
     pixels = (255 * images).byte().numpy()
+    # The target is the same images in reverse order, with no labels.
     data = PairedDataModule(
         (pixels, labels), pixels[::-1], workload.batch_size, image_size=workload.image_size
     )
@@ -244,6 +247,7 @@ def train_in_bare_loop(
         source_rows, target_rows = torch.randint(
             len(images), (2, workload.batch_size), device=device
         )
+        # ``stages`` gives the backbone's embeddings, the bottleneck's features, and the logits.
         with torch.autocast(device, torch.bfloat16):
             _, source, source_logits = network.stages(images[source_rows])
             _, target, target_logits = network.stages(images[target_rows])

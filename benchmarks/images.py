@@ -1,9 +1,10 @@
-"""Compare fits on image files with a probe: logistic regression on the frozen backbone's features.
+"""Compare fits on image files with a probe: logistic regression on a frozen backbone's embeddings.
 
 Usage: python benchmarks/images.py FOLDER [--pairs photo:sketch ...] [--fine_tune] [...]
 
 FOLDER has a subfolder for each domain, as Office-31 and PACS do. Each pair is fitted with a frozen
-backbone, and once more for each --fine_tune.
+backbone, and once more for each --fine_tune. The fits use the recommended method, and the probe
+does not adapt.
 """
 
 import multiprocessing
@@ -25,7 +26,7 @@ from common.markdown import print_table
 
 #: The steps of fine-tuning with ``--short``, which a CPU can afford.
 SHORT_STEPS = 200
-#: The batch size of those steps.
+#: The batch size of fine-tuning with ``--short``.
 SHORT_BATCH_SIZE = 16
 
 
@@ -38,7 +39,7 @@ def main() -> None:
     jobs = product(pairs, range(options.seeds))
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
         results = pool.map(partial(measure, options), jobs, chunksize=1)
-    figures = np.reshape(results, (len(pairs), options.seeds, -1))
+    figures = np.reshape(results, (len(pairs), options.seeds, -1))  # (pairs, seeds, columns)
 
     rows = []
     for pair, pair_figures in zip(pairs, figures, strict=True):
@@ -83,9 +84,12 @@ def measure(options: Namespace, job: tuple[str, int]) -> list[float]:
     silence_messages()
     pair, seed = job
     source, target = pair.split(":")
+    # This shipped config names the default backbone. It brings in the config "frozen" or
+    # "fine_tune", according to ``freeze_backbone``.
+    config_name = "images"
     fit = partial(
         fit_in_temporary_folder,
-        "images",
+        config_name,
         source=options.folder / source,
         target=options.folder / target,
         seed=seed,

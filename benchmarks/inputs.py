@@ -53,14 +53,15 @@ OFFSET_SCALE = 0.3
 
 #: The rows and the columns of each file in the part ``reading``.
 CSV_SHAPES = ((200, 20_000), (1_000_000, 50))
-#: A longer file repeats a block of this many rows.
+#: A CSV file of more rows than this repeats one block of this many.
 CSV_BLOCK_ROWS = 10_000
 
 #: The rows and the columns of each source in the part ``interactions``.
 INTERACTION_SHAPES = ((20_000, 12), (200_000, 12), (1_000_000, 50))
-#: The rows of each of its targets.
+#: The rows of each target in the part ``interactions``.
 INTERACTION_TARGET_ROWS = 20_000
-#: Its baseline: a program that takes a source, a target, and a file to write its accuracy to.
+#: The baseline of ``interactions``. It takes a source, a target, and a file for its accuracy. It is
+#: a program, so that its time and memory are those of a whole process, as ours are.
 BOOSTED_TREES_PROGRAM = """
 import pathlib, sys, pandas
 from sklearn.ensemble import HistGradientBoostingClassifier
@@ -158,7 +159,9 @@ def time_gaussian_problems(
     for name, problem in problems.items():
         centres = rng.normal(size=(problem.classes, problem.columns))
         offset = OFFSET_SCALE * rng.normal(size=problem.columns)
-        write_gaussian_domain(source, problem.source_rows, centres, problem.noise, 0.0, rng)
+        write_gaussian_domain(
+            source, problem.source_rows, centres, problem.noise, offset=0.0, rng=rng
+        )
         write_gaussian_domain(target, problem.target_rows, centres, problem.noise, offset, rng)
 
         row = [name]

@@ -29,7 +29,7 @@ LOGIT_SCALE = 3
 BATCH_SIZES = (40, 128, 512)
 #: The number of classes in the first table.
 N_CLASSES = 31
-#: A row of the first table is timed for as many rounds as make up this many samples.
+#: A row of the first table is timed for ``TIMED_SAMPLES // batch_size`` rounds.
 TIMED_SAMPLES = 12_000
 
 #: The number of classes in each row of the second table.
@@ -68,7 +68,8 @@ def main(device: str = "cpu") -> None:
 def compare_with_literal(batch_size: int, device: str) -> list[str]:
     """Return a row with our time, and with speeds and memory relative to the literal theorem's.
 
-    One SVD alone shows the limit for any method that needs one.
+    Ours is timed with soft target labels, with one-hot ones, and with its iterative solver. One SVD
+    alone shows the limit for any method that needs an SVD.
     """
     batch = random_batch(batch_size, N_CLASSES, device)
     square_matrix = torch.randn(batch_size, batch_size, device=device)

@@ -35,7 +35,7 @@ from ckb_lightning.runs.run import Run
 
 #: The start of the name of a method of skada's.
 SKADA_PREFIX = "skada:"
-#: The class in skada that each name after that prefix stands for.
+#: The class in skada that each name after ``SKADA_PREFIX`` stands for.
 SKADA_ADAPTERS = {
     "coral": "CORALAdapter",
     "linear_ot": "LinearOTMappingAdapter",
@@ -127,7 +127,7 @@ def evaluate_run(method: str, domains: SourceAndTarget[np.ndarray], seed: int) -
     method, _, n_labels = method.partition("+")
     configs = [method if os.path.isfile(method) else f"method/{method}"]
     if not source.is_classification:
-        configs.append("regression")
+        configs.append("regression")  # This shipped config sets the task.
 
     suggested_rows: list[int] = []
     with tempfile.TemporaryDirectory() as folder:
@@ -139,6 +139,7 @@ def evaluate_run(method: str, domains: SourceAndTarget[np.ndarray], seed: int) -
         run = fit(data={**files, "target_labels": None})
         if n_labels:
             n_suggested = min(int(n_labels), target.n_rows // 2)
+            # ``suggest`` returns the rows' names, which for an array are their numbers as text.
             suggested_rows = [int(row) for row in run.suggest(n_suggested)]
             run = fit(data={**files, "target_labels": reveal_labels(domains, suggested_rows)})
 
@@ -146,7 +147,7 @@ def evaluate_run(method: str, domains: SourceAndTarget[np.ndarray], seed: int) -
     scored_labels = np.delete(target.labels, suggested_rows)
     if source.is_classification:
         probabilities = predict_probabilities(run, scored_inputs).numpy()
-        classes = [int(name) for name in run.data.schema.outputs]
+        classes = [int(name) for name in run.data.schema.outputs]  # The class of each column.
         probabilities = expand_classes(probabilities, classes, source)
         return score_classification(probabilities, scored_labels, run.summary["estimate"])
     return score_regression(run, LabelledDomain(scored_inputs, scored_labels))
@@ -182,7 +183,7 @@ def evaluate_skada(name: str, domains: SourceAndTarget[np.ndarray]) -> dict[str,
     import skada
 
     source, target = domains
-    # In float32 its matrix roots fail.
+    # In float32, skada's matrix roots fail.
     source_inputs = source.inputs.astype(float)
     target_inputs = target.inputs.astype(float)
 
@@ -254,8 +255,8 @@ def score_regression(run: Run, target: ArrayDomain) -> dict[str, float]:
 
     predictor = run.model.predictor
     covered = np.nan
-    if predictor.estimates.deviation:
-        radius = predictor.radius(INTERVAL_LEVEL).item()
+    if predictor.estimates.deviation:  # Only the recommended method estimates its own errors.
+        radius = predictor.radius(INTERVAL_LEVEL).item()  # Half the interval's width.
         covered = (errors <= radius).mean()
     return {"mae": float(errors.mean()), "covered": float(covered)}
 

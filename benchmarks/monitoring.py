@@ -39,7 +39,7 @@ from ckb_lightning.runs.run import Run
 
 #: The sizes, in rows, of the batches from the fit's own target.
 TARGET_BATCH_SIZES = (200, 2000)
-#: The number of batches of each of those sizes.
+#: The number of batches of each of the ``TARGET_BATCH_SIZES``.
 N_TARGET_BATCHES = 20
 #: The most rows in a batch that is from another domain, or is damaged.
 DRIFTED_BATCH_SIZE = 500
@@ -51,14 +51,14 @@ FEW_DISTINCT_VALUES = 5
 RESCALING_FACTORS = (0.001, 2.54, 12)
 #: The folds in which the baseline's trees are calibrated.
 CALIBRATION_FOLDS = 3
-#: The issues whose rate among the fits is reported.
+#: The codes of the warnings in a fit's summary whose rate among the fits is reported.
 COUNTED_ISSUES = ("new_class", "other_units", "swapped_columns", "no_signal")
 
 #: The pair of domains on which ``--speed`` fits its model.
 SPEED_SHIFT = TableShift("flights_airport", "EWR", "JFK")
-#: The sizes, in rows, of the files on which it times the commands.
+#: The sizes, in rows, of the files on which ``--speed`` times the commands.
 SPEED_FILE_SIZES = (250_000, 1_000_000)
-#: The rows in each batch of those files.
+#: The rows in each batch of a file that ``--speed`` writes.
 SPEED_BATCH_SIZE = 50_000
 
 TableDomain = LabelledDomain[pd.DataFrame]
@@ -140,7 +140,7 @@ def measure(folder: Path, shift: TableShift, seed: int) -> dict[str, float]:
 
 def fit(source: TableDomain, target: pd.DataFrame, seed: int, folder: str) -> Run:
     """Fit with default settings on one device, and leave a checkpoint under ``folder``."""
-    configs = [] if source.is_classification else ["regression"]
+    configs = [] if source.is_classification else ["regression"]  # A shipped config sets the task.
     return fit_quietly(
         *configs, folder=folder, seed=seed, trainer={"devices": 1}, source=source, target=target
     )
@@ -222,7 +222,7 @@ def detection_rates(batches: list[Batch], reports: list[dict[str, Any]]) -> dict
     """Return how often each kind of batch raised an alarm, or had its damaged column named."""
     detections = []
     for batch, report in zip(batches, reports, strict=True):
-        if batch.damaged_column:
+        if batch.damaged_column:  # "columns" lists those that moved, the most important first.
             detections.append(batch.damaged_column in report["columns"][:2])
         else:
             detections.append(report["drift"])
@@ -248,7 +248,7 @@ def score_batch_estimates(reports: list[dict[str, Any]]) -> dict[str, float]:
 def score_accuracy_estimate(run: Run, source: TableDomain, target: TableDomain) -> dict[str, float]:
     """Score the estimate that a fit made of its accuracy on the target that it adapted to."""
     probabilities = predict_probabilities(run, target.inputs)
-    is_correct = probabilities.argmax(1).numpy() == target.labels
+    is_correct = probabilities.argmax(1).numpy() == target.labels  # Class 1 is the label True.
     accuracy = float(is_correct.mean())
 
     estimate = run.summary["estimate"]
@@ -328,7 +328,7 @@ def time_command(arguments: list[str], folder: str) -> tuple[float, float]:
     process = subprocess.Popen([*CKB_COMMAND, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
     _pid, _status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - start
-    return seconds, usage.ru_maxrss / 2**20
+    return seconds, usage.ru_maxrss / 2**20  # Linux gives it in KiB.
 
 
 if __name__ == "__main__":

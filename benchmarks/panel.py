@@ -5,7 +5,13 @@ Usage: python benchmarks/panel.py DATA [--tasks development other] [--seeds 0]
 The recommended method labels a target with an ensemble of learners, called the panel. Each learner
 votes with class probabilities, a rule weighs the votes, and their weighted sum is the consensus.
 This script scores the consensus itself, with no fit after it, under other rules and with learners
-left out. The votes are kept in --output, so a second run only repeats the analysis.
+left out. The votes are kept in --output, so a second run only repeats the analysis. A *case* is the
+votes on one task with one seed.
+
+A rule goes by measures of the target. *Support* is how clearly the learners that adapt found
+classes in it. The *modularity gap* is how much better its clusters are followed if classes may be
+absent. *Skew* is how far the learners that do not adapt lean towards one class. A ``Ramp(a, b)`` is
+a soft threshold on a measure, which rises from 0 at a to 1 at b.
 """
 
 import itertools
@@ -28,7 +34,8 @@ ALWAYS_TRUSTING = Ramp(-2.0, -1.0)
 #: absent.
 NEVER_ABSENT = Ramp(8.0, 9.0)
 
-#: The values of ``WeightingRule.unadapted`` to try: the weight of the learners that do not adapt.
+#: The values of ``WeightingRule.unadapted`` to try: the weight of the learners that do not adapt,
+#: for a target that lies apart from the source and for one that lies among it.
 UNADAPTED_GRID = [(0.1, 0.5), (0.25, 0.25), (0.25, 0.75), (0.5, 0.5), (0.5, 0.9)]
 #: The values of ``WeightingRule.support`` to try: the range over which adapting comes to be
 #: trusted.
@@ -36,8 +43,8 @@ SUPPORT_GRID = [ALWAYS_TRUSTING, Ramp(0.0, 0.1), Ramp(0.05, 0.12), Ramp(0.1, 0.3
 #: The values of ``WeightingRule.modularity_gap`` to try: the range over which classes count as
 #: absent.
 MODULARITY_GAP_GRID = [Ramp(0.0, 0.03), Ramp(0.025, 0.06), Ramp(0.05, 0.1), NEVER_ABSENT]
-#: The values of ``WeightingRule.skew_penalty`` to try: how much more support skewed class shares
-#: ask for.
+#: The values of ``WeightingRule.skew_penalty`` to try: how much more support the learners that
+#: adapt need at a skew of 1.
 SKEW_GRID = [0.0, 0.2, 0.5]
 
 #: A way to combine a case's votes into class probabilities, (target rows, classes).
@@ -57,7 +64,10 @@ def main() -> None:
 
 
 def choose_held_out_rules(cases: list[Case]) -> dict[str, WeightingRule]:
-    """Return, for each family of data sets, the grid's best rule on all the other families."""
+    """Return, for each family of data sets, the grid's best rule on all the other families.
+
+    A family is the sets that are made from the same data, such as Office-31 under two backbones.
+    """
     grid = itertools.product(UNADAPTED_GRID, SUPPORT_GRID, MODULARITY_GAP_GRID, SKEW_GRID)
     rules = [
         WeightingRule(
@@ -104,7 +114,8 @@ def single_vote(case: Case, learner: str) -> Tensor:
 def summarise(cases: list[Case], combine: Combiner) -> str:
     """Return a cell with the mean accuracy, the number of harmed cases, and the worst change.
 
-    A change is in points, against the learner ``source_only``, which does not adapt.
+    A change is in points, against the learner ``source_only``, which does not adapt. A case is
+    harmed if it loses more than ``HARM_POINTS``.
     """
     accuracies = np.array([case.accuracy(combine(case)) for case in cases])
     unadapted = np.array([case.accuracy(case.votes["source_only"]) for case in cases])

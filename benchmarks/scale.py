@@ -26,7 +26,7 @@ from ckb_lightning.readers.options import ReadOptions
 
 #: The samples a domain that are streamed through the metric.
 METRIC_SIZES = (10_000, 100_000)
-#: The files in the image folders that are scanned.
+#: The files in the image folders that are scanned, which lists them and their classes.
 SCAN_SIZES = (10_000, 100_000)
 #: The vectors a domain that are fitted.
 FIT_SIZES = (3_000, 30_000)
@@ -105,7 +105,7 @@ def predict_rows(root: Path) -> Iterator[list[str]]:
         f"--data.source={training_images}",
         f"--data.target={training_images}",
     ]
-    process_cost([*FIT_COMMAND, *fit_flags])
+    process_cost([*FIT_COMMAND, *fit_flags])  # This only makes the checkpoint. Its cost is unused.
 
     for n_images in PREDICT_SIZES:
         images = write_image_folder(root, n_images)
@@ -126,7 +126,7 @@ def command_row(name: str, *command: object) -> list[str]:
 
 
 def stream_through_metric(n_samples: int) -> None:
-    """Update the metric with that many random samples of each domain, and compute it."""
+    """Update the metric with ``n_samples`` random samples of each domain, and compute it."""
     metric = ConditionalKernelBures(num_classes=N_CLASSES)
     for _ in range(n_samples // METRIC_BATCH_SIZE):
         source, target = torch.randn(2, METRIC_BATCH_SIZE, METRIC_WIDTH)

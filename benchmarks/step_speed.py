@@ -40,7 +40,7 @@ STEPS = 100
 ROUNDS = 3
 #: The source has as many rows as Office-31's domain amazon.
 N_SOURCE_ROWS = 2817
-#: The target has as many rows as its domain webcam.
+#: The target has as many rows as Office-31's domain webcam.
 N_TARGET_ROWS = 795
 #: The width of a ResNet-50's features.
 FEATURE_WIDTH = 2048
@@ -49,7 +49,7 @@ LEARNING_RATE = 3e-4
 #: The factor on the target's entropy in the paper's objective.
 ENTROPY_WEIGHT = 0.05
 
-#: The function that trains with each other library, by the name under which that is imported.
+#: The function that trains with each other library, by the library's import name.
 PEER_TRAINERS = {"pytorch_adapt": train_with_pytorch_adapt, "skada": train_with_skada}
 
 
@@ -70,7 +70,7 @@ def main() -> None:
     }
     for library, train in PEER_TRAINERS.items():
         if find_spec(library):
-            fits[f"MCC, {library}"] = partial(train, data, "mcc", weight=1, steps=STEPS)
+            fits[f"MCC, {library}"] = partial(train, data, method="mcc", weight=1, steps=STEPS)
     times = median_times(fits, ROUNDS)
 
     rows = []
@@ -111,7 +111,7 @@ def train_in_bare_loop(data: TrainingData, use_ckb: bool) -> None:
             loss += conditional_kernel_bures(source, target, source_labels, soft_labels)
             loss += ENTROPY_WEIGHT * entropy(target_logits) + mmd(source_labels, soft_labels)
         else:
-            loss += class_confusion(target_logits)
+            loss += class_confusion(target_logits)  # MCC's loss.
 
         optimizer.zero_grad()
         loss.backward()

@@ -6,8 +6,9 @@ FOLDER holds index.csv (name, label, positive, pairs) and NAME.csv.gz with a col
 baseline, which the results call "plain", is the mean of boosted trees and a linear model. Run the
 script again to resume.
 
-A fit on a table blends several models, called the stack. --pull sets how strongly their weights are
-drawn towards equal ones. With several values, each table gets the best for the other tables.
+A fit on a table averages boosted trees and linear models, called the stack. --pull sets how
+strongly their weights are drawn towards equal ones, counted in rows. With several values, each
+table is compared with the baseline at the pull that is best on the other tables.
 """
 
 import itertools
@@ -158,13 +159,13 @@ def predict_with_run(
     source: TableDomain, target: pd.DataFrame, target_labels: dict[int, float] | None, seed: int
 ) -> np.ndarray:
     """Predict the target as ``ckb fit`` does, given any of its labels by their row numbers."""
-    configs = [] if source.is_classification else ["regression"]
+    configs = [] if source.is_classification else ["regression"]  # A shipped config sets the task.
     data = {"source": source, "target": target, "target_labels": target_labels}
     with tempfile.TemporaryDirectory() as folder:
         run = fit_on_one_device(*configs, folder=folder, seed=seed, data=data)
 
     if source.is_classification:
-        return predict_probabilities(run, target)[:, 1].numpy()
+        return predict_probabilities(run, target)[:, 1].numpy()  # The classes are False and True.
     return predict_values(run, target)
 
 
@@ -338,7 +339,10 @@ def print_mean_and_worst(comparison: pd.DataFrame, seconds: float) -> None:
 
 
 def print_each_model(means: pd.DataFrame) -> None:
-    """Print each model's mean AUROC and log loss, and its error relative to the baseline's."""
+    """Print each model's mean AUROC and log loss, and its error relative to the baseline's.
+
+    With several values of ``--pull``, ours is the mean over all of them.
+    """
     # A baseline's columns start with its name, as in "trees_auroc". Ours have no prefix.
     prefixes = [column.removesuffix("auroc") for column in means if column.endswith("auroc")]
     rows = []

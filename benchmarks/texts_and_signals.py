@@ -4,7 +4,7 @@ Usage: python benchmarks/texts_and_signals.py DATA {texts,signals} [SEEDS]
 
 DATA holds reviews/CATEGORY.csv and signals/person{1,2}.npz. Neither of the two baselines adapts.
 One is logistic regression on TF-IDF or on flattened signals. The other, the probe, is logistic
-regression on the features that the fit itself starts from.
+regression on the frozen backbone's embeddings, which the fit itself starts from.
 """
 
 import sys
@@ -28,7 +28,7 @@ from sklearn.pipeline import make_pipeline
 
 #: The inverse strengths of regularisation from which the baseline for texts chooses.
 TFIDF_CS = [1, 10, 100]
-#: The folds of the cross-validation by which it chooses.
+#: The folds of the cross-validation that chooses among ``TFIDF_CS``.
 TFIDF_FOLDS = 3
 #: A ragged signal keeps at least this fraction of its length.
 MIN_RAGGED_FRACTION = 0.4
@@ -86,6 +86,8 @@ def measure_signals(data: Path, n_seeds: int) -> Iterator[Row]:
         for source_person, target_person in permutations(people):
             source = load(source_person, damage)
             target = load(target_person, damage)
+            # This run only prepares the flattened signals for logistic regression. Its own model,
+            # from the shipped config that does not adapt, is not scored.
             flat_run = fit_in_temporary_folder(
                 "method/source_only", source=flatten(source), target=flatten(target), seed=0
             )
@@ -129,7 +131,7 @@ def probe_and_fit_accuracies(
     target: Path | LabelledDomain[np.ndarray],
     n_seeds: int,
 ) -> list[float]:
-    """Return the probe's accuracy on the first fit's features, and then each seed's, in %."""
+    """Return the probe's accuracy on the first fit's embeddings, and then each fit's own, in %."""
     runs = [
         fit_in_temporary_folder(source=source, target=target, seed=seed) for seed in range(n_seeds)
     ]

@@ -6,6 +6,10 @@ The recommended method labels a target with an ensemble of learners. Each learne
 probabilities, and their weighted sum is the consensus. With no labels, the package estimates an
 accuracy from the consensus's margin: the mean lead of a row's first class over its second. This
 script works on the votes that panel.py also uses, and keeps them in the same --output.
+
+A *case* is the votes on one task with one seed, and its ``target_labels`` are the true classes of
+all the target's rows. A *family* is the data sets that are made from the same data. The learner
+``source_only`` does not adapt, and ``ckb`` and ``mcc`` are two that do.
 """
 
 from collections import defaultdict
@@ -39,7 +43,7 @@ INTERVAL_ROWS = 1000
 
 #: The numbers of target labels to give.
 LABEL_BUDGETS = (0, 10, 30, 100)
-#: The rows to label are suggested from a random sample of at most this many.
+#: The rows to label are suggested from a random sample of at most this many target rows.
 MAX_CANDIDATE_ROWS = 1000
 #: In the baseline, a labelled target row counts as this many source rows.
 TARGET_ROW_WEIGHT = 10
@@ -50,7 +54,7 @@ LOGISTIC_ITERATIONS = 1000
 class AccuracyLine(NamedTuple):
     """The logit of the accuracy, as a line in the logit of the consensus's margin.
 
-    The package keeps the line that this script prints in ``labelling/diagnosis.py``.
+    The package keeps the line that this script prints in ``labelling/estimate.py``.
     """
 
     slope: float
@@ -144,7 +148,10 @@ def summarise_estimates(estimates: list[float], accuracy_percentages: list[float
 
 
 def print_warnings(cases: list[Case]) -> None:
-    """Print how often the package warns of negative transfer, is right to, and misses one."""
+    """Print how often the package warns that adapting has done harm, rightly, and misses a harm.
+
+    It warns if many predictions have changed, and the ensemble finds them worse than before.
+    """
     rows = []
     for method in ("recommended", "ckb", "mcc"):
         is_warned = np.zeros(len(cases), dtype=bool)
@@ -193,14 +200,17 @@ def accuracies_with_labels(data: Path, case: Case) -> dict[str, dict[int, float]
     source_labels = torch.from_numpy(source.labels)
     target_inputs = torch.from_numpy(target.inputs)
     torch.manual_seed(0)
-    problem = Problem(
+    problem = Problem(  # It holds both domains' vectors in the form that the ensemble takes.
         torch.from_numpy(source.inputs), one_hot(source_labels).float(), target_inputs
     )
 
     random_order = torch.randperm(target.n_rows)
     candidates = random_order[:MAX_CANDIDATE_ROWS]
     ranking = most_informative(
-        target_inputs[candidates], case.consensus()[candidates], 0, max(LABEL_BUDGETS)
+        target_inputs[candidates],
+        case.consensus()[candidates],
+        n_labelled=0,
+        count=max(LABEL_BUDGETS),
     )
     suggested_order = candidates[ranking]
 
@@ -238,6 +248,7 @@ def corrected_consensus(case: Case, problem: Problem, labelled_rows: Tensor) -> 
 
     given_labels = torch.full((len(case.target_labels), n_classes), torch.nan)
     given_labels[labelled_rows] = one_hot(case.target_labels[labelled_rows], n_classes).float()
+    # This reweighs the learners by the labels, and spreads the remaining errors to similar rows.
     probabilities, _, _ = apply_target_labels(
         problem, votes, case.weights(), given_labels, CLASSIFICATION
     )
@@ -249,7 +260,7 @@ def logistic_accuracy(
 ) -> float:
     """Return the accuracy of logistic regression on the source and the labelled target rows.
 
-    It sees the features as the ensemble reduces them, with each domain centred on its own mean.
+    It sees the ensemble's principal components, with each domain centred on its own mean.
     """
     source, target = problem.reduced
     source = source - source.mean(0)

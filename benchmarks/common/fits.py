@@ -106,25 +106,26 @@ def target_accuracy(run: Run) -> float:
 
 
 def linear_probe_accuracy(run: Run) -> float:
-    """Return the target accuracy, in %, of logistic regression on a frozen run's features.
+    """Return the target accuracy, in %, of logistic regression on the vectors that a run fitted.
 
-    The probe learns the whole source, including the rows that the run held out, and does not adapt.
+    Those are its frozen backbone's embeddings, or with no backbone its inputs. The probe learns the
+    whole source, including the rows that the run held out, and does not adapt.
     """
-    train_features, train_labels = _read_split(run, "train")
-    held_out_features, held_out_labels = _read_split(run, "val")
-    target_features, target_labels = _read_split(run, "test")
-    source_features = torch.cat([train_features, held_out_features])
+    train_vectors, train_labels = _read_split(run, "train")
+    held_out_vectors, held_out_labels = _read_split(run, "val")
+    target_vectors, target_labels = _read_split(run, "test")
+    source_vectors = torch.cat([train_vectors, held_out_vectors])
     source_labels = torch.cat([train_labels, held_out_labels])
 
     classifier = LogisticRegression(C=PROBE_C, max_iter=PROBE_ITERATIONS)
     probe = make_pipeline(StandardScaler(), classifier)
-    probe.fit(source_features, source_labels)
-    return 100 * probe.score(np.asarray(target_features), np.asarray(target_labels))
+    probe.fit(source_vectors, source_labels)
+    return 100 * probe.score(np.asarray(target_vectors), np.asarray(target_labels))
 
 
 def _read_split(run: Run, name: Literal["train", "val", "test"]) -> tuple[Tensor, Tensor]:
-    """Return the features and the labels of every row in one split of a run's data."""
+    """Return a split's vectors and labels. "train" and "val" are the source, "test" the target."""
     split = run.data.split(name)
-    features, labels = split.fetch(np.arange(len(split)), 0)
+    vectors, labels = split.fetch(np.arange(len(split)), seed=0)
     assert labels is not None, "The probe needs labels in both domains."
-    return features, labels
+    return vectors, labels

@@ -22,7 +22,7 @@ BATCH_SIZE = 128
 LEARNING_RATE = 1e-3
 #: Adam's weight decay.
 WEIGHT_DECAY = 0.01
-#: The adaptation loss is off for the first of this many equal parts of training.
+#: The warm-up, in which the adaptation loss is off, is the number of steps divided by this.
 WARMUP_DIVISOR = 5
 #: The softmax temperature of minimum class confusion (MCC).
 MCC_TEMPERATURE = 2.5
@@ -82,11 +82,13 @@ def train_with_pytorch_adapt(
         weighter = weighters.SumWeighter(weights={f"{method}_loss": loss_weight})
         return hooks.ClassifierHook([optimizer], weighter, post=[adaptation_loss])
 
-    warmup_step = training_hook(0)
+    # To call a hook is to take one optimiser step.
+    warmup_step = training_hook(loss_weight=0)
     adaptation_step = training_hook(weight)
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = _learning_rate(step, steps)
         batch = data.draw_batch()
+        # pytorch-adapt calls the body G and the head C, and any inputs images.
         hook_inputs = {
             "G": body,
             "C": head,
@@ -138,7 +140,7 @@ def train_with_skada(data: TrainingData, method: str, weight: float, steps: int)
         callbacks=[Schedule()],
         optimizer=partial(torch.optim.Adam, weight_decay=WEIGHT_DECAY, fused=True),
         batch_size=BATCH_SIZE,
-        max_epochs=steps,
+        max_epochs=steps,  # That is ample, and ``Schedule`` ends the training.
         train_split=None,
         verbose=0,
     )

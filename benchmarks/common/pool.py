@@ -48,7 +48,10 @@ def process_pool(n_processes: int) -> ProcessPoolExecutor:
 
 
 def load_or_measure(path: Path, measure: Callable[[], Mapping[str, float]]) -> dict[str, float]:
-    """Return the figures in a JSON file. If there is none, first measure them and write it."""
+    """Return the figures in a JSON file. If there is none, first measure them and write it.
+
+    To measure also hides warnings and routine log lines, for the rest of this process.
+    """
     if not path.exists():
         silence_messages()
         write_json(path, measure())

@@ -6,7 +6,7 @@ are joined by ``+``. A fourth field names a variant, which changes the classes o
 =============  ==========================================================================
 Variant        Change
 =============  ==========================================================================
-``tail``       The fraction that the target keeps falls tenfold over the shuffled classes.
+``tail``       The target keeps all of one random class, and less of each next, to 10%.
 ``part``       The target keeps a random third of the classes, and at least two.
 ``half``       The target keeps a random half of its classes.
 ``one``        The target keeps one random class.
@@ -48,9 +48,10 @@ TABULAR_SETS = {
 VARIANT_SEED = 11
 #: In ``tail``, the fraction of its rows that the last class keeps. The first keeps all.
 TAIL_FRACTION = 0.1
-#: ``part`` keeps one in this many classes, and ``open`` removes as many from the source.
+#: ``part`` keeps one in this many classes in the target, and ``open`` removes one in this many from
+#: the source.
 CLASS_DIVISOR = 3
-#: ``one`` draws from the classes that have this many target rows, or else from the largest.
+#: ``one`` draws from the classes that have at least this many target rows, or else the largest.
 MIN_ROWS_OF_ONE_CLASS = 20
 
 ArrayDomain = LabelledDomain[np.ndarray]
@@ -121,7 +122,7 @@ def _apply_variant(
     elif variant == "open":
         n_unknown = round(n_classes / CLASS_DIVISOR)
         source_classes = rng.permutation(n_classes)[n_unknown:]
-        is_kept = target.labels >= 0
+        is_kept = target.labels >= 0  # The target keeps every class.
     else:
         class_ranges = [_parse_class_range(text) for text in variant.split("/")]
         source_classes = class_ranges[0]

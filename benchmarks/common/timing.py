@@ -13,7 +13,7 @@ import torch
 CKB_COMMAND = (sys.executable, "-m", "ckb_lightning")
 
 #: A program that runs its arguments as a command, and prints that command's peak memory in kB. A
-#: child inherits its parent's peak, so this small process stands between it and the benchmark.
+#: child inherits its parent's peak, so this small process stands between command and benchmark.
 _LAUNCHER = (
     "import resource, subprocess, sys\n"
     "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)\n"

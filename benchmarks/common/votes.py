@@ -22,7 +22,8 @@ from ckb_lightning.storage.files import atomic_write
 from common.pool import add_pool_arguments, process_pool
 from common.shift_tasks import load_task, read_task_list
 
-#: What each learner of the default panel assumes about the shift, by the learner's name.
+#: What each learner of the default panel assumes about the shift, such as "no shift", by the
+#: learner's name. A rule weighs the assumptions, and the learners that share one split its weight.
 LEARNER_ASSUMPTIONS = {name: learner.assumes for name, learner in default_panel().items()}
 
 
@@ -34,7 +35,7 @@ class Case:
         task: The task's name, as ``SET:SOURCE:TARGET``.
         votes: Each learner's class probabilities, (target rows, classes).
         evidence: What the ensemble's tests found out about the shift.
-        target_labels: The true class of each target row, (target rows,).
+        target_labels: The true class of each target row, (target rows,). No learner saw them.
     """
 
     task: str
@@ -111,7 +112,7 @@ def _cache_votes(data: Path, output: Path, job: tuple[str, int]) -> Path:
         return path
 
     source, target = load_task(data, task)
-    labelling = label(
+    labelling = label(  # This fits every learner, and is the slow step.
         torch.from_numpy(source.inputs),
         torch.from_numpy(source.labels),
         torch.from_numpy(target.inputs),
