@@ -59,8 +59,7 @@ def compare(
     a distance for every permutation, so they use a smaller random sample, of ``test_size``.
 
     CKB's test swaps samples only within a class, so different class shares alone are no shift.
-    If the source's labels are floats, k-means groups the labels for this, which is approximate.
-    Otherwise only samples with equal labels swap, so give the target class indices too.
+    If either domain's labels are floats, k-means groups the labels for this, which is approximate.
 
     Args:
         source: The source's features, (n, d).
@@ -113,7 +112,7 @@ def compare(
 
     if source_labels is None or target_labels is None:
         return results
-    are_continuous = source_labels.is_floating_point()
+    are_continuous = source_labels.is_floating_point() or target_labels.is_floating_point()
     # Class indices become one-hot rows. The features only give the row counts and the dtype.
     source_labels, target_labels = as_label_matrices(source_labels, target_labels, source, target)
     source_labels = source_labels[source_order]

@@ -56,6 +56,7 @@ def _add_class_labels(
 ) -> None:
     """Store each row's class name: the label itself, or the one of ``classes`` that it indexes."""
     path = Path(domain.name)
+    were_one_hot = labels.size > len(labels)
     labels = _one_label_per_row(path, labels)
     labels_are_text = labels.dtype.kind in "US"
     if classes is None or labels_are_text:
@@ -63,7 +64,9 @@ def _add_class_labels(
         return
 
     names = class_labels(classes.ravel())
-    first_label = _infer_first_label(path, labels, len(names), options)
+    first_label = 0  # The index of a one-hot row's 1 counts from 0, whatever wrote the file.
+    if not were_one_hot:
+        first_label = _infer_first_label(path, labels, len(names), options)
     indices = np.nan_to_num(labels.astype(float), nan=UNLABELLED) - first_label
 
     indices_are_invalid = indices.max() >= len(names) or (indices % 1).any()

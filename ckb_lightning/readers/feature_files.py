@@ -192,8 +192,8 @@ def _load_matlab(path: Path, options: ReadOptions) -> FeatureArrays:
 
     arrays = {}
     for role, key in _keys_by_role(path, file_of_variable, options).items():
-        _name, shape, _matlab_class = scipy.io.whosmat(file_of_variable[key])[0]
-        check_expanded_size(path, _BYTES_PER_NUMBER * math.prod(shape))
+        shapes = {name: shape for name, shape, _ in scipy.io.whosmat(file_of_variable[key])}
+        check_expanded_size(path, _BYTES_PER_NUMBER * math.prod(shapes[key]))
         array = scipy.io.loadmat(file_of_variable[key])[key]
         if scipy.sparse.issparse(array):
             array = array.toarray()

@@ -34,3 +34,11 @@ def test_compare_finds_a_conditional_shift():
     expected = mmd(s, t), kernel_bures(s, t), conditional_kernel_bures(s, t, ys, yt)
     values = [result.value for result in results.values()]
     assert values == pytest.approx([*map(float, expected)], rel=1e-4)
+
+
+def test_a_conditional_shift_is_found_from_the_targets_probabilities():
+    labels = torch.arange(60) % 2
+    source = torch.randn(60, 3) + 4 * labels[:, None]
+    target = 4 * torch.randn(60, 3) + 4 * labels[:, None]
+    probabilities = (8 * torch.eye(2)[labels] + 0.1 * torch.randn(60, 2)).softmax(1)
+    assert compare(source, target, labels, probabilities, permutations=19)["ckb"].p_value == 0.05

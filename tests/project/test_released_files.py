@@ -94,7 +94,11 @@ def test_a_finished_run_goes_on_from_its_weights_and_its_optimiser(name):
 def test_a_saved_config_repeats_its_run(name, monkeypatch):
     """But for the scaling, which those releases learnt from the held-out rows too."""
     learn = pair.learn_scaling
-    monkeypatch.setattr(pair, "learn_scaling", lambda x, rows, _, raw: learn(x, rows, [], raw))
+
+    def learn_from_all_rows(schema, source, _held_out, raw_arrays):
+        return learn(schema, source, [], raw_arrays)
+
+    monkeypatch.setattr(pair, "learn_scaling", learn_from_all_rows)
     assert_same_result(fit(name, "--config", f"{name}/config.yaml"), name)
 
 

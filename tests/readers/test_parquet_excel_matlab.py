@@ -9,10 +9,13 @@ import openpyxl
 import pandas as pd
 import pytest
 import scipy.io
+import scipy.sparse
 
+from ckb_lightning import InputError
 from ckb_lightning.core.schema import Field
-from ckb_lightning.readers.formats import choose_config
+from ckb_lightning.readers.formats import choose_config, read
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.storage import size_limits
 from tests.readers.helpers import first_column, read_source, small_table
 
 
@@ -70,3 +73,21 @@ def test_a_matlab_object_is_passed_over():
     with open("a.mat", "ab") as file:
         file.write(element(14, element(6, struct.pack("<II", 17, 0)) + words + element(14, b"")))
     assert read_source("a.mat").rows.array.tolist() == np.eye(3).tolist()
+
+
+def test_one_hot_labels_in_a_matlab_file_may_lack_the_first_class():
+    content = {
+        "features": np.arange(12.0).reshape(4, 3),
+        "labels": np.eye(3)[[1, 2, 1, 2]],
+        "classes": np.array(["ant", "bee", "cat"]),
+    }
+    scipy.io.savemat("rows.mat", content)
+    assert list(read("rows.mat", ReadOptions()).labels) == ["bee", "cat", "bee", "cat"]
+
+
+def test_the_size_limit_holds_for_any_variable_of_an_old_matlab_file(monkeypatch):
+    monkeypatch.setattr(size_limits, "MAX_EXPANDED_BYTES", 100_000)
+    content = {"labels": np.arange(1000) % 2, "features": scipy.sparse.eye(1000, format="csc")}
+    scipy.io.savemat("rows.mat", content, format="4")
+    with pytest.raises(InputError, match="past the limit"):
+        read("rows.mat", ReadOptions())
