@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.defaults import DEFAULT_EPSILON
+from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.functional import mmd
 from ckb_lightning.functional._arguments import as_features, as_label_matrices
 from ckb_lightning.functional._grams import bures_from_gram, mmd_from_gram
@@ -59,7 +60,8 @@ def compare(
     a distance for every permutation, so they use a smaller random sample, of ``test_size``.
 
     CKB's test swaps samples only within a class, so different class shares alone are no shift.
-    If either domain's labels are floats, k-means groups the labels for this, which is approximate.
+    If both domains' labels are floats, k-means groups the labels for this, which is approximate.
+    Beside class indices, the test takes a row of probabilities to be of its likeliest class.
 
     Args:
         source: The source's features, (n, d).
@@ -112,13 +114,17 @@ def compare(
 
     if source_labels is None or target_labels is None:
         return results
-    are_continuous = source_labels.is_floating_point() or target_labels.is_floating_point()
+    are_continuous = source_labels.is_floating_point() and target_labels.is_floating_point()
+    are_mixed = source_labels.is_floating_point() != target_labels.is_floating_point()
     # Class indices become one-hot rows. The features only give the row counts and the dtype.
     source_labels, target_labels = as_label_matrices(source_labels, target_labels, source, target)
     source_labels = source_labels[source_order]
     target_labels = target_labels[target_order]
 
     distance = _ckb(source, target, source_labels, target_labels, epsilon)
+    if are_mixed:  # Rows can swap only if their labels are alike in form.
+        source_labels = CLASSIFICATION.hard_labels(source_labels)
+        target_labels = CLASSIFICATION.hard_labels(target_labels)
     p_value = tests.conditional_p_value(
         source_labels[:test_size], target_labels[:test_size], are_continuous, epsilon
     )

@@ -21,6 +21,7 @@ from ckb_lightning.core.tasks import task_of
 from ckb_lightning.data.preparation import PreparedRows
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.fingerprints import row_digests
+from ckb_lightning.readers.images import ByteImageRows
 
 #: The domains may share this multiple of the rows that are expected to coincide by chance.
 _CHANCE_OVERLAP_FACTOR = 1.5
@@ -31,8 +32,8 @@ _CHANCE_OVERLAP_STANDARD_ERRORS = 3
 def record_rows(domain: Domain, rows: Sequence[int]) -> dict[str, str]:
     """Return the record by which ``find_recorded_rows`` recognises some rows later.
 
-    The values are the rows' digests. An image or a row of a user's own dataset has its name as the
-    key, which by default is its number. Any other row has its digest as the key too.
+    The values are the rows' digests. An image file or a row of a user's own dataset has its name as
+    the key, which by default is its number. Any other row has its digest as the key too.
     """
     digests = _content_digests(domain, rows)
     if _is_recognised_by_content(domain):
@@ -45,6 +46,10 @@ def find_recorded_rows(domain: Domain, record: Mapping[str, str]) -> list[int]:
     """Return the indices of the domain's rows that are in a record from ``record_rows``."""
     if not record:
         return []
+
+    # A checkpoint may know the rows of an image array only by their numbers, as for a dataset.
+    if set(record.values()) == {str(len(domain))} and domain.items is None:
+        return [row for row in range(len(domain)) if domain.item_name(row) in record]
 
     candidates = list(range(len(domain)))
     if not _is_recognised_by_content(domain):  # Only the rows with a recorded name are loaded.
@@ -109,13 +114,13 @@ def _has_content_keys(prepared: PreparedRows) -> bool:
 
 def _is_recognised_by_content(domain: Domain) -> bool:
     """Return whether every row can be hashed without loading files or running a user's dataset."""
-    return domain.rows.in_memory or domain.rows.kind == "texts"
+    is_unnamed_image_array = isinstance(domain.rows, ByteImageRows) and domain.items is None
+    return domain.rows.in_memory or domain.rows.kind == "texts" or is_unnamed_image_array
 
 
 def _content_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
     """Return a digest for each of those rows."""
-    # ``items`` are the rows' names, which image files have. An array of images with no names is not
-    # ``in_memory`` either, and so is treated like a user's own dataset.
+    # ``items`` are the rows' names, which image files have.
     is_custom_dataset = domain.items is None and not _is_recognised_by_content(domain)
     if is_custom_dataset:
         # It may transform its rows at random, so only its length can stand for them.
