@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo docs test test-quick test-oldest lint
+.PHONY: demo docs notebooks test test-quick test-oldest lint
 
 demo: $(VENV)/.demo
 	$(BIN)/ckb fit --config quickstart
@@ -13,6 +13,10 @@ test: $(VENV)/.test
 # All but the tests of accuracy and the other slow ones.
 test-quick: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m "not accuracy and not slow"
+
+# At full length and in a real kernel. The tests run them shortened, in their own process.
+notebooks: $(VENV)/.test
+	PATH=$(abspath $(BIN)):$$PATH jupyter execute notebooks/*.ipynb
 
 # In an environment of its own, with each lower bound of pyproject.toml as an exact version.
 test-oldest: .venv-oldest/constraints.txt
