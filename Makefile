@@ -7,7 +7,9 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.demo
 	$(BIN)/ckb fit --config quickstart
 
+# Several tests start Python afresh, and would each compile the package where bytecode is not kept.
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q ckb_lightning
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # All but the tests of accuracy and the other slow ones.
