@@ -46,6 +46,7 @@ def gather_objects(local_object: T) -> list[T]:
         return [local_object]
 
     objects = [local_object] * world_size  # These are placeholders, which the call overwrites.
+    # A Trainer may evaluate in inference mode. The call's buffers are made as ordinary tensors.
     with torch.inference_mode(False):
         dist.all_gather_object(objects, local_object)
     return objects

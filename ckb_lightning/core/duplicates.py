@@ -18,6 +18,7 @@ def row_keys(rows: np.ndarray) -> np.ndarray:
     The exception is that all rows with a NaN get the key NaN, and so count as equal.
     """
     flat_rows = rows.reshape(len(rows), -1)
+    # The seed is fixed, so a row has the same key in every call.
     weights = np.random.default_rng(0).random(flat_rows.shape[1])
     chunks = np.array_split(flat_rows, flat_rows.size // _CELLS_PER_CHUNK + 1)
     return np.concatenate([(chunk * weights).sum(1) for chunk in chunks])
@@ -33,7 +34,7 @@ def first_copies(keys: np.ndarray) -> np.ndarray:
         >>> first_copies(np.array([7.0, 3.0, 7.0, 5.0])).tolist()
         [0, 1, 0, 3]
     """
-    groups, _ = pd.factorize(keys, use_na_sentinel=False)
+    groups, _ = pd.factorize(keys, use_na_sentinel=False)  # NaN is a key like any other.
     _, first_of_group, group_sizes = np.unique(groups, return_index=True, return_counts=True)
     max_copies = max(_COMMON_FRACTION * len(keys), 2)
     is_common = group_sizes[groups] > max_copies

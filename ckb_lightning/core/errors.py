@@ -28,7 +28,7 @@ class Stopped(SystemExit):
     """
 
     def __init__(self, cause: signal.Signals, checkpoint: Path) -> None:
-        super().__init__(128 + cause)
+        super().__init__(128 + cause)  # A shell reports 128 plus the signal's number.
         self.cause = cause
         self.checkpoint = checkpoint
 

@@ -10,7 +10,7 @@ from ckb_lightning.core.privacy import shared_quantiles
 
 #: A tail is long if the 98th percentile is over this many interquartile ranges above the median.
 _LONG_TAIL = 5
-#: The quantiles of a column's positive values that are looked at. The first is its log scale.
+#: The quantiles of a column's positive values that are looked at. The first becomes its log scale.
 _QUANTILES = (0.1, 0.25, 0.5, 0.75, 0.98)
 #: With fewer positive values, the 98th percentile would be that of a single row.
 _MIN_POSITIVE_VALUES = 50
@@ -45,7 +45,8 @@ def signed_log1p(rows: np.ndarray, log_scales: np.ndarray) -> np.ndarray:
     columns = np.flatnonzero(log_scales)
     if not len(columns):
         return rows
-    rows = rows.astype(np.result_type(rows, np.float32))  # This copies the caller's rows.
+    # This copies the caller's rows, as float32 or as a wider float if their dtype needs one.
+    rows = rows.astype(np.result_type(rows, np.float32))
     values = rows[:, columns]
     rows[:, columns] = np.sign(values) * np.log1p(np.abs(values) / log_scales[columns])
     return rows

@@ -50,7 +50,11 @@ def lone_value_columns(rows: np.ndarray) -> np.ndarray:
 
 
 def _shared_value_near(sorted_values: np.ndarray, rank: int) -> float:
-    """Return a number close to ``sorted_values[rank]`` that is safe to store."""
+    """Return a number close to ``sorted_values[rank]`` that is safe to store.
+
+    A value is *shared* if ``MIN_SHARED_ROWS`` rows have it. The *neighbours* are that many sorted
+    values around the rank.
+    """
     start = np.clip(rank - MIN_SHARED_ROWS // 2, 0, len(sorted_values) - MIN_SHARED_ROWS)
     neighbours = sorted_values[start : start + MIN_SHARED_ROWS]
 

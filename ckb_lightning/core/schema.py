@@ -108,17 +108,19 @@ class Schema:
         own_units: Whether the columns have different units, and are each standardised.
         scale: The typical deviation of vectors that are not standardised, if it is far from 1.
             With no backbone, the network divides them by it.
-        ignored: The indices of the columns that the network reads as 0. They have one value in all
-            but a few source rows, which their statistics would give away.
+        ignored: The indices of the columns that the network reads as 0. Such a column has one value
+            in all but a few source rows, and its stored mean and deviation would give those rows'
+            cells away.
 
         label_mean: In regression, each label's mean in the source.
         label_std: In regression, each label's standard deviation in the source.
         counts: The number of source rows in each class. It is empty in regression, or if not known.
-        first_label: Whether the labels in a file of vectors count its list ``classes`` from 0 or
-            from 1. It is None if the source has no such labels.
+        first_label: A file of vectors may hold a list ``classes`` of names, and labels that are
+            numbers. This is the number of the first name, 0 or 1. It is None if the source has no
+            such labels.
         folders: If the source is a list of images, the class that it gives to each folder's images.
         added: The classes that the first source lacks, and that came from a later source or from
-            the user's ``target_labels``. In ``outputs`` they follow the first source's.
+            the user's ``target_labels``. In ``outputs`` they follow the first source's classes.
         unknown: The name of the output for rows that fit no class, if there is one.
     """
 
@@ -154,7 +156,7 @@ class Schema:
 
     @property
     def non_source_outputs(self) -> list[int]:
-        """The indices of the added classes, and of the unknown one."""
+        """The indices in ``outputs`` of the ``added`` classes, and of the ``unknown`` one."""
         names = [*self.added, self.unknown]
         return [index for index, name in enumerate(self.outputs) if name in names]
 

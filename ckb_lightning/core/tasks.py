@@ -27,7 +27,7 @@ from ckb_lightning.core.errors import InputError
 
 TaskName = Literal["classification", "regression"]
 
-#: The class index of a row whose label is absent or unknown. No score counts such a row.
+#: The class index of a row whose label is absent or unknown. No metric counts such a row.
 UNLABELLED = -1
 
 
@@ -38,7 +38,7 @@ class Task(ABC):
     Attributes:
         name: How settings and stored files spell the task.
         is_classification: Whether the labels are classes.
-        score_name: The main measure of a model's quality.
+        score_name: The name of the main metric. Despite the word, it has nothing to do with logits.
         missing_label: What stands in the labels of a row that has none.
     """
 
@@ -116,7 +116,7 @@ class Task(ABC):
 
     @abstractmethod
     def improvement(self, before: float, after: float) -> float:
-        """Return the change in the main score, with a sign that is positive if it got better."""
+        """Return the change in the main metric, with a sign that is positive if it got better."""
 
 
 class Classification(Task):
@@ -207,6 +207,7 @@ class Regression(Task):
 
     def label_scale(self, dense_labels: Tensor, correction: int = 1) -> tuple[Tensor, Tensor]:
         deviation = dense_labels.std(0, correction=correction)
+        # The floor lets a constant output be divided by its deviation.
         return dense_labels.mean(0), deviation.clamp_min(1e-12)
 
     def loss(self, scores: Tensor, dense_labels: Tensor) -> Tensor:
@@ -222,7 +223,7 @@ class Regression(Task):
         return float((first - second).abs().float().mean())
 
     def improvement(self, before: float, after: float) -> float:
-        return -(after - before)
+        return -(after - before)  # The metric is an error, so a fall is a gain.
 
 
 CLASSIFICATION = Classification()

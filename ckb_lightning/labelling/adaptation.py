@@ -5,8 +5,9 @@
    casts a *vote*, and the weighted mean of the votes is the *consensus*.
 3. A small network, the *student*, is distilled from the consensus, so that it can predict any row.
 
-A prediction is a *blend* of the stack's and the student's. The student's weight grows with the
-evidence of a shift that the ensemble's learners can mend.
+A prediction is a *blend*, or weighted mean, of the stack's and the student's. The student does not
+exist until step 3, so the consensus stands in for it when the weights are set. The student's weight
+grows with the evidence of a shift that the ensemble's learners can mend.
 
 *Target labels* are the few true labels of the target that the user may give. All three steps use
 them. A ``TargetSample`` is the distinct target rows that are adapted to, with the labelled ones
@@ -237,9 +238,11 @@ def adapt_without_source(
         logits: The classifier's logits for those rows, (m, classes).
         recipe: The settings, of which only the seed is used.
         target_labels: True class indices of some rows, and -1 for the others.
-        class_counts: The rows of each class in the classifier's source, if they are known.
-        stack: The classifier's own stack, if it has one. A copy joins the new model, with the
-            weight that it would have under a large shift.
+        class_counts: The rows of each class in the classifier's source. The more the predictions
+            lean from those shares towards one class, the less the clusters are trusted. By default
+            the shares are taken to be equal.
+        stack: The classifier's own stack, if it has one. A copy is blended with the new student,
+            with the weight that it would keep under a large shift. If that is 0, it is dropped.
 
     Returns:
         The adapted model, or None if the target has too few distinct rows.
@@ -282,6 +285,7 @@ def _fit_stack(
     max_rows = max_stack_rows(source.vectors.shape[1], n_outputs)
     if len(source.labels) > max_rows:
         rows = choose_source_rows(source.labels, max_rows, np.random.RandomState(recipe.seed))
+        # The sample comes shuffled, and sorting puts its rows back in the source's order.
         source = source.select(np.sort(rows))
 
     # The first target labels are kept back for ``_weigh_stack`` to calibrate the stack with. It
@@ -313,6 +317,7 @@ def _fit_stack_to_classes(
         return None
 
     stack, held_out = fitted
+    # The held-out predictions keep only the source's columns, so they record which those are.
     held_out.class_indices = class_indices
     return stack.expand_classes(class_indices, labels.shape[1]), held_out
 
@@ -331,7 +336,7 @@ def _networks_are_needless(
         return False
 
     # In these cases the ensemble does more than vote: it weighs the sources, takes in the target
-    # labels, or finds the rows of no class.
+    # labels, or finds the rows of no class. Source ids that are all 0 mean one source.
     has_several_sources = source.ids is not None and bool(source.ids.any())
     if has_several_sources or target.is_labelled.any() or recipe.unknown is not None:
         return False
@@ -356,6 +361,7 @@ def _run_ensemble(
         target.vectors,
         recipe.learners or default_panel(classes=task.is_classification, steps=recipe.steps),
         seed=recipe.seed,
+        # These are ``label``'s names for the target labels and the source ids.
         answers=target.labels,
         origins=source.ids,
         unknown=recipe.unknown,
@@ -387,7 +393,11 @@ def _unadapted_scores(
 def _weigh_stack(
     stack: Stack, held_out: HeldOut, ensemble: Labelling | None, shift: float, target: TargetSample
 ) -> None:
-    """Set the stack's weight in the blend, and calibrate it on any target labels, in place."""
+    """Set the stack's two weights, and calibrate it on any target labels, in place.
+
+    ``blend_weight`` is its weight in a prediction, and stays 1 if there is no ensemble.
+    ``min_blend_weight`` is the weight that it would keep under a large shift.
+    """
     stack.min_blend_weight = stack_weight(
         held_out, stack.task, shift=1.0, disagreement=_LARGE_DISAGREEMENT
     )
@@ -450,6 +460,7 @@ def _expected_deviation(
     """Return the blend of the ensemble's and any stack's expected errors, or None for classes."""
     if ensemble.deviation is None or stack is None or held_out is None:
         return ensemble.deviation
+    # The stack's expected error is its root mean squared error on held-out source rows.
     stack_errors = held_out.stack_predictions - held_out.labels
     stack_deviation = stack_errors.square().mean(0).sqrt()
     return ensemble.deviation.lerp(stack_deviation, stack.blend_weight)
@@ -478,6 +489,7 @@ def _estimate_and_calibrate(
             return 0.0
         return ensemble.disputed_fraction(probabilities.argmax(1), max_consensus_weight)
 
+    # This is the estimate for the consensus alone, whose accuracy the student is taken to have.
     disputed = disputed_fraction(ensemble.labels, max_consensus_weight=1.0)
     model.estimate = estimate_accuracy(consensus, unadapted_classes, disputed=disputed)
     student_accuracy = model.estimate.accuracy
@@ -491,6 +503,7 @@ def _estimate_and_calibrate(
             max_consensus_weight = shift * (1 - stack.min_blend_weight)
 
         model.estimate = estimate_blend_accuracy(
+            # No rows count as disputed here, as the blend's own are passed below.
             estimate_accuracy(consensus, unadapted_classes),
             stack_probabilities[is_unlabelled],
             stack.blend_weight,
@@ -503,6 +516,7 @@ def _estimate_and_calibrate(
         if not stack.blend_weight or model.estimate.guessing:
             student_accuracy = model.estimate.accuracy
 
+    # With an estimate of 0, the temperature stays 1.
     if student_accuracy:
         logits = model.student(target.vectors[is_unlabelled])
         model.temperature = 1 / inverse_temperature(logits, confidence=student_accuracy)

@@ -1,13 +1,14 @@
 """How far to adapt: the weights in the blend of two models.
 
-The recommended method fits two models. The *stack*, of boosted trees and linear models, learns only
-the source. The *ensemble* of simpler learners adapts to the target, and its pseudo-labels are its
-*consensus*. A prediction is a weighted mean of the two, and the ensemble's weight is a product::
+The *stack*, of boosted trees and linear models, learns only the source. The *ensemble* of simpler
+learners adapts to the target, and its pseudo-labels are its *consensus*. A small network, the
+*student*, later learns the consensus. A prediction is the *blend*: a weighted mean of the stack's
+and the student's. This file judges the ensemble, and the student gets the weight that it earns::
 
     shift_strength * suitability
 
-So it has a say only if the domains clearly differ, and if the source is of a kind that its learners
-handle well. ``docs/method.md`` gives the reasons under "How far it adapts".
+So the student has a say only if the domains clearly differ, and if the source is of a kind that the
+ensemble's learners handle well. ``docs/method.md`` gives the reasons under "How far it adapts".
 
 A task's ``disagreement`` is the fraction of rows whose likeliest classes differ, or the mean
 absolute difference of values. Against the held-out labels, which are one-hot for classes, it is the
@@ -37,7 +38,8 @@ _NEIGHBOUR_OVERLAP = Ramp(0.3, 0.4)
 #: What a linear model loses against the stack, divided by the most that adapting could gain. At the
 #: upper end, the ensemble would likely lose more by its simplicity than it gains by adapting.
 _COST_OVER_GAIN = Ramp(0.3, 0.7)
-#: The stack's lead over a linear model is first reduced by this many held-out rows.
+#: For classes, this many of a linear model's further errors on the held-out rows are not counted
+#: against it.
 _IGNORED_LEAD_ROWS = 2
 #: For classes, the possible gain counts as at least this fraction of the rows.
 _MIN_GAIN = 1e-3
@@ -51,10 +53,11 @@ _DISAGREEMENT_OVER_ERROR = Ramp(0, 0.7)
 #: The range of ``_prior_sensitivity`` in which an outcome comes to count as rare and hard to
 #: predict.
 _PRIOR_SENSITIVITY = Ramp(0.35, 0.55)
-#: With fewer held-out rows than this, the stack leans on the class shares for want of rows alone.
+#: With fewer held-out rows than this, the stack may lean on the class shares only because it has so
+#: few rows. ``_class_evenness`` then looks at the classes' sizes too.
 _FEW_ROWS = 500
-#: A source with few held-out rows also counts as even if its rarest class is large enough. This is
-#: the range of that class's size, as a fraction of an equal share, in which it comes to do so.
+#: A source with few held-out rows also counts as even if its rarest class is large enough. The
+#: evenness rises from 0 to 1 over this range of that class's size, divided by the mean size.
 _RAREST_CLASS_SIZE = Ramp(0.35, 0.45)
 #: The range of the stack's mean recall in which the classes come to count as separate clusters.
 _SEPARATE_RECALL = Ramp(0.85, 0.95)
@@ -64,7 +67,7 @@ _NEGLIGIBLE_WEIGHT = 0.05
 
 
 def stack_weight(held_out: HeldOut, task: Task, shift: float, disagreement: float) -> float:
-    """Return the stack's weight in the blend, from 0 to 1. The ensemble has the rest.
+    """Return the stack's weight in the blend, from 0 to 1. The student has the rest.
 
     Args:
         held_out: The stack's cross-validated predictions of the source.
@@ -182,14 +185,16 @@ def _prior_sensitivity(held_out: HeldOut) -> float:
 
 
 def _class_separation(held_out: HeldOut) -> float:
-    """Return 1 for classes that are separate or many, and as little as 0.5 for two that overlap.
+    """Return 1 for classes that are separate or many, and down to 0.5 for two that are confused.
 
-    A few overlapping classes look the same whether they have moved or their shares have changed.
+    A few classes that are hard to tell apart look the same whether they have moved or their shares
+    have changed.
     """
     n_classes = held_out.labels.shape[1]
     predicted = torch.eye(n_classes)[held_out.stack_predictions.argmax(1)]
     recalls = (predicted * held_out.labels).sum(0) / held_out.labels.sum(0)
 
-    overlap = 1 - _SEPARATE_RECALL(float(recalls.nanmean()))
+    # A class with no held-out row has a recall of NaN, and is left out of the mean.
+    confusion = 1 - _SEPARATE_RECALL(float(recalls.nanmean()))
     ambiguity = 2 / n_classes**2  # It is 0.5 for two classes, and soon near 0 for more.
-    return 1 - ambiguity * overlap
+    return 1 - ambiguity * confusion

@@ -51,6 +51,7 @@ class LogisticLearner:
         model.fit(source, problem.labels.argmax(1))
         unadjusted = torch.tensor(model.predict_proba(target), dtype=torch.float32)
 
+        # Each step estimates the target's shares, and reweighs the model's probabilities by them.
         probabilities = unadjusted
         for _ in range(_EM_STEPS):
             target_shares = probabilities.mean(0)
@@ -60,7 +61,7 @@ class LogisticLearner:
 
 @dataclass
 class DiscriminantLearner:
-    """Linear discriminant analysis. It is quick, and stands in where no network is trained."""
+    """Linear discriminant analysis, a quick substitute for the network that does not adapt."""
 
     assumes: Assumption = "no shift"
 
@@ -105,7 +106,7 @@ class CentredRidgeLearner:
         target = (target - target.mean(0)).double()
         model = RidgeCV(_RIDGE_PENALTIES).fit(source.numpy(), problem.labels)
         predictions = torch.tensor(model.predict(target.numpy()))
-        return predictions.reshape(len(target), -1)
+        return predictions.reshape(len(target), -1)  # A single output may come as a vector.
 
 
 def source_squared_error(problem: Problem) -> Tensor:
@@ -114,5 +115,6 @@ def source_squared_error(problem: Problem) -> Tensor:
 
     model = RidgeCV(_RIDGE_PENALTIES, alpha_per_target=True)
     model.fit(problem.reduced.source.double(), problem.labels.double())
+    # scikit-learn reports the negated error, so that more is better.
     negative_errors = torch.tensor(model.best_score_, dtype=torch.float32)
     return -negative_errors.reshape(-1)

@@ -8,9 +8,10 @@ those pseudo-labels over each row's nearest neighbours, move the means towards t
 repeat. The constants are empirical. ``docs/results.md`` lists the shifts that the method was
 developed on.
 
-A graph's ``propagate`` does that smoothing. ``class_moments`` gives the class means and the
-covariance within classes, which are 0 if the labels are. ``discriminant_projection`` whitens that
-covariance, and shrinks the directions in which the class means do not differ.
+A graph's ``propagate`` does that smoothing. ``problem.labels`` are the source's one-hot classes.
+``class_moments`` gives the class means and the covariance within classes, and both are 0 for labels
+that are all 0. ``discriminant_projection`` whitens that covariance, and shrinks the directions in
+which the class means do not differ.
 """
 
 from dataclasses import dataclass
@@ -106,6 +107,7 @@ class AlignedDiscriminant:
             covariance = source_covariance + confidence * target_covariance
 
             probabilities = _discriminant_logits(target, means, covariance).softmax(1)
+            # Smoothing flattens the probabilities, and squaring favours each row's likeliest class.
             sharpened = graph.propagate(probabilities).square()
             labels = normalize(sharpened, p=1)
         return labels
@@ -139,7 +141,10 @@ def _whiten(rows: Tensor) -> Tensor:
 
 
 def _half_whitened_graph(rows: Tensor) -> NeighbourGraph:
-    """Return the rows' graph, with each principal axis scaled by the root of its singular value."""
+    """Return the rows' graph of nearest neighbours, after whitening them halfway.
+
+    Each principal axis keeps the root of its singular value, where whitening would make it 1.
+    """
     coordinates, singular_values, _ = torch.linalg.svd(rows - rows.mean(0), full_matrices=False)
     return NeighbourGraph(normalize(coordinates * singular_values.sqrt()))
 
@@ -163,7 +168,7 @@ class NearestCentroids:
 
     The target's mean differs from the source's for two reasons: the whole domain has moved, or the
     class shares have changed. Each round takes out only the part that its current estimate of the
-    shares does not explain.
+    shares does not explain. A row's *memberships* are its sharpened pseudo-labels.
 
     Attributes:
         assumes: With ``"shift"``, the pseudo-labels are pulled towards equal class shares. With
@@ -194,7 +199,7 @@ class NearestCentroids:
             expected_mean = target_mean @ span @ span.T
 
         n_classes = problem.labels.shape[1]
-        biases = torch.zeros(n_classes)
+        biases = torch.zeros(n_classes)  # They stay 0 unless equal shares are wanted.
         memberships = target.new_zeros(len(target), n_classes)
         for round_number in range(rounds):
             aligned = normalize(target - target_mean + expected_mean)
@@ -227,6 +232,7 @@ def _leave_one_out_logits(
     target_means, target_covariance = class_moments(rows, memberships)
     shares = memberships.mean(0)
     step = shares / (shares + 1 / n_classes)  # A class of average size moves halfway.
+    # These means only set the projection. The centroids are then computed in its space.
     means = source_means.lerp(target_means, step[:, None])
 
     covariance = source_covariance + target_covariance

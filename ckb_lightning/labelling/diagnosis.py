@@ -21,13 +21,13 @@ class Diagnosis:
     """What a fit found out about its target, or what ``monitor`` found out about a batch.
 
     Attributes:
-        estimate: The estimated accuracy. It is None with no target, in regression, and with unknown
-            classes.
+        estimate: The estimated accuracy on the target or the batch. It is None with no target, in
+            regression, and with unknown classes.
         issues: What the user should know. It is empty if nothing was noticed.
         shift: What has changed since the source: ``"none"``, ``"class_shares"`` or ``"inputs"``. It
             is None after a fit whose target had under 20 distinct rows.
         columns: The columns that moved, by name, and how far. Those that matter most come first.
-        expected: Other scores to expect, where they can be estimated. ``commonest_class_accuracy``
+        expected: Other metrics to expect, where they can be estimated. ``commonest_class_accuracy``
             is that of always predicting the commonest class. With two classes, there are the
             positive class's ``auroc``, ``recall`` and ``precision``. In regression there is the
             fit's ``mae``, which does not follow drift.
@@ -40,18 +40,18 @@ class Diagnosis:
     expected: dict[str, float] = field(default_factory=dict)
 
     def estimates(self) -> dict[str, float] | None:
-        """Return the accuracy, its interval and the ``expected`` scores, or None if it has none."""
-        scores = {}
+        """Return the accuracy, its interval and the ``expected`` metrics, or None if none exist."""
+        metrics = {}
         if self.estimate is not None:
-            scores["accuracy"] = self.estimate.accuracy
-            scores["low"] = self.estimate.low
-            scores["high"] = self.estimate.high
-        scores.update(self.expected)
-        return scores or None
+            metrics["accuracy"] = self.estimate.accuracy
+            metrics["low"] = self.estimate.low
+            metrics["high"] = self.estimate.high
+        metrics.update(self.expected)
+        return metrics or None
 
 
 def estimate_issues(estimate: Estimate) -> list[Issue]:
-    """Return a list of at most one issue, which makes the predictions of an estimate doubtful.
+    """Return the issue, if any, that an estimate of accuracy raises about the predictions.
 
     Either the model is only guessing, or some rows are *disputed*: their class depends on whether
     the class shares changed or the whole target moved.
@@ -84,7 +84,7 @@ def new_class_issue(fraction: float) -> Issue:
 
 
 def unused_source_issues(source_weights: Mapping[str, float]) -> list[Issue]:
-    """Return an issue for each of several sources, by name, that got no weight."""
+    """Return an issue for each source whose weight in the pseudo-labels is 0."""
     issues = []
     for name, weight in source_weights.items():
         if not weight:

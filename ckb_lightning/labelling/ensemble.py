@@ -72,7 +72,8 @@ def label(
         seed: The seed of the learners' random choices.
         answers: The target labels: true labels of some target rows, in the form of ``labels``. The
             rest are -1 or NaN. They may name classes that the source lacks.
-        origins: With several sources, the source of each row of ``source``, numbered from 0.
+        origins: With several sources, the source of each row of ``source``, numbered from 0. Each
+            source then also labels the target alone, and an unreliable one is left out.
         unknown: The index of a further class, for the rows that fit none of the source's.
         false_unknown_rate: About what fraction of the rows that do fit one may count as novel.
 
@@ -157,6 +158,7 @@ def _label_classes(
     """Do the work of ``label`` for classes. The learners see one-hot labels."""
     if target_labels is None:
         target_labels = CLASSIFICATION.no_labels(len(target), outputs=1)  # Every row gets -1.
+    # There is a column for every class up to the highest that any argument names.
     n_classes = max(int(labels.max()), int(target_labels.max()), unknown or 0) + 1
     target_labels = CLASSIFICATION.dense_labels(target_labels, n_classes)  # One-hot, or NaN for -1.
     problem = Problem.scaled(source, torch.eye(n_classes)[labels], target)
@@ -190,9 +192,10 @@ class _NovelRows(NamedTuple):
 
     def complete(self, known_probabilities: Tensor) -> Tensor:
         """Extend the probabilities of the rows that are not novel to the whole target."""
-        is_known = ~self.novelty.is_novel
+        is_known = ~self.novelty.is_novel  # A known row is one that fits a class of the source.
         # The novel rows keep the probabilities that the search for them gave. Then every row gets
-        # a probability of the new classes, which is the largest in the novel ones.
+        # some probability of the new classes. Only in a row that fits poorly does that exceed the
+        # probability of its likeliest source class.
         probabilities = self.novelty.probabilities.index_put((is_known,), known_probabilities)
         return self.novelty.add_new_classes(probabilities, self.new_class_shares)
 
@@ -206,7 +209,7 @@ def _find_novel_rows(
     is labelled with. The ``target_labels`` are one-hot, with NaN for unlabelled rows.
     """
     is_source_class = problem.labels.any(0)
-    target_labels = target_labels.nan_to_num()
+    target_labels = target_labels.nan_to_num()  # An unlabelled row becomes all zeros.
     new_labels = target_labels * ~is_source_class
     has_class_to_give = unknown is not None or new_labels.any()
     if not has_class_to_give or is_source_class.sum() < 2:
@@ -226,7 +229,7 @@ def _find_novel_rows(
         return _NovelRows(novelty, identity[unknown])
 
     # The new classes that some novel row is labelled with get equal shares.
-    is_named = new_labels[novelty.is_novel].sum(0).sign()
+    is_named = new_labels[novelty.is_novel].sum(0).sign()  # It is 1 or 0 for each class.
     if not is_named.any():
         return None
     return _NovelRows(novelty, is_named / is_named.sum())
@@ -274,7 +277,9 @@ def _correct(labelling: Labelling, problem: Problem, target_labels: Tensor, task
     if not target_labels.isfinite().any():
         return
     target_labels = target_labels.float().reshape(labelling.labels.shape)
-    trust = labelling.evidence.trust()  # How far the data bore out the learners that adapt.
+    # This is how far the data bore out the learners that adapt. The lower it is, the more the
+    # target labels count in the new weights.
+    trust = labelling.evidence.trust()
     correction = apply_target_labels(
         problem, labelling.votes, labelling.weights, target_labels, task, trust
     )

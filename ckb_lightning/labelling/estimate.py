@@ -6,8 +6,9 @@ On other shifts the mean margin has predicted the accuracy. So the estimate is e
 guarantee. ``benchmarks/trust.py`` fits the line between the two, and measures how often the
 intervals hold.
 
-A fitted model is a *blend* of that ensemble with the *stack*: boosted trees and linear models that
-learn only the source. ``estimate_blend_accuracy`` allows for both.
+A fitted model *blends* a network that has learnt the consensus with the *stack*: boosted trees and
+linear models that learn only the source. ``estimate_blend_accuracy`` allows for both, and takes the
+network to be as accurate as the consensus.
 """
 
 import math
@@ -21,7 +22,7 @@ from torch.nn.functional import pad
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.labelling.stack_fit import HeldOut
 
-#: The slope of the fitted line from the logit of the consensus's margin to that of the accuracy.
+#: The slope of the fitted line from the log-odds of the consensus's margin to that of the accuracy.
 ACCURACY_SLOPE = 1.4
 #: The intercept of the line whose slope is ``ACCURACY_SLOPE``.
 ACCURACY_INTERCEPT = 0.82
@@ -115,7 +116,7 @@ def estimate_accuracy(
     if predicted_classes is None:
         predicted_classes = consensus.argmax(1)
 
-    # The consensus is calibrated, so that its mean confidence is its expected accuracy.
+    # Calibrate the consensus, so that its mean confidence becomes its expected accuracy.
     logits = CLASSIFICATION.to_scores(consensus)  # They are the probabilities' logarithms.
     factor = inverse_temperature(logits, expected_accuracy(consensus))
     calibrated = (factor * logits).softmax(1)
@@ -156,6 +157,7 @@ def estimate_blend_accuracy(
     commonest_share = float(held_out.labels.mean(0).max())
     # The held-out labels are one-hot, so the disagreement with them is the error rate.
     source_accuracy = 1 - CLASSIFICATION.disagreement(held_out.stack_predictions, held_out.labels)
+    # A stack that is worse than the commonest class sets the ceiling at its own accuracy.
     ceiling = max(2 * source_accuracy - commonest_share, source_accuracy)
 
     ensemble_weight = 1 - stack_weight
@@ -186,20 +188,21 @@ def _is_guessing(held_out: HeldOut) -> bool:
     predictions = held_out.stack_predictions - held_out.stack_predictions.mean(0)
     labels = held_out.labels - held_out.labels.mean(0)
     covariances = (predictions * labels).sum(1)
+    # The rows' terms average 0 under chance, so their norm estimates the deviation of their sum.
     return bool(covariances.sum() <= _SIGNAL_Z_SCORE * covariances.norm())
 
 
 def expected_accuracy(consensus: Tensor) -> float:
     """Return the accuracy that a consensus with this margin has had on other shifts."""
-    logit = ACCURACY_SLOPE * margin_logit(consensus) + ACCURACY_INTERCEPT
-    return 1 / (1 + math.exp(-logit))
+    log_odds = ACCURACY_SLOPE * margin_logit(consensus) + ACCURACY_INTERCEPT
+    return 1 / (1 + math.exp(-log_odds))
 
 
 def margin_logit(consensus: Tensor) -> float:
-    """Return the logit of the mean lead of a row's likeliest class over its second."""
+    """Return log(m / (1 - m)), the log-odds of the consensus's mean margin m."""
     with_spare_class = pad(consensus, (0, 1))  # There is then a second even with one class.
     first, second = with_spare_class.topk(2).values.mean(0).tolist()
-    # The hundredths keep the logit finite at a lead of 0 or 1.
+    # The hundredths keep the result finite at a margin of 0 or 1.
     return math.log((first - second + 0.01) / (1.01 - first + second))
 
 
@@ -242,6 +245,7 @@ def inverse_temperature(logits: Tensor, confidence: float) -> float:
     for _ in range(_TEMPERATURE_STEPS):
         probabilities = (logits * 2**doublings).softmax(1)
         shortfall = confidence - probabilities.amax(1).nanmean()
+        # If every row is NaN, the shortfall is too, and the factor stays 1.
         doublings = doublings + step * shortfall.sign().nan_to_num()
         step /= 2
     return float(2**doublings)

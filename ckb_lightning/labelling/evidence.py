@@ -91,8 +91,9 @@ class Evidence:
     Attributes:
         offset: The Mahalanobis distance between the domains' means.
         overlap: How often a target row's nearest neighbour is in the source, from 0 to 1. It is 0.5
-            if the domains have one distribution. It is None in regression, with one class, and with
-            no source.
+            if the domains have one distribution. ``gather`` leaves it None in regression. So do
+            ``votes.py`` for one class and ``source_free.py`` for no source, which build an
+            ``Evidence`` themselves and never call ``learner_weights`` on it.
         skew: How far the learners that do not adapt lean towards one class, from 0 to 1.
         support: How clearly the adapting learners found classes in the target, from 0 to 1.
         modularity_gap: How much better a vote follows the target's clusters if it lets classes be
@@ -143,7 +144,7 @@ class Evidence:
         self, assumptions: Mapping[str, Assumption], rule: WeightingRule = DEFAULT_RULE
     ) -> dict[str, float]:
         """Return each learner's weight, given what each assumes. The weights sum to 1."""
-        if self.overlap is None:  # ``gather`` measures it for classes only.
+        if self.overlap is None:  # After ``gather``, that means regression.
             assumption_weights = self._regression_weights(rule)
             source_only_bonus = 0.0
         else:
@@ -169,7 +170,8 @@ class Evidence:
         unadapted = when_apart + (when_among - when_apart) * rule.overlap(overlap)
 
         # The adapting learners get the rest. Where they are trusted, a skew is a mistake of the
-        # learners that assume no shift, which lose weight for it.
+        # learners that assume no shift, which lose weight for it. Through the square, a small skew
+        # costs little.
         trust = self.trust(rule)
         adapted = 1 - unadapted * (1 - trust * self.skew**2)
 
@@ -267,6 +269,7 @@ def neighbour_overlap(problem: Problem) -> float:
     nearest_in_target = (target @ target.T).fill_diagonal_(BELOW_ANY_COSINE).amax(1)
     nearest_in_source = (target @ source.T).amax(1)
     fraction = float((nearest_in_source >= nearest_in_target).float().mean())
+    # The target's hits are scaled up or down, as if it had as many rows as the source.
     return fraction / (fraction + (1 - fraction) * len(source) / len(target))
 
 
@@ -278,6 +281,7 @@ def mean_offset(problem: Problem) -> float:
     source = source.double()
     target = target.double()
 
+    # With a single axis, ``cov`` gives a scalar.
     covariance = torch.atleast_2d(source.T.cov() + target.T.cov()) / 2
     ridge = _OFFSET_RIDGE * covariance.diagonal().mean() + 1e-12
     covariance += ridge * torch.eye(len(covariance))

@@ -1,4 +1,4 @@
-"""The cross-validation that stops, weighs and calibrates the members of the stack.
+"""The cross-validation by which the members of the stack are tuned, weighed and calibrated.
 
 The *stack* is the model of the source that does not adapt. It is a weighted mean of its *members*,
 which are linear models and boosted trees.
@@ -17,7 +17,8 @@ from ckb_lightning.labelling.stack_members import Member
 #: The source is cut into this many parts, and each fold holds out one.
 _PARTS = 4
 #: From 50,000 rows on, a source is instead cut into parts of about this many rows, and gets only
-#: one fold. ``stack_trees`` relies on that, and keeps the fold's model without a refit.
+#: one fold. ``stack_trees`` relies on that: above 50,000 rows, it keeps the fold's model without a
+#: refit.
 _LARGE_PART_ROWS = 10_000
 #: Folds are added until this many predictions are held out, counting each output of a row.
 _ENOUGH_PREDICTIONS = 3000
@@ -89,6 +90,7 @@ def _assign_parts(rows: Tensor, strata: np.ndarray, n_parts: int, seed: int) -> 
     # If over two rows and over 2% of all are equal, ``first_copies`` makes each its own original.
     original_of_row = first_copies(row_keys(rows.numpy()))
     distinct_rows = np.random.default_rng(seed).permutation(np.unique(original_of_row))
+    # A stratum is a class. The stable sort groups the rows by it, and keeps each group shuffled.
     by_stratum = distinct_rows[np.argsort(strata[distinct_rows], kind="stable")]
 
     part_of_original = np.zeros(len(rows), int)

@@ -29,7 +29,7 @@ class NeighbourGraph:
         count = max(min(_NEIGHBOURS, len(points) - 1), 1)
         similarity = (points @ points.T).fill_diagonal_(BELOW_ANY_COSINE)
         hubness = similarity.topk(count).values.mean(1)
-        similarity -= _HUB_PENALTY * hubness
+        similarity -= _HUB_PENALTY * hubness  # Each column, or candidate, loses its own.
 
         nodes = torch.arange(len(points))
         choosers = nodes.repeat_interleave(count)

@@ -22,7 +22,7 @@ _HIDDEN_WIDTH = 256
 _BATCH_SIZE = 128
 _LEARNING_RATE = 1e-3
 _WEIGHT_DECAY = 0.01
-#: The first of this many equal parts of the run is a warm-up, in which there is no penalty.
+#: The warm-up, in which there is no adaptation loss, lasts for the steps divided by this.
 _WARMUP_PARTS = 5
 
 
@@ -77,13 +77,14 @@ class NetworkLearner:
     def _uses_target_statistics(self, problem: Problem) -> bool:
         """Return whether batch norm should use the target's own statistics to predict it.
 
-        They take out an offset between the domains, but would split a target of one class.
+        They take out an offset between the domains, but would split a target of one class. A
+        network with no adaptation loss must not adapt, so it never uses them.
         """
         if self.penalty is None:
             return False
         return not (self.task.is_classification and problem.target_looks_like_one_class)
 
-    @torch.enable_grad()
+    @torch.enable_grad()  # The caller may have turned gradients off.
     def _train(self, source: Tensor, labels: Tensor, target: Tensor) -> nn.Module:
         body = nn.Sequential(
             nn.Linear(source.shape[1], _HIDDEN_WIDTH),
@@ -137,6 +138,7 @@ def ckb_penalty(source: Activations, target: Activations) -> Tensor:
 
 def mcc_penalty(source: Activations, target: Activations) -> Tensor:
     """Return the minimum class confusion loss (Jin et al., 2020) of the target's batch."""
+    # This import is late for the same reason as that in ``ckb_penalty``.
     from ckb_lightning.functional import class_confusion
 
     return class_confusion(target.scores)

@@ -127,7 +127,8 @@ def score_novelty(problem: Problem, false_unknown_rate: float) -> Novelty:
     threshold = known_scores.quantile(1 - false_unknown_rate)
     margins = _novelty_scores(mass, problem.graph) - threshold - _KNOWN_ROW_ALLOWANCE
 
-    # Centring a target of one class leaves only noise. There, rows among the source's are known.
+    # The transport centres the target, which leaves only noise if it is of one class. In such a
+    # target, a row is known if it lies as near to the source as source rows do to each other.
     nearest_classes = torch.cdist(target, means).argmin(1)
     if nearest_classes.bincount().max() > _ONE_CLASS_FRACTION * len(target):
         source_distances = _neighbour_distances(source[sample], source)
@@ -137,7 +138,7 @@ def score_novelty(problem: Problem, false_unknown_rate: float) -> Novelty:
         excess = distances / usual_distance.clamp_min(1e-9) - 1
         margins = margins.minimum(_DISTANCE_MARGIN * excess)
 
-    # The rows of a far group are novel, whatever the transport found.
+    # The rows of a far group are novel, whatever the transport found. Their margin is at least 1.
     is_in_far_group = _far_group(problem.source, problem.target)
     margins = margins.where(~is_in_far_group, margins.clamp_min(1))
     return Novelty(margins, probabilities)
@@ -150,6 +151,7 @@ def _cosines(source: Tensor, labels: Tensor, target: Tensor) -> Tensor:
     centred halfway to the mean that it would have with classes of equal size.
     """
     rough_cosines = normalize(source) @ normalize(target - target.mean(0)).T
+    # Each class sends the same mass, so a row of a common class receives little.
     balancing_weights = _received_mass(rough_cosines, labels).sum(1)
     # Those weights are 1 on average. The plain mean has the weight 1 in every row.
     target_centre = ((balancing_weights + 1) @ target) / (2 * len(target))
@@ -180,7 +182,8 @@ def _received_mass(cosines: Tensor, sender_labels: Tensor) -> Tensor:
 def _novelty_scores(mass: Tensor, graph: NeighbourGraph) -> Tensor:
     """Return a score that is high for rows that receive little from any one class, (rows,).
 
-    Neighbours are mostly of one class, so the scores are smoothed over the graph.
+    Neighbours are mostly of one class, so the scores are smoothed over the graph. A second pass
+    smooths them more widely than one does.
     """
     log_mass = (mass.amax(1, keepdim=True) + _MASS_FLOOR).log()
     smoothed = graph.propagate(graph.propagate(log_mass))
@@ -196,7 +199,7 @@ def _backward_scores(
     pseudo_labels = pseudo_labels[:, pseudo_labels.any(0)]  # A class with no row cannot send.
     mass = _received_mass(cosines[sample].T, pseudo_labels)
 
-    # The source's graph is whitened as the target's is, so that their scores are comparable.
+    # The source's rows are whitened as in ``problem.graph``, so that both domains' scores compare.
     source, _, spread = problem.directions  # ``spread`` is each axis's relative singular value.
     graph = NeighbourGraph(normalize(source[sample] / spread**STRONG_WHITENING))
     return _novelty_scores(mass, graph)
@@ -223,4 +226,5 @@ def _far_group(source: Tensor, target: Tensor) -> Tensor:
 
     is_group = _MIN_GROUP_FRACTION < is_far.float().mean() < _MAX_GROUP_FRACTION
     rest_is_near = (distances[~is_far] <= 1).float().mean() > _MIN_AMONG_SOURCE
+    # A usual distance of 0, as among copies, gives no scale to judge by.
     return is_far & bool(is_group and rest_is_near and usual_distance > 0)

@@ -4,9 +4,10 @@ A *learner* is a simple model that gives the target pseudo-labels, and the ensem
 weighted mean. To ship a learner, write its class beside the others and name it in
 ``default_panel``.
 
-"source_only", "linear" and "boosting" do not adapt. "columns" and "covariance" align the domains'
-moments and then cluster the target. "equal_shares" and "absent_classes" cluster it with and without
-a pull towards equal class shares. "centred" is a ridge regression that takes out an offset.
+"source_only", "linear" and "boosting" assume no shift. "ckb" and "mcc" are networks with an
+adaptation loss. "columns" and "covariance" align the domains' moments and then cluster the target.
+"equal_shares" and "absent_classes" cluster it with and without a pull towards equal class shares.
+"centred" is a ridge regression that takes out an offset.
 """
 
 from collections.abc import Mapping
@@ -28,9 +29,10 @@ from ckb_lightning.labelling.network_learner import (
 )
 from ckb_lightning.labelling.problem import Learner
 
-#: With more classes than this, the default steps do not train a network, and too few rows show each
-#: class's share. The networks and the logistic regression are then left out, and so is the stack,
-#: the model of the source that the ensemble is otherwise blended with.
+#: With more classes than this, the default steps are too few to train a network, and the rows are
+#: too few to show each class's share. The networks and the logistic regression are then left out,
+#: and so is the stack, the boosted trees and linear models that otherwise have a part in each
+#: prediction.
 MANY_CLASSES = 100
 
 

@@ -80,8 +80,9 @@ class Problem:
     Attributes:
         source: The source's vectors, (n, width).
         labels: The source's labels, (n, k). They are one-hot classes or standardised values. The
-            ensemble drops any class that has no row before its learners vote. With no source, the
-            target stands in for it, and the labels are a classifier's soft predictions.
+            ensemble drops any class that has no row before its learners vote. ``source_free.py``
+            has no source, so it passes the target as one, with a classifier's soft predictions
+            as the labels.
         target: The target's vectors, (m, width).
     """
 
@@ -127,6 +128,7 @@ class Problem:
         """
         source, target = self.reduced
         means = class_means(source, self.labels)  # They are (k, width).
+        # The axes are not unit vectors, so a class that lies further out counts more.
         axes = (means - means.mean(0)).T
 
         def variance(rows: Tensor) -> float:
@@ -134,6 +136,7 @@ class Problem:
 
         of_all_classes = variance(source)
         of_one_class = variance(source - self.labels @ means)  # Each row less its class's mean.
+        # The target looks like one class if its variance is nearer to the smaller of the two.
         return variance(target) < (of_all_classes + of_one_class) / 2
 
     @cached_property
@@ -147,7 +150,7 @@ class Problem:
         source = normalize(self.power_normalised.source)
         target = normalize(self.power_normalised.target)
 
-        # Each domain has the same say in the axes, whatever its size.
+        # Dividing by the root of its size gives each domain the same say in the axes.
         middle = (source.mean(0) + target.mean(0)) / 2
         balanced = [(rows - middle) / len(rows) ** 0.5 for rows in (source, target)]
         axes, singular_values = principal_axes(torch.cat(balanced), MAX_AXES)

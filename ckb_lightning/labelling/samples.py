@@ -60,7 +60,9 @@ def sample_target(
     rows = choose_target_rows(is_labelled(labels), n_outputs, random)
     if len(rows):
         _, distinct = np.unique(target[rows].numpy(), axis=0, return_index=True)
-        rows = rows[np.sort(distinct)]  # The first copy stays, so a labelled one is never lost.
+        # The first copy stays, so a labelled one is never lost. Sorting undoes the order that
+        # ``np.unique`` gives, and so keeps the labelled rows first.
+        rows = rows[np.sort(distinct)]
 
     labels = labels[rows]
     has_label = torch.from_numpy(is_labelled(labels))

@@ -28,8 +28,8 @@ from ckb_lightning.labelling.problem import Learner, Problem
 from ckb_lightning.labelling.ramp import Ramp
 from ckb_lightning.labelling.votes import Labelling, take_votes
 
-#: A source's reliability rises from 0 to 1 over this range of its score, as a fraction of the best
-#: source's score.
+#: Each of the two tests in ``vote_by_source`` scores a source by a correlation. Its reliability
+#: rises from 0 to 1 over this range of that score, as a fraction of the best source's.
 _RELIABILITY = Ramp(0.25, 0.5)
 #: Only a source above this reliability joins the pool.
 _MIN_POOLED_RELIABILITY = 0.5
@@ -90,6 +90,7 @@ def vote_by_source(
     if not torch.equal(_is_pooled(reliability), _is_pooled(learnability)):
         pooled = vote_pooled(reliability)  # The second test took a source out of the pool.
 
+    # The square favours the nearest sources. ``_combine`` scales the weights to their total.
     weights_alone = reliability * (_nearness(problem, source_ids) + _NEARNESS_FLOOR) ** 2
     pooled_rows = sizes.where(_is_pooled(reliability), 0)
     return _combine(pooled, source_votes, weights_alone, pooled_rows)
@@ -133,7 +134,7 @@ def _vote_alone(
 
     has_class = problem.labels.any(0)
     rows = has_class[pooled_labels.argmax(1)]
-    vote = pooled_labels.clone()
+    vote = pooled_labels.clone()  # The other rows keep the pool's labels.
     if rows.sum() > 1:  # The learners need two rows.
         within_its_classes = Problem(problem.source, problem.labels, problem.target[rows])
         consensus = take_votes(within_its_classes, panel, task, seed).labels
@@ -185,7 +186,10 @@ def _correlation(first: Tensor, second: Tensor) -> float:
 
 
 def _nearness(problem: Problem, source_ids: Tensor) -> Tensor:
-    """Return how often each source's average row is near a target row, scaled to sum to 1."""
+    """Return how often each source's rows are among a target row's nearest neighbours.
+
+    Each count is divided by its source's size, and the results are scaled to sum to 1.
+    """
     source, target = problem.whitened  # Unit vectors, so their products are cosines.
     sizes = source_ids.bincount()
     neighbours = (target @ source.T).topk(min(_NEIGHBOURS, len(source))).indices

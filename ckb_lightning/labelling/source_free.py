@@ -3,7 +3,8 @@
 The target stands in for the source, with the classifier's predictions as its labels. Some simple
 *learners*, which take each class to be a cluster, then correct those labels. Each learner's
 probabilities are its *vote*. The result is a weighted mean of the votes and the classifier's
-predictions, in which the learners count as far as the evidence supports them.
+predictions, in which the learners count as far as the evidence supports them, and at most half. Any
+true labels of the target then correct it.
 
 There are three measures of evidence. The *support* is how clearly the learners find clusters. The
 *skew* is how far the classifier leans towards one class, and lowers the trust that support earns.
@@ -62,7 +63,8 @@ def relabel(
         logits: The classifier's logits for them, (m, k).
         answers: True class indices of some rows, and -1 for the rest.
         seed: The seed of the learners' random choices.
-        shares: Each class's fraction of the classifier's source. By default they are equal.
+        shares: Each class's fraction of the classifier's source, which the skew is measured from.
+            By default they are equal.
 
     Returns:
         The improved probabilities, with each learner's vote and weight. The vote "source_only" is
@@ -79,7 +81,8 @@ def relabel(
         # If classes are absent, the classifier's predictions are the best start as they stand.
         probabilities = logits.softmax(1)
         problem = Problem.scaled(target, _as_labels(probabilities, target_labels), target)
-        # The learners take these for the source's shares, in place of the predicted ones.
+        # "absent_classes" lets a class fade out if it falls short of these shares. They would
+        # otherwise be the predicted ones, in which an absent class is already rare.
         problem.class_shares = equal_shares
         votes = {"source_only": probabilities}
         votes["absent_classes"] = NearestCentroids(assumes="absent classes").vote(problem)
@@ -111,7 +114,7 @@ def relabel(
 
 
 def _as_labels(probabilities: Tensor, target_labels: Tensor | None) -> Tensor:
-    """Sharpen probabilities into soft labels, and put in any target labels that are not NaN."""
+    """Sharpen probabilities by squaring them, and put in any true labels that are not NaN."""
     labels = normalize(probabilities.square() + 1e-9, p=1)
     if target_labels is None:
         return labels
@@ -123,6 +126,7 @@ def _standardise(logits: Tensor) -> Tensor:
 
     A shift moves a class's logit by much the same amount in every row, and narrows its range.
     """
+    # A constant in a row's logits means nothing to a softmax, so it is taken out first.
     centred = logits - logits.mean(1, keepdim=True)
     standardised = (centred - centred.mean(0)) / centred.std(0).clamp_min(1e-6)
     return _LOGIT_DEVIATION * standardised

@@ -20,7 +20,7 @@ MIN_PROBABILITY = 1e-7
 #: The logit of a class that the stack never learnt.
 _UNLEARNT_LOGIT = -1e4
 
-#: Each attribute of a stack, with the name under which a checkpoint stores it.
+#: The attributes of a stack that a checkpoint stores as they are, with their names there.
 _STORED_NAMES = {
     "member_weights": "weights",
     "output_map": "outputs",
@@ -29,6 +29,7 @@ _STORED_NAMES = {
     "blend_weight": "share",
     "min_blend_weight": "least_share",
 }
+#: A plain number is stored as a tensor with no axes, in a dtype that loses none of it.
 _STORED_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -85,6 +86,7 @@ class Stack:
         Returns:
             Log-probabilities or values, (n, outputs).
         """
+        # Autocast would lower the precision again, so the call is repeated without it.
         if torch.is_autocast_enabled(rows.device.type):
             with torch.autocast(rows.device.type, enabled=False):
                 return self.blend(rows, adapted_scores)

@@ -1,7 +1,8 @@
 """Correcting the stack, which has learnt only the source, by a few true labels of the target.
 
-The *stack* is a weighted mean of boosted trees and linear models. A prediction blends it with the
-*consensus* of an ensemble that has adapted to the target.
+The *stack* is a weighted mean of boosted trees and linear models. A prediction blends it with a
+network that learns the *consensus*: the pseudo-labels of an ensemble that has adapted to the
+target. Here the consensus stands in for that network.
 
 A few labels cannot teach a model anew, but they do show how common each class is, or how far the
 values are off. They also show whether the consensus deserves more weight.
@@ -89,11 +90,12 @@ def logit_offset(scores: Tensor, labels: Tensor) -> Tensor:
     offset = torch.zeros(scores.shape[1])
     for _ in range(_NEWTON_STEPS):
         probabilities = (scores + offset).softmax(1)
+        # The prior acts like a normal one whose pull towards 0 weakens as the offsets grow.
         prior_precision = 2 / (1 + offset.square().mean())
 
         gradient = (labels - probabilities).sum(0) - prior_precision * offset
         curvature = (probabilities.sum(0) + prior_precision).diag()
         curvature = curvature - probabilities.T @ probabilities
         newton_step = torch.linalg.solve(curvature, gradient)
-        offset += newton_step.clamp(-1, 1)
+        offset += newton_step.clamp(-1, 1)  # A whole step can overshoot where the curve is flat.
     return offset

@@ -30,12 +30,13 @@ _MIN_HELD_OUT_ROWS = 20
 _MIN_ROWS_FOR_TREES = 100
 #: Trees are too slow if the outputs times the informative cells of a row are more than this.
 _MAX_TREE_WORK = 1500
-#: About this many rows are sampled to count how many informative cells a row has.
+#: At most this many rows are sampled to count how many informative cells a row has.
 _WORK_SAMPLE_ROWS = 500
 #: Trees are not needed if a linear model's loss is under this fraction of the loss of always
 #: predicting the class shares.
 _SOLVED_LOSS_FRACTION = 0.1
-#: If one kind of trees earns less than this weight beside the linear model, no other is tried.
+#: If one kind of trees, such as deep ones, earns less than this weight beside the linear model, no
+#: further kind is tried.
 _MIN_TREE_WEIGHT = 0.1
 
 #: Each doubling or halving of the temperature has to gain this much in the log-likelihood.
@@ -127,7 +128,7 @@ def _can_afford_trees(rows: Tensor, n_outputs: int) -> bool:
     The work counts only *informative* cells, which differ from their column's median. So a one-hot
     column counts little.
     """
-    sample = rows[:: len(rows) // _WORK_SAMPLE_ROWS + 1]
+    sample = rows[:: len(rows) // _WORK_SAMPLE_ROWS + 1]  # The rows are evenly spaced.
     is_informative = sample != sample.median(0).values
     work = n_outputs * is_informative.sum(1).float().mean()
     return len(rows) >= _MIN_ROWS_FOR_TREES and bool(work <= _MAX_TREE_WORK)
@@ -148,6 +149,7 @@ def _useful_trees(
     for trees in fit_tree_members(rows, labels, task, folds, seed):
         candidates.append(trees)
         pair = [linear_predictions, trees.predictions]
+        # The prior is weaker than in the final weighing, so it props useless trees up less.
         _, tree_weight = _fit_weights(pair, held_out_labels, task, prior=1)
         if tree_weight < _MIN_TREE_WEIGHT:
             break
@@ -166,7 +168,7 @@ def _select_members(
     return members, weights[is_kept] / weights[is_kept].sum()
 
 
-@torch.enable_grad()
+@torch.enable_grad()  # The caller may have turned gradients off.
 def _fit_weights(predictions: list[Tensor], labels: Tensor, task: Task, prior: float) -> Tensor:
     """Return the weights with which the mean of some models' predictions best explains the labels.
 
@@ -174,12 +176,13 @@ def _fit_weights(predictions: list[Tensor], labels: Tensor, task: Task, prior: f
     """
     stacked = torch.stack(predictions, 2).double()
 
+    # The weights are the softmax of the point that is searched for, so they always sum to 1.
     def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = torch.tensor(point, requires_grad=True)
-        mean_predictions = stacked @ logits.softmax(0)
+        log_weights = torch.tensor(point, requires_grad=True)
+        mean_predictions = stacked @ log_weights.softmax(0)
         loss = task.negative_log_likelihood(mean_predictions, labels)
-        loss = loss - prior * logits.log_softmax(0).mean()
-        (gradient,) = torch.autograd.grad(loss, logits)
+        loss = loss - prior * log_weights.log_softmax(0).mean()
+        (gradient,) = torch.autograd.grad(loss, log_weights)
         return loss.item(), gradient.numpy()
 
     equal_weights = np.zeros(len(predictions))

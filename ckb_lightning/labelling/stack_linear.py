@@ -43,8 +43,8 @@ def fit_linear_members(
 
     Returns:
         The model with the best penalty, last. Before it is the one with ten times that penalty, if
-        there is one. Both are refitted to all the rows, and come with the predictions that the
-        folds' models made.
+        there is one, so that the stack can weigh the two. Both are refitted to all the rows, and
+        come with the predictions that the folds' models made.
     """
     fitter = _LinearFitter(rows, labels, task)
     held_out_labels = torch.cat([labels[fold.held_out] for fold in folds])
@@ -66,6 +66,7 @@ def fit_linear_members(
         accepted_predictions.append(predictions)
         last_loss = loss
 
+    # The same penalties are fitted again in the same order, now to all the rows.
     full_path = fitter.regularisation_path(np.arange(len(rows)))
     candidates = [Candidate(next(full_path), predictions) for predictions in accepted_predictions]
     return candidates[-2:]
@@ -78,8 +79,9 @@ class _LinearFitter:
         self.rows = rows
         self.task = task
 
-        sample = rows[:: len(rows) // _MAX_SCALING_ROWS + 1]
+        sample = rows[:: len(rows) // _MAX_SCALING_ROWS + 1]  # The rows are evenly spaced.
         self.centre = sample.mean(0)
+        # All columns are divided by the widest one's deviation, so they keep their relative sizes.
         self.spread = float(sample.std(0).max()) or 1.0  # It is 1 if every column is constant.
 
         width = rows.shape[1]
@@ -108,6 +110,7 @@ class _LinearFitter:
         inputs = inputs.double()
         labels = self.labels[indices]
 
+        # One classifier serves all the penalties, so that each fit starts from the last one's.
         classifier = LogisticRegression(warm_start=True, tol=1e-3)
         for inverse_penalty in _INVERSE_PENALTIES:
             if self.task.is_classification:

@@ -57,6 +57,7 @@ class Trees:
         nodes = _root_nodes(boosters)
         depths = [0] * len(nodes)
         n_outputs = sum(booster.num_model_per_iteration() for booster in boosters)
+        # So far the nodes are only the roots, which are the first rows of the table.
         roots = torch.arange(len(nodes)).view(-1, n_outputs)
 
         # A breadth-first walk: each node's children are appended to the list that is being read.
@@ -81,9 +82,9 @@ class Trees:
         children = self.children.to(rows.device)
         values = self.values.to(rows.device)
 
-        n_rows = rows.shape[0]
+        n_rows = rows.shape[0]  # Unlike ``len``, this leaves the batch size free in an export.
         n_trees = roots.numel()
-        float_rows = rows.float()
+        float_rows = rows.float()  # The thresholds are float32.
 
         # Each row has a current node in each tree. An export repeats this loop's operators for
         # every level, so it has as few as it can.

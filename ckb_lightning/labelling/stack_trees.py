@@ -41,7 +41,8 @@ _MAX_ROUNDS = 400
 _OUTPUTS_PER_GROUP = 5
 #: Boosting stops after this many rounds in which the held-out rows did not improve.
 _PATIENCE = 20
-#: The final model has more rows than a fold, and gets this many times the folds' best rounds.
+#: The final model trains on more rows than a fold's does. So it gets this many times the folds'
+#: best number of rounds, and one more.
 _REFIT_FACTOR = 1.1
 
 #: To bound the time, a source of more rows than this gets only deep trees, in few and large steps.
@@ -121,7 +122,7 @@ def _labels_by_model(labels: Tensor, task: Task) -> list[Tensor]:
     """Return the labels of each LightGBM model: one for all the classes, or one for each value."""
     if task.is_classification:
         return [labels.argmax(1)]
-    return list(labels.T.contiguous())
+    return list(labels.T.contiguous())  # Each output's values become one unstrided vector.
 
 
 def _shared_parameters(width: int, n_outputs: int, task: Task, seed: int) -> Parameters:
@@ -187,4 +188,5 @@ def _held_out_scores(fold_boosters: list["Booster"], rows: Tensor, folds: list[F
         inputs = rows[fold.held_out].numpy()
         parts.append(booster.predict(inputs, raw_score=True, num_threads=_thread_count()))
     scores = torch.tensor(np.concatenate(parts)).float()
+    # LightGBM gives a vector for a model with one output.
     return scores.view(len(scores), -1)

@@ -62,7 +62,7 @@ class Student(nn.Module):
         return self.head(self.hidden(projected).relu())
 
 
-@torch.enable_grad()
+@torch.enable_grad()  # The caller may have turned gradients off.
 def distil(
     rows: LabelledRows, task: Task, steps: int, source: LabelledRows | None = None
 ) -> Student:
@@ -78,7 +78,8 @@ def distil(
         The frozen student. In regression it gives values in the labels' own units.
     """
     student = _new_student(rows, source)
-    mean, deviation = task.label_scale(rows.labels, correction=0)  # For classes, 0 and 1.
+    # For classes they are 0 and 1. With no correction, a single row's deviation is not NaN.
+    mean, deviation = task.label_scale(rows.labels, correction=0)
 
     def prepare(part: LabelledRows) -> LabelledRows:
         """Standardise the labels, and project the vectors once, as the projection never learns."""
@@ -97,9 +98,9 @@ def distil(
             batch = torch.randint(len(part.vectors), (_BATCH_SIZE,))
             scores = student.forward_projected(part.vectors[batch])
             loss = weight * task.loss(scores, part.labels[batch])
-            loss.backward()
+            loss.backward()  # The parts' gradients add up.
         optimizer.step()
-    student.requires_grad_(False).zero_grad()
+    student.requires_grad_(False).zero_grad()  # This also frees the last step's gradients.
 
     # The labels' scale is folded into the last layer.
     student.head.weight.mul_(deviation[:, None])
@@ -124,7 +125,7 @@ def _new_student(rows: LabelledRows, source: LabelledRows | None) -> Student:
     centre = rows.vectors.mean(0)
     projected = (rows.vectors - centre) @ axes
     size = float(projected.square().mean().sqrt())
-    axes = axes / (size or 1)
+    axes = axes / (size or 1)  # The size is 0 if all the rows are equal.
 
     student = Student(width, axes.shape[1], rows.labels.shape[1])
     student.project.load_state_dict({"weight": axes.T, "bias": -centre @ axes})

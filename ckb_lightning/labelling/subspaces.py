@@ -11,7 +11,8 @@ _RANK_TOLERANCE = 1e-4
 def principal_axes(rows: Tensor, max_axes: int) -> tuple[Tensor, Tensor]:
     """Return the leading right singular vectors of ``rows``, by a randomised SVD.
 
-    The rows are not centred here, and torch's random generator is used.
+    The rows are not centred here, and torch's random generator is used. It takes one power
+    iteration where torch's default is two, which is quicker and less exact.
 
     Returns:
         The vectors as columns, (width, axes), and their singular values, (axes,).
@@ -79,8 +80,9 @@ def discriminant_projection(
         ridge: The multiple of the mean variance that is first added to the covariance's diagonal.
     """
     identity = torch.eye(len(covariance))
-    shrinkage = ridge * covariance.diagonal().mean() + 1e-5
-    factor = torch.linalg.cholesky(covariance + shrinkage * identity)
+    # The constant keeps a covariance of 0 invertible.
+    ridge_variance = ridge * covariance.diagonal().mean() + 1e-5
+    factor = torch.linalg.cholesky(covariance + ridge_variance * identity)
     whitening = torch.linalg.solve_triangular(factor, identity, upper=False).T
 
     # With more classes than dimensions, the means generally span the whole space. No direction is

@@ -1,9 +1,9 @@
 """Making the most of a few true labels of the target: which rows to ask for, and how to use them.
 
 The ensemble's *consensus* is the weighted mean of its learners' pseudo-labels, or *votes*. Both
-public functions here model the consensus's error as a Gaussian process over the target's rows: rows
-err alike if they lie close together and, for classes, get like probabilities. The *adapting*
-learners are those that take the classes to have moved.
+public functions here model the consensus's error as a Gaussian process over the target's rows: two
+rows have similar errors if they lie close together and, for classes, get similar probabilities. The
+*adapting* learners are those that take the classes to have moved.
 """
 
 from collections.abc import Mapping, Sequence
@@ -91,7 +91,8 @@ def apply_target_labels(
     coefficients = precision @ (labels - consensus[labelled_rows])
     consensus = consensus + kernel @ coefficients
 
-    # The leave-one-out predictions of a Gaussian process have a closed form.
+    # The leave-one-out predictions of a Gaussian process have a closed form. They are put in the
+    # labelled rows for now, so that one step makes all the rows valid probabilities.
     consensus[labelled_rows] = labels - coefficients / precision.diagonal()[:, None]
     if task.is_classification:
         consensus = normalize(consensus.clamp_min(1e-6), p=1)
@@ -107,6 +108,7 @@ def _log_likelihoods(votes: Tensor, labels: Tensor, task: Task) -> Tensor:
     if task.is_classification:
         probability_of_label = (votes * labels).sum(2)
         return (probability_of_label + _PROBABILITY_FLOOR).log().sum(1)
+    # For one output, this is twice the log-likelihood of normal errors, up to a constant.
     mean_squared_errors = (votes - labels).square().mean((1, 2))
     return -len(labels) * (mean_squared_errors + 1e-9).log()
 
@@ -114,7 +116,8 @@ def _log_likelihoods(votes: Tensor, labels: Tensor, task: Task) -> Tensor:
 def _posterior_weights(prior_weights: Tensor, log_likelihoods: Tensor, trust: float) -> Tensor:
     """Update the learners' weights by Bayes' rule, with a tempered likelihood.
 
-    With no trust in the adapting learners the prior was a guess, and the labels count three times.
+    With no trust in the adapting learners the prior was a guess, and the labels count three times
+    as much as with full trust.
     """
     emphasis = 3 - 2 * trust
     log_prior = (prior_weights + _WEIGHT_FLOOR).log()
@@ -140,7 +143,7 @@ def most_informative(
     """
     # ``smoothed_target`` is the rows as unit vectors, each drawn towards its neighbours. Only the
     # target's side of a ``Problem`` is needed, so the rows also stand in for its source.
-    no_labels = embeddings[:, :0]
+    no_labels = embeddings[:, :0]  # It has no columns.
     points = Problem(embeddings, no_labels, embeddings).smoothed_target
     all_rows = torch.arange(len(points))
 

@@ -3,7 +3,8 @@
 A *learner* is a simple model that gives the target soft pseudo-labels, which are its *vote*. The
 *ensemble* is all of them together, and a *panel* is a dict of them by name. Each learner says what
 it ``assumes`` of the target, such as "shift" or "no shift", and the ``Evidence`` for that sets its
-weight. Those that assume a shift are the *adapting* learners.
+weight. Those that assume a shift are the *adapting* learners, and the evidence's ``trust`` in them
+goes from 0 to 1.
 """
 
 from collections.abc import Mapping
@@ -74,6 +75,7 @@ class Labelling:
                 0, the source is of a kind whose classes do not move as clusters, and nothing is
                 in doubt.
         """
+        # A panel with no learner "columns" has only its consensus to compare with.
         rival_classes = self.votes.get("columns", self.labels).argmax(1)
 
         # There is no doubt if the model trusts the adapting learners fully, or has no use for them.
@@ -99,6 +101,7 @@ def take_votes(problem: Problem, panel: Mapping[str, Learner], task: Task, seed:
 
     The learners see only the classes that have source rows. The other classes get a probability
     of 0. This reseeds torch's global generator.
+
     Raises:
         InputError: If a learner names an assumption that does not exist.
     """
@@ -110,7 +113,7 @@ def take_votes(problem: Problem, panel: Mapping[str, Learner], task: Task, seed:
         n_classes = len(to_all_outputs)
         if n_classes == 1:  # There is nothing to vote on.
             vote = to_all_outputs.repeat(len(problem.target), 1)
-            no_evidence = Evidence(offset=0.0)
+            no_evidence = Evidence(offset=0.0)  # Nothing is measured, so it shows no shift.
             return Labelling.from_votes({"only_class": vote}, {"only_class": 1.0}, no_evidence)
         if n_classes > MANY_CLASSES:
             panel = for_many_classes(panel)  # The networks and the logistic regression drop out.
@@ -119,6 +122,7 @@ def take_votes(problem: Problem, panel: Mapping[str, Learner], task: Task, seed:
     votes = {}
     for name, learner in panel.items():
         torch.default_generator.manual_seed(seed)  # No vote depends on who else votes.
+        # A user's learner may return an array, or another dtype.
         votes[name] = torch.as_tensor(learner.vote(problem)).float()
 
     assumptions = {name: learner.assumes for name, learner in panel.items()}

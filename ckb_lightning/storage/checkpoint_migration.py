@@ -86,7 +86,7 @@ def migrate_checkpoint(checkpoint: Stored) -> None:
     teacher = migrate_description(description, checkpoint["state_dict"], prefix="")
     _settings_to_version_4(checkpoint)
 
-    # The teacher of self-training is the state of a callback.
+    # Today the teacher is stored as the state of a callback, and not in the description.
     if teacher is not None:
         checkpoint.setdefault("callbacks", {})["SelfTraining"] = {"teacher": teacher}
 
@@ -117,10 +117,12 @@ def migrate_description(description: Stored, weights: Stored, prefix: str) -> St
         # Older schemas do not say whether each column has its own unit. A table's are taken to.
         schema["own_units"] = bool(schema["columns"])
 
+    # From here on, the description is one of version 3, and becomes one of version 4.
     teacher = description.pop("teacher")
     # "share" is the stack's weight in the blend. It is absent if the model has no stack.
     stack_weight = float(weights.get(f"{prefix}network.stack.share", 0))
     estimates = _estimates_of_teacher(teacher, schema or {}, stack_weight)
+    # The class weights move from the reference to the estimates.
     reference = description.setdefault("reference", None)
     if reference:
         class_weights = reference.pop("class_weights", None)
@@ -169,12 +171,13 @@ def _settings_to_version_3(checkpoint: Stored) -> None:
     if "settings" not in description:  # It is of version 1.
         names = _SETTINGS_OF_VERSION_1 & hyperparameters.keys()
         description["settings"] = {name: hyperparameters.pop(name) for name in names}
+        # ``migrate_optimizer`` reads this mark, once the model has been rebuilt.
         checkpoint["ckb_optimizer_is_partial"] = True
     description["settings"] = _SETTINGS_SINCE_VERSION_3 | description["settings"]
 
     # "forms" says how each of a subclass's arguments was stored, and "withheld" means not at all.
     # If the subclass called save_hyperparameters(config), the hyperparameters are the content of
-    # that one argument.
+    # that one argument, whose name is in "hparams_name". So it can be restored from them.
     forms = description.setdefault("forms", {})
     config_argument = checkpoint.get("hparams_name")
     if forms.get(config_argument) == "withheld":
@@ -222,6 +225,9 @@ def _teacher_of_memory(memory: Stored, task_name: str) -> Stored | None:
 
     This teacher has no network, so a run that goes on fits a new one.
     """
+    # The old names are: "verdict" for the last pseudo-labels and what was known of them, "trust"
+    # for their estimated accuracy, and "usage" for each source's weight. "moments" are the mean and
+    # the deviation of each output's labels.
     vote = memory.get("verdict")
     if not vote:
         return None
@@ -256,6 +262,7 @@ def _estimates_of_teacher(teacher: Stored | None, schema: Stored, stack_weight: 
 
     estimates = {
         "estimate": teacher["estimate"],
+        # A model was calibrated if it had an estimate of its accuracy.
         "has_temperature": bool(teacher["estimate"]),
         "deviation": deviation,
         "adaptation": 1 - stack_weight,  # The network's weight in the blend.
@@ -298,7 +305,7 @@ def _reading_options(data_settings: Stored) -> Stored:
 
 
 def _hyperparameters_to_version_4(hyperparameters: Stored, description: Stored) -> None:
-    """Update the constructor's arguments. Those in "forms" are a subclass's own, and stay."""
+    """Update the constructor's arguments. A subclass's own, which "forms" lists, stay."""
     forms = description["forms"]
     if "losses" in hyperparameters and "losses" not in forms:
         hyperparameters["losses"] = description["settings"]["losses"]

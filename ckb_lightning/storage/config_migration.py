@@ -50,6 +50,7 @@ def migrate_model_settings(settings: Settings) -> None:
         return
 
     settings["self_training"] = None
+    # Terms are taken out of a copy, so the dict that was given as the losses stays whole.
     losses = dict(settings["losses"])
     self_training_names = [name for name in losses if _is_self_training(name, losses)]
     if not self_training_names:
@@ -131,6 +132,7 @@ def benchmark_flags(stored: Settings) -> list[str]:
     """Return the content of a benchmark's ``settings.json``, of any version, as today's flags."""
     settings = dict(stored["settings"])
     if stored["format_version"] == 1:  # It has each value as Python printed it.
+        # A text that is no Python literal was a string, and stays as it is.
         for key, text in settings.items():
             with suppress(ValueError, SyntaxError):
                 settings[key] = ast.literal_eval(text)

@@ -31,6 +31,7 @@ def load_tensors(file: Path | IO[bytes], name: str | None = None) -> Any:
         if not isinstance(file, Path):
             file.seek(0)  # Both checks have moved its position.
         with warnings.catch_warnings():
+            # torch warns of any pickle protocol but its default. A load that fails raises anyway.
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             return torch.load(file, map_location="cpu", weights_only=True)
     except InputError:  # The size check's own message must not be caught below.
