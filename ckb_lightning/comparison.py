@@ -92,7 +92,8 @@ def compare(
         raise ValueError(
             f"Need permutations ≥ 1 and test_size ≥ 2, got {permutations}, {test_size}."
         )
-    # This checks the shapes, and converts both samples to float32 or both to float64.
+    # ``as_features`` checks the shapes, and converts both samples to float32 or both to float64.
+    # All the work is done on the CPU, where the random generator is.
     source, target = as_features(source.cpu(), target.cpu())
 
     # After a shuffle, the first rows of a domain are a random sample of it.
@@ -122,7 +123,9 @@ def compare(
     target_labels = target_labels[target_order]
 
     distance = _ckb(source, target, source_labels, target_labels, epsilon)
-    if are_mixed:  # Rows can swap only if their labels are alike in form.
+    if are_mixed:
+        # Only rows with equal labels swap, and probabilities would not equal a one-hot row. So for
+        # the test, ``hard_labels`` makes each row one-hot at its likeliest class.
         source_labels = CLASSIFICATION.hard_labels(source_labels)
         target_labels = CLASSIFICATION.hard_labels(target_labels)
     p_value = tests.conditional_p_value(
@@ -139,6 +142,7 @@ def _ckb(
 
     The value is exact for a few thousand samples, and an estimate beyond that.
     """
+    # Without the sync, the metric does not gather the rows of other processes in a distributed run.
     metric = ConditionalKernelBures(epsilon=epsilon, sync_on_compute=False)
     metric.update(source, target, source_labels, target_labels)
     return float(metric.compute())
@@ -184,7 +188,7 @@ class _PermutationTests:
         return self._p_value(distance, groups)
 
     def _p_value(self, distance: Callable[[Tensor], Tensor], groups: Tensor) -> float:
-        """Return the fraction of the orders of rows whose distance reaches that of the real one."""
+        """Return the fraction of row orders whose distance is at least the real order's."""
         observed = distance(torch.arange(len(self.gram)))
         n_as_large = 1  # The real order counts too.
         for _ in range(self.permutations):
@@ -201,6 +205,7 @@ def _reordered(gram: Tensor, order: Tensor) -> Tensor:
 def _shuffle_within_groups(groups: Tensor, generator: torch.Generator) -> Tensor:
     """Return a random order of the rows, in which each position gets a row of its own group."""
     shuffled_rows = torch.randperm(len(groups), generator=generator)
+    # Both lists are sorted by group, so they pair each position with a random row of its group.
     rows_by_group = shuffled_rows[groups[shuffled_rows].argsort(stable=True)]
     positions_by_group = groups.argsort(stable=True)
 

@@ -148,6 +148,7 @@ def gaussian_gram(
     else:
         half_bandwidth = bandwidth / 2
 
+    # Rounding can leave an exponent just above 0, which would give a value above 1.
     gram = exponents.div_(half_bandwidth).clamp_max_(0).exp_()
     return gram, half_bandwidth
 
@@ -157,6 +158,7 @@ def _per_block_gram(source: Tensor, target: Tensor) -> Tensor:
     n_source = len(source)
     points = torch.cat([source, target])
     cross_bandwidth = _mean_cross_distance(points.detach(), n_source).clamp_min(1e-30)
+    # ``_differentiable_gram`` takes one set of points, so the block is cut from the whole matrix.
     cross_block = _differentiable_gram(points, cross_bandwidth)[n_source:, :n_source]
 
     top = [_differentiable_gram(source), cross_block.T]
@@ -187,7 +189,7 @@ def _differentiable_gram(points: Tensor, bandwidth: Tensor | float | None = None
 class _GaussianGram(torch.autograd.Function):
     """A Gaussian Gram matrix K that saves only one square matrix for its backward pass.
 
-    That pass is one matrix product. With G the gradient of K, and h half the bandwidth::
+    That pass is one matrix product. With G the loss's gradient by K, and h half the bandwidth::
 
         coupling = (G + Gᵀ) ∘ K / h
         gradient of point i = Σ_j coupling_ij (x_j - x_i)
@@ -205,6 +207,7 @@ class _GaussianGram(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         gram, points = ctx.saved_tensors
+        # Autocast would run the matrix product in half precision.
         with torch.autocast(grad.device.type, enabled=False):
             coupling = (grad + grad.T).mul_(gram).div_(ctx.half_bandwidth)
             # The row sums, taken off the diagonal, supply the terms in -x_i.

@@ -1,7 +1,8 @@
-"""The scaling of a model's inputs: learnt once from the source, stored, and applied to any row.
+"""The scaling of a model's inputs: learnt from the labelled source, and applied to any later row.
 
-``scaling`` learns it for the inputs, and ``vectors`` learns a further one for the vectors that the
-target is pseudo-labelled from. ``encoder.Encoder`` applies either.
+``scaling`` learns it for the inputs. ``vectors`` learns a further one for the vectors from which
+simple models guess the labels of the target, the data to predict. ``encoder.Encoder`` applies
+either.
 
 The code in this file only refuses pickles of release 0.3.0, which look for a class ``Encoder``
 here.
@@ -23,7 +24,7 @@ class _OldPickleRefusal:
 
 
 def __getattr__(name: str) -> type:
-    """Give ``pickle`` the stand-in for ``Encoder``, the first of our classes that it asks for."""
+    """Give ``pickle`` the stand-in for ``Encoder``, this package's first class in such a file."""
     if name != "Encoder":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _OldPickleRefusal

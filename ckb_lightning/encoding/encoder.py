@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from ckb_lightning.core.schema import Schema
 
-#: The name under which checkpoints store each of an encoder's buffers.
+#: For each of an encoder's attributes, the name of its buffer, which checkpoints store. Existing
+#: checkpoints call the log scales "knees", so a property gives that buffer its name in the code.
 _STORED_NAMES = {
     "mean": "mean",
     "std": "std",
@@ -62,6 +63,7 @@ class Encoder(nn.Module):
         self.persistent = persistent
         for name in _STORED_NAMES.values():
             self.register_buffer(name, torch.empty(0), persistent=False)
+        # An empty buffer stays out of the ``state_dict``. ``set`` puts it in once it has values.
         if persistent:
             self.register_load_state_dict_pre_hook(_make_room)
 
@@ -121,7 +123,8 @@ class Encoder(nn.Module):
     def set_from_schema(self, schema: Schema, rescales: bool) -> None:
         """Take on a schema's scaling of vectors, or of the table columns that come with a text.
 
-        Columns are standardised one by one only if each has a unit of its own (``own_units``).
+        Columns are standardised one by one only if the schema's ``own_units`` is true, which means
+        that they are in different units, as in a table.
 
         Args:
             schema: The model's schema, with its scaling learnt.
@@ -136,10 +139,10 @@ class Encoder(nn.Module):
         else:
             self.set(mean=[], std=[], log_scales=[])
 
-        self.set(ignored=[])
+        self.set(ignored=[])  # ``ignore`` adds to the mask, so any earlier one is cleared.
         if schema.ignored:  # These are indices, and the buffer is a mask.
-            # A table goes by its ``columns``, as ``shape`` would count the bytes of a text too. An
-            # array has no ``columns``.
+            # ``columns`` names a table's numbers, and is empty for an array. ``shape`` is that of
+            # one input row, which for a table with a text would count the text's bytes too.
             n_columns = len(schema.columns) or schema.shape[0]
             self.ignore(np.isin(np.arange(n_columns), schema.ignored))
 
@@ -151,6 +154,7 @@ class Encoder(nn.Module):
 
     def _log_skewed_columns(self, values: Tensor) -> Tensor:
         is_skewed = self.log_scales > 0
+        # The other columns are divided by 1 rather than by 0, and their logarithms go unused.
         relative_size = values.abs() / self.log_scales.where(is_skewed, 1)
         logarithms = values.sign() * relative_size.log1p()
         return torch.where(is_skewed, logarithms, values)
@@ -159,4 +163,5 @@ class Encoder(nn.Module):
 def _make_room(encoder: Encoder, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     """Give the buffers the stored shapes, before ``load_state_dict`` copies into them."""
     for name, stored_name in _STORED_NAMES.items():
+        # ``trailing_axes`` is 0, as a stored buffer already has its full shape.
         encoder.set(trailing_axes=0, **{name: state.get(prefix + stored_name, torch.empty(0))})

@@ -7,8 +7,9 @@ The main decision is whether vectors have *own units*, which means that each col
 its own, as in a table. Such columns are standardised one by one. Columns that share one unit, such
 as pixels or a network's embeddings, keep their relative sizes, and at most get one common scale.
 
-A file, a DataFrame and an array of the same plain numbers get the same scaling, unless they go to
-the user's own *backbone*, or feature extractor.
+A file, a DataFrame and an array of the same plain numbers get the same scaling. The exception is a
+model with the user's own *backbone*, or feature extractor: a table is then always standardised, and
+an array is not. A *signal* is a row of shape (channels, time). A *spread* is a standard deviation.
 """
 
 import math
@@ -122,13 +123,14 @@ def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = F
     """Return whether plain columns of numbers should be standardised one by one.
 
     That suits a table, and harms pixels, spectra and a network's embeddings, which share one unit.
-    Where the sizes of the columns do not settle it, cross-validation on the source does.
+    Where the sizes of the columns do not settle it, a linear model does: it learns half of the rows
+    with and without standardising, and is scored on the other half.
 
     Args:
         rows: A sample of the source, (n, width).
         labels: The sample's classes (n,), or values (n, k).
-        are_embeddings: Whether the columns are known to be a network's embeddings. Only
-            cross-validation decides then.
+        are_embeddings: Whether the columns are known to be a network's embeddings. Only the linear
+            model decides then.
     """
     width = rows.shape[1]
     if width > MAX_UNPROJECTED_WIDTH:
@@ -137,6 +139,8 @@ def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = F
     if not spreads.any():
         return False
 
+    # This is the median, but the lower of the two middle spreads and not their mean. Of only two
+    # columns, the larger could never be three times their mean.
     typical_spread = np.quantile(spreads[spreads > 0], 0.5, method="lower")
     if not are_embeddings:
         has_uneven_spreads = spreads.max() > _UNEVEN_SPREAD_RATIO * typical_spread
@@ -176,6 +180,7 @@ def mean_and_std(values: np.ndarray) -> tuple[list[float], list[float]]:
     mean = values.mean(0, dtype=float)
     std = values.std(0, dtype=float)
 
+    # A column that varies only by rounding counts as constant, or that noise would be blown up.
     ranges = values.max(0) - values.min(0)
     rounding_ranges = np.maximum(_ROUNDING_RANGE * np.abs(mean), 1e-12)
     for column in np.flatnonzero(ranges <= rounding_ranges):
@@ -205,6 +210,7 @@ def _learn_beside_texts(schema: Schema, source: Domain, train_indices: np.ndarra
 
     columns = signed_log1p(columns, np.array(schema.log_scales))
     boosts = 1 + _BOOST_BESIDE_TEXT * _label_correlations(columns, source.labels[train_indices])
+    # The columns will be divided by ``std``, so a smaller one enlarges them.
     schema.std = (schema.std / boosts).tolist()
 
 
@@ -219,16 +225,16 @@ def _learn_for_vectors(
         source.rows.kind == "vectors" and not raw_arrays and width <= MAX_UNPROJECTED_WIDTH
     )
 
-    # A table that ``is_encoded``, as one with categories, dates or gaps is, has own units. So has
-    # one that goes to the user's own backbone. Plain numbers are judged by their values.
+    # ``is_encoded`` is true of a table with categories, dates or gaps. Such a table has own units,
+    # as has any table that goes to the user's own backbone. Plain numbers go by their values.
     if schema.is_encoded or (is_table and raw_arrays):
         schema.own_units = True
     elif may_standardise:
         sample = deciding_sample(train_indices)
         schema.own_units = has_own_units(source.rows.take(sample).numpy(), source.labels[sample])
 
-    # The reader has given a table its fills. A dense array needs them for the gaps of later data.
-    # Each fill is about its column's median.
+    # A table got its fills when it was read. A dense array (``ArrayRows``) gets them here, for the
+    # missing cells of later data. Each fill is about its column's median.
     if isinstance(source.rows, ArrayRows) and not is_table and not raw_arrays:
         sample = _evenly_spaced(np.arange(len(source)), _MAX_FILL_ROWS)
         schema.fills = column_fills(source.rows.array[sample])
@@ -244,7 +250,8 @@ def _learn_for_vectors(
         # As in ``fit_standardisation``, ignore a column with one value in all but a few rows.
         is_lone_value = lone_value_columns(source.rows.take(train_indices).numpy())
         schema.ignored = np.flatnonzero(is_lone_value).tolist()
-    # The model uses ``scale``, but users who feed their own module read ``mean`` and ``std``.
+    # The model reads only ``scale``. A table's ``mean`` and ``std`` say the same thing by column,
+    # for users who scale the rows themselves for a module of their own.
     if is_table:
         schema.mean = [0.0] * width
         schema.std = [schema.scale] * width
@@ -264,6 +271,7 @@ def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarr
 
 def _learn_common_scale(schema: Schema, source: Domain) -> None:
     """Store the columns' typical deviation as their scale, unless that size is harmless."""
+    # The keys of the dict that ``find_outliers`` returns are the outliers' indices.
     outlier_indices = list(outliers.find_outliers(source, schema, is_source=True))
     inliers = outliers.evenly_spaced_rows(source, schema, without=outlier_indices)
     mean_variance = inliers.var(0, dtype=np.float64).mean()
@@ -278,7 +286,8 @@ def _store(schema: Schema, scaling: Scaling) -> None:
     """Put a scaling into the schema.
 
     Of a table's columns, only numbers and dates' counts of days are divided by their deviation. The
-    others lie within ±1 already, and dividing would blow up the one-hot column of a rare category.
+    others, which ``unscaled_column_mask`` marks, lie within ±1 already. Dividing would blow up the
+    one-hot column of a rare category.
     """
     schema.mean = scaling.mean
     schema.std = scaling.std
@@ -313,7 +322,8 @@ def _standardising_helps(rows: np.ndarray, labels: np.ndarray) -> bool:
         with seeded_torch(0):  # Both scores get the same split.
             return held_out_score(problem, task)
 
-    with seeded_float32(0):  # It also undoes any Trainer's precision and inference mode.
+    # The scores are found in float32, whatever precision or inference mode a Trainer has set.
+    with seeded_float32(0):
         raw_score = score(rows)
         _, std = mean_and_std(rows)
         standardised_score = score(rows / np.array(std))

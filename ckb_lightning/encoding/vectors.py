@@ -4,8 +4,8 @@ The vectors are a table's numbers, or the embeddings that a backbone gives. The 
 labelled data, and the *target* is the data to predict. Each public function here learns one step,
 and sets it in an ``Encoder``, the layer that applies it to any later row.
 
-A caller projects very wide vectors or else standardises them if needed, and then ignores the
-columns that only mark the domain.
+A caller first uses ``fit_projection`` if the vectors are very wide, and ``standardise_if_needed``
+if they are not. It then uses ``ignore_domain_markers``.
 """
 
 import numpy as np
@@ -38,16 +38,18 @@ def standardise_if_needed(
         encoder: The layer to change, which is so far the identity.
         source: The source's vectors, (n, width).
         labels: The source's class indices (n,), or values (n, k).
-        are_embeddings: Whether the vectors are known to be a backbone's output. Then only a
-            held-out score decides, and not the sizes of the columns.
+        are_embeddings: Whether the vectors are known to be a backbone's output. They are then
+            standardised only if that clearly helps a linear model on held-out source rows. For
+            other vectors, uneven spreads or a mean far from zero can also decide it.
     """
     rows = source.numpy()
     sample = deciding_sample(np.arange(len(rows)))  # The indices of a fixed random sample.
     if not has_own_units(rows[sample], labels.numpy()[sample], are_embeddings):
         return
 
-    # This also finds columns with a long tail, to be read as logarithms. It ignores those with one
-    # value in all but a few rows, as their statistics would give those rows away.
+    # This also finds columns with a long tail, to be read as logarithms. It lists as ``ignored``
+    # the columns with one value in all but a few rows, which the encoder will zero. Their mean and
+    # deviation would reveal those rows' values to anyone who has the checkpoint.
     scaling = fit_standardisation(rows)
     encoder.set(mean=scaling.mean, std=scaling.std, log_scales=scaling.log_scales)
     is_ignored = np.isin(np.arange(rows.shape[1]), scaling.ignored)
@@ -63,7 +65,7 @@ def fit_projection(
     finds the labels are added.
 
     Args:
-        encoder: The layer to change, which so far applies at most a common scale.
+        encoder: The layer to change, which so far at most divides all columns by one number.
         source: A sample of the source's vectors, (n, width).
         labels: The sample's class indices (n,), or values (n, k).
     """

@@ -1,4 +1,7 @@
-"""Aggregates of rows and of predictions, and the diagnosis that they give. It needs no model.
+"""Sums over a model's inputs and predictions, and what they say about its accuracy and its data.
+
+The code here is given the model's outputs, or a function for them, and never the model. *Drift* is
+a change in the data's distribution.
 
 - ``tally`` and ``outcomes`` count a model's predictions, and score them against any labels.
 - ``columns`` says which numbers of a row are watched for drift. ``reference_builder`` counts them

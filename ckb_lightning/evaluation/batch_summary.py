@@ -2,8 +2,8 @@
 
 A batch here is a unit of monitoring, such as a file or a month. It can be added a piece at a time.
 It is compared with the *fit's target*, which is the data that the model was adapted to. The numbers
-of a row that are *watched* for drift are its inputs, projections of its embedding, and its
-prediction.
+of a row that are *watched* for drift are its prediction and, depending on the kind of data, its
+input columns and projections of its embedding.
 """
 
 from collections.abc import Collection
@@ -33,6 +33,7 @@ class BatchSummary:
     def __init__(self, reference: Reference, outcomes: Outcomes) -> None:
         self.reference = reference
         self.outcomes = outcomes
+        # The profile of no rows is all zeros, in the shapes that later rows are added to.
         no_values = np.empty((0, len(reference.columns)))
         self.profile = Profile.from_values(reference.columns, no_values)
         self.rows = 0

@@ -64,7 +64,7 @@ class ProfileChange:
         self.old_frequencies = old.frequencies()
         self.new_frequencies = new.frequencies()
 
-        # The events of all columns lie side by side. Column i has those from offset i to i + 1.
+        # The events of all columns lie side by side. Column i has ``offsets[i]:offsets[i + 1]``.
         events_per_column = [column.n_events for column in columns]
         self._offsets = np.cumsum([0, *events_per_column])
         is_column_compared = [index not in skipped_columns for index in range(len(columns))]
@@ -74,6 +74,7 @@ class ProfileChange:
             self.old_frequencies, self.new_frequencies, old.n_rows, new.n_rows
         )
         self.event_changes = self._is_compared * changes
+        # ``reduceat`` takes the maximum within each column's stretch of events.
         self.shifts = np.maximum.reduceat(np.abs(self.event_changes), self._offsets[:-1])
 
     def moved_inputs(self) -> list[int]:
@@ -111,8 +112,8 @@ class ProfileChange:
         n_mixed = 1 / (shares**2 / class_counts).sum()
         n_new = self.new.n_rows
 
-        # With few rows, no single event can differ significantly from the mixture. So the mixture
-        # also has to explain most of the total change.
+        # The last line tests each event against the mixture, which a small sample passes too
+        # easily. So the mixture first has to explain most of the total squared change.
         old_frequencies = old_counts.sum(0) / self.old.n_rows
         total_change = np.square(new_frequencies - old_frequencies).sum()
         unexplained = np.square(new_frequencies - mixed_frequencies).sum()
@@ -134,12 +135,13 @@ def _significant_changes(
     changes = new_frequencies - old_frequencies
 
     # The variance is the greatest that any frequency between the two has, which keeps the test
-    # valid for rare events and few rows.
+    # valid for rare events and few rows. As p (1 - p) peaks at 0.5, that frequency is 0.5 clipped
+    # to their range.
     lower = np.minimum(old_frequencies, new_frequencies)
     upper = np.maximum(old_frequencies, new_frequencies)
     nearest_to_half = np.clip(0.5, lower, upper)
     variances = nearest_to_half * (1 - nearest_to_half)
-    deviations = np.sqrt(variances.clip(0))
+    deviations = np.sqrt(variances.clip(0))  # A computed frequency can be just above 1.
 
     critical_z = norm.isf(_FALSE_ALARM_RATE / 2 / len(changes))
     effect_by_chance = critical_z * np.sqrt(1 / n_old + 1 / n_new)

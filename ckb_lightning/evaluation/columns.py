@@ -88,8 +88,8 @@ def watched_values(
         A number for each row and ``Column``, (n, columns). The prediction is the likeliest class,
         or a regression's first value.
     """
-    # A text's embedding is followed by its table's encoded columns, which are watched as inputs
-    # instead. For a table without text there are no axes, so nothing is projected.
+    # For a table with a text, ``embeddings`` ends with the table's encoded columns. They are cut
+    # off, being watched as inputs. For a table without text there are no axes to project on.
     backbone_width = embeddings.shape[1] - len(schema.columns)
     backbone_embeddings = embeddings[:, :backbone_width]
     axes = _random_axes(backbone_embeddings.shape[1], _n_projections(schema))
@@ -121,8 +121,8 @@ def build_columns(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]
     Args:
         schema: The model's description of its inputs and outputs.
         samples: The watched numbers of some rows of the source and of the target, each
-            (n, columns). The quantiles of every sample become edges, after ``shared_quantiles`` has
-            moved them off any single row's value. A sample with very few known values gives none.
+            (n, columns). The quantiles of every sample become edges. ``shared_quantiles`` picks
+            them so that none reveals a single row's value, and gives none for very few values.
     """
     columns = _columns_without_edges(schema)
     date_names = {entry.name for entry in schema.fields if entry.kind == "date"}
@@ -161,7 +161,7 @@ def _columns_without_edges(schema: Schema) -> list[Column]:
     columns = []
     for table_field in _watched_fields(schema):
         column = Column(table_field.name, role="input")
-        if table_field.categories:
+        if table_field.categories:  # The names of its categories. A quantity has none.
             column.categories = len(table_field.categories) + 1  # One more is for any other.
         columns.append(column)
     for name in positional_names(_n_array_columns(schema)):
@@ -180,6 +180,7 @@ def _table_inputs(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarra
     fields = _watched_fields(schema)
     slices = input_slices(schema)
     encoded = domain.rows.encoded_columns()[rows]
+    # "F" stores the array column by column, which is how it is filled.
     values = np.empty((len(rows), len(fields)), order="F")
     for index, table_field in enumerate(fields):
         block = encoded[:, slices[index]]
@@ -215,7 +216,8 @@ def _decode_quantities(table_field: Field, block: np.ndarray) -> np.ndarray:
     The reader has subtracted the field's ``offset``, which is added back. A ``flagged`` field has a
     last encoded column that marks the missing cells, which become NaN.
     """
-    # Whether a file's numbers stay in float64 depends on its other columns, so all are rounded.
+    # The reader gives float32 or float64, depending on the file's other columns. Rounding to
+    # float32 makes equal cells equal in any file. The offset is then added in float64.
     quantities = block[:, 0].astype(np.float32).astype(float) + table_field.offset
     if table_field.flagged:
         quantities[block[:, -1] > 0] = np.nan

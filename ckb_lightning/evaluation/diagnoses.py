@@ -7,7 +7,8 @@ There are two kinds. That of a fit compares its *target*, the data to predict, w
 ``Outcomes`` are the sums over the predictions. The ``Reference`` is the summary of the fit's data,
 with an ``Estimate`` of its accuracy that was made without labels. A column is *damaged* if it seems
 to have a grave fault, such as other units. *Labels* here are true ones that the model was not
-trained on. Fewer than ``MIN_TARGET_ROWS`` rows are too few to conclude much from.
+trained on. Fewer than ``MIN_TARGET_ROWS`` rows are too few to conclude much from. *Scores* here are
+measures of quality, such as recall, and not logits.
 """
 
 from collections.abc import Collection
@@ -46,12 +47,15 @@ def diagnose_fit(outcomes: Outcomes, reference: Reference, schema: Schema) -> Di
         schema: The model's description of its classes, with their counts in the source.
     """
     drift = drift_from_source(reference)  # It is None if the reference lacks either domain.
+    # These are the rows that the estimate was made for, so their confidence has not changed.
     estimate = _adjusted_estimate(outcomes, reference, confidence_gain=0.0)
 
     issues = []
     if estimate is not None:
-        issues = estimate_issues(estimate)  # The model only guesses, or the shift is ambiguous.
-    if not issues:  # Either of those says more than the general issue of a collapse would.
+        # These warn that the model does little more than guess, or that the shift is ambiguous.
+        issues = estimate_issues(estimate)
+    # A *collapse* is one class taking nearly all predictions. The issues above say more than that.
+    if not issues:
         issues = _collapse_issues(outcomes, schema)
     return _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
 
@@ -132,7 +136,8 @@ def _batch_estimate(outcomes: Outcomes, reference: Reference, drift: Drift) -> E
     if estimate is None:
         return None
 
-    # The interval widens for a small batch, and for one that is far from the fit's target.
+    # The interval widens for a small batch, and for one that is far from the fit's target, but it
+    # never narrows. ``max_shift`` is how far the column that moved most has moved, from 0 to 1.
     drift_strength = min(drift.max_shift / _FULL_DRIFT, 1)
     margin = interval_half_width(estimate.accuracy, outcomes.rows, shift=drift_strength)
     low = max(estimate.accuracy - margin, 0)
@@ -140,8 +145,9 @@ def _batch_estimate(outcomes: Outcomes, reference: Reference, drift: Drift) -> E
     estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
 
     # ``allowing_for`` lowers the estimate, for predictions that damaged or moved inputs may have
-    # made wrong. The ``exposure`` is how far the inputs have moved as a whole, from 0 to 1.
-    n_classes = len(outcomes.predicted)
+    # made wrong. ``corrupted_fraction`` is the share that damaged columns may have spoilt, and
+    # ``exposure`` is how far the inputs have moved as a whole. Both run from 0 to 1.
+    n_classes = len(outcomes.predicted)  # It holds a count of predictions for each class.
     doubtful_fraction = max(drift.corrupted_fraction(n_classes), drift.exposure)
     return estimate.allowing_for(doubtful_fraction)
 
@@ -194,7 +200,7 @@ def _assemble_diagnosis(
     measured = outcomes.scores()  # It is empty with no labels.
     accuracy_issues = _missed_accuracy_issues(outcomes, measured.get("accuracy"), estimate)
     error_issues = _missed_error_issues(outcomes, measured.get("mae"), expected.get("mae"))
-    issues = error_issues + accuracy_issues + issues
+    issues = error_issues + accuracy_issues + issues  # Any faults in columns go before these.
     if drift is None:
         return Diagnosis(estimate, issues, expected=expected)
     return Diagnosis(
@@ -226,7 +232,7 @@ def _missed_accuracy_issues(
     if estimate is None or accuracy is None:
         return []
     # By luck alone, the labelled rows may differ this much from all rows. It is two standard errors
-    # of a sample without replacement, at an accuracy of a half.
+    # of a sample without replacement, at an accuracy of a half, where 2 √(0.5 · 0.5) is 1.
     sampling_error = max(1 / outcomes.n_labelled - 1 / outcomes.rows, 0) ** 0.5
     if estimate.low - sampling_error <= accuracy <= estimate.high + sampling_error:
         return []

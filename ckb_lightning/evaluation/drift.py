@@ -6,8 +6,8 @@ any such fraction of the rows, from 0 to 1. A column is *damaged* if a grave fau
 as other units, seems to be the cause. A column's *importance* is how much of the model's reliance
 on the input columns falls to it. The importances sum to 1.
 
-Beside the inputs, the columns include *projections* of a row's embedding on fixed random axes, and
-last of all the model's prediction. Neither has an importance.
+After the inputs, the columns may include *projections* of a row's embedding on fixed random axes.
+The last column is always the model's prediction. Both of those kinds have the importance 0.
 """
 
 from collections.abc import Collection, Sequence
@@ -27,8 +27,8 @@ from ckb_lightning.evaluation.reference import Profile, Reference
 MAX_TOLERATED_DAMAGE = 0.05
 #: The fraction of the predictions that may be corrupted is this many times ``Drift.damage``.
 _CORRUPTION_PER_DAMAGE = 2
-#: A damaged column ranks as if it were this many times as important. It has lost its meaning,
-#: however much of its spread is left.
+#: In the list of columns that moved, a damaged one ranks as if it were this many times as
+#: important, because its values have lost their meaning even if its shift is modest.
 _DAMAGED_RANK_FACTOR = 3
 #: A column in other units does this many times the damage, as values far outside their range can
 #: swamp the other columns.
@@ -163,7 +163,7 @@ def _rank_moved_inputs(change: ProfileChange, damaged: set[int]) -> list[int]:
         if index in damaged:
             importance *= _DAMAGED_RANK_FACTOR
         shift = change.shifts[index]
-        return shift * importance, shift
+        return shift * importance, shift  # The shift breaks ties, as when importances are 0.
 
     return sorted(change.moved_inputs(), key=priority, reverse=True)
 

@@ -17,22 +17,25 @@ class FitEstimates:
     """What a fit with pseudo-labels learnt about its result. Other fits leave most of it empty.
 
     Attributes:
-        estimate: The estimated accuracy on the target, before it allows for columns that seem to
-            have a fault. It is None if there is none, as in regression.
+        estimate: The accuracy on the target, estimated without labels. It is not yet lowered for
+            columns that seem to have a fault, such as other units: the checkpoint's ``Reference``
+            has that lower figure. It is None if there is none, as in regression.
         has_temperature: Whether the logits were scaled so that the model's mean confidence matches
             the estimated accuracy.
         class_weights: The weight that the user gave each class, or None if all count alike. The
             model's probabilities include them, and so are not calibrated.
         deviation: In regression, the expected standard deviation of each output's error, in that
             output's units.
-        adaptation: The adapted network's weight in a prediction, from 0 to 1. It is 1 after
-            self-training. It is None if the fit used neither method, or had too few target rows.
+        adaptation: The adapted network's weight in a prediction, from 0 to 1. The stack has the
+            rest. It is 1 after self-training. It is None if the fit used neither the recommended
+            method nor self-training, or had too few target rows.
         source_weights: With several sources, each one's weight in the pseudo-labels.
         source_scores: The stack's cross-validated scores on the source, by name.
         source_rows: How many rows of the source the ``source_scores`` count.
         label_moments: After a regression has self-trained, ``[[mean, std], [mean, std]]`` of the
             source's standardised labels and of the target's pseudo-labels, each by output. The
-            network predicts on the target's scale, so source rows are rescaled by these moments.
+            network predicts on the target's scale, and these moments convert between that scale
+            and the source's when it is given source rows.
     """
 
     estimate: Estimate | None = None
@@ -65,6 +68,7 @@ class FitEstimates:
     def from_state(cls, state: dict[str, Any]) -> Self:
         """Rebuild the estimates from what ``state`` returned."""
         estimates = cls(**state)
+        # ``asdict`` made a dict of the nested ``Estimate`` too.
         if state.get("estimate"):
             estimates.estimate = Estimate(**state["estimate"])
         return estimates

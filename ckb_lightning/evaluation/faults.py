@@ -89,7 +89,10 @@ def find_faults(change: ProfileChange) -> Faults:
 
 
 def _describe_new_gaps(change: ProfileChange, index: int) -> str | None:
-    """Say how much of a column is blank, if that has risen. Some programs write 0 for a blank."""
+    """Say how much of a column is blank, if that has risen. A *gap* is a blank cell.
+
+    Some programs write 0 for a blank, so a column of few zeros that is now mostly 0 counts too.
+    """
     missing = change.missing_event(index)  # The index of the event that the column is blank.
     if change.event_changes[missing] > 0:
         old_frequency = change.old_frequencies[missing]
@@ -171,10 +174,11 @@ def _find_swaps(change: ProfileChange) -> dict[int, int]:
     lookalikes = {}
     is_suspect = is_quantity & (change.shifts > _MIN_SWAP_SHIFT)
     for index in np.flatnonzero(is_suspect).tolist():
-        # Compare this column as it is with every column as it was. A gap in spread counts half.
-        mean_gaps = np.abs(new_mean[index] - old_mean)
-        std_gaps = np.abs(new_std[index] - old_std) / 2
-        is_alike = np.maximum(mean_gaps, std_gaps) < tolerance * old_std
+        # Compare this column as it is now with every column as it was. The deviations may differ by
+        # twice as much as the means.
+        mean_differences = np.abs(new_mean[index] - old_mean)
+        std_differences = np.abs(new_std[index] - old_std) / 2
+        is_alike = np.maximum(mean_differences, std_differences) < tolerance * old_std
         matches = np.flatnonzero(is_quantity & is_alike)
         if len(matches) == 1 and matches[0] != index:
             lookalikes[index] = int(matches[0])
@@ -182,11 +186,16 @@ def _find_swaps(change: ProfileChange) -> dict[int, int]:
 
 
 def _is_input_quantity(column: Column) -> bool:
+    """Return whether a column is an input of numbers, and not one that the model computed."""
     return column.role == "input" and bool(column.edges)
 
 
 def _keep_cycles(links: dict[int, int]) -> dict[int, int]:
-    """Return the links that lie on a cycle, as a → b and b → a do, by pruning loose ends."""
+    """Return the links that lie on a cycle, as a → b and b → a do.
+
+    Each pass drops the links that no link leads to, or that lead to no link. A pass that changes
+    anything drops at least one, so there are enough passes.
+    """
     for _ in range(len(links)):
         ends = set(links.values())
         links = {start: end for start, end in links.items() if start in ends and end in links}

@@ -22,7 +22,8 @@ class Outcomes:
 
     Args:
         schema: The model's description of its classes or values.
-        positive: The index of the class to find. With None, there is no recall, precision or AUROC.
+        positive: The index of the class that recall, precision and AUROC are about. With None,
+            those scores are left out.
         class_weights: The weights that the model's probabilities include, one for each class, or
             None. They are divided out again, so that the probabilities can be read as chances.
 
@@ -57,7 +58,8 @@ class Outcomes:
     @property
     def n_labelled(self) -> int:
         """The number of rows that have both a prediction and a label."""
-        return round(self.measured_classes.rows) + self.measured_values.rows  # One of them is 0.
+        # One of the two is 0. The tally of classes counts in floats, hence the rounding.
+        return round(self.measured_classes.rows) + self.measured_values.rows
 
     def add(
         self, predictions: np.ndarray, probabilities: np.ndarray | None, labels: np.ndarray | None
@@ -95,7 +97,8 @@ class Outcomes:
         The fit makes its own estimate of the accuracy.
         """
         scores = self.expected.scores()
-        # If no row is predicted as the positive class, there is no precision to expect.
+        # The expected recall is 0 if no row is predicted as the positive class. The tally then
+        # gives a precision of 0, though there is none to expect.
         if not scores.get("recall"):
             scores.pop("precision", None)
         return {name: scores[name] for name in _EXPECTED_SCORES if name in scores}

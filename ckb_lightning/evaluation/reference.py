@@ -41,7 +41,7 @@ class Moments(NamedTuple):
         counts = np.where(self.counts > 0, self.counts, np.nan)
         mean = self.sums / counts
         variance = self.sums_of_squares / counts - mean**2
-        return mean, np.sqrt(variance.clip(0))
+        return mean, np.sqrt(variance.clip(0))  # Rounding can take a variance below 0.
 
 
 @dataclass
@@ -50,7 +50,8 @@ class Profile:
 
     Attributes:
         rows: How many rows each class has, (classes,). A row with no label counts in each class by
-            its probability. The rows of a regression, and those of a new batch, are one class.
+            its probability. A regression's rows all count as one class, as do rows that come after
+            the fit.
         events: How many rows of each class have each event, (classes, events). The events of all
             columns lie side by side.
         moments: The ``Moments`` of each column's values, and then those of log |value|,
@@ -72,6 +73,7 @@ class Profile:
             values: Each row's number for each column, (n, columns), with NaN for a missing one.
             memberships: Each row's class probabilities, (n, classes). The default is one class.
         """
+        # The weights are (classes, n), so their product with the events counts those by class.
         if memberships is None:
             weights_by_class = np.ones((1, len(values)), np.float32)
         else:
@@ -123,6 +125,7 @@ class Profile:
         event_counts = _pool(self.events, is_small)
         is_kept = class_counts >= MIN_SHARED_ROWS
 
+        # The first of the three moments is the count, (2, 1, columns). Its mask zeroes all three.
         value_counts = self.moments[:, :1]
         has_enough_values = value_counts >= MIN_SHARED_ROWS
         moments = self.moments * has_enough_values
@@ -173,6 +176,7 @@ class Reference:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         """Rebuild a reference from what ``state`` returned."""
+        # ``asdict`` made dicts of the nested dataclasses too, so each is rebuilt below.
         state = apply_to_collection(state, torch.Tensor, lambda tensor: tensor.cpu().numpy())
         fields = dict(state)
         for domain in ("source", "target"):

@@ -26,12 +26,12 @@ from ckb_lightning.readers.domain import Domain
 
 #: A domain's sample of vectors has about this many numbers, within the limits on its rows.
 _SAMPLE_CELLS = 2**23
-#: A domain is asked for at least this many rows, and for no more if they are images or signals.
+#: ``sample_size`` is at least this many rows, and exactly this many for images and signals.
 _MIN_SAMPLE_ROWS = 500
-#: A domain is asked for at most this many rows.
+#: ``sample_size`` is at most this many rows.
 _MAX_SAMPLE_ROWS = 5000
 
-#: Permutation importance predicts about this many rows of a domain, over all columns together.
+#: To find the importances, the model is run on about this many shuffled rows of a domain in all.
 _TOTAL_SHUFFLED_ROWS = 10_000
 #: Each column is shuffled in at least this many rows.
 _MIN_SHUFFLED_ROWS = 8
@@ -100,10 +100,11 @@ def build_reference(
 
     # The samples' quantiles define the columns' events.
     columns = build_columns(schema, [sample.values for sample in samples])
-    # The input columns come first, and only they have an importance.
+    # The input columns come first, and only they have an importance, so ``zip`` stops after them.
     for column, importance in zip(columns, importances, strict=False):
         column.importance = importance
 
+    # The centres are those of the source's classes, or of the target's with no source sample.
     reference = Reference(
         columns,
         target=_private_profile(columns, watched_target),
@@ -123,7 +124,7 @@ def build_reference(
 
 def sample_size(shape: list[int]) -> int:
     """Return how many rows of each domain a reference needs, given the shape of one input."""
-    if len(shape) > 1:
+    if len(shape) > 1:  # Images and signals have several axes.
         return _MIN_SAMPLE_ROWS
     n_rows = _SAMPLE_CELLS // shape[0]
     return min(max(n_rows, _MIN_SAMPLE_ROWS), _MAX_SAMPLE_ROWS)
@@ -143,8 +144,8 @@ def permutation_importance(
 ) -> list[float]:
     """Return how much the predictions change when each input column is shuffled (Breiman, 2001).
 
-    A column's higher importance in the two domains counts, as it may be blank in the target, and
-    an adapted model may not suit the source.
+    Each column gets the higher of its importances in the two domains. Either alone could miss it:
+    the column may be blank in the target, and an adapted model may not suit the source.
 
     Args:
         schema: The model's description of its inputs and outputs.
@@ -156,7 +157,8 @@ def permutation_importance(
     """
     column_slices = input_slices(schema)  # A column may span several numbers, as a category does.
     n_columns = len(column_slices)
-    # Rows with a text are bytes, in which the slices do not find the columns. All then count alike.
+    # A table with a text reaches the network packed into bytes, where the slices do not point at
+    # its columns. They cannot be shuffled, so all get the same importance.
     if not samples[0].is_floating_point():
         return [1 / n_columns] * n_columns
 
@@ -176,7 +178,8 @@ def _changes_when_shuffled(
     rows: Tensor, column_slices: list[slice], predict: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Return the mean absolute change in the predictions that shuffling each column causes."""
-    baseline = predict(rows.repeat(1, 1, 1))  # One copy, with nothing shuffled.
+    # ``repeat`` makes one unshuffled copy of the rows, (1, n, width), as ``predict`` takes copies.
+    baseline = predict(rows.repeat(1, 1, 1))
     # The quotient is never 0, as ``rows_to_shuffle`` asks for fewer rows than a batch holds.
     columns_per_batch = _SHUFFLED_BATCH_ROWS // len(rows)
 
@@ -184,6 +187,7 @@ def _changes_when_shuffled(
     for start in range(0, len(column_slices), columns_per_batch):
         batch_slices = column_slices[start : start + columns_per_batch]
         predictions = predict(_shuffled_copies(rows, batch_slices))
+        # A row whose prediction is NaN counts as unchanged.
         differences = (predictions - baseline).abs().nan_to_num()
         changes.append(differences.mean((1, 2)))
     return torch.cat(changes).float().cpu()
@@ -278,5 +282,6 @@ def _mean_confidence(probabilities: np.ndarray, class_weights: list[float] | Non
     """Return the mean probability of the likeliest class, with any class weights taken out."""
     if class_weights:
         probabilities = probabilities / class_weights
+    # Once the weights are divided out, the rows no longer sum to 1.
     confidences = probabilities.max(1) / probabilities.sum(1)
     return float(confidences.mean())

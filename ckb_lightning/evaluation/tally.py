@@ -1,6 +1,7 @@
-"""The one tally of scores: validation, tests, a fit's summary and monitoring all count with it.
+"""Running counts of predictions against labels, which give scores such as accuracy and R².
 
-A tally takes predictions a batch at a time in bounded memory, and two tallies add up.
+Validation, tests, a fit's summary and monitoring all count with these tallies. A tally takes
+predictions a batch at a time in bounded memory, and two tallies add up.
 ``ClassTally`` is for classification, and ``ValueTally`` for regression.
 """
 
@@ -9,7 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import logit
 
-#: For ranking, a logit is rounded to this many steps for each unit, which bounds the memory.
+#: Rows are ranked by the logit of the positive class's probability, log(p / (1 - p)). It is rounded
+#: to this many steps for each unit, which bounds the memory.
 _STEPS_PER_LOGIT = 1024
 #: Logits beyond this size, on either side, are ranked as ties.
 _MAX_LOGIT = 16
@@ -88,6 +90,7 @@ class ClassTally:
         self._count_predictions(predictions, probability_correct)
         if self.positive is not None:
             probability_positive = probabilities[:, self.positive]
+            # The probability both ranks a row, and says how far it counts as positive.
             self.ranking.add(probability_positive, probability_positive.astype(float))
 
     def merge(self, other: "ClassTally") -> None:
@@ -191,6 +194,7 @@ class Ranking:
     def auroc(self) -> float:
         """Return the chance that a positive row ranks above a negative one. A tie counts half."""
         negatives, positives = self.counts
+        # The running sum includes a level's own negatives. They are ties, so half is taken off.
         negatives_below = negatives.cumsum() - negatives / 2
         n_pairs = negatives.sum() * positives.sum()
         return positives @ negatives_below / n_pairs

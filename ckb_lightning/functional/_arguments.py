@@ -1,4 +1,4 @@
-"""The checks and conversions that every distance applies to its arguments and its result.
+"""The checks and conversions that the distances share, for their arguments and their results.
 
 A distance turns autocast off, brings its features and labels to the precision that it computes
 in, and hands its value back on the caller's device.
@@ -117,7 +117,7 @@ def lift_to_zero(distance: Tensor) -> Tensor:
 
 
 def as_result(distance: Tensor, source: Tensor, target: Tensor) -> Tensor:
-    """Return a distance on the device of the caller's features, as float64 only if they were."""
+    """Return a distance on the device of the original ``source``, in float64 if an input was."""
     dtype = torch.float32
     if _is_either_double(source, target):
         dtype = torch.float64
@@ -136,13 +136,16 @@ def _is_either_double(source: Tensor, target: Tensor) -> bool:
 def _has_reduced_matmul(is_cuda: bool) -> bool:
     """Return whether the caller lets float32 products run in TF32 or bfloat16.
 
-    That setting is global and the caller's, so the distances leave it alone and use float64.
+    That setting is global and the caller's, so the distances leave it alone and use float64. The
+    decorator has ``torch.compile`` call this once and keep the answer, instead of tracing it.
     """
     if hasattr(torch.backends, "fp32_precision"):
         backend = torch.backends.cuda if is_cuda else torch.backends.mkldnn
+        # "none" means that nothing is set, and "ieee" is full float32. ``mkldnn`` is the CPU's.
         return backend.matmul.fp32_precision not in ("none", "ieee")
 
-    # Before torch 2.9 there is one switch for all devices.
+    # Before torch 2.9 there is one switch for all devices. "high" allows TF32, which counts only on
+    # CUDA, and "medium" allows bfloat16.
     precision = torch.get_float32_matmul_precision()
     if is_cuda:
         return precision != "highest"

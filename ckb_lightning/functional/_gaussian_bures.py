@@ -50,7 +50,8 @@ def gaussian_bures(
         multiply_by_coefficients(matrix, matrix[n_source:, :n_source], whitenings, solver)
         row_sums = matrix.sum(1)
 
-        # The row sums, taken off the diagonal, supply the gradient's terms in -x_i.
+        # The formula's terms in -x_i add up to row i's sum times -x_i. With the row sums taken off
+        # the diagonal, ``coupling @ points`` includes them.
         matrix.diagonal().sub_(row_sums)
         coupling = matrix.div_(half_bandwidth)
     return _PrecomputedDistance.apply(source, target, row_sums, coupling, points)
@@ -74,13 +75,14 @@ class _PrecomputedDistance(torch.autograd.Function):
     ) -> Tensor:
         ctx.domain_sizes = source.shape[0], target.shape[0]
         ctx.save_for_backward(coupling, points)
-        return row_sums.sum().clamp_min_(0)  # Rounding may take it just below.
+        # Rounding may take the total just below 0. The clamp does not affect ``backward``.
+        return row_sums.sum().clamp_min_(0)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         coupling, points = ctx.saved_tensors
         with no_autocast(grad):
-            scaled_coupling = coupling * (grad + grad)  # That is the formula's factor 2.
+            scaled_coupling = coupling * (grad + grad)  # The sum is 2 · grad, as in the formula.
             source_rows, target_rows = scaled_coupling.split_with_sizes(ctx.domain_sizes)
             return source_rows.mm(points), target_rows.mm(points), None, None, None

@@ -101,7 +101,8 @@ def multiply_by_coefficients(
     source_rows = matrix[:n_source]
     target_rows = matrix[n_source:]
     cross_block = target_rows[:, :n_source].mul_(cross_coefficients)
-    source_rows[:, n_source:] = cross_block.T
+    source_rows[:, n_source:] = cross_block.T  # The result is symmetric.
+    # A whitening's ``square`` is Wᵀ W, and not the square of each entry.
     source_rows[:, :n_source].mul_(source_whitening.square())
     target_rows[:, n_source:].mul_(target_whitening.square())
 
@@ -159,13 +160,13 @@ class LowRank(NamedTuple):
         root_counts = labels.sum(0).sqrt_()
         identity = torch.eye(n_classes, dtype=labels.dtype)
 
-        # These are H, H Y, L Lᵀ and L⁻¹ H in that basis.
+        # These are H, H Y, L Lᵀ and L⁻¹ H in that basis, where a column of ones is ``root_counts``.
         centring = identity.addr(root_counts, root_counts, alpha=-1 / n_rows)
         centred = centring * root_counts
         regularised = identity.addmm(centred, centred.T, alpha=contrast / (epsilon * n_rows))
         whitening = solve_triangular(torch.linalg.cholesky(regularised), centring, upper=False)
 
-        # Go back to Y's own columns. The clamp is for classes that have no row.
+        # C is L⁻¹ H - I, taken back to Y's own columns. The clamp is for classes with no row.
         column_norms = root_counts.clamp_min_(1)
         core = whitening.sub_(identity).div_(column_norms).div_(column_norms[:, None])
         return cls(labels, core)
@@ -232,7 +233,8 @@ def _low_rank_whitenings(
         # The kernel then takes the mean squared distance between rows, twice their total variance.
         variances = torch.cat([source_labels, target_labels]).var(0, correction=0)
         bandwidth = max(2 * float(variances.sum()), 1e-30)
-    # One-hot rows of different classes lie at a squared distance of 2.
+    # One-hot rows of different classes lie at a squared distance of 2, so the kernel is 1 within a
+    # class and exp(-2 / bandwidth) between two. The contrast is the difference.
     contrast = -math.expm1(-2 / bandwidth)
 
     source_whitening = LowRank.from_one_hot(source_labels, contrast, epsilon)
@@ -258,8 +260,9 @@ def _dense_whitenings(
         target_matrix = _whitening_matrix(label_gram[n_source:, n_source:], epsilon)
         return [Dense(source_matrix), Dense(target_matrix)]
 
-    # Blocks of one size are viewed as a batch of two, without a copy. That halves the calls to
-    # torch, which take most of the time when the matrices are small.
+    # Two diagonal blocks of one size are viewed as a batch, without a copy. That halves the calls
+    # to torch, which take most of the time when the matrices are small. The target's block starts
+    # ``n_source`` rows down and ``n_source`` columns across from the source's.
     row_stride = 2 * n_source
     block_stride = row_stride * n_source + n_source
     blocks = label_gram.contiguous().as_strided(
@@ -283,8 +286,9 @@ def _whitening_matrix(label_gram: Tensor, epsilon: float) -> Tensor:
     means.sub_(means.mean(-2, keepdim=True), alpha=0.5)
     regularised = (label_gram - means).sub_(means.mT).add_(identity, alpha=epsilon * n_rows)
 
-    # The transpose is equal, and is laid out as LAPACK wants it. The factorisation fails only on
-    # labels that are not finite, whose NaN then reaches the result.
+    # Both matrices that are transposed below are symmetric, so only their layout changes: LAPACK
+    # wants them column by column. Unlike ``cholesky``, ``cholesky_ex`` does not raise. It fails
+    # only on labels that are not finite, whose NaN then reaches the result.
     cholesky_factor = torch.linalg.cholesky_ex(regularised.mT).L
     scaled_centring = identity.sub_(1 / n_rows).mul_(math.sqrt(epsilon))
     return solve_triangular(cholesky_factor, scaled_centring.T, upper=False)

@@ -43,8 +43,8 @@ def polar_factor(matrix: Tensor, solver: Solver = "exact") -> Tensor:
     if n_rows < n_columns:  # Mᵀ M is the smaller product only for a tall matrix.
         return polar_factor(matrix.T, solver).T
 
-    # Decompositions raise on NaN. The caller multiplies the factor by the values that it came from,
-    # so a NaN still reaches the loss.
+    # Decompositions raise on NaN. A NaN still reaches the loss, because callers find the norm as
+    # ⟨U Vᵀ, M⟩ with their own, uncleaned values.
     matrix = matrix.nan_to_num(0, 0, 0)
     if solver == "iterative":
         return _polar_by_newton_schulz(matrix)
@@ -68,7 +68,8 @@ def _polar_by_eigh(matrix: Tensor) -> Tensor:
     in_float64 = matrix.double()
     eigenvalues, eigenvectors = torch.linalg.eigh(in_float64.T.mm(in_float64))
 
-    # The floor fades out the directions that are only rounding noise.
+    # The last eigenvalue is the largest. Raising the tiny ones to a floor shrinks their directions,
+    # which are only rounding noise. The 1e-60 keeps 1 / √floor finite in float32 if M is all zeros.
     floor = eigenvalues[-1].mul(_SQUARED_NOISE_LEVEL).clamp_min_(1e-60)
     eigenvectors = eigenvectors.float()
     inverse_singular_values = eigenvalues.clamp_min_(floor).rsqrt_().float()
@@ -81,6 +82,7 @@ def _polar_by_newton_schulz(matrix: Tensor) -> Tensor:
     A step with the scale a keeps the singular vectors, and moves each singular value s to
     1.5 (a s) - 0.5 (a s)³. Repeated, this takes them all to 1.
     """
+    # Dividing by the Frobenius norm puts every singular value in [0, 1].
     factor = matrix / matrix.norm().clamp_min(1e-30)
     for scale in _NEWTON_SCHULZ_SCALES:
         gram = factor.T @ factor

@@ -37,7 +37,8 @@ from ckb_lightning.functional._polar import Solver, polar_factor
 from ckb_lightning.kernels import GaussianKernel, Kernel, is_single_gaussian
 
 _DEFAULT_KERNEL = GaussianKernel()
-#: Below this ε, CKB computes in float64, as its label system's condition number is about 1/ε.
+#: Below this ε, CKB computes in float64. It inverts the labels' centred Gram matrix plus εn I,
+#: whose condition number is up to about 1/ε.
 _MIN_FLOAT32_EPSILON = 1e-3
 
 
@@ -97,7 +98,8 @@ def conditional_kernel_bures(
         raise ValueError(f"epsilon must be a positive number, got {epsilon}.")
     feature_kernel = feature_kernel or _DEFAULT_KERNEL
     label_kernel = label_kernel or _DEFAULT_KERNEL
-    # With a label kernel other than the Gaussian, the condition number has no bound.
+    # A Gaussian's values are at most 1. Another kernel's may be any size, so the matrix that CKB
+    # inverts may be too ill-conditioned for float32 at any ε.
     needs_float64 = epsilon < _MIN_FLOAT32_EPSILON or not isinstance(label_kernel, GaussianKernel)
 
     with no_autocast(source):
@@ -109,9 +111,10 @@ def conditional_kernel_bures(
         )
 
         if is_single_gaussian(feature_kernel):
-            # The fast path gives the same value. A Gaussian with one bandwidth has a gradient in
-            # closed form, so it keeps only one square matrix. It also floors the result at 0.
-            # A domain's *whitening* stands for the formula's (H C)ᵀ / √n.
+            # This fast path gives the value of the other branch, and floors it at 0 itself. For a
+            # Gaussian with one bandwidth the gradient has a closed form, which saves memory.
+            # A domain's *whitening* stands for the formula's (H C)ᵀ / √n. The ``fixed_bandwidth``
+            # is None for a pooled one, which is then taken from the rows.
             whitenings = label_whitening(labels, label_kernel, epsilon)
             bandwidth = feature_kernel.fixed_bandwidth
             distance = gaussian_bures(source_rows, target_rows, bandwidth, whitenings, solver)
@@ -246,6 +249,7 @@ def _covariance_factor(points: Tensor) -> Tensor:
     if n_rows <= width:
         return factor
     # An orthonormal basis of the columns shortens them to d entries, and keeps their products.
-    # It is a constant in the gradient, and NaN reaches the result through ``factor`` alone.
+    # The basis is a constant in the gradient. It is found with zeros for any NaN, which still
+    # reaches the result through ``factor``.
     basis = torch.linalg.qr(factor.detach().nan_to_num(0, 0, 0)).Q
     return basis.T @ factor

@@ -59,7 +59,8 @@ def label_mmd(
     """
     dtype = torch.promote_types(source_labels.dtype, target_labels.dtype)
     dtype = torch.promote_types(dtype, torch.float32)
-    # There are no features to give the precision, so the labels stand in for them as floats.
+    # The last two arguments are normally the features, and give only the row counts, the device and
+    # the dtype. Here the labels stand in for them, as floats of at least 32 bits.
     source_matrix, target_matrix = as_label_matrices(
         source_labels, target_labels, source_labels.to(dtype), target_labels.to(dtype)
     )
@@ -93,6 +94,7 @@ def coral(source: Tensor, target: Tensor) -> Tensor:
         centred_source = source_rows - source_rows.mean(0)
         centred_target = target_rows - target_rows.mean(0)
         difference = _covariance(centred_source) - _covariance(centred_target)
+        # The mean over the d² entries supplies the formula's division by d².
         return as_result(difference.square().mean() / 4, source, target)
 
 
@@ -224,13 +226,16 @@ def _class_plans(cost: Tensor, is_same_class: Tensor) -> Tensor:
         is_same_class: Which of those pairs may be matched, (n, m).
     """
     cost = cost.double().masked_fill(~is_same_class, math.inf)
-    # Taking off row and column minima leaves the plans as they are, and prevents underflow.
+    # Taking off row and column minima leaves the plans as they are, and prevents underflow. A row
+    # or column with no partner has an infinite minimum, for which 0 is taken off.
     for axis in (0, 1):
         cost = cost - cost.amin(axis, keepdim=True).nan_to_num(0, 0, 0)
     affinity = torch.exp(-cost / _SINKHORN_REGULARISATION)
 
-    # A row's mass is one over the size of its class in its own domain. That size is the number of
-    # links of any partner in the other domain. With no partner, the mass is 0.
+    # A sample's mass is one over the size of its class in its own domain, or 0 if the other domain
+    # lacks that class. A column sum of ``links`` is the size of that column's class in the source,
+    # and a row sum is the size of that row's class in the target. After the division, a sample's
+    # nonzero entries all equal its mass, and ``amax`` picks one.
     links = is_same_class.double()
     source_mass = (links / links.sum(0).clamp_min(1)).amax(1)
     target_mass = (links / links.sum(1, keepdim=True).clamp_min(1)).amax(0)

@@ -60,7 +60,8 @@ def class_confusion(
         sample_weights = 1 + (-entropies).exp()
         weighted = probabilities * sample_weights[:, None]
 
-        # Only the matrix's diagonal and its row sums are needed, so it is never formed.
+        # Only the diagonal and the row sums of Pᵀ diag(w) P are needed, so it is never formed. As
+        # each row of P sums to 1, those row sums are the column sums of ``weighted``.
         diagonal = (weighted * probabilities).sum(0)
         row_sums = weighted.sum(0).clamp_min(1e-20)
         confusion = 1 - diagonal / row_sums

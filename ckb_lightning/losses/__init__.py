@@ -6,7 +6,8 @@ that model weights, starts and logs. Every term takes the ``weight`` and the ``s
 ``LossTerm`` describes.
 """
 
-# Every class in these files is public, so a new term needs no line here.
+# Every class of these files without a leading underscore is exported, so a new term needs no line
+# here. ``__all__`` leaves out the functions, and the classes that they import from elsewhere.
 from ckb_lightning.losses.adversarial import *  # noqa: F403
 from ckb_lightning.losses.alignment import *  # noqa: F403
 from ckb_lightning.losses.contrastive import *  # noqa: F403

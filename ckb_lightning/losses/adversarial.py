@@ -7,7 +7,8 @@ tanh(5 progress).
 
 Each class is a ``LossTerm``. The model calls its ``setup`` once the sizes are known, and its
 ``forward`` on a batch of each domain in every training step. In a batch, the ``features`` are what
-the model's last layer takes, and the ``scores`` are the logits or values that it gives.
+the model's last layer takes, (n, ``context.width``), and the ``scores`` are the logits or values
+that it gives, (n, ``context.outputs``).
 """
 
 import math
@@ -74,6 +75,7 @@ class DANNTerm(LossTerm):
 
     def _row_weights(self, domain: DomainOutput) -> Tensor:
         """Return each row's weight in its domain's loss, (n,). The weights sum to 1."""
+        # The column of scores gives only the shape, the dtype and the device.
         return torch.full_like(domain.scores[:, 0], 1 / len(domain.scores))
 
 
@@ -102,10 +104,12 @@ class CDANTerm(DANNTerm):
         return self.context.width * self.context.outputs
 
     def _discriminator_inputs(self, domain: DomainOutput) -> Tensor:
+        # The predictions only condition the discriminator, and get no gradient from it.
         probabilities = domain.scores.detach().softmax(1)
         if self.uses_projections:
             projected_features = domain.features @ self.feature_map
             projected_classes = probabilities @ self.class_map
+            # With this divisor, inner products between rows approximate those of outer products.
             return projected_features * projected_classes / math.sqrt(_PROJECTION_WIDTH)
         outer_products = probabilities[:, :, None] * domain.features[:, None]
         return outer_products.flatten(1)

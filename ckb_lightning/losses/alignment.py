@@ -1,14 +1,18 @@
 """Terms that pull the two domains together, each by one distance from ``functional``.
 
-A term gets the network's features, scores and labels for a batch of each domain. For the target,
-those labels are pseudo-labels, which by default are the model's own predictions. Kernels and ε are
-settings of the model, and reach the terms through their ``context``. Every term takes a ``weight``,
-which is its factor in the objective, and a ``start``, which is when it begins. With ``start=None``
-it waits for the model's ``warmup``, in which the model trains on the source alone.
+A term gets a batch of each domain: the ``features`` that the network's last layer takes, the
+``scores`` (logits or values) that it gives, and ``labels``, which for classes have a column each.
+The target's labels are pseudo-labels, by default the model's own predictions. The kernels and the
+regulariser ``epsilon`` are settings of the model, and reach the terms through their ``context``.
+
+Every term takes a ``weight``, which is its factor in the objective, and a ``start``, which is when
+it begins. With ``start=None`` it waits for the model's ``warmup``, in which the model trains on the
+source alone.
 
 Two flags of ``LossTerm`` are set here. ``needs_classes`` leaves a term out of a regression.
-``conditional`` says that it reads the pseudo-labels. The model then withholds the rows whose
-pseudo-label another term has rejected, unless fewer than two would remain.
+``conditional`` says that it reads the pseudo-labels. A ``Labeller``, defined elsewhere, assigns
+pseudo-labels and rejects doubtful ones. The model withholds those rows from a conditional term,
+unless fewer than two would remain.
 """
 
 from torch import Tensor

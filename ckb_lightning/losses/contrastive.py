@@ -6,7 +6,9 @@ which is the distance between two samples' means in a kernel's space. "The paper
 CAN's.
 
 The term is a ``Labeller``: the model calls its ``assign`` from time to time to give the target
-pseudo-labels, and its ``forward`` on a batch of each domain in every training step.
+pseudo-labels, and its ``forward`` on a batch of each domain in every training step. A batch has the
+``features`` that the model's last layer takes, the ``scores`` (logits) that it gives, and for the
+source one-hot ``labels``.
 """
 
 import torch
@@ -17,7 +19,7 @@ from ckb_lightning.functional._arguments import no_autocast
 from ckb_lightning.kernels import centred
 from ckb_lightning.losses.term import DomainOutput, Labeller
 
-#: The kernel is a sum of Gaussians, with these multiples of the mean squared distance.
+#: The kernel is a sum of Gaussians, whose bandwidths are these times the mean squared distance.
 _BANDWIDTHS = (0.25, 0.5, 1.0, 2.0, 4.0)
 #: k-means stops after this many iterations, if its labels have not settled before.
 _MAX_K_MEANS_ITERATIONS = 100
@@ -31,15 +33,15 @@ class CANTerm(Labeller):
     Spherical k-means labels the target, starting from the source's class centres. The discrepancy
     is the mean MMD² between a class in the source and the same class in the target, minus the mean
     between different classes. The value is the discrepancy of the features plus that of the class
-    probabilities. With a ``PairedDataModule``, half of each batch has the same few classes in both
-    domains.
+    probabilities. Only classes that both domains have in a batch count, so the loaders of a
+    ``PairedDataModule`` fill half of each batch with the same few classes in both domains.
 
     Args:
         weight: The term's factor in the objective, the paper's β. With 0, the term only labels the
             target for other terms.
         start: When the term begins: a share of the run if below 1, otherwise a step. By default it
             follows the model's ``warmup``, in which the model trains on the source alone.
-        period: How often the target is clustered again, as a share of the run.
+        period: The time between two clusterings of the target, as a share of the run.
         distance: The paper's D₀. A row is left out unless (1 - cosine) / 2 to its centre is below
             this. The default turns that filter off.
         fewest: The paper's N₀. A class is left out unless it keeps more rows than this.
@@ -69,7 +71,8 @@ class CANTerm(Labeller):
         return labels * has_enough_rows
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
-        pseudo_labels = target.trusted_labels  # The rows that ``assign`` left out are zeros.
+        # These are this batch's rows of what ``assign`` returned, with zeros for those left out.
+        pseudo_labels = target.trusted_labels
         with no_autocast(source.features):
             feature_discrepancy = _contrastive_discrepancy(
                 source.features, target.features, source.labels, pseudo_labels

@@ -10,6 +10,10 @@ Each term is a ``LossTerm``. The model calls its ``setup`` once the sizes are kn
 waits for the model's ``warmup``, in which the model trains on the source alone. The model's
 ``alignment_weight`` does not apply to a term with ``aligns = False``, and a regression leaves out
 one with ``needs_classes = True``.
+
+In a batch, the ``features`` are what the model's last layer, its *head*, takes: (n,
+``context.width``). The ``scores`` are the head's logits, (n, ``context.outputs``), and the source's
+``labels`` are one-hot. ``SPHERE_RADIUS`` is the radius of the spheres that spherical layers act on.
 """
 
 import math
@@ -26,7 +30,7 @@ from ckb_lightning.losses.term import Context, DomainOutput, Labeller, LossTerm,
 
 #: The weight of a class centroid's last value in its moving average.
 _CENTROID_MOMENTUM = 0.7
-#: The batch's weight in a centroid's moving average. In floats, 1 - 0.7 would not be exactly this.
+#: The batch's weight in that average. It is written out, as 1 - 0.7 is not exactly 0.3 in floats.
 _CENTROID_UPDATE = 0.3
 #: A pseudo-label that is less likely than this to be right is rejected.
 _MIN_POSTERIOR = 0.5
@@ -128,7 +132,7 @@ class RobustLabelTerm(Labeller):
         weight: The term's factor in the objective. With 0, it only labels.
         start: When the term begins: a share of the run if below 1, otherwise a step. By default it
             follows the model's ``warmup``.
-        period: How often the target is labelled again, as a share of the run.
+        period: The time between two labellings of the target, as a share of the run.
     """
 
     aligns = False
@@ -136,8 +140,9 @@ class RobustLabelTerm(Labeller):
     def assign(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         """Return one-hot pseudo-labels times their weights, with zeros for the rejected rows.
 
-        This is the hook of ``Labeller``. The model calls it on the whole target once in each
-        ``period`` or, without a ``PairedDataModule``, on each batch.
+        A label's weight is its probability of being right. If the data comes from this package's
+        ``PairedDataModule``, the model calls this on the whole target once in each ``period``.
+        With other loaders it calls this on each batch.
         """
         points = normalize(target.features)
         n_classes = target.scores.shape[1]
@@ -154,6 +159,7 @@ class RobustLabelTerm(Labeller):
 
     def forward(self, source: DomainOutput, target: DomainOutput) -> Tensor:
         labels = target.trusted_labels  # The pseudo-labels times their weights, from ``assign``.
+        # At the labelled class, this is half the L1 distance from the one-hot label.
         errors = 1 - target.scores.softmax(1)
         return (labels * errors).sum() / labels.sum().clamp_min(1e-10)
 
@@ -224,6 +230,7 @@ def _gaussian_posteriors(distances: Tensor, members: Tensor) -> Tensor:
         posteriors = members * gaussian_density / (gaussian_density + uniform_density)
 
         gaussian_weight = _weighted_mean(posteriors, members).clamp_max(_MAX_GAUSSIAN_WEIGHT)
+        # Adding the floor keeps the Gaussian from collapsing onto the nearest row, which is at 0.
         variance = _weighted_mean(squares, posteriors) + _MIN_SPREAD
         # A uniform distribution on [-a, a] has the variance a² / 3.
         uniform_variance = _weighted_mean(squares, members - posteriors)

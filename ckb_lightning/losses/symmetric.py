@@ -5,7 +5,9 @@ outputs gives *joint* probabilities of (domain, class). Summed over the classes,
 domain discriminator, and summed over the domains as a classifier.
 
 The term is a ``LossTerm``. The model calls its ``setup`` once the sizes are known, and its
-``forward`` on a batch of each domain in every training step.
+``forward`` on a batch of each domain in every training step. The model fills in the ``context``:
+``head`` is its last layer, which takes ``width`` features and gives ``outputs`` logits, and
+``ramp`` is tanh(5 progress), where *progress* is the fraction of the run that has passed.
 """
 
 import torch
@@ -44,6 +46,7 @@ class SymNetsTerm(LossTerm):
         assert self.context.head is not None
         heads = [self.source_head, self.context.head]
         labels = source.labels  # They are one-hot rows.
+        # Scaling a one-hot row by the user's weight for its class scales that row's label losses.
         if self.context.class_weights is not None:
             labels = labels * self.context.class_weights.to(labels)
 
@@ -72,6 +75,7 @@ def _classifier_loss(
     label_loss = source_head_loss + target_head_loss
 
     source_joint = _joint_log_probabilities(source_logits, like=labels)
+    # Summing a head's joint probabilities over the classes gives the probability of its domain.
     source_log_likelihood = source_joint[:, _SOURCE].logsumexp(1).mean()
     target_joint = _joint_log_probabilities(target_logits, like=labels)
     target_log_likelihood = target_joint[:, _TARGET].logsumexp(1).mean()

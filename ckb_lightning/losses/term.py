@@ -27,11 +27,12 @@ class DomainOutput:
     """One domain's batch after the forward pass, gathered from every device.
 
     Attributes:
-        features: What the model's last layer is given, (n, width). It is the bottleneck's output.
+        features: What the model's last layer is given, (n, width). The network is a *backbone*,
+            then a *bottleneck* that turns its output into these features, and then that layer.
         scores: Logits, or standardised predictions in regression, (n, outputs).
         labels: Floats, (n, outputs), with no gradient. For the source they are the true labels,
             one-hot for classes. For the target they are pseudo-labels: those of a ``Labeller`` or
-            of ``SelfTraining`` if one runs, and otherwise the model's own predictions.
+            of the ``SelfTraining`` callback if one runs, and otherwise the model's own predictions.
         answers: The target labels that the user gave, (n, outputs), with NaN in the other rows.
             In ``labels`` they replace the pseudo-labels. It is None if there are none.
         origins: With several sources, the index of the source that each row came from, (n,).
@@ -80,7 +81,8 @@ class Context:
             *embeddings*, never change. The bottleneck turns those into the features.
         steps: The length of the run, in training steps.
         fine_tunes: Whether a pretrained backbone gets the gentler learning rates for fine-tuning.
-            It does if it is unfrozen during the run, or has batch norm and is self-trained.
+            It does if it is unfrozen during the run, or if it has batch norm and learns from the
+            pseudo-labels of ``SelfTraining``.
         class_weights: The weight that the user gave each class, (outputs,), if any.
         foreign: The indices of the outputs for classes that the source lacks.
         unknown: The index of the output for rows that fit no class, if there is one. It is among
@@ -142,14 +144,14 @@ class LossTerm(nn.Module):
         >>> losses = {"mean": MeanTerm(weight=0.1)}
     """
 
-    #: Whether the term aligns the domains, so that the model's ``alignment_weight`` (λ₂)
-    #: multiplies its weight. It should then not get target rows of classes that the source lacks.
+    #: Whether the term aligns the domains. The model then multiplies its weight by the setting
+    #: ``alignment_weight``, and withholds target rows that seem to be of a class the source lacks.
     aligns: ClassVar[bool] = True
     #: Whether the term has no meaning in regression, so that a regression leaves it out.
     needs_classes: ClassVar[bool] = False
     #: The default start, as a multiple of the model's ``warmup``.
     warmups: ClassVar[int] = 1
-    #: Whether it reads the pseudo-labels, and so should not get rows that a ``Labeller`` rejects.
+    #: Whether it reads the pseudo-labels, so the model withholds rows that a ``Labeller`` rejects.
     conditional: ClassVar[bool] = False
     #: Whether it includes the loss on the source's labels, which the model then leaves out.
     supervises: ClassVar[bool] = False
@@ -188,13 +190,13 @@ class Labeller(LossTerm):
         weight: The term's factor in the objective. With 0, it only labels.
         start: When the term begins: a share of the run if below 1, otherwise a step. By default it
             follows the model's ``warmup``. Until then, it does not label either.
-        period: How often the target is labelled again, as a share of the run.
+        period: The time between two labellings of the target, as a share of the run.
 
     Raises:
         InputError: If ``period`` is not above 0 and at most 1.
     """
 
-    needs_classes = True
+    needs_classes = True  # The pseudo-labels that it gives are classes.
     #: Whether half of each batch should have the same few classes in both domains. Only the loaders
     #: of a ``PairedDataModule`` arrange that.
     class_aware: ClassVar[bool] = False

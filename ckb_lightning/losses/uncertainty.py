@@ -3,6 +3,9 @@
 They look at the target alone, so the model's ``alignment_weight`` does not apply to them, which is
 what ``aligns = False`` says. With ``needs_classes = True``, a regression leaves them out. The
 model's ``warmup`` is the first part of the run, in which it trains on the source alone.
+
+The model calls every term's ``forward`` with a batch of both domains, so these take a ``source``
+that they do not use. A batch's ``scores`` are its logits, (n, classes).
 """
 
 from torch import Tensor

@@ -93,8 +93,8 @@ class Sketch:
         target_probes: The features of some target rows that are not landmarks.
         landmark_counts: How many of the features' landmarks came from each domain, (2,).
         moments: For each domain, the sum of z zᵀ over its rows, where z is
-            [1, feature coordinates, label coordinates]. So [0, 0] counts the rows, and the first
-            row holds the sums of the coordinates.
+            [1, feature coordinates, label coordinates]. So in a domain's matrix, entry [0, 0]
+            counts the rows, and the rest of that line holds the sums of the coordinates.
         label_moments: Over both domains, the sum of the centred labels and then the sum of their
             squared norms, (k + 1,). They show whether the labels' bandwidth still suits.
     """
@@ -124,7 +124,9 @@ class Sketch:
         is_target_landmark = landmark_rows >= n_source
 
         label_rows = order[: n_landmarks // _LANDMARKS_PER_LABEL_LANDMARK]
-        every_class = torch.eye(label_width).to(labels)  # Some classes may not have come yet.
+        # Each class's one-hot row is a landmark too, as some classes may not have come yet. For
+        # continuous labels, those rows are just a few more landmarks.
+        every_class = torch.eye(label_width).to(labels)
         label_map = FeatureMap.fit(labels, torch.cat([labels[label_rows], every_class]))
 
         spare_rows = order[n_landmarks:]
@@ -183,6 +185,7 @@ class Sketch:
             self.label_map.change_of_basis(other.label_map),
         )
         self.moments += change_of_basis.T @ other.moments.to(change_of_basis) @ change_of_basis
+        # The other's sums stay about its own centre, so this is exact only if the centres agree.
         self.label_moments += other.label_moments.to(change_of_basis)
 
     def label_bandwidth_ratio(self) -> float:
@@ -203,8 +206,10 @@ class Sketch:
         target_factor, target_residual = self._conditional_covariance(domain=1, epsilon=epsilon)
 
         cross = source_factor.T @ target_factor
+        # The singular values of M are the roots of the eigenvalues of Mᵀ M.
         singular_values = torch.linalg.eigvalsh(cross.T @ cross).clamp_min(0).sqrt()
         fidelity = singular_values.sum()
+        # The residuals' fidelity is at most the root below. The overlap is the fraction reached.
         fidelity += self._residual_overlap() * (source_residual * target_residual).sqrt()
 
         traces = source_factor.square().sum() + target_factor.square().sum()
@@ -233,7 +238,8 @@ class Sketch:
         sums = self.moments[domain]
         mean_products = sums / sums[0, 0]
 
-        # In a Gaussian kernel's space, every row has the squared norm 1.
+        # In a Gaussian kernel's space, every row has the squared norm 1. The residual has the part
+        # of it that the coordinates do not capture.
         captured = mean_products.diagonal()[features].sum()
         residual = (1 - captured).clamp_min(0)
 
@@ -251,8 +257,9 @@ class Sketch:
     def _residual_overlap(self) -> float:
         """Estimate the *overlap*: the residuals' fidelity, as a fraction of the most possible.
 
-        It is measured on the probes, and extrapolated to all rows. Its odds grow as the root of the
-        sample size, as they do for the nuclear norm of a random matrix. With no probes it is 0.
+        It is measured on the probes, and extrapolated to the rows of the smaller domain. Its odds,
+        overlap / (1 - overlap), are taken to grow as the root of the number of rows, as they do for
+        the nuclear norm of a random matrix. With no probes it is 0.
         """
         n_probes = min(len(self.source_probes), len(self.target_probes))
         if not n_probes:

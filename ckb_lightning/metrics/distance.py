@@ -30,8 +30,8 @@ _MIN_LANDMARKS = 8
 #: The most landmarks that can be asked for. Up to twice as many rows as landmarks get the exact
 #: distance, and ``conditional_kernel_bures`` takes at most 10,000 rows of a domain.
 _MAX_LANDMARKS = 5000
-#: The sketch takes the labels' bandwidth from its first rows. Those rows count as typical while the
-#: bandwidth over all rows, divided by the first rows' bandwidth, stays in this range.
+#: The sketch takes the label kernel's bandwidth from its first rows. ``compute`` warns of
+#: unshuffled data if the bandwidth over all rows, divided by that one, is outside this range.
 _TYPICAL_BANDWIDTH_RATIOS = (0.8, 1.25)
 
 
@@ -49,12 +49,13 @@ class ConditionalKernelBures(Metric):
     ``update`` takes the four tensors of ``functional.conditional_kernel_bures``.
 
     Args:
-        num_classes: The number of classes. It is needed only if the first samples' class indices
-            may miss the highest.
+        num_classes: The number of classes. It is needed only if labels are class indices, and the
+            highest class may be absent from the samples that the landmarks are chosen from.
         epsilon: The regulariser ε. Larger values condition less on the labels.
         landmarks: How many samples span the projection, from 8 to 5,000. More are slower and
             closer to the exact value.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        kwargs: Passed on to ``torchmetrics.Metric``. With ``sync_on_compute=False``, ``compute``
+            uses only this process's samples.
 
     Raises:
         ValueError: If ``epsilon`` is not positive, or ``landmarks`` is out of range.
@@ -69,7 +70,7 @@ class ConditionalKernelBures(Metric):
 
     higher_is_better = False
     is_differentiable = False
-    full_state_update = True
+    full_state_update = True  # It tells torchmetrics that ``update`` depends on the state so far.
 
     source: list[Tensor]
     source_labels: list[Tensor]
@@ -123,6 +124,8 @@ class ConditionalKernelBures(Metric):
             self.target.append(_detached_copy(target))
             self.target_labels.append(_detached_copy(target_labels))
 
+        # Before there is a sketch, rows wait for as long as the distance can be exact. After that,
+        # the buffer only gathers small batches, to be added to the sketch together.
         if self.sketch:
             self._flush(if_more_than=self.landmarks)
         else:

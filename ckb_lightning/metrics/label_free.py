@@ -55,11 +55,13 @@ class BNM(Metric):
         self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
 
     def update(self, probabilities: Tensor) -> None:
+        # Autocast would run the product in half precision.
         with torch.autocast(probabilities.device.type, enabled=False):
             self.products += probabilities.float().T @ probabilities.float()
         self.count += len(probabilities)
 
     def compute(self) -> Tensor:
+        # Apple's GPUs have no float64, and the decomposition would raise on NaN.
         eigenvalues = torch.linalg.eigvalsh(self.products.cpu().double().nan_to_num())
         singular_values = eigenvalues.clamp_min(0).sqrt()
         nuclear_norm = singular_values.sum().float().to(self.device)
@@ -158,7 +160,8 @@ class ClassAMI(Metric):
         from sklearn.metrics import adjusted_mutual_info_score
 
         rows = dim_zero_cat(self.rows).nan_to_num().cpu().numpy()
-        # k-means depends on the rows' order, which would otherwise vary with the processes.
+        # k-means depends on the rows' order, which varies with the number of processes unless they
+        # are sorted. ``lexsort`` takes one key in each row, hence the transpose.
         rows = rows[np.lexsort(rows.T[:_SORT_COLUMNS])]
         predictions = rows[:, 0]
         features = rows[:, 1:]
@@ -167,6 +170,8 @@ class ClassAMI(Metric):
 
         n_clusters = min(self.num_classes, len(rows))
         k_means = KMeans(n_clusters, n_init=1, max_iter=_MAX_K_MEANS_ITERATIONS, random_state=0)
+        # scikit-learn warns if k-means finds too few distinct clusters, and if there are so many
+        # classes for the rows that they look like a regression's values. The score stands anyway.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             warnings.filterwarnings("ignore", "The number of unique classes")
