@@ -55,7 +55,8 @@ _ONNX_TABLE_INPUTS = (
     "A date is a float64 of seconds since 1970, in UTC if that is its 'unit' and otherwise by its "
     "own clock."
 )
-#: How to encode a table's fields for an input that does not do so itself. It ends a sentence.
+#: How to encode a table's fields, where the export does not do so itself. ``_table_entries`` puts
+#: the start of the first sentence in front of it.
 _TABLE_ENCODING = (
     "make the 'columns' from the 'fields', in order. "
     "A number: use 'fill' if it is missing or one of the 'missing_values', and subtract 'offset' "
@@ -96,7 +97,8 @@ def describe(predictor: Predictor, tokenizer_name: str) -> dict[str, object]:
     missing_values = schema.reading.get("missing_values")  # The user's own marks, such as "-999".
     if missing_values is not None:
         description["missing_values"] = missing_values
-    # The positive class is the one to find. It is predicted from the threshold's probability on.
+    # A model with a threshold predicts its positive class wherever that class's probability
+    # reaches the threshold.
     if predictor.decision.threshold is not None and predictor.positive_index is not None:
         description["positive_class"] = schema.outputs[predictor.positive_index]
         description["threshold"] = predictor.decision.threshold
@@ -115,7 +117,7 @@ def first_output_name(task: Task) -> str:
 
 
 def _table_entries(schema: Schema) -> dict[str, object]:
-    """Return a table's fields, and instructions if its cells are not the network's inputs."""
+    """Return a table's fields, with instructions if its cells need encoding for the network."""
     if not schema.fields:
         return {}
 

@@ -55,7 +55,8 @@ class Program(nn.Module):
         self.positive_class = predictor.positive_index
         self.threshold = predictor.decision.threshold
 
-        # Of the user's marks for a missing cell, this keeps those that are numbers.
+        # ``schema.reading`` holds the settings by which the training data was read. Of the user's
+        # marks for a missing cell, ``missing_codes`` keeps those that are numbers.
         codes = missing_codes(schema.reading.get("missing_values"))
         self.register_buffer("fills", torch.tensor(fill_values(schema), dtype=torch.float32))
         self.register_buffer("codes", torch.tensor(codes, dtype=torch.float32))
@@ -104,8 +105,9 @@ def fill_values(schema: Schema) -> list[float]:
     """Return what stands in for a missing number in each input, which is about the source's median.
 
     The source is the labelled training data. The result is empty unless the inputs are vectors that
-    the network takes as the file has them. A table ``is_encoded`` if it has categories, dates,
-    offsets or flags for missing cells, and the step that encodes those also fills its gaps.
+    the network takes as the file has them. So it is empty for a table that ``is_encoded``, which is
+    one with categories, dates, offsets or flags for missing cells. Such a table's missing numbers
+    are filled as it is encoded, before it reaches the program.
     """
     if schema.kind != "vectors" or schema.is_encoded:
         return []
@@ -122,7 +124,7 @@ def dynamic_shapes(predictor: Predictor, n_inputs: int) -> DynamicShapes:
     backbone = predictor.network.backbone.description
     if predictor.network.backbone.takes_texts:
         axes_of_token_ids = shapes[0]
-        # The backbone's entry "tokens" is the greatest length of a text.
+        # The entry "tokens" of the backbone's description is the most tokens that a text may have.
         axes_of_token_ids[1] = torch.export.Dim("tokens", max=backbone["tokens"])
     return shapes
 
@@ -141,8 +143,10 @@ def trace(
     Raises:
         InputError: If the program cannot be traced, as when a user's ``forward`` branches on data.
     """
+    # The export keeps its example. A slice is a view, and would bring all the rows along with it.
     example = tuple(tensor[:2].clone() for tensor in inputs)
     try:
+        # ``strict=False`` traces by running the Python code, and not by analysing it with Dynamo.
         exported = torch.export.export(program, example, dynamic_shapes=shapes, strict=False)
     except Exception as error:  # Tracing the user's own code raises many kinds.
         raise InputError(

@@ -5,8 +5,8 @@ some of that matrix's columns: a category becomes one-hot, and a date becomes it
 and their phase in the year, the week and the day. ``readers/fields.py`` does that in Python. This
 module does the same with ONNX operators, and an export that uses it checks that the two agree.
 
-In an ONNX graph, values are referred to by name. So every ``str`` that the functions here pass to
-one another is the name of a value, and a *block* is a value of the shape (batch, some columns).
+In an ONNX graph, tensors are called *values* and are referred to by name. So the functions here
+pass and return a value as a ``str``. A *block* is a value of the shape (batch, some columns).
 """
 
 import math
@@ -111,7 +111,8 @@ class _GraphBuilder:
 
         Args:
             operator: An ONNX operator, such as "Sub".
-            operands: The names of values. Numbers and arrays become constants.
+            operands: The names of values. Numbers and arrays become constants. A Python float
+                becomes a double, so callers pass a float wherever the other operand is a double.
             attributes: The operator's attributes.
         """
         input_names = []
@@ -172,7 +173,7 @@ def _encode_number_or_date(
 ) -> list[str]:
     """Return the blocks of a column of numbers, or of dates in seconds since 1970.
 
-    The first block is the value less the field's ``offset``, with its ``fill`` for a missing cell.
+    The first block is the number less the field's ``offset``, with its ``fill`` for a missing cell.
     The offset is taken off in double precision, where float32 would lose the column's changes.
     Any sines and cosines of a date follow. A ``flagged`` field ends with a block that marks the
     missing cells. The ``codes`` are numbers, such as -999, that mean "missing" as NaN does.
@@ -246,7 +247,7 @@ def _look_up_in_any_case(
     ascii_categories = {}
     other_categories = {}
     for category, index in index_of_category.items():
-        if category != category.lower():
+        if category != category.lower():  # A category with capitals only ever matches exactly.
             continue
         if category.isascii():
             ascii_categories[category] = index
@@ -257,7 +258,9 @@ def _look_up_in_any_case(
     for category, index in ascii_categories.items():
         if category.lstrip("-").isdigit():
             table[f"{category}.0"] = index  # pandas writes the code 3 as 3.0.
-    if not table:  # LabelEncoder needs at least one entry, and neither of these changes the result.
+    # LabelEncoder needs at least one entry. Neither stand-in changes the result: the patterns below
+    # match the other categories anyway, and ``_NO_CATEGORY`` is what a failed look-up gives.
+    if not table:
         table = other_categories or {"": _NO_CATEGORY}
 
     lowered = builder.add("StringNormalizer", input_name, case_change_action="LOWER", locale="C")
@@ -284,7 +287,9 @@ def _look_up(builder: _GraphBuilder, texts: str, index_of_text: Mapping[str, int
 def _case_insensitive_pattern(category: str) -> str:
     r"""Return a pattern in RE2's syntax for the texts that Python lowers to this category.
 
-    Every character is written as its code point, so that none has a special meaning.
+    RE2 is the library that runs ONNX's regular expressions. Every character is written as its code
+    point, so that none has a special meaning. "(?i)" ignores case, but does not match "İ" to the
+    two characters that Python lowers it to, so that letter is added as an alternative.
 
     Example:
         >>> print(_case_insensitive_pattern("né"))

@@ -93,15 +93,16 @@ def _trial_vectors(schema: Schema, n_rows: int) -> Tensor:
     width = len(schema.columns) or schema.shape[0]
     noise = torch.randn(n_rows, width, generator=torch.Generator().manual_seed(0))
     if not schema.own_units:
-        # The columns are not standardised each, but share one scale. A column's fill, which stands
-        # in for a missing number, is about its median.
+        # The model does not standardise each column, so all share one scale. The noise is centred
+        # on the values that fill in for missing numbers, which are near the source's medians.
         centre = torch.tensor(fill_values(schema) or 0.0)
         return noise * schema.scale + centre
 
     values = noise * torch.tensor(schema.std) + torch.tensor(schema.mean)
     if not schema.log_scales:
         return values
-    # A column with a long tail has a positive entry here, and was standardised as a logarithm.
+    # A column with a long tail has a positive entry here, and was standardised after taking
+    # log(1 + x / entry). ``expm1`` undoes that, and ``abs`` keeps x from being negative.
     log_scales = torch.tensor(schema.log_scales)
     return torch.where(log_scales > 0, log_scales * values.abs().expm1(), values)
 
@@ -132,6 +133,7 @@ def _trial_numbers(
     column[missing_rows] = missing_marks
 
     if field.kind == "date":
+        # In whole seconds, the ONNX input and the DataFrame's timestamp are the same instant.
         return np.round(column * SECONDS_PER_DAY)
     return column
 
@@ -147,7 +149,8 @@ def _as_table_column(field: Field, onnx_input: np.ndarray) -> pd.Series:
 
 def _encode(table: pd.DataFrame, schema: Schema) -> Tensor:
     """Encode the made-up table with the package's own reader."""
-    # Its cells have no unit such as "%", and its new categories are no cause for a warning.
+    # The made-up cells have no unit such as "%", and ``unit=None`` keeps the reader from expecting
+    # one. The reader's warnings are hidden, as the new categories are there on purpose.
     unitless_fields = [replace(field, unit=None) for field in schema.fields]
     options = ReadOptions(
         fields=unitless_fields, missing_values=schema.reading.get("missing_values")

@@ -19,7 +19,8 @@ from ckb_lightning.core.schema import Schema
 #: What a model returns: one tensor, or several outputs of which the first is the main one.
 ModelOutputs: TypeAlias = Tensor | tuple[Tensor, ...] | list[np.ndarray]
 
-#: A probability may differ by this much, and a value by this fraction of the labels' deviation.
+#: A probability may differ by this much, and a regression's value by this fraction of the standard
+#: deviation of the training labels.
 _OUTPUT_TOLERANCE = 0.01
 #: An output may also differ by this fraction of its own size.
 _OUTPUT_RELATIVE_TOLERANCE = 1e-5

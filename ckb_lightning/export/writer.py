@@ -46,8 +46,8 @@ def export(model: object, output: StrPath) -> list[Path]:
     The export takes any batch size, and gives class probabilities, or in regression values. With a
     threshold, a second output has the predicted classes' indices. The ONNX model of a table with
     categories, dates or missing cells has an input for each of its columns, unless the table has a
-    column of texts. A JSON description, with the class names and the preprocessing, goes beside
-    each file and inside it, under the name "ckb".
+    column of texts or the weights need a file of their own. A JSON description, with the class
+    names and the preprocessing, goes beside each file and inside it, under the name "ckb".
 
     Args:
         model: A ``Predictor``, a checkpoint's path, or a fitted estimator or module.
@@ -157,6 +157,7 @@ def _convert_to_onnx(
     output_names = [first_output_name(predictor.schema.task)]
     if has_threshold:
         output_names.append("predictions")
+    # The trace has its dynamic axes already. They are passed again to give ONNX their names.
     converted = torch.onnx.export(
         traced,
         dynamic_shapes=dynamic_shapes(predictor, n_inputs),
@@ -164,7 +165,7 @@ def _convert_to_onnx(
         output_names=output_names,
         verbose=False,
     )
-    assert converted is not None
+    assert converted is not None  # For the type checker: torch declares the result optional.
 
     for node in ir.traversal.RecursiveGraphIterator(converted.model.graph):
         node.metadata_props.clear()  # It holds stack traces, with this computer's paths.
@@ -177,7 +178,7 @@ def _write_onnx(path: Path, model: "ModelProto", predictor: Predictor, program: 
     If a table has to be encoded for the network, the model first gets nodes that do so. It then
     takes the table's own columns, while the program still takes the encoded ones.
     """
-    from ckb_lightning.export import table_graph
+    from ckb_lightning.export import table_graph  # It imports onnx, which is optional.
 
     schema = predictor.schema
     # The columns beside a table's texts are left for the user to encode, as the description says.

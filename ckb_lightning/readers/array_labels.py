@@ -67,6 +67,7 @@ def _add_class_labels(
     first_label = 0  # The index of a one-hot row's 1 counts from 0, whatever wrote the file.
     if not were_one_hot:
         first_label = _infer_first_label(path, labels, len(names), options)
+    # A label of NaN becomes a negative index, which marks an unlabelled row.
     indices = np.nan_to_num(labels.astype(float), nan=UNLABELLED) - first_label
 
     indices_are_invalid = indices.max() >= len(names) or (indices % 1).any()
@@ -77,7 +78,7 @@ def _add_class_labels(
             "distinct 'classes'. Each label must be the position of its name in 'classes'."
         )
 
-    # A negative index is an unlabelled row. As ``UNLABELLED``, -1, it picks the None at the end.
+    # Every negative index is raised to ``UNLABELLED``, -1, which picks the None after the names.
     indices = np.maximum(indices, UNLABELLED).astype(int)
     domain.labels = np.array([*names, None])[indices]
     domain.classes = list(names)
@@ -102,11 +103,14 @@ def _one_label_per_row(path: Path, labels: np.ndarray) -> np.ndarray:
 
 
 def _infer_first_label(path: Path, labels: np.ndarray, n_classes: int, options: ReadOptions) -> int:
-    """Return the label of the first class, 0 or 1. Note it for the user unless it is plainly 0.
+    """Return the label of the first class, 0 or 1.
 
-    The labels settle it if they include 0 or ``n_classes``. Otherwise ``options.first_label`` does,
-    which is the user's setting or else how the source counted. If that option is None, the count
-    starts at 1 only in a MATLAB file whose labels are all positive.
+    The labels settle it if they include 0, or if their highest is ``n_classes``: it is then 1 if
+    all are positive, and else 0. Otherwise ``options.first_label`` decides, which is the user's
+    setting or else how the source counted. If that option is None, the count starts at 1 only in a
+    MATLAB file whose labels are all positive.
+
+    The user gets a note if the count starts at 1, or starts at 0 although all labels are positive.
     """
     all_are_positive = np.nanmin(labels) >= 1
     reaches_class_count = np.nanmax(labels) == n_classes

@@ -56,8 +56,8 @@ def from_arrays(path: Path, arrays: FeatureArrays, options: ReadOptions) -> Doma
     """
     features = arrays.features
     labels = arrays.labels
-    # ``options.tensors`` says that the model takes no images. Bytes with three axes are then
-    # signals, however long their sides are.
+    # ``options.tensors`` says that the model is not one of resized images. Bytes with three axes
+    # are then signals, however long their sides are. Bytes with four axes are still images.
     keeps_as_signals = options.tensors and features.ndim == 3
 
     if are_images(features) and not keeps_as_signals:
@@ -77,6 +77,7 @@ def from_arrays(path: Path, arrays: FeatureArrays, options: ReadOptions) -> Doma
 
 def are_images(features: np.ndarray | Tensor | SparseMatrix) -> bool:
     """Return whether an array holds images: it has bytes, and two axes long enough to be sides."""
+    # The type is compared by its name, which covers both NumPy's "uint8" and "torch.uint8".
     if features.ndim not in (3, 4) or not str(features.dtype).endswith("uint8"):
         return False
 
@@ -173,7 +174,7 @@ def _flatten_vectors(features: np.ndarray, options: ReadOptions) -> np.ndarray:
 
 
 def _check_axis_order(path: Path, features: np.ndarray, options: ReadOptions) -> None:
-    """Refuse a source of signals whose axes look swapped, unless ``channels_last`` is not None."""
+    """Refuse a source with more channels than steps, unless the user has set ``channels_last``."""
     _, n_channels, n_steps = features.shape
     if n_channels > n_steps and options.channels_last is None and options.is_source:
         raise InputError(
@@ -238,8 +239,9 @@ def _unlabelled_domain(
         # Any labels were split off already, so the reader must not look for a column of them.
         return tables.from_frame(path, frame, replace(options, labels_elsewhere=True))
 
-    # The fills are about the source's medians. They are empty if there is no model yet, or if the
-    # user's own backbone takes arrays as they are, and ``_check_finite`` then refuses any NaN.
+    # ``options.fills`` has a value near the source's median for each column. It is empty if there
+    # is no model yet, or if the user's own backbone takes arrays as they are. ``_check_finite``
+    # then refuses any NaN in a matrix.
     missing_cells: dict[str, np.ndarray] = {}
     if is_matrix and len(options.fills) == features.shape[1]:
         features, missing_cells = _fill_missing_cells(features, options)
@@ -259,6 +261,7 @@ def _needs_table_reader(matrix: np.ndarray, options: ReadOptions) -> bool:
     if options.raw_arrays:  # The user's own backbone takes the numbers as they are.
         return False
 
+    # ``needs_offset`` subtracts these, which could overflow in the matrix's own type.
     lowest = matrix.min(0).astype(float)  # It is NaN for a column with a missing cell.
     highest = matrix.max(0).astype(float)
     if np.isnan(lowest).any() or fields.needs_offset(lowest, highest).any():
@@ -301,9 +304,10 @@ def _check_finite(path: Path, features: np.ndarray) -> None:
     for start in range(0, len(features), _ROWS_PER_BLOCK):
         block = features[start : start + _ROWS_PER_BLOCK]
         block = block.reshape(len(block), -1)
+        # A value that is too large for float32 becomes infinite in the cast, and so is found too.
         with np.errstate(over="ignore"):
             is_invalid = ~np.isfinite(block.astype(np.float32))
-        if features.ndim == 3:  # NaN marks the end of a signal.
+        if features.ndim == 3:  # A signal that is shorter than the array is padded with NaN.
             is_invalid &= ~np.isnan(block)
 
         if is_invalid.any():

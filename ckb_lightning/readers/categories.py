@@ -56,6 +56,8 @@ def learn_category_field(cells: pd.Series, notes: list[str]) -> Field:
     elif n_listable and n_rare:
         notes.append(f"'{cells.name}' pools {n_rare:,} categories of under {min_rows} rows")
 
+    # ``counts`` is sorted by name, and ``keep`` only breaks a tie for the last places: the names
+    # that sort last are kept.
     listed_counts = counts[is_listable].nlargest(MAX_CATEGORIES, keep="last")
     pooled_fraction = float(1 - listed_counts.sum() / len(cells))
     return Field(
@@ -108,13 +110,16 @@ def _count_categories(cells: pd.Series) -> pd.Series:
     """Return the number of rows in each category, indexed by its name.
 
     Spellings that differ only in letter case are one category, which is named in lower case. If
-    two or more of them are common, as "AA" and "Aa" may be, each of those stays apart.
+    two or more of them are common, as "AA" and "Aa" may be, each of those stays apart. A *word* is
+    a spelling in lower case.
     """
     codes, spellings = _factorize(cells)
     row_counts = np.bincount(codes % len(spellings))  # The remainder turns -1 into the last index.
     spelling_counts = pd.Series(row_counts).groupby(spellings).sum()
 
-    words = spelling_counts.index.map(str.lower)  # Arrow's own method has other rules for İ and Σ.
+    # This uses Python's ``lower``, as ``_match_categories`` does. pandas' ``.str.lower()`` may run
+    # in the Arrow library, which lowers İ and Σ differently.
+    words = spelling_counts.index.map(str.lower)
     word_counts = spelling_counts.groupby(words).transform("sum")
     has_many_rows = spelling_counts >= _COMMON_SPELLING_ROWS
     is_common = has_many_rows & (spelling_counts >= _COMMON_SPELLING_FRACTION * word_counts)
@@ -138,9 +143,9 @@ def _match_categories(spellings: np.ndarray, categories: list[str]) -> np.ndarra
 
 
 def _is_surprising(unlisted_fraction: float, field: Field) -> bool:
-    """Return whether far more rows have no listed category than were pooled in the source."""
-    # A column with one category in the source taught the model nothing, and only names the data
-    # set. A column with ``MAX_CATEGORIES`` may have had more than it lists. Neither gets a warning.
+    """Return whether the rows of no listed category far exceed the source's pooled fraction."""
+    # A field that lists a single category is taken for a column that only names the data set, so
+    # other values are expected. One that lists ``MAX_CATEGORIES`` may have left common ones out.
     if not 1 < len(field.categories) < MAX_CATEGORIES:
         return False
     return unlisted_fraction > _UNLISTED_WARNING_FACTOR * field.pooled_share

@@ -28,7 +28,7 @@ _NUMERIC_SAMPLE_CELLS = 2000
 _MAX_LEVELS = 20
 #: A value that is no number counts as a level, and not as a typing slip, from this many rows.
 _MIN_LEVEL_ROWS = 3
-#: Up to this many different words among numbers may be typing slips, however short the column is.
+#: Up to this many different cells that are no numbers may be slips, however short the column is.
 _MAX_SLIPS = 10
 #: A long column may have more than ``_MAX_SLIPS`` slips: one for every this many cells.
 _CELLS_PER_SLIP = 10
@@ -40,7 +40,7 @@ _MIN_COVERED_FRACTION = 0.05
 
 #: How many of a column's first cells decide whether it is prose.
 _PROSE_SAMPLE_CELLS = 50
-#: A cell of prose has at least this many breaks between words, which makes three words.
+#: A cell of prose has at least this many matches of ``_WORD_BREAK``, as three English words do.
 _MIN_WORD_BREAKS = 2
 
 #: A code of capitals and digits, as among medical diagnoses: "V57" or "E909.1".
@@ -91,7 +91,7 @@ def _infer_field_from_cells(path: Path, cells: pd.Series, options: ReadOptions) 
     name = str(cells.name)
     is_typed_as_category = isinstance(cells.dtype, pd.CategoricalDtype)
     if not is_typed_as_category:
-        # Words such as "NA" count as missing too.
+        # Texts such as "NA" count as missing too.
         present_cells = cells[~is_missing(cells, options.missing_values)]
         if dates.looks_like_dates(present_cells):
             return _date_field(path, present_cells, options)
@@ -109,15 +109,16 @@ def _infer_field_from_cells(path: Path, cells: pd.Series, options: ReadOptions) 
 
 
 def _date_field(path: Path, cells: pd.Series, options: ReadOptions) -> Field:
-    """Return the field of a column of dates. Its unit is the time zone of the first date."""
+    """Return the field of a column of dates. Its ``unit`` holds the first date's time zone."""
     name = str(cells.name)
-    # The cells overrule the setting. This raises if the order matters and neither settles it.
+    # A cell such as 31/1/24 overrules the setting ``dayfirst``. This raises if the order of day and
+    # month matters and nothing settles it.
     dayfirst = dates.day_comes_first(f"{path}, column '{name}'", cells, options.dayfirst)
     if dayfirst is not None:  # With None, the dates read the same in either order.
         first_part = "day" if dayfirst else "month"
         options.notes.append(f"'{name}' has the {first_part} first ({setting('dayfirst')})")
 
-    zone = dates.time_zone(cells.iloc[0])  # It is "" for none, and "UTC" for any offset.
+    zone = dates.time_zone(cells.iloc[0])  # It is "" for none, and "UTC" for one such as +01:00.
     # ``first_year`` fixes the century of a year of two digits, for later tables too.
     return Field(
         name, kind="date", dayfirst=dayfirst, unit=zone, first_year=dates.FIRST_TWO_DIGIT_YEAR
@@ -135,27 +136,27 @@ def _first_unit(cells: pd.Series) -> str:
 def _looks_like_numbers(cells: pd.Series) -> bool:
     """Return whether at least half of some cells are numbers, and any others look like slips.
 
-    A cell that ``is_number`` rejects is called a word here, and "$1,200" or "5%" is not one. The
-    words are no slips if they show that the column holds levels such as 1 and 2-10, codes such as
-    250 and V57, or ids.
+    Cells such as "$1,200" and "5%" count as numbers. The cells that are no numbers, the *others*,
+    are not slips if they show that the column holds levels such as 1 and 2-10, codes such as 250
+    and V57, or ids. In a column of many distinct cells, an evenly spaced sample of them decides.
     """
     value_counts = cells.value_counts()
     step = max(len(value_counts) // _NUMERIC_SAMPLE_CELLS, 1)
     sampled_counts = value_counts.iloc[::step]
-    is_word = [not is_number(value) for value in sampled_counts.index]
-    word_counts = sampled_counts[is_word]
-    if word_counts.empty:
+    is_other = [not is_number(value) for value in sampled_counts.index]
+    other_counts = sampled_counts[is_other]
+    if other_counts.empty:
         return True
 
     n_cells = sampled_counts.sum()
-    n_word_cells = word_counts.sum()
-    if n_word_cells > n_cells / 2:
+    n_other_cells = other_counts.sum()
+    if n_other_cells > n_cells / 2:
         return False
 
-    words = [str(word) for word in word_counts.index]
-    are_levels = len(value_counts) <= _MAX_LEVELS and word_counts.max() >= _MIN_LEVEL_ROWS
-    are_codes = n_word_cells > 1 and all(_LETTER_CODE.fullmatch(word) for word in words)
-    are_ids = len(words) > max(n_cells / _CELLS_PER_SLIP, _MAX_SLIPS)
+    others = [str(other) for other in other_counts.index]
+    are_levels = len(value_counts) <= _MAX_LEVELS and other_counts.max() >= _MIN_LEVEL_ROWS
+    are_codes = n_other_cells > 1 and all(_LETTER_CODE.fullmatch(other) for other in others)
+    are_ids = len(others) > max(n_cells / _CELLS_PER_SLIP, _MAX_SLIPS)
     return not (are_levels or are_codes or are_ids)
 
 

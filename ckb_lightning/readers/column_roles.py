@@ -67,6 +67,7 @@ def split_inputs_and_labels(
         label_columns = []
     else:
         label_columns = labels_by_position or _label_columns_by_name(path, frame, options)
+    # A label column that was found by its position may have been dropped already, as the id.
     return frame.drop(columns=label_columns, errors="ignore"), label_columns
 
 
@@ -80,7 +81,7 @@ def find_id_column(path: Path, frame: pd.DataFrame, options: ReadOptions) -> str
 
 def find_image_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
     """Return the name of the first column of image paths, or None if there is none to use."""
-    # Only a model of vectors has a width, and only one of a table or of texts has fields.
+    # ``width`` is set only for a model of vectors, and ``fields`` only for one of a table or texts.
     takes_no_images = options.width or options.fields or options.text_column
     if takes_no_images:
         return None
@@ -160,6 +161,7 @@ def _match_columns(frame: pd.DataFrame, names: Sequence[str]) -> list[str | None
     if not names:
         return []
     columns = set(frame.columns.tolist())
+    # Of columns that differ only in case, the one that sorts last wins, whatever the set's order.
     columns_by_folded_name = {column.casefold(): column for column in sorted(columns)}
 
     matches: list[str | None] = []

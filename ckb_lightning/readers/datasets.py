@@ -51,7 +51,8 @@ def read_dataset(dataset: object, options: ReadOptions) -> Domain:
     if not _is_map_style(dataset) or not len(dataset):
         raise InputError(f"Cannot use {name}. Give a path, or a map-style dataset with items.")
 
-    # ``seeded`` restores the caller's random generators, which random transforms would move.
+    # Loading a sample may run random transforms. ``seeded`` seeds the random generators for this
+    # block, and then puts back the caller's state.
     with seeded(0):
         try:
             domain = Domain(name, DatasetRows(dataset, options))
@@ -94,8 +95,8 @@ class DatasetRows(Rows):
         else:
             self.kind = "tensors"
             self.shape = list(torch.as_tensor(first_input).shape)
-        # Rows in memory are taken to be cheap to fetch, and the same at each fetch. A subclass of
-        # TensorDataset may transform its samples, so only the class itself counts.
+        # ``in_memory`` tells the loaders that rows are cheap to fetch, and the same at each fetch.
+        # A subclass of TensorDataset may transform its samples, so only the class itself counts.
         self.in_memory = type(dataset) is TensorDataset
 
     def __len__(self) -> int:
@@ -171,6 +172,7 @@ def _all_labels(dataset: Any) -> list[object]:
     """Return every label as plain Python, without loading the inputs if the dataset allows it."""
     if type(dataset) is TensorDataset:
         return dataset.tensors[1].tolist()
+    # Here as above the type must be exact, as a subclass may change the labels that it gives.
     if type(dataset) is Subset:
         parent_labels = _all_labels(dataset.dataset)
         return [parent_labels[index] for index in dataset.indices]
@@ -250,6 +252,7 @@ def _declared_class_names(dataset: object) -> Iterable[object]:
         first_names, *other_names = names_by_part
         if all(names == first_names for names in other_names):
             return first_names
+        # A ConcatDataset has no class names of its own, so the code below returns an empty list.
         warn(
             "The parts of the ConcatDataset name their classes differently, so their labels are "
             "taken as numbers. To match classes by name, pass the parts as a list of sources."

@@ -3,8 +3,8 @@
 A date is first parsed into the days since 1970-01-01, with the time of day as a fraction. The
 network then gets its *parts*: the days elapsed, and the sine and the cosine of the position in the
 year, the week and the day. The days elapsed count from an *offset*, and are clipped at a *reach*.
-The caller learns both from the training table. Beside a time of day, "offset" has its other sense:
-the difference from UTC, such as +01:00.
+The caller learns both from the training table. A *UTC offset*, such as +01:00, is another thing,
+and is what the group "offset" of ``_CLOCK_AND_ZONE`` matches.
 """
 
 import re
@@ -37,7 +37,7 @@ _DAYS_PER_WEEK = 7
 _MONTHS_PER_YEAR = 12
 #: How many of a column's first cells decide whether it holds dates.
 _SAMPLE_CELLS = 200
-#: The names of zones that say which instant is meant, as an offset from UTC does.
+#: The names of zones that say which instant is meant, as a UTC offset does.
 _UTC_NAMES = ("Z", "UTC", "GMT")
 
 #: A month's name, whole or shortened: "Jan", "Sept." or "January".
@@ -141,8 +141,8 @@ def time_zone(cell: object) -> str:
     """Return the zone of a date, by which the dates of a column are checked to be comparable.
 
     Returns:
-        "UTC" for any date that says which instant it is, as one with an offset does. Otherwise the
-        zone's name without its season, so that EST and EDT are both "ET", or "" if it has no zone.
+        "UTC" for any date that says which instant it is, as one with a UTC offset does. Otherwise
+        the zone's name without its season, so that EST and EDT are both "ET", or "" for no zone.
     """
     match = _CLOCK_AND_ZONE.search(str(cell).strip())
     if match is None:
@@ -160,7 +160,7 @@ def to_days(
     Args:
         cells: The column. A time with no date counts as a time on 1970-01-01.
         dayfirst: Whether 1/2/24 is 1 February. Otherwise it is 2 January.
-        utc: Whether to convert times with an offset to UTC. Otherwise zones are ignored.
+        utc: Whether to convert times with a UTC offset to UTC. Otherwise zones are ignored.
         first_year: The earliest year that two digits can stand for. With None, pandas decides.
 
     Returns:
@@ -172,6 +172,8 @@ def to_days(
     """
     codes, distinct_cells = pd.factorize(cells)
     texts = [_normalise_date(cell, dayfirst, utc, first_year) for cell in distinct_cells]
+    # pandas always gets ``utc=True``, which lets the texts differ in their UTC offsets. A text that
+    # has none keeps its clock time, and without ``utc`` none has one any more.
     timestamps = pd.to_datetime(
         pd.Series(texts, dtype=object), format="mixed", errors="coerce", utc=True
     )
@@ -218,13 +220,13 @@ def _normalise_date(
     if first_year:
         text = _expand_short_year(text, first_year)
 
-    # pandas takes the month to come first.
+    # pandas takes the month to come first. Either way, the separators become slashes.
     if dayfirst:
         text = _LEADING_DAY_AND_MONTH.sub(r"\g<second>/\g<first>/", text)
     else:
         text = _LEADING_DAY_AND_MONTH.sub(r"\g<first>/\g<second>/", text)
 
-    # A zone's name is always dropped. An offset is kept only if pandas is to convert it to UTC.
+    # A zone's name is always dropped. A UTC offset is kept only if pandas is to convert the time.
     if utc:
         text = _CLOCK_AND_ZONE.sub(r"\g<clock> \g<offset>", text)
     else:

@@ -38,7 +38,7 @@ _LAYOUT_BYTES = 2**20
 _MAX_CELL_CHARACTERS = 2**24
 #: How many of each row's first cells are searched for the decimal mark.
 _DECIMAL_SAMPLE_COLUMNS = 50
-#: From this many columns, a table is parsed in one go, and then has its columns joined in memory.
+#: From this many columns, a table is not parsed in chunks, and is copied into few blocks of memory.
 _WIDE_TABLE_COLUMNS = 500
 #: A line of this length or more is shortened before CleverCSV looks for the delimiter.
 _LONG_LINE_CHARACTERS = 5000
@@ -51,7 +51,8 @@ _DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", " ": "spaces"}
 
 #: A comment above the table: "# made in May", "## v2" or "#title", but not the header "#id,size".
 _TOP_COMMENT_LINE = re.compile(r"#[ #].*\n|#[^,;\t|\n]*\n")
-#: A comment line, such as "# checked" or "#", or else a quoted cell, within which none can start.
+#: A quoted cell, or a comment line such as "# checked" or "#". Quoted cells are matched so that a
+#: line within one is not taken for a comment.
 _QUOTED_CELL_OR_COMMENT = re.compile(r'"[^"]*"|^#(?:[ #].*)?$', re.MULTILINE)
 #: A line of nothing but numbers and spaces: "1.5e-03 nan -inf".
 _LINE_OF_NUMBERS = re.compile(r"[-+.\deEnaif \n]+")
@@ -63,7 +64,8 @@ class _Layout:
 
     Attributes:
         delimiter: The character between cells. A space stands for any run of white space.
-        has_space_after_delimiter: Whether cells are set apart as in "a, b".
+        has_space_after_delimiter: Whether cells are set apart as in "a, b", so that pandas is to
+            skip those spaces. It is always False for tabs.
         decimal: The decimal mark, if the user named it or the first rows prove it. Otherwise None.
         n_header_rows: The rows above the data: any comments, title and header.
         names: The names of the columns, with "" for a column that has none.
@@ -114,6 +116,7 @@ def read_delimited_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataF
         layout = _find_layout(path, data, options)
         frame = _read_table(path, data, layout, options, n_earlier_rows=n_rows_read)
 
+        # The first piece's header is put in front of each later one, to make it a whole table.
         if n_rows_read == 0:
             header_lines = b"".join(islice(io.BytesIO(piece), layout.n_header_rows))
             options = replace(options, delimiter=layout.delimiter, decimal=layout.decimal)
@@ -124,6 +127,7 @@ def read_delimited_pieces(path: Path, options: ReadOptions) -> Iterator[pd.DataF
 
 def _find_layout(path: Path, data: bytes, options: ReadOptions) -> _Layout:
     """Infer from a file's first lines whatever the user has not said about its layout."""
+    # The limit holds for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
     text = _leading_text(data)
     comments, lines = _top_comments_and_lines(text)
@@ -161,7 +165,7 @@ def _leading_text(data: bytes) -> str:
 def _top_comments_and_lines(text: str) -> tuple[list[str], list[str]]:
     """Return the comments that a text starts with, and the first lines below them.
 
-    Among those lines, any further comment is made a blank line.
+    Among those lines, any that starts with "# " is made a blank line.
     """
     comment_lines = takewhile(_TOP_COMMENT_LINE.fullmatch, io.StringIO(text))
     comments = [line.removesuffix("\n") for line in comment_lines]
@@ -258,7 +262,8 @@ def _read_table(
     if b'"' in data:
         _refuse_stray_quotes(path, frame, delimiter)
 
-    # Once an empty row is dropped, a row's position may no longer be its item.
+    # By default a row's item is its position. After an empty row is dropped it may not be, so the
+    # items are then stored in a column.
     has_dropped_rows = frame.index[-1] - n_rows_above > len(frame)
     if has_dropped_rows:
         row_numbers = frame.index.to_numpy() - n_earlier_rows
@@ -276,7 +281,8 @@ def _blank_out_comments(data: bytes, layout: _Layout, notes: list[str]) -> bytes
     """Make each comment a blank line, so that the other rows keep their numbers.
 
     A comment is a lone "#", or a line that starts with "# " or "##". Such a line is kept as data if
-    it has a cell for each column, unless the table has several columns and the first holds numbers.
+    it has a cell for each column. The exception is a table of several columns with numbers in the
+    first, where the line is always a comment.
     """
     n_columns = len(layout.names)
     first_cells = [row[0] for row in layout.sample_rows if row]
@@ -314,6 +320,7 @@ def _parse_cells(
     if _can_pandas_parse_numbers(data, layout):
         dtype = dict.fromkeys(_verbatim_columns(layout.names, options), object)
 
+    # A row may be longer than the header. ``apply_header`` refuses any values in its extra cells.
     n_columns = max(len(row) for row in [layout.names, *layout.sample_rows])
     is_wide = len(layout.names) >= _WIDE_TABLE_COLUMNS
     frame = _read_csv(
@@ -380,7 +387,8 @@ def _read_csv(path: Path, data: bytes, in_chunks: bool, **settings: object) -> p
     again in one go.
     """
     # pandas reads a file faster than it does bytes, so it gets the path if ``data`` is the file's
-    # whole content unchanged. Cutting it short or removing its comments changes its length.
+    # whole content unchanged. Cutting it short or removing its comments changes its length. The
+    # suffix rules out a compressed file, and the test for ASCII one whose encoding was converted.
     is_as_on_disk = len(data) == path.stat().st_size and path.suffix == ".csv" and data.isascii()
     file = path if is_as_on_disk else io.BytesIO(data)
     try:

@@ -68,7 +68,7 @@ def read_digits(name: str, root: Path, *, train: bool, download: bool) -> Domain
             raise InputError(
                 f"{path} is cut short. Delete it, and add {setting('download', True)}."
             )
-        # Move it aside, as torchvision never fetches a file that exists.
+        # The file is moved aside, as torchvision never fetches one that exists.
         path.replace(path.with_name(f"{path.name}.damaged"))
 
     dataset_class = {"mnist": MNIST, "usps": USPS}[name]
@@ -111,6 +111,7 @@ def _truncated_files(name: str, root: Path) -> Iterator[Path]:
 
 def _is_complete_usps_file(content: bytes) -> bool:
     try:
+        # An empty file decompresses to nothing with no error, and is not complete either.
         return bool(bz2.decompress(content))
     except (OSError, ValueError):
         return False
@@ -128,4 +129,5 @@ def _is_complete_mnist_file(content: bytes) -> bool:
     except (ValueError, IndexError):
         return False
     header_bytes = _MNIST_FIELD_BYTES * (1 + n_axes)
+    # The comparison gives a NumPy bool, which is made a plain one.
     return bool(len(content) >= header_bytes + shape.prod())

@@ -39,7 +39,8 @@ class Domain:
         labels: In classification, class names as an object array (rows,), with None for an
             unlabelled row. In regression, floats (rows, outputs), with NaN for one. It is None if
             the data came with no labels at all. In a target these are its own labels, which only
-            score the model. The ``target_labels`` that are trained on are never held here.
+            score the model. Labels that the user gives for training on the target, by the setting
+            ``target_labels``, are never held here.
         classes: The class names in order, if the data gives them an order. Otherwise it is empty.
         label_names: The names of a table's label columns.
         columns: The names of a table's encoded columns.
@@ -112,9 +113,10 @@ class Rows(ABC):
     #: Whether the rows are held ready in memory. They are then the same at each fetch, and so cheap
     #: to fetch that worker processes would only slow it down.
     in_memory = False
-    #: For images of over 8 bits, the values to read as black and as white. If there is a third
-    #: value, an image is refused if it stays below that value or lies far outside the range. With
-    #: None, each image goes by its own format. ``pixel_ranges.apply_pixel_range`` sets it.
+    #: For images of over 8 bits, the values to read as black and as white. A model's range has a
+    #: third value. An image is then refused if its highest value is below that one, or if it lies
+    #: far outside the range. With None, black and white are guessed for each image by itself.
+    #: ``pixel_ranges.apply_pixel_range`` sets it.
     pixel_range: Sequence[float] | None = None
 
     @abstractmethod
@@ -188,6 +190,7 @@ class ArrayRows(Rows):
 
         if self._is_unreadable is not None:
             batch[self._is_unreadable[indices]] = torch.nan
+        # Indexing by an array made a copy, so this leaves the stored array as it is.
         if self.kind == "images":
             batch.div_(WHITE)
         return batch
@@ -197,6 +200,7 @@ class ArrayRows(Rows):
             return None
         if self.kind != "images" or self.array.dtype != np.uint8:
             return None
+        # The array may be a view of images that are stored with their channels last.
         return torch.from_numpy(self.array[indices]).contiguous()
 
     def encoded_columns(self) -> np.ndarray:

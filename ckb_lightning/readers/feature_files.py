@@ -105,7 +105,8 @@ def load_feature_file(path: Path, options: ReadOptions) -> FeatureArrays:
 def side_being_read(options: ReadOptions) -> Literal["source", "target"]:
     """Return which of the two domains the options are for.
 
-    ``side`` comes first, as ``is_source`` is also False for a source whose labels are not needed.
+    ``options.side`` decides wherever it is set. ``is_source`` alone could mislead, as it is False
+    when a source is read without requiring its labels.
     """
     if options.side:
         return options.side
@@ -118,6 +119,7 @@ def side_being_read(options: ReadOptions) -> Literal["source", "target"]:
 def _load_numpy(path: Path, options: ReadOptions) -> FeatureArrays:
     """Load a ``.npz`` archive, which may be a sparse matrix, or map a ``.npy`` file into memory."""
     check_archive_size(path)
+    # ``mmap_mode`` has no effect on an archive.
     content = np.load(path, mmap_mode="r", allow_pickle=False)
     if isinstance(content, np.ndarray):
         return FeatureArrays(content)
@@ -140,7 +142,7 @@ def _load_sparse(path: Path, n_rows: int) -> SparseMatrix:
     # Stored by rows, the matrix takes one number for each row, however empty the row is.
     check_expanded_size(path, _BYTES_PER_NUMBER * n_rows)
     matrix = scipy.sparse.load_npz(path)
-    if hasattr(matrix, "check_format"):
+    if hasattr(matrix, "check_format"):  # Not every sparse format of SciPy has this check.
         matrix.check_format()
     return matrix
 
@@ -151,6 +153,7 @@ def _load_torch(path: Path, options: ReadOptions) -> FeatureArrays:
     if isinstance(content, torch.Tensor):
         content = [content]
     if isinstance(content, tuple | list):
+        # A sequence may stop short of the labels or the classes. Entries after those are ignored.
         content = dict(zip(_ROLE_KEYS, content, strict=False))
 
     keys = _keys_by_role(path, content, options)

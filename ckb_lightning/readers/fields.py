@@ -15,8 +15,8 @@ category  A one-hot column for each common category
 Numbers and dates are *scalar* fields, as each of their cells is first parsed into one float. A
 *gap* is a missing cell. A scalar field fills its gaps with about the source's median, and if the
 source had any, it gets a further column that flags them. Its *offset* is subtracted from its
-values. The offset is about the median for a date or for a number that float32 would blur, and
-otherwise 0.
+values. The offset is that same fill for a date or for a number that float32 would blur, and is
+otherwise 0. The fill need not be the exact median, for the reason that ``column_fills`` gives.
 """
 
 import math
@@ -110,7 +110,7 @@ def encode_table(
     for field in options.fields:
         if field.categories:
             gaps[field.name] = frame[field.name].isna().to_numpy()
-    # A view would keep the mask of the whole table in memory.
+    # Each mask is copied, as a view would keep the mask of the whole table in memory.
     gaps = {column: is_gap.copy() for column, is_gap in gaps.items() if is_gap.any()}
 
     return _build_matrix(path, frame, options.fields, scalars, options), gaps
@@ -167,6 +167,7 @@ def column_fills(values: np.ndarray) -> list[float]:
     fills = []
     for column in values.T:
         has_gaps = np.isnan(column).any()
+        # A column with gaps is taken whole, as a sample of its rows could miss its few values.
         sample = column if has_gaps else column[::step]
         fills.append(shared_median(sample))
     return fills
@@ -258,7 +259,7 @@ def _build_matrix(
         fills = [field.fill for field in scalar_fields]
         scalars = np.where(is_gap, fills, scalars)
 
-    # A table of plain numbers has no further columns, and needs no new matrix.
+    # A table of plain numbers has no further columns, so it is not rebuilt as float32 as below.
     if all(field.kind == "number" and not field.flagged for field in fields):
         offsets = np.array([field.offset for field in fields])
         if offsets.any():
@@ -287,7 +288,7 @@ def _build_matrix(
 def _report_gaps(
     path: Path, scalar_fields: list[Field], is_gap: np.ndarray, notes: list[str]
 ) -> None:
-    """Note how many gaps each column has, and warn of a column that has nothing else."""
+    """Note how many gaps each column has, and warn of the first column that has nothing else."""
     n_rows = len(is_gap)
     gap_counts = is_gap.sum(axis=0)
 

@@ -40,7 +40,7 @@ def fingerprints(domain: Domain, rows: Sequence[int]) -> list[str]:
     """Return the fingerprint of each of some rows, for a table of rows to label.
 
     A row's number alone would name another row once the data is sorted. A fingerprint is "r" and
-    the first digits of the row's SHA-256.
+    the first digits of the row's SHA-256. With the letter, it can never be read as a number.
 
     The fingerprints are "" if the rows have names of their own (``domain.items``), which survive a
     sort. They are also "" for rows that are neither texts nor held in memory, as a user's dataset

@@ -6,7 +6,7 @@ An image's *item* is its path relative to the root, with forward slashes.
 
 The folder is the *source*, whose labels are trained on, or other data such as the *target* to
 predict. A target's subfolders may name no classes, so the domain is marked ``labels_are_folders``.
-If the model knows none of those names, the target then counts as unlabelled.
+If the model knows none of those names, ``labels.py`` later treats the target as unlabelled.
 """
 
 import os
@@ -42,7 +42,7 @@ def read_folder(root: Path, options: ReadOptions) -> Domain:
     Raises:
         InputError: If the folder holds no images, if it is the source of a regression, or if it is
             a source whose subfolders look like splits or like separate data sets. The setting
-            ``label_column=0`` turns the last two checks off.
+            ``label_column=0`` turns off both checks of the subfolders.
     """
     if options.is_source and not options.task.is_classification:
         raise InputError(
@@ -189,7 +189,7 @@ def _check_not_splits(root: Path, split_paths: list[list[str]], depth: int) -> N
 
     training_splits = [folder for folder in folders if "train" in folder.lower()]
     suggested_split = (training_splits or folders)[0]
-    wrappers = split_paths[-1][:depth]
+    wrappers = split_paths[-1][:depth]  # The last image supplies the wrappers' names.
     raise InputError(
         f"{root} holds the splits {short_list(folders)}, not classes: give one of them, such as "
         f"{root.joinpath(*wrappers, suggested_split)}."
@@ -212,7 +212,7 @@ def _check_not_several_data_sets(root: Path, split_paths: list[list[str]], depth
     if len(shared_subfolders) < 2:
         return
 
-    wrappers = split_paths[-1][:depth]
+    wrappers = split_paths[-1][:depth]  # The last image supplies the wrappers' names.
     example = root.joinpath(*wrappers, next(iter(subfolders_of)))
     raise InputError(
         f"The folders {short_list(subfolders_of)} of {root} each hold the same subfolders. If they "

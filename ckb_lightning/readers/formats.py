@@ -60,12 +60,13 @@ def read(data: object, options: ReadOptions) -> Domain:
     """
     options = replace(options, notes=[])  # The readers add their notes to this new list.
     domain = _read_by_format(data, options)
-    # ``finds_bands`` is set for a new model. It takes as many channels as its first readable image
-    # file has, which may be more than RGB.
+    # ``finds_bands`` is set for a new model, which takes its number of channels from the first
+    # readable image file. That is 3 for a grey or RGB image, and else the image's number of bands.
     if isinstance(domain.rows, ImageRows) and options.finds_bands:
         domain.rows.shape[0] = domain.rows.count_channels()
 
-    # Labels among the ``missing_values`` become None, and a source's doubtful -1 is refused.
+    # Class labels among the user's ``missing_values`` become None. Without that setting, a source
+    # is refused if its label -1 could mean either a class or no label.
     unlabel_missing_classes(domain, options)
     is_new_source = options.is_source and options.learns_encoding  # There is no model yet.
     if is_new_source:
@@ -166,7 +167,7 @@ def _read_by_format(data: object, options: ReadOptions) -> Domain:
 
 
 def _table_path(data: object, options: ReadOptions) -> Path | None:
-    """Return the data's path if it is a readable table's. With None, ``read`` reports any fault."""
+    """Return the path if the data is a readable table, and else None, to leave it to ``read``."""
     if not isinstance(data, str | os.PathLike):
         return None
     if not os.access(Path(data).expanduser(), os.R_OK):
@@ -221,8 +222,8 @@ def choose_config(data: object, options: ReadOptions) -> str | None:
         "images", "signals", "texts", or "features" for tables and other vectors. It is None for
         tensors of an unusual shape.
     """
-    # ``side`` takes the source from a file that holds both domains. Without ``is_source``, missing
-    # labels are no error yet.
+    # ``is_source=False`` keeps missing labels from being an error yet. ``side`` still takes the
+    # source's arrays from a feature file that holds both a source and a target.
     options = replace(options, is_source=False, side="source", notes=[])
     if options.text_column:
         return "texts"

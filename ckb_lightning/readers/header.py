@@ -24,7 +24,7 @@ from ckb_lightning.readers.options import ReadOptions
 DEFAULT_LABEL_COLUMNS = ("label", "labels", "class")
 #: How many rows are searched for the header.
 SAMPLE_ROWS = 50
-#: The number of a table's first rows in which one of ``DEFAULT_LABEL_COLUMNS`` marks the header.
+#: One of ``DEFAULT_LABEL_COLUMNS`` marks a row as the header only within this many first rows.
 _LABEL_SEARCH_ROWS = 4
 #: The words that start a last row which sums up the others, and so is no data.
 _SUMMARY_WORDS = ("total", "totals", "grand total", "sum", "average", "mean")
@@ -37,7 +37,8 @@ def find_header(path: Path, rows: list[list[str]], options: ReadOptions) -> tupl
     """Find where a table's data starts, and what its columns are called.
 
     Titles and padding are passed over. The header is the first row that has the names that are
-    expected. Failing that it is the table's first row, unless that looks like data.
+    expected. Failing that it is the table's first row, unless that looks like data or the model's
+    source had no header.
 
     Args:
         path: The table's file, for messages.
@@ -95,7 +96,7 @@ def apply_header(path: Path, cells: pd.DataFrame, names: list[str]) -> pd.DataFr
             the first has values and no name.
     """
     _mark_blank_cells_missing(cells)
-    if cells[0].hasnans:  # Otherwise no row can be empty.
+    if cells[0].hasnans:  # A row can be empty only if its first cell is.
         cells = cells.dropna(how="all")
     if cells.empty:
         raise InputError(
@@ -115,7 +116,8 @@ def non_numeric_columns(frame: pd.DataFrame) -> list:
 def _table_row_indices(path: Path, rows: list[list[str]]) -> list[int]:
     """Return the indices of the rows that belong to the table, and are no title or padding.
 
-    A row of the table has over half as many filled cells as the commonest count among the rows.
+    The usual count of filled cells is the commonest among the rows that are not empty. A row
+    belongs to the table if it has over half of that count.
     """
     filled_counts = [len(row) - row.count("") for row in rows]
     if not any(filled_counts):

@@ -138,6 +138,7 @@ class ImageRows(Rows):
         """Return the pixels of an opened file, at the model's shape."""
         if isinstance(image, Image.Image):
             min_side = _JPEG_OVERSAMPLING * max(self.shape[1:])
+            # ``draft`` lets Pillow decode a JPEG at a reduced size, with sides of at least this.
             image.draft(None, (min_side, min_side))  # Other formats than JPEG ignore this.
         return to_pixels(image, self.shape, self.pixel_range)
 
@@ -149,7 +150,8 @@ class ImageRows(Rows):
         with ThreadPoolExecutor(n_threads) as pool:
             for start in range(0, len(indices), _FILES_PER_CHUNK):
                 paths = [self.paths[index] for index in indices[start : start + _FILES_PER_CHUNK]]
-                # The filter must end before the yield, or it would apply to the caller too.
+                # Pillow's warnings are hidden. The filter must end before the yield, or it would
+                # apply to the caller too.
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", module=_PILLOW_MODULES)
                     results = list(pool.map(lambda path: _apply_to_file(function, path), paths))
@@ -189,6 +191,7 @@ class ByteImageRows(Rows):
     def pixels(self, indices: np.ndarray) -> Tensor:
         selected = self.array[indices]
         if list(self.array.shape[1:]) == self.shape:
+            # ``self.array`` may be a view of images that are stored with their channels last.
             return torch.from_numpy(selected).contiguous()
         prepared = [to_pixels(_as_pillow_image(image), self.shape) for image in selected]
         return torch.from_numpy(np.stack(prepared))
@@ -210,6 +213,7 @@ def channels_first(images: ArrayOrTensor) -> ArrayOrTensor:
     """
     last_could_be_channels = images.shape[3] in _USUAL_CHANNEL_COUNTS
     if last_could_be_channels and images.shape[1] > max(_USUAL_CHANNEL_COUNTS):
+        # Two swaps move the last axis to second place, by a method that arrays and tensors share.
         return images.swapaxes(1, 3).swapaxes(2, 3)
     return images
 
@@ -228,7 +232,8 @@ def to_pixels(
             and a single band is repeated for three.
         pixel_range: The values to read as black and as white, for an array and for an image of over
             8 bits. With None, they are guessed from this image alone. A model's range has a third
-            value, and an image is refused if it stays below that or lies far outside the range.
+            value. An image is then refused if its highest value is below that one, or if it lies
+            far outside the range.
 
     Raises:
         ValueError: If the image's bands do not fit the number of channels.
@@ -341,7 +346,7 @@ def _open_image(file: BinaryIO, path: str) -> OpenImage:
         return sensor_images.read_tiff_bands(file, MAX_PIXELS)
 
     if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
+        raise Image.DecompressionBombError  # ``_apply_to_file`` turns this into a message.
     if sensor_images.is_deep_colour_png(image):
         return sensor_images.read_png_bands(file)
     if sensor_images.is_tiff_beyond_pillow(image):

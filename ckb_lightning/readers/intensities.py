@@ -40,7 +40,9 @@ def robust_range(values: np.ndarray) -> tuple[float, float]:
         return math.nan, math.nan
 
     stride = usable.size // _QUANTILE_SAMPLE_SIZE
-    if stride % 2 == 0:  # The stride is always odd, and so at least 1.
+    # The stride is made odd. It is 0 for a small image, and any other even stride would miss at
+    # least every second column of an image whose width is even.
+    if stride % 2 == 0:
         stride += 1
     lowest, highest = np.quantile(usable[::stride], _RANGE_QUANTILES)
     return float(lowest), float(highest)
@@ -59,7 +61,7 @@ def choose_pixel_range(lowest: float, highest: float) -> list[float]:
         >>> choose_pixel_range(2900.0, 3000.0)
         [2900.0, 3000.0]
     """
-    if highest <= 1 + _OVERSHOOT:  # These are floats from 0 to 1.
+    if highest <= 1 + _OVERSHOOT:  # The values are taken for floats from 0 to 1.
         white = 1.0
     else:
         bit_depth = math.ceil(math.log2(highest + 1))
@@ -94,7 +96,7 @@ def to_grey_levels(values: np.ndarray, pixel_range: Sequence[float]) -> np.ndarr
 
     black, white = pixel_range[:2]
     scaled = np.nan_to_num((values - black) / (white - black), posinf=0, neginf=0)
-    return (scaled.clip(0, 1) * WHITE).round().astype(np.uint8)  # ``WHITE`` is 255.
+    return (scaled.clip(0, 1) * WHITE).round().astype(np.uint8)
 
 
 def _check_same_scale(values: np.ndarray, pixel_range: Sequence[float]) -> None:
@@ -104,7 +106,7 @@ def _check_same_scale(values: np.ndarray, pixel_range: Sequence[float]) -> None:
 
     is_far_above = highest > 2 * white - black
     is_far_below = lowest < 2 * black - white
-    is_too_dark = lowest < highest < dimmest_peak  # An image of one value is let through.
+    is_too_dark = lowest < highest < dimmest_peak  # An image of one value never counts as dark.
     if is_far_above or is_far_below or is_too_dark:
         # The message is a fragment, as the reader of image files quotes it after the file's path.
         raise InputError(

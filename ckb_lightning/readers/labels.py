@@ -68,6 +68,7 @@ def class_labels(values: Iterable[object]) -> np.ndarray:
         ['cat', '2', None, '5', '5']
     """
     if not isinstance(values, pd.Series):
+        # The dtype ``object`` keeps pandas from converting labels of mixed types to one type.
         values = pd.Series(list(values), dtype=object)
     codes, distinct_values = pd.factorize(values)
 
@@ -261,6 +262,7 @@ def _look_continuous(names: list[str], n_present: int, n_rows: int) -> bool:
 
     ``n_present`` counts the classes that have any of the ``n_rows`` rows.
     """
+    # A name such as "1,5" is a number with a decimal comma.
     numbers = np.array([_to_float(name.replace(",", ".")) for name in names])
     if n_present <= _MAX_UNQUESTIONED_CLASSES or not np.isfinite(numbers).all():
         return False
@@ -268,6 +270,7 @@ def _look_continuous(names: list[str], n_present: int, n_rows: int) -> bool:
     has_fractions = (numbers % 1).any()
     if has_fractions:
         return True
+    # Whole numbers with no gaps span one less than their count.
     are_consecutive = np.ptp(numbers) < len(names)
     if are_consecutive:
         return n_rows < _MIN_ROWS_PER_CLASS * n_present
@@ -325,6 +328,7 @@ def natural_key(name: str) -> list[float | str]:
         >>> sorted(["a10", "10", "a2", "9.5"], key=natural_key)
         ['9.5', '10', 'a2', 'a10']
     """
+    # A key starts with 0 for a number and 1 for any other name. It ends in the name, to break ties.
     value = _to_float(name)
     if np.isfinite(value):
         return [0, value, name]
@@ -342,10 +346,10 @@ def encode_labels(domain: Domain, schema: Schema, *, strict: bool) -> Tensor | N
         domain: The data, with its raw labels.
         schema: The model's task and the names of its outputs.
         strict: Whether labels that do not fit the model are an error, as they are in a source.
-            Otherwise they get a warning, so that a target's own labels cannot stop a run. A class
-            that the model lacks then counts, with no warning, as the output "unknown" that some
-            models have for rows that fit no class. Without that output, the class gets the index
-            after the last, which no prediction has.
+            Otherwise they get a warning, so that a target's own labels cannot stop a run, and a
+            class that the model lacks gets the index after the last, which no prediction has. But
+            some models have an output "unknown" for rows that fit no class. If such a model knows
+            any of the domain's classes, the others count as that output, with no warning.
 
     Returns:
         Class indices (rows,) with -1 for an unlabelled row, or float64 values (rows, outputs) with

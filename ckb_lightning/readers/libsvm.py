@@ -66,7 +66,7 @@ def parse_libsvm(path: Path, text: str, options: ReadOptions) -> FeatureArrays:
             "then index:value pairs in rising order."
         ) from error
 
-    if options.width:  # The format does not say how many columns there are.
+    if options.width:  # The format has no count of columns, so files may differ in width.
         n_rows, width = features.shape
         if width > options.width:
             warn(f"{path} has indices from {options.width} up. They are new, and ignored.")

@@ -25,8 +25,9 @@ _WORD_SEPARATOR = re.compile(r"[\s_-]")
 
 #: About this many evenly spaced entries are looked for, to judge a way of reading them.
 _SAMPLED_ENTRIES = 20
-#: An anchor's score is the fraction of the sampled entries that it finds, capped at this. Every
-#: majority then scores the same, so one missing file cannot make another domain's folder win.
+#: An anchor's score is the fraction of the sampled entries that it finds, capped at this. Anchors
+#: that find most of them then tie, and the likeliest wins. Without the cap, one missing file could
+#: hand the win to another domain's folder.
 _MAJORITY = 0.51
 
 

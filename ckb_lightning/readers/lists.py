@@ -68,7 +68,7 @@ def read_image_list(path: Path, options: ReadOptions) -> Domain:
     """
     entries, labels, line_numbers = _parse_lines(path, options)
     domain = images_from_entries(path, entries, options)
-    if not any(labels):  # A source with no labels at all is refused later, by ``check_labelled``.
+    if not any(labels):  # A source with no labels at all is refused later, in ``schemas.py``.
         return domain
     if options.is_source and not all(labels):
         line_number = line_numbers[labels.index("")]
@@ -127,7 +127,7 @@ def match_classes_by_folder(domain: Domain, options: ReadOptions) -> None:
     domain.classes = [label for _, label in class_folders]
 
     label_of_folder = {folder_key(name): label for name, label in class_folders}
-    if len(label_of_folder) < len(class_folders):  # Two folders go by one name.
+    if len(label_of_folder) < len(class_folders):  # Two folders have the same ``folder_key``.
         return
     domain.folders = label_of_folder
 
@@ -182,7 +182,7 @@ def _numbered_lines(text: str) -> list[tuple[int, str]]:
     numbered_lines = []
     for line_number, raw_line in enumerate(text.split("\n"), start=1):
         line = raw_line.strip()
-        is_comment = line.startswith("#") and not _IMAGE_LINE.fullmatch(line)  # Unlike "#1.jpg".
+        is_comment = line.startswith("#") and not _IMAGE_LINE.fullmatch(line)  # "#1.jpg" is none.
         if line and not is_comment:
             numbered_lines.append((line_number, line))
     return numbered_lines
@@ -191,6 +191,7 @@ def _numbered_lines(text: str) -> list[tuple[int, str]]:
 def _check_one_class_each(path: Path, labels: list[str]) -> None:
     """Refuse a list in which every label is several numbers, which would be taken for one name."""
     if all(_MULTI_LABEL.fullmatch(label) for label in labels if label):
+        # The example is taken by ``max``, which never picks the "" of a line with no label.
         raise InputError(
             f"{path} gives each image several labels, such as '{max(labels)}'. Multi-label "
             f"data is not supported: keep one label, or use {regression_setting()} for values."
