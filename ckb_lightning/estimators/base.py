@@ -1,4 +1,4 @@
-"""What the classifier and the regressor share: checking ``X``, running the fit, and scoring rows.
+"""What the classifier and the regressor share: checking ``X``, running the fit, and predicting.
 
 The estimators do not implement the method themselves. They hand their arguments to the readers that
 ``ckb fit`` uses, run the same fit, and keep the resulting ``Predictor``, which is the model that
@@ -71,6 +71,7 @@ class AdaptiveEstimator(BaseEstimator):
     # With scikit-learn's metadata routing, a Pipeline passes these on without being asked to.
     __metadata_request__fit: ClassVar = {"X_target": True, "y_target": True, "source_ids": True}
 
+    # Each subclass sets ``task``, and its ``__init__`` sets the rest and the ``_READ_SETTINGS``.
     task: ClassVar[Task]
     learners: Mapping[str, Learner] | None
     blend: bool
@@ -78,7 +79,7 @@ class AdaptiveEstimator(BaseEstimator):
     random_state: int | np.random.RandomState | None
 
     def diagnose(self, X: MatrixLike) -> Diagnosis:
-        """Say whether later rows have drifted from the fit's target, and what scores to expect.
+        """Say whether later rows have drifted from the fit's target, and what error to expect.
 
         Args:
             X: A later batch, of shape (n_samples, n_features). It needs no labels.
@@ -141,16 +142,21 @@ class AdaptiveEstimator(BaseEstimator):
         )
         with seeded_float32(recipe.seed):  # It seeds torch, and makes float32 the default dtype.
             source_schema = data.infer_schema(self.task)
+            # From here on, ``data`` encodes both domains by this schema.
             data.use_schema(self._extend_schema(source_schema))
-            schema = data.add_classes(warm_start=False)  # It adds those only in ``y_target``.
-            # This checks that any target differs from the source, and notes the rows of
-            # ``y_target``, so that no score counts them.
+            # This adds the classes that only ``y_target`` has. ``warm_start`` is for a model that
+            # is already trained, to which the source may add classes too.
+            schema = data.add_classes(warm_start=False)
+            # This warns if the target is the same data as the source. It also records the rows of
+            # ``y_target``, so that no metric counts them. A fit may have no target.
             data.begin_fit(needs_target=False)
 
             predictor = _untrained_predictor(schema)
             recipe = self._extend_recipe(recipe, schema)
             result = adapt_predictor(predictor, data, recipe)  # It fits the predictor in place.
-            # This diagnoses the fit, and completes the summary that ``diagnose`` compares with.
+            # This diagnoses the fit, and completes the predictor's record of its data, which
+            # ``diagnose`` compares later rows with. ``Training`` tells it how the model was
+            # trained.
             assessment = assess_fit(predictor, data, Training(steps=recipe.steps))
 
         self.diagnosis_ = assessment.diagnosis
@@ -170,9 +176,13 @@ class AdaptiveEstimator(BaseEstimator):
         return recipe
 
     def _predict_scores(self, X: MatrixLike) -> Tensor:
-        """Return logits or values as float64 (rows, outputs), in the predictor's order."""
+        """Return the model's *scores*, which are logits or predicted values, as (rows, outputs).
+
+        They are float64, and their columns are in the order of the schema's ``outputs``.
+        """
         check_is_fitted(self)
         domain = self.predictor_.read(self._validate_rows(X))  # It encodes them as in the fit.
+        # A ``Split`` is a selection of rows, which the predictor runs through a batch at a time.
         all_rows = Split(domain.rows, indices=np.arange(len(domain)))
         scores = [batch.scores.cpu() for batch in self.predictor_.batches_of(all_rows)]
         return torch.cat(scores).double()
@@ -192,7 +202,8 @@ class AdaptiveEstimator(BaseEstimator):
         if X_target is None and y_target is not None:
             raise InputError("y_target labels rows of X_target. Pass that too.")
         if X_target is not None:
-            # It refuses a Pipeline or a cross-validation that calls ``fit`` with a spoilt target.
+            # It refuses a Pipeline that transforms ``X`` but not ``X_target``, and a
+            # cross-validation that has cut ``X_target`` so that ``y_target`` names the wrong rows.
             check_callers(self, X_target, y_target)
         if isinstance(X_target, pd.DataFrame) and not isinstance(X, pd.DataFrame):
             raise InputError("X_target is a DataFrame and X is not. Pass both in the same form.")
@@ -234,7 +245,7 @@ class AdaptiveEstimator(BaseEstimator):
             reset=reset,
             ensure_all_finite="allow-nan",
             accept_sparse="csr",
-            dtype=[np.float64, np.float32],
+            dtype=[np.float64, np.float32],  # Either is kept, and any other becomes the first.
         )
 
     def _validate_frame(self, X: MatrixLike, reset: bool) -> pd.DataFrame:
@@ -250,6 +261,7 @@ class AdaptiveEstimator(BaseEstimator):
             frame = X
         else:
             array = check_array(X, dtype=None, ensure_all_finite=False)
+            # This only compares the array's number of columns with the source's.
             validate_data(self, array, reset=False, skip_check_array=True)
             frame = pd.DataFrame(array, columns=self._frame_columns).infer_objects()
 

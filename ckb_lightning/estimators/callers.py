@@ -64,6 +64,7 @@ def _check_pipeline(caller: object, estimator: BaseEstimator) -> None:
         return
 
     *transformers, final_step = [step for _, step in caller.steps]
+    # A Pipeline that ends in another kind of estimator is not the one that feeds this fit.
     if not _is_or_wraps(final_step, type(estimator)):
         return
     if any(step not in (None, "passthrough") for step in transformers):
@@ -89,7 +90,7 @@ def _check_cross_validation(
 
     Cross-validation cuts every argument that is as long as ``X``, except a dict. That does no harm
     if ``y_target`` has an entry for every row and is cut too, or if ``X_target`` is a DataFrame,
-    whose rows keep their index.
+    whose rows keep the index by which ``y_target`` names them.
 
     Args:
         whole_X: The source's rows before they were cut.

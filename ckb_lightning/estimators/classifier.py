@@ -171,6 +171,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         target_labels = _labelled_target_rows(y_target, X_target, source_classes)
         unknown_label = self._choose_unknown_label(source_classes, X_target)
 
+        # The checks made ``y`` an array. Its name is put back, as the model remembers that as the
+        # name of its label column.
         named_labels = pd.Series(labels, name=getattr(y, "name", None))
         self._fit_predictor(X, named_labels, X_target, target_labels, source_ids)
 
@@ -190,7 +192,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
             One of ``classes_`` for each row, of shape (n_samples,).
         """
         logits = self._predict_scores(X)
-        # ``decode`` takes the likeliest output, unless the predictor has been given a threshold.
+        # ``decode`` takes the likeliest output. Only if the user has since set a decision threshold
+        # on ``predictor_`` does it go by that, and so differ from the peak of ``predict_proba``.
         predicted_outputs = self.predictor_.decode(logits).predictions.numpy()
         class_of_output = np.argsort(self._output_of_class)  # The inverse permutation.
         return self.classes_[class_of_output[predicted_outputs]]
@@ -248,6 +251,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
     def _extend_schema(self, schema: Schema) -> Schema:
         """Return the schema with an output for unknown rows, if ``open_set`` asks for one."""
         if not self.open_set or self.unknown_label is None:
+            # No ordinary class is ``added``. With ``open_set``, the schema adds an output for
+            # unknown rows, and chooses its name.
             return schema.extended(added=[], unknown=self.open_set)
 
         # With ``unknown=True`` the schema would name the output itself. So the user's label is
@@ -267,7 +272,8 @@ def _validate_labels(y: VectorLike) -> np.ndarray:
     """Return the source's labels as (n_samples,), after scikit-learn's checks for a classifier."""
     if isinstance(y, Tensor):
         y = as_array(y)
-    labels = column_or_1d(y, warn=True)
+    labels = column_or_1d(y, warn=True)  # A column (n_samples, 1) is flattened, with a warning.
+    # This refuses NaN. With ``dtype=None`` the labels keep their type, and may be text.
     labels = check_array(labels, ensure_2d=False, dtype=None, input_name="y")
     check_classification_targets(labels)
     return labels
@@ -297,7 +303,8 @@ def _labels_of_outputs(
     The source's classes are the first outputs. Any that ``open_set`` or ``y_target`` added follow.
     """
     # ``class_labels`` turns labels into names, as the predictor has them. ``class_key`` turns a
-    # name into a form that is the same for "5" and for "5.0".
+    # name into a form that is the same for "5" and for "5.0". The predictor has one output for two
+    # such labels, and ``setdefault`` gives it the first of them.
     class_index_of_key: dict[str, int] = {}
     for index, name in enumerate(class_labels(source_classes)):
         class_index_of_key.setdefault(class_key(name), index)
@@ -315,7 +322,8 @@ def _labels_of_outputs(
     if not added_labels:
         return source_labels
 
-    # NumPy chooses the type anew, as that of the source may be too narrow for an added label.
+    # With None NumPy chooses the dtype anew, as the source's may be too narrow for an added label,
+    # such as a longer text. An array of objects holds any label, and stays one.
     dtype = object if source_classes.dtype == object else None
     return np.array(source_labels.tolist() + added_labels, dtype)
 

@@ -61,18 +61,22 @@ class ArrayPair(DomainPair):
         y = _with_default_index(y)
         X_target = _with_default_index(X_target)
 
-        sources = Sources([(X, y)])  # It holds the rows and the labels of each source.
+        # ``Sources`` is a list that the readers know to hold a pair (rows, labels) for each source.
+        sources = Sources([(X, y)])
         self._source_names = []
         if source_ids is not None:
             pair_of_id = _split_by_source(X, y, source_ids)
             sources = Sources(pair_of_id.values())
             self._source_names = [f"Source {source_id}" for source_id in pair_of_id]
 
-        # The model remembers these names, and finds the labels by them in a file that it scores.
+        # The model remembers the names of ``y``. If it is later evaluated on a file, it finds the
+        # labels there by those names.
         label_columns = _label_columns(X, y)
         if label_columns:
             settings["label_column"] = label_columns
 
+        # An empty dict means that there are no target labels. No source row is held out for
+        # validation, so the pair's ``seed`` has no split to choose. The fit has a seed of its own.
         settings |= {"target_labels": target_labels or None, "val_fraction": 0, "seed": 0}
         super().__init__(sources, X_target, **settings)
 
@@ -194,7 +198,11 @@ def _split_by_source(
 
 
 def _label_columns(X: Matrix, y: pd.Series | pd.DataFrame) -> list[str]:
-    """Return the names in ``y`` if they could be further columns of ``X``, and otherwise none."""
+    """Return the name or the column names of ``y``, if they could be further columns of ``X``.
+
+    They could if ``X`` is a DataFrame, and they are all texts that it lacks. Otherwise the list is
+    empty.
+    """
     if not isinstance(X, pd.DataFrame):
         return []
     names = [y.name] if isinstance(y, pd.Series) else list(y.columns)

@@ -131,6 +131,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
             y_target: The values of a few target rows, to train on. Give a dict or a Series by row,
                 where a DataFrame's rows go by its index. Or give an entry for every row, with None
                 or NaN where there is no label. Here -1 is a value, and marks no row as unlabelled.
+                A label for every row, with mostly -1, is refused as a likely mistake.
             source_ids: With several sources, the name or number of each row's source, of shape
                 (n_samples,).
 
@@ -147,7 +148,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
 
         output_names = None
         if isinstance(y, pd.Series | pd.DataFrame):
-            output_names = pd.DataFrame(y).columns
+            output_names = pd.DataFrame(y).columns  # A Series gives its name, or else 0.
         labels = pd.DataFrame(values.reshape(len(values), -1), columns=output_names)
         target_labels = _labelled_target_rows(y_target, X_target, n_outputs=labels.shape[1])
 
@@ -193,6 +194,6 @@ def _labelled_target_rows(
     if X_target is not None:
         # scikit-learn's users may mark unlabelled rows with -1, which would be learnt as a value.
         # A label for every row, with mostly -1, is therefore refused.
-        first_output = label_table[0]
+        first_output = label_table[0]  # The table's columns are the outputs, numbered from 0.
         refuse_minus_one_as_mark(first_output, X_target.shape[0])
     return dict(zip(label_table.index, label_table.to_numpy(), strict=True))

@@ -33,7 +33,7 @@ NUMERIC_KINDS = "fiub"
 #: The words that stand for a missing cell by default, in any letter case.
 _MISSING_WORDS = ("na", "n/a", "#n/a", "nan", "null", "<na>")
 #: The words that stand for a missing number or date, beside ``_MISSING_WORDS``. They do not apply
-#: to class labels, as a class may be called "none".
+#: to class labels, as a class may be called "none". 9999-12-31 is a placeholder for "no date".
 _MISSING_NUMBERS_AND_DATES = (
     "none",
     "nat",
@@ -84,7 +84,8 @@ def to_numbers(
         frame: The cells. Its ``attrs`` may hold the "decimal" mark and the "delimiter" that
             ``delimited.py`` found in the file.
         decimal: The decimal mark that the user named. With None, it is inferred.
-        notes: A list of lines for the user, which gets one if decimal commas are inferred.
+        notes: A list of lines for the user, to which a line is added if the mark is a comma that
+            the user did not name.
 
     Returns:
         A new array of float64 (rows, columns), with NaN for each cell that is not a number.
@@ -104,9 +105,11 @@ def to_numbers(
     if notes is not None and mark == "," and not decimal:
         notes.append(f"decimal commas ({setting('decimal')})")
 
+    # With nothing to parse, one conversion is enough. It is a copy, as callers write into it.
     if is_numeric.all():
         return frame.astype(float).to_numpy(copy=True)
 
+    # Column-major order keeps each column in one run of memory, as it is filled by columns.
     numbers = np.empty(frame.shape, order="F")
     numbers[:, is_numeric] = frame.loc[:, is_numeric].to_numpy(float, na_value=np.nan)
     for index in np.flatnonzero(~is_numeric):
@@ -272,6 +275,7 @@ def _infer_decimal_mark(path: Path, frame: pd.DataFrame) -> DecimalMark:
 
 def _parse_number(cell: object, decimal_mark: DecimalMark) -> float:
     """Return a cell's value, or NaN if it is no number. A duration is in seconds."""
+    # The test for ``str`` changes no result. It only spares a text the slower test for ``Real``.
     if not isinstance(cell, str) and isinstance(cell, Real | Decimal):
         return float(cell)
 
@@ -279,7 +283,7 @@ def _parse_number(cell: object, decimal_mark: DecimalMark) -> float:
     number_pattern, thousands_mark = _NUMBER_FORMATS[decimal_mark]
     if number_pattern.fullmatch(text):
         ungrouped = text.replace(thousands_mark, "")
-        return float(ungrouped.replace(",", "."))
+        return float(ungrouped.replace(",", "."))  # Any comma that is left is the decimal mark.
     if _DURATION.fullmatch(text):
         return pd.to_timedelta(text, errors="coerce").total_seconds()
     return np.nan
@@ -291,9 +295,9 @@ def _normalise_number(cell: str) -> str:
     "true" and "false" become "1" and "0".
     """
     text = cell.strip().lower().replace("\N{MINUS SIGN}", "-")
-    text = _UNIT.sub("", text, count=1)
+    text = _UNIT.sub("", text, count=1)  # A cell with a second sign keeps it, and is no number.
 
-    # Accounts write a negative number as (12.50) or as 12.50-.
+    # Bookkeepers write a negative number as (12.50) or as 12.50-.
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1]}"
     elif text.endswith("-"):

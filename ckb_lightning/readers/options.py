@@ -31,7 +31,8 @@ _REMEMBERED_OPTIONS = (
     "dayfirst",
     "channels_last",
 )
-#: The options that a target may set apart from the source, as "target_sheet" does.
+#: The options for which a target may have a value of its own, in a setting with the prefix
+#: "target_". Without that setting it shares the source's value.
 _TARGET_OVERRIDES = ("sheet", "image_root")
 #: The words that a user may write for a delimiter that is hard to type.
 _NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -64,9 +65,9 @@ class ReadOptions:
         channels_last: Whether signals are (rows, time, channels), and not (rows, channels, time).
         image_root: The folder in which to look for the images that a list or a table names.
         is_source: Whether the data is read as a source, in which every row needs a label.
-        side: Which domain this is, for messages and for a file that holds both. It stays "source"
-            if a source is read without ``is_source``, as for a quick look that needs no labels.
-            With None, ``is_source`` decides.
+        side: Which domain this is. Messages name it, and it selects the arrays of a feature file
+            that holds both domains. It differs from ``is_source`` in a quick look at a source,
+            which needs no labels. With None, those two uses go by ``is_source``.
         task: Whether the labels are classes, or numbers to predict.
         labels_elsewhere: Whether the labels come beside the table, and not in a column of it.
         target_labels_name: What messages call the argument that gives the true labels of a few
@@ -75,9 +76,9 @@ class ReadOptions:
             estimators set it.
         vectors: Whether the model takes vectors, so that a signal of one channel is read as one.
         tensors: Whether the model takes vectors, signals or any other tensors, and not images that
-            the package resizes. An array of bytes that looks like images is then not resized,
-            unless it has four axes and is in a file.
-        raw_arrays: Whether an array reaches the user's own backbone with no encoding.
+            the package resizes. An array of uint8 is then passed on as it is, even if it looks like
+            images. The exception is a feature file's array of four axes, which is still resized.
+        raw_arrays: Whether the user's own backbone takes an array's numbers just as they are.
         finds_bands: Whether the number of bands (channels) in the image files replaces the first
             entry of ``image_shape``, as it does for a new model.
         image_shape: The (channels, height, width) that images are brought to.
@@ -87,8 +88,8 @@ class ReadOptions:
         fields: How each column of the source's table becomes numbers.
         fills: For vectors that are no table, what stands in for a missing cell in each column.
         unused: The source's columns that were dropped, which later data may have without a warning.
-        folders: The class that the source's list of images gives to each folder, by which a later
-            list that numbers its classes differently is matched.
+        folders: The class of each folder, if the source is a list of image paths and labels. A
+            later list that numbers its classes differently is relabelled by its images' folders.
         notes: The lines to which readers add what they inferred or dropped, for the user to check.
             A copy by ``dataclasses.replace`` shares this list, so its notes reach the caller too.
 
@@ -174,12 +175,13 @@ class ReadOptions:
 
     @property
     def learns_encoding(self) -> bool:
-        """Whether the data decides how its own columns become numbers, as no model has said how."""
+        """Whether the columns' encoding is learnt from this data, because no model supplies one."""
         return self.width is None and not self.fields
 
     def remembered_settings(self) -> dict[str, Any]:
         """Return the settings that the user gave and that a model stores for later data."""
         values = {name: getattr(self, name) for name in _REMEMBERED_OPTIONS}
+        # None and () are the defaults. An empty list is kept, as ``missing_values=[]`` is a choice.
         return {name: value for name, value in values.items() if value not in (None, ())}
 
     def for_model(self, schema: Schema) -> Self:
@@ -191,7 +193,8 @@ class ReadOptions:
             schema: What the model learnt from its source. The settings that it remembers apply
                 wherever these options leave them unset.
         """
-        # ``schema.reading`` holds the ``remembered_settings`` that the source was read with.
+        # ``schema.reading`` holds the ``remembered_settings`` that the source was read with. Where
+        # both have a setting, that of these options wins.
         remembered = schema.reading | self.remembered_settings()
 
         image_shape = self.image_shape

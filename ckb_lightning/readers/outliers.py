@@ -23,13 +23,14 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.sparse import SparseRows
 
-#: An outlier is this many times further from the median than the bulk of the rows are.
+#: An outlier is over this many times as far from the median as the *bulk* of the rows reaches.
 _OUTLIER_FACTOR = 10
 #: The bulk of some values ends at this quantile. Outliers in over 5% of the rows go unnoticed.
 _UPPER_QUANTILE = 0.95
 #: The bulk of a column starts at this quantile, and ends at ``_UPPER_QUANTILE``.
 _LOWER_QUANTILE = 0.05
-#: A column that mostly has one value is scaled by its other cells, if it has this many of those.
+#: If most cells of a column equal its median, its scale is widened to cover the other cells,
+#: provided that the sample has at least this many of those.
 _MIN_OTHER_VALUES = 10
 #: The least that a column is divided by. A column that is constant in the sample gets this.
 _MIN_SCALE = 1e-30
@@ -43,12 +44,12 @@ _SAMPLE_ROWS_FOR_OWN_UNITS = 2000
 _SAMPLE_ROWS_FOR_SHARED_UNIT = 200
 #: The most numbers in a sample of rows, which bounds its memory if the rows are very wide.
 _MAX_SAMPLE_CELLS = 2**25
-#: About how many numbers are measured at a time.
+#: Distances are computed for a chunk of rows at a time, which holds about this many numbers.
 _CHUNK_CELLS = 2**19
 
 
 def find_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int, int]:
-    """Find the rows that lie ten times further from the median than 95% of the rows do.
+    """Find the rows whose distance from the median is over ten times that which 95% stay within.
 
     Args:
         domain: The data. Only vectors that are held in memory are searched.
@@ -60,7 +61,7 @@ def find_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int, 
     """
     if not has_vectors_in_memory(domain):
         return {}
-    # Columns that need no scaling are measured without making the matrix dense.
+    # A sparse matrix whose columns keep their relative sizes is measured without making it dense.
     if isinstance(domain.rows, SparseRows) and not schema.own_units:
         return _sparse_outliers(domain, domain.rows, is_source)
     return _dense_outliers(domain, schema, is_source)
@@ -110,8 +111,8 @@ def evenly_spaced_rows(domain: Domain, schema: Schema, without: Sequence[int] = 
     max_rows = _SAMPLE_ROWS_FOR_SHARED_UNIT
     if schema.own_units:
         max_rows = _SAMPLE_ROWS_FOR_OWN_UNITS
-    n_columns = domain.rows.shape[0]
-    affordable_rows = max(_MAX_SAMPLE_CELLS // n_columns, 2)
+    n_columns = domain.rows.shape[0]  # ``rows.shape`` is the shape of one row.
+    affordable_rows = max(_MAX_SAMPLE_CELLS // n_columns, 2)  # A spread needs two rows.
     max_rows = min(max_rows, affordable_rows)
 
     indices = np.delete(np.arange(len(domain)), without)
@@ -128,7 +129,7 @@ def _dense_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int
     if schema.own_units:
         scales = _column_scales(sample_rows, medians, schema, is_source)
 
-    def deviations(indices: np.ndarray) -> np.ndarray:
+    def offsets(indices: np.ndarray) -> np.ndarray:
         """Return how far some rows lie from the median, in each column."""
         differences = signed_log1p(domain.rows.take(indices).numpy(), log_scales) - medians
         if scales is None:
@@ -139,13 +140,13 @@ def _dense_outliers(domain: Domain, schema: Schema, is_source: bool) -> dict[int
     n_chunks = n_rows * len(medians) // _CHUNK_CELLS + 1
     distances = np.empty(n_rows)
     for indices in np.array_split(np.arange(n_rows), n_chunks):
-        distances[indices] = np.linalg.norm(deviations(indices), axis=1)
+        distances[indices] = np.linalg.norm(offsets(indices), axis=1)
 
     is_outlier = _flag_outliers(domain, distances, is_source)
     furthest_columns = {}
     for row in np.flatnonzero(is_outlier).tolist():
-        row_deviations = deviations(np.array([row]))
-        furthest_columns[row] = int(np.abs(row_deviations).argmax())
+        row_offsets = offsets(np.array([row]))
+        furthest_columns[row] = int(np.abs(row_offsets).argmax())
     return furthest_columns
 
 
@@ -168,13 +169,14 @@ def _column_scales(
 
     It is the width of the column's middle 90%. Where that is 0, a target takes the source's
     standard deviation. A source takes the column's whole range, as does a target whose schema has
-    no deviations. A source's deviations are learnt only after this search, without its outliers.
+    no ``std``. A source cannot use ``std``, which is learnt after this search and without outliers.
     """
     if not is_source and len(schema.std):
         fallback_scales = np.array(schema.std)
     else:
         fallback_scales = np.ptp(sample_rows, axis=0)
 
+    # "higher" rounds to the cell nearer the median, so that a low outlier cannot pull this down.
     lower = np.quantile(sample_rows, _LOWER_QUANTILE, axis=0, method="higher")
     upper = _upper_quantile(sample_rows)
     scales = np.where(upper > lower, upper - lower, fallback_scales)
@@ -184,10 +186,10 @@ def _column_scales(
     # so the scale has to cover them if there are enough to judge by.
     is_mostly_median = (sample_rows == medians).mean(axis=0) > 0.5
     for column in np.flatnonzero(is_mostly_median):
-        deviations = np.abs(sample_rows[:, column] - medians[column])
-        other_deviations = deviations[deviations > 0]
-        if len(other_deviations) >= _MIN_OTHER_VALUES:
-            scales[column] = max(scales[column], _upper_quantile(other_deviations))
+        offsets = np.abs(sample_rows[:, column] - medians[column])
+        other_offsets = offsets[offsets > 0]
+        if len(other_offsets) >= _MIN_OTHER_VALUES:
+            scales[column] = max(scales[column], _upper_quantile(other_offsets))
 
     if is_source:
         # A column looks constant if the sample missed the few rows that use it. Those rows are no
@@ -203,7 +205,8 @@ def _flag_outliers(domain: Domain, distances: np.ndarray, is_source: bool) -> np
         return np.zeros(len(distances), dtype=bool)
     is_outlier = distances > _OUTLIER_FACTOR * bulk_distance
 
-    # A rare class may rightly lie far out, so a source keeps a class of which most rows do.
+    # A rare class may rightly lie far out. So if most rows of a source's class are flagged, none of
+    # that class counts as an outlier.
     labels = domain.labels
     if is_source and labels is not None and domain.has_class_labels:
         for name in set(labels[is_outlier]):

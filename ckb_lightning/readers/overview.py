@@ -27,10 +27,11 @@ class Overview(TypedDict, total=False):
         rows: The number of rows.
         kind: What a row is: "vectors", "images", "signals", "texts" or "tensors".
         shape: The shape of one row, unless it is a text.
-        columns: The names of a table's columns, under their kinds, such as "number" or "date".
-        classes: The number of rows in each class, with the commonest first. In a target they count
-            its own labels, which only score the model.
-        sources: The number of rows from each source, if several were joined.
+        columns: For each kind of column, such as "number" or "date", the names of a table's input
+            columns of that kind.
+        classes: The number of rows in each class, with the commonest first. A target has them if
+            its file holds labels, which are used to measure the model and never to train it.
+        sources: If several data sets were joined into one source, the number of rows from each.
         notes: What was inferred or dropped in reading it.
     """
 
@@ -47,7 +48,7 @@ class Overview(TypedDict, total=False):
 def overview(domain: Domain) -> Overview:
     """Return a domain's size, columns, classes and notes, as ``summary.json`` holds them."""
     summary: Overview = {"name": domain.name, "rows": len(domain), "kind": domain.rows.kind}
-    if domain.rows.kind != "texts":
+    if domain.rows.kind != "texts":  # The shape of a text is only that of its padded bytes.
         summary["shape"] = list(domain.rows.shape)
 
     for field in domain.fields:  # Each describes one input column of a table.
@@ -58,7 +59,7 @@ def overview(domain: Domain) -> Overview:
         class_counts = Counter(label for label in domain.labels if label is not None)
         summary["classes"] = dict(class_counts.most_common())
 
-    if domain.source_indices is not None:
+    if domain.source_indices is not None:  # For each row, which of the joined sources it is from.
         row_counts = np.bincount(domain.source_indices).tolist()
         summary["sources"] = dict(zip(domain.source_names, row_counts, strict=True))
 

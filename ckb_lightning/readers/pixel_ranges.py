@@ -2,8 +2,9 @@
 
 An image of over 8 bits does not say which values are black and white: a 12-bit sensor fills a
 sixteenth of a 16-bit file. So a fit learns a *pixel range* from its images, and the model keeps it
-as ``Schema.pixel_range``. It holds three values: black, white, and the *dimmest peak*. A later
-image whose highest value lies below that peak is taken to be on another scale, and is refused.
+as ``Schema.pixel_range``. It holds three values: black, white, and the *dimmest peak*. An image's
+*peak* is its highest value. When the rows later load an image whose peak lies below the dimmest
+peak, they take it to be on another scale, and refuse it.
 
 A *domain* is one data set: the labelled *source*, or the *target* to predict. Below,
 ``image_ranges`` is an array (images, 2) with the lowest and the highest value of each image of over
@@ -19,9 +20,11 @@ from ckb_lightning.readers.intensities import MIN_FILLED_FRACTION, choose_pixel_
 
 #: Images suit a range if they pass either end of it by no more than this fraction of its width.
 _MARGIN = 0.05
-#: A later image is accepted if it is at most this many times darker than the fit's darkest image.
+#: A later image is accepted if its peak, measured from black, is at least the peak of the fit's
+#: darkest image divided by this.
 _DARKER_THAN_DARKEST = 2
-#: A later image is accepted too if it is at most this many times darker than white.
+#: A later image is also accepted if its peak, measured from black, is at least the range's width
+#: divided by this.
 _DARKER_THAN_WHITE = 15
 
 
@@ -51,6 +54,7 @@ def learn_pixel_range(domains: Sequence[Domain]) -> list[float]:
     if not _suits(pixel_range, last_ranges):
         pixel_range = _choose_for(last_ranges)
 
+    # A domain from another sensor has no say in the dimmest peak.
     on_same_scale = [ranges for ranges in earlier_ranges if _suits(pixel_range, ranges)]
     on_same_scale.append(last_ranges)
     dimmest_peak = _dimmest_peak(pixel_range, np.concatenate(on_same_scale))
@@ -67,11 +71,12 @@ def apply_pixel_range(domain: Domain, model_range: list[float] | None, is_source
     Args:
         domain: It is changed in place.
         model_range: The model's pixel range. It is empty if the fit had no images of over 8 bits.
-            With None, nothing is set, and each image goes by its own format.
+            With None, nothing is set, and each image's black and white follow from its own file.
         is_source: Whether the domain is a source.
     """
     if model_range is None:
         return
+    # The rows take None for "no range". ``_set_range_by_images`` may replace this below.
     domain.rows.pixel_range = model_range or None
 
     may_need_own_range = is_source or not model_range
@@ -114,6 +119,7 @@ def _suits(pixel_range: Sequence[float], image_ranges: np.ndarray) -> bool:
     lowest, highest = _overall_range(image_ranges)
 
     is_inside = lowest >= black - _MARGIN * width and highest <= white + _MARGIN * width
+    # Images that span only a small part of the range would be left with few of the 256 levels.
     fills_enough = highest - lowest > MIN_FILLED_FRACTION * width
     return is_inside and fills_enough
 

@@ -41,7 +41,8 @@ from ckb_lightning.readers.sparse import SparseMatrix
 from ckb_lightning.readers.tables import from_frame
 from ckb_lightning.readers.texts import TextRows
 
-#: A source's strings are image paths, and not texts, if this many at its start are named like one.
+#: A source's strings are taken for image paths, and not for texts, if those at its start all end
+#: like the name of an image file. This many are looked at.
 _SNIFFED_STRINGS = 20
 
 
@@ -66,11 +67,12 @@ def read_object(data: object, options: ReadOptions) -> Domain:
     if _are_signals(inputs, options):
         # The result is one array, in which short signals are padded with NaN.
         inputs = stack_signals(name, [as_array(signal) for signal in inputs], options)
-        # Keep ``from_arrays`` from reading one channel as a vector, and from asking for the order
-        # of the axes, which it does only if ``channels_last`` is None.
+        # ``vectors=False`` keeps ``from_arrays`` from reading a signal of one channel as a vector.
+        # ``bool`` turns a ``channels_last`` of None into False, because with None ``from_arrays``
+        # refuses a source that has more channels than steps, and asks for the order of its axes.
         options = replace(options, vectors=False, channels_last=bool(options.channels_last))
     if _are_byte_images(inputs, options) or _is_feature_tensor(inputs):
-        inputs = as_array(inputs)
+        inputs = as_array(inputs)  # ``_is_feature_array`` below accepts no tensor of floats.
 
     frame = _as_frame(name, inputs, options)
     if frame is not None:
@@ -82,9 +84,11 @@ def read_object(data: object, options: ReadOptions) -> Domain:
     elif isinstance(inputs, np.ndarray | Tensor):  # Such as float images, which pass as they are.
         domain = read_dataset(TensorDataset(torch.as_tensor(inputs)), options)
     else:
+        # A dataset's samples hold their own labels, so ``data`` goes whole and none are added.
         return read_dataset(data, options)
 
-    # A pair of empty inputs and empty labels stays unlabelled.
+    # A pair of empty inputs and empty labels stays unlabelled. If only one of the two is empty,
+    # ``add_labels`` refuses the mismatch.
     if labels is not None and (len(domain) or len(labels)):
         _add_given_labels(domain, frame, labels, options)
     return domain
@@ -108,8 +112,9 @@ def as_array(values: object) -> np.ndarray:
 def check_same_index(name: object, inputs: object, labels: object) -> None:
     """Refuse pandas inputs and labels if matching them by index and by position might differ.
 
-    Labels are always matched by position. The indices may differ only if one is the default
-    0, 1, 2, ... and the labels lack some of the inputs' keys, so that no match by index is meant.
+    Labels are always matched by position. Indices that differ are accepted only where the user
+    cannot have meant a match by index: one of them is the default 0, 1, 2, ..., and the labels'
+    index lacks some entry of the inputs' index.
 
     Args:
         name: How the message refers to the inputs.
@@ -179,7 +184,7 @@ def _are_inputs_and_labels(first: object, second: Any, is_tuple: bool) -> bool:
 
     Two samples would have the same form. A tuple is more readily taken for a pair than a list is.
     """
-    if isinstance(second, str | os.PathLike):
+    if isinstance(second, str | os.PathLike):  # Labels are never one string, but a sample may be.
         return False
     if _are_strings(first):
         return True
@@ -274,7 +279,7 @@ def _as_frame(name: Path, inputs: object, options: ReadOptions) -> pd.DataFrame 
     # The other forms are a table only for a model whose source was one.
     if not options.fields:
         return None
-    if isinstance(inputs, list) and not inputs:
+    if isinstance(inputs, list) and not inputs:  # An empty batch of rows.
         return pd.DataFrame(inputs)
     if isinstance(inputs, pd.Series):
         return _series_as_frame(inputs, options.fields[0])
@@ -298,11 +303,13 @@ def _dict_as_frame(name: Path, inputs: Mapping[object, object]) -> pd.DataFrame:
 def _series_as_frame(series: pd.Series, first_field: Field) -> pd.DataFrame:
     """Return a Series as a table. It is the column of texts that a model takes, or else one row.
 
-    A model of texts has the text as its first field. A row has that field's name in its index.
+    A model of texts has the text as its first field. If the Series has that field's name in its
+    index, it is taken for one row of a table, whose index holds the names of the columns.
     """
     is_column_of_texts = first_field.kind == "text" and first_field.name not in series.index
     if is_column_of_texts:
         return series.to_frame(first_field.name)
+    # A row of mixed types has the dtype object. ``infer_objects`` gives each column its own dtype.
     return series.to_frame().T.infer_objects()
 
 
@@ -354,13 +361,14 @@ def _add_given_labels(
     domain: Domain, frame: pd.DataFrame | None, labels: object, options: ReadOptions
 ) -> None:
     """Store the labels of a pair in the domain. ``frame`` holds its inputs, if they are a table."""
+    # With no list of ``classes`` for the labels to index, each label is the name of its class.
     add_labels(domain, as_array(labels), classes=None, options=options)
 
     is_regression = not options.task.is_classification
     if is_regression and isinstance(labels, pd.DataFrame):
         domain.label_names = [str(column) for column in labels.columns]
 
-    is_new_source = options.is_source and not options.fields
+    is_new_source = options.is_source and not options.fields  # No model has chosen its columns.
     if frame is not None and is_new_source and not options.allow_leakage:
         _check_labels_are_not_inputs(domain, frame, labels)
 

@@ -1,10 +1,11 @@
 """Parse a table's columns of numbers and dates into floats, and refuse cells that do not fit.
 
 Each column comes with its ``Field``, which says what the model's labelled *source* had there:
-numbers or dates, and their ``unit``. That is a currency or per cent sign, a time zone, or "" if the
-source had none. A cell in another unit is refused, though a number may leave out its sign. With a
-unit of None, signs and zones are ignored. A missing cell, or *gap*, becomes NaN. ``fields.py`` then
-fills the gaps and encodes the floats.
+numbers or dates, and their ``unit``. That is a *sign* such as $ or % (never a minus), a time zone,
+or "" if the source had none. A cell in another unit is refused, though a number may leave out its
+sign. If a field records no unit at all, which is None, signs and zones are ignored.
+
+A missing cell, or *gap*, becomes NaN. ``fields.py`` then fills the gaps and encodes the floats.
 """
 
 from collections.abc import Sequence
@@ -46,13 +47,14 @@ def parse_scalar_columns(
     Raises:
         InputError: If a cell is no number or date, is too large, or is in another unit.
     """
-    if len(fields) < frame.shape[1]:
+    if len(fields) < frame.shape[1]:  # Otherwise the frame has just these columns already.
         frame = frame[[field.name for field in fields]]
     values = _parse_number_columns(path, frame, fields, options)
 
-    # A NaN or a huge value shows in a column's sum of squares. A numeric column without either
-    # needs no further work, unless it holds per cents or the user named ``missing_values``.
-    # ``MAX_MAGNITUDE`` is the largest float32.
+    # One quick pass finds the columns that may hold a NaN or a value beyond ``MAX_MAGNITUDE``, the
+    # largest float32, as either shows in the sum of squares. Dates are still NaN here, and so are
+    # among them. Any other column of a numeric dtype is finished, unless it holds per cents or the
+    # user named ``missing_values``.
     sums_of_squares = np.einsum("ij,ij->j", values, values)
     is_all_usable = sums_of_squares < MAX_MAGNITUDE**2
 
@@ -113,12 +115,14 @@ def _finish_column(
 
 def _parse_dates(path: Path, cells: pd.Series, field: Field, options: ReadOptions) -> np.ndarray:
     """Return dates as the days since 1970-01-01, with NaN for a cell that is no date."""
-    # The user's setting comes before the source's order. The cells overrule both if they prove one.
+    # The order of day and month is the one that the cells prove, as 25/1/24 does. Failing that it
+    # is the user's setting, and failing that the source's order.
     assumed_order = options.dayfirst
     if assumed_order is None:
         assumed_order = field.dayfirst
     dayfirst = dates.day_comes_first(f"{path}, column '{field.name}'", cells, assumed_order)
-    # ``first_year`` fixes the century of a year of two digits.
+    # ``first_year`` fixes the century of a year of two digits. ``utc`` converts times with an
+    # offset to UTC, which is the unit of a source that had offsets.
     days = dates.to_days(cells, dayfirst, utc=field.unit == "UTC", first_year=field.first_year)
 
     if field.unit is not None:
@@ -131,10 +135,11 @@ def _check_time_zones(path: Path, cells: pd.Series, days: np.ndarray, source_zon
 
     Every date with an offset such as +01:00 has the zone "UTC", and EST and EDT are one zone.
     """
-    codes, distinct_cells = pd.factorize(cells)
+    cell_indices, distinct_cells = pd.factorize(cells)
     distinct_zones = [dates.time_zone(cell) for cell in distinct_cells]
-    zones = np.array(distinct_zones, dtype=str)[codes]
+    zones = np.array(distinct_zones, dtype=str)[cell_indices]
 
+    # A cell that is no date is left to ``_finish_column``, which refuses it as such.
     is_in_other_zone = (zones != source_zone) & ~np.isnan(days)
     fault = f"is not in the time zone of the source's first date ({source_zone or 'none'})"
     remedy = "Write every date with an offset such as +01:00, or none with a zone."
@@ -165,8 +170,9 @@ def _apply_unit(
         fault = "lacks the % sign of the source's cells"
         refuse_bad_cells(path, cells, ~has_unit, fault, remedy)
 
-    # If the source had no % sign, its numbers must be fractions too, judging by their median, which
-    # is the field's ``fill``. Only later data has ``options.fields``, and with them a learnt fill.
+    # Per cents become fractions, so a source with no % sign must have held fractions. Its median,
+    # which is the field's ``fill``, tells whether it did. The check is skipped while the source
+    # itself is read, when ``options.fields`` is empty and no fill has been learnt.
     source_had_no_sign = bool(options.fields) and not field.unit
     if source_had_no_sign and abs(field.fill) > 1:
         fault = "has a % sign, and the source's cells have none"

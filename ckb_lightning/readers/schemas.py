@@ -25,12 +25,12 @@ def infer_schema(source: Domain, task: Task) -> Schema:
             classes look like the values of a regression.
     """
     check_labelled(source)
-    assert source.labels is not None
+    assert source.labels is not None  # ``check_labelled`` has made sure of it.
     schema = input_schema(source, task)
 
     if task.is_classification:
-        schema.outputs = class_names(source)  # In the data's own order, or else sorted.
-        # A class that the data only declares has a count of 0.
+        schema.outputs = class_names(source)  # In any order that the data lists, or else sorted.
+        # A file may list a class that none of its rows has. That class has a count of 0.
         rows_per_class = Counter(source.labels)
         schema.counts = [rows_per_class[name] for name in schema.outputs]
     else:
@@ -40,7 +40,10 @@ def infer_schema(source: Domain, task: Task) -> Schema:
 
 
 def input_schema(source: Domain, task: Task) -> Schema:
-    """Return a schema with no outputs, which says only how to read other data like this source."""
+    """Return a schema with no outputs, which says only how to read other data like this source.
+
+    It takes from the source's ``rows`` their kind, such as "images", and the shape of one row.
+    """
     return Schema(
         task,
         source.rows.kind,
@@ -76,7 +79,8 @@ def check_matches_schema(domain: Domain, schema: Schema, image_size: int | None 
     """Refuse inputs of another kind or width than a model takes.
 
     A row must have as many axes as the model's input, but only the length of the first axis has to
-    match: the width of vectors, or the number of channels.
+    match: the width of vectors, or the number of channels. The length of a signal, or the height
+    and width of an image, may differ.
 
     Args:
         domain: The data for the model.

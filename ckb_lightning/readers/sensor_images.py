@@ -62,6 +62,7 @@ def grey_values(image: Image.Image) -> np.ndarray:
 
     upright = ImageOps.exif_transpose(image)
     values = np.asarray(upright, dtype=np.float32)[None]
+    # Floats (mode "F") have no largest value to subtract from, and so are never inverted.
     if is_inverted and image.mode != "F":
         return max_value - values
     return values
@@ -92,7 +93,7 @@ def _has_bands_as_pages(image: ImageFile) -> bool:
     """Return whether a TIFF has several pages, and a description that suggests they are bands.
 
     Such a description comes from the microscopy formats ImageJ or OME, or from tifffile with an
-    axis short enough for bands. Pillow calls a file with several pages "animated".
+    axis of at most ``MAX_BANDS``. Pillow calls a file with several pages "animated".
     """
     description = str(_tiff_tag(image, IMAGEDESCRIPTION, default=""))
     is_imagej_or_ome = "channels=" in description or "<OME" in description
@@ -109,7 +110,7 @@ def _has_bands_as_pages(image: ImageFile) -> bool:
 def read_png_bands(file: BinaryIO) -> np.ndarray:
     """Return the red, green and blue of a deep colour PNG, as (3, height, width)."""
     imagecodecs = import_optional("imagecodecs", extra="formats", purpose=_NEEDS_EXTRA)
-    file.seek(0)
+    file.seek(0)  # The caller has already read the start of the file with Pillow.
     rgb = imagecodecs.png_decode(file.read())[..., :3]
     return rgb.transpose(2, 0, 1).astype(np.float32)
 
@@ -123,18 +124,18 @@ def read_tiff_bands(file: BinaryIO, max_pixels: int) -> np.ndarray:
         Image.DecompressionBombError: If it has more values than an RGB image of ``max_pixels``.
         ValueError: If it has over ``MAX_BANDS`` bands.
     """
-    # tifffile decompresses with imagecodecs.
+    # tifffile decompresses with imagecodecs, so this import only checks that it is installed.
     import_optional("imagecodecs", extra="formats", purpose=_NEEDS_EXTRA)
-    file.seek(0)
+    file.seek(0)  # The caller has already read the start of the file with Pillow.
     tifffile = import_optional("tifffile", extra="formats", purpose=_NEEDS_EXTRA)
     with tifffile.TiffFile(file) as tiff:
-        series = tiff.series[0]
+        series = tiff.series[0]  # A series is a set of pages that form one array.
         if series.size > 3 * max_pixels:
             raise Image.DecompressionBombError
         axes = _name_axes(series.axes, series.shape)
         values = _first_plane(series.asarray(), axes)
-        # TIFF gives each extra band a code: 1 or 2 for alpha, and 0 for any other. The slice holds
-        # the last band's code, or is empty.
+        # TIFF gives each extra band a code: 1 or 2 for alpha, and 0 for any other. The keyframe is
+        # the page that describes the series. The slice holds the last band's code, or is empty.
         has_alpha = any(series.keyframe.extrasamples[-1:])
 
     height, width = values.shape[-2:]
@@ -181,9 +182,9 @@ def _first_plane(values: np.ndarray, axes: str) -> np.ndarray:
 def default_range_of_grey(image: Image.Image, values: np.ndarray) -> list[float]:
     """Return the black and the white of a deep grey image, by its format.
 
-    Up to 16 bits, white is the bit depth's largest value. Floats and 32 bits take the first usual
-    white that holds their values. If the values do not lie between about 0 and any such white, the
-    range runs from the lowest value, or from 0 if that is lower, to the highest.
+    Up to 16 bits, white is the bit depth's largest value. Floats and 32 bits take the first of
+    ``_USUAL_WHITES`` that holds their values. If the values do not lie between about 0 and any such
+    white, white is the highest value. Black is then the lowest if that is negative, and else 0.
     """
     lowest = min(float(np.nanmin(values)), 0)
     highest = float(np.nanmax(values))

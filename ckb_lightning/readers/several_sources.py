@@ -40,7 +40,8 @@ RowsType = TypeVar("RowsType", bound=Rows)
 
 #: A fit may have at most this many sources.
 MAX_SOURCES = 64
-#: A pair (inputs, labels) in a list is a source from this many rows, and else one sample.
+#: A pair (inputs, labels) in a list counts as a source only if it has at least this many rows. A
+#: shorter pair is taken for one sample, whose input and label happen to be equally long.
 _MIN_ROWS_OF_PAIR = 4
 
 
@@ -68,7 +69,9 @@ def as_sources(data: object) -> list[Any]:
     if isinstance(data, Sources):
         return data
     if isinstance(data, list) and data:
-        first_entries = data[: MAX_SOURCES + 1]  # A longer list of sources is refused anyway.
+        # A long list of samples is not searched to its end. If all of these entries are sources,
+        # and there is one more than the limit, ``read_sources`` refuses the list anyway.
+        first_entries = data[: MAX_SOURCES + 1]
         if all(_is_source(entry) for entry in first_entries):
             return data
     return [data]
@@ -130,7 +133,8 @@ def _is_source(entry: object) -> bool:
     is_sparse = hasattr(inputs, "toarray")
     if is_sparse or getattr(inputs, "ndim", 1) > 1:
         return True
-    # Flat inputs are one sample's vector if they hold numbers, and rows if they hold anything more.
+    # Inputs of one axis are a single sample's vector if their entries are numbers. They are the
+    # rows of a source if their entries are texts, paths or arrays.
     first_input = next(iter(inputs))
     return isinstance(first_input, str | os.PathLike) or np.ndim(first_input) > 0
 
@@ -160,7 +164,8 @@ def _read_in_form_of_first(
     schema = input_schema(domains[0], options.task)
 
     has_encoded_columns = any(field.kind != "text" for field in schema.fields)
-    if has_encoded_columns:  # Otherwise there is nothing to merge, and one reading is enough.
+    # Arrays and images have no fields, and a text's field has no categories. They are read once.
+    if has_encoded_columns:
         other_fields: list[Field] = []
         for source in sources[1:]:
             other_fields += reader(source, options).fields
@@ -174,9 +179,10 @@ def _read_in_form_of_first(
 
 
 def _merge_field(field: Field, other_fields: Sequence[Field]) -> Field:
-    """Return a column's field with every source's categories, and flagged if any has missing cells.
+    """Return the first source's field for a column, with the categories of the others added.
 
-    A flagged field gets a further encoded column that marks its missing cells.
+    A *flagged* field has a further encoded column that marks its missing cells. The result is
+    flagged if the field of any source is.
     """
     categories = set(field.categories)
     flagged = field.flagged
@@ -211,7 +217,8 @@ def _join_domains(domains: list[Domain]) -> Domain:
         notes=notes,
         source_names=names,
         source_indices=np.repeat(np.arange(len(domains)), lengths),
-        missing_cells={},  # A source's missing cells are marked among its encoded columns.
+        # The first source's masks of missing cells would be too short for the joined rows.
+        missing_cells={},
     )
     labels = np.concatenate([_labels_in_order_of(first, domain) for domain in domains])
     if task_of_raw_labels(labels).is_classification:  # Class names have one axis, and values two.
@@ -262,9 +269,10 @@ def _labels_in_order_of(first: Domain, domain: Domain) -> np.ndarray:
 
 
 def _check_classes_are_named_alike(joined: Domain) -> None:
-    """Refuse a source that shares no class with the rest, if it or they alone number their classes.
+    """Refuse a source whose classes are numbers while the others' are words, or the reverse.
 
-    One of the two then probably writes 0 and 1 for the classes that the other calls cat and dog.
+    One side then probably writes 0 and 1 for the classes that the other calls cat and dog. A source
+    that shares any class with the others is accepted.
     """
     assert joined.labels is not None
     for index, name in enumerate(joined.source_names):
@@ -290,7 +298,8 @@ def _merge_classes(domains: list[Domain], labels: np.ndarray) -> list[str]:
         names += domain.classes
     names += sorted(set(labels), key=natural_key)
 
-    # Spellings such as 5 and 5.0 are one class. It keeps its first position and its last spelling.
+    # Spellings such as 5 and 5.0 are one class. The dict keeps its first position and its last
+    # spelling, which is the one in ``labels`` if any row has that class.
     name_of_key = {class_key(name): name for name in names}
     classes = list(name_of_key.values())
     if _are_numbers(classes):
@@ -309,6 +318,7 @@ def _join_rows(parts: Sequence[Rows]) -> Rows:
         return ImageRows(paths, parts[0].shape)
     if _are_all(parts, TextRows):
         texts = [text for part in parts for text in part.texts]
+        # ``columns`` holds the table's other columns as numbers, (rows, columns).
         return TextRows(texts, np.concatenate([part.columns for part in parts]))
     if _are_all(parts, ArrayRows):
         return ArrayRows(np.concatenate([part.array for part in parts]))
@@ -318,6 +328,7 @@ def _join_rows(parts: Sequence[Rows]) -> Rows:
 
 
 def _are_all(parts: Sequence[Rows], rows_class: type[RowsType]) -> TypeGuard[Sequence[RowsType]]:
+    # A subclass does not count, as joining would rebuild it as the base class.
     return all(type(part) is rows_class for part in parts)
 
 
@@ -339,7 +350,8 @@ class _ChainedRows(Rows):
         return int(self.starts[-1])
 
     def take(self, indices: np.ndarray) -> Tensor:
-        # The values of black and white, for images of over 8 bits, are set only on this object.
+        # ``pixel_range`` holds the values of black and white for images of over 8 bits.
+        # ``apply_pixel_range`` sets it only on this object, so it is handed on to the parts here.
         for rows in self.parts:
             rows.pixel_range = self.pixel_range
 

@@ -45,8 +45,8 @@ def read_workbook(path: Path, options: ReadOptions, n_rows: int | None) -> pd.Da
     Args:
         path: The workbook.
         options: How to read it. Its ``sheet`` is by default the first that is visible.
-        n_rows: For a quick look, the least number of first rows to read. Merged cells are then not
-            filled in. With None, all rows are read.
+        n_rows: For a quick look, how many rows of data are wanted. Somewhat more may be read, and
+            merged cells are not filled in. With None, all rows are read.
 
     Returns:
         The cells, indexed by their row numbers in the sheet, without any empty rows.
@@ -58,19 +58,22 @@ def read_workbook(path: Path, options: ReadOptions, n_rows: int | None) -> pd.Da
 
     first_rows = cells[: header.SAMPLE_ROWS].to_numpy()
     sample = [_cells_as_text(row) for row in first_rows]
-    # ``n_header_rows`` includes any title above the table. There are no names without a header.
+    # ``n_header_rows`` includes any title above the table. ``names`` is empty if it has no header.
     n_header_rows, names = header.find_header(path, sample, options)
     if not names:
-        # These are a model's input columns if it has as many, and else "column 1" and so on.
+        # The names of a model's input columns are used if the sheet has just as many columns.
+        # Otherwise the names are "column 1" and so on.
         names = header.default_names(cells.shape[1], options)
     _fill_merged_cells(cells, merged_areas, n_header_rows)
 
     cells.index += 1  # A spreadsheet counts from 1.
-    # This names the columns, drops empty rows, and refuses a last row of totals.
+    # This names the columns, drops empty rows, and refuses a last row of totals. It changes its
+    # argument in place, and so gets a copy.
     frame = header.apply_header(path, cells.iloc[n_header_rows:].copy(), names)
-    frame = frame.infer_objects()
+    frame = frame.infer_objects()  # With the header gone, a column of numbers gets their dtype.
 
-    # The items still count the dropped rows, so that they are the numbers that pandas would give.
+    # If empty rows were dropped, a row's item is its distance from the first row of data, so that
+    # the items still count the empty rows between. The last row's number shows whether any were.
     has_dropped_rows = frame.index[-1] - n_header_rows > len(frame)
     if has_dropped_rows:
         items = frame.index - frame.index[0]
@@ -85,7 +88,8 @@ def _load_sheet(
     import_optional("openpyxl", extra="formats", purpose="A workbook")
     check_archive_size(path)  # A workbook is a zip file, which might expand to fill the memory.
 
-    # Merged cells are known only if the whole workbook is loaded.
+    # openpyxl's quicker ``read_only`` mode does not report merged cells, so only a quick look uses
+    # it.
     engine_kwargs = {"read_only": n_rows is not None}
     with (
         refusing_damaged_file(path, kind="a workbook"),
@@ -95,6 +99,8 @@ def _load_sheet(
         n_sheets = len(file.sheet_names)
         # The further rows leave room for a title and the header.
         max_rows = n_rows + header.SAMPLE_ROWS if n_rows else None
+        # The cells stay as they are: pandas is to find no header, no dtypes and no words such as
+        # "NA".
         cells = pd.read_excel(
             file, sheet, header=None, dtype=object, na_filter=False, nrows=max_rows
         )
@@ -145,7 +151,8 @@ def _fill_merged_cells(
 def is_parquet(path: Path) -> bool:
     """Return whether a path is a Parquet file, or a folder of the parts of one table.
 
-    The parts may lie in subfolders such as ``year=2024``.
+    The parts may lie in subfolders such as ``year=2024``. Names that start with "." or "_", such as
+    ``_SUCCESS``, are passed over, and any other entry means that the folder is no such table.
     """
     if not path.is_dir():
         return path.suffix.lower() in PARQUET_SUFFIXES
@@ -205,6 +212,7 @@ def _record_batches(dataset: "pyarrow.parquet.ParquetDataset") -> Iterator["pyar
     """Yield a Parquet table's rows in batches of about ``_PIECE_CELLS``, none of them empty."""
     batch_size = max(_PIECE_CELLS // len(dataset.schema), 1)
     for fragment in dataset.fragments:
+        # A fragment is one file. Reading only one batch ahead keeps little of it in memory.
         for batch in fragment.to_batches(dataset.schema, batch_size=batch_size, batch_readahead=1):
             if batch.num_rows:
                 yield batch
@@ -233,7 +241,8 @@ def plain_frame(
     Args:
         name: How messages refer to the table, usually its path.
         frame: The table, which is not changed.
-        options: A level of the index becomes a column if a setting or a model's input has its name.
+        options: They name the columns that the user or a model asks for. A level of the index with
+            such a name becomes a column. With None, no level does.
 
     Returns:
         The table with text for its column names and with its rows numbered from 0. Any other index

@@ -45,6 +45,7 @@ def stack_signals(name: Path, signals: Sequence[np.ndarray], options: ReadOption
         )
     n_channels = channel_counts[0]
     n_steps = max(row.shape[1] for row in rows)
+    # This refuses a padded array that would be too large for the memory.
     check_dense_size(
         name, len(rows), n_channels * n_steps, remedy="Cut the longest signals into windows"
     )
@@ -60,18 +61,18 @@ def stack_signals(name: Path, signals: Sequence[np.ndarray], options: ReadOption
 def complete_signals(name: Path, signals: np.ndarray, options: ReadOptions) -> np.ndarray:
     """Bridge drop-outs with straight lines, and repeat short signals to the source's length.
 
-    The default backbone for signals embeds them by the mean and the peak of each convolution's
+    The default network for signals describes each by the mean and the peak of each convolution's
     response, and repeating leaves both about as they were. A signal longer than the source's is
-    kept whole, and widens the array. The shorter ones then end in NaN and are not repeated further,
-    so that no row depends on which others came with it.
+    kept whole, and widens the array. The others are still repeated only to the source's length, and
+    end in NaN after it, so that no row depends on which others came with it.
 
     Args:
         name: How messages refer to the signals.
         signals: An array (rows, channels, time), with NaN for padding and for drop-outs.
         options: Once there is a model, ``steps`` is its source's length, and ``signal_mean`` has
-            the source's mean of each channel, which fills a channel that has no reading. Unless it
-            has one mean for each channel here, these signals' own length and means are used, as
-            they are before there is a model.
+            the source's mean of each channel, which fills a channel that has no reading. Before
+            there is a model, or if the model has another number of channels, the array's own length
+            and means are used instead. Lines for the user are added to ``notes``.
 
     Returns:
         An array (rows, channels, time). It is ``signals`` itself if there was nothing to do.
@@ -95,7 +96,7 @@ def complete_signals(name: Path, signals: np.ndarray, options: ReadOptions) -> n
     completed = np.full((n_rows, n_channels, max(n_steps, source_length)), np.nan, np.float32)
     n_bridged = 0
     for row, length in enumerate(lengths):
-        signal = signals[row, :, :length].astype(np.float32)
+        signal = signals[row, :, :length].astype(np.float32)  # A copy, which is changed below.
         is_drop_out = is_missing[row, :, :length]
         if is_drop_out.any():
             _bridge_drop_outs(signal, is_drop_out, channel_means)

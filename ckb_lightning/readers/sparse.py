@@ -24,6 +24,7 @@ class SparseRows(Rows):
 
     Attributes:
         matrix: All the vectors, (rows, width), as float32 in compressed sparse row (CSR) form.
+        shape: The shape of one row, as ``Rows`` defines it.
     """
 
     kind = "vectors"

@@ -1,8 +1,9 @@
 """Find the columns of a source table that a model should not see: ids, and leaks of the label.
 
-A *leak* restates the label, as a code for the class does, so a model would learn nothing else. It
-is an error. A *perfect predictor* determines the label too, but may be an honest measurement, so it
-only gets a warning.
+A *leak* restates the label, so a model would learn nothing else. One kind is a *code* for the
+class: a column of a few values, each of which occurs in only one class. A leak is an error.
+A *perfect predictor* determines the label too, but may be an honest measurement, so it only gets a
+warning.
 
 The *source* is the labelled data that a model learns from. Leaks are sought in its *encoded
 columns*, the numbers that its own columns become. A ``Field`` describes one of its own columns. A
@@ -25,8 +26,8 @@ from ckb_lightning.readers.options import ReadOptions
 
 #: The fewest rows in which a leak or a row counter is sought. With fewer, a pattern may be chance.
 _MIN_ROWS = 30
-#: The names that pandas gives to an index that is made a column. Such a column may count the rows
-#: of a table that is shorter than ``_MIN_ROWS``.
+#: The names that pandas gives to an index that is made a column. A column of such a name is tested
+#: as a row counter even if the table is shorter than ``_MIN_ROWS``.
 _PANDAS_INDEX_NAMES = ("index", "level_0")
 #: A table with more encoded columns than this is not searched for leaks.
 _MAX_SEARCHED_COLUMNS = 500
@@ -41,10 +42,12 @@ _MIN_ROWS_PER_CLASS = 5
 #: one row would always seem to decide the class.
 _MIN_ROWS_PER_CATEGORY = 5
 
-#: A regression is searched only from this many rows for each column, as few rows fit any formula.
+#: A regression is searched only if it has at least this many rows for each column, as a few rows
+#: fit some formula by chance.
 _MIN_ROWS_PER_COLUMN = 3
 #: A regression's *formula* is the least-squares fit of its label by the encoded columns. That fit
-#: takes singular values below this fraction of the largest for 0.
+#: treats singular values below this fraction of the largest as 0, so that columns which repeat each
+#: other get no huge weights.
 _SINGULAR_VALUE_CUTOFF = 1e-6
 #: A column is a term of the formula if its standardised weight is larger than this.
 _MIN_TERM_WEIGHT = 0.02
@@ -68,9 +71,10 @@ class _Suspects:
 
 
 def id_columns(frame: pd.DataFrame) -> list[str]:
-    """Return the columns of whole numbers that all differ, and count up or are named as ids.
+    """Return the numeric columns that only identify the rows.
 
-    A column of texts is never among them.
+    Such a column either counts the rows, or is named like an id and holds whole numbers that all
+    differ. A column of texts is never among them.
     """
     names = []
     for name, dtype in frame.dtypes.items():
@@ -132,8 +136,8 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
     Raises:
         InputError: If a column leaks the label.
     """
-    # An array of signals or images has over two axes here. Sparse data, image files and users' own
-    # datasets give an array with no columns.
+    # These are all the rows as one array. Signals or images give over two axes. Sparse data, image
+    # files and users' own datasets give no columns. The checks below pass over all of those.
     values = domain.rows.encoded_columns()
     if domain.labels is None or options.allow_leakage or values.ndim != 2:
         return
@@ -147,7 +151,7 @@ def check_leaks(domain: Domain, options: ReadOptions) -> None:
         column_names = positional_names(n_columns)  # "column 0" and so on.
         fields = [Field(name, kind="number") for name in column_names]
 
-    generator = np.random.default_rng(0)
+    generator = np.random.default_rng(0)  # The seed is fixed, so a table always gets one verdict.
     rows = generator.choice(n_rows, min(n_rows, _SAMPLE_ROWS), replace=False)
     sample = values[rows].astype(float)
     labels = domain.labels[rows]
@@ -184,6 +188,8 @@ def _suspects_for_classes(fields: list[Field], sample: np.ndarray, labels: np.nd
         labels: Their class names (rows,).
     """
     suspects = _Suspects()
+    # A missing label counts as one more class. It would otherwise be -1, which ``bincount``
+    # refuses.
     classes, _ = pd.factorize(labels, use_na_sentinel=False)
     class_counts = np.bincount(classes)
     n_classes = len(class_counts)
@@ -209,14 +215,15 @@ def _suspects_for_classes(fields: list[Field], sample: np.ndarray, labels: np.nd
 def _is_code_for_class(
     table_field: Field, encoded: np.ndarray, classes: np.ndarray, n_classes: int
 ) -> bool:
-    """Return whether a field, given its encoded columns, has a few values that decide the class."""
+    """Return whether a field is a code for the class, given its ``encoded`` columns."""
     if table_field.kind == "category":
         category_numbers = np.arange(1, encoded.shape[1] + 1)
         categories = encoded @ category_numbers  # A row with no listed category gets 0.
         max_categories = len(classes) / _MIN_ROWS_PER_CATEGORY
         return _determines_class(categories, classes, max_categories)
 
-    # A number may be the code itself, or be zero or missing for exactly one of two classes.
+    # A number may be the code itself, with at most one value for each class. Or, with two classes,
+    # it may be zero or missing in all the rows of one class and in none of the other.
     numbers = encoded[:, 0]
     possible_codes = [numbers, numbers == 0]
     if table_field.flagged:
@@ -227,6 +234,7 @@ def _is_code_for_class(
 
 def _separates_classes(column: np.ndarray, classes: np.ndarray, n_classes: int) -> bool:
     """Return whether each class has a range of a column's values to itself."""
+    # In the order of the values each class then forms one run, with a change between two runs.
     sorted_classes = classes[np.argsort(column, kind="stable")]
     n_changes = np.count_nonzero(np.diff(sorted_classes))
     if n_changes != n_classes - 1:
@@ -250,8 +258,8 @@ def _suspects_for_values(
 ) -> _Suspects:
     """Find a few columns of which a regression's label is an exact linear formula.
 
-    They leak if there is only one, or if they simply add up to the label. Under any other formula
-    they are perfect predictors.
+    They leak if there is only one, or if the label is their plain sum or difference. Under any
+    other formula they are perfect predictors. With several outputs, the first such formula counts.
 
     Args:
         column_names: The names of the encoded columns.

@@ -4,7 +4,7 @@
 the inputs from the labels and ids, and reads each. A model's labelled *source* decides how its
 columns are encoded, which is recorded as a ``Field`` for each. Any later table, such as a *target*,
 gets those in ``options.fields``, and is encoded by them. A target's label columns hold its own
-labels, which are optional and only score the model. Readers add a line to ``options.notes`` for
+labels, which are optional and never trained on. Readers add a line to ``options.notes`` for
 whatever they infer or drop, and the user is shown those lines.
 """
 
@@ -106,8 +106,8 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     """
     if len(frame) == 0:
         frame = _empty_model_inputs(path, options)
-    # The inputs also lose the excluded columns, the user's id column and any index that pandas
-    # saved.
+    # ``inputs`` is the table without its label columns, its excluded columns, the user's id column
+    # and any index that pandas saved.
     inputs, label_columns = split_inputs_and_labels(path, frame, options)
 
     image_column = None
@@ -120,7 +120,8 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     else:
         domain = _vector_domain(path, inputs, options)
 
-    # Reports show a target's cells as they were written, and ``with_date_order`` reads them.
+    # A target keeps its input cells as they were written, for reports to show and for
+    # ``with_date_order`` to read. ``ITEM_COLUMN`` holds the rows' names, if the reader added it.
     if not options.is_source:
         excluded = find_columns(frame, options.exclude_columns)
         domain.raw_table = frame.drop(
@@ -130,6 +131,7 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     if label_columns:
         domain.label_names = label_columns
         if options.task.is_classification:
+            # A classification has only one label column.
             domain.labels = _read_classes(path, frame[label_columns[0]], options)
             if image_column:
                 # If each class has its own folder, this orders the classes by folder, and relabels
@@ -160,7 +162,8 @@ def config_for_table(path: Path, options: ReadOptions) -> str:
 def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
     """Return a field with the order of day and month that one piece of a file proves.
 
-    The later pieces are read by it, as their own dates may all be ambiguous.
+    A large file is predicted a piece at a time. The caller reads the later pieces by the field that
+    is returned, as their own dates may all be ambiguous.
 
     Args:
         piece: The piece that has just been read. Its ``first_row`` is 0 if it starts the file.
@@ -177,7 +180,8 @@ def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
     # A number above 12 proves the order. Without one, any order that the field has stands.
     dayfirst = dates.day_comes_first(piece.name, piece.raw_table[name].dropna(), field.dayfirst)
     has_order_changed = field.dayfirst is not None and field.dayfirst != dayfirst
-    # The first piece may differ from the source, as no rows have been read in the other order.
+    # The first piece may overrule the source's order, as no rows of this file have been read in
+    # that order yet.
     if has_order_changed and piece.first_row > 0:
         raise InputError(
             f"{piece.name}, column '{name}': dates far down the file have day and month in "
@@ -236,6 +240,7 @@ def _encode_for_model(path: Path, inputs: pd.DataFrame, options: ReadOptions) ->
     # These are the table's own spellings of the names, which may differ in letter case.
     columns = require_columns(path, inputs, field_names)
 
+    # ``options.unused`` names the source's columns that were dropped, which deserve no warning.
     new_columns = inputs.columns.difference([*columns, *options.unused], sort=False).tolist()
     if new_columns:
         warn(
@@ -284,7 +289,8 @@ def _text_domain(
     if options.fields:
         has_other_inputs = len(other_fields) > 0
     else:
-        # A constant column says nothing, and a target need not have it.
+        # A constant column says nothing, so it is dropped, and a target then need not have it. The
+        # cells are compared as text, and a missing cell counts as a value.
         varies = other_inputs.astype(str).nunique(dropna=False) > 1
         other_inputs = other_inputs.loc[:, varies]
         has_other_inputs = other_inputs.shape[1] > 0
@@ -296,6 +302,7 @@ def _text_domain(
     fields = [text_field, *table.fields]
     return replace(
         table,
+        # ``encoded_columns`` is the matrix that ``_vector_domain`` has just made.
         rows=TextRows(texts, table.rows.encoded_columns()),
         fields=fields,
         unused=_columns_without_field(inputs, fields),

@@ -1,7 +1,7 @@
 """Read the ``target_labels``: the true labels that a user gives for a few rows of the target.
 
 The target is the data that a model adapts to. A fit trains on these labels, unlike the target's own
-labels, which its file may hold and which only score the model. They come as a dict by item, or as a
+labels, which its file may hold and which are never trained on. They come as a dict by item, or as a
 table that people have edited in a spreadsheet. ``ckb suggest`` writes such a table with the labels
 left blank. Its columns are:
 
@@ -48,8 +48,8 @@ LabelsInput: TypeAlias = str | os.PathLike[str] | Mapping[Hashable, object] | pd
 #: The entries of the column "chosen" which say that a row was picked for being hard: the model
 #: suggested it, or two models disagreed on it.
 _NON_RANDOM_CHOICES = ("suggested", "disagreement")
-#: A class that the model lacks needs this many rows or the mark ``new:``, so that a slip makes no
-#: class.
+#: A class that the model lacks must be on this many lines or have the mark ``new:``, so that a slip
+#: makes no class.
 _MIN_NEW_CLASS_ROWS = 2
 #: A name this similar to a known class, by ``difflib``'s ratio, is taken for a slip.
 _SLIP_SIMILARITY = 0.75
@@ -93,11 +93,13 @@ def read_target_labels(
         data: The path of a table of labels, or the labels by item.
         target: The data whose rows they label.
         schema: The model's task and the names of its outputs.
-        options: The decimal mark and the encoding of a file, and what messages call a dict.
-        lenient: Whether to accept classes that the model lacks, with a warning. They count as its
-            output "unknown" if it has one. Otherwise those that are unlikely to be slips get the
-            index after the last class, so that their rows count as wrong. A fit is not lenient: it
-            first adds the classes from ``find_new_classes`` to the schema.
+        options: They give the decimal mark and the encoding of a file. Their ``target_labels_name``
+            is how messages refer to labels that come as a dict.
+        lenient: Whether to accept classes that the model lacks, with a warning, as when the labels
+            only measure a trained model. They count as its output "unknown" if it has one.
+            Otherwise likely slips are still refused, and the rest get the index after the last
+            class, so that their rows count as wrong. A fit is not lenient: it first adds the
+            classes from ``find_new_classes`` to the schema.
 
     Returns:
         The labels, or None with a warning if they are all blank.
@@ -164,7 +166,7 @@ def find_new_classes(data: LabelsInput, schema: Schema, options: ReadOptions) ->
 
     added_classes = []
     for name, class_cells in cells.groupby(names, sort=True):
-        if not name or not known_classes.isdisjoint(_spellings(name)):
+        if not name or not known_classes.isdisjoint(_spellings(name)):  # It is blank or known.
             continue
         is_marked_new = any(_NEW_CLASS_PREFIX.match(str(cell)) for cell in class_cells)
         is_repeated = len(class_cells) >= _MIN_NEW_CLASS_ROWS
@@ -184,7 +186,8 @@ def check_replaceable(output: Path) -> None:
     if not path.is_file() or path.stat().st_size == 0:
         return
 
-    # These names are given as label columns only so that they mark the header's row.
+    # The table's reader looks for the ``label_columns`` to find the header's row. That is the only
+    # reason to name these two here.
     options = ReadOptions(label_columns=["item", "label"])
     preview = read_frame(path, options, n_rows=PREVIEW_ROWS)
     columns = {name.casefold(): name for name in preview}
@@ -228,6 +231,7 @@ def _table_from_dict(
             raise InputError(f"Each item of {table_name} needs {len(label_columns)} label(s).")
         rows.append([item, *cells])
 
+    # Keys that are tuples stay whole, where pandas would make a MultiIndex of them.
     index = pd.Index(list(labels_by_item), tupleize_cols=False)
     return pd.DataFrame(rows, index, columns=["item", *label_columns], dtype=object)
 
@@ -237,7 +241,8 @@ def _table_from_file(
 ) -> pd.DataFrame:
     """Read a table of labels, whose columns may be named in any letter case."""
     required_columns = ["item", *label_columns]
-    # As label columns they mark the header, and their cells stay as written, so that 007 is not 7.
+    # The reader finds the header's row by the ``label_columns``, and leaves their cells as they are
+    # written. So "item" is named as one too, and the item 007 does not become 7.
     file_options = ReadOptions(
         decimal=options.decimal, encoding=options.encoding, label_columns=required_columns
     )
@@ -270,7 +275,8 @@ def _update_items_by_fingerprint(
     fingerprint_of_row = dict(enumerate(fingerprints(target, range(len(target)))))
     row_of_fingerprint = {fingerprint: row for row, fingerprint in fingerprint_of_row.items()}
     is_in_target = stored.isin(row_of_fingerprint)
-    # A target whose rows have names of their own (``items``) has no fingerprints.
+    # Fingerprints are written only for a target whose rows go by number. If this target's rows have
+    # names of their own (``items``), the table cannot have been written for it.
     if target.items is not None or not is_in_target.any():
         raise InputError(
             f"No fingerprint in {table_name} is that of a row of {target.name}, so the file is "
@@ -285,7 +291,7 @@ def _update_items_by_fingerprint(
         still_fits = item.isdigit() and fingerprint_of_row.get(int(item)) == fingerprint
         has_moved.append(not still_fits)
     new_rows = stored[has_moved].map(row_of_fingerprint).dropna()
-    items.update(new_rows.astype(int).astype(str))
+    items.update(new_rows.astype(int).astype(str))  # Any NaN from ``map`` had made them floats.
 
     lost_lines = stored.index[~is_in_target]
     if len(lost_lines):
@@ -307,7 +313,8 @@ def _indices_for_absent_classes(
     """Return an index for the classes in ``cells`` that the model lacks, and warn of them.
 
     If the model has an output "unknown", they all get its index. Otherwise likely slips get no
-    index, and so are refused later.
+    index, and so are refused later. ``data`` and ``options`` serve to read the labels again for
+    ``find_new_classes``, which needs the marks ``new:`` that ``cells`` have lost.
     """
     keys = {cell_key(cell) for cell in cells}
     absent_classes = [key for key in keys if class_indices.keys().isdisjoint(_spellings(key))]
@@ -390,7 +397,7 @@ def _look_up(
             return indices[spelling]
 
     hint = ""
-    if not key.isdigit():
+    if not key.isdigit():  # A number gets no hint of similar names.
         hint = did_you_mean(key, list(indices)[:_MAX_HINT_CANDIDATES])
     owner = "the target"
     remedy = f"Correct the {kind}, or leave the label blank."

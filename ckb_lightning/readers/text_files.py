@@ -41,7 +41,7 @@ def read_text(
         path: The file, which may end in ``.gz``.
         encoding: The encoding to try if the file is not UTF-8 or UTF-16. The default is
             Windows-1252.
-        notes: A list of lines for the user, which gets one if the file is not UTF-8.
+        notes: A list of lines for the user, to which a line is added if the file is not UTF-8.
         max_bytes: Only the whole lines within about this many bytes are read. With None, all are.
 
     Raises:
@@ -64,18 +64,21 @@ def read_utf8(
 def read_utf8_pieces(path: Path, encoding: str | None, notes: list[str]) -> Iterator[bytes]:
     """Yield a file's text as UTF-8, in pieces of whole lines.
 
-    A piece does not end within quotes, unless the quote stays open for ``_MAX_QUOTED_LINES``.
+    A piece does not end within quotes, unless the quote stays open for ``_MAX_QUOTED_LINES``. The
+    arguments are those of ``read_text``.
     """
     with _open_binary(path) as file:
         piece = _read_piece(file)
-        if b"\0" in piece:  # Zero bytes are a sign of UTF-16, which is read as one piece.
+        # Zero bytes are a sign of UTF-16. It is read as one piece, as a later piece would lack the
+        # byte order mark.
+        if b"\0" in piece:
             piece += file.read()
 
         while True:
             piece = _extend_to_closing_quote(piece, file)
             yield _to_utf8(path, piece, encoding, notes)
             piece = _read_piece(file)
-            if not piece.strip():
+            if not piece.strip():  # ``_to_utf8`` would refuse trailing blank lines as empty.
                 return
 
 
@@ -127,7 +130,8 @@ def _drop_partial_line(data: bytes) -> bytes:
         return data
 
     end = last_newline + 1
-    # In little-endian UTF-16, a zero byte completes the newline.
+    # In little-endian UTF-16 a newline is the byte 10 at an even index and then a zero byte, which
+    # has to be kept with it.
     if end % 2 == 1 and data[end : end + 1] == b"\0":
         end += 1
     return data[:end]
@@ -168,6 +172,8 @@ def _to_utf8(path: Path, data: bytes, encoding: str | None, notes: list[str] | N
 
 def _transcode(path: Path, data: bytes, encoding: str | None, notes: list[str] | None) -> bytes:
     """Decode bytes by their byte order mark or the first encoding that fits, and return UTF-8."""
+    # Beautiful Soup's decoder goes by any byte order mark, then tries these encodings in order, and
+    # then guesses. Only as a last resort does it put in replacement characters.
     decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding or "cp1252"])
     if decoded.contains_replacement_characters:
         raise InputError(f"{path} cannot be decoded. Name its encoding with {setting('encoding')}.")

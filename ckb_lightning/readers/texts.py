@@ -19,7 +19,8 @@ _WORD = re.compile(r"[^\W\d_]+")
 
 #: The language is judged from at most this many texts, which are evenly spaced.
 _MAX_SAMPLED_TEXTS = 2000
-#: For texts to be English, stop words such as "the" must make up this fraction of all their words.
+#: For texts to be English, stop words such as "the" must make up at least this fraction of all
+#: their words.
 _MIN_STOP_WORDS_OVERALL = 0.25
 #: One text is foreign if stop words make up less than this fraction of its words.
 _MIN_STOP_WORDS_IN_TEXT = 0.15
@@ -59,6 +60,7 @@ class TextRows(Rows):
         for index in indices:
             padded_text = self.utf8_bytes(index).ljust(TEXT_BYTES, b"\0")
             rows.append(padded_text + self.columns[index].tobytes())
+        # torch warns of a buffer that cannot be written to, as ``bytes`` cannot.
         buffer = bytearray(b"".join(rows))
         return torch.frombuffer(buffer, dtype=torch.uint8).view(-1, *self.shape)
 
@@ -69,6 +71,7 @@ class TextRows(Rows):
     def utf8_bytes(self, index: int) -> bytes:
         """Return one text in UTF-8, cut to ``TEXT_BYTES`` and not padded."""
         text = self.texts[index].replace("\0", " ")  # A zero byte would be taken for padding.
+        # A character that UTF-8 cannot hold, which is a lone surrogate, becomes "?".
         return text.encode(errors="replace")[:TEXT_BYTES]
 
 
@@ -84,6 +87,7 @@ def is_english(texts: Sequence[str]) -> bool:
         >>> is_english(["Das ist eines der besten Bücher, die ich gelesen habe."])
         False
     """
+    # The import is here so that scikit-learn's text module is loaded only when it is needed.
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
     stride = len(texts) // _MAX_SAMPLED_TEXTS + 1
