@@ -48,12 +48,13 @@ class DomainBatch(NamedTuple):
         return row_count(self.inputs)
 
     def unlabelled_rows(self) -> "DomainBatch":
-        """Return the rows with no label, which -1 marks in integer labels, and NaN in floats."""
+        """Return the inputs of the rows with no label: -1 in integer labels, or NaN in floats."""
         if self.labels is None:
             return self
 
+        # A row with no label has the mark in every column, so one column is enough.
         first_column = self.labels.reshape(self.n_rows, -1)[:, 0]
-        # ``task_of`` goes by dtype, so class probabilities take the second branch, as values do.
+        # ``task_of`` calls only integers classification, so class probabilities are tested for NaN.
         if task_of(first_column).is_classification:
             is_unlabelled = first_column < 0
         else:
@@ -146,6 +147,7 @@ def unpack_batch(batch: Any, has_several_inputs: bool = False) -> DomainBatch:
         return _unpack_dict(batch)
     if isinstance(batch, Tensor):
         return DomainBatch(batch)
+    # With labels beside them, several inputs would be nested as a list or dict in ``batch[0]``.
     if has_several_inputs and isinstance(batch[0], Tensor):
         return DomainBatch(batch)
     return DomainBatch(*batch[:2])
@@ -247,8 +249,8 @@ def _training_target(batch: Mapping[str, Any], has_several_inputs: bool) -> Doma
 def _unpack_dict(batch: Mapping[Any, object]) -> DomainBatch:
     """Take the labels by their key, and the inputs from the other entries that hold tensors.
 
-    The input is the one entry with a usual key for inputs, or else the only entry. In any other
-    case the inputs are a dict of all the entries that hold tensors, except for the labels.
+    If exactly one of those entries has a key in ``_INPUT_KEYS``, or there is only one entry, its
+    value is the input. Otherwise the inputs are a dict of all those entries.
     """
     label_key = next((key for key in _LABEL_KEYS if key in batch), None)
     labels = batch.get(label_key)
@@ -275,6 +277,7 @@ def _check_probabilities(labels: Tensor, n_classes: int) -> None:
     """
     if labels.shape[1:] == (n_classes,):
         distances_from_one = (labels.sum(1) - 1).abs()
+        # The test is negated so that NaN passes, as any comparison with NaN is false.
         if not (distances_from_one > _PROBABILITY_SUM_TOLERANCE).any():
             return
     raise InputError(

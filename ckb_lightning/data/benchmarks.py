@@ -112,18 +112,20 @@ def read_domain(
     benchmark = get_benchmark(name)
     domain = domain_name(name, domain)
     check_domain_present(name, root, domain)
-    folder = Path(str(root)).expanduser()
+    folder = Path(str(root)).expanduser()  # ``str`` is for the type checker: None was refused.
     if name == "digits":
         return read_digits(domain, folder, train=not test, download=download)
 
     path = _locate_domain(name, folder, domain)
     data = read(path, options)  # It infers the format. Subfolders of images give their classes.
 
-    # Where the folders do not give the classes, a list of the images may.
+    # Where the folders do not give the classes, a list of the images may. For ImageCLEF, a single
+    # subfolder, which reads as one class, also counts as giving none.
     lacks_classes = data.labels is None or (name == "imageclef" and _count_classes(data) < 2)
     if lacks_classes:
         list_file = _find_list_file(folder, domain)
         if list_file is not None:
+            # The list's images are looked up in the domain's folder, unless the user gave another.
             image_root = options.image_root or str(path)
             data = read(list_file, replace(options, image_root=image_root))
 
@@ -204,7 +206,7 @@ def _count_classes(data: Domain) -> int:
 
 
 def _locate_domain(name: str, root: Path, domain: str) -> Path:
-    """Return the domain's folder or feature file that is nearest to ``root``."""
+    """Return the domain's folder or feature file that is the fewest levels below ``root``."""
     benchmark = get_benchmark(name)
     matches = [path for path in _walk(root) if _holds_domain(path, domain)]
     if not matches:
@@ -233,13 +235,15 @@ def _holds_domain(path: Path, domain: str) -> bool:
     name = _normalise(domain)
     spellings = {name, f"{name}10", f"{name}256"}  # As in caltech10 and caltech256.
     if path.suffix.lower() in _FEATURE_SUFFIXES:
-        # A file's name starts with its domain, up to the first underscore that is not real_world's.
+        # The domain is the file's name up to its first underscore, as in amazon_fc6.mat. The
+        # underscore within real_world does not count.
         prefix = re.split(r"_(?!world)", path.stem, flags=re.IGNORECASE)[0]
         return _normalise(prefix) in spellings
     return _normalise(path.name) in spellings and path.is_dir()
 
 
 def _prefer_refurbished_office31(matches: list[Path]) -> list[Path]:
+    """Return the matches inside Modern-Office-31, or else all of them with a warning."""
     refurbished = [path for path in matches if _is_in_modern_office31(path)]
     if refurbished:
         return refurbished
@@ -248,6 +252,7 @@ def _prefer_refurbished_office31(matches: list[Path]) -> list[Path]:
 
 
 def _prefer_original_office31(matches: list[Path]) -> list[Path]:
+    """Return the matches outside Modern-Office-31, or else all of them with a warning."""
     original = [path for path in matches if not _is_in_modern_office31(path)]
     if original:
         return original
@@ -256,6 +261,7 @@ def _prefer_original_office31(matches: list[Path]) -> list[Path]:
 
 
 def _is_in_modern_office31(path: Path) -> bool:
+    """Return whether a path is in Modern-Office-31, the download with the refurbished release."""
     return "modernoffice" in _normalise(str(path.resolve()))
 
 

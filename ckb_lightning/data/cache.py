@@ -6,8 +6,8 @@ names and messages call embeddings "features".
 Each combination of a backbone's weights and preprocessing has a folder. The folder holds ``.npz``
 files, the *shards*, which map a key to an embedding. The key is the digest of an image file's
 bytes, or of a text, so it survives moving and renaming. A shard is written whole or not at all, and
-has three arrays: the keys as ``files``, ``embeddings``, and ``pixels`` for each entry's
-``pixel_digest``.
+has three arrays. ``files`` holds the keys, ``embeddings`` the embeddings, and ``pixels`` each
+entry's ``pixel_digest``.
 """
 
 import hashlib
@@ -160,8 +160,9 @@ def _backbone_digest(state: dict[str, Tensor], preprocessing: str) -> str:
     """Return the name of a backbone's folder: a digest of its weights and its preprocessing."""
     hasher = hashlib.sha256(preprocessing.encode())
     for name, tensor in state.items():
-        values = tensor.detach().cpu().reshape(-1)
+        values = tensor.detach().cpu().reshape(-1)  # A scalar could not be viewed as bytes.
         hasher.update(name.encode())
+        # Viewed as bytes, even a dtype that NumPy lacks, such as bfloat16, can be hashed.
         hasher.update(values.view(torch.uint8).numpy().data)
     return hasher.hexdigest()[:DIGEST_LENGTH]
 

@@ -51,14 +51,15 @@ def content_digest(domain: Domain, with_labels: bool) -> str:
 
     if not isinstance(rows, ImageRows) or len(rows.paths) == 0:
         return main_digest
-    # Image files add a second digest, of their bytes. Older checkpoints have only ``main_digest``,
-    # so ``is_same_digest`` accepts a prefix. Sorting keeps the files' names and order out of it.
+    # Of image files, ``main_digest`` covers only the sizes, so a digest of their bytes is appended.
+    # Older checkpoints have only the first part, which is why ``is_same_digest`` accepts a prefix.
+    # Sorting keeps the files' order out of the second part.
     file_digests = sorted(file_digest(path) for path in rows.paths)
     return main_digest + digest(b"".join(file_digests)).decode()
 
 
 def check_unchanged(saved: Mapping[str, list[str]], current: Mapping[str, list[str]]) -> None:
-    """Refuse to resume a run on other data than it was trained on. Its path may have changed.
+    """Refuse to resume a run on other data than it was trained on. The data may have moved.
 
     Args:
         saved: The checkpoint's ``[path, digest]`` for ``"source"`` and for ``"target"``. The path
@@ -119,14 +120,17 @@ def check_distinct(source: Domain, target: Domain, settings: Mapping[str, Any]) 
 
 
 def _are_two_image_lists(source: Domain, target: Domain) -> bool:
-    """Return whether the domains are images under two names, and neither has folders as classes."""
+    """Return whether the domains seem to be two different files that each list images.
+
+    That is assumed of images whose classes do not come from their folders.
+    """
     if source.labels_are_folders or target.labels_are_folders:
         return False
     return source.name != target.name and source.rows.kind == "images"
 
 
 def _content_chunks(rows: Rows) -> Iterator[bytes]:
-    """Yield the bytes that stand for the rows in a digest. A dataset not in memory has none."""
+    """Yield the bytes that stand for the rows in a digest. A user's own dataset yields none."""
     if isinstance(rows, ImageRows):  # Image files.
         sizes = sorted(_file_size(path) for path in rows.paths)
         yield repr(sizes).encode()

@@ -6,8 +6,8 @@ pad the evaluation sets, and give both domains the same indices.
 The two *domains* are the labelled source and the target to predict. A loader reads from a
 ``Split``, which is a selection of a domain's rows. A row's *position* is its number within the
 split, and ``split.indices`` maps that to the domain's rows and labels. A *rank* is one process of a
-distributed run. A *labelled* row of the target is one of the few that the user gave a label to
-train on. Rows ``are_vectors`` if each has one axis, as a table's row or a text's bytes have.
+distributed run. A *labelled* row of the target is one of the few for which the user gave a label
+to train on. ``rows.are_vectors`` says that each row has one axis, like a table's row or a text.
 """
 
 import math
@@ -104,8 +104,9 @@ class _BatchLoader(Dataset[Any]):
 
 
 class _LazySampler:
-    """Passes keys to a ``DataLoader`` as late as it can, so that new pseudo-labels take effect.
+    """Passes keys to a ``DataLoader`` one at a time, as it asks for them.
 
+    A training batch is thus planned as late as possible, with the newest pseudo-labels.
     The keys are replaced for each epoch, while the ``DataLoader`` and its workers live on.
     """
 
@@ -168,7 +169,7 @@ class TrainLoader(_BatchLoader):
         self.count_finished_steps: Callable[[], int] | None = None
         self._next_step = 0
 
-        # More devices make each batch larger, and leave the number of steps as it is.
+        # More devices make the batch of all the ranks larger, and leave the number of steps alone.
         global_batch_size = batch_size * self.world_size
         min_rows = min(len(split) for split in self.splits)
         self.steps = steps or max(min_rows // batch_size, 1)
@@ -178,6 +179,7 @@ class TrainLoader(_BatchLoader):
             make_sampler(split, global_batch_size, derive_seed(seed, number))
             for number, split in enumerate(self.splits)
         ]
+        # The labelled rows take their turns in this order, which is drawn once.
         rng = np.random.default_rng(seed)
         self._labelled_positions = rng.permutation(_labelled_positions(target))
 
@@ -198,6 +200,7 @@ class TrainLoader(_BatchLoader):
     def __getitem__(self, key: int | _BatchPlan) -> dict[str, Any]:
         """Load the batch of a step, given its number or its plan."""
         plan = key if isinstance(key, _BatchPlan) else self._plan_batch(key)
+        # These seed a dataset's random transforms, differently for each domain, step and rank.
         seeds = [derive_seed(sampler.seed, plan.step, self.rank) for sampler in self._samplers]
         batch = self._load_batch(plan.positions, seeds)
         if plan.pseudo_labels is not None:
@@ -225,15 +228,18 @@ class TrainLoader(_BatchLoader):
 
         batches_by_split = []
         for sample in samples:
+            # A sample with fewer rows than there are batches is repeated, so that no batch is
+            # empty.
             padded = np.resize(sample, max(len(sample), n_batches))
             batches_by_split.append(np.array_split(padded, n_batches))
 
         for number in range(n_batches):
             positions = [batches[number] for batches in batches_by_split]
+            # The batch's number seeds any random transforms, so every pass and rank gets the same.
             yield self._load_batch(positions, seeds=[number] * len(positions))
 
     def state_dict(self) -> dict[str, int]:
-        """Return nothing. The method tells Lightning that the loader resumes within an epoch."""
+        """Return an empty state. Having this method tells Lightning that an epoch can resume."""
         return {}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
@@ -246,7 +252,7 @@ class TrainLoader(_BatchLoader):
     def _plan_batch(self, step: int) -> _BatchPlan:
         """Choose the rows of a step for all the ranks together, and keep those of this rank."""
         pseudo_labels = self.pseudo_labels
-        # A sampler returns a view of its own order, and the next steps write into the batches.
+        # A sampler may return a view of its own order, which the lines below must not overwrite.
         global_batches = [sampler(step).copy() for sampler in self._samplers]
         if pseudo_labels is not None and pseudo_labels.class_aware:
             self._make_class_aware(global_batches, pseudo_labels, step)
@@ -270,6 +276,7 @@ class TrainLoader(_BatchLoader):
         source = self.splits[0]
         assert source.labels is not None
         source_classes = source.labels.numpy()[source.indices]
+        # A row with no pseudo-label gets -1, which matches no class of the source.
         target_classes = pseudo_labels.classes.where(pseudo_labels.weights > 0, UNLABELLED).numpy()
         rng = np.random.default_rng([self.seed, step])
         insert_shared_classes(batches, source_classes, target_classes, rng)
@@ -347,8 +354,9 @@ class EvalLoader(_BatchLoader):
         name, start = self._batch_starts[number]
         split = self.splits[name]
         stop = min(start + self.batch_size, len(split))
-        positions = np.arange(start, stop)
+        positions = np.arange(start, stop)  # It is empty if this rank starts past the end.
 
+        # The seed gives a dataset's random transforms the same result in every evaluation.
         inputs, labels = split.fetch(positions, seed=start)
         batch = self.batch_format(name, inputs, labels)
         if split.source_indices is None:

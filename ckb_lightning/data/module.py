@@ -40,7 +40,10 @@ class UsesData(Protocol):
     """A model that takes its classes and its scaling from the data."""
 
     def use_data(self, data: DomainPair, fitting: bool = False) -> None:
-        """Learn a schema from the data, or have the data read by the model's own schema."""
+        """Learn a schema from the data, or have the data read by the model's own schema.
+
+        ``fitting`` says whether a fit is starting, and not an evaluation or a prediction.
+        """
 
 
 class PairedDataModule(DomainPair, LightningDataModule):
@@ -81,7 +84,7 @@ class PairedDataModule(DomainPair, LightningDataModule):
                 self._download_digits(str(source), test=False)
         if self.target is not None:
             self._download_digits(str(self.target), test=False)
-            self._download_digits(str(self.target), test=True)
+            self._download_digits(str(self.target), test=True)  # The target is scored on this.
 
     def setup(self, stage: str | None = None) -> None:
         """Introduce the data to the Trainer's models, and check it if a fit is starting.
@@ -167,6 +170,7 @@ class PairedDataModule(DomainPair, LightningDataModule):
         The DataModule does this because Lightning calls no hook of a wrapped module, and calls the
         DataModule's ``setup`` before a callback such as weight averaging copies the module.
         """
+        # The list is made first, as ``use_data`` may build layers while the loop runs.
         for module in list(trainer.lightning_module.modules()):
             if isinstance(module, UsesData):
                 module.use_data(self, is_fitting)
@@ -178,7 +182,7 @@ class PairedDataModule(DomainPair, LightningDataModule):
 
     def _download_digits(self, domain: str, test: bool) -> None:
         """Have torchvision fetch one split of "mnist" or "usps", by reading it."""
-        options = self.read_options(role="source")
+        options = self.read_options(role="source")  # They are required, but unused for digits.
         read_domain(
             name="digits",
             root=self.settings["root"],
@@ -193,7 +197,8 @@ class PairedDataModule(DomainPair, LightningDataModule):
 
         This overrides a hook of ``DomainPair``, whose constructor makes the result ``settings``.
         """
-        # Lightning compares the arguments with each other, which arrays do not allow.
+        # Lightning compares the constructor's arguments with each other, which arrays do not allow.
+        # So those three are ignored at first, and ``update`` then adds their paths, or None.
         self.save_hyperparameters(dict(settings), ignore=["source", "target", "target_labels"])
         self.hparams.update(settings)
         return self.hparams

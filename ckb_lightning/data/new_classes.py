@@ -35,7 +35,7 @@ def add_new_classes(
         schema = _append_classes(schema, names, subject="The source adds")
     if target_labels is not None:
         # This passes over a name that may be a typing slip: one that is given only once, or that
-        # resembles a known class. The user can write "new:" before it.
+        # resembles a known class. Writing "new:" before such a name makes it count.
         names = find_new_classes(target_labels, schema, options)
         schema = _append_classes(schema, names, subject="The target_labels add")
     return schema
@@ -83,9 +83,10 @@ def _new_classes_of_source(schema: Schema, source: Domain) -> list[str]:
 
 
 def _learnt_classes(schema: Schema) -> list[str]:
-    """Return the classes that had rows in training. The output for unknown rows is not one."""
-    # ``counts`` has the first source's rows in each class. If it is empty, every class is taken to
-    # have had rows. A class that was ``added`` later had rows too, though its count is 0.
+    """Return the classes that had rows in training, without any output for rows of no class."""
+    # ``counts`` has the number of rows in each class, in the source of the model's first fit. If
+    # it is empty, every class is taken to have had rows. A class that was ``added`` later
+    # had rows too, though its count is 0.
     counts = schema.counts or [1] * len(schema.outputs)
     learnt = []
     for name, count in zip(schema.outputs, counts, strict=True):

@@ -13,9 +13,10 @@ untrained model learns one from the source, and from then on all data is read by
 - This file takes the user's arguments, agrees on a schema with a model, and makes the batches for
   evaluation.
 
-A domain's *role* is "source", "target" or "test". The last is the part of the target that is scored
-and predicted, which is all of it except in the benchmark of digits. The *target's own labels* come
-with its data and only score the model. The ``target_labels`` are given separately, and trained on.
+A domain's *role* is "source", "target" or "test". The last is the data that is scored and
+predicted. It is the target itself, except in the benchmark of digits, which has a separate test
+split. The *target's own labels* come with its data and only score the model. The ``target_labels``
+are given separately, and trained on.
 
 Within ``recording_warnings``, a warning is still issued, and is also kept for the run's report.
 """
@@ -209,7 +210,8 @@ class DomainPair(PairSplitter):
             else:
                 schema = infer_schema(domain, task)  # The readers' function, not this method.
                 held_out = self._rows_hidden_from_scaling(domain, schema)
-                # This writes the scaling into the schema.
+                # This writes the scaling into the schema. ``raw_arrays`` says that the backbone is
+                # the user's own module, which takes arrays as they are.
                 learn_scaling(schema, domain, held_out, raw_arrays=isinstance(backbone, nn.Module))
             # Later data is read with the same label column, delimiter and so on.
             schema.reading = options.remembered_settings()
@@ -289,6 +291,7 @@ class DomainPair(PairSplitter):
         )
 
         if new_source is not None:
+            # The labels are matched only now, as ``strict`` refuses a class that the schema lacks.
             check_no_class_is_forgotten(
                 schema, new_source, self.matched_target_labels(role="target", strict=True)
             )
@@ -307,7 +310,8 @@ class DomainPair(PairSplitter):
         """
         expects_target = self.target is not None or needs_target
         has_two_domains = self.source is not None and expects_target
-        # A model with no schema is untrained. Reading both domains then reports a missing one.
+        # With no schema the model is untrained, and needs both domains. The call below is then made
+        # even if one is missing, because ``domain`` raises the error that says which.
         if has_two_domains or self._view.schema is None:
             with recording_warnings(self.warnings):
                 check_distinct(self.domain("source"), self.domain("target"), self.settings)
@@ -339,7 +343,8 @@ class DomainPair(PairSplitter):
         """
         self.settings["seed"] = state["seed"]
         self._view.splits = {}  # They depend on the seed.
-        self.domain("target")  # This reads it, as ``fit_state`` has only what has been read.
+        # ``fit_state`` covers only the domains that have been read, so the target is read now.
+        self.domain("target")
         check_unchanged(state.get("contents", {}), self.fit_state()["contents"])
 
     # Batches for evaluation. In a distributed run, each process gets its own part of them.
@@ -349,13 +354,13 @@ class DomainPair(PairSplitter):
         splits = {}
         if self.source is not None:
             splits["source"] = self.split("val")
-        if self.target is not None or self.source is None:  # With neither, this reports the lack.
+        if self.target is not None or self.source is None:  # With neither, ``split`` raises.
             target = self._drop_outliers(self.split("target"), role="target")
             splits["target"] = target.sample(_MAX_VALIDATED_TARGET_ROWS)
         return self._make_loader(splits, validation_batch)
 
     def test_batches(self) -> EvalLoader:
-        """Return the scored part of the target as batches of ``(inputs, labels)``.
+        """Return the rows of the role "test" as batches of ``(inputs, labels)``.
 
         The labels are the ``target_labels`` that the model was not trained on, or else the target's
         own. Having neither is an ``InputError``.
@@ -366,7 +371,7 @@ class DomainPair(PairSplitter):
         return self._make_loader({"target": split}, labelled_batch)
 
     def prediction_batches(self) -> EvalLoader:
-        """Return the inputs of every row of the target's scored part, readable or not, in order."""
+        """Return the inputs of every row of the role "test", readable or not, in order."""
         domain = self.domain("test")
         rows = domain.rows
         # ``_resolve_role`` turns "test" into "target" where they are the same data.
@@ -397,7 +402,7 @@ class DomainPair(PairSplitter):
             task=task,
             image_shape=(3, size, size),
             vectors=takes_vectors,  # A signal of one channel is then read as a vector.
-            # A model that takes no prepared images does not have arrays of bytes resized.
+            # With ``tensors``, an array of bytes is not resized, except in a file with four axes.
             tensors=takes_vectors or is_custom or backbone == "rocket",
             raw_arrays=is_custom,  # The user's own backbone gets an array with no encoding.
             finds_bands=not classes,  # A new model takes as many channels as the image files have.
@@ -413,8 +418,9 @@ class DomainPair(PairSplitter):
             return np.empty(0, int)
 
         # ``split`` needs the finished schema, so the rows are divided here in the same way.
+        # With ``strict``, a label that does not fit the schema is an error.
         labels = encode_labels(source, schema, strict=True)
-        prepared = prepare_rows(source, skip_unreadable=False)
+        prepared = prepare_rows(source, skip_unreadable=False)  # Only images can be unreadable.
         _, validation = self._hold_out(source, prepared, labels)
         return validation.indices
 

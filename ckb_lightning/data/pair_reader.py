@@ -30,8 +30,8 @@ from ckb_lightning.readers.overview import overview, shared_fraction
 from ckb_lightning.readers.schemas import check_matches_schema
 from ckb_lightning.readers.several_sources import as_sources, read_sources
 
-#: What a domain is used for. "test" is the part of the target that is scored and predicted. That
-#: is the whole target, except in the benchmark of digits, which has a test split of its own.
+#: What a domain is used for. "test" is the data that is scored and predicted. It is the target
+#: itself, except in the benchmark of digits, where it is the target's separate test split.
 Role = Literal["source", "target", "test"]
 
 
@@ -43,8 +43,8 @@ class ReadCache:
         form: The schema without its classes, which decides how files are read. It is None until
             there is a schema.
         domains: Each domain as it was read.
-        prepared: Each domain's embeddings, by role and embedder. Under the embedder None are the
-            rows themselves, with any image files checked for being readable.
+        prepared: Each domain's rows as training takes them, by role and embedder. They are
+            embeddings, or with no embedder the rows themselves, with any image files checked.
         outliers: The indices of each domain's rows that have extreme values.
         digests: The digest of each domain's content.
     """
@@ -87,7 +87,7 @@ class PairReader(ABC):
         return len(as_sources(self.source))
 
     def domain(self, role: Role) -> Domain:
-        """Return the source, the target, or the part of the target that is scored and predicted.
+        """Return the domain in that role, which is read on the first call and then kept.
 
         Raises:
             InputError: If it was not given, cannot be read, or does not suit the schema.
@@ -107,7 +107,7 @@ class PairReader(ABC):
         return self._cache.domains[role]
 
     def pieces(self, by: str | None = None) -> Iterator[Domain]:
-        """Yield the scored part of the target in pieces, none of which is kept.
+        """Yield the domain of the role "test" in pieces, none of which is kept.
 
         A table's file is streamed. Other data comes as one piece, and so does any target that
         ``_can_stream_target`` rules out.
@@ -117,7 +117,9 @@ class PairReader(ABC):
                 it, even if the model does not take it or the user excluded it.
         """
         options = self.read_options("target").for_model(self.schema)
-        if by:  # An ``unused`` column is no input, and gets no warning. An excluded one is dropped.
+        if by:
+            # Listing the column as ``unused`` stops the warning that the model does not take it.
+            # It must not be excluded either, as an excluded column is dropped from ``raw_table``.
             options.unused = [*options.unused, by]
             options.exclude_columns = [
                 name for name in options.exclude_columns if name.casefold() != by.casefold()

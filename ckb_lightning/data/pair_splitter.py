@@ -13,7 +13,8 @@ kinds of labels, which must not be confused:
 
 No score counts a row whose label the model is known to have trained on. Such rows are recognised by
 a digest, and their labels are *hidden*, which sets the labels to -1 or NaN. The role ``"test"`` is
-the part of the target that is scored, which is all of it except in the benchmark of digits.
+the data that is scored. It is the target itself, except in the benchmark of digits, which has a
+separate test split.
 
 Within ``recording_warnings``, a warning is still issued, and is also kept for the run's report.
 """
@@ -48,11 +49,14 @@ from ckb_lightning.readers.target_labels import TargetLabels, read_target_labels
 class ModelView:
     """What the pair knows of the model that it serves, and what it has worked out for that model.
 
+    ``DomainPair`` sets the first five attributes. This file fills in the last two.
+
     Attributes:
         schema: The model's record of its inputs and outputs, once there is one.
         is_fitting: Whether a fit has begun.
         embedder: The model's frozen backbone, if it takes embeddings in place of the inputs.
-        trained_on: The digests of the target rows whose labels the model learnt in earlier fits.
+        trained_on: The digests of the target rows whose labels the model learnt in earlier fits,
+            as ``record_rows`` gives them.
         learnt_source: The digest of a source of which the model has learnt every row.
         splits: The splits that have been made, by name.
         target_labels: The ``target_labels``, matched to the rows of each role. None means that
@@ -75,7 +79,8 @@ class PairSplitter(PairReader):
         target_labels: The labels of a few target rows as the user gave them, or None.
         default_val_fraction: The fraction of the source to hold out if the user sets none.
         labels_in_training: During a fit, the digests of the target rows whose labels it learns,
-            because they have ``target_labels`` or are in the source too.
+            because they have ``target_labels`` or are in the source too. ``DomainPair.begin_fit``
+            records the first kind, and ``_split_target`` adds the second.
     """
 
     def __init__(
@@ -90,7 +95,7 @@ class PairSplitter(PairReader):
     # Rows for training and validation
 
     def split(self, name: Literal["train", "val", "target", "test"]) -> Split:
-        """Return the readable rows of a part of the source or of the target.
+        """Return the readable rows of the target, or of a part of the source.
 
         Args:
             name: ``"train"`` and ``"val"`` are the source's two parts, without its outliers.
@@ -147,7 +152,7 @@ class PairSplitter(PairReader):
         """Return the ``target_labels``, matched to the target's rows.
 
         Args:
-            role: The part of the target to match them to.
+            role: The data to match them to, "target" or "test".
             strict: Whether a class that the model lacks is an error, as it is in a fit. A strict
                 call always reads the labels again.
 
@@ -183,7 +188,7 @@ class PairSplitter(PairReader):
     # Rows for scoring
 
     def scoring_split(self) -> Split:
-        """Return the scored part of the target, with the labels that a score may count.
+        """Return the readable rows of the role "test", with the labels that a score may count.
 
         Those are the ``target_labels`` that the model was not trained on. If there are no such
         labels, they are the target's own.
@@ -206,7 +211,7 @@ class PairSplitter(PairReader):
         return replace(self.split("test"), labels=labels)
 
     def require_scoring_split(self) -> Split:
-        """Return the scored part of the target, after checking that it can be scored.
+        """Return the ``scoring_split``, after checking that it can be scored.
 
         Raises:
             InputError: If no row has a label that a score may count.
@@ -250,6 +255,7 @@ class PairSplitter(PairReader):
     def _split_source(self) -> tuple[Split, Split]:
         """Return the source's training rows and its validation rows."""
         source = self.domain("source")
+        # With ``strict``, a label that does not fit the schema is an error.
         labels = encode_labels(source, self.schema, strict=True)
         prepared = self._prepared("source", self._view.embedder)
         train, validation = self._hold_out(source, prepared, labels)

@@ -48,8 +48,8 @@ class PreparedRows:
     Attributes:
         rows: Every row of the domain, readable or not, at its original index.
         order: The indices of the readable rows. Image files are ordered by a digest of their
-            pixels. Training then depends on neither file names nor folders, which in the data to
-            predict would reveal its own labels. Any other rows are all readable, and in order.
+            pixels. Training then depends on neither file names nor folders, which could give away
+            the classes of the data to predict. Any other rows are all readable, and in order.
         digests: For image files, the digest of the pixels of each row in ``order``, or else None.
     """
 
@@ -112,6 +112,7 @@ def _prepare_image_files(
         _report_unreadable(name, images, unreadable, skip_unreadable)
 
     order = sorted(pixel_digests, key=lambda index: pixel_digests[index])
+    # ``order`` is sorted by digest, so the sorted digests line up with it.
     return PreparedRows(rows, np.array(order), sorted(pixel_digests.values()))
 
 
@@ -171,7 +172,9 @@ def _embed_images(
     keys = [file_digest(path) for path in images.paths]  # A missing file gives b"", and no error.
     # The cache is named by all that the embeddings depend on.
     weights, preprocessing = embedder.identity(images.shape)
-    if images.pixel_range:  # It starts with the values of black and white in images of over 8 bits.
+    if images.pixel_range:
+        # The first two values are black and white in images of over 8 bits. The third only decides
+        # which images are refused, so no embedding depends on it.
         preprocessing += f" {images.pixel_range[:2]}"
     cache = FeatureCache(weights, preprocessing)
     with _progress_bar(f"Embedding {name}", len(images)) as progress:
@@ -219,6 +222,7 @@ def _compute_image_entries(
 def _embed_texts(name: str, rows: TextRows, embedder: Embedder) -> np.ndarray:
     """Return the texts' embeddings from the cache on disk, followed by any other columns."""
     texts = TextRows(rows.texts)  # Without the columns, so that an entry depends on its text alone.
+    # ``seeded`` fixes any random draw within the block, and restores the generators afterwards.
     with _progress_bar(f"Embedding {name}", len(texts)) as progress, seeded(0):
         keys = [digest(texts.utf8_bytes(index)) for index in range(len(texts))]
         weights, preprocessing = embedder.identity(texts.shape)

@@ -55,6 +55,7 @@ class ShuffleSampler:
         if pass_number != self._pass_number:
             rng = np.random.default_rng([self.seed, pass_number])
             shuffled = rng.permutation(self.n_rows)
+            # ``np.resize`` cuts off the rows that are left over, or repeats too few rows.
             self._order = np.resize(shuffled, self.batches_per_pass * self.batch_size)
             self._pass_number = pass_number
 
@@ -135,10 +136,12 @@ def insert_shared_classes(
     max_classes = max(len(slots) // _SLOTS_PER_CLASS, _MIN_CLASSES_PER_BATCH)
     shared_classes = np.intersect1d(source_classes, target_classes)
     chosen_classes = rng.permutation(shared_classes)[:max_classes]
-    # If no class is shared, the loops below change nothing.
+    # If no class is shared, there is one group of slots and no class for it. The inner ``zip`` is
+    # not strict for that case, in which the loops change nothing.
     slots_by_class = np.array_split(slots, max(len(chosen_classes), 1))
 
     for batch, row_classes in zip(batches, (source_classes, target_classes), strict=True):
         for class_index, class_slots in zip(chosen_classes, slots_by_class, strict=False):
             members = rng.permutation(np.flatnonzero(row_classes == class_index))
+            # A class with fewer rows than slots repeats its rows.
             batch[class_slots] = np.resize(members, len(class_slots))

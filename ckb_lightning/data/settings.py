@@ -19,7 +19,8 @@ from ckb_lightning.core.phrases import did_you_mean
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.several_sources import as_sources
 
-#: The settings that take one name or several, and are stored as a list of texts.
+#: The settings that take one name or several, and are stored as a list of strings. A column's
+#: position, or a code for a missing value, counts as a name here.
 _NAME_LIST_SETTINGS = ("label_column", "exclude_columns", "categorical_columns", "missing_values")
 #: The settings, apart from the two domains, that are stored as absolute paths.
 _PATH_SETTINGS = ("target_labels", "image_root", "target_image_root", "root")
@@ -48,7 +49,7 @@ def plain_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     """
     settings = dict(arguments)
     for name, value in arguments.items():
-        if isinstance(value, np.generic):
+        if isinstance(value, np.generic):  # A NumPy scalar becomes Python's own.
             settings[name] = value.item()
 
     benchmark = settings["benchmark"]
@@ -73,13 +74,15 @@ def reading_options(arguments: dict[str, Any]) -> ReadOptions:
     Raises:
         InputError: If an argument's name is no setting for reading.
     """
+    # The last two parts add the arguments for which ``ReadOptions`` has no field of that name.
     known_names = {*ReadOptions.__dataclass_fields__, *_NAME_LIST_SETTINGS, "target_sheet"}
     unknown_names = arguments.keys() - known_names
     if unknown_names:
-        name = min(unknown_names)
+        name = min(unknown_names)  # A set has no order, so this makes the message repeatable.
         raise InputError(f"There is no setting '{name}'{did_you_mean(name, known_names)}.")
 
-    # ``ReadOptions`` spells this one setting in the plural, and either spelling is accepted.
+    # ``ReadOptions`` spells this one setting in the plural. Either spelling is accepted, and the
+    # singular wins if both are given.
     settings = {"label_column": arguments.get("label_columns")} | arguments
     return ReadOptions.from_settings(with_names_as_text(settings), side="target")
 

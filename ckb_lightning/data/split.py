@@ -73,7 +73,8 @@ class Split:
             The rows to train on, and the rows that are held out.
         """
         strata = self._strata()
-        # The position of the first row with each row's key. A row with a common value gets its own.
+        # For each row, this is the position of the first row with the same key. A row with a common
+        # value points to itself.
         first_duplicate = first_copies(keys)
 
         # Only the first of each set of duplicates is drawn.
@@ -82,6 +83,7 @@ class Split:
         is_drawn = np.zeros(len(self), dtype=bool)
         for stratum in np.unique(strata):
             members = candidates[strata[candidates] == stratum]
+            # The limit leaves the stratum a row for training.
             n_held_out = min(round(fraction * len(members)), len(members) - 1)
             is_drawn[members[:n_held_out]] = True
 
@@ -171,5 +173,7 @@ class ByteImages:
         return ByteImages(self.values.pin_memory())
 
     def to(self, device: torch.device, **_: object) -> Tensor:
+        """Return the images as floats on the device. Lightning's other arguments are ignored."""
+        # Only a copy from pinned memory can run while the CPU goes on.
         on_device = self.values.to(device, non_blocking=self.values.is_pinned())
         return on_device / 255

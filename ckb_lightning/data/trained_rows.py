@@ -2,11 +2,14 @@
 
 The *target* is the data to predict. Training sees a target row's label if the user gives it in
 ``target_labels``, or if the row has *leaked*, which means that it is in the labelled source too.
-The model then keeps a digest of the row, which finds the row again in later data. A table's row, a
-vector, a signal or a text is found even after the rows have been sorted or others have been added.
-An image file also has to keep its name. A row of a user's own dataset, or of an array of images
-with no names, is known only by its number and the data's length. A plain ``TensorDataset`` does not
-count as a user's own dataset here, as its rows are ``in_memory``.
+The model then keeps a digest of the row, which finds the row again in later data. There are
+three cases:
+
+- A table's row, a vector, a signal, a text, or an image in an array with no names is known by its
+  content. It is found even after the rows have been sorted or others have been added.
+- An image with a name, such as a file, has to keep both its content and its name.
+- A row of a user's own dataset is known only by its number and the data's length. A plain
+  ``TensorDataset`` belongs to the first case, as its rows are ``in_memory``.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,8 +35,8 @@ _CHANCE_OVERLAP_STANDARD_ERRORS = 3
 def record_rows(domain: Domain, rows: Sequence[int]) -> dict[str, str]:
     """Return the record by which ``find_recorded_rows`` recognises some rows later.
 
-    The values are the rows' digests. An image file or a row of a user's own dataset has its name as
-    the key, which by default is its number. Any other row has its digest as the key too.
+    The values are the rows' digests. A row that is known by its content alone has its digest as the
+    key too. Any other row has its name as the key, or its number if it has no name.
     """
     digests = _content_digests(domain, rows)
     if _is_recognised_by_content(domain):
@@ -47,7 +50,8 @@ def find_recorded_rows(domain: Domain, record: Mapping[str, str]) -> list[int]:
     if not record:
         return []
 
-    # A checkpoint may know the rows of an image array only by their numbers, as for a dataset.
+    # If every digest is just the data's length, the rows were recorded by number. That is so for a
+    # user's own dataset, and in older checkpoints also for an array of images with no names.
     if set(record.values()) == {str(len(domain))} and domain.items is None:
         return [row for row in range(len(domain)) if domain.item_name(row) in record]
 
@@ -97,11 +101,12 @@ def _max_chance_overlap(source_keys: pd.Series, n_target_rows: int) -> float:
     The fraction of the source's rows that occur once estimates how often a new row is unseen
     (Good, 1953). So the fraction that occur more often estimates how often it is in the source.
     """
-    expected = source_keys.duplicated(keep=False).mean()
+    expected = source_keys.duplicated(keep=False).mean()  # This marks first occurrences too.
     halfway_to_all = (1 + expected) / 2  # This cap keeps the tolerated fraction from passing 1.
     tolerated = min(_CHANCE_OVERLAP_FACTOR * expected, halfway_to_all)
 
-    # One term is for the estimate from the source, which counts double, and one for the target.
+    # This adds the binomial variances of two fractions: ``expected``, from the source's rows, and
+    # the fraction seen among the target's. The first is doubled, which widens the tolerance.
     variance = expected * (1 - expected) * (2 / len(source_keys) + 1 / n_target_rows)
     return tolerated + _CHANCE_OVERLAP_STANDARD_ERRORS * np.sqrt(variance)
 
@@ -113,13 +118,13 @@ def _has_content_keys(prepared: PreparedRows) -> bool:
 
 
 def _is_recognised_by_content(domain: Domain) -> bool:
-    """Return whether every row can be hashed without loading files or running a user's dataset."""
+    """Return whether the rows are known by their content alone, the first case in the header."""
     is_unnamed_image_array = isinstance(domain.rows, ByteImageRows) and domain.items is None
     return domain.rows.in_memory or domain.rows.kind == "texts" or is_unnamed_image_array
 
 
 def _content_digests(domain: Domain, rows: Sequence[int]) -> list[str]:
-    """Return a digest for each of those rows."""
+    """Return a digest for each of those rows. For a user's own dataset, it is just the length."""
     # ``items`` are the rows' names, which image files have.
     is_custom_dataset = domain.items is None and not _is_recognised_by_content(domain)
     if is_custom_dataset:

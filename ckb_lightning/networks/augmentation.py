@@ -20,8 +20,8 @@ _MAX_LOG_STRETCH = 0.1
 _MAX_SHEAR = 0.25
 #: The largest shift, in coordinates that run from -1 to 1. It is 8% of an image's side.
 _MAX_SHIFT = 0.16
-#: The weight of the blur is drawn from plus or minus this, and clamped to [0, 1]. So half of the
-#: images stay sharp, and a sixth are fully blurred.
+#: The weight of the blur is drawn uniformly between plus and minus this, and clamped to [0, 1]. So
+#: half of the images stay sharp, and a sixth are fully blurred.
 _BLUR_WEIGHT_RANGE = 1.5
 #: The largest logarithm of the gamma, which thus lies between about 0.5 and 2.
 _MAX_LOG_GAMMA = 0.7
@@ -41,6 +41,7 @@ def augment(images: Tensor, strong: bool, flip: bool) -> Tensor:
     if not strong:
         return images
 
+    # These steps run in float32 even under mixed precision, which would round the warp's grid.
     with torch.autocast(images.device.type, enabled=False):
         augmented = _random_warp(images.float())
         augmented = _random_blur(augmented)
@@ -84,7 +85,7 @@ def _random_gamma(images: Tensor) -> Tensor:
     image_axes = (1, 2, 3)
     darkest = images.amin(image_axes, keepdim=True)
     brightest = images.amax(image_axes, keepdim=True)
-    span = (brightest - darkest).clamp_min(1e-6)
+    span = (brightest - darkest).clamp_min(1e-6)  # An image of one value would divide by 0.
 
     gamma = (_MAX_LOG_GAMMA * _uniform_per_image(images)).exp()
     corrected = ((images - darkest) / span).pow(gamma)

@@ -49,11 +49,11 @@ _CHANNELS_LAST_FAMILIES = {
 }
 #: The number of channels that a pretrained image backbone takes.
 _RGB_CHANNELS = 3
-#: Images are taken to have their channels last if the first axis is longer than this, and the last
-#: axis is not.
+#: An image is taken to have the shape (height, width, channels), which is refused, if its first
+#: axis is longer than this and its last axis is not.
 _MAX_PLAUSIBLE_CHANNELS = 16
-#: Fine-tuning trains only a vision transformer's last blocks, as many as it has in all divided by
-#: this number. Training every block of DINOv2 collapsed it to one class.
+#: A vision transformer's number of blocks is divided by this, and fine-tuning trains that many of
+#: its last blocks. Training every block of DINOv2 collapsed it to one class.
 _TRAINED_BLOCKS_DIVISOR = 3
 #: The width of LeNet's output.
 _LENET_WIDTH = 500
@@ -78,6 +78,7 @@ class Backbone(nn.Module):
             - ``takes``: "texts" or "signals". Without it, a named backbone takes images.
             - ``mean``, ``std``: The normalisation of the pixels that it expects.
             - ``size``: The (height, width) that images are resized to, if it takes only one size.
+            - ``channels``: For "rocket", the number of channels of the signals.
             - ``bgr``: Whether it expects the colours in reverse order.
             - ``bands``: The number of channels, for images that are neither grey nor RGB. Each
               three of them get an embedding, and ``width`` counts them all.
@@ -128,7 +129,7 @@ class Backbone(nn.Module):
 
         Both are empty if the backbone expects no normalisation.
         """
-        # A custom module gets grey images with one channel, which a mean and std for RGB misfit.
+        # A custom module gets a grey image as one channel, so three values for RGB would not fit.
         if n_channels == 1 and self.is_custom:
             return [0.5], [0.5]
 
@@ -136,7 +137,7 @@ class Backbone(nn.Module):
         std = self.description.get("std", [])
         if not _is_multiband(n_channels):
             return mean, std
-        # The bands go in three at a time, so the values for RGB repeat.
+        # The bands go in three at a time, so the lists for RGB are repeated and cut to length.
         return (mean * n_channels)[:n_channels], (std * n_channels)[:n_channels]
 
     def freeze_early_blocks(self) -> None:
@@ -150,9 +151,10 @@ class Backbone(nn.Module):
         blocks[-n_trained:].requires_grad_(True)
 
     def check_built_for(self, schema: Schema) -> None:
-        """Refuse data with bands or with columns beside texts, if a named backbone lacks those.
+        """Refuse data with bands, or with columns beside texts, unless ``width`` allows for them.
 
-        Both make the embeddings wider than the ``width`` that the next layer was made for.
+        Both make the embeddings wider, so the next layer would not fit. Only a named backbone is
+        checked.
 
         Raises:
             InputError: If the backbone was built before such data was seen.
@@ -211,7 +213,10 @@ class Backbone(nn.Module):
         return by_group.transpose(0, 1).flatten(1)
 
     def _embed_several_inputs(self, inputs: Sequence[Tensor] | Mapping[str, Tensor]) -> Tensor:
-        """Pass a list or dict of inputs whole, unless ``forward`` has an argument for each."""
+        """Run a custom module on a list or dict of inputs.
+
+        They are unpacked if its ``forward`` has a parameter for each, and else are one argument.
+        """
         if not self.is_custom:
             raise InputError(
                 f"Each sample has {len(inputs)} inputs, and the backbone "
@@ -329,7 +334,7 @@ def check_input_kind(name: object, takes: str, schema: Schema) -> None:
 
     A custom backbone, or none at all, is refused only for texts. Data of the kind "tensors" comes
     from a user's own dataset, and may be anything. So it passes, unless it has one axis and counts
-    as vectors, or looks like images with their channels last.
+    as vectors, or looks like images of the shape (height, width, channels).
 
     Args:
         name: The backbone as the user gave it.
@@ -399,6 +404,7 @@ def _signal_backbone(n_channels: int | None, saved: dict[str, Any] | None) -> Ba
         "channels": n_channels,
         "takes": "signals",
     }
+    # A checkpoint's description is kept whole, as other code may have added keys to it.
     return Backbone(RandomKernels(n_channels), saved or description)
 
 
@@ -471,6 +477,7 @@ class LeNet(nn.Module):
             nn.ReLU(),
             nn.Dropout(_LENET_DROPOUT),
         )
+        # This memory layout changes only how the convolutions' weights are stored.
         self.layers = layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -479,7 +486,7 @@ class LeNet(nn.Module):
 
 
 class _Flatten(nn.Module):
-    """Stands in for no backbone. It makes the inputs floats, and ``Backbone`` flattens them."""
+    """Stands in for no backbone. It only casts to floats, as ``Backbone`` does the flattening."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.is_floating_point():

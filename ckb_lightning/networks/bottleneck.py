@@ -35,7 +35,8 @@ def build_bottleneck(
     The last activation is tanh, and those before it are LeakyReLU.
 
     Args:
-        embedding_width: The width of the backbone's output. With None, the first call settles it.
+        embedding_width: The width of the backbone's output. With None, the first layer is lazy,
+            and takes its width from its first batch.
         widths: The width of each stage's output. With no stages, the features are the embeddings.
         layer_order: "norm_first" or "activation_first".
     """
@@ -93,8 +94,8 @@ def any_precision_layer(layer: nn.Linear) -> nn.Linear:
     """Return a layer that shares this one's parameters, and computes in its input's precision.
 
     That lets a distilled network predict in float64. A matrix product is rounded differently for
-    batches of different sizes. In float32 that can show in a row's prediction, and in float64 it is
-    far too small to.
+    batches of different sizes. In float32, a row's prediction can thus depend on the size of its
+    batch. In float64 the difference is too small to show.
     """
     return _AnyPrecisionLinear(layer)
 

@@ -1,4 +1,4 @@
-"""The last step of a trained network, which turns its head's scores into the reported ones.
+"""The last step of a trained network, which turns its head's scores into the final scores.
 
 The *head* is the network's last linear layer, and *scores* are logits, or in regression values. The
 *stack* is boosted trees and linear models that learnt the labelled source from the same embeddings,
@@ -16,11 +16,14 @@ from ckb_lightning.labelling.stack import Stack
 class Calibration:
     """The steps that follow a network's head in evaluation. By default they change nothing.
 
+    A fit, or the loading of a checkpoint, sets the attributes from outside this file.
+
     Attributes:
         temperature: The number that the logits are first divided by.
         stack: The stack, which is then blended in by its own ``blend_weight``, or None.
         class_offsets: The logarithms of the user's class weights, or None. They are added to the
-            logits last, which makes some classes count more.
+            logits last, which multiplies each class's probability by its weight, up to a factor
+            that all the classes share.
     """
 
     temperature: float = 1.0

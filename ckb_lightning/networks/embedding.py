@@ -4,7 +4,7 @@ The *backbone* is a network's feature extractor, and its *description* is a dict
 about it. A frozen one never changes, so the data package runs it once over each domain and caches
 its output, the *embeddings*. On a CPU, a large image backbone is run as a *fast copy*, unless it is
 the user's own module. Where it can, the copy has its batch norm folded into its convolutions and
-its channels last. It may also compute in bfloat16.
+uses torch's channels-last memory layout. It may also compute in bfloat16.
 """
 
 from dataclasses import dataclass
@@ -19,12 +19,13 @@ from ckb_lightning.core.tensors import moved_to
 from ckb_lightning.networks.folding import fold_batch_norm
 from ckb_lightning.networks.network import Network
 
-#: The keys of a backbone's description that are always part of its cache's name.
+#: A cache's folder is named by a digest of ``FrozenBackbone.identity``. These keys of the
+#: backbone's description are always part of that name.
 _CACHE_KEYS = ("name", "mean", "std", "size")
 #: These keys are part of a cache's name only if the description has them, so that earlier releases'
 #: caches keep their names.
 _OPTIONAL_CACHE_KEYS = ("bgr", "mean_pooling", "model_args", "pooling", "tokenizer")
-#: A backbone with fewer parameters spends its time on calls, and gains nothing from a fast copy.
+#: With fewer parameters, the overhead of calling the layers dominates, and a fast copy is no gain.
 _MIN_PARAMETERS = 2_000_000
 #: A batch of this many pixels for each thread keeps its activations in the processor's cache.
 _PIXELS_PER_THREAD = 4 * 224 * 224
@@ -47,7 +48,7 @@ class FrozenBackbone:
         weight = self._network.head.weight  # It gives the network's device and dtype.
         inputs = moved_to(weight, inputs)  # Only floats are cast, so a text's bytes stay bytes.
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
-            if inputs.ndim == 4 and self.uses_fast_copy:
+            if inputs.ndim == 4 and self.uses_fast_copy:  # Four axes are a batch of images.
                 return self._embed_with_fast_copy(inputs)
             # This scales the inputs, and then runs the backbone.
             return self._network.backbone_output(inputs).float().cpu()
@@ -87,7 +88,7 @@ class FrozenBackbone:
     @property
     def precision(self) -> str:
         """The precision that the backbone computes in here: "bfloat16" or "float32"."""
-        # When the model is built, the description gets the result of ``resolve_precision``.
+        # The code that builds the model stores the result of ``resolve_precision`` under this key.
         wants_bfloat16 = self._network.backbone.description.get("precision") == "bfloat16"
         if wants_bfloat16 and self.uses_fast_copy and has_bfloat16():
             return "bfloat16"
@@ -153,6 +154,7 @@ def _get_fast_copy(network: Network, image_shape: torch.Size, dtype: torch.dtype
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(1, *image_shape, generator=generator)
     # This returns a copy. It is left unfolded if folding would change its output for the noise.
+    # The noise has its own generator, so it is always the same and leaves the global one alone.
     module = fold_batch_norm(network.backbone, sample=noise).to(dtype)
     layout = _set_fastest_layout(module, noise, dtype)
 

@@ -29,7 +29,7 @@ def fold_batch_norm(model: nn.Module, sample: Tensor) -> nn.Module:
 
     for norm, convolution in convolution_before.items():
         fused = fuse_conv_bn_eval(convolution, norm)
-        # In timm, a norm layer may hold its activation, which has to stay.
+        # In timm, a norm layer may hold its activation as ``act``, which then takes its place.
         remainder = getattr(norm, "act", nn.Identity())
         folded.set_submodule(names[convolution], fused)
         folded.set_submodule(names[norm], remainder)
@@ -70,6 +70,7 @@ def _trace_convolutions(
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d):
             hooks.append(layer.register_forward_hook(on_convolution))
+        # The type must match exactly, as another subclass may do more than scale and shift.
         elif type(layer) in (nn.BatchNorm2d, BatchNormAct2d):
             hooks.append(layer.register_forward_hook(on_norm))
 

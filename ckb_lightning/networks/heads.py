@@ -28,7 +28,8 @@ def find_head(classifier: nn.Module, name: str | None) -> tuple[str, nn.Linear]:
 
     Args:
         classifier: The user's module.
-        name: The head's name in ``named_modules``. With None, it is the last linear layer.
+        name: The head's name in ``named_modules``. With None, it is the last linear layer listed
+            there, which need not be the last to run.
 
     Raises:
         InputError: If the classifier is no module, or has no such linear layer.
@@ -70,6 +71,7 @@ class Headless(nn.Module):
         _, head_layer = find_head(classifier, head)
         placeholder = _Gap(head_layer.out_features)
         without_head = copy_module(classifier, replacements={id(head_layer): placeholder})
+        # The ``Sequential`` only adds "0." to the names of the weights. Checkpoints store them so.
         self.model = nn.Sequential(without_head)
 
     @property
@@ -106,7 +108,7 @@ class Headless(nn.Module):
 class _Gap(nn.Module):
     """Stands in for a head and gives zeros, so that whatever follows, such as a softmax, runs.
 
-    The name of this class is part of the key of cached embeddings.
+    Renaming this class would change the name of the cache of embeddings on disk.
     """
 
     def __init__(self, outputs: int) -> None:
@@ -143,10 +145,12 @@ def copy_module(module: _ModuleT, replacements: Mapping[int, nn.Module] | None =
 def grow_head(head: nn.Linear, n_outputs: int) -> nn.Linear:
     """Return a copy of a head as an ordinary ``nn.Linear`` with ``n_outputs`` outputs and a bias.
 
-    Each further output starts as the mean of the old ones, so it changes no predicted class.
+    Each further output starts as the mean of the old ones. Its logit then never exceeds their
+    largest, so it changes no predicted class.
     """
     head = copy_module(head)
-    head(head.weight.new_zeros(head.in_features))  # Weight norm computes its weight in a call.
+    # Under weight norm, ``weight`` may be stale until the layer is called. The output is not used.
+    head(head.weight.new_zeros(head.in_features))
     bias = head.bias
     if bias is None:
         bias = head.weight.new_zeros(head.out_features)

@@ -24,9 +24,11 @@ from ckb_lightning.networks.texts import TextEncoder, describe_tokenizer
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 #: The options with which ``AutoModel`` makes a model.
 _MODEL_OPTIONS = {"trust_remote_code": False, "dtype": torch.float32}
-#: A description's mean and standard deviation are rounded to this many decimals.
+#: A description's mean and standard deviation are rounded to this many decimals, which removes the
+#: floating-point error of rescaling them.
 _NORMALISATION_DECIMALS = 9
-#: A key of a saved configuration could name code to load if it contains one of these words.
+#: A key of a saved configuration could name code to load if it contains one of these words. The
+#: word "backbone" is transformers' own here, for another model that a configuration refers to.
 _UNSAFE_KEY_PARTS = (
     "auto_map",
     "implementation",
@@ -77,6 +79,7 @@ def restore_transformer(description: dict[str, Any]) -> nn.Module:
     )
     settings = _drop_unsafe_settings(description["config"])
     model_type = settings.get("model_type", "")
+    # These types wrap another model, which building them could download.
     if "backbone" in model_type or "timm" in model_type:
         raise InputError("This checkpoint's backbone would be fetched from a hub. It is refused.")
 
@@ -93,7 +96,7 @@ class _Transformer(nn.Module):
     """Makes an image model give one vector for each image, which is its *embedding*.
 
     The embedding is the model's class token, or else its pooled output, or else the mean of its
-    last states. The name of this class is part of the key of cached embeddings.
+    last states. Renaming this class would change the name of the cache of embeddings on disk.
 
     Args:
         model: A transformers model that takes ``pixel_values``.
@@ -139,6 +142,7 @@ def _wrap_text_model(
     description = describe_tokenizer(transformers, name, config)
     description["takes"] = "texts"
     description["width"] = config.hidden_size
+    # Going through JSON gives plain data. ``use_diff=False`` keeps the default settings in it too.
     description["config"] = json.loads(config.to_json_string(use_diff=False))
     return TextEncoder(model, description), description
 
@@ -152,10 +156,11 @@ def _wrap_image_model(
     module = _Transformer(model, mean_pooling)
 
     description: dict[str, Any] = {}
-    if mean_pooling:
+    if mean_pooling:  # Even as False, the key would change the name of the cache of embeddings.
         description["mean_pooling"] = True
     image_size = getattr(config, "image_size", DEFAULT_IMAGE_SIZE)
     description["width"] = _measure_width(module, image_size)
+    # Going through JSON gives plain data. ``use_diff=False`` keeps the default settings in it too.
     description["config"] = json.loads(config.to_json_string(use_diff=False))
     description |= _describe_normalisation(processor)
     return module, description
@@ -164,9 +169,9 @@ def _wrap_image_model(
 @torch.no_grad()
 def _measure_width(module: nn.Module, image_size: int | list[int]) -> int:
     """Return the length of a blank image's embedding, and leave the module in training mode."""
-    height, width = np.broadcast_to(image_size, 2)
+    image_height, image_width = np.broadcast_to(image_size, 2)
     module.eval()
-    embedding = module(torch.zeros(1, 3, height, width))
+    embedding = module(torch.zeros(1, 3, image_height, image_width))
     module.train()
     return embedding.numel()
 
@@ -224,6 +229,7 @@ def _update_weight_names(model: Any, state: dict[str, Tensor], prefix: str, *_: 
         return
 
     # With None for a name, the weights come from ``state_dict``, and nothing is fetched.
+    # The call gets a copy of the dict, as the old names in ``weights`` are needed below.
     renamed_model, report = type(model).from_pretrained(
         None, config=model.config, state_dict=dict(weights), output_loading_info=True
     )
@@ -235,7 +241,10 @@ def _update_weight_names(model: Any, state: dict[str, Tensor], prefix: str, *_: 
 
 
 def _drop_unsafe_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return a saved configuration without the keys, at any depth, that could name code to load."""
+    """Return a saved configuration without the keys, at any depth, that could name code to load.
+
+    Private keys, which start with an underscore, are dropped too.
+    """
     safe_settings = {}
     for key, value in settings.items():
         if key.startswith("_") or any(part in key for part in _UNSAFE_KEY_PARTS):

@@ -1,4 +1,7 @@
-"""A user's ``nn.Sequential`` of plain torch layers as data, so that a checkpoint can rebuild it."""
+"""Describes a user's module as plain data, so that a checkpoint can rebuild it without its code.
+
+That works for one of torch's own layers, and for an ``nn.Sequential`` of them, which may be nested.
+"""
 
 import inspect
 import json

@@ -61,7 +61,7 @@ class Network(nn.Module):
 
     Args:
         backbone: The feature extractor.
-        widths: The output width of each of the bottleneck's layers, of which there may be none. For
+        widths: The output width of each of the bottleneck's linear layers, which may be none. For
             a distilled network, they are the input and the output width of its first layer.
         outputs: The number of classes, or of predicted values.
         layer_order: Whether the bottleneck has batch norm before or after each activation, or is
@@ -73,7 +73,7 @@ class Network(nn.Module):
     Attributes:
         inputs: The ``Encoder``, or fixed scaling layer, of the inputs.
         vectors: The encoder that scales or projects the backbone's output, as the student's inputs
-            were. Unless the network is distilled, it is the identity.
+            were. It is the identity until the code that distils a student sets it.
         labels: The encoder that standardises a regression's labels. For classes it is the identity.
         sources: With ``target_statistics``, each source's batch-norm statistics. The layers
             themselves hold the target's.
@@ -102,9 +102,11 @@ class Network(nn.Module):
         self._recorded_outputs: list[Outputs] | None = None  # A list during ``stages_through``.
 
         self.inputs = Encoder()
+        # Only this encoder is in the ``state_dict``. The other two are set from the schema.
         self.vectors = Encoder(persistent=True)
         self.labels = Encoder()
         self.backbone = backbone
+        # Only a backbone for texts or for signals has the key "takes".
         takes_texts_or_signals = "takes" in backbone.description
         self.frozen = frozen or takes_texts_or_signals
         if self.frozen:
@@ -121,6 +123,7 @@ class Network(nn.Module):
     @classmethod
     def for_embedding(cls, backbone: Backbone, outputs: int) -> Self:
         """Return a network that only embeds, until ``load_student`` replaces its other layers."""
+        # The widths are placeholders, as the bottleneck and the head are not used before then.
         return cls(backbone, widths=[1, 1], outputs=outputs, layer_order="distilled", frozen=True)
 
     def architecture(self) -> dict[str, Any]:
@@ -146,10 +149,11 @@ class Network(nn.Module):
         """Whether the bottleneck is still waiting to learn the width of the backbone's output."""
         return any(isinstance(layer, nn.LazyLinear) for layer in self.bottleneck)
 
-    # The forward pass
+    # The forward pass. Its *stages* are the backbone, the bottleneck and the head.
 
     def forward(self, inputs: Inputs) -> Tensor:
         outputs = self.stages(inputs)
+        # ``stages_through`` collects the outputs in this way.
         if self._recorded_outputs is not None:
             self._recorded_outputs.append(outputs)
         return self.labels.inverse_transform(outputs.scores)
@@ -250,6 +254,7 @@ class Network(nn.Module):
         if not is_source:  # The layers hold the target's statistics, unless ``use`` swaps them.
             return run(inputs, row_weights)
         if source_ids is None or not self.sources.layers:
+            # There is one source, or no layer keeps the domains apart and ``use`` does nothing.
             with self.sources.use(self, source=0):
                 return run(inputs, row_weights)
 
@@ -327,7 +332,7 @@ class Network(nn.Module):
         with torch.inference_mode(False), torch.no_grad(), evaluating(self.backbone):
             try:
                 embeddings = self.vectors(self.backbone(sample))
-                self.bottleneck[:1](embeddings)
+                self.bottleneck[:1](embeddings)  # Unlike an index, a slice allows for no layers.
             except RuntimeError as error:
                 remedy = "Check the data, or give its width as in_features"
                 if "head" in self.backbone.description:  # It is a user's trained classifier.
@@ -343,10 +348,12 @@ class Network(nn.Module):
         head = grow_head(self.head, outputs)  # It is a plain ``nn.Linear``, whatever the head was.
         if self.is_distilled:
             head = any_precision_layer(head)
+        # This restores any special kind of head, which the key "classifier" names.
         self.head = convert_head(head, self.backbone.description.get("classifier"))
 
         calibration = self.calibration
         if calibration.stack is not None:
+            # The stack's outputs keep the first places, and the new classes count as never learnt.
             calibration.stack = calibration.stack.expand_classes(
                 indices=slice(n_old), n_classes=outputs
             )
@@ -399,17 +406,20 @@ class Network(nn.Module):
         """Scale images as the backbone expects, and all else by the source's statistics."""
         if schema.kind == "images":
             mean, std = self.backbone.pixel_normalisation(n_channels=schema.shape[0])
+            # The statistics are per channel. ``trailing_axes`` counts the axes that follow it.
             self.inputs.set(mean=mean, std=std, trailing_axes=2)
         elif schema.kind == "signals":
             self.inputs.set(mean=schema.mean, std=schema.std, trailing_axes=1)
-        else:  # Columns that share one unit are brought to a moderate size only with no backbone.
+        else:
+            # Columns with units of their own are standardised one by one. Columns that share a unit
+            # are not, and ``rescales`` divides them all by one number that makes them moderate.
             self.inputs.set_from_schema(schema, rescales=not self.has_backbone)
         self.labels.set(mean=schema.label_mean, std=schema.label_std)
 
     def _can_cache_embeddings(self, schema: Schema) -> bool:
-        """Return whether there is a frozen backbone, and its inputs are no vectors of floats.
+        """Return whether there is a frozen backbone that takes images, signals or texts.
 
-        ``embed`` could not tell such inputs from cached embeddings.
+        Any other inputs may be vectors of floats, which ``embed`` would take for cached embeddings.
         """
         if not (self.frozen and self.has_backbone):
             return False

@@ -56,6 +56,7 @@ class SourceStatistics(nn.Module):
         """Make room for at least ``count`` sources. A new one copies the layers' statistics."""
         for source in range(self.count, count):
             for layer, name, copy_name in self._buffer_pairs(network, source):
+                # It is not persistent, as ``save`` stores the statistics under other keys.
                 self.register_buffer(copy_name, getattr(layer, name).clone(), persistent=False)
         self.count = max(self.count, count)
 
@@ -106,6 +107,7 @@ class SourceStatistics(nn.Module):
             self._load_source(state, prefix, source)
 
     def _load_source(self, state: dict[str, Tensor], prefix: str, source: int) -> None:
+        """Fill one source's buffers from its entries in ``state``, or else from the layers'."""
         for layer_index, layer_name in enumerate(self.layers):
             for name in _ALL_BUFFERS:
                 layer_key = f"{prefix}{layer_name}.{name}"
@@ -158,21 +160,22 @@ def weighted_batch_norm(layer: nn.BatchNorm1d, features: Tensor, row_weights: Te
 def rescale_to_source(values: Tensor, label_moments: list[list[list[float]]]) -> Tensor:
     """Give a regression's predictions for source rows the mean and spread of the source's labels.
 
-    Batch norm gives the predictions of both domains one mean and spread. The network is trained to
-    match those of the target's *pseudo-labels*, which are predictions that stand in for its unknown
-    labels. The source's labels may have another mean and spread. The correction of the spread is
-    limited by ``_MIN_GAIN`` and ``_MAX_GAIN``.
+    Batch norm normalises each domain by its own statistics, so the predictions of both come out
+    with about the same mean and spread. Training makes those match the target's *pseudo-labels*,
+    which are predictions that stand in for its unknown labels. The source's labels may have another
+    mean and spread. The correction of the spread is limited by ``_MIN_GAIN`` and ``_MAX_GAIN``.
 
     Args:
         values: Standardised predictions, (rows, outputs).
         label_moments: ``[[mean, std], [mean, std]]`` of the source's labels and of the target's
-            pseudo-labels, each with a number for each output. It is empty unless a regression has
-            trained on pseudo-labels, and the values then stay as they are.
+            pseudo-labels, each with a number for each output. If no regression has trained on
+            pseudo-labels, it is empty and the values stay as they are.
     """
     if not label_moments:
         return values
 
     moments = torch.tensor(label_moments, dtype=values.dtype)
+    # Copying in a second step lets the CPU go on without waiting for a GPU.
     moments = moments.to(values.device, non_blocking=True)
     (source_mean, source_std), (target_mean, target_std) = moments
 

@@ -21,9 +21,9 @@ _BIAS_STD = 0.3
 class RandomKernels(nn.Module):
     """Embeds a signal as the mean and the peak of its response to each of many random kernels.
 
-    Each kernel sees only a few channels. Half of the kernels sum to zero and find shapes, and the
-    rest also see levels. Unlike ROCKET's counts of positive values, both poolings are continuous,
-    so an exported model agrees with its checkpoint.
+    Each kernel sees only a few channels. Half of the kernels sum to zero, so they respond to a
+    signal's shape and ignore a constant offset. Unlike ROCKET's counts of positive values, the mean
+    and the peak do not jump with a rounding error, so an exported model agrees with its checkpoint.
 
     Args:
         n_channels: The number of channels of the signals.
@@ -49,8 +49,8 @@ class RandomKernels(nn.Module):
     def forward(self, signals: Tensor) -> Tensor:
         """Map (rows, channels, time) to (rows, width), as log(1 + x) of each mean and peak.
 
-        A signal that is shorter than the batch comes padded with NaN at its end, in every channel.
-        The padding counts in neither the mean nor the peak.
+        A signal that is shorter than the time axis comes padded with NaN at its end, in every
+        channel. The padding counts in neither the mean nor the peak.
         """
         is_present = ~signals[:, :1].isnan()  # (rows, 1, time)
         lengths = is_present.sum(2, keepdim=True).clamp(min=1)

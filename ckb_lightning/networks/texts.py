@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 #: A text is cut at this many tokens, as the cost of attention grows with the square of the length.
 _MAX_TOKENS = 512
-#: This many of an encoder's positions are taken to be unavailable for tokens, as in RoBERTa.
+#: RoBERTa cannot use this many of its position embeddings for tokens. They are subtracted for any
+#: encoder that declares no length of its own.
 _RESERVED_POSITIONS = 2
 #: The number of texts that go through the encoder at a time.
 _TEXTS_PER_PASS = 8
@@ -61,9 +62,10 @@ class TextEncoder(nn.Module):
         """Return the embeddings, (rows, width + columns).
 
         Args:
-            inputs: Token ids (rows, tokens), a pair of those and the columns, or a uint8 tensor
-                as the package's readers give it. A row of uint8 holds ``TEXT_BYTES`` bytes of UTF-8
-                that are padded with zeros, and then the bytes of the columns as float32.
+            inputs: A uint8 tensor, as the package's readers give it. Each row holds ``TEXT_BYTES``
+                bytes of UTF-8 that are padded with zeros, and then the bytes of the columns as
+                float32. An exported model has no tokeniser inside it, and so passes token ids
+                (rows, tokens), or a pair of those and the columns.
         """
         if not isinstance(inputs, Tensor):
             token_ids, columns = inputs[0], inputs[1]
@@ -84,6 +86,7 @@ class TextEncoder(nn.Module):
         for rows in by_length.split(_TEXTS_PER_PASS):
             token_ids = self._tokenize(texts[rows])
             groups.append(self._embed_tokens(token_ids))
+        # Sorting a permutation gives its inverse.
         original_order = by_length.argsort()
         return torch.cat(groups)[original_order]
 
@@ -92,6 +95,7 @@ class TextEncoder(nn.Module):
         output = self.model(input_ids=token_ids, attention_mask=is_token.long())
         pooled = self._pool(output.last_hidden_state, is_token)
         mean_square = pooled.square().mean(1, keepdim=True)
+        # The tiny term keeps a vector of zeros from becoming NaN.
         return pooled * (mean_square + 1e-24).rsqrt()
 
     def _pool(self, states: Tensor, is_token: Tensor) -> Tensor:
@@ -122,6 +126,7 @@ class TextEncoder(nn.Module):
         return padded.to(text_bytes.device)
 
     def _warn_of_lost_text(self, encodings: "list[Encoding]") -> None:
+        """Warn if a text was cut, or if many tokens are outside the tokeniser's vocabulary."""
         if any(encoding.overflowing for encoding in encodings):
             warn(f"Some texts are longer than {self.max_tokens} tokens, and are cut there.")
 
@@ -134,8 +139,8 @@ class TextEncoder(nn.Module):
 def describe_tokenizer(transformers: ModuleType, name: str, config: Any) -> dict[str, Any]:
     """Return a text model's tokeniser as plain data.
 
-    The result follows the length, the prompt and the pooling that the model declares for
-    sentence-transformers.
+    A model may come with files for the library sentence-transformers, which declare a text's
+    greatest length, a prompt to put before it, and the pooling. The result follows those files.
 
     Args:
         transformers: The package of that name, which is optional and so is imported by the caller.
@@ -161,11 +166,14 @@ def describe_tokenizer(transformers: ModuleType, name: str, config: Any) -> dict
 
     max_tokens = _declared_max_tokens(transformers, name, config)
     backend = tokenizer.backend_tokenizer
+    # ``TextEncoder`` pads the token ids itself.
     backend.no_padding()
     backend.enable_truncation(max_tokens)
     if prompt := _declared_prompt(transformers, name):
         _prepend_prompt(backend, prompt)
 
+    # The round trip changes only the JSON's spacing and escapes. That exact text is part of the
+    # name of the cache of embeddings, so without it the users' caches would no longer be found.
     tokenizer_json = json.dumps(json.loads(backend.to_str()))
     description = {"tokenizer": tokenizer_json, "tokens": max_tokens}
     if pooling := _declared_pooling(transformers, name):

@@ -16,7 +16,7 @@ from ckb_lightning.core.phrases import did_you_mean
 
 #: The files of weights that a user may name in place of their folder.
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-#: A hub's name with a slash is of a transformers model, unless it starts with one of these.
+#: A name with a slash is taken for a transformers model, unless it starts with one of these.
 _TIMM_PREFIXES = ("timm/", "hf-hub:", "local-dir:")
 #: A stored model's arguments are dropped if they start with one of these. They would choose the
 #: weights or the head, which ``_create_model`` decides itself.
@@ -71,8 +71,8 @@ def load_timm_model(
     Args:
         name: The result of ``timm_name``.
         pretrained: Whether to load its weights.
-        size: The images' (height, width), for which a model of one fixed size is built. With None,
-            it keeps its published size.
+        size: The images' (height, width). A model that takes only one size is built for this one,
+            or with None for its published size. Any other model ignores it.
 
     Raises:
         InputError: If timm has no such model.
@@ -83,13 +83,14 @@ def load_timm_model(
     elif origin == "local-dir":
         config = _config_from_folder(Path(location))
     else:
+        # The name is one of timm's own, with no origin before a colon and no stored arguments.
         config = _config_from_registry(name, arguments={})
     return _create_model(name, config, pretrained, size)
 
 
 def restore_timm_model(description: dict[str, Any]) -> nn.Module:
     """Rebuild a checkpoint's timm model with random weights. Nothing is fetched from anywhere."""
-    name = description["architecture"]
+    name = description["architecture"]  # It is timm's own name, wherever the weights came from.
     arguments = description.get("model_args") or {}
     config = _config_from_registry(name, arguments)
     model, _ = _create_model(name, config, pretrained=False, size=description.get("size"))
@@ -106,6 +107,7 @@ def _config_from_hub(repository: str) -> _ModelConfig:
 def _config_from_folder(folder: Path) -> _ModelConfig:
     config = _read_config(folder)
     arguments = config.get("model_args", {})
+    # A file with no "pretrained_cfg" is taken to have those settings at its top level.
     pretrained_config = config.get("pretrained_cfg", config)
     return _ModelConfig(arguments, bool(pretrained_config.get("fixed_input_size")))
 
