@@ -114,8 +114,9 @@ def assess_fit(
     """Diagnose a predictor on the data of its fit.
 
     This also completes ``predictor.reference``, the summary of the fit's data that monitoring
-    compares later data with. It is built if it is missing, and takes on the final estimate. Neither
-    happens if there is no target, or if the recommended method found the target too small.
+    compares later data with. It is built if it is missing, and its ``estimate`` becomes the final
+    estimate of the accuracy on the target. Neither happens if there is no target, or if the
+    recommended method found the target too small.
 
     Args:
         predictor: The model that has just been fitted.
@@ -128,6 +129,7 @@ def assess_fit(
     Returns:
         The diagnosis, and the target rows that may belong to a new class.
     """
+    # With several sources, this names any that the fit gave no weight.
     issues = unused_source_issues(source_weights(predictor, data))
     novel_rows = np.empty(0, int)
     novel_fraction = 0.0
@@ -235,6 +237,7 @@ def check_mixed_statistics(
     held_out = held_out.sample(_BATCH_NORM_VECTORS if are_vectors else _BATCH_NORM_LARGE_INPUTS)
     if len(held_out) < MIN_TARGET_ROWS:  # The target's minimum serves for the source here.
         return []
+    # The seed fixes any random transforms in a user's own dataset.
     inputs, labels = held_out.fetch(np.arange(len(held_out)), seed=0)
 
     # A copy, because a layer in training mode also updates the statistics that it stores.
@@ -282,7 +285,7 @@ def check_constant_predictions(schema: Schema, predictions: np.ndarray) -> list[
 
 def _check_negative_transfer(estimate: Estimate) -> list[Issue]:
     """Return an issue if the ensemble finds that adapting made the predictions worse."""
-    # That takes both many changed predictions and an estimated gain below 0.
+    # This is True if adapting changed many predictions and its estimated gain is below 0.
     if not estimate.suggests_negative_transfer:
         return []
 

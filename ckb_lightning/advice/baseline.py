@@ -1,8 +1,8 @@
 """The score of a model before it adapts, which a fit's report compares the final score with.
 
 It goes by the target's *own labels*, which its file happens to hold and no fit trains on. The split
-"test" is the part of the target that is scored. It hides the label of any row that the model has
-learnt in another way.
+"test" has every readable row of the target, unless a benchmark has a separate test set. It hides
+the own label of any row that the model is trained on, as when the user gave a label for that row.
 """
 
 from torch import Tensor
@@ -27,9 +27,10 @@ def score_before_adapting(predictor: Predictor, data: DomainPair) -> dict[str, f
     if sample.labels is None or not len(sample):
         return {}
 
-    # The rows pass as the source's, because the target's batch statistics would already adapt.
-    scores = predictor.outputs_of(sample, is_source=True).scores
-    return score_unadapted_outputs(predictor, scores, sample.labels[sample.indices])
+    # Batch norm may keep statistics for each domain, and using the target's is already a way of
+    # adapting. So the rows pass as the source's.
+    outputs = predictor.outputs_of(sample, is_source=True).scores  # Logits or values.
+    return score_unadapted_outputs(predictor, outputs, sample.labels[sample.indices])
 
 
 def score_unadapted_outputs(

@@ -95,7 +95,8 @@ class BatchNamer:
 
     def _parse_dates(self, cells: pd.Series, location: str) -> np.ndarray:
         """Return each cell's date in days since 1970. Errors name the column by ``location``."""
-        # A number above 12 settles the order. This raises if the order matters and is unknown.
+        # A number above 12 settles whether the day or the month comes first. This raises if that
+        # matters and is unknown. A year of two digits is read in the century from ``first_year``.
         self._is_day_first = dates.day_comes_first(location, cells, self._is_day_first)
         days = dates.to_days(cells, self._is_day_first, first_year=dates.FIRST_TWO_DIGIT_YEAR)
 

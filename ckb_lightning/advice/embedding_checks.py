@@ -129,6 +129,7 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
         return None
 
     learners = default_panel(steps=min(steps, DEFAULT_STEPS))
+    # This runs the ensemble. ``answers`` are true labels of target rows, with -1 for none.
     labelling = label(sample.source, sample.source_labels, sample.target, learners, answers=labels)
 
     # ``labelling.labels`` is the consensus, (m, classes).
@@ -136,6 +137,7 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
     missing_classes = sample.target_logits.shape[1] - labelling.labels.shape[1]
     consensus = pad(labelling.labels, (0, missing_classes))
     predictions = sample.target_logits.argmax(1)
+    # The classes by a learner that does not adapt let it also estimate what adapting gained.
     return estimate_accuracy(
         consensus[is_unlabelled],
         labelling.unadapted_classes[is_unlabelled],
@@ -150,8 +152,9 @@ def find_novel_rows(predictor: Predictor, sample: EmbeddingSample, data: DomainP
     """
     no_rows = sample.target_rows[:0]
 
-    # The search takes each class to be a cluster. A fit that finds otherwise gives its "stack", the
-    # models that learnt the source alone, the full weight of 1 even under a large shift.
+    # The search takes each class to be a cluster, and is skipped if the fit found otherwise. The
+    # "stack" is the part of the model that learnt the source alone, and ``min_blend_weight`` is its
+    # weight under a large shift. That is 1 if adapting by clusters is never to be trusted.
     stack = predictor.network.calibration.stack
     are_classes_clusters = stack is None or stack.min_blend_weight < 1
     if not are_classes_clusters:
@@ -181,11 +184,12 @@ def _find_distant_group(sample: EmbeddingSample, schema: Schema) -> np.ndarray:
     # A margin is a row's novelty less the threshold, so it is positive for a novel row.
     # The threshold is set so that about the given fraction of the known rows exceeds it.
     with seeded_float32(seed=0):
+        # A ``Problem`` holds the source, its labels and the target, in the form that learners take.
         problem = Problem.scaled(sample.source, one_hot(class_indices).float(), sample.target)
         margins = score_novelty(problem, DEFAULT_FALSE_UNKNOWN_RATE).margins
 
-    # A row is explained already if the model gives it a class that the first source lacks, such as
-    # one that came from the ``target_labels``.
+    # A model may have gained classes beyond those of the source that it first learnt, as from the
+    # ``target_labels``. A row that it gives such a class is explained already, and is not novel.
     predictions = sample.target_logits.argmax(1)
     has_added_class = torch.isin(predictions, torch.tensor(schema.non_source_outputs))
     margins[has_added_class] = 0

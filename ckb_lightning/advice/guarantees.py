@@ -7,7 +7,8 @@ interval. ``ckb test`` and ``ckb predict --interval`` get their figures here.
 The labels come from ``data.scoring_split()``. They are the ``target_labels``, which the user gives
 for some target rows, less any that the model was trained on. Failing those, they are the labels
 that the target's file happens to hold. If a file of ``target_labels`` marks some rows as random,
-rows with any other mark are left out. The domain "test" is the part of the target that is scored.
+rows with any other mark are left out. The domain "test" is the whole target, unless a benchmark has
+a separate test set.
 
 None of this holds for rows that were chosen for being hard, such as those that ``ckb suggest``
 lists, so the functions that take a model first check how the ``target_labels`` were chosen.
@@ -127,6 +128,7 @@ def accept_above(
         0.7
     """
     for fraction in _ACCEPTED_FRACTIONS:
+        # With "lower", the threshold is a confidence that occurs, and is not interpolated.
         threshold = float(np.quantile(confidence, 1 - fraction, method="lower"))
         is_accepted = checked >= threshold
         correct = int((right & is_accepted).sum())
@@ -206,6 +208,7 @@ def _prove_accuracy(
     is_trained_on = np.isin(split.indices, data.trained_rows())
     unscored = Split(split.rows, split.indices[~is_scored & ~is_trained_on])
     unscored_rows = unscored.sample(_MAX_UNLABELLED_ROWS).indices
+    # The scored rows come first, so that ``[:scored_count]`` selects them below.
     population = Split(split.rows, np.concatenate([scored_rows, unscored_rows]))
 
     decoded = predictor.decode(predictor.outputs_of(population).scores)
@@ -225,8 +228,8 @@ def _prove_accuracy(
 
 
 def _warn_if_estimate_is_too_high(predictor: Predictor, highest_accuracy: float) -> None:
-    """Warn if the interval that the fit estimated lies wholly above the measured one."""
-    if predictor.reference is None:  # This summary of the fit's data holds its final estimate.
+    """Warn if the accuracy's interval as the fit estimated it lies above the measured one."""
+    if predictor.reference is None:  # This summary of the fit's data holds that estimate.
         return
     estimate = predictor.reference.estimate
     if estimate is not None and highest_accuracy < estimate.low:
@@ -251,8 +254,10 @@ def _describe_selection_bias(
             f"The model was trained on {trained_count} of the target_labels, so they do not count."
         )
 
-    # The file of 'ckb suggest' marks how each row was chosen, but it may have lost that column.
-    # ``choice_methods`` is then empty. The marks "suggested" and "disagreement" are not random.
+    # The file of 'ckb suggest' marks how each row was chosen, and ``non_random_rows`` are those
+    # marked "suggested" or "disagreement". If the file has lost that column, ``choice_methods`` is
+    # empty, and the rows are compared with what the model would suggest. That is skipped if all the
+    # ``target_labels`` were trained on, as ``rows`` then have the labels of the target's own file.
     suggested_rows = set(target_labels.non_random_rows)
     has_unseen_labels = trained_count < len(target_labels.rows)
     if not target_labels.choice_methods and has_unseen_labels:

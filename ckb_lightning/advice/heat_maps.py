@@ -40,6 +40,7 @@ def heat_maps(predictor: Predictor, images: Tensor) -> Tensor:
         InputError: If no layer of the backbone has positions in the image.
     """
     network = predictor.network
+    # The caller, such as a Trainer, may have turned gradients off in either of two ways.
     with torch.inference_mode(False), torch.enable_grad(), evaluating(predictor):
         # The images require a gradient so that even a frozen backbone's layers get one. A copy
         # leaves the caller's tensor as it is, and can have a gradient even if that tensor was made
@@ -56,7 +57,7 @@ def heat_maps(predictor: Predictor, images: Tensor) -> Tensor:
 
     positive_grids = torch.cat(grids).relu()
     maps = interpolate(positive_grids.unsqueeze(1), images.shape[2:], mode="bilinear").squeeze(1)
-    peaks = maps.amax((1, 2), keepdim=True).clamp_min(1e-20)
+    peaks = maps.amax((1, 2), keepdim=True).clamp_min(1e-20)  # A map may be all zeros.
     return (maps / peaks).cpu()
 
 
@@ -99,7 +100,7 @@ def _gradient_times_activation(layer: nn.Module, score: Callable[[], Tensor]) ->
     with layer.register_forward_hook(keep_output):
         total_score = score().sum()
 
-    activation = activations[-1]
+    activation = activations[-1]  # A backbone may call one layer several times.
     (gradient,) = torch.autograd.grad(total_score, activation)
     return gradient * activation.detach()
 

@@ -5,8 +5,8 @@ fit that started from an earlier model. Throughout, ``predictor`` is the model i
 ``other`` is the one that it is compared with.
 
 Two kinds of labels can decide: the ``target_labels`` that the user gives for a few rows, or else
-the target's *own labels*, which its file happens to hold. The split "test" is the part of the
-target that is scored.
+the target's *own labels*, which its file happens to hold. The split "test" has every readable row
+of the target. Only the digits benchmark has a separate test set, which then takes its place.
 """
 
 from typing import Literal, NamedTuple, NotRequired, TypedDict
@@ -36,7 +36,7 @@ class ModelComparison(TypedDict):
     """How a model differs from another. The keys from ``score`` on are there only with labels.
 
     Attributes:
-        rows: How many target rows both models predicted.
+        rows: How many target rows both models could read, with any that gave no prediction.
         changed: On how many of those they disagree.
         score: The measure that they are compared by.
         labelled: How many labelled rows the comparison rests on.
@@ -104,7 +104,7 @@ def compare_models(predictor: Predictor, other: Predictor, data: DomainPair) -> 
     if predictor.is_classifier:
         is_scored &= pair.is_different
     scored_count = int(is_scored.sum())
-    if scored_count < 2:
+    if scored_count < 2:  # One row is too few for an interval.
         return comparison
 
     scored_labels = labels.numpy()[pair.rows[is_scored]]
@@ -166,8 +166,9 @@ def pair_predictions(predictor: Predictor, other: Predictor, data: DomainPair) -
 def _accuracy_difference(
     pair: PairedPredictions, is_scored: np.ndarray, labels: np.ndarray
 ) -> list[float]:
-    """Return the difference in accuracy over the whole target, and the ends of its interval.
+    """Return the difference in accuracy, and the ends of its interval.
 
+    It holds for all the rows that neither model was trained on, and not only for the scored ones.
     Each scored row is one on which the models disagree, and counts as a win or a loss for the first
     model. A row that both get wrong is half a win. The rate of wins gets Clopper and Pearson's
     interval.
@@ -219,11 +220,13 @@ def _suggested_rows(data: DomainPair) -> list[int]:
     target_labels = data.matched_target_labels()
     if target_labels is None:
         return []
-    # Rows that are marked "disagreement" do count: they are a random sample for this comparison.
+    # 'ckb suggest' marks how it chose each row. The mark "disagreement" is not returned, as such
+    # rows are a random sample for this comparison.
     return [row for row, method in target_labels.choice_methods.items() if method == "suggested"]
 
 
 def _check_comparable(predictor: Predictor, other: Predictor) -> None:
+    """Raise unless two classifiers share a class, or two regressions have the same outputs."""
     names = _output_names(predictor)
     other_names = _output_names(other)
     if predictor.is_classifier:
@@ -253,7 +256,11 @@ def _output_names(predictor: Predictor) -> list[str]:
 
 
 def _copy_target(data: DomainPair) -> DomainPair:
-    """Return a ``DomainPair`` with the same target and settings, for a second model to read."""
+    """Return a ``DomainPair`` in which a second model can read the same target in the same way.
+
+    It has no source and no ``target_labels``, as it serves only to predict. The labels to compare
+    by come from the original.
+    """
     # A DataModule's settings are its ``hparams``, to which Lightning may add private entries.
     settings = {name: value for name, value in data.settings.items() if not name.startswith("_")}
     settings.update(source=None, target=data.target, target_labels=None)

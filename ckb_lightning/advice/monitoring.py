@@ -44,7 +44,7 @@ class MonitoredBatch(Generic[RowCopy]):
         name: The batch's value or period, or the name of the data if it was not split.
         rows: How many rows it has, with any that gave no prediction.
         outcomes: The sums over its predictions, and over any labels that score them.
-        diagnosis: Its drift, its estimated scores and its issues.
+        diagnosis: Its drift, its estimated accuracy or error, and its issues.
         unusual_rows: Copies of the rows that are most unlike the source, the furthest first. Only
             images, texts and signals have any.
         next_step: What the user should do about it.
@@ -147,6 +147,7 @@ class _RunningBatch(Generic[RowCopy]):
             if distance > distance_to_beat:
                 self._unusual_rows.append(_UnusualRow(distance, self._copy_row(piece, row)))
 
+        # This also sorts them, so the last is the one to beat next time.
         self._unusual_rows = heapq.nlargest(
             _UNUSUAL_ROWS_PER_BATCH, self._unusual_rows, key=lambda unusual: unusual.distance
         )

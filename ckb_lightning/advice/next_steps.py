@@ -84,6 +84,7 @@ def choose_fit_step(
 
     estimate = diagnosis.estimate
     has_good_estimate = estimate is not None and estimate.accuracy > _GOOD_ACCURACY
+    # A model that has learnt some target labels is tested next, before more labels are asked for.
     is_promising = labelled_rows > 0 or has_good_estimate
     if is_promising and not codes & _DOUBT_ISSUES:
         if is_measured:

@@ -73,6 +73,7 @@ def choose_rows_to_label(
     novel = novel[::stride]
     taken_rows.update(novel)
 
+    # The choice avoids rows like the ``labelled_rows``, but of the ``skipped_rows`` only those.
     suggested = informative_rows(
         predictor,
         data,
@@ -106,6 +107,7 @@ def most_unusual_rows(predictor: Predictor, data: DomainPair) -> list[int]:
     are_vectors = target.rows.are_vectors
     sample = target.sample(_SEARCHED_VECTORS if are_vectors else _SEARCHED_LARGE_INPUTS)
 
+    # Any NaN becomes 0, so that every row has a distance.
     embeddings = predictor.outputs_of(sample).embeddings.nan_to_num()
     distances = reference.distance_to_centres(embeddings.numpy())
     furthest = np.argsort(-distances)[:_ROWS_PER_GALLERY]

@@ -7,6 +7,7 @@ turns it into ``summary.json`` and sentences.
 
 A *diagnosis* is an estimate of the accuracy with a list of issues, each of which has a code. The
 *outcomes* are running sums over a model's predictions, and over any labels that score them.
+*Scores* here are metrics such as the accuracy, and never logits.
 
 The target can have two kinds of labels. The user gives ``target_labels`` for a few rows, and the
 fit trains on them. The target's *own labels* are those that its file happens to hold, and only
@@ -40,7 +41,7 @@ from ckb_lightning.prediction.predictor import Predictor
 
 #: The held-out source is taken to have this many rows where their number is unknown.
 _ASSUMED_HELD_OUT_ROWS = 1000
-#: With any of these issues, the confidence is not to be trusted.
+#: With any of these issues, which ``docs/issues.md`` explains, the confidence is not to be trusted.
 _ISSUES_THAT_VOID_CALIBRATION = {
     "ambiguous_shift",
     "estimate_missed",
@@ -190,7 +191,7 @@ def _final_scores(history: History, outcomes: Outcomes, task: Task) -> dict[str,
 
     for name, points in history.items():
         if name.startswith("before/"):
-            _, first_value = points[0]
+            _, first_value = points[0]  # The earliest is from before any adapting.
             scores[name] = first_value
 
     before = scores.get(f"before/{task.score_name}")
@@ -201,7 +202,7 @@ def _final_scores(history: History, outcomes: Outcomes, task: Task) -> dict[str,
 
 
 def _diagnose_without_data(predictor: Predictor) -> Diagnosis:
-    """Return any estimate that the method made while it trained, with the issues it implies."""
+    """Return any estimate of the accuracy that was made in training, with the issues it implies."""
     estimate = predictor.estimates.estimate
     if estimate is None:
         return Diagnosis(estimate=None, issues=[])
@@ -281,6 +282,8 @@ def _is_confidence_calibrated(
     # Summed over the labelled rows, the confidence is the number that should be right.
     expected_correct = outcomes.labelled_confidence
     correct = outcomes.measured_classes.correct.sum()
-    sampling_noise = outcomes.n_labelled**0.5  # At least two deviations of the number right.
+    # Of n rows, the number right has a standard deviation of at most sqrt(n) / 2. This allows two.
+    # With no labels every term is 0, and the test passes.
+    sampling_noise = outcomes.n_labelled**0.5
     tolerance = _CALIBRATION_TOLERANCE * outcomes.n_labelled + sampling_noise
     return bool(abs(expected_correct - correct) <= tolerance)

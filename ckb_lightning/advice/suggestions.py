@@ -83,7 +83,7 @@ def suggest(
 
 def random_rows(data: DomainPair, excluded_rows: Collection[int], count: int) -> list[int]:
     """Return up to ``count`` rows of the domain "test", in a random order that the seed fixes."""
-    # The 1 makes this another stream than the one that the seed alone starts.
+    # The 1 makes this order independent of any other draw that starts from the seed alone.
     generator = np.random.default_rng([data.settings["seed"], 1])
     rows = generator.permutation(data.split("test").indices)
     is_excluded = np.isin(rows, list(excluded_rows))
@@ -113,12 +113,14 @@ def informative_rows(
 
     labelled = replace(target, indices=target.indices[is_labelled]).sample(MAX_CANDIDATES)
     candidates = replace(target, indices=target.indices[is_candidate]).sample(MAX_CANDIDATES)
-    if len(candidates) < 2:
+    if len(candidates) < 2:  # There is nothing to choose between.
         return candidates.indices.tolist()
 
     # The selection expects the labelled rows to come first.
     rows = np.concatenate([labelled.indices, candidates.indices])
     outputs = predictor.outputs_of(replace(target, indices=rows))
+    # These are the backbone's outputs. Any NaN becomes 0, here and in the logits below, so that one
+    # failed row cannot spoil the choice among the others.
     embeddings = outputs.embeddings.nan_to_num()
 
     with seeded_float32(seed=0):
@@ -160,7 +162,7 @@ def _is_uncertainty_informative(predictor: Predictor) -> bool:
     if not predictor.is_classifier:
         return False
 
-    # A fit has "disputed" predictions if its shift has two explanations. The model is then as
-    # likely to be wrong where it is sure.
+    # The fit's estimate of its accuracy is "disputed" if the shift has two explanations. The model
+    # is then as likely to be wrong where it is sure.
     estimate = predictor.estimates.estimate
     return estimate is None or not estimate.disputed

@@ -27,7 +27,8 @@ def choose_threshold(predictor: Predictor, data: DomainPair, rate: Rate, wanted:
     It goes by the first of these that there is:
 
     1. True labels of target rows (``target_labels``) that the model was not trained on.
-    2. The model's own probabilities on the target, if they are calibrated.
+    2. The model's own probabilities on the target, if the fit calibrated them. It does so if it
+       could estimate its accuracy.
     3. The held-out rows of the source.
 
     Args:
@@ -97,7 +98,7 @@ def threshold_for_rate(
     good_cuts = _cuts_that_reach(rates[rate], rate, wanted)
     cut = good_cuts[0] if rate == "recall" else good_cuts[-1]
 
-    # Go halfway to the next lower probability, so that rounding moves no row across the threshold.
+    # Go halfway to any next lower probability, so that rounding moves no row across the threshold.
     return float(-negated_cuts[cut : cut + 2].mean())
 
 

@@ -78,7 +78,10 @@ def join_outputs(batches: Iterable[Outputs], score_dtype: torch.dtype) -> Output
 
 
 def join_features_and_scores(batches: Iterable[Outputs]) -> tuple[Tensor, Tensor]:
-    """Concatenate the float32 features and the scores on the CPU. To save memory, drop the rest."""
+    """Concatenate the features, as float32, and the scores on the CPU.
+
+    The embeddings are dropped batch by batch, to save memory.
+    """
     features = []
     scores = []
     for batch in batches:
@@ -91,7 +94,8 @@ def _load_inputs(network: Network, split: Split, positions: np.ndarray) -> Input
     """Load some rows as the network's inputs.
 
     A network may project very wide rows onto fewer axes. Sparse rows are then projected here, so
-    that they are never made dense, and come in a wrapper that the network takes as embeddings.
+    that they are never made dense. The result is then marked as embeddings, so that the network
+    does not project it again.
     """
     # ``network.vectors`` is the layer after the backbone. An empty ``projection`` means none.
     projects_inputs = len(network.vectors.projection) > 0 and not network.has_backbone

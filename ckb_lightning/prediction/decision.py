@@ -68,6 +68,7 @@ class Decision:
     def _with_positive_class(self, schema: Schema, positive_class: object) -> "Decision":
         # This gives the model's own spelling of a name such as "FRAUD" or "1.0", or raises.
         name = resolve_class_name(str(positive_class), schema.outputs)
+        # The threshold is kept only if the class is the same as before.
         if schema.outputs.index(name) == self.positive_index(schema):
             return Decision(name, self.threshold)
         return Decision(name)

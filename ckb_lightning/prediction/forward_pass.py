@@ -76,7 +76,8 @@ def run_network(
                 return network.stages(rows, precision=torch.float64)
         return network.stages(rows)
 
-    # This calls ``run_stages`` with the domain's statistics in place. Only training weighs rows.
+    # This calls ``run_stages`` with the domain's batch norm statistics in place. It also passes
+    # row weights, which only training uses.
     outputs = network.domain_stages(run_stages, inputs, is_source, source_ids)
     return Outputs(
         embeddings=_at_least_float32(outputs.embeddings),
@@ -106,6 +107,7 @@ def score_dtype(schema: Schema) -> torch.dtype:
 
 
 def _at_least_float32(values: Tensor) -> Tensor:
+    """Widen half precision, as autocast gives it, to float32. Double precision is kept."""
     if values.dtype == torch.float64:
         return values
     return values.float()

@@ -51,12 +51,13 @@ def read_inputs(data: object, schema: Schema, reading: dict[str, Any]) -> Domain
     if is_numeric_array or isinstance(data, Tensor):
         if schema.kind in ("images", "tensors"):
             return _read_tensor(data, schema)
+        # For any other model, such as one of a table, the readers take it as an array of rows.
         data = _with_batch_axis(as_array(data), schema.shape)
 
     options = reading_options(reading).for_model(schema)  # The fit's settings fill in the rest.
     domain = formats.read(data, options)
     check_matches_schema(domain, schema)
-    # This tells the domain, in place, which values are black and white in images of over 8 bits.
+    # Images of over 8 bits get any values for black and white that the fit recorded, in place.
     pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source=False)
     return domain
 
@@ -102,7 +103,7 @@ class _ImageTensorRows(Rows):
         self.shape = schema.shape
         self.batch = _as_image_batch(inputs, self.shape)
 
-        allowed_channels = self.shape[:1]
+        allowed_channels = self.shape[:1]  # A list of the model's own number of channels.
         if self.shape[0] in _GREY_OR_COLOUR:
             allowed_channels = list(_GREY_OR_COLOUR)
         _check_batch(self.batch, inputs.shape, self.shape, allowed_channels)

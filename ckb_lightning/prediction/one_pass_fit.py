@@ -4,8 +4,8 @@ Such a fit needs no Trainer: it embeds both domains, and adapts once. The estima
 both come here, and so give the same model.
 
 The method itself is ``labelling.adaptation.adapt``, which works on tensors. It has an ensemble of
-*learners* give the target pseudo-labels, distils a small network from those, the *student*, and
-blends that with the *stack*, a model of the source that does not adapt. This file chooses and
+*learners* give the target pseudo-labels, and distils a small network from those, the *student*. It
+may blend that with the *stack*, a model of the source that does not adapt. This file chooses and
 encodes the rows for it, and installs the result in the predictor.
 
 The *source* is the labelled data, and the *target* the data to predict. *Embeddings* are the
@@ -51,8 +51,9 @@ class FitResult(NamedTuple):
     Attributes:
         learner_weights: Each learner's weight in the pseudo-labels, by name. It is empty if the fit
             had no source, or too few target rows.
-        target_rows: The indices in the target of the rows that were adapted to, (m,). It is empty
-            if ``unadapted`` is None.
+        target_rows: The indices in the target of the rows that ``unadapted`` predicts, (m,). They
+            are the fit's sample, even if it was too small to adapt to. It is empty if
+            ``unadapted`` is None.
         unadapted: Those rows' logits or values by a model that did not adapt, (m, outputs), if
             there was such a model.
     """
@@ -98,9 +99,9 @@ def adapt_predictor(
     if target is None:
         return result
 
-    if predictor.estimates.adaptation is None:  # The student has a weight only if it has adapted.
+    if predictor.estimates.adaptation is None:  # ``_install_model`` sets it if the model adapted.
         warn(SMALL_TARGET.message)
-    # The model keeps digests of the target rows whose labels it learnt, so no score counts them.
+    # The model keeps digests of the target rows whose labels it learnt, so tests leave them out.
     predictor.trained_on |= data.labels_in_training
     predictor.build_reference(data)
     return result
@@ -135,11 +136,12 @@ def _adapt_with_source(
     # This zeroes any column that only tells the domains apart, in the encoder and in both tensors.
     vectors.ignore_domain_markers(network.vectors, source_vectors, target_vectors)
 
-    if len(network.vectors.projection):  # Projected vectors get no stack.
+    if len(network.vectors.projection):  # Very wide embeddings were projected, and get no stack.
         recipe = replace(recipe, blend=False)
     # This says which of several sources each row is from. It is None if there is only one.
     source_ids = source.source_ids(np.arange(len(source))).get("source_ids")
-    model, adapted_positions, unadapted_scores = adaptation.adapt(
+    # The method may sample the target further. The positions say which of its vectors it took.
+    model, sampled_positions, unadapted_scores = adaptation.adapt(
         source_vectors,
         source_labels,
         target_vectors,
@@ -159,8 +161,8 @@ def _adapt_with_source(
             _record_cross_validation(predictor, model.held_out)
 
     if target is None or unadapted_scores is None:
-        return FitResult(model.learner_weights, adapted_positions[:0], unadapted=None)
-    target_rows = target.indices[adapted_positions]
+        return FitResult(model.learner_weights, sampled_positions[:0], unadapted=None)
+    target_rows = target.indices[sampled_positions]
     return FitResult(model.learner_weights, target_rows, to_label_units(unadapted_scores, schema))
 
 
@@ -171,6 +173,8 @@ def _adapt_without_source(predictor: Predictor, target: Split, recipe: Recipe) -
     embeddings, _features, logits = predictor.outputs_of(target)
     target_labels = _standardised_labels(target, predictor.schema)
 
+    # The predictor still holds two things from its earlier source. The class counts show how far
+    # the target's predicted class shares have moved. Any stack is blended with the new student.
     model = adaptation.adapt_without_source(
         embeddings,
         logits,
@@ -179,7 +183,7 @@ def _adapt_without_source(predictor: Predictor, target: Split, recipe: Recipe) -
         class_counts=predictor.schema.counts,
         stack=calibration.stack,
     )
-    predictor.estimates = FitEstimates()
+    predictor.estimates = FitEstimates()  # The earlier fit's go, even if nothing has adapted.
     if model is not None:  # It is None if the target has too few distinct rows.
         _install_model(predictor, model)
     return FitResult(learner_weights={}, target_rows=target.indices, unadapted=logits)
@@ -220,7 +224,10 @@ def _sample_source(predictor: Predictor, source: Split, random: np.random.Random
 
 
 def _standardised_labels(split: Split, schema: Schema) -> Tensor | None:
-    """Return a split's class indices, or its values on the scale of the network's head."""
+    """Return a split's class indices, or its values standardised as the network's head gives them.
+
+    A row with no label has -1 or NaN. The result is None if the split has no labels at all.
+    """
     if split.labels is None:
         return None
 
@@ -272,13 +279,15 @@ def _install_model(predictor: Predictor, model: Adaptation) -> None:
     # The calibration divides the student's logits by the temperature, and blends in any stack.
     predictor.network.calibration = Calibration(model.temperature, model.stack)
 
+    # ``model.estimate`` is a classifier's estimated accuracy on the target, or None. Only with one
+    # was the temperature fitted, so that the confidence matches that accuracy.
     estimates = FitEstimates(
         estimate=model.estimate,
-        has_temperature=model.estimate is not None,  # The temperature is fitted to the estimate.
+        has_temperature=model.estimate is not None,
         source_weights=model.source_weights,
     )
     if model.adapted:  # It is False if the target was absent or too small.
-        estimates.adaptation = model.student_weight
+        estimates.adaptation = model.student_weight  # Its weight in the blend, from 0 to 1.
     if model.deviation is not None:
         # A regression's expected error comes standardised, and is kept in the labels' own units.
         label_std = np.array(predictor.schema.label_std or 1)
@@ -287,19 +296,19 @@ def _install_model(predictor: Predictor, model: Adaptation) -> None:
 
 
 def _record_cross_validation(predictor: Predictor, held_out: HeldOut) -> None:
-    """Keep the stack's cross-validated accuracy or error as the predictor's score on the source."""
+    """Keep the stack's cross-validated accuracy or error in the predictor's ``estimates``."""
     schema = predictor.schema
     if held_out.class_indices is not None:  # It is None in regression.
         # The stack has columns only for the classes that it saw. The others get a probability of 0.
         probabilities = torch.zeros(len(held_out.labels), len(predictor.classes))
         probabilities[:, held_out.class_indices] = held_out.stack_predictions
-        scores = probabilities.log()
+        outputs = probabilities.log()  # ``count`` takes logits.
         labels = held_out.class_indices[held_out.labels.argmax(1)]  # They were one-hot.
     else:
-        scores = to_label_units(held_out.stack_predictions, schema)
+        outputs = to_label_units(held_out.stack_predictions, schema)
         labels = to_label_units(held_out.labels, schema)
 
     outcomes = predictor.new_outcomes()  # An empty tally, which ``count`` adds the rows to.
-    predictor.count(outcomes, scores, labels)
-    predictor.estimates.source_scores = outcomes.scores()
+    predictor.count(outcomes, outputs, labels)
+    predictor.estimates.source_scores = outcomes.scores()  # Metrics by name, and not logits.
     predictor.estimates.source_rows = outcomes.n_labelled

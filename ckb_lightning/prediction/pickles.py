@@ -101,7 +101,10 @@ def _classes_as_records() -> Iterator[None]:
 
 
 def _record_class(name: str) -> type:
-    """Return a new kind of record, for any name but a module's own, such as ``__path__``."""
+    """Return a record class for any name that the unpickler looks up in a stand-in module.
+
+    Special names such as ``__path__`` are Python's own questions about the module, and fail.
+    """
     if name.startswith("__"):
         raise AttributeError(name)
     return type(name, (_Record,), {})
@@ -188,7 +191,11 @@ def _regressor_schema(estimator: _Record) -> dict[str, Any]:
 
 
 def _estimates(estimator: _Record) -> dict[str, Any]:
-    """Return what the fit found about its own quality, as the stored form of ``FitEstimates``."""
+    """Return what the fit found about its own quality, as the stored form of ``FitEstimates``.
+
+    ``_estimate`` is a classifier's estimated accuracy on the target, or None. The temperature that
+    calibrates the confidence was fitted only if there was one.
+    """
     deviation = []  # A regression's expected error in each output.
     if estimator.deviation_ is not None:
         deviation = estimator.deviation_.tolist()
@@ -216,7 +223,7 @@ def _reference(estimator: _Record) -> dict[str, Any] | None:
     if hasattr(estimator, "_centre"):  # Only a regressor has it.
         # That release binned a regression's predictions less the labels' mean, so add it back.
         label_mean = float(np.ravel(estimator._centre)[0])
-        prediction_column = reference["columns"][-1]
+        prediction_column = reference["columns"][-1]  # Its "edges" are those of its bins.
         prediction_column["edges"] = [edge + label_mean for edge in prediction_column["edges"]]
     return reference
 
@@ -250,7 +257,10 @@ def _weights(estimator: _Record) -> dict[str, Tensor]:
 
 
 def _layers(estimator: _Record) -> dict[str, Any]:
-    """Return the network's layers by name. They are torch's own classes, and so not records."""
+    """Return the network's layers by name. They are torch's own classes, and so not records.
+
+    The network itself is a record, so they are read from where an ``nn.Module`` stores them.
+    """
     return vars(estimator.network_)["_modules"]
 
 
@@ -259,7 +269,8 @@ def _encoder_weights(encoder: _Record) -> dict[str, Tensor]:
     # "knees" is the stored name of each column's log scale, which tames a long tail.
     buffers = {"knees": torch.tensor(encoder.knees, dtype=torch.float32)}
     if np.ndim(encoder.scale):  # Each column has a scale of its own.
-        # That release ignored a column by giving it an infinite scale.
+        # That release ignored a column by giving it an infinite scale. Today a mask marks such a
+        # column, and its scale is a neutral 1.
         scale = torch.tensor(encoder.scale, dtype=torch.float32)
         buffers["std"] = scale.nan_to_num(posinf=1)
         buffers["ignored"] = scale.isinf()

@@ -27,7 +27,8 @@ from ckb_lightning.readers.images import ImageRows
 
 #: At most so many rows of each piece, evenly spaced, are searched for damaged columns.
 _MAX_CHECKED_ROWS = 2000
-#: With fewer rows than this in all, no column is called damaged.
+#: With fewer rows than this in all, no column is called damaged. It is half of the fewest rows
+#: that a fit adapts to.
 _MIN_CHECKED_ROWS = MIN_TARGET_ROWS / 2
 #: A message names at most so many of the inputs that gave no prediction.
 _MAX_NAMED_FAILURES = 5
@@ -98,7 +99,7 @@ def warn_of_damaged_columns(domain: Domain, schema: Schema, reference: Reference
 
 
 def report_failures(domain: Domain, features: Tensor) -> None:
-    """Report the rows whose features (n, width) hold NaN as ``Failures``, for data in one piece."""
+    """Warn or raise as ``Failures`` does, for the rows whose features (n, width) hold NaN."""
     # A row that could not be read comes as NaN, which passes through the network.
     has_failed = features.isnan().any(1)
     failed_rows = has_failed.nonzero()[:, 0].tolist()
@@ -145,7 +146,7 @@ class ColumnCheck:
     def warn(self) -> None:
         """Give a warning for each issue that the test for drift finds in the rows so far."""
         profile = self._profile
-        # ``rows`` has a count for each class, and new data is all one class.
+        # A profile can count its rows by class. This one has no classes, and so a single count.
         if profile is None or profile.rows.sum() < _MIN_CHECKED_ROWS:
             return
 

@@ -80,8 +80,9 @@ class Predictor(nn.Module):
             the target.
         reference: Counts and sums over the fit's data, which ``diagnose`` compares later data
             with. It is None until the end of a fit that has a target.
-        trained_on: The digests of the target rows whose labels the model has learnt, each under
-            the row's name or under itself. No measure of the model's quality counts those rows.
+        trained_on: A record of the target rows whose labels the model has learnt, so that no
+            measure of its quality counts them. Each value is a digest of a row's content. The key
+            is the row's name for an image file or a dataset's row, and otherwise that digest again.
 
     Example:
         >>> import numpy as np
@@ -153,7 +154,7 @@ class Predictor(nn.Module):
         return build_predictions(domain, self.schema, self.decode(scores), features, radius)
 
     def diagnose(self, data: object, **reading: Any) -> Diagnosis:
-        """Say whether new data has drifted from the fit's target, and what scores to expect on it.
+        """Say whether new data has drifted from the fit's target, and what accuracy to expect.
 
         Args:
             data: Anything that ``predict`` takes. Any labels in it are not used.
@@ -289,6 +290,7 @@ class Predictor(nn.Module):
         embedder = None
         if embeds and self.network.takes_embeddings:  # Only a frozen backbone can run beforehand.
             embedder = FrozenBackbone(self.network)
+        # The last two arguments keep rows that the model has learnt out of tests and validation.
         data.use_schema(self.schema, embedder, self.trained_on, self.learnt_source)
 
     @torch.no_grad()
@@ -312,8 +314,9 @@ class Predictor(nn.Module):
                 self.network, self.custom_model, inputs, is_source, batch.source_ids
             )
         if is_source:
-            # A regression that trained on its own predictions for the target gives their mean and
-            # spread. This restores the source's. Any other model has no ``label_moments``, and its
+            # If a regression's network was trained on a teacher model's pseudo-labels for the
+            # target, its values have their mean and spread, even for source rows. This gives them
+            # the source labels' instead. For any other model ``label_moments`` is empty, and the
             # scores stay as they are.
             scores = rescale_to_source(scores, self.estimates.label_moments)
         return Outputs(embeddings, features, forward_pass.to_label_units(scores, self.schema))
@@ -334,9 +337,10 @@ class Predictor(nn.Module):
         """Predict one batch that is already in the form that the model takes.
 
         Returns:
-            The ``predictions``, which are class indices or values, and the bottleneck's features as
-            ``embeddings``. A classifier adds ``confidence`` and ``probabilities``. A row that gave
-            no prediction has NaN, and the class index -1.
+            The ``predictions``, which are class indices or values, and the entry ``embeddings``.
+            Despite its name, that holds the bottleneck's features and not the backbone's output. A
+            classifier adds ``confidence`` and ``probabilities``. A row that gave no prediction has
+            NaN, and the class index -1.
         """
         outputs = self.outputs(DomainBatch(inputs))
         entries = self.decode(outputs.scores)._asdict()
@@ -345,6 +349,7 @@ class Predictor(nn.Module):
 
     def decode(self, scores: Tensor) -> Decoded:
         """Turn logits into classes by the decision rule. A regression's values stay as they are."""
+        # This is float32, or float64 for a regression whose labels need it, such as timestamps.
         scores = scores.to(forward_pass.score_dtype(self.schema))
         if self.is_classifier:
             return decode_logits(scores, self.positive_index, self.decision.threshold)
@@ -509,13 +514,13 @@ class Predictor(nn.Module):
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        """Take on the fit's results from a ``description``. The layers and the schema stay."""
+        """Take on the fit's results from a ``description``. The weights and the schema stay."""
         self.network.calibration.temperature = saved["temperature"]
         self.network.calibration.class_offsets = saved["class_offsets"]
         self.decision = Decision(**saved["decision"])
         self.estimates = FitEstimates.from_state(saved["estimates"])
         self.trained_on = dict(saved["trained_on"])
-        self.learnt_source = saved.get("learnt_source")
+        self.learnt_source = saved.get("learnt_source")  # Not every checkpoint has this entry.
 
         self.reference = None
         if saved["reference"]:
@@ -529,7 +534,7 @@ class Predictor(nn.Module):
             self._fit_data = summaries.FitData(settings, state)
 
     def forget_fit(self) -> None:
-        """Drop the calibration, estimates and reference, which further training makes stale."""
+        """Drop the calibration, ``estimates`` and reference, which further training makes stale."""
         self.network.calibration = Calibration()
         self.estimates = FitEstimates()
         self.reference = None

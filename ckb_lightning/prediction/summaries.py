@@ -88,6 +88,7 @@ def build_reference(model: FittedModel, data: DomainPair) -> Reference:
         )
 
     importances = _column_importances(model, splits)
+    # The reference copies the fit's estimated accuracy or error from ``model.estimates``.
     return reference_builder.build_reference(
         model.schema, target_sample, source_sample, importances, model.estimates
     )
@@ -106,7 +107,8 @@ def rebuild_reference(model: FittedModel, fit_data: FitData) -> Reference:
         model.attach(data)
         if data.source is not None:
             data.domain("source")  # ``resume`` looks for changes only in what has been read.
-        # This takes on the fit's seed, and raises if the data has changed.
+        # This takes on the fit's seed, and raises if the data has changed. With no saved state,
+        # the seed of the settings stays and there is nothing to compare the data with.
         data.resume(fit_data.state or {"seed": data.settings["seed"]})
         return build_reference(model, data)
     except InputError as error:
@@ -159,7 +161,7 @@ def summarise_in_parts(
 
 
 def add_to_tally(outcomes: Outcomes, decoded: Decoded, labels: Tensor | None) -> None:
-    """Add predictions on the CPU, and any true labels, to a tally, which works in NumPy."""
+    """Add predictions and any true labels to a tally. The predictions must be on the CPU."""
     probabilities = None
     if decoded.probabilities is not None:
         probabilities = decoded.probabilities.numpy()
@@ -199,6 +201,7 @@ def _column_importances(model: FittedModel, splits: list[Split]) -> list[float]:
     inputs_by_domain = []
     for split in splits:
         sample = split.sample(n_rows)
+        # The seed fixes any random transforms in a user's own dataset.
         inputs, _ = sample.fetch(np.arange(len(sample)), seed=0)
         inputs_by_domain.append(inputs)
 

@@ -31,8 +31,8 @@ _MAX_SIGNAL_POINTS = 150
 class Card(TypedDict):
     """One row as a page shows it. The kind of data decides which keys it has.
 
-    ``page.py`` has the browser store the labels that the user types under a digest of the card. A
-    change to the keys, or to their order, would part those labels from their rows.
+    A user can label rows in the report page, and the browser keeps each label under a digest of its
+    card. If the keys or their order changed, a later report would no longer find those labels.
 
     Attributes:
         item: The row's name, such as an image's path or a row number.
@@ -67,6 +67,7 @@ def make_card(domain: Domain, row: int) -> Card:
     if "cells" in card or "text" in card:
         return card
 
+    # Anything else is shown as the model takes it.
     values = domain.rows.take(np.array([row]))[0]
     if domain.rows.kind == "signals":
         card["lines"] = _signal_lines(values)

@@ -125,7 +125,10 @@ def _lay_out(
     task: Task,
     model_value_suffix: str = "",
 ) -> Chart:
-    """Put each batch's values on one axis. The suffix, such as " estimated", is for the texts."""
+    """Put the values of all the batches on one axis.
+
+    ``model_value_suffix``, such as " estimated", follows the model's value in each point's text.
+    """
     all_values: list[float] = []
     for values in batch_values:
         all_values.extend(values.values())

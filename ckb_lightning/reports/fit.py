@@ -77,7 +77,7 @@ def write_report(
     if not pictures:
         return WrittenReport(dict(summary), findings, pictures={}, page=None)
 
-    # These import Matplotlib, which is slow.
+    # These are imported only when needed, as the pictures need Matplotlib, which is slow to import.
     from ckb_lightning.reports.page import write_page
     from ckb_lightning.reports.pictures import save_pictures
 
@@ -110,7 +110,7 @@ def _write_predictions(
     predictions = []
     confidences = []
     with PredictionFile(path, predictor, probabilities) as file:
-        file.name_rows_by(data.domain("test"))
+        file.name_rows_by(data.domain("test"))  # The first column gets their names or numbers.
         for inputs in data.prediction_batches():
             first_row = file.count
             batch = file.write(predictor.predict_batch(inputs))
@@ -140,6 +140,7 @@ def _source_labels(predictor: Predictor, data: DomainPair) -> np.ndarray:
     """Return the labels of the source's training rows.
 
     With no source, they are made up from the number of rows that the model recalls of each class.
+    That is enough for the picture of the class shares.
     """
     if data.source is not None:
         source = data.split("train")

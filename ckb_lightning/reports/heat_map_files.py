@@ -74,7 +74,7 @@ def to_picture(image: Tensor, heat_map: Tensor | None = None) -> Image.Image:
     pixels = image.nan_to_num()[channels].permute(1, 2, 0).numpy()
 
     if heat_map is not None:
-        from matplotlib import colormaps
+        from matplotlib import colormaps  # It is slow to import, and only this branch needs it.
 
         grey = pixels.mean(2, keepdims=True)
         heat_colours = colormaps["inferno"](heat_map.numpy())[..., :3]

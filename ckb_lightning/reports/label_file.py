@@ -57,7 +57,8 @@ def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chos
             writer.writerow([escape_formula(item), *blank_labels, chosen, fingerprint])
 
         if is_suggested:
-            # With ``strict``, a class that the model lacks is an error and is not passed over.
+            # The labels given so far follow. With ``strict``, a class that the model lacks is an
+            # error and is not passed over.
             target_labels = data.matched_target_labels(role="target", strict=True)
             if target_labels is not None:
                 writer.writerows(label_file_lines(data, target_labels.rows))
@@ -69,7 +70,7 @@ def label_file_header(data: DomainPair) -> list[str]:
 
 
 def label_file_lines(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
-    """Return the cells that a file of labels has for some rows that have ``target_labels``."""
+    """Return the filled-in lines of the file, as cells, for rows that have ``target_labels``."""
     target = data.domain("target")
     lines = []
     for row, fingerprint in zip(rows, fingerprints(target, rows), strict=True):

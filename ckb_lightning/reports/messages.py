@@ -164,6 +164,7 @@ def _describe_rare_class(
     if rare_class is None or "auroc" not in scores:
         return []
 
+    # A prediction of the class is either a hit, which raises the recall, or a false alarm.
     is_ever_predicted = scores["recall"] > 0 or scores.get("false_alarm_rate", 0) > 0
     if is_ever_predicted and "precision" in scores:
         rates = f", a recall of {scores['recall']:.0%} and a precision of {scores['precision']:.0%}"

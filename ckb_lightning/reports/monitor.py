@@ -2,8 +2,12 @@
 
 New data is split into *batches*, and each is compared with the target that the model was adapted
 to. A batch has *drifted* if it clearly differs from that target. Its *estimate* holds the scores
-that the model expects there, and its *scores* are measured by any labels. This module checks the
-request, joins the batches to those of earlier calls, sums them up, and writes both files.
+that the model expects there, and its *scores* are measured by any labels. Both are metrics such as
+the accuracy. Its *cards* are what the page shows of its most unusual rows, such as a thumbnail or a
+text for each. The JSON file has no cards, so batches of earlier calls have none.
+
+This module checks the request, joins the batches to those of earlier calls, sums them up, and
+writes both files.
 """
 
 import itertools
@@ -88,7 +92,7 @@ def monitor_data(
     with recording_warnings(warnings):  # They are still shown, and are also added to the list.
         new_batches = make_batch_entries(predictor, data, data_name, by, period)
     batches = _join_batches(earlier_batches, new_batches)
-    if by:
+    if by:  # The names are values or periods. Otherwise the batches stay in the order of the calls.
         batches.sort(key=lambda batch: batch_sort_key(batch["name"]))
 
     report = MonitorReport(
@@ -193,7 +197,10 @@ def _name_in_history(batch: BatchEntry, history: dict[str, BatchEntry]) -> str:
 
 
 def _has_same_rows(first: BatchEntry, second: BatchEntry) -> bool:
-    """Return whether two batches seem to have the same rows, as far as their results can tell."""
+    """Return whether two batches seem to have the same rows, as far as their results can tell.
+
+    "rows" is a count, and "predicted" has each class's share of the predictions or each mean value.
+    """
     return (
         first["rows"] == second["rows"]
         and first["predicted"] == second["predicted"]
@@ -221,7 +228,7 @@ def _verdict(batches: list[BatchEntry]) -> list[str]:
 def _most_urgent_batch(batches: list[BatchEntry]) -> BatchEntry:
     """Return the batch of this call that most needs attention. Of equals, it is the last."""
     new_batches = [batch for batch in batches if batch["new"]]
-    return max(reversed(new_batches), key=_urgency)
+    return max(reversed(new_batches), key=_urgency)  # ``max`` returns the first of equals.
 
 
 def _urgency(batch: BatchEntry) -> tuple[bool, bool, bool, float]:
@@ -240,7 +247,7 @@ def _issue_codes(batch: BatchEntry) -> set[str]:
 
 
 def _without_cards(batch: BatchEntry) -> BatchEntry:
-    """Return a batch without the content of its unusual rows, which only the page shows."""
+    """Return a copy of a batch for the JSON file, without any cards."""
     stored = batch.copy()
     stored.pop("cards", None)
     return stored

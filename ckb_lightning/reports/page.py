@@ -126,7 +126,7 @@ def write_page(
         doubtful = _doubtful_cards(predictor, test, findings)
     else:
         # A regression has no confidence, and so no doubtful rows to carry the heat maps.
-        value_names = schema.outputs
+        value_names = schema.outputs  # A question has a field for each of these.
         doubtful = []
         _add_heat_maps(suggested, predictor, target, rows_to_label.suggested)
 
@@ -134,7 +134,7 @@ def write_page(
         template_name="report.html",
         path=path,
         summary=summary,
-        name=Path(target.name).name,
+        name=Path(target.name).name,  # The target's name may be a path.
         value_names=value_names,
         pictures=_embed_pictures(pictures),
         suggested=suggested,
@@ -155,6 +155,8 @@ def _questions(domain: Domain, rows: Sequence[int], chosen: str, schema: Schema)
     questions = []
     for row, content, fingerprint in zip(rows, content_digests, row_fingerprints, strict=True):
         card = make_card(domain, row)
+        # The JSON text is only something to take a digest of. A card may show just part of a row,
+        # and ``content`` stands for all of it.
         identity = json.dumps([card, content, schema.outputs])
         question: Question = {
             **card,

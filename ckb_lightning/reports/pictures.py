@@ -88,6 +88,7 @@ def _plot_curves(findings: Findings) -> Figure:
     loss_axes, score_axes = figure.subplots(1, 2)
 
     for name, points in findings.record.history.items():
+        # Each name has [step, value] pairs. "train/" names are losses, and "val/" names metrics.
         if "mean_class" in name:  # The accuracy that is averaged over the classes gets no curve.
             continue
         if name.startswith("train/"):
@@ -155,6 +156,7 @@ def _plot_class_shares(findings: Findings) -> Figure:
     target_shares = _class_shares(findings.predictions, len(class_names))
 
     differences = np.abs(source_shares - target_shares)
+    # The classes that differ most are shown, in the model's order.
     shown_classes = np.sort(np.argsort(-differences)[:_MAX_CLASSES_ON_AXIS])
     title = "Class shares"
     if len(shown_classes) < len(source_shares):
@@ -175,7 +177,7 @@ def _plot_class_shares(findings: Findings) -> Figure:
     tick_labels = [_shorten(class_names[index]) for index in shown_classes]
     axes.set_xticks(ticks, tick_labels, rotation=90)
     axes.set(title=title, ylabel="%")
-    axes.margins(y=0.2)
+    axes.margins(y=0.2)  # This leaves room for the legend.
     axes.legend(ncols=2, loc="upper center")
     return figure
 
@@ -189,7 +191,7 @@ def _plot_confusion(findings: Findings) -> Figure:
     percentages = 100 * counts / counts.sum(1, keepdims=True).clip(1)
 
     side = min(max(5, 0.2 * class_count + 2), 14)
-    figure = Figure(figsize=(side + 1, side), layout="constrained")
+    figure = Figure(figsize=(side + 1, side), layout="constrained")  # An inch for the colour bar.
     axes = figure.subplots()
     image = axes.imshow(percentages, cmap="Blues", vmin=0, vmax=100)
     figure.colorbar(image, label="% of true class")
@@ -233,7 +235,7 @@ def _plot_against_labels(
 ) -> None:
     """Scatter predicted values over true ones, with the diagonal on which they would be equal."""
     axes.scatter(labels, predictions, s=10, alpha=0.3, color=_TARGET_COLOUR)
-    mean_label = np.nanmean(labels)
+    mean_label = np.nanmean(labels)  # The axes stretch to the line's point, so it is among these.
     axes.axline((mean_label, mean_label), slope=1, color="grey", linewidth=1)
     axes.set(title="On the target", xlabel=f"true {output_name}", ylabel="predicted")
 
@@ -275,7 +277,7 @@ class _ValueColours:
         _scatter(axes, points, marker, c=labels[:, 0], vmin=self._lowest, vmax=self._highest)
 
     def add_key(self, axes: Axes) -> None:
-        last_scatter = axes.collections[-1]
+        last_scatter = axes.collections[-1]  # Any would do, as they all have the same scale.
         axes.figure.colorbar(last_scatter, ax=axes, label=self._output_name)
 
 

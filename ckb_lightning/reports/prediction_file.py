@@ -86,6 +86,7 @@ class PredictionFile:
 
         check_replaceable(self.path)
         temporary = self._open_files.enter_context(atomic_write(self.path))
+        # An item from a file name with invalid bytes has no UTF-8 form, and gets escapes.
         file = temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="")
         self._open_files.enter_context(file)
 
@@ -124,7 +125,7 @@ class PredictionFile:
             The same entries for the rows of all the processes together.
         """
         local_batch = {name: values.cpu().numpy() for name, values in outputs.items()}
-        rank_batches = gather_objects(local_batch)
+        rank_batches = gather_objects(local_batch)  # One batch from each process, by rank.
         batch = {}
         for name in outputs:
             batch[name] = np.concatenate([rank_batch[name] for rank_batch in rank_batches])
@@ -157,7 +158,7 @@ class PredictionFile:
 
     def _lines(self, batch: dict[str, np.ndarray]) -> Iterator[list[str]]:
         """Yield the cells of each row of a batch, and note the rows that gave no prediction."""
-        first_row = self.count - self._rows_before_piece
+        first_row = self.count - self._rows_before_piece  # Its index within the piece.
         # A row that could not be read comes as NaN, which passes through the network.
         failed_flags = np.isnan(batch["embeddings"]).any(1).tolist()
 
@@ -183,7 +184,7 @@ class PredictionFile:
             confidence = batch["confidence"][index]
             cells = [escape_formula(class_name), f"{confidence:.6g}"]
         else:
-            cells = [str(value) for value in prediction]
+            cells = [str(value) for value in prediction]  # Values keep all their digits.
             if self.radius:
                 for value, radius in zip(prediction, self.radius, strict=False):
                     cells += [str(value - radius), str(value + radius)]

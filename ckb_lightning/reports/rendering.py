@@ -26,6 +26,7 @@ def render_page(template_name: str, path: Path, **variables: object) -> None:
     html = environment.get_template(template_name).render(variables)
 
     with atomic_write(path) as temporary:
+        # A file name with invalid bytes has no UTF-8 form, and is written with escapes.
         temporary.write_text(html, encoding="utf-8", errors="backslashreplace")
 
 

@@ -1,7 +1,7 @@
 """The content of a fit's ``summary.json``, which the console and the page also show.
 
 ``advice.review`` judges the fit. This module lays that review out as plain data, and adds its
-sentences and the commands to run next.
+sentences and the commands to run next. *Scores* here are metrics such as the accuracy.
 
 The target can have two kinds of labels. The user gives ``target_labels`` for a few rows, and the
 fit trains on them. The target's *own labels* are those that its file happens to hold, and only
@@ -85,7 +85,7 @@ class Summary(TypedDict, total=False):
         adaptation: The adapted network's weight in each prediction, from 0 to 1. Models that learnt
             the source alone have the rest. It is left out if the default method did not run, or had
             too few rows to adapt to.
-        embedding_precision: The precision in which a frozen backbone ran.
+        embedding_precision: The number format in which a frozen backbone ran.
         positive_class: The class that the user wants to find.
         threshold: The probability from which the positive class is predicted. With None, the
             likeliest class is.
@@ -197,12 +197,12 @@ def _diagnosis_entries(predictor: Predictor, review: FitReview) -> Summary:
     diagnosis = review.diagnosis
     entries = Summary()
     if predictor.is_classifier:
-        entries["estimate"] = diagnosis.estimates()
+        entries["estimate"] = diagnosis.estimates()  # All the estimated scores by name, or None.
         entries["confidence_is_calibrated"] = review.is_confidence_calibrated
     else:
         entries["estimated_mae"] = diagnosis.expected.get("mae")
 
-    if diagnosis.estimate is not None:
+    if diagnosis.estimate is not None:  # The estimate of the accuracy also says what adapting did.
         entries["changed"] = diagnosis.estimate.changed
         entries["estimated_gain"] = diagnosis.estimate.gain
     if diagnosis.shift is not None:  # It is None if the domains could not be compared.

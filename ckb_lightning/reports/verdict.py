@@ -65,8 +65,8 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
 
 
 def _describe_quality(predictor: Predictor, review: FitReview, findings: Findings) -> list[str]:
-    """Give the scores by the target's own labels, and then the estimate or why there is none."""
-    outcomes = findings.outcomes
+    """Give the accuracy or error by any own labels, and then its estimate or why there is none."""
+    outcomes = findings.outcomes  # Sums over the target's predictions, and over its own labels.
     rare_class = predictor.rare_class  # The name of the class to find if it is rare, or None.
     measured = messages.describe_measured_scores(outcomes.scores(), outcomes.n_labelled, rare_class)
     estimated = messages.describe_estimated_scores(
@@ -110,14 +110,14 @@ def _describe_effect_of_adapting(
     if not has_tried_to_adapt or review.diagnosis.shift == "none":
         return []
 
-    estimate = review.diagnosis.estimate
+    estimate = review.diagnosis.estimate  # Of the accuracy, and of what adapting changed.
     measured_gain = review.scores.get("test/gain")  # It is by the target's own labels, if any.
     task = predictor.schema.task
     return [messages.describe_adaptation(estimate, adapted_weight, measured_gain, task)]
 
 
 def _describe_most_grown_class(predictor: Predictor, findings: Findings, labelled_rows: int) -> str:
-    """Name the class whose share the ``target_labels`` raised most above the source's."""
+    """Name the class whose expected share of the target most exceeds its share of the source."""
     source_counts = np.array(predictor.schema.counts)
     source_shares = source_counts / source_counts.sum()
     target_shares = findings.outcomes.mean_probabilities()
