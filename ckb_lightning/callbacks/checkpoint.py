@@ -64,16 +64,18 @@ class LastCheckpoint(Checkpoint):
         """Save if SIGTERM ends a fit."""
         is_terminated_fit = isinstance(error, SIGTERMException) and trainer.state.fn == "fit"
         if is_terminated_fit and trainer.is_global_zero:
-            # The other processes may have gone, so the first must not wait for them.
+            # Saving ends at a barrier, which waits for the other processes. They may have gone, so
+            # the barrier is replaced for the moment by a mock that does nothing.
             with patch.object(trainer.strategy, "barrier"):
                 self._save(trainer)
 
     def offer_to_loggers(self, trainer: Trainer) -> None:
         """Have Weights & Biases upload the file, if its logger was made with ``log_model``.
 
-        A fit that has no training loop, and so runs no hook, calls this itself.
+        ``ckb fit`` calls this directly after a fit that has no training loop, and so runs no hook.
         """
-        # A logger takes a checkpoint only as the attribute of a ModelCheckpoint.
+        # A logger takes a checkpoint only as the attribute of a ModelCheckpoint. This one saves
+        # nothing, and only carries the path, which the logger may not read until the run ends.
         self._offered_checkpoint = ModelCheckpoint()
         self._offered_checkpoint.last_model_path = str(self.path)
         for logger in trainer.loggers:

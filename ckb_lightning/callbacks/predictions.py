@@ -83,6 +83,7 @@ class PredictionWriter(Callback):
 
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
         """Discard the unfinished file."""
+        # Unlike ``close``, this tells the file of the error, and so it is not put in place.
         self._open_files.__exit__(type(error), error, error.__traceback__)
 
 

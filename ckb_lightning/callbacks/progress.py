@@ -55,6 +55,8 @@ class RunProgress(ProgressBar):
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:  # type: ignore[override]
         assert self._bar is not None
         if trainer.global_step % _STEPS_BETWEEN_METRICS == 0:
+            # On a GPU the module keeps its loss out of ``progress_bar_metrics``, which Lightning
+            # reads at every step. So the loss is fetched here.
             loss = float(trainer.callback_metrics.get("train/loss", math.nan))
             metrics = {"train/loss": loss} | trainer.progress_bar_metrics
             self._bar.set_postfix(metrics, refresh=False)

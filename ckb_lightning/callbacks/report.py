@@ -63,7 +63,8 @@ class FitReport(Callback):
         self.probabilities = probabilities
         self.log_report = log_report
         self.summary: dict[str, Any] = {}
-        #: A model to compare the fitted one with, such as the one that it started from.
+        #: A model for the report to compare the fitted one with. Nothing here sets it, but
+        #: ``ckb fit`` does if the run starts from a trained model.
         self.previous: Predictor | None = None
         self._history: History = {}
         self._snapshot_before: Snapshot | None = None
@@ -138,6 +139,7 @@ class FitReport(Callback):
             history=self._history,
             snapshot_before=self._snapshot_before,
             previous_model=self.previous,
+            # Those checks, such as the search for a new class, pass more rows through the model.
             runs_extra_checks=trainer.enable_validation,
         )
         # Every process has to call this, as they share the predicting.
@@ -205,7 +207,7 @@ def _describe_training(model: AdaptationModule, trainer: Trainer) -> Training:
     context = model.objective.context
     return Training(
         steps=trainer.global_step,
-        # Under a Trainer, the package's default method runs as the callback ``SelfTraining``.
+        # Under a Trainer, the recommended method runs as the callback ``SelfTraining``.
         uses_recommended_method=model.self_training is not None,
         has_loss_terms=bool(model.objective.terms),
         has_fixed_embeddings=context.fixed_embeddings,

@@ -118,7 +118,7 @@ def send_monitoring(
         logger.log_metrics(_batch_metrics(batch), step)
 
         name = batch["name"] if log_report else f"batch {step}"
-        moved_columns = ", ".join(batch["columns"])
+        moved_columns = ", ".join(batch["columns"])  # Those that have drifted.
         codes = ", ".join(issue["code"] for issue in batch["issues"])
         table.append(
             [name, batch["rows"], batch["drift"], moved_columns, codes, batch["next_step"]]
@@ -134,7 +134,7 @@ def _batch_metrics(batch: BatchEntry) -> dict[str, float]:
     metrics = _with_prefix("estimate/", batch["estimate"] or {})
     metrics |= _with_prefix("test/", batch["scores"])
     metrics["rows"] = float(batch["rows"])
-    metrics["drift"] = float(batch["drift"])
+    metrics["drift"] = float(batch["drift"])  # 1 if it clearly differs from the fit's target.
     return metrics
 
 
@@ -153,6 +153,7 @@ def _per_class_metrics(findings: Findings) -> dict[str, float]:
 
     metrics = {}
     for metric, values in values_by_metric.items():
+        # ``values`` covers every class, so it is the longer if the names were cut short.
         for class_name, value in zip(class_names, values, strict=False):
             if not np.isnan(value):
                 metrics[f"class_{metric}/{class_name}"] = float(value)
@@ -162,6 +163,7 @@ def _per_class_metrics(findings: Findings) -> dict[str, float]:
 def _send_page(logger: WandbLogger, name: str, page: Path) -> None:
     import wandb
 
+    # W&B is to add no stylesheet of its own, and not to mistake the text for a file's path.
     html = wandb.Html(page.read_text("utf-8"), inject=False, data_is_not_path=True)
     logger.experiment.log({name: html})
 

@@ -71,6 +71,8 @@ def resolve_settings(
     settings = dict(given)
     if saved:
         for name, saved_value in saved["settings"].items():
+            # The test is by identity, so passing the very object that is the default, such as None
+            # or True, counts as leaving it.
             is_left_at_default = name in settings and settings[name] is parameters[name].default
             if is_left_at_default:
                 settings[name] = rebuild(saved_value)

@@ -7,7 +7,7 @@ To "adopt" a schema is to build or adjust the network for it. The schema comes f
 
 A model may have more outputs than its source has classes. The user's ``target_labels``, true labels
 for a few target rows, can add classes, and ``open_set`` adds "unknown" for rows that fit none. An
-"imported" classifier is one that was trained elsewhere, and wrapped by ``from_classifier``. A
+"imported" classifier is one that was trained elsewhere, and copied by ``from_classifier``. A
 "lazy" layer has yet to learn the width of its input. The ``Predictor`` is the network together with
 its schema, and predicts without Lightning. The objective's ``context`` holds the settings that all
 loss terms share.
@@ -190,6 +190,7 @@ class NetworkModule(LightningModule):
             # New classes come from the ``target_labels``, and in a warm start from the source too.
             extended_schema = data.add_classes(warm_start=self.warm_start)
             self.adopt(extended_schema)
+            # Each source gets its own copy of batch norm's running statistics.
             self.network.sources.allocate(self.network, data.source_count)
             self._set_sourceless(data.source is None)
 
@@ -245,6 +246,7 @@ class NetworkModule(LightningModule):
         """Adopt a source's schema, completed by the model's other classes and ``unknown``."""
         if self.task.is_classification and self._is_built:
             schema = _with_all_class_indices(schema, self._known_output_count)
+        # This adds no named class, and adds "unknown" only with ``open_set``.
         schema = schema.extended(added=[], unknown=self.hparams["open_set"])
         self.adopt(schema, sample)
 
@@ -291,7 +293,7 @@ class NetworkModule(LightningModule):
     def _update_loss_context(self, schema: Schema) -> None:
         """Tell the loss terms which outputs the source lacks, and how much each class counts."""
         context = self.objective.context
-        context.foreign = schema.non_source_outputs
+        context.foreign = schema.non_source_outputs  # The indices of those outputs.
         context.unknown = schema.unknown_index if self.hparams["open_set"] else None
         context.class_weights = resolve_class_weights(self.hparams["class_weights"], schema)
 
@@ -394,6 +396,7 @@ class NetworkModule(LightningModule):
         self._check_built()
         if self._holder.predictor is not None:
             return self._holder.predictor
+        # ``extended`` adds the class "unknown" if the model has ``open_set``.
         schema = self._infer_schema(inputs).extended(added=[], unknown=self.hparams["open_set"])
         return self._new_predictor(schema)
 

@@ -1,7 +1,8 @@
 """The callback that every fit has: it makes steps repeatable, and turns failures into errors.
 
-A model trains on the source alone during a *warm-up*. *Adaptation* starts with the first loss term,
-or self-training, that uses the target. The module's ``configure_callbacks`` adds this callback.
+A model trains on the source alone during a *warm-up*. *Adaptation* starts at the first step at
+which a loss term or self-training uses the target. The module's ``configure_callbacks`` adds this
+callback. It also repairs timm's norm layers under the Trainer's ``sync_batchnorm``.
 """
 
 from contextlib import ExitStack
@@ -71,7 +72,7 @@ class TrainingChecks(Callback):
 
         In float16, also back up batch norm's statistics. Both last until the batch ends.
         """
-        self._step_cleanup.close()
+        self._step_cleanup.close()  # It does nothing unless the last batch's end hook never ran.
         batch_in_step = batch_idx % trainer.accumulate_grad_batches
         seed = derive_seed(self.model.seed, trainer.global_step, batch_in_step, trainer.global_rank)
         # Leaving ``seeded_torch`` puts back the random state that torch had before.
@@ -160,6 +161,7 @@ class TrainingChecks(Callback):
         first_steps = self.model.adaptation_first_steps()
         if not first_steps or _is_fast_dev_run(trainer):
             return
+        # Steps are numbered from 0, so ``global_step`` is the first one that was not trained.
         if trainer.global_step <= min(first_steps.values()):
             raise InputError(
                 f"The run stopped at step {trainer.global_step}, before adaptation started. Lower "
@@ -177,6 +179,7 @@ class TrainingChecks(Callback):
             return
 
         scale_if_all_skipped = self._first_loss_scale * scaler.get_backoff_factor() ** step_count
+        # The second comparison fails for a scaler whose scale cannot fall, such as a disabled one.
         if scaler.get_scale() <= scale_if_all_skipped < self._first_loss_scale:
             raise InputError(
                 f"All {step_count} steps overflowed in float16 and were skipped, so nothing was "

@@ -169,6 +169,7 @@ class ConfiguredModule(NetworkModule):
         # Loading repeats the call of the outermost constructor, which may be a subclass's.
         frame = inspect.currentframe()
         assert frame is not None
+        # This gives the arguments of each constructor on the call stack, with the outermost last.
         constructor_calls = collect_init_args(frame, [], classes=(ConfiguredModule,))
         self._call = ConstructorCall(
             outermost_arguments=constructor_calls[-1], base_arguments=given
@@ -275,7 +276,8 @@ class ConfiguredModule(NetworkModule):
         architecture = saved["network"]
         if not self._is_built:
             self._build(architecture["outputs"], saved_backbone=saved["backbone"])
-        # A distilled network has the layers of a ``Student``, which ``_build`` does not make.
+        # A distilled network has the layers of a ``Student``, which ``_build`` does not make. If
+        # the widths are the saved ones, the model has those layers already.
         is_distilled = architecture.get("layer_order") == "distilled"
         needs_new_layers = is_distilled and self.network.widths != architecture["widths"]
         if needs_new_layers:
@@ -284,15 +286,18 @@ class ConfiguredModule(NetworkModule):
         self.trained_output_count = architecture["outputs"]
 
         backbone_description = self.network.backbone.description
-        if "precision" in backbone_description:  # Cached embeddings must suit the saved weights.
+        if "precision" in backbone_description:
+            # A frozen backbone must embed in the precision that the saved layers were trained on.
             backbone_description["precision"] = saved["backbone"].get("precision")
         if schema is None:  # The model was saved before it had seen any data.
             return
 
         if needs_new_layers or schema != self.schema:
+            # With the embeddings' saved width, ``adopt`` needs no sample of data to size the
+            # layers.
             backbone_description["width"] = saved["backbone"]["width"]
             self.adopt(schema)
-        self.predictor.restore(saved)  # It takes on the calibration and the fit's estimates.
+        self.predictor.restore(saved)  # It takes the calibration and the estimated accuracy.
 
     def _install_distilled_layers(self, architecture: dict[str, Any]) -> None:
         """Replace the bottleneck and the head by an untrained ``Student`` of the saved size.
@@ -382,6 +387,7 @@ def _describe_if_wrapped(
     # The reference, a summary of the fit's data for detecting drift, is left out.
     description = model._description() | {"reference": None}
     json_bytes = bytearray(json.dumps(description).encode())
+    # ``frombuffer`` only borrows the bytearray's memory, and the clone has memory of its own.
     state[prefix + _DESCRIPTION_KEY] = torch.frombuffer(json_bytes, dtype=torch.uint8).clone()
 
 

@@ -66,8 +66,10 @@ class ConstructorCall:
                 argument that was passed on.
         """
         arguments = {name: settings[name] for name in self._passed_on_names if name in settings}
-        if arguments.get("backbone") == "custom":  # That stands for a module of the user's own.
-            del arguments["backbone"]  # A stock LightningCLI then takes it from the flags.
+        # "custom" only stands for a module of the user's own, and cannot rebuild it. With the
+        # entry gone, Lightning's own command line takes the backbone from its flags.
+        if arguments.get("backbone") == "custom":
+            del arguments["backbone"]
         for name in self.subclass_arguments:
             arguments[name] = self._stored[name].value
         return arguments

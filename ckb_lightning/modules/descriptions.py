@@ -30,6 +30,7 @@ def describe(value: object) -> Any:
     """
     if isinstance(value, np.generic):
         return value.item()
+    # The type must match exactly, as a subclass such as an enum would have to be pickled.
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, Mapping):
@@ -100,7 +101,10 @@ def _parameter_names(cls: type) -> list[str]:
 
 
 def _class_path(cls: type) -> str:
-    """Return a class's dotted name. Ours go by their public name, so that their files can move."""
+    """Return a class's dotted name.
+
+    Our loss terms, callback and estimators go by their public names, so that their files can move.
+    """
     module = cls.__module__
     if module.startswith("ckb_lightning.losses."):
         module = "ckb_lightning.losses"

@@ -8,6 +8,8 @@ regression. Dense labels have the scores' shape, (rows, outputs), and are one-ho
 A target batch's only labels are *target labels*, true ones that the user gave for a few rows. The
 other rows get *pseudo-labels*. Under self-training those come from the teacher, a second model that
 the module reaches through its ``guidance``. Otherwise they are the network's own predictions.
+After this pass, the module may replace those by the labels of a ``Labeller``, a loss term that
+assigns its own.
 """
 
 from collections.abc import Callable, Mapping
@@ -98,6 +100,8 @@ class ForwardPass:
             source_inputs, target_inputs = network.embed_together(source_inputs, target_inputs)
             source_output = self._source_output(source, source_inputs)
         else:
+            # The target is augmented after the source's pass here, and before it above. Dropout
+            # and augmentation both draw random numbers, so another order would change a seeded run.
             source_output = self._source_output(source, source_inputs)
             target_inputs = self.augment(target.inputs)
 
@@ -118,6 +122,7 @@ class ForwardPass:
             source_ids=source.source_ids,
             row_weights=row_weights,
         )
+        # The labels are at least float32, so this undoes any half precision for the loss terms.
         features = outputs.features.to(source.labels.dtype)
         scores = outputs.scores.to(source.labels.dtype)
         return DomainOutput(features, scores, source.labels, origins=source.source_ids)

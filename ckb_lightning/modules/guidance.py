@@ -1,8 +1,10 @@
 """The points in a training step at which a callback can change what the module does.
 
-The module asks its ``guidance`` at each of these points. The base class here changes nothing, and
-serves a module that adapts by loss terms alone. Under the ``SelfTraining`` callback, in which a
-second model gives the target its pseudo-labels, the subclass ``TeacherGuidance`` takes its place.
+The module asks its ``guidance`` at each of these points. It also asks for ``first_steps`` to learn
+when adapting begins, and for ``temperature`` when it is saved. The base class here changes nothing,
+and serves a module that adapts by loss terms alone, or not at all. Under the ``SelfTraining``
+callback, in which a second model gives the target its pseudo-labels, the subclass
+``TeacherGuidance`` takes its place.
 """
 
 from collections.abc import Mapping
@@ -75,6 +77,6 @@ class Guidance:
     def temperature(self, weights: Mapping[str, Tensor]) -> float | None:
         """Return the softmax temperature for a checkpoint, or None to save the module's own.
 
-        This alone is asked outside a step. ``weights`` is the ``state_dict`` that is being saved.
+        ``weights`` is the ``state_dict`` that is being saved.
         """
         return None

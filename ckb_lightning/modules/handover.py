@@ -31,7 +31,7 @@ class HandOver(Callback):
         """Record which target rows have their labels trained on, so that no score counts them.
 
         A resumed run also clears the predictor at once. Its checkpoint may hold a calibration that
-        the interrupted run did not train with.
+        was fitted only for saving, and that the interrupted run did not have while it trained.
         """
         self._has_cleared = False
         is_resumed = trainer.global_step > 0
@@ -39,7 +39,8 @@ class HandOver(Callback):
             self._clear_earlier_fit()
 
         data = paired_data(trainer)  # It is None with the user's own loaders.
-        if data is not None:  # Both sides are dicts that identify rows by digests.
+        if data is not None:
+            # This merges two dicts, which identify the labelled target rows by their digests.
             self.model.predictor.trained_on |= data.labels_in_training
 
     def on_before_backward(self, *_: Any, **__: Any) -> None:
@@ -60,7 +61,7 @@ class HandOver(Callback):
     def _clear_earlier_fit(self) -> None:
         """Drop the calibration, the estimates and the reference, and note this fit's class weights.
 
-        The predictor needs those weights because its probabilities will include them.
+        The predictor records the class weights because training with them tilts its probabilities.
         """
         if self.model.schema is None:  # The model has seen no data, and has no predictor yet.
             return

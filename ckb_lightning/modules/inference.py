@@ -6,7 +6,7 @@ Trainer. The inherited ``_predictor_for`` returns it, or before any fit a tempor
 
 The target's labels here are its own, which only score the model. *Label-free* scores judge the
 target's predictions without them, and ``val/score`` combines some of those with the source's
-accuracy. A regression has neither.
+accuracy. A regression has no label-free scores, and no ``val/score``.
 """
 
 from typing import Any
@@ -52,8 +52,8 @@ class InferenceModule(ConfiguredModule):
             return
 
         data = paired_data(self.trainer)  # It is None with the user's own loaders.
-        # A model that has learnt every source row cannot be validated on any. The source's scores
-        # are then those that its fit found by cross-validation.
+        # If the fit held out no source rows, validating on the source would flatter the model. The
+        # source's scores are then those that the fit found by cross-validation.
         has_learnt_source = data is not None and data.has_learnt_source
         for name, value in epoch_scores.validation_scores(has_learnt_source).items():
             self.log(name, value, prog_bar=name in _PROGRESS_BAR_SCORES, sync_dist=True)

@@ -28,7 +28,7 @@ class Relabelling(Callback):
     """Labels the whole target at intervals, and has the loader hand the labels out with each batch.
 
     That needs the ``TrainLoader`` of a ``PairedDataModule``. With any other loader this callback
-    does nothing, and the training step labels each batch by itself. Its public methods are
+    does nothing, and the training step runs the labeller on each batch. Its public methods are
     Lightning's hooks, and its state in a checkpoint is the latest pseudo-labels.
 
     Args:
@@ -91,7 +91,7 @@ class Relabelling(Callback):
 
     def _label_target(self, labeller: Labeller, loader: TrainLoader) -> dict[str, Tensor]:
         """Return the class and the weight that the labeller gives each row of the target."""
-        # The first split is the source, because a model with loss terms cannot train without one.
+        # The splits are the source's and then the target's. A model with loss terms has both.
         source_split = loader.splits[0].sample(_MAX_SOURCE_ROWS)
         target_split = loader.splits[-1]
         source_features, source_logits = self._features_and_logits(source_split, is_source=True)
@@ -101,6 +101,7 @@ class Relabelling(Callback):
         # A split keeps the labels of its whole domain, and ``indices`` picks its own rows.
         source_classes = source_split.labels[source_split.indices]
         source_labels = one_hot(source_classes, source_logits.shape[1]).float()
+        # The labeller computes in full precision, even under a Trainer's mixed precision.
         with torch.autocast("cpu", enabled=False):
             source = DomainOutput(source_features, source_logits, source_labels)
             target = DomainOutput(target_features, target_logits, target_logits.softmax(1))
@@ -108,7 +109,7 @@ class Relabelling(Callback):
             weighted_one_hot = labeller.assign(source, target)
 
         weights, classes = weighted_one_hot.max(1)
-        return {"classes": classes, "weights": weights.nan_to_num()}
+        return {"classes": classes, "weights": weights.nan_to_num()}  # A NaN gets no trust.
 
     def _features_and_logits(self, split: Split, is_source: bool) -> tuple[Tensor, Tensor]:
         """Run a split in evaluation mode with its domain's batch norm, and return CPU tensors."""

@@ -124,7 +124,7 @@ class AdaptationModule(InferenceModule):
 
         # + 0.05 entropy + λ₂ CKB² + λ₂ label MMD², or whichever terms the user chose.
         for name, weight, term in active_terms:
-            # A term may have to do without rows of classes that the source lacks, or rejected ones.
+            # This may drop rows of classes that the source lacks, or that a ``Labeller`` rejected.
             target_rows = self.objective.usable_rows(term, target)
             losses[name] = term(source, target_rows)
             loss = loss + weight * losses[name]
@@ -147,6 +147,7 @@ class AdaptationModule(InferenceModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Return one optimiser. Every parameter outside the backbone has the head's rate."""
+        # ``hparams`` has only a name for the backbone, so the argument itself takes its place.
         settings = {**self.hparams, "backbone": self._objects.backbone}
         return build_optimizer(
             self.network.backbone,
@@ -225,8 +226,8 @@ class AdaptationModule(InferenceModule):
         if labeller is None or not self.objective.has_started(labeller, step):
             return target
 
-        # Our own loader hands out the pseudo-labels that ``Relabelling`` gave the whole target.
-        # They are gathered from every device, as the target's rows have been.
+        # A ``PairedDataModule``'s batch has the class and the weight that the callback
+        # ``Relabelling`` last gave each row. They are gathered from every device, like the rows.
         stored_labels = batch.get("pseudo_labels")
         if stored_labels is not None:
             classes, weights = stored_labels
@@ -265,6 +266,7 @@ class AdaptationModule(InferenceModule):
             return
 
         # Lightning reads a progress bar's values at every step, and would wait for the GPU.
+        # Giving a ``batch_size`` keeps it from having to guess one from a batch of two domains.
         self.log("train/loss", loss, prog_bar=not loss.is_cuda, batch_size=1)
         if _should_log_each_term(trainer, batch_idx):
             logged = {f"train/{name}": value for name, value in losses.items()}
@@ -329,7 +331,8 @@ class AdaptationModule(InferenceModule):
                 ``method/recommended``.
 
         Returns:
-            A model with the checkpoint's weights and classes, and none of its estimates.
+            A model with the checkpoint's weights and classes, but not the earlier run's estimates,
+            such as that of its accuracy.
 
         Raises:
             InputError: If a setting would change the shape of the network.
@@ -408,7 +411,7 @@ def _should_log_each_term(trainer: Trainer, batch_idx: int) -> bool:
 
     Logging every term at every step would slow down the steps of a small network.
     """
-    step = trainer.global_step + 1
+    step = trainer.global_step + 1  # The Trainer has yet to count the step that is under way.
     interval = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
     is_logger_due = step % interval == 0
     is_first_or_last_of_epoch = batch_idx == 0 or trainer.is_last_batch

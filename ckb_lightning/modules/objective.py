@@ -89,7 +89,7 @@ class Objective(nn.Module):
         return active
 
     def first_step(self, term: LossTerm, total_steps: int) -> int:
-        """Return a term's first step: its own ``start``, or else its multiple of the warm-up.
+        """Return a term's first step: its own ``start``, or else ``warmups`` times the warm-up.
 
         ``start`` and ``warmup`` are each a fraction of the run if below 1, and otherwise a step.
         """
@@ -154,7 +154,7 @@ class Objective(nn.Module):
 
         A term that aligns the domains loses the rows of foreign classes. Under a labeller, a term
         that reads the pseudo-labels loses both the foreign rows and the rejected ones. If fewer
-        than two rows would remain, all are kept.
+        than two rows would remain, which is too few to have a spread, all are kept.
         """
         foreign_outputs = self.context.foreign
         label_weights = None
@@ -189,7 +189,7 @@ class Objective(nn.Module):
         """Update the context that all terms share. Outside a run, the run counts as finished."""
         context = self.context
         context.epsilon = self.settings["epsilon"]
-        context.steps = total_steps or 1
+        context.steps = total_steps or 1  # It is never None or 0, as it is divided by.
         if step is None:
             context.progress = 1.0
         else:

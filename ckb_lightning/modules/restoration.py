@@ -87,6 +87,7 @@ def add_missing_module_settings(
     saved = checkpoint["ckb"]
     arguments = checkpoint.setdefault("hyper_parameters", {})
     if "settings" not in saved:
+        # Such a file has no subclass's arguments and no seed of a run, so the seed is set to 0.
         saved.update(settings=_infer_settings(saved), forms={}, seed=0)
 
     if hparams_file is not None:
@@ -102,7 +103,7 @@ def add_missing_module_settings(
 def _construct(cls: type[ModuleT], arguments: dict[str, Any], saved: dict[str, Any]) -> ModuleT:
     """Call the constructor so that it builds the saved network, and downloads nothing.
 
-    A subclass's constructor would not pass the description on, so it is put on the instance first.
+    A subclass's constructor would not pass ``saved`` on, so it is put on the instance first.
     This package's constructor takes it from there, and fills in the settings that the call lacks.
     """
     other_settings = {
@@ -145,7 +146,7 @@ def _stored_arguments(cls: type, checkpoint: Checkpoint) -> dict[str, Any]:
     named_parameters = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
     stored = {name: value for name, value in saved["settings"].items() if name in named_parameters}
     stored.update(checkpoint["hyper_parameters"])
-    if saved["backbone"]["name"] == "custom":  # It stands for the user's module, and builds none.
+    if saved["backbone"]["name"] == "custom":  # The name cannot rebuild the user's own module.
         stored.pop("backbone", None)
     return stored
 

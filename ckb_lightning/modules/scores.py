@@ -107,6 +107,7 @@ class ScoreAccumulator:
 
     def _hard_labels(self, labels: Tensor) -> Tensor:
         """Return class probabilities as class indices, and any other labels as they are."""
+        # Indices have one number for each row, and probabilities have several.
         are_probabilities = self.predictor.is_classifier and labels.numel() != len(labels)
         if are_probabilities:  # ``class_probabilities`` only checks them, and raises if need be.
             return class_probabilities(labels, len(self.predictor.classes)).argmax(1)
@@ -129,5 +130,5 @@ def _selection_score(scores: dict[str, float]) -> float:
     It is the product of BNM, class AMI and the source's accuracy. Each factor is near 0 for one
     kind of failure. The accuracy is left out if the source was not scored.
     """
-    cluster_agreement = max(scores["class_ami"], 0)
+    cluster_agreement = max(scores["class_ami"], 0)  # It is below 0 if worse than chance.
     return scores["bnm"] * cluster_agreement * scores.get("source_accuracy", 1)

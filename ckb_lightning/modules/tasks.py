@@ -81,7 +81,8 @@ class TrainingTask(ABC):
     def partial_loss(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return the supervised loss on dense labels in which the unlabelled rows are NaN.
 
-        Those rows add 0 to a mean over all rows, so a labelled row counts as much as a source row.
+        Those rows add 0 to a mean over all rows. A labelled row therefore counts as much as a
+        source row, if both domains' batches have the same size.
         """
 
 

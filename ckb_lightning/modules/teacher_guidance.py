@@ -2,9 +2,8 @@
 
 After a warm-up, the ``SelfTraining`` callback fits a teacher, a second model that gives the target
 its pseudo-labels. The module asks its ``Guidance`` at several points of each step, and the class
-here answers from that teacher. Until there is one that can label, the answers are None, an empty
-list or the input itself, which leave the step as it is. ``temperature`` is no part of a step, and
-is called when a checkpoint is saved.
+here answers from that teacher. Until there is one that can label, it adds no loss, gives no
+pseudo-labels or row weights, and leaves the source's scores (logits or values) as they are.
 """
 
 import copy
@@ -38,15 +37,12 @@ class TeacherGuidance(Guidance):
 
     @property
     def uses_target(self) -> bool:
-        """Whether self-training needs the target even with no loss term. It does.
-
-        ``stops_adapting`` overrules this.
-        """
+        """True, as self-training needs the target's batch even if the module has no loss term."""
         return True
 
     @property
     def stops_adapting(self) -> bool:
-        """Whether the teacher found the target too small to adapt to."""
+        """Whether the teacher found the target too small. This overrules ``uses_target``."""
         teacher = self.callback.teacher
         return teacher is not None and not teacher.adapts
 
@@ -92,20 +88,23 @@ class TeacherGuidance(Guidance):
     def source_scores(self, scores: Tensor) -> Tensor:
         """Return logits as they are, and a regression's values with the source's mean and spread.
 
-        Batch norm gives both domains' values one mean and spread, which have to be the target's.
+        Batch norm centres and scales each domain by itself, so the values of both come out with one
+        mean and spread. The loss against the pseudo-labels trains those to be the target's. Without
+        this rescaling, the supervised loss would pull them towards the source's.
         """
         if self._teacher is None:
             return scores
-        # The moments are the mean and the standard deviation of each domain's labels. For classes
-        # the list is empty, and ``rescale_to_source`` then changes nothing.
+        # The moments are the mean and the standard deviation of the source's labels, and those of
+        # the target's pseudo-labels. For classes the list is empty, and nothing is rescaled.
         return rescale_to_source(scores, self._teacher.value_moments)
 
     def temperature(self, weights: Mapping[str, Tensor]) -> float | None:
         """Return the softmax temperature that calibrates the module with these weights.
 
-        They differ from the module's current weights if a callback averages them, so they are
-        loaded for the moment. The result is None if the module cannot be calibrated, as when it has
-        class weights, or the teacher has no estimate of the accuracy to calibrate to.
+        This is called when a checkpoint is saved. Its weights differ from the module's current ones
+        if a callback averages them, so they are loaded for the moment. The result is None if the
+        module cannot be calibrated, as when it has class weights, or the teacher has no estimate of
+        its accuracy on the target to calibrate to.
         """
         if not self.trainee.can_calibrate:
             return None

@@ -2,8 +2,8 @@
 
 The callback fits a teacher, a second model that turns the backbone's embeddings into pseudo-labels
 for the target. It reaches the module that learns them only through a ``Trainee``. The one here also
-passes the teacher's estimate of the accuracy on to the module's predictor, and calibrates the
-module's confidence to match it.
+passes the teacher's estimate of its accuracy on the target to the module's predictor, and
+calibrates the module's confidence to match it.
 
 The *predictor* is the module's network with what a fit found out about it, and predicts without
 Lightning. The embeddings are *fixed* if the backbone has nothing to learn. A *sourceless* run
@@ -102,15 +102,16 @@ class ModuleTrainee(Trainee):
         if teacher.anchor:  # It holds what ``anchor`` returned when the teacher was fitted.
             embeddings = self._anchored_embeddings(teacher, batch.inputs)
 
-        # If the backbone learns, the teacher averages a classifier's probabilities with its own.
+        # If the backbone learns, the module's probabilities are averaged with the teacher's.
         trainee_logits = None if self.has_fixed_embeddings else scores
+        # Any class weights multiply the teacher's probabilities before that.
         return teacher.predict(embeddings, trainee_logits, self._context.class_weights)
 
     def first_step(self, start: float | None, total_steps: int) -> int:
         """Return the step at which adapting begins.
 
         ``start`` is a fraction of the run if below 1, otherwise a step, or None for the module's
-        ``warmup``.
+        ``warmup``. A sourceless run ignores it, and adapts from step 0.
         """
         if self._context.sourceless:  # There is nothing to warm up on.
             return 0
@@ -171,6 +172,7 @@ class ModuleTrainee(Trainee):
 
         From that batch the module learns the form of its inputs, and whether the run has a source.
         """
+        # The samples are repeatable, and the global random state is put back afterwards.
         with seeded(self._seed):
             source, target = next(training_sample(trainer, TRIAL_ROWS, TRIAL_ROWS))
             self.model.adopt_batch(source, target)
@@ -237,6 +239,7 @@ class ModuleTrainee(Trainee):
     def _anchored_embeddings(self, teacher: Teacher, inputs: Tensor) -> Tensor:
         """Embed inputs with the backbone's weights as they were when the teacher was fitted."""
         network = self.model.network
+        # The anchor is on the CPU after a broadcast or a checkpoint, and is kept where it is moved.
         teacher.anchor = {name: tensor.to(inputs.device) for name, tensor in teacher.anchor.items()}
         with evaluating(network.backbone):
             scaled_inputs = network.inputs(inputs)  # ``inputs`` is the layer that scales them.

@@ -38,7 +38,7 @@ _SOURCE_STATISTICS = re.compile(r"running_\w+_source(_\d+)?$")
 
 
 def from_checkpoint(cls: type[ModuleT], checkpoint: Checkpoint, changes: dict[str, Any]) -> ModuleT:
-    """Return a model with a checkpoint's network and classes, but not its run's estimates.
+    """Return a model with a checkpoint's network and classes, but not its estimated accuracy.
 
     Args:
         cls: The module's class.
@@ -91,6 +91,9 @@ def from_classifier(
     head_name, head = find_head(classifier, head_name)
     class_names = _class_names(classes, head, head_name)
 
+    # Later settings override earlier ones. The recommended ones come first even if the user gives
+    # ``losses``, so that those that are no part of the method still apply. ``_with_method`` then
+    # turns self-training off, or without ``losses`` repeats the recommended settings.
     settings = _recommended_settings()
     settings.update(_IMPORTED_CLASSIFIER_RATES)
     settings.update(bottleneck=[], in_features=head.in_features)
@@ -147,7 +150,8 @@ def _description_for_new_run(saved: dict[str, Any], changes: dict[str, Any]) -> 
 def _weights_for_new_run(weights: dict[str, Tensor], temperature: float) -> dict[str, Tensor]:
     """Return the weights without the earlier sources' batch-norm statistics.
 
-    A new run has no softmax temperature yet, so the earlier one is folded into the head.
+    The new run's sources then start from the statistics that the norm layers themselves hold. A new
+    run has no softmax temperature yet, so the earlier one is folded into the head.
     """
     kept = {name: tensor for name, tensor in weights.items() if not _SOURCE_STATISTICS.search(name)}
     for name in ("network.head.weight", "network.head.bias"):

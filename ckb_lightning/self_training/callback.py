@@ -209,7 +209,7 @@ class SelfTraining(Callback):
         self._trainee.begin_run(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """Fit a teacher when the warm-up ends, and again whenever the module has outgrown it."""
+        """Fit a teacher when the warm-up ends, and a new one whenever it has gone stale."""
         trainee = self._trainee
         assert trainee is not None
         total_steps = run_length(trainer)
@@ -245,7 +245,8 @@ class SelfTraining(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         teacher_state = None if self.teacher is None else self.teacher.state()
-        # A generic trainee finds this out only from a batch, and a resumed run needs it earlier.
+        # A generic trainee learns whether its embeddings are fixed only from a batch. A resumed run
+        # must know that before its first one, to tell whether the teacher is stale.
         has_fixed_embeddings = self._trainee is None or self._trainee.has_fixed_embeddings
         return {"teacher": teacher_state, "fixed": has_fixed_embeddings}
 
@@ -275,6 +276,7 @@ class SelfTraining(Callback):
         recipe = self.recipe(trainee, total_steps, output_count=target.scores.shape[1])
 
         if source is None:  # A trained classifier is being adapted without its source.
+            # All that is left of it is the size of each class, and any stack to blend with.
             class_counts, stack = trainee.source_knowledge()
             return Teacher.fit_without_source(target, recipe, self._progress, class_counts, stack)
 
@@ -283,7 +285,7 @@ class SelfTraining(Callback):
             recipe = replace(recipe, blend=False)
         teacher = Teacher.fit(source, target, recipe, self._progress)
         # The anchor is a copy of the backbone's weights, or empty. With a copy, the teacher goes on
-        # seeing today's embeddings while the backbone learns.
+        # seeing the embeddings as they are now, while the backbone learns.
         teacher.anchor = trainee.anchor()
         return teacher
 

@@ -32,7 +32,7 @@ def embed_domains(
     Args:
         trainer: The Trainer whose training data is sampled.
         trainee: The adapter of the module that embeds the rows.
-        seed: The seed for whatever is random in the user's datasets.
+        seed: The seed for whatever is random in reading the rows, such as augmentation.
 
     Returns:
         The source's sample, or None if the batches have no source, and the target's sample. Both

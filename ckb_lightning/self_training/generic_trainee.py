@@ -7,8 +7,8 @@ user's own module, the embeddings are the first of these that applies:
 2. the inputs themselves, if they are vectors;
 3. the inputs of the module's last ``nn.Linear``.
 
-The first two are fixed. The third changes as the module learns. Scores are the module's logits, or
-in regression its values.
+The first two are *fixed*, which means that training leaves them as they are. The third changes as
+the module learns. Scores are the module's logits, or in regression its values.
 """
 
 from collections.abc import Callable, Iterator
@@ -119,6 +119,7 @@ class GenericTrainee(Trainee):
         If the embeddings are not fixed, a classifier's own probabilities are averaged in.
         """
         embeddings = self._fixed_embeddings(batch.inputs)
+        # This is set here too, because a resumed run has its teacher without a call of ``embed``.
         self._has_fixed_embeddings = embeddings is not None
         if embeddings is not None:
             return teacher.predict(embeddings)

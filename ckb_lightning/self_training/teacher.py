@@ -86,6 +86,7 @@ class Teacher:
 
     progress: float
     task: Task = CLASSIFICATION
+    # A persistent encoder keeps its scaling in its ``state_dict``, which ``state`` saves.
     encoder: Encoder = field(default_factory=lambda: Encoder(persistent=True))
     student: Student | None = None
     stack: Stack | None = None
@@ -160,19 +161,21 @@ class Teacher:
                 is too small, the teacher cannot label.
             recipe: The method's settings.
             progress: The fraction of the run that has passed.
-            class_counts: The rows of each class in the classifier's source, or empty if unknown.
-            stack: The classifier's own stack, or None if it has none.
+            class_counts: How many rows each class had in the classifier's source, or empty if that
+                is unknown.
+            stack: The classifier's own stack, to blend the new student with, or None.
         """
         model = adapt_without_source(
             target.embeddings, target.scores, recipe, target.labels, class_counts, stack
         )
         if model is None:  # The target has too few rows.
             warn(SMALL_TARGET.message)
-            return cls(progress)
+            return cls(progress)  # It has no student, and so cannot label.
 
         teacher = cls(progress, student=model.student, stack=model.stack)
         teacher.target_moments = _mean_and_std(teacher.predict(target.embeddings))
-        teacher.source_moments = teacher.target_moments  # There are no source labels to measure.
+        # There are no source labels to measure. Equal moments say that the classes did not shift.
+        teacher.source_moments = teacher.target_moments
         return teacher
 
     @property
@@ -340,9 +343,10 @@ class Teacher:
         with torch.autocast(device.type, enabled=False):
             encoder = self.encoder.to(device)
             student = self.student.to(device)
+            # A row that is not finite, as after an overflow in float16, still gets finite scores.
             encoded = encoder(embeddings.float().nan_to_num())
             scores = student(encoded).nan_to_num()
-        if self.stack is not None:
+        if self.stack is not None:  # It holds its own weight in the blend.
             scores = self.stack.blend(encoded, scores)
         return scores
 

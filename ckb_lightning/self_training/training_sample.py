@@ -31,8 +31,8 @@ SourceAndTarget = tuple[DomainBatch | None, DomainBatch | None]
 TRIAL_ROWS = 2
 #: At most this many batches of indices are read from a user's sampler, in case it never ends.
 _MAX_SAMPLER_BATCHES = 100_000
-#: A pass may read this multiple of ``max_target_rows``. A ``TrainLoader`` adds the rows that the
-#: user labelled to its random ones, and the teacher takes up to ``max_target_rows`` of either kind.
+#: A pass may read this multiple of ``max_target_rows``. A ``TrainLoader`` yields the target rows
+#: that the user labelled as well as random ones, and the teacher can use that many of each kind.
 _TARGET_LIMIT_FACTOR = 2
 
 
@@ -70,7 +70,7 @@ def training_sample(
     else:
         batches = _sample_user_loaders(loaders, max_source_rows, max_target_rows)
 
-    source_rows = 0.0
+    source_rows = 0.0  # The counts are floats, because an absent domain counts as infinite.
     target_rows = 0.0
     for batch in batches:
         # Splitting drops the target's own labels, and keeps only those given to be trained on.
@@ -172,7 +172,9 @@ def _sample_rows(loader: object, max_rows: int) -> _RowSample | None:
 def _second_loader(
     loader: Iterable[object], sample: _RowSample | None, batch_count: int
 ) -> Iterable[object]:
-    """Return a new loader of the same data, because persistent workers serve one pass at a time.
+    """Return a new loader of the same data, which has no worker processes.
+
+    The user's ``DataLoader`` is not reused, because persistent workers serve one pass at a time.
 
     Args:
         loader: The user's loader. If it is no ``DataLoader``, it is returned itself.
