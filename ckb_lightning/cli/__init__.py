@@ -72,7 +72,7 @@ def program() -> None:
     # torch's imports make a million objects that live to the end. Searching them for garbage, as
     # they load and again at exit, takes a fifth of a short command's time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # The collection at exit then skips every existing object.
     main()
 
 
@@ -95,6 +95,7 @@ def main(args: Sequence[str] | None = None) -> None:
     if args == ["--version"]:
         print(__version__)
         return
+    # --version comes this far only if more words follow it, and then gets the help.
     if not args or args[0] in ("-h", "--help", "--version"):
         print(_help_text())
         return

@@ -47,7 +47,7 @@ _TRAINING_DATA_SETTINGS = {
     "root",
     "download",
 }
-#: How the printed table names each distance.
+#: How the printed table names each distance. The values are squared distances.
 _DISTANCE_TITLES = {"mmd": "MMD²", "kernel_bures": "kernel Bures²", "ckb": "CKB²"}
 
 
@@ -94,7 +94,8 @@ def _check_flags(flags: Namespace, data: Mapping[str, Any]) -> None:
 def _read_options(data: dict[str, Any], side: Literal["source", "target"]) -> ReadOptions:
     """Return how to read one of the two files, from the data's settings."""
     size = data["image_size"] or DEFAULT_IMAGE_SIZE
-    # With ``is_source``, every row would need a label. Here neither file needs any.
+    # With ``is_source``, every row would need a label. Here neither file needs any. The 3 channels
+    # are only a default: a checkpoint's image shape, or the files' own channels, replace them.
     return replace(
         ReadOptions.from_settings(data, side), is_source=False, image_shape=(3, size, size)
     )

@@ -36,8 +36,8 @@ _MINUTES_LIMIT = 7200
 
 def print_data_summary(run: Run) -> None:
     """Print what was read of each domain, and on which devices and backbone the fit will run."""
-    # Of several processes, only the first prints. ``is_first_process`` serves a fit in one pass,
-    # whose Trainer never connects the processes.
+    # Of several processes, only the first prints. In a fit in one pass the Trainer never sets up
+    # the ranks, so ``is_first_process``, which does not depend on that, is asked as well.
     if not (run.trainer.is_global_zero and is_first_process()):
         return
 
@@ -94,7 +94,8 @@ def _describe_devices(run: Run) -> str:
 def _describe_backbone(model: AdaptationModule, row_count: int) -> list[str]:
     """Return lines that say whether a named backbone learns, and where it runs.
 
-    For a large frozen backbone on a CPU, they also say how long ``row_count`` images will take.
+    For a large frozen backbone on a CPU, they also say how long it will take to embed the
+    ``row_count`` images of both domains.
     """
     network = model.network
     name = network.backbone.description["name"]

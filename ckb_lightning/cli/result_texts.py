@@ -3,8 +3,9 @@
 The results come as dicts, in the form of their JSON files. In those, a ``verdict`` is a list of
 sentences that judge the result, ``issues`` are warnings with a code each, and ``next_step`` is a
 sentence of advice. A printed score's name begins with ``val/`` for held-out source rows, ``test/``
-for the target's labelled rows, and ``before/`` for the target before adapting. An ``estimate`` is a
-score that was not measured on the target's own labels. Nothing here imports Lightning.
+for the target's labelled rows, and ``before/`` for the target before adapting. An ``estimate`` is
+the accuracy, or a regression's error, that the model is expected to have on the target. It is made
+without the target's own labels. Nothing here imports Lightning.
 """
 
 from collections.abc import Mapping, Sequence
@@ -89,8 +90,9 @@ def _fit_facts(summary: Mapping[str, Any]) -> list[_Fact]:
 
     scores = summary["scores"]
     accuracy_before = scores.get("before/accuracy")
-    # "adaptation" is the adapted network's weight in a prediction. The entry is absent unless the
-    # recommended method ran on a large enough target, and only a 0 counts as not adapted.
+    # The default method blends a model of the source alone with a network that has adapted, and
+    # "adaptation" is that network's weight. With a weight of 0 there is no "before" to show. The
+    # entry is absent for other methods and for a very small target, and the line is then shown.
     has_adapted = summary.get("adaptation") != 0
     if accuracy_before is not None and has_adapted:
         facts.append(_Fact("accuracy before adapting", f"{accuracy_before:.1%}"))
@@ -150,7 +152,8 @@ def format_test_result(
 
 def _format_guarantee(scores: Mapping[str, float], wanted_accuracy: float, rows_needed: int) -> str:
     """Say from which confidence the wanted accuracy is proven, or why it is not."""
-    # This threshold is on the confidence. It is not the positive class's, which the predictor has.
+    # This threshold is on the confidence, and is not the positive class's. A row is *accepted* if
+    # its confidence reaches it.
     if "test/threshold" in scores:
         return (
             f"Predictions with a confidence of {scores['test/threshold']:.6g} or more are at least "
@@ -170,7 +173,8 @@ def _format_guarantee(scores: Mapping[str, float], wanted_accuracy: float, rows_
 def format_monitor_result(result: Mapping[str, Any], folder: Path) -> str:
     """Return a table of the last batches, and the advice for the one that most needs attention.
 
-    A batch is a group of the new data's rows, such as one month's.
+    A batch is a group of the new data's rows, such as one month's. Its line has the estimated
+    score, the score by its labels if it has any, and under "moved" the columns that have drifted.
 
     Args:
         result: The content of ``monitor.json``.

@@ -82,7 +82,7 @@ def _predict_with_trainer(settings: CommandSettings) -> None:
     if settings.backbone is not None:
         model["backbone"] = settings.backbone
     data = serving_flags.without_nulls(settings.data)
-    # These defaults keep the run from inheriting the devices and the precision of the fit.
+    # ``from_config`` would otherwise take the fit's devices and precision from the checkpoint.
     trainer_defaults = {"devices": 1, "num_nodes": 1, "precision": None}
     trainer = trainer_defaults | serving_flags.without_nulls(vars(flags.trainer))
     decision = {name: flags[name] for name in options.DECISION_FLAGS | options.WANTED_RATE_FLAGS}

@@ -116,7 +116,8 @@ _ANY_TARGET_SETTINGS = (
     "root",
     "skip_unreadable",
 )
-#: The data's settings that each command has as flags. ``export`` reads no data.
+#: The data's settings that each command has as flags. ``export`` reads no data. The ``source``
+#: serves a wanted rate, whose threshold may be chosen on the source's held-out rows.
 _DATA_SETTINGS = {
     "predict": (*_ANY_TARGET_SETTINGS, "source", "batch_size", "num_workers"),
     "test": (*_ANY_TARGET_SETTINGS, "source"),

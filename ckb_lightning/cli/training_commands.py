@@ -30,7 +30,7 @@ def _fit_and_print(run: Run) -> None:
     run.on_start = data_summary.print_data_summary  # The run calls it once the data has been read.
     run.callbacks.append(data_summary.TimeForecast())
     run.fit()
-    # Of several processes, only the first prints. ``is_first_process`` serves a fit with no
-    # training loop, whose Trainer never connects the processes.
+    # Of several processes, only the first prints. In a fit with no training loop the Trainer never
+    # sets up the ranks, so ``is_first_process``, which does not depend on that, is asked as well.
     if run.trainer.is_global_zero and folders.is_first_process():
         print(result_texts.format_fit_result(run.summary, run.folder, run.checkpoints()))

@@ -1,4 +1,4 @@
-"""Everything that the ``ckb`` command does, as Python functions and classes.
+"""The work behind the ``ckb`` command, which the package ``cli`` calls and prints the results of.
 
 A *run* is a model, its data and a Trainer, all made from one set of settings.
 

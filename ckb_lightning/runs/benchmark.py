@@ -10,8 +10,9 @@ and optionally a point in a grid of hyperparameters. The output folder looks lik
 A job that has succeeded is skipped. So the same command resumes a benchmark, and several processes
 can share one output folder.
 
-The setting ``data.benchmark`` names a standard data set such as Office-31, whose domains go by
-names and whose tasks are known. A *method* is a config that says how to adapt.
+A *standard data set*, such as Office-31, has named domains and known tasks. The setting
+``data.benchmark`` chooses one, and ``benchmark_name`` holds that choice. A *method* is a YAML
+config that says how to adapt. The variable ``config`` is no such file, but the parsed command line.
 """
 
 import itertools
@@ -62,8 +63,8 @@ class Job:
     """One fit of a benchmark. Its fields are stored in its ``result.json``.
 
     Attributes:
-        source: The source's path, a JSON list of several, or the name of a benchmark's domain.
-        target: The target's path, or the name of a benchmark's domain.
+        source: The source's path, a JSON list of several, or a standard data set's domain.
+        target: The target's path, or a standard data set's domain.
         method: The name of a shipped method, such as ``"ckb"``, or the path of a config.
         alignment_weight: The weight λ of the alignment loss, or None to leave it as configured.
         epsilon: The CKB distance's regulariser ε, or None to leave it as configured.
@@ -120,6 +121,8 @@ def run_benchmark(args: Sequence[str]) -> None:
             progress.write(f"warning: {folder} failed: {result['error']}", file=sys.stderr)
         write_tables(output, benchmark_name)  # The files then show every result so far.
 
+    # This call gives the table even if every job was skipped. With ``benchmark_name``, the table
+    # also shows the CKB paper's figures for that data set.
     table = write_tables(output, benchmark_name)
     print(table)
     print(f"Wrote {output / 'runs.csv'} and {output / 'table.md'}")
@@ -171,7 +174,7 @@ def _list_jobs(config: Namespace, shared: Mapping[str, Any]) -> list[Job]:
 
 
 def _list_tasks(config: Namespace, shared: Mapping[str, Any]) -> list[list[str]]:
-    """Return each ``[source, target]``: from ``--tasks``, the data's flags, or a benchmark."""
+    """Return each ``[source, target]``: from ``--tasks``, the data's flags, or a standard set."""
     source = shared.get("data.source")
     target = shared.get("data.target")
     benchmark_name = shared.get("data.benchmark")
@@ -180,7 +183,8 @@ def _list_tasks(config: Namespace, shared: Mapping[str, Any]) -> list[list[str]]
     if config.tasks:
         tasks = [_split_task(task) for task in config.tasks]
     elif source and target:
-        if isinstance(source, list):  # Several sources make one task, and travel as one flag.
+        # Several sources make one task. As JSON, they fit in one flag: --data.source=["A", "B"].
+        if isinstance(source, list):
             source = json.dumps(source)
         tasks = [[source, target]]
     elif benchmark_name:
@@ -288,7 +292,9 @@ def _job_settings(job: Job, folder: Path, config: Namespace) -> dict[str, object
     if checkpoints and not read_results(folder):
         settings["ckpt_path"] = checkpoints[-1]
 
-    if "WandbLogger" in str(config.trainer.logger):  # Name and group the job in Weights & Biases.
+    # Name and group the job in Weights & Biases. The setting may describe one logger or a list of
+    # them, so its text is searched.
+    if "WandbLogger" in str(config.trainer.logger):
         task = f"{Path(job.source).stem}-{Path(job.target).stem}"
         settings["trainer.logger.init_args.name"] = f"{task} {job.method} {folder.name}"
         settings["trainer.logger.dict_kwargs.group"] = Path(config.output).resolve().name
@@ -340,7 +346,7 @@ def _fit_and_score(
     except InputError as error:
         return result | {"status": "failed", "error": str(error)}
     except Exception as error:  # One failure must not cost the other jobs.
-        # ``first_line`` returns text, so ``repr`` only quotes it, and adds no exception's name.
+        # The error is stored as the first line of its message, which ``repr`` puts in quotes.
         return result | {"status": "failed", "error": repr(first_line(error))}
 
     if not keep_checkpoints:

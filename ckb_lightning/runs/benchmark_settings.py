@@ -44,6 +44,7 @@ def shared_settings(parser: LightningArgumentParser, args: Sequence[str]) -> dic
     and so are the benchmark's own flags, such as ``--seeds``. What the user's configs set is kept.
     """
     given = parse(parser, args, defaults=False).config
+    # The round trip through YAML turns the parser's own objects into plain dicts, lists and text.
     nested = yaml.safe_load(parser.dump(given, skip_validation=True)) or {}
 
     settings = {}
@@ -106,7 +107,8 @@ def _read_settings(
     if content["format_version"] > BENCHMARK_SETTINGS_VERSION:
         raise InputError(f"{path} is from a later release. Upgrade ckb-lightning.")
     former_defaults = benchmark_defaults(content)
-    # The stored settings become today's flags, so that the parser gives them the new ones' form.
+    # The stored settings are turned into this release's flags and parsed again. They then have the
+    # same form as this command's settings, and the two can be compared.
     stored_args = benchmark_flags(content)
     return former_defaults, shared_settings(parser, stored_args)
 

@@ -68,8 +68,9 @@ class ModelOutputs:
     Attributes:
         embeddings: The backbone's output, (rows, width), on which the p-values are computed.
         labels: The predicted class indices (rows,), or the predicted values (rows, outputs).
-        is_unseen: True for each row that may count in a p-value, (rows,). Those are new data, the
-            source's held-out rows, and the fit's target if the backbone learnt nothing.
+        is_unseen: True for each row that may count in a p-value, (rows,). The test would mistake
+            the effect of training on a row for a shift. So only new data, the source's held-out
+            rows, and the fit's target if the backbone learnt nothing, may count.
     """
 
     embeddings: Tensor
@@ -146,7 +147,7 @@ def _load_with_checkpoint(
 
     domains = []
     for path, user_options in zip(paths, read_options, strict=True):
-        options = user_options.for_model(schema)
+        options = user_options.for_model(schema)  # It is a copy, completed from the schema.
         # Only a regression has a label_mean. Its outputs are named after its label columns.
         if schema.label_mean and not options.label_columns:
             options.label_columns = schema.outputs
@@ -156,8 +157,9 @@ def _load_with_checkpoint(
     for domain in domains:
         is_source = domain is domains[0]
         check_matches_schema(domain, schema, settings.image_size)
-        # Images of over 8 bits get the fit's range of values from black to white, in place. A
-        # source from another sensor gets its own, as does either side if the fit had no range.
+        # Images with over 8 bits a channel must be told which values are black and white. This
+        # gives the domain the fit's range, in place. A source from another sensor gets its own
+        # range, as does either side if the fit had no such images.
         pixel_ranges.apply_pixel_range(domain, schema.pixel_range, is_source)
         sides.append(_run_model(predictor, domain, fit_data, settings.skip_unreadable))
     return sides
@@ -173,7 +175,9 @@ def _describe_fit_data(checkpoint: Checkpoint, predictor: Predictor) -> _FitData
     val_fraction = fit_settings.get("val_fraction")
     if val_fraction is None:
         val_fraction = DEFAULT_VAL_FRACTION
-    if predictor.learnt_source:  # It is the source's digest if no row was held out, or else None.
+    # ``learnt_source`` is the source's digest if the fit learnt all of its rows, and otherwise
+    # None. Such a fit held nothing out, whatever the default fraction is.
+    if predictor.learnt_source:
         digests["source"] = predictor.learnt_source
         val_fraction = 0
 
@@ -192,8 +196,9 @@ def _run_model(
     # This refuses unreadable images unless they may be skipped, and runs any frozen backbone.
     prepared = prepare_rows(domain, skip_unreadable, frozen_backbone)
 
-    # A model may keep batch statistics for each domain. Both sides go through the target's.
-    all_rows = Split(prepared.rows, np.arange(len(domain)))
+    all_rows = Split(prepared.rows, np.arange(len(domain)))  # A ``Split`` is a selection of rows.
+    # A model may keep batch-norm statistics for each domain. ``outputs_of`` uses the target's by
+    # default, so both sides pass through the same function. Scores are logits, or values.
     embeddings, features, scores = predictor.outputs_of(all_rows)
     labels = predictor.schema.task.to_labels(scores)
 
@@ -220,7 +225,8 @@ def _mark_unseen_rows(
     is_unseen = torch.full((len(domain),), is_new_data or is_untouched_target)
 
     if "source" in roles_in_fit:  # Repeat the fit's split, to find the rows that it held out.
-        labels = encode_labels(domain, schema, strict=True)  # The split is stratified by class.
+        # The split is stratified by class. ``strict`` refuses labels that the model does not know.
+        labels = encode_labels(domain, schema, strict=True)
         source = Split(prepared.rows, prepared.order, labels)
         # ``order`` lists the readable rows, and ``keys`` tells which of them are duplicates.
         _, held_out = source.hold_out(fit_data.val_fraction, fit_data.seed, prepared.keys)
@@ -269,8 +275,8 @@ def _read_in_form_of_source(
     target = formats.read(target_path, target_options.for_model(schema))
     check_matches_schema(target, schema)
 
-    # Images of over 8 bits get a range of values from black to white, in place. Both sides share
-    # it, unless they seem to come from different sensors.
+    # Images with over 8 bits a channel must be told which values are black and white. Both sides
+    # get the same range, in place, unless they seem to come from different sensors.
     domains = [source, target]
     pixel_range = pixel_ranges.learn_pixel_range(domains)
     for domain in domains:
@@ -281,20 +287,20 @@ def _read_in_form_of_source(
 
 def _build_frozen_network(backbone_name: str, schema: Schema, domains: list[Domain]) -> Network:
     """Return a network around a pretrained backbone, after checking that it suits the data."""
-    # The name is checked before any weights are loaded. That is impossible for texts, because only
-    # a backbone's own files say whether it reads them.
+    # The backbone is checked twice: by its name before any weights are loaded, and by its own
+    # description afterwards. Texts get only the second check, as no name shows a text model.
     if schema.kind != "texts":
         input_kind = "signals" if backbone_name == "rocket" else "images"
         check_input_kind(backbone_name, input_kind, schema)
     if schema.kind == "signals":
         _learn_channel_scaling(schema, domains)
 
-    shape = schema.shape
+    shape = schema.shape  # It is that of one row, such as (channels, height, width).
     backbone = build_backbone(backbone_name, pretrained=True, size=shape[1:], channels=shape[0])
     input_kind = backbone.description.get("takes", "images")  # Only texts and signals set the key.
     check_input_kind(backbone_name, input_kind, schema)
 
-    # Only the backbone is run, so the bottleneck and the head have a token width of 1.
+    # Only the backbone is run. The bottleneck and the head are placeholders, of width 1.
     network = Network(backbone, widths=[1], outputs=1, frozen=True)
     network.to(_device_name())
     network.adopt_schema(schema)  # It takes on the scaling of the inputs.
@@ -305,7 +311,7 @@ def _learn_channel_scaling(schema: Schema, domains: list[Domain]) -> None:
     """Set the schema's mean and deviation of each channel of a signal, over both sides together."""
     pooled = torch.cat([_time_steps(domain) for domain in domains])
     schema.mean = pooled.mean(0).tolist()
-    schema.std = (pooled.std(0) + 1e-12).tolist()
+    schema.std = (pooled.std(0) + 1e-12).tolist()  # A constant channel must not divide by 0.
 
 
 def _time_steps(domain: Domain) -> Tensor:
@@ -335,7 +341,7 @@ def _standardise_together(features: list[Tensor]) -> list[Tensor]:
     """
     pooled = torch.cat(features)
     mean = pooled.mean(0)
-    deviation = pooled.std(0).clamp_min(1e-12)
+    deviation = pooled.std(0).clamp_min(1e-12)  # A constant column must not divide by 0.
     return [(matrix - mean) / deviation for matrix in features]
 
 

@@ -76,8 +76,9 @@ class DecisionRequest:
         """
         if self == DecisionRequest():  # Nothing is requested.
             return
-        # ``decide_by`` refuses a regression, and keeps what is passed as None. A wanted rate stands
-        # in for the threshold here, so that it passes the same checks, and is removed below.
+        # ``decide_by`` refuses a regression, or a threshold with no positive class. An argument of
+        # None asks for no change. A wanted rate is passed as if it were the threshold, so that it
+        # gets the same checks. That false threshold is removed below.
         predictor.decide_by(self.positive_class, threshold=self.level)
         if not self.wanted_rate:
             return
@@ -86,10 +87,10 @@ class DecisionRequest:
         if data is None:
             return
         assert self.setting is not None and self.level is not None
-        # It goes by true target labels that the model was not trained on, or else by calibrated
-        # probabilities on the target, or else by the source's held-out rows.
+        # The rate is measured on true target labels that the model was not trained on, or else on
+        # calibrated probabilities for the target, or else on the source's held-out rows.
         threshold = choose_threshold(predictor, data, _RATE_OF_SETTING[self.setting], self.level)
-        # Every process takes the first one's threshold.
+        # In a run on several devices, every process takes the first one's threshold.
         threshold = broadcast_from_rank_zero(threshold)
         predictor.decision = replace(predictor.decision, threshold=threshold)
 

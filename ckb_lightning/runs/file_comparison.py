@@ -211,6 +211,7 @@ def _encode_classes(source: np.ndarray, target: np.ndarray) -> list[Tensor] | No
     if not shared_keys - {None}:
         return None
 
+    # The classes are those of either side. None and an empty name are left out, and so get -1.
     classes = sorted({key for key in source_keys + target_keys if key})
     index_of: dict[str | None, int] = {key: index for index, key in enumerate(classes)}
     source_indices = [index_of.get(key, UNLABELLED) for key in source_keys]

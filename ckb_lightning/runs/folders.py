@@ -61,8 +61,8 @@ def remove_unused_folder(folder: Path) -> None:
 
 
 def is_first_process() -> bool:
-    """Return whether this is a run's first process, even before Lightning has connected them."""
-    # Before they are connected, each node's first process may have the rank 0, so the node counts.
+    """Return whether this is a run's first process, even before Lightning has set up the ranks."""
+    # Until then, the first process on every node may have the rank 0. So the node is checked too.
     rank = rank_zero_only.rank  # type: ignore[attr-defined]
     return rank == 0 and os.environ.get("NODE_RANK", "0") == "0"
 

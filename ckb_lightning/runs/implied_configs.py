@@ -43,7 +43,7 @@ def implied_configs(
     # model's default, which is the method of the CKB paper. The exception is ``open_set``, as only
     # the recommended method can find rows of unknown classes.
     keeps_paper_method = data["benchmark"] and not given.get("model.open_set")
-    has_method = bool("model.losses" in given or keeps_paper_method)
+    has_method = bool("model.losses" in given or keeps_paper_method)  # The second may be None.
 
     names = _implied_presets(given, data, config_files, has_method)
     if not has_method:
@@ -64,13 +64,15 @@ def _implied_presets(
     """
     if given.get("init_from"):  # The checkpoint has the model's settings.
         return []
-    if CONFIG_FOLDER / "images.yaml" in config_files:  # It does not say how the backbone trains.
+    # The user has named the preset ``images``. It only names a backbone, and not how that trains.
+    if CONFIG_FOLDER / "images.yaml" in config_files:
         return [_image_training_preset(given)]
     if data["source"] is None or data["benchmark"]:  # A benchmark's source is a name, not a path.
         return []
 
     sources = as_sources(data["source"])
-    # This takes a quick look at the first source. It gives None for tensors of an unusual shape.
+    # This looks into the first source, and names the preset for its kind of data. It gives None for
+    # tensors of an unusual shape.
     preset_name = choose_config(sources[0], _read_options(data, "source"))
     is_backbone_given = "model.backbone" in given
 
@@ -78,7 +80,7 @@ def _implied_presets(
         if is_backbone_given or _are_texts_english(data):
             return ["texts"]
         return ["texts", "multilingual"]  # The second swaps in a backbone for many languages.
-    if is_backbone_given or not preset_name:
+    if is_backbone_given or not preset_name:  # The user's own backbone rules out any other preset.
         return []
     if preset_name == "images":
         if has_method:  # The model then keeps its own defaults, which are for images.
@@ -108,8 +110,9 @@ def _are_texts_english(data: dict[str, Any]) -> bool:
     with warnings.catch_warnings(action="ignore", category=InputWarning):
         domains = [read(source, source_options) for source in as_sources(data["source"])]
         if data["target"] is not None:
-            # The target is read in the form of the first source. The schema's task is only a
-            # placeholder, which the user's own then replaces.
+            # The target is read in the form of the first source, which the schema describes. A
+            # schema needs a task, so it gets a placeholder. ``for_model`` copies that into the
+            # options, and ``replace`` puts the user's task back.
             schema = input_schema(domains[0], CLASSIFICATION)
             target_options = _read_options(data, "target").for_model(schema)
             target_options = replace(target_options, task=source_options.task)

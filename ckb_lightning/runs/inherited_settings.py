@@ -87,7 +87,7 @@ def inherit_from_checkpoint(
     config = resolved.config
     given_data = {name: config.data[name] for name in resolved.names_given_in("data")}
     given_data |= resolved.python_values_in("data")
-    # It leaves out what ``given_data`` has outdated, such as the sheet of a replaced target.
+    # This leaves out the stored settings that no longer hold, such as a replaced target's sheet.
     stored_data = remembered_data_settings(checkpoint, given_data, is_resuming)
 
     if is_resuming:
@@ -95,6 +95,7 @@ def inherit_from_checkpoint(
         _inherit_wanted_rate(config, checkpoint)
         _inherit_trainer_settings(resolved, checkpoint)
 
+    # The stored value is taken even where the user gave a null, which counts as not given.
     for name in stored_data.keys() & vars(config.data):
         is_given = f"data.{name}" in resolved.given_keys and config.data[name] is not None
         if not is_given:
@@ -104,9 +105,13 @@ def inherit_from_checkpoint(
 def _inherit_seed(
     resolved: ResolvedSettings, checkpoint: Checkpoint, stored_data: Mapping[str, Any]
 ) -> None:
-    """Give a resumed fit the checkpoint's seed, and refuse another for the run or for its data."""
+    """Give a resumed fit the checkpoint's seed, and refuse another for the run or for its data.
+
+    The data's seed is only checked here. The caller restores it with the data's other settings.
+    """
     config = resolved.config
-    run_seed = checkpoint["ckb"].get("seed", 0) % SEED_LIMIT  # torch's own seeds may be larger.
+    # The stored seed may be one of torch's 64-bit seeds, but ``seed_everything`` takes 32 bits.
+    run_seed = checkpoint["ckb"].get("seed", 0) % SEED_LIMIT
     stored_seeds = {"seed_everything": run_seed, "data.seed": stored_data.get("seed")}
     for key, stored_seed in stored_seeds.items():
         # True and False are no seeds, and isinstance would count them as integers.

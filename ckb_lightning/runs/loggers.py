@@ -1,4 +1,4 @@
-"""Building a run's loggers from settings, sending results to them, and ending their W&B runs.
+"""Building a command's loggers from settings, sending results to them, and ending their W&B runs.
 
 W&B is Weights & Biases. In a parsed ``trainer.logger``, each logger is still a ``class_path`` with
 arguments, and its ``dict_kwargs`` are those that ``WandbLogger`` passes on to ``wandb.init``.
@@ -42,7 +42,7 @@ def log_test(loggers: Sequence[Logger], result: Mapping[str, Any]) -> None:
     scores = {name: value for name, value in result.items() if name.startswith("test/")}
     with ending_wandb(loggers):
         for logger in loggers:
-            logger.log_metrics(scores, step=0)
+            logger.log_metrics(scores, step=0)  # A test has no steps, and logs once.
             logger.finalize("success")
 
 

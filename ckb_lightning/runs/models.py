@@ -62,10 +62,12 @@ def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> Adapt
 def untrained_copy(model: AdaptationModule) -> AdaptationModule:
     """Return a new model with the settings, the seed and the self-training callback of another.
 
-    ``Run`` needs it to resume a fit on vectors or a table that has no training loop, and so starts
-    afresh. The trained model would keep its encoding of the columns, which the copy learns again.
+    A fit with no training loop cannot go on halfway, so ``Run`` resumes it by fitting again. For
+    vectors or a table it fits this copy, which learns how to encode the columns anew. The trained
+    model would keep its old encoding.
     """
-    # The callback is shared, so it is not rebuilt from its description as the other settings are.
+    # Describing and rebuilding the settings gives the copy objects of its own, such as loss terms.
+    # The callback is left out of that, as both models share the one object.
     arguments = rebuild(model.described_settings() | {"self_training": None})
     arguments["self_training"] = model.self_training
     copy = _new_model(model.task.name, arguments)
@@ -121,7 +123,8 @@ def _stored_settings(checkpoint: Checkpoint) -> dict[str, object]:
     """Return the arguments of a checkpoint's model, in the form that ``describe`` gives."""
     saved = checkpoint["ckb"]
     settings = saved["settings"] | {"num_classes": saved["network"]["outputs"]}
-    # Building the callback and describing it again fills in its defaults.
+    # Building the callback and describing it again fills in its defaults, so that it can be
+    # compared with the description of a callback that the user gave.
     settings["self_training"] = describe(rebuild(settings["self_training"]))
     return settings
 

@@ -2,7 +2,7 @@
 
 The default ("recommended") method labels the target with an ensemble of simple models that work on
 vectors. If no backbone learns, those vectors never change, so the method is called once on the
-whole data. No callback runs in such a fit, so this file also saves the checkpoint and logs.
+whole data. No Trainer calls the callbacks, so this file also saves the checkpoint and logs.
 ``target_labels`` are true labels that the user gives for a few target rows, to be trained on.
 
 The model's ``SelfTraining`` callback here only marks that method, and holds its settings. The
@@ -79,7 +79,7 @@ class Plan:
 
 
 def fits_in_one_pass(model: AdaptationModule) -> bool:
-    """Return whether a model's method is the recommended one alone, on vectors that are fixed.
+    """Return whether a model's method is the recommended one, with no loss terms, on fixed vectors.
 
     A user's subclass with a ``forward`` of its own always goes through the training loop.
     """
@@ -154,7 +154,7 @@ def prepare_model_and_data(
     data.prepare_data()
     data.forget_model()  # The data drops what it has prepared for any earlier model.
     model.embeds_only = True  # The network needs no bottleneck, as no Trainer will train it.
-    model.use_data(data, fitting=not is_fitted)
+    model.use_data(data, fitting=not is_fitted)  # They agree on the form of the inputs and outputs.
     # This checks that the domains differ, and keeps the rows with ``target_labels`` out of scores.
     data.begin_fit()
     model.to(device).eval()
@@ -168,8 +168,8 @@ def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan
     predictor = model.predictor
     self_training = model.self_training
     assert self_training is not None
-    # The recipe is the method's settings: the model's defaults, which the trainee supplies,
-    # overridden by those of the callback.
+    # The recipe is the method's settings: the model's defaults, overridden by the callback's. The
+    # trainee is an adapter through which the callback asks the model for those defaults.
     trainee = ModuleTrainee(model, self_training)
     recipe = self_training.recipe(trainee, plan.steps, len(predictor.classes))
 
@@ -179,20 +179,23 @@ def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan
     if plan.validates and model.warm_start:
         scores_before = score_before_adapting(predictor, data)
 
-    # This gives the predictor new layers above its backbone, in place.
+    # This gives the predictor new layers above its backbone, in place. Any ``class_weights`` say
+    # how much each class counts in its decisions.
     result = adapt_predictor(predictor, data, recipe, model.class_weights)
     model.trained_output_count = len(predictor.classes)  # This marks the model as trained.
     predictor.attach(data)  # This tells the data whether the model has learnt every source row.
 
     # For a new model, the baseline is what the method predicted before it adapted. The target's own
-    # labels score those predictions, if it has any. ``unadapted`` holds them for the sample in
-    # ``target_rows`` alone, and is None if the method fitted no model that does not adapt.
+    # labels score those predictions, if it has any. ``result.unadapted`` holds the predictions of a
+    # model that did not adapt, or None if the method fitted no such model. They cover
+    # only the target rows that the method used, whose indices are ``result.target_rows``.
     scoring_labels = data.split("target").labels
     needs_baseline = plan.validates and not model.warm_start
     if needs_baseline and scoring_labels is not None and result.unadapted is not None:
         labels = scoring_labels[result.target_rows]
         scores_before = score_unadapted_outputs(predictor, result.unadapted, labels)
 
+    # The recipe caps the steps of the method's networks, so they may be fewer than the plan's.
     return _build_record(model, data, recipe.steps, plan.validates, scores_before)
 
 
@@ -203,7 +206,10 @@ def _build_record(
     validates: bool,
     scores_before: dict[str, float],
 ) -> FitRecord:
-    """Return what to report of an adapted model. Each score's history is one (step, value) pair."""
+    """Return what to report of an adapted model. Each score's history is one (step, value) pair.
+
+    Without ``validates``, the model is not scored, and the report skips its extra checks.
+    """
     scores = dict(scores_before)
     if validates:
         scores |= validation_scores(model.predictor, data)
@@ -220,7 +226,8 @@ def resume_data(model: AdaptationModule, data: PairedDataModule, checkpoint: Che
     model.use_data(data)
     if data.source is not None:
         data.domain("source")  # This reads it, as ``resume`` checks only what has been read.
-    # The state is the fit's seed and a digest of each domain. With none stored, nothing can differ.
+    # The stored state is the fit's seed and a digest of each domain. If the checkpoint has none,
+    # the data's own state stands in for it, and so passes the check.
     data.resume(checkpoint.get("PairedDataModule") or data.fit_state())
 
 
@@ -243,7 +250,10 @@ def record_finished_fit(
 
 
 def _stored_scores_before(checkpoint: Checkpoint) -> dict[str, float]:
-    """Return the scores from before adapting, which a finished model can no longer give."""
+    """Return the scores from before adapting, which a finished model can no longer give.
+
+    ``_build_checkpoint`` below stores them in the history, each as a single (step, value) pair.
+    """
     callback_states = checkpoint.get("callbacks", {})
     history = callback_states.get("FitReport", {}).get("history", {})
     scores = {}
@@ -275,6 +285,7 @@ def _build_checkpoint(
         "epoch": 0,
         "datamodule_hyper_parameters": dict(data.hparams),
         "PairedDataModule": data.fit_state(),
+        # A fit that trains has the history here too, as the state of its callback ``FitReport``.
         "callbacks": {"FitReport": {"history": record.history}},
     }
     for callback in trainer.callbacks:  # type: ignore[attr-defined]

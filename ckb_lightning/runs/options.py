@@ -109,6 +109,8 @@ def add_data_flags(parser: ArgumentParser, names: Collection[str]) -> None:
     from_signature = set(names) - _PATH_FLAG_HELP.keys() - _NAME_FLAG_HELP.keys()
     skipped: set[str | int] = set(DomainPair.setting_names())
     skipped -= from_signature
+    # The parser only collects the values, and builds no ``DomainPair``. With ``fail_untyped`` off,
+    # it accepts an argument that has no type annotation.
     parser.add_class_arguments(
         DomainPair, "data", skip=skipped, instantiate=False, fail_untyped=False
     )
@@ -161,7 +163,7 @@ class _NameListAction(argparse.Action):
         flag: str | None = None,
     ) -> None:
         assert values is not None
-        text = " ".join(values)
+        text = " ".join(values)  # The shell splits a list such as [A, B] at its spaces.
         if text == "null":
             self._remember(namespace, [])
             setattr(namespace, self.dest, None)

@@ -75,7 +75,8 @@ def build_parser(command: str) -> LightningArgumentParser:
         "-c", "--config", action="config", help="A YAML file, or a shipped config's name."
     )
     options.add_flags(parser, options.FIT_FLAGS)
-    # A regressor takes the same arguments, so the classifier's flags serve both.
+    # A regressor takes the same arguments, so the classifier's flags serve both. With
+    # ``fail_untyped`` off, the parser accepts an argument that has no type annotation.
     parser.add_class_arguments(CKBClassifier, "model", instantiate=False, fail_untyped=False)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False)
     parser.set_defaults(_TRAINER_DEFAULTS)
@@ -127,6 +128,6 @@ def _refuse_invented_terms(config: Namespace) -> None:
     """
     terms = config.get("model.losses") or {}
     for name, term in terms.items():
-        class_path = term.get("class_path", ".LossTerm")
+        class_path = term.get("class_path", ".LossTerm")  # No class counts as the base class.
         if class_path.endswith(".LossTerm"):
             raise unknown_term_error(name)

@@ -52,6 +52,7 @@ class ResolvedSettings:
 
         Each call builds anew the classes that the config names, such as loss terms and loggers.
         """
+        # The parser is given a copy of this group alone, so it builds nothing of the other groups.
         group_config = Namespace({group: self.config[group].clone()})
         instantiated = self.parser.instantiate(group_config)
         return vars(instantiated[group]) | self.python_values_in(group)
@@ -66,5 +67,7 @@ class ResolvedSettings:
 
     def config_as_dict(self) -> dict[str, Any]:
         """Return the whole ``config`` as numbers, text, lists and nested dicts."""
+        # The round trip through YAML turns the parser's own objects into plain ones. Settings that
+        # are None are kept, and no value is checked again.
         text = self.parser.dump(self.config, skip_unset=False, skip_validation=True)
         return yaml.safe_load(text)

@@ -54,7 +54,7 @@ def write_tables(output: Path, benchmark: str | None) -> str:
 
     Args:
         output: The benchmark's folder.
-        benchmark: The name of a benchmark whose published figures to show too, or None.
+        benchmark: A data set such as ``"office31"`` whose published figures to show too, or None.
     """
     runs = pd.DataFrame(read_results(output))
     with atomic_write(output / "runs.csv") as path:
@@ -94,7 +94,7 @@ def markdown_table(runs: pd.DataFrame, benchmark: str | None = None) -> str:
 
     Args:
         runs: A row for each fit, with the entries of its ``result.json`` as columns.
-        benchmark: The name of a benchmark whose published figures to show too, or None.
+        benchmark: A data set such as ``"office31"`` whose published figures to show too, or None.
     """
     metrics = [metric for metric in _METRICS if metric.key in runs]
     if not metrics:
@@ -128,7 +128,10 @@ def _escape_formula(cell: object) -> object:
 
 
 def _task_names(runs: pd.DataFrame) -> pd.Series:
-    """Return "source → target" for each run, by stems, or by whole paths if two stems are equal."""
+    """Return "source → target" for each run.
+
+    A domain goes by its file's stem. If two different paths share a stem, all go by whole paths.
+    """
     paths = {*runs["source"], *runs["target"]}
     names = {path: Path(path).stem for path in paths}
     if len(set(names.values())) < len(paths):
@@ -168,6 +171,8 @@ def _measured_rows(runs: pd.DataFrame, columns: list[str], decimals: int) -> dic
 def _format_cells(runs: pd.DataFrame, columns: list[str], decimals: int) -> list[str]:
     """Return the cells of one row of the table, from that row's runs."""
     tasks = [column for column in columns if column != "mean"]
+    # This has a line for each seed and a column for each task, with NaN where a score is missing.
+    # ``reindex`` adds the tasks for which this row has no run at all.
     scores = runs.pivot_table(values="value", index="seed", columns="task", dropna=False)
     scores = scores.reindex(columns=tasks)
     # A seed counts in the mean only when all its tasks have finished.

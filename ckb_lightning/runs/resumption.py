@@ -118,7 +118,7 @@ class SavedRunSettings(Callback):
         checkpoint["ckb_wanted"] = self.request.wanted_rate  # Such as {"wanted_recall": 0.9}, or {}
 
     def _describe_wandb_run(self, logger: WandbLogger) -> SavedWandbRun:
-        # The run is asked, and not the logger, as a sweep may have given it another project.
+        # W&B's own run object is asked, as a sweep may have overridden the logger's project.
         wandb_run = logger.experiment
         return {
             "project": wandb_run.project,
@@ -157,7 +157,8 @@ def rebuild_best_checkpoint_callbacks(earlier_run: SavedRun, folder: Path) -> li
     for saved in earlier_run.get("best", []):
         arguments: dict[str, Any] = {name: saved.get(name) for name in _MODEL_CHECKPOINT_ARGUMENTS}
 
-        # The dirpath is ROOT/version_N/checkpoints, and the new folder is ROOT/version_M.
+        # By default the dirpath is ROOT/version_N/checkpoints, and the new folder ROOT/version_M.
+        # ``str`` turns a dirpath of None into a path with one parent, which fails the test.
         parents = Path(str(arguments["dirpath"])).parents
         has_same_root = len(parents) > 1 and parents[1] == folder.resolve().parent
         if not has_same_root:

@@ -108,9 +108,9 @@ class Run:
     """A model with its data and settings, as ``from_config`` returns it. Each command is a method.
 
     Attributes:
-        model: The LightningModule. After a fit, its ``predictor`` is the trained model. Before one,
-            it also suits a Trainer of your own, under which the recommended method teaches its
-            network.
+        model: The LightningModule. After a fit, its ``predictor`` is the trained model. You may
+            instead fit it with a Trainer of your own. The recommended method then trains the
+            model's network on the ensemble's labels, in Lightning's loop.
         data: The ``PairedDataModule``, which holds the source and the target.
         settings: Every setting of the run, as in ``config.yaml``.
         trainer: The Trainer of the last command that needed one.
@@ -133,8 +133,8 @@ class Run:
             self.data = _build_data(settings)
             self.model = models.build_model(settings, self.data.settings["task"])
 
-        # A checkpoint's model has learnt the target labels that it remembers, so they must not be
-        # tested on. They are set aside until ``fit`` is called.
+        # Target labels that the user did not give were inherited from the checkpoint. Its model has
+        # learnt them, so they must not be tested on. They are set aside until ``fit`` is called.
         self._target_labels_for_fit = self.data.target_labels
         if settings.checkpoint and "data.target_labels" not in settings.given_keys:
             self.data.target_labels = None
@@ -305,6 +305,7 @@ class Run:
 
     def _train(self, resume_path: str | None, checkpoint: Checkpoint | None) -> None:
         """Fit with Lightning's loop. ``checkpoint`` is the content of any ``resume_path``."""
+        # With ``weights_only``, loading cannot run code from the file. The whole fit still resumes.
         if not (resume_path and folders.is_url(resume_path)):
             self.trainer.fit(self.model, self.data, ckpt_path=resume_path, weights_only=True)
             return
@@ -370,9 +371,10 @@ class Run:
         """
         predictor = self.model.predictor
         record.previous_model = report.previous
-        # ``adaptation`` is the adapted network's weight in a prediction. If it is 0, or None for a
-        # target too small to adapt to, there is no before and after to draw. The backbone has not
-        # changed, so its embeddings still show the domains as they were before adapting.
+        # The method blends a model of the source alone with a network that has adapted, and
+        # ``adaptation`` is that network's weight. If it is 0, or None for a target too small to
+        # adapt to, there is no before and after to draw. The backbone has not changed, so its
+        # embeddings still show the domains as they were before adapting.
         if report.pictures and predictor.estimates.adaptation:
             record.snapshot_before = take_snapshot(predictor, self.data, of_embeddings=True)
 
@@ -395,6 +397,8 @@ class Run:
         try:
             yield
         except BaseException as error:
+            # The fit may have failed before it had a Trainer. A fit in one pass never counts a
+            # step, but its folder is kept if it holds anything besides settings.
             has_trained = hasattr(self, "trainer") and self.trainer.global_step
             if not has_trained:
                 folders.remove_unused_folder(self.folder)
@@ -402,7 +406,7 @@ class Run:
             last_checkpoint = self.folder / "last.ckpt"
             if isinstance(error, SIGTERMException):
                 raise Stopped(signal.SIGTERM, last_checkpoint) from None
-            # Lightning catches Ctrl-C itself, and then exits with status 1.
+            # Lightning catches Ctrl-C and raises SystemExit, whose context is then the interrupt.
             if isinstance(error.__context__, KeyboardInterrupt):
                 raise Stopped(signal.SIGINT, last_checkpoint) from None
             raise
@@ -450,7 +454,7 @@ class Run:
     def _serving(self) -> Iterator[Serving]:
         """Yield the model's predictor with the data, on the device that the settings name."""
         with settings_as_flags():
-            with as_input_errors():
+            with as_input_errors():  # This Trainer runs nothing. It has the device and the loggers.
                 self.trainer = Trainer(**self._scoring_arguments())
             self.model.use_data(self.data)  # The data is then read in the model's form.
             self.model.to(self.trainer.strategy.root_device)

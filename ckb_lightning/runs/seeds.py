@@ -14,10 +14,11 @@ def draw_seed() -> int:
     """Return a random seed that the processes of a run share.
 
     The first process draws it, and puts it in its environment, with which Lightning starts the
-    others. A process that was started in another way may get 0, and a fit then takes the seed of
-    the first rank.
+    others. A process that another launcher started lacks that variable, and gets 0 here. A fit
+    later replaces that with the first process's seed.
     """
-    # ``is_first_process`` goes by the global rank and the node, so the local rank is checked too.
+    # ``is_first_process`` looks at the global rank and the node. LOCAL_RANK is the process's number
+    # on its own node, which Lightning sets for each process that it starts.
     if is_first_process() and os.environ.get("LOCAL_RANK", "0") == "0":
         seed = int.from_bytes(os.urandom(4))
         os.environ["PL_GLOBAL_SEED"] = str(seed)

@@ -122,7 +122,7 @@ class Serving:
         """
         checkpoint = read_checkpoint(path)
         given_data = {name: value for name, value in given_data.items() if value is not None}
-        # It leaves out what ``given_data`` has outdated, such as the sheet of a replaced target.
+        # This leaves out the fit's settings that no longer hold, such as a replaced target's sheet.
         fit_data = remembered_data_settings(checkpoint, given_data)
 
         # The model has learnt the fit's target_labels, so they are not passed on to be tested on.
@@ -149,7 +149,8 @@ class Serving:
     ) -> WrittenPredictions:
         """Write the target's predictions to a CSV file.
 
-        A table's file is read a piece at a time, unless there are ``target_labels`` to match to it.
+        A table's file is read a piece at a time. With ``target_labels`` to match to its rows, it is
+        read whole, as one piece.
 
         Args:
             output: The CSV file. By default it is ``predictions.csv``, or a name that is not taken.
@@ -223,7 +224,9 @@ class Serving:
             raise InputError(f"wanted_accuracy is {wanted_accuracy}. Give a share, such as 0.9.")
         predictor = self.predictor
         data = self.data
-        predictor.attach(data)  # This tells the data which target rows the model was trained on.
+        # This tells the data which target rows the model was trained on. The check below needs
+        # that, and comes before ``_prepare_predictor``, which attaches again and sets a threshold.
+        predictor.attach(data)
         # ``matched_target_labels`` is None if none were given or all are blank, and
         # ``unseen_target_labels`` is None too if the model was trained on all of them.
         expects_test_on_labels = self.labels_are_for_testing and data.matched_target_labels()
@@ -304,7 +307,7 @@ class Serving:
 
         The interval should hold the fraction ``coverage`` of the true values. It is measured on
         ``target_labels`` that the model was not trained on, if there are any. Otherwise it comes
-        from the errors that the fit's ensemble of simple models led it to expect.
+        from the error that the fit estimated with its ensemble of simple models.
         """
         self.predictor.check_interval(coverage)
         if self.data.unseen_target_labels() is not None:
@@ -319,7 +322,8 @@ class Serving:
         Rows that were chosen for a disagreement can rank the two models, but would bias a score.
         """
         target_labels = self.data.matched_target_labels()
-        # ``choice_methods`` has, by row, the word that ``_selection_name`` put in the file.
+        # ``choice_methods`` says how each row was chosen for labelling, in the words that
+        # ``_selection_name`` gives. It is read back from the file that ``suggest`` wrote.
         if target_labels and set(target_labels.choice_methods.values()) == {"disagreement"}:
             return False
         return len(self.data.scoring_split().labelled()) > 0

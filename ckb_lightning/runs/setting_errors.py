@@ -55,7 +55,7 @@ def _hint_for(key: str, known_keys: Collection[str]) -> str:
 def parser_error(error: Exception) -> InputError:
     """Return an error of jsonargparse's as an ``InputError`` of one line."""
     text = re.sub(r"\s+", " ", str(error))
-    text = text.replace("Parser key ", "")
+    text = text.replace("Parser key ", "")  # jsonargparse puts these words before a setting's key.
 
     # This is how the parser reports --model.losses.NAME.init_args.X if it finds no argument X.
     term_match = re.search(r"NestedArg\(key='(\w+)\.init_args", text)

@@ -56,8 +56,8 @@ def resolve_run_settings(
     # exit, so it waits for the second.
     user_args = [arg for arg in args if not arg.startswith("--print_config")]
     user_parsed = parse(parser, user_args, defaults=False)
-    # A key within a setting, such as model.losses.ckb, counts as that setting. So only the values
-    # of simple settings can be read from ``given``.
+    # A deeper key, such as model.losses.ckb.init_args.weight, is cut to its first two parts. For
+    # such a nested setting, ``given`` shows that it was given, but holds only one of its values.
     given = {setting_of(key): value for key, value in user_parsed.config.items()}
     given |= python_values
 
@@ -122,7 +122,10 @@ def _complete_python_values(python_values: Mapping[str, object]) -> dict[str, ob
 
 
 def _checkpoint_flag(args: Sequence[str]) -> str | None:
-    """Return a path from ``--ckpt_path PATH`` or ``--ckpt_path=PATH``, or None if all are null."""
+    """Return the first path in ``--ckpt_path PATH``, or else in ``--ckpt_path=PATH``, or None.
+
+    A flag whose value is null is passed over.
+    """
     paths = [value for flag, value in pairwise(args) if flag == "--ckpt_path"]
     for arg in args:
         if arg.startswith("--ckpt_path="):
@@ -183,6 +186,7 @@ def _settle_run_length(resolved: ResolvedSettings, shipped_lengths: list[tuple[s
 
     for name, shipped_length in shipped_lengths:
         has_both_limits = all(length not in (None, -1) for length in lengths.values())
+        # A limit that still has the shipped value is taken to be the config's, and not the user's.
         if has_both_limits and lengths[name] == shipped_length:
             lengths[name] = _UNSET_LENGTHS[name]
             trainer[name] = _UNSET_LENGTHS[name]

@@ -19,9 +19,10 @@ from ckb_lightning.runs.config_files import load_config
 def remembered_data_settings(
     checkpoint: Checkpoint, given: Mapping[str, Any], is_resuming: bool = False
 ) -> dict[str, Any]:
-    """Return a checkpoint's settings of the data, without those that the user's have outdated.
+    """Return a checkpoint's settings of the data, except those that ``given`` makes out of date.
 
-    The ``given`` settings themselves are not merged in. ``download`` is always off.
+    The ``given`` settings themselves are not merged in. ``download`` is always off, so that a
+    checkpoint alone never makes a command fetch a data set.
 
     Args:
         checkpoint: The checkpoint of a fit.
@@ -41,7 +42,8 @@ def remembered_data_settings(
         has_new_target = os.path.abspath(str(target)) != settings.get("target")
 
         # Under a benchmark such as Office-31, the source and the target are names of its domains.
-        # A target that is a file, or data from Python, has to be read without the benchmark.
+        # A target that is a file, or data from Python, has to be read without the benchmark. The
+        # benchmark's folder ``root`` and the source's name then mean nothing, and go too.
         inherits_benchmark = settings.get("benchmark") and "benchmark" not in given
         if inherits_benchmark and not _may_be_domain_name(target):
             settings.update(benchmark=None, root=None, source=None)

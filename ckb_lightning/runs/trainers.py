@@ -68,6 +68,7 @@ def fit_arguments(
     if wandb_loggers and not _has_instance(callbacks, LearningRateMonitor):
         callbacks.append(LearningRateMonitor(logging_interval="step"))
     # This callback writes into each checkpoint what a resumed fit reads back as ``earlier_run``.
+    # It copies the arguments now, so it stores a precision only if the settings name one.
     callbacks.append(SavedRunSettings(arguments, every_n_steps, log_model, request))
     callbacks.append(SelectThreshold(request))
     callbacks.extend(further_callbacks)
@@ -203,8 +204,8 @@ def _add_checkpoint_callbacks(
 ) -> None:
     """Add the callback that saves ``last.ckpt``, and have any ``ModelCheckpoint`` write nearby.
 
-    A ``ModelCheckpoint`` that has a ``dirpath`` keeps it. An earlier run's come back, unless the
-    user has given one. With ``enable_checkpointing`` off, there is no ``last.ckpt``.
+    If the user gave no ``ModelCheckpoint``, those of the earlier run are rebuilt. Any that has no
+    ``dirpath`` writes in ``folder``. With ``enable_checkpointing`` off, there is no ``last.ckpt``.
     """
     callbacks = arguments["callbacks"]
     if not _has_instance(callbacks, ModelCheckpoint):
@@ -212,6 +213,7 @@ def _add_checkpoint_callbacks(
 
     for callback in callbacks:
         if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+            # The callback's constructor resolves a dirpath in the same way.
             callback.dirpath = os.path.realpath(folder / "checkpoints")
 
     if arguments["enable_checkpointing"] is not False:
