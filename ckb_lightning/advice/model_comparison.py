@@ -103,6 +103,8 @@ def compare_models(predictor: Predictor, other: Predictor, data: DomainPair) -> 
     is_scored = is_labelled(labels)[pair.rows] & pair.is_unseen & ~is_suggested
     if predictor.is_classifier:
         is_scored &= pair.is_different
+    else:  # A row that either model fails on has NaN, and so no error to compare.
+        is_scored &= np.isfinite(pair.predictions + pair.other_predictions).all(1)
     scored_count = int(is_scored.sum())
     if scored_count < 2:  # One row is too few for an interval.
         return comparison

@@ -149,7 +149,7 @@ def _read_by_format(data: object, options: ReadOptions) -> Domain:
             case "list":
                 return read_image_list(path, options)
             case "libsvm":
-                arrays = libsvm.parse_libsvm(path, read_text(path), options)
+                arrays = libsvm.parse_libsvm(path, read_text(path, options.encoding), options)
                 return from_arrays(path, arrays, options)
             case "table":
                 return tables.from_frame(path, tables.read_frame(path, options), options)

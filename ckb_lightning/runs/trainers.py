@@ -186,7 +186,7 @@ def _log_model_setting(resolved: ResolvedSettings, earlier_run: SavedRun) -> Log
         return logger_configs[-1].init_args.log_model
     earlier_wandb = earlier_run.get("wandb")
     if earlier_wandb:
-        return bool(earlier_wandb["log_model"])
+        return earlier_wandb["log_model"]
     return False
 
 

@@ -81,3 +81,9 @@ def test_a_target_counts_its_labels_as_the_source_does():
     for name, labels in (("s", [1, 2, 3]), ("t", [1, 2, 2])):
         np.savez(name, features=np.eye(3), labels=labels, classes=list("abc"))
     assert list(PairedDataModule("s.npz", "t.npz").domain("target").labels) == list("abb")
+
+
+def test_a_libsvm_file_is_read_in_the_given_encoding():
+    Path("rows.libsvm").write_text("0 1:0.5 2:1 # Köln\n1 1:2 2:3\n", encoding="cp1252")
+    domain = read("rows.libsvm", ReadOptions(encoding="cp1252"))
+    np.testing.assert_array_equal(all_rows(domain), [[0.5, 1], [2, 3]])

@@ -50,7 +50,7 @@ def test_a_resume_keeps_its_wandb_run_and_its_settings(blob_files, monkeypatch):
         return artifact
 
     monkeypatch.setattr(wandb.Run, "finish", record_run)
-    flags = "--config", "wandb", "--trainer.logger.init_args.log_model", "true"
+    flags = "--config", "wandb", "--trainer.logger.init_args.log_model", "all"
     flags += "--config", "select"
     run = fit_command(*blob_files, *PAPER, *flags, "--save_every_n_steps", 2)
     monkeypatch.setattr(wandb.Run, "log_artifact", record_artifact)
@@ -61,6 +61,7 @@ def test_a_resume_keeps_its_wandb_run_and_its_settings(blob_files, monkeypatch):
     assert any(x.type == "model" and "model.ckpt" in x.manifest.entries for x in stored)
     kept = torch.load("runs/version_1/last.ckpt")["ckb_run"]
     assert (kept["save_every_n_steps"], kept["best"][0]["monitor"]) == (2, "val/score")
+    assert kept["wandb"]["log_model"] == "all"
 
 
 @pytest.mark.slow
