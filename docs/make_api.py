@@ -68,7 +68,10 @@ def section_as_markdown(section: re.Match[str]) -> str:
     entries = re.sub(r"\n {8}", " ", body)
     if title == "Raises":
         return re.sub(r"^ {4}(\w+):", r"**Raises** `\1`:", entries, flags=re.MULTILINE)
-    return re.sub(r"^ {4}(\*{0,2}\w+):", r"- `\1`:", entries, flags=re.MULTILINE)
+    bullets = re.sub(r"^ {4}(\*{0,2}\w+):", r"- `\1`:", entries, flags=re.MULTILINE)
+    if title == "Attributes":
+        return f"Its attributes are:\n\n{bullets}"
+    return bullets
 
 
 def entry(name: str, value: Any, level: str) -> Iterator[str]:

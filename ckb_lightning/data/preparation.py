@@ -62,8 +62,8 @@ class PreparedRows:
         """A key for each row in ``order``, which is equal for rows that are known duplicates.
 
         The keys keep duplicates on one side of a split, and find target rows that are in the source
-        too. Rows that are neither image files nor ``ArrayRows`` just get their indices, and so all
-        differ.
+        too. Rows that are neither image files nor ``ArrayRows`` just get their indices, which
+        differ within a domain and say nothing across two.
         """
         if self.digests is not None:
             return np.array(self.digests, object)

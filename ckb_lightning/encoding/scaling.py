@@ -221,6 +221,7 @@ def _learn_for_vectors(
     assert source.labels is not None
     width = source.rows.shape[0]
     is_table = bool(source.columns)
+    # A user's own dataset of vectors has the kind "tensors", and is never standardised.
     may_standardise = (
         source.rows.kind == "vectors" and not raw_arrays and width <= MAX_UNPROJECTED_WIDTH
     )
@@ -271,7 +272,6 @@ def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarr
 
 def _learn_common_scale(schema: Schema, source: Domain) -> None:
     """Store the columns' typical deviation as their scale, unless that size is harmless."""
-    # The keys of the dict that ``find_outliers`` returns are the outliers' indices.
     outlier_indices = list(outliers.find_outliers(source, schema, is_source=True))
     inliers = outliers.evenly_spaced_rows(source, schema, without=outlier_indices)
     mean_variance = inliers.var(0, dtype=np.float64).mean()

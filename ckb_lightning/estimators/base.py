@@ -79,7 +79,7 @@ class AdaptiveEstimator(BaseEstimator):
     random_state: int | np.random.RandomState | None
 
     def diagnose(self, X: MatrixLike) -> Diagnosis:
-        """Say whether later rows have drifted from the fit's target, and what error to expect.
+        """Say whether later rows have drifted from the fit's target, and what quality to expect.
 
         Args:
             X: A later batch, of shape (n_samples, n_features). It needs no labels.
@@ -155,8 +155,7 @@ class AdaptiveEstimator(BaseEstimator):
             recipe = self._extend_recipe(recipe, schema)
             result = adapt_predictor(predictor, data, recipe)  # It fits the predictor in place.
             # This diagnoses the fit, and completes the predictor's record of its data, which
-            # ``diagnose`` compares later rows with. ``Training`` tells it how the model was
-            # trained.
+            # ``diagnose`` compares later rows with.
             assessment = assess_fit(predictor, data, Training(steps=recipe.steps))
 
         self.diagnosis_ = assessment.diagnosis

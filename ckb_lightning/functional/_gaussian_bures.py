@@ -1,8 +1,8 @@
 """The fast path of the Conditional Kernel Bures distance, for a Gaussian kernel on the features.
 
 The general path, ``_grams.bures_from_gram``, writes the squared distance as ⟨A, K⟩: the Gram matrix
-K of both domains' rows together, weighted entry by entry with coefficients A that are constant in
-the gradient. For a Gaussian kernel with half the bandwidth h, the gradient then has a closed form::
+K of both domains' rows together, weighted entry by entry with symmetric coefficients A that are
+constant in the gradient. For a Gaussian kernel of bandwidth 2h, the gradient has a closed form::
 
     coupling = A ∘ K / h
     gradient of point i = 2 Σ_j coupling_ij (x_j - x_i)

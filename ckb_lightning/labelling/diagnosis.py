@@ -24,9 +24,12 @@ class Diagnosis:
         estimate: The estimated accuracy on the target or the batch. It is None with no target, in
             regression, and with unknown classes.
         issues: What the user should know. It is empty if nothing was noticed.
-        shift: What has changed since the source: ``"none"``, ``"class_shares"`` or ``"inputs"``. It
-            is None after a fit whose target had under 20 distinct rows.
-        columns: The columns that moved, by name, and how far. Those that matter most come first.
+        shift: What has changed: ``"none"``, ``"class_shares"`` or ``"inputs"``. A fit compares its
+            target with the source, and a later batch is compared with that target. It is None after
+            a fit with no target, or with under 20 distinct rows in it.
+        columns: The columns that moved, by name, with those that matter most first. Each value is
+            the largest change in the fraction of the rows that lie below a quantile, in a category
+            or blank, from 0 to 1.
         expected: Other metrics to expect, where they can be estimated. ``commonest_class_accuracy``
             is that of always predicting the commonest class. With two classes, there are the
             positive class's ``auroc``, ``recall`` and ``precision``. In regression there is the

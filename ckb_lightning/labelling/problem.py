@@ -36,7 +36,9 @@ _MIN_RELATIVE_SPREAD = 0.01
 class Learner(Protocol):
     """A member of the ensemble: any object with an attribute ``assumes`` and a method ``vote``.
 
-    It may draw from torch's random generator, which is seeded for it.
+    ``assumes`` is ``"no shift"``, ``"shift"`` or ``"absent classes"``, and in regression
+    ``"no shift"``, ``"shift"`` or ``"offset"``. The learner may draw from torch's random generator,
+    which is seeded for it.
     """
 
     @property

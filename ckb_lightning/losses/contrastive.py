@@ -47,7 +47,7 @@ class CANTerm(Labeller):
         fewest: The paper's N₀. A class is left out unless it keeps more rows than this.
     """
 
-    class_aware = True  # The loader gives half of each batch the same few classes in both domains.
+    class_aware = True
 
     def __init__(
         self,

@@ -96,7 +96,7 @@ class Sketch:
             [1, feature coordinates, label coordinates]. So in a domain's matrix, entry [0, 0]
             counts the rows, and the rest of that line holds the sums of the coordinates.
         label_moments: Over both domains, the sum of the centred labels and then the sum of their
-            squared norms, (k + 1,). They show whether the labels' bandwidth still suits.
+            squared norms, (label width + 1,). They show whether the labels' bandwidth still suits.
     """
 
     feature_map: FeatureMap

@@ -3,8 +3,8 @@
 Three entries of a checkpoint matter here. "state_dict" holds the weights. "hyper_parameters" holds
 the arguments of the outermost constructor, which may be a user's subclass's. "ckb" describes the
 model as plain data, and is called ``saved`` below. Its "settings" are the arguments of this
-package's own constructor, and its "forms" say how each of a subclass's arguments was stored:
-"plain", as the text of a "path", "described" by a class's name and arguments, or "withheld".
+package's own constructor, and its "forms" say how a subclass's argument was stored if it was
+not plain data: as the text of a "path", "described" by a class's name and arguments, or "withheld".
 
 A *distilled* network is the small one that the recommended method, self-training, leaves in place
 of the bottleneck and the head if no backbone learns.
@@ -132,7 +132,7 @@ def _saved_arguments(cls: type, checkpoint: Checkpoint, changes: dict[str, Any])
         if name in stored:
             arguments[name] = _from_stored_form(stored[name], form)
 
-    # A user's own classifier need not be passed again if it is a sequence of torch's own layers, as
+    # A user's own backbone need not be passed again if it is a sequence of torch's own layers, as
     # "layers" then describes them.
     layers = saved["backbone"].get("layers")
     if layers and "backbone" not in changes:

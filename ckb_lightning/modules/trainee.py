@@ -260,7 +260,10 @@ class ModuleTrainee(Trainee):
             deviation=deviation_in_label_units,
             adaptation=1.0,  # The adapted network makes the whole of each prediction.
             source_weights=teacher.source_weights,
-            label_moments=teacher.value_moments,  # They rescale a regression's source predictions.
+            # In regression, these are the mean and deviation of the source's labels and of the
+            # pseudo-labels. With batch norm by domain, the source's predictions get the latter, and
+            # are later rescaled to the former.
+            label_moments=teacher.value_moments,
         )
 
 

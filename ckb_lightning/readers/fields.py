@@ -71,7 +71,7 @@ def learn_and_encode(
     Raises:
         InputError: If a cell does not fit its column, or the encoded table would be too large.
     """
-    # This decides each column's kind, and learns its categories. Ids and free text get no field.
+    # This decides each column's kind, and learns its categories. Ids and unused texts get no field.
     fields = infer_fields(path, frame, options)
     fields = _drop_fields_without_categories(fields, options.notes)
     # Floats (rows, scalar fields), with NaN for a gap and with a date as the days since 1970.

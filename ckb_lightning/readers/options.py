@@ -175,7 +175,7 @@ class ReadOptions:
 
     @property
     def learns_encoding(self) -> bool:
-        """Whether the columns' encoding is learnt from this data, because no model supplies one."""
+        """Whether no model supplies a width or an encoding of columns, so that the data decides."""
         return self.width is None and not self.fields
 
     def remembered_settings(self) -> dict[str, Any]:

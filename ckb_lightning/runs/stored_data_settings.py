@@ -22,7 +22,8 @@ def remembered_data_settings(
     """Return a checkpoint's settings of the data, except those that ``given`` makes out of date.
 
     The ``given`` settings themselves are not merged in. ``download`` is always off, so that a
-    checkpoint alone never makes a command fetch a data set.
+    checkpoint alone never makes a command fetch a data set. ``target_labels`` is returned as it
+    was stored: a resumed fit keeps it, and the commands after a fit drop it.
 
     Args:
         checkpoint: The checkpoint of a fit.

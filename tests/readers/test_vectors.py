@@ -86,4 +86,4 @@ def test_a_target_counts_its_labels_as_the_source_does():
 def test_a_libsvm_file_is_read_in_the_given_encoding():
     Path("rows.libsvm").write_text("0 1:0.5 2:1 # Köln\n1 1:2 2:3\n", encoding="cp1252")
     domain = read("rows.libsvm", ReadOptions(encoding="cp1252"))
-    np.testing.assert_array_equal(all_rows(domain), [[0.5, 1], [2, 3]])
+    np.testing.assert_array_equal(all_rows(domain), [[0, 0.5, 1], [0, 2, 3]])
