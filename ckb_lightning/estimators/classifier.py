@@ -93,12 +93,12 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         >>> import numpy as np
         >>> from ckb_lightning import AdaptiveClassifier
         >>> rng = np.random.default_rng(0)
-        >>> centres = np.repeat([[0.0, 0.0], [6.0, 6.0]], 30, axis=0)
+        >>> centres = np.repeat([[0.0, 0.0], [3.0, 3.0]], 30, axis=0)
         >>> X = centres + rng.normal(size=(60, 2))
         >>> y = np.repeat(["low", "high"], 30)
         >>> X_target = centres + 1 + rng.normal(size=(60, 2))
         >>> model = AdaptiveClassifier(steps=50, random_state=0).fit(X, y, X_target=X_target)
-        >>> model.predict([[1.0, 1.0], [7.0, 7.0]]).tolist()
+        >>> model.predict([[1.0, 1.0], [4.0, 4.0]]).tolist()
         ['low', 'high']
     """
 
