@@ -174,7 +174,7 @@ def rebuild_wandb_logger(wandb_run: SavedWandbRun, folder: Path) -> WandbLogger:
     if wandb_run["offline"]:
         init_arguments["mode"] = "offline"
     return WandbLogger(
-        save_dir=folder,
+        save_dir=folder.absolute(),  # W&B's service may have another working folder.
         project=wandb_run["project"],
         entity=wandb_run["entity"],
         id=wandb_run["id"],

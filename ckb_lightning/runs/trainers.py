@@ -176,7 +176,8 @@ def _complete_wandb_configs(
         init_args.name = init_args.name or run_name
         init_args.id = init_args.id or earlier_id
         if str(init_args.save_dir) == ".":  # That is the logger's default.
-            init_args.save_dir = str(folder)
+            # W&B's service reads a relative path from the folder in which it was started.
+            init_args.save_dir = str(folder.absolute())
 
 
 def _log_model_setting(resolved: ResolvedSettings, earlier_run: SavedRun) -> LogModel:

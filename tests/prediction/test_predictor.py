@@ -67,7 +67,7 @@ def test_values_with_a_large_offset_keep_their_digits_in_every_output(capsys):
     np.savez("s.npz", features=features[:150], labels=seconds[:150])
     np.savez("t.npz", features=features[150:], labels=seconds[150:])
     run = fit_command("s.npz", "t.npz", "--config", "regression", steps=100)
-    written = pd.read_csv(run / "predictions.csv").prediction
+    written = pd.read_csv(run / "predictions.csv", float_precision="round_trip").prediction
     returned = Predictor.load(run / "last.ckpt").predict("t.npz").predictions[:, 0].numpy()
     errors = [np.abs(values - seconds[150:]).mean() for values in (written, returned)]
     scores = summary(run)["scores"]
