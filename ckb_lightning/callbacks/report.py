@@ -80,7 +80,7 @@ class FitReport(Callback):
         """Refuse now what would fail at the end, and tell W&B what the run is."""
         model = _as_adaptation_module(module)
         if self.probabilities:
-            model.task.require_classes(lacks="class probabilities", remedy="Leave that option out.")
+            model.task.require_probabilities()
 
         data = paired_data(trainer)
         for logger in tracking.wandb_loggers(trainer.loggers):

@@ -12,6 +12,9 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+#: NumPy takes only seeds below this, and torch's may be larger.
+SEED_LIMIT = 2**32
+
 
 def derive_seed(*numbers: int) -> int:
     """Return one 32-bit seed that depends on all the numbers, such as a run's seed and a step."""

@@ -63,6 +63,10 @@ class Task(ABC):
         if not self.is_classification:
             raise InputError(f"A regression has no {lacks}. {remedy}")
 
+    def require_probabilities(self) -> None:
+        """Refuse the option that writes each class's probability, if this is a regression."""
+        self.require_classes(lacks="class probabilities", remedy="Leave that option out.")
+
     @abstractmethod
     def to_predictions(self, scores: Tensor) -> Tensor:
         """Turn scores into probabilities or values, along the last axis."""

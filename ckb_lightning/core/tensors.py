@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -60,3 +61,10 @@ def is_labelled(labels: Tensor) -> np.ndarray:
     """
     task = task_of(labels)  # Integers mean classification, and floats regression.
     return task.is_labelled(labels).numpy()
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    """Return float64 values as they are, and any others as float32."""
+    if values.dtype == torch.float64:
+        return values
+    return values.float()

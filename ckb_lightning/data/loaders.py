@@ -27,7 +27,7 @@ from ckb_lightning.data.samplers import insert_labelled_rows, insert_shared_clas
 from ckb_lightning.data.split import Split
 
 #: Vectors are small, so outside a training step their batches are enlarged to this many rows.
-_VECTORS_PER_BATCH = 512
+VECTORS_PER_BATCH = 512
 #: An evaluation batch of vectors is not enlarged beyond this many values in all.
 _MAX_VALUES_PER_BATCH = 2**26
 
@@ -222,7 +222,7 @@ class TrainLoader(_BatchLoader):
 
         batch_size = self.batch_size
         if self.splits[0].rows.are_vectors:
-            batch_size = max(batch_size, _VECTORS_PER_BATCH)
+            batch_size = max(batch_size, VECTORS_PER_BATCH)
         max_rows = max(len(sample) for sample in samples)
         n_batches = math.ceil(max_rows / batch_size)
 
@@ -392,7 +392,7 @@ def _evaluation_batch_size(splits: list[Split], batch_size: int) -> int:
     if not all(split.rows.are_vectors for split in splits):
         return batch_size
     width = max(split.rows.shape[0] for split in splits)
-    vectors_that_fit = min(_VECTORS_PER_BATCH, _MAX_VALUES_PER_BATCH // width)
+    vectors_that_fit = min(VECTORS_PER_BATCH, _MAX_VALUES_PER_BATCH // width)
     return max(batch_size, vectors_that_fit)
 
 

@@ -22,13 +22,6 @@ def no_autocast(like: Tensor) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def upcast(values: Tensor) -> Tensor:
-    """Return ``values`` as float32, unless they are float64."""
-    if values.dtype == torch.float64:
-        return values
-    return values.float()
-
-
 def as_features(source: Tensor, target: Tensor, *, double: bool = False) -> tuple[Tensor, Tensor]:
     """Check two samples, and return them in the precision to compute in.
 

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from ckb_lightning.functional._arguments import no_autocast, upcast
+from ckb_lightning.core.tensors import at_least_float32
+from ckb_lightning.functional._arguments import no_autocast
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -23,7 +24,7 @@ def entropy(logits: Tensor) -> Tensor:
         0.6931
     """
     _check_logits(logits)
-    log_probabilities = upcast(logits).log_softmax(1)  # ``upcast`` gives at least float32.
+    log_probabilities = at_least_float32(logits).log_softmax(1)
     return _row_entropies(log_probabilities).mean()
 
 
@@ -54,7 +55,7 @@ def class_confusion(
     """
     _check_logits(logits)
     with no_autocast(logits):
-        log_probabilities = (upcast(logits) / temperature).log_softmax(1)
+        log_probabilities = (at_least_float32(logits) / temperature).log_softmax(1)
         probabilities = log_probabilities.exp()
         entropies = _row_entropies(log_probabilities.detach())
         sample_weights = 1 + (-entropies).exp()

@@ -20,10 +20,9 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.distributed import gather_rows
-from ckb_lightning.core.tensors import Inputs, row_count
+from ckb_lightning.core.tensors import Inputs, at_least_float32, row_count
 from ckb_lightning.data import batches
 from ckb_lightning.data.batches import DomainBatch
-from ckb_lightning.functional._arguments import upcast
 from ckb_lightning.losses import DomainOutput
 from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.modules.tasks import training_task
@@ -72,10 +71,10 @@ class ForwardPass:
         dtype = network.head.weight.dtype
         if source is not None:
             labels = self.task.dense_labels(source.labels, network)
-            source = source._replace(labels=upcast(labels.to(dtype)))
+            source = source._replace(labels=at_least_float32(labels.to(dtype)))
         if target is not None and target.labels is not None:
             labels = self.task.dense_partial_labels(target.labels, network)
-            target = target._replace(labels=upcast(labels.to(dtype)))
+            target = target._replace(labels=at_least_float32(labels.to(dtype)))
         return source, target
 
     def _run_without_adapting(
@@ -131,8 +130,8 @@ class ForwardPass:
         """Return the target's features and scores, with a pseudo-label for each unlabelled row."""
         # The norm layers themselves hold the target's running statistics, so none are swapped in.
         outputs = self._run_network(augmented_inputs, row_weights=None)
-        features = upcast(outputs.features)  # To float32, unless they are float64.
-        scores = upcast(outputs.scores)
+        features = at_least_float32(outputs.features)
+        scores = at_least_float32(outputs.scores)
 
         labels = self.model.guidance.pseudo_labels(target)
         if labels is None:  # There is no teacher, so the network labels the rows itself.

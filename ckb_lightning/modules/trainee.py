@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from ckb_lightning.core.distributed import broadcast_from_rank_zero
-from ckb_lightning.core.randomness import seeded
+from ckb_lightning.core.randomness import SEED_LIMIT, seeded
 from ckb_lightning.core.run_length import step_of
 from ckb_lightning.core.tensors import are_images
 from ckb_lightning.data.batches import DomainBatch
@@ -45,8 +45,6 @@ _MAX_INTERIM_TEACHER_STEPS = 150
 _CALIBRATION_ROWS = 2048
 #: The number of target rows that the softmax temperature is fitted on, if they are images.
 _CALIBRATION_IMAGES = 256
-#: NumPy takes only seeds below this, and torch's may be larger.
-_SEED_LIMIT = 2**32
 
 
 class ModuleTrainee(Trainee):
@@ -233,7 +231,7 @@ class ModuleTrainee(Trainee):
 
     @property
     def _seed(self) -> int:
-        return self.model.seed % _SEED_LIMIT
+        return self.model.seed % SEED_LIMIT
 
     @torch.no_grad()
     def _anchored_embeddings(self, teacher: Teacher, inputs: Tensor) -> Tensor:

@@ -15,12 +15,11 @@ from torch import Tensor
 
 from ckb_lightning.core.tensors import Inputs, moved_to
 from ckb_lightning.data.batches import DomainBatch
+from ckb_lightning.data.loaders import VECTORS_PER_BATCH
 from ckb_lightning.data.split import Split
 from ckb_lightning.networks.network import Network, Outputs, evaluating
 from ckb_lightning.readers.sparse import SparseRows
 
-#: The rows in a batch of *vectors*, which are inputs with one axis, such as a table's rows.
-VECTORS_PER_BATCH = 512
 #: The rows in a batch of larger inputs, such as images.
 _LARGE_INPUTS_PER_BATCH = 32
 

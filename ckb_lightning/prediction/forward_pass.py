@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.core.tensors import Inputs, are_images, moved_to
+from ckb_lightning.core.tensors import Inputs, are_images, at_least_float32, moved_to
 from ckb_lightning.networks.embedding import FrozenBackbone
 from ckb_lightning.networks.network import Network, Outputs
 
@@ -80,9 +80,9 @@ def run_network(
     # row weights, which only training uses.
     outputs = network.domain_stages(run_stages, inputs, is_source, source_ids)
     return Outputs(
-        embeddings=_at_least_float32(outputs.embeddings),
-        features=_at_least_float32(outputs.features),
-        scores=_at_least_float32(outputs.scores),
+        embeddings=at_least_float32(outputs.embeddings),
+        features=at_least_float32(outputs.features),
+        scores=at_least_float32(outputs.scores),
     )
 
 
@@ -104,10 +104,3 @@ def score_dtype(schema: Schema) -> torch.dtype:
         if abs(mean) > _MAX_FLOAT32_OFFSET * std:
             return torch.float64
     return torch.float32
-
-
-def _at_least_float32(values: Tensor) -> Tensor:
-    """Widen half precision, as autocast gives it, to float32. Double precision is kept."""
-    if values.dtype == torch.float64:
-        return values
-    return values.float()

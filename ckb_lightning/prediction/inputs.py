@@ -21,11 +21,10 @@ from ckb_lightning.data.settings import reading_options
 from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain, Rows
 from ckb_lightning.readers.images import ArrayOrTensor, channels_first
+from ckb_lightning.readers.numbers import NUMERIC_KINDS
 from ckb_lightning.readers.python_objects import as_array
 from ckb_lightning.readers.schemas import check_matches_schema
 
-#: NumPy's codes for floats, signed integers, unsigned integers and bools.
-_NUMERIC_KINDS = "fiub"
 #: The channels of a grey and of a colour image. A model of either takes both.
 _GREY_OR_COLOUR = (1, 3)
 #: The channels of an RGBA image. A longer axis is taken for the image's height or width, unless the
@@ -47,7 +46,7 @@ def read_inputs(data: object, schema: Schema, reading: dict[str, Any]) -> Domain
     Raises:
         InputError: If the data cannot be read, or does not suit the model.
     """
-    is_numeric_array = isinstance(data, np.ndarray) and data.dtype.kind in _NUMERIC_KINDS
+    is_numeric_array = isinstance(data, np.ndarray) and data.dtype.kind in NUMERIC_KINDS
     if is_numeric_array or isinstance(data, Tensor):
         if schema.kind in ("images", "tensors"):
             return _read_tensor(data, schema)

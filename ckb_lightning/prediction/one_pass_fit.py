@@ -25,6 +25,7 @@ from torch import Tensor
 from ckb_lightning.core.errors import warn
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tensors import is_labelled
+from ckb_lightning.data.loaders import VECTORS_PER_BATCH
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.split import Split
 from ckb_lightning.encoding import vectors
@@ -39,7 +40,7 @@ from ckb_lightning.labelling.samples import choose_source_rows, choose_target_ro
 from ckb_lightning.labelling.stack_fit import HeldOut
 from ckb_lightning.networks.calibration import Calibration
 from ckb_lightning.networks.network import Network
-from ckb_lightning.prediction.batching import VECTORS_PER_BATCH, embed_split
+from ckb_lightning.prediction.batching import embed_split
 from ckb_lightning.prediction.forward_pass import to_label_units
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.sparse import SparseRows

@@ -121,7 +121,7 @@ def _table_row_indices(path: Path, rows: list[list[str]]) -> list[int]:
     """
     filled_counts = [len(row) - row.count("") for row in rows]
     if not any(filled_counts):
-        raise InputError(f"{path} has no rows. Export it again with its data.")
+        raise no_rows_error(path)
     usual_count = statistics.mode(count for count in filled_counts if count > 0)
     return [index for index, count in enumerate(filled_counts) if count > usual_count / 2]
 
@@ -221,3 +221,8 @@ def _name_columns(path: Path, cells: pd.DataFrame, names: list[str]) -> None:
                 "name. Name the column, or put quotes round values that hold the delimiter."
             )
     cells.columns = [name_of_column[column] for column in cells.columns]
+
+
+def no_rows_error(path: object) -> InputError:
+    """Return the error for a table that holds no row of data."""
+    return InputError(f"{path} has no rows. Export it again with its data.")

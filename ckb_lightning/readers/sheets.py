@@ -17,6 +17,7 @@ from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import header
 from ckb_lightning.readers.domain import ITEM_COLUMN, refusing_damaged_file
+from ckb_lightning.readers.header import no_rows_error
 from ckb_lightning.readers.numbers import NUMERIC_KINDS
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import normalise_text
@@ -177,7 +178,7 @@ def read_parquet(path: Path, options: ReadOptions) -> pd.DataFrame:
         check_expanded_size(path, _expanded_size(dataset))
         table = dataset.read()
     if not table.num_rows:
-        raise InputError(f"{path} has no rows. Export it again with its data.")
+        raise no_rows_error(path)
     return _arrow_to_frame(path, table, options)
 
 

@@ -31,6 +31,7 @@ from ckb_lightning.readers.column_roles import (
 from ckb_lightning.readers.delimited import read_delimited, read_delimited_pieces
 from ckb_lightning.readers.domain import ITEM_COLUMN, ArrayRows, Domain
 from ckb_lightning.readers.fields import column_names, encode_table, learn_and_encode
+from ckb_lightning.readers.header import no_rows_error
 from ckb_lightning.readers.labels import cell_key, class_labels, value_labels
 from ckb_lightning.readers.lists import images_from_entries, match_classes_by_folder
 from ckb_lightning.readers.numbers import (
@@ -194,7 +195,7 @@ def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
 def _empty_model_inputs(path: Path, options: ReadOptions) -> pd.DataFrame:
     """Return a model's input columns with no rows. Refuse an empty table in any other case."""
     if options.is_source or not options.fields:
-        raise InputError(f"{path} has no rows. Export it again with its data.")
+        raise no_rows_error(path)
     return pd.DataFrame(columns=[field.name for field in options.fields], dtype=float)
 
 

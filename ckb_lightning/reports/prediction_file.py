@@ -60,9 +60,7 @@ class PredictionFile:
         radius: list[float] | None = None,
     ) -> None:
         if probabilities:
-            predictor.schema.task.require_classes(
-                lacks="class probabilities", remedy="Leave that option out."
-            )
+            predictor.schema.task.require_probabilities()
 
         self.path = Path(path)
         self.predictor = predictor

@@ -15,13 +15,13 @@ from typing import Any
 
 from jsonargparse import Namespace
 
+from ckb_lightning.core.randomness import SEED_LIMIT
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings, plain_only
 from ckb_lightning.runs.decision_request import THRESHOLD_SETTINGS
 from ckb_lightning.runs.folders import absolute_unless_url
 from ckb_lightning.runs.parser import LENGTH_SETTINGS
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
 from ckb_lightning.runs.resumption import SAVED_TRAINER_SETTINGS
-from ckb_lightning.runs.seeds import SEED_LIMIT
 from ckb_lightning.runs.setting_errors import changed_setting_error
 from ckb_lightning.runs.stored_data_settings import check_task, remembered_data_settings
 

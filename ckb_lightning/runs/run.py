@@ -359,9 +359,7 @@ class Run:
         """Check the settings and call ``on_start``, as callbacks do for a fit that trains."""
         self._decision.apply(self.model.predictor)  # With no data, a wanted rate is only checked.
         if self._config.probabilities:  # A regression is refused.
-            self.model.task.require_classes(
-                lacks="class probabilities", remedy="Leave that option out."
-            )
+            self.model.task.require_probabilities()
         self.on_start(self)
 
     def _write_one_pass_results(self, record: FitRecord, report: FitReport, steps: int) -> None:

@@ -6,9 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from ckb_lightning.core.randomness import seeded
 from ckb_lightning.runs.folders import is_first_process
 
-#: Seeds are below this number, as they have 32 bits.
-SEED_LIMIT = 2**32
-
 
 def draw_seed() -> int:
     """Return a random seed that the processes of a run share.

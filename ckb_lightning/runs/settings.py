@@ -18,12 +18,12 @@ from itertools import pairwise
 from typing import Any
 
 from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.randomness import SEED_LIMIT
 from ckb_lightning.prediction.checkpoints import Checkpoint, read_checkpoint
 from ckb_lightning.runs.implied_configs import implied_configs
 from ckb_lightning.runs.inherited_settings import inherit_for_new_fit, inherit_from_checkpoint
 from ckb_lightning.runs.parser import build_parser, parse
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
-from ckb_lightning.runs.seeds import SEED_LIMIT
 from ckb_lightning.runs.setting_errors import check_known, missing_checkpoint_error
 from ckb_lightning.runs.setting_keys import keys_of_flags, setting_of
 from ckb_lightning.runs.stored_data_settings import labels_are_for_another_target
