@@ -36,8 +36,8 @@ DEFAULT_BACKBONES = {
     "texts": "intfloat/e5-small-v2",
     "signals": "rocket",
 }
-#: On a GPU, these classes of timm get images in the faster channels-last memory layout. Some other
-#: classes need the usual layout.
+#: These classes of timm get images in the faster channels-last memory layout, except on Apple's
+#: GPU. Some other classes need the usual layout.
 _CHANNELS_LAST_FAMILIES = {
     "ResNet",
     "ResNetV2",
@@ -194,7 +194,7 @@ class Backbone(nn.Module):
             needs_rgb = self.description["name"] not in ("none", "lenet")  # LeNet works in grey.
             if needs_rgb and inputs.shape[1] == 1:
                 inputs = inputs.expand(-1, _RGB_CHANNELS, -1, -1)
-            if inputs.is_cuda and type(self.module).__name__ in _CHANNELS_LAST_FAMILIES:
+            if not inputs.is_mps and type(self.module).__name__ in _CHANNELS_LAST_FAMILIES:
                 inputs = inputs.contiguous(memory_format=torch.channels_last)
 
         if self.description.get("bgr"):
