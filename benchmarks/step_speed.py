@@ -1,17 +1,22 @@
-"""Time a training step on vectors, against a bare loop with the same maths and other libraries.
+"""Time a training step against a bare PyTorch loop with the same maths, and other libraries.
 
 Usage: python benchmarks/step_speed.py
 
-Two objectives are timed: the paper's, CKB+MMD, and minimum class confusion, MCC. Our times include
-the Trainer and its setup. pytorch-adapt and skada are timed if they are installed; see peers.py.
+On vectors, two objectives are timed: the paper's, CKB+MMD, and minimum class confusion, MCC. On
+images, a ResNet-18 trains with CKB+MMD. Each fit is timed as a whole, which for ours includes
+checking the data and summing it up for monitoring, and also from its first step to its last.
+pytorch-adapt and skada are timed if they are installed; see peers.py.
 """
 
 import logging
+import statistics
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 
+import timm
 import torch
 from common.fits import TRAINING_ONLY
 from common.markdown import print_table
@@ -26,7 +31,8 @@ from common.peer_libraries import (
     train_with_skada,
 )
 from common.timing import median_times
-from lightning import Trainer
+from lightning import Callback, Trainer
+from torch import nn
 from torch.nn.functional import cross_entropy, one_hot
 from torch.utils.data import TensorDataset
 
@@ -36,6 +42,12 @@ from ckb_lightning.losses import LossTerm, MCCTerm
 
 #: The optimiser steps of each timed fit.
 STEPS = 100
+#: The optimiser steps of each timed fit on images.
+IMAGE_STEPS = 4
+#: The side of an image in pixels.
+IMAGE_SIZE = 48
+#: The width of a ResNet-18's features.
+RESNET_WIDTH = 512
 #: How many fits of each kind are timed.
 ROUNDS = 3
 #: The source has as many rows as Office-31's domain amazon.
@@ -53,52 +65,117 @@ ENTROPY_WEIGHT = 0.05
 PEER_TRAINERS = {"pytorch_adapt": train_with_pytorch_adapt, "skada": train_with_skada}
 
 
+class StepTimer(Callback):
+    """Measures the time from the start of a fit's first step to the end of its last."""
+
+    start: float | None = None
+    seconds = 0.0
+
+    def on_train_batch_start(self, *_: object, **__: object) -> None:
+        self.start = self.start or time.perf_counter()
+
+    def on_train_batch_end(self, *_: object, **__: object) -> None:
+        assert self.start is not None
+        self.seconds = time.perf_counter() - self.start
+
+
 def main() -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    data = TrainingData(
+    vectors = TrainingData(
         source_features=torch.randn(N_SOURCE_ROWS, FEATURE_WIDTH),
         source_labels=torch.arange(N_SOURCE_ROWS) % N_CLASSES,
         target_features=torch.randn(N_TARGET_ROWS, FEATURE_WIDTH),
     )
+    images = TrainingData(
+        source_features=torch.randn(BATCH_SIZE, 3, IMAGE_SIZE, IMAGE_SIZE),
+        source_labels=torch.arange(BATCH_SIZE) % N_CLASSES,
+        target_features=torch.randn(BATCH_SIZE, 3, IMAGE_SIZE, IMAGE_SIZE),
+    )
 
-    fits: dict[str, Callable[[], object]] = {
-        "CKB+MMD, ours": partial(train_with_trainer, data, losses=None),
-        "CKB+MMD, bare loop": partial(train_in_bare_loop, data, use_ckb=True),
-        "MCC, ours": partial(train_with_trainer, data, losses={"mcc": MCCTerm()}),
-        "MCC, bare loop": partial(train_in_bare_loop, data, use_ckb=False),
+    rows = [
+        compare("CKB+MMD", vectors, backbone=None, use_ckb=True, steps=STEPS),
+        compare("MCC", vectors, backbone=None, use_ckb=False, steps=STEPS),
+        compare("CKB+MMD, ResNet-18", images, "resnet18", use_ckb=True, steps=IMAGE_STEPS),
+    ]
+    header = ["", "our step, ms", "a bare step, ms", "ours over bare", "with the fit's setup"]
+    print_table(header, rows)
+
+    installed = {library: train for library, train in PEER_TRAINERS.items() if find_spec(library)}
+    if installed:
+        print_peers(vectors, installed)
+
+
+def compare(
+    name: str, data: TrainingData, backbone: str | None, use_ckb: bool, steps: int
+) -> list[str]:
+    """Return a row with our time and the bare loop's, for their steps and for their whole fits."""
+    our_steps: list[float] = []
+    bare_steps: list[float] = []
+    fits = {
+        "ours": lambda: our_steps.append(train_with_trainer(data, backbone, use_ckb, steps)),
+        "bare": lambda: bare_steps.append(train_in_bare_loop(data, backbone, use_ckb, steps)),
     }
-    for library, train in PEER_TRAINERS.items():
-        if find_spec(library):
-            fits[f"MCC, {library}"] = partial(train, data, method="mcc", weight=1, steps=STEPS)
+    whole_fits = median_times(fits, ROUNDS)
+
+    # Each list's first entry is from the warm-up.
+    our_step = statistics.median(our_steps[1:]) / steps
+    bare_step = statistics.median(bare_steps[1:]) / steps
+    ratios = our_step / bare_step, whole_fits["ours"] / whole_fits["bare"]
+    return [
+        name,
+        f"{1000 * our_step:.1f}",
+        f"{1000 * bare_step:.1f}",
+        *map("{:.2f}".format, ratios),
+    ]
+
+
+def print_peers(data: TrainingData, trainers: Mapping[str, Callable[..., object]]) -> None:
+    """Print the time of each library's whole fit with MCC, for each of its steps."""
+    fits: dict[str, Callable[[], object]] = {
+        "ours": partial(train_with_trainer, data, backbone=None, use_ckb=False, steps=STEPS)
+    }
+    for library, train in trainers.items():
+        fits[library] = partial(train, data, method="mcc", weight=1, steps=STEPS)
     times = median_times(fits, ROUNDS)
-
-    rows = []
-    for name, seconds in times.items():
-        objective = name.split(",")[0]
-        our_seconds = times[f"{objective}, ours"]
-        rows.append([name, f"{1000 * seconds / STEPS:.1f}", f"{our_seconds / seconds:.2f}"])
-    print_table(["", "ms a step", "our time over this"], rows)
+    rows = [[name, f"{1000 * seconds / STEPS:.1f}"] for name, seconds in times.items()]
+    print_table(["MCC", "ms a step, with the fit's setup"], rows)
 
 
-def train_with_trainer(data: TrainingData, losses: dict[str, LossTerm] | None) -> None:
-    """Train our module under Lightning. With no ``losses``, it has the paper's objective."""
-    model = CKBClassifier(backbone=None, bottleneck=[BOTTLENECK_WIDTH], losses=losses, warmup=0)
+def train_with_trainer(
+    data: TrainingData, backbone: str | None, use_ckb: bool, steps: int
+) -> float:
+    """Train our module under Lightning, and return the seconds that its steps took."""
+    losses: dict[str, LossTerm] | None = None if use_ckb else {"mcc": MCCTerm()}
+    model = CKBClassifier(
+        backbone=backbone, pretrained=False, bottleneck=[BOTTLENECK_WIDTH], losses=losses, warmup=0
+    )
     source = TensorDataset(data.source_features, data.source_labels)
     target = TensorDataset(data.target_features)
-    data_module = PairedDataModule(source, target, BATCH_SIZE, steps_per_epoch=STEPS)
-    trainer = Trainer(max_steps=STEPS, accelerator="cpu", **TRAINING_ONLY)
+    data_module = PairedDataModule(source, target, BATCH_SIZE, steps_per_epoch=steps)
+    timer = StepTimer()
+    trainer = Trainer(max_steps=steps, accelerator="cpu", callbacks=[timer], **TRAINING_ONLY)
     trainer.fit(model, data_module)
+    return timer.seconds
 
 
-def train_in_bare_loop(data: TrainingData, use_ckb: bool) -> None:
-    """Train the same network in plain PyTorch, with the paper's objective or else with MCC."""
-    network = build_network(data.width)
-    body, head = network
-    optimizer = torch.optim.Adam(
-        network.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
-    )
-    for _ in range(STEPS):
+def train_in_bare_loop(
+    data: TrainingData, backbone: str | None, use_ckb: bool, steps: int
+) -> float:
+    """Train the same network in plain PyTorch, and return the seconds that its steps took."""
+    if backbone is None:
+        body, head = build_network(data.width)
+    else:
+        extractor = timm.create_model(backbone, num_classes=0)
+        # Our module uses this faster memory layout, so the bare loop gets it too.
+        extractor.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        bottleneck, head = build_network(RESNET_WIDTH)
+        body = nn.Sequential(extractor, bottleneck)
+    parameters = [*body.parameters(), *head.parameters()]
+    optimizer = torch.optim.Adam(parameters, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
+
+    start = time.perf_counter()
+    for _ in range(steps):
         batch = data.draw_batch()
         source = body(batch.source_features)
         target = body(batch.target_features)
@@ -116,6 +193,7 @@ def train_in_bare_loop(data: TrainingData, use_ckb: bool) -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ The general path, ``_grams.bures_from_gram``, writes the squared distance as ⟨
 K of both domains' rows together, weighted entry by entry with symmetric coefficients A that are
 constant in the gradient. For a Gaussian kernel of bandwidth 2h, the gradient has a closed form::
 
-    coupling = A ∘ K / h
-    gradient of point i = 2 Σ_j coupling_ij (x_j - x_i)
+    coupling = A ∘ K
+    gradient of point i = 2 Σ_j coupling_ij (x_j - x_i) / h
 
 So the value and all that its gradient needs are found in one step, which keeps one square matrix.
 """
@@ -44,8 +44,8 @@ def gaussian_bures(
         # A shift changes no distance, and ``gaussian_gram`` is precise only near the origin.
         points = torch.cat([source, target]).sub_(source[0])
 
-        # One buffer holds K, then A ∘ K, and at last the coupling. ``multiply_by_coefficients``
-        # finds A from the whitenings and K's target-by-source block, and multiplies in place.
+        # One buffer holds K, and then the coupling. ``multiply_by_coefficients`` finds A
+        # from the whitenings and K's target-by-source block, and multiplies in place.
         matrix, half_bandwidth = gaussian_gram(points, bandwidth)
         multiply_by_coefficients(matrix, matrix[n_source:, :n_source], whitenings, solver)
         row_sums = matrix.sum(1)
@@ -53,12 +53,14 @@ def gaussian_bures(
         # The formula's terms in -x_i add up to row i's sum times -x_i. With the row sums taken off
         # the diagonal, ``coupling @ points`` includes them.
         matrix.diagonal().sub_(row_sums)
-        coupling = matrix.div_(half_bandwidth)
-    return _PrecomputedDistance.apply(source, target, row_sums, coupling, points)
+        points.div_(half_bandwidth)
+    return _PrecomputedDistance.apply(source, target, row_sums, matrix, points)
 
 
 class _PrecomputedDistance(torch.autograd.Function):
     """The total of ``row_sums``, with 2 · coupling @ points as its gradient for both domains.
+
+    The ``points`` have been divided by half the bandwidth.
 
     ``source`` and ``target`` are passed so that autograd sends that gradient to them. The arguments
     are tensors alone, as torch 2.6 fails to compile this with a ``Whitening`` among them.
@@ -83,6 +85,6 @@ class _PrecomputedDistance(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         coupling, points = ctx.saved_tensors
         with no_autocast(grad):
-            scaled_coupling = coupling * (grad + grad)  # The sum is 2 · grad, as in the formula.
-            source_rows, target_rows = scaled_coupling.split_with_sizes(ctx.domain_sizes)
-            return source_rows.mm(points), target_rows.mm(points), None, None, None
+            gradient = coupling.mm(points).mul_(grad + grad)  # The sum is the formula's 2 · grad.
+        source_gradient, target_gradient = gradient.split_with_sizes(ctx.domain_sizes)
+        return source_gradient, target_gradient, None, None, None

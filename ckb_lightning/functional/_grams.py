@@ -231,8 +231,10 @@ def _low_rank_whitenings(
     bandwidth = kernel.fixed_bandwidth
     if bandwidth is None:
         # The kernel then takes the mean squared distance between rows, twice their total variance.
-        variances = torch.cat([source_labels, target_labels]).var(0, correction=0)
-        bandwidth = max(2 * float(variances.sum()), 1e-30)
+        labels = torch.cat([source_labels, target_labels])
+        deviations = labels.sub_(labels.mean(0)).flatten()
+        total_variance = float(deviations.dot(deviations)) / len(labels)
+        bandwidth = max(2 * total_variance, 1e-30)
     # One-hot rows of different classes lie at a squared distance of 2, so the kernel is 1 within a
     # class and exp(-2 / bandwidth) between two. The contrast is the difference.
     contrast = -math.expm1(-2 / bandwidth)

@@ -66,7 +66,9 @@ def _polar_by_eigh(matrix: Tensor) -> Tensor:
     This is faster than an SVD. Squaring in float64 keeps every singular value that float32 holds.
     """
     in_float64 = matrix.double()
-    eigenvalues, eigenvectors = torch.linalg.eigh(in_float64.T.mm(in_float64))
+    # The square is symmetric, so transposing it only gives it the layout that LAPACK wants.
+    square = in_float64.T.mm(in_float64).T
+    eigenvalues, eigenvectors = torch.linalg.eigh(square)
 
     # The last eigenvalue is the largest. Raising the tiny ones to a floor shrinks their directions,
     # which are only rounding noise. The 1e-60 keeps 1 / √floor finite in float32 if M is all zeros.

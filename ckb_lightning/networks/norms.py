@@ -65,14 +65,15 @@ class SourceStatistics(nn.Module):
         """Have the layers read and update that source's statistics within the block."""
         self.allocate(network, source + 1)
         pairs = self._buffer_pairs(network, source)
-        target_buffers = [getattr(pair.layer, pair.name) for pair in pairs]
+        # This runs in every step, and a module's dict of buffers is far quicker than ``setattr``.
+        target_buffers = [pair.layer._buffers[pair.name] for pair in pairs]
         for layer, name, copy_name in pairs:
-            setattr(layer, name, getattr(self, copy_name))
+            layer._buffers[name] = self._buffers[copy_name]
         try:
             yield
         finally:
             for pair, target_buffer in zip(pairs, target_buffers, strict=True):
-                setattr(pair.layer, pair.name, target_buffer)
+                pair.layer._buffers[pair.name] = target_buffer
 
     def copy_to_target(self, network: nn.Module) -> None:
         """Overwrite the target's statistics with those of the first source.
@@ -123,7 +124,7 @@ class SourceStatistics(nn.Module):
             # The layer is looked up each time, as synchronised batch norm replaces the layers.
             layer = network.get_submodule(layer_name)
             for name in _ALL_BUFFERS:
-                if getattr(layer, name, None) is not None:
+                if layer._buffers.get(name) is not None:
                     pairs.append(_BufferPair(layer, name, _copy_name(name, layer_index, source)))
         return pairs
 

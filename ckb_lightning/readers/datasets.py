@@ -106,7 +106,7 @@ class DatasetRows(Rows):
         """Load the inputs at the indices as one batch. Pillow images lie in [0, 1]."""
         if type(self.dataset) is TensorDataset:
             all_inputs = self.dataset.tensors[0]
-            batch = all_inputs[torch.from_numpy(indices)]
+            batch = all_inputs.index_select(0, torch.as_tensor(indices, device=all_inputs.device))
         else:
             batch = torch.stack([self._tensor_at(int(index)) for index in indices])
 
