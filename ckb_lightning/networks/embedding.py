@@ -3,8 +3,9 @@
 The *backbone* is a network's feature extractor, and its *description* is a dict of plain facts
 about it. A frozen one never changes, so the data package runs it once over each domain and caches
 its output, the *embeddings*. On a CPU, a large image backbone is run as a *fast copy*, unless it is
-the user's own module. Where it can, the copy has its batch norm folded into its convolutions and
-uses torch's channels-last memory layout. It may also compute in bfloat16.
+the user's own module. Where it can, the copy has its batch norm folded into its convolutions, skips
+the tokens that a transformer never reads, and uses torch's channels-last memory layout. None of
+that changes an embedding. The copy may also compute in bfloat16.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tensors import moved_to
+from ckb_lightning.networks.class_token import skip_unread_tokens
 from ckb_lightning.networks.folding import fold_batch_norm
 from ckb_lightning.networks.network import Network
 
@@ -155,7 +157,9 @@ def _get_fast_copy(network: Network, image_shape: torch.Size, dtype: torch.dtype
     noise = torch.randn(1, *image_shape, generator=generator)
     # This returns a copy. It is left unfolded if folding would change its output for the noise.
     # The noise has its own generator, so it is always the same and leaves the global one alone.
-    module = fold_batch_norm(network.backbone, sample=noise).to(dtype)
+    module = fold_batch_norm(network.backbone, sample=noise)
+    skip_unread_tokens(module, sample=noise)
+    module.to(dtype)
     layout = _set_fastest_layout(module, noise, dtype)
 
     _FAST_COPIES[network] = _FastCopy(module, layout, dtype, checksums)
