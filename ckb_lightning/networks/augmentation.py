@@ -67,7 +67,12 @@ def _random_warp(images: Tensor) -> Tensor:
     matrices = torch.stack(first_row + second_row, 1).view(-1, 2, 3)
 
     grid = affine_grid(matrices, list(images.shape), align_corners=False)
-    return grid_sample(images, grid, padding_mode="border", align_corners=False)
+    # Points beyond the outermost pixels' centres take those pixels' values. padding_mode="border"
+    # would do the same, but Apple's GPU lacks it in some versions of torch.
+    height, width = images.shape[-2:]
+    grid[..., 0].clamp_(1 / width - 1, 1 - 1 / width)
+    grid[..., 1].clamp_(1 / height - 1, 1 - 1 / height)
+    return grid_sample(images, grid, align_corners=False)
 
 
 def _random_blur(images: Tensor) -> Tensor:
