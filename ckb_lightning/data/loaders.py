@@ -25,6 +25,7 @@ from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.samplers import insert_labelled_rows, insert_shared_classes, make_sampler
 from ckb_lightning.data.split import Split
+from ckb_lightning.data.workers import start_method
 
 #: Vectors are small, so outside a training step their batches are enlarged to this many rows.
 VECTORS_PER_BATCH = 512
@@ -92,6 +93,7 @@ class _BatchLoader(Dataset[Any]):
                 batch_size=None,  # Each item is a batch already.
                 sampler=self._key_sampler,
                 num_workers=self.n_workers,
+                multiprocessing_context=start_method(),
                 persistent_workers=True,
                 pin_memory=torch.cuda.is_available(),
                 generator=torch.Generator(),  # It leaves the global generator's state alone.

@@ -11,7 +11,7 @@ The public methods are Lightning's hooks. The constructor, ``settings``, and eve
 called but not defined here come from ``DomainPair``.
 """
 
-import sys
+import math
 from collections.abc import MutableMapping
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
@@ -25,10 +25,9 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.benchmarks import read_domain
 from ckb_lightning.data.loaders import EvalLoader, TrainLoader
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.workers import default_worker_count
 from ckb_lightning.readers.several_sources import as_sources
 
-#: The largest number of loading processes, unless the user sets the number.
-_MAX_DEFAULT_WORKERS = 8
 #: Batch norm needs this many rows of each source in a batch to estimate a variance.
 _MIN_ROWS_PER_SOURCE = 2
 #: Under these precisions, Lightning does not convert a batch before it moves it to the device.
@@ -214,11 +213,12 @@ class PairedDataModule(DomainPair, LightningDataModule):
         trainer = self.trainer
         if trainer is None or trainer.strategy.root_device.type != "cuda":
             return 0
-        if sys.platform != "linux":  # Elsewhere, each worker would run the user's script again.
-            return 0
         if self.schema.kind != "images":
             return 0
-        return min(suggested_max_num_workers(trainer.num_devices), _MAX_DEFAULT_WORKERS)
+        # A training batch has both domains, and at most four bytes for each value.
+        batch_bytes = 2 * self.batch_size * math.prod(self.schema.shape) * 4
+        wanted = suggested_max_num_workers(trainer.num_devices)
+        return default_worker_count(wanted, batch_bytes, trainer.num_devices)
 
 
 def paired_data(trainer: Trainer) -> PairedDataModule | None:
