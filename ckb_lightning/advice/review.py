@@ -15,6 +15,7 @@ score the model. The domain "target" holds the rows that the fit adapts to, and 
 predicts and scores. They are the same rows, unless a benchmark has a separate test set.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,7 +31,7 @@ from ckb_lightning.advice.assessment import (
 )
 from ckb_lightning.advice.fit_record import FitRecord
 from ckb_lightning.advice.model_comparison import ModelComparison, compare_models
-from ckb_lightning.advice.next_steps import FitStep, choose_fit_step
+from ckb_lightning.advice.next_steps import MIN_SCORED_ROWS, FitStep, choose_fit_step
 from ckb_lightning.core.errors import Issue
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.data.pair import DomainPair
@@ -152,7 +153,10 @@ def review_fit(
     rows = data_review.rows
 
     decline = check_source_decline(record.history, rows.held_out or _ASSUMED_HELD_OUT_ROWS)
-    diagnosis = replace(diagnosis, issues=diagnosis.issues + decline)
+    issues = diagnosis.issues + decline
+    if _labels_rule_out_harm(scores.get("test/gain"), rows.scored):  # They outrank an estimate.
+        issues = [issue for issue in issues if issue.code != "negative_transfer"]
+    diagnosis = replace(diagnosis, issues=issues)
 
     comparison = None
     if record.previous_model is not None and data is not None:
@@ -199,6 +203,16 @@ def _final_scores(history: History, outcomes: Outcomes, task: Task) -> dict[str,
     if before is not None and after is not None:
         scores["test/gain"] = task.improvement(before, after)  # It is positive if an error fell.
     return scores
+
+
+def _labels_rule_out_harm(gain: float | None, scored_rows: int) -> bool:
+    """Return whether the target's own labels show that adapting did not lower the accuracy.
+
+    Enough labels settle that. Fewer do if the gain exceeds its largest standard error, 1 / √rows.
+    """
+    if gain is None or gain < 0:
+        return False
+    return scored_rows >= MIN_SCORED_ROWS or gain * math.sqrt(scored_rows) > 1
 
 
 def _diagnose_without_data(predictor: Predictor) -> Diagnosis:

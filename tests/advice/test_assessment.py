@@ -6,7 +6,8 @@ from sklearn.datasets import load_iris, load_wine
 
 from ckb_lightning import AdaptiveClassifier, from_config
 from ckb_lightning.advice.assessment import check_source_decline
-from tests.helpers import clusters, fit_command, save, summary
+from ckb_lightning.labelling.estimate import Estimate
+from tests.helpers import blobs, clusters, fit_command, quiet_run, save, summary
 
 
 def test_a_source_score_that_falls_is_an_issue():
@@ -57,3 +58,15 @@ def test_a_new_class_in_a_narrow_table_is_noticed(load, lacks_one):
         )
         predictions = np.array(run.fit().model.predict(target).predictions)
         assert ((predictions == "unknown") == (labels[1::2] == 0)).mean() > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_labels", [True, False])
+def test_labels_that_show_a_gain_outrank_an_estimate_of_harm(has_labels, monkeypatch):
+    monkeypatch.setattr(Estimate, "suggests_negative_transfer", True)
+    inputs, labels = blobs(150, 3)
+    target = (inputs, labels) if has_labels else inputs
+    settings = {"source": blobs(200), "target": target, "trainer": {"max_steps": 30}}
+    summary = quiet_run("method/ckb", **settings).fit().summary
+    codes = [issue["code"] for issue in summary["issues"]]
+    assert ("negative_transfer" in codes) is not has_labels
