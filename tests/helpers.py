@@ -1,7 +1,10 @@
 """Small data sets and runs that several tests share."""
 
 import csv
+import importlib
 import json
+import shutil
+import sys
 from pathlib import Path
 
 import lightning
@@ -129,6 +132,13 @@ def refusal(capsys, *args):
         assert "Traceback" not in message
         return message
     raise AssertionError("The command was not refused.")
+
+
+def forget_module(name):
+    """Have the next import read a module's file afresh, as a new process would."""
+    sys.modules.pop(name, None)
+    shutil.rmtree("__pycache__", ignore_errors=True)
+    importlib.invalidate_caches()
 
 
 def rows(path):

@@ -69,6 +69,7 @@ class Training:
 
     Attributes:
         steps: The number of optimisation steps.
+        method: The method's name, such as "ckb_mmd".
         uses_recommended_method: Whether the recommended method adapted the predictor.
         has_loss_terms: Whether loss terms, such as CKB, adapted it.
         has_fixed_embeddings: Whether the backbone stayed as it was.
@@ -77,6 +78,7 @@ class Training:
     """
 
     steps: int
+    method: str = "recommended"
     uses_recommended_method: bool = True
     has_loss_terms: bool = False
     has_fixed_embeddings: bool = True

@@ -25,6 +25,7 @@ from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.module import paired_data
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.scores import validation_scores
+from ckb_lightning.networks.network import evaluating
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports.fit import write_report
 from ckb_lightning.storage.files import StrPath
@@ -161,7 +162,8 @@ class FitReport(Callback):
         if self._has_validated(trainer.global_step):
             return
 
-        scores = validation_scores(model.predictor, data)
+        with evaluating(model):
+            scores = validation_scores(model.predictor, data, model.new_validation_losses())
         self._record(trainer, scores)
         for logger in trainer.loggers:
             logger.log_metrics(scores, trainer.global_step)
@@ -207,6 +209,7 @@ def _describe_training(model: AdaptationModule, trainer: Trainer) -> Training:
     context = model.objective.context
     return Training(
         steps=trainer.global_step,
+        method=model.method_name,
         # Under a Trainer, the recommended method runs as the callback ``SelfTraining``.
         uses_recommended_method=model.self_training is not None,
         has_loss_terms=bool(model.objective.terms),

@@ -19,7 +19,6 @@ from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.reports.findings import Findings
 from ckb_lightning.reports.fit import WrittenReport
 from ckb_lightning.reports.monitored_batches import BatchEntry
-from ckb_lightning.storage.shipped_configs import method_name
 
 #: At most this many classes get metrics of their own, counting from the first.
 _MAX_CLASSES = 200
@@ -41,9 +40,7 @@ def run_identity(model: AdaptationModule, data: DomainPair | None) -> dict[str, 
         The "method", and a "source_name" and a "target_name" for data that was given by path. A
         domain's name is that of its file without suffixes. Several sources are joined by "+".
     """
-    losses = model.described_settings()["losses"]  # The loss terms, as plain data.
-    # The name is such as "ckb", "source_only", or "recommended" for a model that self-trains.
-    names = {"method": method_name(losses, self_trains=model.self_training is not None)}
+    names = {"method": model.method_name}
     if data is None:
         return names
 

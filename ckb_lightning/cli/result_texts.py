@@ -66,7 +66,8 @@ def format_fit_result(summary: Mapping[str, Any], folder: Path, checkpoints: Seq
         folder: The folder in which the fit wrote its files.
         checkpoints: The checkpoints that it saved.
     """
-    facts = _fit_facts(summary) + _file_facts(folder, checkpoints)
+    facts = [_Fact("method", summary["method"])]
+    facts += _fit_facts(summary) + _file_facts(folder, checkpoints)
 
     lines = [f"\nFinished after {summary['steps']} steps."]
     lines += _format_facts(facts)

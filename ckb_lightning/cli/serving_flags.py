@@ -22,11 +22,13 @@ from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_A
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.runs import options
-from ckb_lightning.runs.config_files import load_config
+from ckb_lightning.runs.config_files import flatten_groups, load_config
+from ckb_lightning.runs.lightning_forms import translate_flags
 from ckb_lightning.runs.options import Flag
 from ckb_lightning.runs.setting_errors import check_known, missing_checkpoint_error, parser_error
-from ckb_lightning.runs.setting_keys import GROUPS, keys_of_flags, select_group, setting_of
+from ckb_lightning.runs.setting_keys import keys_of_flags, select_group, setting_of
 from ckb_lightning.runs.stored_data_settings import labels_are_for_another_target
+from ckb_lightning.runs.user_classes import import_class
 from ckb_lightning.storage.shipped_configs import find_config
 
 _CHECKPOINT_FLAG = Flag(str | None, None, "The model: a fit's last.ckpt.")
@@ -153,6 +155,7 @@ def parse(command: str, args: Sequence[str]) -> CommandSettings:
         InputError: If a setting is unknown, invalid or only for training, or if no checkpoint is
             named.
     """
+    args = translate_flags(args)
     parser = _build_parser(command)
     _refuse_training_flags(command, args, parser)
     typed = options.parse_flags(parser, args, defaults=False)
@@ -171,6 +174,8 @@ def parse(command: str, args: Sequence[str]) -> CommandSettings:
         del data["target_labels"]
     data |= typed_data
 
+    if flags.model_class is not None:
+        import_class(flags.model_class)  # A checkpoint looks for its subclass among those imported.
     # This builds the user's own backbone, if its class was named.
     instantiated = parser.instantiate(Namespace({"model": flags.model}))
     backbone = instantiated.model.backbone
@@ -197,6 +202,7 @@ def _build_parser(command: str) -> ArgumentParser:
         help="A run's config.yaml, another YAML file, or wandb. Flags go over it.",
     )
     options.add_flags(parser, {"model.backbone": _BACKBONE_FLAG})
+    options.add_flags(parser, {"model_class": options.MODEL_CLASS_FLAG})
     if command != "export":
         options.add_data_flags(parser, _DATA_SETTINGS[command])
         options.add_flags(parser, {"trainer.accelerator": _ACCELERATOR_FLAG})
@@ -228,7 +234,7 @@ def _read_configs(config_files: Sequence[Path], command: str) -> dict[str, Any]:
 
     configured: dict[str, Any] = {}
     for path in config_files:
-        settings = _flatten_groups(load_config(path))
+        settings = flatten_groups(load_config(path))
         check_known(settings, known_keys)
         configured |= without_nulls(settings)
 
@@ -237,18 +243,6 @@ def _read_configs(config_files: Sequence[Path], command: str) -> dict[str, Any]:
     if not isinstance(configured.get("model.backbone"), dict):
         configured.pop("model.backbone", None)
     return configured
-
-
-def _flatten_groups(config: Mapping[str, object]) -> dict[str, object]:
-    """Return a config with its sections ``model``, ``data`` and ``trainer`` as dotted keys."""
-    settings: dict[str, object] = {}
-    for key, value in config.items():
-        if key in GROUPS and isinstance(value, dict):
-            for name, setting in value.items():
-                settings[f"{key}.{name}"] = setting
-        else:
-            settings[key] = value
-    return settings
 
 
 def _merge_flags(

@@ -17,6 +17,13 @@ def settings_as_flags() -> Iterator[None]:
         _AS_FLAGS.reset(token)
 
 
+def model_setting(name: str) -> str:
+    """Return the name of one of the model's settings as the user would type it."""
+    if _AS_FLAGS.get():
+        return f"--model.{name}"
+    return name
+
+
 def setting(name: str, value: bool | int | list[str] | None = None) -> str:
     """Return a data setting as the user would type it, or only its name if ``value`` is None.
 

@@ -13,7 +13,8 @@ import inspect
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self, get_args, get_origin
+from types import NoneType
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
 from torch import nn
 
@@ -24,6 +25,15 @@ from ckb_lightning.kernels import Kernel
 from ckb_lightning.labelling.novelty import check_false_unknown_rate
 from ckb_lightning.losses import Labeller, LossTerm
 from ckb_lightning.modules.descriptions import describe, rebuild
+from ckb_lightning.modules.factories import (
+    CUSTOM,
+    FACTORY_SETTINGS,
+    RATE_SETTINGS,
+    OptimizerFactory,
+    SchedulerFactory,
+    bound_arguments,
+    describe_factory,
+)
 from ckb_lightning.modules.tasks import training_task
 from ckb_lightning.self_training import SelfTraining
 
@@ -45,6 +55,8 @@ class ObjectArguments:
     feature_kernel: Kernel | None
     label_kernel: Kernel | None
     self_training: SelfTraining | None
+    optimizer: str | OptimizerFactory | Mapping[str, Any]
+    schedule: str | SchedulerFactory | Mapping[str, Any] | None
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
@@ -75,12 +87,15 @@ def resolve_settings(
             # or True, counts as leaving it.
             is_left_at_default = name in settings and settings[name] is parameters[name].default
             if is_left_at_default:
-                settings[name] = rebuild(saved_value)
+                settings[name] = rebuild_setting(name, saved_value)
 
     _check_output_count(settings["num_classes"], task)
     settings["bottleneck"] = as_widths(settings["bottleneck"])
     if settings["losses"] is None:
         settings["losses"] = _default_losses(task, settings["self_training"])
+    for name in RATE_SETTINGS:  # The optimiser's own rates count where the model has none.
+        if settings[name] is None:
+            settings[name] = bound_arguments(settings["optimizer"]).get(name)
 
     for name, value in settings.items():
         _check_choice(name, value, parameters[name].annotation)
@@ -115,16 +130,33 @@ def check_method(losses: object, self_training: object, open_set: bool) -> None:
 
 
 def describe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a model's settings as plain data.
+    """Return a model's settings as plain data."""
+    return {name: describe_setting(name, value) for name, value in settings.items()}
 
-    A backbone that is a module becomes "custom", and a backbone of None becomes "none".
+
+def describe_setting(name: str, value: object) -> Any:
+    """Return one of a model's settings as plain data.
+
+    Code that cannot be described, such as a backbone that is a module, becomes "custom". A backbone
+    of None becomes "none".
     """
-    backbone = settings["backbone"]
-    if backbone is None:
-        backbone = "none"
-    elif not isinstance(backbone, str):
-        backbone = "custom"
-    return describe({**settings, "backbone": backbone})
+    if name in FACTORY_SETTINGS:
+        return describe_factory(value)
+    if name == "backbone" and value is None:
+        return "none"
+    if name == "backbone" and not isinstance(value, str):
+        return CUSTOM
+    return describe(value)
+
+
+def rebuild_setting(name: str, description: object) -> Any:
+    """Return a described setting as an argument for the constructor.
+
+    An optimiser and a scheduler stay described until the model trains.
+    """
+    if name in FACTORY_SETTINGS:
+        return description
+    return rebuild(description)
 
 
 def as_widths(bottleneck: Sequence[int] | int) -> list[int]:
@@ -152,16 +184,23 @@ def _check_output_count(count: int | None, task: Task) -> None:
 
 def _check_choice(name: str, value: object, annotation: object) -> None:
     """Refuse a value that is not among the choices of its argument's ``Literal`` annotation."""
-    if name == "schedule":  # Its annotation is Literal[...] | None.
-        literal, _ = get_args(annotation)
-        choices = (*get_args(literal), None)
-    elif get_origin(annotation) is Literal:
-        choices = get_args(annotation)
-    else:
+    may_be_factory = name in FACTORY_SETTINGS
+    if may_be_factory and (callable(value) or isinstance(value, Mapping) or value == CUSTOM):
+        return
+    if name == "class_weights":  # Its one name stands beside a dict, and is checked with the data.
         return
 
+    alternatives = get_args(annotation) if get_origin(annotation) is Union else (annotation,)
+    literals = [option for option in alternatives if get_origin(option) is Literal]
+    if not literals:
+        return
+
+    choices = get_args(literals[0])
+    if NoneType in alternatives:
+        choices += (None,)
     if value not in choices:
-        raise InputError(f"{name} must be one of {short_list(choices)}, got {value!r}.")
+        or_class = f", or a class of {FACTORY_SETTINGS[name].__name__}" if may_be_factory else ""
+        raise InputError(f"{name} must be one of {short_list(choices)}{or_class}, got {value!r}.")
 
 
 def _check_sign(name: str, value: float | None) -> None:

@@ -16,6 +16,7 @@ Subclasses add the constructor's arguments and checkpoints (``configuration.py``
 prediction (``inference.py``), and training (``module.py``).
 """
 
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -34,6 +35,7 @@ from ckb_lightning.core.tasks import Task
 from ckb_lightning.core.tensors import Inputs, moved_to, select_rows
 from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.losses import LossTerm
 from ckb_lightning.modules.arguments import ObjectArguments
 from ckb_lightning.modules.builders import build_network, build_objective, has_trainable_parameters
 from ckb_lightning.modules.class_weights import resolve_class_weights
@@ -87,10 +89,25 @@ class NetworkModule(LightningModule):
         self._check_built()
         return self.network(inputs)
 
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Yield the parameters, with an empty stand-in for a network that is not built yet.
+
+        A stock ``LightningCLI`` makes its optimiser before the model has seen any data, and an
+        optimiser refuses an empty list. As the fit starts, the real ones take the stand-in's place.
+        """
+        yield from super().parameters(recurse)
+        if not self._is_built:
+            yield nn.Parameter(torch.empty(0))
+
     @property
     def overrides_forward(self) -> bool:
         """Whether a user's subclass has a ``forward`` of its own."""
         return type(self).forward is not NetworkModule.forward
+
+    @property
+    def has_outside_optimizer(self) -> bool:
+        """Whether ``configure_optimizers`` was replaced, as by a stock ``LightningCLI``'s flag."""
+        return "configure_optimizers" in vars(self)
 
     @property
     def predictor(self) -> Predictor:
@@ -111,6 +128,11 @@ class NetworkModule(LightningModule):
     def self_training(self) -> SelfTraining | None:
         """The callback that self-trains this model, if there is one."""
         return self._objects.self_training
+
+    @property
+    def loss_terms(self) -> Mapping[str, LossTerm]:
+        """The loss terms as they were given, by name. The ``objective`` trains copies of them."""
+        return self._objects.losses
 
     @property
     def class_weights(self) -> list[float] | None:

@@ -15,7 +15,9 @@ from torch.amp import GradScaler
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.randomness import derive_seed, seeded_torch
+from ckb_lightning.core.spelling import model_setting
 from ckb_lightning.modules.configuration import ConfiguredModule
+from ckb_lightning.modules.optimizers import complete_outside_optimizer
 from ckb_lightning.modules.tasks import training_task
 from ckb_lightning.networks.norms import has_running_statistics
 
@@ -57,6 +59,8 @@ class TrainingChecks(Callback):
         if not self.model.training:  # Loading leaves a model in evaluation mode.
             _train_all_but_frozen_layers(self.model)
         self._keep_activations_in_synchronised_norms()
+        if pl_module is self.model and self.model.has_outside_optimizer:
+            complete_outside_optimizer(trainer.optimizers[0], self.model)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_step = trainer.global_step
@@ -64,6 +68,7 @@ class TrainingChecks(Callback):
         if scaler is not None:
             self._first_loss_scale = scaler.get_scale()
         self._check_adaptation_will_start(trainer)
+        self._check_scheduler_will_step(trainer)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -130,9 +135,7 @@ class TrainingChecks(Callback):
 
         Those are the labels that the target's data happens to hold. They give ``val/target_*``.
         """
-        watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
-        for watcher in watchers:
-            monitored = str(getattr(watcher, "monitor", None))
+        for monitored in monitored_names(trainer):
             if monitored.startswith("val/target_"):
                 alternative = training_task(self.model.task).score_to_monitor  # Its logged name.
                 raise InputError(
@@ -155,6 +158,20 @@ class TrainingChecks(Callback):
         if len(late_terms) == len(first_steps):
             raise InputError(message)
         warn(message)
+
+    def _check_scheduler_will_step(self, trainer: Trainer) -> None:
+        """Refuse the model's scheduler if it counts epochs, and the whole run is a single one."""
+        is_own_scheduler = isinstance(self.model.hparams["schedule"], dict)
+        if not is_own_scheduler or self.model.hparams["schedule_interval"] is not None:
+            return
+        steps_per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        if self.model.run_length() > steps_per_epoch or _is_fast_dev_run(trainer):
+            return
+        if any(config.interval == "epoch" for config in trainer.lr_scheduler_configs):
+            raise InputError(
+                "The scheduler counts epochs, and the run has only one, so the rates would never "
+                f"change. Set {model_setting('schedule_interval')} to step."
+            )
 
     def _check_adaptation_has_started(self, trainer: Trainer) -> None:
         """Refuse a run that was stopped while it still trained on the source alone."""
@@ -209,6 +226,12 @@ class TrainingChecks(Callback):
             for buffer_name, buffer in trained.named_buffers(recurse=False):
                 setattr(original, buffer_name, buffer)
             network.set_submodule(name, original)
+
+
+def monitored_names(trainer: Trainer) -> list[str]:
+    """Return the logged names that a Trainer's callbacks and schedulers watch."""
+    watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
+    return [str(watcher.monitor) for watcher in watchers if getattr(watcher, "monitor", None)]
 
 
 def _train_all_but_frozen_layers(model: nn.Module) -> None:

@@ -44,16 +44,19 @@ from ckb_lightning.modules.arguments import (
 )
 from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.modules.constructor_call import ConstructorCall
+from ckb_lightning.modules.factories import OptimizerFactory, SchedulerFactory
 from ckb_lightning.modules.tasks import training_task
 from ckb_lightning.networks.backbones import missing_backbone_error
 from ckb_lightning.prediction.checkpoints import Checkpoint, check_and_migrate
 from ckb_lightning.prediction.predictor import describe_network
+from ckb_lightning.prediction.subclasses import class_path
 from ckb_lightning.self_training import SelfTraining
 from ckb_lightning.storage.checkpoint_migration import (
     UNNAMED_SUBCLASS,
     migrate_description,
     migrate_optimizer,
 )
+from ckb_lightning.storage.shipped_configs import name_of_method
 
 #: Loading puts the checkpoint's description in this attribute before it calls the constructor. It
 #: cannot be an argument, because a subclass's constructor would not pass it on.
@@ -86,17 +89,18 @@ class ConfiguredModule(NetworkModule):
         warmup: float = 1 / 30,
         flip: bool | None = None,
         augmentation: Literal["none", "auto", "strong"] = "none",
-        optimizer: Literal["adam", "sgd"] = "adam",
+        optimizer: Literal["adam", "sgd"] | OptimizerFactory = "adam",
         lr: float | None = None,
         backbone_lr_scale: float | None = None,
         head_lr_scale: float | None = None,
         weight_decay: float | None = None,
-        schedule: Literal["constant", "inverse", "decay"] | None = None,
+        schedule: Literal["constant", "inverse", "decay"] | SchedulerFactory | None = None,
         embedding_precision: Literal["auto", "float32", "bfloat16"] = "auto",
         open_set: bool = False,
         unfreeze: float = 0.0,
         false_unknown_rate: float = DEFAULT_FALSE_UNKNOWN_RATE,
         self_training: SelfTraining | None = None,
+        schedule_interval: Literal["step", "epoch"] | None = None,
     ) -> None:
         """Set up a model. By default its objective, layers and optimiser are the paper's.
 
@@ -134,18 +138,20 @@ class ConfiguredModule(NetworkModule):
             augmentation: ``"strong"`` slightly warps, blurs and changes the gamma of training
                 images. ``"auto"`` does so only when image files are classified, as it could change
                 a regression's value, and a dataset's tensors may be anything.
-            optimizer: Adam, or SGD with Nesterov momentum.
-            lr: The base learning rate. By default it is 2e-4 for Adam and 1e-3 for SGD. To
-                fine-tune, the recommended method has its own defaults for this rate, its two
-                scales and the weight decay.
-            backbone_lr_scale: The backbone's multiple of ``lr``. By default it is 0.1 for Adam and
-                1 for SGD, or the head's multiple if the backbone starts from random weights.
+            optimizer: The paper's Adam or SGD with Nesterov momentum, or your own: a class, a
+                ``functools.partial`` or a function that makes an optimiser from parameter groups.
+            lr: The base learning rate. By default it is 2e-4 for Adam, 1e-3 for SGD, and your own
+                optimiser's rate for that. To fine-tune, the recommended method has its own defaults
+                for this rate, its two scales and the weight decay.
+            backbone_lr_scale: The backbone's multiple of ``lr``. By default it is 1 for SGD and
+                otherwise 0.1, or the head's multiple if the backbone starts from random weights.
             head_lr_scale: The multiple of ``lr`` for every layer outside the backbone. By default
-                it is 1.5 for Adam and 10 for SGD.
-            weight_decay: The optimiser's weight decay. By default it is 0.01 for Adam and 0.001
-                for SGD.
+                it is 1.5 for Adam, 10 for SGD and 1 for your own optimiser.
+            weight_decay: The optimiser's weight decay. By default it is 0.01 for Adam, 0.001 for
+                SGD, and your own optimiser's for that.
             schedule: How the learning rate changes. ``"inverse"`` is (1 + 0.001 step)^-0.75, the
-                default for SGD. ``"decay"`` falls linearly to 0 over the second half of the run.
+                default for SGD. ``"decay"`` falls linearly to 0 over the second half of the run. A
+                class, a ``partial`` or a function makes your own scheduler from the optimiser.
             embedding_precision: The precision in which a large frozen backbone runs on a CPU.
                 ``"auto"`` is bfloat16 if the processor has it.
             open_set: Add the class ``unknown``, for target rows that fit none of the source's
@@ -157,6 +163,8 @@ class ConfiguredModule(NetworkModule):
                 may be called unknown. A higher rate finds more of the truly unknown rows.
             self_training: The callback of the recommended method. With it, there are by default no
                 ``losses``.
+            schedule_interval: Whether your own scheduler counts steps or epochs. By default it
+                counts epochs, as in Lightning, except for ``OneCycleLR`` and ``CyclicLR``.
         """
         # This must come first, while the only locals are the arguments and two of Python's own.
         given = dict(locals())
@@ -197,6 +205,19 @@ class ConfiguredModule(NetworkModule):
         names = inspect.signature(ConfiguredModule).parameters
         return describe_settings({name: current[name] for name in names if name in current})
 
+    @property
+    def method_name(self) -> str:
+        """A name for how the model adapts, such as "ckb_mmd", "recommended" or "source_only"."""
+        losses = self.described_settings()["losses"]
+        return name_of_method(losses, self_trains=self.self_training is not None)
+
+    def call_arguments(self) -> dict[str, Any]:
+        """Return the arguments that would make this model again, as far as they are plain data.
+
+        They are those of the outermost constructor, which may be a subclass's.
+        """
+        return self._call.stored_arguments(self.described_settings())
+
     def _set_self_training(self, callback: SelfTraining) -> None:
         """Go on as if a callback that came with the Trainer had been given to the constructor."""
         self._objects.self_training = callback
@@ -225,7 +246,7 @@ class ConfiguredModule(NetworkModule):
     def save_into(self, checkpoint: Checkpoint) -> None:
         """Add the model's description and its constructor's arguments to a checkpoint."""
         settings = self.described_settings()
-        checkpoint["hyper_parameters"] = self._call.stored_arguments(settings)
+        checkpoint["hyper_parameters"] = self.call_arguments()
         forms = self._call.stored_forms()  # How each of a subclass's arguments is stored.
 
         # Weight averaging saves the weights of a wrapped copy, to which ``_describe_if_wrapped``
@@ -248,7 +269,7 @@ class ConfiguredModule(NetworkModule):
             description = describe_network(self.network, self.task)
         else:
             description = self.predictor.description()
-        return description | {"seed": self.seed}
+        return description | {"seed": self.seed, "module_class": class_path(self)}
 
     # Restoring
 

@@ -19,6 +19,7 @@ import torch
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.modules.descriptions import describe
+from ckb_lightning.modules.factories import CUSTOM
 
 Form = Literal["plain", "path", "described", "withheld"]
 
@@ -66,10 +67,9 @@ class ConstructorCall:
                 argument that was passed on.
         """
         arguments = {name: settings[name] for name in self._passed_on_names if name in settings}
-        # "custom" only stands for a module of the user's own, and cannot rebuild it. With the
-        # entry gone, Lightning's own command line takes the backbone from its flags.
-        if arguments.get("backbone") == "custom":
-            del arguments["backbone"]
+        # "custom" only stands for the user's own code, such as a backbone, and cannot rebuild it.
+        # With the entry gone, Lightning's own command line takes that argument from its flags.
+        arguments = {name: value for name, value in arguments.items() if value != CUSTOM}
         for name in self.subclass_arguments:
             arguments[name] = self._stored[name].value
         return arguments

@@ -39,7 +39,7 @@ def describe(value: object) -> Any:
         return [describe(item) for item in value]
     if isinstance(value, _DESCRIBABLE_CLASSES):
         arguments = _constructor_arguments(value)
-        return {"class_path": _class_path(type(value)), "init_args": describe(arguments)}
+        return {"class_path": dotted_name(type(value)), "init_args": describe(arguments)}
     raise InputError(
         f"A checkpoint cannot hold a {type(value).__name__}. Settings must be numbers, text, "
         "lists, dicts, or subclasses of ckb_lightning's LossTerm and Kernel."
@@ -100,7 +100,7 @@ def _parameter_names(cls: type) -> list[str]:
     return names
 
 
-def _class_path(cls: type) -> str:
+def dotted_name(cls: type) -> str:
     """Return a class's dotted name.
 
     Our loss terms, callback and estimators go by their public names, so that their files can move.
@@ -117,8 +117,8 @@ def _find_imported_class(class_path: str) -> type:
     """Return the describable class with this dotted name, among those that exist already."""
     classes_by_path = {}
     for base in _DESCRIBABLE_CLASSES:
-        for cls in _class_and_subclasses(base):
-            classes_by_path[_class_path(cls)] = cls
+        for cls in class_and_subclasses(base):
+            classes_by_path[dotted_name(cls)] = cls
 
     if class_path not in classes_by_path:
         raise InputError(
@@ -129,9 +129,9 @@ def _find_imported_class(class_path: str) -> type:
     return classes_by_path[class_path]
 
 
-def _class_and_subclasses(cls: type) -> Iterator[type]:
+def class_and_subclasses(cls: type) -> Iterator[type]:
     """Yield a class, and its subclasses at any depth."""
     yield cls
     subclasses: list[type] = cls.__subclasses__()
     for subclass in subclasses:
-        yield from _class_and_subclasses(subclass)
+        yield from class_and_subclasses(subclass)

@@ -18,6 +18,7 @@ from ckb_lightning.data import batches
 from ckb_lightning.data.module import paired_data
 from ckb_lightning.modules.configuration import ConfiguredModule
 from ckb_lightning.modules.scores import ScoreAccumulator
+from ckb_lightning.modules.validation_losses import ValidationLosses
 from ckb_lightning.prediction.predictions import Predictions
 
 #: The validation scores that the progress bar shows.
@@ -42,11 +43,13 @@ class InferenceModule(ConfiguredModule):
         by_domain = batches.split_evaluation_batch(batch, loader_domain, self.takes_several_inputs)
         for domain, domain_batch in by_domain.items():
             if self._epoch_scores is None:
-                self._epoch_scores = ScoreAccumulator(self._predictor_for(domain_batch.inputs))
+                predictor = self._predictor_for(domain_batch.inputs)
+                losses = self.new_validation_losses()
+                self._epoch_scores = ScoreAccumulator(predictor, losses=losses)
             self._epoch_scores.add(domain, domain_batch)
 
     def on_validation_epoch_end(self) -> None:
-        """Log the epoch's scores under ``val/``."""
+        """Log the epoch's scores and losses under ``val/``."""
         epoch_scores = self._pop_epoch_scores()
         if epoch_scores is None or self.trainer.sanity_checking:
             return
@@ -57,6 +60,13 @@ class InferenceModule(ConfiguredModule):
         has_learnt_source = data is not None and data.has_learnt_source
         for name, value in epoch_scores.validation_scores(has_learnt_source).items():
             self.log(name, value, prog_bar=name in _PROGRESS_BAR_SCORES, sync_dist=True)
+
+    def new_validation_losses(self) -> ValidationLosses:
+        """Return what measures the losses of one validation, in batches of the training's size."""
+        data = paired_data(self.trainer)
+        if data is None:  # The user's own loaders show their batch size only in their batches.
+            return ValidationLosses(self, batch_size=None)
+        return ValidationLosses(self, data.batch_size * self.trainer.world_size)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         """Add a labelled batch of the target to the epoch's scores.

@@ -35,11 +35,12 @@ from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION
 from ckb_lightning.core.tensors import Inputs, are_images
 from ckb_lightning.losses import DomainOutput, Labeller
 from ckb_lightning.modules import restoration, warm_start
-from ckb_lightning.modules.checks import TrainingChecks
+from ckb_lightning.modules.checks import TrainingChecks, monitored_names
 from ckb_lightning.modules.forward_pass import ForwardPass
 from ckb_lightning.modules.handover import HandOver
 from ckb_lightning.modules.inference import InferenceModule
 from ckb_lightning.modules.labeller_callback import Relabelling
+from ckb_lightning.modules.objective import ActiveTerm
 from ckb_lightning.modules.optimizers import build_optimizer
 from ckb_lightning.modules.teacher_guidance import TeacherGuidance
 from ckb_lightning.modules.trainee import ModuleTrainee
@@ -97,14 +98,13 @@ class AdaptationModule(InferenceModule):
             ['supervised', 'entropy', 'ckb', 'label_mmd']
         """
         self._check_can_compute_loss(step, steps)
-        step, steps = self._position_in_run(step, steps)
         source, target = self.outputs(batch)
 
-        active_terms = []
+        active_terms: list[ActiveTerm] = []
         if source is not None and target is not None:
-            # These have started and have a weight. The call also updates the terms' progress.
-            active_terms = self.objective.active_terms(step, steps)
-            target = self._apply_labeller(source, target, batch, step)
+            active_terms, has_labeller = self._phase_of_run(step, steps)
+            if has_labeller:
+                target = self._apply_labeller(source, target, batch)
 
         # Cross-entropy on the true labels, or in regression the squared error. Some terms include
         # the source's part of it, which must not count twice.
@@ -147,8 +147,8 @@ class AdaptationModule(InferenceModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Return one optimiser. Every parameter outside the backbone has the head's rate."""
-        # ``hparams`` has only a name for the backbone, so the argument itself takes its place.
-        settings = {**self.hparams, "backbone": self._objects.backbone}
+        # ``hparams`` only describes objects such as a backbone, so they take their places again.
+        settings = {**self.hparams, **vars(self._objects)}
         return build_optimizer(
             self.network.backbone,
             self._head_parameters(),
@@ -206,26 +206,29 @@ class AdaptationModule(InferenceModule):
                 "Trainer, and return the model's configure_callbacks() from your own module's."
             )
 
-    def _position_in_run(
-        self, step: int | None, steps: int | None
-    ) -> tuple[int | None, int | None]:
-        """Return the given step and run length, or else those of the Trainer that is fitting."""
+    @torch.compiler.disable
+    def _phase_of_run(self, step: int | None, steps: int | None) -> tuple[list[ActiveTerm], bool]:
+        """Return the terms that count at a step, and whether a ``Labeller`` has started.
+
+        With no step, it is that of the Trainer that is fitting. This also tells the terms how far
+        the run has come. It is kept from ``torch.compile``, which would take each step's number
+        for a constant and compile again.
+        """
         trainer = self._fit_trainer()
         if step is None and trainer is not None:
-            return trainer.global_step, self.run_length()
-        return step, steps
+            step, steps = trainer.global_step, self.run_length()
+
+        active_terms = self.objective.active_terms(step, steps)
+        labeller = self.objective.labeller
+        return active_terms, labeller is not None and self.objective.has_started(labeller, step)
 
     def _apply_labeller(
-        self, source: DomainOutput, target: DomainOutput, batch: Mapping[str, Any], step: int | None
+        self, source: DomainOutput, target: DomainOutput, batch: Mapping[str, Any]
     ) -> DomainOutput:
-        """Return the target with a ``Labeller``'s pseudo-labels, once such a term has started.
+        """Return the target with a ``Labeller``'s pseudo-labels.
 
         A ``Labeller`` is a loss term that assigns the pseudo-labels itself. The paper has none.
         """
-        labeller = self.objective.labeller
-        if labeller is None or not self.objective.has_started(labeller, step):
-            return target
-
         # A ``PairedDataModule``'s batch has the class and the weight that the callback
         # ``Relabelling`` last gave each row. They are gathered from every device, like the rows.
         stored_labels = batch.get("pseudo_labels")
@@ -260,6 +263,7 @@ class AdaptationModule(InferenceModule):
         # A strong augmentation warps and blurs the images, and changes their gamma.
         return augment(inputs, strong=is_strong, flip=should_flip)
 
+    @torch.compiler.disable  # It reads the number of the step.
     def _log_losses(self, loss: Tensor, losses: dict[str, Tensor], batch_idx: int) -> None:
         trainer = self._fit_trainer()
         if trainer is None:
@@ -409,8 +413,12 @@ class CKBRegressor(AdaptationModule):
 def _should_log_each_term(trainer: Trainer, batch_idx: int) -> bool:
     """Return whether the logger writes at this step, or an epoch or the run begins or ends.
 
-    Logging every term at every step would slow down the steps of a small network.
+    Logging every term at every step would slow down a small network. It is done only if a callback
+    or a scheduler monitors a training loss.
     """
+    if any(name.startswith("train/") for name in monitored_names(trainer)):
+        return True
+
     step = trainer.global_step + 1  # The Trainer has yet to count the step that is under way.
     interval = trainer.log_every_n_steps or 1  # type: ignore[attr-defined]
     is_logger_due = step % interval == 0

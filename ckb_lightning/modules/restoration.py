@@ -19,8 +19,9 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import CLASSIFICATION
+from ckb_lightning.modules.arguments import rebuild_setting
 from ckb_lightning.modules.configuration import LOADING_ATTRIBUTE, ConfiguredModule
-from ckb_lightning.modules.descriptions import describe, rebuild
+from ckb_lightning.modules.descriptions import describe
 from ckb_lightning.networks.layer_descriptions import rebuild_layers
 from ckb_lightning.prediction.checkpoints import Checkpoint, weight_mismatch_error
 from ckb_lightning.self_training import SelfTraining
@@ -130,7 +131,7 @@ def _saved_arguments(cls: type, checkpoint: Checkpoint, changes: dict[str, Any])
                 f"load_from_checkpoint(path, {name}=...)."
             )
         if name in stored:
-            arguments[name] = _from_stored_form(stored[name], form)
+            arguments[name] = _from_stored_form(name, stored[name], form)
 
     # A user's own backbone need not be passed again if it is a sequence of torch's own layers, as
     # "layers" then describes them.
@@ -151,9 +152,9 @@ def _stored_arguments(cls: type, checkpoint: Checkpoint) -> dict[str, Any]:
     return stored
 
 
-def _from_stored_form(value: Any, form: str) -> object:
+def _from_stored_form(name: str, value: Any, form: str) -> object:
     if form == "described":
-        return rebuild(value)
+        return rebuild_setting(name, value)
     if form == "path":
         return Path(value)
     return value

@@ -17,21 +17,25 @@ from ckb_lightning.core.errors import warn
 from ckb_lightning.data.batches import DomainBatch, class_probabilities, split_evaluation_batch
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.metrics import BNM, ClassAMI, InformationMaximisation
+from ckb_lightning.modules.validation_losses import ValidationLosses
 from ckb_lightning.networks import Outputs
 from ckb_lightning.prediction.predictor import Predictor
 
 
-def validation_scores(predictor: Predictor, data: DomainPair) -> dict[str, float]:
+def validation_scores(
+    predictor: Predictor, data: DomainPair, losses: ValidationLosses | None = None
+) -> dict[str, float]:
     """Return the scores that a Trainer's validation would log, without a Trainer.
 
     Args:
         predictor: The model to score.
         data: The source and the target, which supply the validation batches.
+        losses: What measures the model's losses, if it was trained by any.
 
     Returns:
         Each score by the name that it is logged under, such as "val/source_accuracy".
     """
-    accumulator = ScoreAccumulator(predictor)
+    accumulator = ScoreAccumulator(predictor, losses=losses)
     for batch in data.validation_batches():
         # A batch that does not name its domain is taken to be the source's.
         by_domain = split_evaluation_batch(batch, default="source")
@@ -46,10 +50,14 @@ class ScoreAccumulator:
     Args:
         predictor: The model to score.
         label_free: Whether to give a classifier's target the label-free scores too.
+        losses: What measures the model's losses, if those are wanted too.
     """
 
-    def __init__(self, predictor: Predictor, label_free: bool = True) -> None:
+    def __init__(
+        self, predictor: Predictor, label_free: bool = True, losses: ValidationLosses | None = None
+    ) -> None:
         self.predictor = predictor
+        self._losses = losses
         self._outcomes = {"source": predictor.new_outcomes(), "target": predictor.new_outcomes()}
         self._label_free_metrics: dict[str, Metric] = {}
         if label_free and predictor.is_classifier:
@@ -77,6 +85,13 @@ class ScoreAccumulator:
         if domain == "target" and self._label_free_metrics:
             self._update_label_free_metrics(outputs)
 
+        if self._losses is None or not domain_batch.n_rows:
+            return
+        if not is_source:
+            self._losses.add_target(outputs)
+        elif domain_batch.labels is not None:
+            self._losses.add_source(outputs, domain_batch.labels)
+
     def domain_scores(self, domain: str) -> dict[str, float]:
         """Return one domain's scores against its labels, over the rows of all ranks."""
         total = self.predictor.new_outcomes()
@@ -103,6 +118,8 @@ class ScoreAccumulator:
                 scores[name] = float(metric.compute())
         if "bnm" in scores:
             scores["score"] = _selection_score(scores)
+        if self._losses is not None and not has_learnt_source:
+            scores |= self._losses.compute()
         return {f"val/{name}": value for name, value in scores.items()}
 
     def _hard_labels(self, labels: Tensor) -> Tensor:

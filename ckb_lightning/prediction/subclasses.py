@@ -61,8 +61,9 @@ def load_custom_model(checkpoint: Checkpoint, backbone: nn.Module | None) -> Cus
         short_name = class_name.rpartition(".")[2]
         raise InputError(
             f"The checkpoint predicts through the forward of {class_name} in {module_name}, whose "
-            "code it does not hold. From Python, import that class before you call Predictor.load, "
-            f"or use {short_name}.load_from_checkpoint(path).predictor."
+            f"code it does not hold. Add --model {module_name}.{class_name} to a command. From "
+            "Python, import that class before you call Predictor.load, or use "
+            f"{short_name}.load_from_checkpoint(path).predictor."
         )
 
     changes = {}

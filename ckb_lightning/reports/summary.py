@@ -72,6 +72,8 @@ class Summary(TypedDict, total=False):
 
     Attributes:
         format_version: The version of this format.
+        method: The name of the shipped method that has the fit's loss terms, whatever their
+            weights, or else the terms' own names.
         steps: The number of training steps.
         scores: The final scores: "val/" from the last validation, as on the held-out source,
             "test/" by the target's own labels, and "before/" by those labels before adapting.
@@ -103,6 +105,7 @@ class Summary(TypedDict, total=False):
     """
 
     format_version: int
+    method: str
     steps: int
     scores: dict[str, float]
     rows: dict[str, int]
@@ -145,6 +148,7 @@ def make_summary(
     """
     summary = Summary(
         format_version=SUMMARY_VERSION,
+        method=findings.record.training.method,
         steps=findings.record.training.steps,
         scores=review.scores,
     )

@@ -1,18 +1,13 @@
-"""The command ``ckb benchmark``: a grid of independent fits that ends in one table.
+"""The command ``ckb benchmark``: a grid of independent fits that ends in two tables.
 
-Here a *task* is a pair of a source and a target, and a *job* is one fit: a task, a method, a seed,
-and optionally a point in a grid of hyperparameters. The output folder looks like this::
-
-    settings.json                 The settings that all the jobs share
-    runs/TASK/METHOD/GRID/        A job's lock, its result.json, and its fit's version_N
-    runs.csv, table.md            The results so far
-
-A job that has succeeded is skipped. So the same command resumes a benchmark, and several processes
-can share one output folder.
+Here a *task* is a pair of a source and a target, a *variant* is a method with its settings, and a
+*job* is one fit: a task, a variant and a seed. ``results.py`` describes the files in the output
+folder. A job that has succeeded is skipped. So the same command resumes a benchmark, and several
+processes can share one output folder.
 
 A *standard data set*, such as Office-31, has named domains and known tasks. The setting
-``data.benchmark`` chooses one, and ``benchmark_name`` holds that choice. A *method* is a YAML
-config that says how to adapt. The variable ``config`` is no such file, but the parsed command line.
+``data.benchmark`` chooses one, and ``benchmark_name`` holds that choice. The variable ``config`` is
+the parsed command line.
 """
 
 import itertools
@@ -22,7 +17,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,19 +26,24 @@ from jsonargparse import Namespace
 from tqdm.auto import tqdm
 
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.core.phrases import first_line
+from ckb_lightning.core.phrases import first_line, short_list
 from ckb_lightning.data.benchmarks import check_domain_present, domain_name, get_benchmark
+from ckb_lightning.runs import results
+from ckb_lightning.runs.benchmark_plan import (
+    CommandLine,
+    PlannedVariant,
+    plan_variants,
+    refuse_reserved_flags,
+)
 from ckb_lightning.runs.benchmark_settings import check_and_store_settings, shared_settings
-from ckb_lightning.runs.config_files import CONFIG_FLAGS, config_indices
-from ckb_lightning.runs.parser import build_parser, parse
-from ckb_lightning.runs.results import FORMAT_VERSION, has_success, read_results, write_tables
+from ckb_lightning.runs.keyless_results import agreeing_results
+from ckb_lightning.runs.parser import build_parser, find_model_class, parse
+from ckb_lightning.runs.result_tables import find_row, make_tables
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve_run_settings
-from ckb_lightning.storage.files import write_json
-from ckb_lightning.storage.shipped_configs import find_config
+from ckb_lightning.runs.variants import Variant, labels_of, parse_grid, parse_variants
+from ckb_lightning.storage.files import atomic_write, write_json
 
-#: The benchmark sets these for each job, so the user may not.
-_RESERVED_SETTINGS = ("ckpt_path", "seed_everything", "trainer.default_root_dir")
 #: Each job's fit has these flags, unless the user's own override them.
 _DEFAULT_JOB_FLAGS = (
     "--pictures=false",
@@ -54,40 +54,38 @@ _DEFAULT_JOB_FLAGS = (
 _ONE_DEVICE_PATTERN = r"1|\[\d+\]|\d+,"
 #: One side of ``SOURCE:TARGET``. A colon may also follow the word demo, or a drive as in C:/data.
 _DOMAIN_PATTERN = r"(?:demo:|[A-Za-z]:(?=[\\/]))?[^:]+"
-#: The maximum length of each name in the path of a job's folder. A longer one loses its start.
-_MAX_FOLDER_NAME_LENGTH = 200
+#: The longest job type that Weights & Biases accepts.
+_MAX_JOB_TYPE_LENGTH = 64
 
 
 @dataclass(frozen=True)
 class Job:
-    """One fit of a benchmark. Its fields are stored in its ``result.json``.
+    """One fit of a benchmark.
 
     Attributes:
-        source: The source's path, a JSON list of several, or a standard data set's domain.
-        target: The target's path, or a standard data set's domain.
-        method: The name of a shipped method, such as ``"ckb"``, or the path of a config.
-        alignment_weight: The weight λ of the alignment loss, or None to leave it as configured.
-        epsilon: The CKB distance's regulariser ε, or None to leave it as configured.
+        task: The source and the target. Each is a path or a standard data set's domain, and the
+            source may be a JSON list of several.
+        variant: The method with its settings.
+        key: The digest of those settings.
+        label: What the tables call the variant.
         seed: The fit's seed.
     """
 
-    source: str
-    target: str
-    method: str
-    alignment_weight: float | None
-    epsilon: float | None
+    task: list[str]
+    variant: Variant
+    key: str
+    label: str
     seed: int
 
-    def folder(self, output: Path) -> Path:
-        """Return the job's own folder within the benchmark's ``output`` folder."""
-        task = f"{self.source}--{self.target}"
-        grid_point = f"lambda={self.alignment_weight}_epsilon={self.epsilon}_seed={self.seed}"
-        names = [_folder_name(text) for text in (task, self.method, grid_point)]
-        return output.joinpath("runs", *names)
+    @property
+    def title(self) -> str:
+        """A name for the job, such as "amazon → webcam, ckb, λ 0.1, seed 0"."""
+        source, target = self.task
+        return f"{Path(source).stem} → {Path(target).stem}, {self.label}, seed {self.seed}"
 
 
 def run_benchmark(args: Sequence[str]) -> None:
-    """Run the jobs that have not succeeded yet, and write and print the table of all results.
+    """Run the jobs that have not succeeded yet, and write and print the tables of all results.
 
     Args:
         args: The command line after ``ckb benchmark``. Flags other than the benchmark's own go to
@@ -97,47 +95,45 @@ def run_benchmark(args: Sequence[str]) -> None:
         InputError: If the settings are invalid or differ from those of the output folder's earlier
             jobs, or, once all jobs have been tried, if any of them failed.
     """
-    parser = build_parser("benchmark")
-    config = parse(parser, args).config
-    shared = shared_settings(parser, args)  # Only what the user gave, by dotted keys.
-    _refuse_unsupported_settings(args, shared)
+    config = parse(build_parser("benchmark", find_model_class(args)), args).config
+    shared = shared_settings(args)  # Only what the user gave, by dotted keys.
+    refuse_reserved_flags(args)
+    tasks = _list_tasks(config, shared)
+    methods = parse_variants(config.methods)
+    grid = parse_grid(config.vary or [], config.lambdas or [], config.epsilons or [])
 
     output = Path(config.output).expanduser()
-    benchmark_name = shared.get("data.benchmark")
-    jobs = _list_jobs(config, shared)
     # If an older release began this folder, further jobs must keep that release's defaults.
-    former_defaults = check_and_store_settings(output, shared, parser)
+    former_defaults = check_and_store_settings(output, shared)
+    command_line = CommandLine(args, former_defaults)
+    planned = plan_variants(command_line, methods, grid, first_task=tasks[0])
+    for entry in planned:
+        _check_one_device(entry.settings)
+    labels = _record_variants(output, planned, config.baseline)
+    jobs = _list_unfinished_jobs(output, planned, labels, tasks, config.seeds)
 
+    benchmark_name = shared.get("data.benchmark")
     failure_count = 0
-    progress = tqdm(jobs, unit="run")
+    progress = tqdm(jobs, unit="run", disable=not jobs)
     for job in progress:
-        progress.set_description(f"{Path(job.source).stem} → {Path(job.target).stem}, {job.method}")
-        folder = job.folder(output)
-        result = _run_job_if_needed(job, folder, args, config, former_defaults)
-        if result is None:  # The job has succeeded before, or another process is running it.
+        progress.set_description(job.title)
+        result = _run_job_if_free(job, output, command_line, config)
+        if result is None:  # Another process is running the job, or has done so meanwhile.
             continue
         if result["status"] != "ok":
             failure_count += 1
-            progress.write(f"warning: {folder} failed: {result['error']}", file=sys.stderr)
-        write_tables(output, benchmark_name)  # The files then show every result so far.
+            progress.write(f"warning: {job.title} failed: {result['error']}", file=sys.stderr)
+        _write_tables(output, benchmark_name, config.baseline)  # They show every result so far.
 
-    # This call gives the table even if every job was skipped. With ``benchmark_name``, the table
-    # also shows the CKB paper's figures for that data set.
-    table = write_tables(output, benchmark_name)
-    print(table)
-    print(f"Wrote {output / 'runs.csv'} and {output / 'table.md'}")
+    # This call gives the tables even if every job was skipped.
+    print(_write_tables(output, benchmark_name, config.baseline))
+    print(f"Wrote runs.csv, table.md and table.tex in {output}")
     if failure_count:
         raise InputError(f"{failure_count} of {len(jobs)} runs failed. Run again to retry those.")
 
 
-def _refuse_unsupported_settings(args: Sequence[str], shared: Mapping[str, object]) -> None:
-    """Refuse the flags that the benchmark sets itself, and more than one device."""
-    flags = {arg.partition("=")[0] for arg in args}
-    for name in _RESERVED_SETTINGS:
-        if f"--{name}" in flags:
-            raise InputError(f"--{name} is set for each run. Use --seeds and --output.")
-
-    devices = shared.get("trainer.devices", 1)
+def _check_one_device(settings: Mapping[str, object]) -> None:
+    devices = settings.get("trainer.devices", 1)
     if not re.fullmatch(_ONE_DEVICE_PATTERN, str(devices)):
         raise InputError(
             "Each run of a benchmark takes one device. To use several, start the command once for "
@@ -145,31 +141,62 @@ def _refuse_unsupported_settings(args: Sequence[str], shared: Mapping[str, objec
         )
 
 
+def _write_tables(output: Path, benchmark_name: str | None, baseline: str | None) -> str:
+    """Write ``runs.csv``, ``table.md`` and ``table.tex``, and return the Markdown."""
+    all_results = results.read_results(output)
+    results.write_csv(output, all_results)
+
+    tables = make_tables(all_results, benchmark_name, baseline)
+    markdown = "\n".join(table.as_markdown() for table in tables) or "No run has a score yet.\n"
+    latex = "\n".join(table.as_latex() for table in tables)
+    for name, text in (("table.md", markdown), ("table.tex", latex)):
+        with atomic_write(output / name) as path:
+            path.write_text(text, encoding="utf-8")
+    return markdown
+
+
 # Listing the jobs
 
 
-def _list_jobs(config: Namespace, shared: Mapping[str, Any]) -> list[Job]:
-    """Return every job, seed by seed, after checking that the methods and tasks are valid.
+def _record_variants(
+    output: Path, planned: Sequence[PlannedVariant], baseline: str | None
+) -> dict[Variant, str]:
+    """Make the planned settings the current ones, and return the label of each row of the table.
 
-    Args:
-        config: The parsed command line, with its defaults.
-        shared: The settings that the user gave for every fit, by keys such as ``data.source``.
+    Raises:
+        InputError: If the table will have no row for the ``baseline``.
     """
-    tasks = _list_tasks(config, shared)
-    benchmark_name = shared.get("data.benchmark")
-    if benchmark_name:
-        tasks = _resolve_domain_names(tasks, benchmark_name, shared.get("data.root"))
-    for method in config.methods:
-        _method_config(method)  # An unknown method is refused before any job runs.
+    earlier_results = results.read_results(output)
+    variants = [entry.variant for entry in planned]
+    labels = labels_of([*variants, *(result.variant for result in earlier_results)])
+    if find_row(labels.values(), baseline) is None:
+        names = short_list([f"'{label}'" for label in labels.values()])
+        raise InputError(f"There is no row '{baseline}' for --baseline. Name one of {names}.")
 
-    # With no grid, a single None leaves the setting as it is configured.
-    weights = config.lambdas or [None]
-    epsilons = config.epsilons or [None]
-    grid = itertools.product(config.seeds, config.methods, weights, epsilons)
+    for entry in planned:
+        agreeing = agreeing_results(entry, earlier_results)  # They are an older release's.
+        results.record_variant(output, entry.variant, entry.key, entry.settings, agreeing)
+    return labels
+
+
+def _list_unfinished_jobs(
+    output: Path,
+    planned: Sequence[PlannedVariant],
+    labels: Mapping[Variant, str],
+    tasks: Sequence[list[str]],
+    seeds: Sequence[int],
+) -> list[Job]:
+    """Return the jobs that have not succeeded with their present settings, seed by seed."""
+    finished = set()
+    for result in results.read_results(output):
+        if result.is_current and result.has_succeeded:
+            entries = result.entries
+            finished.add((result.variant, entries["source"], entries["target"], entries["seed"]))
+
     jobs = []
-    for seed, method, weight, epsilon in grid:
-        for source, target in tasks:
-            jobs.append(Job(source, target, method, weight, epsilon, seed))
+    for seed, entry, task in itertools.product(dict.fromkeys(seeds), planned, tasks):
+        if (entry.variant, *task, seed) not in finished:
+            jobs.append(Job(task, entry.variant, entry.key, labels[entry.variant], seed))
     return jobs
 
 
@@ -195,6 +222,8 @@ def _list_tasks(config: Namespace, shared: Mapping[str, Any]) -> list[list[str]]
             "Name the tasks as --tasks SOURCE:TARGET, or choose a benchmark with a config such as "
             "--config benchmark/office31."
         )
+    if benchmark_name:
+        return _resolve_domain_names(tasks, benchmark_name, shared.get("data.root"))
     return tasks
 
 
@@ -227,130 +256,67 @@ def _resolve_domain_names(
     return resolved_tasks
 
 
-def _method_config(method: str) -> Path:
-    """Return the config of a method that is given as a file, as ``ckb`` or as ``method/ckb``."""
-    if os.path.isfile(method):
-        return find_config(method)
-    return find_config(f"method/{method.removeprefix('method/')}")
-
-
-def _folder_name(text: str) -> str:
-    """Turn any text, such as a path, into the name of one folder."""
-    name = re.sub(r"[^\w.=-]+", "_", text)
-    return name[-_MAX_FOLDER_NAME_LENGTH:]
-
-
 # Running one job
 
 
-def _run_job_if_needed(
-    job: Job,
-    folder: Path,
-    args: Sequence[str],
-    config: Namespace,
-    former_defaults: Mapping[str, str],
+def _run_job_if_free(
+    job: Job, output: Path, command_line: CommandLine, config: Namespace
 ) -> dict[str, Any] | None:
     """Run a job, and write its ``result.json``.
 
-    Args:
-        job: The fit to run.
-        folder: The job's own folder.
-        args: The benchmark's command line.
-        config: That command line as parsed, with its defaults.
-        former_defaults: Defaults of an older release, which the output folder's first jobs had.
-
     Returns:
-        The result, or None if the job has succeeded before or another process is running it.
+        The result, or None if another process is running the job or has succeeded at it.
     """
+    folder = results.job_folder(output, job.variant, job.key, job.task, job.seed)
     folder.mkdir(parents=True, exist_ok=True)
+    result_path = folder / "result.json"
     try:
         with FileLock(folder / "lock", timeout=0):
-            if has_success(folder):  # Its result.json has the status "ok".
+            if result_path.is_file() and results.read_result(folder).has_succeeded:
                 return None
-            job_settings = _job_settings(job, folder, config)
-            fit_args = _fit_args(args, job.method, job_settings, former_defaults)
-            result = _fit_and_score(job, folder, fit_args, config.keep_checkpoints)
-            write_json(folder / "result.json", result)
+            fit_args = [*_DEFAULT_JOB_FLAGS, *command_line.for_task(job.variant, *job.task)]
+            fit_args += _job_flags(job, folder, config)
+
+            result = results.result_header(job.variant, job.key, job.task, job.seed)
+            result |= _fit_and_score(fit_args)
+            write_json(result_path, result)
     except Timeout:  # Another process holds the lock.
         return None
+
+    if result["status"] == "ok" and not config.keep_checkpoints:
+        for path in folder.glob("*/last.ckpt"):
+            path.unlink()
     return result
 
 
-def _job_settings(job: Job, folder: Path, config: Namespace) -> dict[str, object]:
-    """Return the settings in which a job's fit differs from the others. None means unchanged."""
-    settings: dict[str, object] = {
-        "data.source": job.source,
-        "data.target": job.target,
-        "model.alignment_weight": job.alignment_weight,
-        "model.epsilon": job.epsilon,
-        "seed_everything": job.seed,
-        "trainer.default_root_dir": folder,
-    }
+def _job_flags(job: Job, folder: Path, config: Namespace) -> list[str]:
+    """Return the flags for a job's seed, its folder, any checkpoint, and its name in W&B."""
+    settings: dict[str, object] = {"seed_everything": job.seed, "trainer.default_root_dir": folder}
 
     # An interrupted job has a checkpoint but no result, and continues. A failed one starts afresh.
     checkpoints = sorted(folder.glob("*/last.ckpt"), key=os.path.getmtime)
-    if checkpoints and not read_results(folder):
+    if checkpoints and not (folder / "result.json").is_file():
         settings["ckpt_path"] = checkpoints[-1]
 
-    # Name and group the job in Weights & Biases. The setting may describe one logger or a list of
-    # them, so its text is searched.
+    # The setting may describe one logger or a list of them, so its text is searched.
     if "WandbLogger" in str(config.trainer.logger):
-        task = f"{Path(job.source).stem}-{Path(job.target).stem}"
-        settings["trainer.logger.init_args.name"] = f"{task} {job.method} {folder.name}"
+        settings["trainer.logger.init_args.name"] = job.title
         settings["trainer.logger.dict_kwargs.group"] = Path(config.output).resolve().name
-        settings["trainer.logger.dict_kwargs.job_type"] = job.method
-    return settings
+        settings["trainer.logger.dict_kwargs.job_type"] = job.label[:_MAX_JOB_TYPE_LENGTH]
+    return [f"--{key}={value}" for key, value in settings.items()]
 
 
-def _fit_args(
-    args: Sequence[str],
-    method: str,
-    job_settings: Mapping[str, object],
-    former_defaults: Mapping[str, str],
-) -> list[str]:
-    """Return the command line of a job's fit, in which later arguments override earlier ones.
-
-    The method's config goes after the user's configs, and before the user's flags.
-    """
-    indices_of_configs = config_indices(args)  # Of each NAME after -c, and of each --config=NAME.
-    user_configs = []
-    user_flags = []
-    for index, arg in enumerate(args):
-        if index in indices_of_configs:
-            user_configs.append(arg.removeprefix("--config="))
-        elif arg not in CONFIG_FLAGS:  # The bare -c or --config before a name is dropped.
-            user_flags.append(arg)
-
-    fit_args = list(_DEFAULT_JOB_FLAGS)
-    fit_args += [f"--{key}={value}" for key, value in former_defaults.items()]
-    fit_args += [f"--config={name}" for name in user_configs]
-    fit_args.append(f"--config={_method_config(method)}")
-    fit_args += user_flags
-    # null clears the user's source and target. Otherwise the job's source would be added to the
-    # user's, and its target would be refused as a second one.
-    fit_args += ["--data.source=null", "--data.target=null"]
-    fit_args += [f"--{key}={value}" for key, value in job_settings.items() if value is not None]
-    return fit_args
-
-
-def _fit_and_score(
-    job: Job, folder: Path, fit_args: list[str], keep_checkpoints: bool
-) -> dict[str, Any]:
-    """Run a job's fit, and return the content of its ``result.json``, which may be a failure."""
-    result: dict[str, Any] = {"format_version": FORMAT_VERSION, **asdict(job)}
+def _fit_and_score(fit_args: list[str]) -> dict[str, Any]:
+    """Run a fit, and return its "status", its "error", and if it succeeds its scores and time."""
     start = time.perf_counter()
     try:
         # The parser is the benchmark's, as ``fit_args`` still has flags such as --seeds.
         settings = resolve_run_settings("benchmark", fit_args)
         scores = Run(settings).fit().summary["scores"]
     except InputError as error:
-        return result | {"status": "failed", "error": str(error)}
+        return {"status": "failed", "error": str(error)}
     except Exception as error:  # One failure must not cost the other jobs.
-        # The error is stored as the first line of its message, which ``repr`` puts in quotes.
-        return result | {"status": "failed", "error": repr(first_line(error))}
+        return {"status": "failed", "error": f"{type(error).__name__}: {first_line(error)}"}
 
-    if not keep_checkpoints:
-        for path in folder.glob("*/last.ckpt"):
-            path.unlink()
     seconds = round(time.perf_counter() - start, 1)
-    return result | {"status": "ok", "error": "", **scores, "seconds": seconds}
+    return {"status": "ok", "error": "", **scores, "seconds": seconds}

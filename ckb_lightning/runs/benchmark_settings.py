@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch.cli import LightningArgumentParser
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
-from ckb_lightning.runs.parser import BENCHMARK_FLAGS, parse
-from ckb_lightning.runs.results import has_success
+from ckb_lightning.runs.parser import BENCHMARK_FLAGS, build_parser, find_model_class, parse
+from ckb_lightning.runs.results import read_results
 from ckb_lightning.runs.setting_keys import GROUPS
 from ckb_lightning.storage.config_migration import (
     BENCHMARK_SETTINGS_VERSION,
@@ -37,12 +36,13 @@ _UNCHECKED_SETTINGS = {
 }
 
 
-def shared_settings(parser: LightningArgumentParser, args: Sequence[str]) -> dict[str, Any]:
+def shared_settings(args: Sequence[str]) -> dict[str, Any]:
     """Return the settings that a benchmark's command line gives to every fit.
 
     The keys are dotted, as in ``model.lr``, and the values are fit for JSON. Defaults are left out,
     and so are the benchmark's own flags, such as ``--seeds``. What the user's configs set is kept.
     """
+    parser = build_parser("benchmark", find_model_class(args))
     given = parse(parser, args, defaults=False).config
     # The round trip through YAML turns the parser's own objects into plain dicts, lists and text.
     nested = yaml.safe_load(parser.dump(given, skip_validation=True)) or {}
@@ -57,9 +57,12 @@ def shared_settings(parser: LightningArgumentParser, args: Sequence[str]) -> dic
     return settings
 
 
-def check_and_store_settings(
-    output: Path, shared: Mapping[str, object], parser: LightningArgumentParser
-) -> dict[str, str]:
+def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that may change a result, without those such as the logger."""
+    return {key: value for key, value in settings.items() if key not in _UNCHECKED_SETTINGS}
+
+
+def check_and_store_settings(output: Path, shared: Mapping[str, object]) -> dict[str, str]:
     """Check that settings are those of the output folder's earlier fits, and write them there.
 
     Until a fit has succeeded in the folder, any settings are accepted.
@@ -67,7 +70,6 @@ def check_and_store_settings(
     Args:
         output: The benchmark's folder.
         shared: This command's ``shared_settings``.
-        parser: The parser of ``ckb benchmark``.
 
     Returns:
         The *former defaults*: settings that the folder's first fits had by default in an older
@@ -76,12 +78,13 @@ def check_and_store_settings(
     Raises:
         InputError: If the settings differ, or if the file is from a later release.
     """
-    settings = {key: value for key, value in shared.items() if key not in _UNCHECKED_SETTINGS}
+    settings = checked_settings(shared)
     path = output / "settings.json"
 
     former_defaults: dict[str, str] = {}
-    if has_success(output) and path.is_file():
-        former_defaults, stored_settings = _read_settings(path, parser)
+    has_success = any(result.has_succeeded for result in read_results(output))
+    if has_success and path.is_file():
+        former_defaults, stored_settings = _read_settings(path)
         # Both sides get the former defaults, so that to give one as a flag is no change.
         changed = _changed_keys(former_defaults | stored_settings, former_defaults | settings)
         if changed:
@@ -99,9 +102,7 @@ def check_and_store_settings(
     return former_defaults
 
 
-def _read_settings(
-    path: Path, parser: LightningArgumentParser
-) -> tuple[dict[str, str], dict[str, object]]:
+def _read_settings(path: Path) -> tuple[dict[str, str], dict[str, object]]:
     """Return the former defaults and the shared settings in a ``settings.json`` of any release."""
     content = json.loads(path.read_text())
     if content["format_version"] > BENCHMARK_SETTINGS_VERSION:
@@ -110,7 +111,7 @@ def _read_settings(
     # The stored settings are turned into this release's flags and parsed again. They then have the
     # same form as this command's settings, and the two can be compared.
     stored_args = benchmark_flags(content)
-    return former_defaults, shared_settings(parser, stored_args)
+    return former_defaults, shared_settings(stored_args)
 
 
 def _changed_keys(before: dict[str, object], after: dict[str, object]) -> list[str]:

@@ -1,6 +1,6 @@
 """Finding the YAML configs on a command line, and reading them. Nothing here imports Lightning."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ import yaml
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.readers.text_files import read_text
+from ckb_lightning.runs.lightning_forms import translate_config
+from ckb_lightning.runs.setting_keys import GROUPS
 from ckb_lightning.storage.config_migration import CONFIG_VERSION, migrate_config
 
 #: The flags that are followed by the name of a config.
@@ -49,7 +51,21 @@ def load_config(path: Path) -> dict[str, Any]:
     if settings.get("format_version", 1) not in known_versions:
         raise InputError(f"{path} has a config format from a later release. Upgrade ckb-lightning.")
 
-    migrate_config(settings)  # In place.
+    # Both steps work in place.
+    translate_config(settings)
+    migrate_config(settings)
+    return settings
+
+
+def flatten_groups(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config with its sections ``model``, ``data`` and ``trainer`` as dotted keys."""
+    settings: dict[str, Any] = {}
+    for key, value in config.items():
+        if key in GROUPS and isinstance(value, dict):
+            for name, setting in value.items():
+                settings[f"{key}.{name}"] = setting
+        else:
+            settings[key] = value
     return settings
 
 

@@ -39,16 +39,24 @@ def implied_configs(
     """
     data = vars(defaults.data) | select_group(given, "data")
 
-    # To give loss terms is to choose a method. A standard benchmark, such as Office-31, keeps the
-    # model's default, which is the method of the CKB paper. The exception is ``open_set``, as only
-    # the recommended method can find rows of unknown classes.
-    keeps_paper_method = data["benchmark"] and not given.get("model.open_set")
-    has_method = bool("model.losses" in given or keeps_paper_method)  # The second may be None.
-
+    has_method = names_method(given)
     names = _implied_presets(given, data, config_files, has_method)
     if not has_method:
         names.append("method/recommended")
     return names
+
+
+def names_method(given: Mapping[str, Any]) -> bool:
+    """Return whether the settings that a user gave, by dotted keys, decide how the model adapts.
+
+    To give loss terms is to choose a method. A subclass of the model keeps its own default, and so
+    does a standard benchmark such as Office-31, whose default is the method of the CKB paper. The
+    exception is ``open_set``, as only the recommended method can find rows of unknown classes.
+    """
+    if "model.losses" in given:
+        return True
+    keeps_default = given.get("data.benchmark") or given.get("model_class")
+    return bool(keeps_default) and not given.get("model.open_set")
 
 
 def _implied_presets(

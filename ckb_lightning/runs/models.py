@@ -17,9 +17,12 @@ from typing import Any
 
 from torch import nn
 
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import CLASSIFICATION, TaskName
 from ckb_lightning.modules import MODULES, AdaptationModule, warm_start
+from ckb_lightning.modules.arguments import describe_setting, rebuild_setting
 from ckb_lightning.modules.descriptions import describe, rebuild
+from ckb_lightning.modules.factories import CUSTOM
 from ckb_lightning.modules.restoration import add_missing_module_settings
 from ckb_lightning.networks.embedding import resolve_precision
 from ckb_lightning.prediction.checkpoints import Checkpoint
@@ -43,20 +46,42 @@ def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> Adapt
 
     if resolved.initial_checkpoint is not None:
         given.pop("num_classes", None)  # The checkpoint and the data decide the classes.
-        model_class = MODULES[resolved.initial_checkpoint["ckb"]["task"]]
+        model_class = resolved.subclass or MODULES[resolved.initial_checkpoint["ckb"]["task"]]
         return warm_start.from_checkpoint(model_class, resolved.initial_checkpoint, changes=given)
 
     if resolved.checkpoint is not None:
         # A checkpoint from ``Predictor.save`` has no module's settings to check ``given`` against.
         # This call infers them from its network, and adds them to the checkpoint in place.
         checkpoint = add_missing_module_settings(resolved.checkpoint)
-        return _restore_model(checkpoint, given)
+        model_class = resolved.subclass or MODULES[checkpoint["ckb"]["task"]]
+        return _restore_model(model_class, checkpoint, given)
 
-    if arguments["freeze_backbone"]:
+    if arguments.get("freeze_backbone") and "embedding_precision" in arguments:
         # "auto" becomes bfloat16 or float32, whichever is faster on this CPU. config.yaml then
         # records the choice, so that it repeats the run anywhere.
         arguments["embedding_precision"] = resolve_precision(arguments["embedding_precision"])
+    if resolved.subclass is not None:
+        # The subclass may have its own way to fill in an argument that it is not given.
+        chosen = {name: value for name, value in arguments.items() if value is not None}
+        return resolved.subclass(**(chosen | given))
     return _new_model(task_name or CLASSIFICATION.name, arguments)
+
+
+def check_resumed_class(model: AdaptationModule, checkpoint: Checkpoint) -> None:
+    """Refuse to resume a fit with another class than began it, which may train otherwise.
+
+    Only the names are compared, as a class may have moved to another module.
+    """
+    saved_path = checkpoint["ckb"].get("module_class")  # An earlier release did not store it.
+    if saved_path is None:
+        return
+    module_name, _, class_name = saved_path.partition(":")
+    if class_name != type(model).__qualname__:
+        raise InputError(
+            f"The checkpoint's fit trained a {class_name}, and cannot go on as a "
+            f"{type(model).__name__}. Add --model {module_name}.{class_name}, or start a new fit "
+            "with --init_from."
+        )
 
 
 def untrained_copy(model: AdaptationModule) -> AdaptationModule:
@@ -68,7 +93,8 @@ def untrained_copy(model: AdaptationModule) -> AdaptationModule:
     """
     # Describing and rebuilding the settings gives the copy objects of its own, such as loss terms.
     # The callback is left out of that, as both models share the one object.
-    arguments = rebuild(model.described_settings() | {"self_training": None})
+    described = model.described_settings() | {"self_training": None}
+    arguments = {name: rebuild_setting(name, value) for name, value in described.items()}
     arguments["self_training"] = model.self_training
     copy = _new_model(model.task.name, arguments)
     copy.seed = model.seed
@@ -83,7 +109,7 @@ def initial_predictor(resolved: ResolvedSettings) -> Predictor | None:
     checkpoint = resolved.initial_checkpoint
     if checkpoint is None or checkpoint["ckb"]["schema"] is None:
         return None
-    backbone = resolved.instantiate_arguments("model")["backbone"]
+    backbone = resolved.instantiate_arguments("model").get("backbone")
     if isinstance(backbone, nn.Module):  # A checkpoint cannot rebuild the user's own module.
         return Predictor.from_checkpoint(checkpoint, backbone)
     return Predictor.from_checkpoint(checkpoint)
@@ -96,43 +122,40 @@ def _new_model(task_name: TaskName, arguments: dict[str, Any]) -> AdaptationModu
     return MODULES[task_name](output_count, **arguments)
 
 
-def _restore_model(checkpoint: Checkpoint, given: dict[str, Any]) -> AdaptationModule:
+def _restore_model(
+    model_class: type[AdaptationModule], checkpoint: Checkpoint, given: dict[str, Any]
+) -> AdaptationModule:
     """Return a checkpoint's model, after checking that the ``given`` arguments agree with it.
 
-    Only a module of the user's own is passed on, since the checkpoint cannot rebuild it.
+    Only those that the checkpoint cannot rebuild are passed on, such as the user's own backbone.
     """
     stored_settings = _stored_settings(checkpoint)
-    custom_modules = {}
+    unstored = {}
     for name, value in sorted(given.items()):
         if value is None and name in ("losses", "num_classes"):  # None asks for no change there.
             continue
-        if isinstance(value, nn.Module):
-            custom_modules[name] = value
+        if name in checkpoint["ckb"]["forms"]:  # It is a subclass's argument, and no plain data.
+            unstored[name] = value
+            continue
 
-        description = _describe_argument(name, value)
+        description = describe_setting(name, value)
+        if description == CUSTOM:
+            unstored[name] = value
         stored = stored_settings.get(name)
         # One value also matches a list of that one value, as in bottleneck=256 and [256].
-        if stored not in (description, [description]):
+        if stored not in (value, description, [description]):
             raise changed_setting_error(f"model.{name}", description, stored)
 
-    model_class = MODULES[checkpoint["ckb"]["task"]]
-    return model_class.from_checkpoint(checkpoint, changes=custom_modules)
+    return model_class.from_checkpoint(checkpoint, changes=unstored)
 
 
 def _stored_settings(checkpoint: Checkpoint) -> dict[str, object]:
     """Return the arguments of a checkpoint's model, in the form that ``describe`` gives."""
     saved = checkpoint["ckb"]
-    settings = saved["settings"] | {"num_classes": saved["network"]["outputs"]}
+    # "hyper_parameters" has what the outermost constructor was given, which may be a subclass's.
+    settings = saved["settings"] | checkpoint["hyper_parameters"]
+    settings["num_classes"] = saved["network"]["outputs"]
     # Building the callback and describing it again fills in its defaults, so that it can be
     # compared with the description of a callback that the user gave.
     settings["self_training"] = describe(rebuild(settings["self_training"]))
     return settings
-
-
-def _describe_argument(name: str, value: object) -> object:
-    """Return a model's argument as a checkpoint would store it: as numbers, text, lists, dicts."""
-    if isinstance(value, nn.Module):
-        return "custom"
-    if value is None and name == "backbone":
-        return "none"
-    return describe(value)

@@ -24,7 +24,8 @@ from ckb_lightning.core.errors import warn
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.run_length import OPEN_ENDED_STEPS
 from ckb_lightning.data.module import PairedDataModule
-from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.modules import MODULES, AdaptationModule
+from ckb_lightning.modules.factories import FACTORY_SETTINGS
 from ckb_lightning.modules.scores import validation_scores
 from ckb_lightning.modules.trainee import ModuleTrainee
 from ckb_lightning.prediction.checkpoints import Checkpoint, write_checkpoint
@@ -56,6 +57,7 @@ _TRAINING_SETTINGS = {
     "model.head_lr_scale",
     "model.weight_decay",
     "model.schedule",
+    "model.schedule_interval",
     "save_every_n_steps",
 }
 #: These settings are for loss terms. They matter only if the user gives ``SelfTraining`` some as
@@ -81,10 +83,10 @@ class Plan:
 def fits_in_one_pass(model: AdaptationModule) -> bool:
     """Return whether a model's method is the recommended one, with no loss terms, on fixed vectors.
 
-    A user's subclass with a ``forward`` of its own always goes through the training loop.
+    A user's subclass always goes through the training loop, which is what it may have changed.
     """
     is_recommended = model.self_training is not None and not model.hparams["losses"]
-    return is_recommended and model.has_fixed_backbone and not model.overrides_forward
+    return is_recommended and model.has_fixed_backbone and type(model) in MODULES.values()
 
 
 # Before the method runs
@@ -106,16 +108,26 @@ def plan_fit(trainer: Trainer, data: PairedDataModule) -> Plan:
     )
 
 
+def ineffective_settings(model: AdaptationModule) -> set[str]:
+    """Return the keys of the settings that have no effect on a model's one-pass fit."""
+    assert model.self_training is not None
+    if model.self_training.penalties is None:
+        return _TRAINING_SETTINGS | _LOSS_TERM_SETTINGS
+    return set(_TRAINING_SETTINGS)
+
+
 def warn_of_unused_settings(model: AdaptationModule, resolved: ResolvedSettings) -> None:
     """Warn of any settings that the user chose, and that have no effect on a one-pass fit."""
     self_training = model.self_training
     assert self_training is not None
 
-    ineffective = set(_TRAINING_SETTINGS)
-    if self_training.penalties is None:
-        ineffective |= _LOSS_TERM_SETTINGS
-    # Only flags and Python arguments count. The shipped configs set many of these themselves.
-    names = sorted(ineffective & resolved.typed_keys)
+    # The shipped configs set many of these themselves, so only flags and Python arguments count. No
+    # shipped config names the class of an optimiser or a scheduler, so such a class always does.
+    chosen = set(resolved.typed_keys)
+    for name in FACTORY_SETTINGS:
+        if isinstance(model.hparams[name], dict):
+            chosen.add(f"model.{name}")
+    names = sorted(ineffective_settings(model) & chosen)
 
     if self_training.weight != 1 or self_training.start is not None:  # They are not the defaults.
         names.append("the weight and the start of SelfTraining")

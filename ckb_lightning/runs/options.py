@@ -6,7 +6,10 @@ such as ``--data.source``. Nothing here imports Lightning, so the commands after
 
 import argparse
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import yaml
@@ -17,6 +20,7 @@ from ckb_lightning.core.phrases import short_list
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.runs.setting_errors import check_known, parser_error
 from ckb_lightning.runs.setting_keys import keys_of_flags
+from ckb_lightning.runs.user_classes import class_paths_in, import_class
 from ckb_lightning.storage.config_migration import CONFIG_VERSION
 
 
@@ -28,12 +32,14 @@ class Flag(NamedTuple):
         default: The value if the flag is not given.
         help: The text that ``--help`` shows.
         takes_several: Whether the flag takes one or more values, and gives a list.
+        accumulates: Whether a repeated flag adds its texts to that list, and does not replace it.
     """
 
     value_type: object
     default: object
     help: str
     takes_several: bool = False
+    accumulates: bool = False
 
 
 #: With these, a classifier predicts one class wherever its probability reaches a threshold.
@@ -47,11 +53,13 @@ WANTED_RATE_FLAGS = {
     for rate in ("recall", "precision", "false_alarm_rate")
 }
 PROBABILITIES_FLAG = Flag(bool, False, "Write each class's with the predictions.")
+MODEL_CLASS_FLAG = Flag(str | None, None, "Your subclass of the model, as module.Class.")
 LOG_REPORT_FLAG = Flag(bool, False, "Also send W&B the page, which shows rows of data.")
 
 #: The settings of a fit that belong neither to the model, nor to the data, nor to the Trainer.
 FIT_FLAGS = {
     "ckpt_path": Flag(str | None, None, "The checkpoint to use, or to resume."),
+    "model_class": MODEL_CLASS_FLAG,
     **DECISION_FLAGS,
     **WANTED_RATE_FLAGS,
     "probabilities": PROBABILITIES_FLAG,
@@ -79,6 +87,8 @@ _NAME_FLAG_HELP = {
     "categorical_columns": "Columns of codes, which would otherwise be read as numbers.",
     "missing_values": "Words or codes for a missing number or label, in place of NA and the like.",
 }
+#: The flags whose value is a class, or a dict that names some.
+_CLASS_FLAG_PATTERN = r"--model\.(losses(\.\w+)?|optimizer|schedule|\w+_kernel)(\.class_path)?"
 
 
 def new_parser(command: str) -> ArgumentParser:
@@ -92,6 +102,8 @@ def add_flags(parser: ArgumentParser, flags: Mapping[str, Flag]) -> None:
     """Add ``--NAME`` to a parser for each entry in a table of flags."""
     for name, flag in flags.items():
         keywords: dict[str, Any] = {"type": flag.value_type, "default": flag.default}
+        if flag.accumulates:  # This action is argparse's own, which takes no annotation.
+            keywords = {"action": "extend", "default": flag.default}
         if flag.takes_several:
             keywords["nargs"] = "+"
         elif flag.value_type is bool:  # --NAME alone then means --NAME true.
@@ -138,7 +150,25 @@ def parse_flags(parser: ArgumentParser, args: Sequence[str], defaults: bool = Tr
         # If a flag is unknown, ``check_known`` raises its own error, with a hint at what was meant.
         known_keys = [*parser.get_defaults().keys(), "config"]
         check_known(keys_of_flags(args), known_keys)
+        _check_flags_can_be_imported(args)
         raise parser_error(error) from error
+
+
+def _check_flags_can_be_imported(args: Sequence[str]) -> None:
+    """Import the classes that the model's flags name, for an error that says why one fails."""
+    for previous, arg in pairwise(["", *args]):
+        flag, text = previous, arg
+        if arg.startswith("--"):
+            flag, _, text = arg.partition("=")
+        if not re.fullmatch(_CLASS_FLAG_PATTERN, flag):
+            continue
+
+        with suppress(yaml.YAMLError):
+            value = yaml.safe_load(text)
+            if isinstance(value, str):  # It is the class's path alone.
+                value = {"class_path": value}
+            for class_path in class_paths_in(value):
+                import_class(class_path)
 
 
 class _NameListAction(argparse.Action):

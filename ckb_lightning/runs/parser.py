@@ -5,21 +5,27 @@ configs. The parser is the one that LightningCLI uses. A *shipped* config is one
 package, and goes by a name such as ``method/ckb``.
 """
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import yaml
 from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.modules import CKBClassifier
+from ckb_lightning.modules import AdaptationModule, CKBClassifier
 from ckb_lightning.runs import options
 from ckb_lightning.runs.config_files import config_indices, load_config
+from ckb_lightning.runs.lightning_forms import translate_flags
 from ckb_lightning.runs.options import Flag
 from ckb_lightning.runs.setting_errors import unknown_term_error
+from ckb_lightning.runs.user_classes import class_paths_in, import_class
 from ckb_lightning.storage.shipped_configs import CONFIG_FOLDER, find_config
 
 #: The flags that ``ckb benchmark`` has besides those of a fit.
@@ -27,13 +33,28 @@ BENCHMARK_FLAGS = {
     "tasks": Flag(
         str, None, "Each as SOURCE:TARGET. By default all of a benchmark's.", takes_several=True
     ),
-    "methods": Flag(str, ["source_only", "ckb", "ckb_mmd"], "Names or files.", takes_several=True),
+    "methods": Flag(
+        str,
+        ["source_only", "ckb", "ckb_mmd"],
+        'Names, files, or variants such as "hard=ckb --model.hard_labels true".',
+        takes_several=True,
+    ),
+    "vary": Flag(
+        str,
+        None,
+        "A grid of any settings, each as model.lr=0.001,0.01.",
+        takes_several=True,
+        accumulates=True,
+    ),
+    "baseline": Flag(str | None, None, "The row to compare with. By default source_only."),
     "seeds": Flag(int, [0, 1, 2], "One run for each.", takes_several=True),
     "lambdas": Flag(float, None, "A grid of alignment weights.", takes_several=True),
     "epsilons": Flag(float, None, "A grid of regularisers.", takes_several=True),
     "output": Flag(str, "runs/benchmark", "The folder. Run it again to resume or to add runs."),
     "keep_checkpoints": Flag(bool, False, "Of finished runs too."),
 }
+#: The names of the arguments of this package's own model.
+_MODEL_ARGUMENTS = set(inspect.signature(CKBClassifier).parameters)
 #: The Trainer's two ways to set the length of a run.
 LENGTH_SETTINGS = ("max_epochs", "max_steps")
 #: The Trainer's defaults that differ from Lightning's.
@@ -59,11 +80,13 @@ class ParsedArgs:
     shipped_lengths: list[tuple[str, int]]
 
 
-def build_parser(command: str) -> LightningArgumentParser:
+def build_parser(
+    command: str, model_class: type[AdaptationModule] = CKBClassifier
+) -> LightningArgumentParser:
     """Return the parser of ``"fit"``, ``"validate"`` or ``"benchmark"``.
 
     The parser does not build the model, the data or the Trainer. That is left to ``Run``, as a
-    checkpoint may supply their settings.
+    checkpoint may supply their settings. The flags under ``--model`` are ``model_class``'s.
     """
     parser = LightningArgumentParser(
         prog=f"ckb {command}", description="", exit_on_error=False, allow_abbrev=False
@@ -77,10 +100,39 @@ def build_parser(command: str) -> LightningArgumentParser:
     options.add_flags(parser, options.FIT_FLAGS)
     # A regressor takes the same arguments, so the classifier's flags serve both. With
     # ``fail_untyped`` off, the parser accepts an argument that has no type annotation.
-    parser.add_class_arguments(CKBClassifier, "model", instantiate=False, fail_untyped=False)
+    parser.add_class_arguments(model_class, "model", instantiate=False, fail_untyped=False)
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, fail_untyped=False)
     parser.set_defaults(_TRAINER_DEFAULTS)
     return parser
+
+
+def find_model_class(args: Sequence[str]) -> type[AdaptationModule]:
+    """Return the subclass that a command line or its configs name last, or else ``CKBClassifier``.
+
+    A parser can only be built once this is known, as the subclass may have arguments of its own.
+
+    Raises:
+        InputError: If the class cannot be imported, or is no subclass of this package's models.
+    """
+    args = translate_flags(args)
+    indices_of_configs = config_indices(args)
+    class_path = None
+    for index, (previous, arg) in enumerate(pairwise(["", *args])):
+        if index in indices_of_configs:
+            config = load_config(find_config(arg.removeprefix("--config=")))
+            class_path = config.get("model_class") or class_path
+        elif previous == "--model_class" or arg.startswith("--model_class="):
+            class_path = arg.removeprefix("--model_class=")
+    if class_path is None:
+        return CKBClassifier
+
+    model_class = import_class(str(class_path))
+    if not issubclass(model_class, AdaptationModule):
+        raise InputError(
+            f"{class_path} is no subclass of CKBClassifier or CKBRegressor. Name one that is. Any "
+            "other LightningModule can adapt by the callback SelfTraining, under its own Trainer."
+        )
+    return model_class
 
 
 def parse(
@@ -91,13 +143,15 @@ def parse(
     Raises:
         InputError: If a config cannot be read, or a setting is unknown or invalid.
     """
-    args = list(args)
+    args = translate_flags(args)
     config_files = []
     shipped_lengths = []
     for index in config_indices(args):
         path = find_config(args[index].removeprefix("--config="))  # A file, or a shipped name.
         settings = load_config(path)  # It migrates an older format.
         config_files.append(path)
+        for class_path in class_paths_in(settings):
+            import_class(class_path)  # Its error names the cause, which the parser's would bury.
 
         # Shipped lengths are noted, so that the caller can drop a shipped max_steps for the user's
         # max_epochs, or the other way round.
@@ -107,6 +161,7 @@ def parse(
             for name in LENGTH_SETTINGS:
                 if name in trainer:
                     shipped_lengths.append((name, trainer[name]))
+        _drop_arguments_that_model_lacks(settings, parser, is_shipped)
 
         # The parser gets the content in place of the name, because the file may be of an older
         # format, or in another encoding.
@@ -119,6 +174,24 @@ def parse(
     config = options.parse_flags(parser, args, defaults)
     _refuse_invented_terms(config)
     return ParsedArgs(config, config_files, shipped_lengths)
+
+
+def _drop_arguments_that_model_lacks(
+    settings: dict[str, Any], parser: LightningArgumentParser, is_shipped: bool
+) -> None:
+    """Suit a config to a subclass that does not take all of the model's arguments, in place.
+
+    Such a subclass has settled those itself, so a shipped config's values for them are left out.
+    A method's loss terms stay, so that the parser refuses a method which cannot be followed.
+    """
+    model = settings.get("model")
+    if not isinstance(model, dict):
+        return
+    flags = {action.dest for action in parser._actions}
+    for name in _MODEL_ARGUMENTS & model.keys():
+        is_preset_value = is_shipped and name not in ("losses", "self_training")
+        if f"model.{name}" not in flags and (is_preset_value or model[name] is None):
+            del model[name]
 
 
 def _refuse_invented_terms(config: Namespace) -> None:

@@ -13,6 +13,7 @@ import yaml
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.runs.setting_keys import select_group
 
@@ -36,6 +37,7 @@ class ResolvedSettings:
         initial_checkpoint: The content of ``init_from``, whose weights a new fit starts from. It is
             None without that setting, and whenever there is a ``checkpoint``.
         parser: The parser that made ``config``, and that can build the classes which it names.
+        subclass: The user's subclass of the model, if the settings name one.
     """
 
     config: Namespace
@@ -46,6 +48,7 @@ class ResolvedSettings:
     checkpoint: Checkpoint | None
     initial_checkpoint: Checkpoint | None
     parser: LightningArgumentParser
+    subclass: type[AdaptationModule] | None
 
     def instantiate_arguments(self, group: str) -> dict[str, Any]:
         """Return the constructor arguments of ``"model"``, ``"data"`` or ``"trainer"``.

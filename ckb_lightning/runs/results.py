@@ -1,123 +1,186 @@
-"""Collecting a benchmark's results into ``runs.csv`` and the Markdown table ``table.md``.
+"""The files in which a benchmark keeps its results.
 
-Each fit of a benchmark leaves a ``result.json`` with its source, target, method, grid point, seed,
-status and scores. The CSV file has a row for each. The table has a row for each method and grid
-point, and a column for each *task*, which here is a pair of a source and a target.
+A *variant* is one row of the table, and its *key* is a digest of its settings. The folder holds::
 
-``val/score`` is the *label-free* score, which judges a classifier without the target's own labels.
-The *published* figures are those of the CKB paper (Luo and Ren, 2021).
+    variants/NAME.json           The key and the settings that a variant had when it was last run
+    runs/TASK/NAME/SEED/         One fit's files, and its result.json
+    runs.csv                     A row for each result
+
+A result is *current* if it has its variant's key. One that was made with earlier settings stays in
+``runs.csv``, and is current again if those settings come back.
+
+A ``result.json`` of version 1 has no key. It is current if its variant has not been run since, or
+if the variant's file lists it as agreeing with today's settings.
 """
 
 import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.runs.published_results import PUBLISHED_TABLES, PublishedTable
+from ckb_lightning.data.cache import digest
+from ckb_lightning.runs.variants import EPSILON_KEY, LAMBDA_KEY, Variant, number_text
 from ckb_lightning.storage.csv_files import escape_formula
-from ckb_lightning.storage.files import atomic_write
+from ckb_lightning.storage.files import atomic_write, write_json
 
-#: The version of the format of ``result.json`` and ``runs.csv``.
-FORMAT_VERSION = 1
-#: The hyperparameters that a benchmark may search over, with their symbols in a row's name.
-_GRID_SYMBOLS = {"alignment_weight": "λ", "epsilon": "ε"}
+#: The version of the format of ``result.json``, ``runs.csv`` and a variant's file.
+FORMAT_VERSION = 2
+#: A result gives these varied settings entries of their own, which are None if they did not vary.
+_ENTRY_OF_SETTING = {LAMBDA_KEY: "alignment_weight", EPSILON_KEY: "epsilon"}
+#: The maximum length of the readable part of a folder's name. A longer one loses its start.
+_MAX_NAME_LENGTH = 100
+#: The number of a digest's hexadecimal digits that keep two similar names apart.
+_NAME_DIGEST_LENGTH = 8
 
 
-class _Metric(NamedTuple):
-    """A score that the table can show.
+@dataclass
+class Result:
+    """One fit's ``result.json``.
 
     Attributes:
-        key: The score's name in a result.
-        title: What the table's caption calls it.
-        scale: The factor by which it is multiplied, which is 100 for a percentage.
-        decimals: The number of digits after the point.
+        folder: The folder that holds the file.
+        entries: Its content in today's format, with the "source", "target", "seed", "status", and
+            the scores by names such as "test/accuracy".
+        is_current: Whether it was made with its variant's latest settings.
     """
 
-    key: str
-    title: str
-    scale: int
-    decimals: int
+    folder: Path
+    entries: dict[str, Any]
+    is_current: bool = True
+
+    @property
+    def variant(self) -> Variant:
+        varied = tuple(sorted(self.entries["varied"].items()))
+        return Variant(self.entries["method"], self.entries["variant"], varied)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.entries["status"] == "ok"
 
 
-#: The table shows the first of these that any run has. All but the last need the target's labels.
-_METRICS = (
-    _Metric("test/accuracy", "Target accuracy in %", scale=100, decimals=1),
-    _Metric("test/mae", "Target mean absolute error", scale=1, decimals=3),
-    _Metric("val/score", "Label-free score", scale=1, decimals=3),
-)
+def job_folder(output: Path, variant: Variant, key: str, task: Sequence[str], seed: int) -> Path:
+    """Return the folder of a variant's fit on one ``[source, target]``, with one seed."""
+    task_name = _file_name("--".join(task), identity=task)
+    return output / "runs" / task_name / _variant_file_name(variant) / f"{key}_seed={seed}"
 
 
-def write_tables(output: Path, benchmark: str | None) -> str:
-    """Write ``runs.csv`` and ``table.md`` from every result so far, and return the table's text.
+def result_header(variant: Variant, key: str, task: Sequence[str], seed: int) -> dict[str, Any]:
+    """Return the entries of a ``result.json`` that say which fit it is of."""
+    source, target = task
+    varied = dict(variant.varied)
+    header: dict[str, Any] = {"format_version": FORMAT_VERSION, "source": source, "target": target}
+    header |= {"method": variant.method, "variant": variant.name, "varied": varied}
+    for setting, entry in _ENTRY_OF_SETTING.items():
+        header[entry] = float(varied[setting]) if setting in varied else None
+    return header | {"seed": seed, "key": key}
+
+
+def record_variant(
+    output: Path,
+    variant: Variant,
+    key: str,
+    settings: Mapping[str, Any],
+    agreeing: Sequence[Result],
+) -> None:
+    """Make a key the current one of its variant.
 
     Args:
         output: The benchmark's folder.
-        benchmark: A data set such as ``"office31"`` whose published figures to show too, or None.
+        variant: The row of the table.
+        key: The digest of its settings.
+        settings: Those settings, which are kept for the user to read.
+        agreeing: The results of version 1 that were made with the same settings.
     """
-    runs = pd.DataFrame(read_results(output))
-    with atomic_write(output / "runs.csv") as path:
-        runs.map(_escape_formula).to_csv(path, index=False)
+    content = {
+        "format_version": FORMAT_VERSION,
+        "key": key,
+        "settings": settings,
+        "version_1_results": [result.folder.relative_to(output).as_posix() for result in agreeing],
+    }
+    path = _variant_path(output, variant)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_json(path, content)
 
-    table = markdown_table(runs, benchmark)
-    with atomic_write(output / "table.md") as path:
-        path.write_text(table, encoding="utf-8")
-    return table
 
-
-def read_results(folder: Path) -> list[dict[str, Any]]:
-    """Return the content of every ``result.json`` at any depth below a folder.
+def read_results(output: Path) -> list[Result]:
+    """Return every result in a benchmark's folder.
 
     Raises:
         InputError: If a file is damaged, or from a later release.
     """
-    results = []
-    for path in sorted(folder.rglob("result.json")):
-        try:
-            result = json.loads(path.read_text())
-        except ValueError as error:
-            raise InputError(f"{path} is damaged. Delete it, and that run is repeated.") from error
-        if result["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} is from a later release. Upgrade ckb-lightning.")
-        results.append(result)
+    results = [read_result(path.parent) for path in sorted(output.glob("runs/*/*/*/result.json"))]
+    records = {}
+    for variant in {result.variant for result in results}:
+        path = _variant_path(output, variant)
+        if path.is_file():
+            records[variant] = _read_json(path, remedy="Delete it, and run the command again")
+
+    for result in results:
+        record = records.get(result.variant)
+        if record is not None:
+            has_key = result.entries["key"] == record["key"]
+            is_listed = result.folder.relative_to(output).as_posix() in record["version_1_results"]
+            result.is_current = has_key or is_listed
     return results
 
 
-def has_success(folder: Path) -> bool:
-    """Return whether any fit below a folder has finished without an error."""
-    return any(result["status"] == "ok" for result in read_results(folder))
+def read_result(folder: Path) -> Result:
+    """Return the result in one fit's folder, in today's format."""
+    entries = _read_json(folder / "result.json", remedy="Delete it, and that run is repeated")
+    if entries["format_version"] == 1:  # It had no names, no key, and a grid of λ and ε alone.
+        varied = {}
+        for setting, entry in _ENTRY_OF_SETTING.items():
+            if entries[entry] is not None:
+                varied[setting] = number_text(entries[entry])
+        method = entries["method"]
+        if not Path(method).suffix:  # It is a shipped method, and no file.
+            method = method.removeprefix("method/")
+        entries |= {"method": method, "variant": "", "varied": varied, "key": None}
+    return Result(folder, entries)
 
 
-def markdown_table(runs: pd.DataFrame, benchmark: str | None = None) -> str:
-    """Return a table of methods by tasks, with each score as mean ± deviation over the seeds.
+def write_csv(output: Path, results: Sequence[Result]) -> None:
+    """Write ``runs.csv``, in which each varied setting has a column."""
+    rows = []
+    for result in results:
+        row = dict(result.entries)
+        varied = row.pop("varied")
+        row |= {key: value for key, value in varied.items() if key not in _ENTRY_OF_SETTING}
+        rows.append(row | {"current": result.is_current})
+    with atomic_write(output / "runs.csv") as path:
+        pd.DataFrame(rows).map(_escape_formula).to_csv(path, index=False)
 
-    Args:
-        runs: A row for each fit, with the entries of its ``result.json`` as columns.
-        benchmark: A data set such as ``"office31"`` whose published figures to show too, or None.
-    """
-    metrics = [metric for metric in _METRICS if metric.key in runs]
-    if not metrics:
-        return "No run has a score yet.\n"
-    metric = metrics[0]
 
-    runs = runs.assign(
-        task=_task_names(runs),
-        value=metric.scale * runs[metric.key],
-        row=[_row_name(run) for _, run in runs.iterrows()],
-    )
-    columns = sorted(set(runs["task"]))
-    if len(columns) > 1:
-        columns.append("mean")
-    rows = _measured_rows(runs, columns, metric.decimals)
+def _read_json(path: Path, remedy: str) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text("utf-8"))
+    except ValueError as error:
+        raise InputError(f"{path} is damaged. {remedy}.") from error
+    if content["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} is from a later release. Upgrade ckb-lightning.")
+    return content
 
-    published = PUBLISHED_TABLES.get(benchmark or "")
-    if published is not None:
-        if "mean" in published.columns and "mean" not in columns:
-            columns.append("mean")
-        rows |= _published_rows(published, columns)
 
-    return f"{_format_table(columns, rows)}\n{_caption(runs, metric, benchmark)}\n"
+def _variant_path(output: Path, variant: Variant) -> Path:
+    return output / "variants" / f"{_variant_file_name(variant)}.json"
+
+
+def _variant_file_name(variant: Variant) -> str:
+    values = [value for _, value in variant.varied]
+    text = "_".join([variant.name or variant.method, *values])
+    return _file_name(text, identity=[variant.method, variant.name, variant.varied])
+
+
+def _file_name(text: str, identity: object) -> str:
+    """Turn any text into a file's name, which ends in a digest of the plain data ``identity``."""
+    readable = re.sub(r"[^\w.=-]+", "_", text, flags=re.ASCII)[-_MAX_NAME_LENGTH:]
+    identity_digest = digest(json.dumps(identity).encode()).decode()
+    return f"{readable}-{identity_digest[:_NAME_DIGEST_LENGTH]}"
 
 
 def _escape_formula(cell: object) -> object:
@@ -125,103 +188,3 @@ def _escape_formula(cell: object) -> object:
     if isinstance(cell, str):
         return escape_formula(cell)
     return cell
-
-
-def _task_names(runs: pd.DataFrame) -> pd.Series:
-    """Return "source → target" for each run.
-
-    A domain goes by its file's stem. If two different paths share a stem, all go by whole paths.
-    """
-    paths = {*runs["source"], *runs["target"]}
-    names = {path: Path(path).stem for path in paths}
-    if len(set(names.values())) < len(paths):
-        names = {path: path for path in paths}
-    return runs["source"].map(names) + " → " + runs["target"].map(names)
-
-
-def _row_name(run: pd.Series) -> str:
-    """Return the table's row for a run: its method and any grid point, as in "ckb, λ 0.1"."""
-    parts = [Path(run["method"]).stem]
-    for name, symbol in _GRID_SYMBOLS.items():
-        if pd.notna(run[name]):  # It is missing if the benchmark has no grid for it.
-            parts.append(f"{symbol} {run[name]:g}")
-    return ", ".join(parts)
-
-
-def _measured_rows(runs: pd.DataFrame, columns: list[str], decimals: int) -> dict[str, list[str]]:
-    """Return the cells of each row of our own results, by the row's name.
-
-    A method with several grid points gets a further row. For each task and seed, that row takes the
-    run with the best ``val/score``, so that the target's own labels have no say in the choice.
-    """
-    rows = {}
-    for name, row_runs in runs.groupby("row"):
-        rows[str(name)] = _format_cells(row_runs, columns, decimals)
-
-    for method, method_runs in runs.groupby("method"):
-        has_grid = method_runs["row"].nunique() > 1
-        if has_grid and "val/score" in method_runs:
-            scored_runs = method_runs.dropna(subset="val/score")
-            best_indices = scored_runs.groupby(["task", "seed"])["val/score"].idxmax()
-            best_runs = method_runs.loc[best_indices]
-            rows[f"{method}, label-free choice"] = _format_cells(best_runs, columns, decimals)
-    return rows
-
-
-def _format_cells(runs: pd.DataFrame, columns: list[str], decimals: int) -> list[str]:
-    """Return the cells of one row of the table, from that row's runs."""
-    tasks = [column for column in columns if column != "mean"]
-    # This has a line for each seed and a column for each task, with NaN where a score is missing.
-    # ``reindex`` adds the tasks for which this row has no run at all.
-    scores = runs.pivot_table(values="value", index="seed", columns="task", dropna=False)
-    scores = scores.reindex(columns=tasks)
-    # A seed counts in the mean only when all its tasks have finished.
-    scores["mean"] = scores.mean(axis=1, skipna=False)
-
-    seed_count = runs["seed"].nunique()
-    return [_format_cell(scores[column].dropna(), seed_count, decimals) for column in columns]
-
-
-def _format_cell(scores: pd.Series, seed_count: int, decimals: int) -> str:
-    """Return the mean ± sample deviation of the seeds' scores, and say if some seeds have none."""
-    if scores.empty:
-        return "no result"
-    text = f"{scores.mean():.{decimals}f}"
-    if len(scores) > 1:
-        text += f" ± {scores.std():.{decimals}f}"
-    if len(scores) < seed_count:
-        text += f" ({len(scores)} of {seed_count} seeds)"
-    return text
-
-
-def _published_rows(published: PublishedTable, columns: list[str]) -> dict[str, list[str]]:
-    """Return the cells of each row of published figures, with blanks where the paper has none."""
-    rows = {}
-    for method, accuracies in published.accuracies.items():
-        by_column = dict(zip(published.columns, accuracies, strict=True))
-        rows[f"{method}, published"] = [str(by_column.get(column, "")) for column in columns]
-    return rows
-
-
-def _format_table(columns: list[str], rows: dict[str, list[str]]) -> str:
-    """Return a Markdown table. The baseline ``source_only`` comes first, and the rest by name."""
-    header = ["method", *columns]
-    alignments = ["---"] + ["---:"] * len(columns)
-    lines = [header, alignments]
-
-    for name in sorted(rows, key=lambda name: (not name.startswith("source_only"), name)):
-        # Our results on a single task have no cell under the published mean.
-        blanks = [""] * (len(columns) - len(rows[name]))
-        lines.append([name, *rows[name], *blanks])
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-
-
-def _caption(runs: pd.DataFrame, metric: _Metric, benchmark: str | None) -> str:
-    """Return the sentences below the table, which say what its figures are."""
-    seeds = ", ".join(str(seed) for seed in sorted(set(runs["seed"])))
-    caption = f"{metric.title} at the last step; mean ± deviation over seeds {seeds}."
-    if benchmark in PUBLISHED_TABLES:
-        caption += " Published figures are for the paper's own backbone and all its tasks."
-    if benchmark == "office31":
-        caption += " They are for Refurbished Office-31, whose Amazon images are cleaner."
-    return caption

@@ -159,6 +159,8 @@ class Run:
         resume_path = self._config.ckpt_path
         if resume_path:
             resume_path = folders.absolute_unless_url(resume_path)
+        if self._resolved.checkpoint is not None:
+            models.check_resumed_class(self.model, self._resolved.checkpoint)
         root = self._resolved.python_values.get("trainer.default_root_dir")
         root = root or self._config.trainer.default_root_dir
         self.folder = folders.new_run_folder(root, resume_path)

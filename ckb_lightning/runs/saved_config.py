@@ -33,7 +33,7 @@ def describe_run(
     settings["ckpt_path"] = None  # The config repeats the fit from its start.
 
     settings["data"] |= data.settings  # Its paths are absolute, and data in memory is None.
-    _overwrite_section(settings["model"], model.hparams)
+    _overwrite_section(settings["model"], model.call_arguments())
     # ``plain_only`` leaves out objects such as callbacks, which cannot be written as YAML.
     trainer_values = plain_only(resolved.python_values_in("trainer"))
     _overwrite_section(settings["trainer"], trainer_values)
@@ -52,7 +52,4 @@ def write_and_log(settings: dict[str, Any], folder: Path, loggers: Sequence[Logg
 def _overwrite_section(section: dict[str, object], values: Mapping[str, object]) -> None:
     """Replace, in place, those settings of a section for which there are ``values``."""
     for name in values.keys() & section.keys():
-        # A model records a backbone of the user's own as "custom". A config that names that
-        # backbone's class says more, and is kept.
-        if values[name] != "custom":
-            section[name] = values[name]
+        section[name] = values[name]

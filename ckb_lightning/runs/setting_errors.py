@@ -12,6 +12,18 @@ from ckb_lightning.runs.setting_keys import GROUPS
 
 #: The parser's own error is cut off after this many characters.
 _MAX_ERROR_LENGTH = 450
+#: Where a setting may have several types, the parser explains why the value has none of them. Each
+#: of these patterns in that explanation is replaced, in this order, so that the cause stands out.
+_PLAINER_WORDING = {
+    r"Does not validate against any of the Union subtypes Subtypes: .*? Errors: ": "",
+    r"(\. Got value: Namespace\(| Given value type: <class 'jsonargparse).*": "",
+    r" Given value type: <class '[\w.]+'>": "",
+    r" ?- Expected a <class 'NoneType'>": "",
+    r"- Expected a typing\.Literal\[[^]]*\] - Type .*? or a callable class: ": "",
+    r"- Expected a typing\.Literal\[([^]]*)\]": r"It is none of \1.",
+    r"- Expected a dot import path string: (\S+)": r"Nor is a class \1 known.",
+    r": - ": ": ",
+}
 #: Names that people often type, and the settings that they mean.
 _INTENDED_SETTINGS = {
     "seed": "seed_everything",
@@ -61,6 +73,10 @@ def parser_error(error: Exception) -> InputError:
     term_match = re.search(r"NestedArg\(key='(\w+)\.init_args", text)
     if term_match:
         return unknown_term_error(term_match[1])
+
+    for pattern, replacement in _PLAINER_WORDING.items():
+        text = re.sub(pattern, replacement, text)
+    text = text.rstrip(" .")
     return InputError(
         f"{text[:_MAX_ERROR_LENGTH]}. Correct it; --help describes it. Write a list as [16,8]."
     )

@@ -19,10 +19,12 @@ from typing import Any
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.randomness import SEED_LIMIT
+from ckb_lightning.modules import MODULES, AdaptationModule
 from ckb_lightning.prediction.checkpoints import Checkpoint, read_checkpoint
 from ckb_lightning.runs.implied_configs import implied_configs
 from ckb_lightning.runs.inherited_settings import inherit_for_new_fit, inherit_from_checkpoint
-from ckb_lightning.runs.parser import build_parser, parse
+from ckb_lightning.runs.lightning_forms import translate_flags
+from ckb_lightning.runs.parser import build_parser, find_model_class, parse
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
 from ckb_lightning.runs.setting_errors import check_known, missing_checkpoint_error
 from ckb_lightning.runs.setting_keys import keys_of_flags, setting_of
@@ -47,7 +49,9 @@ def resolve_run_settings(
     Raises:
         InputError: If a setting is unknown or invalid, or conflicts with the checkpoint.
     """
-    parser = build_parser(command)
+    args = translate_flags(args)
+    model_class = find_model_class(args)
+    parser = build_parser(command, model_class)
     python_values = _complete_python_values(python_values or {})
     check_known(python_values, list(parser.get_defaults().keys()))
     is_fit = command in ("fit", "benchmark")
@@ -65,7 +69,7 @@ def resolve_run_settings(
     checkpoint_path = given.get("ckpt_path") or _checkpoint_flag(args)
     checkpoint = None
     initial_checkpoint = None
-    implied_args = []
+    implied = []
     if checkpoint_path:
         checkpoint = read_checkpoint(checkpoint_path)
         # The config of a run that began with init_from still names it, and may be used to resume.
@@ -77,11 +81,11 @@ def resolve_run_settings(
         initial_checkpoint = _read_initial_checkpoint(given)
         # This looks into the source's file, to see what kind of data it holds.
         implied = implied_configs(given, parser.get_defaults(), user_parsed.config_files)
-        implied_args = [f"--config={name}" for name in implied]
     else:
         raise missing_checkpoint_error(command)
 
     # The second parse puts the defaults and the implied configs beneath the user's settings.
+    implied_args = [f"--config={name}" for name in implied]
     parsed = parse(parser, [*implied_args, *args])
     parsed.config.ckpt_path = checkpoint_path
     if not 0 <= parsed.config.seed_everything < SEED_LIMIT:  # True and False pass as 1 and 0.
@@ -99,8 +103,11 @@ def resolve_run_settings(
         checkpoint=checkpoint,
         initial_checkpoint=initial_checkpoint,
         parser=parser,
+        subclass=None if model_class in MODULES.values() else model_class,
     )
     # Each of these steps changes ``resolved`` in place.
+    if parsed.config.model_class is not None:
+        _take_task_from_class(resolved, model_class)
     _drop_labels_of_another_target(resolved)
     if initial_checkpoint:
         inherit_for_new_fit(resolved, initial_checkpoint)
@@ -145,6 +152,18 @@ def _read_initial_checkpoint(given: Mapping[str, Any]) -> Checkpoint | None:
     if not path:
         raise InputError("init_from is empty. Give a checkpoint's path, or leave it out.")
     return read_checkpoint(path)
+
+
+def _take_task_from_class(resolved: ResolvedSettings, model_class: type[AdaptationModule]) -> None:
+    """Have the data read for the task of the model's class, and refuse any other."""
+    task_name = model_class.task.name
+    given_task = resolved.python_values.get("data.task") or resolved.config.data.task
+    if given_task not in (None, task_name):
+        raise InputError(
+            f"{model_class.__name__} is for {task_name}, and data.task is {given_task}. Leave that "
+            "out, or name another class."
+        )
+    resolved.config.data.task = task_name
 
 
 def _drop_labels_of_another_target(resolved: ResolvedSettings) -> None:

@@ -57,7 +57,7 @@ def find_config(name: str) -> Path:
     )
 
 
-def method_name(losses: _LossTerms, self_trains: bool) -> str:
+def name_of_method(losses: _LossTerms, self_trains: bool) -> str:
     """Return a name for a model's method, to label its run with.
 
     Args:
@@ -67,7 +67,8 @@ def method_name(losses: _LossTerms, self_trains: bool) -> str:
     Returns:
         With self-training, "recommended" and the names of any terms, joined by "+". With neither,
         "source_only". Otherwise it is the name of the first config in ``method/`` that has the same
-        classes of terms, or else the terms' own names joined by "+".
+        classes of terms, with the same ones at a weight of 0. Failing that, it is the names of the
+        terms that have a weight, joined by "+".
     """
     if self_trains:
         return "+".join(["recommended", *losses])
@@ -75,11 +76,17 @@ def method_name(losses: _LossTerms, self_trains: bool) -> str:
         return "source_only"
 
     for path in sorted((CONFIG_FOLDER / "method").glob("*.yaml")):
-        config = yaml.safe_load(path.read_text("utf-8"))
-        if _class_paths(config["model"]["losses"]) == _class_paths(losses):
+        shipped_losses = yaml.safe_load(path.read_text("utf-8"))["model"]["losses"]
+        if _signature(shipped_losses) == _signature(losses):
             return path.stem
-    return "+".join(losses)
+    weighted_names = [name for name, term in losses.items() if _has_weight(term)]
+    return "+".join(weighted_names or losses)
 
 
-def _class_paths(losses: _LossTerms) -> list[str]:
-    return sorted(term["class_path"] for term in losses.values())
+def _signature(losses: _LossTerms) -> list[tuple[str, bool]]:
+    """Return the class of each term, and whether it has a weight."""
+    return sorted((term["class_path"], _has_weight(term)) for term in losses.values())
+
+
+def _has_weight(term: Mapping[str, Any]) -> bool:
+    return term.get("init_args", {}).get("weight") != 0

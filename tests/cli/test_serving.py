@@ -107,7 +107,8 @@ print(*sys.modules)
 
 def test_later_commands_offer_no_flag_of_training(serving_flags, capsys):
     of_the_fit = [x for x in surface.flags("monitor") if x.startswith(("--model", "--trainer"))]
-    assert of_the_fit == ["--model.backbone", "--model.backbone.help", "--trainer.accelerator"]
+    own_code = ["--model.backbone", "--model.backbone.help", "--model_class"]
+    assert of_the_fit == [*own_code, "--trainer.accelerator"]
     for command in ("predict", "test", "suggest", "monitor"):
         assert "no setting 'model.lr'" in refusal(capsys, command, *serving_flags, "--model.lr", 1)
 

@@ -3,7 +3,12 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    EMAWeightAveraging,
+    LambdaCallback,
+    ModelCheckpoint,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -11,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ckb_lightning import CKBClassifier, CKBLoss, CKBRegressor, InputError, PairedDataModule
 from ckb_lightning.functional import conditional_kernel_bures, entropy, label_mmd
-from ckb_lightning.losses import MCCTerm
+from ckb_lightning.losses import DANNTerm, EntropyTerm, MCCTerm
 from tests.helpers import (
     RECOMMENDED,
     accuracy,
@@ -249,3 +254,32 @@ def test_an_average_of_the_weights_with_own_loaders_and_an_unknown_width():
     }
     model = fitted(small_model(num_classes=4), both, 40, callbacks=[EMAWeightAveraging(decay=0.5)])
     assert (model.eval()(TARGET[0]).argmax(1) == TARGET[1]).float().mean() > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("term", [EntropyTerm(start=2), DANNTerm()], ids=["entropy", "dann"])
+def test_a_compiled_model_is_not_compiled_again_at_each_step(term):
+    graphs, counts = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    model = small_model(num_classes=3, in_features=6, losses={"term": term})
+    count_graphs = LambdaCallback(on_train_batch_end=lambda *_: counts.append(len(graphs)))
+    loaders = {"source": DataLoader(dataset(128), 16), "target": DataLoader(dataset(128, 1), 16)}
+    trainer(7, callbacks=count_graphs).fit(torch.compile(model, backend=backend), loaders)
+    assert 0 < counts[2] == counts[-1]
+
+
+def test_a_monitored_term_is_logged_at_every_step():
+    seen = []
+
+    def record(running, *_):
+        seen.append(float(running.callback_metrics["train/supervised"]))
+
+    callbacks = [EarlyStopping("train/supervised"), LambdaCallback(on_train_batch_end=record)]
+    data = PairedDataModule(dataset(90), dataset(60, 1), batch_size=8)
+    fitted(small_model(), data, 5, callbacks=callbacks)
+    assert len(set(seen)) == 5

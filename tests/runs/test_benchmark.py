@@ -6,13 +6,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import wandb
+import yaml
 
 from ckb_lightning.runs.benchmark import _split_task
-from ckb_lightning.runs.results import markdown_table
-from tests.helpers import blobs, ckb, refusal, rows
+from tests.helpers import blobs, ckb, forget_module, refusal, rows
 
 
 @pytest.mark.slow
@@ -52,26 +51,6 @@ def test_an_interrupted_run_continues_and_wandb_groups_runs(vectors, monkeypatch
     assert groups == ["study", "study"]
 
 
-def test_table_gives_mean_deviation_and_the_label_free_choice():
-    runs = pd.DataFrame(
-        [
-            {"source": "a", "target": "b", "method": "ckb", "alignment_weight": weight}
-            | {"epsilon": None, "seed": seed, "test/accuracy": accuracy, "val/score": score}
-            for weight, seed, accuracy, score in [
-                (1, 0, 0.9, 0.5),
-                (1, 1, 0.8, 0.5),
-                (9, 0, 0.5, 0.6),
-                (9, 1, None, None),
-            ]
-        ]
-    )
-    assert markdown_table(runs).splitlines()[2:5] == [
-        "| ckb, label-free choice | 65.0 ± 21.2 |",
-        "| ckb, λ 1 | 85.0 ± 7.1 |",
-        "| ckb, λ 9 | 50.0 (1 of 2 seeds) |",
-    ]
-
-
 def test_a_benchmark_takes_one_device_and_drive_letters(capsys):
     assert "one device" in refusal(capsys, "benchmark", "--tasks", "a:b", "--trainer.devices", 2)
     for names in (
@@ -90,3 +69,140 @@ def test_a_benchmark_does_not_mix_runs_with_and_without_labels(cluster_files, ca
     Path("few.csv").write_text("item,label\n0,0\n")
     changed = "--trainer.max_steps", 2, "--data.target_labels", "few.csv"
     assert "other settings (data.target_labels)" in refusal(capsys, *args, *changed)
+
+
+MMD_METHOD = """
+model:
+  losses:
+    mmd: {class_path: %s, init_args: {weight: %s}}
+"""
+TERM_CODE = """
+from ckb_lightning.losses import LossTerm
+
+class MeanTerm(LossTerm):
+    def forward(self, source, target):
+        return %s * (source.scores.mean(0) - target.scores.mean(0)).square().sum()
+"""
+
+
+def benchmark_args(files, *methods, seeds=(0,)):
+    tasks = "--tasks", ":".join(files)
+    short = "--trainer.max_steps", 6, "--data.batch_size", 16, "--trainer.limit_val_batches", 2
+    return "benchmark", *tasks, *short, "--output", "out", "--seeds", *seeds, "--methods", *methods
+
+
+def table_labels():
+    """Return the first cell of each row of the table of scores."""
+    scores_table = Path("out/table.md").read_text("utf-8").split("\n\n")[0]
+    return [line.split(" | ")[0].removeprefix("| ") for line in scores_table.splitlines()[2:]]
+
+
+def saved_settings():
+    return [yaml.safe_load(path.read_text()) for path in sorted(Path("out").rglob("config.yaml"))]
+
+
+def current_scores():
+    return [row["val/bnm"] for row in rows("out/runs.csv") if row["current"] == "True"]
+
+
+@pytest.mark.slow
+def test_an_edited_method_runs_again_and_its_earlier_results_come_back(blob_files):
+    def run_with(weight, comment=""):
+        method = MMD_METHOD % ("ckb_lightning.losses.MMDTerm", weight)
+        Path("mine.yaml").write_text(method + comment)
+        ckb(*benchmark_args(blob_files, "mine.yaml"))
+        return current_scores()
+
+    first, second = run_with(0.1), run_with(1000)
+    assert len(second) == 1
+    assert second != first
+    assert "earlier settings" in Path("out/table.md").read_text("utf-8")
+    assert run_with(0.1, "# A comment changes nothing.") == first
+    assert len(saved_settings()) == 2
+
+
+@pytest.mark.slow
+def test_a_term_in_the_working_folder_is_found_and_its_code_is_part_of_the_key(blob_files):
+    Path("mine.yaml").write_text(MMD_METHOD % ("my_terms.MeanTerm", 1))
+    scores = []
+    for factor, comment in [(0.001, ""), (1000, ""), (1000, "# A comment.")]:
+        Path("my_terms.py").write_text(TERM_CODE % factor + comment)
+        forget_module("my_terms")
+        ckb(*benchmark_args(blob_files, "mine.yaml"))
+        scores.append(current_scores())
+    assert scores[0] != scores[1] == scores[2]
+    assert len(saved_settings()) == 2
+
+
+@pytest.mark.slow
+def test_two_methods_whose_files_have_one_name_get_a_row_each(blob_files):
+    Path("ours").mkdir()
+    Path("ours/ckb.yaml").write_text(MMD_METHOD % ("ckb_lightning.losses.MMDTerm", 1))
+    ckb(*benchmark_args(blob_files, "ckb", "method/ckb", "ours/ckb.yaml"))
+    assert table_labels() == ["ckb", "ours/ckb.yaml"]
+
+
+@pytest.mark.slow
+def test_a_varied_setting_multiplies_only_the_methods_that_use_it(blob_files):
+    methods = "source_only", "entropy", "mmd", "recommended"
+    ckb(*benchmark_args(blob_files, *methods), "--lambdas", 10, 2)
+    varied = ["mmd, λ 2", "mmd, λ 10", "mmd, label-free choice"]
+    assert table_labels() == ["source_only", "entropy", *varied, "recommended"]
+    assert len(saved_settings()) == 5
+
+
+@pytest.mark.slow
+def test_variants_and_varied_settings_reach_their_fits(blob_files):
+    variant = "soft & slow=ckb --model.hard_labels false --model.lr 1e-5"
+    weight = "model.losses.ckb.init_args.weight"
+    args = benchmark_args(blob_files, "ckb", variant)
+    ckb(*args, "--vary", "model.lr=0.1,0.01", "--vary", f"{weight}=3", "--baseline", "soft & slow")
+
+    models = [settings["model"] for settings in saved_settings()]
+    found = {(model["lr"], model["hard_labels"]) for model in models}
+    assert found == {(0.1, True), (0.01, True), (1e-5, False)}
+    assert [model["losses"]["ckb"]["init_args"]["weight"] for model in models] == [3] * 3
+    assert sorted(row["model.lr"] for row in rows("out/runs.csv")) == ["", "0.01", "0.1"]
+    assert r"minus soft \& slow, ckb.weight 3" in Path("out/table.tex").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["rate.yaml"], "names no method"),
+        (["source_only", "--lambdas", 1, 2], "has no effect on any"),
+        (["ckb", "--vary", "model.rate=1,2"], "no setting 'model.rate'"),
+        (["ckb", "--vary", "model.lr=fast"], "model.lr"),
+        (["ckb", "--vary", "model.lr"], "does not vary a setting"),
+        (["ckb", "--vary", "seed_everything=1,2"], "Use --seeds"),
+        (["ckb", "--vary", "data.target=a,b"], "--tasks"),
+        (["ckb", "--lambdas", 1, "--vary", "model.alignment_weight=2"], "varied twice"),
+        (["ckb --model.lr 0.1"], "is no variant"),
+        (["a=ckb", "a=mcc"], "Two variants are called 'a'"),
+        (["ckb", "--baseline", "mcc"], "no row 'mcc'"),
+        (["missing.yaml"], "absent_module.Term cannot be imported"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_fit(blob_files, capsys, flags, cause):
+    Path("rate.yaml").write_text("model: {lr: 0.1}")
+    Path("missing.yaml").write_text(MMD_METHOD % ("absent_module.Term", 1))
+    assert cause in refusal(capsys, *benchmark_args(blob_files, *flags))
+    assert not Path("out/runs").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weight", "fit_count"), [(1, 1), (2, 2)])
+def test_a_result_of_version_1_counts_if_its_method_is_unedited(blob_files, weight, fit_count):
+    Path("mine.yaml").write_text(MMD_METHOD % ("ckb_lightning.losses.MMDTerm", 1))
+    ckb(*benchmark_args(blob_files, "mine.yaml"))
+    (path,) = Path("out").rglob("result.json")
+    result = json.loads(path.read_text())
+    for newer_entry in ("key", "variant", "varied"):
+        del result[newer_entry]
+    path.write_text(json.dumps(result | {"format_version": 1}))
+    shutil.rmtree("out/variants")
+
+    Path("mine.yaml").write_text(MMD_METHOD % ("ckb_lightning.losses.MMDTerm", weight))
+    ckb(*benchmark_args(blob_files, "mine.yaml"))
+    assert len(saved_settings()) == fit_count
+    assert len(current_scores()) == 1

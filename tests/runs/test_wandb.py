@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 import wandb
 from lightning.pytorch.loggers import WandbLogger
@@ -95,3 +96,17 @@ def test_a_wandb_logger_of_the_users_own_is_remembered_and_outlives_the_fit(clus
     assert run.test()
     kept = torch.load(run.folder / "last.ckpt")["ckb_run"]["wandb"]
     assert (kept["project"], kept["id"], kept["offline"]) == ("mine", logger.version, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bands", [5, 6])
+def test_a_fit_on_images_of_many_bands_sends_its_pictures(bands, monkeypatch):
+    for number in range(48):
+        path = Path(("source", "target")[number % 2], str(number // 2 % 2), f"{number}.tif")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(number).integers(0, 4000, (32, 32, bands), dtype=np.uint16)
+        tifffile.imwrite(path, pixels, photometric="minisblack", planarconfig="contig")
+    sent = []
+    monkeypatch.setattr(WandbLogger, "log_image", lambda _, name, images: sent.append(name))
+    fit_command(Path("source"), Path("target"), *PAPER, "--config=wandb", "--pictures=true")
+    assert any(name.startswith("pictures/") for name in sent)

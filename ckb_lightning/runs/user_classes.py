@@ -1,0 +1,86 @@
+"""Importing the classes that a user's settings name by a *class path*, such as ``mine.MyTerm``.
+
+Only a flag or a config leads here, and never a checkpoint. Nothing here imports Lightning.
+"""
+
+import ast
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from pkgutil import resolve_name
+
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import first_line
+
+#: The names of the folders that hold installed packages.
+_INSTALLATION_FOLDERS = {"site-packages", "dist-packages"}
+
+
+def search_working_folder() -> None:
+    """Let imports find a module in the working folder, unless an installed one has its name."""
+    if "" not in sys.path:  # To Python, the empty path is the working folder.
+        sys.path.append("")
+
+
+def import_class(class_path: str) -> type:
+    """Import a class by its module and its name.
+
+    Raises:
+        InputError: If the module is missing or fails, or has no such class.
+    """
+    module_name, _, class_name = class_path.rpartition(".")
+    try:
+        found = resolve_name(f"{module_name}:{class_name}")
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{class_path} cannot be imported ({first_line(error)}). Run the command in the folder "
+            f"that holds {error.name}.py, add that folder to PYTHONPATH, or install the package."
+        ) from error
+    except AttributeError as error:
+        module_file = getattr(sys.modules.get(module_name), "__file__", module_name)
+        raise InputError(
+            f"{class_path} cannot be imported from {module_file} ({first_line(error)}). Check the "
+            "class's name, and that this is your file."
+        ) from error
+    except Exception as error:  # The user's module may raise anything as it runs.
+        raise InputError(
+            f"{class_path} cannot be imported ({type(error).__name__}: {first_line(error)}). Write "
+            "it as module.Class, and check that the module runs."
+        ) from error
+
+    if not isinstance(found, type):
+        raise InputError(f"{class_path} is not a class. Write it as module.Class.")
+    return found
+
+
+def class_paths_in(settings: object) -> Iterator[str]:
+    """Yield each ``class_path`` that names a module, at any depth of some nested settings."""
+    if isinstance(settings, list):
+        for item in settings:
+            yield from class_paths_in(item)
+    if not isinstance(settings, Mapping):
+        return
+
+    for key, value in settings.items():
+        is_class_path = key in ("class_path", "model_class") and isinstance(value, str)
+        if is_class_path and "." in value:  # The parser also takes a known class's bare name.
+            yield value
+        yield from class_paths_in(value)
+
+
+def own_code_of(class_path: str) -> str:
+    """Return the code of the user's own files that define a class and its bases, without comments.
+
+    The files of this package, of Python and of installed packages are left out.
+    """
+    code = []
+    for cls in import_class(class_path).__mro__:
+        module = sys.modules[cls.__module__]
+        package = cls.__module__.partition(".")[0]
+        path = Path(getattr(module, "__file__", None) or "")
+        is_installed = not _INSTALLATION_FOLDERS.isdisjoint(path.parts)
+        if is_installed or package == "ckb_lightning" or package in sys.stdlib_module_names:
+            continue
+        if path.suffix == ".py":
+            code.append(ast.unparse(ast.parse(path.read_bytes())))
+    return "".join(code)
