@@ -6,6 +6,7 @@ import logging
 import re
 import shlex
 import shutil
+from pathlib import Path
 
 import lightning
 import numpy as np
@@ -22,12 +23,14 @@ LONG_STEPS = 100
 #: The rows of each domain in a permutation test. No distance that a page shows depends on it.
 PERMUTATION_TEST_SIZE = 100
 
-_BLOCK = re.compile(r"```(sh|python|output)\n(.*?)```", re.DOTALL)
+_BLOCK = re.compile(r"```(sh|python|yaml|output)\n(.*?)```", re.DOTALL)
+#: A block whose first line is such a comment is a file for the reader to save.
+_FILE_NAME = re.compile(r"# (\w+\.(?:py|yaml))\n")
 _NUMBER = r"[-+]?\d[\d,]*(?:\.\d+)?%?"
 
 
 def examples(page):
-    """Return the language and the text of each ``sh``, ``python`` and ``output`` block."""
+    """Return the language and text of each ``sh``, ``python``, ``yaml`` or ``output`` block."""
     return _BLOCK.findall(page.read_text(encoding="utf-8"))
 
 
@@ -69,6 +72,9 @@ def run_examples(page, monkeypatch):
     for language, code in examples(page):
         if language == "output":
             check_output(code, printed.getvalue())
+            continue
+        if file_name := _FILE_NAME.match(code):
+            Path(file_name[1]).write_text(code, "utf-8")
             continue
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed):
@@ -172,8 +178,10 @@ def _flags_for_speed(args, checks_output):
     if command not in ("fit", "benchmark"):
         return []
     flags = ["--pictures", "false", "--trainer.accelerator", "cpu"]
-    if "labelled" in args:  # The folder of images.
+    if "labelled" in args or "labelled:unlabelled" in args:  # The folders of images.
         flags += TINY_IMAGES
+    if "labelled:unlabelled" in args:
+        flags += ["--seeds", 0]
     if "open_set" in args and checks_output:  # Its unknown rows take the whole run to learn.
         return flags
     if checks_output and command == "fit":

@@ -5,6 +5,7 @@ import runpy
 import shutil
 
 import pytest
+from lightning.pytorch.loggers import WandbLogger
 from mkdocs.commands.build import build
 from mkdocs.config import load_config
 
@@ -17,7 +18,7 @@ from tests.examples import (
     shows_output,
     write_inputs,
 )
-from tests.helpers import ROOT
+from tests.helpers import PAPER, ROOT, fit_command
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 FIRST = ROOT / "docs/start-table.md"
@@ -80,3 +81,24 @@ def test_every_issue_code_has_a_section_in_the_manual():
     used = {*re.findall(r'Issue\(\s*(?:code=)?"(\w+)"', source), *_ADVICE}
     page = (ROOT / "docs/issues.md").read_text("utf-8")
     assert used == set(re.findall(r"^### `(\w+)`", page, re.M))
+
+
+@pytest.mark.slow
+def test_every_key_that_a_fit_sends_to_wandb_is_explained(vector_files, monkeypatch):
+    logged = set()
+    log = WandbLogger.log_metrics
+
+    def recording_log(logger, metrics, step=None):
+        logged.update(metrics)
+        log(logger, metrics, step)
+
+    monkeypatch.setattr(WandbLogger, "log_metrics", recording_log)
+    fit_command(*vector_files, *PAPER, "--config", "wandb", steps=20)
+
+    section = (ROOT / "docs/research.md").read_text("utf-8").partition("## What is logged")[2]
+    first_cells = "".join(re.findall(r"^\| (.*?) \|", section, re.M))
+    keys = re.findall(r"`(.*?)`", first_cells)
+    patterns = [re.sub(r"\*|NAME", ".+", key) for key in keys]
+    explained = "|".join(patterns).replace("TERM", "(entropy|ckb|label_mmd)")
+    assert {"val/loss", "val/distance", "train/ckb"} <= logged
+    assert [key for key in logged if not re.fullmatch(explained, key)] == []

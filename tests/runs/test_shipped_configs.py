@@ -55,7 +55,10 @@ def test_shipped_configs_adapt(name, fit_shifted):
         assert scores["test/mae"] < 0.9 * baseline["test/mae"]
     else:
         assert scores["test/accuracy"] > baseline["test/accuracy"] + 0.15
-    if name.startswith("method/") and name != "method/recommended":
+    if name.startswith("method/"):
+        assert summary(run)["method"] == name.removeprefix("method/")
+    has_no_weighted_term = name in ("method/recommended", "method/target_statistics")
+    if name.startswith("method/") and not has_no_weighted_term:
         terms = yaml.safe_load((run / "config.yaml").read_text())["model"]["losses"]
         logged = {key[6:] for key in rows(run / "metrics.csv")[0] if key.startswith("train/")}
         built_in = set() if "symnets" in terms else {"supervised"}  # That term includes it.
