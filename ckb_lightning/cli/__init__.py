@@ -129,10 +129,6 @@ def _run_subcommand(name: str, args: list[str]) -> None:
             f"There is no command '{name}'{did_you_mean(name, _COMMANDS)}. "
             f"Start with one of: {', '.join(_COMMANDS)}."
         )
-    # This is imported here, as the package ``runs`` is not needed for the help.
-    from ckb_lightning.runs.user_classes import search_working_folder
-
-    search_working_folder()
     # Each warning is then one line, and messages spell a setting as its flag.
     with concise_warnings(), settings_as_flags():
         module = import_module(f"ckb_lightning.cli.{_COMMANDS[name].module}")

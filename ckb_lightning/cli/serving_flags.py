@@ -28,7 +28,7 @@ from ckb_lightning.runs.options import Flag
 from ckb_lightning.runs.setting_errors import check_known, missing_checkpoint_error, parser_error
 from ckb_lightning.runs.setting_keys import keys_of_flags, select_group, setting_of
 from ckb_lightning.runs.stored_data_settings import labels_are_for_another_target
-from ckb_lightning.runs.user_classes import import_class
+from ckb_lightning.runs.user_classes import import_class, searching_working_folder
 from ckb_lightning.storage.shipped_configs import find_config
 
 _CHECKPOINT_FLAG = Flag(str | None, None, "The model: a fit's last.ckpt.")
@@ -259,7 +259,8 @@ def _merge_flags(
             applicable[key] = value
 
     try:
-        flags.update(parser.parse_object(applicable, defaults=False))
+        with searching_working_folder():  # A config may name the class of a backbone.
+            flags.update(parser.parse_object(applicable, defaults=False))
     except argparse.ArgumentError as error:
         raise parser_error(error) from error
     flags.update(typed)

@@ -28,10 +28,9 @@ from ckb_lightning.modules.descriptions import describe, rebuild
 from ckb_lightning.modules.factories import (
     CUSTOM,
     FACTORY_SETTINGS,
-    RATE_SETTINGS,
     OptimizerFactory,
     SchedulerFactory,
-    bound_arguments,
+    chosen_rates,
     describe_factory,
 )
 from ckb_lightning.modules.tasks import training_task
@@ -93,9 +92,8 @@ def resolve_settings(
     settings["bottleneck"] = as_widths(settings["bottleneck"])
     if settings["losses"] is None:
         settings["losses"] = _default_losses(task, settings["self_training"])
-    for name in RATE_SETTINGS:  # The optimiser's own rates count where the model has none.
-        if settings[name] is None:
-            settings[name] = bound_arguments(settings["optimizer"]).get(name)
+    # These replace the model's own, which may only be a preset's.
+    settings |= chosen_rates(settings["optimizer"])
 
     for name, value in settings.items():
         _check_choice(name, value, parameters[name].annotation)

@@ -6,18 +6,21 @@ callback. It also repairs timm's norm layers under the Trainer's ``sync_batchnor
 """
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.randomness import derive_seed, seeded_torch
-from ckb_lightning.core.spelling import model_setting
+from ckb_lightning.core.spelling import model_setting, setting
 from ckb_lightning.modules.configuration import ConfiguredModule
 from ckb_lightning.modules.optimizers import complete_outside_optimizer
+from ckb_lightning.modules.schedules import ScheduleName
 from ckb_lightning.modules.tasks import training_task
 from ckb_lightning.networks.norms import has_running_statistics
 
@@ -59,8 +62,9 @@ class TrainingChecks(Callback):
         if not self.model.training:  # Loading leaves a model in evaluation mode.
             _train_all_but_frozen_layers(self.model)
         self._keep_activations_in_synchronised_norms()
-        if pl_module is self.model and self.model.has_outside_optimizer:
-            complete_outside_optimizer(trainer.optimizers[0], self.model)
+        for optimizer in trainer.optimizers:
+            if self.model.has_outside_optimizer or _holds_stand_in(optimizer):
+                complete_outside_optimizer(optimizer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_step = trainer.global_step
@@ -161,7 +165,7 @@ class TrainingChecks(Callback):
 
     def _check_scheduler_will_step(self, trainer: Trainer) -> None:
         """Refuse the model's scheduler if it counts epochs, and the whole run is a single one."""
-        is_own_scheduler = isinstance(self.model.hparams["schedule"], dict)
+        is_own_scheduler = self.model.hparams["schedule"] not in (None, *get_args(ScheduleName))
         if not is_own_scheduler or self.model.hparams["schedule_interval"] is not None:
             return
         steps_per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
@@ -170,7 +174,8 @@ class TrainingChecks(Callback):
         if any(config.interval == "epoch" for config in trainer.lr_scheduler_configs):
             raise InputError(
                 "The scheduler counts epochs, and the run has only one, so the rates would never "
-                f"change. Set {model_setting('schedule_interval')} to step."
+                f"change. Set {model_setting('schedule_interval')} to step, or shorten the epochs "
+                f"with {setting('steps_per_epoch')}."
             )
 
     def _check_adaptation_has_started(self, trainer: Trainer) -> None:
@@ -232,6 +237,12 @@ def monitored_names(trainer: Trainer) -> list[str]:
     """Return the logged names that a Trainer's callbacks and schedulers watch."""
     watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
     return [str(watcher.monitor) for watcher in watchers if getattr(watcher, "monitor", None)]
+
+
+def _holds_stand_in(optimizer: Optimizer) -> bool:
+    """Return whether an optimiser has the empty parameter of a model that was not built yet."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return any(not is_lazy(parameter) and not parameter.numel() for parameter in parameters)
 
 
 def _train_all_but_frozen_layers(model: nn.Module) -> None:

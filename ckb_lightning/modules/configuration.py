@@ -140,6 +140,7 @@ class ConfiguredModule(NetworkModule):
                 a regression's value, and a dataset's tensors may be anything.
             optimizer: The paper's Adam or SGD with Nesterov momentum, or your own: a class, a
                 ``functools.partial`` or a function that makes an optimiser from parameter groups.
+                An ``lr`` or a ``weight_decay`` that a partial has bound replaces the model's.
             lr: The base learning rate. By default it is 2e-4 for Adam, 1e-3 for SGD, and your own
                 optimiser's rate for that. To fine-tune, the recommended method has its own defaults
                 for this rate, its two scales and the weight decay.

@@ -11,6 +11,7 @@ model keeps the description, and looks for the class only when it trains again. 
 where that class is not installed.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -90,9 +91,19 @@ def class_made_by(factory: object) -> type | None:
         return None
     if not factory.args:
         return class_made_by(factory.func)
-    # LightningCLI wraps the class in functions of its own, and so has it as the last argument.
-    last_argument = factory.args[-1]
-    return last_argument if isinstance(last_argument, type) else None
+    return factory.args[-1] if _is_from_parser(factory) else None
+
+
+def chosen_rates(optimizer: object) -> dict[str, float]:
+    """Return those of the ``RATE_SETTINGS`` that the user has bound to an optimiser's factory."""
+    arguments = bound_arguments(optimizer)
+    rates = {name: arguments[name] for name in RATE_SETTINGS if name in arguments}
+    if not (isinstance(optimizer, partial) and _is_from_parser(optimizer)):
+        return rates
+    # The parser binds every argument, so one that has its default was not chosen.
+    parameters = inspect.signature(optimizer.args[-1]).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    return {name: rate for name, rate in rates.items() if rate != defaults.get(name)}
 
 
 def bound_arguments(factory: object) -> dict[str, Any]:
@@ -100,3 +111,9 @@ def bound_arguments(factory: object) -> dict[str, Any]:
     if isinstance(factory, partial):
         return dict(factory.keywords)
     return {}
+
+
+def _is_from_parser(factory: partial[Any]) -> bool:
+    """Return whether LightningCLI's parser made a factory, with the class as its last argument."""
+    module = getattr(factory.func, "__module__", None) or ""
+    return module.startswith("jsonargparse") and bool(factory.args)

@@ -86,7 +86,9 @@ def own_schedule(
             f"The scheduler could not be made ({first_line(error)}). Check its arguments."
         ) from error
 
-    if isinstance(scheduler, ReduceLROnPlateau):  # It takes a step after each validation.
+    if isinstance(scheduler, ReduceLROnPlateau):  # It steps after each epoch that is validated.
+        if interval == "step":
+            raise InputError("ReduceLROnPlateau counts epochs. Leave schedule_interval out.")
         epochs_between_validations = getattr(trainer, "check_val_every_n_epoch", None)
         return {
             "scheduler": scheduler,
@@ -107,17 +109,18 @@ def hold_backbone(
     A scheduler may compute each rate from the last one, and would never leave a rate of 0. So the
     rate is lowered only while the optimiser takes its step.
     """
-    scheduled_rates: list[float] = []
+    # An optimiser that calls its parent's ``step`` runs both hooks twice, so this is a stack.
+    saved_rates: list[list[float]] = []
 
     def lower_rate(*_: object) -> None:
-        scheduled_rates[:] = [group["lr"] for group in optimizer.param_groups]
+        saved_rates.append([group["lr"] for group in optimizer.param_groups])
         factor = _unfreeze_factor(unfreeze, trainer.global_step, run_length)
-        for group in optimizer.param_groups:
+        for group, scheduled_rate in zip(optimizer.param_groups, saved_rates[0], strict=True):
             if group["name"] == "backbone":
-                group["lr"] = factor * group["lr"]
+                group["lr"] = factor * scheduled_rate
 
     def restore_rate(*_: object) -> None:
-        for group, rate in zip(optimizer.param_groups, scheduled_rates, strict=True):
+        for group, rate in zip(optimizer.param_groups, saved_rates.pop(), strict=True):
             group["lr"] = rate
 
     optimizer.register_step_pre_hook(lower_rate)

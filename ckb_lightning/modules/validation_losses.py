@@ -9,6 +9,7 @@ The target's rows get the network's own predictions as labels, as in training. T
 never given to this file. *Features* are the head's inputs, and *scores* are its logits or values.
 """
 
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -27,8 +28,10 @@ from ckb_lightning.networks import Outputs
 _MAX_BATCHES = 16
 #: A term needs this many rows of each domain to see a spread.
 _MIN_ROWS = 2
-#: A validation logs these names itself. A term that the user calls so is logged as NAME_term.
-_TAKEN_NAMES = {"loss", "supervised", "distance", "score", "bnm", "class_ami", "info_max"}
+#: If the training's batch size is not known, a batch has at most this many rows of each domain.
+_MAX_GUESSED_BATCH_SIZE = 128
+#: A validation logs these names itself. A term that the user calls so is logged as term_NAME.
+_TAKEN_NAMES = r"loss|supervised|distance|score|bnm|class_ami|info_max|(source|target)_.*"
 
 
 class _Rows(NamedTuple):
@@ -100,7 +103,7 @@ class ValidationLosses:
 
     def _add(self, domain: str, features: Tensor, scores: Tensor, labels: Tensor) -> None:
         row_count = len(features)
-        self.batch_size = self.batch_size or row_count
+        self.batch_size = self.batch_size or min(row_count, _MAX_GUESSED_BATCH_SIZE)
         priorities = torch.rand(row_count, generator=self._generator)
         labels = labels.to(features.dtype)
         rows = _Rows(priorities, features.cpu(), scores.to(features.dtype).cpu(), labels.cpu())
@@ -116,7 +119,7 @@ class ValidationLosses:
 
     def _batches(self, samples_by_rank: list[_Rows | None]) -> list[DomainOutput]:
         """Cut one domain's sample into full batches, or a single smaller one, on the device."""
-        if not any(samples_by_rank):
+        if all(sample is None for sample in samples_by_rank):
             return []
         sample = self._sample_of(samples_by_rank)
         device = self.model.network.head.weight.device
@@ -137,6 +140,7 @@ class ValidationLosses:
             return {"supervised": supervised}
 
         losses = {"supervised": supervised, "distance": self._distance(source, target)}
+        # The terms see the run as finished, until the next training step tells them otherwise.
         active_terms = objective.active_terms(step=None, total_steps=objective.context.steps)
         is_supervised_by_a_term = any(active.term.supervises for active in active_terms)
         loss = torch.zeros_like(supervised) if is_supervised_by_a_term else supervised
@@ -145,7 +149,8 @@ class ValidationLosses:
             target = objective.label_target(source, target, stored_labels=None)
         for name, weight, term in active_terms:
             value = _value_of(term, source, objective.usable_rows(term, target))
-            losses[f"{name}_term" if name in _TAKEN_NAMES else name] = value
+            logged_name = f"term_{name}" if re.fullmatch(_TAKEN_NAMES, name) else name
+            losses[logged_name] = value
             loss = loss + weight * value
         return losses | {"loss": loss}
 

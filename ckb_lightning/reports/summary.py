@@ -72,8 +72,8 @@ class Summary(TypedDict, total=False):
 
     Attributes:
         format_version: The version of this format.
-        method: The name of the shipped method that has the fit's loss terms, whatever their
-            weights, or else the terms' own names.
+        method: The name of the shipped method that has the fit's kinds of loss terms, or else
+            the terms' own names.
         steps: The number of training steps.
         scores: The final scores: "val/" from the last validation, as on the held-out source,
             "test/" by the target's own labels, and "before/" by those labels before adapting.

@@ -15,9 +15,10 @@ import json
 import os
 import re
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,18 +31,18 @@ from ckb_lightning.core.phrases import first_line, short_list
 from ckb_lightning.data.benchmarks import check_domain_present, domain_name, get_benchmark
 from ckb_lightning.runs import results
 from ckb_lightning.runs.benchmark_plan import (
-    CommandLine,
     PlannedVariant,
-    plan_variants,
+    Planner,
+    for_task,
     refuse_reserved_flags,
 )
 from ckb_lightning.runs.benchmark_settings import check_and_store_settings, shared_settings
-from ckb_lightning.runs.keyless_results import agreeing_results
 from ckb_lightning.runs.parser import build_parser, find_model_class, parse
-from ckb_lightning.runs.result_tables import find_row, make_tables
+from ckb_lightning.runs.result_tables import LABEL_FREE_SUFFIX, find_row, make_tables
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve_run_settings
 from ckb_lightning.runs.variants import Variant, labels_of, parse_grid, parse_variants
+from ckb_lightning.runs.version_1_results import agreeing_results
 from ckb_lightning.storage.files import atomic_write, write_json
 
 #: Each job's fit has these flags, unless the user's own override them.
@@ -65,15 +66,13 @@ class Job:
     Attributes:
         task: The source and the target. Each is a path or a standard data set's domain, and the
             source may be a JSON list of several.
-        variant: The method with its settings.
-        key: The digest of those settings.
+        planned: The variant, with its command line and the key of its settings.
         label: What the tables call the variant.
         seed: The fit's seed.
     """
 
     task: list[str]
-    variant: Variant
-    key: str
+    planned: PlannedVariant
     label: str
     seed: int
 
@@ -105,19 +104,26 @@ def run_benchmark(args: Sequence[str]) -> None:
     output = Path(config.output).expanduser()
     # If an older release began this folder, further jobs must keep that release's defaults.
     former_defaults = check_and_store_settings(output, shared)
-    command_line = CommandLine(args, former_defaults)
-    planned = plan_variants(command_line, methods, grid, first_task=tasks[0])
-    for entry in planned:
-        _check_one_device(entry.settings)
-    labels = _record_variants(output, planned, config.baseline)
-    jobs = _list_unfinished_jobs(output, planned, labels, tasks, config.seeds)
+    with tempfile.TemporaryDirectory() as copies_folder:
+        planner = Planner(args, former_defaults, Path(copies_folder))
+        planned = planner.plan_grid(methods, grid, tasks[0])
+        for entry in planned:
+            _check_one_device(entry.settings)
+        labels = _label_rows(output, planned, config.baseline)
+        _record_variants(output, planner, planned)
+        jobs = _list_unfinished_jobs(output, planned, labels, tasks, config.seeds)
+        _run_jobs(jobs, output, config, benchmark_name=shared.get("data.benchmark"))
 
-    benchmark_name = shared.get("data.benchmark")
+
+def _run_jobs(
+    jobs: Sequence[Job], output: Path, config: Namespace, benchmark_name: str | None
+) -> None:
+    """Try every job, and write and print the tables. Then raise an error if any has failed."""
     failure_count = 0
     progress = tqdm(jobs, unit="run", disable=not jobs)
     for job in progress:
         progress.set_description(job.title)
-        result = _run_job_if_free(job, output, command_line, config)
+        result = _run_job_if_free(job, output, config)
         if result is None:  # Another process is running the job, or has done so meanwhile.
             continue
         if result["status"] != "ok":
@@ -158,25 +164,45 @@ def _write_tables(output: Path, benchmark_name: str | None, baseline: str | None
 # Listing the jobs
 
 
-def _record_variants(
+def _label_rows(
     output: Path, planned: Sequence[PlannedVariant], baseline: str | None
 ) -> dict[Variant, str]:
-    """Make the planned settings the current ones, and return the label of each row of the table.
+    """Return the label of each row that the table will have.
 
     Raises:
-        InputError: If the table will have no row for the ``baseline``.
+        InputError: If none of them is the ``baseline``.
     """
-    earlier_results = results.read_results(output)
-    variants = [entry.variant for entry in planned]
-    labels = labels_of([*variants, *(result.variant for result in earlier_results)])
-    if find_row(labels.values(), baseline) is None:
+    earlier_variants = [result.variant for result in results.read_results(output)]
+    labels = labels_of([*(entry.variant for entry in planned), *earlier_variants])
+    # A method's row of label-free choices is there whenever its other rows are.
+    if baseline and not find_row(labels.values(), baseline.removesuffix(LABEL_FREE_SUFFIX)):
         names = short_list([f"'{label}'" for label in labels.values()])
         raise InputError(f"There is no row '{baseline}' for --baseline. Name one of {names}.")
+    return labels
 
-    for entry in planned:
+
+def _record_variants(output: Path, planner: Planner, planned: Sequence[PlannedVariant]) -> None:
+    """Make the planned settings the current ones.
+
+    An edited method also outdates its rows with varied values that this command does not ask for.
+    """
+    earlier_results = results.read_results(output)
+    methods = {entry.variant.without_varied: entry.variant.flags for entry in planned}
+    other_rows = {result.variant for result in earlier_results}
+    other_rows -= {entry.variant for entry in planned}
+
+    entries = list(planned)
+    for row in other_rows:
+        if row.without_varied not in methods:
+            continue
+        try:
+            entries.append(planner.plan(replace(row, flags=methods[row.without_varied])))
+        except InputError:  # The method no longer has that row's varied setting.
+            results.record_variant(output, row, key="", settings={}, agreeing=[])
+
+    for entry in entries:
         agreeing = agreeing_results(entry, earlier_results)  # They are an older release's.
         results.record_variant(output, entry.variant, entry.key, entry.settings, agreeing)
-    return labels
 
 
 def _list_unfinished_jobs(
@@ -196,7 +222,7 @@ def _list_unfinished_jobs(
     jobs = []
     for seed, entry, task in itertools.product(dict.fromkeys(seeds), planned, tasks):
         if (entry.variant, *task, seed) not in finished:
-            jobs.append(Job(task, entry.variant, entry.key, labels[entry.variant], seed))
+            jobs.append(Job(task, entry, labels[entry.variant], seed))
     return jobs
 
 
@@ -259,25 +285,24 @@ def _resolve_domain_names(
 # Running one job
 
 
-def _run_job_if_free(
-    job: Job, output: Path, command_line: CommandLine, config: Namespace
-) -> dict[str, Any] | None:
+def _run_job_if_free(job: Job, output: Path, config: Namespace) -> dict[str, Any] | None:
     """Run a job, and write its ``result.json``.
 
     Returns:
         The result, or None if another process is running the job or has succeeded at it.
     """
-    folder = results.job_folder(output, job.variant, job.key, job.task, job.seed)
+    variant, key = job.planned.variant, job.planned.key
+    folder = results.job_folder(output, variant, key, job.task, job.seed)
     folder.mkdir(parents=True, exist_ok=True)
     result_path = folder / "result.json"
     try:
         with FileLock(folder / "lock", timeout=0):
             if result_path.is_file() and results.read_result(folder).has_succeeded:
                 return None
-            fit_args = [*_DEFAULT_JOB_FLAGS, *command_line.for_task(job.variant, *job.task)]
+            fit_args = [*_DEFAULT_JOB_FLAGS, *for_task(job.planned.args, job.task)]
             fit_args += _job_flags(job, folder, config)
 
-            result = results.result_header(job.variant, job.key, job.task, job.seed)
+            result = results.result_header(variant, key, job.task, job.seed)
             result |= _fit_and_score(fit_args)
             write_json(result_path, result)
     except Timeout:  # Another process holds the lock.

@@ -36,20 +36,22 @@ _UNCHECKED_SETTINGS = {
 }
 
 
-def shared_settings(args: Sequence[str]) -> dict[str, Any]:
+def shared_settings(args: Sequence[str], keep_nulls: bool = False) -> dict[str, Any]:
     """Return the settings that a benchmark's command line gives to every fit.
 
     The keys are dotted, as in ``model.lr``, and the values are fit for JSON. Defaults are left out,
     and so are the benchmark's own flags, such as ``--seeds``. What the user's configs set is kept.
+    A setting that is given as null is left out too, unless ``keep_nulls`` is True.
     """
     parser = build_parser("benchmark", find_model_class(args))
     given = parse(parser, args, defaults=False).config
     # The round trip through YAML turns the parser's own objects into plain dicts, lists and text.
-    nested = yaml.safe_load(parser.dump(given, skip_validation=True)) or {}
+    text = parser.dump(given, skip_unset=not keep_nulls, skip_validation=True)
+    nested = yaml.safe_load(text) or {}
 
     settings = {}
     for key, value in nested.items():
-        if key not in BENCHMARK_FLAGS and key not in GROUPS:
+        if key not in (*BENCHMARK_FLAGS, *GROUPS, "config"):
             settings[key] = value
     for group in GROUPS:  # They are "model", "data" and "trainer".
         for name, value in nested.get(group, {}).items():

@@ -39,14 +39,14 @@ def implied_configs(
     """
     data = vars(defaults.data) | select_group(given, "data")
 
-    has_method = names_method(given)
+    has_method = decides_method(given)
     names = _implied_presets(given, data, config_files, has_method)
     if not has_method:
         names.append("method/recommended")
     return names
 
 
-def names_method(given: Mapping[str, Any]) -> bool:
+def decides_method(given: Mapping[str, Any]) -> bool:
     """Return whether the settings that a user gave, by dotted keys, decide how the model adapts.
 
     To give loss terms is to choose a method. A subclass of the model keeps its own default, and so

@@ -13,6 +13,7 @@ A checkpoint's entry "ckb" describes its model as plain data. ``describe`` turns
 data, and ``rebuild`` turns it back.
 """
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -61,9 +62,7 @@ def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> Adapt
         # records the choice, so that it repeats the run anywhere.
         arguments["embedding_precision"] = resolve_precision(arguments["embedding_precision"])
     if resolved.subclass is not None:
-        # The subclass may have its own way to fill in an argument that it is not given.
-        chosen = {name: value for name, value in arguments.items() if value is not None}
-        return resolved.subclass(**(chosen | given))
+        return resolved.subclass(**_preset_arguments(resolved, arguments), **given)
     return _new_model(task_name or CLASSIFICATION.name, arguments)
 
 
@@ -113,6 +112,23 @@ def initial_predictor(resolved: ResolvedSettings) -> Predictor | None:
     if isinstance(backbone, nn.Module):  # A checkpoint cannot rebuild the user's own module.
         return Predictor.from_checkpoint(checkpoint, backbone)
     return Predictor.from_checkpoint(checkpoint)
+
+
+def _preset_arguments(resolved: ResolvedSettings, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return what the implied configs set for a subclass, and the user does not.
+
+    An argument that the subclass declares keeps its own default. Nor is any other default passed,
+    as the subclass may have its own way to fill that in.
+    """
+    assert resolved.subclass is not None
+    declared: set[str] = set()
+    for cls in resolved.subclass.__mro__:
+        if "__init__" in vars(cls) and not cls.__module__.startswith("ckb_lightning."):
+            declared |= inspect.signature(vars(cls)["__init__"]).parameters.keys()
+
+    defaults = resolved.parser.get_defaults().model
+    candidates = arguments.keys() - declared - resolved.names_given_in("model")
+    return {name: arguments[name] for name in candidates if arguments[name] != defaults[name]}
 
 
 def _new_model(task_name: TaskName, arguments: dict[str, Any]) -> AdaptationModule:

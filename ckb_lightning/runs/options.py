@@ -20,7 +20,7 @@ from ckb_lightning.core.phrases import short_list
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.runs.setting_errors import check_known, parser_error
 from ckb_lightning.runs.setting_keys import keys_of_flags
-from ckb_lightning.runs.user_classes import class_paths_in, import_class
+from ckb_lightning.runs.user_classes import class_paths_in, import_class, searching_working_folder
 from ckb_lightning.storage.config_migration import CONFIG_VERSION
 
 
@@ -145,7 +145,8 @@ def parse_flags(parser: ArgumentParser, args: Sequence[str], defaults: bool = Tr
         InputError: If a flag is unknown, or its value is invalid.
     """
     try:
-        return parser.parse_args(list(args), defaults=defaults)
+        with searching_working_folder():  # The parser imports the classes that flags name.
+            return parser.parse_args(list(args), defaults=defaults)
     except argparse.ArgumentError as error:
         # If a flag is unknown, ``check_known`` raises its own error, with a hint at what was meant.
         known_keys = [*parser.get_defaults().keys(), "config"]

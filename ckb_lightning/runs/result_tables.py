@@ -19,6 +19,8 @@ from ckb_lightning.runs.variants import Variant, labels_of
 
 #: The method that the others are compared with by default, and whose row comes first.
 _DEFAULT_BASELINE = "source_only"
+#: This follows a method's label in the row that chooses among its varied settings.
+LABEL_FREE_SUFFIX = ", label-free choice"
 
 
 class _Metric(NamedTuple):
@@ -120,20 +122,19 @@ def _scores_by_row(runs: pd.DataFrame, variants: list[Variant]) -> dict[str, pd.
     methods = {variant.without_varied for variant in variants}
     labels = labels_of([*variants, *methods])
     runs = runs.assign(row=[labels[variant] for variant in variants])
-    tasks = sorted(set(runs["task"]))
 
     scores = {}
     for method in sorted(methods, key=lambda method: _method_order(labels[method])):
         own_variants = {variant for variant in variants if variant.without_varied == method}
         own_labels = [labels[variant] for variant in sorted(own_variants, key=_value_order)]
         for label in own_labels:
-            scores[label] = _by_seed_and_task(runs[runs["row"] == label], tasks)
+            scores[label] = _by_seed_and_task(runs[runs["row"] == label], runs)
 
         if len(own_labels) > 1 and "val/score" in runs:
             candidates = runs[runs["row"].isin(own_labels)].dropna(subset="val/score")
             chosen = candidates.groupby(["task", "seed"])["val/score"].idxmax()
-            label = f"{labels[method]}, label-free choice"
-            scores[label] = _by_seed_and_task(runs.loc[chosen], tasks)
+            label = labels[method] + LABEL_FREE_SUFFIX
+            scores[label] = _by_seed_and_task(runs.loc[chosen], runs)
     return scores
 
 
@@ -150,10 +151,12 @@ def _value_order(variant: Variant) -> list[tuple[str, float, str]]:
     return order
 
 
-def _by_seed_and_task(runs: pd.DataFrame, tasks: list[str]) -> pd.DataFrame:
-    """Return one row's scores, with NaN for a run that failed or has not been made."""
-    scores = runs.pivot_table(values="value", index="seed", columns="task", dropna=False)
-    return scores.reindex(columns=tasks)
+def _by_seed_and_task(row_runs: pd.DataFrame, all_runs: pd.DataFrame) -> pd.DataFrame:
+    """Return one row's scores, with NaN for a run that failed or that only other rows have."""
+    scores = row_runs.pivot_table(values="value", index="seed", columns="task", dropna=False)
+    seeds = sorted(set(all_runs["seed"]))
+    tasks = sorted(set(all_runs["task"]))
+    return scores.reindex(index=seeds, columns=tasks)
 
 
 # The table of scores
@@ -163,7 +166,8 @@ def _table_of_scores(
     scores: dict[str, pd.DataFrame], metric: _Metric, benchmark: str | None, superseded_count: int
 ) -> Table:
     """Return a table of variants by tasks, with each score as mean ± deviation over the seeds."""
-    tasks = list(next(iter(scores.values())).columns)
+    any_scores = next(iter(scores.values()))  # Every row has the same seeds and tasks.
+    tasks = list(any_scores.columns)
     has_mean = len(tasks) > 1
 
     rows = []
@@ -173,8 +177,7 @@ def _table_of_scores(
             columns.append(row_scores.mean(axis="columns", skipna=False))
         rows.append([label, *(_format_scores(column, metric.decimals) for column in columns)])
 
-    seeds = sorted({seed for row_scores in scores.values() for seed in row_scores.index})
-    seed_list = ", ".join(str(seed) for seed in seeds)
+    seed_list = ", ".join(str(seed) for seed in any_scores.index)
     sentences = [f"{metric.title} at the last step; mean ± deviation over seeds {seed_list}."]
     if superseded_count:
         sentences.append(f"{superseded_count} runs with earlier settings are only in runs.csv.")

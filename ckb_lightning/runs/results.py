@@ -9,8 +9,8 @@ A *variant* is one row of the table, and its *key* is a digest of its settings. 
 A result is *current* if it has its variant's key. One that was made with earlier settings stays in
 ``runs.csv``, and is current again if those settings come back.
 
-A ``result.json`` of version 1 has no key. It is current if its variant has not been run since, or
-if the variant's file lists it as agreeing with today's settings.
+A ``result.json`` of version 1 has no key. It is current until its variant is run again. The
+variant's file then gives it a key, if it agrees with that run's settings.
 """
 
 import json
@@ -32,6 +32,8 @@ from ckb_lightning.storage.files import atomic_write, write_json
 FORMAT_VERSION = 2
 #: A result gives these varied settings entries of their own, which are None if they did not vary.
 _ENTRY_OF_SETTING = {LAMBDA_KEY: "alignment_weight", EPSILON_KEY: "epsilon"}
+#: What to do if a variant's file is damaged.
+_VARIANT_FILE_REMEDY = "Delete it, and run the command again"
 #: The maximum length of the readable part of a folder's name. A longer one loses its start.
 _MAX_NAME_LENGTH = 100
 #: The number of a digest's hexadecimal digits that keep two similar names apart.
@@ -96,13 +98,19 @@ def record_variant(
         settings: Those settings, which are kept for the user to read.
         agreeing: The results of version 1 that were made with the same settings.
     """
+    path = _variant_path(output, variant)
+    # An old result belongs to the first key that it agrees with. A later key with the same settings
+    # means that the user's code has changed.
+    version_1_keys = {result.folder.relative_to(output).as_posix(): key for result in agreeing}
+    if path.is_file():
+        version_1_keys |= _read_json(path, _VARIANT_FILE_REMEDY)["version_1_keys"]
+
     content = {
         "format_version": FORMAT_VERSION,
         "key": key,
         "settings": settings,
-        "version_1_results": [result.folder.relative_to(output).as_posix() for result in agreeing],
+        "version_1_keys": version_1_keys,
     }
-    path = _variant_path(output, variant)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_json(path, content)
 
@@ -118,14 +126,14 @@ def read_results(output: Path) -> list[Result]:
     for variant in {result.variant for result in results}:
         path = _variant_path(output, variant)
         if path.is_file():
-            records[variant] = _read_json(path, remedy="Delete it, and run the command again")
+            records[variant] = _read_json(path, _VARIANT_FILE_REMEDY)
 
     for result in results:
         record = records.get(result.variant)
         if record is not None:
-            has_key = result.entries["key"] == record["key"]
-            is_listed = result.folder.relative_to(output).as_posix() in record["version_1_results"]
-            result.is_current = has_key or is_listed
+            name = result.folder.relative_to(output).as_posix()
+            key = result.entries["key"] or record["version_1_keys"].get(name)
+            result.is_current = key == record["key"]
     return results
 
 

@@ -35,7 +35,7 @@ def has_effect(key: str, model: AdaptationModule) -> bool:
     if one_pass.fits_in_one_pass(model):
         return setting not in one_pass.ineffective_settings(model)
 
-    terms = [term for term in model.loss_terms.values() if term.weight]
+    terms = model.loss_terms.values()
     if setting == "model.alignment_weight":
         return any(term.aligns for term in terms)
     if setting == "model.epsilon":

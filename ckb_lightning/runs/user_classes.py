@@ -4,8 +4,10 @@ Only a flag or a config leads here, and never a checkpoint. Nothing here imports
 """
 
 import ast
+import os
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -16,10 +18,21 @@ from ckb_lightning.core.phrases import first_line
 _INSTALLATION_FOLDERS = {"site-packages", "dist-packages"}
 
 
-def search_working_folder() -> None:
-    """Let imports find a module in the working folder, unless an installed one has its name."""
-    if "" not in sys.path:  # To Python, the empty path is the working folder.
-        sys.path.append("")
+@contextmanager
+def searching_working_folder() -> Iterator[None]:
+    """Let imports within the block find a module in the working folder, after the installed ones.
+
+    Outside it, a library that tries an optional import must not run a user's file of that name.
+    """
+    folder = os.getcwd()
+    is_searched_already = folder in sys.path
+    if not is_searched_already:
+        sys.path.append(folder)
+    try:
+        yield
+    finally:
+        if not is_searched_already:
+            sys.path.remove(folder)
 
 
 def import_class(class_path: str) -> type:
@@ -30,7 +43,8 @@ def import_class(class_path: str) -> type:
     """
     module_name, _, class_name = class_path.rpartition(".")
     try:
-        found = resolve_name(f"{module_name}:{class_name}")
+        with searching_working_folder():
+            found = resolve_name(f"{module_name}:{class_name}")
     except ModuleNotFoundError as error:
         raise InputError(
             f"{class_path} cannot be imported ({first_line(error)}). Run the command in the folder "

@@ -57,8 +57,9 @@ class Variant:
 
     @property
     def all_flags(self) -> list[str]:
-        """The variant's own flags, and one for each varied setting."""
-        return [*self.flags, *(f"--{key}={value}" for key, value in self.varied)]
+        """A flag for each varied setting, and then the variant's own, which override those."""
+        varied_flags = [f"--{key}={value}" for key, value in self.varied]
+        return [*varied_flags, *self.flags]
 
     @property
     def without_varied(self) -> "Variant":

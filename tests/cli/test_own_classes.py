@@ -1,11 +1,13 @@
 """The user's own optimiser, scheduler, loss term and subclass at the command line."""
 
+import importlib.util
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
+from ckb_lightning import from_config
 from ckb_lightning.runs.lightning_forms import translate_flags
 from tests.helpers import (
     PAPER,
@@ -44,6 +46,12 @@ class Settled(CKBClassifier):
 
     def forward(self, inputs):
         return 2 * super().forward(inputs)
+
+
+class Opinionated(CKBClassifier):
+    def __init__(self, lr: float = 0.5, **settings):
+        settings.setdefault("epsilon", 0.25)
+        super().__init__(lr=lr, **settings)
 
 
 class Values(CKBRegressor):
@@ -133,6 +141,19 @@ def test_a_subclass_with_few_arguments_and_its_own_forward_fits_and_predicts(blo
     assert "--model own_models.Settled" in refusal(capsys, *predict)
     ckb(*predict, "--model", "own_models.Settled")
     assert rows("predictions.csv") == rows(run / "predictions.csv")
+
+
+def test_a_subclass_keeps_its_own_defaults_and_gets_the_presets_others(blob_files):
+    source, target = blob_files
+    settings = from_config(source=source, target=target, model_class="own_models.Opinionated").model
+    assert (settings.hparams.lr, settings.hparams.epsilon) == (0.5, 0.25)
+    assert settings.hparams.backbone == "none"
+
+
+def test_only_a_named_module_is_imported_from_the_working_folder(blob_files):
+    Path("some_optional_library.py").write_text("1 / 0")
+    fit_command(*blob_files, "--model", "own_models.Penalised")
+    assert importlib.util.find_spec("some_optional_library") is None
 
 
 @pytest.mark.slow

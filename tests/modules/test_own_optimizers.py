@@ -40,6 +40,7 @@ def rates_by_step(model, steps):
     [
         ({"optimizer": RMSprop}, [0.001, 0.01]),
         ({"optimizer": partial(AdamW, lr=0.02)}, [0.002, 0.02]),
+        ({"optimizer": partial(AdamW, lr=0.001), "lr": 0.5}, [0.0001, 0.001]),
         ({"optimizer": lambda groups: AdamW(groups, lr=0.02)}, [0.002, 0.02]),
         ({"optimizer": AdamW, "lr": 0.1, "backbone_lr_scale": 0.5}, [0.05, 0.1]),
     ],
@@ -74,8 +75,16 @@ def test_a_scheduler_that_would_never_step_is_refused():
         fitted(with_backbone(schedule=partial(StepLR, step_size=1)), data(), steps=2)
 
 
-def test_unfreeze_holds_the_backbone_under_any_scheduler():
-    model = with_backbone(schedule=partial(StepLR, step_size=1, gamma=0.9), unfreeze=0.5)
+class NestedSGD(SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", NestedSGD])
+def test_unfreeze_holds_the_backbone_under_any_scheduler(optimizer):
+    SGD([torch.zeros(1)])  # From now on, the parent's step runs the hooks too.
+    schedule = partial(StepLR, step_size=1, gamma=0.9)
+    model = with_backbone(optimizer=optimizer, schedule=schedule, unfreeze=0.5)
     weights = []
 
     def record(*_):

@@ -95,4 +95,4 @@ def test_validating_leaves_training_as_it_is_whatever_a_term_does():
 
     validated, logged = fit()
     assert_same_weights(validated, fit(limit_val_batches=0)[0])
-    assert logged["val/bnm_term"] > 1 >= logged["val/bnm"]
+    assert logged["val/term_bnm"] > 1 >= logged["val/bnm"]

@@ -11,6 +11,7 @@ import wandb
 import yaml
 
 from ckb_lightning.runs.benchmark import _split_task
+from ckb_lightning.runs.run import Run
 from tests.helpers import blobs, ckb, forget_module, refusal, rows
 
 
@@ -153,7 +154,7 @@ def test_a_varied_setting_multiplies_only_the_methods_that_use_it(blob_files):
 
 @pytest.mark.slow
 def test_variants_and_varied_settings_reach_their_fits(blob_files):
-    variant = "soft & slow=ckb --model.hard_labels false --model.lr 1e-5"
+    variant = "soft & slow=ckb --model.hard_labels false --optimizer.lr 1e-5"
     weight = "model.losses.ckb.init_args.weight"
     args = benchmark_args(blob_files, "ckb", variant)
     ckb(*args, "--vary", "model.lr=0.1,0.01", "--vary", f"{weight}=3", "--baseline", "soft & slow")
@@ -191,9 +192,10 @@ def test_a_mistake_is_refused_before_any_fit(blob_files, capsys, flags, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("weight", "fit_count"), [(1, 1), (2, 2)])
-def test_a_result_of_version_1_counts_if_its_method_is_unedited(blob_files, weight, fit_count):
-    Path("mine.yaml").write_text(MMD_METHOD % ("ckb_lightning.losses.MMDTerm", 1))
+@pytest.mark.parametrize(("deleted", "fit_count"), [("", 1), ("weight: 3", 2), ("lr: 0.5", 2)])
+def test_a_result_of_version_1_counts_if_its_method_is_unedited(blob_files, deleted, fit_count):
+    method = MMD_METHOD % ("ckb_lightning.losses.MMDTerm", 3) + "  lr: 0.5\n"
+    Path("mine.yaml").write_text(method)
     ckb(*benchmark_args(blob_files, "mine.yaml"))
     (path,) = Path("out").rglob("result.json")
     result = json.loads(path.read_text())
@@ -202,7 +204,33 @@ def test_a_result_of_version_1_counts_if_its_method_is_unedited(blob_files, weig
     path.write_text(json.dumps(result | {"format_version": 1}))
     shutil.rmtree("out/variants")
 
-    Path("mine.yaml").write_text(MMD_METHOD % ("ckb_lightning.losses.MMDTerm", weight))
+    Path("mine.yaml").write_text(method.replace(deleted, ""))
     ckb(*benchmark_args(blob_files, "mine.yaml"))
     assert len(saved_settings()) == fit_count
     assert len(current_scores()) == 1
+
+
+@pytest.mark.slow
+def test_an_edit_while_a_benchmark_runs_does_not_reach_its_later_fits(blob_files, monkeypatch):
+    Path("mine.yaml").write_text(MMD_METHOD % ("ckb_lightning.losses.MMDTerm", 1))
+    fit = Run.fit
+
+    def fit_and_edit(run):
+        Path("mine.yaml").write_text(MMD_METHOD % ("ckb_lightning.losses.MMDTerm", 50))
+        return fit(run)
+
+    monkeypatch.setattr(Run, "fit", fit_and_edit)
+    ckb(*benchmark_args(blob_files, "mine.yaml", seeds=(0, 1)))
+    terms = [settings["model"]["losses"]["mmd"] for settings in saved_settings()]
+    assert [term["init_args"]["weight"] for term in terms] == [1, 1]
+
+
+@pytest.mark.slow
+def test_an_edit_outdates_every_row_of_its_method_and_a_null_is_an_edit(blob_files):
+    method = MMD_METHOD % ("ckb_lightning.losses.MMDTerm", 1)
+    Path("mine.yaml").write_text(method)
+    ckb(*benchmark_args(blob_files, "mine.yaml"), "--lambdas", 1, 2)
+    Path("mine.yaml").write_text(method + "  lr: null\n")
+    ckb(*benchmark_args(blob_files, "mine.yaml"), "--lambdas", 2)
+    assert table_labels() == ["mine, λ 2"]
+    assert len(saved_settings()) == 3
