@@ -2,11 +2,9 @@
 
 Usage: python benchmarks/embedding.py [BACKBONE [SOURCE TARGET]]
 
-Given two folders of classes, it prints instead the recommended method's accuracy at each precision
-of the embedding.
-
-The package falls back to float32 on a CPU without bfloat16, and for a small backbone. The table of
-speeds then has one row for both precisions, and both rows of accuracies are computed in float32.
+The timm loop takes images of 224 pixels, and ours are also timed at 168. Given two folders of
+classes, it prints instead the recommended method's accuracy at each precision of the embedding.
+A CPU without bfloat16 has no rows for that precision.
 """
 
 import logging
@@ -14,7 +12,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from itertools import product
+from typing import Any, Literal
 
 import timm
 import torch
@@ -27,17 +26,19 @@ from torch.nn.functional import cosine_similarity, interpolate
 from ckb_lightning import CKBClassifier
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import CLASSIFICATION
-from ckb_lightning.networks.embedding import FrozenBackbone
+from ckb_lightning.networks.embedding import FrozenBackbone, has_bfloat16
 from ckb_lightning.networks.network import Network
 
 Precision = Literal["float32", "bfloat16"]
 
-#: The precisions in which the package can embed.
-PRECISIONS: tuple[Precision, ...] = ("float32", "bfloat16")
+#: The precisions in which the package can embed on this CPU.
+PRECISIONS: tuple[Precision, ...] = ("float32", "bfloat16") if has_bfloat16() else ("float32",)
 #: The number of random images that are embedded.
 N_IMAGES = 32
 #: The side of each random image in pixels.
 IMAGE_SIZE = 224
+#: A smaller side, at which a vision transformer has fewer tokens.
+SMALL_IMAGE_SIZE = 168
 #: The side of the noise that is enlarged to make an image.
 NOISE_SIZE = 28
 #: How many times each way of embedding is timed.
@@ -62,19 +63,24 @@ def print_speed(backbone: str) -> None:
     """Print the speed at each precision, and how close its embeddings are to the timm loop's."""
     noise = torch.rand(N_IMAGES, 3, NOISE_SIZE, NOISE_SIZE)
     images = interpolate(noise, IMAGE_SIZE, mode="bilinear")
-    timm_model = timm.create_model(backbone, pretrained=True, num_classes=0).eval()
-    networks = [build_frozen_network(backbone, precision) for precision in PRECISIONS]
+    full_size_network = build_frozen_network(backbone, "float32", IMAGE_SIZE)
+    # A vision transformer must be told the size, and other models refuse that argument.
+    sizing: dict[str, Any] = {}
+    if "size" in full_size_network.backbone.description:
+        sizing["img_size"] = IMAGE_SIZE
+    timm_model = timm.create_model(backbone, pretrained=True, num_classes=0, **sizing).eval()
 
     def embed_with_timm() -> Tensor:
-        # ``inputs`` prepares the pixels for the backbone, in the same way at either precision.
-        preprocessed = networks[-1].inputs(images)
+        preprocessed = full_size_network.inputs(images)  # This layer normalises the pixels.
         return timm_model(preprocessed)
 
     embedders: dict[str, Callable[[], Tensor]] = {"plain loop": embed_with_timm}
-    for network in networks:
-        frozen_backbone = FrozenBackbone(network)
-        # ``precision`` is the one really used, so after a fallback both networks share one key.
-        embedders[frozen_backbone.precision] = partial(frozen_backbone, images)
+    for size, precision in product((IMAGE_SIZE, SMALL_IMAGE_SIZE), PRECISIONS):
+        frozen_backbone = FrozenBackbone(build_frozen_network(backbone, precision, size))
+        resized = interpolate(noise, size, mode="bilinear")
+        # ``precision`` is the one really used, which for a small backbone is always float32.
+        name = f"{frozen_backbone.precision}, {size} pixels"
+        embedders[name] = partial(frozen_backbone, resized)
     times = median_times(embedders, ROUNDS)
 
     timm_embeddings = embed_with_timm()
@@ -86,14 +92,11 @@ def print_speed(backbone: str) -> None:
     print_table([backbone, "images a second", "speed-up", "cosine to the plain loop"], rows)
 
 
-def build_frozen_network(backbone: str, precision: Precision) -> Network:
+def build_frozen_network(backbone: str, precision: Precision, size: int) -> Network:
     """Return a network with a frozen backbone, set up for images as a fit would set it up."""
-    # Only the backbone is run, so the number of classes does not matter.
-    model = CKBClassifier(
-        num_classes=2, backbone=backbone, freeze_backbone=True, embedding_precision=precision
-    )
-    schema = Schema(CLASSIFICATION, kind="images", shape=[3, IMAGE_SIZE, IMAGE_SIZE], outputs=[])
-    model.network.adopt_schema(schema)
+    model = CKBClassifier(backbone=backbone, freeze_backbone=True, embedding_precision=precision)
+    # Only the backbone is run, so the classes do not matter.
+    model.adopt(Schema(CLASSIFICATION, kind="images", shape=[3, size, size], outputs=["a", "b"]))
     return model.network
 
 

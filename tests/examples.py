@@ -180,6 +180,8 @@ def _flags_for_speed(args, checks_output):
     flags = ["--pictures", "false", "--trainer.accelerator", "cpu"]
     if "labelled" in args or "labelled:unlabelled" in args:  # The folders of images.
         flags += TINY_IMAGES
+    if "study.yaml" in args:  # Its epochs would be longer than the shortened fit.
+        flags += ["--data.steps_per_epoch", SHORT_STEPS]
     if "labelled:unlabelled" in args:
         flags += ["--seeds", 0]
     if "open_set" in args and checks_output:  # Its unknown rows take the whole run to learn.

@@ -210,7 +210,12 @@ class ConfiguredModule(NetworkModule):
     def method_name(self) -> str:
         """A name for how the model adapts, such as "ckb_mmd", "recommended" or "source_only"."""
         losses = self.described_settings()["losses"]
-        return name_of_method(losses, self_trains=self.self_training is not None)
+        name = name_of_method(losses, self_trains=self.self_training is not None)
+        # A regression leaves out the terms that need classes, so a name that lists terms does too.
+        unused = [key for key, term in self.loss_terms.items() if term.needs_classes]
+        if self.task.is_classification or "+" not in name:
+            return name
+        return "+".join(part for part in name.split("+") if part not in unused)
 
     def call_arguments(self) -> dict[str, Any]:
         """Return the arguments that would make this model again, as far as they are plain data.

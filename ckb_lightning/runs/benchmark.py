@@ -17,6 +17,7 @@ import re
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,17 +32,27 @@ from ckb_lightning.core.phrases import first_line, short_list
 from ckb_lightning.data.benchmarks import check_domain_present, domain_name, get_benchmark
 from ckb_lightning.runs import results
 from ckb_lightning.runs.benchmark_plan import (
-    PlannedVariant,
     Planner,
     for_task,
     refuse_reserved_flags,
 )
 from ckb_lightning.runs.benchmark_settings import check_and_store_settings, shared_settings
 from ckb_lightning.runs.parser import build_parser, find_model_class, parse
-from ckb_lightning.runs.result_tables import LABEL_FREE_SUFFIX, find_row, make_tables
+from ckb_lightning.runs.result_tables import (
+    DEFAULT_BASELINE,
+    LABEL_FREE_SUFFIX,
+    find_row,
+    make_tables,
+)
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve_run_settings
-from ckb_lightning.runs.variants import Variant, labels_of, parse_grid, parse_variants
+from ckb_lightning.runs.variants import (
+    PlannedVariant,
+    Variant,
+    labels_of,
+    parse_grid,
+    parse_variants,
+)
 from ckb_lightning.runs.version_1_results import agreeing_results
 from ckb_lightning.storage.files import atomic_write, write_json
 
@@ -110,6 +121,8 @@ def run_benchmark(args: Sequence[str]) -> None:
         for entry in planned:
             _check_one_device(entry.settings)
         labels = _label_rows(output, planned, config.baseline)
+        if config.baseline is None and find_row(labels.values(), DEFAULT_BASELINE) is None:
+            config.baseline = labels[planned[0].variant]
         _record_variants(output, planner, planned)
         jobs = _list_unfinished_jobs(output, planned, labels, tasks, config.seeds)
         _run_jobs(jobs, output, config, benchmark_name=shared.get("data.benchmark"))
@@ -186,6 +199,7 @@ def _record_variants(output: Path, planner: Planner, planned: Sequence[PlannedVa
 
     An edited method also outdates its rows with varied values that this command does not ask for.
     """
+    results.note_edited_variants(output)
     earlier_results = results.read_results(output)
     methods = {entry.variant.without_varied: entry.variant.flags for entry in planned}
     other_rows = {result.variant for result in earlier_results}
@@ -198,11 +212,12 @@ def _record_variants(output: Path, planner: Planner, planned: Sequence[PlannedVa
         try:
             entries.append(planner.plan(replace(row, flags=methods[row.without_varied])))
         except InputError:  # The method no longer has that row's varied setting.
-            results.record_variant(output, row, key="", settings={}, agreeing=[])
+            undefined = PlannedVariant(row, args=[], settings={}, key="", files={})
+            results.record_variant(output, undefined, agreeing=[])
 
     for entry in entries:
         agreeing = agreeing_results(entry, earlier_results)  # They are an older release's.
-        results.record_variant(output, entry.variant, entry.key, entry.settings, agreeing)
+        results.record_variant(output, entry, agreeing)
 
 
 def _list_unfinished_jobs(
@@ -303,7 +318,7 @@ def _run_job_if_free(job: Job, output: Path, config: Namespace) -> dict[str, Any
             fit_args += _job_flags(job, folder, config)
 
             result = results.result_header(variant, key, job.task, job.seed)
-            result |= _fit_and_score(fit_args)
+            result |= _fit_and_score(fit_args, folder)
             write_json(result_path, result)
     except Timeout:  # Another process holds the lock.
         return None
@@ -331,7 +346,7 @@ def _job_flags(job: Job, folder: Path, config: Namespace) -> list[str]:
     return [f"--{key}={value}" for key, value in settings.items()]
 
 
-def _fit_and_score(fit_args: list[str]) -> dict[str, Any]:
+def _fit_and_score(fit_args: list[str], folder: Path) -> dict[str, Any]:
     """Run a fit, and return its "status", its "error", and if it succeeds its scores and time."""
     start = time.perf_counter()
     try:
@@ -341,7 +356,10 @@ def _fit_and_score(fit_args: list[str]) -> dict[str, Any]:
     except InputError as error:
         return {"status": "failed", "error": str(error)}
     except Exception as error:  # One failure must not cost the other jobs.
-        return {"status": "failed", "error": f"{type(error).__name__}: {first_line(error)}"}
+        trace_path = folder / "traceback.txt"
+        trace_path.write_text(traceback.format_exc(), encoding="utf-8")
+        message = f"{type(error).__name__}: {first_line(error)} (see {trace_path})"
+        return {"status": "failed", "error": message}
 
     seconds = round(time.perf_counter() - start, 1)
     return {"status": "ok", "error": "", **scores, "seconds": seconds}

@@ -13,7 +13,6 @@ import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.phrases import short_list
@@ -25,8 +24,8 @@ from ckb_lightning.runs.implied_configs import decides_method
 from ckb_lightning.runs.setting_effects import has_effect
 from ckb_lightning.runs.setting_keys import keys_of_flags
 from ckb_lightning.runs.settings import resolve_run_settings
-from ckb_lightning.runs.user_classes import class_paths_in, own_code_of
-from ckb_lightning.runs.variants import Variant, labels_of
+from ckb_lightning.runs.user_classes import class_paths_in, content_digest, own_files_of
+from ckb_lightning.runs.variants import PlannedVariant, Variant, labels_of
 from ckb_lightning.storage.shipped_configs import CONFIG_FOLDER, find_config
 
 #: The benchmark sets these for each fit, so the user may not.
@@ -35,23 +34,6 @@ _RESERVED_SETTINGS = {"ckpt_path", "seed_everything", "trainer.default_root_dir"
 _TASK_SETTINGS = {"data.source", "data.target", "data.benchmark", "data.root"}
 #: The number of a digest's hexadecimal digits that a key keeps.
 _KEY_LENGTH = 12
-
-
-@dataclass(frozen=True)
-class PlannedVariant:
-    """A variant as it is defined now.
-
-    Attributes:
-        variant: The row of the table.
-        args: The command line of its fits, without a task or a seed.
-        settings: What that command line sets, by dotted names.
-        key: The digest of those settings.
-    """
-
-    variant: Variant
-    args: list[str]
-    settings: dict[str, Any]
-    key: str
 
 
 @dataclass(frozen=True)
@@ -98,7 +80,8 @@ class Planner:
                 f"{short_list(sorted(unused_names))} is varied, and has no effect on any of these "
                 "methods. Check its name, or add a method that uses it."
             )
-        _warn_of_equal_variants(planned)
+        if len(planned) > 1:
+            _warn_of_equal_variants(planned, task)
         return planned
 
     def plan(self, variant: Variant) -> PlannedVariant:
@@ -107,7 +90,10 @@ class Planner:
         _refuse_task_settings(keys_of_flags(variant.all_flags))
         args = self._args_of(variant)
 
-        given = shared_settings(args, keep_nulls=True)  # A null overrides a preset's value.
+        try:
+            given = shared_settings(args, keep_nulls=True)  # A null overrides a preset's value.
+        except InputError as error:
+            raise InputError(f"In '{variant.name or variant.method}': {error}") from error
         if given.get("ckpt_path"):
             raise InputError("A config sets ckpt_path, which would resume every run. Leave it out.")
         asks_for_recommended = given.get("model.self_training") or given.get("model.open_set")
@@ -118,10 +104,15 @@ class Planner:
             )
 
         settings = checked_settings(given)
-        code = [own_code_of(class_path) for class_path in sorted(set(class_paths_in(settings)))]
-        content = json.dumps([settings, "".join(code)], sort_keys=True)
+        code_files = []
+        for class_path in sorted(set(class_paths_in(settings))):
+            code_files += own_files_of(class_path)
+        content = json.dumps([settings, *map(content_digest, code_files)], sort_keys=True)
         key = digest(content.encode()).decode()[:_KEY_LENGTH]
-        return PlannedVariant(variant, self._with_copied_configs(args), settings, key)
+
+        configs = _own_configs([f"--config={variant.config_file}", *variant.flags]).values()
+        files = {str(path.absolute()): content_digest(path) for path in [*code_files, *configs]}
+        return PlannedVariant(variant, self._with_copied_configs(args), settings, key, files)
 
     def _args_of(self, variant: Variant) -> list[str]:
         """Return the arguments of a variant's fits, in which later ones override earlier ones.
@@ -145,12 +136,10 @@ class Planner:
     def _with_copied_configs(self, args: Sequence[str]) -> list[str]:
         """Return a command line that names a copy of each config that is the user's own."""
         copied_args = list(args)
-        for index in config_indices(args):
-            name = args[index].removeprefix("--config=")
-            path = find_config(name)
-            if CONFIG_FOLDER not in path.parents:
-                copy = shutil.copy(path, self.copies_folder / f"{uuid.uuid4().hex}_{path.name}")
-                copied_args[index] = f"{args[index].removesuffix(name)}{copy}"
+        for index, path in _own_configs(args).items():
+            copy = shutil.copy(path, self.copies_folder / f"{uuid.uuid4().hex}_{path.name}")
+            prefix = "--config=" if args[index].startswith("--config=") else ""
+            copied_args[index] = f"{prefix}{copy}"
         return copied_args
 
     def _settings_to_vary(
@@ -190,17 +179,33 @@ def refuse_reserved_flags(args: Sequence[str]) -> None:
             raise InputError(f"--{name} is set for each run. Use --seeds and --output.")
 
 
+def _own_configs(args: Sequence[str]) -> dict[int, Path]:
+    """Return the configs that a command line names and that are not shipped, by their index."""
+    paths = {}
+    for index in config_indices(args):
+        path = find_config(args[index].removeprefix("--config="))
+        if CONFIG_FOLDER not in path.parents:
+            paths[index] = path
+    return paths
+
+
 def _refuse_task_settings(names: Iterable[str]) -> None:
     for name in names:
         if name in _TASK_SETTINGS:
             raise InputError(f"{name} cannot differ between variants. Name the data with --tasks.")
 
 
-def _warn_of_equal_variants(planned: Sequence[PlannedVariant]) -> None:
+def _warn_of_equal_variants(planned: Sequence[PlannedVariant], task: Sequence[str]) -> None:
+    """Warn of rows that are the same fit, once the data's preset and the defaults are filled in."""
     labels = labels_of(entry.variant for entry in planned)
-    for first, second in itertools.combinations(planned, 2):
-        if first.key == second.key:
+    label_of_settings: dict[str, str] = {}
+    for entry in planned:
+        resolved = resolve_run_settings("benchmark", for_task(entry.args, task))
+        settings = json.dumps(resolved.config_as_dict(), sort_keys=True)
+        label = labels[entry.variant]
+        first_label = label_of_settings.setdefault(settings, label)
+        if first_label != label:
             warn(
-                f"'{labels[first.variant]}' and '{labels[second.variant]}' have the same settings. "
-                "A flag overrides every method's config, so check for one that hides a change."
+                f"'{first_label}' and '{label}' have the same settings. A flag overrides every "
+                "method's config, and the data's preset may already set what a variant does."
             )

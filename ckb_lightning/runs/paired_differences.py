@@ -26,6 +26,7 @@ class PairedDifference(NamedTuple):
             seed it is None.
         over_tasks: Where it would lie with ever more tasks like these. With one task it is None.
         higher: The number of pairs in which the variant has the higher score.
+        lower: The number in which it has the lower one.
         pairs: The number of pairs.
     """
 
@@ -33,6 +34,7 @@ class PairedDifference(NamedTuple):
     over_seeds: Interval | None
     over_tasks: Interval | None
     higher: int
+    lower: int
     pairs: int
 
 
@@ -64,6 +66,7 @@ def paired_difference(scores: pd.DataFrame, baseline: pd.DataFrame) -> PairedDif
         over_seeds=_t_interval(seed_means),
         over_tasks=_t_interval(task_means),
         higher=int((differences > 0).to_numpy().sum()),
+        lower=int((differences < 0).to_numpy().sum()),
         pairs=differences.size,
     )
 

@@ -46,7 +46,9 @@ BENCHMARK_FLAGS = {
         takes_several=True,
         accumulates=True,
     ),
-    "baseline": Flag(str | None, None, "The row to compare with. By default source_only."),
+    "baseline": Flag(
+        str | None, None, "The row to compare with. By default source_only, or the first."
+    ),
     "seeds": Flag(int, [0, 1, 2], "One run for each.", takes_several=True),
     "lambdas": Flag(float, None, "A grid of alignment weights.", takes_several=True),
     "epsilons": Flag(float, None, "A grid of regularisers.", takes_several=True),

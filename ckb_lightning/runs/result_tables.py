@@ -18,7 +18,7 @@ from ckb_lightning.runs.table_formats import Table
 from ckb_lightning.runs.variants import Variant, labels_of
 
 #: The method that the others are compared with by default, and whose row comes first.
-_DEFAULT_BASELINE = "source_only"
+DEFAULT_BASELINE = "source_only"
 #: This follows a method's label in the row that chooses among its varied settings.
 LABEL_FREE_SUFFIX = ", label-free choice"
 
@@ -31,18 +31,20 @@ class _Metric(NamedTuple):
         title: What a caption calls it.
         scale: The factor by which it is multiplied, which is 100 for a percentage.
         decimals: The number of digits after the point.
+        is_error: Whether a lower score is the better one.
     """
 
     key: str
     title: str
     scale: int
     decimals: int
+    is_error: bool = False
 
 
 #: The tables show the first of these that any run has. All but the last need the target's labels.
 _METRICS = (
     _Metric("test/accuracy", "Target accuracy in %", scale=100, decimals=1),
-    _Metric("test/mae", "Target mean absolute error", scale=1, decimals=3),
+    _Metric("test/mae", "Target mean absolute error", scale=1, decimals=3, is_error=True),
     _Metric("val/score", "Label-free score", scale=1, decimals=3),
 )
 
@@ -139,7 +141,7 @@ def _scores_by_row(runs: pd.DataFrame, variants: list[Variant]) -> dict[str, pd.
 
 
 def _method_order(label: str) -> tuple[bool, str]:
-    return label != _DEFAULT_BASELINE, label
+    return label != DEFAULT_BASELINE, label
 
 
 def _value_order(variant: Variant) -> list[tuple[str, float, str]]:
@@ -178,7 +180,9 @@ def _table_of_scores(
         rows.append([label, *(_format_scores(column, metric.decimals) for column in columns)])
 
     seed_list = ", ".join(str(seed) for seed in any_scores.index)
-    sentences = [f"{metric.title} at the last step; mean ± deviation over seeds {seed_list}."]
+    sentences = [
+        f"{metric.title} at the last step; mean ± standard deviation over seeds {seed_list}."
+    ]
     if superseded_count:
         sentences.append(f"{superseded_count} runs with earlier settings are only in runs.csv.")
 
@@ -219,17 +223,18 @@ def _table_of_differences(scores: dict[str, pd.DataFrame], metric: _Metric, base
         if difference is None:
             rows.append([label, "no pair", "", "", ""])
             continue
+        better_count = difference.lower if metric.is_error else difference.higher
         rows.append(
             [
                 label,
                 f"{difference.mean:+z.{metric.decimals}f}",
                 _format_interval(difference.over_seeds, metric.decimals),
                 _format_interval(difference.over_tasks, metric.decimals),
-                f"{difference.higher} of {difference.pairs}",
+                f"{better_count} of {difference.pairs}",
             ]
         )
 
-    header = ["method", f"minus {baseline}", "over seeds", "over tasks", "pairs higher"]
+    header = ["method", f"minus {baseline}", "over seeds", "over tasks", "pairs better"]
     caption = (
         f"{metric.title}, as the mean difference between runs with the same task and seed. The "
         f"{CONFIDENCE:.0%} interval over seeds is for these tasks, and that over tasks is for "

@@ -6,8 +6,8 @@ A *variant* is one row of the table, and its *key* is a digest of its settings. 
     runs/TASK/NAME/SEED/         One fit's files, and its result.json
     runs.csv                     A row for each result
 
-A result is *current* if it has its variant's key. One that was made with earlier settings stays in
-``runs.csv``, and is current again if those settings come back.
+A result is *current* if it has its variant's key, and that variant's files have not been edited
+since. Any other stays in ``runs.csv``, and is current again if those settings come back.
 
 A ``result.json`` of version 1 has no key. It is current until its variant is run again. The
 variant's file then gives it a key, if it agrees with that run's settings.
@@ -15,7 +15,7 @@ variant's file then gives it a key, if it agrees with that run's settings.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,14 @@ import pandas as pd
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.cache import digest
-from ckb_lightning.runs.variants import EPSILON_KEY, LAMBDA_KEY, Variant, number_text
+from ckb_lightning.runs.user_classes import content_digest
+from ckb_lightning.runs.variants import (
+    EPSILON_KEY,
+    LAMBDA_KEY,
+    PlannedVariant,
+    Variant,
+    number_text,
+)
 from ckb_lightning.storage.csv_files import escape_formula
 from ckb_lightning.storage.files import atomic_write, write_json
 
@@ -82,23 +89,16 @@ def result_header(variant: Variant, key: str, task: Sequence[str], seed: int) ->
     return header | {"seed": seed, "key": key}
 
 
-def record_variant(
-    output: Path,
-    variant: Variant,
-    key: str,
-    settings: Mapping[str, Any],
-    agreeing: Sequence[Result],
-) -> None:
-    """Make a key the current one of its variant.
+def record_variant(output: Path, planned: PlannedVariant, agreeing: Sequence[Result]) -> None:
+    """Make a variant's present key the current one.
 
     Args:
         output: The benchmark's folder.
-        variant: The row of the table.
-        key: The digest of its settings.
-        settings: Those settings, which are kept for the user to read.
+        planned: The variant, with its key. Its settings are kept for the user to read.
         agreeing: The results of version 1 that were made with the same settings.
     """
-    path = _variant_path(output, variant)
+    path = _variant_path(output, planned.variant)
+    key = planned.key
     # An old result belongs to the first key that it agrees with. A later key with the same settings
     # means that the user's code has changed.
     version_1_keys = {result.folder.relative_to(output).as_posix(): key for result in agreeing}
@@ -108,11 +108,28 @@ def record_variant(
     content = {
         "format_version": FORMAT_VERSION,
         "key": key,
-        "settings": settings,
+        "settings": planned.settings,
+        "files": planned.files,
+        "is_edited": False,
         "version_1_keys": version_1_keys,
     }
     path.parent.mkdir(parents=True, exist_ok=True)
     write_json(path, content)
+
+
+def note_edited_variants(output: Path) -> None:
+    """Mark each variant whose own files have changed since it was last run, and unmark the rest.
+
+    A file that is gone, as on another computer, counts as unchanged.
+    """
+    for path in output.glob("variants/*.json"):
+        record = _read_json(path, _VARIANT_FILE_REMEDY)
+        is_edited = any(
+            Path(name).is_file() and content_digest(Path(name)) != stored_digest
+            for name, stored_digest in record["files"].items()
+        )
+        if is_edited != record["is_edited"]:
+            write_json(path, record | {"is_edited": is_edited})
 
 
 def read_results(output: Path) -> list[Result]:
@@ -133,7 +150,7 @@ def read_results(output: Path) -> list[Result]:
         if record is not None:
             name = result.folder.relative_to(output).as_posix()
             key = result.entries["key"] or record["version_1_keys"].get(name)
-            result.is_current = key == record["key"]
+            result.is_current = key == record["key"] and not record["is_edited"]
     return results
 
 

@@ -77,9 +77,10 @@ def parser_error(error: Exception) -> InputError:
     for pattern, replacement in _PLAINER_WORDING.items():
         text = re.sub(pattern, replacement, text)
     text = text.rstrip(" .")
-    return InputError(
-        f"{text[:_MAX_ERROR_LENGTH]}. Correct it; --help describes it. Write a list as [16,8]."
-    )
+    message = f"{text[:_MAX_ERROR_LENGTH]}. Correct it; --help describes it."
+    if re.search("Sequence|list|tuple", str(error)):
+        message += " Write a list as [16,8]."
+    return InputError(message)
 
 
 def unknown_term_error(term_name: str) -> InputError:

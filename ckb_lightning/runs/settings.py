@@ -108,6 +108,7 @@ def resolve_run_settings(
     # Each of these steps changes ``resolved`` in place.
     if parsed.config.model_class is not None:
         _take_task_from_class(resolved, model_class)
+    _leave_rate_to_own_optimizer(resolved)
     _drop_labels_of_another_target(resolved)
     if initial_checkpoint:
         inherit_for_new_fit(resolved, initial_checkpoint)
@@ -164,6 +165,15 @@ def _take_task_from_class(resolved: ResolvedSettings, model_class: type[Adaptati
             "out, or name another class."
         )
     resolved.config.data.task = task_name
+
+
+def _leave_rate_to_own_optimizer(resolved: ResolvedSettings) -> None:
+    """Drop an implied preset's learning rate, which suits Adam, if the user names another class."""
+    parsed_optimizer = resolved.config.model.get("optimizer")
+    optimizer = resolved.python_values.get("model.optimizer", parsed_optimizer)
+    is_own = optimizer is not None and not isinstance(optimizer, str)
+    if is_own and "model.lr" not in resolved.given_keys and "lr" in resolved.config.model:
+        resolved.config.model.lr = resolved.parser.get_default("model.lr")
 
 
 def _drop_labels_of_another_target(resolved: ResolvedSettings) -> None:

@@ -13,6 +13,8 @@ from pkgutil import resolve_name
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
+from ckb_lightning.data.cache import digest
+from ckb_lightning.runs.config_files import load_config
 
 #: The names of the folders that hold installed packages.
 _INSTALLATION_FOLDERS = {"site-packages", "dist-packages"}
@@ -82,19 +84,32 @@ def class_paths_in(settings: object) -> Iterator[str]:
         yield from class_paths_in(value)
 
 
-def own_code_of(class_path: str) -> str:
-    """Return the code of the user's own files that define a class and its bases, without comments.
+def own_files_of(class_path: str) -> list[Path]:
+    """Return the user's own Python files that define a class and its bases.
 
     The files of this package, of Python and of installed packages are left out.
     """
-    code = []
+    paths = []
     for cls in import_class(class_path).__mro__:
-        module = sys.modules[cls.__module__]
         package = cls.__module__.partition(".")[0]
-        path = Path(getattr(module, "__file__", None) or "")
+        is_ours_or_pythons = package == "ckb_lightning" or package in sys.stdlib_module_names
+        path = Path(getattr(sys.modules[cls.__module__], "__file__", None) or "")
         is_installed = not _INSTALLATION_FOLDERS.isdisjoint(path.parts)
-        if is_installed or package == "ckb_lightning" or package in sys.stdlib_module_names:
-            continue
+        if path.suffix == ".py" and not (is_ours_or_pythons or is_installed):
+            paths.append(path)
+    return paths
+
+
+def content_digest(path: Path) -> str:
+    """Return a digest of a Python file or a config, which its comments and layout do not change.
+
+    It is "" for a file that cannot be parsed.
+    """
+    try:
         if path.suffix == ".py":
-            code.append(ast.unparse(ast.parse(path.read_bytes())))
-    return "".join(code)
+            content = ast.unparse(ast.parse(path.read_bytes()))
+        else:
+            content = repr(load_config(path))
+    except (SyntaxError, InputError):
+        return ""
+    return digest(content.encode()).decode()

@@ -14,6 +14,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -65,6 +66,25 @@ class Variant:
     def without_varied(self) -> "Variant":
         """The variant as ``--methods`` names it, before any setting is varied."""
         return Variant(self.method, self.name, flags=self.flags)
+
+
+@dataclass(frozen=True)
+class PlannedVariant:
+    """A variant as it is defined now.
+
+    Attributes:
+        variant: The row of the table.
+        args: The command line of its fits, without a task or a seed.
+        settings: What that command line sets, by dotted names.
+        key: The digest of those settings.
+        files: The ``content_digest`` of each of the user's files that define it, by absolute path.
+    """
+
+    variant: Variant
+    args: list[str]
+    settings: dict[str, Any]
+    key: str
+    files: dict[str, str]
 
 
 def parse_variants(texts: Sequence[str]) -> list[Variant]:

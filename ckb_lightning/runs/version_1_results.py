@@ -7,12 +7,13 @@ Such a benchmark checked the settings that all its fits shared, but not each met
 from collections.abc import Mapping, Sequence
 
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.runs.benchmark_plan import PlannedVariant, for_task
+from ckb_lightning.runs.benchmark_plan import for_task
 from ckb_lightning.runs.config_files import flatten_groups, load_config
 from ckb_lightning.runs.results import Result
 from ckb_lightning.runs.resumption import SAVED_TRAINER_SETTINGS
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve_run_settings
+from ckb_lightning.runs.variants import PlannedVariant
 from ckb_lightning.storage.shipped_configs import CONFIG_FOLDER
 
 #: These differ between the fits of one variant, or do not change a result.

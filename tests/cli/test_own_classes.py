@@ -150,6 +150,12 @@ def test_a_subclass_keeps_its_own_defaults_and_gets_the_presets_others(blob_file
     assert settings.hparams.backbone == "none"
 
 
+def test_an_optimiser_keeps_its_own_rate_under_an_implied_preset(blob_files):
+    source, target = blob_files
+    run = from_config("method/ckb", source=source, target=target, optimizer="Adadelta")
+    assert run.settings["model"]["lr"] is None
+
+
 def test_only_a_named_module_is_imported_from_the_working_folder(blob_files):
     Path("some_optional_library.py").write_text("1 / 0")
     fit_command(*blob_files, "--model", "own_models.Penalised")

@@ -234,3 +234,30 @@ def test_an_edit_outdates_every_row_of_its_method_and_a_null_is_an_edit(blob_fil
     ckb(*benchmark_args(blob_files, "mine.yaml"), "--lambdas", 2)
     assert table_labels() == ["mine, λ 2"]
     assert len(saved_settings()) == 3
+
+
+@pytest.mark.slow
+def test_an_edited_method_leaves_the_table_of_a_command_that_does_not_name_it(blob_files):
+    Path("mine.yaml").write_text(MMD_METHOD % ("ckb_lightning.losses.MMDTerm", 1))
+    ckb(*benchmark_args(blob_files, "mine.yaml", "entropy"))
+    assert "minus mine" in Path("out/table.md").read_text("utf-8")
+    for weight, labels in [(2, ["entropy"]), (1, ["entropy", "mine"])]:
+        Path("mine.yaml").write_text(MMD_METHOD % ("ckb_lightning.losses.MMDTerm", weight))
+        ckb(*benchmark_args(blob_files, "entropy"))
+        assert table_labels() == labels
+
+
+@pytest.mark.slow
+def test_a_variant_that_only_repeats_the_preset_is_pointed_out(blob_files, capsys):
+    ckb(*benchmark_args(blob_files, "entropy", "hard=entropy --model.hard_labels true"))
+    assert "'entropy' and 'hard' have the same settings" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_bug_in_a_term_leaves_its_traceback(blob_files, capsys):
+    Path("mine.yaml").write_text(MMD_METHOD % ("my_terms.MeanTerm", 1))
+    Path("my_terms.py").write_text(TERM_CODE % "source.typo")
+    forget_module("my_terms")
+    assert "AttributeError" in refusal(capsys, *benchmark_args(blob_files, "mine.yaml"))
+    (trace,) = Path("out").rglob("traceback.txt")
+    assert "my_terms.py" in trace.read_text()
