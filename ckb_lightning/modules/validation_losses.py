@@ -10,15 +10,15 @@ never given to this file. *Features* are the head's inputs, and *scores* are its
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ckb_lightning import functional
-from ckb_lightning.core.distributed import gather_objects
-from ckb_lightning.core.randomness import seeded_torch
+from ckb_lightning.core.distributed import gather_objects, rank_and_world_size
+from ckb_lightning.core.randomness import derive_seed, seeded_torch
 from ckb_lightning.losses import DomainOutput, LossTerm
 from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.modules.tasks import training_task
@@ -57,8 +57,7 @@ class ValidationLosses:
         self.batch_size = batch_size
         self._task = training_task(model.task)
         self._samples: dict[str, _Rows] = {}
-        # Every validation draws the same rows, so that a curve moves only with the model.
-        self._generator = torch.Generator().manual_seed(0)
+        self._batch_counts: Counter[str] = Counter()
 
     def add_source(self, outputs: Outputs, labels: Tensor) -> None:
         """Add the predictor's outputs for a batch of the source, with the batch's labels."""
@@ -104,10 +103,22 @@ class ValidationLosses:
     def _add(self, domain: str, features: Tensor, scores: Tensor, labels: Tensor) -> None:
         row_count = len(features)
         self.batch_size = self.batch_size or min(row_count, _MAX_GUESSED_BATCH_SIZE)
-        priorities = torch.rand(row_count, generator=self._generator)
+        priorities = self._draw_priorities(domain, row_count)
         labels = labels.to(features.dtype)
         rows = _Rows(priorities, features.cpu(), scores.to(features.dtype).cpu(), labels.cpu())
         self._samples[domain] = self._sample_of([self._samples.get(domain), rows])
+
+    def _draw_priorities(self, domain: str, row_count: int) -> Tensor:
+        """Return a random number for each row of a domain's next batch.
+
+        They depend only on that batch's place among those of all ranks, which take turns. So every
+        validation samples the same rows, and a curve moves only with the model.
+        """
+        rank, world_size = rank_and_world_size()
+        batch_number = self._batch_counts[domain] * world_size + rank
+        self._batch_counts[domain] += 1
+        seed = derive_seed(batch_number, int(domain == "target"))
+        return torch.rand(row_count, generator=torch.Generator().manual_seed(seed))
 
     def _sample_of(self, parts: list[_Rows | None]) -> _Rows:
         """Return the rows of all parts that have the highest priorities, in that random order."""

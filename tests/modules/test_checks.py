@@ -37,7 +37,7 @@ def test_synchronised_batch_norm_keeps_activations_and_both_statistics():
     original = copy.deepcopy(model.eval())
     sync = TorchSyncBatchNorm()
     checks, _ = model.configure_callbacks()
-    runner = SimpleNamespace(callbacks=[], lr_scheduler_configs=[], global_step=1)
+    runner = SimpleNamespace(callbacks=[], optimizers=[], lr_scheduler_configs=[], global_step=1)
     checks.setup(runner, model, "fit")
     checks.on_fit_start(runner, sync.apply(model))  # In the order that Lightning has on GPUs.
     assert isinstance(model.network.backbone.module.bn1, torch.nn.SyncBatchNorm)
