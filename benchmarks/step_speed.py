@@ -121,13 +121,10 @@ def compare(
     # Each list's first entry is from the warm-up.
     our_step = statistics.median(our_steps[1:]) / steps
     bare_step = statistics.median(bare_steps[1:]) / steps
-    ratios = our_step / bare_step, whole_fits["ours"] / whole_fits["bare"]
-    return [
-        name,
-        f"{1000 * our_step:.1f}",
-        f"{1000 * bare_step:.1f}",
-        *map("{:.2f}".format, ratios),
-    ]
+    step_ratio = our_step / bare_step
+    fit_ratio = whole_fits["ours"] / whole_fits["bare"]
+    milliseconds = [f"{1000 * our_step:.1f}", f"{1000 * bare_step:.1f}"]
+    return [name, *milliseconds, f"{step_ratio:.2f}", f"{fit_ratio:.2f}"]
 
 
 def print_peers(data: TrainingData, trainers: Mapping[str, Callable[..., object]]) -> None:

@@ -11,3 +11,7 @@ DEFAULT_FALSE_UNKNOWN_RATE = 0.1
 DEFAULT_SUGGESTED_ROWS = 30
 #: A test on labelled rows finds the confidence above which the predictions have this accuracy.
 DEFAULT_WANTED_ACCURACY = 0.9
+#: These arguments of an optimiser are the model's own settings of the same names.
+RATE_SETTINGS = ("lr", "weight_decay")
+#: What a scheduler that waits for a plateau watches, unless it has a ``monitor`` of its own.
+DEFAULT_PLATEAU_MONITOR = "val/loss"

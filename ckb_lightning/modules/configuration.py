@@ -210,12 +210,10 @@ class ConfiguredModule(NetworkModule):
     def method_name(self) -> str:
         """A name for how the model adapts, such as "ckb_mmd", "recommended" or "source_only"."""
         losses = self.described_settings()["losses"]
-        name = name_of_method(losses, self_trains=self.self_training is not None)
-        # A regression leaves out the terms that need classes, so a name that lists terms does too.
-        unused = [key for key, term in self.loss_terms.items() if term.needs_classes]
-        if self.task.is_classification or "+" not in name:
-            return name
-        return "+".join(part for part in name.split("+") if part not in unused)
+        unused = []
+        if not self.task.is_classification:  # A regression leaves out the terms that need classes.
+            unused = [name for name, term in self.loss_terms.items() if term.needs_classes]
+        return name_of_method(losses, self_trains=self.self_training is not None, unused=unused)
 
     def call_arguments(self) -> dict[str, Any]:
         """Return the arguments that would make this model again, as far as they are plain data.
@@ -252,7 +250,7 @@ class ConfiguredModule(NetworkModule):
     def save_into(self, checkpoint: Checkpoint) -> None:
         """Add the model's description and its constructor's arguments to a checkpoint."""
         settings = self.described_settings()
-        checkpoint["hyper_parameters"] = self.call_arguments()
+        checkpoint["hyper_parameters"] = self._call.stored_arguments(settings)
         forms = self._call.stored_forms()  # How each of a subclass's arguments is stored.
 
         # Weight averaging saves the weights of a wrapped copy, to which ``_describe_if_wrapped``

@@ -19,6 +19,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ckb_lightning.core.defaults import RATE_SETTINGS
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.spelling import model_setting
 from ckb_lightning.modules.descriptions import class_and_subclasses, describe, dotted_name
@@ -30,8 +31,6 @@ SchedulerFactory = Callable[[Optimizer], LRScheduler]
 
 #: The model's arguments that may be a factory, each with the base class of what it makes.
 FACTORY_SETTINGS: dict[str, type] = {"optimizer": Optimizer, "schedule": LRScheduler}
-#: These arguments of an optimiser are the model's own settings of the same names.
-RATE_SETTINGS = ("lr", "weight_decay")
 #: The description of a factory that is not plain data.
 CUSTOM = "custom"
 

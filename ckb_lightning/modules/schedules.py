@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.types import LRSchedulerConfigType
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, LambdaLR, OneCycleLR, ReduceLROnPlateau
 
+from ckb_lightning.core.defaults import DEFAULT_PLATEAU_MONITOR
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.modules.factories import SchedulerFactory, bound_arguments
@@ -29,8 +30,6 @@ _INVERSE_POWER = 0.75
 _UNFREEZE_RAMP = 0.05
 #: These arguments of torch's schedulers are learning rates, and may have a value for each group.
 _RATE_ARGUMENTS = ("max_lr", "base_lr", "min_lr")
-#: What a scheduler that waits for a plateau watches, unless it has a ``monitor`` of its own.
-_PLATEAU_MONITOR = "val/loss"
 
 
 def named_schedule(
@@ -92,7 +91,7 @@ def own_schedule(
         epochs_between_validations = getattr(trainer, "check_val_every_n_epoch", None)
         return {
             "scheduler": scheduler,
-            "monitor": getattr(scheduler, "monitor", _PLATEAU_MONITOR),
+            "monitor": getattr(scheduler, "monitor", DEFAULT_PLATEAU_MONITOR),
             "frequency": epochs_between_validations or 1,
         }
 

@@ -4,11 +4,9 @@ Such a backbone's embedding is often its *class token*, which is the first of it
 last block, the other tokens are needed for the attention, but not for the MLP that follows it.
 """
 
-import torch
 from torch import Tensor, nn
 
-#: The shortcut is accepted if it changes the output by at most this fraction of its norm.
-_RELATIVE_TOLERANCE = 1e-4
+from ckb_lightning.networks.folding import is_same_output
 
 
 def skip_unread_tokens(backbone: nn.Module, sample: Tensor) -> None:
@@ -30,8 +28,7 @@ def skip_unread_tokens(backbone: nn.Module, sample: Tensor) -> None:
     original_mlp = last_block.mlp
     expected = backbone(sample)
     last_block.mlp = _OnFirstToken(original_mlp)
-    error = torch.dist(backbone(sample), expected)
-    if not error <= _RELATIVE_TOLERANCE * expected.norm():
+    if not is_same_output(backbone(sample), expected):
         last_block.mlp = original_mlp
 
 

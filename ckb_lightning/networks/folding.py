@@ -9,7 +9,7 @@ import copy
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-#: Folding is accepted if it changes the output by at most this fraction of its norm.
+#: A shortcut is accepted if it changes the output by at most this fraction of its norm.
 _RELATIVE_TOLERANCE = 1e-4
 
 
@@ -34,10 +34,15 @@ def fold_batch_norm(model: nn.Module, sample: Tensor) -> nn.Module:
         folded.set_submodule(names[convolution], fused)
         folded.set_submodule(names[norm], remainder)
 
-    error = (folded(sample) - expected).norm()
-    if error <= _RELATIVE_TOLERANCE * expected.norm():
+    if is_same_output(folded(sample), expected):
         return folded
     return copy.deepcopy(model).eval()
+
+
+def is_same_output(output: Tensor, expected: Tensor) -> bool:
+    """Return whether a model that was made faster still gives its output, but for rounding."""
+    error = (output - expected).norm()
+    return bool(error <= _RELATIVE_TOLERANCE * expected.norm())
 
 
 def _trace_convolutions(

@@ -120,10 +120,11 @@ def run_benchmark(args: Sequence[str]) -> None:
         planned = planner.plan_grid(methods, grid, tasks[0])
         for entry in planned:
             _check_one_device(entry.settings)
-        labels = _label_rows(output, planned, config.baseline)
+        earlier_results = results.read_results(output)
+        labels = _label_rows(earlier_results, planned, config.baseline)
         if config.baseline is None and find_row(labels.values(), DEFAULT_BASELINE) is None:
             config.baseline = labels[planned[0].variant]
-        _record_variants(output, planner, planned)
+        _record_variants(output, planner, planned, earlier_results)
         jobs = _list_unfinished_jobs(output, planned, labels, tasks, config.seeds)
         _run_jobs(jobs, output, config, benchmark_name=shared.get("data.benchmark"))
 
@@ -178,14 +179,16 @@ def _write_tables(output: Path, benchmark_name: str | None, baseline: str | None
 
 
 def _label_rows(
-    output: Path, planned: Sequence[PlannedVariant], baseline: str | None
+    earlier_results: Sequence[results.Result],
+    planned: Sequence[PlannedVariant],
+    baseline: str | None,
 ) -> dict[Variant, str]:
     """Return the label of each row that the table will have.
 
     Raises:
         InputError: If none of them is the ``baseline``.
     """
-    earlier_variants = [result.variant for result in results.read_results(output)]
+    earlier_variants = [result.variant for result in earlier_results]
     labels = labels_of([*(entry.variant for entry in planned), *earlier_variants])
     # A method's row of label-free choices is there whenever its other rows are.
     if baseline and not find_row(labels.values(), baseline.removesuffix(LABEL_FREE_SUFFIX)):
@@ -194,23 +197,28 @@ def _label_rows(
     return labels
 
 
-def _record_variants(output: Path, planner: Planner, planned: Sequence[PlannedVariant]) -> None:
+def _record_variants(
+    output: Path,
+    planner: Planner,
+    planned: Sequence[PlannedVariant],
+    earlier_results: Sequence[results.Result],
+) -> None:
     """Make the planned settings the current ones.
 
     An edited method also outdates its rows with varied values that this command does not ask for.
     """
     results.note_edited_variants(output)
-    earlier_results = results.read_results(output)
-    methods = {entry.variant.without_varied: entry.variant.flags for entry in planned}
+    flags_of_method = {entry.variant.without_varied: entry.variant.flags for entry in planned}
     other_rows = {result.variant for result in earlier_results}
     other_rows -= {entry.variant for entry in planned}
 
     entries = list(planned)
     for row in other_rows:
-        if row.without_varied not in methods:
+        if row.without_varied not in flags_of_method:
             continue
+        variant = replace(row, flags=flags_of_method[row.without_varied])
         try:
-            entries.append(planner.plan(replace(row, flags=methods[row.without_varied])))
+            entries.append(planner.plan(variant))
         except InputError:  # The method no longer has that row's varied setting.
             undefined = PlannedVariant(row, args=[], settings={}, key="", files={})
             results.record_variant(output, undefined, agreeing=[])

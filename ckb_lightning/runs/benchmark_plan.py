@@ -26,7 +26,7 @@ from ckb_lightning.runs.setting_keys import keys_of_flags
 from ckb_lightning.runs.settings import resolve_run_settings
 from ckb_lightning.runs.user_classes import class_paths_in, content_digest, own_files_of
 from ckb_lightning.runs.variants import PlannedVariant, Variant, labels_of
-from ckb_lightning.storage.shipped_configs import CONFIG_FOLDER, find_config
+from ckb_lightning.storage.shipped_configs import find_config, is_shipped_config
 
 #: The benchmark sets these for each fit, so the user may not.
 _RESERVED_SETTINGS = {"ckpt_path", "seed_everything", "trainer.default_root_dir"}
@@ -184,7 +184,7 @@ def _own_configs(args: Sequence[str]) -> dict[int, Path]:
     paths = {}
     for index in config_indices(args):
         path = find_config(args[index].removeprefix("--config="))
-        if CONFIG_FOLDER not in path.parents:
+        if not is_shipped_config(path):
             paths[index] = path
     return paths
 

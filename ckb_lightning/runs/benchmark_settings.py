@@ -13,9 +13,9 @@ import yaml
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
+from ckb_lightning.runs.config_files import flatten_groups
 from ckb_lightning.runs.parser import BENCHMARK_FLAGS, build_parser, find_model_class, parse
 from ckb_lightning.runs.results import read_results
-from ckb_lightning.runs.setting_keys import GROUPS
 from ckb_lightning.storage.config_migration import (
     BENCHMARK_SETTINGS_VERSION,
     benchmark_defaults,
@@ -47,16 +47,9 @@ def shared_settings(args: Sequence[str], keep_nulls: bool = False) -> dict[str, 
     given = parse(parser, args, defaults=False).config
     # The round trip through YAML turns the parser's own objects into plain dicts, lists and text.
     text = parser.dump(given, skip_unset=not keep_nulls, skip_validation=True)
-    nested = yaml.safe_load(text) or {}
-
-    settings = {}
-    for key, value in nested.items():
-        if key not in (*BENCHMARK_FLAGS, *GROUPS, "config"):
-            settings[key] = value
-    for group in GROUPS:  # They are "model", "data" and "trainer".
-        for name, value in nested.get(group, {}).items():
-            settings[f"{group}.{name}"] = value
-    return settings
+    settings = flatten_groups(yaml.safe_load(text) or {})
+    left_out = {*BENCHMARK_FLAGS, "config"}
+    return {key: value for key, value in settings.items() if key not in left_out}
 
 
 def checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

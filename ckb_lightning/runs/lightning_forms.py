@@ -14,17 +14,16 @@ With one key for each setting, a later config or flag overrides an earlier one i
 Nothing here imports Lightning.
 """
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
+from ckb_lightning.core.defaults import DEFAULT_PLATEAU_MONITOR, RATE_SETTINGS
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.storage.config_migration import flag_text
 
-#: These arguments of an optimiser are settings of the model.
-_RATE_SETTINGS = ("lr", "weight_decay")
 #: The sections of a LightningCLI config that are settings of the model here.
 _MODEL_SETTING_OF_SECTION = {"optimizer": "optimizer", "lr_scheduler": "schedule"}
 #: Each pattern at the start of a flag, and what replaces it. They are applied in this order.
@@ -125,8 +124,7 @@ def _flags_for_value(flag: str, value: str) -> list[str]:
     if "model_class" in config:
         flags.append(f"--model_class={config['model_class']}")
     for name, setting in config.get("model", {}).items():
-        text = setting if isinstance(setting, str) else json.dumps(setting)
-        flags.append(f"--model.{name}={text}")
+        flags.append(f"--model.{name}={flag_text(setting)}")
     return flags
 
 
@@ -136,7 +134,7 @@ def _move_rates_out_of_optimizer(model: dict[str, Any]) -> None:
         return
 
     arguments = optimizer.get("init_args") or {}
-    for name in _RATE_SETTINGS:
+    for name in RATE_SETTINGS:
         if name not in arguments:
             continue
         value = arguments.pop(name)
@@ -159,5 +157,5 @@ def _name_plateau_scheduler(model: dict[str, Any]) -> None:
     if schedule.get("class_path") == _PLATEAU_SCHEDULER:
         model["schedule"] = {
             "class_path": f"lightning.pytorch.cli.{_PLATEAU_SCHEDULER}",
-            "init_args": {"monitor": "val/loss"} | (schedule.get("init_args") or {}),
+            "init_args": {"monitor": DEFAULT_PLATEAU_MONITOR} | (schedule.get("init_args") or {}),
         }

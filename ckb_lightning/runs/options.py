@@ -9,7 +9,6 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import yaml
@@ -19,7 +18,7 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.runs.setting_errors import check_known, parser_error
-from ckb_lightning.runs.setting_keys import keys_of_flags
+from ckb_lightning.runs.setting_keys import flags_with_values, keys_of_flags
 from ckb_lightning.runs.user_classes import class_paths_in, import_class, searching_working_folder
 from ckb_lightning.storage.config_migration import CONFIG_VERSION
 
@@ -157,10 +156,7 @@ def parse_flags(parser: ArgumentParser, args: Sequence[str], defaults: bool = Tr
 
 def _check_flags_can_be_imported(args: Sequence[str]) -> None:
     """Import the classes that the model's flags name, for an error that says why one fails."""
-    for previous, arg in pairwise(["", *args]):
-        flag, text = previous, arg
-        if arg.startswith("--"):
-            flag, _, text = arg.partition("=")
+    for flag, text in flags_with_values(args):
         if not re.fullmatch(_CLASS_FLAG_PATTERN, flag):
             continue
 

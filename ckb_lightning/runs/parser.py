@@ -8,7 +8,6 @@ package, and goes by a name such as ``method/ckb``.
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,13 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.modules import AdaptationModule, CKBClassifier
 from ckb_lightning.runs import options
-from ckb_lightning.runs.config_files import config_indices, load_config
+from ckb_lightning.runs.config_files import CONFIG_FLAGS, config_indices, load_config
 from ckb_lightning.runs.lightning_forms import translate_flags
 from ckb_lightning.runs.options import Flag
 from ckb_lightning.runs.setting_errors import unknown_term_error
+from ckb_lightning.runs.setting_keys import flags_with_values
 from ckb_lightning.runs.user_classes import class_paths_in, import_class
-from ckb_lightning.storage.shipped_configs import CONFIG_FOLDER, find_config
+from ckb_lightning.storage.shipped_configs import find_config, is_shipped_config
 
 #: The flags that ``ckb benchmark`` has besides those of a fit.
 BENCHMARK_FLAGS = {
@@ -116,15 +116,13 @@ def find_model_class(args: Sequence[str]) -> type[AdaptationModule]:
     Raises:
         InputError: If the class cannot be imported, or is no subclass of this package's models.
     """
-    args = translate_flags(args)
-    indices_of_configs = config_indices(args)
     class_path = None
-    for index, (previous, arg) in enumerate(pairwise(["", *args])):
-        if index in indices_of_configs:
-            config = load_config(find_config(arg.removeprefix("--config=")))
+    for flag, value in flags_with_values(translate_flags(args)):
+        if flag in CONFIG_FLAGS:
+            config = load_config(find_config(value))
             class_path = config.get("model_class") or class_path
-        elif previous == "--model_class" or arg.startswith("--model_class="):
-            class_path = arg.removeprefix("--model_class=")
+        elif flag == "--model_class":
+            class_path = value
     if class_path is None:
         return CKBClassifier
 
@@ -157,7 +155,7 @@ def parse(
 
         # Shipped lengths are noted, so that the caller can drop a shipped max_steps for the user's
         # max_epochs, or the other way round.
-        is_shipped = CONFIG_FOLDER in path.parents
+        is_shipped = is_shipped_config(path)
         if is_shipped:
             trainer = settings.get("trainer", {})
             for name in LENGTH_SETTINGS:

@@ -5,6 +5,7 @@ Most settings are arguments of the model, the data or the Trainer, and their key
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 Value = TypeVar("Value")
@@ -35,6 +36,24 @@ def keys_of_flags(args: Sequence[str]) -> list[str]:
             flag = arg.partition("=")[0]
             keys.append(flag.removeprefix("--").rstrip("+"))
     return keys
+
+
+def flags_with_values(args: Sequence[str]) -> list[tuple[str, str]]:
+    """Return each flag that has a value, with its first value, whichever way the two are written.
+
+    Example:
+        >>> flags_with_values(["--pictures", "-c", "sgd", "--model.lr=0.1"])
+        [('-c', 'sgd'), ('--model.lr', '0.1')]
+    """
+    pairs = []
+    for previous, arg in pairwise(["", *args]):
+        flag, equals_sign, value = arg.partition("=")
+        follows_bare_flag = previous.startswith("-") and "=" not in previous
+        if arg.startswith("--") and equals_sign:
+            pairs.append((flag, value))
+        elif follows_bare_flag and not arg.startswith("-"):
+            pairs.append((previous, arg))
+    return pairs
 
 
 def select_group(settings: Mapping[str, Value], group: str) -> dict[str, Value]:

@@ -69,7 +69,7 @@ def resolve_run_settings(
     checkpoint_path = given.get("ckpt_path") or _checkpoint_flag(args)
     checkpoint = None
     initial_checkpoint = None
-    implied = []
+    implied_args = []
     if checkpoint_path:
         checkpoint = read_checkpoint(checkpoint_path)
         # The config of a run that began with init_from still names it, and may be used to resume.
@@ -81,11 +81,11 @@ def resolve_run_settings(
         initial_checkpoint = _read_initial_checkpoint(given)
         # This looks into the source's file, to see what kind of data it holds.
         implied = implied_configs(given, parser.get_defaults(), user_parsed.config_files)
+        implied_args = [f"--config={name}" for name in implied]
     else:
         raise missing_checkpoint_error(command)
 
     # The second parse puts the defaults and the implied configs beneath the user's settings.
-    implied_args = [f"--config={name}" for name in implied]
     parsed = parse(parser, [*implied_args, *args])
     parsed.config.ckpt_path = checkpoint_path
     if not 0 <= parsed.config.seed_everything < SEED_LIMIT:  # True and False pass as 1 and 0.

@@ -14,7 +14,7 @@ from ckb_lightning.runs.resumption import SAVED_TRAINER_SETTINGS
 from ckb_lightning.runs.run import Run
 from ckb_lightning.runs.settings import resolve_run_settings
 from ckb_lightning.runs.variants import PlannedVariant
-from ckb_lightning.storage.shipped_configs import CONFIG_FOLDER
+from ckb_lightning.storage.shipped_configs import is_shipped_config
 
 #: These differ between the fits of one variant, or do not change a result.
 _IGNORED_SETTINGS = {
@@ -33,7 +33,7 @@ def agreeing_results(planned: PlannedVariant, results: Sequence[Result]) -> list
     candidates = [
         result for result in own_results if result.entries["key"] is None and result.has_succeeded
     ]
-    is_shipped = CONFIG_FOLDER in planned.variant.config_file.parents
+    is_shipped = is_shipped_config(planned.variant.config_file)
     if is_shipped or not candidates:  # The user cannot have edited a shipped method.
         return candidates
 

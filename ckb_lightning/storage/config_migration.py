@@ -144,10 +144,11 @@ def benchmark_flags(stored: Settings) -> list[str]:
         for name, value in model_settings.items():
             settings[f"model.{name}"] = value
 
-    return [f"--{key}={_flag_text(value)}" for key, value in settings.items()]
+    return [f"--{key}={flag_text(value)}" for key, value in settings.items()]
 
 
-def _flag_text(value: object) -> str:
+def flag_text(value: object) -> str:
+    """Return a setting's value as a flag spells it: text as it is, and anything else as JSON."""
     if isinstance(value, str):
         return value
     return json.dumps(value)

@@ -1,6 +1,6 @@
 """The YAML configs that come with the package. ``--config method/ckb`` names one of them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,11 @@ def shipped_names() -> list[str]:
     return [name for name in names if name != "sweep"]  # That one is for 'wandb sweep'.
 
 
+def is_shipped_config(path: Path) -> bool:
+    """Return whether a path from ``find_config`` is the package's own, and not the user's."""
+    return CONFIG_FOLDER in path.parents
+
+
 def find_config(name: str) -> Path:
     """Return the user's file of that name, or else the shipped config.
 
@@ -57,12 +62,13 @@ def find_config(name: str) -> Path:
     )
 
 
-def name_of_method(losses: _LossTerms, self_trains: bool) -> str:
+def name_of_method(losses: _LossTerms, self_trains: bool, unused: Collection[str]) -> str:
     """Return a name for a model's method, to label its run with.
 
     Args:
         losses: The model's loss terms, by name.
         self_trains: Whether the model has ``self_training``, which is the recommended method.
+        unused: The names of the terms that the model leaves out. A list of names omits them too.
 
     Returns:
         With self-training, "recommended" and the names of any terms, joined by "+". With neither,
@@ -70,8 +76,9 @@ def name_of_method(losses: _LossTerms, self_trains: bool) -> str:
         classes of terms, with the same ones at a weight of 0. Failing that, it is the names of the
         terms that have a weight, joined by "+".
     """
+    used_names = [name for name in losses if name not in unused]
     if self_trains:
-        return "+".join(["recommended", *losses])
+        return "+".join(["recommended", *used_names])
     if not losses:
         return "source_only"
 
@@ -79,8 +86,8 @@ def name_of_method(losses: _LossTerms, self_trains: bool) -> str:
         shipped_losses = yaml.safe_load(path.read_text("utf-8"))["model"]["losses"]
         if _signature(shipped_losses) == _signature(losses):
             return path.stem
-    weighted_names = [name for name, term in losses.items() if _has_weight(term)]
-    return "+".join(weighted_names or losses)
+    weighted_names = [name for name in used_names if _has_weight(losses[name])]
+    return "+".join(weighted_names or used_names)
 
 
 def _signature(losses: _LossTerms) -> list[tuple[str, bool]]:
