@@ -141,7 +141,8 @@ def _sum_to_grid(values: Tensor) -> Tensor:
 
     The layout is told from the shape. If it has no square grid of positions, the result is empty.
     """
-    if values.ndim == 3:  # (images, tokens, channels)
+    # A pooler's output of (images, channels, 1) has three axes too, but no positions.
+    if values.ndim == 3 and values.shape[2] > 1:  # (images, tokens, channels)
         side = math.isqrt(values.shape[1])
         if side > 1:
             patches = values[:, -(side**2) :]  # They come after any class token.

@@ -15,7 +15,7 @@ from ckb_lightning.advice.guarantees import rows_needed
 from ckb_lightning.cli import console, result_texts, serving_flags
 from ckb_lightning.cli.serving_flags import CommandSettings
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.export import export
+from ckb_lightning.export import export, export_original
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports import messages
 from ckb_lightning.runs import options
@@ -170,6 +170,9 @@ def _monitor(settings: CommandSettings) -> None:
 def _export(settings: CommandSettings) -> None:
     """Write the model as ONNX or a torch.export program, by default beside its checkpoint."""
     flags = settings.flags
+    if flags.original:
+        _export_original(settings)
+        return
     output = flags.output or Path(flags.ckpt_path).parent / "export"
     check_not_input(output, flags.ckpt_path, *settings.config_files)
 
@@ -177,6 +180,19 @@ def _export(settings: CommandSettings) -> None:
     decision = DecisionRequest.from_settings(vars(flags))
     decision.apply(predictor)  # It sets any positive class and threshold that were given.
     for path in export(predictor, output):  # A folder gets both formats.
+        print(f"Wrote {path}")
+
+
+def _export_original(settings: CommandSettings) -> None:
+    """Write the model as the timm model, Hugging Face model or own module that it began as."""
+    flags = settings.flags
+    output = flags.output or unused_path(Path(flags.ckpt_path).parent / "original")
+    serving = Serving.from_checkpoint_file(flags.ckpt_path, settings.data, settings.backbone)
+    DecisionRequest.from_settings(vars(flags)).apply(serving.predictor)
+
+    image_root = settings.data.get("image_root")
+    reading = serving_flags.without_nulls({"image_root": image_root})
+    for path in export_original(serving.predictor, output, serving.data.target, **reading):
         print(f"Wrote {path}")
 
 

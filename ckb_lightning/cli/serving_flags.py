@@ -80,6 +80,7 @@ _COMMAND_FLAGS = {
     },
     "export": {
         "output": Flag(str | None, None, "A .onnx or .pt2 file, or a folder for both."),
+        "original": Flag(bool, False, "Write the timm or Hugging Face model that it began as."),
         **options.DECISION_FLAGS,
     },
 }
@@ -118,13 +119,15 @@ _ANY_TARGET_SETTINGS = (
     "root",
     "skip_unreadable",
 )
-#: The data's settings that each command has as flags. ``export`` reads no data. The ``source``
-#: serves a wanted rate, whose threshold may be chosen on the source's held-out rows.
+#: The data's settings that each command has as flags. The ``source`` serves a wanted rate, whose
+#: threshold may be chosen on the source's held-out rows. ``export`` reads a target only to fit the
+#: head of an original model.
 _DATA_SETTINGS = {
     "predict": (*_ANY_TARGET_SETTINGS, "source", "batch_size", "num_workers"),
     "test": (*_ANY_TARGET_SETTINGS, "source"),
     "suggest": (*_ANY_TARGET_SETTINGS, "seed"),
     "monitor": _NEW_TARGET_SETTINGS,
+    "export": ("target", "image_root"),
 }
 
 
@@ -203,8 +206,8 @@ def _build_parser(command: str) -> ArgumentParser:
     )
     options.add_flags(parser, {"model.backbone": _BACKBONE_FLAG})
     options.add_flags(parser, {"model_class": options.MODEL_CLASS_FLAG})
+    options.add_data_flags(parser, _DATA_SETTINGS[command])
     if command != "export":
-        options.add_data_flags(parser, _DATA_SETTINGS[command])
         options.add_flags(parser, {"trainer.accelerator": _ACCELERATOR_FLAG})
     if command == "predict":
         options.add_flags(parser, TRAINER_FLAGS)

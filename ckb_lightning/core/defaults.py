@@ -15,3 +15,5 @@ DEFAULT_WANTED_ACCURACY = 0.9
 RATE_SETTINGS = ("lr", "weight_decay")
 #: What a scheduler that waits for a plateau watches, unless it has a ``monitor`` of its own.
 DEFAULT_PLATEAU_MONITOR = "val/loss"
+#: The label of a mask's pixels that belong to no class, which are called void.
+DEFAULT_IGNORE_INDEX = 255

@@ -10,6 +10,11 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+#: Ends the refusal of labels that only a user's own network can learn.
+MULTI_LABEL_REMEDY = (
+    "Multi-label data and masks need a network of your own, and ckb_lightning.adapt_model."
+)
+
 
 class InputError(ValueError):
     """A problem with a file, a setting or the installation. The message names the remedy."""

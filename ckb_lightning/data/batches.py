@@ -14,7 +14,7 @@ from lightning_utilities.core.apply_func import apply_to_collections
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.tasks import task_of
 from ckb_lightning.core.tensors import Inputs, row_count, select_rows, tensors_in
@@ -282,7 +282,7 @@ def _check_probabilities(labels: Tensor, n_classes: int) -> None:
             return
     raise InputError(
         f"Each sample needs one class index, or {n_classes} probabilities that sum to 1. "
-        "Multi-label data is not supported: train one classifier for each label."
+        f"{MULTI_LABEL_REMEDY}"
     )
 
 

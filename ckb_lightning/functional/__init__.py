@@ -2,12 +2,13 @@
 
 ``conditional_kernel_bures`` (CKB) is the distance that this package is named after. The others are
 its special cases, other distances between domains, and two measures of how undecided predictions
-are. The distances compute in at least float32 with autocast off, and return float64 only for
-float64 input.
+are. ``sample_pixels`` makes a sample of a feature map. The distances compute in at least float32
+with autocast off, and return float64 only for float64 input.
 """
 
 from ckb_lightning.functional._polar import Solver as Solver
 from ckb_lightning.functional.distances import bures, conditional_kernel_bures, kernel_bures, mmd
+from ckb_lightning.functional.pixels import sample_pixels
 from ckb_lightning.functional.relatives import classwise_mmd, classwise_ot, coral, label_mmd
 from ckb_lightning.functional.uncertainty import class_confusion, entropy
 
@@ -22,4 +23,5 @@ __all__ = [
     "kernel_bures",
     "label_mmd",
     "mmd",
+    "sample_pixels",
 ]

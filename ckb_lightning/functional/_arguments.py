@@ -90,11 +90,11 @@ def as_label_matrices(
             f"for features {tuple(source.shape)} and {tuple(target.shape)}."
         )
 
-    if _are_class_indices(source_labels) and _are_class_indices(target_labels):
+    if are_class_indices(source_labels) and are_class_indices(target_labels):
         source_labels, target_labels = _one_hot_together(source_labels, target_labels)
-    elif _are_class_indices(source_labels):
+    elif are_class_indices(source_labels):
         source_labels = _one_hot_like(source_labels, target_labels, shapes)
-    elif _are_class_indices(target_labels):
+    elif are_class_indices(target_labels):
         target_labels = _one_hot_like(target_labels, source_labels, shapes)
 
     source_matrix = source_labels.reshape(source_labels.shape[0], -1).to(source.dtype)
@@ -149,7 +149,8 @@ def _has_label_per_row(labels: Tensor, features: Tensor) -> bool:
     return labels.ndim in (1, 2) and labels.shape[0] == features.shape[0]
 
 
-def _are_class_indices(labels: Tensor) -> bool:
+def are_class_indices(labels: Tensor) -> bool:
+    """Return whether labels are one integer for each row."""
     return labels.ndim == 1 and not labels.is_floating_point()
 
 

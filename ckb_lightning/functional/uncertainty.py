@@ -1,30 +1,40 @@
 """Measures of how undecided a batch of predictions is. They need logits, and no labels."""
 
+import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from ckb_lightning.core.tensors import at_least_float32
 from ckb_lightning.functional._arguments import no_autocast
 
 
-def entropy(logits: Tensor) -> Tensor:
+def entropy(logits: Tensor, *, multilabel: bool = False) -> Tensor:
     """Return the mean entropy of the predicted class probabilities, in nats.
 
     Args:
         logits: A classifier's outputs, (n, classes).
+        multilabel: Whether a row may have several labels, each with a sigmoid of its own. The
+            result is then the mean over rows and labels of -p log p - (1 - p) log(1 - p).
 
     Returns:
-        A scalar, from 0 for sure predictions to log(classes) for uniform ones.
+        A scalar, from 0 for sure predictions to log(classes) for uniform ones. With ``multilabel``
+        it is at most log(2).
 
     Raises:
         ValueError: If the logits are empty, or no matrix.
 
     Example:
-        >>> import torch
         >>> round(float(entropy(torch.zeros(5, 2))), 4)
         0.6931
+        >>> round(float(entropy(torch.tensor([[20.0, 20.0, 0.0]]), multilabel=True)), 4)
+        0.231
     """
     _check_logits(logits)
-    log_probabilities = at_least_float32(logits).log_softmax(1)
+    logits = at_least_float32(logits)
+    if multilabel:  # Each label of each row is a prediction of two classes: present and absent.
+        log_probabilities = logsigmoid(torch.stack([logits.flatten(), -logits.flatten()], 1))
+    else:
+        log_probabilities = logits.log_softmax(1)
     return _row_entropies(log_probabilities).mean()
 
 
@@ -49,7 +59,6 @@ def class_confusion(
         ValueError: If the logits are empty, or no matrix.
 
     Example:
-        >>> import torch
         >>> round(float(class_confusion(torch.zeros(5, 4))), 4)
         0.75
     """

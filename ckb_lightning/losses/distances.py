@@ -8,7 +8,8 @@ default kernel has, is the mean squared distance over both samples together.
 from torch import Tensor, nn
 
 from ckb_lightning import functional
-from ckb_lightning.core.defaults import DEFAULT_EPSILON
+from ckb_lightning.core.defaults import DEFAULT_EPSILON, DEFAULT_IGNORE_INDEX
+from ckb_lightning.functional._arguments import are_class_indices
 from ckb_lightning.kernels import Kernel
 
 
@@ -19,12 +20,18 @@ class CKBLoss(nn.Module):
     source's features (n, d), the target's features (m, d), the source's labels, and the target's
     labels or predictions. ``functional.conditional_kernel_bures`` has the formula.
 
+    For several labels in a row, pass a 0 or 1 for each label beside the target's sigmoids. For
+    feature maps and masks, first draw some pixels with ``functional.sample_pixels``.
+
     Args:
         epsilon: The regulariser ε. Larger values condition less on the labels.
         feature_kernel: The kernel on features. By default a Gaussian with a pooled bandwidth.
         label_kernel: The kernel on labels. By default a Gaussian with a pooled bandwidth.
         solver: How the nuclear norm is found. ``"exact"`` decomposes a matrix, and
             ``"iterative"`` uses matrix products alone, so a GPU never waits for the host.
+        ignore_index: Rows with this class index are void, and are left out. The default is an
+            ordinary class if there are more classes than 255: the other domain's probabilities
+            have a column for it, or a higher index occurs. With None no row is void.
 
     Example:
         >>> import torch
@@ -41,8 +48,10 @@ class CKBLoss(nn.Module):
         feature_kernel: Kernel | None = None,
         label_kernel: Kernel | None = None,
         solver: functional.Solver = "exact",
+        ignore_index: int | None = DEFAULT_IGNORE_INDEX,
     ) -> None:
         super().__init__()
+        self.ignore_index = ignore_index
         self.epsilon = epsilon
         self.solver = solver
         self.feature_kernel = feature_kernel
@@ -60,10 +69,19 @@ class CKBLoss(nn.Module):
                 continuous values. No gradient flows to labels.
             target_labels: The target's m labels in any of those forms, usually predictions.
 
+        Returns:
+            The distance, or 0 if a domain has no row that is not void.
+
         Raises:
             ValueError: If a setting is invalid, the shapes do not match, or a domain has more
                 than 10,000 samples.
         """
+        void = self._void_index(source_labels, target_labels)
+        source, source_labels = _without_void(source, source_labels, void)
+        target, target_labels = _without_void(target, target_labels, void)
+        if not (len(source) and len(target)):
+            return 0 * (source.float().sum() + target.float().sum())  # A backward pass works.
+
         return functional.conditional_kernel_bures(
             source,
             target,
@@ -74,6 +92,27 @@ class CKBLoss(nn.Module):
             label_kernel=self.label_kernel,
             solver=self.solver,
         )
+
+    def _void_index(self, *labels_by_domain: Tensor) -> int | None:
+        """Return the class index that marks a void row among these labels, if one does."""
+        if self.ignore_index != DEFAULT_IGNORE_INDEX:
+            return self.ignore_index
+
+        for labels in labels_by_domain:
+            if labels.ndim == 2 and labels.shape[1] > DEFAULT_IGNORE_INDEX:
+                return None
+            if are_class_indices(labels) and (labels > DEFAULT_IGNORE_INDEX).any():
+                return None
+        return DEFAULT_IGNORE_INDEX
+
+
+def _without_void(features: Tensor, labels: Tensor, void: int | None) -> tuple[Tensor, Tensor]:
+    """Return the rows whose class index is not ``void``. Other kinds of label keep every row."""
+    # Labels of the wrong length are left for the distance to refuse.
+    if void is None or not are_class_indices(labels) or len(labels) != len(features):
+        return features, labels
+    is_kept = labels.long() != void
+    return features[is_kept.to(features.device)], labels[is_kept]
 
 
 class KernelBuresLoss(nn.Module):

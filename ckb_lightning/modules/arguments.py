@@ -218,10 +218,11 @@ def _check_other_ranges(settings: Mapping[str, Any]) -> None:
         raise InputError(f"unfreeze must be from 0 to below 1, got {unfreeze}.")
     check_false_unknown_rate(settings["false_unknown_rate"])
 
-    # With no bottleneck, the head sits on the backbone, whose width must be ``in_features``.
+    # With no bottleneck, the head sits on the backbone, whose width must be known.
     widths = settings["bottleneck"]
-    narrowest = min(widths, default=settings["in_features"] or 0)
-    if narrowest < 1:
+    is_named = isinstance(settings["backbone"], str) and settings["backbone"] != "none"
+    has_known_width = is_named or settings["in_features"]
+    if min(widths, default=1) < 1 or not (widths or has_known_width):
         raise InputError(f"bottleneck must list widths above 0, got {widths}.")
 
 

@@ -364,20 +364,22 @@ class CKBClassifier(AdaptationModule):
         """Return a copy of your own trained classifier, set to adapt by ``method/recommended``.
 
         The copy keeps the classifier's layers, head and class order, and may be fitted with no
-        source. Unless the classifier is an ``nn.Sequential`` of torch's own layers, loading the
-        copy's checkpoint needs a classifier of the same architecture as ``backbone``.
+        source. Its checkpoint opens by itself if the classifier is a model of timm or Hugging Face,
+        or an ``nn.Sequential`` of torch's own layers. Otherwise loading it needs a classifier of
+        the same architecture as ``backbone``. ``export.to_original`` gives the classifier back.
 
         Args:
             classifier: Any module whose logits come from an ``nn.Linear``.
-            classes: The class names, in the order of the logits. By default they are numbered
-                from 0.
+            classes: The class names, in the order of the logits. By default they are a Hugging
+                Face model's ``id2label`` or a timm model's ``label_names``, or else numbers from 0.
             head: The name of the ``nn.Linear`` that gives the logits. By default it is the last
                 one that the classifier registers.
             settings: Constructor arguments.
 
         Raises:
             InputError: If the head has fewer than two outputs, or ``classes`` does not have a
-                different name for each.
+                different name for each. The first batch raises it if the head alone does not make
+                the classifier's predictions.
         """
         return warm_start.from_classifier(cls, classifier, classes, head, settings)
 

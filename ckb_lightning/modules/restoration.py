@@ -22,7 +22,7 @@ from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.modules.arguments import rebuild_setting
 from ckb_lightning.modules.configuration import LOADING_ATTRIBUTE, ConfiguredModule
 from ckb_lightning.modules.descriptions import describe
-from ckb_lightning.networks.layer_descriptions import rebuild_layers
+from ckb_lightning.networks.backbones import rebuild_classifier
 from ckb_lightning.prediction.checkpoints import Checkpoint, weight_mismatch_error
 from ckb_lightning.self_training import SelfTraining
 from ckb_lightning.storage.config_migration import migrate_model_settings
@@ -133,11 +133,11 @@ def _saved_arguments(cls: type, checkpoint: Checkpoint, changes: dict[str, Any])
         if name in stored:
             arguments[name] = _from_stored_form(name, stored[name], form)
 
-    # A user's own backbone need not be passed again if it is a sequence of torch's own layers, as
-    # "layers" then describes them.
-    layers = saved["backbone"].get("layers")
-    if layers and "backbone" not in changes:
-        arguments["backbone"] = rebuild_layers(layers)
+    # A user's own classifier need not be passed again if the checkpoint describes it.
+    if "backbone" not in changes:
+        classifier = rebuild_classifier(saved["backbone"])
+        if classifier is not None:
+            arguments["backbone"] = classifier
     return arguments
 
 

@@ -20,6 +20,7 @@ from ckb_lightning.modules.descriptions import describe, rebuild
 from ckb_lightning.modules.restoration import ModuleT, add_missing_module_settings, restore_module
 from ckb_lightning.networks.heads import Headless, copy_module, find_head, grow_head
 from ckb_lightning.networks.layer_descriptions import describe_layers
+from ckb_lightning.networks.library_models import declared_classes, describe_library_model
 from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.storage.shipped_configs import find_config
 
@@ -81,7 +82,8 @@ def from_classifier(
     Args:
         cls: The module's class.
         classifier: Any module whose logits come from an ``nn.Linear``, its head.
-        classes: The class names in the order of the logits, or None to number them from 0.
+        classes: The class names in the order of the logits, or None for those that the classifier
+            declares, or else numbers from 0.
         head_name: The name of the head, or None for the last ``nn.Linear``.
         changes: Constructor arguments that replace the defaults.
 
@@ -89,6 +91,8 @@ def from_classifier(
         InputError: If the head has fewer than two outputs, or not one for each class.
     """
     head_name, head = find_head(classifier, head_name)
+    if classes is None:
+        classes = declared_classes(classifier, head.out_features)
     class_names = _class_names(classes, head, head_name)
 
     # Later settings override earlier ones. The recommended ones come first even if the user gives
@@ -98,7 +102,8 @@ def from_classifier(
     settings.update(_IMPORTED_CLASSIFIER_RATES)
     settings.update(bottleneck=[], in_features=head.in_features)
     settings.update(_with_method(changes))
-    backbone = Headless(classifier, head_name)  # A copy that returns what the head would be given.
+    # This is a copy that returns what the head would be given.
+    backbone = Headless(classifier, head_name, needs_check=True)
     model = cls(len(class_names), backbone, **settings)
 
     # A checkpoint can rebuild a sequence of torch's own layers from their description. So the head
@@ -107,6 +112,9 @@ def from_classifier(
     plain_classifier = copy_module(classifier, replacements={id(head): plain_head})
     layers = describe_layers(plain_classifier)  # It is None if the classifier has other layers.
     model.network.backbone.description.update(head=head_name, classes=class_names, layers=layers)
+    # It can also rebuild a model of timm or of transformers.
+    if library_model := describe_library_model(plain_classifier):
+        model.network.backbone.description["library_model"] = library_model
 
     # An open-set model has one more output than the classifier, which starts as the others' mean.
     full_head = grow_head(head, model.network.head.out_features)

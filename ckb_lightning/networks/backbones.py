@@ -25,6 +25,7 @@ from ckb_lightning.core.tensors import Inputs
 from ckb_lightning.networks.heads import Headless, copy_module
 from ckb_lightning.networks.hugging_face import IMAGENET, load_transformer, restore_transformer
 from ckb_lightning.networks.layer_descriptions import rebuild_layers
+from ckb_lightning.networks.library_models import rebuild_library_model
 from ckb_lightning.networks.norms import has_running_statistics
 from ckb_lightning.networks.signals import RandomKernels
 from ckb_lightning.networks.timm_models import load_timm_model, restore_timm_model, timm_name
@@ -86,7 +87,7 @@ class Backbone(nn.Module):
             - ``architecture`` or ``config``: What rebuilds a model of timm or of transformers.
             - ``head``: If the module is a user's trained classifier, the name of the last layer
               that was taken off it. ``layers`` rebuilds the classifier, if it has only torch's own
-              layers.
+              layers, and ``library_model`` if it is one of timm or of transformers.
             - ``precision``, ``classifier``: Other code keeps here the precision that a frozen
               backbone embeds in, and the special kind of head that a loss needs.
     """
@@ -302,7 +303,7 @@ def restore_backbone(saved: dict[str, Any], custom_module: nn.Module | None) -> 
     Args:
         saved: The checkpoint's description of the backbone.
         custom_module: The user's module, if the backbone was custom. It is not needed if the
-            checkpoint describes its layers, as it does for a sequence of torch's own.
+            checkpoint describes it, as it does a library's model or a sequence of torch's layers.
 
     Raises:
         InputError: If a module is given for a named backbone, or is missing for a custom one.
@@ -313,11 +314,20 @@ def restore_backbone(saved: dict[str, Any], custom_module: nn.Module | None) -> 
             raise InputError(f"The checkpoint's backbone is {name}, and it cannot be changed.")
         return build_backbone(name, pretrained=False, saved=saved)
 
-    if custom_module is not None:
-        return build_backbone(custom_module, pretrained=False, saved=saved)
+    if custom_module is None:
+        custom_module = rebuild_classifier(saved)
+    if custom_module is None:
+        raise missing_backbone_error()
+    return build_backbone(custom_module, pretrained=False, saved=saved)
+
+
+def rebuild_classifier(saved: dict[str, Any]) -> nn.Module | None:
+    """Return the user's classifier with random weights, if a checkpoint's description has it."""
     if saved.get("layers"):
-        return build_backbone(rebuild_layers(saved["layers"]), pretrained=False, saved=saved)
-    raise missing_backbone_error()
+        return rebuild_layers(saved["layers"])
+    if saved.get("library_model"):
+        return rebuild_library_model(saved["library_model"])
+    return None
 
 
 def missing_backbone_error() -> InputError:

@@ -26,7 +26,14 @@ from ckb_lightning.networks.network import Network
 _CACHE_KEYS = ("name", "mean", "std", "size")
 #: These keys are part of a cache's name only if the description has them, so that earlier releases'
 #: caches keep their names.
-_OPTIONAL_CACHE_KEYS = ("bgr", "mean_pooling", "model_args", "pooling", "tokenizer")
+_OPTIONAL_CACHE_KEYS = (
+    "bgr",
+    "mean_pooling",
+    "model_args",
+    "pooling",
+    "tokenizer",
+    "closing_padding",
+)
 #: With fewer parameters, the overhead of calling the layers dominates, and a fast copy is no gain.
 _MIN_PARAMETERS = 2_000_000
 #: A batch of this many pixels for each thread keeps its activations in the processor's cache.

@@ -63,10 +63,13 @@ class Headless(nn.Module):
     Args:
         classifier: The user's module, which is left as it is.
         head: The name of its head in ``named_modules``.
+        needs_check: Whether the first batch in evaluation mode has to show that the head alone
+            makes the classifier's predictions. A model that was trained in this form needs none.
     """
 
-    def __init__(self, classifier: nn.Module, head: str) -> None:
+    def __init__(self, classifier: nn.Module, head: str, needs_check: bool = False) -> None:
         super().__init__()
+        self.needs_check = needs_check
         self.head_name = head
         _, head_layer = find_head(classifier, head)
         placeholder = _Gap(head_layer.out_features)
@@ -97,12 +100,25 @@ class Headless(nn.Module):
 
         ran_once_on_vectors = len(caught) == 1 and caught[0].ndim == 2
         # Some output of the classifier has to be as wide as the head was.
-        reaches_output = any(output.shape[1:] == (placeholder.outputs,) for output in outputs)
-        if not (ran_once_on_vectors and reaches_output):
+        logits = [output for output in outputs if output.shape[1:] == (placeholder.outputs,)]
+        if not (ran_once_on_vectors and logits):
             raise InputError(
                 f"The layer '{self.head_name}' is no head. Name the right one as head=."
             )
+        if self.needs_check and not self.training and not torch.compiler.is_compiling():
+            self._check_head_decides_alone(logits[0])
         return caught[0]
+
+    def _check_head_decides_alone(self, logits: Tensor) -> None:
+        """Refuse a classifier that prefers some class although the placeholder gave only zeros."""
+        if (logits.amax(1) > logits.amin(1)).any():
+            raise InputError(
+                f"The classifier's predictions do not come from the layer '{self.head_name}' "
+                "alone, as when it averages two heads. A copy with that one head would predict "
+                "otherwise. Use adapt_model, which keeps the whole network, or name the last "
+                "layer as head=."
+            )
+        self.needs_check = False
 
 
 class _Gap(nn.Module):

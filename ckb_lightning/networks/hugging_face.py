@@ -5,6 +5,7 @@ data that rebuilds it from a checkpoint without a download. ``backbones.Backbone
 No code is ever run that comes with a model or that a checkpoint names.
 """
 
+import copy
 import inspect
 import json
 import os
@@ -77,19 +78,52 @@ def restore_transformer(description: dict[str, Any]) -> nn.Module:
     transformers = import_optional(
         "transformers", extra="huggingface", purpose="This checkpoint's backbone"
     )
-    settings = _drop_unsafe_settings(description["config"])
-    model_type = settings.get("model_type", "")
-    # These types wrap another model, which building them could download.
-    if "backbone" in model_type or "timm" in model_type:
-        raise InputError("This checkpoint's backbone would be fetched from a hub. It is refused.")
-
-    config = transformers.AutoConfig.for_model(**settings)
+    config = restore_config(transformers, description["config"])
     model = transformers.AutoModel.from_config(config, **_MODEL_OPTIONS)
     model.register_load_state_dict_pre_hook(_update_weight_names)
 
     if description.get("takes") == "texts":
         return TextEncoder(model, description)
     return _Transformer(model, mean_pooling=description.get("mean_pooling", False))
+
+
+def restore_config(transformers: ModuleType, saved_settings: dict[str, Any]) -> Any:
+    """Return a model's configuration from the settings that a checkpoint saved.
+
+    Raises:
+        InputError: If it is that of a model that would fetch another.
+    """
+    settings = _drop_unsafe_settings(saved_settings)
+    model_type = settings.get("model_type", "")
+    # These types wrap another model, which building them could download.
+    if "backbone" in model_type or "timm" in model_type:
+        raise InputError("This checkpoint's backbone would be fetched from a hub. It is refused.")
+    return transformers.AutoConfig.for_model(**settings)
+
+
+def with_classifier(model: Any, n_outputs: int, takes_texts: bool) -> nn.Module:
+    """Return transformers' classifier around a copy of a bare model. The added layers are random.
+
+    Raises:
+        InputError: If transformers has no classifier for that kind of model.
+    """
+    import transformers
+
+    auto_class: Any = transformers.AutoModelForImageClassification
+    if takes_texts:
+        auto_class = transformers.AutoModelForSequenceClassification
+    config = copy.deepcopy(model.config)
+    config.num_labels = n_outputs
+    try:
+        classifier = auto_class.from_config(config, **_MODEL_OPTIONS)
+    except ValueError as error:
+        raise InputError(
+            f"Transformers has no classifier for a {type(model).__name__}. Export the model as "
+            "ONNX or a .pt2 program."
+        ) from error
+    # Only a pooler may be in one of the two and not in the other.
+    classifier.base_model.load_state_dict(model.state_dict(), strict=False)
+    return classifier
 
 
 class _Transformer(nn.Module):

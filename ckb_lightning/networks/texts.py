@@ -54,6 +54,7 @@ class TextEncoder(nn.Module):
         super().__init__()
         self.model = model
         self.padding = description["padding"]  # The id of the padding token.
+        self.closing_padding = description.get("closing_padding", 0)
         self.max_tokens = description["tokens"]
         self.tokenizer = Tokenizer.from_str(description["tokenizer"])
         self.pooling = description.get("pooling", "mean")
@@ -84,19 +85,30 @@ class TextEncoder(nn.Module):
         by_length = texts.count_nonzero(1).argsort()
         groups = []
         for rows in by_length.split(_TEXTS_PER_PASS):
-            token_ids = self._tokenize(texts[rows])
+            token_ids = self.tokenize(texts[rows])
             groups.append(self._embed_tokens(token_ids))
         # Sorting a permutation gives its inverse.
         original_order = by_length.argsort()
         return torch.cat(groups)[original_order]
 
     def _embed_tokens(self, token_ids: Tensor) -> Tensor:
-        is_token = token_ids != self.padding
+        is_token = self._is_within_text(token_ids)
         output = self.model(input_ids=token_ids, attention_mask=is_token.long())
         pooled = self._pool(output.last_hidden_state, is_token)
         mean_square = pooled.square().mean(1, keepdim=True)
         # The tiny term keeps a vector of zeros from becoming NaN.
         return pooled * (mean_square + 1e-24).rsqrt()
+
+    def _is_within_text(self, token_ids: Tensor) -> Tensor:
+        """Return which positions of texts that are padded on the right lie within their length.
+
+        A text may itself hold the padding token, and some tokenisers close every text with it.
+        """
+        is_other_token = token_ids != self.padding
+        positions = torch.ones_like(token_ids).cumsum(1)  # They count from 1.
+        last_other_token = (positions * is_other_token).amax(1, keepdim=True)
+        lengths = last_other_token + self.closing_padding
+        return positions <= lengths
 
     def _pool(self, states: Tensor, is_token: Tensor) -> Tensor:
         """Reduce states (rows, tokens, width) to (rows, width), leaving out the padding."""
@@ -111,7 +123,7 @@ class TextEncoder(nn.Module):
         # The result is rescaled afterwards, so the sum serves for the mean.
         return (states * is_token[..., None]).sum(1)
 
-    def _tokenize(self, text_bytes: Tensor) -> Tensor:
+    def tokenize(self, text_bytes: Tensor) -> Tensor:
         """Return the padded token ids (rows, tokens) of texts that are given as bytes."""
         texts = []
         for row in text_bytes.cpu().numpy():
@@ -149,7 +161,8 @@ def describe_tokenizer(transformers: ModuleType, name: str, config: Any) -> dict
 
     Returns:
         The ``tokenizer`` as JSON, the maximum number of ``tokens``, the id of the ``padding``
-        token, and the ``pooling`` unless it is the mean.
+        token, and the ``pooling`` unless it is the mean. If the tokeniser ends each text with
+        padding tokens, ``closing_padding`` is their number.
 
     Raises:
         InputError: If the model is no plain text encoder, or has no tokeniser.
@@ -179,7 +192,21 @@ def describe_tokenizer(transformers: ModuleType, name: str, config: Any) -> dict
     if pooling := _declared_pooling(transformers, name):
         description["pooling"] = pooling
     description["padding"] = tokenizer.pad_token_id
+    if closing_padding := _count_closing_padding(backend, tokenizer.pad_token_id):
+        description["closing_padding"] = closing_padding
     return description
+
+
+def _count_closing_padding(tokenizer: "Tokenizer", padding: int) -> int:
+    """Return how many padding tokens the tokeniser itself puts at the end of a text."""
+    encoding = tokenizer.encode("a")
+    count = 0
+    for token_id, is_added in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+        if is_added and token_id == padding:
+            count += 1
+        else:
+            count = 0
+    return count
 
 
 def _declared_max_tokens(transformers: ModuleType, name: str, config: Any) -> int:

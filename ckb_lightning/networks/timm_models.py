@@ -88,12 +88,16 @@ def load_timm_model(
     return _create_model(name, config, pretrained, size)
 
 
-def restore_timm_model(description: dict[str, Any]) -> nn.Module:
-    """Rebuild a checkpoint's timm model with random weights. Nothing is fetched from anywhere."""
+def restore_timm_model(description: dict[str, Any], n_classes: int = 0) -> nn.Module:
+    """Rebuild a checkpoint's timm model with random weights. Nothing is fetched from anywhere.
+
+    With ``n_classes`` at 0, it has no classifier.
+    """
     name = description["architecture"]  # It is timm's own name, wherever the weights came from.
     arguments = description.get("model_args") or {}
     config = _config_from_registry(name, arguments)
-    model, _ = _create_model(name, config, pretrained=False, size=description.get("size"))
+    size = description.get("size")
+    model, _ = _create_model(name, config, pretrained=False, size=size, n_classes=n_classes)
     return model
 
 
@@ -131,9 +135,13 @@ def _config_from_registry(name: str, arguments: dict[str, Any]) -> _ModelConfig:
 
 
 def _create_model(
-    name: str, config: _ModelConfig, pretrained: bool, size: Sequence[int] | None
+    name: str,
+    config: _ModelConfig,
+    pretrained: bool,
+    size: Sequence[int] | None,
+    n_classes: int = 0,
 ) -> tuple[nn.Module, dict[str, Any]]:
-    """Return the model with no classifier, as ``num_classes=0`` asks, and its description."""
+    """Return the model and its description. With ``n_classes`` at 0, it has no classifier."""
     import timm
 
     arguments = {
@@ -145,7 +153,9 @@ def _create_model(
     if size and config.has_fixed_size:
         resizing["img_size"] = tuple(size)
     all_arguments = arguments | resizing
-    model: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **all_arguments)
+    model: Any = timm.create_model(
+        name, pretrained=pretrained, num_classes=n_classes, **all_arguments
+    )
 
     pretrained_config = model.pretrained_cfg
     description = {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError
 from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.readers.domain import Domain
@@ -95,9 +95,8 @@ def _one_label_per_row(path: Path, labels: np.ndarray) -> np.ndarray:
     is_one_hot = is_numeric and (np.count_nonzero(labels, axis=1) == 1).all()
     if not is_one_hot:
         raise InputError(
-            f"{path} has labels of shape {labels.shape}. Multi-label data is not supported: "
-            f"save one class per sample, or use {regression_setting()} to predict several "
-            "numbers."
+            f"{path} has labels of shape {labels.shape}. Save one class per sample, or use "
+            f"{regression_setting()} to predict several numbers. {MULTI_LABEL_REMEDY}"
         )
     return labels.argmax(1)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError
 from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.readers.column_kinds import is_prose
@@ -231,10 +231,7 @@ def _label_columns_by_name(path: Path, frame: pd.DataFrame, options: ReadOptions
     if not names:
         return _infer_label_column(path, frame, options)
     if options.task.is_classification and len(names) > 1:
-        raise InputError(
-            f"Several label columns need {regression_setting()}. Multi-label data is not "
-            "supported: train one classifier for each label."
-        )
+        raise InputError(f"Several label columns need {regression_setting()}. {MULTI_LABEL_REMEDY}")
 
     columns = _columns_named_by("label_column", names, path, frame, options)
     if len(columns) < len(names):  # A target that lacks any of them counts as unlabelled.

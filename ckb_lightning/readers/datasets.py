@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError, warn
 from ckb_lightning.core.randomness import seeded
 from ckb_lightning.core.tasks import UNLABELLED, Task
 from ckb_lightning.readers.domain import WHITE, Domain, Rows
@@ -221,8 +221,8 @@ def _add_class_labels(
     """
     if labels.size != len(labels):
         raise InputError(
-            f"The labels of {domain.name} have shape {labels.shape}. Multi-label data is not "
-            "supported: give one class an item."
+            f"The labels of {domain.name} have shape {labels.shape}. Give one class an item. "
+            f"{MULTI_LABEL_REMEDY}"
         )
     labels = labels.ravel()
 

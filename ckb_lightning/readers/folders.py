@@ -10,12 +10,13 @@ If the model knows none of those names, ``labels.py`` later treats the target as
 """
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError, warn
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
@@ -27,6 +28,10 @@ from ckb_lightning.readers.text_files import normalise_text
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 #: Folders with these names are the splits of a data set, and not its classes.
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "test", "testing"}
+#: In a data set for segmentation, the images' folder has one of these names, in lower case.
+_IMAGE_FOLDER_NAMES = {"image", "images", "img", "imgs", "img_dir", "jpegimages", "leftimg8bit"}
+#: The masks' folder beside it has a name like this.
+_MASK_FOLDER_NAME = re.compile(r"mask|label|^ann|^seg|^gt|truth")
 #: A folder has no columns, so the setting ``label_column=0`` says instead that the top folders are
 #: the classes, even if they look like splits or like separate data sets.
 _TOP_FOLDERS_ARE_CLASSES = ["0"]
@@ -41,8 +46,8 @@ def read_folder(root: Path, options: ReadOptions) -> Domain:
 
     Raises:
         InputError: If the folder holds no images, if it is the source of a regression, or if it is
-            a source whose subfolders look like splits or like separate data sets. The setting
-            ``label_column=0`` turns off both checks of the subfolders.
+            a source whose subfolders look like masks, splits or separate data sets. The setting
+            ``label_column=0`` turns off those checks of the subfolders.
     """
     if options.is_source and not options.task.is_classification:
         raise InputError(
@@ -58,6 +63,7 @@ def read_folder(root: Path, options: ReadOptions) -> Domain:
     if options.is_source and has_class_folders:
         user_confirmed_classes = list(options.label_columns) == _TOP_FOLDERS_ARE_CLASSES
         if not user_confirmed_classes:
+            _check_not_masks(root, split_paths, n_wrappers)
             _check_not_splits(root, split_paths, n_wrappers)
             _check_not_several_data_sets(root, split_paths, n_wrappers)
         items, labels = _drop_unlabelled(root, items, labels)
@@ -179,6 +185,18 @@ def _drop_unlabelled(
             f"{short_list(dropped_items)}."
         )
     return kept_items, [label for label in labels if label is not None]
+
+
+def _check_not_masks(root: Path, split_paths: list[list[str]], depth: int) -> None:
+    """Refuse supposed class folders that are named like a segmentation's images and masks."""
+    folder_of_name = {folder.lower(): folder for folder in _folders_at(split_paths, depth)}
+    image_folders = folder_of_name.keys() & _IMAGE_FOLDER_NAMES
+    mask_folders = [name for name in sorted(folder_of_name) if _MASK_FOLDER_NAME.search(name)]
+    if image_folders and mask_folders:
+        raise InputError(
+            f"{root} holds images and their masks in '{folder_of_name[mask_folders[0]]}', not "
+            f"classes. {MULTI_LABEL_REMEDY}"
+        )
 
 
 def _check_not_splits(root: Path, split_paths: list[list[str]], depth: int) -> None:

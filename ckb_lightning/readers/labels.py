@@ -17,12 +17,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError, warn
 from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.images import is_image_name
 from ckb_lightning.readers.numbers import is_missing_code
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import normalise_text
@@ -233,7 +234,7 @@ def class_names(source: Domain) -> list[str]:
     ``source.classes`` may include classes that have no rows.
 
     Raises:
-        InputError: If there is only one class, or the labels look like those of a regression.
+        InputError: If there is only one class, or the labels look like values or masks.
     """
     # ``schemas.check_labelled`` has already refused a source with any unlabelled row.
     assert source.labels is not None
@@ -245,6 +246,11 @@ def class_names(source: Domain) -> list[str]:
         )
 
     names = source.classes or sorted(present_classes, key=natural_key)
+    if all(is_image_name(name) for name in names):
+        raise InputError(
+            f"The labels of {source.name} name images, such as '{names[0]}'. {MULTI_LABEL_REMEDY}"
+        )
+
     n_present = len(present_classes)
     if _look_continuous(names, n_present, len(source)):
         raise InputError(

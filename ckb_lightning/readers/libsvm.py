@@ -4,7 +4,7 @@ import io
 import re
 from pathlib import Path
 
-from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError, warn
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.readers.feature_files import FeatureArrays
 from ckb_lightning.readers.options import ReadOptions
@@ -57,7 +57,7 @@ def parse_libsvm(path: Path, text: str, options: ReadOptions) -> FeatureArrays:
     from sklearn.datasets import load_svmlight_file
 
     if _MULTI_LABEL_LINE.search(text):
-        raise InputError(f"{path} gives rows several labels. Multi-label data is not supported.")
+        raise InputError(f"{path} gives rows several labels. {MULTI_LABEL_REMEDY}")
     try:
         features, labels = load_svmlight_file(io.BytesIO(text.encode()), zero_based=True)
     except (ValueError, OverflowError) as error:

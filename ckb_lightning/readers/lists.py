@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError, warn
 from ckb_lightning.core.spelling import regression_setting
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import SUFFIXES, ImageRows
@@ -31,6 +31,8 @@ _IMAGE_SUFFIX = "|".join(re.escape(suffix) for suffix in SUFFIXES)
 _IMAGE_LINE = re.compile(
     rf"""["']?(?P<entry>.+(?:{_IMAGE_SUFFIX}))["']?(?:[\s,;]+(?P<label>.*))?""", re.IGNORECASE
 )
+#: Finds the end of an image's name that is followed by another name.
+_TWO_IMAGES = re.compile(rf"""(?:{_IMAGE_SUFFIX})["']?[\s,;]+\S""", re.IGNORECASE)
 #: Matches what gives one image several classes.
 _MULTI_LABEL = re.compile(
     r"[01](\.0*)?([\s,;]+[01](\.0*)?)+"  # A 0 or a 1 for each class, as in "0, 1.0, 1".
@@ -174,6 +176,11 @@ def _parse_lines(path: Path, options: ReadOptions) -> tuple[list[str], list[str]
         entries.append(match["entry"])
         labels.append(label.strip("\"'"))
         line_numbers.append(line_number)
+
+    if entries and all(_TWO_IMAGES.search(entry) for entry in entries):
+        raise InputError(
+            f"{path} names two images on each line, as a list of masks does. {MULTI_LABEL_REMEDY}"
+        )
     return entries, labels, line_numbers
 
 
@@ -193,8 +200,8 @@ def _check_one_class_each(path: Path, labels: list[str]) -> None:
     if all(_MULTI_LABEL.fullmatch(label) for label in labels if label):
         # The example is taken by ``max``, which never picks the "" of a line with no label.
         raise InputError(
-            f"{path} gives each image several labels, such as '{max(labels)}'. Multi-label "
-            f"data is not supported: keep one label, or use {regression_setting()} for values."
+            f"{path} gives each image several labels, such as '{max(labels)}'. Keep one label, "
+            f"or use {regression_setting()} for values. {MULTI_LABEL_REMEDY}"
         )
 
 

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import timm
 import torch
+import transformers
 from PIL import Image
 from torch import nn
 
 from ckb_lightning import PairedDataModule
-from ckb_lightning.advice.heat_maps import heat_maps
+from ckb_lightning.advice.heat_maps import _last_spatial_layer, heat_maps
+from ckb_lightning.networks import build_backbone
 from tests.helpers import ckb, fit_command, fitted, refusal, small_model
 
 
@@ -40,6 +42,17 @@ def test_a_heat_map_points_at_what_decides(kind):
     quarters = nn.functional.avg_pool2d(maps, 16).flatten(1).argmax(1)
     assert (quarters.numpy() == places).mean() > 0.9
     torch.testing.assert_close(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("family", ["Swin", "Swinv2", "FocalNet"])
+def test_a_pooled_output_is_not_taken_for_tokens(family):
+    sizes = {"image_size": 32, "patch_size": 8, "embed_dim": 16, "depths": [1]}
+    config = getattr(transformers, f"{family}Config")(**sizes, num_heads=[1], window_size=4)
+    config.hidden_sizes = [16]
+    transformers.AutoModel.from_config(config).save_pretrained("model")
+    backbone = build_backbone("model", pretrained=True).eval()
+    layer = _last_spatial_layer(backbone, lambda: backbone(torch.rand(1, 3, 32, 32))[:, 0])
+    assert layer is backbone.module.model.layernorm
 
 
 def as_files(pixels):

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.helpers import refusal
+from tests.helpers import fit_args, refusal, save, write_images
 
 
 @pytest.mark.parametrize(
@@ -56,3 +57,22 @@ def test_flags_that_conflict_with_a_checkpoint_are_refused(image_run, capsys, fl
 def test_an_empty_init_from_is_named(capsys, vector_files):
     _, target = vector_files
     assert "init_from is empty" in refusal(capsys, "fit", "--init_from=", "--data.target", target)
+
+
+@pytest.mark.parametrize("form", ["folders", "list", "table", "masks", "multi_hot", "columns"])
+def test_masks_and_several_labels_are_sent_to_adapt_model(form, capsys):
+    write_images(Path("set"), per_class=4, classes=["images", "masks"])
+    pairs = [f"set/images/images_{n}.png,set/masks/masks_{n}.png" for n in range(4)]
+    Path("list.txt").write_text("\n".join(pairs).replace(",", " "))
+    Path("table.csv").write_text("\n".join(["path,label", *pairs]))
+    Path("columns.csv").write_text("x,a,b\n" + "0.5,1,1\n1.5,0,1\n" * 9)
+    flags = {
+        "folders": ["set"],
+        "list": ["list.txt"],
+        "table": ["table.csv"],
+        "masks": [save("masks.npz", np.ones((8, 3, 4, 4), "uint8"), np.ones((8, 4, 4), int))],
+        "multi_hot": [save("tags.npz", np.eye(8), np.tri(8, 3, dtype=int))],
+        "columns": ["columns.csv", "--data.label_column", "[a,b]"],
+    }[form]
+    arguments = fit_args(flags[0], flags[0], *flags[1:])
+    assert "adapt_model" in refusal(capsys, *arguments)

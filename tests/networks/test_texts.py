@@ -59,7 +59,7 @@ def test_texts_from_fit_to_export(capsys, monkeypatch):
     assert "true labels" in printed.out
     assert "longer than 40 tokens" in printed.err
     with monkeypatch.context() as patch:
-        patch.setattr(TextEncoder, "_tokenize", lambda *_: pytest.fail("The cache was missed."))
+        patch.setattr(TextEncoder, "tokenize", lambda *_: pytest.fail("The cache was missed."))
         data = PairedDataModule("s.csv", "t.csv", text_column="text")
         fitted(small_model(backbone="local/bert"), data, 2)
     run = fit_command("s.csv", "t.csv", *flags, "--pictures", "true", steps=60)
@@ -100,6 +100,20 @@ def test_an_encoder_keeps_its_own_pooling_prompt_and_length(mode):
         states = encoder(torch.tensor([ids])).last_hidden_state[0]
         pooled = {"cls_token": states[0], "max_tokens": states.amax(0), "lasttoken": states[-1]}
         assert torch.cosine_similarity(row, pooled[mode], 0) > 0.9999
+
+
+def test_a_text_keeps_the_padding_token_that_closes_it():
+    encoder = local_encoder()
+    transformers.AutoTokenizer.from_pretrained("local/bert", pad_token="[SEP]").save_pretrained(
+        "local/bert"
+    )
+    Path("local/bert/1_Pooling").mkdir()
+    Path("local/bert/1_Pooling/config.json").write_text('{"pooling_mode_lasttoken": true}')
+    backbone = build_backbone("local/bert", pretrained=True).eval()
+    embeddings = backbone(TextRows(["good", "a [SEP] film"]).take(np.arange(2)))
+    for row, ids in zip(embeddings, ([2, 4, 3], [2, 7, 3, 8, 3]), strict=True):
+        last_state = encoder(torch.tensor([ids])).last_hidden_state[0, -1]
+        torch.testing.assert_close(row, last_state, atol=1e-4, rtol=0)
 
 
 def test_an_encoder_without_its_tokeniser_is_refused():
