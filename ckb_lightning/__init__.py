@@ -10,11 +10,12 @@ if TYPE_CHECKING:
     from ckb_lightning.kernels import GaussianKernel, LinearKernel
     from ckb_lightning.losses import CKBLoss
     from ckb_lightning.metrics import ConditionalKernelBures
+    from ckb_lightning.model_adaptation import adapt_model
     from ckb_lightning.modules import CKBClassifier, CKBRegressor
     from ckb_lightning.prediction.predictor import Predictor
     from ckb_lightning.runs.run import from_config
     from ckb_lightning.runs.serving import monitor
-    from ckb_lightning.self_training import SelfTraining
+    from ckb_lightning.self_training import SelfTraining, Teacher
 
 __version__ = "0.3.0"
 
@@ -31,6 +32,8 @@ __all__ = [
     "PairedDataModule",
     "Predictor",
     "SelfTraining",
+    "Teacher",
+    "adapt_model",
     "from_config",
     "monitor",
 ]
@@ -49,6 +52,8 @@ _HOMES = {
     "PairedDataModule": "data.module",
     "Predictor": "prediction.predictor",
     "SelfTraining": "self_training",
+    "Teacher": "self_training",
+    "adapt_model": "model_adaptation",
     "from_config": "runs.run",
     "monitor": "runs.serving",
 }

@@ -23,6 +23,8 @@ from ckb_lightning.core.tensors import Inputs, row_count, select_rows, tensors_i
 _INPUT_KEYS = ("inputs", "input", "image", "images", "img", "pixel_values", "features", "x")
 #: The keys under which a batch that is a dict may hold its labels, in order of preference.
 _LABEL_KEYS = ("labels", "label", "y", "target", "targets", "class")
+#: These keys hold the labels only beside one of the ``_INPUT_KEYS``. A text's mask is an input.
+_MASK_KEYS = ("mask", "masks", "seg")
 #: How far the class probabilities of a soft label may be from summing to 1.
 _PROBABILITY_SUM_TOLERANCE = 0.02
 
@@ -195,8 +197,7 @@ def class_probabilities(labels: Tensor, n_classes: int) -> Tensor:
         with suppress(RuntimeError):  # An index is out of range.
             return one_hot(labels.reshape(-1).long(), n_classes)
     raise InputError(
-        f"Labels must be class indices from 0 to {n_classes - 1}. For values, use CKBRegressor, or "
-        "SelfTraining(AdaptiveRegressor())."
+        f"Labels must be class indices from 0 to {n_classes - 1}. For values, use CKBRegressor."
     )
 
 
@@ -252,7 +253,10 @@ def _unpack_dict(batch: Mapping[Any, object]) -> DomainBatch:
     If exactly one of those entries has a key in ``_INPUT_KEYS``, or there is only one entry, its
     value is the input. Otherwise the inputs are a dict of all those entries.
     """
-    label_key = next((key for key in _LABEL_KEYS if key in batch), None)
+    label_keys: tuple[str, ...] = _LABEL_KEYS
+    if any(key in batch for key in _INPUT_KEYS):
+        label_keys += _MASK_KEYS
+    label_key = next((key for key in label_keys if key in batch), None)
     labels = batch.get(label_key)
 
     candidates = {}

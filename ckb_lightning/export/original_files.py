@@ -76,7 +76,7 @@ def _save_timm_model(model: Any, description: dict[str, Any], folder: Path) -> N
     if model.pretrained_cfg.get("fixed_input_size") and "size" in description:
         arguments["img_size"] = description["size"]
     config = {"label_names": model.pretrained_cfg["label_names"]}
-    timm.models.save_for_hf(model, folder, config, arguments, safe_serialization=True)
+    timm.models.save_for_hf(model, str(folder), config, arguments, safe_serialization=True)
 
 
 def _preprocessor(predictor: Predictor) -> Any:

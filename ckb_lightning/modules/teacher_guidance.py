@@ -16,7 +16,8 @@ from ckb_lightning.losses import DomainOutput
 from ckb_lightning.modules.guidance import Guidance, WeightedLoss
 from ckb_lightning.modules.trainee import ModuleTrainee
 from ckb_lightning.networks.norms import rescale_to_source
-from ckb_lightning.self_training.teacher import Teacher
+from ckb_lightning.self_training.host_teacher import HostTeacher
+from ckb_lightning.self_training.teacher_model import TeacherModel
 
 #: The name under which the loss against the pseudo-labels is logged.
 _LOSS_NAME = "self_training"
@@ -43,7 +44,7 @@ class TeacherGuidance(Guidance):
     @property
     def stops_adapting(self) -> bool:
         """Whether the teacher found the target too small. This overrules ``uses_target``."""
-        teacher = self.callback.teacher
+        teacher = self._host_teacher.model
         return teacher is not None and not teacher.adapts
 
     def first_steps(self, total_steps: int) -> dict[str, int]:
@@ -57,7 +58,7 @@ class TeacherGuidance(Guidance):
         """
         if self._teacher is None:
             return []
-        value = self.callback.unweighted_loss(target.scores, target.labels)
+        value = self._host_teacher.loss_of_scores(target.scores, target.labels)
         return [WeightedLoss(_LOSS_NAME, self.callback.weight, value)]
 
     def pseudo_labels(self, target: DomainBatch) -> Tensor | None:
@@ -118,12 +119,18 @@ class TeacherGuidance(Guidance):
             model.load_state_dict(current_weights)
 
     @property
-    def _teacher(self) -> Teacher | None:
+    def _host_teacher(self) -> HostTeacher:
+        """The part of the callback that fits the teacher."""
+        assert isinstance(self.callback.teacher, HostTeacher)
+        return self.callback.teacher
+
+    @property
+    def _teacher(self) -> TeacherModel | None:
         """The teacher, or None during the warm-up or if it cannot give labels.
 
         It cannot if the target was too small, or if an older checkpoint lacks part of it.
         """
-        teacher = self.callback.teacher
+        teacher = self._host_teacher.model
         if teacher is None or not teacher.can_label:
             return None
         return teacher

@@ -16,7 +16,6 @@ import copy
 
 import numpy as np
 import torch
-from lightning import Trainer
 from torch import Tensor
 from torch.func import functional_call
 
@@ -34,13 +33,10 @@ from ckb_lightning.losses import Context
 from ckb_lightning.modules.base import NetworkModule
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.self_training import SelfTraining
-from ckb_lightning.self_training.teacher import Teacher
-from ckb_lightning.self_training.trainee import Trainee
-from ckb_lightning.self_training.training_sample import TRIAL_ROWS, training_sample
+from ckb_lightning.self_training.teacher_model import TeacherModel
+from ckb_lightning.self_training.trainee import MAX_INTERIM_TEACHER_STEPS, Trainee
+from ckb_lightning.self_training.training_sample import TRIAL_ROWS, TrainingData
 
-#: The maximum number of steps for each of a teacher's small networks if the backbone learns. Such a
-#: teacher may be replaced several times in a run.
-_MAX_INTERIM_TEACHER_STEPS = 150
 #: The number of target rows that the softmax temperature is fitted on.
 _CALIBRATION_ROWS = 2048
 #: The number of target rows that the softmax temperature is fitted on, if they are images.
@@ -94,7 +90,7 @@ class ModuleTrainee(Trainee):
         """Return the logits or standardised values of a target batch, with gradients."""
         return self.model.network.stages(batch.inputs).scores
 
-    def pseudo_labels(self, teacher: Teacher, batch: DomainBatch) -> Tensor:
+    def pseudo_labels(self, teacher: TeacherModel, batch: DomainBatch) -> Tensor:
         """Return the teacher's pseudo-labels for a target batch, which it sees unaugmented."""
         embeddings, scores = self.embed(batch, is_source=False)
         if teacher.anchor:  # It holds what ``anchor`` returned when the teacher was fitted.
@@ -119,7 +115,7 @@ class ModuleTrainee(Trainee):
 
     def default_recipe(self, total_steps: int) -> Recipe:
         """Return the teacher's settings. Its small networks train for no longer than the run."""
-        max_steps = DEFAULT_STEPS if self.has_fixed_embeddings else _MAX_INTERIM_TEACHER_STEPS
+        max_steps = DEFAULT_STEPS if self.has_fixed_embeddings else MAX_INTERIM_TEACHER_STEPS
         return Recipe(
             steps=min(total_steps, max_steps),
             seed=self._seed,
@@ -165,18 +161,18 @@ class ModuleTrainee(Trainee):
         tensors.update(backbone.named_buffers())
         return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
-    def begin_run(self, trainer: Trainer) -> None:
+    def begin_run(self, data: TrainingData) -> None:
         """Show the module a batch, and set aside the target rows that will calibrate it.
 
         From that batch the module learns the form of its inputs, and whether the run has a source.
         """
         # The samples are repeatable, and the global random state is put back afterwards.
         with seeded(self._seed):
-            source, target = next(training_sample(trainer, TRIAL_ROWS, TRIAL_ROWS))
+            source, target = next(iter(data.sample(TRIAL_ROWS, TRIAL_ROWS)))
             self.model.adopt_batch(source, target)
-            self._calibration_batches = _sample_unlabelled_target(trainer)
+            self._calibration_batches = _sample_unlabelled_target(data)
 
-    def end_step(self, teacher: Teacher | None) -> None:
+    def end_step(self, teacher: TeacherModel | None) -> None:
         """Keep the predictor true to the teacher, as a checkpoint may be saved after any step."""
         if teacher is None:  # The warm-up has not ended.
             return
@@ -188,7 +184,7 @@ class ModuleTrainee(Trainee):
             network = self.model.network
             network.sources.copy_to_target(network)
 
-    def end_run(self, teacher: Teacher | None) -> None:
+    def end_run(self, teacher: TeacherModel | None) -> None:
         """Give the trained network its calibration."""
         calibration = self.model.network.calibration
         temperature = broadcast_from_rank_zero(self.fit_temperature())
@@ -234,7 +230,7 @@ class ModuleTrainee(Trainee):
         return self.model.seed % SEED_LIMIT
 
     @torch.no_grad()
-    def _anchored_embeddings(self, teacher: Teacher, inputs: Tensor) -> Tensor:
+    def _anchored_embeddings(self, teacher: TeacherModel, inputs: Tensor) -> Tensor:
         """Embed inputs with the backbone's weights as they were when the teacher was fitted."""
         network = self.model.network
         # The anchor is on the CPU after a broadcast or a checkpoint, and is kept where it is moved.
@@ -244,7 +240,7 @@ class ModuleTrainee(Trainee):
             backbone_output = functional_call(network.backbone, teacher.anchor, (scaled_inputs,))
         return network.vectors(backbone_output)  # That layer scales the embeddings, if need be.
 
-    def _estimates(self, teacher: Teacher) -> FitEstimates:
+    def _estimates(self, teacher: TeacherModel) -> FitEstimates:
         """Return what the teacher knows of the model's quality, for the predictor to report."""
         deviation_in_label_units = []
         if teacher.deviation:  # Only a regression has one: each output's expected error.
@@ -265,17 +261,14 @@ class ModuleTrainee(Trainee):
         )
 
 
-def _sample_unlabelled_target(trainer: Trainer) -> list[DomainBatch]:
+def _sample_unlabelled_target(data: TrainingData) -> list[DomainBatch]:
     """Return batches of random target rows that have no ``target_labels``, enough to calibrate on.
 
-    ``target_labels`` are true labels that the user gave to be trained on. No source rows are
-    needed, so the sample has as few as it can.
+    ``target_labels`` are true labels that the user gave to be trained on.
     """
     batches = []
     row_count = 0
-    for _, target in training_sample(trainer, max_source_rows=1, max_target_rows=_CALIBRATION_ROWS):
-        if target is None:
-            continue
+    for target in data.sample_target(_CALIBRATION_ROWS):
         unlabelled = target.unlabelled_rows()
         if unlabelled.n_rows:
             batches.append(unlabelled)

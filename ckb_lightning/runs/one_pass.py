@@ -183,7 +183,7 @@ def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan
     # The recipe is the method's settings: the model's defaults, overridden by the callback's. The
     # trainee is an adapter through which the callback asks the model for those defaults.
     trainee = ModuleTrainee(model, self_training)
-    recipe = self_training.recipe(trainee, plan.steps, len(predictor.classes))
+    recipe = self_training.settings.recipe(trainee, plan.steps, len(predictor.classes))
 
     # The report shows what adapting has gained. For a model that starts from trained weights, the
     # baseline is that model as it stands.

@@ -1,9 +1,11 @@
-"""The recommended method for a network that trains: one callback for any LightningModule.
+"""Self-training: a network that trains also learns a teacher's pseudo-labels for the target.
 
-Start with ``callback.py``. The callback fits a ``Teacher``, which gives the target its
-pseudo-labels, and reaches the module that learns them through an adapter, the ``Trainee``.
+Start with ``teacher.py``, which serves a plain loop, and ``callback.py``, which serves a Trainer.
+The pseudo-labels come from ``ensemble_teacher.py`` in classification and regression, from
+``neighbour_teacher.py`` for several labels, and from ``mean_teacher.py`` in segmentation.
 """
 
 from ckb_lightning.self_training.callback import SelfTraining
+from ckb_lightning.self_training.teacher import Teacher
 
-__all__ = ["SelfTraining"]
+__all__ = ["SelfTraining", "Teacher"]

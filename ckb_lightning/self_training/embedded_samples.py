@@ -7,10 +7,9 @@ The embeddings are *fixed* if training cannot change them. The only labels in th
 are ``target_labels``, which the user gave to be trained on.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from lightning import Trainer
 from torch import Tensor
 
 from ckb_lightning.core.randomness import seeded
@@ -19,48 +18,75 @@ from ckb_lightning.data.batches import DomainBatch, class_probabilities
 from ckb_lightning.data.loaders import TrainLoader
 from ckb_lightning.labelling.ensemble import sample_sizes
 from ckb_lightning.labelling.samples import max_source_rows
-from ckb_lightning.self_training.teacher import EmbeddedSample
+from ckb_lightning.self_training.teacher_model import EmbeddedSample
 from ckb_lightning.self_training.trainee import Trainee
-from ckb_lightning.self_training.training_sample import training_sample
+from ckb_lightning.self_training.training_sample import TrainingData
 
 
-def embed_domains(
-    trainer: Trainer, trainee: Trainee, seed: int
-) -> tuple[EmbeddedSample | None, EmbeddedSample]:
+class EmbeddedDomains(NamedTuple):
+    """A sample of each domain on the CPU, without the rows whose embeddings are not finite.
+
+    Attributes:
+        source: The source's sample, or None if the batches have no source.
+        target: The target's sample.
+        sampler_weights: How often the user's sampler draws a row of each class, relative to the
+            mean row. The list is empty in regression, and if it draws no row twice in an epoch.
+    """
+
+    source: EmbeddedSample | None
+    target: EmbeddedSample
+    sampler_weights: list[float]
+
+
+def embed_domains(data: TrainingData, trainee: Trainee, seed: int) -> EmbeddedDomains:
     """Embed a sample of the source and one of the target. Every rank must take part.
 
     Args:
-        trainer: The Trainer whose training data is sampled.
+        data: The training data.
         trainee: The adapter of the module that embeds the rows.
         seed: The seed for whatever is random in reading the rows, such as augmentation.
-
-    Returns:
-        The source's sample, or None if the batches have no source, and the target's sample. Both
-        are on the CPU, and lack the rows whose embeddings are not finite.
     """
-    source_size, target_size = _sample_sizes(trainer, trainee)
     source_batches = []
     target_batches = []
+    source_labels = []
     with seeded(seed):
-        for source, target in training_sample(trainer, source_size, target_size):
+        sample = data.sample(*_sample_sizes(data, trainee))
+        for source, target in sample:
             if source is not None:
                 source_batches.append(_embed_batch(trainee, source, is_source=True))
+                source_labels.append(source.labels)
             if target is not None:
                 target_batches.append(_embed_batch(trainee, target, is_source=False))
 
+    target_sample = _join(target_batches, trainee)
     if not source_batches:
-        return None, _join(target_batches, trainee)
-    return _join(source_batches, trainee), _join(target_batches, trainee)
+        return EmbeddedDomains(None, target_sample, sampler_weights=[])
+
+    sampler_weights = []
+    if trainee.task.is_classification and sample.source_draws is not None:
+        class_count = target_sample.scores.shape[1]
+        classes = _class_indices(torch.cat(source_labels).cpu(), class_count)
+        sampler_weights = _mean_draws_by_class(sample.source_draws, classes, class_count)
+    return EmbeddedDomains(_join(source_batches, trainee), target_sample, sampler_weights)
 
 
-def _sample_sizes(trainer: Trainer, trainee: Trainee) -> tuple[int, int]:
+def _mean_draws_by_class(draws: Tensor, classes: Tensor, class_count: int) -> list[float]:
+    """Return how often each class's rows are drawn, relative to the mean. An absent class has 1."""
+    if len(draws) != len(classes):  # The user's collate function does not keep one row for each.
+        return []
+    relative_draws = draws / draws.mean()
+    means = [relative_draws[classes == index].mean() for index in range(class_count)]
+    return torch.stack(means).nan_to_num(1).tolist()
+
+
+def _sample_sizes(data: TrainingData, trainee: Trainee) -> tuple[int, int]:
     """Return the maximum number of rows to take of the source, and that of the target."""
     # These are the sizes that the teacher's ensemble, which labels the target, can take.
     source_size, target_size = sample_sizes(trainee.output_count)
 
     # On fixed embeddings the teacher also fits a model of the source alone, which can use more
     # rows. It gets them if the data is vectors in a ``TrainLoader``, a PairedDataModule's loader.
-    loader = trainer.train_dataloader
+    loader = data.loaders
     if trainee.has_fixed_embeddings and isinstance(loader, TrainLoader) and loader.has_vectors:
         (vector_width,) = loader.splits[0].rows.shape  # The shape of one row of the first domain.
         source_size = max_source_rows(vector_width, trainee.output_count)

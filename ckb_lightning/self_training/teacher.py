@@ -1,381 +1,298 @@
-"""The teacher of self-training: the model that gives a training network its pseudo-labels.
+"""Self-training for a user's own network, in a plain PyTorch loop or under ``SelfTraining``.
 
-It is the package's recommended method, ``adapt``, run on a sample of that network's embeddings. In
-that method an ensemble of simple models labels the target's sample, and a small network, the
-*student*, is distilled from those labels so that it can label any row. Its scores (logits or
-values) may be blended with those of the *stack*, a model of the source that does not adapt.
-
-The network that is taught is called the *trainee*. The ``SelfTraining`` callback fits the teacher,
-but nothing here needs a Trainer. *Moments* are a mean and a standard deviation for each output.
+The network learns the labelled source by the user's own loss. After a *warm-up* it also learns
+*pseudo-labels*, which are a teacher's predictions for the unlabelled target. Each task has a
+teacher of its own, and the class here chooses it and does what all of them need.
 """
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import normalize
+from lightning.fabric.utilities import move_data_to_device
+from torch import Tensor, nn
 
-from ckb_lightning.core.errors import warn
-from ckb_lightning.core.randomness import seeded_float32
-from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task, task_of
-from ckb_lightning.encoding import vectors
-from ckb_lightning.encoding.encoder import Encoder
-from ckb_lightning.encoding.scaling import MAX_UNPROJECTED_WIDTH
-from ckb_lightning.labelling.adaptation import Recipe, adapt, adapt_without_source
-from ckb_lightning.labelling.diagnosis import SMALL_TARGET
-from ckb_lightning.labelling.estimate import Estimate
-from ckb_lightning.labelling.stack import Stack
-from ckb_lightning.labelling.student import Student
+from ckb_lightning.core.defaults import DEFAULT_IGNORE_INDEX
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.randomness import seeded
+from ckb_lightning.data.batches import split_training_batch, unpack_batch
+from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
+from ckb_lightning.labelling import Estimate
+from ckb_lightning.losses import LossTerm
+from ckb_lightning.own_networks.augmentation import Augmentation, choose_augmentation
+from ckb_lightning.own_networks.network import OwnNetwork
+from ckb_lightning.own_networks.task_choice import check_task_name
+from ckb_lightning.own_networks.tasks import MultiLabel, NetworkTaskName, Segmentation, Values
+from ckb_lightning.self_training.ensemble_teacher import EnsembleTeacher
+from ckb_lightning.self_training.generic_trainee import GenericTrainee
+from ckb_lightning.self_training.mean_teacher import MeanTeacher
+from ckb_lightning.self_training.neighbour_teacher import NeighbourTeacher
+from ckb_lightning.self_training.settings import TeacherSettings
+from ckb_lightning.self_training.step_watcher import StepWatcher
+from ckb_lightning.self_training.task_teacher import TaskTeacher
+from ckb_lightning.self_training.training_sample import TrainingData, as_loader
 
-#: A backbone that learns outgrows its teacher, which is replaced after this fraction of the run.
-_REFIT_PERIOD = 0.2
-#: No refit is due after this fraction of the run, as the new teacher would have few steps to teach.
-_LAST_REFIT = 0.9
-#: Keeps a rounding error in the run's progress from delaying a refit by a step.
-_PROGRESS_TOLERANCE = 1e-9
-#: The weight of the trainee's own probabilities in a pseudo-label, if its logits are given.
-_TRAINEE_WEIGHT = 0.5
-#: A source row's minimum weight in batch statistics, however rare its class is in the target.
-_MIN_ROW_WEIGHT = 0.02
-#: A source row's maximum weight in batch statistics, however common its class is in the target.
-_MAX_ROW_WEIGHT = 10
-
-
-class EmbeddedSample(NamedTuple):
-    """A sample of one domain, as the trainee sees it.
-
-    Attributes:
-        embeddings: The trainee's vector for each row, (rows, width).
-        labels: Class indices (rows,) or values (rows, outputs), with -1 or NaN for an unlabelled
-            row. For the target they are the ``target_labels`` that the user gave to be trained on,
-            or None if there are none. Values are on the scale that the trainee trains on.
-        source_ids: With several sources, the one that each row comes from, numbered from 0.
-            Otherwise it is None.
-        scores: The trainee's logits or values, (rows, outputs).
-    """
-
-    embeddings: Tensor
-    labels: Tensor | None
-    source_ids: Tensor | None
-    scores: Tensor
+#: By default, the network learns the source alone for this fraction of the run.
+_DEFAULT_START = 0.2
+#: The teacher of several labels is made only once, so it waits until the network is nearly trained.
+_MULTILABEL_START = 0.5
+#: The task is settled on so many rows of the source, in at most so many batches.
+INSPECTED_ROWS = 256
+INSPECTED_BATCHES = 16
+#: At the end of a run, batch norm's statistics are measured on about so many rows of the target.
+_STATISTICS_ROWS = 512
 
 
-@dataclass
 class Teacher:
-    """Labels any batch from its embeddings. It holds no row of either domain.
+    """Gives your own network pseudo-labels for the target, in a plain PyTorch loop.
 
-    If the target was too small to adapt to, it has no student and no moments, and cannot label.
+    Take your batches from ``batches``, and add ``loss(target)`` to your own loss. Once adapting has
+    begun, batch norm keeps the target's running statistics. In a LightningModule, use the callback
+    ``SelfTraining``, which has the same arguments and runs a teacher for you.
 
-    Attributes:
-        progress: The fraction of the run that had passed when the teacher was fitted.
-        task: Classification or regression.
-        encoder: Scales or projects the embeddings for the student and the stack.
-        student: The network that was distilled from the ensemble's pseudo-labels.
-        stack: The model that does not adapt, or None if it has no weight in the pseudo-labels.
-        estimate: The estimated accuracy of the pseudo-labels, where there can be one.
-        deviation: In regression, the expected size of each output's error. For classes it is empty.
-        source_weights: With several sources, how far the pseudo-labels rely on each. They sum to 1.
-            With one source the list is empty.
-        source_moments: The mean and the standard deviation of the source's labels, by output. The
-            mean of one-hot labels is the class proportions.
-        target_moments: The mean and the standard deviation of the target's pseudo-labels.
-        anchor: A copy of the backbone's weights from when the teacher was fitted, or an empty dict.
-            The trainee uses such a copy to embed rows for the teacher, while the backbone learns.
+    Args:
+        network: Your module, which trains in place.
+        task: ``"classification"``, ``"multilabel"``, ``"regression"`` or ``"segmentation"``. By
+            default it follows from the source's labels, and it is an error if they leave a doubt.
+        start: When adapting begins: a fraction of the run if below 1, otherwise a step. By default
+            it is 0.2, or 0.5 for several labels. Pass 0 for a network that is trained already.
+            With no source it is always 0.
+        weight: A factor on the loss against the pseudo-labels.
+        ignore_index: The label of a mask's void pixels, or None if there is none.
+        augment: Whether the network sees the target's images warped, or in segmentation
+            recoloured, or a function that changes a batch's inputs in your own way. In
+            segmentation it must move no pixel. A regression gets only such a function.
+        forward: A function that gives the network's output for a batch's inputs. By default it is
+            the network's own ``forward``.
+        embed: A function that makes a vector of each input, by which rows are compared. By default
+            vectors are taken as they are, and other inputs as the network's last layer gets them.
+            Segmentation has no use for it.
+        estimator: In classification and regression, an estimator whose arguments are the settings
+            of the ensemble that labels the target. It is never fitted itself.
+        penalties: Loss terms by name, each of which trains one network of that ensemble. By
+            default they are CKB and MCC.
+
+    Raises:
+        InputError: If a setting is out of range, or does not suit the task.
+
+    Example:
+        >>> images, masks = torch.randn(2, 8, 3, 16, 16), torch.randint(2, (8, 16, 16))
+        >>> source, target = [(images[0], masks)], [images[1]]
+        >>> network = nn.Conv2d(3, 2, 1)
+        >>> optimizer = torch.optim.Adam(network.parameters())
+        >>> teacher = Teacher(network, task="segmentation")
+        >>> for (inputs, labels), unlabelled in teacher.batches(source, target, steps=5):
+        ...     loss = nn.functional.cross_entropy(network(inputs), labels)
+        ...     optimizer.zero_grad()
+        ...     (loss + teacher.loss(unlabelled)).backward()
+        ...     optimizer.step()
     """
 
-    progress: float
-    task: Task = CLASSIFICATION
-    # A persistent encoder keeps its scaling in its ``state_dict``, which ``state`` saves.
-    encoder: Encoder = field(default_factory=lambda: Encoder(persistent=True))
-    student: Student | None = None
-    stack: Stack | None = None
-    estimate: Estimate | None = None
-    deviation: list[float] = field(default_factory=list)
-    source_weights: list[float] = field(default_factory=list)
-    source_moments: list[list[float]] = field(default_factory=list)
-    target_moments: list[list[float]] = field(default_factory=list)
-    anchor: dict[str, Tensor] = field(default_factory=dict)
-
-    @classmethod
-    def fit(
-        cls, source: EmbeddedSample, target: EmbeddedSample, recipe: Recipe, progress: float
-    ) -> Self:
-        """Fit a teacher by running the recommended method on a sample of each domain.
-
-        Args:
-            source: The labelled sample of the source.
-            target: The sample of the target. If it is too small, the teacher cannot label.
-            recipe: The method's settings.
-            progress: The fraction of the run that has passed.
-        """
-        assert source.labels is not None
-        output_count = target.scores.shape[1]
-        teacher = cls(progress, task_of(source.labels))  # Labels that are floats mean regression.
-        with seeded_float32(recipe.seed):  # It also turns off a Trainer's autocast on the CPU.
-            source_vectors, target_vectors = teacher._fit_encoder(source, target)
-
-        is_projected = len(teacher.encoder.projection) > 0
-        if is_projected:  # The stack needs the embeddings' own columns, so it is left out.
-            recipe = replace(recipe, blend=False)
-        model = adapt(
-            source_vectors,
-            source.labels,
-            target_vectors,
-            output_count,
-            recipe,
-            target.labels,
-            source.source_ids,
-        ).model
-        if not model.adapted:  # The target has too few rows.
-            warn(SMALL_TARGET.message)
-            return teacher
-
-        teacher.student = model.student
-        teacher.stack = model.stack
-        teacher.estimate = model.estimate
-        teacher.source_weights = model.source_weights
-        if model.deviation is not None:
-            teacher.deviation = model.deviation.tolist()
-
-        source_labels = source.labels
-        if teacher.task.is_classification:
-            source_labels = torch.eye(output_count)[source_labels]  # One-hot rows.
-        teacher.source_moments = _mean_and_std(source_labels)
-        teacher.target_moments = _mean_and_std(teacher.predict(target.embeddings))
-        return teacher
-
-    @classmethod
-    def fit_without_source(
-        cls,
-        target: EmbeddedSample,
-        recipe: Recipe,
-        progress: float,
-        class_counts: list[int],
-        stack: Stack | None,
-    ) -> Self:
-        """Fit a teacher that corrects a trained classifier's labels by the target's own clusters.
-
-        Args:
-            target: The sample of the target, with that classifier's embeddings and logits. If it
-                is too small, the teacher cannot label.
-            recipe: The method's settings.
-            progress: The fraction of the run that has passed.
-            class_counts: How many rows each class had in the classifier's source, or empty if that
-                is unknown.
-            stack: The classifier's own stack, to blend the new student with, or None.
-        """
-        model = adapt_without_source(
-            target.embeddings, target.scores, recipe, target.labels, class_counts, stack
-        )
-        if model is None:  # The target has too few rows.
-            warn(SMALL_TARGET.message)
-            return cls(progress)  # It has no student, and so cannot label.
-
-        teacher = cls(progress, student=model.student, stack=model.stack)
-        teacher.target_moments = _mean_and_std(teacher.predict(target.embeddings))
-        # There are no source labels to measure. Equal moments say that the classes did not shift.
-        teacher.source_moments = teacher.target_moments
-        return teacher
-
-    @property
-    def adapts(self) -> bool:
-        """Whether the target had enough rows to adapt to."""
-        return bool(self.target_moments)
-
-    @property
-    def can_label(self) -> bool:
-        """Whether ``predict`` works, which needs a student.
-
-        This differs from ``adapts`` only for an older checkpoint's teacher, which may lack one.
-        """
-        return self.student is not None
-
-    @property
-    def value_moments(self) -> list[list[list[float]]]:
-        """In regression, the source's moments and then the target's. For classes it is empty.
-
-        With them, the trainee rescales its values for source rows to the source's labels.
-        """
-        if self.task.is_classification:
-            return []
-        return [self.source_moments, self.target_moments]
-
-    def is_stale(self, progress: float, has_fixed_embeddings: bool) -> bool:
-        """Return whether a new teacher should replace this one.
-
-        Args:
-            progress: The fraction of the run that has passed.
-            has_fixed_embeddings: Whether training leaves the trainee's embeddings as they are.
-        """
-        if not self.adapts:  # The target would be too small again.
-            return False
-        if not self.can_label:  # It came from an older checkpoint, which kept no student.
-            return True
-        if has_fixed_embeddings or self.anchor:  # A new teacher would see the same embeddings.
-            return False
-
-        due_at = self.progress + _REFIT_PERIOD
-        return due_at <= progress + _PROGRESS_TOLERANCE and due_at <= _LAST_REFIT
-
-    @torch.no_grad()
-    def predict(
+    def __init__(
         self,
-        embeddings: Tensor,
-        trainee_logits: Tensor | None = None,
-        class_weights: Tensor | None = None,
-    ) -> Tensor:
-        """Return pseudo-labels as class probabilities or values, (rows, outputs).
+        network: nn.Module,
+        task: NetworkTaskName | None = None,
+        *,
+        start: float | None = None,
+        weight: float = 1.0,
+        ignore_index: int | None = DEFAULT_IGNORE_INDEX,
+        augment: bool | Augmentation = True,
+        forward: Callable[..., Any] | None = None,
+        embed: Callable[[Any], Tensor] | None = None,
+        estimator: AdaptiveClassifier | AdaptiveRegressor | None = None,
+        penalties: dict[str, LossTerm] | None = None,
+    ) -> None:
+        check_task_name(task)
+        self.settings = TeacherSettings(estimator, start, weight, penalties)
+        self.network = OwnNetwork(network, forward, embed)
+        self._task_name = task or self.settings.task_of_estimator
+        self._ignore_index = ignore_index
+        self._augment = augment
+
+        self._task_teacher: TaskTeacher | None = None  # It is None until a run begins.
+        self._saved_state: dict[str, Any] | None = None  # A loaded state waits here for its run.
+        self._next_step = 0
+        self._is_loss_used = False
+        self._has_final_statistics = False
+
+    # What users call
+
+    def batches(
+        self, source: Iterable[Any] | None, target: Iterable[Any], steps: int
+    ) -> Iterator[tuple[Any, Any]]:
+        """Yield a batch of each domain for every step, on the network's device.
+
+        Between the steps, this brings the teacher up to date. It puts the network in training mode
+        if it is not, and starts each loader again when it runs out.
 
         Args:
-            embeddings: The trainee's vector for each row, (rows, width).
-            trainee_logits: The trainee's own logits, (rows, classes), or None. Their probabilities
-                are averaged with the teacher's, and then sharpened. A regression ignores them.
-            class_weights: The user's weight for each class, (classes,), which multiplies its
-                probability. With None, all classes count the same.
+            source: A loader of ``(inputs, labels)`` or of dicts, or None to adapt a trained network
+                from the target alone. The source's batches are then None.
+            target: A loader of the inputs to adapt to, which should shuffle them. Any labels in it
+                are ignored.
+            steps: The length of the run. After ``load_state_dict``, only the rest of it is yielded.
+
+        Raises:
+            InputError: If the batches do not suit the network or the task, if your loop prepares
+                the inputs otherwise than ``forward`` does, or if it never calls ``loss``.
         """
-        # ``to_predictions`` is a softmax for classes, and leaves a regression's values alone.
-        predictions = self.task.to_predictions(self._scores(embeddings))
-        if self.task.is_classification:
-            return _adjust_probabilities(predictions, trainee_logits, class_weights)
-        return predictions
+        module = self.network.module
+        device = next(module.parameters()).device
+        loaders = {"target": as_loader("target", target)}
+        if source is not None:
+            loaders["source"] = as_loader("source", source)
+        data = TrainingData(loaders, lambda batch: move_data_to_device(batch, device))
+        streams = {name: _endless(loader) for name, loader in loaders.items()}
 
-    def label_shift_weights(self, source_labels: Tensor) -> Tensor:
-        """Return row weights that give a source batch the target's class proportions, (rows,).
+        first_step = 0 if self._saved_state is None else self._next_step
+        self.begin_run(data, is_resumed=first_step > 0)
+        for step in range(first_step, steps):
+            if not module.training:
+                module.train()
+            batch = data.prepare({name: next(stream) for name, stream in streams.items()})
+            with self.training_step(batch, step, steps):
+                yield batch.get("source"), batch["target"]
+        self.end_run()
 
-        They are for batch norm's statistics. Batch norm centres each domain by itself, and would
-        otherwise hide a change in those proportions. The teacher must be one that ``adapts``.
-
-        Args:
-            source_labels: The batch's one-hot labels, (rows, classes).
-        """
-        source_mean, _ = self.source_moments
-        target_mean, _ = self.target_moments
-        proportions = _new_tensor_like(source_labels, [source_mean, target_mean])
-        source_proportions, target_proportions = proportions
-
-        ratios = target_proportions / source_proportions.clamp_min(1e-6)
-        return source_labels @ ratios.clamp(_MIN_ROW_WEIGHT, _MAX_ROW_WEIGHT)
-
-    def source_row_weights(self, source_ids: Tensor) -> Tensor | None:
-        """Return how much each source row's label counts, by which of several sources it is from.
+    def loss(self, target: Any) -> Tensor:
+        """Return a target batch's loss against its pseudo-labels, to add to your own loss.
 
         Args:
-            source_ids: Each row's source, numbered from 0, (rows,).
+            target: A batch of the target, as its loader gave it. Any labels in it are ignored.
 
         Returns:
-            Weights that average about 1, (rows,), or None if there are no ``source_weights``.
+            A scalar that includes ``weight``. It is 0 during the warm-up, and stays 0 if the target
+            has too few rows to adapt to.
+
+        Raises:
+            InputError: If no run has begun.
         """
-        source_count = len(self.source_weights)
-        if not source_count:
-            return None
+        if self._task_teacher is None:
+            raise InputError("Take the batches from teacher.batches(source, target, steps).")
+        self._is_loss_used = True
+        batch = unpack_batch(target, self._has_several_inputs)._replace(labels=None)
+        self._watcher.note_target(batch.inputs)
+        if not self._task_teacher.can_label:
+            return torch.zeros((), requires_grad=True)  # With no source, it is the only loss.
+        return self.settings.weight * self._task_teacher.loss(batch)
 
-        # The added 0 is the weight of any later source, which the teacher's sample lacked.
-        weights = _new_tensor_like(source_ids.float(), [*self.source_weights, 0])
-        return source_count * weights[source_ids.clamp_max(source_count)]
+    @property
+    def estimate(self) -> Estimate | None:
+        """The estimated accuracy of the pseudo-labels on the target.
 
-    def state(self) -> dict[str, Any]:
-        """Return the teacher as plain data and CPU tensors, for a checkpoint or another rank."""
-        state: dict[str, Any] = {
-            "progress": self.progress,
-            "classes": self.task.is_classification,  # A bool, and not the classes' names.
-            "encoder": _to_cpu(self.encoder.state_dict()),
-            "network": None,  # This key is the student's.
-            "stack": None,
-            "estimate": None,
-            "deviation": self.deviation,
-            "source_weights": self.source_weights,
-            "source_moments": self.source_moments,
-            "target_moments": self.target_moments,
-            "anchor": _to_cpu(self.anchor),
-        }
-        if self.student is not None:
-            state["network"] = _to_cpu(self.student.state_dict())
-        if self.stack is not None:
-            state["stack"] = self.stack.state()
-        if self.estimate is not None:
-            state["estimate"] = asdict(self.estimate)
-        return state
+        It is None during the warm-up, with no source, and in any task but classification.
+        """
+        if self._task_teacher is not None:
+            return self._task_teacher.estimate
+        return EnsembleTeacher.estimate_in(self._saved_state or {})
 
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        """Return the teacher that ``state`` saved. An older checkpoint may lack some entries."""
-        teacher = cls(
-            progress=state["progress"],
-            task=CLASSIFICATION if state["classes"] else REGRESSION,
-            encoder=Encoder.from_state(state.get("encoder", {})).float(),
-            deviation=state["deviation"],
-            source_weights=state["source_weights"],
-            source_moments=state["source_moments"],
-            target_moments=state["target_moments"],
-            anchor=state.get("anchor", {}),
+    def state_dict(self) -> dict[str, Any]:
+        """Return what it takes to resume a run, as plain data and tensors, with no row of data."""
+        if self._task_teacher is None:
+            return self._saved_state or {}
+        return self._task_teacher.state_dict() | {"next_step": self._next_step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Have the next call of ``batches`` go on from the result of ``state_dict``."""
+        self._task_teacher = None
+        self._saved_state = state
+        self._next_step = state.get("next_step", 0)
+
+    # What ``batches`` and the callback call
+
+    @property
+    def is_teaching(self) -> bool:
+        """Whether the network is learning pseudo-labels."""
+        return self._task_teacher is not None and self._task_teacher.can_label
+
+    def begin_run(self, data: TrainingData, is_resumed: bool) -> None:
+        """Settle the task on a sample of the data, and choose the teacher for it."""
+        with seeded(0):  # The user's random numbers stay as they were.
+            sample = list(islice(data.sample(INSPECTED_ROWS, INSPECTED_ROWS), INSPECTED_BATCHES))
+        sources = [source for source, _ in sample if source is not None]
+        targets = [target._replace(labels=None) for _, target in sample if target is not None]
+        if not targets:
+            raise InputError("The target's loader gave no batch. Check its data.")
+        # A module's own loss for one-hot labels is a cross-entropy, unless the user says otherwise.
+        self.network.inspect(
+            sources or targets, self._task_name, self._ignore_index, one_hot_means="classification"
         )
-        if state.get("network"):
-            teacher.student = Student.from_state(state["network"])
-        if state.get("stack"):
-            teacher.stack = Stack.from_state(state["stack"])
-        if state.get("estimate"):
-            teacher.estimate = Estimate(**state["estimate"])
-        return teacher
 
-    def _fit_encoder(self, source: EmbeddedSample, target: EmbeddedSample) -> tuple[Tensor, Tensor]:
-        """Fit the ``encoder``, and return the encoded embeddings of the source and the target."""
-        assert source.labels is not None
-        width = source.embeddings.shape[1]
-        if width > MAX_UNPROJECTED_WIDTH:  # Very wide rows are projected onto a few axes.
-            vectors.fit_projection(self.encoder, source.embeddings.numpy(), source.labels)
-        else:  # The encoder is set to standardise only columns that seem to differ in their units.
-            vectors.standardise_if_needed(
-                self.encoder, source.embeddings, source.labels, are_embeddings=True
+        self._data = data
+        self._has_several_inputs = isinstance(targets[0].inputs, Sequence)
+        self._watcher = StepWatcher(self.network)
+        state = self.state_dict()
+        self._task_teacher = self._choose_teacher(has_source=bool(sources))
+        if is_resumed and state:
+            self._task_teacher.load_state_dict(state)
+        self._saved_state = None
+        self._is_loss_used = is_resumed  # Such a run may have no step left in which to use it.
+
+    @contextmanager
+    def training_step(self, batch: Any, step: int, total_steps: int) -> Iterator[None]:
+        """Bring the teacher up to date, and oversee the user's step within the block."""
+        assert self._task_teacher is not None
+        self._task_teacher.begin_step(self._data, step, total_steps)
+        self._next_step = step + 1
+        self._has_final_statistics = False
+
+        with ExitStack() as contexts:
+            if self.is_teaching:
+                contexts.enter_context(self.network.keeping_target_statistics())
+            contexts.enter_context(self._watcher.watching(*split_training_batch(batch)))
+            yield
+
+        is_last_step = step + 1 >= total_steps
+        self._watcher.check(is_last_step)
+        if is_last_step:  # This comes before a Trainer saves its last checkpoint.
+            self._measure_final_statistics()
+
+    def end_run(self, is_trial: bool = False) -> None:
+        """Refuse a run that adapted nothing, unless it is a trial that was too short to."""
+        assert self._task_teacher is not None
+        if not self._is_loss_used:
+            raise InputError("Nothing adapted: add the teacher's loss(target) to your own loss.")
+        if not self._task_teacher.has_begun and not is_trial:
+            raise InputError("The run ended before adapting began. Lower its start.")
+        self._measure_final_statistics()
+
+    def _choose_teacher(self, has_source: bool) -> TaskTeacher:
+        network = self.network
+        task = network.task
+        self.settings.check_suits(task.name)
+        if isinstance(task, Values) and not has_source:
+            raise InputError(
+                "A regression cannot adapt without its source, as nothing then tells a change of "
+                "the instrument from a change of the values. Pass some of the labelled data too."
             )
 
-        # ignore_domain_markers zeroes, in place, the columns that only tell the domains apart. It
-        # gets copies, because an encoder with nothing to do returns the samples' own tensors.
-        source_vectors = self.encoder(source.embeddings).clone()
-        target_vectors = self.encoder(target.embeddings).clone()
-        vectors.ignore_domain_markers(self.encoder, source_vectors, target_vectors)
-        return source_vectors, target_vectors
+        start = self.settings.start
+        if not has_source:  # There is nothing to warm up on.
+            start = 0
+        elif start is None:
+            start = _MULTILABEL_START if isinstance(task, MultiLabel) else _DEFAULT_START
 
-    def _scores(self, embeddings: Tensor) -> Tensor:
-        """Return the student's logits or values in float32, blended with the stack's if any."""
-        assert self.student is not None
-        device = embeddings.device
-        with torch.autocast(device.type, enabled=False):
-            encoder = self.encoder.to(device)
-            student = self.student.to(device)
-            # A row that is not finite, as after an overflow in float16, still gets finite scores.
-            encoded = encoder(embeddings.float().nan_to_num())
-            scores = student(encoded).nan_to_num()
-        if self.stack is not None:  # It holds its own weight in the blend.
-            scores = self.stack.blend(encoded, scores)
-        return scores
+        augmentation = choose_augmentation(self._augment, task)
+        if isinstance(task, Segmentation):
+            return MeanTeacher(network, start, augmentation)
+        if isinstance(task, MultiLabel):
+            return NeighbourTeacher(network, start, augmentation)
+        trainee = GenericTrainee(network, augmentation, self._watcher)
+        return EnsembleTeacher(trainee, replace(self.settings, start=start))
 
-
-def _adjust_probabilities(
-    probabilities: Tensor, trainee_logits: Tensor | None, class_weights: Tensor | None
-) -> Tensor:
-    """Weigh the teacher's probabilities by class, then average them with the trainee's and sharpen.
-
-    The weighing is skipped with no ``class_weights``, and the rest with no ``trainee_logits``.
-    """
-    if class_weights is not None:
-        weighted = probabilities * class_weights.to(probabilities)
-        probabilities = normalize(weighted, p=1)
-    if trainee_logits is not None:
-        trainee_probabilities = trainee_logits.float().softmax(1).nan_to_num()
-        average = probabilities.lerp(trainee_probabilities, _TRAINEE_WEIGHT)
-        probabilities = normalize(average**2, p=1)  # Squaring sharpens them.
-    return probabilities
+    def _measure_final_statistics(self) -> None:
+        """Give batch norm the statistics of the target as it is, without any augmentation."""
+        if self.is_teaching and not self._has_final_statistics:
+            with seeded(0):
+                batches = self._data.sample_target(_STATISTICS_ROWS)
+                self.network.measure_statistics(batch.inputs for batch in batches)
+        self._has_final_statistics = True
 
 
-def _new_tensor_like(tensor: Tensor, values: list[float] | list[list[float]]) -> Tensor:
-    """Return ``tensor.new_tensor(values)``, without making a GPU finish its work first."""
-    return torch.tensor(values, dtype=tensor.dtype).to(tensor.device, non_blocking=True)
-
-
-def _mean_and_std(labels: Tensor) -> list[list[float]]:
-    return [labels.mean(0).tolist(), labels.std(0).tolist()]
-
-
-def _to_cpu(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.cpu() for name, tensor in tensors.items()}
+def _endless(loader: Iterable[Any]) -> Iterator[Any]:
+    """Yield a loader's batches, epoch after epoch."""
+    while True:
+        yield from loader

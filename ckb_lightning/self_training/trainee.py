@@ -1,30 +1,31 @@
-"""The interface through which the ``SelfTraining`` callback reaches the module that it teaches.
+"""The interface through which the ensemble reaches the module that it teaches.
 
-The callback fits a teacher, a model that turns a module's embeddings into pseudo-labels for the
-target. A trainee is the adapter that gives it those embeddings, and all else that it needs of the
-module. ``GenericTrainee`` suits any LightningModule, and ``ModuleTrainee`` this package's own.
+``EnsembleTeacher`` fits a teacher, a model that turns a module's embeddings into pseudo-labels for
+the target. A trainee is the adapter that gives it those embeddings, and all else that it needs of
+the module. ``GenericTrainee`` suits a user's own module, and ``ModuleTrainee`` this package's.
 
 Scores are logits, or in regression values, with the shape (rows, outputs). A ``DomainBatch`` is one
 domain's rows of a batch. The *warm-up* is the part of the run before the first teacher, in which
 the module learns the source alone.
 """
 
-from lightning import Trainer
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.labelling.adaptation import Recipe
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.losses import Context
-from ckb_lightning.self_training.teacher import Teacher
+from ckb_lightning.self_training.teacher_model import TeacherModel
+from ckb_lightning.self_training.training_sample import TrainingData
+
+#: The maximum number of steps for each of a teacher's small networks if the embeddings change. Such
+#: a teacher may be replaced several times in a run.
+MAX_INTERIM_TEACHER_STEPS = 150
 
 
 class Trainee:
     """A module as self-training sees it. The defaults suit a module of which nothing is known.
-
-    The callback calls these methods, itself or through its helpers.
 
     Attributes:
         task: Classification or regression.
@@ -50,7 +51,7 @@ class Trainee:
         """Return the scores of a target batch as in training, with gradients."""
         raise NotImplementedError
 
-    def pseudo_labels(self, teacher: Teacher, batch: DomainBatch) -> Tensor:
+    def pseudo_labels(self, teacher: TeacherModel, batch: DomainBatch) -> Tensor:
         """Return the teacher's probabilities or values for a target batch, (rows, outputs)."""
         raise NotImplementedError
 
@@ -79,6 +80,11 @@ class Trainee:
         """
         return False
 
+    @property
+    def outgrows_anchor(self) -> bool:
+        """Whether a teacher that has an ``anchor`` is refitted at intervals all the same."""
+        return False
+
     def default_recipe(self, total_steps: int) -> Recipe:
         """Return the settings to fit a teacher with, unless the user gives others."""
         return Recipe()
@@ -100,33 +106,24 @@ class Trainee:
         Returns:
             The number of the source's rows in each class, and the module's stack or None. A stack
             is a model of the source that does not adapt.
-
-        Raises:
-            InputError: If the module cannot be adapted without a source.
         """
-        raise InputError("The batches have no 'source'. With none, use from_classifier.")
+        return [], None
 
     def anchor(self) -> dict[str, Tensor]:
         """Return a copy of the backbone's weights with which to embed all rows for a new teacher.
 
-        The copy keeps the teacher's inputs as they were at its fit, so it needs no refit. With an
-        empty dict, the teacher gets the embeddings of the module as it learns.
+        The copy keeps the teacher's inputs as they were at its fit. With an empty dict, the
+        teacher gets the embeddings of the module as it learns.
         """
         return {}
 
-    # Hooks, which the callback calls from Lightning's
+    # Hooks, which only a module of this package gets
 
-    def resume(self, has_fixed_embeddings: bool) -> None:
-        """Restore the value of ``has_fixed_embeddings`` that a checkpoint saved."""
-
-    def begin_run(self, trainer: Trainer) -> None:
+    def begin_run(self, data: TrainingData) -> None:
         """Prepare for the first step of a run, whether it is new or resumed."""
 
-    def begin_step(self, teacher: Teacher) -> None:
-        """Prepare for a step after the warm-up, even if the target was too small to adapt to."""
-
-    def end_step(self, teacher: Teacher | None) -> None:
+    def end_step(self, teacher: TeacherModel | None) -> None:
         """Finish a step, even one that failed. The teacher is None during the warm-up."""
 
-    def end_run(self, teacher: Teacher | None) -> None:
+    def end_run(self, teacher: TeacherModel | None) -> None:
         """Finish the run. The teacher is None only if a ``fast_dev_run`` ended in the warm-up."""

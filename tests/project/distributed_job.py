@@ -4,10 +4,11 @@ import torch
 from lightning import Callback
 from torch import nn
 
-from ckb_lightning import ConditionalKernelBures, PairedDataModule
+from ckb_lightning import ConditionalKernelBures, PairedDataModule, adapt_model
 from ckb_lightning.callbacks import PredictionWriter
 from ckb_lightning.losses import CKBTerm, DANNTerm, LabelMMDTerm, MCCTerm
 from tests.helpers import RECOMMENDED, dataset, small_model, trainer
+from tests.own_tasks import problem
 
 
 class Seen(Callback):
@@ -48,7 +49,15 @@ def main(size):
     for sources, target in (([dataset(60), dataset(45, 0.5)], 1.0), (None, 1.5)):
         paired = PairedDataModule(sources, dataset(60, target), 32 // size)
         trainer(15, devices=size, strategy=strategy).fit(later, paired)
+    own_weights = {}
+    for task in ("segmentation", "multilabel") if size > 1 else ():
+        case = problem(task)
+        case.network.register_parameter("unused", nn.Parameter(torch.ones(1)))
+        settings = {"accelerator": "cpu", "devices": size, "strategy": strategy}
+        adapted = adapt_model(case.network, *case.loaders(), steps=6, trainer=settings)
+        own_weights[task] = adapted.state_dict()
     result = {
+        "own networks": own_weights,
         "several sources, then none": later.predict(dataset(60, 1.5)).probabilities,
         "recipe": recipe.predict(dataset(60, 1.0)).probabilities,
         "weights": model.state_dict(),

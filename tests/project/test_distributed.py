@@ -52,6 +52,7 @@ def test_two_processes_match_one():
     torch.testing.assert_close(first["weights"], one["weights"], rtol=0, atol=2e-5)
     for name in ("recipe", "several sources, then none"):
         torch.testing.assert_close(first[name], one[name], rtol=0, atol=1e-3)
+    torch.testing.assert_close(first["own networks"], second["own networks"], rtol=0, atol=0)
     both = torch.cat([first["batch"], second["batch"]])
     assert torch.equal(both, one["batch"])
     assert len(both.unique(dim=0)) == 32

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from ckb_lightning import CKBLoss, PairedDataModule
+from ckb_lightning import CKBLoss, PairedDataModule, adapt_model
 from tests.functional.helpers import random_batch, relative_error, value_and_gradient
 from tests.helpers import RECOMMENDED, dataset, small_model, trainer
+from tests.own_tasks import TASKS, problem, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -52,3 +53,13 @@ def test_mixed_precision_trains(precision, method):
     runner = trainer(60, accelerator="cuda", devices=1, precision=precision)
     runner.fit(model, data)
     assert runner.test(model, data, verbose=False)[0]["test/accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("task", TASKS)
+def test_a_users_network_adapts_in_mixed_precision(precision, task):
+    case = problem(task)
+    network = train(case.network, case.loaders()[0], case.loss)
+    settings = {"accelerator": "cuda", "precision": precision}
+    adapted = adapt_model(network, *case.loaders(), steps=80, trainer=settings)
+    assert case.target_score(adapted) > case.target_score(network) + 0.1

@@ -88,7 +88,7 @@ def test_a_single_logit_and_a_regression():
     adapt = SelfTraining(AdaptiveRegressor(steps=60, random_state=0))
     model = adapted((SOURCE[0], values), TARGET[0], 200, adapt, architecture=(1, mse_loss))
     assert (model(TARGET[0]) - TARGET[1] / 2).abs().mean() < 0.25
-    with pytest.raises(InputError, match=r"SelfTraining\(AdaptiveRegressor\(\)\)"):
+    with pytest.raises(InputError, match="AdaptiveRegressor for values"):
         adapted((SOURCE[0], values), TARGET[0], architecture=(1, mse_loss))
 
 

@@ -1,0 +1,1 @@
+"""Runs a user's own network, whatever its inputs and outputs, and says what its labels mean."""
