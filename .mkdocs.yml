@@ -7,7 +7,7 @@ exclude_docs: "*.py"
 validation: {omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn}
 nav:
   - index.md
-  - Get started: [start-table.md, start-images.md, research.md]
+  - Get started: [start-table.md, start-images.md, own-network.md, research.md]
   - How to:
       - data.md
       - trust.md

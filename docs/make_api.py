@@ -18,6 +18,7 @@ MEMBERS = {
     "AdaptiveRegressor": "fit predict diagnose",
     "Predictor": "load save predict diagnose classes decide_by load_pickled_estimator",
     "SelfTraining": "loss estimate",
+    "Teacher": "batches loss estimate state_dict load_state_dict",
     "CKBClassifier": "classes predictor from_classifier start_from load_from_checkpoint predict "
     "compute_loss",
     "PairedDataModule": "schema",
@@ -36,7 +37,7 @@ INTRODUCTION = """These are the public names. Most programs need only the first 
 | Store a model, and predict with it | [Predictor](#predictor) |
 | Do what the command line does | [from_config](#from_config), [Run](#run), [monitor](#monitor), [export](#export) |
 | Use your own Trainer | [CKBClassifier](#ckbclassifier), [CKBRegressor](#ckbregressor), [PairedDataModule](#paireddatamodule) |
-| Adapt your own module | [SelfTraining](#selftraining), [CKBLoss](#ckbloss) |
+| Adapt your own network | [adapt_model](#adapt_model), [SelfTraining](#selftraining), [Teacher](#teacher), [CKBLoss](#ckbloss) |
 | Write a method | [LossTerm](#lossterm), [Labeller](#labeller), [Learner](#learner) |"""  # noqa: E501
 
 #: A docstring's section, such as "Args:", with the indented lines below it.

@@ -15,7 +15,6 @@ from ckb_lightning.model_adaptation.loaders import first_batches, shuffled_loade
 from ckb_lightning.model_adaptation.module import AdaptationModule
 from ckb_lightning.model_adaptation.source_loss import SourceLoss, infer_class_weights
 from ckb_lightning.model_adaptation.summary import describe_adaptation
-from ckb_lightning.model_adaptation.temperature import calibrate
 from ckb_lightning.model_adaptation.trainers import as_trainer, quiet_lightning
 from ckb_lightning.networks.heads import copy_module
 from ckb_lightning.own_networks.augmentation import Augmentation
@@ -101,10 +100,8 @@ def adapt_model(
         trainer.fit(module, loaders)
 
     adapted = _with_weights(network, module.network)
-    with seeded(0):
-        temperature = calibrate(adapted, trainee, target_batches, module.estimated_accuracy)
-        if verbose and trainer.is_global_zero:
-            print(describe_adaptation(network, adapted, module, target_batches, temperature))
+    if verbose and trainer.is_global_zero:
+        print(describe_adaptation(network, adapted, module, target_batches))
     return adapted
 
 

@@ -99,19 +99,10 @@ class AdaptationModule(LightningModule):
         teacher = self.self_training.teacher
         if not isinstance(teacher, Teacher):
             return self._outcome
-        estimate = teacher.estimate
-        return {
-            "steps": self.global_step,
-            "has_taught": teacher.is_teaching,
-            "estimated_accuracy": None if estimate is None else estimate.accuracy,
-        }
+        return {"steps": self.global_step, "has_taught": teacher.is_teaching}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._outcome = state
-
-    @property
-    def estimated_accuracy(self) -> float | None:
-        return self.get_extra_state()["estimated_accuracy"]
 
     def _zero_from_every_parameter(self) -> Tensor:
         """Return a 0 that gives every parameter a gradient, if there are several processes.

@@ -29,7 +29,6 @@ def describe_adaptation(
     adapted: nn.Module,
     module: AdaptationModule,
     batches: Sequence[DomainBatch],
-    temperature: float | None,
 ) -> str:
     """Return a paragraph on a finished run.
 
@@ -38,7 +37,6 @@ def describe_adaptation(
         adapted: Its adapted copy.
         module: The module that trained.
         batches: The target's inputs on which the two networks are compared.
-        temperature: The temperature that was folded into the copy, or None.
     """
     outcome = module.get_extra_state()
     task = module.trainee.task.name
@@ -54,19 +52,13 @@ def describe_adaptation(
         sentences.append("The target was too small to adapt to.")
     if module.source_loss.class_weights is not None:
         sentences.append("The network favoured rare classes, so their weights were kept.")
-    if temperature is not None:
-        sentences.append(f"A temperature of {temperature:.2f} is folded into its last layer.")
     sentences.append(_describe_change(original, adapted, module.trainee, batches))
     return textwrap.fill(" ".join(sentences), _LINE_WIDTH)
 
 
-def predict_scores(module: nn.Module, like: OwnNetwork, batches: Sequence[DomainBatch]) -> Tensor:
-    """Return a module's scores for some batches, (rows, outputs), as it would serve them."""
-    return torch.cat([_served_scores(module, like, batch) for batch in batches])
-
-
 @torch.no_grad()
 def _served_scores(module: nn.Module, like: OwnNetwork, batch: DomainBatch) -> Tensor:
+    """Return a module's scores in evaluation mode. ``like`` is of the same architecture."""
     inputs = moved_to(next(module.parameters()), batch.inputs)
     with evaluating(module):
         return like.with_module(module).scores(inputs)

@@ -20,6 +20,7 @@ _IGNORED_WARNINGS = (
     r".*smaller than the logging interval",
     r".*isinstance\(treespec, LeafSpec\)",
     r"`max_epochs` was not set",
+    r"Detected call of `lr_scheduler.step",  # Float16's scaler may skip the first step.
 )
 
 
