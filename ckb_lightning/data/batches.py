@@ -22,11 +22,12 @@ from ckb_lightning.core.tensors import Inputs, row_count, select_rows, tensors_i
 #: The keys under which a batch that is a dict may hold its inputs.
 _INPUT_KEYS = ("inputs", "input", "image", "images", "img", "pixel_values", "features", "x")
 #: The keys under which a batch that is a dict may hold its labels, in order of preference.
-_LABEL_KEYS = ("labels", "label", "y", "target", "targets", "class")
-#: These keys hold the labels only beside one of the ``_INPUT_KEYS``. A text's mask is an input.
+LABEL_KEYS = ("labels", "label", "y", "target", "targets", "class")
+#: These keys hold the labels only beside a single input, by ``_INPUT_KEYS``. Beside several, or
+#: beside a text's tokens, a mask is an input too.
 _MASK_KEYS = ("mask", "masks", "seg")
 #: How far the class probabilities of a soft label may be from summing to 1.
-_PROBABILITY_SUM_TOLERANCE = 0.02
+PROBABILITY_SUM_TOLERANCE = 0.02
 
 
 class DomainBatch(NamedTuple):
@@ -253,8 +254,8 @@ def _unpack_dict(batch: Mapping[Any, object]) -> DomainBatch:
     If exactly one of those entries has a key in ``_INPUT_KEYS``, or there is only one entry, its
     value is the input. Otherwise the inputs are a dict of all those entries.
     """
-    label_keys: tuple[str, ...] = _LABEL_KEYS
-    if any(key in batch for key in _INPUT_KEYS):
+    label_keys: tuple[str, ...] = LABEL_KEYS
+    if sum(key in batch for key in _INPUT_KEYS) == 1:
         label_keys += _MASK_KEYS
     label_key = next((key for key in label_keys if key in batch), None)
     labels = batch.get(label_key)
@@ -282,7 +283,7 @@ def _check_probabilities(labels: Tensor, n_classes: int) -> None:
     if labels.shape[1:] == (n_classes,):
         distances_from_one = (labels.sum(1) - 1).abs()
         # The test is negated so that NaN passes, as any comparison with NaN is false.
-        if not (distances_from_one > _PROBABILITY_SUM_TOLERANCE).any():
+        if not (distances_from_one > PROBABILITY_SUM_TOLERANCE).any():
             return
     raise InputError(
         f"Each sample needs one class index, or {n_classes} probabilities that sum to 1. "

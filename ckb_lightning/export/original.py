@@ -41,10 +41,10 @@ def to_original(model: object, data: object = None, **reading: Any) -> nn.Module
     The result has the adapted weights, the target's batch statistics and the calibration. It takes
     inputs that are prepared as its library prepares them, and needs nothing of this package.
 
-    A model from ``from_classifier`` comes back exactly. With a named backbone, the result is that
-    library's classifier for it. Its one last layer is fitted to the model's predictions of
-    ``data``, unless the model's own head already fits there. A warning then says how far the two
-    agree.
+    A model from ``from_classifier`` comes back exactly, unless a later fit added layers to it. With
+    a named backbone, the result is that library's classifier for it. Its one last layer is fitted
+    to the model's predictions of ``data``, unless the model's own head already fits there. A
+    warning then says how far the two agree.
 
     Args:
         model: A ``Predictor``, a checkpoint's path, or a fitted module.

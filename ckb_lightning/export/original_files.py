@@ -13,7 +13,7 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.export.original import to_original
 from ckb_lightning.networks.library_models import is_timm_model, is_transformers_model
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
-from ckb_lightning.storage.files import StrPath
+from ckb_lightning.storage.files import StrPath, write_json
 
 #: Pillow's number for its bilinear filter, with which this package resizes images.
 _BILINEAR = 2
@@ -26,7 +26,8 @@ def export_original(
 
     A timm model opens with ``timm.create_model("local-dir:FOLDER", pretrained=True)``, and a
     Hugging Face model with ``from_pretrained``. That of a named backbone comes with its image
-    processor or tokeniser. Any other module is written as its ``state_dict``, in ``model.pt``.
+    processor or tokeniser. Any other module is written as its ``state_dict``, in ``model.pt``,
+    beside ``classes.json``.
 
     Args:
         model: A ``Predictor``, a checkpoint's path, or a fitted module.
@@ -67,6 +68,7 @@ def _save(original: Any, predictor: Predictor, folder: Path) -> None:
         _save_timm_model(original, timm_description, folder)
     else:
         torch.save(original.state_dict(), folder / "model.pt")
+        write_json(folder / "classes.json", predictor.classes)
 
 
 def _save_timm_model(model: Any, description: dict[str, Any], folder: Path) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ckb_lightning.core.defaults import DEFAULT_IGNORE_INDEX
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.randomness import seeded
-from ckb_lightning.model_adaptation.learning_rate import probe_learning_rate
+from ckb_lightning.model_adaptation.checks import check_loaders
+from ckb_lightning.model_adaptation.learning_rate import choose_learning_rate
 from ckb_lightning.model_adaptation.loaders import first_batches, shuffled_loaders
 from ckb_lightning.model_adaptation.module import AdaptationModule
 from ckb_lightning.model_adaptation.source_loss import SourceLoss, infer_class_weights
@@ -53,8 +54,8 @@ def adapt_model(
         target: A loader, dataset or tensor of the data to adapt to. Any labels in it are ignored.
         task: ``"classification"``, ``"multilabel"``, ``"regression"`` or ``"segmentation"``. By
             default it follows from the source's labels, and it is an error if they leave a doubt.
-        steps: The number of training steps. By default it is the Trainer's length if you set one,
-            and otherwise 400.
+        steps: The number of training steps. By default it is 400, or the Trainer's length if you
+            set one. Of both, the shorter counts.
         trainer: A Lightning Trainer, or a dict of its arguments such as ``precision``, ``devices``
             or ``logger``. By default one device is used, and no file is written.
         learning_rate: Adam's highest rate. By default it is measured, so that one step changes the
@@ -79,22 +80,23 @@ def adapt_model(
         >>> network.load_state_dict(adapted.state_dict())
         <All keys matched successfully>
     """
-    _check_arguments(network, steps, learning_rate)
+    _check_arguments(network, steps, learning_rate, loss)
     check_task_name(task)
     loaders = shuffled_loaders(source, target)
-    trainee = OwnNetwork(_trainable_copy(network))
+    inspected = OwnNetwork(_trainable_copy(network))
 
     with seeded(0):  # Looking at the data leaves the user's random numbers as they were.
-        source_batches, target_batches = first_batches(loaders, trainee.module)
-        trainee.inspect(source_batches or target_batches, task, ignore_index)
+        source_batches, target_batches = first_batches(loaders, inspected)
+        inspected.inspect(source_batches or target_batches, task, ignore_index)
+        check_loaders(inspected, source_batches, target_batches)
         if learning_rate is None:
-            learning_rate = probe_learning_rate(trainee, target_batches[0].inputs)
+            learning_rate = choose_learning_rate(inspected, target_batches[0].inputs)
         class_weights = None
         if loss is None and source is not None:
-            class_weights = infer_class_weights(trainee, loaders["source"])
+            class_weights = infer_class_weights(inspected, loaders["source"])
 
     source_loss = SourceLoss(loss, class_weights, augment)
-    module = AdaptationModule(trainee, source_loss, learning_rate, ignore_index, augment)
+    module = AdaptationModule(inspected, source_loss, learning_rate, ignore_index, augment)
     with quiet_lightning():
         trainer, module.steps = as_trainer(trainer, steps, verbose)
         trainer.fit(module, loaders)
@@ -105,7 +107,9 @@ def adapt_model(
     return adapted
 
 
-def _check_arguments(network: object, steps: int | None, learning_rate: float | None) -> None:
+def _check_arguments(
+    network: object, steps: int | None, learning_rate: float | None, loss: object
+) -> None:
     if not isinstance(network, nn.Module):
         raise InputError(f"The network is a {type(network).__name__}. Pass the nn.Module itself.")
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in network.modules()):
@@ -116,6 +120,8 @@ def _check_arguments(network: object, steps: int | None, learning_rate: float | 
         raise InputError(
             "All the network's parameters are frozen. Call requires_grad_() on the part to adapt."
         )
+    if isinstance(loss, type):
+        raise InputError(f"The loss is a class. Pass an instance, as loss={loss.__name__}().")
     if steps is not None and not (isinstance(steps, int) and steps >= 1):
         raise InputError(f"steps must be a whole number from 1 up, got {steps!r}.")
     if learning_rate is not None and not learning_rate > 0:
@@ -124,11 +130,11 @@ def _check_arguments(network: object, steps: int | None, learning_rate: float | 
 
 def _trainable_copy(network: nn.Module) -> nn.Module:
     """Return a copy in training mode. Adam needs more than half precision, so that is widened."""
-    trainee = copy_module(network).train()
-    trainee.zero_grad()
-    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in trainee.parameters()):
-        trainee.float()
-    return trainee
+    trainable = copy_module(network).train()
+    trainable.zero_grad()
+    if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in trainable.parameters()):
+        trainable.float()
+    return trainable
 
 
 def _with_weights(network: NetworkT, trained: nn.Module) -> NetworkT:

@@ -5,9 +5,12 @@ agree far better in how much one step changes the network's outputs, and that ca
 """
 
 import torch
+from torch import nn
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tensors import Inputs
+from ckb_lightning.modules.optimizers import batch_norm_fine_tuning_rate
+from ckb_lightning.own_networks.batch_statistics import learning_norms
 from ckb_lightning.own_networks.network import OwnNetwork
 
 #: A full step in the direction that suits one batch changes its scores by this fraction of their
@@ -19,6 +22,22 @@ _TRIAL_RATE = 1e-6
 _MAX_RATE = 1e-2
 
 
+def choose_learning_rate(network: OwnNetwork, inputs: Inputs) -> float:
+    """Return Adam's rate for a network, given a batch of its inputs.
+
+    Behind batch norm, only a step's size relative to the weights matters. A deep network of that
+    kind takes far larger steps than its outputs suggest, so it gets at least the rate at which
+    ``ckb fit`` would fine-tune it. A transformer would not stand that, even with some batch norm.
+    """
+    rate = probe_learning_rate(network, inputs)
+    has_layer_norm = any(isinstance(layer, nn.LayerNorm) for layer in network.module.modules())
+    if has_layer_norm or not learning_norms(network.module):
+        return rate
+    return max(rate, batch_norm_fine_tuning_rate(network.module))
+
+
+# cuDNN rounds to TF32, and has no gradient for a recurrent layer in evaluation mode.
+@torch.backends.cudnn.flags(enabled=False)
 @torch.enable_grad()  # The caller may have turned gradients off.
 def probe_learning_rate(network: OwnNetwork, inputs: Inputs) -> float:
     """Return Adam's rate at which one step changes a batch's scores by a set fraction.

@@ -5,12 +5,13 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tensors import moved_to
 from ckb_lightning.data.batches import DomainBatch, unpack_batch
+from ckb_lightning.own_networks.network import OwnNetwork
 from ckb_lightning.self_training.teacher import INSPECTED_BATCHES
 from ckb_lightning.self_training.training_sample import as_loader
 
@@ -29,7 +30,7 @@ def shuffled_loaders(source: object, target: object) -> dict[str, Iterable[Any]]
 
 
 def first_batches(
-    loaders: Mapping[str, Iterable[Any]], network: nn.Module
+    loaders: Mapping[str, Iterable[Any]], network: OwnNetwork
 ) -> tuple[list[DomainBatch], list[DomainBatch]]:
     """Return the first batches of the source, if any, and of the target, on a network's device.
 
@@ -42,22 +43,23 @@ def first_batches(
     has_several_inputs = bool(sources) and not isinstance(sources[0].inputs, Tensor)
     targets = []
     for batch in islice(loaders["target"], INSPECTED_BATCHES):
+        batch = network.regroup({"target": batch})["target"]
         inputs = unpack_batch(batch, has_several_inputs).inputs
-        targets.append(DomainBatch(moved_to(next(network.parameters()), inputs)))
+        targets.append(DomainBatch(moved_to(next(network.module.parameters()), inputs)))
     if not targets:
         raise InputError("The target's loader gave no batch. Check its data.")
     return sources, targets
 
 
-def source_batches(loader: Iterable[Any], network: nn.Module) -> Iterator[DomainBatch]:
+def source_batches(loader: Iterable[Any], network: OwnNetwork) -> Iterator[DomainBatch]:
     """Yield an epoch of the source, with its inputs on a network's device."""
-    weight = next(network.parameters())
+    weight = next(network.module.parameters())
     for batch in loader:
-        inputs, labels, _ = unpack_batch(batch)
+        inputs, labels, _ = unpack_batch(network.regroup({"source": batch})["source"])
         if labels is None:
             raise InputError(
                 "The source's batches have no labels. Give (inputs, labels), or a dict with the "
-                "key 'labels', 'label' or 'mask'. To adapt without a source, pass None for it."
+                "key 'labels', 'label', 'y' or 'mask'. To adapt without a source, pass None."
             )
         yield DomainBatch(moved_to(weight, inputs), labels)
 
@@ -75,8 +77,8 @@ def _shuffled_loader(name: str, data: Any) -> Iterable[Any]:
         loader = data
     else:
         raise InputError(
-            f"The {name} is a {type(data).__name__}. Pass a DataLoader, or a Dataset such as "
-            "TensorDataset(inputs, labels)."
+            f"The {name} is a {type(data).__name__}. Pass a DataLoader, a Dataset, or for the "
+            "target a tensor of its inputs."
         )
     loader = as_loader(name, loader)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ckb_lightning.core.distributed import broadcast_from_rank_zero
 from ckb_lightning.core.run_length import run_length
+from ckb_lightning.core.tensors import moved_to
 from ckb_lightning.data.batches import split_training_batch
 from ckb_lightning.model_adaptation.source_loss import SourceLoss
 from ckb_lightning.own_networks.augmentation import Augmentation
@@ -24,7 +25,7 @@ class AdaptationModule(LightningModule):
     """Trains a network on the source's labels, and on the target's pseudo-labels from the start.
 
     Args:
-        trainee: The network, already inspected. It is trained in place.
+        inspected: The network, whose task is settled. It is trained in place.
         source_loss: The loss on the source.
         learning_rate: Adam's highest rate.
         ignore_index: The void label of masks.
@@ -36,15 +37,15 @@ class AdaptationModule(LightningModule):
 
     def __init__(
         self,
-        trainee: OwnNetwork,
+        inspected: OwnNetwork,
         source_loss: SourceLoss,
         learning_rate: float,
         ignore_index: int | None,
         augment: bool | Augmentation,
     ) -> None:
         super().__init__()
-        self.network = trainee.module
-        self.trainee = trainee
+        self.network = inspected.module
+        self.inspected = inspected
         self.source_loss = source_loss
         self.learning_rate = learning_rate
         self.steps: int | None = None
@@ -53,7 +54,7 @@ class AdaptationModule(LightningModule):
         self.self_training = _SelfTrainingForSteps(
             start=0,
             forward=self.network,
-            task=trainee.task.name,
+            task=inspected.task.name,
             ignore_index=ignore_index,
             augment=augment,
         )
@@ -68,17 +69,27 @@ class AdaptationModule(LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         rate = broadcast_from_rank_zero(self.learning_rate)
-        optimizer = torch.optim.Adam(self.trainee.trainable_parameters().values(), rate)
+        optimizer = torch.optim.Adam(self.inspected.trainable_parameters().values(), rate)
         steps = self.total_steps()
-        schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / (_WARMUP * steps), 1 - step / steps)
-        )
+
+        def factor(step: int) -> float:
+            rising = (step + 1) / (_WARMUP * steps)
+            falling = max(
+                1 - step / steps, 0
+            )  # A Trainer's ``min_epochs`` may make the run longer.
+            return min(rising, falling)
+
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        """Give floats the dtype of the weights, which may be wider than the original's."""
+        return moved_to(next(self.network.parameters()), batch)
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         teacher = self.self_training.teacher
         assert isinstance(teacher, Teacher)
-        source, target = split_training_batch(batch)
+        source, target = split_training_batch(teacher.network.regroup(batch))
         assert target is not None
 
         terms = {}
@@ -99,7 +110,11 @@ class AdaptationModule(LightningModule):
         teacher = self.self_training.teacher
         if not isinstance(teacher, Teacher):
             return self._outcome
-        return {"steps": self.global_step, "has_taught": teacher.is_teaching}
+        return {
+            "steps": self.global_step,
+            "has_taught": teacher.is_teaching,
+            "keeps_source_statistics": teacher.network.keeps_source_statistics,
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._outcome = state
@@ -112,7 +127,7 @@ class AdaptationModule(LightningModule):
         zero = torch.zeros((), device=self.device)
         if self.trainer.world_size == 1:
             return zero
-        parameters = self.trainee.trainable_parameters().values()
+        parameters = self.inspected.trainable_parameters().values()
         return sum((0 * weight.flatten()[0] for weight in parameters), start=zero)
 
 

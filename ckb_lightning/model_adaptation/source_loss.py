@@ -11,12 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.model_adaptation.loaders import source_batches
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.own_networks.augmentation import Augmentation, choose_augmentation
 from ckb_lightning.own_networks.network import OwnNetwork, as_tensor
-from ckb_lightning.own_networks.tasks import MultiLabel, Segmentation, SingleLabel, resized
+from ckb_lightning.own_networks.tasks import (
+    MultiLabel,
+    NetworkTask,
+    Segmentation,
+    SingleLabel,
+    resized,
+)
 
 #: The weights are read off about this many rows of the source.
 _SAMPLE_ROWS = 2048
@@ -48,9 +55,9 @@ class SourceLoss:
         if not isinstance(task, Segmentation):  # There, only the target is recoloured.
             inputs = choose_augmentation(self.augment, task)(inputs)
 
-        with network.training_on(inputs):
+        with network.source_pass(inputs):
             if self.function is not None:
-                return self.function(_at_size_of(labels, network.outputs(inputs), network), labels)
+                return _users_loss(self.function, task, network.outputs(inputs), labels)
             scores = network.scores(inputs)
         class_weights = None if self.class_weights is None else self.class_weights.to(scores)
         return task.loss(scores, task.as_labels(labels, scores), class_weights)
@@ -86,7 +93,7 @@ def _score_source(network: OwnNetwork, source: Iterable[Any]) -> tuple[Tensor, T
     scores = []
     labels = []
     with evaluating(network.module):
-        for batch in source_batches(source, network.module):
+        for batch in source_batches(source, network):
             batch_scores = network.scores(batch.inputs)
             scores.append(batch_scores)
             labels.append(network.task.as_labels(as_tensor(batch.labels), batch_scores))
@@ -95,9 +102,17 @@ def _score_source(network: OwnNetwork, source: Iterable[Any]) -> tuple[Tensor, T
     return torch.cat(scores), torch.cat(labels)
 
 
-def _at_size_of(labels: Tensor, outputs: Tensor, network: OwnNetwork) -> Tensor:
-    """Return a segmentation's outputs at the size of its masks, and any others as they are."""
-    if not isinstance(network.task, Segmentation):
-        return outputs
-    n_spatial_axes = outputs.ndim - 2
-    return resized(outputs, labels.shape[-n_spatial_axes:])
+def _users_loss(
+    function: Callable[[Tensor, Tensor], Tensor], task: NetworkTask, outputs: Tensor, labels: Tensor
+) -> Tensor:
+    """Call the user's loss with outputs and labels of matching sizes, so that none is broadcast."""
+    if isinstance(task, Segmentation):
+        n_spatial_axes = outputs.ndim - 2
+        outputs = resized(outputs, labels.shape[-n_spatial_axes:])
+    elif labels.numel() == outputs.numel():
+        labels = labels.reshape(outputs.shape)
+
+    loss = function(outputs, labels)
+    if loss.numel() != 1:
+        raise InputError(f"The loss has the shape {tuple(loss.shape)}. Have it return its mean.")
+    return loss.reshape(())

@@ -39,20 +39,25 @@ def describe_adaptation(
         batches: The target's inputs on which the two networks are compared.
     """
     outcome = module.get_extra_state()
-    task = module.trainee.task.name
+    task = module.inspected.task.name
     sentences = [
         f"Trained a copy of the {type(original).__name__} for {task}, in "
         f"{outcome['steps']:,} steps at a learning rate of {module.learning_rate:.2g}."
     ]
     if outcome["has_taught"]:
         sentences.append(f"For the target, it learnt {_TEACHERS[task]}.")
-        if learning_norms(module.network):
+        if outcome["keeps_source_statistics"]:
+            sentences.append(
+                "The target seems to differ only in its shares of the classes, so batch norm keeps "
+                "the source's statistics."
+            )
+        elif learning_norms(module.network):
             sentences.append("Its batch norm now has the target's statistics.")
     else:
         sentences.append("The target was too small to adapt to.")
     if module.source_loss.class_weights is not None:
         sentences.append("The network favoured rare classes, so their weights were kept.")
-    sentences.append(_describe_change(original, adapted, module.trainee, batches))
+    sentences.append(_describe_change(original, adapted, module.inspected, batches))
     return textwrap.fill(" ".join(sentences), _LINE_WIDTH)
 
 

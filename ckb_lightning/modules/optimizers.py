@@ -200,6 +200,12 @@ def _default_rates(backbone: Backbone, optimizer: object, fine_tunes: bool) -> _
     return _OWN_OPTIMIZER_RATES
 
 
+def batch_norm_fine_tuning_rate(backbone: nn.Module) -> float:
+    """Return the rate at which Adam fine-tunes a pretrained backbone that has batch norm."""
+    assert _FINE_TUNING_RATES.lr is not None
+    return _FINE_TUNING_RATES.lr * _scale_for_weight_size(backbone)
+
+
 def _fine_tuning_rates(backbone: Backbone) -> _Rates:
     """Return Adam's default rates for fine-tuning a pretrained backbone.
 
@@ -208,16 +214,19 @@ def _fine_tuning_rates(backbone: Backbone) -> _Rates:
     """
     if not backbone.has_running_statistics:  # It has no batch norm.
         return _FINE_TUNING_RATES
+    return replace(
+        _FINE_TUNING_RATES,
+        backbone_lr_scale=_scale_for_weight_size(backbone),
+        weight_decay=_BATCH_NORM_WEIGHT_DECAY,
+    )
 
+
+def _scale_for_weight_size(backbone: nn.Module) -> float:
     # Biases and the norm layers' own parameters have one axis, and are left out.
     weights = [parameter.detach() for parameter in backbone.parameters() if parameter.ndim > 1]
     root_mean_squares = torch.stack([weight.square().mean().sqrt() for weight in weights])
     typical_size = float(root_mean_squares.median())
-    return replace(
-        _FINE_TUNING_RATES,
-        backbone_lr_scale=min(_LR_SCALE_PER_WEIGHT_SIZE * typical_size, 1),
-        weight_decay=_BATCH_NORM_WEIGHT_DECAY,
-    )
+    return min(_LR_SCALE_PER_WEIGHT_SIZE * typical_size, 1)
 
 
 def _parameter_groups(backbone: Backbone, head_parameters: Iterable[nn.Parameter]) -> list[_Group]:

@@ -16,6 +16,7 @@ from ckb_lightning.losses import DomainOutput
 from ckb_lightning.modules.guidance import Guidance, WeightedLoss
 from ckb_lightning.modules.trainee import ModuleTrainee
 from ckb_lightning.networks.norms import rescale_to_source
+from ckb_lightning.self_training.ensemble_teacher import EnsembleTeacher
 from ckb_lightning.self_training.host_teacher import HostTeacher
 from ckb_lightning.self_training.teacher_model import TeacherModel
 
@@ -44,7 +45,7 @@ class TeacherGuidance(Guidance):
     @property
     def stops_adapting(self) -> bool:
         """Whether the teacher found the target too small. This overrules ``uses_target``."""
-        teacher = self._host_teacher.model
+        teacher = self._ensemble.model
         return teacher is not None and not teacher.adapts
 
     def first_steps(self, total_steps: int) -> dict[str, int]:
@@ -58,7 +59,7 @@ class TeacherGuidance(Guidance):
         """
         if self._teacher is None:
             return []
-        value = self._host_teacher.loss_of_scores(target.scores, target.labels)
+        value = self._ensemble.loss_of_scores(target.scores, target.labels)
         return [WeightedLoss(_LOSS_NAME, self.callback.weight, value)]
 
     def pseudo_labels(self, target: DomainBatch) -> Tensor | None:
@@ -119,10 +120,10 @@ class TeacherGuidance(Guidance):
             model.load_state_dict(current_weights)
 
     @property
-    def _host_teacher(self) -> HostTeacher:
+    def _ensemble(self) -> EnsembleTeacher:
         """The part of the callback that fits the teacher."""
         assert isinstance(self.callback.teacher, HostTeacher)
-        return self.callback.teacher
+        return self.callback.teacher.ensemble
 
     @property
     def _teacher(self) -> TeacherModel | None:
@@ -130,7 +131,7 @@ class TeacherGuidance(Guidance):
 
         It cannot if the target was too small, or if an older checkpoint lacks part of it.
         """
-        teacher = self._host_teacher.model
+        teacher = self._ensemble.model
         if teacher is None or not teacher.can_label:
             return None
         return teacher

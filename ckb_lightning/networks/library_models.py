@@ -129,5 +129,5 @@ def _rebuilds(description: dict[str, Any], classifier: nn.Module) -> bool:
         image = torch.randn(1, channels, *description.get("size", published_size))
         original = copy_module(classifier).cpu().float().eval()
         return is_same_output(rebuilt(image), original(image))
-    except (InputError, RuntimeError, AssertionError):
+    except Exception:  # The libraries raise many kinds, and a description is optional.
         return False

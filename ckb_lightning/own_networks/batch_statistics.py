@@ -22,17 +22,33 @@ def learning_norms(module: nn.Module) -> list[Any]:
     ]
 
 
+class SavedStatistics:
+    """A copy of the running statistics of some norm layers, and of their counts of batches."""
+
+    def __init__(self, norms: Iterable[nn.Module]) -> None:
+        self._buffers = [buffer for layer in norms for buffer in layer.buffers(recurse=False)]
+        self.save()
+
+    def save(self) -> None:
+        self._values = [buffer.clone() for buffer in self._buffers]
+
+    def restore(self) -> None:
+        for buffer, value in zip(self._buffers, self._values, strict=True):
+            # Through ``data``, a graph that awaits its backward pass does not object to the change.
+            buffer.data.copy_(value)
+
+
 @contextmanager
-def with_momenta(momenta: dict[Any, float | None]) -> Iterator[None]:
-    """Give each of some norm layers another momentum within the block. At 0 it learns nothing."""
-    previous_momenta = {layer: layer.momentum for layer in momenta}
-    for layer, momentum in momenta.items():
+def with_momentum(norms: list[Any], momentum: float) -> Iterator[None]:
+    """Give some norm layers another momentum within the block."""
+    own_momenta = [layer.momentum for layer in norms]
+    for layer in norms:
         layer.momentum = momentum
     try:
         yield
     finally:
-        for layer, momentum in previous_momenta.items():
-            layer.momentum = momentum
+        for layer, own_momentum in zip(norms, own_momenta, strict=True):
+            layer.momentum = own_momentum
 
 
 @contextmanager
@@ -45,15 +61,10 @@ def evaluating_except(module: nn.Module, norms: Iterable[Any]) -> Iterator[None]
 
 
 @contextmanager
-def forgetting_batches(norms: list[Any]) -> Iterator[None]:
-    """Have norm layers leave their running statistics and their count of batches alone."""
-    saved_buffers = [dict(layer._buffers) for layer in norms]
-    # The layers get copies to update. A graph that awaits its backward pass holds the originals.
-    for layer in norms:
-        for name, buffer in layer.named_buffers(recurse=False):
-            layer._buffers[name] = buffer.clone()
+def forgetting_batches(norms: list[Any]) -> Iterator[SavedStatistics]:
+    """Give some norm layers the running statistics that were last saved, when the block ends."""
+    statistics = SavedStatistics(norms)
     try:
-        yield
+        yield statistics
     finally:
-        for layer, buffers in zip(norms, saved_buffers, strict=True):
-            layer._buffers.update(buffers)
+        statistics.restore()

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
-from ckb_lightning.core.tensors import Inputs
+from ckb_lightning.core.tensors import Inputs, tensors_in
+from ckb_lightning.data.batches import LABEL_KEYS
 
 #: The keys of the logits in an output that is a dict: Hugging Face's, and then torchvision's.
 _OUTPUT_KEYS = ("logits", "out")
@@ -19,8 +20,8 @@ _OUTPUT_KEYS = ("logits", "out")
 def call_network(forward: Callable[..., Any], inputs: Inputs) -> Tensor:
     """Run a network, or a function around one, and return its main output as a plain tensor.
 
-    A dict or a list of inputs is unpacked if the network has parameters for its parts. Other
-    entries of such a dict, such as ids, are left out.
+    A dict or a list of inputs is unpacked if the network has parameters for its parts. Entries
+    of such a dict that it cannot take, such as ids, are left out.
 
     Raises:
         InputError: If the network returns no tensor that could be its logits or values.
@@ -28,15 +29,28 @@ def call_network(forward: Callable[..., Any], inputs: Inputs) -> Tensor:
     if isinstance(inputs, Tensor):
         return _main_output(forward(inputs))
 
-    function = forward.forward if isinstance(forward, nn.Module) else forward
-    parameters = inspect.signature(function).parameters
+    parameters = _parameters_of(forward)
     if isinstance(inputs, Mapping):
         named_inputs = _named_inputs(inputs, parameters)
         if named_inputs:
             return _main_output(forward(**named_inputs))
-    elif isinstance(inputs, Sequence) and len(inputs) <= len(parameters):
+    elif isinstance(inputs, Sequence) and _count_required(parameters) != 1:
         return _main_output(forward(*inputs))
     return _main_output(forward(inputs))
+
+
+def group_named_inputs(batch: Any, forward: Callable[..., Any]) -> Any:
+    """Return a dict as ``(inputs, labels)`` if several of its keys name a network's parameters.
+
+    A key such as "x" would otherwise be taken for the only input. Other batches stay as they are.
+    """
+    if not isinstance(batch, Mapping):
+        return batch
+    inputs = {key: value for key, value in batch.items() if key not in LABEL_KEYS}
+    if len(inputs.keys() & _parameters_of(forward).keys()) < 2:
+        return batch
+    labels = next((batch[key] for key in LABEL_KEYS if key in batch), None)
+    return {key: value for key, value in inputs.items() if tensors_in(value)}, labels
 
 
 def plain_tensor(tensor: Tensor) -> Tensor:
@@ -44,15 +58,28 @@ def plain_tensor(tensor: Tensor) -> Tensor:
     return tensor.as_subclass(Tensor)
 
 
+def _parameters_of(forward: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    function = forward.forward if isinstance(forward, nn.Module) else forward
+    return inspect.signature(function).parameters
+
+
 def _named_inputs(
     inputs: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter]
 ) -> dict[str, Any]:
-    """Return the entries that a function takes by name. A wrapper with only ``**`` takes all."""
+    """Return the entries that a function takes by name. There are none if it wants the dict."""
     named_inputs = {name: value for name, value in inputs.items() if name in parameters}
     takes_any_name = any(part.kind is part.VAR_KEYWORD for part in parameters.values())
-    if takes_any_name and not named_inputs:
+    if takes_any_name and len(named_inputs) >= _count_required(parameters):
         return dict(inputs)
     return named_inputs
+
+
+def _count_required(parameters: Mapping[str, inspect.Parameter]) -> int:
+    """Return how many arguments a function cannot do without."""
+    return sum(
+        part.default is part.empty and part.kind not in (part.VAR_POSITIONAL, part.VAR_KEYWORD)
+        for part in parameters.values()
+    )
 
 
 def _main_output(output: Any) -> Tensor:

@@ -12,8 +12,8 @@ of the trainable parameters by name. The network can run with such a copy in pla
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,7 +26,12 @@ from ckb_lightning.core.tensors import Inputs, row_count, tensors_in
 from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.own_networks import batch_statistics
-from ckb_lightning.own_networks.calls import call_network, find_inverse_activation, plain_tensor
+from ckb_lightning.own_networks.calls import (
+    call_network,
+    find_inverse_activation,
+    group_named_inputs,
+    plain_tensor,
+)
 from ckb_lightning.own_networks.task_choice import choose_task
 from ckb_lightning.own_networks.tasks import NetworkTask, Segmentation, Values
 
@@ -46,6 +51,7 @@ class OwnNetwork:
     Attributes:
         task: What the network predicts.
         has_fixed_embeddings: Whether training leaves the embeddings as they are.
+        keeps_source_statistics: Whether batch norm treats the target by the source's statistics.
         is_running: Whether the module is being run from here, and not by the user's own code.
     """
 
@@ -59,13 +65,14 @@ class OwnNetwork:
         embed: Callable[[Inputs], Tensor] | None = None,
     ) -> None:
         self.module = module
+        self.keeps_source_statistics = False
         self.is_running = False
         self._forward = module if forward is None else forward
         self._embed = embed
         self._to_logits: Callable[[Tensor], Tensor] | None = None
         self._min_rows_for_statistics = 2
-        # While the target's statistics are kept, the momentum that the user gave each norm layer.
-        self._target_momenta: dict[Any, float | None] = {}
+        # Within ``keeping_target_statistics``, batch norm's statistics of the target so far.
+        self._target_statistics = batch_statistics.SavedStatistics(norms=[])
 
     @torch.no_grad()
     def inspect(
@@ -88,7 +95,9 @@ class OwnNetwork:
         """
         inputs = batches[0].inputs
         with evaluating(self.module):
-            outputs = self._trial_outputs(inputs)
+            outputs = self.trial_outputs(
+                inputs, "target" if batches[0].labels is None else "source"
+            )
             labels = [as_tensor(batch.labels) for batch in batches if batch.labels is not None]
             self.task = choose_task(task, outputs, labels, ignore_index, one_hot_means)
             if not isinstance(self.task, Values):
@@ -105,6 +114,12 @@ class OwnNetwork:
         network.module = network._forward = module
         return network
 
+    def regroup(self, batch: Any) -> Any:
+        """Return a batch of both domains in which any dict of several inputs stays together."""
+        if not isinstance(batch, Mapping):
+            return batch
+        return {name: group_named_inputs(part, self._forward) for name, part in batch.items()}
+
     # Running the network
 
     def outputs(self, inputs: Inputs) -> Tensor:
@@ -119,6 +134,20 @@ class OwnNetwork:
             return outputs.unsqueeze(0)
         return outputs
 
+    def trial_outputs(self, inputs: Inputs, domain: str) -> Tensor:
+        """Return the ``outputs``, or raise an ``InputError`` that describes the domain's inputs."""
+        try:
+            return self.outputs(inputs)
+        except InputError:
+            raise
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            forms = [f"{tuple(tensor.shape)} of {tensor.dtype}" for tensor in tensors_in(inputs)]
+            raise InputError(
+                f"The network fails on the {domain}'s inputs, {' and '.join(forms)} "
+                f"({first_line(error)}). Have the loaders give the inputs as the network's forward "
+                "takes them, with several in one dict by the names of its parameters."
+            ) from error
+
     def scores(self, inputs: Inputs) -> Tensor:
         """Return the scores, in whatever mode the module is in."""
         outputs = self.outputs(inputs)
@@ -128,8 +157,11 @@ class OwnNetwork:
 
     def target_scores(self, inputs: Inputs) -> Tensor:
         """Return a target batch's scores as in training, and update the target's statistics."""
-        with self.training_on(inputs), batch_statistics.with_momenta(self._target_momenta):
-            return self.scores(inputs)
+        self._target_statistics.restore()  # The source's batch may have just moved them.
+        with self._using_running_statistics(not self._gives_target_statistics(inputs)):
+            scores = self.scores(inputs)
+        self._target_statistics.save()
+        return scores
 
     @torch.no_grad()
     def steady_scores(self, inputs: Inputs, weights: Weights | None = None) -> Tensor:
@@ -158,7 +190,8 @@ class OwnNetwork:
         last_call: dict[str, Any] = {}
 
         def record_call(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-            last_call.update(head=layer, inputs=arguments[0])
+            if arguments:  # A subclass may have been called by keywords.
+                last_call.update(head=layer, inputs=arguments[0])
 
         with ExitStack() as hooks:
             for layer in self.module.modules():
@@ -192,20 +225,21 @@ class OwnNetwork:
 
     # Batch norm
 
-    @contextmanager
-    def training_on(self, inputs: Inputs) -> Iterator[None]:
-        """Have batch norm use its running statistics within the block, if a batch is too small."""
-        with ExitStack() as modes:
-            if not self._gives_statistics(inputs):
-                for layer in batch_statistics.learning_norms(self.module):
-                    modes.enter_context(evaluating(layer))
-            yield
+    def adapting_norms(self) -> list[Any]:
+        """Return the norm layers that are to have the target's statistics."""
+        if self.keeps_source_statistics:
+            return []
+        return batch_statistics.learning_norms(self.module)
+
+    def source_pass(self, inputs: Inputs) -> AbstractContextManager[None]:
+        """Return a context for a source batch, which may be too small for batch norm."""
+        return self._using_running_statistics(row_count(inputs) < self._min_rows_for_statistics)
 
     @contextmanager
     def steady(self, inputs: Inputs) -> Iterator[None]:
         """Within the block, turn dropout off, and have batch norm use and forget each batch."""
         norms = []
-        if self._gives_statistics(inputs):
+        if self._gives_target_statistics(inputs):
             norms = batch_statistics.learning_norms(self.module)
         with (
             batch_statistics.evaluating_except(self.module, norms),
@@ -215,43 +249,34 @@ class OwnNetwork:
 
     @contextmanager
     def keeping_target_statistics(self) -> Iterator[None]:
-        """Let only ``target_scores`` update batch norm's running statistics within the block."""
-        norms = batch_statistics.learning_norms(self.module)
-        self._target_momenta = {layer: layer.momentum for layer in norms}
-        try:
-            with batch_statistics.with_momenta(dict.fromkeys(norms, 0.0)):
-                yield
-        finally:
-            self._target_momenta = {}
+        """Keep, of the block's changes to batch norm's statistics, only ``target_scores``'s."""
+        with batch_statistics.forgetting_batches(self.adapting_norms()) as self._target_statistics:
+            yield
 
     @torch.no_grad()
     def measure_statistics(self, batches: Iterable[Inputs]) -> None:
         """Replace batch norm's running statistics by their mean over some batches."""
-        norms = batch_statistics.learning_norms(self.module)
+        norms = self.adapting_norms()
         if not norms:
             return
 
-        usable_batches = filter(self._gives_statistics, batches)
+        usable_batches = filter(self._gives_target_statistics, batches)
         with batch_statistics.evaluating_except(self.module, norms):
             for count, inputs in enumerate(usable_batches, start=1):
-                with batch_statistics.with_momenta(dict.fromkeys(norms, 1 / count)):
+                with batch_statistics.with_momentum(norms, 1 / count):
                     self.outputs(inputs)
 
-    def _gives_statistics(self, inputs: Inputs) -> bool:
-        return row_count(inputs) >= self._min_rows_for_statistics
+    def _gives_target_statistics(self, inputs: Inputs) -> bool:
+        has_enough_rows = row_count(inputs) >= self._min_rows_for_statistics
+        return has_enough_rows and not self.keeps_source_statistics
 
-    def _trial_outputs(self, inputs: Inputs) -> Tensor:
-        try:
-            return self.outputs(inputs)
-        except InputError:
-            raise
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            forms = [f"{tuple(tensor.shape)} of {tensor.dtype}" for tensor in tensors_in(inputs)]
-            raise InputError(
-                f"The network fails on a batch's inputs, {' and '.join(forms)} "
-                f"({first_line(error)}). Have the loaders give the inputs as the network's forward "
-                "takes them, with several in one dict by the names of its parameters."
-            ) from error
+    @contextmanager
+    def _using_running_statistics(self, is_needed: bool) -> Iterator[None]:
+        with ExitStack() as modes:
+            if is_needed:
+                for layer in batch_statistics.learning_norms(self.module):
+                    modes.enter_context(evaluating(layer))
+            yield
 
     def _takes_plain_vectors(self, inputs: Inputs) -> bool:
         """Return whether inputs are features, and not a signal whose order the network reads."""

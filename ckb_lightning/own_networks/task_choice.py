@@ -66,6 +66,12 @@ def choose_task(
 
 def _infer_task_name(outputs: Tensor, labels: Sequence[Tensor], one_hot_means: str | None) -> str:
     if has_spatial_axes(outputs):
+        if not all(are_whole(batch) for batch in labels):
+            raise InputError(
+                "The labels hold fractions. Pass task='segmentation' if they are masks with "
+                "blurred edges, or task='regression' if they are a series of values. A value for "
+                "each pixel of an image is not supported."
+            )
         return "segmentation"
     if not labels:
         raise _question("With no source, there are no labels to tell the task from")

@@ -31,13 +31,12 @@ from ckb_lightning.core.defaults import DEFAULT_IGNORE_INDEX
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.core.tensors import at_least_float32
+from ckb_lightning.data.batches import PROBABILITY_SUM_TOLERANCE
 
 NetworkTaskName = Literal["classification", "multilabel", "regression", "segmentation"]
 
 #: The linear interpolation of ``torch``, by the number of spatial axes.
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
-#: How far the probabilities of a soft label may be from summing to 1.
-_PROBABILITY_SUM_TOLERANCE = 0.02
 #: So many pixels are added to both sides of Dice's ratio, which keeps a tiny class's finite.
 _DICE_SMOOTHING = 1.0
 
@@ -136,6 +135,11 @@ class Values(NetworkTask):
     name = "regression"
     predicted = "values"
 
+    def as_scores(self, outputs: Tensor) -> Tensor:
+        if outputs.ndim == 3:  # A forecast has (rows, horizon, variables).
+            outputs = outputs.flatten(1)
+        return super().as_scores(outputs)
+
     def as_labels(self, labels: Tensor, scores: Tensor) -> Tensor:
         if labels.numel() == scores.numel() and labels.isfinite().all():
             return labels.reshape(scores.shape).to(scores)
@@ -169,7 +173,14 @@ class Segmentation(NetworkTask):
         n_classes = scores.shape[1]
         masks = _as_index_masks(labels, scores)
         if masks.ndim != scores.ndim - 1 or _has_classes_last(scores, masks):
-            raise self._mismatch(labels, scores, "masks with the axes that follow the classes'")
+            raise self._mismatch(
+                labels,
+                scores,
+                "masks (rows, height, width), beside scores with their classes first",
+            )
+
+        if not are_whole(masks):
+            raise InputError("The masks hold fractions. Resize them with the mode 'nearest'.")
 
         is_void = torch.zeros_like(masks, dtype=torch.bool)
         if self.ignore_index is not None:
@@ -221,7 +232,7 @@ def are_whole(labels: Tensor) -> bool:
 def are_probabilities(labels: Tensor) -> bool:
     """Return whether labels (rows, classes, ...) are from 0 to 1, and sum to 1 over the classes."""
     sums = labels.float().sum(1)
-    tolerance = _PROBABILITY_SUM_TOLERANCE
+    tolerance = PROBABILITY_SUM_TOLERANCE
     return is_within(labels, 0, 1) and is_within(sums, 1 - tolerance, 1 + tolerance)
 
 

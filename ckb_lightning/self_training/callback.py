@@ -13,16 +13,18 @@ from contextlib import ExitStack
 from typing import Any, Protocol, runtime_checkable
 
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
 from ckb_lightning.core.defaults import DEFAULT_IGNORE_INDEX
-from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.run_length import run_length
 from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
 from ckb_lightning.labelling import Estimate
 from ckb_lightning.losses import LossTerm
 from ckb_lightning.own_networks.task_choice import check_task_name
 from ckb_lightning.own_networks.tasks import NetworkTaskName
+from ckb_lightning.self_training.ensemble_teacher import EnsembleTeacher
 from ckb_lightning.self_training.host_teacher import HostTeacher
 from ckb_lightning.self_training.settings import TeacherSettings
 from ckb_lightning.self_training.teacher import Teacher
@@ -90,6 +92,9 @@ class SelfTraining(Callback):
         self.augment = augment
 
         self.teacher: Teacher | HostTeacher | None = None  # Lightning's ``setup`` chooses it.
+        self._early_state: dict[
+            str, Any
+        ] = {}  # A state that was loaded before there was a teacher.
         self._step: ExitStack | None = None  # It holds what the teacher has set for this step.
 
     @property
@@ -109,8 +114,8 @@ class SelfTraining(Callback):
             target: The batch's entry ``"target"``. Any labels in it are ignored.
 
         Returns:
-            A scalar that includes ``weight``. It is 0 during the warm-up, and stays 0 if the target
-            has too few rows to adapt to.
+            A scalar that includes ``weight``. It is 0 during the warm-up. Except in segmentation,
+            it stays 0 if the target has fewer than 20 rows.
 
         Raises:
             InputError: If this callback has not been given to the Trainer.
@@ -133,6 +138,8 @@ class SelfTraining(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self.teacher is not None
+        if isinstance(self.teacher, Teacher):
+            _warn_of_choice_by_score(trainer)
         self.teacher.begin_run(TrainingData.of(trainer), is_resumed=trainer.global_step > 0)
 
     def on_train_batch_start(
@@ -162,11 +169,13 @@ class SelfTraining(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         if self.teacher is None:
-            return {}
+            return self._early_state
         return self.teacher.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.teacher is not None and state_dict:
+        if self.teacher is None:
+            self._early_state = state_dict
+        elif state_dict:
             self.teacher.load_state_dict(state_dict)
 
     def _new_teacher(self, pl_module: LightningModule) -> Teacher | HostTeacher:
@@ -178,7 +187,8 @@ class SelfTraining(Callback):
             if not isinstance(module, SelfTrainingHost):
                 continue
             if module is pl_module or module.self_training is self:
-                return HostTeacher(module.attach_self_training(self), self.settings)
+                trainee = module.attach_self_training(self)
+                return HostTeacher(EnsembleTeacher(trainee, self.settings))
 
         return Teacher(
             pl_module,
@@ -205,3 +215,14 @@ class SelfTrainingHost(Protocol):
 
     def attach_self_training(self, callback: SelfTraining) -> Trainee:
         """Let a callback guide the training steps, and return its view of this module."""
+
+
+def _warn_of_choice_by_score(trainer: Trainer) -> None:
+    """Warn if a callback picks a checkpoint or stops the run by a score of the user's."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, ModelCheckpoint | EarlyStopping) and callback.monitor:
+            warn(
+                f"{type(callback).__name__} goes by '{callback.monitor}'. Adapting may worsen any "
+                "score on the source, so the best one may be that of the warm-up, before anything "
+                "was adapted. Use the last weights for the target."
+            )

@@ -13,36 +13,50 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.batches import unpack_batch
+from ckb_lightning.labelling import Estimate
 from ckb_lightning.self_training.ensemble_teacher import EnsembleTeacher
 from ckb_lightning.self_training.training_sample import TrainingData
 
 
-class HostTeacher(EnsembleTeacher):
-    """Gives the ensemble the methods by which the callback runs a ``Teacher``."""
+class HostTeacher:
+    """Runs the ensemble for a host. It has the methods of ``Teacher`` that the callback calls."""
 
     _data: TrainingData
 
+    def __init__(self, ensemble: EnsembleTeacher) -> None:
+        self.ensemble = ensemble
+
+    @property
+    def estimate(self) -> Estimate | None:
+        return self.ensemble.estimate
+
     def begin_run(self, data: TrainingData, is_resumed: bool) -> None:
         if not is_resumed:  # The callback may still hold the model of an earlier fit.
-            self.model = None
+            self.ensemble.model = None
         self._data = data
-        self.trainee.begin_run(data)
+        self.ensemble.trainee.begin_run(data)
 
     @contextmanager
     def training_step(self, batch: Any, step: int, total_steps: int) -> Iterator[None]:
-        self.begin_step(self._data, step, total_steps)
+        self.ensemble.begin_step(self._data, step, total_steps)
         try:
             yield
         finally:
-            self.trainee.end_step(self.model)
+            self.ensemble.trainee.end_step(self.ensemble.model)
 
     def loss(self, target: Any) -> Tensor:
         """Return the weighted loss of a loader's batch, for a subclass that has its own step."""
-        if not self.can_label:
+        if not self.ensemble.can_label:
             return torch.zeros(())
-        return self.settings.weight * super().loss(unpack_batch(target))
+        return self.ensemble.settings.weight * self.ensemble.loss(unpack_batch(target))
 
     def end_run(self, is_trial: bool = False) -> None:
-        if not self.has_begun and not is_trial:
+        if not self.ensemble.has_begun and not is_trial:
             raise InputError("The run ended before adapting began. Lower SelfTraining's start.")
-        self.trainee.end_run(self.model)
+        self.ensemble.trainee.end_run(self.ensemble.model)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.ensemble.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ensemble.load_state_dict(state)

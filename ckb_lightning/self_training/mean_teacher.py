@@ -4,14 +4,18 @@ This is the mean teacher of Tarvainen and Valpola (2017). It labels each pixel o
 and the network learns those *pseudo-labels* from a recoloured copy of the image.
 """
 
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
 
+from ckb_lightning.core.distributed import broadcast_from_rank_zero
+from ckb_lightning.core.randomness import seeded
 from ckb_lightning.core.run_length import step_of
 from ckb_lightning.core.tensors import at_least_float32
 from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.own_networks.augmentation import Augmentation
+from ckb_lightning.own_networks.class_shares import differs_only_in_shares
 from ckb_lightning.own_networks.network import OwnNetwork, Weights
 from ckb_lightning.self_training.task_teacher import TaskTeacher
 from ckb_lightning.self_training.training_sample import TrainingData
@@ -19,6 +23,9 @@ from ckb_lightning.self_training.training_sample import TrainingData
 #: After each step, the average moves this far towards the network. A teacher that simply was the
 #: network drifted with its own mistakes.
 _AVERAGING_RATE = 0.02
+#: The two domains are compared on at most so many rows of each, in at most so many batches.
+_SAMPLE_ROWS = 128
+_SAMPLE_BATCHES = 16
 
 
 class MeanTeacher(TaskTeacher):
@@ -45,6 +52,8 @@ class MeanTeacher(TaskTeacher):
         if step < step_of(self.start, total_steps) or step == self._averaged_step:
             return
 
+        if not self.has_begun:
+            self._choose_statistics(data)
         self._averaged_step = step
         for name, weight in self.network.copy_weights().items():
             weight = at_least_float32(weight)  # Half precision would round a small move away.
@@ -58,8 +67,23 @@ class MeanTeacher(TaskTeacher):
         return task.loss(scores, pseudo_labels)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"average": dict(self._average), "step": self._averaged_step}
+        return {
+            "average": dict(self._average),
+            "step": self._averaged_step,
+            "keeps_source_statistics": self.network.keeps_source_statistics,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._average = dict(state["average"])
         self._averaged_step = state["step"]
+        self.network.keeps_source_statistics = state["keeps_source_statistics"]
+
+    def _choose_statistics(self, data: TrainingData) -> None:
+        """Keep the source's batch statistics if the target only has other shares of the classes."""
+        self.network.keeps_source_statistics = False
+        with seeded(0):
+            sample = list(islice(data.sample(_SAMPLE_ROWS, _SAMPLE_ROWS), _SAMPLE_BATCHES))
+            sources = [source.inputs for source, _ in sample if source is not None]
+            targets = [target.inputs for _, target in sample if target is not None]
+            has_other_shares = differs_only_in_shares(self.network, sources, targets)
+        self.network.keeps_source_statistics = broadcast_from_rank_zero(has_other_shares)

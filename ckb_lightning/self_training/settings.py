@@ -89,7 +89,7 @@ class TeacherSettings:
 
 def _check_not_negative(name: str, value: float) -> None:
     if not 0 <= value < math.inf:
-        raise InputError(f"SelfTraining's {name} must be 0 or more, got {value}.")
+        raise InputError(f"Self-training's {name} must be 0 or more, got {value}.")
 
 
 def _check_estimator(
@@ -100,7 +100,7 @@ def _check_estimator(
         raise InputError("penalties and the estimator's learners each set the ensemble. Give one.")
     if any(estimator.read_settings().values()):  # Each is None or False unless the user set it.
         raise InputError(
-            "SelfTraining's estimator is given vectors, and reads no columns. Pass arguments "
+            "Self-training's estimator is given vectors, and reads no columns. Pass arguments "
             "such as exclude_columns to the PairedDataModule."
         )
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.randomness import seeded_torch
 from ckb_lightning.core.tensors import Inputs, tensors_in
 from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.own_networks.calls import plain_tensor
@@ -91,27 +92,43 @@ class StepWatcher:
         first_layer, expected = first_call
 
         def compare(_layer: nn.Module, arguments: tuple[Any, ...]) -> None:
-            if not self.network.is_running and arguments:
-                comparisons.append(_look_alike(arguments[0], expected))
+            if self.network.is_running or not arguments:
+                return
+            # A step may join both domains into one batch, in either order.
+            n_rows = len(expected)
+            parts = arguments[0][:n_rows], arguments[0][-n_rows:]
+            comparisons.append(any(_look_alike(part, expected) for part in parts))
 
         with first_layer.register_forward_pre_hook(compare):
             yield comparisons
 
     def _first_call(self, inputs: Inputs) -> tuple[nn.Module, Tensor] | None:
-        """Run the network as a teacher does, and return its first layer with that layer's input."""
-        calls: list[tuple[nn.Module, Tensor]] = []
+        """Return the first layer that has weights or buffers, and what ``forward`` gives it.
 
-        def record(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
-            if not calls and arguments and isinstance(arguments[0], Tensor):
-                calls.append((layer, arguments[0]))
+        The pass stops there, so it can run in training mode as the user's does, and change nothing.
+        """
 
-        with ExitStack() as hooks:
-            for layer in self.network.module.modules():
+        def stop(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
+            raise _FirstLayerReached(layer, *arguments[:1])
+
+        module = self.network.module
+        with ExitStack() as contexts:
+            for layer in module.modules():
                 is_leaf = next(layer.children(), None) is None
-                if is_leaf and next(layer.parameters(), None) is not None:
-                    hooks.enter_context(layer.register_forward_pre_hook(record))
-            self.network.steady_scores(inputs)
-        return next(iter(calls), None)
+                if is_leaf and layer.state_dict():
+                    contexts.enter_context(layer.register_forward_pre_hook(stop))
+            contexts.enter_context(seeded_torch(0, next(module.parameters()).device))
+            try:
+                self.network.outputs(inputs)
+            except _FirstLayerReached as reached:
+                layer, *arguments = reached.args
+                if arguments and isinstance(arguments[0], Tensor):
+                    return layer, arguments[0].detach()
+        return None
+
+
+class _FirstLayerReached(Exception):
+    """Ends a forward pass. Its arguments are the layer, and any first input of that layer."""
 
 
 class _LossWeights(TorchFunctionMode):

@@ -5,7 +5,7 @@ The network learns the labelled source by the user's own loss. After a *warm-up*
 teacher of its own, and the class here chooses it and does what all of them need.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -40,7 +40,7 @@ _DEFAULT_START = 0.2
 #: The teacher of several labels is made only once, so it waits until the network is nearly trained.
 _MULTILABEL_START = 0.5
 #: The task is settled on so many rows of the source, in at most so many batches.
-INSPECTED_ROWS = 256
+_INSPECTED_ROWS = 256
 INSPECTED_BATCHES = 16
 #: At the end of a run, batch norm's statistics are measured on about so many rows of the target.
 _STATISTICS_ROWS = 512
@@ -164,8 +164,8 @@ class Teacher:
             target: A batch of the target, as its loader gave it. Any labels in it are ignored.
 
         Returns:
-            A scalar that includes ``weight``. It is 0 during the warm-up, and stays 0 if the target
-            has too few rows to adapt to.
+            A scalar that includes ``weight``. It is 0 during the warm-up. Except in segmentation,
+            it stays 0 if the target has fewer than 20 rows.
 
         Raises:
             InputError: If no run has begun.
@@ -173,6 +173,7 @@ class Teacher:
         if self._task_teacher is None:
             raise InputError("Take the batches from teacher.batches(source, target, steps).")
         self._is_loss_used = True
+        target = self.network.regroup({"target": target})["target"]
         batch = unpack_batch(target, self._has_several_inputs)._replace(labels=None)
         self._watcher.note_target(batch.inputs)
         if not self._task_teacher.can_label:
@@ -210,8 +211,10 @@ class Teacher:
 
     def begin_run(self, data: TrainingData, is_resumed: bool) -> None:
         """Settle the task on a sample of the data, and choose the teacher for it."""
+        prepare = data.prepare
+        data = replace(data, prepare=lambda batch: self.network.regroup(prepare(batch)))
         with seeded(0):  # The user's random numbers stay as they were.
-            sample = list(islice(data.sample(INSPECTED_ROWS, INSPECTED_ROWS), INSPECTED_BATCHES))
+            sample = list(islice(data.sample(_INSPECTED_ROWS, _INSPECTED_ROWS), INSPECTED_BATCHES))
         sources = [source for source, _ in sample if source is not None]
         targets = [target._replace(labels=None) for _, target in sample if target is not None]
         if not targets:
@@ -222,9 +225,17 @@ class Teacher:
         )
 
         self._data = data
-        self._has_several_inputs = isinstance(targets[0].inputs, Sequence)
+        self._has_several_inputs = not isinstance(targets[0].inputs, Tensor)
         self._watcher = StepWatcher(self.network)
-        state = self.state_dict()
+        state = (
+            self.state_dict()
+        )  # It is a loaded one, or else that of the run that this continues.
+        # Release 0.3.0 took any 2-D inputs as fixed embeddings. Such a teacher may need a new fit.
+        if (
+            state.get("fixed", self.network.has_fixed_embeddings)
+            != self.network.has_fixed_embeddings
+        ):
+            state = {}
         self._task_teacher = self._choose_teacher(has_source=bool(sources))
         if is_resumed and state:
             self._task_teacher.load_state_dict(state)
@@ -242,7 +253,8 @@ class Teacher:
         with ExitStack() as contexts:
             if self.is_teaching:
                 contexts.enter_context(self.network.keeping_target_statistics())
-            contexts.enter_context(self._watcher.watching(*split_training_batch(batch)))
+            source, target = split_training_batch(self.network.regroup(batch))
+            contexts.enter_context(self._watcher.watching(source, target))
             yield
 
         is_last_step = step + 1 >= total_steps
@@ -256,7 +268,10 @@ class Teacher:
         if not self._is_loss_used:
             raise InputError("Nothing adapted: add the teacher's loss(target) to your own loss.")
         if not self._task_teacher.has_begun and not is_trial:
-            raise InputError("The run ended before adapting began. Lower its start.")
+            raise InputError(
+                "The run ended before adapting began. Lower start, set max_steps or max_epochs, "
+                "and keep early stopping from ending the warm-up."
+            )
         self._measure_final_statistics()
 
     def _choose_teacher(self, has_source: bool) -> TaskTeacher:
@@ -295,4 +310,9 @@ class Teacher:
 def _endless(loader: Iterable[Any]) -> Iterator[Any]:
     """Yield a loader's batches, epoch after epoch."""
     while True:
-        yield from loader
+        is_empty = True
+        for batch in loader:
+            is_empty = False
+            yield batch
+        if is_empty:
+            raise InputError("A loader gave no batch when it started again. Pass one that can.")

@@ -1,5 +1,7 @@
 """A trained model, given back as the timm model, Hugging Face model or module that it began as."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -51,7 +53,8 @@ def test_a_users_classifier_comes_back_with_its_calibration(vector_files):
     assert original.state_dict().keys() == classifier.state_dict().keys()
     torch.testing.assert_close(original(rows).softmax(1), model.predict(rows).probabilities)
 
-    (path,) = export_original(model, "out")
+    classes, path = export_original(model, "out")
+    assert json.loads(classes.read_text()) == ["ant", "bee", "cat"]
     classifier.load_state_dict(torch.load(path))
     torch.testing.assert_close(classifier.eval()(rows), original(rows))
     with pytest.raises(InputError, match="in use"):

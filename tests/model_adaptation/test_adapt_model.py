@@ -1,6 +1,7 @@
 """``adapt_model`` on plain networks: what it gains, what it keeps, and what it refuses."""
 
 import copy
+import warnings
 from pathlib import Path
 
 import lightning
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ckb_lightning import InputError, adapt_model
 from ckb_lightning.data.batches import DomainBatch
+from ckb_lightning.model_adaptation.checks import check_loaders
 from ckb_lightning.model_adaptation.learning_rate import probe_learning_rate
 from ckb_lightning.model_adaptation.source_loss import infer_class_weights
 from ckb_lightning.own_networks.network import OwnNetwork
@@ -93,7 +95,8 @@ def test_frozen_parameters_modes_and_precision_are_kept():
     case = problem("segmentation")
     network = case.network.bfloat16().train()
     network[0].requires_grad_(False).eval()
-    adapted = quietly(network, *case.loaders(), learning_rate=0.1)
+    images, masks = case.source[0].bfloat16(), case.source[1]
+    adapted = quietly(network, [(images, masks)], [images + 1], learning_rate=0.1)
     assert torch.equal(adapted[0].weight, network[0].weight)
     assert not torch.equal(adapted[3].weight, network[3].weight)
     assert adapted[3].weight.dtype == torch.bfloat16
@@ -166,6 +169,13 @@ def test_settings_may_give_the_length_in_epochs(capsys):
     assert "in 6 steps" in capsys.readouterr().out
 
 
+def test_a_trainer_that_runs_on_does_not_unlearn():
+    case = problem("segmentation")
+    trainer = lightning.Trainer(min_epochs=4, max_epochs=4, logger=False, accelerator="cpu")
+    quietly(case.network, *case.loaders(), trainer=trainer)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == 0
+
+
 def test_the_users_loss_and_augmentation_are_used():
     case = problem("segmentation")
     seen = []
@@ -180,6 +190,50 @@ def test_the_users_loss_and_augmentation_are_used():
 
     quietly(case.network, *case.loaders(), steps=2, loss=loss, augment=augment)
     assert seen == ["loss", "augment"] * 2
+
+
+def test_a_target_of_mostly_background_keeps_the_sources_statistics(capsys):
+    case = trained("segmentation")
+    masks = (torch.rand(64, 8, 8) < 0.1) * torch.randint(1, 3, (64, 8, 8))
+    images = torch.eye(3)[masks].movedim(-1, 1) + 0.2 * torch.randn(64, 3, 8, 8)
+    case = case._replace(target=(images, masks))
+    assert case.target_score(adapt_model(case.network, *case.loaders(), steps=30)) > 0.98
+    assert "keeps the source's statistics" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("is_flat", [True, False])
+def test_every_named_input_reaches_the_network(is_flat):
+    class Weighted(nn.Sequential):
+        def forward(self, x, lengths):
+            return super().forward(x * lengths)
+
+    inputs = {"x": VECTORS, "lengths": torch.ones(24, 1)}
+    source = inputs | {"labels": CLASSES} if is_flat else (inputs, CLASSES)
+    network = Weighted(nn.Linear(6, 3))
+    assert not torch.equal(quietly(network, [source], [inputs])[0].weight, network[0].weight)
+
+
+def test_the_users_loss_gets_labels_of_the_outputs_shape():
+    def loss(values, labels):
+        assert values.shape == labels.shape
+        return functional.mse_loss(values, labels)
+
+    quietly(nn.Linear(6, 1), [(VECTORS, VECTORS[:, 0])], [VECTORS], loss=loss, steps=1)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_loaders_that_do_not_suit_the_network_are_pointed_out(task):
+    case = trained(task)
+    inputs, labels = case.source
+    network = inspected(case.network, inputs, labels)
+    with warnings.catch_warnings(action="error"):
+        check_loaders(network, [DomainBatch(inputs, labels)], [DomainBatch(case.target[0])])
+    with pytest.warns(UserWarning, match="no better on the source than a guess"):
+        check_loaders(network, [DomainBatch(inputs, labels.flip(0))], [DomainBatch(inputs)])
+    with pytest.warns(UserWarning, match="have the deviation"):
+        check_loaders(network, [DomainBatch(inputs, labels)], [DomainBatch(255 * inputs)])
+    with pytest.raises(InputError, match="the target's inputs"):
+        check_loaders(network, [], [DomainBatch(inputs[:, :2])])
 
 
 def test_void_pixels_are_not_learnt():
@@ -215,11 +269,12 @@ CLASSES, MASKS = torch.arange(24) % 3, torch.arange(24 * 64).view(24, 8, 8) % 2
         (nn.Linear(5, 3), (VECTORS, CLASSES), None, r"fails on .* \(24, 6\)"),
         (nn.Linear(6, 3).requires_grad_(False), (VECTORS, CLASSES), None, "frozen"),
         (nn.Conv2d(3, 1, 1), (IMAGES, 255 * MASKS), None, "void label.*mask > 0"),
-        (nn.Conv2d(3, 1, 1), (IMAGES, MASKS / 255), None, "too small.*mask > 0"),
+        (nn.Conv2d(3, 1, 1), (IMAGES, MASKS / 255), "segmentation", "too small.*mask > 0"),
+        (nn.Conv2d(3, 1, 1), (IMAGES, IMAGES[:, 0].sigmoid()), None, "hold fractions"),
         (nn.Conv2d(3, 2, 1), (IMAGES, -MASKS), None, "ignore_index"),
         (nn.Conv2d(3, 2, 1), (IMAGES, torch.ones(24, 2, 8, 8)), None, "one class in each pixel"),
         (nn.Conv2d(3, 1, 1), (IMAGES, IMAGES[:, :1]), "regression", "one vector for each row"),
-        (nn.Linear(8, 2), (IMAGES[:, 0], MASKS[:, 0]), None, "axes that follow the classes"),
+        (nn.Linear(8, 2), (IMAGES[:, 0], MASKS[:, 0]), None, "classes first"),
     ],
 )
 def test_a_doubt_or_a_mistake_is_an_error_that_names_it(network, source, task, message):

@@ -21,7 +21,7 @@ def test_the_backbone_waits_for_the_head_and_its_teacher(images):
     class Watch(Callback):
         def on_train_batch_end(self, trainer, model, *_):
             moved.append(not torch.equal(model.network.backbone.module.pos_embed, first))
-            taught.append(model.self_training.teacher.model is not None)
+            taught.append(model.self_training.teacher.ensemble.model is not None)
 
     run = from_config(
         "images",
@@ -38,7 +38,7 @@ def test_the_backbone_waits_for_the_head_and_its_teacher(images):
     before = run.model.eval().network.embed(images)
     model = run.fit().model.eval()
     assert (taught.index(True), moved.index(True)) == (2, 3)
-    anchor = model.self_training.teacher.model.anchor
+    anchor = model.self_training.teacher.ensemble.model.anchor
     network = model.network
     anchored = torch.func.functional_call(network.backbone, anchor, (network.inputs(images),))
     torch.testing.assert_close(anchored, before)

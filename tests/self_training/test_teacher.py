@@ -8,6 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning import LightningModule
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning_utilities.core.apply_func import apply_to_collection
 from sklearn.metrics import average_precision_score
 from sklearn.neighbors import NearestNeighbors
 from torch import nn
@@ -16,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from ckb_lightning import InputError, SelfTraining, Teacher
 from ckb_lightning.own_networks.augmentation import recolour, warp
+from ckb_lightning.own_networks.calls import call_network
 from ckb_lightning.own_networks.tasks import Segmentation
 from ckb_lightning.self_training.neighbour_teacher import Neighbours
 from ckb_lightning.self_training.training_sample import TrainingData
@@ -91,12 +94,40 @@ def test_a_saved_teacher_resumes_with_the_same_loss(task):
     torch.testing.assert_close(losses[0], expected)
 
 
-def test_leaving_the_loop_gives_batch_norm_its_momentum_back():
+def test_within_a_run_batch_norm_follows_the_target_alone():
     case = problem("segmentation")
-    for _ in Teacher(case.network, start=0).batches(*case.loaders(), steps=5):
-        assert case.network[1].momentum == 0
-        break
-    assert case.network[1].momentum == 0.1
+    expected = copy.deepcopy(case.network)
+    teacher = Teacher(case.network, start=0, augment=False)
+    for step, ((inputs, _), target) in enumerate(teacher.batches(*case.loaders(), steps=9)):
+        case.network(inputs)
+        teacher.loss(target)
+        case.network(inputs)
+        expected(target)
+        if step == 2:
+            break
+    torch.testing.assert_close(case.network.state_dict(), expected.state_dict())
+
+
+def test_dropout_of_the_inputs_and_a_joint_batch_are_not_taken_for_preparation():
+    network = nn.Sequential(nn.Dropout(0.5), nn.Linear(6, 2))
+    source, target = [(torch.rand(32, 6), torch.arange(32) % 2)], [torch.rand(32, 6) + 9]
+    teacher = Teacher(network, start=4)
+    for (inputs, _), batch in teacher.batches(source, target, steps=5):
+        network(torch.cat([batch, inputs]))
+        teacher.loss(batch)
+    assert teacher.is_teaching
+
+
+def test_a_teacher_that_was_fitted_to_other_embeddings_is_fitted_anew():
+    case = problem("classification")
+    loaders = [case.source], [case.target[0]]
+    on_inputs = Teacher(case.network, start=0)
+    loop(on_inputs, loaders, case.loss, steps=1)
+    signals = nn.Unflatten(1, (1, 24)), nn.Conv1d(1, 2, 9), nn.Flatten(), nn.Linear(32, 4)
+    teacher = Teacher(nn.Sequential(*signals), start=0)
+    teacher.load_state_dict(on_inputs.state_dict() | {"fixed": True})
+    loop(teacher, loaders, case.loss, steps=10)
+    assert teacher.state_dict()["teacher"]["network"]["project.weight"].shape[1] == 32
 
 
 def test_batch_norm_ends_with_the_statistics_of_the_unchanged_target():
@@ -224,3 +255,27 @@ def test_no_augmentation_assumes_a_range(augmentation, scale, offset):
         results.append(augmentation(inputs))
     assert not torch.allclose(results[0], images, atol=0.05)
     torch.testing.assert_close(results[1] / scale - offset, results[0], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("forward", "inputs"),
+    [
+        (lambda ids, **others: ids + others["mask"], {"ids": 1, "mask": 2}),
+        (lambda ids, mask=0: ids + mask, {"ids": 1, "mask": 2, "row": 7}),
+        (lambda batch, **_: batch["ids"] + batch["mask"], {"ids": 1, "mask": 2}),
+        (lambda first, second: first + second, [1, 2]),
+        (lambda pair, verbose=False: pair[0] + pair[1], [1, 2]),
+    ],
+)
+def test_several_inputs_reach_the_network_as_its_forward_takes_them(forward, inputs):
+    assert call_network(forward, apply_to_collection(inputs, int, torch.tensor)) == 3
+
+
+def test_a_checkpoint_that_is_chosen_by_a_score_is_warned_of():
+    case, adapt = problem("segmentation"), SelfTraining()
+    callbacks = [adapt, EarlyStopping("val/loss", strict=False)]
+    source, target = case.loaders()
+    with pytest.warns(UserWarning, match="Use the last weights"):
+        trainer(2, callbacks=callbacks).fit(
+            Module(case, adapt), {"source": source, "target": target}
+        )
