@@ -8,7 +8,6 @@ seeds. Its last row is the mean over the pairs, with its deviation over the seed
 ``common/own_network_cases.py`` has the suites. That of several labels needs transformers.
 """
 
-import copy
 from argparse import ArgumentParser, Namespace
 from itertools import islice, product
 from pathlib import Path
@@ -53,7 +52,7 @@ def main() -> None:
     options = parse_arguments()
     networks, pairs = SUITES[options.suite]
     for network in options.networks or networks:
-        cases = [f"{options.suite}:{network}:{pair}" for pair in pairs]
+        cases = [f"{options.suite}:{network}:{pair}" for pair in options.pairs or pairs]
         jobs = [
             Job(options.data, options.output, case, seed, method)
             for method, seed, case in product(options.methods, options.seeds, cases)
@@ -66,6 +65,7 @@ def parse_arguments() -> Namespace:
     parser.add_argument("data", type=Path)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--networks", nargs="+", help="by default, all of the suite's")
+    parser.add_argument("--pairs", nargs="+", help="as SET:SOURCE:TARGET; by default, the suite's")
     default_methods = ["source_only", "target_statistics", "adapt_model"]
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=default_methods)
     add_pool_arguments(parser, output="runs/own_networks")
@@ -76,7 +76,9 @@ def print_results(network: str, results: pd.DataFrame) -> None:
     by_pair = results.pivot_table("score", "pair", "method", sort=False)
     by_seed = results.pivot_table("score", "seed", "method", sort=False)
     rows = [[pair, *scores.map("{:.1f}".format)] for pair, scores in by_pair.iterrows()]
-    means = [f"{scores.mean():.1f} ± {scores.std():.1f}" for _, scores in by_seed.items()]
+    means = by_seed.mean().map("{:.1f}".format)
+    if len(by_seed) > 1:
+        means += by_seed.std().map(" ± {:.1f}".format)
     print_table([network, *by_pair.columns], [*rows, ["Mean", *means]])
 
 
@@ -109,7 +111,6 @@ def measure(job: Job) -> float:
         learn_source(case, job.path("further.pt"), case.further_steps, rate)
 
     if job.method in ("target_statistics", "ckb_loss"):
-        network = copy.deepcopy(network)
         torch.optim.swa_utils.update_bn(islice(endless(case.target), STATISTICS_BATCHES), network)
     with torch.no_grad():
         outputs = [network.eval()(inputs) for inputs in case.test.inputs.split(32)]

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import ckb_lightning.model_adaptation  # noqa: F401  It must see the real Trainer class.
 from ckb_lightning import from_config
 from tests.helpers import TINY_IMAGES, blobs, ckb
 
