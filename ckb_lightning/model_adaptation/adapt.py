@@ -13,7 +13,7 @@ from ckb_lightning.core.randomness import seeded
 from ckb_lightning.model_adaptation.checks import check_loaders
 from ckb_lightning.model_adaptation.learning_rate import choose_learning_rate
 from ckb_lightning.model_adaptation.loaders import first_batches, shuffled_loaders
-from ckb_lightning.model_adaptation.module import AdaptationModule
+from ckb_lightning.model_adaptation.module import OwnNetworkModule
 from ckb_lightning.model_adaptation.source_loss import SourceLoss, infer_class_weights
 from ckb_lightning.model_adaptation.summary import describe_adaptation
 from ckb_lightning.model_adaptation.trainers import as_trainer, quiet_lightning
@@ -96,7 +96,7 @@ def adapt_model(
             class_weights = infer_class_weights(inspected, loaders["source"])
 
     source_loss = SourceLoss(loss, class_weights, augment)
-    module = AdaptationModule(inspected, source_loss, learning_rate, ignore_index, augment)
+    module = OwnNetworkModule(inspected, source_loss, learning_rate, ignore_index, augment)
     with quiet_lightning():
         trainer, module.steps = as_trainer(trainer, steps, verbose)
         trainer.fit(module, loaders)

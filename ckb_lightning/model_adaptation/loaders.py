@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, SequentialSampler
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.tensors import moved_to
-from ckb_lightning.data.batches import DomainBatch, unpack_batch
+from ckb_lightning.data.batches import DomainBatch
 from ckb_lightning.own_networks.network import OwnNetwork
 from ckb_lightning.self_training.teacher import INSPECTED_BATCHES
 from ckb_lightning.self_training.training_sample import as_loader
@@ -43,8 +43,7 @@ def first_batches(
     has_several_inputs = bool(sources) and not isinstance(sources[0].inputs, Tensor)
     targets = []
     for batch in islice(loaders["target"], INSPECTED_BATCHES):
-        batch = network.regroup({"target": batch})["target"]
-        inputs = unpack_batch(batch, has_several_inputs).inputs
+        inputs = network.unpack(batch, has_several_inputs).inputs
         targets.append(DomainBatch(moved_to(next(network.module.parameters()), inputs)))
     if not targets:
         raise InputError("The target's loader gave no batch. Check its data.")
@@ -55,7 +54,7 @@ def source_batches(loader: Iterable[Any], network: OwnNetwork) -> Iterator[Domai
     """Yield an epoch of the source, with its inputs on a network's device."""
     weight = next(network.module.parameters())
     for batch in loader:
-        inputs, labels, _ = unpack_batch(network.regroup({"source": batch})["source"])
+        inputs, labels, _ = network.unpack(batch)
         if labels is None:
             raise InputError(
                 "The source's batches have no labels. Give (inputs, labels), or a dict with the "
@@ -69,9 +68,8 @@ def _shuffled_loader(name: str, data: Any) -> Iterable[Any]:
 
     Files are often sorted by class, and a batch of one class would mislead batch norm.
     """
-    if isinstance(data, IterableDataset):
-        loader: Any = DataLoader(data, _BATCH_SIZE)
-    elif isinstance(data, Dataset | Tensor):
+    loader: Any
+    if isinstance(data, Dataset | Tensor):
         loader = DataLoader(data, _BATCH_SIZE)  # type: ignore[arg-type]
     elif isinstance(data, Iterable) and not isinstance(data, str | Mapping | tuple | np.ndarray):
         loader = data

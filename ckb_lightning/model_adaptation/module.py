@@ -21,7 +21,7 @@ from ckb_lightning.self_training import SelfTraining, Teacher
 _WARMUP = 0.1
 
 
-class AdaptationModule(LightningModule):
+class OwnNetworkModule(LightningModule):
     """Trains a network on the source's labels, and on the target's pseudo-labels from the start.
 
     Args:
@@ -74,9 +74,8 @@ class AdaptationModule(LightningModule):
 
         def factor(step: int) -> float:
             rising = (step + 1) / (_WARMUP * steps)
-            falling = max(
-                1 - step / steps, 0
-            )  # A Trainer's ``min_epochs`` may make the run longer.
+            # It stops at 0, as a Trainer's ``min_epochs`` may make the run longer.
+            falling = max(1 - step / steps, 0)
             return min(rising, falling)
 
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
@@ -136,5 +135,5 @@ class _SelfTrainingForSteps(SelfTraining):
 
     def total_steps(self, trainer: Trainer) -> int:
         module = trainer.lightning_module
-        assert isinstance(module, AdaptationModule)
+        assert isinstance(module, OwnNetworkModule)
         return module.total_steps()

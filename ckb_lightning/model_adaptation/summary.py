@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ckb_lightning.core.tensors import moved_to
 from ckb_lightning.data.batches import DomainBatch
-from ckb_lightning.model_adaptation.module import AdaptationModule
+from ckb_lightning.model_adaptation.module import OwnNetworkModule
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.own_networks.batch_statistics import learning_norms
 from ckb_lightning.own_networks.network import OwnNetwork
@@ -27,7 +27,7 @@ _LINE_WIDTH = 100
 def describe_adaptation(
     original: nn.Module,
     adapted: nn.Module,
-    module: AdaptationModule,
+    module: OwnNetworkModule,
     batches: Sequence[DomainBatch],
 ) -> str:
     """Return a paragraph on a finished run.

@@ -87,6 +87,11 @@ def restore_transformer(description: dict[str, Any]) -> nn.Module:
     return _Transformer(model, mean_pooling=description.get("mean_pooling", False))
 
 
+def describe_config(config: Any) -> dict[str, Any]:
+    """Return a model's configuration as plain data, with the default settings in it too."""
+    return json.loads(config.to_json_string(use_diff=False))
+
+
 def restore_config(transformers: ModuleType, saved_settings: dict[str, Any]) -> Any:
     """Return a model's configuration from the settings that a checkpoint saved.
 
@@ -176,8 +181,7 @@ def _wrap_text_model(
     description = describe_tokenizer(transformers, name, config)
     description["takes"] = "texts"
     description["width"] = config.hidden_size
-    # Going through JSON gives plain data. ``use_diff=False`` keeps the default settings in it too.
-    description["config"] = json.loads(config.to_json_string(use_diff=False))
+    description["config"] = describe_config(config)
     return TextEncoder(model, description), description
 
 
@@ -194,8 +198,7 @@ def _wrap_image_model(
         description["mean_pooling"] = True
     image_size = getattr(config, "image_size", DEFAULT_IMAGE_SIZE)
     description["width"] = _measure_width(module, image_size)
-    # Going through JSON gives plain data. ``use_diff=False`` keeps the default settings in it too.
-    description["config"] = json.loads(config.to_json_string(use_diff=False))
+    description["config"] = describe_config(config)
     description |= _describe_normalisation(processor)
     return module, description
 

@@ -15,7 +15,7 @@ from ckb_lightning.core.errors import InputError, import_optional
 from ckb_lightning.core.randomness import seeded_torch
 from ckb_lightning.networks.folding import is_same_output
 from ckb_lightning.networks.heads import copy_module
-from ckb_lightning.networks.hugging_face import restore_config
+from ckb_lightning.networks.hugging_face import describe_config, restore_config
 from ckb_lightning.networks.timm_models import restore_timm_model
 
 #: The entries of a timm model's ``pretrained_cfg`` that say how to prepare its images.
@@ -57,7 +57,10 @@ def describe_library_model(classifier: nn.Module) -> dict[str, Any] | None:
     """Return the description of a classifier, or None if plain data would not rebuild it."""
     library = type(classifier).__module__.partition(".")[0]  # A user's subclass is of neither.
     if library == "transformers" and is_transformers_model(classifier):
-        description = _describe_transformers_model(classifier)
+        description = {
+            "class": type(classifier).__name__,
+            "config": describe_config(classifier.config),
+        }
     elif library == "timm" and is_timm_model(classifier):
         description = _describe_timm_model(classifier)
     else:
@@ -91,12 +94,6 @@ def rebuild_library_model(description: dict[str, Any]) -> nn.Module:
             f"This release of transformers has no model {description['class']}. Upgrade it."
         )
     return model_class(restore_config(transformers, description["config"]))
-
-
-def _describe_transformers_model(model: Any) -> dict[str, Any]:
-    # Going through JSON gives plain data. ``use_diff=False`` keeps the default settings in it too.
-    config = json.loads(model.config.to_json_string(use_diff=False))
-    return {"class": type(model).__name__, "config": config}
 
 
 def _describe_timm_model(model: Any) -> dict[str, Any]:

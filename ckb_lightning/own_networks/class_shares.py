@@ -29,16 +29,16 @@ _SAMPLED_PIXELS = 4096
 def differs_only_in_shares(
     network: OwnNetwork, source: Sequence[Inputs], target: Sequence[Inputs]
 ) -> bool:
-    """Return whether a network is better off with the source's statistics, given both's batches.
+    """Return whether a network is better off with the source's statistics than the target's.
 
     That takes two signs. The target's statistics make the network less sure, and each class that it
     predicts has the same colours in both domains.
     """
     if not (source and learning_norms(network.module) and _are_maps(source[0])):
         return False
-    if (
-        not _confidence_loss(network, target) > _MAX_CONFIDENCE_LOSS
-    ):  # It is NaN if nothing changes.
+    # The loss is NaN if no pixel changes, and that does not count as harm.
+    is_harmful = _confidence_loss(network, target) > _MAX_CONFIDENCE_LOSS
+    if not is_harmful:
         return False
 
     source_pixels, source_classes = _sample_pixels(network, source)

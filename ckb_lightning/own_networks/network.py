@@ -23,7 +23,7 @@ from torch.func import functional_call
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import first_line
 from ckb_lightning.core.tensors import Inputs, row_count, tensors_in
-from ckb_lightning.data.batches import DomainBatch
+from ckb_lightning.data.batches import DomainBatch, unpack_batch
 from ckb_lightning.networks.network import evaluating
 from ckb_lightning.own_networks import batch_statistics
 from ckb_lightning.own_networks.calls import (
@@ -37,7 +37,7 @@ from ckb_lightning.own_networks.tasks import NetworkTask, Segmentation, Values
 
 Weights = dict[str, Tensor]
 
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class OwnNetwork:
@@ -94,11 +94,11 @@ class OwnNetwork:
             InputError: If the network fails on the inputs, or the labels do not settle its task.
         """
         inputs = batches[0].inputs
+        labels = [batch.labels for batch in batches if batch.labels is not None]
+        domain = "source" if labels else "target"
         with evaluating(self.module):
-            outputs = self.trial_outputs(
-                inputs, "target" if batches[0].labels is None else "source"
-            )
-            labels = [as_tensor(batch.labels) for batch in batches if batch.labels is not None]
+            outputs = self.trial_outputs(inputs, domain)
+            labels = [as_tensor(batch_labels) for batch_labels in labels]
             self.task = choose_task(task, outputs, labels, ignore_index, one_hot_means)
             if not isinstance(self.task, Values):
                 self._to_logits = find_inverse_activation(lambda: self.outputs(inputs))
@@ -109,7 +109,7 @@ class OwnNetwork:
             self._min_rows_for_statistics = 1
 
     def with_module(self, module: nn.Module) -> "OwnNetwork":
-        """Return what was inspected here around another module of the same architecture."""
+        """Return a copy that runs another module of the same architecture, with the same task."""
         network = copy.copy(self)
         network.module = network._forward = module
         return network
@@ -119,6 +119,10 @@ class OwnNetwork:
         if not isinstance(batch, Mapping):
             return batch
         return {name: group_named_inputs(part, self._forward) for name, part in batch.items()}
+
+    def unpack(self, batch: Any, has_several_inputs: bool = False) -> DomainBatch:
+        """Separate one domain's batch into its labels and all the inputs that the network takes."""
+        return unpack_batch(group_named_inputs(batch, self._forward), has_several_inputs)
 
     # Running the network
 
@@ -195,7 +199,7 @@ class OwnNetwork:
 
         with ExitStack() as hooks:
             for layer in self.module.modules():
-                if isinstance(layer, (nn.Linear, *CONVOLUTIONS)):
+                if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
                     hooks.enter_context(layer.register_forward_pre_hook(record_call))
             scores = self.steady_scores(inputs, weights)
 
@@ -281,7 +285,7 @@ class OwnNetwork:
     def _takes_plain_vectors(self, inputs: Inputs) -> bool:
         """Return whether inputs are features, and not a signal whose order the network reads."""
         are_vectors = isinstance(inputs, Tensor) and inputs.ndim == 2 and inputs.is_floating_point()
-        sequence_layers = (*CONVOLUTIONS, nn.RNNBase)
+        sequence_layers = (*_CONVOLUTIONS, nn.RNNBase)
         reads_order = any(isinstance(layer, sequence_layers) for layer in self.module.modules())
         return are_vectors and not reads_order
 
@@ -315,6 +319,6 @@ def as_tensor(labels: object) -> Tensor:
 def _mean_over_positions(head: nn.Module, inputs: Tensor) -> Tensor:
     """Return what a head was given as (rows, width), averaged over any pixels or tokens."""
     inputs = plain_tensor(inputs)
-    if isinstance(head, CONVOLUTIONS):
+    if isinstance(head, _CONVOLUTIONS):
         inputs = inputs.movedim(1, -1)
     return inputs.reshape(len(inputs), -1, inputs.shape[-1]).mean(1)

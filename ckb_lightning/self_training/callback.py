@@ -92,9 +92,8 @@ class SelfTraining(Callback):
         self.augment = augment
 
         self.teacher: Teacher | HostTeacher | None = None  # Lightning's ``setup`` chooses it.
-        self._early_state: dict[
-            str, Any
-        ] = {}  # A state that was loaded before there was a teacher.
+        # A state that is loaded before there is a teacher waits here.
+        self._early_state: dict[str, Any] = {}
         self._step: ExitStack | None = None  # It holds what the teacher has set for this step.
 
     @property

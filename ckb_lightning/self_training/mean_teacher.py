@@ -4,7 +4,6 @@ This is the mean teacher of Tarvainen and Valpola (2017). It labels each pixel o
 and the network learns those *pseudo-labels* from a recoloured copy of the image.
 """
 
-from itertools import islice
 from typing import Any
 
 from torch import Tensor
@@ -55,8 +54,9 @@ class MeanTeacher(TaskTeacher):
         if not self.has_begun:
             self._choose_statistics(data)
         self._averaged_step = step
-        for name, weight in self.network.copy_weights().items():
-            weight = at_least_float32(weight)  # Half precision would round a small move away.
+        for name, parameter in self.network.trainable_parameters().items():
+            # Half precision would round a small move away.
+            weight = at_least_float32(parameter.detach())
             average = self._average.get(name, weight).to(weight)
             self._average[name] = average.lerp(weight, _AVERAGING_RATE)
 
@@ -82,8 +82,8 @@ class MeanTeacher(TaskTeacher):
         """Keep the source's batch statistics if the target only has other shares of the classes."""
         self.network.keeps_source_statistics = False
         with seeded(0):
-            sample = list(islice(data.sample(_SAMPLE_ROWS, _SAMPLE_ROWS), _SAMPLE_BATCHES))
-            sources = [source.inputs for source, _ in sample if source is not None]
-            targets = [target.inputs for _, target in sample if target is not None]
-            has_other_shares = differs_only_in_shares(self.network, sources, targets)
+            sources, targets = data.first_batches(_SAMPLE_ROWS, _SAMPLE_BATCHES)
+            source_inputs = [batch.inputs for batch in sources]
+            target_inputs = [batch.inputs for batch in targets]
+            has_other_shares = differs_only_in_shares(self.network, source_inputs, target_inputs)
         self.network.keeps_source_statistics = broadcast_from_rank_zero(has_other_shares)

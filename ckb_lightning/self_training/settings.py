@@ -24,7 +24,7 @@ from ckb_lightning.self_training.trainee import Trainee
 
 @dataclass(frozen=True)
 class TeacherSettings:
-    """The checked arguments of those names. ``Teacher`` describes them.
+    """Holds and checks the arguments that ``Teacher`` and ``SelfTraining`` both describe.
 
     Raises:
         InputError: If ``weight`` or ``start`` is negative, if both ``penalties`` and the

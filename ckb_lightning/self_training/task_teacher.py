@@ -1,4 +1,4 @@
-"""What the teachers of the four tasks have in common: when they begin, and what calls them.
+"""The interface that the teachers of the four tasks share.
 
 A *teacher* gives the target its *pseudo-labels*, which are predictions that a network then learns
 as if they were labels. The *warm-up* is the part of the run before it begins, in which the network

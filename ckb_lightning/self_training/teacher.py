@@ -8,7 +8,6 @@ teacher of its own, and the class here chooses it and does what all of them need
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from ckb_lightning.core.defaults import DEFAULT_IGNORE_INDEX
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.randomness import seeded
-from ckb_lightning.data.batches import split_training_batch, unpack_batch
+from ckb_lightning.data.batches import split_training_batch
 from ckb_lightning.estimators import AdaptiveClassifier, AdaptiveRegressor
 from ckb_lightning.labelling import Estimate
 from ckb_lightning.losses import LossTerm
@@ -173,8 +172,7 @@ class Teacher:
         if self._task_teacher is None:
             raise InputError("Take the batches from teacher.batches(source, target, steps).")
         self._is_loss_used = True
-        target = self.network.regroup({"target": target})["target"]
-        batch = unpack_batch(target, self._has_several_inputs)._replace(labels=None)
+        batch = self.network.unpack(target, self._has_several_inputs)._replace(labels=None)
         self._watcher.note_target(batch.inputs)
         if not self._task_teacher.can_label:
             return torch.zeros((), requires_grad=True)  # With no source, it is the only loss.
@@ -214,9 +212,8 @@ class Teacher:
         prepare = data.prepare
         data = replace(data, prepare=lambda batch: self.network.regroup(prepare(batch)))
         with seeded(0):  # The user's random numbers stay as they were.
-            sample = list(islice(data.sample(_INSPECTED_ROWS, _INSPECTED_ROWS), INSPECTED_BATCHES))
-        sources = [source for source, _ in sample if source is not None]
-        targets = [target._replace(labels=None) for _, target in sample if target is not None]
+            sources, targets = data.first_batches(_INSPECTED_ROWS, INSPECTED_BATCHES)
+        targets = [target._replace(labels=None) for target in targets]
         if not targets:
             raise InputError("The target's loader gave no batch. Check its data.")
         # A module's own loss for one-hot labels is a cross-entropy, unless the user says otherwise.
@@ -227,14 +224,12 @@ class Teacher:
         self._data = data
         self._has_several_inputs = not isinstance(targets[0].inputs, Tensor)
         self._watcher = StepWatcher(self.network)
-        state = (
-            self.state_dict()
-        )  # It is a loaded one, or else that of the run that this continues.
+        # The state is a loaded one, or else that of the run that this one continues.
+        state = self.state_dict()
         # Release 0.3.0 took any 2-D inputs as fixed embeddings. Such a teacher may need a new fit.
-        if (
-            state.get("fixed", self.network.has_fixed_embeddings)
-            != self.network.has_fixed_embeddings
-        ):
+        is_fixed = self.network.has_fixed_embeddings
+        was_fixed = state.get("fixed", is_fixed)
+        if was_fixed != is_fixed:
             state = {}
         self._task_teacher = self._choose_teacher(has_source=bool(sources))
         if is_resumed and state:

@@ -126,6 +126,15 @@ class TrainingData:
             sample.source_draws = torch.from_numpy(source_rows.draws).float()
         return sample
 
+    def first_batches(
+        self, max_rows: int, max_batches: int
+    ) -> tuple[list[DomainBatch], list[DomainBatch]]:
+        """Return the first batches of a ``sample``: the source's, if any, and the target's."""
+        pairs = list(islice(self.sample(max_rows, max_rows), max_batches))
+        sources = [source for source, _ in pairs if source is not None]
+        targets = [target for _, target in pairs if target is not None]
+        return sources, targets
+
     def sample_target(self, max_rows: int) -> Iterator[DomainBatch]:
         """Yield the target's batches of a ``sample`` that has as few source rows as it can."""
         for _, target in self.sample(max_source_rows=1, max_target_rows=max_rows):
