@@ -76,7 +76,7 @@ def sample_embeddings(predictor: Predictor, data: DomainPair) -> EmbeddingSample
     if data.source is None:
         return None
 
-    source = data.split("train")  # The source's rows that were not held out.
+    source = data.split("train").weighted()  # The source's rows that were not held out.
     are_vectors = source.rows.are_vectors
     max_target_rows = _SAMPLED_VECTORS if are_vectors else _SAMPLED_LARGE_INPUTS
     source = source.sample(_SOURCE_SAMPLE_FACTOR * max_target_rows)

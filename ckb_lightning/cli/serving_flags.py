@@ -97,6 +97,7 @@ _NEW_TARGET_SETTINGS = (
     "target_labels",
     "label_column",
     "id_column",
+    "group_column",
     "exclude_columns",
     "missing_values",
     "decimal",

@@ -4,7 +4,8 @@ A split has to keep copies together, or a model would be scored on rows that it 
 """
 
 import numpy as np
-import pandas as pd
+
+from ckb_lightning.core.groups import first_members
 
 #: Equal rows that fill more than this fraction of a table are a common case, and not copies.
 _COMMON_FRACTION = 0.02
@@ -34,8 +35,7 @@ def first_copies(keys: np.ndarray) -> np.ndarray:
         >>> first_copies(np.array([7.0, 3.0, 7.0, 5.0])).tolist()
         [0, 1, 0, 3]
     """
-    groups, _ = pd.factorize(keys, use_na_sentinel=False)  # NaN is a key like any other.
-    _, first_of_group, group_sizes = np.unique(groups, return_index=True, return_counts=True)
-    max_copies = max(_COMMON_FRACTION * len(keys), 2)
-    is_common = group_sizes[groups] > max_copies
-    return np.where(is_common, np.arange(len(keys)), first_of_group[groups])
+    first_copy = first_members(keys)
+    n_copies = np.bincount(first_copy)[first_copy]
+    is_common = n_copies > max(_COMMON_FRACTION * len(keys), 2)
+    return np.where(is_common, np.arange(len(keys)), first_copy)

@@ -123,7 +123,7 @@ class PairedDataModule(DomainPair, LightningDataModule):
         """Return batches of the source's training rows, if there is a source, and of the target."""
         source = None
         if self.source is not None:
-            source = self.split("train")
+            source = self.split("train").weighted()
         loader = TrainLoader(
             source,
             self.training_target(),  # It has the ``target_labels``, and never the target's own.

@@ -84,6 +84,8 @@ class DomainPair(PairSplitter):
         label_column: str | int | list[str] | None = None,
         exclude_columns: str | list[str] | None = None,
         id_column: str | None = None,
+        group_column: str | None = None,
+        weight_column: str | None = None,
         allow_leakage: bool = False,
         decimal: Literal[".", ","] | None = None,
         image_root: str | os.PathLike | None = None,
@@ -131,6 +133,9 @@ class DomainPair(PairSplitter):
                 For a folder, 0 confirms that its first level holds the classes.
             exclude_columns: A table's columns to leave out, such as ids.
             id_column: A table's column that names its rows, in place of their numbers.
+            group_column: A table's column that says which rows belong together, such as a
+                patient's visits. Every split keeps them on one side, and intervals allow for them.
+            weight_column: A table's column that says how much each source row counts in training.
             allow_leakage: Whether to train on a column even though it gives the label away.
             decimal: A table's decimal mark, where the file leaves it in doubt.
             image_root: The folder on this computer that holds the images of a list file.
@@ -353,7 +358,7 @@ class DomainPair(PairSplitter):
         """Return the source's held-out rows and a sample of the target, keyed by domain."""
         splits = {}
         if self.source is not None:
-            splits["source"] = self.split("val")
+            splits["source"] = self.split("val").weighted()
         if self.target is not None or self.source is None:  # With neither, ``split`` raises.
             target = self._drop_outliers(self.split("target"), role="target")
             splits["target"] = target.sample(_MAX_VALIDATED_TARGET_ROWS)

@@ -267,9 +267,17 @@ class PairSplitter(PairReader):
     ) -> tuple[Split, Split]:
         """Divide the source's readable rows by ``val_fraction``, with any outliers still in.
 
-        The division is stratified, and the ``keys`` let it keep duplicate rows together.
+        The division is stratified, and the ``keys`` let it keep duplicate rows together. So it
+        does the rows of a group.
         """
-        readable = Split(prepared.rows, prepared.order, labels, source.source_indices)
+        readable = Split(
+            prepared.rows,
+            prepared.order,
+            labels,
+            source.source_indices,
+            source.groups,
+            source.weights,
+        )
         return readable.hold_out(self.val_fraction, self.settings["seed"], prepared.keys)
 
     def _split_target(self, role: Role) -> Split:
@@ -283,7 +291,7 @@ class PairSplitter(PairReader):
         labels = encode_labels(target, self.schema, strict=False)
         prepared = self._prepared(role, self._view.embedder)
         if labels is None:
-            return Split(prepared.rows, prepared.order)
+            return Split(prepared.rows, prepared.order, groups=target.groups)
 
         if self._view.is_fitting and self.source is not None:
             # A fit learns the label of any target row that is in the source too. Such rows are
@@ -293,7 +301,7 @@ class PairSplitter(PairReader):
             self.labels_in_training |= record_rows(target, leaked_rows)
 
         labels = hide_labels(labels, self.trained_rows(role))
-        return Split(prepared.rows, prepared.order, labels)
+        return Split(prepared.rows, prepared.order, labels, groups=target.groups)
 
     def _drop_outliers(self, split: Split, role: Role) -> Split:
         """Leave out the rows with extreme values. They are not trained on, but still predicted."""

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.duplicates import first_copies
+from ckb_lightning.core.groups import first_members
 from ckb_lightning.core.randomness import seeded
+from ckb_lightning.core.row_weights import count_copies
 from ckb_lightning.core.tasks import task_of
 from ckb_lightning.core.tensors import Inputs, is_labelled
 from ckb_lightning.readers.domain import Rows
@@ -29,12 +31,17 @@ class Split:
             with -1 for an unlabelled row, or values (rows, outputs) with NaN for one.
         source_indices: If the domain joins several sources, the index of the source of each of its
             rows.
+        groups: The group of each row of the domain, if the user said which rows belong together.
+        weights: How much each row of the domain counts, if the user gave weights. They take effect
+            through ``weighted``.
     """
 
     rows: Rows
     indices: np.ndarray
     labels: Tensor | None = None
     source_indices: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -50,22 +57,34 @@ class Split:
             return self._select(np.zeros(len(self), dtype=bool))
         return self._select(is_labelled(self.labels)[self.indices])
 
+    def weighted(self) -> "Split":
+        """Return the split with each row repeated in proportion to its weight, if it has any."""
+        if self.weights is None:
+            return self
+        copies = count_copies(self.weights[self.indices])
+        return replace(self, indices=np.repeat(self.indices, copies), weights=None)
+
+    def groups_of(self, indices: np.ndarray) -> np.ndarray | None:
+        """Return the groups of the domain's rows at these indices, or None if it has no groups."""
+        if self.groups is None:
+            return None
+        return self.groups[indices]
+
     def hold_out(self, fraction: float, seed: int, keys: np.ndarray) -> tuple["Split", "Split"]:
         """Divide the rows into a training split and a validation split.
 
         The division is stratified by class and by source, and every stratum keeps a row for
         training. The split must have labels.
 
-        Duplicate rows stay on one side, so that validation sees no training row. There are two
-        exceptions:
+        The rows of a group stay on one side, so that validation sees no training row's group. If
+        the user named no groups, duplicate rows count as one. But if more than two rows, and over
+        2% of all, are equal, they are an ordinary common value, and each is drawn by itself.
 
-        - A duplicate stays in training if its stratum would otherwise have no row there. That can
-          happen only if equal rows differ in their class or their source.
-        - If more than two rows, and over 2% of all, have one key, they are an ordinary common value
-          and not duplicates. Each of them is drawn by itself.
+        A group counts towards the stratum of its first row. It stays in training if one of its
+        strata would otherwise have no row there.
 
         Args:
-            fraction: The fraction of each stratum to hold out. A set of duplicates counts once.
+            fraction: The fraction of each stratum to hold out. A group counts once.
             seed: The seed of the random choice.
             keys: A key for each position, which is equal for rows that are duplicates.
 
@@ -73,13 +92,13 @@ class Split:
             The rows to train on, and the rows that are held out.
         """
         strata = self._strata()
-        # For each row, this is the position of the first row with the same key. A row with a common
-        # value points to itself.
-        first_duplicate = first_copies(keys)
+        # For each row, this is the position of the first row of its group.
+        groups = self.groups_of(self.indices)
+        first_member = first_copies(keys) if groups is None else first_members(groups)
 
-        # Only the first of each set of duplicates is drawn.
+        # Only the first of each group is drawn.
         shuffled = np.random.default_rng(seed).permutation(len(self))
-        candidates = shuffled[first_duplicate[shuffled] == shuffled]
+        candidates = shuffled[first_member[shuffled] == shuffled]
         is_drawn = np.zeros(len(self), dtype=bool)
         for stratum in np.unique(strata):
             members = candidates[strata[candidates] == stratum]
@@ -87,10 +106,9 @@ class Split:
             n_held_out = min(round(fraction * len(members)), len(members) - 1)
             is_drawn[members[:n_held_out]] = True
 
-        # Later duplicates follow the first, unless that leaves their stratum with no training row.
-        is_held_out = is_drawn[first_duplicate]
-        training_strata = strata[~is_held_out]
-        is_held_out &= np.isin(strata, training_strata)
+        training_strata = strata[~is_drawn[first_member]]
+        is_drawn[first_member[~np.isin(strata, training_strata)]] = False
+        is_held_out = is_drawn[first_member]
         return self._select(~is_held_out), self._select(is_held_out)
 
     def fetch(

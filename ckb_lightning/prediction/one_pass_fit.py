@@ -122,7 +122,7 @@ def _adapt_with_source(
     # Encode the source. An earlier fit's encoder of the embeddings is dropped first.
     # A new encoder is the identity, and a persistent one is saved with the weights.
     network.vectors = Encoder(persistent=True).to(network.head.weight.device)
-    source = _sample_source(predictor, data.split("train"), random)
+    source = _sample_source(predictor, data.split("train").weighted(), random)
     source_labels = _standardised_labels(source, schema)
     assert source_labels is not None
     source_vectors = _fit_encoder(network, schema, source, source_labels)

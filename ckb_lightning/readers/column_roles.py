@@ -42,9 +42,10 @@ def split_inputs_and_labels(
 ) -> tuple[pd.DataFrame, list[str]]:
     """Return a table's possible input columns, and the names of its label columns.
 
-    The inputs are what is left without the labels, the excluded columns, the user's id column and
-    any saved index, though the last two stay if an existing model takes them. The list of names is
-    empty if the table has no labels, or if they come beside it (``options.labels_elsewhere``).
+    The inputs are what is left without the labels, the excluded columns, any saved index and the
+    user's columns of ids, groups and weights. The last four stay if an existing model takes them.
+    The list of names is empty if the table has no labels, or if they come beside it
+    (``options.labels_elsewhere``).
 
     Raises:
         InputError: If two columns have one name, or a source lacks its labels or a column that a
@@ -71,11 +72,17 @@ def split_inputs_and_labels(
     return frame.drop(columns=label_columns, errors="ignore"), label_columns
 
 
-def find_id_column(path: Path, frame: pd.DataFrame, options: ReadOptions) -> str | None:
-    """Return the table's spelling of the user's ``id_column``, or None if there is none."""
-    if not options.id_column:
+def find_named_column(
+    setting_name: str, path: Path, frame: pd.DataFrame, options: ReadOptions
+) -> str | None:
+    """Return the table's spelling of the column that a setting such as ``id_column`` names.
+
+    It is None if the setting is unset, or if a table that is no source lacks the column.
+    """
+    name = getattr(options, setting_name)
+    if not name:
         return None
-    columns = _columns_named_by("id_column", [options.id_column], path, frame, options)
+    columns = _columns_named_by(setting_name, [name], path, frame, options)
     return columns[0] if columns else None
 
 
@@ -183,19 +190,21 @@ def _columns_named_by(
 
 
 def _unused_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
-    """Return the columns to drop: the excluded ones, any saved index and the user's id column.
+    """Return the columns to drop: the excluded ones, and those that only describe the rows.
 
-    A saved index and the id column are kept if an existing model has them as inputs.
+    The latter are any saved index, and the user's ids, groups and weights. They are kept if an
+    existing model has them as inputs.
     """
     excluded = _columns_named_by("exclude_columns", options.exclude_columns, path, frame, options)
 
-    naming_columns = [name for name in frame if _SAVED_INDEX.fullmatch(name)]
-    id_column = find_id_column(path, frame, options)
-    if id_column is not None:
-        naming_columns.append(id_column)
+    attributes = [name for name in frame if _SAVED_INDEX.fullmatch(name)]
+    for setting_name in ("id_column", "group_column", "weight_column"):
+        column = find_named_column(setting_name, path, frame, options)
+        if column is not None:
+            attributes.append(column)
 
     model_inputs = {field.name.casefold() for field in options.fields}
-    return excluded + [name for name in naming_columns if name.casefold() not in model_inputs]
+    return excluded + [name for name in attributes if name.casefold() not in model_inputs]
 
 
 def _label_columns_by_position(frame: pd.DataFrame, options: ReadOptions) -> list[str]:

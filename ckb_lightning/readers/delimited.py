@@ -358,14 +358,15 @@ def _can_pandas_parse_numbers(data: bytes, layout: _Layout) -> bool:
 def _verbatim_columns(names: list[str], options: ReadOptions) -> list[int]:
     """Return the indices of the columns in which 007 has to stay 007, and not become 7.
 
-    They are those of the classes, the categories, the text and the ids.
+    They are those of the classes, the categories, the text, the ids and the groups.
     """
     class_columns: Sequence[str] = ()
     if options.task.is_classification:
         class_columns = options.label_columns or header.DEFAULT_LABEL_COLUMNS
 
     learnt_columns = [field.name for field in options.fields if field.kind in ("category", "text")]
-    named_columns = [*options.categorical_columns, options.text_column, options.id_column]
+    named_columns = [*options.categorical_columns, options.text_column]
+    named_columns += [options.id_column, options.group_column]
     verbatim_names = {
         name.casefold() for name in (*class_columns, *learnt_columns, *named_columns) if name
     }

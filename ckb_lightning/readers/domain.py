@@ -57,6 +57,8 @@ class Domain:
             changes it.
         source_names: If several sources were joined into this domain, their names.
         source_indices: If several sources were joined, the index of each row's source, as (rows,).
+        groups: The name of each row's group, (rows,), if the user said which rows belong together.
+        weights: How much each row of a source counts in training, (rows,), if the user said so.
         first_row: If this is one piece of a large file, the number of its first row in the file.
         raw_table: A target's table as the file has it, without its own labels and the excluded
             columns. Reports show its cells. It is None for a source, and for data that is no table.
@@ -80,6 +82,8 @@ class Domain:
     notes: list[str] = field(default_factory=list)
     source_names: list[str] = field(default_factory=list)
     source_indices: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    weights: np.ndarray | None = None
     first_row: int = 0
     raw_table: pd.DataFrame | None = None
     missing_cells: dict[str, np.ndarray] = field(default_factory=dict)

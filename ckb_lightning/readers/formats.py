@@ -15,6 +15,7 @@ from typing import Literal
 
 from ckb_lightning.core.errors import InputError, InputWarning
 from ckb_lightning.core.phrases import did_you_mean
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import feature_files, libsvm, sheets, suspect_columns, tables
 from ckb_lightning.readers.arrays import are_images, from_arrays
 from ckb_lightning.readers.digits import read_demo
@@ -68,6 +69,8 @@ def read(data: object, options: ReadOptions) -> Domain:
     # Class labels among the user's ``missing_values`` become None. Without that setting, a source
     # is refused if its label -1 could mean either a class or no label.
     unlabel_missing_classes(domain, options)
+    if options.is_source:
+        _check_row_attributes_were_read(domain, options)
     is_new_source = options.is_source and options.learns_encoding  # There is no model yet.
     if is_new_source:
         suspect_columns.check_leaks(domain, options)
@@ -164,6 +167,20 @@ def _read_by_format(data: object, options: ReadOptions) -> Domain:
         "workbook as .xlsx. Inputs are folders of images, and .txt, .csv, .tsv, .gz, .xlsx, "
         ".parquet, .libsvm, .npz, .npy, .pt and .mat files."
     )
+
+
+def _check_row_attributes_were_read(source: Domain, options: ReadOptions) -> None:
+    """Refuse a column of groups or weights for a source that has no named columns."""
+    for setting_name, values in [
+        ("group_column", source.groups),
+        ("weight_column", source.weights),
+    ]:
+        if getattr(options, setting_name) and values is None:
+            raise InputError(
+                f"{setting(setting_name)} names a column, and {source.name} is no table. Give a "
+                "table, which may hold images' paths. For arrays, the estimators take groups and "
+                "sample_weight."
+            )
 
 
 def _table_path(data: object, options: ReadOptions) -> Path | None:

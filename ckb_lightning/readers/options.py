@@ -22,6 +22,8 @@ _REMEMBERED_OPTIONS = (
     "label_columns",
     "exclude_columns",
     "id_column",
+    "group_column",
+    "weight_column",
     "text_column",
     "decimal",
     "missing_values",
@@ -51,6 +53,8 @@ class ReadOptions:
         exclude_columns: The columns to drop.
         categorical_columns: The columns that hold categories, even if they look like numbers.
         id_column: The column that names the rows, and is no input.
+        group_column: The column that says which rows belong together, and is no input.
+        weight_column: The column that says how much each source row counts, and is no input.
         text_column: The column of free text to learn from.
         allow_leakage: Whether to accept a column that gives the label away.
         decimal: The mark before a number's fraction.
@@ -101,6 +105,8 @@ class ReadOptions:
     exclude_columns: Sequence[str] = ()
     categorical_columns: Sequence[str] = ()
     id_column: str | None = None
+    group_column: str | None = None
+    weight_column: str | None = None
     text_column: str | None = None
     allow_leakage: bool = False
     decimal: Literal[".", ","] | None = None
@@ -237,5 +243,6 @@ class ReadOptions:
     def named_columns(self) -> set[str]:
         """Return the case-folded names of the columns that a setting or the model asks for."""
         names = [*self.label_columns, *self.categorical_columns, self.id_column, self.text_column]
+        names += [self.group_column, self.weight_column]
         names += [source_field.name for source_field in self.fields]
         return {name.casefold() for name in names if name}

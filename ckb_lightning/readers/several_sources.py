@@ -220,6 +220,12 @@ def _join_domains(domains: list[Domain]) -> Domain:
         # The first source's masks of missing cells would be too short for the joined rows.
         missing_cells={},
     )
+    # Every source has these or none has. A group's name means the same group in all of them.
+    if first.groups is not None:
+        joined.groups = np.concatenate([np.asarray(domain.groups) for domain in domains])
+    if first.weights is not None:
+        joined.weights = np.concatenate([np.asarray(domain.weights) for domain in domains])
+
     labels = np.concatenate([_labels_in_order_of(first, domain) for domain in domains])
     if task_of_raw_labels(labels).is_classification:  # Class names have one axis, and values two.
         joined.labels = class_labels(labels)  # One source's "5" and another's "5.0" become one.

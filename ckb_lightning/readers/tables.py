@@ -22,7 +22,6 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import dates, sheets
 from ckb_lightning.readers.column_roles import (
     find_columns,
-    find_id_column,
     find_image_column,
     find_text_column,
     require_columns,
@@ -32,7 +31,7 @@ from ckb_lightning.readers.delimited import read_delimited, read_delimited_piece
 from ckb_lightning.readers.domain import ITEM_COLUMN, ArrayRows, Domain
 from ckb_lightning.readers.fields import column_names, encode_table, learn_and_encode
 from ckb_lightning.readers.header import no_rows_error
-from ckb_lightning.readers.labels import cell_key, class_labels, value_labels
+from ckb_lightning.readers.labels import class_labels, value_labels
 from ckb_lightning.readers.lists import images_from_entries, match_classes_by_folder
 from ckb_lightning.readers.numbers import (
     cell_units,
@@ -42,6 +41,7 @@ from ckb_lightning.readers.numbers import (
     to_numbers,
 )
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.row_attributes import add_row_attributes
 from ckb_lightning.readers.suspect_columns import id_columns
 from ckb_lightning.readers.text_files import normalise_text
 from ckb_lightning.readers.texts import TextRows
@@ -107,8 +107,8 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     """
     if len(frame) == 0:
         frame = _empty_model_inputs(path, options)
-    # ``inputs`` is the table without its label columns, its excluded columns, the user's id column
-    # and any index that pandas saved.
+    # ``inputs`` is the table without its label columns, its excluded columns, the user's columns of
+    # ids, groups and weights, and any index that pandas saved.
     inputs, label_columns = split_inputs_and_labels(path, frame, options)
 
     image_column = None
@@ -141,7 +141,7 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
         else:
             domain.labels = _read_values(path, frame[label_columns], options)
 
-    _name_rows(domain, path, frame, options)
+    add_row_attributes(domain, path, frame, options)
     return domain
 
 
@@ -367,37 +367,3 @@ def _read_values(path: Path, label_cells: pd.DataFrame, options: ReadOptions) ->
             )
     # This also treats a code such as -999 as missing.
     return value_labels(values, str(path), options, row_numbers=label_cells.index)
-
-
-# The names of rows
-
-
-def _name_rows(domain: Domain, path: Path, frame: pd.DataFrame, options: ReadOptions) -> None:
-    """Set the ``items`` by which predictions refer to a domain's rows.
-
-    They come from the user's id column. Without one, images keep their paths, and other rows take
-    the column ``ITEM_COLUMN``, in which the file's reader has put any index. If that column is
-    absent too, the rows go by their numbers.
-    """
-    id_column = find_id_column(path, frame, options)
-    if id_column is not None:
-        domain.items = _read_ids(path, frame[id_column])
-        domain.unused = [*domain.unused, id_column]  # Later tables may have it without a warning.
-    elif options.id_column and len(frame):
-        warn(f"{path} has no column '{options.id_column}' to name its rows. Check its items.")
-
-    if domain.items is None and ITEM_COLUMN in frame:
-        domain.items = [str(item) for item in frame[ITEM_COLUMN]]
-
-
-def _read_ids(path: Path, cells: pd.Series) -> list[str]:
-    """Return a column as ids, and refuse one that is blank or repeated."""
-    remedy = f"Give each row an id of its own, or leave out {setting('id_column')}."
-    is_blank = is_missing(cells, missing_values=[])  # A word such as "NA" is a valid id.
-    refuse_bad_cells(path, cells, is_blank, fault="is no id", remedy=remedy)
-
-    ids = pd.Index([cell_key(cell) for cell in cells])  # Stripped text, with 5.0 written as 5.
-    refuse_bad_cells(
-        path, cells, ids.duplicated(), fault="is the id of an earlier row too", remedy=remedy
-    )
-    return ids.tolist()
