@@ -37,6 +37,7 @@ from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.fingerprints import fingerprints
 from ckb_lightning.readers.formats import existing_path
+from ckb_lightning.readers.label_scale import describe_other_scale
 from ckb_lightning.readers.labels import cell_key
 from ckb_lightning.readers.numbers import check_numbers, to_numbers
 from ckb_lightning.readers.options import ReadOptions
@@ -86,7 +87,7 @@ class TargetLabels:
 
 def read_target_labels(
     data: LabelsInput, target: Domain, schema: Schema, options: ReadOptions, lenient: bool = False
-) -> TargetLabels | None:
+) -> TargetLabels:
     """Read a user's labels, and match them to a target's rows and a model's outputs.
 
     Args:
@@ -99,23 +100,21 @@ def read_target_labels(
             only measure a trained model. They count as its output "unknown" if it has one.
             Otherwise likely slips are still refused, and the rest get the index after the last
             class, so that their rows count as wrong. A fit is not lenient: it first adds the
-            classes from ``find_new_classes`` to the schema.
-
-    Returns:
-        The labels, or None with a warning if they are all blank.
+            classes from ``find_new_classes`` to the schema. Values far from the source's likewise
+            get only a warning, as a score must be able to show that a model has failed.
 
     Raises:
-        InputError: If an item or a class is unknown, a value is no number, or an item has two
-            different labels.
+        InputError: If every label is blank, an item or a class is unknown, a value is no number,
+            the values are on another scale than the source's, or an item has two different labels.
     """
     label_columns = label_headers(schema)
     table_name, frame = _load_table(data, label_columns, options)
     frame = frame.dropna(subset=label_columns, how="all")
     if frame.empty:
-        warn(
-            f"Every label of {table_name} is blank, so it is not used. Fill in its column 'label'."
+        raise InputError(
+            f"Every label of {table_name} is blank. Fill in its column 'label' and save it, or "
+            "give no target_labels."
         )
-        return None
     if "fingerprint" in frame:
         frame = _update_items_by_fingerprint(table_name, frame, target)
 
@@ -131,6 +130,10 @@ def read_target_labels(
         values = _parse_classes(table_name, cells, class_indices)
     else:
         values = _parse_values(table_name, frame[label_columns], options)
+        if scale_message := describe_other_scale(table_name, values, schema):
+            if not lenient:
+                raise InputError(scale_message)
+            warn(scale_message)
         labels = labels.double()  # Keep the precision of the parsed values.
 
     line_of_row = _assign_labels(table_name, frame["item"], values, target, labels)

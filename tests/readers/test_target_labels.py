@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from ckb_lightning import PairedDataModule
-from ckb_lightning.core.errors import InputError
+from ckb_lightning import AdaptiveRegressor, PairedDataModule
+from ckb_lightning.core.errors import InputError, InputWarning
 
 
 def read(text, encoding="utf-8"):
@@ -45,3 +46,47 @@ def test_the_file_as_spreadsheets_save_it(text, encoding):
 def test_mistakes_in_the_file_name_their_row(text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize("text", ["item,label\n0,\n1, \n", "item,label,chosen\n0,,suggested\n"])
+def test_a_file_that_was_not_filled_in_is_refused(text):
+    with pytest.raises(InputError, match=r"Every label of .*few.csv is blank. Fill in"):
+        read(text)
+
+
+FEATURES = np.random.default_rng(0).normal(size=(100, 3))
+VALUES = np.random.default_rng(1).normal(50, 10, size=100)
+
+
+def match_values(labels, strict=True):
+    """Match target labels to a regression whose source has a mean of 50 and a deviation of 10."""
+    data = PairedDataModule((FEATURES, VALUES), FEATURES, target_labels=labels, task="regression")
+    return data.matched_target_labels(strict=strict)
+
+
+@pytest.mark.parametrize("values", [VALUES[:20] * 100, VALUES[:20] / 1000, [*VALUES[:19], -9999]])
+@pytest.mark.parametrize("door", ["file", "dict", "estimator"])
+def test_values_on_another_scale_are_refused(values, door):
+    labels = dict(enumerate(values))
+    pd.Series(labels, name="label").to_csv("few.csv", index_label="item")
+    doors = {
+        "file": lambda: match_values("few.csv"),
+        "dict": lambda: match_values(labels),
+        "estimator": lambda: AdaptiveRegressor().fit(
+            FEATURES, VALUES, X_target=FEATURES, y_target=labels
+        ),
+    }
+    with pytest.raises(InputError, match="on another scale than the source's"):
+        doors[door]()
+
+
+@pytest.mark.parametrize(
+    "values", [VALUES[:20] + 60, VALUES[:20] - 50, [*VALUES[:19], 400], [0] * 20]
+)
+def test_shifted_values_and_a_long_tail_are_accepted(values):
+    assert len(match_values(dict(enumerate(values))).rows) == 20
+
+
+def test_values_on_another_scale_still_score_a_trained_model():
+    with pytest.warns(InputWarning, match="on another scale"):
+        assert match_values({0: 5000}, strict=False).rows == [0]
