@@ -35,8 +35,6 @@ FIRST_TWO_DIGIT_YEAR = 1930
 _DAYS_PER_YEAR = 365.2425
 _DAYS_PER_WEEK = 7
 _MONTHS_PER_YEAR = 12
-#: How many of a column's first cells decide whether it holds dates.
-_SAMPLE_CELLS = 200
 #: The names of zones that say which instant is meant, as a UTC offset does.
 _UTC_NAMES = ("Z", "UTC", "GMT")
 
@@ -63,6 +61,10 @@ _DATE_OR_TIME = re.compile(
     rf"(?:{_YEAR_LAST}|{_YEAR_FIRST})(?:{_TIME_AFTER_DATE})?|{_TIME_OF_DAY.pattern}",
     re.IGNORECASE,
 )
+#: A month, or a season that spans two years: "2024-01" or "2018-19".
+_MONTH_OR_SEASON = re.compile(r"(?P<year>\d{4})-(?P<end>\d\d)")
+#: A *serial*, which is a spreadsheet's count of days for a date from 1927 on: "45322" or "45322.5".
+_SERIAL = re.compile(r"[1-9]\d{4}(?:[.,]\d+)?")
 #: The day and the month with which a cell starts: "31.1." in "31.1.2024".
 _LEADING_DAY_AND_MONTH = re.compile(rf"^\s*{_DAY_AND_MONTH}")
 #: A date whose year has two digits: "1/31/24" in "1/31/24 8:30".
@@ -80,13 +82,42 @@ _STANDARD_OR_DAYLIGHT = re.compile("[SD]T$")
 
 
 def looks_like_dates(cells: pd.Series) -> bool:
-    """Return whether most of a column's first cells are dates or times.
+    """Return whether most of a column's cells are dates or times.
 
-    The caller removes the missing cells first.
+    Seasons such as 2018-19 are no dates. Beside a date, a spreadsheet's serials such as 45322 count
+    as dates, so that a column which has lost part of its format is refused when it is parsed. The
+    caller removes the missing cells first.
     """
-    texts = [str(cell).strip() for cell in cells[:_SAMPLE_CELLS]]
-    n_dates = sum(1 for text in texts if _DATE_OR_TIME.fullmatch(text))
-    return n_dates > len(texts) / 2
+    if cells.dtype.kind == "M":  # It is one of pandas' dtypes for dates.
+        return not cells.empty
+
+    date_texts = []
+    n_dates = 0
+    n_serials = 0
+    for cell, count in cells.astype(object).value_counts(sort=False).items():
+        text = str(cell).strip()
+        if _DATE_OR_TIME.fullmatch(text):
+            date_texts.append(text)
+            n_dates += count
+        elif is_serial(text):
+            n_serials += count
+
+    if _are_seasons(date_texts):
+        return False
+    if any(is_date(text) for text in date_texts):
+        n_dates += n_serials
+    return n_dates > len(cells) / 2
+
+
+def is_date(cell: object) -> bool:
+    """Return whether a cell is written like a date, and not like a time of day alone."""
+    text = str(cell).strip()
+    return bool(_DATE_OR_TIME.fullmatch(text)) and not _TIME_OF_DAY.fullmatch(text)
+
+
+def is_serial(cell: object) -> bool:
+    """Return whether a cell could be a spreadsheet's count of days for a date, such as 45322."""
+    return bool(_SERIAL.fullmatch(str(cell).strip()))
 
 
 def day_comes_first(location: str, cells: pd.Series, assumed: bool | None) -> bool | None:
@@ -205,6 +236,22 @@ def date_parts(days: np.ndarray, offset: float, reach: float | None) -> dict[str
         parts[f"{cycle} sin"] = np.sin(angle)
         parts[f"{cycle} cos"] = np.cos(angle)
     return parts
+
+
+def _are_seasons(distinct_texts: list[str]) -> bool:
+    """Return whether most of some texts name two years in a row, as 2011-12 and 2018-19 do.
+
+    One such text alone is a month if it can be, so 2011-12 is then December 2011.
+    """
+    ends_of_seasons = []
+    for text in distinct_texts:
+        match = _MONTH_OR_SEASON.fullmatch(text)
+        if match and int(match["end"]) == (int(match["year"]) + 1) % 100:
+            ends_of_seasons.append(int(match["end"]))
+
+    if len(ends_of_seasons) <= len(distinct_texts) / 2:
+        return False
+    return len(ends_of_seasons) > 1 or not 1 <= ends_of_seasons[0] <= _MONTHS_PER_YEAR
 
 
 def _normalise_date(

@@ -104,13 +104,31 @@ def _finish_column(
         )
 
     is_usable = np.abs(values) < MAX_MAGNITUDE  # NaN compares as false.
+    is_bad = is_present & ~is_usable
+    _refuse_serials_beside_dates(path, cells[is_bad], field)
     remedy = (
         f"Correct it or leave it blank, or name the column in {setting('categorical_columns')} "
         f"or {setting('exclude_columns')}."
     )
-    refuse_bad_cells(
-        path, cells, is_present & ~is_usable, fault=f"is not a usable {field.kind}", remedy=remedy
-    )
+    refuse_bad_cells(path, cells, is_bad, fault=f"is not a usable {field.kind}", remedy=remedy)
+
+
+def _refuse_serials_beside_dates(path: Path, bad_cells: pd.Series, field: Field) -> None:
+    """Refuse a column that has dates in one place, and a spreadsheet's serials in another.
+
+    A *serial* is a count of days, such as 45322. It is not converted, as the cell does not say from
+    which day it counts: that is in 1900 or 1904 for spreadsheets, and in 1960 for SAS and Stata.
+    """
+    if field.kind == "date":
+        is_other_form = [dates.is_serial(cell) for cell in bad_cells]
+        fault = "looks like a spreadsheet's serial number for a date, in a column of dates"
+    elif dates.is_serial(field.fill):  # The fill is about the source's median.
+        is_other_form = [dates.is_date(cell) for cell in bad_cells]
+        fault = "is a date, where the source seems to have a spreadsheet's serial numbers for dates"
+    else:
+        return
+    remedy = "Give the column the same format in every file, best as dates such as 2024-01-31."
+    refuse_bad_cells(path, bad_cells, np.array(is_other_form, dtype=bool), fault, remedy)
 
 
 def _parse_dates(path: Path, cells: pd.Series, field: Field, options: ReadOptions) -> np.ndarray:
