@@ -37,6 +37,8 @@ _MASK_FOLDER_NAME = re.compile(r"mask|label|^ann|^seg|^gt|truth")
 _TOP_FOLDERS_ARE_CLASSES = ["0"]
 #: The error for a folder without images names this many of its other files.
 _FILES_TO_NAME = 3
+#: The suffixes of sound recordings, which are not read, but can be given as signals.
+_AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aif", ".aiff")
 
 
 def read_folder(root: Path, options: ReadOptions) -> Domain:
@@ -89,16 +91,28 @@ def _find_images(root: Path) -> list[str]:
             other_files.append(item)
 
     if not images:
-        detail = ""
-        if other_files:
-            detail = f", only other files such as {short_list(other_files, _FILES_TO_NAME)}"
-        raise InputError(f"{root} holds no images{detail}. Give a folder of images or a data file.")
+        raise _no_images_error(root, other_files)
     if other_files:
         warn(
             f"Skipped {len(other_files)} file(s) in {root} that are not images: "
             f"{short_list(other_files)}."
         )
     return images
+
+
+def _no_images_error(root: Path, other_files: list[str]) -> InputError:
+    """Return the error for a folder without images, which says what it holds instead."""
+    recordings = [item for item in other_files if item.lower().endswith(_AUDIO_SUFFIXES)]
+    if recordings:
+        return InputError(
+            f"{root} holds audio files, such as {short_list(recordings, _FILES_TO_NAME)}, and "
+            "audio is not read. Save the recordings in one .npz file, as 'features' of shape "
+            "(rows, channels, time) with their 'labels', or save their spectrograms as images."
+        )
+    detail = ""
+    if other_files:
+        detail = f", only other files such as {short_list(other_files, _FILES_TO_NAME)}"
+    return InputError(f"{root} holds no images{detail}. Give a folder of images or a data file.")
 
 
 def _visible_files(

@@ -265,3 +265,10 @@ def test_a_list_takes_the_folder_that_holds_its_images():
     Path("set/lists/here.txt").write_text("set/red/red_0.png 0\n")
     with pytest.raises(InputError, match="image_root"):
         read("set/lists/here.txt", ReadOptions())
+
+
+def test_a_folder_of_recordings_is_explained():
+    Path("s/dog").mkdir(parents=True)
+    Path("s/dog/bark.WAV").touch()
+    with pytest.raises(InputError, match=r"audio files, such as dog/bark.WAV.*\.npz"):
+        read("s", OPTIONS)
