@@ -5,9 +5,10 @@ names and messages call embeddings "features".
 
 Each combination of a backbone's weights and preprocessing has a folder. The folder holds ``.npz``
 files, the *shards*, which map a key to an embedding. The key is the digest of an image file's
-bytes, or of a text, so it survives moving and renaming. A shard is written whole or not at all, and
-has three arrays. ``files`` holds the keys, ``embeddings`` the embeddings, and ``pixels`` each
-entry's ``pixel_digest``.
+bytes, or of a text, so it survives moving and renaming. For a file with transparency or gaps, it
+also covers the rules that decode those. A shard is written whole or not at all, and has three
+arrays. ``files`` holds the keys, ``embeddings`` the embeddings, and ``pixels`` each entry's
+``pixel_digest``.
 """
 
 import hashlib

@@ -25,7 +25,7 @@ from ckb_lightning.core.schema import Embedder
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.data.cache import CacheEntry, FeatureCache, digest, file_digest
 from ckb_lightning.readers.domain import ArrayRows, Domain, Rows
-from ckb_lightning.readers.images import ImageRows
+from ckb_lightning.readers.images import ImageRows, may_have_alpha_or_gaps
 from ckb_lightning.readers.texts import TextRows
 
 #: A domain's decoded images stay in memory if they take at most this many bytes.
@@ -39,6 +39,9 @@ _ROW_BATCH_SIZE = 128
 _MAX_DESCRIBED_IMAGES = 5
 #: A progress bar appears once a pass has taken this many seconds.
 _PROGRESS_DELAY = 2
+#: The version of the rules for transparency, further bands and pixels with no data. It is part of
+#: the cache's key for the files that they apply to, and must change whenever those rules do.
+_ALPHA_AND_GAP_RULES = b"2"
 
 
 @dataclass
@@ -169,7 +172,7 @@ def _embed_images(
     Returns:
         The embeddings, and the digest of the pixels of each readable image by its index.
     """
-    keys = [file_digest(path) for path in images.paths]  # A missing file gives b"", and no error.
+    keys = [_image_key(path) for path in images.paths]
     # The cache is named by all that the embeddings depend on.
     weights, preprocessing = embedder.identity(images.shape)
     if images.pixel_range:
@@ -192,6 +195,14 @@ def _embed_images(
     blank = CacheEntry(np.full_like(any_entry.embedding, np.nan), pixel_digest=b"")
     embeddings = np.stack([entries.get(key, blank).embedding for key in keys])
     return ArrayRows(embeddings), pixel_digests
+
+
+def _image_key(path: str) -> bytes:
+    """Return an image's key in the cache, which stands for its bytes and how they are decoded."""
+    key = file_digest(path)  # A missing file gives b"", and no error.
+    if key and may_have_alpha_or_gaps(path):
+        return digest(key + _ALPHA_AND_GAP_RULES)
+    return key
 
 
 def _compute_image_entries(

@@ -19,7 +19,12 @@ from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError, warn
 from ckb_lightning.core.randomness import seeded
 from ckb_lightning.core.tasks import UNLABELLED, Task
 from ckb_lightning.readers.domain import WHITE, Domain, Rows
-from ckb_lightning.readers.images import intensity_range_of, stack_intensity_ranges, to_pixels
+from ckb_lightning.readers.images import (
+    has_band_taken_for_alpha,
+    intensity_range_of,
+    stack_intensity_ranges,
+    to_pixels,
+)
 from ckb_lightning.readers.labels import class_labels, value_labels
 from ckb_lightning.readers.numbers import NUMERIC_KINDS
 from ckb_lightning.readers.options import ReadOptions
@@ -125,6 +130,20 @@ class DatasetRows(Rows):
             return super().intensity_ranges()
         images = (_input_at(self.dataset, index) for index in range(len(self)))
         return stack_intensity_ranges(intensity_range_of(image) for image in images)
+
+    def find_band_taken_for_alpha(self) -> int | None:
+        """Return the index of a TIFF image whose alpha channel is nowhere opaque.
+
+        The whole dataset is loaded only if its first input is a TIFF with an alpha channel.
+        """
+        first_input = _input_at(self.dataset, 0)
+        is_tiff = isinstance(first_input, Image.Image) and first_input.format == "TIFF"
+        if not is_tiff or not first_input.has_transparency_data:
+            return None
+        for index in range(len(self)):
+            if has_band_taken_for_alpha(_input_at(self.dataset, index)):
+                return index
+        return None
 
     def _tensor_at(self, index: int) -> Tensor:
         sample_input = _input_at(self.dataset, index)

@@ -1,11 +1,15 @@
 """Images as a domain's inputs, from files or from an array of bytes.
 
-An image is prepared by ``to_pixels``: it is turned upright, laid on white if it is transparent, and
-squashed to the model's size. A *band* is a channel of the file, such as red or infrared, and a
+An image is prepared by ``to_pixels``: it is turned upright, laid on a ground if it is transparent,
+and squashed to the model's size. A *band* is a channel of the file, such as red or infrared, and a
 *deep* image has over 8 bits for each value. Where Pillow would lose bits or bands,
 ``sensor_images.py`` decodes the file into an array of floats (bands, height, width), which stands
 in for a Pillow image here. A *pixel range* holds the values of such an array, or of a deep grey
 image, that are read as black and as white.
+
+A TIFF's tag "alpha" does not settle whether a band is transparency, as programs give it to any
+fourth band. So a new model takes such a band as a channel if all its source's files have one. It is
+transparency only to a model that has no channel for it.
 
 The two classes implement ``Rows``, from which loaders fetch a batch by its indices: ``take`` gives
 floats in [0, 1], and ``pixels`` gives uint8.
@@ -15,7 +19,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import BinaryIO, TypeAlias, TypeVar
 
 import numpy as np
@@ -25,7 +29,7 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.phrases import first_line
-from ckb_lightning.readers import intensities, sensor_images
+from ckb_lightning.readers import intensities, sensor_images, transparency
 from ckb_lightning.readers.domain import WHITE, Rows
 
 #: A Pillow image, or the values (bands, height, width) of one that Pillow cannot hold.
@@ -50,6 +54,8 @@ SUFFIXES = (*_RASTER_SUFFIXES, ".mpo")
 
 #: The numbers of channels of grey, RGB and RGBA images.
 _USUAL_CHANNEL_COUNTS = (1, 3, 4)
+#: The values of an opaque pixel's alpha: in floats, in 8 bits and in 16 bits.
+_OPAQUE_VALUES = (1, 255, 65535)
 #: A very large JPEG is decoded at a reduced size, of at least this multiple of the model's size.
 _JPEG_OVERSAMPLING = 2
 #: The number of bands is taken from the first readable file among this many.
@@ -107,7 +113,7 @@ class ImageRows(Rows):
 
     def decode(self, indices: Sequence[int] | np.ndarray) -> Iterator[np.ndarray | str]:
         """Yield each file's pixels as uint8 of ``shape``, or a text that says what is wrong."""
-        return self._map_files(self._prepare, indices)
+        return self._map_files(self._prepare, indices, self.shape[0])
 
     def describe_unreadable(self, index: int) -> str:
         """Return the path of an unreadable file with the cause, as in "a.png (no such file)"."""
@@ -117,10 +123,35 @@ class ImageRows(Rows):
     def count_channels(self) -> int:
         """Return how many channels the first readable image needs, which a new model then takes.
 
-        It is 3 for a grey image, which is made RGB, and if none of the first files can be read.
+        It is 3 for a grey image, which is made RGB, and if none of the first files can be read. A
+        band that is tagged as alpha counts if every file has it, unless it is opaque in them all.
         """
+        without_alpha = self._count_first_channels(n_channels=3)
+        with_alpha = self._count_first_channels(n_channels=None)
+        if with_alpha == without_alpha:
+            return without_alpha
+
+        results = self._map_files(_summarise_bands, range(len(self)), n_channels=None)
+        summaries = [result for result in results if not isinstance(result, str)]
+        is_in_every_file = all(count == with_alpha for count, _ in summaries)
+        is_always_opaque = all(is_opaque for _, is_opaque in summaries)
+        if is_in_every_file and not is_always_opaque:
+            return with_alpha
+        return without_alpha
+
+    def find_band_taken_for_alpha(self) -> str | None:
+        """Return the path of a TIFF whose band would be laid on a ground, but is nowhere opaque."""
+        indices = [index for index, path in enumerate(self.paths) if _is_tiff_name(path)]
+        results = self._map_files(has_band_taken_for_alpha, indices, self.shape[0])
+        for index, result in zip(indices, results, strict=True):
+            if result is True:  # An unreadable file gives a text.
+                return self.paths[index]
+        return None
+
+    def _count_first_channels(self, n_channels: int | None) -> int:
+        """Return the channels of the first readable image, when opened for a model of so many."""
         first_indices = range(min(len(self), _FILES_PROBED_FOR_BANDS))
-        for count_or_error in self._map_files(_count_channels, first_indices):
+        for count_or_error in self._map_files(_count_channels, first_indices, n_channels):
             if isinstance(count_or_error, int):
                 return count_or_error
         return 3
@@ -132,7 +163,7 @@ class ImageRows(Rows):
         for index, path in enumerate(self.paths):
             if not path.lower().endswith((".jpg", ".jpeg")):  # A JPEG is read at 8 bits.
                 indices.append(index)
-        return stack_intensity_ranges(self._map_files(intensity_range_of, indices))
+        return stack_intensity_ranges(self._map_files(intensity_range_of, indices, self.shape[0]))
 
     def _prepare(self, image: OpenImage) -> np.ndarray:
         """Return the pixels of an opened file, at the model's shape."""
@@ -140,12 +171,25 @@ class ImageRows(Rows):
             min_side = _JPEG_OVERSAMPLING * max(self.shape[1:])
             # ``draft`` lets Pillow decode a JPEG at a reduced size, with sides of at least this.
             image.draft(None, (min_side, min_side))  # Other formats than JPEG ignore this.
+            if image.format == "TIFF" and has_band_taken_for_alpha(image):
+                warn(
+                    "Some TIFF files have a band that is tagged as alpha but is nowhere opaque. "
+                    "The model has no channel for it, and reads it as transparency. If it is a "
+                    "measurement, such as infrared, fit a new model on files that all have it."
+                )
         return to_pixels(image, self.shape, self.pixel_range)
 
     def _map_files(
-        self, function: Callable[[OpenImage], Result], indices: Sequence[int] | np.ndarray
+        self,
+        function: Callable[[OpenImage], Result],
+        indices: Sequence[int] | np.ndarray,
+        n_channels: int | None,
     ) -> Iterator[Result | str]:
-        """Open files in threads, and yield in order the function's result or an error's text."""
+        """Open files in threads, and yield in order the function's result or an error's text.
+
+        The files are opened for a model of ``n_channels``, or with None with all their bands.
+        """
+        apply = partial(_apply_to_file, function, n_channels=n_channels)
         n_threads = min(torch.get_num_threads(), _MAX_THREADS)
         with ThreadPoolExecutor(n_threads) as pool:
             for start in range(0, len(indices), _FILES_PER_CHUNK):
@@ -154,7 +198,7 @@ class ImageRows(Rows):
                 # apply to the caller too.
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", module=_PILLOW_MODULES)
-                    results = list(pool.map(lambda path: _apply_to_file(function, path), paths))
+                    results = list(pool.map(apply, paths))
                 yield from results
 
 
@@ -202,6 +246,27 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
+def may_have_alpha_or_gaps(path: str) -> bool:
+    """Return whether a file's header shows transparency, further bands, or a value for no data.
+
+    It is True too if Pillow cannot read the header.
+    """
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(path, formats=_INSTALLED_FORMATS) as image,
+        ):
+            has_further_bands = sensor_images.count_tiff_bands_beside_colours(image) > 0
+            has_gaps = sensor_images.declares_gaps(image)
+            return image.has_transparency_data or has_further_bands or has_gaps
+    except Exception:  # The decoders raise many kinds.
+        return True
+
+
+def _is_tiff_name(name: str) -> bool:
+    return name.lower().endswith((".tif", ".tiff"))
+
+
 def channels_first(images: ArrayOrTensor) -> ArrayOrTensor:
     """Return images as (rows, channels, height, width), if they seem to have their channels last.
 
@@ -229,7 +294,8 @@ def to_pixels(
     Args:
         image: A Pillow image, or an array (bands, height, width).
         shape: The (channels, height, width) of the result. Colour is made grey for one channel,
-            and a single band is repeated for three.
+            and a single band is repeated for three. An alpha channel is a band if that makes the
+            numbers agree, and else transparency.
         pixel_range: The values to read as black and as white, for an array and for an image of over
             8 bits. With None, they are guessed from this image alone. A model's range has a third
             value. An image is then refused if its highest value is below that one, or if it lies
@@ -240,6 +306,8 @@ def to_pixels(
         InputError: If the image is far outside a model's ``pixel_range``.
     """
     n_channels, height, width = shape
+    if isinstance(image, Image.Image) and _has_channel_for_alpha(image, n_channels):
+        image = sensor_images.upright_values(image)
     bands = _split_into_byte_bands(image, pixel_range)
     bands = [band.resize((width, height), Image.Resampling.BILINEAR) for band in bands]
 
@@ -250,6 +318,11 @@ def to_pixels(
     if len(bands) != n_channels:
         raise ValueError(f"{len(bands)} band(s), where the source's first image has {n_channels}")
     return np.array(bands)
+
+
+def _has_channel_for_alpha(image: Image.Image, n_channels: int) -> bool:
+    """Return whether an image has an alpha channel, and with it as many bands as a model takes."""
+    return image.mode in ("LA", "RGBA") and len(image.getbands()) == n_channels
 
 
 def _split_into_byte_bands(
@@ -270,12 +343,17 @@ def _split_into_byte_bands(
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    """Return an image in RGB, turned as its EXIF tag says, and white where it was transparent."""
-    image = ImageOps.exif_transpose(image)
-    if image.has_transparency_data:
-        background = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(background, image.convert("RGBA"))
-    return image.convert("RGB")
+    """Return an image in RGB, turned as its EXIF tag says, on a ground, and black in any gaps."""
+    upright = ImageOps.exif_transpose(image)
+    if upright.has_transparency_data:
+        rgb = transparency.lay_on_ground(upright)
+    else:
+        rgb = upright.convert("RGB")
+
+    if sensor_images.declares_gaps(image):
+        is_gap = np.isnan(sensor_images.upright_values(image)).all(axis=0)
+        rgb.paste("black", mask=Image.fromarray(is_gap))
+    return rgb
 
 
 def _as_pillow_image(pixels: np.ndarray) -> Image.Image:
@@ -306,6 +384,21 @@ def stack_intensity_ranges(ranges: Iterable[tuple[float, float] | str | None]) -
     return np.reshape(usable, (-1, 2))
 
 
+def has_band_taken_for_alpha(image: OpenImage) -> bool:
+    """Return whether an image has an alpha channel that is nowhere opaque, as a measurement is."""
+    if isinstance(image, np.ndarray) or image.mode not in ("LA", "RGBA"):
+        return False
+    return transparency.is_nowhere_opaque(np.asarray(image.getchannel("A")))
+
+
+def _summarise_bands(image: OpenImage) -> tuple[int, bool]:
+    """Return an image's number of channels, and whether the last one is opaque throughout."""
+    if not isinstance(image, np.ndarray):
+        return _count_channels(image), True
+    is_opaque = any((image[-1] == value).all() for value in _OPAQUE_VALUES)
+    return _count_channels(image), is_opaque
+
+
 def _count_channels(image: OpenImage) -> int:
     """Return the number of an image's bands, or 3 for one that is made RGB."""
     if isinstance(image, np.ndarray) and len(image) != 1:
@@ -316,7 +409,9 @@ def _count_channels(image: OpenImage) -> int:
 # Opening one file
 
 
-def _apply_to_file(function: Callable[[OpenImage], Result], path: str) -> Result | str:
+def _apply_to_file(
+    function: Callable[[OpenImage], Result], path: str, n_channels: int | None
+) -> Result | str:
     """Return the function's result for the image in a file, or a text that says what is wrong.
 
     Pillow decodes lazily, so a damaged file may fail only within the function.
@@ -325,7 +420,7 @@ def _apply_to_file(function: Callable[[OpenImage], Result], path: str) -> Result
         # Pillow gets an open file. Given a path, it maps some TIFF files into memory, and then
         # scrambles those that it has to turn upright.
         with open(path, "rb") as file:
-            return function(_open_image(file, path))
+            return function(_open_image(file, path, n_channels))
     except Image.DecompressionBombError:
         return f"larger than the limit of {MAX_PIXELS:,} pixels; scale it down"
     except FileNotFoundError:
@@ -336,21 +431,30 @@ def _apply_to_file(function: Callable[[OpenImage], Result], path: str) -> Result
         return first_line(error)
 
 
-def _open_image(file: BinaryIO, path: str) -> OpenImage:
-    """Open an image with Pillow, or decode it as an array where Pillow would lose part of it."""
+def _open_image(file: BinaryIO, path: str, n_channels: int | None) -> OpenImage:
+    """Open an image with Pillow, or decode it as an array where Pillow would lose part of it.
+
+    A band that is tagged as alpha is in the array if a model of ``n_channels`` has a place for it,
+    or if that is None.
+    """
     try:
         image = Image.open(file, formats=_INSTALLED_FORMATS)
     except UnidentifiedImageError:
-        if not path.lower().endswith((".tif", ".tiff")):
+        if not _is_tiff_name(path):
             raise
-        return sensor_images.read_tiff_bands(file, MAX_PIXELS)
+        return sensor_images.read_tiff_bands(file, MAX_PIXELS).for_channels(n_channels)
 
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError  # ``_apply_to_file`` turns this into a message.
     if sensor_images.is_deep_colour_png(image):
-        return sensor_images.read_png_bands(file)
+        return sensor_images.read_png_bands(file).for_channels(n_channels)
     if sensor_images.is_tiff_beyond_pillow(image):
-        return sensor_images.read_tiff_bands(file, MAX_PIXELS)
+        return sensor_images.read_tiff_bands(file, MAX_PIXELS).for_channels(n_channels)
+
+    n_bands = sensor_images.count_tiff_bands_beside_colours(image)
+    keeps_further_bands = n_bands > 0 and n_channels in (None, n_bands)
+    if keeps_further_bands and not sensor_images.has_plain_alpha(image):
+        return sensor_images.read_tiff_bands(file, MAX_PIXELS).values
 
     # An MPO file is a camera's JPEG. Its further pictures are not worth a warning.
     if image.format != "MPO" and getattr(image, "is_animated", False):
@@ -359,4 +463,6 @@ def _open_image(file: BinaryIO, path: str) -> OpenImage:
             "the first is read: save the others as files of their own, or if they are "
             "bands, as the samples of one TIFF page."
         )
+    if keeps_further_bands:
+        return sensor_images.upright_values(image)
     return image

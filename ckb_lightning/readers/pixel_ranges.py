@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ckb_lightning.readers.alpha_bands import check_no_band_is_taken_for_alpha
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.intensities import MIN_FILLED_FRACTION, choose_pixel_range
 
@@ -40,9 +41,13 @@ def learn_pixel_range(domains: Sequence[Domain]) -> list[float]:
 
     Returns:
         Black, white and the dimmest peak, or an empty list if no image has over 8 bits.
+
+    Raises:
+        InputError: If a band of measurements would be read as transparency, and so get no range.
     """
     ranges_by_domain = []
     for domain in domains:
+        check_no_band_is_taken_for_alpha(domain)
         image_ranges = domain.rows.intensity_ranges()
         if len(image_ranges):
             ranges_by_domain.append(image_ranges)
