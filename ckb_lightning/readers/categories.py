@@ -88,10 +88,23 @@ def one_hot_columns(
     unlisted_fraction = n_unlisted_rows / max(len(cells), 1)
     if options.fields and _is_surprising(unlisted_fraction, field):
         unlisted = spellings[category_of_spelling == _UNLISTED]
-        _report_unlisted(path, field, unlisted, n_unlisted_rows, options.notes)
+        _report_unlisted(path, field, unlisted, n_unlisted_rows, options)
 
     for index in range(len(field.categories)):
         yield category_of_row == index
+
+
+def count_new_categories(cells: pd.Series, field: Field) -> pd.Series:
+    """Count the rows of each category that a field lacks, but that a new field would list.
+
+    There are none if the cells are all of one category, from which nothing can be learnt.
+    """
+    counts = _count_categories(cells)
+    if len(counts) == 1:
+        return counts[:0]
+    listed = np.array(learn_category_field(cells, notes=[]).categories, dtype=object)
+    is_new = _match_categories(listed, field.categories) == _UNLISTED
+    return counts.loc[listed[is_new]]
 
 
 def _factorize(cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -152,21 +165,25 @@ def _is_surprising(unlisted_fraction: float, field: Field) -> bool:
 
 
 def _report_unlisted(
-    path: Path, field: Field, spellings: np.ndarray, n_rows: int, notes: list[str]
+    path: Path, field: Field, spellings: np.ndarray, n_rows: int, options: ReadOptions
 ) -> None:
     """Warn of the categories that a field does not list, and add a note of them."""
-    names = short_list(_quote_category(spelling) for spelling in spellings)
+    names = short_list(quote_category(spelling) for spelling in spellings)
     lacks = "lacks"
     if field.pooled_share:
         lacks = "lacks or seldom has"
+    owner = "source"
+    if options.is_source:  # The table is itself a source, for a model that is trained already.
+        owner = "model"
     warn(
-        f"In {n_rows:,} row(s) of {path}, '{field.name}' has a category that the source {lacks}: "
+        f"In {n_rows:,} row(s) of {path}, '{field.name}' has a category that the {owner} {lacks}: "
         f"{names}. They count as none of the known ones."
     )
-    notes.append(f"new categories of '{field.name}': {names}")
+    options.notes.append(f"new categories of '{field.name}': {names}")
 
 
-def _quote_category(spelling: str) -> str:
+def quote_category(spelling: str) -> str:
+    """Return a category as a message names it."""
     if not spelling:
         return "a blank"
     return f"'{spelling}'"
