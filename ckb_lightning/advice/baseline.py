@@ -5,7 +5,9 @@ It goes by the target's *own labels*, which its file happens to hold and no fit 
 the own label of any row that the model is trained on, as when the user gave a label for that row.
 """
 
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
@@ -31,6 +33,23 @@ def score_before_adapting(predictor: Predictor, data: DomainPair) -> dict[str, f
     # adapting. So the rows pass as the source's.
     outputs = predictor.outputs_of(sample, is_source=True).scores  # Logits or values.
     return score_unadapted_outputs(predictor, outputs, sample.labels[sample.indices])
+
+
+def score_earlier_outputs(
+    predictor: Predictor, data: DomainPair, scores: Tensor
+) -> dict[str, float]:
+    """Do what ``score_before_adapting`` does, from the outputs that a model gave before its fit.
+
+    Args:
+        predictor: The model, which may have gained classes since.
+        data: The target, with labels of its own.
+        scores: Logits or values for every row of the target, (rows, earlier outputs).
+    """
+    labels = data.split("target").labels
+    assert labels is not None
+    n_added = len(predictor.classes) - scores.shape[1]
+    scores = pad(scores, (0, n_added), value=torch.finfo(scores.dtype).min)  # Never predicted.
+    return score_unadapted_outputs(predictor, scores, labels)
 
 
 def score_unadapted_outputs(

@@ -16,6 +16,7 @@ predicts and scores. They are the same rows, unless a benchmark has a separate t
 """
 
 import math
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,7 +33,7 @@ from ckb_lightning.advice.assessment import (
 from ckb_lightning.advice.fit_record import FitRecord
 from ckb_lightning.advice.model_comparison import ModelComparison, compare_models
 from ckb_lightning.advice.next_steps import MIN_SCORED_ROWS, FitStep, choose_fit_step
-from ckb_lightning.core.errors import Issue
+from ckb_lightning.core.errors import InputWarning, Issue
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.evaluation.outcomes import Outcomes
@@ -160,7 +161,10 @@ def review_fit(
 
     comparison = None
     if record.previous_model is not None and data is not None:
-        comparison = compare_models(predictor, record.previous_model, data)
+        # What the previous model finds odd in the target, such as a new category, is no news of
+        # this one.
+        with warnings.catch_warnings(action="ignore", category=InputWarning):
+            comparison = compare_models(predictor, record.previous_model, data)
 
     # This is the adapted network's weight in a prediction. It is 0 if the fit chose not to adapt,
     # and None if the fit made no such choice.

@@ -191,7 +191,11 @@ class DomainPair(PairSplitter):
         return self.infer_schema(task_named(self.settings["task"]))
 
     def infer_schema(
-        self, task: Task, backbone: str | nn.Module | None = None, classes: Sequence[str] = ()
+        self,
+        task: Task,
+        backbone: str | nn.Module | None = None,
+        classes: Sequence[str] = (),
+        reading: Mapping[str, Any] | None = None,
     ) -> Schema:
         """Learn a schema from the source, and read all data by it from now on.
 
@@ -202,11 +206,13 @@ class DomainPair(PairSplitter):
             classes: The class names of a classifier that was trained elsewhere. Its inputs are not
                 scaled, and if there is no source their form is taken from the target. Any other
                 model gives no names, and takes its classes from the source.
+            reading: Values of ``ReadOptions`` that replace those of the settings.
         """
         role: Role = "source"
         if self.source is None and classes:
             role = "target"
         options = self._options_before_schema(role, task, backbone, classes)
+        options = replace(options, **(reading or {}))
 
         with recording_warnings(self.warnings):
             domain = self._read(role, options)
@@ -271,6 +277,10 @@ class DomainPair(PairSplitter):
         """
         self._view = ModelView(self._view.schema)
         self.labels_in_training = {}
+
+    def forget_domains(self) -> None:
+        """Drop what has been read, so that it is read again, with its warnings, when needed."""
+        self._cache = ReadCache()
 
     def add_classes(self, warm_start: bool) -> Schema:
         """Extend the schema by the classes that the ``target_labels`` add, and return it.

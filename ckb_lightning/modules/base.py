@@ -34,6 +34,7 @@ from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.core.tensors import Inputs, moved_to, select_rows
 from ckb_lightning.data.batches import DomainBatch
+from ckb_lightning.data.new_categories import check_no_category_is_new
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.losses import LossTerm
 from ckb_lightning.modules.arguments import ObjectArguments
@@ -209,6 +210,8 @@ class NetworkModule(LightningModule):
         self.predictor.attach(data, embeds=not is_wrapped)
 
         if fitting:
+            if self.warm_start and data.source is not None:
+                check_no_category_is_new(data)
             # New classes come from the ``target_labels``, and in a warm start from the source too.
             extended_schema = data.add_classes(warm_start=self.warm_start)
             self.adopt(extended_schema)

@@ -65,6 +65,8 @@ class Domain:
         missing_cells: For each column with missing cells, a mask (rows,) of them. It is filled only
             in data that is read for an existing model, such as a target. The inputs have their
             missing cells filled in, so the checks for drift need these masks.
+        earlier_fingerprints: If a fit has replaced a trained model's encoding of the columns, each
+            row's fingerprint under the earlier one. A file of labels may name its rows by those.
     """
 
     name: str
@@ -87,6 +89,7 @@ class Domain:
     first_row: int = 0
     raw_table: pd.DataFrame | None = None
     missing_cells: dict[str, np.ndarray] = field(default_factory=dict)
+    earlier_fingerprints: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -275,7 +275,10 @@ def _update_items_by_fingerprint(
     if stored.empty:
         return frame
 
-    fingerprint_of_row = dict(enumerate(fingerprints(target, range(len(target)))))
+    row_fingerprints = fingerprints(target, range(len(target)))
+    if stored.isin(target.earlier_fingerprints).sum() > stored.isin(row_fingerprints).sum():
+        row_fingerprints = target.earlier_fingerprints
+    fingerprint_of_row = dict(enumerate(row_fingerprints))
     row_of_fingerprint = {fingerprint: row for row, fingerprint in fingerprint_of_row.items()}
     is_in_target = stored.isin(row_of_fingerprint)
     # Fingerprints are written only for a target whose rows go by number. If this target's rows have

@@ -17,7 +17,11 @@ import torch
 from lightning import Trainer
 
 from ckb_lightning.advice.assessment import Training
-from ckb_lightning.advice.baseline import score_before_adapting, score_unadapted_outputs
+from ckb_lightning.advice.baseline import (
+    score_before_adapting,
+    score_earlier_outputs,
+    score_unadapted_outputs,
+)
 from ckb_lightning.advice.fit_record import FitRecord
 from ckb_lightning.callbacks import LastCheckpoint, tracking
 from ckb_lightning.core.errors import warn
@@ -175,8 +179,17 @@ def prepare_model_and_data(
 # Running the method
 
 
-def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan) -> FitRecord:
-    """Run the method on a prepared model, in place, and return what to report of it."""
+def adapt_and_record(
+    model: AdaptationModule,
+    data: PairedDataModule,
+    plan: Plan,
+    earlier_scores: torch.Tensor | None = None,
+) -> FitRecord:
+    """Run the method on a prepared model, in place, and return what to report of it.
+
+    A trained model that has a new encoding of its columns cannot predict. ``earlier_scores`` are
+    then what it gave the target before, if that has labels.
+    """
     predictor = model.predictor
     self_training = model.self_training
     assert self_training is not None
@@ -188,7 +201,9 @@ def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan
     # The report shows what adapting has gained. For a model that starts from trained weights, the
     # baseline is that model as it stands.
     scores_before = {}
-    if plan.validates and model.warm_start:
+    if plan.validates and earlier_scores is not None:
+        scores_before = score_earlier_outputs(predictor, data, earlier_scores)
+    elif plan.validates and model.warm_start:
         scores_before = score_before_adapting(predictor, data)
 
     # This gives the predictor new layers above its backbone, in place. Any ``class_weights`` say

@@ -37,6 +37,7 @@ from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_A
 from ckb_lightning.core.errors import Stopped
 from ckb_lightning.core.spelling import settings_as_flags
 from ckb_lightning.data.module import PairedDataModule
+from ckb_lightning.modules.new_encoding import can_relearn_encoding, relearn_encoding
 from ckb_lightning.prediction.checkpoints import Checkpoint, read_checkpoint
 from ckb_lightning.reports.fit import write_report
 from ckb_lightning.runs import (
@@ -338,9 +339,12 @@ class Run:
         """Run the recommended method once, and return what to report of it."""
         # The method cross-validates, so by default it needs no held-out source rows.
         with one_pass.holding_out_nothing(self.data):
+            earlier_scores = None
+            if can_relearn_encoding(self.model, self.data):
+                earlier_scores = relearn_encoding(self.model, self.data)
             one_pass.prepare_model_and_data(self.model, self.data, plan.device)
             self._on_one_pass_start()
-            return one_pass.adapt_and_record(self.model, self.data, plan)
+            return one_pass.adapt_and_record(self.model, self.data, plan, earlier_scores)
 
     def _resume_one_pass(self, checkpoint: Checkpoint, plan: one_pass.Plan) -> FitRecord:
         """Report on a checkpoint's model if it is finished, and otherwise run the method afresh."""
