@@ -22,7 +22,7 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import positional_names
 from ckb_lightning.core.spelling import setting
-from ckb_lightning.readers import fields, signals, suspect_columns, tables
+from ckb_lightning.readers import fields, id_columns, signals, tables
 from ckb_lightning.readers.array_labels import add_labels
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.feature_files import FeatureArrays
@@ -266,7 +266,7 @@ def _needs_table_reader(matrix: np.ndarray, options: ReadOptions) -> bool:
     highest = matrix.max(0).astype(float)
     if np.isnan(lowest).any() or fields.needs_offset(lowest, highest).any():
         return True
-    if suspect_columns.has_id_column(matrix):
+    if id_columns.has_id_column(matrix):
         return True
     if options.missing_values and is_missing_code(matrix, options.missing_values).any():
         return True

@@ -21,9 +21,9 @@ from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.readers.column_kinds import is_prose
 from ckb_lightning.readers.domain import ITEM_COLUMN
 from ckb_lightning.readers.header import DEFAULT_LABEL_COLUMNS, non_numeric_columns
+from ckb_lightning.readers.id_columns import id_columns
 from ckb_lightning.readers.images import is_image_name
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.suspect_columns import id_columns
 from ckb_lightning.readers.text_files import normalise_text
 
 #: How many of a column's first filled cells must name images for it to be the column of images.
@@ -116,7 +116,7 @@ def find_text_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
     if len(candidates) != 1 or options.categorical_columns:
         return None
     n_other_columns = frame.shape[1] - 1
-    # ``id_columns`` infers numeric ids, from their names or from their counting up.
+    # ``id_columns`` infers numeric ids, from their names or from how densely they lie.
     is_only_input = n_other_columns == len(id_columns(frame))
     if is_only_input and is_prose(frame[candidates[0]]):
         return candidates[0]

@@ -16,7 +16,7 @@ from typing import Literal
 from ckb_lightning.core.errors import InputError, InputWarning
 from ckb_lightning.core.phrases import did_you_mean
 from ckb_lightning.core.spelling import setting
-from ckb_lightning.readers import feature_files, libsvm, sheets, suspect_columns, tables
+from ckb_lightning.readers import feature_files, leaks, libsvm, sheets, tables
 from ckb_lightning.readers.arrays import are_images, from_arrays
 from ckb_lightning.readers.digits import read_demo
 from ckb_lightning.readers.domain import Domain
@@ -73,7 +73,7 @@ def read(data: object, options: ReadOptions) -> Domain:
         _check_row_attributes_were_read(domain, options)
     is_new_source = options.is_source and options.learns_encoding  # There is no model yet.
     if is_new_source:
-        suspect_columns.check_leaks(domain, options)
+        leaks.check_leaks(domain, options)
     domain.notes = list(dict.fromkeys(options.notes))  # Each note once, in order.
     return domain
 

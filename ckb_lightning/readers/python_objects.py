@@ -27,7 +27,7 @@ from torch.utils.data import TensorDataset
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
-from ckb_lightning.readers import suspect_columns
+from ckb_lightning.readers import leaks
 from ckb_lightning.readers.array_labels import add_labels
 from ckb_lightning.readers.arrays import are_images, from_arrays, matrix_as_frame
 from ckb_lightning.readers.datasets import read_dataset
@@ -386,4 +386,4 @@ def _check_labels_are_not_inputs(domain: Domain, frame: pd.DataFrame, labels: ob
         if is_input and frame[column].equals(label_frame[column]):
             leaked_columns.append(column)
     if leaked_columns:
-        suspect_columns.refuse_leak(domain, leaked_columns)
+        leaks.refuse_leak(domain, leaked_columns)

@@ -20,6 +20,7 @@ from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import dates, sheets
+from ckb_lightning.readers.column_kinds import is_prose
 from ckb_lightning.readers.column_roles import (
     find_columns,
     find_image_column,
@@ -30,7 +31,8 @@ from ckb_lightning.readers.column_roles import (
 from ckb_lightning.readers.delimited import read_delimited, read_delimited_pieces
 from ckb_lightning.readers.domain import ITEM_COLUMN, ArrayRows, Domain
 from ckb_lightning.readers.fields import column_names, encode_table, learn_and_encode
-from ckb_lightning.readers.header import no_rows_error
+from ckb_lightning.readers.header import no_rows_error, non_numeric_columns
+from ckb_lightning.readers.id_columns import id_columns
 from ckb_lightning.readers.labels import class_labels, value_labels
 from ckb_lightning.readers.lists import images_from_entries, match_classes_by_folder
 from ckb_lightning.readers.numbers import (
@@ -42,7 +44,6 @@ from ckb_lightning.readers.numbers import (
 )
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.row_attributes import add_row_attributes
-from ckb_lightning.readers.suspect_columns import id_columns
 from ckb_lightning.readers.text_files import normalise_text
 from ckb_lightning.readers.texts import TextRows
 
@@ -155,6 +156,10 @@ def config_for_table(path: Path, options: ReadOptions) -> str:
     inputs, _ = split_inputs_and_labels(path, frame, options)
     if find_image_column(inputs, options):
         return "images"
+    text_candidates = non_numeric_columns(inputs)
+    if len(text_candidates) == 1 and inputs.shape[1] > 1 and is_prose(inputs[text_candidates[0]]):
+        # It is the text if the other columns are ids, which only all the rows can show.
+        inputs, _ = split_inputs_and_labels(path, read_frame(path, options), options)
     if find_text_column(inputs, options):
         return "texts"
     return "features"

@@ -23,10 +23,10 @@ def test_a_column_of_very_many_rare_levels_is_dropped():
 
 def test_ids_and_a_saved_index_are_left_out_and_other_whole_numbers_are_not():
     shuffled = np.random.default_rng(0).permutation(60)
-    small_table(instant=np.arange(60) * 3, user_id=shuffled, index=shuffled * 7).to_csv("table.csv")
+    small_table(instant=np.arange(60) * 3, user_id=shuffled, area=shuffled**2).to_csv("table.csv")
     for data in ("table.csv", pd.read_csv("table.csv")):
         domain = read_source(data)
-        assert domain.columns == ["index", "x"]
+        assert domain.columns == ["area", "x"]
         assert domain.items is None
         with warnings.catch_warnings(action="error"):
             assert len(read_target(data, domain)) == 60

@@ -1,0 +1,67 @@
+"""Which columns count as ids, whatever the order of the rows."""
+
+import numpy as np
+import pytest
+
+from ckb_lightning import InputError
+from ckb_lightning.readers.formats import choose_config
+from ckb_lightning.readers.options import ReadOptions
+from tests.readers.helpers import read_source, small_table
+
+
+def distinct(low, high, count):
+    """Return sorted whole numbers that all differ."""
+    return np.sort(np.random.default_rng(0).choice(np.arange(low, high), count, replace=False))
+
+
+def widths_in_every_form(cells):
+    """Return how many columns are kept of a table and an array with these cells, in any order."""
+    table = small_table(len(cells), v=cells)
+    widths = set()
+    for rows in (table, table[::-1], table.sample(frac=1, random_state=0)):
+        array = rows[["v", "x"]].to_numpy(), rows.label.to_numpy()
+        widths |= {read_source(data).rows.shape[0] for data in (rows, array)}
+    return widths
+
+
+@pytest.mark.parametrize("count", [30, 300, 3000])
+def test_incomes_that_all_differ_are_kept(count):
+    assert widths_in_every_form(distinct(15_000, 150_000, count)) == {2}
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        np.arange(30),
+        np.arange(-100, 100, dtype=np.int8),
+        np.arange(100) * 50 + 7,
+        distinct(0, 3000, 300),
+        np.r_[2_023_000:2_023_100, 2_024_000:2_024_100],
+    ],
+    ids=["short", "bytes", "in steps", "with gaps", "with a leap"],
+)
+def test_a_running_number_is_left_out(cells):
+    assert widths_in_every_form(cells) == {1}
+
+
+@pytest.mark.parametrize("start", [0, 10**12])
+def test_sparse_whole_numbers_that_separate_the_classes_are_asked_about(start):
+    table = small_table(200, case=start + distinct(0, 10**6, 200), shop=["u", "v"] * 100)
+    table = table.assign(label=np.repeat(["a", "b"], 100)).sample(frac=1, random_state=0)
+    with pytest.raises(InputError, match=r"from case.*exclude_columns.*measurement.*allow_leakage"):
+        read_source(table)
+    assert "case" in read_source(table, allow_leakage=True).columns
+
+
+def test_a_whole_measurement_that_repeats_and_separates_the_classes_is_kept():
+    table = small_table(200, age=np.arange(200) // 4).assign(label=np.repeat(["a", "b"], 100))
+    with pytest.warns(UserWarning, match="read off from age"):
+        assert "age" in read_source(table).columns
+
+
+def test_a_text_beside_a_shuffled_running_number_is_read_as_a_text():
+    numbers = np.random.default_rng(0).permutation(5000)
+    texts = [f"this is what reader {number} had to say of the book" for number in numbers]
+    small_table(5000, no=numbers, review=texts).drop(columns="x").to_csv("table.csv", index=False)
+    assert read_source("table.csv").rows.kind == "texts"
+    assert choose_config("table.csv", ReadOptions()) == "texts"
