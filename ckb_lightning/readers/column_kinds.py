@@ -9,16 +9,19 @@ the parser refuses those cells with their row numbers, and the column does not b
 """
 
 import re
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from ckb_lightning.core.errors import warn
+from ckb_lightning.core.privacy import MIN_SHARED_ROWS
 from ckb_lightning.core.schema import Field
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import dates
 from ckb_lightning.readers.categories import MAX_CATEGORIES, learn_category_field
+from ckb_lightning.readers.images import is_image_name
 from ckb_lightning.readers.numbers import NUMERIC_KINDS, cell_units, is_missing, is_number
 from ckb_lightning.readers.options import ReadOptions
 
@@ -38,10 +41,17 @@ _FEW_CATEGORIES = 20
 #: A column is dropped if its ``MAX_CATEGORIES`` commonest values hold under this fraction of rows.
 _MIN_COVERED_FRACTION = 0.05
 
-#: How many of a column's first cells decide whether it is prose.
-_PROSE_SAMPLE_CELLS = 50
 #: A cell of prose has at least this many matches of ``_WORD_BREAK``, as three English words do.
 _MIN_WORD_BREAKS = 2
+#: A sentence has at least this many, as five English words do. A category's name seldom has.
+_MIN_SENTENCE_BREAKS = 4
+#: Sentences may still be categories if one of them fills this fraction of the rows.
+_COMMON_SENTENCE_FRACTION = 0.02
+#: About how many of a column's distinct cells, evenly spaced, tell whether it holds dates.
+_DATE_SAMPLE_CELLS = 100
+#: A column holds images' paths if this fraction of its cells do. The rest are then reported as
+#: unreadable. With fewer, it is more likely a column of attachments of any kind.
+_MIN_IMAGE_FRACTION = 0.9
 
 #: A code of capitals and digits, as among medical diagnoses: "V57" or "E909.1".
 _LETTER_CODE = re.compile(r"[A-Z]+\d[\d.]*")
@@ -74,16 +84,73 @@ def infer_fields(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[
 def is_prose(cells: pd.Series) -> bool:
     """Return whether a column holds free text, such as reviews.
 
-    Its first cells then mostly differ, mostly have several words, and are no dates or numbers.
+    Most of its distinct cells then have several words, and are no dates, numbers or names of
+    categories. Each distinct cell counts once, so neither the order of the rows nor repeats matter.
     """
-    sample = cells[:_PROSE_SAMPLE_CELLS].dropna()
-    break_counts = [len(_WORD_BREAK.findall(str(cell))) for cell in sample]
-    n_phrases = sum(count >= _MIN_WORD_BREAKS for count in break_counts)
-
-    half = len(sample) / 2
-    if n_phrases <= half or sample.nunique() <= half:
+    value_counts = _count_values(cells)
+    break_counts = _count_word_breaks(value_counts.index)
+    n_phrases = np.count_nonzero(break_counts >= _MIN_WORD_BREAKS)
+    if n_phrases <= len(value_counts) / 2:
         return False
-    return not dates.looks_like_dates(sample) and not _looks_like_numbers(sample)
+    if _are_category_names(value_counts, break_counts):
+        return False
+
+    distinct_cells = pd.Series(value_counts.index)
+    stride = max(len(distinct_cells) // _DATE_SAMPLE_CELLS, 1)
+    if dates.looks_like_dates(distinct_cells[::stride]):
+        return False
+    return not _looks_like_numbers(distinct_cells)
+
+
+def are_image_paths(cells: pd.Series) -> bool:
+    """Return whether nearly all of a column's filled cells end like the name of an image file."""
+    value_counts = _count_values(cells)
+    if value_counts.empty:
+        return False
+    is_image = [is_image_name(str(cell).strip()) for cell in value_counts.index]
+    return value_counts[is_image].sum() >= _MIN_IMAGE_FRACTION * value_counts.sum()
+
+
+def _count_values(cells: pd.Series) -> pd.Series:
+    """Return the number of rows that have each value, without the missing cells."""
+    value_counts = cells.value_counts()
+    return value_counts[value_counts > 0]  # A categorical dtype lists unused values too.
+
+
+def _count_word_breaks(values: pd.Index) -> np.ndarray:
+    """Return the number of breaks between words in each value, up to ``_MIN_SENTENCE_BREAKS``."""
+    counts = []
+    for value in values:
+        breaks = _WORD_BREAK.finditer(str(value).strip())
+        first_breaks = list(islice(breaks, _MIN_SENTENCE_BREAKS))
+        counts.append(len(first_breaks))
+    return np.array(counts, int)
+
+
+def _are_category_names(value_counts: pd.Series, break_counts: np.ndarray) -> bool:
+    """Return whether values of several words are few enough, and repeat enough, to be categories.
+
+    A few values only have to repeat. More of them must also be shorter than sentences, and common
+    enough to get an encoded column each.
+    """
+    n_values = len(value_counts)
+    if n_values <= _FEW_CATEGORIES:
+        return n_values <= value_counts.sum() / 2
+
+    are_short = np.median(break_counts) < _MIN_SENTENCE_BREAKS
+    are_common = value_counts.median() >= MIN_SHARED_ROWS
+    return n_values <= MAX_CATEGORIES and are_short and are_common
+
+
+def _are_rare_sentences(cells: pd.Series) -> bool:
+    """Return whether a column holds many sentences, which may repeat but of which none is common."""
+    value_counts = _count_values(cells)
+    if len(value_counts) <= _FEW_CATEGORIES:
+        return False
+    if value_counts.max() >= max(_COMMON_SENTENCE_FRACTION * len(cells), MIN_SHARED_ROWS):
+        return False
+    break_counts = _count_word_breaks(value_counts.index)
+    return bool(np.median(break_counts) >= _MIN_SENTENCE_BREAKS)
 
 
 def _infer_field_from_cells(path: Path, cells: pd.Series, options: ReadOptions) -> Field | None:
@@ -98,7 +165,7 @@ def _infer_field_from_cells(path: Path, cells: pd.Series, options: ReadOptions) 
         if _looks_like_numbers(present_cells):
             return Field(name, kind="number", unit=_first_unit(present_cells))
 
-    if _has_too_many_values(cells):
+    if _has_too_many_values(cells) or _are_rare_sentences(cells):
         message = f"'{name}' in {path} has too many different texts, like an id, and is dropped."
         if not options.tabular:  # The estimators set ``tabular``, and cannot learn from texts.
             message += f" To learn from the texts, name it with {setting('text_column')}."

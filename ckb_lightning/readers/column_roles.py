@@ -18,16 +18,13 @@ import pandas as pd
 from ckb_lightning.core.errors import MULTI_LABEL_REMEDY, InputError
 from ckb_lightning.core.phrases import did_you_mean, short_list
 from ckb_lightning.core.spelling import regression_setting, setting
-from ckb_lightning.readers.column_kinds import is_prose
+from ckb_lightning.readers.column_kinds import are_image_paths, is_prose
 from ckb_lightning.readers.domain import ITEM_COLUMN
 from ckb_lightning.readers.header import DEFAULT_LABEL_COLUMNS, non_numeric_columns
 from ckb_lightning.readers.id_columns import id_columns
-from ckb_lightning.readers.images import is_image_name
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import normalise_text
 
-#: How many of a column's first filled cells must name images for it to be the column of images.
-_IMAGE_SAMPLE_CELLS = 20
 #: How many of a table's columns a message lists.
 _MAX_LISTED_COLUMNS = 15
 
@@ -93,9 +90,7 @@ def find_image_column(frame: pd.DataFrame, options: ReadOptions) -> str | None:
     if takes_no_images:
         return None
     for name in non_numeric_columns(frame):
-        sample = frame[name].dropna()[:_IMAGE_SAMPLE_CELLS]
-        texts = [str(cell).strip() for cell in sample]
-        if texts and all(map(is_image_name, texts)):
+        if are_image_paths(frame[name]):
             return name
     return None
 

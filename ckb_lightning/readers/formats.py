@@ -26,6 +26,7 @@ from ckb_lightning.readers.labels import unlabel_missing_classes
 from ckb_lightning.readers.lists import is_image_list, read_image_list
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.python_objects import read_object
+from ckb_lightning.readers.table_configs import config_for_table
 from ckb_lightning.readers.text_files import read_text
 
 #: What a path may hold. A "folder" holds images, and a "list" is a text file of their paths.
@@ -256,7 +257,7 @@ def choose_config(data: object, options: ReadOptions) -> str | None:
         case "libsvm":
             return "features"
         case "table":
-            return tables.config_for_table(path, options)
+            return config_for_table(path, options)
     return "images"  # A folder, an image or a list, or a format that ``read`` refuses.
 
 

@@ -30,20 +30,17 @@ from ckb_lightning.core.schema import Field
 from ckb_lightning.readers import leaks
 from ckb_lightning.readers.array_labels import add_labels
 from ckb_lightning.readers.arrays import are_images, from_arrays, matrix_as_frame
+from ckb_lightning.readers.column_kinds import are_image_paths
 from ckb_lightning.readers.datasets import read_dataset
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.feature_files import FeatureArrays, side_being_read
-from ckb_lightning.readers.images import ImageRows, is_image_name
+from ckb_lightning.readers.images import ImageRows
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.sheets import plain_frame
 from ckb_lightning.readers.signals import stack_signals
 from ckb_lightning.readers.sparse import SparseMatrix
 from ckb_lightning.readers.tables import from_frame
 from ckb_lightning.readers.texts import TextRows
-
-#: A source's strings are taken for image paths, and not for texts, if those at its start all end
-#: like the name of an image file. This many are looked at.
-_SNIFFED_STRINGS = 20
 
 
 def read_object(data: object, options: ReadOptions) -> Domain:
@@ -337,7 +334,7 @@ def _read_strings(strings: list[str], options: ReadOptions) -> Domain:
     """Read strings as texts or as image paths.
 
     They are texts for a model of texts, whose first field is the text. In a source they are also
-    texts unless the first few are all named like images. In every other case they are paths.
+    texts unless nearly all are named like images. In every other case they are paths.
     """
     model_takes_texts = bool(options.fields) and options.fields[0].kind == "text"
     if model_takes_texts:
@@ -349,8 +346,7 @@ def _read_strings(strings: list[str], options: ReadOptions) -> Domain:
             )
         return Domain("the list of texts", TextRows(strings), fields=list(options.fields))
 
-    first_strings = strings[:_SNIFFED_STRINGS]
-    if options.side == "source" and not all(is_image_name(string) for string in first_strings):
+    if options.side == "source" and not are_image_paths(pd.Series(strings)):
         return Domain(
             "the list of texts", TextRows(strings), fields=[Field(name="text", kind="text")]
         )

@@ -33,7 +33,7 @@ from ckb_lightning.readers.labels import (
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.schemas import check_labelled, input_schema
 from ckb_lightning.readers.sparse import SparseRows
-from ckb_lightning.readers.texts import TextRows
+from ckb_lightning.readers.texts import TextRows, group_repeats
 
 Source = TypeVar("Source")
 RowsType = TypeVar("RowsType", bound=Rows)
@@ -92,7 +92,7 @@ def read_sources(
 
     Returns:
         The one source, or the rows of all in order, with ``source_names`` and ``source_indices``
-        to say where each row came from.
+        to say where each row came from. Unless the user named groups, the copies of a text are one.
 
     Raises:
         InputError: If there are over ``MAX_SOURCES``, if one is given twice or lacks labels, or if
@@ -111,9 +111,13 @@ def read_sources(
 
     for domain in domains:
         check_labelled(domain)
-    if len(domains) == 1:
-        return domains[0]
-    return _join_domains(domains)
+    source = domains[0]
+    if len(domains) > 1:
+        source = _join_domains(domains)
+
+    if isinstance(source.rows, TextRows) and source.groups is None:
+        source.groups = group_repeats(source.rows.texts)
+    return source
 
 
 # Telling a list of sources from a list of samples

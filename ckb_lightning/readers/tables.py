@@ -146,25 +146,6 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     return domain
 
 
-def config_for_table(path: Path, options: ReadOptions) -> str:
-    """Return the name of the shipped config that suits a table, judging by its first rows.
-
-    A shipped config is a file of default settings that comes with the package. The name is
-    "images", "texts", or "features" for any other table.
-    """
-    frame = read_frame(path, options, n_rows=PREVIEW_ROWS)
-    inputs, _ = split_inputs_and_labels(path, frame, options)
-    if find_image_column(inputs, options):
-        return "images"
-    text_candidates = non_numeric_columns(inputs)
-    if len(text_candidates) == 1 and inputs.shape[1] > 1 and is_prose(inputs[text_candidates[0]]):
-        # It is the text if the other columns are ids, which only all the rows can show.
-        inputs, _ = split_inputs_and_labels(path, read_frame(path, options), options)
-    if find_text_column(inputs, options):
-        return "texts"
-    return "features"
-
-
 def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
     """Return a field with the order of day and month that one piece of a file proves.
 

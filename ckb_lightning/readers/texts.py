@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -28,6 +29,12 @@ _MIN_STOP_WORDS_IN_TEXT = 0.15
 _MIN_WORDS_TO_JUDGE = 12
 #: Texts still count as English with up to this fraction of foreign ones among them.
 _MAX_FOREIGN_TEXTS = 0.03
+
+#: A text in over this fraction of the rows is a stock phrase, and its rows are no copies.
+_STOCK_PHRASE_FRACTION = 0.02
+#: Up to this many rows of one text are copies however short the table is, as several people may
+#: each have labelled it.
+_MAX_COPIES_IN_SHORT_TABLE = 10
 
 
 class TextRows(Rows):
@@ -73,6 +80,26 @@ class TextRows(Rows):
         text = self.texts[index].replace("\0", " ")  # A zero byte would be taken for padding.
         # A character that UTF-8 cannot hold, which is a lone surrogate, becomes "?".
         return text.encode(errors="replace")[:TEXT_BYTES]
+
+
+def group_repeats(texts: Sequence[str]) -> np.ndarray | None:
+    """Return a group for each row (rows,), which the copies of a text share, or None if none has any.
+
+    A split keeps a group on one side, so that no model is scored on a text that it has learnt.
+
+    Example:
+        >>> group_repeats(["fine", "poor", "fine"]).tolist()
+        ['0', '1', '0']
+    """
+    text_of_row, _ = pd.factorize(np.array(texts, dtype=object))
+    _, first_rows, counts = np.unique(text_of_row, return_index=True, return_counts=True)
+    max_copies = max(_STOCK_PHRASE_FRACTION * len(texts), _MAX_COPIES_IN_SHORT_TABLE)
+    has_copies = (counts > 1) & (counts <= max_copies)
+    if not has_copies.any():
+        return None
+
+    groups = np.where(has_copies[text_of_row], first_rows[text_of_row], np.arange(len(texts)))
+    return groups.astype(str).astype(object)
 
 
 def is_english(texts: Sequence[str]) -> bool:
