@@ -98,6 +98,8 @@ _NEW_TARGET_SETTINGS = (
     "label_column",
     "id_column",
     "group_column",
+    "series_column",
+    "time_column",
     "exclude_columns",
     "missing_values",
     "decimal",

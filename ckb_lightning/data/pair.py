@@ -33,6 +33,7 @@ from torch import nn
 from ckb_lightning.core.defaults import DEFAULT_IMAGE_SIZE
 from ckb_lightning.core.errors import InputError, recording_warnings
 from ckb_lightning.core.schema import Embedder, Schema
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task, TaskName, task_named
 from ckb_lightning.data.changes import check_distinct, check_unchanged
 from ckb_lightning.data.loaders import (
@@ -46,7 +47,7 @@ from ckb_lightning.data.new_classes import add_new_classes, check_no_class_is_fo
 from ckb_lightning.data.pair_reader import ReadCache, Role
 from ckb_lightning.data.pair_splitter import ModelView, PairSplitter
 from ckb_lightning.data.preparation import prepare_rows
-from ckb_lightning.data.settings import plain_settings
+from ckb_lightning.data.settings import plain_settings, resolve_target
 from ckb_lightning.data.split import Split
 from ckb_lightning.data.trained_rows import record_rows
 from ckb_lightning.encoding.scaling import learn_scaling
@@ -86,6 +87,8 @@ class DomainPair(PairSplitter):
         id_column: str | None = None,
         group_column: str | None = None,
         weight_column: str | None = None,
+        series_column: str | None = None,
+        time_column: str | None = None,
         allow_leakage: bool = False,
         decimal: Literal[".", ","] | None = None,
         image_root: str | os.PathLike | None = None,
@@ -117,6 +120,7 @@ class DomainPair(PairSplitter):
                 list of paths or texts. For several sources, give a list. A trained model can also
                 be fitted with no source.
             target: The data to adapt to, in any form that one source can have, or as inputs alone.
+                By default it is the rows of the source's table whose label is blank.
             batch_size: The number of samples of each domain in a batch, on each device.
             target_labels: True labels of a few target rows: a CSV file of ``item,label``, or a
                 dict. A fit trains on them, and no score counts them after that. A test scores on
@@ -136,6 +140,9 @@ class DomainPair(PairSplitter):
             group_column: A table's column that says which rows belong together, such as a
                 patient's visits. Every split keeps them on one side, and intervals allow for them.
             weight_column: A table's column that says how much each source row counts in training.
+            series_column: In a long table of signals, the column that names each row's recording.
+                Each recording becomes one signal, and the other columns are its channels.
+            time_column: In a long table of signals, the column of times, as numbers or timestamps.
             allow_leakage: Whether to train on a column even though it gives the label away.
             decimal: A table's decimal mark, where the file leaves it in doubt.
             image_root: The folder on this computer that holds the images of a list file.
@@ -169,9 +176,11 @@ class DomainPair(PairSplitter):
         """
         arguments = dict(locals())
         del arguments["self"], arguments["__class__"]  # The use of ``super()`` adds the second.
-        super().__init__(source, target, target_labels, DEFAULT_VAL_FRACTION)
         # In the settings, paths are absolute, data in memory is None, and the seed is filled in.
-        self.settings = self._store_settings(plain_settings(arguments))
+        settings = plain_settings(arguments)
+        target = resolve_target(source, target, settings)
+        super().__init__(source, target, target_labels, DEFAULT_VAL_FRACTION)
+        self.settings = self._store_settings(settings)
 
     @staticmethod
     def setting_names() -> list[str]:
@@ -225,7 +234,7 @@ class DomainPair(PairSplitter):
                 # the user's own module, which takes arrays as they are.
                 learn_scaling(schema, domain, held_out, raw_arrays=isinstance(backbone, nn.Module))
             # Later data is read with the same label column, delimiter and so on.
-            schema.reading = options.remembered_settings()
+            schema.reading = options.remembered_settings() | domain.reading
             if schema.kind == "images":
                 self._learn_pixel_range(schema, domain, role)
 
@@ -331,6 +340,10 @@ class DomainPair(PairSplitter):
             with recording_warnings(self.warnings):
                 check_distinct(self.domain("source"), self.domain("target"), self.settings)
 
+        if self.is_one_table:
+            # The model remembers this, so that no later score counts the labels in that table.
+            self.schema.reading["one_table_sheet"] = self.settings["sheet"] or ""
+
         self._view.is_fitting = True
         self.labels_in_training = {}
         # With ``strict``, a label of a class that the model lacks is an error.
@@ -346,8 +359,8 @@ class DomainPair(PairSplitter):
         contents = {}
         for role in ("source", "target"):
             if role in self._cache.domains:
-                path = str(self.settings[role] or "")
-                contents[role] = [path, self.digest(role)]
+                path = self.settings["source" if self.is_one_table else role]
+                contents[role] = [str(path or ""), self.digest(role)]
         return {"seed": self.settings["seed"], "contents": contents}
 
     def resume(self, state: Mapping[str, Any]) -> None:
@@ -373,6 +386,20 @@ class DomainPair(PairSplitter):
             target = self._drop_outliers(self.split("target"), role="target")
             splits["target"] = target.sample(_MAX_VALIDATED_TARGET_ROWS)
         return self._make_loader(splits, validation_batch)
+
+    def require_scoring_split(self) -> Split:
+        """Extend ``PairSplitter``'s check by the remedy for a model that learnt from one table."""
+        is_source_table = self.is_one_table or self._is_target_the_learnt_table()
+        if is_source_table and self.target_labels is None:
+            self.domain("test")  # A table with no blank label gets its own error.
+            raise InputError(
+                "The labels in the source's table cannot test the model, as it has learnt those "
+                "that were there at its fit. Label the rows of 'ckb suggest --random true', and "
+                f"pass them as {setting('target_labels')}. For labels that were filled into the "
+                "table since, list them in such a file of item,label, and name the table as "
+                f"{setting('target')} too."
+            )
+        return super().require_scoring_split()
 
     def test_batches(self) -> EvalLoader:
         """Return the rows of the role "test" as batches of ``(inputs, labels)``.

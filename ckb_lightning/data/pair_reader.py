@@ -24,6 +24,7 @@ from ckb_lightning.data.changes import content_digest
 from ckb_lightning.data.preparation import PreparedRows, prepare_rows
 from ckb_lightning.readers import formats, pixel_ranges
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.one_table import MIN_UNLABELLED_ROWS, UnlabelledRows
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.outliers import find_outliers, outlier_warnings
 from ckb_lightning.readers.overview import overview, shared_fraction
@@ -61,7 +62,8 @@ class PairReader(ABC):
 
     Attributes:
         source: The labelled data as the user gave it, a list of several sources, or None.
-        target: The data to adapt to as the user gave it, or None.
+        target: The data to adapt to as the user gave it, or None. If none was given and the source
+            is one table, it is that table's ``UnlabelledRows``, until it proves to have none.
         settings: The arguments of ``DomainPair`` as plain data.
         warnings: The text of each warning that has been given about the data, for a run's report.
             ``recording_warnings`` collects them, and still lets them through.
@@ -85,6 +87,11 @@ class PairReader(ABC):
     def source_count(self) -> int:
         """The number of sources, which is 0 if none was given."""
         return len(as_sources(self.source))
+
+    @property
+    def is_one_table(self) -> bool:
+        """Whether the target is the rows of the source's table whose label is blank."""
+        return isinstance(self.target, UnlabelledRows)
 
     def domain(self, role: Role) -> Domain:
         """Return the domain in that role, which is read on the first call and then kept.
@@ -160,9 +167,12 @@ class PairReader(ABC):
 
     def read_options(self, role: Role) -> ReadOptions:
         """Return the user's options for a domain. A target may have its own sheet or image root."""
-        if role == "source":
-            return ReadOptions.from_settings(self.settings, side="source")
-        return ReadOptions.from_settings(self.settings, side="target")
+        if role != "source":
+            return ReadOptions.from_settings(self.settings, side="target")
+        options = ReadOptions.from_settings(self.settings, side="source")
+        if self.is_one_table:
+            options.part = "labelled"
+        return options
 
     def _resolve_role(self, role: Role) -> Role:
         """Return "target" in place of "test" where they are the same data, to read it only once."""
@@ -181,10 +191,33 @@ class PairReader(ABC):
     def _read(self, role: Role, options: ReadOptions) -> Domain:
         """Read a domain, bypassing the cache. Several sources are joined into one domain."""
         if role == "source":
-            _check_given(self.source, name="source")
-            return read_sources(as_sources(self.source), options, partial(self._read_one, role))
-        _check_given(self.target, name="target")
+            return self._read_source(options)
+        if self.target is None:
+            message = f"No target was given. Pass its path as {setting('target')}."
+            if self.source is not None:
+                message += (
+                    f" Or give one table as the source, in which the {MIN_UNLABELLED_ROWS} or more "
+                    "rows to predict have a blank label."
+                )
+            raise InputError(message)
         return self._read_one(role, self.target, options)
+
+    def _read_source(self, options: ReadOptions) -> Domain:
+        """Read the source. If it is one table with no blank label, there is then no target."""
+        if self.source is None:
+            raise InputError(f"No source was given. Pass its path as {setting('source')}.")
+        source = read_sources(as_sources(self.source), options, partial(self._read_one, "source"))
+        if self.is_one_table and source.row_numbers is None:
+            self.target = None
+        return source
+
+    def _is_target_the_learnt_table(self) -> bool:
+        """Return whether the user has named as the target the one table that the model learnt."""
+        source_path = self.settings["source"]
+        if source_path is None or self.settings["target"] != source_path:
+            return False
+        sheet = self.read_options("target").sheet or ""
+        return sheet == self.schema.reading.get("one_table_sheet")
 
     def _read_one(self, role: Role, data: object, options: ReadOptions) -> Domain:
         """Read one path or object, or in a benchmark the domain that ``data`` names."""
@@ -202,10 +235,13 @@ class PairReader(ABC):
     def _conform_to_schema(self, domain: Domain, role: Role) -> None:
         """Refuse a domain that does not suit the schema, and else set its pixel range in place.
 
-        The pixel range says which values are black and white in images of over 8 bits.
+        The pixel range says which values are black and white in images of over 8 bits. A target
+        that is the model's own table loses its labels, as the model has learnt them.
         """
         check_matches_schema(domain, self.schema, self.settings["image_size"])
         pixel_ranges.apply_pixel_range(domain, self.schema.pixel_range, is_source=role == "source")
+        if role != "source" and self._is_target_the_learnt_table():
+            domain.labels = None
 
     def _prepared(self, role: Role, embedder: Embedder | None) -> PreparedRows:
         """Return a domain's checked rows, or their embeddings if there is an ``embedder``."""
@@ -237,8 +273,3 @@ class PairReader(ABC):
             for message in outlier_warnings(domain, outliers, schema_to_compare):
                 warn(message)
         return list(outliers)
-
-
-def _check_given(data: object, name: str) -> None:
-    if data is None:
-        raise InputError(f"No {name} was given. Pass its path as {setting(name)}.")

@@ -9,13 +9,15 @@ checkpoint or a logger can store it. A path is kept, but data that is given as a
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import did_you_mean
+from ckb_lightning.readers.formats import is_table
+from ckb_lightning.readers.one_table import UnlabelledRows
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.several_sources import as_sources
 
@@ -63,6 +65,26 @@ def plain_settings(arguments: dict[str, Any]) -> dict[str, Any]:
 
     _check_settings(settings)
     return settings
+
+
+def resolve_target(source: object, target: object, settings: Mapping[str, Any]) -> object:
+    """Return the user's target, or else the ``UnlabelledRows`` of a source that is one table.
+
+    It is None if there is neither. Whether the table has any such rows shows only when it is read.
+
+    Args:
+        source: The source or the sources, as the user gave them.
+        target: The target as the user gave it, or None.
+        settings: The result of ``plain_settings``.
+    """
+    sources = as_sources(source)
+    # A user who names the target's sheet has forgotten to name its workbook.
+    expects_other_data = settings["benchmark"] or settings["target_sheet"]
+    if target is not None or len(sources) != 1 or expects_other_data:
+        return target
+    if is_table(sources[0], ReadOptions.from_settings(settings, side="source")):
+        return UnlabelledRows(sources[0])
+    return None
 
 
 def reading_options(arguments: dict[str, Any]) -> ReadOptions:

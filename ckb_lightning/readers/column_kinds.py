@@ -143,7 +143,7 @@ def _are_category_names(value_counts: pd.Series, break_counts: np.ndarray) -> bo
 
 
 def _are_rare_sentences(cells: pd.Series) -> bool:
-    """Return whether a column holds many sentences, which may repeat but of which none is common."""
+    """Return whether a column holds many sentences, which may repeat but are all rare."""
     value_counts = _count_values(cells)
     if len(value_counts) <= _FEW_CATEGORIES:
         return False

@@ -25,6 +25,8 @@ from ckb_lightning.readers.id_columns import id_columns
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import normalise_text
 
+#: The settings that name a column which describes the rows, and is no input.
+_ATTRIBUTE_SETTINGS = ("id_column", "group_column", "weight_column", "series_column", "time_column")
 #: How many of a table's columns a message lists.
 _MAX_LISTED_COLUMNS = 15
 
@@ -40,9 +42,9 @@ def split_inputs_and_labels(
     """Return a table's possible input columns, and the names of its label columns.
 
     The inputs are what is left without the labels, the excluded columns, any saved index and the
-    user's columns of ids, groups and weights. The last four stay if an existing model takes them.
-    The list of names is empty if the table has no labels, or if they come beside it
-    (``options.labels_elsewhere``).
+    user's columns of ids, groups, weights, recordings and times. All but the first two stay if an
+    existing model takes them. The list of names is empty if the table has no labels, or if they
+    come beside it (``options.labels_elsewhere``).
 
     Raises:
         InputError: If two columns have one name, or a source lacks its labels or a column that a
@@ -187,13 +189,13 @@ def _columns_named_by(
 def _unused_columns(path: Path, frame: pd.DataFrame, options: ReadOptions) -> list[str]:
     """Return the columns to drop: the excluded ones, and those that only describe the rows.
 
-    The latter are any saved index, and the user's ids, groups and weights. They are kept if an
-    existing model has them as inputs.
+    The latter are any saved index, and the columns that the ``_ATTRIBUTE_SETTINGS`` name. They are
+    kept if an existing model has them as inputs.
     """
     excluded = _columns_named_by("exclude_columns", options.exclude_columns, path, frame, options)
 
     attributes = [name for name in frame if _SAVED_INDEX.fullmatch(name)]
-    for setting_name in ("id_column", "group_column", "weight_column"):
+    for setting_name in _ATTRIBUTE_SETTINGS:
         column = find_named_column(setting_name, path, frame, options)
         if column is not None:
             attributes.append(column)

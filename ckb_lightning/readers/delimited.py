@@ -358,7 +358,7 @@ def _can_pandas_parse_numbers(data: bytes, layout: _Layout) -> bool:
 def _verbatim_columns(names: list[str], options: ReadOptions) -> list[int]:
     """Return the indices of the columns in which 007 has to stay 007, and not become 7.
 
-    They are those of the classes, the categories, the text, the ids and the groups.
+    They are those of the classes, the categories, the text, the ids, the groups and the recordings.
     """
     class_columns: Sequence[str] = ()
     if options.task.is_classification:
@@ -366,7 +366,7 @@ def _verbatim_columns(names: list[str], options: ReadOptions) -> list[int]:
 
     learnt_columns = [field.name for field in options.fields if field.kind in ("category", "text")]
     named_columns = [*options.categorical_columns, options.text_column]
-    named_columns += [options.id_column, options.group_column]
+    named_columns += [options.id_column, options.group_column, options.series_column]
     verbatim_names = {
         name.casefold() for name in (*class_columns, *learnt_columns, *named_columns) if name
     }

@@ -60,6 +60,10 @@ class Domain:
         groups: The name of each row's group, (rows,), if the user said which rows belong together.
         weights: How much each row of a source counts in training, (rows,), if the user said so.
         first_row: If this is one piece of a large file, the number of its first row in the file.
+        row_numbers: If this is only the labelled or the unlabelled part of a table, the number that
+            each of its rows has in the whole table, (rows,).
+        reading: What was learnt in reading a source and holds for later data, by the names in
+            ``ReadOptions``. It is the channels and the step of a long table of signals.
         raw_table: A target's table as the file has it, without its own labels and the excluded
             columns. Reports show its cells. It is None for a source, and for data that is no table.
         missing_cells: For each column with missing cells, a mask (rows,) of them. It is filled only
@@ -87,6 +91,8 @@ class Domain:
     groups: np.ndarray | None = None
     weights: np.ndarray | None = None
     first_row: int = 0
+    row_numbers: np.ndarray | None = None
+    reading: dict[str, object] = field(default_factory=dict)
     raw_table: pd.DataFrame | None = None
     missing_cells: dict[str, np.ndarray] = field(default_factory=dict)
     earlier_fingerprints: list[str] = field(default_factory=list)
@@ -101,9 +107,11 @@ class Domain:
 
     def item_name(self, index: int) -> str:
         """Return the name of the row at ``index``. By default it is its number in the file."""
-        if self.items is None:
-            return str(self.first_row + index)
-        return self.items[index]
+        if self.items is not None:
+            return self.items[index]
+        if self.row_numbers is not None:
+            return str(self.row_numbers[index])
+        return str(self.first_row + index)
 
 
 class Rows(ABC):

@@ -13,6 +13,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import pandas as pd
+
 from ckb_lightning.core.errors import InputError, InputWarning
 from ckb_lightning.core.phrases import did_you_mean
 from ckb_lightning.core.spelling import setting
@@ -24,6 +26,7 @@ from ckb_lightning.readers.folders import read_folder
 from ckb_lightning.readers.images import ImageRows, is_image_name
 from ckb_lightning.readers.labels import unlabel_missing_classes
 from ckb_lightning.readers.lists import is_image_list, read_image_list
+from ckb_lightning.readers.one_table import UnlabelledRows
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.python_objects import read_object
 from ckb_lightning.readers.table_configs import config_for_table
@@ -51,7 +54,8 @@ def read(data: object, options: ReadOptions) -> Domain:
 
     Args:
         data: The path of a file or a folder, the name of a demo set such as "demo:mnist", or an
-            object such as an array, a DataFrame, a pair ``(inputs, labels)`` or a dataset.
+            object such as an array, a DataFrame, a pair ``(inputs, labels)``, a dataset, or the
+            ``UnlabelledRows`` of a table.
         options: How to read it. They are not changed.
 
     Returns:
@@ -61,6 +65,9 @@ def read(data: object, options: ReadOptions) -> Domain:
         InputError: If the data cannot be read, or if a column of a new source gives its label away.
     """
     options = replace(options, notes=[])  # The readers add their notes to this new list.
+    if isinstance(data, UnlabelledRows):
+        options = replace(options, part="unlabelled", side="source")  # Messages name the table so.
+        data = data.table
     domain = _read_by_format(data, options)
     # ``finds_bands`` is set for a new model, which takes its number of channels from the first
     # readable image file. That is 3 for a grey or RGB image, and else the image's number of bands.
@@ -84,6 +91,7 @@ def read_pieces(data: object, options: ReadOptions) -> Iterator[Domain]:
 
     Args:
         data: Anything that ``read`` takes. Only delimited text and Parquet come in several pieces.
+            A long table of signals does not, as the rows of a recording may lie anywhere in it.
         options: How to read it, from ``ReadOptions.for_model``. Their ``fields`` say how each of a
             model's columns becomes numbers, so that all the pieces are encoded alike.
 
@@ -91,7 +99,7 @@ def read_pieces(data: object, options: ReadOptions) -> Iterator[Domain]:
         Each piece as a domain, whose ``first_row`` says where it lies in the file.
     """
     path = _table_path(data, options)
-    if path is None:
+    if path is None or options.is_long_table:
         yield read(data, options)
         return
 
@@ -105,6 +113,20 @@ def read_pieces(data: object, options: ReadOptions) -> Iterator[Domain]:
         # If this piece proves whether days or months come first, the later ones follow it.
         options.fields = [tables.with_date_order(piece, field, options) for field in options.fields]
         yield piece
+
+
+def is_table(data: object, options: ReadOptions) -> bool:
+    """Return whether the data is a DataFrame or a table's path. Any fault is left to ``read``."""
+    if not isinstance(data, str | os.PathLike):
+        return isinstance(data, pd.DataFrame)
+
+    path = Path(data).expanduser()
+    try:
+        if not path.is_file() and not path.is_dir():
+            return path.suffix.lower() in _TABLE_SUFFIXES
+        return _detect_format(path, options) == "table"
+    except (InputError, OSError):
+        return False
 
 
 def existing_path(data: str | os.PathLike[str]) -> Path:
@@ -171,7 +193,13 @@ def _read_by_format(data: object, options: ReadOptions) -> Domain:
 
 
 def _check_row_attributes_were_read(source: Domain, options: ReadOptions) -> None:
-    """Refuse a column of groups or weights for a source that has no named columns."""
+    """Refuse a column of groups, weights or recordings for a source that has no named columns."""
+    # A model of signals remembers the columns of a long table, and may learn from arrays too.
+    if options.is_long_table and not source.reading and not options.steps:
+        raise InputError(
+            f"{setting('series_column')} and {setting('time_column')} name columns, and "
+            f"{source.name} is no table. Leave them out."
+        )
     for setting_name, values in [
         ("group_column", source.groups),
         ("weight_column", source.weights),
@@ -243,6 +271,8 @@ def choose_config(data: object, options: ReadOptions) -> str | None:
     # ``is_source=False`` keeps missing labels from being an error yet. ``side`` still takes the
     # source's arrays from a feature file that holds both a source and a target.
     options = replace(options, is_source=False, side="source", notes=[])
+    if options.is_long_table:
+        return "signals"
     if options.text_column:
         return "texts"
     if not isinstance(data, str | os.PathLike):

@@ -24,6 +24,8 @@ _REMEMBERED_OPTIONS = (
     "id_column",
     "group_column",
     "weight_column",
+    "series_column",
+    "time_column",
     "text_column",
     "decimal",
     "missing_values",
@@ -55,6 +57,8 @@ class ReadOptions:
         id_column: The column that names the rows, and is no input.
         group_column: The column that says which rows belong together, and is no input.
         weight_column: The column that says how much each source row counts, and is no input.
+        series_column: In a long table of signals, the column that names each row's recording.
+        time_column: In a long table of signals, the column of each row's time.
         text_column: The column of free text to learn from.
         allow_leakage: Whether to accept a column that gives the label away.
         decimal: The mark before a number's fraction.
@@ -72,6 +76,8 @@ class ReadOptions:
         side: Which domain this is. Messages name it, and it selects the arrays of a feature file
             that holds both domains. It differs from ``is_source`` in a quick look at a source,
             which needs no labels. With None, those two uses go by ``is_source``.
+        part: Whether to read only the rows of a table that have a label, or only the others. With
+            None, all rows are read.
         task: Whether the labels are classes, or numbers to predict.
         labels_elsewhere: Whether the labels come beside the table, and not in a column of it.
         target_labels_name: What messages call the argument that gives the true labels of a few
@@ -89,6 +95,10 @@ class ReadOptions:
         width: The length of the model's input vectors. It is None if the model takes no vectors.
         steps: The length of the model's signals. It is 0 if the model takes no signals.
         signal_mean: The mean of each channel of the source's signals, which fills a lost channel.
+        channel_names: The columns that are the model's channels, if its source was a long table.
+        time_step: The time between two steps of that source's signals.
+        one_table_sheet: If a fit of the model took its target from its source's table, the sheet
+            that the user named for it, or "" for none. Otherwise it is None.
         fields: How each column of the source's table becomes numbers.
         fills: For vectors that are no table, what stands in for a missing cell in each column.
         unused: The source's columns that were dropped, which later data may have without a warning.
@@ -107,6 +117,8 @@ class ReadOptions:
     id_column: str | None = None
     group_column: str | None = None
     weight_column: str | None = None
+    series_column: str | None = None
+    time_column: str | None = None
     text_column: str | None = None
     allow_leakage: bool = False
     decimal: Literal[".", ","] | None = None
@@ -122,6 +134,7 @@ class ReadOptions:
 
     is_source: bool = True
     side: Literal["source", "target"] | None = None
+    part: Literal["labelled", "unlabelled"] | None = None
     task: Task = CLASSIFICATION
     labels_elsewhere: bool = False
     target_labels_name: str = "target_labels"
@@ -134,6 +147,9 @@ class ReadOptions:
     width: int | None = None
     steps: int = 0
     signal_mean: Sequence[float] = ()
+    channel_names: Sequence[str] = ()
+    time_step: float | None = None
+    one_table_sheet: str | None = None
     fields: Sequence[Field] = ()
     fills: Sequence[float] = ()
     unused: Sequence[str] = ()
@@ -183,6 +199,11 @@ class ReadOptions:
     def learns_encoding(self) -> bool:
         """Whether no model supplies a width or an encoding of columns, so that the data decides."""
         return self.width is None and not self.fields
+
+    @property
+    def is_long_table(self) -> bool:
+        """Whether a table is read as signals, with a row for each time of each recording."""
+        return bool(self.series_column or self.time_column)
 
     def remembered_settings(self) -> dict[str, Any]:
         """Return the settings that the user gave and that a model stores for later data."""
@@ -243,6 +264,6 @@ class ReadOptions:
     def named_columns(self) -> set[str]:
         """Return the case-folded names of the columns that a setting or the model asks for."""
         names = [*self.label_columns, *self.categorical_columns, self.id_column, self.text_column]
-        names += [self.group_column, self.weight_column]
+        names += [self.group_column, self.weight_column, self.series_column, self.time_column]
         names += [source_field.name for source_field in self.fields]
         return {name.casefold() for name in names if name}

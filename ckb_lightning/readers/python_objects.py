@@ -31,6 +31,7 @@ from ckb_lightning.readers import leaks
 from ckb_lightning.readers.array_labels import add_labels
 from ckb_lightning.readers.arrays import are_images, from_arrays, matrix_as_frame
 from ckb_lightning.readers.column_kinds import are_image_paths
+from ckb_lightning.readers.column_roles import split_inputs_and_labels
 from ckb_lightning.readers.datasets import read_dataset
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.feature_files import FeatureArrays, side_being_read
@@ -41,6 +42,7 @@ from ckb_lightning.readers.signals import stack_signals
 from ckb_lightning.readers.sparse import SparseMatrix
 from ckb_lightning.readers.tables import from_frame
 from ckb_lightning.readers.texts import TextRows
+from ckb_lightning.readers.unnamed_recordings import refuse_unnamed_recordings
 
 
 def read_object(data: object, options: ReadOptions) -> Domain:
@@ -365,8 +367,24 @@ def _add_given_labels(
         domain.label_names = [str(column) for column in labels.columns]
 
     is_new_source = options.is_source and not options.fields  # No model has chosen its columns.
-    if frame is not None and is_new_source and not options.allow_leakage:
+    if frame is None or not is_new_source:
+        return
+    if not options.allow_leakage:
         _check_labels_are_not_inputs(domain, frame, labels)
+    if domain.rows.kind == "vectors" and not options.tabular:
+        _check_rows_are_no_recordings(domain, frame, options)
+
+
+def _check_rows_are_no_recordings(
+    domain: Domain, frame: pd.DataFrame, options: ReadOptions
+) -> None:
+    """Refuse a long table of signals whose labels came beside it, as one that holds them is."""
+    assert domain.labels is not None
+    name = Path(domain.name)
+    table_options = replace(options, labels_elsewhere=True)
+    inputs, _ = split_inputs_and_labels(name, plain_frame(name, frame, options), table_options)
+    first_labels = domain.labels.reshape(len(domain), -1)[:, 0]
+    refuse_unnamed_recordings(name, inputs, pd.Series(first_labels), options)
 
 
 def _check_labels_are_not_inputs(domain: Domain, frame: pd.DataFrame, labels: object) -> None:

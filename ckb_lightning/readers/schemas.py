@@ -52,6 +52,7 @@ def input_schema(source: Domain, task: Task) -> Schema:
         columns=source.columns,  # The names of the numbers that a table is encoded as.
         fields=source.fields,  # How each of a table's own columns becomes numbers.
         unused=source.unused,  # The table's columns that were dropped.
+        reading=dict(source.reading),  # The channels and the step of a long table.
         first_label=source.first_label,  # Whether an array's labels count from 0 or from 1.
         folders=source.folders,  # The class that a list of images gives to each folder.
     )

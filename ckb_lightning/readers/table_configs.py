@@ -16,9 +16,10 @@ from ckb_lightning.readers.column_roles import (
     split_inputs_and_labels,
 )
 from ckb_lightning.readers.header import non_numeric_columns
+from ckb_lightning.readers.id_columns import id_columns
 from ckb_lightning.readers.numbers import is_number
+from ckb_lightning.readers.one_table import rows_of_part
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.suspect_columns import id_columns
 from ckb_lightning.readers.tables import PREVIEW_ROWS, read_frame
 
 
@@ -29,7 +30,11 @@ def config_for_table(path: Path, options: ReadOptions) -> str:
         return "features"
 
     frame = read_frame(path, options)
-    inputs, _ = split_inputs_and_labels(path, frame, options)
+    inputs, label_columns = split_inputs_and_labels(path, frame, options)
+    positions = rows_of_part(path, frame[label_columns], options)
+    if positions is not None:
+        inputs = inputs.iloc[positions]
+
     if find_image_column(inputs, options):
         return "images"
     if find_text_column(inputs, options):

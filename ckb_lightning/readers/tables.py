@@ -1,4 +1,4 @@
-"""Read a table with named columns as a ``Domain`` of vectors, texts or images.
+"""Read a table with named columns as a ``Domain`` of vectors, texts, images or signals.
 
 ``read_frame`` loads a file's cells into a DataFrame, whatever its format. ``from_frame`` then tells
 the inputs from the labels and ids, and reads each. A model's labelled *source* decides how its
@@ -19,8 +19,7 @@ from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
 from ckb_lightning.core.spelling import setting
-from ckb_lightning.readers import dates, sheets
-from ckb_lightning.readers.column_kinds import is_prose
+from ckb_lightning.readers import dates, long_tables, sheets
 from ckb_lightning.readers.column_roles import (
     find_columns,
     find_image_column,
@@ -31,7 +30,7 @@ from ckb_lightning.readers.column_roles import (
 from ckb_lightning.readers.delimited import read_delimited, read_delimited_pieces
 from ckb_lightning.readers.domain import ITEM_COLUMN, ArrayRows, Domain
 from ckb_lightning.readers.fields import column_names, encode_table, learn_and_encode
-from ckb_lightning.readers.header import no_rows_error, non_numeric_columns
+from ckb_lightning.readers.header import no_rows_error
 from ckb_lightning.readers.id_columns import id_columns
 from ckb_lightning.readers.labels import class_labels, value_labels
 from ckb_lightning.readers.lists import images_from_entries, match_classes_by_folder
@@ -42,10 +41,12 @@ from ckb_lightning.readers.numbers import (
     refuse_bad_cells,
     to_numbers,
 )
+from ckb_lightning.readers.one_table import rows_of_part
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.row_attributes import add_row_attributes
 from ckb_lightning.readers.text_files import normalise_text
 from ckb_lightning.readers.texts import TextRows
+from ckb_lightning.readers.unnamed_recordings import refuse_unnamed_recordings
 
 #: How many rows are read for a quick look at what a table holds.
 PREVIEW_ROWS = 50
@@ -91,6 +92,8 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     The inputs are images if a column holds their paths, and the other input columns are then
     ignored. They are texts if a column is named or was learnt as the text, or if the only input is
     prose. Otherwise, and always with ``options.tabular``, they are vectors of the encoded columns.
+    A long table, whose recordings and times the user has named, gives a signal for each recording.
+    With ``options.part``, only the rows with a label are read, or only the others.
 
     Args:
         path: How messages refer to the table. The paths of images start from its folder.
@@ -112,15 +115,20 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     # ids, groups and weights, and any index that pandas saved.
     inputs, label_columns = split_inputs_and_labels(path, frame, options)
 
-    image_column = None
-    if options.tabular:  # The caller takes every column as a value, as the estimators do.
-        domain = _vector_domain(path, inputs, options)
-    elif image_column := find_image_column(inputs, options):
-        domain = _image_domain(path, inputs[image_column], options)
-    elif text_column := find_text_column(inputs, options):
-        domain = _text_domain(path, inputs, text_column, options)
+    if options.is_long_table:
+        recordings = long_tables.find_recordings(path, frame, label_columns, options)
+        positions = rows_of_part(path, recordings.table[label_columns], options)
+        if positions is not None:
+            recordings = recordings.select(positions)
+        domain = long_tables.read_signals(path, inputs, recordings, options)
+        frame = recordings.table  # All that follows takes a recording for one row.
     else:
-        domain = _vector_domain(path, inputs, options)
+        positions = rows_of_part(path, frame[label_columns], options)
+        if positions is not None:
+            frame = frame.iloc[positions]
+            inputs = inputs.iloc[positions]
+        domain = _read_inputs(path, inputs, frame[label_columns], options)
+    domain.row_numbers = positions
 
     # A target keeps its input cells as they were written, for reports to show and for
     # ``with_date_order`` to read. ``ITEM_COLUMN`` holds the rows' names, if the reader added it.
@@ -130,12 +138,14 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
             columns=[*label_columns, *excluded, ITEM_COLUMN], errors="ignore"
         )
 
-    if label_columns:
+    if options.part == "unlabelled":
+        domain.name = f"the unlabelled part of {path}"
+    elif label_columns:
         domain.label_names = label_columns
         if options.task.is_classification:
             # A classification has only one label column.
             domain.labels = _read_classes(path, frame[label_columns[0]], options)
-            if image_column:
+            if domain.rows.kind == "images":
                 # If each class has its own folder, this orders the classes by folder, and relabels
                 # a target that numbers its folders unlike the source.
                 match_classes_by_folder(domain, options)
@@ -180,12 +190,28 @@ def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
 
 def _empty_model_inputs(path: Path, options: ReadOptions) -> pd.DataFrame:
     """Return a model's input columns with no rows. Refuse an empty table in any other case."""
-    if options.is_source or not options.fields:
+    if options.is_source or not options.fields or options.part:
         raise no_rows_error(path)
     return pd.DataFrame(columns=[field.name for field in options.fields], dtype=float)
 
 
 # Inputs
+
+
+def _read_inputs(
+    path: Path, inputs: pd.DataFrame, label_cells: pd.DataFrame, options: ReadOptions
+) -> Domain:
+    """Read each row as an image, a text or a vector. Refuse a new source that holds recordings."""
+    if options.tabular:  # The caller takes every column as a value, as the estimators do.
+        return _vector_domain(path, inputs, options)
+    if image_column := find_image_column(inputs, options):
+        return _image_domain(path, inputs[image_column], options)
+    if text_column := find_text_column(inputs, options):
+        return _text_domain(path, inputs, text_column, options)
+
+    if options.is_source and options.learns_encoding and label_cells.shape[1]:
+        refuse_unnamed_recordings(path, inputs, label_cells.iloc[:, 0], options)
+    return _vector_domain(path, inputs, options)
 
 
 def _vector_domain(

@@ -83,7 +83,7 @@ class TextRows(Rows):
 
 
 def group_repeats(texts: Sequence[str]) -> np.ndarray | None:
-    """Return a group for each row (rows,), which the copies of a text share, or None if none has any.
+    """Return a group for each row (rows,), which a text's copies share, or None with no copies.
 
     A split keeps a group on one side, so that no model is scored on a text that it has learnt.
 

@@ -17,8 +17,9 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 
 from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.core.tasks import CLASSIFICATION
-from ckb_lightning.data.settings import plain_settings
+from ckb_lightning.data.settings import plain_settings, resolve_target
 from ckb_lightning.readers.formats import choose_config, read
+from ckb_lightning.readers.one_table import UnlabelledRows
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.schemas import input_schema
 from ckb_lightning.readers.several_sources import as_sources
@@ -117,14 +118,17 @@ def _are_texts_english(data: dict[str, Any]) -> bool:
     # The fit reads the data again, and gives its warnings then.
     with warnings.catch_warnings(action="ignore", category=InputWarning):
         domains = [read(source, source_options) for source in as_sources(data["source"])]
-        if data["target"] is not None:
+        target = resolve_target(data["source"], data["target"], plain_settings(data))
+        if isinstance(target, UnlabelledRows) and domains[0].row_numbers is None:
+            target = None  # The table has no blank label, which the fit reports.
+        if target is not None:
             # The target is read in the form of the first source, which the schema describes. A
             # schema needs a task, so it gets a placeholder. ``for_model`` copies that into the
             # options, and ``replace`` puts the user's task back.
             schema = input_schema(domains[0], CLASSIFICATION)
             target_options = _read_options(data, "target").for_model(schema)
             target_options = replace(target_options, task=source_options.task)
-            domains.append(read(data["target"], target_options))
+            domains.append(read(target, target_options))
 
     for domain in domains:
         texts = getattr(domain.rows, "texts", ())  # Rows of any other kind have none.
@@ -135,4 +139,9 @@ def _are_texts_english(data: dict[str, Any]) -> bool:
 
 def _read_options(data: dict[str, Any], side: Literal["source", "target"]) -> ReadOptions:
     # ``plain_settings`` makes paths absolute, and raises an InputError for an invalid setting.
-    return ReadOptions.from_settings(plain_settings(data), side)
+    settings = plain_settings(data)
+    options = ReadOptions.from_settings(settings, side)
+    target = resolve_target(data["source"], data["target"], settings)
+    if side == "source" and isinstance(target, UnlabelledRows):
+        options.part = "labelled"
+    return options

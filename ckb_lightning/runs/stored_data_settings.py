@@ -40,7 +40,9 @@ def remembered_data_settings(
     target = given.get("target")
     has_new_target = False
     if target is not None:
-        has_new_target = os.path.abspath(str(target)) != settings.get("target")
+        # A fit with no target of its own took it from the source's table.
+        fit_target = settings.get("target") or settings.get("source")
+        has_new_target = os.path.abspath(str(target)) != fit_target
 
         # Under a benchmark such as Office-31, the source and the target are names of its domains.
         # A target that is a file, or data from Python, has to be read without the benchmark. The
@@ -68,23 +70,48 @@ def labels_are_for_another_target(
     """Return whether configs give ``target_labels`` for a target that the user has replaced.
 
     Labels may go by row number, and would then be matched to any other target without an error.
+    In a config whose target is null, they are for the unlabelled rows of the source's table.
 
     Args:
         config_files: The configs, in order.
         typed_data: The data's settings from flags or from Python, by names such as ``target``.
     """
-    if typed_data.get("target") is None or "target_labels" in typed_data:
+    if "target_labels" in typed_data:
         return False
 
     configured: dict[str, object] = {}
     for path in config_files:
         configured |= load_config(path).get("data") or {}
-    if not (configured.get("target") and configured.get("target_labels")):
+    if not configured.get("target_labels") or "target" not in configured:
         return False
 
-    typed_target = os.path.abspath(str(typed_data["target"]))
-    configured_target = os.path.abspath(str(configured["target"]))
-    return typed_target != configured_target
+    typed_target = typed_data.get("target")
+    configured_target = configured["target"]
+    if configured_target is None:
+        configured_target = configured.get("source")
+        if typed_target is None:
+            typed_target = typed_data.get("source")
+        # Data from Python is stored as null too, so such a target may be the config's own.
+        if not isinstance(typed_target, str | os.PathLike):
+            return False
+
+    if typed_target is None or not configured_target:
+        return False
+    return os.path.abspath(str(typed_target)) != os.path.abspath(str(configured_target))
+
+
+def is_fit_on_one_table(checkpoint: Checkpoint, source: object = None) -> bool:
+    """Return whether a checkpoint's fit took its target from the file of its source.
+
+    Args:
+        checkpoint: The checkpoint of a fit.
+        source: A source that the user gave, which then has to be that file.
+    """
+    settings = data_settings(checkpoint)
+    fit_source = settings.get("source")
+    if settings.get("target") is not None or not isinstance(fit_source, str):
+        return False
+    return source is None or os.path.abspath(os.path.expanduser(str(source))) == fit_source
 
 
 def check_task(checkpoint: Checkpoint, task_name: str | None) -> None:
