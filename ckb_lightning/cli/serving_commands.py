@@ -16,11 +16,13 @@ from ckb_lightning.cli import console, result_texts, serving_flags
 from ckb_lightning.cli.serving_flags import CommandSettings
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.export import export, export_original
+from ckb_lightning.prediction.checkpoints import read_checkpoint
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports import messages
 from ckb_lightning.runs import options
 from ckb_lightning.runs.decision_request import DecisionRequest
 from ckb_lightning.runs.serving import Serving, WrittenPredictions, device_for
+from ckb_lightning.runs.stored_data_settings import is_fit_on_one_table
 from ckb_lightning.storage.files import check_not_input, unused_path
 
 #: The exit status of ``ckb monitor --fail_on_drift`` if a new batch has drifted. It differs from
@@ -35,9 +37,12 @@ def run_command(command: str, args: list[str]) -> None:
     settings = serving_flags.parse(command, args)
     # ``settings.data`` has only what the user gave. With no target, the fit's own is read.
     has_target = settings.data.get("target") is not None
+    source = settings.data.get("source")
+    if not has_target and (command == "monitor" or source):
+        has_target = is_fit_on_one_table(read_checkpoint(settings.flags.ckpt_path), source)
     if command == "monitor" and not has_target:
         raise InputError("'ckb monitor' needs the new data. Give it as --data.target.")
-    if settings.data.get("source") and not has_target:
+    if source and not has_target:
         raise InputError(f"'ckb {command}' reads the target alone. Give it as --data.target.")
 
     commands = {

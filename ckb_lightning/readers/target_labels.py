@@ -275,29 +275,29 @@ def _update_items_by_fingerprint(
     if stored.empty:
         return frame
 
-    row_fingerprints = fingerprints(target, range(len(target)))
+    rows = range(len(target))
+    row_fingerprints = fingerprints(target, rows)
     if stored.isin(target.earlier_fingerprints).sum() > stored.isin(row_fingerprints).sum():
         row_fingerprints = target.earlier_fingerprints
-    fingerprint_of_row = dict(enumerate(row_fingerprints))
-    row_of_fingerprint = {fingerprint: row for row, fingerprint in fingerprint_of_row.items()}
-    is_in_target = stored.isin(row_of_fingerprint)
+    target_items = map(target.item_name, rows)
+    fingerprint_of_item = dict(zip(target_items, row_fingerprints, strict=True))
+    item_of_fingerprint = {fingerprint: item for item, fingerprint in fingerprint_of_item.items()}
+    is_in_target = stored.isin(item_of_fingerprint)
     # Fingerprints are written only for a target whose rows go by number. If this target's rows have
     # names of their own (``items``), the table cannot have been written for it.
     if target.items is not None or not is_in_target.any():
         raise InputError(
             f"No fingerprint in {table_name} is that of a row of {target.name}, so the file is "
             "for another target, or the source's columns have changed. If its items still name "
-            "the right rows, delete its column 'fingerprint'."
+            f"the right rows, delete its column 'fingerprint'.{_filled_rows_hint(target)}"
         )
 
     # Equal rows share a fingerprint, so an item whose row still has that fingerprint is left alone.
     items = frame["item"].astype(object).map(cell_key)
     has_moved = []
     for item, fingerprint in zip(items[stored.index], stored, strict=True):
-        still_fits = item.isdigit() and fingerprint_of_row.get(int(item)) == fingerprint
-        has_moved.append(not still_fits)
-    new_rows = stored[has_moved].map(row_of_fingerprint).dropna()
-    items.update(new_rows.astype(int).astype(str))  # Any NaN from ``map`` had made them floats.
+        has_moved.append(fingerprint_of_item.get(item) != fingerprint)
+    items.update(stored[has_moved].map(item_of_fingerprint).dropna())
 
     lost_lines = stored.index[~is_in_target]
     if len(lost_lines):
@@ -374,7 +374,10 @@ def _assign_labels(
     given_labels = torch.tensor(values).to(labels)
     for (line, item), label in zip(items.items(), given_labels, strict=True):
         location = f"{table_name}, row {line}"
-        row = _look_up(location, _with_forward_slashes(str(item)), row_of_item, kind="item")
+        try:
+            row = _look_up(location, _with_forward_slashes(str(item)), row_of_item, kind="item")
+        except InputError as error:
+            raise InputError(f"{error}{_filled_rows_hint(target)}") from None
         first_line = line_of_row.setdefault(row, line)
         if first_line != line and not torch.equal(labels[row], label):
             raise InputError(
@@ -383,6 +386,13 @@ def _assign_labels(
             )
         labels[row] = label
     return line_of_row
+
+
+def _filled_rows_hint(target: Domain) -> str:
+    """Return a sentence to add to an error if the target is the unlabelled part of a table."""
+    if target.row_numbers is None:
+        return ""
+    return " A row whose label is filled in the table is in the source, and needs no line here."
 
 
 def _choice_methods(frame: pd.DataFrame, line_of_row: dict[int, Hashable]) -> dict[int, str]:

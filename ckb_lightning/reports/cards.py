@@ -58,8 +58,8 @@ class Card(TypedDict):
 def make_card(domain: Domain, row: int) -> Card:
     """Return the card of a domain's row. A table with a column of texts gets cells and a text."""
     card = Card(item=domain.item_name(row))
-    # ``raw_table`` is the table as its file has it. If it lists images, the image is shown instead.
-    if domain.raw_table is not None and domain.rows.kind != "images":
+    # ``raw_table`` is the table as its file has it. An image or a signal is shown instead of it.
+    if domain.raw_table is not None and domain.rows.kind not in ("images", "signals"):
         card["cells"] = _table_cells(domain, row)
         card["hidden"] = max(domain.raw_table.shape[1] - _MAX_TABLE_COLUMNS, 0)
     if isinstance(domain.rows, TextRows):

@@ -45,7 +45,8 @@ def write_label_file(path: StrPath, items: Sequence[str], data: DomainPair, chos
     is_suggested = chosen == "suggested"
     domain = data.domain("target" if is_suggested else "test")
     if domain.items is None:  # The rows have no names, and go by their numbers.
-        row_fingerprints = fingerprints(domain, [int(item) for item in items])
+        row_of_item = {domain.item_name(row): row for row in range(len(domain))}
+        row_fingerprints = fingerprints(domain, [row_of_item[item] for item in items])
     else:
         row_fingerprints = [""] * len(items)
 

@@ -135,6 +135,8 @@ def _name_of(data: DomainPair) -> str:
     """Return the name of the data's file or folder. An object from Python has none of its own."""
     if isinstance(data.target, str | os.PathLike):
         return Path(data.target).name
+    if data.is_one_table:
+        return "unlabelled rows"
     return "new data"
 
 
