@@ -253,11 +253,12 @@ def score_regression(run: Run, target: ArrayDomain) -> dict[str, float]:
     predictions = predict_values(run, target.inputs)
     errors = np.abs(predictions - target.labels)
 
-    predictor = run.model.predictor
     covered = np.nan
-    if predictor.estimates.deviation:  # Only the recommended method estimates its own errors.
-        radius = predictor.radius(INTERVAL_LEVEL).item()  # Half the interval's width.
-        covered = (errors <= radius).mean()
+    if run.model.predictor.estimates.deviation:  # Only the recommended method estimates its errors.
+        result = run.model.predict(target.inputs, interval=INTERVAL_LEVEL)
+        assert result.low is not None and result.high is not None
+        is_above_low = result.low.numpy()[:, 0] <= target.labels
+        covered = (is_above_low & (target.labels <= result.high.numpy()[:, 0])).mean()
     return {"mae": float(errors.mean()), "covered": float(covered)}
 
 

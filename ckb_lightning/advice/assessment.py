@@ -75,6 +75,7 @@ class Training:
         has_fixed_embeddings: Whether the backbone stayed as it was.
         mixes_statistics: Whether batch norm averages its statistics over both domains.
         has_source: Whether the fit had a labelled source.
+        may_adapt: Whether the user left the recommended method free to adapt.
     """
 
     steps: int
@@ -84,6 +85,7 @@ class Training:
     has_fixed_embeddings: bool = True
     mixes_statistics: bool = False
     has_source: bool = True
+    may_adapt: bool = True
 
     @property
     def is_adapted_by_loss_terms_alone(self) -> bool:
@@ -112,6 +114,7 @@ def assess_fit(
     training: Training,
     outcomes: Outcomes | None = None,
     runs_extra_checks: bool = True,
+    unadapted: Predictor | None = None,
 ) -> Assessment:
     """Diagnose a predictor on the data of its fit.
 
@@ -127,6 +130,8 @@ def assess_fit(
         outcomes: The tally of its predictions of the target. By default a sample is predicted.
         runs_extra_checks: Whether to embed a sample of both domains, in order to look for a new
             class, and to have an ensemble estimate the accuracy of a method that made no estimate.
+        unadapted: The model that did not adapt, if the predictor's own estimates were not made
+            beside it.
 
     Returns:
         The diagnosis, and the target rows that may belong to a new class.
@@ -158,7 +163,7 @@ def assess_fit(
             # The embeddings have learnt the method's mistakes, and would vouch for them.
             reference.estimate = None
         else:
-            reference.estimate = estimate_by_ensemble(sample, data, training.steps)
+            reference.estimate = estimate_by_ensemble(sample, data, training.steps, unadapted)
 
     if sample is not None:
         novel_rows = find_novel_rows(predictor, sample, data)
@@ -177,7 +182,23 @@ def assess_fit(
     # This compares the two domains, and looks for doubts such as a collapse onto one class.
     diagnosis = diagnose_fit(outcomes, reference, predictor.schema)
     diagnosis = replace(diagnosis, issues=diagnosis.issues + issues)
+    if training.has_fixed_embeddings:
+        diagnosis = _with_unadapted_estimate(diagnosis, predictor, unadapted)
     return Assessment(diagnosis, novel_rows, novel_fraction)
+
+
+def _with_unadapted_estimate(
+    diagnosis: Diagnosis, predictor: Predictor, unadapted: Predictor | None
+) -> Diagnosis:
+    """Add the accuracy or the error that the model which did not adapt is expected to have."""
+    expected = dict(diagnosis.expected)
+    if diagnosis.estimate is not None:
+        expected["unadapted_accuracy"] = diagnosis.estimate.without_gain().accuracy
+    elif unadapted is not None and unadapted.estimates.error is not None:
+        expected["unadapted_mae"] = unadapted.estimates.error
+    elif "mae" in expected and predictor.estimates.unadapted_error is not None:
+        expected["unadapted_mae"] = predictor.estimates.unadapted_error
+    return replace(diagnosis, expected=expected)
 
 
 def source_weights(predictor: Predictor, data: DomainPair) -> dict[str, float]:

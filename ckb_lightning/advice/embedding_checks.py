@@ -10,6 +10,7 @@ is the weighted mean of their probabilities. ``target_labels`` are the true labe
 have given for a few target rows, to train on.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -105,7 +106,9 @@ def sample_embeddings(predictor: Predictor, data: DomainPair) -> EmbeddingSample
     )
 
 
-def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) -> Estimate | None:
+def estimate_by_ensemble(
+    sample: EmbeddingSample, data: DomainPair, steps: int, unadapted: Predictor | None
+) -> Estimate | None:
     """Estimate a model's accuracy on the target by how far a new ensemble agrees with it.
 
     The ensemble is the default method's. It learns from the sample and any ``target_labels``, and
@@ -115,6 +118,8 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
         sample: The embeddings of both domains, with the model's logits.
         data: The source and the target that the model was fitted on.
         steps: How long the model trained. The ensemble's networks train no longer.
+        unadapted: The model to estimate the gain over. With None, it is the ensemble's learner that
+            does not adapt.
 
     Returns:
         The estimate, or None if every sampled row has one of the ``target_labels``.
@@ -137,11 +142,12 @@ def estimate_by_ensemble(sample: EmbeddingSample, data: DomainPair, steps: int) 
     missing_classes = sample.target_logits.shape[1] - labelling.labels.shape[1]
     consensus = pad(labelling.labels, (0, missing_classes))
     predictions = sample.target_logits.argmax(1)
-    # The classes by a learner that does not adapt let it also estimate what adapting gained.
+    unadapted_classes = labelling.unadapted_classes
+    if unadapted is not None:
+        rows = replace(data.split("target"), indices=sample.target_rows)
+        unadapted_classes = unadapted.outputs_of(rows).scores.argmax(1)
     return estimate_accuracy(
-        consensus[is_unlabelled],
-        labelling.unadapted_classes[is_unlabelled],
-        predictions[is_unlabelled],
+        consensus[is_unlabelled], unadapted_classes[is_unlabelled], predictions[is_unlabelled]
     )
 
 

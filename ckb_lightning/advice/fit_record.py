@@ -41,11 +41,13 @@ class FitRecord:
     Attributes:
         training: How the model was trained.
         history: The [step, value] pairs of each logged name. Names start with "train/" for losses,
-            "val/" for validation scores, and "before/" for the score by the target's own labels
-            before adapting.
+            "val/" for validation scores, and "before/" for the score that the target's own labels
+            give the model that did not adapt.
         snapshot_before: A snapshot from before adapting, if one was taken.
         previous_model: A model to compare the fitted one with, such as the one that it started
             from.
+        unadapted_model: The model that did not adapt, if a fit that trained has also made that. A
+            fit in one pass has compared its model with that one already.
         runs_extra_checks: Whether the report may pass further rows through the model for extra
             checks, such as the search for a new class. It is off if the user has turned validation
             off.
@@ -57,6 +59,7 @@ class FitRecord:
     history: History = field(default_factory=dict)
     snapshot_before: Snapshot | None = None
     previous_model: Predictor | None = None
+    unadapted_model: Predictor | None = None
     runs_extra_checks: bool = True
     is_one_pass: bool = False
 

@@ -17,13 +17,15 @@ lists, so the functions that take a model first check how the ``target_labels`` 
 import math
 
 import numpy as np
-from scipy.stats import beta, binomtest
+from scipy.stats import beta
 
 from ckb_lightning.advice.suggestions import MAX_CANDIDATES, informative_rows
 from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.groups import design_effect
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.split import Split
+from ckb_lightning.labelling.intervals import UNIT_PROFILE, IntervalRule, error_sizes
 from ckb_lightning.prediction.predictor import Predictor
 
 #: The chance that a statement is wrong.
@@ -82,10 +84,11 @@ def derive_guarantees(
     return results
 
 
-def accuracy_interval(right: int, rows: int) -> tuple[float, float]:
+def accuracy_interval(right: float, rows: float) -> tuple[float, float]:
     """Return a 95% confidence interval for the accuracy, from a random sample of predictions.
 
-    It is Clopper and Pearson's interval, which is valid at any sample size.
+    It is Clopper and Pearson's interval, which is valid at any sample size. For rows that come in
+    groups, pass their effective numbers, which need not be whole (Korn and Graubard, 1998).
 
     Args:
         right: How many predictions of the sample are right.
@@ -99,12 +102,18 @@ def accuracy_interval(right: int, rows: int) -> tuple[float, float]:
         >>> print(f"{low:.1%} to {high:.1%}")
         77.6% to 88.4%
     """
-    low, high = binomtest(right, rows).proportion_ci(1 - _RISK)
+    wrong = rows - right
+    low = beta.ppf(_RISK / 2, right, wrong + 1) if right else 0
+    high = beta.ppf(1 - _RISK / 2, right + 1, wrong) if wrong else 1
     return float(low), float(high)
 
 
 def accept_above(
-    confidence: np.ndarray, checked: np.ndarray, right: np.ndarray, wanted: float
+    confidence: np.ndarray,
+    checked: np.ndarray,
+    right: np.ndarray,
+    wanted: float,
+    groups: np.ndarray | None = None,
 ) -> float | None:
     """Return a confidence from which predictions are proven to have the wanted accuracy.
 
@@ -117,6 +126,7 @@ def accept_above(
         checked: Its confidence in a random sample of those rows, (sampled rows,).
         right: Whether the prediction of each sampled row is right, as booleans (sampled rows,).
         wanted: The accuracy to prove, as a fraction.
+        groups: The group of each sampled row, if some belong together. They then prove less.
 
     Returns:
         The lowest of the thresholds that passes its test, or None if none does.
@@ -136,8 +146,10 @@ def accept_above(
         if not correct:
             continue
 
+        accepted_groups = None if groups is None else groups[is_accepted]
+        effect = design_effect(right[is_accepted], accepted_groups)
         # This is Clopper and Pearson's one-sided bound.
-        lowest_accuracy = beta.ppf(_RISK_PER_THRESHOLD, correct, wrong + 1)
+        lowest_accuracy = beta.ppf(_RISK_PER_THRESHOLD, correct / effect, wrong / effect + 1)
         if lowest_accuracy >= wanted:
             return threshold
     return None
@@ -155,16 +167,15 @@ def rows_needed(wanted_accuracy: float) -> int:
     return math.ceil(math.log(_RISK_PER_THRESHOLD) / math.log(wanted_accuracy))
 
 
-def conformal_radius(predictor: Predictor, data: DomainPair, level: float) -> list[float]:
-    """Return half the width of a regression's prediction interval, by split conformal prediction.
+def conformal_intervals(predictor: Predictor, data: DomainPair, level: float) -> IntervalRule:
+    """Return what gives a regression's predictions their intervals, by split conformal prediction.
+
+    If the fit has found how the error varies with the prediction, so do the widths.
 
     Args:
         predictor: A regression model.
         data: A target with a random sample of labels that the model was not trained on.
         level: The fraction of the true values that the interval should cover.
-
-    Returns:
-        One radius for each output, in the labels' units.
 
     Raises:
         InputError: If the labelled rows are no random sample, or are too few for the level.
@@ -177,18 +188,24 @@ def conformal_radius(predictor: Predictor, data: DomainPair, level: float) -> li
     if bias is not None:
         raise InputError(bias)
 
-    # The radius is the error of this rank, counting from the smallest.
-    rank = _round_up((len(rows) + 1) * level)
-    if rank > len(rows):
-        min_rows = _round_up(level / (1 - level))
+    # The sample is worth as many independent rows as it has groups.
+    groups = split.groups_of(rows)
+    n_groups = len(rows) if groups is None else len(set(groups))
+    min_groups = _round_up(level / (1 - level))
+    if n_groups < min_groups:
+        unit = "rows" if groups is None else "groups"
         raise InputError(
-            f"An interval of {level:.0%} needs {min_rows} labelled rows that were not trained on, "
-            f"and there are {len(rows)}. Label more, or lower it."
+            f"An interval of {level:.0%} needs {min_groups} labelled {unit} that were not trained "
+            f"on, and there are {n_groups}. Label more, or lower it."
         )
 
     predictions = predictor.outputs_of(Split(split.rows, rows)).scores
-    errors = (predictions - split.labels[rows]).abs()
-    return errors.kthvalue(rank, 0).values.tolist()
+    profiles = predictor.estimates.error_profiles or [UNIT_PROFILE] * len(predictor.classes)
+    relative_errors = (predictions - split.labels[rows]).abs() / error_sizes(profiles, predictions)
+    # An interval reaches as far as the error of this rank, counting from the smallest.
+    rank = _round_up(len(rows) * (1 + 1 / n_groups) * level)
+    multiples = relative_errors.kthvalue(rank, 0).values.tolist()
+    return IntervalRule(profiles, multiples, predictor.lowest_values)
 
 
 def _prove_accuracy(
@@ -216,11 +233,14 @@ def _prove_accuracy(
     confidence = decoded.confidence.numpy()
     is_correct = (decoded.predictions[:scored_count] == split.labels[scored_rows]).numpy()
 
-    low, high = accuracy_interval(int(is_correct.sum()), scored_count)
+    groups = split.groups_of(scored_rows)
+    effect = design_effect(is_correct, groups)
+    low, high = accuracy_interval(is_correct.sum() / effect, scored_count / effect)
     _warn_if_estimate_is_too_high(predictor, highest_accuracy=high)
     results = {"test/accuracy_low": low, "test/accuracy_high": high}
 
-    threshold = accept_above(confidence, confidence[:scored_count], is_correct, wanted_accuracy)
+    checked = confidence[:scored_count]
+    threshold = accept_above(confidence, checked, is_correct, wanted_accuracy, groups)
     if threshold is not None:
         results["test/threshold"] = threshold
         results["test/accepted"] = float((confidence >= threshold).mean())

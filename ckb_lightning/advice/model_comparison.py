@@ -16,6 +16,7 @@ from scipy import stats
 from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.groups import design_effect
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
@@ -110,12 +111,13 @@ def compare_models(predictor: Predictor, other: Predictor, data: DomainPair) -> 
         return comparison
 
     scored_labels = labels.numpy()[pair.rows[is_scored]]
+    groups = data.split("test").groups_of(pair.rows[is_scored])
     if predictor.is_classifier:
         comparison["score"] = "accuracy"
-        difference, low, high = _accuracy_difference(pair, is_scored, scored_labels)
+        difference, low, high = _accuracy_difference(pair, is_scored, scored_labels, groups)
     else:
         comparison["score"] = "mae"
-        difference, low, high = _error_difference(pair, is_scored, scored_labels)
+        difference, low, high = _error_difference(pair, is_scored, scored_labels, groups)
 
     comparison["labelled"] = scored_count
     comparison["difference"] = difference
@@ -166,7 +168,7 @@ def pair_predictions(predictor: Predictor, other: Predictor, data: DomainPair) -
 
 
 def _accuracy_difference(
-    pair: PairedPredictions, is_scored: np.ndarray, labels: np.ndarray
+    pair: PairedPredictions, is_scored: np.ndarray, labels: np.ndarray, groups: np.ndarray | None
 ) -> list[float]:
     """Return the difference in accuracy, and the ends of its interval.
 
@@ -175,10 +177,12 @@ def _accuracy_difference(
     model. A row that both get wrong is half a win. The rate of wins gets Clopper and Pearson's
     interval.
     """
-    count = len(labels)
-    correct = (pair.predictions[is_scored] == labels).sum()
-    other_correct = (pair.other_predictions[is_scored] == labels).sum()
-    wins = (count + correct - other_correct) / 2
+    is_correct = pair.predictions[is_scored] == labels
+    is_other_correct = pair.other_predictions[is_scored] == labels
+    row_wins = (1.0 + is_correct - is_other_correct) / 2
+    effect = design_effect(row_wins, groups)  # Rows that come in ``groups`` count for less.
+    count = len(labels) / effect
+    wins = row_wins.sum() / effect
     losses = count - wins
 
     low = 0
@@ -196,14 +200,17 @@ def _accuracy_difference(
 
 
 def _error_difference(
-    pair: PairedPredictions, is_scored: np.ndarray, labels: np.ndarray
+    pair: PairedPredictions, is_scored: np.ndarray, labels: np.ndarray, groups: np.ndarray | None
 ) -> list[float]:
     """Return the difference in mean absolute error, and the ends of its paired t-interval."""
     errors = np.abs(pair.predictions[is_scored] - labels)
     other_errors = np.abs(pair.other_predictions[is_scored] - labels)
     differences = (errors - other_errors).mean(1)
-    low, high = stats.ttest_1samp(differences, 0).confidence_interval()
-    return [float(differences.mean()), float(low), float(high)]
+    n_rows = len(differences) / design_effect(differences, groups)  # The effective number.
+    standard_error = differences.std(ddof=1) / n_rows**0.5
+    reach = stats.t.ppf(_HIGH_QUANTILE, max(n_rows - 1, 1)) * standard_error
+    mean = differences.mean()
+    return [float(mean), float(mean - reach), float(mean + reach)]
 
 
 def _labels_to_compare_by(data: DomainPair) -> Tensor | None:

@@ -18,7 +18,7 @@ predicts and scores. They are the same rows, unless a benchmark has a separate t
 import math
 import warnings
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -96,16 +96,31 @@ class DataReview:
     source_weights: dict[str, float] = field(default_factory=dict)
 
 
+class UnadaptedQuality(NamedTuple):
+    """The accuracy or the mean absolute error of the model that did not adapt.
+
+    Attributes:
+        score: The figure by the target's own labels, or None.
+        estimate: The figure that is estimated without labels, or None.
+    """
+
+    score: float | None
+    estimate: float | None
+
+
 @dataclass(frozen=True)
 class FitReview:
     """The result of ``review_fit``.
 
     Attributes:
         scores: The final scores by name: "val/" from the last validation, as on the held-out
-            source, "test/" by the target's own labels, and "before/" by those labels before
-            adapting. "test/gain" is the improvement from "before/" to "test/", if both are there.
+            source, "test/" by the target's own labels, and "before/" for the model that did not
+            adapt. "test/gain" is the improvement from "before/" to "test/", if both are there.
         diagnosis: The estimated accuracy, the shift between the domains, and every issue.
         data: What the fit's data shows.
+        unadapted: How good the model that did not adapt is.
+        importances: How far the predictions change when each column is shuffled, as fractions, with
+            the highest first. Images, texts and wide arrays have none.
         comparison: How the model differs from the previous one, if there is one.
         is_confidence_calibrated: Whether a confidence can be read as the chance of being right.
         next_step: What the user should do next.
@@ -114,6 +129,8 @@ class FitReview:
     scores: dict[str, float]
     diagnosis: Diagnosis
     data: DataReview
+    unadapted: UnadaptedQuality
+    importances: dict[str, float]
     comparison: ModelComparison | None
     is_confidence_calibrated: bool
     next_step: FitStep
@@ -176,18 +193,34 @@ def review_fit(
         labelled_rows=rows.labelled,
         is_unadapted_classifier=predictor.is_classifier and adapted_weight == 0,
     )
+    score_name = predictor.schema.task.score_name  # It is "accuracy" or "mae".
+    unadapted = UnadaptedQuality(
+        score=scores.get(f"before/{score_name}"),
+        estimate=diagnosis.expected.get(f"unadapted_{score_name}"),
+    )
     return FitReview(
         scores=scores,
         diagnosis=diagnosis,
         data=data_review,
+        unadapted=unadapted,
+        importances=_importances(predictor),
         comparison=comparison,
         is_confidence_calibrated=_is_confidence_calibrated(predictor, diagnosis, outcomes),
         next_step=next_step,
     )
 
 
+def _importances(predictor: Predictor) -> dict[str, float]:
+    """Return the importance of each input column, with the highest first."""
+    if predictor.reference is None or predictor.schema.kind != "vectors":
+        return {}
+    inputs = [column for column in predictor.reference.columns if column.role == "input"]
+    inputs.sort(key=lambda column: column.importance, reverse=True)
+    return {column.name: column.importance for column in inputs}
+
+
 def _final_scores(history: History, outcomes: Outcomes, task: Task) -> dict[str, float]:
-    """Return the last validation scores, and the target's scores after and before adapting."""
+    """Return the last validation scores, and the target's scores with and without adapting."""
     scores = {}
     for name, points in history.items():
         if name.startswith("val/"):
@@ -236,7 +269,9 @@ def _review_data(
     scores: dict[str, float],
 ) -> tuple[Diagnosis, DataReview]:
     """Run every check that needs the fit's data."""
-    assessment = assess_fit(predictor, data, record.training, outcomes, record.runs_extra_checks)
+    assessment = assess_fit(
+        predictor, data, record.training, outcomes, record.runs_extra_checks, record.unadapted_model
+    )
 
     novel_rows = assessment.novel_rows
     unknown_fraction = None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.module import paired_data
+from ckb_lightning.labelling.intervals import IntervalRule
 from ckb_lightning.prediction.predictions import ColumnCheck
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
 from ckb_lightning.reports.prediction_file import PredictionFile
@@ -30,8 +31,9 @@ class PredictionWriter(Callback):
         probabilities: Whether to add a column for each class.
         embeddings: Whether to add a column for each feature that the model's last layer takes.
             Despite the name, those are the output of its bottleneck, and not of its backbone.
-        radius: In regression, half the width of each output's interval, in the labels' units. It
-            adds the columns ``low`` and ``high``.
+        radius: In regression, half the width of each output's interval, in the labels' units.
+            For widths that suit each row, give ``predictor.interval_rule(0.9)``. Either adds the
+            columns ``low`` and ``high``.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class PredictionWriter(Callback):
         path: StrPath,
         probabilities: bool = False,
         embeddings: bool = False,
-        radius: list[float] | None = None,
+        radius: list[float] | IntervalRule | None = None,
     ) -> None:
         self.path = path
         self.probabilities = probabilities
@@ -49,6 +51,11 @@ class PredictionWriter(Callback):
         self.count = 0
         self._open_files = ExitStack()
 
+    def _interval_rule(self) -> IntervalRule | None:
+        if self.radius is None or isinstance(self.radius, IntervalRule):
+            return self.radius
+        return IntervalRule.constant(self.radius)
+
     def on_predict_start(self, trainer: Trainer, module: LightningModule) -> None:
         """Open the file, and warn of any columns of the data that look damaged."""
         data = paired_data(trainer)  # It is None with the user's own loader.
@@ -57,7 +64,7 @@ class PredictionWriter(Callback):
 
         predictor = _find_predictor(module)
         file = PredictionFile(
-            self.path, predictor, self.probabilities, self.embeddings, self.radius
+            self.path, predictor, self.probabilities, self.embeddings, self._interval_rule()
         )
         self._file = self._open_files.enter_context(file)
         if data is None:

@@ -18,14 +18,16 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback
 
 from ckb_lightning.advice.assessment import History, Training
-from ckb_lightning.advice.baseline import score_before_adapting
+from ckb_lightning.advice.baseline import score_unadapted_model
 from ckb_lightning.advice.fit_record import FitRecord, Snapshot, take_snapshot
 from ckb_lightning.callbacks import tracking
 from ckb_lightning.core.errors import InputError, warn
+from ckb_lightning.core.randomness import SEED_LIMIT
 from ckb_lightning.data.module import paired_data
 from ckb_lightning.modules import AdaptationModule
 from ckb_lightning.modules.scores import validation_scores
 from ckb_lightning.networks.network import evaluating
+from ckb_lightning.prediction.one_pass_fit import fit_unadapted_model
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports.fit import write_report
 from ckb_lightning.storage.files import StrPath
@@ -108,11 +110,10 @@ class FitReport(Callback):
         if self.pictures and self._snapshot_before is None:
             self._snapshot_before = take_snapshot(model.predictor, data)
 
-        # An untrained network is no baseline. A "warm start" begins with a trained one.
-        is_trained = trainer.global_step > 0 or model.warm_start
-        if is_trained and trainer.enable_validation:
+        # With no source, the model that did not adapt is the one that the fit starts from.
+        if data.source is None and trainer.enable_validation:
             # This is a score named "before/...", or nothing if the target's file has no labels.
-            self._record(trainer, score_before_adapting(model.predictor, data))
+            self._record(trainer, score_unadapted_model(model.predictor, data))
 
     def on_train_batch_end(  # type: ignore[override]
         self, trainer: Trainer, module: LightningModule, *_: object
@@ -135,11 +136,14 @@ class FitReport(Callback):
         data = paired_data(trainer)
         self._validate_last_step(trainer, model)
 
+        unadapted = self._fit_baseline(trainer, model)
+
         record = FitRecord(
             training=_describe_training(model, trainer),
             history=self._history,
             snapshot_before=self._snapshot_before,
             previous_model=self.previous,
+            unadapted_model=unadapted,
             # Those checks, such as the search for a new class, pass more rows through the model.
             runs_extra_checks=trainer.enable_validation,
         )
@@ -153,6 +157,26 @@ class FitReport(Callback):
         self.summary = report.summary
         for logger in tracking.wandb_loggers(trainer.loggers):
             tracking.send_fit(logger, report, self.log_report)
+
+    def _fit_baseline(self, trainer: Trainer, model: AdaptationModule) -> Predictor | None:
+        """Fit the model that does not adapt above a fixed backbone, and record its score.
+
+        With a backbone that learns there is none, as it would take a second training.
+        """
+        data = paired_data(trainer)
+        if data is None or data.source is None or not model.has_fixed_backbone:
+            return None
+        if not trainer.enable_validation or not trainer.is_global_zero:
+            return None
+        if model.predictor.custom_model is not None or not model.predictor.schema.shape:
+            return None  # The user's own ``forward`` or inputs may need more than the backbone.
+
+        seed = model.seed % SEED_LIMIT
+        unadapted = fit_unadapted_model(model.predictor, data, seed, model.class_weights)
+        # A resumed fit has the scores of its earlier end, which these replace.
+        for name, score in score_unadapted_model(unadapted, data).items():
+            self._history[name] = [[trainer.global_step, score]]
+        return unadapted
 
     def _validate_last_step(self, trainer: Trainer, model: AdaptationModule) -> None:
         """Validate the final weights, unless Lightning has. A run may stop within an epoch."""

@@ -3,7 +3,7 @@
 The results come as dicts, in the form of their JSON files. In those, a ``verdict`` is a list of
 sentences that judge the result, ``issues`` are warnings with a code each, and ``next_step`` is a
 sentence of advice. A printed score's name begins with ``val/`` for held-out source rows, ``test/``
-for the target's labelled rows, and ``before/`` for the target before adapting. An ``estimate`` is
+for the target's labelled rows, and ``before/`` for the model that did not adapt. An ``estimate`` is
 the accuracy, or a regression's error, that the model is expected to have on the target. It is made
 without the target's own labels. Nothing here imports Lightning.
 """
@@ -42,10 +42,11 @@ _SCORE_TITLES = {
     "test/precision": "precision",
     "test/false_alarm_rate": "false alarms",
     "test/mae": "target MAE",
+    "test/median_mae": "always the source's median",
     "test/r2": "target R²",
 }
 #: These scores are printed as numbers, and all others as percentages.
-_REGRESSION_SCORES = ("val/source_mae", "test/mae", "test/r2")
+_REGRESSION_SCORES = ("val/source_mae", "test/mae", "test/median_mae", "test/r2")
 
 
 class _Fact(NamedTuple):
@@ -89,15 +90,11 @@ def _fit_facts(summary: Mapping[str, Any]) -> list[_Fact]:
         text = "{accuracy:.0%}, probably {low:.0%} to {high:.0%}".format(**estimate)
         facts.append(_Fact("estimated target accuracy", text))
 
-    scores = summary["scores"]
-    accuracy_before = scores.get("before/accuracy")
-    # The default method blends a model of the source alone with a network that has adapted, and
-    # "adaptation" is that network's weight. With a weight of 0 there is no "before" to show. The
-    # entry is absent for other methods and for a very small target, and the line is then shown.
-    has_adapted = summary.get("adaptation") != 0
-    if accuracy_before is not None and has_adapted:
-        facts.append(_Fact("accuracy before adapting", f"{accuracy_before:.1%}"))
+    if summary.get("estimated_mae") is not None:
+        facts.append(_Fact("estimated target MAE", format_amount(summary["estimated_mae"])))
+    facts += _unadapted_facts(summary)
 
+    scores = summary["scores"]
     rows = summary["rows"]
     facts += _score_facts(scores, rows["scored"], rows["target"], rows["held_out"])
     if "positive_class" in summary:
@@ -106,6 +103,20 @@ def _fit_facts(summary: Mapping[str, Any]) -> list[_Fact]:
         text = f"{rows['labelled']:,}, which no score counts"
         facts.append(_Fact("target labels trained on", text))
     return facts
+
+
+def _unadapted_facts(summary: Mapping[str, Any]) -> list[_Fact]:
+    """Return a line on the model that did not adapt, if anything is known of it."""
+    unadapted = summary["unadapted"]
+    score_name = "test/mae" if "estimated_mae" in summary else "test/accuracy"
+    figures = []
+    if unadapted["score"] is not None:
+        figures.append(f"{_format_score(score_name, unadapted['score'])} by the labels")
+    if unadapted["estimate"] is not None:
+        figures.append(f"estimated at {_format_score(score_name, unadapted['estimate'])}")
+    if not figures:
+        return []
+    return [_Fact("not adapted", ", ".join(figures))]
 
 
 def _file_facts(folder: Path, checkpoints: Sequence[Path]) -> list[_Fact]:

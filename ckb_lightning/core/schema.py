@@ -110,10 +110,12 @@ class Schema:
             With no backbone, the network divides them by it.
         ignored: The indices of the columns that the network reads as 0. Such a column has one value
             in all but a few source rows, and its stored mean and deviation would give those rows'
-            cells away.
+            cells away. Or it is a classifier's date or counter, and the target lies outside it.
 
         label_mean: In regression, each label's mean in the source.
         label_std: In regression, each label's standard deviation in the source.
+        label_median: In regression, about each label's median in the source. It is empty in a
+            model of an earlier release.
         counts: The number of source rows in each class. It is empty in regression, or if not known.
         first_label: A file of vectors may hold a list ``classes`` of names, and labels that are
             numbers. This is the number of the first name, 0 or 1. It is None if the source has no
@@ -148,6 +150,7 @@ class Schema:
     # The labels.
     label_mean: list[float] = field(default_factory=list)
     label_std: list[float] = field(default_factory=list)
+    label_median: list[float] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     first_label: int | None = None
     folders: dict[str, str] = field(default_factory=dict)

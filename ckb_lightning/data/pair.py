@@ -51,6 +51,7 @@ from ckb_lightning.data.settings import plain_settings, resolve_target
 from ckb_lightning.data.split import Split
 from ckb_lightning.data.trained_rows import record_rows
 from ckb_lightning.encoding.scaling import learn_scaling
+from ckb_lightning.encoding.time_columns import find_time_columns, has_time_candidates
 from ckb_lightning.readers import pixel_ranges
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import encode_labels
@@ -241,6 +242,9 @@ class DomainPair(PairSplitter):
         self.use_schema(schema)
         # This saves reading the domain again. It comes last, as ``use_schema`` may empty the cache.
         self._cache.domains.setdefault(role, domain)
+        takes_raw_arrays = isinstance(backbone, nn.Module) and not domain.columns
+        if self.target is not None and not classes and not takes_raw_arrays:
+            self._ignore_time_columns(domain, schema)
         return schema
 
     def use_schema(
@@ -465,6 +469,18 @@ class DomainPair(PairSplitter):
         prepared = prepare_rows(source, skip_unreadable=False)  # Only images can be unreadable.
         _, validation = self._hold_out(source, prepared, labels)
         return validation.indices
+
+    def _ignore_time_columns(self, source: Domain, schema: Schema) -> None:
+        """Have a new classifier ignore the dates and counters that the target lies outside of."""
+        if not has_time_candidates(source, schema):
+            return
+        time_columns = find_time_columns(source, self.domain("target"), schema)
+        for name, columns in time_columns.items():
+            # This changes the list in place, as the cache holds the schema's form with that list.
+            schema.ignored[:] = sorted({*schema.ignored, *columns})
+            source.notes.append(
+                f"how early or late '{name}' is goes unused, as the target is outside its range"
+            )
 
     def _learn_pixel_range(self, schema: Schema, domain: Domain, role: Role) -> None:
         """Set the values that are black and white in images of over 8 bits, from both domains."""

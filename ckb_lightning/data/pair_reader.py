@@ -30,6 +30,7 @@ from ckb_lightning.readers.outliers import find_outliers, outlier_warnings
 from ckb_lightning.readers.overview import overview, shared_fraction
 from ckb_lightning.readers.schemas import check_matches_schema
 from ckb_lightning.readers.several_sources import as_sources, read_sources
+from ckb_lightning.readers.stray_cells import find_stray_cells
 
 #: What a domain is used for. "test" is the data that is scored and predicted. It is the target
 #: itself, except in the benchmark of digits, where it is the target's separate test split.
@@ -256,17 +257,34 @@ class PairReader(ABC):
     def _outliers(self, role: Role) -> list[int]:
         """Return the indices of a domain's rows with extreme values. The first call warns."""
         if role not in self._cache.outliers:
-            outliers = self._find_outliers(self.domain(role), is_source=role == "source")
+            domain = self.domain(role)
+            outliers = self._find_outliers(domain, role == "source", self._stray_cells(role))
             self._cache.outliers[role] = outliers
         return self._cache.outliers[role]
 
-    def _find_outliers(self, domain: Domain, is_source: bool) -> list[int]:
-        """Return the indices of the rows with extreme values, and warn of what looks wrong."""
+    def _stray_cells(self, role: Role) -> dict[int, int]:
+        """Return the target rows with a cell far outside the source's, and that cell's column.
+
+        The source is not read for this alone, so only a fit finds them. No other command lets one
+        row move the others.
+        """
+        source = self._cache.domains.get("source")
+        if role == "source" or source is None:
+            return {}
+        return find_stray_cells(self.domain(role), source, self._outliers("source"), self.schema)
+
+    def _find_outliers(
+        self, domain: Domain, is_source: bool, stray_cells: dict[int, int] | None = None
+    ) -> list[int]:
+        """Return the indices of the rows with extreme values, and warn of what looks wrong.
+
+        They include any rows with ``stray_cells``, which map a row's index to the cell's column.
+        """
         if len(domain) == 0:
             return []
 
         # This maps each outlier's index to the column in which it is furthest out.
-        outliers = find_outliers(domain, self.schema, is_source)
+        outliers = find_outliers(domain, self.schema, is_source) | (stray_cells or {})
         # A target's columns are also compared with the source's spreads, which the schema holds.
         schema_to_compare = None if is_source else self.schema
         with recording_warnings(self.warnings):

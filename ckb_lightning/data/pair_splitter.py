@@ -59,8 +59,7 @@ class ModelView:
             as ``record_rows`` gives them.
         learnt_source: The digest of a source of which the model has learnt every row.
         splits: The splits that have been made, by name.
-        target_labels: The ``target_labels``, matched to the rows of each role. None means that
-            every label was blank.
+        target_labels: The ``target_labels``, matched to the rows of each role.
     """
 
     schema: Schema | None = None
@@ -158,7 +157,7 @@ class PairSplitter(PairReader):
 
         Returns:
             The indices of the labelled ``rows``, with ``labels`` for the whole target, in which the
-            other rows have -1 or NaN. It is None if no labels were given, or all are blank.
+            other rows have -1 or NaN. It is None if no labels were given.
         """
         if self.target_labels is None:
             return None

@@ -20,7 +20,7 @@ import pandas as pd
 import torch
 
 from ckb_lightning.core.long_tails import find_log_scales, signed_log1p
-from ckb_lightning.core.privacy import lone_value_columns
+from ckb_lightning.core.privacy import lone_value_columns, shared_median
 from ckb_lightning.core.randomness import seeded_float32, seeded_torch
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import task_of_raw_labels
@@ -103,8 +103,13 @@ def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray, raw_arra
     """
     assert source.labels is not None
     train_indices = np.delete(np.arange(len(source)), held_out)
+    if source.weights is not None:  # A row of weight 0 counts as absent.
+        train_indices = train_indices[source.weights[train_indices] > 0]
     if not schema.task.is_classification:
-        schema.label_mean, schema.label_std = mean_and_std(source.labels[train_indices])
+        labels = source.labels[train_indices]
+        weights = _weights(source, train_indices)
+        schema.label_mean, schema.label_std = mean_and_std(labels, weights)
+        schema.label_median = [shared_median(column) for column in labels.T]
 
     if source.rows.kind == "signals":
         _learn_for_signals(schema, source, train_indices)
@@ -152,7 +157,9 @@ def has_own_units(rows: np.ndarray, labels: np.ndarray, are_embeddings: bool = F
     return _standardising_helps(rows, labels)
 
 
-def fit_standardisation(rows: np.ndarray, log_scales: list[float] | None = None) -> Scaling:
+def fit_standardisation(
+    rows: np.ndarray, log_scales: list[float] | None = None, weights: np.ndarray | None = None
+) -> Scaling:
     """Return the scaling that gives each column of ``rows`` the mean 0 and the deviation 1.
 
     A column with one value in all but a handful of rows is ignored instead, as its mean and
@@ -162,11 +169,12 @@ def fit_standardisation(rows: np.ndarray, log_scales: list[float] | None = None)
         rows: The numbers to learn from, (n, width).
         log_scales: Each column's log scale, as in ``Scaling``. With None, they are found from
             ``rows``.
+        weights: How much each row counts in the mean and the deviation, (n,), or None.
     """
     if log_scales is None:
         log_scales = _find_log_scales(rows)
     rows = signed_log1p(rows, np.array(log_scales))  # Columns with no log scale stay as they are.
-    mean, std = mean_and_std(rows)
+    mean, std = mean_and_std(rows, weights)
 
     ignored = np.flatnonzero(lone_value_columns(rows)).tolist()
     for column in ignored:
@@ -175,10 +183,16 @@ def fit_standardisation(rows: np.ndarray, log_scales: list[float] | None = None)
     return Scaling(mean, std, log_scales, ignored)
 
 
-def mean_and_std(values: np.ndarray) -> tuple[list[float], list[float]]:
+def mean_and_std(
+    values: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[list[float], list[float]]:
     """Return each column's mean and deviation. A constant column gets the deviation 1."""
-    mean = values.mean(0, dtype=float)
-    std = values.std(0, dtype=float)
+    if weights is None:
+        mean = values.mean(0, dtype=float)
+        std = values.std(0, dtype=float)
+    else:
+        mean = np.average(values, axis=0, weights=weights)
+        std = np.sqrt(np.average(np.square(values - mean), axis=0, weights=weights))
 
     # A column that varies only by rounding counts as constant, or that noise would be blown up.
     ranges = values.max(0) - values.min(0)
@@ -188,6 +202,12 @@ def mean_and_std(values: np.ndarray) -> tuple[list[float], list[float]]:
         if n_distinct <= _MAX_ROUNDED_VALUES:
             std[column] = 1
     return mean.tolist(), std.tolist()
+
+
+def _weights(source: Domain, indices: np.ndarray) -> np.ndarray | None:
+    if source.weights is None:
+        return None
+    return source.weights[indices]
 
 
 def _learn_for_signals(schema: Schema, source: Domain, train_indices: np.ndarray) -> None:
@@ -267,7 +287,8 @@ def _learn_column_scales(schema: Schema, source: Domain, train_indices: np.ndarr
 
     inlier_indices = train_indices[~np.isin(train_indices, outlier_indices)]
     inliers = source.rows.take(inlier_indices).numpy()
-    _store(schema, fit_standardisation(inliers, schema.log_scales))
+    weights = _weights(source, inlier_indices)
+    _store(schema, fit_standardisation(inliers, schema.log_scales, weights))
 
 
 def _learn_common_scale(schema: Schema, source: Domain) -> None:

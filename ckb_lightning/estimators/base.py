@@ -41,6 +41,7 @@ from ckb_lightning.estimators.data import (
     TargetLabelsLike,
     VectorLike,
 )
+from ckb_lightning.estimators.importances import MAX_MATRIX_COLUMNS, feature_importances
 from ckb_lightning.labelling import Diagnosis, Learner
 from ckb_lightning.labelling.adaptation import Recipe
 from ckb_lightning.networks import Network, build_backbone
@@ -69,11 +70,17 @@ class AdaptiveEstimator(BaseEstimator):
     """
 
     # With scikit-learn's metadata routing, a Pipeline passes these on without being asked to.
-    __metadata_request__fit: ClassVar = {"X_target": True, "y_target": True, "source_ids": True}
+    __metadata_request__fit: ClassVar = {
+        "X_target": True,
+        "y_target": True,
+        "source_ids": True,
+        "groups": True,
+    }
 
     # Each subclass sets ``task``, and its ``__init__`` sets the rest and the ``_READ_SETTINGS``.
     task: ClassVar[Task]
     learners: Mapping[str, Learner] | None
+    adapt: bool
     blend: bool
     steps: int
     random_state: int | np.random.RandomState | None
@@ -95,6 +102,17 @@ class AdaptiveEstimator(BaseEstimator):
         check_is_fitted(self)
         return self.predictor_.diagnose(self._validate_rows(X))
 
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """How far the predictions change when each column of ``X`` is shuffled. They sum to 1."""
+        check_is_fitted(self)
+        if self._importances is None:
+            raise AttributeError(
+                f"A matrix of over {MAX_MATRIX_COLUMNS:,} columns gets no feature_importances_. "
+                "Use sklearn.inspection.permutation_importance."
+            )
+        return self._importances
+
     def recipe(self) -> Recipe:
         """Return the method's settings. Unless ``random_state`` is a number, a seed is drawn.
 
@@ -104,7 +122,9 @@ class AdaptiveEstimator(BaseEstimator):
             seed = self.random_state
         else:
             seed = check_random_state(self.random_state).randint(_SEED_LIMIT)
-        return Recipe(learners=self.learners, blend=self.blend, steps=self.steps, seed=int(seed))
+        return Recipe(
+            self.learners, blend=self.blend, adapts=self.adapt, steps=self.steps, seed=int(seed)
+        )
 
     def read_settings(self) -> dict[str, Any]:
         """Return the arguments that say how to read the columns, by name."""
@@ -126,6 +146,8 @@ class AdaptiveEstimator(BaseEstimator):
         X_target: Matrix | None,
         target_labels: Mapping[int, object],
         source_ids: VectorLike | None,
+        groups: VectorLike | str | None,
+        sample_weight: VectorLike | str | None,
     ) -> None:
         """Fit ``predictor_``, and set the fitted attributes that both estimators have.
 
@@ -135,10 +157,13 @@ class AdaptiveEstimator(BaseEstimator):
             X_target: The target's rows, as ``_validate_domains`` returned them.
             target_labels: The labels of some target rows, by their positions in ``X_target``.
             source_ids: With several sources, the name or number of each row's source.
+            groups: The argument of ``fit``, which is checked here.
+            sample_weight: The argument of ``fit``, which is checked here.
         """
         recipe = self.recipe()
+        settings = self.read_settings() | {"task": self.task.name}
         data = ArrayPair(
-            X, y, X_target, target_labels, source_ids, task=self.task.name, **self.read_settings()
+            X, y, X_target, target_labels, source_ids, groups, sample_weight, **settings
         )
         with seeded_float32(recipe.seed):  # It seeds torch, and makes float32 the default dtype.
             source_schema = data.infer_schema(self.task)
@@ -157,6 +182,7 @@ class AdaptiveEstimator(BaseEstimator):
             # This diagnoses the fit, and completes the predictor's record of its data, which
             # ``diagnose`` compares later rows with.
             assessment = assess_fit(predictor, data, Training(steps=recipe.steps))
+            self._importances = feature_importances(predictor, data, X)
 
         self.diagnosis_ = assessment.diagnosis
         self.predictor_ = predictor

@@ -63,6 +63,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
             among names, and -1 among numbers.
         false_unknown_rate: With ``open_set``, about what fraction of the rows of known classes may
             be called unknown, between 0 and 1.
+        adapt: With False, the model is the one that did not adapt, against which every gain is
+            measured. A target then serves to estimate its quality.
         blend: Whether to blend the adapted network with the stack. Otherwise no stack is fitted.
         steps: The number of training steps of each small network. Some learners are such networks.
         random_state: An int for the same model in every fit, a ``RandomState`` to draw a seed from,
@@ -86,6 +88,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         learner_weights_: Each learner's weight in the pseudo-labels, by name.
         source_weights_: With several sources, each one's weight in the pseudo-labels, in the sorted
             order of their ids.
+        feature_importances_: How far the predictions change when each column of ``X`` is shuffled,
+            as fractions that sum to 1. A matrix of over 1,000 columns has none.
         n_features_in_: The number of columns of ``X``.
         feature_names_in_: The names of the columns, if ``X`` was a DataFrame with text for names.
 
@@ -111,6 +115,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         open_set: bool = False,
         unknown_label: Any = None,
         false_unknown_rate: float = DEFAULT_FALSE_UNKNOWN_RATE,
+        adapt: bool = True,
         blend: bool = True,
         steps: int = DEFAULT_STEPS,
         random_state: Any = None,
@@ -125,6 +130,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         self.open_set = open_set
         self.unknown_label = unknown_label
         self.false_unknown_rate = false_unknown_rate
+        self.adapt = adapt
         self.blend = blend
         self.steps = steps
         self.random_state = random_state
@@ -139,10 +145,12 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         self,
         X: MatrixLike,
         y: VectorLike,
+        sample_weight: VectorLike | str | None = None,
         *,
         X_target: MatrixLike | None = None,
         y_target: TargetLabelsLike | None = None,
         source_ids: VectorLike | None = None,
+        groups: VectorLike | str | None = None,
     ) -> Self:
         """Learn the source, and adapt to the target if there is one. ``open_set`` needs a target.
 
@@ -150,6 +158,8 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
             X: The source's rows, of shape (n_samples, n_features): an array, a tensor, a sparse
                 matrix or a DataFrame. Dense data may have missing values.
             y: The class of every source row, of shape (n_samples,), as names or numbers.
+            sample_weight: How much each source row counts, of shape (n_samples,), or the name of
+                the column of ``X`` that says so. A row of weight 3 counts as three copies of it.
             X_target: The target's rows, of shape (n_target_samples, n_features). It may be a
                 DataFrame only if ``X`` is one, and its columns are then matched by name.
             y_target: The classes of a few target rows, to train on. Give a dict or a Series by row,
@@ -157,6 +167,9 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
                 or NaN where there is no label, or -1 if that is no class of the source.
             source_ids: With several sources, the name or number of each row's source, of shape
                 (n_samples,).
+            groups: Which source rows belong together, such as one patient's visits, of shape
+                (n_samples,). Cross-validation keeps them together. It may be a column of ``X`` or
+                that column's name, and the column is then no input.
 
         Returns:
             The fitted estimator.
@@ -174,7 +187,9 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
         # The checks made ``y`` an array. Its name is put back, as the model remembers that as the
         # name of its label column.
         named_labels = pd.Series(labels, name=getattr(y, "name", None))
-        self._fit_predictor(X, named_labels, X_target, target_labels, source_ids)
+        self._fit_predictor(
+            X, named_labels, X_target, target_labels, source_ids, groups, sample_weight
+        )
 
         output_labels = _labels_of_outputs(self.predictor_.schema, source_classes, unknown_label)
         # For each of ``classes_``, the index of the predictor's output for it.

@@ -18,6 +18,7 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.pair_reader import Role
+from ckb_lightning.estimators.row_attributes import column_of, validate_groups, validate_weights
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.python_objects import as_array
@@ -43,6 +44,8 @@ class ArrayPair(DomainPair):
         X_target: The target's rows, if there are any.
         target_labels: The labels of some target rows, by their positions in ``X_target``.
         source_ids: With several sources, the name or number of each row's source.
+        groups: Each row's group, or the column of ``X`` that has them, or None.
+        sample_weight: Each row's weight, or the column of ``X`` that has them, or None.
         settings: Further arguments of ``DomainPair``, whose ``read_options`` and ``_read`` this
             class overrides. The pair calls those when a domain is first needed.
     """
@@ -54,8 +57,20 @@ class ArrayPair(DomainPair):
         X_target: Matrix | None,
         target_labels: Mapping[int, object],
         source_ids: VectorLike | None,
+        groups: VectorLike | str | None,
+        sample_weight: VectorLike | str | None,
         **settings: Any,
     ) -> None:
+        # A column of ``X`` is left to the readers, which also keep it out of the inputs.
+        settings["group_column"] = column_of(X, groups)
+        settings["weight_column"] = column_of(X, sample_weight)
+        self._groups = None
+        if groups is not None and settings["group_column"] is None:
+            self._groups = validate_groups(groups, X)
+        self._weights = None
+        if sample_weight is not None and settings["weight_column"] is None:
+            self._weights = validate_weights(sample_weight, X)
+
         # The readers name a DataFrame's rows by its index, and ``target_labels`` go by position.
         X = _with_default_index(X)
         y = _with_default_index(y)
@@ -64,10 +79,13 @@ class ArrayPair(DomainPair):
         # ``Sources`` is a list that the readers know to hold a pair (rows, labels) for each source.
         sources = Sources([(X, y)])
         self._source_names = []
+        # This is the place in ``X`` of each row of the joined sources.
+        self._row_order = np.arange(len(y))
         if source_ids is not None:
             pair_of_id = _split_by_source(X, y, source_ids)
             sources = Sources(pair_of_id.values())
             self._source_names = [f"Source {source_id}" for source_id in pair_of_id]
+            self._row_order = np.argsort(column_or_1d(source_ids), kind="stable")
 
         # The model remembers the names of ``y``. If it is later evaluated on a file, it finds the
         # labels there by those names.
@@ -91,10 +109,14 @@ class ArrayPair(DomainPair):
         return replace(options, tabular=True, labels_elsewhere=True, target_labels_name="y_target")
 
     def _read(self, role: Role, options: ReadOptions) -> Domain:
-        """Read a domain, and name several sources by the user's ids."""
+        """Read a domain, and give the source the user's names, groups and weights."""
         domain = super()._read(role, options)
         if domain.source_names:  # It is empty unless the domain joins several sources.
             domain.source_names = self._source_names
+        if role == "source" and self._groups is not None:
+            domain.groups = self._groups[self._row_order]
+        if role == "source" and self._weights is not None:
+            domain.weights = self._weights[self._row_order]
         return domain
 
 

@@ -46,6 +46,8 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
     Args:
         learners: The learners of the ensemble, by name. By default they are
             ``labelling.default_panel(classes=False)``.
+        adapt: With False, the model is the one that did not adapt, against which every gain is
+            measured. A target then serves to estimate its quality.
         blend: Whether to blend the adapted network with the stack. Otherwise no stack is fitted.
         steps: The number of training steps of each small network. Some learners are such networks.
         random_state: An int for the same model in every fit, a ``RandomState`` to draw a seed from,
@@ -63,12 +65,14 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         deviation_: Each output's expected root-mean-square error on the target, of shape
             (n_outputs,) and in the labels' units. It is None if the fit could not estimate it.
         diagnosis_: A ``Diagnosis`` with what moved between the domains, any issues, and the
-            ``expected`` mean absolute error.
+            ``expected`` mean absolute error, beside that of the model that did not adapt.
         adaptation_: The adapted network's weight in a prediction, from 0 to 1. The stack has the
             rest. It is 0 if the fit chose not to adapt, or had too few target rows or none.
         learner_weights_: Each learner's weight in the pseudo-labels, by name.
         source_weights_: With several sources, each one's weight in the pseudo-labels, in the sorted
             order of their ids.
+        feature_importances_: How far the predictions change when each column of ``X`` is shuffled,
+            as fractions that sum to 1. A matrix of over 1,000 columns has none.
         n_features_in_: The number of columns of ``X``.
         feature_names_in_: The names of the columns, if ``X`` was a DataFrame with text for names.
 
@@ -90,6 +94,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         self,
         learners: Mapping[str, Learner] | None = None,
         *,
+        adapt: bool = True,
         blend: bool = True,
         steps: int = DEFAULT_STEPS,
         random_state: Any = None,
@@ -101,6 +106,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         dayfirst: bool | None = None,
     ) -> None:
         self.learners = learners
+        self.adapt = adapt
         self.blend = blend
         self.steps = steps
         self.random_state = random_state
@@ -115,10 +121,12 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         self,
         X: MatrixLike,
         y: VectorLike,
+        sample_weight: VectorLike | str | None = None,
         *,
         X_target: MatrixLike | None = None,
         y_target: TargetLabelsLike | None = None,
         source_ids: VectorLike | None = None,
+        groups: VectorLike | str | None = None,
     ) -> Self:
         """Learn the source, and adapt to the target. With no target, it is an ordinary regressor.
 
@@ -126,6 +134,8 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
             X: The source's rows, of shape (n_samples, n_features): an array, a tensor, a sparse
                 matrix or a DataFrame. Dense data may have missing values.
             y: The values of every source row, of shape (n_samples,) or (n_samples, n_outputs).
+            sample_weight: How much each source row counts, of shape (n_samples,), or the name of
+                the column of ``X`` that says so. A row of weight 3 counts as three copies of it.
             X_target: The target's rows, of shape (n_target_samples, n_features). It may be a
                 DataFrame only if ``X`` is one, and its columns are then matched by name.
             y_target: The values of a few target rows, to train on. Give a dict or a Series by row,
@@ -134,6 +144,9 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
                 A label for every row, with mostly -1, is refused as a likely mistake.
             source_ids: With several sources, the name or number of each row's source, of shape
                 (n_samples,).
+            groups: Which source rows belong together, such as one patient's visits, of shape
+                (n_samples,). Cross-validation keeps them together. It may be a column of ``X`` or
+                that column's name, and the column is then no input.
 
         Returns:
             The fitted estimator.
@@ -152,7 +165,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         labels = pd.DataFrame(values.reshape(len(values), -1), columns=output_names)
         target_labels = _labelled_target_rows(y_target, X_target, n_outputs=labels.shape[1])
 
-        self._fit_predictor(X, labels, X_target, target_labels, source_ids)
+        self._fit_predictor(X, labels, X_target, target_labels, source_ids, groups, sample_weight)
         deviation = self.predictor_.estimates.deviation  # A list, which is empty if there is none.
         self.deviation_ = np.array(deviation) if deviation else None
         return self
@@ -168,6 +181,27 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
         """
         values = self._predict_scores(X).numpy()
         return values.reshape(-1, *self._label_shape)
+
+    def predict_interval(
+        self, X: MatrixLike, coverage: float = 0.9
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ends of an interval for each row's values. Its width suits the prediction.
+
+        Args:
+            X: Any rows from the target's domain, of shape (n_samples, n_features).
+            coverage: The fraction of the true values that the intervals should hold.
+
+        Returns:
+            The lower and the upper ends, each in the shape that ``predict`` gives.
+
+        Raises:
+            InputError: If ``coverage`` is not between 0 and 1, or the source was too small to
+                cross-validate on and there was no target.
+        """
+        predictions = self._predict_scores(X)
+        low, high = self.predictor_.interval_rule(coverage)(predictions)
+        shape = (-1, *self._label_shape)
+        return low.numpy().reshape(shape), high.numpy().reshape(shape)
 
     def __sklearn_tags__(self) -> Tags:
         """Tell scikit-learn that ``y``, which it calls the target, may have several columns."""

@@ -11,6 +11,7 @@ trained on. Fewer than ``MIN_TARGET_ROWS`` rows are too few to conclude much fro
 measures of quality, such as recall, and not logits.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -195,7 +196,7 @@ def _assemble_diagnosis(
     is_damaged = drift is not None and drift.is_damaged
     expected = _expected_class_scores(outcomes, reference, estimate, is_damaged)
     if reference.error is not None and not is_damaged:  # Only a regression has an expected error.
-        expected["mae"] = reference.error
+        expected |= _expected_errors(outcomes, reference.error)
 
     measured = outcomes.scores()  # It is empty with no labels.
     accuracy_issues = _missed_accuracy_issues(outcomes, measured.get("accuracy"), estimate)
@@ -206,6 +207,16 @@ def _assemble_diagnosis(
     return Diagnosis(
         estimate, drift.issues + issues, shift=drift.kind, columns=drift.columns, expected=expected
     )
+
+
+def _expected_errors(outcomes: Outcomes, error: float) -> dict[str, float]:
+    """Return a regression's expected error, and that of always predicting the source's median."""
+    errors = {"mae": error}
+    distance_from_median = outcomes.expected_values.scores().get("median_mae")
+    if distance_from_median is not None:
+        # A true value lies from the median by its prediction's distance, and by that one's error.
+        errors["median_mae"] = math.hypot(distance_from_median, error)
+    return errors
 
 
 def _expected_class_scores(

@@ -10,6 +10,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from ckb_lightning.labelling.estimate import Estimate
+from ckb_lightning.labelling.intervals import MEAN_NORMAL_ERROR, ErrorProfile
+
+#: With no stack, a regression's deviation comes from an ensemble's learners. They share errors that
+#: their disagreement does not show, so its intervals are widened by this factor.
+_ENSEMBLE_WIDENING = 1.4
 
 
 @dataclass
@@ -26,6 +31,11 @@ class FitEstimates:
             model's probabilities include them, and so are not calibrated.
         deviation: In regression, the expected standard deviation of each output's error, in that
             output's units.
+        error: In regression, the expected mean absolute error, as a mean over the outputs. It is
+            None if only the ``deviation`` is known.
+        unadapted_error: The ``error`` of the model that did not adapt, if the fit made one.
+        error_profiles: In regression, how each output's error depends on its prediction, in that
+            output's units. The list is empty if no stack was fitted.
         adaptation: The adapted network's weight in a prediction, from 0 to 1. The stack has the
             rest. It is 1 after self-training. It is None if the fit used neither the recommended
             method nor self-training, or had too few target rows.
@@ -42,6 +52,9 @@ class FitEstimates:
     has_temperature: bool = False
     class_weights: list[float] | None = None
     deviation: list[float] = field(default_factory=list)
+    error: float | None = None
+    unadapted_error: float | None = None
+    error_profiles: list[ErrorProfile] = field(default_factory=list)
     adaptation: float | None = None
     source_weights: list[float] = field(default_factory=list)
     source_scores: dict[str, float] = field(default_factory=dict)
@@ -60,6 +73,19 @@ class FitEstimates:
             return 0.0
         return 1 - self.adaptation
 
+    @property
+    def mean_absolute_error(self) -> float | None:
+        """A regression's expected error. With only a deviation known, errors count as normal."""
+        if self.error is not None or not self.deviation:
+            return self.error
+        return MEAN_NORMAL_ERROR * sum(self.deviation) / len(self.deviation)
+
+    def interval_profiles(self) -> list[ErrorProfile]:
+        """Return what each output's intervals follow from, or an empty list if nothing is known."""
+        if self.error_profiles:
+            return self.error_profiles
+        return [ErrorProfile.normal(_ENSEMBLE_WIDENING * deviation) for deviation in self.deviation]
+
     def state(self) -> dict[str, Any]:
         """Return the estimates as plain data, which a checkpoint can hold."""
         return asdict(self)
@@ -68,7 +94,9 @@ class FitEstimates:
     def from_state(cls, state: dict[str, Any]) -> Self:
         """Rebuild the estimates from what ``state`` returned."""
         estimates = cls(**state)
-        # ``asdict`` made a dict of the nested ``Estimate`` too.
+        # ``asdict`` made dicts of the nested classes too.
         if state.get("estimate"):
             estimates.estimate = Estimate(**state["estimate"])
+        profiles = state.get("error_profiles", [])
+        estimates.error_profiles = [ErrorProfile(**profile) for profile in profiles]
         return estimates

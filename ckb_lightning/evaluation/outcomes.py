@@ -37,6 +37,7 @@ class Outcomes:
         expected: The tally of the predicted classes against their own probabilities.
         measured_classes: The tally of the predicted classes against labels.
         measured_values: The tally of the predicted values against labels.
+        expected_values: The tally of the predicted values, taken as their own labels.
     """
 
     def __init__(
@@ -53,7 +54,9 @@ class Outcomes:
         # ``unknown_index`` is that of the output for rows that fit no class, or None.
         self.measured_classes = ClassTally(n_outputs, positive, unknown=schema.unknown_index)
         # Labels are summed about the source's mean, for precision. A classifier has no such mean.
-        self.measured_values = ValueTally(centre=schema.label_mean or [0.0] * n_outputs)
+        centre = schema.label_mean or [0.0] * n_outputs
+        self.measured_values = ValueTally(centre, schema.label_median)
+        self.expected_values = ValueTally(centre, schema.label_median)
 
     @property
     def n_labelled(self) -> int:
@@ -86,6 +89,7 @@ class Outcomes:
         self.expected.merge(other.expected)
         self.measured_classes.merge(other.measured_classes)
         self.measured_values.merge(other.measured_values)
+        self.expected_values.merge(other.expected_values)
 
     def scores(self) -> dict[str, float]:
         """Return the scores against the labels, by name. With no labels there is none."""
@@ -136,6 +140,7 @@ class Outcomes:
         is_predicted = np.isfinite(predictions).all(1)
         self.rows += int(is_predicted.sum())
         self.predicted += predictions[is_predicted].sum(0, dtype=float)
+        self.expected_values.add(predictions[is_predicted], labels=predictions[is_predicted])
         if labels is None:
             return
 

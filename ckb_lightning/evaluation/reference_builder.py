@@ -7,17 +7,14 @@ median", and a ``Profile`` holds the counts. Users share checkpoints, so nothing
 single row away. The two *domains* are the labelled source and the target to predict.
 """
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ckb_lightning.core.privacy import MIN_SHARED_ROWS, lone_value_columns
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.evaluation.columns import Column, build_columns, input_slices, watched_values
+from ckb_lightning.evaluation.columns import Column, build_columns, watched_values
 from ckb_lightning.evaluation.drift import MAX_TOLERATED_DAMAGE, drift_from_source
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.reference import Profile, Reference
@@ -30,18 +27,6 @@ _SAMPLE_CELLS = 2**23
 _MIN_SAMPLE_ROWS = 500
 #: ``sample_size`` is at most this many rows.
 _MAX_SAMPLE_ROWS = 5000
-
-#: To find the importances, the model is run on about this many shuffled rows of a domain in all.
-_TOTAL_SHUFFLED_ROWS = 10_000
-#: Each column is shuffled in at least this many rows.
-_MIN_SHUFFLED_ROWS = 8
-#: Each column is shuffled in at most this many rows.
-_MAX_SHUFFLED_ROWS = 256
-#: The model is given up to this many shuffled rows at once.
-_SHUFFLED_BATCH_ROWS = 1024
-
-#: The mean absolute value of a normal error, in standard deviations.
-_MEAN_NORMAL_ERROR = math.sqrt(2 / math.pi)
 
 
 class Sample(NamedTuple):
@@ -91,8 +76,7 @@ def build_reference(
         target: A sample of the target.
         source: A sample of the source, if the fit had one.
         importances: What ``permutation_importance`` gives for the input columns, if there are any.
-        estimates: What the fit found about its own quality. Only a regression has a ``deviation``,
-            which is the expected standard deviation of each output's error.
+        estimates: What the fit found about its own quality.
     """
     watched_target = _watch(schema, target)
     watched_source = None if source is None else _watch(schema, source)
@@ -117,8 +101,7 @@ def build_reference(
     if schema.task.is_classification and watched_target is not None:
         # The target's sample has no labels, so its memberships are the predicted probabilities.
         reference.confidence = _mean_confidence(watched_target.memberships, estimates.class_weights)
-    if estimates.deviation:
-        reference.error = _MEAN_NORMAL_ERROR * float(np.mean(estimates.deviation))
+    reference.error = estimates.mean_absolute_error
     return reference
 
 
@@ -128,78 +111,6 @@ def sample_size(shape: list[int]) -> int:
         return _MIN_SAMPLE_ROWS
     n_rows = _SAMPLE_CELLS // shape[0]
     return min(max(n_rows, _MIN_SAMPLE_ROWS), _MAX_SAMPLE_ROWS)
-
-
-def rows_to_shuffle(schema: Schema) -> int:
-    """Return how many rows of each domain ``permutation_importance`` needs, or 0 for no columns."""
-    n_columns = len(input_slices(schema))
-    if not n_columns:
-        return 0
-    n_rows = _TOTAL_SHUFFLED_ROWS // n_columns
-    return min(max(n_rows, _MIN_SHUFFLED_ROWS), _MAX_SHUFFLED_ROWS)
-
-
-def permutation_importance(
-    schema: Schema, samples: list[Tensor], score: Callable[[Tensor], Tensor]
-) -> list[float]:
-    """Return how much the predictions change when each input column is shuffled (Breiman, 2001).
-
-    Each column gets the higher of its importances in the two domains. Either alone could miss it:
-    the column may be blank in the target, and an adapted model may not suit the source.
-
-    Args:
-        schema: The model's description of its inputs and outputs.
-        samples: Some inputs of each domain as the network takes them, each (n, width).
-        score: A function that returns the model's logits or values for such inputs.
-
-    Returns:
-        A fraction for each input column. They sum to 1.
-    """
-    column_slices = input_slices(schema)  # A column may span several numbers, as a category does.
-    n_columns = len(column_slices)
-    # A table with a text reaches the network packed into bytes, where the slices do not point at
-    # its columns. They cannot be shuffled, so all get the same importance.
-    if not samples[0].is_floating_point():
-        return [1 / n_columns] * n_columns
-
-    def predict(copies: Tensor) -> Tensor:
-        """Map (copies, n, width) inputs to probabilities or values, (copies, n, outputs)."""
-        scores = score(copies.flatten(0, 1)).unflatten(0, (len(copies), -1))
-        return schema.task.to_predictions(scores)
-
-    importances = torch.zeros(n_columns)
-    for rows in samples:
-        changes = _changes_when_shuffled(rows, column_slices, predict) + 1e-9  # Never a sum of 0.
-        importances = importances.maximum(changes / changes.sum())
-    return (importances / importances.sum()).tolist()
-
-
-def _changes_when_shuffled(
-    rows: Tensor, column_slices: list[slice], predict: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """Return the mean absolute change in the predictions that shuffling each column causes."""
-    # ``repeat`` makes one unshuffled copy of the rows, (1, n, width), as ``predict`` takes copies.
-    baseline = predict(rows.repeat(1, 1, 1))
-    # The quotient is never 0, as ``rows_to_shuffle`` asks for fewer rows than a batch holds.
-    columns_per_batch = _SHUFFLED_BATCH_ROWS // len(rows)
-
-    changes = []
-    for start in range(0, len(column_slices), columns_per_batch):
-        batch_slices = column_slices[start : start + columns_per_batch]
-        predictions = predict(_shuffled_copies(rows, batch_slices))
-        # A row whose prediction is NaN counts as unchanged.
-        differences = (predictions - baseline).abs().nan_to_num()
-        changes.append(differences.mean((1, 2)))
-    return torch.cat(changes).float().cpu()
-
-
-def _shuffled_copies(rows: Tensor, column_slices: list[slice]) -> Tensor:
-    """Return a copy of the rows for each slice, with that slice shuffled, (slices, n, width)."""
-    shuffled_rows = rows[np.random.default_rng(0).permutation(len(rows))]
-    copies = rows.repeat(len(column_slices), 1, 1)
-    for copy, column_slice in zip(copies, column_slices, strict=True):
-        copy[:, column_slice] = shuffled_rows[:, column_slice]
-    return copies
 
 
 def _watch(schema: Schema, sample: Sample) -> _WatchedSample | None:

@@ -5,6 +5,7 @@ predictions a batch at a time in bounded memory, and two tallies add up.
 ``ClassTally`` is for classification, and ``ValueTally`` for regression.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -212,23 +213,28 @@ class ValueTally:
     Args:
         centre: Roughly each output's mean. Labels are squared about it, so that a large mean does
             not round their spread away.
+        median: Each output's median in the source, which is the baseline's prediction. If it is
+            empty, the baseline gets no score.
 
     Attributes:
         rows: The number of rows that have been counted.
         sums: For each output, the sums of the absolute errors, the squared errors, the centred
-            labels and the squares of those, (4, outputs).
+            labels, the squares of those and the baseline's absolute errors, (5, outputs).
     """
 
-    def __init__(self, centre: list[float]) -> None:
+    def __init__(self, centre: list[float], median: Sequence[float] = ()) -> None:
         self.centre = np.array(centre)
+        self.has_median = len(median) > 0
+        self.median = np.array(median or centre)
         self.rows = 0
-        self.sums = np.zeros((4, len(centre)))
+        self.sums = np.zeros((5, len(centre)))
 
     def add(self, predictions: np.ndarray, labels: np.ndarray) -> None:
         """Count predicted values against labels, both (n, outputs)."""
         errors = predictions.astype(float) - labels
         centred = labels - self.centre
-        terms = np.stack([np.abs(errors), errors**2, centred, centred**2])
+        median_errors = np.abs(labels - self.median)
+        terms = np.stack([np.abs(errors), errors**2, centred, centred**2, median_errors])
         self.sums += terms.sum(1)
         self.rows += len(labels)
 
@@ -240,13 +246,17 @@ class ValueTally:
     def scores(self) -> dict[str, float]:
         """Return the mean absolute error and R², each averaged over the outputs.
 
-        An output whose labels are constant has the R² 0. With no rows there is no score.
+        ``median_mae`` is the error of always predicting the source's median. An output whose labels
+        are constant has the R² 0. With no rows there is no score.
         """
         if not self.rows:
             return {}
-        absolute_error, squared_error, mean, mean_square = self.sums / self.rows
+        absolute_error, squared_error, mean, mean_square, median_error = self.sums / self.rows
         variance = mean_square - mean**2
         varies = variance > _MIN_RELATIVE_VARIANCE * mean_square
         safe_variance = np.where(varies, variance, 1)
         r2 = np.where(varies, 1 - squared_error / safe_variance, 0)
-        return {"mae": float(absolute_error.mean()), "r2": float(r2.mean())}
+        scores = {"mae": float(absolute_error.mean()), "r2": float(r2.mean())}
+        if self.has_median:
+            scores["median_mae"] = float(median_error.mean())
+        return scores

@@ -22,10 +22,11 @@ SECONDS_PER_DAY = 86400.0
 #: How to prepare each kind of input.
 _PREPROCESSING = {
     "images": (
-        "Turn the image upright, lay it on white, convert it to RGB (to grey for one channel), "
+        "Turn the image upright, lay it on white (on black or grey if white would hide what it "
+        "shows), convert it to RGB (to grey for one channel), "
         "squash it to the input size with Pillow's bilinear filter, and divide by 255. "
         "The package decodes a very large JPEG at a reduced size, so its results differ a little. "
-        "Normalisation is inside the model. "
+        "Normalisation is inside the model. A GeoTIFF's pixels with no data are black. "
         "With a 'pixel_range', first map those two values to 0 and 255, clip and round. "
         "An image of other than one or three bands keeps them all."
     ),

@@ -3,11 +3,11 @@
 It is the package's default method, and is not that of the CKB paper. Start at ``adaptation.py``,
 which puts these parts together:
 
-- The model that does not adapt: ``stack``, fitted by ``stack_fit``.
+- The model that does not adapt: ``stack``, fitted by ``source_model`` and ``stack_fit``.
 - The simple learners that give the target pseudo-labels together: ``ensemble``. They are listed in
   ``panel``, and weighted by ``evidence``.
 - The network that is distilled from those pseudo-labels: ``student``.
-- How far to trust it: ``blend`` gives its weight, and ``estimate`` the expected accuracy.
+- How far to trust it: ``blend`` gives its weight, and ``expectations`` the accuracy or the error.
 """
 
 from ckb_lightning.core.errors import Issue

@@ -7,7 +7,8 @@
 
 A prediction is a *blend*, or weighted mean, of the stack's and the student's. The student does not
 exist until step 3, so the consensus stands in for it when the weights are set. The student's weight
-grows with the evidence of a shift that the ensemble's learners can mend.
+grows with the evidence of a shift that the ensemble's learners can mend. The *unadapted* model is
+the stack alone, or where there is none a student of the source. Every gain is measured against it.
 
 *Target labels* are the few true labels of the target that the user may give. All three steps use
 them. A ``TargetSample`` is the distinct target rows that are adapted to, with the labelled ones
@@ -16,8 +17,7 @@ first. Its ``known_labels`` are their one-hot classes or values. The ensemble re
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -27,38 +27,28 @@ from torch.nn.functional import pad
 from ckb_lightning.core.defaults import DEFAULT_FALSE_UNKNOWN_RATE
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.randomness import seeded_float32
-from ckb_lightning.core.tasks import CLASSIFICATION, Task, task_of
-from ckb_lightning.labelling.blend import shift_strength, snap_weight, stack_weight, suitability
+from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, task_of
+from ckb_lightning.labelling import blend
+from ckb_lightning.labelling.adapted_model import Adaptation, AdaptResult
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.labelling.ensemble import label, sample_sizes
-from ckb_lightning.labelling.estimate import (
-    Estimate,
-    estimate_accuracy,
-    estimate_blend_accuracy,
-    inverse_temperature,
-)
+from ckb_lightning.labelling.evidence import Evidence, shared_offset
+from ckb_lightning.labelling.expectations import add_accuracy_estimates, add_error_estimates
+from ckb_lightning.labelling.label_scales import find_floor
 from ckb_lightning.labelling.network_learner import DEFAULT_STEPS
-from ckb_lightning.labelling.panel import MANY_CLASSES, default_panel, without_networks
-from ckb_lightning.labelling.problem import Learner
-from ckb_lightning.labelling.samples import (
-    TargetSample,
-    choose_source_rows,
-    max_stack_rows,
-    sample_target,
-)
+from ckb_lightning.labelling.panel import default_panel, without_networks
+from ckb_lightning.labelling.problem import Learner, Problem
+from ckb_lightning.labelling.samples import TargetSample, choose_source_rows, sample_target
 from ckb_lightning.labelling.source_free import relabel
+from ckb_lightning.labelling.source_model import Source, fit_source_model
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.labelling.stack_calibration import CALIBRATION_ROWS, calibrate_on_target_labels
-from ckb_lightning.labelling.stack_fit import HeldOut, fit_stack
+from ckb_lightning.labelling.stack_fit import HeldOut
 from ckb_lightning.labelling.student import LabelledRows, Student, distil
 from ckb_lightning.labelling.votes import Labelling
 
 #: With more outputs than this, the student's steps grow in proportion to the outputs.
 _OUTPUTS_PER_DEFAULT_RUN = 250
-#: A stack's ``min_blend_weight`` is the weight that it would keep under a large shift. A shift
-#: counts as large if the stack and the ensemble disagree this much. For classes, the disagreement
-#: is a fraction of the rows.
-_LARGE_DISAGREEMENT = 0.3
 
 
 @dataclass(frozen=True)
@@ -68,6 +58,8 @@ class Recipe:
     Attributes:
         learners: The ensemble's learners, by name. By default they are ``default_panel``.
         blend: Whether to fit the stack. Without it, the ensemble alone decides.
+        adapts: Whether a fit delivers the adapted model, and not the unadapted one. ``adapt``
+            returns both in any case.
         steps: How many steps each of the small networks trains.
         seed: The seed of every random choice.
         unknown: The index of the output for target rows that fit no class, if there is one.
@@ -76,6 +68,7 @@ class Recipe:
 
     learners: Mapping[str, Learner] | None = None
     blend: bool = True
+    adapts: bool = True
     steps: int = DEFAULT_STEPS
     seed: int = 0
     unknown: int | None = None
@@ -86,141 +79,87 @@ class Recipe:
             raise InputError(f"steps must be 1 or more, got {self.steps}.")
 
 
-@dataclass
-class Adaptation:
-    """A model of the target's vectors, and what was learnt on the way to it.
-
-    Attributes:
-        student: The network that was distilled from the pseudo-labels.
-        stack: The model that does not adapt. It is None if none was fitted, or its weight is 0.
-        temperature: The student's logits are divided by it before they are blended.
-        adapted: Whether there were enough rows to adapt.
-        estimate: The estimated accuracy on the target's unlabelled rows. It is None in regression,
-            with an unknown class, with no source, with no such rows, and if nothing adapted.
-        deviation: In regression, the expected size of each output's error, (outputs,).
-        learner_weights: Each learner's weight in the pseudo-labels.
-        source_weights: With several sources, each one's weight in the pseudo-labels.
-        held_out: The stack's cross-validated predictions of the source, if a stack was fitted. They
-            are kept even if it got the weight 0.
-    """
-
-    student: Student
-    stack: Stack | None = None
-    temperature: float = 1.0
-    adapted: bool = False
-    estimate: Estimate | None = None
-    deviation: Tensor | None = None
-    learner_weights: dict[str, float] = field(default_factory=dict)
-    source_weights: list[float] = field(default_factory=list)
-    held_out: HeldOut | None = None
-
-    @property
-    def student_weight(self) -> float:
-        """How far the model adapted, from 0 to 1, which is the student's weight in a prediction.
-
-        It is 0 if nothing adapted, even where there is no stack and the student predicts alone.
-        """
-        if self.stack is not None:
-            return 1 - self.stack.blend_weight
-        return float(self.adapted)
-
-
-class AdaptResult(NamedTuple):
-    """What ``adapt`` returns.
-
-    Attributes:
-        model: The adapted model.
-        target_rows: The indices of the target's rows that were adapted to.
-        unadapted: Their logits or values by a model that did not adapt. It is None if the target is
-            empty, or there is no such model.
-    """
-
-    model: Adaptation
-    target_rows: np.ndarray
-    unadapted: Tensor | None
-
-
-class _Source(NamedTuple):
-    """Rows of the source: their vectors, their class indices or values, and their source ids."""
-
-    vectors: Tensor
-    labels: Tensor
-    ids: Tensor | None
-
-    def select(self, rows: np.ndarray | Tensor) -> "_Source":
-        ids = None if self.ids is None else self.ids[rows]
-        return _Source(self.vectors[rows], self.labels[rows], ids)
-
-
 def adapt(
-    source: Tensor,
-    labels: Tensor,
+    source: Source,
     target: Tensor,
     n_outputs: int,
     recipe: Recipe,
     target_labels: Tensor | None = None,
-    source_ids: Tensor | None = None,
+    label_zero: Tensor | None = None,
 ) -> AdaptResult:
     """Learn the source, and adapt to the target as far as the evidence goes.
 
     Args:
-        source: The source's encoded vectors, (n, width).
-        labels: Their class indices (n,), or values (n, outputs).
+        source: The source's encoded vectors and labels.
         target: The target's encoded vectors, (m, width). With too few of them, nothing adapts.
         n_outputs: The number of classes or of values. The source may lack some classes.
         recipe: The settings.
         target_labels: True labels of some target rows, with -1 or NaN for the others.
-        source_ids: With several sources, the source of each source row, numbered from 0.
+        label_zero: If a regression's labels have been standardised, what zero has become in each
+            output, (outputs,).
     """
-    task = task_of(labels)  # Integers mean classification, and floats regression.
-    whole_source = _Source(source, labels, source_ids)
+    task = task_of(source.labels)  # Integers mean classification, and floats regression.
+    source = source.in_fixed_order()
     random = np.random.RandomState(recipe.seed)
 
     with seeded_float32(recipe.seed):
         # The ensemble and the student get a few thousand random rows, with every class among them.
-        source_rows = choose_source_rows(labels, sample_sizes(n_outputs).source, random)
-        source_sample = whole_source.select(source_rows)
+        source_rows = choose_source_rows(source.labels, sample_sizes(n_outputs).source, random)
+        source_sample = source.select(source_rows)
         target_sample = sample_target(target, target_labels, task, n_outputs, random)
+        floor = _label_floor(source, target_sample, label_zero)
 
         # The stack learns the source.
-        stack, held_out = _fit_stack(whole_source, target_sample, n_outputs, recipe)
+        stack, held_out = None, None
+        if recipe.blend:
+            stack, held_out = fit_source_model(source, target_sample, n_outputs, recipe.seed, floor)
 
         # The ensemble labels the target.
         if _networks_are_needless(held_out, source_sample, target_sample, recipe):
-            recipe = replace(recipe, learners=without_networks(default_panel(), CLASSIFICATION))
+            panel = default_panel(classes=task.is_classification)
+            recipe = replace(recipe, learners=without_networks(panel, task))
         ensemble = _run_ensemble(source_sample, target_sample, n_outputs, recipe)
 
         # ``usage`` is each source's weight in the consensus. If the ensemble gave one of several
         # sources none, the stack is fitted again without that source.
-        if ensemble is not None and source_ids is not None and not all(ensemble.usage):
-            is_used = torch.tensor(ensemble.usage)[source_ids] > 0
-            used_source = whole_source.select(is_used)
-            stack, held_out = _fit_stack(used_source, target_sample, n_outputs, recipe)
-
-        # This comes first, as ``_weigh_stack`` changes the stack by any target labels.
-        unadapted = _unadapted_scores(stack, ensemble, target_sample, task)
+        if recipe.blend and ensemble is not None and not all(ensemble.usage):
+            is_used = np.array(ensemble.usage)[np.asarray(source.ids)] > 0
+            source = source.select(is_used)
+            stack, held_out = fit_source_model(source, target_sample, n_outputs, recipe.seed, floor)
 
         # The stack yields to the ensemble as far as the evidence goes.
         shift = 0.0  # How clearly the domains differ, from 0 to 1.
         if ensemble is not None:
-            shift = shift_strength(ensemble.evidence, source_sample.vectors, target_sample.vectors)
+            vectors = (source_sample.vectors, target_sample.vectors)
+            shift = blend.shift_strength(ensemble.evidence, *vectors)
         if stack is not None and held_out is not None:
             _weigh_stack(stack, held_out, ensemble, shift, target_sample)
 
         # The student extends the pseudo-labels to any row.
         student = _distil_student(source_sample, target_sample, ensemble, stack, n_outputs, recipe)
-
-        model = Adaptation(student, held_out=held_out)
+        model = Adaptation(student, floor=floor, held_out=held_out)
         if stack is not None and stack.blend_weight:
             model.stack = stack
         if ensemble is not None:
-            model.adapted = True
+            model.has_target = True
+            model.adapted = model.stack is None or model.stack.blend_weight < 1
             model.learner_weights = ensemble.weights
             model.source_weights = ensemble.usage
-            model.deviation = _expected_deviation(ensemble, stack, held_out)
-            if _can_estimate_accuracy(task, target_sample, recipe):
-                _estimate_and_calibrate(model, ensemble, stack, shift, target_sample)
-    return AdaptResult(model, target_sample.rows, unadapted)
+
+        unadapted = replace(model, adapted=False)
+        if stack is not None:
+            unadapted.stack = replace(stack, blend_weight=1.0)
+        elif ensemble is not None:
+            unadapted.student = _distil_student(
+                source_sample, target_sample, None, None, n_outputs, recipe
+            )
+
+        result = AdaptResult(model, unadapted)
+        if not task.is_classification:
+            add_error_estimates(result, ensemble, target_sample)
+        elif ensemble is not None and recipe.unknown is None:
+            add_accuracy_estimates(result, ensemble, stack, shift, target_sample)
+    return result
 
 
 def adapt_without_source(
@@ -257,7 +196,7 @@ def adapt_without_source(
 
     with seeded_float32(recipe.seed):
         student = distil(LabelledRows(target, pseudo_labels), CLASSIFICATION, DEFAULT_STEPS)
-        model = Adaptation(student, adapted=True)
+        model = Adaptation(student, has_target=True, adapted=True)
         if stack is None:
             return model
 
@@ -272,67 +211,25 @@ def adapt_without_source(
     return model
 
 
-def _fit_stack(
-    source: _Source, target: TargetSample, n_outputs: int, recipe: Recipe
-) -> tuple[Stack, HeldOut] | tuple[None, None]:
-    """Fit the stack, unless it is unwanted, or the source is tiny or has one class or too many."""
-    task = task_of(source.labels)
-    if not recipe.blend:
-        return None, None
-    if task.is_classification and not 1 < len(source.labels.unique()) <= MANY_CLASSES:
-        return None, None
-
-    max_rows = max_stack_rows(source.vectors.shape[1], n_outputs)
-    if len(source.labels) > max_rows:
-        rows = choose_source_rows(source.labels, max_rows, np.random.RandomState(recipe.seed))
-        # The sample comes shuffled, and sorting puts its rows back in the source's order.
-        source = source.select(np.sort(rows))
-
-    # The first target labels are kept back for ``_weigh_stack`` to calibrate the stack with. It
-    # learns any further ones.
-    vectors = source.vectors
-    labels = task.dense_labels(source.labels, n_outputs)
-    if len(target.known_labels) > CALIBRATION_ROWS:
-        vectors = torch.cat([vectors, target.labelled_vectors[CALIBRATION_ROWS:]])
-        labels = torch.cat([labels, target.known_labels[CALIBRATION_ROWS:]])
-
-    if task.is_classification:
-        fitted = _fit_stack_to_classes(vectors, labels, source.labels.unique(), recipe.seed)
-    else:
-        fitted = fit_stack(vectors, labels, task, recipe.seed)
-    return fitted or (None, None)  # ``fit_stack`` gives None if too few rows can be held out.
-
-
-def _fit_stack_to_classes(
-    vectors: Tensor, labels: Tensor, class_indices: Tensor, seed: int
-) -> tuple[Stack, HeldOut] | None:
-    """Fit a stack to the source's classes, and give it an output for every column of ``labels``.
-
-    A row whose target label names a class outside ``class_indices`` is left out.
-    """
-    source_class_labels = labels[:, class_indices]
-    rows = source_class_labels.any(1)
-    fitted = fit_stack(vectors[rows], source_class_labels[rows], CLASSIFICATION, seed)
-    if fitted is None:
+def _label_floor(source: Source, target: TargetSample, zero: Tensor | None) -> Tensor | None:
+    """Return the lowest value that each output can have, or minus infinity. Classes have None."""
+    if task_of(source.labels).is_classification:
         return None
-
-    stack, held_out = fitted
-    # The held-out predictions keep only the source's columns, so they record which those are.
-    held_out.class_indices = class_indices
-    return stack.expand_classes(class_indices, labels.shape[1]), held_out
+    labels = torch.cat([source.labels, target.known_labels])
+    if zero is None:
+        zero = torch.zeros(labels.shape[1])
+    return find_floor(labels, zero)
 
 
 def _networks_are_needless(
-    held_out: HeldOut | None, source: _Source, target: TargetSample, recipe: Recipe
+    held_out: HeldOut | None, source: Source, target: TargetSample, recipe: Recipe
 ) -> bool:
     """Return whether no consensus of the default learners could take any weight from the stack.
 
-    That is so for most rare outcomes. The ensemble's networks, which take most of a fit's time,
-    would then change neither a prediction nor the estimate.
+    That is so for most rare outcomes and most regressions. The ensemble's networks, which take most
+    of a fit's time, would then change neither a prediction nor the estimate.
     """
-    # The shortcut is only for the default learners, and for a stack of classes. In regression there
-    # are no ``class_indices``.
-    if recipe.learners is not None or held_out is None or held_out.class_indices is None:
+    if recipe.learners is not None or held_out is None or len(target.vectors) < MIN_TARGET_ROWS:
         return False
 
     # In these cases the ensemble does more than vote: it weighs the sources, takes in the target
@@ -341,14 +238,15 @@ def _networks_are_needless(
     if has_several_sources or target.is_labelled.any() or recipe.unknown is not None:
         return False
 
-    # The student's weight is at most this, even if the stack and the consensus never agree.
-    # ``snap_weight`` rounds a weight below 0.05 to 0.
-    best_case = suitability(held_out, CLASSIFICATION, disagreement=1.0)
-    return snap_weight(best_case) == 0
+    if task_of(source.labels) is REGRESSION:
+        offset = shared_offset(Problem(source.vectors, source.labels, target.vectors))
+        return blend.stack_weight_for_values(Evidence(offset, shared_offset=offset)) == 1
+    # This is the stack's weight even if the domains differ, and it never agrees with the consensus.
+    return blend.stack_weight(held_out, shift=1.0, disagreement=1.0) == 1
 
 
 def _run_ensemble(
-    source: _Source, target: TargetSample, n_outputs: int, recipe: Recipe
+    source: Source, target: TargetSample, n_outputs: int, recipe: Recipe
 ) -> Labelling | None:
     """Return the ensemble's pseudo-labels, or None if a domain has too few rows."""
     if len(target.vectors) < MIN_TARGET_ROWS or len(source.vectors) < 2:
@@ -376,38 +274,26 @@ def _run_ensemble(
     return ensemble
 
 
-def _unadapted_scores(
-    stack: Stack | None, ensemble: Labelling | None, target: TargetSample, task: Task
-) -> Tensor | None:
-    """Return the target's logits or values by a model that did not adapt, if there is one.
-
-    That is the stack, or else the ensemble's learner ``source_only``.
-    """
-    if stack is not None and len(target.vectors):
-        return stack(target.vectors)
-    if ensemble is not None and "source_only" in ensemble.votes:
-        return task.to_scores(ensemble.votes["source_only"])
-    return None
-
-
 def _weigh_stack(
     stack: Stack, held_out: HeldOut, ensemble: Labelling | None, shift: float, target: TargetSample
 ) -> None:
     """Set the stack's two weights, and calibrate it on any target labels, in place.
 
     ``blend_weight`` is its weight in a prediction, and stays 1 if there is no ensemble.
-    ``min_blend_weight`` is the weight that it would keep under a large shift.
+    For classes, ``min_blend_weight`` is the weight that it would keep under a large shift.
     """
-    stack.min_blend_weight = stack_weight(
-        held_out, stack.task, shift=1.0, disagreement=_LARGE_DISAGREEMENT
-    )
+    if stack.task.is_classification:
+        stack.min_blend_weight = blend.stack_weight_under_large_shift(held_out)
 
     consensus = None
     if ensemble is not None:
-        # The stack's weight is still 1, so the blend is the stack's own predictions.
-        stack_alone = _blended_predictions(stack, ensemble, target)
-        disagreement = stack.task.disagreement(stack_alone, ensemble.labels)
-        stack.blend_weight = stack_weight(held_out, stack.task, shift, disagreement)
+        if stack.task.is_classification:
+            # The stack's weight is still 1, so the blend is the stack's own predictions.
+            stack_alone = _blended_predictions(stack, ensemble, target)
+            disagreement = CLASSIFICATION.disagreement(stack_alone, ensemble.labels)
+            stack.blend_weight = blend.stack_weight(held_out, shift, disagreement)
+        else:
+            stack.blend_weight = blend.stack_weight_for_values(ensemble.evidence)
         if ensemble.leave_one_out_predictions is not None:
             # Each row with a target label has a consensus that was made without that label. They
             # are in the order of ``known_labels``.
@@ -427,7 +313,7 @@ def _blended_predictions(stack: Stack, ensemble: Labelling, target: TargetSample
 
 
 def _distil_student(
-    source: _Source,
+    source: Source,
     target: TargetSample,
     ensemble: Labelling | None,
     stack: Stack | None,
@@ -452,71 +338,3 @@ def _distil_student(
         # The consensus was rejected, so the student learns what the model does predict.
         pseudo_labels = _blended_predictions(stack, ensemble, target)
     return distil(LabelledRows(target.vectors, pseudo_labels), task, steps, source_rows)
-
-
-def _expected_deviation(
-    ensemble: Labelling, stack: Stack | None, held_out: HeldOut | None
-) -> Tensor | None:
-    """Return the blend of the ensemble's and any stack's expected errors, or None for classes."""
-    if ensemble.deviation is None or stack is None or held_out is None:
-        return ensemble.deviation
-    # The stack's expected error is its root mean squared error on held-out source rows.
-    stack_errors = held_out.stack_predictions - held_out.labels
-    stack_deviation = stack_errors.square().mean(0).sqrt()
-    return ensemble.deviation.lerp(stack_deviation, stack.blend_weight)
-
-
-def _can_estimate_accuracy(task: Task, target: TargetSample, recipe: Recipe) -> bool:
-    """Return whether there are unlabelled rows, and a closed set of classes to judge them by."""
-    return task.is_classification and recipe.unknown is None and not target.is_labelled.all()
-
-
-def _estimate_and_calibrate(
-    model: Adaptation, ensemble: Labelling, stack: Stack | None, shift: float, target: TargetSample
-) -> None:
-    """Set the model's estimate for the unlabelled rows, and the student's temperature.
-
-    The temperature makes the student's mean confidence equal to its estimated accuracy. A
-    *disputed* row is one whose class depends on whether the class shares changed or the whole
-    target moved. Such rows lower the estimate.
-    """
-    is_unlabelled = ~target.is_labelled
-    consensus = ensemble.labels[is_unlabelled]
-    unadapted_classes = ensemble.unadapted_classes[is_unlabelled]  # By the learner "source_only".
-
-    def disputed_fraction(probabilities: Tensor, max_consensus_weight: float) -> float:
-        if target.is_labelled.any():  # Target labels have settled the dispute.
-            return 0.0
-        return ensemble.disputed_fraction(probabilities.argmax(1), max_consensus_weight)
-
-    # This is the estimate for the consensus alone, whose accuracy the student is taken to have.
-    disputed = disputed_fraction(ensemble.labels, max_consensus_weight=1.0)
-    model.estimate = estimate_accuracy(consensus, unadapted_classes, disputed=disputed)
-    student_accuracy = model.estimate.accuracy
-
-    if stack is not None and model.held_out is not None:
-        stack_probabilities = stack(target.vectors).softmax(1)
-        blended = ensemble.labels.lerp(stack_probabilities, stack.blend_weight)
-        # This is the weight that the consensus would get if it disagreed strongly with the stack.
-        max_consensus_weight = 1.0
-        if stack.blend_weight:
-            max_consensus_weight = shift * (1 - stack.min_blend_weight)
-
-        model.estimate = estimate_blend_accuracy(
-            # No rows count as disputed here, as the blend's own are passed below.
-            estimate_accuracy(consensus, unadapted_classes),
-            stack_probabilities[is_unlabelled],
-            stack.blend_weight,
-            model.held_out,
-            shift,
-            disputed_fraction(blended, max_consensus_weight),
-        )
-        # The blend's estimate is the student's too, if the student predicts alone or if the inputs
-        # say nothing of the label.
-        if not stack.blend_weight or model.estimate.guessing:
-            student_accuracy = model.estimate.accuracy
-
-    # With an estimate of 0, the temperature stays 1.
-    if student_accuracy:
-        logits = model.student(target.vectors[is_unlabelled])
-        model.temperature = 1 / inverse_temperature(logits, confidence=student_accuracy)

@@ -3,16 +3,18 @@
 The *stack*, of boosted trees and linear models, learns only the source. The *ensemble* of simpler
 learners adapts to the target, and its pseudo-labels are its *consensus*. A small network, the
 *student*, later learns the consensus. A prediction is the *blend*: a weighted mean of the stack's
-and the student's. This file judges the ensemble, and the student gets the weight that it earns::
+and the student's. This file judges the ensemble, and the student gets the weight that it earns. For
+classes that is::
 
     shift_strength * suitability
 
 So the student has a say only if the domains clearly differ, and if the source is of a kind that the
-ensemble's learners handle well. ``docs/method.md`` gives the reasons under "How far it adapts".
+ensemble's learners handle well. In regression it has a say only if the target has an instrument's
+offset, as no other shift can be told from a real change in the labels. ``docs/method.md`` gives the
+reasons under "How far it adapts".
 
-A task's ``disagreement`` is the fraction of rows whose likeliest classes differ, or the mean
-absolute difference of values. Against the held-out labels, which are one-hot for classes, it is the
-error.
+The *disagreement* of two models is the fraction of rows whose likeliest classes differ. Against the
+held-out labels, which are one-hot, it is the error rate.
 """
 
 import math
@@ -21,7 +23,7 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
-from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
+from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.labelling.evidence import Evidence, offset_axes
 from ckb_lightning.labelling.ramp import Ramp
 from ckb_lightning.labelling.stack_fit import HeldOut
@@ -38,17 +40,10 @@ _NEIGHBOUR_OVERLAP = Ramp(0.3, 0.4)
 #: What a linear model loses against the stack, divided by the most that adapting could gain. At the
 #: upper end, the ensemble would likely lose more by its simplicity than it gains by adapting.
 _COST_OVER_GAIN = Ramp(0.3, 0.7)
-#: For classes, this many of a linear model's further errors on the held-out rows are not counted
-#: against it.
-_IGNORED_LEAD_ROWS = 2
-#: For classes, the possible gain counts as at least this fraction of the rows.
+#: The possible gain counts as at least this fraction of the rows.
 _MIN_GAIN = 1e-3
-#: In regression the ensemble has boosted trees too, so it bears only this part of what a linear
-#: model loses against the stack.
-_LINEAR_PART_OF_ENSEMBLE = 0.5
-#: In regression, the range of the stack's disagreement with the ensemble, divided by the stack's
-#: error, in which the disagreement comes to count as more than noise.
-_DISAGREEMENT_OVER_ERROR = Ramp(0, 0.7)
+#: A shift counts as large if the stack and the ensemble disagree on this fraction of the rows.
+_LARGE_DISAGREEMENT = 0.3
 
 #: The range of ``_prior_sensitivity`` in which an outcome comes to count as rare and hard to
 #: predict.
@@ -66,17 +61,26 @@ _SEPARATE_RECALL = Ramp(0.85, 0.95)
 _NEGLIGIBLE_WEIGHT = 0.05
 
 
-def stack_weight(held_out: HeldOut, task: Task, shift: float, disagreement: float) -> float:
-    """Return the stack's weight in the blend, from 0 to 1. The student has the rest.
+def stack_weight(held_out: HeldOut, shift: float, disagreement: float) -> float:
+    """Return a classifier's stack's weight in the blend, from 0 to 1. The student has the rest.
 
     Args:
         held_out: The stack's cross-validated predictions of the source.
-        task: Whether those are classes or values.
         shift: How clearly the domains differ, as ``shift_strength`` gives it.
-        disagreement: How far the stack and the consensus differ on the target, as the task
-            measures it. That is the most that adapting could gain.
+        disagreement: How far the stack and the consensus differ on the target. That is the most
+            that adapting could gain.
     """
-    return snap_weight(1 - shift * suitability(held_out, task, disagreement))
+    return snap_weight(1 - shift * suitability(held_out, disagreement))
+
+
+def stack_weight_under_large_shift(held_out: HeldOut) -> float:
+    """Return the weight that a classifier's stack would keep if the target lay far away."""
+    return stack_weight(held_out, shift=1.0, disagreement=_LARGE_DISAGREEMENT)
+
+
+def stack_weight_for_values(evidence: Evidence) -> float:
+    """Return a regression's stack's weight in the blend, from 0 to 1. The student has the rest."""
+    return snap_weight(1 - evidence.artefact())
 
 
 def snap_weight(weight: float) -> float:
@@ -117,38 +121,17 @@ def _mean_difference_digits(offset: float, source: Tensor, target: Tensor) -> fl
     return -chi2.logsf(statistic, degrees_of_freedom) / math.log(10)
 
 
-def suitability(held_out: HeldOut, task: Task, disagreement: float) -> float:
-    """Return how well the ensemble's learners suit this source, from 0 to 1.
+def suitability(held_out: HeldOut, disagreement: float) -> float:
+    """Return how well the ensemble's learners suit a source of classes, from 0 to 1.
 
     They are about as strong as a linear model, and they take the classes to be separate clusters of
     similar sizes. The arguments are those of ``stack_weight``.
     """
-    if task.is_classification:
-        return _suitability_for_classes(held_out, disagreement)
-    return _suitability_for_values(held_out, disagreement)
-
-
-def _suitability_for_classes(held_out: HeldOut, disagreement: float) -> float:
-    ignored_lead = _IGNORED_LEAD_ROWS / len(held_out.labels)
-    cost = _cost_of_linearity(held_out, CLASSIFICATION) - ignored_lead
+    stack_error = CLASSIFICATION.disagreement(held_out.stack_predictions, held_out.labels)
+    linear_error = CLASSIFICATION.disagreement(held_out.linear_predictions, held_out.labels)
+    cost = linear_error - stack_error
     strong_enough = 1 - _COST_OVER_GAIN(cost / max(disagreement, _MIN_GAIN))
     return strong_enough * _class_evenness(held_out) * _class_separation(held_out)
-
-
-def _suitability_for_values(held_out: HeldOut, disagreement: float) -> float:
-    cost = _cost_of_linearity(held_out, REGRESSION) * _LINEAR_PART_OF_ENSEMBLE
-    strong_enough = 1 - _COST_OVER_GAIN(cost / max(disagreement, 1e-12))
-
-    stack_error = REGRESSION.disagreement(held_out.stack_predictions, held_out.labels)
-    more_than_noise = _DISAGREEMENT_OVER_ERROR(disagreement / max(stack_error, 1e-12))
-    return strong_enough * more_than_noise
-
-
-def _cost_of_linearity(held_out: HeldOut, task: Task) -> float:
-    """Return how much larger a linear model's error is than the stack's, on the source."""
-    stack_error = task.disagreement(held_out.stack_predictions, held_out.labels)
-    linear_error = task.disagreement(held_out.linear_predictions, held_out.labels)
-    return linear_error - stack_error
 
 
 def _class_evenness(held_out: HeldOut) -> float:

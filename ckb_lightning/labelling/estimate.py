@@ -13,12 +13,12 @@ network to be as accurate as the consensus.
 
 import math
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 from typing import Self
 
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ckb_lightning.core.groups import design_effect
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.labelling.stack_fit import HeldOut
 
@@ -29,20 +29,14 @@ ACCURACY_INTERCEPT = 0.82
 
 #: The estimate's own error reaches this far to each side, even with no shift.
 _MIN_HALF_WIDTH = 0.04
-#: Under a shift the estimate's error reaches further, by this fraction of the estimated error rate.
-_SHIFT_HALF_WIDTH = 0.6
-#: A clear shift adds at least this much to the reach of the estimate's error.
-_MIN_SHIFT_HALF_WIDTH = 0.08
-#: A shift adds at most this much to the reach of the estimate's error.
-_MAX_SHIFT_HALF_WIDTH = 0.22
+#: Under a clear shift the estimate's error reaches this much further. The interval then held the
+#: accuracy on nine in ten of the shifts that ``benchmarks/trust.py`` measures.
+_SHIFT_HALF_WIDTH = 0.12
 
 #: Adapting may have done harm only if it changed more than this fraction of the predictions.
 _MANY_CHANGES = 0.05
 #: A model counts as better than guessing if its held-out predictions reach this z-score.
 _SIGNAL_Z_SCORE = 2.5
-#: A regression's learners share errors that their disagreement does not show, so its intervals are
-#: widened by this factor.
-_INTERVAL_WIDENING = 1.4
 
 #: The first step of the search for a temperature, in doublings. All its steps add up to nearly 3.
 _FIRST_TEMPERATURE_STEP = 1.5
@@ -60,8 +54,8 @@ class Estimate:
         accuracy: The estimated accuracy.
         low: The lower end of its interval.
         high: The upper end of its interval.
-        changed: The rows whose prediction differs from that of a network that did not adapt.
-        gain: The estimated accuracy, less that of the network that did not adapt.
+        changed: The rows whose prediction differs from that of the model that did not adapt.
+        gain: The estimated accuracy, less that of the model that did not adapt.
         disputed: The rows whose class depends on whether the class shares or the whole target
             moved, if the data cannot tell. The estimate and its lower end allow for them.
         guessing: Whether held-out rows of the source are predicted no better than by chance.
@@ -76,13 +70,45 @@ class Estimate:
     guessing: bool = False
 
     @classmethod
-    def around(
-        cls, accuracy: float, half_width: float, changed: float, gain: float, disputed: float
-    ) -> Self:
-        """Return an estimate with a symmetric interval, lowered for any disputed rows."""
+    def around(cls, accuracy: float, half_width: float, disputed: float) -> Self:
+        """Return an estimate with a symmetric interval, lowered for any disputed rows.
+
+        It is not yet compared with another model, so ``changed`` and ``gain`` are 0.
+        """
         low = max(accuracy - half_width, 0.0)
         high = min(accuracy + half_width, 1.0)
-        return cls(accuracy, low, high, changed, gain, disputed).allowing_for(disputed)
+        estimate = cls(accuracy, low, high, changed=0.0, gain=0.0, disputed=disputed)
+        return estimate.allowing_for(disputed)
+
+    def compared_with(
+        self, probabilities: Tensor, classes: Tensor, unadapted_classes: Tensor
+    ) -> Self:
+        """Return the estimate with what adapting changed and gained.
+
+        Args:
+            probabilities: The calibrated chance of each class, (m, k).
+            classes: The classes that the estimate is for, (m,).
+            unadapted_classes: Those of the model that did not adapt, (m,).
+        """
+        accuracy = _chance_of_being_right(probabilities, classes)
+        unadapted_accuracy = _chance_of_being_right(probabilities, unadapted_classes)
+        changed = float((classes != unadapted_classes).float().mean())
+        return replace(self, changed=changed, gain=accuracy - unadapted_accuracy)
+
+    def without_gain(self) -> Self:
+        """Return the estimate for the model that did not adapt, whose interval is as wide."""
+
+        def lowered(accuracy: float) -> float:
+            return min(max(accuracy - self.gain, 0.0), 1.0)
+
+        return replace(
+            self,
+            accuracy=lowered(self.accuracy),
+            low=lowered(self.low),
+            high=lowered(self.high),
+            changed=0.0,
+            gain=0.0,
+        )
 
     def allowing_for(self, doubtful_fraction: float) -> Self:
         """Return a lower estimate, given that a fraction of the predictions may all be wrong.
@@ -116,26 +142,23 @@ def estimate_accuracy(
     if predicted_classes is None:
         predicted_classes = consensus.argmax(1)
 
-    # Calibrate the consensus, so that its mean confidence becomes its expected accuracy.
-    logits = CLASSIFICATION.to_scores(consensus)  # They are the probabilities' logarithms.
-    factor = inverse_temperature(logits, expected_accuracy(consensus))
-    calibrated = (factor * logits).softmax(1)
+    calibrated = calibrate(CLASSIFICATION.to_scores(consensus), expected_accuracy(consensus))
+    accuracy = _chance_of_being_right(calibrated, predicted_classes)
+    estimate = Estimate.around(accuracy, interval_half_width(accuracy, len(consensus)), disputed)
+    return estimate.compared_with(calibrated, predicted_classes, unadapted_classes)
 
-    def chance_of_being_right(classes: Tensor) -> float:
-        return float(calibrated.gather(1, classes[:, None]).mean())
 
-    accuracy = chance_of_being_right(predicted_classes)
-    return Estimate.around(
-        accuracy,
-        interval_half_width(accuracy, len(consensus)),
-        changed=float((predicted_classes != unadapted_classes).float().mean()),
-        gain=accuracy - chance_of_being_right(unadapted_classes),
-        disputed=disputed,
-    )
+def calibrate(logits: Tensor, accuracy: float) -> Tensor:
+    """Return probabilities for some logits, (m, k), whose mean confidence is that accuracy."""
+    return (logits * inverse_temperature(logits, accuracy)).softmax(1)
+
+
+def _chance_of_being_right(probabilities: Tensor, classes: Tensor) -> float:
+    return float(probabilities.gather(1, classes[:, None]).mean())
 
 
 def estimate_blend_accuracy(
-    ensemble_estimate: Estimate,
+    ensemble_accuracy: float,
     stack_probabilities: Tensor,
     stack_weight: float,
     held_out: HeldOut,
@@ -145,7 +168,7 @@ def estimate_blend_accuracy(
     """Estimate the accuracy of a blend of the ensemble with the stack, which does not adapt.
 
     Args:
-        ensemble_estimate: The estimate for the ensemble alone.
+        ensemble_accuracy: The estimated accuracy of the ensemble alone.
         stack_probabilities: The stack's calibrated probabilities for the target, (m, k).
         stack_weight: The stack's weight in the blend, from 0 to 1.
         held_out: The stack's cross-validated predictions of the source.
@@ -161,7 +184,7 @@ def estimate_blend_accuracy(
     ceiling = max(2 * source_accuracy - commonest_share, source_accuracy)
 
     ensemble_weight = 1 - stack_weight
-    ensemble_accuracy = min(ensemble_estimate.accuracy, ceiling)
+    ensemble_accuracy = min(ensemble_accuracy, ceiling)
     # The stack is calibrated, so its mean confidence is its expected accuracy.
     stack_accuracy = float(stack_probabilities.amax(1).mean())
     accuracy = stack_weight * stack_accuracy + ensemble_weight * ensemble_accuracy
@@ -172,14 +195,12 @@ def estimate_blend_accuracy(
         disputed = 0.0
 
     # The estimate rests on both samples, so the smaller one sets its sampling error.
+    # Both are taken to come in groups as the source does.
+    is_correct = held_out.stack_predictions.argmax(1) == held_out.labels.argmax(1)
     n_rows = min(len(stack_probabilities), len(held_out.labels))
-    estimate = Estimate.around(
-        accuracy,
-        interval_half_width(accuracy, n_rows, shift),
-        changed=ensemble_weight * ensemble_estimate.changed,
-        gain=ensemble_weight * ensemble_estimate.gain,
-        disputed=disputed,
-    )
+    n_independent_rows = n_rows / design_effect(is_correct.double().numpy(), held_out.groups)
+    half_width = interval_half_width(accuracy, n_independent_rows, shift)
+    estimate = Estimate.around(accuracy, half_width, disputed)
     return replace(estimate, guessing=is_guessing)
 
 
@@ -189,7 +210,8 @@ def _is_guessing(held_out: HeldOut) -> bool:
     labels = held_out.labels - held_out.labels.mean(0)
     covariances = (predictions * labels).sum(1)
     # The rows' terms average 0 under chance, so their norm estimates the deviation of their sum.
-    return bool(covariances.sum() <= _SIGNAL_Z_SCORE * covariances.norm())
+    deviation = covariances.norm() * design_effect(covariances.numpy(), held_out.groups) ** 0.5
+    return bool(covariances.sum() <= _SIGNAL_Z_SCORE * deviation)
 
 
 def expected_accuracy(consensus: Tensor) -> float:
@@ -206,33 +228,19 @@ def margin_logit(consensus: Tensor) -> float:
     return math.log((first - second + 0.01) / (1.01 - first + second))
 
 
-def interval_half_width(accuracy: float, n_rows: int, shift: float = 1.0) -> float:
+def interval_half_width(accuracy: float, n_rows: float, shift: float = 1.0) -> float:
     """Return how far an estimate's interval reaches to each side.
 
     It joins two independent errors: the luck of the sample, and that of the estimate itself.
 
     Args:
         accuracy: The estimated accuracy.
-        n_rows: How many rows the estimate rests on.
+        n_rows: How many independent rows the estimate rests on.
         shift: How clearly the domains differ, from 0 to 1.
     """
     variance = max(accuracy * (1 - accuracy), 1 / n_rows)  # Even an accuracy of 1 has an error.
     sampling_error = 2 * math.sqrt(variance / n_rows)  # Two standard errors.
-
-    shift_error = _SHIFT_HALF_WIDTH * (1 - accuracy)
-    shift_error = min(max(shift_error, _MIN_SHIFT_HALF_WIDTH), _MAX_SHIFT_HALF_WIDTH)
-    return math.hypot(sampling_error, _MIN_HALF_WIDTH + shift * shift_error)
-
-
-def interval_radius(deviation: Tensor, level: float) -> Tensor:
-    """Return how far from a predicted value an interval reaches, if the errors are normal.
-
-    Args:
-        deviation: The expected size of each output's error.
-        level: The fraction of the true values that the intervals should hold.
-    """
-    z_score = NormalDist().inv_cdf((1 + level) / 2)
-    return z_score * _INTERVAL_WIDENING * deviation
+    return math.hypot(sampling_error, _MIN_HALF_WIDTH + shift * _SHIFT_HALF_WIDTH)
 
 
 def inverse_temperature(logits: Tensor, confidence: float) -> float:

@@ -4,13 +4,13 @@ Each learner gives the target soft pseudo-labels, which are its *vote*, and says
 "no shift", "shift", "absent classes" or, in regression, "offset". The target has no labels to judge
 the votes by. So there are two steps:
 
-1. ``Evidence.gather`` takes five measures of the data and the votes, by the functions below it.
+1. ``Evidence.gather`` takes its measures of the data and the votes, by the functions below it.
 2. ``Evidence.learner_weights`` turns those into a weight for each assumption, by the thresholds of
    a ``WeightingRule``. The learners that make an assumption share its weight.
 
-The learners that assume "shift" are called the *adapting* ones. Three default learners are known
-here by name: "source_only" is a network that does not adapt, "equal_shares" pulls its vote towards
-equal class shares, and "absent_classes" is the same learner without that pull.
+The learners that assume "shift" are called the *adapting* ones. Two default learners are known
+here by name: "equal_shares" pulls its vote towards equal class shares, and "absent_classes" is the
+same learner without that pull.
 
 ``problem.graph`` joins each target row to its nearest neighbours. A vote's *modularity* is the
 fraction of a row's neighbours that get the row's own class, less what chance would give.
@@ -33,9 +33,6 @@ from ckb_lightning.labelling.subspaces import joint_pca
 #: Each learner's class probabilities or values for the target, (m, k), by the learner's name.
 Votes = Mapping[str, Tensor]
 
-#: In ``cluster_support``, the learners' agreement beyond this level can stand in for modularity,
-#: since the graph of neighbours is poor if most columns are noise.
-_STRONG_STABILITY = 0.5
 #: The offset between the domains is measured on at most this many principal axes.
 _MAX_OFFSET_AXES = 32
 #: ``mean_offset`` uses fewer axes unless both domains together have this many rows for each axis.
@@ -58,26 +55,22 @@ class WeightingRule:
         overlap: The range of overlap in which the target goes from lying apart to lying among.
         support: The range of support in which the adapting learners come to be trusted.
         skew_penalty: How much more support the adapting learners need at a skew of 1.
-        untrusted_weight: The fraction of their weight that adapting learners keep with no trust.
         modularity_gap: The range of the modularity gap in which "absent classes" comes to take
             weight from "shift".
         max_absent: The largest fraction of the weight of "shift" that "absent classes" takes.
-        offset: In regression, the range of the offset in which "offset" comes to take all the
-            weight.
-        unadapted_in_regression: In regression, the fraction that "no shift" has of the weight that
-            "offset" leaves.
-        adapted_in_regression: In regression, the fraction that "shift" has of that weight.
+        artefact: In regression, the range of ``Evidence.shared_offset`` in which "offset" comes to
+            take all the weight.
+        adapted_in_regression: In regression, the fraction that "shift" has of the weight that
+            "offset" leaves. "no shift" has the rest.
     """
 
     unadapted: tuple[float, float] = (0.25, 0.75)
     overlap: Ramp = Ramp(0, 0.4)
     support: Ramp = Ramp(0.05, 0.12)
     skew_penalty: float = 0.2
-    untrusted_weight: float = 0.15
     modularity_gap: Ramp = Ramp(0.025, 0.06)
     max_absent: float = 0.8
-    offset: Ramp = Ramp(5.0, 10.0)
-    unadapted_in_regression: float = 0.85
+    artefact: Ramp = Ramp(3.5, 7.0)
     adapted_in_regression: float = 0.15
 
 
@@ -86,7 +79,7 @@ DEFAULT_RULE = WeightingRule()
 
 @dataclass
 class Evidence:
-    """What the data say about the shift. In regression, only the offset is measured.
+    """What the data say about the shift. In regression, only the two offsets are measured.
 
     Attributes:
         offset: The Mahalanobis distance between the domains' means.
@@ -98,6 +91,7 @@ class Evidence:
         support: How clearly the adapting learners found classes in the target, from 0 to 1.
         modularity_gap: How much better a vote follows the target's clusters if it lets classes be
             absent than if it pulls towards equal shares.
+        shared_offset: In regression, the offset in the half of the columns that moved least.
     """
 
     offset: float
@@ -105,6 +99,7 @@ class Evidence:
     skew: float = 0.0
     support: float = 1.0
     modularity_gap: float = 0.0
+    shared_offset: float = 0.0
 
     @classmethod
     def gather(
@@ -112,7 +107,7 @@ class Evidence:
     ) -> Self:
         """Measure the evidence, given each learner's vote and what that learner assumes."""
         if not task.is_classification:
-            return cls(offset=mean_offset(problem))
+            return cls(offset=mean_offset(problem), shared_offset=shared_offset(problem))
 
         def votes_assuming(assumption: Assumption) -> Votes:
             return {name: vote for name, vote in votes.items() if assumptions[name] == assumption}
@@ -140,68 +135,48 @@ class Evidence:
         """
         return rule.support(self.support - rule.skew_penalty * self.skew)
 
+    def artefact(self, rule: WeightingRule = DEFAULT_RULE) -> float:
+        """Return how surely a regression's offset is an instrument's, from 0 to 1.
+
+        The labels' mean may move with the inputs, so an offset is normally real. It is an artefact
+        only if most columns have it, and it is huge against their spread.
+        """
+        return rule.artefact(self.shared_offset)
+
     def learner_weights(
         self, assumptions: Mapping[str, Assumption], rule: WeightingRule = DEFAULT_RULE
     ) -> dict[str, float]:
         """Return each learner's weight, given what each assumes. The weights sum to 1."""
         if self.overlap is None:  # After ``gather``, that means regression.
             assumption_weights = self._regression_weights(rule)
-            source_only_bonus = 0.0
         else:
-            assumption_weights, source_only_bonus = self._classification_weights(self.overlap, rule)
+            assumption_weights = self._classification_weights(self.overlap, rule)
 
         all_assumptions = list(assumptions.values())
         weights = {}
         for name, assumption in assumptions.items():
             equal_part = assumption_weights.get(assumption, 0) / all_assumptions.count(assumption)
             weights[name] = equal_part + 1e-9  # The total is then never 0.
-        if "source_only" in weights:
-            weights["source_only"] += source_only_bonus
 
         total = sum(weights.values())
         return {name: weight / total for name, weight in weights.items()}
 
     def _classification_weights(
         self, overlap: float, rule: WeightingRule
-    ) -> tuple[dict[Assumption, float], float]:
-        """Return each assumption's weight, and a further weight for the learner ``source_only``."""
+    ) -> dict[Assumption, float]:
         # The more the target lies among the source, the more weight "no shift" starts with.
         when_apart, when_among = rule.unadapted
         unadapted = when_apart + (when_among - when_apart) * rule.overlap(overlap)
-
-        # The adapting learners get the rest. Where they are trusted, a skew is a mistake of the
-        # learners that assume no shift, which lose weight for it. Through the square, a small skew
-        # costs little.
-        trust = self.trust(rule)
-        adapted = 1 - unadapted * (1 - trust * self.skew**2)
-
-        # What the adapting learners lose for want of trust goes to those that assume no shift.
-        withheld = adapted * (1 - rule.untrusted_weight) * (1 - trust)
-        adapted -= withheld
-
+        # The adapting learners get the rest, as far as they are trusted.
+        adapted = (1 - unadapted) * self.trust(rule)
         # If classes seem to be absent, that assumption takes part of the adapting learners' weight.
         absent = adapted * rule.max_absent * rule.modularity_gap(self.modularity_gap)
-
-        # A third of the withheld weight goes to "source_only" alone. The other default learner that
-        # assumes no shift is a logistic regression, which at an equal weight would outvote
-        # "source_only" whenever it is sure and wrong.
-        source_only_bonus = withheld / 3
-        weights: dict[Assumption, float] = {
-            "no shift": 1 - adapted - source_only_bonus,
-            "shift": adapted - absent,
-            "absent classes": absent,
-        }
-        return weights, source_only_bonus
+        return {"no shift": 1 - adapted, "shift": adapted - absent, "absent classes": absent}
 
     def _regression_weights(self, rule: WeightingRule) -> dict[Assumption, float]:
-        """Return each assumption's weight.
-
-        The labels' mean may move with the inputs, so an offset is normally real. It is an artefact
-        only if it is huge against the spread, along directions in which neither domain varies.
-        """
-        artefact = rule.offset(self.offset)
+        artefact = self.artefact(rule)
         return {
-            "no shift": rule.unadapted_in_regression * (1 - artefact),
+            "no shift": (1 - rule.adapted_in_regression) * (1 - artefact),
             "shift": rule.adapted_in_regression * (1 - artefact),
             "offset": artefact,
         }
@@ -227,8 +202,7 @@ def cluster_support(problem: Problem, votes: Votes) -> float:
 
     Real clusters are *stable*: different learners agree on them (Lange et al., 2004). They also
     have a high modularity. The result is stability times modularity, each scaled from 0 for chance
-    to 1, though a strong stability can make up for a low modularity. It is 1 if there are fewer
-    than two votes to compare.
+    to 1. It is 1 if there are fewer than two votes to compare.
     """
     if len(votes) < 2:
         return 1.0
@@ -241,7 +215,7 @@ def cluster_support(problem: Problem, votes: Votes) -> float:
 
     mean_vote = torch.stack(list(votes.values())).mean(0)
     modularity = problem.graph.modularity(mean_vote) / (1 - chance)
-    return stability * max(modularity, stability - _STRONG_STABILITY, 0)
+    return stability * max(modularity, 0)
 
 
 def modularity_gap(problem: Problem, votes: Votes) -> float:
@@ -289,6 +263,24 @@ def mean_offset(problem: Problem) -> float:
     difference = target.mean(0) - source.mean(0)
     squared_distance = difference @ torch.linalg.solve(covariance, difference)
     return float(squared_distance.sqrt())
+
+
+def shared_offset(problem: Problem) -> float:
+    """Return the ``mean_offset`` in the half of the columns whose means moved least.
+
+    Another instrument moves nearly every column. A later date or a new category moves only a few,
+    however far, and so does not show here. Columns that are constant in the source do not count.
+    """
+    varies = problem.source.std(0) > 0
+    source = problem.source[:, varies]
+    target = problem.target[:, varies]
+    if not varies.any():
+        return 0.0
+
+    spreads = ((source.var(0) + target.var(0)) / 2).sqrt()
+    moves = (target.mean(0) - source.mean(0)).abs() / spreads
+    columns = moves <= moves.median()
+    return mean_offset(Problem(source[:, columns], problem.labels, target[:, columns]))
 
 
 def offset_axes(n_rows: int) -> int:

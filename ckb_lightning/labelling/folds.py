@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.core.duplicates import first_copies, row_keys
+from ckb_lightning.core.groups import first_members
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling.stack_members import Member
 
@@ -48,24 +48,25 @@ class Candidate(NamedTuple):
     predictions: Tensor
 
 
-def make_folds(rows: Tensor, labels: Tensor, task: Task, seed: int) -> list[Fold]:
+def make_folds(labels: Tensor, groups: np.ndarray, task: Task, seed: int) -> list[Fold]:
     """Return stratified folds, and no more of them than it takes to judge a model.
 
-    Copies of a row are held out together, unless they are so many that they count as a common case.
-    The first row of each class is never held out, so that every fold trains on every class. In
-    regression, all rows count as one class.
+    The rows of a group are held out together. A class that would otherwise be missing from a fold's
+    training rows has a group that is never held out. In regression, all rows count as one class.
 
     Args:
-        rows: The source's vectors, (n, width).
-        labels: Their one-hot classes or values, (n, outputs).
-        task: Which of the two those are.
+        labels: The source's one-hot classes or values, (n, outputs).
+        groups: Each row's group, (n,).
+        task: Whether the labels are classes or values.
         seed: The seed of the shuffle.
     """
-    n_parts = max(_PARTS, len(rows) // _LARGE_PART_ROWS)
-    part_of_row = _assign_parts(rows, task.strata(labels).numpy(), n_parts, seed)
+    n_parts = max(_PARTS, len(labels) // _LARGE_PART_ROWS)
+    part_of_row = _assign_parts(groups, task.strata(labels).numpy(), n_parts, seed)
 
     max_folds = _PARTS if n_parts == _PARTS else 1
-    folds_needed = math.ceil(_fraction_to_hold_out(labels, task) * n_parts)
+    # Rows in groups tell less than independent ones, so more of them are needed.
+    rows_per_group = len(groups) / len(np.unique(groups))
+    folds_needed = math.ceil(_fraction_to_hold_out(labels, task) * rows_per_group * n_parts)
 
     folds = []
     for part in range(min(folds_needed, max_folds)):
@@ -82,22 +83,24 @@ def model_outputs(labels: Tensor, task: Task) -> int:
     return labels.shape[1]
 
 
-def _assign_parts(rows: Tensor, strata: np.ndarray, n_parts: int, seed: int) -> np.ndarray:
-    """Return each row's part. The distinct rows of each class are dealt out in a random order.
+def _assign_parts(groups: np.ndarray, strata: np.ndarray, n_parts: int, seed: int) -> np.ndarray:
+    """Return each row's part. The groups of each class are dealt out in a random order.
 
-    A row's *original* is the first row that is equal to it. Every copy gets its original's part.
+    A group is known by its first row, its *leader*, and counts towards that row's class.
     """
-    # If over two rows and over 2% of all are equal, ``first_copies`` makes each its own original.
-    original_of_row = first_copies(row_keys(rows.numpy()))
-    distinct_rows = np.random.default_rng(seed).permutation(np.unique(original_of_row))
-    # A stratum is a class. The stable sort groups the rows by it, and keeps each group shuffled.
-    by_stratum = distinct_rows[np.argsort(strata[distinct_rows], kind="stable")]
+    leader_of_row = first_members(groups)
+    leaders = np.random.default_rng(seed).permutation(np.unique(leader_of_row))
+    # A stratum is a class. The stable sort orders the leaders by it, and keeps each class shuffled.
+    by_stratum = leaders[np.argsort(strata[leaders], kind="stable")]
 
-    part_of_original = np.zeros(len(rows), int)
-    part_of_original[by_stratum] = np.arange(len(by_stratum)) % n_parts
-    _, first_of_each_stratum = np.unique(strata, return_index=True)
-    part_of_original[original_of_row[first_of_each_stratum]] = _ALWAYS_TRAINED
-    return part_of_original[original_of_row]
+    part_of_leader = np.zeros(len(groups), int)
+    part_of_leader[by_stratum] = np.arange(len(by_stratum)) % n_parts
+    for stratum in np.unique(strata):
+        stratum_leaders = leader_of_row[strata == stratum]
+        is_in_one_part = np.ptp(part_of_leader[stratum_leaders]) == 0
+        if is_in_one_part:
+            part_of_leader[stratum_leaders[0]] = _ALWAYS_TRAINED
+    return part_of_leader[leader_of_row]
 
 
 def _fraction_to_hold_out(labels: Tensor, task: Task) -> float:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
+from ckb_lightning.labelling.label_scales import undo_logarithms
 from ckb_lightning.labelling.stack_members import LinearModel, Member, Trees, member_predictions
 
 #: Smaller probabilities are clamped to this before their logarithm is taken.
@@ -28,6 +29,8 @@ _STORED_NAMES = {
     "input_scale": "scale",
     "blend_weight": "share",
     "min_blend_weight": "least_share",
+    "log_deviation": "log_deviation",
+    "log_limit": "log_limit",
 }
 #: A plain number is stored as a tensor with no axes, in a dtype that loses none of it.
 _STORED_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -39,7 +42,8 @@ class Stack:
 
     Attributes:
         members: The models.
-        member_weights: Their weights, which sum to 1.
+        member_weights: Their weights. They sum to 1, except that trees which correct a linear
+            model add their own weight to that model's.
         task: Whether they predict classes or values.
         output_map: A matrix that turns the members' mean, or for classes its logarithm, into the
             outputs of the whole model. It holds the inverse temperature or the labels' scale, and
@@ -53,6 +57,9 @@ class Stack:
             not use it. ``adaptation.py`` makes it the ``blend_weight`` when a model later adapts
             with no source, and uses it in the estimate of accuracy. The search for new classes in
             ``advice`` takes 1 to mean that the classes are not clusters.
+        log_deviation: In regression, for each output whose members predict a standardised
+            logarithm, that logarithm's deviation, and 0 for the others. It may be empty.
+        log_limit: The highest standardised logarithm that each such output may have.
     """
 
     members: list[Member]
@@ -63,6 +70,8 @@ class Stack:
     input_scale: Tensor = field(default_factory=lambda: torch.ones(1))
     blend_weight: float = 1.0
     min_blend_weight: float = 1.0
+    log_deviation: Tensor = field(default_factory=lambda: torch.empty(0))
+    log_limit: Tensor = field(default_factory=lambda: torch.empty(0))
 
     def __call__(self, rows: Tensor) -> Tensor:
         """Return the stack's own logits or values for vectors (n, width)."""
@@ -72,6 +81,8 @@ class Stack:
         scores = (torch.stack(predictions, 2) * self.member_weights.to(rows)).sum(2)
         if self.task.is_classification:
             scores = scores.clamp(min=MIN_PROBABILITY).log()
+        if len(self.log_deviation):
+            scores = undo_logarithms(scores, self.log_deviation.to(rows), self.log_limit.to(rows))
         return scores @ self.output_map.to(rows) + self.offset.to(rows)
 
     def blend(self, rows: Tensor, adapted_scores: Tensor) -> Tensor:
@@ -145,7 +156,12 @@ class Stack:
 
         own_entries = entries_by_owner.pop("")  # The stack's own names have no dot.
         task = CLASSIFICATION if own_entries["classes"] else REGRESSION
-        attributes = {name: own_entries[stored] for name, stored in _STORED_NAMES.items()}
+        # An attribute that an earlier release did not store keeps its default.
+        attributes = {
+            name: own_entries[stored]
+            for name, stored in _STORED_NAMES.items()
+            if stored in own_entries
+        }
 
         members: list[Member] = []
         for entries in entries_by_owner.values():

@@ -89,20 +89,14 @@ class _LinearFitter:
         if width > MAX_AXES and width * labels.shape[1] > _MAX_COEFFICIENTS:
             self.axes, _ = principal_axes(sample - self.centre, MAX_AXES)
 
-        # Thin a large source, but keep each class's first row. The folds never hold that row out,
-        # so every fit sees every class.
-        stride = len(rows) // _MAX_TRAINING_ROWS + 1
-        self.is_usable = np.arange(len(rows)) % stride == 0
         if task.is_classification:
             self.labels = labels.argmax(1).numpy()
-            _, first_of_each_class = np.unique(self.labels, return_index=True)
-            self.is_usable[first_of_each_class] = True
         else:
             self.labels = labels.numpy()
 
     def regularisation_path(self, indices: np.ndarray) -> Iterator[LinearModel]:
         """Yield a model of those rows for each penalty. Each is fitted when it is asked for."""
-        indices = indices[self.is_usable[indices]]
+        indices = self._thinned(indices)
         # This cuts cells off at five times the spread, as a ``LinearModel`` does when it predicts.
         inputs = scale_and_clip(self.rows[indices], self.centre, self.spread)
         if self.axes is not None:
@@ -119,6 +113,15 @@ class _LinearFitter:
                 model = Ridge(alpha=1 / inverse_penalty)
             model.fit(inputs.numpy(), labels)
             yield self._as_member(model)
+
+    def _thinned(self, indices: np.ndarray) -> np.ndarray:
+        """Return evenly spaced rows of a large source, with at least one of each class."""
+        stride = len(self.rows) // _MAX_TRAINING_ROWS + 1
+        is_kept = indices % stride == 0
+        if self.task.is_classification:
+            _, first_of_each_class = np.unique(self.labels[indices], return_index=True)
+            is_kept[first_of_each_class] = True
+        return indices[is_kept]
 
     def _as_member(self, model: LogisticRegression | Ridge) -> LinearModel:
         """Convert a fitted model, and fold any projection into its coefficients."""

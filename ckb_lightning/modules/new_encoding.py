@@ -13,8 +13,6 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
-
 from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.data.pair import DomainPair
@@ -33,12 +31,10 @@ class _EarlierTarget:
     Attributes:
         trained_rows: The indices of the rows whose labels the model has learnt.
         fingerprints: Each row's fingerprint. It is empty if the fit has no ``target_labels``.
-        scores: The model's logits or values (rows, outputs), if the target has labels to score by.
     """
 
     trained_rows: list[int]
     fingerprints: list[str]
-    scores: Tensor | None
 
 
 def can_relearn_encoding(model: NetworkModule, data: DomainPair) -> bool:
@@ -50,14 +46,10 @@ def can_relearn_encoding(model: NetworkModule, data: DomainPair) -> bool:
     return model.schema.kind == "vectors" and not model.network.has_backbone
 
 
-def relearn_encoding(model: NetworkModule, data: DomainPair) -> Tensor | None:
+def relearn_encoding(model: NetworkModule, data: DomainPair) -> None:
     """Give a model the encoding that a new one would learn, and have the data read by it.
 
     The model cannot predict again until its layers above the backbone are replaced.
-
-    Returns:
-        The logits or values that the model gave the target before, (rows, outputs). It is None if
-        the target has no labels of its own to score them by.
     """
     predictor = model.predictor
     earlier_schema = predictor.schema
@@ -75,7 +67,6 @@ def relearn_encoding(model: NetworkModule, data: DomainPair) -> Tensor | None:
     target.earlier_fingerprints = earlier_target.fingerprints
     # Rows that this target lacks drop out of the record. The new layers never learn their labels.
     predictor.trained_on = record_rows(target, earlier_target.trained_rows)
-    return earlier_target.scores
 
 
 def _read_target_as_before(predictor: Predictor, data: DomainPair) -> _EarlierTarget:
@@ -85,16 +76,12 @@ def _read_target_as_before(predictor: Predictor, data: DomainPair) -> _EarlierTa
         data.forget_model()
         predictor.attach(data)
         target = data.domain("target")
-        scores = None
-        if target.labels is not None:
-            # Batch norm's statistics of an earlier target would already be a way of adapting.
-            scores = predictor.outputs_of(data.split("target"), is_source=True).scores
     del data.warnings[n_warnings:]
 
     row_fingerprints = []
     if data.target_labels is not None:
         row_fingerprints = fingerprints(target, range(len(target)))
-    earlier_target = _EarlierTarget(data.trained_rows("target"), row_fingerprints, scores)
+    earlier_target = _EarlierTarget(data.trained_rows("target"), row_fingerprints)
     data.forget_domains()
     return earlier_target
 

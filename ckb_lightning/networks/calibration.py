@@ -24,11 +24,13 @@ class Calibration:
         class_offsets: The logarithms of the user's class weights, or None. They are added to the
             logits last, which multiplies each class's probability by its weight, up to a factor
             that all the classes share.
+        floor: In regression, the lowest score of each output, which may be minus infinity, or None.
     """
 
     temperature: float = 1.0
     stack: Stack | None = None
     class_offsets: list[float] | None = None
+    floor: list[float] | None = None
 
     def __call__(self, embeddings: Tensor, scores: Tensor) -> Tensor:
         """Return the calibrated scores of a batch.
@@ -43,6 +45,8 @@ class Calibration:
             scores = self.stack.blend(embeddings, scores)
         if self.class_offsets is not None:
             scores = scores + scores.new_tensor(self.class_offsets)
+        if self.floor is not None:
+            scores = scores.maximum(scores.new_tensor(self.floor))
         return scores
 
     def save_stack(self, state: dict[str, Tensor], prefix: str) -> None:

@@ -15,6 +15,7 @@ results are the *vectors* that the method learns from. A ``Split`` is a selectio
 rows: "train" is the part of the source to learn, and "val" the part that is held out.
 """
 
+import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckb_lightning.core.errors import warn
+from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.loaders import VECTORS_PER_BATCH
@@ -33,10 +34,13 @@ from ckb_lightning.encoding.encoder import Encoder
 from ckb_lightning.encoding.scaling import MAX_UNPROJECTED_WIDTH
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.labelling import adaptation
-from ckb_lightning.labelling.adaptation import Adaptation, Recipe
+from ckb_lightning.labelling.adaptation import Recipe
+from ckb_lightning.labelling.adapted_model import Adaptation
 from ckb_lightning.labelling.diagnosis import SMALL_TARGET
 from ckb_lightning.labelling.ensemble import sample_sizes
+from ckb_lightning.labelling.panel import default_panel, without_networks
 from ckb_lightning.labelling.samples import choose_source_rows, choose_target_rows, max_source_rows
+from ckb_lightning.labelling.source_model import Source
 from ckb_lightning.labelling.stack_fit import HeldOut
 from ckb_lightning.networks.calibration import Calibration
 from ckb_lightning.networks.network import Network
@@ -45,6 +49,10 @@ from ckb_lightning.prediction.forward_pass import to_label_units
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.sparse import SparseRows
 
+#: A standardised floor is negative. This factor raises it a little, so that rounding cannot make a
+#: prediction negative on its way back to the labels' units.
+_FLOOR_FACTOR = 1 - 1e-6
+
 
 class FitResult(NamedTuple):
     """What a fit has found that its predictor does not keep.
@@ -52,16 +60,12 @@ class FitResult(NamedTuple):
     Attributes:
         learner_weights: Each learner's weight in the pseudo-labels, by name. It is empty if the fit
             had no source, or too few target rows.
-        target_rows: The indices in the target of the rows that ``unadapted`` predicts, (m,). They
-            are the fit's sample, even if it was too small to adapt to. It is empty if
-            ``unadapted`` is None.
-        unadapted: Those rows' logits or values by a model that did not adapt, (m, outputs), if
-            there was such a model.
+        unadapted: The model that did not adapt, which shares the fitted one's backbone. It is None
+            if the fit had no source.
     """
 
     learner_weights: dict[str, float]
-    target_rows: np.ndarray
-    unadapted: Tensor | None
+    unadapted: Predictor | None
 
 
 def adapt_predictor(
@@ -81,7 +85,7 @@ def adapt_predictor(
         class_weights: How much each class counts in a decision. By default all count equally.
 
     Returns:
-        The learners' weights, and the predictions from before adapting, for the fit's report.
+        The learners' weights, and the model that did not adapt, for the fit's report.
     """
     random = np.random.RandomState(recipe.seed)
     target = _sample_target(data, len(predictor.classes), random)
@@ -91,10 +95,9 @@ def adapt_predictor(
     else:
         result = _adapt_with_source(predictor, data, target, recipe, random)
 
-    if class_weights is not None:
-        # The offsets are added to the logits, which multiplies each probability by its weight.
-        predictor.network.calibration.class_offsets = np.log(class_weights).tolist()
-        predictor.estimates.class_weights = class_weights
+    _weigh_classes(predictor, class_weights)
+    if result.unadapted is not None:
+        _weigh_classes(result.unadapted, class_weights)
     predictor.eval()
     predictor.reference = None  # This summary of an earlier fit's data is now stale.
     if target is None:
@@ -106,6 +109,44 @@ def adapt_predictor(
     predictor.trained_on |= data.labels_in_training
     predictor.build_reference(data)
     return result
+
+
+def fit_unadapted_model(
+    predictor: Predictor, data: DomainPair, seed: int, class_weights: list[float] | None
+) -> Predictor:
+    """Return the model that does not adapt, above the fixed backbone of another method's model.
+
+    That model stays as it is. The arguments are those of ``adapt_predictor``, and there must be a
+    source.
+    """
+    task = predictor.schema.task
+    # The unadapted model does not depend on the learners, so the slow ones are left out.
+    learners = without_networks(default_panel(classes=task.is_classification), task)
+    recipe = Recipe(learners, adapts=False, seed=seed)
+    random = np.random.RandomState(seed)
+    target = _sample_target(data, len(predictor.classes), random)
+
+    unadapted = _copy_above_backbone(predictor)
+    _adapt_with_source(unadapted, data, target, recipe, random)
+    _weigh_classes(unadapted, class_weights)
+    return unadapted
+
+
+def _copy_above_backbone(predictor: Predictor) -> Predictor:
+    """Return a copy whose layers can be replaced. It shares the backbone's weights."""
+    backbone = predictor.network.backbone
+    # ``deepcopy`` takes whatever is in this dict to be copied already.
+    shared = {id(layer): layer for layer in backbone.children()}
+    copied = Predictor(copy.deepcopy(predictor.network, shared), predictor.schema)
+    copied.decision = predictor.decision
+    return copied.eval()
+
+
+def _weigh_classes(predictor: Predictor, class_weights: list[float] | None) -> None:
+    if class_weights is not None:
+        # The offsets are added to the logits, which multiplies each probability by its weight.
+        predictor.network.calibration.class_offsets = np.log(class_weights).tolist()
+        predictor.estimates.class_weights = class_weights
 
 
 def _adapt_with_source(
@@ -141,17 +182,20 @@ def _adapt_with_source(
         recipe = replace(recipe, blend=False)
     # This says which of several sources each row is from. It is None if there is only one.
     source_ids = source.source_ids(np.arange(len(source))).get("source_ids")
-    # The method may sample the target further. The positions say which of its vectors it took.
-    model, sampled_positions, unadapted_scores = adaptation.adapt(
-        source_vectors,
-        source_labels,
+    groups = source.groups_of(source.indices)
+    result = adaptation.adapt(
+        Source(source_vectors, source_labels, source_ids, groups),
         target_vectors,
         n_outputs=len(predictor.classes),
         recipe=recipe,
         target_labels=target_labels,
-        source_ids=source_ids,
+        label_zero=_standardised_zero(schema),
     )
+    unadapted = _copy_above_backbone(predictor)
+    _install_model(unadapted, result.unadapted)
+    model = result.model if recipe.adapts else result.unadapted
     _install_model(predictor, model)
+    predictor.estimates.unadapted_error = unadapted.estimates.error
 
     # If no row of the source was held out, only cross-validation can score the model on it.
     # The digest keeps a later validation from holding out rows that the model has learnt.
@@ -159,16 +203,14 @@ def _adapt_with_source(
     if not len(data.split("val")):
         predictor.learnt_source = data.digest("source")
         if model.held_out is not None:  # These are the stack's cross-validated predictions.
-            _record_cross_validation(predictor, model.held_out)
-
-    if target is None or unadapted_scores is None:
-        return FitResult(model.learner_weights, sampled_positions[:0], unadapted=None)
-    target_rows = target.indices[sampled_positions]
-    return FitResult(model.learner_weights, target_rows, to_label_units(unadapted_scores, schema))
+            _record_cross_validation(predictor, model.held_out, len(data.split("train")))
+    return FitResult(model.learner_weights, unadapted)
 
 
 def _adapt_without_source(predictor: Predictor, target: Split, recipe: Recipe) -> FitResult:
     """Improve a trained classifier by the target's clusters, if there are enough rows to do so."""
+    if not recipe.adapts:
+        raise InputError("With no source, the model that does not adapt is the one that you have.")
     calibration = predictor.network.calibration
     calibration.class_offsets = None  # An earlier fit's class weights must not tilt the logits.
     embeddings, _features, logits = predictor.outputs_of(target)
@@ -187,7 +229,7 @@ def _adapt_without_source(predictor: Predictor, target: Split, recipe: Recipe) -
     predictor.estimates = FitEstimates()  # The earlier fit's go, even if nothing has adapted.
     if model is not None:  # It is None if the target has too few distinct rows.
         _install_model(predictor, model)
-    return FitResult(learner_weights={}, target_rows=target.indices, unadapted=logits)
+    return FitResult(learner_weights={}, unadapted=None)
 
 
 def _sample_target(data: DomainPair, n_outputs: int, random: np.random.RandomState) -> Split | None:
@@ -244,6 +286,13 @@ def _standardised_labels(split: Split, schema: Schema) -> Tensor | None:
     return labels.float()
 
 
+def _standardised_zero(schema: Schema) -> Tensor | None:
+    """Return what ``_standardised_labels`` makes of a label of 0 in each output, if it scales."""
+    if not schema.label_mean:
+        return None
+    return torch.from_numpy(-np.array(schema.label_mean) / schema.label_std).float()
+
+
 def _fit_encoder(network: Network, schema: Schema, source: Split, labels: Tensor) -> Tensor:
     """Fit ``network.vectors`` to the source's embeddings, and return them encoded, (n, width).
 
@@ -278,25 +327,42 @@ def _install_model(predictor: Predictor, model: Adaptation) -> None:
     """Give the predictor the adapted model's layers, its calibration and its estimates."""
     predictor.network.load_student(model.student)  # It replaces the bottleneck and the head.
     # The calibration divides the student's logits by the temperature, and blends in any stack.
-    predictor.network.calibration = Calibration(model.temperature, model.stack)
+    predictor.network.calibration = Calibration(
+        model.temperature, model.stack, floor=_stored_floor(model.floor)
+    )
 
-    # ``model.estimate`` is a classifier's estimated accuracy on the target, or None. Only with one
-    # was the temperature fitted, so that the confidence matches that accuracy.
+    # ``model.estimate`` is a classifier's estimated accuracy on the target, or None.
     estimates = FitEstimates(
         estimate=model.estimate,
-        has_temperature=model.estimate is not None,
+        has_temperature=model.is_calibrated,
         source_weights=model.source_weights,
     )
-    if model.adapted:  # It is False if the target was absent or too small.
+    if model.has_target:  # It is False if the target was absent or too small.
         estimates.adaptation = model.student_weight  # Its weight in the blend, from 0 to 1.
-    if model.deviation is not None:
-        # A regression's expected error comes standardised, and is kept in the labels' own units.
-        label_std = np.array(predictor.schema.label_std or 1)
-        estimates.deviation = (model.deviation.numpy() * label_std).tolist()
+    if not predictor.is_classifier:
+        _add_errors_in_label_units(estimates, model, predictor.schema)
     predictor.estimates = estimates
 
 
-def _record_cross_validation(predictor: Predictor, held_out: HeldOut) -> None:
+def _stored_floor(floor: Tensor | None) -> list[float] | None:
+    """Return a regression's standardised floor as plain data, or None if no output has one."""
+    if floor is None or not floor.isfinite().any():
+        return None
+    return (floor * _FLOOR_FACTOR).tolist()
+
+
+def _add_errors_in_label_units(estimates: FitEstimates, model: Adaptation, schema: Schema) -> None:
+    """Give the estimates a regression's expected errors, which the model has standardised."""
+    means = schema.label_mean or [0.0] * len(schema.outputs)
+    stds = schema.label_std or [1.0] * len(schema.outputs)
+    for profile, mean, std in zip(model.error_profiles, means, stds, strict=False):
+        estimates.error_profiles.append(profile.in_units(mean, std))
+    if model.deviation is not None and model.error is not None:
+        estimates.deviation = (model.deviation.numpy() * stds).tolist()
+        estimates.error = float((model.error.numpy() * stds).mean())
+
+
+def _record_cross_validation(predictor: Predictor, held_out: HeldOut, n_source_rows: int) -> None:
     """Keep the stack's cross-validated accuracy or error in the predictor's ``estimates``."""
     schema = predictor.schema
     if held_out.class_indices is not None:  # It is None in regression.
@@ -312,4 +378,5 @@ def _record_cross_validation(predictor: Predictor, held_out: HeldOut) -> None:
     outcomes = predictor.new_outcomes()  # An empty tally, which ``count`` adds the rows to.
     predictor.count(outcomes, outputs, labels)
     predictor.estimates.source_scores = outcomes.scores()  # Metrics by name, and not logits.
-    predictor.estimates.source_rows = outcomes.n_labelled
+    # Weights take effect by repeating rows, so more may have been scored than the source has.
+    predictor.estimates.source_rows = min(outcomes.n_labelled, n_source_rows)

@@ -21,6 +21,7 @@ from ckb_lightning.evaluation.columns import Column, input_values
 from ckb_lightning.evaluation.drift import detect_drift
 from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
+from ckb_lightning.labelling.intervals import IntervalRule
 from ckb_lightning.prediction.decision import Decoded
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import ImageRows
@@ -64,7 +65,11 @@ class Predictions:
 
 
 def build_predictions(
-    domain: Domain, schema: Schema, decoded: Decoded, features: Tensor, radius: Tensor | None
+    domain: Domain,
+    schema: Schema,
+    decoded: Decoded,
+    features: Tensor,
+    intervals: IntervalRule | None,
 ) -> Predictions:
     """Put a data set's predictions in the form that users get, with names in place of indices.
 
@@ -73,7 +78,7 @@ def build_predictions(
         schema: The model's task and class names.
         decoded: The class indices or values of all the rows.
         features: The bottleneck's output for them, (n, width).
-        radius: Half the width of each output's interval, if one is wanted.
+        intervals: What gives each value its interval, if those are wanted.
     """
     result = Predictions(
         items=[domain.item_name(row) for row in range(len(domain))],
@@ -85,9 +90,8 @@ def build_predictions(
     if schema.task.is_classification:
         names = [*schema.outputs, None]  # A row with no prediction has the index -1.
         result.predictions = [names[index] for index in decoded.predictions.tolist()]
-    if radius is not None:
-        result.low = decoded.predictions - radius
-        result.high = decoded.predictions + radius
+    if intervals is not None:
+        result.low, result.high = intervals(decoded.predictions)
     return result
 
 

@@ -12,6 +12,7 @@ reports and commands, which work with these terms:
 - The *reference* sums up the fit's data. A *summary* of later data is compared with it for drift.
 """
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -35,7 +36,7 @@ from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Reference
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS, Diagnosis
-from ckb_lightning.labelling.estimate import interval_radius
+from ckb_lightning.labelling.intervals import IntervalRule
 from ckb_lightning.networks.backbones import restore_backbone
 from ckb_lightning.networks.calibration import Calibration
 from ckb_lightning.networks.embedding import FrozenBackbone
@@ -141,9 +142,9 @@ class Predictor(nn.Module):
             InputError: If the data cannot be read or does not suit the model, if none of several
                 inputs gives a prediction, or if the model cannot give the ``interval``.
         """
-        radius = None
+        intervals = None
         if interval is not None:
-            radius = self.radius(interval)
+            intervals = self.interval_rule(interval)
 
         domain = self.read(data, **reading)
         warn_of_damaged_columns(domain, self.schema, self.reference)
@@ -151,7 +152,7 @@ class Predictor(nn.Module):
         all_rows = Split(domain.rows, np.arange(len(domain)))
         features, scores = batching.join_features_and_scores(self.batches_of(all_rows))
         report_failures(domain, features)  # It warns, or raises if all of several inputs failed.
-        return build_predictions(domain, self.schema, self.decode(scores), features, radius)
+        return build_predictions(domain, self.schema, self.decode(scores), features, intervals)
 
     def diagnose(self, data: object, **reading: Any) -> Diagnosis:
         """Say whether new data has drifted from the fit's target, and what accuracy to expect.
@@ -375,23 +376,30 @@ class Predictor(nn.Module):
             return None
         return self.classes[positive]
 
-    def radius(self, coverage: float) -> Tensor:
-        """Return half the width of a regression's prediction interval, for each output.
+    def interval_rule(self, coverage: float) -> IntervalRule:
+        """Return the function that gives a regression's predictions their intervals.
 
         Args:
-            coverage: The fraction of the true values that the interval should hold.
+            coverage: The fraction of the true values that the intervals should hold.
 
         Raises:
             InputError: If ``check_interval`` fails, or the fit gave no estimate of its errors.
         """
         self.check_interval(coverage)
-        if not self.estimates.deviation:  # The expected error of each output, if it was estimated.
+        profiles = self.estimates.interval_profiles()
+        if not profiles:
             raise InputError(
                 "An interval needs a model from method/recommended, or a random sample of "
                 f"labels as {setting('target_labels')}."
             )
-        # This takes the errors to be normal, and widens the result by a fixed factor.
-        return interval_radius(torch.tensor(self.estimates.deviation), coverage)
+        multiples = [profile.multiple(coverage) for profile in profiles]
+        return IntervalRule(profiles, multiples, self.lowest_values)
+
+    @property
+    def lowest_values(self) -> list[float]:
+        """For each output of a regression, 0 if it is never negative, or else minus infinity."""
+        floor = self.network.calibration.floor or [-math.inf] * len(self.classes)
+        return [0.0 if math.isfinite(score) else score for score in floor]
 
     def check_interval(self, coverage: float) -> None:
         """Refuse an interval for a classifier, or one whose coverage is not between 0 and 1."""
@@ -410,10 +418,10 @@ class Predictor(nn.Module):
         """Add the predictions for some scores to a tally, with their true labels if any."""
         summaries.add_to_tally(outcomes, self.decode(scores.cpu()), labels)
 
-    def tally(self, split: Split) -> Outcomes:
+    def tally(self, split: Split, is_source: bool = False) -> Outcomes:
         """Predict a split, and return the tally of its predictions against any labels it has."""
         outcomes = self.new_outcomes()
-        batches = zip(self.batches_of(split), batching.batch_labels(split), strict=True)
+        batches = zip(self.batches_of(split, is_source), batching.batch_labels(split), strict=True)
         for outputs, labels in batches:
             self.count(outcomes, outputs.scores, labels)
         return outcomes
@@ -506,6 +514,7 @@ class Predictor(nn.Module):
             "custom_forward": custom_class,
             "temperature": self.network.calibration.temperature,
             "class_offsets": self.network.calibration.class_offsets,
+            "floor": self.network.calibration.floor,
             "decision": asdict(self.decision),
             "estimates": self.estimates.state(),
             "reference": reference_state,
@@ -517,6 +526,7 @@ class Predictor(nn.Module):
         """Take on the fit's results from a ``description``. The weights and the schema stay."""
         self.network.calibration.temperature = saved["temperature"]
         self.network.calibration.class_offsets = saved["class_offsets"]
+        self.network.calibration.floor = saved.get("floor")  # Not every checkpoint has this entry.
         self.decision = Decision(**saved["decision"])
         self.estimates = FitEstimates.from_state(saved["estimates"])
         self.trained_on = dict(saved["trained_on"])

@@ -24,8 +24,9 @@ from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.split import Split
 from ckb_lightning.evaluation import reference_builder
 from ckb_lightning.evaluation.batch_summary import BatchSummary
-from ckb_lightning.evaluation.columns import watched_values
+from ckb_lightning.evaluation.columns import input_slices, watched_values
 from ckb_lightning.evaluation.estimates import FitEstimates
+from ckb_lightning.evaluation.importances import permutation_importance, rows_to_shuffle
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Reference
 from ckb_lightning.networks.network import Outputs
@@ -87,7 +88,7 @@ def build_reference(model: FittedModel, data: DomainPair) -> Reference:
             model, data.domain("source"), source.sample(n_rows), is_source=True
         )
 
-    importances = _column_importances(model, splits)
+    importances = _watched_importances(model, splits)
     # The reference copies the fit's estimated accuracy or error from ``model.estimates``.
     return reference_builder.build_reference(
         model.schema, target_sample, source_sample, importances, model.estimates
@@ -189,15 +190,27 @@ def _predict_sample(
     )
 
 
-def _column_importances(model: FittedModel, splits: list[Split]) -> list[float]:
-    """Return the permutation importance of each input column. Images and the like have none.
+def _watched_importances(model: FittedModel, splits: list[Split]) -> list[float]:
+    """Return the importance of each input column that is watched. Images and the like have none.
 
     A diagnosis ranks the columns that have drifted by it, with those that matter most first.
     """
-    n_rows = reference_builder.rows_to_shuffle(model.schema)  # It is 0 if there are no columns.
-    if not n_rows:
+    column_slices = input_slices(model.schema)
+    if model.schema.kind == "texts":
+        # A table with a text reaches the network packed into bytes, where the slices do not point
+        # at its columns. They cannot be shuffled, so all count alike.
+        return [1 / len(column_slices) for _ in column_slices]
+    return column_importances(model, splits, column_slices)
+
+
+def column_importances(
+    model: FittedModel, splits: list[Split], column_slices: list[slice]
+) -> list[float]:
+    """Return the permutation importance of some columns, on a sample of each split's vectors."""
+    if not column_slices:
         return []
 
+    n_rows = rows_to_shuffle(len(column_slices))
     inputs_by_domain = []
     for split in splits:
         sample = split.sample(n_rows)
@@ -208,4 +221,4 @@ def _column_importances(model: FittedModel, splits: list[Split]) -> list[float]:
     def score(rows: Tensor) -> Tensor:
         return model.outputs(DomainBatch(rows)).scores
 
-    return reference_builder.permutation_importance(model.schema, inputs_by_domain, score)
+    return permutation_importance(inputs_by_domain, column_slices, score, model.schema.task)

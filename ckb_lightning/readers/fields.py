@@ -50,6 +50,10 @@ _MEDIAN_SAMPLE_ROWS = 20_000
 #: A date's days are clipped at this many periods from the source's median date, where a period runs
 #: from its first date to its last. A network would otherwise follow a trend for ever.
 _REACH_IN_PERIODS = 1.5
+#: The length in days of each cycle that a date's place is encoded in, beside the day itself.
+CYCLE_DAYS = {"year": 365, "week": 7}
+#: A cycle is encoded only if the source's dates span this much of one. Seven days span six.
+_MIN_CYCLES = 0.85
 #: A column with no value at all gets a warning if the table has more rows than this.
 _MAX_ROWS_EMPTY_BY_CHANCE = 20
 
@@ -231,14 +235,19 @@ def _fit_scalar_fields(scalar_fields: list[Field], scalars: np.ndarray) -> None:
 
 
 def _useful_date_parts(days: np.ndarray) -> list[str]:
-    """Return the names of a date's encoded columns.
+    """Return the names of a date's encoded columns: the days elapsed, and its place in each cycle.
 
-    "day sin" and "day cos" encode the time of day, and are left out if no date has one.
+    The time of day is left out if no date has one. The week or the year is left out unless the
+    source goes about once round it. A model would otherwise take its part of the cycle for a trend,
+    and carry that into the next one.
     """
+    period = np.nanmax(days) - np.nanmin(days)
+    cycles = [name for name, length in CYCLE_DAYS.items() if period >= _MIN_CYCLES * length]
     has_times = np.nanmax(days % 1) > 0
     if has_times:
-        return list(dates.DATE_PARTS)
-    return [part for part in dates.DATE_PARTS if not part.startswith("day ")]
+        cycles.append("day")
+    # A part's name starts with that of its cycle, as in "year sin".
+    return [part for part in dates.DATE_PARTS if part == "days" or part.split()[0] in cycles]
 
 
 def _build_matrix(

@@ -25,14 +25,25 @@ _MIN_CHANGED_FRACTION = 0.02
 #: Adapting "probably helped" if its estimated gain in accuracy is at least this multiple of the
 #: fraction of the predictions that it changed.
 _MIN_GAIN_PER_CHANGE = 0.15
+#: A sentence names at most this many of the columns that matter most.
+_MAX_NAMED_COLUMNS = 5
 
 _NO_GUARANTEE = "It is no guarantee: no method can see a change in what the labels mean."
+_MEDIAN = "Always predicting the source's median"
 _REFIT_COMMAND = "ckb fit --init_from CHECKPOINT --data.source SOURCE --data.target THESE_ROWS"
 
 #: The verdict adds this if it asks for labels although the target has many of its *own*, which are
 #: those that its file happens to hold.
 UNUSED_LABELS = (
     "The target's own labels only score the model. For it to learn them, make those rows a source."
+)
+
+#: The verdict says this in place of a gain if the user turned adapting off.
+NOT_ADAPTED_ON_REQUEST = "As you asked, the model was not adapted."
+#: The verdict says this in place of a gain if the backbone learnt.
+COMPARISON_NEEDS_SECOND_FIT = (
+    "To see what adapting gained, fit again with --adapt false, which trains the same network on "
+    "the source alone."
 )
 
 #: What to do after a fit. ``templates/report.html`` picks its link by the words "suggested",
@@ -106,7 +117,10 @@ def describe_measured_scores(
 
     if "mae" in scores:
         error = format_amount(scores["mae"])
-        return [f"By {labelled_rows:,} labels, the mean absolute error is {error}."]
+        sentence = f"By {labelled_rows:,} labels, the mean absolute error is {error}."
+        if "median_mae" in scores:
+            sentence += f" {_MEDIAN} would give {format_amount(scores['median_mae'])}."
+        return [sentence]
     return []
 
 
@@ -127,7 +141,10 @@ def describe_estimated_scores(
         if "mae" not in expected:
             return []
         error = format_amount(expected["mae"])
-        return [f"The mean absolute error is estimated at {error}. {_NO_GUARANTEE}"]
+        sentence = f"The mean absolute error is estimated at {error}."
+        if "median_mae" in expected and not follows_measured_scores:
+            sentence += f" {_MEDIAN} would give about {format_amount(expected['median_mae'])}."
+        return [f"{sentence} {_NO_GUARANTEE}"]
 
     opening = "Without those labels, the" if follows_measured_scores else "The"
     sentences = [
@@ -210,6 +227,42 @@ def describe_adaptation(
     return text
 
 
+def describe_unadapted_model(score: float | None, estimate: float | None, task: Task) -> list[str]:
+    """Give the true and the estimated accuracy or error of the model that did not adapt.
+
+    Either may be None, and with neither there is no line.
+    """
+    if task.is_classification:
+        quantity = "an accuracy"
+        measured = None if score is None else f"{score:.1%}"
+        estimated = None if estimate is None else f"{estimate:.0%}"
+    else:
+        quantity = "an error"
+        measured = None if score is None else format_amount(score)
+        estimated = None if estimate is None else format_amount(estimate)
+
+    if measured and estimated:
+        figures = f"{quantity} of {measured} by the labels, and {estimated} by the estimate"
+    elif measured:
+        figures = f"{quantity} of {measured} by the labels"
+    elif estimated:
+        figures = f"{quantity} that is estimated at {estimated}"
+    else:
+        return []
+    return [f"The model that did not adapt has {figures}."]
+
+
+def describe_importances(importances: Mapping[str, float]) -> list[str]:
+    """Name the columns that matter most, given all of them in that order. There may be none."""
+    entries = []
+    for name, importance in list(importances.items())[:_MAX_NAMED_COLUMNS]:
+        if importance >= _NEGLIGIBLE_FRACTION:
+            entries.append(f"'{name}' ({importance:.0%})")
+    if not entries:
+        return []
+    return [f"The predictions depend most on {', '.join(entries)}."]
+
+
 def describe_class_share_update(
     labelled_rows: int, class_name: str, target_share: float, source_share: float
 ) -> str:
@@ -230,7 +283,7 @@ def _describe_measured_gain(gain: float, task: Task) -> str:
         amount = f"error is {format_amount(abs(gain))}"
 
     direction = "better" if gain >= 0 else "worse"
-    return f"By the labels, the {amount} {direction} than when adapting began."
+    return f"By the labels, the {amount} {direction} than without adapting."
 
 
 def _describe_estimated_gain(estimate: Estimate) -> str:

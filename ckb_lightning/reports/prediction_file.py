@@ -16,6 +16,7 @@ import numpy as np
 from torch import Tensor
 
 from ckb_lightning.core.distributed import gather_objects, rank_and_world_size
+from ckb_lightning.labelling.intervals import IntervalRule
 from ckb_lightning.prediction.predictions import Failures
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
@@ -40,8 +41,8 @@ class PredictionFile:
         probabilities: Whether to add a column for each class.
         embeddings: Whether to add a column for each feature that the model's last layer takes.
             Despite the name, those are the output of its bottleneck, and not of its backbone.
-        radius: In regression, half the width of each output's interval. It adds the columns
-            ``low`` and ``high``.
+        intervals: In regression, what gives each value its interval. It adds the columns ``low``
+            and ``high``.
 
     Attributes:
         count: How many rows have been written.
@@ -57,7 +58,7 @@ class PredictionFile:
         predictor: Predictor,
         probabilities: bool = False,
         embeddings: bool = False,
-        radius: list[float] | None = None,
+        intervals: IntervalRule | None = None,
     ) -> None:
         if probabilities:
             predictor.schema.task.require_probabilities()
@@ -66,7 +67,7 @@ class PredictionFile:
         self.predictor = predictor
         self.probabilities = probabilities
         self.embeddings = embeddings
-        self.radius = radius
+        self.intervals = intervals
         self.count = 0
 
         #: The data that names the next rows. With None, they go by their numbers.
@@ -122,6 +123,10 @@ class PredictionFile:
         Returns:
             The same entries for the rows of all the processes together.
         """
+        if self.intervals:
+            low, high = self.intervals(outputs["predictions"])
+            outputs = outputs | {"low": low, "high": high}
+
         local_batch = {name: values.cpu().numpy() for name, values in outputs.items()}
         rank_batches = gather_objects(local_batch)  # One batch from each process, by rank.
         batch = {}
@@ -144,7 +149,7 @@ class PredictionFile:
         else:
             header += [f"prediction{suffix}" for suffix in suffixes]
 
-        if self.radius:
+        if self.intervals:
             for suffix in suffixes:
                 header += [f"low{suffix}", f"high{suffix}"]
         if self.probabilities:
@@ -183,9 +188,9 @@ class PredictionFile:
             cells = [escape_formula(class_name), f"{confidence:.6g}"]
         else:
             cells = [str(value) for value in prediction]  # Values keep all their digits.
-            if self.radius:
-                for value, radius in zip(prediction, self.radius, strict=False):
-                    cells += [str(value - radius), str(value + radius)]
+            if self.intervals:
+                for low, high in zip(batch["low"][index], batch["high"][index], strict=True):
+                    cells += [str(low), str(high)]
 
         if self.probabilities:
             cells += _format_numbers(batch["probabilities"][index])

@@ -76,7 +76,7 @@ class Summary(TypedDict, total=False):
             the terms' own names.
         steps: The number of training steps.
         scores: The final scores: "val/" from the last validation, as on the held-out source,
-            "test/" by the target's own labels, and "before/" by those labels before adapting.
+            "test/" by the target's own labels, and "before/" for the model that did not adapt.
         rows: How many rows the "target" has, how many of them were "scored" by their own labels or
             "labelled" by ``target_labels``, and how many of the source were "held_out".
         data: What was read of each domain, and what was inferred about it.
@@ -95,8 +95,12 @@ class Summary(TypedDict, total=False):
             None if there is no estimate.
         confidence_is_calibrated: Whether a confidence can be read as the chance of being right.
         estimated_mae: A regression's estimated mean absolute error, or None if there is none.
+        estimated_median_mae: That of always predicting the source's median, or None.
         changed: The fraction of the predictions that adapting changed.
         estimated_gain: How much accuracy adapting is estimated to have gained.
+        unadapted: The accuracy or the error of the model that did not adapt: its "score" by the
+            target's own labels, and its "estimate". Either is None if there is none.
+        importances: How far the predictions change when each column is shuffled, as fractions.
         shift: How the target differs from the source.
         issues: What the fit noticed.
         verdict: The results in sentences.
@@ -121,8 +125,11 @@ class Summary(TypedDict, total=False):
     estimate: dict[str, float] | None
     confidence_is_calibrated: bool
     estimated_mae: float | None
+    estimated_median_mae: float | None
     changed: float
     estimated_gain: float
+    unadapted: dict[str, float | None]
+    importances: dict[str, float]
     shift: ShiftEntry
     issues: list[IssueEntry]
     verdict: list[str]
@@ -205,10 +212,14 @@ def _diagnosis_entries(predictor: Predictor, review: FitReview) -> Summary:
         entries["confidence_is_calibrated"] = review.is_confidence_calibrated
     else:
         entries["estimated_mae"] = diagnosis.expected.get("mae")
+        entries["estimated_median_mae"] = diagnosis.expected.get("median_mae")
 
     if diagnosis.estimate is not None:  # The estimate of the accuracy also says what adapting did.
         entries["changed"] = diagnosis.estimate.changed
         entries["estimated_gain"] = diagnosis.estimate.gain
+    entries["unadapted"] = review.unadapted._asdict()
+    if review.importances:
+        entries["importances"] = review.importances
     if diagnosis.shift is not None:  # It is None if the domains could not be compared.
         entries["shift"] = ShiftEntry(kind=diagnosis.shift, columns=diagnosis.columns)
     entries["issues"] = issue_entries(diagnosis.issues)
@@ -218,6 +229,7 @@ def _diagnosis_entries(predictor: Predictor, review: FitReview) -> Summary:
 def _next_commands(review: FitReview, folder: Path) -> dict[str, str]:
     """Return the shell commands that can follow a fit.
 
+    "unadapted" fits the model that does not adapt.
     "fit" and "test" lack their last argument, which is a file of labels. If the next step needs
     labels, "suggest" writes such a file and "then" uses it. There are no commands if the folder has
     no ``config.yaml``, as under the user's own Trainer.
@@ -231,6 +243,7 @@ def _next_commands(review: FitReview, folder: Path) -> dict[str, str]:
     commands = {
         "fit": f"ckb fit --config {config} --data.target_labels",
         "test": f"ckb test --ckpt_path {checkpoint} --data.target_labels",
+        "unadapted": f"ckb fit --config {config} --adapt false",
     }
 
     step = review.next_step

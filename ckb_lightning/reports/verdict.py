@@ -44,6 +44,8 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
     # This is one line on how the target differs from the source, or none if they were not compared.
     lines += describe_drift(review.diagnosis, old_name="the source", task=predictor.schema.task)
 
+    lines += messages.describe_importances(review.importances)
+
     if review.comparison is not None:
         # The second model is the one that the fit started from.
         lines += messages.describe_comparison(review.comparison, other="earlier")
@@ -95,7 +97,7 @@ def _reason_for_missing_estimate(predictor: Predictor, training: Training) -> st
 def _describe_effect_of_adapting(
     predictor: Predictor, review: FitReview, findings: Findings
 ) -> list[str]:
-    """Say what the target changed in the model, unless nothing tried to adapt or nothing moved."""
+    """Compare the fitted model with the one that did not adapt, or say why that was not done."""
     adapted_weight = predictor.estimates.adaptation
     labelled_rows = review.data.rows.labelled
     is_unadapted_classifier = predictor.is_classifier and adapted_weight == 0
@@ -106,14 +108,23 @@ def _describe_effect_of_adapting(
         return [_describe_most_grown_class(predictor, findings, labelled_rows)]
 
     training = findings.record.training
+    if not training.may_adapt:
+        return [messages.NOT_ADAPTED_ON_REQUEST]
+
+    task = predictor.schema.task
+    baseline = messages.describe_unadapted_model(*review.unadapted, task)
     has_tried_to_adapt = adapted_weight is not None or training.is_adapted_by_loss_terms_alone
-    if not has_tried_to_adapt or review.diagnosis.shift == "none":
-        return []
+    if not has_tried_to_adapt:
+        return baseline
+    if training.has_source and not training.has_fixed_embeddings:
+        return [messages.COMPARISON_NEEDS_SECOND_FIT]
 
     estimate = review.diagnosis.estimate  # Of the accuracy, and of what adapting changed.
     measured_gain = review.scores.get("test/gain")  # It is by the target's own labels, if any.
-    task = predictor.schema.task
-    return [messages.describe_adaptation(estimate, adapted_weight, measured_gain, task)]
+    effect = messages.describe_adaptation(estimate, adapted_weight, measured_gain, task)
+    if adapted_weight == 0:  # The fitted model is the one that did not adapt.
+        return [effect]
+    return [*baseline, effect]
 
 
 def _describe_most_grown_class(predictor: Predictor, findings: Findings, labelled_rows: int) -> str:

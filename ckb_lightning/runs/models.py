@@ -30,6 +30,7 @@ from ckb_lightning.prediction.checkpoints import Checkpoint
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.runs.resolved_settings import ResolvedSettings
 from ckb_lightning.runs.setting_errors import changed_setting_error
+from ckb_lightning.self_training import SelfTraining
 
 
 def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> AdaptationModule:
@@ -44,7 +45,36 @@ def build_model(resolved: ResolvedSettings, task_name: TaskName | None) -> Adapt
     """
     arguments = resolved.instantiate_arguments("model")
     given = {name: arguments[name] for name in resolved.names_given_in("model")}
+    model = _build_model(resolved, task_name, dict(arguments), dict(given))
+    if resolved.config.get("adapt", True):
+        return model
 
+    changes = _settings_without_adaptation(model)
+    return _build_model(resolved, task_name, arguments | changes, given | changes)
+
+
+def _settings_without_adaptation(model: AdaptationModule) -> dict[str, Any]:
+    """Return the arguments that turn a model into the one that does not adapt.
+
+    Above a fixed backbone, that is the recommended method with no weight on its pseudo-labels. A
+    network that has to train learns the source alone.
+    """
+    if not model.has_fixed_backbone or type(model) not in MODULES.values():
+        return {"losses": {}, "self_training": None}
+
+    estimator = None
+    if model.self_training is not None:
+        estimator = model.self_training.estimator
+    return {"losses": {}, "self_training": SelfTraining(estimator, weight=0.0)}
+
+
+def _build_model(
+    resolved: ResolvedSettings,
+    task_name: TaskName | None,
+    arguments: dict[str, Any],
+    given: dict[str, Any],
+) -> AdaptationModule:
+    """Build a model from all its ``arguments``, of which the user has set the ``given`` ones."""
     if resolved.initial_checkpoint is not None:
         given.pop("num_classes", None)  # The checkpoint and the data decide the classes.
         model_class = resolved.subclass or MODULES[resolved.initial_checkpoint["ckb"]["task"]]

@@ -17,11 +17,7 @@ import torch
 from lightning import Trainer
 
 from ckb_lightning.advice.assessment import Training
-from ckb_lightning.advice.baseline import (
-    score_before_adapting,
-    score_earlier_outputs,
-    score_unadapted_outputs,
-)
+from ckb_lightning.advice.baseline import score_unadapted_model
 from ckb_lightning.advice.fit_record import FitRecord
 from ckb_lightning.callbacks import LastCheckpoint, tracking
 from ckb_lightning.core.errors import warn
@@ -133,7 +129,7 @@ def warn_of_unused_settings(model: AdaptationModule, resolved: ResolvedSettings)
             chosen.add(f"model.{name}")
     names = sorted(ineffective_settings(model) & chosen)
 
-    if self_training.weight != 1 or self_training.start is not None:  # They are not the defaults.
+    if self_training.weight not in (0, 1) or self_training.start is not None:
         names.append("the weight and the start of SelfTraining")
     if resolved.python_values.get("trainer.callbacks") or resolved.config.trainer.callbacks:
         names.append("trainer.callbacks")
@@ -179,17 +175,8 @@ def prepare_model_and_data(
 # Running the method
 
 
-def adapt_and_record(
-    model: AdaptationModule,
-    data: PairedDataModule,
-    plan: Plan,
-    earlier_scores: torch.Tensor | None = None,
-) -> FitRecord:
-    """Run the method on a prepared model, in place, and return what to report of it.
-
-    A trained model that has a new encoding of its columns cannot predict. ``earlier_scores`` are
-    then what it gave the target before, if that has labels.
-    """
+def adapt_and_record(model: AdaptationModule, data: PairedDataModule, plan: Plan) -> FitRecord:
+    """Run the method on a prepared model, in place, and return what to report of it."""
     predictor = model.predictor
     self_training = model.self_training
     assert self_training is not None
@@ -198,13 +185,11 @@ def adapt_and_record(
     trainee = ModuleTrainee(model, self_training)
     recipe = self_training.settings.recipe(trainee, plan.steps, len(predictor.classes))
 
-    # The report shows what adapting has gained. For a model that starts from trained weights, the
-    # baseline is that model as it stands.
+    # The report shows what adapting has gained. With no source, the model that did not adapt is the
+    # one that the fit starts from.
     scores_before = {}
-    if plan.validates and earlier_scores is not None:
-        scores_before = score_earlier_outputs(predictor, data, earlier_scores)
-    elif plan.validates and model.warm_start:
-        scores_before = score_before_adapting(predictor, data)
+    if plan.validates and data.source is None:
+        scores_before = score_unadapted_model(predictor, data)
 
     # This gives the predictor new layers above its backbone, in place. Any ``class_weights`` say
     # how much each class counts in its decisions.
@@ -212,15 +197,8 @@ def adapt_and_record(
     model.trained_output_count = len(predictor.classes)  # This marks the model as trained.
     predictor.attach(data)  # This tells the data whether the model has learnt every source row.
 
-    # For a new model, the baseline is what the method predicted before it adapted. The target's own
-    # labels score those predictions, if it has any. ``result.unadapted`` holds the predictions of a
-    # model that did not adapt, or None if the method fitted no such model. They cover
-    # only the target rows that the method used, whose indices are ``result.target_rows``.
-    scoring_labels = data.split("target").labels
-    needs_baseline = plan.validates and not model.warm_start
-    if needs_baseline and scoring_labels is not None and result.unadapted is not None:
-        labels = scoring_labels[result.target_rows]
-        scores_before = score_unadapted_outputs(predictor, result.unadapted, labels)
+    if plan.validates and result.unadapted is not None:
+        scores_before = score_unadapted_model(result.unadapted, data)
 
     # The recipe caps the steps of the method's networks, so they may be fewer than the plan's.
     return _build_record(model, data, recipe.steps, plan.validates, scores_before)
@@ -241,7 +219,9 @@ def _build_record(
     if validates:
         scores |= validation_scores(model.predictor, data)
     history = {name: [[steps, value]] for name, value in scores.items()}
-    training = Training(steps, has_source=data.source is not None)
+    assert model.self_training is not None
+    may_adapt = model.self_training.weight > 0
+    training = Training(steps, has_source=data.source is not None, may_adapt=may_adapt)
     return FitRecord(training, history, runs_extra_checks=validates, is_one_pass=True)
 
 

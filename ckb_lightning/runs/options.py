@@ -65,6 +65,7 @@ FIT_FLAGS = {
     "log_report": LOG_REPORT_FLAG,
     "seed_everything": Flag(bool | int, 0, "A seed, or true to draw one."),
     "init_from": Flag(str | None, None, "A checkpoint whose network a new fit starts from."),
+    "adapt": Flag(bool, True, "With false, fit the model that does not adapt."),
     "pictures": Flag(bool, True, "Draw them after a fit, and write report.html."),
     "save_every_n_steps": Flag(int | None, None, "Besides every epoch."),
     "format_version": Flag(int, CONFIG_VERSION, "Of the config."),

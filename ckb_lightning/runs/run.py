@@ -261,10 +261,9 @@ class Run:
                 return serving.predict(output, probabilities, embeddings, interval, heat_maps)
 
             # Several devices, or another precision than float32, need Lightning's loop.
-            # The radius is half the width of each value's interval, or None with no ``interval``.
-            # The call also checks the arguments, and sets any requested threshold.
-            path, radius = serving.prepare_predictions(output, interval, heat_maps)
-            writer = PredictionWriter(path, probabilities, embeddings, radius)
+            # This call also checks the arguments, and sets any requested threshold.
+            path, intervals = serving.prepare_predictions(output, interval, heat_maps)
+            writer = PredictionWriter(path, probabilities, embeddings, intervals)
             arguments = self._scoring_arguments()
             arguments["callbacks"].append(writer)
             with self._using_new_trainer(arguments):
@@ -339,12 +338,11 @@ class Run:
         """Run the recommended method once, and return what to report of it."""
         # The method cross-validates, so by default it needs no held-out source rows.
         with one_pass.holding_out_nothing(self.data):
-            earlier_scores = None
             if can_relearn_encoding(self.model, self.data):
-                earlier_scores = relearn_encoding(self.model, self.data)
+                relearn_encoding(self.model, self.data)
             one_pass.prepare_model_and_data(self.model, self.data, plan.device)
             self._on_one_pass_start()
-            return one_pass.adapt_and_record(self.model, self.data, plan, earlier_scores)
+            return one_pass.adapt_and_record(self.model, self.data, plan)
 
     def _resume_one_pass(self, checkpoint: Checkpoint, plan: one_pass.Plan) -> FitRecord:
         """Report on a checkpoint's model if it is finished, and otherwise run the method afresh."""

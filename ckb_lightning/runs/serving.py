@@ -24,6 +24,7 @@ from ckb_lightning.advice.model_comparison import compare_models
 from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_ACCURACY
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.labelling.intervals import IntervalRule
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings, read_checkpoint
 from ckb_lightning.prediction.predictions import ColumnCheck
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
@@ -159,13 +160,13 @@ class Serving:
             interval: In regression, add a range that should cover this fraction of the true values.
             heat_map_folder: A new folder for a picture of where the model looks in each image.
         """
-        path, radius = self.prepare_predictions(output, interval, heat_map_folder)
+        path, intervals = self.prepare_predictions(output, interval, heat_map_folder)
         predictor = self.predictor
 
         # This gathers, over all the pieces, how the columns differ from those of the fit. The
         # ``reference`` is the fit's summary of its data.
         column_check = ColumnCheck(predictor.schema, predictor.reference)
-        with PredictionFile(path, predictor, probabilities, embeddings, radius) as file:
+        with PredictionFile(path, predictor, probabilities, embeddings, intervals) as file:
             for piece in self.data.pieces():
                 column_check.add(piece)
                 file.name_rows_by(piece)  # The next rows are written under this piece's items.
@@ -178,11 +179,11 @@ class Serving:
 
     def prepare_predictions(
         self, output: StrPath | None, interval: float | None, heat_map_folder: StrPath | None
-    ) -> tuple[Path, list[float] | None]:
+    ) -> tuple[Path, IntervalRule | None]:
         """Check the arguments of ``predict``, and make the model ready to predict.
 
         Returns:
-            The file to write, and half the ``interval``'s width for each predicted value. With no
+            The file to write, and what gives each predicted value its interval. With no
             ``interval``, the second is None.
         """
         if heat_map_folder is not None:
@@ -194,7 +195,7 @@ class Serving:
         self._prepare_predictor()
         if interval is None:
             return path, None
-        return path, self._interval_radius(interval)
+        return path, self._interval_rule(interval)
 
     def write_heat_maps(self, folder: StrPath | None) -> None:
         """Draw where the model looks in each of the target's images, if there is a ``folder``."""
@@ -227,7 +228,7 @@ class Serving:
         # This tells the data which target rows the model was trained on. The check below needs
         # that, and comes before ``_prepare_predictor``, which attaches again and sets a threshold.
         predictor.attach(data)
-        # ``matched_target_labels`` is None if none were given or all are blank, and
+        # ``matched_target_labels`` is None if none were given, and
         # ``unseen_target_labels`` is None too if the model was trained on all of them.
         expects_test_on_labels = self.labels_are_for_testing and data.matched_target_labels()
         if expects_test_on_labels and not data.unseen_target_labels():
@@ -302,19 +303,19 @@ class Serving:
         self.predictor.attach(self.data)
         self.decision.apply(self.predictor, self.data)
 
-    def _interval_radius(self, coverage: float) -> list[float]:
-        """Return half the width of a prediction interval, for each value of a regression.
+    def _interval_rule(self, coverage: float) -> IntervalRule:
+        """Return what gives each value of a regression its prediction interval.
 
         The interval should hold the fraction ``coverage`` of the true values. It is measured on
         ``target_labels`` that the model was not trained on, if there are any. Otherwise it comes
-        from the error that the fit estimated with its ensemble of simple models.
+        from the error that the fit estimated.
         """
         self.predictor.check_interval(coverage)
         if self.data.unseen_target_labels() is not None:
-            return guarantees.conformal_radius(self.predictor, self.data, coverage)
+            return guarantees.conformal_intervals(self.predictor, self.data, coverage)
         if self.data.matched_target_labels() is not None:
-            warn("The model was trained on the target_labels, so the ensemble sets the interval.")
-        return self.predictor.radius(coverage).tolist()
+            warn("The model was trained on the target_labels, so its estimate sets the interval.")
+        return self.predictor.interval_rule(coverage)
 
     def _has_rows_to_score(self) -> bool:
         """Return whether there are labelled rows, other than those on which two models disagree.

@@ -48,7 +48,8 @@ class SelfTraining(Callback):
         start: When adapting begins: a fraction of the run if below 1, otherwise a step. By default
             it is 0.2, or 0.5 for several labels, or the ``warmup`` of a ``CKBClassifier`` or
             ``CKBRegressor``. Pass 0 for a network that is trained already.
-        weight: A factor on the loss against the pseudo-labels.
+        weight: A factor on the loss against the pseudo-labels. Where the recommended method runs
+            once, 0 delivers the model that did not adapt.
         embed: A function that makes a vector of each input, by which rows are compared. By default
             vectors are taken as they are, and other inputs as your last layer gets them.
         forward: A function that gives the logits or values of a batch's inputs. By default it is

@@ -74,7 +74,7 @@ class TeacherSettings:
         Raises:
             InputError: If one of the ``penalties`` has parameters.
         """
-        recipe = trainee.default_recipe(total_steps)
+        recipe = replace(trainee.default_recipe(total_steps), adapts=self.weight > 0)
         if self.estimator is not None:
             recipe = _with_estimator_settings(recipe, self.estimator, output_count)
         if self.penalties is not None:
@@ -98,6 +98,8 @@ def _check_estimator(
     """Refuse an estimator that has learners beside ``penalties``, or settings for a table."""
     if penalties is not None and estimator.learners:
         raise InputError("penalties and the estimator's learners each set the ensemble. Give one.")
+    if not estimator.adapt:
+        raise InputError("Self-training adapts, and the estimator has adapt=False. Leave one out.")
     if any(estimator.read_settings().values()):  # Each is None or False unless the user set it.
         raise InputError(
             "Self-training's estimator is given vectors, and reads no columns. Pass arguments "

@@ -25,6 +25,7 @@ from ckb_lightning.encoding.scaling import MAX_UNPROJECTED_WIDTH
 from ckb_lightning.labelling.adaptation import Recipe, adapt, adapt_without_source
 from ckb_lightning.labelling.diagnosis import SMALL_TARGET
 from ckb_lightning.labelling.estimate import Estimate
+from ckb_lightning.labelling.source_model import Source
 from ckb_lightning.labelling.stack import Stack
 from ckb_lightning.labelling.student import Student
 
@@ -121,16 +122,9 @@ class TeacherModel:
         is_projected = len(teacher.encoder.projection) > 0
         if is_projected:  # The stack needs the embeddings' own columns, so it is left out.
             recipe = replace(recipe, blend=False)
-        model = adapt(
-            source_vectors,
-            source.labels,
-            target_vectors,
-            output_count,
-            recipe,
-            target.labels,
-            source.source_ids,
-        ).model
-        if not model.adapted:  # The target has too few rows.
+        labelled_source = Source(source_vectors, source.labels, source.source_ids)
+        model = adapt(labelled_source, target_vectors, output_count, recipe, target.labels).model
+        if not model.has_target:  # The target has too few rows.
             warn(SMALL_TARGET.message)
             return teacher
 
