@@ -27,7 +27,7 @@ from common.awkward_tables import DAMAGES, PERSON, random_halves
 from common.domains import LabelledDomain, SourceAndTarget
 from common.markdown import print_table
 from common.pool import add_pool_arguments, load_or_measure, run_jobs
-from common.raw_tables import TableShift, list_shifts, load_shift
+from common.raw_tables import TABLE_PREFIX, load_table_task, table_tasks
 from common.shift_tasks import load_task, read_task_list
 
 from ckb_lightning import AdaptiveClassifier, AdaptiveRegressor
@@ -65,9 +65,8 @@ def main() -> None:
     part = PARTS[options.part]
     jobs = itertools.product(options.seeds, part.list_tasks(options.data))
     results = run_jobs(partial(run_job, options), jobs, options.jobs)
-    means = results.groupby(
-        "task", sort=False
-    ).mean()  # A task's figure is its mean over the seeds.
+    # A task's figure is its mean over the seeds.
+    means = results.groupby("task", sort=False).mean()
     if options.by_task:
         cells = means.map("{:.3g}".format).reset_index()
         print_table(list(cells), cells.to_numpy())
@@ -88,26 +87,15 @@ def run_job(options: Namespace, job: tuple[int, str]) -> dict[str, object]:
 
 def load(data: Path, task: str) -> SourceAndTarget[pd.DataFrame]:
     """Return a task's two domains as tables."""
-    kind, *names = task.split(":")
-    if kind == "table":
-        return load_shift(data / "raw-tables", TableShift(*names))
-    if kind == "bike":
-        return awkward_tables.bike_quarter(data, int(names[0]))
+    if task.startswith(TABLE_PREFIX):
+        return load_table_task(data, task)
+    if task.startswith("bike:"):
+        return awkward_tables.bike_quarter(data, quarter=int(task.removeprefix("bike:")))
     source, target = [
         LabelledDomain(pd.DataFrame(domain.inputs).add_prefix("x"), domain.labels)
         for domain in load_task(data, task)
     ]
     return SourceAndTarget(source, target)
-
-
-def table_tasks(data: Path, classes: bool, one_per_table: bool = False) -> list[str]:
-    """Return the pairs of the raw tables with a yes-or-no label, or those with a value."""
-    tasks: dict[str, str] = {}
-    for shift in list_shifts(data / "raw-tables"):
-        if load_shift(data / "raw-tables", shift).source.is_classification == classes:
-            key = shift.table if one_per_table else shift.file_stem
-            tasks.setdefault(key, ":".join(["table", *shift]))
-    return list(tasks.values())
 
 
 # Regression under a shift
@@ -144,7 +132,7 @@ def mean_error(predictions: np.ndarray | float, labels: np.ndarray) -> float:
 
 def report_regression(means: pd.DataFrame) -> None:
     sets = {
-        "Raw tables": means.index.str.startswith("table:"),
+        "Raw tables": means.index.str.startswith(TABLE_PREFIX),
         "Bike rentals by quarter": means.index.str.startswith("bike:"),
         "Spectrometers": means.index.str.startswith("corn_nir:"),
     }

@@ -52,7 +52,7 @@ Combiner = Callable[[Case], Tensor]
 
 
 def main() -> None:
-    cases_by_list = load_cases(parse_arguments(__doc__))
+    cases_by_list = load_cases(parse_arguments(__doc__, ["development", "other"]))
     all_cases = list(itertools.chain.from_iterable(cases_by_list.values()))
     combiners = build_combiners(choose_held_out_rules(all_cases))
 

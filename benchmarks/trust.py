@@ -66,7 +66,7 @@ class AccuracyLine(NamedTuple):
 
 
 def main() -> None:
-    options = parse_arguments(__doc__)
+    options = parse_arguments(__doc__, ["development", "other"])
     cases_by_list = load_cases(options)
     distinct_cases = one_case_per_task(cases_by_list)
 

@@ -15,7 +15,7 @@ import pytest
 
 import ckb_lightning.model_adaptation  # noqa: F401  It must see the real Trainer class.
 from ckb_lightning import from_config
-from tests.helpers import TINY_IMAGES, blobs, ckb
+from tests.helpers import TINY_IMAGES, blobs, ckb, forget_module
 
 #: The length of a fit on a page that shows no output.
 SHORT_STEPS = 4
@@ -76,6 +76,7 @@ def run_examples(page, monkeypatch):
             continue
         if file_name := _FILE_NAME.match(code):
             Path(file_name[1]).write_text(code, "utf-8")
+            forget_module(Path(file_name[1]).stem)  # Another test may have had one of that name.
             continue
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed):

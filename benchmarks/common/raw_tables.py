@@ -20,6 +20,8 @@ from common.domains import LabelledDomain, SourceAndTarget
 
 #: The only cells that count as missing. pandas by default takes more words, such as "None".
 MISSING_CELLS = ["", "NA", "?"]
+#: Among other tasks, a pair of domains is named ``table:NAME:SOURCE:TARGET``.
+TABLE_PREFIX = "table:"
 
 
 class TableShift(NamedTuple):
@@ -79,6 +81,24 @@ def load_shift(folder: Path, shift: TableShift) -> SourceAndTarget[pd.DataFrame]
     source = LabelledDomain(table[in_source].reset_index(drop=True), labels[in_source])
     target = LabelledDomain(table[in_target].reset_index(drop=True), labels[in_target])
     return SourceAndTarget(source, target)
+
+
+def table_tasks(data: Path, classes: bool, one_per_table: bool = False) -> list[str]:
+    """Return the names of the pairs in ``DATA/raw-tables`` with a yes-or-no label, or a value."""
+    folder = data / "raw-tables"
+    has_classes = _read_index(folder).positive.astype(bool)
+    tasks: dict[str, str] = {}
+    for shift in list_shifts(folder):
+        if has_classes[shift.table] == classes:
+            key = shift.table if one_per_table else shift.file_stem
+            tasks.setdefault(key, TABLE_PREFIX + ":".join(shift))
+    return list(tasks.values())
+
+
+def load_table_task(data: Path, task: str) -> SourceAndTarget[pd.DataFrame]:
+    """Return the two domains of one of the ``table_tasks``."""
+    names = task.removeprefix(TABLE_PREFIX).split(":")
+    return load_shift(data / "raw-tables", TableShift(*names))
 
 
 def _read_index(folder: Path) -> pd.DataFrame:

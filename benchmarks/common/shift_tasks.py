@@ -11,6 +11,7 @@ Variant        Change
 ``half``       The target keeps a random half of its classes.
 ``one``        The target keeps one random class.
 ``open``       The source lacks a random third of the classes.
+``same``       Both domains are random halves of the source, so there is no shift.
 ``0-9``        Both domains keep only the classes 0 to 9.
 ``0-9/20-30``  Both keep the classes 0 to 9, and the target also keeps 20 to 30.
 =============  ==========================================================================
@@ -111,6 +112,11 @@ def _apply_variant(
         rng = np.random.default_rng(list(task.encode()))
     else:
         rng = np.random.default_rng(VARIANT_SEED)
+
+    if variant == "same":
+        whole = concatenate(sources)
+        first, second = np.array_split(rng.permutation(whole.n_rows), 2)
+        return [_select(whole, first)], _select(whole, second)
 
     n_classes = sources[0].labels.max() + 1
     source_classes = np.arange(n_classes)

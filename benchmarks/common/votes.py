@@ -3,7 +3,11 @@
 The recommended method labels a target with an ensemble of learners, called the panel. A learner's
 *vote* is its class probabilities for the target's rows. The *evidence* is what the ensemble's tests
 found out about the shift, and a *rule* turns it into a weight for each learner. The *consensus* is
-the weighted sum of the votes. Only the votes are slow to compute, so other rules are quick to try.
+the weighted sum of the votes. A fit blends it with the *stack*, its model that does not adapt. Only
+the votes and the stack are slow to compute, so other rules are quick to try.
+
+Beside the lists of shift tasks, ``--tasks`` takes ``raw_tables``, which are the pairs of the raw
+tables that have a yes-or-no label.
 """
 
 import itertools
@@ -12,19 +16,43 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from ckb_lightning.labelling import default_panel, label
-from ckb_lightning.labelling.evidence import DEFAULT_RULE, Evidence, WeightingRule
+from ckb_lightning import AdaptiveClassifier
+from ckb_lightning.core.tasks import CLASSIFICATION
+from ckb_lightning.data.split import Split
+from ckb_lightning.labelling import Problem, default_panel, label
+from ckb_lightning.labelling.evidence import DEFAULT_RULE, Evidence, WeightingRule, cluster_support
+from ckb_lightning.labelling.samples import sample_target
+from ckb_lightning.labelling.source_model import Source, fit_source_model
+from ckb_lightning.labelling.stack_fit import HeldOut
 from ckb_lightning.storage.files import atomic_write
+from common.domains import LabelledDomain, SourceAndTarget
+from common.fits import silence_messages
 from common.pool import add_pool_arguments, process_pool
+from common.raw_tables import TABLE_PREFIX, load_table_task, table_tasks
 from common.shift_tasks import load_task, read_task_list
 
 #: What each learner of the default panel assumes about the shift, such as "no shift", by the
 #: learner's name. A rule weighs the assumptions, and the learners that share one split its weight.
 LEARNER_ASSUMPTIONS = {name: learner.assumes for name, learner in default_panel().items()}
+
+
+class StackResult(NamedTuple):
+    """What the model that does not adapt makes of a task.
+
+    Attributes:
+        probabilities: Its predictions of the target, (target rows, classes).
+        held_out: Its cross-validated predictions of the source.
+    """
+
+    probabilities: Tensor
+    held_out: HeldOut
 
 
 @dataclass
@@ -36,12 +64,18 @@ class Case:
         votes: Each learner's class probabilities, (target rows, classes).
         evidence: What the ensemble's tests found out about the shift.
         target_labels: The true class of each target row, (target rows,). No learner saw them.
+        stack: The stack's predictions, or None if the task gets no stack.
+        source_shape: The source's number of rows, and their width.
+        cluster_support: The evidence's support as the target's clusters alone give it.
     """
 
     task: str
     votes: dict[str, Tensor]
     evidence: Evidence
     target_labels: Tensor
+    stack: StackResult | None
+    source_shape: tuple[int, int]
+    cluster_support: float
 
     @property
     def family(self) -> str:
@@ -49,7 +83,7 @@ class Case:
 
         Cross-validation leaves out a whole family, such as both sets of Office-31's features.
         """
-        set_name = self.task.split(":")[0]
+        set_name = self.task.removeprefix(TABLE_PREFIX).split(":")[0]
         return set_name.split("_")[0]
 
     def weights(
@@ -80,11 +114,11 @@ class Case:
         return 100 * float(is_correct.float().mean())
 
 
-def parse_arguments(description: str | None) -> Namespace:
-    """Parse the command line of a script that analyses the votes."""
+def parse_arguments(description: str | None, task_lists: list[str]) -> Namespace:
+    """Parse the command line of a script that analyses the votes, given its default lists."""
     parser = ArgumentParser(description=description)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--tasks", nargs="+", default=["development", "other"])
+    parser.add_argument("--tasks", nargs="+", default=task_lists)
     add_pool_arguments(parser, output="runs/panel", seeds=[0])
     return parser.parse_args()
 
@@ -98,32 +132,74 @@ def load_cases(options: Namespace) -> dict[str, list[Case]]:
     cases_by_list = {}
     with process_pool(options.jobs) as pool:
         for list_name in options.tasks:
-            jobs = itertools.product(read_task_list(list_name), options.seeds)
+            jobs = itertools.product(_list_tasks(options.data, list_name), options.seeds)
             paths = pool.map(cache_votes, jobs)
             cases_by_list[list_name] = [_read_case(path) for path in paths]
     return cases_by_list
 
 
+def _list_tasks(data: Path, list_name: str) -> list[str]:
+    if list_name == "raw_tables":
+        return table_tasks(data, classes=True)
+    return read_task_list(list_name)
+
+
 def _cache_votes(data: Path, output: Path, job: tuple[str, int]) -> Path:
-    """Return the file with the votes on one task and seed, after writing it if there is none."""
+    """Return the file with the case of one task and seed, after writing it if there is none."""
     task, seed = job
     path = output / f"{task.replace(':', '-')}_{seed}.pt"
-    if path.exists():
-        return path
-
-    source, target = load_task(data, task)
-    labelling = label(  # This fits every learner, and is the slow step.
-        torch.from_numpy(source.inputs),
-        torch.from_numpy(source.labels),
-        torch.from_numpy(target.inputs),
-        seed=seed,
-    )
-    target_labels = torch.from_numpy(target.labels)
-    with atomic_write(path) as temporary:
-        torch.save([task, labelling.votes, vars(labelling.evidence), target_labels], temporary)
+    if not path.exists():
+        silence_messages()
+        case = _measure_case(data, task, seed)
+        with atomic_write(path) as temporary:
+            torch.save(case, temporary)
     return path
 
 
 def _read_case(path: Path) -> Case:
-    task, votes, evidence_fields, target_labels = torch.load(path)
-    return Case(task, votes, Evidence(**evidence_fields), target_labels)
+    return torch.load(path, weights_only=False)  # This script has written the file.
+
+
+def _measure_case(data: Path, task: str, seed: int) -> Case:
+    if task.startswith(TABLE_PREFIX):
+        source_domain, target_domain = _encode(load_table_task(data, task))
+    else:
+        source_domain, target_domain = load_task(data, task)
+    source = Source(*map(torch.from_numpy, source_domain))
+    target, target_labels = map(torch.from_numpy, target_domain)
+
+    labelling = label(source.vectors, source.labels, target, seed=seed)  # It fits every learner.
+    n_classes = labelling.labels.shape[1]
+    problem = Problem(source.vectors, CLASSIFICATION.dense_labels(source.labels, n_classes), target)
+    adapting_votes = {
+        name: vote for name, vote in labelling.votes.items() if LEARNER_ASSUMPTIONS[name] == "shift"
+    }
+
+    sample = sample_target(target, None, CLASSIFICATION, n_classes, np.random.RandomState(seed))
+    stack, held_out = fit_source_model(source, sample, n_classes, seed, floor=None)
+    stack_result = None
+    if stack is not None:
+        stack_result = StackResult(stack(target).softmax(1), held_out)
+
+    return Case(
+        task,
+        labelling.votes,
+        labelling.evidence,
+        target_labels,
+        stack_result,
+        source_shape=tuple(source.vectors.shape),
+        cluster_support=cluster_support(problem, adapting_votes),
+    )
+
+
+def _encode(tables: SourceAndTarget[pd.DataFrame]) -> SourceAndTarget[np.ndarray]:
+    """Return two tables as the vectors that a fit would make of them."""
+    # Only this fit's encoding of the columns is used, so it hardly trains.
+    predictor = AdaptiveClassifier(blend=False, steps=1).fit(*tables.source).predictor_
+
+    def encode(table: LabelledDomain[pd.DataFrame]) -> LabelledDomain[np.ndarray]:
+        rows = Split(predictor.read(table.inputs).rows, np.arange(table.n_rows))
+        vectors = predictor.outputs_of(rows).embeddings
+        return LabelledDomain(vectors.numpy(), table.labels.astype(int))
+
+    return SourceAndTarget(*map(encode, tables))

@@ -20,6 +20,17 @@ def first_members(groups: np.ndarray) -> np.ndarray:
     return first_of_group[codes]
 
 
+def mean_group_size(groups: np.ndarray) -> float:
+    """Return the size of a row's group, as a mean over the rows.
+
+    Example:
+        >>> mean_group_size(np.array(["ann", "bo", "ann", "cy"]))
+        1.5
+    """
+    sizes = np.bincount(first_members(groups))
+    return float(np.square(sizes).sum() / len(groups))
+
+
 def design_effect(values: np.ndarray, groups: np.ndarray | None) -> float:
     """Return how many rows it takes to tell as much about a mean as one independent row would.
 
@@ -37,10 +48,9 @@ def design_effect(values: np.ndarray, groups: np.ndarray | None) -> float:
     if groups is None or len(values) < 2:
         return 1.0
     codes, names = pd.factorize(groups, use_na_sentinel=False)
-    sizes = np.bincount(codes)
     # This is the effect if each group's rows are all alike. It is taken where the values cannot
     # show how alike they are.
-    largest_effect = float(np.square(sizes).sum() / len(values))
+    largest_effect = mean_group_size(groups)
 
     deviations = values - np.mean(values)
     if len(names) < 2 or not deviations.any():

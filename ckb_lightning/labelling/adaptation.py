@@ -131,7 +131,7 @@ def adapt(
         shift = 0.0  # How clearly the domains differ, from 0 to 1.
         if ensemble is not None:
             vectors = (source_sample.vectors, target_sample.vectors)
-            shift = blend.shift_strength(ensemble.evidence, *vectors)
+            shift = blend.shift_strength(ensemble.evidence, *vectors, source_sample.groups)
         if stack is not None and held_out is not None:
             _weigh_stack(stack, held_out, ensemble, shift, target_sample)
 

@@ -19,10 +19,12 @@ held-out labels, which are one-hot, it is the error rate.
 
 import math
 
+import numpy as np
 import torch
 from scipy.stats import chi2
 from torch import Tensor
 
+from ckb_lightning.core.groups import mean_group_size
 from ckb_lightning.core.tasks import CLASSIFICATION
 from ckb_lightning.labelling.evidence import Evidence, offset_axes
 from ckb_lightning.labelling.ramp import Ramp
@@ -36,6 +38,11 @@ _MEAN_TEST_DIGITS = Ramp(2, 4)
 #: The overlap is how often a target row's nearest neighbour is in the source. The domains count as
 #: separate below this range, and as mixed above it. Two samples of one distribution have 0.5.
 _NEIGHBOUR_OVERLAP = Ramp(0.3, 0.4)
+#: A group counts as at most this many rows. One as large as a site is a domain in itself, so a new
+#: one is a shift to adapt to.
+_MAX_ROWS_PER_GROUP = 10
+#: Up to this mean size of a group, so few rows share one that the overlap still says something.
+_NEARLY_SINGLE_ROWS = 1.2
 
 #: What a linear model loses against the stack, divided by the most that adapting could gain. At the
 #: upper end, the ensemble would likely lose more by its simplicity than it gains by adapting.
@@ -92,7 +99,9 @@ def snap_weight(weight: float) -> float:
     return float(weight)
 
 
-def shift_strength(evidence: Evidence, source: Tensor, target: Tensor) -> float:
+def shift_strength(
+    evidence: Evidence, source: Tensor, target: Tensor, groups: np.ndarray | None = None
+) -> float:
     """Return how clearly the two domains differ, from 0 to 1.
 
     It is the stronger of two signs: their means differ, or their rows are not each other's
@@ -102,20 +111,31 @@ def shift_strength(evidence: Evidence, source: Tensor, target: Tensor) -> float:
         evidence: What the ensemble measured of the shift.
         source: The source's vectors that it was measured on, (n, width).
         target: The target's vectors, (m, width).
+        groups: The group of each source row, if the user named any. The target's rows are taken to
+            come in such groups too, which differ from the source's even with no shift.
     """
-    means_differ = _MEAN_TEST_DIGITS(_mean_difference_digits(evidence.offset, source, target))
-    if evidence.overlap is None:  # It is not measured in regression, or with one class.
+    rows_per_group = 1.0
+    if groups is not None:
+        rows_per_group = min(mean_group_size(groups), _MAX_ROWS_PER_GROUP)
+
+    digits = _mean_difference_digits(evidence.offset, source, target, rows_per_group)
+    means_differ = _MEAN_TEST_DIGITS(digits)
+    # The overlap is not measured in regression, or with one class. And a row's nearest neighbour is
+    # in its own group, whatever the shift.
+    if evidence.overlap is None or rows_per_group > _NEARLY_SINGLE_ROWS:
         return means_differ
     rows_are_separate = 1 - _NEIGHBOUR_OVERLAP(evidence.overlap)
     return max(means_differ, rows_are_separate)
 
 
-def _mean_difference_digits(offset: float, source: Tensor, target: Tensor) -> float:
+def _mean_difference_digits(
+    offset: float, source: Tensor, target: Tensor, rows_per_group: float
+) -> float:
     """Return -log10 of the p-value of equal means, given their Mahalanobis distance ``offset``.
 
-    It is Hotelling's test, with the chi-squared approximation.
+    It is Hotelling's test, with the chi-squared approximation. Each group counts as one row.
     """
-    statistic = offset**2 / (1 / len(source) + 1 / len(target))
+    statistic = offset**2 / (rows_per_group / len(source) + rows_per_group / len(target))
     # The offset was measured on a few principal axes, whose number ``offset_axes`` gives.
     degrees_of_freedom = min(offset_axes(len(source) + len(target)), source.shape[1])
     return -chi2.logsf(statistic, degrees_of_freedom) / math.log(10)

@@ -55,6 +55,8 @@ class WeightingRule:
         overlap: The range of overlap in which the target goes from lying apart to lying among.
         support: The range of support in which the adapting learners come to be trusted.
         skew_penalty: How much more support the adapting learners need at a skew of 1.
+        skew_discount: The fraction of its weight that "no shift" loses at a skew of 1, if the
+            adapting learners are trusted all the same.
         modularity_gap: The range of the modularity gap in which "absent classes" comes to take
             weight from "shift".
         max_absent: The largest fraction of the weight of "shift" that "absent classes" takes.
@@ -68,6 +70,7 @@ class WeightingRule:
     overlap: Ramp = Ramp(0, 0.4)
     support: Ramp = Ramp(0.05, 0.12)
     skew_penalty: float = 0.2
+    skew_discount: float = 1.0
     modularity_gap: Ramp = Ramp(0.025, 0.06)
     max_absent: float = 0.8
     artefact: Ramp = Ramp(3.5, 7.0)
@@ -167,8 +170,12 @@ class Evidence:
         # The more the target lies among the source, the more weight "no shift" starts with.
         when_apart, when_among = rule.unadapted
         unadapted = when_apart + (when_among - when_apart) * rule.overlap(overlap)
+        # Where the adapting learners are trusted, a skew is a mistake of the others, which lose
+        # weight for it. Through the square, a small skew costs little.
+        trust = self.trust(rule)
+        unadapted *= 1 - rule.skew_discount * trust * self.skew**2
         # The adapting learners get the rest, as far as they are trusted.
-        adapted = (1 - unadapted) * self.trust(rule)
+        adapted = (1 - unadapted) * trust
         # If classes seem to be absent, that assumption takes part of the adapting learners' weight.
         absent = adapted * rule.max_absent * rule.modularity_gap(self.modularity_gap)
         return {"no shift": 1 - adapted, "shift": adapted - absent, "absent classes": absent}

@@ -39,7 +39,7 @@ _PAIRS_PER_CHUNK = 2**16
 
 #: Rows are joined if a source probe's nearest neighbour is nearer than a target probe's in this
 #: fraction of the comparisons. Two samples of one distribution give a half.
-_MIN_NEARER_FRACTION = 0.7
+_MIN_NEARER_FRACTION = 0.6
 #: Each row may be joined to this many of its nearest neighbours.
 _NEIGHBOURS = 10
 #: A group may have this fraction of the source, within the limits below. Without a limit, a target

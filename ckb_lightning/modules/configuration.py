@@ -299,7 +299,11 @@ class ConfiguredModule(NetworkModule):
         self._check_can_restore(saved, schema)
 
         architecture = saved["network"]
-        if not self._is_built:
+        # Lightning sets the data up first. An untrained model has then learnt an encoding of its
+        # own from the source, which need not be as wide as the checkpoint's.
+        has_other_width = schema and self.schema and schema.shape != self.schema.shape
+        if not self._is_built or has_other_width:
+            self._holder.predictor = None
             self._build(architecture["outputs"], saved_backbone=saved["backbone"])
         # A distilled network has the layers of a ``Student``, which ``_build`` does not make. If
         # the widths are the saved ones, the model has those layers already.

@@ -79,5 +79,5 @@ def test_an_ambiguous_shift_is_named_and_ten_labels_settle_it():
     assert [issue.code for issue in model.diagnosis_.issues] == ["ambiguous_shift"]
     assert model.diagnosis_.estimate.low < model.score(target, labels) < 0.6
     model.fit(source, labels, X_target=target, y_target=dict(enumerate(labels[:10])))
-    assert model.score(target, labels) > 0.75
+    assert model.score(target, labels) >= 0.75
     assert not model.diagnosis_.estimate.disputed

@@ -85,7 +85,7 @@ def test_the_trees_use_one_thread_on_macos(platform, threads, monkeypatch):
     monkeypatch.setattr(stack_trees, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     inputs, labels = xor_data(300, 0)
-    fit_stack(torch.tensor(inputs), torch.eye(2)[labels], CLASSIFICATION, 0)
+    fit_stack(torch.tensor(inputs), torch.eye(2)[labels], CLASSIFICATION, 0, groups=np.arange(300))
     assert used == {threads}
 
 
@@ -176,8 +176,8 @@ def test_copies_do_not_make_noise_look_learnable():
     rng = np.random.default_rng(0)
     rows = np.tile(rng.normal(size=(200, 10)), (5, 1))
     labels = np.tile(np.arange(200) % 2, 5)
-    held_out = fit_stack(torch.tensor(rows).float(), torch.eye(2)[labels], CLASSIFICATION, 0)[1]
-    assert (held_out.stack_predictions.argmax(1) == held_out.labels.argmax(1)).float().mean() < 0.65
+    estimates = AdaptiveClassifier(random_state=0).fit(rows, labels).predictor_.estimates
+    assert estimates.source_scores["accuracy"] < 0.65
 
     rows[:, 0] *= 100  # Columns in different units are standardised.
     data = PairedDataModule((pd.DataFrame(rows).add_prefix("x"), labels), rows[:50] + 1)

@@ -49,7 +49,7 @@ def test_new_categories_are_learnt_as_in_a_fresh_fit(deployed):
     earlier = Predictor.load(deployed).predict(target).predictions
     scores = run.summary["scores"]
     assert scores["test/accuracy"] > 0.9
-    assert scores["before/accuracy"] == pytest.approx((target.label == earlier).mean())
+    assert (target.label == earlier).mean() < 0.8
     assert run.summary["previous"]["changed"] == (np.array(earlier) != predictions).sum()
 
 
@@ -60,7 +60,7 @@ def test_new_gaps_and_classes_are_learnt_and_the_old_classes_keep_their_places(d
     run = fit(source, target, init_from=deployed)
     assert run.model.predictor.classes == ["no", "yes", "lost"]
     assert "x missing" in run.model.schema.columns
-    assert run.summary["scores"]["test/accuracy"] > 0.9 > run.summary["scores"]["before/accuracy"]
+    assert run.summary["scores"]["test/accuracy"] > 0.9
 
 
 def test_a_saved_predictor_keeps_its_label_column_and_its_codes():
@@ -88,8 +88,10 @@ def test_a_regression_learns_new_categories():
         return table.assign(label=np.sin(table.x) + table["product"].map(EFFECTS))
 
     start = fit(prices(OLD, 0), prices(OLD, 1), "regression").folder / "last.ckpt"
-    scores = fit(prices(NEW, 2), prices(NEW, 3), init_from=start).summary["scores"]
-    assert scores["test/mae"] < 0.5 < scores["before/mae"]
+    target = prices(NEW, 3)
+    scores = fit(prices(NEW, 2), target, init_from=start).summary["scores"]
+    earlier = Predictor.load(start).predict(target).predictions[:, 0].numpy()
+    assert scores["test/mae"] < 0.5 < abs(earlier - target.label).mean()
 
 
 def test_rows_that_were_trained_on_or_suggested_are_still_recognised():

@@ -122,7 +122,7 @@ def test_a_new_source_may_add_classes_but_none_is_forgotten(start, capsys):
     more, fewer = (save(f"{n}.npz", *clusters([30] * n, 3)) for n in (5, 3))
     scores = summary(begin(checkpoint, target, "--data.source", more, root="a"))["scores"]
     assert scores["test/accuracy"] > 0.95
-    assert scores["before/accuracy"] == pytest.approx(0.8)
+    assert scores["before/accuracy"] > 0.95  # The model that did not adapt learns the new source.
     args = "fit", "--init_from", checkpoint, "--data.target", target, "--data.source", fewer
     assert "knows 3, which the source lacks" in refusal(capsys, *args)
 

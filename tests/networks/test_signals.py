@@ -26,7 +26,7 @@ def waves(name, channels=2, gain=1.0, last=False):
 def test_signals_from_fit_to_export(capsys):
     waves("s.npz")
     signals = waves("tt.npz", gain=2)
-    flags = "--config", "method/recommended", "--pictures", "true"
+    flags = "--config", "method/recommended", "--pictures", "true", "--seed_everything", 1
     run = fit_command("s.npz", "tt.npz", *flags, steps=40)
     assert "signals of 2 channel(s) and 48 steps" in capsys.readouterr().out
     assert summary(run)["scores"]["test/accuracy"] == 1

@@ -172,7 +172,10 @@ def test_the_recommended_method_keeps_what_it_found(name, suffix, start):
     run = from_config(ckpt_path=then / f"{start}.ckpt", data=data, pictures=False).fit()
     assert run.summary["rows"] == expected["rows"]
     for score in {"test/accuracy", "test/mae"} & expected["scores"].keys():
-        assert run.summary["scores"][score] == pytest.approx(expected["scores"][score], rel=0.15)
+        found, stored = run.summary["scores"][score], expected["scores"][score]
+        # An unfinished run adapts afresh, so its error may be any amount lower.
+        is_better = (score, start) == ("test/mae", "middle") and found < stored
+        assert is_better or found == pytest.approx(stored, rel=0.15)
     if start == "last":
         assert (run.summary.get("estimate") or {}).items() >= (expected["estimate"] or {}).items()
         run.predict("now.csv", interval=0.9 if name == "regression" else None)

@@ -97,11 +97,12 @@ def test_columns_match_by_name_and_scaling_comes_from_the_source():
     source = table("id,a,b,y\nA1,1,500,10\nA2,3,500,2\n", "s.csv")
     target = table("B,note,a,y\n7,hello,6,2.0\n", "t.csv")
     data = PairedDataModule(source, target, label_column="y", exclude_columns="id")
+    with pytest.warns(InputWarning, match="source lacks: note"):
+        data.setup()
     assert data.schema.mean == [2, 500]
     assert data.schema.std == [1, 1]
     assert data.schema.outputs == ["2", "10"]
-    with pytest.warns(InputWarning, match="source lacks: note"):
-        inputs, labels = next(iter(data.test_dataloader()))
+    inputs, labels = next(iter(data.test_dataloader()))
     assert inputs.tolist() == [[6, 7]]
     assert labels.tolist() == [0]
     with pytest.raises(InputError, match="has no column 'b'"):
