@@ -54,6 +54,7 @@ from ckb_lightning.encoding.scaling import learn_scaling
 from ckb_lightning.encoding.time_columns import find_time_columns, has_time_candidates
 from ckb_lightning.readers import pixel_ranges
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.gap_codes import check_gap_codes
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.schemas import infer_schema, input_schema
@@ -230,6 +231,7 @@ class DomainPair(PairSplitter):
                 schema = replace(input_schema(domain, task), outputs=list(classes))
             else:
                 schema = infer_schema(domain, task)  # The readers' function, not this method.
+                check_gap_codes(domain, schema, options.missing_values)
                 held_out = self._rows_hidden_from_scaling(domain, schema)
                 # This writes the scaling into the schema. ``raw_arrays`` says that the backbone is
                 # the user's own module, which takes arrays as they are.

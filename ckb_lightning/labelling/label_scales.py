@@ -20,7 +20,7 @@ from ckb_lightning.core.privacy import shared_quantiles
 #: none is negative says nothing, as with temperatures in summer.
 _MAX_DEVIATIONS_FROM_ZERO = 3
 #: Before the logarithm, this quantile of the positive labels is added, so that a zero stays finite.
-_SMALL_LABEL_QUANTILE = 0.1
+_SMALL_LABEL_QUANTILE = 0.01
 #: A logarithm is predicted as at most that of this quantile of the labels, plus ``_HEADROOM``.
 _LARGE_LABEL_QUANTILE = 0.999
 #: The headroom in deviations of the logarithms. A trend would otherwise grow exponentially.

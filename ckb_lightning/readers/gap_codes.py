@@ -1,0 +1,64 @@
+"""Refuse a source in which a column has a gap code, such as -9999, that the user has not named.
+
+A few rows with such a code are left out as outliers. But if it is common, it sets the column's
+scale, and every model but the trees then loses what the true values say. Only the user can tell a
+code from a value, so the fit stops and asks.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.schema import Schema, positional_names
+from ckb_lightning.core.spelling import setting
+from ckb_lightning.readers.domain import ArrayRows, Domain
+
+#: The fewest and the most rows that a code is looked for in, as fractions. A rarer one makes
+#: outliers. A commoner one is the column's usual value, as 0 is in many amounts.
+_CODE_FRACTIONS = (0.05, 0.5)
+#: A code lies further from the column's other values than this many times their range.
+_MIN_DISTANCE = 10
+#: Those have to include this many different numbers, or they are levels and have no scale.
+_MIN_OTHER_VALUES = 10
+#: The search goes by a random sample of the source with about this many cells.
+_SAMPLE_CELLS = 2**22
+
+
+def check_gap_codes(source: Domain, schema: Schema, missing_values: Sequence[str] | None) -> None:
+    """Refuse a source of dense vectors whose lowest or highest value in a column looks like a code.
+
+    An empty list of ``missing_values`` says that every value is a true one.
+    """
+    are_all_values_true = missing_values is not None and not missing_values
+    if are_all_values_true or not isinstance(source.rows, ArrayRows) or not source.rows.are_vectors:
+        return
+
+    width = source.rows.shape[0]
+    rows = np.random.default_rng(0).permutation(len(source))[: _SAMPLE_CELLS // width + 1]
+    sample = source.rows.array[rows]
+    names = source.columns or positional_names(width)
+    offsets = {field.name: field.offset for field in schema.fields}  # The reader subtracted them.
+
+    for extremes in (sample.min(0), sample.max(0)):
+        fractions = (sample == extremes).mean(0)
+        is_common = (_CODE_FRACTIONS[0] <= fractions) & (fractions < _CODE_FRACTIONS[1])
+        for column in np.flatnonzero(is_common):
+            if _lies_far_apart(extremes[column], sample[:, column]):
+                name = names[column]
+                code = f"{float(extremes[column]) + offsets.get(name, 0):.10g}"
+                marks = [*(missing_values or ["NA"]), code]
+                raise InputError(
+                    f"The column '{name}' of {source.name} has {code} in {fractions[column]:.0%} "
+                    "of its rows, far from all its other values. If that stands for a gap, add "
+                    f"{setting('missing_values', marks)}. If it is a true value, add "
+                    f"{setting('missing_values', [])}."
+                )
+
+
+def _lies_far_apart(value: float, cells: np.ndarray) -> bool:
+    others = np.unique(cells[cells != value]).astype(float)
+    if len(others) < _MIN_OTHER_VALUES:
+        return False
+    distance = np.abs(others - value).min()
+    return bool(distance > _MIN_DISTANCE * np.ptp(others))

@@ -1,0 +1,42 @@
+"""A code such as -9999 that is common in a column of the source."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ckb_lightning import AdaptiveRegressor, InputError, PairedDataModule
+
+
+def readings(code, n_coded):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(20, 3, (400, 2)), columns=["heat", "damp"])
+    labels = table.heat + table.damp + rng.normal(size=400)
+    return table.assign(heat=table.heat.mask(table.index < n_coded, code)), labels
+
+
+@pytest.mark.parametrize("code", [-9999, 999])
+def test_a_common_code_is_refused_with_a_remedy_that_works(code):
+    table, labels = readings(code, n_coded=60)
+    with pytest.raises(InputError, match=rf"'heat'.* {code} in 15%.*\['NA', '{code}'\]"):
+        AdaptiveRegressor().fit(table, labels)
+
+    model = AdaptiveRegressor(missing_values=["NA", str(code)], random_state=0).fit(table, labels)
+    assert abs(model.predict(table[60:]) - labels[60:]).mean() < 0.9
+
+
+def test_an_array_is_refused_as_a_table_is():
+    table, labels = readings(-9999, n_coded=60)
+    with pytest.raises(InputError, match="-9999 in 15%"):
+        AdaptiveRegressor().fit(table.to_numpy(), labels.to_numpy())
+
+
+@pytest.mark.parametrize(
+    ("code", "n_coded", "missing_values"),
+    [(0, 60, None), (-9999, 300, None), (-9999, 60, [])],
+    ids=["near the others", "the usual value", "said to be true"],
+)
+def test_a_true_value_is_kept(code, n_coded, missing_values):
+    table, labels = readings(code, n_coded)
+    data = PairedDataModule((table, labels > 40), table, missing_values=missing_values)
+    assert data.domain("source").rows.array[0, 0] == code
+    assert data.schema.columns == ["heat", "damp"]

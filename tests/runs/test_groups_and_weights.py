@@ -1,0 +1,85 @@
+"""The columns that say which rows belong together, and how much each counts."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ckb_lightning import AdaptiveClassifier, PairedDataModule, Predictor
+from ckb_lightning.core.row_weights import count_copies
+from tests.helpers import PAPER, ckb, fit_args, fit_command, refusal, summary
+from tests.labelling.test_related_rows import visits
+
+
+def write_visits(name, seed):
+    table, labels, people = visits(60, seed)
+    table = table.assign(patient=[f"{name}{number}" for number in people], label=labels)
+    table.to_csv(f"{name}.csv", index=False)
+    return f"{name}.csv"
+
+
+def test_the_held_out_rows_share_no_group_with_the_training_rows():
+    data = PairedDataModule(write_visits("s", 0), write_visits("t", 1), group_column="patient")
+    people = pd.read_csv("s.csv").patient
+    trained, held_out = (set(people[data.split(name).indices]) for name in ("train", "val"))
+    assert len(held_out) == 6
+    assert not trained & held_out
+    assert not [name for name in data.schema.columns if "patient" in name]
+
+
+def test_a_groups_rows_widen_the_measured_interval_and_later_files_need_no_groups(capsys):
+    files = write_visits("s", 0), write_visits("t", 1)
+    widths = []
+    for flag in ("--data.exclude_columns", "--data.group_column"):
+        run = fit_command(*files, flag, "patient")
+        capsys.readouterr()
+        ckb("test", "--ckpt_path", run / "last.ckpt")
+        low, high = capsys.readouterr().out.split("95% interval")[1].split()[0:3:2]
+        widths.append(float(high.strip("%")) - float(low.strip("%")))
+    assert widths[1] > 2 * widths[0]
+
+    later = pd.read_csv("t.csv").drop(columns=["patient", "label"])
+    assert len(Predictor.load(run / "last.ckpt").predict(later).items) == len(later)
+
+
+def contradictory_rows():
+    """Return rows of which every other has the wrong label, and a weight that is 0 for those."""
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 2)), columns=["a", "b"])
+    is_wrong = table.index % 2 == 1
+    return table.assign(label=(table.a > 0) ^ is_wrong, w=np.where(is_wrong, 0.05, 1.3))
+
+
+@pytest.mark.parametrize("method", [(), PAPER], ids=["recommended", "paper"])
+def test_rows_count_by_their_weights(method):
+    table = contradictory_rows()
+    table.to_csv("s.csv", index=False)
+    target = table[["a", "b"]] + 0.01
+    target.assign(label=target.a > 0).to_csv("t.csv", index=False)
+    run = fit_command("s.csv", "t.csv", *method, "--data.weight_column", "w", steps=80)
+    assert summary(run)["scores"]["test/accuracy"] > 0.88
+    assert Predictor.load(run / "last.ckpt").schema.columns == ["a", "b"]
+
+
+def test_a_whole_weight_equals_that_many_copies():
+    table = contradictory_rows()
+    inputs, weights = table[["a", "b"]], np.where(table.w > 1, 3, 1)
+    weighted = AdaptiveClassifier(random_state=0).fit(inputs, table.label, weights)
+    copies = table.loc[table.index.repeat(weights)].reset_index(drop=True)
+    repeated = AdaptiveClassifier(random_state=0).fit(copies[["a", "b"]], copies.label)
+    np.testing.assert_allclose(weighted.predict_proba(inputs), repeated.predict_proba(inputs), 1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_copies_are_within_one_of_each_rows_share(seed):
+    weights = np.random.default_rng(seed).lognormal(size=500)
+    copies = count_copies(weights)
+    assert abs(copies - weights / weights.sum() * copies.sum()).max() < 1
+
+
+@pytest.mark.parametrize("cell", [-1, "", "heavy"])
+def test_a_bad_weight_is_refused(cell, capsys):
+    table = contradictory_rows().astype({"w": object})
+    table.to_csv("t.csv", index=False)
+    table.loc[7, "w"] = cell
+    table.to_csv("s.csv", index=False)
+    message = refusal(capsys, *fit_args("s.csv", "t.csv", "--data.weight_column", "w"))
+    assert "row 9, column 'w'" in message
