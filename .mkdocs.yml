@@ -10,6 +10,7 @@ nav:
   - Get started: [start-table.md, start-images.md, own-network.md, research.md]
   - How to:
       - data.md
+      - own-tables.md
       - trust.md
       - labels.md
       - rare.md
