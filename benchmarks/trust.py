@@ -40,6 +40,8 @@ from ckb_lightning.labelling.target_labels import apply_target_labels, most_info
 LINE_C = 100
 #: Every interval is as wide as it would be for a target of this many rows.
 INTERVAL_ROWS = 1000
+#: A fitted interval is the narrowest that holds this fraction of the other families' accuracies.
+INTERVAL_LEVEL = 0.9
 
 #: The numbers of target labels to give.
 LABEL_BUDGETS = (0, 10, 30, 100)
@@ -103,6 +105,12 @@ def fit_accuracy_line(cases: list[Case]) -> AccuracyLine:
     return AccuracyLine(model.coef_.item(), model.intercept_.item())
 
 
+def fit_half_width(line: AccuracyLine, cases: list[Case]) -> float:
+    """Return how far an interval has to reach from a line's estimates to hold most accuracies."""
+    errors = [abs(line.estimate(case) - case.accuracy(case.consensus()) / 100) for case in cases]
+    return float(np.quantile(errors, INTERVAL_LEVEL))
+
+
 def print_estimates(cases_by_list: dict[str, list[Case]], distinct_cases: list[Case]) -> None:
     """Print how well the accuracy of the consensus, and of three single learners, is estimated.
 
@@ -110,9 +118,11 @@ def print_estimates(cases_by_list: dict[str, list[Case]], distinct_cases: list[C
     The learners are estimated as the package does it, with its own line.
     """
     held_out_lines = {}
+    held_out_half_widths = {}
     for family in {case.family for case in distinct_cases}:
         other_cases = [case for case in distinct_cases if case.family != family]
         held_out_lines[family] = fit_accuracy_line(other_cases)
+        held_out_half_widths[family] = fit_half_width(held_out_lines[family], other_cases)
 
     cells_by_row = defaultdict(list)
     for cases in cases_by_list.values():
@@ -120,6 +130,10 @@ def print_estimates(cases_by_list: dict[str, list[Case]], distinct_cases: list[C
         accuracies = [case.accuracy(case.consensus()) for case in cases]
         cell = summarise_estimates(estimates, accuracies)
         cells_by_row["The consensus, with each set left out"].append(cell)
+
+        half_widths = [held_out_half_widths[case.family] for case in cases]
+        cell = summarise_estimates(estimates, accuracies, half_widths)
+        cells_by_row["The same, with the interval fitted on the other sets"].append(cell)
 
         for learner in ("source_only", "ckb", "mcc"):
             estimates = [estimate_for(case, case.votes[learner]).accuracy for case in cases]
@@ -130,14 +144,20 @@ def print_estimates(cases_by_list: dict[str, list[Case]], distinct_cases: list[C
     print_table(["Error, coverage, width", *cases_by_list], rows)
 
 
-def summarise_estimates(estimates: list[float], accuracy_percentages: list[float]) -> str:
+def summarise_estimates(
+    estimates: list[float],
+    accuracy_percentages: list[float],
+    half_widths: list[float] | None = None,
+) -> str:
     """Return a cell with the estimates' mean error, and their intervals' coverage and mean width.
 
-    The estimates run from 0 to 1. The error and the width are shown in points.
+    The estimates run from 0 to 1. The error and the width are shown in points. By default the
+    intervals are the package's.
     """
     centres = np.array(estimates)
     accuracies = np.array(accuracy_percentages) / 100
-    half_widths = np.array([interval_half_width(centre, INTERVAL_ROWS) for centre in centres])
+    if half_widths is None:
+        half_widths = [interval_half_width(centre, INTERVAL_ROWS) for centre in centres]
     low = np.clip(centres - half_widths, 0, 1)
     high = np.clip(centres + half_widths, 0, 1)
 
