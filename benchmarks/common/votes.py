@@ -74,7 +74,7 @@ class Case:
     evidence: Evidence
     target_labels: Tensor
     stack: StackResult | None
-    source_shape: tuple[int, int]
+    source_shape: tuple[int, ...]
     cluster_support: float
 
     @property
@@ -165,7 +165,7 @@ def _measure_case(data: Path, task: str, seed: int) -> Case:
         source_domain, target_domain = _encode(load_table_task(data, task))
     else:
         source_domain, target_domain = load_task(data, task)
-    source = Source(*map(torch.from_numpy, source_domain))
+    source = Source(torch.from_numpy(source_domain.inputs), torch.from_numpy(source_domain.labels))
     target, target_labels = map(torch.from_numpy, target_domain)
 
     labelling = label(source.vectors, source.labels, target, seed=seed)  # It fits every learner.
@@ -178,7 +178,7 @@ def _measure_case(data: Path, task: str, seed: int) -> Case:
     sample = sample_target(target, None, CLASSIFICATION, n_classes, np.random.RandomState(seed))
     stack, held_out = fit_source_model(source, sample, n_classes, seed, floor=None)
     stack_result = None
-    if stack is not None:
+    if stack is not None and held_out is not None:
         stack_result = StackResult(stack(target).softmax(1), held_out)
 
     return Case(

@@ -109,7 +109,7 @@ def _choose_rows(predictor: Predictor, data: DomainPair) -> tuple[Split, bool]:
     if predictor.estimates.has_temperature:  # The fit has calibrated the probabilities.
         return data.unlabelled_target(), False  # All but its outliers, with any labels hidden.
     if data.source is not None and len(data.split("val")):  # The source's held-out rows.
-        return data.split("val"), True
+        return data.split("val").weighted(), True
 
     raise InputError(
         f"A threshold needs an estimate of the accuracy, {setting('target_labels')} that the "

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ckb_lightning.core.distributed import rank_and_world_size
+from ckb_lightning.core.groups import first_members
 from ckb_lightning.core.randomness import derive_seed
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.core.tensors import is_labelled
@@ -239,6 +240,14 @@ class TrainLoader(_BatchLoader):
             positions = [batches[number] for batches in batches_by_split]
             # The batch's number seeds any random transforms, so every pass and rank gets the same.
             yield self._load_batch(positions, seeds=[number] * len(positions))
+
+    def sampled_groups(self, max_source_rows: int) -> np.ndarray | None:
+        """Return a group's number for each source row that ``sample`` draws, if it has groups."""
+        source = self.splits[0]
+        if not self._has_source or source.groups is None:
+            return None
+        positions, _ = self._draw_samples(max_source_rows, max_target_rows=0)
+        return first_members(source.groups[source.indices[positions]])
 
     def state_dict(self) -> dict[str, int]:
         """Return an empty state. Having this method tells Lightning that an epoch can resume."""

@@ -31,7 +31,7 @@ import numpy as np
 from torch import nn
 
 from ckb_lightning.core.defaults import DEFAULT_IMAGE_SIZE
-from ckb_lightning.core.errors import InputError, recording_warnings
+from ckb_lightning.core.errors import InputError, recording_warnings, warn
 from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task, TaskName, task_named
@@ -476,13 +476,17 @@ class DomainPair(PairSplitter):
         """Have a new classifier ignore the dates and counters that the target lies outside of."""
         if not has_time_candidates(source, schema):
             return
-        time_columns = find_time_columns(source, self.domain("target"), schema)
+        target = self.domain("target")
+        time_columns = find_time_columns(source, target, schema, self.settings["allow_leakage"])
         for name, columns in time_columns.items():
             # This changes the list in place, as the cache holds the schema's form with that list.
             schema.ignored[:] = sorted({*schema.ignored, *columns})
-            source.notes.append(
-                f"how early or late '{name}' is goes unused, as the target is outside its range"
-            )
+            with recording_warnings(self.warnings):
+                warn(
+                    f"The model does not use how early or late '{name}' is, as {target.name} lies "
+                    f"outside its range in {source.name}. To drop the whole column, name it in "
+                    f"{setting('exclude_columns')}."
+                )
 
     def _learn_pixel_range(self, schema: Schema, domain: Domain, role: Role) -> None:
         """Set the values that are black and white in images of over 8 bits, from both domains."""

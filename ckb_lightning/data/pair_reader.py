@@ -213,7 +213,11 @@ class PairReader(ABC):
         return source
 
     def _is_target_the_learnt_table(self) -> bool:
-        """Return whether the user has named as the target the one table that the model learnt."""
+        """Return whether the user has named as the target the one table that the model learnt.
+
+        A model that took its target from its source's table remembers that table's sheet, which is
+        "" if it had none. Any other model remembers None, which equals no sheet.
+        """
         source_path = self.settings["source"]
         if source_path is None or self.settings["target"] != source_path:
             return False
@@ -266,10 +270,10 @@ class PairReader(ABC):
         """Return the target rows with a cell far outside the source's, and that cell's column.
 
         The source is not read for this alone, so only a fit finds them. No other command lets one
-        row move the others.
+        row move the others. Where rows may be of an unknown class, lying far out is no damage.
         """
         source = self._cache.domains.get("source")
-        if role == "source" or source is None:
+        if role == "source" or source is None or self.schema.unknown_index is not None:
             return {}
         return find_stray_cells(self.domain(role), source, self._outliers("source"), self.schema)
 

@@ -19,6 +19,7 @@ separate test split.
 Within ``recording_warnings``, a warning is still issued, and is also kept for the run's report.
 """
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -26,7 +27,7 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, recording_warnings
+from ckb_lightning.core.errors import InputError, InputWarning, recording_warnings
 from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tensors import is_labelled
@@ -42,6 +43,7 @@ from ckb_lightning.data.trained_rows import (
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
+from ckb_lightning.readers.outliers import has_vectors_in_memory
 from ckb_lightning.readers.target_labels import TargetLabels, read_target_labels
 
 
@@ -124,7 +126,12 @@ class PairSplitter(PairReader):
         target = self.unlabelled_target()
         if target_labels is None:
             return target
-        return replace(target, labels=target_labels.labels)
+
+        # A stray cell only suggests damage, and a user who has labelled the row has looked at it.
+        vouched_for = np.intersect1d(target_labels.rows, list(self._stray_cells("target")))
+        all_rows = self.split("target").indices
+        is_kept = np.isin(all_rows, target.indices) | np.isin(all_rows, vouched_for)
+        return replace(target, indices=all_rows[is_kept], labels=target_labels.labels)
 
     @property
     def val_fraction(self) -> float:
@@ -185,6 +192,24 @@ class PairSplitter(PairReader):
         return find_recorded_rows(domain, record)
 
     # Rows for scoring
+
+    def hide_copies_of_learnt_source(self) -> None:
+        """Keep any score from counting the target's rows that the model learnt from its source.
+
+        That needs the source as it was in the fit. If it is gone or has changed, nothing is hidden.
+        """
+        target = self.domain("test")
+        if target.labels is None or not has_vectors_in_memory(target):
+            return
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", InputWarning)  # The fit has given those of the source.
+            try:
+                if not self.has_learnt_source:
+                    return
+            except InputError:
+                return
+        self._record_copies_of_source(self._resolve_role("test"))
+        self._view.splits.clear()
 
     def scoring_split(self) -> Split:
         """Return the readable rows of the role "test", with the labels that a score may count.
@@ -293,14 +318,21 @@ class PairSplitter(PairReader):
             return Split(prepared.rows, prepared.order, groups=target.groups)
 
         if self._view.is_fitting and self.source is not None:
-            # A fit learns the label of any target row that is in the source too. Such rows are
-            # found, with a warning, only if the domains share more of them than chance would give.
-            source = self._prepared("source", self._view.embedder)
-            leaked_rows = find_leaked_rows(source, prepared, target.name)
-            self.labels_in_training |= record_rows(target, leaked_rows)
+            self._record_copies_of_source(role)
 
         labels = hide_labels(labels, self.trained_rows(role))
         return Split(prepared.rows, prepared.order, labels, groups=target.groups)
+
+    def _record_copies_of_source(self, role: Role) -> None:
+        """Add the target's rows that are in the source too to ``labels_in_training``.
+
+        They are found, with a warning, only if the domains share more rows than chance would give.
+        """
+        target = self.domain(role)
+        source_rows = self._prepared("source", self._view.embedder)
+        target_rows = self._prepared(role, self._view.embedder)
+        leaked_rows = find_leaked_rows(source_rows, target_rows, target.name)
+        self.labels_in_training |= record_rows(target, leaked_rows)
 
     def _drop_outliers(self, split: Split, role: Role) -> Split:
         """Leave out the rows with extreme values. They are not trained on, but still predicted."""

@@ -109,6 +109,7 @@ def learn_scaling(schema: Schema, source: Domain, held_out: np.ndarray, raw_arra
         labels = source.labels[train_indices]
         weights = _weights(source, train_indices)
         schema.label_mean, schema.label_std = mean_and_std(labels, weights)
+        # The median is stored, so it goes by the rows and not by their weights.
         schema.label_median = [shared_median(column) for column in labels.T]
 
     if source.rows.kind == "signals":

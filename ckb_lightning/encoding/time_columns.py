@@ -5,25 +5,42 @@ class away. Cross-validation cannot show that, as it holds in every fold. But if
 lies outside the source's period, nothing in the source says what such a column means there. It is
 then ignored. A regression keeps it, as it can follow a trend.
 
-A *counter* is a column of whole numbers, such as a year, a batch or a time in seconds. The
-*encoded* columns are the numbers that the network takes. A date has several: the days elapsed, and
-its place in the year, the week and the day.
+A *counter* is a column of whole numbers that is named like one, such as a year or a batch. Under
+another name such a column may be a measurement, as when the target's patients are older. It is then
+kept, but if it decides the class by itself, the user is asked.
+
+The *encoded* columns are the numbers that the network takes. A date has several: the days elapsed,
+and its place in the year, the week and the day.
 """
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
+from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Field, Schema, positional_names
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.fields import CYCLE_DAYS
+from ckb_lightning.readers.fields import parts_of_spanned_cycles
 
 #: The target lies outside the source's period if at least this fraction of its rows do. That allows
 #: for a day that both share, and for a few stray cells.
 _MIN_OUTSIDE_FRACTION = 0.9
 #: A date's place in a cycle is kept if the source goes round it about twice, which tells a season
 #: from the order of collecting.
-_MIN_CYCLES = 1.85
+_MIN_CYCLES_TO_PROVE = 1.85
+#: A name that is or ends in one of these words says that a column counts time or samples.
+_COUNTER_NAME = re.compile(
+    r"(^|[\W_])(year|yr|quarter|month|week|day|date|time|timestamp|epoch|period|wave|batch|lot|run"
+    r"|session|serial|seq|sequence|counter|index|id|no|nr)$",
+    re.IGNORECASE,
+)
+#: A column decides the class if its bins leave under this fraction of the errors of a constant.
+_MAX_ERRORS_LEFT = 0.25
+#: It is cut into at most this many bins for that.
+_BINS = 20
 #: Counters are ignored only if they are at most this fraction of the columns of numbers. If most
 #: have moved, that is another sensor's offset, which adapting can mend.
 _MAX_COUNTER_FRACTION = 0.5
@@ -42,10 +59,16 @@ def has_time_candidates(source: Domain, schema: Schema) -> bool:
     return any(_may_tell_time(field, values[:, start]) for field, start in fields)
 
 
-def find_time_columns(source: Domain, target: Domain, schema: Schema) -> dict[str, list[int]]:
+def find_time_columns(
+    source: Domain, target: Domain, schema: Schema, allow_leakage: bool
+) -> dict[str, list[int]]:
     """Return the encoded columns to ignore, by the name of the date or counter that they are from.
 
     ``has_time_candidates`` must be true of the source.
+
+    Raises:
+        InputError: If a column that may be either a counter or a measurement decides the class,
+            unless ``allow_leakage`` is set.
     """
     source_values = source.rows.encoded_columns()
     target_values = target.rows.encoded_columns()
@@ -53,7 +76,7 @@ def find_time_columns(source: Domain, target: Domain, schema: Schema) -> dict[st
         return {}
 
     dates = {}
-    counters = {}
+    whole_numbers = {}
     fields = list(_scalar_fields(schema))
     for field, start in fields:
         cells = source_values[:, start]
@@ -65,12 +88,33 @@ def find_time_columns(source: Domain, target: Domain, schema: Schema) -> dict[st
             parts = _unproven_date_parts(field, period=float(np.ptp(cells)))
             dates[field.name] = [start + part for part in parts]
         else:
-            counters[field.name] = [start]
+            whole_numbers[field.name] = start
 
     n_numbers = sum(field.kind == "number" for field, _ in fields)
-    if len(counters) > _MAX_COUNTER_FRACTION * n_numbers:
+    if len(whole_numbers) > _MAX_COUNTER_FRACTION * n_numbers:
         return dates
+
+    counters = {}
+    for name, column in whole_numbers.items():
+        if _COUNTER_NAME.search(name):
+            counters[name] = [column]
+        elif not allow_leakage and _decides_class(source_values[:, column], source):
+            raise InputError(
+                f"The column '{name}' nearly decides the class in {source.name}, and {target.name} "
+                "lies outside its range. If it only says when a row was collected, drop it with "
+                f"{setting('exclude_columns')}. If it is a measurement, add "
+                f"{setting('allow_leakage', True)}."
+            )
     return dates | counters
+
+
+def _decides_class(cells: np.ndarray, source: Domain) -> bool:
+    """Return whether the commonest class in each bin of a column is nearly always the right one."""
+    bins = pd.qcut(cells, _BINS, labels=False, duplicates="drop")
+    counts = pd.crosstab(bins, source.labels).to_numpy()  # It is (bins, classes).
+    errors = counts.sum() - counts.max(1).sum()
+    errors_of_a_constant = counts.sum() - counts.sum(0).max()
+    return bool(errors < _MAX_ERRORS_LEFT * errors_of_a_constant)
 
 
 def _scalar_fields(schema: Schema) -> Iterator[tuple[Field, int]]:
@@ -106,7 +150,5 @@ def _lie_outside(target_cells: np.ndarray, source_cells: np.ndarray) -> bool:
 
 def _unproven_date_parts(field: Field, period: float) -> list[int]:
     """Return the places among a date's ``parts`` of the days, and of cycles seen under twice."""
-    cycle_days = CYCLE_DAYS | {"day": 1}
-    proven = [name for name, length in cycle_days.items() if period >= _MIN_CYCLES * length]
-    # A part's name starts with that of its cycle, as in "year sin".
-    return [index for index, part in enumerate(field.parts) if part.split()[0] not in proven]
+    proven = parts_of_spanned_cycles(period, _MIN_CYCLES_TO_PROVE)
+    return [index for index, part in enumerate(field.parts) if part not in proven]

@@ -159,7 +159,7 @@ class AdaptiveClassifier(ClassifierMixin, AdaptiveEstimator):
                 matrix or a DataFrame. Dense data may have missing values.
             y: The class of every source row, of shape (n_samples,), as names or numbers.
             sample_weight: How much each source row counts, of shape (n_samples,), or the name of
-                the column of ``X`` that says so. A row of weight 3 counts as three copies of it.
+                a column of ``X``, which is then no input. A row of weight 3 counts as three copies.
             X_target: The target's rows, of shape (n_target_samples, n_features). It may be a
                 DataFrame only if ``X`` is one, and its columns are then matched by name.
             y_target: The classes of a few target rows, to train on. Give a dict or a Series by row,

@@ -63,7 +63,10 @@ class ArrayPair(DomainPair):
     ) -> None:
         # A column of ``X`` is left to the readers, which also keep it out of the inputs.
         settings["group_column"] = column_of(X, groups)
-        settings["weight_column"] = column_of(X, sample_weight)
+        # A weight such as an exposure may be an input too, so only a name takes its column away.
+        settings["weight_column"] = None
+        if isinstance(sample_weight, str):
+            settings["weight_column"] = column_of(X, sample_weight)
         self._groups = None
         if groups is not None and settings["group_column"] is None:
             self._groups = validate_groups(groups, X)
@@ -80,7 +83,7 @@ class ArrayPair(DomainPair):
         sources = Sources([(X, y)])
         self._source_names = []
         # This is the place in ``X`` of each row of the joined sources.
-        self._row_order = np.arange(len(y))
+        self._row_order = np.arange(X.shape[0])
         if source_ids is not None:
             pair_of_id = _split_by_source(X, y, source_ids)
             sources = Sources(pair_of_id.values())

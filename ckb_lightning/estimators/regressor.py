@@ -135,7 +135,7 @@ class AdaptiveRegressor(RegressorMixin, AdaptiveEstimator):
                 matrix or a DataFrame. Dense data may have missing values.
             y: The values of every source row, of shape (n_samples,) or (n_samples, n_outputs).
             sample_weight: How much each source row counts, of shape (n_samples,), or the name of
-                the column of ``X`` that says so. A row of weight 3 counts as three copies of it.
+                a column of ``X``, which is then no input. A row of weight 3 counts as three copies.
             X_target: The target's rows, of shape (n_target_samples, n_features). It may be a
                 DataFrame only if ``X`` is one, and its columns are then matched by name.
             y_target: The values of a few target rows, to train on. Give a dict or a Series by row,

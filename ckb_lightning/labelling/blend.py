@@ -111,7 +111,7 @@ def shift_strength(
         evidence: What the ensemble measured of the shift.
         source: The source's vectors that it was measured on, (n, width).
         target: The target's vectors, (m, width).
-        groups: The group of each source row, if the user named any. The target's rows are taken to
+        groups: The group of each source row, if it has groups. The target's rows are taken to
             come in such groups too, which differ from the source's even with no shift.
     """
     rows_per_group = 1.0

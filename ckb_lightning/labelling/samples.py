@@ -23,14 +23,12 @@ class TargetSample(NamedTuple):
     """The distinct rows of the target that are adapted to, with any labelled ones first.
 
     Attributes:
-        rows: Their indices in the whole target.
         vectors: Their vectors, (m, width).
         labels: Their target labels: class indices with -1 for none, or values with NaN for none.
         is_labelled: Whether each row has a label.
         known_labels: The labelled rows' one-hot classes or values, (labelled, outputs).
     """
 
-    rows: np.ndarray
     vectors: Tensor
     labels: Tensor
     is_labelled: Tensor
@@ -67,7 +65,7 @@ def sample_target(
     labels = labels[rows]
     has_label = torch.from_numpy(is_labelled(labels))
     known_labels = task.dense_labels(labels[has_label], n_outputs)
-    return TargetSample(rows, target[rows], labels, has_label, known_labels)
+    return TargetSample(target[rows], labels, has_label, known_labels)
 
 
 def choose_target_rows(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ckb_lightning.core.duplicates import first_copies, row_keys
+from ckb_lightning.core.errors import warn
 from ckb_lightning.core.groups import first_members
 from ckb_lightning.core.tasks import CLASSIFICATION, task_of
 from ckb_lightning.labelling.panel import MANY_CLASSES
@@ -28,19 +29,22 @@ class Source(NamedTuple):
         vectors: Their encoded vectors, (n, width).
         labels: Their class indices (n,), or values (n, outputs).
         ids: With several sources, the source of each row, numbered from 0.
-        groups: Each row's group, (n,), if the user said which rows belong together.
+        groups: Each row's group, (n,), if the user named any, or if texts are repeated.
+        originals: A number for each row, (n,), which the copies share that its weight has made.
     """
 
     vectors: Tensor
     labels: Tensor
     ids: Tensor | None = None
     groups: np.ndarray | None = None
+    originals: np.ndarray | None = None
 
     def select(self, rows: np.ndarray) -> Self:
         """Return the rows at some indices, or those that a mask marks."""
         ids = None if self.ids is None else self.ids[rows]
         groups = None if self.groups is None else self.groups[rows]
-        return type(self)(self.vectors[rows], self.labels[rows], ids, groups)
+        originals = None if self.originals is None else self.originals[rows]
+        return type(self)(self.vectors[rows], self.labels[rows], ids, groups, originals)
 
     def in_fixed_order(self) -> Self:
         """Return the rows in an order that follows from their content, however they were sorted."""
@@ -81,26 +85,42 @@ def fit_source_model(
     labels = torch.cat([source_labels, target.known_labels[CALIBRATION_ROWS:]])
 
     if task.is_classification:
-        fitted = _fit_to_classes(vectors, labels, groups, source.labels.unique(), seed)
+        fitted = _fit_to_source_classes(vectors, labels, groups, source.labels.unique(), seed)
     else:
         fitted = fit_stack(vectors, labels, task, seed, groups, floor)
+    if fitted is None and source.groups is not None:
+        warn(
+            "The source has too few groups in each class to hold some out. So the model has no "
+            "boosted trees, and its estimate cannot allow for new groups. Add more groups."
+        )
     return fitted or (None, None)  # ``fit_stack`` gives None if too few rows can be held out.
 
 
 def _cross_validation_groups(source: Source, target: TargetSample) -> np.ndarray:
-    """Return a number below the count of rows for each, which those to hold out together share.
+    """Return each row's group number, which is below the number of rows.
 
-    They are the user's groups, or else rows that lie suspiciously near each other, or else copies.
+    A group is held out together. They are the user's groups, or else a row with its copies and with
+    the rows that lie suspiciously near it.
     """
     if source.groups is not None:
         return first_members(source.groups)
-    groups = find_groups(source.vectors, target.vectors)
-    if groups is not None:
-        return groups
-    return first_copies(row_keys(source.vectors.numpy()))
+
+    # Each step goes on with one row for all those that it has joined.
+    leaders = np.arange(len(source.labels))
+    if source.originals is not None:
+        leaders = first_members(source.originals)
+
+    rows, position = np.unique(leaders, return_inverse=True)
+    leaders = rows[first_copies(row_keys(source.vectors[rows].numpy()))][position]
+
+    rows, position = np.unique(leaders, return_inverse=True)
+    related = find_groups(source.vectors[rows], target.vectors)
+    if related is None:
+        return leaders
+    return related[position]
 
 
-def _fit_to_classes(
+def _fit_to_source_classes(
     vectors: Tensor, labels: Tensor, groups: np.ndarray, class_indices: Tensor, seed: int
 ) -> tuple[Stack, HeldOut] | None:
     """Fit a stack to the source's classes, and give it an output for every column of ``labels``.

@@ -18,6 +18,7 @@ import torch
 from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
+from ckb_lightning.core.duplicates import row_keys
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
 from ckb_lightning.labelling.folds import Candidate, Fold, make_folds, model_outputs
 from ckb_lightning.labelling.label_scales import LabelScale
@@ -197,7 +198,10 @@ def _fit_to_values(source: _CrossValidation, floor: Tensor) -> tuple[Stack, Held
 def _choose_label_scale(source: _CrossValidation, floor: Tensor) -> LabelScale:
     """Take the logarithm of each output with a floor, if a linear model then clearly errs less."""
     no_floor = torch.full_like(floor, -torch.inf)
-    plain = LabelScale.fit(source.labels, no_floor)
+    # A scale is stored, so the copies of one row must not pass for several rows that share a label.
+    keys = row_keys(source.rows.numpy()) + row_keys(source.labels.numpy())
+    labels = source.labels[np.unique(keys, return_index=True)[1]]
+    plain = LabelScale.fit(labels, no_floor)
     if not floor.isfinite().any():
         return plain
 
@@ -209,9 +213,9 @@ def _choose_label_scale(source: _CrossValidation, floor: Tensor) -> LabelScale:
         predictions = scale.restore(linear.predictions, held_out_labels)
         return (predictions - held_out_labels).abs().mean(0)
 
-    logarithmic = LabelScale.fit(source.labels, floor)
+    logarithmic = LabelScale.fit(labels, floor)
     is_better = mean_errors(logarithmic) < _MAX_LOGARITHMIC_ERROR * mean_errors(plain)
-    return LabelScale.fit(source.labels, floor.where(is_better, no_floor))
+    return LabelScale.fit(labels, floor.where(is_better, no_floor))
 
 
 def _fit_correcting_trees(

@@ -114,7 +114,12 @@ def _resize_embeddings(backbone: Backbone, schema: Schema) -> None:
 def _with_earlier_outputs(schema: Schema, earlier: Schema) -> Schema:
     """Return a schema with the outputs of an earlier one, and all that is listed by output."""
     if schema.outputs != earlier.outputs:  # A regression's labels may come in another order.
-        schema = replace(schema, label_mean=earlier.label_mean, label_std=earlier.label_std)
+        schema = replace(
+            schema,
+            label_mean=earlier.label_mean,
+            label_std=earlier.label_std,
+            label_median=earlier.label_median,
+        )
     return replace(
         schema,
         outputs=earlier.outputs,

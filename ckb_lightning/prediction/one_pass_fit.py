@@ -25,6 +25,7 @@ from torch import Tensor
 
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.schema import Schema
+from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.loaders import VECTORS_PER_BATCH
 from ckb_lightning.data.pair import DomainPair
@@ -52,6 +53,8 @@ from ckb_lightning.readers.sparse import SparseRows
 #: A standardised floor is negative. This factor raises it a little, so that rounding cannot make a
 #: prediction negative on its way back to the labels' units.
 _FLOOR_FACTOR = 1 - 1e-6
+#: This many target rows show how far the floor lifts the predictions.
+_FLOOR_CHECK_ROWS = 1000
 
 
 class FitResult(NamedTuple):
@@ -120,7 +123,7 @@ def fit_unadapted_model(
     source.
     """
     task = predictor.schema.task
-    # The unadapted model does not depend on the learners, so the slow ones are left out.
+    # The learners only weigh several sources here, so the slow ones are left out.
     learners = without_networks(default_panel(classes=task.is_classification), task)
     recipe = Recipe(learners, adapts=False, seed=seed)
     random = np.random.RandomState(seed)
@@ -184,7 +187,7 @@ def _adapt_with_source(
     source_ids = source.source_ids(np.arange(len(source))).get("source_ids")
     groups = source.groups_of(source.indices)
     result = adaptation.adapt(
-        Source(source_vectors, source_labels, source_ids, groups),
+        Source(source_vectors, source_labels, source_ids, groups, originals=source.indices),
         target_vectors,
         n_outputs=len(predictor.classes),
         recipe=recipe,
@@ -195,6 +198,7 @@ def _adapt_with_source(
     _install_model(unadapted, result.unadapted)
     model = result.model if recipe.adapts else result.unadapted
     _install_model(predictor, model)
+    _warn_of_floor(model, target_vectors)
     predictor.estimates.unadapted_error = unadapted.estimates.error
 
     # If no row of the source was held out, only cross-validation can score the model on it.
@@ -342,6 +346,20 @@ def _install_model(predictor: Predictor, model: Adaptation) -> None:
     if not predictor.is_classifier:
         _add_errors_in_label_units(estimates, model, predictor.schema)
     predictor.estimates = estimates
+
+
+def _warn_of_floor(model: Adaptation, target: Tensor) -> None:
+    """Warn if keeping a regression's predictions at zero moves them by more than their error."""
+    if model.floor is None or model.error is None:
+        return
+    sample = target[:_FLOOR_CHECK_ROWS]
+    lifts = model.scores(sample) - replace(model, floor=None).scores(sample)
+    if (lifts.mean(0) > model.error).any():
+        warn(
+            "Many predictions would be well below zero, and are set to zero, as no label of the "
+            "source is negative. If the target's values can be, give some negative ones as "
+            f"{setting('target_labels')}."
+        )
 
 
 def _stored_floor(floor: Tensor | None) -> list[float] | None:

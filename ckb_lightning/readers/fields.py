@@ -50,10 +50,11 @@ _MEDIAN_SAMPLE_ROWS = 20_000
 #: A date's days are clipped at this many periods from the source's median date, where a period runs
 #: from its first date to its last. A network would otherwise follow a trend for ever.
 _REACH_IN_PERIODS = 1.5
-#: The length in days of each cycle that a date's place is encoded in, beside the day itself.
-CYCLE_DAYS = {"year": 365, "week": 7}
-#: A cycle is encoded only if the source's dates span this much of one. Seven days span six.
-_MIN_CYCLES = 0.85
+#: The length in days of each cycle that a date's place is encoded in.
+_CYCLE_DAYS = {"year": 365, "week": 7, "day": 1}
+#: A week or a year is encoded only if the source's dates span this much of one. The dates of a
+#: whole week span six days.
+_MIN_CYCLES_TO_ENCODE = 0.85
 #: A column with no value at all gets a warning if the table has more rows than this.
 _MAX_ROWS_EMPTY_BY_CHANCE = 20
 
@@ -177,6 +178,12 @@ def column_fills(values: np.ndarray) -> list[float]:
     return fills
 
 
+def parts_of_spanned_cycles(period: float, n_cycles: float) -> list[str]:
+    """Return a date's parts, such as "year sin", whose cycle fits so often into these many days."""
+    cycles = [name for name, length in _CYCLE_DAYS.items() if period >= n_cycles * length]
+    return [part for part in dates.DATE_PARTS if part.split()[0] in cycles]
+
+
 def _scalar_fields(fields: Sequence[Field]) -> list[Field]:
     """Return the fields of numbers and dates. ``tables.py`` never passes a text's field here."""
     return [field for field in fields if field.kind != "category"]
@@ -242,12 +249,11 @@ def _useful_date_parts(days: np.ndarray) -> list[str]:
     and carry that into the next one.
     """
     period = np.nanmax(days) - np.nanmin(days)
-    cycles = [name for name, length in CYCLE_DAYS.items() if period >= _MIN_CYCLES * length]
+    useful = {"days", *parts_of_spanned_cycles(period, _MIN_CYCLES_TO_ENCODE)}
+    time_of_day = {"day sin", "day cos"}
     has_times = np.nanmax(days % 1) > 0
-    if has_times:
-        cycles.append("day")
-    # A part's name starts with that of its cycle, as in "year sin".
-    return [part for part in dates.DATE_PARTS if part == "days" or part.split()[0] in cycles]
+    useful = useful | time_of_day if has_times else useful - time_of_day
+    return [part for part in dates.DATE_PARTS if part in useful]
 
 
 def _build_matrix(

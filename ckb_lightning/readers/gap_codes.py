@@ -8,6 +8,7 @@ code from a value, so the fit stops and asks.
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Schema, positional_names
@@ -46,14 +47,26 @@ def check_gap_codes(source: Domain, schema: Schema, missing_values: Sequence[str
         for column in np.flatnonzero(is_common):
             if _lies_far_apart(extremes[column], sample[:, column]):
                 name = names[column]
-                code = f"{float(extremes[column]) + offsets.get(name, 0):.10g}"
-                marks = [*(missing_values or ["NA"]), code]
+                code = float(extremes[column]) + offsets.get(name, 0)
+                remedy = "blank those cells"
+                if not _is_true_value_elsewhere(code, sample, source):
+                    marks = [*(missing_values or ["NA"]), f"{code:.10g}"]
+                    remedy = f"add {setting('missing_values', marks)}"
                 raise InputError(
-                    f"The column '{name}' of {source.name} has {code} in {fractions[column]:.0%} "
-                    "of its rows, far from all its other values. If that stands for a gap, add "
-                    f"{setting('missing_values', marks)}. If it is a true value, add "
+                    f"The column '{name}' of {source.name} has {code:.10g} in "
+                    f"{fractions[column]:.0%} of its rows, far from all its other values. If that "
+                    f"stands for a gap, {remedy}. If it is a true value, add "
                     f"{setting('missing_values', [])}."
                 )
+
+
+def _is_true_value_elsewhere(code: float, sample: np.ndarray, source: Domain) -> bool:
+    """Return whether a label or another column has the code, as ``missing_values`` covers all."""
+    assert source.labels is not None
+    if (pd.to_numeric(source.labels.ravel(), errors="coerce") == code).any():
+        return True
+    columns = sample.T[(sample == code).any(0)]
+    return not all(_lies_far_apart(code, cells) for cells in columns)
 
 
 def _lies_far_apart(value: float, cells: np.ndarray) -> bool:

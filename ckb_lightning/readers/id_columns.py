@@ -59,14 +59,18 @@ def has_id_column(values: np.ndarray) -> bool:
     return False
 
 
+def is_named_like_id(name: str) -> bool:
+    """Return whether a column's name says that it identifies the rows."""
+    return name in _PANDAS_INDEX_NAMES or bool(_ID_NAME.search(name))
+
+
 def _is_id_column(name: str, cells: pd.Series) -> bool:
     if cells.hasnans:
         return False
     gaps = _gaps_between_whole_numbers(cells.to_numpy())
     if gaps is None:
         return False
-    is_named_like_id = name in _PANDAS_INDEX_NAMES or bool(_ID_NAME.search(name))
-    return is_named_like_id or _is_running_number(gaps)
+    return is_named_like_id(name) or _is_running_number(gaps)
 
 
 def _gaps_between_whole_numbers(column: np.ndarray) -> np.ndarray | None:

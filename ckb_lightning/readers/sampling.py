@@ -28,6 +28,8 @@ _MAX_STEP_RATIO = 4
 #: A gap of up to this many steps is always bridged. A longer one must be under half the recording.
 _MAX_SHORT_GAP_STEPS = 10
 _SECONDS_PER_DAY = 86_400
+#: The range of the numbers that may be dates with no separators.
+_COMPACT_DATES = (19000101, 20991231)
 
 _EVEN_STEPS_REMEDY = "To take the rows as evenly spaced, number them 0, 1, 2 in the time column."
 
@@ -44,6 +46,7 @@ def read_times(path: Path, cells: pd.Series, options: ReadOptions) -> np.ndarray
         times = _seconds_from_start(cells)
     elif is_number(cells.iloc[0]):
         times = to_numbers(path, cells.to_frame(), options.decimal)[:, 0]
+        _refuse_compact_dates(path, cells.name, times)
     else:
         times = _parse_timestamps(path, cells, options)
 
@@ -52,6 +55,18 @@ def read_times(path: Path, cells: pd.Series, options: ReadOptions) -> np.ndarray
     )
     refuse_bad_cells(path, cells, ~np.isfinite(times), fault="is no time", remedy=remedy)
     return times
+
+
+def _refuse_compact_dates(path: Path, name: object, times: np.ndarray) -> None:
+    """Refuse dates such as 20240131, which as numbers leap at the end of each month."""
+    if not (_COMPACT_DATES[0] <= times.min() and times.max() <= _COMPACT_DATES[1]):
+        return
+    digits = pd.Series(np.unique(times)).map("{:.15g}".format)
+    if pd.to_datetime(digits, format="%Y%m%d", errors="coerce").notna().all():
+        raise InputError(
+            f"The column '{name}' of {path} seems to hold dates such as {digits[0]}. Write them "
+            f"with hyphens, as in 2024-01-31. {_EVEN_STEPS_REMEDY}"
+        )
 
 
 def usual_step(times_of_recordings: list[np.ndarray]) -> float | None:

@@ -31,7 +31,7 @@ from ckb_lightning.readers.delimited import read_delimited, read_delimited_piece
 from ckb_lightning.readers.domain import ITEM_COLUMN, ArrayRows, Domain
 from ckb_lightning.readers.fields import column_names, encode_table, learn_and_encode
 from ckb_lightning.readers.header import no_rows_error
-from ckb_lightning.readers.id_columns import id_columns
+from ckb_lightning.readers.id_columns import id_columns, is_named_like_id
 from ckb_lightning.readers.labels import class_labels, value_labels
 from ckb_lightning.readers.lists import images_from_entries, match_classes_by_folder
 from ckb_lightning.readers.numbers import (
@@ -228,6 +228,7 @@ def _vector_domain(
     ids = _unwanted_id_columns(inputs, options, is_beside_text)
     if ids:
         options.notes.append(f"left out, as they only number the rows: {short_list(ids)}")
+    _warn_of_shuffled_running_numbers(path, inputs[ids])
     # A column that is empty, or has only rare texts, gets no field.
     fields, matrix = learn_and_encode(path, inputs.drop(columns=ids), options)
 
@@ -283,6 +284,17 @@ def _unwanted_id_columns(
     if len(ids) == inputs.shape[1] and not is_beside_text:
         return []
     return ids
+
+
+def _warn_of_shuffled_running_numbers(path: Path, ids: pd.DataFrame) -> None:
+    """Warn of each dropped column that only its values mark as an id, as it may be a rank."""
+    for name, cells in ids.items():
+        if not is_named_like_id(name) and not cells.is_monotonic_increasing:
+            warn(
+                f"The column '{name}' of {path} is left out, as it seems to number the rows. If it "
+                "is a measurement, such as a rank, add 0.5 to it in both domains. Otherwise name "
+                f"it in {setting('exclude_columns')}."
+            )
 
 
 def _columns_without_field(inputs: pd.DataFrame, fields: list[Field]) -> list[str]:

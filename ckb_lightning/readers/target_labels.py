@@ -37,7 +37,7 @@ from ckb_lightning.core.schema import Schema
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.fingerprints import fingerprints
 from ckb_lightning.readers.formats import existing_path
-from ckb_lightning.readers.label_scale import describe_other_scale
+from ckb_lightning.readers.label_units import describe_other_scale
 from ckb_lightning.readers.labels import cell_key
 from ckb_lightning.readers.numbers import check_numbers, to_numbers
 from ckb_lightning.readers.options import ReadOptions

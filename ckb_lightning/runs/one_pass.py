@@ -129,6 +129,7 @@ def warn_of_unused_settings(model: AdaptationModule, resolved: ResolvedSettings)
             chosen.add(f"model.{name}")
     names = sorted(ineffective_settings(model) & chosen)
 
+    # The default weight is 1, and 0 has the effect that the model does not adapt.
     if self_training.weight not in (0, 1) or self_training.start is not None:
         names.append("the weight and the start of SelfTraining")
     if resolved.python_values.get("trainer.callbacks") or resolved.config.trainer.callbacks:

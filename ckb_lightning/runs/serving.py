@@ -237,6 +237,7 @@ class Serving:
                 "Label the rows of 'ckb suggest --random true', or leave the file out."
             )
         self._prepare_predictor()
+        data.hide_copies_of_learnt_source()
 
         comparison = {}
         if against is not None:

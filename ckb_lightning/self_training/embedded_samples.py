@@ -9,6 +9,7 @@ are ``target_labels``, which the user gave to be trained on.
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,12 +49,13 @@ def embed_domains(data: TrainingData, trainee: Trainee, seed: int) -> EmbeddedDo
     """
     source_batches = []
     target_batches = []
-    source_labels = []
+    source_labels: list[Any] = []
     with seeded(seed):
         sample = data.sample(*_sample_sizes(data, trainee))
         for source, target in sample:
             if source is not None:
-                source_batches.append(_embed_batch(trainee, source, is_source=True))
+                groups = _next_groups(sample.source_groups, source_labels, source)
+                source_batches.append(_embed_batch(trainee, source, is_source=True, groups=groups))
                 source_labels.append(source.labels)
             if target is not None:
                 target_batches.append(_embed_batch(trainee, target, is_source=False))
@@ -93,7 +95,19 @@ def _sample_sizes(data: TrainingData, trainee: Trainee) -> tuple[int, int]:
     return source_size, target_size
 
 
-def _embed_batch(trainee: Trainee, batch: DomainBatch, is_source: bool) -> EmbeddedSample:
+def _next_groups(
+    groups: np.ndarray | None, earlier_labels: list[Any], batch: DomainBatch
+) -> Tensor | None:
+    """Return a source batch's part of a sample's groups, given the batches' labels before it."""
+    if groups is None or batch.labels is None:
+        return None
+    rows = sum(map(len, earlier_labels)) + np.arange(len(batch.labels))
+    return torch.from_numpy(groups.take(rows, mode="wrap"))
+
+
+def _embed_batch(
+    trainee: Trainee, batch: DomainBatch, is_source: bool, groups: Tensor | None = None
+) -> EmbeddedSample:
     """Return those of a batch's rows whose embeddings are finite, on the CPU."""
     embeddings, scores = trainee.embed(batch, is_source)
     embeddings = embeddings.float()
@@ -103,6 +117,7 @@ def _embed_batch(trainee: Trainee, batch: DomainBatch, is_source: bool) -> Embed
         labels=_select_rows(batch.labels, is_finite),
         source_ids=_select_rows(batch.source_ids, is_finite),
         scores=scores.float().cpu()[is_finite],
+        groups=_select_rows(groups, is_finite),
     )
 
 

@@ -54,12 +54,14 @@ class EmbeddedSample(NamedTuple):
         source_ids: With several sources, the one that each row comes from, numbered from 0.
             Otherwise it is None.
         scores: The trainee's logits or values, (rows, outputs).
+        groups: A number for each source row, which the rows of a group share, or None.
     """
 
     embeddings: Tensor
     labels: Tensor | None
     source_ids: Tensor | None
     scores: Tensor
+    groups: Tensor | None = None
 
 
 @dataclass
@@ -122,7 +124,8 @@ class TeacherModel:
         is_projected = len(teacher.encoder.projection) > 0
         if is_projected:  # The stack needs the embeddings' own columns, so it is left out.
             recipe = replace(recipe, blend=False)
-        labelled_source = Source(source_vectors, source.labels, source.source_ids)
+        groups = None if source.groups is None else source.groups.numpy()
+        labelled_source = Source(source_vectors, source.labels, source.source_ids, groups)
         model = adapt(labelled_source, target_vectors, output_count, recipe, target.labels).model
         if not model.has_target:  # The target has too few rows.
             warn(SMALL_TARGET.message)

@@ -63,10 +63,13 @@ class Sample:
         batches: Each batch's source and target.
         source_draws: How often the user's sampler draws each of the source's rows in an epoch, in
             the order of the batches. It is None unless it draws some row twice.
+        source_groups: The group of each of the source's distinct draws, in the order of the
+            batches, if its rows have groups. Any further rows repeat the first ones.
     """
 
     batches: Iterator[SourceAndTarget]
     source_draws: Tensor | None = None
+    source_groups: np.ndarray | None = None
 
     def __iter__(self) -> Iterator[SourceAndTarget]:
         return self.batches
@@ -101,7 +104,8 @@ class TrainingData:
         """
         limits = max_source_rows, max_target_rows
         if isinstance(self.loaders, TrainLoader):
-            return Sample(self._read(self.loaders.sample(*limits), {}, *limits))
+            groups = self.loaders.sampled_groups(max_source_rows)
+            return Sample(self._read(self.loaders.sample(*limits), {}, *limits), None, groups)
 
         combined = CombinedLoader(self.loaders, mode="max_size_cycle")
         names = _loader_names(self.loaders, len(combined.flattened))

@@ -40,3 +40,9 @@ def test_a_true_value_is_kept(code, n_coded, missing_values):
     data = PairedDataModule((table, labels > 40), table, missing_values=missing_values)
     assert data.domain("source").rows.array[0, 0] == code
     assert data.schema.columns == ["heat", "damp"]
+
+
+def test_a_code_that_is_also_a_class_is_not_offered_as_a_missing_value():
+    table, labels = readings(-200, n_coded=60)
+    with pytest.raises(InputError, match="blank those cells"):
+        PairedDataModule((table + 200, 1 * (labels > 40)), table).setup()

@@ -1,9 +1,10 @@
 """Which columns count as ids, whatever the order of the rows."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from ckb_lightning import InputError
+from ckb_lightning import InputError, PairedDataModule
 from ckb_lightning.readers.formats import choose_config
 from ckb_lightning.readers.options import ReadOptions
 from tests.readers.helpers import read_source, small_table
@@ -65,3 +66,10 @@ def test_a_text_beside_a_shuffled_running_number_is_read_as_a_text():
     small_table(5000, no=numbers, review=texts).drop(columns="x").to_csv("table.csv", index=False)
     assert read_source("table.csv").rows.kind == "texts"
     assert choose_config("table.csv", ReadOptions()) == "texts"
+
+
+def test_a_column_that_may_be_a_rank_is_left_out_with_a_warning():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"rank": rng.permutation(300), "x": rng.normal(size=300)})
+    with pytest.warns(UserWarning, match=r"'rank' .* is left out.*add 0.5"):
+        PairedDataModule((table, table.x > 0), table + 1).setup()

@@ -185,3 +185,9 @@ def test_one_long_table_from_fit_to_monitor(monkeypatch):
     ckb("monitor", *flags, "--by", "site", "--output", "monitor")
     batches = json.loads(Path("monitor/monitor.json").read_text())["batches"]
     assert [batch["labelled"] for batch in batches] == [30, 30]
+
+
+def test_dates_with_no_separators_are_not_taken_for_numbers():
+    days = pd.date_range("2024-01-15", periods=32).strftime("%Y%m%d").astype(int)
+    with pytest.raises(InputError, match=r"'t' .* dates such as 20240115"):
+        as_target(TABLE.assign(t=np.tile(days, 12)))

@@ -35,3 +35,12 @@ def test_a_column_that_has_moved_is_a_shift_and_no_damage(moved_rows):
     target, _ = table(300)
     target.loc[: moved_rows - 1, "x1"] += 15
     assert len(PairedDataModule(table(200), target).split("target")) == 300
+
+
+def test_labelled_rows_are_learnt_however_far_a_cell_lies():
+    target, _ = table(200)
+    target.loc[:39, "x4"] += 14
+    with pytest.warns(InputWarning):
+        model = AdaptiveClassifier(random_state=0)
+        model.fit(*table(300), X_target=target, y_target=dict.fromkeys(range(20), 3))
+    assert (model.predict(target[20:40]) == 3).mean() > 0.9

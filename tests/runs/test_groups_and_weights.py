@@ -4,9 +4,22 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ckb_lightning import AdaptiveClassifier, PairedDataModule, Predictor
+from ckb_lightning import AdaptiveClassifier, AdaptiveRegressor, PairedDataModule, Predictor
 from ckb_lightning.core.row_weights import count_copies
-from tests.helpers import PAPER, ckb, fit_args, fit_command, refusal, summary
+from ckb_lightning.labelling.adaptation import adapt
+from ckb_lightning.self_training import teacher_model
+from tests.helpers import (
+    PAPER,
+    RECOMMENDED,
+    ckb,
+    fit_args,
+    fit_command,
+    fitted,
+    refusal,
+    small_model,
+    summary,
+)
+from tests.labelling.test_regression import prices
 from tests.labelling.test_related_rows import visits
 
 
@@ -83,3 +96,49 @@ def test_a_bad_weight_is_refused(cell, capsys):
     table.to_csv("s.csv", index=False)
     message = refusal(capsys, *fit_args("s.csv", "t.csv", "--data.weight_column", "w"))
     assert "row 9, column 'w'" in message
+
+
+def test_a_heavy_rows_copies_do_not_make_noise_look_learnable():
+    rng = np.random.default_rng(0)
+    inputs, target = rng.normal(size=(2, 1000, 8))
+    labels = np.arange(1000) < 20
+    model = AdaptiveClassifier(random_state=0)
+    model.fit(inputs, labels, np.where(labels, 49, 1), X_target=target)
+    assert model.predictor_.estimates.source_scores["auroc"] < 0.75
+
+
+def test_weights_that_are_also_a_column_leave_it_an_input():
+    table = pd.DataFrame(np.random.default_rng(0).uniform(1, 2, (200, 2)), columns=["a", "years"])
+    model = AdaptiveClassifier(random_state=0).fit(table, table.years + table.a > 3, table.years)
+    assert model.feature_importances_[1] > 0.3
+
+
+def test_a_heavy_rows_label_is_not_stored_as_the_origin_of_the_logarithm():
+    inputs, labels = prices(300, 0)
+    weights = np.where(labels == labels.min(), 9, 1)
+    predictor = AdaptiveRegressor(random_state=0).fit(inputs, labels, weights).predictor_
+    (mean,), (std,) = predictor.schema.label_mean, predictor.schema.label_std
+    origin = predictor.network.calibration.stack.offset.item() * std + mean
+    assert origin < 0
+    assert not np.isclose(labels, -origin, rtol=1e-3).any()
+
+
+def test_groups_that_leave_nothing_to_hold_out_get_a_warning():
+    table, labels, _ = visits(30, 0)
+    with pytest.warns(UserWarning, match="too few groups"):
+        AdaptiveClassifier().fit(table, labels, groups=labels)
+
+
+def test_the_teacher_under_a_trainer_holds_groups_out_too(monkeypatch):
+    sources = []
+
+    def recording_adapt(source, *args):
+        sources.append(source)
+        return adapt(source, *args)
+
+    monkeypatch.setattr(teacher_model, "adapt", recording_adapt)
+    data = PairedDataModule(write_visits("s", 0), write_visits("t", 1), group_column="patient")
+    fitted(small_model(**RECOMMENDED), data)
+    vectors, _, _, groups, _ = sources[0]
+    assert len(set(groups)) == 54
+    assert pd.DataFrame(vectors).groupby(groups).std().max(axis=None) < 0.2

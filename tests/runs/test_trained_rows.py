@@ -83,3 +83,11 @@ def test_labels_that_were_all_trained_on_are_no_test(capsys):
     for target in ("bare.npy", save("t.npz", *TARGET)):
         run = fit_command(save("s.npz", *SOURCE), target, *PAPER, *labels)
         assert "trained on" in refusal(capsys, "test", "--ckpt_path", run / "last.ckpt", *labels)
+
+
+def test_a_later_test_does_not_score_a_copy_of_the_source(capsys):
+    run = fit_command(save("s.csv", *blobs(90)), save("t.csv", *blobs(80, 1)))
+    pd.concat(map(pd.read_csv, ["s.csv", "t.csv"])).to_csv("both.csv", index=False)
+    capsys.readouterr()
+    ckb("test", "--ckpt_path", run / "last.ckpt", "--data.target", "both.csv")
+    assert "on 80 of 170 rows" in capsys.readouterr().out
