@@ -9,6 +9,8 @@ from ckb_lightning.core.groups import first_members
 
 #: Equal rows that fill more than this fraction of a table are a common case, and not copies.
 _COMMON_FRACTION = 0.02
+#: Up to this many equal rows count as copies, however small the table is.
+_ALWAYS_COPIES = 5
 #: Keys are computed for this many cells at a time, which bounds the memory.
 _CELLS_PER_CHUNK = 2**22
 
@@ -28,7 +30,7 @@ def row_keys(rows: np.ndarray) -> np.ndarray:
 def first_copies(keys: np.ndarray) -> np.ndarray:
     """Return for each row the index of the first row with its key.
 
-    If more than two rows, and over 2% of all, have one key, they are a common case and not copies.
+    If more than five rows, and over 2% of all, have one key, they are a common case and not copies.
     Each of them then gets its own index.
 
     Example:
@@ -37,5 +39,5 @@ def first_copies(keys: np.ndarray) -> np.ndarray:
     """
     first_copy = first_members(keys)
     n_copies = np.bincount(first_copy)[first_copy]
-    is_common = n_copies > max(_COMMON_FRACTION * len(keys), 2)
+    is_common = n_copies > max(_COMMON_FRACTION * len(keys), _ALWAYS_COPIES)
     return np.where(is_common, np.arange(len(keys)), first_copy)

@@ -116,7 +116,8 @@ class Schema:
         label_std: In regression, each label's standard deviation in the source.
         label_median: In regression, about each label's median in the source. It is empty in a
             model of an earlier release.
-        counts: The number of source rows in each class. It is empty in regression, or if not known.
+        counts: The number of source rows in each class, where a weighted row counts as its copies.
+            It is empty in regression, or if not known.
         first_label: A file of vectors may hold a list ``classes`` of names, and labels that are
             numbers. This is the number of the first name, 0 or 1. It is None if the source has no
             such labels.

@@ -473,7 +473,7 @@ class DomainPair(PairSplitter):
         return validation.indices
 
     def _ignore_time_columns(self, source: Domain, schema: Schema) -> None:
-        """Have a new classifier ignore the dates and counters that the target lies outside of."""
+        """Have a new model ignore the dates and counters that the target lies outside of."""
         if not has_time_candidates(source, schema):
             return
         target = self.domain("target")

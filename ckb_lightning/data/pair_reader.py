@@ -171,9 +171,14 @@ class PairReader(ABC):
         if role != "source":
             return ReadOptions.from_settings(self.settings, side="target")
         options = ReadOptions.from_settings(self.settings, side="source")
-        if self.is_one_table:
+        if self.is_one_table or self._has_learnt_one_table():
             options.part = "labelled"
         return options
+
+    def _has_learnt_one_table(self) -> bool:
+        """Return whether a trained model took its target from its source's table."""
+        form = self._cache.form
+        return form is not None and "one_table_sheet" in form.reading
 
     def _resolve_role(self, role: Role) -> Role:
         """Return "target" in place of "test" where they are the same data, to read it only once."""

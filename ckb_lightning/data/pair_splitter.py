@@ -27,7 +27,7 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, InputWarning, recording_warnings
+from ckb_lightning.core.errors import InputError, InputWarning, recording_warnings, warn
 from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tensors import is_labelled
@@ -201,15 +201,24 @@ class PairSplitter(PairReader):
         target = self.domain("test")
         if target.labels is None or not has_vectors_in_memory(target):
             return
+        if not self._can_read_learnt_source():
+            if self._has_learnt_one_table():  # A filled-in copy of that table is a likely test.
+                warn(
+                    "The table that the model learnt has changed or is gone, so its rows cannot be "
+                    f"recognised. Make sure that {target.name} has only rows that were blank then."
+                )
+            return
+        self._record_copies_of_source(self._resolve_role("test"))
+        self._view.splits.clear()
+
+    def _can_read_learnt_source(self) -> bool:
+        """Return whether the source is still at hand, as it was when the model learnt it."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", InputWarning)  # The fit has given those of the source.
             try:
-                if not self.has_learnt_source:
-                    return
+                return self.has_learnt_source
             except InputError:
-                return
-        self._record_copies_of_source(self._resolve_role("test"))
-        self._view.splits.clear()
+                return False
 
     def scoring_split(self) -> Split:
         """Return the readable rows of the role "test", with the labels that a score may count.

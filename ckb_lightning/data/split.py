@@ -77,7 +77,7 @@ class Split:
         training. The split must have labels.
 
         The rows of a group stay on one side, so that validation sees no training row's group. If
-        the user named no groups, duplicate rows count as one. But if more than two rows, and over
+        the user named no groups, duplicate rows count as one. But if more than five rows, and over
         2% of all, are equal, they are an ordinary common value, and each is drawn by itself.
 
         A group counts towards the stratum of its first row. It stays in training if one of its

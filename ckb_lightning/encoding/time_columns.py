@@ -1,9 +1,10 @@
-"""Finding the dates and counters that a classifier must not go by.
+"""Finding the dates and counters that a model must not go by.
 
 Labelled data is often collected class by class, so that its date or its serial number gives the
 class away. Cross-validation cannot show that, as it holds in every fold. But if the whole target
 lies outside the source's period, nothing in the source says what such a column means there. It is
-then ignored. A regression keeps it, as it can follow a trend.
+then ignored. A regression keeps it, as it can follow a trend. But if the source's labels come in
+its very order, they were more likely sorted than grown, and the user is asked.
 
 A *counter* is a column of whole numbers that is named like one, such as a year or a batch. Under
 another name such a column may be a measurement, as when the target's patients are older. It is then
@@ -40,7 +41,12 @@ _COUNTER_NAME = re.compile(
 #: A column decides the class if its bins leave under this fraction of the errors of a constant.
 _MAX_ERRORS_LEFT = 0.25
 #: It is cut into at most this many bins for that.
-_BINS = 20
+_MAX_BINS = 20
+#: A bin has at least about this many rows, as a few are of one class by chance.
+_ROWS_PER_BIN = 10
+#: Labels come in a column's order if their rank correlation is this fraction of the highest that
+#: the ties allow. A real trend is seldom so free of noise.
+_MIN_ORDERED_CORRELATION = 0.995
 #: Counters are ignored only if they are at most this fraction of the columns of numbers. If most
 #: have moved, that is another sensor's offset, which adapting can mend.
 _MAX_COUNTER_FRACTION = 0.5
@@ -49,8 +55,8 @@ _ROUNDING = 1e-3
 
 
 def has_time_candidates(source: Domain, schema: Schema) -> bool:
-    """Return whether a classifier's source has a date or a counter among its columns."""
-    if not schema.task.is_classification or schema.kind not in ("vectors", "texts"):
+    """Return whether a source has a date or a counter among its columns."""
+    if schema.kind not in ("vectors", "texts"):
         return False
     values = source.rows.encoded_columns()
     if not values.size:  # Sparse rows and plain texts give no columns.
@@ -67,50 +73,67 @@ def find_time_columns(
     ``has_time_candidates`` must be true of the source.
 
     Raises:
-        InputError: If a column that may be either a counter or a measurement decides the class,
-            unless ``allow_leakage`` is set.
+        InputError: If a column that may be either a counter or a measurement decides the class, or
+            if a regression's labels come in the order of a date or a counter. ``allow_leakage``
+            allows both.
     """
     source_values = source.rows.encoded_columns()
     target_values = target.rows.encoded_columns()
     if not target_values.size:
         return {}
 
-    dates = {}
-    whole_numbers = {}
     fields = list(_scalar_fields(schema))
+    outside = []
     for field, start in fields:
         cells = source_values[:, start]
         is_missing = target.missing_cells.get(field.name, np.zeros(len(target), dtype=bool))
-        target_cells = target_values[~is_missing, start]
-        if not _may_tell_time(field, cells) or not _lie_outside(target_cells, cells):
-            continue
-        if field.kind == "date":
-            parts = _unproven_date_parts(field, period=float(np.ptp(cells)))
-            dates[field.name] = [start + part for part in parts]
-        else:
-            whole_numbers[field.name] = start
+        if _may_tell_time(field, cells) and _lie_outside(target_values[~is_missing, start], cells):
+            outside.append((field, start))
 
     n_numbers = sum(field.kind == "number" for field, _ in fields)
-    if len(whole_numbers) > _MAX_COUNTER_FRACTION * n_numbers:
-        return dates
+    n_counters = sum(field.kind == "number" for field, _ in outside)
+    if n_counters > _MAX_COUNTER_FRACTION * n_numbers:
+        outside = [(field, start) for field, start in outside if field.kind == "date"]
 
-    counters = {}
-    for name, column in whole_numbers.items():
-        if _COUNTER_NAME.search(name):
-            counters[name] = [column]
-        elif not allow_leakage and _decides_class(source_values[:, column], source):
+    ignored = {}
+    is_classifier = schema.task.is_classification
+    decides_label = _decides_class if is_classifier else _orders_labels
+    for field, start in outside:
+        cells = source_values[:, start]
+        if is_classifier and field.kind == "date":
+            parts = _unproven_date_parts(field, period=float(np.ptp(cells)))
+            ignored[field.name] = [start + part for part in parts]
+        elif is_classifier and _COUNTER_NAME.search(field.name):
+            ignored[field.name] = [start]
+        elif not allow_leakage and decides_label(cells, source):
             raise InputError(
-                f"The column '{name}' nearly decides the class in {source.name}, and {target.name} "
-                "lies outside its range. If it only says when a row was collected, drop it with "
-                f"{setting('exclude_columns')}. If it is a measurement, add "
+                f"The column '{field.name}' nearly decides the label in {source.name}, and "
+                f"{target.name} lies outside its range. If it only says when a row was collected, "
+                f"drop it with {setting('exclude_columns')}. If the label truly follows it, add "
                 f"{setting('allow_leakage', True)}."
             )
-    return dates | counters
+    return ignored
+
+
+def _orders_labels(cells: np.ndarray, source: Domain) -> bool:
+    """Return whether sorting by a column nearly sorts one of a regression's labels too."""
+    assert source.labels is not None
+    if len(cells) < 2 * _ROWS_PER_BIN:
+        return False
+    times = pd.Series(cells).rank()
+    for _, ranks in pd.DataFrame(source.labels).rank().items():
+        if ranks.nunique() == 1:
+            continue
+        highest = np.corrcoef(np.sort(times), np.sort(ranks))[0, 1]
+        if abs(times.corr(ranks)) > _MIN_ORDERED_CORRELATION * highest:
+            return True
+    return False
 
 
 def _decides_class(cells: np.ndarray, source: Domain) -> bool:
     """Return whether the commonest class in each bin of a column is nearly always the right one."""
-    bins = pd.qcut(cells, _BINS, labels=False, duplicates="drop")
+    n_bins = min(len(cells) // _ROWS_PER_BIN + 1, _MAX_BINS)
+    bins = pd.qcut(cells, n_bins, labels=False, duplicates="drop")
     counts = pd.crosstab(bins, source.labels).to_numpy()  # It is (bins, classes).
     errors = counts.sum() - counts.max(1).sum()
     errors_of_a_constant = counts.sum() - counts.sum(0).max()

@@ -75,6 +75,7 @@ class ArrayPair(DomainPair):
             self._weights = validate_weights(sample_weight, X)
 
         # The readers name a DataFrame's rows by its index, and ``target_labels`` go by position.
+        n_rows = X.shape[0]
         X = _with_default_index(X)
         y = _with_default_index(y)
         X_target = _with_default_index(X_target)
@@ -83,7 +84,7 @@ class ArrayPair(DomainPair):
         sources = Sources([(X, y)])
         self._source_names = []
         # This is the place in ``X`` of each row of the joined sources.
-        self._row_order = np.arange(X.shape[0])
+        self._row_order = np.arange(n_rows)
         if source_ids is not None:
             pair_of_id = _split_by_source(X, y, source_ids)
             sources = Sources(pair_of_id.values())

@@ -1,4 +1,4 @@
-"""Refuse a source in which a column has a gap code, such as -9999, that the user has not named.
+"""Refuse data in which a column or a channel has a gap code, such as -9999, that is not named.
 
 A few rows with such a code are left out as outliers. But if it is common, it sets the column's
 scale, and every model but the trees then loses what the true values say. Only the user can tell a
@@ -6,6 +6,7 @@ code from a value, so the fit stops and asks.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,8 @@ from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.schema import Schema, positional_names
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers.domain import ArrayRows, Domain
+from ckb_lightning.readers.numbers import USUAL_CODES
+from ckb_lightning.readers.options import ReadOptions
 
 #: The fewest and the most rows that a code is looked for in, as fractions. A rarer one makes
 #: outliers. A commoner one is the column's usual value, as 0 is in many amounts.
@@ -57,6 +60,26 @@ def check_gap_codes(source: Domain, schema: Schema, missing_values: Sequence[str
                     f"{fractions[column]:.0%} of its rows, far from all its other values. If that "
                     f"stands for a gap, {remedy}. If it is a true value, add "
                     f"{setting('missing_values', [])}."
+                )
+
+
+def check_signal_gap_codes(name: Path, signals: np.ndarray, options: ReadOptions) -> None:
+    """Refuse signals (rows, channels, time) in which a channel seems to have an unnamed code.
+
+    One such reading can outweigh the rest of its signal, so even a rare code is refused, and in a
+    target too. A sensor may truly spike, so only the codes that people usually write are sought.
+    """
+    if options.missing_values is not None:
+        return
+    for channel, readings in enumerate(signals.swapaxes(0, 1)):
+        readings = readings[~np.isnan(readings)]
+        for code in np.intersect1d([readings.min(initial=0), readings.max(initial=0)], USUAL_CODES):
+            if _lies_far_apart(code, readings):
+                raise InputError(
+                    f"Channel {channel} of {name} has {code:.0f} in {(readings == code).sum():,} "
+                    "reading(s), far from all its other values. If that stands for a gap, add "
+                    f"{setting('missing_values', ['NA', f'{code:.0f}'])}. If it is a true value, "
+                    f"add {setting('missing_values', [])}."
                 )
 
 

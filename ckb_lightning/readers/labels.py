@@ -24,14 +24,10 @@ from ckb_lightning.core.spelling import regression_setting, setting
 from ckb_lightning.core.tasks import UNLABELLED
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.images import is_image_name
-from ckb_lightning.readers.numbers import is_missing_code
+from ckb_lightning.readers.numbers import USUAL_CODES, is_missing_code
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import normalise_text
 
-#: Runs of three to nine nines, from 999 up.
-_NINES = [10**n_digits - 1 for n_digits in range(3, 10)]
-#: The codes that people write for a value that they do not have.
-_USUAL_MISSING_CODES = [-99, *_NINES, *(-code for code in _NINES)]
 #: The fewest other labels against which a usual code is judged to lie far out.
 _MIN_OTHER_LABELS = 10
 #: Up to this many different numbers are always accepted as classes.
@@ -156,15 +152,17 @@ def value_labels(
 def _is_stray_code(values: np.ndarray) -> np.ndarray:
     """Return whether each value is a code such as -999 that lies far from the other values.
 
-    It must lie outside their range by more than the width of that range.
+    It must lie outside their range by more than the width of that range, or be negative where
+    none of them is.
     """
-    is_usual_code = np.isin(values, _USUAL_MISSING_CODES)
+    is_usual_code = np.isin(values, USUAL_CODES)
     others = values[~is_usual_code & np.isfinite(values)]
     if len(others) < _MIN_OTHER_LABELS:
         return np.zeros_like(is_usual_code)
 
     distance_outside = np.maximum(others.min() - values, values - others.max())
-    return is_usual_code & (distance_outside > np.ptp(others))
+    is_lone_negative = (values < 0) & (others.min() >= 0)
+    return is_usual_code & ((distance_outside > np.ptp(others)) | is_lone_negative)
 
 
 def _report_missing_codes(name: str, code: float, rows: np.ndarray, options: ReadOptions) -> None:

@@ -30,6 +30,11 @@ MAX_MAGNITUDE = float(np.finfo(np.float32).max)
 #: The ``dtype.kind`` of floats, integers, unsigned integers and bools.
 NUMERIC_KINDS = "fiub"
 
+#: Runs of three to nine nines, from 999 up.
+_NINES = [10**n_digits - 1 for n_digits in range(3, 10)]
+#: The codes that people write for a value that they do not have.
+USUAL_CODES = [-99, *_NINES, *(-code for code in _NINES)]
+
 #: The words that stand for a missing cell by default, in any letter case.
 _MISSING_WORDS = ("na", "n/a", "#n/a", "nan", "null", "<na>")
 #: The words that stand for a missing number or date, beside ``_MISSING_WORDS``. They do not apply

@@ -31,7 +31,10 @@ _SECONDS_PER_DAY = 86_400
 #: The range of the numbers that may be dates with no separators.
 _COMPACT_DATES = (19000101, 20991231)
 
-_EVEN_STEPS_REMEDY = "To take the rows as evenly spaced, number them 0, 1, 2 in the time column."
+_EVEN_STEPS_REMEDY = (
+    "To take the rows as evenly spaced, number them 0, 1, 2 in the time column of both domains, "
+    "and fit the model on those."
+)
 
 
 def read_times(path: Path, cells: pd.Series, options: ReadOptions) -> np.ndarray:

@@ -7,7 +7,10 @@ that the model learns from.
 
 from collections import Counter
 
+import numpy as np
+
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.row_weights import count_copies
 from ckb_lightning.core.schema import InputKind, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tasks import Task
@@ -31,12 +34,31 @@ def infer_schema(source: Domain, task: Task) -> Schema:
     if task.is_classification:
         schema.outputs = class_names(source)  # In any order that the data lists, or else sorted.
         # A file may list a class that none of its rows has. That class has a count of 0.
-        rows_per_class = Counter(source.labels)
+        rows_per_class = _count_classes(source)
         schema.counts = [rows_per_class[name] for name in schema.outputs]
     else:
         n_outputs = source.labels.shape[1]
         schema.outputs = source.label_names or [str(index) for index in range(n_outputs)]
     return schema
+
+
+def _count_classes(source: Domain) -> Counter[str]:
+    """Return how many rows each class has, where a weighted row counts as its copies in training.
+
+    Raises:
+        InputError: If the weights leave only one class.
+    """
+    assert source.labels is not None
+    if source.weights is None:
+        return Counter(source.labels)
+
+    counts = Counter(np.repeat(source.labels, count_copies(source.weights)))
+    if len(counts) == 1:
+        raise InputError(
+            f"The weights of {source.name} leave only one class, '{next(iter(counts))}'. Give "
+            "rows of another class a weight that is not negligible."
+        )
+    return counts
 
 
 def input_schema(source: Domain, task: Task) -> Schema:

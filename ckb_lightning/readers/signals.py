@@ -14,6 +14,8 @@ import numpy as np
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.spelling import setting
+from ckb_lightning.readers.gap_codes import check_signal_gap_codes
+from ckb_lightning.readers.numbers import is_missing_code
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.storage.size_limits import check_dense_size
 
@@ -78,8 +80,13 @@ def complete_signals(name: Path, signals: np.ndarray, options: ReadOptions) -> n
         An array (rows, channels, time). It is ``signals`` itself if there was nothing to do.
 
     Raises:
-        InputError: If a row holds only NaN.
+        InputError: If a row holds only NaN, or if a reading looks like a code for a drop-out and
+            is not among the ``missing_values``.
     """
+    check_signal_gap_codes(name, signals, options)
+    if options.missing_values:
+        signals = np.where(is_missing_code(signals, options.missing_values), np.nan, signals)
+
     n_rows, n_channels, n_steps = signals.shape
     source_is_known = len(options.signal_mean) == n_channels
     source_length = options.steps if source_is_known else n_steps

@@ -5,7 +5,8 @@ the predictions of all the others. They are left out of what the model adapts to
 
 A cell is *stray* if it lies far from both the *source*, which is the labelled data, and the bulk of
 its own column in the target. So a column that has moved as a whole has no stray cell, and nor has a
-long tail that the source has too. Columns with such a tail are judged on a logarithmic scale.
+long tail that the source has too. Columns with such a tail are judged on a logarithmic scale. Far
+cells that hardly change their column's spread do no harm, and are taken for the ends of its tail.
 """
 
 import numpy as np
@@ -20,6 +21,8 @@ _BULK_REACH = 1.5
 #: The *usual range* of a column covers the source and that bulk. A stray cell is beyond it by more
 #: than this fraction of its width.
 _MARGIN = 0.25
+#: Far cells count only if they multiply their column's standard deviation by more than this.
+_MAX_HARMLESS_INFLATION = 1.15
 #: If over this fraction of the target has a stray cell, that is a shift and no damage.
 _MAX_STRAY_FRACTION = 0.3
 #: The ranges come from a random sample of each domain with about this many cells.
@@ -51,8 +54,15 @@ def find_stray_cells(
     source_rows = np.delete(np.arange(len(source)), source_outliers)
     target_rows = np.arange(len(target))
     source_sample = cells(source, _sample(source_rows, width))
-    low, high = _usual_range(source_sample, cells(target, _sample(target_rows, width)))
+    target_sample = cells(target, _sample(target_rows, width))
+    low, high = _usual_range(source_sample, target_sample)
     margins = _margins(high - low, schema)
+
+    near_cells = np.ma.masked_where(
+        (target_sample < low - margins) | (target_sample > high + margins), target_sample
+    )
+    is_harmless = target_sample.std(0) <= _MAX_HARMLESS_INFLATION * near_cells.std(0).data
+    margins[is_harmless] = np.inf
 
     stray_columns: dict[int, int] = {}
     for rows in np.array_split(target_rows, len(target) * width // _CHUNK_CELLS + 1):

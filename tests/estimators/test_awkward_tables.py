@@ -127,6 +127,8 @@ CHANGES = {
     "an id": add_in_any_order("customer", NUMBERS),
     "an id in the label's order": add_in_order_of_label("customer", NUMBERS),
     "a date": add_in_any_order("day", DAYS),
+    "a date in the label's order": add_in_order_of_label("day", DAYS),
+    "a batch in the label's order": add_in_order_of_label("batch", NUMBERS // 25),
     "a small unit": rescale("income", 1e-9),
     "a large unit": rescale("age", 1e9),
     "a gap code in the target": damage(lambda _: -9999, target_rows=40),
@@ -136,7 +138,6 @@ CHANGES = {
     "a gap code in both": damage(lambda _: -999_999, source_rows=40, target_rows=40),
     "another unit in the source": damage(lambda cells: cells * 1000, source_rows=20),
 }
-CHANGES_TO_CLASSES = {"a date in the label's order": add_in_order_of_label("day", DAYS)}
 CHANGES_TO_VALUES = {"tiny labels": rescale("label", 1e-9), "huge labels": rescale("label", 1e9)}
 
 
@@ -177,10 +178,9 @@ def mean_errors_after_and_before(change, is_regression):
     return np.mean([errors_after_and_before(change, seed, is_regression) for seed in SEEDS], axis=0)
 
 
-@pytest.mark.parametrize("name", CHANGES | CHANGES_TO_CLASSES)
+@pytest.mark.parametrize("name", CHANGES)
 def test_a_classifier_keeps_its_accuracy(name):
-    change = (CHANGES | CHANGES_TO_CLASSES)[name]
-    after, before = mean_errors_after_and_before(change, is_regression=False)
+    after, before = mean_errors_after_and_before(CHANGES[name], is_regression=False)
     assert before < 0.12
     assert after == pytest.approx(before, abs=ACCURACY_NOISE)
 

@@ -46,3 +46,23 @@ def test_a_code_that_is_also_a_class_is_not_offered_as_a_missing_value():
     table, labels = readings(-200, n_coded=60)
     with pytest.raises(InputError, match="blank those cells"):
         PairedDataModule((table + 200, 1 * (labels > 40)), table).setup()
+
+
+@pytest.mark.parametrize("role", ["source", "target"])
+def test_a_code_in_a_signal_is_refused_and_once_named_is_bridged(role):
+    clean = np.sin(np.arange(40 * 2 * 30).reshape(40, 2, 30) / 9)
+    coded = clean.copy()
+    coded[3, 1, 10] = -999
+    source, target = (coded, clean + 1) if role == "source" else (clean + 1, coded)
+    labels = np.arange(40) % 2
+    with pytest.raises(InputError, match=r"Channel 1 .* -999 in 1 reading"):
+        PairedDataModule((source, labels), target).domain(role)
+
+    data = PairedDataModule((source, labels), target, missing_values=["NA", "-999"])
+    np.testing.assert_allclose(data.domain(role).rows.array, clean, atol=0.01)
+
+
+def test_a_label_that_is_the_only_negative_one_is_refused_however_wide_the_others_lie():
+    table, labels = readings(0, n_coded=0)
+    with pytest.raises(InputError, match="the label -999"):
+        AdaptiveRegressor().fit(table, (1000 * labels).mask(labels.index < 9, -999))

@@ -44,3 +44,10 @@ def test_labelled_rows_are_learnt_however_far_a_cell_lies():
         model = AdaptiveClassifier(random_state=0)
         model.fit(*table(300), X_target=target, y_target=dict.fromkeys(range(20), 3))
     assert (model.predict(target[20:40]) == 3).mean() > 0.9
+
+
+def test_the_end_of_a_tail_is_no_damage():
+    rng = np.random.default_rng(0)
+    source, target = (rng.standard_t(5, (count, 6)) for count in (150, 3000))
+    assert abs(target).max() > 1.5 * abs(source).max()
+    assert len(PairedDataModule((source, source[:, 0] > 0), target).split("target")) == 3000

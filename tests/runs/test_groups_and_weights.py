@@ -142,3 +142,20 @@ def test_the_teacher_under_a_trainer_holds_groups_out_too(monkeypatch):
     vectors, _, _, groups, _ = sources[0]
     assert len(set(groups)) == 54
     assert pd.DataFrame(vectors).groupby(groups).std().max(axis=None) < 0.2
+
+
+def test_the_class_counts_follow_the_weights():
+    table = pd.DataFrame({"x": np.linspace(0, 1, 60), "label": ["a"] * 40 + ["b"] * 20})
+    data = PairedDataModule(table.assign(w=[1] * 40 + [4] * 20), table[["x"]], weight_column="w")
+    assert data.schema.counts == [40, 80]
+    with pytest.raises(ValueError, match="leave only one class, 'a'"):
+        PairedDataModule(
+            table.assign(w=[1] * 40 + [0] * 20), table[["x"]], weight_column="w"
+        ).setup()
+
+
+def test_an_id_that_rows_share_is_pointed_out():
+    table, labels, people = visits(60, seed=0)
+    table = table.assign(patient_id=people)
+    with pytest.warns(UserWarning, match="'patient_id'.*group_column"):
+        PairedDataModule((table, labels), table + 1).setup()

@@ -56,7 +56,8 @@ def codes(report):
 @pytest.mark.slow
 def test_later_rows_from_the_same_place_have_not_drifted(run, model):
     assert summary(run)["shift"] == {"kind": "none", "columns": {}}
-    assert not codes(summary(run))
+    (issue,) = summary(run)["issues"]
+    assert "does not use how early or late 'day' is" in issue["message"]
     new = table(3000, 2)
     batches = monitor(model, new, by="day")["batches"]
     counts = new.day.dt.strftime("%Y-%m").value_counts().sort_index()

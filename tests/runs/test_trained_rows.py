@@ -91,3 +91,24 @@ def test_a_later_test_does_not_score_a_copy_of_the_source(capsys):
     capsys.readouterr()
     ckb("test", "--ckpt_path", run / "last.ckpt", "--data.target", "both.csv")
     assert "on 80 of 170 rows" in capsys.readouterr().out
+
+
+def test_a_filled_in_copy_of_one_table_scores_only_the_rows_that_were_blank(capsys):
+    filled = pd.concat(map(pd.read_csv, [save("s.csv", *blobs(90)), save("t.csv", *blobs(80, 1))]))
+    filled.to_csv("filled.csv", index=False)
+    filled.assign(label=filled.label.mask(np.arange(170) >= 90)).to_csv("all.csv", index=False)
+    ckb("fit", "--data.source", "all.csv", "--trainer.default_root_dir", "one")
+    test = (
+        "test",
+        "--ckpt_path",
+        next(Path("one").rglob("last.ckpt")),
+        "--data.target",
+        "filled.csv",
+    )
+    capsys.readouterr()
+    ckb(*test)
+    assert "on 80 of 170 rows" in capsys.readouterr().out
+
+    Path("all.csv").unlink()
+    ckb(*test)
+    assert "its rows cannot be recognised" in "".join(capsys.readouterr())
