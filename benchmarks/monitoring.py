@@ -4,11 +4,11 @@ Usage: python benchmarks/monitoring.py FOLDER [--seeds 0 1 2] [--speed]
 
 FOLDER holds the raw tables, as for tables.py. A fit gets half of a target, and its model then
 monitors three kinds of batch: more of that target, which should raise no alarm; other domains of
-the table, which should; and the target with a damaged column, which should be named. The target's
-batches come from its other half, or from all of it if that half is too small. Run the script again
-to resume.
+the table, which should; and the target with a damaged column, which should be named. Each batch
+has a call of its own. Run the script again to resume.
 """
 
+import copy
 import itertools
 import os
 import subprocess
@@ -18,13 +18,24 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from common.domains import LabelledDomain
+from common.awkward_tables import PERSON, TableDomain, random_halves
 from common.fits import fit_quietly, predict_probabilities, predict_values
 from common.markdown import print_table
+from common.monitored_batches import (
+    OTHER_DOMAIN,
+    REFERENCE_SIZE,
+    REPETITIONS,
+    SOUND_BATCH_SIZE,
+    Batch,
+    damaged_batches,
+    other_domain_batches,
+    repeat_subjects,
+    sample_rows,
+)
 from common.pool import add_pool_arguments, load_or_measure, run_jobs
 from common.raw_tables import TableShift, list_shifts, load_shift
 from common.timing import CKB_COMMAND
@@ -34,21 +45,20 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 
-from ckb_lightning import monitor
+from ckb_lightning import PairedDataModule, monitor
+from ckb_lightning.monitoring.status import is_damaged, state_of
 from ckb_lightning.runs.run import Run
 
 #: The sizes, in rows, of the batches from the fit's own target.
 TARGET_BATCH_SIZES = (200, 2000)
 #: The number of batches of each of the ``TARGET_BATCH_SIZES``.
 N_TARGET_BATCHES = 20
-#: The most rows in a batch that is from another domain, or is damaged.
-DRIFTED_BATCH_SIZE = 500
 #: The number of batches from each other domain.
 N_OTHER_DOMAIN_BATCHES = 5
-#: A numeric column is only damaged if the batch has more distinct values in it than this.
-FEW_DISTINCT_VALUES = 5
-#: A rescaled column is multiplied by one of these, at random.
-RESCALING_FACTORS = (0.001, 2.54, 12)
+#: The numbers of rows for each subject that are tried, beside one.
+VISITS = (5, 10)
+#: The number of batches for each of those, with the subjects named and without.
+N_SUBJECT_BATCHES = 6
 #: The folds in which the baseline's trees are calibrated.
 CALIBRATION_FOLDS = 3
 #: The codes of the warnings in a fit's summary whose rate among the fits is reported.
@@ -60,22 +70,6 @@ SPEED_SHIFT = TableShift("flights_airport", "EWR", "JFK")
 SPEED_FILE_SIZES = (250_000, 1_000_000)
 #: The rows in each batch of a file that ``--speed`` writes.
 SPEED_BATCH_SIZE = 50_000
-
-TableDomain = LabelledDomain[pd.DataFrame]
-
-
-class Batch(NamedTuple):
-    """Some rows to monitor.
-
-    Attributes:
-        figure: The name of the reported rate that this batch counts in.
-        rows: The batch's rows. Those from another domain also have a column ``label``.
-        damaged_column: The column that the monitor should name, if one was damaged.
-    """
-
-    figure: str
-    rows: pd.DataFrame
-    damaged_column: str | None = None
 
 
 def main() -> None:
@@ -111,23 +105,24 @@ def measure(folder: Path, shift: TableShift, seed: int) -> dict[str, float]:
     """Fit on half of a target, monitor batches with that model, and return fractions by name."""
     source, target = load_shift(folder, shift)
     rng = np.random.default_rng(seed)
-    fitted_rows, unseen_rows = np.array_split(rng.permutation(target.n_rows), 2)
-    fitted_target = LabelledDomain(target.inputs.iloc[fitted_rows], target.labels[fitted_rows])
-    unseen_inputs = target.inputs.iloc[unseen_rows]
-
+    fitted_target, unseen = random_halves(target, rng)
     with tempfile.TemporaryDirectory() as run_folder:
-        run = fit(source, fitted_target.inputs.reset_index(drop=True), seed, run_folder)
+        run = fit(source, fitted_target.inputs, seed, run_folder)
 
+    sound_batches = list(target_batches(unseen.inputs, target.inputs, rng))
     batches = [
-        *target_batches(unseen_inputs, target.inputs, rng),
-        *other_domain_batches(folder, shift, rng),
-        *damaged_batches(unseen_inputs, source, rng),
+        *sound_batches,
+        *other_domain_batches(folder, shift, N_OTHER_DOMAIN_BATCHES, rng),
+        *damaged_batches(unseen.inputs, source, n_columns=2, rng=rng),
     ]
-    reports = monitor_batches(run, batches)
+    reports = [monitor_batch(run, batch) for batch in batches]
 
     figures = detection_rates(batches, reports)
+    figures |= whole_call_alarms(run, sound_batches[:N_TARGET_BATCHES])
+    kind = REPETITIONS[seed % len(REPETITIONS)]
+    figures |= subject_alarms(run, fitted_target.inputs, unseen.inputs, kind, rng)
+    figures |= score_batch_estimates(reports, source.is_classification)
     if source.is_classification:
-        figures |= score_batch_estimates(reports)
         figures |= score_accuracy_estimate(run, source, fitted_target)
     else:
         figures |= score_error_estimate(run, fitted_target)
@@ -162,86 +157,94 @@ def target_batches(
             yield Batch(f"Alarms on {size:,} rows of the target", rows)
 
 
-def other_domain_batches(
-    folder: Path, shift: TableShift, rng: np.random.Generator
-) -> Iterator[Batch]:
-    """Yield labelled batches of each domain in the table's pairs, except the fit's target."""
-    domain_names = set()
-    for listed in list_shifts(folder):
-        if listed.table == shift.table:
-            domain_names |= {listed.source, listed.target}
-
-    for name in sorted(domain_names - {shift.target}):
-        domain = load_shift(folder, shift._replace(target=name)).target
-        labelled = domain.inputs.assign(label=domain.labels)
-        for _ in range(N_OTHER_DOMAIN_BATCHES):
-            rows = sample_rows(labelled, DRIFTED_BATCH_SIZE, rng)
-            yield Batch(f"Alarms on {DRIFTED_BATCH_SIZE} rows of another domain", rows)
-
-
-def damaged_batches(
-    unseen_inputs: pd.DataFrame, source: TableDomain, rng: np.random.Generator
-) -> Iterator[Batch]:
-    """Yield copies of one batch of the target, with a column rescaled, blanked or swapped.
-
-    The damaged columns are the two numeric ones that correlate most with the source's label.
-    """
-    rows = sample_rows(unseen_inputs, DRIFTED_BATCH_SIZE, rng)
-    numeric_columns = source.inputs.select_dtypes("number").columns
-    candidates = [name for name in numeric_columns if rows[name].nunique() > FEW_DISTINCT_VALUES]
-    labels = pd.Series(source.labels, source.inputs.index).astype(float)
-    correlations = source.inputs[candidates].corrwith(labels, method="spearman").abs()
-
-    for column in correlations.nlargest(2).index:
-        partner = rng.choice([name for name in candidates if name != column])
-        factor = rng.choice(RESCALING_FACTORS)
-        damaged_copies = {
-            "rescaled": rows.assign(**{column: rows[column] * factor}),
-            "blanked": rows.assign(**{column: np.nan}),
-            "swapped": rows.rename(columns={column: partner, partner: column}),
-        }
-        for damage, damaged_rows in damaged_copies.items():
-            yield Batch(f"A {damage} column is named first or second", damaged_rows, column)
-
-
-def sample_rows(table: pd.DataFrame, max_rows: int, rng: np.random.Generator) -> pd.DataFrame:
-    return table.sample(min(max_rows, len(table)), random_state=rng)
-
-
-def monitor_batches(run: Run, batches: list[Batch]) -> list[dict[str, Any]]:
-    """Return the report that ``ckb monitor`` gives on each batch, in order."""
-    numbered = [batch.rows.assign(batch=number) for number, batch in enumerate(batches)]
-    table = pd.concat(numbered, ignore_index=True)
-    return monitor(run.model, table, by="batch", label_column="label")["batches"]
+def monitor_batch(run: Run, batch: Batch) -> dict[str, Any]:
+    """Return the report that ``ckb monitor`` gives on one batch."""
+    rows = batch.rows if batch.labels is None else batch.rows.assign(label=batch.labels)
+    return monitor(run.model, rows, label_column="label")["batches"][0]
 
 
 # The figures
 
 
-def detection_rates(batches: list[Batch], reports: list[dict[str, Any]]) -> dict[str, float]:
+def detection_rates(batches: list[Batch], reports: list[Any]) -> dict[str, float]:
     """Return how often each kind of batch raised an alarm, or had its damaged column named."""
-    detections = []
+    outcomes = []
     for batch, report in zip(batches, reports, strict=True):
         if batch.damaged_column:  # "columns" lists those that moved, the most important first.
-            detections.append(batch.damaged_column in report["columns"][:2])
+            outcomes.append((batch.figure, batch.damaged_column in report["columns"][:2]))
+            damage = batch.figure.partition(": ")[2]
+            outcomes.append((f"Called damaged: {damage}", is_damaged(report)))
         else:
-            detections.append(report["drift"])
+            outcomes.append((batch.figure, report["drift"]))
+        if batch.figure == OTHER_DOMAIN:
+            outcomes.append(("Called damaged: another domain", is_damaged(report)))
+            if report["costly"] and not is_damaged(report):
+                outcomes.append(("There, a loss is foreseen without labels", report["risky"]))
+            elif state_of(report) == "moved" and report["costly"] is not None:
+                outcomes.append(("There, a loss is feared where labels show none", report["risky"]))
 
-    figures = [batch.figure for batch in batches]
-    return pd.Series(detections, dtype=float).groupby(figures).mean().to_dict()
+    table = pd.DataFrame(outcomes, columns=["figure", "outcome"])
+    return table.groupby("figure").outcome.mean().astype(float).to_dict()
 
 
-def score_batch_estimates(reports: list[dict[str, Any]]) -> dict[str, float]:
-    """Score the monitor's estimates of accuracy on the batches that have labels."""
+def whole_call_alarms(run: Run, batches: list[Batch]) -> dict[str, float]:
+    """Return whether any of some sound batches raises an alarm, if one call judges them all."""
+    if not batches:
+        return {}
+    numbered = [batch.rows.assign(batch=number) for number, batch in enumerate(batches)]
+    reports = monitor(run.model, pd.concat(numbered, ignore_index=True), by="batch")["batches"]
+    has_alarm = any(report["drift"] for report in reports)
+    return {f"Alarms on a call with {len(batches)} batches of the target": float(has_alarm)}
+
+
+def subject_alarms(
+    run: Run, fitted: pd.DataFrame, unseen: pd.DataFrame, kind: str, rng: np.random.Generator
+) -> dict[str, float]:
+    """Return the rate of false alarms if both halves of the target have repeated subjects."""
+    whole = pd.concat([fitted, unseen])
+    figures = {}
+    for visits, group_column in itertools.product(VISITS, [PERSON, None]):
+        hidden = [] if group_column else [PERSON]
+        draw = partial(repeat_subjects, visits=visits, kind=kind, whole=whole, rng=rng)
+
+        # The model stays as it is, and only its summary of the target is made anew.
+        predictor = copy.deepcopy(run.model.predictor)
+        reference = draw(fitted, REFERENCE_SIZE).drop(columns=hidden)
+        data = PairedDataModule(target=reference, group_column=group_column)
+        predictor.attach(data)
+        predictor.build_reference(data)
+
+        alarms = []
+        for _ in range(N_SUBJECT_BATCHES):
+            rows = draw(unseen, SOUND_BATCH_SIZE).drop(columns=hidden)
+            alarms.append(predictor.diagnose(rows, group_column=group_column).shift != "none")
+        naming = "named" if group_column else "not named"
+        figures[f"Alarms with {visits} rows for each subject, {naming}"] = float(np.mean(alarms))
+    return figures
+
+
+def score_batch_estimates(
+    reports: list[dict[str, Any]], is_classification: bool
+) -> dict[str, float]:
+    """Score the monitor's estimates on the batches that have labels, which are of other domains."""
     labelled = [report for report in reports if report["scores"]]
-    estimates = pd.DataFrame([report["estimate"] for report in labelled])
-    accuracies = pd.Series([report["scores"]["accuracy"] for report in labelled])
+    scores = pd.DataFrame([report["scores"] for report in labelled])
+    estimates = pd.DataFrame([report["estimate"] or {} for report in labelled], index=scores.index)
 
-    errors = (estimates.accuracy - accuracies).abs()
-    is_covered = accuracies.between(estimates.low, estimates.high)
+    if is_classification:
+        is_covered = scores.accuracy.between(estimates.low, estimates.high)
+        return {
+            "In another domain, the estimate's error": (estimates - scores).accuracy.abs().mean(),
+            "There, the interval covers the truth": is_covered.mean(),
+        }
+
+    estimates = estimates.reindex(columns=["mae", "mae_low", "mae_high"]).dropna()
+    errors = scores.mae[estimates.index]
+    is_covered = errors.between(estimates.mae_low, estimates.mae_high)
     return {
-        "In another domain, the estimate's error": errors.mean(),
-        "There, the interval covers the truth": is_covered.mean(),
+        "In regression, another domain gets an estimate": len(estimates) / len(scores),
+        "In regression, its relative error": (estimates.mae / errors - 1).abs().mean(),
+        "In regression, its range covers the truth": is_covered.mean(),
     }
 
 
@@ -289,7 +292,7 @@ def score_error_estimate(run: Run, target: TableDomain) -> dict[str, float]:
     relative_error = np.nan
     if estimated_mae:
         relative_error = abs(estimated_mae / mae - 1)
-    return {"In regression, the estimate's relative error": relative_error}
+    return {"In regression, the relative error of the fit's estimate": relative_error}
 
 
 # The speed of the commands

@@ -12,6 +12,7 @@ from hypothesis import settings
 from ckb_lightning import AdaptiveClassifier
 from ckb_lightning.networks import Backbone
 from tests import shortcuts
+from tests.browser import browser, page  # noqa: F401  # They are fixtures.
 from tests.helpers import PAPER, blobs, fit_command, save, write_images
 from tests.samples import SOURCE, TARGET, town_table
 

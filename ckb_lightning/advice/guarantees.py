@@ -25,6 +25,7 @@ from ckb_lightning.core.groups import design_effect
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.split import Split
+from ckb_lightning.evaluation.score_intervals import accuracy_interval
 from ckb_lightning.labelling.intervals import UNIT_PROFILE, IntervalRule, error_sizes
 from ckb_lightning.prediction.predictor import Predictor
 
@@ -82,30 +83,6 @@ def derive_guarantees(
     if predictor.is_classifier and bias is None:
         results |= _prove_accuracy(predictor, data, split, is_scored, wanted_accuracy)
     return results
-
-
-def accuracy_interval(right: float, rows: float) -> tuple[float, float]:
-    """Return a 95% confidence interval for the accuracy, from a random sample of predictions.
-
-    It is Clopper and Pearson's interval, which is valid at any sample size. For rows that come in
-    groups, pass their effective numbers, which need not be whole (Korn and Graubard, 1998).
-
-    Args:
-        right: How many predictions of the sample are right.
-        rows: The size of the sample.
-
-    Returns:
-        The lower and the upper end, as fractions.
-
-    Example:
-        >>> low, high = accuracy_interval(right=167, rows=200)
-        >>> print(f"{low:.1%} to {high:.1%}")
-        77.6% to 88.4%
-    """
-    wrong = rows - right
-    low = beta.ppf(_RISK / 2, right, wrong + 1) if right else 0
-    high = beta.ppf(1 - _RISK / 2, right + 1, wrong) if wrong else 1
-    return float(low), float(high)
 
 
 def accept_above(

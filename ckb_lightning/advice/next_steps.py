@@ -1,9 +1,7 @@
-"""The rules that choose what the user should do next, after a fit and after a monitored batch.
+"""The rules that choose what the user should do next after a fit.
 
-They read a ``Diagnosis``: its estimate of the accuracy, the codes of its issues, which
-``docs/issues.md`` explains, and its kind of shift. That is "none", "class_shares" if other shares
-of the classes would explain it, or else "inputs". ``reports.messages`` has the sentence for each
-step.
+They read a ``Diagnosis``: its estimate of the accuracy, and the codes of its issues, which
+``docs/issues.md`` explains. ``reports.messages`` has the sentence for each step.
 
 *Suggested* rows are those whose labels should improve a model most. Only a *random* sample can
 measure a model, or show how common each class is.
@@ -11,17 +9,13 @@ measure a model, or show how common each class is.
 
 from enum import Enum, auto
 
+from ckb_lightning.evaluation.costs import MIN_SCORED_ROWS
 from ckb_lightning.labelling import Diagnosis
-from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 
-#: A score on this many labelled target rows counts as measured, so no further sample is asked for.
-MIN_SCORED_ROWS = 100
 #: A measured or estimated accuracy above this is good enough to need no labels to train on, unless
 #: an issue casts doubt on it.
 _GOOD_ACCURACY = 0.9
 
-#: The issues that say that a column of a table may be damaged.
-DAMAGED_COLUMN_ISSUES = {"other_units", "swapped_columns", "new_gaps", "new_categories"}
 #: The kinds of damage that should be mended before anything else is done about a fit.
 _MISREAD_COLUMN_ISSUES = {"other_units", "swapped_columns"}
 #: The issues that leave two explanations open, between which a few labels decide. "one_class" says
@@ -41,17 +35,6 @@ class FitStep(Enum):
     FIT_ON_RANDOM_SAMPLE = auto()
     TEST_ON_RANDOM_SAMPLE = auto()
     USE_MODEL = auto()
-
-
-class BatchStep(Enum):
-    """What to do about a batch of new data."""
-
-    CHECK_COLUMNS = auto()
-    FIT_WITH_LABELS = auto()
-    TEST_ON_RANDOM_SAMPLE = auto()
-    CHECK_CLASS_SHARES = auto()
-    WAIT_FOR_ROWS = auto()
-    KEEP_MODEL = auto()
 
 
 def choose_fit_step(
@@ -94,27 +77,3 @@ def choose_fit_step(
     if is_unadapted_classifier:
         return FitStep.FIT_ON_RANDOM_SAMPLE
     return FitStep.FIT_ON_SUGGESTED_ROWS
-
-
-def choose_batch_step(diagnosis: Diagnosis, scored_rows: int) -> BatchStep:
-    """Return the most useful thing to do about a monitored batch.
-
-    Args:
-        diagnosis: The batch's drift and issues.
-        scored_rows: How many of the batch's rows have a label that scores the model.
-    """
-    codes = {issue.code for issue in diagnosis.issues}
-    is_scored = scored_rows >= MIN_TARGET_ROWS  # That is also the fewest rows that a fit adapts to.
-    has_drifted = diagnosis.shift != "none"
-
-    if codes & DAMAGED_COLUMN_ISSUES:
-        return BatchStep.CHECK_COLUMNS
-    if "estimate_missed" in codes or (is_scored and has_drifted):
-        return BatchStep.FIT_WITH_LABELS
-    if diagnosis.shift == "inputs":
-        return BatchStep.TEST_ON_RANDOM_SAMPLE
-    if diagnosis.shift == "class_shares":
-        return BatchStep.CHECK_CLASS_SHARES
-    if "small_batch" in codes:
-        return BatchStep.WAIT_FOR_ROWS
-    return BatchStep.KEEP_MODEL

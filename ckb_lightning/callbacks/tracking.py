@@ -16,9 +16,9 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.modules import AdaptationModule
+from ckb_lightning.monitoring.entries import BatchEntry
 from ckb_lightning.reports.findings import Findings
 from ckb_lightning.reports.fit import WrittenReport
-from ckb_lightning.reports.monitored_batches import BatchEntry
 
 #: At most this many classes get metrics of their own, counting from the first.
 _MAX_CLASSES = 200

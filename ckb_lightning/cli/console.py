@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from ckb_lightning.core.errors import InputWarning
+from ckb_lightning.core.phrases import printable
 
 #: Patterns of libraries' warnings that do not apply here, or that only their authors can act on.
 _IGNORED_WARNINGS = (
@@ -46,7 +47,7 @@ def concise_warnings() -> Iterator[None]:
             show_as_usual(message, category, filename, lineno, file, line)
         elif str(message) not in shown_messages:
             shown_messages.add(str(message))
-            print(f"warning: {message}", file=sys.stderr)
+            print(f"warning: {printable(str(message))}", file=sys.stderr)
 
     with warnings.catch_warnings():  # It restores the filters and showwarning afterwards.
         for pattern in _IGNORED_WARNINGS:

@@ -12,8 +12,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ckb_lightning.core.phrases import format_amount, short_list
+from ckb_lightning.core.phrases import format_amount, printable, short_list
 from ckb_lightning.core.schema import Schema
+from ckb_lightning.monitoring.entries import BatchEntry
+from ckb_lightning.monitoring.status import is_damaged
 from ckb_lightning.prediction.predictor import Predictor
 
 #: In a list of facts, the titles are padded to this many characters, so that the values line up.
@@ -183,7 +185,7 @@ def _format_guarantee(scores: Mapping[str, float], wanted_accuracy: float, rows_
 
 
 def format_monitor_result(result: Mapping[str, Any], folder: Path) -> str:
-    """Return a table of the last batches, and the advice for the one that most needs attention.
+    """Return a table of the last batches, and then what is wrong now.
 
     A batch is a group of the new data's rows, such as one month's. Its line has the estimated
     score, the score by its labels if it has any, and under "moved" the columns that have drifted.
@@ -192,28 +194,43 @@ def format_monitor_result(result: Mapping[str, Any], folder: Path) -> str:
         result: The content of ``monitor.json``.
         folder: The folder to which that file and its page were written.
     """
-    batches = result["batches"]
-    lines = [f"{'batch':<20}{'rows':>10}  drift  estimate  by labels  moved"]
-    lines += [_format_batch(batch) for batch in batches[-_MAX_SHOWN_BATCHES:]]
-    lines.append("")
-    lines += result["verdict"]
+    rows = [["batch", "rows", "drift", "estimate", "by labels", "moved"]]
+    rows += [_batch_cells(batch) for batch in result["batches"][-_MAX_SHOWN_BATCHES:]]
+    lines = [*_align(rows), "", *result["verdict"]]
 
-    # "attention" is the name of the batch, among this call's, that most needs it.
-    urgent_batch = next(batch for batch in batches if batch["name"] == result["attention"])
-    lines.append(f"In {urgent_batch['name']}:")
-    lines += _format_advice(urgent_batch)
+    status = result["status"]
+    (present,) = [batch for batch in result["batches"] if batch["name"] == result["attention"]]
+    warnings = [_format_issue(issue) for issue in present["issues"]]
+    lines += [line for line in status["cause"] if not any(line in text for text in warnings)]
+    lines += [f"In {present['name']}:", *present["verdict"], *warnings]
+    lines.append(f"Next: {status['next_step']}")
+    if status["command"]:
+        lines.append(f"  {status['command']}")
     lines.append(f"Wrote {folder / 'monitor.html'} and {folder / 'monitor.json'}")
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
-def _format_batch(batch: Mapping[str, Any]) -> str:
-    """Return a batch's line in the monitor's table."""
-    drift = "yes" if batch["drift"] else "no"
-    estimated = _format_main_score(batch["estimate"])
-    measured = _format_main_score(batch["scores"])  # They are empty if the batch has no labels.
-    columns = short_list(batch["columns"], _MAX_SHOWN_COLUMNS)  # The most important come first.
-    line = f"{batch['name']:<20}{batch['rows']:>10,}  {drift:<7}{estimated:<10}{measured:<11}"
-    return f"{line}{columns}".rstrip()
+def _batch_cells(batch: BatchEntry) -> list[str]:
+    """Return the cells of a batch's line in the monitor's table."""
+    estimate = None if is_damaged(batch) or batch.get("capped") else batch["estimate"]
+    return [
+        printable(batch["name"]),
+        f"{batch['rows']:,}",
+        "yes" if batch["drift"] else "no",
+        _format_main_score(estimate),
+        _format_main_score(batch["scores"]),  # They are empty if the batch has no labels.
+        short_list(batch["columns"], _MAX_SHOWN_COLUMNS),  # The most important come first.
+    ]
+
+
+def _align(rows: list[list[str]]) -> list[str]:
+    """Return the lines of the monitor's table, in which only the count of rows is to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for name, count, *others in rows:
+        cells = [name.ljust(widths[0]), count.rjust(widths[1]), *map(str.ljust, others, widths[2:])]
+        lines.append("  ".join(cells).rstrip())
+    return lines
 
 
 def _format_main_score(scores: Mapping[str, float] | None) -> str:
@@ -287,10 +304,14 @@ def _format_facts(facts: Sequence[_Fact]) -> list[str]:
 
 
 def _format_advice(diagnosis: Mapping[str, Any]) -> list[str]:
-    """Return the lines of the verdict, the issues and the next step of a fit or of a batch."""
+    """Return the lines of the verdict, the issues and the next step of a fit."""
     lines = list(diagnosis["verdict"])
     for issue in diagnosis["issues"]:
         if issue["code"] != "data_warning":  # Those were printed as the data was read.
-            lines.append(f"warning [{issue['code']}]: {issue['message']}")
+            lines.append(_format_issue(issue))
     lines.append(f"Next: {diagnosis['next_step']}")
     return lines
+
+
+def _format_issue(issue: Mapping[str, str]) -> str:
+    return f"warning [{issue['code']}]: {issue['message']}"

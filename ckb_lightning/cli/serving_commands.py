@@ -16,6 +16,7 @@ from ckb_lightning.cli import console, result_texts, serving_flags
 from ckb_lightning.cli.serving_flags import CommandSettings
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.export import export, export_original
+from ckb_lightning.monitoring.report import has_alarm
 from ckb_lightning.prediction.checkpoints import read_checkpoint
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports import messages
@@ -25,7 +26,7 @@ from ckb_lightning.runs.serving import Serving, WrittenPredictions, device_for
 from ckb_lightning.runs.stored_data_settings import is_fit_on_one_table
 from ckb_lightning.storage.files import check_not_input, unused_path
 
-#: The exit status of ``ckb monitor --fail_on_drift`` if a new batch has drifted. It differs from
+#: The exit status of ``ckb monitor --fail_on_drift`` after a drift or a fall. It differs from
 #: the 2 of a mistake in the command.
 _DRIFT_STATUS = 3
 #: No Trainer is needed while each flag for devices, nodes and precision has one of these values.
@@ -166,9 +167,7 @@ def _monitor(settings: CommandSettings) -> None:
 
         log_monitoring(build_loggers(settings.logger), result, output, flags.log_report)
 
-    # With --append, the result also has the batches of earlier calls, which are not "new".
-    has_new_drift = any(batch["drift"] and batch["new"] for batch in result["batches"])
-    if flags.fail_on_drift and has_new_drift:
+    if flags.fail_on_drift and has_alarm(result):
         raise SystemExit(_DRIFT_STATUS)
 
 

@@ -17,10 +17,10 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 from torch import nn
 
-from ckb_lightning.advice.batch_names import Period
 from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_ACCURACY
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.readers.batch_names import Period
 from ckb_lightning.runs import options
 from ckb_lightning.runs.config_files import flatten_groups, load_config
 from ckb_lightning.runs.lightning_forms import translate_flags
@@ -74,7 +74,9 @@ _COMMAND_FLAGS = {
             str | None, None, "The folder for the page and its JSON. By default a new one."
         ),
         "append": Flag(bool, False, "Keep the folder's earlier batches."),
-        "fail_on_drift": Flag(bool, False, "Exit with status 3 if a new batch has drifted."),
+        "fail_on_drift": Flag(
+            bool, False, "Exit with status 3 if a new batch has drifted, or its score fell."
+        ),
         "log_report": options.LOG_REPORT_FLAG,
         **options.DECISION_FLAGS,
     },
@@ -108,6 +110,8 @@ _NEW_TARGET_SETTINGS = (
     "delimiter",
     "header",
     "sheet",
+    "filter_column",
+    "filter_values",
     "image_root",
     "first_label",
     "channels_last",

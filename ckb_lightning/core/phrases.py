@@ -1,6 +1,7 @@
 """Small pieces of text that many messages are built from."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 #: How alike two names must be, by difflib's ratio, for one to be suggested in place of the other.
@@ -35,6 +36,28 @@ def format_amount(value: float, sign: str = "") -> str:
     if abs(value) >= 1000:
         return f"{value:{sign},.0f}"
     return f"{value:{sign}.4g}"
+
+
+def format_share(fraction: float) -> str:
+    """Format a fraction as a whole percentage, or with one decimal if it is under 1%.
+
+    Example:
+        >>> format_share(0.412), format_share(0.004)
+        ('41%', '0.4%')
+    """
+    if 0 < fraction < 0.01:
+        return f"{fraction:.1%}"
+    return f"{fraction:.0%}"
+
+
+def printable(text: str) -> str:
+    r"""Return a text in which each control character is spelt out, so that no terminal obeys it.
+
+    Example:
+        >>> print(printable("red\x1b[31m"))
+        red\x1b[31m
+    """
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def did_you_mean(name: str, known_names: Iterable[str]) -> str:

@@ -104,6 +104,8 @@ class DomainPair(PairSplitter):
         dayfirst: bool | None = None,
         sheet: str | int | None = None,
         target_sheet: str | int | None = None,
+        filter_column: str | None = None,
+        filter_values: list[str | int | float] | str | int | None = None,
         first_label: Literal[0, 1] | None = None,
         channels_last: bool | None = None,
         skip_unreadable: bool = False,
@@ -126,7 +128,8 @@ class DomainPair(PairSplitter):
             batch_size: The number of samples of each domain in a batch, on each device.
             target_labels: True labels of a few target rows: a CSV file of ``item,label``, or a
                 dict. A fit trains on them, and no score counts them after that. A test scores on
-                them.
+                them. The target's own path stands for a random four fifths of the labels that it
+                holds, and the rest score the fit.
             val_fraction: The fraction of each source class that is held out for validation. By
                 default it is a tenth where a network trains. The recommended method on fixed
                 vectors cross-validates instead, and by default learns from every row.
@@ -162,6 +165,9 @@ class DomainPair(PairSplitter):
             dayfirst: Whether 1/2/24 is in February, where the other dates leave it in doubt.
             sheet: The sheet of a workbook to read. By default it is the first.
             target_sheet: The sheet that holds the target, if it is not the source's.
+            filter_column: A column of the target's table, by which only some of its rows are read.
+            filter_values: The values of that column to keep, or periods of its dates as
+                ``ckb monitor`` names them, such as 2024-03.
             first_label: Whether a feature file's labels count its ``classes`` from 0 or from 1.
             channels_last: Whether signals are saved as (rows, time, channels).
             skip_unreadable: Whether to train without damaged or missing images, in place of
@@ -315,7 +321,10 @@ class DomainPair(PairSplitter):
             new_source = self.domain("source")
         with recording_warnings(self.warnings):
             options = self._label_file_options()
-            schema = add_new_classes(schema, new_source, self.target_labels, options)
+            labels = self.target_labels
+            if self._labels_are_the_targets_own:
+                labels = self._given_target_labels(self.domain("target"))
+            schema = add_new_classes(schema, new_source, labels, options)
         self.use_schema(
             schema, self._view.embedder, self._view.trained_on, self._view.learnt_source
         )

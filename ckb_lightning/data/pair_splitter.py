@@ -44,7 +44,10 @@ from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.outliers import has_vectors_in_memory
-from ckb_lightning.readers.target_labels import TargetLabels, read_target_labels
+from ckb_lightning.readers.target_labels import LabelsInput, TargetLabels, read_target_labels
+
+#: If a target's own labels are given to train on, this fraction of them is kept to score on.
+_SCORED_OWN_LABELS = 0.2
 
 
 @dataclass
@@ -352,12 +355,34 @@ class PairSplitter(PairReader):
         """Extend ``PairReader``'s rule: ``target_labels`` can only be matched to a whole target."""
         return self.target_labels is None and super()._can_stream_target()
 
+    @property
+    def _labels_are_the_targets_own(self) -> bool:
+        """Whether the user gave the target's own path as ``target_labels``."""
+        path = self.settings["target_labels"]
+        return path is not None and path == self.settings["target"]
+
+    def _given_target_labels(self, target: Domain) -> LabelsInput:
+        """Return the ``target_labels``, as a dict by item if they are the target's own.
+
+        Of its own, a fixed random part is left out, so that a fit can still be scored.
+        """
+        if not self._labels_are_the_targets_own:
+            return self.target_labels
+        if target.labels is None:
+            raise InputError(
+                f"{target.name} is given as {setting('target_labels')}, and has no labels. Give a "
+                "file of item,label, or name the target's label column."
+            )
+        shuffled = np.random.default_rng(0).permutation(len(target))
+        rows = np.sort(shuffled[int(_SCORED_OWN_LABELS * len(target)) :])
+        return {target.item_name(row): target.labels[row] for row in rows}
+
     def _match_target_labels(self, target: Domain, strict: bool) -> TargetLabels | None:
         """Read the ``target_labels``, and find the row of ``target`` that each belongs to."""
         options = self._label_file_options()
         with recording_warnings(self.warnings):
             return read_target_labels(
-                self.target_labels, target, self.schema, options, lenient=not strict
+                self._given_target_labels(target), target, self.schema, options, lenient=not strict
             )
 
     def _label_file_options(self) -> ReadOptions:

@@ -23,7 +23,13 @@ from ckb_lightning.readers.several_sources import as_sources
 
 #: The settings that take one name or several, and are stored as a list of strings. A column's
 #: position, or a code for a missing value, counts as a name here.
-_NAME_LIST_SETTINGS = ("label_column", "exclude_columns", "categorical_columns", "missing_values")
+_NAME_LIST_SETTINGS = (
+    "label_column",
+    "exclude_columns",
+    "categorical_columns",
+    "missing_values",
+    "filter_values",
+)
 #: The settings, apart from the two domains, that are stored as absolute paths.
 _PATH_SETTINGS = ("target_labels", "image_root", "target_image_root", "root")
 #: The lowest value that each whole-number setting may have.
@@ -170,6 +176,8 @@ def _check_settings(settings: dict[str, Any]) -> None:
     val_fraction = settings["val_fraction"]
     if val_fraction and not 0 <= val_fraction < 1:
         raise InputError(f"val_fraction must be from 0 to below 1, got {val_fraction}.")
+    if bool(settings["filter_column"]) != bool(settings["filter_values"]):
+        raise InputError("filter_column and filter_values go together. Give both, or neither.")
     if settings["root"] and not settings["benchmark"]:
         raise InputError("root is a benchmark's folder. Name the benchmark, or use image_root.")
 

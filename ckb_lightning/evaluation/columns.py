@@ -2,7 +2,8 @@
 
 Each watched number is a ``Column``. They come in three roles, always in this order:
 
-1. *Inputs* are the columns of a table as its file has them, or those of a narrow array.
+1. *Inputs* are the columns of a table as its file has them, or those of a narrow array. A column
+   of texts comes last among them, and only whether it is blank is counted.
 2. *Projections* of the row's embedding on fixed random axes, for anything but a table without text.
 3. The model's *prediction*.
 
@@ -25,6 +26,7 @@ import numpy as np
 from ckb_lightning.core.privacy import shared_quantiles
 from ckb_lightning.core.schema import Field, Schema, positional_names
 from ckb_lightning.readers.domain import Domain
+from ckb_lightning.readers.texts import TextRows
 
 #: The quantiles that become a column's edges. The least and the greatest value are left out, as
 #: each would give one row's value away to anyone who has the checkpoint.
@@ -108,8 +110,11 @@ def input_values(schema: Schema, domain: Domain, rows: np.ndarray) -> np.ndarray
         rows: The rows' indices in the domain, (n,).
 
     Returns:
-        An array (n, input columns). It has no columns for images, bare texts or wide vectors.
+        An array (n, input columns). It has no columns for images, signals or wide vectors.
     """
+    if isinstance(domain.rows, TextRows):
+        marks = [0 if domain.rows.texts[row].strip() else np.nan for row in rows]
+        return np.column_stack([_table_inputs(schema, domain, rows), marks])
     if schema.fields:
         return _table_inputs(schema, domain, rows)
     return _array_inputs(schema, domain, rows)
@@ -125,17 +130,25 @@ def build_columns(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]
             them so that none reveals a single row's value, and gives none for very few values.
     """
     columns = _columns_without_edges(schema)
-    date_names = {entry.name for entry in schema.fields if entry.kind == "date"}
+    time_names = _time_names(schema)
     for index, column in enumerate(columns):
-        if column.categories:
+        if column.categories or column == text_column(schema):
             continue
         edges: set[float] = set()
         for sample in samples:
             edges.update(shared_quantiles(sample[:, index], _QUANTILE_LEVELS))
         column.edges = sorted(edges)
-        if column.role == "input" and column.name in date_names:
+        if column.role == "input" and column.name in time_names:
             column.edges = column.edges[:1]
     return columns
+
+
+def text_column(schema: Schema) -> Column | None:
+    """Return the column that counts a model's blank texts, or None if it takes no texts."""
+    if schema.kind != "texts":
+        return None
+    names = [table_field.name for table_field in schema.fields if table_field.kind == "text"]
+    return Column(names[0] if names else "text", role="input")
 
 
 def input_slices(schema: Schema) -> list[slice]:
@@ -156,6 +169,12 @@ def input_slices(schema: Schema) -> list[slice]:
     return slices
 
 
+def _time_names(schema: Schema) -> set[str]:
+    """Return the names of a table's dates, and of any counters that the model ignores."""
+    ignored_names = {schema.columns[index] for index in schema.ignored if schema.columns}
+    return ignored_names | {entry.name for entry in schema.fields if entry.kind == "date"}
+
+
 def _columns_without_edges(schema: Schema) -> list[Column]:
     """Return the columns in the order of ``watched_values``."""
     columns = []
@@ -166,6 +185,8 @@ def _columns_without_edges(schema: Schema) -> list[Column]:
         columns.append(column)
     for name in positional_names(_n_array_columns(schema)):
         columns.append(Column(name, role="input"))
+    if text := text_column(schema):
+        columns.append(text)
     for axis in range(_n_projections(schema)):
         columns.append(Column(f"axis {axis}", role="projection"))
 

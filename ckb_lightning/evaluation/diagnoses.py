@@ -12,7 +12,6 @@ measures of quality, such as recall, and not logits.
 """
 
 import math
-from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +20,8 @@ from ckb_lightning.core.errors import Issue
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.core.tasks import Task
-from ckb_lightning.evaluation.drift import Drift, detect_drift, drift_from_source
+from ckb_lightning.evaluation.column_tally import FIT_TARGET
+from ckb_lightning.evaluation.drift import Drift, drift_from_source
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Profile, Reference
 from ckb_lightning.labelling import Diagnosis, Estimate
@@ -31,8 +31,10 @@ from ckb_lightning.labelling.estimate import interval_half_width
 #: Once a column's distribution has moved this far, on a scale from 0 to 1, the accuracy's interval
 #: is as wide as for a wholly different domain.
 _FULL_DRIFT = 0.3
-#: A regression's estimate has missed if the labels show more than this many times its error.
-_MAX_ERROR_RATIO = 2
+#: A regression's true error probably lies within this factor of its estimate, to either side.
+_ERROR_FACTOR = 2
+#: In a batch that has fully drifted, the factor is greater by this much.
+_ERROR_FACTOR_FOR_DRIFT = 1
 #: Predictions count as collapsed only if one class has at least this fraction of them.
 _COLLAPSE_FRACTION = 0.9
 #: In a collapse, the class's mean probability also exceeds its share of the source by this much.
@@ -49,7 +51,7 @@ def diagnose_fit(outcomes: Outcomes, reference: Reference, schema: Schema) -> Di
     """
     drift = drift_from_source(reference)  # It is None if the reference lacks either domain.
     # These are the rows that the estimate was made for, so their confidence has not changed.
-    estimate = _adjusted_estimate(outcomes, reference, confidence_gain=0.0)
+    estimate = adjusted_estimate(outcomes, reference, confidence_gain=0.0)
 
     issues = []
     if estimate is not None:
@@ -58,27 +60,31 @@ def diagnose_fit(outcomes: Outcomes, reference: Reference, schema: Schema) -> Di
     # A *collapse* is one class taking nearly all predictions. The issues above say more than that.
     if not issues:
         issues = _collapse_issues(outcomes, schema)
-    return _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
+
+    is_damaged = drift is not None and drift.is_damaged
+    expected = _expected_class_scores(outcomes, reference, estimate, is_damaged)
+    if reference.error is not None and not is_damaged:  # Only a regression has an expected error.
+        expected = _expected_errors(outcomes, reference.error, outcomes.rows, drift_strength=0)
+    return _assemble_diagnosis(outcomes, estimate, expected, drift, issues)
 
 
 def diagnose_batch(
-    outcomes: Outcomes,
-    profile: Profile,
-    reference: Reference,
-    skipped_columns: Collection[int] = (),
+    outcomes: Outcomes, profile: Profile, reference: Reference, drift: Drift
 ) -> Diagnosis:
     """Diagnose a batch of new rows, against the fit's target.
 
     Args:
         outcomes: The sums over the predictions for the batch, and over any labels.
         profile: The distribution of each of the reference's columns in the batch.
-        reference: The summary of the fit's data. It must have a profile of the target.
-        skipped_columns: The indices of the reference's columns that are not compared.
+        reference: The summary of the fit's data.
+        drift: How the batch differs from the fit's target.
     """
-    assert reference.target is not None
-    old_name = "the fit's target"
-    drift = detect_drift(reference.columns, reference.target, profile, old_name, skipped_columns)
-    estimate = _batch_estimate(outcomes, reference, drift)
+    n_independent_rows = float(profile.independent_rows()[-1])  # The last column is the prediction.
+    estimate = _batch_estimate(outcomes, reference, drift, n_independent_rows)
+    expected = _expected_class_scores(outcomes, reference, estimate, bool(drift.damaged_columns))
+    error = _batch_error(outcomes, reference, drift)
+    if error is not None:
+        expected = _expected_errors(outcomes, error, n_independent_rows, _drift_strength(drift))
 
     issues = []
     if estimate is not None:
@@ -88,9 +94,9 @@ def diagnose_batch(
         message = f"{outcomes.rows} row(s) are too few to show drift. Use larger batches."
         issues.append(Issue(code="small_batch", message=message))
 
-    diagnosis = _assemble_diagnosis(outcomes, reference, estimate, drift, issues)
+    diagnosis = _assemble_diagnosis(outcomes, estimate, expected, drift, issues)
     if drift.kind != "none":
-        (message,) = describe_drift(diagnosis, old_name, outcomes.task)
+        (message,) = describe_drift(diagnosis, FIT_TARGET, outcomes.task)
         diagnosis.issues.insert(0, Issue(code="drift", message=message))
     return diagnosis
 
@@ -125,35 +131,68 @@ def describe_drift(diagnosis: Diagnosis, old_name: str, task: Task) -> list[str]
     return [line]
 
 
-def _batch_estimate(outcomes: Outcomes, reference: Reference, drift: Drift) -> Estimate | None:
+def _batch_error(outcomes: Outcomes, reference: Reference, drift: Drift) -> float | None:
+    """Return the mean absolute error to expect of a regression's batch, if it can be told.
+
+    It is the mean of the errors that held-out rows had at the batch's predictions. That says
+    nothing of inputs which are damaged, or are far from those that the model has met.
+    """
+    if reference.error is None or not outcomes.rows:
+        return None
+    if drift.damaged_columns or drift.is_novel:
+        return None
+    if outcomes.error_profiles:
+        return outcomes.expected_error_sum / outcomes.rows
+    if drift.kind == "none":  # The fit has only one figure, which holds for rows like its own.
+        return reference.error
+    return None
+
+
+def _batch_estimate(
+    outcomes: Outcomes, reference: Reference, drift: Drift, n_independent_rows: float
+) -> Estimate | None:
     """Return the accuracy to expect on a new batch, given its confidence and its drift."""
     # Confidence is the likeliest class's probability. The outcomes hold its sum over the batch, and
     # the reference its mean over the fit's target.
     mean_confidence = outcomes.confidence / max(outcomes.rows, 1)
     confidence_gain = mean_confidence - reference.confidence
-    if drift.is_damaged:  # Damage can make a model surer, so only a loss of confidence counts.
+    if drift.issues:  # A faulty column can make a model surer, so only a loss of confidence counts.
         confidence_gain = min(confidence_gain, 0)
-    estimate = _adjusted_estimate(outcomes, reference, confidence_gain)
+    estimate = adjusted_estimate(outcomes, reference, confidence_gain)
     if estimate is None:
         return None
 
     # The interval widens for a small batch, and for one that is far from the fit's target, but it
-    # never narrows. ``max_shift`` is how far the column that moved most has moved, from 0 to 1.
-    drift_strength = min(drift.max_shift / _FULL_DRIFT, 1)
-    margin = interval_half_width(estimate.accuracy, outcomes.rows, shift=drift_strength)
+    # never narrows.
+    margin = interval_half_width(estimate.accuracy, n_independent_rows, _drift_strength(drift))
     low = max(estimate.accuracy - margin, 0)
     high = min(estimate.accuracy + margin, 1)
     estimate = replace(estimate, low=min(low, estimate.low), high=max(high, estimate.high))
 
-    # ``allowing_for`` lowers the estimate, for predictions that damaged or moved inputs may have
-    # made wrong. ``corrupted_fraction`` is the share that damaged columns may have spoilt, and
-    # ``exposure`` is how far the inputs have moved as a whole. Both run from 0 to 1.
+    return estimate.allowing_for(_doubtful_fraction(outcomes, drift))
+
+
+def _drift_strength(drift: Drift) -> float:
+    """Return how far a batch counts as another domain, from 0 to 1, by its most moved column."""
+    return min(drift.max_shift / _FULL_DRIFT, 1)
+
+
+def _doubtful_fraction(outcomes: Outcomes, drift: Drift) -> float:
+    """Return the fraction of a classifier's predictions that damaged or novel inputs may spoil."""
     n_classes = len(outcomes.predicted)  # It holds a count of predictions for each class.
-    doubtful_fraction = max(drift.corrupted_fraction(n_classes), drift.exposure)
-    return estimate.allowing_for(doubtful_fraction)
+    return max(drift.corrupted_fraction(n_classes), drift.novelty)
 
 
-def _adjusted_estimate(
+def is_estimate_capped(estimate: Estimate | None, outcomes: Outcomes, drift: Drift) -> bool:
+    """Return whether a batch's estimated accuracy is only the cap that its drift sets."""
+    doubtful_fraction = _doubtful_fraction(outcomes, drift)
+    if estimate is None or not doubtful_fraction:
+        return False
+    perfect = replace(estimate, accuracy=1.0)
+    return estimate.accuracy == perfect.allowing_for(doubtful_fraction).accuracy
+
+
+def adjusted_estimate(
     outcomes: Outcomes, reference: Reference, confidence_gain: float
 ) -> Estimate | None:
     """Return the fit's estimate, raised by ``confidence_gain`` (Guillory et al., 2021).
@@ -184,23 +223,18 @@ def _adjusted_estimate(
 
 def _assemble_diagnosis(
     outcomes: Outcomes,
-    reference: Reference,
     estimate: Estimate | None,
+    expected: dict[str, float],
     drift: Drift | None,
     issues: list[Issue],
 ) -> Diagnosis:
-    """Return the diagnosis, with the scores to expect and an issue if labels contradict those.
+    """Return the diagnosis, with an issue if labels contradict the scores to expect.
 
     ``drift`` is None for a fit that lacks a profile of its source or of its target.
     """
-    is_damaged = drift is not None and drift.is_damaged
-    expected = _expected_class_scores(outcomes, reference, estimate, is_damaged)
-    if reference.error is not None and not is_damaged:  # Only a regression has an expected error.
-        expected |= _expected_errors(outcomes, reference.error)
-
     measured = outcomes.scores()  # It is empty with no labels.
     accuracy_issues = _missed_accuracy_issues(outcomes, measured.get("accuracy"), estimate)
-    error_issues = _missed_error_issues(outcomes, measured.get("mae"), expected.get("mae"))
+    error_issues = _missed_error_issues(outcomes, measured.get("mae"), expected)
     issues = error_issues + accuracy_issues + issues  # Any faults in columns go before these.
     if drift is None:
         return Diagnosis(estimate, issues, expected=expected)
@@ -209,9 +243,14 @@ def _assemble_diagnosis(
     )
 
 
-def _expected_errors(outcomes: Outcomes, error: float) -> dict[str, float]:
-    """Return a regression's expected error, and that of always predicting the source's median."""
-    errors = {"mae": error}
+def _expected_errors(
+    outcomes: Outcomes, error: float, n_rows: float, drift_strength: float
+) -> dict[str, float]:
+    """Return a regression's expected error with its range, and that of the source's median."""
+    own_factor = _ERROR_FACTOR + drift_strength * _ERROR_FACTOR_FOR_DRIFT
+    # An absolute error deviates by about its own mean, so 2 / √n is two relative standard errors.
+    factor = math.exp(math.hypot(math.log(own_factor), 2 / math.sqrt(max(n_rows, 1))))
+    errors = {"mae": error, "mae_low": error / factor, "mae_high": error * factor}
     distance_from_median = outcomes.expected_values.scores().get("median_mae")
     if distance_from_median is not None:
         # A true value lies from the median by its prediction's distance, and by that one's error.
@@ -255,16 +294,15 @@ def _missed_accuracy_issues(
 
 
 def _missed_error_issues(
-    outcomes: Outcomes, error: float | None, expected_error: float | None
+    outcomes: Outcomes, error: float | None, expected: dict[str, float]
 ) -> list[Issue]:
     """Return an issue if enough labels show a regression's error to be far above the estimate."""
-    if error is None or expected_error is None:
+    if error is None or "mae" not in expected:
         return []
-    is_far_above = error > _MAX_ERROR_RATIO * expected_error
-    if not is_far_above or outcomes.n_labelled < MIN_TARGET_ROWS:
+    if error <= expected["mae_high"] or outcomes.n_labelled < MIN_TARGET_ROWS:
         return []
     message = (
-        f"The labels show an error {error / expected_error:.1f} times the estimate. "
+        f"The labels show an error {error / expected['mae']:.1f} times the estimate. "
         "Go by the labels, and do not rely on the intervals."
     )
     return [Issue(code="estimate_missed", message=message)]

@@ -18,13 +18,18 @@ import numpy as np
 
 from ckb_lightning.core.errors import Issue
 from ckb_lightning.core.phrases import short_list
-from ckb_lightning.evaluation.changes import ProfileChange
+from ckb_lightning.evaluation.changes import FALSE_ALARM_RATE, ProfileChange
 from ckb_lightning.evaluation.columns import Column
+from ckb_lightning.evaluation.far_cells import FarCells
 from ckb_lightning.evaluation.faults import Faults, find_faults
 from ckb_lightning.evaluation.reference import Profile, Reference
 
 #: Above this ``Drift.damage``, a model's probabilities no longer tell what to expect.
 MAX_TOLERATED_DAMAGE = 0.05
+#: New blanks in over this fraction of the rows are shown to the user as damage.
+_MANY_GAPS = 0.2
+#: Up to this ``Drift.novelty``, the rows count as of a kind that the model knows.
+_MAX_FAMILIAR_NOVELTY = 0.1
 #: The fraction of the predictions that may be corrupted is this many times ``Drift.damage``.
 _CORRUPTION_PER_DAMAGE = 2
 #: In the list of columns that moved, a damaged one ranks as if it were this many times as
@@ -40,6 +45,10 @@ _ADVICE = {
         "These columns may be in other units than in {old_name}: {columns}. Check their units."
     ),
     "swapped_columns": "Columns may have swapped names: {columns} in {old_name}. Check the header.",
+    "wild_values": (
+        "These columns have values far outside anything in {old_name}: {columns}. Correct them, or "
+        "blank them if they stand for a gap."
+    ),
     "new_gaps": (
         "These columns are blank more often than in {old_name}: {columns}. Check how the file was "
         "made."
@@ -62,24 +71,32 @@ class Drift:
         columns: The shift of each input column that moved, by name, with those that matter most
             first.
         issues: A message for each kind of fault that some columns seem to have.
+        damaged_columns: The names of those that are damaged or have many new blanks, in that order.
         damage: The sum of the damaged columns' shifts, weighted by importance, and capped at 1. A
             column in other units counts several times.
-        exposure: How far the model's inputs have moved as a whole: the mean shift of the columns
-            by importance, or that of the embedding's projections if it is larger. It is 0 if class
-            shares explain the drift.
+        novelty: The fraction of the rows that lie where the earlier rows hardly did, as a mean over
+            the columns by importance. A season moves a column far, and has little novelty if the
+            earlier rows covered a year. The projections' mean shift counts if it is larger. It is
+            0 if class shares explain the drift.
     """
 
     kind: Literal["none", "class_shares", "inputs"] = "none"
     max_shift: float = 0.0
     columns: dict[str, float] = field(default_factory=dict)
     issues: list[Issue] = field(default_factory=list)
+    damaged_columns: list[str] = field(default_factory=list)
     damage: float = 0.0
-    exposure: float = 0.0
+    novelty: float = 0.0
 
     @property
     def is_damaged(self) -> bool:
         """Whether the damage is so great that the model's probabilities cannot be trusted."""
         return self.damage > MAX_TOLERATED_DAMAGE
+
+    @property
+    def is_novel(self) -> bool:
+        """Whether so many rows are of a new kind that earlier ones say little of them."""
+        return self.novelty > _MAX_FAMILIAR_NOVELTY
 
     def corrupted_fraction(self, n_classes: int) -> float:
         """Return the fraction of a classifier's predictions that the damage may make wrong.
@@ -97,6 +114,8 @@ def detect_drift(
     new: Profile,
     old_name: str,
     skipped_columns: Collection[int] = (),
+    far_cells: FarCells | None = None,
+    false_alarm_rate: float = FALSE_ALARM_RATE,
 ) -> Drift:
     """Find how the rows of a new profile differ from those of an old one.
 
@@ -106,25 +125,32 @@ def detect_drift(
         new: The profile of the later rows.
         old_name: What messages call the earlier rows, such as "the source".
         skipped_columns: The indices of the columns that are not compared.
+        far_cells: The later rows' cells that lie far outside the old ones, if they were counted.
+        false_alarm_rate: The chance of finding a drift where there is none.
 
     Returns:
         The drift, whose kind is ``"none"`` if nothing moved or either profile has no rows.
     """
     if not (old.n_rows and new.n_rows):
         return Drift()
-    change = ProfileChange(columns, old, new, skipped_columns)
-    if not change.event_changes.any():  # It holds only significant changes, and 0 for the others.
+    change = ProfileChange(columns, old, new, skipped_columns, false_alarm_rate)
+    far_cells = far_cells or FarCells(columns, old)
+    # Wild cells do harm even if they are too few to move a quantile.
+    wild_fractions = far_cells.wild_fractions() * change.is_column_compared
+    change.shifts = np.maximum(change.shifts, wild_fractions)
+    if not change.shifts.any():
         return Drift()
 
-    faults = find_faults(change)
-    # Other units and swapped names always count as damage. Blanks and new categories count only if
-    # the column's shift is large.
+    faults = find_faults(change, far_cells)
+    # Blanks and new categories count as damage only if the column's shift is large.
     damaged = faults.damaged_columns(change.shifts)
     ranked_inputs = _rank_moved_inputs(change, damaged)
+    unsound = damaged | {index for index in faults.new_gaps if change.shifts[index] > _MANY_GAPS}
     drift = Drift(
         max_shift=float(change.shifts.max()),
         columns={columns[index].name: float(change.shifts[index]) for index in ranked_inputs},
         issues=_fault_issues(faults, ranked_inputs, old_name),
+        damaged_columns=[columns[index].name for index in ranked_inputs if index in unsound],
         damage=_total_damage(change, faults, damaged),
     )
 
@@ -132,7 +158,7 @@ def detect_drift(
         drift.kind = "class_shares"
     else:
         drift.kind = "inputs"
-        drift.exposure = _exposure(change)
+        drift.novelty = _novelty(change)
     return drift
 
 
@@ -191,13 +217,12 @@ def _total_damage(change: ProfileChange, faults: Faults, damaged: set[int]) -> f
     return min(sum(damages), 1.0)
 
 
-def _exposure(change: ProfileChange) -> float:
-    """Return the inputs' mean shift by importance, or the projections' if that is larger."""
+def _novelty(change: ProfileChange) -> float:
+    """Return ``Drift.novelty``."""
     importances = [column.importance for column in change.columns]
-    input_shift = change.shifts @ importances
+    of_inputs = float(change.novel_fractions() @ importances)
 
     is_projection = np.array([column.role == "projection" for column in change.columns])
     if not is_projection.any():
-        return float(input_shift)
-    projection_shift = change.shifts[is_projection].mean()
-    return float(max(input_shift, projection_shift))
+        return of_inputs
+    return max(of_inputs, float(change.shifts[is_projection].mean()))

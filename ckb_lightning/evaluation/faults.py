@@ -1,8 +1,9 @@
 """Rules that recognise a fault in how data was prepared, among the input columns that moved.
 
-There are four faults: a column in other units, columns that swapped names, more blank cells, and
-categories that the model never learnt. A column's *shift* is the largest significant change in the
-fraction of rows that are below one of its quantiles, in one of its categories, or blank.
+There are five faults: a column that is wholly or partly in other units, columns that swapped names,
+wild values, more blank cells, and categories that the model never learnt. A column's *shift* is the
+largest significant change in the fraction of rows that are below one of its quantiles, in one of
+its categories, or blank.
 
 The rules read a ``ProfileChange``, which compares the counts and sums of some ``old`` rows with
 those of some ``new`` ones. An *event* is one of those conditions, and ``event_changes`` holds the
@@ -15,8 +16,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ckb_lightning.core.phrases import format_share
 from ckb_lightning.evaluation.changes import ProfileChange
 from ckb_lightning.evaluation.columns import Column
+from ckb_lightning.evaluation.far_cells import FarCells
 from ckb_lightning.evaluation.reference import Profile
 
 #: Some more blanks or new categories are usual in another domain. They are a grave fault only in a
@@ -58,33 +61,44 @@ class Faults:
 
     other_units: dict[int, str] = field(default_factory=dict)
     swapped_columns: dict[int, str] = field(default_factory=dict)
+    wild_values: dict[int, str] = field(default_factory=dict)
     new_gaps: dict[int, str] = field(default_factory=dict)
     new_categories: dict[int, str] = field(default_factory=dict)
 
     def damaged_columns(self, shifts: np.ndarray) -> set[int]:
         """Return the indices of the columns whose fault is grave, given every column's shift."""
-        damaged = {*self.other_units, *self.swapped_columns}
+        damaged = {*self.other_units, *self.swapped_columns, *self.wild_values}
         perhaps_usual = (*self.new_gaps, *self.new_categories)
         damaged |= {index for index in perhaps_usual if shifts[index] > _MAX_USUAL_SHIFT}
         return damaged
 
 
-def find_faults(change: ProfileChange) -> Faults:
+def find_faults(change: ProfileChange, far_cells: FarCells) -> Faults:
     """Give each input column that moved the first fault whose rule it meets, if any."""
     faults = Faults()
     swaps = _find_swaps(change)
+    coded_fractions = far_cells.coded_fractions()
+    wild_fractions = far_cells.wild_fractions()
+
     for index in change.moved_inputs():
-        column = change.columns[index]
-        name = f"'{column.name}'"
+        name = f"'{change.columns[index].name}'"
         if index in swaps:
             other_name = change.columns[swaps[index]].name
             faults.swapped_columns[index] = f"{name} looks as '{other_name}' did"
+        elif coded_fractions[index] > wild_fractions[index] / 2:
+            share = format_share(coded_fractions[index])
+            faults.wild_values[index] = f"{name} (a code such as -9999 in {share} of rows)"
         elif evidence := _describe_new_gaps(change, index):
             faults.new_gaps[index] = f"{name} ({evidence})"
         elif evidence := _describe_new_categories(change, index):
             faults.new_categories[index] = f"{name} ({evidence})"
+        elif part := far_cells.resized_part(index):
+            evidence = f"{_describe_factor(part.factor)} in {part.fraction:.0%} of rows"
+            faults.other_units[index] = f"{name} ({evidence})"
         elif evidence := _describe_other_units(change, index):
             faults.other_units[index] = f"{name} ({evidence})"
+        elif wild_fractions[index]:
+            faults.wild_values[index] = f"{name} ({format_share(wild_fractions[index])} of rows)"
     return faults
 
 
@@ -138,9 +152,18 @@ def _describe_other_units(change: ProfileChange, index: int) -> str | None:
     factor = _unit_factor(change.old, change.new, index)
     if not factor:
         return None
+    return _describe_factor(factor)
+
+
+def _describe_factor(factor: float) -> str:
     if factor > 1:
-        return f"about {factor:.3g} times its usual size"
-    return f"about 1/{1 / factor:.3g} of its usual size"
+        return f"about {_round_factor(factor)} times its usual size"
+    return f"about 1/{_round_factor(1 / factor)} of its usual size"
+
+
+def _round_factor(factor: float) -> str:
+    """Return a factor with two significant digits, as in "2.5" or "1,000"."""
+    return f"{float(f'{factor:.2g}'):,.10g}"
 
 
 def _unit_factor(old: Profile, new: Profile, index: int) -> float | None:

@@ -6,10 +6,13 @@ score needs no labels: it is what the model would get if its own probabilities w
 The labels are always true ones, and never pseudo-labels. ``tally.py`` does the counting.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.evaluation.tally import ClassTally, ValueTally
+from ckb_lightning.labelling.intervals import ErrorProfile
 
 #: The scores beside the accuracy that a model's own probabilities can foretell.
 _EXPECTED_SCORES = ("commonest_class_accuracy", "auroc", "recall", "precision")
@@ -26,6 +29,8 @@ class Outcomes:
             those scores are left out.
         class_weights: The weights that the model's probabilities include, one for each class, or
             None. They are divided out again, so that the probabilities can be read as chances.
+        error_profiles: In regression, how each output's error depends on its prediction, if the
+            fit has found that.
 
     Attributes:
         rows: How many rows have a prediction.
@@ -38,14 +43,21 @@ class Outcomes:
         measured_classes: The tally of the predicted classes against labels.
         measured_values: The tally of the predicted values against labels.
         expected_values: The tally of the predicted values, taken as their own labels.
+        expected_error_sum: The sum, over all rows, of the absolute error that the profiles expect.
     """
 
     def __init__(
-        self, schema: Schema, positive: int | None = None, class_weights: list[float] | None = None
+        self,
+        schema: Schema,
+        positive: int | None = None,
+        class_weights: list[float] | None = None,
+        error_profiles: Sequence[ErrorProfile] = (),
     ) -> None:
         n_outputs = len(schema.outputs)
         self.task = schema.task
         self.class_weights = class_weights
+        self.error_profiles = error_profiles
+        self.expected_error_sum = 0.0
         self.rows = 0
         self.predicted = np.zeros(n_outputs)
         self.confidence = 0.0
@@ -86,6 +98,7 @@ class Outcomes:
         self.predicted += other.predicted
         self.confidence += other.confidence
         self.labelled_confidence += other.labelled_confidence
+        self.expected_error_sum += other.expected_error_sum
         self.expected.merge(other.expected)
         self.measured_classes.merge(other.measured_classes)
         self.measured_values.merge(other.measured_values)
@@ -141,6 +154,10 @@ class Outcomes:
         self.rows += int(is_predicted.sum())
         self.predicted += predictions[is_predicted].sum(0, dtype=float)
         self.expected_values.add(predictions[is_predicted], labels=predictions[is_predicted])
+        for profile, column in zip(self.error_profiles, predictions[is_predicted].T, strict=False):
+            self.expected_error_sum += float(profile.size_at(column).sum()) / len(
+                self.error_profiles
+            )
         if labels is None:
             return
 

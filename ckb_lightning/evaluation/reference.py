@@ -56,11 +56,14 @@ class Profile:
             columns lie side by side.
         moments: The ``Moments`` of each column's values, and then those of log |value|,
             (2, 3, columns). A change of units shows in the logarithms.
+        relatedness: The mean correlation between two rows, for each column. It is above 0 if rows
+            belong together, as one customer's do. With None they count as independent.
     """
 
     rows: np.ndarray
     events: np.ndarray
     moments: np.ndarray
+    relatedness: np.ndarray | None = None
 
     @classmethod
     def from_values(
@@ -114,6 +117,24 @@ class Profile:
         """Return the fraction of all rows that has each event, (events,)."""
         return self.events.sum(0) / self.n_rows
 
+    def independent_rows(self, n_rows: float | None = None) -> np.ndarray:
+        """Return how many independent rows would tell as much of each column, (columns,).
+
+        With ``n_rows``, the figure is for a random sample of that many of the rows.
+        """
+        relatedness = self.relatedness
+        if relatedness is None:
+            relatedness = np.zeros(self.moments.shape[-1])
+        n_rows = self.n_rows if n_rows is None else n_rows
+        return n_rows / (1 + n_rows * relatedness)
+
+    def of_first_columns(self, columns: Sequence[Column]) -> "Profile":
+        """Return the profile of some columns that are the first of its own."""
+        n_events = sum(column.n_events for column in columns)
+        relatedness = None if self.relatedness is None else self.relatedness[: len(columns)]
+        moments = self.moments[..., : len(columns)]
+        return Profile(self.rows, self.events[:, :n_events], moments, relatedness)
+
     def without_small_groups(self) -> "Profile":
         """Return a copy with no sum over so few rows that it would give their values away.
 
@@ -129,7 +150,7 @@ class Profile:
         value_counts = self.moments[:, :1]
         has_enough_values = value_counts >= MIN_SHARED_ROWS
         moments = self.moments * has_enough_values
-        return Profile(class_counts[is_kept], event_counts[is_kept], moments)
+        return Profile(class_counts[is_kept], event_counts[is_kept], moments, self.relatedness)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from ckb_lightning.evaluation.columns import Column, build_columns, watched_valu
 from ckb_lightning.evaluation.drift import MAX_TOLERATED_DAMAGE, drift_from_source
 from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.reference import Profile, Reference
+from ckb_lightning.evaluation.relatedness import Grouping, RowSample
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.readers.domain import Domain
 
@@ -55,11 +56,13 @@ class _WatchedSample(NamedTuple):
         embeddings: The model's embeddings, (n, width).
         memberships: Each row's weight in each class, (n, classes): its one-hot label, or else its
             predicted probabilities. A regression has one class.
+        grouping: What may say which of the rows belong together.
     """
 
     values: np.ndarray
     embeddings: np.ndarray
     memberships: np.ndarray
+    grouping: Grouping
 
 
 def build_reference(
@@ -127,7 +130,7 @@ def _watch(schema: Schema, sample: Sample) -> _WatchedSample | None:
     else:
         memberships = np.ones((len(rows), 1))
     values = watched_values(schema, sample.domain, rows, embeddings, scores.numpy())
-    return _WatchedSample(values, embeddings, memberships)
+    return _WatchedSample(values, embeddings, memberships, Grouping.of_rows(sample.domain, rows))
 
 
 def _class_memberships(sample: Sample, is_kept: np.ndarray) -> np.ndarray:
@@ -143,6 +146,9 @@ def _private_profile(columns: list[Column], sample: _WatchedSample | None) -> Pr
     if sample is None:
         return None
     profile = Profile.from_values(columns, sample.values, sample.memberships).without_small_groups()
+    row_sample = RowSample(columns)
+    row_sample.add(sample.values, sample.grouping)
+    profile.relatedness = row_sample.relatedness()
 
     # If all but a handful of rows share one value, the moments would tell what those few hold.
     for index, values in enumerate(sample.values.T):

@@ -219,7 +219,8 @@ class ValueTally:
     Attributes:
         rows: The number of rows that have been counted.
         sums: For each output, the sums of the absolute errors, the squared errors, the centred
-            labels, the squares of those and the baseline's absolute errors, (5, outputs).
+            labels, the squares of those, the baseline's absolute errors and the signed errors,
+            (6, outputs).
     """
 
     def __init__(self, centre: list[float], median: Sequence[float] = ()) -> None:
@@ -227,14 +228,14 @@ class ValueTally:
         self.has_median = len(median) > 0
         self.median = np.array(median or centre)
         self.rows = 0
-        self.sums = np.zeros((5, len(centre)))
+        self.sums = np.zeros((6, len(centre)))
 
     def add(self, predictions: np.ndarray, labels: np.ndarray) -> None:
         """Count predicted values against labels, both (n, outputs)."""
         errors = predictions.astype(float) - labels
         centred = labels - self.centre
         median_errors = np.abs(labels - self.median)
-        terms = np.stack([np.abs(errors), errors**2, centred, centred**2, median_errors])
+        terms = np.stack([np.abs(errors), errors**2, centred, centred**2, median_errors, errors])
         self.sums += terms.sum(1)
         self.rows += len(labels)
 
@@ -251,7 +252,7 @@ class ValueTally:
         """
         if not self.rows:
             return {}
-        absolute_error, squared_error, mean, mean_square, median_error = self.sums / self.rows
+        absolute_error, squared_error, mean, mean_square, median_error, _ = self.sums / self.rows
         variance = mean_square - mean**2
         varies = variance > _MIN_RELATIVE_VARIANCE * mean_square
         safe_variance = np.where(varies, variance, 1)
@@ -260,3 +261,17 @@ class ValueTally:
         if self.has_median:
             scores["median_mae"] = float(median_error.mean())
         return scores
+
+    def biases(self) -> np.ndarray:
+        """Return each output's mean of prediction minus label, (outputs,). There must be rows."""
+        return self.sums[5] / self.rows
+
+    def absolute_error_std(self) -> float:
+        """Return the standard deviation of one row's absolute error, as a mean over the outputs."""
+        absolute_error, squared_error = self.sums[:2] / self.rows
+        return float(np.sqrt((squared_error - absolute_error**2).clip(0)).mean())
+
+    def label_stds(self) -> np.ndarray:
+        """Return the standard deviation of each output's labels, (outputs,)."""
+        mean, mean_square = self.sums[2:4] / self.rows
+        return np.sqrt((mean_square - mean**2).clip(0))

@@ -33,7 +33,7 @@ class Diagnosis:
         expected: Other metrics to expect, where they can be estimated. ``commonest_class_accuracy``
             is that of always predicting the commonest class. With two classes, there are the
             positive class's ``auroc``, ``recall`` and ``precision``. In regression there is the
-            fit's ``mae``, which does not follow drift, and the ``median_mae`` of always predicting
+            ``mae``, from ``mae_low`` to ``mae_high``, and the ``median_mae`` of always predicting
             the source's median. A fit also has the ``unadapted_accuracy`` or ``unadapted_mae`` of
             the model that did not adapt.
     """

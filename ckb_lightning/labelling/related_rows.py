@@ -97,6 +97,18 @@ def find_groups(source: Tensor, target: Tensor) -> np.ndarray | None:
     return _join(pairs, len(source))
 
 
+def similarities_within(rows: Tensor, probes: np.ndarray) -> Tensor:
+    """Return how similar some of the ``rows`` are to each of them, (probes, rows).
+
+    A probe's similarity to itself is given as 0, which is the lowest possible.
+    """
+    cells = rows[:, _varied_columns(rows)]
+    ranks = _rank(cells, cells.T.contiguous().sort(1).values)
+    similarities = _similarities(ranks.select(probes), ranks)
+    similarities[np.arange(len(probes)), probes] = 0
+    return similarities
+
+
 def _varied_columns(source: Tensor) -> Tensor:
     """Return the indices of the columns in which two rows are least often equal."""
     sample = source[:: len(source) // _ROWS_TO_CHOOSE_COLUMNS + 1]

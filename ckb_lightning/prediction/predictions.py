@@ -17,9 +17,10 @@ from torch import Tensor
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.evaluation.columns import Column, input_values
-from ckb_lightning.evaluation.drift import detect_drift
-from ckb_lightning.evaluation.reference import Profile, Reference
+from ckb_lightning.evaluation.column_tally import ColumnTally
+from ckb_lightning.evaluation.columns import input_values
+from ckb_lightning.evaluation.reference import Reference
+from ckb_lightning.evaluation.relatedness import Grouping
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.labelling.intervals import IntervalRule
 from ckb_lightning.prediction.decision import Decoded
@@ -116,9 +117,7 @@ def report_failures(domain: Domain, features: Tensor) -> None:
 class ColumnCheck:
     """Warns of the input columns of new data that look damaged beside the fit's target.
 
-    Call ``add`` for each piece of the data, and then ``warn``. Only a ``Profile`` is kept, which is
-    counts and sums over the rows. It counts *events*, such as "this column is missing" or "this
-    column is at most its median", and sums each column's values as its *moments*.
+    Call ``add`` for each piece of the data, and then ``warn``.
 
     Args:
         schema: The model's description of its input columns.
@@ -128,49 +127,28 @@ class ColumnCheck:
 
     def __init__(self, schema: Schema, reference: Reference | None) -> None:
         self.schema = schema
-        self.reference = reference
-        self._profile: Profile | None = None
-        self._columns: list[Column] = []
+        self._tally: ColumnTally | None = None
+        self._n_rows = 0
         if reference is not None and reference.target is not None:
-            self._columns = [column for column in reference.columns if column.role == "input"]
+            inputs = [column for column in reference.columns if column.role == "input"]
+            if inputs:
+                self._tally = ColumnTally(inputs, reference.target.of_first_columns(inputs))
 
     def add(self, piece: Domain) -> None:
         """Count an evenly spaced sample of a piece's rows."""
-        if not self._columns:
+        if self._tally is None:
             return
-
         stride = len(piece) // _MAX_CHECKED_ROWS + 1
         rows = np.arange(0, len(piece), stride)
-        profile = Profile.from_values(self._columns, input_values(self.schema, piece, rows))
-        if self._profile is None:
-            self._profile = profile
-        else:
-            self._profile = self._profile + profile
+        self._tally.add(input_values(self.schema, piece, rows), Grouping.of_rows(piece, rows))
+        self._n_rows += len(rows)
 
     def warn(self) -> None:
-        """Give a warning for each issue that the test for drift finds in the rows so far."""
-        profile = self._profile
-        # A profile can count its rows by class. This one has no classes, and so a single count.
-        if profile is None or profile.rows.sum() < _MIN_CHECKED_ROWS:
+        """Give a warning for each fault that the test for drift finds in the rows."""
+        if self._tally is None or self._n_rows < _MIN_CHECKED_ROWS:
             return
-
-        target_profile = self._target_input_profile(n_events=profile.events.shape[1])
-        drift = detect_drift(self._columns, target_profile, profile, old_name="the fit's target")
-        for issue in drift.issues:
-            if issue.code != "new_categories":  # The reader has warned of those already.
-                warn(issue.message)
-
-    def _target_input_profile(self, n_events: int) -> Profile:
-        """Return the profile of the fit's target, cut down to the input columns, which are first.
-
-        The profile's other columns watch the model's embeddings and predictions. The input columns
-        have the first ``n_events`` events.
-        """
-        assert self.reference is not None and self.reference.target is not None
-        target = self.reference.target
-        events = target.events[:, :n_events]
-        moments = target.moments[..., : len(self._columns)]
-        return Profile(target.rows, events, moments)
+        for issue in self._tally.drift().issues:
+            warn(issue.message)
 
 
 class Failures:

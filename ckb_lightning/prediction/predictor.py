@@ -185,7 +185,7 @@ class Predictor(nn.Module):
         domain = self.read(data, **reading)
         for _ in self.summarise_in_parts(summary, domain, np.arange(len(domain))):
             pass  # Each turn adds a part of the rows to the summary.
-        return summary.diagnose()
+        return summary.diagnose(summary.watched.drift())
 
     def decide_by(self, positive_class: object = None, threshold: float | None = None) -> None:
         """Set the class to find, and the probability from which it is predicted.
@@ -412,7 +412,10 @@ class Predictor(nn.Module):
 
     def new_outcomes(self) -> Outcomes:
         """Return an empty tally of this model's predictions."""
-        return Outcomes(self.schema, self.positive_index, self.estimates.class_weights)
+        estimates = self.estimates
+        return Outcomes(
+            self.schema, self.positive_index, estimates.class_weights, estimates.error_profiles
+        )
 
     def count(self, outcomes: Outcomes, scores: Tensor, labels: Tensor | None = None) -> None:
         """Add the predictions for some scores to a tally, with their true labels if any."""

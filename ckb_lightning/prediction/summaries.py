@@ -29,6 +29,7 @@ from ckb_lightning.evaluation.estimates import FitEstimates
 from ckb_lightning.evaluation.importances import permutation_importance, rows_to_shuffle
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.evaluation.reference import Reference
+from ckb_lightning.evaluation.relatedness import Grouping
 from ckb_lightning.networks.network import Outputs
 from ckb_lightning.prediction.decision import Decoded
 from ckb_lightning.readers.domain import Domain
@@ -155,9 +156,8 @@ def summarise_in_parts(
         part_labels = None if labels is None else labels[predicted_rows]
 
         add_to_tally(summary.outcomes, model.decode(scores), part_labels)
-        summary.add_watched_values(
-            watched_values(model.schema, domain, predicted_rows, embeddings, scores.numpy())
-        )
+        values = watched_values(model.schema, domain, predicted_rows, embeddings, scores.numpy())
+        summary.watched.add(values, Grouping.of_rows(domain, predicted_rows))
         yield predicted_rows, embeddings
 
 
@@ -198,8 +198,8 @@ def _watched_importances(model: FittedModel, splits: list[Split]) -> list[float]
     column_slices = input_slices(model.schema)
     if model.schema.kind == "texts":
         # A table with a text reaches the network packed into bytes, where the slices do not point
-        # at its columns. They cannot be shuffled, so all count alike.
-        return [1 / len(column_slices) for _ in column_slices]
+        # at its columns. They cannot be shuffled, so all count alike, and the text as all together.
+        return [1 / len(column_slices) for _ in column_slices] + [1.0]
     return column_importances(model, splits, column_slices)
 
 

@@ -40,6 +40,8 @@ _MAX_CELL_CHARACTERS = 2**24
 _DECIMAL_SAMPLE_COLUMNS = 50
 #: From this many columns, a table is not parsed in chunks, and is copied into few blocks of memory.
 _WIDE_TABLE_COLUMNS = 500
+#: This many cells with a leading zero are looked at, to find the columns that have them.
+_MAX_PADDED_CELLS = 10_000
 #: A line of this length or more is shortened before CleverCSV looks for the delimiter.
 _LONG_LINE_CHARACTERS = 5000
 #: How much of a long line is kept for CleverCSV.
@@ -318,7 +320,10 @@ def _parse_cells(
     # The dtype ``object`` keeps cells as text: in every column, or only in those of the dict.
     dtype: type | dict[int, type] = object
     if _can_pandas_parse_numbers(data, layout):
-        dtype = dict.fromkeys(_verbatim_columns(layout.names, options), object)
+        verbatim = _verbatim_columns(layout.names, options)
+        if not options.is_source:  # A target's cells are shown to the user.
+            verbatim += _zero_padded_columns(data, layout.delimiter)
+        dtype = dict.fromkeys(verbatim, object)
 
     # A row may be longer than the header. ``apply_header`` refuses any values in its extra cells.
     n_columns = max(len(row) for row in [layout.names, *layout.sample_rows])
@@ -378,6 +383,23 @@ def _verbatim_columns(names: list[str], options: ReadOptions) -> list[int]:
         is_label_position = str(index) in class_columns or str(index_from_right) in class_columns
         if is_label_position or name.casefold() in verbatim_names:
             indices.append(index)
+    return indices
+
+
+def _zero_padded_columns(data: bytes, delimiter: str) -> set[int]:
+    """Return the indices of the columns with a cell such as the postcode 00501.
+
+    A delimiter within quotes gives a wrong index, which only keeps one more column as text.
+    """
+    mark = delimiter.encode()
+    boundary = b'[\r\n"' + re.escape(mark) + b"]"
+    # The pattern starts with the 0, which makes the search fast.
+    matches = re.finditer(b"0(?<=%b0)[0-9]+(?=%b)" % (boundary, boundary), data)
+
+    indices = set()
+    for match in islice(matches, _MAX_PADDED_CELLS):
+        line_start = data.rfind(b"\n", 0, match.start()) + 1
+        indices.add(data.count(mark, line_start, match.start()))
     return indices
 
 

@@ -60,12 +60,14 @@ class Domain:
         groups: The name of each row's group, (rows,), if the user said which rows belong together.
         weights: How much each row of a source counts in training, (rows,), if the user said so.
         first_row: If this is one piece of a large file, the number of its first row in the file.
-        row_numbers: If this is only the labelled or the unlabelled part of a table, the number that
+        row_numbers: If this is only a part of a table, such as its unlabelled rows, the number that
             each of its rows has in the whole table, (rows,).
         reading: What was learnt in reading a source and holds for later data, by the names in
             ``ReadOptions``. It is the channels and the step of a long table of signals.
         raw_table: A target's table as the file has it, without its own labels and the excluded
             columns. Reports show its cells. It is None for a source, and for data that is no table.
+        spare_columns: The columns of a target's table that the model does not go by, with any that
+            were excluded. One of them may show which rows belong together. No file gets them.
         missing_cells: For each column with missing cells, a mask (rows,) of them. It is filled only
             in data that is read for an existing model, such as a target. The inputs have their
             missing cells filled in, so the checks for drift need these masks.
@@ -94,6 +96,7 @@ class Domain:
     row_numbers: np.ndarray | None = None
     reading: dict[str, object] = field(default_factory=dict)
     raw_table: pd.DataFrame | None = None
+    spare_columns: pd.DataFrame | None = None
     missing_cells: dict[str, np.ndarray] = field(default_factory=dict)
     earlier_fingerprints: list[str] = field(default_factory=list)
 

@@ -74,6 +74,12 @@ def read(data: object, options: ReadOptions) -> Domain:
     if isinstance(domain.rows, ImageRows) and options.finds_bands:
         domain.rows.shape[0] = domain.rows.count_channels()
 
+    if options.filter_column and domain.row_numbers is None:
+        raise InputError(
+            f"{setting('filter_column')} names a column, and {domain.name} is no table. Leave "
+            "it out."
+        )
+
     # Class labels among the user's ``missing_values`` become None. Without that setting, a source
     # is refused if its label -1 could mean either a class or no label.
     unlabel_missing_classes(domain, options)
@@ -92,6 +98,7 @@ def read_pieces(data: object, options: ReadOptions) -> Iterator[Domain]:
     Args:
         data: Anything that ``read`` takes. Only delimited text and Parquet come in several pieces.
             A long table of signals does not, as the rows of a recording may lie anywhere in it.
+            Nor does a table of which only some rows are kept.
         options: How to read it, from ``ReadOptions.for_model``. Their ``fields`` say how each of a
             model's columns becomes numbers, so that all the pieces are encoded alike.
 
@@ -99,7 +106,7 @@ def read_pieces(data: object, options: ReadOptions) -> Iterator[Domain]:
         Each piece as a domain, whose ``first_row`` says where it lies in the file.
     """
     path = _table_path(data, options)
-    if path is None or options.is_long_table:
+    if path is None or options.is_long_table or options.filter_column:
         yield read(data, options)
         return
 

@@ -78,6 +78,8 @@ class ReadOptions:
             which needs no labels. With None, those two uses go by ``is_source``.
         part: Whether to read only the rows of a table that have a label, or only the others. With
             None, all rows are read.
+        filter_column: The column by which only some rows of a target's table are read.
+        filter_values: The values or periods of that column whose rows are read.
         task: Whether the labels are classes, or numbers to predict.
         labels_elsewhere: Whether the labels come beside the table, and not in a column of it.
         target_labels_name: What messages call the argument that gives the true labels of a few
@@ -135,6 +137,8 @@ class ReadOptions:
     is_source: bool = True
     side: Literal["source", "target"] | None = None
     part: Literal["labelled", "unlabelled"] | None = None
+    filter_column: str | None = None
+    filter_values: Sequence[str] = ()
     task: Task = CLASSIFICATION
     labels_elsewhere: bool = False
     target_labels_name: str = "target_labels"
@@ -187,6 +191,8 @@ class ReadOptions:
         if side == "target":
             for name in _TARGET_OVERRIDES:
                 values[name] = values.get(f"target_{name}", values.get(name))
+        else:
+            values.pop("filter_column", None)
         # The setting's name is singular, but the data module has made its value a list.
         values["label_columns"] = values.get("label_column", ())
         values["task"] = task_named(values.get("task"))  # None gives classification.

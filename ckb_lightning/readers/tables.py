@@ -20,6 +20,7 @@ from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.schema import Field
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.readers import dates, long_tables, sheets
+from ckb_lightning.readers.categories import MAX_CATEGORIES
 from ckb_lightning.readers.column_roles import (
     find_columns,
     find_image_column,
@@ -44,6 +45,7 @@ from ckb_lightning.readers.numbers import (
 from ckb_lightning.readers.one_table import rows_of_part
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.row_attributes import add_row_attributes
+from ckb_lightning.readers.row_filter import filter_rows
 from ckb_lightning.readers.text_files import normalise_text
 from ckb_lightning.readers.texts import TextRows
 from ckb_lightning.readers.unnamed_recordings import refuse_unnamed_recordings
@@ -120,12 +122,14 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
     if options.is_long_table:
         recordings = long_tables.find_recordings(path, frame, label_columns, options)
         positions = rows_of_part(path, recordings.table[label_columns], options)
+        positions = filter_rows(path, recordings.table, positions, options)
         if positions is not None:
             recordings = recordings.select(positions)
         domain = long_tables.read_signals(path, inputs, recordings, options)
         frame = recordings.table  # All that follows takes a recording for one row.
     else:
         positions = rows_of_part(path, frame[label_columns], options)
+        positions = filter_rows(path, frame, positions, options)
         if positions is not None:
             frame = frame.iloc[positions]
             inputs = inputs.iloc[positions]
@@ -139,6 +143,7 @@ def from_frame(path: Path, frame: pd.DataFrame, options: ReadOptions) -> Domain:
         domain.raw_table = frame.drop(
             columns=[*label_columns, *excluded, ITEM_COLUMN], errors="ignore"
         )
+        domain.spare_columns = _spare_columns(frame.drop(columns=label_columns), domain.fields)
 
     if options.part == "unlabelled":
         domain.name = f"the unlabelled part of {path}"
@@ -188,6 +193,16 @@ def with_date_order(piece: Domain, field: Field, options: ReadOptions) -> Field:
             f"{setting('dayfirst', True)} or {setting('dayfirst', False)}."
         )
     return replace(field, dayfirst=dayfirst)
+
+
+def _spare_columns(frame: pd.DataFrame, fields: list[Field]) -> pd.DataFrame:
+    """Return the columns that are no inputs, or are inputs that seem to name people."""
+    measurements = {
+        field.name.casefold()
+        for field in fields
+        if not is_named_like_id(field.name) and len(field.categories) < MAX_CATEGORIES
+    }
+    return frame[[name for name in frame if name.casefold() not in measurements]]
 
 
 def _empty_model_inputs(path: Path, options: ReadOptions) -> pd.DataFrame:
@@ -258,7 +273,8 @@ def _encode_for_model(path: Path, inputs: pd.DataFrame, options: ReadOptions) ->
     columns = require_columns(path, inputs, field_names)
 
     # ``options.unused`` names the source's columns that were dropped, which deserve no warning.
-    new_columns = inputs.columns.difference([*columns, *options.unused], sort=False).tolist()
+    expected = [*columns, *options.unused, options.filter_column]
+    new_columns = inputs.columns.difference(expected, sort=False).tolist()
     if new_columns:
         warn(
             f"Ignored column(s) of {path} that the model's source lacks: {short_list(new_columns)}."

@@ -1,5 +1,5 @@
-"""The files that a fit and a monitoring leave behind: predictions, JSON, pictures and pages.
+"""The files that a fit leaves behind: predictions, JSON, pictures and pages.
 
 The package ``advice`` makes the judgements, and this one presents them. The entry points are
-``fit.write_report``, ``monitor.monitor_data`` and ``prediction_file.PredictionFile``.
+``fit.write_report`` and ``prediction_file.PredictionFile``.
 """

@@ -81,18 +81,19 @@ def write_report(
     from ckb_lightning.reports.page import write_page
     from ckb_lightning.reports.pictures import save_pictures
 
-    if data is None:
-        return WrittenReport(dict(summary), findings, save_pictures(findings, folder), page=None)
+    if data is not None:
+        # A snapshot is the model's features of a sample of both domains, for one of the pictures.
+        if record.snapshot_before is not None:
+            findings.snapshots["before"] = record.snapshot_before
+        findings.snapshots["after"] = take_snapshot(predictor, data)
+    saved = save_pictures(findings, folder)
+    paths = {name: picture.path for name, picture in saved.items()}
 
-    # A snapshot is the model's features of a sample of both domains, for one of the pictures.
-    if record.snapshot_before is not None:
-        findings.snapshots["before"] = record.snapshot_before
-    findings.snapshots["after"] = take_snapshot(predictor, data)
-    picture_paths = save_pictures(findings, folder)
-
-    page = folder / "report.html"
-    write_page(page, predictor, data, summary, picture_paths, findings, review.data.novel_rows)
-    return WrittenReport(dict(summary), findings, picture_paths, page)
+    page = None
+    if data is not None:
+        page = folder / "report.html"
+        write_page(page, predictor, data, summary, saved, findings, review.data.novel_rows)
+    return WrittenReport(dict(summary), findings, paths, page)
 
 
 def _write_predictions(

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ckb_lightning.core.schema import Schema
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.readers.fingerprints import fingerprints
 from ckb_lightning.readers.target_labels import check_replaceable, label_headers
@@ -76,9 +77,21 @@ def label_file_lines(data: DomainPair, rows: Sequence[int]) -> list[list[str]]:
     lines = []
     for row, fingerprint in zip(rows, fingerprints(target, rows), strict=True):
         item = escape_formula(target.item_name(row))
-        labels = [escape_formula(cell) for cell in label_cells(data, row)]
+        labels = label_cells(data, row)
+        if data.schema.task.is_classification:
+            labels = [spell_class(name, data.schema) for name in labels]
         lines.append([item, *labels, "", fingerprint])  # The column "chosen" stays blank.
     return lines
+
+
+def spell_class(name: str, schema: Schema) -> str:
+    """Return a class as a file of labels has it.
+
+    A class that the source lacks keeps its mark, as the next fit starts from that source again.
+    """
+    if name in schema.added:
+        return f"new:{name}"
+    return escape_formula(name)
 
 
 def label_cells(data: DomainPair, row: int) -> list[str]:

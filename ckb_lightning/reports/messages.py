@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ckb_lightning.advice.model_comparison import ModelComparison
-from ckb_lightning.advice.next_steps import BatchStep, FitStep
+from ckb_lightning.advice.next_steps import FitStep
 from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS
 from ckb_lightning.core.phrases import format_amount
 from ckb_lightning.core.tasks import Task
@@ -30,7 +30,6 @@ _MAX_NAMED_COLUMNS = 5
 
 _NO_GUARANTEE = "It is no guarantee: no method can see a change in what the labels mean."
 _MEDIAN = "Always predicting the source's median"
-_REFIT_COMMAND = "ckb fit --init_from CHECKPOINT --data.source SOURCE --data.target THESE_ROWS"
 
 #: The verdict adds this if it asks for labels although the target has many of its *own*, which are
 #: those that its file happens to hold.
@@ -62,32 +61,6 @@ FIT_STEP_SENTENCES = {
     FitStep.TEST_ON_RANDOM_SAMPLE: "Label a random sample, and test the model on it.",
     FitStep.USE_MODEL: "Use the model, and watch new data with 'ckb monitor'.",
 }
-
-_BATCH_STEP_SENTENCES = {
-    BatchStep.CHECK_COLUMNS: (
-        "Check the columns that are named. If they are right, adapt the model to these rows."
-    ),
-    BatchStep.FIT_WITH_LABELS: (
-        f"If the score is too low, fit with some labels: {_REFIT_COMMAND} "
-        "--data.target_labels LABELS"
-    ),
-    BatchStep.TEST_ON_RANDOM_SAMPLE: (
-        f"Label a random sample for 'ckb test'. If it scores too low, adapt: {_REFIT_COMMAND}"
-    ),
-    BatchStep.CHECK_CLASS_SHARES: (
-        "If the new class shares are a surprise, label a random sample for 'ckb test'."
-    ),
-    BatchStep.WAIT_FOR_ROWS: "Wait for more rows.",
-    BatchStep.KEEP_MODEL: "Keep using the model.",
-}
-
-
-def describe_batch_step(step: BatchStep, shows_unusual_rows: bool) -> str:
-    """Say what to do about a monitored batch, and point to its unusual rows if the page has any."""
-    sentence = _BATCH_STEP_SENTENCES[step]
-    if step is BatchStep.TEST_ON_RANDOM_SAMPLE and shows_unusual_rows:
-        return f"Look for a new class among the unusual rows on the page. {sentence}"
-    return sentence
 
 
 # How good the predictions are
@@ -141,7 +114,11 @@ def describe_estimated_scores(
         if "mae" not in expected:
             return []
         error = format_amount(expected["mae"])
-        sentence = f"The mean absolute error is estimated at {error}."
+        low, high = format_amount(expected["mae_low"]), format_amount(expected["mae_high"])
+        sentence = (
+            f"The mean absolute error is estimated at {error}, and probably lies between {low} and "
+            f"{high}."
+        )
         if "median_mae" in expected and not follows_measured_scores:
             sentence += f" {_MEDIAN} would give about {format_amount(expected['median_mae'])}."
         return [f"{sentence} {_NO_GUARANTEE}"]

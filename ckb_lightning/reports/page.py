@@ -16,7 +16,7 @@ are the same rows, unless a benchmark has a separate test set.
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -27,30 +27,60 @@ from ckb_lightning.advice.notable_rows import (
     most_unusual_rows,
 )
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.core.phrases import format_amount
 from ckb_lightning.core.schema import Schema
 from ckb_lightning.data.cache import digest
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.evaluation.histograms import Histogram, make_histograms
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.fingerprints import fingerprints, row_digests
 from ckb_lightning.reports.cards import Card, make_card
 from ckb_lightning.reports.findings import Findings
 from ckb_lightning.reports.heat_map_files import to_picture
-from ckb_lightning.reports.label_file import label_cells, label_file_header, label_file_lines
+from ckb_lightning.reports.label_file import (
+    label_cells,
+    label_file_header,
+    label_file_lines,
+    spell_class,
+)
+from ckb_lightning.reports.pictures import SavedPicture
 from ckb_lightning.reports.rendering import image_uri, render_page, thumbnail_uri
 from ckb_lightning.reports.summary import Summary
 from ckb_lightning.storage.csv_files import escape_formula
 
 #: The page shows at most this many of the labels that the fit was given, for the user to correct.
 _MAX_EARLIER_LABELS = 200
-#: The pictures in the page's order, with their titles.
-_PICTURE_TITLES = {
-    "class_shares": "The classes' shares",
-    "predicted_values": "The predicted values",
-    "domains": "Both domains",
-    "confusion": "Confusion, by the target's own labels",
-    "curves": "Training",
+#: The keys 1 to 9 can choose this many classes.
+_MAX_HOTKEYS = 9
+#: The pictures in the page's order, with their titles and captions.
+_PICTURE_TEXTS = {
+    "class_shares": (
+        "The classes' shares",
+        "This is how common each class is in the source's labels, and in the predictions.",
+    ),
+    "predicted_values": (
+        "The predicted values",
+        "The predictions are shown beside the source's labels, and against any of the target's.",
+    ),
+    "domains": (
+        "The source and the target",
+        "Each dot is a row, and rows that the model sees as alike lie close together.",
+    ),
+    "confusion": (
+        "Confusion, by the target's own labels",
+        "Each line is a true class, and shows what its rows were predicted as.",
+    ),
+    "curves": ("Training", "These are the losses and the scores over the steps of training."),
 }
+
+
+class Picture(NamedTuple):
+    """A picture on the page. Its ``panels`` are data URIs, which wrap in a narrow window."""
+
+    title: str
+    caption: str
+    panels: list[str]
 
 
 class Question(Card):
@@ -59,6 +89,7 @@ class Question(Card):
     Attributes:
         storage_key: The name under which the browser keeps the answer. It is a digest of the row
             and of the model's classes, so a later report of the same row finds the answer again.
+            It also covers any ``answer``, which a stale one in the browser must not override.
         csv_item: The row's name, as the downloaded CSV file spells it. An apostrophe goes before
             a name that a spreadsheet would run as a formula.
         fingerprint: A short digest by which a label finds its row after a sort. It is "" if the
@@ -80,12 +111,15 @@ class ScriptState(TypedDict):
 
     Attributes:
         classes: Each class's name, with its spelling in a CSV file. A regression has none.
+        has_hotkeys: Whether the digits choose classes. That needs under ten classes, of which none
+            starts with a digit.
         headers: The column names of the file to download.
         rest: The file's lines for the earlier labels that the page does not show. With these, the
             download is all that the next fit needs.
     """
 
     classes: list[list[str]]
+    has_hotkeys: bool
     headers: list[str]
     rest: list[list[str]]
 
@@ -95,7 +129,7 @@ def write_page(
     predictor: Predictor,
     data: DomainPair,
     summary: Summary,
-    pictures: Mapping[str, Path],
+    pictures: Mapping[str, SavedPicture],
     findings: Findings,
     novel_rows: np.ndarray,
 ) -> None:
@@ -106,7 +140,7 @@ def write_page(
         predictor: The fitted model.
         data: The source and the target that it was fitted on.
         summary: The content of ``summary.json``, whose sentences open the page.
-        pictures: The PNG files to embed, by name.
+        pictures: The pictures to embed, by name.
         findings: The predictions of the target.
         novel_rows: The indices of the target rows that fit no class of the source.
     """
@@ -135,6 +169,8 @@ def write_page(
         path=path,
         summary=summary,
         name=Path(target.name).name,  # The target's name may be a path.
+        headline=_headline(summary),
+        histograms=_moved_columns(predictor, summary),
         value_names=value_names,
         pictures=_embed_pictures(pictures),
         suggested=suggested,
@@ -174,6 +210,7 @@ def _answered_questions(data: DomainPair, rows: Sequence[int]) -> list[Question]
     questions = _questions(data.domain("target"), rows, chosen="", schema=data.schema)
     for question, row in zip(questions, rows, strict=True):
         question["answer"] = label_cells(data, row)
+        question["storage_key"] += digest(json.dumps(question["answer"]).encode()).hex()
     return questions
 
 
@@ -210,23 +247,51 @@ def _add_heat_maps(
         card["heat"] = thumbnail_uri(to_picture(image, heat_map))
 
 
-def _embed_pictures(paths: Mapping[str, Path]) -> dict[str, str]:
-    """Return the data URI of each picture by its title, in the page's order."""
-    uris = {}
-    for name, title in _PICTURE_TITLES.items():
-        if name in paths:
-            uris[title] = image_uri(paths[name].read_bytes(), image_format="png")
-    return uris
+def _embed_pictures(pictures: Mapping[str, SavedPicture]) -> list[Picture]:
+    embedded = []
+    for name, (title, caption) in _PICTURE_TEXTS.items():
+        if name in pictures:
+            panels = [image_uri(panel, image_format="png") for panel in pictures[name].panels]
+            embedded.append(Picture(title, caption, panels))
+    return embedded
+
+
+def _headline(summary: Summary) -> tuple[str, str] | None:
+    """Return the figure that the page opens with, and its name. Labels go before an estimate."""
+    scores = summary["scores"]
+    estimate = summary.get("estimate") or {}
+    if "test/accuracy" in scores:
+        return f"{scores['test/accuracy']:.1%}", "accuracy, by the target's own labels"
+    if "test/mae" in scores:
+        return format_amount(scores["test/mae"]), "mean absolute error, by the target's own labels"
+    if "accuracy" in estimate:
+        return f"{estimate['accuracy']:.0%}", "estimated accuracy"
+    if error := summary.get("estimated_mae"):
+        return format_amount(error), "estimated mean absolute error"
+    return None
+
+
+def _moved_columns(predictor: Predictor, summary: Summary) -> list[Histogram]:
+    """Return the histograms of the columns in which the target differs from the source."""
+    reference = predictor.reference
+    if "shift" not in summary or not (reference and reference.source and reference.target):
+        return []
+    names = list(summary["shift"]["columns"])
+    return make_histograms(
+        names, reference.columns, reference.source, reference.target, predictor.schema
+    )
 
 
 def _script_state(data: DomainPair, hidden_rows: Sequence[int]) -> ScriptState:
     """Return the script's data. ``hidden_rows`` have ``target_labels`` but get no question."""
     classes = []
     if data.schema.task.is_classification:
-        classes = [[name, escape_formula(name)] for name in data.schema.outputs]
+        classes = [[name, spell_class(name, data.schema)] for name in data.schema.outputs]
+    starts_with_digit = any(name[:1].isdigit() for name, _ in classes)
 
     return ScriptState(
         classes=classes,
+        has_hotkeys=0 < len(classes) <= _MAX_HOTKEYS and not starts_with_digit,
         headers=label_file_header(data),
         rest=label_file_lines(data, hidden_rows),
     )

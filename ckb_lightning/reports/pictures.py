@@ -6,10 +6,11 @@ both domains. After a fit with no training loop, the snapshot "before" has the b
 instead. No picture uses pyplot, so the user's own figures are left alone.
 """
 
+import io
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps, rc_context
@@ -17,6 +18,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.transforms import Bbox
+from PIL import Image
 
 from ckb_lightning.reports.findings import Findings
 from ckb_lightning.storage.files import atomic_write
@@ -25,6 +28,8 @@ _SOURCE_COLOUR = "#0072b2"
 _TARGET_COLOUR = "#e69f00"
 #: The resolution of the files, in dots per inch.
 _DPI = 90
+#: A panel is cut out with this many pixels around it.
+_PANEL_MARGIN = 3
 
 #: An axis names at most this many classes.
 _MAX_CLASSES_ON_AXIS = 70
@@ -51,17 +56,47 @@ _TSNE_ITERATIONS = 400
 _TSNE_ANGLE = 0.8
 
 
-def save_pictures(findings: Findings, folder: Path) -> dict[str, Path]:
-    """Save each picture that applies to a fit as ``<name>.png``, and return the paths by name."""
-    paths = {}
+class SavedPicture(NamedTuple):
+    """A picture's file, and each of its plots as a PNG of its own, which suits a narrow page."""
+
+    path: Path
+    panels: list[bytes]
+
+
+def save_pictures(findings: Findings, folder: Path) -> dict[str, SavedPicture]:
+    """Save each picture that applies to a fit as ``<name>.png``, and return them by name."""
+    pictures = {}
     # Names of classes are the user's. They may hold "$", or letters that the font lacks.
     with rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, plot in _choose_plots(findings).items():
-            paths[name] = folder / f"{name}.png"
-            with atomic_write(paths[name]) as temporary:
-                plot(findings).savefig(temporary, format="png", dpi=_DPI)
-    return paths
+            figure = plot(findings)
+            figure.set_dpi(_DPI)
+            path = folder / f"{name}.png"
+            with atomic_write(path) as temporary:
+                figure.savefig(temporary, format="png", dpi=_DPI, bbox_inches=figure.bbox_inches)
+            pictures[name] = SavedPicture(path, _cut_into_panels(figure, path))
+    return pictures
+
+
+def _cut_into_panels(figure: Figure, path: Path) -> list[bytes]:
+    """Return each plot of a saved figure as a PNG, with its labels and any legend or colour bar."""
+    colour_bars = {
+        axes: [mark.colorbar.ax for mark in (*axes.images, *axes.collections) if mark.colorbar]
+        for axes in figure.axes
+    }
+    plots = [axes for axes in figure.axes if not any(axes in bars for bars in colour_bars.values())]
+
+    panels = []
+    with Image.open(path) as image:
+        for axes in plots:
+            boxes = [box for part in (axes, *colour_bars[axes]) if (box := part.get_tightbbox())]
+            left, bottom, right, top = Bbox.union(boxes).padded(_PANEL_MARGIN).extents
+            panel = image.crop((left, image.height - top, right, image.height - bottom))
+            buffer = io.BytesIO()
+            panel.save(buffer, "PNG")
+            panels.append(buffer.getvalue())
+    return panels
 
 
 def _choose_plots(findings: Findings) -> dict[str, Callable[[Findings], Figure]]:
@@ -138,11 +173,9 @@ def _plot_domains(findings: Findings) -> Figure:
             _scatter(domain_axes, points[is_member], marker, color=colour, label=name)
             label_colours.scatter(label_axes, points[is_member], marker, snapshot.labels[is_member])
 
-        title = "After training"
-        if len(snapshots) > 1:
-            title = f"{stage.capitalize()} adaptation"
+        title = "The fitted model" if stage == "after" else "Before the fit"
         domain_axes.set(title=f"{title}, by domain", xticks=[], yticks=[])
-        label_axes.set(title="By label (source true, target predicted)", xticks=[], yticks=[])
+        label_axes.set(title=f"{title}, by label", xticks=[], yticks=[])
 
     top_row[-1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     label_colours.add_key(bottom_row[-1])
@@ -162,8 +195,8 @@ def _plot_class_shares(findings: Findings) -> Figure:
     if len(shown_classes) < len(source_shares):
         title += ", where they differ most"
 
-    width = max(6, 0.28 * len(shown_classes) + 1)
-    figure = Figure(figsize=(width, 4.2), layout="constrained")
+    height = max(2.6, 0.26 * len(shown_classes) + 1.4)
+    figure = Figure(figsize=(5, height), layout="constrained")
     axes = figure.subplots()
     ticks = np.arange(len(shown_classes))
     bars = [
@@ -172,13 +205,11 @@ def _plot_class_shares(findings: Findings) -> Figure:
     ]
     for label, shares, colour, offset in bars:
         percentages = 100 * shares[shown_classes]
-        axes.bar(ticks + offset, percentages, _BAR_WIDTH, color=colour, label=label)
+        axes.barh(ticks + offset, percentages, _BAR_WIDTH, color=colour, label=label)
 
-    tick_labels = [_shorten(class_names[index]) for index in shown_classes]
-    axes.set_xticks(ticks, tick_labels, rotation=90)
-    axes.set(title=title, ylabel="%")
-    axes.margins(y=0.2)  # This leaves room for the legend.
-    axes.legend(ncols=2, loc="upper center")
+    axes.set_yticks(ticks, [_shorten(class_names[index]) for index in shown_classes])
+    axes.set(xlabel=f"{title}, %", ylim=(len(ticks) - 0.5, -0.5))
+    axes.legend(ncols=2, loc="lower center", bbox_to_anchor=(0.5, 1))
     return figure
 
 

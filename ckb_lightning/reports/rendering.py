@@ -22,7 +22,7 @@ _THUMBNAIL_QUALITY = 85
 def render_page(template_name: str, path: Path, **variables: object) -> None:
     """Fill in a template and write it to ``path``. Text in the variables is escaped as HTML."""
     loader = FileSystemLoader(Path(__file__).parent / "templates")
-    environment = Environment(loader=loader, autoescape=True)
+    environment = Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     html = environment.get_template(template_name).render(variables)
 
     with atomic_write(path) as temporary:

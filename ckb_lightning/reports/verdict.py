@@ -15,8 +15,9 @@ happens to hold and which only score the model.
 import numpy as np
 
 from ckb_lightning.advice.assessment import Training
-from ckb_lightning.advice.next_steps import MIN_SCORED_ROWS, FitStep
+from ckb_lightning.advice.next_steps import FitStep
 from ckb_lightning.advice.review import FitReview
+from ckb_lightning.evaluation.costs import MIN_SCORED_ROWS
 from ckb_lightning.evaluation.diagnoses import describe_drift
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports import messages

@@ -37,6 +37,8 @@ _RUN_SPECIFIC_DATA_SETTINGS = {
     "target_image_root",
     "sheet",
     "target_sheet",
+    "filter_column",
+    "filter_values",
     "benchmark",
     "root",
     "download",

@@ -30,7 +30,6 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from ckb_lightning.advice.batch_names import Period
 from ckb_lightning.advice.fit_record import FitRecord, take_snapshot
 from ckb_lightning.callbacks import FitReport, PredictionWriter, tracking
 from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_ACCURACY
@@ -39,6 +38,7 @@ from ckb_lightning.core.spelling import settings_as_flags
 from ckb_lightning.data.module import PairedDataModule
 from ckb_lightning.modules.new_encoding import can_relearn_encoding, relearn_encoding
 from ckb_lightning.prediction.checkpoints import Checkpoint, read_checkpoint
+from ckb_lightning.readers.batch_names import Period
 from ckb_lightning.reports.fit import write_report
 from ckb_lightning.runs import (
     folders,

@@ -11,7 +11,7 @@ Without any that the model has not seen, a test scores on the labels in the targ
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -19,18 +19,19 @@ import torch
 from torch import nn
 
 from ckb_lightning.advice import guarantees, suggestions
-from ckb_lightning.advice.batch_names import Period
 from ckb_lightning.advice.model_comparison import compare_models
 from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS, DEFAULT_WANTED_ACCURACY
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.labelling.intervals import IntervalRule
+from ckb_lightning.monitoring.commands import CallFiles
+from ckb_lightning.monitoring.report import monitor_data
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings, read_checkpoint
 from ckb_lightning.prediction.predictions import ColumnCheck
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
+from ckb_lightning.readers.batch_names import Period
 from ckb_lightning.reports.heat_map_files import check_heat_map_request, write_heat_maps
 from ckb_lightning.reports.label_file import write_label_file
-from ckb_lightning.reports.monitor import monitor_data
 from ckb_lightning.reports.prediction_file import PredictionFile
 from ckb_lightning.runs.decision_request import DecisionRequest
 from ckb_lightning.runs.setting_errors import check_known
@@ -100,6 +101,8 @@ class Serving:
             same target.
         labels_are_for_testing: Whether the user gave the ``target_labels`` with a checkpoint, and
             so expects a test to score on them.
+        checkpoint_path: The file that the model came from, if any.
+        given_settings: The names of the data's settings that the user gave with that file.
     """
 
     predictor: Predictor
@@ -108,6 +111,8 @@ class Serving:
     protected_files: Sequence[StrPath | None] = ()
     fit_labels_file: str | None = None
     labels_are_for_testing: bool = False
+    checkpoint_path: StrPath | None = None
+    given_settings: Sequence[str] = ()
 
     @classmethod
     def from_checkpoint_file(
@@ -138,6 +143,8 @@ class Serving:
             protected_files=[path, *data_files_of_fit(checkpoint)],
             fit_labels_file=fit_labels_file,
             labels_are_for_testing="target_labels" in given_data,
+            checkpoint_path=path,
+            given_settings=list(given_data),
         )
 
     def predict(
@@ -297,7 +304,23 @@ class Serving:
         The arguments are those of the function ``monitor`` above.
         """
         self._prepare_predictor()
-        return monitor_data(self.predictor, self.data, by, period, output, append)
+        return monitor_data(self.predictor, self.data, by, period, output, append, self._files())
+
+    def _files(self) -> CallFiles:
+        """Return where the model and the data are, as a command would have to name them."""
+        settings = self.data.settings
+        if self.checkpoint_path is None or settings["target"] is None:
+            return CallFiles()
+
+        decision = {}
+        if self.decision != DecisionRequest():
+            decision = asdict(self.predictor.decision)
+        return CallFiles(
+            checkpoint=os.path.abspath(os.path.expanduser(self.checkpoint_path)),
+            source=settings["source"],
+            data={name: settings[name] for name in ("target", *self.given_settings)},
+            decision=decision,
+        )
 
     def _prepare_predictor(self) -> None:
         """Have the data read in the model's form, and give the model any requested threshold."""

@@ -2,8 +2,8 @@
 
 A checkpoint and a run's ``config.yaml`` both remember the fit's files and how to read them. Some of
 those settings are true of one target only: ``target_labels`` (true labels for a few of its rows),
-``target_sheet`` (its sheet in a workbook) and ``target_image_root`` (the folder of its images).
-Nothing here imports Lightning.
+``target_sheet`` (its sheet in a workbook), ``target_image_root`` (the folder of its images), and
+any filter of its rows. Nothing here imports Lightning.
 """
 
 import os
@@ -53,12 +53,14 @@ def remembered_data_settings(
 
     outdated = []
     if has_new_target:
-        outdated += ["target_sheet", "target_image_root"]
+        outdated += ["target_sheet", "target_image_root", "filter_column", "filter_values"]
     if not is_resuming:
         # Only the target is read, so ``sheet`` is the target's. The stored one does not hold for a
         # new file, and a given one must not be overridden by the stored ``target_sheet``.
         if has_new_target:
             outdated.append("sheet")
+        if target is not None:  # A file that the user names is meant whole.
+            outdated += ["filter_column", "filter_values"]
         if "sheet" in given:
             outdated.append("target_sheet")
     return {name: value for name, value in settings.items() if name not in outdated}

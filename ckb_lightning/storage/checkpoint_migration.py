@@ -13,6 +13,9 @@ the fit's data, which later data is compared with.
 
 from typing import Any
 
+import numpy as np
+import torch
+
 from ckb_lightning.storage.config_migration import migrate_model_settings, rename_num_outputs
 
 CHECKPOINT_VERSION = 4
@@ -128,6 +131,8 @@ def migrate_description(description: Stored, weights: Stored, prefix: str) -> St
         class_weights = reference.pop("class_weights", None)
         if class_weights is not None:
             estimates["class_weights"] = class_weights.tolist()
+        if schema["kind"] == "texts":
+            _add_column_of_blank_texts(reference, schema)
 
     positive_class, threshold = description.get("decision", (None, None))
     description.update(
@@ -139,6 +144,19 @@ def migrate_description(description: Stored, weights: Stored, prefix: str) -> St
         class_offsets=None,
     )
     return teacher
+
+
+def _add_column_of_blank_texts(reference: Stored, schema: Stored) -> None:
+    """Give a reference the input column that counts blank texts, as if its fit had met none."""
+    columns = reference["columns"]
+    inputs = [column for column in columns if column["role"] == "input"]
+    n_events = sum((column["categories"] or len(column["edges"])) + 1 for column in inputs)
+    name = schema["fields"][0]["name"] if schema["fields"] else "text"
+    columns.insert(len(inputs), {"name": name, "role": "input", "importance": 1.0})
+
+    for profile in filter(None, [reference["source"], reference["target"]]):
+        for key, position in [("events", n_events), ("moments", len(inputs))]:
+            profile[key] = torch.from_numpy(np.insert(profile[key].numpy(), position, 0, axis=-1))
 
 
 def migrate_optimizer(checkpoint: Stored, n_head_parameters: int) -> None:

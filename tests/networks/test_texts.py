@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from ckb_lightning import CKBClassifier, InputError, PairedDataModule
+from ckb_lightning import CKBClassifier, InputError, PairedDataModule, Predictor
 from ckb_lightning.networks import build_backbone
 from ckb_lightning.networks.backbones import DEFAULT_BACKBONES
 from ckb_lightning.networks.texts import TextEncoder
@@ -164,3 +164,14 @@ def test_other_columns_are_used_beside_the_texts():
     source["stars"] = np.where(source.label == "dear", 1, 5)
     with pytest.raises(InputError, match="read off from stars"):
         PairedDataModule(source, target, text_column="text").setup("fit")
+
+
+def test_blank_texts_are_named_in_later_data():
+    local_encoder()
+    reviews("s.csv", "film")
+    texts = reviews("t.csv", "book")
+    flags = "--data.text_column", "text", "--model.backbone", "local/bert"
+    predictor = Predictor.load(fit_command("s.csv", "t.csv", *flags) / "last.ckpt")
+    assert not predictor.diagnose(texts).issues
+    with pytest.warns(UserWarning, match=r"blank more often .* 'text' \(50% of rows, from 0%"):
+        predictor.predict(texts + [" "] * 60)

@@ -78,7 +78,7 @@ def test_links_outside_the_site_lead_somewhere(page):
 
 def test_every_issue_code_has_a_section_in_the_manual():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "ckb_lightning").rglob("*.py"))
-    used = {*re.findall(r'Issue\(\s*(?:code=)?"(\w+)"', source), *_ADVICE}
+    used = {*re.findall(r'Issue(?:Entry)?\(\s*(?:code=)?"(\w+)"', source), *_ADVICE}
     page = (ROOT / "docs/issues.md").read_text("utf-8")
     assert used == set(re.findall(r"^### `(\w+)`", page, re.M))
 

@@ -246,3 +246,13 @@ def test_an_earlier_releases_checkpoint_is_monitored_through_its_files():
     torch.save(stored, "here.ckpt")
     rows = np.load("target.npz")["features"]
     assert [monitor("here.ckpt", rows + x)["batches"][0]["drift"] for x in (0, 5)] == [False, True]
+
+
+def test_a_model_of_texts_from_the_third_release_finds_blank_texts():
+    folder = RELEASED / "0.3.0/texts"
+    rows = pd.read_csv(folder / "target.csv")
+    assert not monitor(folder / "last.ckpt", rows)["batches"][0]["drift"]
+    (batch,) = monitor(folder / "last.ckpt", rows.assign(review=rows.review[:60]))["batches"]
+    assert batch["damaged"] == ["review"]
+    (batch,) = monitor(folder / "last.ckpt", rows.assign(shop="a"))["batches"]
+    assert batch["columns"] == ["shop"]

@@ -1,48 +1,16 @@
-"""``report.html`` and ``monitor.html`` in a headless Chromium."""
+"""``report.html`` in a headless Chromium."""
 
 import shlex
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 
-from tests.helpers import ckb, clusters, fit_command, save, summary, write_images
+from tests.browser import HOSTILE, assert_readable_on_a_phone, needs_chromium
+from tests.helpers import blobs, ckb, clusters, fit_command, save, summary, write_images
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-
-
-HOSTILE = "<img src=x onerror=document.title=1>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    """Return a headless Chromium."""
-    with sync_playwright() as driver:
-        chromium = driver.chromium.launch(executable_path=shutil.which("chromium"))
-        yield chromium
-        chromium.close()
-
-
-@pytest.fixture
-def page(browser):
-    """Return a tab with empty storage. A script's error or a request to a server fails the test."""
-    problems = []
-
-    def note_remote_request(request):
-        if not request.url.startswith(("file:", "data:")):
-            problems.append(request.url)
-
-    with browser.new_context() as context:
-        tab = context.new_page()
-        tab.on("pageerror", lambda error: problems.append(error))
-        tab.on("request", note_remote_request)
-        yield tab
-    assert not problems
-
+pytestmark = [needs_chromium, pytest.mark.slow]
 
 QUICK = "--pictures", "true", "--config", "method/source_only", "--trainer.limit_val_batches", 0
 
@@ -75,7 +43,6 @@ def animals(name, seed):
     return name
 
 
-@pytest.mark.slow
 def test_labelling_images_by_mouse_and_keyboard(page, tmp_path):
     folders = tmp_path / "source", tmp_path / "target"
     for seed, folder in enumerate(folders):
@@ -88,7 +55,7 @@ def test_labelling_images_by_mouse_and_keyboard(page, tmp_path):
     assert HOSTILE in page.inner_text("body")
     assert page.locator("#unusual + .cards img").count() == 12
     page.get_by_role("button", name="plain (3)").first.click()
-    press(page, "1", "Enter", "?", "2")
+    press(page, "Enter", "1", "Enter", "?", "2")
     page.reload()
     assert page.locator(".progress").first.inner_text() == "3 of 16 labelled."
     assert list(download(page).label) == ["plain", HOSTILE, '\'=a,"b"']
@@ -102,7 +69,6 @@ def test_labelling_images_by_mouse_and_keyboard(page, tmp_path):
     assert list(download(page).label) == [HOSTILE, '\'=a,"b"']
 
 
-@pytest.mark.slow
 def test_a_table_is_shown_and_labelled_as_it_is(page, capsys):
     run = fit_command(animals("s.csv", 0), animals("t.csv", 1), *QUICK)
     page.goto((run / "report.html").as_uri())
@@ -132,16 +98,90 @@ def test_a_table_is_shown_and_labelled_as_it_is(page, capsys):
     assert download(page).empty
 
 
-@pytest.mark.slow
-def test_a_digit_that_is_a_class_saves_and_moves_on(page):
-    run = fit_command(*(save(f"{n}.npz", *clusters([20] * 3, n)) for n in range(2)), *QUICK)
+def open_report(page, source, target, *flags):
+    """Fit, open the report, and return the run's folder and the page's questions."""
+    run = fit_command(source, target, *QUICK, *flags)
     page.goto((run / "report.html").as_uri())
-    page.locator(".question input").first.focus()
-    press(page, "2", "0")
-    assert list(download(page).label) == ["2", "0"]
+    return run, page.locator(".question")
 
 
-@pytest.mark.slow
+def numbered_classes(count):
+    return [
+        save(f"{seed}.npz", *blobs(8 * count, seed, classes=count, width=count))
+        for seed in range(2)
+    ]
+
+
+def labels_of_first(page, cards, count):
+    """Return the downloaded label of each of the first cards, or None for one that has none."""
+    labels = dict(download(page)[["item", "label"]].to_numpy())
+    items = [cards.nth(index).get_attribute("data-cell") for index in range(count)]
+    assert labels.keys() <= set(items)
+    return [labels.get(item) for item in items]
+
+
+def test_typed_digits_land_on_their_own_row_and_many_classes_have_buttons(page):
+    _, cards = open_report(page, *numbered_classes(14))
+    cards.first.locator("input").focus()
+    press(page, "2", "Enter", "10", "Enter", "1", "Enter")
+    cards.nth(4).get_by_role("button", name="13", exact=True).click()
+    assert labels_of_first(page, cards, 5) == ["2", "10", "1", None, "13"]
+
+
+def test_enter_after_a_hotkey_and_a_held_key_touch_no_other_row(page):
+    _, cards = open_report(page, animals("s.csv", 0), animals("t.csv", 1))
+    cards.first.locator("input").focus()
+    press(page, "1", "Enter", "2", "Enter")
+    for _ in range(3):
+        page.keyboard.down("3")
+    page.keyboard.up("3")
+    assert labels_of_first(page, cards, 4) == ["cat", "cow", "dog", None]
+
+
+@pytest.mark.parametrize("width", [390, 1200])
+def test_a_click_moves_nothing_and_delete_clears_the_clicked_row(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    _, cards = open_report(page, animals("s.csv", 0), animals("t.csv", 1))
+    for index in (2, 1, 0):
+        button = cards.nth(index).get_by_role("button", name="cow")
+        button.scroll_into_view_if_needed()
+        place = button.bounding_box()
+        button.dblclick()
+        assert button.bounding_box() == place
+    press(page, "Delete")
+    cards.nth(2).get_by_role("button", name="Clear").click()
+    assert labels_of_first(page, cards, 3) == [None, "cow", None]
+
+
+def test_a_new_class_on_one_row_survives_a_second_round(page):
+    files = animals("s.csv", 0), animals("t.csv", 1)
+    _, cards = open_report(page, *files)
+    cards.first.locator("input").focus()
+    press(page, "new:deer", "Enter")
+    for _ in range(2):
+        assert list(download(page).label) == ["new:deer"]
+        run, _ = open_report(page, *files, "--data.target_labels", "target_labels.csv")
+    assert summary(run)["rows"]["labelled"] == 1
+
+
+def test_an_old_answer_does_not_override_a_given_label(page):
+    files = animals("s.csv", 0), animals("t.csv", 1)
+    _, cards = open_report(page, *files)
+    cards.first.get_by_role("button", name="cat").click()
+    download(page).assign(label="dog").to_csv("corrected.csv", index=False)
+    open_report(page, *files, "--data.target_labels", "corrected.csv")
+    assert list(download(page).label) == ["dog"]
+
+
+def test_a_postcode_keeps_its_zeros(page):
+    for seed, name in enumerate(["s.csv", "t.csv"]):
+        pd.read_csv(animals(name, seed)).assign(zip=["00501", "00544"] * 45).to_csv(
+            name, index=False
+        )
+    _, cards = open_report(page, "s.csv", "t.csv")
+    assert cards.first.locator("td").last.inner_text() in ("00501", "00544")
+
+
 def test_a_value_is_saved_as_typed_or_refused(page):
     files = [save(f"{n}.csv", torch.randn(60, 3), torch.randn(60)) for n in range(2)]
     page.goto((fit_command(*files, "--config", "regression", *QUICK) / "report.html").as_uri())
@@ -154,16 +194,40 @@ def test_a_value_is_saved_as_typed_or_refused(page):
     page.mouse.wheel(0, 100)
     assert list(download(page).label) == ["2.5"]
 
+    first.locator("input").fill("2,6")
+    page.locator(".question input").nth(1).fill("7")
+    assert list(download(page).label) == ["2.5", "7"]
+    assert "Still saved: 2.5" in first.inner_text()
+    assert "Not saved" in page.locator(".progress").first.inner_text()
 
-@pytest.mark.slow
-def test_both_pages_fit_a_phone(page):
-    run = fit_command(animals("s.csv", 0), animals("t.csv", 1), *QUICK)
-    pd.read_csv("s.csv").assign(site=[HOSTILE, "b", "c"] * 30).to_csv("new.csv", index=False)
-    ckb("monitor", "--ckpt_path", run / "last.ckpt", "--data.target", "new.csv", "--by", "site")
-    page.set_viewport_size({"width": 390, "height": 800})
-    for path in (run / "report.html", Path("monitor/monitor.html").resolve()):
-        page.goto(path.as_uri())
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
-        assert page.evaluate("[...document.images].every(x => x.width == x.naturalWidth)")
-    assert HOSTILE in page.inner_text("table")
-    assert page.locator("circle").count() >= 6
+
+def test_a_regressions_report_names_its_error_and_explains_its_words(page):
+    files = [save(f"{n}.csv", torch.randn(120, 3), torch.randn(120)) for n in range(2)]
+    run = fit_command(*files, "--config", "regression", "--pictures", "true")
+    page.goto((run / "report.html").as_uri())
+    text = page.inner_text("body")
+    assert "mean absolute error, by the target's own labels" in page.inner_text("p:has(.big)")
+    assert "probably lies between" in text
+    assert "the source's median would give" in text
+    assert "The source is the labelled data" in text
+    assert_readable_on_a_phone(page)
+
+
+def test_a_wide_row_is_labelled_on_a_phone_with_its_top_in_view(page):
+    files = [save(f"{n}.csv", *clusters([30] * 2, n)) for n in range(2)]
+    _, cards = open_report(page, *files)
+    assert_readable_on_a_phone(page)
+    assert "ranked above one of the other class" in page.inner_text("dl")
+
+    page.set_viewport_size({"width": 390, "height": 600})
+    cards.first.locator("input").focus()
+    press(page, "1", "Enter")
+    bar = page.locator(".bar").first.bounding_box()
+    assert cards.nth(1).bounding_box()["height"] > 600
+    assert 0 <= cards.nth(1).bounding_box()["y"] - bar["height"] < 20
+    assert cards.nth(1).locator("input").bounding_box()["y"] < 560
+
+    page.goto(page.url + "#random")
+    assert abs(page.locator("#random").bounding_box()["y"]) < 1
+    above = page.locator("#download").bounding_box()
+    assert above["y"] + above["height"] < 0

@@ -13,6 +13,9 @@
 // An "answer" is a list with a label for each field, or UNSURE, or [] for none. A "label" is a
 // number as text, the name of one of the model's classes, or a new name after NEW_CLASS_PREFIX.
 // Each <section> of cards has its own count of labels and its own download.
+//
+// An answer must only ever land on the row that it was given for. So only Enter, "?" and a hotkey
+// move on to the next card. Typing and clicking never do, and neither moves anything on the page.
 
 // The answer of a user who cannot tell. It is left out of the download.
 const UNSURE = "unsure";
@@ -20,10 +23,10 @@ const UNSURE = "unsure";
 const NEW_CLASS_PREFIX = "new:";
 // A plain number, such as 1250.5 or -1e3.
 const NUMBER_PATTERN = /^[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?$/i;
-// With more classes than this, a card has no button for each.
-const MAX_CLASS_BUTTONS = 12;
-// The keys 1 to 9 choose the first classes.
-const HOTKEY_COUNT = 9;
+// With more classes than this, a card has no button for each. Its field suggests them instead.
+const MAX_CLASS_BUTTONS = 40;
+// With more classes than this, the cards are made wide enough for their buttons.
+const FEW_CLASSES = 6;
 
 // The page's data, which is ScriptState in reports/page.py. "classes" has pairs of a class's name
 // and its spelling in a CSV file, and is empty in regression. "headers" has the file's column
@@ -32,17 +35,19 @@ const state = JSON.parse(document.getElementById("state").textContent);
 const csvSpellingOfClass = new Map(state.classes);
 const modelClasses = state.classes.map(([name]) => name);
 const isClassification = modelClasses.length > 0;
-// With classes that are named by numbers, a digit is the start of a name and so no hotkey.
-const hasHotkeys = isClassification && !modelClasses.some(name => /^\d/.test(name));
 
 const allCards = cardsIn(document);
 // The answers that the browser's storage refused, as JSON by card. They last until the page closes.
 const unstoredAnswers = new Map();
+// Whether the last key has moved on by itself. An Enter out of habit must not then skip a card.
+let hasJustMovedOn = false;
 
 for (const card of allCards) {
   addChoiceButtons(card);
   addListeners(card);
 }
+document.addEventListener("keydown", dropStrayKey, { capture: true });
+document.addEventListener("mousedown", () => (hasJustMovedOn = false));
 // The event "storage" says that another tab has saved an answer.
 window.addEventListener("storage", showAllAnswers);
 showAllAnswers();
@@ -52,27 +57,29 @@ for (const button of document.querySelectorAll(".bar button")) {
 
 // Setting a card up
 
-/** Give a card a button for each class, if there are few, and one for "Cannot tell". */
+/** Give a card a button for each class, one for "Cannot tell", and one that clears its answer. */
 function addChoiceButtons(card) {
   if (modelClasses.length <= MAX_CLASS_BUTTONS) {
+    card.querySelector(".choices").classList.toggle("many", modelClasses.length > FEW_CLASSES);
     for (const [index, name] of modelClasses.entries()) {
-      let caption = name;
-      if (hasHotkeys && index < HOTKEY_COUNT) {
-        caption = `${name} (${index + 1})`;
-      }
-      addChoiceButton(card, caption, [name]);
+      addChoiceButton(card, state.has_hotkeys ? `${name} (${index + 1})` : name, [name]);
     }
   }
   addChoiceButton(card, "Cannot tell (?)", UNSURE);
+  addChoiceButton(card, "Clear", []);
 }
 
 function addChoiceButton(card, caption, answer) {
   const button = document.createElement("button");
   button.textContent = caption;
-  // Neither Tab nor a click gives it the focus, which stays with the fields.
+  // Neither Tab nor a click gives it the focus. A click gives that to its card, so that a key which
+  // follows is about the same row, and no keyboard opens on a phone.
   button.tabIndex = -1;
   button.addEventListener("mousedown", event => event.preventDefault());
-  button.addEventListener("click", () => saveAndMoveOn(card, answer));
+  button.addEventListener("click", () => {
+    saveAnswer(card, answer);
+    card.focus({ preventScroll: true });
+  });
   card.querySelector(".choices").append(button);
 }
 
@@ -81,7 +88,6 @@ function addListeners(card) {
     field.addEventListener("focus", () => field.select());
   }
   card.addEventListener("focusout", event => onFocusOut(card, event));
-  card.addEventListener("input", event => onInput(card, event));
   card.addEventListener("keydown", event => onKeyDown(card, event));
 }
 
@@ -96,20 +102,15 @@ function onFocusOut(card, event) {
   }
 }
 
-/** Save a class without waiting for Enter, if it was picked from the list or typed as digits. */
-function onInput(card, event) {
-  const text = event.target.value;
-  if (!isModelClass(text)) {
-    return;
-  }
-
-  // Browsers report a pick from the <datalist> in one of these two ways.
-  const isPicked = !event.inputType || event.inputType === "insertReplacementText";
-  // The class "1" has to wait if the user may be typing "12".
-  const completions = allClassLabels().filter(label => displayName(label).startsWith(text));
-  const isFinishedNumber = /^\d+$/.test(text) && completions.length === 1;
-  if (isPicked || isFinishedNumber) {
-    saveAndMoveOn(card, [text]);
+/** Drop a key that would act on a card which the user has not yet seen. */
+function dropStrayKey(event) {
+  const movesOn = event.key === "Enter" || event.key === "?" || classOfHotkey(event.key) !== undefined;
+  const isHeldDown = event.repeat && movesOn;
+  const isEnterOutOfHabit = event.key === "Enter" && hasJustMovedOn;
+  hasJustMovedOn = false;
+  if (isHeldDown || isEnterOutOfHabit) {
+    event.preventDefault();
+    event.stopPropagation();
   }
 }
 
@@ -135,6 +136,8 @@ function onKeyDown(card, event) {
     saveAnswer(card, []);
   } else if (event.key === "Enter" && isInField) {
     onEnter(card, field);
+  } else if (event.key === "Enter" && field === card) {
+    focusNextCard(card);
   } else {
     return;
   }
@@ -143,7 +146,7 @@ function onKeyDown(card, event) {
 
 /** Return the name of the class that a key chooses, or undefined if it chooses none. */
 function classOfHotkey(key) {
-  if (!hasHotkeys || !/^[1-9]$/.test(key)) {
+  if (!state.has_hotkeys || !/^[1-9]$/.test(key)) {
     return undefined;
   }
   return modelClasses[Number(key) - 1];
@@ -169,6 +172,7 @@ function onEnter(card, field) {
 function saveAndMoveOn(card, answer) {
   saveAnswer(card, answer);
   focusNextCard(card);
+  hasJustMovedOn = true;
 }
 
 /** Focus the section's next card, or after its last one the button that downloads them. */
@@ -177,7 +181,12 @@ function focusNextCard(card) {
   const cards = cardsIn(section);
   const nextCard = cards[cards.indexOf(card) + 1];
   if (nextCard) {
-    fieldsOf(nextCard)[0].focus();
+    fieldsOf(nextCard)[0].focus({ preventScroll: true });
+    // A row that is taller than the window is shown from its top. Its answer sticks to the bottom.
+    nextCard.scrollIntoView({ block: "nearest" });
+    if (nextCard.getBoundingClientRect().top < section.querySelector(".bar").offsetHeight) {
+      nextCard.scrollIntoView({ block: "start" });
+    }
   } else {
     section.querySelector(".bar button").focus();
   }
@@ -195,6 +204,7 @@ function saveTypedAnswer(card, { confirmsNewClass }) {
       saveAnswer(card, []);
     } else {
       showAnswer(card);
+      showProgress();
     }
     return true;
   }
@@ -205,14 +215,15 @@ function saveTypedAnswer(card, { confirmsNewClass }) {
   return saveTypedValues(card, texts);
 }
 
-/** Save the class that a text names in any letter case. A new name has to be confirmed first. */
+/** Save the class that a text names in any letter case. A new name needs its prefix, or Enter twice. */
 function saveTypedClass(card, text, confirmsNewClass) {
   const name = displayName(text);
   const matches = allClassLabels().filter(
     label => displayName(label).toLowerCase() === name.toLowerCase(),
   );
-  if (matches.length === 0 && !confirmsNewClass) {
-    refuse(card, `No class is called "${name}". Press Enter to add it as a new class.`);
+  const isMarkedNew = name !== text && name !== "";
+  if (matches.length === 0 && !confirmsNewClass && !isMarkedNew) {
+    refuse(card, `No class is called "${name}". Enter adds it.`);
     return false;
   }
 
@@ -226,7 +237,7 @@ function saveTypedClass(card, text, confirmsNewClass) {
 function saveTypedValues(card, texts) {
   const areNumbers = texts.every(text => NUMBER_PATTERN.test(text) && isFinite(text));
   if (!areNumbers) {
-    refuse(card, "Write a plain number in each field, such as 1250.5, with no commas or units.");
+    refuse(card, "Write a plain number, such as 1250.5.");
     return false;
   }
 
@@ -234,18 +245,15 @@ function saveTypedValues(card, texts) {
   return true;
 }
 
-/** Clear a card's answer and say why, but leave the typed texts for the user to correct. */
+/** Say why a card's typed texts are not saved. They stay to be corrected, and so does its answer. */
 function refuse(card, reason) {
-  const fields = fieldsOf(card);
-  const typedTexts = fields.map(field => field.value);
-
-  saveAnswer(card, []); // This also blanks the fields.
-  for (const [index, field] of fields.entries()) {
-    field.value = typedTexts[index];
+  let message = `Not saved. ${reason}`;
+  if (isLabelled(card)) {
+    message += ` Still saved: ${answerOf(card).map(displayName).join(", ")}`;
   }
-
-  showStatus(card, `Not saved. ${reason}`, { isRefused: true });
-  card.dataset.offered = typedTexts[0].trim();
+  showStatus(card, message, { isRefused: true });
+  card.dataset.offered = fieldsOf(card)[0].value.trim();
+  showProgress();
 }
 
 // Keeping answers
@@ -302,15 +310,16 @@ function displayName(label) {
   if (isModelClass(label)) {
     return label;
   }
-  return label.replace(NEW_CLASS_PREFIX, "");
+  return label.replace(new RegExp(`^${NEW_CLASS_PREFIX}\\s*`, "i"), "");
 }
 
 // Showing answers
 
-/** Show every stored answer. A card whose text was refused keeps that text. */
+/** Show every stored answer. A card keeps a text that was refused, or that is being typed. */
 function showAllAnswers() {
   for (const card of allCards) {
-    if (!card.classList.contains("refused")) {
+    const isBeingEdited = document.hasFocus() && fieldsOf(card).includes(document.activeElement);
+    if (!isRefused(card) && !isBeingEdited) {
       showAnswer(card);
     }
   }
@@ -327,6 +336,10 @@ function showAnswer(card) {
 
   showStatus(card, describeAnswer(answer), { isRefused: false });
   card.classList.toggle("done", hasLabel || answer === UNSURE);
+}
+
+function isRefused(card) {
+  return card.classList.contains("refused");
 }
 
 function describeAnswer(answer) {
@@ -361,8 +374,15 @@ function showProgress() {
   for (const section of document.querySelectorAll("section")) {
     const cards = cardsIn(section);
     const labelledCount = cards.filter(isLabelled).length;
-    const progress = `${labelledCount} of ${cards.length} labelled.${warning}`;
-    section.querySelector(".progress").textContent = progress;
+    const refusedRows = cards.filter(isRefused).map(card => card.dataset.cell);
+    let text = `${labelledCount} of ${cards.length} labelled.${warning}`;
+    if (refusedRows.length > 0) {
+      text += ` Not saved: what you typed for ${refusedRows.join(", ")}.`;
+    }
+
+    const progress = section.querySelector(".progress");
+    progress.textContent = text;
+    progress.classList.toggle("refused", refusedRows.length > 0);
   }
 
   const options = allClassLabels().map(label => new Option(displayName(label)));
@@ -373,6 +393,9 @@ function showProgress() {
 
 /** Have the browser save the labels of a button's section as a CSV file. */
 function downloadLabels(button) {
+  // In some browsers a click leaves the focus in a field, whose text is then not yet saved.
+  button.focus({ preventScroll: true });
+
   // The earlier labels go in the file for the next fit, and not in that of the random sample.
   const earlierLines = button.id === "download" ? state.rest : [];
   const labelledCards = cardsIn(button.closest("section")).filter(isLabelled);

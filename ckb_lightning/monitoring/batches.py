@@ -4,68 +4,64 @@ A *batch* here is a part of the data that gets a diagnosis of its own: one value
 column ``--by``, or else all of it. A *piece* is as much of a file as is read at a time, and may
 have rows of many batches. Each batch keeps only a few unusual rows and a ``BatchSummary`` of
 running sums, so memory does not grow with the rows. The summary's *reference* holds aggregates of
-the fit's source and target, to compare with. ``reports.monitor`` writes the result.
+the fit's source and target, to compare with.
 """
 
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from ckb_lightning.advice.batch_names import BatchNamer, Period, batch_sort_key
-from ckb_lightning.advice.next_steps import BatchStep, choose_batch_step
 from ckb_lightning.advice.notable_rows import KINDS_WITH_UNUSUAL_ROWS
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.evaluation.batch_summary import BatchSummary
-from ckb_lightning.evaluation.outcomes import Outcomes
+from ckb_lightning.evaluation.changes import FALSE_ALARM_RATE
+from ckb_lightning.evaluation.costs import Cost, weigh_drift
+from ckb_lightning.evaluation.drift import Drift
+from ckb_lightning.evaluation.reference import Reference
 from ckb_lightning.labelling import Diagnosis
 from ckb_lightning.prediction.predictor import Predictor
+from ckb_lightning.readers.batch_names import BatchNamer, NamedRows, Period
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.text_files import normalise_text
+from ckb_lightning.reports.cards import Card, make_card
 
 #: Data that would split into more batches than this is refused.
 _MAX_BATCHES = 1000
 #: Of each batch's images, texts or signals, this many of the most unusual are kept.
 _UNUSUAL_ROWS_PER_BATCH = 6
 
-#: Whatever the caller keeps of an unusual row, such as a thumbnail.
-RowCopy = TypeVar("RowCopy")
-
 
 @dataclass(frozen=True)
-class MonitoredBatch(Generic[RowCopy]):
+class MonitoredBatch:
     """What was found in one batch.
 
     Attributes:
         name: The batch's value or period, or the name of the data if it was not split.
-        rows: How many rows it has, with any that gave no prediction.
-        outcomes: The sums over its predictions, and over any labels that score them.
-        diagnosis: Its drift, its estimated accuracy or error, and its issues.
-        unusual_rows: Copies of the rows that are most unlike the source, the furthest first. Only
-            images, texts and signals have any.
-        next_step: What the user should do about it.
+        days: The first and the last of its dates in days since 1970, if it was split by dates.
+        summary: The sums over its rows.
+        drift: How it differs from the fit's target.
+        diagnosis: That drift for the user, with its estimated accuracy or error, and its issues.
+        cost: Whether the drift may cost accuracy.
+        unusual_rows: The rows that are most unlike the source, the furthest first. Only images,
+            texts and signals have any.
     """
 
     name: str
-    rows: int
-    outcomes: Outcomes
+    days: list[float]
+    summary: BatchSummary
+    drift: Drift
     diagnosis: Diagnosis
-    unusual_rows: list[RowCopy]
-    next_step: BatchStep
+    cost: Cost
+    unusual_rows: list[Card]
 
 
 def monitor_batches(
-    predictor: Predictor,
-    data: DomainPair,
-    data_name: str,
-    by: str | None,
-    period: Period | None,
-    copy_row: Callable[[Domain, int], RowCopy],
-) -> list[MonitoredBatch[RowCopy]]:
+    predictor: Predictor, data: DomainPair, data_name: str, by: str | None, period: Period | None
+) -> list[MonitoredBatch]:
     """Split new data into batches, predict them, and diagnose each.
 
     Args:
@@ -75,25 +71,26 @@ def monitor_batches(
         data_name: What messages call the data. Without ``by``, it names the only batch.
         by: The column of a table to split by.
         period: The length of a batch, if that column holds dates. By default it is a month.
-        copy_row: Takes a piece and an index in it, and returns what to keep of that row. It is
-            called for unusual rows while their piece is still in memory.
-
-    Returns:
-        The batches, sorted by name.
 
     Raises:
         InputError: If the data cannot be split so, gives too many batches, or gives no prediction.
     """
     if period and not by:
         raise InputError("--period splits by a date. Name its column with --by.")
-    namer = BatchNamer(by, period, data) if by else None
+    options = data.read_options("target").for_model(data.schema)
+    namer = BatchNamer(by, period, options, setting_name="--by") if by else None
+    # If each batch is one group, the question is how the groups differ.
+    is_split_by_group = _is_same_column(by, options.group_column)
     keeps_unusual_rows = predictor.schema.kind in KINDS_WITH_UNUSUAL_ROWS
 
-    batches: dict[str, _RunningBatch[RowCopy]] = {}
+    batches: dict[str, _RunningBatch] = {}
     for piece in data.pieces(by):  # Each keeps the column ``by``, even if the model ignores it.
         # These are any ``target_labels``, or else the labels in the file, or None. They only score.
         labels = data.scorable_labels(piece)
-        rows_by_batch = _group_rows(_name_rows(piece, namer, data_name))
+        if is_split_by_group:
+            piece.groups = None
+        names, days = _name_rows(piece, namer, data_name)
+        rows_by_batch = _group_rows(names)
         if len(batches.keys() | rows_by_batch.keys()) > _MAX_BATCHES:
             raise InputError(
                 f"'{by}' gives over {_MAX_BATCHES:,} batches, which is the limit. Split by a "
@@ -102,8 +99,9 @@ def monitor_batches(
 
         for name, rows in rows_by_batch.items():
             if name not in batches:
-                batches[name] = _RunningBatch(predictor.new_summary(), copy_row)
+                batches[name] = _RunningBatch(predictor.new_summary())
             batch = batches[name]
+            batch.add_days(days[rows])
 
             # Each part is predicted and added to the summary as the loop asks for it.
             parts = predictor.summarise_in_parts(batch.summary, piece, rows, labels)
@@ -111,29 +109,73 @@ def monitor_batches(
                 if keeps_unusual_rows:
                     batch.keep_unusual_rows(piece, predicted_rows, embeddings)
 
-    _report_failed_rows([batch.summary for batch in batches.values()], data_name)
-    names = sorted(batches, key=batch_sort_key)
-    return [batches[name].diagnose(name, by) for name in names]
+    summaries = [batch.summary for batch in batches.values()]
+    _report_failed_rows(summaries, data_name)
+    drifts = _find_drifts(summaries, _columns_named(by, summaries[0].reference))
+    return [
+        batch.diagnose(name, drift)
+        for (name, batch), drift in zip(batches.items(), drifts, strict=True)
+    ]
+
+
+def _find_drifts(summaries: list[BatchSummary], skipped_columns: Collection[int]) -> list[Drift]:
+    """Return each batch's drift, with one rate of false alarms for all the batches together.
+
+    It is Benjamini and Hochberg's procedure: the fewer batches have drifted, the stricter the test
+    of each. If none truly has, the chance of any alarm is that of a single test.
+    """
+    drifts = [Drift() for _ in summaries]
+    suspects = list(range(len(summaries)))
+    while suspects:
+        rate = FALSE_ALARM_RATE * len(suspects) / len(summaries)
+        for index in suspects:
+            drifts[index] = summaries[index].watched.drift(skipped_columns, rate)
+        drifted = [index for index in suspects if drifts[index].kind != "none"]
+        if drifted == suspects:
+            break
+        suspects = drifted
+    return drifts
+
+
+def _columns_named(by: str | None, reference: Reference) -> list[int]:
+    """Return the index of the input that defines the batches, if any, which is no drift in them."""
+    return [
+        index
+        for index, column in enumerate(reference.columns)
+        if column.role == "input" and _is_same_column(by, column.name)
+    ]
+
+
+def _is_same_column(first: str | None, second: str | None) -> bool:
+    if first is None or second is None:
+        return False
+    return normalise_text(first).casefold() == normalise_text(second).casefold()
 
 
 @dataclass(frozen=True)
-class _UnusualRow(Generic[RowCopy]):
-    """A copy of a row, with its embedding's distance from the nearest class of the source.
+class _UnusualRow:
+    """A row's card, with its embedding's distance from the nearest class of the source.
 
     If the fit had no source, the classes that it predicted in its target stand in.
     """
 
     distance: float
-    copy: RowCopy
+    card: Card
 
 
-class _RunningBatch(Generic[RowCopy]):
-    """The sums over a batch's rows so far, and the most unusual of those rows."""
+class _RunningBatch:
+    """The sums over a batch's rows so far, the span of their dates, and the most unusual rows."""
 
-    def __init__(self, summary: BatchSummary, copy_row: Callable[[Domain, int], RowCopy]) -> None:
+    def __init__(self, summary: BatchSummary) -> None:
         self.summary = summary
-        self._copy_row = copy_row
-        self._unusual_rows: list[_UnusualRow[RowCopy]] = []
+        self._days: list[float] = []
+        self._unusual_rows: list[_UnusualRow] = []
+
+    def add_days(self, days: np.ndarray) -> None:
+        """Widen the span of the batch's dates to some more, of which NaN is none."""
+        known_days = np.append(self._days, days[~np.isnan(days)])
+        if len(known_days):
+            self._days = [float(known_days.min()), float(known_days.max())]
 
     def keep_unusual_rows(self, piece: Domain, rows: np.ndarray, embeddings: np.ndarray) -> None:
         """Copy those of a piece's ``rows`` that lie further from the source than the ones kept."""
@@ -145,41 +187,35 @@ class _RunningBatch(Generic[RowCopy]):
         furthest = heapq.nlargest(_UNUSUAL_ROWS_PER_BATCH, zip(distances, rows, strict=True))
         for distance, row in furthest:
             if distance > distance_to_beat:
-                self._unusual_rows.append(_UnusualRow(distance, self._copy_row(piece, row)))
+                self._unusual_rows.append(_UnusualRow(distance, make_card(piece, row)))
 
         # This also sorts them, so the last is the one to beat next time.
         self._unusual_rows = heapq.nlargest(
             _UNUSUAL_ROWS_PER_BATCH, self._unusual_rows, key=lambda unusual: unusual.distance
         )
 
-    def diagnose(self, name: str, by: str | None) -> MonitoredBatch[RowCopy]:
-        """Compare the finished batch with the fit's target, in every column but ``by``."""
-        # Within a batch, the column that defines it has nearly one value, which is no drift. The
-        # table's own columns are those of the reference that have the role "input".
-        skipped_columns = []
-        if by is not None:
-            skipped_name = normalise_text(by).casefold()
-            for index, column in enumerate(self.summary.reference.columns):
-                if column.role == "input" and column.name.casefold() == skipped_name:
-                    skipped_columns.append(index)
-
-        diagnosis = self.summary.diagnose(skipped_columns)
-        outcomes = self.summary.outcomes
+    def diagnose(self, name: str, drift: Drift) -> MonitoredBatch:
+        """Return the findings of the finished batch, given its drift."""
+        summary = self.summary
+        diagnosis = summary.diagnose(drift)
         return MonitoredBatch(
             name=name,
-            rows=self.summary.rows,
-            outcomes=outcomes,
+            days=self._days,
+            summary=summary,
+            drift=drift,
             diagnosis=diagnosis,
-            unusual_rows=[unusual.copy for unusual in self._unusual_rows],
-            next_step=choose_batch_step(diagnosis, outcomes.n_labelled),
+            cost=weigh_drift(summary.outcomes, summary.reference, drift, diagnosis),
+            unusual_rows=[unusual.card for unusual in self._unusual_rows],
         )
 
 
-def _name_rows(piece: Domain, namer: BatchNamer | None, data_name: str) -> np.ndarray:
-    """Return the name of each row's batch. Data that is not split is one batch."""
+def _name_rows(piece: Domain, namer: BatchNamer | None, data_name: str) -> NamedRows:
+    """Return each row's batch. Data that is not split is one batch."""
     if namer is None:
-        return np.full(len(piece), data_name, object)
-    return namer.name_rows(piece)
+        return NamedRows(np.full(len(piece), data_name, object), np.full(len(piece), np.nan))
+    if piece.raw_table is None:
+        raise InputError(f"--by splits a table, and {piece.name} is none. Leave it out.")
+    return namer.name_rows(piece.raw_table, piece.name)
 
 
 def _group_rows(batch_names: np.ndarray) -> Mapping[str, np.ndarray]:

@@ -14,6 +14,7 @@ from ckb_lightning import AdaptiveClassifier, CKBClassifier, from_config, monito
 from ckb_lightning.core.errors import InputWarning
 from ckb_lightning.readers import sheets, text_files
 from tests.helpers import ckb, fit_command, refusal, rows, summary, write_images
+from tests.monitoring.helpers import codes
 
 
 def table(count, seed, share=0.5):
@@ -46,11 +47,6 @@ def run(tmp_path_factory):
 def model(run):
     """Return the model of ``run``."""
     return CKBClassifier.load_from_checkpoint(run / "last.ckpt")
-
-
-def codes(report):
-    """Return the code of each issue in a summary or a monitored batch."""
-    return [issue["code"] for issue in report["issues"]]
 
 
 @pytest.mark.slow
@@ -157,14 +153,14 @@ def test_the_command_writes_its_files_and_can_fail_on_drift(run, capsys):
     ckb(*args, "--data.target", "june.csv")
     batches = json.loads(Path("m/monitor.json").read_text())["batches"]
     assert [(x["name"], x["drift"], x["columns"]) for x in batches] == [
-        ("july.csv", True, ["celsius"]),
         ("june.csv", False, []),
+        ("july.csv", True, ["celsius"]),
     ]
     table(150, 9).to_csv("june.csv", index=False)
     for _ in range(2):
         ckb(*args, "--data.target", "june.csv")
     batches = json.loads(Path("m/monitor.json").read_text())["batches"]
-    assert [x["name"] for x in batches] == ["july.csv", "june.csv", "june.csv (2)"]
+    assert [x["name"] for x in batches] == ["june.csv", "july.csv", "june.csv (2)"]
     assert "Add --append" in refusal(capsys, *args[:5], "--data.target", "june.csv")
     assert "july.csv" in Path("m/monitor.html").read_text()
     assert "--data.target" in refusal(capsys, *args)
@@ -209,11 +205,11 @@ def test_a_regression_is_monitored():
     (batch,) = monitor(run.folder / "last.ckpt", new, output="m")["batches"]
     predictions = run.model.predict(new, label_columns=["grams"]).predictions
     error = np.abs(predictions.numpy()[:, 0] - new.grams).mean()
-    assert batch["scores"] == {"mae": pytest.approx(error)}
+    assert batch["scores"]["mae"] == pytest.approx(error)
     assert not batch["drift"]
     assert 0.7 < batch["estimate"]["mae"] / error < 1.3
     (wrong,) = monitor(run.folder / "last.ckpt", new.assign(grams=3 * new.grams))["batches"]
-    assert codes(wrong) == ["estimate_missed"]
+    assert codes(wrong) == ["score_fell", "estimate_missed"]
 
 
 @pytest.mark.slow
@@ -256,3 +252,50 @@ def test_a_column_called_none_is_watched_like_any_other():
     later["None"] += 100
     (batch,) = monitor(estimator, later[inputs])["batches"]
     assert "None" in batch["columns"]
+
+
+def test_a_call_with_many_batches_has_the_false_alarms_of_one(model):
+    """The batches are small, and their rows come in pairs, which is too few to be noticed."""
+    rows = table(6000, 3).drop(columns="label")
+    rows = rows.iloc[np.arange(12_000) // 2].assign(shop=np.arange(12_000) // 38)
+    predictor = model.predictor
+    singly = [
+        predictor.diagnose(batch.drop(columns="shop")).shift for _, batch in rows.groupby("shop")
+    ]
+    together = monitor(model, rows, by="shop")["batches"]
+    assert sum(batch["drift"] for batch in together) < (len(singly) - singly.count("none")) / 3
+
+
+def test_predicting_names_a_code_for_gaps_and_a_column_of_many_new_categories():
+    rows = (
+        table(1500, 0).drop(columns="day").assign(city=np.arange(1500) % 100).astype({"city": str})
+    )
+    rows["city"] = "shop " + rows.city
+    labels = rows.pop("label")
+    predictor = (
+        AdaptiveClassifier(steps=20)
+        .fit(rows[:1000], labels[:1000], X_target=rows[1000:])
+        .predictor_
+    )
+    with pytest.warns(InputWarning, match=r"never learnt: 'city' \(100%"):
+        predictor.predict(rows.assign(city="new " + rows.city))
+    with pytest.warns(InputWarning, match="'grams' .a code such as -9999 in 2%"):
+        predictor.predict(rows.assign(grams=rows.grams.mask(rows.index % 50 == 0, -9999)))
+
+
+@pytest.mark.parametrize("setting", ["group_column", "exclude_columns", None])
+@pytest.mark.filterwarnings("ignore::ckb_lightning.core.errors.InputWarning")
+def test_a_column_of_customers_keeps_their_rows_from_raising_alarms(model, setting):
+    """The rows are shuffled and noisy, so that only the column shows the customers."""
+    rng = np.random.default_rng(0)
+    visits = table(400, 3).assign(customer=np.arange(400), shop=np.arange(400) // 20)
+    visits = visits.loc[visits.index.repeat(10)].sample(frac=1, random_state=0)
+    visits = visits.assign(city=rng.permutation(visits.city), day=rng.permutation(visits.day))
+    for name in ("idle", "grams", "celsius"):
+        visits[name] = visits[name] + 0.3 * visits[name].std() * rng.normal(size=4000)
+
+    def count_alarms(rows, **reading):
+        return sum(x["drift"] for x in monitor(model, rows, by="shop", **reading)["batches"])
+
+    assert count_alarms(visits.drop(columns="customer")) > 3
+    assert count_alarms(visits, **({setting: "customer"} if setting else {})) == 0

@@ -1,33 +1,37 @@
-"""How ``ckb monitor --by COLUMN`` splits a table into batches.
+"""How a table's rows are named after one of its columns, as ``ckb monitor --by`` does.
 
-Each row gets the name of its batch. That is the row's cell in the column or, if the column holds
-dates, the period that the date falls in, such as "2024-03". A large file is read a piece at a time,
-and each piece is a ``Domain`` whose ``raw_table`` is the table as the file has it.
+Each row gets the name of its *batch*. That is the row's cell in the column or, if the column holds
+dates, the period that the date falls in, such as "2024-03".
 """
 
-from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ckb_lightning.core.errors import InputError
-from ckb_lightning.core.phrases import did_you_mean, short_list
-from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.core.phrases import did_you_mean, printable, short_list
 from ckb_lightning.readers import dates
-from ckb_lightning.readers.domain import Domain
-from ckb_lightning.readers.labels import class_labels, natural_key
+from ckb_lightning.readers.labels import class_labels
 from ckb_lightning.readers.numbers import is_missing
+from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.text_files import normalise_text
 
 Period = Literal["day", "week", "month", "quarter", "year"]
 
 #: The name of the batch of rows whose cell is blank.
-_BLANK = "(blank)"
+BLANK_BATCH = "(blank)"
 #: The ``strftime`` format that names each period. A date has no such format for its quarter.
 _PERIOD_FORMATS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m", "year": "%Y"}
 #: The error for a missing column lists at most this many of the table's columns.
 _MAX_LISTED_COLUMNS = 15
+
+
+class NamedRows(NamedTuple):
+    """Each row's batch, and its date in days since 1970, or NaN. Both are (rows,)."""
+
+    names: np.ndarray
+    days: np.ndarray
 
 
 class BatchNamer:
@@ -40,53 +44,58 @@ class BatchNamer:
         column: The column to split by, in any letter case.
         period: The length of a batch. Giving one declares that the cells are dates. With None it
             is a month, if the cells look like dates.
-        data: The new data, which is read by a model's schema. Its settings or that schema may give
-            the order of day and month.
+        options: The user's setting or the model's fields may give the order of day and month.
+        setting_name: What messages call the setting that names the column.
+
+    Attributes:
+        period: The length of a batch of dates.
+        holds_dates: Whether the column holds dates. It is None until a cell is not blank.
     """
 
-    def __init__(self, column: str, period: Period | None, data: DomainPair) -> None:
+    def __init__(
+        self, column: str, period: Period | None, options: ReadOptions, setting_name: str
+    ) -> None:
         self._column = normalise_text(column)  # Stripped, and with accents spelt as in headers.
-        self._period = period or "month"
-        self._is_day_first = _known_day_order(self._column, data)
-
-        #: Whether the column holds dates. It is None until a piece has a cell that is not blank.
-        self._holds_dates: bool | None = None
+        self._setting_name = setting_name
+        self._is_day_first = _known_day_order(self._column, options)
+        self.period: Period = period or "month"
+        self.holds_dates: bool | None = None
         if period:
-            self._holds_dates = True
+            self.holds_dates = True
 
-    def name_rows(self, piece: Domain) -> np.ndarray:
-        """Return the name of each row's batch, as an array of strings (rows,).
+    def name_rows(self, table: pd.DataFrame, table_name: str) -> NamedRows:
+        """Return the batch of each row of a table, or of a piece of one.
 
         Raises:
-            InputError: If the piece is no table, lacks the column, or has an invalid or an
-                ambiguous date.
+            InputError: If the table lacks the column, or has an invalid or an ambiguous date.
         """
-        cells = self._find_column(piece)
+        cells = self._find_column(table, table_name)
         # With None, the usual words such as "NA" count as missing, as blank cells do.
-        filled_cells = cells[~is_missing(cells, missing_values=None)]
-        if self._holds_dates is None and len(filled_cells):
-            self._holds_dates = dates.looks_like_dates(filled_cells)
+        is_filled = ~np.asarray(is_missing(cells, missing_values=None))
+        if self.holds_dates is None and is_filled.any():
+            self.holds_dates = dates.looks_like_dates(cells[is_filled])
 
-        if not self._holds_dates:
+        days = np.full(len(cells), np.nan)
+        if not self.holds_dates:
             texts = pd.Series(class_labels(cells))  # Each cell as a name, or None if it is blank.
-            return texts.fillna(_BLANK).to_numpy(object)
+            codes, distinct_names = pd.factorize(texts.fillna(BLANK_BATCH))
+            return NamedRows(distinct_names.map(printable).to_numpy(object)[codes], days)
 
-        location = f"{piece.name}, column '{cells.name}'"
-        days = self._parse_dates(filled_cells, location)
-        names = pd.Series(_name_periods(days, self._period), filled_cells.index)
-        return names.reindex(cells.index, fill_value=_BLANK).to_numpy(object)
+        days[is_filled] = self._parse_dates(
+            cells[is_filled], f"{table_name}, column '{cells.name}'"
+        )
+        names = np.full(len(cells), BLANK_BATCH, object)
+        names[is_filled] = _name_periods(days[is_filled], self.period)
+        return NamedRows(names, days)
 
-    def _find_column(self, piece: Domain) -> pd.Series:
+    def _find_column(self, table: pd.DataFrame, table_name: str) -> pd.Series:
         """Return the cells to split by. An exact match of the name beats one in another case."""
-        table = piece.raw_table
-        if table is None:
-            raise InputError(f"--by splits a table, and {piece.name} is none. Leave it out.")
-
         matches = [name for name in table if name.casefold() == self._column.casefold()]
         if not matches:
             raise InputError(
-                f"{piece.name} has no column '{self._column}'{did_you_mean(self._column, table)} "
-                f"beside its labels. Set --by to one of {short_list(table, _MAX_LISTED_COLUMNS)}."
+                f"{table_name} has no column '{self._column}'{did_you_mean(self._column, table)} "
+                f"beside its labels. Set {self._setting_name} to one of "
+                f"{short_list(table, _MAX_LISTED_COLUMNS)}."
             )
 
         if self._column in matches:
@@ -110,20 +119,15 @@ class BatchNamer:
         return days
 
 
-def batch_sort_key(name: str) -> tuple[bool, Sequence[object]]:
-    """Return a key that sorts batch names with 2 before 10, and with the blank batch last."""
-    return name == _BLANK, natural_key(name)
-
-
-def _known_day_order(column: str, data: DomainPair) -> bool | None:
+def _known_day_order(column: str, options: ReadOptions) -> bool | None:
     """Return whether the day comes first in a column's dates, or None if that is not known yet.
 
     The user's setting decides, or else the column of the same name that the model was trained on.
     """
-    if data.settings["dayfirst"] is not None:
-        return data.settings["dayfirst"]
+    if options.dayfirst is not None:
+        return options.dayfirst
 
-    for field in data.schema.fields:
+    for field in options.fields:
         if field.name.casefold() == column.casefold():
             return field.dayfirst
     return None

@@ -1,0 +1,184 @@
+"""The batches of earlier calls, as ``monitor.json`` keeps them, and how new ones join them.
+
+A new batch whose name is taken is one of three things:
+
+- The *same* rows again, perhaps with labels that came late. The entry with more labels stands.
+- A *correction* of the earlier batch, which it replaces.
+- Other rows, as when each day's file has the same name. It gets a number, as in "today.csv (2)".
+
+An entry that gives way is kept within the one that stands, unless it says nothing more.
+"""
+
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from ckb_lightning.core.errors import InputError
+from ckb_lightning.monitoring.entries import BatchEntry
+
+#: The version of the format of ``monitor.json``. Keys may be added within a version.
+MONITOR_VERSION = 1
+#: Two runs on the same rows give mean predictions that differ by less than this fraction.
+_PREDICTION_TOLERANCE = 1e-5
+
+
+class History(NamedTuple):
+    """The batches that a folder holds, and the number of calls that have added to them."""
+
+    batches: list[BatchEntry]
+    calls: int
+
+
+NO_HISTORY = History([], calls=0)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other calls from changing its history within the block."""
+    lock = FileLock(folder / ".monitor.lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {folder}: {error.strerror}. Choose another place."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def read_history(path: Path, append: bool, outputs: list[str], model: str) -> History:
+    """Return what to keep of an existing ``monitor.json``.
+
+    Without ``append`` that is nothing. The file of a single call may then be replaced, but one that
+    several calls have built up never is.
+
+    Args:
+        path: The file, which need not exist.
+        append: Whether its batches are to be kept.
+        outputs: The names of the model's classes or values.
+        model: The model's checksum.
+
+    Raises:
+        InputError: If the file is damaged, is for another model, or would lose a history.
+    """
+    if not path.exists():
+        return NO_HISTORY
+
+    try:
+        stored = json.loads(path.read_text("utf-8-sig"))
+        is_readable = stored["format_version"] <= MONITOR_VERSION
+        # A file from release 0.3.0 names neither its model nor its number of calls.
+        is_same_model = stored["outputs"] == outputs and stored.get("model", model) == model
+        has_earlier_batches = not all(batch["new"] for batch in stored["batches"])
+        history = History(stored["batches"], stored.get("calls", 1 + has_earlier_batches))
+    except (ValueError, KeyError, TypeError):
+        is_readable = False
+    if not is_readable:
+        raise InputError(f"{path} is damaged, or is not from this release. Give another --output.")
+
+    if not append:
+        if history.calls > 1:
+            raise InputError(
+                f"{path} holds several calls' batches. Add --append, or give another --output."
+            )
+        return NO_HISTORY
+
+    if not is_same_model:
+        raise InputError(
+            f"{path} is the history of another model, or of another threshold. Give this one an "
+            "--output of its own."
+        )
+    return history
+
+
+def join_batches(
+    earlier: list[BatchEntry], new: list[BatchEntry]
+) -> tuple[list[BatchEntry], list[str]]:
+    """Return all the batches, and the name that each new one has among them."""
+    batches: dict[str, BatchEntry] = {batch["name"]: batch | {"new": False} for batch in earlier}
+    new_names = []
+    for batch in new:
+        name = _name_in_history(batch, batches)
+        entry: BatchEntry = batch | {"name": name}
+        if name in batches:
+            entry = _update(batches[name], entry)
+        batches[name] = entry
+        new_names.append(name)
+    return list(batches.values()), new_names
+
+
+def _name_in_history(batch: BatchEntry, history: dict[str, BatchEntry]) -> str:
+    """Return the name of the entry that a batch repeats or corrects, or else a free name."""
+    numbered_names = (f"{batch['name']} ({number})" for number in itertools.count(2))
+    taken = []
+    for name in itertools.chain([batch["name"]], numbered_names):
+        if name not in history:
+            break
+        taken.append(name)
+
+    for is_match in (_has_same_rows, _is_correction):
+        for taken_name in reversed(taken):
+            if is_match(history[taken_name], batch):
+                return taken_name
+    return name
+
+
+def _has_same_rows(old: BatchEntry, new: BatchEntry) -> bool:
+    """Return whether two batches seem to have the same rows, as far as their results can tell."""
+    old_predictions, new_predictions = (list(batch["predicted"].values()) for batch in (old, new))
+    return (
+        old["rows"] == new["rows"]
+        and np.allclose(old_predictions, new_predictions, rtol=_PREDICTION_TOLERANCE, atol=0)
+        and _shared_columns(old, new) in (None, 1)
+    )
+
+
+def _is_correction(old: BatchEntry, new: BatchEntry) -> bool:
+    """Return whether a batch is another version of an earlier one of the same name.
+
+    A period is, unless its dates all lie before or after the earlier ones. A file or a region is if
+    it has as many rows, and at least half of its columns are unchanged.
+    """
+    origin = new["origin"]
+    if origin["by"] and origin["is_in_time"]:
+        old_days = old["origin"]["days"] if "origin" in old else []
+        if not old_days or not origin["days"]:
+            return True
+        return origin["days"][0] <= old_days[1] and old_days[0] <= origin["days"][1]
+    return old["rows"] == new["rows"] and (_shared_columns(old, new) or 0) >= 0.5
+
+
+def _shared_columns(old: BatchEntry, new: BatchEntry) -> float | None:
+    """Return the fraction of the checksums that agree, or None if a batch has none."""
+    if not old.get("checksums") or not new.get("checksums"):
+        return None
+    return float(np.mean(np.equal(old["checksums"], new["checksums"])))
+
+
+def _update(old: BatchEntry, new: BatchEntry) -> BatchEntry:
+    """Return the entry that stands of two for one batch, with the other kept within it."""
+    old = old.copy()
+    replaced = list(old.pop("replaced", []))
+    has_same_rows = _has_same_rows(old, new)
+
+    standing, other = new, old
+    if has_same_rows and old["labelled"] > new["labelled"]:
+        standing, other = old, new
+    says_more = not has_same_rows or other["scores"] not in ({}, standing["scores"])
+    other = other | {"new": False}
+    if says_more and other not in replaced:
+        replaced.append(other)
+
+    standing = standing | {"new": True}
+    if replaced:
+        standing["replaced"] = replaced
+    return standing

@@ -1,0 +1,54 @@
+"""``monitor.html``: one file that opens offline, and leads with what is wrong now."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ckb_lightning.monitoring.charts import make_charts
+from ckb_lightning.monitoring.status import State, state_of
+from ckb_lightning.monitoring.timeline import is_in_time
+from ckb_lightning.prediction.predictor import Predictor
+from ckb_lightning.reports.cards import Card
+from ckb_lightning.reports.rendering import render_page
+
+_STATE_NAMES: dict[State, str] = {
+    "fallen": "Worse",
+    "damaged": "Damaged",
+    "at_risk": "At risk",
+    "moved": "Moved, harmless",
+    "healthy": "Healthy",
+    "too_small": "Too few rows",
+}
+
+
+def write_page(
+    path: Path,
+    predictor: Predictor,
+    data_name: str,
+    report: Mapping[str, Any],
+    cards: Mapping[str, list[Card]],
+) -> None:
+    """Write the page.
+
+    Args:
+        path: The HTML file.
+        predictor: The model that was monitored.
+        data_name: The name of the last call's data.
+        report: The content of ``monitor.json``.
+        cards: The most unusual rows of each of the last call's batches, by its name.
+    """
+    batches = report["batches"]
+    # The page follows the predictions of the class to find, or else of the first output.
+    output_name = predictor.classes[predictor.positive_index or 0]
+    is_rare = predictor.rare_class is not None
+    render_page(
+        template_name="monitor.html",
+        path=path,
+        name=data_name,
+        report=report,
+        is_in_time=is_in_time(batches),
+        states=[state_of(batch) for batch in batches],
+        state_names=_STATE_NAMES,
+        cards=cards,
+        charts=make_charts(batches, output_name, is_rare, predictor.schema.task),
+    )

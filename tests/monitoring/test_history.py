@@ -1,0 +1,138 @@
+"""Appending to a history: nothing is lost, and the batches keep their order."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from ckb_lightning import InputError, Predictor, monitor
+from ckb_lightning.monitoring import report
+from tests.monitoring.helpers import customers, in_cents, inputs, predictor
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckb_lightning.core.errors.InputWarning")
+
+
+def rows(seed, month=None, count=300):
+    return customers(count, seed, month).drop(columns="value")
+
+
+def append(table, name="today.csv", model=None, **arguments):
+    table.to_csv(name, index=False)
+    return monitor(model or predictor(), name, output="m", append=True, **arguments)["batches"]
+
+
+def names(batches):
+    return [batch["name"] for batch in batches]
+
+
+def test_two_appends_at_once_are_both_kept(monkeypatch):
+    predictor()
+    both_have_read = threading.Barrier(2)
+    make_entries = report._make_entries
+
+    def wait_for_the_other(*arguments):
+        both_have_read.wait(timeout=60)
+        return make_entries(*arguments)
+
+    monkeypatch.setattr(report, "_make_entries", wait_for_the_other)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(append, [rows(2), rows(3)], ["north.csv", "south.csv"]))
+    batches = json.loads(Path("m/monitor.json").read_text())["batches"]
+    assert sorted(names(batches)) == ["north.csv", "south.csv"]
+
+
+def test_late_labels_join_their_batch_and_outlast_a_call_without_them():
+    append(inputs(rows(2)))
+    (labelled,) = append(rows(2).iloc[::-1])
+    (again,) = append(inputs(rows(2)))
+    assert labelled["labelled"] == 300
+    assert again == labelled
+    with pytest.raises(InputError, match="Add --append"):
+        monitor(predictor(), "today.csv", output="m")
+
+
+def test_fewer_other_labels_are_kept_beside_the_many():
+    append(rows(2))
+    (batch,) = append(rows(2).assign(label=lambda x: x.label.where(x.index < 50)))
+    assert [batch["labelled"], batch["replaced"][0]["labelled"]] == [300, 50]
+
+
+@pytest.mark.parametrize("by", [None, "day"])
+def test_a_corrected_batch_replaces_the_first_which_is_kept_within_it(by):
+    (first,) = append(in_cents(rows(2, month=3)), by=by)
+    (batch,) = append(inputs(rows(2, month=3)), by=by)
+    assert not batch["damaged"]
+    assert batch["replaced"] == [first | {"new": False}]
+
+
+def test_a_month_replaces_its_first_days():
+    month = rows(2, month=3)
+    append(month[month.day < "2024-03-10"], by="day")
+    (batch,) = append(month, by="day")
+    assert batch["rows"] == 300
+
+
+@pytest.mark.parametrize(
+    ("by", "expected"),
+    [
+        (None, ["today.csv", "today.csv (2)"]),
+        ("day", ["2024-03", "2024-03 (2)"]),
+        ("shop", ["high street", "high street (2)"]),
+    ],
+)
+def test_other_rows_under_the_same_name_are_added(by, expected):
+    for day in (1, 2):
+        table = rows(day).assign(day=pd.Timestamp(2024, 3, day), shop="high street")
+        batches = append(table, by=by)
+    assert names(batches) == expected
+
+
+def test_another_model_or_threshold_cannot_join_a_history():
+    append(rows(2))
+    predictor().save("model.ckpt")
+    assert len(append(rows(3), model="model.ckpt")) == 2
+
+    other = Predictor.load("model.ckpt")
+    other.decide_by(threshold=0.8)
+    for model in (other, predictor("value")):
+        with pytest.raises(InputError, match="another model"):
+            append(inputs(rows(4)), model=model)
+
+
+@pytest.mark.parametrize(
+    "in_order",
+    [
+        ["january.csv", "february.csv", "march.csv"],
+        ["nov.csv", "dec.csv", "jan.csv"],
+        ["sales_2023-12-31.csv", "sales_2024-01-02.csv", "sales_2024-01-10.csv"],
+        ["Dec 2023.csv", "April 2024.csv", "March 2025.csv"],
+    ],
+)
+def test_files_that_name_their_times_are_sorted_by_them(in_order):
+    for seed in (2, 0, 1):
+        batches = append(rows(seed, count=30), in_order[seed])
+    assert names(batches) == in_order
+
+
+def test_other_files_stay_in_the_order_of_the_calls():
+    for seed, name in enumerate(["zulu.csv", "alpha.csv"]):
+        batches = append(rows(seed, count=30), name)
+    assert names(batches) == ["zulu.csv", "alpha.csv"]
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "is_in_time"),
+    [
+        ("sold", ["January", "February", "March", "April"], True),
+        ("week", ["8", "9", "10", "11"], True),
+        ("shop", ["8", "9", "10", "11"], False),
+        ("manager", ["Ann", "April", "Bo", "June"], False),
+    ],
+)
+def test_a_columns_values_are_in_time_only_if_they_name_times(column, values, is_in_time):
+    result = monitor(predictor(), rows(2).assign(**{column: values[::-1] * 75}), by=column)
+    assert names(result["batches"]) == values
+    assert (result["status"]["since"] is not None) == is_in_time
