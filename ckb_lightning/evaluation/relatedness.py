@@ -264,12 +264,14 @@ def _count_relatives(cells: np.ndarray) -> float:
     the step from the k-th to the next, its *spacing*, is about the same for each k (Rényi, 1953).
     If a row has k relatives, that spacing stands out.
     """
-    # In a table of few categories, rows are equal by chance, even with each column shuffled.
-    shuffled = pd.DataFrame(np.random.default_rng(0).permuted(cells, axis=0))
-    if shuffled.duplicated().mean() > _MAX_CHANCE_COPIES:
-        return 0.0
     excess = _excess_spacings(cells)
     if not excess.any():
+        return 0.0
+
+    # A table of few columns or categories has such clusters by chance, even once it is shuffled.
+    shuffled = np.random.default_rng(0).permuted(cells, axis=0)
+    has_chance_copies = pd.DataFrame(shuffled).duplicated().mean() > _MAX_CHANCE_COPIES
+    if has_chance_copies or _excess_spacings(shuffled).any():
         return 0.0
     return float(np.average(np.arange(1, len(excess) + 1), weights=excess))
 
