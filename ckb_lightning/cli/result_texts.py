@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ckb_lightning.core.phrases import format_amount, printable, short_list
 from ckb_lightning.core.schema import Schema
-from ckb_lightning.monitoring.entries import BatchEntry
+from ckb_lightning.monitoring.entries import BatchEntry, title_of
 from ckb_lightning.monitoring.status import is_damaged
 from ckb_lightning.prediction.predictor import Predictor
 
@@ -202,7 +202,7 @@ def format_monitor_result(result: Mapping[str, Any], folder: Path) -> str:
     (present,) = [batch for batch in result["batches"] if batch["name"] == result["attention"]]
     warnings = [_format_issue(issue) for issue in present["issues"]]
     lines += [line for line in status["cause"] if not any(line in text for text in warnings)]
-    lines += [f"In {present['name']}:", *present["verdict"], *warnings]
+    lines += [f"In {title_of(present)}:", *present["verdict"], *warnings]
     lines.append(f"Next: {status['next_step']}")
     if status["command"]:
         lines.append(f"  {status['command']}")

@@ -161,7 +161,8 @@ class ProfileChange:
                 total = _total_change(
                     frequencies[events], self.new_frequencies[events], noise[events]
                 )
-                # Its deviation is at most that of an event which half of the rows have.
+                # By chance, a total change varies at most as much as an event that half of the rows
+                # have. That event's standard deviation is 1/2.
                 if total > min_effects[events.start] / 2:
                     shifts[index] = max(shifts[index], total)
         return changes * self._is_compared, shifts * self.is_column_compared

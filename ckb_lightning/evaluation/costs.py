@@ -4,9 +4,7 @@ Scores are compared as *losses*, for which higher is worse: the error rate, one 
 the mean absolute error.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
-
+from ckb_lightning.core.tasks import Task
 from ckb_lightning.evaluation.diagnoses import adjusted_estimate
 from ckb_lightning.evaluation.drift import Drift
 from ckb_lightning.evaluation.outcomes import Outcomes
@@ -32,37 +30,25 @@ def is_clearly_worse(loss: float, usual_loss: float, score_name: str) -> bool:
     return bool(loss > _MIN_LOSS_RATIO * usual_loss and loss - usual_loss > min_rise)
 
 
-class Cost(NamedTuple):
-    """Whether a batch's drift may have cost accuracy. Both are False if it has not drifted.
+def score_at_fit(outcomes: Outcomes, reference: Reference) -> float | None:
+    """Return the accuracy or the error that the fit expected, by a batch's rule of decision."""
+    if not outcomes.task.is_classification:
+        return reference.error
+    estimate = adjusted_estimate(outcomes, reference, confidence_gain=0.0)
+    return None if estimate is None else estimate.accuracy
 
-    Attributes:
-        by_inputs: Whether its estimate is clearly worse, or it has rows of a kind that is new.
-        by_labels: Whether its true score is clearly worse, or None if it has too few labels.
+
+def is_risky(drift: Drift, diagnosis: Diagnosis, fit_score: float | None, task: Task) -> bool:
+    """Return whether a batch has drifted, and its inputs do not show that to be harmless.
+
+    They do if its rows are of a known kind, and its estimate is not clearly worse than the fit's.
     """
-
-    by_inputs: bool
-    by_labels: bool | None
-
-
-def weigh_drift(
-    outcomes: Outcomes, reference: Reference, drift: Drift, diagnosis: Diagnosis
-) -> Cost:
-    """Compare a batch with what the fit expected. With no such figure, any drift may cost."""
     if drift.kind == "none":
-        return Cost(by_inputs=False, by_labels=False)
-
-    score_name = "accuracy" if outcomes.task.is_classification else "mae"
-    usual_score = reference.error
-    if fit_estimate := adjusted_estimate(outcomes, reference, confidence_gain=0.0):
-        usual_score = fit_estimate.accuracy
-
-    def may_be_worse(scores: Mapping[str, float]) -> bool:
-        if usual_score is None or score_name not in scores:
-            return True
-        loss = as_loss(scores[score_name], score_name)
-        return is_clearly_worse(loss, as_loss(usual_score, score_name), score_name)
-
-    by_inputs = drift.is_novel or may_be_worse(diagnosis.estimates() or {})
-    if outcomes.n_labelled < MIN_SCORED_ROWS:
-        return Cost(by_inputs, by_labels=None)
-    return Cost(by_inputs, by_labels=may_be_worse(outcomes.scores()))
+        return False
+    score_name = "accuracy" if task.is_classification else "mae"
+    estimate = (diagnosis.estimates() or {}).get(score_name)
+    if drift.is_novel or estimate is None or fit_score is None:
+        return True
+    return is_clearly_worse(
+        as_loss(estimate, score_name), as_loss(fit_score, score_name), score_name
+    )

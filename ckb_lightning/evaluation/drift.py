@@ -78,6 +78,8 @@ class Drift:
             the columns by importance. A season moves a column far, and has little novelty if the
             earlier rows covered a year. The projections' mean shift counts if it is larger. It is
             0 if class shares explain the drift.
+        is_novel: Whether so many rows are of a new kind that the earlier ones say little of them.
+            An embedding has no known range, so any move of its projections counts.
     """
 
     kind: Literal["none", "class_shares", "inputs"] = "none"
@@ -87,16 +89,12 @@ class Drift:
     damaged_columns: list[str] = field(default_factory=list)
     damage: float = 0.0
     novelty: float = 0.0
+    is_novel: bool = False
 
     @property
     def is_damaged(self) -> bool:
         """Whether the damage is so great that the model's probabilities cannot be trusted."""
         return self.damage > MAX_TOLERATED_DAMAGE
-
-    @property
-    def is_novel(self) -> bool:
-        """Whether so many rows are of a new kind that earlier ones say little of them."""
-        return self.novelty > _MAX_FAMILIAR_NOVELTY
 
     def corrupted_fraction(self, n_classes: int) -> float:
         """Return the fraction of a classifier's predictions that the damage may make wrong.
@@ -158,7 +156,10 @@ def detect_drift(
         drift.kind = "class_shares"
     else:
         drift.kind = "inputs"
-        drift.novelty = _novelty(change)
+        of_inputs = float(change.novel_fractions() @ [column.importance for column in columns])
+        of_projections = _mean_projection_shift(change)
+        drift.novelty = max(of_inputs, of_projections)
+        drift.is_novel = of_inputs > _MAX_FAMILIAR_NOVELTY or of_projections > 0
     return drift
 
 
@@ -217,12 +218,8 @@ def _total_damage(change: ProfileChange, faults: Faults, damaged: set[int]) -> f
     return min(sum(damages), 1.0)
 
 
-def _novelty(change: ProfileChange) -> float:
-    """Return ``Drift.novelty``."""
-    importances = [column.importance for column in change.columns]
-    of_inputs = float(change.novel_fractions() @ importances)
-
+def _mean_projection_shift(change: ProfileChange) -> float:
     is_projection = np.array([column.role == "projection" for column in change.columns])
     if not is_projection.any():
-        return of_inputs
-    return max(of_inputs, float(change.shifts[is_projection].mean()))
+        return 0.0
+    return float(change.shifts[is_projection].mean())

@@ -40,6 +40,9 @@ _SHOULDER_START = 2 / 3
 #: A part in other units lies apart, so its shoulder has at most this many cells for each of its.
 _MAX_SHOULDER_RATIO = 1 / 3
 
+#: The places of the smaller, the usual and the larger cells in the counts by size.
+_SMALLER, _USUAL, _LARGER = range(3)
+
 
 class ResizedPart(NamedTuple):
     """The cells of a column that seem to be in another unit than the rest.
@@ -88,9 +91,9 @@ class FarCells:
         has_size = np.array([logs < -reach, np.abs(logs) <= reach, logs > reach])
         self._counts_by_size += has_size.sum(1)
         self._logs_by_size += np.where(has_size, logs, 0).sum(1)
-        is_shoulder = has_size[1] & (np.abs(logs) > _SHOULDER_START * reach)
-        self._shoulders[0] += (is_shoulder & (logs < 0)).sum(0)
-        self._shoulders[2] += (is_shoulder & (logs > 0)).sum(0)
+        is_shoulder = has_size[_USUAL] & (np.abs(logs) > _SHOULDER_START * reach)
+        self._shoulders[_SMALLER] += (is_shoulder & (logs < 0)).sum(0)
+        self._shoulders[_LARGER] += (is_shoulder & (logs > 0)).sum(0)
 
     def coded_fractions(self) -> np.ndarray:
         """Return the fraction of each column that is coded, or all 0 if such cells are too few."""
@@ -112,7 +115,7 @@ class FarCells:
         """Return the part of a column that has another size, if the rest is as it was."""
         counts = self._counts_by_size[:, index]
         logs = self._logs_by_size[:, index]
-        side = 0 if counts[0] > counts[2] else 2
+        side = _SMALLER if counts[_SMALLER] > counts[_LARGER] else _LARGER
         lowest, highest = _PART_FRACTIONS
         if not lowest * counts.sum() < counts[side] < highest * counts.sum():
             return None

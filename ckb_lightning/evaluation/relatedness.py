@@ -230,6 +230,7 @@ def _effects_of_order(
         ]
     )
     near, far = np.hsplit(correlations, 2)
+    # Fit that line to the far lags, and follow it back to the first.
     _, line_at_first_lag = np.polyfit(np.arange(max_lag, 2 * max_lag), far.T, deg=1)
     has_groups = near[:, 0] - line_at_first_lag > _MIN_Z_SCORE / n_rows**0.5
     excess = near - far.mean(1, keepdims=True)
@@ -240,6 +241,7 @@ def _effects_of_order(
     # The columns share the groups, so their mean shows best how the correlation fades.
     fading = excess[has_groups].mean(0)
     end = np.append(fading > 0, False).argmin()
+    # The effect is 1 + 2 Σ r(lag), as a row has related rows on both sides.
     related_rows = 2 * fading[:end].sum() / fading[0]
     return 1 + related_rows * excess[:, 0].clip(min=0)
 

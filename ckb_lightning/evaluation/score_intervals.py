@@ -68,6 +68,7 @@ def mean_prediction_interval(outcomes: Outcomes, profile: Profile, output: int) 
     n_rows = float(profile.independent_rows()[-1])  # The last column is the prediction.
     if outcomes.task.is_classification:
         return _share_interval(mean, n_rows)
+    # That tally takes the predictions for their own labels.
     margin = _margin(float(outcomes.expected_values.label_stds()[output]), n_rows)
     return [mean - margin, mean + margin]
 

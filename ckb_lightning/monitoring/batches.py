@@ -19,7 +19,6 @@ from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.evaluation.batch_summary import BatchSummary
 from ckb_lightning.evaluation.changes import FALSE_ALARM_RATE
-from ckb_lightning.evaluation.costs import Cost, weigh_drift
 from ckb_lightning.evaluation.drift import Drift
 from ckb_lightning.evaluation.reference import Reference
 from ckb_lightning.labelling import Diagnosis
@@ -45,7 +44,6 @@ class MonitoredBatch:
         summary: The sums over its rows.
         drift: How it differs from the fit's target.
         diagnosis: That drift for the user, with its estimated accuracy or error, and its issues.
-        cost: Whether the drift may cost accuracy.
         unusual_rows: The rows that are most unlike the source, the furthest first. Only images,
             texts and signals have any.
     """
@@ -55,7 +53,6 @@ class MonitoredBatch:
     summary: BatchSummary
     drift: Drift
     diagnosis: Diagnosis
-    cost: Cost
     unusual_rows: list[Card]
 
 
@@ -204,7 +201,6 @@ class _RunningBatch:
             summary=summary,
             drift=drift,
             diagnosis=diagnosis,
-            cost=weigh_drift(summary.outcomes, summary.reference, drift, diagnosis),
             unusual_rows=[unusual.card for unusual in self._unusual_rows],
         )
 

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from ckb_lightning.core.phrases import format_amount
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
-from ckb_lightning.monitoring.entries import BatchEntry
+from ckb_lightning.monitoring.entries import BatchEntry, issue_codes
 from ckb_lightning.monitoring.status import is_damaged
 
 #: What a chart can show of a batch: the value that the model estimates or predicts, the value that
@@ -169,7 +169,7 @@ def _score_figures(batch: BatchEntry, score: _Score) -> dict[Series, Figure]:
 
 def _predicted_figures(batch: BatchEntry, output_name: str) -> dict[Series, Figure]:
     interval = batch.get("intervals", {}).get("predicted", [])
-    is_weak = batch["rows"] < MIN_TARGET_ROWS
+    is_weak = batch["rows"] < MIN_TARGET_ROWS or "failed_rows" in issue_codes(batch)
     return {"by_model": Figure(batch["predicted"][output_name], interval, is_weak)}
 
 

@@ -46,7 +46,9 @@ def make_command(run: list[BatchEntry], files: CallFiles, folder: Path | None) -
 
     step = step_for(run[-1])
     if step == "mend":
-        return _check_again(origin, files, folder, origin["data"])
+        return _check_again(origin, files, folder)
+    if origin["by"] and origin["data"].get("filter_column", origin["by"]) != origin["by"]:
+        return None  # The rows are those of two filters, and a command takes only one.
     if step == "refit":
         return _refit(_rows_of(run), files)
     if step == "label":
@@ -58,10 +60,8 @@ def make_command(run: list[BatchEntry], files: CallFiles, folder: Path | None) -
     return None
 
 
-def _check_again(
-    origin: Origin, files: CallFiles, folder: Path | None, data: Mapping[str, object]
-) -> str:
-    flags = {"ckpt_path": files.checkpoint, **_as_data_flags(data), **files.decision}
+def _check_again(origin: Origin, files: CallFiles, folder: Path | None) -> str:
+    flags = {"ckpt_path": files.checkpoint, **_as_data_flags(origin["data"]), **files.decision}
     flags |= {"by": origin["by"], "period": origin["period"]}
     if folder is not None:
         flags |= {"output": str(folder), "append": True}

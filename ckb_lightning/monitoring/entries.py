@@ -7,8 +7,9 @@ This module turns its findings into plain data and sentences.
 import zlib
 from typing import NotRequired, TypedDict
 
+from ckb_lightning.core.errors import Issue
 from ckb_lightning.core.phrases import format_amount
-from ckb_lightning.core.privacy import MIN_SHARED_ROWS
+from ckb_lightning.evaluation.costs import is_risky, score_at_fit
 from ckb_lightning.evaluation.diagnoses import is_estimate_capped
 from ckb_lightning.evaluation.histograms import Histogram, make_histograms
 from ckb_lightning.evaluation.reference import Profile
@@ -30,6 +31,10 @@ _STORED_SCORES = (
 )
 #: A batch is recognised by the checksums of at most this many columns.
 _MAX_CHECKSUMS = 32
+#: A column with fewer cells that are not 0 gets no checksum.
+_MIN_NONZERO_CELLS = 20
+#: A batch counts as damaged if over this fraction of its rows give no prediction.
+_MAX_FAILED_FRACTION = 0.1
 
 
 class Origin(TypedDict):
@@ -75,6 +80,7 @@ class BatchEntry(TypedDict):
         next_step: A sentence that says what to do.
         new: Whether the last call added the batch.
         damaged: The columns that seem to be damaged.
+        fit_score: The accuracy or the error that the fit expected, or None.
         risky: Whether the inputs have drifted in a way that may cost accuracy.
         costly: Whether labels show that the drift has, or None if they are too few.
         capped: Whether the estimated accuracy is only a cap that the drift sets.
@@ -83,6 +89,8 @@ class BatchEntry(TypedDict):
             first output's or the positive class's entry in ``predicted``.
         origin: Where the rows are.
         checksums: One for each of the first watched columns, by which the rows are recognised.
+            It is 0 for a column that other rows could easily match.
+        confidence: The mean probability of the likeliest class, which serves the same end.
         replaced: The earlier entries of the batch that this one has replaced, the oldest first.
     """
 
@@ -101,6 +109,7 @@ class BatchEntry(TypedDict):
     next_step: str
     new: bool
     damaged: NotRequired[list[str]]
+    fit_score: NotRequired[float | None]
     risky: NotRequired[bool]
     costly: NotRequired[bool | None]
     capped: NotRequired[bool]
@@ -108,6 +117,7 @@ class BatchEntry(TypedDict):
     intervals: NotRequired[dict[str, list[float]]]
     origin: NotRequired[Origin]
     checksums: NotRequired[list[int]]
+    confidence: NotRequired[float]
     replaced: NotRequired[list["BatchEntry"]]
 
 
@@ -115,8 +125,15 @@ def issue_codes(batch: BatchEntry) -> set[str]:
     return {issue["code"] for issue in batch["issues"]}
 
 
+def title_of(batch: BatchEntry) -> str:
+    """Return how a sentence names a batch: "week 2" for the value 2 of the column "week"."""
+    if "origin" in batch and batch["origin"]["by"] and batch["origin"]["value"].isdigit():
+        return f"{batch['origin']['by']} {batch['name']}"
+    return batch["name"]
+
+
 def make_entry(batch: MonitoredBatch, predictor: Predictor, origin: Origin) -> BatchEntry:
-    """Return a batch's entry. Its ``next_step`` is left blank, as that depends on the history."""
+    """Return a batch's entry. ``next_step`` and ``costly`` are left to ``judge_history``."""
     summary = batch.summary
     outcomes = summary.outcomes
     watched = summary.watched
@@ -133,6 +150,7 @@ def make_entry(batch: MonitoredBatch, predictor: Predictor, origin: Origin) -> B
     mean_predictions = outcomes.predicted / max(outcomes.rows, 1)
 
     moved = list(diagnosis.columns)
+    fit_score = score_at_fit(outcomes, summary.reference)
     return BatchEntry(
         name=batch.name,
         rows=summary.rows,
@@ -144,13 +162,14 @@ def make_entry(batch: MonitoredBatch, predictor: Predictor, origin: Origin) -> B
         scores=scores,
         predicted=dict(zip(predictor.classes, mean_predictions.tolist(), strict=True)),
         unusual=[card["item"] for card in batch.unusual_rows],
-        issues=issue_entries(diagnosis.issues),
+        issues=issue_entries(_failure_issues(batch) + diagnosis.issues),
         verdict=_describe_scores(batch, scores, predictor),
         next_step="",
         new=True,
         damaged=batch.drift.damaged_columns,
-        risky=batch.cost.by_inputs,
-        costly=batch.cost.by_labels,
+        fit_score=fit_score,
+        risky=is_risky(batch.drift, diagnosis, fit_score, outcomes.task),
+        costly=None,
         capped=is_estimate_capped(diagnosis.estimate, outcomes, batch.drift),
         histograms=make_histograms(
             moved, watched.columns, watched.old, watched.profile, predictor.schema
@@ -158,7 +177,18 @@ def make_entry(batch: MonitoredBatch, predictor: Predictor, origin: Origin) -> B
         intervals=intervals,
         origin=origin,
         checksums=_checksums(watched.profile),
+        confidence=outcomes.confidence / max(outcomes.rows, 1),
     )
+
+
+def _failure_issues(batch: MonitoredBatch) -> list[Issue]:
+    """Return an issue if many of a batch's rows gave no prediction."""
+    n_rows = batch.summary.rows
+    n_failed = n_rows - batch.summary.outcomes.rows
+    if n_failed <= _MAX_FAILED_FRACTION * n_rows:
+        return []
+    message = f"{n_failed:,} of {n_rows:,} rows gave no prediction. 'ckb predict' names them."
+    return [Issue("failed_rows", message)]
 
 
 def _describe_scores(
@@ -194,10 +224,14 @@ def _describe_scores(
 def _checksums(profile: Profile) -> list[int]:
     """Return a checksum of each of the first columns' sums, whatever the order of the rows.
 
-    A batch of a few rows gets none, as its cells could be found from them by trying.
+    A column of a few cells gets 0. That also keeps anyone from finding those cells by trying.
     """
-    if profile.n_rows < MIN_SHARED_ROWS:
-        return []
-    # The last column is the prediction. Five digits are the same on any device.
-    sums = profile.value_moments.sums_of_squares[:-1][:_MAX_CHECKSUMS]
-    return [zlib.crc32(f"{total:.5g}".encode()) for total in sums]
+    moments = profile.value_moments
+    _, deviations = moments.mean_and_std()
+    is_telling = (deviations > 0) & (profile.log_moments.counts >= _MIN_NONZERO_CELLS)
+
+    checksums = []
+    for index in range(min(len(is_telling) - 1, _MAX_CHECKSUMS)):  # The last is the prediction.
+        text = f"{moments.sums_of_squares[index]:.5g}"  # Five digits are the same on any device.
+        checksums.append(zlib.crc32(text.encode()) if is_telling[index] else 0)
+    return checksums

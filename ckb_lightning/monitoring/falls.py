@@ -1,8 +1,7 @@
 """Finding the batches in which labels show that the model has got worse.
 
 A score has *fallen* if a run of batches is clearly worse than those before it, or if a batch is
-clearly worse than its own estimate. Scores are compared as *losses*, for which higher is worse: the
-error rate, one minus the AUROC, or the mean absolute error.
+clearly worse than its own estimate. Scores are compared as *losses*, for which higher is worse.
 """
 
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ import numpy as np
 from scipy.stats import norm
 
 from ckb_lightning.core.phrases import format_amount
-from ckb_lightning.evaluation.costs import as_loss, is_clearly_worse
+from ckb_lightning.evaluation.costs import MIN_SCORED_ROWS, as_loss, is_clearly_worse
 from ckb_lightning.evaluation.score_intervals import RISK
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.monitoring.entries import BatchEntry, issue_codes
@@ -23,6 +22,8 @@ _FALSE_ALARM_RATE = 0.01
 _MAX_RUN = 12
 #: A fall is over once later batches are better than it by this many standard errors.
 _RECOVERY_Z_SCORE = 2.5
+#: A batch that has drifted is suspect if its score is this many standard errors below the usual.
+_SUSPECT_Z_SCORE = 2
 
 #: The scores that may fall, with the words for them.
 _SCORE_NAMES = {"accuracy": "accuracy", "auroc": "AUROC", "mae": "mean absolute error"}
@@ -69,14 +70,36 @@ def find_falls(batches: Sequence[BatchEntry], is_in_time: bool) -> dict[str, str
     critical_z = norm.isf(_FALSE_ALARM_RATE / n_tests)
 
     falls: dict[str, str] = {}
-    for score_name in _SCORE_NAMES:
-        scored = [batch for batch in labelled if _is_comparable(batch, score_name)]
-        if is_in_time:
+    if is_in_time:
+        for score_name in _SCORE_NAMES:
+            scored = [batch for batch in labelled if _is_comparable(batch, score_name)]
             falls = _falls_over_time(scored, score_name, critical_z) | falls
     for batch in labelled:
         if message := _fall_below_estimate(batch, critical_z):
             falls.setdefault(batch["name"], message)
     return falls
+
+
+def is_costly(batch: BatchEntry, sound_batches: Sequence[BatchEntry]) -> bool | None:
+    """Return whether labels suggest that a batch is worse than usual, or None if they are too few.
+
+    That takes less evidence than a fall. The usual score is that of some earlier batches that have
+    labels, or with none the one that the fit expected. With neither, the result is True.
+    """
+    if batch["labelled"] < MIN_SCORED_ROWS:
+        return None
+    score_name = "mae" if "mae" in batch["scores"] else "accuracy"
+    fit_score = batch.get("fit_score")
+    if sound_batches:
+        usual = _Loss.pooled([_Loss.of_batch(sound, score_name) for sound in sound_batches])
+    elif fit_score is not None:
+        usual = _Loss(as_loss(fit_score, score_name), labelled=0, variance=0)
+    else:
+        return True
+
+    loss = _Loss.of_batch(batch, score_name)
+    is_beyond_chance = loss.z_score_above(usual) > _SUSPECT_Z_SCORE
+    return bool(is_beyond_chance and is_clearly_worse(loss.value, usual.value, score_name))
 
 
 def _is_comparable(batch: BatchEntry, score_name: str) -> bool:

@@ -6,7 +6,8 @@ A new batch whose name is taken is one of three things:
 - A *correction* of the earlier batch, which it replaces.
 - Other rows, as when each day's file has the same name. It gets a number, as in "today.csv (2)".
 
-An entry that gives way is kept within the one that stands, unless it says nothing more.
+An entry that gives way is kept within the one that stands, unless it has the same rows and no
+scores of its own.
 """
 
 import itertools
@@ -20,6 +21,7 @@ import numpy as np
 from filelock import FileLock
 
 from ckb_lightning.core.errors import InputError
+from ckb_lightning.monitoring import timeline
 from ckb_lightning.monitoring.entries import BatchEntry
 
 #: The version of the format of ``monitor.json``. Keys may be added within a version.
@@ -78,9 +80,12 @@ def read_history(path: Path, append: bool, outputs: list[str], model: str) -> Hi
         is_readable = stored["format_version"] <= MONITOR_VERSION
         # A file from release 0.3.0 names neither its model nor its number of calls.
         is_same_model = stored["outputs"] == outputs and stored.get("model", model) == model
+        is_readable &= all(
+            batch.keys() >= BatchEntry.__required_keys__ for batch in stored["batches"]
+        )
         has_earlier_batches = not all(batch["new"] for batch in stored["batches"])
         history = History(stored["batches"], stored.get("calls", 1 + has_earlier_batches))
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         is_readable = False
     if not is_readable:
         raise InputError(f"{path} is damaged, or is not from this release. Give another --output.")
@@ -125,7 +130,15 @@ def _name_in_history(batch: BatchEntry, history: dict[str, BatchEntry]) -> str:
             break
         taken.append(name)
 
-    for is_match in (_has_same_rows, _is_correction):
+    # Once a history spans a year, a month that names no year may be the next year's.
+    place = timeline.place_in_year(batch)
+    may_recur = place is not None and len(history) >= place[1] - 1
+    is_period = batch["origin"]["by"] and batch["origin"]["is_in_time"]
+    is_correction = _has_same_columns
+    if is_period and not may_recur and not timeline.is_blank(batch):
+        is_correction = _covers_same_period
+
+    for is_match in (_has_same_rows, is_correction):
         for taken_name in reversed(taken):
             if is_match(history[taken_name], batch):
                 return taken_name
@@ -134,34 +147,43 @@ def _name_in_history(batch: BatchEntry, history: dict[str, BatchEntry]) -> str:
 
 def _has_same_rows(old: BatchEntry, new: BatchEntry) -> bool:
     """Return whether two batches seem to have the same rows, as far as their results can tell."""
-    old_predictions, new_predictions = (list(batch["predicted"].values()) for batch in (old, new))
+    old_figures, new_figures = (list(batch["predicted"].values()) for batch in (old, new))
+    old_figures.append(old.get("confidence", new["confidence"]))
+    new_figures.append(new["confidence"])
     return (
         old["rows"] == new["rows"]
-        and np.allclose(old_predictions, new_predictions, rtol=_PREDICTION_TOLERANCE, atol=0)
+        and np.allclose(old_figures, new_figures, rtol=_PREDICTION_TOLERANCE, atol=0)
         and _shared_columns(old, new) in (None, 1)
     )
 
 
-def _is_correction(old: BatchEntry, new: BatchEntry) -> bool:
-    """Return whether a batch is another version of an earlier one of the same name.
+def _covers_same_period(old: BatchEntry, new: BatchEntry) -> bool:
+    """Return whether a period's new rows are another version of the old, and no further part.
 
-    A period is, unless its dates all lie before or after the earlier ones. A file or a region is if
-    it has as many rows, and at least half of its columns are unchanged.
+    They have to be at least half as many, and their dates have to span half of the old ones.
     """
-    origin = new["origin"]
-    if origin["by"] and origin["is_in_time"]:
-        old_days = old["origin"]["days"] if "origin" in old else []
-        if not old_days or not origin["days"]:
-            return True
-        return origin["days"][0] <= old_days[1] and old_days[0] <= origin["days"][1]
+    if new["rows"] < old["rows"] / 2:
+        return False
+    old_days = old["origin"]["days"] if "origin" in old else []
+    new_days = new["origin"]["days"]
+    if not old_days or not new_days:
+        return True
+    overlap = min(old_days[1], new_days[1]) - max(old_days[0], new_days[0])
+    return overlap >= (old_days[1] - old_days[0]) / 2
+
+
+def _has_same_columns(old: BatchEntry, new: BatchEntry) -> bool:
+    """Return whether two batches have as many rows, and half of their columns are the same."""
     return old["rows"] == new["rows"] and (_shared_columns(old, new) or 0) >= 0.5
 
 
 def _shared_columns(old: BatchEntry, new: BatchEntry) -> float | None:
-    """Return the fraction of the checksums that agree, or None if a batch has none."""
-    if not old.get("checksums") or not new.get("checksums"):
+    """Return the fraction that agree of the checksums that both batches have, if there are any."""
+    pairs = zip(old.get("checksums", []), new.get("checksums", []), strict=False)
+    matches = [first == second for first, second in pairs if first and second]
+    if not matches:
         return None
-    return float(np.mean(np.equal(old["checksums"], new["checksums"])))
+    return sum(matches) / len(matches)
 
 
 def _update(old: BatchEntry, new: BatchEntry) -> BatchEntry:

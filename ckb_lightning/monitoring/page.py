@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ckb_lightning.monitoring.charts import make_charts
+from ckb_lightning.monitoring.entries import title_of
 from ckb_lightning.monitoring.status import State, state_of
 from ckb_lightning.monitoring.timeline import is_in_time
 from ckb_lightning.prediction.predictor import Predictor
@@ -50,5 +51,6 @@ def write_page(
         states=[state_of(batch) for batch in batches],
         state_names=_STATE_NAMES,
         cards=cards,
+        title_of=title_of,
         charts=make_charts(batches, output_name, is_rare, predictor.schema.task),
     )

@@ -13,23 +13,21 @@ from typing import Any, TypedDict, get_args
 from ckb_lightning.core.errors import InputError, recording_warnings
 from ckb_lightning.core.phrases import printable, short_list
 from ckb_lightning.data.pair import DomainPair
-from ckb_lightning.evaluation.costs import MIN_SCORED_ROWS
 from ckb_lightning.monitoring import history, timeline
 from ckb_lightning.monitoring.batches import MonitoredBatch, monitor_batches
 from ckb_lightning.monitoring.commands import CallFiles, make_command
 from ckb_lightning.monitoring.entries import BatchEntry, Origin, issue_codes, make_entry
-from ckb_lightning.monitoring.falls import find_falls
 from ckb_lightning.monitoring.page import write_page
 from ckb_lightning.monitoring.status import (
-    STEP_SENTENCES,
     Status,
+    describe_later_damage,
+    judge_history,
     make_status,
     present_batches,
     state_of,
-    step_for,
 )
 from ckb_lightning.prediction.predictor import Predictor
-from ckb_lightning.readers.batch_names import BLANK_BATCH, Period
+from ckb_lightning.readers.batch_names import Period
 from ckb_lightning.reports import messages
 from ckb_lightning.reports.summary import IssueEntry
 from ckb_lightning.storage.files import StrPath, check_not_input, write_json
@@ -179,8 +177,14 @@ def _model_checksum(predictor: Predictor) -> str:
     reference = predictor.reference
     assert reference is not None and reference.target is not None
     target = reference.target
-    predictions = target.value_moments.of_column(-1)
-    figures = [*target.rows, *predictions, reference.confidence, predictor.decision.threshold or 0]
+    class_sizes = target.rows
+    prediction_moments = target.value_moments.of_column(-1)  # The prediction is the last column.
+    figures = [
+        *class_sizes,
+        *prediction_moments,
+        reference.confidence,
+        predictor.decision.threshold or 0,
+    ]
     text = " ".join(f"{figure:.5g}" for figure in figures)
     return f"{zlib.crc32(text.encode()):08x}"
 
@@ -211,29 +215,19 @@ def _make_entries(
 
 
 def _judge(batches: list[BatchEntry], files: CallFiles, folder: Path | None) -> Status:
-    """Set in place what each batch's findings owe to the whole history, and return the status."""
-    is_in_time = timeline.is_in_time(batches)
-    dated = [batch for batch in batches if not is_in_time or batch["name"] != BLANK_BATCH]
-    falls = find_falls(dated, is_in_time)
+    """Bring the batches' findings up to date in place, and return the status.
 
-    has_usual_score = False
-    for batch in batches:
-        old_issues = batch["issues"]
-        batch["issues"] = [issue for issue in old_issues if issue["code"] != "score_fell"]
-        if batch["name"] in falls:
-            batch["issues"].insert(0, IssueEntry(code="score_fell", message=falls[batch["name"]]))
+    A history may hold both months and regions. Only the kind that this call added is judged.
+    """
+    is_in_time = timeline.is_in_time([batch for batch in batches if batch["new"]])
+    series = [batch for batch in batches if timeline.is_in_time([batch]) == is_in_time]
+    judge_history(series, is_in_time)
 
-        # Earlier labels are a better yardstick than the fit's estimate, and they show no fall.
-        is_measured = batch["labelled"] >= MIN_SCORED_ROWS
-        if is_measured and has_usual_score and "costly" in batch:
-            batch["costly"] = False
-        has_usual_score |= is_in_time and is_measured and state_of(batch) in ("healthy", "moved")
-
-        if batch["new"] or batch["issues"] != old_issues:
-            batch["next_step"] = STEP_SENTENCES[step_for(batch)]
-
-    run = present_batches(batches, is_in_time)
-    return make_status(run, is_in_time, make_command(run, files, folder))
+    run = present_batches(series, is_in_time)
+    status = make_status(run, is_in_time, make_command(run, files, folder))
+    if is_in_time:
+        status["cause"] += describe_later_damage(series, present=run[-1])
+    return status
 
 
 def _sum_up(batches: list[BatchEntry]) -> list[str]:

@@ -9,18 +9,22 @@ from collections.abc import Sequence
 from typing import Literal, TypedDict, get_args
 
 from ckb_lightning.core.phrases import short_list
-from ckb_lightning.evaluation.costs import MIN_SCORED_ROWS
-from ckb_lightning.monitoring.entries import BatchEntry, issue_codes
-from ckb_lightning.readers.batch_names import BLANK_BATCH
+from ckb_lightning.evaluation.costs import MIN_SCORED_ROWS, as_loss
+from ckb_lightning.monitoring.entries import BatchEntry, issue_codes, title_of
+from ckb_lightning.monitoring.falls import find_falls, is_costly
+from ckb_lightning.monitoring.timeline import is_blank
+from ckb_lightning.reports.summary import IssueEntry
 
 #: The states of a batch, from the gravest. "at_risk" has drifted in a way that may cost accuracy,
 #: and "moved" in a way that seems to cost nothing.
 State = Literal["fallen", "damaged", "at_risk", "moved", "healthy", "too_small"]
 
-#: The issues that say that a column is damaged, from the most telling.
+_SOUND_STATES: tuple[State, ...] = ("moved", "healthy")
+
+#: The issues that most often mean damage. New categories do so only in most of a column.
 _DAMAGE_ISSUES = ("other_units", "swapped_columns", "wild_values", "new_gaps")
 #: The issues that say that something may be wrong with a column.
-_COLUMN_ISSUES = (*_DAMAGE_ISSUES, "new_categories")
+_COLUMN_ISSUES = ("failed_rows", *_DAMAGE_ISSUES, "new_categories")
 
 #: Each state's headline for one batch, and for a run of them.
 _HEADLINES: dict[State, tuple[str, str]] = {
@@ -52,7 +56,8 @@ class Status(TypedDict):
         healthy: Whether nothing needs doing.
         since: The first batch of the unbroken run that has had this state, or None if the batches
             have no order in time.
-        batches: The names of the batches in that run, or of this call's that have the state.
+        batches: The names of the batches in that run, or of this call's that have the state. The
+            states "moved" and "healthy" count as one for that.
         headline: The state in a sentence.
         cause: Sentences on the evidence, and on the likeliest cause.
         next_step: A sentence that says what to do.
@@ -86,7 +91,8 @@ def state_of(batch: BatchEntry) -> State:
 
 
 def is_damaged(batch: BatchEntry) -> bool:
-    return bool(_damaged_columns(batch))
+    """Return whether any of a batch's columns looks damaged, or many of its rows have failed."""
+    return bool(_damaged_columns(batch)) or "failed_rows" in issue_codes(batch)
 
 
 def step_for(batch: BatchEntry) -> Step:
@@ -104,28 +110,65 @@ def step_for(batch: BatchEntry) -> Step:
     return "keep"
 
 
+def judge_history(batches: Sequence[BatchEntry], is_in_time: bool) -> None:
+    """Set in place what each batch's findings owe to the batches before it.
+
+    That is the issue "score_fell", the entry "costly", and with them the "next_step".
+    """
+    dated = [batch for batch in batches if not (is_in_time and is_blank(batch))]
+    falls = find_falls(dated, is_in_time)
+
+    sound_batches: list[BatchEntry] = []
+    for batch in batches:
+        old_step = step_for(batch)
+        batch["issues"] = [issue for issue in batch["issues"] if issue["code"] != "score_fell"]
+        if batch["name"] in falls:
+            batch["issues"].insert(0, IssueEntry(code="score_fell", message=falls[batch["name"]]))
+        if "costly" in batch:  # An entry of release 0.3.0 gets no further keys.
+            batch["costly"] = is_costly(batch, sound_batches) if batch["drift"] else False
+        if batch["new"] or step_for(batch) != old_step:
+            batch["next_step"] = STEP_SENTENCES[step_for(batch)]
+
+        is_measured = batch["labelled"] >= MIN_SCORED_ROWS
+        if is_in_time and is_measured and state_of(batch) in _SOUND_STATES:
+            sound_batches.append(batch)
+
+
 def present_batches(batches: Sequence[BatchEntry], is_in_time: bool) -> list[BatchEntry]:
     """Return the batches that share the present state. The last is the present itself."""
-    if not is_in_time:
-        new_batches = [batch for batch in batches if batch["new"]]
+    new_batches = [batch for batch in batches if batch["new"]]
+    if not is_in_time or all(map(is_blank, new_batches)):
         gravest = min(map(state_of, new_batches), key=get_args(State).index)
-        states = ("moved", "healthy") if gravest == "moved" else (gravest,)
+        states = _SOUND_STATES if gravest == "moved" else (gravest,)
         alike = [batch for batch in new_batches if state_of(batch) in states]
         return sorted(alike, key=_loss)
 
-    dated = [batch for batch in batches if batch["name"] != BLANK_BATCH] or list(batches)
-    judged = [batch for batch in dated if state_of(batch) != "too_small"] or dated
-    labelled = [batch for batch in dated if batch["scores"]]
+    candidates = _judged_batches(batches)
+    labelled = [batch for batch in batches if batch["scores"] and not is_blank(batch)]
     if labelled and state_of(labelled[-1]) == "fallen":
-        is_mended = is_damaged(labelled[-1]) and not is_damaged(judged[-1])
-        if not is_mended:
-            judged = labelled
+        is_mended = is_damaged(labelled[-1]) and not is_damaged(candidates[-1])
+        if not is_mended:  # No later batch has the labels to show that the fall is over.
+            candidates = labelled
 
-    present = judged[-1]
-    start = len(judged) - 1
-    while start and _has_same_trouble(judged[start - 1], present):
+    present = candidates[-1]
+    start = len(candidates) - 1
+    while start and _has_same_trouble(candidates[start - 1], present):
         start -= 1
-    return judged[start:]
+    return candidates[start:]
+
+
+def describe_later_damage(batches: Sequence[BatchEntry], present: BatchEntry) -> list[str]:
+    """Name any damage in the last of some batches in time, if an earlier fall is the present."""
+    judged = _judged_batches(batches)
+    if not judged or judged[-1] is present or is_damaged(present) or not is_damaged(judged[-1]):
+        return []
+    return [f"The data also looks damaged in {title_of(judged[-1])}.", *_describe_cause(judged[-1])]
+
+
+def _judged_batches(batches: Sequence[BatchEntry]) -> list[BatchEntry]:
+    """Return the batches that have a time and are large enough to judge, if any are."""
+    dated = [batch for batch in batches if not is_blank(batch)]
+    return [batch for batch in dated if state_of(batch) != "too_small"] or dated
 
 
 def make_status(run: list[BatchEntry], is_in_time: bool, command: str | None) -> Status:
@@ -136,13 +179,13 @@ def make_status(run: list[BatchEntry], is_in_time: bool, command: str | None) ->
 
     of_one, of_run = _HEADLINES[state]
     if is_in_time and len(run) > 1:
-        headline = of_run.format(names[0])
+        headline = of_run.format(title_of(run[0]))
     else:
-        headline = of_one.format(short_list(reversed(names), limit=3))
+        headline = of_one.format(short_list(map(title_of, reversed(run)), limit=3))
 
     return Status(
         state=state,
-        healthy=state in ("healthy", "moved"),
+        healthy=state in _SOUND_STATES,
         since=names[0] if is_in_time else None,
         batches=names,
         headline=headline,
@@ -156,9 +199,10 @@ def _has_same_trouble(earlier: BatchEntry, present: BatchEntry) -> bool:
     """Return whether a batch has the present's state, and for damage its main column too."""
     state = state_of(present)
     if state == "damaged":
-        return _damaged_columns(present)[0] in _damaged_columns(earlier)
-    if state in ("healthy", "moved"):
-        return state_of(earlier) in ("healthy", "moved")
+        main_columns = set(_damaged_columns(present)[:1])
+        return is_damaged(earlier) and main_columns <= set(_damaged_columns(earlier))
+    if state in _SOUND_STATES:
+        return state_of(earlier) in _SOUND_STATES
     return state_of(earlier) == state
 
 
@@ -172,7 +216,8 @@ def _damaged_columns(batch: BatchEntry) -> list[str]:
 def _loss(batch: BatchEntry) -> float:
     """Return a number that is higher for a worse batch, by its labels or else by its estimate."""
     scores = batch["scores"] or batch["estimate"] or {}
-    return scores.get("mae", -scores.get("accuracy", 0))
+    score_name = "mae" if "mae" in scores else "accuracy"
+    return as_loss(scores.get(score_name, 1), score_name)
 
 
 def _describe_cause(batch: BatchEntry) -> list[str]:
@@ -218,9 +263,7 @@ def _describe_move(batch: BatchEntry) -> str:
     if batch["shift"] == "class_shares":
         return "The classes have other shares than before, and each still looks as it did."
     if batch["unusual"] and not batch["columns"]:
-        return (
-            "The inputs differ from before. Look for a new class or a fault among the unusual rows."
-        )
+        return "The inputs differ from before. The unusual rows may show a new class or a fault."
     if not batch["columns"]:
         return "The predictions have moved, though no single column has."
     names = short_list((f"'{name}'" for name in batch["columns"]), limit=3)

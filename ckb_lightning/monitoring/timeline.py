@@ -29,6 +29,8 @@ _TIME_COLUMN = re.compile(
     r"(^|[\W_])(year|yr|quarter|month|mnth|week|day|date|time|period|wave|batch)s?($|[\W_])"
 )
 _MONTHS_PER_WEEK = 12 / 53
+#: How far the numbers go in a column with one of these words in its name.
+_PERIODS_PER_YEAR = {"month": 12, "mnth": 12, "week": 53, "quarter": 4}
 
 
 def are_names_in_time(column: str, names: Sequence[str]) -> bool:
@@ -51,24 +53,56 @@ def is_in_time(batches: Sequence[BatchEntry]) -> bool:
 
 
 def in_order(batches: Sequence[BatchEntry]) -> list[BatchEntry]:
-    """Sort batches by the times in their names, or else by name, and leave files as they came.
+    """Sort the batches that are in time by their names' times, and then the others by name.
 
-    The batch of rows whose cell is blank comes last.
+    Those in time stay as they came if their names give no order. A batch of blank cells is last.
     """
-    blank = [batch for batch in batches if batch["name"] == BLANK_BATCH]
-    named = {batch["name"]: batch for batch in batches if batch["name"] != BLANK_BATCH}
-    times = {name: time for name in named if (time := _time_of(name)) is not None}
-    months = {name: month for name in named if (month := _month_of(name)) is not None}
+    blank = [batch for batch in batches if is_blank(batch)]
+    timed = [batch for batch in batches if is_in_time([batch]) and not is_blank(batch)]
+    others = [batch for batch in batches if not is_in_time([batch]) and not is_blank(batch)]
+    others.sort(key=lambda batch: natural_key(batch["name"]))
+    return _in_order_of_time(timed) + others + blank
 
-    names = list(named)
-    if len(times) == len(names):
-        names.sort(key=times.__getitem__)
-    elif len(set(months.values())) == len(names):  # A month that recurs has no one place.
-        first_month = _first_month(list(months.values()))
-        names.sort(key=lambda name: (months[name] - first_month) % 12)
-    elif all(batch["origin"]["by"] for batch in named.values() if "origin" in batch):
-        names.sort(key=natural_key)
-    return [named[name] for name in names] + blank
+
+def is_blank(batch: BatchEntry) -> bool:
+    """Return whether a batch holds the rows whose cell in the column ``--by`` is blank."""
+    return batch["name"].startswith(BLANK_BATCH)
+
+
+def place_in_year(batch: BatchEntry) -> tuple[int, int] | None:
+    """Return the place of a month, week or quarter that names no year, and how many a year has."""
+    if _time_of(batch["name"]) is not None:
+        return None
+    if (month := _month_of(batch["name"])) is not None:
+        return month, 12
+    if "origin" in batch and batch["origin"]["value"].isdigit():
+        for word, length in _PERIODS_PER_YEAR.items():
+            if word in (batch["origin"]["by"] or "").casefold():
+                number = int(batch["origin"]["value"])
+                return (number, length) if number <= length else None
+    return None
+
+
+def _in_order_of_time(batches: list[BatchEntry]) -> list[BatchEntry]:
+    if all(_time_of(batch["name"]) is not None for batch in batches):
+        return sorted(batches, key=_start_of)
+
+    places = {batch["name"]: place for batch in batches if (place := place_in_year(batch))}
+    if len(set(places.values())) == len(batches):
+        first, length = _after_longest_gap(list(places.values()))
+        return sorted(batches, key=lambda batch: (places[batch["name"]][0] - first) % length)
+
+    # A month that recurs has no one place, and a file's name says nothing of its time.
+    are_values = all(batch["origin"]["by"] for batch in batches if "origin" in batch)
+    if are_values and not places:
+        return sorted(batches, key=lambda batch: natural_key(batch["name"]))
+    return batches
+
+
+def _start_of(batch: BatchEntry) -> tuple[float, list[float]]:
+    """Return the time in a batch's name, and then its dates, which order the parts of a period."""
+    days = batch["origin"]["days"] if "origin" in batch else []
+    return _time_of(batch["name"]) or 0, days
 
 
 def _time_of(name: str) -> float | None:
@@ -99,16 +133,18 @@ def _month_of(name: str) -> int | None:
     return [full_name[:3] for full_name in _MONTHS].index(month[1][:3])
 
 
-def _first_month(months: list[int]) -> int:
-    """Return the month after the longest gap, so that November to February stay in that order.
+def _after_longest_gap(places: list[tuple[int, int]]) -> tuple[int, int]:
+    """Return the place in the year to start from, so that November to February stay in that order.
 
-    With no gap, it is the first of the list.
+    If the gaps are equal, it is the first of the list.
     """
 
-    def gap_before(month: int) -> int:
-        return min(((month - other) % 12 for other in months if other != month), default=12)
+    def gap_before(place: tuple[int, int]) -> int:
+        number, length = place
+        gaps = [(number - other) % length for other, _ in places if other != number]
+        return min(gaps, default=length)
 
-    return max(months, key=gap_before)
+    return max(places, key=gap_before)
 
 
 def name_sort_key(name: str) -> tuple[int, Sequence[object]]:

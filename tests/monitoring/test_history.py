@@ -1,5 +1,6 @@
 """Appending to a history: nothing is lost, and the batches keep their order."""
 
+import calendar
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -136,3 +137,59 @@ def test_a_columns_values_are_in_time_only_if_they_name_times(column, values, is
     result = monitor(predictor(), rows(2).assign(**{column: values[::-1] * 75}), by=column)
     assert names(result["batches"]) == values
     assert (result["status"]["since"] is not None) == is_in_time
+
+
+def status():
+    return json.loads(Path("m/monitor.json").read_text())["status"]
+
+
+def test_a_late_row_does_not_replace_its_month():
+    append(rows(2, month=3), by="day")
+    batches = append(pd.concat([rows(3, month=3, count=1), rows(4, month=4)]), by="day")
+    assert [batch["rows"] for batch in batches] == [300, 1, 300]
+
+
+def test_earlier_days_that_come_late_are_not_the_present():
+    append(in_cents(inputs(rows(2))).assign(day=pd.Timestamp(2024, 3, 25)), by="day")
+    append(rows(3).assign(day=pd.Timestamp(2024, 3, 5)), by="day")
+    assert status()["state"] == "damaged"
+
+
+@pytest.mark.parametrize("months", [[11, 12, 1], [*calendar.month_name[1:], "January"]])
+def test_months_with_no_year_go_on_into_the_next(months):
+    for seed, month in enumerate(months, 2):
+        batches = append(rows(seed, count=40).assign(month=month), by="month")
+    assert [batch["origin"]["value"] for batch in batches] == list(map(str, months))
+    assert batches[-1]["new"]
+
+
+def test_tiny_batches_are_not_taken_for_each_other():
+    for seed in range(2, 10):
+        batches = append(inputs(rows(seed, count=4)))
+    assert len(batches) == 8
+
+
+def test_a_call_whose_dates_are_all_blank_is_judged_and_kept():
+    append(rows(2, month=3), by="day")
+    for seed in (3, 4):
+        batches = append(in_cents(rows(seed)).assign(day=None), by="day")
+    assert status()["state"] == "damaged"
+    assert len(batches) == 3
+
+
+def test_a_call_by_region_does_not_hide_a_later_fall():
+    for seed in (2, 3):
+        append(rows(seed, count=2000))
+    append(rows(4), by="region")
+    append(customers(2000, 5, flipped=0.1).drop(columns="value"))
+    assert "accuracy fell" in status()["cause"][0]
+
+
+def test_a_history_that_lacks_a_key_is_refused_and_left_alone():
+    append(rows(2))
+    stored = json.loads(Path("m/monitor.json").read_text())
+    del stored["batches"][0]["issues"]
+    Path("m/monitor.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="is damaged"):
+        append(rows(3))
+    assert json.loads(Path("m/monitor.json").read_text()) == stored

@@ -71,6 +71,20 @@ def test_a_fall_stands_while_the_latest_labels_are_still_to_come():
     assert (status["state"], status["batches"]) == ("fallen", ["2024-08", "2024-09", "2024-10"])
 
 
+def test_damage_after_the_last_labels_is_named_beside_their_fall():
+    table = year(lambda t, month: in_cents(t) if month == 12 else t, flipped_from=8)
+    status = by_month(table.assign(label=table.label.mask(table.day >= "2024-11")))["status"]
+    assert status["state"] == "fallen"
+    assert "also looks damaged in 2024-12" in " ".join(status["cause"])
+
+
+def test_a_loss_that_is_too_uncertain_for_a_fall_is_still_a_risk():
+    table = pd.concat([customers(110, 3, month=1), customers(110, 5, month=7, flipped=0.25)])
+    first, second = by_month(table.drop(columns="value"))["batches"]
+    assert first["scores"]["accuracy"] - second["scores"]["accuracy"] > 0.1
+    assert (first["costly"], second["costly"]) == (False, True)
+
+
 def test_a_fall_that_is_over_is_history():
     table = pd.concat([year(flipped_from=5)[:2800], year()[2800:]])
     report = by_month(table)

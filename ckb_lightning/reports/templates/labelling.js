@@ -182,7 +182,10 @@ function focusNextCard(card) {
   const nextCard = cards[cards.indexOf(card) + 1];
   if (nextCard) {
     fieldsOf(nextCard)[0].focus({ preventScroll: true });
-    // A row that is taller than the window is shown from its top. Its answer sticks to the bottom.
+    // A row that is taller than the window is shown from its top. The answer of the "current" card
+    // sticks to the window's bottom.
+    document.querySelector(".current")?.classList.remove("current");
+    nextCard.classList.add("current");
     nextCard.scrollIntoView({ block: "nearest" });
     if (nextCard.getBoundingClientRect().top < section.querySelector(".bar").offsetHeight) {
       nextCard.scrollIntoView({ block: "start" });
