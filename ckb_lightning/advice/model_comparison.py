@@ -284,3 +284,11 @@ def _predict_target(predictor: Predictor, data: DomainPair) -> tuple[np.ndarray,
         predictions = predictor.decode(outputs.scores).predictions
         batches.append(predictions.cpu().numpy())
     return split.indices, np.concatenate(batches)
+
+
+def is_first_model_better(comparison: ModelComparison) -> bool | None:
+    """Return which model labels favour, or None unless the difference's interval excludes 0."""
+    if "difference" not in comparison or comparison["low"] <= 0 <= comparison["high"]:
+        return None
+    is_score_higher = comparison["low"] > 0
+    return is_score_higher == (comparison["score"] == "accuracy")

@@ -34,6 +34,7 @@ class FitStep(Enum):
     FIT_ON_SUGGESTED_ROWS = auto()
     FIT_ON_RANDOM_SAMPLE = auto()
     TEST_ON_RANDOM_SAMPLE = auto()
+    KEEP_EARLIER_MODEL = auto()
     USE_MODEL = auto()
 
 

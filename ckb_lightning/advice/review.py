@@ -31,7 +31,11 @@ from ckb_lightning.advice.assessment import (
     source_weights,
 )
 from ckb_lightning.advice.fit_record import FitRecord
-from ckb_lightning.advice.model_comparison import ModelComparison, compare_models
+from ckb_lightning.advice.model_comparison import (
+    ModelComparison,
+    compare_models,
+    is_first_model_better,
+)
 from ckb_lightning.advice.next_steps import MIN_SCORED_ROWS, FitStep, choose_fit_step
 from ckb_lightning.core.errors import InputWarning, Issue
 from ckb_lightning.core.tasks import Task
@@ -193,6 +197,9 @@ def review_fit(
         labelled_rows=rows.labelled,
         is_unadapted_classifier=predictor.is_classifier and adapted_weight == 0,
     )
+    if comparison is not None and is_first_model_better(comparison) is False:
+        next_step = FitStep.KEEP_EARLIER_MODEL
+
     score_name = predictor.schema.task.score_name  # It is "accuracy" or "mae".
     unadapted = UnadaptedQuality(
         score=scores.get(f"before/{score_name}"),

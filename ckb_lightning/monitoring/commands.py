@@ -80,19 +80,20 @@ def _refit(rows: dict[str, object], files: CallFiles) -> str:
 
 
 def _rows_of(run: list[BatchEntry]) -> dict[str, object]:
-    """Return the settings that read the present's rows, with those of the run in the same file."""
+    """Return the settings that read the present's rows, and the run's others of this call.
+
+    The file of an earlier call may since have been replaced by another of the same name.
+    """
     origin = run[-1]["origin"]
     settings = dict(origin["data"])
     if origin["by"] is None:
         return settings
 
-    values = [
-        batch["origin"]["value"]
-        for batch in run
-        if "origin" in batch
-        and batch["origin"]["data"] == origin["data"]
-        and step_for(batch) == step_for(run[-1])
-    ]
+    present = run[-1]
+    alike = [batch for batch in run[:-1] if batch["new"] and step_for(batch) == step_for(present)]
+    if not present["new"]:
+        alike = []
+    values = [batch["origin"]["value"] for batch in [*alike, present] if "origin" in batch]
     return settings | {"filter_column": origin["by"], "filter_values": values}
 
 

@@ -5,10 +5,12 @@ This module turns its findings into plain data and sentences.
 """
 
 import zlib
+from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
 from ckb_lightning.core.errors import Issue
 from ckb_lightning.core.phrases import format_amount
+from ckb_lightning.evaluation.columns import Column
 from ckb_lightning.evaluation.costs import is_risky, score_at_fit
 from ckb_lightning.evaluation.diagnoses import is_estimate_capped
 from ckb_lightning.evaluation.histograms import Histogram, make_histograms
@@ -89,7 +91,6 @@ class BatchEntry(TypedDict):
             first output's or the positive class's entry in ``predicted``.
         origin: Where the rows are.
         checksums: One for each of the first watched columns, by which the rows are recognised.
-            It is 0 for a column that other rows could easily match.
         confidence: The mean probability of the likeliest class, which serves the same end.
         replaced: The earlier entries of the batch that this one has replaced, the oldest first.
     """
@@ -116,7 +117,7 @@ class BatchEntry(TypedDict):
     histograms: NotRequired[list[Histogram]]
     intervals: NotRequired[dict[str, list[float]]]
     origin: NotRequired[Origin]
-    checksums: NotRequired[list[int]]
+    checksums: NotRequired[dict[str, int]]
     confidence: NotRequired[float]
     replaced: NotRequired[list["BatchEntry"]]
 
@@ -176,7 +177,7 @@ def make_entry(batch: MonitoredBatch, predictor: Predictor, origin: Origin) -> B
         ),
         intervals=intervals,
         origin=origin,
-        checksums=_checksums(watched.profile),
+        checksums=_checksums(watched.columns, watched.profile),
         confidence=outcomes.confidence / max(outcomes.rows, 1),
     )
 
@@ -221,17 +222,19 @@ def _describe_scores(
     return lines + estimated
 
 
-def _checksums(profile: Profile) -> list[int]:
-    """Return a checksum of each of the first columns' sums, whatever the order of the rows.
+def _checksums(columns: Sequence[Column], profile: Profile) -> dict[str, int]:
+    """Return a checksum of the first columns by their names, whatever the order of the rows.
 
-    A column of a few cells gets 0. That also keeps anyone from finding those cells by trying.
+    A column that is constant or has few cells gets none, as other rows could match it. That also
+    keeps anyone from finding a few cells by trying.
     """
     moments = profile.value_moments
     _, deviations = moments.mean_and_std()
     is_telling = (deviations > 0) & (profile.log_moments.counts >= _MIN_NONZERO_CELLS)
 
-    checksums = []
-    for index in range(min(len(is_telling) - 1, _MAX_CHECKSUMS)):  # The last is the prediction.
-        text = f"{moments.sums_of_squares[index]:.5g}"  # Five digits are the same on any device.
-        checksums.append(zlib.crc32(text.encode()) if is_telling[index] else 0)
+    checksums = {}
+    for index, column in enumerate(columns[:_MAX_CHECKSUMS]):
+        if is_telling[index] and column.role != "prediction":
+            text = f"{moments.sums_of_squares[index]:.5g}"  # These digits are alike on any device.
+            checksums[column.name] = zlib.crc32(text.encode())
     return checksums

@@ -12,6 +12,7 @@ scores of its own.
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ from filelock import FileLock
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.monitoring import timeline
 from ckb_lightning.monitoring.entries import BatchEntry
+from ckb_lightning.monitoring.status import is_damaged
 
 #: The version of the format of ``monitor.json``. Keys may be added within a version.
 MONITOR_VERSION = 1
@@ -112,37 +114,41 @@ def join_batches(
     batches: dict[str, BatchEntry] = {batch["name"]: batch | {"new": False} for batch in earlier}
     new_names = []
     for batch in new:
-        name = _name_in_history(batch, batches)
+        matches = _earlier_versions(batch, batches)
+        name = matches[0] if matches else _free_name(batch["name"], batches)
         entry: BatchEntry = batch | {"name": name}
-        if name in batches:
-            entry = _update(batches[name], entry)
+        for match in matches:
+            entry = _update(batches[match], entry)
+        for match in matches[1:]:
+            del batches[match]
         batches[name] = entry
         new_names.append(name)
     return list(batches.values()), new_names
 
 
-def _name_in_history(batch: BatchEntry, history: dict[str, BatchEntry]) -> str:
-    """Return the name of the entry that a batch repeats or corrects, or else a free name."""
-    numbered_names = (f"{batch['name']} ({number})" for number in itertools.count(2))
-    taken = []
-    for name in itertools.chain([batch["name"]], numbered_names):
-        if name not in history:
-            break
-        taken.append(name)
+def _free_name(name: str, history: dict[str, BatchEntry]) -> str:
+    numbered_names = (f"{name} ({number})" for number in itertools.count(2))
+    return next(free for free in itertools.chain([name], numbered_names) if free not in history)
+
+
+def _earlier_versions(batch: BatchEntry, history: dict[str, BatchEntry]) -> list[str]:
+    """Return the names of the entries that a batch repeats or corrects.
+
+    They are several only if a period has come in parts, and now comes whole.
+    """
+    same_name = re.compile(re.escape(batch["name"]) + r"( \(\d+\))?")
+    namesakes = [name for name in history if same_name.fullmatch(name)]
+    repeated = [name for name in namesakes if _has_same_rows(history[name], batch)]
+    if repeated:
+        return repeated[-1:]
 
     # Once a history spans a year, a month that names no year may be the next year's.
     place = timeline.place_in_year(batch)
     may_recur = place is not None and len(history) >= place[1] - 1
     is_period = batch["origin"]["by"] and batch["origin"]["is_in_time"]
-    is_correction = _has_same_columns
     if is_period and not may_recur and not timeline.is_blank(batch):
-        is_correction = _covers_same_period
-
-    for is_match in (_has_same_rows, is_correction):
-        for taken_name in reversed(taken):
-            if is_match(history[taken_name], batch):
-                return taken_name
-    return name
+        return [name for name in namesakes if _covers_same_period(history[name], batch)]
+    return [name for name in namesakes if _is_mended_copy(history[name], batch)][-1:]
 
 
 def _has_same_rows(old: BatchEntry, new: BatchEntry) -> bool:
@@ -153,7 +159,7 @@ def _has_same_rows(old: BatchEntry, new: BatchEntry) -> bool:
     return (
         old["rows"] == new["rows"]
         and np.allclose(old_figures, new_figures, rtol=_PREDICTION_TOLERANCE, atol=0)
-        and _shared_columns(old, new) in (None, 1)
+        and all(_compare_checksums(old, new).values())
     )
 
 
@@ -172,29 +178,40 @@ def _covers_same_period(old: BatchEntry, new: BatchEntry) -> bool:
     return overlap >= (old_days[1] - old_days[0]) / 2
 
 
-def _has_same_columns(old: BatchEntry, new: BatchEntry) -> bool:
-    """Return whether two batches have as many rows, and half of their columns are the same."""
-    return old["rows"] == new["rows"] and (_shared_columns(old, new) or 0) >= 0.5
+def _is_mended_copy(old: BatchEntry, new: BatchEntry) -> bool:
+    """Return whether a batch has an earlier one's rows, but for columns that had moved in those."""
+    is_unchanged = _compare_checksums(old, new)
+    changed_columns = {name for name in is_unchanged if not is_unchanged[name]}
+    return (
+        old["rows"] == new["rows"]
+        and bool(old["columns"])
+        and any(is_unchanged.values())
+        and changed_columns <= set(old["columns"])
+    )
 
 
-def _shared_columns(old: BatchEntry, new: BatchEntry) -> float | None:
-    """Return the fraction that agree of the checksums that both batches have, if there are any."""
-    pairs = zip(old.get("checksums", []), new.get("checksums", []), strict=False)
-    matches = [first == second for first, second in pairs if first and second]
-    if not matches:
-        return None
-    return sum(matches) / len(matches)
+def _compare_checksums(old: BatchEntry, new: BatchEntry) -> dict[str, bool]:
+    """Return whether each column is the same, among those that have a checksum in both batches."""
+    old_checksums = old.get("checksums", {})
+    return {
+        name: checksum == old_checksums[name]
+        for name, checksum in new.get("checksums", {}).items()
+        if name in old_checksums
+    }
 
 
 def _update(old: BatchEntry, new: BatchEntry) -> BatchEntry:
     """Return the entry that stands of two for one batch, with the other kept within it."""
-    old = old.copy()
-    replaced = list(old.pop("replaced", []))
+    old, new = old.copy(), new.copy()
+    replaced = [*old.pop("replaced", []), *new.pop("replaced", [])]
     has_same_rows = _has_same_rows(old, new)
 
     standing, other = new, old
     if has_same_rows and old["labelled"] > new["labelled"]:
         standing, other = old, new
+    elif old["labelled"] and not new["labelled"] and not is_damaged(old):
+        standing = _with_scores_of(old, new)
+
     says_more = not has_same_rows or other["scores"] not in ({}, standing["scores"])
     other = other | {"new": False}
     if says_more and other not in replaced:
@@ -204,3 +221,15 @@ def _update(old: BatchEntry, new: BatchEntry) -> BatchEntry:
     if replaced:
         standing["replaced"] = replaced
     return standing
+
+
+def _with_scores_of(old: BatchEntry, new: BatchEntry) -> BatchEntry:
+    """Return a correction that has no labels, with the scores of the sound version before it."""
+    score_intervals = {k: v for k, v in old.get("intervals", {}).items() if k in old["scores"]}
+    return new | {
+        "labelled": old["labelled"],
+        "scores": old["scores"],
+        "intervals": new["intervals"] | score_intervals,
+        "issues": new["issues"] + [i for i in old["issues"] if i["code"] == "estimate_missed"],
+        "verdict": old["verdict"][:1] + new["verdict"],  # The first line is about the labels.
+    }

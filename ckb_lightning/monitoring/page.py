@@ -5,20 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from ckb_lightning.monitoring.charts import make_charts
-from ckb_lightning.monitoring.entries import title_of
-from ckb_lightning.monitoring.status import State, state_of
+from ckb_lightning.monitoring.entries import BatchEntry, title_of
+from ckb_lightning.monitoring.status import Status, state_of
 from ckb_lightning.monitoring.timeline import is_in_time
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports.cards import Card
 from ckb_lightning.reports.rendering import render_page
 
-_STATE_NAMES: dict[State, str] = {
+_STATE_NAMES: dict[str, str] = {
     "fallen": "Worse",
     "damaged": "Damaged",
     "at_risk": "At risk",
-    "moved": "Moved, harmless",
+    "moved": "Moved",
     "healthy": "Healthy",
     "too_small": "Too few rows",
+    "unconfirmed": "No labels yet",
 }
 
 
@@ -48,9 +49,20 @@ def write_page(
         name=data_name,
         report=report,
         is_in_time=is_in_time(batches),
-        states=[state_of(batch) for batch in batches],
+        states=_shown_states(batches, report["status"]),
         state_names=_STATE_NAMES,
         cards=cards,
         title_of=title_of,
         charts=make_charts(batches, output_name, is_rare, predictor.schema.task),
     )
+
+
+def _shown_states(batches: list[BatchEntry], status: Status) -> list[str]:
+    """Return each batch's state. After a fall that stands, none is shown as if it had recovered."""
+    states: list[str] = [state_of(batch) for batch in batches]
+    if status["state"] == "fallen" and status["since"] is not None:
+        present = [batch["name"] for batch in batches].index(status["batches"][-1])
+        for index in range(present + 1, len(batches)):
+            if states[index] in ("healthy", "moved") and not batches[index]["scores"]:
+                states[index] = "unconfirmed"
+    return states

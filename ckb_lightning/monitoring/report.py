@@ -235,10 +235,18 @@ def _sum_up(batches: list[BatchEntry]) -> list[str]:
     drifted_count = sum(batch["drift"] for batch in batches)
     lines = [f"{drifted_count} of {len(batches)} batch(es) have drifted."]
 
-    # The issue "estimate_missed" says that the scores by labels contradict the estimate.
-    contradicted = [batch["name"] for batch in batches if "estimate_missed" in issue_codes(batch)]
+    # A score that is better than its estimate is not worth a line here.
+    contradicted = [
+        batch["name"]
+        for batch in batches
+        if {"estimate_missed", "score_fell"} <= issue_codes(batch)
+    ]
     if contradicted:
         lines.append(f"The labels contradict the estimate in {short_list(contradicted)}.")
+
+    corrected = [batch["name"] for batch in batches if batch["new"] and "replaced" in batch]
+    if corrected:
+        lines.append(f"An earlier version has been replaced for {short_list(corrected)}.")
 
     if not any(batch["estimate"] for batch in batches):
         reason = "the fit had none, or the inputs are damaged or have moved too far"

@@ -43,7 +43,7 @@ STEP_SENTENCES: dict[Step, str] = {
     "mend": "Mend the columns that are named, and check the data again. Do not train on it.",
     "refit": "Fit the model again, with the labels of these rows.",
     "label": "Label a random sample of these rows, to learn how well the model does on them.",
-    "wait": "Wait for more rows.",
+    "wait": "Wait for more rows, or make the batches larger, as with a longer --period.",
     "keep": "Keep using the model.",
 }
 

@@ -11,7 +11,7 @@ The *rare class* is the class that the user wants to find, if it is under a quar
 from collections.abc import Mapping
 from pathlib import Path
 
-from ckb_lightning.advice.model_comparison import ModelComparison
+from ckb_lightning.advice.model_comparison import ModelComparison, is_first_model_better
 from ckb_lightning.advice.next_steps import FitStep
 from ckb_lightning.core.defaults import DEFAULT_SUGGESTED_ROWS
 from ckb_lightning.core.phrases import format_amount
@@ -39,6 +39,10 @@ UNUSED_LABELS = (
 
 #: The verdict says this in place of a gain if the user turned adapting off.
 NOT_ADAPTED_ON_REQUEST = "As you asked, the model was not adapted."
+#: The verdict says this in place of a gain if the fit chose not to adapt, and had target labels.
+NOT_ADAPTED_BUT_FOR_LABELS = (
+    "The model goes by the source and your labels, and was not otherwise adapted."
+)
 #: The verdict says this in place of a gain if the backbone learnt.
 COMPARISON_NEEDS_SECOND_FIT = (
     "To see what adapting gained, fit again with --adapt false, which trains the same network on "
@@ -59,6 +63,7 @@ FIT_STEP_SENTENCES = {
         "Label a random sample, and fit again with it, to learn how common each class is."
     ),
     FitStep.TEST_ON_RANDOM_SAMPLE: "Label a random sample, and test the model on it.",
+    FitStep.KEEP_EARLIER_MODEL: "Keep using the earlier model, which the labels show to be better.",
     FitStep.USE_MODEL: "Use the model, and watch new data with 'ckb monitor'.",
 }
 
@@ -326,12 +331,9 @@ def _describe_score_difference(comparison: ModelComparison) -> str:
 
 def _name_better_model(comparison: ModelComparison, other: str) -> str:
     """Name the better model, if the whole interval of the difference lies on one side of 0."""
-    is_score_higher = comparison["low"] > 0
-    is_score_lower = comparison["high"] < 0
-    if not is_score_higher and not is_score_lower:
+    is_better = is_first_model_better(comparison)
+    if is_better is None:
         return "That does not settle it."
-
-    is_better = is_score_higher if comparison["score"] == "accuracy" else is_score_lower
     if is_better:
         return "This model is better."
     return f"The {other} is better."

@@ -123,6 +123,8 @@ def _describe_effect_of_adapting(
     estimate = review.diagnosis.estimate  # Of the accuracy, and of what adapting changed.
     measured_gain = review.scores.get("test/gain")  # It is by the target's own labels, if any.
     effect = messages.describe_adaptation(estimate, adapted_weight, measured_gain, task)
+    if adapted_weight == 0 and labelled_rows:
+        return [messages.NOT_ADAPTED_BUT_FOR_LABELS]
     if adapted_weight == 0:  # The fitted model is the one that did not adapt.
         return [effect]
     return [*baseline, effect]

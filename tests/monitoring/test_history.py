@@ -193,3 +193,25 @@ def test_a_history_that_lacks_a_key_is_refused_and_left_alone():
     with pytest.raises(InputError, match="is damaged"):
         append(rows(3))
     assert json.loads(Path("m/monitor.json").read_text()) == stored
+
+
+def test_a_month_that_came_in_parts_is_counted_once_when_it_comes_whole():
+    month = rows(2, month=1, count=900)
+    for _, part in month.groupby(month.day.dt.day // 10):
+        append(part, by="day")
+    (batch,) = append(month, by="day")
+    assert batch["labelled"] == sum(part["labelled"] for part in batch["replaced"]) == 900
+
+
+def test_an_unlabelled_extract_does_not_erase_a_fall():
+    april = customers(400, 3, month=4, flipped=0.3).drop(columns="value")
+    append(pd.concat([rows(2, month=3), april]), by="day")
+    append(inputs(april[april.day >= "2024-04-10"]), by="day")
+    assert (status()["state"], status()["since"]) == ("fallen", "2024-04")
+
+
+def test_snapshots_of_the_same_customers_build_a_history():
+    for seed in (3, 4, 5):
+        snapshot = rows(2).assign(temperature=rows(seed).temperature)
+        batches = append(in_cents(snapshot) if seed == 4 else snapshot)
+    assert [bool(batch["damaged"]) for batch in batches] == [False, True, False]

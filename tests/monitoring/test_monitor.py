@@ -242,6 +242,12 @@ def test_a_refitted_model_is_compared_with_the_old_one(run, model, capsys):
     ckb("test", *both, "--data.target_labels", "ask.csv")
     assert "This model is better" in capsys.readouterr().out
 
+    table(600, 12).to_csv("as_before.csv", index=False)
+    third = fit_command(
+        "s.csv", "as_before.csv", "--init_from", run / "last.ckpt", "--adapt", "false"
+    )
+    assert "Keep using the earlier model" in summary(third)["next_step"]
+
 
 def test_a_column_called_none_is_watched_like_any_other():
     source, target, later = (table(400, 0).rename(columns={"idle": "None"}) for _ in range(3))

@@ -167,6 +167,15 @@ def test_the_command_after_a_fall_fits_on_the_fallen_months_alone(checkpoint):
     assert pd.read_csv(folder / "predictions.csv").item.min() == 3600
 
 
+def test_the_command_of_a_monthly_job_names_only_what_its_file_still_holds(checkpoint):
+    table = year(flipped_from=11)
+    status_of_files(checkpoint, table[:4400], "--append")
+    status = status_of_files(checkpoint, table[4400:], "--append")
+    assert status["since"] == "2024-11"
+    paste(status["command"] + " --pictures false")
+    assert summary(next(Path().rglob("version_*")))["rows"]["target"] == 400
+
+
 def test_the_command_after_damage_checks_the_mended_file(checkpoint):
     status = status_of_files(checkpoint, year(mended_and_live_faults, flipped_from=9))
     assert status["state"] == "fallen"

@@ -25,9 +25,9 @@ def download(page, button="#download"):
 
 
 def press(page, *keys):
-    """Press the keys Enter, Delete and Tab by name, and type any other text."""
+    """Press the keys Enter, Delete, Tab and Backspace by name, and type any other text."""
     for key in keys:
-        if key in ("Enter", "Delete", "Tab"):
+        if key in ("Enter", "Delete", "Tab", "Backspace"):
             page.keyboard.press(key)
         else:
             page.keyboard.type(key)
@@ -144,13 +144,31 @@ def test_a_click_moves_nothing_and_delete_clears_the_clicked_row(page, width):
     _, cards = open_report(page, animals("s.csv", 0), animals("t.csv", 1))
     for index in (2, 1, 0):
         button = cards.nth(index).get_by_role("button", name="cow")
-        button.scroll_into_view_if_needed()
+        button.evaluate("button => button.scrollIntoView({block: 'center'})")
         place = button.bounding_box()
         button.dblclick()
         assert button.bounding_box() == place
     press(page, "Delete")
     cards.nth(2).get_by_role("button", name="Clear").click()
     assert labels_of_first(page, cards, 3) == [None, "cow", None]
+
+
+def test_a_slip_makes_no_class_and_backspace_goes_back(page):
+    _, cards = open_report(page, animals("s.csv", 0), animals("t.csv", 1))
+    cards.first.locator("input").focus()
+    press(page, "cta", "Enter", "Enter", "cat", "Enter", "Enter", "1", "Backspace", "2", "Tab", "3")
+    assert labels_of_first(page, cards, 4) == ["cat", "cow", "dog", None]
+
+
+def test_a_tab_that_is_left_open_clears_no_answer_of_another(page):
+    _, cards = open_report(page, animals("s.csv", 0), animals("t.csv", 1))
+    cards.first.locator("input").press("1")  # The focus is then in the second card.
+    other = page.context.new_page()
+    other.goto(page.url)
+    other.locator(".question input").nth(1).press("2")
+    page.bring_to_front()
+    page.locator(".progress", has_text="2 of").wait_for()
+    assert labels_of_first(page, cards, 2) == ["cat", "cow"]
 
 
 def test_a_new_class_on_one_row_survives_a_second_round(page):

@@ -8,7 +8,8 @@
 //   cell     The row's name, as the CSV file spells it.
 //   chosen   How the row was chosen, for the CSV file.
 //   mark     The row's fingerprint, for the CSV file.
-//   offered  Set by this script: the text that was last refused.
+//   offered  Set by this script: the text that was last refused, if Enter may add it as a class.
+//   edited   Set by this script: whether a field has text that is typed and not yet saved.
 //
 // An "answer" is a list with a label for each field, or UNSURE, or [] for none. A "label" is a
 // number as text, the name of one of the model's classes, or a new name after NEW_CLASS_PREFIX.
@@ -39,15 +40,16 @@ const isClassification = modelClasses.length > 0;
 const allCards = cardsIn(document);
 // The answers that the browser's storage refused, as JSON by card. They last until the page closes.
 const unstoredAnswers = new Map();
-// Whether the last key has moved on by itself. An Enter out of habit must not then skip a card.
-let hasJustMovedOn = false;
+// The card that the last key has answered and left, if it did. An Enter or a Tab out of habit must
+// not then skip a card, and Backspace goes back.
+let cardJustLeft = null;
 
 for (const card of allCards) {
   addChoiceButtons(card);
   addListeners(card);
 }
 document.addEventListener("keydown", dropStrayKey, { capture: true });
-document.addEventListener("mousedown", () => (hasJustMovedOn = false));
+document.addEventListener("mousedown", () => (cardJustLeft = null));
 // The event "storage" says that another tab has saved an answer.
 window.addEventListener("storage", showAllAnswers);
 showAllAnswers();
@@ -88,6 +90,7 @@ function addListeners(card) {
     field.addEventListener("focus", () => field.select());
   }
   card.addEventListener("focusout", event => onFocusOut(card, event));
+  card.addEventListener("input", () => (card.dataset.edited = "true"));
   card.addEventListener("keydown", event => onKeyDown(card, event));
 }
 
@@ -97,7 +100,7 @@ function addListeners(card) {
 function onFocusOut(card, event) {
   const fields = fieldsOf(card);
   const hasLeftFields = fields.includes(event.target) && !fields.includes(event.relatedTarget);
-  if (hasLeftFields) {
+  if (hasLeftFields && card.dataset.edited) {
     saveTypedAnswer(card, { confirmsNewClass: false });
   }
 }
@@ -106,9 +109,13 @@ function onFocusOut(card, event) {
 function dropStrayKey(event) {
   const movesOn = event.key === "Enter" || event.key === "?" || classOfHotkey(event.key) !== undefined;
   const isHeldDown = event.repeat && movesOn;
-  const isEnterOutOfHabit = event.key === "Enter" && hasJustMovedOn;
-  hasJustMovedOn = false;
-  if (isHeldDown || isEnterOutOfHabit) {
+  const isOutOfHabit = cardJustLeft && ["Enter", "Tab"].includes(event.key) && !event.shiftKey;
+  const goesBack = cardJustLeft && event.key === "Backspace";
+  if (goesBack) {
+    focusCard(cardJustLeft);
+  }
+  cardJustLeft = null;
+  if (isHeldDown || isOutOfHabit || goesBack) {
     event.preventDefault();
     event.stopPropagation();
   }
@@ -163,16 +170,20 @@ function onEnter(card, field) {
 
   // Enter on a name that has just been refused adds it as a new class.
   const confirmsNewClass = card.dataset.offered === field.value.trim();
-  const isAccepted = saveTypedAnswer(card, { confirmsNewClass });
-  if (isAccepted) {
+  if (!card.dataset.edited) {
     focusNextCard(card);
+  } else if (saveTypedAnswer(card, { confirmsNewClass })) {
+    focusNextCard(card);
+    cardJustLeft = card;
+  } else {
+    field.select(); // What is typed next replaces the refused text.
   }
 }
 
 function saveAndMoveOn(card, answer) {
   saveAnswer(card, answer);
   focusNextCard(card);
-  hasJustMovedOn = true;
+  cardJustLeft = card;
 }
 
 /** Focus the section's next card, or after its last one the button that downloads them. */
@@ -181,17 +192,23 @@ function focusNextCard(card) {
   const cards = cardsIn(section);
   const nextCard = cards[cards.indexOf(card) + 1];
   if (nextCard) {
-    fieldsOf(nextCard)[0].focus({ preventScroll: true });
-    // A row that is taller than the window is shown from its top. The answer of the "current" card
-    // sticks to the window's bottom.
-    document.querySelector(".current")?.classList.remove("current");
-    nextCard.classList.add("current");
-    nextCard.scrollIntoView({ block: "nearest" });
-    if (nextCard.getBoundingClientRect().top < section.querySelector(".bar").offsetHeight) {
-      nextCard.scrollIntoView({ block: "start" });
-    }
+    focusCard(nextCard);
   } else {
     section.querySelector(".bar button").focus();
+  }
+}
+
+/** Focus a card's first field, and show its row from the top. */
+function focusCard(card) {
+  fieldsOf(card)[0].focus({ preventScroll: true });
+  // The answer of the "current" card sticks to the window's bottom, however tall its row is.
+  document.querySelector(".current")?.classList.remove("current");
+  card.classList.add("current");
+
+  card.scrollIntoView({ block: "nearest" });
+  const barHeight = card.closest("section").querySelector(".bar").offsetHeight;
+  if (card.getBoundingClientRect().top < barHeight) {
+    card.scrollIntoView({ block: "start" });
   }
 }
 
@@ -225,15 +242,32 @@ function saveTypedClass(card, text, confirmsNewClass) {
     label => displayName(label).toLowerCase() === name.toLowerCase(),
   );
   const isMarkedNew = name !== text && name !== "";
-  if (matches.length === 0 && !confirmsNewClass && !isMarkedNew) {
-    refuse(card, `No class is called "${name}". Enter adds it.`);
-    return false;
+  if (matches.length === 0 && !isMarkedNew) {
+    if (mayBeSlip(name)) {
+      refuse(card, `No class is called "${name}". To add it, type ${NEW_CLASS_PREFIX}${name}.`);
+      return false;
+    }
+    if (!confirmsNewClass) {
+      refuse(card, `No class is called "${name}". Enter adds it.`);
+      card.dataset.offered = text;
+      return false;
+    }
   }
 
   const exactMatch = matches.find(label => displayName(label) === name);
   const label = exactMatch ?? matches[0] ?? NEW_CLASS_PREFIX + name;
   saveAnswer(card, [label]);
   return true;
+}
+
+/** Return whether a name is a number, or has two thirds of its letters in common with a class. */
+function mayBeSlip(name) {
+  const letters = [...name.toLowerCase()];
+  const resembles = known => {
+    const sharedLetters = letters.filter(letter => known.toLowerCase().includes(letter));
+    return 3 * sharedLetters.length >= 2 * Math.max(letters.length, known.length);
+  };
+  return /^\d+$/.test(name) || modelClasses.some(resembles);
 }
 
 /** Save a regression's values as they were typed, if each is a finite number. */
@@ -255,7 +289,6 @@ function refuse(card, reason) {
     message += ` Still saved: ${answerOf(card).map(displayName).join(", ")}`;
   }
   showStatus(card, message, { isRefused: true });
-  card.dataset.offered = fieldsOf(card)[0].value.trim();
   showProgress();
 }
 
@@ -321,8 +354,7 @@ function displayName(label) {
 /** Show every stored answer. A card keeps a text that was refused, or that is being typed. */
 function showAllAnswers() {
   for (const card of allCards) {
-    const isBeingEdited = document.hasFocus() && fieldsOf(card).includes(document.activeElement);
-    if (!isRefused(card) && !isBeingEdited) {
+    if (!isRefused(card) && !card.dataset.edited) {
       showAnswer(card);
     }
   }
@@ -337,6 +369,7 @@ function showAnswer(card) {
     field.value = hasLabel ? displayName(answer[index]) : "";
   }
 
+  delete card.dataset.edited;
   showStatus(card, describeAnswer(answer), { isRefused: false });
   card.classList.toggle("done", hasLabel || answer === UNSURE);
 }
