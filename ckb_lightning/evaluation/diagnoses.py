@@ -82,7 +82,7 @@ def diagnose_batch(
     n_independent_rows = float(profile.independent_rows()[-1])  # The last column is the prediction.
     estimate = _batch_estimate(outcomes, reference, drift, n_independent_rows)
     expected = _expected_class_scores(outcomes, reference, estimate, bool(drift.damaged_columns))
-    error = _batch_error(outcomes, reference, drift)
+    error = _batch_error(outcomes, profile, reference, drift)
     if error is not None:
         expected = _expected_errors(outcomes, error, n_independent_rows, _drift_strength(drift))
 
@@ -131,7 +131,9 @@ def describe_drift(diagnosis: Diagnosis, old_name: str, task: Task) -> list[str]
     return [line]
 
 
-def _batch_error(outcomes: Outcomes, reference: Reference, drift: Drift) -> float | None:
+def _batch_error(
+    outcomes: Outcomes, profile: Profile, reference: Reference, drift: Drift
+) -> float | None:
     """Return the mean absolute error to expect of a regression's batch, if it can be told.
 
     It is the mean of the errors that held-out rows had at the batch's predictions. That says
@@ -141,11 +143,16 @@ def _batch_error(outcomes: Outcomes, reference: Reference, drift: Drift) -> floa
         return None
     if drift.damaged_columns or drift.is_novel:
         return None
-    if outcomes.error_profiles:
-        return outcomes.expected_error_sum / outcomes.rows
-    if drift.kind == "none":  # The fit has only one figure, which holds for rows like its own.
-        return reference.error
-    return None
+    if not outcomes.error_profiles:  # The fit has one figure, which holds for rows like its own.
+        return reference.error if drift.kind == "none" else None
+
+    error = outcomes.expected_error_sum / outcomes.rows
+    if drift.kind != "none":
+        # The profiles allow for the target's shift, which rows like the source's do not have.
+        from_source = drift_from_source(reference, profile)
+        if from_source is not None and from_source.kind == "none":
+            return error / reference.error_growth
+    return error
 
 
 def _batch_estimate(

@@ -163,20 +163,21 @@ def detect_drift(
     return drift
 
 
-def drift_from_source(reference: Reference) -> Drift | None:
-    """Return how a fit's target, the data to predict, differs from its labelled source.
+def drift_from_source(reference: Reference, later: Profile | None = None) -> Drift | None:
+    """Return how a fit's target, or else some ``later`` rows, differ from its labelled source.
 
-    It is None if the checkpoint's ``reference`` lacks either profile, because the fit had no source
-    or a domain had too few rows.
+    It is None if the checkpoint's ``reference`` lacks a profile that is needed, because the fit had
+    no source or a domain had too few rows.
     """
-    if reference.source is None or reference.target is None:
+    new = later or reference.target
+    if reference.source is None or new is None:
         return None
     # The model was trained on the source's rows, so its predictions for them are not comparable.
     prediction_column = len(reference.columns) - 1
     return detect_drift(
         reference.columns,
         old=reference.source,
-        new=reference.target,
+        new=new,
         old_name="the source",
         skipped_columns=[prediction_column],
     )

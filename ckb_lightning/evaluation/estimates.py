@@ -33,6 +33,7 @@ class FitEstimates:
             output's units.
         error: In regression, the expected mean absolute error, as a mean over the outputs. It is
             None if only the ``deviation`` is known.
+        error_growth: The factor by which ``error`` allows for the shift from the source.
         unadapted_error: The ``error`` of the model that did not adapt, if the fit made one.
         error_profiles: In regression, how each output's error depends on its prediction, in that
             output's units. The list is empty if no stack was fitted.
@@ -53,6 +54,7 @@ class FitEstimates:
     class_weights: list[float] | None = None
     deviation: list[float] = field(default_factory=list)
     error: float | None = None
+    error_growth: float = 1.0
     unadapted_error: float | None = None
     error_profiles: list[ErrorProfile] = field(default_factory=list)
     adaptation: float | None = None

@@ -170,6 +170,7 @@ class Reference:
         calibrated: Whether the model's probabilities can be read as chances of being right.
         estimate: The estimated accuracy of the likeliest class on the target, if there is one.
         error: In regression, the expected mean absolute error on the target, if there is one.
+        error_growth: The factor by which that error allows for the shift from the source.
     """
 
     columns: list[Column]
@@ -180,6 +181,7 @@ class Reference:
     calibrated: bool = False
     estimate: Estimate | None = None
     error: float | None = None
+    error_growth: float = 1.0
 
     def distance_to_centres(self, embeddings: np.ndarray) -> np.ndarray:
         """Return how far each of (n, width) embeddings lies from the nearest class centre, (n,).

@@ -105,6 +105,8 @@ def build_reference(
         # The target's sample has no labels, so its memberships are the predicted probabilities.
         reference.confidence = _mean_confidence(watched_target.memberships, estimates.class_weights)
     reference.error = estimates.mean_absolute_error
+    if not estimates.adaptation:  # An adapted model is no better on the source's own kind of rows.
+        reference.error_growth = estimates.error_growth
     return reference
 
 

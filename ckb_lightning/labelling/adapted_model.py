@@ -33,6 +33,7 @@ class Adaptation:
         is_calibrated: Whether the mean confidence has been made to match that estimate.
         deviation: In regression, each output's expected root-mean-square error on the target.
         error: In regression, each output's expected mean absolute error on the target.
+        error_growth: The factor by which that error allows for the target's distance.
         error_profiles: In regression, how each output's error depends on the prediction. The list
             is empty if no stack was fitted.
         learner_weights: Each learner's weight in the pseudo-labels.
@@ -51,6 +52,7 @@ class Adaptation:
     is_calibrated: bool = False
     deviation: Tensor | None = None
     error: Tensor | None = None
+    error_growth: float = 1.0
     error_profiles: list[ErrorProfile] = field(default_factory=list)
     learner_weights: dict[str, float] = field(default_factory=dict)
     source_weights: list[float] = field(default_factory=list)

@@ -139,6 +139,7 @@ def add_error_estimates(
     # its own distance from it.
     differences = unadapted.scores(target.vectors) - predictions
     unadapted.error = model.error.hypot(differences.abs().mean(0))
+    unadapted.error_growth = model.error_growth
     unadapted.deviation = model.deviation.hypot(differences.square().mean(0).sqrt())
     unadapted.error_profiles = _scale_profiles(model.error_profiles, unadapted.error, model.error)
 
@@ -163,6 +164,7 @@ def _set_expected_errors(model: Adaptation, ensemble: Labelling, predictions: Te
     held_out_errors = model.held_out.stack_predictions - model.held_out.labels
     held_out_deviation = held_out_errors.square().mean(0).sqrt()
     growth = 1 + _ERROR_GROWTH * _GROWING_OFFSET(ensemble.evidence.offset)
+    model.error_growth = float(growth)
     model.deviation = growth * held_out_deviation.lerp(ensemble.deviation, model.student_weight)
     model.error_profiles = _scale_profiles(
         model.error_profiles, model.deviation, held_out_deviation

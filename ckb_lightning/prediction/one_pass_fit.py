@@ -340,6 +340,7 @@ def _install_model(predictor: Predictor, model: Adaptation) -> None:
         estimate=model.estimate,
         has_temperature=model.is_calibrated,
         source_weights=model.source_weights,
+        error_growth=model.error_growth,
     )
     if model.has_target:  # It is False if the target was absent or too small.
         estimates.adaptation = model.student_weight  # Its weight in the blend, from 0 to 1.

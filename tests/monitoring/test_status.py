@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ckb_lightning import monitor
+from ckb_lightning import AdaptiveRegressor, monitor
 from tests.helpers import ckb, fit_command, summary
 from tests.monitoring.helpers import (
     codes,
@@ -142,6 +142,20 @@ def test_a_regressions_estimate_follows_its_inputs():
     assert rich["scores"]["bias"] == pytest.approx(errors.mean(), abs=0.01)
     median = customers(2000, 0).value.median()
     assert rich["scores"]["median_mae"] == pytest.approx(abs(rows.value - median).mean(), rel=0.02)
+
+
+def test_a_regression_expects_no_shift_of_rows_that_are_like_its_source_again():
+    source, target, later = (customers(1000, seed).drop(columns="day") for seed in range(3))
+    target = inputs(target).assign(temperature=target.temperature.clip(lower=15), region="north")
+    model = AdaptiveRegressor(random_state=0, steps=30)
+    model.fit(
+        inputs(source),
+        source.value,
+        X_target=pd.concat([target[:850], inputs(customers(150, 4).drop(columns="day"))]),
+    )
+    error = abs(model.predict(inputs(later)) - later.value).mean()
+    assert model.diagnosis_.expected["mae"] > 1.3 * error
+    assert model.diagnose(inputs(later)).expected["mae"] == pytest.approx(error, rel=0.15)
 
 
 @pytest.mark.parametrize("change", [in_cents, lambda rows: rows.assign(age=rows.age + 45)])
