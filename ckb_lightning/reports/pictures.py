@@ -173,9 +173,11 @@ def _plot_domains(findings: Findings) -> Figure:
             _scatter(domain_axes, points[is_member], marker, color=colour, label=name)
             label_colours.scatter(label_axes, points[is_member], marker, snapshot.labels[is_member])
 
-        title = "The fitted model" if stage == "after" else "Before the fit"
+        title = "The fitted model"
+        if stage == "before":
+            title = "What the model is given" if findings.record.is_one_pass else "Before adapting"
         domain_axes.set(title=f"{title}, by domain", xticks=[], yticks=[])
-        label_axes.set(title=f"{title}, by label", xticks=[], yticks=[])
+        label_axes.set(title="By label (source true, target predicted)", xticks=[], yticks=[])
 
     top_row[-1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     label_colours.add_key(bottom_row[-1])

@@ -43,7 +43,7 @@ def first_table(tmp_path_factory):
 def test_examples_run(page, vectors, images, monkeypatch, request):
     if shows_output(page):
         shutil.copytree(request.getfixturevalue("first_table"), ".", dirs_exist_ok=True)
-    else:
+    if not shows_output(page) or page.name == "README.md":
         write_inputs(vectors, images)
     assert run_examples(page, monkeypatch)
 
