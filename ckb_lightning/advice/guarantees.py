@@ -25,16 +25,14 @@ from ckb_lightning.core.groups import design_effect
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.data.split import Split
-from ckb_lightning.evaluation.score_intervals import accuracy_interval
+from ckb_lightning.evaluation.score_intervals import RISK, accuracy_interval
 from ckb_lightning.labelling.intervals import UNIT_PROFILE, IntervalRule, error_sizes
 from ckb_lightning.prediction.predictor import Predictor
 
-#: The chance that a statement is wrong.
-_RISK = 0.05
 #: One threshold is tried for each of these fractions of the target, which it would accept.
 _ACCEPTED_FRACTIONS = (1.0, 0.8, 0.6, 0.4, 0.2)
 #: The thresholds split the risk equally, so that the 95% holds for whichever one is returned.
-_RISK_PER_THRESHOLD = _RISK / len(_ACCEPTED_FRACTIONS)
+_RISK_PER_THRESHOLD = RISK / len(_ACCEPTED_FRACTIONS)
 #: At most this many unlabelled rows are predicted, to find the quantiles of the confidence.
 _MAX_UNLABELLED_ROWS = 5000
 

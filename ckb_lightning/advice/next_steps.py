@@ -44,6 +44,7 @@ def choose_fit_step(
     scored_rows: int,
     labelled_rows: int,
     is_unadapted_classifier: bool,
+    is_earlier_model_better: bool,
 ) -> FitStep:
     """Return the most useful thing to do after a fit.
 
@@ -55,10 +56,13 @@ def choose_fit_step(
         labelled_rows: How many ``target_labels`` the user gave for the model to train on.
         is_unadapted_classifier: Whether the fit chose not to adapt a classifier. Such a model uses
             labels to set how common each class is, and so needs a random sample.
+        is_earlier_model_better: Whether labels favour the model that the fit started from.
     """
     codes = {issue.code for issue in diagnosis.issues}
     is_measured = scored_rows >= MIN_SCORED_ROWS
 
+    if is_earlier_model_better:
+        return FitStep.KEEP_EARLIER_MODEL
     if codes & _MISREAD_COLUMN_ISSUES:
         return FitStep.MEND_COLUMNS
     if is_measured and measured_accuracy > _GOOD_ACCURACY and "one_class" not in codes:

@@ -36,10 +36,11 @@ from ckb_lightning.advice.model_comparison import (
     compare_models,
     is_first_model_better,
 )
-from ckb_lightning.advice.next_steps import MIN_SCORED_ROWS, FitStep, choose_fit_step
+from ckb_lightning.advice.next_steps import FitStep, choose_fit_step
 from ckb_lightning.core.errors import InputWarning, Issue
 from ckb_lightning.core.tasks import Task
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.evaluation.costs import MIN_SCORED_ROWS
 from ckb_lightning.evaluation.outcomes import Outcomes
 from ckb_lightning.labelling import Diagnosis
 from ckb_lightning.labelling.diagnosis import estimate_issues
@@ -190,16 +191,15 @@ def review_fit(
     # This is the adapted network's weight in a prediction. It is 0 if the fit chose not to adapt,
     # and None if the fit made no such choice.
     adapted_weight = predictor.estimates.adaptation
+    is_earlier_model_better = comparison is not None and is_first_model_better(comparison) is False
     next_step = choose_fit_step(
         diagnosis,
         measured_accuracy=scores.get("test/accuracy", 0),
         scored_rows=rows.scored,
         labelled_rows=rows.labelled,
         is_unadapted_classifier=predictor.is_classifier and adapted_weight == 0,
+        is_earlier_model_better=is_earlier_model_better,
     )
-    if comparison is not None and is_first_model_better(comparison) is False:
-        next_step = FitStep.KEEP_EARLIER_MODEL
-
     score_name = predictor.schema.task.score_name  # It is "accuracy" or "mae".
     unadapted = UnadaptedQuality(
         score=scores.get(f"before/{score_name}"),

@@ -131,8 +131,9 @@ def build_columns(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]
     """
     columns = _columns_without_edges(schema)
     time_names = _time_names(schema)
+    text = _text_column(schema)
     for index, column in enumerate(columns):
-        if column.categories or column == text_column(schema):
+        if column.categories or column == text:
             continue
         edges: set[float] = set()
         for sample in samples:
@@ -143,7 +144,7 @@ def build_columns(schema: Schema, samples: Sequence[np.ndarray]) -> list[Column]
     return columns
 
 
-def text_column(schema: Schema) -> Column | None:
+def _text_column(schema: Schema) -> Column | None:
     """Return the column that counts a model's blank texts, or None if it takes no texts."""
     if schema.kind != "texts":
         return None
@@ -185,7 +186,7 @@ def _columns_without_edges(schema: Schema) -> list[Column]:
         columns.append(column)
     for name in positional_names(_n_array_columns(schema)):
         columns.append(Column(name, role="input"))
-    if text := text_column(schema):
+    if text := _text_column(schema):
         columns.append(text)
     for axis in range(_n_projections(schema)):
         columns.append(Column(f"axis {axis}", role="projection"))

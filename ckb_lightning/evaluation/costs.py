@@ -45,10 +45,10 @@ def is_risky(drift: Drift, diagnosis: Diagnosis, fit_score: float | None, task: 
     """
     if drift.kind == "none":
         return False
-    score_name = "accuracy" if task.is_classification else "mae"
+    score_name = task.score_name
     estimate = (diagnosis.estimates() or {}).get(score_name)
     if drift.is_novel or estimate is None or fit_score is None:
         return True
-    return is_clearly_worse(
-        as_loss(estimate, score_name), as_loss(fit_score, score_name), score_name
-    )
+    estimated_loss = as_loss(estimate, score_name)
+    fit_loss = as_loss(fit_score, score_name)
+    return is_clearly_worse(estimated_loss, fit_loss, score_name)

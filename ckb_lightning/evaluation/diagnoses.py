@@ -159,10 +159,8 @@ def _batch_estimate(
     outcomes: Outcomes, reference: Reference, drift: Drift, n_independent_rows: float
 ) -> Estimate | None:
     """Return the accuracy to expect on a new batch, given its confidence and its drift."""
-    # Confidence is the likeliest class's probability. The outcomes hold its sum over the batch, and
-    # the reference its mean over the fit's target.
-    mean_confidence = outcomes.confidence / max(outcomes.rows, 1)
-    confidence_gain = mean_confidence - reference.confidence
+    # The reference holds the mean confidence over the fit's target.
+    confidence_gain = outcomes.mean_confidence - reference.confidence
     if drift.issues:  # A faulty column can make a model surer, so only a loss of confidence counts.
         confidence_gain = min(confidence_gain, 0)
     estimate = adjusted_estimate(outcomes, reference, confidence_gain)

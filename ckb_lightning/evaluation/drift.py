@@ -143,12 +143,13 @@ def detect_drift(
     # Blanks and new categories count as damage only if the column's shift is large.
     damaged = faults.damaged_columns(change.shifts)
     ranked_inputs = _rank_moved_inputs(change, damaged)
-    unsound = damaged | {index for index in faults.new_gaps if change.shifts[index] > _MANY_GAPS}
+    many_gaps = {index for index in faults.new_gaps if change.shifts[index] > _MANY_GAPS}
+    to_mend = damaged | many_gaps
     drift = Drift(
         max_shift=float(change.shifts.max()),
         columns={columns[index].name: float(change.shifts[index]) for index in ranked_inputs},
         issues=_fault_issues(faults, ranked_inputs, old_name),
-        damaged_columns=[columns[index].name for index in ranked_inputs if index in unsound],
+        damaged_columns=[columns[index].name for index in ranked_inputs if index in to_mend],
         damage=_total_damage(change, faults, damaged),
     )
 

@@ -163,7 +163,8 @@ def _describe_factor(factor: float) -> str:
 
 def _round_factor(factor: float) -> str:
     """Return a factor with two significant digits, as in "2.5" or "1,000"."""
-    return f"{float(f'{factor:.2g}'):,.10g}"
+    rounded = float(f"{factor:.2g}")
+    return f"{rounded:,.10g}"
 
 
 def _unit_factor(old: Profile, new: Profile, index: int) -> float | None:

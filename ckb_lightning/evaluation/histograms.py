@@ -98,12 +98,10 @@ def _range_shares(
     """
     if not edges:
         return [("(not blank)", total)]
-    levels = np.array(_CUT_LEVELS) * total[0]
-    nearest_edges = np.abs(shares_up_to[:, :1] - levels).argmin(0)
-    # With two values in a column, the last edge tells later cells above both from the higher one.
-    if len(edges) <= len(_CUT_LEVELS):
-        nearest_edges = np.arange(len(edges))
-    cuts = np.unique(nearest_edges)
+    cuts = np.arange(len(edges))
+    if len(edges) > len(_CUT_LEVELS):  # Keep the edge that is nearest to each level.
+        levels = np.array(_CUT_LEVELS) * total[0]
+        cuts = np.unique(np.abs(shares_up_to[:, :1] - levels).argmin(0))
 
     texts = _format_edges(table_field, [edges[cut] for cut in cuts])
     names = [f"up to {texts[0]}", *map(" to ".join, pairwise(texts)), f"over {texts[-1]}"]

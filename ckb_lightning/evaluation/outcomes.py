@@ -76,6 +76,11 @@ class Outcomes:
         # One of the two is 0. The tally of classes counts in floats, hence the rounding.
         return round(self.measured_classes.rows) + self.measured_values.rows
 
+    @property
+    def mean_confidence(self) -> float:
+        """The mean probability of the likeliest class. It is 0 in regression, or with no rows."""
+        return self.confidence / max(self.rows, 1)
+
     def add(
         self, predictions: np.ndarray, probabilities: np.ndarray | None, labels: np.ndarray | None
     ) -> None:
@@ -155,9 +160,8 @@ class Outcomes:
         self.predicted += predictions[is_predicted].sum(0, dtype=float)
         self.expected_values.add(predictions[is_predicted], labels=predictions[is_predicted])
         for profile, column in zip(self.error_profiles, predictions[is_predicted].T, strict=False):
-            self.expected_error_sum += float(profile.size_at(column).sum()) / len(
-                self.error_profiles
-            )
+            output_sum = float(profile.size_at(column).sum())
+            self.expected_error_sum += output_sum / len(self.error_profiles)
         if labels is None:
             return
 

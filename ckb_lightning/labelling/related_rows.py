@@ -80,9 +80,7 @@ def find_groups(source: Tensor, target: Tensor) -> np.ndarray | None:
     ranks = _rank(source[:, columns], sorted_cells)
 
     probes = _choose_probes(len(source), len(source))
-    within_source = _similarities(ranks.select(probes), ranks)
-    within_source[np.arange(len(probes)), probes] = 0  # A row is not its own neighbour.
-    source_nearness, nearest = within_source.max(1)
+    source_nearness, nearest = _similarities_to_others(ranks, probes).max(1)
 
     target_probes = target[_choose_probes(len(target), len(source))]
     target_ranks = _rank(target_probes[:, columns], sorted_cells)
@@ -104,8 +102,13 @@ def similarities_within(rows: Tensor, probes: np.ndarray) -> Tensor:
     """
     cells = rows[:, _varied_columns(rows)]
     ranks = _rank(cells, cells.T.contiguous().sort(1).values)
+    return _similarities_to_others(ranks, probes)
+
+
+def _similarities_to_others(ranks: _Ranks, probes: np.ndarray) -> Tensor:
+    """Return the similarity of the rows at ``probes`` to all the rows, (probes, rows)."""
     similarities = _similarities(ranks.select(probes), ranks)
-    similarities[np.arange(len(probes)), probes] = 0
+    similarities[np.arange(len(probes)), probes] = 0  # A row is not its own neighbour.
     return similarities
 
 

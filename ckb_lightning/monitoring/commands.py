@@ -84,16 +84,16 @@ def _rows_of(run: list[BatchEntry]) -> dict[str, object]:
 
     The file of an earlier call may since have been replaced by another of the same name.
     """
-    origin = run[-1]["origin"]
+    present = run[-1]
+    origin = present["origin"]
     settings = dict(origin["data"])
     if origin["by"] is None:
         return settings
 
-    present = run[-1]
-    alike = [batch for batch in run[:-1] if batch["new"] and step_for(batch) == step_for(present)]
-    if not present["new"]:
-        alike = []
-    values = [batch["origin"]["value"] for batch in [*alike, present] if "origin" in batch]
+    batches = [present]
+    if present["new"]:
+        batches = [batch for batch in run if batch["new"] and step_for(batch) == step_for(present)]
+    values = [batch["origin"]["value"] for batch in batches if "origin" in batch]
     return settings | {"filter_column": origin["by"], "filter_values": values}
 
 

@@ -5,7 +5,7 @@ This module turns its findings into plain data and sentences.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NotRequired, TypedDict
 
 from ckb_lightning.core.errors import Issue
@@ -126,6 +126,16 @@ def issue_codes(batch: BatchEntry) -> set[str]:
     return {issue["code"] for issue in batch["issues"]}
 
 
+def main_score_name(scores: Mapping[str, float]) -> str:
+    """Return "mae" for a regression's measured or estimated scores, and otherwise "accuracy"."""
+    return "mae" if "mae" in scores else "accuracy"
+
+
+def days_of(batch: BatchEntry) -> list[float]:
+    """Return the first and the last of a batch's dates, or nothing if they are not known."""
+    return batch["origin"]["days"] if "origin" in batch else []
+
+
 def title_of(batch: BatchEntry) -> str:
     """Return how a sentence names a batch: "week 2" for the value 2 of the column "week"."""
     if "origin" in batch and batch["origin"]["by"] and batch["origin"]["value"].isdigit():
@@ -152,6 +162,7 @@ def make_entry(batch: MonitoredBatch, predictor: Predictor, origin: Origin) -> B
 
     moved = list(diagnosis.columns)
     fit_score = score_at_fit(outcomes, summary.reference)
+    is_capped = is_estimate_capped(diagnosis.estimate, outcomes, batch.drift)
     return BatchEntry(
         name=batch.name,
         rows=summary.rows,
@@ -164,21 +175,21 @@ def make_entry(batch: MonitoredBatch, predictor: Predictor, origin: Origin) -> B
         predicted=dict(zip(predictor.classes, mean_predictions.tolist(), strict=True)),
         unusual=[card["item"] for card in batch.unusual_rows],
         issues=issue_entries(_failure_issues(batch) + diagnosis.issues),
-        verdict=_describe_scores(batch, scores, predictor),
+        verdict=_describe_scores(batch, scores, is_capped, predictor),
         next_step="",
         new=True,
         damaged=batch.drift.damaged_columns,
         fit_score=fit_score,
         risky=is_risky(batch.drift, diagnosis, fit_score, outcomes.task),
         costly=None,
-        capped=is_estimate_capped(diagnosis.estimate, outcomes, batch.drift),
+        capped=is_capped,
         histograms=make_histograms(
             moved, watched.columns, watched.old, watched.profile, predictor.schema
         ),
         intervals=intervals,
         origin=origin,
         checksums=_checksums(watched.columns, watched.profile),
-        confidence=outcomes.confidence / max(outcomes.rows, 1),
+        confidence=outcomes.mean_confidence,
     )
 
 
@@ -193,7 +204,7 @@ def _failure_issues(batch: MonitoredBatch) -> list[Issue]:
 
 
 def _describe_scores(
-    batch: MonitoredBatch, scores: dict[str, float], predictor: Predictor
+    batch: MonitoredBatch, scores: dict[str, float], is_capped: bool, predictor: Predictor
 ) -> list[str]:
     """Say what the labels show of a batch, and then what the model expects there."""
     rare_class = predictor.rare_class  # The name of the class to find if it is rare, or None.
@@ -208,7 +219,7 @@ def _describe_scores(
     if batch.drift.damaged_columns:
         return [*lines, "While columns look damaged, no estimate can be relied on."]
     estimate = batch.diagnosis.estimate
-    if estimate and is_estimate_capped(estimate, batch.summary.outcomes, batch.drift):
+    if estimate and is_capped:
         return [
             *lines,
             "The inputs have moved too far for an estimate. The accuracy may be anywhere from "

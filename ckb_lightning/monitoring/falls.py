@@ -14,7 +14,7 @@ from ckb_lightning.core.phrases import format_amount
 from ckb_lightning.evaluation.costs import MIN_SCORED_ROWS, as_loss, is_clearly_worse
 from ckb_lightning.evaluation.score_intervals import RISK
 from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
-from ckb_lightning.monitoring.entries import BatchEntry, issue_codes
+from ckb_lightning.monitoring.entries import BatchEntry, issue_codes, main_score_name
 
 #: The chance of finding any fall in a whole history that has none.
 _FALSE_ALARM_RATE = 0.01
@@ -88,7 +88,7 @@ def is_costly(batch: BatchEntry, sound_batches: Sequence[BatchEntry]) -> bool | 
     """
     if batch["labelled"] < MIN_SCORED_ROWS:
         return None
-    score_name = "mae" if "mae" in batch["scores"] else "accuracy"
+    score_name = main_score_name(batch["scores"])
     fit_score = batch.get("fit_score")
     if sound_batches:
         usual = _Loss.pooled([_Loss.of_batch(sound, score_name) for sound in sound_batches])
@@ -134,9 +134,8 @@ def _falls_over_time(
         usual.append(index)
         start, z_score = _best_split([losses[i] for i in usual], direction=1)
         before, after = usual[:start], usual[start:]
-        if z_score > critical_z and is_clearly_worse(
-            pool(after).value, pool(before).value, score_name
-        ):
+        is_beyond_chance = z_score > critical_z
+        if is_beyond_chance and is_clearly_worse(pool(after).value, pool(before).value, score_name):
             usual, fallen = before, after
         elif batch.get("damaged"):  # It would make a poor score look usual.
             usual.pop()
@@ -172,7 +171,7 @@ def _fall_below_estimate(batch: BatchEntry, critical_z: float) -> str | None:
     estimate = batch["estimate"]
     if not estimate or "estimate_missed" not in issue_codes(batch):
         return None
-    score_name = "mae" if "mae" in estimate else "accuracy"
+    score_name = main_score_name(estimate)
     loss = _Loss.of_batch(batch, score_name)
     expected = _Loss(as_loss(estimate[score_name], score_name), labelled=0, variance=0)
     if loss.labelled < MIN_TARGET_ROWS or loss.z_score_above(expected) <= critical_z:

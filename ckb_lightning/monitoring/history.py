@@ -23,7 +23,7 @@ from filelock import FileLock
 
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.monitoring import timeline
-from ckb_lightning.monitoring.entries import BatchEntry
+from ckb_lightning.monitoring.entries import BatchEntry, days_of
 from ckb_lightning.monitoring.status import is_damaged
 
 #: The version of the format of ``monitor.json``. Keys may be added within a version.
@@ -170,8 +170,7 @@ def _covers_same_period(old: BatchEntry, new: BatchEntry) -> bool:
     """
     if new["rows"] < old["rows"] / 2:
         return False
-    old_days = old["origin"]["days"] if "origin" in old else []
-    new_days = new["origin"]["days"]
+    old_days, new_days = days_of(old), days_of(new)
     if not old_days or not new_days:
         return True
     overlap = min(old_days[1], new_days[1]) - max(old_days[0], new_days[0])
@@ -225,11 +224,13 @@ def _update(old: BatchEntry, new: BatchEntry) -> BatchEntry:
 
 def _with_scores_of(old: BatchEntry, new: BatchEntry) -> BatchEntry:
     """Return a correction that has no labels, with the scores of the sound version before it."""
-    score_intervals = {k: v for k, v in old.get("intervals", {}).items() if k in old["scores"]}
+    old_intervals = old.get("intervals", {})
+    score_intervals = {name: ends for name, ends in old_intervals.items() if name in old["scores"]}
+    contradictions = [issue for issue in old["issues"] if issue["code"] == "estimate_missed"]
     return new | {
         "labelled": old["labelled"],
         "scores": old["scores"],
         "intervals": new["intervals"] | score_intervals,
-        "issues": new["issues"] + [i for i in old["issues"] if i["code"] == "estimate_missed"],
+        "issues": new["issues"] + contradictions,
         "verdict": old["verdict"][:1] + new["verdict"],  # The first line is about the labels.
     }

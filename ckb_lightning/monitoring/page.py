@@ -6,7 +6,7 @@ from typing import Any
 
 from ckb_lightning.monitoring.charts import make_charts
 from ckb_lightning.monitoring.entries import BatchEntry, title_of
-from ckb_lightning.monitoring.status import Status, state_of
+from ckb_lightning.monitoring.status import SOUND_STATES, Status, state_of
 from ckb_lightning.monitoring.timeline import is_in_time
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports.cards import Card
@@ -48,7 +48,7 @@ def write_page(
         path=path,
         name=data_name,
         report=report,
-        is_in_time=is_in_time(batches),
+        is_in_time=all(map(is_in_time, batches)),
         states=_shown_states(batches, report["status"]),
         state_names=_STATE_NAMES,
         cards=cards,
@@ -63,6 +63,6 @@ def _shown_states(batches: list[BatchEntry], status: Status) -> list[str]:
     if status["state"] == "fallen" and status["since"] is not None:
         present = [batch["name"] for batch in batches].index(status["batches"][-1])
         for index in range(present + 1, len(batches)):
-            if states[index] in ("healthy", "moved") and not batches[index]["scores"]:
+            if states[index] in SOUND_STATES and not batches[index]["scores"]:
                 states[index] = "unconfirmed"
     return states

@@ -219,8 +219,8 @@ def _judge(batches: list[BatchEntry], files: CallFiles, folder: Path | None) -> 
 
     A history may hold both months and regions. Only the kind that this call added is judged.
     """
-    is_in_time = timeline.is_in_time([batch for batch in batches if batch["new"]])
-    series = [batch for batch in batches if timeline.is_in_time([batch]) == is_in_time]
+    is_in_time = all(timeline.is_in_time(batch) for batch in batches if batch["new"])
+    series = [batch for batch in batches if timeline.is_in_time(batch) == is_in_time]
     judge_history(series, is_in_time)
 
     run = present_batches(series, is_in_time)

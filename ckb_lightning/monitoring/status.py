@@ -10,7 +10,7 @@ from typing import Literal, TypedDict, get_args
 
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.evaluation.costs import MIN_SCORED_ROWS, as_loss
-from ckb_lightning.monitoring.entries import BatchEntry, issue_codes, title_of
+from ckb_lightning.monitoring.entries import BatchEntry, issue_codes, main_score_name, title_of
 from ckb_lightning.monitoring.falls import find_falls, is_costly
 from ckb_lightning.monitoring.timeline import is_blank
 from ckb_lightning.reports.summary import IssueEntry
@@ -19,7 +19,8 @@ from ckb_lightning.reports.summary import IssueEntry
 #: and "moved" in a way that seems to cost nothing.
 State = Literal["fallen", "damaged", "at_risk", "moved", "healthy", "too_small"]
 
-_SOUND_STATES: tuple[State, ...] = ("moved", "healthy")
+#: The states in which nothing needs doing.
+SOUND_STATES: tuple[State, ...] = ("moved", "healthy")
 
 #: The issues that most often mean damage. New categories do so only in most of a column.
 _DAMAGE_ISSUES = ("other_units", "swapped_columns", "wild_values", "new_gaps")
@@ -130,7 +131,7 @@ def judge_history(batches: Sequence[BatchEntry], is_in_time: bool) -> None:
             batch["next_step"] = STEP_SENTENCES[step_for(batch)]
 
         is_measured = batch["labelled"] >= MIN_SCORED_ROWS
-        if is_in_time and is_measured and state_of(batch) in _SOUND_STATES:
+        if is_in_time and is_measured and state_of(batch) in SOUND_STATES:
             sound_batches.append(batch)
 
 
@@ -139,7 +140,7 @@ def present_batches(batches: Sequence[BatchEntry], is_in_time: bool) -> list[Bat
     new_batches = [batch for batch in batches if batch["new"]]
     if not is_in_time or all(map(is_blank, new_batches)):
         gravest = min(map(state_of, new_batches), key=get_args(State).index)
-        states = _SOUND_STATES if gravest == "moved" else (gravest,)
+        states = SOUND_STATES if gravest == "moved" else (gravest,)
         alike = [batch for batch in new_batches if state_of(batch) in states]
         return sorted(alike, key=_loss)
 
@@ -185,7 +186,7 @@ def make_status(run: list[BatchEntry], is_in_time: bool, command: str | None) ->
 
     return Status(
         state=state,
-        healthy=state in _SOUND_STATES,
+        healthy=state in SOUND_STATES,
         since=names[0] if is_in_time else None,
         batches=names,
         headline=headline,
@@ -201,8 +202,8 @@ def _has_same_trouble(earlier: BatchEntry, present: BatchEntry) -> bool:
     if state == "damaged":
         main_columns = set(_damaged_columns(present)[:1])
         return is_damaged(earlier) and main_columns <= set(_damaged_columns(earlier))
-    if state in _SOUND_STATES:
-        return state_of(earlier) in _SOUND_STATES
+    if state in SOUND_STATES:
+        return state_of(earlier) in SOUND_STATES
     return state_of(earlier) == state
 
 
@@ -216,7 +217,7 @@ def _damaged_columns(batch: BatchEntry) -> list[str]:
 def _loss(batch: BatchEntry) -> float:
     """Return a number that is higher for a worse batch, by its labels or else by its estimate."""
     scores = batch["scores"] or batch["estimate"] or {}
-    score_name = "mae" if "mae" in scores else "accuracy"
+    score_name = main_score_name(scores)
     return as_loss(scores.get(score_name, 1), score_name)
 
 

@@ -7,7 +7,7 @@ present, and a chart may join them by a line. Regions and shops are not.
 import re
 from collections.abc import Sequence
 
-from ckb_lightning.monitoring.entries import BatchEntry
+from ckb_lightning.monitoring.entries import BatchEntry, days_of
 from ckb_lightning.readers.batch_names import BLANK_BATCH
 from ckb_lightning.readers.labels import natural_key
 
@@ -15,10 +15,10 @@ _MONTHS = [
     *("january", "february", "march", "april", "may", "june", "july"),
     *("august", "september", "october", "november", "december"),
 ]
-#: A month's English name, or its first three letters, as a word.
-_MONTH = re.compile(
-    rf"(?<![a-z])({'|'.join(f'{name[:3]}(?:{name[3:]})?' for name in _MONTHS)})(?![a-z])"
-)
+#: Each month's number from 0, by its English name and by the first three letters of that.
+_MONTH_NUMBERS = {word: number for number, name in enumerate(_MONTHS) for word in (name, name[:3])}
+#: One of those as a whole word.
+_MONTH = re.compile(rf"(?<![a-z])({'|'.join(_MONTH_NUMBERS)})(?![a-z])")
 _YEAR = re.compile(r"(?<!\d)(?:19|20)\d\d(?!\d)")
 _QUARTER = re.compile(r"(?<![a-z])q([1-4])(?!\d)")
 _WEEK = re.compile(r"(?<![a-z])w(\d\d?)(?!\d)")
@@ -47,9 +47,9 @@ def are_names_in_time(column: str, names: Sequence[str]) -> bool:
     return are_numbered and bool(_TIME_COLUMN.search(column.casefold()))
 
 
-def is_in_time(batches: Sequence[BatchEntry]) -> bool:
-    """Return whether all the batches that say so have a place in time."""
-    return all(batch["origin"]["is_in_time"] for batch in batches if "origin" in batch)
+def is_in_time(batch: BatchEntry) -> bool:
+    """Return whether a batch has a place in time. One from release 0.3.0 is taken to have."""
+    return "origin" not in batch or batch["origin"]["is_in_time"]
 
 
 def in_order(batches: Sequence[BatchEntry]) -> list[BatchEntry]:
@@ -58,8 +58,8 @@ def in_order(batches: Sequence[BatchEntry]) -> list[BatchEntry]:
     Those in time stay as they came if their names give no order. A batch of blank cells is last.
     """
     blank = [batch for batch in batches if is_blank(batch)]
-    timed = [batch for batch in batches if is_in_time([batch]) and not is_blank(batch)]
-    others = [batch for batch in batches if not is_in_time([batch]) and not is_blank(batch)]
+    timed = [batch for batch in batches if is_in_time(batch) and not is_blank(batch)]
+    others = [batch for batch in batches if not is_in_time(batch) and not is_blank(batch)]
     others.sort(key=lambda batch: natural_key(batch["name"]))
     return _in_order_of_time(timed) + others + blank
 
@@ -101,8 +101,7 @@ def _in_order_of_time(batches: list[BatchEntry]) -> list[BatchEntry]:
 
 def _start_of(batch: BatchEntry) -> tuple[float, list[float]]:
     """Return the time in a batch's name, and then its dates, which order the parts of a period."""
-    days = batch["origin"]["days"] if "origin" in batch else []
-    return _time_of(batch["name"]) or 0, days
+    return _time_of(batch["name"]) or 0, days_of(batch)
 
 
 def _time_of(name: str) -> float | None:
@@ -130,7 +129,7 @@ def _month_of(name: str) -> int | None:
     month = _MONTH.search(name.casefold())
     if month is None:
         return None
-    return [full_name[:3] for full_name in _MONTHS].index(month[1][:3])
+    return _MONTH_NUMBERS[month[1]]
 
 
 def _after_longest_gap(places: list[tuple[int, int]]) -> tuple[int, int]:

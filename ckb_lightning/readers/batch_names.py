@@ -46,10 +46,6 @@ class BatchNamer:
             is a month, if the cells look like dates.
         options: The user's setting or the model's fields may give the order of day and month.
         setting_name: What messages call the setting that names the column.
-
-    Attributes:
-        period: The length of a batch of dates.
-        holds_dates: Whether the column holds dates. It is None until a cell is not blank.
     """
 
     def __init__(
@@ -58,10 +54,11 @@ class BatchNamer:
         self._column = normalise_text(column)  # Stripped, and with accents spelt as in headers.
         self._setting_name = setting_name
         self._is_day_first = _known_day_order(self._column, options)
-        self.period: Period = period or "month"
-        self.holds_dates: bool | None = None
+        self._period: Period = period or "month"
+        #: Whether the column holds dates. It is None until a piece has a cell that is not blank.
+        self._holds_dates: bool | None = None
         if period:
-            self.holds_dates = True
+            self._holds_dates = True
 
     def name_rows(self, table: pd.DataFrame, table_name: str) -> NamedRows:
         """Return the batch of each row of a table, or of a piece of one.
@@ -72,21 +69,18 @@ class BatchNamer:
         cells = self._find_column(table, table_name)
         # With None, the usual words such as "NA" count as missing, as blank cells do.
         is_filled = ~np.asarray(is_missing(cells, missing_values=None))
-        if self.holds_dates is None and is_filled.any():
-            self.holds_dates = dates.looks_like_dates(cells[is_filled])
+        if self._holds_dates is None and is_filled.any():
+            self._holds_dates = dates.looks_like_dates(cells[is_filled])
 
         days = np.full(len(cells), np.nan)
-        if not self.holds_dates:
+        if not self._holds_dates:
             texts = pd.Series(class_labels(cells))  # Each cell as a name, or None if it is blank.
             codes, distinct_names = pd.factorize(texts.fillna(BLANK_BATCH))
             return NamedRows(distinct_names.map(printable).to_numpy(object)[codes], days)
 
-        days[is_filled] = self._parse_dates(
-            cells[is_filled], f"{table_name}, column '{cells.name}'"
-        )
-        names = np.full(len(cells), BLANK_BATCH, object)
-        names[is_filled] = _name_periods(days[is_filled], self.period)
-        return NamedRows(names, days)
+        location = f"{table_name}, column '{cells.name}'"
+        days[is_filled] = self._parse_dates(cells[is_filled], location)
+        return NamedRows(name_periods(days, self._period), days)
 
     def _find_column(self, table: pd.DataFrame, table_name: str) -> pd.Series:
         """Return the cells to split by. An exact match of the name beats one in another case."""
@@ -133,13 +127,13 @@ def _known_day_order(column: str, options: ReadOptions) -> bool | None:
     return None
 
 
-def _name_periods(days: np.ndarray, period: Period) -> np.ndarray:
-    """Return the name of the period that each date falls in. The dates are in days since 1970."""
-    # Each distinct day is formatted only once.
+def name_periods(days: np.ndarray, period: Period) -> np.ndarray:
+    """Return the name of each date's period. Dates are in days since 1970, and NaN is a blank."""
+    # Each distinct day is formatted only once. NaN gets the index -1.
     day_indices, distinct_days = pd.factorize(np.floor(days))
     times = pd.to_datetime(distinct_days, unit="D")
     if period == "quarter":
         names = times.to_period("Q").strftime("%Y-Q%q")
     else:
         names = times.strftime(_PERIOD_FORMATS[period])
-    return names.to_numpy(object)[day_indices]
+    return np.append(names.to_numpy(object), BLANK_BATCH)[day_indices]

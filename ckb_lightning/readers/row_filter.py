@@ -9,7 +9,7 @@ import pandas as pd
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import short_list
 from ckb_lightning.core.spelling import setting
-from ckb_lightning.readers.batch_names import BatchNamer, Period
+from ckb_lightning.readers.batch_names import BatchNamer, Period, name_periods
 from ckb_lightning.readers.options import ReadOptions
 
 
@@ -36,16 +36,15 @@ def filter_rows(
     rows = frame.iloc[positions]
 
     namer = BatchNamer(options.filter_column, None, options, setting("filter_column"))
-    names = [namer.name_rows(rows, str(path)).names]
-    if namer.holds_dates:
-        for period in get_args(Period):
-            namer.period = period
-            names.append(namer.name_rows(rows, str(path)).names)
+    own_names, days = namer.name_rows(rows, str(path))
+    names = [own_names]
+    if not np.isnan(days).all():
+        names += [name_periods(days, period) for period in get_args(Period)]
 
     absent = set(options.filter_values) - set(np.concatenate(names))
     if absent:
         raise InputError(
             f"No row of {path} has {short_list(sorted(absent))} in '{options.filter_column}'. Set "
-            f"{setting('filter_values')} to some of {short_list(sorted(set(names[0])))}."
+            f"{setting('filter_values')} to some of {short_list(sorted(set(own_names)))}."
         )
     return positions[np.isin(names, options.filter_values).any(0)]

@@ -53,14 +53,15 @@ def remembered_data_settings(
 
     outdated = []
     if has_new_target:
-        outdated += ["target_sheet", "target_image_root", "filter_column", "filter_values"]
+        outdated += ["target_sheet", "target_image_root"]
+    # Unless the fit goes on, even its own file is meant whole if the user names it.
+    if has_new_target or (target is not None and not is_resuming):
+        outdated += ["filter_column", "filter_values"]
     if not is_resuming:
         # Only the target is read, so ``sheet`` is the target's. The stored one does not hold for a
         # new file, and a given one must not be overridden by the stored ``target_sheet``.
         if has_new_target:
             outdated.append("sheet")
-        if target is not None:  # A file that the user names is meant whole.
-            outdated += ["filter_column", "filter_values"]
         if "sheet" in given:
             outdated.append("target_sheet")
     return {name: value for name, value in settings.items() if name not in outdated}
