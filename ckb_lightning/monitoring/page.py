@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.monitoring.charts import make_charts
 from ckb_lightning.monitoring.entries import BatchEntry, title_of
 from ckb_lightning.monitoring.status import SOUND_STATES, Status, state_of
@@ -53,6 +54,7 @@ def write_page(
         state_names=_STATE_NAMES,
         cards=cards,
         title_of=title_of,
+        min_rows=MIN_TARGET_ROWS,
         charts=make_charts(batches, output_name, is_rare, predictor.schema.task),
     )
 

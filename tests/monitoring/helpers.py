@@ -19,14 +19,13 @@ def customers(count, seed, month=None, flipped=0.0):
     rng = np.random.default_rng(seed)
     months = rng.integers(1, 13, count) if month is None else np.full(count, month)
     dates = {"year": 2023 + (month is not None), "month": months, "day": rng.integers(1, 29, count)}
+    seasonal_mean = 12 - 10 * np.cos(months * np.pi / 6)
     table = pd.DataFrame(
         {
             "day": pd.to_datetime(pd.DataFrame(dates)),
             "income": np.exp(rng.normal(10.5, 0.5, count)).round(),
             "age": rng.integers(18, 80, count),
-            "temperature": (12 - 10 * np.cos(months * np.pi / 6) + rng.normal(0, 3, count)).round(
-                1
-            ),
+            "temperature": (seasonal_mean + rng.normal(0, 3, count)).round(1),
             "region": rng.choice(["north", "south", "east"], count),
         }
     )
@@ -52,9 +51,8 @@ def year(change=lambda table, month: table, flipped_from=13, labels=True):
 
 def in_cents(table):
     """Return the rows with 40% of the incomes in cents."""
-    return table.assign(
-        income=table.income.mask(table.index < 0.4 * len(table), 100 * table.income)
-    )
+    is_in_cents = table.index < 0.4 * len(table)
+    return table.assign(income=table.income.mask(is_in_cents, 100 * table.income))
 
 
 def mended_and_live_faults(table, month):
@@ -67,10 +65,11 @@ def mended_and_live_faults(table, month):
 def predictor(label="label"):
     """Return a model of the ``label`` or of the ``value``, whose domains both cover a year."""
     source = customers(2000, 0)
-    model = (AdaptiveClassifier if label == "label" else AdaptiveRegressor)(
-        random_state=0, steps=30
-    )
-    return model.fit(inputs(source), source[label], X_target=inputs(customers(2000, 1))).predictor_
+    target = customers(2000, 1)
+    model_class = AdaptiveClassifier if label == "label" else AdaptiveRegressor
+    model = model_class(random_state=0, steps=30)
+    model.fit(inputs(source), source[label], X_target=inputs(target))
+    return model.predictor_
 
 
 def codes(report):

@@ -273,16 +273,12 @@ def test_a_call_with_many_batches_has_the_false_alarms_of_one(model):
 
 
 def test_predicting_names_a_code_for_gaps_and_a_column_of_many_new_categories():
-    rows = (
-        table(1500, 0).drop(columns="day").assign(city=np.arange(1500) % 100).astype({"city": str})
-    )
-    rows["city"] = "shop " + rows.city
+    rows = table(1500, 0).drop(columns="day")
+    rows["city"] = [f"shop {row % 100}" for row in range(1500)]
     labels = rows.pop("label")
-    predictor = (
-        AdaptiveClassifier(steps=20)
-        .fit(rows[:1000], labels[:1000], X_target=rows[1000:])
-        .predictor_
-    )
+    classifier = AdaptiveClassifier(steps=20)
+    classifier.fit(rows[:1000], labels[:1000], X_target=rows[1000:])
+    predictor = classifier.predictor_
     with pytest.warns(InputWarning, match=r"never learnt: 'city' \(100%"):
         predictor.predict(rows.assign(city="new " + rows.city))
     with pytest.warns(InputWarning, match="'grams' .a code such as -9999 in 2%"):

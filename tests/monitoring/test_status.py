@@ -37,11 +37,8 @@ def status_of_files(checkpoint, table, *flags):
 def test_a_live_fault_goes_before_one_that_was_mended():
     report = by_month(year(mended_and_live_faults))
     status = report["status"]
-    assert (status["since"], status["healthy"], report["attention"]) == (
-        "2024-09",
-        False,
-        "2024-12",
-    )
+    assert (status["since"], status["healthy"]) == ("2024-09", False)
+    assert report["attention"] == "2024-12"
     assert "'income' (about 100 times its usual size in 40% of rows)" in status["cause"][-1]
     assert "age" not in str(status).replace("damage", "")
     assert "Do not train on it" in status["next_step"]
@@ -147,12 +144,9 @@ def test_a_regressions_estimate_follows_its_inputs():
 def test_a_regression_expects_no_shift_of_rows_that_are_like_its_source_again():
     source, target, later = (customers(1000, seed).drop(columns="day") for seed in range(3))
     target = inputs(target).assign(temperature=target.temperature.clip(lower=15), region="north")
+    unshifted = inputs(customers(150, 4).drop(columns="day"))
     model = AdaptiveRegressor(random_state=0, steps=30)
-    model.fit(
-        inputs(source),
-        source.value,
-        X_target=pd.concat([target[:850], inputs(customers(150, 4).drop(columns="day"))]),
-    )
+    model.fit(inputs(source), source.value, X_target=pd.concat([target[:850], unshifted]))
     error = abs(model.predict(inputs(later)) - later.value).mean()
     assert model.diagnosis_.expected["mae"] > 1.3 * error
     assert model.diagnose(inputs(later)).expected["mae"] == pytest.approx(error, rel=0.15)

@@ -193,9 +193,9 @@ def test_an_old_answer_does_not_override_a_given_label(page):
 
 def test_a_postcode_keeps_its_zeros(page):
     for seed, name in enumerate(["s.csv", "t.csv"]):
-        pd.read_csv(animals(name, seed)).assign(zip=["00501", "00544"] * 45).to_csv(
-            name, index=False
-        )
+        table = pd.read_csv(animals(name, seed))
+        table["zip"] = ["00501", "00544"] * 45
+        table.to_csv(name, index=False)
     _, cards = open_report(page, "s.csv", "t.csv")
     assert cards.first.locator("td").last.inner_text() in ("00501", "00544")
 

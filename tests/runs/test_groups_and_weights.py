@@ -148,10 +148,9 @@ def test_the_class_counts_follow_the_weights():
     table = pd.DataFrame({"x": np.linspace(0, 1, 60), "label": ["a"] * 40 + ["b"] * 20})
     data = PairedDataModule(table.assign(w=[1] * 40 + [4] * 20), table[["x"]], weight_column="w")
     assert data.schema.counts == [40, 80]
+    without_b = table.assign(w=[1] * 40 + [0] * 20)
     with pytest.raises(ValueError, match="leave only one class, 'a'"):
-        PairedDataModule(
-            table.assign(w=[1] * 40 + [0] * 20), table[["x"]], weight_column="w"
-        ).setup()
+        PairedDataModule(without_b, table[["x"]], weight_column="w").setup()
 
 
 def test_an_id_that_rows_share_is_pointed_out():

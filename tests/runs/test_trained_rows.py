@@ -98,13 +98,8 @@ def test_a_filled_in_copy_of_one_table_scores_only_the_rows_that_were_blank(caps
     filled.to_csv("filled.csv", index=False)
     filled.assign(label=filled.label.mask(np.arange(170) >= 90)).to_csv("all.csv", index=False)
     ckb("fit", "--data.source", "all.csv", "--trainer.default_root_dir", "one")
-    test = (
-        "test",
-        "--ckpt_path",
-        next(Path("one").rglob("last.ckpt")),
-        "--data.target",
-        "filled.csv",
-    )
+    checkpoint = next(Path("one").rglob("last.ckpt"))
+    test = "test", "--ckpt_path", checkpoint, "--data.target", "filled.csv"
     capsys.readouterr()
     ckb(*test)
     assert "on 80 of 170 rows" in capsys.readouterr().out
