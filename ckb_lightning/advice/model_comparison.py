@@ -20,6 +20,7 @@ from ckb_lightning.core.groups import design_effect
 from ckb_lightning.core.tensors import is_labelled
 from ckb_lightning.data.pair import DomainPair
 from ckb_lightning.prediction.predictor import Predictor
+from ckb_lightning.prediction.source_copies import SourceCopies
 from ckb_lightning.readers.labels import class_key
 
 #: Two predicted values differ if they are further apart than this fraction of the standard
@@ -163,6 +164,7 @@ def pair_predictions(predictor: Predictor, other: Predictor, data: DomainPair) -
 
     # Each ``DomainPair`` knows the rows whose labels its own attached model has learnt.
     trained_rows = [*data.trained_rows(), *other_data.trained_rows()]
+    trained_rows += SourceCopies(other).find(other_data.domain("test"))
     is_unseen = ~np.isin(rows, trained_rows)
     return PairedPredictions(rows, predictions, other_predictions, is_different, is_unseen)
 

@@ -19,15 +19,14 @@ separate test split.
 Within ``recording_warnings``, a warning is still issued, and is also kept for the run's report.
 """
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 from torch import Tensor
 
-from ckb_lightning.core.errors import InputError, InputWarning, recording_warnings, warn
+from ckb_lightning.core.errors import InputError, recording_warnings
 from ckb_lightning.core.schema import Embedder, Schema
 from ckb_lightning.core.spelling import setting
 from ckb_lightning.core.tensors import is_labelled
@@ -43,7 +42,6 @@ from ckb_lightning.data.trained_rows import (
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
-from ckb_lightning.readers.outliers import has_vectors_in_memory
 from ckb_lightning.readers.target_labels import LabelsInput, TargetLabels, read_target_labels
 
 #: If a target's own labels are given to train on, this fraction of them is kept to score on.
@@ -196,32 +194,10 @@ class PairSplitter(PairReader):
 
     # Rows for scoring
 
-    def hide_copies_of_learnt_source(self) -> None:
-        """Keep any score from counting the target's rows that the model learnt from its source.
-
-        That needs the source as it was in the fit. If it is gone or has changed, nothing is hidden.
-        """
-        target = self.domain("test")
-        if target.labels is None or not has_vectors_in_memory(target):
-            return
-        if not self._can_read_learnt_source():
-            if self._has_learnt_one_table():  # A filled-in copy of that table is a likely test.
-                warn(
-                    "The table that the model learnt has changed or is gone, so its rows cannot be "
-                    f"recognised. Make sure that {target.name} has only rows that were blank then."
-                )
-            return
-        self._record_copies_of_source(self._resolve_role("test"))
+    def hide_from_scores(self, rows: Sequence[int]) -> None:
+        """Count some rows of the role "test" among those whose labels the model has learnt."""
+        self.labels_in_training |= record_rows(self.domain("test"), rows)
         self._view.splits.clear()
-
-    def _can_read_learnt_source(self) -> bool:
-        """Return whether the source is still at hand, as it was when the model learnt it."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", InputWarning)  # The fit has given those of the source.
-            try:
-                return self.has_learnt_source
-            except InputError:
-                return False
 
     def scoring_split(self) -> Split:
         """Return the readable rows of the role "test", with the labels that a score may count.

@@ -19,17 +19,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ckb_lightning.core.duplicates import row_keys
 from ckb_lightning.core.errors import warn
 from ckb_lightning.core.tasks import task_of
+from ckb_lightning.data.cache import file_digest
 from ckb_lightning.data.preparation import PreparedRows
 from ckb_lightning.readers.domain import ArrayRows, Domain
 from ckb_lightning.readers.fingerprints import row_digests
-from ckb_lightning.readers.images import ByteImageRows
+from ckb_lightning.readers.images import ByteImageRows, ImageRows
 
 #: The domains may share this multiple of the rows that are expected to coincide by chance.
 _CHANCE_OVERLAP_FACTOR = 1.5
 #: The fraction of rows that the domains may share is also raised by this many standard errors.
 _CHANCE_OVERLAP_STANDARD_ERRORS = 3
+#: Rows are fetched this many at a time to compute their keys, which bounds the memory.
+_KEY_BATCH_ROWS = 256
 
 
 def record_rows(domain: Domain, rows: Sequence[int]) -> dict[str, str]:
@@ -68,25 +72,46 @@ def find_recorded_rows(domain: Domain, record: Mapping[str, str]) -> list[int]:
 def find_leaked_rows(source: PreparedRows, target: PreparedRows, target_name: str) -> list[int]:
     """Return the indices of the target's rows that are in the source too, and warn of them.
 
-    A table of a few categories repeats its rows without any leak. So no row is returned unless
-    the domains share more than chance would give. Only image files, vectors, signals and embeddings
-    are compared. Each domain's ``keys`` are equal for equal rows, and belong to the indices in its
-    ``order``.
+    Only image files, vectors, signals and embeddings are compared. Each domain's ``keys`` are equal
+    for equal rows, and belong to the indices in its ``order``.
     """
     if not (_has_content_keys(source) and _has_content_keys(target)):
         return []
+    positions = find_shared_rows(source.keys, target.keys, target_name)
+    return target.order[positions].tolist()
 
-    source_keys = pd.Series(source.keys)
-    target_keys = pd.Series(target.keys)
-    is_shared = target_keys.isin(source_keys).to_numpy()
-    if is_shared.mean() <= _max_chance_overlap(source_keys, len(target_keys)):
-        return []
+
+def content_keys(domain: Domain) -> np.ndarray | None:
+    """Return a key for each row, (rows,), which only its copies share. No image is decoded for it.
+
+    It is None for a user's own dataset, which may transform its rows at random, and for no rows.
+    """
+    if isinstance(domain.rows, ImageRows):
+        return np.array([file_digest(path) for path in domain.rows.paths], dtype=object)
+    if not _is_recognised_by_content(domain) or len(domain) == 0:
+        return None
+
+    batches = np.split(np.arange(len(domain)), range(_KEY_BATCH_ROWS, len(domain), _KEY_BATCH_ROWS))
+    return np.concatenate([row_keys(domain.rows.take(batch).numpy()) for batch in batches])
+
+
+def find_shared_rows(
+    source_keys: np.ndarray, target_keys: np.ndarray, target_name: str
+) -> np.ndarray:
+    """Return the positions of the target's keys that the source has too, and warn of them.
+
+    A table of a few categories repeats its rows without any leak. So there are none unless the
+    domains share more rows than chance would give.
+    """
+    is_shared = pd.Series(target_keys).isin(source_keys).to_numpy()
+    if not is_shared.any() or is_shared.mean() <= _max_chance_overlap(source_keys, len(is_shared)):
+        return np.empty(0, dtype=int)
 
     warn(
         f"{is_shared.sum():,} of the {len(target_keys):,} rows of {target_name} are in the source "
         "too, so no score counts them. To score the model, give it rows that it has not seen."
     )
-    return target.order[is_shared].tolist()
+    return np.flatnonzero(is_shared)
 
 
 def hide_labels(labels: Tensor, rows: Sequence[int]) -> Tensor:
@@ -95,13 +120,14 @@ def hide_labels(labels: Tensor, rows: Sequence[int]) -> Tensor:
     return labels.index_fill(0, indices, task_of(labels).missing_label)
 
 
-def _max_chance_overlap(source_keys: pd.Series, n_target_rows: int) -> float:
+def _max_chance_overlap(source_keys: np.ndarray, n_target_rows: int) -> float:
     """Return the largest fraction of the target that could equal a source row by chance.
 
     The fraction of the source's rows that occur once estimates how often a new row is unseen
     (Good, 1953). So the fraction that occur more often estimates how often it is in the source.
     """
-    expected = source_keys.duplicated(keep=False).mean()  # This marks first occurrences too.
+    # ``keep=False`` marks first occurrences too.
+    expected = pd.Series(source_keys).duplicated(keep=False).mean()
     halfway_to_all = (1 + expected) / 2  # This cap keeps the tolerated fraction from passing 1.
     tolerated = min(_CHANCE_OVERLAP_FACTOR * expected, halfway_to_all)
 

@@ -17,12 +17,14 @@ import pandas as pd
 from ckb_lightning.advice.notable_rows import KINDS_WITH_UNUSUAL_ROWS
 from ckb_lightning.core.errors import InputError, warn
 from ckb_lightning.data.pair import DomainPair
+from ckb_lightning.data.trained_rows import hide_labels
 from ckb_lightning.evaluation.batch_summary import BatchSummary
 from ckb_lightning.evaluation.changes import FALSE_ALARM_RATE
 from ckb_lightning.evaluation.drift import Drift
 from ckb_lightning.evaluation.reference import Reference
 from ckb_lightning.labelling import Diagnosis
 from ckb_lightning.prediction.predictor import Predictor
+from ckb_lightning.prediction.source_copies import SourceCopies
 from ckb_lightning.readers.batch_names import BatchNamer, NamedRows, Period
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.text_files import normalise_text
@@ -79,11 +81,14 @@ def monitor_batches(
     # If each batch is one group, the question is how the groups differ.
     is_split_by_group = _is_same_column(by, options.group_column)
     keeps_unusual_rows = predictor.schema.kind in KINDS_WITH_UNUSUAL_ROWS
+    source_copies = SourceCopies(predictor, data.source)
 
     batches: dict[str, _RunningBatch] = {}
     for piece in data.pieces(by):  # Each keeps the column ``by``, even if the model ignores it.
         # These are any ``target_labels``, or else the labels in the file, or None. They only score.
         labels = data.scorable_labels(piece)
+        if labels is not None:
+            labels = hide_labels(labels, source_copies.find(piece))
         if is_split_by_group:
             piece.groups = None
         names, days = _name_rows(piece, namer, data_name)

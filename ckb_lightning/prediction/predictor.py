@@ -113,8 +113,8 @@ class Predictor(nn.Module):
         self.learnt_source: str | None = None
         #: The user's LightningModule, if it overrides ``forward``. The scores then come from it.
         self.custom_model: nn.Module | None = None
-        #: How to read the fit's data again, for a checkpoint that was saved without a reference.
-        self._fit_data: summaries.FitData | None = None
+        #: How to read the fit's data again. It is empty unless the model came from a checkpoint.
+        self.fit_data = summaries.FitData(settings={}, state={})
 
     # What users call
 
@@ -443,8 +443,8 @@ class Predictor(nn.Module):
             InputError: If the fit's target was absent or too small, or its files cannot be read
                 or have changed.
         """
-        if self.reference is None and self._fit_data is not None:
-            self.reference = summaries.rebuild_reference(self, self._fit_data)
+        if self.reference is None and self.fit_data.settings:
+            self.reference = summaries.rebuild_reference(self, self.fit_data)
         if self.reference is None or self.reference.target is None:
             raise InputError(
                 "The model has no target to compare with. Fit it with a target of "
@@ -540,18 +540,25 @@ class Predictor(nn.Module):
             self.reference = Reference.from_state(saved["reference"])
 
     def remember_fit_data(self, checkpoint: Checkpoint) -> None:
-        """Note how a checkpoint's fit read its data, in case ``new_summary`` needs it again."""
-        settings = checkpoints.data_settings(checkpoint)
-        if settings:
-            state = checkpoint.get("PairedDataModule", {})  # Lightning stores its state there.
-            self._fit_data = summaries.FitData(settings, state)
+        """Note how a checkpoint's fit read its data, in case that has to be read again."""
+        state = checkpoint.get("PairedDataModule", {})  # Lightning stores its state there.
+        self.fit_data = summaries.FitData(checkpoints.data_settings(checkpoint), state)
+
+    @property
+    def source_digest(self) -> str | None:
+        """The digest of the content of the fit's source, or None if that is not known."""
+        contents = self.fit_data.state.get("contents", {})
+        if "source" not in contents:
+            return self.learnt_source
+        _path, digest = contents["source"]
+        return digest
 
     def forget_fit(self) -> None:
         """Drop the calibration, ``estimates`` and reference, which further training makes stale."""
         self.network.calibration = Calibration()
         self.estimates = FitEstimates()
         self.reference = None
-        self._fit_data = None
+        self.fit_data = summaries.FitData(settings={}, state={})
 
 
 def as_predictor(model: object) -> Predictor:

@@ -29,6 +29,7 @@ from ckb_lightning.monitoring.report import monitor_data
 from ckb_lightning.prediction.checkpoints import Checkpoint, data_settings, read_checkpoint
 from ckb_lightning.prediction.predictions import ColumnCheck
 from ckb_lightning.prediction.predictor import Predictor, as_predictor
+from ckb_lightning.prediction.source_copies import SourceCopies
 from ckb_lightning.readers.batch_names import Period
 from ckb_lightning.reports.heat_map_files import check_heat_map_request, write_heat_maps
 from ckb_lightning.reports.label_file import write_label_file
@@ -199,6 +200,9 @@ class Serving:
         path = Path(output or unused_path(Path("predictions.csv")))
         self._check_output(path)
 
+        if self.data.target_labels is not None:  # They may set a threshold or the intervals.
+            self.predictor.attach(self.data)
+            self._hide_copies_of_source()
         self._prepare_predictor()
         if interval is None:
             return path, None
@@ -243,8 +247,8 @@ class Serving:
                 "The model was trained on all of the target_labels, so they cannot test it. "
                 "Label the rows of 'ckb suggest --random true', or leave the file out."
             )
+        self._hide_copies_of_source()
         self._prepare_predictor()
-        data.hide_copies_of_learnt_source()
 
         comparison = {}
         if against is not None:
@@ -326,6 +330,23 @@ class Serving:
         """Have the data read in the model's form, and give the model any requested threshold."""
         self.predictor.attach(self.data)
         self.decision.apply(self.predictor, self.data)
+
+    def _hide_copies_of_source(self) -> None:
+        """Keep any score from counting the rows that the model learnt from its source."""
+        target = self.data.domain("test")
+        if target.labels is None and self.data.target_labels is None:
+            return
+
+        copies = SourceCopies(self.predictor, self.data.source)
+        self.data.hide_from_scores(copies.find(target))
+
+        # If the fit took its target from its source's table, a filled-in copy is a likely test.
+        has_learnt_one_table = "one_table_sheet" in self.predictor.schema.reading
+        if has_learnt_one_table and target.labels is not None and not copies.has_source:
+            warn(
+                "The table that the model learnt has changed or is gone, so its rows cannot be "
+                f"recognised. Make sure that {target.name} has only rows that were blank then."
+            )
 
     def _interval_rule(self, coverage: float) -> IntervalRule:
         """Return what gives each value of a regression its prediction interval.

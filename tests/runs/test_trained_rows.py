@@ -1,13 +1,27 @@
 """Target labels stay with their rows, and no score counts a row that was trained on."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from ckb_lightning import PairedDataModule, Predictor, from_config
-from tests.helpers import PAPER, blobs, ckb, clusters, fit_args, fit_command, refusal, save, summary
+from ckb_lightning import PairedDataModule, Predictor, from_config, monitor
+from ckb_lightning.advice.model_comparison import pair_predictions
+from ckb_lightning.runs.serving import Serving
+from tests.helpers import (
+    PAPER,
+    TINY_IMAGES,
+    blobs,
+    ckb,
+    clusters,
+    fit_args,
+    fit_command,
+    refusal,
+    save,
+    summary,
+)
 from tests.samples import SOURCE, TARGET
 
 pytestmark = pytest.mark.slow
@@ -85,12 +99,44 @@ def test_labels_that_were_all_trained_on_are_no_test(capsys):
         assert "trained on" in refusal(capsys, "test", "--ckpt_path", run / "last.ckpt", *labels)
 
 
-def test_a_later_test_does_not_score_a_copy_of_the_source(capsys):
-    run = fit_command(save("s.csv", *blobs(90)), save("t.csv", *blobs(80, 1)))
+@pytest.mark.parametrize("method", [(), PAPER], ids=["recommended", "paper"])
+def test_no_later_score_counts_a_copy_of_the_source(method, capsys):
+    run = fit_command(save("s.csv", *blobs(90)), save("t.csv", *blobs(80, 1)), *method)
     pd.concat(map(pd.read_csv, ["s.csv", "t.csv"])).to_csv("both.csv", index=False)
     capsys.readouterr()
     ckb("test", "--ckpt_path", run / "last.ckpt", "--data.target", "both.csv")
     assert "on 80 of 170 rows" in capsys.readouterr().out
+
+    with pytest.warns(UserWarning, match="90 of the 170 rows"):
+        (batch,) = monitor(run / "last.ckpt", "both.csv")["batches"]
+    assert (batch["rows"], batch["labelled"]) == (170, 80)
+
+
+def test_no_later_score_counts_a_renamed_image_of_the_source(images):
+    run = fit_command(images / "source", images / "target", *PAPER, *TINY_IMAGES)
+    shutil.copytree(images / "target", "later")
+    for number, path in enumerate(sorted((images / "source/red").iterdir())[:3]):
+        shutil.copy(path, f"later/red/copy_{number}{path.suffix}")
+    n_new_images = len(list(images.glob("target/*/*")))
+    later = from_config(ckpt_path=run / "last.ckpt", target="later")
+    assert later.test()["test/rows"] == n_new_images
+
+
+def test_rows_that_joined_the_source_after_the_fit_are_still_scored():
+    run = fit_command(save("s.csv", *blobs(90)), save("t.csv", *blobs(80, 1)))
+    pd.concat(map(pd.read_csv, ["s.csv", "t.csv"])).to_csv("s.csv", index=False)
+    assert monitor(run / "last.ckpt", "t.csv")["batches"][0]["labelled"] == 80
+
+
+def test_two_models_are_not_compared_on_the_source_of_either():
+    target = save("t.csv", *blobs(80, 1))
+    old = fit_command(save("old.csv", *blobs(70, 3)), target)
+    new = fit_command(save("new.csv", *blobs(90)), target)
+    pd.concat(map(pd.read_csv, ["old.csv", "new.csv", target])).to_csv("all.csv", index=False)
+    serving = Serving.from_checkpoint_file(new / "last.ckpt", {"target": "all.csv"})
+    serving.test()
+    pair = pair_predictions(serving.predictor, Predictor.load(old / "last.ckpt"), serving.data)
+    assert pair.rows[pair.is_unseen].tolist() == list(range(160, 240))
 
 
 def test_a_filled_in_copy_of_one_table_scores_only_the_rows_that_were_blank(capsys):
