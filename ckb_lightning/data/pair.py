@@ -55,6 +55,7 @@ from ckb_lightning.encoding.time_columns import find_time_columns, has_time_cand
 from ckb_lightning.readers import pixel_ranges
 from ckb_lightning.readers.domain import Domain
 from ckb_lightning.readers.gap_codes import check_gap_codes
+from ckb_lightning.readers.group_categories import pool_categories_of_one_group
 from ckb_lightning.readers.labels import encode_labels
 from ckb_lightning.readers.options import ReadOptions
 from ckb_lightning.readers.schemas import infer_schema, input_schema
@@ -236,6 +237,7 @@ class DomainPair(PairSplitter):
             if classes:
                 schema = replace(input_schema(domain, task), outputs=list(classes))
             else:
+                domain = pool_categories_of_one_group(domain)
                 schema = infer_schema(domain, task)  # The readers' function, not this method.
                 check_gap_codes(domain, schema, options.missing_values)
                 held_out = self._rows_hidden_from_scaling(domain, schema)

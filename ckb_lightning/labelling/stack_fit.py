@@ -19,6 +19,7 @@ from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
 from ckb_lightning.core.duplicates import row_keys
+from ckb_lightning.core.privacy import MIN_SHARED_ROWS
 from ckb_lightning.core.tasks import CLASSIFICATION, REGRESSION, Task
 from ckb_lightning.labelling.folds import Candidate, Fold, make_folds, model_outputs
 from ckb_lightning.labelling.label_scales import LabelScale
@@ -83,6 +84,7 @@ def fit_stack(
     seed: int,
     groups: np.ndarray,
     floor: Tensor | None = None,
+    min_leaf_rows: int = MIN_SHARED_ROWS,
 ) -> tuple[Stack, HeldOut] | None:
     """Fit a stack to the source.
 
@@ -94,6 +96,7 @@ def fit_stack(
         groups: Each row's group, (n,). The rows of a group are held out together.
         floor: In regression, the lowest value that each output can have, or minus infinity. An
             output with a floor may be learnt as a logarithm.
+        min_leaf_rows: The fewest rows that a tree's leaf may have.
 
     Returns:
         The stack and its cross-validated predictions, or None if the source is too small.
@@ -103,7 +106,7 @@ def fit_stack(
     if sum(len(fold.held_out) for fold in folds) < _MIN_HELD_OUT_ROWS:
         return None
 
-    source = _CrossValidation(rows, labels, groups, folds, seed)
+    source = _CrossValidation(rows, labels, groups, folds, seed, min_leaf_rows)
     if task.is_classification:
         return _fit_to_classes(source)
     assert floor is not None
@@ -118,11 +121,16 @@ class _CrossValidation(NamedTuple):
     groups: np.ndarray
     folds: list[Fold]
     seed: int
+    min_leaf_rows: int
 
     @property
     def held_out_rows(self) -> np.ndarray:
         """The indices of each fold's held-out rows in turn, as a candidate predicts them."""
         return np.concatenate([fold.held_out for fold in self.folds])
+
+    def fit_trees(self, labels: Tensor, task: Task) -> Iterator[Candidate]:
+        """Yield each kind of boosted trees in turn, fitted to some labels of these rows."""
+        return fit_tree_members(self.rows, labels, task, self.folds, self.seed, self.min_leaf_rows)
 
     def held_out(self, stack_predictions: Tensor, linear_predictions: Tensor) -> HeldOut:
         rows = self.held_out_rows
@@ -130,7 +138,7 @@ class _CrossValidation(NamedTuple):
 
 
 def _fit_to_classes(source: _CrossValidation) -> tuple[Stack, HeldOut]:
-    rows, labels, _groups, folds, seed = source
+    rows, labels, folds = source.rows, source.labels, source.folds
     held_out_labels = labels[source.held_out_rows]
 
     candidates = fit_linear_members(rows, labels, CLASSIFICATION, folds)
@@ -138,7 +146,7 @@ def _fit_to_classes(source: _CrossValidation) -> tuple[Stack, HeldOut]:
     is_solved = _is_solved(linear_predictions, held_out_labels, labels)
     n_outputs = model_outputs(labels, CLASSIFICATION)  # Two classes count as one output.
     if not is_solved and _can_afford_trees(rows, n_outputs):
-        trees = fit_tree_members(rows, labels, CLASSIFICATION, folds, seed)
+        trees = source.fit_trees(labels, CLASSIFICATION)
         candidates += _useful_trees(trees, linear_predictions, held_out_labels, CLASSIFICATION)
 
     weights = _member_weights(candidates, held_out_labels, CLASSIFICATION)
@@ -157,7 +165,7 @@ def _fit_to_classes(source: _CrossValidation) -> tuple[Stack, HeldOut]:
 
 
 def _fit_to_values(source: _CrossValidation, floor: Tensor) -> tuple[Stack, HeldOut]:
-    rows, labels, _groups, folds, seed = source
+    rows, labels, folds = source.rows, source.labels, source.folds
     scale = _choose_label_scale(source, floor)
     values = scale.standardise(labels)
     held_out_values = values[source.held_out_rows]
@@ -167,7 +175,7 @@ def _fit_to_values(source: _CrossValidation, floor: Tensor) -> tuple[Stack, Held
     linear = candidates[best_linear]
     correcting_trees = []
     if _can_afford_trees(rows, n_outputs=labels.shape[1]):
-        trees = fit_tree_members(rows, values, REGRESSION, folds, seed)
+        trees = source.fit_trees(values, REGRESSION)
         candidates += _useful_trees(trees, linear.predictions, held_out_values, REGRESSION)
         trees = _fit_correcting_trees(source, values, linear)
         correcting_trees = _useful_trees(trees, linear.predictions, held_out_values, REGRESSION)
@@ -228,7 +236,7 @@ def _fit_correcting_trees(
     linear_values[source.held_out_rows] = linear.predictions
     errors = values - linear_values
 
-    for trees in fit_tree_members(source.rows, errors, REGRESSION, source.folds, source.seed):
+    for trees in source.fit_trees(errors, REGRESSION):
         yield Candidate(trees.model, trees.predictions + linear.predictions)
 
 

@@ -52,9 +52,13 @@ class Trees:
     depth: int
 
     @classmethod
-    def from_lightgbm(cls, boosters: Sequence["Booster"]) -> Self:
-        """Convert one LightGBM model, or one for each output. Their inputs must have had no NaN."""
-        nodes = _root_nodes(boosters)
+    def from_lightgbm(cls, boosters: Sequence["Booster"], min_leaf_rows: int = 1) -> Self:
+        """Convert one LightGBM model, or one for each output. Their inputs must have had no NaN.
+
+        A leaf of fewer training rows than ``min_leaf_rows`` is pruned. LightGBM's own limit is only
+        an estimate, which it makes from the loss's curvature.
+        """
+        nodes = [_pruned(root, min_leaf_rows) for root in _root_nodes(boosters)]
         depths = [0] * len(nodes)
         n_outputs = sum(booster.num_model_per_iteration() for booster in boosters)
         # So far the nodes are only the roots, which are the first rows of the table.
@@ -111,6 +115,28 @@ def _root_nodes(boosters: Sequence["Booster"]) -> list[_DumpedNode]:
     for trees_of_round in zip_longest(*trees_by_booster, fillvalue={"leaf_value": 0.0}):
         roots += trees_of_round
     return roots
+
+
+def _pruned(node: _DumpedNode, min_rows: int) -> _DumpedNode:
+    """Return a tree in which a split that sets too few rows apart gives way to its other side."""
+    if "leaf_value" in node:
+        return node
+
+    left, right = node["left_child"], node["right_child"]
+    smaller, larger = sorted([left, right], key=_count_rows)
+    if _count_rows(smaller) >= min_rows:
+        children = {"left_child": _pruned(left, min_rows), "right_child": _pruned(right, min_rows)}
+        return node | children
+    if _count_rows(larger) >= min_rows:
+        return _pruned(larger, min_rows)
+    return {"leaf_value": node["internal_value"]}  # Only both sides together have enough rows.
+
+
+def _count_rows(node: _DumpedNode) -> int:
+    """Return how many training rows reached a node."""
+    if "leaf_value" in node:
+        return node["leaf_count"]
+    return node["internal_count"]
 
 
 @dataclass

@@ -34,6 +34,8 @@ _EXTREMELY_RANDOMISED: Parameters = {
     "extra_trees": True,
 }
 
+#: LightGBM aims at leaves of this many rows or more, which is its own default.
+_USUAL_LEAF_ROWS = 20
 #: The most rounds of boosting. A round has a tree for each output, so more outputs get fewer
 #: rounds.
 _MAX_ROUNDS = 400
@@ -62,7 +64,7 @@ _COARSE_BINS = 31
 
 
 def fit_tree_members(
-    rows: Tensor, labels: Tensor, task: Task, folds: list[Fold], seed: int
+    rows: Tensor, labels: Tensor, task: Task, folds: list[Fold], seed: int, min_leaf_rows: int
 ) -> Iterator[Candidate]:
     """Yield each kind of boosted trees in turn. A kind is fitted only when it is asked for.
 
@@ -72,6 +74,7 @@ def fit_tree_members(
         task: Which of the two those are.
         folds: The cross-validation's folds, which decide when boosting stops.
         seed: LightGBM's seed.
+        min_leaf_rows: No leaf is kept that has fewer rows, as it would give their labels away.
 
     Yields:
         The trees, with their cross-validated predictions for the folds' held-out rows.
@@ -79,6 +82,7 @@ def fit_tree_members(
     import lightgbm
 
     shared = _shared_parameters(rows.shape[1], labels.shape[1], task, seed)
+    shared["min_data_in_leaf"] = max(_USUAL_LEAF_ROWS, min_leaf_rows)
     datasets = [
         lightgbm.Dataset(rows.numpy(), model_labels.numpy(), params=shared)
         for model_labels in _labels_by_model(labels, task)
@@ -115,7 +119,7 @@ def fit_tree_members(
         # Logits become probabilities, and values stay. Two classes have only one logit.
         predictions = member_predictions(torch.cat(held_out_scores, 1), task)
         # ``Trees`` holds the models as plain tensors, so that predicting needs no LightGBM.
-        yield Candidate(Trees.from_lightgbm(boosters), predictions)
+        yield Candidate(Trees.from_lightgbm(boosters, min_leaf_rows), predictions)
 
 
 def _labels_by_model(labels: Tensor, task: Task) -> list[Tensor]:

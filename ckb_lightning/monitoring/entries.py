@@ -16,6 +16,7 @@ from ckb_lightning.evaluation.diagnoses import is_estimate_capped
 from ckb_lightning.evaluation.histograms import Histogram, make_histograms
 from ckb_lightning.evaluation.reference import Profile
 from ckb_lightning.evaluation.score_intervals import mean_prediction_interval, score_intervals
+from ckb_lightning.labelling.diagnosis import MIN_TARGET_ROWS
 from ckb_lightning.monitoring.batches import MonitoredBatch
 from ckb_lightning.prediction.predictor import Predictor
 from ckb_lightning.reports import messages
@@ -161,6 +162,11 @@ def make_entry(batch: MonitoredBatch, predictor: Predictor, origin: Origin) -> B
     mean_predictions = outcomes.predicted / max(outcomes.rows, 1)
 
     moved = list(diagnosis.columns)
+    histograms = []
+    if outcomes.rows >= MIN_TARGET_ROWS:  # The shares of fewer rows would give their cells away.
+        histograms = make_histograms(
+            moved, watched.columns, watched.old, watched.profile, predictor.schema
+        )
     fit_score = score_at_fit(outcomes, summary.reference)
     is_capped = is_estimate_capped(diagnosis.estimate, outcomes, batch.drift)
     return BatchEntry(
@@ -183,9 +189,7 @@ def make_entry(batch: MonitoredBatch, predictor: Predictor, origin: Origin) -> B
         risky=is_risky(batch.drift, diagnosis, fit_score, outcomes.task),
         costly=None,
         capped=is_capped,
-        histograms=make_histograms(
-            moved, watched.columns, watched.old, watched.profile, predictor.schema
-        ),
+        histograms=histograms,
         intervals=intervals,
         origin=origin,
         checksums=_checksums(watched.columns, watched.profile),

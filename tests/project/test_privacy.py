@@ -11,8 +11,9 @@ import torch
 import wandb
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from ckb_lightning import CKBClassifier, PairedDataModule, from_config
+from ckb_lightning import AdaptiveClassifier, CKBClassifier, PairedDataModule, from_config, monitor
 from ckb_lightning.core.tensors import tensors_in
+from ckb_lightning.labelling.stack_members import Trees
 from tests.helpers import PAPER, ROOT, blobs, ckb, clusters, quiet_run, small_model, trainer
 from tests.samples import SOURCE, TARGET
 
@@ -85,6 +86,53 @@ def test_rows_reach_wandb_only_with_their_own_switch(log_report):
     assert b"drift" in sent[1]
     assert [bool(re.search(rb"[Cc]anary \d", part)) for part in sent] == [log_report] * 2
     assert b"SSN-" not in bytes_below("runs") + bytes_below("monitor") + sent[1]
+
+
+@pytest.mark.parametrize("groups", ["visitor", np.arange(150) // 6], ids=["column", "array"])
+def test_a_category_that_one_group_has_is_not_stored(groups):
+    table = people(150, 0)[["a", "b", "employer", "label"]]
+    labels = table.pop("label")
+    table["name"] = [f"Canary {row // 6}" for row in range(150)]
+    table.loc[:5, "employer"] = "Canary and Sons"
+    if isinstance(groups, str):
+        table[groups] = np.arange(150) // 6
+    model = AdaptiveClassifier(random_state=0).fit(table, labels, X_target=table, groups=groups)
+    model.predictor_.save("model.ckpt")
+
+    stored = leaves(torch.load("model.ckpt"))
+    assert "globex" in stored
+    assert not [x for x in stored if "canary" in str(x).lower()]
+    assert model.score(table, labels) > 0.6
+
+
+@pytest.mark.parametrize("heavy_weight", [1, 60])
+def test_every_leaf_of_a_tree_has_five_rows(heavy_weight):
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(1500, 4)).astype("float32")
+    labels = 4 * inputs[:, 0] * inputs[:, 1] + 3 * inputs[:, 2] + rng.normal(size=1500) > 0
+    labels[0] = not labels[0]
+    weights = np.where(np.arange(1500) == 0, heavy_weight, 1)
+    network = AdaptiveClassifier(random_state=0).fit(inputs, labels, weights).predictor_.network
+    rows = network.embed(torch.tensor(inputs))
+
+    forests = [member for member in network.calibration.stack.members if isinstance(member, Trees)]
+    assert forests
+    for trees in forests:
+        nodes = trees.roots.flatten().expand(len(rows), -1)
+        for _ in range(trees.depth):
+            goes_right = rows.gather(1, trees.columns[nodes]) > trees.thresholds[nodes]
+            nodes = trees.children[nodes] + goes_right
+        assert nodes.unique(return_counts=True)[1].min() >= 5
+
+
+def test_a_tiny_monitored_batch_gets_no_histogram():
+    inputs, labels = blobs(150)
+    table = pd.DataFrame(inputs).add_prefix("x")
+    model = AdaptiveClassifier(random_state=0).fit(table, labels, X_target=table + 0.01)
+    tiny, large = (monitor(model, table[:rows] + 9)["batches"][0] for rows in (15, 60))
+    assert tiny["columns"]
+    assert not tiny["histograms"]
+    assert large["histograms"]
 
 
 def holds_a_row(path, *domains):
