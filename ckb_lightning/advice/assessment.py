@@ -184,6 +184,9 @@ def assess_fit(
     diagnosis = replace(diagnosis, issues=diagnosis.issues + issues)
     if training.has_fixed_embeddings:
         diagnosis = _with_unadapted_estimate(diagnosis, predictor, unadapted)
+    elif diagnosis.shift != "inputs":
+        # A backbone that learns may have removed the difference, so finding none says nothing.
+        diagnosis = replace(diagnosis, shift=None)
     return Assessment(diagnosis, novel_rows, novel_fraction)
 
 

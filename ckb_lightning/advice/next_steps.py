@@ -37,6 +37,16 @@ class FitStep(Enum):
     KEEP_EARLIER_MODEL = auto()
     USE_MODEL = auto()
 
+    @property
+    def needs_random_sample(self) -> bool:
+        """Whether the step is to label rows that are drawn at random."""
+        return self in (FitStep.FIT_ON_RANDOM_SAMPLE, FitStep.TEST_ON_RANDOM_SAMPLE)
+
+    @property
+    def needs_suggested_rows(self) -> bool:
+        """Whether the step is to label the rows that the model suggests."""
+        return self in (FitStep.SETTLE_AMBIGUITY, FitStep.FIT_ON_SUGGESTED_ROWS)
+
 
 def choose_fit_step(
     diagnosis: Diagnosis,

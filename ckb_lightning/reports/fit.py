@@ -92,7 +92,7 @@ def write_report(
     page = None
     if data is not None:
         page = folder / "report.html"
-        write_page(page, predictor, data, summary, saved, findings, review.data.novel_rows)
+        write_page(page, predictor, data, summary, saved, findings, review)
     return WrittenReport(dict(summary), findings, paths, page)
 
 

@@ -26,6 +26,7 @@ from ckb_lightning.advice.notable_rows import (
     least_confident_rows,
     most_unusual_rows,
 )
+from ckb_lightning.advice.review import FitReview
 from ckb_lightning.core.errors import InputError
 from ckb_lightning.core.phrases import format_amount
 from ckb_lightning.core.schema import Schema
@@ -131,7 +132,7 @@ def write_page(
     summary: Summary,
     pictures: Mapping[str, SavedPicture],
     findings: Findings,
-    novel_rows: np.ndarray,
+    review: FitReview,
 ) -> None:
     """Write the report page of a fit.
 
@@ -142,7 +143,7 @@ def write_page(
         summary: The content of ``summary.json``, whose sentences open the page.
         pictures: The pictures to embed, by name.
         findings: The predictions of the target.
-        novel_rows: The indices of the target rows that fit no class of the source.
+        review: The fit's next step, and the target rows that fit no class of the source.
     """
     schema = data.schema
     target = data.domain("target")
@@ -151,7 +152,7 @@ def write_page(
     target_labels = data.matched_target_labels(role="target")
     labelled_rows = [] if target_labels is None else target_labels.rows
 
-    rows_to_label = choose_rows_to_label(predictor, data, novel_rows)
+    rows_to_label = choose_rows_to_label(predictor, data, review.data.novel_rows)
     earlier = _answered_questions(data, labelled_rows[:_MAX_EARLIER_LABELS])
     suggested = _questions(target, rows_to_label.suggested, chosen="suggested", schema=schema)
 
@@ -168,6 +169,7 @@ def write_page(
         template_name="report.html",
         path=path,
         summary=summary,
+        step=review.next_step,
         name=Path(target.name).name,  # The target's name may be a path.
         headline=_headline(summary),
         histograms=_moved_columns(predictor, summary),

@@ -253,7 +253,7 @@ def _next_commands(review: FitReview, folder: Path) -> dict[str, str]:
         return commands
 
     flags = f"--count {count}"
-    if step in (FitStep.FIT_ON_RANDOM_SAMPLE, FitStep.TEST_ON_RANDOM_SAMPLE):
+    if step.needs_random_sample:
         flags += " --random true"
     commands["suggest"] = f"ckb suggest --ckpt_path {checkpoint} {flags} --output {labels}"
 

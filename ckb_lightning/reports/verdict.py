@@ -42,10 +42,8 @@ def make_verdict(predictor: Predictor, review: FitReview, findings: Findings) ->
         lines.append(messages.describe_unknown_rows(unknown_class, unknown_rows, total_rows))
 
     lines += _describe_effect_of_adapting(predictor, review, findings)
-    # A backbone that learns may have removed the difference, so finding none then says nothing.
-    if review.diagnosis.shift != "none" or findings.record.training.has_fixed_embeddings:
-        # This is one line on how the target differs, or none if the domains were not compared.
-        lines += describe_drift(review.diagnosis, old_name="the source", task=predictor.schema.task)
+    # This is one line on how the target differs from the source, or none if they were not compared.
+    lines += describe_drift(review.diagnosis, old_name="the source", task=predictor.schema.task)
 
     lines += messages.describe_importances(review.importances)
 

@@ -35,6 +35,18 @@ def test_copied_rows_are_not_scored_and_a_new_class_counts_as_wrong(capsys):
     assert "75.0% on 100 of 150 rows" in capsys.readouterr().out
 
 
+def test_a_backbone_that_has_learnt_does_not_vouch_that_the_domains_are_alike():
+    source, target = torch.rand(2, 60, 3, 8, 8)
+    backbone = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 8))
+    data = {"source": (source, torch.arange(60) % 2), "target": target}
+    shifts = []
+    for is_frozen in (True, False):
+        model = {"backbone": backbone, "freeze_backbone": is_frozen}
+        run = from_config("method/ckb", model=model, data=data, trainer={"max_steps": 6})
+        shifts.append(run.fit().summary.get("shift", {}).get("kind"))
+    assert shifts == ["none", None]
+
+
 def test_rows_that_repeat_by_chance_are_scored():
     rng = np.random.default_rng(0)
     tables = rng.integers(0, 3, (2, 300, 4))
