@@ -1,9 +1,11 @@
 """Parallel jobs whose results are kept on disk, so that an interrupted benchmark can resume.
 
 A job is one measurement, such as one method on one task with one seed. Its result is a file under
-``--output``. A job whose file exists is not run again, even if the code has changed since.
+``--output``, in a subfolder for the present state of the code. A job whose file exists is not run
+again.
 """
 
+import hashlib
 import json
 import os
 from argparse import ArgumentParser
@@ -20,6 +22,9 @@ from common.fits import silence_messages
 
 Job = TypeVar("Job")
 
+#: The repository's root, which holds the code that is measured.
+REPOSITORY = Path(__file__).resolve().parents[2]
+
 
 def add_pool_arguments(
     parser: ArgumentParser, output: str, seeds: Sequence[int] = (0, 1, 2)
@@ -29,7 +34,19 @@ def add_pool_arguments(
     parser.add_argument(
         "--jobs", type=int, default=os.cpu_count(), help="processes, of one thread each"
     )
-    parser.add_argument("--output", type=Path, default=Path(output))
+    parser.add_argument("--output", type=folder_for_this_code, default=output)
+
+
+def folder_for_this_code(output: str) -> Path:
+    """Return a subfolder of ``output`` that is named by a digest of all that a result depends on.
+
+    That is the package, its configs and these scripts. After an edit, no old result is found.
+    """
+    hasher = hashlib.sha256()
+    for pattern in ("ckb_lightning/**/*.py", "configs/**/*.yaml", "benchmarks/**/*.py"):
+        for path in sorted(REPOSITORY.glob(pattern)):
+            hasher.update(path.read_bytes())
+    return Path(output, hasher.hexdigest()[:8])
 
 
 def run_jobs(

@@ -4,6 +4,7 @@ Only a flag or a config leads here, and never a checkpoint. Nothing here imports
 """
 
 import ast
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -85,19 +86,42 @@ def class_paths_in(settings: object) -> Iterator[str]:
 
 
 def own_files_of(class_path: str) -> list[Path]:
-    """Return the user's own Python files that define a class and its bases.
+    """Return the user's own Python files that define a class and its bases, or that those import.
 
     The files of this package, of Python and of installed packages are left out.
     """
+    module_names = [cls.__module__ for cls in import_class(class_path).__mro__]
     paths = []
-    for cls in import_class(class_path).__mro__:
-        package = cls.__module__.partition(".")[0]
-        is_ours_or_pythons = package == "ckb_lightning" or package in sys.stdlib_module_names
-        path = Path(getattr(sys.modules[cls.__module__], "__file__", None) or "")
-        is_installed = not _INSTALLATION_FOLDERS.isdisjoint(path.parts)
-        if path.suffix == ".py" and not (is_ours_or_pythons or is_installed):
+    for module_name in module_names:  # The list grows by each file's imports as it is read.
+        path = _own_file(module_name)
+        if path is not None and path not in paths:
             paths.append(path)
+            module_names += _imported_modules(path, sys.modules[module_name].__package__)
     return paths
+
+
+def _own_file(module_name: str) -> Path | None:
+    """Return the file of a module that has been imported, if it is the user's own Python code."""
+    package = module_name.partition(".")[0]
+    if package == "ckb_lightning" or package in sys.stdlib_module_names:
+        return None
+    path = Path(getattr(sys.modules.get(module_name), "__file__", None) or "")
+    is_installed = not _INSTALLATION_FOLDERS.isdisjoint(path.parts)
+    if path.suffix != ".py" or is_installed:
+        return None
+    return path
+
+
+def _imported_modules(path: Path, package: str | None) -> Iterator[str]:
+    """Yield the full name of whatever a file imports. Some of those names are no modules."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            as_written = "." * node.level + (node.module or "")
+            module_name = importlib.util.resolve_name(as_written, package)
+            yield module_name
+            yield from (f"{module_name}.{alias.name}" for alias in node.names)
 
 
 def content_digest(path: Path) -> str:

@@ -123,6 +123,20 @@ def test_an_edited_method_runs_again_and_its_earlier_results_come_back(blob_file
 
 
 @pytest.mark.slow
+def test_a_file_that_a_term_imports_is_part_of_the_key(blob_files):
+    Path("mine.yaml").write_text(MMD_METHOD % ("my_terms.MeanTerm", 1))
+    Path("my_terms.py").write_text("from my_factors import FACTOR\n" + TERM_CODE % "FACTOR")
+    scores = []
+    for factor in (0.001, 1000):
+        Path("my_factors.py").write_text(f"FACTOR = {factor}")
+        forget_module("my_terms")
+        forget_module("my_factors")
+        ckb(*benchmark_args(blob_files, "mine.yaml"))
+        scores.append(current_scores())
+    assert scores[0] != scores[1]
+
+
+@pytest.mark.slow
 def test_a_term_in_the_working_folder_is_found_and_its_code_is_part_of_the_key(blob_files):
     Path("mine.yaml").write_text(MMD_METHOD % ("my_terms.MeanTerm", 1))
     scores = []
